@@ -1,0 +1,41 @@
+PYTHON ?= python3
+VENV := .venv
+ROS_DISTROS := $(patsubst /opt/ros/%/setup.bash,%,$(wildcard /opt/ros/humble/setup.bash /opt/ros/jazzy/setup.bash))
+# A sourced ROS must not leak into the environments that are meant to be free of it.
+unexport PYTHONPATH
+
+.PHONY: demo test test-core test-ros test-carla test-oldest lint bench
+
+demo: $(VENV)/.ready
+	$(VENV)/bin/carla-sync collect --simulator builtin --duration 10 -o recordings/demo_$$(date +%Y%m%d_%H%M%S)
+
+test: test-core test-ros
+
+test-core: $(VENV)/.ready
+	$(VENV)/bin/pytest --ignore test/ros --ignore test/carla_client
+
+# With no ROS installed, pytest lists these tests as skipped.
+test-ros: $(VENV)/.ready
+	$(if $(ROS_DISTROS),,$(VENV)/bin/pytest test/ros)
+	@set -e; for distro in $(ROS_DISTROS); do .ci/with-ros $$distro python -m pytest test/ros; done
+
+test-carla: $(VENV)/.ready
+	.ci/with-carla $(VENV)/bin/pytest test/carla_client
+
+test-oldest:
+	.ci/with-oldest python -m pytest --ignore test/ros --ignore test/carla_client
+
+lint: $(VENV)/.ready
+	$(VENV)/bin/pip install --quiet -e '.[lint]'
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports
+
+bench: $(VENV)/.ready
+	$(VENV)/bin/python -m benchmarks $(if $(JSON),--json "$(JSON)") $(if $(ONLY),--only "$(ONLY)")
+
+$(VENV)/.ready: setup.py
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/pip install --quiet -e '.[test]'
+	touch $@

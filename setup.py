@@ -1,0 +1,70 @@
+import re
+import subprocess
+import sys
+from glob import glob
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+NAME = "carla_sync"
+FOREIGN_OPENCV = """
+import cv2, numpy
+from importlib.metadata import distributions
+if not any(distributions(name="opencv-python-headless")):
+    print(numpy.__version__)
+"""
+
+
+def array_libraries() -> list[str]:
+    """cv_bridge is compiled against the distribution's OpenCV and NumPy. pip cannot see that
+    OpenCV, and would install its own and a newer NumPy over them, so there we ask for neither."""
+    # -I looks past pip's isolated build environment, at the one being installed into.
+    probe = subprocess.run([sys.executable, "-I", "-c", FOREIGN_OPENCV], capture_output=True)
+    if numpy_version := probe.stdout.decode().strip():
+        return [f"numpy=={numpy_version}"]
+    return ["numpy>=1.21", "opencv-python-headless>=4.5"]
+
+
+setup(
+    name=NAME,
+    version=re.findall(r'__version__ = "(.+)"', Path(NAME, "__init__.py").read_text())[0],
+    description="Time-aligned, lossless sensor recordings from CARLA, with or without ROS 2",
+    license="Apache-2.0",
+    python_requires=">=3.10",
+    packages=find_packages(include=[NAME, f"{NAME}.*"]),
+    package_data={NAME: ["py.typed"], f"{NAME}.rig": ["shipped/*.yaml"]},
+    data_files=[
+        ("share/ament_index/resource_index/packages", [f"resource/{NAME}"]),
+        (f"share/{NAME}", ["package.xml"]),
+        (f"share/{NAME}/launch", glob("launch/*.launch.py")),
+        (f"share/{NAME}/config", glob("config/*.*")),
+    ],
+    install_requires=[
+        *array_libraries(),
+        "click>=8.0",
+        "lz4",
+        "matplotlib>=3.5",
+        "mcap>=1.2",
+        "pydantic>=2.5",
+        "PyYAML>=5.4",
+        "rich>=11",
+        "rosbags>=0.11",
+        "scipy>=1.8",
+        "zstandard>=0.17",
+    ],
+    extras_require={
+        "carla": ["carla"],
+        "test": ["hypothesis", "msgpack", "pytest>=7"],
+        "lint": ["import-linter>=2.18", "mypy", "ruff", "types-PyYAML"],
+    },
+    entry_points={
+        # The nodes carry a suffix because pip puts them on PATH, where `sync` and `bridge` exist.
+        "console_scripts": [
+            f"carla-sync = {NAME}.cli.main:main",
+            *(
+                f"{node}_node = {NAME}.nodes.{node}:main"
+                for node in ("bridge", "sync", "recorder", "viewer")
+            ),
+        ]
+    },
+)
