@@ -1,0 +1,1 @@
+"""Rigid transforms, handedness and camera models."""

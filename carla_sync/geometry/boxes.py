@@ -1,0 +1,63 @@
+"""Oriented boxes: their corners, the points inside them and the pixels they can cover."""
+
+import itertools
+
+import numpy as np
+
+from carla_sync.geometry.camera import Pinhole
+from carla_sync.geometry.transforms import Array, inverse, transform_points
+
+_SIGNS = np.array(list(itertools.product((-1.0, 1.0), repeat=3)))
+_EDGES = np.array([(i, i | bit) for i in range(8) for bit in (1, 2, 4) if not i & bit])
+_NEAR_M = 0.01
+
+
+def corners(frame_from_box: Array, half_size_m: Array) -> Array:
+    """N x 8 x 3 corners of N boxes."""
+    local = _SIGNS * half_size_m[:, None, :]
+    turned = local @ frame_from_box[:, :3, :3].transpose(0, 2, 1)
+    return turned + frame_from_box[:, None, :3, 3]
+
+
+def points_inside(frame_from_box: Array, half_size_m: Array, points: Array) -> list[Array]:
+    """For each of N boxes, the indices of the points that it holds."""
+    order = np.argsort(points[:, 0])
+    by_x = points[order]
+    box_x = corners(frame_from_box, half_size_m)[..., 0]
+    starts, stops = np.searchsorted(by_x[:, 0], [box_x.min(axis=1), box_x.max(axis=1)])
+    found = []
+    for pose, half, start, stop in zip(frame_from_box, half_size_m, starts, stops, strict=True):
+        near = start + np.flatnonzero(abs(by_x[start:stop, 1] - pose[1, 3]) <= np.linalg.norm(half))
+        local = transform_points(inverse(pose), by_x[near])
+        found.append(order[near[(abs(local) <= half).all(axis=1)]])
+    return found
+
+
+def pixel_windows(camera: Pinhole, corners_optical: Array) -> dict[int, tuple[slice, slice]]:
+    """Rows and columns that bound each box in view, by its index."""
+    start, end = corners_optical[:, _EDGES[:, 0]], corners_optical[:, _EDGES[:, 1]]
+    with np.errstate(divide="ignore", invalid="ignore"):
+        # A box that reaches behind the camera is bounded where its edges cross the near plane.
+        share = (_NEAR_M - start[..., 2]) / (end[..., 2] - start[..., 2])
+        crossings = start + share[..., None] * (end - start)
+        pixels = camera.project(np.concatenate([corners_optical, crossings], axis=1))
+    valid = np.concatenate([corners_optical[..., 2] >= _NEAR_M, (share > 0) & (share < 1)], axis=1)
+    size = (camera.width, camera.height)
+    low = np.ceil(np.where(valid[..., None], pixels, np.inf).min(axis=1)).clip(0, size)
+    high = (np.floor(np.where(valid[..., None], pixels, -np.inf).max(axis=1)) + 1).clip(0, size)
+    return {
+        int(i): (slice(int(low[i, 1]), int(high[i, 1])), slice(int(low[i, 0]), int(high[i, 0])))
+        for i in np.flatnonzero((high > low).all(axis=1))
+    }
+
+
+def ray_spans(origin_box: Array, directions_box: Array, half_size_m: Array) -> tuple[Array, Array]:
+    """Where rays enter and leave a box, in ray lengths. A miss enters after it leaves.
+
+    Directions are 3 x ..., in the box's frame like the origin.
+    """
+    shape = (3,) + (1,) * (directions_box.ndim - 1)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        low = (-half_size_m - origin_box).astype(np.float32).reshape(shape) / directions_box
+        high = (half_size_m - origin_box).astype(np.float32).reshape(shape) / directions_box
+    return np.minimum(low, high).max(axis=0), np.maximum(low, high, out=high).min(axis=0)

@@ -1,0 +1,1 @@
+"""The matching rule and its statistics: integers in, integers out."""

@@ -1,0 +1,43 @@
+"""How well the streams lined up."""
+
+from array import array
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from carla_sync.sync.synchroniser import Frame
+
+
+def gap_summary_ms(gaps_ns: Sequence[int]) -> dict[str, float | None]:
+    names = ("min_ms", "mean_ms", "median_ms", "p99_ms", "max_ms")
+    if not len(gaps_ns):
+        return dict.fromkeys(names)
+    gaps = np.asarray(gaps_ns) / 1e6
+    figures = (gaps.min(), gaps.mean(), np.median(gaps), np.percentile(gaps, 99), gaps.max())
+    return {name: round(float(value), 6) for name, value in zip(names, figures, strict=True)}
+
+
+class FrameStatistics:
+    """Counts frames, and keeps the absolute gaps of the complete ones."""
+
+    def __init__(self, streams: Iterable[str]) -> None:
+        self.complete = 0
+        self.incomplete = 0
+        self._gaps_ns = {stream: array("q") for stream in streams}
+        self._unmatched = dict.fromkeys(self._gaps_ns, 0)
+
+    def add(self, frame: Frame) -> None:
+        for stream in self._unmatched.keys() - frame.stamps_ns.keys():
+            self._unmatched[stream] += 1
+        if not frame.complete:
+            self.incomplete += 1
+            return
+        self.complete += 1
+        for stream, stamp_ns in frame.stamps_ns.items():
+            self._gaps_ns[stream].append(abs(stamp_ns - frame.reference_stamp_ns))
+
+    def by_stream(self) -> dict[str, dict[str, float | None]]:
+        return {
+            stream: {**gap_summary_ms(gaps), "unmatched": self._unmatched[stream]}
+            for stream, gaps in self._gaps_ns.items()
+        }

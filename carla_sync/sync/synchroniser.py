@@ -1,0 +1,143 @@
+"""The matching rule.
+
+For each message of the reference stream, every other stream gives its message nearest in stamp,
+the earlier on a tie, provided that the gap is at most the threshold. A frame is complete when
+every stream that is not optional matched.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from carla_sync.sync.streams import REORDER_NS, SEGMENT_NS, Entry, Stream
+
+
+@dataclass(frozen=True)
+class Frame:
+    reference_stamp_ns: int
+    complete: bool
+    # The streams that matched, without the reference.
+    stamps_ns: Mapping[str, int]
+    # What was passed to `add`, for the reference and the streams that matched.
+    payloads: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Limits:
+    """A buffer is full past `max_bytes`, or past both `queue_size` and `max_wait_ns`."""
+
+    queue_size: int = 10
+    max_wait_ns: int = 2_000_000_000
+    max_bytes: int = 256 << 20
+
+
+class Synchroniser:
+    """Matches streams that each arrive in stamp order, however they interleave.
+
+    A frame comes out as soon as every stream has reached its stamp, since no closer message can
+    follow. When a buffer is full, the oldest frame is decided with what has arrived.
+    """
+
+    def __init__(
+        self,
+        streams: Sequence[str],
+        reference: str,
+        threshold_ns: int,
+        *,
+        optional: Collection[str] = (),
+        limits: Limits | None = None,
+    ) -> None:
+        if reference not in streams:
+            raise ValueError(f"The reference {reference!r} is not among {list(streams)}.")
+        if threshold_ns < 0:
+            raise ValueError(f"The threshold cannot be negative, got {threshold_ns} ns.")
+        self._streams = {name: Stream(keeps_duplicates=name == reference) for name in streams}
+        self._reference_name = reference
+        self._reference = self._streams[reference]
+        self._others = {name: s for name, s in self._streams.items() if name != reference}
+        self._required = self._others.keys() - set(optional)
+        self._threshold_ns = threshold_ns
+        self._limits = limits or Limits()
+        self._split_since_key: int | None = None
+
+    def add(
+        self, stream: str, stamp_ns: int, payload: Any = None, size_bytes: int = 0
+    ) -> list[Frame]:
+        """Take one message, and return the frames that it decides, oldest first."""
+        buffer = self._streams[stream]
+        buffer.add(Entry(stamp_ns, payload, size_bytes))
+        if buffer is self._reference:
+            self._rejoin_segments()
+        frames = self._make_room(buffer)
+        while self._reference.entries and self._is_settled(self._reference.entries[0].key):
+            frames.append(self._emit())
+        return frames
+
+    def flush(self) -> list[Frame]:
+        """Decide every waiting frame: no more messages will come."""
+        for stream in self._streams.values():
+            stream.drop_suspect()
+        return [self._emit() for _ in range(len(self._reference.entries))]
+
+    def counts(self) -> dict[str, Counter[str]]:
+        """By stream: `received`, `unmatched` frames, `jumps`, and the messages that could not
+        take part because they were `late`, a `duplicate` stamp or `evicted`."""
+        return {name: stream.counts.copy() for name, stream in self._streams.items()}
+
+    def _is_settled(self, key: int) -> bool:
+        return all(s.newest_key is not None and s.newest_key >= key for s in self._others.values())
+
+    def _is_full(self, stream: Stream) -> bool:
+        if len(stream.entries) < 2 or stream.newest_key is None:
+            return False
+        return stream.size_bytes > self._limits.max_bytes or (
+            len(stream.entries) > self._limits.queue_size
+            and stream.newest_key - stream.entries[0].key
+            > self._limits.max_wait_ns + self._threshold_ns
+        )
+
+    def _make_room(self, stream: Stream) -> list[Frame]:
+        frames = []
+        waiting = self._reference.entries
+        while self._is_full(stream):
+            if waiting and waiting[0].key <= stream.entries[0].key + self._threshold_ns:
+                frames.append(self._emit())
+            else:
+                stream.evicted_key = stream.pop_oldest().key
+                stream.counts["evicted"] += 1
+        return frames
+
+    def _emit(self) -> Frame:
+        reference = self._reference.pop_oldest()
+        matches = {}
+        for name, stream in self._others.items():
+            entry = stream.nearest(reference.key)
+            if entry is not None and abs(entry.key - reference.key) <= self._threshold_ns:
+                matches[name] = entry
+            else:
+                stream.counts["unmatched"] += 1
+            # A reference stamp far in the future must not empty the buffers.
+            now = min(reference.key, stream.newest_key or 0)
+            while stream.entries and stream.entries[0].key < now - self._threshold_ns - REORDER_NS:
+                stream.pop_oldest()
+        return Frame(
+            reference.stamp_ns,
+            self._required <= matches.keys(),
+            {name: entry.stamp_ns for name, entry in matches.items()},
+            {self._reference_name: reference.payload}
+            | {name: entry.payload for name, entry in matches.items()},
+        )
+
+    def _rejoin_segments(self) -> None:
+        """When a bag loops, all streams jump together. One that jumps alone, or was silent
+        through a jump, would never match again, so after a wait it joins the reference."""
+        segment, now = self._reference.segment, self._reference.newest_key
+        apart = [stream for stream in self._others.values() if stream.segment != segment]
+        if not apart or now is None:
+            self._split_since_key = None
+        elif self._split_since_key is None or now - self._split_since_key > SEGMENT_NS // 2:
+            self._split_since_key = now
+        elif now - self._split_since_key > self._limits.max_wait_ns:
+            for stream in apart:
+                stream.join_segment(segment)
