@@ -1,0 +1,1 @@
+"""Rig files to validated, fully explicit sensors."""

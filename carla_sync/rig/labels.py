@@ -1,0 +1,81 @@
+"""From each CARLA release's semantic tags to class ids that stay the same."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from carla_sync.rig import values
+
+UNLABELLED = 255
+
+# Tag names by number, from 0.9.14 on. Only 0.10 has Rock.
+TAGS = (
+    "Unlabeled", "Roads", "Sidewalks", "Buildings", "Walls", "Fences", "Poles", "TrafficLight",
+    "TrafficSigns", "Vegetation", "Terrain", "Sky", "Pedestrians", "Rider", "Car", "Truck", "Bus",
+    "Train", "Motorcycle", "Bicycle", "Static", "Dynamic", "Other", "Water", "RoadLines", "Ground",
+    "Bridge", "RailTrack", "GuardRail", "Rock",
+)  # fmt: skip
+# Up to 0.9.13, under today's names. One tag covered every vehicle.
+_OLD_TAGS = (
+    "Unlabeled", "Buildings", "Fences", "Other", "Pedestrians", "Poles", "RoadLines", "Roads",
+    "Sidewalks", "Vegetation", "Car", "Walls", "TrafficSigns", "Sky", "Ground", "Bridge",
+    "RailTrack", "GuardRail", "TrafficLight", "Static", "Dynamic", "Water", "Terrain",
+)  # fmt: skip
+_CITYSCAPES = (
+    "road", "sidewalk", "building", "wall", "fence", "pole", "traffic light", "traffic sign",
+    "vegetation", "terrain", "sky", "person", "rider", "car", "truck", "bus", "train",
+    "motorcycle", "bicycle",
+)  # fmt: skip
+_CITYSCAPES_IDS = {tag: index for index, tag in enumerate(TAGS[1:20])} | {"RoadLines": 0}
+
+# The tags that get boxes, and the class that each box carries.
+BOX_CLASSES = {tag: _CITYSCAPES[_CITYSCAPES_IDS[tag]] for tag in TAGS[12:20]}
+
+Release = tuple[int, int, int]
+
+
+def tag_names(release: Release) -> tuple[str, ...]:
+    if release < (0, 9, 14):
+        return _OLD_TAGS
+    return TAGS if release >= (0, 10, 0) else TAGS[:-1]
+
+
+@dataclass(frozen=True)
+class LabelTable:
+    # The class id of each of the 256 possible tags.
+    class_by_tag: tuple[int, ...]
+    names: Mapping[int, str]
+
+
+def label_table(choice: str | Mapping[str, int], release: Release) -> LabelTable:
+    tags = tag_names(release)
+    if choice == "raw":
+        return LabelTable(tuple(range(256)), dict(enumerate(tags)))
+    if isinstance(choice, str):
+        ids: Mapping[str, int] = _CITYSCAPES_IDS
+        names = dict(enumerate(_CITYSCAPES))
+    else:
+        ids = choice
+        names = {
+            class_id: "+".join(tag for tag in ids if ids[tag] == class_id)
+            for class_id in sorted(set(ids.values()))
+        }
+    known = tuple(ids.get(tag, UNLABELLED) for tag in tags)
+    return LabelTable(known + (UNLABELLED,) * (256 - len(tags)), names | {UNLABELLED: "unlabelled"})
+
+
+def parse_labels(given: object) -> str | dict[str, int]:
+    if given in ("cityscapes", "raw"):
+        return str(given)
+    if not isinstance(given, dict) or not given:
+        raise ValueError("use cityscapes, raw, or a map from tag to class id like {Car: 1}")
+    ids = {}
+    for tag, text in given.items():
+        if tag not in TAGS:
+            raise ValueError(
+                f"{values.shown(tag)} is not the name of a CARLA tag (numbers change between "
+                f"releases); {values.suggestion(tag, TAGS)}"
+            )
+        ids[tag] = values.integer(text)
+        if not 0 <= ids[tag] <= 255:
+            raise ValueError(f"the class id of {tag} must be from 0 to 255")
+    return ids

@@ -1,0 +1,111 @@
+"""From a file or a shipped rig's name to a resolved rig, or a message naming place and fix."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from carla_sync.errors import BadInputError
+from carla_sync.rig import foreign, values
+from carla_sync.rig.attributes import TABLES
+from carla_sync.rig.documents import Document, Place, Problem, read_document
+from carla_sync.rig.model import Recording, Rig, Scenario, Section, Sensor, Sync
+from carla_sync.rig.resolve import resolve
+
+_SHIPPED = Path(__file__).with_name("shipped")
+_SECTIONS: dict[str | int, type[Section]] = {
+    "scenario": Scenario,
+    "sync": Sync,
+    "recording": Recording,
+    "sensors": Sensor,
+}
+_MAX_PROBLEMS = 10
+
+
+def shipped_rigs() -> list[str]:
+    return sorted(path.stem for path in _SHIPPED.glob("*.yaml"))
+
+
+def load_rig(source: str | Path, **scenario: object) -> Rig:
+    """Load a rig file, a recording's metadata.json, a ros-bridge objects.json, a leaderboard
+    sensor list or a shipped rig. Keyword arguments other than None override the scenario."""
+    return parse_rig(_read(source), **scenario)
+
+
+def recorded_simulator(source: str | Path) -> str:
+    """The simulator to use when none is named: a recording's own, and otherwise CARLA."""
+    content = _read(source).content
+    return str(content.get("simulator", "carla")) if _is_sidecar(content) else "carla"
+
+
+def _read(source: str | Path) -> Document:
+    path = Path(source).expanduser()
+    if not path.is_file() and str(source) in shipped_rigs():
+        path = _SHIPPED / f"{source}.yaml"
+    elif not path.exists():
+        raise BadInputError(
+            f"There is no rig file {source}; give a path or one of {', '.join(shipped_rigs())}."
+        )
+    return read_document(path)
+
+
+def _is_sidecar(content: Any) -> bool:
+    return isinstance(content, dict) and "format_version" in content and "rig" in content
+
+
+def parse_rig(document: Document, **scenario: object) -> Rig:
+    overrides = {name: value for name, value in scenario.items() if value is not None}
+    try:
+        Scenario.model_validate(overrides)
+    except ValidationError as error:
+        problem = _problem(error.errors()[0])
+        raise BadInputError(f"Bad {problem.place[0]}: {problem}.") from None
+    try:
+        document = _as_rig_document(document)
+        rig = Rig.model_validate(document.content)
+        chosen = Scenario.model_validate(rig.scenario.model_dump(exclude_unset=True) | overrides)
+        return resolve(rig.model_copy(update={"scenario": chosen}), document.path.stem)
+    except ValidationError as error:
+        problems = [_problem(details) for details in error.errors()[:_MAX_PROBLEMS]]
+    except Problem as problem:
+        problems = [problem]
+    raise BadInputError("\n".join(map(document.describe, problems)))
+
+
+def _as_rig_document(document: Document) -> Document:
+    content = document.content
+    if isinstance(content, list):
+        return Document(document.path, foreign.from_leaderboard(content))
+    if not isinstance(content, dict):
+        raise Problem((), "a rig needs a sensors list, each entry with an id and a type")
+    if "objects" in content:
+        return Document(document.path, foreign.from_ros_bridge(content["objects"]))
+    if _is_sidecar(content):
+        return Document(document.path, content["rig"])
+    return document
+
+
+def _problem(details: Mapping[str, Any]) -> Problem:
+    place: Place = details["loc"]
+    kind, given = details["type"], values.shown(details["input"])
+    if kind == "extra_forbidden":
+        return Problem(place, f"unknown key; {_fix_for_key(place)}")
+    if kind == "missing":
+        return Problem(place, "this key is required; add it")
+    if kind == "value_error":
+        return Problem(place, str(details["ctx"]["error"]))
+    if kind in ("model_type", "dict_type"):
+        return Problem(place, f"expected keys with values, got {given}")
+    return Problem(place, f"{given} does not fit: {details['msg'].replace('Input', 'it', 1)}")
+
+
+def _fix_for_key(place: Place) -> str:
+    key = str(place[-1])
+    section = _SECTIONS[place[0]] if len(place) > 1 else Rig
+    if section is Sensor and any(key in table for table in TABLES.values()):
+        return "move it under this sensor's attributes"
+    for name, other in _SECTIONS.items():
+        if key in other.model_fields:
+            return f"move it under {name}"
+    return values.suggestion(key, section.model_fields)

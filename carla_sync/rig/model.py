@@ -1,0 +1,125 @@
+"""The rig file's keys. A zero or empty default stands for a value that `resolve` works out."""
+
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from carla_sync.geometry.camera import Pinhole
+from carla_sync.geometry.handedness import CarlaPose
+from carla_sync.rig import values
+from carla_sync.rig.attributes import SensorType
+from carla_sync.rig.labels import parse_labels
+from carla_sync.rig.weather import parse_weather
+
+MAX_SENSORS = 64
+_RESERVED_IDS = ("odometry", "vehicle_status", "objects", "frames")
+
+
+def _ros_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z](_?[A-Za-z0-9])*", name) or len(name) > 64:
+        raise ValueError(
+            f"ROS would reject {values.shown(name)} in a topic name; start with a letter, and use "
+            "up to 64 letters and digits, with single underscores between them"
+        )
+    if name in _RESERVED_IDS:
+        raise ValueError(f"{name} is the name of one of carla_sync's own topics; choose another id")
+    return name
+
+
+def _sensor_type(given: object) -> SensorType:
+    known = [kind.value for kind in SensorType]
+    if given not in known:
+        hint = values.suggestion(str(given), known)
+        raise ValueError(f"{values.shown(given)} is not a sensor that can be recorded; {hint}")
+    return SensorType(given)
+
+
+Number = Annotated[float, BeforeValidator(values.number)]
+Integer = Annotated[int, BeforeValidator(values.integer)]
+Boolean = Annotated[bool, BeforeValidator(values.boolean)]
+Metres = Annotated[Number, Field(ge=-1000, le=1000)]
+Degrees = Annotated[Number, Field(ge=-360, le=360)]
+Hertz = Annotated[Number, Field(ge=0.01, le=1000)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _empty_means_default(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        return {k: v for k, v in given.items() if v is not None or k not in cls.model_fields}
+
+
+class Sensor(Section):
+    id: Annotated[str, AfterValidator(_ros_name)]
+    type: Annotated[SensorType, BeforeValidator(_sensor_type)]
+    x: Metres = 0.0
+    y: Metres = 0.0
+    z: Metres = 0.0
+    roll: Degrees = 0.0
+    pitch: Degrees = 0.0
+    yaw: Degrees = 0.0
+    rate_hz: Hertz = 0.0
+    optional: Boolean = False
+    sweep: Literal["compensated", "raw", "tick"] | None = None
+    range_noise_k: Annotated[Number, Field(ge=0, le=1)] = 0.0
+    attributes: dict[str, Any] = {}
+
+    @property
+    def mount(self) -> CarlaPose:
+        return CarlaPose(self.x, self.y, self.z, self.roll, self.pitch, self.yaw)
+
+    @property
+    def pinhole(self) -> Pinhole:
+        given = self.attributes
+        return Pinhole.from_fov(given["image_size_x"], given["image_size_y"], given["fov"])
+
+    @property
+    def paces_itself(self) -> bool:
+        """Whether CARLA's `sensor_tick` picks this camera's frames."""
+        return bool(self.attributes["sensor_tick"] > 0)
+
+
+class Scenario(Section):
+    id: str = ""
+    map: str | None = None
+    weather: Annotated[str | dict[str, float], BeforeValidator(parse_weather)] | None = None
+    traffic_density: Annotated[Number, Field(ge=0, le=1)] = 0.3
+    walkers: Annotated[Integer, Field(ge=0, le=1000)] = 10
+    seed: Annotated[Integer, Field(ge=0, le=2**31 - 1)] = 0
+    duration: Annotated[Number, Field(gt=0, le=86_400)] = 60.0
+    tick_hz: Annotated[Number, Field(ge=1, le=1000)] = 0.0
+    timing: Literal["fixed", "variable", "follow"] = "fixed"
+    warmup_ticks: Annotated[Integer, Field(ge=3, le=10_000)] = 0
+    vehicle: str | None = None
+    role_name: str = "hero"
+    autopilot: Boolean = True
+    timeout_s: Annotated[Number, Field(gt=0, le=3600)] = 20.0
+
+
+class Sync(Section):
+    reference: str = ""
+    threshold_ms: Annotated[Number, Field(ge=0, le=60_000)] = 50.0
+
+
+class Recording(Section):
+    keep: Literal["all", "frames"] = "all"
+    compression: Literal["zstd", "none"] = "zstd"
+    boxes: Literal["all", "3d", "none"] = "all"
+    split_size_mb: Annotated[Number, Field(ge=0.01)] | None = None
+    split_duration_s: Annotated[Number, Field(ge=0.1)] | None = None
+
+
+class Rig(Section):
+    scenario: Scenario = Scenario()
+    sync: Sync = Sync()
+    recording: Recording = Recording()
+    labels: Annotated[str | dict[str, int], BeforeValidator(parse_labels)] = "cityscapes"
+    sensors: Annotated[list[Sensor], Field(min_length=1, max_length=MAX_SENSORS)]
+
+    def sensor(self, sensor_id: str) -> Sensor:
+        return next(sensor for sensor in self.sensors if sensor.id == sensor_id)

@@ -1,0 +1,147 @@
+"""Makes a rig fully explicit: every attribute, every rate, the tick and the reference."""
+
+import math
+from typing import Any
+
+from carla_sync.rig import values
+from carla_sync.rig.attributes import TABLES, SensorType, parse_attribute
+from carla_sync.rig.documents import Problem
+from carla_sync.rig.model import Rig, Sensor
+from carla_sync.rig.schedule import rays_per_channel, run_ticks
+from carla_sync.rig.values import exact
+
+MIN_DEFAULT_TICK_HZ = 20.0
+
+
+def resolve(rig: Rig, default_id: str) -> Rig:
+    """Raises `Problem` where the parts of a rig contradict each other."""
+    _check_ids(rig.sensors)
+    sensors = [_with_attributes(sensor, index) for index, sensor in enumerate(rig.sensors)]
+    reference = _reference(rig.sync.reference, sensors)
+    tick_hz = rig.scenario.tick_hz or max(MIN_DEFAULT_TICK_HZ, *map(_needed_tick_hz, sensors))
+    reference_hz = reference.rate_hz or tick_hz
+    for index, sensor in enumerate(sensors):
+        every_tick = sensor.type.is_motion or sensor.sweep == "tick"
+        rate_hz = sensor.rate_hz or (tick_hz if every_tick else reference_hz)
+        sensors[index] = sensor.model_copy(update={"rate_hz": rate_hz})
+        _check_against_tick(sensors[index], index, tick_hz)
+    scenario = {
+        "id": rig.scenario.id or default_id,
+        "tick_hz": tick_hz,
+        "warmup_ticks": rig.scenario.warmup_ticks or max(10, math.ceil(tick_hz)),
+    }
+    resolved = rig.model_copy(
+        update={
+            "scenario": rig.scenario.model_copy(update=scenario),
+            "sync": rig.sync.model_copy(update={"reference": reference.id}),
+            "sensors": sensors,
+        }
+    )
+    if run_ticks(resolved.scenario) * exact(reference_hz) < exact(tick_hz):
+        raise Problem(
+            ("scenario", "duration"),
+            f"{rig.scenario.duration:g} s ends before the first message of {reference.id}; "
+            f"make it at least {math.ceil(tick_hz / reference_hz) / tick_hz:g}",
+        )
+    return resolved
+
+
+def _check_ids(sensors: list[Sensor]) -> None:
+    optical_frames = {f"{sensor.id}_optical" for sensor in sensors if sensor.type.is_camera}
+    for index, sensor in enumerate(sensors):
+        place = ("sensors", index, "id")
+        if any(other.id == sensor.id for other in sensors[:index]):
+            raise Problem(place, f"duplicate id {sensor.id}; give each sensor its own")
+        if sensor.id in optical_frames:
+            raise Problem(place, f"{sensor.id} names a camera's optical frame; choose another id")
+
+
+def _reference(name: str, sensors: list[Sensor]) -> Sensor:
+    if not name:
+        return min(
+            sensors,
+            key=lambda s: (s.type is not SensorType.LIDAR, not s.type.is_lidar, s.type.is_motion),
+        )
+    for sensor in sensors:
+        if sensor.id == name:
+            return sensor
+    hint = values.suggestion(name, (sensor.id for sensor in sensors))
+    raise Problem(("sync", "reference"), f"no sensor has the id {values.shown(name)}; {hint}")
+
+
+def _with_attributes(sensor: Sensor, index: int) -> Sensor:
+    table = TABLES[sensor.type]
+    attributes: dict[str, Any] = {n: a.default for n, a in table.items() if a.default is not None}
+    for name, text in sensor.attributes.items():
+        try:
+            attributes[name] = parse_attribute(sensor.type, name, text)
+        except ValueError as error:
+            raise Problem(("sensors", index, "attributes", name), str(error)) from None
+    if sensor.sweep and not sensor.type.is_lidar:
+        raise Problem(("sensors", index, "sweep"), "only a LiDAR has a sweep; remove it")
+    if sensor.range_noise_k and sensor.type is not SensorType.LIDAR:
+        message = f"only {SensorType.LIDAR.value} has range noise; remove it"
+        raise Problem(("sensors", index, "range_noise_k"), message)
+    explicit = _with_sensor_tick(sensor.model_copy(update={"attributes": attributes}), index)
+    return _with_sweep(explicit, sensor, index) if sensor.type.is_lidar else explicit
+
+
+def _with_sensor_tick(sensor: Sensor, index: int) -> Sensor:
+    """CARLA's `sensor_tick` halves sweeps and mis-scales IMU and radar, so for anything but a
+    camera it becomes a rate, which we keep by thinning."""
+    period_s = sensor.attributes["sensor_tick"]
+    if not period_s:
+        return sensor
+    place = ("sensors", index, "attributes", "sensor_tick")
+    if period_s < 0.001:
+        raise Problem(place, "no sensor can report over 1000 times a second; use 0 for every tick")
+    if sensor.rate_hz and not math.isclose(sensor.rate_hz * period_s, 1, rel_tol=0.01):
+        raise Problem(place, f"{period_s:g} s contradicts rate_hz {sensor.rate_hz:g}; keep one")
+    rate_hz = 1 / period_s
+    if math.isclose(rate_hz, round(rate_hz), rel_tol=0.005):  # 0.0333 is meant as 30 Hz
+        rate_hz = float(round(rate_hz))
+    attributes = sensor.attributes | ({} if sensor.type.is_camera else {"sensor_tick": 0.0})
+    return sensor.model_copy(
+        update={"rate_hz": sensor.rate_hz or rate_hz, "attributes": attributes}
+    )
+
+
+def _with_sweep(lidar: Sensor, written: Sensor, index: int) -> Sensor:
+    attributes = dict(lidar.attributes)
+    if attributes["lower_fov"] > attributes["upper_fov"]:
+        message = f"it lies above upper_fov ({attributes['upper_fov']:g}); swap them"
+        raise Problem(("sensors", index, "attributes", "lower_fov"), message)
+    if lidar.sweep == "tick":
+        return lidar
+    if written.rate_hz and "rotation_frequency" not in written.attributes:
+        attributes["rotation_frequency"] = written.rate_hz
+    turns_hz = attributes["rotation_frequency"]
+    rate_hz = written.rate_hz or min(lidar.rate_hz or turns_hz, turns_hz)
+    if (exact(turns_hz) / exact(rate_hz)).denominator != 1:
+        raise Problem(
+            ("sensors", index, "rate_hz"),
+            f"full turns at rotation_frequency {turns_hz:g} cannot come at {rate_hz:g} Hz; use "
+            f"{turns_hz:g} or a whole fraction of it, or set sweep: tick",
+        )
+    sweep = lidar.sweep or "compensated"
+    return lidar.model_copy(update={"rate_hz": rate_hz, "sweep": sweep, "attributes": attributes})
+
+
+def _needed_tick_hz(sensor: Sensor) -> float:
+    return float(max(sensor.rate_hz, sensor.attributes.get("rotation_frequency", 0)))
+
+
+def _check_against_tick(sensor: Sensor, index: int, tick_hz: float) -> None:
+    needed_hz = _needed_tick_hz(sensor)
+    if exact(needed_hz) > exact(tick_hz):
+        raise Problem(
+            ("scenario", "tick_hz"),
+            f"{sensor.id} runs at {needed_hz:g} Hz, and no sensor can outrun the tick; raise "
+            f"tick_hz from {tick_hz:g} to at least {needed_hz:g}",
+        )
+    if sensor.type.is_lidar and not rays_per_channel(sensor.attributes, 1 / exact(tick_hz)):
+        least = math.ceil(sensor.attributes["channels"] * tick_hz)
+        raise Problem(
+            ("sensors", index, "attributes", "points_per_second"),
+            f"that is no ray per channel in a tick; raise it to at least {least}",
+        )

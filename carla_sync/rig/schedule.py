@@ -1,0 +1,33 @@
+"""When sensors report, in exact arithmetic. Time counts from the end of the warm-up."""
+
+import math
+from collections.abc import Mapping
+from fractions import Fraction
+from typing import Any
+
+from carla_sync.rig.model import Scenario
+from carla_sync.rig.values import exact
+
+
+def run_ticks(scenario: Scenario) -> int:
+    return math.floor(exact(scenario.duration) * exact(scenario.tick_hz))
+
+
+def run_seconds(scenario: Scenario) -> Fraction:
+    """The duration, cut to whole ticks."""
+    return run_ticks(scenario) / exact(scenario.tick_hz)
+
+
+def reports_between(rate_hz: Fraction, after_s: Fraction, until_s: Fraction) -> int:
+    """How many due times, 1 / rate apart, fall in (after, until]."""
+    return math.floor(until_s * rate_hz) - math.floor(after_s * rate_hz)
+
+
+def planned_messages(scenario: Scenario, rate_hz: float) -> int:
+    return reports_between(exact(rate_hz), Fraction(0), run_seconds(scenario))
+
+
+def rays_per_channel(lidar_attributes: Mapping[str, Any], step_s: Fraction) -> int:
+    """CARLA rounds each channel's share of a tick's rays, halves up."""
+    share = lidar_attributes["points_per_second"] * step_s / lidar_attributes["channels"]
+    return int(share + Fraction(1, 2))

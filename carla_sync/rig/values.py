@@ -1,0 +1,63 @@
+"""Values as people type them. CARLA reads "1/30" as 1 and "abc" as 0, so none reaches it raw."""
+
+import difflib
+import math
+import re
+from collections.abc import Iterable
+from fractions import Fraction
+
+_NUMBER = re.compile(r"[+-]?(\d+(_\d+)*\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
+_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+
+def shown(value: object) -> str:
+    """A user's value, short enough for a message."""
+    text = "nothing" if value is None else repr(value)
+    return text if len(text) <= 60 else text[:57] + "..."
+
+
+def number(value: object) -> float:
+    text = str(value).strip()
+    if _NUMBER.fullmatch(text) and math.isfinite(float(text)):
+        return float(text)
+    raise ValueError(f"{shown(value)} is not a number; write one like 2.5 or 1e6, with no unit")
+
+
+def integer(value: object) -> int:
+    parsed = number(value)
+    if not parsed.is_integer():
+        raise ValueError(f"{shown(value)} is not a whole number")
+    return int(parsed)
+
+
+def boolean(value: object) -> bool:
+    try:
+        return _BOOLEANS[str(value).strip().lower()]
+    except KeyError:
+        raise ValueError(f"{shown(value)} is neither true nor false") from None
+
+
+def shutter_speed(value: object) -> float:
+    """CARLA's unit is 1/s, so a photographer's "1/30" is 30."""
+    one, slash, denominator = str(value).partition("/")
+    per_second = number(denominator) if slash and one.strip() == "1" else number(value)
+    if per_second < 1:
+        raise ValueError(
+            f"{shown(value)} would be an exposure of over a second, because CARLA's unit is 1/s; "
+            'for a thirtieth of a second write 30 or "1/30"'
+        )
+    return per_second
+
+
+def exact(value: float) -> Fraction:
+    """The ratio that a rate or a time stands for, so that schedules need no floats."""
+    return Fraction(value).limit_denominator(1_000_000)
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """The end of a sentence about an unknown name: the nearest one, or all of them."""
+    by_lower = {option.lower(): option for option in known}
+    close = difflib.get_close_matches(name[:100].lower(), by_lower, n=1)
+    if close:
+        return f"did you mean {by_lower[close[0]]}?"
+    return f"use one of {', '.join(by_lower.values())}"

@@ -1,0 +1,54 @@
+"""CARLA's weather: the presets' names and the range of each value."""
+
+import math
+
+from carla_sync.rig import values
+from carla_sync.rig.attributes import Attribute
+
+PRESETS = (
+    *(
+        sky + hour
+        for sky in ("Clear", "Cloudy", "Wet", "WetCloudy", "SoftRain", "HardRain")
+        for hour in ("Noon", "Sunset", "Night")
+    ),
+    "MidRainyNoon",
+    "MidRainSunset",
+    "MidRainyNight",
+    "DustStorm",
+    "Default",
+)
+
+RANGES = {
+    "cloudiness": (0, 100),
+    "precipitation": (0, 100),
+    "precipitation_deposits": (0, 100),
+    "wind_intensity": (0, 100),
+    "sun_azimuth_angle": (-360, 360),
+    "sun_altitude_angle": (-90, 90),
+    "fog_density": (0, 100),
+    "fog_distance": (0, math.inf),
+    "fog_falloff": (0, math.inf),
+    "wetness": (0, 100),
+    "scattering_intensity": (0, math.inf),
+    "mie_scattering_scale": (0, math.inf),
+    "rayleigh_scattering_scale": (0, math.inf),
+    "dust_storm": (0, 100),
+}
+
+
+def parse_weather(given: object) -> str | dict[str, float]:
+    if not isinstance(given, dict):
+        if given not in PRESETS:
+            hint = values.suggestion(str(given), PRESETS)
+            raise ValueError(f"{values.shown(given)} is not a weather preset; {hint}")
+        return str(given)
+    weather = {}
+    for name, text in given.items():
+        if name not in RANGES:
+            hint = values.suggestion(name, RANGES)
+            raise ValueError(f"{values.shown(name)} is not a weather value; {hint}")
+        try:
+            weather[name] = float(Attribute(None, values.number, *RANGES[name]).parse(text))
+        except ValueError as error:
+            raise ValueError(f"for {name}, {error}") from None
+    return weather
