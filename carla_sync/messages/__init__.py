@@ -1,0 +1,1 @@
+"""Arrays to serialised ROS 2 messages and back, with no ROS installed."""

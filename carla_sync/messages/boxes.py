@@ -1,0 +1,72 @@
+"""Ground-truth boxes.
+
+vision_msgs has no field for a velocity, a point count or a visibility. The first result of a
+detection is its class, with score 1; each further one, with score 0, names such a figure and
+holds it in its position.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from carla_sync.messages import cdr
+from carla_sync.messages.motion import Placement, exact_pose, pose, vector
+
+VELOCITY = "velocity"
+LIDAR_POINTS = "lidar_points"
+VISIBILITY = "visibility"
+
+
+class Box3D(NamedTuple):
+    id: int
+    class_name: str
+    centre: Placement
+    size_m: Sequence[float]
+    velocity_m_s: Sequence[float]
+    lidar_points: int | None
+
+
+class Box2D(NamedTuple):
+    id: int
+    class_name: str
+    centre_px: tuple[float, float]
+    size_px: tuple[float, float]
+    visibility: float
+
+
+def _result(name: str, score: float, placement: Placement) -> Any:
+    hypothesis = cdr.make("vision_msgs/msg/ObjectHypothesis", name, score)
+    return cdr.make("vision_msgs/msg/ObjectHypothesisWithPose", hypothesis, exact_pose(placement))
+
+
+def encode_boxes_3d(stamp_ns: int, frame_id: str, boxes: Iterable[Box3D]) -> bytes:
+    header = cdr.header(stamp_ns, frame_id)
+    detections = []
+    for box in boxes:
+        results = [
+            _result(box.class_name, 1, box.centre),
+            _result(VELOCITY, 0, Placement(box.velocity_m_s)),
+        ]
+        if box.lidar_points is not None:
+            results.append(_result(LIDAR_POINTS, 0, Placement((box.lidar_points, 0, 0))))
+        bbox = cdr.make("vision_msgs/msg/BoundingBox3D", pose(box.centre), vector(box.size_m))
+        detections.append(
+            cdr.make("vision_msgs/msg/Detection3D", header, results, bbox, str(box.id))
+        )
+    return cdr.serialise(cdr.make(cdr.BOXES_3D, header, detections))
+
+
+def encode_boxes_2d(stamp_ns: int, frame_id: str, boxes: Iterable[Box2D]) -> bytes:
+    header = cdr.header(stamp_ns, frame_id)
+    detections = []
+    for box in boxes:
+        results = [
+            _result(box.class_name, 1, Placement((0, 0, 0))),
+            _result(VISIBILITY, 0, Placement((box.visibility, 0, 0))),
+        ]
+        point = cdr.make("vision_msgs/msg/Point2D", *box.centre_px)
+        centre = cdr.make("vision_msgs/msg/Pose2D", point, 0.0)
+        bbox = cdr.make("vision_msgs/msg/BoundingBox2D", centre, *box.size_px)
+        detections.append(
+            cdr.make("vision_msgs/msg/Detection2D", header, results, bbox, str(box.id))
+        )
+    return cdr.serialise(cdr.make(cdr.BOXES_2D, header, detections))

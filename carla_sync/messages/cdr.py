@@ -1,0 +1,93 @@
+"""The message types that we use, and their CDR bytes."""
+
+import struct
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from rosbags.typesys import Stores, get_types_from_msg, get_typestore
+from rosbags.typesys.store import Typestore
+
+from carla_sync.geometry.transforms import Array
+
+IMAGE = "sensor_msgs/msg/Image"
+CAMERA_INFO = "sensor_msgs/msg/CameraInfo"
+POINT_CLOUD = "sensor_msgs/msg/PointCloud2"
+IMU = "sensor_msgs/msg/Imu"
+NAV_SAT_FIX = "sensor_msgs/msg/NavSatFix"
+ODOMETRY = "nav_msgs/msg/Odometry"
+TF = "tf2_msgs/msg/TFMessage"
+DIAGNOSTICS = "diagnostic_msgs/msg/DiagnosticArray"
+BOXES_2D = "vision_msgs/msg/Detection2DArray"
+BOXES_3D = "vision_msgs/msg/Detection3DArray"
+
+NO_BYTES = np.empty(0, np.uint8)
+
+# The fields of vision_msgs 4, which Humble and Jazzy share and rosbags does not ship.
+_DETECTION = (
+    "std_msgs/Header header;ObjectHypothesisWithPose[] results;BoundingBox{}D bbox;string id"
+)
+_VISION_FIELDS = {
+    "ObjectHypothesis": "string class_id;float64 score",
+    "ObjectHypothesisWithPose": "ObjectHypothesis hypothesis;geometry_msgs/PoseWithCovariance pose",
+    "Point2D": "float64 x;float64 y",
+    "Pose2D": "Point2D position;float64 theta",
+    "BoundingBox2D": "Pose2D center;float64 size_x;float64 size_y",
+    "BoundingBox3D": "geometry_msgs/Pose center;geometry_msgs/Vector3 size",
+    "Detection2D": _DETECTION.format(2),
+    "Detection3D": _DETECTION.format(3),
+    "Detection2DArray": "std_msgs/Header header;Detection2D[] detections",
+    "Detection3DArray": "std_msgs/Header header;Detection3D[] detections",
+}
+
+
+class Message(NamedTuple):
+    topic: str
+    stamp_ns: int
+    data: bytes
+
+
+@cache
+def typestore() -> Typestore:
+    store = get_typestore(Stores.ROS2_HUMBLE)
+    for name, fields in _VISION_FIELDS.items():
+        store.register(get_types_from_msg(fields.replace(";", "\n"), f"vision_msgs/msg/{name}"))
+    return store
+
+
+def make(type_name: str, *values: Any, **fields: Any) -> Any:
+    return typestore().types[type_name](*values, **fields)
+
+
+def header(stamp_ns: int, frame_id: str) -> Any:
+    stamp = make("builtin_interfaces/msg/Time", *divmod(stamp_ns, 1_000_000_000))
+    return make("std_msgs/msg/Header", stamp, frame_id)
+
+
+def serialise(message: Any) -> bytes:
+    return bytes(typestore().serialize_cdr(message, message.__msgtype__, little_endian=True))
+
+
+def serialise_around(message: Any, payload: Array, tail_bytes: int = 0) -> bytes:
+    """Serialise a message whose empty `data` field is followed by `tail_bytes`, with `payload`
+    in that field. The general path would copy an image three times; this copies it once."""
+    shell = serialise(message)
+    data_at = len(shell) - tail_bytes
+    length = struct.pack("<I", payload.nbytes)
+    flat = np.ascontiguousarray(payload).reshape(-1).view(np.uint8)
+    return b"".join((shell[: data_at - 4], length, flat.data, shell[data_at:]))
+
+
+def deserialise(data: bytes | memoryview, type_name: str) -> Any:
+    return typestore().deserialize_cdr(data, type_name)
+
+
+def stamp_ns_of(message_header: Any) -> int:
+    return int(message_header.stamp.sec * 1_000_000_000 + message_header.stamp.nanosec)
+
+
+def peek_stamp_ns(data: bytes | memoryview, type_name: str = "") -> int:
+    """The stamp of a message that starts with a header, or of a TFMessage's first transform."""
+    byte_order = "<" if data[1] & 1 else ">"
+    seconds, nanoseconds = struct.unpack_from(f"{byte_order}iI", data, 8 if type_name == TF else 4)
+    return int(seconds * 1_000_000_000 + nanoseconds)

@@ -1,0 +1,75 @@
+"""What the stages tell each other about a run: the plan before it, and the report after."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from carla_sync.messages import cdr
+from carla_sync.sync.synchroniser import Limits, Synchroniser
+
+Outcome = Literal["complete", "interrupted", "failed"]
+
+
+class Topic(BaseModel):
+    name: str
+    type: str
+    rate_hz: float
+    # The messages of a whole run, and the most that one takes.
+    planned: int
+    message_bytes: int
+    latched: bool = False
+
+    @property
+    def is_bulky(self) -> bool:
+        return self.type in (cdr.IMAGE, cdr.POINT_CLOUD)
+
+
+class SyncPlan(BaseModel):
+    reference: str
+    others: list[str]
+    optional: list[str]
+    threshold_ns: int
+
+    @property
+    def streams(self) -> list[str]:
+        return [self.reference, *self.others]
+
+    def synchroniser(self, limits: Limits | None = None) -> Synchroniser:
+        # A run's streams cannot stall, and stamps alone are small, so frames may wait long.
+        return Synchroniser(
+            self.streams,
+            self.reference,
+            self.threshold_ns,
+            optional=self.optional,
+            limits=limits or Limits(queue_size=16, max_wait_ns=5_000_000_000),
+        )
+
+
+class StoragePlan(BaseModel):
+    keep: Literal["all", "frames"] = "all"
+    compression: Literal["zstd", "none"] = "zstd"
+    split_bytes: int | None = None
+    split_ns: int | None = None
+
+
+class RunPlan(BaseModel):
+    topics: list[Topic]
+    sync: SyncPlan
+    storage: StoragePlan
+    # Goes into the sidecar as it is.
+    about: dict[str, Any]
+
+
+class RunReport(BaseModel):
+    status: Outcome
+    reason: str | None = None
+    sent: dict[str, int] = {}
+    # By topic and reason: messages that were due and could not be made.
+    left_out: dict[str, dict[str, int]] = {}
+    about: dict[str, Any] = {}
+
+    def failed(self, reason: str) -> "RunReport":
+        """This report as a failure. The first cause stands."""
+        if self.status == "failed":
+            return self
+        return self.model_copy(update={"status": "failed", "reason": reason})

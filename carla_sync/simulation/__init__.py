@@ -1,0 +1,1 @@
+"""From a rig to serialised messages: two simulators, one decoder and the tick loop."""

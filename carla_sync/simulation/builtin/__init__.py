@@ -1,0 +1,1 @@
+"""A small ray-cast street that needs no server, and gives CARLA's raw formats."""

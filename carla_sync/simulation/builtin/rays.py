@@ -1,0 +1,155 @@
+"""Ray casting. Cameras, LiDARs and radars all use it, so they see one geometry."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from carla_sync.geometry.boxes import corners, pixel_windows, ray_spans
+from carla_sync.geometry.camera import Pinhole
+from carla_sync.geometry.transforms import Array, inverse
+from carla_sync.rig.labels import TAGS
+from carla_sync.simulation.builtin import ground
+from carla_sync.simulation.builtin.world import World
+
+# What a ray met: nothing, a material of the ground, or a block.
+SKY, FIRST_GROUND = 0, 1
+FIRST_BLOCK = FIRST_GROUND + len(ground.TAGS)
+
+Window = tuple[slice, Any]
+
+
+class Faces(NamedTuple):
+    """Where rays met one block."""
+
+    block: int
+    window: Window
+    mask: Array
+    # In the block's frame: 3 x N rays and hit points, and the axis that each face is normal to.
+    rays: Array
+    points_m: Array
+    axis: Array
+
+
+class Hits:
+    """The first hit of each of 3 x H x W rays, in ray lengths, up to `far`."""
+
+    def __init__(
+        self,
+        world: World,
+        world_from_blocks: Array,
+        world_from_sensor: Array,
+        rays: Array,
+        far: float,
+    ) -> None:
+        self.world = world
+        self.world_from_blocks = world_from_blocks
+        self.sensor_from_blocks = inverse(world_from_sensor) @ world_from_blocks
+        self._origin = world_from_sensor[:3, 3].astype(np.float32)
+        self._rays = np.tensordot(world_from_sensor[:3, :3].astype(np.float32), rays, 1)
+        with np.errstate(divide="ignore", invalid="ignore"):
+            to_ground = -self._origin[2] / self._rays[2]
+        lands = (self._rays[2] < 0) & (to_ground >= 0) & (to_ground < far)
+        self.length = np.where(lands, to_ground, np.float32(far))
+        x_m, y_m = (self._origin[i] + self._rays[i] * self.length for i in (0, 1))
+        self.surface = ((FIRST_GROUND + ground.materials(x_m, y_m)) * lands).astype(np.uint16)
+        self._windows: dict[int, Window] = {}
+
+    def add_blocks(self, windows: dict[int, Window], nearest: Array) -> "Hits":
+        """Test each block against the rays in its window, unless they all end before it."""
+        for block in sorted(windows, key=lambda block: nearest[block]):
+            window = windows[block]
+            length = self.length[window]
+            if length.max() <= nearest[block]:
+                continue
+            origin, rays = self._in_block(block, self._rays[(slice(None), *window)])
+            enter, leave = ray_spans(origin, rays, self.world.half_size_m[block])
+            hit = (enter <= leave) & (enter > 0) & (enter < length)
+            if hit.any():
+                self.length[window] = np.where(hit, enter, length)
+                self.surface[window] = np.where(hit, FIRST_BLOCK + block, self.surface[window])
+                self._windows[block] = window
+        return self
+
+    @cached_property
+    def tags(self) -> Array:
+        names = ("Sky", *ground.TAGS, *(block.tag for block in self.world.blocks))
+        return np.array([TAGS.index(name) for name in names], np.uint8).take(self.surface)
+
+    def by_body(self, values: Array) -> Array:
+        """Each ray's value from a table with one row per body, and zero off any body."""
+        nothing = np.zeros((FIRST_BLOCK, *values.shape[1:]), values.dtype)
+        return np.concatenate([nothing, values[self.world.body_of_block]]).take(
+            self.surface, axis=0
+        )
+
+    def faces(self) -> Iterator[Faces]:
+        for block, window in self._windows.items():
+            mask = self.surface[window] == FIRST_BLOCK + block
+            origin, rays = self._in_block(block, np.array([r[window][mask] for r in self._rays]))
+            points_m = origin[:, None] + rays * self.length[window][mask]
+            x, y, z = abs(points_m) - self.world.half_size_m[block, :, None].astype(np.float32)
+            axis = np.where(z > np.maximum(x, y), np.uint8(2), y > x)
+            yield Faces(block, window, mask, rays, points_m, axis)
+
+    def incidence_cosines(self) -> Array:
+        """For rays of unit length."""
+        cosines: Array = abs(self._rays[2])
+        for face in self.faces():
+            patch = cosines[face.window]
+            patch[face.mask] = abs(np.take_along_axis(face.rays, face.axis[None], axis=0)[0])
+            cosines[face.window] = patch
+        return cosines
+
+    def _in_block(self, block: int, world_rays: Array) -> tuple[Array, Array]:
+        pose = self.world_from_blocks[block]
+        rotation = pose[:3, :3].T.astype(np.float32)
+        origin = rotation @ (self._origin - pose[:3, 3]).astype(np.float32)
+        unturned = pose[0, 0] == pose[1, 1] == 1
+        return origin, world_rays if unturned else np.tensordot(rotation, world_rays, 1)
+
+
+def cast_camera(
+    world: World, world_from_blocks: Array, world_from_camera: Array, camera: Pinhole, far_m: float
+) -> Hits:
+    """Rays reach 1 m forward, so a length is a depth along the optical axis."""
+    right, down = camera.ray_slopes()
+    rays = np.array(np.broadcast_arrays(np.float32(1), right, -down[:, None]))
+    hits = Hits(world, world_from_blocks, world_from_camera, rays, far_m)
+    points = corners(hits.sensor_from_blocks, world.half_size_m)
+    optical = points[..., [1, 2, 0]] * (1, -1, 1)
+    return hits.add_blocks(dict(pixel_windows(camera, optical)), optical[..., 2].min(axis=1))
+
+
+def cast_beams(
+    world: World,
+    world_from_blocks: Array,
+    world_from_sensor: Array,
+    angles_rad: tuple[Array, Array],
+    range_m: float,
+) -> tuple[Hits, Array]:
+    """Unit rays with one azimuth per column and elevations that broadcast over them."""
+    azimuth, elevation = angles_rad
+    level = np.cos(elevation)
+    parts = np.broadcast_arrays(level * np.cos(azimuth), level * np.sin(azimuth), np.sin(elevation))
+    rays = np.array(parts, np.float32)
+    hits = Hits(world, world_from_blocks, world_from_sensor, rays, range_m)
+    centres = hits.sensor_from_blocks[:, :3, 3]
+    nearest_m = np.linalg.norm(centres, axis=1) - np.linalg.norm(world.half_size_m, axis=1)
+    points = corners(hits.sensor_from_blocks, world.half_size_m)
+    bearing = np.arctan2(centres[:, 1], centres[:, 0])
+    spread = _wrapped(np.arctan2(points[..., 1], points[..., 0]) - bearing[:, None])
+    low, high = spread.min(axis=1), spread.max(axis=1)
+    windows: dict[int, Window] = {}
+    for block in np.flatnonzero(nearest_m < range_m):
+        offset = _wrapped(azimuth - bearing[block])
+        surrounds = high[block] - low[block] >= np.pi
+        columns = np.flatnonzero(surrounds | (offset >= low[block]) & (offset <= high[block]))
+        if len(columns):
+            windows[int(block)] = (slice(None), columns)
+    return hits.add_blocks(windows, nearest_m), rays
+
+
+def _wrapped(angle_rad: Array) -> Array:
+    return angle_rad - 2 * np.pi * np.rint(angle_rad / (2 * np.pi))

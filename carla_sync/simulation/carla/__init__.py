@@ -1,0 +1,1 @@
+"""The back end for a CARLA server, on the official client."""

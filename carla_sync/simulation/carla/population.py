@@ -1,0 +1,156 @@
+"""The ego, traffic and walkers, all chosen by the scenario's seed."""
+
+import logging
+import random
+import socket
+import time
+from typing import Any
+
+from carla_sync.errors import BadInputError, CarlaSyncError
+from carla_sync.rig import values
+from carla_sync.rig.model import Scenario
+from carla_sync.simulation.carla.connection import Connection
+from carla_sync.simulation.carla.undo import Undo
+
+log = logging.getLogger(__name__)
+
+# The first that the server has: 0.10 renamed the Lincoln.
+_USUAL_EGOS = ("vehicle.lincoln.mkz_2017", "vehicle.lincoln.mkz", "vehicle.tesla.model3")
+
+
+class Population:
+    def __init__(self, connection: Connection, world: Any, scenario: Scenario, undo: Undo) -> None:
+        self._api, self._client = connection.api, connection.client
+        self._world = world
+        self._scenario = scenario
+        self._undo = undo
+        self._library = world.get_blueprint_library()
+        self._random = random.Random(scenario.seed)
+        self._places = list(world.get_map().get_spawn_points())
+        self._random.shuffle(self._places)
+        self._spawned: list[int] = []
+        # A batch also removes actors that no snapshot has shown yet, which `destroy` does not.
+        undo.add(
+            lambda: self._run([self._api.command.DestroyActor(i) for i in self._spawned[::-1]])
+        )
+
+    def spawn_ego(self) -> Any:
+        blueprint = self._ego_blueprint()
+        blueprint.set_attribute("role_name", self._scenario.role_name)
+        for place in self._places:
+            if ego := self._world.try_spawn_actor(blueprint, place):
+                self._spawned.append(ego.id)
+                self._free_places = [other for other in self._places if other is not place]
+                return ego
+        raise CarlaSyncError(
+            f"The map has no free spawn point for {blueprint.id}; try another map."
+        )
+
+    def start_traffic(self, ego: Any) -> dict[str, float]:
+        """Returns what was really spawned."""
+        scenario = self._scenario
+        blueprints = self._blueprints("vehicle.*")
+        wanted = round(scenario.traffic_density * len(self._places))
+        vehicles = self._spawn(
+            [
+                (self._dressed(blueprints, "autopilot"), place)
+                for place in self._free_places[:wanted]
+            ]
+        )
+        driven = [ego.id, *vehicles] if scenario.autopilot else vehicles
+        if driven:
+            port = self._start_traffic_manager()
+            self._run([self._api.command.SetAutopilot(actor_id, True, port) for actor_id in driven])
+        return {
+            "traffic_density": round(len(vehicles) / len(self._places), 4),
+            "vehicles": len(vehicles),
+            "walkers": self._start_walkers() if scenario.walkers else 0,
+        }
+
+    def _start_traffic_manager(self) -> int:
+        # It runs inside this process. On the usual port 8000 two runs would share one.
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            port = int(probe.getsockname()[1])
+        manager = self._client.get_trafficmanager(port)
+        self._undo.add(manager.shut_down)
+        manager.set_synchronous_mode(self._scenario.timing == "fixed")
+        manager.set_random_device_seed(self._scenario.seed)
+        return port
+
+    def _start_walkers(self) -> int:
+        world, wanted = self._world, self._scenario.walkers
+        world.set_pedestrians_seed(self._scenario.seed)
+        blueprints = self._blueprints("walker.pedestrian.*")
+        places = [world.get_random_location_from_navigation() for _ in range(wanted)]
+        walkers = self._spawn(
+            [
+                (self._dressed(blueprints, "walker"), self._api.Transform(place))
+                for place in places
+                if place is not None and blueprints
+            ]
+        )
+        if len(walkers) < wanted:
+            log.warning("The map had room for %d of %d walkers.", len(walkers), wanted)
+        if not walkers:
+            return 0
+        brain = self._library.find("controller.ai.walker")
+        controllers = self._spawn([(brain, self._api.Transform(), walker) for walker in walkers])
+        # A controller needs its walker's place, which comes with the next snapshot.
+        if self._scenario.timing == "fixed":
+            world.tick(self._scenario.timeout_s)
+        else:
+            world.wait_for_tick(self._scenario.timeout_s)
+        for controller in world.get_actors(controllers):
+            controller.start()
+            self._undo.add(controller.stop)
+            if (goal := world.get_random_location_from_navigation()) is not None:
+                controller.go_to_location(goal)
+            controller.set_max_speed(self._random.uniform(1.0, 1.8))
+        return len(walkers)
+
+    def _ego_blueprint(self) -> Any:
+        vehicles = {blueprint.id: blueprint for blueprint in self._blueprints("vehicle.*")}
+        asked = self._scenario.vehicle
+        for name in [asked] if asked else [*_USUAL_EGOS, *vehicles]:
+            if name in vehicles:
+                return vehicles[name]
+        hint = values.suggestion(str(asked), vehicles)
+        raise BadInputError(f"The CARLA server has no {asked} for scenario.vehicle; {hint}")
+
+    def _blueprints(self, pattern: str) -> list[Any]:
+        return sorted(self._library.filter(pattern), key=lambda blueprint: str(blueprint.id))
+
+    def _dressed(self, blueprints: list[Any], role_name: str) -> Any:
+        blueprint = self._library.find(self._random.choice(blueprints).id)
+        blueprint.set_attribute("role_name", role_name)
+        if blueprint.has_attribute("color"):
+            colours = blueprint.get_attribute("color").recommended_values
+            blueprint.set_attribute("color", self._random.choice(colours))
+        return blueprint
+
+    def _spawn(self, orders: list[tuple[Any, ...]]) -> list[int]:
+        """An order fails if its place is taken, which only thins the traffic."""
+        responses = self._run([self._api.command.SpawnActor(*order) for order in orders])
+        actor_ids = [response.actor_id for response in responses if not response.error]
+        self._spawned += actor_ids
+        return actor_ids
+
+    def _run(self, commands: list[Any]) -> Any:
+        return self._client.apply_batch_sync(commands, False) if commands else []
+
+
+def find_vehicle(world: Any, scenario: Scenario) -> Any:
+    """Another client's vehicle, which may not be there yet."""
+    deadline_s = time.monotonic() + scenario.timeout_s
+    while True:
+        world.wait_for_tick(scenario.timeout_s)
+        roles = {v.attributes.get("role_name"): v for v in world.get_actors().filter("vehicle.*")}
+        if scenario.role_name in roles:
+            return roles[scenario.role_name]
+        if time.monotonic() > deadline_s:
+            raise CarlaSyncError(
+                f"No vehicle took the role name {scenario.role_name} within {scenario.timeout_s:g} "
+                f"s (found: {', '.join(sorted(map(str, roles))) or 'none'}); set "
+                "scenario.role_name."
+            )

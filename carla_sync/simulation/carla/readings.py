@@ -1,0 +1,99 @@
+"""The client's objects as the protocol's plain values."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from carla_sync.geometry.handedness import CarlaPose
+from carla_sync.rig.attributes import SensorType
+from carla_sync.rig.labels import BOX_CLASSES
+from carla_sync.simulation import protocol
+from carla_sync.simulation.protocol import Actor, RawFix, RawImu, RawScan, Vector
+
+
+def vector(xyz: Any) -> Vector:
+    return xyz.x, xyz.y, xyz.z
+
+
+def pose(placed: Any) -> CarlaPose:
+    """Of a Transform or a BoundingBox."""
+    rotation = placed.rotation
+    return CarlaPose(*vector(placed.location), rotation.roll, rotation.pitch, rotation.yaw)
+
+
+def transform(api: Any, mount: CarlaPose) -> Any:
+    rotation = api.Rotation(pitch=mount.pitch, yaw=mount.yaw, roll=mount.roll)
+    return api.Transform(api.Location(mount.x, mount.y, mount.z), rotation)
+
+
+def fix(place: Any) -> RawFix:
+    return RawFix(place.latitude, place.longitude, place.altitude)
+
+
+def measurement(kind: SensorType, data: Any) -> Any:
+    """`raw_data` does not keep `data` alive. Images stay views; points outlive their tick."""
+    if kind.is_camera:
+        return np.frombuffer(data.raw_data, np.uint8).reshape(data.height, data.width, 4)
+    if kind.is_lidar:
+        layout = protocol.LIDAR_POINT if kind is SensorType.LIDAR else protocol.SEMANTIC_POINT
+        counts = np.array([data.get_point_count(channel) for channel in range(data.channels)])
+        return RawScan(np.frombuffer(bytes(data.raw_data), layout), counts, data.horizontal_angle)
+    if kind is SensorType.RADAR:
+        return np.frombuffer(bytes(data.raw_data), protocol.RADAR_RETURN)
+    if kind is SensorType.IMU:
+        return RawImu(vector(data.accelerometer), vector(data.gyroscope))
+    return fix(data)
+
+
+def parked_vehicles(world: Any, api: Any, tag_names: Sequence[str]) -> list[Actor]:
+    """`get_level_bbs` would list spawned vehicles too."""
+    return [
+        Actor(
+            thing.id,
+            name,
+            pose(thing.bounding_box),
+            (0.0, 0.0, 0.0),
+            CarlaPose(),
+            vector(thing.bounding_box.extent),
+        )
+        for tag, name in enumerate(tag_names)
+        if name in BOX_CLASSES and name not in ("Pedestrians", "Rider")
+        for thing in world.get_environment_objects(api.CityObjectLabel.values[tag])
+    ]
+
+
+class ActorReader:
+    """Reads vehicles and walkers from a snapshot. A box costs an RPC, so each is fetched once."""
+
+    def __init__(self, world: Any, tag_names: Sequence[str]) -> None:
+        self._world = world
+        self._tag_names = dict(enumerate(tag_names))
+        self._shapes: dict[int, tuple[str, CarlaPose, Vector] | None] = {}
+
+    def read(self, snapshot: Any) -> list[Actor]:
+        states = sorted(snapshot, key=lambda state: int(state.id))
+        unknown = [state.id for state in states if state.id not in self._shapes]
+        if unknown:
+            self._shapes |= dict.fromkeys(unknown)
+            self._shapes |= {a.id: self._shape(a) for a in self._world.get_actors(unknown)}
+        actors = []
+        for state in states:
+            if shape := self._shapes[state.id]:
+                tag, box, extent_m = shape
+                place, velocity_m_s = pose(state.get_transform()), vector(state.get_velocity())
+                actors.append(Actor(state.id, tag, place, velocity_m_s, box, extent_m))
+        return actors
+
+    def _shape(self, actor: Any) -> tuple[str, CarlaPose, Vector] | None:
+        if actor.type_id.startswith("walker."):
+            tag = "Pedestrians"
+        elif actor.type_id.startswith("vehicle."):
+            names = (self._tag_names.get(tag, "") for tag in actor.semantic_tags)
+            tag = next(
+                (n for n in names if n in BOX_CLASSES and n not in ("Rider", "Pedestrians")), "Car"
+            )
+        else:
+            return None
+        box = actor.bounding_box
+        return tag, pose(box), vector(box.extent)

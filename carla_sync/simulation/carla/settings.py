@@ -1,0 +1,77 @@
+"""The server's step, map and weather: set for a run, and put back afterwards."""
+
+import logging
+import math
+from typing import Any
+
+from carla_sync.errors import BadInputError
+from carla_sync.rig import values
+from carla_sync.rig.model import Scenario
+from carla_sync.rig.weather import RANGES
+from carla_sync.simulation.carla.connection import Connection
+from carla_sync.simulation.carla.undo import Undo
+
+log = logging.getLogger(__name__)
+
+_SUBSTEP_S = 0.01
+_MOST_SUBSTEPS = 16
+
+
+def take_over_world(connection: Connection, scenario: Scenario, undo: Undo) -> Any:
+    """A freshly loaded world. The step is set first, as repeatable physics needs."""
+    client = connection.client
+    if scenario.map:
+        maps = sorted({short_name(path) for path in client.get_available_maps()})
+        if short_name(scenario.map) not in maps:
+            hint = values.suggestion(scenario.map, maps)
+            raise BadInputError(f"The CARLA server has no map {scenario.map}; {hint}")
+    world = client.get_world()
+    found_settings, found_weather = world.get_settings(), world.get_weather()
+    # Loading a map makes the `world` above stale.
+    undo.add(lambda: client.get_world().apply_settings(found_settings))
+    world.apply_settings(_with_step(world.get_settings(), scenario))
+    world = client.load_world(scenario.map, False) if scenario.map else client.reload_world(False)
+    if scenario.weather is not None:
+        undo.add(lambda: world.set_weather(found_weather))
+        world.set_weather(_weather(connection.api, scenario.weather))
+    return world
+
+
+def short_name(map_path: str) -> str:
+    return map_path.rpartition("/")[2]
+
+
+def weather_in_force(
+    world: Any, api: Any, asked: str | dict[str, float] | None
+) -> dict[str, float]:
+    found = _weather_values(world.get_weather())
+    if asked not in (None, "Default") and found != _weather_values(_weather(api, asked)):
+        log.warning("The CARLA server did not take the rig's weather; 0.10 has fixed daylight.")
+    return found
+
+
+def _with_step(settings: Any, scenario: Scenario) -> Any:
+    fixed = scenario.timing == "fixed"
+    settings.synchronous_mode = fixed
+    settings.fixed_delta_seconds = 1 / scenario.tick_hz if fixed else None
+    settings.no_rendering_mode = False
+    if fixed:  # the substeps must cover a step, and CARLA only warns if they do not
+        settings.substepping = True
+        substeps = math.ceil(1 / scenario.tick_hz / _SUBSTEP_S)
+        settings.max_substeps = min(max(substeps, 10), _MOST_SUBSTEPS)
+        settings.max_substep_delta_time = max(_SUBSTEP_S, 1 / scenario.tick_hz / _MOST_SUBSTEPS)
+    return settings
+
+
+def _weather(api: Any, asked: Any) -> Any:
+    """Values that the rig leaves out are those of ClearNoon, whatever the map's own are."""
+    if isinstance(asked, str):
+        return getattr(api.WeatherParameters, asked)
+    weather = api.WeatherParameters()
+    for name, value in (_weather_values(api.WeatherParameters.ClearNoon) | asked).items():
+        setattr(weather, name, value)
+    return weather
+
+
+def _weather_values(weather: Any) -> dict[str, float]:
+    return {name: round(getattr(weather, name), 4) for name in RANGES if hasattr(weather, name)}

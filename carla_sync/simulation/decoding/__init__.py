@@ -1,0 +1,1 @@
+"""The one decoder from CARLA's raw data to ROS messages, whichever simulator made it."""

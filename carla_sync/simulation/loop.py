@@ -1,0 +1,97 @@
+"""The tick loop. The bridge node and `carla-sync collect` differ only in their sink."""
+
+import threading
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from contextlib import closing
+from functools import partial
+from typing import Any, Protocol, TypeVar
+
+from carla_sync.errors import CarlaSyncError
+from carla_sync.messages.cdr import Message
+from carla_sync.messages.run import RunPlan, RunReport
+from carla_sync.rig.model import Rig
+from carla_sync.simulation.decoding.decoder import Decoder
+from carla_sync.simulation.planning import plan_run
+from carla_sync.simulation.protocol import RunStopped, Simulator
+from carla_sync.simulation.requests import sensor_requests
+
+T = TypeVar("T")
+
+
+class Sink(Protocol):
+    """Holds the simulator back by blocking. Raises CarlaSyncError if it cannot go on."""
+
+    def begin(self, plan: RunPlan) -> None: ...
+
+    def tick(self, stamp_ns: int, elapsed_s: float, /) -> None:
+        """Called before each tick's messages."""
+
+    def send(self, message: Message) -> None: ...
+
+
+def run(rig: Rig, simulator: Simulator, sink: Sink, stop: threading.Event) -> RunReport:
+    """Run the rig and leave the simulator as it was found.
+
+    An error before the sink has begun is raised. After that, it is in the report.
+    """
+    with closing(simulator):
+        try:
+            world = simulator.start(rig.scenario, sensor_requests(rig))
+            decoder = Decoder(rig, world)
+            sink.begin(plan_run(rig, world, decoder.context.labels))
+        except RunStopped as stopped:
+            raise CarlaSyncError(f"Nothing was recorded: {stopped}.") from None
+        return _Loop(simulator, decoder, sink).run(stop)
+
+
+class _Loop:
+    def __init__(self, simulator: Simulator, decoder: Decoder, sink: Sink) -> None:
+        self._simulator = simulator
+        self._decoder = decoder
+        self._sink = sink
+        self._sent: Counter[str] = Counter()
+        self._left_out: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        self._wall_s = {"simulator": 0.0, "writing": 0.0}
+
+    def run(self, stop: threading.Event) -> RunReport:
+        started_s = time.perf_counter()
+        report = RunReport(status="complete")
+        try:
+            while self._decoder.elapsed_s < self._decoder.end_s:
+                if stop.is_set():
+                    raise RunStopped("it was stopped on request")
+                self._tick()
+        except RunStopped as stopped:
+            report = RunReport(status="interrupted", reason=f"The run ended early: {stopped}.")
+        except CarlaSyncError as error:
+            report = report.failed(str(error))
+        total_s = time.perf_counter() - started_s
+        wall_s = self._wall_s | {"converting": total_s - sum(self._wall_s.values())}
+        report.sent = dict(self._sent)
+        report.left_out = {topic: dict(reasons) for topic, reasons in self._left_out.items()}
+        report.about = {
+            "recording_duration_sec": float(self._decoder.elapsed_s),
+            "wall_time_sec": {name: round(seconds, 3) for name, seconds in wall_s.items()},
+            **self._decoder.figures(),
+        }
+        return report
+
+    def _tick(self) -> None:
+        tick = self._timed("simulator", self._simulator.tick)
+        step = self._decoder.step(tick, partial(self._timed, "simulator", tick.measure))
+        self._timed("writing", self._sink.tick, step.stamp_ns, float(step.elapsed_s))
+        for output in self._decoder.decode(step):
+            if isinstance(output, Message):
+                self._sent[output.topic] += 1
+                self._timed("writing", self._sink.send, output)
+            else:
+                self._left_out[output.topic][output.reason] += output.messages
+
+    def _timed(self, account: str, call: Callable[..., T], *arguments: Any) -> T:
+        started_s = time.perf_counter()
+        try:
+            return call(*arguments)
+        finally:
+            self._wall_s[account] += time.perf_counter() - started_s

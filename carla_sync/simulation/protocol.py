@@ -1,0 +1,121 @@
+"""What a simulator provides, in CARLA's raw terms: left-handed axes, degrees, BGRA."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from fractions import Fraction
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from carla_sync.geometry.handedness import CarlaPose
+from carla_sync.geometry.transforms import Array
+from carla_sync.rig.attributes import SensorType, Value
+from carla_sync.rig.labels import Release
+from carla_sync.rig.model import Scenario
+
+Vector = tuple[float, float, float]
+
+DEPTH_FAR_M = 1000.0
+DEPTH_STEPS = 2**24 - 1
+EARTH_RADIUS_M = 6378137.0
+
+LIDAR_POINT = np.dtype([("xyz", "<f4", 3), ("intensity", "<f4")])
+SEMANTIC_POINT = np.dtype([("xyz", "<f4", 3), ("cos", "<f4"), ("actor", "<u4"), ("tag", "<u4")])
+RADAR_RETURN = np.dtype([(name, "<f4") for name in ("velocity", "azimuth", "altitude", "depth")])
+
+
+class RunStopped(Exception):
+    """The run ends early through no fault; the argument says why."""
+
+
+@dataclass(frozen=True)
+class SensorRequest:
+    id: str
+    type: SensorType
+    mount: CarlaPose
+    attributes: Mapping[str, Any]
+
+
+class RawScan(NamedTuple):
+    """What a LiDAR swept in one tick, grouped by channel from the top."""
+
+    points: Array
+    channel_counts: Array
+    # Where the sweep ended, clockwise from the rear.
+    end_angle_rad: float
+
+
+class RawImu(NamedTuple):
+    accelerometer_m_s2: Vector
+    gyroscope_rad_s: Vector
+
+
+class RawFix(NamedTuple):
+    latitude_deg: float
+    longitude_deg: float
+    altitude_m: float
+
+
+class Control(NamedTuple):
+    throttle: float
+    brake: float
+    steer: float
+    gear: int
+
+
+class Actor(NamedTuple):
+    id: int
+    tag: str
+    pose: CarlaPose
+    velocity_m_s: Vector
+    # The box's centre in the actor's frame, and half its size.
+    box: CarlaPose
+    extent_m: Vector
+
+
+@dataclass(frozen=True)
+class Tick:
+    frame: int
+    elapsed_s: float
+    # Velocities are in world axes.
+    ego_pose: CarlaPose
+    ego_velocity_m_s: Vector
+    ego_angular_deg_s: Vector
+    control: Control
+    # Every vehicle and walker, the ego too.
+    actors: Callable[[], Sequence[Actor]]
+    # By sensor id: H x W x 4 BGRA (valid while this tick is held), a RawScan, RADAR_RETURNs, a
+    # RawImu or a RawFix. None if the sensor delivered nothing for this frame.
+    measure: Callable[[str], Any]
+
+
+@dataclass(frozen=True)
+class WorldInfo:
+    simulator: str
+    # The CARLA release whose tags and instance ids the data follows.
+    release: Release
+    # The last warm-up tick, and the step unless it varies.
+    start_frame: int
+    start_s: float
+    step_s: Fraction | None
+    ego_id: int
+    geo_origin: RawFix
+    # Whether latitude grows with CARLA's y, which mirrors every track.
+    gnss_mirrored: bool
+    # By sensor id, as the simulator reported them back.
+    attributes: Mapping[str, Mapping[str, Value]]
+    # For the sidecar: map, weather, traffic and versions as they really are.
+    about: Mapping[str, Any]
+    # Vehicles that are part of the map, and so are no actors.
+    parked: Sequence[Actor] = field(default_factory=tuple)
+
+
+class Simulator(Protocol):
+    def start(self, scenario: Scenario, sensors: Sequence[SensorRequest]) -> WorldInfo:
+        """Build the world and warm it up."""
+
+    def tick(self) -> Tick:
+        """The next frame, with all its data."""
+
+    def close(self) -> None:
+        """Undo whatever `start` did, however far it got."""
