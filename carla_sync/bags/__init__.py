@@ -1,0 +1,1 @@
+"""Writing, splitting and recovering a recording, and its sidecar."""

@@ -1,0 +1,153 @@
+"""A recording being made: the bag, the sync table and the sidecar, kept in agreement."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterable
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+from carla_sync import __version__
+from carla_sync.bags import sidecar, sync_table
+from carla_sync.bags.files import OpenStorage, free_bytes, hold_folder, require_new_folder
+from carla_sync.bags.frame_gate import FrameGate
+from carla_sync.bags.rosbag2_metadata import channel_for
+from carla_sync.bags.sidecar import Sidecar
+from carla_sync.bags.split_bag import SplitBag
+from carla_sync.errors import CarlaSyncError
+from carla_sync.messages import cdr, topics
+from carla_sync.messages.cdr import Message
+from carla_sync.messages.run import RunPlan, RunReport, Topic
+from carla_sync.messages.status import decode_frame
+
+log = logging.getLogger(__name__)
+
+
+class Recording:
+    def __init__(self, folder: Path, plan: RunPlan, open_storage: OpenStorage) -> None:
+        require_new_folder(folder)
+        _warn_if_too_large(folder, plan)
+        self._folder = folder
+        self._plan = plan
+        self._topics = recorded_topics(plan)
+        self._received: Counter[str] = Counter()
+        self._failure: str | None = None
+        self._held = ExitStack()
+        gated = [t.name for t in plan.topics if t.is_bulky] if plan.storage.keep == "frames" else []
+        self._gate = FrameGate(plan.sync, gated)
+        channels = [channel_for(t.name, t.type, latched=t.latched) for t in self._topics]
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            self._held.enter_context(hold_folder(folder))
+            self._table = sync_table.SyncTable(folder / sync_table.FILE_NAME, plan.sync)
+            self._sidecar: Sidecar = {
+                "format_version": sidecar.FORMAT_VERSION,
+                "status": "recording",
+                "reason": None,
+                "recorder_version": __version__,
+                "recording_duration_sec": None,
+                **plan.about,
+                "topics": {
+                    t.name: {"type": t.type, "expected": t.planned, "written": 0, "left_out": {}}
+                    for t in self._topics
+                },
+                "sync": self._table.summary(),
+            }
+            sidecar.write_sidecar(folder, self._sidecar)
+            self._bag = SplitBag(folder, channels, plan.storage, open_storage)
+        except OSError as error:
+            raise CarlaSyncError(self._cannot_write(error)) from None
+
+    def add(self, message: Message) -> None:
+        """Store a message of the plan, or a frame. After an error, only `close` is left."""
+        self._received[message.topic] += 1
+        try:
+            if message.topic == topics.FRAMES:
+                frame = decode_frame(message.data)
+                self._write(self._gate.add_frame(frame))
+                self._bag.write(message)
+                self._table.add(frame)
+            else:
+                self._write(self._gate.add_message(message))
+        except OSError as error:
+            self._failure = self._cannot_write(error)
+            raise CarlaSyncError(self._failure) from None
+
+    def close(self, report: RunReport) -> Sidecar:
+        """Finish every file. The status is `complete` only if the finished files agree with
+        what was sent."""
+        if self._failure:
+            report = report.failed(self._failure)
+        try:
+            with closing(self._table):
+                if self._received[topics.FRAMES] == self._received[self._plan.sync.reference]:
+                    self._gate.discard_all()
+                elif not self._failure:
+                    self._write(self._gate.release_all())
+                self._bag.close()
+        except OSError as error:
+            cause = (report.reason if report.status == "failed" else None) or self._cannot_write(
+                error
+            )
+            reason = f"{cause} Then run `carla-sync recover` on the folder."
+            report = report.model_copy(update={"status": "failed", "reason": reason})
+        accounts = {topic.name: self._account(topic, report) for topic in self._topics}
+        lost = [name for name, entry in accounts.items() if sidecar.NOT_STORED in entry["left_out"]]
+        if lost:
+            report = report.failed(f"Messages on {', '.join(lost)} were sent but not stored.")
+        if not self._bag.written:
+            report = report.failed(f"Nothing was recorded. {report.reason}")
+        self._sidecar |= {
+            "status": report.status,
+            "reason": report.reason,
+            "recording_duration_sec": sidecar.duration_s(self._sidecar, self._bag.files),
+            **report.about,
+            "topics": accounts,
+            "sync": self._table.summary(),
+        }
+        try:
+            with self._held:
+                sidecar.write_sidecar(self._folder, self._sidecar)
+        except OSError as error:
+            advice = f"{self._cannot_write(error)} Then run `carla-sync recover` on the folder."
+            raise CarlaSyncError(advice) from None
+        return self._sidecar
+
+    def _write(self, messages: Iterable[Message]) -> None:
+        for message in messages:
+            self._bag.write(message)
+
+    def _account(self, topic: Topic, report: RunReport) -> Sidecar:
+        name = topic.name
+        source = self._plan.sync.reference if name == topics.FRAMES else name
+        sent = max(report.sent.get(source, 0), self._received[name])
+        left_out = Counter(report.left_out.get(source, {}))
+        due = sent + left_out.total()
+        if report.status != "complete":
+            left_out[sidecar.ENDED_EARLY] = max(topic.planned - due, 0)
+        expected = due + left_out[sidecar.ENDED_EARLY] + self._bag.repeated[name]
+        left_out[sidecar.NOT_IN_A_FRAME] = self._gate.left_out[name]
+        written = sum(file.counts[name] for file in self._bag.files)
+        return sidecar.account(topic.type, expected, written, left_out, sidecar.NOT_STORED)
+
+    def _cannot_write(self, error: OSError) -> str:
+        return (
+            f"Cannot write to {self._folder} ({error.strerror}); free some space or check the disk."
+        )
+
+
+def recorded_topics(plan: RunPlan) -> list[Topic]:
+    reference = next(topic for topic in plan.topics if topic.name == plan.sync.reference)
+    frames = {"name": topics.FRAMES, "type": cdr.DIAGNOSTICS, "message_bytes": 1000}
+    return [*plan.topics, reference.model_copy(update=frames)]
+
+
+def _warn_if_too_large(folder: Path, plan: RunPlan) -> None:
+    needed = sum(topic.planned * topic.message_bytes for topic in plan.topics)
+    if needed > (free := free_bytes(folder)):
+        log.warning(
+            "This run may not fit on the disk: it makes up to %.3g GB before compression, and %s "
+            "has %.3g GB free. It will stop cleanly if the disk fills.",
+            needed / 1e9,
+            folder,
+            free / 1e9,
+        )

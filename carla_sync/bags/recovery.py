@@ -1,0 +1,189 @@
+"""Makes a recording whole again after a kill, a crash or a full disk.
+
+Each step either changes nothing or replaces one file atomically with a verified one, and the
+sidecar is written last. So recovery can itself be killed and run again.
+"""
+
+import re
+import shutil
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+from mcap import records
+
+from carla_sync.bags import rosbag2_metadata, sidecar, sync_table
+from carla_sync.bags.files import Channel, Flusher, hold_folder
+from carla_sync.bags.mcap_scan import McapScan
+from carla_sync.bags.mcap_writer import McapWriter
+from carla_sync.bags.rosbag2_metadata import FileFacts, portable_qos, read_facts, total_counts
+from carla_sync.bags.sidecar import Sidecar
+from carla_sync.errors import BadInputError, CarlaSyncError
+from carla_sync.messages import cdr, topics
+
+
+@dataclass(frozen=True)
+class Recovery:
+    # None for a bag that another tool recorded.
+    sidecar: Sidecar | None
+    files: list[FileFacts]
+    notes: list[str]
+
+
+def recover(folder: Path) -> Recovery:
+    if not folder.is_dir():
+        raise BadInputError(f"{folder} is not a folder; give the folder of a recording.")
+    try:
+        with hold_folder(folder):
+            return _recover(folder)
+    except BlockingIOError:
+        raise BadInputError(f"{folder} is still being written; stop that process first.") from None
+    except OSError as error:
+        raise CarlaSyncError(
+            f"Cannot recover {folder} ({error.strerror}); it needs write access and room for a "
+            "copy of its last file. Nothing was removed."
+        ) from None
+
+
+def _recover(folder: Path) -> Recovery:
+    described = sidecar.read_sidecar(folder) if (folder / sidecar.FILE_NAME).exists() else None
+    paths = sorted(folder.glob("*.mcap"), key=_split_order)
+    if not paths and described is None:
+        raise BadInputError(f"{folder} holds no .mcap file; give the folder of an MCAP recording.")
+    compress = described is None or described["rig"]["recording"]["compression"] == "zstd"
+    channels = _listed_channels(described)
+    stamps_ns: dict[str, list[int]] = {}
+    if described:
+        stamps_ns = {topic: [] for topic in sync_table.plan_from_summary(described["sync"]).streams}
+    files: list[FileFacts] = []
+    notes: list[str] = []
+    for path in paths:
+        scan = McapScan(path)
+        counts: Counter[str] = Counter()
+        for channel, message in _messages(scan, channels):
+            counts[channel.topic] += 1
+            if channel.topic in stamps_ns:
+                stamps_ns[channel.topic].append(cdr.peek_stamp_ns(message.data))
+        facts = read_facts(path)
+        if facts is None or +facts.counts != counts:
+            facts = _rebuild(path, scan, channels, counts, compress, notes)
+        if facts is not None:
+            files.append(facts)
+    if not total_counts(files):
+        raise CarlaSyncError(f"{folder} holds no complete message, so there is nothing to recover.")
+    rosbag2_metadata.write_metadata(folder, list(channels.values()), files)
+    if described is not None and not _agrees(described, files):
+        described = _rewrite_sidecar(folder, described, files, stamps_ns)
+    return Recovery(described, files, notes)
+
+
+def _split_order(path: Path) -> tuple[int, str]:
+    number = re.search(r"\d+$", path.stem)
+    return int(number[0]) if number else 0, path.name
+
+
+def _listed_channels(described: Sidecar | None) -> dict[str, Channel]:
+    """A topic that had no message yet may be missing from the files."""
+    return {
+        topic: rosbag2_metadata.channel_for(topic, entry["type"], latched=topic == topics.TF_STATIC)
+        for topic, entry in (described["topics"] if described else {}).items()
+    }
+
+
+def _messages(
+    scan: McapScan, channels: dict[str, Channel]
+) -> Iterator[tuple[Channel, records.Message]]:
+    """Adds the topics that it meets to `channels`."""
+    schemas: dict[int, records.Schema] = {}
+    by_id: dict[int, Channel] = {}
+    for record in scan:
+        if isinstance(record, records.Schema):
+            schemas[record.id] = record
+        elif isinstance(record, records.Channel):
+            schema = schemas.get(record.schema_id)
+            if schema is None or record.message_encoding != "cdr":
+                raise BadInputError(
+                    f"Topic {record.topic} is not ROS 2 data, so this is no rosbag2."
+                )
+            qos = portable_qos(record.metadata.get("offered_qos_profiles", ""))
+            found = Channel(record.topic, schema.name, qos, schema.data.decode(), schema.encoding)
+            by_id[record.id] = channels.setdefault(record.topic, found)
+        elif isinstance(record, records.Message) and record.channel_id in by_id:
+            yield by_id[record.channel_id], record
+
+
+def _rebuild(
+    path: Path,
+    scan: McapScan,
+    channels: dict[str, Channel],
+    counts: Counter[str],
+    compress: bool,
+    notes: list[str],
+) -> FileFacts | None:
+    """The file with a new index, or None if it holds no message."""
+    size, draft = path.stat().st_size, path.with_name(f".{path.name}.draft")
+    unread = size - scan.sound_bytes
+    kept = path.with_name(f"{path.name}.damaged")
+    if not counts:
+        path.replace(kept)
+        notes.append(f"{path.name} holds no complete message, and is now {kept.name}.")
+        return None
+    draft.unlink(missing_ok=True)
+    try:
+        writer = McapWriter(draft, list(channels.values()), compress)
+        with closing(Flusher(draft)), closing(writer):
+            for channel, message in _messages(McapScan(path), channels):
+                writer.write(channel.topic, message.log_time, message.data)
+        facts = read_facts(draft)
+        reread = Counter(channel.topic for channel, _ in _messages(McapScan(draft), channels))
+        if facts is None or not reread == +facts.counts == counts:
+            raise CarlaSyncError(f"The copy of {path} did not read back whole; check the disk.")
+        note = f"{path.name}: kept {counts.total():,} messages, to {facts.end_ns / 1e9:.3f} s"
+        if scan.damaged:  # unlike a cut-off end, what follows damage may still hold data
+            shutil.copyfile(path, kept)
+            note += f"; {unread:,} bytes after damage were not read, and {kept.name} keeps them"
+        elif not scan.finished:
+            note += f"; the data ends at byte {scan.sound_bytes:,} of {size:,}"
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+    notes.append(f"{note}.")
+    facts.name = path.name
+    return facts
+
+
+def _agrees(described: Sidecar, files: list[FileFacts]) -> bool:
+    written = Counter({topic: entry["written"] for topic, entry in described["topics"].items()})
+    return described["status"] != "recording" and +written == total_counts(files)
+
+
+def _rewrite_sidecar(
+    folder: Path, described: Sidecar, files: list[FileFacts], stamps_ns: dict[str, list[int]]
+) -> Sidecar:
+    plan = sync_table.plan_from_summary(described["sync"])
+    synchroniser = plan.synchroniser()
+    draft = folder / f".{sync_table.FILE_NAME}.draft"
+    with closing(sync_table.SyncTable(draft, plan)) as table:
+        arrivals = sorted((stamp, topic) for topic, stamps in stamps_ns.items() for stamp in stamps)
+        for stamp_ns, topic in arrivals:
+            for frame in synchroniser.add(topic, stamp_ns):
+                table.add(frame)
+        for frame in synchroniser.flush():
+            table.add(frame)
+    draft.replace(folder / sync_table.FILE_NAME)
+    counts = total_counts(files)
+    recovered = described | {
+        "status": "recovered",
+        "recording_duration_sec": sidecar.duration_s(described, files),
+        "topics": {
+            topic: sidecar.account(
+                entry["type"], entry["expected"], counts[topic], entry["left_out"], sidecar.CUT_OFF
+            )
+            for topic, entry in described["topics"].items()
+        },
+        "sync": table.summary(),
+    }
+    sidecar.write_sidecar(folder, recovered)
+    return recovered

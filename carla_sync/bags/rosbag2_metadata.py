@@ -1,0 +1,121 @@
+"""rosbag2's metadata.yaml, in version 8: the newest that Humble and Jazzy both read."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+from mcap.exceptions import McapError
+from mcap.reader import SeekingReader
+from mcap.writer import MCAP0_MAGIC
+from rosbags.rosbag2.metadata import dump_qos_v8, parse_qos
+
+from carla_sync.bags.files import Channel, replace_text
+from carla_sync.messages import cdr
+
+FILE_NAME = "metadata.yaml"
+_UNSET = {"sec": 0, "nsec": 0}
+LATCHED_QOS = yaml.safe_dump(
+    [
+        {
+            "history": 1,  # keep last
+            "depth": 1,
+            "reliability": 1,  # reliable
+            "durability": 1,  # transient local
+            "deadline": dict(_UNSET),
+            "lifespan": dict(_UNSET),
+            "liveliness": 0,
+            "liveliness_lease_duration": dict(_UNSET),
+            "avoid_ros_namespace_conventions": False,
+        }
+    ],
+    sort_keys=False,
+)
+
+
+@dataclass
+class FileFacts:
+    name: str
+    start_ns: int = 0
+    end_ns: int = 0
+    counts: Counter[str] = field(default_factory=Counter)
+
+
+def channel_for(topic: str, type_name: str, *, latched: bool = False) -> Channel:
+    definition, _ = cdr.typestore().generate_msgdef(type_name, ros_version=2)
+    return Channel(topic, type_name, LATCHED_QOS if latched else "", definition)
+
+
+def portable_qos(text: str) -> str:
+    """Jazzy names its policies, and Humble can only read their numbers."""
+    return str(dump_qos_v8(parse_qos(text)))
+
+
+def read_facts(path: Path) -> FileFacts | None:
+    """What a file's own summary says, or None if it was never finished."""
+    with path.open("rb") as file:
+        file.seek(max(path.stat().st_size - len(MCAP0_MAGIC), 0))
+        if file.read() != MCAP0_MAGIC:
+            return None
+        file.seek(0)
+        try:
+            summary = SeekingReader(file).get_summary()
+        except (McapError, OSError, ValueError):
+            return None
+    if summary is None or (statistics := summary.statistics) is None:
+        return None
+    facts = FileFacts(path.name, statistics.message_start_time, statistics.message_end_time)
+    for channel_id, count in statistics.channel_message_counts.items():
+        facts.counts[summary.channels[channel_id].topic] += count
+    return facts
+
+
+def total_counts(files: Sequence[FileFacts]) -> Counter[str]:
+    return sum((file.counts for file in files), Counter())
+
+
+def write_metadata(folder: Path, channels: Sequence[Channel], files: Sequence[FileFacts]) -> None:
+    counts = total_counts(files)
+    filled = [file for file in files if file.counts.total()]
+    whole = FileFacts(
+        folder.name,
+        min((file.start_ns for file in filled), default=0),
+        max((file.end_ns for file in filled), default=0),
+        counts,
+    )
+    information = {
+        "version": 8,
+        "storage_identifier": "mcap",
+        **_extent(whole),
+        "topics_with_message_count": [
+            {
+                "topic_metadata": {
+                    "name": channel.topic,
+                    "type": channel.type,
+                    "serialization_format": "cdr",
+                    "offered_qos_profiles": channel.qos,
+                    "type_description_hash": "",
+                },
+                "message_count": counts[channel.topic],
+            }
+            for channel in channels
+        ],
+        "compression_format": "",  # chunks are compressed inside the files
+        "compression_mode": "",
+        "relative_file_paths": [file.name for file in files],
+        "files": [{"path": file.name, **_extent(file)} for file in files],
+        "custom_data": None,
+        "ros_distro": "carla_sync",
+    }
+    text = yaml.safe_dump({"rosbag2_bagfile_information": information}, sort_keys=False)
+    replace_text(folder / FILE_NAME, text)
+
+
+def _extent(facts: FileFacts) -> dict[str, Any]:
+    return {
+        "starting_time": {"nanoseconds_since_epoch": facts.start_ns},
+        "duration": {"nanoseconds": facts.end_ns - facts.start_ns},
+        "message_count": facts.counts.total(),
+    }

@@ -1,0 +1,34 @@
+"""The `carla-sync` program."""
+
+import logging
+from typing import Any
+
+import click
+
+from carla_sync import __version__
+from carla_sync.cli.check import check
+from carla_sync.cli.collect import collect
+from carla_sync.cli.recover import recover
+from carla_sync.errors import CarlaSyncError
+from carla_sync.process import avoid_blas_threads
+
+
+class _Program(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except CarlaSyncError as error:
+            click.echo(f"Error: {error}", err=True)
+            ctx.exit(error.exit_code)
+
+
+@click.group(cls=_Program, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="carla-sync")
+def main() -> None:
+    """Time-aligned, lossless sensor recordings."""
+    avoid_blas_threads()
+    logging.basicConfig(format="Warning: %(message)s", level=logging.WARNING)
+
+
+for command in (collect, check, recover):
+    main.add_command(command)
