@@ -18,11 +18,11 @@ from mcap.writer import MCAP0_MAGIC
 
 Record = records.Header | records.Schema | records.Channel | records.Message
 
-_RECORD_HEAD = struct.Struct("<BQ")
-_CHUNK_HEAD = struct.Struct("<QQQII")
+RECORD_HEAD = struct.Struct("<BQ")
+CHUNK_HEAD = struct.Struct("<QQQII")
 _MAX_CHUNK_BYTES = 2 << 30
 # lz4 reports damage as a RuntimeError.
-_DAMAGE = (McapError, struct.error, ValueError, RuntimeError, zstandard.ZstdError)
+DAMAGE = (McapError, struct.error, ValueError, RuntimeError, zstandard.ZstdError)
 
 
 class McapScan:
@@ -45,30 +45,31 @@ class McapScan:
                 for opcode, body, whole in _raw_records(file, os.fstat(file.fileno()).st_size):
                     if opcode == Opcode.CHUNK:
                         yield from _chunk_records(body, whole)
-                    elif whole and (record := _parse(opcode, body)):
+                    elif whole and (record := parse_record(opcode, body)):
                         yield record
                     if whole:
                         self.sound_bytes = file.tell()
                     if opcode == Opcode.DATA_END:
                         self.finished = True
                         return
-            except _DAMAGE:
+            except DAMAGE:
                 self.damaged = whole
 
 
 def _raw_records(file: BinaryIO, size: int) -> Iterator[tuple[int, bytes, bool]]:
-    while len(head := file.read(_RECORD_HEAD.size)) == _RECORD_HEAD.size:
-        opcode, length = _RECORD_HEAD.unpack(head)
+    while len(head := file.read(RECORD_HEAD.size)) == RECORD_HEAD.size:
+        opcode, length = RECORD_HEAD.unpack(head)
         if opcode == 0 or length > _MAX_CHUNK_BYTES:  # a power cut can leave zeros
             raise ValueError("not a record")
         body = file.read(min(length, size - file.tell()))
         yield opcode, body, len(body) == length
 
 
-def _chunk_records(body: bytes, whole: bool) -> Iterator[Record]:
-    _, _, size, crc, name_length = _CHUNK_HEAD.unpack_from(body)
-    compression = body[_CHUNK_HEAD.size : _CHUNK_HEAD.size + name_length]
-    stored = memoryview(body)[_CHUNK_HEAD.size + name_length + 8 :]
+def chunk_content(body: bytes, whole: bool) -> bytes:
+    """A chunk's records, decompressed and checked; of one that is cut off, what remains."""
+    _, _, size, crc, name_length = CHUNK_HEAD.unpack_from(body)
+    compression = body[CHUNK_HEAD.size : CHUNK_HEAD.size + name_length]
+    stored = memoryview(body)[CHUNK_HEAD.size + name_length + 8 :]
     if size > _MAX_CHUNK_BYTES:
         raise ValueError("chunk too large")
     if compression == b"zstd":
@@ -79,12 +80,17 @@ def _chunk_records(body: bytes, whole: bool) -> Iterator[Record]:
         data = bytes(stored)
     if whole and (len(data) != size or (crc and crc != zlib.crc32(data))):
         raise ValueError("damaged chunk")
+    return data
+
+
+def _chunk_records(body: bytes, whole: bool) -> Iterator[Record]:
+    data = chunk_content(body, whole)
     for opcode, inner, inner_whole in _raw_records(io.BytesIO(data), len(data)):
-        if inner_whole and (record := _parse(opcode, inner)):
+        if inner_whole and (record := parse_record(opcode, inner)):
             yield record
 
 
-def _parse(opcode: int, body: bytes) -> Record | None:
+def parse_record(opcode: int, body: bytes) -> Record | None:
     stream = ReadDataStream(io.BytesIO(body))
     if opcode == Opcode.MESSAGE:
         return records.Message.read(stream, len(body))

@@ -8,9 +8,11 @@ import click
 from carla_sync import __version__
 from carla_sync.cli.check import check
 from carla_sync.cli.collect import collect
+from carla_sync.cli.inspect import inspect
 from carla_sync.cli.recover import recover
+from carla_sync.cli.unpack import unpack
 from carla_sync.errors import CarlaSyncError
-from carla_sync.process import avoid_blas_threads
+from carla_sync.process import tune_for_large_buffers
 
 
 class _Program(click.Group):
@@ -26,9 +28,9 @@ class _Program(click.Group):
 @click.version_option(__version__, prog_name="carla-sync")
 def main() -> None:
     """Time-aligned, lossless sensor recordings."""
-    avoid_blas_threads()
+    tune_for_large_buffers()
     logging.basicConfig(format="Warning: %(message)s", level=logging.WARNING)
 
 
-for command in (collect, check, recover):
+for command in (collect, check, recover, inspect, unpack):
     main.add_command(command)

@@ -1,0 +1,1 @@
+"""Any driver's messages, from ROS 1 or ROS 2, as arrays."""

@@ -1,0 +1,83 @@
+"""When each point of a sweep was measured.
+
+Drivers agree on neither the field, its unit, its origin nor which end of the sweep the header
+marks. Neither name nor type settles these, so they are worked out from the values.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from carla_sync.geometry.transforms import Array
+
+_FIELDS = ("time", "t", "timestamp", "time_stamp", "offset_time", "time_offset", "timestamps")
+_UNITS = {"seconds": 1.0, "milliseconds": 1e-3, "microseconds": 1e-6, "nanoseconds": 1e-9}
+_LONGEST_SWEEP_S = 1.5
+
+NO_POINT_TIMES = (
+    "no point times, so it cannot be de-skewed; a real driver may need to be built or set to add "
+    "them (RoboSense: POINT_TYPE XYZIRT)"
+)
+
+
+class UnusablePointTimes(Exception):
+    """Why, as a clause to follow the topic's name."""
+
+
+class PointTimes(NamedTuple):
+    field: str
+    unit: str
+    is_absolute: bool
+    # One for each point, from the header stamp, so a clock offset moves them with it.
+    offsets_s: Array
+    first_s: float
+    last_s: float
+
+    @property
+    def stamp_marks(self) -> str:
+        share = -self.first_s / (self.last_s - self.first_s)
+        return "start" if share < 0.25 else "end" if share > 0.75 else "middle"
+
+    def describe(self) -> str:
+        origin = "absolute" if self.is_absolute else "relative"
+        return (
+            f"point times in `{self.field}` are {origin} {self.unit} over "
+            f"{(self.last_s - self.first_s) * 1e3:.1f} ms, and the header stamp marks the "
+            f"{self.stamp_marks} of the sweep"
+        )
+
+
+def point_times(points: Array, stamp_ns: int) -> PointTimes | None:
+    """None if the cloud has no time field, or too few points to tell."""
+    names = points.dtype.names or ()
+    if "time_sec" in names and "time_nsec" in names:
+        field, values = "time_sec, time_nsec", points["time_sec"] + points["time_nsec"] * 1e-9
+    elif field := next((name for name in _FIELDS if name in names), ""):
+        values = points[field].astype(np.float64)
+    if not field or points.size < 2:
+        return None
+    known = values[np.isfinite(values)]
+    measured = known[known != 0]
+    if len(measured) > 1 and 0 < 100 * np.ptp(measured) < measured.min():
+        known = measured  # among absolute times, zero marks a ray with no return
+    if not len(known) or known.min() == known.max():
+        raise UnusablePointTimes(f"every point has the same time in `{field}`")
+    first, last = float(known.min()), float(known.max())
+    unit = next((u for u, s in _UNITS.items() if (last - first) * s <= _LONGEST_SWEEP_S), None)
+    if unit is None:
+        raise UnusablePointTimes(f"the times in `{field}` span more than a sweep in any unit")
+    scale, stamp_s = _UNITS[unit], stamp_ns / 1e9
+    first_s, last_s = first * scale, last * scale
+    # Near the start of a clock both readings are close; relative times begin or end at zero.
+    is_absolute = _distance(stamp_s, first_s, last_s) < _distance(0, first_s, last_s)
+    origin_s = stamp_s if is_absolute else 0.0
+    if (apart_s := _distance(origin_s, first_s, last_s)) > _LONGEST_SWEEP_S:
+        raise UnusablePointTimes(
+            f"the times in `{field}` are on another clock, {apart_s:,.1f} s from the header stamp"
+        )
+    offsets_s = values * scale - origin_s
+    return PointTimes(field, unit, is_absolute, offsets_s, first_s - origin_s, last_s - origin_s)
+
+
+def _distance(time_s: float, first_s: float, last_s: float) -> float:
+    return max(first_s - time_s, time_s - last_s, 0.0)

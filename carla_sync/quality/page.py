@@ -1,0 +1,27 @@
+"""The report as one HTML page that needs nothing else."""
+
+from base64 import b64encode
+
+import jinja2
+
+from carla_sync.datasets.text import printable
+from carla_sync.quality import tables
+from carla_sync.quality.inspection import Inspection
+from carla_sync.quality.plots import plots
+
+
+def render_page(inspection: Inspection) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("carla_sync.quality", "templates"),
+        autoescape=True,
+        finalize=lambda value: printable(value) if isinstance(value, str) else value,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+    )
+    return environment.get_template("report.html").render(
+        report=inspection.report,
+        headline=tables.headline(inspection.report),
+        tables=tables.tables(inspection.report),
+        differs=tables.DIFFERS,
+        plots=[(plot, b64encode(plot.svg).decode()) for plot in plots(inspection)],
+    )

@@ -1,0 +1,152 @@
+"""Rate, offset and drift, from header stamps and the times at which they were received.
+
+Every function takes any sequence of integer nanoseconds: a whole bag, or a live window. Receive
+time includes the transport delay, so an offset measured against it is only as good as that.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Times = NDArray[np.int64]
+AnyTimes = Times | Sequence[int]
+
+# Transport delays stay below this, so streams further apart are on different clocks.
+SAME_CLOCK_NS = 1_000_000_000
+TAI_MINUS_UTC_NS = 37_000_000_000
+_MIN_DRIFT_NS = 5_000_000
+_DRIFT_BINS = 32
+_MIN_DRIFT_BINS = 8
+
+
+class Timing(NamedTuple):
+    """One stream's messages, in the order of their arrival."""
+
+    stamps_ns: AnyTimes
+    receive_ns: AnyTimes
+
+
+class Drift(NamedTuple):
+    """A straight line through a clock's lead. Positive means that the clock runs fast."""
+
+    parts_per_billion: int
+    start_ns: int
+    end_ns: int
+    # How far a typical message is from the line.
+    residual_ns: int
+    # Large enough to matter, and too steady to be jitter or a change in transport delay.
+    is_significant: bool
+
+
+def as_times(times_ns: AnyTimes) -> Times:
+    return np.asarray(times_ns, np.int64)
+
+
+def period_ns(stamps_ns: AnyTimes) -> int | None:
+    """The usual step between messages, which drop-outs and reordering do not change."""
+    steps = np.diff(np.unique(as_times(stamps_ns)))
+    if not len(steps):
+        return None
+    middle = np.sort(steps)[(len(steps) - 1) // 2]
+    return round(steps[abs(steps - middle) <= middle // 2].mean())
+
+
+def jitter_ns(stamps_ns: AnyTimes, period: int) -> int:
+    """The standard deviation of the steps that skip no message."""
+    steps = np.diff(np.unique(as_times(stamps_ns)))
+    usual = steps[2 * steps < 3 * period]
+    return round(usual.std()) if len(usual) else 0
+
+
+def missing_after(stamps_ns: AnyTimes, period: int) -> Times:
+    """For each step between the sorted, distinct stamps, how many messages it skips."""
+    steps = np.diff(np.unique(as_times(stamps_ns))).astype(float) / period
+    # A message stamped late makes one long step and then a short one, and nothing is missing.
+    shortfall = np.pad(np.where(steps < 0.75, 1 - steps, 0), 1)
+    made_up = shortfall[:-2] + shortfall[2:]
+    return np.clip(np.rint(steps - made_up) - 1, 0, None).astype(np.int64)
+
+
+def leads_ns(stream: Timing, other: Timing | None = None) -> tuple[Times, Times]:
+    """Receive times, and at each how far the stream's clock was ahead of the other stream's, or
+    else of the receiver's. Two streams are compared while both ran, so that simulated time may
+    pass at any pace."""
+    received = as_times(stream.receive_ns)
+    leads = as_times(stream.stamps_ns) - received
+    if other is None:
+        return received, leads
+    other_received, other_leads = leads_ns(other)
+    base, origin = _median(other_leads), other_received[0]
+    shared = (received >= origin) & (received <= other_received[-1])
+    if not shared.any():
+        return received, leads - base
+    wander = np.interp(received[shared] - origin, other_received - origin, other_leads - base)
+    return received[shared], leads[shared] - base - wander.astype(np.int64)
+
+
+def offset_ns(stream: Timing, other: Timing | None = None) -> int:
+    """The stream's clock minus the other's, or minus the receiver's. Neither may be empty."""
+    return _median(leads_ns(stream, other)[1])
+
+
+def is_tai_shift(offset: int) -> bool:
+    return abs(abs(offset) - TAI_MINUS_UTC_NS) < SAME_CLOCK_NS
+
+
+def drift(stream: Timing, other: Timing | None = None) -> Drift | None:
+    """How the offset changes. None if there are too few messages to tell."""
+    return fit_drift(*leads_ns(stream, other))
+
+
+def pair_gaps_ns(stamps_ns: AnyTimes, other_ns: AnyTimes) -> tuple[Times, Times] | None:
+    """Stamps of the slower stream, and at each how far this stream's cycle has slipped against
+    the other's. None unless one rate is a multiple of the other."""
+    own, other = np.unique(as_times(stamps_ns)), np.unique(as_times(other_ns))
+    own_period, other_period = period_ns(own), period_ns(other)
+    if own_period is None or other_period is None:
+        return None
+    sign, slow, fast = (1, other, own) if own_period < 1.5 * other_period else (-1, own, other)
+    period = min(own_period, other_period)
+    slow = slow[(slow >= fast[0]) & (slow <= fast[-1])]
+    if len(slow) < 3 * _DRIFT_BINS:
+        return None
+    turns = np.exp(2j * np.pi * sign * (fast[np.searchsorted(fast, slow)] - slow) / period)
+    bins = np.array_split(turns, _DRIFT_BINS)
+    means = np.array([part.mean() for part in bins])
+    if np.median(abs(means)) < 0.7:
+        return None
+    centres = np.repeat(np.unwrap(np.angle(means)), [len(part) for part in bins])
+    angles = centres + np.angle(turns * np.exp(-1j * centres))
+    return slow, (angles / (2 * np.pi) * period).astype(np.int64)
+
+
+def fit_drift(times_ns: Times, leads: Times) -> Drift | None:
+    """Fits the medians of equal shares of the messages, which stalls and strays do not move."""
+    count = min(_DRIFT_BINS, len(leads) // 3)
+    if count < _MIN_DRIFT_BINS:
+        return None
+    base = _median(leads)
+    elapsed, change = (times_ns - times_ns[0]).astype(float), (leads - base).astype(float)
+    x, y = (
+        np.array([np.median(part) for part in np.array_split(values, count)])
+        for values in (elapsed, change)
+    )
+    if x[-1] <= x[0]:
+        return None
+    slope = np.cov(x, y)[0, 1] / x.var(ddof=1)
+    start = y.mean() - slope * x.mean()
+    total = abs(slope * elapsed[-1])
+    return Drift(
+        round(slope * 1e9),
+        base + round(start),
+        base + round(start + slope * elapsed[-1]),
+        round(np.median(abs(change - start - slope * elapsed))),
+        bool(total >= _MIN_DRIFT_NS and total > 12 * (y - slope * x).std()),
+    )
+
+
+def _median(values: Times) -> int:
+    """Exact, where a float would round a date to 256 ns."""
+    return int(np.partition(values, len(values) // 2)[len(values) // 2])
