@@ -1,14 +1,26 @@
 """Process-wide set-up, for the entry points alone."""
 
+import ctypes
 import os
+import platform
 import signal
 import threading
 
+# The environment variable in which a launch tells its nodes its process id.
+LAUNCH_PID = "CARLA_SYNC_LAUNCH_PID"
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
-def avoid_blas_threads() -> None:
-    """Our matrices are 3 x N, and idle BLAS threads would spin on the cores that compress and
-    write. Call before NumPy is imported."""
+
+def tune_for_large_buffers() -> None:
+    """Call before NumPy is imported."""
+    # Our matrices are 3 x N, and idle BLAS threads would spin on the cores that write.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # glibc gives each freed image back to the kernel, and faulting the next one in costs more
+    # than converting it.
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 64 << 20)
 
 
 def stop_on_signals() -> threading.Event:

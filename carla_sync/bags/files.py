@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol
 
 from carla_sync.errors import BadInputError
 
-_FLUSH_EVERY_S = 0.25
+_FLUSH_EVERY_S = 0.1
 
 
 class Channel(NamedTuple):
@@ -105,5 +105,8 @@ class Flusher:
         try:
             while not self._closing.wait(_FLUSH_EVERY_S):
                 os.fsync(self._file.fileno())
+                # Reusing these pages is quicker than taking new ones, and spares others' caches.
+                if hasattr(os, "posix_fadvise"):
+                    os.posix_fadvise(self._file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         except OSError as error:
             self._error = error

@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from scipy.spatial.transform import Rotation
 
 Array = NDArray[Any]
 
@@ -24,15 +23,31 @@ def inverse(a_from_b: Array) -> Array:
 def transform_points(a_from_b: Array, points_b: Array) -> Array:
     """Move N x 3 points, keeping their float precision."""
     matrix = a_from_b.astype(points_b.dtype, copy=False)
-    moved: Array = points_b @ matrix[:3, :3].T
-    moved += matrix[:3, 3]
-    return moved
+    moved = matrix[:3, :3] @ points_b.T  # 3 x N: NumPy is slow along an axis of three
+    moved += matrix[:3, 3:]
+    return moved.T
 
 
 def quaternion_xyzw(a_from_b: Array) -> Array:
-    """The rotation of one transform, or of a stack of them."""
-    return Rotation.from_matrix(a_from_b[..., :3, :3]).as_quat()
+    """The rotation of one transform, or of a stack of them, with w >= 0.
+
+    This runs on every tick, where SciPy's checks would cost more than converting an image.
+    """
+    rotation = a_from_b[..., :3, :3]
+    trace = np.trace(rotation, axis1=-2, axis2=-1)
+    # 4 q qᵀ. Each row is a multiple of q, and the one with the largest diagonal is the surest.
+    outer = np.empty((*trace.shape, 4, 4))
+    outer[..., :3, :3] = rotation + rotation.swapaxes(-1, -2)
+    outer[..., (0, 1, 2), (0, 1, 2)] += (1 - trace)[..., None]
+    skew = rotation[..., (2, 0, 1), (1, 2, 0)] - rotation[..., (1, 2, 0), (2, 0, 1)]
+    outer[..., 3, :3] = outer[..., :3, 3] = skew
+    outer[..., 3, 3] = 1 + trace
+    surest = outer.diagonal(axis1=-2, axis2=-1).argmax(axis=-1)
+    row = np.take_along_axis(outer, surest[..., None, None], axis=-2)[..., 0, :]
+    return row / np.copysign(np.linalg.norm(row, axis=-1, keepdims=True), row[..., 3:])
 
 
 def from_quaternion(xyzw: ArrayLike, translation: ArrayLike) -> Array:
+    from scipy.spatial.transform import Rotation  # 50 MB that the recorder never needs
+
     return rigid(Rotation.from_quat(xyzw).as_matrix(), translation)

@@ -74,21 +74,14 @@ class LidarDecoder(SensorDecoder):
         rays = attributes["channels"] * rays_per_channel(attributes, step.length_s)
         self._counts["rays_cast"] += rays
         ring = np.repeat(np.arange(len(scan.channel_counts), dtype=np.uint16), scan.channel_counts)
-        distance_m = returns.distances_m(points["xyz"])
-        keep = returns.within_range(distance_m, attributes["range"])
-        if self.sensor.type is SensorType.LIDAR:
-            keep &= np.isfinite(points["intensity"])
-        valid = int(np.count_nonzero(keep))
-        self._counts["invalid_points"] += len(keep) - valid
-        if self.sensor.type is SensorType.LIDAR:
-            keep &= returns.survivors(points["intensity"], attributes, self._rng)
+        # Column order makes every later pass over one coordinate run through contiguous memory.
+        xyz = ros_vectors(np.asfortranarray(points["xyz"]))
+        distance_m = returns.distances_m(xyz)
+        keep = self._kept(points, distance_m)
         if not keep.all():
             kept = np.flatnonzero(keep)
             points, ring, distance_m = points.take(kept), ring.take(kept), distance_m.take(kept)
-        self._counts["dropped_off_points"] += valid - len(points)
-
-        # Column order makes every later pass over one coordinate run through contiguous memory.
-        xyz = ros_vectors(np.asfortranarray(points["xyz"]))
+            xyz = xyz.T.take(kept, axis=1).T
         world_from_sensor = step.world_from_ego @ self.ego_from_sensor
         end_deg = math.degrees(scan.end_angle_rad)
         if self.sensor.type is SensorType.SEMANTIC_LIDAR:
@@ -104,6 +97,18 @@ class LidarDecoder(SensorDecoder):
             xyz *= returns.range_scale(distance_m, stddev_m, k, self._rng)[:, None]
         columns = {"intensity": points["intensity"], "ring": ring}
         return Part(step.stamp_ns, world_from_sensor, xyz, columns, end_deg)
+
+    def _kept(self, points: Array, distance_m: Array) -> Array:
+        attributes, has_intensity = self.sensor.attributes, self.sensor.type is SensorType.LIDAR
+        keep = returns.within_range(distance_m, attributes["range"])
+        if has_intensity:
+            keep &= np.isfinite(points["intensity"])
+        valid = int(np.count_nonzero(keep))
+        self._counts["invalid_points"] += len(keep) - valid
+        if has_intensity and returns.drops_off(attributes):
+            keep &= returns.survivors(points["intensity"], attributes, self._rng)
+            self._counts["dropped_off_points"] += valid - int(np.count_nonzero(keep))
+        return keep
 
     def _object_ids(self, step: Step, points: Array, xyz: Array, world_from_sensor: Array) -> Array:
         """CARLA gives a parked car's points no id, so its box claims them."""

@@ -9,6 +9,8 @@ from carla_sync.geometry.transforms import Array
 from carla_sync.simulation.decoding.objects import FIRST_PARKED_ID, FIRST_SCENERY_ID, Objects
 from carla_sync.simulation.protocol import DEPTH_FAR_M, DEPTH_STEPS
 
+# Several passes over this many rows stay in the cache.
+_BAND_ROWS = 48
 _RIDDEN = ("Bicycle", "Motorcycle")
 
 
@@ -25,8 +27,11 @@ def _packed_rgb(bgra: Array) -> Array:
 
 def depth_m(bgra: Array) -> Array:
     """Distance along the optical axis. The sky is at 1000 m."""
-    metres = _packed_rgb(bgra).astype(np.float32)
-    metres *= np.float32(DEPTH_FAR_M / DEPTH_STEPS)
+    metres = np.empty(bgra.shape[:2], np.float32)
+    for top in range(0, len(bgra), _BAND_ROWS):
+        band = metres[top : top + _BAND_ROWS]
+        band[:] = _packed_rgb(bgra[top : top + _BAND_ROWS])
+        band *= np.float32(DEPTH_FAR_M / DEPTH_STEPS)
     return metres
 
 

@@ -21,6 +21,10 @@ def within_range(distance_m: Array, range_m: float) -> Array:
     return distance_m <= range_m * _RANGE_SLACK
 
 
+def drops_off(attributes: Mapping[str, Any]) -> bool:
+    return bool(attributes["dropoff_general_rate"] or attributes["dropoff_zero_intensity"])
+
+
 def survivors(intensity: Array, attributes: Mapping[str, Any], rng: np.random.Generator) -> Array:
     """CARLA's drop-off model: a general rate, and a loss that grows as intensity falls."""
     chance = 1 - attributes["dropoff_general_rate"]
