@@ -32,7 +32,11 @@ setup(
     license="Apache-2.0",
     python_requires=">=3.10",
     packages=find_packages(include=[NAME, f"{NAME}.*"]),
-    package_data={NAME: ["py.typed"], f"{NAME}.rig": ["shipped/*.yaml"]},
+    package_data={
+        NAME: ["py.typed"],
+        f"{NAME}.quality": ["templates/*.html"],
+        f"{NAME}.rig": ["shipped/*.yaml"],
+    },
     data_files=[
         ("share/ament_index/resource_index/packages", [f"resource/{NAME}"]),
         (f"share/{NAME}", ["package.xml"]),
@@ -42,10 +46,12 @@ setup(
     install_requires=[
         *array_libraries(),
         "click>=8.0",
+        "jinja2>=3",
         "lz4",
         "matplotlib>=3.5",
         "mcap>=1.2",
         "pydantic>=2.5",
+        "pypcd4>=1.3",
         "PyYAML>=5.4",
         "rich>=11",
         "rosbags>=0.11",
@@ -62,7 +68,7 @@ setup(
         "console_scripts": [
             f"carla-sync = {NAME}.cli.main:main",
             *(
-                f"{node}_node = {NAME}.nodes.{node}:main"
+                f"{node}_node = {NAME}.nodes.entry_points:{node}"
                 for node in ("bridge", "sync", "recorder", "viewer")
             ),
         ]

@@ -29,19 +29,20 @@ class SyncPlan(BaseModel):
     others: list[str]
     optional: list[str]
     threshold_ns: int
+    # Far more than the bridge lets one stream run ahead of another.
+    limits: Limits = Limits(queue_size=16, max_wait_ns=5_000_000_000)
 
     @property
     def streams(self) -> list[str]:
         return [self.reference, *self.others]
 
-    def synchroniser(self, limits: Limits | None = None) -> Synchroniser:
-        # A run's streams cannot stall, and stamps alone are small, so frames may wait long.
+    def synchroniser(self) -> Synchroniser:
         return Synchroniser(
             self.streams,
             self.reference,
             self.threshold_ns,
             optional=self.optional,
-            limits=limits or Limits(queue_size=16, max_wait_ns=5_000_000_000),
+            limits=self.limits,
         )
 
 

@@ -1,0 +1,114 @@
+"""Parts that the launch files share. `ros2 launch` runs on the system's Python, so this module
+imports nothing that pip installs."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ament_index_python.packages import get_package_share_directory
+from launch import LaunchContext, LaunchDescription
+from launch.actions import DeclareLaunchArgument, OpaqueFunction, RegisterEventHandler, Shutdown
+from launch.event_handlers import OnProcessExit
+from launch_ros.actions import Node
+from launch_ros.parameter_descriptions import ParameterValue
+
+from carla_sync.process import LAUNCH_PID
+
+# Long enough to restore a server and finish a bag before launch escalates to SIGKILL.
+_PATIENCE_S = "60"
+_BOOLEANS = ["true", "false", "True", "False", "1", "0"]
+
+
+class RunFailed(Exception):
+    """The only way to make `ros2 launch` exit with a failure."""
+
+
+def describe(arguments: Mapping[str, tuple[str | None, str]], build: Any) -> LaunchDescription:
+    """`arguments` gives each one's default and help. `build` turns their values into actions."""
+
+    def with_values(context: LaunchContext) -> Any:
+        values = {name: context.launch_configurations[name] for name in arguments}
+        flags = {
+            name: values[name].lower() in ("true", "1")
+            for name, (default, _) in arguments.items()
+            if default in _BOOLEANS[:2]
+        }
+        return build(values | flags)
+
+    declarations = [
+        DeclareLaunchArgument(
+            name,
+            default_value=default,
+            description=text,
+            choices=_BOOLEANS if default in _BOOLEANS[:2] else None,
+        )
+        for name, (default, text) in arguments.items()
+    ]
+    return LaunchDescription([*declarations, OpaqueFunction(function=with_values)])
+
+
+def config_file(name: str) -> Path:
+    return Path(get_package_share_directory("carla_sync"), "config", name)
+
+
+def dds_profiles(*, sends_images: bool) -> dict[str, str]:
+    """Our large-message profiles, wherever the user has none of their own."""
+    environment = {}
+    if not os.environ.get("CYCLONEDDS_URI"):
+        environment["CYCLONEDDS_URI"] = f"file://{config_file('cyclonedds.xml')}"
+    own_fast_dds = ("FASTRTPS_DEFAULT_PROFILES_FILE", "FASTDDS_DEFAULT_PROFILES_FILE")
+    # Only a sender needs the large segment, and shared memory is scarce in a container.
+    if sends_images and not any(map(os.environ.get, own_fast_dds)):
+        local = os.environ.get("ROS_LOCALHOST_ONLY") == "1" or (
+            os.environ.get("ROS_DISTRO") != "humble"
+            and os.environ.get("ROS_AUTOMATIC_DISCOVERY_RANGE") in ("LOCALHOST", "OFF")
+        )
+        profile = config_file("fastdds_localhost.xml" if local else "fastdds.xml")
+        environment[own_fast_dds[0]] = str(profile)
+    return environment
+
+
+def node(name: str, *, sends_images: bool = False, **parameters: Any) -> Node:
+    """Text stays text: by default launch would read an output named 2024 or `on` as YAML."""
+    typed = {
+        key: ParameterValue(value, value_type=type(value))
+        for key, value in parameters.items()
+        if value != ""
+    }
+    return Node(
+        package="carla_sync",
+        executable=f"{name}_node",
+        parameters=[typed] if typed else None,
+        output="screen",
+        additional_env=dds_profiles(sends_images=sends_images) | {LAUNCH_PID: str(os.getpid())},
+        sigterm_timeout=_PATIENCE_S,
+        sigkill_timeout=_PATIENCE_S,
+    )
+
+
+def viewer_and_rviz() -> list[Node]:
+    rviz = Node(
+        package="rviz2",
+        executable="rviz2",
+        arguments=["-d", str(config_file("carla_sync.rviz"))],
+        parameters=[{"use_sim_time": True}],
+        additional_env=dds_profiles(sends_images=False),
+    )
+    return [node("viewer", sends_images=True), rviz]
+
+
+def until_all_end(essential: Sequence[Any]) -> list[Any]:
+    """The processes, and handlers that end the launch with them, as a failure if one failed."""
+    running = set(essential)
+
+    def on_exit(event: Any, context: LaunchContext) -> Any:
+        running.discard(event.action)
+        if event.returncode:
+            raise RunFailed(f"{event.process_name} failed, so the run is stopping")
+        return None if running or context.is_shutdown else Shutdown(reason="the run is over")
+
+    handlers = [
+        RegisterEventHandler(OnProcessExit(target_action=p, on_exit=on_exit)) for p in essential
+    ]
+    return [*handlers, *essential]

@@ -1,0 +1,135 @@
+"""The bridge's sink: publishes a run, and never gets far ahead of the nodes that follow it."""
+
+import logging
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+
+from builtin_interfaces.msg import Time
+from rosgraph_msgs.msg import Clock
+from rosidl_runtime_py.utilities import get_message
+
+from carla_sync.errors import CarlaSyncError
+from carla_sync.messages.cdr import Message
+from carla_sync.messages.run import RunPlan, RunReport
+from carla_sync.nodes import link
+from carla_sync.nodes.shell import Shell
+from carla_sync.simulation.protocol import RunStopped
+
+log = logging.getLogger(__name__)
+
+# Fits the shared-memory segment of config/fastdds.xml.
+_AHEAD_BYTES = 16 << 20
+_DISCOVERY_TIMEOUT_S = 60.0
+_STALL_TIMEOUT_S = 120.0
+_STALL_TIMEOUT_WHEN_STOPPING_S = 15.0
+
+
+class PublishingSink:
+    def __init__(self, shell: Shell, followers: Sequence[str]) -> None:
+        self._shell = shell
+        self._followers = {
+            name: link.Listener(shell.node, link.progress_topic(name), link.Progress)
+            for name in followers
+        }
+        self._plan = link.Announcer(shell.node, link.PLAN)
+        self._end = link.Announcer(shell.node, link.END)
+        # By topic: the stamp and size of each message that a follower has yet to deal with.
+        self._under_way: dict[str, deque[tuple[int, int]]] = {}
+        self._under_way_bytes = 0
+        self._newest_ns: dict[str, int] = {}
+
+    def await_followers(self) -> None:
+        def absent() -> list[str]:
+            return [name for name, one in self._followers.items() if not one.announcer_is_present()]
+
+        self._shell.spin_until(
+            lambda: self._shell.stop.is_set() or not absent(), _DISCOVERY_TIMEOUT_S
+        )
+        if self._shell.stop.is_set():
+            raise CarlaSyncError("Nothing was recorded: it was stopped on request.")
+        if absent():
+            raise CarlaSyncError(
+                f"The {' and '.join(absent())} node did not appear within "
+                f"{_DISCOVERY_TIMEOUT_S:g} s; start all nodes with collect.launch.py."
+            )
+
+    def begin(self, plan: RunPlan) -> None:
+        node = self._shell.node
+        self._clock = node.create_publisher(Clock, "/clock", 10)
+        self._publishers = {
+            topic.name: [
+                node.create_publisher(get_message(topic.type), name, link.data_qos(topic))
+                for name in {topic.name, link.wire_name(topic.name)}
+            ]
+            for topic in plan.topics
+        }
+        self._limits = {topic.name: link.messages_ahead(topic) for topic in plan.topics}
+        self._under_way = {topic.name: deque() for topic in plan.topics}
+        self._plan.say(plan)
+        self._wait(lambda: all(one.heard for one in self._followers.values()))
+
+    def tick(self, stamp_ns: int, _elapsed_s: float, /) -> None:
+        self._shell.take_arrived()
+        self._retire()
+        for name, follower in self._followers.items():
+            if follower.heard and follower.heard.wants_to_stop:
+                raise RunStopped(f"the {name} node was asked to stop")
+        self._require_followers()
+        seconds, nanoseconds = divmod(stamp_ns, 1_000_000_000)
+        self._clock.publish(Clock(clock=Time(sec=seconds, nanosec=nanoseconds)))
+
+    def send(self, message: Message) -> None:
+        topic, size = message.topic, len(message.data)
+        under_way = self._under_way[topic]
+        self._wait(
+            lambda: (
+                len(under_way) < self._limits[topic]
+                and (
+                    self._under_way_bytes + size <= _AHEAD_BYTES
+                    or not any(self._under_way.values())
+                )
+            )
+        )
+        for publisher in self._publishers[topic]:
+            publisher.publish(message.data)
+        under_way.append((message.stamp_ns, size))
+        self._under_way_bytes += size
+        self._newest_ns[topic] = message.stamp_ns
+
+    def finish(self, report: RunReport) -> None:
+        """Stays until the followers have left, since only this process can resend its data."""
+        self._end.say(link.End(report=report, newest_ns=self._newest_ns))
+        followers = self._followers.values()
+        self._shell.spin_until(
+            lambda: not any(one.announcer_is_present() for one in followers), _STALL_TIMEOUT_S
+        )
+
+    def _wait(self, has_room: Callable[[], bool]) -> None:
+        started_s = time.monotonic()
+        while not has_room():
+            self._shell.take_all(0.1)
+            self._retire()
+            self._require_followers()
+            stopping = self._shell.stop.is_set()
+            limit_s = _STALL_TIMEOUT_WHEN_STOPPING_S if stopping else _STALL_TIMEOUT_S
+            if time.monotonic() - started_s > limit_s:
+                raise CarlaSyncError(
+                    f"The {' and '.join(self._followers)} nodes took no data for {limit_s:g} s; "
+                    "check the disk and the DDS settings."
+                )
+
+    def _retire(self) -> None:
+        reports = [one.heard.newest_ns for one in self._followers.values() if one.heard]
+        for topic, under_way in self._under_way.items():
+            while under_way and all(
+                r.get(topic, under_way[0][0]) >= under_way[0][0] for r in reports
+            ):
+                self._under_way_bytes -= under_way.popleft()[1]
+
+    def _require_followers(self) -> None:
+        for name, follower in self._followers.items():
+            if follower.heard and follower.heard.error:
+                raise CarlaSyncError(follower.heard.error)
+            if not follower.announcer_is_present():
+                raise CarlaSyncError(f"The {name} node is gone; see its output for the cause.")
