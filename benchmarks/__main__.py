@@ -1,0 +1,46 @@
+"""Runs the benchmarks and prints each ratio beside its target."""
+
+import argparse
+import json
+import pkgutil
+import tempfile
+from pathlib import Path
+
+from carla_sync.process import tune_for_large_buffers
+
+GROUPS = {
+    "collect": "benchmarks.collecting:measure",
+    "cyclone": "benchmarks.launching:measure_cyclone",
+    "fastdds": "benchmarks.launching:measure_fast_dds",
+    "unpack": "benchmarks.unpacking:measure",
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--json", type=Path, help="write the results here")
+    parser.add_argument("--only", choices=GROUPS)
+    arguments = parser.parse_args()
+    tune_for_large_buffers()
+    results = []
+    for group in [arguments.only] if arguments.only else GROUPS:
+        # /tmp may be memory, and these are about the disk.
+        with tempfile.TemporaryDirectory(prefix="bench_", dir=Path(".venv").absolute()) as scratch:
+            rows = pkgutil.resolve_name(GROUPS[group])(Path(scratch))
+        for row in rows:
+            ratio, target = row["ratio"], row["target"]
+            verdict = (
+                "" if target is None else f"{'meets' if ratio >= target else 'MISSES'} {target}"
+            )
+            figures = ", ".join(
+                f"{key} {value:.4g}"
+                for key, value in row.items()
+                if key not in ("ratio", "target") and isinstance(value, float)
+            )
+            print(f"{row['name']:<70} {ratio:6.2f}  {verdict:<11} {figures}", flush=True)
+        results += rows
+    if arguments.json:
+        arguments.json.write_text(json.dumps(results, indent=2) + "\n")
+
+
+main()

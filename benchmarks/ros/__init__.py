@@ -1,0 +1,1 @@
+"""The parts of the benchmarks that run with ROS 2 sourced."""

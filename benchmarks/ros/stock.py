@@ -1,0 +1,77 @@
+"""The usual pipeline: cv_bridge, the approximate synchroniser and `ros2 bag record`."""
+
+import math
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+import yaml
+
+from benchmarks.workloads import FRAME_HZ, workload_rig
+
+_TRIAL_S = 4
+# Longer than the topics' queues, which would otherwise hide a backlog.
+_LEAST_FRAMES = 25
+_DRAIN_S = 1.5
+_RESOLUTION = 1.15
+
+
+def highest_lossless_rate(
+    scratch: Path, workload: str, environment: Mapping[str, str], first_try: float
+) -> float:
+    """Halve or double the rate until both outcomes are seen, then bisect to within 15%."""
+    best, lossless, lossy, rate = 0.0, 0.0, math.inf, first_try
+    while lossy > lossless * _RESOLUTION:
+        reached = _trial(scratch, workload, environment, rate)
+        best = max(best, reached)
+        if reached * _RESOLUTION > rate:
+            lossless = rate
+        else:
+            lossy = rate
+        if lossy < 1:
+            return max(best, lossy)  # an upper bound: a slower trial would take minutes
+        rate = rate * 2 if lossy == math.inf else math.sqrt(lossless * lossy) or rate / 2
+    return best
+
+
+def _trial(scratch: Path, workload: str, environment: Mapping[str, str], rate: float) -> float:
+    """The rate reached, or 0 if the bag or the synchroniser missed anything."""
+    frames, bag = max(_LEAST_FRAMES, round(rate * _TRIAL_S)), scratch / "stock"
+    sensors = workload_rig(workload, frames).sensors
+    nodes = [sys.executable, "-m", "benchmarks.ros.stock_nodes"]
+    commands = (
+        ["ros2", "bag", "record", "-s", "mcap", "-o", str(bag), *(f"/{s.id}" for s in sensors)],
+        [*nodes, "sync", workload],
+        [*nodes, "publish", workload, str(frames), str(rate)],
+    )
+    _, synchroniser, publisher = processes = [
+        subprocess.Popen(
+            command,
+            env={**os.environ, **environment},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+        )
+        for command in commands
+    ]
+    try:
+        assert publisher.stdout and synchroniser.stdout
+        reached = float(publisher.stdout.readline())
+        time.sleep(_DRAIN_S)
+    finally:
+        for process in processes:
+            process.send_signal(signal.SIGINT)
+        for process in processes:
+            process.wait()
+    sets = int(synchroniser.stdout.read())
+    metadata = yaml.safe_load((bag / "metadata.yaml").read_text())["rosbag2_bagfile_information"]
+    shutil.rmtree(bag)
+    sent = sum(round(frames * sensor.rate_hz / FRAME_HZ) for sensor in sensors)
+    print(f"  stock {workload} at {rate:.1f}: {metadata['message_count']} of {sent} messages, "
+          f"{sets} of {frames} sets, {reached:.1f} frames/s", file=sys.stderr)  # fmt: skip
+    return reached if metadata["message_count"] == sent and sets >= frames else 0.0
