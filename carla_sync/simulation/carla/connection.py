@@ -17,6 +17,7 @@ _UNKNOWN_RELEASE = (0, 9, 15)
 class Connection(NamedTuple):
     api: Any
     client: Any
+    address: tuple[str, int]
     server_version: str
     client_version: str
     release: Release
@@ -52,7 +53,7 @@ def connect(host: str, port: int) -> Connection:
             "Cannot tell whether CARLA server %s suits client %s.", server_version, client_version
         )
     release = server or own or _UNKNOWN_RELEASE
-    return Connection(carla, client, server_version, client_version, release)
+    return Connection(carla, client, (host, port), server_version, client_version, release)
 
 
 def _release(version: str) -> Release | None:

@@ -18,31 +18,41 @@ class Inbox:
         self._queues: defaultdict[str, deque[tuple[int, Any]]] = defaultdict(
             lambda: deque(maxlen=limit)
         )
-        self._newest: dict[str, int] = {}
+        self._first: dict[str, int] = {}
+        self._latest: dict[str, tuple[int, ...]] = {}
         self._changed = threading.Condition()
         self._stop = stop
 
     def put(self, stream: str, frame: int, item: Any) -> None:
         with self._changed:
             self._queues[stream].append((frame, item))
-            self._newest[stream] = max(frame, self.newest_frame(stream))
+            if frame > self.newest_frame(stream):
+                self._latest[stream] = (*self.latest_frames(stream)[-1:], frame)
+            self._first.setdefault(stream, frame)
             self._changed.notify_all()
 
+    def first_frame(self, stream: str) -> int | None:
+        return self._first.get(stream)
+
+    def latest_frames(self, stream: str) -> tuple[int, ...]:
+        """Up to two, the newest last."""
+        return self._latest.get(stream, ())
+
     def newest_frame(self, stream: str) -> int:
-        return self._newest.get(stream, -1)
+        return max(self.latest_frames(stream), default=-1)
 
     def wait(self, stream: str, frame: int, timeout_s: float) -> bool:
         """Whether the stream reached this frame in time."""
         deadline_s = time.monotonic() + timeout_s
         with self._changed:
-            while self.newest_frame(stream) < frame:
-                if self._stop.is_set():
-                    raise RunStopped("it was stopped on request")
+            while not self._stop.is_set():
+                if self.newest_frame(stream) >= frame:
+                    return True
                 left_s = deadline_s - time.monotonic()
                 if left_s <= 0:
                     return False
                 self._changed.wait(min(left_s, _STOP_CHECK_S))
-        return True
+        raise RunStopped("it was stopped on request")
 
     def take(self, stream: str, frame: int) -> Any:
         """The item of this frame or None. Older items are dropped."""

@@ -1,20 +1,30 @@
 """Gathers each frame's snapshot and sensor data, on a server that we tick or one that we do not."""
 
+import logging
 import math
 import threading
+import time
 from collections import deque
 from collections.abc import Sequence
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 from carla_sync.errors import CarlaSyncError
 from carla_sync.rig.model import Scenario
+from carla_sync.rig.values import exact
+from carla_sync.simulation.carla import traffic_manager
+from carla_sync.simulation.carla.connection import Connection
 from carla_sync.simulation.carla.inbox import Inbox
 from carla_sync.simulation.protocol import SensorRequest
+
+log = logging.getLogger(__name__)
 
 _SNAPSHOTS = ""
 _BACKLOG_BYTES = 512 << 20
 _SLIP_TICKS = 2
-# On 0.9.15 an image that is still rendering when the next tick starts can get the wrong frame.
+# An IMU's first two readings are wrong.
+_SETTLING_TICKS = 2
+_CONNECT_GRACE_S = 0.25
 _RENDER_GRACE_S = 0.25
 
 
@@ -26,19 +36,28 @@ class State(NamedTuple):
 class Pacer:
     def __init__(
         self,
-        world: Any,
+        connection: Connection,
         ego: Any,
         scenario: Scenario,
         sensors: Sequence[SensorRequest],
         stop: threading.Event,
     ) -> None:
-        self._world = world
+        self._client = connection.client
+        self._world = ego.get_world()
         self._ego = ego
         self._scenario = scenario
         self._we_tick = scenario.timing == "fixed"
+        # There, an image that is still rendering when the next tick starts can get its frame.
+        self._mislabels = (0, 9, 14) <= connection.release < (0, 9, 16)
+        if self._mislabels and not self._we_tick and any(s.type.is_camera for s in sensors):
+            log.warning(
+                "CARLA %s can label an image with a later frame, and only fixed timing prevents "
+                "that; 0.9.16 does not.",
+                connection.server_version,
+            )
         # Ticks between a sensor's reports, or 0 if it reports on every one.
         self._periods = {
-            sensor.id: math.ceil(sensor.attributes["sensor_tick"] * scenario.tick_hz - 1e-6)
+            sensor.id: exact(sensor.attributes["sensor_tick"]) * exact(scenario.tick_hz)
             for sensor in sensors
         }
         tick_bytes = sum(
@@ -46,83 +65,106 @@ class Pacer:
             for s in sensors
         )
         backlog = min(_BACKLOG_BYTES // (tick_bytes + 1), 200)
-        self.inbox = Inbox(max(backlog, max(self._periods.values()) + 4 * _SLIP_TICKS), stop)
+        self.inbox = Inbox(max(backlog, int(max(self._periods.values())) + 4 * _SLIP_TICKS), stop)
         self._pending: deque[State] = deque()
-        self._frame = self._start_frame = -1
+        self._frame = -1
+        self._warm = False
+        self._has_ego = True
 
     def on_tick(self, snapshot: Any) -> None:
         """The callback for a server that we do not tick."""
         self.inbox.put(_SNAPSHOTS, snapshot.frame, State(snapshot, self._ego.get_control()))
 
     def warm_up(self) -> Any:
-        """Returns the last snapshot. Sensors connect in the background, so the first ticks may
-        bring nothing; a fixed number of ticks keeps a run repeatable all the same."""
-        scenario = self._scenario
-        for _ in range(scenario.warmup_ticks):
-            snapshot = self._advance().snapshot
-            for sensor_id, period in self._periods.items():
-                if self._we_tick and not period:
-                    self.inbox.wait(
-                        sensor_id, self._frame, scenario.timeout_s / scenario.warmup_ticks
-                    )
-                self.inbox.take(sensor_id, self._frame)
-        self._start_frame = self._frame
+        """Returns the last snapshot. A fixed number of ticks keeps a run repeatable. Sensors
+        connect in the background, and only one that is very late makes it longer."""
+        for _ in range(self._scenario.warmup_ticks):
+            snapshot = self._warm_up_tick()
+        deadline_s = time.monotonic() + self._scenario.timeout_s
+        while late := [name for name in self._periods if not self._has_settled(name)]:
+            if time.monotonic() > deadline_s and self.inbox.first_frame(late[0]) is None:
+                raise self._silent(late[0], self._frame)
+            snapshot = self._warm_up_tick()
+        self._warm = True
         return snapshot
 
     def next_frame(self) -> tuple[State, dict[str, Any]]:
         if self._we_tick:
+            # Nothing tells on which tick a camera with `sensor_tick` will report. So a frame is
+            # held back, and the server ticked on, until each has sent it or a later one.
             while not self._pending or self._may_still_report(self._pending[0].snapshot.frame):
                 self._pending.append(self._advance())
-                for sensor_id, period in self._periods.items():
-                    if not period:
-                        self._await(sensor_id, self._frame)
             state = self._pending.popleft()
         else:
             state = self._advance()
-            for sensor_id in self._periods:
-                self._await(sensor_id, self._frame)
         frame = state.snapshot.frame
         return state, {sensor_id: self.inbox.take(sensor_id, frame) for sensor_id in self._periods}
 
+    def _warm_up_tick(self) -> Any:
+        snapshot = self._advance().snapshot
+        deadline_s = time.monotonic() + (_CONNECT_GRACE_S if self._we_tick else 0)
+        for sensor_id in self._periods:
+            self.inbox.wait(sensor_id, 0, deadline_s - time.monotonic())
+            self.inbox.take(sensor_id, self._frame)
+        return snapshot
+
+    def _has_settled(self, sensor_id: str) -> bool:
+        first = self.inbox.first_frame(sensor_id)
+        return first is not None and self._frame >= first + _SETTLING_TICKS
+
     def _may_still_report(self, frame: int) -> bool:
-        """Nothing tells on which tick a camera with `sensor_tick` will report. So a frame is held
-        back, and the server ticked on, until each such camera has sent it or a later one."""
-        for sensor_id, period in self._periods.items():
-            newest = max(self.inbox.newest_frame(sensor_id), self._start_frame)
-            if newest >= frame:
-                continue
-            if self._frame >= newest + period + _SLIP_TICKS:
-                self._await(sensor_id, newest + 1)
-            elif self._frame < newest + period or not self.inbox.wait(
-                sensor_id, newest + 1, _RENDER_GRACE_S
-            ):
-                return True
-        return False
+        return self._has_ego and any(self.inbox.newest_frame(s) < frame for s in self._periods)
 
     def _advance(self) -> State:
-        timeout_s = self._scenario.timeout_s
-        if self._we_tick:
-            frame = self._world.tick(timeout_s)
-            state = State(self._world.get_snapshot(), self._ego.get_control())
-            if self._start_frame >= 0 and not frame == state.snapshot.frame == self._frame + 1:
-                raise CarlaSyncError(
-                    f"Another client ticked the CARLA server at frame {frame}; stop it, or set "
-                    "scenario.timing to follow."
-                )
-        elif self.inbox.wait(_SNAPSHOTS, self._frame + 1, timeout_s):
-            state = self.inbox.take_next(_SNAPSHOTS)
-        else:
+        """The next frame, once every connected sensor that must have reported has done so."""
+        state = self._tick() if self._we_tick else self._next_snapshot()
+        self._frame = state.snapshot.frame
+        self._has_ego = state.snapshot.has_actor(self._ego.id)
+        for sensor_id, period in self._periods.items():
+            if not self._has_ego or self.inbox.first_frame(sensor_id) is None:
+                continue
+            if period and self._we_tick:
+                self._await_paced(sensor_id, period)
+            else:
+                self._await(sensor_id, self._frame)
+        return state
+
+    def _tick(self) -> State:
+        frame = traffic_manager.tick(self._client, self._world, self._scenario.timeout_s)
+        state = State(self._world.get_snapshot(), self._ego.get_control())
+        if self._warm and not frame == state.snapshot.frame == self._frame + 1:
             raise CarlaSyncError(
-                f"The CARLA world did not tick for {timeout_s:g} s; check the server and the "
+                f"Another client ticked the CARLA server at frame {frame}; stop it, or set "
+                "scenario.timing to follow."
+            )
+        return state
+
+    def _next_snapshot(self) -> State:
+        timeout_s = self._scenario.timeout_s
+        if not self.inbox.wait(_SNAPSHOTS, self._frame + 1, timeout_s):
+            raise CarlaSyncError(
+                f"The CARLA world did not tick for {timeout_s:g} s; check the server and any "
                 "client that ticks it, or raise scenario.timeout_s."
             )
-        self._frame = state.snapshot.frame
+        state: State = self.inbox.take_next(_SNAPSHOTS)
         return state
+
+    def _await_paced(self, sensor_id: str, period: Fraction) -> None:
+        latest = self.inbox.latest_frames(sensor_id)
+        newest = latest[-1]
+        # The mean rate holds, so the report after one that slipped comes early.
+        earliest = min(frame + int(n * period) for n, frame in enumerate(reversed(latest), 1))
+        if self._frame >= newest + math.ceil(period) + _SLIP_TICKS:
+            self._await(sensor_id, newest + 1)
+        elif self._mislabels and self._frame >= earliest:
+            self.inbox.wait(sensor_id, self._frame, _RENDER_GRACE_S)
 
     def _await(self, sensor_id: str, frame: int) -> None:
         if not self.inbox.wait(sensor_id, frame, self._scenario.timeout_s):
-            raise CarlaSyncError(
-                f"Sensor {sensor_id} sent nothing for frame {frame} within "
-                f"{self._scenario.timeout_s:g} s; check the CARLA server, or raise "
-                "scenario.timeout_s."
-            )
+            raise self._silent(sensor_id, frame)
+
+    def _silent(self, sensor_id: str, frame: int) -> CarlaSyncError:
+        return CarlaSyncError(
+            f"Sensor {sensor_id} sent nothing for frame {frame} within "
+            f"{self._scenario.timeout_s:g} s; check the CARLA server, or raise scenario.timeout_s."
+        )

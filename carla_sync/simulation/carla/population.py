@@ -2,13 +2,14 @@
 
 import logging
 import random
-import socket
-import time
+import threading
+from contextlib import suppress
 from typing import Any
 
 from carla_sync.errors import BadInputError, CarlaSyncError
 from carla_sync.rig import values
 from carla_sync.rig.model import Scenario
+from carla_sync.simulation.carla import traffic_manager
 from carla_sync.simulation.carla.connection import Connection
 from carla_sync.simulation.carla.undo import Undo
 
@@ -16,10 +17,14 @@ log = logging.getLogger(__name__)
 
 # The first that the server has: 0.10 renamed the Lincoln.
 _USUAL_EGOS = ("vehicle.lincoln.mkz_2017", "vehicle.lincoln.mkz", "vehicle.tesla.model3")
+# A walker's origin is mid-body, and the navigation mesh lies on the ground.
+_WALKER_LIFT_M = 1.0
+_WALK_WAIT_S = 0.5
 
 
 class Population:
     def __init__(self, connection: Connection, world: Any, scenario: Scenario, undo: Undo) -> None:
+        self._connection = connection
         self._api, self._client = connection.api, connection.client
         self._world = world
         self._scenario = scenario
@@ -59,33 +64,22 @@ class Population:
         )
         driven = [ego.id, *vehicles] if scenario.autopilot else vehicles
         if driven:
-            port = self._start_traffic_manager()
-            self._run([self._api.command.SetAutopilot(actor_id, True, port) for actor_id in driven])
+            traffic_manager.start_autopilot(self._connection, driven, scenario, self._undo)
         return {
             "traffic_density": round(len(vehicles) / len(self._places), 4),
             "vehicles": len(vehicles),
             "walkers": self._start_walkers() if scenario.walkers else 0,
         }
 
-    def _start_traffic_manager(self) -> int:
-        # It runs inside this process. On the usual port 8000 two runs would share one.
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            port = int(probe.getsockname()[1])
-        manager = self._client.get_trafficmanager(port)
-        self._undo.add(manager.shut_down)
-        manager.set_synchronous_mode(self._scenario.timing == "fixed")
-        manager.set_random_device_seed(self._scenario.seed)
-        return port
-
     def _start_walkers(self) -> int:
         world, wanted = self._world, self._scenario.walkers
         world.set_pedestrians_seed(self._scenario.seed)
         blueprints = self._blueprints("walker.pedestrian.*")
         places = [world.get_random_location_from_navigation() for _ in range(wanted)]
+        lift = self._api.Location(z=_WALKER_LIFT_M)
         walkers = self._spawn(
             [
-                (self._dressed(blueprints, "walker"), self._api.Transform(place))
+                (self._dressed(blueprints, "walker"), self._api.Transform(place + lift))
                 for place in places
                 if place is not None and blueprints
             ]
@@ -98,7 +92,7 @@ class Population:
         controllers = self._spawn([(brain, self._api.Transform(), walker) for walker in walkers])
         # A controller needs its walker's place, which comes with the next snapshot.
         if self._scenario.timing == "fixed":
-            world.tick(self._scenario.timeout_s)
+            traffic_manager.tick(self._client, world, self._scenario.timeout_s)
         else:
             world.wait_for_tick(self._scenario.timeout_s)
         for controller in world.get_actors(controllers):
@@ -107,7 +101,23 @@ class Population:
             if (goal := world.get_random_location_from_navigation()) is not None:
                 controller.go_to_location(goal)
             controller.set_max_speed(self._random.uniform(1.0, 1.8))
+        if self._scenario.timing != "fixed":
+            self._keep_walking()
         return len(walkers)
+
+    def _keep_walking(self) -> None:
+        """The client moves walkers only inside `tick` and `wait_for_tick`."""
+        done = threading.Event()
+
+        def walk() -> None:
+            while not done.is_set():
+                with suppress(RuntimeError):  # the tick loop reports a server that has stalled
+                    self._world.wait_for_tick(_WALK_WAIT_S)
+
+        thread = threading.Thread(target=walk, name="carla-walkers", daemon=True)
+        thread.start()
+        self._undo.add(thread.join, needs_server=False)
+        self._undo.add(done.set, needs_server=False)
 
     def _ego_blueprint(self) -> Any:
         vehicles = {blueprint.id: blueprint for blueprint in self._blueprints("vehicle.*")}
@@ -138,19 +148,3 @@ class Population:
 
     def _run(self, commands: list[Any]) -> Any:
         return self._client.apply_batch_sync(commands, False) if commands else []
-
-
-def find_vehicle(world: Any, scenario: Scenario) -> Any:
-    """Another client's vehicle, which may not be there yet."""
-    deadline_s = time.monotonic() + scenario.timeout_s
-    while True:
-        world.wait_for_tick(scenario.timeout_s)
-        roles = {v.attributes.get("role_name"): v for v in world.get_actors().filter("vehicle.*")}
-        if scenario.role_name in roles:
-            return roles[scenario.role_name]
-        if time.monotonic() > deadline_s:
-            raise CarlaSyncError(
-                f"No vehicle took the role name {scenario.role_name} within {scenario.timeout_s:g} "
-                f"s (found: {', '.join(sorted(map(str, roles))) or 'none'}); set "
-                "scenario.role_name."
-            )

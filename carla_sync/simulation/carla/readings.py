@@ -95,5 +95,10 @@ class ActorReader:
             )
         else:
             return None
-        box = actor.bounding_box
+        try:
+            box = actor.bounding_box
+        except RuntimeError as error:
+            if "time-out" in str(error):
+                raise
+            return None  # another client has removed it since the snapshot
         return tag, pose(box), vector(box.extent)

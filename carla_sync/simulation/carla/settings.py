@@ -13,6 +13,7 @@ from carla_sync.simulation.carla.undo import Undo
 
 log = logging.getLogger(__name__)
 
+_LOAD_TIMEOUT_S = 120.0
 _SUBSTEP_S = 0.01
 _MOST_SUBSTEPS = 16
 
@@ -29,10 +30,13 @@ def take_over_world(connection: Connection, scenario: Scenario, undo: Undo) -> A
     found_settings, found_weather = world.get_settings(), world.get_weather()
     # Loading a map makes the `world` above stale.
     undo.add(lambda: client.get_world().apply_settings(found_settings))
+    undo.add(lambda: client.get_world().set_weather(found_weather))
     world.apply_settings(_with_step(world.get_settings(), scenario))
+    client.set_timeout(max(_LOAD_TIMEOUT_S, scenario.timeout_s))
     world = client.load_world(scenario.map, False) if scenario.map else client.reload_world(False)
+    world.get_map()  # the first call fetches the map's files, which can take as long
+    client.set_timeout(scenario.timeout_s)
     if scenario.weather is not None:
-        undo.add(lambda: world.set_weather(found_weather))
         world.set_weather(_weather(connection.api, scenario.weather))
     return world
 

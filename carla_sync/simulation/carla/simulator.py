@@ -9,10 +9,11 @@ from carla_sync.errors import CarlaSyncError
 from carla_sync.rig.labels import tag_names
 from carla_sync.rig.model import Scenario
 from carla_sync.rig.values import exact
-from carla_sync.simulation.carla import readings, settings
+from carla_sync.simulation.carla import readings, settings, traffic_manager
 from carla_sync.simulation.carla.connection import connect
+from carla_sync.simulation.carla.following import find_vehicle
 from carla_sync.simulation.carla.pacing import Pacer
-from carla_sync.simulation.carla.population import Population, find_vehicle
+from carla_sync.simulation.carla.population import Population
 from carla_sync.simulation.carla.sensors import attach_sensors
 from carla_sync.simulation.carla.undo import Undo
 from carla_sync.simulation.protocol import (
@@ -24,8 +25,6 @@ from carla_sync.simulation.protocol import (
     WorldInfo,
 )
 
-_LOAD_TIMEOUT_S = 120.0
-
 
 class CarlaSimulator:
     def __init__(self, host: str, port: int, stop: threading.Event) -> None:
@@ -34,6 +33,7 @@ class CarlaSimulator:
         self._undo: Undo | None = None
 
     def start(self, scenario: Scenario, sensors: Sequence[SensorRequest]) -> WorldInfo:
+        traffic_manager.require_none_running()
         connection = connect(self._host, self._port)
         api, client = connection.api, connection.client
         undo = self._undo = Undo(client)
@@ -41,10 +41,10 @@ class CarlaSimulator:
         self._kinds = {sensor.id: sensor.type for sensor in sensors}
         tags = tag_names(connection.release)
         with self._explained("while setting up"):
-            client.set_timeout(max(_LOAD_TIMEOUT_S, scenario.timeout_s))
+            client.set_timeout(scenario.timeout_s)
             if self._follows:
-                world = client.get_world()
-                self._ego = find_vehicle(world, scenario)
+                self._ego = find_vehicle(client, scenario, self._stop)
+                world = self._ego.get_world()
                 traffic: dict[str, Any] = dict.fromkeys(("traffic_density", "vehicles", "walkers"))
             else:
                 world = settings.take_over_world(connection, scenario, undo)
@@ -57,9 +57,8 @@ class CarlaSimulator:
             )
             parked = readings.parked_vehicles(world, api, tags)
             self._actors = readings.ActorReader(world, tags)
-            self._pacer = Pacer(world, self._ego, scenario, sensors, self._stop)
+            self._pacer = Pacer(connection, self._ego, scenario, sensors, self._stop)
             attributes = attach_sensors(connection, self._ego, sensors, self._pacer.inbox, undo)
-            client.set_timeout(scenario.timeout_s)
             if scenario.timing != "fixed":
                 callback = world.on_tick(self._pacer.on_tick)
                 undo.add(lambda: world.remove_on_tick(callback), needs_server=False)

@@ -7,7 +7,7 @@ from typing import Any
 log = logging.getLogger(__name__)
 
 _PING_TIMEOUT_S = 2.0
-_STEP_TIMEOUT_S = 10.0
+STEP_TIMEOUT_S = 10.0
 
 
 class Undo:
@@ -38,5 +38,5 @@ class Undo:
         except RuntimeError:
             log.warning("The CARLA server does not answer, so it was not restored; restart it.")
             return False
-        self._client.set_timeout(_STEP_TIMEOUT_S)
+        self._client.set_timeout(STEP_TIMEOUT_S)
         return True

@@ -1,0 +1,80 @@
+"""CARLA's traffic manager, kept from taking the process down with it.
+
+It runs on a native thread inside the client, and aborts the process, open bag and all, if one of
+its calls times out. So while it runs its client has no timeout, and we keep the deadline.
+"""
+
+import socket
+import threading
+from collections.abc import Sequence
+from concurrent.futures import Future, wait
+from typing import Any
+
+from carla_sync.errors import CarlaSyncError
+from carla_sync.rig.model import Scenario
+from carla_sync.simulation.carla.connection import Connection
+from carla_sync.simulation.carla.undo import STEP_TIMEOUT_S, Undo
+
+_NEVER_S = 1e6
+# Lets the client's own timeout, which says more, come first.
+_MARGIN_S = 1.0
+
+# Any tick steps every traffic manager in the process, and one whose server died cannot be stopped.
+_running_ports: set[int] = set()
+
+
+def require_none_running() -> None:
+    if _running_ports:
+        raise CarlaSyncError(
+            "This process still holds the traffic manager of another CARLA run; start each run in "
+            "a process of its own."
+        )
+
+
+def start_autopilot(
+    connection: Connection, actor_ids: Sequence[int], scenario: Scenario, undo: Undo
+) -> None:
+    # In fixed timing it works only inside `tick`. Otherwise it never rests, so it gets a client
+    # of its own, and our calls keep their timeout.
+    fixed = scenario.timing == "fixed"
+    client = connection.client if fixed else connection.api.Client(*connection.address)
+    client.set_timeout(scenario.timeout_s)
+    # On the usual port 8000, two runs would share one traffic manager.
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = int(probe.getsockname()[1])
+    manager = client.get_trafficmanager(port)
+    _running_ports.add(port)
+
+    def shut_down() -> None:
+        client.set_timeout(STEP_TIMEOUT_S)
+        manager.shut_down()
+        _running_ports.remove(port)
+
+    undo.add(shut_down)
+    manager.set_synchronous_mode(fixed)
+    manager.set_random_device_seed(scenario.seed)
+    orders = [connection.api.command.SetAutopilot(actor_id, True, port) for actor_id in actor_ids]
+    client.apply_batch_sync(orders, False)
+    if not fixed:
+        client.set_timeout(_NEVER_S)
+
+
+def tick(client: Any, world: Any, timeout_s: float) -> int:
+    """`world.tick`, on a thread that is left behind if the server never answers."""
+    frame: Future[int] = Future()
+
+    def step() -> None:
+        try:
+            frame.set_result(world.tick(timeout_s))
+        except Exception as error:
+            frame.set_exception(error)
+
+    client.set_timeout(_NEVER_S)
+    try:
+        threading.Thread(target=step, name="carla-tick", daemon=True).start()
+        if not wait([frame], timeout_s + _MARGIN_S).done:
+            raise RuntimeError(f"no answer within {timeout_s:g} s")
+        return frame.result()
+    finally:
+        client.set_timeout(timeout_s)
