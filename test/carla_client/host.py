@@ -1,0 +1,58 @@
+"""Runs on the client's own Python. Imports everything once, then forks a child for each job.
+
+Under emulation the imports take far longer than most jobs. Jobs come as lines of JSON on standard
+input, and each is answered by two lines: the child's process id, then its exit code.
+"""
+
+import gc
+import json
+import os
+import signal
+import sys
+import tempfile
+from pathlib import Path
+
+from carla_sync.process import tune_for_large_buffers
+
+tune_for_large_buffers()
+
+import carla  # noqa: E402
+import cv2  # noqa: E402
+
+from carla_sync.cli.main import main  # noqa: E402
+
+
+def warm_up():
+    """A short run loads what the commands import late, and fills the emulator's code cache."""
+    from carla_sync.collect import collect
+    from carla_sync.rig.loading import load_rig
+    from carla_sync.simulation.backends import BuiltinSimulator
+
+    cv2.setNumThreads(0)  # threads do not survive a fork
+    with tempfile.TemporaryDirectory() as folder:
+        collect(load_rig("legacy_bev", duration="0.05"), BuiltinSimulator(), Path(folder, "run"))
+    gc.freeze()
+
+
+def next_job():
+    """Returns only in a child, which then ends as any program does, destructors and all."""
+    for line in sys.stdin:
+        if not (child := os.fork()):
+            return json.loads(line)
+        print(child, flush=True)
+        print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
+    sys.exit()
+
+
+def run(job):
+    signal.alarm(job["limit_s"])
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    for descriptor, name in ((1, "stdout"), (2, "stderr")):
+        os.dup2(os.open(job[name], os.O_WRONLY | os.O_CREAT), descriptor)
+    exec(job["code"], {"carla": carla, "sys": sys})
+    if job["arguments"]:
+        main(job["arguments"], prog_name="carla-sync")
+
+
+warm_up()
+run(next_job())

@@ -1,0 +1,63 @@
+"""What differs between releases, and the faults that a server can be told to act out."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+
+@dataclass(frozen=True)
+class Profile:
+    version: str
+    # The official client that speaks this profile's wire format.
+    client: str
+    old_tags: bool = False
+    ue5: bool = False
+    draws_actor_ids: bool = False
+    north_is_plus_y: bool = False
+    # A late image is labelled with the frame in which it is sent.
+    mislabels_late_images: bool = False
+
+    @property
+    def snapshot_index(self):
+        return 16 if self.client == "0.9.15" else 17
+
+    @property
+    def first_attribute_type(self):
+        return 0 if self.client == "0.9.15" else 1
+
+
+_LATEST = Profile("0.9.16", client="0.9.16")
+PROFILES = {
+    "0.9.13": replace(_LATEST, version="0.9.13", old_tags=True),
+    "0.9.15": Profile("0.9.15", client="0.9.15", mislabels_late_images=True),
+    "0.9.16": replace(_LATEST, draws_actor_ids=True, north_is_plus_y=True),
+    "0.10.0": replace(_LATEST, version="0.10.0", ue5=True),
+}
+
+
+@dataclass(frozen=True)
+class Quirks:
+    """Ticks count from the first sensor's spawning, so a run's own follow its warm-up."""
+
+    # Images come this late in wall time, with a wrong timestamp and transform.
+    image_delay_s: float = 0.0
+    # Of a sensor with `sensor_tick`, these reports come a tick late. Its first is number 0.
+    slipped_reports: Sequence[int] = ()
+    # Sensors idle until then, as they do while the client's stream is connecting.
+    connects_at: int = 0
+    imu_starts_with_spike: bool = True
+    imu_teleports_at: int | None = None
+    imu_nan_at: int | None = None
+    gyro_turned_wrongly: bool = True
+    # None is as the release has it.
+    north_is_plus_y: bool | None = None
+    # Every LiDAR measurement gets a point at 1e38 and one at NaN.
+    invalid_points: bool = False
+    flat_two_wheelers: bool = False
+    parked_cars_listed_twice: bool = False
+    # Nothing of these ticks reaches the client, as when its connection is slow.
+    loses: Sequence[int] = ()
+    # The LiDARs send nothing from then on.
+    silent_from: int | None = None
+    # After this tick's snapshot, the server closes every socket, or just stops answering.
+    dies_at: int | None = None
+    hangs_at: int | None = None
