@@ -80,7 +80,9 @@ class SplitBag:
         split_ns, split_bytes = self._plan.split_ns, self._plan.split_bytes
         if split_ns and stamp_ns - self._first_ns >= split_ns:
             return True
-        return split_bytes is not None and self._path.stat().st_size >= split_bytes
+        if split_bytes is None:
+            return False
+        return self._path.stat().st_size + self._storage.pending_bytes >= split_bytes
 
     def _require_room(self, size: int) -> None:
         self._unchecked_bytes += size

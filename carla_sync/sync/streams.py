@@ -11,6 +11,7 @@ REORDER_NS = 250_000_000
 # Each backward jump adds this to a stream's keys, so its time only grows and no gap that
 # crosses a jump is ever within a threshold.
 SEGMENT_NS = 1 << 66
+_LEAP_NS = 120_000_000_000
 _BOOKKEEPING_BYTES = 256
 
 by_key = attrgetter("key")
@@ -48,6 +49,13 @@ class Stream:
             self._suspect = entry
         else:
             self._follow_jump(self._suspect, entry)
+
+    def has_reached(self, key: int) -> bool:
+        """A stamp that leaps far ahead may be a stray, so it counts once another follows it."""
+        newest, previous = self.newest_key, self._previous_key
+        if newest is not None and previous is not None and newest - previous > _LEAP_NS:
+            newest = previous
+        return newest is not None and newest >= key
 
     def drop_suspect(self) -> None:
         if self._suspect is not None:

@@ -86,7 +86,7 @@ class Synchroniser:
         return {name: stream.counts.copy() for name, stream in self._streams.items()}
 
     def _is_settled(self, key: int) -> bool:
-        return all(s.newest_key is not None and s.newest_key >= key for s in self._others.values())
+        return all(stream.has_reached(key) for stream in self._others.values())
 
     def _is_full(self, stream: Stream) -> bool:
         if len(stream.entries) < 2 or stream.newest_key is None:

@@ -1,0 +1,44 @@
+"""Running the product as users do."""
+
+import subprocess
+import sys
+import time
+
+import pytest
+
+
+def command(*arguments):
+    return [sys.executable, "-m", "carla_sync", *map(str, arguments)]
+
+
+def wait_until(condition, timeout_s=90):
+    deadline = time.monotonic() + timeout_s
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.01)
+
+
+def wait_for_data(folder, process, size_bytes=300_000):
+    def has_data():
+        assert process.poll() is None, "the run ended too soon"
+        return sum(path.stat().st_size for path in folder.glob("*.mcap")) > size_bytes
+
+    wait_until(has_data)
+
+
+def with_small_disk(mount_point, size, arguments, keep=None):
+    """Runs a command with a private file system of this size, and copies what it left."""
+    isolate = ["unshare", "--mount", "--map-root-user"]
+    mount_point.mkdir(exist_ok=True)
+    if subprocess.run([*isolate, "mount", "-t", "tmpfs", "none", mount_point]).returncode:
+        pytest.skip("mount namespaces are not allowed here")
+    script = (
+        'at=$1 keep=$3; mount -t tmpfs -o "size=$2" none "$at" || exit; shift 3; "$@"; code=$?; '
+        '[ -z "$keep" ] || cp -r "$at" "$keep"; exit $code'
+    )
+    return subprocess.run(
+        [*isolate, "sh", "-c", script, "sh", mount_point, size, keep or "", *arguments],
+        capture_output=True,
+        text=True,
+        timeout=180,
+    )
