@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from carla_sync import __version__
+from carla_sync.cli.calibrate import calibrate
 from carla_sync.cli.check import check
 from carla_sync.cli.collect import collect
 from carla_sync.cli.inspect import inspect
@@ -32,5 +33,5 @@ def main() -> None:
     logging.basicConfig(format="Warning: %(message)s", level=logging.WARNING)
 
 
-for command in (collect, check, recover, inspect, unpack):
+for command in (collect, check, recover, inspect, unpack, calibrate):
     main.add_command(command)

@@ -1,0 +1,1 @@
+"""Intrinsics, extrinsics and time offsets, each with its uncertainty."""
