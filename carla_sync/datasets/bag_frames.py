@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
-from typing import Any
 
 import numpy as np
 
@@ -136,7 +135,7 @@ class BagFrames(AlignedFrames):
 
     def _first_decoded(self, choice: Choice) -> tuple[str, str]:
         """A topic's frame and image encoding. A topic that does not decode is refused early."""
-        problem: Any = None
+        problem: DecodeError | None = None
         for _, payload in self._probes(choice):
             try:
                 if choice.topic.kind is Kind.IMAGE:
@@ -164,7 +163,7 @@ class BagFrames(AlignedFrames):
                     verdict = f"its point times are unusable, as {error}"
         if instant and not found:
             raise BadInputError(f"{topic.name}: {verdict}; leave out --sweep-instant.")
-        if found or not self.bag.sidecar:
+        if found or not self.bag.is_simulated:
             self.notes.append(f"{topic.name}: {verdict}.")
         if not instant:
             return 0

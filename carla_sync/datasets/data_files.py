@@ -4,6 +4,7 @@ import io
 import re
 import struct
 from pathlib import Path
+from typing import Any
 
 import cv2
 import numpy as np
@@ -43,7 +44,7 @@ def encode_points(points: Array, *, as_npy: bool) -> Encoded:
     names = points.dtype.names or ()
     types = [points.dtype[name] for name in names]
     height, width = points.shape if points.ndim == 2 else (1, len(points))
-    header = {
+    header: dict[str, list[Any]] = {
         "VERSION": ["0.7"],
         "FIELDS": [re.sub(r"[^\w.-]", "_", name, flags=re.ASCII) for name in names],
         "SIZE": [number.base.itemsize for number in types],
@@ -55,7 +56,7 @@ def encode_points(points: Array, *, as_npy: bool) -> Encoded:
         "POINTS": [points.size],
         "DATA": ["binary"],
     }
-    text = "".join(f"{key} {' '.join(map(str, values))}\n" for key, values in header.items())  # type: ignore[call-overload]
+    text = "".join(f"{key} {' '.join(map(str, values))}\n" for key, values in header.items())
     return ".pcd", [text.encode(), points.reshape(-1).view(np.uint8).data]
 
 

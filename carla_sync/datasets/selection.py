@@ -94,7 +94,13 @@ def packets_advice(topic: Topic) -> str:
 
 
 def _default_topics(bag: Bag) -> list[Topic]:
-    return bag.of_kind(*_SENSORS, Kind.SAMPLE) if bag.sidecar else bag.of_kind(*_SENSORS)
+    """Our own recordings also give the samples that are known to share the sensors' clock."""
+    matched = bag.sidecar["sync"]["streams"] if bag.sidecar else ()
+    return [
+        topic
+        for topic in bag.of_kind(*_SENSORS, Kind.SAMPLE)
+        if topic.kind in _SENSORS or bag.is_simulated or topic.name in matched
+    ]
 
 
 def _reference(bag: Bag, matching: Matching, topics: list[Topic]) -> Topic:

@@ -16,8 +16,10 @@ from carla_sync.sync.offline import NO_MATCH, match
 
 # A stamp before 2001 counts from a boot, or from the start of a simulation.
 _FIRST_DATE_NS = 10**18
-# Clocks differ by less; a larger slip is a different rate, or simulated time.
+# Clocks differ from the recorder's by less; more is simulated time.
 _MAX_DRIFT_PPB = 500_000
+# Sensors this close in rate were meant to run together; free-running ones slip faster.
+_MAX_SLIP_PPB = 20_000
 _DELAY_UNKNOWN = "The transport delay within that figure stays unknown."
 
 
@@ -30,6 +32,7 @@ class ClockComparison:
         self.leads_ns = {s.name: clocks.offset_ns(s.timing) for s in sensors}
         self.drifts = {s.name: clocks.drift(s.longest) for s in sensors}
         self.anchor = self._steadiest(self._trusted())
+        self.slips = {s.name: self._slip(s) for s in sensors}
 
     def findings(self) -> Iterator[Finding]:
         anchor, lead_ns = self.anchor, self.leads_ns[self.anchor.name]
@@ -49,7 +52,10 @@ class ClockComparison:
                 yield drift
 
     def pair_gaps_ns(self, sensor: TopicTiming) -> Times:
-        """For each reference message, the sensor's nearest stamp minus its own."""
+        """For each reference message, the sensor's nearest stamp minus its own. Empty if they
+        are on different clocks."""
+        if abs(clocks.offset_ns(sensor.timing, self.reference.timing)) > SAME_CLOCK_NS:
+            return np.zeros(0, np.int64)
         both = {"reference": self.reference, "sensor": sensor}
         gaps = []
         for cuts in epochs({key: topic.timing for key, topic in both.items()}):
@@ -71,12 +77,14 @@ class ClockComparison:
         ]
         return math.ceil(round(max(reaches_ns) / 1e6, 2)) if reaches_ns else None
 
-    def slip(self, sensor: TopicTiming) -> tuple[Times, Times] | None:
-        """Where receive times were copied from the stamps, as converters do, drift shows only
-        as a slow change in the gaps within pairs."""
-        if sensor is self.anchor or np.ptp(clocks.leads_ns(sensor.longest)[1]) > 1000:
+    def _slip(self, sensor: TopicTiming) -> tuple[Times, Times] | None:
+        """Where stamps and receive times come from one clock, drift shows only as a slow change
+        in the gaps within pairs."""
+        anchor = self.anchor.longest
+        if sensor is self.anchor or _is_drift(clocks.drift(sensor.longest, anchor)):
             return None
-        return clocks.pair_gaps_ns(sensor.longest.stamps_ns, self.anchor.longest.stamps_ns)
+        gaps = clocks.pair_gaps_ns(sensor.longest.stamps_ns, anchor.stamps_ns)
+        return gaps if gaps and _is_drift(clocks.fit_drift(*gaps), _MAX_SLIP_PPB) else None
 
     def _trusted(self) -> list[TopicTiming]:
         """Those on the recorder's clock, or else the largest group that agrees."""
@@ -114,18 +122,11 @@ class ClockComparison:
         return error("clock-offset", sensor.name, message, offset_s=offset_s, **figures)
 
     def _drift_finding(self, sensor: TopicTiming) -> Finding | None:
-        drift: Drift | None
-        against = self.anchor.name
-        if len(self.sensors) == 1:
-            drift, against = self.drifts[sensor.name], "the recorder's clock"
-            if drift and abs(drift.parts_per_billion) > _MAX_DRIFT_PPB:
-                return None
-        elif slip := self.slip(sensor):
+        drift, against = clocks.drift(sensor.longest, self.anchor.longest), self.anchor.name
+        if slip := self.slips[sensor.name]:
             drift, against = clocks.fit_drift(*slip), f"{against}, judged by the gaps in pairs"
-            if drift and abs(drift.parts_per_billion) > _MAX_DRIFT_PPB:
-                return None
-        else:
-            drift = clocks.drift(sensor.longest, self.anchor.longest)
+        elif len(self.sensors) == 1 and _is_drift(self.drifts[sensor.name], _MAX_DRIFT_PPB):
+            drift, against = self.drifts[sensor.name], "the recorder's clock"
         if drift is None or not drift.is_significant:
             return None
         ppm, change_ms = drift.parts_per_billion / 1e3, (drift.end_ns - drift.start_ns) / 1e6
@@ -139,6 +140,10 @@ class ClockComparison:
             "residual_ms": round(drift.residual_ns / 1e6, 3),
         }
         return warning("clock-drift", sensor.name, message, ppm=ppm, **figures)
+
+
+def _is_drift(drift: Drift | None, limit_ppb: float = math.inf) -> bool:
+    return drift is not None and drift.is_significant and abs(drift.parts_per_billion) <= limit_ppb
 
 
 def _side(offset_ns: int) -> str:

@@ -24,9 +24,12 @@ _SECTOR_DEG = 10
 
 
 class CloudTally(Tally):
-    def __init__(self, topic: str, labels: Mapping[str, str], *, is_ours: bool) -> None:
+    def __init__(
+        self, topic: str, labels: Mapping[str, str], *, is_simulated: bool, is_whole: bool
+    ) -> None:
+        """`is_whole` if the recording says that its sweeps are full turns."""
         super().__init__(topic, labels)
-        self._is_ours = is_ours
+        self._is_simulated, self._is_whole = is_simulated, is_whole
         self._is_radar = False
         self._sizes: list[int] = []
         self._invalid = self._no_return = self._channels = 0
@@ -74,7 +77,7 @@ class CloudTally(Tally):
         if self._sizes and not self._is_radar:
             figures["channels"] = self._channels or None
             figures["sweep_deg"] = round(np.median(self._sweeps_deg)) if self._sweeps_deg else None
-            absent = "no point times" if self._is_ours else NO_POINT_TIMES
+            absent = "no point times" if self._is_simulated else NO_POINT_TIMES
             figures["point_times"] = self._times or self._times_problem or absent
         return figures
 
@@ -86,7 +89,7 @@ class CloudTally(Tally):
                 f"{_FURTHEST_M:,} m; filter them before use, as unpack keeps every point."
             )
             yield warning("invalid-points", self.topic, message, count=self._invalid)
-        if partial := self._partial_sweeps():
+        if not self._is_whole and (partial := self._partial_sweeps()):
             message = (
                 f"{len(partial):,} of {len(self._sizes):,} clouds cover only about "
                 f"{np.median(partial):.0f} degrees of the turn. In CARLA, make the rotation "
@@ -96,7 +99,7 @@ class CloudTally(Tally):
             figures = {"count": len(partial), "degrees": round(np.median(partial))}
             yield warning("partial-sweep", self.topic, message, **figures)
         # A simulated sweep made in one tick truly has one time.
-        if self._times_problem and not self._times and not self._is_ours:
+        if self._times_problem and not self._times and not self._is_simulated:
             message = (
                 f"It cannot be de-skewed, as {self._times_problem}; set the driver to take both "
                 "the header and the points from the sensor's clock."

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from carla_sync.bags.reading.bag import Bag, Topic
-from carla_sync.messages import cdr
+from carla_sync.messages import cdr, topics
 from carla_sync.messages.decoding import samples
 from carla_sync.messages.decoding.images import decode_image
 from carla_sync.messages.decoding.payload import DecodeError, Payload
@@ -67,10 +67,10 @@ class SampleTally(Tally):
 
 def examine(bag: Bag, on_progress: Callable[[float], None]) -> dict[str, Tally]:
     """Reads in recorded order, so that nothing compressed is unpacked twice."""
-    topics = bag.of_kind(*_IN_DEPTH)
-    tallies = {topic.name: _tally_for(bag, topic) for topic in topics}
+    sensors = bag.of_kind(*_IN_DEPTH)
+    tallies = {topic.name: _tally_for(bag, topic) for topic in sensors}
     visits = []
-    for topic in topics:
+    for topic in sensors:
         spread = set(np.linspace(0, len(topic) - 1, _IN_DEPTH[topic.kind]).astype(int).tolist())
         numbers = range(len(topic)) if topic.kind is Kind.CLOUD else spread
         visits += [(int(topic.arrival_ns[n]), topic.name, n, n in spread) for n in numbers]
@@ -90,7 +90,10 @@ def _tally_for(bag: Bag, topic: Topic) -> Tally:
     own = bag.sidecar or {}
     labels = own.get("labels") or {}
     if topic.kind is Kind.CLOUD:
-        return CloudTally(topic.name, labels, is_ours="simulator" in own)
+        sensors = own["rig"]["sensors"] if bag.is_simulated else []
+        sweeps = [s.get("sweep") for s in sensors if topics.sensor(s["id"]) == topic.name]
+        is_whole = bool(sweeps) and "tick" not in sweeps
+        return CloudTally(topic.name, labels, is_simulated=bag.is_simulated, is_whole=is_whole)
     if topic.kind is Kind.SAMPLE:
         return SampleTally(topic.name)
     types = [s["type"] for s in own.get("sensors", {}).values() if s["topic"] == topic.name]

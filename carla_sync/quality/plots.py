@@ -100,7 +100,7 @@ def _drift(comparison: ClockComparison, start_ns: int) -> Figure:
     lines = []
     for sensor in comparison.sensors:
         times_ns, leads_ns = clocks.leads_ns(sensor.longest)
-        if slip := comparison.slip(sensor):
+        if slip := comparison.slips[sensor.name]:
             times_ns, leads_ns = slip[0] - clocks.offset_ns(sensor.longest), slip[1]
         count = min(_DRIFT_POINTS, max(len(times_ns) // 5, 1))
         x, y = (

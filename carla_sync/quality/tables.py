@@ -48,7 +48,9 @@ def tables(report: Report) -> list[Table]:
     ]
     if against := report.get("against"):
         columns = ("topic", "measure", "this bag", "other bag", "")
-        found.append(Table(f"Against {against['bag']}", columns, list(_against_rows(against)), 2))
+        found.insert(
+            0, Table(f"Against {against['bag']}", columns, list(_against_rows(against)), 2)
+        )
     return [table for table in found if table.rows]
 
 

@@ -43,8 +43,8 @@ class TopicTiming:
         self.longest = max(self.pieces, key=lambda piece: len(piece.stamps_ns))
         self.period_ns = clocks.period_ns(self.longest.stamps_ns)
         self._steps_ns = np.concatenate([np.diff(_sound(piece)) for piece in self.pieces])
-        self._gaps = self._inferred_gaps() if bag.sidecar is None else np.zeros(0, np.int64)
-        self.missing = int(self._gaps.sum()) if bag.sidecar is None else _known_missing(bag, topic)
+        self._gaps = np.zeros(0, np.int64) if bag.is_simulated else self._inferred_gaps()
+        self.missing = _known_missing(bag, topic) if bag.is_simulated else int(self._gaps.sum())
 
     @property
     def timing(self) -> Timing:
@@ -125,12 +125,12 @@ def _sound(piece: Timing, arrange: Any = np.unique) -> Times:
     if len(stamps_ns) < _MIN_FOR_GAPS:
         return arrange(stamps_ns)
     low, middle, high = np.quantile(stamps_ns, [0.25, 0.5, 0.75])
-    reach = 10 * max(high - low, np.ptp(clocks.as_times(piece.receive_ns)))
+    reach = 10.0 * max(high - low, np.ptp(clocks.as_times(piece.receive_ns)))
     return arrange(stamps_ns[abs(stamps_ns - middle) <= reach + clocks.SAME_CLOCK_NS])
 
 
 def _known_missing(bag: Bag, topic: Topic) -> int:
-    """Our recordings count their own losses, and their rates need not divide the tick rate."""
+    """Simulated runs count their own losses, and their rates need not divide the tick rate."""
     account = bag.sidecar["topics"].get(topic.name) if bag.sidecar else None
     if account is None:
         return 0

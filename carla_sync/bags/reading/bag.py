@@ -15,7 +15,7 @@ import zstandard
 from carla_sync.bags import sidecar
 from carla_sync.bags.reading.parts import ZSTD_MAGIC, NotABagError, OpenParts, list_parts
 from carla_sync.bags.reading.storage import Connection, Found, Place, Storage
-from carla_sync.errors import BadInputError
+from carla_sync.errors import BadInputError, CarlaSyncError
 from carla_sync.messages.decoding.payload import Payload
 from carla_sync.messages.decoding.types import Kind, kind_of, ros2_name, stamp_reader
 from carla_sync.sync.clocks import SAME_CLOCK_NS, Times, Timing
@@ -71,6 +71,7 @@ class Bag:
         self.losses: list[str] = []
         # metadata.json, if this is one of our recordings.
         self.sidecar = _own_sidecar(path)
+        self.is_simulated = bool(self.sidecar and self.sidecar.get("simulator"))
         self._indexes: dict[str, _Index] = {}
         self._aside = tempfile.SpooledTemporaryFile(_ASIDE_IN_MEMORY_BYTES)  # noqa: SIM115
         self._parts = OpenParts([])
@@ -110,7 +111,12 @@ class Bag:
         data: bytes | memoryview
         if index.kind in _BULKY:
             part, *place = index.places[4 * stored : 4 * stored + 4]
-            data = _expanded(self._parts[part].read(Place(*place)), index)
+            try:
+                data = _expanded(self._parts[part].read(Place(*place)), index)
+            except OSError as error:
+                raise CarlaSyncError(
+                    f"Cannot read {self.path} any more ({error.strerror}); check its disk."
+                ) from None
         else:
             self._aside.seek(index.places[2 * stored])
             data = self._aside.read(index.places[2 * stored + 1])
