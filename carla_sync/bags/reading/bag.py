@@ -26,6 +26,8 @@ from carla_sync.sync.jumps import run_numbers
 _SET_ASIDE = (Kind.SAMPLE, Kind.TRANSFORMS, Kind.INTRINSICS)
 _BULKY = (Kind.IMAGE, Kind.CLOUD)
 _ASIDE_IN_MEMORY_BYTES = 16 << 20
+# Eleven days. A longer span comes from a stray time, such as a message logged at zero.
+_LONGEST_RUN_NS = 10**15
 
 
 @dataclass(frozen=True)
@@ -82,10 +84,9 @@ class Bag:
             if isinstance(error, OSError):
                 raise BadInputError(f"Cannot read {path}: {error.strerror}.") from None
             raise
-        times = [np.asarray(i.receive_ns) for i in self._indexes.values() if i.receive_ns]
-        span_ns = max((int(t.max()) for t in times), default=0) - min(
-            (int(t.min()) for t in times), default=0
-        )
+        times = (np.asarray(index.receive_ns) for index in self._indexes.values())
+        spans_ns = [int(t.max()) - int(t.min()) for t in times if len(t)]
+        span_ns = min(max(spans_ns, default=0), _LONGEST_RUN_NS)
         self.topics = {
             name: _topic(name, index, span_ns) for name, index in sorted(self._indexes.items())
         }
