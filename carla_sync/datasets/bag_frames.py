@@ -22,6 +22,7 @@ from carla_sync.messages.decoding.images import Picture, decode_image
 from carla_sync.messages.decoding.payload import DecodeError, Payload
 from carla_sync.messages.decoding.point_times import (
     NO_POINT_TIMES,
+    SHARE_OF_SWEEP,
     UnusablePointTimes,
     point_times,
 )
@@ -30,7 +31,6 @@ from carla_sync.messages.topics import EGO
 from carla_sync.sync.offline import NO_MATCH
 
 _PROBES = 5
-_SHARE_OF_SWEEP = {"start": 0.0, "middle": 0.5, "end": 1.0}
 
 
 class BagFrames(AlignedFrames):
@@ -60,15 +60,7 @@ class BagFrames(AlignedFrames):
 
     def __getitem__(self, index: int) -> AlignedFrame:
         index = range(len(self))[index]
-        captures = {
-            name: Capture(
-                self.streams[name],
-                int(self.tracks[name].stamps_ns[number]),
-                None,
-                partial(self._load, name, number),
-            )
-            for name, number in self.messages(index).items()
-        }
+        captures = {name: self.capture(name, n) for name, n in self.messages(index).items()}
         return AlignedFrame(f"{index:06d}", captures)
 
     @cached_property
@@ -87,6 +79,11 @@ class BagFrames(AlignedFrames):
         """By stream, the number of its message in a frame."""
         found = ((name, self.alignment.messages[t.name][index]) for name, t in self.tracks.items())
         return {name: int(number) for name, number in found if number != NO_MATCH}
+
+    def capture(self, stream: str, number: int) -> Capture:
+        """Any message of a stream, whether or not it is in a frame."""
+        stamp_ns = int(self.tracks[stream].stamps_ns[number])
+        return Capture(self.streams[stream], stamp_ns, None, partial(self._load, stream, number))
 
     def decode(self, stream: str, payload: Payload) -> Picture | Cloud | dict[str, float]:
         """Raises DecodeError. Unlike reading the bag, this is safe on any thread."""
@@ -168,4 +165,4 @@ class BagFrames(AlignedFrames):
         if not instant:
             return 0
         first_s, last_s = np.median(found, axis=0)
-        return round((first_s + (last_s - first_s) * _SHARE_OF_SWEEP[instant]) * 1e6) * 1000
+        return round((first_s + (last_s - first_s) * SHARE_OF_SWEEP[instant]) * 1e6) * 1000

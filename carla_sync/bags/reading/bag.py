@@ -24,7 +24,7 @@ from carla_sync.sync.jumps import run_numbers
 # Small messages lie between the images, and reading them later would decompress the whole bag
 # again. So they are set aside during the first pass.
 _SET_ASIDE = (Kind.SAMPLE, Kind.TRANSFORMS, Kind.INTRINSICS)
-_BULKY = (Kind.IMAGE, Kind.CLOUD)
+_BULKY = (Kind.IMAGE, Kind.CLOUD, Kind.BOXES)
 _ASIDE_IN_MEMORY_BYTES = 16 << 20
 # Eleven days. A longer span comes from a stray time, such as a message logged at zero.
 _LONGEST_RUN_NS = 10**15

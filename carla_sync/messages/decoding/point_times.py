@@ -13,6 +13,7 @@ from carla_sync.geometry.transforms import Array
 _FIELDS = ("time", "t", "timestamp", "time_stamp", "offset_time", "time_offset", "timestamps")
 _UNITS = {"seconds": 1.0, "milliseconds": 1e-3, "microseconds": 1e-6, "nanoseconds": 1e-9}
 _LONGEST_SWEEP_S = 1.5
+SHARE_OF_SWEEP = {"start": 0.0, "middle": 0.5, "end": 1.0}
 
 NO_POINT_TIMES = (
     "no point times, so it cannot be de-skewed; a real driver may need to be built or set to add "
@@ -47,8 +48,11 @@ class PointTimes(NamedTuple):
         )
 
 
-def point_times(points: Array, stamp_ns: int) -> PointTimes | None:
-    """None if the cloud has no time field, or too few points to tell."""
+def point_times(
+    points: Array, stamp_ns: int, unit: str | None = None, stamp_marks: str | None = None
+) -> PointTimes | None:
+    """None if the cloud has no time field, or too few points to tell. A given unit, or instant
+    of the sweep that the stamp marks, overrides what the values suggest."""
     names = points.dtype.names or ()
     if "time_sec" in names and "time_nsec" in names:
         field, values = "time_sec, time_nsec", points["time_sec"] + points["time_nsec"] * 1e-9
@@ -63,14 +67,19 @@ def point_times(points: Array, stamp_ns: int) -> PointTimes | None:
     if not len(known) or known.min() == known.max():
         raise UnusablePointTimes(f"every point has the same time in `{field}`")
     first, last = float(known.min()), float(known.max())
-    unit = next((u for u, s in _UNITS.items() if (last - first) * s <= _LONGEST_SWEEP_S), None)
-    if unit is None:
-        raise UnusablePointTimes(f"the times in `{field}` span more than a sweep in any unit")
+    fitting = [u for u, s in _UNITS.items() if (last - first) * s <= _LONGEST_SWEEP_S]
+    if not fitting or unit not in (None, *fitting):
+        raise UnusablePointTimes(
+            f"the times in `{field}` span more than a sweep in {unit or 'any unit'}"
+        )
+    unit = unit or fitting[0]
     scale, stamp_s = _UNITS[unit], stamp_ns / 1e9
     first_s, last_s = first * scale, last * scale
     # Near the start of a clock both readings are close; relative times begin or end at zero.
     is_absolute = _distance(stamp_s, first_s, last_s) < _distance(0, first_s, last_s)
     origin_s = stamp_s if is_absolute else 0.0
+    if stamp_marks:
+        origin_s = first_s + (last_s - first_s) * SHARE_OF_SWEEP[stamp_marks]
     if (apart_s := _distance(origin_s, first_s, last_s)) > _LONGEST_SWEEP_S:
         raise UnusablePointTimes(
             f"the times in `{field}` are on another clock, {apart_s:,.1f} s from the header stamp"

@@ -36,6 +36,7 @@ class Kind(str, Enum):
     SAMPLE = "samples"
     INTRINSICS = "intrinsics"
     TRANSFORMS = "transforms"
+    BOXES = "boxes"
     PACKETS = "packets"
     OTHER = "other"
 
@@ -44,6 +45,7 @@ _KINDS = {
     **dict.fromkeys((cdr.IMAGE, COMPRESSED_IMAGE), Kind.IMAGE),
     **dict.fromkeys((cdr.POINT_CLOUD, *LIVOX), Kind.CLOUD),
     **dict.fromkeys((cdr.IMU, cdr.NAV_SAT_FIX, cdr.ODOMETRY), Kind.SAMPLE),
+    **dict.fromkeys((cdr.BOXES_2D, cdr.BOXES_3D), Kind.BOXES),
     cdr.CAMERA_INFO: Kind.INTRINSICS,
     cdr.TF: Kind.TRANSFORMS,
 }

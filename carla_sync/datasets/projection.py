@@ -1,0 +1,214 @@
+"""A frame's cloud in its images, through the vehicle's motion between sweep and exposure."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from carla_sync.datasets.extrinsics import Extrinsics
+from carla_sync.datasets.frame_tree import FrameTree
+from carla_sync.datasets.frames import AlignedFrame, AlignedFrames, Stream
+from carla_sync.datasets.sweeps import Deskewing, Sweep, load_sweep, time_ns_of
+from carla_sync.errors import BadInputError
+from carla_sync.geometry.lenses import InView, Lens
+from carla_sync.geometry.trajectories import NoPose
+from carla_sync.geometry.transforms import Array, inverse, rigid, transform_points
+from carla_sync.messages.decoding.types import Kind
+
+_RECTIFIED = re.compile(r"(^|[/_])rect(ified)?($|[/_])")
+
+
+@dataclass(frozen=True)
+class Viewing:
+    """How clouds are put into images. Streams go by their name or their topic."""
+
+    # By default, every image stream that has intrinsics.
+    cameras: Sequence[str] = ()
+    # In place of the recorded mounts of the cameras that they name.
+    extrinsics: Sequence[Extrinsics] = ()
+    # By default, an image is rectified if its topic says `rect`.
+    rectified: bool | None = None
+    deskewing: Deskewing = Deskewing()  # noqa: RUF009
+
+
+class View(NamedTuple):
+    """One camera in one frame."""
+
+    lens: Lens
+    # From the LiDAR at the sweep's time to the camera at the exposure's.
+    camera_from_lidar: Array
+    # Why the motion between the two is not in that transform, or empty if it is.
+    uncompensated: str
+
+    def project(self, sweep: Sweep) -> InView:
+        """Its `index` counts in the flattened cloud as recorded."""
+        seen = self.lens.in_view(transform_points(self.camera_from_lidar, sweep.xyz))
+        return seen._replace(index=sweep.index[seen.index])
+
+
+def lens_of(stream: Stream, rectified: bool | None = None) -> tuple[Lens, Array]:
+    """Also gives the camera from its optical frame: a rectified stereo image's P moves the camera
+    along the baseline, as in ROS's image_geometry."""
+    name, info = stream.topic or stream.name, stream.intrinsics
+    if info is None:
+        raise BadInputError(
+            f"{name} has no intrinsics; record its camera_info, or unpack the bag and add "
+            f"calibration/{stream.name}.yaml."
+        )
+    try:
+        if _RECTIFIED.search(name) and info.p[0, 0] if rectified is None else rectified:
+            lens = Lens(info.width, info.height, info.p[:, :3])
+            return lens, rigid(np.eye(3), np.linalg.solve(lens.k, info.p[:, 3]))
+        model = {"fisheye": "equidistant"}.get(info.distortion_model, info.distortion_model)
+        if model in ("", "none") and not info.d.any():
+            model = "plumb_bob"
+        # Some drivers name the short model and send the long one's coefficients.
+        if model == "plumb_bob" and len(info.d) == 8:
+            model = "rational_polynomial"
+        return Lens(info.width, info.height, info.k, model, info.d), np.eye(4)
+    except ValueError as error:
+        raise BadInputError(f"Cannot project into {name}: {error}; calibrate it again.") from None
+
+
+def find_stream(streams: Mapping[str, Stream], kind: Kind, wanted: str) -> str:
+    of_kind = {name: stream for name, stream in streams.items() if stream.kind is kind}
+    for name, stream in of_kind.items():
+        if wanted in (name, stream.topic, stream.topic.removeprefix("/")):
+            return name
+    raise BadInputError(f"There is no {kind.value} {wanted}; choose from {', '.join(of_kind)}.")
+
+
+def reference_lidar(frames: AlignedFrames) -> Stream:
+    lidar = frames.streams[frames.reference]
+    if lidar.kind is not Kind.CLOUD:
+        raise BadInputError(
+            f"The frames follow {lidar.topic or lidar.name}, which is not a point cloud; use a "
+            "source with a LiDAR, and name it with --reference."
+        )
+    return lidar
+
+
+class Projector:
+    """Loads poses and calibration once. The LiDAR is the frames' reference."""
+
+    def __init__(self, frames: AlignedFrames, viewing: Viewing | None = None) -> None:
+        self._viewing = viewing = viewing or Viewing()
+        self.lidar = reference_lidar(frames)
+        self.tree = FrameTree(frames.static_transforms, frames.poses, self.lidar.frame_id)
+        # Sentences on what was worked out from the data.
+        self.notes = [motion_note(self.tree)]
+        self.cameras = self._choose(frames.streams)
+        self._lenses = {name: lens_of(s, viewing.rectified) for name, s in self.cameras.items()}
+        self._given = self._assign(time_ns_of(frames[0].captures[frames.reference]) or 0)
+        for name, stream in list(self.cameras.items()):
+            if name not in self._given and not self._is_mounted(stream):
+                self._lacks_mount(name)
+
+    def lens(self, camera: str) -> Lens:
+        return self._lenses[camera][0]
+
+    def sweep(self, frame: AlignedFrame) -> Sweep:
+        return load_sweep(frame.captures[self.lidar.name], self.tree, self._viewing.deskewing)
+
+    def mount(self, camera: str, time_ns: int) -> Array:
+        """Camera from LiDAR at one time. Raises NoPose only for a camera on a moving joint."""
+        optical_from_lidar = self._given.get(camera)
+        if optical_from_lidar is None:
+            frame_id = self.cameras[camera].frame_id
+            optical_from_lidar = self.tree.mount(frame_id, self.lidar.frame_id, time_ns)
+        return self._lenses[camera][1] @ optical_from_lidar
+
+    def view(self, frame: AlignedFrame, camera: str, delay_ns: int = 0) -> View:
+        """`delay_ns` is added to the camera's time. Raises NoPose as `mount` does."""
+        sweep_ns, exposure_ns = (time_ns_of(frame.captures[n]) for n in (self.lidar.name, camera))
+        mount = self.mount(camera, (exposure_ns or 0) + delay_ns)
+        if sweep_ns is None or exposure_ns is None:
+            return View(self.lens(camera), mount, "the source has no stamps")
+        times_ns = [sweep_ns, exposure_ns + delay_ns]
+        if self.tree.track and times_ns[0] == times_ns[1]:
+            return View(self.lens(camera), mount, "")
+        try:
+            at_sweep, at_exposure = self.tree.world_from(self.lidar.frame_id, times_ns)
+        except NoPose as error:
+            return View(self.lens(camera), mount, str(error))
+        return View(self.lens(camera), mount @ inverse(at_exposure) @ at_sweep, "")
+
+    def _choose(self, streams: Mapping[str, Stream]) -> dict[str, Stream]:
+        if wanted := self._viewing.cameras:
+            return {n: streams[n] for n in (find_stream(streams, Kind.IMAGE, w) for w in wanted)}
+        images = {name: s for name, s in streams.items() if s.kind is Kind.IMAGE}
+        if not images:
+            raise BadInputError(
+                f"There is no image to go with {self.lidar.topic or self.lidar.name}; use a "
+                "source with a camera."
+            )
+        calibrated = {name: stream for name, stream in images.items() if stream.intrinsics}
+        self.notes += [f"{n} is left out: no intrinsics." for n in images if n not in calibrated]
+        return calibrated or images
+
+    def _is_mounted(self, camera: Stream) -> bool:
+        """A camera cannot share the LiDAR's frame, whatever its driver says."""
+        frames = camera.frame_id, self.lidar.frame_id
+        return frames[0] != frames[1] and self.tree.connects(*frames)
+
+    def _lacks_mount(self, name: str) -> None:
+        stream = self.cameras.pop(name)
+        cause = f"no transform links it to {self.lidar.frame_id or self.lidar.name}"
+        if self._viewing.cameras or not self.cameras:
+            raise BadInputError(
+                f"Cannot project into {stream.topic or name}, as {cause}; record /tf_static, or "
+                "give --extrinsics FILE."
+            )
+        self.notes.append(f"{name} is left out: {cause}.")
+
+    def _assign(self, time_ns: int) -> dict[str, Array]:
+        given: dict[str, Array] = {}
+        for extrinsics in self._viewing.extrinsics:
+            named = [
+                name
+                for name, stream in self.cameras.items()
+                if extrinsics.camera_frame in {name, stream.frame_id, stream.topic} - {""}
+            ]
+            if not named and not self._share_a_mount(time_ns):
+                raise BadInputError(
+                    "The extrinsics do not say which camera they are for; set camera_frame in "
+                    f"the file, or give --camera with one of {', '.join(self.cameras)}."
+                )
+            for name in named or self.cameras:
+                if name in given:
+                    raise BadInputError(f"Two extrinsics files are for {name}; give only one.")
+                given[name] = extrinsics.camera_from_lidar
+                frames = self.cameras[name].frame_id, self.lidar.frame_id
+                stated = extrinsics.camera_frame, extrinsics.lidar_frame
+                self.notes += [
+                    f"The extrinsics name the frame {theirs}, and are applied to {ours}."
+                    for ours, theirs in zip(frames, stated, strict=True)
+                    if ours and theirs not in (ours, name, "")
+                ]
+        return given
+
+    def _share_a_mount(self, time_ns: int) -> bool:
+        """As a colour camera and its label camera do."""
+        first, *others = (stream.frame_id for stream in self.cameras.values())
+        try:
+            return all(
+                first
+                and self.tree.connects(first, other)
+                and np.allclose(self.tree.mount(first, other, time_ns), np.eye(4))
+                for other in others
+            )
+        except NoPose:
+            return False
+
+
+def motion_note(tree: FrameTree) -> str:
+    if track := tree.track:
+        return f"Motion is that of {track.child} in {track.parent}, from {track.topic}."
+    causes = [
+        f"no transform links the LiDAR to {odometry.child!r}, which {odometry.topic} follows"
+        for odometry in tree.unconnected_odometry
+    ]
+    cause = causes[0] if causes else "the source has no poses on /tf or an odometry topic"
+    return f"Motion was not compensated: {cause}."
