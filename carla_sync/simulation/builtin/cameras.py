@@ -48,6 +48,9 @@ def _colours(hits: Hits) -> Array:
     image = np.where(hits.surface == SKY, sky[:, None], palette.take(hits.surface, mode="clip"))
     for face in hits.faces():
         block = hits.world.blocks[face.block]
+        if block.print_bgr:
+            image[face.window][face.mask] = _packed(block.print_bgr(face.points_m))
+            continue
         shades = _packed(np.array([*np.outer(_FACE_SHADES, block.colour_bgr), _GLASS_BGR]))
         shade = face.axis
         if block.tag == "Buildings":

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from carla_sync.errors import BadInputError
 from carla_sync.rig.model import Scenario
 from carla_sync.rig.values import exact
+from carla_sync.simulation.builtin import checkerboard
 from carla_sync.simulation.builtin.sensors import GEO_ORIGIN, Instant
 from carla_sync.simulation.builtin.street import Street, build_street
 from carla_sync.simulation.builtin.world import EGO_ID, velocity
@@ -21,7 +22,8 @@ class BuiltinSimulator:
                 f"The built-in simulator has no {scenario.timing} timing; set scenario.timing to "
                 "fixed, or use a CARLA server."
             )
-        street = self._build(scenario)
+        is_yard = scenario.map == checkerboard.MAP
+        street = (checkerboard.build_yard if is_yard else self._build)(scenario)
         self._world = street.world
         self._scenario = scenario
         self._sensors = {sensor.id: sensor for sensor in sensors}
@@ -39,7 +41,7 @@ class BuiltinSimulator:
             attributes={sensor.id: sensor.attributes for sensor in sensors},
             about={
                 "carla_version": None,
-                "map": "builtin_street",
+                "map": checkerboard.MAP if is_yard else "builtin_street",
                 "weather": None,
                 "traffic_density": street.traffic_density,
                 "vehicles": street.vehicles,

@@ -27,6 +27,8 @@ class Block(NamedTuple):
     half_size_m: Vector
     tag: str
     colour_bgr: Colour
+    # N x 3 colours of 3 x N points in the block's frame, in place of the plain colour.
+    print_bgr: Callable[[Array], Array] | None = None
 
 
 @dataclass(frozen=True)
