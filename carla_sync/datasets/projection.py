@@ -43,9 +43,9 @@ class View(NamedTuple):
     uncompensated: str
 
     def project(self, sweep: Sweep) -> InView:
-        """Its `index` counts in the flattened cloud as recorded."""
+        """Its `indices` count in the flattened cloud as recorded."""
         seen = self.lens.in_view(transform_points(self.camera_from_lidar, sweep.xyz))
-        return seen._replace(index=sweep.index[seen.index])
+        return seen._replace(indices=sweep.indices[seen.indices])
 
 
 def lens_of(stream: Stream, rectified: bool | None = None) -> tuple[Lens, Array]:

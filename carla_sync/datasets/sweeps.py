@@ -32,7 +32,7 @@ class Sweep:
     # N x 3 float32, in the sensor's frame; at `time_ns` if de-skewed, or else as measured.
     xyz: Array
     # Of each point in the flattened cloud.
-    index: Array
+    indices: Array
     # The whole cloud as recorded, flattened.
     cloud: Array
     # The stamp plus the stream's offset. None in a folder made by hand.
@@ -47,7 +47,7 @@ class Sweep:
         """The first of these fields that the cloud has, for the valid points."""
         found = (name for name in names if name in (self.cloud.dtype.names or ()))
         name = next((name for name in found if self.cloud[name].ndim == 1), None)
-        return self.cloud[name][self.index] if name else None
+        return self.cloud[name][self.indices] if name else None
 
 
 def time_ns_of(capture: Capture) -> int | None:
@@ -97,7 +97,7 @@ class SweepTally:
     def add(self, sweep: Sweep) -> None:
         outcome = "".join(letter for letter in sweep.timing if letter not in "0123456789,")
         self._counts[self._wording.setdefault(outcome, sweep.timing)] += 1
-        self.invalid_points += len(sweep.cloud) - len(sweep.index)
+        self.invalid_points += len(sweep.cloud) - len(sweep.indices)
 
     def notes(self, name: str) -> list[str]:
         notes = [f"{name}, {count:,} clouds: {text}." for text, count in self._counts.items()]

@@ -23,7 +23,7 @@ class InView(NamedTuple):
     # Along the optical axis.
     depth_m: Array
     # Of each among the points that were given.
-    index: Array
+    indices: Array
 
 
 @dataclass(frozen=True, eq=False)
