@@ -1,23 +1,18 @@
 """Simulator, synchroniser and recording in one process."""
 
 import threading
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable
 from pathlib import Path
 
 from carla_sync.bags.files import OpenStorage, require_new_folder
+from carla_sync.bags.matched_recording import MatchedRecording
 from carla_sync.bags.mcap_writer import McapWriter
-from carla_sync.bags.recording import Recording
 from carla_sync.bags.sidecar import Sidecar
-from carla_sync.errors import CarlaSyncError
-from carla_sync.messages import topics
 from carla_sync.messages.cdr import Message
-from carla_sync.messages.run import RunPlan, RunReport
-from carla_sync.messages.status import encode_frame
+from carla_sync.messages.run import RunPlan
 from carla_sync.rig.model import Rig
 from carla_sync.simulation import loop
 from carla_sync.simulation.protocol import Simulator
-from carla_sync.sync.synchroniser import Frame
 
 
 def collect(
@@ -35,7 +30,8 @@ def collect(
     """
     require_new_folder(folder)
     sink = _DirectSink(folder, open_storage, on_tick)
-    return sink.finish(loop.run(rig, simulator, sink, stop or threading.Event()))
+    report = loop.run(rig, simulator, sink, stop or threading.Event())
+    return sink.recording.close(report)
 
 
 class _DirectSink:
@@ -47,25 +43,10 @@ class _DirectSink:
         self._on_tick = on_tick
 
     def begin(self, plan: RunPlan) -> None:
-        self._recording = Recording(self._folder, plan, self._open_storage)
-        self._synchroniser = plan.sync.synchroniser()
-        self._reference = plan.sync.reference
-        self._streams = set(plan.sync.streams)
+        self.recording = MatchedRecording(self._folder, plan, self._open_storage)
 
     def tick(self, _stamp_ns: int, elapsed_s: float, /) -> None:
         self._on_tick(elapsed_s)
 
     def send(self, message: Message) -> None:
-        self._recording.add(message)
-        if message.topic in self._streams:
-            self._record(self._synchroniser.add(message.topic, message.stamp_ns))
-
-    def finish(self, report: RunReport) -> Sidecar:
-        with suppress(CarlaSyncError):  # the recording keeps its own failure for the sidecar
-            self._record(self._synchroniser.flush())
-        return self._recording.close(report)
-
-    def _record(self, frames: Iterable[Frame]) -> None:
-        for frame in frames:
-            data = encode_frame(frame, self._reference)
-            self._recording.add(Message(topics.FRAMES, frame.reference_stamp_ns, data))
+        self.recording.add(message)

@@ -6,7 +6,8 @@ import platform
 import signal
 import threading
 
-# The environment variable in which a launch tells its nodes its process id.
+# The environment variables in which a launch tells its nodes who it is.
+LAUNCH_ID = "CARLA_SYNC_LAUNCH_ID"
 LAUNCH_PID = "CARLA_SYNC_LAUNCH_PID"
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 

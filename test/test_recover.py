@@ -107,7 +107,7 @@ def test_recover_can_itself_be_killed(whole, tmp_path, renames):
         expected.sidecar,
         expected.table(),
     )
-    assert sorted(os.listdir(folder)) == sorted(os.listdir(whole.folder))
+    assert {p.name for p in folder.iterdir()} == {p.name for p in whole.folder.iterdir()}
 
 
 def test_a_whole_recording_is_left_as_it_is(whole, tmp_path):

@@ -45,6 +45,7 @@ class Recording:
                 "reason": None,
                 "recorder_version": __version__,
                 "recording_duration_sec": None,
+                "compression": plan.storage.compression,
                 **plan.about,
                 "topics": {
                     t.name: {"type": t.type, "expected": t.planned, "written": 0, "left_out": {}}
@@ -94,8 +95,12 @@ class Recording:
         lost = [name for name, entry in accounts.items() if sidecar.NOT_STORED in entry["left_out"]]
         if lost:
             report = report.failed(f"Messages on {', '.join(lost)} were sent but not stored.")
+        if foreign := [name for name, sent in report.sent.items() if self._received[name] > sent]:
+            report = report.failed(f"Another node also published on {', '.join(foreign)}.")
         if not self._bag.written:
-            report = report.failed(f"Nothing was recorded. {report.reason}")
+            report = report.failed(
+                f"Nothing was recorded. {report.reason or 'No message arrived.'}"
+            )
         self._sidecar |= {
             "status": report.status,
             "reason": report.reason,
@@ -118,7 +123,7 @@ class Recording:
 
     def _account(self, topic: Topic, report: RunReport) -> Sidecar:
         name = topic.name
-        source = self._plan.sync.reference if name == topics.FRAMES else name
+        source = self._plan.sync.reference if name == topics.FRAMES else name  # a frame for each
         sent = max(report.sent.get(source, 0), self._received[name])
         left_out = Counter(report.left_out.get(source, {}))
         due = sent + left_out.total()

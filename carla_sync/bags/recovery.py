@@ -52,11 +52,10 @@ def _recover(folder: Path) -> Recovery:
     paths = sorted(folder.glob("*.mcap"), key=_split_order)
     if not paths and described is None:
         raise BadInputError(f"{folder} holds no .mcap file; give the folder of an MCAP recording.")
-    compress = described is None or described["rig"]["recording"]["compression"] == "zstd"
+    compress = described is None or described["compression"] == "zstd"
     channels = _listed_channels(described)
-    stamps_ns: dict[str, list[int]] = {}
-    if described:
-        stamps_ns = {topic: [] for topic in sync_table.plan_from_summary(described["sync"]).streams}
+    streams = sync_table.plan_from_summary(described["sync"]).streams if described else []
+    arrivals: list[tuple[str, int]] = []
     files: list[FileFacts] = []
     notes: list[str] = []
     for path in paths:
@@ -64,8 +63,8 @@ def _recover(folder: Path) -> Recovery:
         counts: Counter[str] = Counter()
         for channel, message in _messages(scan, channels):
             counts[channel.topic] += 1
-            if channel.topic in stamps_ns:
-                stamps_ns[channel.topic].append(cdr.peek_stamp_ns(message.data))
+            if channel.topic in streams:
+                arrivals.append((channel.topic, cdr.peek_stamp_ns(message.data)))
         facts = read_facts(path)
         if facts is None or +facts.counts != counts:
             facts = _rebuild(path, scan, channels, counts, compress, notes)
@@ -75,7 +74,7 @@ def _recover(folder: Path) -> Recovery:
         raise CarlaSyncError(f"{folder} holds no complete message, so there is nothing to recover.")
     rosbag2_metadata.write_metadata(folder, list(channels.values()), files)
     if described is not None and not _agrees(described, files):
-        described = _rewrite_sidecar(folder, described, files, stamps_ns)
+        described = _rewrite_sidecar(folder, described, files, arrivals)
     return Recovery(described, files, notes)
 
 
@@ -109,7 +108,7 @@ def _messages(
                 )
             qos = portable_qos(record.metadata.get("offered_qos_profiles", ""))
             found = Channel(record.topic, schema.name, qos, schema.data.decode(), schema.encoding)
-            by_id[record.id] = channels.setdefault(record.topic, found)
+            by_id[record.id] = channels[record.topic] = found
         elif isinstance(record, records.Message) and record.channel_id in by_id:
             yield by_id[record.channel_id], record
 
@@ -160,14 +159,13 @@ def _agrees(described: Sidecar, files: list[FileFacts]) -> bool:
 
 
 def _rewrite_sidecar(
-    folder: Path, described: Sidecar, files: list[FileFacts], stamps_ns: dict[str, list[int]]
+    folder: Path, described: Sidecar, files: list[FileFacts], arrivals: list[tuple[str, int]]
 ) -> Sidecar:
     plan = sync_table.plan_from_summary(described["sync"])
     synchroniser = plan.synchroniser()
     draft = folder / f".{sync_table.FILE_NAME}.draft"
     with closing(sync_table.SyncTable(draft, plan)) as table:
-        arrivals = sorted((stamp, topic) for topic, stamps in stamps_ns.items() for stamp in stamps)
-        for stamp_ns, topic in arrivals:
+        for topic, stamp_ns in arrivals:
             for frame in synchroniser.add(topic, stamp_ns):
                 table.add(frame)
         for frame in synchroniser.flush():

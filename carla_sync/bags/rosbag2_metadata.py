@@ -44,7 +44,11 @@ class FileFacts:
 
 
 def channel_for(topic: str, type_name: str, *, latched: bool = False) -> Channel:
-    definition, _ = cdr.typestore().generate_msgdef(type_name, ros_version=2)
+    """For a driver's own type the definition is left empty: rosbag2 looks that up itself."""
+    store = cdr.typestore()
+    definition = (
+        store.generate_msgdef(type_name, ros_version=2)[0] if type_name in store.types else ""
+    )
     return Channel(topic, type_name, LATCHED_QOS if latched else "", definition)
 
 

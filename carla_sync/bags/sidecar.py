@@ -45,7 +45,8 @@ def duration_s(sidecar: Sidecar, files: Sequence[FileFacts]) -> float:
     if not filled:
         return 0.0
     span_ns = max(file.end_ns for file in filled) - min(file.start_ns for file in filled)
-    return round(span_ns / 1e9 + 1 / float(sidecar["rig"]["scenario"]["tick_hz"]), 6)
+    first_tick_s = 1 / sidecar["rig"]["scenario"]["tick_hz"] if "rig" in sidecar else 0
+    return round(span_ns / 1e9 + first_tick_s, 6)
 
 
 def account(

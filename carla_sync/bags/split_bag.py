@@ -3,7 +3,7 @@
 import errno
 import os
 import shutil
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -16,6 +16,8 @@ from carla_sync.messages.run import StoragePlan
 _RESERVE_BYTES = 1 << 20
 _CHECK_EVERY_BYTES = 128 << 10
 _INDEX_BYTES_PER_MESSAGE = 100
+# Some drivers send their static transforms again and again.
+_MOST_STATICS = 256
 
 
 class SplitBag:
@@ -31,7 +33,7 @@ class SplitBag:
         self._plan = plan
         self._open_storage = open_storage
         self._latched = {channel.topic for channel in channels if channel.qos}
-        self._statics: list[Message] = []
+        self._statics: deque[Message] = deque(maxlen=_MOST_STATICS)
         self._newest_ns = 0
         self._unchecked_bytes = 0
         self.files: list[FileFacts] = []

@@ -8,9 +8,9 @@ from carla_sync.bags.sidecar import Sidecar
 def summarise(folder: Path, sidecar: Sidecar) -> str:
     size_mb = sum(path.stat().st_size for path in folder.glob("*.mcap")) / 1e6
     duration_s, sync = sidecar["recording_duration_sec"], sidecar["sync"]
+    source = f"the {sidecar['simulator']} simulator" if sidecar["simulator"] else "live topics"
     lines = [
-        f"{folder}: {sidecar['status']}, {duration_s:g} s from the {sidecar['simulator']} "
-        f"simulator, {size_mb:,.1f} MB",
+        f"{folder}: {sidecar['status']}, {duration_s:g} s from {source}, {size_mb:,.1f} MB",
         "",
         *_topic_table(sidecar),
         "",

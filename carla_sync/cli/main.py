@@ -11,6 +11,7 @@ from carla_sync.cli.check import check
 from carla_sync.cli.collect import collect
 from carla_sync.cli.inspect import inspect
 from carla_sync.cli.recover import recover
+from carla_sync.cli.replay import replay
 from carla_sync.cli.unpack import unpack
 from carla_sync.errors import CarlaSyncError
 from carla_sync.process import tune_for_large_buffers
@@ -33,5 +34,5 @@ def main() -> None:
     logging.basicConfig(format="Warning: %(message)s", level=logging.WARNING)
 
 
-for command in (collect, check, recover, inspect, unpack, calibrate):
+for command in (collect, check, recover, inspect, unpack, replay, calibrate):
     main.add_command(command)

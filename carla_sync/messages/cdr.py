@@ -11,6 +11,8 @@ from rosbags.typesys.store import Typestore
 from carla_sync.geometry.transforms import Array
 
 IMAGE = "sensor_msgs/msg/Image"
+COMPRESSED_IMAGE = "sensor_msgs/msg/CompressedImage"
+PICTURES = (IMAGE, COMPRESSED_IMAGE)
 CAMERA_INFO = "sensor_msgs/msg/CameraInfo"
 POINT_CLOUD = "sensor_msgs/msg/PointCloud2"
 IMU = "sensor_msgs/msg/Imu"
@@ -65,17 +67,26 @@ def header(stamp_ns: int, frame_id: str) -> Any:
 
 
 def serialise(message: Any) -> bytes:
-    return bytes(typestore().serialize_cdr(message, message.__msgtype__, little_endian=True))
+    return _padded(_unpadded(message))
 
 
 def serialise_around(message: Any, payload: Array, tail_bytes: int = 0) -> bytes:
     """Serialise a message whose empty `data` field is followed by `tail_bytes`, with `payload`
     in that field. The general path would copy an image three times; this copies it once."""
-    shell = serialise(message)
+    shell = _unpadded(message)
     data_at = len(shell) - tail_bytes
     length = struct.pack("<I", payload.nbytes)
     flat = np.ascontiguousarray(payload).reshape(-1).view(np.uint8)
-    return b"".join((shell[: data_at - 4], length, flat.data, shell[data_at:]))
+    return _padded(shell[: data_at - 4], length, flat.data, shell[data_at:])
+
+
+def _unpadded(message: Any) -> memoryview:
+    return typestore().serialize_cdr(message, message.__msgtype__, little_endian=True)
+
+
+def _padded(*pieces: bytes | memoryview) -> bytes:
+    """DDS pads a message to whole words, so we do: it is stored the same with and without ROS."""
+    return b"".join((*pieces, bytes(-sum(map(len, pieces)) % 4)))
 
 
 def deserialise(data: bytes | memoryview, type_name: str) -> Any:

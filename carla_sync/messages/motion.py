@@ -91,11 +91,13 @@ def encode_imu(
     return cdr.serialise(imu)
 
 
-def encode_fix(stamp_ns: int, frame_id: str, lat_lon_alt: Array, enu_stddev_m: Array) -> bytes:
+def encode_fix(
+    stamp_ns: int, frame_id: str, lat_lon_alt: Array, enu_stddev_m: Array, status: int = 0
+) -> bytes:
     fix = cdr.make(
         cdr.NAV_SAT_FIX,
         header=cdr.header(stamp_ns, frame_id),
-        status=cdr.make("sensor_msgs/msg/NavSatStatus", status=0, service=1),  # a GPS fix
+        status=cdr.make("sensor_msgs/msg/NavSatStatus", status=status, service=1),  # GPS
         latitude=lat_lon_alt[0],
         longitude=lat_lon_alt[1],
         altitude=lat_lon_alt[2],

@@ -13,11 +13,12 @@ Outcome = Literal["complete", "interrupted", "failed"]
 class Topic(BaseModel):
     name: str
     type: str
-    rate_hz: float
-    # The messages of a whole run, and the most that one takes.
-    planned: int
-    message_bytes: int
+    # Zero where nothing is planned: the rate, a run's messages, and the most that one takes.
+    rate_hz: float = 0
+    planned: int = 0
+    message_bytes: int = 0
     latched: bool = False
+    may_be_colour: bool = True
 
     @property
     def is_bulky(self) -> bool:

@@ -29,7 +29,8 @@ def boxes(sensor_id: str) -> str:
 
 
 def camera_info_beside(image_topic: str) -> str:
-    return f"{image_topic.rpartition('/')[0]}/camera_info"
+    raw_topic = image_topic.removesuffix("/compressed").removesuffix("/compressedDepth")
+    return f"{raw_topic.rpartition('/')[0]}/camera_info"
 
 
 def aligned(topic: str) -> str:

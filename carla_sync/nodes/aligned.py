@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from rclpy.node import Node
@@ -10,6 +11,7 @@ from rosidl_runtime_py.utilities import get_message
 from sensor_msgs.msg import CompressedImage, Image
 
 from carla_sync.messages import cdr, topics
+from carla_sync.messages.run import Topic
 
 _DEPTH = 10
 _MOST_HELD = 64
@@ -19,11 +21,11 @@ _MOST_HELD_BYTES = 64 << 20
 class AlignedTopic:
     """Publishes one topic's matched messages. A colour image also goes out as JPEG."""
 
-    def __init__(self, node: Node, topic: str, type_name: str, *, is_colour: bool = False) -> None:
-        name = topics.aligned(topic)
-        self._plain = node.create_publisher(get_message(type_name), name, _DEPTH)
+    def __init__(self, node: Node, topic: Topic) -> None:
+        name = topics.aligned(topic.name)
+        self._plain = node.create_publisher(get_message(topic.type), name, _DEPTH)
         self._jpeg = None
-        if is_colour:
+        if topic.type == cdr.IMAGE and topic.may_be_colour:
             self._jpeg = node.create_publisher(CompressedImage, f"{name}/compressed", _DEPTH)
 
     def is_wanted(self) -> bool:
@@ -33,12 +35,14 @@ class AlignedTopic:
         if self._plain.get_subscription_count():
             self._plain.publish(data)
         if self._jpeg and self._jpeg.get_subscription_count():
-            from cv_bridge import CvBridge  # brings OpenCV, which most runs never need here
+            # This brings OpenCV, which most runs never need here.
+            from cv_bridge import CvBridge, CvBridgeError
 
             image, bridge = deserialize_message(data, Image), CvBridge()
-            jpeg = bridge.cv2_to_compressed_imgmsg(bridge.imgmsg_to_cv2(image, "bgr8"), "jpeg")
-            jpeg.header = image.header
-            self._jpeg.publish(jpeg)
+            with suppress(CvBridgeError):  # a depth image has no JPEG
+                jpeg = bridge.cv2_to_compressed_imgmsg(bridge.imgmsg_to_cv2(image, "bgr8"), "jpeg")
+                jpeg.header = image.header
+                self._jpeg.publish(jpeg)
 
 
 class Companion:

@@ -28,12 +28,7 @@ def publish_run(shell: Shell, rig: Rig, simulator: Simulator) -> None:
         shell, ["sync", "recorder"] if shell.parameter("record", True) else ["sync"]
     )
     sink.await_followers()
-    for topic in map(data_topic, rig.sensors):
-        if shell.node.count_publishers(topic):
-            raise CarlaSyncError(
-                f"Another node already publishes {topic}; stop it, or give this run its own "
-                "ROS_DOMAIN_ID."
-            )
+    sink.require_unpublished(map(data_topic, rig.sensors))  # before the server is touched
     shell.node.get_logger().info(f"Running {rig.scenario.id} for {rig.scenario.duration:g} s.")
     report = loop.run(rig, simulator, sink, shell.stop)
     sink.finish(report)

@@ -22,10 +22,7 @@ class Follower:
         self._active_s = time.monotonic()
 
     def await_plan(self) -> RunPlan | None:
-        """None if this node is stopped first."""
-        while self._plan.heard is None and not self._shell.stop.is_set():
-            self._shell.spin_once(_IDLE_S)
-        return self._plan.heard
+        return self._plan.await_word(self._shell)
 
     def dealt_with(self, topic: str, stamp_ns: int = -1) -> None:
         """The bridge holds back for each topic that has been named here."""
@@ -40,13 +37,13 @@ class Follower:
         self._progress.error = reason
         self._note_change()
 
-    def follow(self, also_done: Callable[[RunReport], bool] = lambda _: True) -> RunReport:
+    def follow(self, also_done: Callable[[], bool] = lambda: True) -> RunReport:
         """Spin until all that the bridge sent is dealt with, and return its report. A request to
         stop is passed on to the bridge, so that the nodes end in order."""
         while True:
             self._spin()
             end = self._end.heard
-            if end is not None and self._has_all(end) and also_done(end.report):
+            if end is not None and self._has_all(end) and also_done():
                 return end.report
             idle_s = time.monotonic() - self._active_s
             if end is not None and idle_s > _DRAIN_TIMEOUT_S:

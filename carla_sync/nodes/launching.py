@@ -2,18 +2,22 @@
 imports nothing that pip installs."""
 
 import os
+import secrets
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ament_index_python.packages import get_package_share_directory
+from ament_index_python.packages import PackageNotFoundError, get_package_share_directory
 from launch import LaunchContext, LaunchDescription
 from launch.actions import DeclareLaunchArgument, OpaqueFunction, RegisterEventHandler, Shutdown
 from launch.event_handlers import OnProcessExit
 from launch_ros.actions import Node
 from launch_ros.parameter_descriptions import ParameterValue
 
-from carla_sync.process import LAUNCH_PID
+from carla_sync.process import LAUNCH_ID, LAUNCH_PID
+
+THIS_LAUNCH = {LAUNCH_ID: secrets.token_hex(4), LAUNCH_PID: str(os.getpid())}
 
 # Long enough to restore a server and finish a bag before launch escalates to SIGKILL.
 _PATIENCE_S = "60"
@@ -69,6 +73,12 @@ def dds_profiles(*, sends_images: bool) -> dict[str, str]:
     return environment
 
 
+def use_dds_profiles() -> None:
+    """For this process, before it starts ROS. A pip install may have no share folder."""
+    with suppress(PackageNotFoundError):
+        os.environ.update(dds_profiles(sends_images=True))
+
+
 def node(name: str, *, sends_images: bool = False, **parameters: Any) -> Node:
     """Text stays text: by default launch would read an output named 2024 or `on` as YAML."""
     typed = {
@@ -81,7 +91,7 @@ def node(name: str, *, sends_images: bool = False, **parameters: Any) -> Node:
         executable=f"{name}_node",
         parameters=[typed] if typed else None,
         output="screen",
-        additional_env=dds_profiles(sends_images=sends_images) | {LAUNCH_PID: str(os.getpid())},
+        additional_env=dds_profiles(sends_images=sends_images) | THIS_LAUNCH,
         sigterm_timeout=_PATIENCE_S,
         sigkill_timeout=_PATIENCE_S,
     )
@@ -98,7 +108,7 @@ def viewer_and_rviz() -> list[Node]:
     return [node("viewer", sends_images=True), rviz]
 
 
-def until_all_end(essential: Sequence[Any]) -> list[Any]:
+def until_all_end(essential: Sequence[Any], *, first_ends_all: bool = False) -> list[Any]:
     """The processes, and handlers that end the launch with them, as a failure if one failed."""
     running = set(essential)
 
@@ -106,7 +116,8 @@ def until_all_end(essential: Sequence[Any]) -> list[Any]:
         running.discard(event.action)
         if event.returncode:
             raise RunFailed(f"{event.process_name} failed, so the run is stopping")
-        return None if running or context.is_shutdown else Shutdown(reason="the run is over")
+        is_over = (first_ends_all or not running) and not context.is_shutdown
+        return Shutdown(reason="the run is over") if is_over else None
 
     handlers = [
         RegisterEventHandler(OnProcessExit(target_action=p, on_exit=on_exit)) for p in essential

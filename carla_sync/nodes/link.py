@@ -7,6 +7,7 @@ while a reader from outside is never waited for.
 """
 
 import math
+import os
 from typing import Generic, TypeVar
 
 from pydantic import BaseModel
@@ -16,15 +17,21 @@ from std_msgs.msg import String
 
 from carla_sync.messages import topics
 from carla_sync.messages.run import RunReport, Topic
+from carla_sync.nodes.shell import Shell
+from carla_sync.process import LAUNCH_ID
 
-PLAN = "/carla_sync/plan"
-END = "/carla_sync/end"
+# Nodes of two launches in one ROS domain must not mistake each other.
+_PRIVATE = f"/carla_sync/run_{os.environ.get(LAUNCH_ID, 0)}"
+PLAN = f"{_PRIVATE}/plan"
+END = f"{_PRIVATE}/end"
+# Without a bridge, the sync node announces what it found.
+LIVE_PLAN = f"{_PRIVATE}/live_plan"
 # Anyone may publish on these, so the recorder reads a copy that only the bridge writes.
 _SHARED_TOPICS = (topics.TF, topics.TF_STATIC)
 
 _LEAST_AHEAD = 3
 _AHEAD_S = 0.3
-_SMALL_MESSAGE_HISTORY = 500
+SMALL_MESSAGE_HISTORY = 500
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -41,11 +48,17 @@ class End(BaseModel):
 
 
 def progress_topic(follower: str) -> str:
-    return f"/carla_sync/progress/{follower}"
+    return f"{_PRIVATE}/progress/{follower}"
 
 
 def wire_name(topic: str) -> str:
-    return f"/carla_sync{topic}" if topic in _SHARED_TOPICS else topic
+    return f"{_PRIVATE}{topic}" if topic in _SHARED_TOPICS else topic
+
+
+def stamps_of(topic: Topic) -> Topic:
+    """A bulky topic's stamps alone, so that matching needs no second copy of every image."""
+    name = f"{_PRIVATE}/stamps{topic.name}"
+    return topic.model_copy(update={"name": name, "type": "builtin_interfaces/msg/Time"})
 
 
 def messages_ahead(topic: Topic) -> int:
@@ -57,7 +70,7 @@ def remembering(depth: int) -> QoSProfile:
 
 
 def data_qos(topic: Topic) -> QoSProfile:
-    return remembering(messages_ahead(topic) if topic.is_bulky else _SMALL_MESSAGE_HISTORY)
+    return remembering(messages_ahead(topic) if topic.is_bulky else SMALL_MESSAGE_HISTORY)
 
 
 class Announcer:
@@ -75,6 +88,11 @@ class Listener(Generic[Model]):
         self.heard: Model | None = None
         self._node, self._topic, self._model = node, topic, model
         node.create_subscription(String, topic, self._hear, remembering(1))
+
+    def await_word(self, shell: Shell) -> Model | None:
+        """None if the node is stopped first."""
+        shell.spin_until(lambda: self.heard is not None or shell.stop.is_set(), math.inf)
+        return self.heard
 
     def announcer_is_present(self) -> bool:
         return bool(self._node.count_publishers(self._topic))

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from builtin_interfaces.msg import Time
 from rosgraph_msgs.msg import Clock
@@ -20,6 +20,8 @@ log = logging.getLogger(__name__)
 
 # Fits the shared-memory segment of config/fastdds.xml.
 _AHEAD_BYTES = 16 << 20
+# A stamped message starts as a whole Time message does.
+_STAMP_BYTES = 12
 _DISCOVERY_TIMEOUT_S = 60.0
 _STALL_TIMEOUT_S = 120.0
 _STALL_TIMEOUT_WHEN_STOPPING_S = 15.0
@@ -54,18 +56,29 @@ class PublishingSink:
                 f"{_DISCOVERY_TIMEOUT_S:g} s; start all nodes with collect.launch.py."
             )
 
+    def require_unpublished(self, topics: Iterable[str]) -> None:
+        for topic in filter(self._shell.node.count_publishers, topics):
+            raise CarlaSyncError(
+                f"Another node already publishes {topic}; stop it, or give this run its own "
+                "ROS_DOMAIN_ID."
+            )
+
     def begin(self, plan: RunPlan) -> None:
+        self.require_unpublished(plan.sync.streams)
         node = self._shell.node
         self._clock = node.create_publisher(Clock, "/clock", 10)
+        stamps = {topic.name: link.stamps_of(topic) for topic in plan.topics if topic.is_bulky}
+        self._stamp_topics = {name: topic.name for name, topic in stamps.items()}
+        published = [*plan.topics, *stamps.values()]
         self._publishers = {
             topic.name: [
                 node.create_publisher(get_message(topic.type), name, link.data_qos(topic))
                 for name in {topic.name, link.wire_name(topic.name)}
             ]
-            for topic in plan.topics
+            for topic in published
         }
-        self._limits = {topic.name: link.messages_ahead(topic) for topic in plan.topics}
-        self._under_way = {topic.name: deque() for topic in plan.topics}
+        self._limits = {topic.name: link.messages_ahead(topic) for topic in published}
+        self._under_way = {topic.name: deque() for topic in published}
         self._plan.say(plan)
         self._wait(lambda: all(one.heard for one in self._followers.values()))
 
@@ -96,6 +109,10 @@ class PublishingSink:
         under_way.append((message.stamp_ns, size))
         self._under_way_bytes += size
         self._newest_ns[topic] = message.stamp_ns
+        if topic in self._stamp_topics:
+            self.send(
+                Message(self._stamp_topics[topic], message.stamp_ns, message.data[:_STAMP_BYTES])
+            )
 
     def finish(self, report: RunReport) -> None:
         """Stays until the followers have left, since only this process can resend its data."""

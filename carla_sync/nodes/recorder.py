@@ -8,14 +8,16 @@ from pathlib import Path
 from rosidl_runtime_py.utilities import get_message
 
 from carla_sync.bags.files import OpenStorage, require_new_folder
+from carla_sync.bags.matched_recording import MatchedRecording
 from carla_sync.bags.recording import Recording, recorded_topics
 from carla_sync.bags.sidecar import Sidecar
 from carla_sync.bags.summary import summarise
 from carla_sync.errors import CarlaSyncError
 from carla_sync.messages import cdr, topics
-from carla_sync.messages.run import RunPlan, RunReport, Topic
+from carla_sync.messages.run import RunPlan, Topic
 from carla_sync.nodes import link
 from carla_sync.nodes.following import Follower
+from carla_sync.nodes.live_recorder import LiveRecorder
 from carla_sync.nodes.rosbag2_file import Rosbag2File, require_mcap_plugin
 from carla_sync.nodes.shell import Shell
 
@@ -25,14 +27,31 @@ def run(shell: Shell, open_storage: OpenStorage = Rosbag2File) -> None:
     folder = Path(str(shell.parameter("output")) or dated).expanduser()
     require_new_folder(folder)
     require_mcap_plugin()
-    follower = Follower(shell, "recorder")
-    plan = follower.await_plan()
-    if plan is None:
+    record = _record_live if shell.parameter("live", False) else _record_run
+    sidecar = record(shell, folder, open_storage)
+    if sidecar is None:
         return
-    sidecar = _RunRecorder(shell, follower, plan, Recording(folder, plan, open_storage)).record()
     shell.node.get_logger().info(summarise(folder, sidecar))
     if sidecar["status"] == "failed":
         raise CarlaSyncError(sidecar["reason"])
+
+
+def _record_run(shell: Shell, folder: Path, open_storage: OpenStorage) -> Sidecar | None:
+    follower = Follower(shell, "recorder")
+    plan = follower.await_plan()
+    if plan is None:
+        return None
+    return _RunRecorder(shell, follower, plan, Recording(folder, plan, open_storage)).record()
+
+
+def _record_live(shell: Shell, folder: Path, open_storage: OpenStorage) -> Sidecar | None:
+    duration_s = shell.number("duration")
+    plan = link.Listener(shell.node, link.LIVE_PLAN, RunPlan).await_word(shell)
+    if plan is None:
+        return None
+    recorder = LiveRecorder(shell, plan, MatchedRecording(folder, plan, open_storage))
+    shell.node.get_logger().info(f"Recording into {folder}.")
+    return recorder.record(duration_s)
 
 
 class _RunRecorder:
@@ -61,7 +80,7 @@ class _RunRecorder:
             report = report.failed("The sync node is gone; see its output for the cause.")
         return self._recording.close(report)
 
-    def _has_frames(self, _report: RunReport) -> bool:
+    def _has_frames(self) -> bool:
         sync_is_gone = not self._shell.node.count_publishers(link.progress_topic("sync"))
         return sync_is_gone or self._received[topics.FRAMES] >= self._received[self._reference]
 

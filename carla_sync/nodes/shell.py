@@ -1,12 +1,13 @@
 """What every node does around its job: start ROS, read parameters, spin, and exit cleanly."""
 
 import logging
+import math
 import os
 import sys
 import threading
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import rclpy
 from rcl_interfaces.msg import ParameterDescriptor
@@ -14,13 +15,15 @@ from rclpy.executors import SingleThreadedExecutor
 from rclpy.node import Node
 from rclpy.signals import SignalHandlerOptions
 
-from carla_sync.errors import CarlaSyncError
+from carla_sync.errors import BadInputError, CarlaSyncError
 from carla_sync.process import LAUNCH_PID
 
 _ORPHAN_CHECK_S = 0.2
 _GATHER_S = 0.003
 _TIMER_CHECK_S = 0.05
 _MOST_AT_ONCE = 32
+
+Option = TypeVar("Option")
 
 
 class Shell:
@@ -35,6 +38,23 @@ class Shell:
         """Of any type, since `duration:=5` and `duration:=5.0` differ to ROS and not to users."""
         descriptor = ParameterDescriptor(dynamic_typing=True, read_only=True)
         return self.node.declare_parameter(name, default, descriptor).value
+
+    def number(self, name: str, default: float = 0) -> float:
+        """A parameter that cannot be negative."""
+        given = str(self.parameter(name)) or default
+        try:
+            if (found := float(given)) >= 0 and math.isfinite(found):
+                return found
+        except ValueError:
+            pass
+        raise BadInputError(f"Bad {name} {given!r}; give a number of at least 0, with no unit.")
+
+    def choice(self, name: str, options: Sequence[Option]) -> Option:
+        """The first option is the default."""
+        given = self.parameter(name) or options[0]
+        if given not in options:
+            raise BadInputError(f"Bad {name} {given!r}; use {' or '.join(map(str, options))}.")
+        return given
 
     def spin_once(self, timeout_s: float) -> None:
         self._executor.spin_once(timeout_s)

@@ -62,7 +62,7 @@ def plan_topics(rig: Rig) -> list[Topic]:
 
     tick_hz = rig.scenario.tick_hz
     planned = [
-        topic(topics.TF_STATIC, cdr.TF, 0).model_copy(update={"planned": 1, "latched": True}),
+        Topic(name=topics.TF_STATIC, type=cdr.TF, planned=1, latched=True),
         topic(topics.TF, cdr.TF, tick_hz),
         topic(topics.ODOMETRY, cdr.ODOMETRY, tick_hz),
         topic(topics.VEHICLE_STATUS, cdr.DIAGNOSTICS, tick_hz),
@@ -72,6 +72,7 @@ def plan_topics(rig: Rig) -> list[Topic]:
         planned.append(
             topic(data_topic(sensor), type_name, sensor.rate_hz, message_bytes(rig, sensor))
         )
+        planned[-1].may_be_colour = sensor.type is SensorType.RGB
         if sensor.type.is_camera:
             planned.append(topic(topics.camera_info(sensor.id), cdr.CAMERA_INFO, sensor.rate_hz))
         if occlusion_camera(rig, sensor):

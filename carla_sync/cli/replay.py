@@ -1,0 +1,44 @@
+"""`carla-sync replay`."""
+
+from importlib.util import find_spec
+from pathlib import Path
+
+import click
+
+from carla_sync.errors import CarlaSyncError
+from carla_sync.process import stop_on_signals
+
+
+@click.command()
+@click.argument("folder", metavar="DIR", type=Path)
+@click.option(
+    "--rate",
+    "rate_hz",
+    default=10.0,
+    show_default=True,
+    type=click.FloatRange(0.001, 1000),
+    help="Frames a second.",
+)
+@click.option("--loop", is_flag=True, help="Start again at the end, until Ctrl-C.")
+@click.option(
+    "--recorded-stamps", is_flag=True, help="Keep them, in place of one new stamp a frame."
+)
+@click.option(
+    "--wait",
+    "wait_s",
+    default=5.0,
+    show_default=True,
+    type=click.FloatRange(0),
+    help="Seconds to wait at most for a first subscriber.",
+)
+def replay(folder: Path, rate_hz: float, loop: bool, recorded_stamps: bool, wait_s: float) -> None:
+    """Publish an unpacked folder as ROS 2 topics."""
+    if find_spec("rclpy") is None:
+        raise CarlaSyncError("replay needs ROS 2; source /opt/ros/DISTRO/setup.bash first.")
+    stop = stop_on_signals()
+    from carla_sync.nodes.launching import use_dds_profiles
+    from carla_sync.nodes.replay import Replay
+    from carla_sync.nodes.shell import run_node
+
+    use_dds_profiles()
+    run_node("replay", Replay(folder, rate_hz, loop, recorded_stamps, wait_s, click.echo).run, stop)

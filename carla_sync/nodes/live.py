@@ -1,0 +1,58 @@
+"""Subscribing to other people's topics, which wait for nobody."""
+
+import time
+
+from message_filters import Subscriber
+from rclpy.qos import DurabilityPolicy, QoSProfile, ReliabilityPolicy
+from rosgraph_msgs.msg import Clock
+from rosidl_runtime_py.utilities import get_message
+
+from carla_sync.messages.run import Topic
+from carla_sync.nodes.shell import Shell
+
+_BULKY_DEPTH = 50
+_SMALL_DEPTH = 2000
+_BEST_EFFORT = QoSProfile(depth=1, reliability=ReliabilityPolicy.BEST_EFFORT)
+
+
+class LiveSource:
+    """Time is that of /clock where a simulator or a player publishes it, and else the system's."""
+
+    def __init__(self, shell: Shell) -> None:
+        self._node = shell.node
+        self._simulated_ns = 0
+        self._is_simulated = bool(self._node.count_publishers("/clock"))
+        if self._is_simulated:
+            self._node.create_subscription(Clock, "/clock", self._on_clock, _BEST_EFFORT)
+
+    def lead(self, stream: Topic) -> Topic:
+        return stream
+
+    def subscribe(self, topic: Topic) -> Subscriber:
+        """Asks for the most that every publisher offers: any more would match none."""
+        offers = [p.qos_profile for p in self._node.get_publishers_info_by_topic(topic.name)]
+        reliable = all(offer.reliability == ReliabilityPolicy.RELIABLE for offer in offers)
+        latched = topic.latched and all(
+            offer.durability == DurabilityPolicy.TRANSIENT_LOCAL for offer in offers
+        )
+        qos = QoSProfile(
+            depth=_BULKY_DEPTH if topic.is_bulky else _SMALL_DEPTH,
+            reliability=ReliabilityPolicy.RELIABLE if reliable else ReliabilityPolicy.BEST_EFFORT,
+            durability=DurabilityPolicy.TRANSIENT_LOCAL if latched else DurabilityPolicy.VOLATILE,
+        )
+        return Subscriber(
+            self._node, get_message(topic.type), topic.name, qos_profile=qos, raw=True
+        )
+
+    def unsubscribe(self, subscriber: Subscriber) -> None:
+        self._node.destroy_subscription(subscriber.sub)
+
+    def receive_ns(self, stamp_ns: int) -> int:
+        """A message can outrun the first /clock, and time zero would stretch the bag."""
+        return self.now_ns() or stamp_ns
+
+    def now_ns(self) -> int:
+        return self._simulated_ns if self._is_simulated else time.time_ns()
+
+    def _on_clock(self, message: Clock) -> None:
+        self._simulated_ns = message.clock.sec * 1_000_000_000 + message.clock.nanosec

@@ -1,0 +1,96 @@
+"""The recorder node on other people's topics."""
+
+from array import array
+from typing import Any
+
+import numpy as np
+
+from carla_sync.bags.matched_recording import MatchedRecording
+from carla_sync.bags.sidecar import Sidecar
+from carla_sync.errors import CarlaSyncError
+from carla_sync.messages import cdr
+from carla_sync.messages.run import RunPlan, RunReport
+from carla_sync.nodes.discovery import default_streams, published_types
+from carla_sync.nodes.live import LiveSource
+from carla_sync.nodes.shell import Shell
+from carla_sync.sync import clocks
+
+NEVER_ARRIVED = "never_arrived"
+_MOST_GAPS_LISTED = 1000
+_NEWCOMER_CHECK_S = 2.0
+
+
+class LiveRecorder:
+    """It matches the stamps itself. On a lossy link the sync node may see other messages than it
+    does, and the table must describe the bag."""
+
+    def __init__(self, shell: Shell, plan: RunPlan, recording: MatchedRecording) -> None:
+        self._shell = shell
+        self._recording = recording
+        self._source = LiveSource(shell)
+        self._stamps_ns = {stream: array("q") for stream in plan.sync.streams}
+        self._first_ns: int | None = None
+        self._early: list[tuple[str, bytes]] = []
+        self._known = set(published_types(shell)) | {topic.name for topic in plan.topics}
+        for topic in plan.topics:
+            self._source.subscribe(topic).registerCallback(self._store, topic.name)
+        shell.node.create_timer(_NEWCOMER_CHECK_S, self._warn_of_newcomers)
+
+    def record(self, duration_s: float) -> Sidecar:
+        """Until it is stopped, or `duration_s` after the first message if that is not zero."""
+        report = RunReport(status="complete")
+        try:
+            while not self._shell.stop.is_set() and not 0 < duration_s <= self._elapsed_s():
+                self._shell.take_all(0.1)
+            self._shell.take_arrived()
+            if self._elapsed_s() < duration_s:
+                report = RunReport(status="interrupted", reason="It was stopped on request.")
+        except CarlaSyncError as error:
+            report = report.failed(str(error))
+        gaps = {stream: _gaps(stamps_ns) for stream, stamps_ns in self._stamps_ns.items()}
+        report.left_out = {
+            stream: {NEVER_ARRIVED: sum(gap["missing"] for gap in found)}
+            for stream, found in gaps.items()
+        }
+        report.about = {
+            "gaps": {s: found[:_MOST_GAPS_LISTED] for s, found in gaps.items() if found}
+        }
+        if silent := [stream for stream, stamps_ns in self._stamps_ns.items() if not stamps_ns]:
+            self._shell.node.get_logger().warning(f"Nothing arrived on {', '.join(silent)}.")
+        return self._recording.close(report)
+
+    def _elapsed_s(self) -> float:
+        return 0.0 if self._first_ns is None else (self._source.now_ns() - self._first_ns) / 1e9
+
+    def _store(self, data: bytes, topic: str) -> None:
+        log_time_ns = self._source.now_ns()
+        if topic in self._stamps_ns:
+            self._stamps_ns[topic].append(cdr.peek_stamp_ns(data))
+            log_time_ns = self._source.receive_ns(self._stamps_ns[topic][-1])
+        elif not log_time_ns:  # no /clock yet, and no stamp to stand in for it
+            self._early.append((topic, data))
+            return
+        if self._first_ns is None:
+            self._first_ns = log_time_ns
+        early, self._early = self._early, []
+        for name, content in (*early, (topic, data)):
+            self._recording.add(cdr.Message(name, log_time_ns, content))
+
+    def _warn_of_newcomers(self) -> None:
+        for name in set(default_streams(published_types(self._shell))) - self._known:
+            self._known.add(name)
+            self._shell.node.get_logger().warning(
+                f"{name} appeared after the start and is not recorded; list it in topics:= to wait "
+                "for it."
+            )
+
+
+def _gaps(stamps_ns: "array[int]") -> list[dict[str, Any]]:
+    period_ns = clocks.period_ns(stamps_ns)
+    if period_ns is None:
+        return []
+    ordered, missing = np.unique(stamps_ns), clocks.missing_after(stamps_ns, period_ns)
+    return [
+        {"after_stamp_ns": int(ordered[index]), "missing": int(missing[index])}
+        for index in np.flatnonzero(missing)
+    ]

@@ -1,0 +1,21 @@
+"""The recorder node on a disk that takes 3 MB a second, and stalls whenever a file is opened."""
+
+import time
+
+from carla_sync.nodes import recorder
+from carla_sync.nodes.rosbag2_file import Rosbag2File
+from carla_sync.nodes.shell import run_node
+from carla_sync.process import stop_on_signals
+
+
+class SlowFile(Rosbag2File):
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        time.sleep(0.5)
+
+    def write(self, topic, log_time_ns, data):
+        time.sleep(len(data) / 3e6)
+        super().write(topic, log_time_ns, data)
+
+
+run_node("recorder", lambda shell: recorder.run(shell, SlowFile), stop_on_signals())

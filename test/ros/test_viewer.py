@@ -1,0 +1,38 @@
+import shutil
+
+import pytest
+
+from support.processes import command
+from support.rigs import sensor, write_rig
+from support.ros import launch, program
+
+IMAGE = "sensor_msgs/msg/Image"
+
+
+@pytest.mark.parametrize("way", ["collect", "replay"])
+def test_the_viewer_feeds_every_display_of_rviz(start, tmp_path, monkeypatch, way):
+    if start("ros2", "pkg", "prefix", "rviz2").wait() or not shutil.which("xvfb-run"):
+        pytest.skip("rviz2 or xvfb-run is not installed")
+    sensors = sensor("rgb", rate_hz=12), sensor("semantic"), sensor("radar"), sensor("lidar")
+    rig = write_rig(tmp_path / "rig.yaml", *sensors, duration=3600)
+    arguments = launch(rig=rig, record="false", rviz="true")
+    if way == "replay":
+        start(
+            *command("collect", rig, "--simulator", "builtin", "--duration", 8, "-o", "bag")
+        ).succeeds()
+        arguments = launch("replay", bag="bag", loop="true")
+    topics = {f"/viewer/{name}": IMAGE for name in ("image", "labels", "overlay")} | {
+        "/viewer/cloud": "sensor_msgs/msg/PointCloud2",
+        "/viewer/boxes": "visualization_msgs/msg/MarkerArray",
+    }
+    listener = start(*program("subscriber", *(f"{name}={kind}" for name, kind in topics.items())))
+    run = start("xvfb-run", "-a", *arguments)
+    for topic in topics:
+        listener.wait_for(f"heard {topic}")
+    listener.press_ctrl_c()
+    seen = listener.result()
+    assert "ring" in seen["/viewer/cloud"][0]["fields"]
+    assert seen["/viewer/boxes"][0]["count"] > 20
+    plain = {found["stamp"]: found["crc"] for found in seen["/viewer/image"]}
+    assert all(found["crc"] != plain.get(found["stamp"]) for found in seen["/viewer/overlay"])
+    assert "process has died" not in run.output

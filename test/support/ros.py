@@ -1,0 +1,108 @@
+"""ROS 2 commands as a user's shell runs them."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from support.processes import wait_until
+
+PROGRAMS = Path(__file__).parents[1] / "ros" / "programs"
+
+
+def launch(file="collect", **arguments):
+    given = {"simulator": "builtin"} | arguments if file == "collect" else arguments
+    return [
+        "ros2",
+        "launch",
+        "carla_sync",
+        f"{file}.launch.py",
+        *(f"{k}:={v}" for k, v in given.items()),
+    ]
+
+
+def program(name, *arguments):
+    return [sys.executable, PROGRAMS / f"{name}.py", *arguments]
+
+
+class Started:
+    def __init__(self, arguments, output_path, folder):
+        self._output_path = output_path
+        with output_path.open("w") as output:
+            self.process = subprocess.Popen(
+                [str(argument) for argument in arguments],
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                cwd=folder,
+                env=os.environ | {"PYTHONUNBUFFERED": "1"},
+                start_new_session=True,
+                # A shell's background job would inherit an ignored SIGINT.
+                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+            )
+
+    @property
+    def output(self):
+        return self._output_path.read_text()
+
+    def wait(self, timeout_s=120):
+        """The exit code, once the command and all that it started have ended."""
+        code = self.process.wait(timeout_s)
+        wait_until(lambda: not self._group(), timeout_s)
+        assert "Traceback" not in self.output, self.output
+        return code
+
+    def succeeds(self):
+        assert self.wait() == 0, self.output
+        return self
+
+    def wait_for(self, text):
+        wait_until(lambda: text in self.output)
+
+    def result(self):
+        """The JSON document that a test program prints last."""
+        return json.loads(re.findall(r"^RESULT (.*)", self.succeeds().output, re.MULTILINE)[-1])
+
+    def pid_of(self, node):
+        return int(
+            re.search(rf"\[{node}_node-\d+\]: process started with pid \[(\d+)", self.output)[1]
+        )
+
+    def press_ctrl_c(self):
+        with suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGINT)
+
+    def kill(self):
+        group = self._group()
+        segments = {
+            name
+            for pid in group
+            for name in re.findall(r"/dev/shm/fast\w+", _read(f"/proc/{pid}/maps"))
+            if "port" not in name
+        }
+        with suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
+        wait_until(lambda: not self._group())
+        for name in segments:  # Fast DDS cannot clean up after a kill
+            Path(name).unlink(missing_ok=True)
+
+    def _group(self):
+        fields = {
+            p.name: _read(p / "stat").rpartition(")")[2].split()
+            for p in Path("/proc").glob("[0-9]*")
+        }
+        return [
+            pid for pid, f in fields.items() if f and f[0] != "Z" and int(f[2]) == self.process.pid
+        ]
+
+
+def _read(path):
+    try:
+        return Path(path).read_text()
+    except OSError:
+        return ""
