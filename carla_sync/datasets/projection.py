@@ -9,7 +9,7 @@ import numpy as np
 
 from carla_sync.datasets.extrinsics import Extrinsics
 from carla_sync.datasets.frame_tree import FrameTree
-from carla_sync.datasets.frames import AlignedFrame, AlignedFrames, Stream
+from carla_sync.datasets.frames import AlignedFrame, AlignedFrames, Capture, Stream
 from carla_sync.datasets.sweeps import Deskewing, Sweep, load_sweep, time_ns_of
 from carla_sync.errors import BadInputError
 from carla_sync.geometry.lenses import InView, Lens
@@ -72,6 +72,16 @@ def lens_of(stream: Stream, rectified: bool | None = None) -> tuple[Lens, Array]
         raise BadInputError(f"Cannot project into {name}: {error}; calibrate it again.") from None
 
 
+def load_image_for(capture: Capture, lens: Lens) -> Array:
+    image = capture.load()
+    if image.shape[1::-1] != (lens.width, lens.height):
+        raise BadInputError(
+            f"{capture.file or capture.stream.topic} is {' x '.join(map(str, image.shape[1::-1]))}"
+            f", but its intrinsics are for {lens.width} x {lens.height}; calibrate at this size."
+        )
+    return image
+
+
 def find_stream(streams: Mapping[str, Stream], kind: Kind, wanted: str) -> str:
     of_kind = {name: stream for name, stream in streams.items() if stream.kind is kind}
     for name, stream in of_kind.items():
@@ -111,6 +121,9 @@ class Projector:
 
     def sweep(self, frame: AlignedFrame) -> Sweep:
         return load_sweep(frame.captures[self.lidar.name], self.tree, self._viewing.deskewing)
+
+    def image(self, frame: AlignedFrame, camera: str) -> Array:
+        return load_image_for(frame.captures[camera], self.lens(camera))
 
     def mount(self, camera: str, time_ns: int) -> Array:
         """Camera from LiDAR at one time. Raises NoPose only for a camera on a moving joint."""
@@ -206,9 +219,10 @@ class Projector:
 def motion_note(tree: FrameTree) -> str:
     if track := tree.track:
         return f"Motion is that of {track.child} in {track.parent}, from {track.topic}."
-    causes = [
-        f"no transform links the LiDAR to {odometry.child!r}, which {odometry.topic} follows"
-        for odometry in tree.unconnected_odometry
-    ]
-    cause = causes[0] if causes else "the source has no poses on /tf or an odometry topic"
-    return f"Motion was not compensated: {cause}."
+    return f"Motion was not compensated: {why_no_poses(tree)}."
+
+
+def why_no_poses(tree: FrameTree) -> str:
+    for odometry in tree.unconnected_odometry:
+        return f"no transform links the LiDAR to {odometry.child!r}, which {odometry.topic} follows"
+    return "the source has no poses on /tf or an odometry topic"

@@ -39,9 +39,24 @@ class Sweep:
     time_ns: int | None
     # When each point was measured, from `time_ns`. None without usable point times.
     offsets_s: Array | None = None
-    is_deskewed: bool = False
+    # The fields whose times de-skewed it. Empty if it was not de-skewed.
+    deskewed_by: tuple[str, ...] = ()
     # What was made of the point times, as a clause.
     timing: str = "no point times, so its points are taken as one instant"
+
+    @property
+    def is_deskewed(self) -> bool:
+        return bool(self.deskewed_by)
+
+    def as_cloud(self) -> Array:
+        """The flattened cloud with these coordinates. Times that have been applied are renamed
+        `measured_...`, so that nobody de-skews twice."""
+        layout = self.cloud.dtype
+        names = [f"measured_{n}" if n in self.deskewed_by else n for n in layout.names or ()]
+        cloud = self.cloud.astype([(name, layout[i]) for i, name in enumerate(names)])
+        for axis, values in zip("xyz", self.xyz.T, strict=True):
+            cloud[axis][self.indices] = values
+        return cloud
 
     def field(self, *names: str) -> Array | None:
         """The first of these fields that the cloud has, for the valid points."""
@@ -82,7 +97,8 @@ def load_sweep(capture: Capture, tree: FrameTree, deskewing: Deskewing) -> Sweep
     except NoPose as error:
         return replace(sweep, offsets_s=offsets_s, timing=f"not de-skewed, as {error}")
     timing = f"de-skewed to its stamp; {times.describe()}"
-    return replace(sweep, xyz=still, offsets_s=offsets_s, is_deskewed=True, timing=timing)
+    fields = tuple(times.field.split(", "))
+    return replace(sweep, xyz=still, offsets_s=offsets_s, deskewed_by=fields, timing=timing)
 
 
 class SweepTally:

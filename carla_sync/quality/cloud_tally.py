@@ -13,7 +13,7 @@ from carla_sync.messages.decoding.point_times import (
     UnusablePointTimes,
     point_times,
 )
-from carla_sync.quality.findings import Finding, warning
+from carla_sync.quality.findings import Finding, info, warning
 from carla_sync.quality.tallies import Tally
 
 _FURTHEST_M = 2000
@@ -97,7 +97,8 @@ class CloudTally(Tally):
                 "lost packets or a wrong rotation speed in the driver."
             )
             figures = {"count": len(partial), "degrees": round(np.median(partial))}
-            yield warning("partial-sweep", self.topic, message, **figures)
+            report = info if self._is_simulated else warning  # the rig chose `sweep: tick`
+            yield report("partial-sweep", self.topic, message, **figures)
         # A simulated sweep made in one tick truly has one time.
         if self._times_problem and not self._times and not self._is_simulated:
             message = (

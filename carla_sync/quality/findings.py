@@ -12,3 +12,8 @@ def error(code: str, topic: str | None, message: str, **figures: object) -> Find
 
 def warning(code: str, topic: str | None, message: str, **figures: object) -> Finding:
     return error(code, topic, message, **figures) | {"severity": "warning"}
+
+
+def info(code: str, topic: str | None, message: str, **figures: object) -> Finding:
+    """Worth knowing, though it is what the user asked for."""
+    return error(code, topic, message, **figures) | {"severity": "info"}

@@ -154,6 +154,12 @@ def test_part_sweeps_are_told_from_a_narrow_sensor(tmp_path, arcs, is_partial):
     assert [finding["code"] for finding in report["findings"]] == ["partial-sweep"] * is_partial
 
 
+def test_part_sweeps_that_a_rig_asked_for_are_no_alarm(tmp_path):
+    run("collect", "legacy_bev", "--simulator", "builtin", "--duration", 0.3, "-o", tmp_path)
+    (finding,) = inspected(tmp_path)["findings"]
+    assert (finding["code"], finding["severity"]) == ("partial-sweep", "info")
+
+
 def test_constant_point_times_and_an_imu_in_g(tmp_path):
     assert (
         only_finding(tmp_path / "a", sweeps([ring(9, extra=[("t", "u4")])]))["code"]
