@@ -9,7 +9,9 @@ from carla_sync import __version__
 from carla_sync.cli.calibrate import calibrate
 from carla_sync.cli.check import check
 from carla_sync.cli.collect import collect
+from carla_sync.cli.export import export
 from carla_sync.cli.inspect import inspect
+from carla_sync.cli.overlay import overlay
 from carla_sync.cli.recover import recover
 from carla_sync.cli.replay import replay
 from carla_sync.cli.unpack import unpack
@@ -34,5 +36,5 @@ def main() -> None:
     logging.basicConfig(format="Warning: %(message)s", level=logging.WARNING)
 
 
-for command in (collect, check, recover, inspect, unpack, replay, calibrate):
+for command in (collect, check, recover, inspect, unpack, overlay, export, replay, calibrate):
     main.add_command(command)

@@ -82,12 +82,13 @@ def load_image_for(capture: Capture, lens: Lens) -> Array:
     return image
 
 
-def find_stream(streams: Mapping[str, Stream], kind: Kind, wanted: str) -> str:
-    of_kind = {name: stream for name, stream in streams.items() if stream.kind is kind}
+def find_stream(streams: Mapping[str, Stream], kind: Kind | None, wanted: str) -> str:
+    of_kind = {name: stream for name, stream in streams.items() if kind in (None, stream.kind)}
     for name, stream in of_kind.items():
         if wanted in (name, stream.topic, stream.topic.removeprefix("/")):
             return name
-    raise BadInputError(f"There is no {kind.value} {wanted}; choose from {', '.join(of_kind)}.")
+    what = f"{kind.value} stream" if kind else "stream"
+    raise BadInputError(f"There is no {what} {wanted}; there are: {', '.join(of_kind) or 'none'}.")
 
 
 def reference_lidar(frames: AlignedFrames) -> Stream:

@@ -7,6 +7,7 @@ from carla_sync.datasets.bag_frames import BagFrames
 from carla_sync.datasets.folder_frames import FolderFrames, is_unpacked_folder
 from carla_sync.datasets.frames import AlignedFrames
 from carla_sync.datasets.selection import Matching
+from carla_sync.errors import BadInputError
 
 
 def open_frames(path: Path, matching: Matching | None = None) -> AlignedFrames:
@@ -19,3 +20,10 @@ def open_frames(path: Path, matching: Matching | None = None) -> AlignedFrames:
     except BaseException:
         bag.close()
         raise
+
+
+def refuse_matching_a_folder(path: Path, matching: Matching) -> None:
+    if is_unpacked_folder(path) and matching != Matching():
+        raise BadInputError(
+            f"{path} is already matched; leave out the matching options, or give them with the bag."
+        )

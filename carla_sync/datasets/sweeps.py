@@ -115,8 +115,11 @@ class SweepTally:
         self._counts[self._wording.setdefault(outcome, sweep.timing)] += 1
         self.invalid_points += len(sweep.cloud) - len(sweep.indices)
 
+    def timing_notes(self, name: str) -> list[str]:
+        return [f"{name}, {count:,} of its clouds: {text}." for text, count in self._counts.items()]
+
     def notes(self, name: str) -> list[str]:
-        notes = [f"{name}, {count:,} clouds: {text}." for text, count in self._counts.items()]
+        notes = self.timing_notes(name)
         if self.invalid_points:
             notes.append(f"{name}: {self.invalid_points:,} points with no return are left out.")
         return notes

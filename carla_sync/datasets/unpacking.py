@@ -21,6 +21,7 @@ from carla_sync.datasets import summary
 from carla_sync.datasets.alignment import Fate
 from carla_sync.datasets.bag_frames import BagFrames
 from carla_sync.datasets.data_files import Encoded, encode_picture, encode_points
+from carla_sync.datasets.deskewer import Deskewer
 from carla_sync.datasets.text import csv_cell
 from carla_sync.errors import CarlaSyncError
 from carla_sync.messages.decoding.clouds import Cloud
@@ -48,16 +49,20 @@ def unpack(
     folder: Path,
     formats: Formats,
     on_progress: Callable[[float], None] = lambda _: None,
+    deskewer: Deskewer | None = None,
 ) -> summary.Summary:
     try:
         _prepare(frames, folder)
         with ExitStack() as held:
             tables = _Tables(frames, folder, held)
-            for index, (written, problems) in enumerate(_write_frames(frames, folder, formats)):
+            for index, (written, problems) in enumerate(
+                _write_frames(frames, folder, formats, deskewer)
+            ):
                 tables.add(index, written, problems)
                 on_progress((index + 1) / len(frames))
         if not tables.count:
             raise CarlaSyncError(f"No frame was written. {' '.join(tables.problems.values())}")
+        frames.notes += deskewer.notes() if deskewer else []
         result = summary.summarise(
             frames, tables.count, tables.gaps_ns, [*tables.problems.values()]
         )
@@ -81,7 +86,7 @@ def _prepare(frames: BagFrames, folder: Path) -> None:
 
 
 def _write_frames(
-    frames: BagFrames, folder: Path, formats: Formats
+    frames: BagFrames, folder: Path, formats: Formats, deskewer: Deskewer | None
 ) -> Iterator[tuple[Written, dict[str, str]]]:
     pending: deque[tuple[Future[tuple[Written, dict[str, str]]], int]] = deque()
     with ThreadPoolExecutor(_WORKERS) as workers:
@@ -90,7 +95,7 @@ def _write_frames(
                 name: frames.bag.read(frames.streams[name].topic, number)
                 for name, number in frames.messages(index).items()
             }
-            job = workers.submit(_write_frame, frames, payloads, folder, index, formats)
+            job = workers.submit(_write_frame, frames, payloads, folder, index, formats, deskewer)
             pending.append((job, sum(len(payload.data) for payload in payloads.values())))
             while len(pending) > 2 * _WORKERS or (
                 len(pending) > 2 and sum(size for _, size in pending) > _PENDING_BYTES
@@ -100,7 +105,12 @@ def _write_frames(
 
 
 def _write_frame(
-    frames: BagFrames, payloads: dict[str, Payload], folder: Path, index: int, formats: Formats
+    frames: BagFrames,
+    payloads: dict[str, Payload],
+    folder: Path,
+    index: int,
+    formats: Formats,
+    deskewer: Deskewer | None,
 ) -> tuple[Written, dict[str, str]]:
     """Also gives, by stream, why it did not decode. A frame is written whole or not at all."""
     written: Written = {}
@@ -115,7 +125,8 @@ def _write_frame(
         if isinstance(decoded, Picture):
             files[name] = encode_picture(decoded, as_jpeg=formats.jpeg)
         elif isinstance(decoded, Cloud):
-            files[name] = encode_points(decoded.points, as_npy=formats.npy)
+            points = deskewer.apply(index, name, decoded.points) if deskewer else decoded.points
+            files[name] = encode_points(points, as_npy=formats.npy)
         else:
             written[name] = decoded
     if any(not frames.streams[name].optional for name in problems):

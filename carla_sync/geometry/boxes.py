@@ -33,8 +33,9 @@ def points_inside(frame_from_box: Array, half_size_m: Array, points: Array) -> l
     return found
 
 
-def pixel_windows(camera: Pinhole, corners_optical: Array) -> dict[int, tuple[slice, slice]]:
-    """Rows and columns that bound each box in view, by its index."""
+def pixel_bounds(camera: Pinhole, corners_optical: Array) -> tuple[Array, Array]:
+    """Each box's least and greatest (u, v), inside the image or not. For a box wholly behind the
+    camera, the least is the greater."""
     start, end = corners_optical[:, _EDGES[:, 0]], corners_optical[:, _EDGES[:, 1]]
     with np.errstate(divide="ignore", invalid="ignore"):
         # A box that reaches behind the camera is bounded where its edges cross the near plane.
@@ -42,9 +43,15 @@ def pixel_windows(camera: Pinhole, corners_optical: Array) -> dict[int, tuple[sl
         crossings = start + share[..., None] * (end - start)
         pixels = camera.project(np.concatenate([corners_optical, crossings], axis=1))
     valid = np.concatenate([corners_optical[..., 2] >= _NEAR_M, (share > 0) & (share < 1)], axis=1)
+    least = np.where(valid[..., None], pixels, np.inf).min(axis=1)
+    return least, np.where(valid[..., None], pixels, -np.inf).max(axis=1)
+
+
+def pixel_windows(camera: Pinhole, corners_optical: Array) -> dict[int, tuple[slice, slice]]:
+    """Rows and columns that bound each box in view, by its index."""
+    least, greatest = pixel_bounds(camera, corners_optical)
     size = (camera.width, camera.height)
-    low = np.ceil(np.where(valid[..., None], pixels, np.inf).min(axis=1)).clip(0, size)
-    high = (np.floor(np.where(valid[..., None], pixels, -np.inf).max(axis=1)) + 1).clip(0, size)
+    low, high = np.ceil(least).clip(0, size), (np.floor(greatest) + 1).clip(0, size)
     return {
         int(i): (slice(int(low[i, 1]), int(high[i, 1])), slice(int(low[i, 0]), int(high[i, 0])))
         for i in np.flatnonzero((high > low).all(axis=1))

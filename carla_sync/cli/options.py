@@ -1,0 +1,162 @@
+"""Options that several commands share."""
+
+from collections.abc import Callable, Mapping, Sequence
+from decimal import Decimal, InvalidOperation
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+from carla_sync.errors import BadInputError
+
+if TYPE_CHECKING:
+    from carla_sync.datasets.projection import Viewing
+    from carla_sync.datasets.selection import Matching
+    from carla_sync.datasets.sweeps import Deskewing
+
+# Stamps plus an offset must stay within 64 bits.
+_MAX_NS = 4_500_000_000 * 10**9
+
+Command = TypeVar("Command", bound=Callable[..., None])
+
+
+def _together(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
+    def decorate(command: Command) -> Command:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+matching_options = _together(
+    click.option("--reference", metavar="TOPIC", help="Sets the frames.  [default: the LiDAR]"),
+    click.option(
+        "--topic",
+        "topics",
+        multiple=True,
+        metavar="TOPIC",
+        help="Image, cloud, IMU, GNSS or odometry.  [default: every image and cloud]",
+    ),
+    click.option("--optional", multiple=True, metavar="TOPIC", help="A frame may lack this topic."),
+    click.option(
+        "--threshold-ms", metavar="N", help="The largest gap that matches.  [default: 50]"
+    ),
+    click.option(
+        "--offset",
+        "offsets",
+        multiple=True,
+        metavar="TOPIC=SECONDS",
+        help="Added to the topic's stamps for matching. 0 turns its clock check off.",
+    ),
+    click.option(
+        "--receive-time", multiple=True, metavar="TOPIC", help="Use receive time, not its stamps."
+    ),
+    click.option(
+        "--sweep-instant",
+        type=click.Choice(["start", "middle", "end"]),
+        help="Match clouds on this instant, from their point times.  [default: the stamp]",
+    ),
+    click.option("--start", metavar="S", default="0", help="Seconds from the reference's start."),
+    click.option("--end", metavar="S", help="Seconds from the reference's start, not included."),
+    click.option(
+        "--every", type=click.IntRange(1), default=1, metavar="N", help="Each N-th frame."
+    ),
+    click.option(
+        "--encoding",
+        "encodings",
+        multiple=True,
+        metavar="TOPIC=NAME",
+        help="In place of the encoding that the images declare.",
+    ),
+)
+point_time_options = _together(
+    click.option(
+        "--time-unit",
+        type=click.Choice(["seconds", "milliseconds", "microseconds", "nanoseconds"]),
+        help="Of the point times.  [default: worked out]",
+    ),
+    click.option(
+        "--stamp-marks",
+        type=click.Choice(["start", "middle", "end"]),
+        help="The instant of the sweep that a cloud's stamp gives.  [default: worked out]",
+    ),
+)
+viewing_options = _together(
+    click.option("--camera", "cameras", multiple=True, metavar="NAME", help="A stream or topic."),
+    click.option(
+        "--extrinsics",
+        multiple=True,
+        type=Path,
+        metavar="FILE",
+        help="In place of the recorded mount of the camera that it names.",
+    ),
+    click.option(
+        "--rectified/--not-rectified",
+        default=None,
+        help="Project with P, or with K and D.  [default: P if the topic says `rect`]",
+    ),
+    click.option("--deskew/--no-deskew", default=True, help="By point times.  [default: on]"),
+    point_time_options,
+)
+
+
+def matching_from(options: Mapping[str, Any]) -> "Matching":
+    from carla_sync.datasets.selection import Matching
+
+    threshold, end = options["threshold_ms"], options["end"]
+    matching = Matching(
+        reference=options["reference"],
+        topics=options["topics"],
+        optional=options["optional"],
+        threshold_ns=None if threshold is None else _as_ns("--threshold-ms", threshold, 10**6),
+        offsets_ns={
+            topic: _as_ns("--offset", seconds, 10**9, signed=True)
+            for topic, seconds in _by_topic("--offset", options["offsets"]).items()
+        },
+        receive_time=options["receive_time"],
+        encodings=_by_topic("--encoding", options["encodings"]),
+        sweep_instant=options["sweep_instant"],
+        start_ns=_as_ns("--start", options["start"], 10**9),
+        end_ns=None if end is None else _as_ns("--end", end, 10**9),
+        every=options["every"],
+    )
+    if matching.end_ns is not None and matching.end_ns <= matching.start_ns:
+        raise BadInputError("The time window is empty; make --end larger than --start.")
+    return matching
+
+
+def deskewing_from(options: Mapping[str, Any]) -> "Deskewing":
+    from carla_sync.datasets.sweeps import Deskewing
+
+    if not options["deskew"] and (options["time_unit"] or options["stamp_marks"]):
+        raise BadInputError("--time-unit and --stamp-marks are for de-skewing; give --deskew.")
+    return Deskewing(options["deskew"], options["time_unit"], options["stamp_marks"])
+
+
+def viewing_from(options: Mapping[str, Any]) -> "Viewing":
+    from carla_sync.datasets.extrinsics import read_extrinsics
+    from carla_sync.datasets.projection import Viewing
+
+    extrinsics = [read_extrinsics(path) for path in options["extrinsics"]]
+    return Viewing(options["cameras"], extrinsics, options["rectified"], deskewing_from(options))
+
+
+def _by_topic(option: str, entries: Sequence[str]) -> dict[str, str]:
+    found = {}
+    for entry in entries:
+        topic, _, value = entry.rpartition("=")
+        if not topic or not value or topic in found:
+            raise BadInputError(f"{option} takes TOPIC=VALUE, once for a topic; got {entry!r}.")
+        found[topic] = value
+    return found
+
+
+def _as_ns(option: str, text: str, unit_ns: int, *, signed: bool = False) -> int:
+    """By decimal arithmetic, since a float cannot hold a boot clock's offset to the nanosecond."""
+    try:
+        if (-_MAX_NS if signed else 0) <= (value_ns := Decimal(text) * unit_ns) <= _MAX_NS:
+            return round(value_ns)
+    except (InvalidOperation, ArithmeticError):
+        pass
+    raise BadInputError(f"{option} takes a number{'' if signed else ', 0 or more'}; got {text!r}.")

@@ -1,0 +1,1 @@
+"""Bags as nuScenes, KITTI and bird's-eye datasets."""

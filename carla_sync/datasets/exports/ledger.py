@@ -1,0 +1,63 @@
+"""Where each message and box of one bag went."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from carla_sync.datasets.alignment import Fate
+from carla_sync.datasets.bag_frames import BagFrames
+from carla_sync.datasets.sweeps import SweepTally
+from carla_sync.datasets.working import source_warnings
+
+EXPORTED = "exported"
+
+
+class Ledger:
+    def __init__(self, frames: BagFrames) -> None:
+        self._frames = frames
+        names = np.array([fate.name.lower() for fate in Fate], object)
+        names[Fate.EXPORTED] = "not_in_this_format"
+        # By stream, then by message.
+        self._fates = {name: names[track.fates] for name, track in frames.tracks.items()}
+        self.sweeps: dict[str, SweepTally] = defaultdict(SweepTally)
+        self.boxes: Counter[str] = Counter()
+        self.notes: list[str] = []
+        # By stream, the first.
+        self.problems: dict[str, str] = {}
+        self.extra: dict[str, Any] = {}
+
+    def mark(self, stream: str, number: int, fate: str, problem: object = None) -> None:
+        """A message that is in the output once stays so."""
+        if self._fates[stream][number] != EXPORTED:
+            self._fates[stream][number] = fate
+        if problem:
+            self.problems.setdefault(stream, str(problem))
+
+    def mark_frame(self, index: int, streams: Iterable[str], fate: str) -> None:
+        messages = self._frames.messages(index)
+        for stream in messages.keys() & set(streams):
+            self.mark(stream, messages[stream], fate)
+
+    def figures(self) -> dict[str, Any]:
+        topics = {}
+        for name, fates in self._fates.items():
+            counts = Counter(fates.tolist())
+            topics[self._frames.streams[name].topic] = {
+                "messages": len(fates),
+                EXPORTED: counts.pop(EXPORTED, 0),
+                "left_out": dict(counts),
+            }
+        boxes = dict(self.boxes)
+        sweeps = [note for name, tally in self.sweeps.items() for note in tally.notes(name)]
+        return {
+            **self.extra,
+            "topics": topics,
+            "not_selected": {
+                n: len(t) for n, t in self._frames.bag.topics.items() if n not in topics
+            },
+            "boxes": {EXPORTED: boxes.pop(EXPORTED, 0), "left_out": boxes},
+            "notes": [*self.notes, *sweeps],
+            "warnings": [*source_warnings(self._frames), *self.problems.values()],
+        }

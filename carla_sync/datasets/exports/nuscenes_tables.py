@@ -1,0 +1,68 @@
+"""The 13 tables. Records go to disk as they come, so memory does not grow with a scene."""
+
+import hashlib
+import json
+from collections.abc import Hashable
+from pathlib import Path
+from typing import Any
+
+from carla_sync.geometry.transforms import Array, quaternion_xyzw
+
+NAMES = (
+    "attribute", "calibrated_sensor", "category", "ego_pose", "instance", "log", "map", "sample",
+    "sample_annotation", "sample_data", "scene", "sensor", "visibility",
+)  # fmt: skip
+_BATCH = 2000
+
+Record = dict[str, Any]
+
+
+def token(*identity: object) -> str:
+    """The same export gives the same tokens."""
+    return hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:32]
+
+
+def placement(parent_from_child: Array) -> Record:
+    x, y, z, w = quaternion_xyzw(parent_from_child).tolist()
+    return {"translation": parent_from_child[:3, 3].tolist(), "rotation": [w, x, y, z]}
+
+
+class Table:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._lines: list[str] = []
+        # By chain, its last record, which waits to learn its `next`.
+        self._ends: dict[Hashable, Record] = {}
+        self.count = 0
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("[")
+
+    def add(self, record: Record) -> None:
+        self._lines.append(f"{',' if self.count else ''}\n{json.dumps(record, allow_nan=False)}")
+        self.count += 1
+        if len(self._lines) >= _BATCH:
+            self._flush()
+
+    def link(self, chain: Hashable, record: Record) -> None:
+        """Adds a record with `prev` and `next`, after the last one of its chain."""
+        before = self._ends.get(chain)
+        self._ends[chain] = record | {"prev": before["token"] if before else "", "next": ""}
+        if before:
+            self.add(before | {"next": record["token"]})
+
+    def end_chains(self) -> None:
+        for record in self._ends.values():
+            self.add(record)
+        self._ends.clear()
+
+    def finish(self) -> None:
+        self._lines.append("\n]\n")
+        self._flush()
+
+    def _flush(self) -> None:
+        with self._path.open("a") as file:
+            file.writelines(self._lines)
+        self._lines.clear()
+
+
+Tables = dict[str, Table]
