@@ -1,0 +1,126 @@
+"""The transform that makes the camera's and the LiDAR's poses of a board agree in all views.
+
+Each view gives six residuals, whatever its number of points: a real LiDAR's errors are shared by
+whole rings, so more points do not average them away. How much the views disagree beyond their own
+noise is estimated along with the transform, and widens its standard deviations.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from scipy.optimize import least_squares
+from scipy.spatial.transform import Rotation
+
+from carla_sync.calibration.pairing import closed_form
+from carla_sync.calibration.uncertainty import changed, covariance_of_fit, jacobian
+from carla_sync.geometry.transforms import Array, transform_points
+
+# Of each residual: tilt, turn in the plane, shift in the plane, or distance.
+_KINDS = np.array([0, 0, 1, 2, 2, 3])
+_START_EXCESS = np.array([0.01, 0.01, 0.005, 0.005]) ** 2
+_MIN_EXCESS = np.array([0.001, 0.001, 0.0005, 0.0005]) ** 2
+_HUBER_SIGMAS = 2.0
+_ROUNDS = 8
+# How far from the plate's middle a pattern may be printed, before the data is seen.
+_OFFSET_DEVIATION_M = 0.05
+_CENTRED_DEVIATION_M = 1e-5
+# Chi-squared with two degrees of freedom, passed by chance once in a thousand.
+_OFF_CENTRE = 13.8
+
+
+class Pair(NamedTuple):
+    name: str
+    camera_from_board: Array
+    lidar_from_plate: Array
+    # Of both poses together: a rotation vector and a shift, in the board's axes.
+    covariance: Array
+
+
+class BoardFit(NamedTuple):
+    camera_from_lidar: Array
+    # The plate's middle in the pattern's frame.
+    plate_offset_m: Array
+    # Of the transform, then the offset.
+    covariance: Array
+
+    def centre_error_m(self, pair: Pair) -> float:
+        return float(np.linalg.norm(self._centre_shift_m(pair)))
+
+    def normal_error_deg(self, pair: Pair) -> float:
+        normal = self.camera_from_lidar[:3, :3] @ pair.lidar_from_plate[:3, 2]
+        return float(np.degrees(np.arccos(min(normal @ pair.camera_from_board[:3, 2], 1))))
+
+    def _centre_shift_m(self, pair: Pair) -> Array:
+        seen_m = transform_points(pair.camera_from_board, np.append(self.plate_offset_m, 0)[None])
+        return (self.camera_from_lidar @ pair.lidar_from_plate)[:3, 3] - seen_m[0]
+
+
+def fit_pairs(pairs: Sequence[Pair], start: Array | None = None) -> BoardFit:
+    """The pattern is taken as centred on its plate unless the views show otherwise. The
+    covariance never relies on that."""
+    problem = _Problem(pairs)
+    if start is None:
+        start = closed_form(problem.camera_from_boards, problem.lidar_from_plates, lever_m=1.0)
+    free = problem.solve(start, _OFFSET_DEVIATION_M)
+    offset_m = free.plate_offset_m
+    if offset_m @ np.linalg.solve(free.covariance[6:, 6:], offset_m) > _OFF_CENTRE:
+        return free
+    centred = problem.solve(free.camera_from_lidar, _CENTRED_DEVIATION_M)
+    return BoardFit(centred.camera_from_lidar, np.zeros(2), free.covariance)
+
+
+def disagreement(pairs: Sequence[Pair], fit: BoardFit) -> Array:
+    """Each pair's largest residual, in units of what a sound view can be off by."""
+    problem = _Problem(pairs)
+    residuals = problem.residuals(fit.camera_from_lidar, fit.plate_offset_m)
+    variances = problem.covariances.diagonal(axis1=1, axis2=2) + _START_EXCESS[_KINDS]
+    return abs(residuals / np.sqrt(variances)).max(axis=1)
+
+
+class _Problem:
+    def __init__(self, pairs: Sequence[Pair]) -> None:
+        self.camera_from_boards = np.array([pair.camera_from_board for pair in pairs])
+        self.lidar_from_plates = np.array([pair.lidar_from_plate for pair in pairs])
+        self.covariances = np.array([pair.covariance for pair in pairs])
+        self._boards_from_camera = np.linalg.inv(self.camera_from_boards)
+        rays = np.einsum("nij,ni->nj", self.lidar_from_plates[:, :3, :3], self._centres_m)
+        self._ray_slopes = rays[:, :2] / rays[:, 2:]
+
+    @property
+    def _centres_m(self) -> Array:
+        return self.lidar_from_plates[:, :3, 3]
+
+    def residuals(self, camera_from_lidar: Array, offset_m: Array) -> Array:
+        boards_from_plates = self._boards_from_camera @ camera_from_lidar @ self.lidar_from_plates
+        turns = Rotation.from_matrix(boards_from_plates[:, :3, :3]).as_rotvec()
+        along_m, away_m = boards_from_plates[:, :2, 3], boards_from_plates[:, 2:3, 3]
+        # An error in range slides the plate along its ray, which is no error of its outline.
+        return np.hstack([turns, along_m - offset_m - self._ray_slopes * away_m, away_m])
+
+    def solve(self, camera_from_lidar: Array, offset_deviation_m: float) -> BoardFit:
+        """Levenberg-Marquardt, reweighted between rounds."""
+        x, excess = np.zeros(8), _START_EXCESS
+        weights = np.ones((len(self.covariances), 6))
+
+        def whitened(x: Array) -> Array:
+            residuals = self.residuals(changed(camera_from_lidar, x), x[6:])
+            sigmas = np.einsum("nij,nj->ni", whitening, residuals)
+            return np.append(sigmas * weights, x[6:] / offset_deviation_m)
+
+        for _ in range(_ROUNDS):
+            whitening = np.linalg.inv(
+                np.linalg.cholesky(self.covariances + np.diag(excess[_KINDS]))
+            )
+            x = least_squares(
+                whitened, x, lambda x: jacobian(whitened, x), method="lm", xtol=1e-5
+            ).x
+            slopes = jacobian(whitened, x)
+            covariance = covariance_of_fit(slopes)
+            # What the fit absorbs of a residual says nothing about its size.
+            freedom = 1 - ((slopes @ covariance) * slopes).sum(axis=1)[:-2].reshape(-1, 6)
+            sigmas = whitened(x)[:-2].reshape(-1, 6)
+            seen, expected = (np.bincount(_KINDS, v.sum(axis=0)) + 1 for v in (sigmas**2, freedom))
+            excess = np.maximum(excess * seen / expected, _MIN_EXCESS)
+            weights = np.sqrt(_HUBER_SIGMAS / np.maximum(abs(sigmas / weights), _HUBER_SIGMAS))
+        return BoardFit(changed(camera_from_lidar, x), x[6:], covariance)

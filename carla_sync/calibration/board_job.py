@@ -1,0 +1,147 @@
+"""`calibrate board`, from a source to its files and its report."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from carla_sync.calibration import results
+from carla_sync.calibration.board import BoardResult, calibrate_board
+from carla_sync.calibration.held_out import Comparison, compare
+from carla_sync.calibration.pattern import Pattern
+from carla_sync.calibration.results import Output, Overlay, Report, plain
+from carla_sync.calibration.sources import open_pair
+from carla_sync.calibration.views import Ledger, View, choose_views
+from carla_sync.datasets.extrinsics import Extrinsics, read_extrinsics
+from carla_sync.datasets.frame_tree import FrameTree
+from carla_sync.datasets.frames import AlignedFrame, Stream
+from carla_sync.datasets.intrinsics import read_intrinsics
+from carla_sync.datasets.projection import lens_of
+from carla_sync.datasets.sweeps import Deskewing, load_sweep
+from carla_sync.errors import BadInputError
+from carla_sync.geometry.transforms import Array, inverse, transform_points
+
+_DEPTH_GAIN = 6
+_CAMERA = "the camera's optical frame"
+_MORE_VIEWS = "add views with the board tilted in other directions, and held like a diamond"
+
+
+@dataclass(frozen=True)
+class Options:
+    camera: str | None = None
+    lidar: str | None = None
+    intrinsics: Path | None = None
+    initial: Path | None = None
+    plate_size_m: Array | None = None
+    # How many sweeps of a still board are stacked.
+    sweeps: int = 5
+
+
+def run(
+    source: Path,
+    output: Output,
+    pattern: Pattern,
+    options: Options,
+    show: Callable[[float], None] = lambda _share: None,
+) -> Report:
+    ledger = Ledger()
+    initial = read_extrinsics(options.initial).camera_from_lidar if options.initial else None
+    with open_pair(source, options.camera, options.lidar) as (frames, camera, lidar):
+        lens, camera_from_optical = lens_of(_with_intrinsics(camera, options.intrinsics))
+        tree = FrameTree(frames.static_transforms, [], lidar.frame_id)
+
+        def sweep_m(frame: AlignedFrame) -> Array:
+            return load_sweep(frame.captures[lidar.name], tree, Deskewing(enabled=False)).xyz
+
+        def stacked_m(view: View) -> Array:
+            return np.vstack([sweep_m(frame) for frame in view.still[: options.sweeps]])
+
+        paired = [frame for frame in frames if {camera.name, lidar.name} <= frame.captures.keys()]
+        views = choose_views(paired, camera.name, pattern, ledger, show, must_be_still=True)
+        result = calibrate_board(views, stacked_m, lens, pattern, options.plate_size_m, ledger)
+        ledger.warnings += results.undetermined_warnings(result.uncertainty, _CAMERA, _MORE_VIEWS)
+
+        start = str(options.initial or "the recorded transform")
+        if initial is None and _is_mounted(tree, camera, lidar):
+            initial = tree.mount(camera.frame_id, lidar.frame_id, 0)
+        before = result.closed_form if initial is None else camera_from_optical @ initial
+        comparison = None if initial is None else _against(result, before)
+
+        after = result.fit.camera_from_lidar
+        found = Extrinsics(
+            inverse(camera_from_optical) @ after,
+            camera.frame_id or camera.name,
+            lidar.frame_id or lidar.name,
+        )
+        deviations = results.deviation_entries(result.uncertainty)
+        figures = _figures(result, comparison and results.comparison_entries(comparison, start))
+        figures |= {"left_out": ledger.by_reason(), "warnings": ledger.warnings}
+
+        def overlay(view: View) -> Overlay:
+            image, points_m = view.frame.captures[camera.name].load(), sweep_m(view.frame)
+            seen = (lens.in_view(transform_points(pose, points_m)) for pose in (before, after))
+            return Overlay(view.name, *(results.cloud_picture(image, s, _DEPTH_GAIN) for s in seen))
+
+        output.write(found.as_yaml(deviations, figures), map(overlay, result.views))
+    lines = [*_lines(result, found, output), *ledger.lines()]
+    if comparison:
+        lines.append(results.verdict(comparison, start, "cm", scale=100))
+    return Report(lines, ledger.warnings)
+
+
+def _with_intrinsics(camera: Stream, file: Path | None) -> Stream:
+    if file:
+        return replace(camera, intrinsics=read_intrinsics(file))
+    if camera.intrinsics is None:
+        raise BadInputError(
+            f"{camera.topic or camera.name} has no intrinsics; make them with `carla-sync "
+            "calibrate camera`, and give that file with --intrinsics."
+        )
+    return camera
+
+
+def _is_mounted(tree: FrameTree, camera: Stream, lidar: Stream) -> bool:
+    return camera.frame_id != lidar.frame_id and tree.connects(camera.frame_id, lidar.frame_id)
+
+
+def _against(result: BoardResult, camera_from_lidar: Array) -> Comparison:
+    start = result.fit._replace(camera_from_lidar=camera_from_lidar)
+    return compare(np.array([start.centre_error_m(p) for p in result.pairs]), result.held_out_m)
+
+
+def _figures(result: BoardResult, start: dict[str, Any] | None) -> dict[str, Any]:
+    return {
+        "undetermined": results.undetermined_entries(result.uncertainty),
+        "held_out_centre_error_m": plain(result.held_out_m.mean()),
+        "start": start,
+        "plate_size_m": plain(result.plate_size_m, 3),
+        "plate_offset_m": plain(result.fit.plate_offset_m, 3),
+        "views": {
+            pair.name: {
+                "centre_error_m": plain(result.fit.centre_error_m(pair), 4),
+                "held_out_centre_error_m": plain(held_out_m, 4),
+                "normal_error_deg": plain(result.fit.normal_error_deg(pair), 2),
+            }
+            for pair, held_out_m in zip(result.pairs, result.held_out_m, strict=True)
+        },
+    }
+
+
+def _lines(result: BoardResult, found: Extrinsics, output: Output) -> Iterator[str]:
+    yield (f"{output.path}: {found.lidar_frame} to {found.camera_frame}, {len(result.pairs)} views")
+    yield ""
+    yield from results.transform_lines(
+        found.camera_from_lidar, result.uncertainty, _CAMERA, "The LiDAR"
+    )
+    yield f"Held-out board centres: {100 * result.held_out_m.mean():.2f} cm apart on average"
+    yield "Plate, as the LiDAR sees it: {:.3f} x {:.3f} m".format(*result.plate_size_m)
+    yield ""
+    width = max(len(name) for name in ("view", *(pair.name for pair in result.pairs)))
+    yield f"{'view':<{width}}  centre cm  held out  normal deg"
+    for pair, held_out_m in zip(result.pairs, result.held_out_m, strict=True):
+        centres = f"{100 * result.fit.centre_error_m(pair):9.2f}  {100 * held_out_m:8.2f}"
+        yield f"{pair.name:<{width}}  {centres}  {result.fit.normal_error_deg(pair):10.2f}"
+    yield ""
+    yield f"Overlays: {output.overlays}"

@@ -1,0 +1,128 @@
+"""Flat patches of about a board's size, anywhere in a cloud.
+
+Lengths are shares of the board's short side, so that one rule fits every board and LiDAR.
+"""
+
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+from scipy import sparse
+from scipy.sparse.csgraph import connected_components
+from scipy.spatial import cKDTree
+
+from carla_sync.geometry.transforms import Array, rigid
+
+_CELL = 1 / 12
+# Spans the gap between rings while at least three or four of them cross the board.
+_REACH = 0.4
+_MAX_ROUGHNESS = 0.4
+_MAX_BEND_COS = np.cos(np.radians(20))
+_MIN_TOLERANCE_M = 0.02
+_MIN_CELLS = 12
+_SIZE_RATIOS = (0.6, 2.0)
+
+
+class Patch(NamedTuple):
+    # To the middle of the smallest rectangle around it: x along the long side, z facing away.
+    lidar_from_patch: Array
+    # The long side first.
+    size_m: Array
+
+
+def find_patches(points_m: Array, board_size_m: Array) -> list[Patch]:
+    """The plate may be larger than `board_size_m`, and the rings may miss some of it."""
+    short_m, expected_m = float(board_size_m.min()), np.sort(board_size_m)[::-1]
+    cells_m = _thinned(points_m, _CELL * short_m)
+    if len(cells_m) < _MIN_CELLS:
+        return []
+    tree = cKDTree(cells_m)
+    pairs = tree.query_pairs(_REACH * short_m, output_type="ndarray")
+    surfaces, roughness_m = _smooth_surfaces(cells_m, pairs)
+    longest_m = _SIZE_RATIOS[1] * float(np.linalg.norm(board_size_m))
+    is_large = [np.ptp(cells_m[surface], axis=0).max() > longest_m for surface in surfaces]
+    # A board may stand on the floor or touch a wall, and must not grow into them.
+    free = np.ones(len(cells_m), bool)
+    for surface, large in zip(surfaces, is_large, strict=True):
+        free[surface] = not large
+    patches, seen = [], ~free
+    for surface in surfaces:
+        if seen[surface].mean() > 0.5:
+            continue
+        near = np.array(tree.query_ball_point(cells_m[surface].mean(axis=0), longest_m), int)
+        tolerance_m = max(3 * float(np.median(roughness_m[surface])), _MIN_TOLERANCE_M)
+        members = _grown(cells_m, surface, near[free[near]], tolerance_m, _REACH * short_m)
+        if len(members) < _MIN_CELLS:
+            continue
+        seen[members] = True
+        patch = _enclosed(cells_m[members])
+        ratios = patch.size_m / expected_m
+        if _SIZE_RATIOS[0] < ratios.min() and ratios.max() < _SIZE_RATIOS[1]:
+            patches.append(patch)
+    return patches
+
+
+def _thinned(points_m: Array, cell_m: float) -> Array:
+    """The mean of each occupied cell, which bounds the work and averages out noise."""
+    x, y, z = np.floor(points_m / cell_m).astype(np.int64).T
+    cell = np.unique((x << 42) + (y << 21) + z, return_inverse=True)[1]
+    sums = np.column_stack([np.bincount(cell, axis) for axis in points_m.T])
+    return sums / np.bincount(cell)[:, None]
+
+
+def _graph(pairs: Array, count: int) -> sparse.csr_matrix:
+    return sparse.csr_matrix((np.ones(len(pairs)), tuple(pairs.T)), (count, count))
+
+
+def _smooth_surfaces(cells_m: Array, pairs: Array) -> tuple[list[Array], Array]:
+    """Connected cells whose surroundings are flat and face one way, the largest set first; and
+    how far each cell's surroundings are from flat."""
+    count = len(cells_m)
+    products = (cells_m[:, :, None] * cells_m[:, None, :]).reshape(count, 9)
+    own, graph = np.column_stack([np.ones(count), cells_m, products]), _graph(pairs, count)
+    sums = own + graph @ own + graph.T @ own
+    mean, second = sums[:, 1:4] / sums[:, :1], (sums[:, 4:] / sums[:, :1]).reshape(count, 3, 3)
+    variances, axes = np.linalg.eigh(second - mean[:, :, None] * mean[:, None, :])
+    thin_m, wide_m, long_m = np.sqrt(np.maximum(variances, 0)).T
+    # One ring alone is a line, which has no normal.
+    is_flat = (sums[:, 0] >= 6) & (thin_m < _MAX_ROUGHNESS * wide_m) & (wide_m > 0.3 * long_m)
+    pairs = pairs[is_flat[pairs].all(axis=1)]
+    first, other = pairs.T
+    normals = axes[:, :, 0]
+    agree = abs((normals[first] * normals[other]).sum(axis=1)) > _MAX_BEND_COS
+    step_m = abs(((cells_m[first] - cells_m[other]) * normals[first]).sum(axis=1))
+    level = step_m < np.maximum(2 * thin_m[first], _MIN_TOLERANCE_M)
+    labels = connected_components(_graph(pairs[agree & level], count), directed=False)[1]
+    sizes = np.bincount(labels)
+    members = np.split(np.argsort(labels, kind="stable"), np.cumsum(sizes)[:-1])
+    return [members[label] for label in np.argsort(-sizes) if sizes[label] >= 4], thin_m
+
+
+def _grown(cells_m: Array, seed: Array, near: Array, tolerance_m: float, reach_m: float) -> Array:
+    """The cells in the seed's plane that connect to it."""
+    members = seed
+    for _ in range(3):
+        centre_m, axes = _principal_axes(cells_m[members])
+        level = near[abs((cells_m[near] - centre_m) @ axes[2]) < tolerance_m]
+        if (in_seed := np.isin(level, seed)).sum() < 3:
+            return seed[:0]
+        pairs = cKDTree(cells_m[level]).query_pairs(reach_m, output_type="ndarray")
+        labels = connected_components(_graph(pairs, len(level)), directed=False)[1]
+        members = level[labels == np.bincount(labels[in_seed]).argmax()]
+    return members
+
+
+def _principal_axes(points_m: Array) -> tuple[Array, Array]:
+    centre_m = points_m.mean(axis=0)
+    spread_m = points_m - centre_m
+    return centre_m, np.linalg.eigh(spread_m.T @ spread_m)[1].T[::-1]
+
+
+def _enclosed(points_m: Array) -> Patch:
+    centre_m, axes = _principal_axes(points_m)
+    flat_m = ((points_m - centre_m) @ axes[:2].T).astype(np.float32)
+    corners_m = centre_m + cv2.boxPoints(cv2.minAreaRect(flat_m)) @ axes[:2]
+    sides_m = sorted(corners_m[[0, 2]] - corners_m[1], key=lambda side: -float(side @ side))
+    size_m = np.linalg.norm(sides_m, axis=1)
+    x, z = sides_m[0] / size_m[0], axes[2] * np.copysign(1, axes[2] @ centre_m)
+    return Patch(rigid(np.column_stack([x, np.cross(z, x), z]), corners_m.mean(axis=0)), size_m)

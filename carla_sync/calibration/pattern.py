@@ -1,0 +1,97 @@
+"""A checkerboard's pattern, and its corners in an image."""
+
+from dataclasses import dataclass
+
+import cv2
+import numpy as np
+
+from carla_sync.geometry.transforms import Array
+
+# Searching is slow on large images, and fails on their blur, so it starts small.
+_SEARCH_SIDES_PX = (1000, 2000)
+_REFINING = (cv2.TERM_CRITERIA_EPS | cv2.TERM_CRITERIA_COUNT, 50, 0.001)
+
+
+@dataclass(frozen=True)
+class Pattern:
+    """Counts are of inner corners. The board's frame has its origin in the pattern's middle, x
+    along the rows, and z away from the viewer."""
+
+    columns: int
+    rows: int
+    square_m: float
+
+    def __str__(self) -> str:
+        return f"{self.columns}x{self.rows}"
+
+    @property
+    def size_m(self) -> Array:
+        return np.array([self.columns + 1, self.rows + 1]) * self.square_m
+
+    @property
+    def corners_m(self) -> Array:
+        """N x 3, row by row."""
+        y, x = np.indices((self.rows, self.columns)).reshape(2, -1)
+        return np.column_stack([x - x.mean(), y - y.mean(), np.zeros(len(x))]) * self.square_m
+
+    def square_px(self, corners_px: Array) -> float:
+        """The shortest side of any square."""
+        grid = corners_px.reshape(self.rows, self.columns, 2)
+        return float(min(np.linalg.norm(np.diff(grid, axis=i), axis=2).min() for i in (0, 1)))
+
+    def orderings(self, corners_px: Array) -> list[Array]:
+        """The corners, numbered from each end that a detector may start at."""
+        grid = corners_px.reshape(self.rows, self.columns, 2)
+        quarters = range(4) if self.rows == self.columns else (0, 2)
+        return [np.rot90(grid, quarter).reshape(-1, 2) for quarter in quarters]
+
+    def movement(self, corners_px: Array, other_px: Array) -> float:
+        """The RMS distance between two sightings, in squares."""
+        squared = min(((c - other_px) ** 2).sum(axis=1).mean() for c in self.orderings(corners_px))
+        return float(np.sqrt(squared)) / self.square_px(corners_px)
+
+
+def as_grey(image: Array) -> Array:
+    if image.ndim == 3:
+        image = cv2.cvtColor(image, cv2.COLOR_BGR2GRAY) if image.shape[2] > 2 else image[..., 0]
+    if image.dtype == np.uint8:
+        return np.ascontiguousarray(image)
+    values = np.nan_to_num(image.astype(np.float32), posinf=0, neginf=0)
+    return ((values - values.min()) * (255 / (np.ptp(values) or 1))).astype(np.uint8)
+
+
+def find_corners(grey: Array, pattern: Pattern) -> Array | None:
+    """N x 2 pixels in the order of `corners_m`, or None unless the whole pattern is seen."""
+    if min(grey.shape) < 4 * min(pattern.columns, pattern.rows) + 16:
+        return None
+    for scale in sorted({min(side_px / max(grey.shape), 1) for side_px in _SEARCH_SIDES_PX}):
+        small = cv2.resize(grey, None, fx=scale, fy=scale, interpolation=cv2.INTER_AREA)
+        if (found := _search(small, pattern)) is None:
+            continue
+        corners_px = _refined(grey, pattern, (found.reshape(-1, 2) + 0.5) / scale - 0.5)
+        return _facing_away(pattern, corners_px)
+    return None
+
+
+def _search(grey: Array, pattern: Pattern) -> Array | None:
+    """The two detectors fail on different images, and the first is much quicker."""
+    size = (pattern.columns, pattern.rows)
+    flags = cv2.CALIB_CB_ADAPTIVE_THRESH | cv2.CALIB_CB_NORMALIZE_IMAGE | cv2.CALIB_CB_FAST_CHECK
+    found, corners = cv2.findChessboardCorners(grey, size, flags=flags)
+    if not found:
+        found, corners = cv2.findChessboardCornersSB(grey, size, flags=cv2.CALIB_CB_EXHAUSTIVE)
+    return corners if found else None
+
+
+def _refined(grey: Array, pattern: Pattern, corners_px: Array) -> Array:
+    # The window must stay clear of the next corner.
+    half_px = int(np.clip(pattern.square_px(corners_px) / 3, 2, 15))
+    start = corners_px.astype(np.float32).reshape(-1, 1, 2)
+    refined = cv2.cornerSubPix(grey, start, (half_px, half_px), (-1, -1), _REFINING)
+    return refined.reshape(-1, 2).astype(float)
+
+
+def _facing_away(pattern: Pattern, corners_px: Array) -> Array:
+    grid = corners_px.reshape(pattern.rows, pattern.columns, 2)
+    is_mirrored = np.linalg.det([grid[0, -1] - grid[0, 0], grid[-1, 0] - grid[0, 0]]) < 0
+    return grid[::-1].reshape(-1, 2) if is_mirrored else corners_px

@@ -1,0 +1,98 @@
+"""Opens the one camera that is to be calibrated, alone or with a LiDAR."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+from carla_sync.bags.reading.bag import Bag
+from carla_sync.datasets.bag_frames import BagFrames
+from carla_sync.datasets.data_files import IMAGE_SUFFIXES, load_image
+from carla_sync.datasets.folder_frames import FolderFrames, is_unpacked_folder
+from carla_sync.datasets.frames import AlignedFrame, AlignedFrames, Capture, Stream
+from carla_sync.datasets.selection import Matching, lidars
+from carla_sync.errors import BadInputError
+from carla_sync.messages.decoding.types import Kind
+
+_SHOWS_NO_PRINT = re.compile("depth|semantic|instance", re.IGNORECASE)
+
+
+@contextmanager
+def open_camera(path: Path, camera: str | None) -> Iterator[tuple[list[AlignedFrame], Stream]]:
+    """`path` may also be a plain folder of images."""
+    if is_unpacked_folder(path):
+        frames = FolderFrames(path)
+        stream = _stream(path, frames, Kind.IMAGE, camera)
+        yield [frame for frame in frames if stream.name in frame.captures], stream
+    elif files := _images_in(path):
+        stream = Stream(camera or path.resolve().name, Kind.IMAGE)
+        captures = (Capture(stream, None, file, partial(load_image, file)) for file in files)
+        named = zip(files, captures, strict=True)
+        yield [AlignedFrame(file.name, {stream.name: c}) for file, c in named], stream
+    else:
+        with Bag(path) as bag:
+            topic = _camera_topic(bag, camera)
+            in_bag = BagFrames(bag, Matching(reference=topic, topics=[topic]))
+            yield list(in_bag), in_bag.streams[in_bag.reference]
+
+
+@contextmanager
+def open_pair(
+    path: Path, camera: str | None, lidar: str | None
+) -> Iterator[tuple[AlignedFrames, Stream, Stream]]:
+    """The frames, the camera and the LiDAR."""
+    frames: AlignedFrames
+    if is_unpacked_folder(path):
+        frames = FolderFrames(path)
+        seeing = _stream(path, frames, Kind.IMAGE, camera)
+        yield frames, seeing, _stream(path, frames, Kind.CLOUD, lidar)
+    elif _images_in(path):
+        raise BadInputError(
+            f"{path} holds loose images; put them in {path / 'image'}, and clouds of the same "
+            f"names in {path / 'pointcloud'}."
+        )
+    else:
+        with Bag(path) as bag:
+            clouds = {t.name: t.name for t in lidars(bag, bag.of_kind(Kind.CLOUD))}
+            topics = [one_sensor(path, "lidar", clouds, lidar), _camera_topic(bag, camera)]
+            frames = BagFrames(bag, Matching(reference=topics[0], topics=topics))
+            scanning, seeing = frames.streams.values()
+            yield frames, seeing, scanning
+
+
+def _images_in(path: Path) -> Sequence[Path]:
+    files = sorted(path.glob("[!.]*")) if path.is_dir() else []
+    if any(file.suffix in (".mcap", ".db3", ".zstd") for file in files):
+        return []
+    return [file for file in files if file.suffix.lower() in IMAGE_SUFFIXES]
+
+
+def _camera_topic(bag: Bag, wanted: str | None) -> str:
+    return one_sensor(bag.path, "camera", {t.name: t.name for t in bag.of_kind(Kind.IMAGE)}, wanted)
+
+
+def _stream(path: Path, frames: AlignedFrames, kind: Kind, wanted: str | None) -> Stream:
+    topics = {name: stream.topic for name, stream in frames.streams.items() if stream.kind is kind}
+    return frames.streams[
+        one_sensor(path, "camera" if kind is Kind.IMAGE else "lidar", topics, wanted)
+    ]
+
+
+def one_sensor(path: Path, option: str, topics: Mapping[str, str], wanted: str | None) -> str:
+    """A sensor goes by its name, its topic, or a part of the topic such as its id."""
+    if not topics:
+        holds = "images" if option == "camera" else "point clouds"
+        raise BadInputError(f"{path} has no {holds}; give a source that has them.")
+    if wanted is None:
+        found = [name for name in topics if not _SHOWS_NO_PRINT.search(name)] or list(topics)
+    else:
+        bare = wanted.strip("/")
+        found = [name for name, topic in topics.items() if bare in (name, topic.strip("/"))]
+        found = found or [name for name, topic in topics.items() if f"/{bare}/" in f"/{topic}/"]
+    if len(found) != 1:
+        cause = f"more than one {option}" if found else f"no {option} {wanted}"
+        raise BadInputError(
+            f"{path} has {cause}; give --{option} with one of {', '.join(found or topics)}."
+        )
+    return found[0]

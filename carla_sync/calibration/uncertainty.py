@@ -1,0 +1,102 @@
+"""Standard deviations of a transform, and the directions that the data does not determine.
+
+A change of `a_from_b` is six numbers in the axes of frame a: a rotation vector in radians, which
+turns frame b about its own origin, then a shift in metres. Covariances are in the same terms.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+from scipy.spatial.transform import Rotation
+
+from carla_sync.geometry.transforms import Array, rigid
+
+# With a larger standard deviation, a figure is no better than a tape measure and a spirit level.
+ROTATION_LIMIT_DEG = 1.0
+TRANSLATION_LIMIT_M = 0.03
+
+
+class Direction(NamedTuple):
+    kind: Literal["rotation", "translation"]
+    # A unit vector in frame a.
+    axis: Array
+    # Degrees or metres.
+    deviation: float
+
+    def describe(self, frame: str) -> str:
+        x, y, z = self.axis.round(2) + 0.0
+        word = "about" if self.kind == "rotation" else "along"
+        return f"the {self.kind} {word} ({x:.2f}, {y:.2f}, {z:.2f}) in {frame}"
+
+
+@dataclass(frozen=True, eq=False)
+class Uncertainty:
+    covariance: Array
+    rotation_limit_deg: float = ROTATION_LIMIT_DEG
+    translation_limit_m: float = TRANSLATION_LIMIT_M
+
+    @property
+    def rotation_deg(self) -> Array:
+        return np.degrees(np.sqrt(self.covariance.diagonal()[:3]))
+
+    @property
+    def translation_m(self) -> Array:
+        return np.sqrt(self.covariance.diagonal()[3:6])
+
+    @property
+    def undetermined(self) -> list[Direction]:
+        """The principal axes along which the deviation passes its limit."""
+        turns = _weak_axes(self.covariance[:3, :3] * np.degrees(1) ** 2, self.rotation_limit_deg)
+        shifts = _weak_axes(self.covariance[3:6, 3:6], self.translation_limit_m)
+        return [
+            *(Direction("rotation", *weak) for weak in turns),
+            *(Direction("translation", *weak) for weak in shifts),
+        ]
+
+
+def changed(a_from_b: Array, change: Array) -> Array:
+    turn = Rotation.from_rotvec(change[:3]).as_matrix()
+    return rigid(turn @ a_from_b[:3, :3], a_from_b[:3, 3] + change[3:6])
+
+
+def change_between(start: Array, end: Array) -> Array:
+    turn = Rotation.from_matrix(end[:3, :3] @ start[:3, :3].T).as_rotvec()
+    return np.concatenate([turn, end[:3, 3] - start[:3, 3]])
+
+
+def jacobian(residuals: Callable[[Array], Array], at: Array, step: float = 1e-6) -> Array:
+    steps = step * np.eye(len(at))
+    return np.column_stack([residuals(at + s) - residuals(at - s) for s in steps]) / (2 * step)
+
+
+def covariance_of_fit(whitened_jacobian: Array) -> Array:
+    """For residuals of unit variance. A direction with no information gets a huge variance,
+    where a pseudo-inverse would give it none."""
+    information = whitened_jacobian.T @ whitened_jacobian
+    scale = np.sqrt(np.maximum(information.diagonal(), 1e-12))
+    values, vectors = np.linalg.eigh(information / np.outer(scale, scale))
+    return (vectors / np.maximum(values, 1e-14)) @ vectors.T / np.outer(scale, scale)
+
+
+def jackknife_covariance(estimates: Sequence[Array]) -> Array:
+    """From the estimates made with each part of the data left out in turn. Unlike a fit's own
+    covariance, it sees errors that the residuals of one part have in common."""
+    spread = np.array(estimates) - np.mean(estimates, axis=0)
+    return spread.T @ spread * (len(spread) - 1) / len(spread)
+
+
+def at_least(covariance: Array, other: Array) -> Array:
+    """`covariance`, widened in each direction where `other` is wider."""
+    values, vectors = np.linalg.eigh(other - covariance)
+    return covariance + (vectors * np.maximum(values, 0)) @ vectors.T
+
+
+def _weak_axes(covariance: Array, limit: float) -> list[tuple[Array, float]]:
+    variances, axes = np.linalg.eigh(covariance)
+    return [
+        (axis * np.sign(axis[abs(axis).argmax()]), float(np.sqrt(variance)))
+        for variance, axis in zip(variances[::-1], axes.T[::-1], strict=True)
+        if variance > limit**2
+    ]
