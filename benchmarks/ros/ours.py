@@ -42,7 +42,7 @@ def record(scratch: Path, workload: str, frames: int, compression: str = "none")
                 peaks_kb[node] = max(
                     [peaks_kb[node], *map(int, re.findall(r"VmHWM:\s+(\d+)", status))]
                 )
-            time.sleep(0.05)
+            time.sleep(0.1)
     sidecar_path = folder / "metadata.json"
     if any(node.returncode for node in nodes) or (
         json.loads(sidecar_path.read_text())["status"] != "complete"

@@ -1,5 +1,7 @@
 """The bridge node: runs a rig on a simulator and publishes it."""
 
+import cv2
+
 from carla_sync.errors import BadInputError, CarlaSyncError
 from carla_sync.nodes.publishing import PublishingSink
 from carla_sync.nodes.shell import Shell
@@ -27,6 +29,7 @@ def publish_run(shell: Shell, rig: Rig, simulator: Simulator) -> None:
     sink = PublishingSink(
         shell, ["sync", "recorder"] if shell.parameter("record", True) else ["sync"]
     )
+    cv2.setNumThreads(1)  # its workers spin, on cores that the recorder needs
     sink.await_followers()
     sink.require_unpublished(map(data_topic, rig.sensors))  # before the server is touched
     shell.node.get_logger().info(f"Running {rig.scenario.id} for {rig.scenario.duration:g} s.")

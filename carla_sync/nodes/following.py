@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-from carla_sync.messages.run import RunPlan, RunReport
+from carla_sync.messages.run import RunReport
 from carla_sync.nodes import link
 from carla_sync.nodes.shell import Shell
 
@@ -14,15 +14,15 @@ _DRAIN_TIMEOUT_S = 30.0
 class Follower:
     def __init__(self, shell: Shell, name: str) -> None:
         self._shell = shell
-        self._plan = link.Listener(shell.node, link.PLAN, RunPlan)
+        self._start = link.Listener(shell.node, link.START, link.Start)
         self._end = link.Listener(shell.node, link.END, link.End)
         self._announcer = link.Announcer(shell.node, link.progress_topic(name))
         self._progress = link.Progress()
         self._changed = False
         self._active_s = time.monotonic()
 
-    def await_plan(self) -> RunPlan | None:
-        return self._plan.await_word(self._shell)
+    def await_start(self) -> link.Start | None:
+        return self._start.await_word(self._shell)
 
     def dealt_with(self, topic: str, stamp_ns: int = -1) -> None:
         """The bridge holds back for each topic that has been named here."""

@@ -16,13 +16,14 @@ from rclpy.qos import DurabilityPolicy, QoSProfile
 from std_msgs.msg import String
 
 from carla_sync.messages import topics
-from carla_sync.messages.run import RunReport, Topic
+from carla_sync.messages.run import RunPlan, RunReport, Topic
+from carla_sync.nodes.shelf import ShelfAddress
 from carla_sync.nodes.shell import Shell
 from carla_sync.process import LAUNCH_ID
 
 # Nodes of two launches in one ROS domain must not mistake each other.
 _PRIVATE = f"/carla_sync/run_{os.environ.get(LAUNCH_ID, 0)}"
-PLAN = f"{_PRIVATE}/plan"
+START = f"{_PRIVATE}/start"
 END = f"{_PRIVATE}/end"
 # Without a bridge, the sync node announces what it found.
 LIVE_PLAN = f"{_PRIVATE}/live_plan"
@@ -30,10 +31,16 @@ LIVE_PLAN = f"{_PRIVATE}/live_plan"
 _SHARED_TOPICS = (topics.TF, topics.TF_STATIC)
 
 _LEAST_AHEAD = 3
+_MOST_BULKY_AHEAD = 8
 _AHEAD_S = 0.3
 SMALL_MESSAGE_HISTORY = 500
 
 Model = TypeVar("Model", bound=BaseModel)
+
+
+class Start(BaseModel):
+    plan: RunPlan
+    shelf: ShelfAddress
 
 
 class Progress(BaseModel):
@@ -56,13 +63,14 @@ def wire_name(topic: str) -> str:
 
 
 def stamps_of(topic: Topic) -> Topic:
-    """A bulky topic's stamps alone, so that matching needs no second copy of every image."""
+    """A bulky topic's stamps alone: all that matching needs, and word that the shelf is filled."""
     name = f"{_PRIVATE}/stamps{topic.name}"
     return topic.model_copy(update={"name": name, "type": "builtin_interfaces/msg/Time"})
 
 
 def messages_ahead(topic: Topic) -> int:
-    return max(_LEAST_AHEAD, math.ceil(topic.rate_hz * _AHEAD_S))
+    ahead = max(_LEAST_AHEAD, math.ceil(topic.rate_hz * _AHEAD_S))
+    return min(ahead, _MOST_BULKY_AHEAD) if topic.is_bulky else ahead
 
 
 def remembering(depth: int) -> QoSProfile:

@@ -13,6 +13,7 @@ from carla_sync.errors import CarlaSyncError
 from carla_sync.messages.cdr import Message
 from carla_sync.messages.run import RunPlan, RunReport
 from carla_sync.nodes import link
+from carla_sync.nodes.shelf import Shelf
 from carla_sync.nodes.shell import Shell
 from carla_sync.simulation.protocol import RunStopped
 
@@ -34,7 +35,7 @@ class PublishingSink:
             name: link.Listener(shell.node, link.progress_topic(name), link.Progress)
             for name in followers
         }
-        self._plan = link.Announcer(shell.node, link.PLAN)
+        self._start = link.Announcer(shell.node, link.START)
         self._end = link.Announcer(shell.node, link.END)
         # By topic: the stamp and size of each message that a follower has yet to deal with.
         self._under_way: dict[str, deque[tuple[int, int]]] = {}
@@ -77,9 +78,11 @@ class PublishingSink:
             ]
             for topic in published
         }
-        self._limits = {topic.name: link.messages_ahead(topic) for topic in published}
+        self._limits = {topic.name: link.messages_ahead(topic) for topic in plan.topics}
+        self._shelf, address = Shelf.create({name: self._limits[name] for name in stamps})
+        self._limits |= {topic.name: self._limits[name] for name, topic in stamps.items()}
         self._under_way = {topic.name: deque() for topic in published}
-        self._plan.say(plan)
+        self._start.say(link.Start(plan=plan, shelf=address))
         self._wait(lambda: all(one.heard for one in self._followers.values()))
 
     def tick(self, stamp_ns: int, _elapsed_s: float, /) -> None:
@@ -93,26 +96,21 @@ class PublishingSink:
         self._clock.publish(Clock(clock=Time(sec=seconds, nanosec=nanoseconds)))
 
     def send(self, message: Message) -> None:
-        topic, size = message.topic, len(message.data)
-        under_way = self._under_way[topic]
-        self._wait(
-            lambda: (
-                len(under_way) < self._limits[topic]
-                and (
-                    self._under_way_bytes + size <= _AHEAD_BYTES
-                    or not any(self._under_way.values())
-                )
-            )
-        )
-        for publisher in self._publishers[topic]:
-            publisher.publish(message.data)
-        under_way.append((message.stamp_ns, size))
-        self._under_way_bytes += size
-        self._newest_ns[topic] = message.stamp_ns
-        if topic in self._stamp_topics:
-            self.send(
-                Message(self._stamp_topics[topic], message.stamp_ns, message.data[:_STAMP_BYTES])
-            )
+        stamps = self._stamp_topics.get(message.topic)
+        if stamps is None:
+            self._publish(message)
+            return
+        if (
+            self._is_followed(message.topic)
+            or self._publishers[message.topic][0].get_subscription_count()
+        ):
+            self._publish(message)
+        self._wait(lambda: len(self._under_way[stamps]) < self._limits[stamps])
+        try:
+            self._shelf.put(message.topic, message.data)
+        except OSError as error:
+            raise CarlaSyncError(f"No memory is left for {message.topic} ({error}).") from None
+        self._publish(Message(stamps, message.stamp_ns, message.data[:_STAMP_BYTES]))
 
     def finish(self, report: RunReport) -> None:
         """Stays until the followers have left, since only this process can resend its data."""
@@ -121,6 +119,25 @@ class PublishingSink:
         self._shell.spin_until(
             lambda: not any(one.announcer_is_present() for one in followers), _STALL_TIMEOUT_S
         )
+
+    def _is_followed(self, topic: str) -> bool:
+        return any(one.heard and topic in one.heard.newest_ns for one in self._followers.values())
+
+    def _publish(self, message: Message) -> None:
+        topic, size = message.topic, len(message.data)
+        under_way = self._under_way[topic]
+
+        def has_room() -> bool:
+            fits = self._under_way_bytes + size <= _AHEAD_BYTES or not any(self._under_way.values())
+            return fits and len(under_way) < self._limits[topic]
+
+        self._wait(has_room)
+        for publisher in self._publishers[topic]:
+            publisher.publish(message.data)
+        self._newest_ns[topic] = message.stamp_ns
+        if self._is_followed(topic):
+            under_way.append((message.stamp_ns, size))
+            self._under_way_bytes += size
 
     def _wait(self, has_room: Callable[[], bool]) -> None:
         started_s = time.monotonic()

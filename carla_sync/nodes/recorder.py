@@ -19,6 +19,7 @@ from carla_sync.nodes import link
 from carla_sync.nodes.following import Follower
 from carla_sync.nodes.live_recorder import LiveRecorder
 from carla_sync.nodes.rosbag2_file import Rosbag2File, require_mcap_plugin
+from carla_sync.nodes.shelf import Shelf
 from carla_sync.nodes.shell import Shell
 
 
@@ -38,10 +39,11 @@ def run(shell: Shell, open_storage: OpenStorage = Rosbag2File) -> None:
 
 def _record_run(shell: Shell, folder: Path, open_storage: OpenStorage) -> Sidecar | None:
     follower = Follower(shell, "recorder")
-    plan = follower.await_plan()
-    if plan is None:
+    start = follower.await_start()
+    if start is None:
         return None
-    return _RunRecorder(shell, follower, plan, Recording(folder, plan, open_storage)).record()
+    recording = Recording(folder, start.plan, open_storage)
+    return _RunRecorder(shell, follower, start, recording).record()
 
 
 def _record_live(shell: Shell, folder: Path, open_storage: OpenStorage) -> Sidecar | None:
@@ -56,26 +58,31 @@ def _record_live(shell: Shell, folder: Path, open_storage: OpenStorage) -> Sidec
 
 class _RunRecorder:
     def __init__(
-        self, shell: Shell, follower: Follower, plan: RunPlan, recording: Recording
+        self, shell: Shell, follower: Follower, start: link.Start, recording: Recording
     ) -> None:
         self._shell = shell
         self._follower = follower
-        self._reference = plan.sync.reference
+        self._reference = start.plan.sync.reference
         self._recording = recording
         self._received: Counter[str] = Counter()
-        self._failed = False
-        for topic in recorded_topics(plan):
+        self._failure: str | None = None
+        shelf = Shelf.reach(start.shelf) if shell.parameter("local_memory", True) else None
+        for topic in recorded_topics(start.plan):
+            from_shelf = shelf if topic.is_bulky else None
+            wire = link.stamps_of(topic) if from_shelf else topic
             shell.node.create_subscription(
-                get_message(topic.type),
-                link.wire_name(topic.name),
-                partial(self._store, topic),
-                link.data_qos(topic),
+                get_message(wire.type),
+                link.wire_name(wire.name),
+                partial(self._store, topic, wire.name, from_shelf),
+                link.data_qos(wire),
                 raw=True,
             )
-            follower.dealt_with(topic.name)
+            follower.dealt_with(wire.name)
 
     def record(self) -> Sidecar:
         report = self._follower.follow(also_done=self._has_frames)
+        if self._failure:
+            report = report.failed(self._failure)
         if self._received[topics.FRAMES] < self._received[self._reference]:
             report = report.failed("The sync node is gone; see its output for the cause.")
         return self._recording.close(report)
@@ -84,13 +91,17 @@ class _RunRecorder:
         sync_is_gone = not self._shell.node.count_publishers(link.progress_topic("sync"))
         return sync_is_gone or self._received[topics.FRAMES] >= self._received[self._reference]
 
-    def _store(self, topic: Topic, data: bytes) -> None:
-        message = cdr.Message(topic.name, cdr.peek_stamp_ns(data, topic.type), data)
+    def _store(self, topic: Topic, wire_name: str, shelf: Shelf | None, data: bytes) -> None:
+        stamp_ns = cdr.peek_stamp_ns(data, topic.type)
         self._received[topic.name] += 1
         try:
-            if not self._failed:
-                self._recording.add(message)
+            if shelf and cdr.peek_stamp_ns(data := shelf.take(topic.name)) != stamp_ns:
+                raise CarlaSyncError(
+                    f"A message of {topic.name} went missing; check the DDS settings."
+                )
+            if not self._failure:
+                self._recording.add(cdr.Message(topic.name, stamp_ns, data))
         except CarlaSyncError as error:
-            self._failed = True
-            self._follower.fail(str(error))
-        self._follower.dealt_with(topic.name, message.stamp_ns)
+            self._failure = self._failure or str(error)
+            self._follower.fail(self._failure)
+        self._follower.dealt_with(wire_name, stamp_ns)

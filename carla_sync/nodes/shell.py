@@ -19,7 +19,7 @@ from carla_sync.errors import BadInputError, CarlaSyncError
 from carla_sync.process import LAUNCH_PID
 
 _ORPHAN_CHECK_S = 0.2
-_GATHER_S = 0.003
+_GATHER_S = 0.005
 _TIMER_CHECK_S = 0.05
 _MOST_AT_ONCE = 32
 

@@ -19,10 +19,10 @@ def run(shell: Shell) -> None:
         _run_live(shell)
         return
     follower = Follower(shell, "sync")
-    plan = follower.await_plan()
-    if plan is None:
+    start = follower.await_start()
+    if start is None:
         return
-    aligner = Aligner(shell.node, plan, _Bridged(shell, follower))
+    aligner = Aligner(shell.node, start.plan, _Bridged(shell, follower))
     follower.follow()
     aligner.filter.flush()
     # Only this process can resend its frames to the recorder.

@@ -36,7 +36,8 @@ def assert_plays(start, bag, status):
     recorded = Recorded(bag)
     assert recorded.sidecar["status"] == status
     recorded.assert_accounted_for()
-    start("ros2", "bag", "play", bag, "--rate", 1000).succeeds()
+    # The player can hang if it ends within a millisecond of starting.
+    start("ros2", "bag", "play", bag, "--rate", 1000, "--delay", 0.3).succeeds()
     return recorded
 
 

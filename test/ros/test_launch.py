@@ -81,8 +81,9 @@ def test_ros2_bag_plays_it_and_ros_libraries_decode_it(start, tmp_path, way):
 
 
 @pytest.mark.parametrize("seed", range(10 if SOAK else 1))
-@pytest.mark.parametrize("throttled", [False, True])
-def test_six_cameras_lose_nothing_even_on_a_slow_disk(start, each_dds, tmp_path, throttled, seed):
+@pytest.mark.parametrize("recorder", ["usual", "slow", "slow, over DDS"])
+def test_six_cameras_lose_nothing_even_on_a_slow_disk(start, each_dds, tmp_path, recorder, seed):
+    throttled = recorder != "usual"
     size = {"image_size_x": 320, "image_size_y": 180}
     cameras = [sensor("rgb", size, id=f"c{n}", yaw=60 * n, rate_hz=12) for n in range(6)]
     recording = {"split_duration_s": 0.4, "keep": "frames" if seed % 2 == throttled else "all"}
@@ -94,6 +95,7 @@ def test_six_cameras_lose_nothing_even_on_a_slow_disk(start, each_dds, tmp_path,
         f"rig:={rig}",
         f"output:={bag}",
         f"python:={sys.executable}",
+        f"local_memory:={'DDS' not in recorder}",
     ]
     start(*(["ros2", "launch", *slow] if throttled else launch(rig=rig, output=bag))).succeeds()
     recorded, direct = Recorded(bag), record(tmp_path / "direct", load_rig(rig))

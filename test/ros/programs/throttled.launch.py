@@ -10,7 +10,15 @@ from carla_sync.nodes import launching
 def build(values):
     script = Path(__file__).with_name("slow_recorder.py")
     recorder = ExecuteProcess(
-        cmd=[values["python"], str(script), "--ros-args", "-p", f"output:={values['output']}"],
+        cmd=[
+            values["python"],
+            str(script),
+            "--ros-args",
+            "-p",
+            f"output:={values['output']}",
+            "-p",
+            f"local_memory:={values['local_memory']}",
+        ],
         additional_env=launching.dds_profiles(sends_images=False) | launching.THIS_LAUNCH,
         output="screen",
     )
@@ -19,4 +27,6 @@ def build(values):
 
 
 def generate_launch_description():
-    return launching.describe(dict.fromkeys(("rig", "output", "python"), (None, "")), build)
+    return launching.describe(
+        dict.fromkeys(("rig", "output", "python", "local_memory"), (None, "")), build
+    )
