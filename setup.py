@@ -56,6 +56,7 @@ setup(
         "rich>=11",
         "rosbags>=0.11",
         "scipy>=1.8",
+        "small_gicp>=1.0.1",
         "zstandard>=0.17",
     ],
     extras_require={

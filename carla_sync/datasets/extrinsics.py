@@ -66,9 +66,9 @@ def read_extrinsics(path: Path) -> Extrinsics:
             f"{path} has no camera_from_lidar; give it as four rows of four numbers, from the "
             "LiDAR to the camera's optical frame."
         )
-    camera_from_lidar = _rigid(path, content, "camera_from_lidar")
+    camera_from_lidar = rigid_entry(path, content, "camera_from_lidar")
     if "lidar_from_camera" in content:
-        there_and_back = _rigid(path, content, "lidar_from_camera") @ camera_from_lidar
+        there_and_back = rigid_entry(path, content, "lidar_from_camera") @ camera_from_lidar
         if abs(there_and_back - np.eye(4)).max() > _ROUNDING:
             raise BadInputError(
                 f"In {path}, lidar_from_camera is not the inverse of camera_from_lidar; delete "
@@ -78,7 +78,7 @@ def read_extrinsics(path: Path) -> Extrinsics:
     return Extrinsics(camera_from_lidar, *names)
 
 
-def _rigid(path: Path, content: dict[str, Any], key: str) -> Array:
+def rigid_entry(path: Path, content: dict[str, Any], key: str) -> Array:
     entry = content[key]
     try:
         matrix = np.array(entry["data"] if isinstance(entry, dict) else entry, float).reshape(-1, 4)

@@ -1,0 +1,92 @@
+"""`calibrate imu` against the simulator's own mounts, which the bags under test do not hold."""
+
+import numpy as np
+import pytest
+import yaml
+from scipy.spatial.transform import Rotation
+
+from support import drives
+from support.boards import calibrate, run
+from support.foreign_bags import messages, steady, write_bag
+from support.recordings import Recorded
+from support.rigs import sensor
+from support.worlds import AT_REST, scene, wall
+
+IMU = drives.imu(x=-0.8, y=0.3, z=0.6, roll=4, pitch=-7, yaw=35)
+NOISY = {"noise_stddev": 0.02}
+NO_TF = ("/tf", "/tf_static")
+
+
+def errors(found, bag):
+    recorded = Recorded(bag)
+    truth = np.linalg.inv(recorded.ego_from("ego_vehicle/imu")) @ recorded.ego_from(
+        "ego_vehicle/lidar"
+    )
+    estimate = np.array(found["imu_from_lidar"])
+    turn = Rotation.from_matrix(estimate[:3, :3] @ truth[:3, :3].T).as_rotvec()
+    return np.degrees(turn), estimate[:3, 3] - truth[:3, 3], truth
+
+
+@pytest.fixture(scope="module")
+def level(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("level") / "bag"
+    lidar = sensor("lidar", NOISY, yaw=-90)
+    return drives.drive(folder, lidar, IMU, duration=10, seed=4, traffic_density=0.5)
+
+
+def test_a_level_drive_gives_rotation_and_time_but_not_height(level, tmp_path):
+    bag = drives.restamped(level, tmp_path, "imu", 37, without=NO_TF)
+    found, printed = calibrate("imu", bag, tmp_path / "imu.yaml")
+    turn_deg, _, truth = errors(found, level)
+    assert np.linalg.norm(turn_deg) < 0.3
+    assert (abs(turn_deg) < 3 * np.array(found["standard_deviations"]["rotation_deg"])).all()
+    assert found["time_offset_s"] == pytest.approx(-0.037, abs=0.003)
+    assert {weak["kind"] for weak in found["undetermined"]} == {"translation"}
+    assert abs(np.dot(found["undetermined"][0]["axis"], truth[:3, 2])) > 0.99
+    assert "(undetermined)" in printed
+    assert found["start"] is None
+    assert len(list((tmp_path / "imu_overlays").iterdir())) == 2
+
+
+def test_a_swaying_drive_with_raw_sweeps_gives_the_lever_arm_too(tmp_path):
+    sensors = sensor("lidar", NOISY, sweep="raw"), IMU
+    true = drives.drive(
+        tmp_path / "true", *sensors, simulator=drives.swaying(), duration=12, tick_hz=50, seed=5
+    )
+    bag = drives.restamped(true, tmp_path, "imu", -120_212, without=NO_TF)
+    (tmp_path / "rough.yaml").write_text(yaml.safe_dump({"imu_from_lidar": np.eye(4).tolist()}))
+    options = "--initial", tmp_path / "rough.yaml", "--offset", 120
+    found, _ = calibrate("imu", bag, tmp_path / "imu.yaml", *options)
+    turn_deg, shift_m, _ = errors(found, true)
+    assert np.linalg.norm(turn_deg) < 0.3
+    assert found["time_offset_s"] == pytest.approx(120.212, abs=0.003)
+    assert not found["undetermined"]
+    assert (abs(shift_m) < 3 * np.array(found["standard_deviations"]["translation_m"])).all()
+    assert found["start"]["improved"]
+
+
+def test_a_true_start_is_not_said_to_be_improved(level, tmp_path):
+    assert run("unpack", level, "-o", tmp_path / "folder").exit_code == 0
+    found, printed = calibrate("imu", tmp_path / "folder", tmp_path / "imu.yaml")
+    assert not found["start"]["improved"]
+    assert "no better than the recorded transform" in printed
+
+
+def test_standing_still_gives_no_result(tmp_path):
+    room = scene(wall(10), wall(-12), ego=AT_REST)
+    bag = drives.drive(tmp_path / "bag", sensor("lidar", NOISY), IMU, simulator=room, duration=4)
+    result = run("calibrate", "imu", bag, "-o", tmp_path / "imu.yaml")
+    assert result.exit_code == 1
+    assert "determines no rotation" in result.output
+    assert not (tmp_path / "imu.yaml").exists()
+
+
+@pytest.mark.parametrize(("imu_clock_s", "cause"), [(None, "no IMU readings"), (900, "--offset")])
+def test_bad_input_names_its_cause(tmp_path, imu_clock_s, cause):
+    built, (stamps_ns, _) = messages(), steady(10, 5)
+    records = [("/points", t, built.cloud(t)) for t in stamps_ns]
+    if imu_clock_s:
+        records += [("/imu", t, built.imu(t + imu_clock_s * 10**9)) for t in stamps_ns]
+    result = run("calibrate", "imu", write_bag(tmp_path, records), "-o", tmp_path / "imu.yaml")
+    assert result.exit_code == 2
+    assert cause in result.output
