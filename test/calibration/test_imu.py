@@ -5,14 +5,14 @@ import pytest
 import yaml
 from scipy.spatial.transform import Rotation
 
-from support import drives
+from support import faults
 from support.boards import calibrate, run
 from support.foreign_bags import messages, steady, write_bag
 from support.recordings import Recorded
 from support.rigs import sensor
 from support.worlds import AT_REST, scene, wall
 
-IMU = drives.imu(x=-0.8, y=0.3, z=0.6, roll=4, pitch=-7, yaw=35)
+IMU = faults.imu(x=-0.8, y=0.3, z=0.6, roll=4, pitch=-7, yaw=35)
 NOISY = {"noise_stddev": 0.02}
 NO_TF = ("/tf", "/tf_static")
 
@@ -31,11 +31,11 @@ def errors(found, bag):
 def level(tmp_path_factory):
     folder = tmp_path_factory.mktemp("level") / "bag"
     lidar = sensor("lidar", NOISY, yaw=-90)
-    return drives.drive(folder, lidar, IMU, duration=10, seed=4, traffic_density=0.5)
+    return faults.drive(folder, lidar, IMU, duration=10, seed=4, traffic_density=0.5)
 
 
 def test_a_level_drive_gives_rotation_and_time_but_not_height(level, tmp_path):
-    bag = drives.restamped(level, tmp_path, "imu", 37, without=NO_TF)
+    bag = faults.restamped(level, tmp_path, "imu", 37, without=NO_TF)
     found, printed = calibrate("imu", bag, tmp_path / "imu.yaml")
     turn_deg, _, truth = errors(found, level)
     assert np.linalg.norm(turn_deg) < 0.3
@@ -50,10 +50,10 @@ def test_a_level_drive_gives_rotation_and_time_but_not_height(level, tmp_path):
 
 def test_a_swaying_drive_with_raw_sweeps_gives_the_lever_arm_too(tmp_path):
     sensors = sensor("lidar", NOISY, sweep="raw"), IMU
-    true = drives.drive(
-        tmp_path / "true", *sensors, simulator=drives.swaying(), duration=12, tick_hz=50, seed=5
+    true = faults.drive(
+        tmp_path / "true", *sensors, simulator=faults.swaying(), duration=12, tick_hz=50, seed=5
     )
-    bag = drives.restamped(true, tmp_path, "imu", -120_212, without=NO_TF)
+    bag = faults.restamped(true, tmp_path, "imu", -120_212, without=NO_TF)
     (tmp_path / "rough.yaml").write_text(yaml.safe_dump({"imu_from_lidar": np.eye(4).tolist()}))
     options = "--initial", tmp_path / "rough.yaml", "--offset", 120
     found, _ = calibrate("imu", bag, tmp_path / "imu.yaml", *options)
@@ -74,7 +74,7 @@ def test_a_true_start_is_not_said_to_be_improved(level, tmp_path):
 
 def test_standing_still_gives_no_result(tmp_path):
     room = scene(wall(10), wall(-12), ego=AT_REST)
-    bag = drives.drive(tmp_path / "bag", sensor("lidar", NOISY), IMU, simulator=room, duration=4)
+    bag = faults.drive(tmp_path / "bag", sensor("lidar", NOISY), IMU, simulator=room, duration=4)
     result = run("calibrate", "imu", bag, "-o", tmp_path / "imu.yaml")
     assert result.exit_code == 1
     assert "determines no rotation" in result.output
