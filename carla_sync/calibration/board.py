@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from carla_sync.calibration.board_fit import BoardFit, Pair, disagreement, fit_pairs
+from carla_sync.calibration.board_fit import BoardFit, Pair, disagreement, fit_pairs, scale_between
 from carla_sync.calibration.board_pose import BoardPose, board_pose
 from carla_sync.calibration.held_out import HeldOut
 from carla_sync.calibration.pairing import MAX_BASELINE_M, Pairing, pairings
@@ -31,6 +31,7 @@ _OUTLIER = 4.0
 _OUTLIER_RATIO = 3.0
 _GOOD_CENTRE_ERROR_M = 0.03
 _MIN_TILT_DEG = 10
+_SCALE_TOLERANCE = 0.02
 _FIX = (
     "hold the whole board still in both sensors' view, clear of other things, and check --square "
     "and the intrinsics"
@@ -95,7 +96,7 @@ def calibrate_board(
         measured_m,
         held_out.errors,
     )
-    ledger.warnings += _warnings(result, plate_size_m)
+    ledger.warnings += _warnings(result, pattern, plate_size_m)
     return result
 
 
@@ -129,6 +130,11 @@ def _pair(sightings: Sequence[_Sighting], size_m: Array) -> Pairing:
             f"No flat patch of about {size_m[0]:.2f} x {size_m[1]:.2f} m moves with the board in "
             f"{MIN_VIEWS} of the {len(sightings)} clouds; check --square and --board-size, and "
             "hold the board clear of walls, where four or more scan lines cross it."
+        )
+    if any(other.rivals(found[0]) for other in found):
+        raise CarlaSyncError(
+            "The rotation about the boards' normal is undetermined, as they are parallel and in "
+            "one line; add views to the left and right, tilted in different directions."
         )
     return found[0]
 
@@ -229,13 +235,19 @@ def _fit_agreeing(pairs: list[Pair], ledger: Ledger) -> tuple[list[Pair], BoardF
         pairs = others
 
 
-def _warnings(result: BoardResult, given_size_m: Array | None) -> list[str]:
+def _warnings(result: BoardResult, pattern: Pattern, given_size_m: Array | None) -> list[str]:
     warnings = []
     normals = np.array([pair.camera_from_board[:3, 2] for pair in result.pairs])
     if (normals @ normals.T).min() > np.cos(np.radians(_MIN_TILT_DEG)):
         warnings.append(
             "The boards are all nearly parallel, so their planes do not determine the shift along "
             "them, and only their outlines can; add views tilted left, right, up and down."
+        )
+    scale, deviation = scale_between(result.pairs, result.fit)
+    if abs(scale - 1) > max(_SCALE_TOLERANCE, 3 * deviation):
+        warnings.append(
+            f"The LiDAR's distances suggest squares of {pattern.square_m * scale:.4f} m, not "
+            f"{pattern.square_m:g}; measure the print again, and check the focal length."
         )
     if result.held_out_m.mean() > _GOOD_CENTRE_ERROR_M:
         warnings.append(

@@ -9,11 +9,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from scipy import stats
 from scipy.optimize import least_squares
 from scipy.spatial.transform import Rotation
 
 from carla_sync.calibration.pairing import closed_form
-from carla_sync.calibration.uncertainty import changed, covariance_of_fit, jacobian
+from carla_sync.calibration.uncertainty import change_between, changed, covariance_of_fit, jacobian
 from carla_sync.geometry.transforms import Array, transform_points
 
 # Of each residual: tilt, turn in the plane, shift in the plane, or distance.
@@ -25,8 +26,7 @@ _ROUNDS = 8
 # How far from the plate's middle a pattern may be printed, before the data is seen.
 _OFFSET_DEVIATION_M = 0.05
 _CENTRED_DEVIATION_M = 1e-5
-# Chi-squared with two degrees of freedom, passed by chance once in a thousand.
-_OFF_CENTRE = 13.8
+_OFF_CENTRE_CONFIDENCE = 0.999
 
 
 class Pair(NamedTuple):
@@ -61,13 +61,16 @@ def fit_pairs(pairs: Sequence[Pair], start: Array | None = None) -> BoardFit:
     covariance never relies on that."""
     problem = _Problem(pairs)
     if start is None:
-        start = closed_form(problem.camera_from_boards, problem.lidar_from_plates, lever_m=1.0)
+        hint = pairs[0].camera_from_board[:3, :3] @ pairs[0].lidar_from_plate[:3, :3].T
+        start = closed_form(problem.camera_from_boards, problem.lidar_from_plates, 1.0, hint)
     free = problem.solve(start, _OFFSET_DEVIATION_M)
     offset_m = free.plate_offset_m
-    if offset_m @ np.linalg.solve(free.covariance[6:, 6:], offset_m) > _OFF_CENTRE:
+    evidence = offset_m @ np.linalg.solve(free.covariance[6:, 6:], offset_m) / 2
+    if evidence > stats.f.ppf(_OFF_CENTRE_CONFIDENCE, 2, max(2 * len(pairs) - 4, 1)):
         return free
-    centred = problem.solve(free.camera_from_lidar, _CENTRED_DEVIATION_M)
-    return BoardFit(centred.camera_from_lidar, np.zeros(2), free.covariance)
+    centred = problem.solve(free.camera_from_lidar, _CENTRED_DEVIATION_M).camera_from_lidar
+    assumed = np.append(change_between(free.camera_from_lidar, centred), -offset_m)
+    return BoardFit(centred, np.zeros(2), free.covariance + np.outer(assumed, assumed))
 
 
 def disagreement(pairs: Sequence[Pair], fit: BoardFit) -> Array:
@@ -78,18 +81,22 @@ def disagreement(pairs: Sequence[Pair], fit: BoardFit) -> Array:
     return abs(residuals / np.sqrt(variances)).max(axis=1)
 
 
+def scale_between(pairs: Sequence[Pair], fit: BoardFit) -> tuple[float, float]:
+    """How much farther apart the boards are to the LiDAR than to the camera, and its deviation."""
+    seen_m = np.array([pair.camera_from_board[:3, 3] for pair in pairs])
+    measured_m = np.array([(fit.camera_from_lidar @ p.lidar_from_plate)[:3, 3] for p in pairs])
+    line = stats.linregress(*((m - m.mean(axis=0)).ravel() for m in (seen_m, measured_m)))
+    return float(line.slope), float(line.stderr)
+
+
 class _Problem:
     def __init__(self, pairs: Sequence[Pair]) -> None:
         self.camera_from_boards = np.array([pair.camera_from_board for pair in pairs])
         self.lidar_from_plates = np.array([pair.lidar_from_plate for pair in pairs])
         self.covariances = np.array([pair.covariance for pair in pairs])
         self._boards_from_camera = np.linalg.inv(self.camera_from_boards)
-        rays = np.einsum("nij,ni->nj", self.lidar_from_plates[:, :3, :3], self._centres_m)
+        rays = np.linalg.inv(self.lidar_from_plates)[:, :3, 3]
         self._ray_slopes = rays[:, :2] / rays[:, 2:]
-
-    @property
-    def _centres_m(self) -> Array:
-        return self.lidar_from_plates[:, :3, 3]
 
     def residuals(self, camera_from_lidar: Array, offset_m: Array) -> Array:
         boards_from_plates = self._boards_from_camera @ camera_from_lidar @ self.lidar_from_plates
@@ -102,24 +109,27 @@ class _Problem:
         """Levenberg-Marquardt, reweighted between rounds."""
         x, excess = np.zeros(8), _START_EXCESS
         weights = np.ones((len(self.covariances), 6))
+        prior = np.eye(8)[6:] / offset_deviation_m
+
+        def raw(x: Array) -> Array:
+            return self.residuals(changed(camera_from_lidar, x), x[6:]).ravel()
 
         def whitened(x: Array) -> Array:
-            residuals = self.residuals(changed(camera_from_lidar, x), x[6:])
-            sigmas = np.einsum("nij,nj->ni", whitening, residuals)
-            return np.append(sigmas * weights, x[6:] / offset_deviation_m)
+            return np.append(whitening @ raw(x).reshape(-1, 6, 1), prior @ x)
 
-        for _ in range(_ROUNDS):
-            whitening = np.linalg.inv(
-                np.linalg.cholesky(self.covariances + np.diag(excess[_KINDS]))
-            )
-            x = least_squares(
-                whitened, x, lambda x: jacobian(whitened, x), method="lm", xtol=1e-5
-            ).x
-            slopes = jacobian(whitened, x)
+        def whitened_slopes(_x: Array) -> Array:
+            return np.vstack([(whitening @ raw_slopes).reshape(-1, 8), prior])
+
+        for number in range(_ROUNDS):
+            if number < 2:  # later rounds move too little to change them
+                raw_slopes = jacobian(raw, x).reshape(-1, 6, 8)
+            roots = np.linalg.cholesky(self.covariances + np.diag(excess[_KINDS]))
+            whitening = weights[..., None] * np.linalg.inv(roots)
+            fit = least_squares(whitened, x, whitened_slopes, method="lm", ftol=1e-4)
+            x, sigmas, slopes = fit.x, fit.fun[:-2].reshape(-1, 6), whitened_slopes(fit.x)
             covariance = covariance_of_fit(slopes)
             # What the fit absorbs of a residual says nothing about its size.
             freedom = 1 - ((slopes @ covariance) * slopes).sum(axis=1)[:-2].reshape(-1, 6)
-            sigmas = whitened(x)[:-2].reshape(-1, 6)
             seen, expected = (np.bincount(_KINDS, v.sum(axis=0)) + 1 for v in (sigmas**2, freedom))
             excess = np.maximum(excess * seen / expected, _MIN_EXCESS)
             weights = np.sqrt(_HUBER_SIGMAS / np.maximum(abs(sigmas / weights), _HUBER_SIGMAS))

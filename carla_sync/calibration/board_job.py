@@ -73,7 +73,7 @@ def run(
         found = Extrinsics(
             inverse(camera_from_optical) @ after,
             camera.frame_id or camera.name,
-            lidar.frame_id or lidar.name,
+            lidar.frame_id,
         )
         deviations = results.deviation_entries(result.uncertainty)
         figures = _figures(result, comparison and results.comparison_entries(comparison, start))
@@ -130,7 +130,10 @@ def _figures(result: BoardResult, start: dict[str, Any] | None) -> dict[str, Any
 
 
 def _lines(result: BoardResult, found: Extrinsics, output: Output) -> Iterator[str]:
-    yield (f"{output.path}: {found.lidar_frame} to {found.camera_frame}, {len(result.pairs)} views")
+    yield (
+        f"{output.path}: {found.lidar_frame or 'the LiDAR'} to {found.camera_frame}, "
+        f"{len(result.pairs)} views"
+    )
     yield ""
     yield from results.transform_lines(
         found.camera_from_lidar, result.uncertainty, _CAMERA, "The LiDAR"

@@ -104,16 +104,12 @@ def _of_one_size(views: Sequence[View], ledger: Ledger) -> list[View]:
 
 def _most_varied(views: Sequence[View], pattern: Pattern, ledger: Ledger) -> list[View]:
     """Each next view is the one farthest from those already chosen."""
-    nearest = dict.fromkeys(range(len(views)), np.inf)
+    corners_px, nearest = [view.corners_px for view in views], np.full(len(views), np.inf)
     for _ in range(min(_MAX_VIEWS, len(views))):
-        del nearest[chosen := max(nearest, key=nearest.__getitem__)]
-        for i, distance in nearest.items():
-            nearest[i] = min(
-                distance, pattern.movement(views[i].corners_px, views[chosen].corners_px)
-            )
+        nearest = np.minimum(nearest, pattern.movements(corners_px[nearest.argmax()], corners_px))
     reason = f"it adds least to the {_MAX_VIEWS} most varied views"
-    ledger.left_out |= {views[i].name: reason for i in nearest}
-    return [view for i, view in enumerate(views) if i not in nearest]
+    ledger.left_out |= {views[i].name: reason for i in np.flatnonzero(nearest).tolist()}
+    return [views[i] for i in np.flatnonzero(nearest == 0).tolist()]
 
 
 def _coverage(views: Sequence[View]) -> float:

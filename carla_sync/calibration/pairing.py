@@ -7,6 +7,7 @@ import numpy as np
 from scipy.spatial.transform import Rotation
 
 from carla_sync.calibration.patches import Patch
+from carla_sync.calibration.uncertainty import change_between
 from carla_sync.geometry.transforms import Array, inverse, rigid, transform_points
 
 MAX_BASELINE_M = 5.0
@@ -14,6 +15,7 @@ MAX_BASELINE_M = 5.0
 _NORMAL_TOLERANCE_RAD = np.radians(12)
 # A share of the board's short side.
 _CENTRE_TOLERANCE = 0.3
+_HINT_M = 0.05
 _QUARTER_TURNS = [
     rigid(Rotation.from_rotvec([0, 0, q * np.pi / 2]).as_matrix(), 0) for q in range(4)
 ]
@@ -26,15 +28,23 @@ class Pairing(NamedTuple):
     # The mean squared mismatch, in tolerances.
     cost: float
 
+    def rivals(self, best: "Pairing") -> bool:
+        """Whether this is another answer, and fits about as well."""
+        turn = change_between(best.camera_from_lidar, self.camera_from_lidar)[:3]
+        fits = len(self.patches) >= len(best.patches) and self.cost < 2 * best.cost + 0.02
+        return fits and bool(np.linalg.norm(turn) > np.pi / 4)
 
-def closed_form(camera_from_boards: Array, lidar_from_boards: Array, lever_m: float) -> Array:
+
+def closed_form(
+    camera_from_boards: Array, lidar_from_boards: Array, lever_m: float, hint: Array
+) -> Array:
     """The transform that best aligns the boards' centres and normals (Kabsch). A normal counts
-    like a point `lever_m` away."""
+    like a point `lever_m` away. The rotation `hint` settles what they leave free."""
     centres_m, arms_m = [], []
     for poses in (camera_from_boards, lidar_from_boards):
         centres_m.append(poses[:, :3, 3].mean(axis=0))
         arms_m.append(np.vstack([poses[:, :3, 3] - centres_m[-1], lever_m * poses[:, :3, 2]]))
-    u, _, vt = np.linalg.svd(arms_m[0].T @ arms_m[1])
+    u, _, vt = np.linalg.svd(arms_m[0].T @ arms_m[1] + _HINT_M**2 * hint)
     rotation = u @ np.diag([1, 1, np.linalg.det(u @ vt)]) @ vt
     return rigid(rotation, centres_m[0] - rotation @ centres_m[1])
 
@@ -50,6 +60,7 @@ def pairings(
     in_camera = camera_from_boards[views]
     in_lidar = np.array([patch.lidar_from_patch for _, patch in flat])
     tolerance_m = _CENTRE_TOLERANCE * short_side_m
+    lever_m = tolerance_m / _NORMAL_TOLERANCE_RAD
 
     def matches(camera_from_lidar: Array, slack: float) -> tuple[Array, Array]:
         shift_m = transform_points(camera_from_lidar, in_lidar[:, :3, 3]) - in_camera[:, :3, 3]
@@ -68,8 +79,8 @@ def pairings(
             chosen, costs = matches(camera_from_lidar, slack=2)
             for _ in range(3):
                 if len(chosen) >= 2:
-                    lever_m = tolerance_m / _NORMAL_TOLERANCE_RAD
-                    camera_from_lidar = closed_form(in_camera[chosen], in_lidar[chosen], lever_m)
+                    poses, hint = (in_camera[chosen], in_lidar[chosen]), camera_from_lidar[:3, :3]
+                    camera_from_lidar = closed_form(*poses, lever_m, hint)
                     chosen, costs = matches(camera_from_lidar, slack=1)
             if len(chosen) >= 2 and np.linalg.norm(camera_from_lidar[:3, 3]) < MAX_BASELINE_M:
                 found.append(

@@ -1,5 +1,6 @@
 """A checkerboard's pattern, and its corners in an image."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import cv2
@@ -45,10 +46,11 @@ class Pattern:
         quarters = range(4) if self.rows == self.columns else (0, 2)
         return [np.rot90(grid, quarter).reshape(-1, 2) for quarter in quarters]
 
-    def movement(self, corners_px: Array, other_px: Array) -> float:
-        """The RMS distance between two sightings, in squares."""
-        squared = min(((c - other_px) ** 2).sum(axis=1).mean() for c in self.orderings(corners_px))
-        return float(np.sqrt(squared)) / self.square_px(corners_px)
+    def movements(self, corners_px: Array, others_px: Sequence[Array]) -> Array:
+        """The RMS distance from one sighting to each of the others, in squares."""
+        others = np.reshape(others_px, (-1, *corners_px.shape))
+        squared = [((others - c) ** 2).sum(axis=2).mean(axis=1) for c in self.orderings(corners_px)]
+        return np.sqrt(np.min(squared, axis=0)) / self.square_px(corners_px)
 
 
 def as_grey(image: Array) -> Array:

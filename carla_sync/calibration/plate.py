@@ -12,6 +12,7 @@ from scipy.linalg import block_diag
 from scipy.optimize import least_squares
 from scipy.spatial import cKDTree
 
+from carla_sync.calibration.scan_lines import scan_lines
 from carla_sync.calibration.uncertainty import changed, covariance_of_fit
 from carla_sync.geometry.transforms import Array, inverse, rigid, transform_points
 
@@ -19,7 +20,6 @@ _MIN_POINTS = 20
 _MIN_LINES = 3
 _MIN_NOISE_M = 0.001
 _MAD_TO_SIGMA = 1.4826
-_LINE_GAP_RAD = np.radians(0.1)
 # Shares of the plate's short side.
 _SEARCH_MARGIN = 0.25
 _STRIP = 1 / 10
@@ -72,7 +72,7 @@ def find_face(points_m: Array, lidar_from_guess: Array, size_m: Array) -> Face:
     design = np.column_stack([hits_m[:, 1], -hits_m[:, 0], np.ones(len(hits_m))])
     covariance = covariance_of_fit(design / (noise_m * (rays @ lidar_from_face[:3, 2:3])))
     strip_rad = _STRIP * size_m.min() / np.median(ranges_m)
-    lines = [hits_m[line] for line in _scan_lines(rays, strip_rad)]
+    lines = [hits_m[line] for line in scan_lines(rays, strip_rad)]
     return Face(lidar_from_face, covariance, hits_m, *_line_ends(lines, margin_m))
 
 
@@ -148,21 +148,6 @@ def _laid_on(plane: Array, lidar_from_guess: Array) -> Array:
     y = np.cross(z, lidar_from_guess[:3, 0])
     y /= np.linalg.norm(y)
     return rigid(np.column_stack([np.cross(y, z), y, z]), centre_m / (plane @ centre_m))
-
-
-def _scan_lines(rays: Array, strip_rad: float) -> list[Array]:
-    """Indices by azimuth. Rings show as gaps in elevation; a scan without them is cut in strips."""
-    elevation = np.arcsin(rays[:, 2].clip(-1, 1))
-    heading = rays[:, 0] + 1j * rays[:, 1]
-    azimuth = np.angle(heading * heading.mean().conjugate())
-    order = np.argsort(elevation)
-    lines = []
-    for band in np.split(order, np.flatnonzero(np.diff(elevation[order]) > _LINE_GAP_RAD) + 1):
-        strips = (elevation[band] - elevation[band[0]]) // strip_rad
-        for line in np.split(band, np.flatnonzero(np.diff(strips)) + 1):
-            # Stacked sweeps may repeat a ray.
-            lines.append(line[np.unique(azimuth[line].round(4), return_index=True)[1]])
-    return lines
 
 
 def _line_ends(lines: Sequence[Array], break_m: float) -> tuple[Array, Array, float, float]:

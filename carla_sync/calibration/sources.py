@@ -12,7 +12,7 @@ from carla_sync.datasets.data_files import IMAGE_SUFFIXES, load_image
 from carla_sync.datasets.folder_frames import FolderFrames, is_unpacked_folder
 from carla_sync.datasets.frames import AlignedFrame, AlignedFrames, Capture, Stream
 from carla_sync.datasets.selection import Matching, lidars
-from carla_sync.errors import BadInputError
+from carla_sync.errors import BadInputError, CarlaSyncError
 from carla_sync.messages.decoding.types import Kind
 
 _SHOWS_NO_PRINT = re.compile("depth|semantic|instance", re.IGNORECASE)
@@ -32,8 +32,7 @@ def open_camera(path: Path, camera: str | None) -> Iterator[tuple[list[AlignedFr
         yield [AlignedFrame(file.name, {stream.name: c}) for file, c in named], stream
     else:
         with Bag(path) as bag:
-            topic = _camera_topic(bag, camera)
-            in_bag = BagFrames(bag, Matching(reference=topic, topics=[topic]))
+            in_bag = _matched(bag, [_camera_topic(bag, camera)])
             yield list(in_bag), in_bag.streams[in_bag.reference]
 
 
@@ -56,9 +55,19 @@ def open_pair(
         with Bag(path) as bag:
             clouds = {t.name: t.name for t in lidars(bag, bag.of_kind(Kind.CLOUD))}
             topics = [one_sensor(path, "lidar", clouds, lidar), _camera_topic(bag, camera)]
-            frames = BagFrames(bag, Matching(reference=topics[0], topics=topics))
+            frames = _matched(bag, topics)
             scanning, seeing = frames.streams.values()
             yield frames, seeing, scanning
+
+
+def _matched(bag: Bag, topics: Sequence[str]) -> BagFrames:
+    try:
+        return BagFrames(bag, Matching(reference=topics[0], topics=topics))
+    except CarlaSyncError as error:
+        # Its advice names the options of `unpack`.
+        raise type(error)(
+            f"{str(error).removesuffix('.')} (with `carla-sync unpack`, then calibrate its folder)."
+        ) from None
 
 
 def _images_in(path: Path) -> Sequence[Path]:

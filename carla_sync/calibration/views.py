@@ -141,7 +141,8 @@ def _look(frame: AlignedFrame, camera: str, pattern: Pattern, ledger: Ledger) ->
 
 
 def _is_still(pattern: Pattern, view: View, stretch: dict[int, View]) -> bool:
-    return pattern.movement(view.corners_px, stretch[min(stretch)].corners_px) < _STILL_SQUARES
+    first_px = stretch[min(stretch)].corners_px
+    return bool(pattern.movements(view.corners_px, [first_px])[0] < _STILL_SQUARES)
 
 
 def _middle(frames: Sequence[AlignedFrame], stretch: dict[int, View]) -> View:
@@ -156,8 +157,8 @@ def _distinct(pattern: Pattern, views: Sequence[View], ledger: Ledger) -> list[V
     """Of views that are alike, the one that was held longest stays."""
     kept: list[View] = []
     for view in sorted(views, key=lambda view: -len(view.still)):
-        moves = (pattern.movement(view.corners_px, other.corners_px) for other in kept)
-        if all(move >= _DISTINCT_SQUARES for move in moves):
+        moves = pattern.movements(view.corners_px, [other.corners_px for other in kept])
+        if (moves >= _DISTINCT_SQUARES).all():
             kept.append(view)
         ledger.left_out |= {
             frame.name: "it repeats the pose of another view" for frame in view.still

@@ -1,6 +1,7 @@
 """`calibrate board` against the simulator's truth and a real rig's published result."""
 
 import json
+import re
 import shutil
 
 import numpy as np
@@ -217,3 +218,16 @@ def test_missing_intrinsics_and_a_taken_output_are_refused(folder, tmp_path):
     (tmp_path / "out.yaml").write_text("mine")
     assert "never overwritten" in run(*arguments).output
     assert (tmp_path / "out.yaml").read_text() == "mine"
+
+
+def test_parallel_boards_in_one_line_give_no_answer(tmp_path):
+    record_boards(tmp_path / "bag", [CarlaPose(x, 0, 1.9, roll=40) for x in (3.3, 3.9, 4.6, 5.4)])
+    result = run("calibrate", "board", tmp_path / "bag", "-o", tmp_path / "out.yaml", *BOARD)
+    assert (result.exit_code, "undetermined" in result.output) == (1, True)
+
+
+def test_a_wrong_square_size_is_noticed(unpacked, tmp_path):
+    options = "--board", "7x5", "--square", "0.104"
+    found, _ = calibrate("board", unpacked[0], tmp_path / "out.yaml", *options)
+    suggested = re.search(r"squares of ([\d.]+) m", " ".join(found["warnings"]))
+    assert float(suggested[1]) == pytest.approx(0.1, abs=0.001)
