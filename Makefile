@@ -4,7 +4,7 @@ ROS_DISTROS := $(patsubst /opt/ros/%/setup.bash,%,$(wildcard /opt/ros/humble/set
 # A sourced ROS must not leak into the environments that are meant to be free of it.
 unexport PYTHONPATH
 
-.PHONY: demo test test-core test-ros test-carla test-oldest lint bench
+.PHONY: demo test test-core test-ros test-carla test-devkit test-oldest lint bench
 
 demo: $(VENV)/.ready
 	$(VENV)/bin/carla-sync collect --simulator builtin --duration 10 -o recordings/demo_$$(date +%Y%m%d_%H%M%S)
@@ -22,6 +22,9 @@ test-ros: $(VENV)/.ready
 test-carla: $(VENV)/.ready
 	.ci/with-carla $(VENV)/bin/pytest test/carla_client
 
+test-devkit: $(VENV)/.ready .envs/devkit/.ready
+	$(VENV)/bin/pytest test/datasets/test_devkit.py
+
 test-oldest:
 	.ci/with-oldest python -m pytest --ignore test/ros --ignore test/carla_client
 
@@ -38,4 +41,11 @@ bench: $(VENV)/.ready
 $(VENV)/.ready: setup.py
 	$(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/pip install --quiet -e '.[test]'
+	touch $@
+
+# The devkit pins NumPy below 2, so it cannot share an environment with us.
+.envs/devkit/.ready:
+	$(PYTHON) -m venv .envs/devkit
+	touch .envs/COLCON_IGNORE
+	.envs/devkit/bin/pip install --quiet nuscenes-devkit==1.2.0
 	touch $@

@@ -33,7 +33,7 @@ def inspect(bag_path: Path, as_json: bool, html: Path | None, against: Path | No
         _require_new_file(html)
     if against:
         list_parts(against)  # a wrong path should not wait for the first bag
-    inspection = _inspect(bag_path)
+    inspection = _inspect(bag_path, with_overlays=html is not None)
     report = inspection.report
     if against:
         other = _inspect(against).report
@@ -48,14 +48,19 @@ def inspect(bag_path: Path, as_json: bool, html: Path | None, against: Path | No
         click.get_current_context().exit(1)
 
 
-def _inspect(path: Path) -> "Inspection":
+def _inspect(path: Path, *, with_overlays: bool = False) -> "Inspection":
     from carla_sync.bags.reading.bag import Bag
     from carla_sync.quality.inspection import Inspection
 
     with progress_bar("Reading", 1) as show:
         bag = Bag(path, show)
     with bag, progress_bar("Examining", 1) as show:
-        return Inspection(bag, show)
+        inspection = Inspection(bag, show)
+        if with_overlays:
+            from carla_sync.quality.glimpses import glimpses
+
+            inspection.overlays, inspection.why_no_overlays = glimpses(bag)
+        return inspection
 
 
 def _require_new_file(path: Path) -> None:

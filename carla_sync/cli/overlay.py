@@ -10,6 +10,7 @@ import click
 
 from carla_sync.cli.options import matching_from, matching_options, viewing_from, viewing_options
 from carla_sync.cli.progress import progress_bar
+from carla_sync.errors import CarlaSyncError
 
 
 @click.command()
@@ -30,6 +31,7 @@ def overlay(source: Path, output: Path, save_points: bool, as_json: bool, **opti
     from carla_sync.datasets.source import open_frames, refuse_matching_a_folder
     from carla_sync.datasets.text import printable
     from carla_sync.quality.overlays import write_overlays
+    from carla_sync.quality.scores import has_points
 
     matching, viewing = matching_from(options), viewing_from(options)
     require_new_folder(output)
@@ -43,6 +45,11 @@ def overlay(source: Path, output: Path, save_points: bool, as_json: bool, **opti
         click.echo(json.dumps(report, indent=2))
     else:
         click.echo("\n".join(map(printable, _lines(output, report))))
+    if not any(has_points(camera["frames"]) for camera in report["cameras"].values()):
+        raise CarlaSyncError(
+            f"No LiDAR point lands in any image of {source}; check that the transform runs from "
+            "the LiDAR to the camera's optical frame."
+        )
 
 
 def _lines(folder: Path, report: dict[str, Any]) -> Iterator[str]:

@@ -51,12 +51,12 @@ class Rectifier:
             seen = lens.in_view(
                 np.column_stack([u, v, np.ones(len(u))]) @ np.linalg.inv(k).T @ turn
             )
-            sources = np.full((len(u), 2), -10, np.float32)
-            sources[seen.indices] = seen.pixels
-            self._sources = sources.reshape(lens.height, lens.width, 2)
+            sources = np.full((2, len(u)), -10, np.float32)
+            sources[:, seen.indices] = seen.pixels.T
+            self._source_u, self._source_v = sources.reshape(2, lens.height, lens.width)
 
     def picture(self, image: Array) -> Array:
         """8-bit BGR, black where the camera saw nothing."""
         if not self.resamples:
             return as_bgr(image)
-        return cv2.remap(as_bgr(image), self._sources, np.empty(0), cv2.INTER_LINEAR)
+        return cv2.remap(as_bgr(image), self._source_u, self._source_v, cv2.INTER_LINEAR)

@@ -3,7 +3,6 @@
 from functools import partial
 from typing import Any
 
-import cv2
 import numpy as np
 from cv_bridge import CvBridge
 from message_filters import Subscriber
@@ -14,19 +13,18 @@ from tf2_ros import Buffer, TransformException, TransformListener
 from vision_msgs.msg import Detection3DArray
 from visualization_msgs.msg import Marker, MarkerArray
 
-from carla_sync.geometry.camera import Pinhole
+from carla_sync.datasets.pictures import as_bgr
+from carla_sync.geometry.lenses import Lens
 from carla_sync.geometry.transforms import Array, from_quaternion, transform_points
 from carla_sync.messages import cdr, topics
 from carla_sync.nodes.filters import NearestTimeSynchronizer
 from carla_sync.nodes.shell import Shell
+from carla_sync.quality.drawing import draw_points
 
 _DEPTH = 2
 _OVERLAY_SLOP_S = 0.05
-_FAR_M = 60.0
 _MARKER_RGB = {"person": (1.0, 0.3, 0.3)}
 _VEHICLE_RGB = (0.2, 0.9, 0.4)
-# Stepping through a colour map by a large odd stride keeps neighbouring classes apart.
-_CLASS_COLOURS = cv2.applyColorMap((np.arange(256) * 97 + 20).astype(np.uint8), cv2.COLORMAP_TURBO)
 
 
 def run(shell: Shell) -> None:
@@ -98,11 +96,11 @@ class _Viewer:
             )
 
     def _show_labels(self, labels: Image) -> None:
-        colours = _CLASS_COLOURS[:, 0][self._bridge.imgmsg_to_cv2(labels)]
+        colours = as_bgr(self._bridge.imgmsg_to_cv2(labels), is_labels=True)
         self._show_image("labels", colours, labels.header)
 
     def _show_overlay(self, image: Image, cloud: PointCloud2) -> None:
-        if self._info is None:
+        if self._info is None or not self._info.k[0]:
             return
         try:
             link = self._transforms.lookup_transform_full(
@@ -122,10 +120,9 @@ class _Viewer:
         points = transform_points(
             optical_from_lidar, np.column_stack([fields[axis] for axis in "xyz"])
         )
-        fx, _, cx, _, fy, cy, *_ = self._info.k
-        camera = Pinhole(image.width, image.height, fx, fy, cx, cy)
+        lens = Lens(image.width, image.height, np.reshape(self._info.k, (3, 3)))
         canvas = self._bridge.imgmsg_to_cv2(image, "bgr8").copy()
-        _draw_points(canvas, camera, points[points[:, 2] > 0.1])
+        draw_points(canvas, lens.in_view(points))
         self._show_image("overlay", canvas, image.header)
 
     def _show_image(self, name: str, pixels: Array, header: Any) -> None:
@@ -143,13 +140,3 @@ class _Viewer:
             marker.color.a = 0.45
             markers.append(marker)
         self._out["boxes"].publish(MarkerArray(markers=markers))
-
-
-def _draw_points(canvas: Array, camera: Pinhole, points_optical: Array) -> None:
-    far_first = points_optical[np.argsort(-points_optical[:, 2])]
-    u, v = np.rint(camera.project(far_first)).astype(int).T
-    inside = (u >= 0) & (u < camera.width - 1) & (v >= 0) & (v < camera.height - 1)
-    nearness = 255 * (1 - np.sqrt(np.minimum(far_first[inside, 2] / _FAR_M, 1)))
-    palette = cv2.applyColorMap(np.arange(256, dtype=np.uint8), cv2.COLORMAP_TURBO)[:, 0]
-    for down, right in ((0, 0), (0, 1), (1, 0), (1, 1)):
-        canvas[v[inside] + down, u[inside] + right] = palette[nearness.astype(np.uint8)]

@@ -13,6 +13,7 @@ from carla_sync.quality.edges import EdgesInView, edge_distances, reach_px
 
 MAX_TURN_DEG = 3.0
 MAX_DELAY_S = 0.2
+PROBE_DEG, PROBE_S = 1.0, 0.03
 # A correction is seven numbers: a turn in radians and a shift in metres, applied to points in
 # the camera's frame, and seconds added to the camera's time.
 TURN, SHIFT, DELAY = [0, 1, 2], [3, 4, 5], [6]
@@ -52,6 +53,8 @@ class Fits(NamedTuple):
     chance_px: Array
     # Edges with one number share their errors: they are neighbours, or the same thing seen again.
     groups: Array
+    # 4 x 2 x N: each edge's gap under a turn about x, y and z and under a delay, either way.
+    probed_px: Array
 
 
 def fit_corrections(evidence: Sequence[Evidence], lens: Lens) -> Fits:
@@ -67,9 +70,12 @@ def fit_corrections(evidence: Sequence[Evidence], lens: Lens) -> Fits:
             held_out_px[half] = gaps.under(correction[None], half)[0]
         fits.append(Fit(np.mean(pair, axis=0), held_out_px))
     wrong = _corrections(TURN, np.radians(list(itertools.product((-2.5, 2.5), repeat=3))))
-    chance_px = gaps.under(fits[2].correction + wrong, np.arange(len(gaps.strip))).mean(axis=0)
+    probes = _corrections(TURN + DELAY, np.diag([*[math.radians(PROBE_DEG)] * 3, PROBE_S]))
     none, delay, turn, mount, both = fits
-    return Fits(none, delay, turn, mount, both, chance_px, gaps.groups)
+    every = np.arange(len(gaps.strip))
+    chance_px = gaps.under(turn.correction + wrong, every).mean(axis=0)
+    probed_px = np.stack([gaps.under(side * probes, every) for side in (-1, 1)], axis=1)
+    return Fits(none, delay, turn, mount, both, chance_px, gaps.groups, probed_px)
 
 
 class _Gaps:

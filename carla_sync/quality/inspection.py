@@ -1,6 +1,6 @@
 """A bag's health report."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from carla_sync.bags.reading.bag import Bag
@@ -29,6 +29,9 @@ class Inspection:
         sensors = _reference_first(bag, [t for t in filled if t.is_sensor and t.is_stamped])
         self.clocks = ClockComparison(sensors) if sensors else None
         self.pair_gaps_ns: dict[str, Times] = {}
+        # Captions with JPEG files, drawn only for a page.
+        self.overlays: Sequence[tuple[str, bytes]] = ()
+        self.why_no_overlays = ""
 
         topics = {timing.name: timing.figures() for timing in self.timings}
         findings = [*_bag_findings(bag), *(f for t in filled for f in t.findings(self.start_ns))]

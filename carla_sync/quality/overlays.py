@@ -19,7 +19,7 @@ from carla_sync.datasets.projection import Projector
 from carla_sync.datasets.sweeps import Sweep, SweepTally, time_ns_of
 from carla_sync.datasets.truth import Truth
 from carla_sync.datasets.working import Progress, in_order, source_warnings, write_new, writing
-from carla_sync.errors import BadInputError, CarlaSyncError
+from carla_sync.errors import BadInputError
 from carla_sync.geometry.camera import BODY_FROM_OPTICAL
 from carla_sync.geometry.trajectories import NoPose
 from carla_sync.geometry.transforms import Array, inverse
@@ -116,7 +116,7 @@ class _Run:
         cameras, frames = self._cameras, self._frames
         if not any(camera.rows for camera in cameras.values()):
             causes = " ".join(self._problems.values()) or "No frame has an image."
-            raise CarlaSyncError(f"No overlay was drawn. {causes}")
+            raise BadInputError(f"No overlay was drawn. {causes}")
         entries = {name: self._entry(name, camera) for name, camera in cameras.items()}
         notes = [*self._projector.notes, *self._sweeps.notes(self._projector.lidar.name)]
         notes += [

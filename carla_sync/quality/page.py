@@ -24,4 +24,6 @@ def render_page(inspection: Inspection) -> str:
         tables=tables.tables(inspection.report),
         differs=tables.DIFFERS,
         plots=[(plot, b64encode(plot.svg).decode()) for plot in plots(inspection)],
+        overlays=[(caption, b64encode(jpeg).decode()) for caption, jpeg in inspection.overlays],
+        why_no_overlays=inspection.why_no_overlays,
     )

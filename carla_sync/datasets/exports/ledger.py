@@ -12,15 +12,17 @@ from carla_sync.datasets.sweeps import SweepTally
 from carla_sync.datasets.working import source_warnings
 
 EXPORTED = "exported"
+_UNWANTED = "not_in_this_format"
 
 
 class Ledger:
     def __init__(self, frames: BagFrames) -> None:
         self._frames = frames
         names = np.array([fate.name.lower() for fate in Fate], object)
-        names[Fate.EXPORTED] = "not_in_this_format"
+        names[Fate.EXPORTED] = "frame_not_used"
         # By stream, then by message.
         self._fates = {name: names[track.fates] for name, track in frames.tracks.items()}
+        self._wanted: set[str] = set()
         self.sweeps: dict[str, SweepTally] = defaultdict(SweepTally)
         self.boxes: Counter[str] = Counter()
         self.notes: list[str] = []
@@ -30,6 +32,7 @@ class Ledger:
 
     def mark(self, stream: str, number: int, fate: str, problem: object = None) -> None:
         """A message that is in the output once stays so."""
+        self._wanted.add(stream)
         if self._fates[stream][number] != EXPORTED:
             self._fates[stream][number] = fate
         if problem:
@@ -43,7 +46,7 @@ class Ledger:
     def figures(self) -> dict[str, Any]:
         topics = {}
         for name, fates in self._fates.items():
-            counts = Counter(fates.tolist())
+            counts = Counter(fates.tolist() if name in self._wanted else {_UNWANTED: len(fates)})
             topics[self._frames.streams[name].topic] = {
                 "messages": len(fates),
                 EXPORTED: counts.pop(EXPORTED, 0),
