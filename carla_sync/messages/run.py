@@ -18,6 +18,7 @@ class Topic(BaseModel):
     planned: int = 0
     message_bytes: int = 0
     latched: bool = False
+    reliable: bool = True
     may_be_colour: bool = True
 
     @property
@@ -58,6 +59,7 @@ class RunPlan(BaseModel):
     topics: list[Topic]
     sync: SyncPlan
     storage: StoragePlan
+    on_simulated_time: bool = True
     # Goes into the sidecar as it is.
     about: dict[str, Any]
 

@@ -4,6 +4,7 @@ import re
 import time
 from collections.abc import Mapping
 
+from rclpy.qos import DurabilityPolicy, ReliabilityPolicy
 from rosidl_runtime_py.utilities import get_message
 
 from carla_sync.errors import BadInputError
@@ -30,7 +31,7 @@ def discover_plan(shell: Shell) -> RunPlan | None:
         split_bytes=round(shell.number("split_size_mb") * 1e6) or None,
         split_ns=round(shell.number("split_duration_s") * 1e9) or None,
     )
-    types = _await_topics(shell, [*asked, *filter(None, [reference])])
+    types = await_topics(shell, [*asked, *filter(None, [reference])])
     if types is None:
         return None
     streams = list(dict.fromkeys([*(asked or default_streams(types)), *filter(None, [reference])]))
@@ -41,10 +42,7 @@ def discover_plan(shell: Shell) -> RunPlan | None:
     reference = _choose_reference(reference, streams, types)
     shell.node.get_logger().info(f"Matching {', '.join(streams)} to {reference}.")
     return RunPlan(
-        topics=[
-            Topic(name=name, type=kind, latched=name == topics.TF_STATIC)
-            for name, kind in recorded.items()
-        ],
+        topics=[as_offered(shell, name, kind, name in streams) for name, kind in recorded.items()],
         sync=SyncPlan(
             reference=reference,
             others=[name for name in streams if name != reference],
@@ -57,8 +55,34 @@ def discover_plan(shell: Shell) -> RunPlan | None:
             limits=Limits(),
         ),
         storage=storage,
+        on_simulated_time="/clock" in types,
         about={"simulator": None, "carla_version": None},
     )
+
+
+def warn_of_newcomers(shell: Shell) -> None:
+    known = set(_published_types(shell))
+
+    def check() -> None:
+        for name in set(default_streams(_published_types(shell))) - known:
+            known.add(name)
+            shell.node.get_logger().warning(
+                f"{name} appeared after the start and is left out; name it in topics:=."
+            )
+
+    shell.node.create_timer(_SETTLE_S, check)
+
+
+def as_offered(shell: Shell, name: str, type_name: str, is_stream: bool) -> Topic:
+    """Asks for what every publisher offers, since asking for more would not match them."""
+    offers = [info.qos_profile for info in shell.node.get_publishers_info_by_topic(name)]
+    durable = [offer.durability == DurabilityPolicy.TRANSIENT_LOCAL for offer in offers]
+    if name == topics.TF_STATIC:
+        latched = any(durable) or not offers
+    else:
+        latched = bool(offers) and all(durable) and not is_stream and name != topics.TF
+    reliable = all(offer.reliability == ReliabilityPolicy.RELIABLE for offer in offers)
+    return Topic(name=name, type=type_name, latched=latched, reliable=reliable)
 
 
 def default_streams(types: Mapping[str, str]) -> list[str]:
@@ -71,7 +95,7 @@ def default_streams(types: Mapping[str, str]) -> list[str]:
     ]
 
 
-def published_types(shell: Shell) -> dict[str, str]:
+def _published_types(shell: Shell) -> dict[str, str]:
     return {
         name: kinds[0]
         for name, kinds in shell.node.get_topic_names_and_types()
@@ -79,12 +103,12 @@ def published_types(shell: Shell) -> dict[str, str]:
     }
 
 
-def _await_topics(shell: Shell, needed: list[str]) -> dict[str, str] | None:
+def await_topics(shell: Shell, needed: list[str]) -> dict[str, str] | None:
     types: dict[str, str] = {}
     changed_s = reminded_s = time.monotonic()
     while not shell.stop.is_set():
         shell.spin_once(0.1)
-        now_s, found = time.monotonic(), published_types(shell)
+        now_s, found = time.monotonic(), _published_types(shell)
         if found != types:
             types, changed_s = found, now_s
         missing = [name for name in needed if name not in types]

@@ -18,10 +18,10 @@ _BEST_EFFORT = QoSProfile(depth=1, reliability=ReliabilityPolicy.BEST_EFFORT)
 class LiveSource:
     """Time is that of /clock where a simulator or a player publishes it, and else the system's."""
 
-    def __init__(self, shell: Shell) -> None:
+    def __init__(self, shell: Shell, *, on_simulated_time: bool) -> None:
         self._node = shell.node
         self._simulated_ns = 0
-        self._is_simulated = bool(self._node.count_publishers("/clock"))
+        self._is_simulated = on_simulated_time
         if self._is_simulated:
             self._node.create_subscription(Clock, "/clock", self._on_clock, _BEST_EFFORT)
 
@@ -29,16 +29,14 @@ class LiveSource:
         return stream
 
     def subscribe(self, topic: Topic) -> Subscriber:
-        """Asks for the most that every publisher offers: any more would match none."""
-        offers = [p.qos_profile for p in self._node.get_publishers_info_by_topic(topic.name)]
-        reliable = all(offer.reliability == ReliabilityPolicy.RELIABLE for offer in offers)
-        latched = topic.latched and all(
-            offer.durability == DurabilityPolicy.TRANSIENT_LOCAL for offer in offers
-        )
         qos = QoSProfile(
             depth=_BULKY_DEPTH if topic.is_bulky else _SMALL_DEPTH,
-            reliability=ReliabilityPolicy.RELIABLE if reliable else ReliabilityPolicy.BEST_EFFORT,
-            durability=DurabilityPolicy.TRANSIENT_LOCAL if latched else DurabilityPolicy.VOLATILE,
+            reliability=ReliabilityPolicy.RELIABLE
+            if topic.reliable
+            else ReliabilityPolicy.BEST_EFFORT,
+            durability=DurabilityPolicy.TRANSIENT_LOCAL
+            if topic.latched
+            else DurabilityPolicy.VOLATILE,
         )
         return Subscriber(
             self._node, get_message(topic.type), topic.name, qos_profile=qos, raw=True

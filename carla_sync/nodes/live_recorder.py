@@ -10,14 +10,12 @@ from carla_sync.bags.sidecar import Sidecar
 from carla_sync.errors import CarlaSyncError
 from carla_sync.messages import cdr
 from carla_sync.messages.run import RunPlan, RunReport
-from carla_sync.nodes.discovery import default_streams, published_types
 from carla_sync.nodes.live import LiveSource
 from carla_sync.nodes.shell import Shell
 from carla_sync.sync import clocks
 
 NEVER_ARRIVED = "never_arrived"
 _MOST_GAPS_LISTED = 1000
-_NEWCOMER_CHECK_S = 2.0
 
 
 class LiveRecorder:
@@ -27,14 +25,12 @@ class LiveRecorder:
     def __init__(self, shell: Shell, plan: RunPlan, recording: MatchedRecording) -> None:
         self._shell = shell
         self._recording = recording
-        self._source = LiveSource(shell)
+        self._source = LiveSource(shell, on_simulated_time=plan.on_simulated_time)
         self._stamps_ns = {stream: array("q") for stream in plan.sync.streams}
         self._first_ns: int | None = None
         self._early: list[tuple[str, bytes]] = []
-        self._known = set(published_types(shell)) | {topic.name for topic in plan.topics}
         for topic in plan.topics:
             self._source.subscribe(topic).registerCallback(self._store, topic.name)
-        shell.node.create_timer(_NEWCOMER_CHECK_S, self._warn_of_newcomers)
 
     def record(self, duration_s: float) -> Sidecar:
         """Until it is stopped, or `duration_s` after the first message if that is not zero."""
@@ -75,14 +71,6 @@ class LiveRecorder:
         early, self._early = self._early, []
         for name, content in (*early, (topic, data)):
             self._recording.add(cdr.Message(name, log_time_ns, content))
-
-    def _warn_of_newcomers(self) -> None:
-        for name in set(default_streams(published_types(self._shell))) - self._known:
-            self._known.add(name)
-            self._shell.node.get_logger().warning(
-                f"{name} appeared after the start and is not recorded; list it in topics:= to wait "
-                "for it."
-            )
 
 
 def _gaps(stamps_ns: "array[int]") -> list[dict[str, Any]]:

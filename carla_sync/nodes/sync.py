@@ -7,7 +7,7 @@ from carla_sync.messages import cdr
 from carla_sync.messages.run import Topic
 from carla_sync.nodes import link, live
 from carla_sync.nodes.aligner import Aligner
-from carla_sync.nodes.discovery import discover_plan
+from carla_sync.nodes.discovery import discover_plan, warn_of_newcomers
 from carla_sync.nodes.following import Follower
 from carla_sync.nodes.shell import Shell
 
@@ -34,7 +34,10 @@ def _run_live(shell: Shell) -> None:
     if plan is None:
         return
     link.Announcer(shell.node, link.LIVE_PLAN).say(plan)
-    aligner = Aligner(shell.node, plan, live.LiveSource(shell))
+    aligner = Aligner(
+        shell.node, plan, live.LiveSource(shell, on_simulated_time=plan.on_simulated_time)
+    )
+    warn_of_newcomers(shell)
     while not shell.stop.is_set():
         shell.take_all(0.1)
     aligner.filter.flush()
