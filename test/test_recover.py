@@ -12,6 +12,8 @@ import pytest
 from mcap.exceptions import McapError
 from mcap.records import Message
 from mcap.stream_reader import StreamReader
+from rosbags.rosbag2 import CompressionFormat, CompressionMode, Reader, StoragePlugin, Writer
+from rosbags.typesys import Stores, get_typestore
 from zstandard import ZstdError
 
 from carla_sync.collect import collect
@@ -139,3 +141,21 @@ def test_a_missing_metadata_file_is_rebuilt(whole, tmp_path):
     (folder / "metadata.yaml").unlink()
     assert recover(folder).exit_code == 0
     assert Recorded(folder).raw == whole.raw
+
+
+def test_another_tools_bag_keeps_its_compression_and_custom_data(tmp_path):
+    writer = Writer(tmp_path / "bag", version=9, storage_plugin=StoragePlugin.MCAP)
+    writer.set_compression(CompressionMode.MESSAGE, CompressionFormat.ZSTD)
+    writer.set_custom_data("driver", "night shift")
+    with writer:
+        store = get_typestore(Stores.ROS2_JAZZY)
+        writer.write(
+            writer.add_connection("/n", "std_msgs/msg/UInt8", typestore=store), 5, b"\0\1\0\0\7"
+        )
+    assert recover(tmp_path / "bag").exit_code == 0
+    with Reader(tmp_path / "bag") as reader:
+        assert [bytes(data) for _, _, data in reader.messages()] == [b"\0\1\0\0\7"]
+    assert all(
+        text in (tmp_path / "bag/metadata.yaml").read_text()
+        for text in ("version: 8", "night shift")
+    )

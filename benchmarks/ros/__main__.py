@@ -13,7 +13,7 @@ from benchmarks.workloads import FRAME_HZ
 from carla_sync.nodes.launching import dds_profiles
 
 FRAMES = {"A": 200, "B": 70}
-FIRST_TRIES = {"A": (10, 40), "B": (4, 12)}
+FIRST_TRIES = {"A": (8, 45), "B": (4, 15)}
 REPEATS = 3
 MEMORY_LIMIT_MB = 800
 

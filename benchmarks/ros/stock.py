@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 import yaml
@@ -18,6 +19,7 @@ _TRIAL_S = 4
 # Longer than the topics' queues, which would otherwise hide a backlog.
 _LEAST_FRAMES = 25
 _DRAIN_S = 1.5
+_EXIT_S = 10
 _RESOLUTION = 1.15
 
 
@@ -67,7 +69,9 @@ def _trial(scratch: Path, workload: str, environment: Mapping[str, str], rate: f
         for process in processes:
             process.send_signal(signal.SIGINT)
         for process in processes:
-            process.wait()
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(_EXIT_S)
+            process.kill()
     sets = int(synchroniser.stdout.read())
     metadata = yaml.safe_load((bag / "metadata.yaml").read_text())["rosbag2_bagfile_information"]
     shutil.rmtree(bag)

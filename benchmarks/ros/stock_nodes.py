@@ -11,7 +11,7 @@ import numpy as np
 import rclpy
 from cv_bridge import CvBridge
 from message_filters import ApproximateTimeSynchronizer, Subscriber
-from rclpy.executors import ExternalShutdownException
+from rclpy.executors import ExternalShutdownException, SingleThreadedExecutor
 from rclpy.node import Node
 from rclpy.time import Time
 from sensor_msgs.msg import Image, Imu, PointCloud2, PointField
@@ -65,7 +65,8 @@ def publish(node: Node, workload: str, frames: str, frames_per_s: str) -> None:
             if tick % round(TICK_HZ / sensor.rate_hz) == 0:
                 publisher.publish(convert(sensor, buffers[sensor.id], header, bridge))
     print(int(frames) / (time.time() - started_s), flush=True)
-    rclpy.spin(node)
+    while rclpy.ok():  # only this process can resend what was lost
+        time.sleep(0.05)
 
 
 def sync(node: Node, workload: str) -> None:
@@ -74,8 +75,11 @@ def sync(node: Node, workload: str) -> None:
     inputs = [Subscriber(node, message_type(s), s.id, qos_profile=DEPTH) for s in sensors]
     sets: list[None] = []
     ApproximateTimeSynchronizer(inputs, DEPTH, 0.05).registerCallback(lambda *_: sets.append(None))
+    executor = SingleThreadedExecutor()
+    executor.add_node(node)
     try:
-        rclpy.spin(node)
+        while rclpy.ok():
+            executor.spin_once(0.1)
     finally:
         print(len(sets), flush=True)
 

@@ -11,6 +11,8 @@ from typing import NamedTuple, Protocol
 
 from carla_sync.errors import BadInputError
 
+# Of the folders in which rosbag2 opens a file before it is moved into the recording.
+SCRATCH_PREFIX = ".rosbag2_"
 _FLUSH_EVERY_S = 0.1
 
 

@@ -83,11 +83,12 @@ class McapWriter:
     def pending_bytes(self) -> int:
         return sum(size for _, _, size in self._pending) + (self._chunk.size if self._chunk else 0)
 
-    def write(self, topic: str, log_time_ns: int, data: bytes) -> None:
+    def write(self, topic: str, log_time_ns: int, data: bytes, sent_ns: int | None = None) -> None:
+        times_ns = log_time_ns, log_time_ns if sent_ns is None else sent_ns
         chunk = self._chunk = self._chunk or _Chunk(log_time_ns, log_time_ns)
         channel_id = self._ids[topic]
         length = _MESSAGE_HEAD.size - 9 + len(data)
-        head = _MESSAGE_HEAD.pack(Opcode.MESSAGE, length, channel_id, 0, log_time_ns, log_time_ns)
+        head = _MESSAGE_HEAD.pack(Opcode.MESSAGE, length, channel_id, 0, *times_ns)
         chunk.pieces += (head, data)
         chunk.index[channel_id].append((log_time_ns, chunk.size))
         chunk.size += len(head) + len(data)

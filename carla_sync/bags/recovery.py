@@ -15,7 +15,7 @@ from pathlib import Path
 from mcap import records
 
 from carla_sync.bags import rosbag2_metadata, sidecar, sync_table
-from carla_sync.bags.files import Channel, Flusher, hold_folder
+from carla_sync.bags.files import SCRATCH_PREFIX, Channel, Flusher, hold_folder
 from carla_sync.bags.mcap_scan import McapScan
 from carla_sync.bags.mcap_writer import McapWriter
 from carla_sync.bags.rosbag2_metadata import FileFacts, portable_qos, read_facts, total_counts
@@ -72,7 +72,10 @@ def _recover(folder: Path) -> Recovery:
             files.append(facts)
     if not total_counts(files):
         raise CarlaSyncError(f"{folder} holds no complete message, so there is nothing to recover.")
-    rosbag2_metadata.write_metadata(folder, list(channels.values()), files)
+    kept = rosbag2_metadata.settings_to_keep(folder) if described is None else {}
+    rosbag2_metadata.write_metadata(folder, list(channels.values()), files, kept)
+    for scratch in folder.glob(f"{SCRATCH_PREFIX}*"):
+        shutil.rmtree(scratch)
     if described is not None and not _agrees(described, files):
         described = _rewrite_sidecar(folder, described, files, arrivals)
     return Recovery(described, files, notes)
@@ -134,7 +137,7 @@ def _rebuild(
         writer = McapWriter(draft, list(channels.values()), compress)
         with closing(Flusher(draft)), closing(writer):
             for channel, message in _messages(McapScan(path), channels):
-                writer.write(channel.topic, message.log_time, message.data)
+                writer.write(channel.topic, message.log_time, message.data, message.publish_time)
         facts = read_facts(draft)
         reread = Counter(channel.topic for channel, _ in _messages(McapScan(draft), channels))
         if facts is None or not reread == +facts.counts == counts:

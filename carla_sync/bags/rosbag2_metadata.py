@@ -1,7 +1,7 @@
 """rosbag2's metadata.yaml, in version 8: the newest that Humble and Jazzy both read."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from mcap.writer import MCAP0_MAGIC
 from rosbags.rosbag2.metadata import dump_qos_v8, parse_qos
 
 from carla_sync.bags.files import Channel, replace_text
+from carla_sync.errors import BadInputError
 from carla_sync.messages import cdr
 
 FILE_NAME = "metadata.yaml"
@@ -80,7 +81,25 @@ def total_counts(files: Sequence[FileFacts]) -> Counter[str]:
     return sum((file.counts for file in files), Counter())
 
 
-def write_metadata(folder: Path, channels: Sequence[Channel], files: Sequence[FileFacts]) -> None:
+def settings_to_keep(folder: Path) -> dict[str, Any]:
+    """What another tool's metadata says that its files do not."""
+    path = folder / FILE_NAME
+    if not path.exists():
+        return {}
+    try:
+        information = yaml.safe_load(path.read_bytes())["rosbag2_bagfile_information"]
+        keys = ("compression_format", "compression_mode", "custom_data", "ros_distro")
+        return {key: information[key] for key in keys if key in information}
+    except (yaml.YAMLError, KeyError, TypeError):
+        raise BadInputError(f"{path} cannot be read; move it away, and it is rebuilt.") from None
+
+
+def write_metadata(
+    folder: Path,
+    channels: Sequence[Channel],
+    files: Sequence[FileFacts],
+    settings: Mapping[str, Any] | None = None,
+) -> None:
     counts = total_counts(files)
     filled = [file for file in files if file.counts.total()]
     whole = FileFacts(
@@ -112,6 +131,7 @@ def write_metadata(folder: Path, channels: Sequence[Channel], files: Sequence[Fi
         "files": [{"path": file.name, **_extent(file)} for file in files],
         "custom_data": None,
         "ros_distro": "carla_sync",
+        **(settings or {}),
     }
     text = yaml.safe_dump({"rosbag2_bagfile_information": information}, sort_keys=False)
     replace_text(folder / FILE_NAME, text)

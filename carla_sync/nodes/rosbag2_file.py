@@ -10,7 +10,7 @@ from typing import Any
 import rosbag2_py
 import yaml
 
-from carla_sync.bags.files import Channel
+from carla_sync.bags.files import SCRATCH_PREFIX, Channel
 from carla_sync.errors import CarlaSyncError
 
 # rosbag2 cannot be told to flush, so chunks are small enough to fill well within a second.
@@ -34,7 +34,7 @@ class Rosbag2File:
     pending_bytes = _CHUNK_BYTES
 
     def __init__(self, path: Path, channels: Sequence[Channel], compress: bool) -> None:
-        self._scratch = tempfile.TemporaryDirectory(prefix=".rosbag2_", dir=path.parent)
+        self._scratch = tempfile.TemporaryDirectory(prefix=SCRATCH_PREFIX, dir=path.parent)
         scratch = Path(self._scratch.name).absolute()
         options = {
             "chunkSize": _CHUNK_BYTES,
