@@ -3,7 +3,7 @@
 import io
 import json
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -13,8 +13,10 @@ from typing import Any, NamedTuple
 import cv2
 import numpy as np
 
+from carla_sync.datasets.alignment import Fate
 from carla_sync.datasets.bag_frames import BagFrames
 from carla_sync.datasets.frames import AlignedFrame, AlignedFrames
+from carla_sync.datasets.pictures import holds_photos
 from carla_sync.datasets.projection import Projector
 from carla_sync.datasets.sweeps import Sweep, SweepTally, time_ns_of
 from carla_sync.datasets.truth import Truth
@@ -101,9 +103,11 @@ class _Run:
                 self._problems.setdefault(self._projector.lidar.name, str(error))
                 for camera in self._cameras.values():
                     camera.left_out["unusable_cloud"] += 1
+                self._account(index, ())
                 continue
             self._sweeps.add(sweep)
             shots = dict(self._load_shots(frame))
+            self._account(index, (self._projector.lidar.name, *shots))
             self._measure_objects(frame, sweep, shots)
             yield partial(self._draw, frame.name, sweep, shots, index in self._judged)
 
@@ -118,6 +122,8 @@ class _Run:
             causes = " ".join(self._problems.values()) or "No frame has an image."
             raise BadInputError(f"No overlay was drawn. {causes}")
         entries = {name: self._entry(name, camera) for name, camera in cameras.items()}
+        # Classes and depth lack many outlines, so such images have a say only on their own.
+        photos = [name for name, s in self._projector.cameras.items() if holds_photos(s)]
         notes = [*self._projector.notes, *self._sweeps.notes(self._projector.lidar.name)]
         notes += [
             f"{name}: motion was not compensated in {count:,} frames, as {cause}."
@@ -127,15 +133,30 @@ class _Run:
         ]
         return {
             "format_version": FORMAT_VERSION,
-            **scores.overall(entries),
+            **scores.overall({name: entries[name] for name in photos or entries}),
             "motion_compensated": not any(camera.uncompensated for camera in cameras.values()),
             "lidar": self._projector.lidar.name,
             "frames": len(frames),
             "notes": notes,
             "warnings": [*source_warnings(frames), *self._problems.values()],
-            "matching": frames.alignment.accounts() if isinstance(frames, BagFrames) else None,
+            "matching": self._matching(),
             "cameras": entries,
         }
+
+    def _account(self, index: int, drawn: Collection[str]) -> None:
+        if isinstance(self._frames, BagFrames):
+            for name, number in self._frames.messages(index).items():
+                unused = Fate.UNDECODABLE if name in self._problems else Fate.INCOMPLETE_FRAME
+                self._frames.tracks[name].mark(
+                    np.array([number]), Fate.EXPORTED if name in drawn else unused
+                )
+
+    def _matching(self) -> dict[str, Any] | None:
+        if not isinstance(self._frames, BagFrames):
+            return None
+        accounts = self._frames.alignment.accounts()
+        used = self._projector.lidar, *self._projector.cameras.values()
+        return {stream.topic: accounts[stream.topic] for stream in used}
 
     def _speeds_m_s(self) -> dict[int, float]:
         speeds, lidar, tree = {}, self._projector.lidar, self._projector.tree

@@ -61,6 +61,8 @@ def test_a_clean_recording_is_aligned_as_a_bag_and_as_a_folder(drive, tmp_path):
     assert [row["speed_m_s"] for row in entry["frames"]] == pytest.approx(speeds, abs=0.1)
     assert entry["still"]["frames"] == sum(speed < 0.3 for speed in speeds) > 0
     assert entry["still"]["frames"] + entry["moving"]["frames"] == 25
+    account = {"messages": 50, "exported": 25, "left_out": {"skipped_by_every": 25}}
+    assert report["matching"] == {f"{P}/lidar": account, f"{P}/rgb/image": account}
     scores = [row["score_px"] for row in entry["frames"]]
     assert entry["stability"]["deviation_px"] == pytest.approx(np.std(scores), abs=1e-3)
     drawn = cv2.imread(str(tmp_path / "out/overlays/rgb/000000.png"))

@@ -19,7 +19,6 @@ class Ledger:
     def __init__(self, frames: BagFrames) -> None:
         self._frames = frames
         names = np.array([fate.name.lower() for fate in Fate], object)
-        names[Fate.EXPORTED] = "frame_not_used"
         # By stream, then by message.
         self._fates = {name: names[track.fates] for name, track in frames.tracks.items()}
         self._wanted: set[str] = set()
