@@ -153,6 +153,35 @@ def imu(source: Path, output: Path, as_json: bool, **options: Any) -> None:
     print_report(report, files, as_json)
 
 
+@calibrate.command()
+@source_and_output
+@_camera
+@click.option("--lidar", metavar="NAME", help="Its id or topic.  [default: the only one]")
+@click.option(
+    "--initial", type=Path, metavar="FILE", help="Extrinsics to refine.  [default: from tf]"
+)
+@click.option(
+    "--frames",
+    type=click.IntRange(1),
+    default=24,
+    show_default=True,
+    metavar="N",
+    help="The most frames to use.",
+)
+def scene(source: Path, output: Path, as_json: bool, **options: Any) -> None:
+    """Refine LiDAR to camera from ordinary scenes, and on a drive find the camera's time offset.
+
+    SOURCE is a bag or an unpacked folder. The start must be within about 4 degrees.
+    """
+    from carla_sync.calibration import scene_job
+    from carla_sync.calibration.results import Output
+
+    files = Output(output)
+    with progress_bar("Finding edges", 1) as show:
+        report = scene_job.run(source, files, scene_job.Options(**options), show)
+    print_report(report, files, as_json)
+
+
 def _pattern(corners: str, square: str) -> "Pattern":
     from carla_sync.calibration.pattern import Pattern
 

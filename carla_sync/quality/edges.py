@@ -65,6 +65,14 @@ def depth_edges(xyz: Array) -> DepthEdges:
     return DepthEdges(*map(np.concatenate, zip(*found, strict=True)))
 
 
+def ray_pairs(xyz: Array) -> list[Array]:
+    """2 x N indices of neighbouring points: side by side, then one above the other."""
+    if len(xyz) < _LEAST_POINTS or not (scan := _Scan(xyz)).is_regular:
+        return []
+    ahead = (scan.neighbours(slice(None), axis, 1) for axis in (0, 1))
+    return [np.array([np.arange(len(xyz)), other])[:, other < len(xyz)] for other in ahead]
+
+
 def image_edges(image: Array, lens: Lens) -> Array:
     """2 x H x W booleans, upright edges and level ones, of an 8-bit grey or colour image."""
     pixels_per_deg = lens.focal_px * math.radians(1)
