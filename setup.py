@@ -7,6 +7,7 @@ from pathlib import Path
 from setuptools import find_packages, setup
 
 NAME = "carla_sync"
+DASK = "distributed>=2024.8"
 FOREIGN_OPENCV = """
 import cv2, numpy
 from importlib.metadata import distributions
@@ -60,8 +61,9 @@ setup(
         "zstandard>=0.17",
     ],
     extras_require={
+        "campaign": [DASK],
         "carla": ["carla"],
-        "test": ["hypothesis", "msgpack", "pytest>=7"],
+        "test": [DASK, "hypothesis", "msgpack", "pytest>=7"],
         "lint": ["import-linter>=2.18", "mypy", "ruff", "types-PyYAML"],
     },
     entry_points={
@@ -70,7 +72,7 @@ setup(
             f"carla-sync = {NAME}.cli.main:main",
             *(
                 f"{node}_node = {NAME}.nodes.entry_points:{node}"
-                for node in ("bridge", "sync", "recorder", "viewer")
+                for node in ("bridge", "sync", "recorder", "monitor", "viewer")
             ),
         ]
     },

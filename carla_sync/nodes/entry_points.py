@@ -25,5 +25,9 @@ def recorder() -> None:
     _start("recorder")
 
 
+def monitor() -> None:
+    _start("monitor")
+
+
 def viewer() -> None:
     _start("viewer")

@@ -9,6 +9,7 @@ from carla_sync.messages.decoding.types import Kind
 from carla_sync.quality.clock_comparison import ClockComparison
 from carla_sync.quality.contents import examine
 from carla_sync.quality.findings import Finding, error, warning
+from carla_sync.quality.misalignment import misalignments
 from carla_sync.quality.timing import TopicTiming
 from carla_sync.sync.clocks import Times
 from carla_sync.sync.statistics import gap_summary_ms
@@ -46,6 +47,8 @@ class Inspection:
         for name, tally in examine(bag, on_progress).items():
             topics[name] |= tally.figures()
             findings += tally.findings()
+        if sensors:
+            findings += misalignments(bag, sensors[0].topic, self.start_ns)
         self.report: Report = {
             "bag": str(bag.path),
             "duration_s": (self.end_ns - self.start_ns) / 1e9,
