@@ -9,6 +9,7 @@ from pathlib import Path
 from carla_sync.process import tune_for_large_buffers
 
 GROUPS = {
+    "campaign": "benchmarks.campaigns:measure",
     "collect": "benchmarks.collecting:measure",
     "cyclone": "benchmarks.launching:measure_cyclone",
     "fastdds": "benchmarks.launching:measure_fast_dds",

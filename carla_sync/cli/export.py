@@ -42,19 +42,22 @@ def export(
 ) -> None:
     """Write bags as a nuScenes, KITTI or bird's-eye dataset.
 
-    Each BAG is one scene. The options from --reference on are those of `unpack`.
+    Each BAG is one scene, and a campaign's folder stands for its runs. The options from
+    --reference on are those of `unpack`.
     """
     from carla_sync.bags.files import require_new_folder
+    from carla_sync.campaign.scenes import scenes_of
     from carla_sync.datasets.exports import job
     from carla_sync.datasets.text import printable
 
     _refuse_foreign_options(layout)
     if not 0 <= options["val_share"] < 1:
         raise BadInputError(f"--val-share is from 0 to below 1; got {options['val_share']:g}.")
+    scenes, options["val_share"] = scenes_of(bags, options["val_share"])
     make_exporter = _exporter(layout, options)
     require_new_folder(output)
     with progress_bar("Exporting", 1) as show:
-        report = job.export(bags, output, matching_from(options), make_exporter, show)
+        report = job.export(scenes, output, matching_from(options), make_exporter, show)
     if as_json:
         click.echo(json.dumps(report, indent=2))
     else:

@@ -7,6 +7,7 @@ import click
 
 from carla_sync import __version__
 from carla_sync.cli.calibrate import calibrate
+from carla_sync.cli.campaign import campaign
 from carla_sync.cli.check import check
 from carla_sync.cli.collect import collect
 from carla_sync.cli.export import export
@@ -14,6 +15,7 @@ from carla_sync.cli.inspect import inspect
 from carla_sync.cli.overlay import overlay
 from carla_sync.cli.recover import recover
 from carla_sync.cli.replay import replay
+from carla_sync.cli.smoke_test import smoke_test
 from carla_sync.cli.unpack import unpack
 from carla_sync.errors import CarlaSyncError
 from carla_sync.process import tune_for_large_buffers
@@ -36,5 +38,17 @@ def main() -> None:
     logging.basicConfig(format="Warning: %(message)s", level=logging.WARNING)
 
 
-for command in (collect, check, recover, inspect, unpack, overlay, export, replay, calibrate):
+for command in (
+    collect,
+    campaign,
+    smoke_test,
+    check,
+    recover,
+    inspect,
+    unpack,
+    overlay,
+    export,
+    replay,
+    calibrate,
+):
     main.add_command(command)

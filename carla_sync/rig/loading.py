@@ -30,16 +30,16 @@ def shipped_rigs() -> list[str]:
 def load_rig(source: str | Path, **scenario: object) -> Rig:
     """Load a rig file, a recording's metadata.json, a ros-bridge objects.json, a leaderboard
     sensor list or a shipped rig. Keyword arguments other than None override the scenario."""
-    return parse_rig(_read(source), **scenario)
+    return parse_rig(read_rig(source), **scenario)
 
 
 def recorded_simulator(source: str | Path) -> str:
     """The simulator to use when none is named: a recording's own, and otherwise CARLA."""
-    content = _read(source).content
+    content = read_rig(source).content
     return str(content.get("simulator", "carla")) if _is_sidecar(content) else "carla"
 
 
-def _read(source: str | Path) -> Document:
+def read_rig(source: str | Path) -> Document:
     path = Path(source).expanduser()
     if not path.is_file() and str(source) in shipped_rigs():
         path = _SHIPPED / f"{source}.yaml"
@@ -59,7 +59,7 @@ def parse_rig(document: Document, **scenario: object) -> Rig:
     try:
         Scenario.model_validate(overrides)
     except ValidationError as error:
-        problem = _problem(error.errors()[0])
+        problem = problem_from(error.errors()[0])
         raise BadInputError(f"Bad {problem.place[0]}: {problem}.") from None
     try:
         document = _as_rig_document(document)
@@ -67,7 +67,7 @@ def parse_rig(document: Document, **scenario: object) -> Rig:
         chosen = Scenario.model_validate(rig.scenario.model_dump(exclude_unset=True) | overrides)
         return resolve(rig.model_copy(update={"scenario": chosen}), document.path.stem)
     except ValidationError as error:
-        problems = [_problem(details) for details in error.errors()[:_MAX_PROBLEMS]]
+        problems = [problem_from(details) for details in error.errors()[:_MAX_PROBLEMS]]
     except Problem as problem:
         problems = [problem]
     raise BadInputError("\n".join(map(document.describe, problems)))
@@ -86,7 +86,7 @@ def _as_rig_document(document: Document) -> Document:
     return document
 
 
-def _problem(details: Mapping[str, Any]) -> Problem:
+def problem_from(details: Mapping[str, Any]) -> Problem:
     place: Place = details["loc"]
     kind, given = details["type"], values.shown(details["input"])
     if kind == "extra_forbidden":

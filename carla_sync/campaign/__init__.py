@@ -1,0 +1,1 @@
+"""Many scenarios over many servers."""

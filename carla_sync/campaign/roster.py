@@ -1,0 +1,56 @@
+"""Which run a server takes next, and when a run or a server is given up."""
+
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterable
+
+MAX_ATTEMPTS = 3
+MAX_STRIKES = 3
+
+
+class Roster:
+    def __init__(
+        self, runs: Iterable[str], servers: Iterable[str], suits: Callable[[str, str], bool]
+    ) -> None:
+        """`suits` takes a run and a server."""
+        self._waiting = deque(runs)
+        self._servers = list(servers)
+        self._suits = suits
+        self._busy: set[str] = set()
+        self._failed_on: defaultdict[str, list[str]] = defaultdict(list)
+        self._strikes: Counter[str] = Counter()
+
+    def assign(self) -> list[tuple[str, str]]:
+        """A run for each idle server that can take one."""
+        pairs = []
+        for server in self._servers:
+            if server in self._busy:
+                continue
+            if run := next((run for run in self._waiting if self._may_take(run, server)), None):
+                self._waiting.remove(run)
+                self._busy.add(server)
+                pairs.append((run, server))
+        return pairs
+
+    def succeeded(self, run: str, server: str) -> list[str]:
+        """Returns the servers that keep failing at runs which others then finish."""
+        self._busy.remove(server)
+        self._strikes.update(set(self._failed_on.pop(run, ())))
+        self._strikes[server] = 0
+        return [other for other in self._servers if self._strikes[other] >= MAX_STRIKES]
+
+    def failed(self, run: str, server: str) -> None:
+        self._busy.remove(server)
+        self._failed_on[run].append(server)
+        if len(self._failed_on[run]) < MAX_ATTEMPTS:
+            self._waiting.appendleft(run)
+
+    def set_aside(self, server: str) -> None:
+        self._servers = [other for other in self._servers if other != server]
+
+    def _may_take(self, run: str, server: str) -> bool:
+        """A run goes back to a server that failed it only when no other has done so less often."""
+        if not self._suits(run, server):
+            return False
+        count = self._failed_on.get(run, []).count
+        others = (other for other in self._servers if self._suits(run, other))
+        return not count(server) or count(server) == min(map(count, others))
