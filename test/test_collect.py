@@ -4,10 +4,12 @@ import signal
 import subprocess
 import sys
 import time
+import tracemalloc
 
 import pytest
 from mcap.reader import make_reader
 
+from carla_sync.bags.mcap_writer import McapWriter
 from carla_sync.errors import CarlaSyncError
 from carla_sync.simulation.builtin.simulator import BuiltinSimulator
 from support.processes import command, wait_for_data, with_small_disk
@@ -193,3 +195,53 @@ def test_carla_is_the_default_and_never_falls_back(tmp_path):
 def test_help_imports_nothing_heavy():
     code = "import sys, carla_sync.cli.main; print({'numpy', 'cv2', 'pydantic'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+@pytest.mark.parametrize("reference", ["lidar", "gnss"])
+def test_keep_frames_holds_little_even_with_a_very_slow_stream(tmp_path, reference):
+    class Watched(McapWriter):
+        def write(self, topic, log_time_ns, data):
+            if topic == "/tf":  # never held
+                self.now_ns = log_time_ns
+            elif topic.endswith("/image"):
+                delays_ns.append(self.now_ns - log_time_ns)
+            super().write(topic, log_time_ns, data)
+
+    delays_ns, held = [], []
+    sensors = (
+        sensor("lidar"),
+        sensor("depth", rate_hz=20),
+        sensor("gnss", rate_hz=0.25, optional=True),
+    )
+    rig = make_rig(
+        *sensors, duration=8, sync={"reference": reference}, recording={"keep": "frames"}
+    )
+    tracemalloc.start()
+    recorded = record(
+        tmp_path,
+        rig,
+        scene(),
+        open_storage=Watched,
+        on_tick=lambda _: held.append(tracemalloc.get_traced_memory()[0]),
+    )
+    tracemalloc.stop()
+    assert recorded.stamps("depth/image") == recorded.stamps(reference)
+    assert max(delays_ns) <= 500_000_000
+    assert max(held[20:]) - held[20] < 3_000_000  # four seconds of messages are 7 MB
+    recorded.assert_accounted_for()
+
+
+def test_a_run_with_no_complete_frame_fails_and_was_warned_of(tmp_path, caplog):
+    sidecar = record(tmp_path, make_rig(sensor("lidar"), sensor("depth", rate_hz=0.5))).sidecar
+    assert (sidecar["status"], f"{P}/depth/image did not match" in sidecar["reason"]) == (
+        "failed",
+        True,
+    )
+    assert "depth reports too rarely" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "arguments", [["check", "~nobody_here/a.yaml"], ["collect", "-o", "x" * 300]]
+)
+def test_odd_paths_are_bad_input(arguments):
+    assert run(*arguments).returncode == 2

@@ -134,13 +134,16 @@ def test_data_behind_damage_is_never_removed(whole, tmp_path):
 def test_nothing_to_recover_is_an_error(whole, tmp_path):
     assert recover(tmp_path).exit_code == recover(tmp_path / "absent").exit_code == 2
     assert recover(cut_copy(whole, tmp_path / "cut", 0.0001)).exit_code == 1
+    assert (tmp_path / "cut/data_0.mcap").exists()
 
 
-def test_a_missing_metadata_file_is_rebuilt(whole, tmp_path):
+@pytest.mark.parametrize("name", ["metadata.yaml", "sync_timestamps.csv"])
+def test_a_missing_file_is_rebuilt(whole, tmp_path, name):
     folder = cut_copy(whole, tmp_path / "copy", 1)
-    (folder / "metadata.yaml").unlink()
+    (folder / name).unlink()
     assert recover(folder).exit_code == 0
-    assert Recorded(folder).raw == whole.raw
+    again = Recorded(folder)
+    assert (again.raw, again.table(), again.sidecar) == (whole.raw, whole.table(), whole.sidecar)
 
 
 def test_another_tools_bag_keeps_its_compression_and_custom_data(tmp_path):

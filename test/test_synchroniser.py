@@ -145,3 +145,18 @@ def test_gap_statistics():
     assert gap_summary_ms([n * MS for n in (*range(100), 1000)]) == pytest.approx(
         {"min_ms": 0, "mean_ms": 5950 / 101, "median_ms": 50, "p99_ms": 99, "max_ms": 1000}
     )
+
+
+@pytest.mark.parametrize("late", ["lidar", "camera", "gnss"])
+def test_with_a_known_lag_a_slow_stream_is_not_waited_for(late):
+    streams = {
+        "lidar": every(100, 0, 9000),
+        "camera": every(70, 0, 9000),
+        "gnss": every(4000, 49, 9000),
+    }
+    limits = Limits(queue_size=1000, max_lag_ns=300 * MS)
+    synchroniser = Synchroniser(list(streams), "lidar", 50 * MS, limits=limits)
+    arrivals = in_time_order(streams, {late: 300})
+    early = run(synchroniser, arrivals[:75], flush=False)
+    assert early[-1][0] >= arrivals[74][1] - 700 * MS
+    assert early + run(synchroniser, arrivals[75:]) == brute_force(streams, "lidar", 50 * MS)

@@ -42,7 +42,11 @@ OpenStorage = Callable[[Path, Sequence[Channel], bool], StorageFile]
 
 
 def require_new_folder(folder: Path) -> None:
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+    try:
+        is_taken = folder.exists() and (not folder.is_dir() or any(folder.iterdir()))
+    except OSError as error:
+        raise BadInputError(f"Cannot use {folder}: {error.strerror}.") from None
+    if is_taken:
         raise BadInputError(f"{folder} already exists and is never overwritten; choose a new path.")
     parent = nearest_existing(folder)
     if not parent.is_dir() or not os.access(parent, os.W_OK | os.X_OK):

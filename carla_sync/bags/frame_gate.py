@@ -2,9 +2,10 @@
 
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
+from itertools import islice
 
 from carla_sync.messages.cdr import Message
-from carla_sync.messages.run import SyncPlan
+from carla_sync.messages.run import MAX_LAG_NS, SyncPlan
 from carla_sync.sync.synchroniser import Frame
 
 
@@ -17,17 +18,29 @@ class FrameGate:
         self._wanted_ns: dict[str, set[int]] = {topic: set() for topic in self._held}
         # No later frame can use a message stamped before this.
         self._decided_ns = dict.fromkeys(self._held, 0)
+        # Reference messages whose frames have yet to come.
+        self._awaited_ns: deque[int] = deque()
+        self._newest_frame_ns = -1
         self.left_out: Counter[str] = Counter()
 
     def add_message(self, message: Message) -> Iterator[Message]:
-        if message.topic in self._held:
-            self._held[message.topic].append(message)
-            yield from self._release(message.topic)
-        else:
+        if message.topic == self._plan.reference and message.stamp_ns > self._newest_frame_ns:
+            self._awaited_ns.append(message.stamp_ns)
+        if message.topic not in self._held:
             yield message
+            return
+        self._held[message.topic].append(message)
+        # Between the frames of a slow reference, images that no frame can reach must not pile up.
+        next_frame_ns = min([message.stamp_ns - MAX_LAG_NS, *islice(self._awaited_ns, 1)])
+        reach_ns = next_frame_ns - self._plan.threshold_ns
+        self._decided_ns[message.topic] = max(self._decided_ns[message.topic], reach_ns)
+        yield from self._release(message.topic)
 
     def add_frame(self, frame: Frame) -> Iterator[Message]:
         stamps_ns = {self._plan.reference: frame.reference_stamp_ns, **frame.stamps_ns}
+        self._newest_frame_ns = frame.reference_stamp_ns
+        while self._awaited_ns and self._awaited_ns[0] <= self._newest_frame_ns:
+            self._awaited_ns.popleft()
         for topic in self._held:
             stamp_ns = stamps_ns.get(topic)
             if stamp_ns is not None and frame.complete:

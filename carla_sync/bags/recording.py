@@ -101,13 +101,21 @@ class Recording:
             report = report.failed(
                 f"Nothing was recorded. {report.reason or 'No message arrived.'}"
             )
+        sync = self._table.summary()
+        if report.status == "complete" and not sync["frames"]:
+            never = [name for name, found in sync["streams"].items() if found["unmatched"]]
+            report = report.failed(
+                f"No frame is complete: {', '.join(never) or 'the other streams'} did not match "
+                f"{sync['reference']} within {sync['threshold_ms']:g} ms. Check their rates and "
+                "clocks (`carla-sync inspect`), or raise the threshold."
+            )
         self._sidecar |= {
             "status": report.status,
             "reason": report.reason,
             "recording_duration_sec": sidecar.duration_s(self._sidecar, self._bag.files),
             **report.about,
             "topics": accounts,
-            "sync": self._table.summary(),
+            "sync": sync,
         }
         try:
             with self._held:

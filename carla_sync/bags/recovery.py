@@ -22,6 +22,7 @@ from carla_sync.bags.rosbag2_metadata import FileFacts, portable_qos, read_facts
 from carla_sync.bags.sidecar import Sidecar
 from carla_sync.errors import BadInputError, CarlaSyncError
 from carla_sync.messages import cdr, topics
+from carla_sync.messages.status import decode_frame
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,10 @@ def recover(folder: Path) -> Recovery:
     try:
         with hold_folder(folder):
             return _recover(folder)
+    except KeyError as error:
+        raise BadInputError(
+            f"{folder / sidecar.FILE_NAME} lacks the key {error}; restore it."
+        ) from None
     except BlockingIOError:
         raise BadInputError(f"{folder} is still being written; stop that process first.") from None
     except OSError as error:
@@ -58,27 +63,48 @@ def _recover(folder: Path) -> Recovery:
     arrivals: list[tuple[str, int]] = []
     files: list[FileFacts] = []
     notes: list[str] = []
+    unreadable: list[Path] = []
+    incomplete = 0
     for path in paths:
         scan = McapScan(path)
         counts: Counter[str] = Counter()
         for channel, message in _messages(scan, channels):
             counts[channel.topic] += 1
-            if channel.topic in streams:
+            if channel.topic == topics.FRAMES and described:
+                incomplete += not decode_frame(message.data).complete
+            elif channel.topic in streams:
                 arrivals.append((channel.topic, cdr.peek_stamp_ns(message.data)))
         facts = read_facts(path)
-        if facts is None or +facts.counts != counts:
-            facts = _rebuild(path, scan, channels, counts, compress, notes)
-        if facts is not None:
+        if facts is not None and +facts.counts == counts:
             files.append(facts)
+        elif counts:
+            files.append(_rebuild(path, scan, channels, counts, compress, notes))
+        else:
+            unreadable.append(path)
     if not total_counts(files):
-        raise CarlaSyncError(f"{folder} holds no complete message, so there is nothing to recover.")
+        raise CarlaSyncError(
+            f"No file in {folder} starts as MCAP does and holds a complete message, so there is "
+            "nothing to recover."
+        )
+    for path in unreadable:
+        kept_name = path.replace(_aside(path)).name
+        notes.append(f"{path.name} has no message that can be read, and is now {kept_name}.")
     kept = rosbag2_metadata.settings_to_keep(folder) if described is None else {}
     rosbag2_metadata.write_metadata(folder, list(channels.values()), files, kept)
     for scratch in folder.glob(f"{SCRATCH_PREFIX}*"):
         shutil.rmtree(scratch)
-    if described is not None and not _agrees(described, files):
-        described = _rewrite_sidecar(folder, described, files, arrivals)
+    is_stale = described is not None and not _agrees(described, files)
+    if described is not None and (is_stale or not (folder / sync_table.FILE_NAME).exists()):
+        sync = _rewrite_table(folder, described["sync"], arrivals)
+        # Under `keep: frames`, only the frames' own messages remember the incomplete ones.
+        sync["incomplete_frames"] = max(sync["incomplete_frames"], incomplete)
+        if is_stale:
+            described = _rewrite_sidecar(folder, described, files, sync)
     return Recovery(described, files, notes)
+
+
+def _aside(path: Path) -> Path:
+    return path.with_name(f"{path.name}.damaged")
 
 
 def _split_order(path: Path) -> tuple[int, str]:
@@ -123,15 +149,11 @@ def _rebuild(
     counts: Counter[str],
     compress: bool,
     notes: list[str],
-) -> FileFacts | None:
-    """The file with a new index, or None if it holds no message."""
+) -> FileFacts:
+    """Replaces the file with a copy that has an index."""
     size, draft = path.stat().st_size, path.with_name(f".{path.name}.draft")
     unread = size - scan.sound_bytes
-    kept = path.with_name(f"{path.name}.damaged")
-    if not counts:
-        path.replace(kept)
-        notes.append(f"{path.name} holds no complete message, and is now {kept.name}.")
-        return None
+    kept = _aside(path)
     draft.unlink(missing_ok=True)
     try:
         writer = McapWriter(draft, list(channels.values()), compress)
@@ -161,10 +183,8 @@ def _agrees(described: Sidecar, files: list[FileFacts]) -> bool:
     return described["status"] != "recording" and +written == total_counts(files)
 
 
-def _rewrite_sidecar(
-    folder: Path, described: Sidecar, files: list[FileFacts], arrivals: list[tuple[str, int]]
-) -> Sidecar:
-    plan = sync_table.plan_from_summary(described["sync"])
+def _rewrite_table(folder: Path, summary: Sidecar, arrivals: list[tuple[str, int]]) -> Sidecar:
+    plan = sync_table.plan_from_summary(summary)
     synchroniser = plan.synchroniser()
     draft = folder / f".{sync_table.FILE_NAME}.draft"
     with closing(sync_table.SyncTable(draft, plan)) as table:
@@ -174,6 +194,12 @@ def _rewrite_sidecar(
         for frame in synchroniser.flush():
             table.add(frame)
     draft.replace(folder / sync_table.FILE_NAME)
+    return table.summary()
+
+
+def _rewrite_sidecar(
+    folder: Path, described: Sidecar, files: list[FileFacts], sync: Sidecar
+) -> Sidecar:
     counts = total_counts(files)
     recovered = described | {
         "status": "recovered",
@@ -184,7 +210,7 @@ def _rewrite_sidecar(
             )
             for topic, entry in described["topics"].items()
         },
-        "sync": table.summary(),
+        "sync": sync,
     }
     sidecar.write_sidecar(folder, recovered)
     return recovered

@@ -18,7 +18,7 @@ from carla_sync.messages import cdr
 
 FILE_NAME = "metadata.yaml"
 _UNSET = {"sec": 0, "nsec": 0}
-LATCHED_QOS = yaml.safe_dump(
+_LATCHED_QOS = yaml.safe_dump(
     [
         {
             "history": 1,  # keep last
@@ -50,7 +50,7 @@ def channel_for(topic: str, type_name: str, *, latched: bool = False) -> Channel
     definition = (
         store.generate_msgdef(type_name, ros_version=2)[0] if type_name in store.types else ""
     )
-    return Channel(topic, type_name, LATCHED_QOS if latched else "", definition)
+    return Channel(topic, type_name, portable_qos(_LATCHED_QOS) if latched else "", definition)
 
 
 def portable_qos(text: str) -> str:

@@ -18,6 +18,7 @@ _CHECK_EVERY_BYTES = 128 << 10
 _INDEX_BYTES_PER_MESSAGE = 100
 # Some drivers send their static transforms again and again.
 _MOST_STATICS = 256
+_JUMP_NS = 5_000_000_000
 
 
 class SplitBag:
@@ -35,6 +36,7 @@ class SplitBag:
         self._latched = {channel.topic for channel in channels if channel.qos}
         self._statics: deque[Message] = deque(maxlen=_MOST_STATICS)
         self._newest_ns = 0
+        self._first_ns: int | None = None
         self._unchecked_bytes = 0
         self.files: list[FileFacts] = []
         # Messages handed to storage, and of those the static ones repeated for a later file.
@@ -45,6 +47,8 @@ class SplitBag:
     def write(self, message: Message) -> None:
         """Raises OSError, before writing, when the disk is nearly full."""
         self._require_room(len(message.data))
+        if message.stamp_ns < self._newest_ns - _JUMP_NS:  # a live /clock started again
+            self._newest_ns = self._first_ns = message.stamp_ns
         # A seam lies between two stamps, so that a frame's data is not torn apart.
         if message.stamp_ns > self._newest_ns and self._is_due_to_split(message.stamp_ns):
             self._finish_file()
@@ -65,7 +69,7 @@ class SplitBag:
         compress = self._plan.compression == "zstd"
         self._storage = self._open_storage(self._path, self._channels, compress)
         self._flusher: Flusher | None = Flusher(self._path)
-        self._first_ns: int | None = None
+        self._first_ns = None
         self._in_file = 0
 
     def _store(self, message: Message) -> None:

@@ -81,7 +81,8 @@ def _rows(sensor: dict[str, Any]) -> Iterator[tuple[str, str]]:
             (
                 f"{sensor['sweep']}: {sensor['rays_per_tick']:,} rays and "
                 f"{sensor['degrees_per_tick']:g} degrees a tick, "
-                f"{sensor['rays_per_turn']:,} rays a turn"
+                f"{sensor['rays_per_turn']:,} rays a turn; rounding per channel "
+                f"makes CARLA cast {sensor['rays_cast_per_tick']:,} a tick"
             ),
         )
     elif "rays_per_tick" in sensor:

@@ -7,6 +7,9 @@ from pydantic import BaseModel
 from carla_sync.messages import cdr
 from carla_sync.sync.synchroniser import Limits, Synchroniser
 
+# A run never gets further than this ahead of the slowest stage, on any topic.
+MAX_LAG_NS = 300_000_000
+
 Outcome = Literal["complete", "interrupted", "failed"]
 
 
@@ -31,8 +34,7 @@ class SyncPlan(BaseModel):
     others: list[str]
     optional: list[str]
     threshold_ns: int
-    # Far more than the bridge lets one stream run ahead of another.
-    limits: Limits = Limits(queue_size=16, max_wait_ns=5_000_000_000)
+    limits: Limits = Limits()
 
     @property
     def streams(self) -> list[str]:

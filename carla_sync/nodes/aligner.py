@@ -66,6 +66,7 @@ class Aligner:
             plan.sync.threshold_ns / 1e9,
             optional=[plan.sync.streams.index(name) for name in plan.sync.optional],
             max_wait_s=plan.sync.limits.max_wait_ns / 1e9,
+            max_lag_ns=plan.sync.limits.max_lag_ns,
             names=plan.sync.streams,
         )
         self._diagnostics = Diagnostics(node, plan, self.filter.synchroniser, source.now_ns)

@@ -12,7 +12,6 @@ from carla_sync.messages import cdr, topics
 from carla_sync.messages.decoding.types import Kind, kind_of
 from carla_sync.messages.run import RunPlan, StoragePlan, SyncPlan, Topic
 from carla_sync.nodes.shell import Shell
-from carla_sync.sync.synchroniser import Limits
 
 _SETTLE_S = 2.0
 _REMIND_S = 5.0
@@ -52,7 +51,6 @@ def discover_plan(shell: Shell) -> RunPlan | None:
                 if kind_of(types[name]) is Kind.SAMPLE and name != reference
             ],
             threshold_ns=threshold_ns,
-            limits=Limits(),
         ),
         storage=storage,
         on_simulated_time="/clock" in types,

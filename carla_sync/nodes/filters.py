@@ -29,6 +29,7 @@ class NearestTimeSynchronizer(SimpleFilter):
         reference: int = 0,
         optional: Collection[int] = (),
         max_wait_s: float = 2.0,
+        max_lag_ns: int | None = None,
         names: Sequence[str] | None = None,
     ) -> None:
         super().__init__()
@@ -41,7 +42,7 @@ class NearestTimeSynchronizer(SimpleFilter):
             self._names[reference],
             round(slop * 1e9),
             optional=[self._names[index] for index in optional],
-            limits=Limits(queue_size, round(max_wait_s * 1e9)),
+            limits=Limits(queue_size, round(max_wait_s * 1e9), max_lag_ns=max_lag_ns),
         )
         for source, name in zip(fs, self._names, strict=True):
             source.registerCallback(self._add, name)

@@ -16,7 +16,7 @@ from rclpy.qos import DurabilityPolicy, QoSProfile
 from std_msgs.msg import String
 
 from carla_sync.messages import topics
-from carla_sync.messages.run import RunPlan, RunReport, Topic
+from carla_sync.messages.run import MAX_LAG_NS, RunPlan, RunReport, Topic
 from carla_sync.nodes.shelf import ShelfAddress
 from carla_sync.nodes.shell import Shell
 from carla_sync.process import LAUNCH_ID
@@ -32,7 +32,6 @@ _SHARED_TOPICS = (topics.TF, topics.TF_STATIC)
 
 _LEAST_AHEAD = 3
 _MOST_BULKY_AHEAD = 8
-_AHEAD_S = 0.3
 SMALL_MESSAGE_HISTORY = 500
 
 Model = TypeVar("Model", bound=BaseModel)
@@ -69,7 +68,7 @@ def stamps_of(topic: Topic) -> Topic:
 
 
 def messages_ahead(topic: Topic) -> int:
-    ahead = max(_LEAST_AHEAD, math.ceil(topic.rate_hz * _AHEAD_S))
+    ahead = max(_LEAST_AHEAD, math.ceil(topic.rate_hz * MAX_LAG_NS / 1e9))
     return min(ahead, _MOST_BULKY_AHEAD) if topic.is_bulky else ahead
 
 

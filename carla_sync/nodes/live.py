@@ -7,6 +7,7 @@ from rclpy.qos import DurabilityPolicy, QoSProfile, ReliabilityPolicy
 from rosgraph_msgs.msg import Clock
 from rosidl_runtime_py.utilities import get_message
 
+from carla_sync.messages.decoding.types import Kind, kind_of
 from carla_sync.messages.run import Topic
 from carla_sync.nodes.shell import Shell
 
@@ -30,7 +31,7 @@ class LiveSource:
 
     def subscribe(self, topic: Topic) -> Subscriber:
         qos = QoSProfile(
-            depth=_BULKY_DEPTH if topic.is_bulky else _SMALL_DEPTH,
+            depth=_BULKY_DEPTH if kind_of(topic.type) in (Kind.IMAGE, Kind.CLOUD) else _SMALL_DEPTH,
             reliability=ReliabilityPolicy.RELIABLE
             if topic.reliable
             else ReliabilityPolicy.BEST_EFFORT,

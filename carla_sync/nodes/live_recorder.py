@@ -13,6 +13,7 @@ from carla_sync.messages.run import RunPlan, RunReport
 from carla_sync.nodes.live import LiveSource
 from carla_sync.nodes.shell import Shell
 from carla_sync.sync import clocks
+from carla_sync.sync.streams import REORDER_NS
 
 NEVER_ARRIVED = "never_arrived"
 _MOST_GAPS_LISTED = 1000
@@ -27,7 +28,7 @@ class LiveRecorder:
         self._recording = recording
         self._source = LiveSource(shell, on_simulated_time=plan.on_simulated_time)
         self._stamps_ns = {stream: array("q") for stream in plan.sync.streams}
-        self._first_ns: int | None = None
+        self._last_ns = self._recorded_ns = 0
         self._early: list[tuple[str, bytes]] = []
         for topic in plan.topics:
             self._source.subscribe(topic).registerCallback(self._store, topic.name)
@@ -56,7 +57,9 @@ class LiveRecorder:
         return self._recording.close(report)
 
     def _elapsed_s(self) -> float:
-        return 0.0 if self._first_ns is None else (self._source.now_ns() - self._first_ns) / 1e9
+        """Only forward steps count, so that a looping or stalled /clock cannot undo a duration."""
+        waiting_ns = max(self._source.now_ns() - self._last_ns, 0) if self._last_ns else 0
+        return (self._recorded_ns + waiting_ns) / 1e9
 
     def _store(self, data: bytes, topic: str) -> None:
         log_time_ns = self._source.now_ns()
@@ -66,8 +69,8 @@ class LiveRecorder:
         elif not log_time_ns:  # no /clock yet, and no stamp to stand in for it
             self._early.append((topic, data))
             return
-        if self._first_ns is None:
-            self._first_ns = log_time_ns
+        self._recorded_ns += max(log_time_ns - (self._last_ns or log_time_ns), 0)
+        self._last_ns = log_time_ns
         early, self._early = self._early, []
         for name, content in (*early, (topic, data)):
             self._recording.add(cdr.Message(name, log_time_ns, content))
@@ -77,8 +80,10 @@ def _gaps(stamps_ns: "array[int]") -> list[dict[str, Any]]:
     period_ns = clocks.period_ns(stamps_ns)
     if period_ns is None:
         return []
-    ordered, missing = np.unique(stamps_ns), clocks.missing_after(stamps_ns, period_ns)
+    jumps = np.flatnonzero(np.diff(stamps_ns) < -REORDER_NS) + 1
     return [
         {"after_stamp_ns": int(ordered[index]), "missing": int(missing[index])}
+        for ordered in map(np.unique, np.split(np.asarray(stamps_ns), jumps))
+        for missing in [clocks.missing_after(ordered, period_ns)]
         for index in np.flatnonzero(missing)
     ]

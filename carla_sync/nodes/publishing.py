@@ -11,7 +11,7 @@ from rosidl_runtime_py.utilities import get_message
 
 from carla_sync.errors import CarlaSyncError
 from carla_sync.messages.cdr import Message
-from carla_sync.messages.run import RunPlan, RunReport
+from carla_sync.messages.run import MAX_LAG_NS, RunPlan, RunReport
 from carla_sync.nodes import link
 from carla_sync.nodes.shelf import Shelf
 from carla_sync.nodes.shell import Shell
@@ -92,6 +92,8 @@ class PublishingSink:
             if follower.heard and follower.heard.wants_to_stop:
                 raise RunStopped(f"the {name} node was asked to stop")
         self._require_followers()
+        queues = self._under_way.values()
+        self._wait(lambda: all(stamp_ns - queue[0][0] <= MAX_LAG_NS for queue in queues if queue))
         seconds, nanoseconds = divmod(stamp_ns, 1_000_000_000)
         self._clock.publish(Clock(clock=Time(sec=seconds, nanosec=nanoseconds)))
 

@@ -21,11 +21,12 @@ from carla_sync.nodes.live_recorder import LiveRecorder
 from carla_sync.nodes.rosbag2_file import Rosbag2File, require_mcap_plugin
 from carla_sync.nodes.shelf import Shelf
 from carla_sync.nodes.shell import Shell
+from carla_sync.rig.documents import expand_home
 
 
 def run(shell: Shell, open_storage: OpenStorage = Rosbag2File) -> None:
     dated = f"recordings/{datetime.now():%Y-%m-%d_%H-%M-%S}"
-    folder = Path(str(shell.parameter("output")) or dated).expanduser()
+    folder = expand_home(str(shell.parameter("output")) or dated)
     require_new_folder(folder)
     require_mcap_plugin()
     record = _record_live if shell.parameter("live", False) else _record_run

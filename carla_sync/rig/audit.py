@@ -77,14 +77,25 @@ def _max_gap_ms(rig: Rig, sensor: Sensor) -> float | None:
     return round(float(1000 * worst / tick_hz), 6)
 
 
-def _warnings(rig: Rig, sensor: Sensor) -> Iterator[str]:
-    given, table = sensor.attributes, TABLES[sensor.type]
+def rate_warnings(rig: Rig, sensor: Sensor) -> Iterator[str]:
+    """Rates that spoil a recording, which a run repeats before it starts."""
+    turns_hz = sensor.attributes.get("rotation_frequency", 0)
+    if sensor.sweep == "tick" and max(sensor.rate_hz, turns_hz) < rig.scenario.tick_hz:
+        yield (
+            f"{sensor.id} has sweep: tick and skips ticks, so it may never record some directions; "
+            "remove its rate_hz and sensor_tick, or use sweep: compensated."
+        )
     gap_ms = _max_gap_ms(rig, sensor)
     if not sensor.optional and (gap_ms is None or gap_ms > rig.sync.threshold_ms):
         yield (
             f"{sensor.id} reports too rarely to be within {rig.sync.threshold_ms:g} ms of every "
             "frame, so some will be incomplete; raise its rate_hz or mark it optional."
         )
+
+
+def _warnings(rig: Rig, sensor: Sensor) -> Iterator[str]:
+    given, table = sensor.attributes, TABLES[sensor.type]
+    yield from rate_warnings(rig, sensor)
     if sensor.type.is_lidar and given["range"] < _SHORT_RANGE_M:
         yield f"{sensor.id} sees only {given['range']:g} m; set range unless that is meant."
     if sensor.sweep == "tick" and given["rotation_frequency"] < rig.scenario.tick_hz:

@@ -1,6 +1,7 @@
 """Reading a user's YAML or JSON file, and naming places in it."""
 
 import json
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -47,6 +48,11 @@ class Document:
         line = next((f", line {self.lines[p]}" for p in prefixes if p in self.lines), "")
         where = f"{self.path}{line}: {place.lstrip('.')}".rstrip(": ")
         return f"{where}: {problem}{'' if str(problem).endswith('?') else '.'}"
+
+
+def expand_home(typed: str | Path) -> Path:
+    """A launch argument's ~ reaches us unexpanded. Unlike pathlib, this leaves an unknown user."""
+    return Path(os.path.expanduser(typed))  # noqa: PTH111
 
 
 def read_document(path: Path) -> Document:

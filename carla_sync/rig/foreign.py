@@ -80,6 +80,10 @@ def _entries(listed: Any, place: Place) -> list[dict[str, Any]]:
 def _recorded(listed: Any, place: Place) -> list[tuple[int, dict[str, Any]]]:
     entries = _entries(listed, place)
     _warn_skipped([entry for entry in entries if entry.get("type") not in _RECORDED])
+    if not any(entry.get("type") in _RECORDED for entry in entries):
+        raise Problem(
+            place, f"none of these sensors can be recorded; add one of {', '.join(_RECORDED)}"
+        )
     return [(index, entry) for index, entry in enumerate(entries) if entry.get("type") in _RECORDED]
 
 

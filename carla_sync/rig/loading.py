@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from carla_sync.errors import BadInputError
 from carla_sync.rig import foreign, values
 from carla_sync.rig.attributes import TABLES
-from carla_sync.rig.documents import Document, Place, Problem, read_document
+from carla_sync.rig.documents import Document, Place, Problem, expand_home, read_document
 from carla_sync.rig.model import Recording, Rig, Scenario, Section, Sensor, Sync
 from carla_sync.rig.resolve import resolve
 
@@ -40,7 +40,7 @@ def recorded_simulator(source: str | Path) -> str:
 
 
 def read_rig(source: str | Path) -> Document:
-    path = Path(source).expanduser()
+    path = expand_home(source)
     if not path.is_file() and str(source) in shipped_rigs():
         path = _SHIPPED / f"{source}.yaml"
     elif not path.exists():

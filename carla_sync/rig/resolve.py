@@ -119,9 +119,13 @@ def _with_sweep(lidar: Sensor, written: Sensor, index: int) -> Sensor:
     rate_hz = written.rate_hz or min(lidar.rate_hz or turns_hz, turns_hz)
     if (exact(turns_hz) / exact(rate_hz)).denominator != 1:
         raise Problem(
-            ("sensors", index, "rate_hz"),
+            (
+                "sensors",
+                index,
+                *(["rate_hz"] if written.rate_hz else ["attributes", "sensor_tick"]),
+            ),
             f"full turns at rotation_frequency {turns_hz:g} cannot come at {rate_hz:g} Hz; use "
-            f"{turns_hz:g} or a whole fraction of it, or set sweep: tick",
+            f"{turns_hz:g} or a whole fraction of it",
         )
     sweep = lidar.sweep or "compensated"
     return lidar.model_copy(update={"rate_hz": rate_hz, "sweep": sweep, "attributes": attributes})

@@ -1,5 +1,6 @@
 """The tick loop. The bridge node and `carla-sync collect` differ only in their sink."""
 
+import logging
 import threading
 import time
 from collections import Counter, defaultdict
@@ -11,12 +12,14 @@ from typing import Any, Protocol, TypeVar
 from carla_sync.errors import CarlaSyncError
 from carla_sync.messages.cdr import Message
 from carla_sync.messages.run import RunPlan, RunReport
+from carla_sync.rig.audit import rate_warnings
 from carla_sync.rig.model import Rig
 from carla_sync.simulation.decoding.decoder import Decoder
 from carla_sync.simulation.planning import plan_run
 from carla_sync.simulation.protocol import RunStopped, Simulator
 from carla_sync.simulation.requests import sensor_requests
 
+log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
@@ -36,6 +39,9 @@ def run(rig: Rig, simulator: Simulator, sink: Sink, stop: threading.Event) -> Ru
 
     An error before the sink has begun is raised. After that, it is in the report.
     """
+    for sensor in rig.sensors:
+        for warning in rate_warnings(rig, sensor):
+            log.warning("%s", warning)
     with closing(simulator):
         try:
             world = simulator.start(rig.scenario, sensor_requests(rig))

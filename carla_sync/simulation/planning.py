@@ -3,7 +3,7 @@
 from typing import Any
 
 from carla_sync.messages import cdr, topics
-from carla_sync.messages.run import RunPlan, StoragePlan, SyncPlan, Topic
+from carla_sync.messages.run import MAX_LAG_NS, RunPlan, StoragePlan, SyncPlan, Topic
 from carla_sync.rig.attributes import TABLES, SensorType
 from carla_sync.rig.labels import LabelTable, tag_names
 from carla_sync.rig.model import Rig, Sensor
@@ -11,6 +11,7 @@ from carla_sync.rig.schedule import planned_messages
 from carla_sync.rig.sizes import SMALL_MESSAGE_BYTES, message_bytes
 from carla_sync.simulation.protocol import WorldInfo
 from carla_sync.simulation.requests import has_objects, occlusion_camera
+from carla_sync.sync.synchroniser import Limits
 
 _TYPES = {SensorType.IMU: cdr.IMU, SensorType.GNSS: cdr.NAV_SAT_FIX}
 _BOXES_BYTES = 50_000
@@ -30,6 +31,7 @@ def plan_run(rig: Rig, world: WorldInfo, labels: LabelTable) -> RunPlan:
             others=[data_topic(sensor) for sensor in rig.sensors if sensor is not reference],
             optional=[data_topic(sensor) for sensor in rig.sensors if sensor.optional],
             threshold_ns=round(rig.sync.threshold_ms * 1e6),
+            limits=Limits(queue_size=16, max_wait_ns=5_000_000_000, max_lag_ns=MAX_LAG_NS),
         ),
         storage=StoragePlan(
             keep=rig.recording.keep,

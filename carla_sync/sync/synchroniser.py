@@ -30,6 +30,8 @@ class Limits:
     queue_size: int = 10
     max_wait_ns: int = 2_000_000_000
     max_bytes: int = 256 << 20
+    # If no stream is ever further than this behind another, a slow one need not be waited for.
+    max_lag_ns: int | None = None
 
 
 class Synchroniser:
@@ -86,7 +88,13 @@ class Synchroniser:
         return {name: stream.counts.copy() for name, stream in self._streams.items()}
 
     def _is_settled(self, key: int) -> bool:
-        return all(stream.has_reached(key) for stream in self._others.values())
+        if all(stream.has_reached(key) for stream in self._others.values()):
+            return True
+        lag_ns = self._limits.max_lag_ns
+        return lag_ns is not None and any(
+            stream.has_reached(key + self._threshold_ns + lag_ns + 1)
+            for stream in self._streams.values()
+        )
 
     def _is_full(self, stream: Stream) -> bool:
         if len(stream.entries) < 2 or stream.newest_key is None:
