@@ -15,7 +15,8 @@ _CONNECT_TIMEOUT_S = 10
 @contextmanager
 def open_client(scheduler: str | None, at_once: int) -> Iterator[Client]:
     # Whatever goes wrong reaches us as an exception, and dask would also log its traceback.
-    logging.getLogger("distributed").setLevel(logging.CRITICAL)
+    for name in ("distributed", "distributed.client"):
+        logging.getLogger(name).setLevel(logging.CRITICAL)
     with ExitStack() as stack:
         address = scheduler or stack.enter_context(_local_cluster(at_once))
         try:

@@ -198,3 +198,8 @@ def _result(future: "Future[Any]", if_workers_died: Any) -> Any:
         return if_workers_died
     except (CancelledError, OSError):
         raise CarlaSyncError(_LOST) from None
+    except (ImportError, RuntimeError) as error:
+        raise CarlaSyncError(
+            f"The dask cluster cannot load our task ({error.__cause__ or type(error).__name__}); "
+            "install the same versions of carla_sync and dask on its scheduler and workers."
+        ) from None
