@@ -73,7 +73,9 @@ class _Camera:
 
     def _first_bad(self, probes: list[int], turn: Array) -> int:
         def gain(place: int) -> float:
-            return one.gain(turn) if (one := self._check(place)) else 0.0
+            # A frame with too few edges goes with the next, so doubt moves the start earlier.
+            following = range(place, min(place + watch.WINDOW, len(self._indices)))
+            return next((one.gain(turn) for one in filter(None, map(self._check, following))), 0.0)
 
         run = int(np.cumsum([gain(place) for place in probes[::-1]]).argmax()) + 1
         good, bad = [-1, *probes][-run - 1], probes[-run]

@@ -12,7 +12,7 @@ import numpy as np
 from carla_sync.datasets.sweeps import Sweep
 from carla_sync.geometry.lenses import Lens
 from carla_sync.geometry.transforms import Array
-from carla_sync.quality.agreement import COARSE_DEG, NO_CHANGE, Agreement, Sighting, turns
+from carla_sync.quality.agreement import COARSE_DEG, Agreement, Sighting, turns
 from carla_sync.quality.cues import INTENSITY_FIELDS, LEAST_CUES, find_cues
 
 ALIGNED, MISALIGNED, UNKNOWN = "aligned", "misaligned", "unknown"
@@ -51,8 +51,8 @@ class Check:
         return self._agreement.under(changes, COARSE_DEG).sum(axis=1)
 
     def gain(self, turn: Array) -> float:
-        turned, as_calibrated = self.under(np.vstack([turn, NO_CHANGE]))
-        return float(turned - as_calibrated)
+        """Over the calibration. One frame's peak lies a little off that of several."""
+        return float(self.under(turn + _NEARBY).max() - self.under(_NEARBY).max())
 
 
 def check(stamp_ns: int, sweep: Sweep, picture: Array, lens: Lens, pose: Array) -> Check | None:
