@@ -20,6 +20,7 @@ from carla_sync.datasets.frames import AlignedFrame, Stream
 from carla_sync.datasets.intrinsics import read_intrinsics
 from carla_sync.datasets.projection import lens_of
 from carla_sync.datasets.sweeps import Deskewing, load_sweep
+from carla_sync.datasets.working import source_warnings
 from carla_sync.errors import BadInputError
 from carla_sync.geometry.transforms import Array, inverse, transform_points
 
@@ -49,6 +50,7 @@ def run(
     ledger = Ledger()
     initial = read_extrinsics(options.initial).camera_from_lidar if options.initial else None
     with open_pair(source, options.camera, options.lidar) as (frames, camera, lidar):
+        ledger.warnings += source_warnings(frames)
         lens, camera_from_optical = lens_of(_with_intrinsics(camera, options.intrinsics))
         tree = FrameTree(frames.static_transforms, [], lidar.frame_id)
 

@@ -33,7 +33,8 @@ def run(
     show: Callable[[float], None] = lambda _share: None,
 ) -> Report:
     ledger = Ledger()
-    with open_camera(source, camera) as (frames, stream):
+    with open_camera(source, camera) as (frames, stream, warnings):
+        ledger.warnings += warnings
         views = choose_views(frames, stream.name, pattern, ledger, show, must_be_still=False)
         result = calibrate_camera(views, pattern, model, ledger)
         comparison = _against_recorded(result, stream, pattern)

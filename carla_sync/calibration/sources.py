@@ -12,6 +12,7 @@ from carla_sync.datasets.data_files import IMAGE_SUFFIXES, load_image
 from carla_sync.datasets.folder_frames import FolderFrames, is_unpacked_folder
 from carla_sync.datasets.frames import AlignedFrame, AlignedFrames, Capture, Stream
 from carla_sync.datasets.selection import Matching, lidars
+from carla_sync.datasets.working import source_warnings
 from carla_sync.errors import BadInputError, CarlaSyncError
 from carla_sync.messages.decoding.types import Kind
 
@@ -19,21 +20,24 @@ _SHOWS_NO_PRINT = re.compile("depth|semantic|instance", re.IGNORECASE)
 
 
 @contextmanager
-def open_camera(path: Path, camera: str | None) -> Iterator[tuple[list[AlignedFrame], Stream]]:
-    """`path` may also be a plain folder of images."""
+def open_camera(
+    path: Path, camera: str | None
+) -> Iterator[tuple[list[AlignedFrame], Stream, list[str]]]:
+    """The frames, the camera and the source's warnings. `path` may be a plain folder of images."""
     if is_unpacked_folder(path):
         frames = FolderFrames(path)
         stream = _stream(path, frames, Kind.IMAGE, camera)
-        yield [frame for frame in frames if stream.name in frame.captures], stream
+        seen = [frame for frame in frames if stream.name in frame.captures]
+        yield seen, stream, source_warnings(frames)
     elif files := _images_in(path):
         stream = Stream(camera or path.resolve().name, Kind.IMAGE)
         captures = (Capture(stream, None, file, partial(load_image, file)) for file in files)
         named = zip(files, captures, strict=True)
-        yield [AlignedFrame(file.name, {stream.name: c}) for file, c in named], stream
+        yield [AlignedFrame(file.name, {stream.name: c}) for file, c in named], stream, []
     else:
         with Bag(path) as bag:
             in_bag = _matched(bag, [_camera_topic(bag, camera)])
-            yield list(in_bag), in_bag.streams[in_bag.reference]
+            yield list(in_bag), in_bag.streams[in_bag.reference], source_warnings(in_bag)
 
 
 @contextmanager

@@ -76,6 +76,18 @@ class FolderFrames(AlignedFrames):
     def poses(self) -> Sequence[PoseTrack]:
         return self._described.poses if self._described else []
 
+    def warnings(self) -> list[str]:
+        """On files that are in no frame, which a slip in a name also causes."""
+        found, frames = [], set(self._names)
+        for name, files in self._files.items():
+            unpaired = [file for frame, file in files.items() if frame not in frames]
+            if unpaired and self.streams[name].kind is not Kind.SAMPLE:
+                found.append(
+                    f"{name}: {len(unpaired):,} of its files are in no frame and are left out, "
+                    f"starting with {unpaired[0].name}; a frame has one name in every stream."
+                )
+        return found
+
     def _loader(self, stream: Stream, frame: str, file: Path) -> Callable[[], Array]:
         if stream.kind is Kind.SAMPLE:
             return self._samples[stream.name][frame].copy

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from carla_sync.datasets.bag_frames import BagFrames
+from carla_sync.datasets.folder_frames import FolderFrames
 from carla_sync.datasets.frames import AlignedFrames
 from carla_sync.errors import CarlaSyncError
 
@@ -49,5 +50,5 @@ def write_new(path: Path, data: bytes | memoryview) -> None:
 
 def source_warnings(frames: AlignedFrames) -> list[str]:
     if not isinstance(frames, BagFrames):
-        return []
+        return frames.warnings() if isinstance(frames, FolderFrames) else []
     return [*(f"{loss}." for loss in frames.bag.losses), *frames.alignment.warnings]

@@ -231,3 +231,12 @@ def test_a_wrong_square_size_is_noticed(unpacked, tmp_path):
     found, _ = calibrate("board", unpacked[0], tmp_path / "out.yaml", *options)
     suggested = re.search(r"squares of ([\d.]+) m", " ".join(found["warnings"]))
     assert float(suggested[1]) == pytest.approx(0.1, abs=0.001)
+
+
+@pytest.mark.parametrize("kind", ["camera", "board"])
+def test_an_image_whose_cloud_is_misnamed_is_reported(unpacked, tmp_path, kind):
+    folder = shutil.copytree(unpacked[0], tmp_path / "files")
+    (cloud,) = folder.glob("pointcloud/*/000002.pcd")
+    cloud.rename(cloud.with_name("2.pcd"))
+    found, _ = calibrate(kind, folder, tmp_path / "out.yaml", *BOARD)
+    assert any("in no frame" in text and "000002.png" in text for text in found["warnings"])
