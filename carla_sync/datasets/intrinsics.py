@@ -17,6 +17,9 @@ from carla_sync.messages.decoding.types import Kind
 from carla_sync.messages.topics import camera_info_beside
 from carla_sync.rig.documents import read_document
 
+# Other tools' names for the coefficients. Ignoring one would pass the lens off as a pinhole.
+_DISTORTION = re.compile(r"d|dist(?!ance|ortion_model).*", re.IGNORECASE)
+
 
 @dataclass(frozen=True, eq=False)
 class Intrinsics:
@@ -65,6 +68,13 @@ def read_intrinsics(path: Path) -> Intrinsics:
         raise BadInputError(
             f"{path} has no valid {key}; write it in the ROS camera_info layout."
         ) from None
+    if k.any() and not np.allclose(k[2], (0, 0, 1)):
+        raise BadInputError(
+            f"In {path}, the last row of camera_matrix is not 0, 0, 1; write the matrix row by row."
+        )
+    strays = [key for key in content if _DISTORTION.fullmatch(key)]
+    if strays and "distortion_coefficients" not in content:
+        raise BadInputError(f"In {path}, {strays[0]} is not read; name it distortion_coefficients.")
     return Intrinsics(width, height, k, str(content.get("distortion_model", "plumb_bob")), *found)
 
 
