@@ -1,5 +1,6 @@
 """The `carla-sync` program."""
 
+import errno
 import logging
 from typing import Any
 
@@ -17,7 +18,7 @@ from carla_sync.cli.recover import recover
 from carla_sync.cli.replay import replay
 from carla_sync.cli.smoke_test import smoke_test
 from carla_sync.cli.unpack import unpack
-from carla_sync.errors import CarlaSyncError
+from carla_sync.errors import BadInputError, CarlaSyncError
 from carla_sync.process import tune_for_large_buffers
 
 
@@ -26,8 +27,14 @@ class _Program(click.Group):
         try:
             return super().invoke(ctx)
         except CarlaSyncError as error:
-            click.echo(f"Error: {error}", err=True)
-            ctx.exit(error.exit_code)
+            problem = error
+        except OSError as error:
+            # Even asking whether a path exists fails inside a folder that may not be entered.
+            if error.errno not in (errno.EACCES, errno.ENAMETOOLONG) or not error.filename:
+                raise
+            problem = BadInputError(f"Cannot use {error.filename}: {error.strerror}.")
+        click.echo(f"Error: {problem}", err=True)
+        ctx.exit(problem.exit_code)
 
 
 @click.group(cls=_Program, context_settings={"help_option_names": ["-h", "--help"]})
