@@ -15,7 +15,7 @@ from carla_sync.datasets.bag_frames import BagFrames
 from carla_sync.datasets.extrinsics import read_extrinsics
 from carla_sync.datasets.frame_tree import FrameTree
 from carla_sync.datasets.frames import AlignedFrame, AlignedFrames, Capture, Stream
-from carla_sync.datasets.projection import Projector, View, Viewing, find_stream, reference_lidar
+from carla_sync.datasets.projection import Projector, View, Viewing, find_stream, lidar_of
 from carla_sync.datasets.selection import Matching
 from carla_sync.datasets.source import open_frames, refuse_matching_a_folder
 from carla_sync.datasets.sweeps import Deskewing, Sweep, load_sweep, time_ns_of
@@ -93,11 +93,16 @@ class Dataset:
         return Projector(self._frames, self._viewing)
 
     @cached_property
+    def _lidar(self) -> Stream:
+        return lidar_of(self._frames)
+
+    @cached_property
     def _tree(self) -> FrameTree:
-        frames = self._frames
-        return FrameTree(
-            frames.static_transforms, frames.poses, self.streams[self.reference].frame_id
-        )
+        try:
+            sensor = self._lidar
+        except BadInputError:  # cameras alone have poses too
+            sensor = self.streams[self.reference]
+        return FrameTree(self._frames.static_transforms, self._frames.poses, sensor.frame_id)
 
 
 class Frame:
@@ -114,8 +119,8 @@ class Frame:
         return self._capture(Kind.IMAGE, self._camera(camera)).load()
 
     def cloud(self, stream: str | None = None) -> Array:
-        """A structured array of every field, as recorded. By default the reference's."""
-        return self._capture(Kind.CLOUD, stream or self._dataset.reference).load()
+        """A structured array of every field, as recorded. By default the LiDAR's."""
+        return self._capture(Kind.CLOUD, stream or self._dataset._lidar.name).load()
 
     def sample(self, stream: str) -> dict[str, float]:
         """The matched IMU, GNSS or odometry message."""
@@ -124,9 +129,9 @@ class Frame:
 
     @cached_property
     def sweep(self) -> Sweep:
-        """The reference LiDAR's valid points, de-skewed where it has point times and poses."""
+        """The LiDAR's valid points, de-skewed where it has point times and poses."""
         dataset = self._dataset
-        capture = self._frame.captures[reference_lidar(dataset._frames).name]
+        capture = self._frame.captures[dataset._lidar.name]
         return load_sweep(capture, dataset._tree, dataset._viewing.deskewing)
 
     def view(self, camera: str | None = None) -> View:

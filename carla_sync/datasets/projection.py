@@ -1,7 +1,7 @@
 """A frame's cloud in its images, through the vehicle's motion between sweep and exposure."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ from carla_sync.errors import BadInputError
 from carla_sync.geometry.lenses import InView, Lens
 from carla_sync.geometry.trajectories import NoPose
 from carla_sync.geometry.transforms import Array, inverse, rigid, transform_points
+from carla_sync.messages.decoding.clouds import is_radar
 from carla_sync.messages.decoding.types import Kind
 
 _RECTIFIED = re.compile(r"(^|[/_])rect(ified)?($|[/_])")
@@ -91,28 +92,36 @@ def find_stream(streams: Mapping[str, Stream], kind: Kind | None, wanted: str) -
     raise BadInputError(f"There is no {what} {wanted}; there are: {', '.join(of_kind) or 'none'}.")
 
 
-def reference_lidar(frames: AlignedFrames) -> Stream:
-    lidar = frames.streams[frames.reference]
-    if lidar.kind is not Kind.CLOUD:
+def lidar_of(frames: AlignedFrames) -> Stream:
+    """The reference, or where a camera sets the frames, the one LiDAR that they all have."""
+    if (reference := frames.streams[frames.reference]).kind is Kind.CLOUD:
+        return reference
+    clouds = [s for s in frames.streams.values() if s.kind is Kind.CLOUD and not s.optional]
+    if len(clouds) > 1:
+        first = frames[0].captures
+        clouds = [s for s in clouds if not is_radar(s.topic, first[s.name].load())] or clouds
+    if len(clouds) != 1:
+        has = " and ".join(s.name for s in clouds) or "no point cloud"
         raise BadInputError(
-            f"The frames follow {lidar.topic or lidar.name}, which is not a point cloud; use a "
-            "source with a LiDAR, and name it with --reference."
+            f"The frames follow {reference.topic or reference.name} and have {has}; match the "
+            "bag with a LiDAR as --reference, or give a folder one stream of .pcd or .npy clouds."
         )
-    return lidar
+    return clouds[0]
 
 
 class Projector:
-    """Loads poses and calibration once. The LiDAR is the frames' reference."""
+    """Loads poses and calibration once."""
 
     def __init__(self, frames: AlignedFrames, viewing: Viewing | None = None) -> None:
         self._viewing = viewing = viewing or Viewing()
-        self.lidar = reference_lidar(frames)
+        self.lidar = lidar_of(frames)
         self.tree = FrameTree(frames.static_transforms, frames.poses, self.lidar.frame_id)
         # Sentences on what was worked out from the data.
         self.notes = [motion_note(self.tree)]
         self.cameras = self._choose(frames.streams)
         self._lenses = {name: lens_of(s, viewing.rectified) for name, s in self.cameras.items()}
-        self._given = self._assign(time_ns_of(frames[0].captures[frames.reference]) or 0)
+        first_ns = time_ns_of(frames[0].captures[frames.reference]) or 0
+        self._given = self._assign(frames.streams, first_ns)
         for name, stream in list(self.cameras.items()):
             if name not in self._given and not self._is_mounted(stream):
                 self._lacks_mount(name)
@@ -177,15 +186,12 @@ class Projector:
             )
         self.notes.append(f"{name} is left out: {cause}.")
 
-    def _assign(self, time_ns: int) -> dict[str, Array]:
+    def _assign(self, streams: Mapping[str, Stream], time_ns: int) -> dict[str, Array]:
         given: dict[str, Array] = {}
         for extrinsics in self._viewing.extrinsics:
-            named = [
-                name
-                for name, stream in self.cameras.items()
-                if extrinsics.camera_frame in {name, stream.frame_id, stream.topic} - {""}
-            ]
-            if not named and not self._share_a_mount(time_ns):
+            self._refuse_other_sensors(extrinsics, streams, time_ns)
+            named = [s.name for s in _named(self.cameras.values(), extrinsics.camera_frame)]
+            if not named and not self._share_a_mount(self.cameras.values(), time_ns):
                 raise BadInputError(
                     "The extrinsics do not say which camera they are for; set camera_frame in "
                     f"the file, or give --camera with one of {', '.join(self.cameras)}."
@@ -203,9 +209,26 @@ class Projector:
                 ]
         return given
 
-    def _share_a_mount(self, time_ns: int) -> bool:
+    def _refuse_other_sensors(
+        self, extrinsics: Extrinsics, streams: Mapping[str, Stream], time_ns: int
+    ) -> None:
+        """A name that the source lacks may be another word for ours. One that it has is not."""
+        for kind, used, stated in (
+            (Kind.IMAGE, list(self.cameras.values()), extrinsics.camera_frame),
+            (Kind.CLOUD, [self.lidar], extrinsics.lidar_frame),
+        ):
+            meant = _named((s for s in streams.values() if s.kind is kind), stated)
+            if not meant or _named(used, stated) or self._share_a_mount([*meant, *used], time_ns):
+                continue
+            raise BadInputError(
+                f"The extrinsics are for {meant[0].name}, not for "
+                f"{' or '.join(stream.name for stream in used)}; give the file of the sensors in "
+                "use, or correct the frame names in it."
+            )
+
+    def _share_a_mount(self, streams: Iterable[Stream], time_ns: int) -> bool:
         """As a colour camera and its label camera do."""
-        first, *others = (stream.frame_id for stream in self.cameras.values())
+        first, *others = (stream.frame_id for stream in streams)
         try:
             return all(
                 first
@@ -215,6 +238,11 @@ class Projector:
             )
         except NoPose:
             return False
+
+
+def _named(streams: Iterable[Stream], name: str) -> list[Stream]:
+    """An extrinsics file's names have lost their leading slash."""
+    return [s for s in streams if name and name in (s.name, s.frame_id, s.topic.removeprefix("/"))]
 
 
 def motion_note(tree: FrameTree) -> str:

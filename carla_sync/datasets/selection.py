@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from numbers import Integral
 from typing import NamedTuple
 
 from carla_sync.bags.reading.bag import Bag, Topic
@@ -9,6 +10,7 @@ from carla_sync.errors import BadInputError
 from carla_sync.messages import cdr
 from carla_sync.messages.decoding.clouds import decode_cloud, is_radar
 from carla_sync.messages.decoding.payload import DecodeError
+from carla_sync.messages.decoding.point_times import SHARE_OF_SWEEP
 from carla_sync.messages.decoding.types import Kind, packet_decoder
 
 DEFAULT_THRESHOLD_NS = 50_000_000
@@ -33,6 +35,23 @@ class Matching:
     start_ns: int = 0
     end_ns: int | None = None
     every: int = 1
+
+    def __post_init__(self) -> None:
+        require_choice("sweep_instant", self.sweep_instant, SHARE_OF_SWEEP)
+        for name in ("topics", "optional", "receive_time"):
+            if isinstance(topic := getattr(self, name), str):
+                raise BadInputError(f"{name} takes a list of topics, as in [{topic!r}].")
+        for name, least in (("threshold_ns", 0), ("start_ns", 0), ("end_ns", 0), ("every", 1)):
+            value = getattr(self, name)
+            if value is not None and not (isinstance(value, Integral) and int(value) >= least):
+                raise BadInputError(f"{name} takes an integer, {least} or more; got {value!r}.")
+        if not all(isinstance(ns, Integral) for ns in self.offsets_ns.values()):
+            raise BadInputError(f"offsets_ns takes integer nanoseconds; got {self.offsets_ns!r}.")
+
+
+def require_choice(name: str, value: str | None, choices: Collection[str]) -> None:
+    if value is not None and value not in choices:
+        raise BadInputError(f"{name} is one of {', '.join(choices)}; got {value!r}.")
 
 
 class Choice(NamedTuple):

@@ -8,10 +8,16 @@ import numpy as np
 
 from carla_sync.datasets.frame_tree import FrameTree
 from carla_sync.datasets.frames import Capture
-from carla_sync.errors import BadInputError
+from carla_sync.datasets.selection import require_choice
+from carla_sync.errors import BadInputError, CarlaSyncError
 from carla_sync.geometry.trajectories import NoPose, deskew
 from carla_sync.geometry.transforms import Array
-from carla_sync.messages.decoding.point_times import UnusablePointTimes, point_times
+from carla_sync.messages.decoding.point_times import (
+    SHARE_OF_SWEEP,
+    TIME_UNITS,
+    UnusablePointTimes,
+    point_times,
+)
 
 
 @dataclass(frozen=True)
@@ -23,6 +29,10 @@ class Deskewing:
     unit: str | None = None
     # `start`, `middle` or `end` of the sweep.
     stamp_marks: str | None = None
+
+    def __post_init__(self) -> None:
+        require_choice("unit", self.unit, TIME_UNITS)
+        require_choice("stamp_marks", self.stamp_marks, SHARE_OF_SWEEP)
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,12 +118,20 @@ class SweepTally:
         self._counts: Counter[str] = Counter()
         # Sweeps differ a little in length, and the first wording of each outcome stands for all.
         self._wording: dict[str, str] = {}
-        self.invalid_points = 0
+        self.valid_points = self.invalid_points = 0
 
     def add(self, sweep: Sweep) -> None:
         outcome = "".join(letter for letter in sweep.timing if letter not in "0123456789,")
         self._counts[self._wording.setdefault(outcome, sweep.timing)] += 1
+        self.valid_points += len(sweep.indices)
         self.invalid_points += len(sweep.cloud) - len(sweep.indices)
+
+    def require_points(self, name: str) -> None:
+        if self._counts and not self.valid_points:
+            raise CarlaSyncError(
+                f"The clouds of {name} are empty or hold no return; check the LiDAR's driver, or "
+                "choose another cloud with --reference."
+            )
 
     def timing_notes(self, name: str) -> list[str]:
         return [f"{name}, {count:,} of its clouds: {text}." for text, count in self._counts.items()]

@@ -121,6 +121,7 @@ class _Run:
         if not any(camera.rows for camera in cameras.values()):
             causes = " ".join(self._problems.values()) or "No frame has an image."
             raise BadInputError(f"No overlay was drawn. {causes}")
+        self._sweeps.require_points(self._projector.lidar.name)
         entries = {name: self._entry(name, camera) for name, camera in cameras.items()}
         # Classes and depth lack many outlines, so such images have a say only on their own.
         photos = [name for name, s in self._projector.cameras.items() if holds_photos(s)]

@@ -14,7 +14,6 @@ import numpy as np
 from carla_sync.datasets.bag_frames import BagFrames
 from carla_sync.datasets.exports.ledger import EXPORTED, Ledger
 from carla_sync.datasets.frame_tree import FrameTree
-from carla_sync.datasets.projection import reference_lidar
 from carla_sync.datasets.sweeps import Deskewing, load_sweep
 from carla_sync.datasets.text import csv_cell
 from carla_sync.datasets.working import Progress, in_order, write_new
@@ -74,7 +73,7 @@ class BevExporter:
         self._count = 0
 
     def add(self, frames: BagFrames, ledger: Ledger, on_progress: Progress) -> int:
-        lidar = reference_lidar(frames)
+        lidar = frames.streams[frames.reference]
         tree = FrameTree(frames.static_transforms, frames.poses, lidar.frame_id)
         ledger.notes.append(
             f"The grid is in the frame {tree.ego}."
@@ -83,7 +82,7 @@ class BevExporter:
             "frame, and the split counts from its height."
         )
         filled = list(in_order(self._jobs(frames, tree, ledger, on_progress)))
-        if filled and not any(filled):
+        if ledger.sweeps[lidar.name].valid_points and not any(filled):
             raise CarlaSyncError(f"No point of {lidar.topic} is in the grid; raise --bev-range.")
         return len(filled)
 

@@ -15,6 +15,7 @@ from carla_sync.datasets.folder_frames import is_unpacked_folder
 from carla_sync.datasets.selection import Matching
 from carla_sync.datasets.working import Progress, write_new, writing
 from carla_sync.errors import BadInputError, CarlaSyncError
+from carla_sync.messages.decoding.types import Kind
 
 FILE_NAME = "export.json"
 FORMAT_VERSION = 1
@@ -81,8 +82,14 @@ def _add(exporter: Exporter, path: Path, matching: Matching, show: Progress) -> 
     with Bag(path) as bag:
         try:
             frames = BagFrames(bag, matching)
+            if (reference := frames.streams[frames.reference]).kind is not Kind.CLOUD:
+                raise BadInputError(
+                    f"The frames follow {reference.topic}, which is not a point cloud; use a bag "
+                    "with a LiDAR, and name it with --reference."
+                )
             ledger = Ledger(frames)
             samples = exporter.add(frames, ledger, show)
+            ledger.sweeps[reference.name].require_points(reference.topic)
         except CarlaSyncError as error:
             if str(path) in str(error):
                 raise

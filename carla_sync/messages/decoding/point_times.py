@@ -11,7 +11,7 @@ import numpy as np
 from carla_sync.geometry.transforms import Array
 
 _FIELDS = ("time", "t", "timestamp", "time_stamp", "offset_time", "time_offset", "timestamps")
-_UNITS = {"seconds": 1.0, "milliseconds": 1e-3, "microseconds": 1e-6, "nanoseconds": 1e-9}
+TIME_UNITS = {"seconds": 1.0, "milliseconds": 1e-3, "microseconds": 1e-6, "nanoseconds": 1e-9}
 _LONGEST_SWEEP_S = 1.5
 SHARE_OF_SWEEP = {"start": 0.0, "middle": 0.5, "end": 1.0}
 
@@ -67,13 +67,13 @@ def point_times(
     if not len(known) or known.min() == known.max():
         raise UnusablePointTimes(f"every point has the same time in `{field}`")
     first, last = float(known.min()), float(known.max())
-    fitting = [u for u, s in _UNITS.items() if (last - first) * s <= _LONGEST_SWEEP_S]
+    fitting = [u for u, s in TIME_UNITS.items() if (last - first) * s <= _LONGEST_SWEEP_S]
     if not fitting or unit not in (None, *fitting):
         raise UnusablePointTimes(
             f"the times in `{field}` span more than a sweep in {unit or 'any unit'}"
         )
     unit = unit or fitting[0]
-    scale, stamp_s = _UNITS[unit], stamp_ns / 1e9
+    scale, stamp_s = TIME_UNITS[unit], stamp_ns / 1e9
     first_s, last_s = first * scale, last * scale
     # Near the start of a clock both readings are close; relative times begin or end at zero.
     is_absolute = _distance(stamp_s, first_s, last_s) < _distance(0, first_s, last_s)
