@@ -25,7 +25,8 @@ def measure(scratch: Path) -> list[dict[str, Any]]:
                 rates[compression].append(rate)
                 if compression == "none":
                     rates["plain"].append(_plain_writes(scratch, frame, FRAMES[workload]))
-        none, zstd, plain = map(statistics.median, rates.values())
+        none, zstd = (statistics.median(rates[name]) for name in ("none", "zstd"))
+        plain = max(rates["plain"])  # in a virtual machine, untouched memory slows the first runs
         results += [
             {
                 "name": f"collect over plain writes, {workload}",
