@@ -43,9 +43,8 @@ $(VENV)/.ready: setup.py
 	$(VENV)/bin/pip install --quiet -e '.[test]'
 	touch $@
 
-# The devkit pins NumPy below 2, so it cannot share an environment with us.
+# The devkit pins NumPy below 2, so it needs an environment of its own, and an older Python.
 .envs/devkit/.ready:
-	$(PYTHON) -m venv .envs/devkit
-	touch .envs/COLCON_IGNORE
+	.ci/with-oldest python -m venv .envs/devkit
 	.envs/devkit/bin/pip install --quiet nuscenes-devkit==1.2.0
 	touch $@

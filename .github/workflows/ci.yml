@@ -6,7 +6,7 @@ jobs:
     runs-on: ubuntu-22.04
     steps:
       - uses: actions/checkout@v4
-      - run: make lint test test-oldest test-carla
+      - run: make lint test test-oldest test-carla test-devkit
 
   ros:
     runs-on: ubuntu-24.04

@@ -43,7 +43,7 @@ OpenStorage = Callable[[Path, Sequence[Channel], bool], StorageFile]
 
 def require_new_folder(folder: Path) -> None:
     try:
-        is_taken = folder.exists() and (not folder.is_dir() or any(folder.iterdir()))
+        is_taken = os.path.lexists(folder) and (not folder.is_dir() or any(folder.iterdir()))
     except OSError as error:
         raise BadInputError(f"Cannot use {folder}: {error.strerror}.") from None
     if is_taken:
