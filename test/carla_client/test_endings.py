@@ -9,6 +9,7 @@ from carla_client.runs import WARM_UP, state_of
 from carla_client.server import Quirks
 from carla_client.server.episode import Settings
 
+from support.processes import wait_until
 from support.rigs import sensor, write_rig
 
 SENSORS = (sensor("lidar"), sensor("depth"), sensor("imu"))
@@ -176,12 +177,13 @@ def test_a_second_run_in_one_process_works_or_says_why_not(serve, collect, tmp_p
         ("0.9.16", "hangs_at", "variable"),
     ],
 )
-def test_a_server_that_dies_leaves_a_closed_bag(serve, collect, release, fault, timing):
+def test_a_server_that_dies_leaves_a_closed_bag(serve, collect, tmp_path, release, fault, timing):
     """The traffic manager is in the middle of a call, and would abort the process."""
     server = serve(release)
 
     def fail_soon(_pid):
-        server.wait_for_tick(3 * WARM_UP)
+        # In variable timing the server's ticks say nothing of how far the recording is.
+        wait_until(lambda: sum(path.stat().st_size for path in tmp_path.rglob("*.mcap")) > 400_000)
         with server.lock:
             soon = {fault: server.episode.ticks + 2}
             server.episode.quirks = replace(server.episode.quirks, **soon)
