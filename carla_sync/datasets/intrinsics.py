@@ -14,7 +14,7 @@ from carla_sync.errors import BadInputError
 from carla_sync.geometry.transforms import Array
 from carla_sync.messages.decoding.payload import DecodeError, frame_name
 from carla_sync.messages.decoding.types import Kind
-from carla_sync.messages.topics import camera_info_beside
+from carla_sync.messages.topics import camera_info_beside, uncompressed
 from carla_sync.rig.documents import read_document
 
 # Other tools' names for the coefficients. Ignoring one would pass the lens off as a pinhole.
@@ -80,7 +80,7 @@ def read_intrinsics(path: Path) -> Intrinsics:
 
 def intrinsics_in_bag(bag: Bag, image_topic: str, frame_id: str) -> Intrinsics | None:
     """From the camera_info beside the image topic, or else the only one in the same frame."""
-    base = re.sub(r"/compressed(Depth)?$", "", image_topic)
+    base = uncompressed(image_topic)
     beside = camera_info_beside(base) if "/" in base else "camera_info"
     infos = {
         topic.name: _first_calibrated(bag, topic.name) for topic in bag.of_kind(Kind.INTRINSICS)

@@ -28,9 +28,12 @@ def boxes(sensor_id: str) -> str:
     return f"{EGO}/{sensor_id}/boxes"
 
 
+def uncompressed(image_topic: str) -> str:
+    return image_topic.removesuffix("/compressed").removesuffix("/compressedDepth")
+
+
 def camera_info_beside(image_topic: str) -> str:
-    raw_topic = image_topic.removesuffix("/compressed").removesuffix("/compressedDepth")
-    return f"{raw_topic.rpartition('/')[0]}/camera_info"
+    return f"{uncompressed(image_topic).rpartition('/')[0]}/camera_info"
 
 
 def aligned(topic: str) -> str:

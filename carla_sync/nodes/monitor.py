@@ -90,15 +90,13 @@ def _sensors(types: dict[str, str], lidar: str, cameras: list[str]) -> tuple[str
         found = ", ".join(name for name in types if types[name] == cdr.POINT_CLOUD) or "none"
         raise BadInputError(f"Set lidar:= to one PointCloud2 topic; found {found}.")
     pictures = [name for name in types if types[name] in cdr.PICTURES]
-    cameras = cameras or [name for name in usual if name in pictures and _info_of(name) in types]
+    cameras = cameras or [
+        name for name in usual if name in pictures and topics.camera_info_beside(name) in types
+    ]
     if not cameras or not set(cameras) <= set(pictures):
         found = ", ".join(pictures) or "none"
         raise BadInputError(f"Set cameras:= to image topics with a camera_info; found {found}.")
     return clouds[0], cameras
-
-
-def _info_of(image_topic: str) -> str:
-    return topics.camera_info_beside(image_topic.removesuffix("/compressed"))
 
 
 class _Frames:
@@ -149,7 +147,9 @@ class _Camera:
         self._ready: tuple[bytes, bytes] | None = None
         self._problem, self._quiet_reports = "", 0
         keep = partial(setattr, self, "_info")
-        node.create_subscription(CameraInfo, _info_of(topic), keep, qos_profile_sensor_data)
+        node.create_subscription(
+            CameraInfo, topics.camera_info_beside(topic), keep, qos_profile_sensor_data
+        )
 
     def add(self, cloud: bytes, image: bytes) -> None:
         self._quiet_reports = 0
@@ -190,7 +190,8 @@ class _Camera:
 
     def _check(self, cloud_data: bytes, image_data: bytes) -> watch.Check | None:
         if (info := self._info) is None:
-            raise BadInputError(f"Nothing has arrived on {_info_of(self.topic)}; publish it.")
+            info_topic = topics.camera_info_beside(self.topic)
+            raise BadInputError(f"Nothing has arrived on {info_topic}; publish it.")
         k, r, p = (np.array(values).reshape(3, -1) for values in (info.k, info.r, info.p))
         lenses = Intrinsics(
             info.width, info.height, k, info.distortion_model, np.array(info.d), r, p

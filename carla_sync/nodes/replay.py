@@ -70,7 +70,7 @@ class Replay:
 def _topics_of(stream: Stream) -> tuple[str, str]:
     """The recorded topic, decompressed, and the camera_info beside it."""
     made_up = f"{stream.name}/{'image' if stream.kind is Kind.IMAGE else 'points'}"
-    topic = "/" + _ros_name(re.sub(r"/compressed(Depth)?$", "", stream.topic) or made_up)
+    topic = "/" + _ros_name(topics.uncompressed(stream.topic) or made_up)
     return topic, topics.camera_info_beside(topic)
 
 

@@ -7,9 +7,9 @@ import cv2
 import numpy as np
 
 from carla_sync.geometry.transforms import Array
+from carla_sync.messages.cdr import COMPRESSED_IMAGE
 from carla_sync.messages.decoding.compressed_depth import decode_depth, decode_file
 from carla_sync.messages.decoding.payload import DecodeError, Payload, frame_name
-from carla_sync.messages.decoding.types import COMPRESSED_IMAGE
 
 # OpenCV names a Bayer pattern from its second row and column, and ROS from its first.
 _BAYER = {

@@ -7,7 +7,6 @@ from enum import Enum
 
 from carla_sync.messages import cdr
 
-COMPRESSED_IMAGE = "sensor_msgs/msg/CompressedImage"
 LIVOX = tuple(
     f"{package}/msg/CustomMsg"
     for package in ("livox_ros_driver", "livox_ros_driver2", "livox_interfaces")
@@ -42,7 +41,7 @@ class Kind(str, Enum):
 
 
 _KINDS = {
-    **dict.fromkeys((cdr.IMAGE, COMPRESSED_IMAGE), Kind.IMAGE),
+    **dict.fromkeys(cdr.PICTURES, Kind.IMAGE),
     **dict.fromkeys((cdr.POINT_CLOUD, *LIVOX), Kind.CLOUD),
     **dict.fromkeys((cdr.IMU, cdr.NAV_SAT_FIX, cdr.ODOMETRY), Kind.SAMPLE),
     **dict.fromkeys((cdr.BOXES_2D, cdr.BOXES_3D), Kind.BOXES),
