@@ -42,6 +42,7 @@ class Aligner:
         self._frames = node.create_publisher(
             DiagnosticArray, topics.FRAMES, link.remembering(link.SMALL_MESSAGE_HISTORY)
         )
+        self.frames_published = 0
         self._outputs: dict[str, AlignedTopic] = {}
         self._companions: dict[str, list[Companion]] = {}
         by_name = {topic.name: topic for topic in plan.topics}
@@ -90,6 +91,7 @@ class Aligner:
 
     def _publish(self, frame: Frame) -> None:
         self._frames.publish(encode_frame(frame, self._reference))
+        self.frames_published += 1
         if not frame.complete:
             return
         for stream, stamp_ns in {

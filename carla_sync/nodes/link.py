@@ -25,6 +25,8 @@ from carla_sync.process import LAUNCH_ID
 _PRIVATE = f"/carla_sync/run_{os.environ.get(LAUNCH_ID, 0)}"
 START = f"{_PRIVATE}/start"
 END = f"{_PRIVATE}/end"
+# The sync node's last word. A run without it has failed, even if no frame is missing.
+MATCHED = f"{_PRIVATE}/matched"
 # Without a bridge, the sync node announces what it found.
 LIVE_PLAN = f"{_PRIVATE}/live_plan"
 # Anyone may publish on these, so the recorder reads a copy that only the bridge writes.
@@ -51,6 +53,10 @@ class Progress(BaseModel):
 class End(BaseModel):
     report: RunReport
     newest_ns: dict[str, int]
+
+
+class Matched(BaseModel):
+    frames: int
 
 
 def progress_topic(follower: str) -> str:

@@ -1,6 +1,5 @@
 """The recorder node: stores a run's messages as they are, and accounts for each."""
 
-from collections import Counter
 from datetime import datetime
 from functools import partial
 from pathlib import Path
@@ -39,12 +38,13 @@ def run(shell: Shell, open_storage: OpenStorage = Rosbag2File) -> None:
 
 
 def _record_run(shell: Shell, folder: Path, open_storage: OpenStorage) -> Sidecar | None:
+    matched = link.Listener(shell.node, link.MATCHED, link.Matched)
     follower = Follower(shell, "recorder")
     start = follower.await_start()
     if start is None:
         return None
     recording = Recording(folder, start.plan, open_storage)
-    return _RunRecorder(shell, follower, start, recording).record()
+    return _RunRecorder(shell, follower, matched, start, recording).record()
 
 
 def _record_live(shell: Shell, folder: Path, open_storage: OpenStorage) -> Sidecar | None:
@@ -59,13 +59,17 @@ def _record_live(shell: Shell, folder: Path, open_storage: OpenStorage) -> Sidec
 
 class _RunRecorder:
     def __init__(
-        self, shell: Shell, follower: Follower, start: link.Start, recording: Recording
+        self,
+        shell: Shell,
+        follower: Follower,
+        matched: link.Listener[link.Matched],
+        start: link.Start,
+        recording: Recording,
     ) -> None:
-        self._shell = shell
         self._follower = follower
-        self._reference = start.plan.sync.reference
+        self._matched = matched
         self._recording = recording
-        self._received: Counter[str] = Counter()
+        self._frames_received = 0
         self._failure: str | None = None
         shelf = Shelf.reach(start.shelf) if shell.parameter("local_memory", True) else None
         for topic in recorded_topics(start.plan):
@@ -81,20 +85,22 @@ class _RunRecorder:
             follower.dealt_with(wire.name)
 
     def record(self) -> Sidecar:
-        report = self._follower.follow(also_done=self._has_frames)
+        report = self._follower.follow(
+            also_done=lambda: self._has_frames() or not self._matched.announcer_is_present()
+        )
         if self._failure:
             report = report.failed(self._failure)
-        if self._received[topics.FRAMES] < self._received[self._reference]:
+        if not self._has_frames():
             report = report.failed("The sync node is gone; see its output for the cause.")
         return self._recording.close(report)
 
     def _has_frames(self) -> bool:
-        sync_is_gone = not self._shell.node.count_publishers(link.progress_topic("sync"))
-        return sync_is_gone or self._received[topics.FRAMES] >= self._received[self._reference]
+        matched = self._matched.heard
+        return matched is not None and self._frames_received >= matched.frames
 
     def _store(self, topic: Topic, wire_name: str, shelf: Shelf | None, data: bytes) -> None:
         stamp_ns = cdr.peek_stamp_ns(data, topic.type)
-        self._received[topic.name] += 1
+        self._frames_received += topic.name == topics.FRAMES
         try:
             if shelf and cdr.peek_stamp_ns(data := shelf.take(topic.name)) != stamp_ns:
                 raise CarlaSyncError(

@@ -18,6 +18,7 @@ def run(shell: Shell) -> None:
     if shell.parameter("live", False):
         _run_live(shell)
         return
+    last_word = link.Announcer(shell.node, link.MATCHED)
     follower = Follower(shell, "sync")
     start = follower.await_start()
     if start is None:
@@ -25,6 +26,7 @@ def run(shell: Shell) -> None:
     aligner = Aligner(shell.node, start.plan, _Bridged(shell, follower))
     follower.follow()
     aligner.filter.flush()
+    last_word.say(link.Matched(frames=aligner.frames_published))
     # Only this process can resend its frames to the recorder.
     shell.spin_until(lambda: not _recorder_is_present(shell), _RECORDER_TIMEOUT_S)
 

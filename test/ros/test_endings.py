@@ -76,6 +76,21 @@ def test_a_node_that_dies_fails_the_launch(start, running, tmp_path, node):
     assert_plays(start, tmp_path / "bag", "recovered" if node == "recorder" else "failed")
 
 
+def test_a_sync_node_that_dies_with_every_sweep_matched_still_fails_the_run(start, tmp_path):
+    """The launch then stops the other nodes as Ctrl-C would, and no frame is missing."""
+    seldom = sensor("lidar", {"rotation_frequency": 1, "points_per_second": 2000})
+    rig = write_rig(tmp_path / "rig.yaml", seldom, sensor("rgb", rate_hz=20), duration=3600)
+    run = start(*launch(rig=rig, output=tmp_path / "bag"))
+    wait_for_data(tmp_path / "bag", run.process)
+    os.kill(run.pid_of("bridge"), signal.SIGSTOP)
+    time.sleep(1)
+    os.kill(run.pid_of("sync"), signal.SIGKILL)
+    run.wait_for("sending signal 'SIGINT' to process[bridge")
+    os.kill(run.pid_of("bridge"), signal.SIGCONT)
+    assert run.wait() != 0
+    assert "sync node is gone" in assert_plays(start, tmp_path / "bag", "failed").sidecar["reason"]
+
+
 def test_a_full_disk_fails_the_launch_and_leaves_a_whole_bag(start, rig, tmp_path):
     arguments = launch(rig=rig, output=tmp_path / "disk/bag")
     result = with_small_disk(tmp_path / "disk", "4m", arguments, keep=tmp_path / "kept")

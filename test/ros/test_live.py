@@ -68,7 +68,7 @@ def test_two_lidars_need_a_reference_and_simulated_data_is_logged_on_simulated_t
     ambiguous = start(*launch("record", output="bag"))
     assert ambiguous.wait() != 0
     assert f"one of {P}/lidar, {P}/semantic_lidar" in ambiguous.output
-    start(*launch("record", output="bag", reference=f"{P}/lidar", duration=1)).succeeds()
+    start(*launch("record", output="bag", reference=f"{P}/lidar", duration=3)).succeeds()
     recorded = Recorded(tmp_path / "bag")
     assert all(10**9 <= t < 23 * 10**9 for times in recorded.log_times.values() for t in times)
     assert recorded.sidecar["sync"]["frames"] >= 5
