@@ -32,14 +32,14 @@
   <exec_depend>vision_msgs</exec_depend>
   <exec_depend>visualization_msgs</exec_depend>
 
-  <!-- rosdep has no key for mcap, lz4, pypcd4, small_gicp, zstandard or pydantic 2: pip installs them from setup.py. -->
+  <!-- rosdep has no system package for rosbags, mcap, lz4, pypcd4, small_gicp, zstandard or pydantic 2: pip installs
+       them from setup.py. -->
   <exec_depend>python3-click</exec_depend>
   <exec_depend>python3-jinja2</exec_depend>
   <exec_depend>python3-matplotlib</exec_depend>
   <exec_depend>python3-numpy</exec_depend>
   <exec_depend>python3-opencv</exec_depend>
   <exec_depend>python3-rich</exec_depend>
-  <exec_depend>python3-rosbags-pip</exec_depend>
   <exec_depend>python3-scipy</exec_depend>
   <exec_depend>python3-yaml</exec_depend>
 
