@@ -85,7 +85,7 @@ def _write_page(path: Path, inspection: "Inspection") -> None:
 
 
 def _lines(report: dict[str, Any]) -> Iterator[str]:
-    from carla_sync.quality.tables import headline, tables
+    from carla_sync.quality.tables import all_clear, headline, mount_rows, tables
 
     yield f"{report['bag']}: {headline(report)}"
     for table in tables(report):
@@ -98,7 +98,11 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
                 for i, (cell, width) in enumerate(zip(row, widths, strict=True))
             )
             yield f"  {'  '.join(cells)}".rstrip()
-    yield from ("", "Findings" if report["findings"] else "Nothing wrong was found.")
+    if report["mounts"]:
+        yield from ("", "Camera mounts")
+    for _, words, camera, reason in mount_rows(report):
+        yield from (f"  {words}: {camera}", f"    {reason}")
+    yield from ("", "Findings" if report["findings"] else all_clear(report))
     for finding in report["findings"]:
         yield f"  {finding['severity']}: {finding['code']} {finding['topic'] or ''}".rstrip()
         yield f"    {finding['message']}"

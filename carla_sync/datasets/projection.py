@@ -48,6 +48,18 @@ class View(NamedTuple):
         seen = self.lens.in_view(transform_points(self.camera_from_lidar, sweep.xyz))
         return seen._replace(indices=sweep.indices[seen.indices])
 
+    def through_motion(
+        self, tree: FrameTree, lidar_frame: str, sweep_ns: int, exposure_ns: int
+    ) -> "View":
+        """From a view that holds only the mount."""
+        if tree.track and sweep_ns == exposure_ns:
+            return self
+        try:
+            at_sweep, at_exposure = tree.world_from(lidar_frame, [sweep_ns, exposure_ns])
+        except NoPose as error:
+            return self._replace(uncompensated=str(error))
+        return View(self.lens, self.camera_from_lidar @ inverse(at_exposure) @ at_sweep, "")
+
 
 def lens_of(stream: Stream, rectified: bool | None = None) -> tuple[Lens, Array]:
     """Also gives the camera from its optical frame: a rectified stereo image's P moves the camera
@@ -143,20 +155,13 @@ class Projector:
             optical_from_lidar = self.tree.mount(frame_id, self.lidar.frame_id, time_ns)
         return self._lenses[camera][1] @ optical_from_lidar
 
-    def view(self, frame: AlignedFrame, camera: str, delay_ns: int = 0) -> View:
-        """`delay_ns` is added to the camera's time. Raises NoPose as `mount` does."""
+    def view(self, frame: AlignedFrame, camera: str) -> View:
+        """Raises NoPose as `mount` does."""
         sweep_ns, exposure_ns = (time_ns_of(frame.captures[n]) for n in (self.lidar.name, camera))
-        mount = self.mount(camera, (exposure_ns or 0) + delay_ns)
+        mounted = View(self.lens(camera), self.mount(camera, exposure_ns or 0), "")
         if sweep_ns is None or exposure_ns is None:
-            return View(self.lens(camera), mount, "the source has no stamps")
-        times_ns = [sweep_ns, exposure_ns + delay_ns]
-        if self.tree.track and times_ns[0] == times_ns[1]:
-            return View(self.lens(camera), mount, "")
-        try:
-            at_sweep, at_exposure = self.tree.world_from(self.lidar.frame_id, times_ns)
-        except NoPose as error:
-            return View(self.lens(camera), mount, str(error))
-        return View(self.lens(camera), mount @ inverse(at_exposure) @ at_sweep, "")
+            return mounted._replace(uncompensated="the source has no stamps")
+        return mounted.through_motion(self.tree, self.lidar.frame_id, sweep_ns, exposure_ns)
 
     def _choose(self, streams: Mapping[str, Stream]) -> dict[str, Stream]:
         if wanted := self._viewing.cameras:

@@ -2,16 +2,13 @@
 
 import re
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from diagnostic_msgs.msg import DiagnosticArray
 from rclpy.clock import Clock, ClockType
-from rclpy.qos import qos_profile_sensor_data
 from rclpy.time import Time
-from sensor_msgs.msg import CameraInfo
 from tf2_ros import Buffer, TransformException, TransformListener
 
 from carla_sync.datasets.extrinsics import read_extrinsics
@@ -20,11 +17,10 @@ from carla_sync.datasets.frames import Capture, Stream
 from carla_sync.datasets.intrinsics import Intrinsics
 from carla_sync.datasets.pictures import as_bgr
 from carla_sync.datasets.poses import PoseTrack
-from carla_sync.datasets.projection import lens_of, load_image_for
+from carla_sync.datasets.projection import View, lens_of, load_image_for
 from carla_sync.datasets.sweeps import Deskewing, load_sweep
 from carla_sync.errors import BadInputError
-from carla_sync.geometry.trajectories import NoPose
-from carla_sync.geometry.transforms import Array, from_quaternion, inverse
+from carla_sync.geometry.transforms import Array, from_quaternion
 from carla_sync.messages import cdr, topics
 from carla_sync.messages.decoding.clouds import decode_cloud
 from carla_sync.messages.decoding.images import decode_image
@@ -49,14 +45,15 @@ _EVERY_S, _STALE_REPORTS = 0.5, 10
 
 def run(shell: Shell) -> None:
     lidar = str(shell.parameter("lidar"))
-    cameras = [name for name in re.split(r"[,\s]+", str(shell.parameter("cameras"))) if name]
+    # A list may come as text or as a ROS array.
+    cameras = re.findall(r"[^\s,\[\]'\"]+", str(shell.parameter("cameras")))
     lidar, *cameras = (name and f"/{name.strip('/')}" for name in (lidar, *cameras))
     file = shell.parameter("extrinsics")
     mount = read_extrinsics(Path(str(file))).camera_from_lidar if file else None
     frames = _Frames(shell.node, str(shell.parameter("world_frame")))
-    if (types := await_topics(shell, [name for name in (lidar, *cameras) if name])) is None:
+    if (found := _await_sensors(shell, lidar, cameras)) is None:
         return
-    lidar, cameras = _sensors(types, lidar, cameras)
+    types, lidar, cameras = found
     if mount is not None and len(cameras) > 1:
         raise BadInputError(
             f"The extrinsics are for one camera; set cameras:= to one of {cameras}."
@@ -70,6 +67,8 @@ def run(shell: Shell) -> None:
             source.subscribe(as_offered(shell, camera.topic, types[camera.topic], True)),
         ]
         NearestTimeSynchronizer(pair, _QUEUE, _THRESHOLD_S).registerCallback(camera.add)
+        info = as_offered(shell, topics.camera_info_beside(camera.topic), cdr.CAMERA_INFO, False)
+        source.subscribe(info).registerCallback(camera.keep_info)
     publisher = shell.node.create_publisher(DiagnosticArray, "/diagnostics", 10)
 
     def report() -> None:
@@ -83,20 +82,30 @@ def run(shell: Shell) -> None:
             camera.examine()
 
 
-def _sensors(types: dict[str, str], lidar: str, cameras: list[str]) -> tuple[str, list[str]]:
-    usual = [name for name in default_streams(types) if not _NOT_A_PHOTO.search(name)]
-    clouds = [lidar] if lidar else [name for name in usual if types[name] == cdr.POINT_CLOUD]
-    if len(clouds) != 1 or types[clouds[0]] != cdr.POINT_CLOUD:
-        found = ", ".join(name for name in types if types[name] == cdr.POINT_CLOUD) or "none"
-        raise BadInputError(f"Set lidar:= to one PointCloud2 topic; found {found}.")
-    pictures = [name for name in types if types[name] in cdr.PICTURES]
-    cameras = cameras or [
-        name for name in usual if name in pictures and topics.camera_info_beside(name) in types
-    ]
-    if not cameras or not set(cameras) <= set(pictures):
-        found = ", ".join(pictures) or "none"
-        raise BadInputError(f"Set cameras:= to image topics with a camera_info; found {found}.")
-    return clouds[0], cameras
+def _await_sensors(
+    shell: Shell, lidar: str, cameras: list[str]
+) -> tuple[dict[str, str], str, list[str]] | None:
+    """The topics' types, the LiDAR and the cameras. Drivers start at their own pace."""
+    needed = [*filter(None, [lidar]), *cameras, *map(topics.camera_info_beside, cameras)]
+    while (types := await_topics(shell, needed)) is not None:
+        usual = [name for name in default_streams(types) if not _NOT_A_PHOTO.search(name)]
+        clouds = [name for name in types if types[name] == cdr.POINT_CLOUD]
+        pictures = [name for name in types if types[name] in cdr.PICTURES]
+        lidars = [lidar] if lidar else [name for name in usual if name in clouds]
+        photos = cameras or [
+            name for name in usual if name in pictures and topics.camera_info_beside(name) in types
+        ]
+        if len(lidars) > 1 or not set(lidars) <= set(clouds):
+            found = ", ".join(clouds) or "none"
+            raise BadInputError(f"Set lidar:= to one PointCloud2 topic; found {found}.")
+        if not set(photos) <= set(pictures):
+            found = ", ".join(pictures) or "none"
+            raise BadInputError(f"Set cameras:= to image topics; found {found}.")
+        if lidars and photos:
+            return types, lidars[0], photos
+        missing = "an image topic with a camera_info" if lidars else "a LiDAR's PointCloud2 topic"
+        shell.node.get_logger().warning(f"Waiting for {missing}.", throttle_duration_sec=5)
+    return None
 
 
 class _Frames:
@@ -141,15 +150,14 @@ class _Camera:
         self.topic, self._type, self._frames, self._mount = topic, type_name, frames, mount
         self._logger = node.get_logger()
         self._watch = watch.Watch()
-        self._info: Any = None
+        self._info: bytes | None = None
         # A pair waits for the next to be due, and by then the poses after it have arrived.
         self._waiting: tuple[bytes, bytes] | None = None
         self._ready: tuple[bytes, bytes] | None = None
         self._problem, self._quiet_reports = "", 0
-        keep = partial(setattr, self, "_info")
-        node.create_subscription(
-            CameraInfo, topics.camera_info_beside(topic), keep, qos_profile_sensor_data
-        )
+
+    def keep_info(self, info: bytes) -> None:
+        self._info = info
 
     def add(self, cloud: bytes, image: bytes) -> None:
         self._quiet_reports = 0
@@ -167,14 +175,14 @@ class _Camera:
         except (BadInputError, DecodeError) as error:
             self._problem = str(error)
             return
-        self._problem = "" if found else watch.Health().describe("")
+        self._problem = "" if found else watch.Health().describe()
         if found and self._watch.add(found).state == watch.MISALIGNED != before:
             self._logger.error(f"{self.topic}: {self._describe()}")
 
     def status(self) -> Status:
         health, self._quiet_reports = self._watch.health, self._quiet_reports + 1
         state, message = health.state, self._describe()
-        level = _LEVELS[state]
+        level = WARN if health.uncompensated else _LEVELS[state]
         if state != watch.MISALIGNED and self._quiet_reports > _STALE_REPORTS:
             state, level, message = watch.UNKNOWN, _STALE, "No cloud has an image within 50 ms."
         elif state != watch.MISALIGNED and self._problem:
@@ -189,9 +197,10 @@ class _Camera:
         return f"{watch.MISALIGNED}: {text}" if health.peak else text
 
     def _check(self, cloud_data: bytes, image_data: bytes) -> watch.Check | None:
-        if (info := self._info) is None:
+        if self._info is None:
             info_topic = topics.camera_info_beside(self.topic)
             raise BadInputError(f"Nothing has arrived on {info_topic}; publish it.")
+        info = Payload(cdr.CAMERA_INFO, "cdr", self._info).message()
         k, r, p = (np.array(values).reshape(3, -1) for values in (info.k, info.r, info.p))
         lenses = Intrinsics(
             info.width, info.height, k, info.distortion_model, np.array(info.d), r, p
@@ -204,13 +213,11 @@ class _Camera:
         image = load_image_for(Capture(camera, exposure_ns, None, picture.pixels), lens)
 
         frame, mount = cloud.frame_id, self._mount
-        pose = camera_from_optical @ (
-            self._frames.mount(picture.frame_id, frame) if mount is None else mount
-        )
+        if mount is None:
+            mount = self._frames.mount(picture.frame_id, frame)
         tree = self._frames.around(frame, sweep_ns)
-        with suppress(NoPose):
-            at_sweep, at_exposure = tree.world_from(frame, [sweep_ns, exposure_ns])
-            pose = pose @ inverse(at_exposure) @ at_sweep
+        view = View(lens, camera_from_optical @ mount, "")
+        view = view.through_motion(tree, frame, sweep_ns, exposure_ns)
         lidar = Stream("lidar", Kind.CLOUD, "The LiDAR", frame_id=frame)
         sweep = load_sweep(Capture(lidar, sweep_ns, None, lambda: cloud.points), tree, Deskewing())
-        return watch.check(sweep_ns, sweep, as_bgr(image), lens, pose)
+        return watch.check(sweep, as_bgr(image), exposure_ns, view)

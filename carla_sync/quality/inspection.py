@@ -9,7 +9,7 @@ from carla_sync.messages.decoding.types import Kind
 from carla_sync.quality.clock_comparison import ClockComparison
 from carla_sync.quality.contents import examine
 from carla_sync.quality.findings import Finding, error, warning
-from carla_sync.quality.misalignment import misalignments
+from carla_sync.quality.misalignment import check_mounts
 from carla_sync.quality.timing import TopicTiming
 from carla_sync.sync.clocks import Times
 from carla_sync.sync.statistics import gap_summary_ms
@@ -27,7 +27,9 @@ class Inspection:
         running = [t for t in filled if len(t.topic) > 1] or filled
         self.start_ns = min((int(t.topic.arrival_ns[0]) for t in running), default=0)
         self.end_ns = max((int(t.topic.arrival_ns[-1]) for t in running), default=0)
-        sensors = _reference_first(bag, [t for t in filled if t.is_sensor and t.is_stamped])
+        lidar_names = [topic.name for topic in lidars(bag, bag.of_kind(Kind.CLOUD))]
+        stamped = [t for t in filled if t.is_sensor and t.is_stamped]
+        sensors = _reference_first(bag, stamped, lidar_names)
         self.clocks = ClockComparison(sensors) if sensors else None
         self.pair_gaps_ns: dict[str, Times] = {}
         # Captions with JPEG files, drawn only for a page.
@@ -47,8 +49,9 @@ class Inspection:
         for name, tally in examine(bag, on_progress).items():
             topics[name] |= tally.figures()
             findings += tally.findings()
-        if sensors:
-            findings += misalignments(bag, sensors[0].topic, self.start_ns)
+        lidar = next(iter([s.name for s in sensors if s.name in lidar_names] or lidar_names), None)
+        mounts = check_mounts(bag, lidar, self.start_ns)
+        findings += [mount.finding for mount in mounts.values() if mount.finding]
         self.report: Report = {
             "bag": str(bag.path),
             "duration_s": (self.end_ns - self.start_ns) / 1e9,
@@ -56,13 +59,18 @@ class Inspection:
             "reference": sensors[0].name if sensors else None,
             "suggested_threshold_ms": self.clocks and self.clocks.suggested_threshold_ms(),
             "topics": topics,
+            "mounts": {
+                camera: {"state": mount.state, "lidar": lidar, "reason": mount.reason}
+                for camera, mount in mounts.items()
+            },
             "findings": sorted(findings, key=lambda finding: finding["severity"] != "error"),
         }
 
 
-def _reference_first(bag: Bag, sensors: list[TopicTiming]) -> list[TopicTiming]:
+def _reference_first(
+    bag: Bag, sensors: list[TopicTiming], lidar_names: list[str]
+) -> list[TopicTiming]:
     recorded = bag.sidecar["sync"]["reference"] if bag.sidecar else None
-    lidar_names = [topic.name for topic in lidars(bag, bag.of_kind(Kind.CLOUD))]
     return sorted(
         sensors,
         key=lambda s: (s.name != recorded, s.name not in lidar_names, s.topic.kind != Kind.IMAGE),

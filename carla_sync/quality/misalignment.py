@@ -1,16 +1,19 @@
-"""The `misaligned` finding. A few frames are probed, and only suspicion makes it read more."""
+"""Whether each camera of a bag looks where its calibration says. A few frames are probed, and only
+doubt makes it read more."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 
-from carla_sync.bags.reading.bag import Bag, Topic
+from carla_sync.bags.reading.bag import Bag
 from carla_sync.datasets.bag_frames import BagFrames
 from carla_sync.datasets.pictures import as_bgr, holds_photos
-from carla_sync.datasets.projection import Projector
+from carla_sync.datasets.projection import Projector, Viewing
 from carla_sync.datasets.selection import Matching
+from carla_sync.datasets.sweeps import time_ns_of
 from carla_sync.errors import CarlaSyncError
 from carla_sync.geometry.trajectories import NoPose
 from carla_sync.geometry.transforms import Array
@@ -21,19 +24,64 @@ from carla_sync.quality.findings import Finding, error, warning
 _PROBES, _MOST_SUSPECTS = 6, 3
 
 
-def misalignments(bag: Bag, reference: Topic, start_ns: int) -> Iterator[Finding]:
+class Mount(NamedTuple):
+    # One of the watch's three.
+    state: str
+    reason: str
+    finding: Finding | None = None
+
+
+def check_mounts(bag: Bag, lidar: str | None, start_ns: int) -> dict[str, Mount]:
+    """By image topic, for all but depth and labels."""
     images = [topic.name for topic in bag.of_kind(Kind.IMAGE)]
-    is_calibrated = bag.of_kind(Kind.INTRINSICS) and bag.of_kind(Kind.TRANSFORMS)
-    if reference.kind is not Kind.CLOUD or not images or not is_calibrated:
-        return
+    if lidar is None:
+        return dict.fromkeys(images, _unchecked("The bag has no LiDAR to check it against."))
+    mounts = {
+        topic: _unchecked(f"Its images do not pair with {lidar}; `carla-sync unpack` says why.")
+        for topic in images
+        if not _pairs(bag, lidar, topic)
+    }
+    if paired := [topic for topic in images if topic not in mounts]:
+        # All in one, so that the poses are read once.
+        frames = BagFrames(bag, Matching(lidar, paired, optional=paired))
+        for name, stream in frames.streams.items():
+            if stream.kind is Kind.IMAGE and holds_photos(stream):
+                mounts[stream.topic] = _check_mount(frames, name, start_ns)
+    return {topic: mounts[topic] for topic in images if topic in mounts}
+
+
+def _unchecked(reason: str) -> Mount:
+    return Mount(watch.UNKNOWN, reason)
+
+
+def _pairs(bag: Bag, lidar: str, image: str) -> bool:
     try:
-        frames = BagFrames(bag, Matching(reference.name, images, optional=images))
-        projector = Projector(frames)
+        BagFrames(bag, Matching(lidar, [image]))
     except CarlaSyncError:
-        return  # other findings say why nothing pairs
-    for name, stream in projector.cameras.items():
-        if holds_photos(stream) and (found := _Camera(frames, projector, name).finding(start_ns)):
-            yield found
+        return False
+    return True
+
+
+def _check_mount(frames: BagFrames, name: str, start_ns: int) -> Mount:
+    if frames.streams[name].intrinsics is None:
+        return _unchecked("It has no calibrated camera_info.")
+    try:
+        projector = Projector(frames, Viewing([name]))
+    except CarlaSyncError as problem:
+        return _unchecked(_cause(problem))
+    return _Camera(frames, projector, name).mount(start_ns)
+
+
+def _cause(problem: CarlaSyncError) -> str:
+    """Without the fix, which names the options of other commands."""
+    return f"{str(problem).rsplit('; ', 1)[0].rstrip('.')}."
+
+
+def _health_of(checks: Iterable[watch.Check]) -> watch.Health:
+    watcher = watch.Watch()
+    for one in sorted(checks, key=lambda one: one.stamp_ns):
+        watcher.add(one)
+    return watcher.health
 
 
 class _Camera:
@@ -43,19 +91,35 @@ class _Camera:
         self._frames, self._projector, self._name = frames, projector, name
         self._indices = [i for i in range(len(frames)) if name in frames.messages(i)]
         self._check = lru_cache(_PROBES + watch.WINDOW)(self._load)
+        # Why a frame could not be loaded, for the first such.
+        self._problem = ""
 
-    def finding(self, start_ns: int) -> Finding | None:
-        if len(self._indices) < watch.WINDOW:
-            return None
-        probes = np.unique(np.linspace(0, len(self._indices) - 1, _PROBES).astype(int)).tolist()
-        checks = ((place, self._check(place)) for place in probes)
-        suspects = [place for place, one in checks if one and watch.find_peak([one]).is_elsewhere]
+    def mount(self, start_ns: int) -> Mount:
+        """Aligned only on evidence: every probe that does not agree is cleared by its window."""
+        if (count := len(self._indices)) < watch.WINDOW:
+            return _unchecked(f"The check needs {watch.WINDOW} frames, and it is in {count}.")
+        probes = np.unique(np.linspace(0, count - 1, _PROBES).astype(int)).tolist()
+        checks = {place: one for place in probes if (one := self._check(place))}
         # A knock lasts, so the latest suspects are the likeliest.
-        for suspect in suspects[::-1][:_MOST_SUSPECTS]:
-            if (health := self._watched(suspect)).peak:
-                first = self._first_bad([p for p in probes if p <= suspect], health.peak.turn)
-                return self._describe(health, first, start_ns)
-        return None
+        suspects = [p for p in checks if watch.find_peak([checks[p]]).is_elsewhere][::-1]
+        suspects += [place for place in probes if place not in checks]
+        states = set()
+        for until, health in self._examined(suspects[:_MOST_SUSPECTS], checks.values()):
+            if health.peak:
+                first = self._first_bad([p for p in probes if p <= until], health.peak.turn)
+                finding = self._describe(health, first, start_ns)
+                return Mount(health.state, finding["message"], finding)
+            states.add(health.state)
+        if states == {watch.ALIGNED} and len(suspects) <= _MOST_SUSPECTS:
+            return Mount(watch.ALIGNED, watch.Health(watch.ALIGNED).describe())
+        return _unchecked(self._problem or watch.Health().describe())
+
+    def _examined(
+        self, suspects: list[int], probed: Iterable[watch.Check]
+    ) -> Iterator[tuple[int, watch.Health]]:
+        """Each suspect's window, then the probes together, whose varied views can tell more."""
+        yield from ((suspect, self._watched(suspect)) for suspect in suspects)
+        yield len(self._indices), _health_of(probed)
 
     def _watched(self, place: int) -> watch.Health:
         """What the monitor would say of the frames from here on, or of the last ones."""
@@ -65,11 +129,8 @@ class _Camera:
         widest = (len(self._indices) - 1) // (watch.WINDOW - 1)
         step = min(max(round(watch.EVERY_NS / period_ns), 1), widest)
         places = [*range(place, len(self._indices), step), *range(place - step, -1, -step)]
-        checks = islice(filter(None, map(self._check, places[: 2 * watch.WINDOW])), watch.WINDOW)
-        watcher = watch.Watch()
-        for one in sorted(checks, key=lambda one: one.stamp_ns):
-            watcher.add(one)
-        return watcher.health
+        checks = filter(None, map(self._check, places[: 2 * watch.WINDOW]))
+        return _health_of(islice(checks, watch.WINDOW))
 
     def _first_bad(self, probes: list[int], turn: Array) -> int:
         def gain(place: int) -> float:
@@ -91,18 +152,18 @@ class _Camera:
         at_s = round((int(topic.arrival_ns[number]) - start_ns) / 1e9, 3)
         health = health._replace(since_ns=int(topic.timing.stamps_ns[number]))
         message = health.describe(f"from {at_s:.1f} s on" if first else "from the start")
-        figures = health.figures() | {"at_s": at_s}
-        is_one_instant = health.since_ns == frames[index].captures[frames.reference].stamp_ns
-        if self._projector.tree.track or is_one_instant:
-            return error("misaligned", stream.topic, message, **figures)
-        message += " The bag has no poses, so motion between sweep and exposure may be the cause."
-        return warning("misaligned", stream.topic, message, **figures)
+        report = warning if health.uncompensated else error
+        return report("misaligned", stream.topic, message, **health.figures(), at_s=at_s)
 
     def _load(self, place: int) -> watch.Check | None:
         frame, projector = self._frames[self._indices[place]], self._projector
         try:
-            lens, pose, _ = projector.view(frame, self._name)
+            view = projector.view(frame, self._name)
             sweep, image = projector.sweep(frame), projector.image(frame, self._name)
-        except (CarlaSyncError, NoPose):
+        except CarlaSyncError as problem:
+            self._problem = self._problem or _cause(problem)
             return None
-        return watch.check(sweep.time_ns or 0, sweep, as_bgr(image), lens, pose)
+        except NoPose as problem:
+            self._problem = self._problem or f"It has no mount in frame {frame.name}: {problem}."
+            return None
+        return watch.check(sweep, as_bgr(image), time_ns_of(frame.captures[self._name]), view)

@@ -21,6 +21,8 @@ def render_page(inspection: Inspection) -> str:
     return environment.get_template("report.html").render(
         report=inspection.report,
         headline=tables.headline(inspection.report),
+        all_clear=tables.all_clear(inspection.report),
+        mounts=list(tables.mount_rows(inspection.report)),
         tables=tables.tables(inspection.report),
         differs=tables.DIFFERS,
         plots=[(plot, b64encode(plot.svg).decode()) for plot in plots(inspection)],

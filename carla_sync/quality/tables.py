@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from carla_sync.quality.inspection import Report
+from carla_sync.quality.watch import ALIGNED, MISALIGNED, UNKNOWN
 from carla_sync.sync.clocks import SAME_CLOCK_NS
 
 DIFFERS = "differs"
@@ -24,6 +25,23 @@ def headline(report: Report) -> str:
             f" To match to {report['reference']}, the rates suggest --threshold-ms {threshold_ms}."
         )
     return text
+
+
+def all_clear(report: Report) -> str:
+    """For a report with no findings."""
+    states = [mount["state"] for mount in report["mounts"].values()]
+    if unknown := states.count(UNKNOWN):
+        return f"No findings, but {unknown} of {len(states)} camera mounts could not be checked."
+    return "Nothing wrong was found."
+
+
+def mount_rows(report: Report) -> Iterator[tuple[str, str, str, str]]:
+    """For each camera: the state, that state in words, the topic and the reason."""
+    for camera, mount in report["mounts"].items():
+        state = mount["state"]
+        reason = "See the findings." if state == MISALIGNED else mount["reason"]
+        words = {ALIGNED: "checked and good", UNKNOWN: "could not be checked"}.get(state, state)
+        yield state, words, camera, reason
 
 
 def tables(report: Report) -> list[Table]:

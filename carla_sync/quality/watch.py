@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from carla_sync.datasets.projection import View
 from carla_sync.datasets.sweeps import Sweep
-from carla_sync.geometry.lenses import Lens
 from carla_sync.geometry.transforms import Array
 from carla_sync.quality.agreement import COARSE_DEG, Agreement, Sighting, turns
 from carla_sync.quality.cues import INTENSITY_FIELDS, LEAST_CUES, find_cues
@@ -25,6 +25,11 @@ _CLEAR = 5.0
 # The share of the peak's score that the calibration may keep and still be called wrong.
 _KEPT = 0.85
 _MOST_CUES = 2500
+_AGREES = "The LiDAR's edges meet the image's."
+_CANNOT_TELL = (
+    "Too few edges agree to tell: the LiDAR may be too sparse, the scene bare or dark, or the "
+    "mount too far off for the search."
+)
 
 
 def _searched_turns() -> Array:
@@ -40,8 +45,8 @@ _TURNS, _NEARBY = _searched_turns(), turns(0.31, 0.1)
 class Check:
     """One frame's scores under every searched turn."""
 
-    def __init__(self, stamp_ns: int, agreement: Agreement) -> None:
-        self.stamp_ns, self._agreement = stamp_ns, agreement
+    def __init__(self, stamp_ns: int, agreement: Agreement, uncompensated: str) -> None:
+        self.stamp_ns, self._agreement, self.uncompensated = stamp_ns, agreement, uncompensated
 
     @cached_property
     def table(self) -> Array:
@@ -55,13 +60,16 @@ class Check:
         return float(self.under(turn + _NEARBY).max() - self.under(_NEARBY).max())
 
 
-def check(stamp_ns: int, sweep: Sweep, picture: Array, lens: Lens, pose: Array) -> Check | None:
-    """`pose` is camera from LiDAR, through the motion between them. None with too few edges."""
+def check(sweep: Sweep, picture: Array, exposure_ns: int | None, view: View) -> Check | None:
+    """None with too few edges."""
+    lens, pose, uncompensated = view
+    if exposure_ns == sweep.time_ns:
+        uncompensated = ""
     cues = find_cues(sweep.xyz, sweep.field(*INTENSITY_FIELDS), lens, pose)
     if len(cues.xyz) < LEAST_CUES:
         return None
     sighting = Sighting(cues.strongest(_MOST_CUES), picture, lens, pose, [COARSE_DEG])
-    return Check(stamp_ns, Agreement(sighting, pose))
+    return Check(sweep.time_ns or 0, Agreement(sighting, pose), uncompensated)
 
 
 class Peak(NamedTuple):
@@ -91,20 +99,25 @@ class Health(NamedTuple):
     # The rest is for MISALIGNED only.
     peak: Peak | None = None
     since_ns: int | None = None
+    # Why motion between sweep and exposure is not ruled out as the cause. Empty if it is.
+    uncompensated: str = ""
 
     def figures(self) -> dict[str, Any]:
         if not self.peak:
             return {}
         return {"turn_deg": round(self.peak.turn_deg, 2), "since_ns": self.since_ns}
 
-    def describe(self, since: str) -> str:
-        if self.peak:
-            return (
-                f"The LiDAR's edges miss the image's by a turn of about {self.peak.turn_deg:.1f} "
-                f"degrees {since}; check the mount and the stamps, then run `carla-sync calibrate "
-                "scene`."
-            )
-        return "OK" if self.state == ALIGNED else "Too few edges to tell."
+    def describe(self, since: str = "") -> str:
+        if not self.peak:
+            return _AGREES if self.state == ALIGNED else _CANNOT_TELL
+        text = (
+            f"The LiDAR's edges miss the image's by a turn of about {self.peak.turn_deg:.1f} "
+            f"degrees {since}; check the mount and the stamps, then run `carla-sync calibrate "
+            "scene`."
+        )
+        if self.uncompensated:
+            text += f" Motion between sweep and exposure may be the cause, as {self.uncompensated}."
+        return text
 
 
 class Watch:
@@ -130,9 +143,9 @@ class Watch:
             if (gains > 0).sum() >= WINDOW - 1:
                 first = self._checks[-1 - int(gains[::-1].cumsum().argmax())]
                 earlier_ns = self.health.since_ns
-                return Health(
-                    MISALIGNED, peak, first.stamp_ns if earlier_ns is None else earlier_ns
-                )
+                since_ns = first.stamp_ns if earlier_ns is None else earlier_ns
+                uncompensated = max(one.uncompensated for one in self._checks)
+                return Health(MISALIGNED, peak, since_ns, uncompensated)
         if peak.is_clear and peak.turn_deg < LEAST_TURN_DEG / 2:
             return Health(ALIGNED)
         if self.health.state == MISALIGNED:
