@@ -26,7 +26,7 @@ _OFFSET_LIMIT_S = 0.01
 # bias. The priors are wide, and only keep what the data leaves open from running off.
 _OFFSET, _GYRO, _ACCEL = 6, slice(7, 10), slice(10, 13)
 _PRIORS = np.array([*[1.0] * 3, *[2.0] * 3, MAX_OFFSET_S, *[0.05] * 3, *[0.3] * 3])
-_EVERYTHING, _BIASES = np.eye(13), np.eye(13)[:, 7:]
+_EVERYTHING, _ALL_BUT_TRANSFORM = np.eye(13), np.eye(13)[:, _OFFSET:]
 # Of turns in rad/s, and of accelerations in m/s².
 _FIRST_NOISE, _LEAST_NOISE = np.repeat([0.01, 0.2], 3), np.repeat([2e-4, 0.01], 3)
 _BLOCK_S, _FOLDS = 1.0, 8
@@ -55,7 +55,7 @@ class Mounting(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class HandEye:
     found: Mounting
-    # The given transform, with no offset and the biases that suit it best.
+    # The given transform, with the offset and the biases that suit it best.
     start: Mounting
     uncertainty: Uncertainty
     offset_deviation_s: float
@@ -91,7 +91,8 @@ def solve(motions: Motions, initial: Array) -> HandEye:
     models = held_out.models
     unseen = np.vstack([problem.errors(models[i % len(models)])[b] for i, b in enumerate(blocks)])
     turn_rad_s, acceleration_m_s2 = np.sqrt(np.square(unseen).mean(axis=0).reshape(2, 3).sum(1))
-    start = problem.fit(start, everything, free=_BIASES)
+    # A wrong clock is no fault of the transform.
+    start = problem.fit(found._replace(imu_from_lidar=initial), everything, free=_ALL_BUT_TRANSFORM)
     return HandEye(
         _kept_where_open(found, start, spread),
         start,

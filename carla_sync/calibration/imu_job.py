@@ -63,7 +63,8 @@ def run(
     document = _transform_entries(result.found.imu_from_lidar, drive)
     document |= _figures(result, offset_s, start) | {"warnings": warnings}
     text = yaml.safe_dump(document, sort_keys=False, default_flow_style=None, width=1000)
-    plots = (_plot(motions, mounting) for mounting in (result.start, result.found))
+    as_given = result.start._replace(offset_s=0.0)
+    plots = (_plot(motions, mounting) for mounting in (as_given, result.found))
     output.write(_HEADING + text, [Overlay("motion", *plots)])
     title = (
         f"{output.path}: {drive.lidar.topic} to {drive.imu.topic}, {len(motions.time_s)} motions"
@@ -148,6 +149,8 @@ def _lines(result: HandEye, offset_s: float | None, start: str | None) -> Iterat
     )
     if start:
         yield results.verdict(result.comparison, start, "times the noise")
+        if offset_s is not None and not result.comparison.improved:
+            yield "The time offset holds for either transform."
 
 
 def _plot(motions: Motions, mounting: Mounting) -> Array:

@@ -18,6 +18,8 @@ from carla_sync.geometry.lenses import InView
 from carla_sync.geometry.transforms import Array
 from carla_sync.quality.drawing import draw_points
 
+WITHIN_CHANCE = ", a gap that chance could give"
+
 
 class Overlay(NamedTuple):
     """Two BGR pictures of one view."""
@@ -124,4 +126,5 @@ def verdict(comparison: Comparison, start: str, unit: str, scale: float = 1.0) -
     before, after = (f"{error * scale:.2f} {unit}" for error in comparison[:2])
     if comparison.improved:
         return f"This improves on {start}: the error falls from {before} to {after}."
-    return f"This is no better than {start} ({after} against {before}); keep that."
+    doubt = WITHIN_CHANCE if comparison.after < comparison.before else ""
+    return f"This is no better than {start} ({after} against {before}{doubt}); keep that."

@@ -72,6 +72,14 @@ def test_a_true_start_is_not_said_to_be_improved(level, tmp_path):
     assert "no better than the recorded transform" in printed
 
 
+@pytest.mark.parametrize(("late_ms", "options"), [(40, ()), (0, ("--offset", 0.7))])
+def test_a_wrong_clock_is_no_fault_of_a_true_start(level, tmp_path, late_ms, options):
+    bag = faults.restamped(level, tmp_path, "imu", late_ms)
+    found, _ = calibrate("imu", bag, tmp_path / "imu.yaml", *options)
+    assert found["time_offset_s"] == pytest.approx(-late_ms / 1e3, abs=0.003)
+    assert not found["start"]["improved"]
+
+
 def test_standing_still_gives_no_result(tmp_path):
     room = scene(wall(10), wall(-12), ego=AT_REST)
     bag = faults.drive(tmp_path / "bag", sensor("lidar", NOISY), IMU, simulator=room, duration=4)
