@@ -1,13 +1,13 @@
 """Aligned frames, matched from a bag."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
 
 import numpy as np
 
 from carla_sync.bags.reading.bag import Bag
-from carla_sync.datasets.alignment import Alignment, Track
+from carla_sync.datasets.alignment import Alignment, Fate, Track
 from carla_sync.datasets.frames import AlignedFrame, AlignedFrames, Capture, Stream
 from carla_sync.datasets.intrinsics import intrinsics_in_bag
 from carla_sync.datasets.poses import Link, PoseTrack, pose_tracks, static_links
@@ -79,6 +79,12 @@ class BagFrames(AlignedFrames):
         """By stream, the number of its message in a frame."""
         found = ((name, self.alignment.messages[t.name][index]) for name, t in self.tracks.items())
         return {name: int(number) for name, number in found if number != NO_MATCH}
+
+    def account(self, index: int, used: Collection[str], undecodable: Collection[str]) -> None:
+        """Records, by stream, what became of a frame's messages."""
+        for name, number in self.messages(index).items():
+            unused = Fate.UNDECODABLE if name in undecodable else Fate.INCOMPLETE_FRAME
+            self.tracks[name].mark(np.array([number]), Fate.EXPORTED if name in used else unused)
 
     def capture(self, stream: str, number: int) -> Capture:
         """Any message of a stream, whether or not it is in a frame."""

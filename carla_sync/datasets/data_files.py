@@ -3,6 +3,7 @@
 import io
 import re
 import struct
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from carla_sync.geometry.transforms import Array
 from carla_sync.messages.decoding.images import Picture, decode_image_file
 from carla_sync.messages.decoding.payload import DecodeError
 
+CALIBRATION = "calibration"
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".npy")
 CLOUD_SUFFIXES = (".pcd", ".npy")
 _JPEG_QUALITY = 95
@@ -46,7 +48,7 @@ def encode_points(points: Array, *, as_npy: bool) -> Encoded:
     height, width = points.shape if points.ndim == 2 else (1, len(points))
     header: dict[str, list[Any]] = {
         "VERSION": ["0.7"],
-        "FIELDS": [re.sub(r"[^\w.-]", "_", name, flags=re.ASCII) for name in names],
+        "FIELDS": _pcd_names(names),
         "SIZE": [number.base.itemsize for number in types],
         "TYPE": [number.base.kind.upper() for number in types],
         "COUNT": [number.itemsize // number.base.itemsize for number in types],
@@ -84,6 +86,17 @@ def load_points(path: Path) -> Array:
         cause = str(error).partition("\n")[0]
         raise BadInputError(f"Cannot read the cloud {path} ({cause}); delete it.") from None
     return points
+
+
+def _pcd_names(names: Sequence[str]) -> list[str]:
+    """Distinct single words. A name that needs no change keeps it, and `_` would mean padding."""
+    spelt: list[str] = []
+    for name in names:
+        word = re.sub(r"[^\w.-]", "_", name, flags=re.ASCII)
+        while word == "_" or word in spelt or (word != name and word in names):
+            word += "_"
+        spelt.append(word)
+    return spelt
 
 
 def _as_npy(values: Array) -> Encoded:

@@ -11,11 +11,16 @@ import numpy as np
 
 from carla_sync.bags import sync_table
 from carla_sync.datasets import summary
-from carla_sync.datasets.data_files import CLOUD_SUFFIXES, IMAGE_SUFFIXES, load_image, load_points
+from carla_sync.datasets.data_files import (
+    CALIBRATION,
+    CLOUD_SUFFIXES,
+    IMAGE_SUFFIXES,
+    load_image,
+    load_points,
+)
 from carla_sync.datasets.frames import AlignedFrame, AlignedFrames, Capture, Stream
 from carla_sync.datasets.intrinsics import read_intrinsics
 from carla_sync.datasets.poses import Link, PoseTrack
-from carla_sync.datasets.unpacking import CALIBRATION
 from carla_sync.errors import BadInputError
 from carla_sync.geometry.transforms import Array
 from carla_sync.messages.decoding.types import Kind

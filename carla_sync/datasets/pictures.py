@@ -1,5 +1,7 @@
 """Any image as a picture to look at, or as a plain pinhole camera would have taken it."""
 
+from functools import cache
+
 import cv2
 import numpy as np
 
@@ -7,9 +9,6 @@ from carla_sync.datasets.frames import Stream
 from carla_sync.geometry.lenses import Lens
 from carla_sync.geometry.transforms import Array
 from carla_sync.messages.topics import EGO
-
-# Stepping through a colour map by a large odd stride keeps neighbouring classes apart.
-_CLASS_COLOURS = cv2.applyColorMap((np.arange(256) * 97 + 20).astype(np.uint8), cv2.COLORMAP_TURBO)
 
 
 def holds_labels(stream: Stream) -> bool:
@@ -27,12 +26,25 @@ def as_bgr(image: Array, *, is_labels: bool = False) -> Array:
     pixels = np.atleast_3d(image)
     pixels = pixels[..., :3] if pixels.shape[2] >= 3 else pixels[..., 0]
     if pixels.ndim == 2 and (is_labels or pixels.dtype == np.int32):
-        return _CLASS_COLOURS.reshape(-1, 3)[pixels.astype(np.uint8)]
+        return _class_colours()[pixels.astype(np.uint8)]
     if pixels.dtype != np.uint8:
         # Depth and raw sensor counts span more than a screen can show.
         levels = np.log1p(np.nan_to_num(pixels.astype(np.float32), posinf=0).clip(min=0))
         pixels = ((levels - levels.min()) * (255 / (np.ptp(levels) or 1))).astype(np.uint8)
     return pixels.copy() if pixels.ndim == 3 else cv2.cvtColor(pixels, cv2.COLOR_GRAY2BGR)
+
+
+@cache
+def _class_colours() -> Array:
+    """256 x 3. Each is the least like all before it, so the low ids in use differ most. They stop
+    short of full colour, which is left to the points drawn over them."""
+    choices = (40 + 30 * np.indices((7, 7, 7)).reshape(3, -1).T).astype(np.uint8)
+    looks = cv2.cvtColor(choices[None] / np.float32(255), cv2.COLOR_BGR2Lab)[0]
+    chosen, distance = [], np.full(len(choices), np.inf)
+    for _ in range(256):
+        chosen.append(distance.argmax())
+        distance = np.minimum(distance, np.linalg.norm(looks - looks[chosen[-1]], axis=1))
+    return choices[chosen]
 
 
 class Rectifier:

@@ -1,7 +1,7 @@
 """A frame's cloud in its images, through the vehicle's motion between sweep and exposure."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,6 +10,7 @@ import numpy as np
 from carla_sync.datasets.extrinsics import Extrinsics
 from carla_sync.datasets.frame_tree import FrameTree
 from carla_sync.datasets.frames import AlignedFrame, AlignedFrames, Capture, Stream
+from carla_sync.datasets.given_mounts import GivenMounts
 from carla_sync.datasets.sweeps import Deskewing, Sweep, load_sweep, time_ns_of
 from carla_sync.errors import BadInputError
 from carla_sync.geometry.lenses import InView, Lens
@@ -129,11 +130,14 @@ class Projector:
         self.lidar = lidar_of(frames)
         self.tree = FrameTree(frames.static_transforms, frames.poses, self.lidar.frame_id)
         # Sentences on what was worked out from the data.
-        self.notes = [motion_note(self.tree)]
+        self.notes = [_motion_note(self.tree)]
         self.cameras = self._choose(frames.streams)
         self._lenses = {name: lens_of(s, viewing.rectified) for name, s in self.cameras.items()}
         first_ns = time_ns_of(frames[0].captures[frames.reference]) or 0
-        self._given = self._assign(frames.streams, first_ns)
+        given = GivenMounts(frames.streams, self.cameras, self.lidar, self.tree, first_ns)
+        for extrinsics in viewing.extrinsics:
+            self.notes += given.add(extrinsics)
+        self._given = given.optical_from_lidar
         for name, stream in list(self.cameras.items()):
             if name not in self._given and not self._is_mounted(stream):
                 self._lacks_mount(name)
@@ -191,66 +195,8 @@ class Projector:
             )
         self.notes.append(f"{name} is left out: {cause}.")
 
-    def _assign(self, streams: Mapping[str, Stream], time_ns: int) -> dict[str, Array]:
-        given: dict[str, Array] = {}
-        for extrinsics in self._viewing.extrinsics:
-            self._refuse_other_sensors(extrinsics, streams, time_ns)
-            named = [s.name for s in _named(self.cameras.values(), extrinsics.camera_frame)]
-            if not named and not self._share_a_mount(self.cameras.values(), time_ns):
-                raise BadInputError(
-                    "The extrinsics do not say which camera they are for; set camera_frame in "
-                    f"the file, or give --camera with one of {', '.join(self.cameras)}."
-                )
-            for name in named or self.cameras:
-                if name in given:
-                    raise BadInputError(f"Two extrinsics files are for {name}; give only one.")
-                given[name] = extrinsics.camera_from_lidar
-                frames = self.cameras[name].frame_id, self.lidar.frame_id
-                stated = extrinsics.camera_frame, extrinsics.lidar_frame
-                self.notes += [
-                    f"The extrinsics name the frame {theirs}, and are applied to {ours}."
-                    for ours, theirs in zip(frames, stated, strict=True)
-                    if ours and theirs not in (ours, name, "")
-                ]
-        return given
 
-    def _refuse_other_sensors(
-        self, extrinsics: Extrinsics, streams: Mapping[str, Stream], time_ns: int
-    ) -> None:
-        """A name that the source lacks may be another word for ours. One that it has is not."""
-        for kind, used, stated in (
-            (Kind.IMAGE, list(self.cameras.values()), extrinsics.camera_frame),
-            (Kind.CLOUD, [self.lidar], extrinsics.lidar_frame),
-        ):
-            meant = _named((s for s in streams.values() if s.kind is kind), stated)
-            if not meant or _named(used, stated) or self._share_a_mount([*meant, *used], time_ns):
-                continue
-            raise BadInputError(
-                f"The extrinsics are for {meant[0].name}, not for "
-                f"{' or '.join(stream.name for stream in used)}; give the file of the sensors in "
-                "use, or correct the frame names in it."
-            )
-
-    def _share_a_mount(self, streams: Iterable[Stream], time_ns: int) -> bool:
-        """As a colour camera and its label camera do."""
-        first, *others = (stream.frame_id for stream in streams)
-        try:
-            return all(
-                first
-                and self.tree.connects(first, other)
-                and np.allclose(self.tree.mount(first, other, time_ns), np.eye(4))
-                for other in others
-            )
-        except NoPose:
-            return False
-
-
-def _named(streams: Iterable[Stream], name: str) -> list[Stream]:
-    """An extrinsics file's names have lost their leading slash."""
-    return [s for s in streams if name and name in (s.name, s.frame_id, s.topic.removeprefix("/"))]
-
-
-def motion_note(tree: FrameTree) -> str:
+def _motion_note(tree: FrameTree) -> str:
     if track := tree.track:
         return f"Motion is that of {track.child} in {track.parent}, from {track.topic}."
     return f"Motion was not compensated: {why_no_poses(tree)}."

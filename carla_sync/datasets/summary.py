@@ -26,7 +26,6 @@ Summary = dict[str, Any]
 
 
 class Described(NamedTuple):
-    reference: str
     streams: dict[str, Stream]
     static_transforms: list[Link]
     poses: list[PoseTrack]
@@ -61,7 +60,7 @@ def summarise(
         "frames": count,
         "streams": streams,
         "not_selected": {name: len(t) for name, t in bag.topics.items() if name not in accounts},
-        "warnings": [*(f"{loss}." for loss in bag.losses), *frames.alignment.warnings, *warnings],
+        "warnings": warnings,
         "notes": frames.notes,
         "labels": bag.sidecar.get("labels") if bag.sidecar else None,
         "static_transforms": [asdict(link) for link in frames.static_transforms],
@@ -84,7 +83,6 @@ def read_summary(folder: Path) -> Described:
         if (version := summary["format_version"]) != FORMAT_VERSION:
             raise BadInputError(f"{path} has format version {version}; upgrade carla_sync.")
         return Described(
-            summary["reference"],
             {name: _stream(name, entry) for name, entry in summary["streams"].items()},
             [
                 Link(link["parent"], link["child"], tuple(link["xyz"]), tuple(link["xyzw"]))

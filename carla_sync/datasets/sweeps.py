@@ -19,6 +19,11 @@ from carla_sync.messages.decoding.point_times import (
     point_times,
 )
 
+INTENSITY_FIELDS = ("intensity", "reflectivity", "signal", "i")
+RING_FIELDS = ("ring", "channel", "laser_id", "line")
+# Even a cloud in UTM stays below this. Some drivers mark a miss with the largest float.
+_OFF_EARTH_M = 1e8
+
 
 @dataclass(frozen=True)
 class Deskewing:
@@ -37,7 +42,7 @@ class Deskewing:
 
 @dataclass(frozen=True, eq=False)
 class Sweep:
-    """The valid points of a cloud: those that are numbers, and not the origin that marks a miss."""
+    """The valid points of a cloud. A miss is the origin, not a number, or absurdly far."""
 
     # N x 3 float32, in the sensor's frame; at `time_ns` if de-skewed, or else as measured.
     xyz: Array
@@ -85,8 +90,9 @@ def load_sweep(capture: Capture, tree: FrameTree, deskewing: Deskewing) -> Sweep
         raise BadInputError(
             f"{capture.file or stream.topic} has no x, y and z fields; choose another cloud."
         )
-    xyz = np.array([cloud[axis] for axis in "xyz"], np.float32)
-    index = np.flatnonzero(np.isfinite(xyz).all(axis=0) & xyz.any(axis=0))
+    with np.errstate(over="ignore", invalid="ignore"):
+        xyz = np.array([cloud[axis] for axis in "xyz"], np.float32)
+        index = np.flatnonzero((abs(xyz) < _OFF_EARTH_M).all(axis=0) & xyz.any(axis=0))
     sweep = Sweep(xyz.take(index, axis=1).T, index, cloud, time_ns_of(capture))
     if not deskewing.enabled:
         return replace(sweep, timing="not de-skewed, as asked")

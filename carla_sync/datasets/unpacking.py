@@ -5,24 +5,22 @@ are in memory at a time.
 """
 
 import csv
-import os
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from carla_sync.bags import sync_table
 from carla_sync.datasets import summary
-from carla_sync.datasets.alignment import Fate
 from carla_sync.datasets.bag_frames import BagFrames
-from carla_sync.datasets.data_files import Encoded, encode_picture, encode_points
+from carla_sync.datasets.data_files import CALIBRATION, Encoded, encode_picture, encode_points
 from carla_sync.datasets.deskewer import Deskewer
+from carla_sync.datasets.pictures import holds_labels
 from carla_sync.datasets.text import csv_cell
+from carla_sync.datasets.working import WORKERS, Progress, source_warnings, writing
 from carla_sync.errors import CarlaSyncError
 from carla_sync.messages.decoding.clouds import Cloud
 from carla_sync.messages.decoding.images import Picture
@@ -30,9 +28,7 @@ from carla_sync.messages.decoding.payload import DecodeError, Payload
 from carla_sync.messages.decoding.types import Kind
 
 COLUMNS = (*sync_table.COLUMNS, "reference_file", "file")
-CALIBRATION = "calibration"
 _PENDING_BYTES = 48 << 20
-_WORKERS = min(os.cpu_count() or 1, 8)
 
 # By stream: the file that was written, or a sample's values.
 Written = dict[str, str | dict[str, float]]
@@ -48,10 +44,10 @@ def unpack(
     frames: BagFrames,
     folder: Path,
     formats: Formats,
-    on_progress: Callable[[float], None] = lambda _: None,
+    on_progress: Progress = lambda _: None,
     deskewer: Deskewer | None = None,
 ) -> summary.Summary:
-    try:
+    with writing(folder, "--every or --image-format jpeg"):
         _prepare(frames, folder)
         with ExitStack() as held:
             tables = _Tables(frames, folder, held)
@@ -63,15 +59,9 @@ def unpack(
         if not tables.count:
             raise CarlaSyncError(f"No frame was written. {' '.join(tables.problems.values())}")
         frames.notes += deskewer.notes() if deskewer else []
-        result = summary.summarise(
-            frames, tables.count, tables.gaps_ns, [*tables.problems.values()]
-        )
+        warnings = [*source_warnings(frames), *tables.problems.values()]
+        result = summary.summarise(frames, tables.count, tables.gaps_ns, warnings)
         summary.write_summary(folder, result)
-    except OSError as error:
-        raise CarlaSyncError(
-            f"Cannot finish {folder} ({error.strerror}); free some space, or write less with "
-            "--every or --image-format jpeg."
-        ) from None
     return result
 
 
@@ -89,7 +79,7 @@ def _write_frames(
     frames: BagFrames, folder: Path, formats: Formats, deskewer: Deskewer | None
 ) -> Iterator[tuple[Written, dict[str, str]]]:
     pending: deque[tuple[Future[tuple[Written, dict[str, str]]], int]] = deque()
-    with ThreadPoolExecutor(_WORKERS) as workers:
+    with ThreadPoolExecutor(WORKERS) as workers:
         for index in range(len(frames)):
             payloads = {
                 name: frames.bag.read(frames.streams[name].topic, number)
@@ -97,7 +87,7 @@ def _write_frames(
             }
             job = workers.submit(_write_frame, frames, payloads, folder, index, formats, deskewer)
             pending.append((job, sum(len(payload.data) for payload in payloads.values())))
-            while len(pending) > 2 * _WORKERS or (
+            while len(pending) > 2 * WORKERS or (
                 len(pending) > 2 and sum(size for _, size in pending) > _PENDING_BYTES
             ):
                 yield pending.popleft()[0].result()
@@ -123,7 +113,9 @@ def _write_frame(
             problems[name] = str(error)
             continue
         if isinstance(decoded, Picture):
-            files[name] = encode_picture(decoded, as_jpeg=formats.jpeg)
+            # JPEG would invent classes along every outline.
+            as_jpeg = formats.jpeg and not holds_labels(frames.streams[name])
+            files[name] = encode_picture(decoded, as_jpeg=as_jpeg)
         elif isinstance(decoded, Cloud):
             points = deskewer.apply(index, name, decoded.points) if deskewer else decoded.points
             files[name] = encode_points(points, as_npy=formats.npy)
@@ -151,9 +143,7 @@ class _Tables:
 
     def add(self, index: int, written: Written, problems: dict[str, str]) -> None:
         frames, messages = self._frames, self._frames.messages(index)
-        for name, number in messages.items():
-            fate = Fate.UNDECODABLE if name in problems else Fate.INCOMPLETE_FRAME
-            frames.tracks[name].mark(np.array([number]), Fate.EXPORTED if name in written else fate)
+        frames.account(index, written, problems)
         for name, problem in problems.items():
             self.problems.setdefault(
                 name, f"{frames.streams[name].topic} does not decode in frame {index}: {problem}."

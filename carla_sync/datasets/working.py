@@ -13,7 +13,7 @@ from carla_sync.datasets.folder_frames import FolderFrames
 from carla_sync.datasets.frames import AlignedFrames
 from carla_sync.errors import CarlaSyncError
 
-_WORKERS = min(os.cpu_count() or 1, 8)
+WORKERS = min(os.cpu_count() or 1, 8)
 
 Result = TypeVar("Result")
 Progress = Callable[[float], None]
@@ -23,22 +23,22 @@ def in_order(jobs: Iterable[Callable[[], Result]]) -> Iterator[Result]:
     """Jobs are drawn on this thread, which may read the bag, and run on others, which may not.
     Only a few exist at a time."""
     pending: deque[Future[Result]] = deque()
-    with ThreadPoolExecutor(_WORKERS) as workers:
+    with ThreadPoolExecutor(WORKERS) as workers:
         for job in jobs:
             pending.append(workers.submit(job))
-            if len(pending) > _WORKERS:
+            if len(pending) > WORKERS:
                 yield pending.popleft().result()
         yield from (future.result() for future in pending)
 
 
 @contextmanager
-def writing(folder: Path) -> Iterator[None]:
+def writing(folder: Path, ways_to_write_less: str = "--start and --end") -> Iterator[None]:
     try:
         yield
     except OSError as error:
         raise CarlaSyncError(
             f"Cannot finish {folder} ({error.strerror}); free some space, or write less with "
-            "--start and --end."
+            f"{ways_to_write_less}."
         ) from None
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from carla_sync.datasets.sweeps import RING_FIELDS
 from carla_sync.geometry.transforms import Array
 from carla_sync.messages.decoding.clouds import Cloud, decode_cloud, is_radar
 from carla_sync.messages.decoding.payload import Payload
@@ -13,11 +14,10 @@ from carla_sync.messages.decoding.point_times import (
     UnusablePointTimes,
     point_times,
 )
-from carla_sync.quality.findings import Finding, info, warning
+from carla_sync.quality.findings import Finding, error, info, warning
 from carla_sync.quality.tallies import Tally
 
 _FURTHEST_M = 2000
-_CHANNEL_FIELDS = ("ring", "channel", "laser_id", "line")
 _CLASS_FIELDS = ("class_id", "ObjTag", "object_tag", "label")
 _MIN_FOR_SWEEP = 100
 _SECTOR_DEG = 10
@@ -83,6 +83,13 @@ class CloudTally(Tally):
 
     def findings(self) -> Iterator[Finding]:
         yield from super().findings()
+        if self._sizes and self._no_return == sum(self._sizes):
+            message = (
+                f"All {len(self._sizes):,} clouds are empty or hold no return; check the sensor's "
+                "link, and the driver's range limits and filters."
+            )
+            report = warning if self._is_radar else error  # a radar may have had nothing in view
+            yield report("empty-clouds", self.topic, message, count=len(self._sizes))
         if self._invalid:
             message = (
                 f"{self._invalid:,} of {sum(self._sizes):,} points are not finite or lie beyond "
@@ -144,7 +151,7 @@ class CloudTally(Tally):
         level_m = np.hypot(x, y)
         ranges_m = np.hypot(level_m, z)
         self._ranges_m.append(np.append(_some(ranges_m), [ranges_m.min(), ranges_m.max()]))
-        if name := next((name for name in _CHANNEL_FIELDS if name in columns), None):
+        if name := next((name for name in RING_FIELDS if name in columns), None):
             channels = len(np.unique(columns[name]))
         else:
             channels = _distinct_elevations(np.degrees(np.arctan2(z, level_m)))

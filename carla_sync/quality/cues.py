@@ -11,14 +11,12 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
+from carla_sync.datasets.sweeps import INTENSITY_FIELDS as INTENSITY_FIELDS
 from carla_sync.geometry.lenses import Lens
 from carla_sync.geometry.transforms import Array, transform_points
 from carla_sync.quality import edges
 
-INTENSITY_FIELDS = ("intensity", "reflectivity", "i")
 LEAST_CUES = 50
-# Cues are sought this far beyond the image, so that the crop makes none inside it.
-_MARGIN_SHARE = 0.15
 # Rings lie further apart than the rays of one ring, and intensity is less sure than range.
 _BETWEEN_RINGS, _INTENSITY = 0.5, 0.5
 # A few centimetres of error in the mount move nearer cues by a third of a degree or more.
@@ -63,8 +61,8 @@ class Maps(NamedTuple):
 
 def find_cues(xyz: Array, intensity: Array | None, lens: Lens, camera_from_lidar: Array) -> Cues:
     """From N x 3 valid points."""
-    near = lens.in_view(transform_points(camera_from_lidar, xyz), _MARGIN_SHARE * lens.focal_px)
-    xyz = xyz[near.indices].astype(float)
+    near = edges.near_view(xyz, lens, camera_from_lidar)
+    xyz = xyz[near].astype(float)
     places, across = edges.depth_edges(xyz)
     is_level = abs(across[:, 2]) > np.hypot(*across[:, :2].T)
     kinds = [
@@ -72,7 +70,7 @@ def find_cues(xyz: Array, intensity: Array | None, lens: Lens, camera_from_lidar
         for of, share in ((~is_level, 1.0), (is_level, _BETWEEN_RINGS))
     ]
     if intensity is not None:
-        steps = _intensity_steps(xyz, intensity[near.indices].astype(float))
+        steps = _intensity_steps(xyz, intensity[near].astype(float))
         kinds += zip(steps, (_INTENSITY, _INTENSITY * _BETWEEN_RINGS), strict=False)
     found = []
     for cues, share in kinds:

@@ -19,6 +19,7 @@ from carla_sync.geometry.transforms import Array, transform_points
 REACH_DEG = 1.0
 _LEAST_POINTS = 200
 _NEAREST_M = 1.0
+_MARGIN_SHARE = 0.15
 _LEAST_JUMP_M, _LEAST_JUMP_SHARE = 0.4, 0.08
 # How far a neighbour may lie from where a regular scan would put it, in ray steps.
 _STRAY = 0.8
@@ -52,6 +53,12 @@ class EdgesInView(NamedTuple):
 
 def reach_px(lens: Lens) -> float:
     return lens.focal_px * math.radians(REACH_DEG)
+
+
+def near_view(xyz: Array, lens: Lens, camera_from_lidar: Array) -> Array:
+    """Indices of points in the image or a little beyond, so that the crop makes no edge in it."""
+    points = transform_points(camera_from_lidar, xyz)
+    return lens.in_view(points, _MARGIN_SHARE * lens.focal_px).indices
 
 
 def depth_edges(xyz: Array) -> DepthEdges:

@@ -5,7 +5,7 @@ import json
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import cv2
 import numpy as np
 
-from carla_sync.datasets.alignment import Fate
 from carla_sync.datasets.bag_frames import BagFrames
 from carla_sync.datasets.frames import AlignedFrame, AlignedFrames
 from carla_sync.datasets.pictures import holds_photos
@@ -22,26 +21,18 @@ from carla_sync.datasets.sweeps import Sweep, SweepTally, time_ns_of
 from carla_sync.datasets.truth import Truth
 from carla_sync.datasets.working import Progress, in_order, source_warnings, write_new, writing
 from carla_sync.errors import BadInputError
-from carla_sync.geometry.camera import BODY_FROM_OPTICAL
 from carla_sync.geometry.trajectories import NoPose
-from carla_sync.geometry.transforms import Array, inverse
 from carla_sync.quality import moving_objects, scores
 from carla_sync.quality.corrections import Evidence
 from carla_sync.quality.drawing import draw_points
 from carla_sync.quality.edges import reach_px
+from carla_sync.quality.mix_ups import find_mix_up
 from carla_sync.quality.shots import Shot, edges_near, load_shot, telling_frames
-from carla_sync.quality.verdicts import ALIGNED, EXTRINSICS, UNDETERMINED, Verdict, judge
+from carla_sync.quality.verdicts import EXTRINSICS, UNDETERMINED, Verdict, judge
 
 FILE_NAME = "alignment.json"
 FORMAT_VERSION = 1
 _JUDGED_FRAMES = 24
-_MIX_UP_FRAMES = 4
-_MIX_UPS: dict[str, Callable[[Array], Array]] = {
-    "The transform fits when inverted: it was given from camera to LiDAR.": inverse,
-    "The transform fits when turned from x forward to the optical frame, which has z forward.": (
-        lambda mount: inverse(BODY_FROM_OPTICAL) @ mount
-    ),
-}
 
 
 class _Drawn(NamedTuple):
@@ -146,11 +137,7 @@ class _Run:
 
     def _account(self, index: int, drawn: Collection[str]) -> None:
         if isinstance(self._frames, BagFrames):
-            for name, number in self._frames.messages(index).items():
-                unused = Fate.UNDECODABLE if name in self._problems else Fate.INCOMPLETE_FRAME
-                self._frames.tracks[name].mark(
-                    np.array([number]), Fate.EXPORTED if name in drawn else unused
-                )
+            self._frames.account(index, drawn, self._problems)
 
     def _matching(self) -> dict[str, Any] | None:
         if not isinstance(self._frames, BagFrames):
@@ -216,7 +203,8 @@ class _Run:
         lens = self._projector.lens(name)
         verdict = judge(camera.evidence, lens, knows_motion=self._knows_motion)
         if verdict.verdict == UNDETERMINED and camera.rows:
-            verdict = self._mix_up(name) or verdict
+            judged = [self._frames[index] for index in sorted(self._judged)]
+            verdict = find_mix_up(self._projector, judged, name) or verdict
         if verdict.verdict == UNDETERMINED and camera.rows and not scores.has_points(camera.rows):
             reason = (
                 "No LiDAR point lands in the image; the transform is wrong, or the views differ."
@@ -236,22 +224,3 @@ class _Run:
             "left_out": dict(camera.left_out),
             "frames": camera.rows,
         }
-
-    def _mix_up(self, name: str) -> Verdict | None:
-        """The two usual mistakes put the points too far off for any search."""
-        projector = self._projector
-        evidence: dict[str, list[Evidence]] = {reason: [] for reason in _MIX_UPS}
-        for index in sorted(self._judged)[:: max(len(self._judged) // _MIX_UP_FRAMES, 1)]:
-            frame = self._frames[index]
-            with suppress(BadInputError, NoPose, KeyError):
-                sweep, shot = projector.sweep(frame), load_shot(projector, frame, name)
-                mount = projector.mount(name, sweep.time_ns or 0)
-                motion = inverse(mount) @ shot.view.camera_from_lidar
-                for reason, undo in _MIX_UPS.items():
-                    view = shot.view._replace(camera_from_lidar=undo(mount) @ motion)
-                    tried = replace(shot, view=view, rates=None)
-                    evidence[reason].append(tried.examine(edges_near(sweep, [view]))[1])
-        for reason, found in evidence.items():
-            if judge(found, projector.lens(name), knows_motion=False).verdict == ALIGNED:
-                return Verdict(EXTRINSICS, reason, {})
-        return None

@@ -13,13 +13,11 @@ from carla_sync.datasets.pictures import as_bgr, holds_labels
 from carla_sync.datasets.projection import Projector, View
 from carla_sync.datasets.sweeps import Sweep, time_ns_of
 from carla_sync.geometry.trajectories import NoPose
-from carla_sync.geometry.transforms import Array, transform_points
+from carla_sync.geometry.transforms import Array
 from carla_sync.quality import edges
 from carla_sync.quality.corrections import Evidence
 
 STILL_M_S, STILL_DEG_S = 0.3, 1.0
-# Depth edges are sought this far beyond the images, so that the crop makes none inside them.
-_MARGIN_SHARE = 0.15
 
 
 class Rates(NamedTuple):
@@ -80,8 +78,7 @@ def edges_near(sweep: Sweep, views: Sequence[View]) -> edges.DepthEdges:
     """One camera sees a fraction of a sweep, and the rest need not be searched."""
     near = np.zeros(len(sweep.xyz), bool)
     for lens, camera_from_lidar, _ in views:
-        points = transform_points(camera_from_lidar, sweep.xyz)
-        near[lens.in_view(points, _MARGIN_SHARE * lens.focal_px).indices] = True
+        near[edges.near_view(sweep.xyz, lens, camera_from_lidar)] = True
     return edges.depth_edges(sweep.xyz[near])
 
 

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from carla_sync.datasets.projection import View
-from carla_sync.datasets.sweeps import Sweep
+from carla_sync.datasets.sweeps import INTENSITY_FIELDS, Sweep
 from carla_sync.geometry.transforms import Array
 from carla_sync.quality.agreement import COARSE_DEG, Agreement, Sighting, turns
-from carla_sync.quality.cues import INTENSITY_FIELDS, LEAST_CUES, find_cues
+from carla_sync.quality.cues import LEAST_CUES, find_cues
 
 ALIGNED, MISALIGNED, UNKNOWN = "aligned", "misaligned", "unknown"
 EVERY_NS = 500_000_000

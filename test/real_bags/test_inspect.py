@@ -137,6 +137,14 @@ def test_invalid_points_are_counted_and_declared_misses_are_not(tmp_path):
     )
 
 
+@pytest.mark.parametrize("size", [0, 50])
+def test_clouds_that_are_all_empty_are_an_error(tmp_path, size):
+    blank = np.zeros(size, ring(1).dtype)
+    finding = only_finding(tmp_path / "a", sweeps([blank] * 4))
+    assert (finding["code"], finding["severity"], finding["count"]) == ("empty-clouds", "error", 4)
+    assert inspected(write_bag(tmp_path / "b", sweeps([blank, ring(50)])))["findings"] == []
+
+
 @pytest.mark.parametrize(
     ("arcs", "is_partial"),
     [

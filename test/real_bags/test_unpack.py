@@ -9,10 +9,11 @@ import cv2
 import numpy as np
 import pytest
 import yaml
+from pypcd4 import PointCloud
 
 from carla_sync.datasets.source import open_frames
 from carla_sync.errors import BadInputError
-from support import recordings, rigs
+from support import faults, recordings, rigs
 from support.data import public_data
 from support.foreign_bags import (
     CAMERA,
@@ -163,6 +164,28 @@ def test_topic_names_stay_text_in_paths_and_tables(tmp_path):
     assert "'=1+1" in {row["topic"] for row in found.rows} and "\x1b" not in found.output
     with open_frames(found.folder) as frames:
         assert {capture.stream.topic for capture in frames[0].captures.values()} == {LIDAR, *names}
+
+
+def test_fields_that_a_pcd_cannot_spell_stay_apart(tmp_path):
+    names = ["a b", "a_b", "a/b", "é"]
+    points = ring(5, extra=[(name, "u1") for name in names])
+    for value, name in enumerate(names):
+        points[name] = value
+    bag = write_bag(tmp_path, [(LIDAR, T0, messages().cloud(T0, points))])
+    file = Unpacked(bag, tmp_path / "out").folder / "pointcloud/lidar_points/000000.pcd"
+    read = PointCloud.from_path(file).pc_data
+    assert read[0].item()[4:] == (0, 1, 2, 3) and read["a_b"][0] == 1
+    assert open_frames(tmp_path / "out")[0].captures["lidar_points"].load().tobytes() == (
+        points.tobytes()
+    )
+
+
+def test_jpeg_leaves_class_ids_exact(tmp_path):
+    sensors = map(rigs.sensor, ("lidar", "rgb", "semantic"))
+    bag = faults.drive(tmp_path / "bag", *sensors, duration=0.1)
+    folder = Unpacked(bag, tmp_path / "out", "--image-format", "jpeg").folder
+    pictures = sorted(path.relative_to(folder).as_posix() for path in folder.glob("image/*/*"))
+    assert pictures == ["image/rgb/000000.jpg", "image/semantic/000000.png"]
 
 
 def test_memory_does_not_follow_the_size_of_the_bag(tmp_path):

@@ -3,7 +3,7 @@
 import numpy as np
 
 from carla_sync.datasets.data_files import encode_points
-from carla_sync.datasets.sweeps import Sweep
+from carla_sync.datasets.sweeps import RING_FIELDS, Sweep
 from carla_sync.geometry.transforms import Array
 
 _RADAR_POINT = np.dtype(
@@ -22,7 +22,7 @@ _STATIONARY_M_S = 0.5
 
 def lidar_file(sweep: Sweep, intensity_shares: Array) -> bytes:
     """Five float32 a point: x, y, z, intensity to 255 and ring."""
-    ring = sweep.field("ring", "channel", "line")
+    ring = sweep.field(*RING_FIELDS)
     columns = [
         sweep.xyz,
         255 * intensity_shares,
