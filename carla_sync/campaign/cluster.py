@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from distributed import Client, LocalCluster
+from distributed import Client, Scheduler, SpecCluster, Worker
 
 from carla_sync.errors import BadInputError, CarlaSyncError
 
@@ -33,18 +33,13 @@ def open_client(scheduler: str | None, at_once: int) -> Iterator[Client]:
         yield client
 
 
-def _local_cluster(threads: int) -> LocalCluster:
-    """Threads are enough, since each only waits for a process. Dask serves its status over HTTP
-    even with no dashboard, and on every interface unless it is given an address."""
-    return LocalCluster(
-        n_workers=1,
-        threads_per_worker=threads,
-        processes=False,
-        protocol="tcp://",
-        host=_LOOPBACK,
-        dashboard_address=None,
-        scheduler_kwargs={"dashboard": False, "dashboard_address": f"{_LOOPBACK}:0"},
-        worker_dashboard_address=None,
-        memory_limit=None,
+def _local_cluster(threads: int) -> SpecCluster:
+    """Threads are enough, since each only waits for a process. Scheduler and worker both serve
+    their status over HTTP even with no dashboard, and on every interface unless told otherwise."""
+    local = {"host": _LOOPBACK, "dashboard": False, "dashboard_address": f"{_LOOPBACK}:0"}
+    worker = {"nthreads": threads, "memory_limit": None}
+    return SpecCluster(
+        scheduler={"cls": Scheduler, "options": local | {"port": 0}},
+        workers={"local": {"cls": Worker, "options": local | worker}},
         silence_logs=logging.CRITICAL,
     )
