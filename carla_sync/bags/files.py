@@ -56,16 +56,17 @@ def require_new_folder(folder: Path) -> None:
 
 
 @contextmanager
-def hold_folder(folder: Path) -> Iterator[None]:
-    """Keeps a second writer out until the block or the process ends; it gets BlockingIOError."""
-    descriptor = os.open(folder, os.O_RDONLY)
+def hold(path: Path) -> Iterator[None]:
+    """Keeps a second writer out until the block or the process ends; it gets BlockingIOError.
+    On NFS only a file that is open for writing is locked against other machines, not a folder."""
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
     try:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise
         except OSError:
-            pass  # network file systems do not lock folders
+            pass  # some network file systems have no locks
         yield
     finally:
         os.close(descriptor)

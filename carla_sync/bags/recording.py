@@ -8,7 +8,7 @@ from pathlib import Path
 
 from carla_sync import __version__
 from carla_sync.bags import sidecar, sync_table
-from carla_sync.bags.files import OpenStorage, free_bytes, hold_folder, require_new_folder
+from carla_sync.bags.files import OpenStorage, free_bytes, hold, require_new_folder
 from carla_sync.bags.frame_gate import FrameGate
 from carla_sync.bags.rosbag2_metadata import channel_for
 from carla_sync.bags.sidecar import Sidecar
@@ -37,7 +37,7 @@ class Recording:
         channels = [channel_for(t.name, t.type, latched=t.latched) for t in self._topics]
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            self._held.enter_context(hold_folder(folder))
+            self._held.enter_context(hold(folder))
             self._table = sync_table.SyncTable(folder / sync_table.FILE_NAME, plan.sync)
             self._sidecar: Sidecar = {
                 "format_version": sidecar.FORMAT_VERSION,

@@ -15,7 +15,7 @@ from pathlib import Path
 from mcap import records
 
 from carla_sync.bags import rosbag2_metadata, sidecar, sync_table
-from carla_sync.bags.files import SCRATCH_PREFIX, Channel, Flusher, hold_folder
+from carla_sync.bags.files import SCRATCH_PREFIX, Channel, Flusher, hold
 from carla_sync.bags.mcap_scan import McapScan
 from carla_sync.bags.mcap_writer import McapWriter
 from carla_sync.bags.rosbag2_metadata import FileFacts, portable_qos, read_facts, total_counts
@@ -37,7 +37,7 @@ def recover(folder: Path) -> Recovery:
     if not folder.is_dir():
         raise BadInputError(f"{folder} is not a folder; give the folder of a recording.")
     try:
-        with hold_folder(folder):
+        with hold(folder):
             return _recover(folder)
     except KeyError as error:
         raise BadInputError(

@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from carla_sync.bags.files import hold_folder, replace_text, require_new_folder
+from carla_sync.bags.files import hold, replace_text, require_new_folder
 from carla_sync.errors import BadInputError, CarlaSyncError
 
 if TYPE_CHECKING:
@@ -69,21 +69,24 @@ class Listing:
         self._saved_s = 0.0
         # By server, why it is no longer used.
         self.set_aside: dict[str, str] = {}
-        self._load()
+        self.load()
+
+    def is_on_disk(self) -> bool:
+        return (self._folder / FILE_NAME).exists()
 
     @contextmanager
     def held(self) -> Iterator[None]:
         with ExitStack() as stack:
             try:
                 self._folder.mkdir(parents=True, exist_ok=True)
-                stack.enter_context(hold_folder(self._folder))
+                stack.enter_context(hold(self._folder))
             except BlockingIOError:
                 raise BadInputError(
                     f"A campaign is already running in {self._folder}; wait for it or stop it."
                 ) from None
             except OSError as error:
                 raise BadInputError(self._cannot_write(error)) from None
-            self._load()
+            self.load()
             self._save()
             try:
                 yield
@@ -112,7 +115,7 @@ class Listing:
             "runs": list(self.runs.values()),
         }
 
-    def _load(self) -> None:
+    def load(self) -> None:
         failures = defaultdict(list, {run["name"]: run["failures"] for run in self._earlier_runs()})
         self.runs: dict[str, Entry] = {}
         for run in self._plan.runs:
@@ -128,7 +131,7 @@ class Listing:
     def _earlier_runs(self) -> list[Entry]:
         folder = self._folder
         try:
-            if not (folder / FILE_NAME).exists():
+            if not self.is_on_disk():
                 # A kill during the first save leaves only its draft.
                 if [path.name for path in folder.glob("*")] != [f".{FILE_NAME}.draft"]:
                     require_new_folder(folder)

@@ -42,9 +42,10 @@ class Plan:
             raise BadInputError(self.document.describe(problem)) from None
         self.runs = list(_runs(self.file.matrix))
         first = self.rig(self.runs[0])
-        self._map = first.scenario.map
-        # Servers and workers are left out, so that a campaign can resume on others.
-        identity = [self.file.simulator, first.model_dump(mode="json"), [*self.file.matrix.items()]]
+        self._shared = first.scenario
+        # Servers, workers and the timeout are left out, so that a campaign can resume with others.
+        rig = first.model_dump(mode="json", exclude={"scenario": {"timeout_s"}})
+        identity = [self.file.simulator, rig, [*self.file.matrix.items()]]
         self.fingerprint = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
         if self.file.simulator == "builtin" and {"map", "weather"} & self.file.matrix.keys():
             log.warning("The built-in simulator has no towns or weather, so runs will look alike.")
@@ -54,8 +55,8 @@ class Plan:
         run_id = f"{prefix}_{run.name}" if prefix else run.name
         return parse_rig(self._rig, **self.file.scenario | dict(run.values) | {"id": run_id})
 
-    def map_of(self, run: Run) -> str | None:
-        return run.values.get("map", self._map)
+    def setting(self, run: Run, key: str) -> Any:
+        return run.values.get(key, getattr(self._shared, key))
 
     def _check(self, chosen: dict[str, Any]) -> None:
         try:

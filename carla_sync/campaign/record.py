@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from carla_sync.bags.files import hold_folder, replace_text
+from carla_sync.bags.files import hold, replace_text
 from carla_sync.campaign.folder import ATTEMPTS, RUN_FILE
 from carla_sync.errors import CarlaSyncError
 from carla_sync.process import stop_on_signals, tune_for_large_buffers
@@ -50,8 +50,8 @@ def _record(job: dict[str, Any], stop: threading.Event) -> None:
     finished = folder / job["name"]
     with ExitStack() as held:
         # A killed campaign's process may still be using this server, or finishing this run.
-        for lock in (folder / ATTEMPTS / ".servers" / quote(job["server"]), attempt.parent):
-            _wait_for(lock, held, stop)
+        for name in (job["server"], job["name"]):
+            _wait_for(folder / ATTEMPTS / ".locks" / quote(name), held, stop)
         if finished.exists():
             return
         rig = parse_rig(Document(Path(job["name"]), job["rig"]))
@@ -73,10 +73,11 @@ def _record(job: dict[str, Any], stop: threading.Event) -> None:
 
 
 def _wait_for(lock: Path, held: ExitStack, stop: threading.Event) -> None:
-    lock.mkdir(parents=True, exist_ok=True)
+    lock.parent.mkdir(parents=True, exist_ok=True)
+    lock.touch()
     while not stop.is_set():
         try:
-            return held.enter_context(hold_folder(lock))
+            return held.enter_context(hold(lock))
         except BlockingIOError:
             stop.wait(0.2)
     raise CarlaSyncError("The run was stopped before it began.")

@@ -2,9 +2,11 @@
 
 import queue
 import threading
+import time
 import uuid
 from collections.abc import Callable
 from concurrent.futures import CancelledError
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +24,8 @@ from carla_sync.rig.documents import Problem
 from carla_sync.simulation.carla.settings import short_name
 
 _POLL_S = 0.2
+# The scenario keys that only a server can check.
+_OFFERED = ("map", "vehicle")
 _LOST = "The dask scheduler went away; start it again, and repeat the command to resume."
 
 # Takes the number of finished runs, and a sentence on what just happened.
@@ -39,15 +43,17 @@ def run_campaign(
 ) -> dict[str, Any]:
     """Records the runs that `folder` lacks, and returns the content of campaign.json."""
     listing = Listing(folder, plan)
-    if not listing.unfinished():
-        with listing.held():
-            return listing.content()
-    with open_client(scheduler, len(plan.file.servers) or plan.file.workers) as client:
-        campaign = _Campaign(client, plan, folder, listing, python, stop, report)
-        if not client.nthreads():
-            campaign.say("The scheduler has no worker yet; waiting for one.")
-        campaign.check_servers()
-        with listing.held():
+    with ExitStack() as stack:
+        # A new folder is made only once the servers have passed their check.
+        if is_resumed := listing.is_on_disk():
+            stack.enter_context(listing.held())
+        if listing.unfinished():
+            at_once = len(plan.file.servers) or plan.file.workers
+            client = stack.enter_context(open_client(scheduler, at_once))
+            campaign = _Campaign(client, plan, folder, listing, python, stop, report)
+            campaign.check_servers()
+            if not is_resumed:
+                stack.enter_context(listing.held())
             campaign.record()
     return listing.content()
 
@@ -70,18 +76,18 @@ class _Campaign:
         self._servers = {str(server): server for server in plan.file.servers} or {
             f"worker {n + 1}": Server("", 0) for n in range(plan.file.workers)
         }
-        self._maps: dict[str, set[str]] = {}
+        self._offers: dict[str, dict[str, list[str]]] = {}
+        self._running: dict[Future[Any], tuple[str, str]] = {}
         self._stop_runs = Event(f"carla-sync-{uuid.uuid4()}", client)
         self._ended: queue.SimpleQueue[Future[Any]] = queue.SimpleQueue()
 
-    def say(self, news: str) -> None:
-        self._report(len(self._runs) - len(self._listing.unfinished()), news)
-
     def check_servers(self) -> None:
-        """Sets aside those that do not answer, and refuses a map that none of the others has."""
+        """Sets aside those that do not answer, and refuses what none of the others has."""
+        if not self._client.nthreads():
+            self._say("The scheduler has no worker yet; waiting for one.")
         if not self._plan.file.servers:
             return
-        timeout_s = self._plan.rig(self._plan.runs[0]).scenario.timeout_s
+        timeout_s = self._plan.setting(self._plan.runs[0], "timeout_s")
         asked = {
             self._submit(check_server, *server, timeout_s): name
             for name, server in self._servers.items()
@@ -93,13 +99,13 @@ class _Campaign:
             if health.problem:
                 self._set_aside(asked[future], health.problem)
             else:
-                self._maps[asked[future]] = set(map(short_name, health.maps))
-        if not self._maps:
+                self._offers[asked[future]] = health.offers
+        if not self._offers:
             problem = next(iter(self._listing.set_aside.values()))
             raise CarlaSyncError(f"None of the servers can be used. {problem}")
         for name in self._listing.unfinished():
-            if not any(self._suits(name, server) for server in self._maps):
-                raise BadInputError(self._no_such_map(name))
+            if not any(self._suits(name, server) for server in self._offers):
+                raise BadInputError(self._not_offered(name))
 
     def record(self) -> None:
         listing = self._listing
@@ -107,60 +113,74 @@ class _Campaign:
         names = sorted(listing.unfinished(), key=lambda name: len(listing.runs[name]["failures"]))
         usable = [server for server in self._servers if server not in listing.set_aside]
         roster = Roster(names, usable, self._suits)
-        running: dict[Future[Any], tuple[str, str]] = {}
-        self.say(f"{len(names):,} to record, up to {len(usable)} at a time.")
-        while not self._stop.is_set():
-            for name, server in roster.assign():
-                job = self._job(name, server)
-                running[self._submit(attempt_run, job, self._stop_runs)] = name, server
-            if not running:
-                return
-            if future := self._next_ended():
-                outcome = _result(future, Outcome(None, "The dask workers that ran it died."))
-                self._note(roster, *running.pop(future), outcome)
-        self.say("Stopping; each run closes its bag and restores its server.")
-        self._stop_runs.set()
-        while running and self._client.nthreads():
-            try:
-                future = self._ended.get(timeout=_POLL_S)
-            except queue.Empty:
-                continue
-            name, _ = running.pop(future)
-            if figures := _result(future, Outcome(None)).figures:
-                listing.finish(name, figures)
+        self._say(f"{len(names):,} to record, up to {len(usable)} at a time.")
+        try:
+            while not self._stop.is_set():
+                for name, server in roster.assign():
+                    job = self._job(name, server)
+                    self._running[self._submit(attempt_run, job, self._stop_runs)] = name, server
+                if not self._running:
+                    return
+                if future := self._next_ended():
+                    outcome = _result(future, Outcome(None, "The dask workers that ran it died."))
+                    self._note(roster, *self._running.pop(future), outcome)
+        finally:
+            if self._running and self._client.status == "running":
+                self._end_runs_under_way()
+
+    def _end_runs_under_way(self) -> None:
+        """Waits only for those that have begun: the others may be queued behind anyone's work."""
+        ours = {future.key for future in self._running}
+        try:
+            self._stop_runs.set()
+            self._say("Stopping; each run closes its bag and restores its server.")
+            while any(ours & begun.keys() for begun in self._client.call_stack().values()):
+                time.sleep(_POLL_S)
+        except (CancelledError, OSError):
+            raise CarlaSyncError(_LOST) from None
+        self._listing.load()
 
     def _note(self, roster: Roster, name: str, server: str, outcome: Outcome) -> None:
         problems = {server: outcome.server_problem} if outcome.server_problem else {}
         if outcome.figures:
             self._listing.finish(name, outcome.figures)
-            self.say(f"{name} is complete, from {outcome.figures['server']}.")
+            self._say(f"{name} is complete, from {outcome.figures['server']}.")
             problem = f"It failed {MAX_STRIKES} runs in a row that others finished; check its log."
             problems = dict.fromkeys(roster.succeeded(name, server), problem)
         else:
             self._listing.fail(
                 name, {"server": server, "reason": outcome.reason, "log": outcome.log}
             )
-            self.say(f"{name} failed on {server}: {outcome.reason}")
+            self._say(f"{name} failed on {server}: {outcome.reason}")
             roster.failed(name, server)
         for useless, problem in problems.items():
             roster.set_aside(useless)
             self._set_aside(useless, problem)
 
+    def _say(self, news: str) -> None:
+        self._report(len(self._runs) - len(self._listing.unfinished()), news)
+
     def _set_aside(self, server: str, problem: str) -> None:
         self._listing.set_aside[server] = problem
-        self.say(f"{server} is set aside: {problem}")
+        self._say(f"{server} is set aside: {problem}")
 
     def _suits(self, name: str, server: str) -> bool:
-        wanted = self._plan.map_of(self._runs[name])
-        return not (wanted and self._maps) or short_name(wanted) in self._maps[server]
+        return not self._offers or all(self._has(server, name, key) for key in _OFFERED)
 
-    def _no_such_map(self, name: str) -> str:
-        wanted, file = str(self._plan.map_of(self._runs[name])), self._plan.file
-        section = "matrix" if "map" in file.matrix else "scenario" if "map" in file.scenario else ""
-        hint = values.suggestion(wanted, sorted(set().union(*self._maps.values())))
-        message = f"no server that answers has the map {values.shown(wanted)}; {hint}"
+    def _has(self, server: str, name: str, key: str) -> bool:
+        wanted = self._plan.setting(self._runs[name], key)
+        return not wanted or short_name(wanted) in self._offers[server][key]
+
+    def _not_offered(self, name: str) -> str:
+        with_map = [server for server in self._offers if self._has(server, name, "map")]
+        key, file = "vehicle" if with_map else "map", self._plan.file
+        wanted = self._plan.setting(self._runs[name], key)
+        known = {value for s in with_map or self._offers for value in self._offers[s][key]}
+        hint = values.suggestion(wanted, sorted(known))
+        message = f"no server that answers has the {key} {values.shown(wanted)}; {hint}"
+        section = "matrix" if key in file.matrix else "scenario" if key in file.scenario else ""
         return self._plan.document.describe(
-            Problem((section, "map") if section else ("rig",), message)
+            Problem((section, key) if section else ("rig",), message)
         )
 
     def _job(self, name: str, server: str) -> dict[str, Any]:

@@ -12,8 +12,8 @@ from carla_sync.errors import BadInputError
 
 log = logging.getLogger(__name__)
 
-# Runs that differ in nothing else drive the same way among the same traffic.
-_SAME_DRIVE = ("weather", "duration", "timeout_s")
+# Runs that agree in these start at the same place among the same traffic.
+_DRIVE = ("map", "seed", "traffic_density", "walkers")
 
 
 def scenes_of(paths: Sequence[Path], validation_share: float) -> tuple[list[Path], float]:
@@ -40,6 +40,6 @@ def _drives(folder: Path) -> list[list[Path]]:
         log.warning("%s: %d of %d runs are unfinished and left out.", folder, missing, len(runs))
     drives = defaultdict(list)
     for run in finished:
-        drive = {key: value for key, value in run["values"].items() if key not in _SAME_DRIVE}
+        drive = [run["values"].get(key) for key in _DRIVE]
         drives[json.dumps(drive)].append(folder / run["name"])
     return list(drives.values())

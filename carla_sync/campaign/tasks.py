@@ -5,7 +5,7 @@ import subprocess
 import sys
 import uuid
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,8 @@ _PROBE_MARGIN_S = 120.0
 class Health:
     # Empty if the server can be used.
     problem: str = ""
-    maps: tuple[str, ...] = ()
+    # By scenario key, the values that the server has.
+    offers: dict[str, list[str]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ def check_server(python: str | None, host: str, port: int, timeout_s: float) -> 
         )
         if done.returncode:
             return Health(_reason(done.stderr, done.returncode))
-        return Health(maps=tuple(json.loads(done.stdout.strip().rpartition(b"\n")[2])))
+        return Health(offers=json.loads(done.stdout.strip().rpartition(b"\n")[2]))
     except subprocess.TimeoutExpired:
         return Health(f"The CARLA server at {host}:{port} hangs; restart it.")
     except (OSError, ValueError) as error:

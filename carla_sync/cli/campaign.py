@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import click
@@ -58,7 +59,8 @@ def campaign(
 
         def report(finished: int, news: str) -> None:
             show(finished)
-            print(f"[{finished}/{total}] {printable(news)}", file=sys.stderr, flush=True)
+            with suppress(OSError):  # a closed terminal or pipe must not strand the runs
+                print(f"[{finished}/{total}] {printable(news)}", file=sys.stderr, flush=True)
 
         listing = run_campaign(
             plan, output, scheduler=scheduler, python=python, stop=stop, report=report

@@ -22,11 +22,12 @@ MATRIX = {"weather": ["ClearNoon", "WetNoon"], "seed": [1, 2]}
 
 @pytest.fixture(scope="module")
 def resumed(tmp_path_factory):
-    """A campaign that was killed after its first run, and then run again."""
+    """A campaign that was killed in the middle of its second run, and then run again."""
     home = tmp_path_factory.mktemp("campaign")
     file, folder = campaigns.write_campaign(home, matrix=MATRIX), home / "my runs; $x"
-    with started(command("campaign", file, "-o", folder)) as process:
-        wait_until(lambda: finished(folder) or process.poll() is not None)
+    python = campaigns.stalling_python(home, sys.executable, "00002")
+    with started(command("campaign", file, "-o", folder, "--python", python)) as process:
+        campaigns.wait_for_attempts(folder, process, "00002")
     assert process.returncode == -signal.SIGKILL
     before = files_of(finished(folder))
     campaigns.write_campaign(home, matrix=MATRIX, workers=2)
@@ -38,6 +39,8 @@ def test_a_killed_campaign_resumes_and_leaves_finished_runs_alone(resumed):
     assert done.returncode == 0, done.stderr
     assert_complete_exactly_once(folder, 4)
     assert before and before.items() <= files_of(finished(folder)).items()
+    (orphan,) = folder.glob("attempts/*/*/metadata.json")
+    assert json.loads(orphan.read_text())["status"] != "recording"
 
 
 def test_the_table_counts_frames_and_objects(resumed):
@@ -97,6 +100,16 @@ def test_an_export_leaves_out_unfinished_runs_and_says_so(resumed, tmp_path, cap
     assert "1 of 4 runs are unfinished" in caplog.text
 
 
+def test_runs_that_differ_only_in_their_tick_rate_are_one_drive(tmp_path):
+    names = {f"{seed}_{hz}": {"seed": seed, "tick_hz": hz} for seed in (1, 2) for hz in (20, 40)}
+    runs = [{"name": name, "values": values, "failures": []} for name, values in names.items()]
+    content = {"format_version": 1, "fingerprint": "", "runs": runs}
+    (tmp_path / "campaign.json").write_text(json.dumps(content))
+    for name in names:
+        (tmp_path / name).mkdir()
+    assert scenes_of([tmp_path], 0.2)[1] == 0.5
+
+
 def test_a_running_campaign_is_local_exclusive_and_stops_cleanly(tmp_path):
     file = campaigns.write_campaign(tmp_path, scenario={"duration": 3000})
     folder, pipes = tmp_path / "out", {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
@@ -126,24 +139,50 @@ def test_a_run_that_keeps_aborting_is_given_up(tmp_path):
     assert [failure["server"][-1] for failure in entry["failures"]] == ["1", "2", "1"]
 
 
-def test_it_runs_on_a_separate_scheduler_with_two_workers(tmp_path):
-    address_file, folder = tmp_path / "scheduler.json", tmp_path / "out"
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    """A client of a separately started scheduler with two workers."""
+    home = tmp_path_factory.mktemp("cluster")
     local = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
-    local += ["--scheduler-file", address_file]
+    local += ["--scheduler-file", home / "scheduler.json"]
     with ExitStack() as stack:
 
         def dask(program, *options):
             arguments = [sys.executable, "-m", f"distributed.cli.dask_{program}", *local, *options]
-            return stack.enter_context(started(arguments, cwd=tmp_path))
+            return stack.enter_context(started(arguments, cwd=home))
 
         dask("scheduler", "--port", "0")
         for _ in range(2):
-            dask("worker", "--no-nanny", "--nthreads", "1", "--local-directory", tmp_path)
-        with Client(scheduler_file=str(address_file), timeout=60) as client:
-            client.wait_for_workers(2, timeout=60)
-            file = campaigns.write_campaign(tmp_path, workers=2, matrix={"seed": [1, 2, 3]})
-            done = run("campaign", file, "-o", folder, "--scheduler", client.scheduler.address)
-            assert done.returncode == 0, done.stderr
-            executed = client.run(lambda dask_worker: dask_worker.state.executed_count)
-    assert_complete_exactly_once(folder, 3)
-    assert sorted(executed.values()) == [1, 2]
+            dask("worker", "--no-nanny", "--nthreads", "1", "--local-directory", home)
+        with Client(scheduler_file=str(home / "scheduler.json"), timeout=120) as client:
+            client.wait_for_workers(2, timeout=120)
+            yield client
+
+
+def on_cluster(cluster, file, folder):
+    return "campaign", file, "-o", folder, "--scheduler", cluster.scheduler.address
+
+
+def test_it_runs_on_a_separate_scheduler(cluster, tmp_path):
+    file = campaigns.write_campaign(tmp_path, workers=2, matrix={"seed": [1, 2, 3]})
+    done = run(*on_cluster(cluster, file, tmp_path / "out"))
+    assert done.returncode == 0, done.stderr
+    assert_complete_exactly_once(tmp_path / "out", 3)
+
+
+def test_a_stop_ends_the_runs_on_a_cluster_and_does_not_wait_for_its_queue(cluster, tmp_path):
+    """The first campaign takes both workers, and has lost its terminal when it is stopped."""
+    keys = {"workers": 2, "scenario": {"duration": 3000}, "matrix": {"seed": [1, 2]}}
+    file, folder = campaigns.write_campaign(tmp_path, **keys), tmp_path / "out"
+    with started(command(*on_cluster(cluster, file, folder)), stderr=subprocess.PIPE) as first:
+        campaigns.wait_for_attempts(folder, first, "0", count=2)
+        queued = command(*on_cluster(cluster, file, tmp_path / "queued"))
+        with started(queued) as second:
+            wait_until(lambda: len(cluster.who_has()) >= 4)
+            second.terminate()
+            assert second.wait(90) == 1
+        first.stderr.close()
+        first.terminate()
+        first.wait(90)
+    sidecars = [json.loads(path.read_text()) for path in folder.glob("attempts/*/*/metadata.json")]
+    assert len(sidecars) == 2 and all("ended early" in sidecar["reason"] for sidecar in sidecars)

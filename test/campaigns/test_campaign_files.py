@@ -79,5 +79,6 @@ def test_only_what_shapes_the_data_tells_campaigns_apart(tmp_path):
     assert (
         fingerprint() == fingerprint(servers=["b", "c"]) == fingerprint(matrix={"seed": ["1", 2.0]})
     )
+    assert fingerprint() == fingerprint(scenario={"timeout_s": 90})
     others = [{"matrix": {"seed": [1, 3]}}, {"scenario": {"walkers": 1}}, {"rig": "kitti"}]
     assert fingerprint() not in [fingerprint(**keys) for keys in others]

@@ -9,7 +9,7 @@ from carla_client import clients
 
 from support import campaigns
 from support.campaigns import assert_complete_exactly_once, files_of, finished, run, started
-from support.processes import command, wait_until
+from support.processes import command
 from support.rigs import sensor
 
 pytestmark = pytest.mark.skipif(
@@ -36,13 +36,9 @@ def test_every_run_completes_once_though_a_server_and_the_campaign_die(serve, ca
     servers, folder = [serve(dies_at=10), serve(), serve()], tmp_path / "out"
     dead = f"127.0.0.1:{servers[0].port}"
     arguments = campaign(servers, map=["Town05", "Town10HD_Opt"], seed=[1, 2])
-    with started(command(*arguments)) as process:
-
-        def has_lost_a_server():
-            assert process.poll() is None
-            return finished(folder) and campaigns.listing(folder)["runs"][0]["failures"]
-
-        wait_until(has_lost_a_server, 300)
+    python = campaigns.stalling_python(tmp_path, clients.PYTHON, "00001")
+    with started(command(*arguments, "--python", python)) as process:
+        campaigns.wait_for_attempts(folder, process, "00001", count=2)
     assert process.returncode == -signal.SIGKILL
     assert 0 < len(finished(folder)) < 4
     before = files_of(finished(folder))
@@ -57,9 +53,21 @@ def test_every_run_completes_once_though_a_server_and_the_campaign_die(serve, ca
     assert not any(server.errors for server in servers[1:])
 
 
-def test_a_map_that_no_server_has_is_refused_before_the_first_run(serve, campaign, tmp_path):
-    done = run(*campaign([serve()], map=["Town10HD_Opt", "Town5"]))
-    assert done.returncode == 2 and "'Town5'; did you mean Town05?" in done.stderr
+@pytest.mark.parametrize(
+    ("matrix", "message"),
+    [
+        ({"map": ["Town10HD_Opt", "Town5"]}, "map 'Town5'; did you mean Town05?"),
+        (
+            {"vehicle": ["vehicle.tesla.model3", "vehicle.tesla.modle3"]},
+            "matrix.vehicle: no server",
+        ),
+    ],
+)
+def test_what_no_server_has_is_refused_before_the_first_run(
+    serve, campaign, tmp_path, matrix, message
+):
+    done = run(*campaign([serve()], **matrix))
+    assert done.returncode == 2 and message in done.stderr
     assert not (tmp_path / "out").exists()
 
 

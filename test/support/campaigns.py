@@ -1,12 +1,13 @@
 """Campaigns, written and run as users do."""
 
 import json
+import shlex
 import subprocess
 from contextlib import contextmanager
 
 import yaml
 
-from support.processes import command
+from support.processes import command, wait_until
 from support.recordings import Recorded
 from support.rigs import sensor, write_rig
 
@@ -17,6 +18,28 @@ def write_campaign(folder, *sensors, **keys):
     path = folder / "campaign.yaml"
     path.write_text(yaml.safe_dump(content, sort_keys=False))
     return path
+
+
+def stalling_python(folder, python, name):
+    """A program for --python under which this run lasts until it is stopped, so that a test
+    need not race it."""
+    lengthen = f'/"name": "{name}/s/"duration": 0.5/"duration": 3000/'
+    path = folder / "stalling_python"
+    path.write_text(
+        f'#!/bin/bash\nexec {shlex.quote(python)} "$@" < <(sed -u {shlex.quote(lengthen)})\n'
+    )
+    path.chmod(0o755)
+    return path
+
+
+def wait_for_attempts(folder, process, name, count=1):
+    """Until this many attempts at the run have begun to record."""
+
+    def have_begun():
+        assert process.poll() is None, "the campaign ended too soon"
+        return len(list(folder.glob(f"attempts/{name}*/*/*.mcap"))) >= count
+
+    wait_until(have_begun, 300)
 
 
 def run(*arguments, **options):
