@@ -4,9 +4,11 @@ import pytest
 
 from carla_sync.errors import BadInputError
 from carla_sync.geometry.handedness import CarlaPose
+from carla_sync.rig.documents import read_document
 from carla_sync.rig.loading import load_rig, shipped_rigs
 from support.data import public_data
 from support.rigs import make_rig, sensor
+from support.worlds import record, scene
 
 CAMERA = "sensors:\n  - id: cam\n    type: sensor.camera.rgb\n"
 LIDAR = "sensors:\n  - id: top\n    type: sensor.lidar.ray_cast\n"
@@ -117,6 +119,26 @@ def test_yaml_scalars_mean_what_they_look_like(load):
 def test_limits_and_unreadable_files(load, content, name, message):
     with pytest.raises(BadInputError, match=message):
         load(content, name)
+
+
+@pytest.mark.parametrize("name", ["rig.yaml", "rig.json"])
+def test_both_formats_have_the_same_limits(tmp_path, name):
+    def read(text):
+        (tmp_path / name).write_text(text)
+        return read_document(tmp_path / name).content
+
+    assert read('{"a": [' * 8 + "1" + "]}" * 8)
+    with pytest.raises(BadInputError, match="more than 16 levels"):
+        read('{"a": [' * 8 + "[1]" + "]}" * 8)
+    with pytest.raises(BadInputError, match="more than 50,000 values"):
+        read(json.dumps({"a": [0] * 49_999}))
+
+
+def test_the_sidecar_of_the_largest_rig_is_within_the_limits(tmp_path):
+    tiny = {"image_size_x": 2, "image_size_y": 2}
+    rig = make_rig(*(sensor("rgb", tiny, id=f"c{n:063}") for n in range(64)), duration=0.05)
+    record(tmp_path, rig, scene())
+    assert load_rig(tmp_path / "metadata.json") == rig
 
 
 def test_rates_default_from_the_reference_and_the_tick():

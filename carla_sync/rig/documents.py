@@ -65,7 +65,9 @@ def read_document(path: Path) -> Document:
         raise BadInputError(f"{path} is over the limit of 1 MiB; is it the right file?")
     try:
         if path.suffix.lower() == ".json":
-            return Document(path, json.loads(data, object_pairs_hook=_unique_keys))
+            content = json.loads(data, object_pairs_hook=_unique_keys)
+            _Limits().count_all(content)
+            return Document(path, content)
         reader = _YamlReader()
         root = yaml.compose(data, yaml.SafeLoader)
         return Document(path, reader.read(root, ()) if root else None, reader.lines)
@@ -94,17 +96,31 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return mapping
 
 
+class _Limits:
+    def __init__(self) -> None:
+        self._values = 0
+
+    def count(self, depth: int) -> None:
+        self._values += 1
+        if self._values > MAX_VALUES:
+            raise ValueError(f"it expands to more than {MAX_VALUES:,} values")
+        if depth > MAX_DEPTH:
+            raise RecursionError
+
+    def count_all(self, value: Any, depth: int = 0) -> None:
+        self.count(depth)
+        if isinstance(value, dict | list):
+            for inner in value.values() if isinstance(value, dict) else value:
+                self.count_all(inner, depth + 1)
+
+
 class _YamlReader:
     def __init__(self) -> None:
         self.lines: dict[Place, int] = {}
-        self._values = 0
+        self._limits = _Limits()
 
     def read(self, node: yaml.Node, place: Place) -> Any:
-        self._values += 1  # aliases can make a small file expand without end
-        if self._values > MAX_VALUES:
-            raise ValueError(f"it expands to more than {MAX_VALUES:,} values")
-        if len(place) > MAX_DEPTH:
-            raise RecursionError
+        self._limits.count(len(place))  # as we go: aliases can make a small file expand without end
         self.lines.setdefault(place, node.start_mark.line + 1)
         if isinstance(node, yaml.MappingNode):
             return self._read_mapping(node, place)
