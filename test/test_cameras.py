@@ -1,3 +1,5 @@
+import itertools
+
 import cv2
 import numpy as np
 import pytest
@@ -7,7 +9,8 @@ from carla_sync.rig.labels import label_table, tag_names
 from carla_sync.simulation.builtin.world import Block, Body, standing
 from carla_sync.simulation.decoding import pixels
 from support.data import public_data
-from support.recordings import image
+from support.faults import Faulty
+from support.recordings import P, image
 from support.rigs import make_rig, sensor
 from support.worlds import car, record, scene, wall
 
@@ -100,3 +103,16 @@ def test_lidar_and_depth_see_one_street(tmp_path):
     errors = recorded.depth_errors(recorded["lidar"][-1], "depth")
     assert len(errors) > 1000
     assert np.median(abs(errors)) < 0.02
+
+
+@pytest.mark.parametrize(
+    ("lost", "missing"), [((), 0), ((2, 4), 2), ((8, 10), 2), ((16, 18, 20), 3), ((2, 10, 20), 3)]
+)
+def test_images_that_a_camera_on_its_own_timer_loses_are_counted(tmp_path, lost, missing):
+    ticks = itertools.count(1)
+    simulator = Faulty("rgb", lambda bgra: None if next(ticks) in lost else bgra)
+    recorded = record(tmp_path, make_rig(sensor("rgb", {"sensor_tick": 0.1})), simulator)
+    for topic in ("rgb/image", "rgb/camera_info", "rgb/boxes", "objects"):
+        entry = recorded.sidecar["topics"][f"{P}/{topic}"]
+        assert (entry["expected"], entry["written"]) == (10, 10 - missing)
+        assert entry["left_out"] == ({"not_delivered": missing} if missing else {})

@@ -1,29 +1,12 @@
 """The smoke test passes a sound simulator, and names each fault that it is given."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
-from carla_sync.simulation.builtin.simulator import BuiltinSimulator
 from carla_sync.smoke_test import smoke_rig, smoke_test
 from support.campaigns import run
+from support.faults import Faulty
 from support.recordings import Recorded
-
-
-class Faulty(BuiltinSimulator):
-    def __init__(self, sensor_id, spoil):
-        super().__init__()
-        self._spoiled_id, self._spoil = sensor_id, spoil
-
-    def tick(self):
-        tick = super().tick()
-
-        def measure(sensor_id):
-            raw = tick.measure(sensor_id)
-            return self._spoil(raw) if sensor_id == self._spoiled_id else raw
-
-        return replace(tick, measure=measure)
 
 
 def mirrored(*signs):

@@ -6,15 +6,19 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from contextlib import closing
+from fractions import Fraction
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
 from carla_sync.errors import CarlaSyncError
 from carla_sync.messages.cdr import Message
-from carla_sync.messages.run import RunPlan, RunReport
+from carla_sync.messages.run import RunPlan, RunReport, Topic
 from carla_sync.rig.audit import rate_warnings
 from carla_sync.rig.model import Rig
+from carla_sync.rig.schedule import reports_between
+from carla_sync.rig.values import exact
 from carla_sync.simulation.decoding.decoder import Decoder
+from carla_sync.simulation.decoding.step import NOT_DELIVERED
 from carla_sync.simulation.planning import plan_run
 from carla_sync.simulation.protocol import RunStopped, Simulator
 from carla_sync.simulation.requests import sensor_requests
@@ -46,10 +50,11 @@ def run(rig: Rig, simulator: Simulator, sink: Sink, stop: threading.Event) -> Ru
         try:
             world = simulator.start(rig.scenario, sensor_requests(rig))
             decoder = Decoder(rig, world)
-            sink.begin(plan_run(rig, world, decoder.context.labels))
+            plan = plan_run(rig, world, decoder.context.labels)
+            sink.begin(plan)
         except RunStopped as stopped:
             raise CarlaSyncError(f"Nothing was recorded: {stopped}.") from None
-        return _Loop(simulator, decoder, sink).run(stop)
+        return _Loop(simulator, decoder, sink).run(plan, stop)
 
 
 class _Loop:
@@ -59,9 +64,10 @@ class _Loop:
         self._sink = sink
         self._sent: Counter[str] = Counter()
         self._left_out: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        self._finished_s = Fraction(0)
         self._wall_s = {"simulator": 0.0, "writing": 0.0}
 
-    def run(self, stop: threading.Event) -> RunReport:
+    def run(self, plan: RunPlan, stop: threading.Event) -> RunReport:
         started_s = time.perf_counter()
         report = RunReport(status="complete")
         try:
@@ -73,6 +79,8 @@ class _Loop:
             report = RunReport(status="interrupted", reason=f"The run ended early: {stopped}.")
         except CarlaSyncError as error:
             report = report.failed(str(error))
+        for topic in plan.topics:
+            self._count_shortfall(topic)
         total_s = time.perf_counter() - started_s
         wall_s = self._wall_s | {"converting": total_s - sum(self._wall_s.values())}
         report.sent = dict(self._sent)
@@ -94,6 +102,15 @@ class _Loop:
                 self._timed("writing", self._sink.send, output)
             else:
                 self._left_out[output.topic][output.reason] += output.messages
+        self._finished_s = min(step.elapsed_s, step.end_s)
+
+    def _count_shortfall(self, topic: Topic) -> None:
+        """What no tick could miss: images before the first or after the last of a camera on its
+        own timer, and the boxes of frames that never came."""
+        due = reports_between(exact(topic.rate_hz), Fraction(0), self._finished_s)
+        missing = due - self._sent[topic.name] - self._left_out.get(topic.name, Counter()).total()
+        if missing > 0:
+            self._left_out[topic.name][NOT_DELIVERED] += missing
 
     def _timed(self, account: str, call: Callable[..., T], *arguments: Any) -> T:
         started_s = time.perf_counter()
