@@ -1,5 +1,6 @@
 """A short recording, checked against what must hold on any server."""
 
+import itertools
 import math
 import platform
 import threading
@@ -24,13 +25,15 @@ from carla_sync.simulation.protocol import EARTH_RADIUS_M, Simulator
 PASSED, FAILED, UNTESTED = "passed", "FAILED", "untested"
 
 _DEPTH = {"type": "sensor.camera.depth", "attributes": {"image_size_x": 320, "image_size_y": 240}}
+_BEAMS = {"channels": 32, "range": 60, "points_per_second": 128_000, "dropoff_general_rate": 0}
+_RAYS_PER_RING = 400
 # Turned and off-centre, so that a wrong sign on any axis shows.
 _SENSORS = [
     {
         "id": "lidar",
         "type": "sensor.lidar.ray_cast",
         **{"y": 0.2, "z": 2.6, "yaw": -70, "pitch": 3, "roll": -2},
-        "attributes": {"channels": 32, "range": 60, "points_per_second": 128_000},
+        "attributes": _BEAMS,
     },
     {"id": "depth_front", **_DEPTH, "x": 0.3, "z": 2.5},
     {"id": "depth_right", **_DEPTH, "y": 0.5, "z": 2.5, "yaw": 75, "pitch": -8, "roll": 6},
@@ -43,6 +46,9 @@ _FACTS = ("simulator", "carla_version", "carla_client_version", "map", "ego_vehi
 _NEAR_M, _FAR_M = 4.0, 40.0
 _LEAST_POINTS = 200
 _LEAST_DRIVE_M = 1.0
+_ROAD_M, _RAISED_M = 0.2, 0.5
+# Real buffers give up to 0.8%. Rays meet collision shapes, which differ most from drawn foliage.
+_DEPTH_LIMITS = {"on the road": 0.015, "above it": 0.03}
 
 
 class Check(NamedTuple):
@@ -52,7 +58,7 @@ class Check(NamedTuple):
 
 
 def smoke_rig(duration: object = None) -> Rig:
-    scenario = {"id": "smoke_test", "duration": 8, "traffic_density": 0.05, "walkers": 3}
+    scenario = {"id": "smoke_test", "duration": 20, "traffic_density": 0.05, "walkers": 3}
     content = {"scenario": scenario, "sensors": _SENSORS}
     return parse_rig(Document(Path("The smoke test"), content), duration=duration)
 
@@ -73,8 +79,9 @@ def smoke_test(
         matching = Matching(reference=streams[0], topics=streams[1:])
         with open_dataset(folder, matching=matching) as dataset:
             frames = list(dataset)
-            checks += [_road(frames), _gravity(frames), _forward(frames), _turning(frames)]
-            checks += [_north(frames), _depth(frames, "depth_front"), _depth(frames, "depth_right")]
+            checks += [_turns(frames), _exposure(frames), _road(frames), _gravity(frames)]
+            checks += [_forward(frames), *_accelerating(frames), _turning(frames), _north(frames)]
+            checks += [_depth(frames, "depth_front"), _depth(frames, "depth_right"), _lag(frames)]
     return {
         "carla_sync": __version__,
         "python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
@@ -125,6 +132,26 @@ def _imu_in_world(frames: Sequence[Frame], pattern: str) -> Array:
     return np.array([_pose(f, "imu")[:3, :3] @ _values(f, "imu", pattern) for f in frames])
 
 
+def _turns(frames: Sequence[Frame]) -> Check:
+    """Every ray of the lowest ring meets the ground."""
+    counts = []
+    for frame in frames:
+        cloud = frame.cloud()
+        ring = cloud[cloud["ring"] == _BEAMS["channels"] - 1]
+        counts.append(np.histogram(np.arctan2(ring["y"], ring["x"]), 4, (-np.pi, np.pi))[0])
+    total, least = np.median(np.sum(counts, axis=1)), np.median(np.min(counts, axis=1))
+    # Compensating for motion moves some points into the next quarter.
+    holds = abs(total / _RAYS_PER_RING - 1) < 0.03 and least > 0.6 * _RAYS_PER_RING / 4
+    detail = f"{total:g} of {_RAYS_PER_RING} points in the lowest ring, {least:g} or more a quarter"
+    return _judged("LiDAR turns", holds, detail)
+
+
+def _exposure(frames: Sequence[Frame]) -> Check:
+    low, high = np.percentile(frames[-1].image("rgb"), [5, 95])
+    holds = high > 30 and low < 225 and high - low > 10
+    return _judged("RGB exposure", holds, f"most values are from {low:.0f} to {high:.0f} of 255")
+
+
 def _road(frames: Sequence[Frame]) -> Check:
     name, points = "axes: LiDAR z is up", np.concatenate([_in_vehicle(f) for f in frames[::5]])
     reach_m = np.linalg.norm(points[:, :2], axis=1)
@@ -157,16 +184,39 @@ def _forward(frames: Sequence[Frame]) -> Check:
     return _judged(name, abs(left_m) < 0.5 * ahead_m, detail)
 
 
+def _gain(measured: Array, true: Array) -> float:
+    """The least-squares factor between them, which jolts between two frames barely move."""
+    return float(measured @ true / (true @ true))
+
+
+def _period_s(frames: Sequence[Frame]) -> Array:
+    return np.diff([frame.stamps_ns["imu"] or 0 for frame in frames]) / 1e9
+
+
+def _accelerating(frames: Sequence[Frame]) -> Iterator[Check]:
+    poses, period_s = np.array([_pose(frame) for frame in frames]), _period_s(frames)[:, None]
+    true = np.diff(np.diff(poses[:, :3, 3], axis=0) / period_s, axis=0) / period_s[1:]
+    measured = _imu_in_world(frames, "accel_{}_m_s2")[1:-1] - (0, 0, 9.81)
+    for index, axis in enumerate("xy"):
+        name, along = f"axes: accelerometer {axis}", poses[1:-1, :3, index]
+        true_m_s2, measured_m_s2 = ((along * values).sum(axis=1) for values in (true, measured))
+        if (abs(true_m_s2) > 1).sum() < 3:
+            yield Check(name, UNTESTED, "the vehicle did not accelerate that way")
+            continue
+        # CARLA's accelerometer lags by a tick, which lowers the factor for quick changes.
+        gain = _gain(measured_m_s2, true_m_s2)
+        yield _judged(name, 0.4 < gain < 1.6, f"{gain:+.2f} times what the poses give (0.4 to 1.6)")
+
+
 def _turning(frames: Sequence[Frame]) -> Check:
     name, steps = "axes: gyroscope", _steps(frames)
     turns_deg = np.degrees(np.arctan2(steps[:, 1, 0], steps[:, 0, 0]))
     if (total_deg := abs(turns_deg).sum()) < 5:
         return Check(name, UNTESTED, "the vehicle did not turn")
     rates_deg_s = np.degrees(_imu_in_world(frames, "gyro_{}_rad_s")[:, 2])
-    periods_s = np.diff([frame.stamps_ns["imu"] or 0 for frame in frames]) / 1e9
-    error_deg = abs((rates_deg_s[:-1] + rates_deg_s[1:]) / 2 * periods_s - turns_deg).sum()
-    detail = f"{error_deg:.1f} degrees from the poses, in {total_deg:.1f} of turning"
-    return _judged(name, error_deg < 0.3 * total_deg, detail)
+    gain = _gain((rates_deg_s[:-1] + rates_deg_s[1:]) / 2 * _period_s(frames), turns_deg)
+    detail = f"{gain:+.2f} times the poses' {total_deg:.1f} degrees of turning (0.7 to 1.3)"
+    return _judged(name, 0.7 < gain < 1.3, detail)
 
 
 def _north(frames: Sequence[Frame]) -> Check:
@@ -182,25 +232,50 @@ def _north(frames: Sequence[Frame]) -> Check:
     return _judged(name, holds, detail.format(*fixed_m, *moved_m))
 
 
+def _depth_errors(frame: Frame, camera: str, camera_at_m: Array | float = 0.0) -> Array:
+    """N x 3: each point's distance from the depth image, its depth, and its height."""
+    view, image = frame.view(camera), frame.image(camera)
+    points = transform_points(view.camera_from_lidar, frame.sweep.xyz) - camera_at_m
+    pixels, depth_m, indices = view.lens.in_view(points)
+    u, v = np.clip(pixels.round().astype(int), 0, np.array(image.shape[1::-1]) - 1).T
+    rows = np.column_stack([abs(image[v, u] - depth_m), depth_m, _in_vehicle(frame)[indices, 2]])
+    return rows[(depth_m > _NEAR_M) & (depth_m < _FAR_M)]
+
+
 def _depth(frames: Sequence[Frame], camera: str) -> Check:
     """A flat road looks the same from a mirrored LiDAR, so what stands on it is judged apart."""
-    name, found = f"LiDAR against {camera}", []
-    for frame in frames:
-        pixels, depth_m, indices = frame.project(camera)
-        image = frame.image(camera)
-        u, v = np.clip(pixels.round().astype(int), 0, np.array(image.shape[1::-1]) - 1).T
-        height_m = _in_vehicle(frame)[np.searchsorted(frame.sweep.indices, indices), 2]
-        rows = np.column_stack([abs(image[v, u] - depth_m), depth_m, height_m])
-        found.append(rows[(depth_m > _NEAR_M) & (depth_m < _FAR_M)])
-    error_m, depth_m, height_m = np.concatenate(found).T
-    if len(error_m) < _LEAST_POINTS:
+    name = f"LiDAR against {camera}"
+    error_m, depth_m, height_m = np.concatenate([_depth_errors(f, camera) for f in frames]).T
+    chosen = {"on the road": height_m < _ROAD_M, "above it": height_m > _RAISED_M}
+    medians = {
+        label: np.median(error_m[points] / depth_m[points])
+        for label, points in chosen.items()
+        if points.sum() >= _LEAST_POINTS
+    }
+    if not medians:
         return Check(name, FAILED, f"only {len(error_m)} points are in view")
-    shares = error_m / depth_m
-    medians = {"all": np.median(shares)}
-    if (raised := height_m > 0.5).sum() >= _LEAST_POINTS:
-        medians["above the road"] = np.median(shares[raised])
-    parts = ", ".join(f"{label} {share:.2%}" for label, share in medians.items())
-    detail = (
-        f"median {np.median(error_m) * 1000:.0f} mm in {len(error_m):,} points; of depth: {parts}"
-    )
-    return _judged(name, all(share < 0.03 for share in medians.values()), f"{detail} (limit 3%)")
+    parts = (f"{label} {x:.2%} (limit {_DEPTH_LIMITS[label]:.1%})" for label, x in medians.items())
+    detail = f"median {np.median(error_m) * 1000:.0f} mm in {len(error_m):,} points; of depth: "
+    holds = all(share < _DEPTH_LIMITS[label] for label, share in medians.items())
+    return _judged(name, holds, detail + ", ".join(parts))
+
+
+def _lag(frames: Sequence[Frame]) -> Check:
+    """An image of the wrong tick is off by too little for `_depth`. But the LiDAR then fits it
+    better from where the camera was a tick before or after."""
+    name, camera = "images show their own tick", "depth_front"
+    found: dict[int, list[Array]] = {lag: [np.empty((0, 3))] for lag in (-1, 0, 1)}
+    for before, frame in itertools.pairwise(frames):
+        tick_ago_m = (inverse(_pose(frame, camera)) @ _pose(before, camera))[:3, 3] / 2
+        if np.linalg.norm(tick_ago_m) > 0.1:
+            for lag, rows in found.items():
+                errors = _depth_errors(frame, camera, lag * tick_ago_m)
+                rows.append(errors[errors[:, 2] > _RAISED_M])
+    early, own, late = (np.concatenate(rows) for rows in found.values())
+    if min(len(early), len(own), len(late)) < _LEAST_POINTS:
+        return Check(name, UNTESTED, "the vehicle passed nothing at speed")
+    after, now, ago = (np.mean(rows[:, 0] < 0.005 * rows[:, 1]) for rows in (early, own, late))
+    detail = f"{now:.0%} of points fit; {ago:.0%} from a tick before, {after:.0%} from a tick after"
+    if abs(now - max(ago, after)) < 0.02:
+        return Check(name, UNTESTED, detail)
+    return _judged(name, now > max(ago, after), detail)

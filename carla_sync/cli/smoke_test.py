@@ -17,7 +17,7 @@ from carla_sync.process import stop_on_signals
 @click.option("--host", default="localhost", show_default=True, help="The CARLA server.")
 @click.option("--port", default=2000, show_default=True, type=click.IntRange(1, 65535))
 @click.option("--simulator", type=click.Choice(["carla", "builtin"]), default="carla")
-@click.option("--duration", metavar="S", help="Simulated seconds.  [default: 8]")
+@click.option("--duration", metavar="S", help="Simulated seconds.  [default: 20]")
 @click.option("-o", "--output", type=Path, metavar="DIR", help="Keep the recording here.")
 @click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
 def smoke_test(
