@@ -1,9 +1,90 @@
-"""A built-in simulator with one faulty sensor."""
+"""Simulated drives with faults whose size is known exactly."""
 
+import math
 from dataclasses import replace
 
+import numpy as np
+from rosbags.highlevel import AnyReader
+
+from carla_sync.collect import collect
+from carla_sync.geometry.handedness import CarlaPose
 from carla_sync.simulation.builtin.simulator import BuiltinSimulator
 from carla_sync.simulation.builtin.street import build_street
+from carla_sync.simulation.builtin.world import World
+from support.foreign_bags import write_bag
+from support.recordings import P, stamp
+from support.rigs import make_rig, sensor
+
+_NOISY_IMU = {
+    **{f"noise_accel_stddev_{axis}": 0.03 for axis in "xyz"},
+    **{f"noise_gyro_stddev_{axis}": 0.002 for axis in "xyz"},
+    **{
+        f"noise_gyro_bias_{axis}": bias
+        for axis, bias in zip("xyz", (4e-3, -3e-3, 5e-3), strict=True)
+    },
+}
+
+
+def lidar(**keys):
+    rays = {"channels": 32, "points_per_second": 288_000, "upper_fov": 10, "lower_fov": -25}
+    return sensor("lidar", rays | {"noise_stddev": 0.02, "dropoff_general_rate": 0.05}, **keys)
+
+
+def camera(**keys):
+    return sensor("rgb", {"image_size_x": 640, "image_size_y": 360, "fov": 90}, **keys)
+
+
+def imu(**keys):
+    return sensor("imu", _NOISY_IMU, **keys)
+
+
+def drive(folder, *sensors, simulator=None, **scenario):
+    collect(make_rig(*sensors, **scenario), simulator or BuiltinSimulator(), folder)
+    return folder
+
+
+def swaying():
+    """The usual street, on a vehicle that rolls and pitches by degrees."""
+
+    def build(scenario):
+        street = build_street(scenario)
+
+        def motion(t):
+            pose = street.world.ego.motion(t)
+            return pose._replace(roll=6 * math.sin(2.3 * t), pitch=5 * math.sin(3.1 * t))
+
+        return street._replace(world=World(motion, street.world.bodies))
+
+    return BuiltinSimulator(build)
+
+
+class Knocked(BuiltinSimulator):
+    """Turns the camera at one moment, and tells nobody."""
+
+    def __init__(self, at_s, **turn_deg):
+        super().__init__()
+        self._at_s, self._turn_deg = at_s, turn_deg
+
+    def tick(self):
+        if self._turn_deg and self._ticks * self._step_s >= self._at_s:
+            mount = CarlaPose(*np.add(self._sensors["rgb"].mount, CarlaPose(**self._turn_deg)))
+            self._sensors["rgb"], self._turn_deg = replace(self._sensors["rgb"], mount=mount), None
+        return super().tick()
+
+
+def restamped(bag, folder, sensor_id, late_ms, without=()):
+    """A copy in which one sensor's stamps are late."""
+    records = []
+    with AnyReader([bag]) as reader:
+        for connection, log_ns, data in reader.messages():
+            is_standard = connection.msgtype.startswith(("sensor_msgs", "tf2_msgs"))
+            if is_standard and connection.topic not in without:
+                message = reader.deserialize(data, connection.msgtype)
+                if connection.topic.startswith(f"{P}/{sensor_id}"):
+                    time = message.header.stamp
+                    time.sec, time.nanosec = divmod(stamp(message) + round(late_ms * 1e6), 10**9)
+                records.append((connection.topic, log_ns, message))
+    return write_bag(folder, records)
 
 
 class Faulty(BuiltinSimulator):
