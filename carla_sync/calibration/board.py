@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from carla_sync.calibration.board_fit import BoardFit, Pair, disagreement, fit_pairs, scale_between
+from carla_sync.calibration.board_fit import BoardFit, Pair, disagreement, fit_pairs
 from carla_sync.calibration.board_pose import BoardPose, board_pose
 from carla_sync.calibration.held_out import HeldOut
 from carla_sync.calibration.pairing import MAX_BASELINE_M, Pairing, pairings
@@ -29,9 +29,6 @@ _MAX_CORNER_ERROR_PX = 3.0
 # In the units of `disagreement`.
 _OUTLIER = 4.0
 _OUTLIER_RATIO = 3.0
-_GOOD_CENTRE_ERROR_M = 0.03
-_MIN_TILT_DEG = 10
-_SCALE_TOLERANCE = 0.02
 _FIX = (
     "hold the whole board still in both sensors' view, clear of other things, and check --square "
     "and the intrinsics"
@@ -87,7 +84,7 @@ def calibrate_board(
     spread = jackknife_covariance(
         [change_between(fit.camera_from_lidar, m.camera_from_lidar) for m in held_out.models]
     )
-    result = BoardResult(
+    return BoardResult(
         fit,
         Uncertainty(at_least(fit.covariance[:6, :6], spread)),
         pairing.camera_from_lidar,
@@ -96,8 +93,6 @@ def calibrate_board(
         measured_m,
         held_out.errors,
     )
-    ledger.warnings += _warnings(result, pattern, plate_size_m)
-    return result
 
 
 def _sight(
@@ -128,8 +123,9 @@ def _pair(sightings: Sequence[_Sighting], size_m: Array) -> Pairing:
     if not found or len(found[0].patches) < MIN_VIEWS:
         raise CarlaSyncError(
             f"No flat patch of about {size_m[0]:.2f} x {size_m[1]:.2f} m moves with the board in "
-            f"{MIN_VIEWS} of the {len(sightings)} clouds; check --square and --board-size, and "
-            "hold the board clear of walls, where four or more scan lines cross it."
+            f"{MIN_VIEWS} of the {len(sightings)} clouds. A board on or near a wall has no outline "
+            "in a cloud: hold it 20 cm or more clear, where four or more scan lines cross it. "
+            "Otherwise check --square and --board-size."
         )
     if any(other.rivals(found[0]) for other in found):
         raise CarlaSyncError(
@@ -233,30 +229,3 @@ def _fit_agreeing(pairs: list[Pair], ledger: Ledger) -> tuple[list[Pair], BoardF
             return pairs, fit
         ledger.left_out[pairs[worst].name] = "its image and cloud disagree with the other views"
         pairs = others
-
-
-def _warnings(result: BoardResult, pattern: Pattern, given_size_m: Array | None) -> list[str]:
-    warnings = []
-    normals = np.array([pair.camera_from_board[:3, 2] for pair in result.pairs])
-    if (normals @ normals.T).min() > np.cos(np.radians(_MIN_TILT_DEG)):
-        warnings.append(
-            "The boards are all nearly parallel, so their planes do not determine the shift along "
-            "them, and only their outlines can; add views tilted left, right, up and down."
-        )
-    scale, deviation = scale_between(result.pairs, result.fit)
-    if abs(scale - 1) > max(_SCALE_TOLERANCE, 3 * deviation):
-        warnings.append(
-            f"The LiDAR's distances suggest squares of {pattern.square_m * scale:.4f} m, not "
-            f"{pattern.square_m:g}; measure the print again, and check the focal length."
-        )
-    if result.held_out_m.mean() > _GOOD_CENTRE_ERROR_M:
-        warnings.append(
-            f"Held-out boards are {100 * result.held_out_m.mean():.1f} cm off, which is poor; "
-            "check --square and the intrinsics, and hold the board like a diamond."
-        )
-    if given_size_m is not None and abs(result.plate_size_m / given_size_m - 1).max() > 0.08:
-        width_m, height_m = result.plate_size_m
-        warnings.append(
-            f"The LiDAR sees a plate of {width_m:.2f} x {height_m:.2f} m; check --board-size."
-        )
-    return warnings

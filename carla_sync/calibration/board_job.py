@@ -9,10 +9,11 @@ import numpy as np
 
 from carla_sync.calibration import results
 from carla_sync.calibration.board import BoardResult, calibrate_board
+from carla_sync.calibration.board_fit import scale_between
 from carla_sync.calibration.held_out import Comparison, compare
 from carla_sync.calibration.pattern import Pattern
-from carla_sync.calibration.results import Output, Overlay, Report, plain
-from carla_sync.calibration.sources import open_pair
+from carla_sync.calibration.results import CAMERA_FRAME, Output, Overlay, Report, plain
+from carla_sync.calibration.sources import is_mounted, open_pair
 from carla_sync.calibration.views import Ledger, View, choose_views
 from carla_sync.datasets.extrinsics import Extrinsics, read_extrinsics
 from carla_sync.datasets.frame_tree import FrameTree
@@ -25,7 +26,9 @@ from carla_sync.errors import BadInputError
 from carla_sync.geometry.transforms import Array, inverse, transform_points
 
 _DEPTH_GAIN = 6
-_CAMERA = "the camera's optical frame"
+_GOOD_CENTRE_ERROR_M = 0.03
+_MIN_TILT_DEG = 10
+_SCALE_TOLERANCE = 0.02
 _MORE_VIEWS = "add views with the board tilted in other directions, and held like a diamond"
 
 
@@ -45,7 +48,7 @@ def run(
     output: Output,
     pattern: Pattern,
     options: Options,
-    show: Callable[[float], None] = lambda _share: None,
+    show: Callable[[float], None],
 ) -> Report:
     ledger = Ledger()
     initial = read_extrinsics(options.initial).camera_from_lidar if options.initial else None
@@ -63,10 +66,10 @@ def run(
         paired = [frame for frame in frames if {camera.name, lidar.name} <= frame.captures.keys()]
         views = choose_views(paired, camera.name, pattern, ledger, show, must_be_still=True)
         result = calibrate_board(views, stacked_m, lens, pattern, options.plate_size_m, ledger)
-        ledger.warnings += results.undetermined_warnings(result.uncertainty, _CAMERA, _MORE_VIEWS)
+        ledger.warnings += _warnings(result, pattern, options.plate_size_m)
 
-        start = str(options.initial or "the recorded transform")
-        if initial is None and _is_mounted(tree, camera, lidar):
+        start = results.start_name(options.initial)
+        if initial is None and is_mounted(tree, camera, lidar):
             initial = tree.mount(camera.frame_id, lidar.frame_id, 0)
         before = result.closed_form if initial is None else camera_from_optical @ initial
         comparison = None if initial is None else _against(result, before)
@@ -79,7 +82,7 @@ def run(
         )
         deviations = results.deviation_entries(result.uncertainty)
         figures = _figures(result, comparison and results.comparison_entries(comparison, start))
-        figures |= {"left_out": ledger.by_reason(), "warnings": ledger.warnings}
+        figures |= ledger.entries()
 
         def overlay(view: View) -> Overlay:
             image, points_m = view.frame.captures[camera.name].load(), sweep_m(view.frame)
@@ -104,8 +107,28 @@ def _with_intrinsics(camera: Stream, file: Path | None) -> Stream:
     return camera
 
 
-def _is_mounted(tree: FrameTree, camera: Stream, lidar: Stream) -> bool:
-    return camera.frame_id != lidar.frame_id and tree.connects(camera.frame_id, lidar.frame_id)
+def _warnings(result: BoardResult, pattern: Pattern, given_size_m: Array | None) -> Iterator[str]:
+    normals = np.array([pair.camera_from_board[:3, 2] for pair in result.pairs])
+    if (normals @ normals.T).min() > np.cos(np.radians(_MIN_TILT_DEG)):
+        yield (
+            "The boards are all nearly parallel, so their planes do not determine the shift along "
+            "them, and only their outlines can; add views tilted left, right, up and down."
+        )
+    scale, deviation = scale_between(result.pairs, result.fit)
+    if abs(scale - 1) > max(_SCALE_TOLERANCE, 3 * deviation):
+        yield (
+            f"The LiDAR's distances suggest squares of {pattern.square_m * scale:.4f} m, not "
+            f"{pattern.square_m:g}; measure the print again, and check the focal length."
+        )
+    if result.held_out_m.mean() > _GOOD_CENTRE_ERROR_M:
+        yield (
+            f"Held-out boards are {100 * result.held_out_m.mean():.1f} cm off, which is poor; "
+            "check --square and the intrinsics, and hold the board like a diamond."
+        )
+    if given_size_m is not None and abs(result.plate_size_m / given_size_m - 1).max() > 0.08:
+        width_m, height_m = result.plate_size_m
+        yield (f"The LiDAR sees a plate of {width_m:.2f} x {height_m:.2f} m; check --board-size.")
+    yield from results.undetermined_warnings(result.uncertainty, CAMERA_FRAME, _MORE_VIEWS)
 
 
 def _against(result: BoardResult, camera_from_lidar: Array) -> Comparison:
@@ -138,7 +161,7 @@ def _lines(result: BoardResult, found: Extrinsics, output: Output) -> Iterator[s
     )
     yield ""
     yield from results.transform_lines(
-        found.camera_from_lidar, result.uncertainty, _CAMERA, "The LiDAR"
+        found.camera_from_lidar, result.uncertainty, CAMERA_FRAME, "The LiDAR"
     )
     yield f"Held-out board centres: {100 * result.held_out_m.mean():.2f} cm apart on average"
     yield "Plate, as the LiDAR sees it: {:.3f} x {:.3f} m".format(*result.plate_size_m)

@@ -6,7 +6,6 @@ from typing import Any
 
 import cv2
 import numpy as np
-import yaml
 
 from carla_sync.calibration import results
 from carla_sync.calibration.camera import PARAMETERS, CameraResult, calibrate_camera, view_error_px
@@ -18,6 +17,7 @@ from carla_sync.calibration.views import Ledger, choose_views
 from carla_sync.datasets.frames import Stream
 from carla_sync.datasets.intrinsics import Intrinsics
 from carla_sync.datasets.projection import lens_of
+from carla_sync.datasets.yaml_text import yaml_text
 from carla_sync.errors import BadInputError
 
 _RECORDED = "the recorded intrinsics"
@@ -28,9 +28,9 @@ def run(
     output: Output,
     pattern: Pattern,
     *,
-    camera: str | None = None,
-    model: str | None = None,
-    show: Callable[[float], None] = lambda _share: None,
+    camera: str | None,
+    model: str | None,
+    show: Callable[[float], None],
 ) -> Report:
     ledger = Ledger()
     with open_camera(source, camera) as (frames, stream, warnings):
@@ -44,9 +44,8 @@ def run(
         info = Intrinsics(
             lens.width, lens.height, lens.k, lens.model, lens.d, np.eye(3), projection
         )
-        text = info.as_yaml(stream.name)
-        added = yaml.safe_dump(figures, sort_keys=False, default_flow_style=None)
-        output.write(text + added, _overlays(result, stream.name, pattern))
+        text = info.as_yaml(stream.name) + yaml_text(figures)
+        output.write(text, _overlays(result, stream.name, pattern))
     lines = [*_lines(result, output), *ledger.lines()]
     if comparison:
         lines.append(results.verdict(comparison, _RECORDED, "px"))
@@ -77,8 +76,7 @@ def _figures(result: CameraResult, comparison: Comparison | None, ledger: Ledger
             view.name: {"rms_px": plain(fitted, 3), "held_out_rms_px": plain(held_out, 3)}
             for view, fitted, held_out in errors
         },
-        "left_out": ledger.by_reason(),
-        "warnings": ledger.warnings,
+        **ledger.entries(),
     }
 
 

@@ -103,9 +103,10 @@ def _stretches(drive: Drive) -> list[Array]:
 
 
 def _from_bag(bag: Bag, lidar: str | None, imu: str | None) -> Drive:
-    clouds = [topic.name for topic in lidars(bag, bag.of_kind(Kind.CLOUD))]
-    imus = [topic.name for topic in bag.of_kind(Kind.SAMPLE) if topic.type == cdr.IMU]
-    lidar, imu = _one(bag.path, "lidar", clouds, lidar), _one(bag.path, "imu", imus, imu)
+    clouds = {t.name: t.name for t in lidars(bag, bag.of_kind(Kind.CLOUD))}
+    imus = {t.name: t.name for t in bag.of_kind(Kind.SAMPLE) if t.type == cdr.IMU}
+    lidar = one_sensor(bag.path, "lidar", clouds, lidar)
+    imu = one_sensor(bag.path, "imu", imus, imu)
     frames = BagFrames(bag, Matching(reference=lidar, topics=[lidar]))
     stamps_ns, rows, frame_id = [], [], ""
     for stamp_ns, payload in zip(bag.topics[imu].timing.stamps_ns, bag.messages(imu), strict=True):
@@ -124,11 +125,11 @@ def _from_bag(bag: Bag, lidar: str | None, imu: str | None) -> Drive:
 
 def _from_folder(path: Path, lidar: str | None, imu: str | None) -> Drive:
     frames = FolderFrames(path)
-    streams = {stream.topic or name: stream for name, stream in frames.streams.items()}
-    imus = [topic for topic, stream in streams.items() if stream.type == cdr.IMU]
-    clouds = [topic for topic, stream in streams.items() if stream.kind is Kind.CLOUD]
-    feeling = streams[_one(path, "imu", imus, imu)]
-    scanning = streams[_one(path, "lidar", clouds, lidar)]
+    streams = frames.streams
+    imus = {name: s.topic for name, s in streams.items() if s.type == cdr.IMU}
+    clouds = {name: s.topic for name, s in streams.items() if s.kind is Kind.CLOUD}
+    feeling = streams[one_sensor(path, "imu", imus, imu)]
+    scanning = streams[one_sensor(path, "lidar", clouds, lidar)]
     sweeps, readings = (
         [frame.captures[stream.name] for frame in frames if stream.name in frame.captures]
         for stream in (scanning, feeling)
@@ -149,10 +150,3 @@ def _log(topic: str, stamps_ns: list[int], rows: list[list[float]]) -> ImuLog:
             "drive, and check its stamps with `carla-sync inspect`."
         )
     return ImuLog(times_ns, *np.hsplit(readings[valid][firsts], 2))
-
-
-def _one(path: Path, option: str, topics: Sequence[str], wanted: str | None) -> str:
-    if not topics:
-        holds = "IMU readings" if option == "imu" else "point clouds"
-        raise BadInputError(f"{path} has no {holds}; give a bag with a LiDAR and an IMU.")
-    return one_sensor(path, option, {topic: topic for topic in topics}, wanted)

@@ -1,14 +1,12 @@
 """`calibrate imu`, from a source to its files and its report."""
 
 import math
-import shlex
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import yaml
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 
@@ -17,10 +15,12 @@ from carla_sync.calibration.drive import Drive, open_drive, scan_paths
 from carla_sync.calibration.hand_eye import HandEye, Mounting, predicted, solve
 from carla_sync.calibration.motions import MAX_OFFSET_S, Motions
 from carla_sync.calibration.results import Output, Overlay, Report, plain
-from carla_sync.datasets.extrinsics import rigid_entry
+from carla_sync.calibration.sources import is_mounted
+from carla_sync.datasets.extrinsics import publisher_arguments, rigid_entry
 from carla_sync.datasets.frame_tree import FrameTree
+from carla_sync.datasets.yaml_text import yaml_text
 from carla_sync.errors import BadInputError, CarlaSyncError
-from carla_sync.geometry.transforms import Array, inverse, quaternion_xyzw
+from carla_sync.geometry.transforms import Array, inverse
 from carla_sync.rig.documents import read_document
 
 _FRAME = "the IMU's frame"
@@ -43,9 +43,7 @@ class Options:
     offset_s: float | None = None
 
 
-def run(
-    source: Path, output: Output, options: Options, show: Callable[[float], None] = lambda _: None
-) -> Report:
+def run(source: Path, output: Output, options: Options, show: Callable[[float], None]) -> Report:
     given = _read_initial(options.initial) if options.initial else None
     with open_drive(source, options.lidar, options.imu) as drive:
         rough_ns = drive.imu.offset_ns - drive.lidar.offset_ns
@@ -57,15 +55,14 @@ def run(
     result = solve(motions, np.eye(4) if initial is None else initial)
     _require_a_result(result, drive)
 
-    start = None if initial is None else str(options.initial or "the recorded transform")
+    start = None if initial is None else results.start_name(options.initial)
     offset_s = rough_ns / 1e9 + result.found.offset_s if result.knows_offset else None
     warnings = [*drive.warnings, *_warnings(result)]
     document = _transform_entries(result.found.imu_from_lidar, drive)
     document |= _figures(result, offset_s, start) | {"warnings": warnings}
-    text = yaml.safe_dump(document, sort_keys=False, default_flow_style=None, width=1000)
     as_given = result.start._replace(offset_s=0.0)
     plots = (_plot(motions, mounting) for mounting in (as_given, result.found))
-    output.write(_HEADING + text, [Overlay("motion", *plots)])
+    output.write(_HEADING + yaml_text(document), [Overlay("motion", *plots)])
     title = (
         f"{output.path}: {drive.lidar.topic} to {drive.imu.topic}, {len(motions.time_s)} motions"
     )
@@ -83,7 +80,7 @@ def _read_initial(path: Path) -> Array:
 def _recorded(drive: Drive) -> Array | None:
     frames = drive.imu.frame_id, drive.lidar.frame_id
     tree = FrameTree(drive.static_transforms, [], drive.lidar.frame_id)
-    return tree.mount(*frames, 0) if frames[0] != frames[1] and tree.connects(*frames) else None
+    return tree.mount(*frames, 0) if is_mounted(tree, drive.imu, drive.lidar) else None
 
 
 def _require_a_result(result: HandEye, drive: Drive) -> None:
@@ -108,19 +105,13 @@ def _warnings(result: HandEye) -> Iterator[str]:
 
 def _transform_entries(imu_from_lidar: Array, drive: Drive) -> dict[str, Any]:
     lidar_from_imu = inverse(imu_from_lidar)
-    numbers = (*lidar_from_imu[:3, 3], *quaternion_xyzw(lidar_from_imu))
-    names = ("x", "y", "z", "qx", "qy", "qz", "qw")
-    arguments = [
-        *(f"--{name} {value:.9f}" for name, value in zip(names, numbers, strict=True)),
-        f"--frame-id {shlex.quote(drive.lidar.frame_id or 'lidar')}",
-        f"--child-frame-id {shlex.quote(drive.imu.frame_id or 'imu')}",
-    ]
+    frames = drive.lidar.frame_id or "lidar", drive.imu.frame_id or "imu"
     return {
         "imu_frame": drive.imu.frame_id,
         "lidar_frame": drive.lidar.frame_id,
         "imu_from_lidar": plain(imu_from_lidar, 9),
         "lidar_from_imu": plain(lidar_from_imu, 9),
-        "static_transform_publisher": " ".join(arguments),
+        "static_transform_publisher": publisher_arguments(lidar_from_imu, *frames),
     }
 
 

@@ -114,7 +114,7 @@ def fit_plate(face: Face, size_m: Array) -> Plate:
     if _covered(face, pose, size_m) < _MIN_COVERED:
         raise NotSeen("the LiDAR sees only part of the board")
     if good.mean() < _MIN_ON_OUTLINE or good.sum() < 5:
-        raise NotSeen("the board's outline does not stand out in the cloud")
+        raise NotSeen("the board's outline merges with a wall or something else in the cloud")
     noise_m = max(np.sqrt((misses_m[good] ** 2).sum() / (good.sum() - 3)), face.step_m / 12**0.5)
     normals, ends_m = _exit_normals(face, pose, size_m)[good], _in_plate(face.ends_m, pose)[good]
     levers_m = ends_m[:, 0] * normals[:, 1] - ends_m[:, 1] * normals[:, 0]

@@ -10,7 +10,7 @@ from scipy.spatial.transform import Rotation
 
 from carla_sync.bags.files import require_new_folder
 from carla_sync.calibration.held_out import Comparison
-from carla_sync.calibration.uncertainty import Uncertainty
+from carla_sync.calibration.uncertainty import ROTATION_LIMIT_DEG, Uncertainty
 from carla_sync.datasets.pictures import as_bgr
 from carla_sync.datasets.text import file_names
 from carla_sync.errors import BadInputError, CarlaSyncError
@@ -18,6 +18,7 @@ from carla_sync.geometry.lenses import InView
 from carla_sync.geometry.transforms import Array
 from carla_sync.quality.drawing import draw_points
 
+CAMERA_FRAME = "the camera's optical frame"
 WITHIN_CHANCE = ", a gap that chance could give"
 
 
@@ -96,9 +97,11 @@ def undetermined_entries(uncertainty: Uncertainty) -> list[dict[str, Any]]:
 
 
 def undetermined_warnings(uncertainty: Uncertainty, frame: str, fix: str) -> list[str]:
+    """The caller says why a whole part is unknown."""
     return [
         f"The data leaves {weak.describe(frame)} undetermined, so do not rely on it; {fix}."
         for weak in uncertainty.undetermined
+        if weak.kind not in uncertainty.unknown
     ]
 
 
@@ -113,8 +116,12 @@ def transform_lines(a_from_b: Array, uncertainty: Uncertainty, a: str, b: str) -
     yield f"{b} in {a}, m: " + ", ".join(f"{axis} {m:.4f} {shift}" for axis, m, shift in place)
     quaternion = Rotation.from_matrix(a_from_b[:3, :3]).as_quat()
     yield "Rotation, quaternion x y z w: " + " ".join(f"{part:.5f}" for part in quaternion)
-    turns = (spread(d, uncertainty.rotation_limit_deg) for d in uncertainty.rotation_deg)
+    turns = (spread(d, ROTATION_LIMIT_DEG) for d in uncertainty.rotation_deg)
     yield "  degrees: " + ", ".join(f"about {x} {t}" for x, t in zip("xyz", turns, strict=True))
+
+
+def start_name(initial: Path | None) -> str:
+    return str(initial or "the recorded transform")
 
 
 def comparison_entries(comparison: Comparison, start: str) -> dict[str, Any]:

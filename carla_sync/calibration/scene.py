@@ -9,7 +9,7 @@ import numpy as np
 
 from carla_sync.calibration import uncertainty
 from carla_sync.calibration.held_out import compare
-from carla_sync.calibration.uncertainty import Uncertainty, change_between, changed
+from carla_sync.calibration.uncertainty import Kind, Uncertainty, change_between, changed
 from carla_sync.geometry.transforms import Array
 from carla_sync.quality.agreement import (
     COARSE_DEG,
@@ -33,8 +33,8 @@ _CHANCE_DEVIATIONS = 4.5
 _GRID_STEP_DEG, _PEAKS, _PEAK_WIDTH_DEG, _COARSE_FRAMES = 0.4, 4, 0.9, 6
 # How far the cues move with a step of the search, and how exactly they can be placed at best.
 _STEPS_DEG, _FLOOR_DEG = (0.16, 0.08, 0.04, 0.02, 0.01, 0.005), 0.02
-# What is assumed of a translation that is kept as given, and of one that nothing is known of.
-_GIVEN_M, _UNKNOWN_M = 0.03, 1.0
+# What is assumed of a translation that is kept as given.
+_GIVEN_M = 0.03
 _RANGES = np.array([*[0.1] * 3, *[1.0] * 3, MAX_DELAY_S])
 
 
@@ -71,17 +71,20 @@ class _Fit(NamedTuple):
 class SceneResult:
     # The start, unless it was improved on.
     estimate: Estimate
+    # The given transform, with the delay that suits it best if one was fitted.
+    start: Estimate
     without_fold: list[Estimate]
     uncertainty: Uncertainty
     # None if the delay is not determined.
     delay_deviation_s: float | None
-    tested_translation: bool
+    in_reach: bool
     moved_translation: bool
     start_score: float
     held_out_score: float
     improved: bool
     beats_chance: bool
-    # Whether it is also clear of the best that a wrong start would reach.
+    # Whether it is in reach, holds on unseen edges, and is clear of the best that a wrong start
+    # would find. If not, it may be any distance from the truth, and has no deviations.
     stands_out: bool
 
 
@@ -89,49 +92,66 @@ def refine(looks: Sequence[Look], camera_from_lidar: Array) -> SceneResult:
     start = Estimate(camera_from_lidar, 0.0)
     is_many = len(looks) >= LEAST_FRAMES
     moves = is_many and any(look.rates and look.rates.is_moving for look in looks)
-    free = TURN + DELAY if moves else TURN
-    fit = _fit(looks, _peaks(looks, start, with_delay=moves), free)
-    if moves and fit.covariance[6, 6] > _DELAY_LIMIT_S**2:
-        free = TURN
+    fit = _fit(looks, _peaks(looks, start, with_delay=True), TURN + DELAY) if moves else None
+    if fit and fit.covariance[6, 6] <= _DELAY_LIMIT_S**2:
+        # A wrong clock is no fault of the transform.
+        retimed = _fit(looks, [start, start._replace(delay_s=fit.estimate.delay_s)], DELAY)
+        free, start, at_start = TURN + DELAY, retimed.estimate, retimed.held_out
+    else:
+        free, at_start = TURN, _Field(looks, start).under(NO_CHANGE)[0]
         fit = _fit(looks, _peaks(looks, start, with_delay=False), free)
 
-    shift_covariance, moved = _UNKNOWN_M**2 * np.eye(3), False
+    moved = False
     if is_many:
-        shifted = _fit(looks, [fit.estimate], sorted(free + SHIFT))
-        shift_m, shift_covariance = (
-            shifted.estimate.since(start)[SHIFT],
-            shifted.covariance[3:6, 3:6],
-        )
-        is_clear = shift_m @ np.linalg.solve(shift_covariance, shift_m) > 4**2
-        if moved := bool(is_clear and _beats(shifted.held_out, fit.held_out)):
-            fit = shifted
-        else:
-            shift_covariance = shift_covariance + np.outer(shift_m, shift_m)
-
-    at_start = _Field(looks, start).under(NO_CHANGE)[0]
+        fit, moved = _with_translation(looks, fit, free, start)
     peak_height, start_height = _heights(looks, fit.estimate, start)
-    stands_out = peak_height > _CHANCE_DEVIATIONS
+    is_high = peak_height > _CHANCE_DEVIATIONS
     # A sparse frame can fail the paired test, and still show a peak that the start misses.
     was_lost = start_height < peak_height / 2 and at_start.sum() < fit.held_out.sum()
-    improved = _beats(fit.held_out, at_start) or bool(stands_out and was_lost)
-    covariance = fit.covariance.copy()
-    covariance[3:6, 3:6] = shift_covariance
+    improved = _beats(fit.held_out, at_start) or bool(is_high and was_lost)
+    # A fit past the rim shows that the start was out of reach, and so the truth may be too.
+    in_reach = math.degrees(np.linalg.norm(fit.estimate.since(start)[TURN])) <= REACH_DEG
+    holds = in_reach and _beats(fit.held_out, np.zeros(STRIPS))
+    stands_out = is_high and holds
+
+    covariance = fit.covariance
     if not improved:
-        covariance += np.outer(*[fit.estimate.since(start)] * 2)
-    knows_delay = DELAY[0] in free and covariance[6, 6] <= _DELAY_LIMIT_S**2
+        covariance = covariance + np.outer(*[fit.estimate.since(start)] * 2)
+    knows_delay = stands_out and DELAY[0] in free and covariance[6, 6] <= _DELAY_LIMIT_S**2
+    unknown: list[Kind] = [] if stands_out else ["rotation"]
+    if not (stands_out and is_many):
+        unknown.append("translation")
     return SceneResult(
-        fit.estimate if improved else start,
-        fit.without_fold,
-        Uncertainty(covariance[:6, :6]),
-        math.sqrt(covariance[6, 6]) if knows_delay else None,
-        is_many,
-        moved and improved,
-        float(at_start.sum()) / len(looks),
-        float(fit.held_out.sum()) / len(looks),
-        improved,
-        stands_out or _beats(fit.held_out, np.zeros(STRIPS)),
-        stands_out,
+        estimate=fit.estimate if improved else start,
+        start=start,
+        without_fold=fit.without_fold,
+        uncertainty=Uncertainty(covariance[:6, :6], unknown=unknown),
+        delay_deviation_s=math.sqrt(covariance[6, 6]) if knows_delay else None,
+        in_reach=in_reach,
+        moved_translation=moved and improved,
+        start_score=float(at_start.sum()) / len(looks),
+        held_out_score=float(fit.held_out.sum()) / len(looks),
+        improved=improved,
+        beats_chance=is_high or holds,
+        stands_out=stands_out,
     )
+
+
+def _with_translation(
+    looks: Sequence[Look], fit: _Fit, free: list[int], start: Estimate
+) -> tuple[_Fit, bool]:
+    """The fit, and whether its translation moved. One that is kept is in doubt by the shift."""
+    shifted = _fit(looks, [fit.estimate], sorted(free + SHIFT))
+    shift_m, spread = shifted.estimate.since(start)[SHIFT], shifted.covariance[3:6, 3:6]
+    if (
+        shift_m @ np.linalg.solve(spread, shift_m) > 4**2
+        and _beats(shifted.held_out, fit.held_out)
+        and _heights(looks, shifted.estimate, start)[0] > _CHANCE_DEVIATIONS
+    ):
+        return shifted, True
+    covariance = fit.covariance.copy()
+    covariance[3:6, 3:6] = spread + np.outer(shift_m, shift_m)
+    return fit._replace(covariance=covariance), False
 
 
 class _Field:

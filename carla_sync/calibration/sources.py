@@ -10,6 +10,7 @@ from carla_sync.bags.reading.bag import Bag
 from carla_sync.datasets.bag_frames import BagFrames
 from carla_sync.datasets.data_files import IMAGE_SUFFIXES, load_image
 from carla_sync.datasets.folder_frames import FolderFrames, is_unpacked_folder
+from carla_sync.datasets.frame_tree import FrameTree
 from carla_sync.datasets.frames import AlignedFrame, AlignedFrames, Capture, Stream
 from carla_sync.datasets.selection import Matching, lidars
 from carla_sync.datasets.working import source_warnings
@@ -17,6 +18,7 @@ from carla_sync.errors import BadInputError, CarlaSyncError
 from carla_sync.messages.decoding.types import Kind
 
 _SHOWS_NO_PRINT = re.compile("depth|semantic|instance", re.IGNORECASE)
+_HOLDS = {"camera": "images", "lidar": "point clouds", "imu": "IMU readings"}
 
 
 @contextmanager
@@ -64,6 +66,11 @@ def open_pair(
             yield frames, seeing, scanning
 
 
+def is_mounted(tree: FrameTree, sensor: Stream, lidar: Stream) -> bool:
+    """Drivers that give two sensors one frame say nothing of where they are."""
+    return sensor.frame_id != lidar.frame_id and tree.connects(sensor.frame_id, lidar.frame_id)
+
+
 def _matched(bag: Bag, topics: Sequence[str]) -> BagFrames:
     try:
         return BagFrames(bag, Matching(reference=topics[0], topics=topics))
@@ -95,8 +102,7 @@ def _stream(path: Path, frames: AlignedFrames, kind: Kind, wanted: str | None) -
 def one_sensor(path: Path, option: str, topics: Mapping[str, str], wanted: str | None) -> str:
     """A sensor goes by its name, its topic, or a part of the topic such as its id."""
     if not topics:
-        holds = "images" if option == "camera" else "point clouds"
-        raise BadInputError(f"{path} has no {holds}; give a source that has them.")
+        raise BadInputError(f"{path} has no {_HOLDS[option]}; give a source that has them.")
     if wanted is None:
         found = [name for name in topics if not _SHOWS_NO_PRINT.search(name)] or list(topics)
     else:

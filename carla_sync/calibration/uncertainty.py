@@ -4,7 +4,7 @@ A change of `a_from_b` is six numbers in the axes of frame a: a rotation vector 
 turns frame b about its own origin, then a shift in metres. Covariances are in the same terms.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -15,14 +15,16 @@ from carla_sync.geometry.transforms import Array, rigid
 
 # With a larger standard deviation, a figure is no better than a tape measure and a spirit level.
 ROTATION_LIMIT_DEG = 1.0
-TRANSLATION_LIMIT_M = 0.03
+_TRANSLATION_LIMIT_M = 0.03
+
+Kind = Literal["rotation", "translation"]
 
 
 class Direction(NamedTuple):
-    kind: Literal["rotation", "translation"]
+    kind: Kind
     # A unit vector in frame a.
     axis: Array
-    # Degrees or metres.
+    # Degrees or metres. Infinite if nothing is known.
     deviation: float
 
     def describe(self, frame: str) -> str:
@@ -34,25 +36,40 @@ class Direction(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class Uncertainty:
     covariance: Array
-    rotation_limit_deg: float = ROTATION_LIMIT_DEG
-    translation_limit_m: float = TRANSLATION_LIMIT_M
+    translation_limit_m: float = _TRANSLATION_LIMIT_M
+    # The parts that nothing is known of, whatever the covariance says.
+    unknown: Collection[Kind] = ()
 
     @property
     def rotation_deg(self) -> Array:
-        return np.degrees(np.sqrt(self.covariance.diagonal()[:3]))
+        return np.sqrt(self._part("rotation").diagonal())
 
     @property
     def translation_m(self) -> Array:
-        return np.sqrt(self.covariance.diagonal()[3:6])
+        return np.sqrt(self._part("translation").diagonal())
 
     @property
     def undetermined(self) -> list[Direction]:
         """The principal axes along which the deviation passes its limit."""
-        turns = _weak_axes(self.covariance[:3, :3] * np.degrees(1) ** 2, self.rotation_limit_deg)
-        shifts = _weak_axes(self.covariance[3:6, 3:6], self.translation_limit_m)
+        turns = self._weak("rotation", ROTATION_LIMIT_DEG)
+        return turns + self._weak("translation", self.translation_limit_m)
+
+    def _part(self, kind: Kind) -> Array:
+        """In degrees or metres, squared."""
+        if kind in self.unknown:
+            return np.diag([np.inf] * 3)
+        if kind == "rotation":
+            return self.covariance[:3, :3] * np.degrees(1) ** 2
+        return self.covariance[3:6, 3:6]
+
+    def _weak(self, kind: Kind, limit: float) -> list[Direction]:
+        if kind in self.unknown:
+            return [Direction(kind, axis, np.inf) for axis in np.eye(3)]
+        variances, axes = np.linalg.eigh(self._part(kind))
         return [
-            *(Direction("rotation", *weak) for weak in turns),
-            *(Direction("translation", *weak) for weak in shifts),
+            Direction(kind, axis * np.sign(axis[abs(axis).argmax()]), float(np.sqrt(variance)))
+            for variance, axis in zip(variances[::-1], axes.T[::-1], strict=True)
+            if variance > limit**2
         ]
 
 
@@ -91,12 +108,3 @@ def at_least(covariance: Array, other: Array) -> Array:
     """`covariance`, widened in each direction where `other` is wider."""
     values, vectors = np.linalg.eigh(other - covariance)
     return covariance + (vectors * np.maximum(values, 0)) @ vectors.T
-
-
-def _weak_axes(covariance: Array, limit: float) -> list[tuple[Array, float]]:
-    variances, axes = np.linalg.eigh(covariance)
-    return [
-        (axis * np.sign(axis[abs(axis).argmax()]), float(np.sqrt(variance)))
-        for variance, axis in zip(variances[::-1], axes.T[::-1], strict=True)
-        if variance > limit**2
-    ]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,6 +18,8 @@ _LOOK_EVERY_NS = 250_000_000
 _SNAPSHOT_GAP_NS = 900_000_000
 _STILL_SQUARES = 0.1
 _DISTINCT_SQUARES = 0.4
+# Names for each reason. A file that named every frame of a long bag would be too large to read.
+_MOST_WRITTEN, _MOST_PRINTED = 200, 6
 
 
 class View(NamedTuple):
@@ -46,21 +48,29 @@ class Ledger:
             names.setdefault(self.left_out[name], []).append(name)
         return names
 
+    def entries(self) -> dict[str, Any]:
+        reasons = self.by_reason().items()
+        return {
+            "left_out": {why: names[:_MOST_WRITTEN] for why, names in reasons},
+            "left_out_counts": {why: len(names) for why, names in reasons},
+            "warnings": self.warnings,
+        }
+
     def lines(self) -> list[str]:
-        return [f"Left out, as {why}: {brief(names)}" for why, names in self.by_reason().items()]
+        return [f"Left out, as {why}: {_brief(names)}" for why, names in self.by_reason().items()]
 
     def require(self, usable: int, fix: str) -> None:
         if usable < MIN_VIEWS:
-            reasons = "; ".join(f"{brief(n)}: {why}" for why, n in self.by_reason().items())
+            reasons = "; ".join(f"{_brief(n)}: {why}" for why, n in self.by_reason().items())
             raise CarlaSyncError(
                 f"Calibration needs {MIN_VIEWS} usable views and has {usable}"
                 f"{f' ({reasons})' if reasons else ''}; {fix}."
             )
 
 
-def brief(names: Sequence[str], most: int = 6) -> str:
-    more = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + more
+def _brief(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _MOST_PRINTED:,} more" if len(names) > _MOST_PRINTED else ""
+    return ", ".join(names[:_MOST_PRINTED]) + more
 
 
 def choose_views(
@@ -68,7 +78,7 @@ def choose_views(
     camera: str,
     pattern: Pattern,
     ledger: Ledger,
-    show: Callable[[float], None] = lambda _share: None,
+    show: Callable[[float], None],
     *,
     must_be_still: bool,
 ) -> list[View]:

@@ -4,6 +4,7 @@ import json
 import math
 import re
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +15,9 @@ from carla_sync.errors import BadInputError
 
 if TYPE_CHECKING:
     from carla_sync.calibration.pattern import Pattern
-    from carla_sync.calibration.results import Output, Report
+    from carla_sync.calibration.results import Report
+
+_Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 
 _MAX_SQUARE_M = 1.0
 _MAX_PLATE_M = 10.0
@@ -25,7 +28,7 @@ def calibrate() -> None:
     """Find a camera's intrinsics, or the transform between two sensors."""
 
 
-def source_and_output(command: Callable[..., None]) -> Callable[..., None]:
+def _source_and_output(command: Callable[..., None]) -> Callable[..., None]:
     """What every calibration takes: `source`, `output` and `as_json`."""
     for add in (
         click.option("--json", "as_json", is_flag=True, help="Print the result as JSON."),
@@ -38,28 +41,24 @@ def source_and_output(command: Callable[..., None]) -> Callable[..., None]:
     return command
 
 
-def print_report(report: "Report", output: "Output", as_json: bool) -> None:
-    import yaml
+def _sensor(name: str) -> _Decorator:
+    return click.option(
+        f"--{name}", metavar="NAME", help="Its id or topic.  [default: the only one]"
+    )
 
-    from carla_sync.datasets.text import printable
 
-    if as_json:
-        click.echo(json.dumps(yaml.safe_load(output.path.read_bytes()), indent=2))
-    else:
-        click.echo("\n".join(map(printable, report.lines)))
-    for warning in report.warnings:
-        click.echo(f"Warning: {printable(warning)}", err=True)
+def _initial(means: str) -> _Decorator:
+    return click.option("--initial", type=Path, metavar="FILE", help=f"{means}  [default: from tf]")
 
 
 _board = click.option("--board", required=True, metavar="7x5", help="Inner corners, each way.")
-_camera = click.option("--camera", metavar="NAME", help="Its id or topic.  [default: the only one]")
 
 
 @calibrate.command()
-@source_and_output
+@_source_and_output
 @_board
 @click.option("--square", metavar="METRES", help="Accepted, but intrinsics do not depend on it.")
-@_camera
+@_sensor("camera")
 @click.option(
     "--model", type=click.Choice(["pinhole", "fisheye"]), help="[default: the one that fits]"
 )
@@ -69,32 +68,25 @@ def camera(source: Path, output: Path, as_json: bool, **options: Any) -> None:
     SOURCE is a bag, an unpacked folder or a plain folder of images.
     """
     from carla_sync.calibration import camera_job
-    from carla_sync.calibration.results import Output
 
-    pattern = _pattern(options["board"], options["square"] or "0.1")
-    files = Output(output)
-    with progress_bar("Finding the board", 1) as show:
-        report = camera_job.run(
-            source, files, pattern, camera=options["camera"], model=options["model"], show=show
-        )
-    print_report(report, files, as_json)
+    pattern = _pattern(options.pop("board"), options.pop("square") or "0.1")
+    job = partial(camera_job.run, source, pattern=pattern, **options)
+    _run("Finding the board", job, output, as_json)
 
 
 @calibrate.command()
-@source_and_output
+@_source_and_output
 @_board
 @click.option("--square", required=True, metavar="METRES", help="The side of one square.")
 @click.option(
     "--board-size", metavar="0.85x0.61", help="The backing plate, in metres.  [default: measured]"
 )
-@_camera
-@click.option("--lidar", metavar="NAME", help="Its id or topic.  [default: the only one]")
+@_sensor("camera")
+@_sensor("lidar")
 @click.option(
     "--intrinsics", type=Path, metavar="FILE", help="A camera_info file.  [default: as recorded]"
 )
-@click.option(
-    "--initial", type=Path, metavar="FILE", help="Extrinsics to compare with.  [default: from tf]"
-)
+@_initial("Extrinsics to compare with.")
 @click.option(
     "--sweeps",
     type=click.IntRange(1),
@@ -111,25 +103,20 @@ def board(source: Path, output: Path, as_json: bool, **options: Any) -> None:
     import numpy as np
 
     from carla_sync.calibration import board_job
-    from carla_sync.calibration.results import Output
 
     pattern = _pattern(options.pop("board"), options.pop("square"))
     size = options.pop("board_size")
     plate_size_m = None if size is None else np.array(_plate_size_m(size, pattern))
-    files = Output(output)
-    with progress_bar("Finding the board", 1) as show:
-        chosen = board_job.Options(plate_size_m=plate_size_m, **options)
-        report = board_job.run(source, files, pattern, chosen, show)
-    print_report(report, files, as_json)
+    chosen = board_job.Options(plate_size_m=plate_size_m, **options)
+    job = partial(board_job.run, source, pattern=pattern, options=chosen)
+    _run("Finding the board", job, output, as_json)
 
 
 @calibrate.command()
-@source_and_output
-@click.option("--lidar", metavar="NAME", help="Its id or topic.  [default: the only one]")
-@click.option("--imu", metavar="NAME", help="Its id or topic.  [default: the only one]")
-@click.option(
-    "--initial", type=Path, metavar="FILE", help="Holds imu_from_lidar.  [default: from tf]"
-)
+@_source_and_output
+@_sensor("lidar")
+@_sensor("imu")
+@_initial("Holds imu_from_lidar.")
 @click.option(
     "--offset",
     "offset_s",
@@ -143,23 +130,18 @@ def imu(source: Path, output: Path, as_json: bool, **options: Any) -> None:
     SOURCE is a bag or an unpacked folder.
     """
     from carla_sync.calibration import imu_job
-    from carla_sync.calibration.results import Output
 
     if not abs(options["offset_s"] or 0) < 2**32:
         raise BadInputError(f"--offset takes seconds, as in -1.5; got {options['offset_s']}.")
-    files = Output(output)
-    with progress_bar("Matching sweeps", 1) as show:
-        report = imu_job.run(source, files, imu_job.Options(**options), show)
-    print_report(report, files, as_json)
+    job = partial(imu_job.run, source, options=imu_job.Options(**options))
+    _run("Matching sweeps", job, output, as_json)
 
 
 @calibrate.command()
-@source_and_output
-@_camera
-@click.option("--lidar", metavar="NAME", help="Its id or topic.  [default: the only one]")
-@click.option(
-    "--initial", type=Path, metavar="FILE", help="Extrinsics to refine.  [default: from tf]"
-)
+@_source_and_output
+@_sensor("camera")
+@_sensor("lidar")
+@_initial("Extrinsics to refine.")
 @click.option(
     "--frames",
     type=click.IntRange(1),
@@ -174,12 +156,26 @@ def scene(source: Path, output: Path, as_json: bool, **options: Any) -> None:
     SOURCE is a bag or an unpacked folder. The start must be within about 4 degrees.
     """
     from carla_sync.calibration import scene_job
-    from carla_sync.calibration.results import Output
 
-    files = Output(output)
-    with progress_bar("Finding edges", 1) as show:
-        report = scene_job.run(source, files, scene_job.Options(**options), show)
-    print_report(report, files, as_json)
+    job = partial(scene_job.run, source, options=scene_job.Options(**options))
+    _run("Finding edges", job, output, as_json)
+
+
+def _run(activity: str, job: Callable[..., "Report"], path: Path, as_json: bool) -> None:
+    import yaml
+
+    from carla_sync.calibration.results import Output
+    from carla_sync.datasets.text import printable
+
+    output = Output(path)
+    with progress_bar(activity, 1) as show:
+        report = job(output=output, show=show)
+    if as_json:
+        click.echo(json.dumps(yaml.safe_load(path.read_bytes()), indent=2))
+    else:
+        click.echo("\n".join(map(printable, report.lines)))
+    for warning in report.warnings:
+        click.echo(f"Warning: {printable(warning)}", err=True)
 
 
 def _pattern(corners: str, square: str) -> "Pattern":

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import yaml
 
+from carla_sync.datasets.yaml_text import yaml_text
 from carla_sync.errors import BadInputError
 from carla_sync.geometry.transforms import Array, inverse, quaternion_xyzw, rigid
 from carla_sync.messages.decoding.payload import frame_name
@@ -37,25 +37,28 @@ class Extrinsics:
     ) -> str:
         """Both mappings hold plain Python values. The keys of `extra` end the file."""
         lidar_from_camera = inverse(self.camera_from_lidar)
-        numbers = (*lidar_from_camera[:3, 3], *quaternion_xyzw(lidar_from_camera))
-        names = ("x", "y", "z", "qx", "qy", "qz", "qw")
-        arguments = [
-            *(f"--{name} {value:.9f}" for name, value in zip(names, numbers, strict=True)),
-            f"--frame-id {shlex.quote(self.lidar_frame or 'lidar')}",
-            f"--child-frame-id {shlex.quote(self.camera_frame or 'camera_optical')}",
-        ]
         document = {
             "camera_frame": self.camera_frame,
             "lidar_frame": self.lidar_frame,
             "camera_from_lidar": (self.camera_from_lidar.round(9) + 0.0).tolist(),
             "lidar_from_camera": (lidar_from_camera.round(9) + 0.0).tolist(),
             "standard_deviations": standard_deviations and dict(standard_deviations),
-            "static_transform_publisher": " ".join(arguments),
+            "static_transform_publisher": publisher_arguments(
+                lidar_from_camera,
+                self.lidar_frame or "lidar",
+                self.camera_frame or "camera_optical",
+            ),
             **(extra or {}),
         }
-        return _HEADING + yaml.safe_dump(
-            document, sort_keys=False, default_flow_style=None, width=1000
-        )
+        return _HEADING + yaml_text(document)
+
+
+def publisher_arguments(parent_from_child: Array, parent: str, child: str) -> str:
+    """For tf2_ros's static_transform_publisher, as typed in a shell."""
+    numbers = (*parent_from_child[:3, 3], *quaternion_xyzw(parent_from_child))
+    names = ("x", "y", "z", "qx", "qy", "qz", "qw")
+    pose = " ".join(f"--{name} {value:.9f}" for name, value in zip(names, numbers, strict=True))
+    return f"{pose} --frame-id {shlex.quote(parent)} --child-frame-id {shlex.quote(child)}"
 
 
 def read_extrinsics(path: Path) -> Extrinsics:

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import yaml
 
 from carla_sync.bags.reading.bag import Bag
+from carla_sync.datasets.yaml_text import yaml_text
 from carla_sync.errors import BadInputError
 from carla_sync.geometry.transforms import Array
 from carla_sync.messages.decoding.payload import DecodeError, frame_name
@@ -19,6 +19,11 @@ from carla_sync.rig.documents import read_document
 
 # Other tools' names for the coefficients. Ignoring one would pass the lens off as a pinhole.
 _DISTORTION = re.compile(r"d|dist(?!ance|ortion_model).*", re.IGNORECASE)
+_LAYOUT = (
+    "write it in the layout of a ROS camera_info file: image_width, image_height, camera_matrix "
+    "(K, nine numbers row by row), distortion_model (plumb_bob, or equidistant for a fisheye) and "
+    "distortion_coefficients (D)"
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,13 +49,15 @@ class Intrinsics:
             "rectification_matrix": _matrix_entry(self.r),
             "projection_matrix": _matrix_entry(self.p),
         }
-        return yaml.safe_dump(document, sort_keys=False, default_flow_style=None)
+        return yaml_text(document)
 
 
 def read_intrinsics(path: Path) -> Intrinsics:
     """Only the image size and the camera matrix are required."""
     content = read_document(path).content
     key = "camera_matrix"
+    if isinstance(content, dict) and key not in content and {"K", "k"} & content.keys():
+        raise BadInputError(f"{path} names its matrix K, and has no camera_matrix; {_LAYOUT}.")
     try:
         k = _numbers(content[key]).reshape(3, 3)
         defaults = {
@@ -64,10 +71,8 @@ def read_intrinsics(path: Path) -> Intrinsics:
             found.append(_numbers(content[key]).reshape(shape) if key in content else default)
         key = "image_width and image_height"
         width, height = int(content["image_width"]), int(content["image_height"])
-    except (KeyError, TypeError, ValueError):
-        raise BadInputError(
-            f"{path} has no valid {key}; write it in the ROS camera_info layout."
-        ) from None
+    except (KeyError, TypeError, ValueError, OverflowError):
+        raise BadInputError(f"{path} has no valid {key}; {_LAYOUT}.") from None
     if k.any() and not np.allclose(k[2], (0, 0, 1)):
         raise BadInputError(
             f"In {path}, the last row of camera_matrix is not 0, 0, 1; write the matrix row by row."

@@ -12,7 +12,7 @@ from scipy.spatial.transform import Rotation
 from carla_sync.geometry.handedness import CarlaPose
 from carla_sync.simulation.builtin.checkerboard import yard
 from carla_sync.simulation.builtin.simulator import BuiltinSimulator
-from carla_sync.simulation.builtin.world import Block, Body, World
+from carla_sync.simulation.builtin.world import Block, Body, World, standing
 from support.boards import BOARD, calibrate, errors, reason, record_boards, run
 from support.data import public_data
 from support.recordings import moved
@@ -150,6 +150,25 @@ def test_a_board_held_by_hand(tmp_path):
     body = Block((0.35, 0.1, -0.5), (0.12, 0.25, 0.9), "Pedestrians", (90, 60, 40))
     found, _, truth = solved(tmp_path, POSES, simulator=with_blocks(POSES, *hands, body))
     assert len(found["views"]) == 6
+    assert_close(found, truth)
+
+
+def test_a_board_flat_on_a_wall_is_named_as_the_cause(tmp_path):
+    wall = Block((0.103, 0, 0), (0.1, 3, 3), "Buildings", (200, 200, 200))
+    record_boards(tmp_path / "bag", POSES, simulator=with_blocks(POSES, wall))
+    result = run("calibrate", "board", tmp_path / "bag", "-o", tmp_path / "out.yaml", *BOARD)
+    assert result.exit_code == 1
+    assert "wall has no outline in a cloud: hold it 20 cm or more clear" in result.output
+
+
+def test_one_view_flat_on_a_wall_is_left_out(tmp_path):
+    poses = [*POSES, CarlaPose(5.1, 0, 1.9, roll=40)]
+    street = yard(poses)
+    wall = Block((0.103, 0, 2), (0.1, 3, 2), "Buildings", (200, 200, 200))
+    bodies = [*street.world.bodies, Body([wall], standing(CarlaPose(5.1)))]
+    room = BuiltinSimulator(lambda _: street._replace(world=World(street.world.ego.motion, bodies)))
+    found, _, truth = solved(tmp_path, poses, simulator=room)
+    assert "wall" in reason(found, "000006")
     assert_close(found, truth)
 
 

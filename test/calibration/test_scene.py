@@ -42,6 +42,15 @@ def start_file(path, truth, turn_deg=(0, 0, 0), shift_m=(0, 0, 0)):
     return "--initial", path
 
 
+def assert_no_confident_number(found, printed):
+    nothing = {"rotation_deg": [None] * 3, "translation_m": [None] * 3, "time_offset_s": None}
+    assert found["standard_deviations"] == nothing
+    assert (found["stands_out"], found["time_offset_s"]) == (False, None)
+    assert [weak["deviation"] for weak in found["undetermined"]] == [None] * 6
+    assert "+/-" not in printed
+    assert "This improves" not in printed
+
+
 @pytest.fixture(scope="module")
 def kitti(tmp_path_factory):
     _, (image, points, k, truth) = next(real_frames())
@@ -57,19 +66,25 @@ def drive(tmp_path_factory):
 
 def test_real_frames_from_two_degrees_off(tmp_path):
     rng, misses_deg = np.random.default_rng(1), {"kitti": [], "nuscenes": []}
+    confident = set()
     for name, (image, points, k, truth) in real_frames():
         folder = write_folder(tmp_path / name, image, points, k)
         for trial, axis in enumerate(rng.normal(size=(3, 3))):
             start = start_file(tmp_path / "start.yaml", truth, 2 * axis / np.linalg.norm(axis))
-            found, _ = calibrate("scene", folder, tmp_path / f"{name}{trial}.yaml", *start)
+            found, printed = calibrate("scene", folder, tmp_path / f"{name}{trial}.yaml", *start)
             turn_deg, shift_m = errors(found, truth)
             misses_deg["kitti" if "kitti" in name else "nuscenes"].append(np.linalg.norm(turn_deg))
             assert abs(shift_m).max() < 1e-6
             assert found["time_offset_s"] is None
             assert found["standard_deviations"]["translation_m"] == [None] * 3
-            assert (
-                abs(turn_deg) < 4 * np.array(found["standard_deviations"]["rotation_deg"])
-            ).all()
+            assert found["start"]["improved"]
+            if found["stands_out"]:
+                confident.add(name)
+                deviations_deg = np.array(found["standard_deviations"]["rotation_deg"])
+                assert (abs(turn_deg) < 4 * deviations_deg).all()
+            else:
+                assert_no_confident_number(found, printed)
+    assert confident >= {"kitti_object", "kitti_raw", "CAM_FRONT", "CAM_BACK", "CAM_BACK_LEFT"}
     assert max(map(np.median, misses_deg.values())) < 0.37
 
 
@@ -88,6 +103,31 @@ def test_a_start_out_of_reach_is_not_passed_off_as_a_result(kitti, tmp_path):
     start = start_file(tmp_path / "start.yaml", truth, (0, 15, 0))
     result = run("calibrate", "scene", folder, "-o", tmp_path / "out.yaml", *start)
     assert "chance" in result.output
+
+
+def test_a_high_chance_peak_past_the_rim_is_not_confident(tmp_path):
+    image, points, k, truth = dict(real_frames())["kitti_raw"]
+    folder = write_folder(tmp_path / "frame", image, points, k)
+    start = start_file(tmp_path / "start.yaml", truth, (-14.84, 4.57, -0.55))
+    result = run("calibrate", "scene", folder, "-o", tmp_path / "out.yaml", *start)
+    assert "chance" in result.output
+    assert "+/-" not in result.output
+
+
+def test_a_drive_from_nine_degrees_off_gives_no_confident_number(drive, tmp_path):
+    start = start_file(tmp_path / "start.yaml", drive[1], (5, -5, 5.5))
+    bag = faults.restamped(drive[0], tmp_path, "rgb", 40)
+    result = run("calibrate", "scene", bag, "-o", tmp_path / "out.yaml", *start, "--frames", 6)
+    assert "chance" in result.output
+    assert "+/-" not in result.output
+
+
+def test_too_few_points_are_named_as_a_cause(tmp_path):
+    _, (image, points, k, truth) = next(real_frames())
+    folder = write_folder(tmp_path / "frame", image, points[::400], k)
+    start = start_file(tmp_path / "start.yaml", truth)
+    result = run("calibrate", "scene", folder, "-o", tmp_path / "out.yaml", *start)
+    assert (result.exit_code, "more points a sweep" in result.output) == (1, True)
 
 
 def test_a_missing_or_inverted_start_is_named(kitti, tmp_path):
@@ -110,6 +150,14 @@ def test_a_drive_gives_the_time_offset(drive, tmp_path, late_ms, shift_m):
     assert np.linalg.norm(left_m) <= np.linalg.norm([shift_m] * 3) / 2 + 1e-6
     assert found["start"]["improved"]
     assert found["held_out_edge_gap_px"] < found["start"]["error"]
+
+
+def test_a_wrong_clock_is_no_fault_of_a_true_start(drive, tmp_path):
+    bag = faults.restamped(drive[0], tmp_path, "rgb", 40)
+    found, _ = calibrate("scene", bag, tmp_path / "out.yaml")
+    assert found["time_offset_s"] == pytest.approx(-0.04, abs=0.003)
+    assert not found["start"]["improved"]
+    assert np.allclose(found["camera_from_lidar"], drive[1], atol=1e-6)
 
 
 def test_standing_still_gives_no_time_offset(tmp_path):
