@@ -9,12 +9,14 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
+import zstandard
 from mcap.exceptions import McapError
+from mcap.reader import make_reader
 from mcap.records import Message
 from mcap.stream_reader import StreamReader
+from mcap.writer import Writer as McapWriter
 from rosbags.rosbag2 import CompressionFormat, CompressionMode, Reader, StoragePlugin, Writer
 from rosbags.typesys import Stores, get_typestore
-from zstandard import ZstdError
 
 from carla_sync.collect import collect
 from carla_sync.simulation.builtin.simulator import BuiltinSimulator
@@ -54,7 +56,7 @@ def cut_copy(whole, folder, share):
 
 def messages_in_whole_chunks(path):
     count = 0
-    with path.open("rb") as file, suppress(McapError, struct.error, ZstdError):
+    with path.open("rb") as file, suppress(McapError, struct.error, zstandard.ZstdError):
         for found in StreamReader(file).records:
             count += isinstance(found, Message)
     return count
@@ -125,10 +127,78 @@ def test_data_behind_damage_is_never_removed(whole, tmp_path):
     data[middle : middle + len(data) // 4] = bytes(len(data) // 4)
     (folder / "data_0.mcap").write_bytes(data)
     result = recover(folder)
-    assert (result.exit_code, "after damage" in result.output) == (0, True)
+    assert (result.exit_code, "The original is now" in result.output) == (0, True)
     assert (folder / "data_0.mcap.damaged").read_bytes() == data
     sidecar = json.loads((folder / "metadata.json").read_text())
     assert 0 < sidecar["topics"][f"{P}/lidar"]["written"] <= 11
+
+
+def chunks_of(folder):
+    """Where each chunk starts and ends, and how many messages its indexes list."""
+    with (folder / "data_0.mcap").open("rb") as file:
+        chunks = make_reader(file).get_summary().chunk_indexes
+    return [
+        (
+            c.chunk_start_offset,
+            c.chunk_start_offset + c.chunk_length,
+            (c.message_index_length - 15 * len(c.message_index_offsets)) // 16,
+        )
+        for c in chunks
+    ]
+
+
+def overwritten(folder, at, patch):
+    data = bytearray((folder / "data_0.mcap").read_bytes())
+    data[at : at + len(patch)] = patch
+    (folder / "data_0.mcap").write_bytes(data)
+    return data
+
+
+def written(folder):
+    topics = json.loads((folder / "metadata.json").read_text())["topics"]
+    return sum(entry["written"] for entry in topics.values())
+
+
+def test_a_damaged_chunk_costs_only_its_own_messages(whole, tmp_path):
+    folder, (start, _, held) = cut_copy(whole, tmp_path / "copy", 1), chunks_of(whole.folder)[3]
+    data = overwritten(folder, start + 53, b"\x7f")  # the zstd magic, or the first record's length
+    assert "1 damaged chunk" in recover(folder).output
+    assert written(folder) == written(whole.folder) - held
+    assert (folder / "data_0.mcap.damaged").read_bytes() == data
+    overwritten(folder, chunks_of(folder)[1][0] + 53, b"\x7f")
+    assert "data_0.mcap.damaged1" in recover(folder).output
+    assert (folder / "data_0.mcap.damaged").read_bytes() == data
+
+
+@pytest.mark.parametrize("share", [0.9, 1])
+@pytest.mark.parametrize("record", ["chunk", "message index"])
+def test_a_damaged_length_is_not_taken_for_a_cut(whole, tmp_path, share, record):
+    folder, (start, end, _) = cut_copy(whole, tmp_path / "copy", share), chunks_of(whole.folder)[3]
+    data = overwritten(folder, (start if record == "chunk" else end) + 4, b"\x40")
+    assert recover(folder).exit_code == 0
+    assert (folder / "data_0.mcap.damaged").read_bytes() == data
+
+
+def test_zeros_from_a_power_cut_are_not_kept_as_data(whole, tmp_path):
+    folder, (_, end, _) = cut_copy(whole, tmp_path / "copy", 0.9), chunks_of(whole.folder)[3]
+    overwritten(folder, end - 30, bytes((folder / "data_0.mcap").stat().st_size - end + 30))
+    assert_recovers_to_a_prefix(folder, whole)
+    assert written(folder) == sum(held for _, _, held in chunks_of(whole.folder)[:3])
+
+
+def test_random_damage_gives_no_traceback_and_loses_nothing(tmp_path):
+    rig = make_rig(sensor("lidar"), sensor("imu"), duration=0.5, recording={"compression": "none"})
+    whole, rng = record(tmp_path / "whole", rig), random.Random(0)
+    data = (whole.folder / "data_0.mcap").read_bytes()
+    for attempt in range(30):
+        folder = cut_copy(whole, tmp_path / str(attempt), 1)
+        for _ in range(20):
+            damaged = overwritten(folder, rng.randrange(len(data)), rng.randbytes(1))
+        result = recover(folder)
+        assert isinstance(result.exception, SystemExit | None), result.exc_info
+        assert damaged in [path.read_bytes() for path in folder.glob("data_0.mcap*")] or (
+            written(folder) == written(whole.folder)
+        )
 
 
 def test_nothing_to_recover_is_an_error(whole, tmp_path):
@@ -146,19 +216,56 @@ def test_a_missing_file_is_rebuilt(whole, tmp_path, name):
     assert (again.raw, again.table(), again.sidecar) == (whole.raw, whole.table(), whole.sidecar)
 
 
-def test_another_tools_bag_keeps_its_compression_and_custom_data(tmp_path):
-    writer = Writer(tmp_path / "bag", version=9, storage_plugin=StoragePlugin.MCAP)
-    writer.set_compression(CompressionMode.MESSAGE, CompressionFormat.ZSTD)
+HASH, SEVEN = "RIHS01_" + "ab" * 32, b"\0\1\0\0\7"
+
+
+def foreign_bag(folder, mode):
+    writer = Writer(folder, version=9, storage_plugin=StoragePlugin.MCAP)
+    writer.set_compression(mode, CompressionFormat.ZSTD)
     writer.set_custom_data("driver", "night shift")
     with writer:
         store = get_typestore(Stores.ROS2_JAZZY)
-        writer.write(
-            writer.add_connection("/n", "std_msgs/msg/UInt8", typestore=store), 5, b"\0\1\0\0\7"
-        )
-    assert recover(tmp_path / "bag").exit_code == 0
-    with Reader(tmp_path / "bag") as reader:
-        assert [bytes(data) for _, _, data in reader.messages()] == [b"\0\1\0\0\7"]
-    assert all(
-        text in (tmp_path / "bag/metadata.yaml").read_text()
-        for text in ("version: 8", "night shift")
-    )
+        writer.write(writer.add_connection("/n", "std_msgs/msg/UInt8", typestore=store), 5, SEVEN)
+    return folder
+
+
+def payloads(folder):
+    with Reader(folder) as reader:
+        return [bytes(data) for _, _, data in reader.messages()]
+
+
+def test_another_tools_bag_keeps_its_compression_and_custom_data(tmp_path):
+    folder = foreign_bag(tmp_path / "bag", CompressionMode.MESSAGE)
+    assert recover(folder).exit_code == 0 and payloads(folder) == [SEVEN]
+    text = (folder / "metadata.yaml").read_text()
+    assert "version: 8" in text and "night shift" in text
+
+
+def test_compression_by_message_is_found_with_no_metadata(tmp_path):
+    folder = foreign_bag(tmp_path / "bag", CompressionMode.MESSAGE)
+    (folder / "metadata.yaml").unlink()
+    assert recover(folder).exit_code == 0 and payloads(folder) == [SEVEN]
+
+
+def test_files_compressed_whole_are_refused_and_still_play(tmp_path):
+    folder = foreign_bag(tmp_path / "bag", CompressionMode.FILE)
+    (stored,) = folder.glob("*.zstd")
+    with zstandard.open(stored) as plain:  # as `ros2 bag play` leaves it
+        stored.with_suffix("").write_bytes(plain.read())
+    result = recover(folder)
+    assert result.exit_code == 2 and "zstd -d" in result.output
+    assert payloads(folder) == [SEVEN]
+
+
+def test_a_rebuilt_file_keeps_type_hashes_and_publish_times(tmp_path):
+    with (tmp_path / "a.mcap").open("wb") as file:
+        writer = McapWriter(file, use_chunking=False)
+        writer.start("ros2")
+        schema = writer.register_schema("std_msgs/msg/UInt8", "ros2msg", b"uint8 data")
+        channel = writer.register_channel("/n", "cdr", schema, {"topic_type_hash": HASH})
+        writer.add_message(channel, 5, SEVEN, 3)
+    assert recover(tmp_path).exit_code == 0
+    assert HASH in (tmp_path / "metadata.yaml").read_text()
+    with (tmp_path / "a.mcap").open("rb") as file:
+        ((_, kept, message),) = make_reader(file).iter_messages()
+    assert (kept.metadata["topic_type_hash"], message.publish_time) == (HASH, 3)

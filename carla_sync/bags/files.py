@@ -23,6 +23,7 @@ class Channel(NamedTuple):
     qos: str
     definition: str
     definition_format: str = "ros2msg"
+    type_hash: str = ""
 
 
 class StorageFile(Protocol):

@@ -71,7 +71,10 @@ class McapWriter:
                     id=self._ids[channel.topic],
                     topic=channel.topic,
                     message_encoding="cdr",
-                    metadata={"offered_qos_profiles": channel.qos},
+                    metadata={
+                        "offered_qos_profiles": channel.qos,
+                        "topic_type_hash": channel.type_hash,
+                    },
                     schema_id=schema_ids[channel.type],
                 )
             )

@@ -4,20 +4,23 @@ Each step either changes nothing or replaces one file atomically with a verified
 sidecar is written last. So recovery can itself be killed and run again.
 """
 
-import re
 import shutil
+import struct
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import closing
-from dataclasses import dataclass
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
+from itertools import count
 from pathlib import Path
 
-from mcap import records
+from rosbags.rosbag2 import ReaderError
+from rosbags.serde import SerdeError
 
 from carla_sync.bags import rosbag2_metadata, sidecar, sync_table
 from carla_sync.bags.files import SCRATCH_PREFIX, Channel, Flusher, hold
-from carla_sync.bags.mcap_scan import McapScan
 from carla_sync.bags.mcap_writer import McapWriter
+from carla_sync.bags.reading.mcap_file import McapFile
+from carla_sync.bags.reading.parts import ZSTD_MAGIC, storage_files
+from carla_sync.bags.reading.storage import Connection
 from carla_sync.bags.rosbag2_metadata import FileFacts, portable_qos, read_facts, total_counts
 from carla_sync.bags.sidecar import Sidecar
 from carla_sync.errors import BadInputError, CarlaSyncError
@@ -31,6 +34,38 @@ class Recovery:
     sidecar: Sidecar | None
     files: list[FileFacts]
     notes: list[str]
+
+
+@dataclass
+class _Content:
+    """What the files hold, as far as they have been read."""
+
+    # Both are empty for a bag that another tool recorded.
+    streams: list[str]
+    channels: dict[str, Channel]
+    arrivals: list[tuple[str, int]] = field(default_factory=list)
+    incomplete_frames: int = 0
+    # Of rosbag2's metadata, which a killed recorder has not written.
+    settings: dict[str, str] = field(default_factory=dict)
+
+    def read(self, file: McapFile) -> Counter[str]:
+        found_on: Counter[Connection] = Counter()
+        for found in file.scan():
+            topic = found.connection.topic
+            found_on[found.connection] += 1
+            if found.head.startswith(ZSTD_MAGIC):
+                self.settings = {"compression_format": "zstd", "compression_mode": "MESSAGE"}
+            with suppress(SerdeError, ValueError, IndexError, struct.error):  # damaged unnoticed
+                if topic == topics.FRAMES and self.streams:
+                    frame = decode_frame(bytes(file.read(found.place)))
+                    self.incomplete_frames += not frame.complete
+                elif topic in self.streams:
+                    self.arrivals.append((topic, cdr.peek_stamp_ns(found.head)))
+        counts: Counter[str] = Counter()
+        for connection in dict.fromkeys([*file.connections.values(), *found_on]):
+            self.channels[connection.topic] = _channel(connection)
+            counts[connection.topic] += found_on[connection]
+        return +counts
 
 
 def recover(folder: Path) -> Recovery:
@@ -47,69 +82,72 @@ def recover(folder: Path) -> Recovery:
         raise BadInputError(f"{folder} is still being written; stop that process first.") from None
     except OSError as error:
         raise CarlaSyncError(
-            f"Cannot recover {folder} ({error.strerror}); it needs write access and room for a "
-            "copy of its last file. Nothing was removed."
+            f"Cannot recover {folder} ({error.strerror}); it needs write access and room for "
+            "two copies of a damaged file. Nothing was removed."
         ) from None
 
 
 def _recover(folder: Path) -> Recovery:
     described = sidecar.read_sidecar(folder) if (folder / sidecar.FILE_NAME).exists() else None
-    paths = sorted(folder.glob("*.mcap"), key=_split_order)
+    paths = _mcap_files(folder)
     if not paths and described is None:
         raise BadInputError(f"{folder} holds no .mcap file; give the folder of an MCAP recording.")
+    kept = rosbag2_metadata.settings_to_keep(folder) if described is None else {}
     compress = described is None or described["compression"] == "zstd"
-    channels = _listed_channels(described)
     streams = sync_table.plan_from_summary(described["sync"]).streams if described else []
-    arrivals: list[tuple[str, int]] = []
+    content = _Content(streams, _listed_channels(described))
     files: list[FileFacts] = []
     notes: list[str] = []
     unreadable: list[Path] = []
-    incomplete = 0
     for path in paths:
-        scan = McapScan(path)
-        counts: Counter[str] = Counter()
-        for channel, message in _messages(scan, channels):
-            counts[channel.topic] += 1
-            if channel.topic == topics.FRAMES and described:
-                incomplete += not decode_frame(message.data).complete
-            elif channel.topic in streams:
-                arrivals.append((channel.topic, cdr.peek_stamp_ns(message.data)))
-        facts = read_facts(path)
-        if facts is not None and +facts.counts == counts:
-            files.append(facts)
-        elif counts:
-            files.append(_rebuild(path, scan, channels, counts, compress, notes))
-        else:
-            unreadable.append(path)
+        with closing(McapFile(path)) as file:
+            counts = content.read(file)
+            facts = read_facts(path)
+            if facts is not None and +facts.counts == counts and not file.is_damaged:
+                files.append(facts)
+            elif counts:
+                # Unlike a cut-off end, damage may hide data that a better tool can save.
+                copy = _aside(path) if file.is_damaged or facts is not None else None
+                files.append(
+                    _rebuild(path, list(content.channels.values()), counts, compress, copy)
+                )
+                notes.append(_note(files[-1], file, copy))
+            else:
+                unreadable.append(path)
     if not total_counts(files):
         raise CarlaSyncError(
-            f"No file in {folder} starts as MCAP does and holds a complete message, so there is "
-            "nothing to recover."
+            f"No file in {folder} holds a complete MCAP message, so there is nothing to recover."
         )
     for path in unreadable:
         kept_name = path.replace(_aside(path)).name
         notes.append(f"{path.name} has no message that can be read, and is now {kept_name}.")
-    kept = rosbag2_metadata.settings_to_keep(folder) if described is None else {}
-    rosbag2_metadata.write_metadata(folder, list(channels.values()), files, kept)
+    channels = list(content.channels.values())
+    rosbag2_metadata.write_metadata(folder, channels, files, kept | content.settings)
     for scratch in folder.glob(f"{SCRATCH_PREFIX}*"):
         shutil.rmtree(scratch)
     is_stale = described is not None and not _agrees(described, files)
     if described is not None and (is_stale or not (folder / sync_table.FILE_NAME).exists()):
-        sync = _rewrite_table(folder, described["sync"], arrivals)
+        sync = _rewrite_table(folder, described["sync"], content.arrivals)
         # Under `keep: frames`, only the frames' own messages remember the incomplete ones.
-        sync["incomplete_frames"] = max(sync["incomplete_frames"], incomplete)
+        sync["incomplete_frames"] = max(sync["incomplete_frames"], content.incomplete_frames)
         if is_stale:
             described = _rewrite_sidecar(folder, described, files, sync)
     return Recovery(described, files, notes)
 
 
+def _mcap_files(folder: Path) -> list[Path]:
+    paths = storage_files(folder)
+    if any(path.name.endswith(".mcap.zstd") for path in paths):
+        raise BadInputError(
+            f"{folder} has files that rosbag2 compressed whole; run `zstd -d --rm` on each "
+            ".mcap.zstd, and move metadata.yaml away."
+        )
+    return [path for path in paths if path.suffix == ".mcap"]
+
+
 def _aside(path: Path) -> Path:
-    return path.with_name(f"{path.name}.damaged")
-
-
-def _split_order(path: Path) -> tuple[int, str]:
-    number = re.search(r"\d+$", path.stem)
-    return int(number[0]) if number else 0, path.name
+    places = (path.with_name(f"{path.name}.damaged{number or ''}") for number in count())
+    return next(place for place in places if not place.exists())
 
 
 def _listed_channels(described: Sidecar | None) -> dict[str, Channel]:
@@ -120,62 +158,56 @@ def _listed_channels(described: Sidecar | None) -> dict[str, Channel]:
     }
 
 
-def _messages(
-    scan: McapScan, channels: dict[str, Channel]
-) -> Iterator[tuple[Channel, records.Message]]:
-    """Adds the topics that it meets to `channels`."""
-    schemas: dict[int, records.Schema] = {}
-    by_id: dict[int, Channel] = {}
-    for record in scan:
-        if isinstance(record, records.Schema):
-            schemas[record.id] = record
-        elif isinstance(record, records.Channel):
-            schema = schemas.get(record.schema_id)
-            if schema is None or record.message_encoding != "cdr":
-                raise BadInputError(
-                    f"Topic {record.topic} is not ROS 2 data, so this is no rosbag2."
-                )
-            qos = portable_qos(record.metadata.get("offered_qos_profiles", ""))
-            found = Channel(record.topic, schema.name, qos, schema.data.decode(), schema.encoding)
-            by_id[record.id] = channels[record.topic] = found
-        elif isinstance(record, records.Message) and record.channel_id in by_id:
-            yield by_id[record.channel_id], record
+def _channel(found: Connection) -> Channel:
+    if not found.type or found.encoding != "cdr":
+        raise BadInputError(f"Topic {found.topic!r} is not ROS 2 data, so this is no rosbag2.")
+    try:
+        qos = portable_qos(found.qos)
+    except (ReaderError, KeyError, TypeError, AttributeError):
+        raise BadInputError(
+            f"The QoS of topic {found.topic!r} is damaged, so it cannot be played; `carla-sync "
+            "unpack` still reads the bag."
+        ) from None
+    return Channel(
+        found.topic, found.type, qos, found.definition, found.definition_format, found.type_hash
+    )
 
 
 def _rebuild(
-    path: Path,
-    scan: McapScan,
-    channels: dict[str, Channel],
-    counts: Counter[str],
-    compress: bool,
-    notes: list[str],
+    path: Path, channels: list[Channel], counts: Counter[str], compress: bool, copy: Path | None
 ) -> FileFacts:
-    """Replaces the file with a copy that has an index."""
-    size, draft = path.stat().st_size, path.with_name(f".{path.name}.draft")
-    unread = size - scan.sound_bytes
-    kept = _aside(path)
+    """Replaces the file with one that has an index. The original goes to `copy`."""
+    draft = path.with_name(f".{path.name}.draft")
     draft.unlink(missing_ok=True)
     try:
-        writer = McapWriter(draft, list(channels.values()), compress)
-        with closing(Flusher(draft)), closing(writer):
-            for channel, message in _messages(McapScan(path), channels):
-                writer.write(channel.topic, message.log_time, message.data, message.publish_time)
+        writer = McapWriter(draft, channels, compress)
+        with closing(Flusher(draft)), closing(writer), closing(McapFile(path)) as file:
+            for connection, receive_ns, _, place in file.scan():
+                data = bytes(file.read(place))
+                writer.write(connection.topic, receive_ns % 2**64, data, file.sent_ns(place))
         facts = read_facts(draft)
-        reread = Counter(channel.topic for channel, _ in _messages(McapScan(draft), channels))
+        with closing(McapFile(draft)) as file:
+            reread = Counter(found.connection.topic for found in file.scan())
         if facts is None or not reread == +facts.counts == counts:
             raise CarlaSyncError(f"The copy of {path} did not read back whole; check the disk.")
-        note = f"{path.name}: kept {counts.total():,} messages, to {facts.end_ns / 1e9:.3f} s"
-        if scan.damaged:  # unlike a cut-off end, what follows damage may still hold data
-            shutil.copyfile(path, kept)
-            note += f"; {unread:,} bytes after damage were not read, and {kept.name} keeps them"
-        elif not scan.finished:
-            note += f"; the data ends at byte {scan.sound_bytes:,} of {size:,}"
+        if copy:
+            shutil.copyfile(path, copy)
+            Flusher(copy).close()
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
-    notes.append(f"{note}.")
     facts.name = path.name
     return facts
+
+
+def _note(facts: FileFacts, original: McapFile, copy: Path | None) -> str:
+    note = f"{facts.name}: kept {facts.counts.total():,} messages, to {facts.end_ns / 1e9:.3f} s"
+    if copy:
+        damage = ", and ".join(original.losses) or "disagrees with its own summary"
+        return f"{note}. The original is now {copy.name}. It {damage}."
+    if original.is_finished:
+        return f"{note}."
+    return f"{note}; the data ends at byte {original.sound_bytes:,} of {original.size:,}."
 
 
 def _agrees(described: Sidecar, files: list[FileFacts]) -> bool:

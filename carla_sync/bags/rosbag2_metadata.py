@@ -7,32 +7,39 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from mcap.exceptions import McapError
 from mcap.reader import SeekingReader
 from mcap.writer import MCAP0_MAGIC
+from rosbags.interfaces import (
+    Qos,
+    QosDurability,
+    QosHistory,
+    QosLiveliness,
+    QosReliability,
+    QosTime,
+)
 from rosbags.rosbag2.metadata import dump_qos_v8, parse_qos
 
 from carla_sync.bags.files import Channel, replace_text
+from carla_sync.bags.reading.storage import DAMAGE
 from carla_sync.errors import BadInputError
 from carla_sync.messages import cdr
 
 FILE_NAME = "metadata.yaml"
-_UNSET = {"sec": 0, "nsec": 0}
-_LATCHED_QOS = yaml.safe_dump(
+_UNSET = QosTime(0, 0)
+_LATCHED_QOS = dump_qos_v8(
     [
-        {
-            "history": 1,  # keep last
-            "depth": 1,
-            "reliability": 1,  # reliable
-            "durability": 1,  # transient local
-            "deadline": dict(_UNSET),
-            "lifespan": dict(_UNSET),
-            "liveliness": 0,
-            "liveliness_lease_duration": dict(_UNSET),
-            "avoid_ros_namespace_conventions": False,
-        }
-    ],
-    sort_keys=False,
+        Qos(
+            history=QosHistory.KEEP_LAST,
+            depth=1,
+            reliability=QosReliability.RELIABLE,
+            durability=QosDurability.TRANSIENT_LOCAL,
+            deadline=_UNSET,
+            lifespan=_UNSET,
+            liveliness=QosLiveliness.SYSTEM_DEFAULT,
+            liveliness_lease_duration=_UNSET,
+            avoid_ros_namespace_conventions=False,
+        )
+    ]
 )
 
 
@@ -50,7 +57,7 @@ def channel_for(topic: str, type_name: str, *, latched: bool = False) -> Channel
     definition = (
         store.generate_msgdef(type_name, ros_version=2)[0] if type_name in store.types else ""
     )
-    return Channel(topic, type_name, portable_qos(_LATCHED_QOS) if latched else "", definition)
+    return Channel(topic, type_name, _LATCHED_QOS if latched else "", definition)
 
 
 def portable_qos(text: str) -> str:
@@ -59,7 +66,7 @@ def portable_qos(text: str) -> str:
 
 
 def read_facts(path: Path) -> FileFacts | None:
-    """What a file's own summary says, or None if it was never finished."""
+    """What a file's own summary says, or None if it is absent or damaged."""
     with path.open("rb") as file:
         file.seek(max(path.stat().st_size - len(MCAP0_MAGIC), 0))
         if file.read() != MCAP0_MAGIC:
@@ -67,9 +74,11 @@ def read_facts(path: Path) -> FileFacts | None:
         file.seek(0)
         try:
             summary = SeekingReader(file).get_summary()
-        except (McapError, OSError, ValueError):
+        except (*DAMAGE, OSError, OverflowError):
             return None
     if summary is None or (statistics := summary.statistics) is None:
+        return None
+    if not statistics.channel_message_counts.keys() <= summary.channels.keys():
         return None
     facts = FileFacts(path.name, statistics.message_start_time, statistics.message_end_time)
     for channel_id, count in statistics.channel_message_counts.items():
@@ -119,7 +128,7 @@ def write_metadata(
                     "type": channel.type,
                     "serialization_format": "cdr",
                     "offered_qos_profiles": channel.qos,
-                    "type_description_hash": "",
+                    "type_description_hash": channel.type_hash,
                 },
                 "message_count": counts[channel.topic],
             }

@@ -146,6 +146,17 @@ def test_a_damaged_chunk_costs_only_its_own_messages(tmp_path, compression):
     assert count == 57 and "1 damaged chunk" in loss
 
 
+@pytest.mark.parametrize(("at", "left", "words"), [(0, 59, "60 of 61"), (4, 57, "1 damaged chunk")])
+def test_damage_in_a_chunk_with_no_checksum_is_reported(tmp_path, at, left, words):
+    """To the opcode or the length of its first record."""
+    path = write_mcap(tmp_path / "a.mcap", compression=CompressionType.NONE, enable_crcs=False)
+    with path.open("r+b") as file:
+        file.seek(make_reader(file).get_summary().chunk_indexes[5].chunk_start_offset + 49 + at)
+        file.write(b"\x40")
+    count, (loss,) = read_pictures(path)
+    assert count == left and words in loss
+
+
 @pytest.mark.parametrize("storage", ["ros1", "sqlite3", "mcap"])
 def test_random_damage_never_gives_a_traceback(tmp_path, storage):
     small = [(topic, t, messages(storage).image(t)) for topic, t, _ in records(storage)]

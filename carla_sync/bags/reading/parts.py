@@ -42,13 +42,17 @@ def list_parts(path: Path) -> Listing:
         return Listing([path])
     listing = _read_metadata(path)
     if not listing.paths:
-        names = {entry.name for entry in path.iterdir() if entry.name.endswith(_SUFFIXES)}
-        # `ros2 bag play` leaves a decompressed copy beside each compressed file.
-        kept = [name for name in names if f"{name}.zstd" not in names and name[0] != "."]
-        listing = Listing([path / name for name in sorted(kept, key=_natural_order)])
+        listing = Listing(storage_files(path))
     if not listing.paths:
         raise BadInputError(f"{path} holds no .mcap, .db3 or .bag file; give the bag's own folder.")
     return listing
+
+
+def storage_files(folder: Path) -> list[Path]:
+    names = {entry.name for entry in folder.iterdir() if entry.name.endswith(_SUFFIXES)}
+    # `ros2 bag play` leaves a decompressed copy beside each compressed file.
+    kept = [name for name in names if f"{name}.zstd" not in names and name[0] != "."]
+    return [folder / name for name in sorted(kept, key=_natural_order)]
 
 
 def _read_metadata(folder: Path) -> Listing:

@@ -10,6 +10,7 @@ from typing import BinaryIO
 import lz4.frame
 
 from carla_sync.bags.reading.storage import (
+    DAMAGE,
     HEAD_BYTES,
     IN_PLACE,
     ChunkedFile,
@@ -24,8 +25,6 @@ _MESSAGE, _BAG_HEADER, _CHUNK, _CHUNK_INFO, _CONNECTION = (bytes([op]) for op in
 _LENGTH = struct.Struct("<I")
 _TIME = struct.Struct("<II")
 _MAX_HEADER_BYTES = 1 << 20
-# bz2 reports damage as an OSError, and lz4 as a RuntimeError.
-_DAMAGE = (struct.error, KeyError, ValueError, OSError, RuntimeError)
 
 Fields = dict[bytes, bytes]
 
@@ -34,19 +33,13 @@ class Ros1File(ChunkedFile):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
         self._path = path
-        self._damaged_chunks = self._orphans = self._sound_bytes = 0
         # The index lists every chunk, so the file is whole when none is left unlisted.
         self._unlisted_chunks = 0
         self._has_index = False
 
-    def scan(self) -> Iterator[Found]:
-        try:
-            yield from self._walk(self._file, IN_PLACE, len(MAGIC), self._size)
-        except _DAMAGE:
-            self._has_index = False
-        finished = self._has_index and not self._unlisted_chunks
-        sound_bytes = None if finished else self._sound_bytes
-        self._note_losses(self._damaged_chunks, self._orphans, sound_bytes)
+    def _walk_file(self) -> Iterator[Found]:
+        yield from self._walk(self._file, IN_PLACE, len(MAGIC), self.size)
+        self.is_finished = self._has_index and not self._unlisted_chunks
 
     def _walk(self, source: BinaryIO, chunk: int, at: int, end: int) -> Iterator[Found]:
         while at < end:
@@ -76,19 +69,19 @@ class Ros1File(ChunkedFile):
             elif op == _CHUNK_INFO:
                 self._unlisted_chunks -= 1
             if chunk == IN_PLACE:
-                self._sound_bytes = at
+                self.sound_bytes = at
 
     def _walk_chunk(self, start: int, *, is_whole: bool) -> Iterator[Found]:
         try:
             content = self._content(start)
             yield from self._walk(io.BytesIO(content), start, 0, len(content))
-        except _DAMAGE:
+        except (*DAMAGE, OSError):  # the last is bz2's
             self._damaged_chunks += is_whole
 
     def _decompress(self, chunk: int) -> bytes:
         fields, data_at, length = _record_head(self._file, chunk)
         # A chunk's lengths are filled in when it is closed.
-        stored = self._read_at(data_at, length or self._size)
+        stored = self._read_at(data_at, length or self.size)
         size = _LENGTH.unpack(fields[b"size"])[0] or -1
         if fields[b"compression"] == b"bz2":
             return bz2.BZ2Decompressor().decompress(stored, size)

@@ -1,16 +1,22 @@
 """What the reader needs from one file of a bag, whatever its format."""
 
 import os
+import struct
 from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from mcap.exceptions import McapError
+from zstandard import ZstdError
+
 # Holds any header, and the whole of most messages that are neither image nor cloud.
 HEAD_BYTES = 1024
 # The chunk of a message that lies in the file as it is.
 IN_PLACE = 0
+# What parsing bad bytes raises. lz4 uses RuntimeError.
+DAMAGE = (struct.error, KeyError, ValueError, RuntimeError, McapError, ZstdError)
 _CACHE_BYTES = 48 << 20
 
 
@@ -20,6 +26,10 @@ class Connection(NamedTuple):
     # `cdr`, `ros1`, or one that is not decoded.
     encoding: str
     definition: str = ""
+    # From MCAP only, as `recover` must write them back.
+    definition_format: str = ""
+    qos: str = ""
+    type_hash: str = ""
 
 
 class Place(NamedTuple):
@@ -63,9 +73,33 @@ class ChunkedFile(Storage):
     def __init__(self, path: Path) -> None:
         super().__init__()
         self._file = path.open("rb")
-        self._size = os.fstat(self._file.fileno()).st_size
+        self.size = os.fstat(self._file.fileno()).st_size
         self._cache: OrderedDict[int, bytes] = OrderedDict()
         self._cached_bytes = 0
+        # These fill during `scan`: where the last whole record ends, and whether the file ends
+        # as its format says it should.
+        self.sound_bytes = 0
+        self.is_finished = False
+        self._has_bad_record = False
+        self._damaged_chunks = self._orphans = 0
+
+    def scan(self) -> Iterator[Found]:
+        try:
+            yield from self._walk_file()
+        except DAMAGE:
+            self._has_bad_record = True
+        if self._damaged_chunks:
+            self.losses.append(f"has {self._damaged_chunks:,} damaged chunks, which were skipped")
+        if self._orphans:
+            self.losses.append(f"has {self._orphans:,} messages whose topic record is lost")
+        if not self.is_finished:
+            self.losses.append(
+                f"is cut off, damaged or was never closed: its records end at byte "
+                f"{self.sound_bytes:,} of {self.size:,}"
+            )
+
+    @abstractmethod
+    def _walk_file(self) -> Iterator[Found]: ...
 
     @abstractmethod
     def _decompress(self, chunk: int) -> bytes: ...
@@ -76,13 +110,13 @@ class ChunkedFile(Storage):
         return memoryview(self._content(place.chunk))[place.offset : place.offset + place.length]
 
     def share_before(self, place: Place) -> float:
-        return (place.chunk or place.offset) / self._size
+        return (place.chunk or place.offset) / self.size
 
     def close(self) -> None:
         self._file.close()
 
     def _read_at(self, offset: int, length: int) -> bytes:
-        return os.pread(self._file.fileno(), max(min(length, self._size - offset), 0), offset)
+        return os.pread(self._file.fileno(), max(min(length, self.size - offset), 0), offset)
 
     def _content(self, chunk: int) -> bytes:
         if chunk not in self._cache:
@@ -92,14 +126,3 @@ class ChunkedFile(Storage):
                 self._cached_bytes -= len(self._cache.popitem(last=False)[1])
         self._cache.move_to_end(chunk)
         return self._cache[chunk]
-
-    def _note_losses(self, damaged_chunks: int, orphans: int, sound_bytes: int | None) -> None:
-        if damaged_chunks:
-            self.losses.append(f"has {damaged_chunks:,} damaged chunks, which were skipped")
-        if orphans:
-            self.losses.append(f"has {orphans:,} messages whose topic record is lost")
-        if sound_bytes is not None:
-            self.losses.append(
-                f"is cut off or was never closed: its records end at byte {sound_bytes:,} of "
-                f"{self._size:,}"
-            )
