@@ -12,6 +12,8 @@ from support.rigs import write_rig
 
 # Short, since the client may be emulated. A run's tick n is the server's tick WARM_UP + n.
 WARM_UP = 6
+# For tests that wait a timeout out. No healthy call comes near it, even on a busy machine.
+TIMEOUT_S = 8
 _QUIET_ROADS = {"traffic_density": 0, "walkers": 0, "warmup_ticks": WARM_UP, "duration": 0.5}
 
 

@@ -5,7 +5,7 @@ import signal
 from dataclasses import replace
 
 import pytest
-from carla_client.runs import WARM_UP, state_of
+from carla_client.runs import TIMEOUT_S, WARM_UP, state_of
 from carla_client.server import Quirks
 from carla_client.server.episode import Settings
 
@@ -126,7 +126,7 @@ def test_a_signal_during_the_warm_up_leaves_nothing_behind(serve, collect):
 def test_a_sensor_that_goes_silent_is_named(serve, collect):
     server = serve(silent_from=WARM_UP + 5)
     before = with_unusual_settings(server)
-    run = collect(server, *SENSORS, **BUSY, timeout_s=2)
+    run = collect(server, *SENSORS, **BUSY, timeout_s=TIMEOUT_S)
     assert (run.code, run.bag.sidecar["status"]) == (1, "failed")
     assert "Sensor lidar sent nothing for frame" in run.error
     assert run.error == f"Error: {run.bag.sidecar['reason']}"
@@ -138,7 +138,7 @@ def test_a_sensor_that_goes_silent_is_named(serve, collect):
 def test_a_sensor_that_never_speaks_is_named(serve, collect):
     server = serve(silent_from=1)
     before = state_of(server)
-    run = collect(server, *SENSORS, autopilot=False, timeout_s=2)
+    run = collect(server, *SENSORS, autopilot=False, timeout_s=TIMEOUT_S)
     assert_refused(run, "Sensor lidar sent nothing")
     assert state_of(server) == before
 
@@ -156,7 +156,9 @@ print(collect(load_rig({rig!r}), simulator, Path({folder!r}))["status"])
 
 @pytest.mark.parametrize("dies_at", [None, WARM_UP + 3], ids=["success", "dead server"])
 def test_a_second_run_in_one_process_works_or_says_why_not(serve, collect, tmp_path, dies_at):
-    rig = write_rig(tmp_path / "first.yaml", sensor("imu"), warmup_ticks=WARM_UP, timeout_s=2)
+    rig = write_rig(
+        tmp_path / "first.yaml", sensor("imu"), warmup_ticks=WARM_UP, timeout_s=TIMEOUT_S
+    )
     port = serve(dies_at=dies_at).port
     code = RUN_BEFORE.format(port=port, rig=str(rig), folder=str(tmp_path / "first"))
     run = collect(serve(), sensor("imu"), code=code, **BUSY)
@@ -189,9 +191,16 @@ def test_a_server_that_dies_leaves_a_closed_bag(serve, collect, tmp_path, releas
             server.episode.quirks = replace(server.episode.quirks, **soon)
 
     run = collect(
-        server, *SENSORS, **BUSY, timing=timing, timeout_s=2, duration=60, meanwhile=fail_soon
+        server,
+        *SENSORS,
+        **BUSY,
+        timing=timing,
+        timeout_s=TIMEOUT_S,
+        duration=600,
+        meanwhile=fail_soon,
     )
     assert (run.code, run.bag.sidecar["status"]) == (1, "failed")
     assert "CARLA" in run.error
     assert "was not restored" in run.stderr
+    assert "Could not restore" not in run.stderr
     assert len(run.bag["lidar"]) >= 2

@@ -2,17 +2,16 @@
 
 import numpy as np
 import pytest
-from carla_client.runs import empty_town, ros_position, straight
+from carla_client.runs import WARM_UP, empty_town, ros_position, straight
 from carla_client.server.actors import CAR
 from carla_client.server.blueprints import BICYCLE
-from carla_client.server.episode import Refused
 
 from carla_sync.geometry.handedness import CarlaPose
 from carla_sync.simulation.builtin.world import Body, standing
 from support.recordings import cloud, figure, image, inside_box, stamp, triple
 from support.rigs import sensor
 
-CAR_CLASS = 13
+PERSON_CLASS, CAR_CLASS = 11, 13
 
 
 def meeting(vehicle):
@@ -25,7 +24,7 @@ def meeting(vehicle):
 def test_one_parked_and_one_moving_car_give_two_boxes_with_steady_ids(serve, collect, release):
     scene = meeting("vehicle.lincoln.mkz" if release == "0.10.0" else "vehicle.audi.tt")
     run = collect(
-        serve(release, scene, parked_cars_listed_twice=True),
+        serve(release, scene, parked_cars_in_parts=True),
         *map(sensor, ("rgb", "semantic", "instance", "semantic_lidar")),
         traffic_density=0.5,
         duration=0.3,
@@ -79,12 +78,22 @@ def test_a_two_wheeler_without_width_gets_a_box_that_holds_it(serve, collect, re
     assert bag.sidecar["repaired_boxes"] == 2  # the ego is one too
 
 
-def test_an_actor_removed_before_its_box_is_fetched_does_not_end_the_run(serve, collect):
-    server = serve(scene=meeting("vehicle.audi.tt"))
+def test_a_dormant_vehicle_gets_its_own_box_once_it_wakes(serve, collect):
+    server = serve(scene=meeting(BICYCLE), dormant_until=WARM_UP + 4)
+    run = collect(server, sensor("lidar"), traffic_density=0.5, duration=0.2)
+    (_, bicycle), (asleep, awake) = run.spawned("vehicle."), run.complete()["objects"]
+    assert str(bicycle.id) not in [box.id for box in asleep.detections]
+    (box,) = (box for box in awake.detections if box.id == str(bicycle.id))
+    assert triple(box.bbox.size) == pytest.approx((1.66, 0.56, 1.6), abs=0.01)
+    assert run.bag.sidecar["repaired_boxes"] == 0
 
-    def gone(actor_id):
-        raise Refused(f"actor {actor_id} not found")
 
-    server.api.get_actor_bounding_box = gone
-    bag = collect(server, sensor("lidar"), autopilot=False, duration=0.1).complete()
-    assert len(bag["objects"][0].detections) == 1
+@pytest.mark.parametrize("release", ["0.9.15", "0.9.16"])
+def test_the_lidar_sees_walkers(serve, collect, release):
+    """These clients turn a walker's collisions off when its controller starts."""
+    dense = {"channels": 32, "upper_fov": 0, "lower_fov": -12, "points_per_second": 300_000}
+    server = serve(release, empty_town(straight(0, 15, 0)))
+    run = collect(server, sensor("semantic_lidar", dense), walkers=2, autopilot=False, duration=0.1)
+    points = cloud(run.complete()["semantic_lidar"][0])
+    seen = set(points["object_id"][points["class_id"] == PERSON_CLASS])
+    assert seen == {walker.id for walker in run.spawned("walker.")} and len(seen) == 2

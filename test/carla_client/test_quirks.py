@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 import pytest
-from carla_client.runs import WARM_UP, empty_town, left_circle, ros_position, straight
+from carla_client.runs import TIMEOUT_S, WARM_UP, empty_town, left_circle, ros_position, straight
 
 from carla_sync.geometry.handedness import CarlaPose
 from carla_sync.simulation.builtin.world import Block, Body, standing
@@ -33,6 +33,13 @@ def test_late_images_get_the_time_of_their_own_frame(serve, collect, release):
     assert_images_match_their_stamps(run)
 
 
+def test_a_slow_first_image_does_not_shift_every_later_one(serve, collect):
+    server = serve("0.9.15", TOWARDS_THE_WALL, image_delay_s=0.4)
+    run = collect(server, sensor("depth"), duration=0.2)
+    assert len(run.complete()["depth/image"]) == 4
+    assert_images_match_their_stamps(run)
+
+
 @pytest.mark.parametrize("release", ["0.9.15", "0.9.16"])
 def test_an_image_that_slips_a_tick_is_kept_under_its_true_stamp(serve, collect, release):
     run = collect(
@@ -41,6 +48,8 @@ def test_an_image_that_slips_a_tick_is_kept_under_its_true_stamp(serve, collect,
         sensor("depth", {"sensor_tick": 0.15}),
         sensor("depth", {"sensor_tick": 0.1}, id="faster"),
         duration=0.9,
+        # A busy machine can make the server take longer over an image than a real one does.
+        code="sys.modules['carla_sync.simulation.carla.pacing']._RENDER_GRACE_S = 3",
     )
     bag = run.complete()
     for name, actor in zip(("depth", "faster"), run.spawned("sensor.camera."), strict=True):
@@ -60,6 +69,14 @@ def test_the_warm_up_outlasts_sensors_that_connect_late(serve, collect):
     assert (len(bag["imu"]), len(bag["lidar"])) == (10, 5)
     for message in bag["imu"]:
         assert triple(message.linear_acceleration) == pytest.approx((0, 3.2, 9.81), abs=0.1)
+
+
+def test_the_warm_up_outlasts_a_slow_timer_whose_first_image_was_missed(serve, collect):
+    server = serve(scene=TOWARDS_THE_WALL, connects_at=2)
+    slow = sensor("depth", {"sensor_tick": 4}, optional=True)
+    run = collect(server, sensor("imu"), slow, sync={"reference": "imu"}, timeout_s=TIMEOUT_S)
+    assert len(run.complete()["imu"]) == 10
+    assert run.spawned("sensor.camera.")[0].reported_at[0] == 81
 
 
 def test_imus_read_a_left_turn_rightly_on_any_mount(serve, collect):

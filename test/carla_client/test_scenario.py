@@ -16,11 +16,12 @@ def population(run):
 def test_the_rigs_map_weather_traffic_and_walkers_are_in_force(serve, collect, release):
     server, during = serve(release), {}
 
-    def look(_pid):
-        server.wait_for_tick(WARM_UP)
-        with server.lock:
+    def measure_and_look(measure=server.episode.measure):
+        measure()
+        if server.episode.ticks == WARM_UP:
             during.update(weather=server.api.weather, settings=server.episode.settings)
 
+    server.episode.measure = measure_and_look
     run = collect(
         server,
         sensor("lidar"),
@@ -29,7 +30,6 @@ def test_the_rigs_map_weather_traffic_and_walkers_are_in_force(serve, collect, r
         traffic_density=0.4,
         walkers=3,
         vehicle="vehicle.tesla.model3",
-        meanwhile=look,
     )
     sidecar = run.complete().sidecar
     assert server.api.map == sidecar["map"] == "Town05"
@@ -69,6 +69,14 @@ def test_the_sidecar_gives_the_real_weather_when_the_server_ignores_the_rigs(ser
     run = collect(serve("0.10.0"), sensor("imu"), weather="HardRainNight", autopilot=False)
     assert run.complete().sidecar["weather"]["precipitation"] == 0
     assert "did not take the rig's weather" in run.stderr
+
+
+def test_weather_that_the_client_lacks_is_refused_before_the_map_is_loaded(serve, collect):
+    server = serve("0.9.13")
+    as_on_that_client = "del carla.WeatherParameters.DustStorm"
+    run = collect(server, sensor("imu"), weather="DustStorm", code=as_on_that_client)
+    assert (run.code, server.episode.id) == (2, 1)
+    assert "CARLA 0.9.13 has no DustStorm" in run.error
 
 
 def test_every_weather_preset_that_a_rig_may_name_exists(client):

@@ -14,7 +14,8 @@ def smoke(client, server, duration_s):
 
 
 def test_a_sound_server_passes_every_check_and_is_left_as_it_was(client, serve):
-    server = serve(scene=empty_town(left_circle(20, 8, 0, 0), scenery=street().scenery))
+    circle = left_circle(20, 1, 0, 0)
+    server = serve(scene=empty_town(lambda t: circle(4 * t + t**2), scenery=street().scenery))
     before = state_of(server)
     result, report, results = smoke(client, server, 0.6)
     assert result.code == 0 and set(results.values()) == {"passed"}, result.stdout

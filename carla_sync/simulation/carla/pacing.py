@@ -7,6 +7,7 @@ import time
 from collections import deque
 from collections.abc import Sequence
 from fractions import Fraction
+from itertools import chain, repeat
 from typing import Any, NamedTuple
 
 from carla_sync.errors import CarlaSyncError
@@ -24,6 +25,9 @@ _BACKLOG_BYTES = 512 << 20
 _SLIP_TICKS = 2
 # An IMU's first two readings are wrong.
 _SETTLING_TICKS = 2
+# A camera's first image is slow, and where images are mislabelled we must not tick past it. A
+# sensor's stream may connect only after the first tick.
+_FIRST_REPORT_GRACE_S = (3.0, 3.0)
 _CONNECT_GRACE_S = 0.25
 _RENDER_GRACE_S = 0.25
 
@@ -78,13 +82,18 @@ class Pacer:
     def warm_up(self) -> Any:
         """Returns the last snapshot. A fixed number of ticks keeps a run repeatable. Sensors
         connect in the background, and only one that is very late makes it longer."""
+        graces_s = chain(_FIRST_REPORT_GRACE_S, repeat(_CONNECT_GRACE_S))
         for _ in range(self._scenario.warmup_ticks):
-            snapshot = self._warm_up_tick()
+            snapshot = self._warm_up_tick(next(graces_s))
+        # A camera's timer runs whether or not we listen, so we may have missed its first image.
+        for _ in range(math.ceil(max(self._periods.values()))):
+            if not all(map(self._has_settled, self._periods)):
+                snapshot = self._warm_up_tick(0)
         deadline_s = time.monotonic() + self._scenario.timeout_s
         while late := [name for name in self._periods if not self._has_settled(name)]:
             if time.monotonic() > deadline_s and self.inbox.first_frame(late[0]) is None:
                 raise self._silent(late[0], self._frame)
-            snapshot = self._warm_up_tick()
+            snapshot = self._warm_up_tick(_CONNECT_GRACE_S)
         self._warm = True
         return snapshot
 
@@ -100,9 +109,9 @@ class Pacer:
         frame = state.snapshot.frame
         return state, {sensor_id: self.inbox.take(sensor_id, frame) for sensor_id in self._periods}
 
-    def _warm_up_tick(self) -> Any:
+    def _warm_up_tick(self, grace_s: float) -> Any:
         snapshot = self._advance().snapshot
-        deadline_s = time.monotonic() + (_CONNECT_GRACE_S if self._we_tick else 0)
+        deadline_s = time.monotonic() + (grace_s if self._we_tick else 0)
         for sensor_id in self._periods:
             self.inbox.wait(sensor_id, 0, deadline_s - time.monotonic())
             self.inbox.take(sensor_id, self._frame)

@@ -33,6 +33,7 @@ class Population:
         self._random = random.Random(scenario.seed)
         self._places = list(world.get_map().get_spawn_points())
         self._random.shuffle(self._places)
+        self._free_places = list(self._places)
         self._spawned: list[int] = []
         # A batch also removes actors that no snapshot has shown yet, which `destroy` does not.
         undo.add(
@@ -42,11 +43,11 @@ class Population:
     def spawn_ego(self) -> Any:
         blueprint = self._ego_blueprint()
         blueprint.set_attribute("role_name", self._scenario.role_name)
-        for place in self._places:
-            if ego := self._world.try_spawn_actor(blueprint, place):
-                self._spawned.append(ego.id)
-                self._free_places = [other for other in self._places if other is not place]
-                return ego
+        for index, place in enumerate(self._places):
+            # `try_spawn_actor` would take a server's silence for a taken place.
+            if spawned := self._spawn([(blueprint, place)]):
+                del self._free_places[index]
+                return self._world.get_actor(spawned[0])
         raise CarlaSyncError(
             f"The map has no free spawn point for {blueprint.id}; try another map."
         )
@@ -91,16 +92,18 @@ class Population:
         brain = self._library.find("controller.ai.walker")
         controllers = self._spawn([(brain, self._api.Transform(), walker) for walker in walkers])
         # A controller needs its walker's place, which comes with the next snapshot.
-        if self._scenario.timing == "fixed":
-            traffic_manager.tick(self._client, world, self._scenario.timeout_s)
-        else:
-            world.wait_for_tick(self._scenario.timeout_s)
+        traffic_manager.pass_a_frame(self._client, world, self._scenario)
         for controller in world.get_actors(controllers):
             controller.start()
             self._undo.add(controller.stop)
             if (goal := world.get_random_location_from_navigation()) is not None:
                 controller.go_to_location(goal)
             controller.set_max_speed(self._random.uniform(1.0, 1.8))
+        if self._connection.release >= (0, 9, 15):
+            # There `start` turns both off, and LiDAR and radar rays pass through the walker.
+            for walker in world.get_actors(walkers):
+                walker.set_collisions(True)
+                walker.set_simulate_physics(True)
         if self._scenario.timing != "fixed":
             self._keep_walking()
         return len(walkers)

@@ -1,5 +1,6 @@
 """The client's objects as the protocol's plain values."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,9 @@ from carla_sync.rig.attributes import SensorType
 from carla_sync.rig.labels import BOX_CLASSES
 from carla_sync.simulation import protocol
 from carla_sync.simulation.protocol import Actor, RawFix, RawImu, RawScan, Vector
+
+# Unreal's name for a spawned vehicle. A map's meshes end in such as _SM_0.
+_SPAWNED_NAME = re.compile(r".*_C_\d+")
 
 
 def vector(xyz: Any) -> Vector:
@@ -47,7 +51,8 @@ def measurement(kind: SensorType, data: Any) -> Any:
 
 
 def parked_vehicles(world: Any, api: Any, tag_names: Sequence[str]) -> list[Actor]:
-    """`get_level_bbs` would list spawned vehicles too."""
+    """`get_level_bbs` lists every spawned vehicle too, and this list those that were there when a
+    map layer was last loaded. A mirrored mesh has a negative extent."""
     return [
         Actor(
             thing.id,
@@ -55,11 +60,12 @@ def parked_vehicles(world: Any, api: Any, tag_names: Sequence[str]) -> list[Acto
             pose(thing.bounding_box),
             (0.0, 0.0, 0.0),
             CarlaPose(),
-            vector(thing.bounding_box.extent),
+            tuple(np.abs(vector(thing.bounding_box.extent)).tolist()),
         )
         for tag, name in enumerate(tag_names)
         if name in BOX_CLASSES and name not in ("Pedestrians", "Rider")
         for thing in world.get_environment_objects(api.CityObjectLabel.values[tag])
+        if not _SPAWNED_NAME.fullmatch(thing.name)
     ]
 
 
@@ -70,13 +76,18 @@ class ActorReader:
         self._world = world
         self._tag_names = dict(enumerate(tag_names))
         self._shapes: dict[int, tuple[str, CarlaPose, Vector] | None] = {}
+        # A large map puts distant actors to sleep, and until they wake 0.9.16 gives them no box.
+        self._unmeasured: list[Any] = []
 
     def read(self, snapshot: Any) -> list[Actor]:
         states = sorted(snapshot, key=lambda state: int(state.id))
         unknown = [state.id for state in states if state.id not in self._shapes]
         if unknown:
             self._shapes |= dict.fromkeys(unknown)
-            self._shapes |= {a.id: self._shape(a) for a in self._world.get_actors(unknown)}
+            self._unmeasured += self._world.get_actors(unknown)
+        measured = {a.id: self._shape(a) for a in self._unmeasured if not a.is_dormant}
+        self._shapes |= measured
+        self._unmeasured = [a for a in self._unmeasured if a.id not in measured]
         actors = []
         for state in states:
             if shape := self._shapes[state.id]:
@@ -95,10 +106,5 @@ class ActorReader:
             )
         else:
             return None
-        try:
-            box = actor.bounding_box
-        except RuntimeError as error:
-            if "time-out" in str(error):
-                raise
-            return None  # another client has removed it since the snapshot
+        box = actor.bounding_box
         return tag, pose(box), vector(box.extent)

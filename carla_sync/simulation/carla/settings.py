@@ -8,12 +8,15 @@ from carla_sync.errors import BadInputError
 from carla_sync.rig import values
 from carla_sync.rig.model import Scenario
 from carla_sync.rig.weather import RANGES
+from carla_sync.simulation.carla import traffic_manager
 from carla_sync.simulation.carla.connection import Connection
 from carla_sync.simulation.carla.undo import Undo
 
 log = logging.getLogger(__name__)
 
 _LOAD_TIMEOUT_S = 120.0
+# A layered map lists its parked cars only once its layers have streamed in, on its first ticks.
+_STREAMING_TICKS = 10
 _SUBSTEP_S = 0.01
 _MOST_SUBSTEPS = 16
 
@@ -26,6 +29,7 @@ def take_over_world(connection: Connection, scenario: Scenario, undo: Undo) -> A
         if short_name(scenario.map) not in maps:
             hint = values.suggestion(scenario.map, maps)
             raise BadInputError(f"The CARLA server has no map {scenario.map}; {hint}")
+    weather = None if scenario.weather is None else _weather(connection, scenario.weather)
     world = client.get_world()
     found_settings, found_weather = world.get_settings(), world.get_weather()
     # Loading a map makes the `world` above stale.
@@ -36,8 +40,10 @@ def take_over_world(connection: Connection, scenario: Scenario, undo: Undo) -> A
     world = client.load_world(scenario.map, False) if scenario.map else client.reload_world(False)
     world.get_map()  # the first call fetches the map's files, which can take as long
     client.set_timeout(scenario.timeout_s)
-    if scenario.weather is not None:
-        world.set_weather(_weather(connection.api, scenario.weather))
+    for _ in range(_STREAMING_TICKS):
+        traffic_manager.pass_a_frame(client, world, scenario)
+    if weather is not None:
+        world.set_weather(weather)
     return world
 
 
@@ -46,10 +52,10 @@ def short_name(map_path: str) -> str:
 
 
 def weather_in_force(
-    world: Any, api: Any, asked: str | dict[str, float] | None
+    world: Any, connection: Connection, asked: str | dict[str, float] | None
 ) -> dict[str, float]:
     found = _weather_values(world.get_weather())
-    if asked not in (None, "Default") and found != _weather_values(_weather(api, asked)):
+    if asked not in (None, "Default") and found != _weather_values(_weather(connection, asked)):
         log.warning("The CARLA server did not take the rig's weather; 0.10 has fixed daylight.")
     return found
 
@@ -67,8 +73,14 @@ def _with_step(settings: Any, scenario: Scenario) -> Any:
     return settings
 
 
-def _weather(api: Any, asked: Any) -> Any:
+def _weather(connection: Connection, asked: Any) -> Any:
     """Values that the rig leaves out are those of ClearNoon, whatever the map's own are."""
+    api = connection.api
+    for name in [asked] if isinstance(asked, str) else asked:
+        if not hasattr(api.WeatherParameters, name):
+            raise BadInputError(
+                f"CARLA {connection.server_version} has no {name}; change scenario.weather."
+            )
     if isinstance(asked, str):
         return getattr(api.WeatherParameters, asked)
     weather = api.WeatherParameters()

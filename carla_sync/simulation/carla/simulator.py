@@ -65,7 +65,7 @@ class CarlaSimulator:
             step_s = world.get_settings().fixed_delta_seconds
             last = self._pacer.warm_up()
             weather = settings.weather_in_force(
-                world, api, None if self._follows else scenario.weather
+                world, connection, None if self._follows else scenario.weather
             )
         return WorldInfo(
             simulator="carla",

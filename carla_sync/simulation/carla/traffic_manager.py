@@ -60,6 +60,13 @@ def start_autopilot(
         client.set_timeout(_NEVER_S)
 
 
+def pass_a_frame(client: Any, world: Any, scenario: Scenario) -> None:
+    if scenario.timing == "fixed":
+        tick(client, world, scenario.timeout_s)
+    else:
+        world.wait_for_tick(scenario.timeout_s)
+
+
 def tick(client: Any, world: Any, timeout_s: float) -> int:
     """`world.tick`, on a thread that is left behind if the server never answers."""
     frame: Future[int] = Future()

@@ -6,7 +6,7 @@ from typing import Any
 
 log = logging.getLogger(__name__)
 
-_PING_TIMEOUT_S = 2.0
+_PING_TIMEOUT_S = 5.0
 STEP_TIMEOUT_S = 10.0
 
 
@@ -31,10 +31,11 @@ class Undo:
                 alive = alive and self._server_answers()
 
     def _server_answers(self) -> bool:
-        """Without this, each step would wait out its own timeout on a dead server."""
+        """Without this, each step would wait out its own timeout on a dead server. It asks for the
+        settings, since a server whose simulation hangs still tells its version."""
         self._client.set_timeout(_PING_TIMEOUT_S)
         try:
-            self._client.get_server_version()
+            self._client.get_world().get_settings()
         except RuntimeError:
             log.warning("The CARLA server does not answer, so it was not restored; restart it.")
             return False

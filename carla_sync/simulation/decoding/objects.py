@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from carla_sync.geometry.boxes import points_inside
 from carla_sync.geometry.handedness import CarlaPose, ros_matrix, ros_vectors
 from carla_sync.geometry.transforms import Array
 from carla_sync.simulation.protocol import Actor, Tick, WorldInfo
@@ -21,7 +22,7 @@ _USUAL_EXTENT_M = {
     "Rider": (0.4, 0.35, 0.7),
     "Pedestrians": (0.2, 0.2, 0.9),
 }
-_SAME_PLACE_M = 0.5
+_PART_SLACK_M = 0.1
 
 
 @dataclass(frozen=True)
@@ -74,11 +75,17 @@ class ObjectTracker:
 
 
 def _without_doubles(parked: Sequence[Actor]) -> list[Actor]:
-    """A map can list one car once per mesh. The largest box stands for it."""
-    kept: list[Actor] = []
-    centres = np.empty((len(parked), 3))
-    for car in sorted(parked, key=lambda car: (-sum(car.extent_m), car.id)):
-        if not (np.linalg.norm(centres[: len(kept)] - car.pose[:3], axis=1) < _SAME_PLACE_M).any():
-            centres[len(kept)] = car.pose[:3]
+    """A map lists a car once per mesh: body, glass, each wheel. The largest box stands for those
+    whose centres it holds."""
+    if not parked:
+        return []
+    cars = sorted(parked, key=lambda car: (-sum(car.extent_m), car.id))
+    world_from_box = ros_matrix([car.pose for car in cars])
+    reach_m = np.array([car.extent_m for car in cars]) + _PART_SLACK_M
+    held = points_inside(world_from_box, reach_m, world_from_box[:, :3, 3])
+    kept, parts = [], set()
+    for index, car in enumerate(cars):
+        if index not in parts:
             kept.append(car)
+            parts.update(held[index].tolist())
     return kept

@@ -54,6 +54,7 @@ class Actor:
         self.parent = parent
         self.motion = standing(pose)
         self.route = None
+        self.stops_rays = True
         self.reported_at = []
         self.blocks = []
         if self.name.startswith("vehicle."):
@@ -82,7 +83,7 @@ class Actor:
         token = token if self.name.startswith("sensor.") else b""
         return [self.id, parent_id, self.description, self.box(quirks), tags, token]
 
-    def state(self, time_s):
+    def state(self, time_s, dormant):
         """119 bytes of a snapshot."""
         velocity_m_s = velocity(self.motion, time_s)
         turn_deg = self.motion(time_s + 0.001).yaw - self.motion(time_s - 0.001).yaw
@@ -93,7 +94,7 @@ class Actor:
             own = struct.pack("<3f3?if", 0.5 * moves, turn_deg_s / 100, 0, 0, 0, 0, moves, 30)
         return b"".join(
             [
-                struct.pack("<IB", self.id, 1),
+                struct.pack("<IB", self.id, 2 if dormant else 1),
                 packed_pose(self.motion(time_s)),
                 struct.pack("<9f54s", *velocity_m_s, 0, 0, turn_deg_s, 0, 0, 0, own),
             ]

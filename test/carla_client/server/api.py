@@ -26,6 +26,10 @@ class Api:
         self.traffic_managers = 0
         # By actor id, how often the traffic manager or the walker AI steered it.
         self.steered = Counter()
+        # So that tick numbers do not depend on the machine's load, the world stands still from a
+        # sensor's spawning until the client next asks for the settings and these streams connect.
+        self.attaching = False
+        self.subscribing = []
 
     def version(self):
         return self._episode.profile.version
@@ -34,9 +38,12 @@ class Api:
         return [self._episode.id, self.get_sensor_token(SNAPSHOT_STREAM)]
 
     def get_sensor_token(self, stream_id):
+        if stream_id in self._episode.sensors:
+            self.subscribing.append(stream_id)
         return [self._streams.token(stream_id)]
 
     def get_episode_settings(self):
+        self.attaching = False
         return self._episode.settings
 
     def set_episode_settings(self, settings):
@@ -76,22 +83,24 @@ class Api:
         episode, listed = self._episode, []
         if tag != tag_number("Car", episode.profile):
             return []
-        for car in episode.town.parked:
-            pose, (centre, extent_m) = car.motion(0), car.box
-            place = (carla_matrix(pose) @ [*centre[:3], 1])[:3]
-            for scale in (0.8, 1.0) if episode.quirks.parked_cars_listed_twice else (1.0,):
-                box = wire_box(CarlaPose(*place, *pose[3:]), [scale * half for half in extent_m])
-                listed.append([wire_pose(pose), box, (1 << 63) + len(listed), "SM_Car", tag])
+        for name, car in episode.registered:
+            pose, (centre, (x_m, y_m, z_m)) = car.motion(0), car.box
+            meshes = [(centre[:3], (x_m, y_m, z_m))]
+            if episode.quirks.parked_cars_in_parts:  # glass, a mirrored body and two wheels
+                meshes = [(centre[:3], (0.8 * x_m, 0.8 * y_m, z_m)), (centre[:3], (x_m, -y_m, z_m))]
+                meshes += [((x, 0.8, 0.33), (0.33, 0.1, 0.33)) for x in (-1.4, 1.4)]
+            for offset_m, extent_m in meshes:
+                place = (carla_matrix(pose) @ [*offset_m, 1])[:3]
+                box = wire_box(CarlaPose(*place, *pose[3:]), extent_m)
+                listed.append([wire_pose(pose), box, (1 << 63) + len(listed), name, tag])
         return listed
 
     def get_actor_definitions(self):
         only, offered = self._episode.town.vehicle, blueprints.definitions(self._episode.profile)
         return [d for d in offered if only in (None, d[1]) or not d[1].startswith("vehicle.")]
 
-    def spawn_actor(self, description, transform):
-        return self._wire(self._episode.spawn(description, read_pose(transform)))
-
     def spawn_actor_with_parent(self, description, transform, parent_id, *_attachment):
+        self.attaching = True
         return self._wire(self._episode.spawn(description, read_pose(transform), parent_id))
 
     def destroy_actor(self, actor_id):
@@ -102,7 +111,14 @@ class Api:
         return [self._wire(self._episode.actors[i]) for i in actor_ids if i in self._episode.actors]
 
     def get_actor_bounding_box(self, actor_id):
-        return self._episode.find(actor_id).box(self._episode.quirks)
+        episode = self._episode
+        actor = episode.actors.get(actor_id)
+        if actor is None or episode.is_dormant(actor):
+            return wire_box(CarlaPose(), (0.0, 0.0, 0.0))
+        return actor.box(episode.quirks)
+
+    def set_actor_collisions(self, actor_id, enabled):
+        self._episode.find(actor_id).stops_rays = enabled
 
     def apply_batch(self, commands, _then_tick):
         responses = []
@@ -131,9 +147,9 @@ class Api:
         return []
 
     def _accept(self, *_arguments):
-        """The scene has no physics, collisions or traffic lights to change."""
+        """The scene has no physics or traffic lights to change."""
 
-    reset_all_traffic_lights = set_actor_simulate_physics = set_actor_collisions = _accept
+    reset_all_traffic_lights = set_actor_simulate_physics = _accept
 
     def _command(self, index, *fields):
         episode = self._episode

@@ -23,6 +23,7 @@ _FIRST_ACTOR_ID = (1 << 16) + 1000
 _FIRST_FRAME = 52_301
 _VARIABLE_STEPS_S = (0.031, 0.052, 0.044, 0.027, 0.049)
 _MAP_CHANGED = 1
+_LAYERS_LOAD_IN_TICKS = 6
 
 
 class Settings(NamedTuple):
@@ -64,6 +65,19 @@ class Episode:
         self.ticks = 0
         self.times_s = {}
         self._flags = _MAP_CHANGED
+        # The environment objects, by name. There are none until the map's layers have loaded.
+        self.registered = []
+        self._layers_frame = self.frame + _LAYERS_LOAD_IN_TICKS
+
+    def register_objects(self):
+        """As CARLA does when a layer has loaded: whatever is there, spawned vehicles too."""
+        vehicles = [a for a in self.actors.values() if a.name.startswith("vehicle.")]
+        self.registered = [("BP_Parked_C_3_SM_0", car) for car in self.town.parked]
+        self.registered += [(f"BP_Car_C_{vehicle.id}", vehicle.body()) for vehicle in vehicles]
+
+    def is_dormant(self, actor):
+        is_traffic = actor.attributes.get("role_name") == "autopilot"
+        return is_traffic and self.ticks < self.quirks.dormant_until
 
     def spawn(self, description, pose, parent_id=None):
         if parent_id is not None and parent_id not in self.actors:
@@ -95,6 +109,8 @@ class Episode:
     def advance(self):
         """The first half of a tick, which ends with the snapshot."""
         self.frame += 1
+        if self.frame == self._layers_frame:
+            self.register_objects()
         is_fixed, *fixed_s = self.settings.fixed_delta
         step_s = fixed_s[0] if is_fixed else _VARIABLE_STEPS_S[self.frame % len(_VARIABLE_STEPS_S)]
         self._step_s = float(np.float32(step_s))
@@ -103,7 +119,7 @@ class Episode:
         self.times_s.setdefault(self.ticks, self.time_s)
         header = struct.pack("<Qdf3iI", self.id, time.time(), self._step_s, 0, 0, 0, self._flags)
         self._flags = 0
-        states = b"".join(actor.state(self.time_s) for actor in self.actors.values())
+        states = b"".join(a.state(self.time_s, self.is_dormant(a)) for a in self.actors.values())
         self._send(SNAPSHOT_STREAM, self.profile.snapshot_index, CarlaPose(), header + states)
 
     def measure(self):
@@ -114,9 +130,10 @@ class Episode:
                 continue
             sensor.actor.reported_at.append(self.ticks)
             carrier = sensor.actor.parent
-            if carrier.id not in instants:
-                instants[carrier.id] = self._instant(carrier)
-            payload = sensor.payload(instants[carrier.id], self.ticks, self.time_s)
+            view = (carrier, sensor.type.is_camera)
+            if view not in instants:
+                instants[view] = self._instant(*view)
+            payload = sensor.payload(instants[view], self.ticks, self.time_s)
             index = STREAM_INDEX[sensor.type]
             if sensor.type.is_camera and self.quirks.image_delay_s:
                 late = (sensor_id, index, self.frame, payload)
@@ -124,8 +141,9 @@ class Episode:
             else:
                 self._send(sensor_id, index, carrier.motion(self.time_s), payload)
 
-    def _instant(self, carrier):
-        others = [a.body() for a in self.actors.values() if a.blocks and a is not carrier]
+    def _instant(self, carrier, for_camera):
+        seen = (a for a in self.actors.values() if a.blocks and (for_camera or a.stops_rays))
+        others = [actor.body() for actor in seen if actor is not carrier]
         world = World(carrier.motion, [*self.town.scenery, *self.town.parked, *others])
         return Instant(world, Fraction(self.time_s), Fraction(self._step_s), seed=0)
 

@@ -53,11 +53,13 @@ class Quirks:
     # Every LiDAR measurement gets a point at 1e38 and one at NaN.
     invalid_points: bool = False
     flat_two_wheelers: bool = False
-    parked_cars_listed_twice: bool = False
+    parked_cars_in_parts: bool = False
+    # Until then every vehicle but the hero is dormant, as far ones are on a large map.
+    dormant_until: int = 0
     # Nothing of these ticks reaches the client, as when its connection is slow.
     loses: Sequence[int] = ()
     # The LiDARs send nothing from then on.
     silent_from: int | None = None
-    # After this tick's snapshot, the server closes every socket, or just stops answering.
+    # After this tick's snapshot, the server closes every socket, or answers only with its version.
     dies_at: int | None = None
     hangs_at: int | None = None

@@ -35,11 +35,9 @@ class Sensor:
         self._places = []
 
     def reports(self, tick, time_s):
-        """Like Unreal's timer, `sensor_tick` fires at once and keeps its mean rate."""
+        """Like Unreal's timer, `sensor_tick` fires at once, heard or not, at a true mean rate."""
         quirks, period_s = self._quirks, self.actor.attributes["sensor_tick"]
         silent = self.type.is_lidar and tick >= (quirks.silent_from or math.inf)
-        if silent or tick < quirks.connects_at:
-            return False
         if period_s:
             self._due_s = self._due_s or time_s
             if time_s < self._due_s - 1e-6:
@@ -49,7 +47,7 @@ class Sensor:
             if self._slipping:
                 return False
             self._due_s += period_s
-        return True
+        return not silent and tick >= quirks.connects_at
 
     def payload(self, instant, tick, time_s):
         world_from_sensor = carla_matrix(self.actor.parent.motion(time_s)) @ carla_matrix(

@@ -1,6 +1,7 @@
 """The server: its sockets, and the thread that runs the world."""
 
 import threading
+import time
 import traceback
 
 from carla_client.server import town
@@ -10,6 +11,7 @@ from carla_client.server.profiles import PROFILES, Quirks
 from carla_client.server.sockets import Listener, Streams, serve_rpc
 
 _FREE_RUNNING_PAUSE_S = 0.04
+_SUBSCRIBE_LIMIT_S = 20
 
 
 class Server:
@@ -22,6 +24,7 @@ class Server:
         # Faults of the server itself, such as a call that it does not know.
         self.errors = []
         self._cues = 0
+        self._hangs = False
         self._closed = threading.Event()
         self._listener = Listener(port, lambda connection: serve_rpc(connection, self._call))
         self.port = self._listener.port
@@ -51,6 +54,13 @@ class Server:
             self.lock.notify_all()
             return self.episode.frame + max(self._cues, 1)
 
+    def step(self, timeout_s=1):
+        """Like a client's `tick`. Cues never pile up, so a caller sees every tick."""
+        with self.lock:
+            if not self._cues:
+                self.cue()
+            self.lock.wait_for(lambda: not self._cues, timeout_s)
+
     def wait_for_tick(self, tick, timeout_s=60):
         with self.lock:
             if not self.lock.wait_for(lambda: self.episode.ticks >= tick, timeout_s):
@@ -59,8 +69,10 @@ class Server:
     def _run(self):
         while not self._closed.is_set():
             with self.lock:
-                cued = self.lock.wait_for(lambda: self._cues, _FREE_RUNNING_PAUSE_S)
-                if self.episode.settings.synchronous and not cued:
+                cued = self.lock.wait_for(
+                    lambda: self._cues and not self._is_held(), _FREE_RUNNING_PAUSE_S
+                )
+                if self._is_held() or (self.episode.settings.synchronous and not cued):
                     continue
                 self._cues -= bool(cued)
                 try:
@@ -69,17 +81,30 @@ class Server:
                     self.errors.append(traceback.format_exc())
                 self.lock.notify_all()
 
+    def _is_held(self):
+        return self._hangs or self.api.attaching
+
     def _tick(self):
         episode = self.episode
+        deadline_s = time.monotonic() + _SUBSCRIBE_LIMIT_S
+        while self.api.subscribing and time.monotonic() < deadline_s:
+            if self._streams.is_heard(self.api.subscribing[-1]):
+                self.api.subscribing.pop()
+            else:
+                time.sleep(0.002)
+        self.api.subscribing.clear()
         episode.advance()
         if episode.ticks == episode.quirks.hangs_at:
-            self._closed.wait()
+            self._hangs = True
+            return
         if episode.ticks == episode.quirks.dies_at:
             self.close()
         episode.measure()
 
     def _call(self, method, arguments):
         with self.lock:
+            if self._hangs and method != "version":  # CARLA answers that one on another thread
+                return None
             try:
                 value = getattr(self.api, method)(*arguments)
             except Refused as refusal:

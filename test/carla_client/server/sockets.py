@@ -40,13 +40,13 @@ class Listener:
 
 
 def serve_rpc(connection, call):
-    """`call(method, arguments)` gives the result in its wire form."""
+    """`call(method, arguments)` gives the result in its wire form, or None for no answer."""
     requests = msgpack.Unpacker()
     while data := connection.recv(1 << 16):
         requests.feed(data)
         for _, number, method, ((no_reply,), *arguments) in requests:
             result = call(method, arguments)
-            if not no_reply:
+            if not (no_reply or result is None):
                 connection.sendall(msgpack.packb([1, number, None, result]))
 
 
