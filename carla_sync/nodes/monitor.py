@@ -173,6 +173,8 @@ class _Camera:
         try:
             found = self._check(*pair)
         except (BadInputError, DecodeError) as error:
+            if str(error) != self._problem:
+                self._logger.warning(f"{self.topic}: {error}")
             self._problem = str(error)
             return
         self._problem = "" if found else watch.Health().describe()
