@@ -5,15 +5,13 @@ sidecar is written last. So recovery can itself be killed and run again.
 """
 
 import shutil
-import struct
 from collections import Counter
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
 
-from rosbags.rosbag2 import ReaderError
-from rosbags.serde import SerdeError
+import yaml
 
 from carla_sync.bags import rosbag2_metadata, sidecar, sync_table
 from carla_sync.bags.files import SCRATCH_PREFIX, Channel, Flusher, hold
@@ -55,7 +53,7 @@ class _Content:
             found_on[found.connection] += 1
             if found.head.startswith(ZSTD_MAGIC):
                 self.settings = {"compression_format": "zstd", "compression_mode": "MESSAGE"}
-            with suppress(SerdeError, ValueError, IndexError, struct.error):  # damaged unnoticed
+            with suppress(*cdr.MALFORMED):  # with no checksum, damage gets this far
                 if topic == topics.FRAMES and self.streams:
                     frame = decode_frame(bytes(file.read(found.place)))
                     self.incomplete_frames += not frame.complete
@@ -108,9 +106,7 @@ def _recover(folder: Path) -> Recovery:
             elif counts:
                 # Unlike a cut-off end, damage may hide data that a better tool can save.
                 copy = _aside(path) if file.is_damaged or facts is not None else None
-                files.append(
-                    _rebuild(path, list(content.channels.values()), counts, compress, copy)
-                )
+                files.append(_rebuild(path, content.channels, counts, compress, copy))
                 notes.append(_note(files[-1], file, copy))
             else:
                 unreadable.append(path)
@@ -163,7 +159,7 @@ def _channel(found: Connection) -> Channel:
         raise BadInputError(f"Topic {found.topic!r} is not ROS 2 data, so this is no rosbag2.")
     try:
         qos = portable_qos(found.qos)
-    except (ReaderError, KeyError, TypeError, AttributeError):
+    except (yaml.YAMLError, KeyError, TypeError, ValueError, AttributeError):
         raise BadInputError(
             f"The QoS of topic {found.topic!r} is damaged, so it cannot be played; `carla-sync "
             "unpack` still reads the bag."
@@ -174,13 +170,17 @@ def _channel(found: Connection) -> Channel:
 
 
 def _rebuild(
-    path: Path, channels: list[Channel], counts: Counter[str], compress: bool, copy: Path | None
+    path: Path,
+    channels: dict[str, Channel],
+    counts: Counter[str],
+    compress: bool,
+    copy: Path | None,
 ) -> FileFacts:
     """Replaces the file with one that has an index. The original goes to `copy`."""
     draft = path.with_name(f".{path.name}.draft")
     draft.unlink(missing_ok=True)
     try:
-        writer = McapWriter(draft, channels, compress)
+        writer = McapWriter(draft, list(channels.values()), compress)
         with closing(Flusher(draft)), closing(writer), closing(McapFile(path)) as file:
             for connection, receive_ns, _, place in file.scan():
                 data = bytes(file.read(place))

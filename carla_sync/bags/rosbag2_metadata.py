@@ -62,7 +62,7 @@ def channel_for(topic: str, type_name: str, *, latched: bool = False) -> Channel
 
 def portable_qos(text: str) -> str:
     """Jazzy names its policies, and Humble can only read their numbers."""
-    return str(dump_qos_v8(parse_qos(text)))
+    return str(dump_qos_v8(parse_qos(list(yaml.safe_load(text) or ()))))
 
 
 def read_facts(path: Path) -> FileFacts | None:

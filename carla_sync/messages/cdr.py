@@ -5,6 +5,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
+from rosbags.serde import SerdeError
 from rosbags.typesys import Stores, get_types_from_msg, get_typestore
 from rosbags.typesys.store import Typestore
 
@@ -23,6 +24,8 @@ DIAGNOSTICS = "diagnostic_msgs/msg/DiagnosticArray"
 BOXES_2D = "vision_msgs/msg/Detection2DArray"
 BOXES_3D = "vision_msgs/msg/Detection3DArray"
 
+# What reading bad bytes raises. Early releases of rosbags 0.11 wrap none of it in SerdeError.
+MALFORMED = (SerdeError, struct.error, ValueError, IndexError, AssertionError)
 NO_BYTES = np.empty(0, np.uint8)
 
 # The fields of vision_msgs 4, which Humble and Jazzy share and rosbags does not ship.

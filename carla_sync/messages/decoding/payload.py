@@ -2,8 +2,6 @@
 
 from typing import Any, NamedTuple
 
-from rosbags.serde import SerdeError
-
 from carla_sync.messages import cdr
 
 
@@ -23,7 +21,7 @@ class Payload(NamedTuple):
             if self.encoding == "ros1":
                 return cdr.deserialise(cdr.typestore().ros1_to_cdr(self.data, self.type), self.type)
             return cdr.deserialise(self.data, self.type)
-        except (SerdeError, AssertionError, IndexError):
+        except cdr.MALFORMED:
             raise DecodeError(f"its {len(self.data):,} bytes are not a {self.type}") from None
 
 
