@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import json
 import logging
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -105,7 +106,7 @@ def _runs(matrix: Mapping[str, list[Any]]) -> Iterator[Run]:
 
 
 def _label(key: str, position: int, value: object) -> str:
-    if isinstance(value, dict):
+    if isinstance(value, dict) or not re.search("[A-Za-z0-9]", str(value)):
         return f"{key}{position}"
     text = value if isinstance(value, str) else f"{key}{value}".removesuffix(".0")
     return file_names([text])[0]

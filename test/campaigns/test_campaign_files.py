@@ -63,11 +63,12 @@ def test_ten_thousand_runs_are_planned_each_with_its_own_name_and_rig(tmp_path):
 
 
 def test_a_map_name_stays_text(tmp_path):
-    maps = ["../../up", "$(true); a", "a\nb", "x" * 500, "010"]
+    maps = ["../../up", "$(true); a", "a\nb", "x" * 500, "010", "東京"]
     file = write_campaign(tmp_path, servers=["a"], matrix={"map": maps})
     result = CliRunner().invoke(main, ["campaign", str(file), "--dry-run", "--json"])
     runs = json.loads(result.output)["runs"]
     assert [run["values"]["map"] for run in runs] == maps
+    assert runs[-1]["name"] == "00006_map6"
     assert all(run["name"].replace("_", "").isalnum() and len(run["name"]) <= 100 for run in runs)
 
 
