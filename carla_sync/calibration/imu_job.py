@@ -88,8 +88,8 @@ def _require_a_result(result: HandEye, drive: Drive) -> None:
     if (error_deg_s := math.degrees(result.held_out_turn_rad_s)) > _MOST_TURN_ERROR_DEG_S:
         raise CarlaSyncError(
             f"{names} disagree on the motion by {error_deg_s:.1f} degrees a second; check that "
-            f"the gyroscope is in rad/s, and give --offset if the clocks are over {MAX_OFFSET_S:g} "
-            "s apart."
+            "the gyroscope is in rad/s and that the LiDAR sees buildings or trees throughout, and "
+            f"give --offset if the clocks are over {MAX_OFFSET_S:g} s apart."
         )
     if sum(weak.kind == "rotation" for weak in result.uncertainty.undetermined) == 3:
         raise CarlaSyncError(

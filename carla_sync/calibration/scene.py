@@ -30,6 +30,9 @@ LEAST_FRAMES = 5
 _DELAY_LIMIT_S = 0.01
 # The best of thousands of wrong turns lies this many deviations above the rest.
 _CHANCE_DEVIATIONS = 4.5
+# A fit past the rim shows that the start was out of reach, so it must pass what only one in a
+# thousand searches of 4,000 wrong turns does.
+_PAST_RIM_DEVIATIONS = 5.0
 _GRID_STEP_DEG, _PEAKS, _PEAK_WIDTH_DEG, _COARSE_FRAMES = 0.4, 4, 0.9, 6
 # How far the cues move with a step of the search, and how exactly they can be placed at best.
 _STEPS_DEG, _FLOOR_DEG = (0.16, 0.08, 0.04, 0.02, 0.01, 0.005), 0.02
@@ -77,14 +80,13 @@ class SceneResult:
     uncertainty: Uncertainty
     # None if the delay is not determined.
     delay_deviation_s: float | None
-    in_reach: bool
     moved_translation: bool
     start_score: float
     held_out_score: float
     improved: bool
     beats_chance: bool
-    # Whether it is in reach, holds on unseen edges, and is clear of the best that a wrong start
-    # would find. If not, it may be any distance from the truth, and has no deviations.
+    # Whether it holds on unseen edges, and is clear of the best that a wrong start would find. If
+    # not, it may be any distance from the truth, and has no deviations.
     stands_out: bool
 
 
@@ -109,10 +111,9 @@ def refine(looks: Sequence[Look], camera_from_lidar: Array) -> SceneResult:
     # A sparse frame can fail the paired test, and still show a peak that the start misses.
     was_lost = start_height < peak_height / 2 and at_start.sum() < fit.held_out.sum()
     improved = _beats(fit.held_out, at_start) or bool(is_high and was_lost)
-    # A fit past the rim shows that the start was out of reach, and so the truth may be too.
     in_reach = math.degrees(np.linalg.norm(fit.estimate.since(start)[TURN])) <= REACH_DEG
-    holds = in_reach and _beats(fit.held_out, np.zeros(STRIPS))
-    stands_out = is_high and holds
+    holds = _beats(fit.held_out, np.zeros(STRIPS))
+    stands_out = holds and (is_high if in_reach else peak_height > _PAST_RIM_DEVIATIONS)
 
     covariance = fit.covariance
     if not improved:
@@ -127,12 +128,11 @@ def refine(looks: Sequence[Look], camera_from_lidar: Array) -> SceneResult:
         without_fold=fit.without_fold,
         uncertainty=Uncertainty(covariance[:6, :6], unknown=unknown),
         delay_deviation_s=math.sqrt(covariance[6, 6]) if knows_delay else None,
-        in_reach=in_reach,
         moved_translation=moved and improved,
         start_score=float(at_start.sum()) / len(looks),
         held_out_score=float(fit.held_out.sum()) / len(looks),
         improved=improved,
-        beats_chance=is_high or holds,
+        beats_chance=is_high or (holds and in_reach),
         stands_out=stands_out,
     )
 

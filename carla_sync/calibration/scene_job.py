@@ -69,9 +69,9 @@ def _refined(looks: Sequence[Look], pairs: SceneFrames) -> SceneResult:
     if not looks:
         raise CarlaSyncError(
             f"The LiDAR sees almost no edges in the view of {name}; check that the start leads "
-            "from the LiDAR to the optical frame, and record poles, cars or markings. A sparse "
-            "LiDAR or a narrow view gives too few as well: use more points a sweep, and an image "
-            "that is wide and at full size."
+            "from the LiDAR to the optical frame, and record poles, cars or markings. A sparse or "
+            "short-range LiDAR, or a small image, gives too few as well: use more points a sweep, "
+            "a longer range and the whole image."
         )
     result = refine(looks, pairs.start.camera_from_lidar)
     if not result.beats_chance:
@@ -84,10 +84,9 @@ def _refined(looks: Sequence[Look], pairs: SceneFrames) -> SceneResult:
 
 def _warnings(result: SceneResult) -> Iterator[str]:
     if not result.stands_out:
-        cause = "barely stands out" if result.in_reach else "lies past the rim of the search"
         yield (
-            f"The best fit {cause}, so it may be chance, and the result is undetermined; look at "
-            f"the overlays, and start within {REACH_DEG:g} degrees or give more frames."
+            "The best fit barely stands out, so it may be chance and the result is undetermined; "
+            f"look at the overlays, and start within {REACH_DEG:g} degrees or give more frames."
         )
         return
     uncertainty = result.uncertainty

@@ -105,6 +105,14 @@ def test_a_start_out_of_reach_is_not_passed_off_as_a_result(kitti, tmp_path):
     assert "chance" in result.output
 
 
+def test_a_clear_peak_past_the_rim_is_confident(kitti, tmp_path):
+    folder, truth = kitti
+    start = start_file(tmp_path / "start.yaml", truth, (0, 4.2, 0))
+    found, _ = calibrate("scene", folder, tmp_path / "out.yaml", *start)
+    assert found["stands_out"]
+    assert np.linalg.norm(errors(found, truth)[0]) < 0.37
+
+
 def test_a_high_chance_peak_past_the_rim_is_not_confident(tmp_path):
     image, points, k, truth = dict(real_frames())["kitti_raw"]
     folder = write_folder(tmp_path / "frame", image, points, k)
