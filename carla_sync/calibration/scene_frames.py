@@ -15,14 +15,14 @@ from carla_sync.datasets.extrinsics import Extrinsics
 from carla_sync.datasets.frame_tree import FrameTree
 from carla_sync.datasets.frames import AlignedFrame, AlignedFrames, Stream
 from carla_sync.datasets.projection import Projector, Viewing
-from carla_sync.datasets.sweeps import time_ns_of
+from carla_sync.datasets.sweeps import INTENSITY_FIELDS, time_ns_of
 from carla_sync.errors import BadInputError
 from carla_sync.geometry.trajectories import NoPose
 from carla_sync.geometry.transforms import Array, inverse, transform_points
 from carla_sync.quality import edges
 from carla_sync.quality.agreement import COARSE_DEG, FINE_DEG, STRIPS, Sighting
 from carla_sync.quality.corrections import MAX_DELAY_S
-from carla_sync.quality.cues import INTENSITY_FIELDS, LEAST_CUES, find_cues
+from carla_sync.quality.cues import LEAST_CUES, find_cues
 from carla_sync.quality.shots import edges_near, load_shot
 
 

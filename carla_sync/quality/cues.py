@@ -11,7 +11,6 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
-from carla_sync.datasets.sweeps import INTENSITY_FIELDS as INTENSITY_FIELDS
 from carla_sync.geometry.lenses import Lens
 from carla_sync.geometry.transforms import Array, transform_points
 from carla_sync.quality import edges
