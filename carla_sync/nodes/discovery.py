@@ -1,6 +1,5 @@
 """Works out what to record from the topics that other people's nodes publish."""
 
-import re
 import time
 from collections.abc import Mapping
 
@@ -20,10 +19,7 @@ _OWN_PREFIXES = ("/sync/", "/viewer/", "/carla_sync/")
 
 def discover_plan(shell: Shell) -> RunPlan | None:
     """Waits until the wanted topics are published and no more appear. None if stopped first."""
-    asked = [
-        _absolute(name) for name in re.findall(r"[^\s,\[\]'\"]+", str(shell.parameter("topics")))
-    ]
-    reference = _absolute(str(shell.parameter("reference")))
+    asked, reference = shell.topics("topics"), shell.topic("reference")
     threshold_ns = round(shell.number("threshold_ms", 50) * 1e6)
     storage = StoragePlan(
         compression=shell.choice("compression", ("zstd", "none")),
@@ -141,7 +137,3 @@ def _has_header(topic: str, type_name: str) -> bool:
             f"{topic} has the type {type_name}, which is not installed; source its package."
         ) from None
     return next(iter(fields.values()), None) == "std_msgs/Header"
-
-
-def _absolute(name: str) -> str:
-    return name and f"/{name.strip('/')}"

@@ -44,10 +44,7 @@ _EVERY_S, _STALE_REPORTS = 0.5, 10
 
 
 def run(shell: Shell) -> None:
-    lidar = str(shell.parameter("lidar"))
-    # A list may come as text or as a ROS array.
-    cameras = re.findall(r"[^\s,\[\]'\"]+", str(shell.parameter("cameras")))
-    lidar, *cameras = (name and f"/{name.strip('/')}" for name in (lidar, *cameras))
+    lidar, cameras = shell.topic("lidar"), shell.topics("cameras")
     file = shell.parameter("extrinsics")
     mount = read_extrinsics(Path(str(file))).camera_from_lidar if file else None
     frames = _Frames(shell.node, str(shell.parameter("world_frame")))

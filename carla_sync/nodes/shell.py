@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+import re
 import sys
 import threading
 import time
@@ -55,6 +56,14 @@ class Shell:
         if given not in options:
             raise BadInputError(f"Bad {name} {given!r}; use {' or '.join(map(str, options))}.")
         return given
+
+    def topic(self, name: str) -> str:
+        """Absolute, or empty if not given."""
+        return _absolute(str(self.parameter(name)))
+
+    def topics(self, name: str) -> list[str]:
+        """A list may come as text or as a ROS array."""
+        return list(map(_absolute, re.findall(r"[^\s,\[\]'\"]+", str(self.parameter(name)))))
 
     def spin_once(self, timeout_s: float) -> None:
         self._executor.spin_once(timeout_s)
@@ -113,6 +122,10 @@ def run_node(name: str, job: Callable[[Shell], None], stop: threading.Event) -> 
         shell.node.destroy_node()
         rclpy.shutdown()
     sys.exit(exit_code)
+
+
+def _absolute(topic: str) -> str:
+    return topic and f"/{topic.strip('/')}"
 
 
 def _stop_when_orphaned(stop: threading.Event) -> None:
