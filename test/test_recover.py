@@ -269,3 +269,47 @@ def test_a_rebuilt_file_keeps_type_hashes_and_publish_times(tmp_path):
     with (tmp_path / "a.mcap").open("rb") as file:
         ((_, kept, message),) = make_reader(file).iter_messages()
     assert (kept.metadata["topic_type_hash"], message.publish_time) == (HASH, 3)
+
+
+def cut_foreign_bag(folder, add=lambda writer: None, **options):
+    """Returns where the second of its messages starts."""
+    with (folder / "data_0.mcap").open("wb") as file:
+        writer = McapWriter(file, **options)
+        writer.start("ros2")
+        add(writer)
+        schema = writer.register_schema("std_msgs/msg/UInt8", "ros2msg", b"uint8 data")
+        channel = writer.register_channel("/n", "cdr", schema)
+        writer.add_message(channel, 0, SEVEN, 0)
+        second = file.tell()
+        for time_ns in range(1, 100):
+            writer.add_message(channel, time_ns, SEVEN, time_ns)
+    return second
+
+
+@pytest.mark.parametrize("opcode", [1, 2, 7, 11, 12, 14, 15, 0x86])
+def test_a_chunk_with_a_damaged_opcode_is_not_thrown_away(whole, tmp_path, opcode):
+    folder, (start, _, _) = cut_copy(whole, tmp_path / "copy", 0.9), chunks_of(whole.folder)[3]
+    data = overwritten(folder, start, bytes([opcode]))
+    assert recover(folder).exit_code == 0
+    assert (folder / "data_0.mcap.damaged").read_bytes() == data
+
+
+def test_a_damaged_length_outside_any_chunk_is_not_taken_for_a_cut(tmp_path):
+    data = overwritten(tmp_path, cut_foreign_bag(tmp_path, use_chunking=False) + 4, b"\1")
+    assert recover(tmp_path).exit_code == 0
+    assert (tmp_path / "data_0.mcap.damaged").read_bytes() == data
+
+
+@pytest.mark.parametrize(
+    ("add", "is_kept"),
+    [
+        (lambda writer: writer.add_attachment(0, 0, "lens.yaml", "text/yaml", b"fx: 700"), True),
+        (lambda writer: writer.add_metadata("vehicle", {"plate": "17"}), True),
+        (lambda writer: writer.add_metadata("rosbag2", {"serialized_metadata": ""}), False),
+    ],
+)
+def test_the_original_stays_if_it_holds_more_than_messages(tmp_path, add, is_kept):
+    cut_foreign_bag(tmp_path, add, chunk_size=500)
+    data = (tmp_path / "data_0.mcap").read_bytes()
+    assert recover(tmp_path).exit_code == 0
+    assert [path.read_bytes() for path in tmp_path.glob("*.damaged")] == [data] * is_kept

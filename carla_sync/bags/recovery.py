@@ -105,7 +105,8 @@ def _recover(folder: Path) -> Recovery:
                 files.append(facts)
             elif counts:
                 # Unlike a cut-off end, damage may hide data that a better tool can save.
-                copy = _aside(path) if file.is_damaged or facts is not None else None
+                may_hold_more = file.is_damaged or file.unread_records or facts is not None
+                copy = _aside(path) if may_hold_more else None
                 files.append(_rebuild(path, content.channels, counts, compress, copy))
                 notes.append(_note(files[-1], file, copy))
             else:
@@ -203,7 +204,9 @@ def _rebuild(
 def _note(facts: FileFacts, original: McapFile, copy: Path | None) -> str:
     note = f"{facts.name}: kept {facts.counts.total():,} messages, to {facts.end_ns / 1e9:.3f} s"
     if copy:
-        damage = ", and ".join(original.losses) or "disagrees with its own summary"
+        unread = ["may hold more than was copied, such as attachments"]
+        causes = original.losses + (unread if original.unread_records else [])
+        damage = ", and ".join(causes) or "disagrees with its own summary"
         return f"{note}. The original is now {copy.name}. It {damage}."
     if original.is_finished:
         return f"{note}."

@@ -31,6 +31,9 @@ _MESSAGE_HEAD = struct.Struct("<HIqq")
 _INDEX_HEAD = struct.Struct("<HI")
 _NUMBER = struct.Struct("<Q")
 _MAX_RECORD_BYTES = 2 << 30
+_DATA_END_BYTES = 4
+# The name that starts rosbag2's own copy of metadata.yaml.
+_ROSBAG2_METADATA = b"\7\0\0\0rosbag2"
 
 
 class McapFile(ChunkedFile):
@@ -38,6 +41,9 @@ class McapFile(ChunkedFile):
         super().__init__(path)
         self._schemas: dict[int, records.Schema] = {}
         self._found = self._stated = 0
+        self._is_in_summary = False
+        # After `scan`: records that may hold data and were not read, such as attachments.
+        self.unread_records = 0
 
     @property
     def is_damaged(self) -> bool:
@@ -71,6 +77,9 @@ class McapFile(ChunkedFile):
                 yield from self._chunk_messages(at, length)
             elif is_whole and (found := self._take(self._file, IN_PLACE, opcode, at, length)):
                 yield found
+            elif not is_whole and opcode != Opcode.MESSAGE_INDEX and not self._is_in_summary:
+                # Nothing confirms such a record's length, so whole ones may lie behind it.
+                self.unread_records += self.size - at >= HEAD_BYTES
             if is_whole:
                 self.sound_bytes = at + length
                 if opcode == Opcode.FOOTER:
@@ -136,8 +145,13 @@ class McapFile(ChunkedFile):
             self._schemas[schema.id] = schema
         elif opcode == Opcode.CHANNEL:
             self._declare(records.Channel.read(ReadDataStream(io.BytesIO(source.read(length)))))
-        elif opcode == Opcode.STATISTICS:
-            (self._stated,) = _NUMBER.unpack(source.read(_NUMBER.size))
+        elif self._is_in_summary:
+            if opcode == Opcode.STATISTICS:
+                (self._stated,) = _NUMBER.unpack(source.read(_NUMBER.size))
+        elif (opcode, length) == (Opcode.DATA_END, _DATA_END_BYTES):
+            self._is_in_summary = True
+        elif not _is_bookkeeping(source, opcode, at, length):
+            self.unread_records += 1
         return None
 
     def _decompress(self, chunk: int) -> bytes:
@@ -170,6 +184,16 @@ class McapFile(ChunkedFile):
             channel.metadata.get("offered_qos_profiles", ""),
             channel.metadata.get("topic_type_hash", ""),
         )
+
+
+def _is_bookkeeping(source: BinaryIO, opcode: int, at: int, length: int) -> bool:
+    """The opcode alone does not tell, as a chunk's may have been damaged into another."""
+    if opcode == Opcode.MESSAGE_INDEX:
+        _, entries_bytes = _INDEX_HEAD.unpack(source.read(_INDEX_HEAD.size))
+        return bool(length == _INDEX_HEAD.size + entries_bytes)
+    if opcode == Opcode.METADATA:
+        return source.read(len(_ROSBAG2_METADATA)) == _ROSBAG2_METADATA
+    return opcode == Opcode.HEADER and at == len(MAGIC) + _RECORD_HEAD.size
 
 
 def _record_heads(source: BinaryIO, at: int, end: int) -> Iterator[tuple[int, int, int]]:
