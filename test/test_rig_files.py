@@ -31,6 +31,7 @@ def load(tmp_path):
         (CAMERA + "duration: 5", ["line 4", "move it under scenario"]),
         (CAMERA + "    x: 1\n    x: 2", ["duplicate key 'x'", "lines 4 and 5"]),
         (CAMERA + "    x: 1,5", ["sensors[cam].x", "'1,5' is not a number"]),
+        (CAMERA + "    z:", ["sensors[cam].z", "nothing is not a number"]),
         (CAMERA + "    x: .nan", ["not a number"]),
         (CAMERA + "    sweep: raw", ["only a LiDAR"]),
         (CAMERA + "    attributes: {fov: abc}", ["attributes.fov", "'abc' is not a number"]),
@@ -59,6 +60,7 @@ def load(tmp_path):
         (CAMERA.replace("rgb", "rbg"), ["line 3", "did you mean sensor.camera.rgb?"]),
         ("sensors:\n  - id: cam", ["sensors[cam].type", "required"]),
         ("sensors: []", ["at least 1"]),
+        ("sensors:" + "\n- {id: a, type: sensor.other.imu}" * 65, ["the limit is 64 entries"]),
         ("", ["needs a sensors list"]),
     ],
 )
@@ -113,8 +115,10 @@ def test_yaml_scalars_mean_what_they_look_like(load):
         ),
         (b"# caf\xe9\n" + CAMERA.encode(), "rig.yaml", "UTF-8"),
         ('{"sensors": [], "sensors": []}', "rig.json", "duplicate key"),
+        # The limit is met before the parser gets to the unclosed end.
+        ("a: [" + "0, " * 60_000, "rig.yaml", "50,000 values"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_limits_and_unreadable_files(load, content, name, message):
     with pytest.raises(BadInputError, match=message):

@@ -50,4 +50,4 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
     width = max(len(check["name"]) for check in report["checks"])
     for check in report["checks"]:
         yield f"{check['result']:<8}  {check['name']:<{width}}  {check['detail']}"
-    yield from ("", "Please send us this report, whether it passed or not.")
+    yield from ("", "Please post this report as an issue on our repository, passed or not.")

@@ -69,7 +69,7 @@ def read_document(path: Path) -> Document:
             _Limits().count_all(content)
             return Document(path, content)
         reader = _YamlReader()
-        root = yaml.compose(data, yaml.SafeLoader)
+        root = yaml.compose(data, _CountingLoader)
         return Document(path, reader.read(root, ()) if root else None, reader.lines)
     except RecursionError:
         raise BadInputError(f"{path} is nested more than {MAX_DEPTH} levels deep.") from None
@@ -112,6 +112,19 @@ class _Limits:
         if isinstance(value, dict | list):
             for inner in value.values() if isinstance(value, dict) else value:
                 self.count_all(inner, depth + 1)
+
+
+class _CountingLoader(yaml.SafeLoader):
+    """Gives up early, since parsing half a million values takes ten seconds."""
+
+    def __init__(self, stream: bytes) -> None:
+        super().__init__(stream)
+        self._limits = _Limits()
+
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> Any:
+        if index is not None:  # a key is no value
+            self._limits.count(0)
+        return super().compose_node(parent, index)
 
 
 class _YamlReader:

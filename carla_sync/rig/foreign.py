@@ -54,7 +54,7 @@ def from_leaderboard(listed: Any) -> dict[str, Any]:
     """An agent's `sensors()`. Mounts in this format are CARLA's, and it ticks at 20 Hz."""
     sensors = []
     for _, entry in _recorded(listed, ()):
-        sensor = _identity(entry) | {name: entry.get(name) for name in CarlaPose._fields}
+        sensor = _identity(entry) | {name: entry.get(name, 0) for name in CarlaPose._fields}
         given = {_LEADERBOARD_NAMES.get(k, k): v for k, v in entry.items() if k not in sensor}
         imposed = _IMPOSED.get(entry["type"], {})
         known = TABLES[SensorType(entry["type"])]

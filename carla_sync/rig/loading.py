@@ -95,6 +95,8 @@ def problem_from(details: Mapping[str, Any]) -> Problem:
         return Problem(place, "this key is required; add it")
     if kind == "value_error":
         return Problem(place, str(details["ctx"]["error"]))
+    if kind == "too_long":
+        return Problem(place, f"the limit is {details['ctx']['max_length']} entries; remove some")
     if kind in ("model_type", "dict_type"):
         return Problem(place, f"expected keys with values, got {given}")
     return Problem(place, f"{given} does not fit: {details['msg'].replace('Input', 'it', 1)}")

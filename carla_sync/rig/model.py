@@ -51,7 +51,9 @@ class Section(BaseModel):
     def _empty_means_default(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        return {k: v for k, v in given.items() if v is not None or k not in cls.model_fields}
+        # A blank in a mount is more likely forgotten than meant as zero.
+        optional = cls.model_fields.keys() - CarlaPose._fields
+        return {k: v for k, v in given.items() if v is not None or k not in optional}
 
 
 class Sensor(Section):
