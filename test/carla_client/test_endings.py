@@ -204,3 +204,16 @@ def test_a_server_that_dies_leaves_a_closed_bag(serve, collect, tmp_path, releas
     assert "was not restored" in run.stderr
     assert "Could not restore" not in run.stderr
     assert len(run.bag["lidar"]) >= 2
+
+
+def test_a_traffic_manager_that_sticks_on_a_live_server_leaves_a_closed_bag(serve, collect):
+    server = serve()
+
+    def leave_a_step_unanswered(method, arguments, call=server.call):
+        is_step = method == "apply_batch" and server.episode.ticks == WARM_UP + 3
+        return None if is_step else call(method, arguments)
+
+    server.call = leave_a_step_unanswered
+    run = collect(server, sensor("imu"), timeout_s=TIMEOUT_S)
+    assert (run.code, run.bag.sidecar["status"], len(run.bag["imu"])) == (1, "failed", 2)
+    assert "was not restored" in run.stderr

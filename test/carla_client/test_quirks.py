@@ -74,7 +74,8 @@ def test_the_warm_up_outlasts_sensors_that_connect_late(serve, collect):
 def test_the_warm_up_outlasts_a_slow_timer_whose_first_image_was_missed(serve, collect):
     server = serve(scene=TOWARDS_THE_WALL, connects_at=2)
     slow = sensor("depth", {"sensor_tick": 4}, optional=True)
-    run = collect(server, sensor("imu"), slow, sync={"reference": "imu"}, timeout_s=TIMEOUT_S)
+    keys = {"sync": {"reference": "imu"}, "timeout_s": TIMEOUT_S, "autopilot": False}
+    run = collect(server, sensor("imu"), slow, **keys)
     assert len(run.complete()["imu"]) == 10
     assert run.spawned("sensor.camera.")[0].reported_at[0] == 81
 

@@ -36,7 +36,7 @@ class CarlaSimulator:
         traffic_manager.require_none_running()
         connection = connect(self._host, self._port)
         api, client = connection.api, connection.client
-        undo = self._undo = Undo(client)
+        undo = self._undo = Undo(client, traffic_manager.is_stuck)
         self._follows = scenario.timing == "follow"
         self._kinds = {sensor.id: sensor.type for sensor in sensors}
         tags = tag_names(connection.release)

@@ -21,6 +21,8 @@ _MARGIN_S = 1.0
 
 # Any tick steps every traffic manager in the process, and one whose server died cannot be stopped.
 _running_ports: set[int] = set()
+# The ticks that were left behind, each with its client.
+_overdue: list[tuple[Any, Future[int]]] = []
 
 
 def require_none_running() -> None:
@@ -29,6 +31,13 @@ def require_none_running() -> None:
             "This process still holds the traffic manager of another CARLA run; start each run in "
             "a process of its own."
         )
+
+
+def is_stuck(client: Any) -> bool:
+    """Whether a tick has yet to return. It holds a lock that stopping the traffic manager and
+    applying settings would wait on for ever. The server may be well: the traffic manager's
+    thread can miss its cue."""
+    return any(owner is client and not frame.done() for owner, frame in _overdue)
 
 
 def start_autopilot(
@@ -81,6 +90,7 @@ def tick(client: Any, world: Any, timeout_s: float) -> int:
     try:
         threading.Thread(target=step, name="carla-tick", daemon=True).start()
         if not wait([frame], timeout_s + _MARGIN_S).done:
+            _overdue.append((client, frame))
             raise RuntimeError(f"no answer within {timeout_s:g} s")
         return frame.result()
     finally:

@@ -11,8 +11,9 @@ STEP_TIMEOUT_S = 10.0
 
 
 class Undo:
-    def __init__(self, client: Any) -> None:
+    def __init__(self, client: Any, is_stuck: Callable[[Any], bool]) -> None:
         self._client = client
+        self._is_stuck = is_stuck
         self._steps: list[tuple[Callable[[], object], bool]] = []
 
     def add(self, step: Callable[[], object], *, needs_server: bool = True) -> None:
@@ -33,6 +34,9 @@ class Undo:
     def _server_answers(self) -> bool:
         """Without this, each step would wait out its own timeout on a dead server. It asks for the
         settings, since a server whose simulation hangs still tells its version."""
+        if self._is_stuck(self._client):
+            log.warning("A tick never ended, so the CARLA server was not restored; restart it.")
+            return False
         self._client.set_timeout(_PING_TIMEOUT_S)
         try:
             self._client.get_world().get_settings()

@@ -26,7 +26,7 @@ class Server:
         self._cues = 0
         self._hangs = False
         self._closed = threading.Event()
-        self._listener = Listener(port, lambda connection: serve_rpc(connection, self._call))
+        self._listener = Listener(port, lambda connection: serve_rpc(connection, self.call))
         self.port = self._listener.port
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
@@ -101,7 +101,7 @@ class Server:
             self.close()
         episode.measure()
 
-    def _call(self, method, arguments):
+    def call(self, method, arguments):
         with self.lock:
             if self._hangs and method != "version":  # CARLA answers that one on another thread
                 return None
