@@ -125,7 +125,8 @@ class _Camera:
         """What the monitor would say of the frames from here on, or of the last ones."""
         frames = (self._frames[index] for index in self._indices[max(place - 10, 0) : place + 10])
         stamps_ns = [frame.captures[self._frames.reference].stamp_ns or 0 for frame in frames]
-        period_ns = max(float(np.median(np.diff(stamps_ns))), 1)
+        # A slow camera's frames come in bursts, which a median would mistake for its rate.
+        period_ns = max(float(np.diff(stamps_ns).clip(0, watch.EVERY_NS).mean()), 1)
         widest = (len(self._indices) - 1) // (watch.WINDOW - 1)
         step = min(max(round(watch.EVERY_NS / period_ns), 1), widest)
         places = [*range(place, len(self._indices), step), *range(place - step, -1, -step)]
@@ -134,8 +135,10 @@ class _Camera:
 
     def _first_bad(self, probes: list[int], turn: Array) -> int:
         def gain(place: int) -> float:
-            # A frame with too few edges goes with the next, so doubt moves the start earlier.
-            following = range(place, min(place + watch.WINDOW, len(self._indices)))
+            # A frame with too few edges goes with a later one, so doubt moves the start earlier.
+            # The strides double, as a bare stretch may be long.
+            strides = range((len(self._indices) - place).bit_length())
+            following = (place + 2**power - 1 for power in strides)
             return next((one.gain(turn) for one in filter(None, map(self._check, following))), 0.0)
 
         run = int(np.cumsum([gain(place) for place in probes[::-1]]).argmax()) + 1

@@ -66,7 +66,8 @@ def check(sweep: Sweep, picture: Array, exposure_ns: int | None, view: View) -> 
     if exposure_ns == sweep.time_ns:
         uncompensated = ""
     cues = find_cues(sweep.xyz, sweep.field(*INTENSITY_FIELDS), lens, pose)
-    if len(cues.xyz) < LEAST_CUES:
+    # A verdict rests on a window's cues together.
+    if len(cues.xyz) < LEAST_CUES / WINDOW:
         return None
     sighting = Sighting(cues.strongest(_MOST_CUES), picture, lens, pose, [COARSE_DEG])
     return Check(sweep.time_ns or 0, Agreement(sighting, pose), uncompensated)

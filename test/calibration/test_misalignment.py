@@ -1,5 +1,7 @@
 """`inspect` and the watch behind it, on cameras that the simulator turned at a known time."""
 
+from dataclasses import replace
+
 import pytest
 
 from carla_sync.datasets.projection import Projector
@@ -46,6 +48,39 @@ def test_a_knock_is_flagged_with_its_time(tmp_path, axis, degrees):
     assert (found["topic"], found["severity"]) == (RGB, "error")
     assert found["at_s"] == pytest.approx(4.2, abs=0.6)
     assert found["turn_deg"] == pytest.approx(abs(degrees), rel=0.3)
+
+
+@pytest.mark.parametrize(("degrees", "state"), [(0, "aligned"), (1, "misaligned")])
+def test_frames_with_few_edges_each_are_judged_together(tmp_path, degrees, state):
+    """With CARLA's default drop-off, most sweeps show under 50 edges."""
+    rays = {"channels": 32, "points_per_second": 300_000, "noise_stddev": 0.02}
+    thin = sensor("lidar", rays | {"dropoff_general_rate": 0.45, "dropoff_zero_intensity": 0.4})
+    sensors, knock = (thin, faults.camera(**SLOW)), faults.Knocked(3.2, yaw=degrees)
+    bag = faults.drive(tmp_path / "bag", *sensors, simulator=knock, duration=8, seed=71)
+    assert inspected(bag)["mounts"][RGB]["state"] == state
+
+
+def test_a_slow_camera_that_shares_each_image_among_sweeps(tmp_path):
+    lidar = faults.lidar()
+    lidar["attributes"] |= {"rotation_frequency": 20, "points_per_second": 576_000}
+    sensors, knock = (lidar, faults.camera(**SLOW)), faults.Knocked(3.2, yaw=1)
+    scenario = {"duration": 6, "seed": 21, "sync": {"threshold_ms": 50}}
+    (found,) = findings(faults.drive(tmp_path / "bag", *sensors, simulator=knock, **scenario))
+    assert found["at_s"] == pytest.approx(3.2, abs=0.6)
+
+
+def test_a_stretch_with_no_edges_does_not_put_a_knock_later(tmp_path):
+    class Blinded(faults.Knocked):
+        def tick(self):
+            tick = super().tick()
+            if not 3.2 < self._ticks * self._step_s < 7.2:
+                return tick
+            scan = tick.measure("lidar")
+            few = scan._replace(points=scan.points[:0], channel_counts=0 * scan.channel_counts)
+            return replace(tick, measure=lambda n: few if n == "lidar" else tick.measure(n))
+
+    (found,) = findings(record(tmp_path, 21, Blinded(2.2, yaw=1), duration=10))
+    assert found["at_s"] == pytest.approx(2.2, abs=0.6)
 
 
 def test_a_camera_that_was_never_right_is_flagged_from_the_start(tmp_path):
