@@ -27,6 +27,8 @@ from carla_sync.geometry.transforms import Array, inverse, transform_points
 
 _DEPTH_GAIN = 6
 _GOOD_CENTRE_ERROR_M = 0.03
+# A fit absorbs small errors that all views share, so a smaller gain does not fault the start.
+_LEAST_GAIN_M = 0.002
 _MIN_TILT_DEG = 10
 _SCALE_TOLERANCE = 0.02
 _MORE_VIEWS = "add views with the board tilted in other directions, and held like a diamond"
@@ -133,7 +135,8 @@ def _warnings(result: BoardResult, pattern: Pattern, given_size_m: Array | None)
 
 def _against(result: BoardResult, camera_from_lidar: Array) -> Comparison:
     start = result.fit._replace(camera_from_lidar=camera_from_lidar)
-    return compare(np.array([start.centre_error_m(p) for p in result.pairs]), result.held_out_m)
+    found = compare(np.array([start.centre_error_m(p) for p in result.pairs]), result.held_out_m)
+    return found._replace(improved=found.improved and found.before - found.after > _LEAST_GAIN_M)
 
 
 def _figures(result: BoardResult, start: dict[str, Any] | None) -> dict[str, Any]:

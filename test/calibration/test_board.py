@@ -210,6 +210,16 @@ def test_only_a_real_gain_is_called_an_improvement(unpacked, tmp_path):
     )
 
 
+def test_a_start_within_millimetres_is_not_improved_on(tmp_path):
+    start = record_boards(tmp_path / "bag")
+    start[0, 3] += 0.002
+    (tmp_path / "near.yaml").write_text(yaml.safe_dump({"camera_from_lidar": start.tolist()}))
+    options = *BOARD, "--initial", tmp_path / "near.yaml"
+    found, _ = calibrate("board", tmp_path / "bag", tmp_path / "out.yaml", *options)
+    assert found["held_out_centre_error_m"] < found["start"]["error"]
+    assert not found["start"]["improved"]
+
+
 @pytest.mark.parametrize(
     ("options", "code", "words"),
     [
