@@ -8,7 +8,8 @@ import pytest
 from carla_sync.geometry.handedness import CarlaPose
 from carla_sync.simulation.builtin.street import build_street
 from carla_sync.simulation.builtin.world import World
-from carla_sync.smoke_test import smoke_rig, smoke_test
+from carla_sync.smoke_test.job import smoke_test
+from carla_sync.smoke_test.rig import smoke_rig
 from support.campaigns import run
 from support.faults import Faulty
 from support.recordings import Recorded

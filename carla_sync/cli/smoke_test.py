@@ -28,19 +28,21 @@ def smoke_test(
     Like any run, it reloads the server's map, which removes other clients' actors.
     """
     stop = stop_on_signals()
-    from carla_sync import smoke_test as smoke
     from carla_sync.datasets.text import printable
     from carla_sync.simulation.backends import make_simulator
+    from carla_sync.smoke_test import job
+    from carla_sync.smoke_test.checks import FAILED
+    from carla_sync.smoke_test.rig import smoke_rig
 
-    rig, source = smoke.smoke_rig(duration), make_simulator(simulator, host, port, stop)
+    rig, source = smoke_rig(duration), make_simulator(simulator, host, port, stop)
     with (
         tempfile.TemporaryDirectory(prefix="carla_sync_") as scratch,
         progress_bar("Recording", rig.scenario.duration) as show,
     ):
-        report = smoke.smoke_test(rig, source, output or Path(scratch), stop=stop, on_tick=show)
+        report = job.smoke_test(rig, source, output or Path(scratch), stop=stop, on_tick=show)
     text = "\n".join(map(printable, _lines(report)))
     click.echo(json.dumps(report, indent=2) if as_json else text)
-    if failed := [check["name"] for check in report["checks"] if check["result"] == smoke.FAILED]:
+    if failed := [check["name"] for check in report["checks"] if check["result"] == FAILED]:
         raise CarlaSyncError(f"The smoke test failed at {', '.join(failed)}; send us the report.")
 
 

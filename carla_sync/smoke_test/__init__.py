@@ -1,0 +1,1 @@
+"""A short recording, checked against what must hold on any server."""
