@@ -112,7 +112,7 @@ def test_splitting_loses_nothing_and_every_file_has_the_static_transforms(tmp_pa
     assert parts.raw == whole.raw | {"/tf_static": whole.raw["/tf_static"] * len(files)}
     for path in files:
         with path.open("rb") as file:
-            assert len(list(make_reader(file).iter_messages("/tf_static"))) == 1
+            assert len(list(make_reader(file).iter_messages(["/tf_static"]))) == 1
     parts.assert_accounted_for()
 
 
