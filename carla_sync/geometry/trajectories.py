@@ -4,7 +4,6 @@ from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.spatial.transform import Rotation
 
 from carla_sync.geometry.transforms import Array, inverse
 
@@ -31,6 +30,8 @@ class Trajectory:
 
     def at(self, stamps_ns: ArrayLike) -> Array:
         """N x 4 x 4 parent from child at N times. Raises NoPose."""
+        from scipy.spatial.transform import Rotation  # a tenth of a plain unpack's time
+
         known_ns, asked_ns = self.stamps_ns, np.atleast_1d(np.asarray(stamps_ns, np.int64))
         wanted_ns = asked_ns.clip(known_ns[0], known_ns[-1])
         if (abs(wanted_ns - asked_ns) > _ROUNDING_NS).any():

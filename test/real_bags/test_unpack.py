@@ -3,6 +3,8 @@
 import csv
 import json
 import shutil
+import subprocess
+import sys
 import tracemalloc
 
 import cv2
@@ -52,6 +54,13 @@ def bag(tmp_path_factory):
 
 def files(folder):
     return {str(p.relative_to(folder)): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
+
+
+def test_a_plain_unpack_does_not_wait_for_scipy(bag, tmp_path):
+    arguments = [sys.executable, "-X", "importtime", "-m", "carla_sync", "unpack", bag, "-o"]
+    result = subprocess.run([*arguments, tmp_path], capture_output=True, text=True, check=True)
+    assert "cv2" in result.stderr
+    assert "scipy" not in result.stderr
 
 
 def test_no_options_give_the_documented_folder_and_reruns_are_identical(bag, tmp_path):
