@@ -163,11 +163,16 @@ def on_cluster(cluster, file, folder):
     return "campaign", file, "-o", folder, "--scheduler", cluster.scheduler.address
 
 
-def test_it_runs_on_a_separate_scheduler(cluster, tmp_path):
+def test_it_runs_on_a_separate_scheduler_with_two_workers(cluster, tmp_path):
+    def executed():
+        return cluster.run(lambda dask_worker: dask_worker.state.executed_count)
+
+    before = executed()
     file = campaigns.write_campaign(tmp_path, workers=2, matrix={"seed": [1, 2, 3]})
     done = run(*on_cluster(cluster, file, tmp_path / "out"))
     assert done.returncode == 0, done.stderr
     assert_complete_exactly_once(tmp_path / "out", 3)
+    assert sorted(count - before[worker] for worker, count in executed().items()) == [1, 2]
 
 
 def test_a_stop_ends_the_runs_on_a_cluster_and_does_not_wait_for_its_queue(cluster, tmp_path):

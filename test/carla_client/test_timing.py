@@ -77,7 +77,7 @@ def test_a_variable_step_keeps_true_stamps_and_counts_gaps(serve, collect, relea
     run = collect(server, LIDAR, sensor("imu"), timing="variable", walkers=2, duration=1.6)
     assert_gaps_are_counted(run)
     assert len(set(np.diff(run.bag.stamps("odometry")) // 10**6)) > 3
-    assert min(server.api.steered[actor.id] for actor in run.spawned(("vehicle.", "walker."))) > 0
+    assert min(server.api.steered[actor.id] for actor in run.spawned(("vehicle.", "walker."))) > 5
     assert state_of(server) == before
 
 
