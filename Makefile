@@ -12,21 +12,21 @@ demo: $(VENV)/.ready
 test: test-core test-ros
 
 test-core: $(VENV)/.ready
-	$(VENV)/bin/pytest --ignore test/ros --ignore test/carla_client
+	$(VENV)/bin/pytest --ignore test/nodes --ignore test/simulation/carla
 
 # With no ROS installed, pytest lists these tests as skipped.
 test-ros: $(VENV)/.ready
-	$(if $(ROS_DISTROS),,$(VENV)/bin/pytest test/ros)
-	@set -e; for distro in $(ROS_DISTROS); do .ci/with-ros $$distro python -m pytest test/ros; done
+	$(if $(ROS_DISTROS),,$(VENV)/bin/pytest test/nodes)
+	@set -e; for distro in $(ROS_DISTROS); do .ci/with-ros $$distro python -m pytest test/nodes; done
 
 test-carla: $(VENV)/.ready
-	.ci/with-carla $(VENV)/bin/pytest test/carla_client
+	.ci/with-carla $(VENV)/bin/pytest test/simulation/carla
 
 test-devkit: $(VENV)/.ready .envs/devkit/.ready
-	$(VENV)/bin/pytest test/datasets/test_devkit.py
+	$(VENV)/bin/pytest test/export/test_devkit.py
 
 test-oldest:
-	.ci/with-oldest python -m pytest --ignore test/ros --ignore test/carla_client
+	.ci/with-oldest python -m pytest --ignore test/nodes --ignore test/simulation/carla
 
 lint: $(VENV)/.ready
 	$(VENV)/bin/pip install --quiet -e '.[lint]'

@@ -35,7 +35,7 @@ setup(
     packages=find_packages(include=[NAME, f"{NAME}.*"]),
     package_data={
         NAME: ["py.typed"],
-        f"{NAME}.quality": ["templates/*.html"],
+        f"{NAME}.inspection": ["templates/*.html"],
         f"{NAME}.rig": ["shipped/*.yaml"],
     },
     data_files=[

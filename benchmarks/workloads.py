@@ -9,10 +9,10 @@ from typing import Any
 import cv2
 import numpy as np
 
+from carla_sync.files.config import Document
 from carla_sync.geometry.handedness import CarlaPose
 from carla_sync.geometry.transforms import Array
 from carla_sync.rig.attributes import SensorType
-from carla_sync.rig.documents import Document
 from carla_sync.rig.loading import parse_rig
 from carla_sync.rig.model import Rig, Scenario
 from carla_sync.simulation.builtin.simulator import BuiltinSimulator

@@ -11,20 +11,20 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 
-from carla_sync.datasets.bag_frames import BagFrames
-from carla_sync.datasets.extrinsics import read_extrinsics
-from carla_sync.datasets.frame_tree import FrameTree
-from carla_sync.datasets.frames import AlignedFrame, AlignedFrames, Capture, Stream
-from carla_sync.datasets.projection import Projector, View, Viewing, find_stream, lidar_of
-from carla_sync.datasets.selection import Matching
-from carla_sync.datasets.source import open_frames, refuse_matching_a_folder
-from carla_sync.datasets.sweeps import Deskewing, Sweep, load_sweep, time_ns_of
-from carla_sync.datasets.truth import Boxes, Truth
+from carla_sync.dataset.bag_frames import BagFrames
+from carla_sync.dataset.extrinsics import read_extrinsics
+from carla_sync.dataset.frames import AlignedFrame, AlignedFrames, Capture, Stream
+from carla_sync.dataset.ground_truth import Boxes, GroundTruth
+from carla_sync.dataset.projection import Projector, View, Viewing, find_stream, lidar_of
+from carla_sync.dataset.selection import Matching
+from carla_sync.dataset.source import open_frames, refuse_matching_a_folder
+from carla_sync.dataset.sweeps import Deskewing, Sweep, load_sweep, time_ns_of
+from carla_sync.dataset.transform_buffer import TransformBuffer
 from carla_sync.errors import BadInputError, CarlaSyncError
-from carla_sync.geometry.lenses import InView, Lens
+from carla_sync.geometry.camera_model import InView
 from carla_sync.geometry.trajectories import NoPose
 from carla_sync.geometry.transforms import Array
-from carla_sync.messages.decoding.types import Kind
+from carla_sync.messages.kinds import Kind
 
 __all__ = [
     "BadInputError",
@@ -97,12 +97,12 @@ class Dataset:
         return lidar_of(self._frames)
 
     @cached_property
-    def _tree(self) -> FrameTree:
+    def _tree(self) -> TransformBuffer:
         try:
             sensor = self._lidar
         except BadInputError:  # cameras alone have poses too
             sensor = self.streams[self.reference]
-        return FrameTree(self._frames.static_transforms, self._frames.poses, sensor.frame_id)
+        return TransformBuffer(self._frames.static_transforms, self._frames.poses, sensor.frame_id)
 
 
 class Frame:
@@ -167,7 +167,7 @@ class Frame:
         """A recording's ground truth in the world, at the reference's time."""
         frames = self._dataset._frames
         time_ns = time_ns_of(self._frame.captures[frames.reference]) or 0
-        return Truth(frames.bag).boxes(time_ns) if isinstance(frames, BagFrames) else None
+        return GroundTruth(frames.bag).boxes(time_ns) if isinstance(frames, BagFrames) else None
 
     def _camera(self, camera: str | None) -> str:
         cameras = self._dataset.cameras

@@ -4,12 +4,13 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 
-from carla_sync.bags.files import OpenStorage, require_new_folder
-from carla_sync.bags.matched_recording import MatchedRecording
-from carla_sync.bags.mcap_writer import McapWriter
-from carla_sync.bags.sidecar import Sidecar
+from carla_sync.files.output import require_new_folder
 from carla_sync.messages.cdr import Message
-from carla_sync.messages.run import RunPlan
+from carla_sync.recording.mcap_writer import McapWriter
+from carla_sync.recording.plan import RunPlan
+from carla_sync.recording.sidecar import Sidecar
+from carla_sync.recording.storage import OpenStorage
+from carla_sync.recording.writer import MatchedRecording
 from carla_sync.rig.model import Rig
 from carla_sync.simulation import loop
 from carla_sync.simulation.protocol import Simulator

@@ -1,15 +1,23 @@
-"""Process-wide set-up, for the entry points alone."""
+"""The process that we run in: its memory, its signals and its threads."""
 
 import ctypes
 import os
 import platform
 import signal
 import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
 
 # The environment variables in which a launch tells its nodes who it is.
 LAUNCH_ID = "CARLA_SYNC_LAUNCH_ID"
 LAUNCH_PID = "CARLA_SYNC_LAUNCH_PID"
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+WORKERS = min(os.cpu_count() or 1, 8)
+
+Value = TypeVar("Value")
+Progress = Callable[[float], None]
 
 
 def tune_for_large_buffers() -> None:
@@ -37,3 +45,15 @@ def stop_on_signals() -> threading.Event:
     if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # as under nohup
         signal.signal(signal.SIGHUP, request_stop)
     return stop
+
+
+def in_order(jobs: Iterable[Callable[[], Value]]) -> Iterator[Value]:
+    """Jobs are drawn on this thread, which may read the bag, and run on others, which may not.
+    Only a few exist at a time."""
+    pending: deque[Future[Value]] = deque()
+    with ThreadPoolExecutor(WORKERS) as workers:
+        for job in jobs:
+            pending.append(workers.submit(job))
+            if len(pending) > WORKERS:
+                yield pending.popleft().result()
+        yield from (future.result() for future in pending)

@@ -9,8 +9,8 @@ import tracemalloc
 import pytest
 from mcap.reader import make_reader
 
-from carla_sync.bags.mcap_writer import McapWriter
 from carla_sync.errors import CarlaSyncError
+from carla_sync.recording.mcap_writer import McapWriter
 from carla_sync.simulation.builtin.simulator import BuiltinSimulator
 from support.processes import command, wait_for_data, with_small_disk
 from support.recordings import P, Recorded

@@ -26,4 +26,4 @@ jobs:
           apt-get install -y iproute2 python3-venv xvfb ros-${{ matrix.distro }}-rmw-cyclonedds-cpp
           rosdep update --rosdistro ${{ matrix.distro }}
           rosdep install --from-paths . --rosdistro ${{ matrix.distro }} -y
-      - run: .ci/with-ros ${{ matrix.distro }} python -m pytest test/ros
+      - run: .ci/with-ros ${{ matrix.distro }} python -m pytest test/nodes

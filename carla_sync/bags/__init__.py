@@ -1,1 +1,1 @@
-"""Writing, splitting and recovering a recording, and its sidecar."""
+"""Reading any bag: rosbag2 in MCAP or SQLite, and ROS 1."""

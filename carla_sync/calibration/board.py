@@ -22,7 +22,7 @@ from carla_sync.calibration.uncertainty import (
 )
 from carla_sync.calibration.views import MIN_VIEWS, Ledger, View
 from carla_sync.errors import BadInputError, CarlaSyncError
-from carla_sync.geometry.lenses import Lens
+from carla_sync.geometry.camera_model import CameraModel
 from carla_sync.geometry.transforms import Array, inverse
 
 _MAX_CORNER_ERROR_PX = 3.0
@@ -58,7 +58,7 @@ class BoardResult:
 def calibrate_board(
     views: Sequence[View],
     load_points: Callable[[View], Array],
-    lens: Lens,
+    lens: CameraModel,
     pattern: Pattern,
     plate_size_m: Array | None,
     ledger: Ledger,
@@ -96,7 +96,11 @@ def calibrate_board(
 
 
 def _sight(
-    view: View, load_points: Callable[[View], Array], lens: Lens, pattern: Pattern, ledger: Ledger
+    view: View,
+    load_points: Callable[[View], Array],
+    lens: CameraModel,
+    pattern: Pattern,
+    ledger: Ledger,
 ) -> _Sighting | None:
     if view.image_size != (lens.width, lens.height):
         raise BadInputError(

@@ -15,13 +15,13 @@ from carla_sync.calibration.pattern import Pattern
 from carla_sync.calibration.results import CAMERA_FRAME, Output, Overlay, Report, plain
 from carla_sync.calibration.sources import is_mounted, open_pair
 from carla_sync.calibration.views import Ledger, View, choose_views
-from carla_sync.datasets.extrinsics import Extrinsics, read_extrinsics
-from carla_sync.datasets.frame_tree import FrameTree
-from carla_sync.datasets.frames import AlignedFrame, Stream
-from carla_sync.datasets.intrinsics import read_intrinsics
-from carla_sync.datasets.projection import lens_of
-from carla_sync.datasets.sweeps import Deskewing, load_sweep
-from carla_sync.datasets.working import source_warnings
+from carla_sync.dataset.extrinsics import Extrinsics, read_extrinsics
+from carla_sync.dataset.frames import AlignedFrame, Stream
+from carla_sync.dataset.intrinsics import read_intrinsics
+from carla_sync.dataset.projection import lens_of
+from carla_sync.dataset.source import source_warnings
+from carla_sync.dataset.sweeps import Deskewing, load_sweep
+from carla_sync.dataset.transform_buffer import TransformBuffer
 from carla_sync.errors import BadInputError
 from carla_sync.geometry.transforms import Array, inverse, transform_points
 
@@ -57,7 +57,7 @@ def run(
     with open_pair(source, options.camera, options.lidar) as (frames, camera, lidar):
         ledger.warnings += source_warnings(frames)
         lens, camera_from_optical = lens_of(_with_intrinsics(camera, options.intrinsics))
-        tree = FrameTree(frames.static_transforms, [], lidar.frame_id)
+        tree = TransformBuffer(frames.static_transforms, [], lidar.frame_id)
 
         def sweep_m(frame: AlignedFrame) -> Array:
             return load_sweep(frame.captures[lidar.name], tree, Deskewing(enabled=False)).xyz

@@ -8,7 +8,7 @@ from scipy.optimize import least_squares
 
 from carla_sync.calibration.pattern import Pattern
 from carla_sync.calibration.uncertainty import changed, covariance_of_fit
-from carla_sync.geometry.lenses import Lens
+from carla_sync.geometry.camera_model import CameraModel
 from carla_sync.geometry.transforms import Array, transform_points
 
 
@@ -19,7 +19,7 @@ class BoardPose(NamedTuple):
     rms_px: float
 
 
-def board_pose(lens: Lens, pattern: Pattern, corners_px: Array) -> BoardPose | None:
+def board_pose(lens: CameraModel, pattern: Pattern, corners_px: Array) -> BoardPose | None:
     """None if the corners lie outside the part of the image that the lens model describes."""
     slopes = lens.rays(corners_px)[:, :2]
     valid = np.isfinite(slopes).all(axis=1)
@@ -38,7 +38,7 @@ def board_pose(lens: Lens, pattern: Pattern, corners_px: Array) -> BoardPose | N
     return min(poses, key=lambda pose: pose.rms_px, default=None)
 
 
-def _refined(lens: Lens, corners_m: Array, corners_px: Array, start: Array) -> BoardPose:
+def _refined(lens: CameraModel, corners_m: Array, corners_px: Array, start: Array) -> BoardPose:
     def misses_px(change: Array) -> Array:
         camera_from_board = start @ changed(np.eye(4), change)
         return (lens.project(transform_points(camera_from_board, corners_m)) - corners_px).ravel()

@@ -13,7 +13,7 @@ from carla_sync.calibration.lens_fit import LensFit, first_guess, fit_lens
 from carla_sync.calibration.pattern import Pattern
 from carla_sync.calibration.uncertainty import at_least, jackknife_covariance
 from carla_sync.calibration.views import Ledger, View
-from carla_sync.geometry.lenses import Lens
+from carla_sync.geometry.camera_model import CameraModel
 from carla_sync.geometry.transforms import Array
 
 MODELS = {"pinhole": "plumb_bob", "fisheye": "equidistant"}
@@ -89,7 +89,7 @@ def calibrate_camera(
     return result
 
 
-def view_error_px(lens: Lens, pattern: Pattern, view: View) -> float:
+def view_error_px(lens: CameraModel, pattern: Pattern, view: View) -> float:
     """With only the board's pose fitted. Infinite where the lens model does not reach."""
     pose = board_pose(lens, pattern, view.corners_px)
     return pose.rms_px if pose else np.inf

@@ -14,11 +14,11 @@ from carla_sync.calibration.pattern import Pattern, as_grey
 from carla_sync.calibration.results import Output, Overlay, Report, plain
 from carla_sync.calibration.sources import open_camera
 from carla_sync.calibration.views import Ledger, choose_views
-from carla_sync.datasets.frames import Stream
-from carla_sync.datasets.intrinsics import Intrinsics
-from carla_sync.datasets.projection import lens_of
-from carla_sync.datasets.yaml_text import yaml_text
+from carla_sync.dataset.frames import Stream
+from carla_sync.dataset.intrinsics import Intrinsics
+from carla_sync.dataset.projection import lens_of
 from carla_sync.errors import BadInputError
+from carla_sync.files.config import yaml_text
 
 _RECORDED = "the recorded intrinsics"
 

@@ -7,29 +7,27 @@ from typing import NamedTuple
 
 import numpy as np
 
-from carla_sync.bags.reading.bag import Bag
+from carla_sync.bags.bag import Bag
 from carla_sync.calibration.motions import ImuLog
 from carla_sync.calibration.scan_odometry import ScanPath, follow, thinned_scan
 from carla_sync.calibration.sources import one_sensor
-from carla_sync.datasets.bag_frames import BagFrames
-from carla_sync.datasets.folder_frames import FolderFrames, is_unpacked_folder
-from carla_sync.datasets.frame_tree import FrameTree
-from carla_sync.datasets.frames import Capture, Stream
-from carla_sync.datasets.poses import Link
-from carla_sync.datasets.selection import Matching, lidars
-from carla_sync.datasets.sweeps import Deskewing, load_sweep
+from carla_sync.dataset.bag_frames import BagFrames
+from carla_sync.dataset.folder_frames import FolderFrames, is_unpacked_folder
+from carla_sync.dataset.frames import Capture, Stream
+from carla_sync.dataset.selection import Matching, lidars
+from carla_sync.dataset.sweeps import Deskewing, load_sweep
+from carla_sync.dataset.transform_buffer import Link, TransformBuffer
 from carla_sync.errors import BadInputError
 from carla_sync.geometry.transforms import Array
-from carla_sync.messages import cdr
-from carla_sync.messages.decoding import samples
-from carla_sync.messages.decoding.payload import DecodeError
-from carla_sync.messages.decoding.types import Kind
+from carla_sync.messages import cdr, motion
+from carla_sync.messages.cdr import DecodeError
+from carla_sync.messages.kinds import Kind
 
 # Over a longer stretch, the drift of scan matching would tilt gravity.
 _STRETCH_S, _LEAST_STRETCH_S, _MOST_STRETCHES = 10.0, 3.0, 6
 _LEAST_SWEEPS = 10
 _LONGEST_GAP_NS = 350_000_000
-_READINGS = (*(f"gyro_{axis}_rad_s" for axis in "xyz"), *samples.ACCELERATION)
+_READINGS = (*(f"gyro_{axis}_rad_s" for axis in "xyz"), *motion.ACCELERATION)
 
 
 class Drive(NamedTuple):
@@ -52,7 +50,7 @@ def open_drive(path: Path, lidar: str | None, imu: str | None) -> Iterator[Drive
 
 def scan_paths(drive: Drive, show: Callable[[float], None]) -> list[ScanPath]:
     """From the LiDAR alone: recorded poses often come from the very IMU that is in question."""
-    no_poses = FrameTree([], [], drive.lidar.frame_id)
+    no_poses = TransformBuffer([], [], drive.lidar.frame_id)
     stretches, paths = _stretches(drive), []
     for done, stretch in enumerate(stretches):
         sweeps = (load_sweep(drive.sweeps[i], no_poses, Deskewing()) for i in stretch)
@@ -111,12 +109,12 @@ def _from_bag(bag: Bag, lidar: str | None, imu: str | None) -> Drive:
     stamps_ns, rows, frame_id = [], [], ""
     for stamp_ns, payload in zip(bag.topics[imu].timing.stamps_ns, bag.messages(imu), strict=True):
         with suppress(DecodeError):
-            frame_id, values = samples.decode_sample(payload)
+            frame_id, values = motion.decode_sample(payload)
             stamps_ns.append(int(stamp_ns))
             rows.append([values[name] for name in _READINGS])
     log, warnings = _log(imu, stamps_ns, rows), [f"{loss}." for loss in bag.losses]
-    if samples.reports_in_g(bag.read(imu, n) for n in range(min(500, len(bag.topics[imu])))):
-        log = log._replace(accel_m_s2=log.accel_m_s2 * samples.GRAVITY_M_S2)
+    if motion.reports_in_g(bag.read(imu, n) for n in range(min(500, len(bag.topics[imu])))):
+        log = log._replace(accel_m_s2=log.accel_m_s2 * motion.GRAVITY_M_S2)
         warnings.append(f"{imu}: accelerations are in g, and were converted to m/s².")
     sweeps = [frame.captures[frames.reference] for frame in frames]
     stream = Stream(imu, Kind.SAMPLE, imu, cdr.IMU, frame_id)

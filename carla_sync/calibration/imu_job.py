@@ -16,12 +16,11 @@ from carla_sync.calibration.hand_eye import HandEye, Mounting, predicted, solve
 from carla_sync.calibration.motions import MAX_OFFSET_S, Motions
 from carla_sync.calibration.results import Output, Overlay, Report, plain
 from carla_sync.calibration.sources import is_mounted
-from carla_sync.datasets.extrinsics import publisher_arguments, rigid_entry
-from carla_sync.datasets.frame_tree import FrameTree
-from carla_sync.datasets.yaml_text import yaml_text
+from carla_sync.dataset.extrinsics import publisher_arguments, rigid_entry
+from carla_sync.dataset.transform_buffer import TransformBuffer
 from carla_sync.errors import BadInputError, CarlaSyncError
+from carla_sync.files.config import read_document, yaml_text
 from carla_sync.geometry.transforms import Array, inverse
-from carla_sync.rig.documents import read_document
 
 _FRAME = "the IMU's frame"
 _MORE_MOTION = "it is left as at the start, and turns, braking and slopes would determine it"
@@ -79,7 +78,7 @@ def _read_initial(path: Path) -> Array:
 
 def _recorded(drive: Drive) -> Array | None:
     frames = drive.imu.frame_id, drive.lidar.frame_id
-    tree = FrameTree(drive.static_transforms, [], drive.lidar.frame_id)
+    tree = TransformBuffer(drive.static_transforms, [], drive.lidar.frame_id)
     return tree.mount(*frames, 0) if is_mounted(tree, drive.imu, drive.lidar) else None
 
 

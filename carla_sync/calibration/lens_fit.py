@@ -11,7 +11,7 @@ from carla_sync.calibration.board_pose import board_pose
 from carla_sync.calibration.pattern import Pattern
 from carla_sync.calibration.uncertainty import change_between, covariance_of_fit
 from carla_sync.errors import CarlaSyncError
-from carla_sync.geometry.lenses import COEFFICIENTS, Lens
+from carla_sync.geometry.camera_model import COEFFICIENTS, CameraModel
 from carla_sync.geometry.transforms import Array
 
 # Focal lengths to start from, in image diagonals: from a fisheye to a telephoto lens.
@@ -20,7 +20,7 @@ _STEP = 1e-6
 
 
 class LensFit(NamedTuple):
-    lens: Lens
+    lens: CameraModel
     # N x 6: each board's rotation vector and position.
     poses: Array
     # One for each view.
@@ -36,10 +36,10 @@ class LensFit(NamedTuple):
 
 def first_guess(
     model: str, size: tuple[int, int], pattern: Pattern, corners_px: Sequence[Array]
-) -> tuple[Lens, Array]:
+) -> tuple[CameraModel, Array]:
     """The undistorted, centred lens that fits best, and the poses that go with it."""
 
-    def attempt(focal_px: float, views: Sequence[Array]) -> tuple[float, Lens, Array]:
+    def attempt(focal_px: float, views: Sequence[Array]) -> tuple[float, CameraModel, Array]:
         centre_px = (np.array(size) - 1) / 2
         zeros = np.zeros(COEFFICIENTS[model])
         lens = _lens(model, size, np.array([focal_px, focal_px, *centre_px, *zeros]))
@@ -55,7 +55,9 @@ def first_guess(
     raise CarlaSyncError("No lens explains the corners; check that the board is flat and regular.")
 
 
-def fit_lens(start: Lens, poses: Array, pattern: Pattern, corners_px: Sequence[Array]) -> LensFit:
+def fit_lens(
+    start: CameraModel, poses: Array, pattern: Pattern, corners_px: Sequence[Array]
+) -> LensFit:
     seen_px, size = np.array(corners_px), (start.width, start.height)
     shared, views = len(_parameters(start)), len(poses)
 
@@ -87,12 +89,12 @@ def fit_lens(start: Lens, poses: Array, pattern: Pattern, corners_px: Sequence[A
     )
 
 
-def _parameters(lens: Lens) -> Array:
+def _parameters(lens: CameraModel) -> Array:
     return np.append(lens.k[(0, 1, 0, 1), (0, 1, 2, 2)], lens.d)
 
 
-def _lens(model: str, size: tuple[int, int], parameters: Array) -> Lens:
+def _lens(model: str, size: tuple[int, int], parameters: Array) -> CameraModel:
     fx, fy, cx, cy = parameters[:4]
     # A trial step may overshoot zero.
     k = np.array([[abs(fx), 0, cx], [0, abs(fy), cy], [0, 0, 1]])
-    return Lens(*size, k, model, parameters[4:])
+    return CameraModel(*size, k, model, parameters[4:])

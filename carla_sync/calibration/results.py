@@ -8,15 +8,15 @@ import cv2
 import numpy as np
 from scipy.spatial.transform import Rotation
 
-from carla_sync.bags.files import require_new_folder
+from carla_sync.alignment.drawing import draw_points
 from carla_sync.calibration.held_out import Comparison
 from carla_sync.calibration.uncertainty import ROTATION_LIMIT_DEG, Uncertainty
-from carla_sync.datasets.pictures import as_bgr
-from carla_sync.datasets.text import file_names
+from carla_sync.dataset.images import as_bgr
 from carla_sync.errors import BadInputError, CarlaSyncError
-from carla_sync.geometry.lenses import InView
+from carla_sync.files.output import require_new_folder
+from carla_sync.files.text import file_names
+from carla_sync.geometry.camera_model import InView
 from carla_sync.geometry.transforms import Array
-from carla_sync.quality.drawing import draw_points
 
 CAMERA_FRAME = "the camera's optical frame"
 WITHIN_CHANCE = ", a gap that chance could give"

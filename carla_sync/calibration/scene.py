@@ -7,11 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from carla_sync.calibration import uncertainty
-from carla_sync.calibration.held_out import compare
-from carla_sync.calibration.uncertainty import Kind, Uncertainty, change_between, changed
-from carla_sync.geometry.transforms import Array
-from carla_sync.quality.agreement import (
+from carla_sync.alignment.agreement import (
     COARSE_DEG,
     FINE_DEG,
     NO_CHANGE,
@@ -20,8 +16,12 @@ from carla_sync.quality.agreement import (
     Sighting,
     turns,
 )
-from carla_sync.quality.corrections import DELAY, MAX_DELAY_S, SHIFT, TURN
-from carla_sync.quality.shots import Rates
+from carla_sync.alignment.corrections import DELAY, MAX_DELAY_S, SHIFT, TURN
+from carla_sync.alignment.shots import Rates
+from carla_sync.calibration import uncertainty
+from carla_sync.calibration.held_out import compare
+from carla_sync.calibration.uncertainty import Kind, Uncertainty, change_between, changed
+from carla_sync.geometry.transforms import Array
 
 REACH_DEG = 4.0
 FOLDS = 8

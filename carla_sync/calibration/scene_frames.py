@@ -7,23 +7,23 @@ from functools import partial
 
 import numpy as np
 
+from carla_sync.alignment import edges
+from carla_sync.alignment.agreement import COARSE_DEG, FINE_DEG, STRIPS, Sighting
+from carla_sync.alignment.corrections import MAX_DELAY_S
+from carla_sync.alignment.cues import LEAST_CUES, find_cues
+from carla_sync.alignment.shots import edges_near, load_shot
 from carla_sync.calibration import results
 from carla_sync.calibration.results import Overlay
 from carla_sync.calibration.scene import FOLDS, Estimate, Look, SceneResult
 from carla_sync.calibration.sources import is_mounted
-from carla_sync.datasets.extrinsics import Extrinsics
-from carla_sync.datasets.frame_tree import FrameTree
-from carla_sync.datasets.frames import AlignedFrame, AlignedFrames, Stream
-from carla_sync.datasets.projection import Projector, Viewing
-from carla_sync.datasets.sweeps import INTENSITY_FIELDS, time_ns_of
+from carla_sync.dataset.extrinsics import Extrinsics
+from carla_sync.dataset.frames import AlignedFrame, AlignedFrames, Stream
+from carla_sync.dataset.projection import Projector, Viewing
+from carla_sync.dataset.sweeps import INTENSITY_FIELDS, time_ns_of
+from carla_sync.dataset.transform_buffer import TransformBuffer
 from carla_sync.errors import BadInputError
 from carla_sync.geometry.trajectories import NoPose
 from carla_sync.geometry.transforms import Array, inverse, transform_points
-from carla_sync.quality import edges
-from carla_sync.quality.agreement import COARSE_DEG, FINE_DEG, STRIPS, Sighting
-from carla_sync.quality.corrections import MAX_DELAY_S
-from carla_sync.quality.cues import LEAST_CUES, find_cues
-from carla_sync.quality.shots import edges_near, load_shot
 
 
 class SceneFrames:
@@ -36,7 +36,7 @@ class SceneFrames:
                 f"The folder's frames follow {frames.reference}; unpack the bag again with "
                 f"--reference {lidar.topic or lidar.name}."
             )
-        tree = FrameTree(frames.static_transforms, frames.poses, lidar.frame_id)
+        tree = TransformBuffer(frames.static_transforms, frames.poses, lidar.frame_id)
         if not initial and not is_mounted(tree, camera, lidar):
             raise BadInputError(
                 f"No transform links {camera.topic or camera.name} to the LiDAR; give a rough "

@@ -10,9 +10,9 @@ from carla_sync.calibration.results import CAMERA_FRAME, Output, Report, plain
 from carla_sync.calibration.scene import LEAST_FRAMES, REACH_DEG, Look, SceneResult, refine
 from carla_sync.calibration.scene_frames import SceneFrames
 from carla_sync.calibration.sources import open_pair
-from carla_sync.datasets.extrinsics import Extrinsics, read_extrinsics
-from carla_sync.datasets.projection import lens_of
-from carla_sync.datasets.working import source_warnings
+from carla_sync.dataset.extrinsics import Extrinsics, read_extrinsics
+from carla_sync.dataset.projection import lens_of
+from carla_sync.dataset.source import source_warnings
 from carla_sync.errors import CarlaSyncError
 from carla_sync.geometry.transforms import Array, inverse
 

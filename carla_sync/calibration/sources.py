@@ -6,16 +6,16 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
-from carla_sync.bags.reading.bag import Bag
-from carla_sync.datasets.bag_frames import BagFrames
-from carla_sync.datasets.data_files import IMAGE_SUFFIXES, load_image
-from carla_sync.datasets.folder_frames import FolderFrames, is_unpacked_folder
-from carla_sync.datasets.frame_tree import FrameTree
-from carla_sync.datasets.frames import AlignedFrame, AlignedFrames, Capture, Stream
-from carla_sync.datasets.selection import Matching, lidars
-from carla_sync.datasets.working import source_warnings
+from carla_sync.bags.bag import Bag
+from carla_sync.dataset.bag_frames import BagFrames
+from carla_sync.dataset.data_files import IMAGE_SUFFIXES, load_image
+from carla_sync.dataset.folder_frames import FolderFrames, is_unpacked_folder
+from carla_sync.dataset.frames import AlignedFrame, AlignedFrames, Capture, Stream
+from carla_sync.dataset.selection import Matching, lidars
+from carla_sync.dataset.source import source_warnings
+from carla_sync.dataset.transform_buffer import TransformBuffer
 from carla_sync.errors import BadInputError, CarlaSyncError
-from carla_sync.messages.decoding.types import Kind
+from carla_sync.messages.kinds import Kind
 
 _SHOWS_NO_PRINT = re.compile("depth|semantic|instance", re.IGNORECASE)
 _HOLDS = {"camera": "images", "lidar": "point clouds", "imu": "IMU readings"}
@@ -66,7 +66,7 @@ def open_pair(
             yield frames, seeing, scanning
 
 
-def is_mounted(tree: FrameTree, sensor: Stream, lidar: Stream) -> bool:
+def is_mounted(tree: TransformBuffer, sensor: Stream, lidar: Stream) -> bool:
     """Drivers that give two sensors one frame say nothing of where they are."""
     return sensor.frame_id != lidar.frame_id and tree.connects(sensor.frame_id, lidar.frame_id)
 

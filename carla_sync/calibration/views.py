@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from carla_sync.calibration.pattern import Pattern, as_grey, find_corners
-from carla_sync.datasets.frames import AlignedFrame
+from carla_sync.dataset.frames import AlignedFrame
 from carla_sync.errors import BadInputError, CarlaSyncError
 from carla_sync.geometry.transforms import Array
 

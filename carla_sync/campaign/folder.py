@@ -9,8 +9,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from carla_sync.bags.files import hold, replace_text, require_new_folder
 from carla_sync.errors import BadInputError, CarlaSyncError
+from carla_sync.files.output import hold, replace_text, require_new_folder
 
 if TYPE_CHECKING:
     from carla_sync.campaign.plan import Plan

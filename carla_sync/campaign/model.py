@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BeforeValidator, Field, ValidationError
 
+from carla_sync.files.config import Place, Problem
 from carla_sync.rig import values
-from carla_sync.rig.documents import Place, Problem
 from carla_sync.rig.loading import problem_from
 from carla_sync.rig.model import Integer, Scenario, Section
 

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from carla_sync.campaign.model import CampaignFile, parse_campaign
-from carla_sync.datasets.text import file_names
 from carla_sync.errors import BadInputError
-from carla_sync.rig.documents import Document, Problem, read_document
+from carla_sync.files.config import Document, Problem, read_document
+from carla_sync.files.text import file_names
 from carla_sync.rig.loading import parse_rig, read_rig, shipped_rigs
 from carla_sync.rig.model import Rig
 

@@ -15,9 +15,9 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from carla_sync.bags.files import hold, replace_text
 from carla_sync.campaign.folder import ATTEMPTS, RUN_FILE
 from carla_sync.errors import CarlaSyncError
+from carla_sync.files.output import hold, replace_text
 from carla_sync.process import stop_on_signals, tune_for_large_buffers
 
 
@@ -42,7 +42,7 @@ def main() -> None:
 
 def _record(job: dict[str, Any], stop: threading.Event) -> None:
     from carla_sync.collect import collect
-    from carla_sync.rig.documents import Document
+    from carla_sync.files.config import Document
     from carla_sync.rig.loading import parse_rig
     from carla_sync.simulation.backends import make_simulator
 
@@ -85,8 +85,8 @@ def _wait_for(lock: Path, held: ExitStack, stop: threading.Event) -> None:
 
 def _objects_by_class(recording: Path) -> dict[str, int]:
     """Each object with a ground-truth box counts once."""
-    from carla_sync.bags.reading.bag import Bag
-    from carla_sync.messages.decoding.boxes import decode_boxes_3d
+    from carla_sync.bags.bag import Bag
+    from carla_sync.messages.boxes import decode_boxes_3d
     from carla_sync.messages.topics import OBJECTS
 
     with Bag(recording) as bag:

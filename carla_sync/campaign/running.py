@@ -19,8 +19,8 @@ from carla_sync.campaign.plan import Plan
 from carla_sync.campaign.roster import MAX_STRIKES, Roster
 from carla_sync.campaign.tasks import Health, Outcome, attempt_run, check_server
 from carla_sync.errors import BadInputError, CarlaSyncError
+from carla_sync.files.config import Problem
 from carla_sync.rig import values
-from carla_sync.rig.documents import Problem
 from carla_sync.simulation.carla.settings import short_name
 
 _POLL_S = 0.2

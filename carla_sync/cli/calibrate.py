@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from carla_sync.cli.progress import progress_bar
+from carla_sync.cli.printing import progress_bar
 from carla_sync.errors import BadInputError
 
 if TYPE_CHECKING:
@@ -165,7 +165,7 @@ def _run(activity: str, job: Callable[..., "Report"], path: Path, as_json: bool)
     import yaml
 
     from carla_sync.calibration.results import Output
-    from carla_sync.datasets.text import printable
+    from carla_sync.files.text import printable
 
     output = Output(path)
     with progress_bar(activity, 1) as show:

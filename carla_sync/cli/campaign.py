@@ -8,7 +8,7 @@ from pathlib import Path
 
 import click
 
-from carla_sync.cli.progress import progress_bar
+from carla_sync.cli.printing import progress_bar
 from carla_sync.errors import BadInputError, CarlaSyncError
 from carla_sync.process import stop_on_signals
 
@@ -34,7 +34,7 @@ def campaign(
     """
     from carla_sync.campaign.plan import Plan
     from carla_sync.campaign.table import summarise
-    from carla_sync.datasets.text import printable
+    from carla_sync.files.text import printable
 
     plan = Plan(file)
     if dry_run:

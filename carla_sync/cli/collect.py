@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from carla_sync.cli.progress import progress_bar
+from carla_sync.cli.printing import progress_bar
 from carla_sync.errors import CarlaSyncError
 from carla_sync.process import stop_on_signals
 
@@ -33,7 +33,7 @@ def collect(
     """
     stop = stop_on_signals()
     from carla_sync import collect as pipeline
-    from carla_sync.bags.summary import summarise
+    from carla_sync.recording.summary import summarise
     from carla_sync.rig.loading import load_rig, recorded_simulator
     from carla_sync.simulation.backends import make_simulator
 

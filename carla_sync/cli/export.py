@@ -10,11 +10,11 @@ import click
 from click.core import ParameterSource
 
 from carla_sync.cli.options import matching_from, matching_options, viewing_from, viewing_options
-from carla_sync.cli.progress import progress_bar
+from carla_sync.cli.printing import progress_bar
 from carla_sync.errors import BadInputError
 
 if TYPE_CHECKING:
-    from carla_sync.datasets.exports.job import Exporter
+    from carla_sync.export.job import Exporter
 
 _GRID_OPTIONS = ("range_m", "pixels_per_m", "split_m", "max_points")
 _CAMERA_OPTIONS = ("cameras", "extrinsics", "rectified", "val_share")
@@ -45,10 +45,10 @@ def export(
     Each BAG is one scene, and a campaign's folder stands for its runs. The options from
     --reference on are those of `unpack`.
     """
-    from carla_sync.bags.files import require_new_folder
-    from carla_sync.campaign.scenes import scenes_of
-    from carla_sync.datasets.exports import job
-    from carla_sync.datasets.text import printable
+    from carla_sync.export import job
+    from carla_sync.export.split import scenes_of
+    from carla_sync.files.output import require_new_folder
+    from carla_sync.files.text import printable
 
     _refuse_foreign_options(layout)
     if not 0 <= options["val_share"] < 1:
@@ -73,9 +73,9 @@ def _refuse_foreign_options(layout: str) -> None:
 
 
 def _exporter(layout: str, options: dict[str, Any]) -> Callable[[Path], "Exporter"]:
-    from carla_sync.datasets.exports.bev import BevExporter, Grid
-    from carla_sync.datasets.exports.kitti import KittiExporter
-    from carla_sync.datasets.exports.nuscenes import NuscenesExporter
+    from carla_sync.export.bev import BevExporter, Grid
+    from carla_sync.export.kitti import KittiExporter
+    from carla_sync.export.nuscenes.exporter import NuscenesExporter
 
     viewing, share = viewing_from(options), options["val_share"]
     if layout == "bev":

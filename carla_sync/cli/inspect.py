@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from carla_sync.cli.progress import progress_bar
+from carla_sync.cli.printing import progress_bar
 from carla_sync.errors import BadInputError, CarlaSyncError
 
 if TYPE_CHECKING:
-    from carla_sync.quality.inspection import Inspection
+    from carla_sync.inspection.report import Inspection
 
 
 @click.command()
@@ -25,9 +25,9 @@ def inspect(bag_path: Path, as_json: bool, html: Path | None, against: Path | No
     BAG is a ROS 1 .bag, a rosbag2 folder, or a bare .mcap or .db3. The exit code is 1 if a
     finding is an error.
     """
-    from carla_sync.bags.reading.parts import list_parts
-    from carla_sync.datasets.text import printable
-    from carla_sync.quality.comparison import compare
+    from carla_sync.bags.bag_files import list_parts
+    from carla_sync.files.text import printable
+    from carla_sync.inspection.comparison import compare
 
     if html:
         _require_new_file(html)
@@ -49,22 +49,22 @@ def inspect(bag_path: Path, as_json: bool, html: Path | None, against: Path | No
 
 
 def _inspect(path: Path, *, with_overlays: bool = False) -> "Inspection":
-    from carla_sync.bags.reading.bag import Bag
-    from carla_sync.quality.inspection import Inspection
+    from carla_sync.bags.bag import Bag
+    from carla_sync.inspection.report import Inspection
 
     with progress_bar("Reading", 1) as show:
         bag = Bag(path, show)
     with bag, progress_bar("Examining", 1) as show:
         inspection = Inspection(bag, show)
         if with_overlays:
-            from carla_sync.quality.glimpses import glimpses
+            from carla_sync.alignment.thumbnails import glimpses
 
             inspection.overlays, inspection.why_no_overlays = glimpses(bag)
         return inspection
 
 
 def _require_new_file(path: Path) -> None:
-    from carla_sync.bags.files import require_new_folder
+    from carla_sync.files.output import require_new_folder
 
     if path.is_dir():
         raise BadInputError(f"{path} is a folder; give --html the name of a new file.")
@@ -73,8 +73,8 @@ def _require_new_file(path: Path) -> None:
 
 
 def _write_page(path: Path, inspection: "Inspection") -> None:
-    from carla_sync.bags.files import replace_text
-    from carla_sync.quality.page import render_page
+    from carla_sync.files.output import replace_text
+    from carla_sync.inspection.page import render_page
 
     page = render_page(inspection)
     try:
@@ -85,7 +85,7 @@ def _write_page(path: Path, inspection: "Inspection") -> None:
 
 
 def _lines(report: dict[str, Any]) -> Iterator[str]:
-    from carla_sync.quality.tables import all_clear, headline, mount_rows, tables
+    from carla_sync.inspection.tables import all_clear, headline, mount_rows, tables
 
     yield f"{report['bag']}: {headline(report)}"
     for table in tables(report):

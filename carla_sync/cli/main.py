@@ -14,6 +14,7 @@ from carla_sync.cli.collect import collect
 from carla_sync.cli.export import export
 from carla_sync.cli.inspect import inspect
 from carla_sync.cli.overlay import overlay
+from carla_sync.cli.printing import worded
 from carla_sync.cli.recover import recover
 from carla_sync.cli.replay import replay
 from carla_sync.cli.smoke_test import smoke_test
@@ -33,7 +34,7 @@ class _Program(click.Group):
             if error.errno not in (errno.EACCES, errno.ENAMETOOLONG) or not error.filename:
                 raise
             problem = BadInputError(f"Cannot use {error.filename}: {error.strerror}.")
-        click.echo(f"Error: {problem}", err=True)
+        click.echo(f"Error: {worded(problem)}", err=True)
         ctx.exit(problem.exit_code)
 
 

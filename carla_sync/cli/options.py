@@ -10,9 +10,9 @@ import click
 from carla_sync.errors import BadInputError
 
 if TYPE_CHECKING:
-    from carla_sync.datasets.projection import Viewing
-    from carla_sync.datasets.selection import Matching
-    from carla_sync.datasets.sweeps import Deskewing
+    from carla_sync.dataset.projection import Viewing
+    from carla_sync.dataset.selection import Matching
+    from carla_sync.dataset.sweeps import Deskewing
 
 # Stamps plus an offset must stay within 64 bits.
 _MAX_NS = 4_500_000_000 * 10**9
@@ -102,7 +102,7 @@ viewing_options = _together(
 
 
 def matching_from(options: Mapping[str, Any]) -> "Matching":
-    from carla_sync.datasets.selection import Matching
+    from carla_sync.dataset.selection import Matching
 
     threshold, end = options["threshold_ms"], options["end"]
     matching = Matching(
@@ -127,7 +127,7 @@ def matching_from(options: Mapping[str, Any]) -> "Matching":
 
 
 def deskewing_from(options: Mapping[str, Any]) -> "Deskewing":
-    from carla_sync.datasets.sweeps import Deskewing
+    from carla_sync.dataset.sweeps import Deskewing
 
     if not options["deskew"] and (options["time_unit"] or options["stamp_marks"]):
         raise BadInputError("--time-unit and --stamp-marks are for de-skewing; give --deskew.")
@@ -135,8 +135,8 @@ def deskewing_from(options: Mapping[str, Any]) -> "Deskewing":
 
 
 def viewing_from(options: Mapping[str, Any]) -> "Viewing":
-    from carla_sync.datasets.extrinsics import read_extrinsics
-    from carla_sync.datasets.projection import Viewing
+    from carla_sync.dataset.extrinsics import read_extrinsics
+    from carla_sync.dataset.projection import Viewing
 
     extrinsics = [read_extrinsics(path) for path in options["extrinsics"]]
     return Viewing(options["cameras"], extrinsics, options["rectified"], deskewing_from(options))

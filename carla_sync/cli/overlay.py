@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from carla_sync.cli.options import matching_from, matching_options, viewing_from, viewing_options
-from carla_sync.cli.progress import progress_bar
+from carla_sync.cli.printing import progress_bar
 from carla_sync.errors import CarlaSyncError
 
 
@@ -26,12 +26,12 @@ def overlay(source: Path, output: Path, save_points: bool, as_json: bool, **opti
     SOURCE is a bag or an unpacked folder. The options from --reference on are those of `unpack`,
     and apply to a bag.
     """
-    from carla_sync.bags.files import require_new_folder
-    from carla_sync.datasets.projection import Projector
-    from carla_sync.datasets.source import open_frames, refuse_matching_a_folder
-    from carla_sync.datasets.text import printable
-    from carla_sync.quality.overlays import write_overlays
-    from carla_sync.quality.scores import has_points
+    from carla_sync.alignment.overlays import write_overlays
+    from carla_sync.alignment.scores import has_points
+    from carla_sync.dataset.projection import Projector
+    from carla_sync.dataset.source import open_frames, refuse_matching_a_folder
+    from carla_sync.files.output import require_new_folder
+    from carla_sync.files.text import printable
 
     matching, viewing = matching_from(options), viewing_from(options)
     require_new_folder(output)

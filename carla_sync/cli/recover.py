@@ -12,8 +12,8 @@ def recover(folder: Path) -> None:
 
     It also makes an MCAP bag from Jazzy's `ros2 bag record` playable on Humble.
     """
-    from carla_sync.bags import recovery
-    from carla_sync.bags.summary import summarise
+    from carla_sync.recording import recovery
+    from carla_sync.recording.summary import summarise
 
     result = recovery.recover(folder)
     if result.sidecar is not None:

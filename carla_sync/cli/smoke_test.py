@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from carla_sync.cli.progress import progress_bar
+from carla_sync.cli.printing import progress_bar
 from carla_sync.errors import CarlaSyncError
 from carla_sync.process import stop_on_signals
 
@@ -28,7 +28,7 @@ def smoke_test(
     Like any run, it reloads the server's map, which removes other clients' actors.
     """
     stop = stop_on_signals()
-    from carla_sync.datasets.text import printable
+    from carla_sync.files.text import printable
     from carla_sync.simulation.backends import make_simulator
     from carla_sync.smoke_test import job
     from carla_sync.smoke_test.checks import FAILED

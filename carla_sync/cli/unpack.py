@@ -12,7 +12,7 @@ from carla_sync.cli.options import (
     matching_options,
     point_time_options,
 )
-from carla_sync.cli.progress import progress_bar
+from carla_sync.cli.printing import progress_bar
 
 
 @click.command()
@@ -33,12 +33,12 @@ def unpack(bag_path: Path, output: Path, **options: Any) -> None:
     BAG is a ROS 1 .bag, a rosbag2 folder, or a bare .mcap or .db3. Options that take a TOPIC can
     be repeated, except --reference.
     """
-    from carla_sync.bags.files import require_new_folder
-    from carla_sync.bags.reading.bag import Bag
-    from carla_sync.datasets import unpacking
-    from carla_sync.datasets.bag_frames import BagFrames
-    from carla_sync.datasets.deskewer import Deskewer
-    from carla_sync.datasets.text import printable
+    from carla_sync.bags.bag import Bag
+    from carla_sync.dataset import unpack as unpacking
+    from carla_sync.dataset.bag_frames import BagFrames
+    from carla_sync.dataset.unpack import Deskewer
+    from carla_sync.files.output import require_new_folder
+    from carla_sync.files.text import printable
 
     matching, deskewing = matching_from(options), deskewing_from(options)
     formats = unpacking.Formats(options["image_format"] == "jpeg", options["cloud_format"] == "npy")

@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 
-from carla_sync.geometry.camera import Pinhole
+from carla_sync.geometry.camera_model import Pinhole
 from carla_sync.geometry.transforms import Array, inverse, transform_points
 
 _SIGNS = np.array(list(itertools.product((-1.0, 1.0), repeat=3)))

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from carla_sync.messages import cdr
+from carla_sync.messages.cdr import DecodeError, Payload
 from carla_sync.messages.motion import Placement, exact_pose, pose, vector
 
 VELOCITY = "velocity"
@@ -70,3 +71,46 @@ def encode_boxes_2d(stamp_ns: int, frame_id: str, boxes: Iterable[Box2D]) -> byt
             cdr.make("vision_msgs/msg/Detection2D", header, results, bbox, str(box.id))
         )
     return cdr.serialise(cdr.make(cdr.BOXES_2D, header, detections))
+
+
+def decode_boxes_3d(payload: Payload) -> list[Box3D]:
+    boxes = []
+    for found in payload.message().detections:
+        figures, centre = _figures(found), found.bbox.center
+        xyzw = (*_xyz(centre.orientation), centre.orientation.w)
+        boxes.append(
+            Box3D(
+                *_identity(found),
+                Placement(_xyz(centre.position), xyzw),
+                _xyz(found.bbox.size),
+                figures.get(VELOCITY, (0.0, 0.0, 0.0)),
+                round(figures[LIDAR_POINTS][0]) if LIDAR_POINTS in figures else None,
+            )
+        )
+    return boxes
+
+
+def decode_boxes_2d(payload: Payload) -> list[Box2D]:
+    return [
+        Box2D(
+            *_identity(found),
+            (found.bbox.center.position.x, found.bbox.center.position.y),
+            (found.bbox.size_x, found.bbox.size_y),
+            _figures(found).get(VISIBILITY, (1.0,))[0],
+        )
+        for found in payload.message().detections
+    ]
+
+
+def _identity(detection: Any) -> tuple[int, str]:
+    if not detection.id.isdecimal() or not detection.results:
+        raise DecodeError("a box lacks its number or its class")
+    return int(detection.id), detection.results[0].hypothesis.class_id
+
+
+def _figures(detection: Any) -> dict[str, tuple[float, ...]]:
+    return {r.hypothesis.class_id: _xyz(r.pose.pose.position) for r in detection.results[1:]}
+
+
+def _xyz(vector: Any) -> tuple[float, float, float]:
+    return vector.x, vector.y, vector.z

@@ -10,6 +10,7 @@ from rosbags.typesys import Stores, get_types_from_msg, get_typestore
 from rosbags.typesys.store import Typestore
 
 from carla_sync.geometry.transforms import Array
+from carla_sync.messages import cdr
 
 IMAGE = "sensor_msgs/msg/Image"
 COMPRESSED_IMAGE = "sensor_msgs/msg/CompressedImage"
@@ -105,3 +106,28 @@ def peek_stamp_ns(data: bytes | memoryview, type_name: str = "") -> int:
     byte_order = "<" if data[1] & 1 else ">"
     seconds, nanoseconds = struct.unpack_from(f"{byte_order}iI", data, 8 if type_name == TF else 4)
     return int(seconds * 1_000_000_000 + nanoseconds)
+
+
+class DecodeError(Exception):
+    """Why one message cannot be used, as a clause to follow the topic's name."""
+
+
+class Payload(NamedTuple):
+    type: str
+    # `cdr` or `ros1`.
+    encoding: str
+    data: bytes | memoryview
+
+    def message(self) -> Any:
+        """With ROS 2's field names. Our own definitions are used, as a bag may carry none."""
+        try:
+            if self.encoding == "ros1":
+                return cdr.deserialise(cdr.typestore().ros1_to_cdr(self.data, self.type), self.type)
+            return cdr.deserialise(self.data, self.type)
+        except cdr.MALFORMED:
+            raise DecodeError(f"its {len(self.data):,} bytes are not a {self.type}") from None
+
+
+def frame_name(frame_id: str) -> str:
+    """tf ignores the leading slash that ROS 1 allowed."""
+    return frame_id.removeprefix("/")

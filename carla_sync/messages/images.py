@@ -1,10 +1,16 @@
 """Images and their intrinsics."""
 
+import re
+from typing import Any, NamedTuple
+
+import cv2
 import numpy as np
 
-from carla_sync.geometry.camera import Pinhole
+from carla_sync.geometry.camera_model import Pinhole
 from carla_sync.geometry.transforms import Array
 from carla_sync.messages import cdr
+from carla_sync.messages.cdr import COMPRESSED_IMAGE, DecodeError, Payload, frame_name
+from carla_sync.messages.compressed_depth import decode_depth, decode_file
 
 
 def encode_image(stamp_ns: int, frame_id: str, pixels: Array, encoding: str) -> bytes:
@@ -53,3 +59,112 @@ def encode_calibration(
         roi=cdr.make("sensor_msgs/msg/RegionOfInterest", 0, 0, 0, 0, False),
     )
     return cdr.serialise(info)
+
+
+# OpenCV names a Bayer pattern from its second row and column, and ROS from its first.
+_BAYER = {
+    "rggb": cv2.COLOR_BayerBG2BGR,
+    "bggr": cv2.COLOR_BayerRG2BGR,
+    "gbrg": cv2.COLOR_BayerGR2BGR,
+    "grbg": cv2.COLOR_BayerGB2BGR,
+}
+_COLOURS = {
+    "mono": (1, None),
+    "bgr": (3, None),
+    "bgra": (4, None),
+    "rgb": (3, cv2.COLOR_RGB2BGR),
+    "rgba": (4, cv2.COLOR_RGBA2BGRA),
+    **{f"bayer_{pattern}": (1, conversion) for pattern, conversion in _BAYER.items()},
+}
+_SIGNATURES = {b"\xff\xd8\xff": ".jpg", b"\x89PNG": ".png", b"II*\0": ".tiff", b"MM\0*": ".tiff"}
+
+
+class _Layout(NamedTuple):
+    number: str
+    channels: int
+    conversion: int | None = None
+
+
+_LAYOUTS = {
+    **{
+        f"{name}{8 * size}": _Layout(f"u{size}", *colour)
+        for name, colour in _COLOURS.items()
+        for size in (1, 2)
+    },
+    **dict.fromkeys(("yuv422", "uyvy"), _Layout("u1", 2, cv2.COLOR_YUV2BGR_UYVY)),
+    **dict.fromkeys(("yuv422_yuy2", "yuyv"), _Layout("u1", 2, cv2.COLOR_YUV2BGR_YUY2)),
+    "nv12": _Layout("u1", 1, cv2.COLOR_YUV2BGR_NV12),
+    "nv21": _Layout("u1", 1, cv2.COLOR_YUV2BGR_NV21),
+}
+
+
+class Picture(NamedTuple):
+    frame_id: str
+    # As the message gives it: an encoding, or a compressed image's format.
+    encoding: str
+    # The pixels, or the bytes of an image file if there is a suffix.
+    content: Array
+    suffix: str = ""
+
+    def pixels(self) -> Array:
+        return decode_image_file(self.content, self.encoding) if self.suffix else self.content
+
+
+def decode_image(payload: Payload, encoding: str | None = None) -> Picture:
+    """`encoding` replaces the one that a raw image declares."""
+    image = payload.message()
+    frame_id = frame_name(image.header.frame_id)
+    if payload.type != COMPRESSED_IMAGE:
+        encoding = encoding or image.encoding
+        return Picture(frame_id, encoding, _raw_pixels(image, encoding))
+    if "compressedDepth" in image.format:
+        return Picture(frame_id, image.format.strip(), *decode_depth(image.data, image.format))
+    start = image.data[:4].tobytes()
+    for signature, suffix in _SIGNATURES.items():
+        if start.startswith(signature):
+            return Picture(frame_id, image.format.strip(), image.data, suffix)
+    raise DecodeError(
+        f"its format {image.format!r} is not JPEG, PNG or TIFF, so republish it as raw images first"
+    )
+
+
+def decode_image_file(data: Array, image_format: str = "") -> Array:
+    pixels = decode_file(data)
+    mosaic = re.match(r"bayer_(\w{4})\d+;", image_format)
+    if mosaic and mosaic[1] in _BAYER and pixels.ndim == 2:
+        return cv2.cvtColor(pixels, _BAYER[mosaic[1]])
+    return pixels
+
+
+def _layout(encoding: str) -> _Layout:
+    if generic := re.fullmatch(r"(8U|8S|16U|16S|32S|32F|64F)C([1-9]\d?)?", encoding.upper()):
+        kind = {"U": "u", "S": "i", "F": "f"}[generic[1][-1]]
+        return _Layout(f"{kind}{int(generic[1][:-1]) // 8}", int(generic[2] or 1))
+    if encoding.lower() not in _LAYOUTS:
+        raise DecodeError(f"the encoding {encoding!r} is unknown, so name one with --encoding")
+    return _LAYOUTS[encoding.lower()]
+
+
+def _raw_pixels(image: Any, encoding: str) -> Array:
+    layout = _layout(encoding)
+    number = np.dtype((">" if image.is_bigendian else "<") + layout.number)
+    width, size = image.width, len(image.data)
+    rows = image.height * 3 // 2 if encoding.lower().startswith("nv") else image.height
+    row_bytes = width * layout.channels * number.itemsize
+    # Where the data is exactly one unpadded image, a step that disagrees is the driver's slip.
+    step = row_bytes if rows * row_bytes == size else image.step
+    if not rows or not width or step < row_bytes or rows * step > size:
+        raise DecodeError(
+            f"{width} x {image.height} pixels of {encoding} need {row_bytes:,} bytes a row, but "
+            f"its step is {image.step:,} and it has {size:,} bytes, so name the true encoding "
+            "with --encoding"
+        )
+    strides = (step, layout.channels * number.itemsize, number.itemsize)
+    pixels: Array = np.ndarray((rows, width, layout.channels), number, image.data, strides=strides)
+    pixels = np.require(pixels, layout.number, ["C", "A"])
+    if layout.conversion is None:
+        return pixels[..., 0] if layout.channels == 1 else pixels
+    try:
+        return cv2.cvtColor(pixels, layout.conversion)
+    except cv2.error:
+        raise DecodeError(f"{encoding} cannot be {width} x {image.height} pixels") from None

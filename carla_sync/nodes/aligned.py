@@ -11,7 +11,7 @@ from rosidl_runtime_py.utilities import get_message
 from sensor_msgs.msg import CompressedImage, Image
 
 from carla_sync.messages import cdr, topics
-from carla_sync.messages.run import Topic
+from carla_sync.recording.plan import Topic
 
 _DEPTH = 10
 _MOST_HELD = 64

@@ -9,12 +9,12 @@ from message_filters import Subscriber
 from rclpy.node import Node
 
 from carla_sync.messages import cdr, topics
-from carla_sync.messages.run import RunPlan, Topic
 from carla_sync.messages.status import encode_frame
 from carla_sync.nodes import link
 from carla_sync.nodes.aligned import AlignedTopic, Companion
 from carla_sync.nodes.diagnostics import Diagnostics
 from carla_sync.nodes.filters import NearestTimeSynchronizer
+from carla_sync.recording.plan import RunPlan, Topic
 from carla_sync.sync.synchroniser import Frame
 
 _DEMAND_CHECK_S = 0.1

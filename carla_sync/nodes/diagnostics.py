@@ -6,8 +6,8 @@ from diagnostic_msgs.msg import DiagnosticArray
 from rclpy.clock import Clock, ClockType
 from rclpy.node import Node
 
-from carla_sync.messages.run import RunPlan
 from carla_sync.messages.status import OK, WARN, Status, encode_statuses
+from carla_sync.recording.plan import RunPlan
 from carla_sync.sync.health import HealthMonitor
 from carla_sync.sync.synchroniser import Frame, Synchroniser
 

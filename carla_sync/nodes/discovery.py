@@ -8,9 +8,9 @@ from rosidl_runtime_py.utilities import get_message
 
 from carla_sync.errors import BadInputError
 from carla_sync.messages import cdr, topics
-from carla_sync.messages.decoding.types import Kind, kind_of
-from carla_sync.messages.run import RunPlan, StoragePlan, SyncPlan, Topic
+from carla_sync.messages.kinds import Kind, kind_of
 from carla_sync.nodes.shell import Shell
+from carla_sync.recording.plan import RunPlan, StoragePlan, SyncPlan, Topic
 
 _SETTLE_S = 2.0
 _REMIND_S = 5.0

@@ -3,9 +3,9 @@
 import time
 from collections.abc import Callable
 
-from carla_sync.messages.run import RunReport
 from carla_sync.nodes import link
 from carla_sync.nodes.shell import Shell
+from carla_sync.recording.plan import RunReport
 
 _IDLE_S = 0.1
 _DRAIN_TIMEOUT_S = 30.0

@@ -16,10 +16,10 @@ from rclpy.qos import DurabilityPolicy, QoSProfile
 from std_msgs.msg import String
 
 from carla_sync.messages import topics
-from carla_sync.messages.run import MAX_LAG_NS, RunPlan, RunReport, Topic
 from carla_sync.nodes.shelf import ShelfAddress
 from carla_sync.nodes.shell import Shell
 from carla_sync.process import LAUNCH_ID
+from carla_sync.recording.plan import MAX_LAG_NS, RunPlan, RunReport, Topic
 
 # Nodes of two launches in one ROS domain must not mistake each other.
 _PRIVATE = f"/carla_sync/run_{os.environ.get(LAUNCH_ID, 0)}"

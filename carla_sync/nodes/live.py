@@ -7,9 +7,9 @@ from rclpy.qos import DurabilityPolicy, QoSProfile, ReliabilityPolicy
 from rosgraph_msgs.msg import Clock
 from rosidl_runtime_py.utilities import get_message
 
-from carla_sync.messages.decoding.types import Kind, kind_of
-from carla_sync.messages.run import Topic
+from carla_sync.messages.kinds import Kind, kind_of
 from carla_sync.nodes.shell import Shell
+from carla_sync.recording.plan import Topic
 
 _BULKY_DEPTH = 50
 _SMALL_DEPTH = 2000

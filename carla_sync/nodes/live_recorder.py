@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from carla_sync.bags.matched_recording import MatchedRecording
-from carla_sync.bags.sidecar import Sidecar
 from carla_sync.errors import CarlaSyncError
 from carla_sync.messages import cdr
-from carla_sync.messages.run import RunPlan, RunReport
 from carla_sync.nodes.live import LiveSource
 from carla_sync.nodes.shell import Shell
+from carla_sync.recording.plan import RunPlan, RunReport
+from carla_sync.recording.sidecar import Sidecar
+from carla_sync.recording.writer import MatchedRecording
 from carla_sync.sync import clocks
 from carla_sync.sync.streams import REORDER_NS
 

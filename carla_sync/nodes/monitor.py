@@ -11,27 +11,26 @@ from rclpy.clock import Clock, ClockType
 from rclpy.time import Time
 from tf2_ros import Buffer, TransformException, TransformListener
 
-from carla_sync.datasets.extrinsics import read_extrinsics
-from carla_sync.datasets.frame_tree import FrameTree
-from carla_sync.datasets.frames import Capture, Stream
-from carla_sync.datasets.intrinsics import Intrinsics
-from carla_sync.datasets.pictures import as_bgr
-from carla_sync.datasets.poses import PoseTrack
-from carla_sync.datasets.projection import View, lens_of, load_image_for
-from carla_sync.datasets.sweeps import Deskewing, load_sweep
+from carla_sync.alignment import watch
+from carla_sync.dataset.extrinsics import read_extrinsics
+from carla_sync.dataset.frames import Capture, Stream
+from carla_sync.dataset.images import as_bgr
+from carla_sync.dataset.intrinsics import Intrinsics
+from carla_sync.dataset.projection import View, lens_of, load_image_for
+from carla_sync.dataset.sweeps import Deskewing, load_sweep
+from carla_sync.dataset.transform_buffer import PoseTrack, TransformBuffer
 from carla_sync.errors import BadInputError
 from carla_sync.geometry.transforms import Array, from_quaternion
 from carla_sync.messages import cdr, topics
-from carla_sync.messages.decoding.clouds import decode_cloud
-from carla_sync.messages.decoding.images import decode_image
-from carla_sync.messages.decoding.payload import DecodeError, Payload
-from carla_sync.messages.decoding.types import Kind
+from carla_sync.messages.cdr import DecodeError, Payload
+from carla_sync.messages.clouds import decode_cloud
+from carla_sync.messages.images import decode_image
+from carla_sync.messages.kinds import Kind
 from carla_sync.messages.status import OK, WARN, Status, encode_statuses
 from carla_sync.nodes.discovery import as_offered, await_topics, default_streams
 from carla_sync.nodes.filters import NearestTimeSynchronizer
 from carla_sync.nodes.live import LiveSource
 from carla_sync.nodes.shell import Shell
-from carla_sync.quality import watch
 
 _ERROR, _STALE = 2, 3
 _LEVELS = {watch.ALIGNED: OK, watch.UNKNOWN: WARN, watch.MISALIGNED: _ERROR}
@@ -122,7 +121,7 @@ class _Frames:
             f"No transform links {camera} to {lidar}; publish one, or set extrinsics:=FILE."
         )
 
-    def around(self, lidar: str, stamp_ns: int) -> FrameTree:
+    def around(self, lidar: str, stamp_ns: int) -> TransformBuffer:
         for world in self._worlds:
             poses = {}
             for time_ns in (stamp_ns + step_ns for step_ns in _POSE_TIMES_NS):
@@ -131,8 +130,8 @@ class _Frames:
                         poses[time_ns] = self._look_up(world, lidar, time_ns)
             if poses:
                 samples = np.array(list(poses)), np.array(list(poses.values()))
-                return FrameTree([], [PoseTrack("odom", lidar, topics.TF, *samples)], lidar)
-        return FrameTree([], [], lidar)
+                return TransformBuffer([], [PoseTrack("odom", lidar, topics.TF, *samples)], lidar)
+        return TransformBuffer([], [], lidar)
 
     def _look_up(self, target: str, source: str, time_ns: int) -> list[float]:
         link = self._buffer.lookup_transform(target, source, Time(nanoseconds=time_ns)).transform

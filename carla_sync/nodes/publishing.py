@@ -11,10 +11,10 @@ from rosidl_runtime_py.utilities import get_message
 
 from carla_sync.errors import CarlaSyncError
 from carla_sync.messages.cdr import Message
-from carla_sync.messages.run import MAX_LAG_NS, RunPlan, RunReport
 from carla_sync.nodes import link
 from carla_sync.nodes.shelf import Shelf
 from carla_sync.nodes.shell import Shell
+from carla_sync.recording.plan import MAX_LAG_NS, RunPlan, RunReport
 from carla_sync.simulation.protocol import RunStopped
 
 log = logging.getLogger(__name__)

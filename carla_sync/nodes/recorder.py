@@ -6,21 +6,21 @@ from pathlib import Path
 
 from rosidl_runtime_py.utilities import get_message
 
-from carla_sync.bags.files import OpenStorage, require_new_folder
-from carla_sync.bags.matched_recording import MatchedRecording
-from carla_sync.bags.recording import Recording, recorded_topics
-from carla_sync.bags.sidecar import Sidecar
-from carla_sync.bags.summary import summarise
 from carla_sync.errors import CarlaSyncError
+from carla_sync.files.config import expand_home
+from carla_sync.files.output import require_new_folder
 from carla_sync.messages import cdr, topics
-from carla_sync.messages.run import RunPlan, Topic
 from carla_sync.nodes import link
 from carla_sync.nodes.following import Follower
 from carla_sync.nodes.live_recorder import LiveRecorder
 from carla_sync.nodes.rosbag2_file import Rosbag2File, require_mcap_plugin
 from carla_sync.nodes.shelf import Shelf
 from carla_sync.nodes.shell import Shell
-from carla_sync.rig.documents import expand_home
+from carla_sync.recording.plan import RunPlan, Topic
+from carla_sync.recording.sidecar import Sidecar
+from carla_sync.recording.storage import OpenStorage
+from carla_sync.recording.summary import summarise
+from carla_sync.recording.writer import MatchedRecording, Recording, recorded_topics
 
 
 def run(shell: Shell, open_storage: OpenStorage = Rosbag2File) -> None:

@@ -10,11 +10,11 @@ from pathlib import Path
 from rosidl_runtime_py.utilities import get_message
 from tf2_msgs.msg import TFMessage
 
-from carla_sync.datasets.folder_frames import FolderFrames
-from carla_sync.datasets.frames import Stream
-from carla_sync.datasets.republishing import encode_capture, message_types
+from carla_sync.dataset.folder_frames import FolderFrames
+from carla_sync.dataset.frames import Stream
+from carla_sync.dataset.republishing import encode_capture, message_types
 from carla_sync.messages import topics
-from carla_sync.messages.decoding.types import Kind
+from carla_sync.messages.kinds import Kind
 from carla_sync.messages.motion import Placement, encode_transforms
 from carla_sync.nodes import link
 from carla_sync.nodes.shell import Shell

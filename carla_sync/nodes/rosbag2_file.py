@@ -10,8 +10,8 @@ from typing import Any
 import rosbag2_py
 import yaml
 
-from carla_sync.bags.files import SCRATCH_PREFIX, Channel
 from carla_sync.errors import CarlaSyncError
+from carla_sync.recording.storage import SCRATCH_PREFIX, Channel
 
 # rosbag2 cannot be told to flush, so chunks are small enough to fill well within a second.
 # An image or a cloud closes its chunk in any case.

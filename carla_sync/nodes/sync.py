@@ -4,12 +4,12 @@ from message_filters import Subscriber
 from rosidl_runtime_py.utilities import get_message
 
 from carla_sync.messages import cdr
-from carla_sync.messages.run import Topic
 from carla_sync.nodes import link, live
 from carla_sync.nodes.aligner import Aligner
 from carla_sync.nodes.discovery import discover_plan, warn_of_newcomers
 from carla_sync.nodes.following import Follower
 from carla_sync.nodes.shell import Shell
+from carla_sync.recording.plan import Topic
 
 _RECORDER_TIMEOUT_S = 120.0
 

@@ -13,13 +13,13 @@ from tf2_ros import Buffer, TransformException, TransformListener
 from vision_msgs.msg import Detection3DArray
 from visualization_msgs.msg import Marker, MarkerArray
 
-from carla_sync.datasets.pictures import as_bgr
-from carla_sync.geometry.lenses import Lens
+from carla_sync.alignment.drawing import draw_points
+from carla_sync.dataset.images import as_bgr
+from carla_sync.geometry.camera_model import CameraModel
 from carla_sync.geometry.transforms import Array, from_quaternion, transform_points
 from carla_sync.messages import cdr, topics
 from carla_sync.nodes.filters import NearestTimeSynchronizer
 from carla_sync.nodes.shell import Shell
-from carla_sync.quality.drawing import draw_points
 
 _DEPTH = 2
 _OVERLAY_SLOP_S = 0.05
@@ -120,7 +120,7 @@ class _Viewer:
         points = transform_points(
             optical_from_lidar, np.column_stack([fields[axis] for axis in "xyz"])
         )
-        lens = Lens(image.width, image.height, np.reshape(self._info.k, (3, 3)))
+        lens = CameraModel(image.width, image.height, np.reshape(self._info.k, (3, 3)))
         canvas = self._bridge.imgmsg_to_cv2(image, "bgr8").copy()
         draw_points(canvas, lens.in_view(points))
         self._show_image("overlay", canvas, image.header)

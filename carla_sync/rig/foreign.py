@@ -3,10 +3,10 @@
 import logging
 from typing import Any
 
+from carla_sync.files.config import Place, Problem
 from carla_sync.geometry.handedness import CarlaPose, carla_pose_from_ros
 from carla_sync.rig import values
 from carla_sync.rig.attributes import TABLES, SensorType
-from carla_sync.rig.documents import Place, Problem
 
 log = logging.getLogger(__name__)
 

@@ -7,9 +7,9 @@ from typing import Any
 from pydantic import ValidationError
 
 from carla_sync.errors import BadInputError
+from carla_sync.files.config import Document, Place, Problem, expand_home, read_document
 from carla_sync.rig import foreign, values
 from carla_sync.rig.attributes import TABLES
-from carla_sync.rig.documents import Document, Place, Problem, expand_home, read_document
 from carla_sync.rig.model import Recording, Rig, Scenario, Section, Sensor, Sync
 from carla_sync.rig.resolve import resolve
 

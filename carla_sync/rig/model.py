@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from carla_sync.geometry.camera import Pinhole
+from carla_sync.geometry.camera_model import Pinhole
 from carla_sync.geometry.handedness import CarlaPose
 from carla_sync.rig import values
 from carla_sync.rig.attributes import SensorType

@@ -3,9 +3,9 @@
 import math
 from typing import Any
 
+from carla_sync.files.config import Problem
 from carla_sync.rig import values
 from carla_sync.rig.attributes import TABLES, SensorType, parse_attribute
-from carla_sync.rig.documents import Problem
 from carla_sync.rig.model import Rig, Sensor
 from carla_sync.rig.schedule import rays_per_channel, run_ticks
 from carla_sync.rig.values import exact

@@ -12,7 +12,7 @@ from typing import Any, Protocol, TypeVar
 
 from carla_sync.errors import CarlaSyncError
 from carla_sync.messages.cdr import Message
-from carla_sync.messages.run import RunPlan, RunReport, Topic
+from carla_sync.recording.plan import RunPlan, RunReport, Topic
 from carla_sync.rig.audit import rate_warnings
 from carla_sync.rig.model import Rig
 from carla_sync.rig.schedule import reports_between

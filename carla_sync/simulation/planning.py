@@ -3,7 +3,7 @@
 from typing import Any
 
 from carla_sync.messages import cdr, topics
-from carla_sync.messages.run import MAX_LAG_NS, RunPlan, StoragePlan, SyncPlan, Topic
+from carla_sync.recording.plan import MAX_LAG_NS, RunPlan, StoragePlan, SyncPlan, Topic
 from carla_sync.rig.attributes import TABLES, SensorType
 from carla_sync.rig.labels import LabelTable, tag_names
 from carla_sync.rig.model import Rig, Sensor

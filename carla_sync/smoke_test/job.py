@@ -8,9 +8,9 @@ from typing import Any
 
 from carla_sync import __version__
 from carla_sync.api import Matching, open_dataset
-from carla_sync.bags.sidecar import Sidecar
 from carla_sync.collect import collect
 from carla_sync.messages import topics
+from carla_sync.recording.sidecar import Sidecar
 from carla_sync.rig.model import Rig
 from carla_sync.simulation.planning import data_topic, plan_topics
 from carla_sync.simulation.protocol import Simulator

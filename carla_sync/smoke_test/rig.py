@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from carla_sync.rig.documents import Document
+from carla_sync.files.config import Document
 from carla_sync.rig.loading import parse_rig
 from carla_sync.rig.model import Rig
 

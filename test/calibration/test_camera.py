@@ -11,8 +11,8 @@ from scipy.spatial.transform import Rotation
 from carla_sync.calibration.camera import calibrate_camera
 from carla_sync.calibration.pattern import Pattern
 from carla_sync.calibration.views import Ledger, View
-from carla_sync.datasets.frames import AlignedFrame
-from carla_sync.datasets.intrinsics import read_intrinsics
+from carla_sync.dataset.frames import AlignedFrame
+from carla_sync.dataset.intrinsics import read_intrinsics
 from support.boards import calibrate, reason, run
 from support.data import public_data
 

@@ -5,8 +5,8 @@ import pytest
 import yaml
 
 from carla_sync.calibration.views import Ledger
-from carla_sync.datasets.extrinsics import Extrinsics, read_extrinsics
-from carla_sync.datasets.intrinsics import read_intrinsics
+from carla_sync.dataset.extrinsics import Extrinsics, read_extrinsics
+from carla_sync.dataset.intrinsics import read_intrinsics
 from carla_sync.errors import BadInputError
 from support.data import public_data
 

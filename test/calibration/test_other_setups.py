@@ -8,8 +8,8 @@ from scipy.spatial.transform import Rotation
 from carla_sync.calibration.board import calibrate_board
 from carla_sync.calibration.pattern import Pattern
 from carla_sync.calibration.views import Ledger, View
-from carla_sync.datasets.frames import AlignedFrame
-from carla_sync.geometry.lenses import Lens
+from carla_sync.dataset.frames import AlignedFrame
+from carla_sync.geometry.camera_model import CameraModel
 
 K = np.array([[900.0, 0, 960], [0, 900, 600], [0, 0, 1]])
 OPTICAL_FROM_BODY = Rotation.from_matrix([[0, -1, 0], [0, 0, -1], [1, 0, 0]])
@@ -78,7 +78,7 @@ def test_the_transform_is_found(rays, pattern, plate_m, distance_m, on_floor):
         clouds[str(i)] = scan(rays(rng), centre_m, turn, plate_m, rng)
     ledger = Ledger()
     result = calibrate_board(
-        views, lambda view: clouds[view.name], Lens(1920, 1200, K), pattern, None, ledger
+        views, lambda view: clouds[view.name], CameraModel(1920, 1200, K), pattern, None, ledger
     )
     found = result.fit.camera_from_lidar
     turn_deg = np.degrees((Rotation.from_matrix(found[:3, :3]) * TURN.inv()).as_rotvec())

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import yaml
 
-from carla_sync.rig.documents import Document
+from carla_sync.files.config import Document
 from carla_sync.rig.loading import parse_rig
 
 KINDS = {

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from support.processes import wait_until
 
-PROGRAMS = Path(__file__).parents[1] / "ros" / "programs"
+PROGRAMS = Path(__file__).parents[1] / "nodes" / "programs"
 
 
 def launch(file="collect", **arguments):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from carla_sync.geometry.boxes import corners, pixel_windows, ray_spans
-from carla_sync.geometry.camera import Pinhole
+from carla_sync.geometry.camera_model import Pinhole
 from carla_sync.geometry.transforms import Array, inverse
 from carla_sync.rig.labels import TAGS
 from carla_sync.simulation.builtin import ground

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from scipy.spatial.transform import Rotation
 
-from carla_sync.geometry.camera import Pinhole
+from carla_sync.geometry.camera_model import Pinhole
 from carla_sync.geometry.handedness import carla_matrix
 from carla_sync.geometry.transforms import Array
 from carla_sync.rig.attributes import SensorType

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from carla_sync.errors import CarlaSyncError
-from carla_sync.geometry.camera import BODY_FROM_OPTICAL
+from carla_sync.geometry.camera_model import BODY_FROM_OPTICAL
 from carla_sync.geometry.transforms import Array
 from carla_sync.messages import topics
 from carla_sync.messages.boxes import encode_boxes_2d

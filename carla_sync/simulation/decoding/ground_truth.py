@@ -3,7 +3,7 @@
 import numpy as np
 
 from carla_sync.geometry.boxes import corners, pixel_windows, points_inside, ray_spans
-from carla_sync.geometry.camera import Pinhole
+from carla_sync.geometry.camera_model import Pinhole
 from carla_sync.geometry.transforms import Array, inverse, quaternion_xyzw
 from carla_sync.messages.boxes import Box2D, Box3D
 from carla_sync.messages.motion import Placement

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from carla_sync.geometry.camera import BODY_FROM_OPTICAL
+from carla_sync.geometry.camera_model import BODY_FROM_OPTICAL
 from carla_sync.geometry.handedness import ros_angular, ros_matrix, ros_vectors
 from carla_sync.geometry.transforms import Array
 from carla_sync.messages import motion, topics

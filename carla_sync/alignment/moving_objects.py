@@ -1,0 +1,91 @@
+"""How far LiDAR points lie from the moving objects that they hit. The vehicle's own motion can be
+compensated, but theirs cannot."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from carla_sync.dataset.ground_truth import Boxes
+from carla_sync.dataset.projection import View
+from carla_sync.dataset.sweeps import Sweep
+from carla_sync.geometry.boxes import points_inside
+from carla_sync.geometry.transforms import Array, inverse, transform_points
+from carla_sync.messages.boxes import Box2D
+
+LIMIT_PX = 5.0
+_LEAST_POINTS = 5
+# The road runs through the floor of a box.
+_FLOOR_M = 0.1
+_UNHIDDEN = 0.95
+
+
+class Hits(NamedTuple):
+    """One moving object's points, in the LiDAR's frame."""
+
+    id: int
+    xyz: Array
+    velocity_m_s: Array
+    # When they were measured, from the sweep's time.
+    offsets_s: Array
+
+
+class Offset(NamedTuple):
+    # From where its points are drawn to where that surface was at the exposure.
+    motion_px: float
+    # How far its points reach out of its 2D box. None if it has none, or is partly hidden.
+    outside_px: float | None
+
+
+def moving_hits(sweep: Sweep, boxes: Boxes, world_from_lidar: Array) -> list[Hits]:
+    moving = np.flatnonzero(boxes.is_moving)
+    if not len(moving) or not len(sweep.xyz):
+        return []
+    lidar_from_box = inverse(world_from_lidar) @ boxes.world_from_box[moving]
+    velocities = boxes.velocity_m_s[moving] @ world_from_lidar[:3, :3]
+    half_m = boxes.size_m[moving] / 2
+    offsets_s = np.zeros(len(sweep.xyz)) if sweep.offsets_s is None else sweep.offsets_s
+    travel_m = np.linalg.norm(velocities, axis=1, keepdims=True) * abs(offsets_s).max()
+    found = []
+    for i, near in enumerate(points_inside(lidar_from_box, half_m + travel_m, sweep.xyz)):
+        at_stamp = sweep.xyz[near] - offsets_s[near, None] * velocities[i]
+        local = transform_points(inverse(lidar_from_box[i]), at_stamp)
+        on = near[(abs(local) <= half_m[i]).all(axis=1) & (local[:, 2] > _FLOOR_M - half_m[i, 2])]
+        found.append(Hits(boxes.ids[moving[i]], sweep.xyz[on], velocities[i], offsets_s[on]))
+    return found
+
+
+def object_offsets(
+    objects: Sequence[Hits], view: View, exposure_s: float, seen: Mapping[int, Box2D] | None
+) -> list[Offset]:
+    """`exposure_s` counts from the sweep's time."""
+    offsets = []
+    for hits in objects:
+        drawn = view.lens.in_view(transform_points(view.camera_from_lidar, hits.xyz))
+        if len(drawn.indices) < _LEAST_POINTS or (seen is not None and hits.id not in seen):
+            continue
+        moved = hits.xyz + (exposure_s - hits.offsets_s[:, None]) * hits.velocity_m_s
+        true = view.lens.project(transform_points(view.camera_from_lidar, moved[drawn.indices]))
+        outside_px = None
+        if seen and (box := seen[hits.id]).visibility >= _UNHIDDEN:
+            beyond = abs(drawn.pixels - box.centre_px) - np.divide(box.size_px, 2)
+            outside_px = max(float(beyond.max()), 0.0)
+        offsets.append(Offset(float(np.median(np.hypot(*(true - drawn.pixels).T))), outside_px))
+    return offsets
+
+
+def summarise_offsets(offsets: Sequence[Offset]) -> dict[str, Any]:
+    return {
+        "sightings": len(offsets),
+        "offset_px": _spread([offset.motion_px for offset in offsets]),
+        "outside_box_px": _spread([o.outside_px for o in offsets if o.outside_px is not None]),
+        "limit_px": LIMIT_PX,
+        "over_limit": sum(max(o.motion_px, o.outside_px or 0) > LIMIT_PX for o in offsets),
+    }
+
+
+def _spread(values: list[float]) -> dict[str, float] | None:
+    if not values:
+        return None
+    figures = np.percentile(values, (50, 95, 100)).round(2).tolist()
+    return dict(zip(("median", "p95", "max"), figures, strict=True))

@@ -1,0 +1,121 @@
+"""A ROS 1 bag. rosbags needs the index at its end, which a bag that was cut off has lost."""
+
+import bz2
+import io
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+import lz4.frame
+
+from carla_sync.bags.storage import (
+    DAMAGE,
+    HEAD_BYTES,
+    IN_PLACE,
+    ChunkedFile,
+    Connection,
+    Found,
+    Place,
+)
+from carla_sync.errors import BadInputError
+
+MAGIC = b"#ROSBAG V2.0\n"
+_MESSAGE, _BAG_HEADER, _CHUNK, _CHUNK_INFO, _CONNECTION = (bytes([op]) for op in (2, 3, 5, 6, 7))
+_LENGTH = struct.Struct("<I")
+_TIME = struct.Struct("<II")
+_MAX_HEADER_BYTES = 1 << 20
+
+Fields = dict[bytes, bytes]
+
+
+class Ros1File(ChunkedFile):
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self._path = path
+        # The index lists every chunk, so the file is whole when none is left unlisted.
+        self._unlisted_chunks = 0
+        self._has_index = False
+
+    def _walk_file(self) -> Iterator[Found]:
+        yield from self._walk(self._file, IN_PLACE, len(MAGIC), self.size)
+        self.is_finished = self._has_index and not self._unlisted_chunks
+
+    def _walk(self, source: BinaryIO, chunk: int, at: int, end: int) -> Iterator[Found]:
+        while at < end:
+            fields, data_at, length = _record_head(source, at)
+            start, at, op = at, data_at + length, fields[b"op"]
+            if op == _CHUNK and chunk == IN_PLACE:
+                if fields[b"compression"] == b"none":
+                    at = data_at  # its records follow as they are
+                    continue
+                yield from self._walk_chunk(start, is_whole=length > 0 and at <= end)
+            if at > end:
+                return
+            if op == _MESSAGE:
+                seconds, nanoseconds = _TIME.unpack(fields[b"time"])
+                if connection := self.connections.get(_LENGTH.unpack(fields[b"conn"])[0]):
+                    head, place = (
+                        source.read(min(length, HEAD_BYTES)),
+                        Place(chunk, data_at, length),
+                    )
+                    yield Found(connection, seconds * 1_000_000_000 + nanoseconds, head, place)
+                else:
+                    self._orphans += 1
+            elif op == _CONNECTION:
+                self._declare(fields, _fields(source.read(length)))
+            elif op == _BAG_HEADER:
+                self._begin(fields)
+            elif op == _CHUNK_INFO:
+                self._unlisted_chunks -= 1
+            if chunk == IN_PLACE:
+                self.sound_bytes = at
+
+    def _walk_chunk(self, start: int, *, is_whole: bool) -> Iterator[Found]:
+        try:
+            content = self._content(start)
+            yield from self._walk(io.BytesIO(content), start, 0, len(content))
+        except (*DAMAGE, OSError):  # the last is bz2's
+            self._damaged_chunks += is_whole
+
+    def _decompress(self, chunk: int) -> bytes:
+        fields, data_at, length = _record_head(self._file, chunk)
+        # A chunk's lengths are filled in when it is closed.
+        stored = self._read_at(data_at, length or self.size)
+        size = _LENGTH.unpack(fields[b"size"])[0] or -1
+        if fields[b"compression"] == b"bz2":
+            return bz2.BZ2Decompressor().decompress(stored, size)
+        return bytes(lz4.frame.LZ4FrameDecompressor().decompress(stored, size))
+
+    def _begin(self, fields: Fields) -> None:
+        if fields.get(b"encryptor"):
+            raise BadInputError(f"{self._path} is encrypted; run `rosbag decrypt` on it first.")
+        self._has_index = any(fields[b"index_pos"])
+        (self._unlisted_chunks,) = _LENGTH.unpack(fields[b"chunk_count"])
+
+    def _declare(self, fields: Fields, details: Fields) -> None:
+        topic, type_name, definition = (
+            text.decode(errors="replace")
+            for text in (fields[b"topic"], details[b"type"], details[b"message_definition"])
+        )
+        (number,) = _LENGTH.unpack(fields[b"conn"])
+        self.connections[number] = Connection(topic, type_name, "ros1", definition)
+
+
+def _record_head(source: BinaryIO, at: int) -> tuple[Fields, int, int]:
+    """A record's header fields, where its data starts, and how long that is."""
+    source.seek(at)
+    (size,) = _LENGTH.unpack(source.read(4))
+    if size > _MAX_HEADER_BYTES:
+        raise ValueError("not a record")
+    head = source.read(size + 4)
+    return _fields(head[:size]), at + size + 8, _LENGTH.unpack_from(head, size)[0]
+
+
+def _fields(header: bytes) -> Fields:
+    fields, at = {}, 0
+    while at < len(header):
+        end = at + 4 + _LENGTH.unpack_from(header, at)[0]
+        name, _, value = header[at + 4 : end].partition(b"=")
+        fields[name], at = value, end
+    return fields

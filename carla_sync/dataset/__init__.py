@@ -1,0 +1,1 @@
+"""A bag or a folder as sensors and time-matched frames."""

@@ -1,0 +1,74 @@
+"""Any image as a picture to look at, or as a plain pinhole camera would have taken it."""
+
+from functools import cache
+
+import cv2
+import numpy as np
+
+from carla_sync.dataset.frames import Stream
+from carla_sync.geometry.camera_model import CameraModel
+from carla_sync.geometry.transforms import Array
+from carla_sync.messages.topics import EGO
+
+
+def holds_labels(stream: Stream) -> bool:
+    return stream.topic.startswith(EGO) and stream.encoding == "mono8"
+
+
+def holds_photos(stream: Stream) -> bool:
+    """Not depth, classes or object ids."""
+    is_measured = stream.encoding.startswith(("16UC1", "32FC1", "32SC1"))
+    return not (is_measured or holds_labels(stream))
+
+
+def as_bgr(image: Array, *, is_labels: bool = False) -> Array:
+    """A new 8-bit colour picture of any image: colour, grey, depth or ids."""
+    pixels = np.atleast_3d(image)
+    pixels = pixels[..., :3] if pixels.shape[2] >= 3 else pixels[..., 0]
+    if pixels.ndim == 2 and (is_labels or pixels.dtype == np.int32):
+        return _class_colours()[pixels.astype(np.uint8)]
+    if pixels.dtype != np.uint8:
+        # Depth and raw sensor counts span more than a screen can show.
+        levels = np.log1p(np.nan_to_num(pixels.astype(np.float32), posinf=0).clip(min=0))
+        pixels = ((levels - levels.min()) * (255 / (np.ptp(levels) or 1))).astype(np.uint8)
+    return pixels.copy() if pixels.ndim == 3 else cv2.cvtColor(pixels, cv2.COLOR_GRAY2BGR)
+
+
+@cache
+def _class_colours() -> Array:
+    """256 x 3. Each is the least like all before it, so the low ids in use differ most. They stop
+    short of full colour, which is left to the points drawn over them."""
+    choices = (40 + 30 * np.indices((7, 7, 7)).reshape(3, -1).T).astype(np.uint8)
+    looks = cv2.cvtColor(choices[None] / np.float32(255), cv2.COLOR_BGR2Lab)[0]
+    chosen, distance = [], np.full(len(choices), np.inf)
+    for _ in range(256):
+        chosen.append(distance.argmax())
+        distance = np.minimum(distance, np.linalg.norm(looks - looks[chosen[-1]], axis=1))
+    return choices[chosen]
+
+
+class Rectifier:
+    """Removes distortion and turns the camera. The image keeps its size and focal lengths, and
+    what was on the optical axis keeps its pixel."""
+
+    def __init__(self, lens: CameraModel, rectified_from_camera: Array | None = None) -> None:
+        turn = np.eye(3) if rectified_from_camera is None else rectified_from_camera
+        k = lens.k.astype(float)
+        k[0, 1] = 0
+        k[:2, 2] -= k.diagonal()[:2] * turn[:2, 2] / turn[2, 2]
+        self.lens = CameraModel(lens.width, lens.height, k)
+        self.resamples = not (lens.is_pinhole and np.array_equal(turn, np.eye(3)))
+        if self.resamples:
+            v, u = np.indices((lens.height, lens.width)).reshape(2, -1)
+            seen = lens.in_view(
+                np.column_stack([u, v, np.ones(len(u))]) @ np.linalg.inv(k).T @ turn
+            )
+            sources = np.full((2, len(u)), -10, np.float32)
+            sources[:, seen.indices] = seen.pixels.T
+            self._source_u, self._source_v = sources.reshape(2, lens.height, lens.width)
+
+    def picture(self, image: Array) -> Array:
+        """8-bit BGR, black where the camera saw nothing."""
+        if not self.resamples:
+            return as_bgr(image)
+        return cv2.remap(as_bgr(image), self._source_u, self._source_v, cv2.INTER_LINEAR)

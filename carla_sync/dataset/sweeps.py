@@ -1,0 +1,149 @@
+"""A cloud as plain coordinates at one instant."""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from carla_sync.dataset.frames import Capture
+from carla_sync.dataset.selection import require_choice
+from carla_sync.dataset.transform_buffer import TransformBuffer
+from carla_sync.errors import BadInputError, CarlaSyncError
+from carla_sync.geometry.trajectories import NoPose, deskew
+from carla_sync.geometry.transforms import Array
+from carla_sync.messages.point_times import (
+    SHARE_OF_SWEEP,
+    TIME_UNITS,
+    UnusablePointTimes,
+    point_times,
+)
+
+INTENSITY_FIELDS = ("intensity", "reflectivity", "signal", "i")
+RING_FIELDS = ("ring", "channel", "laser_id", "line")
+# Even a cloud in UTM stays below this. Some drivers mark a miss with the largest float.
+_OFF_EARTH_M = 1e8
+
+
+@dataclass(frozen=True)
+class Deskewing:
+    """What is left as None is worked out from the point times."""
+
+    enabled: bool = True
+    # `seconds`, `milliseconds`, `microseconds` or `nanoseconds`.
+    unit: str | None = None
+    # `start`, `middle` or `end` of the sweep.
+    stamp_marks: str | None = None
+
+    def __post_init__(self) -> None:
+        require_choice("unit", self.unit, TIME_UNITS)
+        require_choice("stamp_marks", self.stamp_marks, SHARE_OF_SWEEP)
+
+
+@dataclass(frozen=True, eq=False)
+class Sweep:
+    """The valid points of a cloud. A miss is the origin, not a number, or absurdly far."""
+
+    # N x 3 float32, in the sensor's frame; at `time_ns` if de-skewed, or else as measured.
+    xyz: Array
+    # Of each point in the flattened cloud.
+    indices: Array
+    # The whole cloud as recorded, flattened.
+    cloud: Array
+    # The stamp plus the stream's offset. None in a folder made by hand.
+    time_ns: int | None
+    # When each point was measured, from `time_ns`. None without usable point times.
+    offsets_s: Array | None = None
+    # The fields whose times de-skewed it. Empty if it was not de-skewed.
+    deskewed_by: tuple[str, ...] = ()
+    # What was made of the point times, as a clause.
+    timing: str = "no point times, so its points are taken as one instant"
+
+    @property
+    def is_deskewed(self) -> bool:
+        return bool(self.deskewed_by)
+
+    def as_cloud(self) -> Array:
+        """The flattened cloud with these coordinates. Times that have been applied are renamed
+        `measured_...`, so that nobody de-skews twice."""
+        layout = self.cloud.dtype
+        names = [f"measured_{n}" if n in self.deskewed_by else n for n in layout.names or ()]
+        cloud = self.cloud.astype([(name, layout[i]) for i, name in enumerate(names)])
+        for axis, values in zip("xyz", self.xyz.T, strict=True):
+            cloud[axis][self.indices] = values
+        return cloud
+
+    def field(self, *names: str) -> Array | None:
+        """The first of these fields that the cloud has, for the valid points."""
+        found = (name for name in names if name in (self.cloud.dtype.names or ()))
+        name = next((name for name in found if self.cloud[name].ndim == 1), None)
+        return self.cloud[name][self.indices] if name else None
+
+
+def time_ns_of(capture: Capture) -> int | None:
+    return None if capture.stamp_ns is None else capture.stamp_ns + capture.stream.offset_ns
+
+
+def load_sweep(capture: Capture, tree: TransformBuffer, deskewing: Deskewing) -> Sweep:
+    cloud, stream = capture.load().reshape(-1), capture.stream
+    if not {"x", "y", "z"} <= set(cloud.dtype.names or ()):
+        raise BadInputError(
+            f"{capture.file or stream.topic} has no x, y and z fields; choose another cloud."
+        )
+    with np.errstate(over="ignore", invalid="ignore"):
+        xyz = np.array([cloud[axis] for axis in "xyz"], np.float32)
+        index = np.flatnonzero((abs(xyz) < _OFF_EARTH_M).all(axis=0) & xyz.any(axis=0))
+    sweep = Sweep(xyz.take(index, axis=1).T, index, cloud, time_ns_of(capture))
+    if not deskewing.enabled:
+        return replace(sweep, timing="not de-skewed, as asked")
+    if capture.stamp_ns is None or sweep.time_ns is None:
+        return replace(sweep, timing="not de-skewed, as it has no stamps")
+    try:
+        times = point_times(cloud, capture.stamp_ns, deskewing.unit, deskewing.stamp_marks)
+    except UnusablePointTimes as error:
+        return replace(sweep, timing=f"not de-skewed, as {error}")
+    if times is None or not len(index):
+        return sweep
+    # A point whose own time is not in the sweep stays where it was measured.
+    offsets_s = times.offsets_s[index]
+    offsets_s[~((offsets_s >= times.first_s - 1e-6) & (offsets_s <= times.last_s + 1e-6))] = 0
+    try:
+        poses = partial(tree.world_from, stream.frame_id)
+        still = deskew(sweep.xyz, offsets_s, sweep.time_ns, poses)
+    except NoPose as error:
+        return replace(sweep, offsets_s=offsets_s, timing=f"not de-skewed, as {error}")
+    timing = f"de-skewed to its stamp; {times.describe()}"
+    fields = tuple(times.field.split(", "))
+    return replace(sweep, xyz=still, offsets_s=offsets_s, deskewed_by=fields, timing=timing)
+
+
+class SweepTally:
+    """What became of one stream's clouds."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[str] = Counter()
+        # Sweeps differ a little in length, and the first wording of each outcome stands for all.
+        self._wording: dict[str, str] = {}
+        self.valid_points = self.invalid_points = 0
+
+    def add(self, sweep: Sweep) -> None:
+        outcome = "".join(letter for letter in sweep.timing if letter not in "0123456789,")
+        self._counts[self._wording.setdefault(outcome, sweep.timing)] += 1
+        self.valid_points += len(sweep.indices)
+        self.invalid_points += len(sweep.cloud) - len(sweep.indices)
+
+    def require_points(self, name: str) -> None:
+        if self._counts and not self.valid_points:
+            raise CarlaSyncError(
+                f"The clouds of {name} are empty or hold no return; check the LiDAR's driver, or "
+                "choose another cloud with --reference."
+            )
+
+    def timing_notes(self, name: str) -> list[str]:
+        return [f"{name}, {count:,} of its clouds: {text}." for text, count in self._counts.items()]
+
+    def notes(self, name: str) -> list[str]:
+        notes = self.timing_notes(name)
+        if self.invalid_points:
+            notes.append(f"{name}: {self.invalid_points:,} points with no return are left out.")
+        return notes

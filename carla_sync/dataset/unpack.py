@@ -1,0 +1,207 @@
+"""Writes a bag's aligned frames into a folder.
+
+One thread reads the bag in order, and the rest decode, compress and write. Only a few frames
+are in memory at a time.
+"""
+
+import csv
+import threading
+from collections import defaultdict, deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from carla_sync.dataset import folder_summary
+from carla_sync.dataset.bag_frames import BagFrames
+from carla_sync.dataset.data_files import CALIBRATION, Encoded, encode_picture, encode_points
+from carla_sync.dataset.images import holds_labels
+from carla_sync.dataset.projection import why_no_poses
+from carla_sync.dataset.source import source_warnings
+from carla_sync.dataset.sweeps import Deskewing, SweepTally, load_sweep
+from carla_sync.dataset.transform_buffer import TransformBuffer
+from carla_sync.errors import BadInputError, CarlaSyncError, Option
+from carla_sync.files.output import writing
+from carla_sync.files.text import csv_cell
+from carla_sync.geometry.transforms import Array
+from carla_sync.messages.cdr import DecodeError, Payload
+from carla_sync.messages.clouds import Cloud
+from carla_sync.messages.images import Picture
+from carla_sync.messages.kinds import Kind
+from carla_sync.process import WORKERS, Progress
+from carla_sync.recording import sync_table
+
+COLUMNS = (*sync_table.COLUMNS, "reference_file", "file")
+_PENDING_BYTES = 48 << 20
+
+# By stream: the file that was written, or a sample's values.
+Written = dict[str, str | dict[str, float]]
+
+
+@dataclass(frozen=True)
+class Formats:
+    jpeg: bool = False
+    npy: bool = False
+
+
+class Deskewer:
+    def __init__(self, frames: BagFrames, deskewing: Deskewing) -> None:
+        self._frames, self._deskewing = frames, deskewing
+        self._trees = {
+            name: TransformBuffer(frames.static_transforms, frames.poses, stream.frame_id)
+            for name, stream in frames.streams.items()
+            if stream.kind is Kind.CLOUD
+        }
+        if not any(tree.track for tree in self._trees.values()):
+            cause = next(map(why_no_poses, self._trees.values()), "there is no point cloud")
+            raise BadInputError(f"Nothing can be de-skewed, as {cause}; leave out --deskew.")
+        self._tallies: dict[str, SweepTally] = defaultdict(SweepTally)
+        self._lock = threading.Lock()
+
+    def apply(self, index: int, stream: str, points: Array) -> Array:
+        """One frame's decoded cloud, with the same points in the same order. Safe on any thread."""
+        capture = replace(self._frames[index].captures[stream], load=lambda: points)
+        sweep = load_sweep(capture, self._trees[stream], self._deskewing)
+        with self._lock:
+            self._tallies[stream].add(sweep)
+        return sweep.as_cloud().reshape(points.shape) if sweep.is_deskewed else points
+
+    def notes(self) -> list[str]:
+        return [note for name, tally in self._tallies.items() for note in tally.timing_notes(name)]
+
+
+def unpack(
+    frames: BagFrames,
+    folder: Path,
+    formats: Formats,
+    on_progress: Progress = lambda _: None,
+    deskewer: Deskewer | None = None,
+) -> folder_summary.Summary:
+    with writing(folder, Option("every"), Option("image_format", "jpeg")):
+        _prepare(frames, folder)
+        with ExitStack() as held:
+            tables = _Tables(frames, folder, held)
+            for index, (written, problems) in enumerate(
+                _write_frames(frames, folder, formats, deskewer)
+            ):
+                tables.add(index, written, problems)
+                on_progress((index + 1) / len(frames))
+        if not tables.count:
+            raise CarlaSyncError(f"No frame was written. {' '.join(tables.problems.values())}")
+        frames.notes += deskewer.notes() if deskewer else []
+        warnings = [*source_warnings(frames), *tables.problems.values()]
+        result = folder_summary.summarise(frames, tables.count, tables.gaps_ns, warnings)
+        folder_summary.write_summary(folder, result)
+    return result
+
+
+def _prepare(frames: BagFrames, folder: Path) -> None:
+    for name, stream in frames.streams.items():
+        place = folder / stream.kind.value / ("" if stream.kind is Kind.SAMPLE else name)
+        place.mkdir(parents=True, exist_ok=True)
+        if stream.intrinsics:
+            (folder / CALIBRATION).mkdir(exist_ok=True)
+            text = stream.intrinsics.as_yaml(name)
+            (folder / CALIBRATION / f"{name}.yaml").write_text(text, encoding="utf-8")
+
+
+def _write_frames(
+    frames: BagFrames, folder: Path, formats: Formats, deskewer: Deskewer | None
+) -> Iterator[tuple[Written, dict[str, str]]]:
+    pending: deque[tuple[Future[tuple[Written, dict[str, str]]], int]] = deque()
+    with ThreadPoolExecutor(WORKERS) as workers:
+        for index in range(len(frames)):
+            payloads = {
+                name: frames.bag.read(frames.streams[name].topic, number)
+                for name, number in frames.messages(index).items()
+            }
+            job = workers.submit(_write_frame, frames, payloads, folder, index, formats, deskewer)
+            pending.append((job, sum(len(payload.data) for payload in payloads.values())))
+            while len(pending) > 2 * WORKERS or (
+                len(pending) > 2 and sum(size for _, size in pending) > _PENDING_BYTES
+            ):
+                yield pending.popleft()[0].result()
+        yield from (job.result() for job, _ in pending)
+
+
+def _write_frame(
+    frames: BagFrames,
+    payloads: dict[str, Payload],
+    folder: Path,
+    index: int,
+    formats: Formats,
+    deskewer: Deskewer | None,
+) -> tuple[Written, dict[str, str]]:
+    """Also gives, by stream, why it did not decode. A frame is written whole or not at all."""
+    written: Written = {}
+    files: dict[str, Encoded] = {}
+    problems = {}
+    for name, payload in payloads.items():
+        try:
+            decoded = frames.decode(name, payload)
+        except DecodeError as error:
+            problems[name] = str(error)
+            continue
+        if isinstance(decoded, Picture):
+            # JPEG would invent classes along every outline.
+            as_jpeg = formats.jpeg and not holds_labels(frames.streams[name])
+            files[name] = encode_picture(decoded, as_jpeg=as_jpeg)
+        elif isinstance(decoded, Cloud):
+            points = deskewer.apply(index, name, decoded.points) if deskewer else decoded.points
+            files[name] = encode_points(points, as_npy=formats.npy)
+        else:
+            written[name] = decoded
+    if any(not frames.streams[name].optional for name in problems):
+        return {}, problems
+    for name, (suffix, pieces) in files.items():
+        written[name] = relative = f"{frames.streams[name].kind.value}/{name}/{index:06d}{suffix}"
+        with (folder / relative).open("xb") as file:
+            file.writelines(pieces)
+    return written, problems
+
+
+class _Tables:
+    """The CSV files, and the count of what went into them."""
+
+    def __init__(self, frames: BagFrames, folder: Path, held: ExitStack) -> None:
+        self._frames, self._folder, self._held = frames, folder, held
+        self._writers: dict[str, Any] = {}
+        self.count = 0
+        self.gaps_ns: dict[str, list[int]] = {name: [] for name in frames.streams}
+        # By stream, the first.
+        self.problems: dict[str, str] = {}
+
+    def add(self, index: int, written: Written, problems: dict[str, str]) -> None:
+        frames, messages = self._frames, self._frames.messages(index)
+        frames.account(index, written, problems)
+        for name, problem in problems.items():
+            self.problems.setdefault(
+                name, f"{frames.streams[name].topic} does not decode in frame {index}: {problem}."
+            )
+        if not written:
+            return
+        self.count += 1
+        reference, at = frames.tracks[frames.reference], messages[frames.reference]
+        others = [name for name in messages if name in written and name != frames.reference]
+        # With nothing matched to it, the reference is its own row, so that the frame is listed.
+        for name in others or [frames.reference]:
+            track, file = frames.tracks[name], written[name]
+            stamp_ns = track.stamps_ns[messages[name]]
+            gap_ns = abs(int(track.keys_ns[messages[name]] - reference.keys_ns[at]))
+            if others:
+                self.gaps_ns[name].append(gap_ns)
+            if isinstance(file, dict):
+                values, file = file, f"{Kind.SAMPLE.value}/{name}.csv"
+                self._row(file, ("frame", "stamp_ns", *values), (index, stamp_ns, *values.values()))
+            pair = index, reference.stamps_ns[at], csv_cell(track.name), stamp_ns
+            files = written[frames.reference], file
+            self._row(sync_table.FILE_NAME, COLUMNS, (*pair, f"{gap_ns / 1e6:.6f}", *files))
+
+    def _row(self, name: str, columns: Sequence[str], values: Sequence[object]) -> None:
+        if name not in self._writers:
+            file = (self._folder / name).open("x", encoding="utf-8", newline="")
+            self._writers[name] = csv.writer(self._held.enter_context(file), lineterminator="\n")
+            self._writers[name].writerow(columns)
+        self._writers[name].writerow(values)

@@ -1,1 +1,0 @@
-"""Bags as nuScenes, KITTI and bird's-eye datasets."""

@@ -1,0 +1,200 @@
+"""A bag's sensors as nuScenes channels."""
+
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+
+import cv2
+import numpy as np
+
+from carla_sync.dataset.bag_frames import BagFrames
+from carla_sync.dataset.data_files import encode_points
+from carla_sync.dataset.frames import Capture, Stream
+from carla_sync.dataset.images import Rectifier, holds_photos
+from carla_sync.dataset.projection import Projector, Viewing, load_image_for
+from carla_sync.dataset.sweeps import RING_FIELDS, Deskewing, Sweep, load_sweep, time_ns_of
+from carla_sync.errors import BadInputError
+from carla_sync.export.intensities import IntensityScale
+from carla_sync.export.ledger import Ledger
+from carla_sync.files.text import file_names
+from carla_sync.geometry.trajectories import NoPose
+from carla_sync.geometry.transforms import Array, inverse
+from carla_sync.messages.clouds import is_radar
+from carla_sync.messages.kinds import Kind
+
+CAMERA, LIDAR, RADAR = "camera", "lidar", "radar"
+_PREFIXES = {CAMERA: "CAM", LIDAR: "LIDAR", RADAR: "RADAR"}
+# By the yaw in degrees at which nuScenes mounts them.
+_PLACES = {
+    CAMERA: {0: "FRONT", 55: "FRONT_LEFT", -55: "FRONT_RIGHT", 180: "BACK"}
+    | {110: "BACK_LEFT", -110: "BACK_RIGHT"},
+    RADAR: {0: "FRONT", 90: "FRONT_LEFT", -90: "FRONT_RIGHT", 175: "BACK_LEFT", -175: "BACK_RIGHT"},
+}
+_JPEG_QUALITY = 95
+
+
+@dataclass(frozen=True, eq=False)
+class Reading:
+    """One message, decoded and placed."""
+
+    capture: Capture
+    time_ns: int
+    world_from_ego: Array
+    ego_from_sensor: Array
+    # Safe on any thread.
+    encode: Callable[[], bytes]
+    sweep: Sweep | None
+
+
+class Channel:
+    def __init__(
+        self,
+        stream: Stream,
+        modality: str,
+        projector: Projector,
+        deskewing: Deskewing,
+        notes: list[str],
+    ) -> None:
+        self.stream, self.modality, self.name = stream, modality, ""
+        self._projector, self._deskewing = projector, deskewing
+        self._intensities = IntensityScale(stream.name, notes)
+        self.rectifier = Rectifier(projector.lens(stream.name)) if modality == CAMERA else None
+        if self.rectifier and self.rectifier.resamples:
+            notes.append(f"{stream.name} is resampled as a camera with no distortion.")
+
+    def mount(self, time_ns: int) -> Array:
+        """Ego from sensor."""
+        projector, tree = self._projector, self._projector.tree
+        if self.modality != CAMERA:
+            return tree.mount(tree.ego, self.stream.frame_id, time_ns)
+        ego_from_lidar = tree.mount(tree.ego, projector.lidar.frame_id, time_ns)
+        return ego_from_lidar @ inverse(projector.mount(self.stream.name, time_ns))
+
+    def read(self, capture: Capture) -> Reading:
+        """Raises NoPose and BadInputError."""
+        tree, time_ns, sweep = self._projector.tree, time_ns_of(capture) or 0, None
+        poses = tree.world_from(tree.ego, time_ns)[0], self.mount(time_ns)
+        if self.rectifier:
+            image = load_image_for(capture, self._projector.lens(self.stream.name))
+            encode = partial(_jpeg, self.rectifier, image)
+        elif self.modality == LIDAR:
+            sweep = load_sweep(capture, tree, self._deskewing)
+            encode = partial(lidar_file, sweep, self._intensities.shares(sweep))
+        else:
+            sweep = load_sweep(capture, tree, Deskewing(enabled=False))
+            encode = partial(radar_file, sweep, tree.rates(capture.frame_id, time_ns)[0])
+        return Reading(capture, time_ns, *poses, encode, sweep)
+
+
+def channels_of(
+    frames: BagFrames, projector: Projector, viewing: Viewing, ledger: Ledger
+) -> dict[str, Channel]:
+    """By stream, the reference first."""
+    channels = {}
+    for name, stream in frames.streams.items():
+        if name in projector.cameras and (viewing.cameras or holds_photos(stream)):
+            modality = CAMERA
+        elif stream.kind is not Kind.CLOUD:
+            continue
+        elif projector.tree.connects(stream.frame_id, projector.lidar.frame_id):
+            modality = RADAR if name != frames.reference and _is_radar(frames, name) else LIDAR
+        else:
+            ledger.notes.append(f"{name} is left out: no transform links it to the vehicle.")
+            continue
+        channels[name] = Channel(stream, modality, projector, viewing.deskewing, ledger.notes)
+    if not any(channel.modality == CAMERA for channel in channels.values()):
+        raise BadInputError("There is no colour or grey camera; name an image with --camera.")
+    middle_ns = time_ns_of(frames[len(frames) // 2].captures[frames.reference]) or 0
+    _name(list(channels.values()), middle_ns)
+    return channels
+
+
+def _name(channels: list[Channel], time_ns: int) -> None:
+    """Loaders ask for channels by name. A sensor keeps a name that is already of their kind, else
+    takes that of its direction, else goes by its own."""
+    channels[0].name = "LIDAR_TOP"
+    wishes: list[Callable[[Channel], str]] = [
+        lambda c: c.stream.name if c.stream.name.startswith(f"{_PREFIXES[c.modality]}_") else "",
+        lambda c: _by_direction(c, time_ns),
+    ]
+    for wish in wishes:
+        for channel in channels:
+            if not channel.name and wish(channel) not in (other.name for other in channels):
+                channel.name = wish(channel)
+    ordered = sorted(channels, key=lambda channel: not channel.name)
+    wanted = (c.name or f"{_PREFIXES[c.modality]}_{c.stream.name.upper()}" for c in ordered)
+    for channel, name in zip(ordered, file_names(wanted), strict=True):
+        channel.name = name
+
+
+def _by_direction(channel: Channel, time_ns: int) -> str:
+    with suppress(NoPose):
+        if places := _PLACES.get(channel.modality):
+            x, y = channel.mount(time_ns)[:2, 2 if channel.modality == CAMERA else 0]
+            yaw_deg = math.degrees(math.atan2(y, x))
+            nearest = min(places, key=lambda place: abs(math.remainder(place - yaw_deg, 360)))
+            return f"{_PREFIXES[channel.modality]}_{places[nearest]}"
+    return ""
+
+
+def _is_radar(frames: BagFrames, stream: str) -> bool:
+    try:
+        points = frames.capture(stream, 0).load()
+    except BadInputError:
+        points = np.zeros(0)
+    return is_radar(frames.streams[stream].topic, points)
+
+
+def _jpeg(rectifier: Rectifier, image: Array) -> bytes:
+    quality = [cv2.IMWRITE_JPEG_QUALITY, _JPEG_QUALITY]
+    return cv2.imencode(".jpg", rectifier.picture(image), quality)[1].tobytes()
+
+
+_RADAR_POINT = np.dtype(
+    [
+        *((name, "<f4") for name in "xyz"),
+        ("dyn_prop", "i1"),
+        ("id", "<i2"),
+        *((name, "<f4") for name in ("rcs", "vx", "vy", "vx_comp", "vy_comp")),
+        *((name, "i1") for name in ("is_quality_valid", "ambig_state", "x_rms", "y_rms")),
+        *((name, "i1") for name in ("invalid_state", "pdh0", "vx_rms", "vy_rms")),
+    ]
+)
+_MOVING, _STATIONARY, _UNAMBIGUOUS = 0, 1, 3
+_STATIONARY_M_S = 0.5
+
+
+def lidar_file(sweep: Sweep, intensity_shares: Array) -> bytes:
+    """Five float32 a point: x, y, z, intensity to 255 and ring."""
+    ring = sweep.field(*RING_FIELDS)
+    columns = [
+        sweep.xyz,
+        255 * intensity_shares,
+        np.zeros(len(sweep.xyz)) if ring is None else ring,
+    ]
+    return np.column_stack(columns).astype("<f4").tobytes()
+
+
+def radar_file(sweep: Sweep, own_velocity_m_s: Array) -> bytes:
+    """Range rate is positive away from the sensor, whose own velocity is in its own axes."""
+    points = np.zeros(len(sweep.xyz), _RADAR_POINT)
+    points["x"], points["y"], points["z"] = sweep.xyz.T
+    points["id"] = np.arange(len(points))
+    points["is_quality_valid"], points["pdh0"], points["ambig_state"] = 1, 1, _UNAMBIGUOUS
+    if (rcs := sweep.field("rcs", "RCS")) is not None:
+        points["rcs"] = rcs
+    rate_m_s = sweep.field("velocity", "doppler", "range_rate", "Velocity", "doppler_velocity")
+    points["dyn_prop"] = _STATIONARY
+    if rate_m_s is not None:
+        rays = sweep.xyz / np.linalg.norm(sweep.xyz, axis=1, keepdims=True)
+        over_ground_m_s = rate_m_s + rays @ own_velocity_m_s
+        points["vx"], points["vy"] = rays.T[:2] * rate_m_s
+        points["vx_comp"], points["vy_comp"] = rays.T[:2] * over_ground_m_s
+        points["dyn_prop"][abs(over_ground_m_s) > _STATIONARY_M_S] = _MOVING
+    if not len(points):  # the devkit's sign of an empty cloud
+        points = np.zeros(1, _RADAR_POINT)
+        points["x"] = np.nan
+    # The devkit counts header lines from a comment, and reads a byte past the last point.
+    return b"".join([b"# .PCD v0.7\n", *encode_points(points, as_npy=False)[1], b"\n"])

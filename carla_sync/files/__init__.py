@@ -1,0 +1,1 @@
+"""Reading a config file; claiming, writing and finishing an output."""

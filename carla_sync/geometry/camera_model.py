@@ -1,0 +1,164 @@
+"""A real camera: a pinhole behind one of the distortion models that CameraInfo names."""
+
+import math
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from carla_sync.geometry.transforms import Array, rigid
+
+# How many coefficients each model takes, in OpenCV's order. Absent ones are zero.
+COEFFICIENTS = {"plumb_bob": 5, "rational_polynomial": 8, "equidistant": 4}
+NEAR_M = 0.05
+_ANGLES_RAD = np.radians(np.linspace(0, 89.9, 9000))
+
+
+class InView(NamedTuple):
+    """The points that land in the image."""
+
+    # N x 2: u to the right and v down, with pixel centres at whole numbers.
+    pixels: Array
+    # Along the optical axis.
+    depth_m: Array
+    # Of each among the points that were given.
+    indices: Array
+
+
+@dataclass(frozen=True, eq=False)
+class CameraModel:
+    """Raises ValueError, with a clause that says why, for what is not a camera."""
+
+    width: int
+    height: int
+    k: Array
+    model: str = "plumb_bob"
+    d: Array = field(default_factory=lambda: np.zeros(0))
+
+    def __post_init__(self) -> None:
+        if self.model not in COEFFICIENTS:
+            raise ValueError(
+                f"its distortion model {self.model!r} is not one of {', '.join(COEFFICIENTS)}"
+            )
+        if np.any(self.d[COEFFICIENTS[self.model] :]):
+            raise ValueError(
+                f"it has {len(self.d)} distortion coefficients, and {self.model} takes "
+                f"{COEFFICIENTS[self.model]}"
+            )
+        sizes = self.width, self.height, self.k[0, 0], self.k[1, 1]
+        if not np.isfinite([*self.k.ravel(), *self.d]).all() or min(sizes) <= 0:
+            raise ValueError("its image size, focal lengths or coefficients are not valid numbers")
+
+    @property
+    def focal_px(self) -> float:
+        return math.sqrt(self.k[0, 0] * self.k[1, 1])
+
+    @property
+    def is_pinhole(self) -> bool:
+        return self.model != "equidistant" and not self.d.any() and not self.k[0, 1]
+
+    @cached_property
+    def max_slope(self) -> float:
+        """The valid radius, as distance from the axis over depth. Past it the polynomial turns
+        back, and would put points from outside the view into the image."""
+        slopes = np.tan(_ANGLES_RAD)
+        with np.errstate(all="ignore"):
+            grows = np.diff(slopes * self._radial_gain(slopes**2)) > 0
+        radial = float(slopes[-1 if grows.all() else grows.argmin()])
+        # Far enough out, the tangential terms alone fold the image over.
+        tangential = 0 if self.model == "equidistant" else math.hypot(*self._d[2:4])
+        if tangential:
+            folds = 6 * tangential * slopes >= self._radial_gain(slopes**2)
+            return min(radial, float(slopes[folds.argmax() if folds.any() else -1]))
+        return radial
+
+    def project(self, points_optical: Array) -> Array:
+        """... x 2 pixels of ... x 3 points, with no culling: for points known to be in view."""
+        x, y = (points_optical[..., axis] / points_optical[..., 2] for axis in (0, 1))
+        x, y = self._distort(x, y)
+        (fx, skew, cx), (_, fy, cy) = self.k[:2].tolist()
+        return np.stack([fx * x + skew * y + cx, fy * y + cy], axis=-1)
+
+    def in_view(self, points_optical: Array, margin_px: float = 0.0) -> InView:
+        """Culls N x 3 points that are not numbers, behind the camera, past the valid radius or
+        outside the image. A margin widens the image on every side."""
+        x, y, z = points_optical.T
+        with np.errstate(invalid="ignore", over="ignore"):
+            valid = (z >= NEAR_M) & (z < np.inf) & (x * x + y * y <= (self.max_slope * z) ** 2)
+        index = np.flatnonzero(valid)
+        pixels = self.project(points_optical[index].astype(np.float64, copy=False))
+        (u, v), low = pixels.T, -0.5 - margin_px
+        inside = (u >= low) & (u < self.width - 1 - low) & (v >= low) & (v < self.height - 1 - low)
+        return InView(pixels[inside], z[index[inside]], index[inside])
+
+    def rays(self, pixels: Array) -> Array:
+        """N x 3 directions, with z = 1, of N x 2 pixels. NaN past the valid radius."""
+        (fx, skew, cx), (_, fy, cy) = self.k[:2].tolist()
+        seen_y = (pixels[:, 1] - cy) / fy
+        seen_x = (pixels[:, 0] - cx - skew * seen_y) / fx
+        slopes = np.tan(_ANGLES_RAD)
+        slopes = slopes[slopes <= self.max_slope]
+        gains = self._radial_gain(slopes**2)
+        x, y = np.zeros((2, len(pixels)))
+        for _ in range(12):  # the radial part is inverted by table, the small rest by iteration
+            shift_x, shift_y = self._tangential(x, y)
+            radial_x, radial_y = seen_x - shift_x, seen_y - shift_y
+            gain = np.interp(np.hypot(radial_x, radial_y), slopes * gains, gains, right=np.nan)
+            x, y = radial_x / gain, radial_y / gain
+        return np.column_stack([x, y, np.ones(len(x))])
+
+    @cached_property
+    def _d(self) -> list[float]:
+        return [*self.d.tolist(), *[0.0] * 8][:8]
+
+    def _distort(self, x: Array, y: Array) -> tuple[Array, Array]:
+        if self.model != "equidistant" and not self.d.any():
+            return x, y
+        gain = self._radial_gain(x * x + y * y)
+        shift_x, shift_y = self._tangential(x, y)
+        return x * gain + shift_x, y * gain + shift_y
+
+    def _radial_gain(self, r2: Array) -> Array:
+        if self.model == "equidistant":
+            radius = np.sqrt(np.maximum(r2, 1e-18))
+            angle = np.arctan(radius)
+            return angle * np.polyval([*self._d[3::-1], 1], angle * angle) / radius
+        k1, k2, _, _, k3, k4, k5, k6 = self._d
+        return (1 + r2 * (k1 + r2 * (k2 + r2 * k3))) / (1 + r2 * (k4 + r2 * (k5 + r2 * k6)))
+
+    def _tangential(self, x: Array, y: Array) -> tuple[Array, Array]:
+        p1, p2 = (0.0, 0.0) if self.model == "equidistant" else self._d[2:4]
+        r2, xy = x * x + y * y, 2 * x * y
+        return p1 * xy + p2 * (r2 + 2 * x * x), p2 * xy + p1 * (r2 + 2 * y * y)
+
+
+# The optical frame has x right, y down, z forward; the body frame x forward, y left, z up.
+BODY_FROM_OPTICAL = rigid([[0, 0, 1], [-1, 0, 0], [0, -1, 0]], [0, 0, 0])
+
+
+@dataclass(frozen=True)
+class Pinhole:
+    width: int
+    height: int
+    fx: float
+    fy: float
+    cx: float
+    cy: float
+
+    @classmethod
+    def from_fov(cls, width: int, height: int, horizontal_fov_deg: float) -> "Pinhole":
+        focal_px = width / (2 * math.tan(math.radians(horizontal_fov_deg) / 2))
+        return cls(width, height, focal_px, focal_px, (width - 1) / 2, (height - 1) / 2)
+
+    def project(self, points_optical: Array) -> Array:
+        """N x 2 pixels (u, v) of points that lie in front of the camera."""
+        normalised = points_optical[..., :2] / points_optical[..., 2:]
+        return normalised * (self.fx, self.fy) + (self.cx, self.cy)
+
+    def ray_slopes(self) -> tuple[Array, Array]:
+        """x / z for each column and y / z for each row."""
+        return (
+            ((np.arange(self.width) - self.cx) / self.fx).astype(np.float32),
+            ((np.arange(self.height) - self.cy) / self.fy).astype(np.float32),
+        )

@@ -1,0 +1,1 @@
+"""A bag's health: timing, clocks, contents and the report."""

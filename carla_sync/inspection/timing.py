@@ -1,0 +1,138 @@
+"""One topic's rate, jitter, gaps and latency, and what is wrong with its own stamps."""
+
+import shlex
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from carla_sync.bags.bag import Bag, Topic
+from carla_sync.inspection.findings import Finding, error, warning
+from carla_sync.messages.kinds import Kind
+from carla_sync.recording import sidecar
+from carla_sync.sync import clocks
+from carla_sync.sync.clocks import Times, Timing, is_unset, stamp_fault
+from carla_sync.sync.jumps import find_jumps
+
+_SENSOR_KINDS = (Kind.IMAGE, Kind.CLOUD, Kind.SAMPLE, Kind.PACKETS)
+_MIN_FOR_GAPS = 5
+
+
+class TopicTiming:
+    """A topic with no usable stamps is measured on its receive times."""
+
+    def __init__(self, bag: Bag, topic: Topic) -> None:
+        self.topic = topic
+        self.name = topic.name
+        # Only a sensor promises a steady rate and one clock; /tf or a log has many publishers.
+        self.is_sensor = topic.stamps_ns is not None and (
+            topic.kind in _SENSOR_KINDS or topic.type == "sensor_msgs/msg/LaserScan"
+        )
+        self.fault = None if topic.stamps_ns is None else stamp_fault(topic.timing)
+        self.is_stamped = topic.stamps_ns is not None and self.fault is None
+        stamps_ns = clocks.as_times(topic.timing.stamps_ns if self.is_stamped else topic.arrival_ns)
+        self._kept = ~is_unset(stamps_ns) if self.is_stamped else np.ones(len(topic), bool)
+        self.stamps_ns, self.arrival_ns = stamps_ns[self._kept], topic.arrival_ns[self._kept]
+        self.jumps = find_jumps(self.timing) if self.is_sensor else []
+        self.pieces = [
+            Timing(self.stamps_ns[a:b], self.arrival_ns[a:b])
+            for a, b in pairwise([0, *(jump.at for jump in self.jumps), len(self.stamps_ns)])
+        ]
+        self.longest = max(self.pieces, key=lambda piece: len(piece.stamps_ns))
+        self.period_ns = clocks.period_ns(self.longest.stamps_ns)
+        self._steps_ns = np.concatenate([np.diff(_sound(piece)) for piece in self.pieces])
+        self._gaps = np.zeros(0, np.int64) if bag.is_simulated else self._inferred_gaps()
+        self.missing = _known_missing(bag, topic) if bag.is_simulated else int(self._gaps.sum())
+
+    @property
+    def timing(self) -> Timing:
+        return Timing(self.stamps_ns, self.arrival_ns)
+
+    @property
+    def jitter_ns(self) -> int:
+        return clocks.jitter_ns(self.longest.stamps_ns, self.period_ns) if self.period_ns else 0
+
+    def figures(self) -> dict[str, Any]:
+        steps, latency = self._steps_ns, None
+        if self.is_stamped and len(self.stamps_ns):
+            delays_ms = (self.topic.receive_ns[self._kept] - self.stamps_ns) / 1e6
+            figures = np.percentile(delays_ms, [0, 50, 99, 100]).round(3).tolist()
+            latency = dict(zip(("min", "median", "p99", "max"), figures, strict=True))
+        due = len(steps) + int(self._gaps.sum())
+        return {
+            "type": self.topic.type,
+            "count": len(self.topic),
+            "time_source": "header" if self.is_stamped else "receive",
+            "first_stamp_ns": int(self.stamps_ns[0]) if len(self.stamps_ns) else None,
+            "last_stamp_ns": int(self.stamps_ns[-1]) if len(self.stamps_ns) else None,
+            "rate_hz": float(f"{due * 1e9 / steps.sum(dtype=float):.6g}") if len(steps) else None,
+            "jitter_ms": round(self.jitter_ns / 1e6, 3) if len(steps) > 1 else None,
+            "missing": self.missing,
+            "longest_step_ms": round(int(steps.max()) / 1e6, 3) if len(steps) else None,
+            "latency_ms": latency,
+        }
+
+    def findings(self, bag_start_ns: int) -> Iterator[Finding]:
+        if not self.is_sensor:
+            return
+        if self.fault:
+            fix = f"correct the driver, or unpack with --receive-time {shlex.quote(self.name)}"
+            message = f"{self.fault.cause.capitalize()}; {fix}."
+            yield error(self.fault.code, self.name, message, count=len(self.topic))
+        elif zeros := int((~self._kept).sum()):
+            message = (
+                f"{zeros:,} of {len(self.topic):,} header stamps are zero; unpack skips these "
+                "messages, and other tools may need them filtered out."
+            )
+            yield warning("zero-stamps", self.name, message, count=zeros)
+        if self.jumps:
+            at, step_ns = self.jumps[0]
+            at_s = (int(self.arrival_ns[at]) - bag_start_ns) / 1e9
+            more = f", the first of {len(self.jumps):,} jumps" if len(self.jumps) > 1 else ""
+            message = (
+                f"The stamps jump {'forward' if step_ns > 0 else 'back'} by "
+                f"{abs(step_ns) / 1e9:,.3f} s, {at_s:,.1f} s into the bag{more}. Let the clock "
+                "settle before recording, and do not loop or reset the source; unpack never "
+                "matches across a jump back."
+            )
+            figures = {"count": len(self.jumps), "step_s": step_ns / 1e9, "at_s": round(at_s, 3)}
+            yield error("time-jump", self.name, message, **figures)
+        if self.missing:
+            message = (
+                f"{self.missing:,} of {len(self.topic) + self.missing:,} messages are missing; "
+                "check the sensor's link, the publisher's QoS and the speed of the recorder's disk."
+            )
+            yield warning("gaps", self.name, message, count=self.missing)
+
+    def _inferred_gaps(self) -> Times:
+        period = self.period_ns
+        if not (self.is_sensor and self.is_stamped and period and len(self.topic) >= _MIN_FOR_GAPS):
+            return np.zeros(0, np.int64)
+        cycles = self._steps_ns / period
+        if np.mean(abs(cycles - np.maximum(np.rint(cycles), 1)) < 0.25) < 0.75:
+            return np.zeros(0, np.int64)  # it reports on events, not at a rate
+        gaps = np.concatenate([clocks.missing_after(_sound(p), period) for p in self.pieces])
+        # A message with a bad stamp leaves a hole in the stamps, but is not missing.
+        unplaced = len(self.topic) - sum(len(_sound(piece, np.sort)) for piece in self.pieces)
+        return np.append(gaps, -min(unplaced, gaps.sum()))
+
+
+def _sound(piece: Timing, arrange: Any = np.unique) -> Times:
+    """Its stamps in order, without strays that lie far outside the time that it ran."""
+    stamps_ns = clocks.as_times(piece.stamps_ns)
+    if len(stamps_ns) < _MIN_FOR_GAPS:
+        return arrange(stamps_ns)
+    low, middle, high = np.quantile(stamps_ns, [0.25, 0.5, 0.75])
+    reach = 10.0 * max(high - low, np.ptp(clocks.as_times(piece.receive_ns)))
+    return arrange(stamps_ns[abs(stamps_ns - middle) <= reach + clocks.SAME_CLOCK_NS])
+
+
+def _known_missing(bag: Bag, topic: Topic) -> int:
+    """Simulated runs count their own losses, and their rates need not divide the tick rate."""
+    account = bag.sidecar["topics"].get(topic.name) if bag.sidecar else None
+    if account is None:
+        return 0
+    by_choice = (sidecar.NOT_IN_A_FRAME, sidecar.ENDED_EARLY, sidecar.CUT_OFF)
+    lost = sum(count for reason, count in account["left_out"].items() if reason not in by_choice)
+    return int(lost + (max(account["written"] - len(topic), 0) if bag.path.is_dir() else 0))

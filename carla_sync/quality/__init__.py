@@ -1,1 +1,0 @@
-"""What is wrong with a bag, as findings and as a page."""

@@ -1,0 +1,199 @@
+"""An MCAP file without ROS.
+
+The mcap package's writer compresses on one thread, at a fixed level that cannot keep up with six
+cameras, and copies each message several times. This one uses its records for all but the chunks.
+"""
+
+import os
+import struct
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import zstandard
+from mcap import records
+from mcap.data_stream import RecordBuilder
+from mcap.opcode import Opcode
+from mcap.writer import MCAP0_MAGIC
+
+from carla_sync import __version__
+from carla_sync.recording.storage import Channel
+
+_MESSAGE_HEAD = struct.Struct("<BQHIQQ")
+_CHUNK_HEAD = struct.Struct("<BQQQQI")
+_ZSTD_LEVEL = -1
+_CHUNK_BYTES = 512 << 10
+_PENDING_BYTES = 48 << 20
+# A kill loses the open chunk and those still pending, so together they span under a second.
+_CHUNK_NS = 250_000_000
+_PENDING_NS = 600_000_000
+
+
+@dataclass
+class _Chunk:
+    start_ns: int
+    end_ns: int
+    pieces: list[bytes] = field(default_factory=list)
+    size: int = 0
+    index: defaultdict[int, list[tuple[int, int]]] = field(
+        default_factory=lambda: defaultdict(list)
+    )
+
+
+class McapWriter:
+    def __init__(self, path: Path, channels: Sequence[Channel], compress: bool) -> None:
+        self._file = path.open("xb")
+        self._compression = "zstd" if compress else ""
+        self._compressors = ThreadPoolExecutor(min(os.cpu_count() or 1, 8))
+        self._writer = ThreadPoolExecutor(1)
+        self._pending: deque[tuple[Future[None], int, int]] = deque()
+        self._chunk: _Chunk | None = None
+        self._chunk_indexes: list[records.ChunkIndex] = []
+        self._counts: Counter[int] = Counter()
+        self._ids = {channel.topic: number for number, channel in enumerate(channels, 1)}
+        schema_ids: dict[str, int] = {}
+        self._schemas, self._channels = [], []
+        for channel in channels:
+            if channel.type not in schema_ids:
+                schema_ids[channel.type] = len(schema_ids) + 1
+                self._schemas.append(
+                    records.Schema(
+                        id=schema_ids[channel.type],
+                        name=channel.type,
+                        encoding=channel.definition_format,
+                        data=channel.definition.encode(),
+                    )
+                )
+            self._channels.append(
+                records.Channel(
+                    id=self._ids[channel.topic],
+                    topic=channel.topic,
+                    message_encoding="cdr",
+                    metadata={
+                        "offered_qos_profiles": channel.qos,
+                        "topic_type_hash": channel.type_hash,
+                    },
+                    schema_id=schema_ids[channel.type],
+                )
+            )
+        header = records.Header(profile="ros2", library=f"carla_sync {__version__}")
+        self._file.write(MCAP0_MAGIC + _encode([header, *self._schemas, *self._channels]))
+        self._file.flush()
+
+    @property
+    def pending_bytes(self) -> int:
+        return sum(size for _, _, size in self._pending) + (self._chunk.size if self._chunk else 0)
+
+    def write(self, topic: str, log_time_ns: int, data: bytes, sent_ns: int | None = None) -> None:
+        times_ns = log_time_ns, log_time_ns if sent_ns is None else sent_ns
+        chunk = self._chunk = self._chunk or _Chunk(log_time_ns, log_time_ns)
+        channel_id = self._ids[topic]
+        length = _MESSAGE_HEAD.size - 9 + len(data)
+        head = _MESSAGE_HEAD.pack(Opcode.MESSAGE, length, channel_id, 0, *times_ns)
+        chunk.pieces += (head, data)
+        chunk.index[channel_id].append((log_time_ns, chunk.size))
+        chunk.size += len(head) + len(data)
+        chunk.start_ns, chunk.end_ns = (
+            min(chunk.start_ns, log_time_ns),
+            max(chunk.end_ns, log_time_ns),
+        )
+        self._counts[channel_id] += 1
+        if chunk.size >= _CHUNK_BYTES or chunk.end_ns - chunk.start_ns >= _CHUNK_NS:
+            self._seal()
+        while self._pending and (
+            self._pending[0][0].done()
+            or log_time_ns - self._pending[0][1] > _PENDING_NS
+            or self.pending_bytes > _PENDING_BYTES
+        ):
+            self._pending[0][0].result()  # a failure stays at the head, so `close` sees it too
+            self._pending.popleft()
+
+    def close(self) -> None:
+        with self._file, self._writer, self._compressors:
+            self._seal()
+            for written, _, _ in self._pending:
+                written.result()
+            self._write_summary()
+
+    def _seal(self) -> None:
+        chunk, self._chunk = self._chunk, None
+        if chunk is None:
+            return
+        body = self._compressors.submit(_compress, chunk.pieces) if self._compression else None
+        earlier = self._pending[-1][0] if self._pending else None
+        written = self._writer.submit(self._write_chunk, chunk, body, earlier)
+        self._pending.append((written, chunk.start_ns, chunk.size))
+
+    def _write_chunk(
+        self, chunk: _Chunk, body: Future[bytes] | None, earlier: Future[None] | None
+    ) -> None:
+        if earlier is not None:
+            earlier.result()  # writing on after a failed chunk would leave a hole
+        pieces = chunk.pieces if body is None else [body.result()]
+        stored = sum(map(len, pieces))
+        name = self._compression.encode()
+        rest = struct.pack(f"<I{len(name)}sQ", len(name), name, stored)
+        length = _CHUNK_HEAD.size - 9 + len(rest) + stored
+        head = _CHUNK_HEAD.pack(Opcode.CHUNK, length, chunk.start_ns, chunk.end_ns, chunk.size, 0)
+        start = self._file.tell()
+        self._file.writelines([head, rest, *pieces])
+        index_offsets = {}
+        for channel_id, entries in chunk.index.items():
+            index_offsets[channel_id] = self._file.tell()
+            self._file.write(_encode([records.MessageIndex(channel_id, entries)]))
+        self._file.flush()
+        self._chunk_indexes.append(
+            records.ChunkIndex(
+                message_start_time=chunk.start_ns,
+                message_end_time=chunk.end_ns,
+                chunk_start_offset=start,
+                chunk_length=9 + length,
+                message_index_offsets=index_offsets,
+                message_index_length=self._file.tell() - start - 9 - length,
+                compression=self._compression,
+                compressed_size=stored,
+                uncompressed_size=chunk.size,
+            )
+        )
+
+    def _write_summary(self) -> None:
+        chunks = self._chunk_indexes
+        statistics = records.Statistics(
+            message_count=sum(self._counts.values()),
+            schema_count=len(self._schemas),
+            channel_count=len(self._channels),
+            attachment_count=0,
+            metadata_count=0,
+            chunk_count=len(chunks),
+            message_start_time=min((chunk.message_start_time for chunk in chunks), default=0),
+            message_end_time=max((chunk.message_end_time for chunk in chunks), default=0),
+            channel_message_counts={number: self._counts[number] for number in self._ids.values()},
+        )
+        self._file.write(_encode([records.DataEnd(data_section_crc=0)]))
+        summary_start = self._file.tell()
+        groups: dict[Opcode, Sequence[records.McapRecord]] = {
+            Opcode.SCHEMA: self._schemas,
+            Opcode.CHANNEL: self._channels,
+            Opcode.STATISTICS: [statistics],
+            Opcode.CHUNK_INDEX: chunks,
+        }
+        offsets = []
+        for opcode, group in groups.items():
+            start = self._file.tell()
+            offsets.append(records.SummaryOffset(opcode, start, self._file.write(_encode(group))))
+        footer = records.Footer(summary_start, self._file.tell(), summary_crc=0)
+        self._file.write(_encode([*offsets, footer]) + MCAP0_MAGIC)
+
+
+def _compress(pieces: list[bytes]) -> bytes:
+    compressor = zstandard.ZstdCompressor(level=_ZSTD_LEVEL, write_checksum=True)
+    return compressor.compress(b"".join(pieces))
+
+
+def _encode(group: Iterable[records.McapRecord]) -> bytes:
+    builder = RecordBuilder()
+    for record in group:
+        record.write(builder)
+    return bytes(builder.end())

@@ -1,0 +1,252 @@
+"""Makes a recording whole again after a kill, a crash or a full disk.
+
+Each step either changes nothing or replaces one file atomically with a verified one, and the
+sidecar is written last. So recovery can itself be killed and run again.
+"""
+
+import shutil
+from collections import Counter
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
+from itertools import count
+from pathlib import Path
+
+import yaml
+
+from carla_sync.bags.bag_files import ZSTD_MAGIC, storage_files
+from carla_sync.bags.mcap_file import McapFile
+from carla_sync.bags.storage import Connection
+from carla_sync.errors import BadInputError, CarlaSyncError
+from carla_sync.files.output import hold
+from carla_sync.messages import cdr, topics
+from carla_sync.messages.status import decode_frame
+from carla_sync.recording import rosbag2_metadata, sidecar, sync_table
+from carla_sync.recording.mcap_writer import McapWriter
+from carla_sync.recording.rosbag2_metadata import FileFacts, portable_qos, read_facts, total_counts
+from carla_sync.recording.sidecar import Sidecar
+from carla_sync.recording.storage import SCRATCH_PREFIX, Channel, Flusher
+
+
+@dataclass(frozen=True)
+class Recovery:
+    # None for a bag that another tool recorded.
+    sidecar: Sidecar | None
+    files: list[FileFacts]
+    notes: list[str]
+
+
+@dataclass
+class _Content:
+    """What the files hold, as far as they have been read."""
+
+    # Both are empty for a bag that another tool recorded.
+    streams: list[str]
+    channels: dict[str, Channel]
+    arrivals: list[tuple[str, int]] = field(default_factory=list)
+    incomplete_frames: int = 0
+    # Of rosbag2's metadata, which a killed recorder has not written.
+    settings: dict[str, str] = field(default_factory=dict)
+
+    def read(self, file: McapFile) -> Counter[str]:
+        found_on: Counter[Connection] = Counter()
+        for found in file.scan():
+            topic = found.connection.topic
+            found_on[found.connection] += 1
+            if found.head.startswith(ZSTD_MAGIC):
+                self.settings = {"compression_format": "zstd", "compression_mode": "MESSAGE"}
+            with suppress(*cdr.MALFORMED):  # with no checksum, damage gets this far
+                if topic == topics.FRAMES and self.streams:
+                    frame = decode_frame(bytes(file.read(found.place)))
+                    self.incomplete_frames += not frame.complete
+                elif topic in self.streams:
+                    self.arrivals.append((topic, cdr.peek_stamp_ns(found.head)))
+        counts: Counter[str] = Counter()
+        for connection in dict.fromkeys([*file.connections.values(), *found_on]):
+            self.channels[connection.topic] = _channel(connection)
+            counts[connection.topic] += found_on[connection]
+        return +counts
+
+
+def recover(folder: Path) -> Recovery:
+    if not folder.is_dir():
+        raise BadInputError(f"{folder} is not a folder; give the folder of a recording.")
+    try:
+        with hold(folder):
+            return _recover(folder)
+    except KeyError as error:
+        raise BadInputError(
+            f"{folder / sidecar.FILE_NAME} lacks the key {error}; restore it."
+        ) from None
+    except BlockingIOError:
+        raise BadInputError(f"{folder} is still being written; stop that process first.") from None
+    except OSError as error:
+        raise CarlaSyncError(
+            f"Cannot recover {folder} ({error.strerror}); it needs write access and room for "
+            "two copies of a damaged file. Nothing was removed."
+        ) from None
+
+
+def _recover(folder: Path) -> Recovery:
+    described = sidecar.read_sidecar(folder) if (folder / sidecar.FILE_NAME).exists() else None
+    paths = _mcap_files(folder)
+    if not paths and described is None:
+        raise BadInputError(f"{folder} holds no .mcap file; give the folder of an MCAP recording.")
+    kept = rosbag2_metadata.settings_to_keep(folder) if described is None else {}
+    compress = described is None or described["compression"] == "zstd"
+    streams = sync_table.plan_from_summary(described["sync"]).streams if described else []
+    content = _Content(streams, _listed_channels(described))
+    files: list[FileFacts] = []
+    notes: list[str] = []
+    unreadable: list[Path] = []
+    for path in paths:
+        with closing(McapFile(path)) as file:
+            counts = content.read(file)
+            facts = read_facts(path)
+            if facts is not None and +facts.counts == counts and not file.is_damaged:
+                files.append(facts)
+            elif counts:
+                # Unlike a cut-off end, damage may hide data that a better tool can save.
+                may_hold_more = file.is_damaged or file.unread_records or facts is not None
+                copy = _aside(path) if may_hold_more else None
+                files.append(_rebuild(path, content.channels, counts, compress, copy))
+                notes.append(_note(files[-1], file, copy))
+            else:
+                unreadable.append(path)
+    if not total_counts(files):
+        raise CarlaSyncError(
+            f"No file in {folder} holds a complete MCAP message, so there is nothing to recover."
+        )
+    for path in unreadable:
+        kept_name = path.replace(_aside(path)).name
+        notes.append(f"{path.name} has no message that can be read, and is now {kept_name}.")
+    channels = list(content.channels.values())
+    rosbag2_metadata.write_metadata(folder, channels, files, kept | content.settings)
+    for scratch in folder.glob(f"{SCRATCH_PREFIX}*"):
+        shutil.rmtree(scratch)
+    is_stale = described is not None and not _agrees(described, files)
+    if described is not None and (is_stale or not (folder / sync_table.FILE_NAME).exists()):
+        sync = _rewrite_table(folder, described["sync"], content.arrivals)
+        # Under `keep: frames`, only the frames' own messages remember the incomplete ones.
+        sync["incomplete_frames"] = max(sync["incomplete_frames"], content.incomplete_frames)
+        if is_stale:
+            described = _rewrite_sidecar(folder, described, files, sync)
+    return Recovery(described, files, notes)
+
+
+def _mcap_files(folder: Path) -> list[Path]:
+    paths = storage_files(folder)
+    if any(path.name.endswith(".mcap.zstd") for path in paths):
+        raise BadInputError(
+            f"{folder} has files that rosbag2 compressed whole; run `zstd -d --rm` on each "
+            ".mcap.zstd, and move metadata.yaml away."
+        )
+    return [path for path in paths if path.suffix == ".mcap"]
+
+
+def _aside(path: Path) -> Path:
+    places = (path.with_name(f"{path.name}.damaged{number or ''}") for number in count())
+    return next(place for place in places if not place.exists())
+
+
+def _listed_channels(described: Sidecar | None) -> dict[str, Channel]:
+    """A topic that had no message yet may be missing from the files."""
+    return {
+        topic: rosbag2_metadata.channel_for(topic, entry["type"], latched=topic == topics.TF_STATIC)
+        for topic, entry in (described["topics"] if described else {}).items()
+    }
+
+
+def _channel(found: Connection) -> Channel:
+    if not found.type or found.encoding != "cdr":
+        raise BadInputError(f"Topic {found.topic!r} is not ROS 2 data, so this is no rosbag2.")
+    try:
+        qos = portable_qos(found.qos)
+    except (yaml.YAMLError, KeyError, TypeError, ValueError, AttributeError):
+        raise BadInputError(
+            f"The QoS of topic {found.topic!r} is damaged, so it cannot be played; `carla-sync "
+            "unpack` still reads the bag."
+        ) from None
+    return Channel(
+        found.topic, found.type, qos, found.definition, found.definition_format, found.type_hash
+    )
+
+
+def _rebuild(
+    path: Path,
+    channels: dict[str, Channel],
+    counts: Counter[str],
+    compress: bool,
+    copy: Path | None,
+) -> FileFacts:
+    """Replaces the file with one that has an index. The original goes to `copy`."""
+    draft = path.with_name(f".{path.name}.draft")
+    draft.unlink(missing_ok=True)
+    try:
+        writer = McapWriter(draft, list(channels.values()), compress)
+        with closing(Flusher(draft)), closing(writer), closing(McapFile(path)) as file:
+            for connection, receive_ns, _, place in file.scan():
+                data = bytes(file.read(place))
+                writer.write(connection.topic, receive_ns % 2**64, data, file.sent_ns(place))
+        facts = read_facts(draft)
+        with closing(McapFile(draft)) as file:
+            reread = Counter(found.connection.topic for found in file.scan())
+        if facts is None or not reread == +facts.counts == counts:
+            raise CarlaSyncError(f"The copy of {path} did not read back whole; check the disk.")
+        if copy:
+            shutil.copyfile(path, copy)
+            Flusher(copy).close()
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+    facts.name = path.name
+    return facts
+
+
+def _note(facts: FileFacts, original: McapFile, copy: Path | None) -> str:
+    note = f"{facts.name}: kept {facts.counts.total():,} messages, to {facts.end_ns / 1e9:.3f} s"
+    if copy:
+        unread = ["may hold more than was copied, such as attachments"]
+        causes = original.losses + (unread if original.unread_records else [])
+        damage = ", and ".join(causes) or "disagrees with its own summary"
+        return f"{note}. The original is now {copy.name}. It {damage}."
+    if original.is_finished:
+        return f"{note}."
+    return f"{note}; the data ends at byte {original.sound_bytes:,} of {original.size:,}."
+
+
+def _agrees(described: Sidecar, files: list[FileFacts]) -> bool:
+    written = Counter({topic: entry["written"] for topic, entry in described["topics"].items()})
+    return described["status"] != "recording" and +written == total_counts(files)
+
+
+def _rewrite_table(folder: Path, summary: Sidecar, arrivals: list[tuple[str, int]]) -> Sidecar:
+    plan = sync_table.plan_from_summary(summary)
+    synchroniser = plan.synchroniser()
+    draft = folder / f".{sync_table.FILE_NAME}.draft"
+    with closing(sync_table.SyncTable(draft, plan)) as table:
+        for topic, stamp_ns in arrivals:
+            for frame in synchroniser.add(topic, stamp_ns):
+                table.add(frame)
+        for frame in synchroniser.flush():
+            table.add(frame)
+    draft.replace(folder / sync_table.FILE_NAME)
+    return table.summary()
+
+
+def _rewrite_sidecar(
+    folder: Path, described: Sidecar, files: list[FileFacts], sync: Sidecar
+) -> Sidecar:
+    counts = total_counts(files)
+    recovered = described | {
+        "status": "recovered",
+        "recording_duration_sec": sidecar.duration_s(described, files),
+        "topics": {
+            topic: sidecar.account(
+                entry["type"], entry["expected"], counts[topic], entry["left_out"], sidecar.CUT_OFF
+            )
+            for topic, entry in described["topics"].items()
+        },
+        "sync": sync,
+    }
+    sidecar.write_sidecar(folder, recovered)
+    return recovered

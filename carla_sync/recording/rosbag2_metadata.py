@@ -1,0 +1,155 @@
+"""rosbag2's metadata.yaml, in version 8: the newest that Humble and Jazzy both read."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+from mcap.reader import SeekingReader
+from mcap.writer import MCAP0_MAGIC
+from rosbags.interfaces import (
+    Qos,
+    QosDurability,
+    QosHistory,
+    QosLiveliness,
+    QosReliability,
+    QosTime,
+)
+from rosbags.rosbag2.metadata import dump_qos_v8, parse_qos
+
+from carla_sync.bags.storage import DAMAGE
+from carla_sync.errors import BadInputError
+from carla_sync.files.output import replace_text
+from carla_sync.messages import cdr
+from carla_sync.recording.storage import Channel
+
+FILE_NAME = "metadata.yaml"
+_UNSET = QosTime(0, 0)
+_LATCHED_QOS = dump_qos_v8(
+    [
+        Qos(
+            history=QosHistory.KEEP_LAST,
+            depth=1,
+            reliability=QosReliability.RELIABLE,
+            durability=QosDurability.TRANSIENT_LOCAL,
+            deadline=_UNSET,
+            lifespan=_UNSET,
+            liveliness=QosLiveliness.SYSTEM_DEFAULT,
+            liveliness_lease_duration=_UNSET,
+            avoid_ros_namespace_conventions=False,
+        )
+    ]
+)
+
+
+@dataclass
+class FileFacts:
+    name: str
+    start_ns: int = 0
+    end_ns: int = 0
+    counts: Counter[str] = field(default_factory=Counter)
+
+
+def channel_for(topic: str, type_name: str, *, latched: bool = False) -> Channel:
+    """For a driver's own type the definition is left empty: rosbag2 looks that up itself."""
+    store = cdr.typestore()
+    definition = (
+        store.generate_msgdef(type_name, ros_version=2)[0] if type_name in store.types else ""
+    )
+    return Channel(topic, type_name, _LATCHED_QOS if latched else "", definition)
+
+
+def portable_qos(text: str) -> str:
+    """Jazzy names its policies, and Humble can only read their numbers."""
+    return str(dump_qos_v8(parse_qos(list(yaml.safe_load(text) or ()))))
+
+
+def read_facts(path: Path) -> FileFacts | None:
+    """What a file's own summary says, or None if it is absent or damaged."""
+    with path.open("rb") as file:
+        file.seek(max(path.stat().st_size - len(MCAP0_MAGIC), 0))
+        if file.read() != MCAP0_MAGIC:
+            return None
+        file.seek(0)
+        try:
+            summary = SeekingReader(file).get_summary()
+        except (*DAMAGE, OSError, OverflowError):
+            return None
+    if summary is None or (statistics := summary.statistics) is None:
+        return None
+    if not statistics.channel_message_counts.keys() <= summary.channels.keys():
+        return None
+    facts = FileFacts(path.name, statistics.message_start_time, statistics.message_end_time)
+    for channel_id, count in statistics.channel_message_counts.items():
+        facts.counts[summary.channels[channel_id].topic] += count
+    return facts
+
+
+def total_counts(files: Sequence[FileFacts]) -> Counter[str]:
+    return sum((file.counts for file in files), Counter())
+
+
+def settings_to_keep(folder: Path) -> dict[str, Any]:
+    """What another tool's metadata says that its files do not."""
+    path = folder / FILE_NAME
+    if not path.exists():
+        return {}
+    try:
+        information = yaml.safe_load(path.read_bytes())["rosbag2_bagfile_information"]
+        keys = ("compression_format", "compression_mode", "custom_data", "ros_distro")
+        return {key: information[key] for key in keys if key in information}
+    except (yaml.YAMLError, KeyError, TypeError):
+        raise BadInputError(f"{path} cannot be read; move it away, and it is rebuilt.") from None
+
+
+def write_metadata(
+    folder: Path,
+    channels: Sequence[Channel],
+    files: Sequence[FileFacts],
+    settings: Mapping[str, Any] | None = None,
+) -> None:
+    counts = total_counts(files)
+    filled = [file for file in files if file.counts.total()]
+    whole = FileFacts(
+        folder.name,
+        min((file.start_ns for file in filled), default=0),
+        max((file.end_ns for file in filled), default=0),
+        counts,
+    )
+    information = {
+        "version": 8,
+        "storage_identifier": "mcap",
+        **_extent(whole),
+        "topics_with_message_count": [
+            {
+                "topic_metadata": {
+                    "name": channel.topic,
+                    "type": channel.type,
+                    "serialization_format": "cdr",
+                    "offered_qos_profiles": channel.qos,
+                    "type_description_hash": channel.type_hash,
+                },
+                "message_count": counts[channel.topic],
+            }
+            for channel in channels
+        ],
+        "compression_format": "",  # chunks are compressed inside the files
+        "compression_mode": "",
+        "relative_file_paths": [file.name for file in files],
+        "files": [{"path": file.name, **_extent(file)} for file in files],
+        "custom_data": None,
+        "ros_distro": "carla_sync",
+        **(settings or {}),
+    }
+    text = yaml.safe_dump({"rosbag2_bagfile_information": information}, sort_keys=False)
+    replace_text(folder / FILE_NAME, text)
+
+
+def _extent(facts: FileFacts) -> dict[str, Any]:
+    return {
+        "starting_time": {"nanoseconds_since_epoch": facts.start_ns},
+        "duration": {"nanoseconds": facts.end_ns - facts.start_ns},
+        "message_count": facts.counts.total(),
+    }

@@ -1,0 +1,113 @@
+"""A rosbag2 folder being written, as one file or several."""
+
+import errno
+import os
+import shutil
+from collections import Counter, deque
+from collections.abc import Sequence
+from pathlib import Path
+
+from carla_sync.messages.cdr import Message
+from carla_sync.recording.plan import StoragePlan
+from carla_sync.recording.rosbag2_metadata import FileFacts, read_facts, write_metadata
+from carla_sync.recording.storage import Channel, Flusher, OpenStorage
+
+# Enough to finish the file and the sidecar. rosbag2 does not report a failed write at all.
+_RESERVE_BYTES = 1 << 20
+_CHECK_EVERY_BYTES = 128 << 10
+_INDEX_BYTES_PER_MESSAGE = 100
+# Some drivers send their static transforms again and again.
+_MOST_STATICS = 256
+_JUMP_NS = 5_000_000_000
+
+
+class SplitBag:
+    def __init__(
+        self,
+        folder: Path,
+        channels: Sequence[Channel],
+        plan: StoragePlan,
+        open_storage: OpenStorage,
+    ) -> None:
+        self._folder = folder
+        self._channels = channels
+        self._plan = plan
+        self._open_storage = open_storage
+        self._latched = {channel.topic for channel in channels if channel.qos}
+        self._statics: deque[Message] = deque(maxlen=_MOST_STATICS)
+        self._newest_ns = 0
+        self._first_ns: int | None = None
+        self._unchecked_bytes = 0
+        self.files: list[FileFacts] = []
+        # Messages handed to storage, and of those the static ones repeated for a later file.
+        self.written: Counter[str] = Counter()
+        self.repeated: Counter[str] = Counter()
+        self._open()
+
+    def write(self, message: Message) -> None:
+        """Raises OSError, before writing, when the disk is nearly full."""
+        self._require_room(len(message.data))
+        if message.stamp_ns < self._newest_ns - _JUMP_NS:  # a live /clock started again
+            self._newest_ns = self._first_ns = message.stamp_ns
+        # A seam lies between two stamps, so that a frame's data is not torn apart.
+        if message.stamp_ns > self._newest_ns and self._is_due_to_split(message.stamp_ns):
+            self._finish_file()
+            self._open()
+            for static in self._statics:
+                self._store(static._replace(stamp_ns=message.stamp_ns))
+                self.repeated[static.topic] += 1
+        self._store(message)
+        if message.topic in self._latched:
+            self._statics.append(message)
+
+    def close(self) -> None:
+        self._finish_file()
+        write_metadata(self._folder, self._channels, self.files)
+
+    def _open(self) -> None:
+        self._path = self._folder / f"data_{len(self.files)}.mcap"
+        compress = self._plan.compression == "zstd"
+        self._storage = self._open_storage(self._path, self._channels, compress)
+        self._flusher: Flusher | None = Flusher(self._path)
+        self._first_ns = None
+        self._in_file = 0
+
+    def _store(self, message: Message) -> None:
+        self._storage.write(*message)
+        self.written[message.topic] += 1
+        self._in_file += 1
+        self._newest_ns = max(self._newest_ns, message.stamp_ns)
+        if self._first_ns is None:
+            self._first_ns = message.stamp_ns
+
+    def _is_due_to_split(self, stamp_ns: int) -> bool:
+        if self._first_ns is None:
+            return False
+        split_ns, split_bytes = self._plan.split_ns, self._plan.split_bytes
+        if split_ns and stamp_ns - self._first_ns >= split_ns:
+            return True
+        if split_bytes is None:
+            return False
+        return self._path.stat().st_size + self._storage.pending_bytes >= split_bytes
+
+    def _require_room(self, size: int) -> None:
+        self._unchecked_bytes += size
+        if self._unchecked_bytes < _CHECK_EVERY_BYTES:
+            return
+        self._unchecked_bytes = 0
+        needed = size + self._storage.pending_bytes + _INDEX_BYTES_PER_MESSAGE * self._in_file
+        if shutil.disk_usage(self._folder).free < needed + _RESERVE_BYTES:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    def _finish_file(self) -> None:
+        flusher, self._flusher = self._flusher, None
+        if flusher is None:
+            raise OSError(errno.EIO, f"{self._path.name} could not be finished")
+        try:
+            self._storage.close()
+        finally:
+            flusher.close()
+        facts = read_facts(self._path)
+        if facts is None or facts.counts.total() != self._in_file:
+            raise OSError(errno.EIO, f"{self._path.name} does not hold all that was written to it")
+        self.files.append(facts)

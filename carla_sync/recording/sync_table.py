@@ -1,0 +1,56 @@
+"""sync_timestamps.csv: one row per complete frame and stream other than the reference."""
+
+import csv
+import os
+from pathlib import Path
+from typing import Any
+
+from carla_sync.recording.plan import SyncPlan
+from carla_sync.sync.statistics import FrameStatistics
+from carla_sync.sync.synchroniser import Frame
+
+FILE_NAME = "sync_timestamps.csv"
+COLUMNS = ("frame", "reference_stamp_ns", "topic", "stamp_ns", "diff_ms")
+
+
+class SyncTable:
+    def __init__(self, path: Path, plan: SyncPlan) -> None:
+        self._plan = plan
+        self._statistics = FrameStatistics(plan.others)
+        self._file = path.open("w", encoding="utf-8", newline="")
+        self._rows = csv.writer(self._file, lineterminator="\n")
+        self._rows.writerow(COLUMNS)
+
+    def add(self, frame: Frame) -> None:
+        number, reference_ns = self._statistics.complete, frame.reference_stamp_ns
+        self._statistics.add(frame)
+        if frame.complete:
+            self._rows.writerows(
+                (number, reference_ns, topic, stamp_ns, f"{abs(stamp_ns - reference_ns) / 1e6:.6f}")
+                for topic, stamp_ns in frame.stamps_ns.items()
+            )
+
+    def summary(self) -> dict[str, Any]:
+        """The sidecar's `sync` section."""
+        return {
+            "reference": self._plan.reference,
+            "threshold_ms": self._plan.threshold_ns / 1e6,
+            "optional": self._plan.optional,
+            "frames": self._statistics.complete,
+            "incomplete_frames": self._statistics.incomplete,
+            "streams": self._statistics.by_stream(),
+        }
+
+    def close(self) -> None:
+        with self._file:
+            self._file.flush()
+            os.fsync(self._file.fileno())
+
+
+def plan_from_summary(summary: dict[str, Any]) -> SyncPlan:
+    return SyncPlan(
+        reference=summary["reference"],
+        others=list(summary["streams"]),
+        optional=summary["optional"],
+        threshold_ns=round(summary["threshold_ms"] * 1e6),
+    )

@@ -1,0 +1,72 @@
+"""Typed results, and the one way of accounting: everything is kept, or left out with a reason."""
+
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+
+class Result(BaseModel):
+    """What a file or `--json` holds. An alias is a field's key there."""
+
+    model_config = ConfigDict(populate_by_name=True)
+
+    def document(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", by_alias=True)
+
+    def json_text(self) -> str:
+        return json.dumps(self.document(), indent=2, allow_nan=False) + "\n"
+
+
+class Account(Result):
+    """Of one topic's messages, or any other things that must not go missing."""
+
+    total: int = Field(validation_alias="messages", serialization_alias="messages")
+    kept: int = Field(validation_alias="exported", serialization_alias="exported")
+    left_out: dict[str, int] = {}
+
+    @model_validator(mode="after")
+    def _adds_up(self) -> "Account":
+        if self.total != self.kept + sum(self.left_out.values()):
+            raise ValueError(f"{self.kept} kept and {self.left_out} do not make {self.total}")
+        return self
+
+    @staticmethod
+    def of(kept: int, left_out: Mapping[str, int]) -> "Account":
+        reasons = {reason: count for reason, count in left_out.items() if count}
+        return Account(total=kept + sum(reasons.values()), kept=kept, left_out=reasons)
+
+
+class Ledger:
+    """What became of each of `count` things, by number. All start with the first of `reasons`.
+    One that is left out twice takes the later reason in that list, to which any new reason is
+    added, and one that was kept once stays kept."""
+
+    _KEPT = np.iinfo(np.uint16).max
+
+    def __init__(self, count: int, reasons: Iterable[str]) -> None:
+        self._reasons = list(reasons)
+        self._ranks = np.zeros(count, np.uint16)
+
+    def __len__(self) -> int:
+        return len(self._ranks)
+
+    def keep(self, numbers: ArrayLike) -> None:
+        self._ranks[np.asarray(numbers, int)] = self._KEPT
+
+    def leave_out(self, numbers: ArrayLike, reason: str) -> None:
+        if reason not in self._reasons:
+            self._reasons.append(reason)
+        at = np.asarray(numbers, int)
+        self._ranks[at] = np.maximum(self._ranks[at], self._reasons.index(reason))
+
+    def left_out(self) -> dict[str, list[int]]:
+        found = (np.flatnonzero(self._ranks == rank) for rank in range(len(self._reasons)))
+        return {why: at.tolist() for why, at in zip(self._reasons, found, strict=True) if len(at)}
+
+    def account(self) -> Account:
+        counts = {reason: len(numbers) for reason, numbers in self.left_out().items()}
+        return Account.of(len(self) - sum(counts.values()), counts)

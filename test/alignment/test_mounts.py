@@ -1,0 +1,144 @@
+"""`inspect` and the watch behind it, on cameras that the simulator turned at a known time."""
+
+from dataclasses import replace
+
+import pytest
+
+from carla_sync.alignment import watch
+from carla_sync.dataset.projection import Projector
+from carla_sync.dataset.source import open_frames
+from support import faults
+from support.foreign_bags import inspected, run
+from support.recordings import P
+from support.rigs import sensor
+
+# One frame for each of the monitor's checks keeps the drives cheap.
+SLOW = {"rate_hz": 2}
+RGB = f"{P}/rgb/image"
+
+
+def record(folder, seed, simulator=None, duration=8):
+    sensors = faults.lidar(), faults.camera(**SLOW)
+    scenario = {"duration": duration, "seed": seed, "traffic_density": 0.7, "walkers": 20}
+    return faults.drive(folder / "bag", *sensors, simulator=simulator, **scenario)
+
+
+def alarms(bag):
+    """Seconds into the recording, and the health then."""
+    with open_frames(bag) as frames:
+        projector, watcher = Projector(frames), watch.Watch()
+        start_ns = frames.bag.topics["/tf"].receive_ns[0]
+        for frame in frames:
+            if frame.captures["rgb"].stamp_ns == frame.captures["lidar"].stamp_ns:
+                sweep, view = projector.sweep(frame), projector.view(frame, "rgb")
+                found = watch.check(sweep, projector.image(frame, "rgb"), sweep.time_ns, view)
+                if found and watcher.add(found).state == watch.MISALIGNED:
+                    yield (sweep.time_ns - start_ns) / 1e9
+
+
+def findings(bag):
+    return [one for one in inspected(bag)["findings"] if one["code"] == "misaligned"]
+
+
+@pytest.mark.parametrize(("axis", "degrees"), [("roll", 1), ("pitch", -1), ("yaw", 1), ("yaw", 6)])
+def test_a_knock_is_flagged_with_its_time(tmp_path, axis, degrees):
+    bag = record(tmp_path, 21, faults.Knocked(4.2, **{axis: degrees}))
+    assert 4.2 < next(alarms(bag)) < 4.2 + 5
+    (found,) = findings(bag)
+    assert (found["topic"], found["severity"]) == (RGB, "error")
+    assert found["at_s"] == pytest.approx(4.2, abs=0.6)
+    assert found["turn_deg"] == pytest.approx(abs(degrees), rel=0.3)
+
+
+@pytest.mark.parametrize(("degrees", "state"), [(0, "aligned"), (1, "misaligned")])
+def test_frames_with_few_edges_each_are_judged_together(tmp_path, degrees, state):
+    """With CARLA's default drop-off, most sweeps show under 50 edges."""
+    rays = {"channels": 32, "points_per_second": 300_000, "noise_stddev": 0.02}
+    thin = sensor("lidar", rays | {"dropoff_general_rate": 0.45, "dropoff_zero_intensity": 0.4})
+    sensors, knock = (thin, faults.camera(**SLOW)), faults.Knocked(3.2, yaw=degrees)
+    bag = faults.drive(tmp_path / "bag", *sensors, simulator=knock, duration=8, seed=71)
+    assert inspected(bag)["mounts"][RGB]["state"] == state
+
+
+def test_a_slow_camera_that_shares_each_image_among_sweeps(tmp_path):
+    lidar = faults.lidar()
+    lidar["attributes"] |= {"rotation_frequency": 20, "points_per_second": 576_000}
+    sensors, knock = (lidar, faults.camera(**SLOW)), faults.Knocked(3.2, yaw=1)
+    scenario = {"duration": 6, "seed": 21, "sync": {"threshold_ms": 50}}
+    (found,) = findings(faults.drive(tmp_path / "bag", *sensors, simulator=knock, **scenario))
+    assert found["at_s"] == pytest.approx(3.2, abs=0.6)
+
+
+def test_a_stretch_with_no_edges_does_not_put_a_knock_later(tmp_path):
+    class Blinded(faults.Knocked):
+        def tick(self):
+            tick = super().tick()
+            if not 3.2 < self._ticks * self._step_s < 7.2:
+                return tick
+            scan = tick.measure("lidar")
+            few = scan._replace(points=scan.points[:0], channel_counts=0 * scan.channel_counts)
+            return replace(tick, measure=lambda n: few if n == "lidar" else tick.measure(n))
+
+    (found,) = findings(record(tmp_path, 21, Blinded(2.2, yaw=1), duration=10))
+    assert found["at_s"] == pytest.approx(2.2, abs=0.6)
+
+
+def test_a_camera_that_was_never_right_is_flagged_from_the_start(tmp_path):
+    (found,) = findings(record(tmp_path, 22, faults.Knocked(0, pitch=1.5), duration=3))
+    assert "from the start" in found["message"]
+
+
+@pytest.mark.parametrize("seed", range(30, 40))
+def test_a_clean_drive_raises_no_alarm(tmp_path, seed):
+    bag = record(tmp_path, seed, duration=6)
+    assert not list(alarms(bag))
+    report = inspected(bag)
+    assert report["findings"] == [] and report["mounts"][RGB]["state"] == "aligned"
+
+
+def test_a_knock_beyond_the_search_is_not_called_good(tmp_path):
+    """The frames before it agree."""
+    report = inspected(record(tmp_path, 1, faults.Knocked(3.2, yaw=20), duration=6))
+    assert report["findings"] == [] and report["mounts"][RGB]["state"] == "unknown"
+
+
+def test_a_lidar_too_sparse_to_check_is_said_in_every_form(tmp_path):
+    sensors = sensor("lidar", {"channels": 2, "points_per_second": 2000}), faults.camera(**SLOW)
+    bag = faults.drive(tmp_path / "bag", *sensors, sensor("semantic", **SLOW), duration=3)
+    report, page = inspected(bag), tmp_path / "report.html"
+    assert report["findings"] == [] and list(report["mounts"]) == [RGB]
+    assert report["mounts"][RGB]["state"] == "unknown"
+    for text in (run("inspect", bag, "--html", page), page.read_text(encoding="utf-8")):
+        assert "1 of 1 camera mounts could not be checked" in text and "too sparse" in text
+        assert "Nothing wrong" not in text
+
+
+def test_each_camera_has_its_own_verdict_and_reason(tmp_path):
+    """One camera's wrong clock must not hide another's knock."""
+    sensors = faults.lidar(), faults.camera(**SLOW), sensor("rgb", id="late", **SLOW)
+    knock = faults.Knocked(0, pitch=1.5)
+    bag = faults.drive(tmp_path / "bag", *sensors, simulator=knock, duration=3, seed=22)
+    mounts = inspected(faults.restamped(bag, tmp_path / "a", "late", 37_000))["mounts"]
+    assert mounts[RGB]["state"] == "misaligned"
+    assert "do not pair" in mounts[f"{P}/late/image"]["reason"]
+    for folder, topic, reason in (
+        ("b", "/tf_static", "no transform links it"),
+        ("c", f"{P}/rgb/camera_info", "no calibrated camera_info"),
+        ("d", f"{P}/lidar", "no LiDAR"),
+    ):
+        mount = inspected(faults.restamped(bag, tmp_path / folder, "late", 0, [topic]))["mounts"]
+        assert mount[RGB]["state"] == "unknown" and reason in mount[RGB]["reason"]
+
+
+@pytest.mark.parametrize(("late_ms", "severity"), [(0, "error"), (1, "warning")])
+def test_with_no_poses_motion_may_be_the_cause(tmp_path, late_ms, severity):
+    bag = record(tmp_path, 22, faults.Knocked(0, pitch=1.5), duration=3)
+    (found,) = findings(faults.restamped(bag, tmp_path / "copy", "rgb", late_ms, ["/tf"]))
+    assert found["severity"] == severity
+    assert ("Motion between" in found["message"]) == bool(late_ms)
+
+
+def test_a_recording_that_follows_its_camera_is_checked(tmp_path):
+    sensors, knock = (faults.lidar(), faults.camera(**SLOW)), faults.Knocked(0, pitch=1.5)
+    scenario = {"duration": 3, "seed": 22, "sync": {"reference": "rgb"}}
+    assert findings(faults.drive(tmp_path / "bag", *sensors, simulator=knock, **scenario))

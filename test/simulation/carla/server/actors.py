@@ -1,0 +1,101 @@
+"""A spawned actor, and its two forms on the wire."""
+
+import struct
+
+import numpy as np
+
+from carla_sync.geometry.handedness import CarlaPose
+from carla_sync.simulation.builtin.world import Block, Body, standing, velocity
+from simulation.carla.server import blueprints
+from simulation.carla.server.sockets import packed_pose
+
+_GREY = (128, 128, 128)
+CAR = [Block((0.1, 0, 0.8), (2.2, 0.9, 0.7), "Car", _GREY)]
+_BICYCLE = [
+    Block((0, 0, 0.5), (0.8, 0.1, 0.45), "Bicycle", _GREY),
+    Block((0, 0, 1.3), (0.2, 0.25, 0.35), "Rider", _GREY),
+]
+_WALKER = [Block((0, 0, 0), (0.18, 0.18, 0.9), "Pedestrians", _GREY)]
+
+# CARLA's numbers for what the town holds: from 0.9.14 on, and before.
+TAGS = {
+    "Roads": (1, 7), "Sidewalks": (2, 8), "Buildings": (3, 1), "Poles": (6, 5),
+    "TrafficSigns": (8, 12), "Vegetation": (9, 9), "Terrain": (10, 22), "Sky": (11, 13),
+    "Pedestrians": (12, 4), "Rider": (13, 4), "Car": (14, 10), "Bicycle": (19, 10),
+    "RoadLines": (24, 6),
+}  # fmt: skip
+
+
+def tag_number(name, profile):
+    return TAGS[name][profile.old_tags]
+
+
+def wire_pose(pose):
+    return [[float(v) for v in part] for part in (pose[:3], (pose.pitch, pose.yaw, pose.roll))]
+
+
+def read_pose(wire):
+    (x, y, z), (pitch, yaw, roll) = wire
+    return CarlaPose(x, y, z, roll, pitch, yaw)
+
+
+def wire_box(pose, extent_m):
+    location, rotation = wire_pose(pose)
+    return [location, list(extent_m), rotation, 0]
+
+
+class Actor:
+    def __init__(self, actor_id, description, attributes, pose, parent):
+        self.id = actor_id
+        self.description = description
+        self.name = description[1]
+        self.attributes = attributes
+        self.spawned_at = pose
+        self.parent = parent
+        self.motion = standing(pose)
+        self.route = None
+        self.stops_rays = True
+        self.reported_at = []
+        self.blocks = []
+        if self.name.startswith("vehicle."):
+            self.blocks = _BICYCLE if self.name == blueprints.BICYCLE else CAR
+        elif self.name.startswith("walker."):
+            self.blocks = _WALKER
+
+    def body(self):
+        return Body(self.blocks, self.motion, self.id)
+
+    def drive(self, from_s):
+        if self.route:
+            self.motion = lambda time_s: self.route(max(time_s - from_s, 0))
+
+    def box(self, quirks):
+        if not self.blocks:
+            return wire_box(CarlaPose(), (0.0, 0.0, 0.0))
+        centre, extent_m = self.body().box
+        if quirks.flat_two_wheelers and self.blocks is _BICYCLE:
+            return wire_box(CarlaPose(y=1.5), (extent_m[0], 0.0, extent_m[2]))
+        return wire_box(centre, extent_m)
+
+    def wire(self, profile, quirks, token):
+        tags = bytes(sorted({tag_number(block.tag, profile) for block in self.blocks}))
+        parent_id = self.parent.id if self.parent else 0
+        token = token if self.name.startswith("sensor.") else b""
+        return [self.id, parent_id, self.description, self.box(quirks), tags, token]
+
+    def state(self, time_s, dormant):
+        """119 bytes of a snapshot."""
+        velocity_m_s = velocity(self.motion, time_s)
+        turn_deg = self.motion(time_s + 0.001).yaw - self.motion(time_s - 0.001).yaw
+        turn_deg_s = ((turn_deg + 180) % 360 - 180) / 0.002
+        own = b""
+        if self.name.startswith("vehicle."):
+            moves = bool(np.any(velocity_m_s))
+            own = struct.pack("<3f3?if", 0.5 * moves, turn_deg_s / 100, 0, 0, 0, 0, moves, 30)
+        return b"".join(
+            [
+                struct.pack("<IB", self.id, 2 if dormant else 1),
+                packed_pose(self.motion(time_s)),
+                struct.pack("<9f54s", *velocity_m_s, 0, 0, turn_deg_s, 0, 0, 0, own),
+            ]
+        )

@@ -1,0 +1,170 @@
+"""The remote calls that the official client makes during a run."""
+
+from collections import Counter
+
+from carla_sync.geometry.handedness import CarlaPose, carla_matrix
+from carla_sync.simulation.builtin.world import standing
+from simulation.carla.server import blueprints, town
+from simulation.carla.server.actors import read_pose, tag_number, wire_box, wire_pose
+from simulation.carla.server.episode import SNAPSHOT_STREAM, Refused, Settings
+
+MAPS = ("Town10HD_Opt", "Town05")
+_NAVIGATION_FILE = "Carla/Maps/Nav/pavement.bin"
+_DAYLIGHT = (10.0, 0.0, 0.0, 5.0, 170.0, 30.0, 1.0, 50.0, 0.5, 0.0, 1.0, 0.25, 0.125, 0.0)
+_SPAWN, _DESTROY, _CONTROL, _WALK, _AUTOPILOT = 0, 1, 2, 7, 16
+
+
+class Api:
+    """One method per remote call, under CARLA's name for it."""
+
+    def __init__(self, episode, streams, cue):
+        self._episode, self._streams = episode, streams
+        self.tick_cue = cue
+        self.map = MAPS[0]
+        self.weather = _DAYLIGHT
+        self.traffic_managers = 0
+        # By actor id, how often the traffic manager or the walker AI steered it.
+        self.steered = Counter()
+        # So that tick numbers do not depend on the machine's load, the world stands still from a
+        # sensor's spawning until the client next asks for the settings and these streams connect.
+        self.attaching = False
+        self.subscribing = []
+
+    def version(self):
+        return self._episode.profile.version
+
+    def get_episode_info(self):
+        return [self._episode.id, self.get_sensor_token(SNAPSHOT_STREAM)]
+
+    def get_sensor_token(self, stream_id):
+        if stream_id in self._episode.sensors:
+            self.subscribing.append(stream_id)
+        return [self._streams.token(stream_id)]
+
+    def get_episode_settings(self):
+        self.attaching = False
+        return self._episode.settings
+
+    def set_episode_settings(self, settings):
+        self._episode.settings = Settings(*settings)
+        return self._episode.frame
+
+    def get_available_maps(self):
+        return [f"/Game/Carla/Maps/{name}" for name in MAPS]
+
+    def load_new_episode(self, name, reset_settings, _layers):
+        self.map = name.rpartition("/")[2] or self.map
+        self.weather = _DAYLIGHT
+        if reset_settings:
+            self._episode.settings = Settings()
+        self._episode.restart()
+
+    def get_map_info(self):
+        return [f"Carla/Maps/{self.map}", [wire_pose(r(0)) for r in self._episode.town.routes]]
+
+    def get_map_data(self):
+        return town.opendrive()
+
+    def get_required_files(self, folder):
+        return [_NAVIGATION_FILE] if folder == "Nav" else []
+
+    def request_file(self, _name):
+        return town.navigation_mesh()
+
+    def get_weather_parameters(self):
+        return self.weather
+
+    def set_weather_parameters(self, weather):
+        if not self._episode.profile.ue5:
+            self.weather = tuple(weather)
+
+    def get_environment_objects(self, tag):
+        episode, listed = self._episode, []
+        if tag != tag_number("Car", episode.profile):
+            return []
+        for name, car in episode.registered:
+            pose, (centre, (x_m, y_m, z_m)) = car.motion(0), car.box
+            meshes = [(centre[:3], (x_m, y_m, z_m))]
+            if episode.quirks.parked_cars_in_parts:  # glass, a mirrored body and two wheels
+                meshes = [(centre[:3], (0.8 * x_m, 0.8 * y_m, z_m)), (centre[:3], (x_m, -y_m, z_m))]
+                meshes += [((x, 0.8, 0.33), (0.33, 0.1, 0.33)) for x in (-1.4, 1.4)]
+            for offset_m, extent_m in meshes:
+                place = (carla_matrix(pose) @ [*offset_m, 1])[:3]
+                box = wire_box(CarlaPose(*place, *pose[3:]), extent_m)
+                listed.append([wire_pose(pose), box, (1 << 63) + len(listed), name, tag])
+        return listed
+
+    def get_actor_definitions(self):
+        only, offered = self._episode.town.vehicle, blueprints.definitions(self._episode.profile)
+        return [d for d in offered if only in (None, d[1]) or not d[1].startswith("vehicle.")]
+
+    def spawn_actor_with_parent(self, description, transform, parent_id, *_attachment):
+        self.attaching = True
+        return self._wire(self._episode.spawn(description, read_pose(transform), parent_id))
+
+    def destroy_actor(self, actor_id):
+        self._episode.destroy(actor_id)
+        return True
+
+    def get_actors_by_id(self, actor_ids):
+        return [self._wire(self._episode.actors[i]) for i in actor_ids if i in self._episode.actors]
+
+    def get_actor_bounding_box(self, actor_id):
+        episode = self._episode
+        actor = episode.actors.get(actor_id)
+        if actor is None or episode.is_dormant(actor):
+            return wire_box(CarlaPose(), (0.0, 0.0, 0.0))
+        return actor.box(episode.quirks)
+
+    def set_actor_collisions(self, actor_id, enabled):
+        self._episode.find(actor_id).stops_rays = enabled
+
+    def apply_batch(self, commands, _then_tick):
+        responses = []
+        for ((index, fields),) in commands:
+            try:
+                responses.append([[1, self._command(index, *fields)]])
+            except Refused as refusal:
+                responses.append([[0, [str(refusal)]]])
+        return responses
+
+    def is_traffic_manager_running(self, _port):
+        return False
+
+    def add_traffic_manager_running(self, _address):
+        self.traffic_managers += 1
+        return True
+
+    def destroy_traffic_manager(self, _port):
+        self.traffic_managers -= 1
+        return True
+
+    def query_lights_state(self, _client):
+        return []
+
+    def get_vehicle_light_states(self):
+        return []
+
+    def _accept(self, *_arguments):
+        """The scene has no physics or traffic lights to change."""
+
+    reset_all_traffic_lights = set_actor_simulate_physics = _accept
+
+    def _command(self, index, *fields):
+        episode = self._episode
+        if index == _SPAWN:
+            description, transform, parent = fields[:3]
+            return episode.spawn(description, read_pose(transform), *parent[1:]).id
+        actor = episode.find(fields[0])
+        if index == _DESTROY:
+            episode.destroy(actor.id)
+        elif index == _AUTOPILOT:
+            actor.drive(episode.time_s)
+        elif index == _WALK:
+            actor.motion = standing(read_pose(fields[1]))
+        self.steered[actor.id] += index in (_CONTROL, _WALK)
+        return actor.id
+
+    def _wire(self, actor):
+        episode = self._episode
+        return actor.wire(episode.profile, episode.quirks, self._streams.token(actor.id))
