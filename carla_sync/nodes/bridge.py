@@ -36,4 +36,4 @@ def publish_run(shell: Shell, rig: Rig, simulator: Simulator) -> None:
     report = loop.run(rig, simulator, sink, shell.stop)
     sink.finish(report)
     if report.status == "failed":
-        raise CarlaSyncError(report.reason)
+        raise CarlaSyncError(str(report.reason))
