@@ -1,9 +1,10 @@
-"""Reading a user's YAML or JSON file, and naming places in it."""
+"""Config files in YAML or JSON: reading one as a user typed it, and writing one."""
 
+import difflib
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,6 @@ from typing import Any
 import yaml
 
 from carla_sync.errors import BadInputError
-from carla_sync.rig.values import shown
 
 MAX_FILE_BYTES = 1 << 20
 MAX_DEPTH = 16
@@ -50,6 +50,21 @@ class Document:
         line = next((f", line {self.lines[p]}" for p in prefixes if p in self.lines), "")
         where = f"{self.path}{line}: {place.lstrip('.')}".rstrip(": ")
         return f"{where}: {problem}{'' if str(problem).endswith('?') else '.'}"
+
+
+def shown(value: object) -> str:
+    """A user's value, short enough for a message."""
+    text = "nothing" if value is None else repr(value)
+    return text if len(text) <= 60 else text[:57] + "..."
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """The end of a sentence about an unknown name: the nearest one, or all of them."""
+    by_lower = {option.lower(): option for option in known}
+    close = difflib.get_close_matches(name[:100].lower(), by_lower, n=1)
+    if close:
+        return f"did you mean {by_lower[close[0]]}?"
+    return f"use one of {', '.join(by_lower.values())}"
 
 
 def expand_home(typed: str | Path) -> Path:

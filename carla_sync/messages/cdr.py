@@ -9,8 +9,8 @@ from rosbags.serde import SerdeError
 from rosbags.typesys import Stores, get_types_from_msg, get_typestore
 from rosbags.typesys.store import Typestore
 
+from carla_sync.errors import Option
 from carla_sync.geometry.transforms import Array
-from carla_sync.messages import cdr
 
 IMAGE = "sensor_msgs/msg/Image"
 COMPRESSED_IMAGE = "sensor_msgs/msg/CompressedImage"
@@ -77,11 +77,11 @@ def serialise(message: Any) -> bytes:
 def serialise_around(message: Any, payload: Array, tail_bytes: int = 0) -> bytes:
     """Serialise a message whose empty `data` field is followed by `tail_bytes`, with `payload`
     in that field. The general path would copy an image three times; this copies it once."""
-    shell = _unpadded(message)
-    data_at = len(shell) - tail_bytes
+    outline = _unpadded(message)
+    data_at = len(outline) - tail_bytes
     length = struct.pack("<I", payload.nbytes)
     flat = np.ascontiguousarray(payload).reshape(-1).view(np.uint8)
-    return _padded(shell[: data_at - 4], length, flat.data, shell[data_at:])
+    return _padded(outline[: data_at - 4], length, flat.data, outline[data_at:])
 
 
 def _unpadded(message: Any) -> memoryview:
@@ -111,6 +111,10 @@ def peek_stamp_ns(data: bytes | memoryview, type_name: str = "") -> int:
 class DecodeError(Exception):
     """Why one message cannot be used, as a clause to follow the topic's name."""
 
+    def __init__(self, clause: str, *options: Option) -> None:
+        super().__init__(clause)
+        self.options = options
+
 
 class Payload(NamedTuple):
     type: str
@@ -122,9 +126,9 @@ class Payload(NamedTuple):
         """With ROS 2's field names. Our own definitions are used, as a bag may carry none."""
         try:
             if self.encoding == "ros1":
-                return cdr.deserialise(cdr.typestore().ros1_to_cdr(self.data, self.type), self.type)
-            return cdr.deserialise(self.data, self.type)
-        except cdr.MALFORMED:
+                return deserialise(typestore().ros1_to_cdr(self.data, self.type), self.type)
+            return deserialise(self.data, self.type)
+        except MALFORMED:
             raise DecodeError(f"its {len(self.data):,} bytes are not a {self.type}") from None
 
 

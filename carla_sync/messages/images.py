@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import cv2
 import numpy as np
 
+from carla_sync.errors import Option
 from carla_sync.geometry.camera_model import Pinhole
 from carla_sync.geometry.transforms import Array
 from carla_sync.messages import cdr
@@ -141,7 +142,7 @@ def _layout(encoding: str) -> _Layout:
         kind = {"U": "u", "S": "i", "F": "f"}[generic[1][-1]]
         return _Layout(f"{kind}{int(generic[1][:-1]) // 8}", int(generic[2] or 1))
     if encoding.lower() not in _LAYOUTS:
-        raise DecodeError(f"the encoding {encoding!r} is unknown, so name one with --encoding")
+        raise DecodeError(f"the encoding {encoding!r} is unknown, so name one", Option("encodings"))
     return _LAYOUTS[encoding.lower()]
 
 
@@ -156,8 +157,8 @@ def _raw_pixels(image: Any, encoding: str) -> Array:
     if not rows or not width or step < row_bytes or rows * step > size:
         raise DecodeError(
             f"{width} x {image.height} pixels of {encoding} need {row_bytes:,} bytes a row, but "
-            f"its step is {image.step:,} and it has {size:,} bytes, so name the true encoding "
-            "with --encoding"
+            f"its step is {image.step:,} and it has {size:,} bytes, so name the true encoding",
+            Option("encodings"),
         )
     strides = (step, layout.channels * number.itemsize, number.itemsize)
     pixels: Array = np.ndarray((rows, width, layout.channels), number, image.data, strides=strides)

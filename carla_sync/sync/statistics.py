@@ -5,7 +5,26 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from carla_sync.results import Result
 from carla_sync.sync.synchroniser import Frame
+
+
+class Gaps(Result):
+    """Between a stream's stamps and the reference's, in absolute value. None with no pair."""
+
+    min_ms: float | None = None
+    mean_ms: float | None = None
+    median_ms: float | None = None
+    p99_ms: float | None = None
+    max_ms: float | None = None
+
+    @staticmethod
+    def of(gaps_ns: Sequence[int]) -> "Gaps":
+        return Gaps(**gap_summary_ms(gaps_ns))
+
+
+class StreamStatistics(Gaps):
+    unmatched: int
 
 
 def gap_summary_ms(gaps_ns: Sequence[int]) -> dict[str, float | None]:
@@ -39,5 +58,11 @@ class FrameStatistics:
     def by_stream(self) -> dict[str, dict[str, float | None]]:
         return {
             stream: {**gap_summary_ms(gaps), "unmatched": self._unmatched[stream]}
+            for stream, gaps in self._gaps_ns.items()
+        }
+
+    def statistics(self) -> dict[str, StreamStatistics]:
+        return {
+            stream: StreamStatistics(**Gaps.of(gaps).document(), unmatched=self._unmatched[stream])
             for stream, gaps in self._gaps_ns.items()
         }

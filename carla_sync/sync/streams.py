@@ -25,7 +25,7 @@ class Entry:
     key: int = 0
 
 
-class Stream:
+class StreamBuffer:
     def __init__(self, *, keeps_duplicates: bool) -> None:
         self.entries: list[Entry] = []
         self.size_bytes = 0

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from carla_sync.sync.clocks import Times
-from carla_sync.sync.streams import REORDER_NS, SEGMENT_NS, Entry, Stream
+from carla_sync.sync.streams import REORDER_NS, SEGMENT_NS, Entry, StreamBuffer
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Synchroniser:
             raise ValueError(f"The reference {reference!r} is not among {list(streams)}.")
         if threshold_ns < 0:
             raise ValueError(f"The threshold cannot be negative, got {threshold_ns} ns.")
-        self._streams = {name: Stream(keeps_duplicates=name == reference) for name in streams}
+        self._streams = {name: StreamBuffer(keeps_duplicates=name == reference) for name in streams}
         self._reference_name = reference
         self._reference = self._streams[reference]
         self._others = {name: s for name, s in self._streams.items() if name != reference}
@@ -99,7 +99,7 @@ class Synchroniser:
             for stream in self._streams.values()
         )
 
-    def _is_full(self, stream: Stream) -> bool:
+    def _is_full(self, stream: StreamBuffer) -> bool:
         if len(stream.entries) < 2 or stream.newest_key is None:
             return False
         return stream.size_bytes > self._limits.max_bytes or (
@@ -108,7 +108,7 @@ class Synchroniser:
             > self._limits.max_wait_ns + self._threshold_ns
         )
 
-    def _make_room(self, stream: Stream) -> list[Frame]:
+    def _make_room(self, stream: StreamBuffer) -> list[Frame]:
         frames = []
         waiting = self._reference.entries
         while self._is_full(stream):
