@@ -1,4 +1,5 @@
-"""Standard deviations of a transform, and the directions that the data does not determine.
+"""How far a fit can be trusted: its deviations, the directions that the data does not determine,
+and its error on data that it did not see.
 
 A change of `a_from_b` is six numbers in the axes of frame a: a rotation vector in radians, which
 turns frame b about its own origin, then a shift in metres. Covariances are in the same terms.
@@ -6,9 +7,10 @@ turns frame b about its own origin, then a shift in metres. Covariances are in t
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Generic, Literal, NamedTuple, TypeVar
 
 import numpy as np
+from scipy import stats
 from scipy.spatial.transform import Rotation
 
 from carla_sync.geometry.transforms import Array, rigid
@@ -16,12 +18,16 @@ from carla_sync.geometry.transforms import Array, rigid
 # With a larger standard deviation, a figure is no better than a tape measure and a spirit level.
 ROTATION_LIMIT_DEG = 1.0
 _TRANSLATION_LIMIT_M = 0.03
+_CONFIDENCE = 0.95
 
-Kind = Literal["rotation", "translation"]
+TransformPart = Literal["rotation", "translation"]
+Kind = TransformPart
+Item = TypeVar("Item")
+Model = TypeVar("Model")
 
 
 class Direction(NamedTuple):
-    kind: Kind
+    kind: TransformPart
     # A unit vector in frame a.
     axis: Array
     # Degrees or metres. Infinite if nothing is known.
@@ -38,7 +44,7 @@ class Uncertainty:
     covariance: Array
     translation_limit_m: float = _TRANSLATION_LIMIT_M
     # The parts that nothing is known of, whatever the covariance says.
-    unknown: Collection[Kind] = ()
+    unknown: Collection[TransformPart] = ()
 
     @property
     def rotation_deg(self) -> Array:
@@ -54,7 +60,7 @@ class Uncertainty:
         turns = self._weak("rotation", ROTATION_LIMIT_DEG)
         return turns + self._weak("translation", self.translation_limit_m)
 
-    def _part(self, kind: Kind) -> Array:
+    def _part(self, kind: TransformPart) -> Array:
         """In degrees or metres, squared."""
         if kind in self.unknown:
             return np.diag([np.inf] * 3)
@@ -62,7 +68,7 @@ class Uncertainty:
             return self.covariance[:3, :3] * np.degrees(1) ** 2
         return self.covariance[3:6, 3:6]
 
-    def _weak(self, kind: Kind, limit: float) -> list[Direction]:
+    def _weak(self, kind: TransformPart, limit: float) -> list[Direction]:
         if kind in self.unknown:
             return [Direction(kind, axis, np.inf) for axis in np.eye(3)]
         variances, axes = np.linalg.eigh(self._part(kind))
@@ -108,3 +114,32 @@ def at_least(covariance: Array, other: Array) -> Array:
     """`covariance`, widened in each direction where `other` is wider."""
     values, vectors = np.linalg.eigh(other - covariance)
     return covariance + (vectors * np.maximum(values, 0)) @ vectors.T
+
+
+class HeldOut(Generic[Model]):
+    """Fits once for each fold, without that fold's items, and scores those items with it."""
+
+    def __init__(
+        self,
+        items: Sequence[Item],
+        fit: Callable[[list[Item]], Model],
+        error: Callable[[Model, Item], float],
+        max_folds: int = 20,
+    ) -> None:
+        folds = min(max_folds, len(items))
+        self.models = [
+            fit([item for i, item in enumerate(items) if i % folds != fold])
+            for fold in range(folds)
+        ]
+        # One for each item, in order.
+        self.errors = np.array([error(self.models[i % folds], x) for i, x in enumerate(items)])
+
+
+def is_improvement(before: Array, after: Array) -> bool:
+    """From errors of the same items. A gain counts only if a paired t-test tells it from chance,
+    which a single item cannot."""
+    gains = before - after
+    if len(gains) < 2:
+        return False
+    standard_error = gains.std(ddof=1) / np.sqrt(len(gains))
+    return bool(gains.mean() > stats.t.ppf(_CONFIDENCE, len(gains) - 1) * standard_error)
