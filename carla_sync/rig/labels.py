@@ -6,6 +6,9 @@ from dataclasses import dataclass
 from carla_sync.rig import values
 
 UNLABELLED = 255
+# An actor's object id is CARLA's, which never comes back within a run. Others count from here.
+FIRST_PARKED_ID = 1 << 23
+FIRST_SCENERY_ID = 1 << 24
 
 # Tag names by number, from 0.9.14 on. Only 0.10 has Rock.
 TAGS = (

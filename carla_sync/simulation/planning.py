@@ -11,6 +11,7 @@ from carla_sync.rig.schedule import planned_messages
 from carla_sync.rig.sizes import SMALL_MESSAGE_BYTES, message_bytes
 from carla_sync.simulation.protocol import WorldInfo
 from carla_sync.simulation.requests import has_objects, occlusion_camera
+from carla_sync.simulation.requests import sensor_requests as sensor_requests
 from carla_sync.sync.synchroniser import Limits
 
 _TYPES = {SensorType.IMU: cdr.IMU, SensorType.GNSS: cdr.NAV_SAT_FIX}

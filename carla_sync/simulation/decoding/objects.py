@@ -8,11 +8,9 @@ import numpy as np
 from carla_sync.geometry.boxes import points_inside
 from carla_sync.geometry.handedness import CarlaPose, ros_matrix, ros_vectors
 from carla_sync.geometry.transforms import Array
+from carla_sync.rig.labels import FIRST_PARKED_ID as FIRST_PARKED_ID
+from carla_sync.rig.labels import FIRST_SCENERY_ID as FIRST_SCENERY_ID
 from carla_sync.simulation.protocol import Actor, Tick, WorldInfo
-
-# An actor's id is CARLA's, which never comes back within a run. Other things count from here.
-FIRST_PARKED_ID = 1 << 23
-FIRST_SCENERY_ID = 1 << 24
 
 _LEAST_EXTENT_M = 0.05
 _CAR_EXTENT_M = (2.3, 0.95, 0.75)
