@@ -57,8 +57,8 @@ def _collect(scratch: Path, workload: str, compression: str) -> tuple[float, int
     simulator = PreparedSimulator(rig)
     sidecar = collect(rig, simulator, folder)
     rate = FRAMES[workload] / (time.time() - simulator.first_tick_s)
-    if sidecar["status"] != "complete":
-        raise RuntimeError(sidecar["reason"])
+    if sidecar.status != "complete":
+        raise RuntimeError(sidecar.reason)
     (path,) = folder.glob("*.mcap")
     size = path.stat().st_size
     with path.open("rb") as file:

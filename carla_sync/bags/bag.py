@@ -72,7 +72,8 @@ class Bag:
         # Sentences on what could not be read.
         self.losses: list[str] = []
         # metadata.json, if this is one of our recordings.
-        self.sidecar = _own_sidecar(path)
+        own = sidecar.find_sidecar(path)
+        self.sidecar = own.document() if own else None
         self.is_simulated = bool(self.sidecar and self.sidecar.get("simulator"))
         self._indexes: dict[str, _Index] = {}
         self._aside = tempfile.SpooledTemporaryFile(_ASIDE_IN_MEMORY_BYTES)  # noqa: SIM115
@@ -192,13 +193,3 @@ def _topic(name: str, index: _Index, bag_span_ns: int) -> Topic:
         receive_ns, arrival_ns = receive_ns[order], arrival_ns[order]
         stamps_ns = None if stamps_ns is None else stamps_ns[order]
     return Topic(name, index.type, index.kind, stamps_ns, receive_ns, arrival_ns)
-
-
-def _own_sidecar(path: Path) -> sidecar.Sidecar | None:
-    """Other tools also leave a metadata.json beside a bag."""
-    try:
-        found = sidecar.read_sidecar(path if path.is_dir() else path.parent)
-    except BadInputError:
-        return None
-    is_ours = {"recorder_version", "topics", "sync"} <= found.keys()
-    return found if is_ours and (path.is_dir() or path.match("data_*.mcap")) else None

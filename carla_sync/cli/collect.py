@@ -42,5 +42,5 @@ def collect(
     with progress_bar("Recording", rig.scenario.duration) as show:
         sidecar = pipeline.collect(rig, source, output, stop=stop, on_tick=show)
     click.echo(summarise(output, sidecar))
-    if sidecar["status"] == "failed":
-        raise CarlaSyncError(sidecar["reason"])
+    if sidecar.status == "failed":
+        raise CarlaSyncError(str(sidecar.reason))

@@ -11,7 +11,7 @@ from rosidl_runtime_py.utilities import get_message
 from sensor_msgs.msg import CompressedImage, Image
 
 from carla_sync.messages import cdr, topics
-from carla_sync.recording.plan import Topic
+from carla_sync.recording.plan import PlannedTopic
 
 _DEPTH = 10
 _MOST_HELD = 64
@@ -21,7 +21,7 @@ _MOST_HELD_BYTES = 64 << 20
 class AlignedTopic:
     """Publishes one topic's matched messages. A colour image also goes out as JPEG."""
 
-    def __init__(self, node: Node, topic: Topic) -> None:
+    def __init__(self, node: Node, topic: PlannedTopic) -> None:
         name = topics.aligned(topic.name)
         self._plain = node.create_publisher(get_message(topic.type), name, _DEPTH)
         self._jpeg = None

@@ -14,17 +14,17 @@ from carla_sync.nodes import link
 from carla_sync.nodes.aligned import AlignedTopic, Companion
 from carla_sync.nodes.diagnostics import Diagnostics
 from carla_sync.nodes.filters import NearestTimeSynchronizer
-from carla_sync.recording.plan import RunPlan, Topic
+from carla_sync.recording.plan import PlannedTopic, RunPlan
 from carla_sync.sync.synchroniser import Frame
 
 _DEMAND_CHECK_S = 0.1
 
 
 class Source(Protocol):
-    def lead(self, stream: Topic) -> Topic:
+    def lead(self, stream: PlannedTopic) -> PlannedTopic:
         """The topic that carries a stream's stamps: itself, or a lighter one."""
 
-    def subscribe(self, topic: Topic) -> Subscriber:
+    def subscribe(self, topic: PlannedTopic) -> Subscriber:
         """To raw messages."""
 
     def unsubscribe(self, subscriber: Subscriber) -> None: ...
@@ -79,7 +79,7 @@ class Aligner:
         stamp_ns = cdr.peek_stamp_ns(data)
         self._diagnostics.saw_message(stream, stamp_ns, self._source.receive_ns(stamp_ns))
 
-    def _listen(self, topic: Topic, callback: Callable[[bytes], None]) -> Callable[[], None]:
+    def _listen(self, topic: PlannedTopic, callback: Callable[[bytes], None]) -> Callable[[], None]:
         subscriber = self._source.subscribe(topic)
         subscriber.registerCallback(callback)
         return partial(self._source.unsubscribe, subscriber)

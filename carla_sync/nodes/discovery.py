@@ -10,7 +10,8 @@ from carla_sync.errors import BadInputError
 from carla_sync.messages import cdr, topics
 from carla_sync.messages.kinds import Kind, kind_of
 from carla_sync.nodes.shell import Shell
-from carla_sync.recording.plan import RunPlan, StoragePlan, SyncPlan, Topic
+from carla_sync.recording.plan import PlannedTopic, RunPlan, StoragePlan, SyncPlan
+from carla_sync.recording.sidecar import RunSetup
 
 _SETTLE_S = 2.0
 _REMIND_S = 5.0
@@ -50,7 +51,7 @@ def discover_plan(shell: Shell) -> RunPlan | None:
         ),
         storage=storage,
         on_simulated_time="/clock" in types,
-        about={"simulator": None, "carla_version": None},
+        about=RunSetup(simulator=None, carla_version=None),
     )
 
 
@@ -67,7 +68,7 @@ def warn_of_newcomers(shell: Shell) -> None:
     shell.node.create_timer(_SETTLE_S, check)
 
 
-def as_offered(shell: Shell, name: str, type_name: str, is_stream: bool) -> Topic:
+def as_offered(shell: Shell, name: str, type_name: str, is_stream: bool) -> PlannedTopic:
     """Asks for what every publisher offers, since asking for more would not match them."""
     offers = [info.qos_profile for info in shell.node.get_publishers_info_by_topic(name)]
     durable = [offer.durability == DurabilityPolicy.TRANSIENT_LOCAL for offer in offers]
@@ -76,7 +77,7 @@ def as_offered(shell: Shell, name: str, type_name: str, is_stream: bool) -> Topi
     else:
         latched = bool(offers) and all(durable) and not is_stream and name != topics.TF
     reliable = all(offer.reliability == ReliabilityPolicy.RELIABLE for offer in offers)
-    return Topic(name=name, type=type_name, latched=latched, reliable=reliable)
+    return PlannedTopic(name=name, type=type_name, latched=latched, reliable=reliable)
 
 
 def default_streams(types: Mapping[str, str]) -> list[str]:

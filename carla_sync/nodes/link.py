@@ -19,7 +19,7 @@ from carla_sync.messages import topics
 from carla_sync.nodes.shelf import ShelfAddress
 from carla_sync.nodes.shell import Shell
 from carla_sync.process import LAUNCH_ID
-from carla_sync.recording.plan import MAX_LAG_NS, RunPlan, RunReport, Topic
+from carla_sync.recording.plan import MAX_LAG_NS, PlannedTopic, RunPlan, RunReport
 
 # Nodes of two launches in one ROS domain must not mistake each other.
 _PRIVATE = f"/carla_sync/run_{os.environ.get(LAUNCH_ID, 0)}"
@@ -67,13 +67,13 @@ def wire_name(topic: str) -> str:
     return f"{_PRIVATE}{topic}" if topic in _SHARED_TOPICS else topic
 
 
-def stamps_of(topic: Topic) -> Topic:
+def stamps_of(topic: PlannedTopic) -> PlannedTopic:
     """A bulky topic's stamps alone: all that matching needs, and word that the shelf is filled."""
     name = f"{_PRIVATE}/stamps{topic.name}"
     return topic.model_copy(update={"name": name, "type": "builtin_interfaces/msg/Time"})
 
 
-def messages_ahead(topic: Topic) -> int:
+def messages_ahead(topic: PlannedTopic) -> int:
     ahead = max(_LEAST_AHEAD, math.ceil(topic.rate_hz * MAX_LAG_NS / 1e9))
     return min(ahead, _MOST_BULKY_AHEAD) if topic.is_bulky else ahead
 
@@ -82,7 +82,7 @@ def remembering(depth: int) -> QoSProfile:
     return QoSProfile(depth=depth, durability=DurabilityPolicy.TRANSIENT_LOCAL)
 
 
-def data_qos(topic: Topic) -> QoSProfile:
+def data_qos(topic: PlannedTopic) -> QoSProfile:
     return remembering(messages_ahead(topic) if topic.is_bulky else SMALL_MESSAGE_HISTORY)
 
 

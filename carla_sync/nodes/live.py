@@ -9,7 +9,7 @@ from rosidl_runtime_py.utilities import get_message
 
 from carla_sync.messages.kinds import Kind, kind_of
 from carla_sync.nodes.shell import Shell
-from carla_sync.recording.plan import Topic
+from carla_sync.recording.plan import PlannedTopic
 
 _BULKY_DEPTH = 50
 _SMALL_DEPTH = 2000
@@ -26,10 +26,10 @@ class LiveSource:
         if self._is_simulated:
             self._node.create_subscription(Clock, "/clock", self._on_clock, _BEST_EFFORT)
 
-    def lead(self, stream: Topic) -> Topic:
+    def lead(self, stream: PlannedTopic) -> PlannedTopic:
         return stream
 
-    def subscribe(self, topic: Topic) -> Subscriber:
+    def subscribe(self, topic: PlannedTopic) -> Subscriber:
         qos = QoSProfile(
             depth=_BULKY_DEPTH if kind_of(topic.type) in (Kind.IMAGE, Kind.CLOUD) else _SMALL_DEPTH,
             reliability=ReliabilityPolicy.RELIABLE

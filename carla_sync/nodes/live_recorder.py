@@ -1,7 +1,6 @@
 """The recorder node on other people's topics."""
 
 from array import array
-from typing import Any
 
 import numpy as np
 
@@ -10,12 +9,11 @@ from carla_sync.messages import cdr
 from carla_sync.nodes.live import LiveSource
 from carla_sync.nodes.shell import Shell
 from carla_sync.recording.plan import RunPlan, RunReport
-from carla_sync.recording.sidecar import Sidecar
+from carla_sync.recording.sidecar import NEVER_ARRIVED, RunFigures, Sidecar, StreamGap
 from carla_sync.recording.writer import MatchedRecording
 from carla_sync.sync import clocks
 from carla_sync.sync.streams import REORDER_NS
 
-NEVER_ARRIVED = "never_arrived"
 _MOST_GAPS_LISTED = 1000
 
 
@@ -46,12 +44,12 @@ class LiveRecorder:
             report = report.failed(str(error))
         gaps = {stream: _gaps(stamps_ns) for stream, stamps_ns in self._stamps_ns.items()}
         report.left_out = {
-            stream: {NEVER_ARRIVED: sum(gap["missing"] for gap in found)}
+            stream: {NEVER_ARRIVED: sum(gap.missing for gap in found)}
             for stream, found in gaps.items()
         }
-        report.about = {
-            "gaps": {s: found[:_MOST_GAPS_LISTED] for s, found in gaps.items() if found}
-        }
+        report.about = RunFigures(
+            gaps={s: found[:_MOST_GAPS_LISTED] for s, found in gaps.items() if found}
+        )
         if silent := [stream for stream, stamps_ns in self._stamps_ns.items() if not stamps_ns]:
             self._shell.node.get_logger().warning(f"Nothing arrived on {', '.join(silent)}.")
         return self._recording.close(report)
@@ -76,13 +74,13 @@ class LiveRecorder:
             self._recording.add(cdr.Message(name, log_time_ns, content))
 
 
-def _gaps(stamps_ns: "array[int]") -> list[dict[str, Any]]:
+def _gaps(stamps_ns: "array[int]") -> list[StreamGap]:
     period_ns = clocks.period_ns(stamps_ns)
     if period_ns is None:
         return []
     jumps = np.flatnonzero(np.diff(stamps_ns) < -REORDER_NS) + 1
     return [
-        {"after_stamp_ns": int(ordered[index]), "missing": int(missing[index])}
+        StreamGap(after_stamp_ns=int(ordered[index]), missing=int(missing[index]))
         for ordered in map(np.unique, np.split(np.asarray(stamps_ns), jumps))
         for missing in [clocks.missing_after(ordered, period_ns)]
         for index in np.flatnonzero(missing)

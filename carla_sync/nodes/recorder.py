@@ -16,7 +16,7 @@ from carla_sync.nodes.live_recorder import LiveRecorder
 from carla_sync.nodes.rosbag2_file import Rosbag2File, require_mcap_plugin
 from carla_sync.nodes.shelf import Shelf
 from carla_sync.nodes.shell import Shell
-from carla_sync.recording.plan import RunPlan, Topic
+from carla_sync.recording.plan import PlannedTopic, RunPlan
 from carla_sync.recording.sidecar import Sidecar
 from carla_sync.recording.storage import OpenStorage
 from carla_sync.recording.summary import summarise
@@ -33,8 +33,8 @@ def run(shell: Shell, open_storage: OpenStorage = Rosbag2File) -> None:
     if sidecar is None:
         return
     shell.node.get_logger().info(summarise(folder, sidecar))
-    if sidecar["status"] == "failed":
-        raise CarlaSyncError(sidecar["reason"])
+    if sidecar.status == "failed":
+        raise CarlaSyncError(str(sidecar.reason))
 
 
 def _record_run(shell: Shell, folder: Path, open_storage: OpenStorage) -> Sidecar | None:
@@ -98,7 +98,7 @@ class _RunRecorder:
         matched = self._matched.heard
         return matched is not None and self._frames_received >= matched.frames
 
-    def _store(self, topic: Topic, wire_name: str, shelf: Shelf | None, data: bytes) -> None:
+    def _store(self, topic: PlannedTopic, wire_name: str, shelf: Shelf | None, data: bytes) -> None:
         stamp_ns = cdr.peek_stamp_ns(data, topic.type)
         self._frames_received += topic.name == topics.FRAMES
         try:

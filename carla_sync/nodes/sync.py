@@ -9,7 +9,7 @@ from carla_sync.nodes.aligner import Aligner
 from carla_sync.nodes.discovery import discover_plan, warn_of_newcomers
 from carla_sync.nodes.following import Follower
 from carla_sync.nodes.shell import Shell
-from carla_sync.recording.plan import Topic
+from carla_sync.recording.plan import PlannedTopic
 
 _RECORDER_TIMEOUT_S = 120.0
 
@@ -57,10 +57,10 @@ class _Bridged:
         self._follower = follower
         self._now_ns = 0
 
-    def lead(self, stream: Topic) -> Topic:
+    def lead(self, stream: PlannedTopic) -> PlannedTopic:
         return link.stamps_of(stream) if stream.is_bulky else stream
 
-    def subscribe(self, topic: Topic) -> Subscriber:
+    def subscribe(self, topic: PlannedTopic) -> Subscriber:
         message_type, qos = get_message(topic.type), link.data_qos(topic)
         subscriber = Subscriber(self._node, message_type, topic.name, qos_profile=qos, raw=True)
         subscriber.registerCallback(

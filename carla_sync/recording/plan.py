@@ -1,19 +1,18 @@
 """What the stages tell each other about a run: the plan before it, and the report after."""
 
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import BaseModel
 
 from carla_sync.messages import cdr
+from carla_sync.recording.sidecar import Compression, Outcome, RunFigures, RunSetup
 from carla_sync.sync.synchroniser import Limits, Synchroniser
 
 # A run never gets further than this ahead of the slowest stage, on any topic.
 MAX_LAG_NS = 300_000_000
 
-Outcome = Literal["complete", "interrupted", "failed"]
 
-
-class Topic(BaseModel):
+class PlannedTopic(BaseModel):
     name: str
     type: str
     # Zero where nothing is planned: the rate, a run's messages, and the most that one takes.
@@ -27,6 +26,9 @@ class Topic(BaseModel):
     @property
     def is_bulky(self) -> bool:
         return self.type in (cdr.IMAGE, cdr.POINT_CLOUD)
+
+
+Topic = PlannedTopic
 
 
 class SyncPlan(BaseModel):
@@ -52,27 +54,26 @@ class SyncPlan(BaseModel):
 
 class StoragePlan(BaseModel):
     keep: Literal["all", "frames"] = "all"
-    compression: Literal["zstd", "none"] = "zstd"
+    compression: Compression = "zstd"
     split_bytes: int | None = None
     split_ns: int | None = None
 
 
 class RunPlan(BaseModel):
-    topics: list[Topic]
+    topics: list[PlannedTopic]
     sync: SyncPlan
     storage: StoragePlan
     on_simulated_time: bool = True
-    # Goes into the sidecar as it is.
-    about: dict[str, Any]
+    about: RunSetup
 
 
-class RunReport(BaseModel):
+class RunReport(BaseModel, validate_assignment=True):
     status: Outcome
     reason: str | None = None
     sent: dict[str, int] = {}
     # By topic and reason: messages that were due and could not be made.
     left_out: dict[str, dict[str, int]] = {}
-    about: dict[str, Any] = {}
+    about: RunFigures = RunFigures()
 
     def failed(self, reason: str) -> "RunReport":
         """This report as a failure. The first cause stands."""

@@ -22,8 +22,8 @@ from carla_sync.messages import cdr, topics
 from carla_sync.messages.status import decode_frame
 from carla_sync.recording import rosbag2_metadata, sidecar, sync_table
 from carla_sync.recording.mcap_writer import McapWriter
-from carla_sync.recording.rosbag2_metadata import FileFacts, portable_qos, read_facts, total_counts
-from carla_sync.recording.sidecar import Sidecar
+from carla_sync.recording.rosbag2_metadata import FileFacts, joined, portable_qos, read_facts
+from carla_sync.recording.sidecar import Sidecar, SyncSummary, TopicAccount
 from carla_sync.recording.storage import SCRATCH_PREFIX, Channel, Flusher
 
 
@@ -73,10 +73,6 @@ def recover(folder: Path) -> Recovery:
     try:
         with hold(folder):
             return _recover(folder)
-    except KeyError as error:
-        raise BadInputError(
-            f"{folder / sidecar.FILE_NAME} lacks the key {error}; restore it."
-        ) from None
     except BlockingIOError:
         raise BadInputError(f"{folder} is still being written; stop that process first.") from None
     except OSError as error:
@@ -92,8 +88,8 @@ def _recover(folder: Path) -> Recovery:
     if not paths and described is None:
         raise BadInputError(f"{folder} holds no .mcap file; give the folder of an MCAP recording.")
     kept = rosbag2_metadata.settings_to_keep(folder) if described is None else {}
-    compress = described is None or described["compression"] == "zstd"
-    streams = sync_table.plan_from_summary(described["sync"]).streams if described else []
+    compress = described is None or described.compression == "zstd"
+    streams = sync_table.plan_from_summary(described.sync).streams if described else []
     content = _Content(streams, _listed_channels(described))
     files: list[FileFacts] = []
     notes: list[str] = []
@@ -112,7 +108,7 @@ def _recover(folder: Path) -> Recovery:
                 notes.append(_note(files[-1], file, copy))
             else:
                 unreadable.append(path)
-    if not total_counts(files):
+    if not joined(files).counts:
         raise CarlaSyncError(
             f"No file in {folder} holds a complete MCAP message, so there is nothing to recover."
         )
@@ -125,11 +121,11 @@ def _recover(folder: Path) -> Recovery:
         shutil.rmtree(scratch)
     is_stale = described is not None and not _agrees(described, files)
     if described is not None and (is_stale or not (folder / sync_table.FILE_NAME).exists()):
-        sync = _rewrite_table(folder, described["sync"], content.arrivals)
+        sync = _rewrite_table(folder, described.sync, content.arrivals)
         # Under `keep: frames`, only the frames' own messages remember the incomplete ones.
-        sync["incomplete_frames"] = max(sync["incomplete_frames"], content.incomplete_frames)
+        sync.incomplete_frames = max(sync.incomplete_frames, content.incomplete_frames)
         if is_stale:
-            described = _rewrite_sidecar(folder, described, files, sync)
+            described = _rewrite_sidecar(folder, described, joined(files), sync)
     return Recovery(described, files, notes)
 
 
@@ -151,8 +147,8 @@ def _aside(path: Path) -> Path:
 def _listed_channels(described: Sidecar | None) -> dict[str, Channel]:
     """A topic that had no message yet may be missing from the files."""
     return {
-        topic: rosbag2_metadata.channel_for(topic, entry["type"], latched=topic == topics.TF_STATIC)
-        for topic, entry in (described["topics"] if described else {}).items()
+        topic: rosbag2_metadata.channel_for(topic, entry.type, latched=topic == topics.TF_STATIC)
+        for topic, entry in (described.topics if described else {}).items()
     }
 
 
@@ -215,11 +211,13 @@ def _note(facts: FileFacts, original: McapFile, copy: Path | None) -> str:
 
 
 def _agrees(described: Sidecar, files: list[FileFacts]) -> bool:
-    written = Counter({topic: entry["written"] for topic, entry in described["topics"].items()})
-    return described["status"] != "recording" and +written == total_counts(files)
+    written = Counter({topic: entry.kept for topic, entry in described.topics.items()})
+    return described.status != "recording" and +written == joined(files).counts
 
 
-def _rewrite_table(folder: Path, summary: Sidecar, arrivals: list[tuple[str, int]]) -> Sidecar:
+def _rewrite_table(
+    folder: Path, summary: SyncSummary, arrivals: list[tuple[str, int]]
+) -> SyncSummary:
     plan = sync_table.plan_from_summary(summary)
     synchroniser = plan.synchroniser()
     draft = folder / f".{sync_table.FILE_NAME}.draft"
@@ -234,19 +232,28 @@ def _rewrite_table(folder: Path, summary: Sidecar, arrivals: list[tuple[str, int
 
 
 def _rewrite_sidecar(
-    folder: Path, described: Sidecar, files: list[FileFacts], sync: Sidecar
+    folder: Path, described: Sidecar, found: FileFacts, sync: SyncSummary
 ) -> Sidecar:
-    counts = total_counts(files)
-    recovered = described | {
-        "status": "recovered",
-        "recording_duration_sec": sidecar.duration_s(described, files),
-        "topics": {
-            topic: sidecar.account(
-                entry["type"], entry["expected"], counts[topic], entry["left_out"], sidecar.CUT_OFF
-            )
-            for topic, entry in described["topics"].items()
-        },
-        "sync": sync,
+    accounts = {
+        topic: _recounted(entry, found.counts[topic]) for topic, entry in described.topics.items()
     }
+    recovered = described.model_copy(
+        update={
+            "status": "recovered",
+            "recording_duration_sec": described.duration_s(found.span_ns),
+            "topics": accounts,
+            "sync": sync,
+        }
+    )
     sidecar.write_sidecar(folder, recovered)
     return recovered
+
+
+def _recounted(entry: TopicAccount, found: int) -> TopicAccount:
+    """Messages that were counted as lost and are now found must not count twice."""
+    left_out, regained = Counter(entry.left_out), max(found - entry.kept, 0)
+    for reason in (sidecar.NOT_STORED, sidecar.CUT_OFF):
+        count = min(left_out[reason], regained)
+        left_out[reason] -= count
+        regained -= count
+    return entry.settled(found, left_out, sidecar.CUT_OFF)

@@ -51,6 +51,10 @@ class FileFacts:
     end_ns: int = 0
     counts: Counter[str] = field(default_factory=Counter)
 
+    @property
+    def span_ns(self) -> int:
+        return self.end_ns - self.start_ns
+
 
 def channel_for(topic: str, type_name: str, *, latched: bool = False) -> Channel:
     """For a driver's own type the definition is left empty: rosbag2 looks that up itself."""
@@ -87,8 +91,14 @@ def read_facts(path: Path) -> FileFacts | None:
     return facts
 
 
-def total_counts(files: Sequence[FileFacts]) -> Counter[str]:
-    return sum((file.counts for file in files), Counter())
+def joined(files: Sequence[FileFacts]) -> FileFacts:
+    filled = [file for file in files if file.counts.total()]
+    return FileFacts(
+        "",
+        min((file.start_ns for file in filled), default=0),
+        max((file.end_ns for file in filled), default=0),
+        sum((file.counts for file in filled), Counter()),
+    )
 
 
 def settings_to_keep(folder: Path) -> dict[str, Any]:
@@ -110,14 +120,7 @@ def write_metadata(
     files: Sequence[FileFacts],
     settings: Mapping[str, Any] | None = None,
 ) -> None:
-    counts = total_counts(files)
-    filled = [file for file in files if file.counts.total()]
-    whole = FileFacts(
-        folder.name,
-        min((file.start_ns for file in filled), default=0),
-        max((file.end_ns for file in filled), default=0),
-        counts,
-    )
+    whole = joined(files)
     information = {
         "version": 8,
         "storage_identifier": "mcap",
@@ -131,7 +134,7 @@ def write_metadata(
                     "offered_qos_profiles": channel.qos,
                     "type_description_hash": channel.type_hash,
                 },
-                "message_count": counts[channel.topic],
+                "message_count": whole.counts[channel.topic],
             }
             for channel in channels
         ],
@@ -150,6 +153,6 @@ def write_metadata(
 def _extent(facts: FileFacts) -> dict[str, Any]:
     return {
         "starting_time": {"nanoseconds_since_epoch": facts.start_ns},
-        "duration": {"nanoseconds": facts.end_ns - facts.start_ns},
+        "duration": {"nanoseconds": facts.span_ns},
         "message_count": facts.counts.total(),
     }

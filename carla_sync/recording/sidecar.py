@@ -1,13 +1,23 @@
 """metadata.json: what was recorded, how it ended, and where every message went."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
+
+from pydantic import (
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    SerializerFunctionWrapHandler,
+    ValidationError,
+    model_serializer,
+    model_validator,
+)
 
 from carla_sync.errors import BadInputError
 from carla_sync.files.output import replace_text
-from carla_sync.recording.rosbag2_metadata import FileFacts
+from carla_sync.results import Account, Result
 
 FILE_NAME = "metadata.json"
 FORMAT_VERSION = 1
@@ -15,50 +25,206 @@ FORMAT_VERSION = 1
 # Why a message is not in the bag, beside the reasons that the bridge gives.
 NOT_IN_A_FRAME = "not_in_a_complete_frame"
 ENDED_EARLY = "run_ended_early"
+NEVER_ARRIVED = "never_arrived"
 NOT_STORED = "not_stored"
 CUT_OFF = "cut_off"
 
-Sidecar = dict[str, Any]
+Outcome = Literal["complete", "interrupted", "failed"]
+Compression = Literal["zstd", "none"]
+
+
+class _Section(Result):
+    """Is written with the keys that it was given: one that does not apply to a run stays absent,
+    and one that a user added is kept."""
+
+    model_config = ConfigDict(extra="allow", allow_inf_nan=False)
+
+    @model_serializer(mode="wrap")
+    def _as_given(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        absent = type(self).model_fields.keys() - self.model_fields_set
+        return {key: value for key, value in dump(self).items() if key not in absent}
+
+
+class RecordedSensor(_Section):
+    type: str
+    topic: str
+    frame_id: str
+    mount: dict[str, float]
+    rate_hz: float
+    attributes: dict[str, Any]
+    applied_by_carla_sync: list[str]
+    other_attributes: dict[str, Any]
+
+
+class LabelRow(_Section):
+    tag: int
+    name: str
+    class_id: int
+
+
+class RunSetup(_Section):
+    """Known before the first message. Live topics have no simulator, and none of the rest."""
+
+    scenario_id: str | None = None
+    seed: int | None = None
+    simulator: str | None
+    carla_version: str | None = None
+    carla_client_version: str | None = None
+    map: str | None = None
+    weather: dict[str, float] | None = None
+    ego_vehicle: str | None = None
+    traffic_density: float | None = None
+    vehicles: int | None = None
+    walkers: int | None = None
+    sensors: dict[str, RecordedSensor] = {}
+    # The resolved rig, as a rig file would hold it.
+    rig: dict[str, Any] = {}
+    labels: dict[int, str] = {}
+    label_table: list[LabelRow] = []
+
+
+class WallTime(_Section):
+    simulator: float
+    writing: float
+    converting: float
+
+    @property
+    def total(self) -> float:
+        return self.simulator + self.writing + self.converting
+
+
+class StreamGap(_Section):
+    after_stamp_ns: int
+    missing: int
+
+
+class RunFigures(_Section):
+    """Known once a run has ended."""
+
+    recording_duration_sec: float | None = None
+    wall_time_sec: WallTime | None = None
+    # By sensor id. Each type of sensor has its own figures.
+    measured: dict[str, dict[str, Any]] = {}
+    repaired_boxes: int = 0
+    gaps: dict[str, list[StreamGap]] = {}
+
+
+class TopicAccount(Account):
+    model_config = ConfigDict(extra="allow")
+
+    total: NonNegativeInt = Field(validation_alias="expected", serialization_alias="expected")
+    kept: NonNegativeInt = Field(validation_alias="written", serialization_alias="written")
+    type: str
+
+    @model_validator(mode="after")
+    def _adds_up(self) -> "TopicAccount":
+        """Until a recording is closed, an entry holds only what is expected."""
+        if (self.kept or self.left_out) and self.total != self.kept + sum(self.left_out.values()):
+            raise ValueError("expected is not written plus left_out")
+        return self
+
+    def settled(self, written: int, left_out: Mapping[str, int], rest: str) -> "TopicAccount":
+        """`rest` is the reason for whatever else was expected."""
+        unexplained = max(self.total - written - sum(left_out.values()), 0)
+        account = Account.of(written, {**left_out, rest: left_out.get(rest, 0) + unexplained})
+        return self.model_copy(update=dict(account))
+
+
+class StreamMatch(_Section):
+    """A stream's gaps to the reference in the complete frames, and the frames that lack it."""
+
+    min_ms: float | None
+    mean_ms: float | None
+    median_ms: float | None
+    p99_ms: float | None
+    max_ms: float | None
+    unmatched: int
+
+
+class SyncSummary(_Section):
+    reference: str
+    threshold_ms: float = Field(ge=0)
+    optional: list[str]
+    frames: int
+    incomplete_frames: int
+    # All but the reference.
+    streams: dict[str, StreamMatch]
+
+    @property
+    def threshold_ns(self) -> int:
+        return round(self.threshold_ms * 1e6)
+
+    @property
+    def max_gap_ms(self) -> float:
+        return max((stream.max_ms or 0.0 for stream in self.streams.values()), default=0.0)
+
+
+class _Heading(_Section):
+    format_version: int
+    status: Literal[Outcome, "recording", "recovered"]
+    reason: str | None
+    recorder_version: str
+    compression: Compression
+
+
+# The file lists the last base's keys first.
+class Sidecar(RunFigures, RunSetup, _Heading):
+    topics: dict[str, TopicAccount]
+    sync: SyncSummary
+
+    @property
+    def is_simulated(self) -> bool:
+        return self.simulator is not None
+
+    def duration_s(self, span_ns: int) -> float:
+        """For a run that could not report its own: from the tick before the first message."""
+        tick_hz = self.rig.get("scenario", {}).get("tick_hz")
+        return round(span_ns / 1e9 + (1 / tick_hz if tick_hz else 0), 6)
+
+    def __getitem__(self, key: str) -> Any:
+        return self.document()[key]
+
+    def get(self, key: str) -> Any:
+        return self.document().get(key)
 
 
 def write_sidecar(folder: Path, sidecar: Sidecar) -> None:
-    replace_text(folder / FILE_NAME, json.dumps(sidecar, indent=2, allow_nan=False) + "\n")
+    replace_text(folder / FILE_NAME, sidecar.json_text())
 
 
 def read_sidecar(folder: Path) -> Sidecar:
     path = folder / FILE_NAME
     try:
-        sidecar = json.loads(path.read_bytes())
-        version = sidecar["format_version"]
+        document = json.loads(path.read_bytes())
+        version = document["format_version"]
     except (OSError, ValueError, KeyError, TypeError) as error:
-        raise BadInputError(
+        raise _NotASidecarError(
             f"{path} is not a carla_sync sidecar that can be read ({error})."
         ) from None
+    refusal = BadInputError if "recorder_version" in document else _NotASidecarError
     if version != FORMAT_VERSION:
-        raise BadInputError(f"{path} has format version {version}; upgrade carla_sync to read it.")
-    return dict(sidecar)
+        raise refusal(f"{path} has format version {version}; upgrade carla_sync to read it.")
+    try:
+        return Sidecar.model_validate(document)
+    except ValidationError as error:
+        first = error.errors()[0]
+        key = ".".join(map(str, first["loc"]))
+        fault = f"has a wrong {key!r} ({first['msg'].removeprefix('Value error, ')})"
+        if first["type"] == "missing":
+            fault = f"lacks the key {key!r}"
+        raise refusal(f"{path} {fault}; restore it, or move it out of the folder.") from None
 
 
-def duration_s(sidecar: Sidecar, files: Sequence[FileFacts]) -> float:
-    """For a run that could not report its own: from the tick before the first to the last."""
-    filled = [file for file in files if file.counts.total()]
-    if not filled:
-        return 0.0
-    span_ns = max(file.end_ns for file in filled) - min(file.start_ns for file in filled)
-    first_tick_s = 1 / sidecar["rig"]["scenario"]["tick_hz"] if "rig" in sidecar else 0
-    return round(span_ns / 1e9 + first_tick_s, 6)
+def find_sidecar(bag_path: Path) -> Sidecar | None:
+    """Of a recording's folder, or of one of its files. None for a bag that is not ours, beside
+    which other tools also leave a metadata.json. One of ours with a wrong key is refused."""
+    if not bag_path.is_dir() and not bag_path.match("data_*.mcap"):
+        return None
+    try:
+        return read_sidecar(bag_path if bag_path.is_dir() else bag_path.parent)
+    except _NotASidecarError:
+        return None
 
 
-def account(
-    type_name: str, expected: int, written: int, left_out: Mapping[str, int], rest: str
-) -> dict[str, Any]:
-    """One topic's entry, in which expected = written + left out. `rest` is the reason for
-    whatever `left_out` does not explain."""
-    reasons = dict(left_out)
-    reasons[rest] = reasons.get(rest, 0) + max(expected - written - sum(reasons.values()), 0)
-    return {
-        "type": type_name,
-        "expected": written + sum(reasons.values()),
-        "written": written,
-        "left_out": {reason: count for reason, count in reasons.items() if count},
-    }
+class _NotASidecarError(BadInputError):
+    pass

@@ -3,9 +3,9 @@
 import csv
 import os
 from pathlib import Path
-from typing import Any
 
 from carla_sync.recording.plan import SyncPlan
+from carla_sync.recording.sidecar import StreamMatch, SyncSummary
 from carla_sync.sync.statistics import FrameStatistics
 from carla_sync.sync.synchroniser import Frame
 
@@ -30,16 +30,16 @@ class SyncTable:
                 for topic, stamp_ns in frame.stamps_ns.items()
             )
 
-    def summary(self) -> dict[str, Any]:
-        """The sidecar's `sync` section."""
-        return {
-            "reference": self._plan.reference,
-            "threshold_ms": self._plan.threshold_ns / 1e6,
-            "optional": self._plan.optional,
-            "frames": self._statistics.complete,
-            "incomplete_frames": self._statistics.incomplete,
-            "streams": self._statistics.by_stream(),
-        }
+    def summary(self) -> SyncSummary:
+        streams = self._statistics.by_stream()
+        return SyncSummary(
+            reference=self._plan.reference,
+            threshold_ms=self._plan.threshold_ns / 1e6,
+            optional=self._plan.optional,
+            frames=self._statistics.complete,
+            incomplete_frames=self._statistics.incomplete,
+            streams={name: StreamMatch.model_validate(found) for name, found in streams.items()},
+        )
 
     def close(self) -> None:
         with self._file:
@@ -47,10 +47,10 @@ class SyncTable:
             os.fsync(self._file.fileno())
 
 
-def plan_from_summary(summary: dict[str, Any]) -> SyncPlan:
+def plan_from_summary(summary: SyncSummary) -> SyncPlan:
     return SyncPlan(
-        reference=summary["reference"],
-        others=list(summary["streams"]),
-        optional=summary["optional"],
-        threshold_ns=round(summary["threshold_ms"] * 1e6),
+        reference=summary.reference,
+        others=list(summary.streams),
+        optional=summary.optional,
+        threshold_ns=summary.threshold_ns,
     )

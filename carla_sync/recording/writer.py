@@ -14,9 +14,9 @@ from carla_sync.messages import cdr, topics
 from carla_sync.messages.cdr import Message
 from carla_sync.messages.status import decode_frame, encode_frame
 from carla_sync.recording import sidecar, sync_table
-from carla_sync.recording.plan import MAX_LAG_NS, RunPlan, RunReport, SyncPlan, Topic
-from carla_sync.recording.rosbag2_metadata import channel_for
-from carla_sync.recording.sidecar import Sidecar
+from carla_sync.recording.plan import MAX_LAG_NS, PlannedTopic, RunPlan, RunReport, SyncPlan
+from carla_sync.recording.rosbag2_metadata import channel_for, joined
+from carla_sync.recording.sidecar import Sidecar, TopicAccount
 from carla_sync.recording.split_bag import SplitBag
 from carla_sync.recording.storage import OpenStorage
 from carla_sync.sync.synchroniser import Frame
@@ -41,20 +41,19 @@ class Recording:
             folder.mkdir(parents=True, exist_ok=True)
             self._held.enter_context(hold(folder))
             self._table = sync_table.SyncTable(folder / sync_table.FILE_NAME, plan.sync)
-            self._sidecar: Sidecar = {
-                "format_version": sidecar.FORMAT_VERSION,
-                "status": "recording",
-                "reason": None,
-                "recorder_version": __version__,
-                "recording_duration_sec": None,
-                "compression": plan.storage.compression,
-                **plan.about,
-                "topics": {
-                    t.name: {"type": t.type, "expected": t.planned, "written": 0, "left_out": {}}
-                    for t in self._topics
+            self._sidecar = Sidecar(
+                format_version=sidecar.FORMAT_VERSION,
+                status="recording",
+                reason=None,
+                recorder_version=__version__,
+                recording_duration_sec=None,
+                compression=plan.storage.compression,
+                topics={
+                    t.name: TopicAccount(type=t.type, total=t.planned, kept=0) for t in self._topics
                 },
-                "sync": self._table.summary(),
-            }
+                sync=self._table.summary(),
+                **plan.about.document(),
+            )
             sidecar.write_sidecar(folder, self._sidecar)
             self._bag = SplitBag(folder, channels, plan.storage, open_storage)
         except OSError as error:
@@ -94,7 +93,7 @@ class Recording:
             reason = f"{cause} Then run `carla-sync recover` on the folder."
             report = report.model_copy(update={"status": "failed", "reason": reason})
         accounts = {topic.name: self._account(topic, report) for topic in self._topics}
-        lost = [name for name, entry in accounts.items() if sidecar.NOT_STORED in entry["left_out"]]
+        lost = [name for name, entry in accounts.items() if sidecar.NOT_STORED in entry.left_out]
         if lost:
             report = report.failed(f"Messages on {', '.join(lost)} were sent but not stored.")
         if foreign := [name for name, sent in report.sent.items() if self._received[name] > sent]:
@@ -104,21 +103,25 @@ class Recording:
                 f"Nothing was recorded. {report.reason or 'No message arrived.'}"
             )
         sync = self._table.summary()
-        if report.status == "complete" and not sync["frames"]:
-            never = [name for name, found in sync["streams"].items() if found["unmatched"]]
+        if report.status == "complete" and not sync.frames:
+            never = [name for name, found in sync.streams.items() if found.unmatched]
             report = report.failed(
                 f"No frame is complete: {', '.join(never) or 'the other streams'} did not match "
-                f"{sync['reference']} within {sync['threshold_ms']:g} ms. Check their rates and "
+                f"{sync.reference} within {sync.threshold_ms:g} ms. Check their rates and "
                 "clocks (`carla-sync inspect`), or raise the threshold."
             )
-        self._sidecar |= {
+        stored = joined(self._bag.files)
+        ending = {
             "status": report.status,
             "reason": report.reason,
-            "recording_duration_sec": sidecar.duration_s(self._sidecar, self._bag.files),
-            **report.about,
+            "recording_duration_sec": self._sidecar.duration_s(stored.span_ns)
+            if stored.counts
+            else 0,
+            **report.about.document(),
             "topics": accounts,
             "sync": sync,
         }
+        self._sidecar = Sidecar.model_validate(self._sidecar.document() | ending)
         try:
             with self._held:
                 sidecar.write_sidecar(self._folder, self._sidecar)
@@ -131,7 +134,7 @@ class Recording:
         for message in messages:
             self._bag.write(message)
 
-    def _account(self, topic: Topic, report: RunReport) -> Sidecar:
+    def _account(self, topic: PlannedTopic, report: RunReport) -> TopicAccount:
         name = topic.name
         source = self._plan.sync.reference if name == topics.FRAMES else name  # a frame for each
         sent = max(report.sent.get(source, 0), self._received[name])
@@ -142,7 +145,8 @@ class Recording:
         expected = due + left_out[sidecar.ENDED_EARLY] + self._bag.repeated[name]
         left_out[sidecar.NOT_IN_A_FRAME] = self._gate.left_out[name]
         written = sum(file.counts[name] for file in self._bag.files)
-        return sidecar.account(topic.type, expected, written, left_out, sidecar.NOT_STORED)
+        account = TopicAccount(type=topic.type, total=expected, kept=0)
+        return account.settled(written, left_out, sidecar.NOT_STORED)
 
     def _cannot_write(self, error: OSError) -> str:
         return (
@@ -150,7 +154,7 @@ class Recording:
         )
 
 
-def recorded_topics(plan: RunPlan) -> list[Topic]:
+def recorded_topics(plan: RunPlan) -> list[PlannedTopic]:
     reference = next(topic for topic in plan.topics if topic.name == plan.sync.reference)
     frames = {"name": topics.FRAMES, "type": cdr.DIAGNOSTICS, "message_bytes": 1000}
     return [*plan.topics, reference.model_copy(update=frames)]
