@@ -3,25 +3,53 @@
 import hashlib
 import itertools
 import json
-import logging
+import math
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal, NamedTuple
 
-from carla_sync.campaign.model import CampaignFile, parse_campaign
-from carla_sync.errors import BadInputError
-from carla_sync.files.config import Document, Problem, read_document
+from pydantic import BeforeValidator, Field, ValidationError
+
+from carla_sync.errors import BadInputError, Note
+from carla_sync.files.config import Document, Place, Problem, read_document, shown, suggestion
 from carla_sync.files.text import file_names
-from carla_sync.rig.loading import parse_rig, read_rig, shipped_rigs
-from carla_sync.rig.model import Rig
+from carla_sync.rig.loading import parse_rig, problem_from, read_rig, shipped_rigs
+from carla_sync.rig.model import Integer, Rig, Scenario, Section
 
-log = logging.getLogger(__name__)
-
+MAX_RUNS = 20_000
+MAX_AT_ONCE = 256
+_ADDRESS = re.compile(r"(\w[\w.-]{0,199})(?::(\d{1,5}))?", re.ASCII)
 # The scenario keys that can contradict the sensors or the simulator. Others are valid on their own.
 _INTERACTING = ("duration", "tick_hz", "timing")
 _MAX_NAME_LENGTH = 100
+
+
+class Server(NamedTuple):
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"{self.host}:{self.port}"
+
+
+def _server(given: object) -> Server:
+    found = _ADDRESS.fullmatch(given.strip()) if isinstance(given, str) else None
+    if not found or not 0 < (port := int(found[2] or 2000)) < 65536:
+        raise ValueError(f"{shown(given)} is not a server; write one like gpu1:2000")
+    return Server(found[1].lower(), port)
+
+
+class CampaignFile(Section):
+    rig: str = "default"
+    simulator: Literal["carla", "builtin"] = "carla"
+    servers: Annotated[
+        list[Annotated[Server, BeforeValidator(_server)]], Field(max_length=MAX_AT_ONCE)
+    ] = []
+    workers: Annotated[Integer, Field(ge=1, le=MAX_AT_ONCE)] = 1
+    scenario: dict[str, Any] = {}
+    matrix: dict[str, Any] = {}
 
 
 @dataclass(frozen=True)
@@ -35,7 +63,7 @@ class Plan:
     def __init__(self, path: Path) -> None:
         self.document = read_document(path)
         try:
-            self.file = parse_campaign(self.document.content)
+            self.file = _parse(self.document.content)
             self._rig = _rig_document(self.file, path)
             for chosen in _combinations(self.file.matrix, _INTERACTING):
                 self._check(chosen)
@@ -45,11 +73,14 @@ class Plan:
         first = self.rig(self.runs[0])
         self._shared = first.scenario
         # Servers, workers and the timeout are left out, so that a campaign can resume with others.
+        # Folders on disk hold this hash: a new rig key must stay out of it while at its default.
         rig = first.model_dump(mode="json", exclude={"scenario": {"timeout_s"}})
         identity = [self.file.simulator, rig, [*self.file.matrix.items()]]
         self.fingerprint = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
+        self.warnings: list[Note] = []
         if self.file.simulator == "builtin" and {"map", "weather"} & self.file.matrix.keys():
-            log.warning("The built-in simulator has no towns or weather, so runs will look alike.")
+            sentence = "The built-in simulator has no towns or weather, so runs will look alike."
+            self.warnings.append(Note("runs-look-alike", sentence))
 
     def rig(self, run: Run) -> Rig:
         prefix = self.file.scenario.get("id")
@@ -66,10 +97,92 @@ class Plan:
             given = self.file.scenario | chosen
             cause = ", ".join(f"{key} {given[key]}" for key in _INTERACTING if key in given)
             where = f"{self.document.path}, with {cause}" if cause else self.document.path
-            raise BadInputError(f"{where}: {error}") from None
+            raise error.about(where) from None
         if self.file.simulator == "builtin" and rig.scenario.timing != "fixed":
             message = f"it has no {rig.scenario.timing} timing; set timing to fixed, or use carla"
             raise Problem(("simulator",), message)
+
+
+def _parse(content: object) -> CampaignFile:
+    """With every value of `scenario` and `matrix` in its own type. Raises `Problem`."""
+    if not isinstance(content, dict):
+        raise Problem((), "a campaign needs keys such as rig, servers and matrix")
+    for key in content:
+        if key in Scenario.model_fields:
+            raise Problem((key,), "unknown key; move it under scenario or matrix")
+        if key == "sensors":
+            raise Problem((key,), "this belongs in a rig file; name that file under rig")
+        if key not in CampaignFile.model_fields:
+            hint = suggestion(key, CampaignFile.model_fields)
+            raise Problem((key,), f"unknown key; {hint}")
+    try:
+        file = CampaignFile.model_validate(content)
+    except ValidationError as error:
+        raise problem_from(error.errors()[0]) from None
+    _check_places_to_run(file)
+    _check_matrix_shape(file)
+    scenario = {
+        key: _setting(key, value, ("scenario", key))
+        for key, value in file.scenario.items()
+        if value is not None
+    }
+    matrix = {key: _axis(file, key) for key in file.matrix}
+    return file.model_copy(update={"scenario": scenario, "matrix": matrix})
+
+
+def _check_places_to_run(file: CampaignFile) -> None:
+    if file.simulator == "builtin":
+        if file.servers:
+            raise Problem(("servers",), "the built-in simulator needs none; give workers instead")
+        return
+    if "workers" in file.model_fields_set:
+        raise Problem(("workers",), "CARLA has one run at a time on each server; remove it")
+    if not file.servers:
+        raise Problem(
+            ("servers",), "list at least one, like [gpu1:2000], or use simulator: builtin"
+        )
+    for index, server in enumerate(file.servers):
+        if server in file.servers[:index]:
+            raise Problem(("servers", index), f"{server} is listed twice; keep one")
+
+
+def _check_matrix_shape(file: CampaignFile) -> None:
+    for key, given in file.matrix.items():
+        place = ("matrix", key)
+        if not isinstance(given, list) or not given:
+            raise Problem(place, f"expected values in a list like [a, b], got {shown(given)}")
+        if key == "id":
+            raise Problem(place, "each run's id is made from its other values; remove it")
+        if file.scenario.get(key) is not None:
+            raise Problem(place, "it is also set under scenario; keep one")
+    if (runs := math.prod(map(len, file.matrix.values()))) > MAX_RUNS:
+        count = f"{runs:,}" if runs < 10**12 else "too many"
+        raise Problem(
+            ("matrix",), f"it makes {count} runs, and the limit is {MAX_RUNS:,}; split the campaign"
+        )
+
+
+def _axis(file: CampaignFile, key: str) -> list[Any]:
+    parsed: dict[str, Any] = {}
+    for index, given in enumerate(file.matrix[key]):
+        place = ("matrix", key, index)
+        value = _setting(key, given, place)
+        identity = repr(sorted(value.items()) if isinstance(value, dict) else value)
+        if identity in parsed:
+            raise Problem(place, f"{shown(given)} is listed twice; keep one")
+        parsed[identity] = value
+    return list(parsed.values())
+
+
+def _setting(key: str, given: object, place: Place) -> Any:
+    if key not in Scenario.model_fields:
+        raise Problem(place[:2], f"unknown key; {suggestion(key, Scenario.model_fields)}")
+    if given is None or given == "":
+        raise Problem(place, "this value is empty; fill it in or remove it")
+    try:
+        return getattr(Scenario.model_validate({key: given}), key)
+    except ValidationError as error:
+        raise Problem(place, str(problem_from(error.errors()[0]))) from None
 
 
 def _rig_document(file: CampaignFile, campaign: Path) -> Document:

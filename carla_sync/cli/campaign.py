@@ -3,14 +3,23 @@
 import json
 import shutil
 import sys
+from collections import Counter
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
-from carla_sync.cli.printing import progress_bar
+from carla_sync.cli.printing import progress_bar, warn
 from carla_sync.errors import BadInputError, CarlaSyncError
+from carla_sync.files.text import printable, table
 from carla_sync.process import stop_on_signals
+
+if TYPE_CHECKING:
+    from carla_sync.campaign.manifest import Manifest, RunEntry
+
+_MAX_ROWS = 100
 
 
 @click.command()
@@ -33,10 +42,9 @@ def campaign(
     Repeat the command to resume: finished runs are kept as they are.
     """
     from carla_sync.campaign.plan import Plan
-    from carla_sync.campaign.table import summarise
-    from carla_sync.files.text import printable
 
     plan = Plan(file)
+    warn(plan.warnings)
     if dry_run:
         runs = [{"name": run.name, "values": run.values} for run in plan.runs]
         names = "\n".join(run.name for run in plan.runs)
@@ -47,7 +55,7 @@ def campaign(
     if python and not scheduler and not shutil.which(python):
         raise BadInputError(f"--python {python} is not a program; give the path of a Python.")
     try:
-        from carla_sync.campaign.running import run_campaign
+        from carla_sync.campaign.runner import run_campaign
     except ImportError as error:
         raise CarlaSyncError(
             f"Campaigns need dask ({error}); install our extra `campaign`, or `pip install "
@@ -62,12 +70,47 @@ def campaign(
             with suppress(OSError):  # a closed terminal or pipe must not strand the runs
                 print(f"[{finished}/{total}] {printable(news)}", file=sys.stderr, flush=True)
 
-        listing = run_campaign(
-            plan, output, scheduler=scheduler, python=python, stop=stop, report=report
+        manifest = run_campaign(
+            plan, output, scheduler=scheduler, python=python, stop=stop, on_news=report
         )
-    table = "\n".join(map(printable, summarise(output, listing)))
-    click.echo(json.dumps(listing, indent=2) if as_json else table)
-    if left := sum(run["status"] != "complete" for run in listing["runs"]):
+    click.echo(manifest.json_text() if as_json else _summary(output, manifest), nl=not as_json)
+    if left := sum(run.status != "complete" for run in manifest.runs):
         raise CarlaSyncError(
             f"{left:,} of {total:,} runs in {output} are unfinished; repeat the command to resume."
         )
+
+
+def _summary(folder: Path, manifest: "Manifest") -> str:
+    from carla_sync.campaign.manifest import FILE_NAME
+
+    runs = manifest.runs
+    complete = sum(run.status == "complete" for run in runs)
+    classes = sorted({name for run in runs if run.figures for name in run.figures.classes})
+    shown = runs if len(runs) <= _MAX_ROWS else [run for run in runs if run.failures][:_MAX_ROWS]
+    header = ["run", "status", "frames", "incomplete", "max gap ms", "failures", *classes]
+    rows = [[run.name, run.status, *_totals([run], classes)] for run in shown]
+    rows.append(["total", "", *_totals(runs, classes)])
+    notes = [f"{run.name}: {run.failures[-1].reason}" for run in shown if run.status == "failed"]
+    notes += [f"{server} was set aside: {why}" for server, why in manifest.set_aside.items()]
+    if len(shown) < len(runs):
+        notes.append(f"{len(runs) - len(shown):,} more runs are in {folder / FILE_NAME}.")
+    parts = [
+        printable(f"{folder}: {complete:,} of {len(runs):,} runs complete"),
+        table(rows, header, figures=len(header) - 2),
+        "\n".join(map(printable, notes)),
+    ]
+    return "\n\n".join(filter(None, parts))
+
+
+def _totals(runs: Sequence["RunEntry"], classes: Sequence[str]) -> list[str]:
+    finished = [run.figures for run in runs if run.figures]
+    objects: Counter[str] = Counter()
+    for figures in finished:
+        objects.update(figures.classes)
+    return [
+        f"{sum(figures.frames for figures in finished):,}",
+        f"{sum(figures.incomplete_frames for figures in finished):,}",
+        f"{max((figures.max_gap_ms for figures in finished), default=0):.1f}",
+        f"{sum(len(run.failures) for run in runs):,}",
+        *(f"{objects[name]:,}" for name in classes),
+    ]

@@ -103,7 +103,7 @@ def test_an_export_leaves_out_unfinished_runs_and_says_so(resumed, tmp_path, cap
 def test_runs_that_differ_only_in_their_tick_rate_are_one_drive(tmp_path):
     names = {f"{seed}_{hz}": {"seed": seed, "tick_hz": hz} for seed in (1, 2) for hz in (20, 40)}
     runs = [{"name": name, "values": values, "failures": []} for name, values in names.items()]
-    content = {"format_version": 1, "fingerprint": "", "runs": runs}
+    content = {"format_version": 1, "fingerprint": "", "simulator": "builtin", "runs": runs}
     (tmp_path / "campaign.json").write_text(json.dumps(content))
     for name in names:
         (tmp_path / name).mkdir()

@@ -4,10 +4,10 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable
 
 MAX_ATTEMPTS = 3
-MAX_STRIKES = 3
+MAX_FAILURES_IN_A_ROW = 3
 
 
-class Roster:
+class Dispatcher:
     def __init__(
         self, runs: Iterable[str], servers: Iterable[str], suits: Callable[[str, str], bool]
     ) -> None:
@@ -17,7 +17,7 @@ class Roster:
         self._suits = suits
         self._busy: set[str] = set()
         self._failed_on: defaultdict[str, list[str]] = defaultdict(list)
-        self._strikes: Counter[str] = Counter()
+        self._failures_in_a_row: Counter[str] = Counter()
 
     def assign(self) -> list[tuple[str, str]]:
         """A run for each idle server that can take one."""
@@ -34,9 +34,13 @@ class Roster:
     def succeeded(self, run: str, server: str) -> list[str]:
         """Returns the servers that keep failing at runs which others then finish."""
         self._busy.remove(server)
-        self._strikes.update(set(self._failed_on.pop(run, ())))
-        self._strikes[server] = 0
-        return [other for other in self._servers if self._strikes[other] >= MAX_STRIKES]
+        self._failures_in_a_row.update(set(self._failed_on.pop(run, ())))
+        self._failures_in_a_row[server] = 0
+        return [
+            other
+            for other in self._servers
+            if self._failures_in_a_row[other] >= MAX_FAILURES_IN_A_ROW
+        ]
 
     def failed(self, run: str, server: str) -> None:
         self._busy.remove(server)

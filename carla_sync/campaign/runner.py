@@ -1,61 +1,63 @@
 """A campaign from start to end. We pair runs with servers, and dask places them on workers."""
 
+import logging
 import queue
 import threading
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from distributed import Client, Event, Future, KilledWorker
+from distributed import Client, Event, Future, KilledWorker, Scheduler, SpecCluster, Worker
 
-from carla_sync.campaign.cluster import open_client
-from carla_sync.campaign.folder import Listing
-from carla_sync.campaign.model import Server
-from carla_sync.campaign.plan import Plan
-from carla_sync.campaign.roster import MAX_STRIKES, Roster
-from carla_sync.campaign.tasks import Health, Outcome, attempt_run, check_server
-from carla_sync.errors import BadInputError, CarlaSyncError
-from carla_sync.files.config import Problem
-from carla_sync.rig import values
+from carla_sync.campaign.dask_tasks import RunOutcome, attempt_run, check_server
+from carla_sync.campaign.dispatch import MAX_FAILURES_IN_A_ROW, Dispatcher
+from carla_sync.campaign.jobs import ProbeJob, RecordJob, Reply
+from carla_sync.campaign.manifest import CampaignFolder, Failure, Manifest
+from carla_sync.campaign.plan import Plan, Server
+from carla_sync.errors import BadInputError, CarlaSyncError, Option
+from carla_sync.files.config import Problem, shown, suggestion
 from carla_sync.simulation.carla.settings import short_name
 
 _POLL_S = 0.2
+_LOOPBACK = "127.0.0.1"
+_CONNECT_TIMEOUT_S = 10
 # The scenario keys that only a server can check.
 _OFFERED = ("map", "vehicle")
 _LOST = "The dask scheduler went away; start it again, and repeat the command to resume."
 
+_Value = TypeVar("_Value")
 # Takes the number of finished runs, and a sentence on what just happened.
-Report = Callable[[int, str], None]
+OnNews = Callable[[int, str], None]
 
 
 def run_campaign(
     plan: Plan,
-    folder: Path,
+    output: Path,
     *,
     scheduler: str | None,
     python: str | None,
     stop: threading.Event,
-    report: Report,
-) -> dict[str, Any]:
-    """Records the runs that `folder` lacks, and returns the content of campaign.json."""
-    listing = Listing(folder, plan)
+    on_news: OnNews,
+) -> Manifest:
+    """Records the runs that `output` lacks."""
+    folder = CampaignFolder(output, plan)
     with ExitStack() as stack:
         # A new folder is made only once the servers have passed their check.
-        if is_resumed := listing.is_on_disk():
-            stack.enter_context(listing.held())
-        if listing.unfinished():
+        if is_resumed := folder.has_manifest():
+            stack.enter_context(folder.held())
+        if folder.unfinished():
             at_once = len(plan.file.servers) or plan.file.workers
-            client = stack.enter_context(open_client(scheduler, at_once))
-            campaign = _Campaign(client, plan, folder, listing, python, stop, report)
+            client = stack.enter_context(_open_client(scheduler, at_once))
+            campaign = _Campaign(client, plan, folder, python, stop, on_news)
             campaign.check_servers()
             if not is_resumed:
-                stack.enter_context(listing.held())
+                stack.enter_context(folder.held())
             campaign.record()
-    return listing.content()
+    return folder.manifest()
 
 
 class _Campaign:
@@ -63,15 +65,13 @@ class _Campaign:
         self,
         client: Client,
         plan: Plan,
-        folder: Path,
-        listing: Listing,
+        folder: CampaignFolder,
         python: str | None,
         stop: threading.Event,
-        report: Report,
+        on_news: OnNews,
     ) -> None:
-        self._client, self._plan, self._listing = client, plan, listing
-        self._folder, self._python = folder.absolute(), python
-        self._stop, self._report = stop, report
+        self._client, self._plan, self._folder = client, plan, folder
+        self._python, self._stop, self._on_news = python, stop, on_news
         self._runs = {run.name: run for run in plan.runs}
         self._servers = {str(server): server for server in plan.file.servers} or {
             f"worker {n + 1}": Server("", 0) for n in range(plan.file.workers)
@@ -89,41 +89,43 @@ class _Campaign:
             return
         timeout_s = self._plan.setting(self._plan.runs[0], "timeout_s")
         asked = {
-            self._submit(check_server, *server, timeout_s): name
+            self._submit(check_server, ProbeJob(**server._asdict(), timeout_s=timeout_s)): name
             for name, server in self._servers.items()
         }
         for _ in asked:
             if (future := self._next_ended()) is None:
                 raise CarlaSyncError("The campaign was stopped before its first run.")
-            health = _result(future, Health("The dask workers that asked it died."))
-            if health.problem:
-                self._set_aside(asked[future], health.problem)
+            reply = _result(future, Reply(error="The dask workers that asked it died."))
+            if reply.error:
+                self._set_aside(asked[future], reply.error)
             else:
-                self._offers[asked[future]] = health.offers
+                self._offers[asked[future]] = reply.offers
         if not self._offers:
-            problem = next(iter(self._listing.set_aside.values()))
+            problem = next(iter(self._folder.set_aside.values()))
             raise CarlaSyncError(f"None of the servers can be used. {problem}")
-        for name in self._listing.unfinished():
+        for name in self._folder.unfinished():
             if not any(self._suits(name, server) for server in self._offers):
                 raise BadInputError(self._not_offered(name))
 
     def record(self) -> None:
-        listing = self._listing
+        folder = self._folder
         # A run that has crashed servers before must not keep the others from their turn.
-        names = sorted(listing.unfinished(), key=lambda name: len(listing.runs[name]["failures"]))
-        usable = [server for server in self._servers if server not in listing.set_aside]
-        roster = Roster(names, usable, self._suits)
+        names = sorted(folder.unfinished(), key=lambda name: len(folder.runs[name].failures))
+        usable = [server for server in self._servers if server not in folder.set_aside]
+        dispatcher = Dispatcher(names, usable, self._suits)
         self._say(f"{len(names):,} to record, up to {len(usable)} at a time.")
         try:
             while not self._stop.is_set():
-                for name, server in roster.assign():
+                for name, server in dispatcher.assign():
                     job = self._job(name, server)
                     self._running[self._submit(attempt_run, job, self._stop_runs)] = name, server
                 if not self._running:
                     return
                 if future := self._next_ended():
-                    outcome = _result(future, Outcome(None, "The dask workers that ran it died."))
-                    self._note(roster, *self._running.pop(future), outcome)
+                    outcome = _result(
+                        future, RunOutcome(reason="The dask workers that ran it died.")
+                    )
+                    self._settle(dispatcher, *self._running.pop(future), outcome)
         finally:
             if self._running and self._client.status == "running":
                 self._end_runs_under_way()
@@ -138,30 +140,31 @@ class _Campaign:
                 time.sleep(_POLL_S)
         except (CancelledError, OSError):
             raise CarlaSyncError(_LOST) from None
-        self._listing.load()
+        self._folder.load()
 
-    def _note(self, roster: Roster, name: str, server: str, outcome: Outcome) -> None:
+    def _settle(self, dispatcher: Dispatcher, name: str, server: str, outcome: RunOutcome) -> None:
         problems = {server: outcome.server_problem} if outcome.server_problem else {}
         if outcome.figures:
-            self._listing.finish(name, outcome.figures)
-            self._say(f"{name} is complete, from {outcome.figures['server']}.")
-            problem = f"It failed {MAX_STRIKES} runs in a row that others finished; check its log."
-            problems = dict.fromkeys(roster.succeeded(name, server), problem)
-        else:
-            self._listing.fail(
-                name, {"server": server, "reason": outcome.reason, "log": outcome.log}
+            self._folder.finish(name, outcome.figures)
+            self._say(f"{name} is complete, from {outcome.figures.server}.")
+            problem = (
+                f"It failed {MAX_FAILURES_IN_A_ROW} runs in a row that others finished; "
+                "check its log."
             )
+            problems = dict.fromkeys(dispatcher.succeeded(name, server), problem)
+        else:
+            self._folder.fail(name, Failure(server=server, reason=outcome.reason, log=outcome.log))
             self._say(f"{name} failed on {server}: {outcome.reason}")
-            roster.failed(name, server)
+            dispatcher.failed(name, server)
         for useless, problem in problems.items():
-            roster.set_aside(useless)
+            dispatcher.set_aside(useless)
             self._set_aside(useless, problem)
 
     def _say(self, news: str) -> None:
-        self._report(len(self._runs) - len(self._listing.unfinished()), news)
+        self._on_news(len(self._runs) - len(self._folder.unfinished()), news)
 
     def _set_aside(self, server: str, problem: str) -> None:
-        self._listing.set_aside[server] = problem
+        self._folder.set_aside[server] = problem
         self._say(f"{server} is set aside: {problem}")
 
     def _suits(self, name: str, server: str) -> bool:
@@ -176,22 +179,22 @@ class _Campaign:
         key, file = "vehicle" if with_map else "map", self._plan.file
         wanted = self._plan.setting(self._runs[name], key)
         known = {value for s in with_map or self._offers for value in self._offers[s][key]}
-        hint = values.suggestion(wanted, sorted(known))
-        message = f"no server that answers has the {key} {values.shown(wanted)}; {hint}"
+        hint = suggestion(wanted, sorted(known))
+        message = f"no server that answers has the {key} {shown(wanted)}; {hint}"
         section = "matrix" if key in file.matrix else "scenario" if key in file.scenario else ""
         return self._plan.document.describe(
             Problem((section, key) if section else ("rig",), message)
         )
 
-    def _job(self, name: str, server: str) -> dict[str, Any]:
-        return {
-            "folder": str(self._folder),
-            "name": name,
-            "rig": self._plan.rig(self._runs[name]).model_dump(mode="json"),
-            "simulator": self._plan.file.simulator,
-            "server": server,
+    def _job(self, name: str, server: str) -> RecordJob:
+        return RecordJob(
+            folder=self._folder.path.absolute(),
+            name=name,
+            rig=self._plan.rig(self._runs[name]).model_dump(mode="json"),
+            simulator=self._plan.file.simulator,
+            server=server,
             **self._servers[server]._asdict(),
-        }
+        )
 
     def _submit(self, task: Callable[..., object], *arguments: object) -> "Future[Any]":
         if self._client.status != "running":
@@ -211,7 +214,7 @@ class _Campaign:
         return None
 
 
-def _result(future: "Future[Any]", if_workers_died: Any) -> Any:
+def _result(future: "Future[Any]", if_workers_died: _Value) -> _Value:
     try:
         return future.result()
     except KilledWorker:
@@ -223,3 +226,38 @@ def _result(future: "Future[Any]", if_workers_died: Any) -> Any:
             f"The dask cluster cannot load our task ({error.__cause__ or type(error).__name__}); "
             "install the same versions of carla_sync and dask on its scheduler and workers."
         ) from None
+
+
+@contextmanager
+def _open_client(scheduler: str | None, at_once: int) -> Iterator[Client]:
+    # Whatever goes wrong reaches us as an exception, and dask would also log its traceback.
+    for name in ("distributed", "distributed.client"):
+        logging.getLogger(name).setLevel(logging.CRITICAL)
+    with ExitStack() as stack:
+        address = scheduler or stack.enter_context(_local_cluster(at_once))
+        try:
+            client = stack.enter_context(Client(address, timeout=_CONNECT_TIMEOUT_S))
+        except ValueError:
+            raise BadInputError(
+                f"A dask scheduler's address looks like tcp://head:8786; got {scheduler!r}.",
+                Option("scheduler"),
+            ) from None
+        except (OSError, RuntimeError, TypeError) as error:
+            raise CarlaSyncError(
+                f"Cannot reach a dask scheduler at {scheduler} ({error}); start one, or name none "
+                "to record on this machine.",
+                Option("scheduler"),
+            ) from None
+        yield client
+
+
+def _local_cluster(threads: int) -> SpecCluster:
+    """Threads are enough, since each only waits for a process. Scheduler and worker both serve
+    their status over HTTP even with no dashboard, and on every interface unless told otherwise."""
+    local = {"host": _LOOPBACK, "dashboard": False, "dashboard_address": f"{_LOOPBACK}:0"}
+    worker = {"nthreads": threads, "memory_limit": None}
+    return SpecCluster(
+        scheduler={"cls": Scheduler, "options": local | {"port": 0}},
+        workers={"local": {"cls": Worker, "options": local | worker}},
+        silence_logs=logging.CRITICAL,
+    )

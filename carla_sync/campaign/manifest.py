@@ -1,0 +1,185 @@
+"""campaign.json, and the folder that it describes. A run is finished once its subfolder exists,
+since that appears by one rename; the manifest only reports it."""
+
+import json
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, SerializerFunctionWrapHandler, model_serializer
+
+from carla_sync.campaign.plan import Plan
+from carla_sync.errors import BadInputError, CarlaSyncError
+from carla_sync.files.output import hold, replace_text, require_new_folder
+from carla_sync.results import Result
+
+FILE_NAME = "campaign.json"
+RUN_FILE = "run.json"
+ATTEMPTS = "attempts"
+FORMAT_VERSION = 1
+# A large manifest takes longer to write than a short run takes to record.
+_SAVE_EVERY_S = 5.0
+
+
+class RunSummary(Result):
+    """run.json."""
+
+    server: str
+    frames: int
+    incomplete_frames: int
+    max_gap_ms: float
+    # By class, the objects that had a ground-truth box.
+    classes: dict[str, int]
+
+
+class Failure(Result):
+    server: str
+    reason: str
+    # Relative to the campaign's folder.
+    log: str | None
+
+
+class RunEntry(Result):
+    # Also the name of its subfolder, so it may not lead anywhere else.
+    name: Annotated[str, AfterValidator(lambda name: Path(name).name)]
+    values: dict[str, Any]
+    status: Literal["complete", "failed", "pending"] = "pending"
+    failures: list[Failure]
+    # Written beside the keys above, and read back only from run.json.
+    figures: RunSummary | None = None
+
+    @model_serializer(mode="wrap")
+    def _flat(self, serialise: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        entry = serialise(self)
+        figures = entry.pop("figures")
+        return entry | (figures or {})
+
+
+class Manifest(Result):
+    format_version: int = FORMAT_VERSION
+    fingerprint: str
+    simulator: str
+    # By server, why it is no longer used.
+    set_aside: dict[str, str] = {}
+    runs: list[RunEntry]
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / FILE_NAME
+    try:
+        content = json.loads(path.read_bytes())
+        if content["format_version"] != FORMAT_VERSION:
+            raise BadInputError(f"{path} has a newer format; upgrade carla_sync to read it.")
+        return Manifest.model_validate(content)
+    except (OSError, ValueError, KeyError, TypeError, RecursionError):
+        raise BadInputError(
+            f"{path} cannot be read as a campaign's manifest; restore it, or use another folder."
+        ) from None
+
+
+def read_figures(folder: Path, name: str) -> RunSummary | None:
+    """None unless the run is finished."""
+    if not (folder / name).exists():
+        return None
+    try:
+        return RunSummary.model_validate_json((folder / name / RUN_FILE).read_bytes())
+    except (OSError, ValueError):
+        raise BadInputError(
+            f"{folder / name} has no {RUN_FILE} that can be read; move that folder away to have "
+            "the run recorded again."
+        ) from None
+
+
+class CampaignFolder:
+    """What is on disk and what has happened since. Making one writes nothing."""
+
+    def __init__(self, path: Path, plan: Plan) -> None:
+        self.path, self._plan = path, plan
+        self._saved_s = 0.0
+        self.set_aside: dict[str, str] = {}
+        self.load()
+
+    def has_manifest(self) -> bool:
+        return (self.path / FILE_NAME).exists()
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            try:
+                self.path.mkdir(parents=True, exist_ok=True)
+                stack.enter_context(hold(self.path))
+            except BlockingIOError:
+                raise BadInputError(
+                    f"A campaign is already running in {self.path}; wait for it or stop it."
+                ) from None
+            except OSError as error:
+                raise BadInputError(self._cannot_write(error)) from None
+            self.load()
+            self._save()
+            try:
+                yield
+            finally:
+                self._save()
+
+    def finish(self, name: str, figures: RunSummary) -> None:
+        self.runs[name].status, self.runs[name].figures = "complete", figures
+        if time.monotonic() - self._saved_s > _SAVE_EVERY_S:
+            self._save()
+
+    def fail(self, name: str, failure: Failure) -> None:
+        self.runs[name].status = "failed"
+        self.runs[name].failures.append(failure)
+        self._save()
+
+    def unfinished(self) -> list[str]:
+        return [name for name, run in self.runs.items() if run.status != "complete"]
+
+    def manifest(self) -> Manifest:
+        return Manifest(
+            fingerprint=self._plan.fingerprint,
+            simulator=self._plan.file.simulator,
+            set_aside=self.set_aside,
+            runs=list(self.runs.values()),
+        )
+
+    def load(self) -> None:
+        earlier = {run.name: run.failures for run in self._earlier_runs()}
+        self.runs: dict[str, RunEntry] = {}
+        for run in self._plan.runs:
+            figures, failures = read_figures(self.path, run.name), earlier.get(run.name, [])
+            self.runs[run.name] = RunEntry(
+                name=run.name,
+                values=dict(run.values),
+                status="complete" if figures else "failed" if failures else "pending",
+                failures=failures,
+                figures=figures,
+            )
+
+    def _earlier_runs(self) -> list[RunEntry]:
+        try:
+            if not self.has_manifest():
+                # A kill during the first save leaves only its draft.
+                if [path.name for path in self.path.glob("*")] != [f".{FILE_NAME}.draft"]:
+                    require_new_folder(self.path)
+                return []
+        except OSError as error:
+            raise BadInputError(self._cannot_write(error)) from None
+        earlier = read_manifest(self.path)
+        if earlier.fingerprint != self._plan.fingerprint:
+            raise BadInputError(
+                f"{self.path} was made by a campaign with another rig, simulator, scenario or "
+                "matrix; choose a new folder, or resume with the original file."
+            )
+        return earlier.runs
+
+    def _save(self) -> None:
+        try:
+            replace_text(self.path / FILE_NAME, self.manifest().json_text())
+        except OSError as error:
+            raise CarlaSyncError(self._cannot_write(error)) from None
+        self._saved_s = time.monotonic()
+
+    def _cannot_write(self, error: OSError) -> str:
+        return f"Cannot write to {self.path} ({error.strerror}); check the path and its disk."
