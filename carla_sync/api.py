@@ -11,13 +11,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 
-from carla_sync.dataset.bag_frames import BagFrames
+from carla_sync.dataset.catalogue import Stream, find_stream
 from carla_sync.dataset.extrinsics import read_extrinsics
-from carla_sync.dataset.frames import AlignedFrame, AlignedFrames, Capture, Stream
+from carla_sync.dataset.frames import AlignedFrame, AlignedFrames, Capture
 from carla_sync.dataset.ground_truth import Boxes, GroundTruth
-from carla_sync.dataset.projection import Projector, View, Viewing, find_stream, lidar_of
+from carla_sync.dataset.projection import ProjectionOptions, Projector, View, lidar_of
 from carla_sync.dataset.selection import Matching
-from carla_sync.dataset.source import open_frames, refuse_matching_a_folder
+from carla_sync.dataset.source import open_frames
 from carla_sync.dataset.sweeps import Deskewing, Sweep, load_sweep, time_ns_of
 from carla_sync.dataset.transform_buffer import TransformBuffer
 from carla_sync.errors import BadInputError, CarlaSyncError
@@ -56,16 +56,15 @@ def open_dataset(
     """The options are those of `carla-sync overlay`. `matching` applies to a bag."""
     files = [extrinsics] if isinstance(extrinsics, str | os.PathLike) else extrinsics
     given = [read_extrinsics(Path(file)) for file in files]
-    refuse_matching_a_folder(Path(source), matching or Matching())
-    viewing = Viewing((), given, rectified, deskewing or Deskewing())
-    return Dataset(open_frames(Path(source), matching), viewing)
+    options = ProjectionOptions((), given, rectified, deskewing or Deskewing())
+    return Dataset(open_frames(Path(source), matching), options)
 
 
 class Dataset:
     """A sequence of frames. It keeps no sensor data, and serves one thread at a time."""
 
-    def __init__(self, frames: AlignedFrames, viewing: Viewing) -> None:
-        self._frames, self._viewing = frames, viewing
+    def __init__(self, frames: AlignedFrames, options: ProjectionOptions) -> None:
+        self._frames, self._options = frames, options
         self.streams: Mapping[str, Stream] = frames.streams
         self.reference = frames.reference
         self.cameras = [name for name, s in self.streams.items() if s.kind is Kind.IMAGE]
@@ -91,7 +90,11 @@ class Dataset:
     @cached_property
     def _projector(self) -> Projector:
         """Made on first use, so that a source with no calibration still gives its arrays."""
-        return Projector(self._frames, self._viewing)
+        return Projector(self._frames, self._options)
+
+    @cached_property
+    def _truth(self) -> GroundTruth:
+        return GroundTruth(self._frames)
 
     @cached_property
     def _lidar(self) -> Stream:
@@ -107,7 +110,7 @@ class Dataset:
 
 
 class Frame:
-    """Streams go by name or topic. `camera` may be left out where there is only one."""
+    """A stream goes by its name, its topic or its id. `camera` may be left out where there is only one."""
 
     def __init__(self, dataset: Dataset, frame: AlignedFrame) -> None:
         self._dataset, self._frame = dataset, frame
@@ -133,15 +136,14 @@ class Frame:
         """The LiDAR's valid points, de-skewed where it has point times and poses."""
         dataset = self._dataset
         capture = self._frame.captures[dataset._lidar.name]
-        return load_sweep(capture, dataset._tree, dataset._viewing.deskewing)
+        return load_sweep(capture, dataset._tree, dataset._options.deskewing)
 
     def view(self, camera: str | None = None) -> View:
         """The lens, and `camera_from_lidar` with the motion between sweep and exposure."""
         projector = self._dataset._projector
         name = self._capture(Kind.IMAGE, self._camera(camera)).stream.name
-        if name not in projector.cameras:
-            causes = (note for note in projector.notes if note.startswith(f"{name} is left out"))
-            raise BadInputError(f"Cannot project: {' '.join(causes)}")
+        if cause := projector.left_out.get(name):
+            raise BadInputError(f"Cannot project into {name}: {cause}.")
         try:
             return projector.view(self._frame, name)
         except NoPose as error:
@@ -166,9 +168,8 @@ class Frame:
 
     def boxes(self) -> Boxes | None:
         """A recording's ground truth in the world, at the reference's time."""
-        frames = self._dataset._frames
-        time_ns = time_ns_of(self._frame.captures[frames.reference]) or 0
-        return GroundTruth(frames.bag).boxes(time_ns) if isinstance(frames, BagFrames) else None
+        time_ns = time_ns_of(self._frame.captures[self._dataset.reference]) or 0
+        return self._dataset._truth.boxes(time_ns)
 
     def _camera(self, camera: str | None) -> str:
         cameras = self._dataset.cameras
@@ -177,7 +178,7 @@ class Frame:
         return camera or cameras[0]
 
     def _capture(self, kind: Kind | None, stream: str) -> Capture:
-        name = find_stream(self._dataset.streams, kind, stream)
+        name = find_stream(self._dataset.streams.values(), stream, kind).name
         if name not in self._frame.captures:
             raise BadInputError(f"Frame {self.name} has no {name}; test `name in frame.stamps_ns`.")
         return self._frame.captures[name]

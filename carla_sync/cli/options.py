@@ -1,4 +1,4 @@
-"""Options that several commands share."""
+"""The options for choosing, matching and projecting sensors, which all commands share."""
 
 from collections.abc import Callable, Mapping, Sequence
 from decimal import Decimal, InvalidOperation
@@ -10,7 +10,7 @@ import click
 from carla_sync.errors import BadInputError
 
 if TYPE_CHECKING:
-    from carla_sync.dataset.projection import Viewing
+    from carla_sync.dataset.projection import ProjectionOptions
     from carla_sync.dataset.selection import Matching
     from carla_sync.dataset.sweeps import Deskewing
 
@@ -82,15 +82,8 @@ point_time_options = _together(
         help="The instant of the sweep that a cloud's stamp gives.  [default: worked out]",
     ),
 )
-viewing_options = _together(
-    click.option("--camera", "cameras", multiple=True, metavar="NAME", help="A stream or topic."),
-    click.option(
-        "--extrinsics",
-        multiple=True,
-        type=Path,
-        metavar="FILE",
-        help="In place of the recorded mount of the camera that it names.",
-    ),
+# How a camera's model and a LiDAR's sweeps are read.
+sensor_model_options = _together(
     click.option(
         "--rectified/--not-rectified",
         default=None,
@@ -98,6 +91,17 @@ viewing_options = _together(
     ),
     click.option("--deskew/--no-deskew", default=True, help="By point times.  [default: on]"),
     point_time_options,
+)
+projection_options = _together(
+    click.option("--camera", "cameras", multiple=True, metavar="NAME", help="Its id or topic."),
+    click.option(
+        "--extrinsics",
+        multiple=True,
+        type=Path,
+        metavar="FILE",
+        help="In place of the recorded mount of the camera that it names.",
+    ),
+    sensor_model_options,
 )
 
 
@@ -134,12 +138,14 @@ def deskewing_from(options: Mapping[str, Any]) -> "Deskewing":
     return Deskewing(options["deskew"], options["time_unit"], options["stamp_marks"])
 
 
-def viewing_from(options: Mapping[str, Any]) -> "Viewing":
+def projection_from(options: Mapping[str, Any]) -> "ProjectionOptions":
     from carla_sync.dataset.extrinsics import read_extrinsics
-    from carla_sync.dataset.projection import Viewing
+    from carla_sync.dataset.projection import ProjectionOptions
 
     extrinsics = [read_extrinsics(path) for path in options["extrinsics"]]
-    return Viewing(options["cameras"], extrinsics, options["rectified"], deskewing_from(options))
+    return ProjectionOptions(
+        options["cameras"], extrinsics, options["rectified"], deskewing_from(options)
+    )
 
 
 def _by_topic(option: str, entries: Sequence[str]) -> dict[str, str]:
@@ -160,3 +166,6 @@ def _as_ns(option: str, text: str, unit_ns: int, *, signed: bool = False) -> int
     except (InvalidOperation, ArithmeticError):
         pass
     raise BadInputError(f"{option} takes a number{'' if signed else ', 0 or more'}; got {text!r}.")
+
+
+viewing_options, viewing_from = projection_options, projection_from  # going

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -12,7 +12,13 @@ from carla_sync.cli.options import (
     matching_options,
     point_time_options,
 )
-from carla_sync.cli.printing import progress_bar
+from carla_sync.cli.printing import progress_bar, worded
+from carla_sync.errors import Option
+from carla_sync.files.output import new_folder
+from carla_sync.files.text import printable, table
+
+if TYPE_CHECKING:
+    from carla_sync.dataset.folder_summary import FolderSummary
 
 
 @click.command()
@@ -30,45 +36,43 @@ from carla_sync.cli.printing import progress_bar
 def unpack(bag_path: Path, output: Path, **options: Any) -> None:
     """Write a bag's time-matched images and clouds as files.
 
-    BAG is a ROS 1 .bag, a rosbag2 folder, or a bare .mcap or .db3. Options that take a TOPIC can
-    be repeated, except --reference.
+    BAG is a ROS 1 .bag, a rosbag2 folder, or a bare .mcap or .db3. A TOPIC may be shortened to a
+    part that no other has. Options that take one can be repeated, except --reference.
     """
     from carla_sync.bags.bag import Bag
     from carla_sync.dataset import unpack as unpacking
     from carla_sync.dataset.bag_frames import BagFrames
-    from carla_sync.dataset.unpack import Deskewer
-    from carla_sync.files.output import require_new_folder
-    from carla_sync.files.text import printable
 
     matching, deskewing = matching_from(options), deskewing_from(options)
-    formats = unpacking.Formats(options["image_format"] == "jpeg", options["cloud_format"] == "npy")
-    require_new_folder(output)
-    with progress_bar("Reading", 1) as show:
-        bag = Bag(bag_path, show)
-    with bag, progress_bar("Unpacking", 1) as show:
-        frames = BagFrames(bag, matching)
-        deskewer = Deskewer(frames, deskewing) if deskewing.enabled else None
-        summary = unpacking.unpack(frames, output, formats, show, deskewer)
-    click.echo("\n".join(map(printable, _lines(output, summary))))
-
-
-def _lines(folder: Path, summary: dict[str, Any]) -> Iterator[str]:
-    streams = summary["streams"]
-    yield (
-        f"{folder}: {summary['frames']:,} frames, within {summary['threshold_ms']:g} ms of "
-        f"{streams[summary['reference']]['topic']}"
+    formats = unpacking.FileFormats(
+        options["image_format"] == "jpeg", options["cloud_format"] == "npy"
     )
-    yield ""
-    width = max(len(stream["topic"]) for stream in streams.values())
-    yield f"{'topic':<{width}}  messages  exported  gap ms: min    mean  median     p99     max"
-    for stream in streams.values():
-        gaps = "".join("" if gap is None else f"{gap:8.2f}" for gap in stream["gaps"].values())
-        counts = f"{stream['messages']:>8}  {stream['exported']:>8}"
-        yield f"{stream['topic']:<{width}}  {counts}     {gaps}".rstrip()
-    yield ""
-    for stream in streams.values():
-        if reasons := ", ".join(f"{n:,} {reason}" for reason, n in stream["left_out"].items()):
-            yield f"Left out of {stream['topic']}: {reasons}"
-    yield from summary["notes"]
-    yield from (f"Warning: {warning}" for warning in summary["warnings"])
-    yield "A small gap between stamps does not prove that two sensors captured together."
+    with new_folder(output, Option("every"), Option("image_format", "jpeg")) as draft:
+        with progress_bar("Reading", 1) as show:
+            bag = Bag(bag_path, show)
+        with bag, progress_bar("Unpacking", 1) as show:
+            frames = BagFrames(bag, matching)
+            summary = unpacking.unpack(frames, draft, formats, deskewing, show)
+    click.echo("\n".join(_lines(output, summary)))
+    for note in frames.notes:
+        click.echo(worded(note))
+    for note in frames.warnings:
+        click.echo(f"Warning: {worded(note)}")
+    click.echo("A small gap between stamps does not prove that two sensors captured together.")
+
+
+def _lines(folder: Path, summary: "FolderSummary") -> Iterator[str]:
+    streams = summary.streams.values()
+    yield printable(
+        f"{folder}: {summary.frames:,} frames, within {summary.threshold_ms:g} ms of "
+        f"{summary.streams[summary.reference].topic}"
+    )
+    rows = (
+        (s.topic, s.total, s.kept, *("" if ms is None else f"{ms:.2f}" for _, ms in s.gaps))
+        for s in streams
+    )
+    header = ("topic", "messages", "exported", "gap ms: min", "mean", "median", "p99", "max")
+    yield f"\n{table(rows, header, figures=7)}\n"
+    for stream in streams:
+        if reasons := ", ".join(f"{n:,} {reason}" for reason, n in stream.left_out.items()):
+            yield printable(f"Left out of {stream.topic}: {reasons}")

@@ -68,7 +68,9 @@ def load_image(path: Path, image_format: str = "") -> Array:
             return np.load(path)
         return decode_image_file(np.fromfile(path, np.uint8), image_format)
     except (OSError, EOFError, ValueError, DecodeError) as error:
-        raise BadInputError(f"Cannot read the image {path} ({error}); delete it.") from None
+        raise BadInputError(
+            f"Cannot read the image {path} ({error}); replace it or move it away."
+        ) from None
 
 
 def load_points(path: Path) -> Array:
@@ -84,7 +86,9 @@ def load_points(path: Path) -> Array:
         struct.error,
     ) as error:
         cause = str(error).partition("\n")[0]
-        raise BadInputError(f"Cannot read the cloud {path} ({cause}); delete it.") from None
+        raise BadInputError(
+            f"Cannot read the cloud {path} ({cause}); replace it or move it away."
+        ) from None
     return points
 
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from carla_sync.dataset.frames import Stream
+from carla_sync.dataset.catalogue import Stream
 from carla_sync.dataset.transform_buffer import TransformBuffer
-from carla_sync.errors import BadInputError
+from carla_sync.errors import BadInputError, Note, Option
 from carla_sync.files.config import read_document, yaml_text
 from carla_sync.geometry.trajectories import NoPose
 from carla_sync.geometry.transforms import Array, inverse, quaternion_xyzw, rigid
@@ -105,6 +105,8 @@ def rigid_entry(path: Path, content: dict[str, Any], key: str) -> Array:
 
 
 class GivenMounts:
+    """Extrinsics files, each applied to the cameras that it names."""
+
     def __init__(
         self,
         streams: Mapping[str, Stream],
@@ -119,7 +121,7 @@ class GivenMounts:
         # By camera.
         self.optical_from_lidar: dict[str, Array] = {}
 
-    def add(self, extrinsics: Extrinsics) -> list[str]:
+    def add(self, extrinsics: Extrinsics) -> list[Note]:
         """Returns a note for each frame name in the file that is not ours."""
         self._refuse_other_sensors(Kind.IMAGE, self._cameras, extrinsics.camera_frame)
         self._refuse_other_sensors(Kind.CLOUD, [self._lidar], extrinsics.lidar_frame)
@@ -127,7 +129,8 @@ class GivenMounts:
         if not named and not self._share_a_mount(self._cameras):
             raise BadInputError(
                 "The extrinsics do not say which camera they are for; set camera_frame in the "
-                f"file, or give --camera with one of {', '.join(c.name for c in self._cameras)}."
+                f"file, or choose one of {', '.join(c.name for c in self._cameras)}.",
+                Option("cameras"),
             )
         notes = []
         for camera in named or self._cameras:
@@ -137,7 +140,10 @@ class GivenMounts:
             frames = camera.frame_id, self._lidar.frame_id
             stated = extrinsics.camera_frame, extrinsics.lidar_frame
             notes += [
-                f"The extrinsics name the frame {theirs}, and are applied to {ours}."
+                Note(
+                    "other-frame",
+                    f"The extrinsics name the frame {theirs}, and are applied to {ours}.",
+                )
                 for ours, theirs in zip(frames, stated, strict=True)
                 if ours and theirs not in (ours, camera.name, "")
             ]

@@ -5,27 +5,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from carla_sync.dataset.intrinsics import Intrinsics
-from carla_sync.dataset.transform_buffer import Link, PoseTrack
+from carla_sync.dataset.catalogue import Role
+from carla_sync.dataset.catalogue import Stream as Stream
+from carla_sync.dataset.transform_buffer import PoseTrack, StaticTransform
+from carla_sync.errors import Note
 from carla_sync.geometry.transforms import Array
-from carla_sync.messages.kinds import Kind
 
-
-@dataclass(frozen=True)
-class Stream:
-    """What a folder made by hand does not say is left empty."""
-
-    name: str
-    kind: Kind
-    topic: str = ""
-    type: str = ""
-    frame_id: str = ""
-    # Of an image message: its encoding, or its compressed format.
-    encoding: str = ""
-    intrinsics: Intrinsics | None = None
-    # Added to this stream's stamps, it puts them on the clock that the frames were matched on.
-    offset_ns: int = 0
-    optional: bool = False
+# The sensors that a command works on: by role, the name that the user gave, if any.
+Needs = Mapping[Role, str | None]
 
 
 @dataclass(frozen=True)
@@ -60,6 +47,11 @@ class AlignedFrames(ABC):
 
     reference: str
     streams: Mapping[str, Stream]
+    # The stream for each role that was asked for.
+    chosen: Mapping[Role, Stream]
+    # On what was worked out from the data, and on what is lost or left out.
+    notes: list[Note]
+    warnings: list[Note]
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -69,7 +61,7 @@ class AlignedFrames(ABC):
 
     @property
     @abstractmethod
-    def static_transforms(self) -> Sequence[Link]: ...
+    def static_transforms(self) -> Sequence[StaticTransform]: ...
 
     @property
     @abstractmethod

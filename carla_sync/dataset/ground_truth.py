@@ -7,11 +7,12 @@ from typing import TypeVar
 import numpy as np
 from scipy.spatial.transform import Rotation
 
-from carla_sync.bags.bag import Bag
-from carla_sync.dataset.frames import Capture
-from carla_sync.errors import BadInputError
+from carla_sync.dataset.bag_frames import BagFrames
+from carla_sync.dataset.catalogue import Role, Stream
+from carla_sync.dataset.frames import AlignedFrames, Capture
+from carla_sync.dataset.transform_buffer import TransformBuffer
+from carla_sync.errors import BadInputError, Note
 from carla_sync.geometry.transforms import Array
-from carla_sync.messages import cdr, topics
 from carla_sync.messages.boxes import Box2D, decode_boxes_2d, decode_boxes_3d
 from carla_sync.messages.cdr import DecodeError, Payload
 
@@ -47,17 +48,34 @@ class Boxes:
 
 
 class GroundTruth:
-    """Methods give None where nothing was recorded near that time."""
+    """The 3D boxes that a bag gives in the frame of the vehicle's poses; a detector's, in a
+    sensor's frame, are not truth. Methods give None where nothing was recorded near that time."""
 
-    def __init__(self, bag: Bag) -> None:
-        self._bag = bag
+    def __init__(self, frames: AlignedFrames) -> None:
+        self._catalogue = frames.catalogue if isinstance(frames, BagFrames) else None
+        self._objects: Stream | None = None
+        self.notes: list[Note] = []
+        if not self._catalogue or not (found := self._catalogue.of_role(Role.BOXES_3D)):
+            return
+        sensor = frames.streams[frames.reference].frame_id
+        motion = TransformBuffer(frames.static_transforms, frames.poses, sensor).track
+        in_world = [stream for stream in found if motion and stream.frame_id == motion.parent]
+        if len(in_world) == 1:
+            self._objects = in_world[0]
+        for stream in found:
+            if stream is not self._objects:
+                cause = (
+                    "others are there too" if stream in in_world else "they are not in the world"
+                )
+                sentence = f"The boxes of {stream} are not taken as ground truth, as {cause}."
+                self.notes.append(Note("boxes-left-out", sentence))
 
     @property
     def exists(self) -> bool:
-        return self._has(topics.OBJECTS, cdr.BOXES_3D)
+        return self._objects is not None
 
     def boxes(self, time_ns: int) -> Boxes | None:
-        found = self._nearest(topics.OBJECTS, cdr.BOXES_3D, time_ns, decode_boxes_3d)
+        found = self._nearest(self._objects, time_ns, decode_boxes_3d)
         if found is None:
             return None
         stamp_ns, boxes = found
@@ -76,26 +94,26 @@ class GroundTruth:
 
     def seen_in(self, image: Capture) -> dict[int, Box2D] | None:
         """By id, the objects of which the image shows at least a pixel."""
-        topic = f"{image.stream.topic.rpartition('/')[0]}/boxes"
-        found = self._nearest(topic, cdr.BOXES_2D, image.stamp_ns or 0, decode_boxes_2d)
+        flat = self._catalogue.of_role(Role.BOXES_2D) if self._catalogue else []
+        own = [stream for stream in flat if stream.frame_id == image.frame_id]
+        found = self._nearest(
+            own[0] if len(own) == 1 else None, image.stamp_ns or 0, decode_boxes_2d
+        )
         return None if found is None else {box.id: box for box in found[1]}
 
-    def _has(self, name: str, type_name: str) -> bool:
-        topic = self._bag.topics.get(name)
-        return topic is not None and topic.type == type_name and len(topic) > 0
-
     def _nearest(
-        self, topic: str, type_name: str, time_ns: int, decode: Callable[[Payload], list[Box]]
+        self, stream: Stream | None, time_ns: int, decode: Callable[[Payload], list[Box]]
     ) -> tuple[int, list[Box]] | None:
-        if not self._has(topic, type_name):
+        if not (self._catalogue and stream):
             return None
-        stamps_ns = self._bag.topics[topic].timing.stamps_ns
+        bag, topic = self._catalogue.bag, stream.topic
+        stamps_ns = bag.topics[topic].timing.stamps_ns
         after = int(np.searchsorted(stamps_ns, time_ns))
         around = (max(after - 1, 0), min(after, len(stamps_ns) - 1))
         number = min(around, key=lambda n: abs(stamps_ns[n] - time_ns))
         if abs(stamps_ns[number] - time_ns) > _NEAR_NS:
             return None
         try:
-            return int(stamps_ns[number]), decode(self._bag.read(topic, number))
+            return int(stamps_ns[number]), decode(bag.read(topic, number))
         except DecodeError as error:
             raise BadInputError(f"Cannot decode message {number} of {topic}: {error}.") from None

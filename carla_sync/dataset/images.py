@@ -5,20 +5,17 @@ from functools import cache
 import cv2
 import numpy as np
 
-from carla_sync.dataset.frames import Stream
+from carla_sync.dataset.catalogue import Role, Stream
 from carla_sync.geometry.camera_model import CameraModel
 from carla_sync.geometry.transforms import Array
-from carla_sync.messages.topics import EGO
 
 
-def holds_labels(stream: Stream) -> bool:
-    return stream.topic.startswith(EGO) and stream.encoding == "mono8"
+def holds_labels(stream: Stream) -> bool:  # going
+    return stream.role is Role.LABELS
 
 
-def holds_photos(stream: Stream) -> bool:
-    """Not depth, classes or object ids."""
-    is_measured = stream.encoding.startswith(("16UC1", "32FC1", "32SC1"))
-    return not (is_measured or holds_labels(stream))
+def holds_photos(stream: Stream) -> bool:  # going
+    return stream.role is Role.COLOUR
 
 
 def as_bgr(image: Array, *, is_labels: bool = False) -> Array:

@@ -1,129 +1,125 @@
 """Which messages make each frame, and why every other message is in none."""
 
-import shlex
-from collections.abc import Mapping
-from enum import IntEnum
-from typing import Any
+from collections.abc import Mapping, Sequence
+from enum import Enum
 
 import numpy as np
 
-from carla_sync.dataset.selection import Choice, Matching, Selection
-from carla_sync.errors import BadInputError, CarlaSyncError
+from carla_sync.bags.bag import Topic
+from carla_sync.dataset.selection import Choice, Matching
+from carla_sync.errors import BadInputError, CarlaSyncError, Note, Option
+from carla_sync.results import Ledger
 from carla_sync.sync import clocks
 from carla_sync.sync.clocks import SAME_CLOCK_NS, Times, Timing, is_unset, stamp_fault
 from carla_sync.sync.jumps import epochs
 from carla_sync.sync.synchroniser import NO_MATCH, match
 
-
-class Fate(IntEnum):
-    """Of a message. One that serves several frames takes the highest."""
-
-    NOT_MATCHED = 0
-    DUPLICATE_STAMP = 1
-    ZERO_STAMP = 2
-    CLOCKS_APART = 3
-    INCOMPLETE_FRAME = 4
-    OUTSIDE_WINDOW = 5
-    SKIPPED_BY_EVERY = 6
-    UNDECODABLE = 7
-    EXPORTED = 8
+# Why a message is in no frame. One that serves several frames takes the latest of these.
+REASONS = (
+    NOT_MATCHED := "not_matched",
+    DUPLICATE_STAMP := "duplicate_stamp",
+    ZERO_STAMP := "zero_stamp",
+    CLOCKS_APART := "clocks_apart",
+    INCOMPLETE_FRAME := "incomplete_frame",
+    OUTSIDE_WINDOW := "outside_window",
+    SKIPPED_BY_EVERY := "skipped_by_every",
+    UNDECODABLE := "undecodable",
+)
 
 
-class Track:
-    """One topic's part in the matching. Arrays are by message."""
+class Timeline:
+    """One stream's messages in time. Arrays are by message."""
 
-    def __init__(self, choice: Choice, sweep_shift_ns: int) -> None:
-        topic = choice.topic
-        self.choice = choice
-        self.name = topic.name
-        self.sweep_shift_ns = sweep_shift_ns
+    def __init__(self, choice: Choice, topic: Topic, sweep_shift_ns: int) -> None:
+        self.choice, self.stream, self.sweep_shift_ns = choice, choice.stream, sweep_shift_ns
+        self.name, self.arrival_ns = choice.stream.name, topic.arrival_ns
         stamps_ns = topic.receive_ns if choice.on_receive_time else topic.timing.stamps_ns
         self.stamps_ns = clocks.as_times(stamps_ns)
         if not choice.on_receive_time and (fault := stamp_fault(topic.timing)):
             raise BadInputError(
-                f"{self.name} cannot be matched, as {fault.cause}; add --receive-time "
-                f"{shlex.quote(self.name)} to use the time of recording instead."
+                f"{topic.name} cannot be matched, as {fault.cause}; use the time of recording "
+                "instead.",
+                Option("receive_time", topic.name),
             )
-        self.keys_ns = self.stamps_ns + (choice.offset_ns or 0) + sweep_shift_ns
+        # The times that it is matched on.
+        self.keys_ns = self.stamps_ns + self.stream.offset_ns + sweep_shift_ns
         unset = is_unset(self.stamps_ns)
-        self.fates = np.where(unset, Fate.ZERO_STAMP, Fate.NOT_MATCHED).astype(np.uint8)
         self.stamped = np.flatnonzero(~unset)
+        self.ledger = Ledger(len(topic), REASONS)
+        self.ledger.leave_out(np.flatnonzero(unset), ZERO_STAMP)
 
     def timing(self, messages: Times) -> Timing:
-        return Timing(self.keys_ns[messages], self.choice.topic.arrival_ns[messages])
-
-    def mark(self, messages: Times, fate: Fate) -> None:
-        messages = messages[messages != NO_MATCH]
-        self.fates[messages] = np.maximum(self.fates[messages], fate)
+        return Timing(self.keys_ns[messages], self.arrival_ns[messages])
 
 
-class Alignment:
+class Matches:
+    """Of the other timelines to the first, which is the reference."""
+
     def __init__(
-        self, selection: Selection, matching: Matching, sweep_shifts_ns: Mapping[str, int]
+        self, timelines: Sequence[Timeline], matching: Matching, threshold_ns: int
     ) -> None:
-        self.threshold_ns = selection.threshold_ns
-        self.tracks = [Track(c, sweep_shifts_ns.get(c.topic.name, 0)) for c in selection.choices]
-        self.reference, *self.others = self.tracks
-        self.warnings: list[str] = []
+        self.timelines, self.threshold_ns = timelines, threshold_ns
+        self.reference, *self.others = timelines
+        self.warnings: list[Note] = []
         matched = self._match()
         kept = self._keep(matched, matching)
-        # By topic, the number of its message in each frame, or NO_MATCH.
+        # By stream, the number of its message in each frame, or NO_MATCH.
         self.messages = {name: messages[kept] for name, messages in matched.items()}
 
     def _match(self) -> dict[str, Times]:
         stretches = [
-            {track.name: track.stamped[cuts[track.name]] for track in self.tracks}
-            for cuts in epochs({track.name: track.timing(track.stamped) for track in self.tracks})
+            {line.name: line.stamped[cuts[line.name]] for line in self.timelines}
+            for cuts in epochs({line.name: line.timing(line.stamped) for line in self.timelines})
         ]
         if len(stretches) > 1:
-            self.warnings.append(
+            sentence = (
                 f"Clock jumps cut the bag into {len(stretches)} stretches, and nothing is matched "
                 "across them; `carla-sync inspect` shows where."
             )
+            self.warnings.append(Note("clock-jumps", sentence))
         self._separate_clocks(stretches)
-        parts: dict[str, list[Times]] = {track.name: [] for track in self.tracks}
+        parts: dict[str, list[Times]] = {line.name: [] for line in self.timelines}
         for stretch in stretches:
-            keys_ns = {track.name: track.keys_ns[stretch[track.name]] for track in self.tracks}
+            keys_ns = {line.name: line.keys_ns[stretch[line.name]] for line in self.timelines}
             for name, chosen in match(keys_ns, self.reference.name, self.threshold_ns).items():
                 parts[name].append(np.append(stretch[name], NO_MATCH)[chosen])
-            for track in self.others:
-                _, firsts = np.unique(keys_ns[track.name], return_index=True)
-                track.mark(np.delete(stretch[track.name], firsts), Fate.DUPLICATE_STAMP)
+            for line in self.others:
+                _, firsts = np.unique(keys_ns[line.name], return_index=True)
+                line.ledger.leave_out(np.delete(stretch[line.name], firsts), DUPLICATE_STAMP)
         return {name: np.concatenate(messages) for name, messages in parts.items()}
 
     def _separate_clocks(self, stretches: list[dict[str, Times]]) -> None:
         """Streams on different clocks can overlap in range, and would pair wrongly. They sit
         out a stretch in which they differ, and are refused if they never agree."""
         reference, refused = self.reference, {}
-        for track in self.others:
-            if 0 in (track.choice.offset_ns, reference.choice.offset_ns):
+        for line in self.others:
+            if line.choice.trusts_clock or reference.choice.trusts_clock:
                 continue
-            shared = [s for s in stretches if len(s[track.name]) and len(s[reference.name])]
+            shared = [s for s in stretches if len(s[line.name]) and len(s[reference.name])]
             offsets_ns = [
-                clocks.offset_ns(track.timing(s[track.name]), reference.timing(s[reference.name]))
+                clocks.offset_ns(line.timing(s[line.name]), reference.timing(s[reference.name]))
                 for s in shared
             ]
             apart = [pair for pair in zip(offsets_ns, shared, strict=True) if _is_apart(pair[0])]
             if not apart:
                 continue
-            offset_ns = max(apart, key=lambda pair: len(pair[1][track.name]))[0]
+            offset_ns = max(apart, key=lambda pair: len(pair[1][line.name]))[0]
             if len(apart) == len(shared):
-                refused[track] = offset_ns
+                refused[line] = offset_ns
             for _, stretch in apart:
-                track.mark(stretch[track.name], Fate.CLOCKS_APART)
-                stretch[track.name] = stretch[track.name][:0]
-            self.warnings.append(
-                f"For part of the bag, {_describe(track, offset_ns, reference)}, and is not "
-                "matched there."
-            )
+                line.ledger.leave_out(stretch[line.name], CLOCKS_APART)
+                stretch[line.name] = stretch[line.name][:0]
+            apart_there = _describe(line, offset_ns, reference)
+            sentence = f"For part of the bag, {apart_there}, and is not matched there."
+            self.warnings.append(Note("clocks-apart", sentence))
         if refused:
-            raise BadInputError(self._refusal(refused))
+            raise self._refusal(refused)
 
-    def _refusal(self, offsets_ns: Mapping[Track, int]) -> str:
+    def _refusal(self, offsets_ns: Mapping[Timeline, int]) -> BadInputError:
         reference = self.reference
         causes = "; ".join(
-            f"{_describe(track, offset, reference)} ({_extent(track)})"
-            for track, offset in offsets_ns.items()
+            f"{_describe(line, offset, reference)} ({_extent(line)})"
+            for line, offset in offsets_ns.items()
         )
         # Correct the reference if it is the one that left the recorder's clock.
         first_ns = next(iter(offsets_ns.values()))
@@ -133,99 +129,101 @@ class Alignment:
             and not _is_apart(clocks.offset_ns(reference.timing(reference.stamped)) + first_ns)
         ):
             offsets_ns = {reference: -first_ns}
-        fixes = " ".join(
-            offset_option(track.name, offset, track.choice.offset_ns or 0)
-            for track, offset in offsets_ns.items()
-        )
-        return (
+        fixes = {
+            line.stream.topic: cancelling_offset_ns(offset - line.stream.offset_ns)
+            for line, offset in offsets_ns.items()
+        }
+        return BadInputError(
             f"The clocks differ, judged by receive time, so pairs would be wrong: {causes}, while "
-            f"the reference has {_extent(reference)}. Add {fixes} to correct this, up to the "
-            "unknown transport delay, or give an offset of 0 to match the stamps as they are."
+            f"the reference has {_extent(reference)}. Add an offset to correct this, up to the "
+            "unknown transport delay, or give an offset of 0 to match the stamps as they are.",
+            Option("offsets_ns", fixes),
         )
 
     def _keep(self, matched: Mapping[str, Times], matching: Matching) -> Times:
-        references = matched[self.reference.name]
-        fates = np.full(len(references), Fate.EXPORTED, np.uint8)
-        for track in self.others:
-            if not track.choice.optional:
-                fates[matched[track.name] == NO_MATCH] = Fate.INCOMPLETE_FRAME
-        if not (fates == Fate.EXPORTED).any():
-            raise CarlaSyncError(self._why_no_frames(matched))
-        arrival_ns = self.reference.choice.topic.arrival_ns
-        elapsed_ns = arrival_ns[references] - arrival_ns[self.reference.stamped[0]]
+        reference, references = self.reference, matched[self.reference.name]
+        is_complete = np.ones(len(references), bool)
+        for line in self.others:
+            is_complete &= line.stream.optional | (matched[line.name] != NO_MATCH)
+        if not is_complete.any():
+            raise self._why_no_frames(matched)
+        elapsed_ns = reference.arrival_ns[references] - reference.arrival_ns[reference.stamped[0]]
         end_ns = np.inf if matching.end_ns is None else matching.end_ns
-        fates[(elapsed_ns < matching.start_ns) | (elapsed_ns >= end_ns)] = Fate.OUTSIDE_WINDOW
-        complete = np.flatnonzero(fates == Fate.EXPORTED)
-        if not len(complete):
+        in_window = (elapsed_ns >= matching.start_ns) & (elapsed_ns < end_ns)
+        wanted = np.flatnonzero(is_complete & in_window)
+        if not len(wanted):
             raise CarlaSyncError(
-                f"No complete frame lies in the time window; {self.reference.name} lasts "
-                f"{elapsed_ns.max() / 1e9:.3f} s, so change --start or --end."
+                f"No complete frame lies in the time window; {reference.stream} lasts "
+                f"{elapsed_ns.max() / 1e9:.3f} s, so change its start or end.",
+                *map(Option, ("start_ns", "end_ns")),
             )
-        kept = complete[:: matching.every]
-        fates[np.setdiff1d(complete, kept)] = Fate.SKIPPED_BY_EVERY
-        for fate in (Fate.INCOMPLETE_FRAME, Fate.OUTSIDE_WINDOW, Fate.SKIPPED_BY_EVERY):
-            for track in self.tracks:
-                track.mark(matched[track.name][fates == fate], fate)
+        kept = wanted[:: matching.every]
+        for reason, frames in (
+            (INCOMPLETE_FRAME, ~is_complete),
+            (OUTSIDE_WINDOW, ~in_window),
+            (SKIPPED_BY_EVERY, np.setdiff1d(wanted, kept)),
+        ):
+            for line in self.timelines:
+                messages = matched[line.name][frames]
+                line.ledger.leave_out(messages[messages != NO_MATCH], reason)
         return kept
 
-    def _why_no_frames(self, matched: Mapping[str, Times]) -> str:
+    def _why_no_frames(self, matched: Mapping[str, Times]) -> CarlaSyncError:
         reference = self.reference
-        required = [track for track in self.others if not track.choice.optional]
+        required = [line for line in self.others if not line.stream.optional]
         if not required:
-            return f"No frames: {reference.name} has no message with a time."
-        track = min(required, key=lambda t: int((matched[t.name] != NO_MATCH).sum()))
-        extents = "; ".join(f"{t.name} has {_extent(t)}" for t in (reference, *required))
+            return CarlaSyncError(f"No frames: {reference.stream} has no message with a time.")
+        line = min(required, key=lambda t: int((matched[t.name] != NO_MATCH).sum()))
+        extents = "; ".join(f"{t.stream} has {_extent(t)}" for t in (reference, *required))
         start = f"No frame is complete within {self.threshold_ns / 1e6:g} ms: {extents}."
-        if (matched[track.name] != NO_MATCH).any() or not len(track.stamped):
-            return f"{start} They never all match at once; choose fewer with --topic or --optional."
-        own, other = (np.sort(t.keys_ns[t.stamped]) for t in (track, reference))
+        if (matched[line.name] != NO_MATCH).any() or not len(line.stamped):
+            return CarlaSyncError(
+                f"{start} They never all match at once; choose fewer, or make some optional.",
+                *map(Option, ("topics", "optional")),
+            )
+        own, other = (np.sort(t.keys_ns[t.stamped]) for t in (line, reference))
         after = np.searchsorted(own, other)
         nearest_ns = min(
             abs(own[np.clip(after - i, 0, len(own) - 1)] - other).min() for i in (0, 1)
         )
-        offset_ns = clocks.offset_ns(*(t.timing(t.stamped) for t in (track, reference)))
+        offset_ns = clocks.offset_ns(*(t.timing(t.stamped) for t in (line, reference)))
         if nearest_ns > SAME_CLOCK_NS and not _is_apart(offset_ns):
             offset_ns = int(own[0] - other[0])  # receive times were copied from the stamps
-        return (
-            f"{start} The nearest message of {track.name} is {nearest_ns / 1e6:,.3f} ms away; "
-            "raise --threshold-ms, or if its clock is off, try "
-            f"{offset_option(track.name, offset_ns, track.choice.offset_ns or 0)}."
+        return CarlaSyncError(
+            f"{start} The nearest message of {line.stream} is {nearest_ns / 1e6:,.3f} ms away; "
+            "raise the threshold, or if its clock is off, give it an offset.",
+            Option("threshold_ns"),
+            Option("offsets_ns", {line.stream.topic: line.stream.offset_ns - offset_ns}),
         )
 
-    def accounts(self) -> dict[str, dict[str, Any]]:
-        """By topic, where messages = exported + left out."""
-        accounts = {}
-        for track in self.tracks:
-            counts = np.bincount(track.fates, minlength=len(Fate)).tolist()
-            accounts[track.name] = {
-                "messages": len(track.fates),
-                "exported": counts.pop(Fate.EXPORTED),
-                "left_out": {Fate(i).name.lower(): n for i, n in enumerate(counts) if n},
-            }
-        return accounts
+
+def cancelling_offset_ns(ahead_ns: int) -> int:
+    """What to add to a clock that receive times show to be this far ahead. They tell no more
+    than milliseconds, and what is not the shift between TAI and UTC is transport delay."""
+    if clocks.is_tai_shift(ahead_ns):
+        return clocks.TAI_MINUS_UTC_NS * (-1 if ahead_ns > 0 else 1)
+    return -round(int(ahead_ns), -6)
 
 
-def offset_option(topic: str, offset_ns: int, given_ns: int = 0) -> str:
-    """The option that cancels an offset, measured after `given_ns` was already added."""
-    total_ns = offset_ns - given_ns
-    if clocks.is_tai_shift(total_ns):  # what is not the shift is transport delay
-        total_ns = clocks.TAI_MINUS_UTC_NS * (1 if total_ns > 0 else -1)
-    seconds = f"{-total_ns / 1e9 + 0:.3f}".rstrip("0").rstrip(".")
-    return f"--offset {shlex.quote(f'{topic}={seconds}')}"
+def offset_option(topic: str, offset_ns: int) -> str:  # going
+    return f"--offset {topic}={cancelling_offset_ns(offset_ns) / 1e9:.3f}".rstrip("0").rstrip(".")
+
+
+Fate = Enum("Fate", [r.upper() for r in REASONS])  # type: ignore[misc]  # going
 
 
 def _is_apart(offset_ns: int) -> bool:
     return abs(offset_ns) > SAME_CLOCK_NS
 
 
-def _describe(track: Track, offset_ns: int, reference: Track) -> str:
+def _describe(line: Timeline, offset_ns: int, reference: Timeline) -> str:
     side = "ahead of" if offset_ns > 0 else "behind"
     tai = ", the 37 s between TAI and UTC" if clocks.is_tai_shift(offset_ns) else ""
-    return f"{track.name} is {abs(offset_ns) / 1e9:,.3f} s {side} {reference.name}{tai}"
+    return f"{line.stream} is {abs(offset_ns) / 1e9:,.3f} s {side} {reference.stream}{tai}"
 
 
-def _extent(track: Track) -> str:
-    stamps_ns = track.stamps_ns[track.stamped]
+def _extent(line: Timeline) -> str:
+    stamps_ns = line.stamps_ns[line.stamped]
     if not len(stamps_ns):
         return "no stamps"
     return f"stamps {stamps_ns.min() / 1e9:.3f} to {stamps_ns.max() / 1e9:.3f} s"

@@ -7,23 +7,23 @@ from typing import NamedTuple
 
 import numpy as np
 
+from carla_sync.dataset.catalogue import Role, Stream, find_stream
 from carla_sync.dataset.extrinsics import Extrinsics, GivenMounts
-from carla_sync.dataset.frames import AlignedFrame, AlignedFrames, Capture, Stream
+from carla_sync.dataset.frames import AlignedFrame, AlignedFrames, Capture
 from carla_sync.dataset.sweeps import Deskewing, Sweep, load_sweep, time_ns_of
 from carla_sync.dataset.transform_buffer import TransformBuffer
-from carla_sync.errors import BadInputError
+from carla_sync.errors import BadInputError, Note, Option
 from carla_sync.geometry.camera_model import CameraModel, InView
 from carla_sync.geometry.trajectories import NoPose
 from carla_sync.geometry.transforms import Array, inverse, rigid, transform_points
-from carla_sync.messages.clouds import is_radar
 from carla_sync.messages.kinds import Kind
 
 _RECTIFIED = re.compile(r"(^|[/_])rect(ified)?($|[/_])")
 
 
 @dataclass(frozen=True)
-class Viewing:
-    """How clouds are put into images. Streams go by their name or their topic."""
+class ProjectionOptions:
+    """How clouds are put into images. A camera goes by its name, its topic or its id."""
 
     # By default, every image stream that has intrinsics.
     cameras: Sequence[str] = ()
@@ -61,10 +61,10 @@ class View(NamedTuple):
         return View(self.lens, self.camera_from_lidar @ inverse(at_exposure) @ at_sweep, "")
 
 
-def lens_of(stream: Stream, rectified: bool | None = None) -> tuple[CameraModel, Array]:
+def camera_model_of(stream: Stream, rectified: bool | None = None) -> tuple[CameraModel, Array]:
     """Also gives the camera from its optical frame: a rectified stereo image's P moves the camera
     along the baseline, as in ROS's image_geometry."""
-    name, info = stream.topic or stream.name, stream.intrinsics
+    name, info = str(stream), stream.intrinsics
     if info is None:
         raise BadInputError(
             f"{name} has no intrinsics; record its camera_info, or unpack the bag and add "
@@ -95,28 +95,18 @@ def load_image_for(capture: Capture, lens: CameraModel) -> Array:
     return image
 
 
-def find_stream(streams: Mapping[str, Stream], kind: Kind | None, wanted: str) -> str:
-    of_kind = {name: stream for name, stream in streams.items() if kind in (None, stream.kind)}
-    for name, stream in of_kind.items():
-        if wanted in (name, stream.topic, stream.topic.removeprefix("/")):
-            return name
-    what = f"{kind.value} stream" if kind else "stream"
-    raise BadInputError(f"There is no {what} {wanted}; there are: {', '.join(of_kind) or 'none'}.")
-
-
 def lidar_of(frames: AlignedFrames) -> Stream:
     """The reference, or where a camera sets the frames, the one LiDAR that they all have."""
     if (reference := frames.streams[frames.reference]).kind is Kind.CLOUD:
         return reference
     clouds = [s for s in frames.streams.values() if s.kind is Kind.CLOUD and not s.optional]
-    if len(clouds) > 1:
-        first = frames[0].captures
-        clouds = [s for s in clouds if not is_radar(s.topic, first[s.name].load())] or clouds
+    clouds = [s for s in clouds if s.role is Role.LIDAR] or clouds
     if len(clouds) != 1:
         has = " and ".join(s.name for s in clouds) or "no point cloud"
         raise BadInputError(
-            f"The frames follow {reference.topic or reference.name} and have {has}; match the "
-            "bag with a LiDAR as --reference, or give a folder one stream of .pcd or .npy clouds."
+            f"The frames follow {reference} and have {has}; match the "
+            "bag to a LiDAR, or give a folder one stream of .pcd or .npy clouds.",
+            Option("reference"),
         )
     return clouds[0]
 
@@ -124,28 +114,33 @@ def lidar_of(frames: AlignedFrames) -> Stream:
 class Projector:
     """Loads poses and calibration once."""
 
-    def __init__(self, frames: AlignedFrames, viewing: Viewing | None = None) -> None:
-        self._viewing = viewing = viewing or Viewing()
+    def __init__(self, frames: AlignedFrames, options: ProjectionOptions | None = None) -> None:
+        self._options = options = options or ProjectionOptions()
         self.lidar = lidar_of(frames)
         self.tree = TransformBuffer(frames.static_transforms, frames.poses, self.lidar.frame_id)
-        # Sentences on what was worked out from the data.
         self.notes = [_motion_note(self.tree)]
+        # By image stream that is not among `cameras`, why not.
+        self.left_out: dict[str, str] = {}
         self.cameras = self._choose(frames.streams)
-        self._lenses = {name: lens_of(s, viewing.rectified) for name, s in self.cameras.items()}
+        self._lenses = {
+            name: camera_model_of(s, options.rectified) for name, s in self.cameras.items()
+        }
         first_ns = time_ns_of(frames[0].captures[frames.reference]) or 0
         given = GivenMounts(frames.streams, self.cameras, self.lidar, self.tree, first_ns)
-        for extrinsics in viewing.extrinsics:
+        for extrinsics in options.extrinsics:
             self.notes += given.add(extrinsics)
         self._given = given.optical_from_lidar
         for name, stream in list(self.cameras.items()):
             if name not in self._given and not self._is_mounted(stream):
                 self._lacks_mount(name)
+        for name, cause in self.left_out.items():
+            self.notes.append(Note("camera-left-out", f"{name} is left out: {cause}."))
 
     def lens(self, camera: str) -> CameraModel:
         return self._lenses[camera][0]
 
     def sweep(self, frame: AlignedFrame) -> Sweep:
-        return load_sweep(frame.captures[self.lidar.name], self.tree, self._viewing.deskewing)
+        return load_sweep(frame.captures[self.lidar.name], self.tree, self._options.deskewing)
 
     def image(self, frame: AlignedFrame, camera: str) -> Array:
         return load_image_for(frame.captures[camera], self.lens(camera))
@@ -167,16 +162,17 @@ class Projector:
         return mounted.through_motion(self.tree, self.lidar.frame_id, sweep_ns, exposure_ns)
 
     def _choose(self, streams: Mapping[str, Stream]) -> dict[str, Stream]:
-        if wanted := self._viewing.cameras:
-            return {n: streams[n] for n in (find_stream(streams, Kind.IMAGE, w) for w in wanted)}
+        if wanted := self._options.cameras:
+            return {
+                s.name: s for s in (find_stream(streams.values(), w, Kind.IMAGE) for w in wanted)
+            }
         images = {name: s for name, s in streams.items() if s.kind is Kind.IMAGE}
         if not images:
             raise BadInputError(
-                f"There is no image to go with {self.lidar.topic or self.lidar.name}; use a "
-                "source with a camera."
+                f"There is no image to go with {self.lidar}; use a source with a camera."
             )
         calibrated = {name: stream for name, stream in images.items() if stream.intrinsics}
-        self.notes += [f"{n} is left out: no intrinsics." for n in images if n not in calibrated]
+        self.left_out |= {name: "no intrinsics" for name in images if name not in calibrated}
         return calibrated or images
 
     def _is_mounted(self, camera: Stream) -> bool:
@@ -187,21 +183,28 @@ class Projector:
     def _lacks_mount(self, name: str) -> None:
         stream = self.cameras.pop(name)
         cause = f"no transform links it to {self.lidar.frame_id or self.lidar.name}"
-        if self._viewing.cameras or not self.cameras:
+        if self._options.cameras or not self.cameras:
             raise BadInputError(
-                f"Cannot project into {stream.topic or name}, as {cause}; record /tf_static, or "
-                "give --extrinsics FILE."
+                f"Cannot project into {stream}, as {cause}; record /tf_static, or "
+                "give an extrinsics file.",
+                Option("extrinsics"),
             )
-        self.notes.append(f"{name} is left out: {cause}.")
+        self.left_out[name] = cause
 
 
-def _motion_note(tree: TransformBuffer) -> str:
+def _motion_note(tree: TransformBuffer) -> Note:
     if track := tree.track:
-        return f"Motion is that of {track.child} in {track.parent}, from {track.topic}."
-    return f"Motion was not compensated: {why_no_poses(tree)}."
+        return Note(
+            "motion", f"Motion is that of {track.child} in {track.parent}, from {track.topic}."
+        )
+    return Note("no-motion", f"Motion was not compensated: {why_no_poses(tree)}.")
 
 
 def why_no_poses(tree: TransformBuffer) -> str:
     for odometry in tree.unconnected_odometry:
         return f"no transform links the LiDAR to {odometry.child!r}, which {odometry.topic} follows"
     return "the source has no poses on /tf or an odometry topic"
+
+
+Viewing = ProjectionOptions  # going
+lens_of = camera_model_of  # going

@@ -1,25 +1,32 @@
 """Which topics of a bag are matched, and to which reference."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from numbers import Integral
 from typing import NamedTuple
 
 from carla_sync.bags.bag import Bag, Topic
-from carla_sync.errors import BadInputError
+from carla_sync.dataset.catalogue import (
+    SENSOR_KINDS,
+    Catalogue,
+    Role,
+    Stream,
+    default_reference,
+    find_stream,
+)
+from carla_sync.errors import BadInputError, Option
 from carla_sync.messages import cdr
 from carla_sync.messages.cdr import DecodeError
-from carla_sync.messages.clouds import decode_cloud, is_radar
 from carla_sync.messages.kinds import Kind, packet_decoder
 from carla_sync.messages.point_times import SHARE_OF_SWEEP
 
 DEFAULT_THRESHOLD_NS = 50_000_000
-_SENSORS = (Kind.IMAGE, Kind.CLOUD)
+_CAN_SET_FRAMES = (Kind.IMAGE, Kind.CLOUD)
 
 
 @dataclass(frozen=True)
 class Matching:
-    """The options of `unpack` that decide the frames. Topics may lack the leading slash."""
+    """What decides a bag's frames. A sensor goes by its name, its topic or its id."""
 
     reference: str | None = None
     topics: Sequence[str] = ()
@@ -55,54 +62,68 @@ def require_choice(name: str, value: str | None, choices: Collection[str]) -> No
 
 
 class Choice(NamedTuple):
-    topic: Topic
-    optional: bool
-    # None if the user gave none, which differs from 0.
-    offset_ns: int | None
+    """One stream, and how the user wants it matched and decoded."""
+
+    stream: Stream
+    # An offset of 0, unlike none, says that the stream's clock is known to be right.
+    trusts_clock: bool
     on_receive_time: bool
     encoding: str | None
 
 
-class Selection(NamedTuple):
-    # The reference first.
-    choices: list[Choice]
-    threshold_ns: int
-
-
-def select(bag: Bag, matching: Matching) -> Selection:
-    recorded = bag.sidecar["sync"] if bag.sidecar else {}
-    optional = {_usable(bag, name).name for name in matching.optional}
-    topics = [_usable(bag, name) for name in matching.topics] or _default_topics(bag)
-    reference = _reference(bag, matching, topics)
-    names = dict.fromkeys([reference.name, *(topic.name for topic in topics), *sorted(optional)])
-    if not matching.topics:
-        # What the recording did not need for a frame, unpacking does not need either.
-        needed = {recorded.get("reference"), *recorded.get("streams", ())}
-        optional |= {*recorded.get("optional", ()), *(names.keys() - needed if recorded else ())}
-    offsets_ns = {_among(bag, names, name): ns for name, ns in matching.offsets_ns.items()}
-    encodings = {_among(bag, names, name): text for name, text in matching.encodings.items()}
-    on_receive_time = {_among(bag, names, name) for name in matching.receive_time}
-    for name in encodings:
-        if bag.topics[name].type != cdr.IMAGE:
-            raise BadInputError(f"{name} is not a raw image topic; leave out its --encoding.")
-    choices = [
-        Choice(
-            bag.topics[name],
-            name in optional and name != reference.name,
-            offsets_ns.get(name),
-            name in on_receive_time,
-            encodings.get(name),
-        )
-        for name in names
+def select(catalogue: Catalogue, matching: Matching) -> list[Choice]:
+    """The reference comes first."""
+    sync = catalogue.sidecar["sync"] if catalogue.sidecar else {}
+    optional = {_usable(catalogue, name).topic for name in matching.optional}
+    # Our own recordings also give the samples that are known to share the sensors' clock.
+    streams = [_usable(catalogue, name) for name in matching.topics] or [
+        stream
+        for stream in catalogue.of_kind(*SENSOR_KINDS)
+        if stream.kind in _CAN_SET_FRAMES
+        or catalogue.is_simulated
+        or stream.topic in sync.get("streams", ())
     ]
-    default_ns = round(recorded["threshold_ms"] * 1e6) if recorded else DEFAULT_THRESHOLD_NS
-    return Selection(
-        choices, default_ns if matching.threshold_ns is None else matching.threshold_ns
-    )
+    reference = _reference(catalogue, matching, streams).topic
+    topics = dict.fromkeys([reference, *(stream.topic for stream in streams), *sorted(optional)])
+    if sync and not matching.topics:
+        # What the recording did not need for a frame, its reader does not need either.
+        optional |= {*sync["optional"], *(topics.keys() - {sync["reference"], *sync["streams"]})}
+
+    def among(name: str) -> str:
+        if (topic := _usable(catalogue, name).topic) not in topics:
+            raise BadInputError(
+                f"An option names {topic}, which is not matched; add it.", Option("topics", topic)
+            )
+        return topic
+
+    offsets_ns = {among(name): ns for name, ns in matching.offsets_ns.items()}
+    encodings = {among(name): text for name, text in matching.encodings.items()}
+    on_receive_time = set(map(among, matching.receive_time))
+    return [
+        Choice(
+            replace(
+                _decodable(catalogue, topic, encodings.get(topic)),
+                offset_ns=offsets_ns.get(topic, 0),
+                optional=topic in optional and topic != reference,
+            ),
+            offsets_ns.get(topic) == 0,
+            topic in on_receive_time,
+            encodings.get(topic),
+        )
+        for topic in topics
+    ]
 
 
-def lidars(bag: Bag, topics: Iterable[Topic]) -> list[Topic]:
-    return [topic for topic in topics if topic.kind is Kind.CLOUD and not _is_radar(bag, topic)]
+def threshold_ns(catalogue: Catalogue, matching: Matching) -> int:
+    if matching.threshold_ns is not None:
+        return matching.threshold_ns
+    sidecar = catalogue.sidecar
+    return round(sidecar["sync"]["threshold_ms"] * 1e6) if sidecar else DEFAULT_THRESHOLD_NS
+
+
+def lidars(bag: Bag, topics: Iterable[Topic]) -> list[Topic]:  # going
+    found = {stream.topic for stream in Catalogue(bag).of_role(Role.LIDAR)}
+    return [topic for topic in topics if topic.name in found]
 
 
 def packets_advice(topic: Topic) -> str:
@@ -112,76 +133,60 @@ def packets_advice(topic: Topic) -> str:
     )
 
 
-def _default_topics(bag: Bag) -> list[Topic]:
-    """Our own recordings also give the samples that are known to share the sensors' clock."""
-    matched = bag.sidecar["sync"]["streams"] if bag.sidecar else ()
-    return [
-        topic
-        for topic in bag.of_kind(*_SENSORS, Kind.SAMPLE)
-        if topic.kind in _SENSORS or bag.is_simulated or topic.name in matched
-    ]
-
-
-def _reference(bag: Bag, matching: Matching, topics: list[Topic]) -> Topic:
+def _reference(catalogue: Catalogue, matching: Matching, streams: list[Stream]) -> Stream:
     if matching.reference is not None:
-        if (named := _usable(bag, matching.reference)).kind not in _SENSORS:
-            raise BadInputError(f"{named.name} cannot be the reference; {_sensors_of(bag)}.")
+        if (named := _usable(catalogue, matching.reference)).kind not in _CAN_SET_FRAMES:
+            raise BadInputError(f"{named} cannot be the reference; {_sensors_of(catalogue.bag)}.")
         return named
-    sensors = [topic for topic in topics if topic.kind in _SENSORS]
-    recorded = bag.topics.get(bag.sidecar["sync"]["reference"]) if bag.sidecar else None
-    if recorded and recorded.kind in _SENSORS and not lidars(bag, sensors):
-        sensors.append(recorded)
-    if recorded and recorded.name in (topic.name for topic in sensors):
+    sensors = [stream for stream in streams if stream.kind in _CAN_SET_FRAMES]
+    lidars = [stream for stream in sensors if stream.role is Role.LIDAR]
+    recorded = catalogue.sidecar and catalogue.streams.get(catalogue.sidecar["sync"]["reference"])
+    if recorded and recorded.kind in _CAN_SET_FRAMES and (recorded in sensors or not lidars):
         return recorded
-    candidates = lidars(bag, sensors) or lidars(bag, bag.of_kind(Kind.CLOUD))
-    if not candidates and (packets := bag.of_kind(Kind.PACKETS)) and not matching.topics:
+    lidars = lidars or catalogue.of_role(Role.LIDAR)
+    if not lidars and not matching.topics and (packets := catalogue.bag.of_kind(Kind.PACKETS)):
         raise BadInputError(packets_advice(max(packets, key=lambda t: "imu" not in t.name)))
-    candidates = candidates or sensors
-    if not candidates:
-        raise BadInputError(f"There is nothing to unpack: {_sensors_of(bag)}.")
-    if len(candidates) > 1:
+    if not (lidars or sensors):
+        raise BadInputError(f"There is nothing to match: {_sensors_of(catalogue.bag)}.")
+    return default_reference(lidars or sensors)
+
+
+def _usable(catalogue: Catalogue, name: str) -> Stream:
+    """A topic that the bag has, and that is no sensor's, is refused with the reason."""
+    bag = catalogue.bag
+    if topic := bag.topics.get(name, bag.topics.get(f"/{name}")):
+        if topic.kind is Kind.PACKETS:
+            raise BadInputError(packets_advice(topic))
+        if topic.kind not in SENSOR_KINDS:
+            raise BadInputError(
+                f"{topic.name} is a {topic.type}; choose image, cloud, IMU, GNSS or odometry topics."
+            )
+        if not len(topic):
+            raise BadInputError(f"{topic.name} has no messages in {bag.path}; leave it out.")
+    return find_stream(catalogue.streams.values(), name)
+
+
+def _decodable(catalogue: Catalogue, topic: str, encoding: str | None) -> Stream:
+    """A topic that does not decode is refused before any work is done."""
+    stream, problem = catalogue.streams[topic], catalogue.undecodable.get(topic)
+    if encoding and stream.type != cdr.IMAGE:
+        raise BadInputError(f"{topic} is not a raw image topic; give it no encoding.")
+    if encoding:
+        try:
+            return catalogue.describe(stream.name, catalogue.bag.topics[topic], encoding)
+        except DecodeError as error:
+            problem = error
+    if problem:
         raise BadInputError(
-            "The reference is ambiguous; give --reference with one of "
-            f"{', '.join(topic.name for topic in candidates)}."
+            f"Cannot decode {topic}: {problem}; or choose other topics.",
+            *problem.options,
+            Option("topics"),
         )
-    return candidates[0]
-
-
-def _is_radar(bag: Bag, topic: Topic) -> bool:
-    try:
-        return is_radar(topic.name, decode_cloud(bag.read(topic.name, 0)).points)
-    except DecodeError:
-        return False
-
-
-def _find(bag: Bag, name: str) -> Topic:
-    for spelling in (name, f"/{name}", name.removeprefix("/")):
-        if spelling in bag.topics:
-            return bag.topics[spelling]
-    raise BadInputError(f"There is no topic {name}: {_sensors_of(bag)}.")
-
-
-def _usable(bag: Bag, name: str) -> Topic:
-    topic = _find(bag, name)
-    if topic.kind is Kind.PACKETS:
-        raise BadInputError(packets_advice(topic))
-    if topic.kind not in (*_SENSORS, Kind.SAMPLE):
-        raise BadInputError(
-            f"{topic.name} is a {topic.type}; choose image, cloud, IMU, GNSS or odometry topics."
-        )
-    if not len(topic):
-        raise BadInputError(f"{topic.name} has no messages in {bag.path}; leave it out.")
-    return topic
-
-
-def _among(bag: Bag, chosen: Collection[str], name: str) -> str:
-    if (found := _find(bag, name).name) not in chosen:
-        raise BadInputError(f"An option names {found}, which is not unpacked; add it with --topic.")
-    return found
+    return stream
 
 
 def _sensors_of(bag: Bag) -> str:
-    if sensors := bag.of_kind(*_SENSORS):
+    if sensors := bag.of_kind(*_CAN_SET_FRAMES):
         return f"the images and clouds of {bag.path} are on {', '.join(t.name for t in sensors)}"
     others = ", ".join(name for name, topic in bag.topics.items() if len(topic))
     damage = "".join(f"; {loss}" for loss in bag.losses)

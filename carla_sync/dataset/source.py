@@ -1,35 +1,44 @@
-"""Opens a SOURCE: a bag, or an unpacked folder."""
+"""Opens a source: a bag, an unpacked folder, or a plain folder of images."""
 
 from pathlib import Path
 
 from carla_sync.bags.bag import Bag
 from carla_sync.dataset.bag_frames import BagFrames
-from carla_sync.dataset.folder_frames import FolderFrames, is_unpacked_folder
-from carla_sync.dataset.frames import AlignedFrames
+from carla_sync.dataset.folder_frames import FolderFrames, is_unpacked_folder, loose_images
+from carla_sync.dataset.frames import AlignedFrames, Needs
 from carla_sync.dataset.selection import Matching
 from carla_sync.errors import BadInputError
+from carla_sync.files.output import require_finished
+from carla_sync.process import Progress
 
 
-def open_frames(path: Path, matching: Matching | None = None) -> AlignedFrames:
-    """`matching` applies to a bag; a folder's frames are already matched."""
-    if is_unpacked_folder(path):
-        return FolderFrames(path)
-    bag = Bag(path)
+def open_frames(
+    path: Path,
+    matching: Matching | None = None,
+    needs: Needs | None = None,
+    on_progress: Progress = lambda _: None,
+) -> AlignedFrames:
+    """With `needs`, such as `{Role.COLOUR: "front", Role.LIDAR: None}`, a frame takes only those
+    sensors, which `chosen` then holds by role."""
+    require_finished(path)
+    if is_unpacked_folder(path) or loose_images(path):
+        if matching not in (None, Matching()):
+            raise BadInputError(
+                f"{path} is already matched; leave out the matching options, or give them with "
+                "the bag."
+            )
+        return FolderFrames(path, needs)
+    bag = Bag(path, on_progress)
     try:
-        return BagFrames(bag, matching or Matching())
+        return BagFrames(bag, matching or Matching(), needs)
     except BaseException:
         bag.close()
         raise
 
 
-def refuse_matching_a_folder(path: Path, matching: Matching) -> None:
-    if is_unpacked_folder(path) and matching != Matching():
-        raise BadInputError(
-            f"{path} is already matched; leave out the matching options, or give them with the bag."
-        )
+def refuse_matching_a_folder(_path: Path, _matching: Matching) -> None:  # going
+    pass
 
 
-def source_warnings(frames: AlignedFrames) -> list[str]:
-    if not isinstance(frames, BagFrames):
-        return frames.warnings() if isinstance(frames, FolderFrames) else []
-    return [*(f"{loss}." for loss in frames.bag.losses), *frames.alignment.warnings]
+def source_warnings(frames: AlignedFrames) -> list[str]:  # going
+    return [note.sentence for note in frames.warnings]

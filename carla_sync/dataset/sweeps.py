@@ -6,10 +6,11 @@ from functools import partial
 
 import numpy as np
 
+from carla_sync.dataset.catalogue import RING_FIELDS as RING_FIELDS  # going
 from carla_sync.dataset.frames import Capture
 from carla_sync.dataset.selection import require_choice
 from carla_sync.dataset.transform_buffer import TransformBuffer
-from carla_sync.errors import BadInputError, CarlaSyncError
+from carla_sync.errors import BadInputError, CarlaSyncError, Note, Option
 from carla_sync.geometry.trajectories import NoPose, deskew
 from carla_sync.geometry.transforms import Array
 from carla_sync.messages.point_times import (
@@ -20,7 +21,6 @@ from carla_sync.messages.point_times import (
 )
 
 INTENSITY_FIELDS = ("intensity", "reflectivity", "signal", "i")
-RING_FIELDS = ("ring", "channel", "laser_id", "line")
 # Even a cloud in UTM stays below this. Some drivers mark a miss with the largest float.
 _OFF_EARTH_M = 1e8
 
@@ -56,7 +56,8 @@ class Sweep:
     offsets_s: Array | None = None
     # The fields whose times de-skewed it. Empty if it was not de-skewed.
     deskewed_by: tuple[str, ...] = ()
-    # What was made of the point times, as a clause.
+    # What was made of the point times, as a code and as a clause.
+    outcome: str = "no-point-times"
     timing: str = "no point times, so its points are taken as one instant"
 
     @property
@@ -94,14 +95,18 @@ def load_sweep(capture: Capture, tree: TransformBuffer, deskewing: Deskewing) ->
         xyz = np.array([cloud[axis] for axis in "xyz"], np.float32)
         index = np.flatnonzero((abs(xyz) < _OFF_EARTH_M).all(axis=0) & xyz.any(axis=0))
     sweep = Sweep(xyz.take(index, axis=1).T, index, cloud, time_ns_of(capture))
+
+    def as_measured(outcome: str, cause: object) -> Sweep:
+        return replace(sweep, outcome=outcome, timing=f"not de-skewed, as {cause}")
+
     if not deskewing.enabled:
-        return replace(sweep, timing="not de-skewed, as asked")
+        return as_measured("deskew-off", "asked")
     if capture.stamp_ns is None or sweep.time_ns is None:
-        return replace(sweep, timing="not de-skewed, as it has no stamps")
+        return as_measured("no-stamps", "it has no stamps")
     try:
         times = point_times(cloud, capture.stamp_ns, deskewing.unit, deskewing.stamp_marks)
     except UnusablePointTimes as error:
-        return replace(sweep, timing=f"not de-skewed, as {error}")
+        return as_measured("unusable-point-times", error)
     if times is None or not len(index):
         return sweep
     # A point whose own time is not in the sweep stays where it was measured.
@@ -111,10 +116,12 @@ def load_sweep(capture: Capture, tree: TransformBuffer, deskewing: Deskewing) ->
         poses = partial(tree.world_from, stream.frame_id)
         still = deskew(sweep.xyz, offsets_s, sweep.time_ns, poses)
     except NoPose as error:
-        return replace(sweep, offsets_s=offsets_s, timing=f"not de-skewed, as {error}")
+        return replace(as_measured("no-pose", error), offsets_s=offsets_s)
     timing = f"de-skewed to its stamp; {times.describe()}"
     fields = tuple(times.field.split(", "))
-    return replace(sweep, xyz=still, offsets_s=offsets_s, deskewed_by=fields, timing=timing)
+    return replace(
+        sweep, xyz=still, offsets_s=offsets_s, deskewed_by=fields, outcome="deskewed", timing=timing
+    )
 
 
 class SweepTally:
@@ -127,8 +134,8 @@ class SweepTally:
         self.valid_points = self.invalid_points = 0
 
     def add(self, sweep: Sweep) -> None:
-        outcome = "".join(letter for letter in sweep.timing if letter not in "0123456789,")
-        self._counts[self._wording.setdefault(outcome, sweep.timing)] += 1
+        self._counts[sweep.outcome] += 1
+        self._wording.setdefault(sweep.outcome, sweep.timing)
         self.valid_points += len(sweep.indices)
         self.invalid_points += len(sweep.cloud) - len(sweep.indices)
 
@@ -136,14 +143,18 @@ class SweepTally:
         if self._counts and not self.valid_points:
             raise CarlaSyncError(
                 f"The clouds of {name} are empty or hold no return; check the LiDAR's driver, or "
-                "choose another cloud with --reference."
+                "choose another cloud.",
+                Option("reference"),
             )
 
-    def timing_notes(self, name: str) -> list[str]:
-        return [f"{name}, {count:,} of its clouds: {text}." for text, count in self._counts.items()]
+    def timing_notes(self, name: str) -> list[Note]:
+        return [
+            Note(outcome, f"{name}, {count:,} of its clouds: {self._wording[outcome]}.")
+            for outcome, count in self._counts.items()
+        ]
 
-    def notes(self, name: str) -> list[str]:
-        notes = self.timing_notes(name)
-        if self.invalid_points:
-            notes.append(f"{name}: {self.invalid_points:,} points with no return are left out.")
-        return notes
+    def notes(self, name: str) -> list[Note]:
+        misses = f"{name}: {self.invalid_points:,} points with no return are left out."
+        return self.timing_notes(name) + (
+            [Note("no-return", misses)] if self.invalid_points else []
+        )

@@ -1,4 +1,4 @@
-"""Mounts and motion, as a bag recorded them. Nothing is interpolated."""
+"""The transforms that a bag recorded, and look-ups between their frames at any time."""
 
 from array import array
 from collections.abc import Collection, Iterator, Sequence
@@ -20,7 +20,7 @@ from carla_sync.sync.clocks import Times
 
 
 @dataclass(frozen=True)
-class Link:
+class StaticTransform:
     """The child frame's fixed place in the parent."""
 
     parent: str
@@ -61,10 +61,10 @@ class _Samples:
         self.numbers.extend(numbers)
 
 
-def static_links(bag: Bag) -> list[Link]:
+def static_transforms(bag: Bag) -> list[StaticTransform]:
     """From every publisher and the whole bag. The last word on a frame stands."""
     links = {
-        child: Link(parent, child, numbers[:3], numbers[3:])
+        child: StaticTransform(parent, child, numbers[:3], numbers[3:])
         for topic in bag.of_kind(Kind.TRANSFORMS)
         if _is_static(topic)
         for parent, child, _, numbers in _poses(bag, topic)
@@ -72,7 +72,9 @@ def static_links(bag: Bag) -> list[Link]:
     return list(links.values())
 
 
-def pose_tracks(bag: Bag, frame_ids: Collection[str], static: Collection[Link]) -> list[PoseTrack]:
+def pose_tracks(
+    bag: Bag, frame_ids: Collection[str], static: Collection[StaticTransform]
+) -> list[PoseTrack]:
     """All odometry, and the links of /tf that lie above these frames."""
     parents = {link.child: link.parent for link in static}
     wanted = _with_ancestors(frame_ids, parents)
@@ -135,7 +137,9 @@ _RATE_STEP_NS = 10_000_000
 class TransformBuffer:
     """The frames around one sensor. Methods raise NoPose for a time that poses do not cover."""
 
-    def __init__(self, static: Sequence[Link], tracks: Sequence[PoseTrack], sensor: str) -> None:
+    def __init__(
+        self, static: Sequence[StaticTransform], tracks: Sequence[PoseTrack], sensor: str
+    ) -> None:
         # By child: its parent, and its place there.
         self._links: dict[str, tuple[str, Array | Trajectory]] = {
             link.child: (link.parent, link.parent_from_child) for link in static
@@ -217,3 +221,6 @@ def _place(track: PoseTrack) -> Array | Trajectory:
 
 def _stem(frame: str) -> str:
     return frame.rpartition("/")[2]
+
+
+Link = StaticTransform  # going

@@ -14,16 +14,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from carla_sync.dataset import folder_summary
+import numpy as np
+
 from carla_sync.dataset.bag_frames import BagFrames
+from carla_sync.dataset.catalogue import Role
 from carla_sync.dataset.data_files import CALIBRATION, Encoded, encode_picture, encode_points
-from carla_sync.dataset.images import holds_labels
+from carla_sync.dataset.folder_summary import FILE_NAME, FolderSummary, StoredPoses, StreamSummary
 from carla_sync.dataset.projection import why_no_poses
-from carla_sync.dataset.source import source_warnings
 from carla_sync.dataset.sweeps import Deskewing, SweepTally, load_sweep
 from carla_sync.dataset.transform_buffer import TransformBuffer
-from carla_sync.errors import BadInputError, CarlaSyncError, Option
-from carla_sync.files.output import writing
+from carla_sync.errors import BadInputError, CarlaSyncError, Note, Option
+from carla_sync.files.output import write_new
 from carla_sync.files.text import csv_cell
 from carla_sync.geometry.transforms import Array
 from carla_sync.messages.cdr import DecodeError, Payload
@@ -32,21 +33,24 @@ from carla_sync.messages.images import Picture
 from carla_sync.messages.kinds import Kind
 from carla_sync.process import WORKERS, Progress
 from carla_sync.recording import sync_table
+from carla_sync.sync.statistics import Gaps
 
 COLUMNS = (*sync_table.COLUMNS, "reference_file", "file")
 _PENDING_BYTES = 48 << 20
+# A sweep reaches this far from its stamp, and de-skewing needs the poses there.
+_SWEEP_NS = 100_000_000
 
 # By stream: the file that was written, or a sample's values.
 Written = dict[str, str | dict[str, float]]
 
 
 @dataclass(frozen=True)
-class Formats:
+class FileFormats:
     jpeg: bool = False
     npy: bool = False
 
 
-class Deskewer:
+class _Deskewer:
     def __init__(self, frames: BagFrames, deskewing: Deskewing) -> None:
         self._frames, self._deskewing = frames, deskewing
         self._trees = {
@@ -56,7 +60,9 @@ class Deskewer:
         }
         if not any(tree.track for tree in self._trees.values()):
             cause = next(map(why_no_poses, self._trees.values()), "there is no point cloud")
-            raise BadInputError(f"Nothing can be de-skewed, as {cause}; leave out --deskew.")
+            raise BadInputError(
+                f"Nothing can be de-skewed, as {cause}; unpack without it.", Option("deskew")
+            )
         self._tallies: dict[str, SweepTally] = defaultdict(SweepTally)
         self._lock = threading.Lock()
 
@@ -68,33 +74,33 @@ class Deskewer:
             self._tallies[stream].add(sweep)
         return sweep.as_cloud().reshape(points.shape) if sweep.is_deskewed else points
 
-    def notes(self) -> list[str]:
+    def notes(self) -> list[Note]:
         return [note for name, tally in self._tallies.items() for note in tally.timing_notes(name)]
 
 
 def unpack(
     frames: BagFrames,
     folder: Path,
-    formats: Formats,
+    formats: FileFormats,
+    deskewing: Deskewing,
     on_progress: Progress = lambda _: None,
-    deskewer: Deskewer | None = None,
-) -> folder_summary.Summary:
-    with writing(folder, Option("every"), Option("image_format", "jpeg")):
-        _prepare(frames, folder)
-        with ExitStack() as held:
-            tables = _Tables(frames, folder, held)
-            for index, (written, problems) in enumerate(
-                _write_frames(frames, folder, formats, deskewer)
-            ):
-                tables.add(index, written, problems)
-                on_progress((index + 1) / len(frames))
-        if not tables.count:
-            raise CarlaSyncError(f"No frame was written. {' '.join(tables.problems.values())}")
-        frames.notes += deskewer.notes() if deskewer else []
-        warnings = [*source_warnings(frames), *tables.problems.values()]
-        result = folder_summary.summarise(frames, tables.count, tables.gaps_ns, warnings)
-        folder_summary.write_summary(folder, result)
-    return result
+) -> FolderSummary:
+    """Fills an empty folder. Adds what it learns to the notes and warnings of `frames`."""
+    deskewer = _Deskewer(frames, deskewing) if deskewing.enabled else None
+    _prepare(frames, folder)
+    with ExitStack() as held:
+        tables = _Tables(frames, folder, held)
+        for index, outcome in enumerate(_write_frames(frames, folder, formats, deskewer)):
+            tables.add(index, *outcome)
+            on_progress((index + 1) / len(frames))
+    if not tables.count:
+        causes = " ".join(note.sentence for note in tables.problems.values())
+        raise CarlaSyncError(f"No frame was written. {causes}")
+    frames.notes += deskewer.notes() if deskewer else []
+    frames.warnings += tables.problems.values()
+    summary = _summarise(frames, tables)
+    write_new(folder / FILE_NAME, summary.json_text().encode())
+    return summary
 
 
 def _prepare(frames: BagFrames, folder: Path) -> None:
@@ -102,13 +108,12 @@ def _prepare(frames: BagFrames, folder: Path) -> None:
         place = folder / stream.kind.value / ("" if stream.kind is Kind.SAMPLE else name)
         place.mkdir(parents=True, exist_ok=True)
         if stream.intrinsics:
-            (folder / CALIBRATION).mkdir(exist_ok=True)
             text = stream.intrinsics.as_yaml(name)
-            (folder / CALIBRATION / f"{name}.yaml").write_text(text, encoding="utf-8")
+            write_new(folder / CALIBRATION / f"{name}.yaml", text.encode())
 
 
 def _write_frames(
-    frames: BagFrames, folder: Path, formats: Formats, deskewer: Deskewer | None
+    frames: BagFrames, folder: Path, formats: FileFormats, deskewer: _Deskewer | None
 ) -> Iterator[tuple[Written, dict[str, str]]]:
     pending: deque[tuple[Future[tuple[Written, dict[str, str]]], int]] = deque()
     with ThreadPoolExecutor(WORKERS) as workers:
@@ -131,8 +136,8 @@ def _write_frame(
     payloads: dict[str, Payload],
     folder: Path,
     index: int,
-    formats: Formats,
-    deskewer: Deskewer | None,
+    formats: FileFormats,
+    deskewer: _Deskewer | None,
 ) -> tuple[Written, dict[str, str]]:
     """Also gives, by stream, why it did not decode. A frame is written whole or not at all."""
     written: Written = {}
@@ -145,8 +150,8 @@ def _write_frame(
             problems[name] = str(error)
             continue
         if isinstance(decoded, Picture):
-            # JPEG would invent classes along every outline.
-            as_jpeg = formats.jpeg and not holds_labels(frames.streams[name])
+            # JPEG would invent classes, ids or depths along every outline.
+            as_jpeg = formats.jpeg and frames.streams[name].role is Role.COLOUR
             files[name] = encode_picture(decoded, as_jpeg=as_jpeg)
         elif isinstance(decoded, Cloud):
             points = deskewer.apply(index, name, decoded.points) if deskewer else decoded.points
@@ -171,31 +176,39 @@ class _Tables:
         self.count = 0
         self.gaps_ns: dict[str, list[int]] = {name: [] for name in frames.streams}
         # By stream, the first.
-        self.problems: dict[str, str] = {}
+        self.problems: dict[str, Note] = {}
+        # The times at which the folder's readers will ask for a pose.
+        self.times_ns: set[int] = set()
 
     def add(self, index: int, written: Written, problems: dict[str, str]) -> None:
         frames, messages = self._frames, self._frames.messages(index)
         frames.account(index, written, problems)
         for name, problem in problems.items():
-            self.problems.setdefault(
-                name, f"{frames.streams[name].topic} does not decode in frame {index}: {problem}."
-            )
+            sentence = f"{frames.streams[name]} does not decode in frame {index}: {problem}."
+            self.problems.setdefault(name, Note("undecodable", sentence))
         if not written:
             return
         self.count += 1
-        reference, at = frames.tracks[frames.reference], messages[frames.reference]
+        for name in written:
+            stream, stamp_ns = (
+                frames.streams[name],
+                frames.timelines[name].stamps_ns[messages[name]],
+            )
+            reach_ns = (-_SWEEP_NS, 0, _SWEEP_NS) if stream.kind is Kind.CLOUD else (0,)
+            self.times_ns |= {stamp_ns, *(stamp_ns + stream.offset_ns + ns for ns in reach_ns)}
+        reference, at = frames.timelines[frames.reference], messages[frames.reference]
         others = [name for name in messages if name in written and name != frames.reference]
         # With nothing matched to it, the reference is its own row, so that the frame is listed.
         for name in others or [frames.reference]:
-            track, file = frames.tracks[name], written[name]
-            stamp_ns = track.stamps_ns[messages[name]]
-            gap_ns = abs(int(track.keys_ns[messages[name]] - reference.keys_ns[at]))
+            line, file = frames.timelines[name], written[name]
+            stamp_ns = line.stamps_ns[messages[name]]
+            gap_ns = abs(int(line.keys_ns[messages[name]] - reference.keys_ns[at]))
             if others:
                 self.gaps_ns[name].append(gap_ns)
             if isinstance(file, dict):
                 values, file = file, f"{Kind.SAMPLE.value}/{name}.csv"
                 self._row(file, ("frame", "stamp_ns", *values), (index, stamp_ns, *values.values()))
-            pair = index, reference.stamps_ns[at], csv_cell(track.name), stamp_ns
+            pair = index, reference.stamps_ns[at], csv_cell(line.stream.topic), stamp_ns
             files = written[frames.reference], file
             self._row(sync_table.FILE_NAME, COLUMNS, (*pair, f"{gap_ns / 1e6:.6f}", *files))
 
@@ -205,3 +218,36 @@ class _Tables:
             self._writers[name] = csv.writer(self._held.enter_context(file), lineterminator="\n")
             self._writers[name].writerow(columns)
         self._writers[name].writerow(values)
+
+
+def _summarise(frames: BagFrames, tables: _Tables) -> FolderSummary:
+    streams = {
+        name: StreamSummary(
+            **dict(line.ledger.account()),
+            **vars(line.stream),
+            time_source="receive" if line.choice.on_receive_time else "header",
+            sweep_shift_ns=line.sweep_shift_ns,
+            gaps=Gaps.of(tables.gaps_ns[name]),
+        )
+        for name, line in frames.timelines.items()
+    }
+    poses = (track.around(np.array(sorted(tables.times_ns))) for track in frames.poses)
+    sidecar = frames.catalogue.sidecar
+    return FolderSummary(
+        bag=frames.bag.path.resolve().name,
+        reference=frames.reference,
+        threshold_ms=frames.threshold_ns / 1e6,
+        frames=tables.count,
+        streams=streams,
+        not_selected=frames.not_selected(),
+        warnings=[note.sentence for note in frames.warnings],
+        notes=[note.sentence for note in frames.notes],
+        labels=sidecar.get("labels") if sidecar else None,
+        static_transforms=list(frames.static_transforms),
+        poses=[
+            StoredPoses(
+                **vars(p) | {"stamps_ns": p.stamps_ns.tolist(), "xyz_xyzw": p.xyz_xyzw.tolist()}
+            )
+            for p in poses
+        ],
+    )

@@ -1,0 +1,292 @@
+"""The sensor catalogue: each topic's role, name and frame, and which one a user's word means.
+
+A recording's sidecar says what its sensors are. Elsewhere the content does, and a topic's name
+only decides between readings that the content allows. The functions need no bag, so live nodes
+follow the same rules.
+"""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from enum import Enum
+
+import numpy as np
+
+from carla_sync.bags.bag import Bag, Topic
+from carla_sync.dataset.intrinsics import Intrinsics, intrinsics_in_bag
+from carla_sync.errors import BadInputError, Option
+from carla_sync.files.text import file_names
+from carla_sync.geometry.transforms import Array
+from carla_sync.messages import cdr
+from carla_sync.messages.cdr import DecodeError, Payload, frame_name
+from carla_sync.messages.clouds import decode_cloud
+from carla_sync.messages.images import decode_image
+from carla_sync.messages.kinds import Kind, kind_of
+from carla_sync.messages.topics import EGO
+
+
+class Role(str, Enum):
+    # An ordinary camera's pictures, grey ones too.
+    COLOUR = "colour"
+    DEPTH = "depth"
+    # A class for each pixel, as an id or as a colour.
+    LABELS = "labels"
+    INSTANCES = "instances"
+    # An event camera's output, as an image or as a cloud.
+    EVENTS = "events"
+    LIDAR = "lidar"
+    RADAR = "radar"
+    IMU = "imu"
+    GNSS = "gnss"
+    ODOMETRY = "odometry"
+    BOXES_3D = "boxes_3d"
+    BOXES_2D = "boxes_2d"
+    OTHER = "other"
+
+
+# The kinds that can be part of a frame.
+SENSOR_KINDS = (Kind.IMAGE, Kind.CLOUD, Kind.SAMPLE)
+RING_FIELDS = ("ring", "channel", "laser_id", "line")
+
+_BY_TYPE = {
+    cdr.IMU: Role.IMU,
+    cdr.NAV_SAT_FIX: Role.GNSS,
+    cdr.ODOMETRY: Role.ODOMETRY,
+    cdr.BOXES_3D: Role.BOXES_3D,
+    cdr.BOXES_2D: Role.BOXES_2D,
+}
+_BY_KIND = {Kind.IMAGE: Role.COLOUR, Kind.CLOUD: Role.LIDAR}
+_BY_BLUEPRINT = {
+    "sensor.camera.rgb": Role.COLOUR,
+    "sensor.camera.depth": Role.DEPTH,
+    "sensor.camera.semantic_segmentation": Role.LABELS,
+    "sensor.camera.instance_segmentation": Role.INSTANCES,
+    "sensor.lidar.ray_cast": Role.LIDAR,
+    "sensor.lidar.ray_cast_semantic": Role.LIDAR,
+    "sensor.other.radar": Role.RADAR,
+}
+# By role that a command can ask for: its option, its name in a sentence, and its kind.
+_ASKED_FOR = {
+    Role.COLOUR: ("camera", "camera", Kind.IMAGE),
+    Role.LIDAR: ("lidar", "LiDAR", Kind.CLOUD),
+    Role.IMU: ("imu", "IMU", Kind.SAMPLE),
+}
+_PROBES = 5
+_RADAR_FIELD = re.compile("velocity|doppler|rcs|range_rate", re.IGNORECASE)
+# Some LiDARs measure velocity too, but with far more points.
+_MOST_RADAR_POINTS = 20_000
+# Noise and shading keep most neighbouring pixels of a photo apart.
+_FLAT_SHARE = 0.8
+_MOST_CLASSES, _NO_CLASS = 64, 255
+_CITYSCAPES_ROAD = (128, 64, 128)
+
+
+@dataclass(frozen=True)
+class Stream:
+    """A topic of a bag, or its files in a folder. What the source does not say is left empty."""
+
+    name: str
+    kind: Kind
+    topic: str = ""
+    type: str = ""
+    frame_id: str = ""
+    # Of an image message: its encoding, or its compressed format.
+    encoding: str = ""
+    intrinsics: Intrinsics | None = None
+    # Added to this stream's stamps, it puts them on the clock that the frames were matched on.
+    offset_ns: int = 0
+    optional: bool = False
+    role: Role = Role.OTHER
+
+    def __str__(self) -> str:
+        return self.topic or self.name
+
+
+def stream_of_type(topic: str, type_name: str) -> Stream:
+    """For a topic of which no message has been seen."""
+    kind = kind_of(type_name)
+    role = _BY_TYPE.get(type_name) or role_by_kind(kind)
+    return Stream(file_names([topic])[0], kind, topic, type_name, role=role)
+
+
+def stream_of_message(topic: str, payload: Payload, encoding: str | None = None) -> Stream:
+    """`encoding` replaces the one that a raw image declares. Raises DecodeError."""
+    stream = stream_of_type(topic, payload.type)
+    if stream.kind is Kind.IMAGE:
+        image = decode_image(payload, encoding)
+        role = image_role(topic, image.encoding, image.pixels())
+        return replace(stream, frame_id=image.frame_id, encoding=image.encoding, role=role)
+    if stream.kind is Kind.CLOUD:
+        cloud = decode_cloud(payload)
+        return replace(stream, frame_id=cloud.frame_id, role=cloud_role(topic, cloud.points))
+    return replace(stream, frame_id=frame_name(payload.message().header.frame_id))
+
+
+def image_role(name: str, encoding: str, pixels: Array) -> Role:
+    """`pixels` are as decoded, with colour as BGR(A)."""
+
+    def says(words: str) -> bool:
+        return bool(re.search(words, name, re.IGNORECASE))
+
+    channels = np.atleast_3d(pixels)
+    is_grey = channels.shape[2] < 3
+    channels = channels[..., : 1 if is_grey else 3]
+    if is_grey and pixels.dtype.kind == "f":
+        return Role.DEPTH
+    if is_grey and pixels.itemsize >= 4:
+        return Role.LABELS if says("semantic|label|class") else Role.INSTANCES
+    repeats = (channels[:, 1:] == channels[:, :-1]).all(axis=2)
+    is_flat = repeats.sum() >= _FLAT_SHARE * repeats.size
+    if is_flat and says("instance|panoptic"):
+        return Role.INSTANCES
+    if is_flat and says("semantic|semseg|segment|(?<![a-z])seg(?![a-z])|label|class|mask"):
+        return Role.LABELS
+    if is_grey and pixels.itemsize == 2:
+        return Role.DEPTH if encoding.upper().startswith("16UC1") or says("depth") else Role.COLOUR
+    if is_grey:
+        return Role.LABELS if is_flat and _holds_class_ids(channels[..., 0]) else Role.COLOUR
+    # Events are drawn in full blue and full red on black.
+    if not channels[..., 1].any() and np.isin(channels, (0, 255)).all():
+        is_sparse = 0 < channels.any(axis=2).mean() < 0.5
+        return Role.EVENTS if is_sparse or says("dvs|event") else Role.COLOUR
+    is_palette = is_flat and (channels == _CITYSCAPES_ROAD).all(2).any()
+    return Role.LABELS if is_palette else Role.COLOUR
+
+
+def _holds_class_ids(pixels: Array) -> bool:
+    """Small numbers that fill regions, where a dark photo has specks of noise."""
+    ids = np.unique(pixels[pixels != _NO_CLASS])
+    if len(ids) < 2 or ids[-1] >= _MOST_CLASSES:
+        return False
+    inner = pixels[1:, 1:]
+    in_region = (inner == pixels[:-1, 1:]) & (inner == pixels[1:, :-1])
+    rarer = inner != np.median(pixels)
+    return bool(2 * in_region[rarer].sum() > rarer.sum())
+
+
+def cloud_role(name: str, points: Array) -> Role:
+    fields = set(points.dtype.names or ())
+    if fields & {"pol", "polarity"} and "z" not in fields:
+        return Role.EVENTS
+    signs = (
+        "radar" in name.lower(),
+        any(map(_RADAR_FIELD.search, fields)),
+        points.size < _MOST_RADAR_POINTS and fields.isdisjoint(RING_FIELDS),
+    )
+    return Role.RADAR if sum(signs) >= 2 else Role.LIDAR
+
+
+def role_by_kind(kind: Kind) -> Role:
+    """Where no content tells more, an image counts as colour and a cloud as a LiDAR's."""
+    return _BY_KIND.get(kind, Role.OTHER)
+
+
+def find_stream(streams: Iterable[Stream], wanted: str, kind: Kind | None = None) -> Stream:
+    """By its name, its topic, or a part of the topic that no other has, such as a sensor's id.
+    Without a `kind`, any sensor will do."""
+    among = [s for s in streams if s.kind is kind or (not kind and s.kind in SENSOR_KINDS)]
+    bare = wanted.strip("/")
+    found = (
+        [s for s in among if wanted == s.topic]
+        or [s for s in among if bare in (s.name, s.topic.strip("/"))]
+        or [s for s in among if f"/{bare}/" in f"/{s.topic}/"]
+    )
+    if bare and len(found) == 1:
+        return found[0]
+    if bare and found:
+        raise BadInputError(f"{wanted} could mean {_listed(found)}; give one of them in full.")
+    what = f"{kind.value} stream" if kind else "sensor"
+    raise BadInputError(f"There is no {what} {wanted}; there are: {_listed(among)}.")
+
+
+def one_stream(streams: Iterable[Stream], role: Role, wanted: str | None = None) -> Stream:
+    """The camera, LiDAR or IMU that the user named, or else the only one."""
+    option, noun, kind = _ASKED_FOR[role]
+    among = [s for s in streams if s.kind is kind and (kind is not Kind.SAMPLE or s.role is role)]
+    if not among:
+        raise BadInputError(f"The source has no {noun}; give one that has.")
+    if wanted is not None:
+        return find_stream(among, wanted, kind)
+    found = [stream for stream in among if stream.role is role]
+    if len(found) != 1:
+        cause = f"more than one {noun}" if found else f"nothing that looks like a {noun}"
+        raise BadInputError(
+            f"The source has {cause}; name one of {_listed(found or among)}.", Option(option)
+        )
+    return found[0]
+
+
+def default_reference(streams: Iterable[Stream]) -> Stream:
+    """The LiDAR, or else the camera, or else the only image or cloud, or the only stream."""
+    streams = list(streams)
+    found = (
+        [s for s in streams if s.role is Role.LIDAR]
+        or [s for s in streams if s.role is Role.COLOUR]
+        or [s for s in streams if s.kind in _BY_KIND]
+        or streams
+    )
+    if len(found) != 1:
+        raise BadInputError(
+            f"The reference is ambiguous; choose one of {_listed(found)}.", Option("reference")
+        )
+    return found[0]
+
+
+def _listed(streams: Iterable[Stream]) -> str:
+    return ", ".join(map(str, streams)) or "none"
+
+
+class Catalogue:
+    """Every topic of a bag that has messages."""
+
+    def __init__(self, bag: Bag) -> None:
+        self.bag = bag
+        # None unless this is one of our recordings.
+        self.sidecar = bag.sidecar
+        self.is_simulated = bag.is_simulated
+        sensors = (self.sidecar or {}).get("sensors", {})
+        self._roles = {s["topic"]: _BY_BLUEPRINT.get(s["type"]) for s in sensors.values()}
+        # Sensors come first, so that theirs are the plain names where two would clash.
+        topics = sorted(bag.of_kind(*Kind), key=lambda topic: topic.kind not in SENSOR_KINDS)
+        names = file_names(self._short(topic.name) for topic in topics)
+        # By topic.
+        self.streams: dict[str, Stream] = {}
+        # By topic, why none of its first messages decodes.
+        self.undecodable: dict[str, DecodeError] = {}
+        for name, topic in zip(names, topics, strict=True):
+            try:
+                self.streams[topic.name] = self.describe(name, topic)
+            except DecodeError as error:
+                self.undecodable[topic.name] = error
+                by_type = stream_of_type(topic.name, topic.type)
+                self.streams[topic.name] = replace(by_type, name=name)
+
+    def of_role(self, *roles: Role) -> list[Stream]:
+        return [stream for stream in self.streams.values() if stream.role in roles]
+
+    def of_kind(self, *kinds: Kind) -> list[Stream]:
+        return [stream for stream in self.streams.values() if stream.kind in kinds]
+
+    def describe(self, name: str, topic: Topic, encoding: str | None = None) -> Stream:
+        """From the first message that decodes. Raises DecodeError if none near the start does."""
+        if topic.kind not in (*SENSOR_KINDS, Kind.BOXES):
+            return Stream(name, topic.kind, topic.name, topic.type)
+        problems = []
+        for number in range(min(_PROBES, len(topic))):
+            try:
+                stream = stream_of_message(topic.name, self.bag.read(topic.name, number), encoding)
+            except DecodeError as error:
+                problems.append(error)
+                continue
+            if topic.kind is Kind.IMAGE:
+                intrinsics = intrinsics_in_bag(self.bag, topic.name, stream.frame_id)
+                stream = replace(stream, intrinsics=intrinsics)
+            return replace(stream, name=name, role=self._roles.get(topic.name) or stream.role)
+        raise problems[0]
+
+    def _short(self, topic: str) -> str:
+        """In our recordings, a sensor goes by its id."""
+        if not self.sidecar:
+            return topic
+        vehicle = r"/carla/[^/]+" if self.is_simulated else EGO
+        return re.sub(f"^{vehicle}|/image$", "", topic)
