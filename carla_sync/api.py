@@ -110,7 +110,7 @@ class Dataset:
 
 
 class Frame:
-    """A stream goes by its name, its topic or its id. `camera` may be left out where there is only one."""
+    """Streams go by name, topic or id. `camera` may be left out where there is only one."""
 
     def __init__(self, dataset: Dataset, frame: AlignedFrame) -> None:
         self._dataset, self._frame = dataset, frame

@@ -23,6 +23,7 @@ from carla_sync.messages.clouds import decode_cloud
 from carla_sync.messages.images import decode_image
 from carla_sync.messages.kinds import Kind, kind_of
 from carla_sync.messages.topics import EGO
+from carla_sync.recording.sidecar import find_sidecar
 
 
 class Role(str, Enum):
@@ -242,10 +243,10 @@ class Catalogue:
     def __init__(self, bag: Bag) -> None:
         self.bag = bag
         # None unless this is one of our recordings.
-        self.sidecar = bag.sidecar
-        self.is_simulated = bag.is_simulated
-        sensors = (self.sidecar or {}).get("sensors", {})
-        self._roles = {s["topic"]: _BY_BLUEPRINT.get(s["type"]) for s in sensors.values()}
+        self.sidecar = find_sidecar(bag.path)
+        self.is_simulated = bool(self.sidecar and self.sidecar.is_simulated)
+        sensors = self.sidecar.sensors.values() if self.sidecar else ()
+        self._roles = {sensor.topic: _BY_BLUEPRINT.get(sensor.type) for sensor in sensors}
         # Sensors come first, so that theirs are the plain names where two would clash.
         topics = sorted(bag.of_kind(*Kind), key=lambda topic: topic.kind not in SENSOR_KINDS)
         names = file_names(self._short(topic.name) for topic in topics)

@@ -204,7 +204,7 @@ class FolderFrames(AlignedFrames):
             except (csv.Error, AttributeError, LookupError, TypeError, ValueError):
                 raise BadInputError(
                     f"{path}, line {rows.line_num}: this is not a row that unpack wrote, and "
-                    "spreadsheets round the stamps; restore the file, or move it away to pair by name."
+                    "spreadsheets round the stamps; restore it, or move it away to pair by name."
                 ) from None
         return dict(stamps_ns)
 

@@ -53,7 +53,7 @@ class FolderSummary(Result):
     warnings: list[str]
     notes: list[str]
     # Class names by id, for a simulated recording.
-    labels: dict[str, str] | None
+    labels: dict[int, str] | None
     static_transforms: list[StaticTransform]
     poses: list[StoredPoses]
 

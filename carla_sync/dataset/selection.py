@@ -73,7 +73,7 @@ class Choice(NamedTuple):
 
 def select(catalogue: Catalogue, matching: Matching) -> list[Choice]:
     """The reference comes first."""
-    sync = catalogue.sidecar["sync"] if catalogue.sidecar else {}
+    sync = catalogue.sidecar.sync if catalogue.sidecar else None
     optional = {_usable(catalogue, name).topic for name in matching.optional}
     # Our own recordings also give the samples that are known to share the sensors' clock.
     streams = [_usable(catalogue, name) for name in matching.topics] or [
@@ -81,13 +81,13 @@ def select(catalogue: Catalogue, matching: Matching) -> list[Choice]:
         for stream in catalogue.of_kind(*SENSOR_KINDS)
         if stream.kind in _CAN_SET_FRAMES
         or catalogue.is_simulated
-        or stream.topic in sync.get("streams", ())
+        or (sync and stream.topic in sync.streams)
     ]
     reference = _reference(catalogue, matching, streams).topic
     topics = dict.fromkeys([reference, *(stream.topic for stream in streams), *sorted(optional)])
     if sync and not matching.topics:
         # What the recording did not need for a frame, its reader does not need either.
-        optional |= {*sync["optional"], *(topics.keys() - {sync["reference"], *sync["streams"]})}
+        optional |= {*sync.optional, *(topics.keys() - {sync.reference, *sync.streams})}
 
     def among(name: str) -> str:
         if (topic := _usable(catalogue, name).topic) not in topics:
@@ -118,7 +118,7 @@ def threshold_ns(catalogue: Catalogue, matching: Matching) -> int:
     if matching.threshold_ns is not None:
         return matching.threshold_ns
     sidecar = catalogue.sidecar
-    return round(sidecar["sync"]["threshold_ms"] * 1e6) if sidecar else DEFAULT_THRESHOLD_NS
+    return sidecar.sync.threshold_ns if sidecar else DEFAULT_THRESHOLD_NS
 
 
 def lidars(bag: Bag, topics: Iterable[Topic]) -> list[Topic]:  # going
@@ -140,7 +140,7 @@ def _reference(catalogue: Catalogue, matching: Matching, streams: list[Stream]) 
         return named
     sensors = [stream for stream in streams if stream.kind in _CAN_SET_FRAMES]
     lidars = [stream for stream in sensors if stream.role is Role.LIDAR]
-    recorded = catalogue.sidecar and catalogue.streams.get(catalogue.sidecar["sync"]["reference"])
+    recorded = catalogue.sidecar and catalogue.streams.get(catalogue.sidecar.sync.reference)
     if recorded and recorded.kind in _CAN_SET_FRAMES and (recorded in sensors or not lidars):
         return recorded
     lidars = lidars or catalogue.of_role(Role.LIDAR)
@@ -159,7 +159,7 @@ def _usable(catalogue: Catalogue, name: str) -> Stream:
             raise BadInputError(packets_advice(topic))
         if topic.kind not in SENSOR_KINDS:
             raise BadInputError(
-                f"{topic.name} is a {topic.type}; choose image, cloud, IMU, GNSS or odometry topics."
+                f"{topic.name} is a {topic.type}; choose an image, cloud, IMU, GNSS or odometry."
             )
         if not len(topic):
             raise BadInputError(f"{topic.name} has no messages in {bag.path}; leave it out.")

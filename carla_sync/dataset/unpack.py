@@ -242,7 +242,7 @@ def _summarise(frames: BagFrames, tables: _Tables) -> FolderSummary:
         not_selected=frames.not_selected(),
         warnings=[note.sentence for note in frames.warnings],
         notes=[note.sentence for note in frames.notes],
-        labels=sidecar.get("labels") if sidecar else None,
+        labels=(sidecar and sidecar.labels) or None,
         static_transforms=list(frames.static_transforms),
         poses=[
             StoredPoses(

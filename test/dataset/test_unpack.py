@@ -114,9 +114,9 @@ def test_an_imu_in_g_is_converted_and_gives_a_row_for_each_frame(bag, tmp_path):
     ("options", "message"),
     [
         (["--topic", "/absent"], f"are on {CAMERA}, {LIDAR}"),
-        (["--topic", "/tf"], "choose image, cloud"),
+        (["--topic", "/tf"], "choose an image, cloud"),
         (["--reference", "/imu"], "cannot be the reference"),
-        (["--offset", "/imu=1"], "add it with --topic"),
+        (["--offset", "/imu=1"], "add it. Try: --topic /imu"),
         (["--offset", CAMERA], "TOPIC=VALUE"),
         (["--offset", f"{CAMERA}=nan"], "takes a number"),
         (["--threshold-ms", "-1"], "0 or more"),
