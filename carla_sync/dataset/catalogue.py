@@ -182,22 +182,26 @@ def role_by_kind(kind: Kind) -> Role:
     return _BY_KIND.get(kind, Role.OTHER)
 
 
-def find_stream(streams: Iterable[Stream], wanted: str, kind: Kind | None = None) -> Stream:
-    """By its name, its topic, or a part of the topic that no other has, such as a sensor's id.
-    Without a `kind`, any sensor will do."""
-    among = [s for s in streams if s.kind is kind or (not kind and s.kind in SENSOR_KINDS)]
-    bare = wanted.strip("/")
-    found = (
-        [s for s in among if wanted == s.topic]
-        or [s for s in among if bare in (s.name, s.topic.strip("/"))]
-        or [s for s in among if f"/{bare}/" in f"/{s.topic}/"]
+def streams_named(streams: Iterable[Stream], wanted: str, kind: Kind | None = None) -> list[Stream]:
+    """Those with that name or topic or, failing that, with it as a part of their topic, such as a
+    sensor's id. Without a `kind`, any sensor will do."""
+    among, bare = _sensors(streams, kind), wanted.strip("/")
+    return (
+        [s for s in among if s.topic and wanted == s.topic]
+        or [s for s in among if bare and bare in (s.name, s.topic.strip("/"))]
+        or [s for s in among if bare and f"/{bare}/" in f"/{s.topic.strip('/')}/"]
     )
-    if bare and len(found) == 1:
-        return found[0]
-    if bare and found:
+
+
+def find_stream(streams: Iterable[Stream], wanted: str, kind: Kind | None = None) -> Stream:
+    among = _sensors(streams, kind)
+    found = streams_named(among, wanted, kind)
+    if len(found) > 1:
         raise BadInputError(f"{wanted} could mean {_listed(found)}; give one of them in full.")
-    what = f"{kind.value} stream" if kind else "sensor"
-    raise BadInputError(f"There is no {what} {wanted}; there are: {_listed(among)}.")
+    if not found:
+        what = f"{kind.value} stream" if kind else "sensor"
+        raise BadInputError(f"There is no {what} {wanted}; there are: {_listed(among)}.")
+    return found[0]
 
 
 def one_stream(streams: Iterable[Stream], role: Role, wanted: str | None = None) -> Stream:
@@ -231,6 +235,10 @@ def default_reference(streams: Iterable[Stream]) -> Stream:
             f"The reference is ambiguous; choose one of {_listed(found)}.", Option("reference")
         )
     return found[0]
+
+
+def _sensors(streams: Iterable[Stream], kind: Kind | None) -> list[Stream]:
+    return [stream for stream in streams if stream.kind in ((kind,) if kind else SENSOR_KINDS)]
 
 
 def _listed(streams: Iterable[Stream]) -> str:
