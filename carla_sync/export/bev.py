@@ -6,28 +6,25 @@ from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import cv2
 import numpy as np
 
-from carla_sync.dataset.bag_frames import BagFrames
 from carla_sync.dataset.sweeps import Deskewing, load_sweep
 from carla_sync.dataset.transform_buffer import TransformBuffer
-from carla_sync.errors import BadInputError, CarlaSyncError
-from carla_sync.export.ledger import EXPORTED, Ledger
+from carla_sync.errors import BadInputError, CarlaSyncError, Option
+from carla_sync.export.exporter import BagExport, ExportSummary
 from carla_sync.files.output import write_new
 from carla_sync.files.text import csv_cell
-from carla_sync.geometry.trajectories import NoPose
 from carla_sync.geometry.transforms import Array, transform_points
-from carla_sync.process import Progress, in_order
+from carla_sync.process import in_order
 
 _MOST_CELLS = 4096
 _BELOW_BGR, _ABOVE_BGR = (150, 100, 50), (90, 230, 255)
 
 
 @dataclass(frozen=True)
-class Grid:
+class BevGrid:
     range_m: float = 32.0
     pixels_per_m: float = 4.0
     split_m: float = 0.2
@@ -66,53 +63,48 @@ def preview(histogram: Array) -> Array:
 
 
 class BevExporter:
-    def __init__(self, folder: Path, grid: Grid, deskewing: Deskewing) -> None:
+    def __init__(self, folder: Path, grid: BevGrid, deskewing: Deskewing) -> None:
         self._folder, self._grid, self._deskewing = folder, grid, deskewing
-        self._index = io.StringIO()
-        self._rows = csv.writer(self._index, lineterminator="\n")
-        self._rows.writerow(("name", "bag", "frame", "stamp_ns"))
-        self._count = 0
+        self._index: list[tuple[str, str, int, int | None]] = []
 
-    def add(self, frames: BagFrames, ledger: Ledger, on_progress: Progress) -> int:
+    def add(self, bag: BagExport) -> int:
+        frames = bag.frames
         lidar = frames.streams[frames.reference]
         tree = TransformBuffer(frames.static_transforms, frames.poses, lidar.frame_id)
-        ledger.notes.append(
+        bag.note(
+            "grid-frame",
             f"The grid is in the frame {tree.ego}."
             if tree.ego != lidar.frame_id
             else "No transform places the LiDAR on a vehicle, so the grid is in the LiDAR's own "
-            "frame, and the split counts from its height."
+            "frame, and the split counts from its height.",
         )
-        filled = list(in_order(self._jobs(frames, tree, ledger, on_progress)))
-        if ledger.sweeps[lidar.name].valid_points and not any(filled):
-            raise CarlaSyncError(f"No point of {lidar.topic} is in the grid; raise --bev-range.")
+        filled = list(in_order(self._jobs(bag, tree)))
+        if bag.sweeps[lidar.name].valid_points and not any(filled):
+            sentence = f"No point of {lidar.topic} is in the grid; raise its range."
+            raise CarlaSyncError(sentence, Option("range_m"))
         return len(filled)
 
-    def finish(self) -> dict[str, Any]:
-        write_new(self._folder / "index.csv", self._index.getvalue().encode())
-        return {"format": "bev", "grid": asdict(self._grid)}
+    def finish(self) -> ExportSummary:
+        with (self._folder / "index.csv").open("x", encoding="utf-8") as file:
+            header = ("name", "bag", "frame", "stamp_ns")
+            csv.writer(file, lineterminator="\n").writerows([header, *self._index])
+        return ExportSummary(format="bev", grid=asdict(self._grid))
 
-    def _jobs(
-        self, frames: BagFrames, tree: TransformBuffer, ledger: Ledger, on_progress: Progress
-    ) -> Iterator[Callable[[], bool]]:
-        stream, bag = frames.reference, csv_cell(frames.bag.path.resolve().name)
-        for index, frame in enumerate(frames):
-            on_progress(index / len(frames))
-            capture, number = frame.captures[stream], frames.messages(index)[stream]
-            try:
+    def _jobs(self, bag: BagExport, tree: TransformBuffer) -> Iterator[Callable[[], bool]]:
+        frames, lidar = bag.frames, bag.frames.reference
+        for index in bag.frame_indices():
+            capture, messages = (
+                frames[index].captures[lidar],
+                {lidar: frames.messages(index)[lidar]},
+            )
+            with bag.leaving_out_failures(messages, f"Frame {index}"):
                 sweep = load_sweep(capture, tree, self._deskewing)
                 ego_from_lidar = tree.mount(tree.ego, capture.frame_id, sweep.time_ns or 0)
-            except BadInputError as error:
-                ledger.mark(stream, number, "unusable", error)
-                continue
-            except NoPose as error:
-                ledger.mark(stream, number, "no_pose", f"A cloud has no mount, as {error}.")
-                continue
-            ledger.sweeps[stream].add(sweep)
-            ledger.mark(stream, number, EXPORTED)
-            name = f"{self._count:06d}"
-            self._count += 1
-            self._rows.writerow((name, bag, index, capture.stamp_ns))
-            yield partial(self._write, name, transform_points(ego_from_lidar, sweep.xyz))
+                bag.sweeps[lidar].add(sweep)
+                bag.keep(messages)
+                name = f"{len(self._index):06d}"
+                self._index.append((name, csv_cell(bag.summary.bag), index, capture.stamp_ns))
+                yield partial(self._write, name, transform_points(ego_from_lidar, sweep.xyz))
 
     def _write(self, name: str, xyz_ego: Array) -> bool:
         histogram = self._grid.histogram(xyz_ego)

@@ -1,4 +1,4 @@
-"""A campaign's recordings, as the scenes of an export."""
+"""The split into training and validation, which keeps each drive of a campaign on one side."""
 
 import json
 import logging
@@ -6,14 +6,19 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from carla_sync.campaign.folder import FILE_NAME, read_listing
+from carla_sync.campaign.manifest import FILE_NAME, read_manifest
 from carla_sync.errors import BadInputError
-from carla_sync.export.job import held_out
 
 log = logging.getLogger(__name__)
 
 # Runs that agree in these start at the same place among the same traffic.
 _DRIVE = ("map", "seed", "traffic_density", "walkers")
+
+
+def held_out(count: int, share: float) -> int:
+    """How many of the last scenes or frames are for validation. Neighbours look alike, so a
+    random choice would leak. Training keeps at least one."""
+    return min(max(round(count * share), share > 0), count - 1)
 
 
 def scenes_of(paths: Sequence[Path], validation_share: float) -> tuple[list[Path], float]:
@@ -32,14 +37,14 @@ def scenes_of(paths: Sequence[Path], validation_share: float) -> tuple[list[Path
 
 
 def _drives(folder: Path) -> list[list[Path]]:
-    runs = read_listing(folder)["runs"]
-    finished = [run for run in runs if (folder / run["name"]).is_dir()]
+    runs = read_manifest(folder).runs
+    finished = [run for run in runs if (folder / run.name).is_dir()]
     if not finished:
         raise BadInputError(f"{folder} has no finished run; run the campaign to its end first.")
     if missing := len(runs) - len(finished):
         log.warning("%s: %d of %d runs are unfinished and left out.", folder, missing, len(runs))
     drives = defaultdict(list)
     for run in finished:
-        drive = [run["values"].get(key) for key in _DRIVE]
-        drives[json.dumps(drive)].append(folder / run["name"])
+        drive = [run.values.get(key) for key in _DRIVE]
+        drives[json.dumps(drive)].append(folder / run.name)
     return list(drives.values())

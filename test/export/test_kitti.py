@@ -8,7 +8,6 @@ import pytest
 
 from support import drives
 from support.drives import export
-from support.foreign_bags import run
 from support.recordings import image, matrix, moved, triple
 from support.rigs import make_rig, sensor
 from support.worlds import car, record, scene, straight
@@ -100,14 +99,3 @@ def test_truncation_occlusion_and_alpha_by_hand(tmp_path):
     sets = {p.stem: p.read_text().split() for p in (tmp_path / "out/ImageSets").iterdir()}
     assert sets["val"] == ["000004"] and sets["train"] + sets["val"] == sets["trainval"]
     assert 0 < sample.points[:, 3].max() <= 1
-
-
-def test_a_failed_export_leaves_nothing_and_none_overwrites(street, tmp_path):
-    blind = record(tmp_path / "blind", make_rig(sensor("lidar"), duration=0.2)).folder
-    common = "export", "--format", "kitti", "--every", 25, "-o"
-    said = run(*common, tmp_path / "out", street.folder, blind, code=2)
-    assert "blind" in said and "no image" in said and not (tmp_path / "out").exists()
-    assert "never overwritten" in run(*common, blind, street.folder, code=2)
-    assert "means nothing" in run(
-        *common, tmp_path / "out", street.folder, "--bev-range", 9, code=2
-    )

@@ -1,16 +1,15 @@
 """Boxes as nuScenes annotations, and the tables that name their kinds."""
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from carla_sync.dataset.ground_truth import Boxes
-from carla_sync.export.ledger import EXPORTED
-from carla_sync.export.nuscenes.tables import Record, Tables, placement, token
+from carla_sync.export.exporter import BagExport
+from carla_sync.export.nuscenes.tables import TableRow, Tables, placement, token
 from carla_sync.geometry.boxes import points_inside
 from carla_sync.geometry.transforms import Array, inverse
-from carla_sync.simulation.decoding.objects import FIRST_PARKED_ID
+from carla_sync.rig.labels import FIRST_PARKED_ID
 
 # By our class: the category, and its attribute when moving and when not.
 _VEHICLE, _CYCLE = ("vehicle.moving", "vehicle.stopped"), ("cycle.with_rider",) * 2
@@ -56,9 +55,9 @@ def count_points(boxes: Boxes, clouds: Sequence[tuple[Array, Array]]) -> Array:
 class Annotator:
     """One scene's tracks."""
 
-    def __init__(self, tables: Tables, scene: str, origin_m: Array, counts: Counter[str]) -> None:
-        self._tables, self._scene, self._origin_m, self._counts = tables, scene, origin_m, counts
-        self._instances: dict[int, Record] = {}
+    def __init__(self, tables: Tables, scene: str, origin_m: Array, bag: BagExport) -> None:
+        self._tables, self._scene, self._origin_m, self._bag = tables, scene, origin_m, bag
+        self._instances: dict[int, TableRow] = {}
 
     def add(
         self, sample: str, boxes: Boxes, lidar: Array, radar: Array, visibility: Mapping[int, float]
@@ -67,9 +66,9 @@ class Annotator:
         for i, (object_id, is_moving) in enumerate(zip(boxes.ids, boxes.is_moving, strict=True)):
             kind = _KINDS.get(boxes.classes[i])
             if kind is None or not lidar[i] + radar[i]:
-                self._counts["no_points" if kind else "no_category"] += 1
+                self._bag.boxes_left_out["no_points" if kind else "no_category"] += 1
                 continue
-            self._counts[EXPORTED] += 1
+            self._bag.boxes_kept += 1
             attribute = kind[1] if is_moving else kind[2]
             if object_id >= FIRST_PARKED_ID:
                 attribute = _PARKED.get(attribute, attribute)

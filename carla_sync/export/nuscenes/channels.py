@@ -9,20 +9,18 @@ from functools import partial
 import cv2
 import numpy as np
 
-from carla_sync.dataset.bag_frames import BagFrames
+from carla_sync.dataset.catalogue import RING_FIELDS, Role, Stream
 from carla_sync.dataset.data_files import encode_points
-from carla_sync.dataset.frames import Capture, Stream
-from carla_sync.dataset.images import Rectifier, holds_photos
-from carla_sync.dataset.projection import Projector, Viewing, load_image_for
-from carla_sync.dataset.sweeps import RING_FIELDS, Deskewing, Sweep, load_sweep, time_ns_of
-from carla_sync.errors import BadInputError
-from carla_sync.export.intensities import IntensityScale
-from carla_sync.export.ledger import Ledger
+from carla_sync.dataset.frames import Capture
+from carla_sync.dataset.images import Rectifier
+from carla_sync.dataset.projection import ProjectionOptions, Projector, load_image_for
+from carla_sync.dataset.sweeps import Deskewing, Sweep, load_sweep, time_ns_of
+from carla_sync.errors import Note
+from carla_sync.export.exporter import BagExport, exported_cameras
+from carla_sync.export.intensity_scale import IntensityScale
 from carla_sync.files.text import file_names
 from carla_sync.geometry.trajectories import NoPose
 from carla_sync.geometry.transforms import Array, inverse
-from carla_sync.messages.clouds import is_radar
-from carla_sync.messages.kinds import Kind
 
 CAMERA, LIDAR, RADAR = "camera", "lidar", "radar"
 _PREFIXES = {CAMERA: "CAM", LIDAR: "LIDAR", RADAR: "RADAR"}
@@ -36,7 +34,7 @@ _JPEG_QUALITY = 95
 
 
 @dataclass(frozen=True, eq=False)
-class Reading:
+class SampleData:
     """One message, decoded and placed."""
 
     capture: Capture
@@ -55,14 +53,15 @@ class Channel:
         modality: str,
         projector: Projector,
         deskewing: Deskewing,
-        notes: list[str],
+        notes: list[Note],
     ) -> None:
         self.stream, self.modality, self.name = stream, modality, ""
         self._projector, self._deskewing = projector, deskewing
         self._intensities = IntensityScale(stream.name, notes)
         self.rectifier = Rectifier(projector.lens(stream.name)) if modality == CAMERA else None
         if self.rectifier and self.rectifier.resamples:
-            notes.append(f"{stream.name} is resampled as a camera with no distortion.")
+            sentence = f"{stream.name} is resampled as a camera with no distortion."
+            notes.append(Note("resampled", sentence))
 
     def mount(self, time_ns: int) -> Array:
         """Ego from sensor."""
@@ -72,7 +71,7 @@ class Channel:
         ego_from_lidar = tree.mount(tree.ego, projector.lidar.frame_id, time_ns)
         return ego_from_lidar @ inverse(projector.mount(self.stream.name, time_ns))
 
-    def read(self, capture: Capture) -> Reading:
+    def read(self, capture: Capture) -> SampleData:
         """Raises NoPose and BadInputError."""
         tree, time_ns, sweep = self._projector.tree, time_ns_of(capture) or 0, None
         poses = tree.world_from(tree.ego, time_ns)[0], self.mount(time_ns)
@@ -85,29 +84,28 @@ class Channel:
         else:
             sweep = load_sweep(capture, tree, Deskewing(enabled=False))
             encode = partial(radar_file, sweep, tree.rates(capture.frame_id, time_ns)[0])
-        return Reading(capture, time_ns, *poses, encode, sweep)
+        return SampleData(capture, time_ns, *poses, encode, sweep)
 
 
 def channels_of(
-    frames: BagFrames, projector: Projector, viewing: Viewing, ledger: Ledger
+    bag: BagExport, projector: Projector, projection: ProjectionOptions
 ) -> dict[str, Channel]:
     """By stream, the reference first."""
-    channels = {}
-    for name, stream in frames.streams.items():
-        if name in projector.cameras and (viewing.cameras or holds_photos(stream)):
+    channels, cameras = {}, exported_cameras(projector, projection)
+    for name, stream in bag.frames.streams.items():
+        if name in cameras:
             modality = CAMERA
-        elif stream.kind is not Kind.CLOUD:
+        elif name == bag.frames.reference:
+            modality = LIDAR
+        elif stream.role not in (Role.LIDAR, Role.RADAR):
             continue
         elif projector.tree.connects(stream.frame_id, projector.lidar.frame_id):
-            modality = RADAR if name != frames.reference and _is_radar(frames, name) else LIDAR
+            modality = RADAR if stream.role is Role.RADAR else LIDAR
         else:
-            ledger.notes.append(f"{name} is left out: no transform links it to the vehicle.")
+            bag.note("no-mount", f"{name} is left out: no transform links it to the vehicle.")
             continue
-        channels[name] = Channel(stream, modality, projector, viewing.deskewing, ledger.notes)
-    if not any(channel.modality == CAMERA for channel in channels.values()):
-        raise BadInputError("There is no colour or grey camera; name an image with --camera.")
-    middle_ns = time_ns_of(frames[len(frames) // 2].captures[frames.reference]) or 0
-    _name(list(channels.values()), middle_ns)
+        channels[name] = Channel(stream, modality, projector, projection.deskewing, bag.notes)
+    _name(list(channels.values()), bag.middle_ns)
     return channels
 
 
@@ -137,14 +135,6 @@ def _by_direction(channel: Channel, time_ns: int) -> str:
             nearest = min(places, key=lambda place: abs(math.remainder(place - yaw_deg, 360)))
             return f"{_PREFIXES[channel.modality]}_{places[nearest]}"
     return ""
-
-
-def _is_radar(frames: BagFrames, stream: str) -> bool:
-    try:
-        points = frames.capture(stream, 0).load()
-    except BadInputError:
-        points = np.zeros(0)
-    return is_radar(frames.streams[stream].topic, points)
 
 
 def _jpeg(rectifier: Rectifier, image: Array) -> bytes:

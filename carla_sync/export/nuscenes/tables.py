@@ -14,7 +14,7 @@ NAMES = (
 )  # fmt: skip
 _BATCH = 2000
 
-Record = dict[str, Any]
+TableRow = dict[str, Any]
 
 
 def token(*identity: object) -> str:
@@ -22,28 +22,28 @@ def token(*identity: object) -> str:
     return hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:32]
 
 
-def placement(parent_from_child: Array) -> Record:
+def placement(parent_from_child: Array) -> TableRow:
     x, y, z, w = quaternion_xyzw(parent_from_child).tolist()
     return {"translation": parent_from_child[:3, 3].tolist(), "rotation": [w, x, y, z]}
 
 
-class Table:
+class JsonTable:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._lines: list[str] = []
         # By chain, its last record, which waits to learn its `next`.
-        self._ends: dict[Hashable, Record] = {}
+        self._ends: dict[Hashable, TableRow] = {}
         self.count = 0
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text("[")
 
-    def add(self, record: Record) -> None:
+    def add(self, record: TableRow) -> None:
         self._lines.append(f"{',' if self.count else ''}\n{json.dumps(record, allow_nan=False)}")
         self.count += 1
         if len(self._lines) >= _BATCH:
             self._flush()
 
-    def link(self, chain: Hashable, record: Record) -> None:
+    def link(self, chain: Hashable, record: TableRow) -> None:
         """Adds a record with `prev` and `next`, after the last one of its chain."""
         before = self._ends.get(chain)
         self._ends[chain] = record | {"prev": before["token"] if before else "", "next": ""}
@@ -65,4 +65,4 @@ class Table:
         self._lines.clear()
 
 
-Tables = dict[str, Table]
+Tables = dict[str, JsonTable]

@@ -1,0 +1,208 @@
+"""What every format shares: going through the bags, accounting for them, and export.json."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Protocol
+
+from pydantic import field_serializer
+
+from carla_sync import __version__
+from carla_sync.bags.bag import Bag
+from carla_sync.bags.bag_files import list_parts
+from carla_sync.dataset.bag_frames import BagFrames
+from carla_sync.dataset.catalogue import Role
+from carla_sync.dataset.folder_frames import is_unpacked_folder
+from carla_sync.dataset.ground_truth import GroundTruth
+from carla_sync.dataset.projection import ProjectionOptions, Projector
+from carla_sync.dataset.selection import Matching
+from carla_sync.dataset.sweeps import SweepTally, time_ns_of
+from carla_sync.errors import BadInputError, CarlaSyncError, Note, Option
+from carla_sync.files.output import new_folder, write_new
+from carla_sync.geometry.trajectories import NoPose
+from carla_sync.messages.kinds import Kind
+from carla_sync.process import Progress
+from carla_sync.results import Account, Result
+
+FILE_NAME = "export.json"
+FORMAT_VERSION = 1
+
+
+class BagSummary(Result):
+    bag: str
+    samples: int = 0
+    # KITTI's: the camera's stream, and the name of the bag's first sample.
+    image_2: str | None = None
+    first_name: str | None = None
+    # nuScenes': the scene's name, each channel's topic, and where its positions count from.
+    scene: str | None = None
+    channels: dict[str, str] | None = None
+    origin_m: list[float] | None = None
+    topics: dict[str, Account] = {}
+    # By topic, its number of messages.
+    not_selected: dict[str, int] = {}
+    boxes: Account = Account.of(0, {})
+    notes: list[str] = []
+    warnings: list[str] = []
+
+    @field_serializer("boxes")
+    def _boxes_are_not_messages(self, boxes: Account) -> dict[str, Any]:
+        return boxes.model_dump(by_alias=True, exclude={"total"})
+
+
+class ExportSummary(Result):
+    """The content of export.json, which lacks the keys of other formats."""
+
+    format_version: int = FORMAT_VERSION
+    exporter_version: str = __version__
+    format: str
+    version: str | None = None
+    records: dict[str, int] | None = None
+    splits: dict[str, int] | None = None
+    grid: dict[str, int | float] | None = None
+    bags: list[BagSummary] = []
+
+    def document(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", by_alias=True, exclude_none=True)
+
+
+class BagExport:
+    """One bag on its way into a dataset, and what became of each of its messages and boxes."""
+
+    def __init__(self, frames: BagFrames, on_progress: Progress) -> None:
+        self.frames, self._on_progress = frames, on_progress
+        self.truth = GroundTruth(frames)
+        self.summary = BagSummary(bag=frames.bag.path.resolve().name)
+        self.sweeps: dict[str, SweepTally] = defaultdict(SweepTally)
+        self.boxes_kept = 0
+        self.boxes_left_out: Counter[str] = Counter()
+        self.notes: list[Note] = []
+        # The first of each stream and reason stands for the rest.
+        self.problems: dict[tuple[str, str], Note] = {}
+        self._wanted: set[str] = set()
+
+    @property
+    def middle_ns(self) -> int:
+        frames = self.frames
+        return time_ns_of(frames[len(frames) // 2].captures[frames.reference]) or 0
+
+    def frame_indices(self) -> Iterator[int]:
+        for index in range(len(self.frames)):
+            self._on_progress(index / len(self.frames))
+            yield index
+
+    def note(self, code: str, sentence: str) -> None:
+        self.notes.append(Note(code, sentence))
+
+    def keep(self, messages: Mapping[str, int]) -> None:
+        """`messages` are numbers by stream."""
+        self._wanted.update(messages)
+        for stream, number in messages.items():
+            self.frames.timelines[stream].ledger.keep(number)
+
+    def leave_out(
+        self, messages: Mapping[str, int], reason: str, problem: str = "", *options: Option
+    ) -> None:
+        self._wanted.update(messages)
+        for stream, number in messages.items():
+            self.frames.timelines[stream].ledger.leave_out(number, reason)
+        if problem:
+            self.problems.setdefault((next(iter(messages)), reason), Note(reason, problem, options))
+
+    @contextmanager
+    def leaving_out_failures(self, messages: Mapping[str, int], subject: str) -> Iterator[None]:
+        """If the block cannot decode or place these messages, the export goes on without them."""
+        try:
+            yield
+        except NoPose as error:
+            self.leave_out(messages, "no_pose", f"{subject} has no pose, as {error}.")
+        except BadInputError as error:
+            self.leave_out(messages, "unusable", error.sentence, *error.options)
+
+    def finish(self, worded: Callable[[Note], str]) -> BagSummary:
+        frames, summary = self.frames, self.summary
+        summary.topics = frames.accounts()
+        for topic in (frames.streams[name].topic for name in frames.streams.keys() - self._wanted):
+            unwanted = {"not_in_this_format": summary.topics[topic].total}
+            summary.topics[topic] = Account.of(0, unwanted)
+        summary.not_selected = frames.not_selected()
+        summary.boxes = Account.of(self.boxes_kept, self.boxes_left_out)
+        sweeps = (note for name, tally in self.sweeps.items() for note in tally.notes(name))
+        summary.notes = [worded(note) for note in (*self.notes, *sweeps)]
+        summary.warnings = [worded(n) for n in (*frames.warnings, *self.problems.values())]
+        return summary
+
+
+class Exporter(Protocol):
+    def add(self, bag: BagExport) -> int:
+        """Writes one bag, and returns how many samples it gave."""
+
+    def finish(self) -> ExportSummary:
+        """Writes what spans the bags."""
+
+
+def export(
+    bags: Sequence[Path],
+    folder: Path,
+    matching: Matching,
+    make_exporter: Callable[[Path], Exporter],
+    on_progress: Progress = lambda _: None,
+    worded: Callable[[Note], str] = str,
+) -> ExportSummary:
+    """`folder` must be new or empty. `worded` gives the text of a note."""
+    with new_folder(folder, Option("start_ns"), Option("end_ns")) as draft:
+        _check_paths(bags)
+        exporter, done = make_exporter(draft), list[BagSummary]()
+
+        def show(share: float) -> None:
+            on_progress((len(done) + share) / len(bags))
+
+        for path in bags:
+            with Bag(path) as bag:
+                try:
+                    done.append(_add(exporter, BagFrames(bag, matching), show).finish(worded))
+                except CarlaSyncError as error:
+                    raise error.about(path) if len(bags) > 1 else error from None
+        summary = exporter.finish()
+        summary.bags = done
+        write_new(draft / FILE_NAME, summary.json_text().encode())
+    return summary
+
+
+def exported_cameras(projector: Projector, projection: ProjectionOptions) -> list[str]:
+    """Those that the user named, or else the colour and grey ones."""
+    cameras = projector.cameras.items()
+    if found := [name for name, s in cameras if projection.cameras or s.role is Role.COLOUR]:
+        return found
+    raise BadInputError("There is no colour or grey camera; name an image.", Option("cameras"))
+
+
+def _check_paths(bags: Sequence[Path]) -> None:
+    seen = set()
+    for path in bags:
+        if is_unpacked_folder(path):
+            raise BadInputError(f"{path} is an unpacked folder; export the bag that it came from.")
+        list_parts(path)
+        if path.resolve() in seen:
+            raise BadInputError(f"{path} is given twice; name each bag once.")
+        seen.add(path.resolve())
+
+
+def _add(exporter: Exporter, frames: BagFrames, on_progress: Progress) -> BagExport:
+    if (reference := frames.streams[frames.reference]).kind is not Kind.CLOUD:
+        raise BadInputError(
+            f"The frames follow {reference.topic}, which is not a point cloud; use a bag with a "
+            "LiDAR, and make that the reference.",
+            Option("reference"),
+        )
+    bag = BagExport(frames, on_progress)
+    bag.summary.samples = exporter.add(bag)
+    bag.sweeps[reference.name].require_points(reference.topic)
+    if not bag.summary.samples:
+        problems = bag.problems.values()
+        raise CarlaSyncError(
+            " ".join(["The bag gave no sample.", *(note.sentence for note in problems)]),
+            *(option for note in problems for option in note.options),
+        )
+    return bag
