@@ -16,6 +16,7 @@ from carla_sync.rig.attributes import SensorType
 from carla_sync.rig.loading import parse_rig
 from carla_sync.rig.model import Rig, Scenario
 from carla_sync.simulation.builtin.simulator import BuiltinSimulator
+from carla_sync.simulation.planning import sensor_requests
 from carla_sync.simulation.protocol import (
     LIDAR_POINT,
     Control,
@@ -25,7 +26,6 @@ from carla_sync.simulation.protocol import (
     Tick,
     WorldInfo,
 )
-from carla_sync.simulation.requests import sensor_requests
 
 DATA = Path(os.environ.get("CARLA_SYNC_DATA", Path(__file__).parents[2] / "shared" / "data"))
 FRAME_HZ = 10

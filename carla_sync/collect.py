@@ -9,7 +9,7 @@ from carla_sync.messages.cdr import Message
 from carla_sync.recording.mcap_writer import McapWriter
 from carla_sync.recording.plan import RunPlan
 from carla_sync.recording.sidecar import Sidecar
-from carla_sync.recording.storage import OpenStorage
+from carla_sync.recording.split_bag import OpenStorage
 from carla_sync.recording.writer import MatchedRecording
 from carla_sync.rig.model import Rig
 from carla_sync.simulation import loop

@@ -6,15 +6,15 @@ from pathlib import Path
 
 from benchmarks.workloads import PreparedSimulator, workload_rig
 from carla_sync.nodes.bridge import publish_run
-from carla_sync.nodes.shell import Shell, run_node
+from carla_sync.nodes.runner import NodeRunner, run_node
 from carla_sync.process import stop_on_signals, tune_for_large_buffers
 
 
-def run(shell: Shell) -> None:
+def run(runner: NodeRunner) -> None:
     workload, frames, compression, clock_file = sys.argv[1:5]
     rig = workload_rig(workload, int(frames), compression)
     simulator = PreparedSimulator(rig)
-    publish_run(shell, rig, simulator)
+    publish_run(runner, rig, simulator)
     Path(clock_file).write_text(repr(simulator.first_tick_s))
 
 

@@ -13,7 +13,7 @@ import numpy as np
 import zstandard
 
 from carla_sync.bags.bag_files import ZSTD_MAGIC, NotABagError, OpenParts, list_parts
-from carla_sync.bags.storage import Connection, Found, Place, Storage
+from carla_sync.bags.storage import Location, Storage, StoredMessage, TopicMetadata
 from carla_sync.errors import BadInputError, CarlaSyncError
 from carla_sync.messages.cdr import Payload
 from carla_sync.messages.kinds import Kind, kind_of, ros2_name, stamp_reader
@@ -54,7 +54,7 @@ class Topic:
 
 
 class _Index:
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: TopicMetadata) -> None:
         self.type = ros2_name(connection.type)
         self.encoding = connection.encoding
         self.kind = kind_of(self.type) if self.encoding in ("cdr", "ros1") else Kind.OTHER
@@ -114,7 +114,7 @@ class Bag:
         if index.kind in _BULKY:
             part, *place = index.places[4 * stored : 4 * stored + 4]
             try:
-                data = _expanded(self._parts[part].read(Place(*place)), index)
+                data = _expanded(self._parts[part].read(Location(*place)), index)
             except OSError as error:
                 raise CarlaSyncError(
                     f"Cannot read {self.path} any more ({error.strerror}); check its disk."
@@ -139,7 +139,7 @@ class Bag:
                     raise
                 self.losses.append(f"{path.name} is empty or not a bag file")
                 continue
-            known: dict[Connection, _Index] = {}
+            known: dict[TopicMetadata, _Index] = {}
             for count, found in enumerate(storage.scan()):
                 if found.connection not in known:
                     known[found.connection] = self._index_for(found.connection)
@@ -152,14 +152,14 @@ class Bag:
         for connection in listing.connections:
             self._indexes.setdefault(connection.topic, _Index(connection))
 
-    def _index_for(self, connection: Connection) -> _Index:
+    def _index_for(self, connection: TopicMetadata) -> _Index:
         new = _Index(connection)
         index = self._indexes.setdefault(connection.topic, new)
         if (index.type, index.encoding) == (new.type, new.encoding):
             return index
         return self._indexes.setdefault(f"{connection.topic} ({new.type})", new)
 
-    def _note(self, index: _Index, found: Found, part: int, storage: Storage) -> None:
+    def _note(self, index: _Index, found: StoredMessage, part: int, storage: Storage) -> None:
         data: bytes | memoryview = found.head
         set_aside = index.kind in _SET_ASIDE
         if len(data) < found.place.length and (set_aside or data[:4] == ZSTD_MAGIC):

@@ -12,7 +12,7 @@ import yaml
 import zstandard
 
 from carla_sync.bags import mcap_file, ros1_file, sqlite_file
-from carla_sync.bags.storage import Connection, Storage
+from carla_sync.bags.storage import Storage, TopicMetadata
 from carla_sync.errors import BadInputError, CarlaSyncError
 
 ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
@@ -26,23 +26,23 @@ class NotABagError(BadInputError):
 
 
 @dataclass
-class Listing:
+class BagFiles:
     paths: list[Path]
     # What metadata.yaml promises, where there is one.
-    connections: list[Connection] = field(default_factory=list)
+    connections: list[TopicMetadata] = field(default_factory=list)
     missing: list[str] = field(default_factory=list)
 
 
-def list_parts(path: Path) -> Listing:
+def list_parts(path: Path) -> BagFiles:
     if not path.exists():
         raise BadInputError(f"{path} does not exist; give a bag file or a rosbag2 folder.")
     if path.name == "metadata.yaml":
         path = path.parent
     if not path.is_dir():
-        return Listing([path])
+        return BagFiles([path])
     listing = _read_metadata(path)
     if not listing.paths:
-        listing = Listing(storage_files(path))
+        listing = BagFiles(storage_files(path))
     if not listing.paths:
         raise BadInputError(f"{path} holds no .mcap, .db3 or .bag file; give the bag's own folder.")
     return listing
@@ -55,7 +55,7 @@ def storage_files(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(kept, key=_natural_order)]
 
 
-def _read_metadata(folder: Path) -> Listing:
+def _read_metadata(folder: Path) -> BagFiles:
     """The storage files describe themselves, so metadata that cannot be read is no loss."""
     try:
         content = yaml.load((folder / "metadata.yaml").read_bytes(), yaml.BaseLoader)
@@ -63,14 +63,16 @@ def _read_metadata(folder: Path) -> Listing:
         # Old versions put the folder's name, which may have changed since, before each file.
         paths = [folder / Path(name).name for name in information["relative_file_paths"]]
         topics = [entry["topic_metadata"] for entry in information["topics_with_message_count"]]
-        connections = [Connection(t["name"], t["type"], t["serialization_format"]) for t in topics]
+        connections = [
+            TopicMetadata(t["name"], t["type"], t["serialization_format"]) for t in topics
+        ]
     except (OSError, yaml.YAMLError, KeyError, TypeError):
-        return Listing([])
+        return BagFiles([])
     paths = [
         path if path.exists() else path.with_name(path.name.removesuffix(".zstd")) for path in paths
     ]
     missing = [path.name for path in paths if not path.exists()]
-    return Listing([path for path in paths if path.exists()], connections, missing)
+    return BagFiles([path for path in paths if path.exists()], connections, missing)
 
 
 def _natural_order(name: str) -> list[str]:

@@ -19,9 +19,9 @@ from carla_sync.bags.storage import (
     HEAD_BYTES,
     IN_PLACE,
     ChunkedFile,
-    Connection,
-    Found,
-    Place,
+    Location,
+    StoredMessage,
+    TopicMetadata,
 )
 
 MAGIC = MCAP0_MAGIC
@@ -56,19 +56,19 @@ class McapFile(ChunkedFile):
             or (was_closed and self.losses)
         )
 
-    def scan(self) -> Iterator[Found]:
+    def scan(self) -> Iterator[StoredMessage]:
         for found in super().scan():
             self._found += 1
             yield found
         if self._found < self._stated and not self.losses:
             self.losses.append(f"is damaged: {self._found:,} of {self._stated:,} messages are left")
 
-    def sent_ns(self, place: Place) -> int:
+    def sent_ns(self, place: Location) -> int:
         """The publisher's time, which lies just before the payload."""
-        before = Place(place.chunk, place.offset - _NUMBER.size, _NUMBER.size)
+        before = Location(place.chunk, place.offset - _NUMBER.size, _NUMBER.size)
         return int(_NUMBER.unpack(self.read(before))[0])
 
-    def _walk_file(self) -> Iterator[Found]:
+    def _walk_file(self) -> Iterator[StoredMessage]:
         for opcode, at, length in _record_heads(self._file, len(MAGIC), self.size):
             is_whole = at + length <= self.size
             if not is_whole and not self._is_cut_off(opcode, at, length):
@@ -98,7 +98,7 @@ class McapFile(ChunkedFile):
             return length == _INDEX_HEAD.size + _INDEX_HEAD.unpack_from(head)[1]
         return True
 
-    def _chunk_messages(self, at: int, length: int) -> list[Found]:
+    def _chunk_messages(self, at: int, length: int) -> list[StoredMessage]:
         """None of a damaged chunk's, since without a checksum nothing says where it went wrong."""
         start, end = at - _RECORD_HEAD.size, at + length
         head = self._read_at(at, _CHUNK_HEAD.size)
@@ -131,14 +131,14 @@ class McapFile(ChunkedFile):
 
     def _take(
         self, source: BinaryIO, chunk: int, opcode: int, at: int, length: int
-    ) -> Found | None:
+    ) -> StoredMessage | None:
         source.seek(at)
         if opcode == Opcode.MESSAGE:
             body = source.read(min(length, _MESSAGE_HEAD.size + HEAD_BYTES))
             channel_id, _, receive_ns, _ = _MESSAGE_HEAD.unpack_from(body)
-            place = Place(chunk, at + _MESSAGE_HEAD.size, length - _MESSAGE_HEAD.size)
+            place = Location(chunk, at + _MESSAGE_HEAD.size, length - _MESSAGE_HEAD.size)
             if connection := self.connections.get(channel_id):
-                return Found(connection, receive_ns, body[_MESSAGE_HEAD.size :], place)
+                return StoredMessage(connection, receive_ns, body[_MESSAGE_HEAD.size :], place)
             self._orphans += 1
         elif opcode == Opcode.SCHEMA:
             schema = records.Schema.read(ReadDataStream(io.BytesIO(source.read(length))))
@@ -175,7 +175,7 @@ class McapFile(ChunkedFile):
 
     def _declare(self, channel: records.Channel) -> None:
         schema = self._schemas.get(channel.schema_id)
-        self.connections[channel.id] = Connection(
+        self.connections[channel.id] = TopicMetadata(
             channel.topic,
             schema.name if schema else "",
             channel.message_encoding,

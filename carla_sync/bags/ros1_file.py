@@ -14,9 +14,9 @@ from carla_sync.bags.storage import (
     HEAD_BYTES,
     IN_PLACE,
     ChunkedFile,
-    Connection,
-    Found,
-    Place,
+    Location,
+    StoredMessage,
+    TopicMetadata,
 )
 from carla_sync.errors import BadInputError
 
@@ -37,11 +37,11 @@ class Ros1File(ChunkedFile):
         self._unlisted_chunks = 0
         self._has_index = False
 
-    def _walk_file(self) -> Iterator[Found]:
+    def _walk_file(self) -> Iterator[StoredMessage]:
         yield from self._walk(self._file, IN_PLACE, len(MAGIC), self.size)
         self.is_finished = self._has_index and not self._unlisted_chunks
 
-    def _walk(self, source: BinaryIO, chunk: int, at: int, end: int) -> Iterator[Found]:
+    def _walk(self, source: BinaryIO, chunk: int, at: int, end: int) -> Iterator[StoredMessage]:
         while at < end:
             fields, data_at, length = _record_head(source, at)
             start, at, op = at, data_at + length, fields[b"op"]
@@ -57,9 +57,11 @@ class Ros1File(ChunkedFile):
                 if connection := self.connections.get(_LENGTH.unpack(fields[b"conn"])[0]):
                     head, place = (
                         source.read(min(length, HEAD_BYTES)),
-                        Place(chunk, data_at, length),
+                        Location(chunk, data_at, length),
                     )
-                    yield Found(connection, seconds * 1_000_000_000 + nanoseconds, head, place)
+                    yield StoredMessage(
+                        connection, seconds * 1_000_000_000 + nanoseconds, head, place
+                    )
                 else:
                     self._orphans += 1
             elif op == _CONNECTION:
@@ -71,7 +73,7 @@ class Ros1File(ChunkedFile):
             if chunk == IN_PLACE:
                 self.sound_bytes = at
 
-    def _walk_chunk(self, start: int, *, is_whole: bool) -> Iterator[Found]:
+    def _walk_chunk(self, start: int, *, is_whole: bool) -> Iterator[StoredMessage]:
         try:
             content = self._content(start)
             yield from self._walk(io.BytesIO(content), start, 0, len(content))
@@ -99,7 +101,7 @@ class Ros1File(ChunkedFile):
             for text in (fields[b"topic"], details[b"type"], details[b"message_definition"])
         )
         (number,) = _LENGTH.unpack(fields[b"conn"])
-        self.connections[number] = Connection(topic, type_name, "ros1", definition)
+        self.connections[number] = TopicMetadata(topic, type_name, "ros1", definition)
 
 
 def _record_head(source: BinaryIO, at: int) -> tuple[Fields, int, int]:

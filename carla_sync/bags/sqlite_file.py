@@ -4,7 +4,14 @@ import sqlite3
 from collections.abc import Iterator
 from pathlib import Path
 
-from carla_sync.bags.storage import HEAD_BYTES, IN_PLACE, Connection, Found, Place, Storage
+from carla_sync.bags.storage import (
+    HEAD_BYTES,
+    IN_PLACE,
+    Location,
+    Storage,
+    StoredMessage,
+    TopicMetadata,
+)
 
 MAGIC = b"SQLite format 3\0"
 
@@ -23,7 +30,7 @@ class SqliteFile(Storage):
         self._size = path.stat().st_size
         self._scanned_bytes = 0
 
-    def scan(self) -> Iterator[Found]:
+    def scan(self) -> Iterator[StoredMessage]:
         count = 0
         try:
             self._read_topics()
@@ -34,15 +41,17 @@ class SqliteFile(Storage):
             ):
                 connection = self.connections[topic_id]
                 count, self._scanned_bytes = count + 1, self._scanned_bytes + length
-                yield Found(connection, receive_ns, head or b"", Place(IN_PLACE, row, length))
+                yield StoredMessage(
+                    connection, receive_ns, head or b"", Location(IN_PLACE, row, length)
+                )
         except (sqlite3.DatabaseError, KeyError, TypeError) as error:
             self.losses.append(f"is cut off or damaged after {count:,} messages ({error})")
 
-    def read(self, place: Place) -> bytes:
+    def read(self, place: Location) -> bytes:
         query = "SELECT data FROM messages WHERE id = ?"
         return bytes(self._database.execute(query, (place.offset,)).fetchone()[0])
 
-    def share_before(self, place: Place) -> float:
+    def share_before(self, place: Location) -> float:
         return self._scanned_bytes / self._size
 
     def close(self) -> None:
@@ -58,4 +67,4 @@ class SqliteFile(Storage):
             "SELECT id, name, type, serialization_format FROM topics"
         ):
             definition = definitions.get(type_name, "")
-            self.connections[number] = Connection(topic, type_name, encoding, definition)
+            self.connections[number] = TopicMetadata(topic, type_name, encoding, definition)

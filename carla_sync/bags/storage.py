@@ -20,46 +20,49 @@ DAMAGE = (struct.error, KeyError, ValueError, RuntimeError, McapError, ZstdError
 _CACHE_BYTES = 48 << 20
 
 
-class Connection(NamedTuple):
+class TopicMetadata(NamedTuple):
+    """An MCAP channel, a ROS 1 connection, or a row of an SQLite file's topics."""
+
     topic: str
     type: str
     # `cdr`, `ros1`, or one that is not decoded.
     encoding: str
     definition: str = ""
-    # From MCAP only, as `recover` must write them back.
+    # These are read from MCAP only, as `recover` must write them back.
     definition_format: str = ""
+    # rosbag2's YAML text, or empty for the default.
     qos: str = ""
     type_hash: str = ""
 
 
-class Place(NamedTuple):
+class Location(NamedTuple):
     chunk: int
     offset: int
     length: int
 
 
-class Found(NamedTuple):
-    connection: Connection
+class StoredMessage(NamedTuple):
+    connection: TopicMetadata
     receive_ns: int
     head: bytes
-    place: Place
+    place: Location
 
 
 class Storage(ABC):
     def __init__(self) -> None:
         # These fill during `scan`. Each loss completes the sentence "The file ...".
-        self.connections: dict[int, Connection] = {}
+        self.connections: dict[int, TopicMetadata] = {}
         self.losses: list[str] = []
 
     @abstractmethod
-    def scan(self) -> Iterator[Found]:
+    def scan(self) -> Iterator[StoredMessage]:
         """Every complete message, in stored order. Indexes are not trusted, or needed."""
 
     @abstractmethod
-    def read(self, place: Place) -> bytes | memoryview: ...
+    def read(self, place: Location) -> bytes | memoryview: ...
 
     @abstractmethod
-    def share_before(self, place: Place) -> float:
+    def share_before(self, place: Location) -> float:
         """How much of the file comes before a message, for a progress bar."""
 
     @abstractmethod
@@ -83,7 +86,7 @@ class ChunkedFile(Storage):
         self._has_bad_record = False
         self._damaged_chunks = self._orphans = 0
 
-    def scan(self) -> Iterator[Found]:
+    def scan(self) -> Iterator[StoredMessage]:
         try:
             yield from self._walk_file()
         except DAMAGE:
@@ -99,17 +102,17 @@ class ChunkedFile(Storage):
             )
 
     @abstractmethod
-    def _walk_file(self) -> Iterator[Found]: ...
+    def _walk_file(self) -> Iterator[StoredMessage]: ...
 
     @abstractmethod
     def _decompress(self, chunk: int) -> bytes: ...
 
-    def read(self, place: Place) -> bytes | memoryview:
+    def read(self, place: Location) -> bytes | memoryview:
         if place.chunk == IN_PLACE:
             return self._read_at(place.offset, place.length)
         return memoryview(self._content(place.chunk))[place.offset : place.offset + place.length]
 
-    def share_before(self, place: Place) -> float:
+    def share_before(self, place: Location) -> float:
         return (place.chunk or place.offset) / self.size
 
     def close(self) -> None:

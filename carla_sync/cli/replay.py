@@ -19,7 +19,7 @@ from carla_sync.process import stop_on_signals
     type=click.FloatRange(0.001, 1000),
     help="Frames a second.",
 )
-@click.option("--loop", is_flag=True, help="Start again at the end, until Ctrl-C.")
+@click.option("--loop", is_flag=True, help="RunStart again at the end, until Ctrl-C.")
 @click.option(
     "--recorded-stamps", is_flag=True, help="Keep them, in place of one new stamp a frame."
 )
@@ -38,7 +38,7 @@ def replay(folder: Path, rate_hz: float, loop: bool, recorded_stamps: bool, wait
     stop = stop_on_signals()
     from carla_sync.nodes.launching import use_dds_profiles
     from carla_sync.nodes.replay import Replay
-    from carla_sync.nodes.shell import run_node
+    from carla_sync.nodes.runner import run_node
 
     use_dds_profiles()
     run_node("replay", Replay(folder, rate_hz, loop, recorded_stamps, wait_s, click.echo).run, stop)

@@ -8,7 +8,7 @@ from carla_sync.process import stop_on_signals, tune_for_large_buffers
 def _start(name: str) -> None:
     stop = stop_on_signals()
     tune_for_large_buffers()
-    from carla_sync.nodes.shell import run_node
+    from carla_sync.nodes.runner import run_node
 
     run_node(name, import_module(f"carla_sync.nodes.{name}").run, stop)
 

@@ -7,21 +7,25 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 from rosidl_runtime_py.utilities import get_message
 from tf2_msgs.msg import TFMessage
 
+from carla_sync.dataset.catalogue import Stream
 from carla_sync.dataset.folder_frames import FolderFrames
-from carla_sync.dataset.frames import Stream
-from carla_sync.dataset.republishing import encode_capture, message_types
-from carla_sync.messages import topics
+from carla_sync.dataset.frames import Capture
+from carla_sync.geometry.transforms import Array
+from carla_sync.messages import cdr, motion, topics
+from carla_sync.messages.clouds import encode_points
+from carla_sync.messages.images import encode_calibration, encode_image
 from carla_sync.messages.kinds import Kind
-from carla_sync.messages.motion import Placement, encode_transforms
-from carla_sync.nodes import link
-from carla_sync.nodes.shell import Shell
+from carla_sync.nodes import flow_control
+from carla_sync.nodes.runner import NodeRunner
 
 _DEPTH = 10
 # Time for a subscriber's other topics to be discovered, and for the last frame to leave.
 _SETTLE_S = 1.0
+_COLOUR_ORDERS = {1: "mono", 3: "bgr", 4: "bgra"}
 
 
 @dataclass(frozen=True)
@@ -33,38 +37,42 @@ class Replay:
     wait_s: float
     say: Callable[[str], None]
 
-    def run(self, shell: Shell) -> None:
-        frames, node = FolderFrames(self.folder), shell.node
+    def run(self, runner: NodeRunner) -> None:
+        frames, node = FolderFrames(self.folder), runner.node
         publishers = {
             name: [
                 node.create_publisher(get_message(type_name), topic, _DEPTH)
-                for topic, type_name in zip(_topics_of(stream), message_types(stream), strict=False)
+                for topic, type_name in zip(
+                    _topics_of(stream), _message_types(stream), strict=False
+                )
             ]
             for name, stream in frames.streams.items()
         }
         everyone = list(itertools.chain(*publishers.values()))
         self.say(f"Publishing {len(frames)} frames on {', '.join(p.topic_name for p in everyone)}.")
         if links := [
-            (t.parent, t.child, Placement(t.xyz, t.xyzw)) for t in frames.static_transforms
+            (t.parent, t.child, motion.Placement(t.xyz, t.xyzw)) for t in frames.static_transforms
         ]:
-            statics = node.create_publisher(TFMessage, topics.TF_STATIC, link.remembering(1))
-            statics.publish(encode_transforms(time.time_ns(), links))
-        shell.spin_until(
-            lambda: shell.stop.is_set() or any(p.get_subscription_count() for p in everyone),
+            statics = node.create_publisher(
+                TFMessage, topics.TF_STATIC, flow_control.latched_qos(1)
+            )
+            statics.publish(motion.encode_transforms(time.time_ns(), links))
+        runner.spin_until(
+            lambda: runner.stop.is_set() or any(p.get_subscription_count() for p in everyone),
             self.wait_s,
         )
         due_s = time.monotonic() + _SETTLE_S
         for index in itertools.count() if self.loop else range(len(frames)):
-            if shell.stop.wait(max(due_s - time.monotonic(), 0)):
+            if runner.stop.wait(max(due_s - time.monotonic(), 0)):
                 return
             due_s = max(due_s + 1 / self.rate_hz, time.monotonic())
             now_ns = time.time_ns()
             for name, capture in frames[index % len(frames)].captures.items():
                 stamp_ns = (capture.stamp_ns if self.recorded_stamps else None) or now_ns
-                messages = encode_capture(capture, stamp_ns, capture.frame_id or _ros_name(name))
+                messages = _encode_capture(capture, stamp_ns, capture.frame_id or _ros_name(name))
                 for publisher, data in zip(publishers[name], messages, strict=True):
                     publisher.publish(data)
-        shell.stop.wait(_SETTLE_S)
+        runner.stop.wait(_SETTLE_S)
 
 
 def _topics_of(stream: Stream) -> tuple[str, str]:
@@ -77,3 +85,57 @@ def _topics_of(stream: Stream) -> tuple[str, str]:
 def _ros_name(text: str) -> str:
     parts = (re.sub(r"[^A-Za-z0-9]+", "_", part) for part in text.split("/") if part)
     return "/".join(part if part[0].isalpha() else f"x{part}" for part in parts)
+
+
+def _message_types(stream: Stream) -> list[str]:
+    if stream.kind is Kind.IMAGE:
+        return [cdr.IMAGE, cdr.CAMERA_INFO] if stream.intrinsics else [cdr.IMAGE]
+    return [cdr.POINT_CLOUD if stream.kind is Kind.CLOUD else stream.type]
+
+
+def _encode_capture(capture: Capture, stamp_ns: int, frame_id: str) -> list[bytes]:
+    """One message for each of `_message_types`."""
+    stream, data = capture.stream, capture.load()
+    if stream.kind is Kind.CLOUD:
+        return [encode_points(stamp_ns, frame_id, data)]
+    if stream.kind is Kind.SAMPLE:
+        return [_encode_sample(stream.type, stamp_ns, frame_id, data)]
+    messages = [encode_image(stamp_ns, frame_id, data, _encoding(data, stream.encoding))]
+    if (camera := stream.intrinsics) is not None:
+        size, distortion = (camera.width, camera.height), (camera.distortion_model, camera.d)
+        messages.append(
+            encode_calibration(stamp_ns, frame_id, size, distortion, (camera.k, camera.r, camera.p))
+        )
+    return messages
+
+
+def _encoding(pixels: Array, recorded: str) -> str:
+    channels, bits = np.atleast_3d(pixels).shape[2], 8 * pixels.itemsize
+    if pixels.dtype.kind == "u" and channels in _COLOUR_ORDERS and "UC" not in recorded:
+        return f"{_COLOUR_ORDERS[channels]}{bits}"
+    return f"{bits}{pixels.dtype.kind.replace('i', 's').upper()}C{channels}"
+
+
+def _encode_sample(type_name: str, stamp_ns: int, frame_id: str, row: Array) -> bytes:
+    def axes(pattern: str, names: str = "x y z") -> Array:
+        return np.array([row[pattern.format(name)] for name in names.split()])
+
+    if type_name == cdr.NAV_SAT_FIX:
+        place = axes("{}", "latitude_deg longitude_deg altitude_m")
+        stddev_m = np.sqrt(abs(axes("variance_{}_m2", "east north up")))
+        return motion.encode_fix(stamp_ns, frame_id, place, stddev_m, status=int(row["status"]))
+    xyzw = axes("q{}", "x y z w").tolist()
+    if type_name == cdr.ODOMETRY:
+        link = (frame_id, "", motion.Placement(axes("{}_m").tolist(), xyzw))
+        return motion.encode_odometry(
+            stamp_ns, link, axes("linear_{}_m_s"), axes("angular_{}_rad_s")
+        )
+    return motion.encode_imu(
+        stamp_ns,
+        frame_id,
+        orientation=motion.Placement((0, 0, 0), xyzw),
+        gyro_rad_s=axes("gyro_{}_rad_s"),
+        gyro_stddev=np.zeros(3),
+        accel_m_s2=axes("accel_{}_m_s2"),
+        accel_stddev=np.zeros(3),
+    )

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from cv_bridge import CvBridge
 from message_filters import Subscriber
+from rclpy.node import Node
 from rclpy.time import Time
 from sensor_msgs.msg import CameraInfo, Image, PointCloud2
 from sensor_msgs_py import point_cloud2
@@ -14,83 +15,65 @@ from vision_msgs.msg import Detection3DArray
 from visualization_msgs.msg import Marker, MarkerArray
 
 from carla_sync.alignment.drawing import draw_points
+from carla_sync.dataset.catalogue import Role, Stream
 from carla_sync.dataset.images import as_bgr
 from carla_sync.geometry.camera_model import CameraModel
 from carla_sync.geometry.transforms import Array, from_quaternion, transform_points
 from carla_sync.messages import cdr, topics
+from carla_sync.nodes.discovery import LiveCatalogue
 from carla_sync.nodes.filters import NearestTimeSynchronizer
-from carla_sync.nodes.shell import Shell
+from carla_sync.nodes.runner import NodeRunner
 
 _DEPTH = 2
+_DISCOVER_EVERY_S = 0.5
 _OVERLAY_SLOP_S = 0.05
 _MARKER_RGB = {"person": (1.0, 0.3, 0.3)}
 _VEHICLE_RGB = (0.2, 0.9, 0.4)
 
 
-def run(shell: Shell) -> None:
-    viewer = _Viewer(shell.node)
-    shell.node.create_timer(0.5, viewer.discover)
-    while not shell.stop.is_set():
-        shell.spin_once(0.1)
+def run(runner: NodeRunner) -> None:
+    viewer, live = _Viewer(runner.node), LiveCatalogue(runner, f"{topics.EGO}/")
+    # A player's topics appear some time before their messages.
+    while (live.refresh() or not live.is_sampled) and not runner.stop.is_set():
+        runner.spin_until(runner.stop.is_set, _DISCOVER_EVERY_S)
+    viewer.show(live.sensors())
+    while not runner.stop.is_set():
+        runner.spin_once(0.1)
 
 
 class _Viewer:
-    """Shows the first colour camera, label camera and LiDAR by name, preferring front ones."""
-
-    def __init__(self, node: Any) -> None:
+    def __init__(self, node: Node) -> None:
         self._node = node
         self._bridge = CvBridge()
         self._transforms = Buffer()
         self._listener = TransformListener(self._transforms, node)
+        kinds = {"cloud": PointCloud2, "boxes": MarkerArray}
         self._out = {
-            name: node.create_publisher(kind, f"/viewer/{name}", _DEPTH)
-            for name, kind in (
-                ("cloud", PointCloud2),
-                ("image", Image),
-                ("labels", Image),
-                ("overlay", Image),
-                ("boxes", MarkerArray),
-            )
+            name: node.create_publisher(kinds.get(name, Image), f"/viewer/{name}", _DEPTH)
+            for name in ("cloud", "image", "labels", "overlay", "boxes")
         }
-        self._probes: dict[str, Any] = {}
-        self._roles: dict[str, str] = {}
-        self._chosen: dict[str, Subscriber] = {}
         self._info: CameraInfo | None = None
         node.create_subscription(Detection3DArray, topics.OBJECTS, self._show_boxes, _DEPTH)
 
-    def discover(self) -> None:
-        """A topic's role shows only in a message, so each is sampled once."""
-        sampled_before = dict(self._roles)
-        for topic, types in self._node.get_topic_names_and_types():
-            kind = {cdr.IMAGE: Image, cdr.POINT_CLOUD: PointCloud2}.get(types[0])
-            if kind and topic.startswith(f"{topics.EGO}/") and topic not in self._probes:
-                classify = partial(self._classify, topic)
-                self._probes[topic] = self._node.create_subscription(kind, topic, classify, 1)
-        if not self._chosen and self._probes and sampled_before.keys() == self._probes.keys():
-            self._choose()
-
-    def _classify(self, topic: str, message: Any) -> None:
-        if isinstance(message, Image):
-            self._roles[topic] = {"bgr8": "image", "mono8": "labels"}.get(message.encoding, "")
-        else:
-            self._roles[topic] = "cloud" if any(f.name == "ring" for f in message.fields) else ""
-        self._node.destroy_subscription(self._probes[topic])
-
-    def _choose(self) -> None:
-        shows = {"cloud": self._out["cloud"].publish, "image": self._out["image"].publish}
-        shows["labels"] = self._show_labels
-        for topic in sorted(self._roles, key=lambda name: ("front" not in name.lower(), name)):
-            role = self._roles[topic]
-            if role and role not in self._chosen:
-                kind = PointCloud2 if role == "cloud" else Image
-                self._chosen[role] = Subscriber(self._node, kind, topic, qos_profile=_DEPTH)
-                self._chosen[role].registerCallback(shows[role])
-        if {"cloud", "image"} <= self._chosen.keys():
-            info_topic = topics.camera_info_beside(self._chosen["image"].topic)
+    def show(self, streams: list[Stream]) -> None:
+        """The first LiDAR, colour camera and label camera by name, preferring front ones."""
+        shows = {
+            (Role.LIDAR, cdr.POINT_CLOUD): self._out["cloud"].publish,
+            (Role.COLOUR, cdr.IMAGE): self._out["image"].publish,
+            (Role.LABELS, cdr.IMAGE): self._show_labels,
+        }
+        chosen: dict[Role, Subscriber] = {}
+        for stream in sorted(streams, key=lambda s: ("front" not in s.topic.lower(), s.topic)):
+            if show := shows.pop((stream.role, stream.type), None):
+                kind = PointCloud2 if stream.role is Role.LIDAR else Image
+                chosen[stream.role] = Subscriber(self._node, kind, stream.topic, qos_profile=_DEPTH)
+                chosen[stream.role].registerCallback(show)
+        if {Role.LIDAR, Role.COLOUR} <= chosen.keys():
+            info_topic = topics.camera_info_beside(chosen[Role.COLOUR].topic)
             self._node.create_subscription(
                 CameraInfo, info_topic, partial(setattr, self, "_info"), 1
             )
-            pair = [self._chosen["image"], self._chosen["cloud"]]
+            pair = [chosen[Role.COLOUR], chosen[Role.LIDAR]]
             NearestTimeSynchronizer(pair, _DEPTH, _OVERLAY_SLOP_S).registerCallback(
                 self._show_overlay
             )
@@ -120,9 +103,9 @@ class _Viewer:
         points = transform_points(
             optical_from_lidar, np.column_stack([fields[axis] for axis in "xyz"])
         )
-        lens = CameraModel(image.width, image.height, np.reshape(self._info.k, (3, 3)))
+        camera = CameraModel(image.width, image.height, np.reshape(self._info.k, (3, 3)))
         canvas = self._bridge.imgmsg_to_cv2(image, "bgr8").copy()
-        draw_points(canvas, lens.in_view(points))
+        draw_points(canvas, camera.in_view(points))
         self._show_image("overlay", canvas, image.header)
 
     def _show_image(self, name: str, pixels: Array, header: Any) -> None:

@@ -19,7 +19,7 @@ from mcap.opcode import Opcode
 from mcap.writer import MCAP0_MAGIC
 
 from carla_sync import __version__
-from carla_sync.recording.storage import Channel
+from carla_sync.bags.storage import TopicMetadata
 
 _MESSAGE_HEAD = struct.Struct("<BQHIQQ")
 _CHUNK_HEAD = struct.Struct("<BQQQQI")
@@ -43,7 +43,7 @@ class _Chunk:
 
 
 class McapWriter:
-    def __init__(self, path: Path, channels: Sequence[Channel], compress: bool) -> None:
+    def __init__(self, path: Path, channels: Sequence[TopicMetadata], compress: bool) -> None:
         self._file = path.open("xb")
         self._compression = "zstd" if compress else ""
         self._compressors = ThreadPoolExecutor(min(os.cpu_count() or 1, 8))

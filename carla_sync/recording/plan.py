@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import BaseModel
 
 from carla_sync.messages import cdr
-from carla_sync.recording.sidecar import Compression, Outcome, RunFigures, RunSetup
+from carla_sync.recording.sidecar import Compression, Outcome, RunFigures, RunSetup, SyncSummary
 from carla_sync.sync.synchroniser import Limits, Synchroniser
 
 # A run never gets further than this ahead of the slowest stage, on any topic.
@@ -37,6 +37,15 @@ class SyncPlan(BaseModel):
     optional: list[str]
     threshold_ns: int
     limits: Limits = Limits()
+
+    @staticmethod
+    def of(summary: SyncSummary) -> "SyncPlan":
+        return SyncPlan(
+            reference=summary.reference,
+            others=list(summary.streams),
+            optional=summary.optional,
+            threshold_ns=summary.threshold_ns,
+        )
 
     @property
     def streams(self) -> list[str]:

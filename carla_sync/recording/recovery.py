@@ -15,16 +15,17 @@ import yaml
 
 from carla_sync.bags.bag_files import ZSTD_MAGIC, storage_files
 from carla_sync.bags.mcap_file import McapFile
-from carla_sync.bags.storage import Connection
+from carla_sync.bags.storage import TopicMetadata
 from carla_sync.errors import BadInputError, CarlaSyncError
 from carla_sync.files.output import hold
 from carla_sync.messages import cdr, topics
 from carla_sync.messages.status import decode_frame
 from carla_sync.recording import rosbag2_metadata, sidecar, sync_table
 from carla_sync.recording.mcap_writer import McapWriter
+from carla_sync.recording.plan import SyncPlan
 from carla_sync.recording.rosbag2_metadata import FileFacts, joined, portable_qos, read_facts
 from carla_sync.recording.sidecar import Sidecar, SyncSummary, TopicAccount
-from carla_sync.recording.storage import SCRATCH_PREFIX, Channel, Flusher
+from carla_sync.recording.split_bag import SCRATCH_PREFIX, Flusher
 
 
 @dataclass(frozen=True)
@@ -41,14 +42,14 @@ class _Content:
 
     # Both are empty for a bag that another tool recorded.
     streams: list[str]
-    channels: dict[str, Channel]
+    channels: dict[str, TopicMetadata]
     arrivals: list[tuple[str, int]] = field(default_factory=list)
     incomplete_frames: int = 0
     # Of rosbag2's metadata, which a killed recorder has not written.
     settings: dict[str, str] = field(default_factory=dict)
 
     def read(self, file: McapFile) -> Counter[str]:
-        found_on: Counter[Connection] = Counter()
+        found_on: Counter[TopicMetadata] = Counter()
         for found in file.scan():
             topic = found.connection.topic
             found_on[found.connection] += 1
@@ -62,7 +63,7 @@ class _Content:
                     self.arrivals.append((topic, cdr.peek_stamp_ns(found.head)))
         counts: Counter[str] = Counter()
         for connection in dict.fromkeys([*file.connections.values(), *found_on]):
-            self.channels[connection.topic] = _channel(connection)
+            self.channels[connection.topic] = _portable(connection)
             counts[connection.topic] += found_on[connection]
         return +counts
 
@@ -89,7 +90,7 @@ def _recover(folder: Path) -> Recovery:
         raise BadInputError(f"{folder} holds no .mcap file; give the folder of an MCAP recording.")
     kept = rosbag2_metadata.settings_to_keep(folder) if described is None else {}
     compress = described is None or described.compression == "zstd"
-    streams = sync_table.plan_from_summary(described.sync).streams if described else []
+    streams = SyncPlan.of(described.sync).streams if described else []
     content = _Content(streams, _listed_channels(described))
     files: list[FileFacts] = []
     notes: list[str] = []
@@ -144,7 +145,7 @@ def _aside(path: Path) -> Path:
     return next(place for place in places if not place.exists())
 
 
-def _listed_channels(described: Sidecar | None) -> dict[str, Channel]:
+def _listed_channels(described: Sidecar | None) -> dict[str, TopicMetadata]:
     """A topic that had no message yet may be missing from the files."""
     return {
         topic: rosbag2_metadata.channel_for(topic, entry.type, latched=topic == topics.TF_STATIC)
@@ -152,24 +153,21 @@ def _listed_channels(described: Sidecar | None) -> dict[str, Channel]:
     }
 
 
-def _channel(found: Connection) -> Channel:
+def _portable(found: TopicMetadata) -> TopicMetadata:
     if not found.type or found.encoding != "cdr":
         raise BadInputError(f"Topic {found.topic!r} is not ROS 2 data, so this is no rosbag2.")
     try:
-        qos = portable_qos(found.qos)
+        return found._replace(qos=portable_qos(found.qos))
     except (yaml.YAMLError, KeyError, TypeError, ValueError, AttributeError):
         raise BadInputError(
             f"The QoS of topic {found.topic!r} is damaged, so it cannot be played; `carla-sync "
             "unpack` still reads the bag."
         ) from None
-    return Channel(
-        found.topic, found.type, qos, found.definition, found.definition_format, found.type_hash
-    )
 
 
 def _rebuild(
     path: Path,
-    channels: dict[str, Channel],
+    channels: dict[str, TopicMetadata],
     counts: Counter[str],
     compress: bool,
     copy: Path | None,
@@ -218,7 +216,7 @@ def _agrees(described: Sidecar, files: list[FileFacts]) -> bool:
 def _rewrite_table(
     folder: Path, summary: SyncSummary, arrivals: list[tuple[str, int]]
 ) -> SyncSummary:
-    plan = sync_table.plan_from_summary(summary)
+    plan = SyncPlan.of(summary)
     synchroniser = plan.synchroniser()
     draft = folder / f".{sync_table.FILE_NAME}.draft"
     with closing(sync_table.SyncTable(draft, plan)) as table:

@@ -19,11 +19,10 @@ from rosbags.interfaces import (
 )
 from rosbags.rosbag2.metadata import dump_qos_v8, parse_qos
 
-from carla_sync.bags.storage import DAMAGE
+from carla_sync.bags.storage import DAMAGE, TopicMetadata
 from carla_sync.errors import BadInputError
 from carla_sync.files.output import replace_text
 from carla_sync.messages import cdr
-from carla_sync.recording.storage import Channel
 
 FILE_NAME = "metadata.yaml"
 _UNSET = QosTime(0, 0)
@@ -56,13 +55,13 @@ class FileFacts:
         return self.end_ns - self.start_ns
 
 
-def channel_for(topic: str, type_name: str, *, latched: bool = False) -> Channel:
+def channel_for(topic: str, type_name: str, *, latched: bool = False) -> TopicMetadata:
     """For a driver's own type the definition is left empty: rosbag2 looks that up itself."""
-    store = cdr.typestore()
+    store, qos = cdr.typestore(), _LATCHED_QOS if latched else ""
     definition = (
         store.generate_msgdef(type_name, ros_version=2)[0] if type_name in store.types else ""
     )
-    return Channel(topic, type_name, _LATCHED_QOS if latched else "", definition)
+    return TopicMetadata(topic, type_name, "cdr", definition, "ros2msg", qos)
 
 
 def portable_qos(text: str) -> str:
@@ -116,7 +115,7 @@ def settings_to_keep(folder: Path) -> dict[str, Any]:
 
 def write_metadata(
     folder: Path,
-    channels: Sequence[Channel],
+    channels: Sequence[TopicMetadata],
     files: Sequence[FileFacts],
     settings: Mapping[str, Any] | None = None,
 ) -> None:

@@ -11,13 +11,16 @@ from pydantic import (
     NonNegativeInt,
     SerializerFunctionWrapHandler,
     ValidationError,
+    field_validator,
     model_serializer,
     model_validator,
 )
 
 from carla_sync.errors import BadInputError
 from carla_sync.files.output import replace_text
+from carla_sync.files.text import table
 from carla_sync.results import Account, Result
+from carla_sync.sync.statistics import StreamStatistics
 
 FILE_NAME = "metadata.json"
 FORMAT_VERSION = 1
@@ -31,6 +34,10 @@ CUT_OFF = "cut_off"
 
 Outcome = Literal["complete", "interrupted", "failed"]
 Compression = Literal["zstd", "none"]
+
+
+class _NotASidecarError(BadInputError):
+    pass
 
 
 class _Section(Result):
@@ -82,6 +89,14 @@ class RunSetup(_Section):
     labels: dict[int, str] = {}
     label_table: list[LabelRow] = []
 
+    @field_validator("rig")
+    @classmethod
+    def _has_a_tick_rate(cls, rig: dict[str, Any]) -> dict[str, Any]:
+        match rig:
+            case {"scenario": {"tick_hz": int(tick_hz) | float(tick_hz)}} if tick_hz > 0:
+                return rig
+        raise ValueError("it needs a scenario.tick_hz")
+
 
 class WallTime(_Section):
     simulator: float
@@ -130,17 +145,6 @@ class TopicAccount(Account):
         return self.model_copy(update=dict(account))
 
 
-class StreamMatch(_Section):
-    """A stream's gaps to the reference in the complete frames, and the frames that lack it."""
-
-    min_ms: float | None
-    mean_ms: float | None
-    median_ms: float | None
-    p99_ms: float | None
-    max_ms: float | None
-    unmatched: int
-
-
 class SyncSummary(_Section):
     reference: str
     threshold_ms: float = Field(ge=0)
@@ -148,7 +152,7 @@ class SyncSummary(_Section):
     frames: int
     incomplete_frames: int
     # All but the reference.
-    streams: dict[str, StreamMatch]
+    streams: dict[str, StreamStatistics]
 
     @property
     def threshold_ns(self) -> int:
@@ -178,8 +182,8 @@ class Sidecar(RunFigures, RunSetup, _Heading):
 
     def duration_s(self, span_ns: int) -> float:
         """For a run that could not report its own: from the tick before the first message."""
-        tick_hz = self.rig.get("scenario", {}).get("tick_hz")
-        return round(span_ns / 1e9 + (1 / tick_hz if tick_hz else 0), 6)
+        first_tick_s = 1 / self.rig["scenario"]["tick_hz"] if self.rig else 0
+        return round(span_ns / 1e9 + first_tick_s, 6)
 
     def __getitem__(self, key: str) -> Any:
         return self.document()[key]
@@ -218,7 +222,7 @@ def read_sidecar(folder: Path) -> Sidecar:
 def find_sidecar(bag_path: Path) -> Sidecar | None:
     """Of a recording's folder, or of one of its files. None for a bag that is not ours, beside
     which other tools also leave a metadata.json. One of ours with a wrong key is refused."""
-    if not bag_path.is_dir() and not bag_path.match("data_*.mcap"):
+    if not (bag_path.is_dir() or any(map(bag_path.match, ("data_*.mcap", "metadata.yaml")))):
         return None
     try:
         return read_sidecar(bag_path if bag_path.is_dir() else bag_path.parent)
@@ -226,5 +230,41 @@ def find_sidecar(bag_path: Path) -> Sidecar | None:
         return None
 
 
-class _NotASidecarError(BadInputError):
-    pass
+def summarise(folder: Path, sidecar: Sidecar) -> str:
+    """A finished recording, in a few lines for a person."""
+    size_mb = sum(path.stat().st_size for path in folder.glob("*.mcap")) / 1e6
+    duration_s, sync = sidecar.recording_duration_sec or 0, sidecar.sync
+    source = f"the {sidecar.simulator} simulator" if sidecar.is_simulated else "live topics"
+    lines = [
+        f"{folder}: {sidecar.status}, {duration_s:g} s from {source}, {size_mb:,.1f} MB",
+        "",
+        _topic_table(sidecar),
+        "",
+        f"Frames: {sync.frames} complete, {sync.incomplete_frames} incomplete, within "
+        f"{sync.threshold_ms:g} ms of {sync.reference}",
+    ]
+    for sensor_id, found in sidecar.measured.items():
+        if found.get("rays_cast"):
+            lines.append(
+                f"{sensor_id}: {found['points']:,} points from {found['rays_cast']:,} rays cast "
+                f"({found['points'] / found['rays_cast']:.0%}); "
+                f"{found.get('dropped_off_points', 0):,} dropped off, "
+                f"{found['invalid_points']:,} invalid"
+            )
+    if (wall_s := sidecar.wall_time_sec) and wall_s.total:
+        lines.append(
+            f"Wall time: {wall_s.total:.1f} s ({duration_s / wall_s.total:.2f}x real time): "
+            f"waiting for the simulator {wall_s.simulator:.1f} s, converting "
+            f"{wall_s.converting:.1f} s, writing {wall_s.writing:.1f} s"
+        )
+    return "\n".join(lines)
+
+
+def _topic_table(sidecar: Sidecar) -> str:
+    rows = []
+    for topic, entry in sidecar.topics.items():
+        match = sidecar.sync.streams.get(topic)
+        gap = "" if match is None or match.max_ms is None else f"{match.max_ms:.1f}"
+        reasons = ", ".join(f"{count} {reason}" for reason, count in entry.left_out.items())
+        rows.append((topic, entry.total, entry.kept, gap, reasons))
+    return table(rows, ("topic", "expected", "written", "max gap ms", "left out"), figures=4)

@@ -3,14 +3,16 @@
 import errno
 import os
 import shutil
+import threading
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Protocol
 
+from carla_sync.bags.storage import TopicMetadata
 from carla_sync.messages.cdr import Message
 from carla_sync.recording.plan import StoragePlan
 from carla_sync.recording.rosbag2_metadata import FileFacts, read_facts, write_metadata
-from carla_sync.recording.storage import Channel, Flusher, OpenStorage
 
 # Enough to finish the file and the sidecar. rosbag2 does not report a failed write at all.
 _RESERVE_BYTES = 1 << 20
@@ -19,13 +21,32 @@ _INDEX_BYTES_PER_MESSAGE = 100
 # Some drivers send their static transforms again and again.
 _MOST_STATICS = 256
 _JUMP_NS = 5_000_000_000
+# Of the folders in which rosbag2 opens a file before it is moved into the recording.
+SCRATCH_PREFIX = ".rosbag2_"
+_FLUSH_EVERY_S = 0.1
+
+
+class StorageFile(Protocol):
+    """One MCAP file. Both methods raise OSError if the data cannot be stored."""
+
+    @property
+    def pending_bytes(self) -> int:
+        """Taken by `write` and not yet in the file."""
+
+    def write(self, topic: str, log_time_ns: int, data: bytes) -> None: ...
+
+    def close(self) -> None: ...
+
+
+# From a path, the channels and whether to compress.
+OpenStorage = Callable[[Path, Sequence[TopicMetadata], bool], StorageFile]
 
 
 class SplitBag:
     def __init__(
         self,
         folder: Path,
-        channels: Sequence[Channel],
+        channels: Sequence[TopicMetadata],
         plan: StoragePlan,
         open_storage: OpenStorage,
     ) -> None:
@@ -111,3 +132,32 @@ class SplitBag:
         if facts is None or facts.counts.total() != self._in_file:
             raise OSError(errno.EIO, f"{self._path.name} does not hold all that was written to it")
         self.files.append(facts)
+
+
+class Flusher:
+    """Pushes a growing file to the disk, so that a power cut loses little and closing is quick."""
+
+    def __init__(self, path: Path) -> None:
+        self._file = path.open("rb")
+        self._closing = threading.Event()
+        self._error: OSError | None = None
+        self._thread = threading.Thread(target=self._run, daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._closing.set()
+        self._thread.join()
+        with self._file:
+            os.fsync(self._file.fileno())
+        if self._error:
+            raise self._error
+
+    def _run(self) -> None:
+        try:
+            while not self._closing.wait(_FLUSH_EVERY_S):
+                os.fsync(self._file.fileno())
+                # Reusing these pages is quicker than taking new ones, and spares others' caches.
+                if hasattr(os, "posix_fadvise"):
+                    os.posix_fadvise(self._file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        except OSError as error:
+            self._error = error

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from carla_sync.recording.plan import SyncPlan
-from carla_sync.recording.sidecar import StreamMatch, SyncSummary
+from carla_sync.recording.sidecar import SyncSummary
 from carla_sync.sync.statistics import FrameStatistics
 from carla_sync.sync.synchroniser import Frame
 
@@ -31,26 +31,16 @@ class SyncTable:
             )
 
     def summary(self) -> SyncSummary:
-        streams = self._statistics.by_stream()
         return SyncSummary(
             reference=self._plan.reference,
             threshold_ms=self._plan.threshold_ns / 1e6,
             optional=self._plan.optional,
             frames=self._statistics.complete,
             incomplete_frames=self._statistics.incomplete,
-            streams={name: StreamMatch.model_validate(found) for name, found in streams.items()},
+            streams=self._statistics.statistics(),
         )
 
     def close(self) -> None:
         with self._file:
             self._file.flush()
             os.fsync(self._file.fileno())
-
-
-def plan_from_summary(summary: SyncSummary) -> SyncPlan:
-    return SyncPlan(
-        reference=summary.reference,
-        others=list(summary.streams),
-        optional=summary.optional,
-        threshold_ns=summary.threshold_ns,
-    )

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, suppress
 from itertools import islice
 from pathlib import Path
@@ -16,12 +16,13 @@ from carla_sync.messages.status import decode_frame, encode_frame
 from carla_sync.recording import sidecar, sync_table
 from carla_sync.recording.plan import MAX_LAG_NS, PlannedTopic, RunPlan, RunReport, SyncPlan
 from carla_sync.recording.rosbag2_metadata import channel_for, joined
-from carla_sync.recording.sidecar import Sidecar, TopicAccount
-from carla_sync.recording.split_bag import SplitBag
-from carla_sync.recording.storage import OpenStorage
+from carla_sync.recording.sidecar import Sidecar, SyncSummary, TopicAccount
+from carla_sync.recording.split_bag import OpenStorage, SplitBag
 from carla_sync.sync.synchroniser import Frame
 
 log = logging.getLogger(__name__)
+
+_THEN_RECOVER = "Then run `carla-sync recover` on the folder."
 
 
 class Recording:
@@ -87,36 +88,17 @@ class Recording:
                     self._write(self._gate.release_all())
                 self._bag.close()
         except OSError as error:
-            cause = (report.reason if report.status == "failed" else None) or self._cannot_write(
-                error
-            )
-            reason = f"{cause} Then run `carla-sync recover` on the folder."
+            cause = report.failed(self._cannot_write(error)).reason
+            reason = f"{cause} {_THEN_RECOVER}"
             report = report.model_copy(update={"status": "failed", "reason": reason})
         accounts = {topic.name: self._account(topic, report) for topic in self._topics}
-        lost = [name for name, entry in accounts.items() if sidecar.NOT_STORED in entry.left_out]
-        if lost:
-            report = report.failed(f"Messages on {', '.join(lost)} were sent but not stored.")
-        if foreign := [name for name, sent in report.sent.items() if self._received[name] > sent]:
-            report = report.failed(f"Another node also published on {', '.join(foreign)}.")
-        if not self._bag.written:
-            report = report.failed(
-                f"Nothing was recorded. {report.reason or 'No message arrived.'}"
-            )
-        sync = self._table.summary()
-        if report.status == "complete" and not sync.frames:
-            never = [name for name, found in sync.streams.items() if found.unmatched]
-            report = report.failed(
-                f"No frame is complete: {', '.join(never) or 'the other streams'} did not match "
-                f"{sync.reference} within {sync.threshold_ms:g} ms. Check their rates and "
-                "clocks (`carla-sync inspect`), or raise the threshold."
-            )
-        stored = joined(self._bag.files)
+        sync, stored = self._table.summary(), joined(self._bag.files)
+        report = self._judged(report, accounts, sync)
+        duration_s = self._sidecar.duration_s(stored.span_ns) if stored.counts else 0
         ending = {
             "status": report.status,
             "reason": report.reason,
-            "recording_duration_sec": self._sidecar.duration_s(stored.span_ns)
-            if stored.counts
-            else 0,
+            "recording_duration_sec": duration_s,
             **report.about.document(),
             "topics": accounts,
             "sync": sync,
@@ -126,13 +108,30 @@ class Recording:
             with self._held:
                 sidecar.write_sidecar(self._folder, self._sidecar)
         except OSError as error:
-            advice = f"{self._cannot_write(error)} Then run `carla-sync recover` on the folder."
-            raise CarlaSyncError(advice) from None
+            raise CarlaSyncError(f"{self._cannot_write(error)} {_THEN_RECOVER}") from None
         return self._sidecar
 
     def _write(self, messages: Iterable[Message]) -> None:
         for message in messages:
             self._bag.write(message)
+
+    def _judged(
+        self, report: RunReport, accounts: Mapping[str, TopicAccount], sync: SyncSummary
+    ) -> RunReport:
+        if lost := [name for name, one in accounts.items() if sidecar.NOT_STORED in one.left_out]:
+            return report.failed(f"Messages on {', '.join(lost)} were sent but not stored.")
+        if foreign := [name for name, sent in report.sent.items() if self._received[name] > sent]:
+            return report.failed(f"Another node also published on {', '.join(foreign)}.")
+        if not self._bag.written:
+            return report.failed(f"Nothing was recorded. {report.reason or 'No message arrived.'}")
+        if report.status == "complete" and not sync.frames:
+            never = [name for name, found in sync.streams.items() if found.unmatched]
+            return report.failed(
+                f"No frame is complete: {', '.join(never) or 'the other streams'} did not match "
+                f"{sync.reference} within {sync.threshold_ms:g} ms. Check their rates and clocks "
+                "(`carla-sync inspect`), or raise the threshold."
+            )
+        return report
 
     def _account(self, topic: PlannedTopic, report: RunReport) -> TopicAccount:
         name = topic.name
@@ -173,7 +172,8 @@ def _warn_if_too_large(folder: Path, plan: RunPlan) -> None:
 
 
 class FrameGate:
-    """A message may arrive before or after its frame. Each topic, and the frames, are in order."""
+    """Under `keep: frames`, holds back images and clouds until their frame is decided. A message
+    may arrive before or after its frame. Each topic, and the frames, are in order."""
 
     def __init__(self, plan: SyncPlan, gated_topics: Iterable[str]) -> None:
         self._plan = plan
@@ -235,6 +235,8 @@ class FrameGate:
 
 
 class MatchedRecording:
+    """A recording that finds its own frames, where no sync node sends them."""
+
     def __init__(self, folder: Path, plan: RunPlan, open_storage: OpenStorage) -> None:
         self._recording = Recording(folder, plan, open_storage)
         self._synchroniser = plan.sync.synchroniser()
@@ -255,8 +257,5 @@ class MatchedRecording:
 
     def _record(self, frames: Iterable[Frame]) -> None:
         for frame in frames:
-            log_time_ns, data = (
-                frame.payloads[self._reference],
-                encode_frame(frame, self._reference),
-            )
-            self._recording.add(Message(topics.FRAMES, log_time_ns, data))
+            data = encode_frame(frame, self._reference)
+            self._recording.add(Message(topics.FRAMES, frame.payloads[self._reference], data))

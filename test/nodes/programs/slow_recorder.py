@@ -3,12 +3,12 @@
 import time
 
 from carla_sync.nodes import recorder
-from carla_sync.nodes.rosbag2_file import Rosbag2File
-from carla_sync.nodes.shell import run_node
+from carla_sync.nodes.rosbag2_writer import Rosbag2Writer
+from carla_sync.nodes.runner import run_node
 from carla_sync.process import stop_on_signals
 
 
-class SlowFile(Rosbag2File):
+class SlowFile(Rosbag2Writer):
     def __init__(self, *arguments):
         super().__init__(*arguments)
         time.sleep(0.5)
@@ -18,4 +18,4 @@ class SlowFile(Rosbag2File):
         super().write(topic, log_time_ns, data)
 
 
-run_node("recorder", lambda shell: recorder.run(shell, SlowFile), stop_on_signals())
+run_node("recorder", lambda runner: recorder.run(runner, SlowFile), stop_on_signals())

@@ -10,8 +10,9 @@ from typing import Any
 import rosbag2_py
 import yaml
 
+from carla_sync.bags.storage import TopicMetadata
 from carla_sync.errors import CarlaSyncError
-from carla_sync.recording.storage import SCRATCH_PREFIX, Channel
+from carla_sync.recording.split_bag import SCRATCH_PREFIX
 
 # rosbag2 cannot be told to flush, so chunks are small enough to fill well within a second.
 # An image or a cloud closes its chunk in any case.
@@ -26,14 +27,14 @@ def require_mcap_plugin() -> None:
         )
 
 
-class Rosbag2File:
+class Rosbag2Writer:
     """rosbag2 insists on a new folder of its own, and on a metadata.yaml that from Jazzy on Humble
     cannot read. So it gets a scratch folder, and its open file is moved into the recording."""
 
     # Without a cache, which would drop messages when full, `write` returns when they are stored.
     pending_bytes = _CHUNK_BYTES
 
-    def __init__(self, path: Path, channels: Sequence[Channel], compress: bool) -> None:
+    def __init__(self, path: Path, channels: Sequence[TopicMetadata], compress: bool) -> None:
         self._scratch = tempfile.TemporaryDirectory(prefix=SCRATCH_PREFIX, dir=path.parent)
         scratch = Path(self._scratch.name).absolute()
         options = {
@@ -65,7 +66,7 @@ class Rosbag2File:
             del self._writer  # early Humble has no close()
 
 
-def _topic_metadata(number: int, channel: Channel) -> Any:
+def _topic_metadata(number: int, channel: TopicMetadata) -> Any:
     if _IS_HUMBLE:
         return rosbag2_py.TopicMetadata(channel.topic, channel.type, "cdr", channel.qos)
     profiles = rosbag2_py.to_rclcpp_qos_vector(channel.qos, 8) if channel.qos else []

@@ -1,7 +1,7 @@
-"""Hands images and clouds to a recorder on the same machine through memory files.
+"""Hands images and clouds to a recorder on the same machine through shared memory.
 
-DDS copies a message five times on its way, which is a third of the pipeline's work. Memory files
-are not bound by a container's /dev/shm, and vanish with the processes that hold them.
+DDS copies a message five times on its way, which is a third of the pipeline's work. The slots are
+memfd files: they are not bound by a container's /dev/shm, and vanish with their processes.
 """
 
 import itertools
@@ -17,13 +17,13 @@ from pydantic import BaseModel
 _LENGTH = struct.Struct("<Q")
 
 
-class ShelfAddress(BaseModel):
+class RingAddress(BaseModel):
     pid: int
     name: str
     descriptors: dict[str, list[int]]
 
 
-class Shelf:
+class SharedMemoryRing:
     """Each topic's messages go to its slots in turn. The caller must not put more than that
     number ahead of the reader."""
 
@@ -32,13 +32,13 @@ class Shelf:
         self._views: dict[int, mmap.mmap] = {}
 
     @classmethod
-    def create(cls, slots: Mapping[str, int]) -> tuple["Shelf", ShelfAddress]:
+    def create(cls, slots: Mapping[str, int]) -> tuple["SharedMemoryRing", RingAddress]:
         name = f"carla_sync_{secrets.token_hex(8)}"
         descriptors = {t: [os.memfd_create(name) for _ in range(n)] for t, n in slots.items()}
-        return cls(descriptors), ShelfAddress(pid=os.getpid(), name=name, descriptors=descriptors)
+        return cls(descriptors), RingAddress(pid=os.getpid(), name=name, descriptors=descriptors)
 
     @classmethod
-    def reach(cls, address: ShelfAddress) -> "Shelf | None":
+    def attach(cls, address: RingAddress) -> "SharedMemoryRing | None":
         """None from another machine, container or user."""
 
         def reopen(descriptor: int) -> int:

@@ -1,4 +1,4 @@
-"""What every node does around its job: start ROS, read parameters, spin, and exit cleanly."""
+"""Runs a node: starts ROS, reads its parameters, spins it, and exits cleanly."""
 
 import logging
 import math
@@ -24,10 +24,10 @@ _GATHER_S = 0.005
 _TIMER_CHECK_S = 0.05
 _MOST_AT_ONCE = 32
 
-Option = TypeVar("Option")
+Word = TypeVar("Word")
 
 
-class Shell:
+class NodeRunner:
     def __init__(self, name: str, stop: threading.Event) -> None:
         self.node = Node(name)
         self.stop = stop
@@ -50,20 +50,16 @@ class Shell:
             pass
         raise BadInputError(f"Bad {name} {given!r}; give a number of at least 0, with no unit.")
 
-    def choice(self, name: str, options: Sequence[Option]) -> Option:
+    def choice(self, name: str, options: Sequence[Word]) -> Word:
         """The first option is the default."""
         given = self.parameter(name) or options[0]
         if given not in options:
             raise BadInputError(f"Bad {name} {given!r}; use {' or '.join(map(str, options))}.")
         return given
 
-    def topic(self, name: str) -> str:
-        """Absolute, or empty if not given."""
-        return _absolute(str(self.parameter(name)))
-
-    def topics(self, name: str) -> list[str]:
-        """A list may come as text or as a ROS array."""
-        return list(map(_absolute, re.findall(r"[^\s,\[\]'\"]+", str(self.parameter(name)))))
+    def names(self, name: str) -> list[str]:
+        """Of topics or sensors. A list may come as text or as a ROS array."""
+        return re.findall(r"[^\s,\[\]'\"]+", str(self.parameter(name)))
 
     def spin_once(self, timeout_s: float) -> None:
         self._executor.spin_once(timeout_s)
@@ -105,27 +101,29 @@ class Shell:
         return True
 
 
-def run_node(name: str, job: Callable[[Shell], None], stop: threading.Event) -> None:
+def run_node(name: str, job: Callable[[NodeRunner], None], stop: threading.Event) -> None:
     # rclpy's own handlers would close the context while there is still data to deliver.
     rclpy.init(signal_handler_options=SignalHandlerOptions.NO)
-    shell = Shell(name, stop)
-    logging.getLogger("carla_sync").addHandler(_RosLog(shell.node))
+    runner = NodeRunner(name, stop)
+    logging.getLogger("carla_sync").addHandler(_RosLog(runner.node))
     if LAUNCH_PID in os.environ:
         threading.Thread(target=_stop_when_orphaned, args=[stop], daemon=True).start()
     exit_code = 0
     try:
-        job(shell)
+        job(runner)
     except CarlaSyncError as error:
-        shell.node.get_logger().error(str(error))
+        runner.node.get_logger().error(_worded(error, runner.node))
         exit_code = error.exit_code
     finally:
-        shell.node.destroy_node()
+        runner.node.destroy_node()
         rclpy.shutdown()
     sys.exit(exit_code)
 
 
-def _absolute(topic: str) -> str:
-    return topic and f"/{topic.strip('/')}"
+def _worded(error: CarlaSyncError, node: Node) -> str:
+    """The sentence, and those of the node's parameters that make its fix."""
+    named = [f"{option.name}:=" for option in error.options if node.has_parameter(option.name)]
+    return f"{error.sentence} Set {', '.join(named)}." if named else error.sentence
 
 
 def _stop_when_orphaned(stop: threading.Event) -> None:

@@ -1,0 +1,179 @@
+"""Flow control between the bridge and the nodes that follow it, so that a run loses nothing.
+
+The bridge publishes the plan. Each follower acknowledges, per topic, the newest stamp that it has
+dealt with, and the bridge keeps only a window of messages beyond that in flight. Every publisher's
+history holds at least that window, for late or slow readers. So a follower loses nothing, whenever
+it is discovered, while a reader from outside is never waited for.
+"""
+
+import math
+import os
+import time
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+from pydantic import BaseModel
+from rclpy.node import Node
+from rclpy.qos import DurabilityPolicy, QoSProfile
+from std_msgs.msg import String
+
+from carla_sync.messages import topics
+from carla_sync.nodes.runner import NodeRunner
+from carla_sync.nodes.shared_memory import RingAddress
+from carla_sync.process import LAUNCH_ID
+from carla_sync.recording.plan import MAX_LAG_NS, PlannedTopic, RunPlan, RunReport
+
+# Nodes of two launches in one ROS domain must not mistake each other.
+_PRIVATE = f"/carla_sync/run_{os.environ.get(LAUNCH_ID, 0)}"
+START = f"{_PRIVATE}/start"
+END = f"{_PRIVATE}/end"
+# The sync node's last message. A run without it has failed, even if no frame is missing.
+SYNC_END = f"{_PRIVATE}/matched"
+# Without a bridge, the sync node publishes what it found.
+LIVE_PLAN = f"{_PRIVATE}/live_plan"
+# Anyone may publish on these, so the recorder reads a copy that only the bridge writes.
+_SHARED_TOPICS = (topics.TF, topics.TF_STATIC)
+
+_LEAST_AHEAD = 3
+_MOST_BULKY_AHEAD = 8
+SMALL_MESSAGE_HISTORY = 500
+
+Model = TypeVar("Model", bound=BaseModel)
+_IDLE_S = 0.1
+_DRAIN_TIMEOUT_S = 30.0
+
+
+class RunStart(BaseModel):
+    plan: RunPlan
+    ring: RingAddress
+
+
+class Acknowledgement(BaseModel):
+    newest_ns: dict[str, int] = {}
+    wants_to_stop: bool = False
+    error: str | None = None
+
+
+class RunEnd(BaseModel):
+    report: RunReport
+    newest_ns: dict[str, int]
+
+
+class SyncEnd(BaseModel):
+    frames: int
+
+
+def acknowledgement_topic(follower: str) -> str:
+    return f"{_PRIVATE}/acknowledged/{follower}"
+
+
+def wire_name(topic: str) -> str:
+    return f"{_PRIVATE}{topic}" if topic in _SHARED_TOPICS else topic
+
+
+def stamps_of(topic: PlannedTopic) -> PlannedTopic:
+    """A bulky topic's stamps alone: all that matching needs, and a sign that its slot is filled."""
+    name = f"{_PRIVATE}/stamps{topic.name}"
+    return topic.model_copy(update={"name": name, "type": "builtin_interfaces/msg/Time"})
+
+
+def messages_ahead(topic: PlannedTopic) -> int:
+    ahead = max(_LEAST_AHEAD, math.ceil(topic.rate_hz * MAX_LAG_NS / 1e9))
+    return min(ahead, _MOST_BULKY_AHEAD) if topic.is_bulky else ahead
+
+
+def latched_qos(depth: int) -> QoSProfile:
+    return QoSProfile(depth=depth, durability=DurabilityPolicy.TRANSIENT_LOCAL)
+
+
+def data_qos(topic: PlannedTopic) -> QoSProfile:
+    return latched_qos(messages_ahead(topic) if topic.is_bulky else SMALL_MESSAGE_HISTORY)
+
+
+class LatchedPublisher:
+    def __init__(self, node: Node, topic: str) -> None:
+        self._publisher = node.create_publisher(String, topic, latched_qos(1))
+
+    def publish(self, content: BaseModel) -> None:
+        self._publisher.publish(String(data=content.model_dump_json()))
+
+
+class LatchedSubscriber(Generic[Model]):
+    """The latest model from a `LatchedPublisher`."""
+
+    def __init__(self, node: Node, topic: str, model: type[Model]) -> None:
+        self.latest: Model | None = None
+        self._node, self._topic, self._model = node, topic, model
+        node.create_subscription(String, topic, self._receive, latched_qos(1))
+
+    def wait(self, runner: NodeRunner) -> Model | None:
+        """None if the node is stopped first."""
+        runner.spin_until(lambda: self.latest is not None or runner.stop.is_set(), math.inf)
+        return self.latest
+
+    def has_publisher(self) -> bool:
+        return bool(self._node.count_publishers(self._topic))
+
+    def _receive(self, message: String) -> None:
+        self.latest = self._model.model_validate_json(message.data)
+
+
+class Follower:
+    """A node's side of a run that the bridge leads."""
+
+    def __init__(self, runner: NodeRunner, name: str) -> None:
+        self._runner = runner
+        self._start = LatchedSubscriber(runner.node, START, RunStart)
+        self._end = LatchedSubscriber(runner.node, END, RunEnd)
+        self._publisher = LatchedPublisher(runner.node, acknowledgement_topic(name))
+        self._acknowledged = Acknowledgement()
+        self._changed = False
+        self._active_s = time.monotonic()
+
+    def await_start(self) -> RunStart | None:
+        return self._start.wait(self._runner)
+
+    def acknowledge(self, topic: str, stamp_ns: int = -1) -> None:
+        """The bridge holds back for each topic that has been named here."""
+        self._acknowledged.newest_ns[topic] = stamp_ns
+        self._note_change()
+
+    def forget(self, topic: str) -> None:
+        del self._acknowledged.newest_ns[topic]
+        self._note_change()
+
+    def fail(self, reason: str) -> None:
+        self._acknowledged.error = reason
+        self._note_change()
+
+    def follow(self, also_done: Callable[[], bool] = lambda: True) -> RunReport:
+        """Spin until all that the bridge sent is dealt with, and return its report. A request to
+        stop is passed on to the bridge, so that the nodes end in order."""
+        while True:
+            self._spin()
+            end = self._end.latest
+            if end is not None and self._has_all(end) and also_done():
+                return end.report
+            idle_s = time.monotonic() - self._active_s
+            if end is not None and idle_s > _DRAIN_TIMEOUT_S:
+                return end.report.failed("The last messages of the run never arrived.")
+            if idle_s > _IDLE_S and not self._end.has_publisher():
+                report = end.report if end else RunReport(status="complete")
+                return report.failed("The bridge node is gone; see its output for the cause.")
+
+    def _spin(self) -> None:
+        if self._runner.stop.is_set() and not self._acknowledged.wants_to_stop:
+            self._acknowledged.wants_to_stop = True
+            self._note_change()
+        if self._changed:
+            self._publisher.publish(self._acknowledged)
+            self._changed = False
+        self._runner.take_all(_IDLE_S)
+
+    def _has_all(self, end: RunEnd) -> bool:
+        newest_ns = self._acknowledged.newest_ns
+        return all(newest_ns.get(topic, last) >= last for topic, last in end.newest_ns.items())
+
+    def _note_change(self) -> None:
+        self._active_s = time.monotonic()
+        self._changed = True
