@@ -2,7 +2,7 @@
 compensated, but theirs cannot."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,15 +12,16 @@ from carla_sync.dataset.sweeps import Sweep
 from carla_sync.geometry.boxes import points_inside
 from carla_sync.geometry.transforms import Array, inverse, transform_points
 from carla_sync.messages.boxes import Box2D
+from carla_sync.results import Result
 
-LIMIT_PX = 5.0
+_LIMIT_PX = 5.0
 _LEAST_POINTS = 5
 # The road runs through the floor of a box.
 _FLOOR_M = 0.1
 _UNHIDDEN = 0.95
 
 
-class Hits(NamedTuple):
+class ObjectHits(NamedTuple):
     """One moving object's points, in the LiDAR's frame."""
 
     id: int
@@ -30,14 +31,14 @@ class Hits(NamedTuple):
     offsets_s: Array
 
 
-class Offset(NamedTuple):
+class ObjectOffset(NamedTuple):
     # From where its points are drawn to where that surface was at the exposure.
     motion_px: float
     # How far its points reach out of its 2D box. None if it has none, or is partly hidden.
     outside_px: float | None
 
 
-def moving_hits(sweep: Sweep, boxes: Boxes, world_from_lidar: Array) -> list[Hits]:
+def moving_hits(sweep: Sweep, boxes: Boxes, world_from_lidar: Array) -> list[ObjectHits]:
     moving = np.flatnonzero(boxes.is_moving)
     if not len(moving) or not len(sweep.xyz):
         return []
@@ -51,13 +52,13 @@ def moving_hits(sweep: Sweep, boxes: Boxes, world_from_lidar: Array) -> list[Hit
         at_stamp = sweep.xyz[near] - offsets_s[near, None] * velocities[i]
         local = transform_points(inverse(lidar_from_box[i]), at_stamp)
         on = near[(abs(local) <= half_m[i]).all(axis=1) & (local[:, 2] > _FLOOR_M - half_m[i, 2])]
-        found.append(Hits(boxes.ids[moving[i]], sweep.xyz[on], velocities[i], offsets_s[on]))
+        found.append(ObjectHits(boxes.ids[moving[i]], sweep.xyz[on], velocities[i], offsets_s[on]))
     return found
 
 
 def object_offsets(
-    objects: Sequence[Hits], view: View, exposure_s: float, seen: Mapping[int, Box2D] | None
-) -> list[Offset]:
+    objects: Sequence[ObjectHits], view: View, exposure_s: float, seen: Mapping[int, Box2D] | None
+) -> list[ObjectOffset]:
     """`exposure_s` counts from the sweep's time."""
     offsets = []
     for hits in objects:
@@ -70,22 +71,39 @@ def object_offsets(
         if seen and (box := seen[hits.id]).visibility >= _UNHIDDEN:
             beyond = abs(drawn.pixels - box.centre_px) - np.divide(box.size_px, 2)
             outside_px = max(float(beyond.max()), 0.0)
-        offsets.append(Offset(float(np.median(np.hypot(*(true - drawn.pixels).T))), outside_px))
+        offsets.append(
+            ObjectOffset(float(np.median(np.hypot(*(true - drawn.pixels).T))), outside_px)
+        )
     return offsets
 
 
-def summarise_offsets(offsets: Sequence[Offset]) -> dict[str, Any]:
-    return {
-        "sightings": len(offsets),
-        "offset_px": _spread([offset.motion_px for offset in offsets]),
-        "outside_box_px": _spread([o.outside_px for o in offsets if o.outside_px is not None]),
-        "limit_px": LIMIT_PX,
-        "over_limit": sum(max(o.motion_px, o.outside_px or 0) > LIMIT_PX for o in offsets),
-    }
+class PixelSpread(Result):
+    median: float
+    p95: float
+    max: float
+
+    @staticmethod
+    def of(values_px: list[float]) -> "PixelSpread | None":
+        if not values_px:
+            return None
+        median, p95, most = np.percentile(values_px, (50, 95, 100)).round(2)
+        return PixelSpread(median=median, p95=p95, max=most)
 
 
-def _spread(values: list[float]) -> dict[str, float] | None:
-    if not values:
-        return None
-    figures = np.percentile(values, (50, 95, 100)).round(2).tolist()
-    return dict(zip(("median", "p95", "max"), figures, strict=True))
+class MovingObjects(Result):
+    # Each object counts once in each frame.
+    sightings: int
+    offset_px: PixelSpread | None
+    outside_box_px: PixelSpread | None
+    limit_px: float = _LIMIT_PX
+    over_limit: int
+
+    @staticmethod
+    def of(offsets: Sequence[ObjectOffset]) -> "MovingObjects":
+        outside_px = [offset.outside_px for offset in offsets if offset.outside_px is not None]
+        return MovingObjects(
+            sightings=len(offsets),
+            offset_px=PixelSpread.of([offset.motion_px for offset in offsets]),
+            outside_box_px=PixelSpread.of(outside_px),
+            over_limit=sum(max(o.motion_px, o.outside_px or 0) > _LIMIT_PX for o in offsets),
+        )

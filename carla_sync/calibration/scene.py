@@ -1,258 +1,193 @@
-"""LiDAR to camera with no target: the mount and delay under which cues and images agree best."""
+"""LiDAR to camera with no target: the alignment search's best mount and delay, as a calibration."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
 
 import numpy as np
+from pydantic import Field
 
-from carla_sync.alignment.agreement import (
-    COARSE_DEG,
-    FINE_DEG,
-    NO_CHANGE,
-    STRIPS,
-    Agreement,
-    Sighting,
-    turns,
+from carla_sync.alignment.camera_frames import JUDGED_FRAMES, CameraFrames, spread
+from carla_sync.alignment.exposures import AS_GIVEN, DELAY, corrected, exposure_of
+from carla_sync.alignment.score import SEARCH_DEG
+from carla_sync.alignment.search import DELAY_LIMIT_S, LEAST_FRAMES, SearchResult
+from carla_sync.alignment.verdict import Judgement, Verdict
+from carla_sync.calibration.results import (
+    CAMERA_FRAME,
+    Baseline,
+    BeforeAfter,
+    TimedCalibration,
+    cloud_picture,
+    rounded,
+    start_name,
+    undetermined_notes,
 )
-from carla_sync.alignment.corrections import DELAY, MAX_DELAY_S, SHIFT, TURN
-from carla_sync.alignment.shots import Rates
-from carla_sync.calibration import uncertainty
-from carla_sync.calibration.held_out import compare
-from carla_sync.calibration.uncertainty import Kind, Uncertainty, change_between, changed
-from carla_sync.geometry.transforms import Array
+from carla_sync.calibration.uncertainty import TransformPart, Uncertainty
+from carla_sync.dataset.catalogue import Role
+from carla_sync.dataset.extrinsics import read_extrinsics
+from carla_sync.dataset.frames import AlignedFrames
+from carla_sync.dataset.projection import ProjectionOptions, Projector, camera_model_of
+from carla_sync.dataset.selection import Matching
+from carla_sync.dataset.source import open_frames
+from carla_sync.dataset.sweeps import Deskewing
+from carla_sync.errors import BadInputError, CarlaSyncError, Note, Option
+from carla_sync.geometry.transforms import Array, inverse
+from carla_sync.process import Progress
 
-REACH_DEG = 4.0
-FOLDS = 8
-# With fewer frames, a shift or a delay would only soak up the quirks of one scene.
-LEAST_FRAMES = 5
-_DELAY_LIMIT_S = 0.01
-# The best of thousands of wrong turns lies this many deviations above the rest.
-_CHANCE_DEVIATIONS = 4.5
-# A fit past the rim shows that the start was out of reach, so it must pass what only one in a
-# thousand searches of 4,000 wrong turns does.
-_PAST_RIM_DEVIATIONS = 5.0
-_GRID_STEP_DEG, _PEAKS, _PEAK_WIDTH_DEG, _COARSE_FRAMES = 0.4, 4, 0.9, 6
-# How far the cues move with a step of the search, and how exactly they can be placed at best.
-_STEPS_DEG, _FLOOR_DEG = (0.16, 0.08, 0.04, 0.02, 0.01, 0.005), 0.02
-# What is assumed of a translation that is kept as given.
-_GIVEN_M = 0.03
-_RANGES = np.array([*[0.1] * 3, *[1.0] * 3, MAX_DELAY_S])
+_OVERLAYS = 6
 
 
-class Estimate(NamedTuple):
-    camera_from_lidar: Array
-    # Added to the camera's time.
-    delay_s: float
+class SceneBaseline(Baseline):
+    """Its error is the gap between depth edges and image edges, in pixels."""
 
-    def after(self, change: Array) -> "Estimate":
-        return Estimate(changed(self.camera_from_lidar, change), self.delay_s + float(change[6]))
-
-    def since(self, start: "Estimate") -> Array:
-        change = change_between(start.camera_from_lidar, self.camera_from_lidar)
-        return np.append(change, self.delay_s - start.delay_s)
+    agreement: Annotated[float, rounded(2)]
+    # As `overlay` gives them for the start.
+    verdict: Verdict
+    reason: str
 
 
-class Look(NamedTuple):
-    sighting: Sighting
-    # Camera from LiDAR through the vehicle's motion, if the estimate is right.
-    pose: Callable[[Estimate], Array]
-    rates: Rates | None
+class SceneCalibration(TimedCalibration):
+    # If not, the fit may be chance, and has no deviations.
+    is_clear: bool = Field(serialization_alias="stands_out")
+    translation_refined: bool
+    held_out_edge_gap_px: Annotated[float, rounded(3)]
+    held_out_agreement: Annotated[float, rounded(2)]
+    start: SceneBaseline
+    # Those that were used, and how many the source has.
+    frames: list[str]
+    source_frames: int = Field(exclude=True)
 
 
-class _Fit(NamedTuple):
-    estimate: Estimate
-    # For each fold, the estimate made without the strips whose number leaves that remainder.
-    without_fold: list[Estimate]
-    # Each strip's score under the estimate that did not see it.
-    held_out: Array
-    covariance: Array
+def calibrate_scene(
+    source: Path,
+    *,
+    camera: str | None = None,
+    lidar: str | None = None,
+    initial: Path | None = None,
+    max_frames: int = JUDGED_FRAMES,
+    matching: Matching | None = None,
+    rectified: bool | None = None,
+    deskewing: Deskewing | None = None,
+    on_progress: Progress = lambda _: None,
+) -> SceneCalibration:
+    start = read_extrinsics(initial) if initial else None
+    with open_frames(source, matching, {Role.LIDAR: lidar, Role.COLOUR: camera}) as frames:
+        seeing, scanning = frames.chosen[Role.COLOUR], frames.chosen[Role.LIDAR]
+        given = [replace(start, camera_frame=seeing.name)] if start else []
+        options = ProjectionOptions([seeing.name], given, rectified, deskewing or Deskewing())
+        paired = CameraFrames(frames, _projector(frames, options), seeing.name)
+        judgement, judged = paired.judge(max_frames, on_progress)
+        if not judged and paired.problem:
+            raise paired.problem
+        found, observations = _usable(judgement, str(seeing)), list(judged.values())
+
+        kept = found.best if found.improved else found.retimed
+        # What the search preferred, and could not prove, is doubt about the start that is kept.
+        unproven = found.best.correction - kept.correction
+        covariance = found.best.covariance + np.outer(unproven, unproven)
+        uncertainty = Uncertainty(covariance[:6, :6], unknown=_unknown_parts(found))
+        delay_deviation_s = math.sqrt(covariance[DELAY, DELAY])
+        is_timed = found.is_clear and found.has_delay and delay_deviation_s <= DELAY_LIMIT_S
+        offset_s = kept.correction[DELAY] + (seeing.offset_ns - scanning.offset_ns) / 1e9
+        mount = corrected(observations[0].exposure.mount, kept.correction)
+        gap_px = found.best.gap_px(observations)
+        return SceneCalibration(
+            sensor_frame=seeing.frame_id or seeing.name,
+            lidar_frame=scanning.frame_id or scanning.name,
+            sensor_from_lidar=inverse(camera_model_of(seeing, rectified)[1]) @ mount,
+            uncertainty=uncertainty,
+            time_offset_s=offset_s if is_timed else None,
+            time_offset_deviation_s=delay_deviation_s if is_timed else None,
+            is_clear=found.is_clear,
+            translation_refined=found.has_shift and found.improved,
+            held_out_edge_gap_px=gap_px,
+            held_out_agreement=found.best.held_out.sum() / len(judged),
+            start=SceneBaseline(
+                source=start_name(initial),
+                error=found.retimed.gap_px(observations),
+                error_after=gap_px,
+                improved=found.improved,
+                agreement=found.retimed.held_out.sum() / len(judged),
+                verdict=judgement.verdict,
+                reason=judgement.reason,
+            ),
+            frames=[frames[index].name for index in judged],
+            source_frames=len(frames),
+            warnings=[*frames.warnings, *_warnings(paired, found, uncertainty, is_timed)],
+            overlays=[
+                _before_and_after(paired, index, kept.correction)
+                for index in spread(list(judged), _OVERLAYS)
+            ],
+        )
 
 
-@dataclass(frozen=True, eq=False)
-class SceneResult:
-    # The start, unless it was improved on.
-    estimate: Estimate
-    # The given transform, with the delay that suits it best if one was fitted.
-    start: Estimate
-    without_fold: list[Estimate]
-    uncertainty: Uncertainty
-    # None if the delay is not determined.
-    delay_deviation_s: float | None
-    moved_translation: bool
-    start_score: float
-    held_out_score: float
-    improved: bool
-    beats_chance: bool
-    # Whether it holds on unseen edges, and is clear of the best that a wrong start would find. If
-    # not, it may be any distance from the truth, and has no deviations.
-    stands_out: bool
+def _projector(frames: AlignedFrames, options: ProjectionOptions) -> Projector:
+    try:
+        projector = Projector(frames, options)
+    except BadInputError as error:
+        # Here a file of extrinsics is the start.
+        named = (Option("initial") if o.name == "extrinsics" else o for o in error.options)
+        raise BadInputError(error.sentence, *named) from None
+    if projector.lidar.name != (lidar := frames.chosen[Role.LIDAR]).name:
+        raise BadInputError(
+            f"The frames follow {frames.reference}; match the bag to {lidar} instead.",
+            Option("reference"),
+        )
+    return projector
 
 
-def refine(looks: Sequence[Look], camera_from_lidar: Array) -> SceneResult:
-    start = Estimate(camera_from_lidar, 0.0)
-    is_many = len(looks) >= LEAST_FRAMES
-    moves = is_many and any(look.rates and look.rates.is_moving for look in looks)
-    fit = _fit(looks, _peaks(looks, start, with_delay=True), TURN + DELAY) if moves else None
-    if fit and fit.covariance[6, 6] <= _DELAY_LIMIT_S**2:
-        # A wrong clock is no fault of the transform.
-        retimed = _fit(looks, [start, start._replace(delay_s=fit.estimate.delay_s)], DELAY)
-        free, start, at_start = TURN + DELAY, retimed.estimate, retimed.held_out
-    else:
-        free, at_start = TURN, _Field(looks, start).under(NO_CHANGE)[0]
-        fit = _fit(looks, _peaks(looks, start, with_delay=False), free)
-
-    moved = False
-    if is_many:
-        fit, moved = _with_translation(looks, fit, free, start)
-    peak_height, start_height = _heights(looks, fit.estimate, start)
-    is_high = peak_height > _CHANCE_DEVIATIONS
-    # A sparse frame can fail the paired test, and still show a peak that the start misses.
-    was_lost = start_height < peak_height / 2 and at_start.sum() < fit.held_out.sum()
-    improved = _beats(fit.held_out, at_start) or bool(is_high and was_lost)
-    in_reach = math.degrees(np.linalg.norm(fit.estimate.since(start)[TURN])) <= REACH_DEG
-    holds = _beats(fit.held_out, np.zeros(STRIPS))
-    stands_out = holds and (is_high if in_reach else peak_height > _PAST_RIM_DEVIATIONS)
-
-    covariance = fit.covariance
-    if not improved:
-        covariance = covariance + np.outer(*[fit.estimate.since(start)] * 2)
-    knows_delay = stands_out and DELAY[0] in free and covariance[6, 6] <= _DELAY_LIMIT_S**2
-    unknown: list[Kind] = [] if stands_out else ["rotation"]
-    if not (stands_out and is_many):
-        unknown.append("translation")
-    return SceneResult(
-        estimate=fit.estimate if improved else start,
-        start=start,
-        without_fold=fit.without_fold,
-        uncertainty=Uncertainty(covariance[:6, :6], unknown=unknown),
-        delay_deviation_s=math.sqrt(covariance[6, 6]) if knows_delay else None,
-        moved_translation=moved and improved,
-        start_score=float(at_start.sum()) / len(looks),
-        held_out_score=float(fit.held_out.sum()) / len(looks),
-        improved=improved,
-        beats_chance=is_high or (holds and in_reach),
-        stands_out=stands_out,
-    )
+def _usable(judgement: Judgement, camera: str) -> SearchResult:
+    if judgement.search is None:
+        fix = "Check the start, and record poles, cars or markings with more points a sweep."
+        fix = "Correct the start." if judgement.is_off else fix
+        raise CarlaSyncError(f"{camera}: {judgement.reason} {fix}", Option("initial"))
+    if not judgement.search.beats_chance:
+        raise CarlaSyncError(
+            f"The LiDAR's edges meet those of {camera} no better than by chance; start within "
+            f"{SEARCH_DEG:g} degrees, as `carla-sync overlay` shows, or give more frames."
+        )
+    return judgement.search
 
 
-def _with_translation(
-    looks: Sequence[Look], fit: _Fit, free: list[int], start: Estimate
-) -> tuple[_Fit, bool]:
-    """The fit, and whether its translation moved. One that is kept is in doubt by the shift."""
-    shifted = _fit(looks, [fit.estimate], sorted(free + SHIFT))
-    shift_m, spread = shifted.estimate.since(start)[SHIFT], shifted.covariance[3:6, 3:6]
-    if (
-        shift_m @ np.linalg.solve(spread, shift_m) > 4**2
-        and _beats(shifted.held_out, fit.held_out)
-        and _heights(looks, shifted.estimate, start)[0] > _CHANCE_DEVIATIONS
-    ):
-        return shifted, True
-    covariance = fit.covariance.copy()
-    covariance[3:6, 3:6] = spread + np.outer(shift_m, shift_m)
-    return fit._replace(covariance=covariance), False
+def _unknown_parts(found: SearchResult) -> list[TransformPart]:
+    if not found.is_clear:
+        return ["rotation", "translation"]
+    return [] if found.shifted else ["translation"]
 
 
-class _Field:
-    """All frames around one estimate."""
-
-    def __init__(self, looks: Sequence[Look], centre: Estimate) -> None:
-        self.centre = centre
-        self._parts = [Agreement(one.sighting, one.pose(centre), one.rates) for one in looks]
-        # The ranges keep steps finite in a direction that moves nothing.
-        self.metric = np.mean([part.metric for part in self._parts], axis=0)
-        self.metric += np.diag(math.radians(_FLOOR_DEG) / _RANGES) ** 2
-
-    def under(self, changes: Array, blur_deg: float = FINE_DEG) -> Array:
-        return np.sum([part.under(changes, blur_deg) for part in self._parts], axis=0)
-
-    def climb(self, free: list[int], strips: Array, steps_deg: Sequence[float]) -> Array:
-        """The best change nearby. It steps along the principal axes of the cues' motion, and so
-        follows the valleys where a turn, a shift and a delay nearly cancel."""
-        scales = _RANGES[free]
-        values, axes = np.linalg.eigh(self.metric[np.ix_(free, free)] * np.outer(scales, scales))
-        steps = np.zeros((2 * len(free) + 1, 7))
-        steps[1:, free] = np.vstack([(axes / np.sqrt(values)).T * scales * s for s in (1, -1)])
-        change = np.zeros(7)
-        for step_deg in steps_deg:
-            for _ in range(10):
-                tried = np.clip(change + math.radians(step_deg) * steps, -_RANGES, _RANGES)
-                if not (best := (self.under(tried) @ strips).argmax()):
-                    break
-                change = tried[best]
-        return change
+def _warnings(
+    paired: CameraFrames, found: SearchResult, uncertainty: Uncertainty, is_timed: bool
+) -> Iterator[Note]:
+    if problem := paired.problem:
+        yield Note("frame-left-out", problem.sentence, problem.options)
+    if not paired.projector.tree.track:
+        sentence = "The source has no poses, so the vehicle is taken to stand still in each frame."
+        yield Note("no-motion", sentence)
+    if not found.is_clear:
+        yield Note(
+            "undetermined",
+            "The best fit is not clear of chance, so the result is undetermined; look at the "
+            f"overlays, and start within {SEARCH_DEG:g} degrees or give more frames.",
+        )
+        return
+    yield from undetermined_notes(uncertainty, CAMERA_FRAME, "add varied, nearby scenes")
+    if not found.shifted:
+        yield Note(
+            "undetermined",
+            f"The translation is undetermined and kept as given; it takes {LEAST_FRAMES} frames.",
+        )
+    if not is_timed:
+        yield Note(
+            "undetermined",
+            "The time offset is undetermined; it takes poses, and a drive with turns or stops.",
+        )
 
 
-def _peaks(looks: Sequence[Look], start: Estimate, *, with_delay: bool) -> list[Estimate]:
-    """Where to climb from: the best places on a grid of turns, and each fold's own best."""
-    few, grid = looks[:: math.ceil(len(looks) / _COARSE_FRAMES)], turns(REACH_DEG, _GRID_STEP_DEG)
-    table = _Field(few, start).under(grid, COARSE_DEG)
-    if with_delay:
-        delays = np.outer(sorted(np.linspace(-1, 1, 81), key=abs), np.eye(7)[6] * MAX_DELAY_S)
-        turned = (start, start.after(grid[table.sum(axis=1).argmax()]))
-        scores = np.array([_Field(looks, one).under(delays, COARSE_DEG).sum(1) for one in turned])
-        start = start.after(delays[scores.max(axis=0).argmax()])
-        table = _Field(few, start).under(grid, COARSE_DEG)
-    chosen: list[int] = []
-
-    def is_new(index: int) -> bool:
-        apart_rad = np.linalg.norm(grid[chosen] - grid[index], axis=1)
-        return bool((apart_rad > math.radians(_PEAK_WIDTH_DEG)).all())
-
-    while len(chosen) < _PEAKS:
-        chosen.append(next(filter(is_new, np.argsort(-table.sum(axis=1), kind="stable"))))
-    for fold in range(FOLDS):
-        if is_new(index := int((table @ _training(fold)).argmax())):
-            chosen.append(index)
-    return [start.after(change) for change in grid[chosen]]
-
-
-def _fit(looks: Sequence[Look], guesses: Sequence[Estimate], free: list[int]) -> _Fit:
-    everything, ends = np.ones(STRIPS), []
-    for guess in guesses:
-        field = _Field(looks, guess)
-        change = field.climb(free, everything, _STEPS_DEG[:3])
-        ends.append((guess.after(change), field.under(change[None])[0]))
-    scores = np.array([score for _, score in ends])
-    fields: dict[int, _Field] = {}
-
-    def best(strips: Array) -> tuple[Estimate, Array, Array]:
-        if (peak := int((scores @ strips).argmax())) not in fields:
-            fields[peak] = _Field(looks, ends[peak][0])
-        field = fields[peak]
-        change = field.climb(free, strips, _STEPS_DEG[1:])
-        return field.centre.after(change), field.under(change[None])[0], field.metric
-
-    estimate, _, metric = best(everything)
-    folds = [best(_training(fold)) for fold in range(FOLDS)]
-    models = [model for model, *_ in folds]
-    spread = uncertainty.jackknife_covariance([model.since(estimate) for model in models])
-    held_out = np.array([folds[strip % FOLDS][1][strip] for strip in range(STRIPS)])
-    return _Fit(estimate, models, held_out, spread + _shared_covariance(metric, free))
-
-
-def _shared_covariance(metric: Array, free: list[int]) -> Array:
-    """What no fold shows: the limit of placing a cue, and the pull of a translation held fixed."""
-    own = np.linalg.inv(metric[np.ix_(free, free)])
-    pull = own @ metric[np.ix_(free, [axis for axis in SHIFT if axis not in free])] * _GIVEN_M
-    covariance = np.zeros((7, 7))
-    covariance[np.ix_(free, free)] = own * math.radians(_FLOOR_DEG) ** 2 + pull @ pull.T
-    return covariance
-
-
-def _heights(looks: Sequence[Look], estimate: Estimate, start: Estimate) -> list[float]:
-    """The scores of both, in deviations above those of the turns around the estimate."""
-    grid = turns(REACH_DEG, 2 * _GRID_STEP_DEG)
-    scores = _Field(looks, estimate).under(grid, COARSE_DEG).sum(axis=1)
-    both = np.array([scores[0], _Field(looks, start).under(NO_CHANGE, COARSE_DEG).sum()])
-    return ((both - np.median(scores)) / (scores.std() or 1)).tolist()
-
-
-def _training(fold: int) -> Array:
-    return (np.arange(STRIPS) % FOLDS != fold).astype(float)
-
-
-def _beats(scores: Array, others: Array) -> bool:
-    filled = scores != others
-    return bool(filled.any()) and compare(-others[filled], -scores[filled]).improved
+def _before_and_after(paired: CameraFrames, index: int, correction: Array) -> BeforeAfter:
+    projector, frame = paired.projector, paired.frames[index]
+    exposure, sweep = exposure_of(projector, frame, paired.camera), projector.sweep(frame)
+    image = projector.image(frame, paired.camera)
+    seen = (exposure.view(one).project(sweep) for one in (AS_GIVEN, correction))
+    return BeforeAfter.of(frame.name, *(cloud_picture(image, points) for points in seen))

@@ -1,16 +1,23 @@
 """`carla-sync overlay`."""
 
-import json
-import shlex
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from carla_sync.cli.options import matching_from, matching_options, viewing_from, viewing_options
-from carla_sync.cli.printing import progress_bar
-from carla_sync.errors import CarlaSyncError
+from carla_sync.cli.options import (
+    matching_from,
+    matching_options,
+    projection_from,
+    projection_options,
+)
+from carla_sync.cli.printing import flags, progress_bar, worded
+from carla_sync.errors import CarlaSyncError, Option
+from carla_sync.files.text import printable, table
+
+if TYPE_CHECKING:
+    from carla_sync.alignment.overlay_report import AlignmentReport
 
 
 @click.command()
@@ -18,7 +25,7 @@ from carla_sync.errors import CarlaSyncError
 @click.option("-o", "--output", required=True, type=Path, metavar="DIR", help="A new folder.")
 @click.option("--save-points", is_flag=True, help="Also write u, v, depth and index of each point.")
 @click.option("--json", "as_json", is_flag=True, help="Print alignment.json.")
-@viewing_options
+@projection_options
 @matching_options
 def overlay(source: Path, output: Path, save_points: bool, as_json: bool, **options: Any) -> None:
     """Draw the LiDAR on each image, score the fit and name the likelier cause of a bad one.
@@ -26,64 +33,54 @@ def overlay(source: Path, output: Path, save_points: bool, as_json: bool, **opti
     SOURCE is a bag or an unpacked folder. The options from --reference on are those of `unpack`,
     and apply to a bag.
     """
-    from carla_sync.alignment.overlays import write_overlays
-    from carla_sync.alignment.scores import has_points
+    from carla_sync.alignment.overlay import write_overlays
     from carla_sync.dataset.projection import Projector
-    from carla_sync.dataset.source import open_frames, refuse_matching_a_folder
-    from carla_sync.files.output import require_new_folder
-    from carla_sync.files.text import printable
+    from carla_sync.dataset.source import open_frames
 
-    matching, viewing = matching_from(options), viewing_from(options)
-    require_new_folder(output)
-    refuse_matching_a_folder(source, matching)
+    matching, projection = matching_from(options), projection_from(options)
     with progress_bar("Drawing", 1) as show, open_frames(source, matching) as frames:
-        projector = Projector(frames, viewing)
+        projector = Projector(frames, projection)
         report = write_overlays(
             frames, projector, output, save_points=save_points, on_progress=show
         )
     if as_json:
-        click.echo(json.dumps(report, indent=2))
+        click.echo(report.json_text(), nl=False)
     else:
-        click.echo("\n".join(map(printable, _lines(output, report))))
-    if not any(has_points(camera["frames"]) for camera in report["cameras"].values()):
+        click.echo(f"{printable(str(output))}: {report.verdict}\n\n{_scores(report)}\n")
+        click.echo("\n".join(map(printable, _remarks(report))))
+    if not any(camera.has_points for camera in report.cameras.values()):
         raise CarlaSyncError(
             f"No LiDAR point lands in any image of {source}; check that the transform runs from "
             "the LiDAR to the camera's optical frame."
         )
 
 
-def _lines(folder: Path, report: dict[str, Any]) -> Iterator[str]:
-    cameras = report["cameras"]
-    width = max(map(len, ["camera", *cameras]))
-    yield f"{folder}: {report['verdict']}"
-    yield ""
-    yield f"{'camera':<{width}}  frames  score px   still  moving  deviation  verdict"
-    for name, entry in cameras.items():
-        parts = (entry, entry["still"], entry["moving"])
-        figures = [
-            *(part["score_px"] for part in parts),
-            (entry["stability"] or {}).get("deviation_px"),
-        ]
-        score, still, moving, deviation = ("-" if px is None else f"{px:.2f}" for px in figures)
-        yield (
-            f"{name:<{width}}  {len(entry['frames']):>6}  {score:>8}  {still:>6}  {moving:>6}  "
-            f"{deviation:>9}  {entry['verdict']}"
-        )
-    yield ""
-    for name, entry in cameras.items():
-        yield f"{name}: {entry['reason']}"
-        if offset_s := entry.get("suggested_offset_s"):
-            offset = shlex.quote(f"{entry['topic']}={offset_s:g}")
-            yield f"{name}: to correct the time, give --offset {offset} with the bag."
-        if (objects := entry["moving_objects"]) and objects["sightings"]:
+def _scores(report: "AlignmentReport") -> str:
+    rows = []
+    for name, camera in report.cameras.items():
+        deviation_px = camera.stability.deviation_px if camera.stability else None
+        figures_px = camera.score_px, camera.still.score_px, camera.moving.score_px, deviation_px
+        cells = ("-" if px is None else f"{px:.2f}" for px in figures_px)
+        rows.append((name, camera.verdict, len(camera.frames), *cells))
+    header = "camera", "verdict", "frames", "score px", "still", "moving", "deviation"
+    return table(rows, header, figures=5)
+
+
+def _remarks(report: "AlignmentReport") -> Iterator[str]:
+    for name, camera in report.cameras.items():
+        yield f"{name}: {camera.reason}"
+        if offset_s := camera.suggested_offset_s:
+            (flag,) = flags(Option("offsets_ns", {camera.topic: round(offset_s * 1e9)}))
+            yield f"{name}: to correct the time, give {flag} with the bag."
+        if (objects := camera.moving_objects) and objects.sightings:
             yield (
-                f"{name}: {objects['over_limit']:,} of {objects['sightings']:,} sightings of "
-                f"moving objects are off by more than {objects['limit_px']:g} px."
+                f"{name}: {objects.over_limit:,} of {objects.sightings:,} sightings of "
+                f"moving objects are off by more than {objects.limit_px:g} px."
             )
-        if reasons := ", ".join(f"{n:,} {reason}" for reason, n in entry["left_out"].items()):
+        if reasons := ", ".join(f"{n:,} {reason}" for reason, n in camera.left_out.items()):
             yield f"Left out of {name}: {reasons}"
-    for topic, account in (report["matching"] or {}).items():
-        lost = account["left_out"].get("incomplete_frame")
-        yield from [f"Left out of {topic}: {lost:,} incomplete_frame"] if lost else []
-    yield from report["notes"]
-    yield from (f"Warning: {warning}" for warning in report["warnings"])
+    for topic, account in (report.matching or {}).items():
+        if lost := account.left_out.get("incomplete_frame"):
+            yield f"Left out of {topic}: {lost:,} incomplete_frame"
+    yield from map(worded, report.notes)
+    yield from (f"Warning: {worded(warning)}" for warning in report.warnings)

@@ -1,0 +1,104 @@
+"""One camera of a bag or folder: which of its frames are judged, and the verdict on them."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from carla_sync.alignment.exposures import exposure_of, picture_of
+from carla_sync.alignment.score import Observation
+from carla_sync.alignment.search import MAX_DELAY_S
+from carla_sync.alignment.verdict import ALIGNED, EXTRINSICS, Judgement, has_edges, judge
+from carla_sync.dataset.frames import AlignedFrames
+from carla_sync.dataset.projection import Projector
+from carla_sync.errors import BadInputError
+from carla_sync.geometry.camera_model import BODY_FROM_OPTICAL
+from carla_sync.geometry.transforms import Array, inverse
+from carla_sync.process import Progress, in_order
+
+JUDGED_FRAMES = 24
+_MISTAKE_FRAMES = 4
+# The two usual mistakes in a transform put the points too far off for any search.
+_MISTAKES: dict[str, Callable[[Array], Array]] = {
+    "The transform fits when inverted: it was given from camera to LiDAR.": inverse,
+    "The transform fits when turned from x forward to the optical frame, which has z forward.": (
+        lambda mount: inverse(BODY_FROM_OPTICAL) @ mount
+    ),
+}
+
+
+def spread(indices: list[int], count: int) -> list[int]:
+    places = np.linspace(0, len(indices) - 1, min(count, len(indices))).round().astype(int)
+    return [indices[place] for place in places]
+
+
+class CameraFrames:
+    """Frames go by their index in the source."""
+
+    def __init__(self, frames: AlignedFrames, projector: Projector, camera: str) -> None:
+        self.frames, self.projector, self.camera = frames, projector, camera
+        self.indices = [index for index, frame in enumerate(frames) if camera in frame.captures]
+        # Why a frame could not be loaded, for the first such.
+        self.problem: BadInputError | None = None
+
+    def judge(
+        self, count: int = JUDGED_FRAMES, on_progress: Progress = lambda _: None
+    ) -> tuple[Judgement, dict[int, Observation]]:
+        """The verdict of every command, and the frames that it rests on."""
+        chosen = self._choose(count)
+        observations = self.observe(chosen, on_progress=on_progress)
+        judgement = judge(list(observations.values()))
+        if not (judgement.search and judgement.search.is_clear):
+            for reason, undo in _MISTAKES.items():
+                undone = self.observe(spread(chosen, _MISTAKE_FRAMES), undo)
+                if judge(list(undone.values())).verdict == ALIGNED:
+                    return Judgement(EXTRINSICS, reason, is_moved=True), observations
+        return judgement, observations
+
+    def observe(
+        self,
+        indices: Iterable[int],
+        remount: Callable[[Array], Array] = lambda mount: mount,
+        on_progress: Progress = lambda _: None,
+    ) -> dict[int, Observation]:
+        """Of the frames that load and show edges."""
+        wanted, loaded = list(indices), []
+
+        def jobs() -> Iterator[Callable[[], Observation]]:
+            for done, index in enumerate(wanted):
+                on_progress(done / len(wanted))
+                frame = self.frames[index]
+                try:
+                    exposure = exposure_of(self.projector, frame, self.camera)
+                    sweep = self.projector.sweep(frame)
+                    picture = picture_of(self.projector, frame, self.camera)
+                except BadInputError as error:
+                    self.problem = self.problem or error
+                    continue
+                loaded.append(index)
+                exposure = replace(exposure, mount=remount(exposure.mount))
+                yield partial(Observation, exposure, sweep, picture)
+
+        found = list(in_order(jobs()))
+        return {index: one for index, one in zip(loaded, found, strict=True) if has_edges(one)}
+
+    def _choose(self, count: int) -> list[int]:
+        """Half spread over the drive and half over its speeds, which is what sets a wrong time
+        apart from a wrong mount. Where there are poses, they must cover any delay."""
+        candidates, speeds_m_s = spread(self.indices, 4 * count), {}
+        delays = np.outer((-MAX_DELAY_S, MAX_DELAY_S), np.eye(7)[-1])
+        for index in candidates:
+            with suppress(BadInputError):
+                exposure = exposure_of(self.projector, self.frames[index], self.camera)
+                if exposure.velocity and not any(exposure.view(d).uncompensated for d in delays):
+                    speeds_m_s[index] = exposure.velocity.speed_m_s
+        if 2 * len(speeds_m_s) <= len(candidates):
+            return spread(candidates, count)
+        chosen = set(spread(list(speeds_m_s), count // 2))
+        slowest, fastest = min(speeds_m_s.values()), max(speeds_m_s.values())
+        for speed in np.linspace(slowest, fastest, min(count, len(speeds_m_s)) - len(chosen)):
+            others = {i: abs(own - speed) for i, own in speeds_m_s.items() if i not in chosen}
+            chosen.add(min(others, key=others.__getitem__))
+        return sorted(chosen)

@@ -1,0 +1,282 @@
+"""Whether a camera still looks where its calibration says, and since when it has not: over a
+sliding window for the monitor, and over a whole bag for `inspect`."""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache
+from itertools import islice
+from typing import Final, Literal
+
+import numpy as np
+from pydantic import Field
+
+from carla_sync.alignment.camera_frames import CameraFrames, spread
+from carla_sync.alignment.exposures import AS_GIVEN, turn_deg
+from carla_sync.alignment.score import COARSE_DEG, Observation, Score
+from carla_sync.alignment.search import LEAST_FRAMES
+from carla_sync.alignment.verdict import LEAST_TURN_DEG, UNDETERMINED, Judgement, Verdict, judge
+from carla_sync.bags.bag import Bag
+from carla_sync.dataset.bag_frames import BagFrames
+from carla_sync.dataset.catalogue import Catalogue, Role, Stream, find_stream
+from carla_sync.dataset.projection import ProjectionOptions, Projector
+from carla_sync.dataset.selection import Matching
+from carla_sync.errors import CarlaSyncError
+from carla_sync.messages.kinds import Kind
+from carla_sync.results import Result
+
+MountState = Literal["aligned", "misaligned", "unknown"]
+ALIGNED: Final = "aligned"
+MISALIGNED: Final = "misaligned"
+UNKNOWN: Final = "unknown"
+
+EVERY_NS, WINDOW = 500_000_000, LEAST_FRAMES
+_PROBES = 6
+# A frame is suspect if the calibration keeps less than this share of its best score.
+_KEPT = 0.85
+_TOO_EARLY = Judgement(UNDETERMINED, f"The check needs {WINDOW} frames with edges.")
+_MIXED = Judgement(UNDETERMINED, "The data cannot tell: some frames agree, and others do not.")
+
+
+class Drift(Result):
+    # None for a transform that is inverted, or lacks the optical rotation.
+    turn_deg: float | None
+    camera_late_ms: float | None
+    # The first bad frame's stamp, and in a bag its seconds from the start.
+    since_ns: int
+    at_s: float | None = None
+    # If not, the vehicle's motion between sweep and exposure may be the cause.
+    motion_compensated: bool = Field(exclude=True)
+
+
+class MountCheck(Result):
+    state: MountState = UNKNOWN
+    verdict: Verdict = UNDETERMINED
+    lidar: str | None = None
+    reason: str
+    # Only if misaligned.
+    drift: Drift | None = Field(None, exclude=True)
+
+
+def _check_of(
+    judgement: Judgement,
+    first: Observation | None = None,
+    since: str = "",
+    since_ns: int = 0,
+    at_s: float | None = None,
+) -> MountCheck:
+    """`first` is the first bad frame of a camera that is off."""
+    verdict, reason = judgement.verdict, judgement.reason
+    if not judgement.is_off:
+        state: MountState = UNKNOWN if verdict == UNDETERMINED else ALIGNED
+        return MountCheck(state=state, verdict=verdict, reason=reason)
+    reason += f" This is so {since}; check the mount and the stamps, then calibrate the camera."
+    if uncompensated := first and first.uncompensated:
+        reason += f" Motion between sweep and exposure may be the cause, as {uncompensated}."
+    drift = Drift(
+        turn_deg=round(turn_deg(judgement.correction), 2) if judgement.search else None,
+        camera_late_ms=judgement.camera_late_ms,
+        motion_compensated=not uncompensated,
+        since_ns=since_ns,
+        at_s=at_s,
+    )
+    return MountCheck(state=MISALIGNED, verdict=verdict, reason=reason, drift=drift)
+
+
+def _gain(observation: Observation, judgement: Judgement) -> float:
+    """What the correction adds to one frame's score."""
+    before, after = (Score([observation], c) for c in (AS_GIVEN, judgement.correction))
+    return float((after.at_centre(COARSE_DEG) - before.at_centre(COARSE_DEG)).sum())
+
+
+def _latest_run(gains: Sequence[float]) -> int:
+    """How many of the last frames gain most together."""
+    return int(np.cumsum(gains[::-1]).argmax()) + 1
+
+
+def _judge_window(window: Sequence[Observation]) -> Judgement:
+    """One odd frame, with a lorry passing, must not outvote the others."""
+    if len(window) < WINDOW:
+        return _TOO_EARLY
+    judgement = judge(window)
+    if judgement.is_off and sum(_gain(one, judgement) > 0 for one in window) < WINDOW - 1:
+        return _MIXED
+    return judgement
+
+
+class DriftWatch:
+    """Give it a frame about every `EVERY_NS`. An alarm stands until the edges agree again."""
+
+    def __init__(self) -> None:
+        self.check = _check_of(_TOO_EARLY)
+        self._window: deque[Observation] = deque(maxlen=WINDOW)
+
+    def add(self, new: Observation) -> MountCheck:
+        if self._window and _stamp_ns(new) < _stamp_ns(self._window[-1]):
+            self._window.clear()
+            self.check = _check_of(_TOO_EARLY)
+        self._window.append(new)
+        judgement, alarm = _judge_window(list(self._window)), self.check.drift
+        if judgement.is_off:
+            first = self._window[-_latest_run([_gain(one, judgement) for one in self._window])]
+            since_ns = alarm.since_ns if alarm else _stamp_ns(first)
+            since = f"since stamp {since_ns / 1e9:.1f}"
+            self.check = _check_of(judgement, first, since, since_ns=since_ns)
+        elif not alarm or _agrees_within(judgement, LEAST_TURN_DEG):
+            self.check = _check_of(judgement)
+        return self.check
+
+
+def _stamp_ns(observation: Observation) -> int:
+    return observation.exposure.sweep_ns or 0
+
+
+def _agrees_within(judgement: Judgement, limit_deg: float) -> bool:
+    return judgement.verdict == ALIGNED and turn_deg(judgement.correction) < limit_deg
+
+
+def check_mounts(
+    bag: Bag, matching: Matching, options: ProjectionOptions, start_ns: int
+) -> dict[str, MountCheck]:
+    """By image topic, for the cameras that are named, or else all but depth and labels."""
+    catalogue = Catalogue(bag)
+    known = catalogue.streams.values()
+    named = [find_stream(known, name, Kind.IMAGE) for name in options.cameras]
+    cameras = [camera.topic for camera in named or catalogue.of_role(Role.COLOUR)]
+    if (lidar := _lidar(catalogue, matching)) is None:
+        reason = "The bag has no LiDAR to check it against."
+        return dict.fromkeys(cameras, MountCheck(reason=reason))
+    checks = {}
+    for camera in cameras:
+        try:
+            BagFrames(bag, _only(catalogue, matching, lidar, [camera]))
+        except CarlaSyncError as error:
+            reason = f"Its images do not pair with {lidar}. {error.sentence}"
+            checks[camera] = MountCheck(reason=reason)
+    if paired := [camera for camera in cameras if camera not in checks]:
+        # All in one, so that the poses are read once.
+        together = _only(catalogue, matching, lidar, paired)
+        frames = BagFrames(bag, replace(together, optional=paired))
+        for stream in list(frames.streams.values())[1:]:
+            checks[stream.topic] = _check_mount(frames, stream, options, start_ns)
+    return {camera: checks[camera].model_copy(update={"lidar": lidar}) for camera in cameras}
+
+
+def _lidar(catalogue: Catalogue, matching: Matching) -> str | None:
+    """The reference if that is a LiDAR, or else the first."""
+    lidars = [stream.topic for stream in catalogue.of_role(Role.LIDAR)]
+    reference = catalogue.sidecar.sync.reference if catalogue.sidecar else None
+    if matching.reference:
+        reference = find_stream(catalogue.streams.values(), matching.reference).topic
+    return reference if reference in lidars else next(iter(lidars), None)
+
+
+def _only(catalogue: Catalogue, matching: Matching, lidar: str, cameras: list[str]) -> Matching:
+    """Less the options that are about other topics."""
+    topics = [lidar, *cameras]
+
+    def is_kept(name: str) -> bool:
+        return find_stream(catalogue.streams.values(), name).topic in topics
+
+    return replace(
+        matching,
+        reference=lidar,
+        topics=topics,
+        optional=(),
+        offsets_ns={name: ns for name, ns in matching.offsets_ns.items() if is_kept(name)},
+        receive_time=list(filter(is_kept, matching.receive_time)),
+        encodings={name: text for name, text in matching.encodings.items() if is_kept(name)},
+    )
+
+
+def _check_mount(
+    frames: BagFrames, camera: Stream, options: ProjectionOptions, start_ns: int
+) -> MountCheck:
+    if camera.intrinsics is None:
+        return MountCheck(reason="It has no calibrated camera_info.")
+    try:
+        # A file of extrinsics is for one camera, and the others keep their recorded mounts.
+        projector = Projector(frames, options) if options.extrinsics else None
+        if not projector or camera.name not in projector.cameras:
+            projector = Projector(frames, replace(options, cameras=[camera.name], extrinsics=()))
+    except CarlaSyncError as error:
+        return MountCheck(reason=error.sentence)
+    return _BagCamera(frames, projector, camera.name, start_ns).check()
+
+
+class _BagCamera:
+    """A few frames are probed, and only doubt makes it read more. Frames go by their place among
+    those that have this camera."""
+
+    def __init__(self, frames: BagFrames, projector: Projector, name: str, start_ns: int) -> None:
+        self._frames, self._name, self._start_ns = frames, name, start_ns
+        self._camera = CameraFrames(frames, projector, name)
+        self._indices = self._camera.indices
+        self._probes = spread(list(range(len(self._indices))), _PROBES)
+        self._observe = lru_cache(_PROBES + WINDOW)(self._load)
+
+    def check(self) -> MountCheck:
+        """Aligned only on evidence: every probe that does not agree is cleared by its window."""
+        probed = [one for one in map(self._observe, self._probes) if one]
+        suspects = [place for place in self._probes if self._is_suspect(place)]
+        if not suspects and _agrees_within(quick := judge(probed), LEAST_TURN_DEG / 2):
+            return _check_of(quick)
+        whole = self._camera.judge()[0]
+        if whole.is_off and not (whole.search and self._first_bad(whole, self._probes)):
+            return self._misaligned(whole, 0)
+        doubt = None
+        # A fault lasts, so the latest suspects are the likeliest.
+        for suspect in suspects[::-1] if len(self._indices) >= WINDOW else ():
+            if (part := _judge_window(self._window(suspect))).is_off:
+                probes = [place for place in self._probes if place <= suspect]
+                return self._misaligned(part, self._first_bad(part, probes))
+            doubt = doubt or (part if part.verdict == UNDETERMINED else None)
+        if whole.is_off:
+            return self._misaligned(whole, self._first_bad(whole, self._probes))
+        if whole.verdict == UNDETERMINED and self._camera.problem:
+            return MountCheck(reason=self._camera.problem.sentence)
+        return _check_of(_MIXED if doubt and whole.verdict == ALIGNED else whole)
+
+    def _load(self, place: int) -> Observation | None:
+        return next(iter(self._camera.observe([self._indices[place]]).values()), None)
+
+    def _is_suspect(self, place: int) -> bool:
+        if not (observation := self._observe(place)):
+            return True
+        scores = observation.grid_scores.sum(axis=1)
+        return bool(scores[0] < _KEPT * scores.max())
+
+    def _window(self, place: int) -> list[Observation]:
+        """What the monitor would see from here on, or of the last frames."""
+        frames = (self._frames[index] for index in self._indices[max(place - 10, 0) : place + 10])
+        stamps_ns = [frame.captures[self._frames.reference].stamp_ns or 0 for frame in frames]
+        # A slow camera's frames come in bursts, which a median would mistake for its rate.
+        period_ns = max(float(np.diff(stamps_ns).clip(0, EVERY_NS).mean()), 1)
+        step = min(max(round(EVERY_NS / period_ns), 1), (len(self._indices) - 1) // (WINDOW - 1))
+        places = [*range(place, len(self._indices), step), *range(place - step, -1, -step)]
+        return list(islice(filter(None, map(self._observe, places[: 2 * WINDOW])), WINDOW))
+
+    def _from(self, place: int) -> Observation | None:
+        """A frame with too few edges goes with a later one, so doubt moves a fault's start earlier.
+        The strides double, as a bare stretch may be long."""
+        strides = range((len(self._indices) - place).bit_length())
+        return next(filter(None, (self._observe(place + 2**power - 1) for power in strides)), None)
+
+    def _first_bad(self, judgement: Judgement, probes: list[int]) -> int:
+        def gain(place: int) -> float:
+            return _gain(one, judgement) if (one := self._from(place)) else 0.0
+
+        run = _latest_run([gain(place) for place in probes])
+        good, bad = [-1, *probes][-run - 1], probes[-run]
+        while bad - good > 1:
+            middle = (good + bad) // 2
+            good, bad = (good, middle) if gain(middle) > 0 else (middle, bad)
+        return bad
+
+    def _misaligned(self, judgement: Judgement, first: int) -> MountCheck:
+        topic = self._frames.bag.topics[self._frames.streams[self._name].topic]
+        number = self._frames.messages(self._indices[first])[self._name]
+        at_s = round((int(topic.arrival_ns[number]) - self._start_ns) / 1e9, 3)
+        since = f"from {at_s:.1f} s on" if first else "from the start"
+        since_ns = int(topic.timing.stamps_ns[number])
+        return _check_of(judgement, self._from(first), since, since_ns=since_ns, at_s=at_s)

@@ -1,0 +1,172 @@
+"""Places where a LiDAR expects an image to change.
+
+Outlines of things and poles show as jumps in range: depth edges. Lane markings and signs show as
+steps in intensity, and what is brighter to a LiDAR is mostly brighter to a camera too.
+"""
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+from scipy.spatial import cKDTree
+
+from carla_sync.geometry.camera_model import CameraModel
+from carla_sync.geometry.transforms import Array, transform_points
+
+_LEAST_POINTS, _MOST_FEATURES = 200, 6000
+_NEAREST_M = 1.0
+# Points a little beyond the image are searched too, so that the crop makes no edge in it.
+_MARGIN_SHARE = 0.15
+_LEAST_JUMP_M, _LEAST_JUMP_SHARE = 0.4, 0.08
+# How far a neighbour may lie from where a regular scan would put it, in ray steps.
+_STRAY = 0.8
+_CHANCE_OF_FALSE_GAP = 1e-4
+# Neighbours on one surface differ in range by less than this share: in a ring, and between rings.
+_SAME_SURFACE = (0.05, 0.2)
+_LEAST_CONTRAST, _MOST_STEPS = 0.05, 2000
+# Rings lie further apart than the rays of one ring, and intensity is less sure than range.
+_BETWEEN_RINGS, _INTENSITY = 0.5, 0.5
+# A few centimetres of error in the mount move nearer features by a third of a degree or more.
+_NEAR_M = 8.0
+# So that a handful of features does not count as much as hundreds.
+_FEW = 10.0
+
+
+class EdgeFeatures(NamedTuple):
+    """In the LiDAR's frame."""
+
+    xyz: Array
+    # N x 3: half the way between the two rays; for a step in intensity, towards the brighter.
+    across: Array
+    weight: Array
+    # At a step in intensity the image must get brighter that way. At a depth edge it only changes.
+    is_intensity: Array
+
+    def take(self, which: Array) -> "EdgeFeatures":
+        return EdgeFeatures(*(column[which] for column in self))
+
+
+def find_edge_features(
+    xyz: Array, intensity: Array | None, lens: CameraModel, camera_from_lidar: Array
+) -> EdgeFeatures:
+    """Those in the camera's view, from N x 3 valid points in any order. Neighbours go by
+    direction, so no ring is needed."""
+    in_camera = transform_points(camera_from_lidar, xyz)
+    near = lens.in_view(in_camera, _MARGIN_SHARE * lens.focal_px).indices
+    near = near[np.linalg.norm(xyz[near], axis=1) > _NEAREST_M]
+    intensity = np.zeros(len(near)) if intensity is None else intensity[near].astype(float)
+    found = [EdgeFeatures(np.empty((0, 3)), np.empty((0, 3)), np.empty(0), np.empty(0, bool))]
+    for kind, share in _kinds(xyz[near].astype(float), intensity):
+        seen = kind.take(lens.in_view(transform_points(camera_from_lidar, kind.xyz)).indices)
+        weight = seen.weight / (1 + _NEAR_M**2 / np.square(seen.xyz).sum(axis=1))
+        found.append(seen._replace(weight=share * weight / math.sqrt(weight @ weight + _FEW)))
+    features = _joined(found)
+    return features.take(np.argsort(-features.weight, kind="stable")[:_MOST_FEATURES])
+
+
+def _kinds(xyz: Array, intensity: Array) -> Iterator[tuple[EdgeFeatures, float]]:
+    """Each kind of feature, and its share of the score."""
+    if len(xyz) < _LEAST_POINTS or not (scan := _Scan(xyz)).is_regular:
+        return
+    neighbours = [[scan.neighbours(slice(None), axis, side) for side in (-1, 1)] for axis in (0, 1)]
+    outlines = _joined(
+        scan.depth_edges(axis, side, *neighbours[axis][::side])
+        for axis in (0, 1)
+        for side in (1, -1)
+    )
+    is_level = abs(outlines.across[:, 2]) > np.hypot(*outlines.across[:, :2].T)
+    yield outlines.take(~is_level), 1.0
+    yield outlines.take(is_level), _BETWEEN_RINGS
+    intensity = np.nan_to_num(intensity, posinf=0).clip(min=0)
+    if intensity.any():
+        # Drivers scale intensity as they like, so only ratios count.
+        level = np.log(intensity / np.median(intensity[intensity > 0]) + 0.3)
+        yield scan.intensity_steps(0, neighbours[0][1], level), _INTENSITY
+        yield scan.intensity_steps(1, neighbours[1][1], level), _INTENSITY * _BETWEEN_RINGS
+
+
+def _joined(parts: Iterable[EdgeFeatures]) -> EdgeFeatures:
+    return EdgeFeatures(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+class _Scan:
+    """A cloud by azimuth and elevation, measured in the steps between its rays."""
+
+    def __init__(self, xyz: Array) -> None:
+        self._xyz, range_m = xyz, np.linalg.norm(xyz, axis=1)
+        # The index past the end stands for no neighbour.
+        self._range_m = np.append(range_m, np.nan)
+        azimuth = np.arctan2(xyz[:, 1], xyz[:, 0]) % math.tau % math.tau
+        angles = np.column_stack([azimuth, np.arcsin(xyz[:, 2] / range_m)])
+        self._steps_rad = _ray_steps_rad(angles)
+        self.is_regular = bool(np.isfinite(self._steps_rad).all())
+        if self.is_regular:
+            self._grid = angles / self._steps_rad
+            turn = np.nextafter(math.tau / self._steps_rad[0], np.inf)
+            self._tree = cKDTree(self._grid, 32, False, balanced_tree=False, boxsize=(turn, 0))
+
+    def neighbours(self, points: Array | slice, axis: int, steps: int) -> Array:
+        places = self._grid[points] + steps * np.eye(2)[axis]
+        return self._tree.query(places, distance_upper_bound=_STRAY)[1]
+
+    def depth_edges(self, axis: int, side: int, behind: Array, ahead: Array) -> EdgeFeatures:
+        """Each lies halfway between the last ray that hit and the first that passed."""
+        range_m = self._range_m[:-1]
+        least_m = np.maximum(_LEAST_JUMP_M, _LEAST_JUMP_SHARE * range_m)
+        jump_m, slope_m = self._range_m[ahead] - range_m, abs(self._range_m[behind] - range_m)
+        # Ground seen at a grazing angle also leaps from ring to ring, but on both sides.
+        is_edge = (jump_m > np.maximum(least_m, 4 * slope_m)) & (slope_m < least_m)
+        at = np.flatnonzero(is_edge)
+        # The outline is not here if the near thing goes on, as it does past a hole in a hedge.
+        for steps in (2, 3):
+            beyond_m = self._range_m[self.neighbours(at, axis, side * steps)]
+            at = at[~(beyond_m < range_m[at] + least_m[at])]
+        halfway = np.zeros((len(at), 2))
+        halfway[:, axis] = abs(self._grid[ahead[at], axis] - self._grid[at, axis]).clip(max=2) / 2
+        if axis == 0:
+            against_sky = self._before_gaps(np.isnan(jump_m), slope_m < least_m / 4, side)
+            at = np.append(at, against_sky)
+            halfway = np.vstack([halfway, np.tile((0.5, 0), (len(against_sky), 1))])
+        azimuth, elevation = ((self._grid[at] + side * halfway) * self._steps_rad).T
+        level = np.cos(elevation)
+        rays = np.column_stack(
+            [level * np.cos(azimuth), level * np.sin(azimuth), np.sin(elevation)]
+        )
+        places = rays * range_m[at, None]
+        return EdgeFeatures(
+            places, places - self._xyz[at], np.ones(len(at)), np.zeros(len(at), bool)
+        )
+
+    def intensity_steps(self, axis: int, ahead: Array, level: Array) -> EdgeFeatures:
+        range_m = self._range_m[:-1]
+        one = np.flatnonzero(abs(self._range_m[ahead] - range_m) < _SAME_SURFACE[axis] * range_m)
+        step = level[ahead[one]] - level[one]
+        usual = max(np.percentile(abs(step), 90) if len(step) else 0, 2 * _LEAST_CONTRAST)
+        kept = np.argsort(-abs(step))[: min(_MOST_STEPS, (abs(step) > _LEAST_CONTRAST).sum())]
+        here, there, step = self._xyz[one[kept]], self._xyz[ahead[one[kept]]], step[kept]
+        across = np.sign(step)[:, None] * (there - here) / 2
+        weight = np.tanh(abs(step) / usual)
+        return EdgeFeatures((here + there) / 2, across, weight, np.ones(len(step), bool))
+
+    def _before_gaps(self, is_last: Array, is_smooth: Array, side: int) -> Array:
+        """Points before more missing returns in a row than random drop-outs would explain."""
+        run = math.log(_CHANCE_OF_FALSE_GAP) / math.log(np.clip(is_last.mean(), 0.1, 0.7))
+        at = np.flatnonzero(is_last & is_smooth)
+        for steps in range(2, math.ceil(run) + 1):
+            at = at[self.neighbours(at, 0, side * steps) == len(self._grid)]
+        return at
+
+
+def _ray_steps_rad(angles: Array) -> Array:
+    """The usual angle to the next ray, sideways and upwards."""
+    sample = angles[np.random.default_rng(0).integers(len(angles), size=300)]
+    tree = cKDTree(angles, 64, False, balanced_tree=False)
+    sideways, upwards = abs(angles[tree.query(sample, 128)[1]] - sample[:, None]).T
+    return np.array(
+        [
+            # A second return of one ray is no neighbour.
+            np.median(np.where((along > 2 * across) & (along > 2e-4), along, np.inf).min(axis=0))
+            for along, across in ((sideways, upwards), (upwards, sideways))
+        ]
+    )

@@ -1,0 +1,115 @@
+"""Where a camera was when it took an image, under any correction of its mount and its time.
+
+A correction is seven numbers in the camera's axes: a rotation vector in radians, which turns the
+LiDAR about its own origin, a shift in metres, and seconds added to the camera's time.
+"""
+
+import math
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from scipy.spatial.transform import Rotation
+
+from carla_sync.dataset.catalogue import Role
+from carla_sync.dataset.frames import AlignedFrame
+from carla_sync.dataset.images import as_bgr
+from carla_sync.dataset.projection import Projector, View
+from carla_sync.dataset.sweeps import time_ns_of
+from carla_sync.dataset.transform_buffer import TransformBuffer
+from carla_sync.errors import BadInputError
+from carla_sync.geometry.camera_model import CameraModel
+from carla_sync.geometry.trajectories import NoPose
+from carla_sync.geometry.transforms import Array, rigid
+
+TURN, SHIFT, DELAY = [0, 1, 2], [3, 4, 5], 6
+AS_GIVEN = np.zeros(7)
+_STILL_M_S, _STILL_DEG_S = 0.3, 1.0
+
+
+def corrected(camera_from_lidar: Array, correction: Array) -> Array:
+    turn = Rotation.from_rotvec(correction[TURN]).as_matrix()
+    return rigid(turn @ camera_from_lidar[:3, :3], camera_from_lidar[:3, 3] + correction[SHIFT])
+
+
+def turn_deg(correction: Array) -> float:
+    return math.degrees(np.linalg.norm(correction[TURN]))
+
+
+class NoMount(BadInputError):
+    """The camera is on a joint that has no pose at that time."""
+
+
+class Velocity(NamedTuple):
+    """A camera's, in its own axes."""
+
+    linear_m_s: Array
+    angular_rad_s: Array
+
+    @property
+    def speed_m_s(self) -> float:
+        return float(np.linalg.norm(self.linear_m_s))
+
+    @property
+    def is_moving(self) -> bool:
+        turn_deg_s = math.degrees(np.linalg.norm(self.angular_rad_s))
+        return self.speed_m_s > _STILL_M_S or turn_deg_s > _STILL_DEG_S
+
+
+@dataclass(frozen=True, eq=False)
+class Exposure:
+    lens: CameraModel
+    # Camera from LiDAR at one instant.
+    mount: Array
+    tree: TransformBuffer
+    lidar_frame: str
+    # None in a folder made by hand.
+    sweep_ns: int | None
+    image_ns: int | None
+
+    @property
+    def after_sweep_s(self) -> float | None:
+        if self.sweep_ns is None or self.image_ns is None:
+            return None
+        return (self.image_ns - self.sweep_ns) / 1e9
+
+    @cached_property
+    def velocity(self) -> Velocity | None:
+        """None where there are no poses."""
+        if self.image_ns is not None:
+            with suppress(NoPose):
+                rates = self.tree.rates(self.lidar_frame, self.image_ns)
+                linear_m_s, angular_rad_s = (self.mount[:3, :3] @ rate for rate in rates)
+                lever_m_s = np.cross(angular_rad_s, self.mount[:3, 3])
+                return Velocity(linear_m_s - lever_m_s, angular_rad_s)
+        return None
+
+    @property
+    def is_moving(self) -> bool:
+        return bool(self.velocity and self.velocity.is_moving)
+
+    def view(self, correction: Array = AS_GIVEN) -> View:
+        mounted = View(self.lens, corrected(self.mount, correction), "")
+        if self.sweep_ns is None or self.image_ns is None:
+            return mounted._replace(uncompensated="the source has no stamps")
+        image_ns = self.image_ns + round(correction[DELAY] * 1e9)
+        return mounted.through_motion(self.tree, self.lidar_frame, self.sweep_ns, image_ns)
+
+
+def exposure_of(projector: Projector, frame: AlignedFrame, camera: str) -> Exposure:
+    """Raises NoMount."""
+    lidar = projector.lidar
+    sweep_ns, image_ns = (time_ns_of(frame.captures[name]) for name in (lidar.name, camera))
+    try:
+        lens, mount = projector.lens(camera), projector.mount(camera, image_ns or 0)
+    except NoPose as error:
+        raise NoMount(f"{camera} has no mount in {frame.name}: {error}.") from None
+    return Exposure(lens, mount, projector.tree, lidar.frame_id, sweep_ns, image_ns)
+
+
+def picture_of(projector: Projector, frame: AlignedFrame, camera: str) -> Array:
+    """8-bit BGR, and the caller's own to draw on. Raises BadInputError."""
+    is_labels = projector.cameras[camera].role is Role.LABELS
+    return as_bgr(projector.image(frame, camera), is_labels=is_labels)

@@ -1,0 +1,228 @@
+"""Writes a source's overlays, and alignment.json."""
+
+import io
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+import cv2
+import numpy as np
+
+from carla_sync.alignment.camera_frames import CameraFrames
+from carla_sync.alignment.drawing import draw_points
+from carla_sync.alignment.exposures import Exposure, NoMount, exposure_of, picture_of
+from carla_sync.alignment.moving_objects import (
+    MovingObjects,
+    ObjectOffset,
+    moving_hits,
+    object_offsets,
+)
+from carla_sync.alignment.overlay_report import (
+    AlignmentReport,
+    CameraAlignment,
+    FrameScore,
+    HeldOutGaps,
+    PartScore,
+    Stability,
+    in_camera_frame,
+    score_px,
+    worst_camera,
+)
+from carla_sync.alignment.score import FINE_DEG, Observation, reach_px
+from carla_sync.alignment.verdict import EXTRINSICS, UNDETERMINED, Judgement
+from carla_sync.dataset.bag_frames import BagFrames
+from carla_sync.dataset.catalogue import Role
+from carla_sync.dataset.frames import AlignedFrame, AlignedFrames
+from carla_sync.dataset.ground_truth import GroundTruth
+from carla_sync.dataset.projection import Projector
+from carla_sync.dataset.sweeps import Sweep, SweepTally
+from carla_sync.errors import BadInputError, Note, Option
+from carla_sync.files.output import new_folder, write_new
+from carla_sync.geometry.trajectories import NoPose
+from carla_sync.geometry.transforms import Array
+from carla_sync.process import Progress, in_order
+
+_NO_POINTS = Judgement(
+    EXTRINSICS, "No LiDAR point lands in the image; the transform is wrong, or the views differ."
+)
+
+
+@dataclass
+class _CameraTally:
+    scores: list[FrameScore] = field(default_factory=list)
+    offsets: list[ObjectOffset] = field(default_factory=list)
+    left_out: Counter[str] = field(default_factory=Counter)
+    uncompensated: Counter[str] = field(default_factory=Counter)
+
+
+def write_overlays(
+    frames: AlignedFrames,
+    projector: Projector,
+    folder: Path,
+    *,
+    save_points: bool = False,
+    on_progress: Progress = lambda _: None,
+) -> AlignmentReport:
+    with new_folder(folder, Option("every"), Option("start_ns"), Option("end_ns")) as draft:
+        writer = _OverlayWriter(frames, projector, draft, save_points)
+        for name, score in in_order(writer.jobs(on_progress)):
+            writer.cameras[name].scores.append(score)
+        report = writer.report()
+        write_new(draft / "alignment.json", report.json_text().encode())
+    return report
+
+
+class _OverlayWriter:
+    def __init__(
+        self, frames: AlignedFrames, projector: Projector, folder: Path, save_points: bool
+    ) -> None:
+        self._frames, self._projector, self._lidar = frames, projector, projector.lidar
+        self._folder, self._save_points = folder, save_points
+        self._truth = GroundTruth(frames)
+        self.cameras = {name: _CameraTally() for name in projector.cameras}
+        self._sweeps = SweepTally()
+        # By stream, the first.
+        self._problems: dict[str, Note] = {}
+
+    def jobs(self, on_progress: Progress) -> Iterator[Callable[[], tuple[str, FrameScore]]]:
+        for index, frame in enumerate(self._frames):
+            on_progress(index / len(self._frames))
+            try:
+                sweep = self._projector.sweep(frame)
+            except BadInputError as error:
+                self._leave_out(self.cameras, "unusable_cloud", self._lidar.name, error)
+                self._account(index, ())
+                continue
+            self._sweeps.add(sweep)
+            exposures = {}
+            for name, camera in self.cameras.items():
+                if name not in frame.captures:
+                    camera.left_out["no_image"] += 1
+                    continue
+                try:
+                    exposure = exposure_of(self._projector, frame, name)
+                    picture = picture_of(self._projector, frame, name)
+                except BadInputError as error:
+                    reason = "no_mount" if isinstance(error, NoMount) else "unusable_image"
+                    self._leave_out([name], reason, name, error)
+                    continue
+                exposures[name] = exposure
+                camera.uncompensated.update(filter(None, [exposure.view().uncompensated]))
+                yield partial(self._draw, frame.name, name, sweep, exposure, picture)
+            self._account(index, (self._lidar.name, *exposures))
+            self._measure_objects(frame, sweep, exposures)
+
+    def report(self) -> AlignmentReport:
+        frames, streams = self._frames, self._projector.cameras
+        if not any(camera.scores for camera in self.cameras.values()):
+            causes = " ".join(note.sentence for note in self._problems.values())
+            options = (option for note in self._problems.values() for option in note.options)
+            sentence = f"No overlay was drawn. {causes or 'No frame has an image.'}"
+            raise BadInputError(sentence, *options)
+        self._sweeps.require_points(self._lidar.name)
+        cameras = {name: self._alignment(name, tally) for name, tally in self.cameras.items()}
+        # Classes and depth lack many outlines, so such images have a say only on their own.
+        deciding = {n: c for n, c in cameras.items() if streams[n].role is Role.COLOUR} or cameras
+        worst = worst_camera(deciding)
+        uncompensated = [
+            Note("no-motion", f"{name}: motion was not compensated in {n:,} frames, as {cause}.")
+            for name, tally in self.cameras.items()
+            for cause, n in tally.uncompensated.items()
+        ]
+        notes = [*self._projector.notes, *self._sweeps.notes(self._lidar.name)]
+        matching = None
+        if isinstance(frames, BagFrames):
+            accounts = frames.accounts()
+            matching = {s.topic: accounts[s.topic] for s in (self._lidar, *streams.values())}
+        return AlignmentReport(
+            verdict=cameras[worst].verdict,
+            reason=f"{worst}: {cameras[worst].reason}",
+            score_px=score_px(score for camera in deciding.values() for score in camera.frames),
+            motion_compensated=not uncompensated,
+            lidar=self._lidar.name,
+            frames=len(frames),
+            notes=notes + uncompensated if self._projector.tree.track else notes,
+            warnings=[*frames.warnings, *self._problems.values()],
+            matching=matching,
+            cameras=cameras,
+        )
+
+    def _leave_out(
+        self, cameras: Collection[str], reason: str, stream: str, error: BadInputError
+    ) -> None:
+        self._problems.setdefault(stream, Note(reason, error.sentence, error.options))
+        for name in cameras:
+            self.cameras[name].left_out[reason] += 1
+
+    def _account(self, index: int, drawn: Collection[str]) -> None:
+        if isinstance(self._frames, BagFrames):
+            self._frames.account(index, drawn, self._problems)
+
+    def _measure_objects(
+        self, frame: AlignedFrame, sweep: Sweep, exposures: dict[str, Exposure]
+    ) -> None:
+        if not self._truth.exists or sweep.time_ns is None:
+            return
+        with suppress(NoPose):
+            (pose,) = self._projector.tree.world_from(self._lidar.frame_id, sweep.time_ns)
+            boxes = self._truth.boxes(sweep.time_ns)
+            hits = moving_hits(sweep, boxes, pose) if boxes else []
+            for name, exposure in exposures.items():
+                seen, after_s = self._truth.seen_in(frame.captures[name]), exposure.after_sweep_s
+                offsets = object_offsets(hits, exposure.view(), after_s or 0, seen)
+                self.cameras[name].offsets += offsets
+
+    def _draw(
+        self, frame: str, camera: str, sweep: Sweep, exposure: Exposure, picture: Array
+    ) -> tuple[str, FrameScore]:
+        gaps_px = Observation(exposure, sweep, picture, [FINE_DEG]).gaps_px()
+        view, velocity, after_s = exposure.view(), exposure.velocity, exposure.after_sweep_s
+        seen = view.project(sweep)
+        draw_points(picture, seen)
+        png = cv2.imencode(".png", picture)[1]
+        write_new(self._folder / "overlays" / camera / f"{frame}.png", png.data)
+        if self._save_points:
+            np.save(file := io.BytesIO(), np.column_stack(seen))
+            write_new(self._folder / "points" / camera / f"{frame}.npy", file.getbuffer())
+        return camera, FrameScore(
+            frame=frame,
+            score_px=gaps_px.mean() if len(gaps_px) else None,
+            edges=len(gaps_px),
+            points=len(seen.indices),
+            image_after_sweep_ms=after_s and 1e3 * after_s,
+            motion_compensated=not view.uncompensated,
+            speed_m_s=velocity.speed_m_s if velocity else None,
+            moving=velocity.is_moving if velocity else None,
+        )
+
+    def _alignment(self, name: str, tally: _CameraTally) -> CameraAlignment:
+        judgement, judged = CameraFrames(self._frames, self._projector, name).judge()
+        observations, scores = list(judged.values()), tally.scores
+        if judgement.verdict == UNDETERMINED and scores and not any(s.points for s in scores):
+            judgement = _NO_POINTS
+        stream, found = self._projector.cameras[name], judgement.search
+        result = CameraAlignment(
+            topic=stream.topic,
+            verdict=judgement.verdict,
+            reason=judgement.reason,
+            held_out_px=HeldOutGaps.of(observations, found) if found else None,
+            score_px=score_px(scores),
+            stability=Stability.of(scores),
+            still=PartScore.of(scores, moving=False),
+            moving=PartScore.of(scores, moving=True),
+            reach_px=round(reach_px(self._projector.lens(name)), 1),
+            moving_objects=MovingObjects.of(tally.offsets) if self._truth.exists else None,
+            left_out=tally.left_out,
+            frames=scores,
+        )
+        if found and judgement.verdict != UNDETERMINED:
+            if late_ms := judgement.camera_late_ms:
+                result.camera_late_ms = late_ms
+                result.suggested_offset_s = round(stream.offset_ns / 1e9 - late_ms / 1e3, 4)
+            if judgement.is_moved:
+                mount = observations[0].exposure.mount
+                result.turn_deg, result.shift_m = in_camera_frame(mount, judgement.correction)
+        return result

@@ -1,0 +1,208 @@
+"""How well edge features lie on an image's gradients. Higher is better, and chance is about zero.
+
+The score is the weighted sum of the gradient at each feature. For people to read, the same maps
+also give each depth edge's distance to the nearest image edge, in pixels.
+"""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+
+import cv2
+import numpy as np
+
+from carla_sync.alignment.edge_features import find_edge_features
+from carla_sync.alignment.exposures import AS_GIVEN, Exposure
+from carla_sync.dataset.sweeps import INTENSITY_FIELDS, Sweep
+from carla_sync.geometry.camera_model import NEAR_M, CameraModel
+from carla_sync.geometry.transforms import Array, transform_points
+
+# Neighbours share their errors, so evidence is counted by upright strips of the image.
+STRIPS = 16
+# A wide blur lets a grid find the peak, and a narrow one places it.
+COARSE_DEG, FINE_DEG = 0.2, 0.05
+SEARCH_DEG, GRID_STEP_DEG = 4.0, 0.4
+# A depth edge further than this from any image edge has no partner, and counts as this far.
+_REACH_DEG, _REACH_SAMPLES = 1.0, 20
+# An edge may lie anywhere between two rays.
+_BLUR_PER_RAY_STEP = 0.3
+_PIXELS_PER_DEG, _MOST_PIXELS = 10.0, 600_000
+_NOISE_BLUR_DEG, _SURROUNDINGS_DEG = 0.08, 2.0
+# In grey levels, and in relative change a pixel: below these an image shows mostly noise.
+_DARK, _FLAT = 20.0, 0.003
+_SATURATION = 3.0
+# A map holds standard scores as bytes.
+_ZERO_LEVEL, _LEVELS_PER_UNIT = 128, 16
+# remap takes fewer than 32,767 rows.
+_SAMPLES_AT_ONCE = 32_000
+_NUDGE = 1e-5
+
+
+def turns(reach_deg: float, step_deg: float) -> Array:
+    """K corrections that fill a ball, the smallest first."""
+    count = int(reach_deg / step_deg)
+    grid = step_deg * (np.indices([2 * count + 1] * 3).reshape(3, -1).T - count)
+    size_deg = np.linalg.norm(grid, axis=1)
+    kept = np.argsort(size_deg, kind="stable")[: (size_deg <= reach_deg).sum()]
+    return np.pad(np.radians(grid[kept]), ((0, 0), (0, 4)))
+
+
+TURN_GRID = turns(SEARCH_DEG, GRID_STEP_DEG)
+
+
+def reach_px(lens: CameraModel) -> float:
+    return lens.focal_px * math.radians(_REACH_DEG)
+
+
+class Observation:
+    """One sweep's features and one image's gradients, which hold for any small correction."""
+
+    def __init__(
+        self,
+        exposure: Exposure,
+        sweep: Sweep,
+        picture_bgr: Array,
+        blurs_deg: Sequence[float] = (COARSE_DEG, FINE_DEG),
+    ) -> None:
+        lens, pose, uncompensated = exposure.view()
+        self.exposure = exposure
+        # Why motion between sweep and exposure is not ruled out. Empty if it is.
+        self.uncompensated = uncompensated if exposure.after_sweep_s else ""
+        self.features = found = find_edge_features(
+            sweep.xyz, sweep.field(*INTENSITY_FIELDS), lens, pose
+        )
+        ends = (found.xyz, found.xyz + found.across)
+        pixels, ahead = (lens.project(transform_points(pose, xyz)) for xyz in ends)
+        axis = abs(ahead - pixels).argmax(axis=1)
+        self._across_px = across_px = (ahead - pixels)[np.arange(len(axis)), axis]
+        self.layer = axis + 2 * found.is_intensity
+        self.weight = np.where(found.is_intensity, np.sign(across_px), 1) * found.weight
+        self.strip = (pixels[:, 0] * STRIPS / lens.width).astype(int).clip(0, STRIPS - 1)
+
+        gradients, per_deg = _gradients(picture_bgr, lens)
+        # Of a map, per pixel of the image, in width and height.
+        self.scale = np.divide(gradients[0].shape[::-1], (lens.width, lens.height))
+        steps_deg = np.degrees(2 * abs(across_px) / lens.focal_px)
+        usual_deg = [np.median(steps_deg[axis == a]) if a in axis else 0 for a in (0, 1)]
+        spread_deg = _BLUR_PER_RAY_STEP * np.diag(usual_deg)
+        # By blur and layer.
+        self.maps = {
+            (blur, layer): _levels(
+                gradients[layer], np.hypot(blur, spread_deg[layer % 2]) * per_deg
+            )
+            for blur in blurs_deg
+            for layer in np.unique(self.layer).tolist()
+        }
+
+    @cached_property
+    def grid_scores(self) -> Array:
+        """Under each turn of TURN_GRID, by strip. A sliding window asks for them again."""
+        return Score([self]).under(TURN_GRID, COARSE_DEG)
+
+    def gaps_px(self, correction: Array = AS_GIVEN, strips: Array | None = None) -> Array:
+        """From each depth edge, straight across to the nearest ridge of the gradient, less half
+        the gap between its two rays."""
+        lens, pose, _ = self.exposure.view(correction)
+        offsets_px = reach_px(lens) * np.linspace(-1, 1, 2 * _REACH_SAMPLES + 1)
+        is_wanted = True if strips is None else strips[self.strip]
+        gaps_px = [np.empty(0)]
+        for layer in (0, 1):
+            if not (of := (self.layer == layer) & is_wanted).any():
+                continue
+            pixels = lens.project(transform_points(pose, self.features.xyz[of]))
+            lines = pixels[:, None] + offsets_px[:, None] * np.eye(2)[layer]
+            places = ((lines + 0.5) * self.scale - 0.5).astype(np.float32)
+            levels = _sampled(self.maps[FINE_DEG, layer], places)
+            inner = levels[:, 1:-1]
+            is_ridge = inner >= np.maximum(levels[:, :-2], levels[:, 2:]).clip(_LEVELS_PER_UNIT)
+            nearest_px = np.where(is_ridge, abs(offsets_px[1:-1]), np.inf).min(axis=1)
+            gaps_px.append((nearest_px - abs(self._across_px[of])).clip(0, reach_px(lens)))
+        return np.concatenate(gaps_px)
+
+
+class Score:
+    """Of several observations around one correction, where pixels move in proportion to a further
+    change. That makes thousands of changes one product and one look-up."""
+
+    def __init__(self, observations: Sequence[Observation], centre: Array = AS_GIVEN) -> None:
+        # 7 x 7: the weighted mean square by which a change moves the features, in radians of view.
+        self.metric = np.zeros((7, 7))
+        self._parts = []
+        for one in observations:
+            pixels, slopes = _linearised(one, centre)
+            share = abs(one.weight) / (abs(one.weight).sum() or 1) / len(observations)
+            across = slopes[:, np.arange(len(pixels)), one.layer % 2] / one.exposure.lens.focal_px
+            self.metric += across * share @ across.T
+            by_strip = one.weight[:, None] * np.eye(STRIPS)[one.strip] / _LEVELS_PER_UNIT
+            terms = np.concatenate([slopes * one.scale, [(pixels + 0.5) * one.scale - 0.5]])
+            for layer in np.unique(one.layer).tolist():
+                of = one.layer == layer
+                flat = terms[:, of].reshape(8, -1).astype(np.float32)
+                self._parts.append((one.maps, layer, flat, by_strip[of].astype(np.float32)))
+
+    def under(self, changes: Array, blur_deg: float = FINE_DEG) -> Array:
+        """K x STRIPS scores of K changes."""
+        factors = np.column_stack([changes, np.ones(len(changes))]).astype(np.float32)
+        scores = np.zeros((len(changes), STRIPS))
+        for maps, layer, terms, weights in self._parts:
+            batch = _SAMPLES_AT_ONCE // len(weights)
+            for first in range(0, len(changes), batch):
+                places = (factors[first : first + batch] @ terms).reshape(-1, len(weights), 2)
+                scores[first : first + batch] += _sampled(maps[blur_deg, layer], places) @ weights
+        return scores
+
+    def at_centre(self, blur_deg: float = FINE_DEG) -> Array:
+        return self.under(AS_GIVEN[None], blur_deg)[0]
+
+
+def _linearised(observation: Observation, centre: Array) -> tuple[Array, Array]:
+    """N x 2 pixels of the features, and 7 x N x 2: how they move with each number of a change."""
+    lens, pose, _ = observation.exposure.view(centre)
+    xyz = transform_points(pose, observation.features.xyz)
+    xyz[:, 2] = np.maximum(xyz[:, 2], NEAR_M)
+    linear_m_s, angular_rad_s = observation.exposure.velocity or np.zeros((2, 3))
+    moves = np.empty((7, *xyz.shape))
+    moves[:3] = np.cross(np.eye(3)[:, None], xyz - pose[:3, 3])
+    moves[3:6] = np.eye(3)[:, None]
+    moves[6] = -linear_m_s - np.cross(angular_rad_s, xyz)
+    pixels = lens.project(xyz)
+    return pixels, (lens.project(xyz + _NUDGE * moves) - pixels) / _NUDGE
+
+
+def _gradients(picture_bgr: Array, lens: CameraModel) -> tuple[list[Array], float]:
+    """Four layers (change sideways and downwards, then brightening to the right and downwards) and
+    their pixels per degree. Slopes count against their surroundings, so foliage does not win."""
+    full_per_deg = lens.focal_px * math.radians(1)
+    most = math.sqrt(_MOST_PIXELS / (lens.width * lens.height))
+    shrink = min(_PIXELS_PER_DEG / full_per_deg, most, 1.0)
+    size = np.maximum(np.rint(shrink * np.array([lens.width, lens.height])), 1).astype(int)
+    per_deg = shrink * full_per_deg
+    window = (int(_SURROUNDINGS_DEG * per_deg) | 1,) * 2
+
+    def surroundings(values: Array) -> Array:
+        return cv2.blur(cv2.blur(values, window), window)
+
+    def relative(slope: Array) -> Array:
+        return np.tanh(slope / (_SATURATION * (surroundings(abs(slope)) + _FLAT)))
+
+    small = cv2.resize(picture_bgr, tuple(size.tolist()), interpolation=cv2.INTER_AREA)
+    levels = cv2.LUT(small, np.log(np.arange(256, dtype=np.float32) + _DARK))
+    colours = cv2.split(cv2.GaussianBlur(levels, (0, 0), _NOISE_BLUR_DEG * per_deg))
+    changes, brightenings = [], []
+    for axis in (0, 1):
+        slopes = [cv2.Sobel(c, cv2.CV_32F, 1 - axis, axis, scale=1 / 8) for c in colours]
+        change = relative(np.maximum.reduce(np.abs(slopes)))
+        changes.append(change - surroundings(change))
+        brightenings.append(relative(np.mean(slopes, axis=0)))
+    return changes + brightenings, per_deg
+
+
+def _levels(gradient: Array, blur_px: Array) -> Array:
+    smooth = cv2.GaussianBlur(gradient, (0, 0), sigmaX=blur_px[0], sigmaY=blur_px[1])
+    levels = smooth * (_LEVELS_PER_UNIT / max(float(smooth.std()), 0.01)) + (_ZERO_LEVEL + 0.5)
+    return levels.clip(0, 255).astype(np.uint8)
+
+
+def _sampled(levels: Array, places: Array) -> Array:
+    found = cv2.remap(levels, places, None, cv2.INTER_LINEAR, borderValue=_ZERO_LEVEL)
+    return found - np.float32(_ZERO_LEVEL)

@@ -1,0 +1,152 @@
+"""Whether a camera agrees with the LiDAR and, if not, the likelier cause.
+
+A wrong time moves points in step with the vehicle's speed, and not at all when it stands. A wrong
+mount moves them alike in every frame. A fault must pass both a tolerance and its own deviations.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Final, Literal
+
+import numpy as np
+
+from carla_sync.alignment.exposures import AS_GIVEN, DELAY, SHIFT, TURN, turn_deg
+from carla_sync.alignment.score import SEARCH_DEG, Observation
+from carla_sync.alignment.search import LEAST_FRAMES, MAX_DELAY_S, SearchResult, beats, search
+from carla_sync.geometry.transforms import Array
+
+Verdict = Literal["aligned", "timing", "extrinsics", "undetermined"]
+ALIGNED: Final = "aligned"
+TIMING: Final = "timing"
+EXTRINSICS: Final = "extrinsics"
+UNDETERMINED: Final = "undetermined"
+
+# Smaller corrections are within what edges can measure.
+LEAST_TURN_DEG, _LEAST_SHIFT_M, _LEAST_DELAY_S = 0.3, 0.08, 0.008
+_DEVIATIONS = 3.0
+# Agreement means little unless an error of this size would have shown.
+_SHOWN_DEG = 1.0
+_LEAST_FEATURES = 50
+_FEATURES_PER_FRAME = _LEAST_FEATURES // LEAST_FRAMES
+
+
+@dataclass(frozen=True, eq=False)
+class Judgement:
+    verdict: Verdict
+    reason: str
+    # None if there was nothing to search.
+    search: SearchResult | None = None
+    # Which faults would explain the overlay. With an undetermined verdict, either might.
+    is_late: bool = False
+    is_moved: bool = False
+
+    @property
+    def is_off(self) -> bool:
+        return self.is_late or self.is_moved
+
+    @property
+    def correction(self) -> Array:
+        return self.search.best.correction if self.search else AS_GIVEN
+
+    @property
+    def camera_late_ms(self) -> float | None:
+        return round(-1e3 * self.correction[DELAY], 1) if self.is_late else None
+
+
+TOO_FEW_EDGES = Judgement(
+    UNDETERMINED,
+    "The data cannot tell, as the LiDAR sees almost no edges in the camera's view: it may be too "
+    "sparse or short in range, the image small, or the scene bare.",
+)
+
+
+def has_edges(observation: Observation) -> bool:
+    """Whether a frame is worth judging with others."""
+    return len(observation.weight) >= _FEATURES_PER_FRAME
+
+
+def judge(observations: Sequence[Observation]) -> Judgement:
+    if sum(len(one.weight) for one in observations) < _LEAST_FEATURES:
+        return TOO_FEW_EDGES
+    found = search(observations)
+    if not found.is_clear:
+        reason = (
+            "The data cannot tell: the LiDAR's edges meet the image's no better than by chance, "
+            f"with any turn up to {SEARCH_DEG:g} degrees or delay up to {MAX_DELAY_S * 1e3:g} ms. "
+            "The LiDAR may be too sparse, the scene bare or dark, or the mount further off."
+        )
+        return Judgement(UNDETERMINED, reason, found)
+    return _fault(observations, found) or _agreement(observations, found)
+
+
+def _fault(observations: Sequence[Observation], found: SearchResult) -> Judgement | None:
+    best = found.best
+    delay_s, shift_m = best.correction[DELAY], float(np.linalg.norm(best.correction[SHIFT]))
+    least_s = max(_LEAST_DELAY_S, _DEVIATIONS * best.delay_deviation_s)
+    is_late = bool(abs(delay_s) >= least_s) and beats(best.held_out, found.given.held_out)
+    least_deg = max(LEAST_TURN_DEG, _DEVIATIONS * _deviation_deg(found, best.correction[TURN]))
+    is_turned, is_shifted = turn_deg(best.correction) >= least_deg, shift_m >= _LEAST_SHIFT_M
+    is_moved = found.improved and (is_turned or is_shifted)
+
+    side = "late" if delay_s < 0 else "early"
+    late = f"the camera's stamps are about {abs(delay_s) * 1e3:.0f} ms {side}"
+    moved = f"the mount is off by about {turn_deg(best.correction):.1f} degrees"
+    moved += f" and {shift_m:.2f} m" if found.has_shift else ""
+    verdict: Verdict = UNDETERMINED
+    if is_late and is_moved:
+        mended_by_time = (found.retimed.held_out - found.given.held_out).sum()
+        mended_by_mount = (best.held_out - found.retimed.held_out).sum()
+        verdict = TIMING if mended_by_time > mended_by_mount else EXTRINSICS
+        reason = f"Both are off: {late}, and {moved}."
+    elif is_late and found.shifted and found.shifted.delay_deviation_s > abs(delay_s) / 2:
+        reason = (
+            f"The overlay is off, and the data cannot tell whether {late} or the mount is shifted "
+            "along the road. Record a stop or a change of speed."
+        )
+    elif is_late:
+        verdict, reason = TIMING, f"The error grows with speed: {late}."
+    elif is_moved and is_shifted and not any(one.exposure.velocity for one in observations):
+        reason = (
+            f"The overlay is off, and with no poses the data cannot tell whether {moved} or the "
+            "vehicle moved between sweep and exposure."
+        )
+    elif is_moved:
+        verdict, reason = EXTRINSICS, f"A fixed error fits best: {moved}."
+    else:
+        return None
+    return Judgement(verdict, reason, found, is_late, is_moved)
+
+
+def _agreement(observations: Sequence[Observation], found: SearchResult) -> Judgement:
+    turn = found.best.correction[TURN]
+    blind = [
+        name
+        for name, axis in zip("xyz", np.eye(3), strict=True)
+        if _DEVIATIONS * _deviation_deg(found, axis) > _SHOWN_DEG
+    ]
+    if len(blind) == 3 or turn_deg(turn) + 2 * _deviation_deg(found, turn) > _SHOWN_DEG:
+        reason = "The data cannot tell: too few edges agree. More frames or scenes would help."
+        return Judgement(UNDETERMINED, reason, found)
+    said = ["No other time or mount fits the edges clearly better."]
+    if blind:
+        said.append(f"A turn of {_SHOWN_DEG:g} degree about {' or '.join(blind)} might not show.")
+    if not found.has_delay:
+        said.append(f"Timing is untested, as {_why_no_delay(observations)}.")
+    return Judgement(ALIGNED, " ".join(said), found)
+
+
+def _deviation_deg(found: SearchResult, axis: Array) -> float:
+    """Of the best turn, about one axis."""
+    unit = axis / (np.linalg.norm(axis) or 1)
+    return math.degrees(math.sqrt(unit @ found.best.covariance[:3, :3] @ unit))
+
+
+def _why_no_delay(observations: Sequence[Observation]) -> str:
+    if not any(one.exposure.velocity for one in observations):
+        return "there are no poses"
+    if not any(one.exposure.is_moving for one in observations):
+        return "the vehicle stands still"
+    if len(observations) < LEAST_FRAMES:
+        return f"it takes {LEAST_FRAMES} frames"
+    return "the vehicle moves too little"
