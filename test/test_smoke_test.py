@@ -8,8 +8,7 @@ import pytest
 from carla_sync.geometry.handedness import CarlaPose
 from carla_sync.simulation.builtin.street import build_street
 from carla_sync.simulation.builtin.world import World
-from carla_sync.smoke_test.job import smoke_test
-from carla_sync.smoke_test.rig import smoke_rig
+from carla_sync.smoke_test.report import run_smoke_test, smoke_rig
 from support.campaigns import run
 from support.faults import Faulty
 from support.recordings import Recorded
@@ -28,8 +27,8 @@ def speeding_up_in_a_bend(scenario):
 
 
 def results(folder, sensor_id, spoil):
-    report = smoke_test(smoke_rig(0.6), Faulty(sensor_id, spoil, speeding_up_in_a_bend), folder)
-    return {check["name"]: check["result"] for check in report["checks"]}
+    report = run_smoke_test(smoke_rig(0.6), Faulty(sensor_id, spoil, speeding_up_in_a_bend), folder)
+    return {check.name: check.result for check in report.checks}
 
 
 def scaled(*factors):
@@ -72,8 +71,8 @@ def test_the_drive_that_is_given_faults_passes_without_one(tmp_path):
 
 
 def test_a_single_frame_gives_a_report(tmp_path):
-    report = smoke_test(smoke_rig(0.1), Faulty("imu", lambda raw: raw), tmp_path)
-    assert {check["result"] for check in report["checks"]} == {"passed", "untested"}
+    report = run_smoke_test(smoke_rig(0.1), Faulty("imu", lambda raw: raw), tmp_path)
+    assert {check.result for check in report.checks} == {"passed", "untested"}
 
 
 FAULTS = [

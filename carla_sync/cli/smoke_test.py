@@ -1,15 +1,13 @@
 """`carla-sync smoke-test`."""
 
-import json
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import click
 
 from carla_sync.cli.printing import progress_bar
 from carla_sync.errors import CarlaSyncError
+from carla_sync.files.text import printable, table
 from carla_sync.process import stop_on_signals
 
 
@@ -28,28 +26,24 @@ def smoke_test(
     Like any run, it reloads the server's map, which removes other clients' actors.
     """
     stop = stop_on_signals()
-    from carla_sync.files.text import printable
     from carla_sync.simulation.backends import make_simulator
-    from carla_sync.smoke_test import job
-    from carla_sync.smoke_test.checks import FAILED
-    from carla_sync.smoke_test.rig import smoke_rig
+    from carla_sync.smoke_test.report import run_smoke_test, smoke_rig
 
     rig, source = smoke_rig(duration), make_simulator(simulator, host, port, stop)
     with (
         tempfile.TemporaryDirectory(prefix="carla_sync_") as scratch,
         progress_bar("Recording", rig.scenario.duration) as show,
     ):
-        report = job.smoke_test(rig, source, output or Path(scratch), stop=stop, on_tick=show)
-    text = "\n".join(map(printable, _lines(report)))
-    click.echo(json.dumps(report, indent=2) if as_json else text)
-    if failed := [check["name"] for check in report["checks"] if check["result"] == FAILED]:
-        raise CarlaSyncError(f"The smoke test failed at {', '.join(failed)}; send us the report.")
-
-
-def _lines(report: dict[str, Any]) -> Iterator[str]:
-    yield from (f"{key}: {value}" for key, value in report.items() if key != "checks")
-    yield ""
-    width = max(len(check["name"]) for check in report["checks"])
-    for check in report["checks"]:
-        yield f"{check['result']:<8}  {check['name']:<{width}}  {check['detail']}"
-    yield from ("", "Please post this report as an issue on our repository, passed or not.")
+        report = run_smoke_test(rig, source, output or Path(scratch), stop=stop, on_tick=show)
+    if as_json:
+        click.echo(report.json_text(), nl=False)
+    else:
+        for key, value in report.document().items():
+            if key != "checks":
+                click.echo(printable(f"{key}: {value}"))
+        click.echo(f"\n{table((c.result, c.name, c.detail) for c in report.checks)}\n")
+        click.echo("Please post this report as an issue on our repository, passed or not.")
+    if report.failed:
+        raise CarlaSyncError(
+            f"The smoke test failed at {', '.join(report.failed)}; send us the report."
+        )

@@ -8,9 +8,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 
-from carla_sync.rig import values
+from carla_sync.files.config import shown, suggestion
+from carla_sync.rig import scalars
 
-Value = bool | int | float | str
+AttributeValue = bool | int | float | str
 
 
 class SensorType(str, Enum):
@@ -25,44 +26,49 @@ class SensorType(str, Enum):
     GNSS = "sensor.other.gnss"
 
     @property
+    def family(self) -> str:
+        """Such as camera, lidar, radar or imu."""
+        return self.value.replace(".other", "").split(".")[1]
+
+    @property
     def is_camera(self) -> bool:
-        return self.value.startswith("sensor.camera.")
+        return self.family == "camera"
 
     @property
     def is_lidar(self) -> bool:
-        return self.value.startswith("sensor.lidar.")
+        return self.family == "lidar"
 
     @property
-    def is_motion(self) -> bool:
-        return self in (SensorType.IMU, SensorType.GNSS)
+    def sees_scene(self) -> bool:
+        return self.family in ("camera", "lidar", "radar")
 
 
 @dataclass(frozen=True)
 class Attribute:
     # None where only CARLA 0.10 has the attribute: it is set only if the rig gives it.
-    default: Value | None
-    read: Callable[[object], Value] = values.number
+    default: AttributeValue | None
+    read: Callable[[object], AttributeValue] = scalars.number
     low: float = -math.inf
     high: float = math.inf
     # CARLA's own default on the releases where it is not ours.
-    differs: Mapping[str, Value] = field(default_factory=dict)
+    differs: Mapping[str, AttributeValue] = field(default_factory=dict)
     # Applied by carla_sync, with the simulator's own set to zero, so that a seed repeats it.
     ours: bool = False
 
-    def parse(self, text: object) -> Value:
+    def parse(self, text: object) -> AttributeValue:
         value = self.read(text)
         if not isinstance(value, str) and not self.low <= value <= self.high:
             span = f"at least {self.low:g}"
             if self.high < math.inf:
                 span = f"from {self.low:g} to {self.high:g}"
-            raise ValueError(f"{values.shown(text)} is out of range; it must be {span}")
+            raise ValueError(f"{shown(text)} is out of range; it must be {span}")
         return value
 
 
 def _exposure_mode(text: object) -> str:
     mode = str(text).strip().lower()
     if mode not in ("histogram", "manual"):
-        raise ValueError(f"{values.shown(text)} is not an exposure mode; use histogram or manual")
+        raise ValueError(f"{shown(text)} is not an exposure mode; use histogram or manual")
     return mode
 
 
@@ -70,20 +76,22 @@ def _real(
     default: float | None, low: float = 0, high: float = math.inf, *, ue5: float | None = None
 ) -> Attribute:
     differs = {} if ue5 is None else {"0.10": ue5}
-    return Attribute(None if default is None else float(default), values.number, low, high, differs)
+    return Attribute(
+        None if default is None else float(default), scalars.number, low, high, differs
+    )
 
 
 def _count(default: int, high: int, *, ue5: int | None = None) -> Attribute:
-    return Attribute(default, values.integer, 1, high, {} if ue5 is None else {"0.10": ue5})
+    return Attribute(default, scalars.integer, 1, high, {} if ue5 is None else {"0.10": ue5})
 
 
 def _noise(default: float = 0.0, low: float = 0, high: float = math.inf) -> Attribute:
-    return Attribute(default, values.number, low, high, ours=True)
+    return Attribute(default, scalars.number, low, high, ours=True)
 
 
 _ANY = -math.inf
 _TICK = {"sensor_tick": _real(0, 0, 100)}
-_SEED = {"noise_seed": Attribute(0, values.integer, 0, 2**31 - 1, ours=True)}
+_SEED = {"noise_seed": Attribute(0, scalars.integer, 0, 2**31 - 1, ours=True)}
 _CAMERA = _TICK | {
     "image_size_x": _count(800, 8192),
     "image_size_y": _count(600, 8192),
@@ -96,10 +104,10 @@ _CAMERA = _TICK | {
     "lens_y_size": _real(0.08, 0, 1),
 }
 _RGB = _CAMERA | {
-    "enable_postprocess_effects": Attribute(True, values.boolean),
+    "enable_postprocess_effects": Attribute(True, scalars.boolean),
     "exposure_mode": Attribute("histogram", _exposure_mode),
     "gamma": Attribute(2.2, low=0.01, differs={"0.9.14": 2.4, "0.10": 1.2}),
-    "shutter_speed": Attribute(200.0, values.shutter_speed, differs={"0.10": 15}),
+    "shutter_speed": Attribute(200.0, scalars.shutter_speed, differs={"0.10": 15}),
     "iso": _real(100, 1, ue5=300000),
     "fstop": _real(1.4, 0.1, ue5=9.8),
     "exposure_compensation": _real(0, _ANY, ue5=1.5),
@@ -154,7 +162,7 @@ _RADAR = {
     "vertical_fov": _real(30, 0.1, 179),
     "range": _real(100, 0.1, 10_000),
     "points_per_second": _count(1500, 10_000_000),
-    "noise_seed": Attribute(0, values.integer, 0, 2**31 - 1),
+    "noise_seed": Attribute(0, scalars.integer, 0, 2**31 - 1),
 }
 _IMU = {
     f"noise_{name}_{axis}": _noise(low=low)
@@ -167,7 +175,7 @@ _GNSS = {
     for axis in ("lat", "lon", "alt")
 }
 
-TABLES: Mapping[SensorType, Mapping[str, Attribute]] = {
+ATTRIBUTES: Mapping[SensorType, Mapping[str, Attribute]] = {
     SensorType.RGB: _RGB,
     SensorType.DEPTH: _CAMERA,
     SensorType.SEMANTIC: _CAMERA,
@@ -189,16 +197,16 @@ _MISNOMERS = {
 }
 
 
-def parse_attribute(sensor_type: SensorType, name: str, text: object) -> Value:
-    table = TABLES[sensor_type]
+def parse_attribute(sensor_type: SensorType, name: str, text: object) -> AttributeValue:
+    table = ATTRIBUTES[sensor_type]
     if name in table:
         return table[name].parse(text)
     real_name = _MISNOMERS.get(name, name)
-    owners = [kind.value for kind, known in TABLES.items() if real_name in known]
+    owners = [kind.value for kind, known in ATTRIBUTES.items() if real_name in known]
     if real_name in table:
         fix = f"the real one is {real_name}"
     elif owners:
         fix = f"{real_name} belongs to {owners[0]}, so remove it"
     else:
-        fix = values.suggestion(name, table)
+        fix = suggestion(name, table)
     raise ValueError(f"{sensor_type.value} has no such attribute; {fix}")

@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from carla_sync.rig import values
+from carla_sync.files.config import shown, suggestion
+from carla_sync.rig import scalars
 
 UNLABELLED = 255
 # An actor's object id is CARLA's, which never comes back within a run. Others count from here.
@@ -75,10 +76,10 @@ def parse_labels(given: object) -> str | dict[str, int]:
     for tag, text in given.items():
         if tag not in TAGS:
             raise ValueError(
-                f"{values.shown(tag)} is not the name of a CARLA tag (numbers change between "
-                f"releases); {values.suggestion(tag, TAGS)}"
+                f"{shown(tag)} is not the name of a CARLA tag (numbers change between "
+                f"releases); {suggestion(tag, TAGS)}"
             )
-        ids[tag] = values.integer(text)
+        ids[tag] = scalars.integer(text)
         if not 0 <= ids[tag] <= 255:
             raise ValueError(f"the class id of {tag} must be from 0 to 255")
     return ids

@@ -7,17 +7,25 @@ from typing import Any
 from pydantic import ValidationError
 
 from carla_sync.errors import BadInputError
-from carla_sync.files.config import Document, Place, Problem, expand_home, read_document
-from carla_sync.rig import foreign, values
-from carla_sync.rig.attributes import TABLES
-from carla_sync.rig.model import Recording, Rig, Scenario, Section, Sensor, Sync
+from carla_sync.files.config import (
+    Document,
+    Place,
+    Problem,
+    expand_home,
+    read_document,
+    shown,
+    suggestion,
+)
+from carla_sync.rig import other_formats
+from carla_sync.rig.attributes import ATTRIBUTES
+from carla_sync.rig.model import RecordingSection, Rig, Scenario, Section, Sensor, SyncSection
 from carla_sync.rig.resolve import resolve
 
 _SHIPPED = Path(__file__).with_name("shipped")
 _SECTIONS: dict[str | int, type[Section]] = {
     "scenario": Scenario,
-    "sync": Sync,
-    "recording": Recording,
+    "sync": SyncSection,
+    "recording": RecordingSection,
     "sensors": Sensor,
 }
 _MAX_PROBLEMS = 10
@@ -76,11 +84,11 @@ def parse_rig(document: Document, **scenario: object) -> Rig:
 def _as_rig_document(document: Document) -> Document:
     content = document.content
     if isinstance(content, list):
-        return Document(document.path, foreign.from_leaderboard(content))
+        return Document(document.path, other_formats.from_leaderboard(content))
     if not isinstance(content, dict):
         raise Problem((), "a rig needs a sensors list, each entry with an id and a type")
     if "objects" in content:
-        return Document(document.path, foreign.from_ros_bridge(content["objects"]))
+        return Document(document.path, other_formats.from_ros_bridge(content["objects"]))
     if _is_sidecar(content):
         return Document(document.path, content["rig"])
     return document
@@ -88,7 +96,7 @@ def _as_rig_document(document: Document) -> Document:
 
 def problem_from(details: Mapping[str, Any]) -> Problem:
     place: Place = details["loc"]
-    kind, given = details["type"], values.shown(details["input"])
+    kind, given = details["type"], shown(details["input"])
     if kind == "extra_forbidden":
         return Problem(place, f"unknown key; {_fix_for_key(place)}")
     if kind == "missing":
@@ -105,9 +113,9 @@ def problem_from(details: Mapping[str, Any]) -> Problem:
 def _fix_for_key(place: Place) -> str:
     key = str(place[-1])
     section = _SECTIONS[place[0]] if len(place) > 1 else Rig
-    if section is Sensor and any(key in table for table in TABLES.values()):
+    if section is Sensor and any(key in table for table in ATTRIBUTES.values()):
         return "move it under this sensor's attributes"
     for name, other in _SECTIONS.items():
         if key in other.model_fields:
             return f"move it under {name}"
-    return values.suggestion(key, section.model_fields)
+    return suggestion(key, section.model_fields)

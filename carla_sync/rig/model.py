@@ -5,9 +5,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from carla_sync.files.config import shown, suggestion
 from carla_sync.geometry.camera_model import Pinhole
 from carla_sync.geometry.handedness import CarlaPose
-from carla_sync.rig import values
+from carla_sync.rig import scalars
 from carla_sync.rig.attributes import SensorType
 from carla_sync.rig.labels import parse_labels
 from carla_sync.rig.weather import parse_weather
@@ -19,7 +20,7 @@ _RESERVED_IDS = ("odometry", "vehicle_status", "objects", "frames")
 def _ros_name(name: str) -> str:
     if not re.fullmatch(r"[A-Za-z](_?[A-Za-z0-9])*", name) or len(name) > 64:
         raise ValueError(
-            f"ROS would reject {values.shown(name)} in a topic name; start with a letter, and use "
+            f"ROS would reject {shown(name)} in a topic name; start with a letter, and use "
             "up to 64 letters and digits, with single underscores between them"
         )
     if name in _RESERVED_IDS:
@@ -30,14 +31,14 @@ def _ros_name(name: str) -> str:
 def _sensor_type(given: object) -> SensorType:
     known = [kind.value for kind in SensorType]
     if given not in known:
-        hint = values.suggestion(str(given), known)
-        raise ValueError(f"{values.shown(given)} is not a sensor that can be recorded; {hint}")
+        hint = suggestion(str(given), known)
+        raise ValueError(f"{shown(given)} is not a sensor that can be recorded; {hint}")
     return SensorType(given)
 
 
-Number = Annotated[float, BeforeValidator(values.number)]
-Integer = Annotated[int, BeforeValidator(values.integer)]
-Boolean = Annotated[bool, BeforeValidator(values.boolean)]
+Number = Annotated[float, BeforeValidator(scalars.number)]
+Integer = Annotated[int, BeforeValidator(scalars.integer)]
+Boolean = Annotated[bool, BeforeValidator(scalars.boolean)]
 Metres = Annotated[Number, Field(ge=-1000, le=1000)]
 Degrees = Annotated[Number, Field(ge=-360, le=360)]
 Hertz = Annotated[Number, Field(ge=0.01, le=1000)]
@@ -103,12 +104,12 @@ class Scenario(Section):
     timeout_s: Annotated[Number, Field(gt=0, le=3600)] = 20.0
 
 
-class Sync(Section):
+class SyncSection(Section):
     reference: str = ""
     threshold_ms: Annotated[Number, Field(ge=0, le=60_000)] = 50.0
 
 
-class Recording(Section):
+class RecordingSection(Section):
     keep: Literal["all", "frames"] = "all"
     compression: Literal["zstd", "none"] = "zstd"
     boxes: Literal["all", "3d", "none"] = "all"
@@ -118,8 +119,8 @@ class Recording(Section):
 
 class Rig(Section):
     scenario: Scenario = Scenario()
-    sync: Sync = Sync()
-    recording: Recording = Recording()
+    sync: SyncSection = SyncSection()
+    recording: RecordingSection = RecordingSection()
     labels: Annotated[str | dict[str, int], BeforeValidator(parse_labels)] = "cityscapes"
     sensors: Annotated[list[Sensor], Field(min_length=1, max_length=MAX_SENSORS)]
 

@@ -3,12 +3,11 @@
 import math
 from typing import Any
 
-from carla_sync.files.config import Problem
-from carla_sync.rig import values
-from carla_sync.rig.attributes import TABLES, SensorType, parse_attribute
+from carla_sync.files.config import Problem, shown, suggestion
+from carla_sync.rig.attributes import ATTRIBUTES, SensorType, parse_attribute
 from carla_sync.rig.model import Rig, Sensor
+from carla_sync.rig.scalars import exact
 from carla_sync.rig.schedule import rays_per_channel, run_ticks
-from carla_sync.rig.values import exact
 
 MIN_DEFAULT_TICK_HZ = 20.0
 
@@ -21,7 +20,7 @@ def resolve(rig: Rig, default_id: str) -> Rig:
     tick_hz = rig.scenario.tick_hz or max(MIN_DEFAULT_TICK_HZ, *map(_needed_tick_hz, sensors))
     reference_hz = reference.rate_hz or tick_hz
     for index, sensor in enumerate(sensors):
-        every_tick = sensor.type.is_motion or sensor.sweep == "tick"
+        every_tick = not sensor.type.sees_scene or sensor.sweep == "tick"
         rate_hz = sensor.rate_hz or (tick_hz if every_tick else reference_hz)
         sensors[index] = sensor.model_copy(update={"rate_hz": rate_hz})
         _check_against_tick(sensors[index], index, tick_hz)
@@ -60,17 +59,21 @@ def _reference(name: str, sensors: list[Sensor]) -> Sensor:
     if not name:
         return min(
             sensors,
-            key=lambda s: (s.type is not SensorType.LIDAR, not s.type.is_lidar, s.type.is_motion),
+            key=lambda s: (
+                s.type is not SensorType.LIDAR,
+                not s.type.is_lidar,
+                not s.type.sees_scene,
+            ),
         )
     for sensor in sensors:
         if sensor.id == name:
             return sensor
-    hint = values.suggestion(name, (sensor.id for sensor in sensors))
-    raise Problem(("sync", "reference"), f"no sensor has the id {values.shown(name)}; {hint}")
+    hint = suggestion(name, (sensor.id for sensor in sensors))
+    raise Problem(("sync", "reference"), f"no sensor has the id {shown(name)}; {hint}")
 
 
 def _with_attributes(sensor: Sensor, index: int) -> Sensor:
-    table = TABLES[sensor.type]
+    table = ATTRIBUTES[sensor.type]
     attributes: dict[str, Any] = {n: a.default for n, a in table.items() if a.default is not None}
     for name, text in sensor.attributes.items():
         try:
@@ -118,12 +121,9 @@ def _with_sweep(lidar: Sensor, written: Sensor, index: int) -> Sensor:
     turns_hz = attributes["rotation_frequency"]
     rate_hz = written.rate_hz or min(lidar.rate_hz or turns_hz, turns_hz)
     if (exact(turns_hz) / exact(rate_hz)).denominator != 1:
+        key = ("rate_hz",) if written.rate_hz else ("attributes", "sensor_tick")
         raise Problem(
-            (
-                "sensors",
-                index,
-                *(["rate_hz"] if written.rate_hz else ["attributes", "sensor_tick"]),
-            ),
+            ("sensors", index, *key),
             f"full turns at rotation_frequency {turns_hz:g} cannot come at {rate_hz:g} Hz; use "
             f"{turns_hz:g} or a whole fraction of it",
         )

@@ -6,7 +6,7 @@ from fractions import Fraction
 from typing import Any
 
 from carla_sync.rig.model import Scenario
-from carla_sync.rig.values import exact
+from carla_sync.rig.scalars import exact
 
 
 def run_ticks(scenario: Scenario) -> int:

@@ -2,7 +2,8 @@
 
 import math
 
-from carla_sync.rig import values
+from carla_sync.files.config import shown, suggestion
+from carla_sync.rig import scalars
 from carla_sync.rig.attributes import Attribute
 
 PRESETS = (
@@ -39,16 +40,16 @@ RANGES = {
 def parse_weather(given: object) -> str | dict[str, float]:
     if not isinstance(given, dict):
         if given not in PRESETS:
-            hint = values.suggestion(str(given), PRESETS)
-            raise ValueError(f"{values.shown(given)} is not a weather preset; {hint}")
+            hint = suggestion(str(given), PRESETS)
+            raise ValueError(f"{shown(given)} is not a weather preset; {hint}")
         return str(given)
     weather = {}
     for name, text in given.items():
         if name not in RANGES:
-            hint = values.suggestion(name, RANGES)
-            raise ValueError(f"{values.shown(name)} is not a weather value; {hint}")
+            hint = suggestion(name, RANGES)
+            raise ValueError(f"{shown(name)} is not a weather value; {hint}")
         try:
-            weather[name] = float(Attribute(None, values.number, *RANGES[name]).parse(text))
+            weather[name] = float(Attribute(None, scalars.number, *RANGES[name]).parse(text))
         except ValueError as error:
             raise ValueError(f"for {name}, {error}") from None
     return weather

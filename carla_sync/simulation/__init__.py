@@ -1,1 +1,1 @@
-"""From a rig to serialised messages: two simulators, one decoder and the tick loop."""
+"""From a rig to serialised messages: two simulators, a module per sensor, and the tick loop."""

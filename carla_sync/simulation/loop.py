@@ -6,22 +6,23 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from contextlib import closing
+from dataclasses import replace
 from fractions import Fraction
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
 from carla_sync.errors import CarlaSyncError
 from carla_sync.messages.cdr import Message
-from carla_sync.recording.plan import RunPlan, RunReport, Topic
-from carla_sync.rig.audit import rate_warnings
+from carla_sync.recording.plan import PlannedTopic, RunPlan, RunReport
+from carla_sync.recording.sidecar import WallTime
 from carla_sync.rig.model import Rig
+from carla_sync.rig.scalars import exact
 from carla_sync.rig.schedule import reports_between
-from carla_sync.rig.values import exact
-from carla_sync.simulation.decoding.decoder import Decoder
-from carla_sync.simulation.decoding.step import NOT_DELIVERED
-from carla_sync.simulation.planning import plan_run
+from carla_sync.simulation.audit import RATE_WARNINGS, rig_warnings
+from carla_sync.simulation.decoder import Decoder
+from carla_sync.simulation.planning import plan_run, sensor_requests
 from carla_sync.simulation.protocol import RunStopped, Simulator
-from carla_sync.simulation.requests import sensor_requests
+from carla_sync.simulation.sensors.base import NOT_DELIVERED
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -43,21 +44,21 @@ def run(rig: Rig, simulator: Simulator, sink: Sink, stop: threading.Event) -> Ru
 
     An error before the sink has begun is raised. After that, it is in the report.
     """
-    for sensor in rig.sensors:
-        for warning in rate_warnings(rig, sensor):
+    for warning in rig_warnings(rig):
+        if warning.code in RATE_WARNINGS:
             log.warning("%s", warning)
     with closing(simulator):
         try:
             world = simulator.start(rig.scenario, sensor_requests(rig))
             decoder = Decoder(rig, world)
-            plan = plan_run(rig, world, decoder.context.labels)
+            plan = plan_run(rig, world)
             sink.begin(plan)
         except RunStopped as stopped:
             raise CarlaSyncError(f"Nothing was recorded: {stopped}.") from None
-        return _Loop(simulator, decoder, sink).run(plan, stop)
+        return _TickLoop(simulator, decoder, sink).run(plan, stop)
 
 
-class _Loop:
+class _TickLoop:
     def __init__(self, simulator: Simulator, decoder: Decoder, sink: Sink) -> None:
         self._simulator = simulator
         self._decoder = decoder
@@ -85,16 +86,14 @@ class _Loop:
         wall_s = self._wall_s | {"converting": total_s - sum(self._wall_s.values())}
         report.sent = dict(self._sent)
         report.left_out = {topic: dict(reasons) for topic, reasons in self._left_out.items()}
-        report.about = {
-            "recording_duration_sec": float(self._decoder.elapsed_s),
-            "wall_time_sec": {name: round(seconds, 3) for name, seconds in wall_s.items()},
-            **self._decoder.figures(),
-        }
+        wall_time = WallTime(**{name: round(seconds, 3) for name, seconds in wall_s.items()})
+        report.about = self._decoder.figures(wall_time)
         return report
 
     def _tick(self) -> None:
         tick = self._timed("simulator", self._simulator.tick)
-        step = self._decoder.step(tick, partial(self._timed, "simulator", tick.measure))
+        measure = partial(self._timed, "simulator", tick.measure)
+        step = self._decoder.step(replace(tick, measure=measure))
         self._timed("writing", self._sink.tick, step.stamp_ns, float(step.elapsed_s))
         for output in self._decoder.decode(step):
             if isinstance(output, Message):
@@ -104,7 +103,7 @@ class _Loop:
                 self._left_out[output.topic][output.reason] += output.messages
         self._finished_s = min(step.elapsed_s, step.end_s)
 
-    def _count_shortfall(self, topic: Topic) -> None:
+    def _count_shortfall(self, topic: PlannedTopic) -> None:
         """What no tick could miss: images before the first or after the last of a camera on its
         own timer, and the boxes of frames that never came."""
         due = reports_between(exact(topic.rate_hz), Fraction(0), self._finished_s)

@@ -9,7 +9,7 @@ import numpy as np
 
 from carla_sync.geometry.handedness import CarlaPose
 from carla_sync.geometry.transforms import Array
-from carla_sync.rig.attributes import SensorType, Value
+from carla_sync.rig.attributes import AttributeValue, SensorType
 from carla_sync.rig.labels import Release
 from carla_sync.rig.model import Scenario
 
@@ -103,7 +103,7 @@ class WorldInfo:
     # Whether latitude grows with CARLA's y, which mirrors every track.
     gnss_mirrored: bool
     # By sensor id, as the simulator reported them back.
-    attributes: Mapping[str, Mapping[str, Value]]
+    attributes: Mapping[str, Mapping[str, AttributeValue]]
     # For the sidecar: map, weather, traffic and versions as they really are.
     about: Mapping[str, Any]
     # Vehicles that are part of the map, and so are no actors.

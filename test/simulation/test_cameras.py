@@ -7,7 +7,7 @@ import pytest
 from carla_sync.geometry.handedness import CarlaPose
 from carla_sync.rig.labels import label_table, tag_names
 from carla_sync.simulation.builtin.world import Block, Body, standing
-from carla_sync.simulation.decoding import pixels
+from carla_sync.simulation.sensors.camera import class_ids, depth_m, object_ids
 from support.data import public_data
 from support.faults import Faulty
 from support.recordings import P, image
@@ -25,14 +25,14 @@ def tagged(tags):
 
 def classes(tags, choice, release):
     table = np.array(label_table(choice, release).class_by_tag, np.uint8)
-    return pixels.class_ids(tagged(tags), table)[0].tolist()
+    return class_ids(tagged(tags), table)[0].tolist()
 
 
 def test_depth_decoding_equals_carlas_formula():
     bgra = np.random.default_rng(0).integers(0, 256, (130, 70, 4), np.uint8)
     b, g, r, _ = bgra.astype(float).transpose(2, 0, 1)
     expected = 1000 * (r + 256 * g + 65536 * b) / (2**24 - 1)
-    np.testing.assert_allclose(pixels.depth_m(bgra), expected, rtol=2e-7)
+    np.testing.assert_allclose(depth_m(bgra), expected, rtol=2e-7)
 
 
 def test_every_release_gives_the_same_class_ids():
@@ -62,11 +62,11 @@ def test_a_real_instance_image_decodes_to_carlas_classes():
     blue, green, tags = bgra[..., :3].astype(int).transpose(2, 0, 1)
     expected = np.where((tags >= 1) & (tags <= 19), tags - 1, np.where(tags == 24, 0, 255))
     table = np.array(label_table("cityscapes", (0, 9, 15)).class_by_tag, np.uint8)
-    np.testing.assert_array_equal(pixels.class_ids(bgra, table), expected)
+    np.testing.assert_array_equal(class_ids(bgra, table), expected)
     # The data set's own semantic camera agrees on all but 2.4% of pixels.
     published = cv2.imread(str(path).replace("instance", "labelIds"), cv2.IMREAD_UNCHANGED)
     assert (table[published] == expected).mean() > 0.975
-    ids, drawn = pixels.object_ids(bgra, tag_names((0, 9, 15)), None), green + 256 * blue
+    ids, drawn = object_ids(bgra, tag_names((0, 9, 15)), None), green + 256 * blue
     np.testing.assert_array_equal(ids, np.where(drawn, 2**24 + tags * 65536 + drawn, 0))
 
 

@@ -1,11 +1,13 @@
-"""One instant of the world, as each kind of sensor measures it."""
+"""What each type of sensor measures of the world, in CARLA's raw formats."""
 
 import math
 import zlib
+from collections.abc import Callable, Mapping
 from fractions import Fraction
 from functools import cached_property
 from typing import Any
 
+import cv2
 import numpy as np
 from scipy.spatial.transform import Rotation
 
@@ -13,11 +15,11 @@ from carla_sync.geometry.camera_model import Pinhole
 from carla_sync.geometry.handedness import carla_matrix
 from carla_sync.geometry.transforms import Array
 from carla_sync.rig.attributes import SensorType
+from carla_sync.rig.scalars import exact
 from carla_sync.rig.schedule import rays_per_channel
-from carla_sync.rig.values import exact
 from carla_sync.simulation import protocol
-from carla_sync.simulation.builtin.cameras import render
-from carla_sync.simulation.builtin.rays import SKY, Hits, cast_beams, cast_camera
+from carla_sync.simulation.builtin import roads
+from carla_sync.simulation.builtin.ray_casting import SKY, RayHits, cast_beams, cast_camera
 from carla_sync.simulation.builtin.world import DIFFERENCE_S, World, velocity
 from carla_sync.simulation.protocol import Control, RawFix, RawImu, RawScan, SensorRequest
 
@@ -26,30 +28,28 @@ _GRAVITY_M_S2 = 9.81
 _WHEELBASE_M = 2.8
 _FULL_LOCK_RAD = math.radians(70)
 
+_FACE_SHADES = (0.72, 0.88, 1.0)
+_GLASS_BGR = (120, 95, 75)
+_ZENITH_BGR, _HORIZON_BGR = (225, 165, 105), (245, 230, 215)
+_STOREY_M = 3.2
 
-class Instant:
+
+class Renderer:
+    """One instant of the world. A track is a pose just before it, at it and just after it."""
+
     def __init__(self, world: World, time_s: Fraction, step_s: Fraction, seed: int) -> None:
         self._world = world
         self._time_s = time_s
         self._step_s = step_s
         self._seed = seed
         times_s = (float(time_s) + offset * DIFFERENCE_S for offset in (-1, 0, 1))
-        # Just before, now and just after.
         self._world_from_ego = carla_matrix([world.ego.motion(t) for t in times_s])
-        self._views: dict[object, Hits] = {}
+        self._views: dict[object, RayHits] = {}
 
     def measure(self, sensor: SensorRequest) -> Any:
-        track = self._world_from_ego @ carla_matrix(sensor.mount)
-        if sensor.type.is_camera:
-            return self._image(sensor, track[1])
-        if sensor.type.is_lidar:
-            return self._scan(sensor, track[1])
-        if sensor.type is SensorType.RADAR:
-            return self._radar(sensor, track)
-        if sensor.type is SensorType.IMU:
-            force = track[1, :3, :3].T @ (_acceleration(track) + np.array([0, 0, _GRAVITY_M_S2]))
-            return RawImu(tuple(force.tolist()), tuple(_body_rad_s(track).tolist()))
-        return _fix(*track[1, :3, 3])
+        return RENDERINGS[sensor.type](
+            self, sensor, self._world_from_ego @ carla_matrix(sensor.mount)
+        )
 
     def ego_angular_deg_s(self) -> protocol.Vector:
         track = self._world_from_ego
@@ -68,21 +68,33 @@ class Instant:
     def _world_from_blocks(self) -> Array:
         return self._world.world_from_blocks(float(self._time_s))
 
-    def _image(self, sensor: SensorRequest, world_from_camera: Array) -> Array:
+    def _view(self, sensor: SensorRequest, track: Array) -> RayHits:
         given = sensor.attributes
         camera = Pinhole.from_fov(given["image_size_x"], given["image_size_y"], given["fov"])
         view = (sensor.mount, camera)
         if view not in self._views:  # cameras that share a view share the work
             self._views[view] = cast_camera(
-                self._world,
-                self._world_from_blocks,
-                world_from_camera,
-                camera,
-                protocol.DEPTH_FAR_M,
+                self._world, self._world_from_blocks, track[1], camera, protocol.DEPTH_FAR_M
             )
-        return render(sensor.type, self._views[view])
+        return self._views[view]
 
-    def _scan(self, sensor: SensorRequest, world_from_lidar: Array) -> RawScan:
+    def rgb(self, sensor: SensorRequest, track: Array) -> Array:
+        return _as_bgra(_colours(self._view(sensor, track)))
+
+    def depth(self, sensor: SensorRequest, track: Array) -> Array:
+        steps_per_m = np.float32(protocol.DEPTH_STEPS / protocol.DEPTH_FAR_M)
+        steps = np.rint(self._view(sensor, track).length * steps_per_m)
+        return _from_packed_rgb(np.minimum(steps, protocol.DEPTH_STEPS).astype(np.uint32))
+
+    def semantic(self, sensor: SensorRequest, track: Array) -> Array:
+        return _from_packed_rgb(self._view(sensor, track).tags.astype(np.uint32))
+
+    def instance(self, sensor: SensorRequest, track: Array) -> Array:
+        hits = self._view(sensor, track)
+        ids = [body.actor_id or index + 1 for index, body in enumerate(self._world.bodies)]
+        return _from_packed_rgb(hits.tags | hits.by_body(np.array(ids, np.uint32) & 0xFFFF) << 8)
+
+    def lidar(self, sensor: SensorRequest, track: Array) -> RawScan:
         given = sensor.attributes
         fov_deg, turns_hz = given["horizontal_fov"], exact(given["rotation_frequency"])
         count = rays_per_channel(given, self._step_s)
@@ -92,7 +104,7 @@ class Instant:
         elevation = np.radians(
             np.linspace(given["upper_fov"], given["lower_fov"], given["channels"])
         )
-        hits, rays = self._beams(world_from_lidar, (azimuth, elevation[:, None]), given["range"])
+        hits, rays = self._beams(track[1], (azimuth, elevation[:, None]), given["range"])
         hit = hits.surface != SKY
         distance_m = hits.length[hit]
         if sensor.type is SensorType.LIDAR:
@@ -107,7 +119,7 @@ class Instant:
         end_deg = float(self._time_s * turns_hz % 1) * fov_deg
         return RawScan(points, hit.sum(axis=1), math.radians(end_deg))
 
-    def _radar(self, sensor: SensorRequest, track: Array) -> Array:
+    def radar(self, sensor: SensorRequest, track: Array) -> Array:
         given = sensor.attributes
         tick_seed = round(self._time_s / self._step_s) % 2**32
         seeds = [self._seed, given["noise_seed"], zlib.crc32(sensor.id.encode()), tick_seed]
@@ -123,17 +135,41 @@ class Instant:
         relative_m_s = hits.by_body(np.reshape(bodies_m_s, (-1, 3)))[0] - _velocity(track)
         returns = np.empty(count, protocol.RADAR_RETURN)
         returns["velocity"] = (relative_m_s * (track[1, :3, :3] @ rays[:, 0]).T).sum(axis=1)
-        returns["azimuth"], returns["altitude"], returns["depth"] = (
-            azimuth,
-            altitude,
-            hits.length[0],
-        )
+        returns["azimuth"], returns["altitude"] = azimuth, altitude
+        returns["depth"] = hits.length[0]
         return returns[hits.surface[0] != SKY]
+
+    def imu(self, _sensor: SensorRequest, track: Array) -> RawImu:
+        force = track[1, :3, :3].T @ (_acceleration(track) + np.array([0, 0, _GRAVITY_M_S2]))
+        return RawImu(tuple(force.tolist()), tuple(_body_rad_s(track).tolist()))
+
+    def gnss(self, _sensor: SensorRequest, track: Array) -> RawFix:
+        """Mercator, true to scale at the origin, with north along -y."""
+        x_m, y_m, z_m = track[1, :3, 3]
+        lat0 = math.radians(GEO_ORIGIN.latitude_deg)
+        scale_m = protocol.EARTH_RADIUS_M * math.cos(lat0)
+        lat = math.atan(math.sinh(math.asinh(math.tan(lat0)) - y_m / scale_m))
+        return RawFix(
+            math.degrees(lat), GEO_ORIGIN.longitude_deg + math.degrees(x_m / scale_m), z_m
+        )
 
     def _beams(
         self, pose: Array, angles_rad: tuple[Array, Array], far_m: float
-    ) -> tuple[Hits, Array]:
+    ) -> tuple[RayHits, Array]:
         return cast_beams(self._world, self._world_from_blocks, pose, angles_rad, far_m)
+
+
+RENDERINGS: Mapping[SensorType, Callable[[Renderer, SensorRequest, Array], Any]] = {
+    SensorType.RGB: Renderer.rgb,
+    SensorType.DEPTH: Renderer.depth,
+    SensorType.SEMANTIC: Renderer.semantic,
+    SensorType.INSTANCE: Renderer.instance,
+    SensorType.LIDAR: Renderer.lidar,
+    SensorType.SEMANTIC_LIDAR: Renderer.lidar,
+    SensorType.RADAR: Renderer.radar,
+    SensorType.IMU: Renderer.imu,
+    SensorType.GNSS: Renderer.gnss,
+}
 
 
 def _velocity(track: Array) -> Array:
@@ -149,9 +185,36 @@ def _body_rad_s(track: Array) -> Array:
     return turn.as_rotvec() / (2 * DIFFERENCE_S)
 
 
-def _fix(x_m: float, y_m: float, z_m: float) -> RawFix:
-    """Mercator, true to scale at the origin, with north along -y."""
-    lat0 = math.radians(GEO_ORIGIN.latitude_deg)
-    scale_m = protocol.EARTH_RADIUS_M * math.cos(lat0)
-    lat = math.atan(math.sinh(math.asinh(math.tan(lat0)) - y_m / scale_m))
-    return RawFix(math.degrees(lat), GEO_ORIGIN.longitude_deg + math.degrees(x_m / scale_m), z_m)
+def _as_bgra(packed: Array) -> Array:
+    packed |= np.uint32(0xFF000000)
+    return packed.view(np.uint8).reshape(*packed.shape, 4)
+
+
+def _from_packed_rgb(packed: Array) -> Array:
+    return cv2.cvtColor(_as_bgra(packed), cv2.COLOR_RGBA2BGRA)
+
+
+def _packed(colours_bgr: Array) -> Array:
+    return colours_bgr.astype(np.uint32) @ np.array([1, 1 << 8, 1 << 16], np.uint32)
+
+
+def _colours(hits: RayHits) -> Array:
+    height = len(hits.surface)
+    palette = _packed(np.array([_ZENITH_BGR, *roads.COLOURS_BGR]))
+    sky = _packed(np.linspace(_ZENITH_BGR, _HORIZON_BGR, height))
+    image = np.where(hits.surface == SKY, sky[:, None], palette.take(hits.surface, mode="clip"))
+    for face in hits.faces():
+        block = hits.world.blocks[face.block]
+        if block.print_bgr:
+            image[face.window][face.mask] = _packed(block.print_bgr(face.points_m))
+            continue
+        shades = _packed(np.array([*np.outer(_FACE_SHADES, block.colour_bgr), _GLASS_BGR]))
+        shade = face.axis
+        if block.tag == "Buildings":
+            x_m, y_m, z_m = face.points_m
+            across = np.where(face.axis == 0, y_m, x_m) / _STOREY_M
+            up = (z_m + block.half_size_m[2]) / _STOREY_M - 0.55
+            glass = (abs(across - np.rint(across)) < 0.22) & (abs(up - np.rint(up)) < 0.22)
+            shade = np.where(glass, np.uint8(3), shade)
+        image[face.window][face.mask] = shades.take(shade)
+    return image

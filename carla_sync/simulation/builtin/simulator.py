@@ -4,9 +4,10 @@ from collections.abc import Callable, Sequence
 
 from carla_sync.errors import BadInputError
 from carla_sync.rig.model import Scenario
-from carla_sync.rig.values import exact
+from carla_sync.rig.scalars import exact
+from carla_sync.rig.schedule import reports_between
 from carla_sync.simulation.builtin import checkerboard
-from carla_sync.simulation.builtin.sensors import GEO_ORIGIN, Instant
+from carla_sync.simulation.builtin.sensors import GEO_ORIGIN, Renderer
 from carla_sync.simulation.builtin.street import Street, build_street
 from carla_sync.simulation.builtin.world import EGO_ID, velocity
 from carla_sync.simulation.protocol import SensorRequest, Tick, WorldInfo
@@ -52,25 +53,22 @@ class BuiltinSimulator:
     def tick(self) -> Tick:
         self._ticks += 1
         frame = self._scenario.warmup_ticks + self._ticks
-        time_s = float(self._ticks * self._step_s)
-        instant = Instant(
-            self._world, self._ticks * self._step_s, self._step_s, self._scenario.seed
-        )
-        ticks, step_s = self._ticks, self._step_s
+        now_s, step_s = self._ticks * self._step_s, self._step_s
+        time_s, renderer = float(now_s), Renderer(self._world, now_s, step_s, self._scenario.seed)
 
         def measure(sensor_id: str) -> object:
             sensor = self._sensors[sensor_id]
             period_s = exact(sensor.attributes["sensor_tick"]) or step_s
-            due = ticks * step_s // period_s > (ticks - 1) * step_s // period_s
-            return instant.measure(sensor) if due else None
+            due = reports_between(1 / period_s, now_s - step_s, now_s)
+            return renderer.measure(sensor) if due else None
 
         return Tick(
             frame=frame,
             elapsed_s=float(frame * self._step_s),
             ego_pose=self._world.ego.motion(time_s),
             ego_velocity_m_s=velocity(self._world.ego.motion, time_s),
-            ego_angular_deg_s=instant.ego_angular_deg_s(),
-            control=instant.control(),
+            ego_angular_deg_s=renderer.ego_angular_deg_s(),
+            control=renderer.control(),
             actors=lambda: self._world.actors(time_s),
             measure=measure,
         )

@@ -8,8 +8,14 @@ import numpy as np
 
 from carla_sync.geometry.handedness import CarlaPose
 from carla_sync.rig.model import Scenario
-from carla_sync.simulation.builtin.ground import KERB_M, LANE_M, PAVEMENT_END_M, PITCH_M
-from carla_sync.simulation.builtin.routes import Lap, pulling_away_m
+from carla_sync.simulation.builtin.roads import (
+    KERB_M,
+    LANE_M,
+    PAVEMENT_END_M,
+    PITCH_M,
+    Lap,
+    pulling_away_m,
+)
 from carla_sync.simulation.builtin.world import EGO_ID, Block, Body, Colour, Motion, World, standing
 
 _TRAFFIC_PLACES = 20

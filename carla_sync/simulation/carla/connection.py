@@ -1,8 +1,11 @@
-"""Reaching a server. This is the only module that imports `carla`."""
+"""Reaching a server, and leaving it as it was found. No other module imports `carla`."""
 
 import logging
 import re
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any
 
 from carla_sync.errors import CarlaSyncError
 from carla_sync.rig.labels import Release
@@ -10,20 +13,58 @@ from carla_sync.rig.labels import Release
 log = logging.getLogger(__name__)
 
 _CONNECT_TIMEOUT_S = 4.0
+_PING_TIMEOUT_S = 5.0
+CLEANUP_TIMEOUT_S = 10.0
 # A source build reports a commit. Its instance ids cannot be assumed to be actor ids.
 _UNKNOWN_RELEASE = (0, 9, 15)
 
 
-class Connection(NamedTuple):
+@dataclass
+class CarlaConnection:
     api: Any
     client: Any
     address: tuple[str, int]
     server_version: str
     client_version: str
     release: Release
+    # The result of a tick that was given up on.
+    overdue_tick: Future[int] | None = None
+    _cleanups: list[tuple[Callable[[], object], bool]] = field(default_factory=list)
+
+    def on_close(self, step: Callable[[], object], *, needs_server: bool = True) -> None:
+        self._cleanups.append((step, needs_server))
+
+    def close(self) -> None:
+        """Last step first. One that fails does not stop the others."""
+        alive = not self._cleanups or self._server_answers()
+        while self._cleanups:
+            step, needs_server = self._cleanups.pop()
+            try:
+                if alive or not needs_server:
+                    step()
+            except RuntimeError as error:
+                log.warning("Could not restore the CARLA server in full: %s", error)
+                alive = alive and self._server_answers()
+
+    def _server_answers(self) -> bool:
+        """Without this, each step would wait out its own timeout on a dead server. It asks for the
+        settings, since a server whose simulation hangs still tells its version."""
+        if self.overdue_tick and not self.overdue_tick.done():
+            # It holds a lock that stopping the traffic manager and applying settings would wait on
+            # for ever. The server may be well: the traffic manager's thread can miss its cue.
+            log.warning("A tick never ended, so the CARLA server was not restored; restart it.")
+            return False
+        self.client.set_timeout(_PING_TIMEOUT_S)
+        try:
+            self.client.get_world().get_settings()
+        except RuntimeError:
+            log.warning("The CARLA server does not answer, so it was not restored; restart it.")
+            return False
+        self.client.set_timeout(CLEANUP_TIMEOUT_S)
+        return True
 
 
-def connect(host: str, port: int) -> Connection:
+def connect(host: str, port: int) -> CarlaConnection:
     try:
         import carla
     except ImportError as error:
@@ -53,7 +94,7 @@ def connect(host: str, port: int) -> Connection:
             "Cannot tell whether CARLA server %s suits client %s.", server_version, client_version
         )
     release = server or own or _UNKNOWN_RELEASE
-    return Connection(carla, client, (host, port), server_version, client_version, release)
+    return CarlaConnection(carla, client, (host, port), server_version, client_version, release)
 
 
 def _release(version: str) -> Release | None:

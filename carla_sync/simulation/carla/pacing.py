@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 
 from carla_sync.errors import CarlaSyncError
 from carla_sync.rig.model import Scenario
-from carla_sync.rig.values import exact
+from carla_sync.rig.scalars import exact
 from carla_sync.simulation.carla import traffic_manager
-from carla_sync.simulation.carla.connection import Connection
-from carla_sync.simulation.carla.inbox import Inbox
+from carla_sync.simulation.carla.connection import CarlaConnection
+from carla_sync.simulation.carla.sensors import FrameQueues
 from carla_sync.simulation.protocol import SensorRequest
 
 log = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ _CONNECT_GRACE_S = 0.25
 _RENDER_GRACE_S = 0.25
 
 
-class State(NamedTuple):
+class WorldState(NamedTuple):
     snapshot: Any
     control: Any
 
@@ -40,13 +40,13 @@ class State(NamedTuple):
 class Pacer:
     def __init__(
         self,
-        connection: Connection,
+        connection: CarlaConnection,
         ego: Any,
         scenario: Scenario,
         sensors: Sequence[SensorRequest],
         stop: threading.Event,
     ) -> None:
-        self._client = connection.client
+        self._connection = connection
         self._world = ego.get_world()
         self._ego = ego
         self._scenario = scenario
@@ -69,15 +69,17 @@ class Pacer:
             for s in sensors
         )
         backlog = min(_BACKLOG_BYTES // (tick_bytes + 1), 200)
-        self.inbox = Inbox(max(backlog, int(max(self._periods.values())) + 4 * _SLIP_TICKS), stop)
-        self._pending: deque[State] = deque()
+        self.queues = FrameQueues(
+            max(backlog, int(max(self._periods.values())) + 4 * _SLIP_TICKS), stop
+        )
+        self._pending: deque[WorldState] = deque()
         self._frame = -1
         self._warm = False
         self._has_ego = True
 
     def on_tick(self, snapshot: Any) -> None:
         """The callback for a server that we do not tick."""
-        self.inbox.put(_SNAPSHOTS, snapshot.frame, State(snapshot, self._ego.get_control()))
+        self.queues.put(_SNAPSHOTS, snapshot.frame, WorldState(snapshot, self._ego.get_control()))
 
     def warm_up(self) -> Any:
         """Returns the last snapshot. A fixed number of ticks keeps a run repeatable. Sensors
@@ -91,13 +93,13 @@ class Pacer:
                 snapshot = self._warm_up_tick(0)
         deadline_s = time.monotonic() + self._scenario.timeout_s
         while late := [name for name in self._periods if not self._has_settled(name)]:
-            if time.monotonic() > deadline_s and self.inbox.first_frame(late[0]) is None:
+            if time.monotonic() > deadline_s and self.queues.first_frame(late[0]) is None:
                 raise self._silent(late[0], self._frame)
             snapshot = self._warm_up_tick(_CONNECT_GRACE_S)
         self._warm = True
         return snapshot
 
-    def next_frame(self) -> tuple[State, dict[str, Any]]:
+    def next_frame(self) -> tuple[WorldState, dict[str, Any]]:
         if self._we_tick:
             # Nothing tells on which tick a camera with `sensor_tick` will report. So a frame is
             # held back, and the server ticked on, until each has sent it or a later one.
@@ -107,30 +109,30 @@ class Pacer:
         else:
             state = self._advance()
         frame = state.snapshot.frame
-        return state, {sensor_id: self.inbox.take(sensor_id, frame) for sensor_id in self._periods}
+        return state, {sensor_id: self.queues.take(sensor_id, frame) for sensor_id in self._periods}
 
     def _warm_up_tick(self, grace_s: float) -> Any:
         snapshot = self._advance().snapshot
         deadline_s = time.monotonic() + (grace_s if self._we_tick else 0)
         for sensor_id in self._periods:
-            self.inbox.wait(sensor_id, 0, deadline_s - time.monotonic())
-            self.inbox.take(sensor_id, self._frame)
+            self.queues.wait(sensor_id, 0, deadline_s - time.monotonic())
+            self.queues.take(sensor_id, self._frame)
         return snapshot
 
     def _has_settled(self, sensor_id: str) -> bool:
-        first = self.inbox.first_frame(sensor_id)
+        first = self.queues.first_frame(sensor_id)
         return first is not None and self._frame >= first + _SETTLING_TICKS
 
     def _may_still_report(self, frame: int) -> bool:
-        return self._has_ego and any(self.inbox.newest_frame(s) < frame for s in self._periods)
+        return self._has_ego and any(self.queues.newest_frame(s) < frame for s in self._periods)
 
-    def _advance(self) -> State:
+    def _advance(self) -> WorldState:
         """The next frame, once every connected sensor that must have reported has done so."""
         state = self._tick() if self._we_tick else self._next_snapshot()
         self._frame = state.snapshot.frame
         self._has_ego = state.snapshot.has_actor(self._ego.id)
         for sensor_id, period in self._periods.items():
-            if not self._has_ego or self.inbox.first_frame(sensor_id) is None:
+            if not self._has_ego or self.queues.first_frame(sensor_id) is None:
                 continue
             if period and self._we_tick:
                 self._await_paced(sensor_id, period)
@@ -138,9 +140,9 @@ class Pacer:
                 self._await(sensor_id, self._frame)
         return state
 
-    def _tick(self) -> State:
-        frame = traffic_manager.tick(self._client, self._world, self._scenario.timeout_s)
-        state = State(self._world.get_snapshot(), self._ego.get_control())
+    def _tick(self) -> WorldState:
+        frame = traffic_manager.tick(self._connection, self._world, self._scenario.timeout_s)
+        state = WorldState(self._world.get_snapshot(), self._ego.get_control())
         if self._warm and not frame == state.snapshot.frame == self._frame + 1:
             raise CarlaSyncError(
                 f"Another client ticked the CARLA server at frame {frame}; stop it, or set "
@@ -148,28 +150,28 @@ class Pacer:
             )
         return state
 
-    def _next_snapshot(self) -> State:
+    def _next_snapshot(self) -> WorldState:
         timeout_s = self._scenario.timeout_s
-        if not self.inbox.wait(_SNAPSHOTS, self._frame + 1, timeout_s):
+        if not self.queues.wait(_SNAPSHOTS, self._frame + 1, timeout_s):
             raise CarlaSyncError(
                 f"The CARLA world did not tick for {timeout_s:g} s; check the server and any "
                 "client that ticks it, or raise scenario.timeout_s."
             )
-        state: State = self.inbox.take_next(_SNAPSHOTS)
+        state: WorldState = self.queues.take_next(_SNAPSHOTS)
         return state
 
     def _await_paced(self, sensor_id: str, period: Fraction) -> None:
-        latest = self.inbox.latest_frames(sensor_id)
+        latest = self.queues.latest_frames(sensor_id)
         newest = latest[-1]
         # The mean rate holds, so the report after one that slipped comes early.
         earliest = min(frame + int(n * period) for n, frame in enumerate(reversed(latest), 1))
         if self._frame >= newest + math.ceil(period) + _SLIP_TICKS:
             self._await(sensor_id, newest + 1)
         elif self._mislabels and self._frame >= earliest:
-            self.inbox.wait(sensor_id, self._frame, _RENDER_GRACE_S)
+            self.queues.wait(sensor_id, self._frame, _RENDER_GRACE_S)
 
     def _await(self, sensor_id: str, frame: int) -> None:
-        if not self.inbox.wait(sensor_id, frame, self._scenario.timeout_s):
+        if not self.queues.wait(sensor_id, frame, self._scenario.timeout_s):
             raise self._silent(sensor_id, frame)
 
     def _silent(self, sensor_id: str, frame: int) -> CarlaSyncError:

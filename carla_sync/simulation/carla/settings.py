@@ -5,12 +5,11 @@ import math
 from typing import Any
 
 from carla_sync.errors import BadInputError
-from carla_sync.rig import values
+from carla_sync.files.config import suggestion
 from carla_sync.rig.model import Scenario
 from carla_sync.rig.weather import RANGES
 from carla_sync.simulation.carla import traffic_manager
-from carla_sync.simulation.carla.connection import Connection
-from carla_sync.simulation.carla.undo import Undo
+from carla_sync.simulation.carla.connection import CarlaConnection
 
 log = logging.getLogger(__name__)
 
@@ -21,27 +20,27 @@ _SUBSTEP_S = 0.01
 _MOST_SUBSTEPS = 16
 
 
-def take_over_world(connection: Connection, scenario: Scenario, undo: Undo) -> Any:
+def take_over_world(connection: CarlaConnection, scenario: Scenario) -> Any:
     """A freshly loaded world. The step is set first, as repeatable physics needs."""
     client = connection.client
     if scenario.map:
         maps = sorted({short_name(path) for path in client.get_available_maps()})
         if short_name(scenario.map) not in maps:
-            hint = values.suggestion(scenario.map, maps)
+            hint = suggestion(scenario.map, maps)
             raise BadInputError(f"The CARLA server has no map {scenario.map}; {hint}")
     weather = None if scenario.weather is None else _weather(connection, scenario.weather)
     world = client.get_world()
     found_settings, found_weather = world.get_settings(), world.get_weather()
     # Loading a map makes the `world` above stale.
-    undo.add(lambda: client.get_world().apply_settings(found_settings))
-    undo.add(lambda: client.get_world().set_weather(found_weather))
+    connection.on_close(lambda: client.get_world().apply_settings(found_settings))
+    connection.on_close(lambda: client.get_world().set_weather(found_weather))
     world.apply_settings(_with_step(world.get_settings(), scenario))
     client.set_timeout(max(_LOAD_TIMEOUT_S, scenario.timeout_s))
     world = client.load_world(scenario.map, False) if scenario.map else client.reload_world(False)
     world.get_map()  # the first call fetches the map's files, which can take as long
     client.set_timeout(scenario.timeout_s)
     for _ in range(_STREAMING_TICKS):
-        traffic_manager.pass_a_frame(client, world, scenario)
+        traffic_manager.pass_a_frame(connection, world, scenario)
     if weather is not None:
         world.set_weather(weather)
     return world
@@ -52,7 +51,7 @@ def short_name(map_path: str) -> str:
 
 
 def weather_in_force(
-    world: Any, connection: Connection, asked: str | dict[str, float] | None
+    world: Any, connection: CarlaConnection, asked: str | dict[str, float] | None
 ) -> dict[str, float]:
     found = _weather_values(world.get_weather())
     if asked not in (None, "Default") and found != _weather_values(_weather(connection, asked)):
@@ -73,7 +72,7 @@ def _with_step(settings: Any, scenario: Scenario) -> Any:
     return settings
 
 
-def _weather(connection: Connection, asked: Any) -> Any:
+def _weather(connection: CarlaConnection, asked: Any) -> Any:
     """Values that the rig leaves out are those of ClearNoon, whatever the map's own are."""
     api = connection.api
     for name in [asked] if isinstance(asked, str) else asked:

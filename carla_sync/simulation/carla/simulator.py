@@ -8,37 +8,36 @@ from typing import Any
 from carla_sync.errors import CarlaSyncError
 from carla_sync.rig.labels import tag_names
 from carla_sync.rig.model import Scenario
-from carla_sync.rig.values import exact
-from carla_sync.simulation.carla import readings, settings, traffic_manager
-from carla_sync.simulation.carla.connection import connect
-from carla_sync.simulation.carla.following import find_vehicle
+from carla_sync.rig.scalars import exact
+from carla_sync.simulation.carla import conversions, settings, traffic_manager
+from carla_sync.simulation.carla.actors import Spawner, find_vehicle
+from carla_sync.simulation.carla.connection import CarlaConnection, connect
 from carla_sync.simulation.carla.pacing import Pacer
-from carla_sync.simulation.carla.population import Population
 from carla_sync.simulation.carla.sensors import attach_sensors
-from carla_sync.simulation.carla.undo import Undo
 from carla_sync.simulation.protocol import (
     Actor,
     Control,
+    RawFix,
     RunStopped,
     SensorRequest,
     Tick,
     WorldInfo,
 )
+from carla_sync.simulation.sensors import SENSOR_MODELS
 
 
 class CarlaSimulator:
     def __init__(self, host: str, port: int, stop: threading.Event) -> None:
         self._host, self._port = host, port
         self._stop = stop
-        self._undo: Undo | None = None
+        self._connection: CarlaConnection | None = None
 
     def start(self, scenario: Scenario, sensors: Sequence[SensorRequest]) -> WorldInfo:
         traffic_manager.require_none_running()
-        connection = connect(self._host, self._port)
+        connection = self._connection = connect(self._host, self._port)
         api, client = connection.api, connection.client
-        undo = self._undo = Undo(client, traffic_manager.is_stuck)
         self._follows = scenario.timing == "follow"
-        self._kinds = {sensor.id: sensor.type for sensor in sensors}
+        self._models = {sensor.id: SENSOR_MODELS[sensor.type] for sensor in sensors}
         tags = tag_names(connection.release)
         with self._explained("while setting up"):
             client.set_timeout(scenario.timeout_s)
@@ -47,21 +46,19 @@ class CarlaSimulator:
                 world = self._ego.get_world()
                 traffic: dict[str, Any] = dict.fromkeys(("traffic_density", "vehicles", "walkers"))
             else:
-                world = settings.take_over_world(connection, scenario, undo)
-                population = Population(connection, world, scenario, undo)
-                self._ego = population.spawn_ego()
-                traffic = population.start_traffic(self._ego)
+                world = settings.take_over_world(connection, scenario)
+                spawner = Spawner(connection, world, scenario)
+                self._ego = spawner.spawn_ego()
+                traffic = spawner.start_traffic(self._ego)
             town = world.get_map()
-            origin, probe = (
-                readings.fix(town.transform_to_geolocation(api.Location(y=y_m))) for y_m in (0, 100)
-            )
-            parked = readings.parked_vehicles(world, api, tags)
-            self._actors = readings.ActorReader(world, tags)
+            origin, probe = (town.transform_to_geolocation(api.Location(y=y_m)) for y_m in (0, 100))
+            parked = conversions.parked_vehicles(world, api, tags)
+            self._actors = conversions.ActorReader(world, tags)
             self._pacer = Pacer(connection, self._ego, scenario, sensors, self._stop)
-            attributes = attach_sensors(connection, self._ego, sensors, self._pacer.inbox, undo)
+            attributes = attach_sensors(connection, self._ego, sensors, self._pacer.queues)
             if scenario.timing != "fixed":
                 callback = world.on_tick(self._pacer.on_tick)
-                undo.add(lambda: world.remove_on_tick(callback), needs_server=False)
+                connection.on_close(lambda: world.remove_on_tick(callback), needs_server=False)
             step_s = world.get_settings().fixed_delta_seconds
             last = self._pacer.warm_up()
             weather = settings.weather_in_force(
@@ -74,8 +71,8 @@ class CarlaSimulator:
             start_s=last.timestamp.elapsed_seconds,
             step_s=exact(step_s) if step_s else None,
             ego_id=self._ego.id,
-            geo_origin=origin,
-            gnss_mirrored=probe.latitude_deg > origin.latitude_deg,
+            geo_origin=RawFix(origin.latitude, origin.longitude, origin.altitude),
+            gnss_mirrored=probe.latitude > origin.latitude,
             attributes=attributes,
             parked=parked,
             about={
@@ -106,22 +103,22 @@ class CarlaSimulator:
 
         def measure(sensor_id: str) -> Any:
             found = data[sensor_id]
-            return None if found is None else readings.measurement(self._kinds[sensor_id], found)
+            return None if found is None else self._models[sensor_id].from_client(found)
 
         return Tick(
             frame=snapshot.frame,
             elapsed_s=snapshot.timestamp.elapsed_seconds,
-            ego_pose=readings.pose(ego.get_transform()),
-            ego_velocity_m_s=readings.vector(ego.get_velocity()),
-            ego_angular_deg_s=readings.vector(ego.get_angular_velocity()),
+            ego_pose=conversions.pose(ego.get_transform()),
+            ego_velocity_m_s=conversions.vector(ego.get_velocity()),
+            ego_angular_deg_s=conversions.vector(ego.get_angular_velocity()),
             control=Control(control.throttle, control.brake, control.steer, control.gear),
             actors=actors,
             measure=measure,
         )
 
     def close(self) -> None:
-        if self._undo is not None:
-            self._undo.run()
+        if self._connection is not None:
+            self._connection.close()
 
     @contextmanager
     def _explained(self, when: str) -> Iterator[None]:

@@ -12,8 +12,7 @@ from typing import Any
 
 from carla_sync.errors import CarlaSyncError
 from carla_sync.rig.model import Scenario
-from carla_sync.simulation.carla.connection import Connection
-from carla_sync.simulation.carla.undo import STEP_TIMEOUT_S, Undo
+from carla_sync.simulation.carla.connection import CLEANUP_TIMEOUT_S, CarlaConnection
 
 _NEVER_S = 1e6
 # Lets the client's own timeout, which says more, come first.
@@ -21,8 +20,6 @@ _MARGIN_S = 1.0
 
 # Any tick steps every traffic manager in the process, and one whose server died cannot be stopped.
 _running_ports: set[int] = set()
-# The ticks that were left behind, each with its client.
-_overdue: list[tuple[Any, Future[int]]] = []
 
 
 def require_none_running() -> None:
@@ -33,15 +30,8 @@ def require_none_running() -> None:
         )
 
 
-def is_stuck(client: Any) -> bool:
-    """Whether a tick has yet to return. It holds a lock that stopping the traffic manager and
-    applying settings would wait on for ever. The server may be well: the traffic manager's
-    thread can miss its cue."""
-    return any(owner is client and not frame.done() for owner, frame in _overdue)
-
-
 def start_autopilot(
-    connection: Connection, actor_ids: Sequence[int], scenario: Scenario, undo: Undo
+    connection: CarlaConnection, actor_ids: Sequence[int], scenario: Scenario
 ) -> None:
     # In fixed timing it works only inside `tick`. Otherwise it never rests, so it gets a client
     # of its own, and our calls keep their timeout.
@@ -56,11 +46,11 @@ def start_autopilot(
     _running_ports.add(port)
 
     def shut_down() -> None:
-        client.set_timeout(STEP_TIMEOUT_S)
+        client.set_timeout(CLEANUP_TIMEOUT_S)
         manager.shut_down()
         _running_ports.remove(port)
 
-    undo.add(shut_down)
+    connection.on_close(shut_down)
     manager.set_synchronous_mode(fixed)
     manager.set_random_device_seed(scenario.seed)
     orders = [connection.api.command.SetAutopilot(actor_id, True, port) for actor_id in actor_ids]
@@ -69,15 +59,16 @@ def start_autopilot(
         client.set_timeout(_NEVER_S)
 
 
-def pass_a_frame(client: Any, world: Any, scenario: Scenario) -> None:
+def pass_a_frame(connection: CarlaConnection, world: Any, scenario: Scenario) -> None:
     if scenario.timing == "fixed":
-        tick(client, world, scenario.timeout_s)
+        tick(connection, world, scenario.timeout_s)
     else:
         world.wait_for_tick(scenario.timeout_s)
 
 
-def tick(client: Any, world: Any, timeout_s: float) -> int:
+def tick(connection: CarlaConnection, world: Any, timeout_s: float) -> int:
     """`world.tick`, on a thread that is left behind if the server never answers."""
+    client = connection.client
     frame: Future[int] = Future()
 
     def step() -> None:
@@ -90,7 +81,7 @@ def tick(client: Any, world: Any, timeout_s: float) -> int:
     try:
         threading.Thread(target=step, name="carla-tick", daemon=True).start()
         if not wait([frame], timeout_s + _MARGIN_S).done:
-            _overdue.append((client, frame))
+            connection.overdue_tick = frame
             raise RuntimeError(f"no answer within {timeout_s:g} s")
         return frame.result()
     finally:

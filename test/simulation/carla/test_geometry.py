@@ -14,7 +14,7 @@ from support.rigs import sensor
 MATRICES = """
 import json
 from carla_sync.geometry.handedness import CarlaPose
-from carla_sync.simulation.carla.readings import transform
+from carla_sync.simulation.carla.conversions import transform
 print(json.dumps([transform(carla, CarlaPose(*mount)).get_matrix() for mount in {mounts}]))
 """
 

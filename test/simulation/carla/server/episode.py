@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from carla_sync.geometry.handedness import CarlaPose
-from carla_sync.simulation.builtin.sensors import Instant
+from carla_sync.simulation.builtin.sensors import Renderer
 from carla_sync.simulation.builtin.world import World
 from simulation.carla.server import blueprints
 from simulation.carla.server.actors import Actor
@@ -145,7 +145,7 @@ class Episode:
         seen = (a for a in self.actors.values() if a.blocks and (for_camera or a.stops_rays))
         others = [actor.body() for actor in seen if actor is not carrier]
         world = World(carrier.motion, [*self.town.scenery, *self.town.parked, *others])
-        return Instant(world, Fraction(self.time_s), Fraction(self._step_s), seed=0)
+        return Renderer(world, Fraction(self.time_s), Fraction(self._step_s), seed=0)
 
     def _send(self, stream_id, index, pose, payload):
         if self.ticks not in self.quirks.loses:

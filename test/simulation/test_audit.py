@@ -5,7 +5,7 @@ import pytest
 from click.testing import CliRunner
 
 from carla_sync.cli.main import main
-from carla_sync.rig.audit import audit
+from carla_sync.simulation.audit import audit
 from support.rigs import make_rig, sensor, write_rig
 from support.worlds import record
 
@@ -29,7 +29,7 @@ def test_carlas_default_lidar_sweeps_half_a_turn_a_tick():
 
 def test_overlaps_and_blind_sectors():
     views = [sensor("rgb", {"fov": 90}, id=f"c{yaw}", yaw=yaw) for yaw in (0, 60, 180)]
-    found = audit(make_rig(*views, sensor("depth", {"fov": 90})))["coverage"]["camera"]
+    found = audit(make_rig(*views, sensor("depth", {"fov": 90}))).coverage["camera"].document()
     assert found == {
         "covered_deg": 240,
         "overlaps_deg": [[15, 45]],
@@ -39,18 +39,18 @@ def test_overlaps_and_blind_sectors():
 
 def test_disk_per_minute():
     rig = make_rig(sensor("rgb", {"image_size_x": 1000, "image_size_y": 1000}, rate_hz=10))
-    assert audit(rig)["disk_mb_per_minute"] == pytest.approx(3 * 600, rel=0.001)
+    assert audit(rig).disk_mb_per_minute == pytest.approx(3 * 600, rel=0.001)
 
 
 @pytest.mark.parametrize("rate_hz", [3, 7, 12])
 def test_the_predicted_gap_is_the_recorded_one(tmp_path, rate_hz):
     rig = make_rig(sensor("imu"), sensor("gnss", rate_hz=rate_hz), sync={"threshold_ms": 1000})
     (stream,) = record(tmp_path, rig).sidecar["sync"]["streams"].values()
-    assert audit(rig)["sensors"]["gnss"]["max_gap_ms"] == stream["max_ms"]
+    assert audit(rig).sensors["gnss"].max_gap_ms == stream["max_ms"]
 
 
 def test_a_sensor_too_slow_for_the_threshold_is_flagged():
-    (warning,) = audit(make_rig(sensor("lidar"), sensor("gnss", rate_hz=1)))["warnings"]
+    (warning,) = audit(make_rig(sensor("lidar"), sensor("gnss", rate_hz=1))).document()["warnings"]
     assert warning.startswith("gnss reports too rarely")
 
 

@@ -10,21 +10,21 @@ from carla_sync.geometry.boxes import corners, pixel_windows, ray_spans
 from carla_sync.geometry.camera_model import Pinhole
 from carla_sync.geometry.transforms import Array, inverse
 from carla_sync.rig.labels import TAGS
-from carla_sync.simulation.builtin import ground
+from carla_sync.simulation.builtin import roads
 from carla_sync.simulation.builtin.world import World
 
 # What a ray met: nothing, a material of the ground, or a block.
 SKY, FIRST_GROUND = 0, 1
-FIRST_BLOCK = FIRST_GROUND + len(ground.TAGS)
+FIRST_BLOCK = FIRST_GROUND + len(roads.TAGS)
 
-Window = tuple[slice, Any]
+RayWindow = tuple[slice, Any]
 
 
 class Faces(NamedTuple):
     """Where rays met one block."""
 
     block: int
-    window: Window
+    window: RayWindow
     mask: Array
     # In the block's frame: 3 x N rays and hit points, and the axis that each face is normal to.
     rays: Array
@@ -32,7 +32,7 @@ class Faces(NamedTuple):
     axis: Array
 
 
-class Hits:
+class RayHits:
     """The first hit of each of 3 x H x W rays, in ray lengths, up to `far`."""
 
     def __init__(
@@ -53,10 +53,10 @@ class Hits:
         lands = (self._rays[2] < 0) & (to_ground >= 0) & (to_ground < far)
         self.length = np.where(lands, to_ground, np.float32(far))
         x_m, y_m = (self._origin[i] + self._rays[i] * self.length for i in (0, 1))
-        self.surface = ((FIRST_GROUND + ground.materials(x_m, y_m)) * lands).astype(np.uint16)
-        self._windows: dict[int, Window] = {}
+        self.surface = ((FIRST_GROUND + roads.materials(x_m, y_m)) * lands).astype(np.uint16)
+        self._windows: dict[int, RayWindow] = {}
 
-    def add_blocks(self, windows: dict[int, Window], nearest: Array) -> "Hits":
+    def add_blocks(self, windows: dict[int, RayWindow], nearest: Array) -> "RayHits":
         """Test each block against the rays in its window, unless they all end before it."""
         for block in sorted(windows, key=lambda block: nearest[block]):
             window = windows[block]
@@ -74,7 +74,7 @@ class Hits:
 
     @cached_property
     def tags(self) -> Array:
-        names = ("Sky", *ground.TAGS, *(block.tag for block in self.world.blocks))
+        names = ("Sky", *roads.TAGS, *(block.tag for block in self.world.blocks))
         return np.array([TAGS.index(name) for name in names], np.uint8).take(self.surface)
 
     def by_body(self, values: Array) -> Array:
@@ -112,11 +112,11 @@ class Hits:
 
 def cast_camera(
     world: World, world_from_blocks: Array, world_from_camera: Array, camera: Pinhole, far_m: float
-) -> Hits:
+) -> RayHits:
     """Rays reach 1 m forward, so a length is a depth along the optical axis."""
     right, down = camera.ray_slopes()
     rays = np.array(np.broadcast_arrays(np.float32(1), right, -down[:, None]))
-    hits = Hits(world, world_from_blocks, world_from_camera, rays, far_m)
+    hits = RayHits(world, world_from_blocks, world_from_camera, rays, far_m)
     points = corners(hits.sensor_from_blocks, world.half_size_m)
     optical = points[..., [1, 2, 0]] * (1, -1, 1)
     return hits.add_blocks(dict(pixel_windows(camera, optical)), optical[..., 2].min(axis=1))
@@ -128,20 +128,20 @@ def cast_beams(
     world_from_sensor: Array,
     angles_rad: tuple[Array, Array],
     range_m: float,
-) -> tuple[Hits, Array]:
+) -> tuple[RayHits, Array]:
     """Unit rays with one azimuth per column and elevations that broadcast over them."""
     azimuth, elevation = angles_rad
     level = np.cos(elevation)
     parts = np.broadcast_arrays(level * np.cos(azimuth), level * np.sin(azimuth), np.sin(elevation))
     rays = np.array(parts, np.float32)
-    hits = Hits(world, world_from_blocks, world_from_sensor, rays, range_m)
+    hits = RayHits(world, world_from_blocks, world_from_sensor, rays, range_m)
     centres = hits.sensor_from_blocks[:, :3, 3]
     nearest_m = np.linalg.norm(centres, axis=1) - np.linalg.norm(world.half_size_m, axis=1)
     points = corners(hits.sensor_from_blocks, world.half_size_m)
     bearing = np.arctan2(centres[:, 1], centres[:, 0])
     spread = _wrapped(np.arctan2(points[..., 1], points[..., 0]) - bearing[:, None])
     low, high = spread.min(axis=1), spread.max(axis=1)
-    windows: dict[int, Window] = {}
+    windows: dict[int, RayWindow] = {}
     for block in np.flatnonzero(nearest_m < range_m):
         offset = _wrapped(azimuth - bearing[block])
         surrounds = high[block] - low[block] >= np.pi

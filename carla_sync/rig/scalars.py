@@ -1,19 +1,14 @@
-"""Values as people type them. CARLA reads "1/30" as 1 and "abc" as 0, so none reaches it raw."""
+"""Numbers and booleans as people type them. CARLA reads "1/30" as 1 and "abc" as 0, so none
+reaches it raw."""
 
-import difflib
 import math
 import re
-from collections.abc import Iterable
 from fractions import Fraction
+
+from carla_sync.files.config import shown
 
 _NUMBER = re.compile(r"[+-]?(\d+(_\d+)*\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-
-
-def shown(value: object) -> str:
-    """A user's value, short enough for a message."""
-    text = "nothing" if value is None else repr(value)
-    return text if len(text) <= 60 else text[:57] + "..."
 
 
 def number(value: object) -> float:
@@ -52,12 +47,3 @@ def shutter_speed(value: object) -> float:
 def exact(value: float) -> Fraction:
     """The ratio that a rate or a time stands for, so that schedules need no floats."""
     return Fraction(value).limit_denominator(1_000_000)
-
-
-def suggestion(name: str, known: Iterable[str]) -> str:
-    """The end of a sentence about an unknown name: the nearest one, or all of them."""
-    by_lower = {option.lower(): option for option in known}
-    close = difflib.get_close_matches(name[:100].lower(), by_lower, n=1)
-    if close:
-        return f"did you mean {by_lower[close[0]]}?"
-    return f"use one of {', '.join(by_lower.values())}"

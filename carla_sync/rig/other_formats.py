@@ -5,8 +5,8 @@ from typing import Any
 
 from carla_sync.files.config import Place, Problem
 from carla_sync.geometry.handedness import CarlaPose, carla_pose_from_ros
-from carla_sync.rig import values
-from carla_sync.rig.attributes import TABLES, SensorType
+from carla_sync.rig import scalars
+from carla_sync.rig.attributes import ATTRIBUTES, SensorType
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +57,7 @@ def from_leaderboard(listed: Any) -> dict[str, Any]:
         sensor = _identity(entry) | {name: entry.get(name, 0) for name in CarlaPose._fields}
         given = {_LEADERBOARD_NAMES.get(k, k): v for k, v in entry.items() if k not in sensor}
         imposed = _IMPOSED.get(entry["type"], {})
-        known = TABLES[SensorType(entry["type"])]
+        known = ATTRIBUTES[SensorType(entry["type"])]
         attributes = {name: text for name, text in given.items() if name in known} | imposed
         ignored = [name for name, text in given.items() if attributes.get(name) != text]
         if ignored:
@@ -97,7 +97,7 @@ def _right_handed_mount(spawn_point: Any, place: Place) -> CarlaPose:
     if not isinstance(spawn_point, dict) or not spawn_point.keys() <= set(CarlaPose._fields):
         raise Problem(place, f"it takes only the keys {', '.join(CarlaPose._fields)}")
     try:
-        numbers = [values.number(spawn_point.get(name, 0)) for name in CarlaPose._fields]
+        numbers = [scalars.number(spawn_point.get(name, 0)) for name in CarlaPose._fields]
     except ValueError as error:
         raise Problem(place, str(error)) from None
     return carla_pose_from_ros(*numbers)

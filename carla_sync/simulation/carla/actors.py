@@ -1,17 +1,18 @@
-"""The ego, traffic and walkers, all chosen by the scenario's seed."""
+"""A run's ego, traffic and walkers: spawned by the scenario's seed, or another client's."""
 
 import logging
 import random
 import threading
+import time
 from contextlib import suppress
 from typing import Any
 
 from carla_sync.errors import BadInputError, CarlaSyncError
-from carla_sync.rig import values
+from carla_sync.files.config import suggestion
 from carla_sync.rig.model import Scenario
 from carla_sync.simulation.carla import traffic_manager
-from carla_sync.simulation.carla.connection import Connection
-from carla_sync.simulation.carla.undo import Undo
+from carla_sync.simulation.carla.connection import CarlaConnection
+from carla_sync.simulation.protocol import RunStopped
 
 log = logging.getLogger(__name__)
 
@@ -19,16 +20,40 @@ log = logging.getLogger(__name__)
 _USUAL_EGOS = ("vehicle.lincoln.mkz_2017", "vehicle.lincoln.mkz", "vehicle.tesla.model3")
 # A walker's origin is mid-body, and the navigation mesh lies on the ground.
 _WALKER_LIFT_M = 1.0
-_WALK_WAIT_S = 0.5
+_TICK_WAIT_S = 0.5
 
 
-class Population:
-    def __init__(self, connection: Connection, world: Any, scenario: Scenario, undo: Undo) -> None:
+def find_vehicle(client: Any, scenario: Scenario, stop: threading.Event) -> Any:
+    """The other client may not have started yet, and may load a map before it spawns anything."""
+    deadline_s = time.monotonic() + scenario.timeout_s
+    roles: dict[str, Any] | None = None
+    while time.monotonic() < deadline_s:
+        if stop.is_set():
+            raise RunStopped("it was stopped on request")
+        world = client.get_world()
+        with suppress(RuntimeError):  # no tick yet, or the map has just changed
+            world.wait_for_tick(_TICK_WAIT_S)
+            vehicles = world.get_actors().filter("vehicle.*")
+            roles = {vehicle.attributes.get("role_name", ""): vehicle for vehicle in vehicles}
+            if scenario.role_name in roles:
+                return roles[scenario.role_name]
+    if roles is None:
+        raise CarlaSyncError(
+            f"Nothing ticked the CARLA world for {scenario.timeout_s:g} s; start the client that "
+            "you want to follow, or set scenario.timing to fixed."
+        )
+    raise CarlaSyncError(
+        f"No vehicle took the role name {scenario.role_name} within {scenario.timeout_s:g} s "
+        f"(found: {', '.join(sorted(roles)) or 'none'}); set scenario.role_name."
+    )
+
+
+class Spawner:
+    def __init__(self, connection: CarlaConnection, world: Any, scenario: Scenario) -> None:
         self._connection = connection
         self._api, self._client = connection.api, connection.client
         self._world = world
         self._scenario = scenario
-        self._undo = undo
         self._library = world.get_blueprint_library()
         self._random = random.Random(scenario.seed)
         self._places = list(world.get_map().get_spawn_points())
@@ -36,7 +61,7 @@ class Population:
         self._free_places = list(self._places)
         self._spawned: list[int] = []
         # A batch also removes actors that no snapshot has shown yet, which `destroy` does not.
-        undo.add(
+        connection.on_close(
             lambda: self._run([self._api.command.DestroyActor(i) for i in self._spawned[::-1]])
         )
 
@@ -65,7 +90,7 @@ class Population:
         )
         driven = [ego.id, *vehicles] if scenario.autopilot else vehicles
         if driven:
-            traffic_manager.start_autopilot(self._connection, driven, scenario, self._undo)
+            traffic_manager.start_autopilot(self._connection, driven, scenario)
         return {
             "traffic_density": round(len(vehicles) / len(self._places), 4),
             "vehicles": len(vehicles),
@@ -92,10 +117,10 @@ class Population:
         brain = self._library.find("controller.ai.walker")
         controllers = self._spawn([(brain, self._api.Transform(), walker) for walker in walkers])
         # A controller needs its walker's place, which comes with the next snapshot.
-        traffic_manager.pass_a_frame(self._client, world, self._scenario)
+        traffic_manager.pass_a_frame(self._connection, world, self._scenario)
         for controller in world.get_actors(controllers):
             controller.start()
-            self._undo.add(controller.stop)
+            self._connection.on_close(controller.stop)
             if (goal := world.get_random_location_from_navigation()) is not None:
                 controller.go_to_location(goal)
             controller.set_max_speed(self._random.uniform(1.0, 1.8))
@@ -115,12 +140,12 @@ class Population:
         def walk() -> None:
             while not done.is_set():
                 with suppress(RuntimeError):  # the tick loop reports a server that has stalled
-                    self._world.wait_for_tick(_WALK_WAIT_S)
+                    self._world.wait_for_tick(_TICK_WAIT_S)
 
         thread = threading.Thread(target=walk, name="carla-walkers", daemon=True)
         thread.start()
-        self._undo.add(thread.join, needs_server=False)
-        self._undo.add(done.set, needs_server=False)
+        self._connection.on_close(thread.join, needs_server=False)
+        self._connection.on_close(done.set, needs_server=False)
 
     def _ego_blueprint(self) -> Any:
         vehicles = {blueprint.id: blueprint for blueprint in self._blueprints("vehicle.*")}
@@ -128,7 +153,7 @@ class Population:
         for name in [asked] if asked else [*_USUAL_EGOS, *vehicles]:
             if name in vehicles:
                 return vehicles[name]
-        hint = values.suggestion(str(asked), vehicles)
+        hint = suggestion(str(asked), vehicles)
         raise BadInputError(f"The CARLA server has no {asked} for scenario.vehicle; {hint}")
 
     def _blueprints(self, pattern: str) -> list[Any]:

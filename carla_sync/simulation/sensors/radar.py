@@ -1,4 +1,4 @@
-"""Radar."""
+"""The radar: polar detections to a point cloud."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -8,24 +8,40 @@ import numpy as np
 
 from carla_sync.geometry.handedness import ros_azimuth
 from carla_sync.geometry.transforms import Array
-from carla_sync.messages import topics
+from carla_sync.messages import cdr
 from carla_sync.messages.cdr import Message
 from carla_sync.messages.clouds import encode_cloud
-from carla_sync.rig.model import Sensor
-from carla_sync.simulation.decoding.returns import within_range
-from carla_sync.simulation.decoding.step import Context, Output, SensorDecoder, Step
+from carla_sync.rig.model import Rig, Sensor
+from carla_sync.simulation.protocol import RADAR_RETURN, WorldInfo
+from carla_sync.simulation.sensors.base import RANGE_SLACK, Decoded, SensorModel, Step
+
+_POINT_BYTES = 28
 
 
-class RadarDecoder(SensorDecoder):
-    def __init__(self, sensor: Sensor, _context: Context) -> None:
-        super().__init__(sensor, [topics.sensor(sensor.id)])
+class Radar(SensorModel):
+    message_type = cdr.POINT_CLOUD
+
+    def __init__(self, sensor: Sensor, rig: Rig) -> None:
+        super().__init__(sensor, rig)
+        self._rays_per_tick = sensor.attributes["points_per_second"] / rig.scenario.tick_hz
         self._counts = Counter(rays_cast=0, points=0, invalid_points=0)
 
-    def encode(self, step: Step, raw: Array) -> Iterator[Output]:
+    def payload_bytes(self) -> int:
+        return int(self._rays_per_tick * _POINT_BYTES)
+
+    def predicted(self) -> dict[str, Any]:
+        return {"rays_per_tick": round(self._rays_per_tick)}
+
+    @classmethod
+    def from_client(cls, data: Any) -> Array:
+        return np.frombuffer(bytes(data.raw_data), RADAR_RETURN)
+
+    def encode(self, step: Step, raw: Array) -> Iterator[Decoded]:
         attributes = self.sensor.attributes
         # The range bounds a ray's forward reach, so the edge of the cone is further away.
         forward_m = raw["depth"] * np.cos(raw["altitude"]) * np.cos(raw["azimuth"])
-        kept = raw[within_range(abs(forward_m), attributes["range"]) & np.isfinite(raw["velocity"])]
+        in_range = abs(forward_m) <= attributes["range"] * RANGE_SLACK
+        kept = raw[in_range & np.isfinite(raw["velocity"])]
         range_m, azimuth, elevation = kept["depth"], ros_azimuth(kept["azimuth"]), kept["altitude"]
         level_m = range_m * np.cos(elevation)
         xyz = np.column_stack(
@@ -42,8 +58,8 @@ class RadarDecoder(SensorDecoder):
             points=len(kept),
             invalid_points=len(raw) - len(kept),
         )
-        cloud = encode_cloud(step.stamp_ns, topics.sensor_frame(self.sensor.id), xyz, columns)
-        yield Message(self.topics[0], step.stamp_ns, cloud)
+        cloud = encode_cloud(step.stamp_ns, self.frame_id, xyz, columns)
+        yield Message(self.topic, step.stamp_ns, cloud)
 
-    def figures(self) -> dict[str, Any]:
+    def measured(self, _world: WorldInfo, /) -> dict[str, Any]:
         return dict(self._counts)

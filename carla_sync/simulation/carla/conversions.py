@@ -1,4 +1,4 @@
-"""The client's objects as the protocol's plain values."""
+"""The client's poses, actors and map objects as the protocol's plain values."""
 
 import re
 from collections.abc import Sequence
@@ -7,10 +7,8 @@ from typing import Any
 import numpy as np
 
 from carla_sync.geometry.handedness import CarlaPose
-from carla_sync.rig.attributes import SensorType
 from carla_sync.rig.labels import BOX_CLASSES
-from carla_sync.simulation import protocol
-from carla_sync.simulation.protocol import Actor, RawFix, RawImu, RawScan, Vector
+from carla_sync.simulation.protocol import Actor, Vector
 
 # Unreal's name for a spawned vehicle. A map's meshes end in such as _SM_0.
 _SPAWNED_NAME = re.compile(r".*_C_\d+")
@@ -29,25 +27,6 @@ def pose(placed: Any) -> CarlaPose:
 def transform(api: Any, mount: CarlaPose) -> Any:
     rotation = api.Rotation(pitch=mount.pitch, yaw=mount.yaw, roll=mount.roll)
     return api.Transform(api.Location(mount.x, mount.y, mount.z), rotation)
-
-
-def fix(place: Any) -> RawFix:
-    return RawFix(place.latitude, place.longitude, place.altitude)
-
-
-def measurement(kind: SensorType, data: Any) -> Any:
-    """`raw_data` does not keep `data` alive. Images stay views; points outlive their tick."""
-    if kind.is_camera:
-        return np.frombuffer(data.raw_data, np.uint8).reshape(data.height, data.width, 4)
-    if kind.is_lidar:
-        layout = protocol.LIDAR_POINT if kind is SensorType.LIDAR else protocol.SEMANTIC_POINT
-        counts = np.array([data.get_point_count(channel) for channel in range(data.channels)])
-        return RawScan(np.frombuffer(bytes(data.raw_data), layout), counts, data.horizontal_angle)
-    if kind is SensorType.RADAR:
-        return np.frombuffer(bytes(data.raw_data), protocol.RADAR_RETURN)
-    if kind is SensorType.IMU:
-        return RawImu(vector(data.accelerometer), vector(data.gyroscope))
-    return fix(data)
 
 
 def parked_vehicles(world: Any, api: Any, tag_names: Sequence[str]) -> list[Actor]:

@@ -1,0 +1,121 @@
+"""What a rig will really record, worked out with no simulator."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from pydantic import SerializerFunctionWrapHandler, field_serializer, model_serializer
+
+from carla_sync.errors import Note
+from carla_sync.results import Result
+from carla_sync.rig.attributes import ATTRIBUTES, AttributeValue, SensorType
+from carla_sync.rig.coverage import Coverage, coverage
+from carla_sync.rig.model import Rig, Scenario, Sensor, SyncSection
+from carla_sync.rig.scalars import exact
+from carla_sync.rig.schedule import planned_messages, reports_between
+from carla_sync.simulation.sensors import sensor_models
+from carla_sync.simulation.sensors.base import SensorModel
+from carla_sync.simulation.sensors.lidar import SKIPPED_DIRECTIONS
+
+_INCOMPLETE_FRAMES = "incomplete_frames"
+# Rates that spoil a recording, which a run repeats before it starts.
+RATE_WARNINGS = (SKIPPED_DIRECTIONS, _INCOMPLETE_FRAMES)
+
+
+class SensorAudit(Result):
+    type: SensorType
+    mount: dict[str, float]
+    rate_hz: float
+    ticks_per_message: float
+    messages: int
+    max_gap_ms: float | None
+    disk_mb_per_minute: float
+    attributes: dict[str, Any]
+    # By attribute and release.
+    carla_defaults_that_differ: dict[str, dict[str, AttributeValue]]
+    # A document has only those that this kind of sensor predicts.
+    focal_length_px: float | None = None
+    rays_per_tick: int | None = None
+    sweep: str | None = None
+    range_noise_k: float | None = None
+    rays_cast_per_tick: int | None = None
+    rays_per_turn: int | None = None
+    degrees_per_tick: float | None = None
+
+    @model_serializer(mode="wrap")
+    def _given_keys(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return {key: value for key, value in dump(self).items() if key in self.model_fields_set}
+
+
+class RigAudit(Result):
+    scenario: Scenario
+    sync: SyncSection
+    sensors: dict[str, SensorAudit]
+    disk_mb_per_minute: float
+    coverage: dict[str, Coverage]
+    warnings: list[Note]
+
+    @field_serializer("warnings")
+    def _sentences(self, warnings: list[Note]) -> list[str]:
+        return list(map(str, warnings))
+
+
+def audit(rig: Rig) -> RigAudit:
+    sensors = {model.sensor.id: _audit_sensor(model) for model in sensor_models(rig)}
+    return RigAudit(
+        scenario=rig.scenario,
+        sync=rig.sync,
+        sensors=sensors,
+        disk_mb_per_minute=round(sum(sensor.disk_mb_per_minute for sensor in sensors.values()), 1),
+        coverage=coverage(rig),
+        warnings=list(rig_warnings(rig)),
+    )
+
+
+def rig_warnings(rig: Rig) -> Iterator[Note]:
+    for model in sensor_models(rig):
+        sensor, gap_ms = model.sensor, _max_gap_ms(rig, model.sensor)
+        if not sensor.optional and (gap_ms is None or gap_ms > rig.sync.threshold_ms):
+            yield Note(
+                _INCOMPLETE_FRAMES,
+                f"{sensor.id} reports too rarely to be within {rig.sync.threshold_ms:g} ms of "
+                "every frame, so some will be incomplete; raise its rate_hz or mark it optional.",
+            )
+        yield from model.warnings()
+
+
+def _audit_sensor(model: SensorModel) -> SensorAudit:
+    sensor, rig, topic = model.sensor, model.rig, model.planned_topics()[0]
+    return SensorAudit(
+        type=sensor.type,
+        mount=sensor.mount._asdict(),
+        rate_hz=sensor.rate_hz,
+        ticks_per_message=float(exact(rig.scenario.tick_hz) / model.rate_hz),
+        messages=topic.planned,
+        max_gap_ms=_max_gap_ms(rig, sensor),
+        disk_mb_per_minute=round(topic.message_bytes * sensor.rate_hz * 60 / 1e6, 1),
+        attributes=sensor.attributes,
+        carla_defaults_that_differ={
+            name: ({} if attribute.default is None else {"0.9.15": attribute.default})
+            | dict(attribute.differs)
+            for name, attribute in ATTRIBUTES[sensor.type].items()
+            if attribute.differs
+        },
+        **model.predicted(),
+    )
+
+
+def _max_gap_ms(rig: Rig, sensor: Sensor) -> float | None:
+    """The furthest that this sensor's nearest message is from a frame, over the first frames."""
+    tick_hz, rate_hz = exact(rig.scenario.tick_hz), exact(sensor.rate_hz)
+    reference_hz = exact(rig.sensor(rig.sync.reference).rate_hz)
+    count = planned_messages(rig.scenario, sensor.rate_hz)
+    if not count:
+        return None
+    worst = 0
+    for frame in range(1, min(planned_messages(rig.scenario, float(reference_hz)), 600) + 1):
+        tick = math.ceil(frame * tick_hz / reference_hz)
+        so_far = reports_between(rate_hz, exact(0), tick / tick_hz)
+        around = (math.ceil(n * tick_hz / rate_hz) for n in (so_far, so_far + 1) if 1 <= n <= count)
+        worst = max(worst, min(abs(other - tick) for other in around))
+    return round(float(1000 * worst / tick_hz), 6)

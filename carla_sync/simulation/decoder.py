@@ -1,0 +1,108 @@
+"""From each tick to its messages, whichever simulator made it: transforms, the ego's state, each
+sensor's data, and the boxes."""
+
+import math
+from collections.abc import Iterator
+from fractions import Fraction
+
+import numpy as np
+
+from carla_sync.errors import CarlaSyncError
+from carla_sync.geometry.handedness import ros_angular, ros_vectors
+from carla_sync.messages import motion, topics
+from carla_sync.messages.boxes import encode_boxes_3d
+from carla_sync.messages.cdr import Message
+from carla_sync.messages.motion import Placement
+from carla_sync.messages.status import Status, encode_statuses
+from carla_sync.recording.sidecar import RunFigures, WallTime
+from carla_sync.rig.labels import label_table
+from carla_sync.rig.model import Rig
+from carla_sync.rig.schedule import run_seconds
+from carla_sync.simulation.ground_truth import ObjectTracker, boxes_3d
+from carla_sync.simulation.protocol import Tick, WorldInfo
+from carla_sync.simulation.sensors import sensor_models
+from carla_sync.simulation.sensors.base import NOT_DELIVERED, Decoded, LeftOut, Step
+
+
+class Decoder:
+    def __init__(self, rig: Rig, world: WorldInfo) -> None:
+        self._world = world
+        self._has_boxes = rig.recording.boxes != "none"
+        self._tracker = ObjectTracker(rig, world)
+        self._class_by_tag = np.array(label_table(rig.labels, world.release).class_by_tag, np.uint8)
+        models = sensor_models(rig)
+        self._static_links = [link for model in models for link in model.static_links()]
+        # The reference goes first, so that its sweep is the one that boxes count points in.
+        self._models = sorted(models, key=lambda model: model.sensor.id != rig.sync.reference)
+        self._frame = world.start_frame
+        self.elapsed_s = Fraction(0)
+        self.end_s = run_seconds(rig.scenario)
+
+    def step(self, tick: Tick) -> Step:
+        world = self._world
+        elapsed_s = Fraction(round((tick.elapsed_s - world.start_s) * 1e9), 10**9)
+        if world.step_s is not None:
+            # CARLA sums float32 steps, so its 50 ms is 50.000001 ms, just past a 50 ms threshold.
+            elapsed_s = round(elapsed_s / world.step_s) * world.step_s
+        if elapsed_s <= self.elapsed_s:
+            raise CarlaSyncError(
+                f"The simulator's time did not advance at frame {tick.frame}; check that no other "
+                "client reloads the world or changes its step."
+            )
+        step = Step(
+            tick,
+            world,
+            self._tracker,
+            self._class_by_tag,
+            stamp_ns=round(world.start_s * 1e9) + round(elapsed_s * 10**9),
+            previous_s=self.elapsed_s,
+            elapsed_s=elapsed_s,
+            end_s=self.end_s,
+            frames_skipped=tick.frame - self._frame - 1,
+        )
+        self._frame, self.elapsed_s = tick.frame, elapsed_s
+        return step
+
+    def decode(self, step: Step) -> Iterator[Decoded]:
+        stamp_ns = step.stamp_ns
+        if step.previous_s == 0:
+            data = motion.encode_transforms(stamp_ns, self._static_links)
+            yield Message(topics.TF_STATIC, stamp_ns, data)
+        yield from _ego_state(step)
+        saw_the_scene = False
+        for model in self._models:
+            for decoded in model.decode(step):
+                saw_the_scene |= isinstance(decoded, Message) and model.sensor.type.sees_scene
+                yield decoded
+        if saw_the_scene and self._has_boxes:
+            boxes = boxes_3d(step.nearby_objects, step.sweep)
+            yield Message(
+                topics.OBJECTS, stamp_ns, encode_boxes_3d(stamp_ns, topics.MAP_FRAME, boxes)
+            )
+
+    def figures(self, wall_time: WallTime) -> RunFigures:
+        measured = {model.sensor.id: model.measured(self._world) for model in self._models}
+        return RunFigures(
+            recording_duration_sec=float(self.elapsed_s),
+            wall_time_sec=wall_time,
+            measured={sensor_id: found for sensor_id, found in measured.items() if found},
+            repaired_boxes=len(self._tracker.repaired_ids),
+        )
+
+
+def _ego_state(step: Step) -> Iterator[Decoded]:
+    tick, stamp_ns = step.tick, step.stamp_ns
+    link = (topics.MAP_FRAME, topics.EGO_FRAME, Placement.of(step.world_from_ego))
+    ego_from_world = step.world_from_ego[:3, :3].T
+    body_m_s = ego_from_world @ ros_vectors(tick.ego_velocity_m_s)
+    body_rad_s = ego_from_world @ np.radians(ros_angular(tick.ego_angular_deg_s))
+    values = tick.control._asdict() | {"speed": math.hypot(*tick.ego_velocity_m_s)}
+    status = Status("vehicle_status", {name: round(value, 6) for name, value in values.items()})
+    for topic, data in (
+        (topics.TF, motion.encode_transforms(stamp_ns, [link])),
+        (topics.ODOMETRY, motion.encode_odometry(stamp_ns, link, body_m_s, body_rad_s)),
+        (topics.VEHICLE_STATUS, encode_statuses(stamp_ns, topics.EGO_FRAME, [status])),
+    ):
+        yield Message(topic, stamp_ns, data)
+        if step.frames_skipped:
+            yield LeftOut(topic, NOT_DELIVERED, step.frames_skipped)

@@ -1,0 +1,170 @@
+"""Vehicles and walkers in ROS axes, each with one id: their 3D boxes in the map, and 2D boxes
+around what a camera really sees of them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from carla_sync.geometry.boxes import corners, pixel_windows, points_inside, ray_spans
+from carla_sync.geometry.camera_model import Pinhole
+from carla_sync.geometry.handedness import CarlaPose, ros_matrix, ros_vectors
+from carla_sync.geometry.transforms import Array, inverse, quaternion_xyzw
+from carla_sync.messages.boxes import Box2D, Box3D
+from carla_sync.messages.motion import Placement
+from carla_sync.rig.labels import BOX_CLASSES, FIRST_PARKED_ID
+from carla_sync.rig.model import Rig
+from carla_sync.simulation.protocol import Actor, Tick, WorldInfo
+
+_LEAST_REACH_M = 200.0
+_DEPTH_SLACK_M = 0.02
+# The road runs through the floor of a box, and is no part of the object.
+_FLOOR_M = 0.03
+_LEAST_EXTENT_M = 0.05
+_CAR_EXTENT_M = (2.3, 0.95, 0.75)
+_USUAL_EXTENT_M = {
+    "Bicycle": (0.85, 0.35, 0.85),
+    "Motorcycle": (1.1, 0.42, 0.8),
+    "Rider": (0.4, 0.35, 0.7),
+    "Pedestrians": (0.2, 0.2, 0.9),
+}
+_PART_SLACK_M = 0.1
+
+
+@dataclass(frozen=True)
+class Objects:
+    ids: Array
+    tags: Sequence[str]
+    world_from_box: Array
+    half_size_m: Array
+    velocity_m_s: Array
+
+    def where(self, chosen: Array) -> "Objects":
+        indices = np.flatnonzero(chosen)
+        return Objects(
+            self.ids[indices],
+            [self.tags[index] for index in indices.tolist()],
+            self.world_from_box[indices],
+            self.half_size_m[indices],
+            self.velocity_m_s[indices],
+        )
+
+
+class ObjectTracker:
+    def __init__(self, rig: Rig, world: WorldInfo) -> None:
+        self._ego_id = world.ego_id
+        self._reach_m = max(_LEAST_REACH_M, *(s.attributes.get("range", 0) for s in rig.sensors))
+        self.repaired_ids: set[int] = set()
+        self._parked = [
+            car._replace(id=FIRST_PARKED_ID + index)
+            for index, car in enumerate(_without_doubles(world.parked))
+        ]
+
+    def at(self, tick: Tick) -> Objects:
+        actors = [self._repaired(actor) for actor in (*tick.actors(), *self._parked)]
+        return Objects(
+            np.array([actor.id for actor in actors]),
+            [actor.tag for actor in actors],
+            ros_matrix([a.pose for a in actors]) @ ros_matrix([a.box for a in actors]),
+            np.array([actor.extent_m for actor in actors]),
+            ros_vectors([actor.velocity_m_s for actor in actors]),
+        )
+
+    def near_ego(self, objects: Objects, world_from_ego: Array) -> Objects:
+        """Everything but the ego within 200 m, or within the longest sensor's range."""
+        offsets = objects.world_from_box[:, :3, 3] - world_from_ego[:3, 3]
+        near = np.linalg.norm(offsets, axis=1) <= self._reach_m
+        return objects.where(near & (objects.ids != self._ego_id))
+
+    def _repaired(self, actor: Actor) -> Actor:
+        """CARLA gives some two-wheelers no width, and then their offset is wrong too."""
+        sound = [_LEAST_EXTENT_M <= extent < np.inf for extent in actor.extent_m]
+        if all(sound):
+            return actor
+        self.repaired_ids.add(actor.id)
+        usual = _USUAL_EXTENT_M.get(actor.tag, _CAR_EXTENT_M)
+        x, y, z = np.where(sound, actor.extent_m, usual).tolist()
+        stands_on_origin = actor.tag != "Pedestrians" and actor.id < FIRST_PARKED_ID
+        return actor._replace(extent_m=(x, y, z), box=CarlaPose(z=z if stands_on_origin else 0.0))
+
+
+def _without_doubles(parked: Sequence[Actor]) -> list[Actor]:
+    """A map lists a car once per mesh: body, glass, each wheel. The largest box stands for those
+    whose centres it holds."""
+    if not parked:
+        return []
+    cars = sorted(parked, key=lambda car: (-sum(car.extent_m), car.id))
+    world_from_box = ros_matrix([car.pose for car in cars])
+    reach_m = np.array([car.extent_m for car in cars]) + _PART_SLACK_M
+    held = points_inside(world_from_box, reach_m, world_from_box[:, :3, 3])
+    kept, parts = [], set()
+    for index, car in enumerate(cars):
+        if index not in parts:
+            kept.append(car)
+            parts.update(held[index].tolist())
+    return kept
+
+
+def boxes_3d(objects: Objects, sweep: tuple[Array, Array] | None) -> list[Box3D]:
+    """With how many points each holds of a sweep: world_from_lidar and its points."""
+    if not objects.tags:
+        return []
+    counts: list[int | None] = [None] * len(objects.tags)
+    if sweep is not None:
+        world_from_lidar, points = sweep
+        lidar_from_box = inverse(world_from_lidar) @ objects.world_from_box
+        counts = [
+            len(found) for found in points_inside(lidar_from_box, objects.half_size_m, points)
+        ]
+    return [
+        Box3D(object_id, BOX_CLASSES[tag], Placement(xyz, xyzw), size_m, velocity_m_s, count)
+        for object_id, tag, xyz, xyzw, size_m, velocity_m_s, count in zip(
+            objects.ids.tolist(),
+            objects.tags,
+            objects.world_from_box[:, :3, 3].tolist(),
+            quaternion_xyzw(objects.world_from_box).tolist(),
+            (2 * objects.half_size_m).tolist(),
+            objects.velocity_m_s.tolist(),
+            counts,
+            strict=True,
+        )
+    ]
+
+
+def visible_boxes(
+    objects: Objects,
+    camera: Pinhole,
+    world_from_optical: Array,
+    depth_m_in: Callable[[tuple[slice, slice]], Array],
+) -> list[Box2D]:
+    """A pixel shows an object if its depth puts it inside the object's box. Depth serves on every
+    release and for parked cars, where instance ids do not."""
+    optical_from_box = inverse(world_from_optical) @ objects.world_from_box
+    windows = pixel_windows(camera, corners(optical_from_box, objects.half_size_m))
+    slopes_x, slopes_y = camera.ray_slopes()
+    boxes = []
+    for index, (rows, columns) in windows.items():
+        box_from_optical = inverse(optical_from_box[index]).astype(np.float32)
+        right, down, forward, origin = box_from_optical[:3].T[..., None, None]
+        rays = right * slopes_x[columns] + (down * slopes_y[rows, None] + forward)
+        half_size_m = objects.half_size_m[index]
+        enter, leave = ray_spans(origin.ravel(), rays, half_size_m)
+        depth = depth_m_in((rows, columns))
+        crosses = enter <= leave
+        hidden = crosses & (depth < enter - _DEPTH_SLACK_M)
+        seen = crosses & ~hidden & (depth <= leave + _DEPTH_SLACK_M)
+        seen &= origin[2] + depth * rays[2] > _FLOOR_M - half_size_m[2]
+        if not seen.any():
+            continue
+        top, bottom = np.flatnonzero(seen.any(axis=1))[[0, -1]] + rows.start
+        left, right_edge = np.flatnonzero(seen.any(axis=0))[[0, -1]] + columns.start
+        boxes.append(
+            Box2D(
+                int(objects.ids[index]),
+                BOX_CLASSES[objects.tags[index]],
+                centre_px=((left + right_edge) / 2, (top + bottom) / 2),
+                size_px=(right_edge - left + 1, bottom - top + 1),
+                visibility=seen.sum() / (seen.sum() + hidden.sum()),
+            )
+        )
+    return boxes

@@ -1,0 +1,165 @@
+"""What every kind of sensor provides, and the time step that it decodes."""
+
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from fractions import Fraction
+from functools import cached_property
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from carla_sync.errors import Note
+from carla_sync.geometry.handedness import ros_matrix
+from carla_sync.geometry.transforms import Array
+from carla_sync.messages import topics
+from carla_sync.messages.cdr import Message
+from carla_sync.messages.motion import Placement
+from carla_sync.recording.plan import PlannedTopic
+from carla_sync.rig.attributes import ATTRIBUTES
+from carla_sync.rig.model import Rig, Sensor
+from carla_sync.rig.scalars import exact
+from carla_sync.rig.schedule import planned_messages, reports_between
+from carla_sync.simulation.ground_truth import Objects, ObjectTracker
+from carla_sync.simulation.protocol import SensorRequest, Tick, WorldInfo
+
+NOT_DELIVERED = "not_delivered"
+IMPOSSIBLE = "impossible_value"
+SMALL_MESSAGE_BYTES = 500
+BOXES_BYTES = 50_000
+# A hit at the very end of a ray can be rounded past the range.
+RANGE_SLACK = 1.01
+
+
+class LeftOut(NamedTuple):
+    topic: str
+    reason: str
+    messages: int = 1
+
+
+Decoded = Message | LeftOut
+
+
+@dataclass
+class Step:
+    """A tick on the run's own clock, with what its sensors share."""
+
+    tick: Tick
+    world: WorldInfo
+    tracker: ObjectTracker
+    class_by_tag: Array
+    stamp_ns: int
+    # Seconds since the warm-up: of the tick before, of this one, and of the run's end.
+    previous_s: Fraction
+    elapsed_s: Fraction
+    end_s: Fraction
+    frames_skipped: int
+    # The first LiDAR sweep that ended on this tick: world_from_lidar and its points.
+    sweep: tuple[Array, Array] | None = field(default=None, init=False)
+
+    def due(self, rate_hz: Fraction) -> int:
+        return reports_between(rate_hz, self.previous_s, min(self.elapsed_s, self.end_s))
+
+    @property
+    def length_s(self) -> Fraction:
+        """Of this tick alone."""
+        return (self.elapsed_s - self.previous_s) / (self.frames_skipped + 1)
+
+    @cached_property
+    def world_from_ego(self) -> Array:
+        return ros_matrix(self.tick.ego_pose)
+
+    @cached_property
+    def objects(self) -> Objects:
+        return self.tracker.at(self.tick)
+
+    @cached_property
+    def nearby_objects(self) -> Objects:
+        return self.tracker.near_ego(self.objects, self.world_from_ego)
+
+
+def planned_topic(
+    rig: Rig, name: str, type_name: str, rate_hz: float, size: int = SMALL_MESSAGE_BYTES
+) -> PlannedTopic:
+    planned = planned_messages(rig.scenario, rate_hz)
+    return PlannedTopic(
+        name=name, type=type_name, rate_hz=rate_hz, planned=planned, message_bytes=size
+    )
+
+
+class SensorModel(ABC):
+    """One sensor of a rig: what to ask of a simulator, what will be recorded, and how raw data
+    becomes messages. The simulator measures on every tick, and `decode` thins that to the rate."""
+
+    message_type: ClassVar[str]
+    topic_of = staticmethod(topics.sensor)
+    frame_of = staticmethod(topics.sensor_frame)
+
+    def __init__(self, sensor: Sensor, rig: Rig) -> None:
+        self.sensor, self.rig = sensor, rig
+        self.topic, self.frame_id = self.topic_of(sensor.id), self.frame_of(sensor.id)
+        self.rate_hz = exact(sensor.rate_hz)
+        self.ego_from_sensor = ros_matrix(sensor.mount)
+        # Each sensor has its own, so adding a sensor leaves the others' data as it was.
+        seeds = [sensor.attributes.get("noise_seed", 0), zlib.crc32(sensor.id.encode())]
+        self.noise = np.random.default_rng([rig.scenario.seed, *seeds])
+
+    def request(self) -> SensorRequest:
+        sensor, known = self.sensor, ATTRIBUTES[self.sensor.type]
+        attributes = {
+            name: type(value)(0) if known[name].ours else value
+            for name, value in sensor.attributes.items()
+        }
+        return SensorRequest(sensor.id, sensor.type, sensor.mount, attributes)
+
+    def auxiliary_requests(self) -> list[SensorRequest]:
+        """Sensors that this one needs, and that are not recorded."""
+        return []
+
+    def planned_topics(self) -> list[PlannedTopic]:
+        """The data's topic comes first."""
+        size = SMALL_MESSAGE_BYTES + self.payload_bytes()
+        topic = planned_topic(self.rig, self.topic, self.message_type, self.sensor.rate_hz, size)
+        return [topic.model_copy(update={"may_be_colour": False})]
+
+    def payload_bytes(self) -> int:
+        """Of one message's pixels or points: uncompressed, and with every ray returning."""
+        return 0
+
+    def static_links(self) -> list[tuple[str, str, Placement]]:
+        frame_id = topics.sensor_frame(self.sensor.id)
+        return [(topics.EGO_FRAME, frame_id, Placement.of(self.ego_from_sensor))]
+
+    def predicted(self) -> dict[str, Any]:
+        """This kind's own fields of a `SensorAudit`."""
+        return {}
+
+    def warnings(self) -> Iterator[Note]:
+        return iter(())
+
+    @classmethod
+    @abstractmethod
+    def from_client(cls, data: Any) -> Any:
+        """The CARLA client's measurement as `Tick.measure` gives it. Its `raw_data` does not keep
+        it alive, so whatever outlives the tick is a copy."""
+
+    def decode(self, step: Step) -> Iterator[Decoded]:
+        due, raw = self.take(step)
+        if raw is not None:
+            due -= 1
+            yield from self.encode(step, raw)
+        if due:
+            yield from (LeftOut(topic.name, NOT_DELIVERED, due) for topic in self.planned_topics())
+
+    def take(self, step: Step) -> tuple[int, Any]:
+        """How many messages fell due on this tick, and the data for one of them, or None."""
+        due = step.due(self.rate_hz)
+        return due, step.tick.measure(self.sensor.id) if due else None
+
+    @abstractmethod
+    def encode(self, step: Step, raw: Any) -> Iterator[Decoded]: ...
+
+    def measured(self, _world: WorldInfo, /) -> dict[str, Any]:
+        """What the run found, for the sidecar."""
+        return {}

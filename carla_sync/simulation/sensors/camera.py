@@ -1,0 +1,222 @@
+"""The four cameras: CARLA's BGRA buffers to colours, metres, class ids and object ids."""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from fractions import Fraction
+from typing import Any, ClassVar
+
+import cv2
+import numpy as np
+
+from carla_sync.errors import CarlaSyncError, Note
+from carla_sync.geometry.camera_model import BODY_FROM_OPTICAL
+from carla_sync.geometry.transforms import Array
+from carla_sync.messages import cdr, topics
+from carla_sync.messages.boxes import encode_boxes_2d
+from carla_sync.messages.cdr import Message
+from carla_sync.messages.images import encode_camera_info, encode_image
+from carla_sync.messages.motion import Placement
+from carla_sync.recording.plan import PlannedTopic
+from carla_sync.rig.attributes import ATTRIBUTES, SensorType
+from carla_sync.rig.labels import FIRST_PARKED_ID, FIRST_SCENERY_ID, tag_names
+from carla_sync.rig.model import Rig, Sensor
+from carla_sync.simulation.ground_truth import Objects, visible_boxes
+from carla_sync.simulation.protocol import DEPTH_FAR_M, DEPTH_STEPS, SensorRequest
+from carla_sync.simulation.sensors.base import (
+    BOXES_BYTES,
+    NOT_DELIVERED,
+    Decoded,
+    LeftOut,
+    SensorModel,
+    Step,
+    planned_topic,
+)
+
+_LENS_DISTORTION = ("lens_circle_multiplier", "lens_k", "lens_kcube")
+# Several passes over this many rows stay in the cache.
+_BAND_ROWS = 48
+_RIDDEN = ("Bicycle", "Motorcycle")
+
+
+class _PinholeCamera(SensorModel):
+    message_type = cdr.IMAGE
+    topic_of = staticmethod(topics.image)
+    frame_of = staticmethod(topics.optical_frame)
+    encoding: ClassVar[str]
+    pixel_bytes: ClassVar[int]
+
+    def __init__(self, sensor: Sensor, rig: Rig) -> None:
+        super().__init__(sensor, rig)
+        self._camera = sensor.pinhole
+        self._info_topic = topics.camera_info(sensor.id)
+        self._last_image_s: Fraction | None = None
+
+    def planned_topics(self) -> list[PlannedTopic]:
+        info = planned_topic(self.rig, self._info_topic, cdr.CAMERA_INFO, self.sensor.rate_hz)
+        return [*super().planned_topics(), info]
+
+    def payload_bytes(self) -> int:
+        return self._camera.width * self._camera.height * self.pixel_bytes
+
+    def static_links(self) -> list[tuple[str, str, Placement]]:
+        body = topics.sensor_frame(self.sensor.id)
+        return [*super().static_links(), (body, self.frame_id, Placement.of(BODY_FROM_OPTICAL))]
+
+    def predicted(self) -> dict[str, Any]:
+        return {"focal_length_px": round(self._camera.fx, 2)}
+
+    def warnings(self) -> Iterator[Note]:
+        sensor, known = self.sensor, ATTRIBUTES[self.sensor.type]
+        if any(sensor.attributes[name] != known[name].default for name in _LENS_DISTORTION):
+            yield Note(
+                "lens_distortion",
+                f"{sensor.id} has lens distortion, which camera_info and boxes cannot describe.",
+            )
+
+    @classmethod
+    def from_client(cls, data: Any) -> Array:
+        return np.frombuffer(data.raw_data, np.uint8).reshape(data.height, data.width, 4)
+
+    def take(self, step: Step) -> tuple[int, Any]:
+        if not self.sensor.paces_itself:
+            return super().take(step)
+        bgra = step.tick.measure(self.sensor.id)
+        if bgra is None:
+            return 0, None
+        # CARLA's timer can slip by a tick. Only whole periods beyond that are missing images.
+        since_s = step.elapsed_s - (self._last_image_s or step.elapsed_s)
+        self._last_image_s = step.elapsed_s
+        return max(1, int((since_s - step.length_s) * self.rate_hz + Fraction(1, 2))), bgra
+
+    def encode(self, step: Step, raw: Array) -> Iterator[Decoded]:
+        if raw.shape[:2] != (self._camera.height, self._camera.width):
+            raise CarlaSyncError(
+                f"{self.sensor.id} sent a {raw.shape[1]}x{raw.shape[0]} image, not the rig's "
+                f"{self._camera.width}x{self._camera.height}; try a size that the GPU supports."
+            )
+        stamp_ns, frame_id = step.stamp_ns, self.frame_id
+        image = encode_image(stamp_ns, frame_id, self.pixels(step, raw), self.encoding)
+        info = encode_camera_info(stamp_ns, frame_id, self._camera)
+        yield from (Message(self.topic, stamp_ns, image), Message(self._info_topic, stamp_ns, info))
+
+    @abstractmethod
+    def pixels(self, step: Step, bgra: Array, /) -> Array: ...
+
+
+class RgbCamera(_PinholeCamera):
+    """With 2D boxes, for which a depth camera of the same view tells what is hidden."""
+
+    encoding, pixel_bytes = "bgr8", 3
+
+    def __init__(self, sensor: Sensor, rig: Rig) -> None:
+        super().__init__(sensor, rig)
+        self._boxes_topic = topics.boxes(sensor.id)
+        self._depth = _depth_camera_beside(sensor, rig) if rig.recording.boxes == "all" else None
+
+    def auxiliary_requests(self) -> list[SensorRequest]:
+        return [self._depth] if self._depth else []
+
+    def planned_topics(self) -> list[PlannedTopic]:
+        image, info = super().planned_topics()
+        image.may_be_colour = True
+        boxes = planned_topic(self.rig, self._boxes_topic, cdr.BOXES_2D, image.rate_hz, BOXES_BYTES)
+        return [image, info, boxes] if self._depth else [image, info]
+
+    def pixels(self, _step: Step, bgra: Array, /) -> Array:
+        return cv2.cvtColor(bgra, cv2.COLOR_BGRA2BGR)
+
+    def encode(self, step: Step, raw: Array) -> Iterator[Decoded]:
+        yield from super().encode(step, raw)
+        if self._depth:
+            yield self._boxes(step, step.tick.measure(self._depth.id))
+
+    def _boxes(self, step: Step, depth_bgra: Array | None) -> Decoded:
+        if depth_bgra is None:
+            return LeftOut(self._boxes_topic, NOT_DELIVERED)
+        world_from_optical = step.world_from_ego @ self.ego_from_sensor @ BODY_FROM_OPTICAL
+        boxes = visible_boxes(
+            step.nearby_objects,
+            self._camera,
+            world_from_optical,
+            lambda at: depth_m(depth_bgra[at]),
+        )
+        data = encode_boxes_2d(step.stamp_ns, self.frame_id, boxes)
+        return Message(self._boxes_topic, step.stamp_ns, data)
+
+
+class DepthCamera(_PinholeCamera):
+    encoding, pixel_bytes = "32FC1", 4
+
+    def pixels(self, _step: Step, bgra: Array, /) -> Array:
+        return depth_m(bgra)
+
+
+class SemanticCamera(_PinholeCamera):
+    encoding, pixel_bytes = "mono8", 1
+
+    def pixels(self, step: Step, bgra: Array, /) -> Array:
+        return class_ids(bgra, step.class_by_tag)
+
+
+class InstanceCamera(_PinholeCamera):
+    encoding, pixel_bytes = "32SC1", 4
+
+    def pixels(self, step: Step, bgra: Array, /) -> Array:
+        release = step.world.release
+        actors = step.objects if (0, 9, 16) <= release < (0, 10, 0) else None
+        return object_ids(bgra, tag_names(release), actors)
+
+
+def _depth_camera_beside(sensor: Sensor, rig: Rig) -> SensorRequest:
+    """It has the id of the rig's own, if there is one with the same view."""
+    view = {name: sensor.attributes[name] for name in ATTRIBUTES[SensorType.DEPTH]}
+    view["sensor_tick"] = 0.0  # two timers could slip on different ticks
+    wanted = (SensorType.DEPTH, sensor.mount, view)
+    own = (
+        other.id for other in rig.sensors if (other.type, other.mount, other.attributes) == wanted
+    )
+    return SensorRequest(next(own, f"{sensor.id}.depth"), *wanted)
+
+
+def _packed_rgb(bgra: Array) -> Array:
+    """R + 256 G + 65536 B of each pixel."""
+    packed = cv2.cvtColor(bgra, cv2.COLOR_BGRA2RGBA).view("<i4")[..., 0]
+    packed &= 0xFFFFFF
+    return packed
+
+
+def depth_m(bgra: Array) -> Array:
+    """Distance along the optical axis. The sky is at 1000 m."""
+    metres = np.empty(bgra.shape[:2], np.float32)
+    for top in range(0, len(bgra), _BAND_ROWS):
+        band = metres[top : top + _BAND_ROWS]
+        band[:] = _packed_rgb(bgra[top : top + _BAND_ROWS])
+        band *= np.float32(DEPTH_FAR_M / DEPTH_STEPS)
+    return metres
+
+
+def class_ids(bgra: Array, class_by_tag: Array) -> Array:
+    return cv2.LUT(cv2.extractChannel(bgra, 2), class_by_tag)
+
+
+def object_ids(bgra: Array, tag_names: Sequence[str], actors: Objects | None) -> Array:
+    """An actor's own id where CARLA draws it, a scenery id that holds the tag elsewhere, and 0
+    where there is no instance. `actors` is None on releases that do not draw actors' ids."""
+    packed = _packed_rgb(bgra)
+    tags, drawn = packed & 0xFF, packed >> 8
+    ids = np.where(drawn > 0, FIRST_SCENERY_ID + (tags << 16) + drawn, 0).astype(np.int32)
+    if actors is None:
+        return ids
+    # Ids are drawn with 16 bits, which scenery can share with an actor, so the tag must agree.
+    known = {
+        FIRST_SCENERY_ID + (tag_names.index(name) << 16) + (actor_id & 0xFFFF): actor_id
+        for actor_id, tag in zip(actors.ids.tolist(), actors.tags, strict=True)
+        for name in ((tag, "Rider") if tag in _RIDDEN else (tag,))
+        if actor_id < FIRST_PARKED_ID
+    }
+    keys, actor_ids = np.array(sorted(known.items())).T
+    candidates = (ids >= keys[0]) & (ids <= keys[-1])
+    found = ids[candidates]
+    index = np.searchsorted(keys, found)
+    ids[candidates] = np.where(keys[index] == found, actor_ids[index], found)
+    return ids
