@@ -6,7 +6,14 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    SerializerFunctionWrapHandler,
+    model_serializer,
+    model_validator,
+)
 
 
 class Result(BaseModel):
@@ -19,6 +26,15 @@ class Result(BaseModel):
 
     def json_text(self) -> str:
         return json.dumps(self.document(), indent=2, allow_nan=False) + "\n"
+
+
+class SparseResult(Result):
+    """Is written with the keys that it was given, so one that does not apply stays absent."""
+
+    @model_serializer(mode="wrap")
+    def _as_given(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        absent = type(self).model_fields.keys() - self.model_fields_set
+        return {key: value for key, value in dump(self).items() if key not in absent}
 
 
 class Account(Result):

@@ -17,6 +17,7 @@ _FLAGS = {
     "start_ns": ("--start", 10**9),
     "end_ns": ("--end", 10**9),
     "topics": ("--topic", None),
+    "range_m": ("--bev-range", None),
     "cameras": ("--camera", None),
     "encodings": ("--encoding", None),
 }
