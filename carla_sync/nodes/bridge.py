@@ -12,6 +12,7 @@ from rosidl_runtime_py.utilities import get_message
 from carla_sync.errors import BadInputError, CarlaSyncError
 from carla_sync.messages.cdr import Message
 from carla_sync.nodes import flow_control
+from carla_sync.nodes.flow_control import Acknowledgement, LatchedPublisher, LatchedSubscriber
 from carla_sync.nodes.runner import NodeRunner
 from carla_sync.nodes.shared_memory import SharedMemoryRing
 from carla_sync.recording.plan import MAX_LAG_NS, RunPlan, RunReport
@@ -44,9 +45,8 @@ def run(runner: NodeRunner) -> None:
 
 
 def publish_run(runner: NodeRunner, rig: Rig, simulator: Simulator) -> None:
-    sink = PublishingSink(
-        runner, ["sync", "recorder"] if runner.parameter("record", True) else ["sync"]
-    )
+    followers = ["sync", "recorder"] if runner.parameter("record", True) else ["sync"]
+    sink = PublishingSink(runner, followers)
     cv2.setNumThreads(1)  # its workers spin, on cores that the recorder needs
     sink.await_followers()
     sink.require_unpublished(map(data_topic, rig.sensors))  # before the server is touched
@@ -62,14 +62,9 @@ class PublishingSink:
 
     def __init__(self, runner: NodeRunner, followers: Sequence[str]) -> None:
         self._runner = runner
-        self._followers = {
-            name: flow_control.LatchedSubscriber(
-                runner.node, flow_control.acknowledgement_topic(name), flow_control.Acknowledgement
-            )
-            for name in followers
-        }
-        self._start = flow_control.LatchedPublisher(runner.node, flow_control.START)
-        self._end = flow_control.LatchedPublisher(runner.node, flow_control.END)
+        self._followers = {n: LatchedSubscriber(runner, Acknowledgement, n) for n in followers}
+        self._start = LatchedPublisher(runner, flow_control.RunStart, "bridge")
+        self._end = LatchedPublisher(runner, flow_control.RunEnd, "bridge")
         # By topic: the stamp and size of each message that a follower has yet to acknowledge.
         self._in_flight: dict[str, deque[tuple[int, int]]] = {}
         self._in_flight_bytes = 0
@@ -101,9 +96,7 @@ class PublishingSink:
         self.require_unpublished(plan.sync.streams)
         node = self._runner.node
         self._clock = node.create_publisher(Clock, "/clock", 10)
-        stamps = {
-            topic.name: flow_control.stamps_of(topic) for topic in plan.topics if topic.is_bulky
-        }
+        stamps = {t.name: flow_control.stamps_of(t) for t in plan.topics if t.is_bulky}
         self._stamp_topics = {name: topic.name for name, topic in stamps.items()}
         published = [*plan.topics, *stamps.values()]
         self._publishers = {
@@ -137,10 +130,8 @@ class PublishingSink:
         if stamps is None:
             self._publish(message)
             return
-        if (
-            self._is_followed(message.topic)
-            or self._publishers[message.topic][0].get_subscription_count()
-        ):
+        has_readers = self._publishers[message.topic][0].get_subscription_count
+        if self._is_followed(message.topic) or has_readers():
             self._publish(message)
         self._wait(lambda: len(self._in_flight[stamps]) < self._limits[stamps])
         try:

@@ -13,7 +13,6 @@ from collections.abc import Callable
 from typing import Generic, TypeVar
 
 from pydantic import BaseModel
-from rclpy.node import Node
 from rclpy.qos import DurabilityPolicy, QoSProfile
 from std_msgs.msg import String
 
@@ -25,22 +24,16 @@ from carla_sync.recording.plan import MAX_LAG_NS, PlannedTopic, RunPlan, RunRepo
 
 # Nodes of two launches in one ROS domain must not mistake each other.
 _PRIVATE = f"/carla_sync/run_{os.environ.get(LAUNCH_ID, 0)}"
-START = f"{_PRIVATE}/start"
-END = f"{_PRIVATE}/end"
-# The sync node's last message. A run without it has failed, even if no frame is missing.
-SYNC_END = f"{_PRIVATE}/matched"
-# Without a bridge, the sync node publishes what it found.
-LIVE_PLAN = f"{_PRIVATE}/live_plan"
 # Anyone may publish on these, so the recorder reads a copy that only the bridge writes.
 _SHARED_TOPICS = (topics.TF, topics.TF_STATIC)
 
 _LEAST_AHEAD = 3
 _MOST_BULKY_AHEAD = 8
 SMALL_MESSAGE_HISTORY = 500
-
-Model = TypeVar("Model", bound=BaseModel)
 _IDLE_S = 0.1
 _DRAIN_TIMEOUT_S = 30.0
+
+Model = TypeVar("Model", bound=BaseModel)
 
 
 class RunStart(BaseModel):
@@ -60,11 +53,9 @@ class RunEnd(BaseModel):
 
 
 class SyncEnd(BaseModel):
+    """A run without this has failed, even if no frame is missing."""
+
     frames: int
-
-
-def acknowledgement_topic(follower: str) -> str:
-    return f"{_PRIVATE}/acknowledged/{follower}"
 
 
 def wire_name(topic: str) -> str:
@@ -90,29 +81,35 @@ def data_qos(topic: PlannedTopic) -> QoSProfile:
     return latched_qos(messages_ahead(topic) if topic.is_bulky else SMALL_MESSAGE_HISTORY)
 
 
+def private_topic(model: type[BaseModel], sender: str) -> str:
+    return f"{_PRIVATE}/{sender}/{model.__name__}"
+
+
 class LatchedPublisher:
-    def __init__(self, node: Node, topic: str) -> None:
-        self._publisher = node.create_publisher(String, topic, latched_qos(1))
+    """A node sends each kind of model on a topic of its own, as JSON."""
+
+    def __init__(self, runner: NodeRunner, model: type[BaseModel], sender: str) -> None:
+        topic = private_topic(model, sender)
+        self._publisher = runner.node.create_publisher(String, topic, latched_qos(1))
 
     def publish(self, content: BaseModel) -> None:
         self._publisher.publish(String(data=content.model_dump_json()))
 
 
 class LatchedSubscriber(Generic[Model]):
-    """The latest model from a `LatchedPublisher`."""
-
-    def __init__(self, node: Node, topic: str, model: type[Model]) -> None:
+    def __init__(self, runner: NodeRunner, model: type[Model], sender: str) -> None:
         self.latest: Model | None = None
-        self._node, self._topic, self._model = node, topic, model
-        node.create_subscription(String, topic, self._receive, latched_qos(1))
+        self._runner, self._model, self._topic = runner, model, private_topic(model, sender)
+        runner.node.create_subscription(String, self._topic, self._receive, latched_qos(1))
 
-    def wait(self, runner: NodeRunner) -> Model | None:
+    def wait(self) -> Model | None:
         """None if the node is stopped first."""
+        runner = self._runner
         runner.spin_until(lambda: self.latest is not None or runner.stop.is_set(), math.inf)
         return self.latest
 
     def has_publisher(self) -> bool:
-        return bool(self._node.count_publishers(self._topic))
+        return bool(self._runner.node.count_publishers(self._topic))
 
     def _receive(self, message: String) -> None:
         self.latest = self._model.model_validate_json(message.data)
@@ -123,15 +120,12 @@ class Follower:
 
     def __init__(self, runner: NodeRunner, name: str) -> None:
         self._runner = runner
-        self._start = LatchedSubscriber(runner.node, START, RunStart)
-        self._end = LatchedSubscriber(runner.node, END, RunEnd)
-        self._publisher = LatchedPublisher(runner.node, acknowledgement_topic(name))
+        self.start = LatchedSubscriber(runner, RunStart, "bridge")
+        self._end = LatchedSubscriber(runner, RunEnd, "bridge")
+        self._publisher = LatchedPublisher(runner, Acknowledgement, name)
         self._acknowledged = Acknowledgement()
         self._changed = False
         self._active_s = time.monotonic()
-
-    def await_start(self) -> RunStart | None:
-        return self._start.wait(self._runner)
 
     def acknowledge(self, topic: str, stamp_ns: int = -1) -> None:
         """The bridge holds back for each topic that has been named here."""

@@ -32,8 +32,10 @@ def run(runner: NodeRunner, open_storage: OpenStorage = Rosbag2Writer) -> None:
     folder = expand_home(str(runner.parameter("output")) or dated)
     require_new_folder(folder)
     require_mcap_plugin()
-    record = _record_live if runner.parameter("live", False) else _record_run
-    sidecar = record(runner, folder, open_storage)
+    if runner.parameter("live", False):
+        sidecar = _record_live(runner, folder, open_storage)
+    else:
+        sidecar = _RunRecorder(runner).record(folder, open_storage)
     if sidecar is None:
         return
     runner.node.get_logger().info(summarise(folder, sidecar))
@@ -41,21 +43,9 @@ def run(runner: NodeRunner, open_storage: OpenStorage = Rosbag2Writer) -> None:
         raise CarlaSyncError(str(sidecar.reason))
 
 
-def _record_run(runner: NodeRunner, folder: Path, open_storage: OpenStorage) -> Sidecar | None:
-    matched = flow_control.LatchedSubscriber(
-        runner.node, flow_control.SYNC_END, flow_control.SyncEnd
-    )
-    follower = flow_control.Follower(runner, "recorder")
-    start = follower.await_start()
-    if start is None:
-        return None
-    recording = Recording(folder, start.plan, open_storage)
-    return _RunRecorder(runner, follower, matched, start, recording).record()
-
-
 def _record_live(runner: NodeRunner, folder: Path, open_storage: OpenStorage) -> Sidecar | None:
     duration_s = runner.number("duration")
-    plan = flow_control.LatchedSubscriber(runner.node, flow_control.LIVE_PLAN, RunPlan).wait(runner)
+    plan = flow_control.LatchedSubscriber(runner, RunPlan, "sync").wait()
     if plan is None:
         return None
     recorder = _LiveRecorder(runner, plan, MatchedRecording(folder, plan, open_storage))
@@ -66,37 +56,24 @@ def _record_live(runner: NodeRunner, folder: Path, open_storage: OpenStorage) ->
 class _RunRecorder:
     """Of a run that the bridge leads."""
 
-    def __init__(
-        self,
-        runner: NodeRunner,
-        follower: flow_control.Follower,
-        matched: flow_control.LatchedSubscriber[flow_control.SyncEnd],
-        start: flow_control.RunStart,
-        recording: Recording,
-    ) -> None:
-        self._follower = follower
-        self._matched = matched
-        self._recording = recording
+    def __init__(self, runner: NodeRunner) -> None:
+        self._runner = runner
+        self._sync_end = flow_control.LatchedSubscriber(runner, flow_control.SyncEnd, "sync")
+        self._follower = flow_control.Follower(runner, "recorder")
         self._frames_received = 0
         self._failure: str | None = None
-        ring = (
-            SharedMemoryRing.attach(start.ring) if runner.parameter("local_memory", True) else None
-        )
-        for topic in recorded_topics(start.plan):
-            from_ring = ring if topic.is_bulky else None
-            wire = flow_control.stamps_of(topic) if from_ring else topic
-            runner.node.create_subscription(
-                get_message(wire.type),
-                flow_control.wire_name(wire.name),
-                partial(self._store, topic, wire.name, from_ring),
-                flow_control.data_qos(wire),
-                raw=True,
-            )
-            follower.acknowledge(wire.name)
 
-    def record(self) -> Sidecar:
+    def record(self, folder: Path, open_storage: OpenStorage) -> Sidecar | None:
+        """None if the node is stopped before the run starts."""
+        if (start := self._follower.start.wait()) is None:
+            return None
+        self._recording = Recording(folder, start.plan, open_storage)
+        may_share = self._runner.parameter("local_memory", True)
+        ring = SharedMemoryRing.attach(start.ring) if may_share else None
+        for topic in recorded_topics(start.plan):
+            self._subscribe(topic, ring if topic.is_bulky else None)
         report = self._follower.follow(
-            also_done=lambda: self._has_frames() or not self._matched.has_publisher()
+            also_done=lambda: self._has_frames() or not self._sync_end.has_publisher()
         )
         if self._failure:
             report = report.failed(self._failure)
@@ -104,9 +81,20 @@ class _RunRecorder:
             report = report.failed("The sync node is gone; see its output for the cause.")
         return self._recording.close(report)
 
+    def _subscribe(self, topic: PlannedTopic, ring: SharedMemoryRing | None) -> None:
+        wire = flow_control.stamps_of(topic) if ring else topic
+        self._runner.node.create_subscription(
+            get_message(wire.type),
+            flow_control.wire_name(wire.name),
+            partial(self._store, topic, wire.name, ring),
+            flow_control.data_qos(wire),
+            raw=True,
+        )
+        self._follower.acknowledge(wire.name)
+
     def _has_frames(self) -> bool:
-        matched = self._matched.latest
-        return matched is not None and self._frames_received >= matched.frames
+        end = self._sync_end.latest
+        return end is not None and self._frames_received >= end.frames
 
     def _store(
         self, topic: PlannedTopic, wire_name: str, ring: SharedMemoryRing | None, data: bytes

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 from rosidl_runtime_py.utilities import get_message
+from sensor_msgs.msg import CameraInfo, Image, PointCloud2
 from tf2_msgs.msg import TFMessage
 
 from carla_sync.dataset.catalogue import Stream
@@ -19,7 +20,8 @@ from carla_sync.messages import cdr, motion, topics
 from carla_sync.messages.clouds import encode_points
 from carla_sync.messages.images import encode_calibration, encode_image
 from carla_sync.messages.kinds import Kind
-from carla_sync.nodes import flow_control
+from carla_sync.messages.motion import Placement
+from carla_sync.nodes.flow_control import latched_qos
 from carla_sync.nodes.runner import NodeRunner
 
 _DEPTH = 10
@@ -40,22 +42,14 @@ class Replay:
     def run(self, runner: NodeRunner) -> None:
         frames, node = FolderFrames(self.folder), runner.node
         publishers = {
-            name: [
-                node.create_publisher(get_message(type_name), topic, _DEPTH)
-                for topic, type_name in zip(
-                    _topics_of(stream), _message_types(stream), strict=False
-                )
-            ]
+            name: [node.create_publisher(kind, topic, _DEPTH) for topic, kind in _topics_of(stream)]
             for name, stream in frames.streams.items()
         }
         everyone = list(itertools.chain(*publishers.values()))
         self.say(f"Publishing {len(frames)} frames on {', '.join(p.topic_name for p in everyone)}.")
-        if links := [
-            (t.parent, t.child, motion.Placement(t.xyz, t.xyzw)) for t in frames.static_transforms
-        ]:
-            statics = node.create_publisher(
-                TFMessage, topics.TF_STATIC, flow_control.latched_qos(1)
-            )
+        links = [(t.parent, t.child, Placement(t.xyz, t.xyzw)) for t in frames.static_transforms]
+        if links:
+            statics = node.create_publisher(TFMessage, topics.TF_STATIC, latched_qos(1))
             statics.publish(motion.encode_transforms(time.time_ns(), links))
         runner.spin_until(
             lambda: runner.stop.is_set() or any(p.get_subscription_count() for p in everyone),
@@ -75,11 +69,14 @@ class Replay:
         runner.stop.wait(_SETTLE_S)
 
 
-def _topics_of(stream: Stream) -> tuple[str, str]:
-    """The recorded topic, decompressed, and the camera_info beside it."""
+def _topics_of(stream: Stream) -> list[tuple[str, type]]:
+    """The recorded topic, decompressed, and any camera_info beside it, each with its type."""
     made_up = f"{stream.name}/{'image' if stream.kind is Kind.IMAGE else 'points'}"
     topic = "/" + _ros_name(topics.uncompressed(stream.topic) or made_up)
-    return topic, topics.camera_info_beside(topic)
+    if stream.kind is not Kind.IMAGE:
+        return [(topic, PointCloud2 if stream.kind is Kind.CLOUD else get_message(stream.type))]
+    info = [(topics.camera_info_beside(topic), CameraInfo)] if stream.intrinsics else []
+    return [(topic, Image), *info]
 
 
 def _ros_name(text: str) -> str:
@@ -87,14 +84,8 @@ def _ros_name(text: str) -> str:
     return "/".join(part if part[0].isalpha() else f"x{part}" for part in parts)
 
 
-def _message_types(stream: Stream) -> list[str]:
-    if stream.kind is Kind.IMAGE:
-        return [cdr.IMAGE, cdr.CAMERA_INFO] if stream.intrinsics else [cdr.IMAGE]
-    return [cdr.POINT_CLOUD if stream.kind is Kind.CLOUD else stream.type]
-
-
 def _encode_capture(capture: Capture, stamp_ns: int, frame_id: str) -> list[bytes]:
-    """One message for each of `_message_types`."""
+    """One message for each of `_topics_of`."""
     stream, data = capture.stream, capture.load()
     if stream.kind is Kind.CLOUD:
         return [encode_points(stamp_ns, frame_id, data)]
@@ -126,14 +117,14 @@ def _encode_sample(type_name: str, stamp_ns: int, frame_id: str, row: Array) -> 
         return motion.encode_fix(stamp_ns, frame_id, place, stddev_m, status=int(row["status"]))
     xyzw = axes("q{}", "x y z w").tolist()
     if type_name == cdr.ODOMETRY:
-        link = (frame_id, "", motion.Placement(axes("{}_m").tolist(), xyzw))
+        link = (frame_id, "", Placement(axes("{}_m").tolist(), xyzw))
         return motion.encode_odometry(
             stamp_ns, link, axes("linear_{}_m_s"), axes("angular_{}_rad_s")
         )
     return motion.encode_imu(
         stamp_ns,
         frame_id,
-        orientation=motion.Placement((0, 0, 0), xyzw),
+        orientation=Placement((0, 0, 0), xyzw),
         gyro_rad_s=axes("gyro_{}_rad_s"),
         gyro_stddev=np.zeros(3),
         accel_m_s2=axes("accel_{}_m_s2"),

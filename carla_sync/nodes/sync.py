@@ -35,9 +35,9 @@ def run(runner: NodeRunner) -> None:
     if runner.parameter("live", False):
         _run_live(runner)
         return
-    ending = flow_control.LatchedPublisher(runner.node, flow_control.SYNC_END)
+    ending = flow_control.LatchedPublisher(runner, flow_control.SyncEnd, "sync")
     follower = flow_control.Follower(runner, "sync")
-    start = follower.await_start()
+    start = follower.start.wait()
     if start is None:
         return
     matcher = FrameMatcher(runner.node, start.plan, BridgedSource(runner, follower))
@@ -45,7 +45,7 @@ def run(runner: NodeRunner) -> None:
     matcher.filter.flush()
     ending.publish(flow_control.SyncEnd(frames=matcher.frames_published))
     # Only this process can resend its frames to the recorder.
-    recorder = flow_control.acknowledgement_topic("recorder")
+    recorder = flow_control.private_topic(flow_control.Acknowledgement, "recorder")
     runner.spin_until(lambda: not runner.node.count_publishers(recorder), _RECORDER_TIMEOUT_S)
 
 
@@ -57,10 +57,9 @@ def _run_live(runner: NodeRunner) -> None:
     plan = discover_plan(runner, live)
     if plan is None:
         return
-    flow_control.LatchedPublisher(runner.node, flow_control.LIVE_PLAN).publish(plan)
-    matcher = FrameMatcher(
-        runner.node, plan, LiveSource(runner, on_simulated_time=plan.on_simulated_time)
-    )
+    flow_control.LatchedPublisher(runner, RunPlan, "sync").publish(plan)
+    source = LiveSource(runner, on_simulated_time=plan.on_simulated_time)
+    matcher = FrameMatcher(runner.node, plan, source)
     live.warn_of_newcomers()
     while not runner.stop.is_set():
         runner.take_all(0.1)
@@ -73,11 +72,8 @@ class FrameMatcher:
     def __init__(self, node: Node, plan: RunPlan, source: MessageSource) -> None:
         self._source = source
         self._reference = plan.sync.reference
-        self._frames = node.create_publisher(
-            DiagnosticArray,
-            topics.FRAMES,
-            flow_control.latched_qos(flow_control.SMALL_MESSAGE_HISTORY),
-        )
+        qos = flow_control.latched_qos(flow_control.SMALL_MESSAGE_HISTORY)
+        self._frames = node.create_publisher(DiagnosticArray, topics.FRAMES, qos)
         self.frames_published = 0
         self._outputs: dict[str, SyncedTopic] = {}
         self._companions: dict[str, list[Companion]] = {}
@@ -205,10 +201,8 @@ class StreamDiagnostics:
         self, node: Node, plan: RunPlan, synchroniser: Synchroniser, now_ns: Callable[[], int]
     ) -> None:
         rates_hz = {topic.name: topic.rate_hz or None for topic in plan.topics}
-        streams = plan.sync.streams
-        self._monitor = HealthMonitor(
-            {name: rates_hz[name] for name in streams}, plan.sync.reference
-        )
+        of_streams = {name: rates_hz[name] for name in plan.sync.streams}
+        self._monitor = HealthMonitor(of_streams, plan.sync.reference)
         self._synchroniser = synchroniser
         self._now_ns = now_ns
         self._max_gaps_ns: dict[str, int] = {}
