@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from carla_sync.dataset.matching import offset_option
-from carla_sync.inspection.findings import Finding, error, warning
+from carla_sync.dataset.matching import cancelling_offset_ns
+from carla_sync.errors import Option
+from carla_sync.inspection.report import Finding, error, warning
 from carla_sync.inspection.timing import TopicTiming
 from carla_sync.messages.kinds import Kind
 from carla_sync.sync import clocks
@@ -20,7 +21,6 @@ _FIRST_DATE_NS = 10**18
 _MAX_DRIFT_PPB = 500_000
 # Sensors this close in rate were meant to run together; free-running ones slip faster.
 _MAX_SLIP_PPB = 20_000
-_DELAY_UNKNOWN = "The transport delay within that figure stays unknown."
 
 
 class ClockComparison:
@@ -115,11 +115,12 @@ class ClockComparison:
         fit = self.drifts[sensor.name]
         message = (
             f"Its clock is {_side(offset_ns)} the others': {text}. Correct the driver's time "
-            f"source, or unpack with {offset_option(sensor.name, offset_ns)}. {_DELAY_UNKNOWN}"
+            "source, or unpack with an offset, within which the transport delay stays unknown."
         )
         figures = {"cause": cause, "residual_ms": fit and round(fit.residual_ns / 1e6, 3)}
         offset_s = round(offset_ns / 1e9, 6)
-        return error("clock-offset", sensor.name, message, offset_s=offset_s, **figures)
+        option = Option("offsets_ns", {sensor.name: cancelling_offset_ns(offset_ns)})
+        return error("clock-offset", sensor.name, message, option, offset_s=offset_s, **figures)
 
     def _drift_finding(self, sensor: TopicTiming) -> Finding | None:
         drift, against = clocks.drift(sensor.longest, self.anchor.longest), self.anchor.name
@@ -133,13 +134,15 @@ class ClockComparison:
         message = (
             f"Its clock {'gains' if ppm > 0 else 'loses'} {abs(ppm):,.2f} ppm against {against}: "
             f"{abs(change_ms):,.1f} ms over the bag. Discipline the sensors with PTP or PPS, or "
-            "unpack short windows, each with its own --offset."
+            "unpack short windows, each with its own offset."
         )
         figures = {
             "change_ms": round(change_ms, 3),
             "residual_ms": round(drift.residual_ns / 1e6, 3),
         }
-        return warning("clock-drift", sensor.name, message, ppm=ppm, **figures)
+        return warning(
+            "clock-drift", sensor.name, message, Option("offsets_ns"), ppm=ppm, **figures
+        )
 
 
 def _is_drift(drift: Drift | None, limit_ppb: float = math.inf) -> bool:

@@ -1,91 +1,160 @@
-"""A bag's health report."""
+"""What `inspect --json` holds. A key that does not apply is absent, and an unknown figure null."""
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, Literal
 
-from carla_sync.alignment.misalignment import check_mounts
-from carla_sync.bags.bag import Bag
-from carla_sync.dataset.selection import lidars, packets_advice
-from carla_sync.inspection.clocks import ClockComparison
-from carla_sync.inspection.contents import examine
-from carla_sync.inspection.findings import Finding, error, warning
-from carla_sync.inspection.timing import TopicTiming
-from carla_sync.messages.kinds import Kind
-from carla_sync.sync.clocks import Times
-from carla_sync.sync.statistics import gap_summary_ms
+import numpy as np
+from pydantic import ConfigDict, Field, field_serializer
 
-Report = dict[str, Any]
+from carla_sync.alignment.drift import MountCheck
+from carla_sync.dataset.catalogue import Role
+from carla_sync.errors import Note, Option
+from carla_sync.geometry.transforms import Array
+from carla_sync.results import Result
+from carla_sync.sync.statistics import Gaps
 
-
-class Inspection:
-    """`report` is the JSON document; the rest is for the plots."""
-
-    def __init__(self, bag: Bag, on_progress: Callable[[float], None] = lambda _: None) -> None:
-        self.timings = [TopicTiming(bag, topic) for topic in bag.topics.values()]
-        filled = [t for t in self.timings if len(t.topic)]
-        # A latched message may be logged at time zero, long before the rest.
-        running = [t for t in filled if len(t.topic) > 1] or filled
-        self.start_ns = min((int(t.topic.arrival_ns[0]) for t in running), default=0)
-        self.end_ns = max((int(t.topic.arrival_ns[-1]) for t in running), default=0)
-        lidar_names = [topic.name for topic in lidars(bag, bag.of_kind(Kind.CLOUD))]
-        stamped = [t for t in filled if t.is_sensor and t.is_stamped]
-        sensors = _reference_first(bag, stamped, lidar_names)
-        self.clocks = ClockComparison(sensors) if sensors else None
-        self.pair_gaps_ns: dict[str, Times] = {}
-        # Captions with JPEG files, drawn only for a page.
-        self.overlays: Sequence[tuple[str, bytes]] = ()
-        self.why_no_overlays = ""
-
-        topics = {timing.name: timing.figures() for timing in self.timings}
-        findings = [*_bag_findings(bag), *(f for t in filled for f in t.findings(self.start_ns))]
-        if self.clocks:
-            findings += self.clocks.findings()
-            for sensor in sensors:
-                drift = self.clocks.drifts[sensor.name]
-                topics[sensor.name]["drift_ppm"] = drift and drift.parts_per_billion / 1e3
-            for sensor in sensors[1:]:
-                gaps_ns = self.pair_gaps_ns[sensor.name] = self.clocks.pair_gaps_ns(sensor)
-                topics[sensor.name]["gap_to_reference"] = gap_summary_ms(abs(gaps_ns).tolist())
-        for name, tally in examine(bag, on_progress).items():
-            topics[name] |= tally.figures()
-            findings += tally.findings()
-        lidar = next(iter([s.name for s in sensors if s.name in lidar_names] or lidar_names), None)
-        mounts = check_mounts(bag, lidar, self.start_ns)
-        findings += [mount.finding for mount in mounts.values() if mount.finding]
-        self.report: Report = {
-            "bag": str(bag.path),
-            "duration_s": (self.end_ns - self.start_ns) / 1e9,
-            "messages": sum(len(topic) for topic in bag.topics.values()),
-            "reference": sensors[0].name if sensors else None,
-            "suggested_threshold_ms": self.clocks and self.clocks.suggested_threshold_ms(),
-            "topics": topics,
-            "mounts": {
-                camera: {"state": mount.state, "lidar": lidar, "reason": mount.reason}
-                for camera, mount in mounts.items()
-            },
-            "findings": sorted(findings, key=lambda finding: finding["severity"] != "error"),
-        }
+# With an error, data is lost, or pairs would be wrong unless the user acts. Info is worth knowing,
+# though it is what the user asked for.
+Severity = Literal["error", "warning", "info"]
 
 
-def _reference_first(
-    bag: Bag, sensors: list[TopicTiming], lidar_names: list[str]
-) -> list[TopicTiming]:
-    recorded = bag.sidecar["sync"]["reference"] if bag.sidecar else None
-    return sorted(
-        sensors,
-        key=lambda s: (s.name != recorded, s.name not in lidar_names, s.topic.kind != Kind.IMAGE),
+class Finding(Result):
+    """Something wrong, its fix, and the figures that go with its code."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    code: str
+    severity: Severity
+    topic: str | None
+    message: str
+    options: tuple[Option, ...] = Field(default=(), exclude=True)
+    count: int | None = None
+    offset_s: float | None = None
+    cause: Literal["tai-utc", "boot-clock", "unsynchronised"] | None = None
+    ppm: float | None = None
+    change_ms: float | None = None
+    residual_ms: float | None = None
+    step_s: float | None = None
+    degrees: int | None = None
+    turn_deg: float | None = None
+    camera_late_ms: float | None = None
+    since_ns: int | None = None
+    at_s: float | None = None
+
+    @property
+    def note(self) -> Note:
+        return Note(self.code, self.message, self.options)
+
+
+def _finding(
+    severity: Severity, code: str, topic: str | None, message: str, *options: Option, **figures: Any
+) -> Finding:
+    return Finding(
+        code=code, severity=severity, topic=topic, message=message, options=options, **figures
     )
 
 
-def _bag_findings(bag: Bag) -> Iterator[Finding]:
-    fix = "Every complete message was read; copy the bag again if the original is whole"
-    if bag.path.is_dir() and any(bag.path.glob("*.mcap")):
-        fix += ", or run `carla-sync recover` to make it playable"
-    for loss in bag.losses:
-        yield error("truncated", None, f"{loss}. {fix}.")
-    if not any(len(topic) for topic in bag.topics.values()):
-        yield error("empty", None, "The bag has no messages; check the recorder's topics and QoS.")
-    if not bag.of_kind(Kind.CLOUD):
-        for topic in bag.of_kind(Kind.PACKETS):
-            if "imu" not in topic.name:
-                yield warning("packets-only", topic.name, packets_advice(topic))
+error = partial(_finding, "error")
+warning = partial(_finding, "warning")
+info = partial(_finding, "info")
+
+
+class Percentiles(Result):
+    min: float
+    median: float
+    p99: float
+    max: float
+
+    @staticmethod
+    def of(values: Array) -> "Percentiles":
+        low, median, p99, high = np.percentile(values, [0, 50, 99, 100]).round(3).tolist()
+        return Percentiles(min=low, median=median, p99=p99, max=high)
+
+
+class ValueRange(Result):
+    """Of the finite values."""
+
+    min: int | float | None
+    mean: float | None
+    max: int | float | None
+    finite_share: float | None
+
+
+class PointCounts(Result):
+    min: int
+    mean: float
+    max: int
+
+
+class TopicReport(Result):
+    type: str
+    count: int
+    time_source: Literal["header", "receive"]
+    first_stamp_ns: int | None
+    last_stamp_ns: int | None
+    rate_hz: float | None
+    jitter_ms: float | None
+    missing: int
+    longest_step_ms: float | None
+    latency_ms: Percentiles | None
+    # Of a sensor with usable stamps.
+    drift_ppm: float | None = None
+    gap_to_reference: Gaps | None = None
+    # Of a sensor whose messages were decoded.
+    role: Role | None = Field(default=None, exclude=True)
+    examined: int = 0
+    values: dict[str, ValueRange] = {}
+    class_shares: dict[str, float] = {}
+    # Of a camera.
+    encoding: str | None = None
+    width: int | None = None
+    height: int | None = None
+    # Of a LiDAR or radar.
+    points: PointCounts | None = None
+    no_return_share: float | None = None
+    range_m: Percentiles | None = None
+    # Of a LiDAR.
+    channels: int | None = None
+    sweep_deg: int | None = None
+    point_times: str | None = None
+
+
+class ComparedMeasure(Result):
+    measure: str
+    this: str | int | float | None
+    other: str | int | float | None
+    differs: bool
+
+
+class ComparedSensors(Result):
+    """Where a sensor has no counterpart in a bag, that topic is None."""
+
+    topic: str | None
+    other_topic: str | None
+    measures: list[ComparedMeasure]
+
+
+class BagReport(Result):
+    bag: str
+    duration_s: float
+    messages: int
+    reference: str | None
+    suggested_threshold_ms: int | None
+    topics: dict[str, TopicReport]
+    # By image topic.
+    mounts: dict[str, MountCheck]
+    findings: list[Finding]
+    # Another bag's report, which then holds the comparison.
+    against: "BagReport | None" = None
+    comparison: list[ComparedSensors] = []
+
+    @property
+    def has_errors(self) -> bool:
+        return any(finding.severity == "error" for finding in self.findings)
+
+    @field_serializer("mounts")
+    def _with_every_key(self, mounts: dict[str, MountCheck]) -> dict[str, Any]:
+        return {camera: check.document() for camera, check in mounts.items()}
+
+    def document(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", exclude_unset=True)

@@ -1,33 +1,32 @@
 """One topic's rate, jitter, gaps and latency, and what is wrong with its own stamps."""
 
-import shlex
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 
-from carla_sync.bags.bag import Bag, Topic
-from carla_sync.inspection.findings import Finding, error, warning
+from carla_sync.bags.bag import Topic
+from carla_sync.dataset.catalogue import SENSOR_KINDS, Catalogue
+from carla_sync.errors import Option
+from carla_sync.inspection.report import Finding, Percentiles, TopicReport, error, warning
 from carla_sync.messages.kinds import Kind
 from carla_sync.recording import sidecar
 from carla_sync.sync import clocks
 from carla_sync.sync.clocks import Times, Timing, is_unset, stamp_fault
 from carla_sync.sync.jumps import find_jumps
 
-_SENSOR_KINDS = (Kind.IMAGE, Kind.CLOUD, Kind.SAMPLE, Kind.PACKETS)
 _MIN_FOR_GAPS = 5
 
 
 class TopicTiming:
     """A topic with no usable stamps is measured on its receive times."""
 
-    def __init__(self, bag: Bag, topic: Topic) -> None:
+    def __init__(self, catalogue: Catalogue, topic: Topic) -> None:
         self.topic = topic
         self.name = topic.name
         # Only a sensor promises a steady rate and one clock; /tf or a log has many publishers.
         self.is_sensor = topic.stamps_ns is not None and (
-            topic.kind in _SENSOR_KINDS or topic.type == "sensor_msgs/msg/LaserScan"
+            topic.kind in (*SENSOR_KINDS, Kind.PACKETS) or topic.type == "sensor_msgs/msg/LaserScan"
         )
         self.fault = None if topic.stamps_ns is None else stamp_fault(topic.timing)
         self.is_stamped = topic.stamps_ns is not None and self.fault is None
@@ -42,8 +41,9 @@ class TopicTiming:
         self.longest = max(self.pieces, key=lambda piece: len(piece.stamps_ns))
         self.period_ns = clocks.period_ns(self.longest.stamps_ns)
         self._steps_ns = np.concatenate([np.diff(_sound(piece)) for piece in self.pieces])
-        self._gaps = np.zeros(0, np.int64) if bag.is_simulated else self._inferred_gaps()
-        self.missing = _known_missing(bag, topic) if bag.is_simulated else int(self._gaps.sum())
+        is_simulated = catalogue.is_simulated
+        self._gaps = np.zeros(0, np.int64) if is_simulated else self._inferred_gaps()
+        self.missing = _known_missing(catalogue, topic) if is_simulated else int(self._gaps.sum())
 
     @property
     def timing(self) -> Timing:
@@ -53,33 +53,32 @@ class TopicTiming:
     def jitter_ns(self) -> int:
         return clocks.jitter_ns(self.longest.stamps_ns, self.period_ns) if self.period_ns else 0
 
-    def figures(self) -> dict[str, Any]:
-        steps, latency = self._steps_ns, None
-        if self.is_stamped and len(self.stamps_ns):
-            delays_ms = (self.topic.receive_ns[self._kept] - self.stamps_ns) / 1e6
-            figures = np.percentile(delays_ms, [0, 50, 99, 100]).round(3).tolist()
-            latency = dict(zip(("min", "median", "p99", "max"), figures, strict=True))
+    def report(self) -> TopicReport:
+        stamps_ns, steps, latency = self.stamps_ns, self._steps_ns, None
+        if self.is_stamped and len(stamps_ns):
+            latency = Percentiles.of((self.topic.receive_ns[self._kept] - stamps_ns) / 1e6)
         due = len(steps) + int(self._gaps.sum())
-        return {
-            "type": self.topic.type,
-            "count": len(self.topic),
-            "time_source": "header" if self.is_stamped else "receive",
-            "first_stamp_ns": int(self.stamps_ns[0]) if len(self.stamps_ns) else None,
-            "last_stamp_ns": int(self.stamps_ns[-1]) if len(self.stamps_ns) else None,
-            "rate_hz": float(f"{due * 1e9 / steps.sum(dtype=float):.6g}") if len(steps) else None,
-            "jitter_ms": round(self.jitter_ns / 1e6, 3) if len(steps) > 1 else None,
-            "missing": self.missing,
-            "longest_step_ms": round(int(steps.max()) / 1e6, 3) if len(steps) else None,
-            "latency_ms": latency,
-        }
+        return TopicReport(
+            type=self.topic.type,
+            count=len(self.topic),
+            time_source="header" if self.is_stamped else "receive",
+            first_stamp_ns=int(stamps_ns[0]) if len(stamps_ns) else None,
+            last_stamp_ns=int(stamps_ns[-1]) if len(stamps_ns) else None,
+            rate_hz=float(f"{due * 1e9 / steps.sum(dtype=float):.6g}") if len(steps) else None,
+            jitter_ms=round(self.jitter_ns / 1e6, 3) if len(steps) > 1 else None,
+            missing=self.missing,
+            longest_step_ms=round(int(steps.max()) / 1e6, 3) if len(steps) else None,
+            latency_ms=latency,
+        )
 
     def findings(self, bag_start_ns: int) -> Iterator[Finding]:
         if not self.is_sensor:
             return
         if self.fault:
-            fix = f"correct the driver, or unpack with --receive-time {shlex.quote(self.name)}"
+            fix = "correct the driver, or unpack by receive time"
             message = f"{self.fault.cause.capitalize()}; {fix}."
-            yield error(self.fault.code, self.name, message, count=len(self.topic))
+            option = Option("receive_time", self.name)
+            yield error(self.fault.code, self.name, message, option, count=len(self.topic))
         elif zeros := int((~self._kept).sum()):
             message = (
                 f"{zeros:,} of {len(self.topic):,} header stamps are zero; unpack skips these "
@@ -118,7 +117,7 @@ class TopicTiming:
         return np.append(gaps, -min(unplaced, gaps.sum()))
 
 
-def _sound(piece: Timing, arrange: Any = np.unique) -> Times:
+def _sound(piece: Timing, arrange: Callable[[Times], Times] = np.unique) -> Times:
     """Its stamps in order, without strays that lie far outside the time that it ran."""
     stamps_ns = clocks.as_times(piece.stamps_ns)
     if len(stamps_ns) < _MIN_FOR_GAPS:
@@ -128,11 +127,11 @@ def _sound(piece: Timing, arrange: Any = np.unique) -> Times:
     return arrange(stamps_ns[abs(stamps_ns - middle) <= reach + clocks.SAME_CLOCK_NS])
 
 
-def _known_missing(bag: Bag, topic: Topic) -> int:
+def _known_missing(catalogue: Catalogue, topic: Topic) -> int:
     """Simulated runs count their own losses, and their rates need not divide the tick rate."""
-    account = bag.sidecar["topics"].get(topic.name) if bag.sidecar else None
+    account = catalogue.sidecar.topics.get(topic.name) if catalogue.sidecar else None
     if account is None:
         return 0
     by_choice = (sidecar.NOT_IN_A_FRAME, sidecar.ENDED_EARLY, sidecar.CUT_OFF)
-    lost = sum(count for reason, count in account["left_out"].items() if reason not in by_choice)
-    return int(lost + (max(account["written"] - len(topic), 0) if bag.path.is_dir() else 0))
+    lost = sum(count for reason, count in account.left_out.items() if reason not in by_choice)
+    return lost + (max(account.kept - len(topic), 0) if catalogue.bag.path.is_dir() else 0)

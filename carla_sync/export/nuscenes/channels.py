@@ -46,7 +46,7 @@ class SampleData:
     sweep: Sweep | None
 
 
-class Channel:
+class SensorChannel:
     def __init__(
         self,
         stream: Stream,
@@ -89,7 +89,7 @@ class Channel:
 
 def channels_of(
     bag: BagExport, projector: Projector, projection: ProjectionOptions
-) -> dict[str, Channel]:
+) -> dict[str, SensorChannel]:
     """By stream, the reference first."""
     channels, cameras = {}, exported_cameras(projector, projection)
     for name, stream in bag.frames.streams.items():
@@ -104,16 +104,16 @@ def channels_of(
         else:
             bag.note("no-mount", f"{name} is left out: no transform links it to the vehicle.")
             continue
-        channels[name] = Channel(stream, modality, projector, projection.deskewing, bag.notes)
+        channels[name] = SensorChannel(stream, modality, projector, projection.deskewing, bag.notes)
     _name(list(channels.values()), bag.middle_ns)
     return channels
 
 
-def _name(channels: list[Channel], time_ns: int) -> None:
+def _name(channels: list[SensorChannel], time_ns: int) -> None:
     """Loaders ask for channels by name. A sensor keeps a name that is already of their kind, else
     takes that of its direction, else goes by its own."""
     channels[0].name = "LIDAR_TOP"
-    wishes: list[Callable[[Channel], str]] = [
+    wishes: list[Callable[[SensorChannel], str]] = [
         lambda c: c.stream.name if c.stream.name.startswith(f"{_PREFIXES[c.modality]}_") else "",
         lambda c: _by_direction(c, time_ns),
     ]
@@ -127,7 +127,7 @@ def _name(channels: list[Channel], time_ns: int) -> None:
         channel.name = name
 
 
-def _by_direction(channel: Channel, time_ns: int) -> str:
+def _by_direction(channel: SensorChannel, time_ns: int) -> str:
     with suppress(NoPose):
         if places := _PLACES.get(channel.modality):
             x, y = channel.mount(time_ns)[:2, 2 if channel.modality == CAMERA else 0]

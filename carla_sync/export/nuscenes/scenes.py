@@ -18,8 +18,8 @@ from carla_sync.export.nuscenes.channels import (
     CAMERA,
     LIDAR,
     RADAR,
-    Channel,
     SampleData,
+    SensorChannel,
     channels_of,
 )
 from carla_sync.export.nuscenes.tables import NAMES, JsonTable, Tables, placement, token
@@ -282,7 +282,7 @@ class _SceneWriter:
         self._tables["sample_data"].link(stream, record)
         return lambda: write_new(self._folder / filename, reading.encode())
 
-    def _calibration(self, channel: Channel, ego_from_sensor: Array, first_use: str) -> str:
+    def _calibration(self, channel: SensorChannel, ego_from_sensor: Array, first_use: str) -> str:
         """A sensor on a moving joint gets a new record whenever it has moved."""
         known = self._mounts.get(channel.name)
         if known is None or abs(known[0] - ego_from_sensor).max() > 1e-9:

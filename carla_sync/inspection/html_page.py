@@ -1,17 +1,21 @@
-"""The report's figures, as SVG. Their size does not grow with the bag."""
+"""The report as one HTML page that needs nothing else. Its plots do not grow with the bag."""
 
 import io
 import warnings
-from collections.abc import Iterator
-from typing import NamedTuple
+from base64 import b64encode
+from collections.abc import Callable, Iterator
 
+import jinja2
 import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
+from carla_sync.alignment.drawing import thumbnails
+from carla_sync.errors import CarlaSyncError, Note
 from carla_sync.files.text import printable
+from carla_sync.inspection import tables
 from carla_sync.inspection.clocks import ClockComparison
-from carla_sync.inspection.report import Inspection
+from carla_sync.inspection.inspector import Inspection
 from carla_sync.sync import clocks
 
 _WIDTH_IN = 10.5
@@ -30,25 +34,37 @@ _STYLE = {
 }
 
 
-class Plot(NamedTuple):
-    title: str
-    caption: str
-    svg: bytes
-
-
-def plots(inspection: Inspection) -> list[Plot]:
+def render_page(inspection: Inspection, worded: Callable[[Note], str]) -> str:
+    """The bag must still be open. `worded` gives the text of a note."""
+    try:
+        overlays = thumbnails(inspection.bag, inspection.matching, inspection.projection)
+        why_none = ""
+    except CarlaSyncError as problem:
+        overlays, why_none = [], worded(Note("no-overlay", problem.sentence, problem.options))
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("carla_sync.inspection", "templates"),
+        autoescape=True,
+        finalize=lambda value: printable(value) if isinstance(value, str) else value,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+    )
+    environment.filters.update(base64=lambda data: b64encode(data).decode(), worded=worded)
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
         # The browser draws the text, so matplotlib's own fonts do not matter.
         warnings.filterwarnings("ignore", "Glyph")
-        return [Plot(title, caption, _svg(f)) for title, caption, f in _figures(inspection)]
+        plots = [(title, caption, _svg(figure)) for title, caption, figure in _plots(inspection)]
+    page = environment.get_template("report.html")
+    return page.render(
+        report=inspection.report, text=tables, plots=plots, overlays=overlays, why_none=why_none
+    )
 
 
-def _figures(inspection: Inspection) -> Iterator[tuple[str, str, Figure]]:
-    if inspection.report["messages"]:
+def _plots(inspection: Inspection) -> Iterator[tuple[str, str, Figure]]:
+    if inspection.report.messages:
         caption = "When messages were received. White is silence, and red marks a clock jump."
         yield "Timeline", caption, _timeline(inspection)
     if any(len(gaps) for gaps in inspection.pair_gaps_ns.values()):
-        caption = f"The nearest stamp minus that of {inspection.report['reference']}."
+        caption = f"The nearest stamp minus that of {inspection.report.reference}."
         yield "Gaps within pairs", caption, _histograms(inspection)
     if inspection.clocks:
         caption = (
@@ -62,7 +78,7 @@ def _timeline(inspection: Inspection) -> Figure:
     timings = [timing for timing in inspection.timings if len(timing.topic)]
     figure = Figure((_WIDTH_IN, 0.7 + 0.24 * len(timings)), constrained_layout=True)
     axes = figure.subplots()
-    duration_s = max(inspection.report["duration_s"], 1e-3)
+    duration_s = max(inspection.report.duration_s, 1e-3)
     bin_s = duration_s / _TIME_BINS
     for row, timing in enumerate(timings):
         times_s = np.clip((timing.topic.arrival_ns - inspection.start_ns) / 1e9, 0, duration_s)

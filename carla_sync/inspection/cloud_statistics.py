@@ -1,21 +1,24 @@
 """A LiDAR's or radar's points: their density, reach, validity, sweep and times."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import numpy as np
 
-from carla_sync.dataset.sweeps import RING_FIELDS
+from carla_sync.dataset.catalogue import RING_FIELDS, Catalogue, Role, Stream
 from carla_sync.geometry.transforms import Array
-from carla_sync.inspection.findings import Finding, error, info, warning
-from carla_sync.inspection.tallies import Tally
-from carla_sync.messages.cdr import Payload
-from carla_sync.messages.clouds import Cloud, decode_cloud, is_radar
-from carla_sync.messages.point_times import (
-    NO_POINT_TIMES,
-    UnusablePointTimes,
-    point_times,
+from carla_sync.inspection.report import (
+    Finding,
+    Percentiles,
+    PointCounts,
+    TopicReport,
+    error,
+    info,
+    warning,
 )
+from carla_sync.inspection.value_statistics import ValueStatistics
+from carla_sync.messages.cdr import Payload
+from carla_sync.messages.clouds import Cloud, decode_cloud
+from carla_sync.messages.point_times import NO_POINT_TIMES, UnusablePointTimes, point_times
 
 _FURTHEST_M = 2000
 _CLASS_FIELDS = ("class_id", "ObjTag", "object_tag", "label")
@@ -23,14 +26,12 @@ _MIN_FOR_SWEEP = 100
 _SECTOR_DEG = 10
 
 
-class CloudTally(Tally):
-    def __init__(
-        self, topic: str, labels: Mapping[str, str], *, is_simulated: bool, is_whole: bool
-    ) -> None:
-        """`is_whole` if the recording says that its sweeps are full turns."""
-        super().__init__(topic, labels)
-        self._is_simulated, self._is_whole = is_simulated, is_whole
-        self._is_radar = False
+class CloudStatistics(ValueStatistics):
+    def __init__(self, catalogue: Catalogue, stream: Stream, report: TopicReport) -> None:
+        super().__init__(catalogue, stream, report)
+        self._is_simulated = catalogue.is_simulated
+        self._is_whole = _has_whole_sweeps(catalogue, stream)
+        self._is_radar = stream.role is Role.RADAR
         self._sizes: list[int] = []
         self._invalid = self._no_return = self._channels = 0
         self._ranges_m: list[Array] = []
@@ -39,14 +40,13 @@ class CloudTally(Tally):
         self._times: str | None = None
         self._times_problem: str | None = None
 
-    def add(self, payload: Payload, stamp_ns: int, *, in_depth: bool) -> None:
+    def _add(self, payload: Payload, stamp_ns: int, in_depth: bool) -> None:
         cloud = decode_cloud(payload)
         points = cloud.points.reshape(-1)
         columns = {name: np.ascontiguousarray(points[name]) for name in points.dtype.names or ()}
-        self._is_radar = is_radar(self.topic, points)
         self._sizes.append(len(points))
         for name, column in columns.items():
-            self._add_values(name, column)
+            self._ranges[name].add(column)
         if not all(axis in columns and columns[axis].ndim == 1 for axis in "xyz"):
             return
         returns = self._returns(cloud, columns)
@@ -60,36 +60,30 @@ class CloudTally(Tally):
             except UnusablePointTimes as problem:
                 self._times_problem = str(problem)
 
-    def figures(self) -> dict[str, Any]:
-        figures = super().figures()
-        if self._sizes:
-            sizes = self._sizes
-            figures["points"] = {
-                "min": min(sizes),
-                "mean": np.mean(sizes).item(),
-                "max": max(sizes),
-            }
-            figures["no_return_share"] = round(self._no_return / max(sum(sizes), 1), 6)
+    def finish(self) -> Iterator[Finding]:
+        yield from super().finish()
+        report, sizes = self.report, self._sizes
+        if not sizes:
+            return
+        report.points = PointCounts(min=min(sizes), mean=sum(sizes) / len(sizes), max=max(sizes))
+        report.no_return_share = round(self._no_return / max(sum(sizes), 1), 6)
         if self._ranges_m:
-            ranges_m = np.concatenate(self._ranges_m).astype(float)
-            found = np.percentile(ranges_m, [0, 50, 99, 100]).round(3).tolist()
-            figures["range_m"] = dict(zip(("min", "median", "p99", "max"), found, strict=True))
-        if self._sizes and not self._is_radar:
-            figures["channels"] = self._channels or None
-            figures["sweep_deg"] = round(np.median(self._sweeps_deg)) if self._sweeps_deg else None
+            report.range_m = Percentiles.of(np.concatenate(self._ranges_m).astype(float))
+        if not self._is_radar:
+            report.channels = self._channels or None
+            report.sweep_deg = round(np.median(self._sweeps_deg)) if self._sweeps_deg else None
             absent = "no point times" if self._is_simulated else NO_POINT_TIMES
-            figures["point_times"] = self._times or self._times_problem or absent
-        return figures
+            report.point_times = self._times or self._times_problem or absent
+        yield from self._findings()
 
-    def findings(self) -> Iterator[Finding]:
-        yield from super().findings()
-        if self._sizes and self._no_return == sum(self._sizes):
+    def _findings(self) -> Iterator[Finding]:
+        if self._no_return == sum(self._sizes):
             message = (
                 f"All {len(self._sizes):,} clouds are empty or hold no return; check the sensor's "
                 "link, and the driver's range limits and filters."
             )
-            report = warning if self._is_radar else error  # a radar may have had nothing in view
-            yield report("empty-clouds", self.topic, message, count=len(self._sizes))
+            found = warning if self._is_radar else error  # a radar may have had nothing in view
+            yield found("empty-clouds", self.topic, message, count=len(self._sizes))
         if self._invalid:
             message = (
                 f"{self._invalid:,} of {sum(self._sizes):,} points are not finite or lie beyond "
@@ -104,8 +98,8 @@ class CloudTally(Tally):
                 "lost packets or a wrong rotation speed in the driver."
             )
             figures = {"count": len(partial), "degrees": round(np.median(partial))}
-            report = info if self._is_simulated else warning  # the rig chose `sweep: tick`
-            yield report("partial-sweep", self.topic, message, **figures)
+            found = info if self._is_simulated else warning  # the rig chose `sweep: tick`
+            yield found("partial-sweep", self.topic, message, **figures)
         # A simulated sweep made in one tick truly has one time.
         if self._times_problem and not self._times and not self._is_simulated:
             message = (
@@ -160,6 +154,15 @@ class CloudTally(Tally):
             if name in columns and columns[name].dtype.kind in "iu":
                 self._add_classes(columns[name][returns])
                 break
+
+
+def _has_whole_sweeps(catalogue: Catalogue, stream: Stream) -> bool:
+    """Whether the rig that was simulated says so."""
+    return (sidecar := catalogue.sidecar) is not None and any(
+        sidecar.sensors[sensor["id"]].topic == stream.topic and sensor.get("sweep") != "tick"
+        for sensor in sidecar.rig.get("sensors", ())
+        if sensor["id"] in sidecar.sensors
+    )
 
 
 def _some(values: Array) -> Array:

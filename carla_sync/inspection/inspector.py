@@ -1,0 +1,159 @@
+"""Runs every check on a bag, and gathers the results in its report."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from carla_sync.alignment.drift import MountCheck, check_mounts
+from carla_sync.bags.bag import Bag
+from carla_sync.dataset.catalogue import SENSOR_KINDS, Catalogue, Role, Stream, find_stream
+from carla_sync.dataset.projection import ProjectionOptions
+from carla_sync.dataset.selection import Matching, packets_advice
+from carla_sync.inspection.clocks import ClockComparison
+from carla_sync.inspection.cloud_statistics import CloudStatistics
+from carla_sync.inspection.report import BagReport, Finding, TopicReport, error, warning
+from carla_sync.inspection.timing import TopicTiming
+from carla_sync.inspection.value_statistics import (
+    ImageStatistics,
+    SampleStatistics,
+    ValueStatistics,
+)
+from carla_sync.messages.kinds import Kind
+from carla_sync.process import Progress
+from carla_sync.sync.clocks import Times
+from carla_sync.sync.statistics import Gaps
+
+# How many of a sensor's messages, spread over the bag, are examined in depth.
+_IN_DEPTH = {Kind.IMAGE: 30, Kind.CLOUD: 30, Kind.SAMPLE: 5000}
+
+
+class Inspection:
+    """`report` is the result; the rest is for the page. Every topic is reported as recorded:
+    `matching` and `projection` choose the reference, and how the cameras' mounts are checked."""
+
+    def __init__(
+        self,
+        bag: Bag,
+        matching: Matching,
+        projection: ProjectionOptions,
+        on_progress: Progress = lambda _: None,
+    ) -> None:
+        self.bag, self.matching, self.projection = bag, matching, projection
+        catalogue = Catalogue(bag)
+        streams = catalogue.streams.values()
+        for name in (
+            *matching.topics,
+            *matching.optional,
+            *matching.offsets_ns,
+            *matching.receive_time,
+            *projection.cameras,
+        ):
+            find_stream(streams, name)  # a slip must not pass for a mount that cannot be checked
+        encodings = {find_stream(streams, n).topic: text for n, text in matching.encodings.items()}
+
+        self.timings = [TopicTiming(catalogue, topic) for topic in bag.topics.values()]
+        filled = [t for t in self.timings if len(t.topic)]
+        # A latched message may be logged at time zero, long before the rest.
+        running = [t for t in filled if len(t.topic) > 1] or filled
+        self.start_ns = min((int(t.topic.arrival_ns[0]) for t in running), default=0)
+        end_ns = max((int(t.topic.arrival_ns[-1]) for t in running), default=0)
+        topics = {timing.name: timing.report() for timing in self.timings}
+        findings = [*_bag_findings(bag), *(f for t in filled for f in t.findings(self.start_ns))]
+
+        stamped = [t for t in filled if t.is_sensor and t.is_stamped]
+        sensors = _reference_first(catalogue, matching, stamped)
+        self.clocks = ClockComparison(sensors) if sensors else None
+        self.pair_gaps_ns: dict[str, Times] = {}
+        if self.clocks:
+            findings += self.clocks.findings()
+            for name, drift in self.clocks.drifts.items():
+                topics[name].drift_ppm = drift.parts_per_billion / 1e3 if drift else None
+            for sensor in sensors[1:]:
+                gaps_ns = self.pair_gaps_ns[sensor.name] = self.clocks.pair_gaps_ns(sensor)
+                topics[sensor.name].gap_to_reference = Gaps.of(abs(gaps_ns).tolist())
+
+        statistics = {
+            stream.topic: _statistics(catalogue, stream, topics[stream.topic], encodings)
+            for stream in catalogue.of_kind(*SENSOR_KINDS)
+        }
+        findings += _examine(bag, statistics, on_progress)
+        mounts = check_mounts(bag, matching, projection, self.start_ns)
+        findings += _mount_findings(mounts)
+        self.report = BagReport(
+            bag=str(bag.path),
+            duration_s=(end_ns - self.start_ns) / 1e9,
+            messages=sum(map(len, bag.topics.values())),
+            reference=sensors[0].name if sensors else None,
+            suggested_threshold_ms=self.clocks.suggested_threshold_ms() if self.clocks else None,
+            topics=topics,
+            mounts=mounts,
+            findings=sorted(findings, key=lambda finding: finding.severity != "error"),
+        )
+
+
+def _reference_first(
+    catalogue: Catalogue, matching: Matching, sensors: Sequence[TopicTiming]
+) -> list[TopicTiming]:
+    """Where several could be the reference, a report is still of use, so the first is taken."""
+    chosen = catalogue.sidecar.sync.reference if catalogue.sidecar else None
+    if matching.reference is not None:
+        chosen = find_stream(catalogue.streams.values(), matching.reference).topic
+
+    def rank(sensor: TopicTiming) -> tuple[bool, ...]:
+        stream = catalogue.streams[sensor.name]
+        is_image = stream.kind is Kind.IMAGE
+        return (
+            sensor.name == chosen,
+            stream.role is Role.LIDAR,
+            stream.role is Role.COLOUR,
+            is_image,
+        )
+
+    return sorted(sensors, key=rank, reverse=True)
+
+
+def _statistics(
+    catalogue: Catalogue, stream: Stream, report: TopicReport, encodings: Mapping[str, str]
+) -> ValueStatistics:
+    if stream.kind is Kind.IMAGE:
+        return ImageStatistics(catalogue, stream, report, encodings.get(stream.topic))
+    kind = CloudStatistics if stream.kind is Kind.CLOUD else SampleStatistics
+    return kind(catalogue, stream, report)
+
+
+def _examine(
+    bag: Bag, statistics: Mapping[str, ValueStatistics], on_progress: Progress
+) -> Iterator[Finding]:
+    """Reads every cloud and a spread of the rest, in recorded order, so that nothing compressed
+    is unpacked twice."""
+    visits = []
+    for topic in (bag.topics[name] for name in statistics):
+        spread = set(np.linspace(0, len(topic) - 1, _IN_DEPTH[topic.kind]).astype(int).tolist())
+        numbers = range(len(topic)) if topic.kind is Kind.CLOUD else spread
+        visits += [(int(topic.arrival_ns[n]), topic.name, n, n in spread) for n in numbers]
+    for done, (_, name, number, in_depth) in enumerate(sorted(visits)):
+        statistics[name].add(number, in_depth=in_depth)
+        on_progress(done / len(visits))
+    for sensor in statistics.values():
+        yield from sensor.finish()
+
+
+def _bag_findings(bag: Bag) -> Iterator[Finding]:
+    fix = "Every complete message was read; copy the bag again if the original is whole"
+    if bag.path.is_dir() and any(bag.path.glob("*.mcap")):
+        fix += ", or run `carla-sync recover` to make it playable"
+    for loss in bag.losses:
+        yield error("truncated", None, f"{loss}. {fix}.")
+    if not any(len(topic) for topic in bag.topics.values()):
+        yield error("empty", None, "The bag has no messages; check the recorder's topics and QoS.")
+    if not bag.of_kind(Kind.CLOUD):
+        for topic in bag.of_kind(Kind.PACKETS):
+            if "imu" not in topic.name:
+                yield warning("packets-only", topic.name, packets_advice(topic))
+
+
+def _mount_findings(mounts: Mapping[str, MountCheck]) -> Iterator[Finding]:
+    for camera, check in mounts.items():
+        if drift := check.drift:
+            found = error if drift.motion_compensated else warning
+            yield found("misaligned", camera, check.reason, **drift.document())
