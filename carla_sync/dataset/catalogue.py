@@ -78,6 +78,7 @@ _RADAR_FIELD = re.compile("velocity|doppler|rcs|range_rate", re.IGNORECASE)
 _MOST_RADAR_POINTS = 20_000
 # Noise and shading keep most neighbouring pixels of a photo apart.
 _FLAT_SHARE = 0.8
+_SAMPLED_ROWS = 128
 _MOST_CLASSES, _NO_CLASS = 64, 255
 _CITYSCAPES_ROAD = (128, 64, 128)
 
@@ -129,7 +130,7 @@ def image_role(name: str, encoding: str, pixels: Array) -> Role:
     def says(words: str) -> bool:
         return bool(re.search(words, name, re.IGNORECASE))
 
-    channels = np.atleast_3d(pixels)
+    channels = np.atleast_3d(pixels[:: 1 + len(pixels) // _SAMPLED_ROWS])
     is_grey = channels.shape[2] < 3
     channels = channels[..., : 1 if is_grey else 3]
     if is_grey and pixels.dtype.kind == "f":
@@ -140,7 +141,7 @@ def image_role(name: str, encoding: str, pixels: Array) -> Role:
     is_flat = repeats.sum() >= _FLAT_SHARE * repeats.size
     if is_flat and says("instance|panoptic"):
         return Role.INSTANCES
-    if is_flat and says("semantic|semseg|segment|(?<![a-z])seg(?![a-z])|label|class|mask"):
+    if is_flat and says("semantic|semseg|(?<![a-z])seg|label|class|mask"):
         return Role.LABELS
     if is_grey and pixels.itemsize == 2:
         return Role.DEPTH if encoding.upper().startswith("16UC1") or says("depth") else Role.COLOUR
@@ -155,14 +156,11 @@ def image_role(name: str, encoding: str, pixels: Array) -> Role:
 
 
 def _holds_class_ids(pixels: Array) -> bool:
-    """Small numbers that fill regions, where a dark photo has specks of noise."""
+    """A few numbers, mostly small, that jump at outlines. A dark photo climbs in steps of one."""
     ids = np.unique(pixels[pixels != _NO_CLASS])
-    if len(ids) < 2 or ids[-1] >= _MOST_CLASSES:
-        return False
-    inner = pixels[1:, 1:]
-    in_region = (inner == pixels[:-1, 1:]) & (inner == pixels[1:, :-1])
-    rarer = inner != np.median(pixels)
-    return bool(2 * in_region[rarer].sum() > rarer.sum())
+    steps = abs(np.diff(pixels.astype(int)))
+    is_few = 2 <= len(ids) <= _MOST_CLASSES and np.median(pixels) < _MOST_CLASSES
+    return bool(is_few and (steps == 1).sum() < 2 * (steps > 1).sum())
 
 
 def cloud_role(name: str, points: Array) -> Role:

@@ -7,6 +7,7 @@ from functools import cache
 import numpy as np
 from click.testing import CliRunner
 from rosbags import rosbag1, rosbag2
+from rosbags.highlevel import AnyReader
 from rosbags.typesys import Stores, get_types_from_msg, get_typestore
 
 from carla_sync.cli.main import main
@@ -200,3 +201,15 @@ class Unpacked:
     def pairs(self, topic=CAMERA):
         rows = (row for row in self.rows if row["topic"] == topic)
         return [(int(row["reference_stamp_ns"]), int(row["stamp_ns"])) for row in rows]
+
+
+def republished(recording, folder, prefix="/carla/hero", rename=lambda topic: topic):
+    """One of our recordings as `ros2 bag record` would store it under another vehicle's name."""
+    plugin, copies = rosbag2.StoragePlugin.MCAP, {}
+    with AnyReader([recording]) as old, rosbag2.Writer(folder, version=8, storage_plugin=plugin) as new:
+        for found in old.connections:
+            topic = rename(found.topic.replace("/carla/ego_vehicle", prefix))
+            copies[found.id] = new.add_connection(topic, found.msgtype, typestore=old.typestore)
+        for found, receive_ns, data in old.messages():
+            new.write(copies[found.id], receive_ns, data)
+    return folder
