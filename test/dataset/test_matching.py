@@ -208,3 +208,13 @@ def test_a_sweep_stamped_at_either_end_can_give_the_same_pairs(tmp_path):
         found = Unpacked(bag, tmp_path / marks / "out", "--sweep-instant", "middle")
         assert f"marks the {marks} of the sweep" in found.output
         assert [image_ns for _, image_ns in found.pairs()] == list(starts_ns + 43 * MS)
+
+
+def test_a_printed_offset_is_exact_to_the_nanosecond(tmp_path):
+    clock_ns = -1_600_000_000_123_456_789
+    stamps = {LIDAR: steady(10, 1)[0], CAMERA: steady(10, 1, clock_ns=clock_ns)[0]}
+    bag = write_bag(tmp_path, drive({topic: (ns, ns) for topic, ns in stamps.items()}))
+    error = run("unpack", bag, "-o", tmp_path / "out", "--threshold-ms", 0, code=1)
+    (fix,) = re.findall(r"--offset (\S+)", error)
+    found = Unpacked(bag, tmp_path / "out", "--threshold-ms", 0, "--offset", fix)
+    assert found.pairs() == list(zip(*stamps.values(), strict=True))

@@ -1,8 +1,6 @@
 """What unpack writes, and reading it back."""
 
 import csv
-import json
-import shutil
 import subprocess
 import sys
 import tracemalloc
@@ -14,9 +12,7 @@ import yaml
 from pypcd4 import PointCloud
 
 from carla_sync.dataset.source import open_frames
-from carla_sync.errors import BadInputError
 from support import faults, recordings, rigs
-from support.data import public_data
 from support.foreign_bags import (
     CAMERA,
     LIDAR,
@@ -33,23 +29,6 @@ from support.foreign_bags import (
 )
 
 K = [[500, 0, 320], [0, 510, 240], [0, 0, 1]]
-
-
-@pytest.fixture(scope="module")
-def bag(tmp_path_factory):
-    built = messages()
-    records = [
-        ("/tf_static", T0 - S, built.tf(0, "base", "/lidar", (0, 0, 2))),
-        ("/tf_static", T0 - S, built.tf(0, "base", "camera", (1, 0, 1))),
-        ("/camera/camera_info", T0 - S, built.camera_info(T0, K, [0.1, 0, 0, 0, 0])),
-        *drive({LIDAR: steady(10, 2), CAMERA: steady(20, 2, 4)}),
-    ]
-    for t in steady(100, 2, 1)[0]:
-        records.append(("/imu", t, built.imu(t, (0, 0, 1))))
-        records.append(("/tf", t, built.tf(t, "map", "odom", (0, 0, 0))))
-        records.append(("/tf", t, built.tf(t, "odom", "base", ((t - T0) / S, 0, 0))))
-        records.append(("/tf", t, built.tf(t, "base", "wheel", (0, 1, 0))))
-    return write_bag(tmp_path_factory.mktemp("bag"), records)
 
 
 def files(folder):
@@ -108,38 +87,6 @@ def test_an_imu_in_g_is_converted_and_gives_a_row_for_each_frame(bag, tmp_path):
     assert [int(row["stamp_ns"]) for row in rows] == list(steady(10, 2, 1)[0])
     assert {(row["accel_z_m_s2"], row["gyro_z_rad_s"]) for row in rows} == {("9.80665", "0.5")}
     assert "are in g" in found.output
-
-
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        (["--topic", "/absent"], f"are on {CAMERA}, {LIDAR}"),
-        (["--topic", "/tf"], "choose an image, cloud"),
-        (["--reference", "/imu"], "cannot be the reference"),
-        (["--offset", "/imu=1"], "add it. Try: --topic /imu"),
-        (["--offset", CAMERA], "TOPIC=VALUE"),
-        (["--offset", f"{CAMERA}=nan"], "takes a number"),
-        (["--threshold-ms", "-1"], "0 or more"),
-        (["--start", "2", "--end", "1"], "window is empty"),
-        (["--encoding", f"{CAMERA}=rgb8"], "need 6 bytes a row"),
-        (["--sweep-instant", "end"], "no point times"),
-    ],
-)
-def test_bad_options_are_refused_before_any_work(bag, tmp_path, options, message):
-    assert message in run("unpack", bag, "-o", tmp_path / "out", *options, code=2)
-    assert not (tmp_path / "out").exists()
-
-
-def test_two_lidars_are_ambiguous_and_a_radar_is_not(tmp_path):
-    streams = {LIDAR: steady(10, 1), "/radar/points": steady(10, 1)}
-    Unpacked(write_bag(tmp_path / "a", drive(streams)), tmp_path / "out")
-    two = write_bag(tmp_path / "b", drive(streams | {"/rear/points": steady(10, 1)}))
-    assert f"one of {LIDAR}, /rear/points." in run("unpack", two, "-o", tmp_path / "x", code=2)
-
-
-def test_packets_say_what_to_run_first(tmp_path):
-    packets = public_data("bags/velodyne_vlp32_packets")
-    assert "velodyne_pointcloud" in run("unpack", packets, "-o", tmp_path, code=2)
 
 
 def test_compressed_images_keep_their_bytes_and_a_bad_one_costs_one_frame(tmp_path):
@@ -240,52 +187,3 @@ def test_our_own_recording_unpacks_without_loss_and_raises_no_alarm(tmp_path, sw
                     )
                     assert capture.load().dtype == sent.dtype
                     assert capture.load().tobytes() == sent.tobytes()
-
-
-def test_deleting_files_removes_their_pairs(bag, tmp_path):
-    found = Unpacked(bag, tmp_path, "--topic", CAMERA, "--topic", "/imu")
-    for gone in (found.rows[0]["file"], found.rows[4]["reference_file"]):
-        (tmp_path / gone).unlink()
-    with open_frames(tmp_path) as frames:
-        assert [frame.name for frame in frames][:2] == ["000001", "000003"] and len(frames) == 18
-        capture = frames[1].captures["camera_image_raw"]
-        assert (capture.stamp_ns, capture.file.name) == (T0 + 304_000_000, "000003.png")
-    shutil.rmtree(tmp_path / "image")
-    assert len(open_frames(tmp_path)) == 19
-
-
-def test_a_folder_made_by_hand_pairs_by_name(tmp_path):
-    source = public_data("frames/opencalib_1")
-    for target in ("image/front/a.jpg", "image/front/b.jpg", "pointcloud/top/b.pcd"):
-        (tmp_path / target).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(source / f"calib{target[-4:]}", tmp_path / target)
-    (tmp_path / "calibration").mkdir()
-    info = {
-        "image_width": 1920,
-        "image_height": 1200,
-        "camera_matrix": {"data": np.ravel(K).tolist()},
-    }
-    (tmp_path / "calibration/front.yaml").write_text(yaml.safe_dump(info))
-    (frame,) = frames = open_frames(tmp_path)
-    top, front = frame.captures.values()
-    assert (frames.reference, frame.name, top.stamp_ns) == ("top", "b", None)
-    assert top.load().shape == (101_340,) and top.load()["ring"].max() == 63
-    assert front.load().shape == (1200, 1920, 3) and front.stream.intrinsics.k.tolist() == K
-
-
-@pytest.mark.parametrize(
-    ("name", "text", "message"),
-    [
-        ("summary.json", json.dumps({"format_version": 2}), "upgrade carla_sync"),
-        ("summary.json", "{", "unpack again"),
-        ("sync_timestamps.csv", "frame,reference_stamp_ns\n0,1.7E+18", "line 2"),
-        ("calibration/camera_image_raw.yaml", "camera_matrix: [1, 2]", "no valid camera_matrix"),
-        ("pointcloud/lidar_points/000000.pcd", "junk", "Cannot read the cloud"),
-        ("image/camera_image_raw/000000.png", "", "Cannot read the image"),
-    ],
-)
-def test_a_spoilt_folder_names_the_file(bag, tmp_path, name, text, message):
-    (Unpacked(bag, tmp_path).folder / name).write_text(text)
-    with pytest.raises(BadInputError, match=message) as raised:
-        [capture.load() for capture in open_frames(tmp_path)[0].captures.values()]
-    assert name in str(raised.value)

@@ -204,12 +204,16 @@ class Unpacked:
 
 
 def republished(recording, folder, prefix="/carla/hero", rename=lambda topic: topic):
-    """One of our recordings as `ros2 bag record` would store it under another vehicle's name."""
+    """One of our recordings as `ros2 bag record` would store it under another vehicle's name.
+    A topic that is renamed to None is left out."""
     plugin, copies = rosbag2.StoragePlugin.MCAP, {}
-    with AnyReader([recording]) as old, rosbag2.Writer(folder, version=8, storage_plugin=plugin) as new:
+    with (
+        AnyReader([recording]) as old,
+        rosbag2.Writer(folder, version=8, storage_plugin=plugin) as new,
+    ):
         for found in old.connections:
-            topic = rename(found.topic.replace("/carla/ego_vehicle", prefix))
-            copies[found.id] = new.add_connection(topic, found.msgtype, typestore=old.typestore)
-        for found, receive_ns, data in old.messages():
+            if topic := rename(found.topic.replace("/carla/ego_vehicle", prefix)):
+                copies[found.id] = new.add_connection(topic, found.msgtype, typestore=old.typestore)
+        for found, receive_ns, data in old.messages([c for c in old.connections if c.id in copies]):
             new.write(copies[found.id], receive_ns, data)
     return folder

@@ -5,7 +5,7 @@ from carla_sync.api import Deskewing, open_dataset
 from carla_sync.geometry.trajectories import NoPose, Trajectory
 from support import drives
 from support.drives import OPTICAL_FROM_BODY, pose, turning
-from support.foreign_bags import MS, T0, S, messages, run, write_bag
+from support.foreign_bags import LIDAR, MS, T0, S, messages, ring, run, write_bag
 from support.recordings import moved
 
 BASE_FROM_LIDAR = pose((1.2, 0.1, 1.9), (0, 2, 90))
@@ -146,3 +146,45 @@ def test_poses_blend_but_not_across_a_gap_or_a_restart():
     looped = Trajectory(T0 + np.array([0, 1, 2, 0, 1, 2]) * S, np.tile(poses, (2, 1)))
     with pytest.raises(NoPose, match="more than once"):
         looped.at(T0 + S)
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize(("kind", "huge"), [("f4", 3e38), ("f8", 1e300)])
+def test_absurd_values_are_dropped_quietly_and_spoil_no_others(tmp_path, kind, huge):
+    layout = [(name, kind) for name in ("x", "y", "z", "intensity")] + [("laser_id", "u1")]
+    points = ring(300, extra=[("laser_id", "u1")]).astype(layout)
+    points["intensity"], points["laser_id"] = 51, 7
+    points["x"][:2], points["y"][1:3], points["intensity"][3] = huge, -huge, huge
+    stamp_ns, k = T0 + 100 * MS, [[50, 0, 40], [0, 50, 30], [0, 0, 1]]
+    records = [
+        drives.mount("base_link", "lidar", drives.pose(rotvec_deg=(0, 0, 45))),
+        drives.mount("base_link", "camera", np.linalg.inv(drives.OPTICAL_FROM_BODY)),
+        *drives.turning_poses(0.3),
+        (LIDAR, stamp_ns, messages().cloud(stamp_ns, points)),
+        *drives.camera(stamp_ns, np.zeros((60, 80, 3), np.uint8), k),
+    ]
+    bag = write_bag(tmp_path, drives.in_time_order(records))
+    run("inspect", bag, "--html", tmp_path / "report.html")
+    assert "3 points with no return" in run("overlay", bag, "-o", tmp_path / "overlay")
+    for layout in ("kitti", "bev", "nuscenes"):
+        drives.export(layout, tmp_path / layout, bag)
+    (file,) = tmp_path.glob("nuscenes/samples/LIDAR_TOP/*")
+    written = np.fromfile(file, "<f4").reshape(-1, 5)
+    assert written[1:, 3:] == pytest.approx(np.tile((51, 7), (296, 1)))
+
+
+@pytest.mark.parametrize("points", [WALL[:0], WALL * np.nan])
+def test_a_lidar_with_no_return_is_an_error_that_blames_the_lidar(tmp_path, points):
+    at_ns = T0 + 100 * MS
+    records = [
+        drives.mount("base_link", "lidar", pose()),
+        drives.mount("base_link", "camera", OPTICAL_FROM_BODY.T),
+        *drives.turning_poses(0.2),
+        drives.lidar(at_ns, points),
+        *drives.camera(at_ns, BLANK, K),
+    ]
+    blind, out = write_bag(tmp_path, drives.in_time_order(records)), tmp_path / "out"
+    for layout in ("nuscenes", "kitti", "bev"):
+        assert "hold no return" in run("export", blind, "--format", layout, "-o", out, code=1)
+        assert not out.exists()
+    assert "hold no return" in run("overlay", blind, "-o", out, code=1)

@@ -1,0 +1,31 @@
+import pytest
+
+from carla_sync.dataset.ground_truth import GroundTruth
+from carla_sync.dataset.source import open_frames
+from support.foreign_bags import republished
+from support.recordings import triple
+
+
+def test_boxes_are_found_by_type_and_frame_under_any_name(street, tmp_path):
+    def rename(topic):
+        return {"/carla/hero/objects": "/truth", "/carla/hero/rgb/boxes": "/seen"}.get(topic, topic)
+
+    with open_frames(republished(street.folder, tmp_path / "hero", rename=rename)) as frames:
+        truth, at_ns = GroundTruth(frames), street.stamps("lidar")[-3]
+        recorded = street.at("objects", at_ns).detections
+        assert truth.boxes(at_ns).ids == [int(box.id) for box in recorded] != []
+        for pose, box in zip(truth.boxes(at_ns).world_from_box, recorded, strict=True):
+            assert pose[:3, 3] == pytest.approx(triple(box.bbox.center.position))
+        image = frames[-3].captures["carla_hero_rgb_image"]
+        seen = street.at("rgb/boxes", image.stamp_ns).detections
+        assert list(truth.seen_in(image)) == [int(box.id) for box in seen] != []
+        assert truth.notes == []
+
+
+def test_boxes_that_cannot_be_placed_in_the_world_are_no_truth(street, tmp_path):
+    def without_poses(topic):
+        return None if topic in ("/tf", "/carla/hero/odometry") else topic
+
+    with open_frames(republished(street.folder, tmp_path / "hero", rename=without_poses)) as frames:
+        truth = GroundTruth(frames)
+        assert not truth.exists and [note.code for note in truth.notes] == ["boxes-left-out"]

@@ -1,0 +1,66 @@
+import pytest
+
+from carla_sync.api import BadInputError, Deskewing, Matching
+from carla_sync.errors import BadInputError
+from support.data import public_data
+from support.foreign_bags import (
+    CAMERA,
+    LIDAR,
+    Unpacked,
+    drive,
+    run,
+    steady,
+    write_bag,
+)
+
+LEFT = "/left/image_raw"
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--topic", "/absent"], f"are on {CAMERA}, {LIDAR}"),
+        (["--topic", "/tf"], "choose an image, cloud"),
+        (["--reference", "/imu"], "cannot be the reference"),
+        (["--offset", "/imu=1"], "add it. Try: --topic /imu"),
+        (["--offset", CAMERA], "TOPIC=VALUE"),
+        (["--offset", f"{CAMERA}=nan"], "takes a number"),
+        (["--threshold-ms", "-1"], "0 or more"),
+        (["--start", "2", "--end", "1"], "window is empty"),
+        (["--encoding", f"{CAMERA}=rgb8"], "need 6 bytes a row"),
+        (["--sweep-instant", "end"], "no point times"),
+    ],
+)
+def test_bad_options_are_refused_before_any_work(bag, tmp_path, options, message):
+    assert message in run("unpack", bag, "-o", tmp_path / "out", *options, code=2)
+    assert not (tmp_path / "out").exists()
+
+
+def test_two_lidars_are_ambiguous_and_a_radar_is_not(tmp_path):
+    streams = {LIDAR: steady(10, 1), "/radar/points": steady(10, 1)}
+    Unpacked(write_bag(tmp_path / "a", drive(streams)), tmp_path / "out")
+    two = write_bag(tmp_path / "b", drive(streams | {"/rear/points": steady(10, 1)}))
+    assert f"one of {LIDAR}, /rear/points." in run("unpack", two, "-o", tmp_path / "x", code=2)
+
+
+def test_packets_say_what_to_run_first(tmp_path):
+    packets = public_data("bags/velodyne_vlp32_packets")
+    assert "velodyne_pointcloud" in run("unpack", packets, "-o", tmp_path, code=2)
+
+
+@pytest.mark.parametrize(
+    ("kind", "option"),
+    [
+        (Deskewing, {"unit": "ns"}),
+        (Deskewing, {"stamp_marks": "last"}),
+        (Matching, {"sweep_instant": "centre"}),
+        (Matching, {"topics": LIDAR}),
+        (Matching, {"every": 0}),
+        (Matching, {"every": -1}),
+        (Matching, {"threshold_ns": 0.05}),
+        (Matching, {"offsets_ns": {LEFT: -0.03}}),
+    ],
+)
+def test_bad_python_options_are_named(kind, option):
+    with pytest.raises(BadInputError, match=next(iter(option))):
+        kind(**option)
