@@ -43,6 +43,8 @@ class Timeline:
             )
         # The times that it is matched on.
         self.keys_ns = self.stamps_ns + self.stream.offset_ns + sweep_shift_ns
+        # Converters copy the stamps into the receive times, which then say nothing of its clock.
+        self.has_receive_times = not np.array_equal(topic.receive_ns, topic.timing.stamps_ns)
         unset = is_unset(self.stamps_ns)
         self.stamped = np.flatnonzero(~unset)
         self.ledger = Ledger(len(topic), REASONS)
@@ -94,6 +96,8 @@ class Matches:
         reference, refused = self.reference, {}
         for line in self.others:
             if line.choice.trusts_clock or reference.choice.trusts_clock:
+                continue
+            if not (line.has_receive_times or reference.has_receive_times):
                 continue
             shared = [s for s in stretches if len(s[line.name]) and len(s[reference.name])]
             offsets_ns = [

@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 import yaml
 
-from carla_sync.api import BadInputError
 from carla_sync.dataset.source import open_frames
 from carla_sync.errors import BadInputError
 from support.data import public_data

@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 import yaml
 
-from carla_sync.api import BadInputError
 from carla_sync.dataset.intrinsics import read_intrinsics
 from carla_sync.errors import BadInputError
 

@@ -1,6 +1,6 @@
 import pytest
 
-from carla_sync.api import BadInputError, Deskewing, Matching
+from carla_sync.api import Deskewing, Matching
 from carla_sync.errors import BadInputError
 from support.data import public_data
 from support.foreign_bags import (
@@ -19,7 +19,7 @@ LEFT = "/left/image_raw"
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        (["--topic", "/absent"], f"are on {CAMERA}, {LIDAR}"),
+        (["--topic", "/absent"], "there are: /camera/image_raw, /imu, /lidar/points"),
         (["--topic", "/tf"], "choose an image, cloud"),
         (["--reference", "/imu"], "cannot be the reference"),
         (["--offset", "/imu=1"], "add it. Try: --topic /imu"),
