@@ -166,6 +166,3 @@ def _as_ns(option: str, text: str, unit_ns: int, *, signed: bool = False) -> int
     except (InvalidOperation, ArithmeticError):
         pass
     raise BadInputError(f"{option} takes a number{'' if signed else ', 0 or more'}; got {text!r}.")
-
-
-viewing_options, viewing_from = projection_options, projection_from  # going

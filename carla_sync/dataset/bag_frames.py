@@ -4,8 +4,6 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import islice
-from types import SimpleNamespace as NS
-from typing import Any
 
 import numpy as np
 
@@ -61,25 +59,6 @@ class BagFrames(AlignedFrames):
         # By stream, the number of its message in each frame, or NO_MATCH.
         self.matched = matches.messages
         self.warnings = [*(Note("damaged", f"{loss}.") for loss in bag.losses), *matches.warnings]
-
-        bag.frames = self  # type: ignore[attr-defined]  # going
-
-    # going: from here
-    @property
-    def tracks(self) -> Any:
-        return {
-            n: NS(stamps_ns=t.stamps_ns, fates=t.ledger._ranks, choice=NS(topic=t))
-            for n, t in self.timelines.items()
-        }
-
-    @property
-    def alignment(self) -> Any:
-        return NS(
-            messages={self.streams[n].topic: at for n, at in self.matched.items()},
-            accounts=lambda: {t: a.document() for t, a in self.accounts().items()},
-        )
-
-    # going: to here
 
     def __len__(self) -> int:
         return len(self.matched[self.reference])

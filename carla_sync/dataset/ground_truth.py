@@ -52,7 +52,6 @@ class GroundTruth:
     sensor's frame, are not truth. Methods give None where nothing was recorded near that time."""
 
     def __init__(self, frames: AlignedFrames) -> None:
-        frames = getattr(frames, "frames", frames)  # going
         self._catalogue = frames.catalogue if isinstance(frames, BagFrames) else None
         self._objects: Stream | None = None
         self.notes: list[Note] = []

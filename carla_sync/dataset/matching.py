@@ -1,7 +1,6 @@
 """Which messages make each frame, and why every other message is in none."""
 
 from collections.abc import Mapping, Sequence
-from enum import Enum
 
 import numpy as np
 
@@ -211,9 +210,6 @@ def cancelling_offset_ns(ahead_ns: int) -> int:
 
 def offset_option(topic: str, offset_ns: int) -> str:  # going
     return f"--offset {topic}={cancelling_offset_ns(offset_ns) / 1e9:.3f}".rstrip("0").rstrip(".")
-
-
-Fate = Enum("Fate", [r.upper() for r in REASONS])  # type: ignore[misc]  # going
 
 
 def _is_apart(offset_ns: int) -> bool:

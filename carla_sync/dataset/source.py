@@ -36,9 +36,5 @@ def open_frames(
         raise
 
 
-def refuse_matching_a_folder(_path: Path, _matching: Matching) -> None:  # going
-    pass
-
-
 def source_warnings(frames: AlignedFrames) -> list[str]:  # going
     return [note.sentence for note in frames.warnings]
