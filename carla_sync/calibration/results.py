@@ -1,20 +1,19 @@
 """What every kind of calibration returns, and how that is written: a file and its overlays."""
 
-from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, NamedTuple
 
 import cv2
 import numpy as np
 from pydantic import ConfigDict, Field, PlainSerializer, SkipValidation
-from scipy.spatial.transform import Rotation
 
 from carla_sync.alignment.drawing import draw_points
-from carla_sync.calibration.held_out import Comparison
-from carla_sync.calibration.uncertainty import ROTATION_LIMIT_DEG, Uncertainty, is_improvement
+from carla_sync.calibration.uncertainty import Uncertainty, is_improvement
+from carla_sync.dataset.catalogue import Stream
 from carla_sync.dataset.extrinsics import publisher_arguments
 from carla_sync.dataset.images import as_bgr
-from carla_sync.errors import BadInputError, CarlaSyncError, Note
+from carla_sync.dataset.transform_buffer import TransformBuffer
+from carla_sync.errors import Note
 from carla_sync.files.config import yaml_text
 from carla_sync.files.output import (
     new_file,
@@ -42,6 +41,9 @@ def rounded(digits: int) -> PlainSerializer:
     return PlainSerializer(lambda values: plain(values, digits))
 
 
+Rounded = Annotated[float, rounded(6)]
+
+
 class BeforeAfter(NamedTuple):
     """Two JPEG pictures of one view."""
 
@@ -59,7 +61,7 @@ class Baseline(Result):
     """The calibration that a result is compared with. Errors are in the kind's own unit."""
 
     source: str
-    error: Annotated[float, rounded(6)]
+    error: Rounded
     improved: bool
     # The result's held-out error on the same data.
     error_after: float = Field(exclude=True)
@@ -77,8 +79,8 @@ class Calibration(Result):
     # Comment lines that start the file.
     HEADING: ClassVar[str] = ""
 
-    warnings: SkipValidation[list[Note]] = Field(exclude=True)
-    overlays: list[BeforeAfter] = Field(exclude=True, repr=False)
+    warnings: SkipValidation[list[Note]] = Field(default=[], exclude=True)
+    overlays: list[BeforeAfter] = Field(default=[], exclude=True, repr=False)
 
     def document(self) -> dict[str, Any]:
         return super().document() | {"warnings": [note.sentence for note in self.warnings]}
@@ -149,6 +151,7 @@ def require_new_output(path: Path) -> None:
 
 def write_calibration(path: Path, calibration: Calibration) -> None:
     """The file comes last, so that it is there only if everything is."""
+    require_new_file(path)
     names = file_names(overlay.name for overlay in calibration.overlays)
     with new_folder(overlays_folder(path)) as draft:
         for name, overlay in zip(names, calibration.overlays, strict=True):
@@ -176,107 +179,11 @@ def undetermined_notes(uncertainty: Uncertainty, axes: str, fix: str) -> list[No
     ]
 
 
+def recorded_transform(tree: TransformBuffer, sensor: Stream, lidar: Stream) -> Array | None:
+    """Sensor from LiDAR. Drivers that give two sensors one frame say nothing of where they are."""
+    frames = sensor.frame_id, lidar.frame_id
+    return tree.mount(*frames, 0) if frames[0] != frames[1] and tree.connects(*frames) else None
+
+
 def start_name(initial: Path | None) -> str:
     return str(initial or "the recorded transform")
-
-
-# The earlier forms, until every kind returns a Calibration.
-WITHIN_CHANCE = ", a gap that chance could give"
-
-
-class Overlay(NamedTuple):
-    """Two BGR pictures of one view."""
-
-    name: str
-    before: Array
-    after: Array
-
-
-class Report(NamedTuple):
-    """What a command prints. With `--json` it prints the content of its file instead."""
-
-    lines: list[str]
-    warnings: list[str]
-
-
-class Output:
-    """A result file, and beside it a folder of overlays. Make it before the work starts: it
-    refuses a path that is taken."""
-
-    def __init__(self, path: Path) -> None:
-        if path.exists() or path.is_symlink():
-            raise BadInputError(
-                f"{path} already exists and is never overwritten; choose a new path."
-            )
-        self.path = path
-        self.overlays = path.parent / f"{path.stem}_overlays"
-        require_new_folder(self.overlays)
-
-    def write(self, text: str, overlays: Iterable[Overlay]) -> None:
-        """The file comes last, so that it is there only if everything is."""
-        names: list[str] = []
-        try:
-            self.overlays.mkdir(parents=True, exist_ok=True)
-            for name, before, after in overlays:
-                names.append(name)
-                for when, picture in (("before", before), ("after", after)):
-                    path = self.overlays / f"{file_names(names)[-1]}_{when}.jpg"
-                    path.write_bytes(cv2.imencode(".jpg", picture)[1].tobytes())
-            with self.path.open("x", encoding="utf-8") as file:
-                file.write(text)
-        except OSError as error:
-            raise CarlaSyncError(
-                f"Cannot write {error.filename or self.path}: {error.strerror}; choose a new path."
-            ) from None
-
-
-def deviation_entries(uncertainty: Uncertainty) -> dict[str, Any]:
-    """About and along the axes of the frame that the transform leads to."""
-    return {
-        "rotation_deg": plain(uncertainty.rotation_deg),
-        "translation_m": plain(uncertainty.translation_m),
-    }
-
-
-def undetermined_entries(uncertainty: Uncertainty) -> list[dict[str, Any]]:
-    return [
-        {"kind": weak.kind, "axis": plain(weak.axis, 3), "deviation": plain(weak.deviation)}
-        for weak in uncertainty.undetermined
-    ]
-
-
-def undetermined_warnings(uncertainty: Uncertainty, frame: str, fix: str) -> list[str]:
-    """The caller says why a whole part is unknown."""
-    return [
-        f"The data leaves {weak.describe(frame)} undetermined, so do not rely on it; {fix}."
-        for weak in uncertainty.undetermined
-        if weak.kind not in uncertainty.unknown
-    ]
-
-
-def transform_lines(a_from_b: Array, uncertainty: Uncertainty, a: str, b: str) -> Iterator[str]:
-    """The position is that of `a_from_b`, so that its axes are those of the deviations."""
-
-    def spread(deviation: float, limit: float) -> str:
-        return f"+/- {deviation:.4f}" if deviation <= limit else "(undetermined)"
-
-    shifts = (spread(d, uncertainty.translation_limit_m) for d in uncertainty.translation_m)
-    place = zip("xyz", a_from_b[:3, 3], shifts, strict=True)
-    yield f"{b} in {a}, m: " + ", ".join(f"{axis} {m:.4f} {shift}" for axis, m, shift in place)
-    quaternion = Rotation.from_matrix(a_from_b[:3, :3]).as_quat()
-    yield "Rotation, quaternion x y z w: " + " ".join(f"{part:.5f}" for part in quaternion)
-    turns = (spread(d, ROTATION_LIMIT_DEG) for d in uncertainty.rotation_deg)
-    yield "  degrees: " + ", ".join(f"about {x} {t}" for x, t in zip("xyz", turns, strict=True))
-
-
-def comparison_entries(comparison: Comparison, start: str) -> dict[str, Any]:
-    return {"source": start, "error": plain(comparison.before), "improved": comparison.improved}
-
-
-def verdict(comparison: Comparison, start: str, unit: str, scale: float = 1.0) -> str:
-    """`scale` turns the errors into `unit`."""
-    before, after = (f"{error * scale:.2f} {unit}" for error in comparison[:2])
-    if comparison.improved:
-        return f"This improves on {start}: the error falls from {before} to {after}."
-    doubt = WITHIN_CHANCE if comparison.after < comparison.before else ""
-    return f"This is no better than {start} ({after} against {before}{doubt}); keep that."

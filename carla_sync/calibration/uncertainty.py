@@ -21,7 +21,6 @@ _TRANSLATION_LIMIT_M = 0.03
 _CONFIDENCE = 0.95
 
 TransformPart = Literal["rotation", "translation"]
-Kind = TransformPart
 Item = TypeVar("Item")
 Model = TypeVar("Model")
 

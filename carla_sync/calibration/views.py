@@ -1,15 +1,16 @@
 """Choosing the frames in which a board is whole, still and in a new place."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
-import numpy as np
+from pydantic import computed_field, field_serializer
 
-from carla_sync.calibration.pattern import Pattern, as_grey, find_corners
+from carla_sync.calibration.checkerboard import Checkerboard, as_grey, find_corners
 from carla_sync.dataset.frames import AlignedFrame
-from carla_sync.errors import BadInputError, CarlaSyncError
+from carla_sync.errors import BadInputError, CarlaSyncError, Note, Option
 from carla_sync.geometry.transforms import Array
+from carla_sync.process import Progress
+from carla_sync.results import Ledger, Result
 
 MIN_VIEWS = 3
 
@@ -22,53 +23,57 @@ _DISTINCT_SQUARES = 0.4
 _MOST_WRITTEN, _MOST_PRINTED = 200, 6
 
 
-class View(NamedTuple):
-    frame: AlignedFrame
+class BoardView(NamedTuple):
+    # The frame's place in the source, and its name.
+    number: int
+    name: str
     corners_px: Array
     # Width and height.
     image_size: tuple[int, int]
-    # The frames through which the board stayed there, nearest first, starting with `frame`.
-    still: Sequence[AlignedFrame]
+    # The frames through which the board stayed there, nearest first, starting with this one.
+    still: Sequence[int] = ()
 
+
+class LeftOutFrames(Result):
+    """The part of a result that names, by reason, the frames that gave no view."""
+
+    left_out: dict[str, list[str]]
+
+    @computed_field  # type: ignore[prop-decorator]
     @property
-    def name(self) -> str:
-        return self.frame.name
+    def left_out_counts(self) -> dict[str, int]:
+        return {why: len(names) for why, names in self.left_out.items()}
+
+    @field_serializer("left_out")
+    def _first_names(self, left_out: dict[str, list[str]]) -> dict[str, list[str]]:
+        return {why: names[:_MOST_WRITTEN] for why, names in left_out.items()}
 
 
-@dataclass
-class Ledger:
-    """Every frame that is not used, with the reason, and what else the user should know."""
+class FrameLedger(Ledger):
+    def __init__(self, names: Sequence[str]) -> None:
+        super().__init__(len(names), ["it is close in time to a frame that was examined"])
+        self._names = names
 
-    left_out: dict[str, str] = field(default_factory=dict)
-    warnings: list[str] = field(default_factory=list)
-
-    def by_reason(self) -> dict[str, list[str]]:
-        names: dict[str, list[str]] = {}
-        for name in sorted(self.left_out, key=lambda name: (len(name), name)):
-            names.setdefault(self.left_out[name], []).append(name)
-        return names
-
-    def entries(self) -> dict[str, Any]:
-        reasons = self.by_reason().items()
-        return {
-            "left_out": {why: names[:_MOST_WRITTEN] for why, names in reasons},
-            "left_out_counts": {why: len(names) for why, names in reasons},
-            "warnings": self.warnings,
+    def beside(self, in_use: Iterable[int]) -> dict[str, list[str]]:
+        """By reason, the names of all other frames."""
+        used = set(in_use)
+        named = {
+            why: [self._names[number] for number in numbers if number not in used]
+            for why, numbers in self.left_out().items()
         }
+        return {why: names for why, names in named.items() if names}
 
-    def lines(self) -> list[str]:
-        return [f"Left out, as {why}: {_brief(names)}" for why, names in self.by_reason().items()]
-
-    def require(self, usable: int, fix: str) -> None:
-        if usable < MIN_VIEWS:
-            reasons = "; ".join(f"{_brief(n)}: {why}" for why, n in self.by_reason().items())
+    def require(self, in_use: Sequence[int], fix: str, *options: Option) -> None:
+        if len(in_use) < MIN_VIEWS:
+            reasons = "; ".join(f"{brief(n)}: {why}" for why, n in self.beside(in_use).items())
             raise CarlaSyncError(
-                f"Calibration needs {MIN_VIEWS} usable views and has {usable}"
-                f"{f' ({reasons})' if reasons else ''}; {fix}."
+                f"Calibration needs {MIN_VIEWS} usable views and has {len(in_use)}"
+                f"{f' ({reasons})' if reasons else ''}; {fix}.",
+                *options,
             )
 
 
-def _brief(names: Sequence[str]) -> str:
+def brief(names: Sequence[str]) -> str:
     more = f" and {len(names) - _MOST_PRINTED:,} more" if len(names) > _MOST_PRINTED else ""
     return ", ".join(names[:_MOST_PRINTED]) + more
 
@@ -76,47 +81,42 @@ def _brief(names: Sequence[str]) -> str:
 def choose_views(
     frames: Sequence[AlignedFrame],
     camera: str,
-    pattern: Pattern,
-    ledger: Ledger,
-    show: Callable[[float], None],
+    pattern: Checkerboard,
+    on_progress: Progress,
     *,
     must_be_still: bool,
-) -> list[View]:
+) -> tuple[list[BoardView], FrameLedger, list[Note]]:
     """One view from each stretch in which the board is still. Unless it must be still, a frame
     in which it moves is a view too."""
+    ledger, warnings = FrameLedger([frame.name for frame in frames]), []
     stamps_ns = [frame.captures[camera].stamp_ns for frame in frames]
-    stretches: list[dict[int, View]] = []
-    previous = -1
-    for index in _to_look_at(stamps_ns):
-        show(index / len(frames))
-        if view := _look(frames[index], camera, pattern, ledger):
-            follows = stretches and previous in stretches[-1]
-            if follows and _is_still(pattern, view, stretches[-1]):
-                stretches[-1][index] = view
-            else:
-                stretches.append({index: view})
-        previous = index
-    still = [s for s in stretches if len(s) > 1 or _is_snapshot(stamps_ns, min(s))]
-    if must_be_still and still:
-        moving = (view for s in stretches if len(s) == 1 for view in s.values())
-        ledger.left_out |= {view.name: "the board is moving" for view in moving}
-        stretches = still
-    elif must_be_still and stretches:
-        ledger.warnings.append(
+    stretches: list[list[BoardView]] = []
+    view = None
+    for number in _to_look_at(stamps_ns):
+        on_progress(number / len(frames))
+        previous, view = view, _look(number, frames[number], camera, pattern, ledger)
+        if view and previous and _is_still(pattern, view, stretches[-1][0]):
+            stretches[-1].append(view)
+        elif view:
+            stretches.append([view])
+    moving = {s[0].number for s in stretches if len(s) == 1 and _has_neighbour(stamps_ns, s[0])}
+    if must_be_still and len(moving) < len(stretches):
+        ledger.leave_out(list(moving), "the board is moving")
+        stretches = [stretch for stretch in stretches if stretch[0].number not in moving]
+    elif must_be_still:
+        sentence = (
             "The board is never seen still, so any error in the sensors' timing is in the result; "
             "hold each pose for a second."
         )
-    views = _distinct(pattern, [_middle(frames, stretch) for stretch in stretches], ledger)
-    for frame in frames:
-        ledger.left_out.setdefault(frame.name, "it is close in time to a frame that was examined")
-    for view in views:
-        del ledger.left_out[view.name]
+        warnings.append(Note("never-still", sentence))
+    views = _distinct(pattern, map(_middle, stretches), ledger)
     ledger.require(
-        len(views),
-        f"show the whole board in more poses, and check that --board {pattern} counts its inner "
-        "corners, not its squares",
+        [view.number for view in views],
+        f"show the whole board in more poses, and check that {pattern} counts its inner corners, "
+        "not its squares",
+        Option("board"),
     )
-    return views
+    return views, ledger, warnings
 
 
 def _to_look_at(stamps_ns: Sequence[int | None]) -> list[int]:
@@ -131,47 +131,46 @@ def _to_look_at(stamps_ns: Sequence[int | None]) -> list[int]:
     return chosen
 
 
-def _is_snapshot(stamps_ns: Sequence[int | None], index: int) -> bool:
-    if (own_ns := stamps_ns[index]) is None:
-        return True
-    around = stamps_ns[max(index - 1, 0) : index + 2]
-    return not any(0 < abs(ns - own_ns) < _SNAPSHOT_GAP_NS for ns in around if ns is not None)
+def _has_neighbour(stamps_ns: Sequence[int | None], view: BoardView) -> bool:
+    if (own_ns := stamps_ns[view.number]) is None:
+        return False
+    around = stamps_ns[max(view.number - 1, 0) : view.number + 2]
+    return any(0 < abs(ns - own_ns) < _SNAPSHOT_GAP_NS for ns in around if ns is not None)
 
 
-def _look(frame: AlignedFrame, camera: str, pattern: Pattern, ledger: Ledger) -> View | None:
+def _look(
+    number: int, frame: AlignedFrame, camera: str, pattern: Checkerboard, ledger: FrameLedger
+) -> BoardView | None:
     try:
         grey = as_grey(frame.captures[camera].load())
     except BadInputError:
-        ledger.left_out[frame.name] = "the image cannot be read"
+        ledger.leave_out([number], "the image cannot be read")
         return None
     if (corners_px := find_corners(grey, pattern)) is None:
-        ledger.left_out[frame.name] = f"the image shows no whole {pattern} board"
+        ledger.leave_out([number], f"the image shows no whole {pattern} board")
         return None
-    return View(frame, corners_px, (grey.shape[1], grey.shape[0]), [frame])
+    return BoardView(number, frame.name, corners_px, (grey.shape[1], grey.shape[0]))
 
 
-def _is_still(pattern: Pattern, view: View, stretch: dict[int, View]) -> bool:
-    first_px = stretch[min(stretch)].corners_px
-    return bool(pattern.movements(view.corners_px, [first_px])[0] < _STILL_SQUARES)
+def _is_still(pattern: Checkerboard, view: BoardView, first: BoardView) -> bool:
+    return bool(pattern.movements(view.corners_px, [first.corners_px])[0] < _STILL_SQUARES)
 
 
-def _middle(frames: Sequence[AlignedFrame], stretch: dict[int, View]) -> View:
-    middle = list(stretch)[len(stretch) // 2]
+def _middle(stretch: Sequence[BoardView]) -> BoardView:
+    middle = stretch[len(stretch) // 2]
     # The first frame's sweep may have begun before the board came to rest.
-    after_first = np.arange(min(min(stretch) + 1, middle), max(stretch) + 1)
-    nearest_first = after_first[np.argsort(abs(after_first - middle), kind="stable")]
-    return stretch[middle]._replace(still=[frames[i] for i in nearest_first])
+    after_first = range(min(stretch[0].number + 1, middle.number), stretch[-1].number + 1)
+    return middle._replace(still=sorted(after_first, key=lambda n: abs(n - middle.number)))
 
 
-def _distinct(pattern: Pattern, views: Sequence[View], ledger: Ledger) -> list[View]:
+def _distinct(
+    pattern: Checkerboard, views: Iterable[BoardView], ledger: FrameLedger
+) -> list[BoardView]:
     """Of views that are alike, the one that was held longest stays."""
-    kept: list[View] = []
+    kept: list[BoardView] = []
     for view in sorted(views, key=lambda view: -len(view.still)):
         moves = pattern.movements(view.corners_px, [other.corners_px for other in kept])
         if (moves >= _DISTINCT_SQUARES).all():
             kept.append(view)
-        ledger.left_out |= {
-            frame.name: "it repeats the pose of another view" for frame in view.still
-        }
-    names = {view.name for view in kept}
-    return [view for view in views if view.name in names]
+        ledger.leave_out(view.still, "it repeats the pose of another view")
+    return sorted(kept, key=lambda view: view.number)

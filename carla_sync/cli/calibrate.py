@@ -1,22 +1,30 @@
 """`carla-sync calibrate`."""
 
-import json
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from carla_sync.cli.printing import progress_bar
+from carla_sync.cli.options import (
+    deskewing_from,
+    matching_from,
+    matching_options,
+    point_time_options,
+    sensor_model_options,
+)
+from carla_sync.cli.printing import progress_bar, warn
 from carla_sync.errors import BadInputError
+from carla_sync.files.text import printable
 
 if TYPE_CHECKING:
-    from carla_sync.calibration.pattern import Pattern
-    from carla_sync.calibration.results import Report
+    from carla_sync.calibration.checkerboard import Checkerboard
+    from carla_sync.calibration.results import Calibration
 
+_Result = TypeVar("_Result", bound="Calibration")
 _Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 
 _MAX_SQUARE_M = 1.0
@@ -25,7 +33,10 @@ _MAX_PLATE_M = 10.0
 
 @click.group()
 def calibrate() -> None:
-    """Find a camera's intrinsics, or the transform between two sensors."""
+    """Find a camera's intrinsics, or the transform between two sensors.
+
+    Each command's options from --reference on are those of `unpack`, and apply to a bag.
+    """
 
 
 def _source_and_output(command: Callable[..., None]) -> Callable[..., None]:
@@ -52,6 +63,11 @@ def _initial(means: str) -> _Decorator:
 
 
 _board = click.option("--board", required=True, metavar="7x5", help="Inner corners, each way.")
+_rectified = click.option(
+    "--rectified/--not-rectified",
+    default=None,
+    help="Take the intrinsics from P, or from K and D.  [default: P if the topic says `rect`]",
+)
 
 
 @calibrate.command()
@@ -62,16 +78,19 @@ _board = click.option("--board", required=True, metavar="7x5", help="Inner corne
 @click.option(
     "--model", type=click.Choice(["pinhole", "fisheye"]), help="[default: the one that fits]"
 )
-def camera(source: Path, output: Path, as_json: bool, **options: Any) -> None:
+@_rectified
+@matching_options
+def camera(**options: Any) -> None:
     """Intrinsics from views of a checkerboard, as a ROS camera_info file.
 
     SOURCE is a bag, an unpacked folder or a plain folder of images.
     """
-    from carla_sync.calibration import camera_job
+    from carla_sync.calibration.intrinsics import calibrate_intrinsics
+    from carla_sync.cli.calibration_summary import intrinsics_lines
 
-    pattern = _pattern(options.pop("board"), options.pop("square") or "0.1")
-    job = partial(camera_job.run, source, pattern=pattern, **options)
-    _run("Finding the board", job, output, as_json)
+    pattern = _checkerboard(options["board"], options["square"] or "0.1")
+    job = partial(calibrate_intrinsics, pattern=pattern)
+    _run("Finding the board", job, intrinsics_lines, options, "camera", "model", "rectified")
 
 
 @calibrate.command()
@@ -89,27 +108,30 @@ def camera(source: Path, output: Path, as_json: bool, **options: Any) -> None:
 @_initial("Extrinsics to compare with.")
 @click.option(
     "--sweeps",
+    "max_sweeps",
     type=click.IntRange(1),
     default=5,
     show_default=True,
     metavar="N",
     help="The most sweeps to stack while the board is still.",
 )
-def board(source: Path, output: Path, as_json: bool, **options: Any) -> None:
+@_rectified
+@matching_options
+def board(**options: Any) -> None:
     """LiDAR to camera from views of a checkerboard, with no cropping and no first guess.
 
     SOURCE is a bag or an unpacked folder.
     """
     import numpy as np
 
-    from carla_sync.calibration import board_job
+    from carla_sync.calibration.board.calibrate import calibrate_board
+    from carla_sync.cli.calibration_summary import board_lines
 
-    pattern = _pattern(options.pop("board"), options.pop("square"))
-    size = options.pop("board_size")
+    pattern, size = _checkerboard(options["board"], options["square"]), options["board_size"]
     plate_size_m = None if size is None else np.array(_plate_size_m(size, pattern))
-    chosen = board_job.Options(plate_size_m=plate_size_m, **options)
-    job = partial(board_job.run, source, pattern=pattern, options=chosen)
-    _run("Finding the board", job, output, as_json)
+    job = partial(calibrate_board, pattern=pattern, plate_size_m=plate_size_m)
+    settings = "camera", "lidar", "intrinsics", "initial", "max_sweeps", "rectified"
+    _run("Finding the board", job, board_lines, options, *settings)
 
 
 @calibrate.command()
@@ -117,24 +139,27 @@ def board(source: Path, output: Path, as_json: bool, **options: Any) -> None:
 @_sensor("lidar")
 @_sensor("imu")
 @_initial("Holds imu_from_lidar.")
-@click.option(
-    "--offset",
-    "offset_s",
-    type=float,
-    metavar="SECONDS",
-    help="Roughly what to add to the IMU's stamps, if that is over 0.5 s.",
-)
-def imu(source: Path, output: Path, as_json: bool, **options: Any) -> None:
+@point_time_options
+@matching_options
+def imu(**options: Any) -> None:
     """LiDAR to IMU and their time offset, from a drive with turns.
 
-    SOURCE is a bag or an unpacked folder.
+    SOURCE is a bag or an unpacked folder. If the clocks are over 0.5 s apart, give
+    --offset SECONDS: roughly what to add to the IMU's stamps.
     """
-    from carla_sync.calibration import imu_job
+    from carla_sync.calibration.imu.calibrate import calibrate_imu
+    from carla_sync.cli.calibration_summary import imu_lines
 
-    if not abs(options["offset_s"] or 0) < 2**32:
-        raise BadInputError(f"--offset takes seconds, as in -1.5; got {options['offset_s']}.")
-    job = partial(imu_job.run, source, options=imu_job.Options(**options))
-    _run("Matching sweeps", job, output, as_json)
+    bare = [text for text in options["offsets"] if "=" not in text]
+    options["offsets"] = [text for text in options["offsets"] if "=" in text]
+    if bare and not abs(_number(bare[-1])) < 2**32:
+        raise BadInputError(f"--offset takes seconds, as in -1.5; got {bare[-1]!r}.")
+    job = partial(
+        calibrate_imu,
+        offset_ns=round(_number(bare[-1]) * 1e9) if bare else None,
+        deskewing=deskewing_from(options | {"deskew": True}),
+    )
+    _run("Matching sweeps", job, imu_lines, options, "lidar", "imu", "initial")
 
 
 @calibrate.command()
@@ -144,42 +169,59 @@ def imu(source: Path, output: Path, as_json: bool, **options: Any) -> None:
 @_initial("Extrinsics to refine.")
 @click.option(
     "--frames",
+    "max_frames",
     type=click.IntRange(1),
     default=24,
     show_default=True,
     metavar="N",
     help="The most frames to use.",
 )
-def scene(source: Path, output: Path, as_json: bool, **options: Any) -> None:
+@sensor_model_options
+@matching_options
+def scene(**options: Any) -> None:
     """Refine LiDAR to camera from ordinary scenes, and on a drive find the camera's time offset.
 
     SOURCE is a bag or an unpacked folder. The start must be within about 4 degrees.
     """
-    from carla_sync.calibration import scene_job
+    from carla_sync.calibration.scene import calibrate_scene
+    from carla_sync.cli.calibration_summary import scene_lines
 
-    job = partial(scene_job.run, source, options=scene_job.Options(**options))
-    _run("Finding edges", job, output, as_json)
+    job = partial(calibrate_scene, deskewing=deskewing_from(options))
+    settings = "camera", "lidar", "initial", "max_frames", "rectified"
+    _run("Finding edges", job, scene_lines, options, *settings)
 
 
-def _run(activity: str, job: Callable[..., "Report"], path: Path, as_json: bool) -> None:
-    import yaml
+def _run(
+    activity: str,
+    job: Callable[..., _Result],
+    lines: Callable[[_Result], Iterable[str]],
+    options: dict[str, Any],
+    *settings: str,
+) -> None:
+    """`settings` name the options that the job takes as they are."""
+    from carla_sync.calibration.results import (
+        overlays_folder,
+        require_new_output,
+        write_calibration,
+    )
 
-    from carla_sync.calibration.results import Output
-    from carla_sync.files.text import printable
-
-    output = Output(path)
+    output, matching = options["output"], matching_from(options)
+    require_new_output(output)
     with progress_bar(activity, 1) as show:
-        report = job(output=output, show=show)
-    if as_json:
-        click.echo(json.dumps(yaml.safe_load(path.read_bytes()), indent=2))
+        chosen = {name: options[name] for name in settings}
+        result = job(options["source"], matching=matching, on_progress=show, **chosen)
+    write_calibration(output, result)
+    if options["as_json"]:
+        click.echo(result.json_text(), nl=False)
     else:
-        click.echo("\n".join(map(printable, report.lines)))
-    for warning in report.warnings:
-        click.echo(f"Warning: {printable(warning)}", err=True)
+        title, *body = lines(result)
+        summary = f"{output}: {title}", "", *body, f"Overlays: {overlays_folder(output)}"
+        click.echo("\n".join(map(printable, summary)))
+    warn(result.warnings)
 
 
-def _pattern(corners: str, square: str) -> "Pattern":
-    from carla_sync.calibration.pattern import Pattern
+def _checkerboard(corners: str, square: str) -> "Checkerboard":
+    from carla_sync.calibration.checkerboard import Checkerboard
 
     counts = re.fullmatch(r"([3-9]|[1-9][0-9])[xX]([3-9]|[1-9][0-9])", corners)
     if not counts:
@@ -188,10 +230,10 @@ def _pattern(corners: str, square: str) -> "Pattern":
         )
     if not 0.001 <= (square_m := _number(square)) <= _MAX_SQUARE_M:
         raise BadInputError(f"--square takes metres, as in 0.095 for 95 mm; got {square!r}.")
-    return Pattern(int(counts[1]), int(counts[2]), square_m)
+    return Checkerboard(int(counts[1]), int(counts[2]), square_m)
 
 
-def _plate_size_m(text: str, pattern: "Pattern") -> list[float]:
+def _plate_size_m(text: str, pattern: "Checkerboard") -> list[float]:
     """In either order: the long side goes with the pattern's."""
     sides_m = sorted(map(_number, text.lower().split("x")), reverse=pattern.columns >= pattern.rows)
     if len(sides_m) != 2 or not all(0 < side_m <= _MAX_PLATE_M for side_m in sides_m):

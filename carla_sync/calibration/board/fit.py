@@ -13,9 +13,8 @@ from scipy import stats
 from scipy.optimize import least_squares
 from scipy.spatial.transform import Rotation
 
-from carla_sync.calibration.pairing import closed_form
 from carla_sync.calibration.uncertainty import change_between, changed, covariance_of_fit, jacobian
-from carla_sync.geometry.transforms import Array, transform_points
+from carla_sync.geometry.transforms import Array, rigid, transform_points
 
 # Of each residual: tilt, turn in the plane, shift in the plane, or distance.
 _KINDS = np.array([0, 0, 1, 2, 2, 3])
@@ -23,14 +22,16 @@ _START_EXCESS = np.array([0.01, 0.01, 0.005, 0.005]) ** 2
 _MIN_EXCESS = np.array([0.001, 0.001, 0.0005, 0.0005]) ** 2
 _HUBER_SIGMAS = 2.0
 _ROUNDS = 8
+_HINT_M = 0.05
 # How far from the plate's middle a pattern may be printed, before the data is seen.
 _OFFSET_DEVIATION_M = 0.05
 _CENTRED_DEVIATION_M = 1e-5
 _OFF_CENTRE_CONFIDENCE = 0.999
 
 
-class Pair(NamedTuple):
-    name: str
+class Correspondence(NamedTuple):
+    # Of the view's frame.
+    number: int
     camera_from_board: Array
     lidar_from_plate: Array
     # Of both poses together: a rotation vector and a shift, in the board's axes.
@@ -44,22 +45,36 @@ class BoardFit(NamedTuple):
     # Of the transform, then the offset.
     covariance: Array
 
-    def centre_error_m(self, pair: Pair) -> float:
+    def centre_error_m(self, pair: Correspondence) -> float:
         return float(np.linalg.norm(self._centre_shift_m(pair)))
 
-    def normal_error_deg(self, pair: Pair) -> float:
+    def normal_error_deg(self, pair: Correspondence) -> float:
         normal = self.camera_from_lidar[:3, :3] @ pair.lidar_from_plate[:3, 2]
         return float(np.degrees(np.arccos(min(normal @ pair.camera_from_board[:3, 2], 1))))
 
-    def _centre_shift_m(self, pair: Pair) -> Array:
+    def _centre_shift_m(self, pair: Correspondence) -> Array:
         seen_m = transform_points(pair.camera_from_board, np.append(self.plate_offset_m, 0)[None])
         return (self.camera_from_lidar @ pair.lidar_from_plate)[:3, 3] - seen_m[0]
 
 
-def fit_pairs(pairs: Sequence[Pair], start: Array | None = None) -> BoardFit:
+def closed_form(
+    camera_from_boards: Array, lidar_from_boards: Array, lever_m: float, hint: Array
+) -> Array:
+    """The transform that best aligns the boards' centres and normals (Kabsch). A normal counts
+    like a point `lever_m` away. The rotation `hint` settles what they leave free."""
+    centres_m, arms_m = [], []
+    for poses in (camera_from_boards, lidar_from_boards):
+        centres_m.append(poses[:, :3, 3].mean(axis=0))
+        arms_m.append(np.vstack([poses[:, :3, 3] - centres_m[-1], lever_m * poses[:, :3, 2]]))
+    u, _, vt = np.linalg.svd(arms_m[0].T @ arms_m[1] + _HINT_M**2 * hint)
+    rotation = u @ np.diag([1, 1, np.linalg.det(u @ vt)]) @ vt
+    return rigid(rotation, centres_m[0] - rotation @ centres_m[1])
+
+
+def fit_transform(pairs: Sequence[Correspondence], start: Array | None = None) -> BoardFit:
     """The pattern is taken as centred on its plate unless the views show otherwise. The
     covariance never relies on that."""
-    problem = _Problem(pairs)
+    problem = _BoardProblem(pairs)
     if start is None:
         hint = pairs[0].camera_from_board[:3, :3] @ pairs[0].lidar_from_plate[:3, :3].T
         start = closed_form(problem.camera_from_boards, problem.lidar_from_plates, 1.0, hint)
@@ -73,15 +88,15 @@ def fit_pairs(pairs: Sequence[Pair], start: Array | None = None) -> BoardFit:
     return BoardFit(centred, np.zeros(2), free.covariance + np.outer(assumed, assumed))
 
 
-def disagreement(pairs: Sequence[Pair], fit: BoardFit) -> Array:
+def disagreement(pairs: Sequence[Correspondence], fit: BoardFit) -> Array:
     """Each pair's largest residual, in units of what a sound view can be off by."""
-    problem = _Problem(pairs)
+    problem = _BoardProblem(pairs)
     residuals = problem.residuals(fit.camera_from_lidar, fit.plate_offset_m)
     variances = problem.covariances.diagonal(axis1=1, axis2=2) + _START_EXCESS[_KINDS]
     return abs(residuals / np.sqrt(variances)).max(axis=1)
 
 
-def scale_between(pairs: Sequence[Pair], fit: BoardFit) -> tuple[float, float]:
+def scale_between(pairs: Sequence[Correspondence], fit: BoardFit) -> tuple[float, float]:
     """How much farther apart the boards are to the LiDAR than to the camera, and its deviation."""
     seen_m = np.array([pair.camera_from_board[:3, 3] for pair in pairs])
     measured_m = np.array([(fit.camera_from_lidar @ p.lidar_from_plate)[:3, 3] for p in pairs])
@@ -89,8 +104,8 @@ def scale_between(pairs: Sequence[Pair], fit: BoardFit) -> tuple[float, float]:
     return float(line.slope), float(line.stderr)
 
 
-class _Problem:
-    def __init__(self, pairs: Sequence[Pair]) -> None:
+class _BoardProblem:
+    def __init__(self, pairs: Sequence[Correspondence]) -> None:
         self.camera_from_boards = np.array([pair.camera_from_board for pair in pairs])
         self.lidar_from_plates = np.array([pair.lidar_from_plate for pair in pairs])
         self.covariances = np.array([pair.covariance for pair in pairs])

@@ -1,4 +1,4 @@
-"""Short motions of a vehicle, as its LiDAR and its IMU each measured them."""
+"""Short motions of a vehicle: from the LiDAR's trajectory, and from the IMU by preintegration."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,7 +8,7 @@ from scipy.integrate import cumulative_trapezoid
 from scipy.interpolate import CubicSpline
 from scipy.spatial.transform import Rotation
 
-from carla_sync.calibration.scan_odometry import ScanPath
+from carla_sync.calibration.lidar_odometry import LidarTrajectory
 from carla_sync.geometry.transforms import Array
 
 MAX_OFFSET_S = 0.5
@@ -30,7 +30,7 @@ class ImuLog(NamedTuple):
         return ImuLog(*(column[chosen] for column in self))
 
 
-class Felt(NamedTuple):
+class Preintegrated(NamedTuple):
     """N motions according to the IMU, in its axes at the middle of each."""
 
     # N x 3: the mean rate of turn.
@@ -46,21 +46,21 @@ class Felt(NamedTuple):
 class Motions:
     """One motion for each sweep that has neighbours on both sides."""
 
-    def __init__(self, paths: Sequence[ScanPath], log: ImuLog) -> None:
-        self._log, self._paths = log, paths
-        self._start_ns = int(paths[0].times_ns[0])
+    def __init__(self, trajectories: Sequence[LidarTrajectory], log: ImuLog) -> None:
+        self._log, self._trajectories = log, trajectories
+        self._start_ns = int(trajectories[0].times_ns[0])
         triples, first = [], 0
-        for path in paths:
-            reach = max(round(HALF_SPAN_S * 1e9 / np.median(np.diff(path.times_ns))), 1)
-            middles = first + np.arange(reach, len(path.times_ns) - reach)
+        for trajectory in trajectories:
+            reach = max(round(HALF_SPAN_S * 1e9 / np.median(np.diff(trajectory.times_ns))), 1)
+            middles = first + np.arange(reach, len(trajectory.times_ns) - reach)
             triples.append(middles[:, None] + (-reach, 0, reach))
-            first += len(path.times_ns)
-        # Which path each motion is from. Paths do not share a world frame.
-        self.path = np.repeat(range(len(paths)), [len(rows) for rows in triples])
+            first += len(trajectory.times_ns)
+        # Which trajectory each motion is from. They do not share a world frame.
+        self.stretch = np.repeat(range(len(trajectories)), [len(rows) for rows in triples])
         sweeps = np.vstack(triples)
-        times_ns = np.concatenate([path.times_ns for path in paths])
+        times_ns = np.concatenate([trajectory.times_ns for trajectory in trajectories])
         self._times_s = (times_ns[sweeps] - self._start_ns) / 1e9
-        poses = np.concatenate([path.world_from_lidar for path in paths])[sweeps]
+        poses = np.concatenate([trajectory.world_from_lidar for trajectory in trajectories])[sweeps]
         self.time_s = self._times_s[:, 1]
         self.world_from_lidar = poses[:, 1, :3, :3]
         # In the LiDAR's axes, and in the world's.
@@ -70,24 +70,27 @@ class Motions:
 
     def integrate(self, gyro_bias_rad_s: Array) -> None:
         self.gyro_bias_rad_s = gyro_bias_rad_s
-        self._integrals = [self._integral(path) for path in self._paths]
+        self._integrals = [self._integral(trajectory) for trajectory in self._trajectories]
 
-    def felt(self, offset_s: float) -> Felt:
+    def preintegrated(self, offset_s: float) -> Preintegrated:
         """`offset_s` is added to the IMU's stamps."""
         times_s = self._times_s - offset_s
-        rows = np.vstack([at(times_s[self.path == i]) for i, at in enumerate(self._integrals)])
+        rows = np.vstack([at(times_s[self.stretch == i]) for i, at in enumerate(self._integrals)])
         turned, biased = (rows[..., i : i + 9].reshape(-1, 3, 3, 3) for i in (0, 9))
         back = turned[:, 1].transpose(0, 2, 1)
-        return Felt(
+        return Preintegrated(
             self._turn_rad_s(turned),
             np.einsum("nij,nj->ni", back, self._second_difference(rows[..., 18:])),
             back @ self._second_difference(biased),
             back @ self._second_difference(turned),
         )
 
-    def _integral(self, path: ScanPath) -> CubicSpline:
+    def _integral(self, trajectory: LidarTrajectory) -> CubicSpline:
         """Over time: the attitude, its double integral, and that of the force in fixed axes."""
-        first_ns, last_ns = path.times_ns[0] - _MARGIN_NS, path.times_ns[-1] + _MARGIN_NS
+        first_ns, last_ns = (
+            trajectory.times_ns[0] - _MARGIN_NS,
+            trajectory.times_ns[-1] + _MARGIN_NS,
+        )
         log = self._log.between(first_ns, last_ns)
         known_s = (log.times_ns - self._start_ns) / 1e9
         step_s = min(_STEP_S, float(np.diff(known_s).mean()))

@@ -3,11 +3,12 @@
 import numpy as np
 import pytest
 
-from carla_sync.calibration.held_out import HeldOut, compare
 from carla_sync.calibration.uncertainty import (
+    HeldOut,
     Uncertainty,
     at_least,
     covariance_of_fit,
+    is_improvement,
     jackknife_covariance,
 )
 
@@ -39,4 +40,4 @@ def test_the_wider_covariance_wins_in_each_direction():
     [([1, 1.1, 0.9], True), ([0.2, 3.5, 1.9], False), ([2, 2, 2], False), ([3, 3, 3], False)],
 )
 def test_a_gain_must_be_more_than_chance(after, improved):
-    assert compare(np.full(3, 2.0), np.array(after)).improved is improved
+    assert is_improvement(np.full(3, 2.0), np.array(after)) is improved

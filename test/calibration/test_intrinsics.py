@@ -8,15 +8,14 @@ import numpy as np
 import pytest
 from scipy.spatial.transform import Rotation
 
-from carla_sync.calibration.camera import calibrate_camera
-from carla_sync.calibration.pattern import Pattern
-from carla_sync.calibration.views import Ledger, View
-from carla_sync.dataset.frames import AlignedFrame
+from carla_sync.calibration.checkerboard import Checkerboard
+from carla_sync.calibration.intrinsics import fit_intrinsics
+from carla_sync.calibration.views import BoardView, FrameLedger
 from carla_sync.dataset.intrinsics import read_intrinsics
 from support.boards import calibrate, reason, run
 from support.data import public_data
 
-PATTERN = Pattern(9, 6, 0.05)
+PATTERN = Checkerboard(9, 6, 0.05)
 K = np.array([[420.0, 0, 650], [0, 424, 470], [0, 0, 1]])
 FISHEYE_D = np.array([-0.03, 0.02, -0.01, 0.002])
 PINHOLE_D = np.array([-0.1, 0.02, 0.001, -0.002, 0])
@@ -33,8 +32,16 @@ def made_views(fisheye, count=15, bearing_deg=35, tilt_deg=30, distance_m=0.7):
         project, d = (cv2.fisheye, FISHEYE_D) if fisheye else (cv2, PINHOLE_D)
         corners_px = project.projectPoints(PATTERN.corners_m[None], *pose, K, d)[0].reshape(-1, 2)
         corners_px += rng.normal(0, 0.1, corners_px.shape)
-        views.append(View(AlignedFrame(f"v{i}", {}), corners_px, (1280, 960), []))
+        views.append(BoardView(i, f"v{i}", corners_px, (1280, 960)))
     return views
+
+
+def fitted(views, model):
+    return fit_intrinsics(views, PATTERN, model, FrameLedger([view.name for view in views]))
+
+
+def parameters(camera):
+    return np.append(camera.k[(0, 1, 0, 1), (0, 1, 2, 2)], camera.d)
 
 
 def test_real_photos_give_the_published_focal_length(tmp_path):
@@ -78,24 +85,36 @@ def test_every_image_of_a_folder_is_used_or_named(tmp_path):
 @pytest.mark.parametrize("fisheye", [False, True])
 def test_the_lens_model_is_recognised_and_recovered(fisheye):
     views = made_views(fisheye, bearing_deg=55 if fisheye else 35)
-    result = calibrate_camera(views, PATTERN, None, Ledger())
-    assert result.fit.lens.model == ("equidistant" if fisheye else "plumb_bob")
+    result = fitted(views, None)
+    assert result.camera.model == ("equidistant" if fisheye else "plumb_bob")
     truth = [420, 424, 650, 470, *(FISHEYE_D if fisheye else PINHOLE_D)]
-    assert (abs(result.fit.parameters - truth) < 3 * result.deviations).all()
-    assert result.deviations[:4].max() < 2
+    deviations = np.hstack([value for _, value in result.standard_deviations])
+    assert (abs(parameters(result.camera) - truth) < 3 * deviations).all()
+    assert deviations[:4].max() < 2
     assert result.rms_px == pytest.approx(0.1 * 2**0.5, rel=0.1)
 
 
+def test_a_pinhole_is_the_one_that_opencv_finds():
+    views = made_views(False, count=6)
+    corners_m = [PATTERN.corners_m.astype(np.float32)] * len(views)
+    corners_px = [view.corners_px.astype(np.float32) for view in views]
+    rms_px, k, d, _, _ = cv2.calibrateCamera(corners_m, corners_px, (1280, 960), None, None)
+    result = fitted(views, "pinhole")
+    assert result.rms_px == pytest.approx(rms_px, rel=1e-3)
+    assert result.camera.k == pytest.approx(k, abs=0.02)
+    assert result.camera.d == pytest.approx(d.ravel(), abs=1e-4)
+
+
 def test_a_bent_board_is_left_out():
-    views, ledger = made_views(False), Ledger()
+    views = made_views(False)
     views[4].corners_px[:9] += 9
-    result = calibrate_camera(views, PATTERN, "pinhole", ledger)
-    assert list(ledger.left_out) == ["v4"]
-    assert result.fit.lens.k[0, 0] == pytest.approx(420, rel=0.005)
+    result = fitted(views, "pinhole")
+    assert result.left_out == {"its corners fit far worse than the other views'": ["v4"]}
+    assert result.camera.k[0, 0] == pytest.approx(420, rel=0.005)
 
 
 def test_square_on_views_in_the_middle_determine_no_focal_length():
-    ledger = Ledger()
     views = made_views(False, count=6, bearing_deg=10, tilt_deg=0, distance_m=1.0)
-    assert {"fx", "fy"} <= set(calibrate_camera(views, PATTERN, "pinhole", ledger).undetermined)
-    assert any("cover only" in warning for warning in ledger.warnings)
+    result = fitted(views, "pinhole")
+    assert {"fx", "fy"} <= set(result.undetermined)
+    assert "low-coverage" in [warning.code for warning in result.warnings]

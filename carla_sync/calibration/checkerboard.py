@@ -1,20 +1,25 @@
-"""A checkerboard's pattern, and its corners in an image."""
+"""A checkerboard: its corners in an image, and from them its pose."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import cv2
 import numpy as np
+from scipy.optimize import least_squares
 
-from carla_sync.geometry.transforms import Array
+from carla_sync.calibration.uncertainty import changed, covariance_of_fit
+from carla_sync.geometry.camera_model import CameraModel
+from carla_sync.geometry.transforms import Array, transform_points
 
 # Searching is slow on large images, and fails on their blur, so it starts small.
 _SEARCH_SIDES_PX = (1000, 2000)
 _REFINING = (cv2.TERM_CRITERIA_EPS | cv2.TERM_CRITERIA_COUNT, 50, 0.001)
+_MIN_TILT_DEG = 10
 
 
 @dataclass(frozen=True)
-class Pattern:
+class Checkerboard:
     """Counts are of inner corners. The board's frame has its origin in the pattern's middle, x
     along the rows, and z away from the viewer."""
 
@@ -47,7 +52,7 @@ class Pattern:
         return [np.rot90(grid, quarter).reshape(-1, 2) for quarter in quarters]
 
     def movements(self, corners_px: Array, others_px: Sequence[Array]) -> Array:
-        """The RMS distance from one sighting to each of the others, in squares."""
+        """The RMS distance from one detection to each of the others, in squares."""
         others = np.reshape(others_px, (-1, *corners_px.shape))
         squared = [((others - c) ** 2).sum(axis=2).mean(axis=1) for c in self.orderings(corners_px)]
         return np.sqrt(np.min(squared, axis=0)) / self.square_px(corners_px)
@@ -62,7 +67,7 @@ def as_grey(image: Array) -> Array:
     return ((values - values.min()) * (255 / (np.ptp(values) or 1))).astype(np.uint8)
 
 
-def find_corners(grey: Array, pattern: Pattern) -> Array | None:
+def find_corners(grey: Array, pattern: Checkerboard) -> Array | None:
     """N x 2 pixels in the order of `corners_m`, or None unless the whole pattern is seen."""
     if min(grey.shape) < 4 * min(pattern.columns, pattern.rows) + 16:
         return None
@@ -70,12 +75,18 @@ def find_corners(grey: Array, pattern: Pattern) -> Array | None:
         small = cv2.resize(grey, None, fx=scale, fy=scale, interpolation=cv2.INTER_AREA)
         if (found := _search(small, pattern)) is None:
             continue
-        corners_px = _refined(grey, pattern, (found.reshape(-1, 2) + 0.5) / scale - 0.5)
-        return _facing_away(pattern, corners_px)
+        rough_px = (found.reshape(-1, 2) + 0.5) / scale - 0.5
+        # The window must stay clear of the next corner.
+        half_px = int(np.clip(pattern.square_px(rough_px) / 3, 2, 15))
+        start = rough_px.astype(np.float32).reshape(-1, 1, 2)
+        refined = cv2.cornerSubPix(grey, start, (half_px, half_px), (-1, -1), _REFINING)
+        grid = refined.reshape(pattern.rows, pattern.columns, 2).astype(float)
+        is_mirrored = np.linalg.det([grid[0, -1] - grid[0, 0], grid[-1, 0] - grid[0, 0]]) < 0
+        return (grid[::-1] if is_mirrored else grid).reshape(-1, 2)
     return None
 
 
-def _search(grey: Array, pattern: Pattern) -> Array | None:
+def _search(grey: Array, pattern: Checkerboard) -> Array | None:
     """The two detectors fail on different images, and the first is much quicker."""
     size = (pattern.columns, pattern.rows)
     flags = cv2.CALIB_CB_ADAPTIVE_THRESH | cv2.CALIB_CB_NORMALIZE_IMAGE | cv2.CALIB_CB_FAST_CHECK
@@ -85,15 +96,48 @@ def _search(grey: Array, pattern: Pattern) -> Array | None:
     return corners if found else None
 
 
-def _refined(grey: Array, pattern: Pattern, corners_px: Array) -> Array:
-    # The window must stay clear of the next corner.
-    half_px = int(np.clip(pattern.square_px(corners_px) / 3, 2, 15))
-    start = corners_px.astype(np.float32).reshape(-1, 1, 2)
-    refined = cv2.cornerSubPix(grey, start, (half_px, half_px), (-1, -1), _REFINING)
-    return refined.reshape(-1, 2).astype(float)
+class BoardPose(NamedTuple):
+    camera_from_board: Array
+    # Of a rotation vector and a shift, in the board's own axes.
+    covariance: Array
+    rms_px: float
 
 
-def _facing_away(pattern: Pattern, corners_px: Array) -> Array:
-    grid = corners_px.reshape(pattern.rows, pattern.columns, 2)
-    is_mirrored = np.linalg.det([grid[0, -1] - grid[0, 0], grid[-1, 0] - grid[0, 0]]) < 0
-    return grid[::-1].reshape(-1, 2) if is_mirrored else corners_px
+def board_pose(camera: CameraModel, pattern: Checkerboard, corners_px: Array) -> BoardPose | None:
+    """None if the corners lie outside the part of the image that the camera model describes."""
+    slopes = camera.rays(corners_px)[:, :2]
+    valid = np.isfinite(slopes).all(axis=1)
+    if valid.mean() < 0.75:
+        return None
+    # A plane seen from afar fits two poses, tilted opposite ways.
+    _, turns, shifts, _ = cv2.solvePnPGeneric(
+        pattern.corners_m[valid], slopes[valid], np.eye(3), np.zeros(4), flags=cv2.SOLVEPNP_IPPE
+    )
+    starts = [np.append(turn, shift) for turn, shift in zip(turns, shifts, strict=True)]
+    poses = [
+        _refined_pose(camera, pattern.corners_m, corners_px, changed(np.eye(4), start))
+        for start in starts
+        if np.isfinite(start).all()
+    ]
+    return min(poses, key=lambda pose: pose.rms_px, default=None)
+
+
+def are_parallel(normals: Array) -> bool:
+    """Whether N boards are tilted too little against each other to show perspective."""
+    return bool((normals @ normals.T).min() > np.cos(np.radians(_MIN_TILT_DEG)))
+
+
+def _refined_pose(
+    camera: CameraModel, corners_m: Array, corners_px: Array, start: Array
+) -> BoardPose:
+    def misses_px(change: Array) -> Array:
+        camera_from_board = start @ changed(np.eye(4), change)
+        return (camera.project(transform_points(camera_from_board, corners_m)) - corners_px).ravel()
+
+    fit = least_squares(misses_px, np.zeros(6), method="lm", xtol=1e-6)
+    variance = (fit.fun @ fit.fun) / (len(fit.fun) - 6)
+    return BoardPose(
+        start @ changed(np.eye(4), fit.x),
+        covariance_of_fit(fit.jac) * variance,
+        float(np.sqrt(2 * np.mean(fit.fun**2))),
+    )

@@ -1,4 +1,4 @@
-"""A LiDAR's path from its own sweeps. small_gicp does the registration."""
+"""A LiDAR's trajectory from its own sweeps. small_gicp does the registration."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ _REACHES_M, _FIRST_REACHES_M = (1.0, 0.3), (5.0, 2.0, 1.0, 0.3)
 _LEAST_POINTS = 300
 
 
-class Scan(NamedTuple):
+class ThinnedScan(NamedTuple):
     # The mean time of its points.
     time_ns: int
     xyz: Array
@@ -32,13 +32,13 @@ class Scan(NamedTuple):
     offsets_s: Array | None
 
 
-class ScanPath(NamedTuple):
+class LidarTrajectory(NamedTuple):
     times_ns: Array
     # N x 4 x 4. The world is the LiDAR's frame at the first sweep.
     world_from_lidar: Array
 
 
-def thinned_scan(time_ns: int, xyz: Array, offsets_s: Array | None) -> Scan | None:
+def thinned_scan(time_ns: int, xyz: Array, offsets_s: Array | None) -> ThinnedScan | None:
     """None if too few points are left to register."""
     range_m = np.linalg.norm(xyz, axis=1)
     kept = np.flatnonzero((range_m > _NEAREST_M) & (range_m < _FARTHEST_M))
@@ -46,18 +46,18 @@ def thinned_scan(time_ns: int, xyz: Array, offsets_s: Array | None) -> Scan | No
         return None
     kept = np.random.default_rng(0).permutation(kept)[:_MOST_POINTS]
     if offsets_s is None:
-        return Scan(time_ns, xyz[kept], None)
+        return ThinnedScan(time_ns, xyz[kept], None)
     middle_s = float(offsets_s[kept].mean())
-    return Scan(time_ns + round(middle_s * 1e9), xyz[kept], offsets_s[kept] - middle_s)
+    return ThinnedScan(time_ns + round(middle_s * 1e9), xyz[kept], offsets_s[kept] - middle_s)
 
 
-def follow(scans: Sequence[Scan]) -> ScanPath:
-    """Sweeps with point times are registered again, de-skewed by the first path."""
+def estimate_trajectory(scans: Sequence[ThinnedScan]) -> LidarTrajectory:
+    """Sweeps with point times are registered again, de-skewed by the first trajectory."""
     times_ns = np.array([scan.time_ns for scan in scans])
-    path = ScanPath(times_ns, _register([scan.xyz for scan in scans]))
+    trajectory = LidarTrajectory(times_ns, _register([scan.xyz for scan in scans]))
     if any(scan.offsets_s is not None for scan in scans):
-        path = ScanPath(times_ns, _register(_deskewed(scans, path)))
-    return path
+        trajectory = LidarTrajectory(times_ns, _register(_deskewed(scans, trajectory)))
+    return trajectory
 
 
 def _register(clouds: Sequence[Array]) -> Array:
@@ -93,14 +93,14 @@ def _prepared(xyz: Array) -> tuple[small_gicp.PointCloud, small_gicp.KdTree]:
     return small_gicp.preprocess_points(xyz.astype(float), _VOXEL_M, _NEIGHBOURS)
 
 
-def _deskewed(scans: Sequence[Scan], path: ScanPath) -> list[Array]:
+def _deskewed(scans: Sequence[ThinnedScan], trajectory: LidarTrajectory) -> list[Array]:
     # Splines, since a sweep reaches past the first and the last pose.
-    times_s = (path.times_ns - path.times_ns[0]) / 1e9
-    turns = RotationSpline(times_s, Rotation.from_matrix(path.world_from_lidar[:, :3, :3]))
-    places = CubicSpline(times_s, path.world_from_lidar[:, :3, 3], bc_type="natural")
+    times_s = (trajectory.times_ns - trajectory.times_ns[0]) / 1e9
+    turns = RotationSpline(times_s, Rotation.from_matrix(trajectory.world_from_lidar[:, :3, :3]))
+    places = CubicSpline(times_s, trajectory.world_from_lidar[:, :3, 3], bc_type="natural")
 
     def poses(at_ns: Array) -> Array:
-        at_s = (at_ns - path.times_ns[0]) / 1e9
+        at_s = (at_ns - trajectory.times_ns[0]) / 1e9
         found = np.tile(np.eye(4), (len(at_s), 1, 1))
         found[:, :3, :3], found[:, :3, 3] = turns(at_s).as_matrix(), places(at_s)
         return found

@@ -72,7 +72,9 @@ def test_a_true_start_is_not_said_to_be_improved(level, tmp_path):
     assert "no better than the recorded transform" in printed
 
 
-@pytest.mark.parametrize(("late_ms", "options"), [(40, ()), (0, ("--offset", 0.7))])
+@pytest.mark.parametrize(
+    ("late_ms", "options"), [(40, ()), (0, ("--offset", 0.7)), (700, ("--offset", "imu=-0.6"))]
+)
 def test_a_wrong_clock_is_no_fault_of_a_true_start(level, tmp_path, late_ms, options):
     bag = faults.restamped(level, tmp_path, "imu", late_ms)
     found, _ = calibrate("imu", bag, tmp_path / "imu.yaml", *options)
@@ -89,7 +91,7 @@ def test_standing_still_gives_no_result(tmp_path):
     assert not (tmp_path / "imu.yaml").exists()
 
 
-@pytest.mark.parametrize(("imu_clock_s", "cause"), [(None, "no IMU readings"), (900, "--offset")])
+@pytest.mark.parametrize(("imu_clock_s", "cause"), [(None, "no IMU"), (900, "--offset")])
 def test_bad_input_names_its_cause(tmp_path, imu_clock_s, cause):
     built, (stamps_ns, _) = messages(), steady(10, 5)
     records = [("/points", t, built.cloud(t)) for t in stamps_ns]

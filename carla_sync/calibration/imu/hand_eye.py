@@ -5,7 +5,6 @@ know its speed, so the shifts of A and B are compared as second differences: acc
 give the lever arm, and on level roads the heading as well.
 """
 
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -13,10 +12,17 @@ import numpy as np
 from scipy.optimize import least_squares
 from scipy.spatial.transform import Rotation
 
-from carla_sync.calibration import uncertainty
-from carla_sync.calibration.held_out import Comparison, HeldOut, compare
-from carla_sync.calibration.motions import HALF_SPAN_S, MAX_OFFSET_S, Motions
-from carla_sync.calibration.uncertainty import Uncertainty, change_between, changed
+from carla_sync.calibration.imu.preintegration import HALF_SPAN_S, MAX_OFFSET_S, Motions
+from carla_sync.calibration.uncertainty import (
+    HeldOut,
+    Uncertainty,
+    at_least,
+    change_between,
+    changed,
+    covariance_of_fit,
+    jackknife_covariance,
+    jacobian,
+)
 from carla_sync.geometry.transforms import Array, rigid
 
 # A lever arm that is less sure than this is better taken with a tape measure.
@@ -32,49 +38,49 @@ _FIRST_NOISE, _LEAST_NOISE = np.repeat([0.01, 0.2], 3), np.repeat([2e-4, 0.01], 
 _BLOCK_S, _FOLDS = 1.0, 8
 
 
-class Mounting(NamedTuple):
+class ImuParameters(NamedTuple):
     imu_from_lidar: Array
     # Added to the IMU's stamps, it puts them on the LiDAR's clock.
     offset_s: float
     gyro_bias_rad_s: Array
     accel_bias_m_s2: Array
 
-    def after(self, step: Array) -> "Mounting":
-        return Mounting(
+    def after(self, step: Array) -> "ImuParameters":
+        return ImuParameters(
             changed(self.imu_from_lidar, step),
             float(np.clip(self.offset_s + step[_OFFSET], -2 * MAX_OFFSET_S, 2 * MAX_OFFSET_S)),
             self.gyro_bias_rad_s + step[_GYRO],
             self.accel_bias_m_s2 + step[_ACCEL],
         )
 
-    def since(self, start: "Mounting") -> Array:
+    def since(self, start: "ImuParameters") -> Array:
         change = change_between(start.imu_from_lidar, self.imu_from_lidar)
         return np.hstack([change, np.hstack(self[1:]) - np.hstack(start[1:])])
 
 
-@dataclass(frozen=True, eq=False)
-class HandEye:
-    found: Mounting
+class HandEyeFit(NamedTuple):
+    found: ImuParameters
     # The given transform, with the offset and the biases that suit it best.
-    start: Mounting
+    start: ImuParameters
     uncertainty: Uncertainty
     offset_deviation_s: float
     # Root mean squares, on seconds of the drive that the fit did not see.
     held_out_turn_rad_s: float
     held_out_acceleration_m_s2: float
-    # In units of the noise.
-    comparison: Comparison
+    # For each second, in units of the noise.
+    start_errors: Array
+    held_out_errors: Array
 
     @property
     def knows_offset(self) -> bool:
         return self.offset_deviation_s <= _OFFSET_LIMIT_S
 
 
-def solve(motions: Motions, initial: Array) -> HandEye:
+def solve(motions: Motions, initial: Array) -> HandEyeFit:
     """Along directions that the drive does not determine, the result stays at `initial`."""
     everything = np.arange(len(motions.time_s))
-    start = Mounting(initial, 0.0, np.zeros(3), np.zeros(3))
-    problem = _Problem(motions, start)
+    start = ImuParameters(initial, 0.0, np.zeros(3), np.zeros(3))
+    problem = _HandEyeProblem(motions, start)
     tried = [problem.fit(guess, everything, rounds=8) for guess in _guesses(motions, start)]
     found = min(tried, key=lambda one: np.square(problem.weighted(one, everything)).sum())
     for _ in range(3):
@@ -93,55 +99,56 @@ def solve(motions: Motions, initial: Array) -> HandEye:
     turn_rad_s, acceleration_m_s2 = np.sqrt(np.square(unseen).mean(axis=0).reshape(2, 3).sum(1))
     # A wrong clock is no fault of the transform.
     start = problem.fit(found._replace(imu_from_lidar=initial), everything, free=_ALL_BUT_TRANSFORM)
-    return HandEye(
+    return HandEyeFit(
         _kept_where_open(found, start, spread),
         start,
         spread,
         float(np.sqrt(covariance[_OFFSET, _OFFSET])),
         turn_rad_s,
         acceleration_m_s2,
-        compare(np.array([problem.error(start, block) for block in blocks]), held_out.errors),
+        np.array([problem.error(start, block) for block in blocks]),
+        held_out.errors,
     )
 
 
-def predicted(motions: Motions, mounting: Mounting) -> tuple[Array, Array]:
+def predicted(motions: Motions, parameters: ImuParameters) -> tuple[Array, Array]:
     """N x 6 turns and accelerations in the LiDAR's axes: its own, and what the IMU makes them."""
     own = np.einsum("nji,nj->ni", motions.world_from_lidar, motions.acceleration_m_s2)
     seen = np.hstack([motions.turn_rad_s, own])
-    return seen, seen + _Problem(motions, mounting).errors(mounting)
+    return seen, seen + _HandEyeProblem(motions, parameters).errors(parameters)
 
 
-class _Problem:
-    def __init__(self, motions: Motions, start: Mounting) -> None:
+class _HandEyeProblem:
+    def __init__(self, motions: Motions, start: ImuParameters) -> None:
         self._motions, self._start, self._noise = motions, start, _FIRST_NOISE
-        self._felt = lru_cache(4)(motions.felt)
+        self._preintegrated = lru_cache(4)(motions.preintegrated)
 
-    def errors(self, mounting: Mounting, rows: Array | None = None) -> Array:
-        """N x 6, in the LiDAR's axes. Gravity is unknown on each path, and is found from `rows`."""
-        motions, felt = self._motions, self._felt(mounting.offset_s)
-        rotation, lever_m = mounting.imu_from_lidar[:3, :3], mounting.imu_from_lidar[:3, 3]
-        turn = felt.turn_rad_s - (mounting.gyro_bias_rad_s - motions.gyro_bias_rad_s)
-        force = felt.force_m_s2 - felt.per_bias @ mounting.accel_bias_m_s2
-        force = (force + felt.per_lever_s2 @ lever_m) @ rotation
+    def errors(self, parameters: ImuParameters, rows: Array | None = None) -> Array:
+        """N x 6, in the LiDAR's axes. Each stretch's gravity is found from `rows`."""
+        motions, imu = self._motions, self._preintegrated(parameters.offset_s)
+        rotation, lever_m = parameters.imu_from_lidar[:3, :3], parameters.imu_from_lidar[:3, 3]
+        turn = imu.turn_rad_s - (parameters.gyro_bias_rad_s - motions.gyro_bias_rad_s)
+        force = imu.force_m_s2 - imu.per_bias @ parameters.accel_bias_m_s2
+        force = (force + imu.per_lever_s2 @ lever_m) @ rotation
         up = np.einsum("nij,nj->ni", motions.world_from_lidar, force) - motions.acceleration_m_s2
         used = np.ones(len(up), bool) if rows is None else np.isin(np.arange(len(up)), rows)
-        for path in np.unique(motions.path[used]):
-            up[motions.path == path] -= up[used & (motions.path == path)].mean(axis=0)
+        for stretch in np.unique(motions.stretch[used]):
+            up[motions.stretch == stretch] -= up[used & (motions.stretch == stretch)].mean(axis=0)
         rest = np.einsum("nji,nj->ni", motions.world_from_lidar, up)
         return np.hstack([turn @ rotation - motions.turn_rad_s, rest])
 
-    def error(self, mounting: Mounting, rows: Array) -> float:
-        return float(np.sqrt(np.square(self.errors(mounting)[rows] / self._noise).mean()))
+    def error(self, parameters: ImuParameters, rows: Array) -> float:
+        return float(np.sqrt(np.square(self.errors(parameters)[rows] / self._noise).mean()))
 
-    def weighted(self, mounting: Mounting, rows: Array) -> Array:
+    def weighted(self, parameters: ImuParameters, rows: Array) -> Array:
         """Large errors, as from a failed registration, count by their logarithm."""
-        errors = (self.errors(mounting, rows)[rows] / self._noise).ravel()
+        errors = (self.errors(parameters, rows)[rows] / self._noise).ravel()
         softened = 3 * np.sign(errors) * np.sqrt(np.log1p((errors / 3) ** 2))
-        return np.append(softened, mounting.since(self._start) / _PRIORS)
+        return np.append(softened, parameters.since(self._start) / _PRIORS)
 
     def fit(
-        self, guess: Mounting, rows: Array, rounds: int = 25, free: Array = _EVERYTHING
-    ) -> Mounting:
+        self, guess: ImuParameters, rows: Array, rounds: int = 25, free: Array = _EVERYTHING
+    ) -> ImuParameters:
         def residuals(step: Array) -> Array:
             return self.weighted(guess.after(free @ step), rows)
 
@@ -149,36 +156,36 @@ class _Problem:
         step = least_squares(residuals, zero, x_scale=_PRIORS @ free, max_nfev=rounds, ftol=1e-5).x
         return guess.after(free @ step)
 
-    def adapt(self, mounting: Mounting) -> None:
+    def adapt(self, parameters: ImuParameters) -> None:
         """Takes the noise from the residuals, and the gyroscope's bias into the integration."""
-        self._motions.integrate(mounting.gyro_bias_rad_s)
-        self._felt.cache_clear()
-        self._noise = np.maximum(1.5 * np.median(abs(self.errors(mounting)), axis=0), _LEAST_NOISE)
-
-    def covariance(self, mounting: Mounting, steps_without_a_fold: list[Array]) -> Array:
-        rows = np.arange(len(self._motions.time_s))
-        slopes = uncertainty.jacobian(
-            lambda s: self.weighted(mounting.after(s), rows), np.zeros(13)
+        self._motions.integrate(parameters.gyro_bias_rad_s)
+        self._preintegrated.cache_clear()
+        self._noise = np.maximum(
+            1.5 * np.median(abs(self.errors(parameters)), axis=0), _LEAST_NOISE
         )
+
+    def covariance(self, parameters: ImuParameters, steps_without_a_fold: list[Array]) -> Array:
+        rows = np.arange(len(self._motions.time_s))
+        slopes = jacobian(lambda s: self.weighted(parameters.after(s), rows), np.zeros(13))
         # Motions that overlap share their errors, and count as one.
         overlap = max(2 * HALF_SPAN_S / np.median(np.diff(self._motions.time_s)), 1)
         slopes[: -len(_PRIORS)] /= np.sqrt(overlap)
-        scale = np.sqrt((own := uncertainty.covariance_of_fit(slopes)).diagonal())
+        scale = np.sqrt((own := covariance_of_fit(slopes)).diagonal())
         scales = np.outer(scale, scale)
-        jackknife = uncertainty.jackknife_covariance(steps_without_a_fold)
-        return uncertainty.at_least(own / scales, jackknife / scales) * scales
+        jackknife = jackknife_covariance(steps_without_a_fold)
+        return at_least(own / scales, jackknife / scales) * scales
 
 
-def _guesses(motions: Motions, start: Mounting) -> list[Mounting]:
+def _guesses(motions: Motions, start: ImuParameters) -> list[ImuParameters]:
     """The start, and the closed form at the best offset, spun about the main axis of turning."""
     seen = motions.turn_rad_s - motions.turn_rad_s.mean(axis=0)
 
     def closed_form(offset_s: float) -> tuple[float, float, Array, Array]:
-        felt = motions.felt(offset_s).turn_rad_s
-        felt = felt - felt.mean(axis=0)
-        left, _, right = np.linalg.svd(felt.T @ seen)
+        imu = motions.preintegrated(offset_s).turn_rad_s
+        imu = imu - imu.mean(axis=0)
+        left, _, right = np.linalg.svd(imu.T @ seen)
         rotation = left * (1, 1, np.linalg.det(left @ right)) @ right
-        return np.square(felt @ rotation - seen).sum(), offset_s, rotation, left[:, 0]
+        return np.square(imu @ rotation - seen).sum(), offset_s, rotation, left[:, 0]
 
     offsets_s = np.linspace(-MAX_OFFSET_S, MAX_OFFSET_S, 41)
     _, offset_s, rotation, axis = min(map(closed_form, offsets_s), key=lambda fit: fit[0])
@@ -187,7 +194,9 @@ def _guesses(motions: Motions, start: Mounting) -> list[Mounting]:
     return [start, *(start._replace(imu_from_lidar=pose, offset_s=offset_s) for pose in poses)]
 
 
-def _kept_where_open(found: Mounting, start: Mounting, spread: Uncertainty) -> Mounting:
+def _kept_where_open(
+    found: ImuParameters, start: ImuParameters, spread: Uncertainty
+) -> ImuParameters:
     """Noise alone would otherwise move the result far along an undetermined direction."""
     pose = found.imu_from_lidar
     for kind, axis, _ in spread.undetermined:

@@ -13,6 +13,7 @@ from carla_sync.geometry.handedness import CarlaPose
 from carla_sync.simulation.builtin.checkerboard import yard
 from carla_sync.simulation.builtin.simulator import BuiltinSimulator
 from carla_sync.simulation.builtin.world import Block, Body, World, standing
+from support import faults
 from support.boards import BOARD, calibrate, errors, reason, record_boards, run
 from support.data import public_data
 from support.recordings import moved
@@ -228,10 +229,14 @@ def test_a_start_within_millimetres_is_not_improved_on(tmp_path):
         (("--board", "7x5", "--square", "nan"), 2, "takes metres"),
         ((*BOARD, "--board-size", "900x700"), 2, "takes metres"),
         ((*BOARD, "--board-size", "0.5x0.4"), 2, "smaller than the pattern"),
-        ((*BOARD, "--camera", "rear"), 2, "--camera with one of rgb"),
+        (
+            (*BOARD, "--camera", "rear"),
+            2,
+            "no image stream rear; there are: /carla/ego_vehicle/rgb/image",
+        ),
         ((*BOARD, "--initial", "absent.yaml"), 2, "absent.yaml"),
         (("--board", "8x6", "--square", "0.1"), 1, "inner corners, not its squares"),
-        (("--board", "7x5", "--square", "0.03"), 1, "check --square"),
+        (("--board", "7x5", "--square", "0.03"), 1, "See --square"),
     ],
 )
 def test_refusals_write_nothing(unpacked, tmp_path, options, code, words):
@@ -262,10 +267,20 @@ def test_a_wrong_square_size_is_noticed(unpacked, tmp_path):
     assert float(suggested[1]) == pytest.approx(0.1, abs=0.001)
 
 
-@pytest.mark.parametrize("kind", ["camera", "board"])
-def test_an_image_whose_cloud_is_misnamed_is_reported(unpacked, tmp_path, kind):
-    folder = shutil.copytree(unpacked[0], tmp_path / "files")
+def test_an_image_whose_cloud_is_misnamed_is_reported(folder, tmp_path):
     (cloud,) = folder.glob("pointcloud/*/000002.pcd")
     cloud.rename(cloud.with_name("2.pcd"))
-    found, _ = calibrate(kind, folder, tmp_path / "out.yaml", *BOARD)
+    found, _ = calibrate("board", folder, tmp_path / "board.yaml", *BOARD)
     assert any("in no frame" in text and "000002.png" in text for text in found["warnings"])
+    # Intrinsics need no cloud.
+    assert "000002" in calibrate("camera", folder, tmp_path / "camera.yaml", *BOARD)[0]["views"]
+
+
+def test_a_camera_on_another_clock_takes_the_matching_options(unpacked, tmp_path):
+    bag = faults.restamped(unpacked[0].with_name("bag"), tmp_path, "rgb/image", 300)
+    refused = run("calibrate", "board", bag, "-o", tmp_path / "out.yaml", *BOARD)
+    assert (refused.exit_code, "--threshold-ms" in refused.output) == (1, True)
+    options = *BOARD, "--camera", "rgb", "--offset", "rgb=-0.3", "--end", 9
+    found, _ = calibrate("board", bag, tmp_path / "out.yaml", *options)
+    assert len(found["views"]) == 5
+    assert_within_three_deviations(found, unpacked[1])

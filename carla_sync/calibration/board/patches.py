@@ -1,8 +1,10 @@
-"""Flat patches of about a board's size, anywhere in a cloud.
+"""Finds the board in uncropped clouds: of all flat patches of about its size, those that a single
+transform carries onto the camera's boards.
 
 Lengths are shares of the board's short side, so that one rule fits every board and LiDAR.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import cv2
@@ -11,7 +13,11 @@ from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 from scipy.spatial import cKDTree
 
-from carla_sync.geometry.transforms import Array, rigid
+from carla_sync.calibration.board.fit import closed_form
+from carla_sync.calibration.uncertainty import change_between, changed
+from carla_sync.geometry.transforms import Array, inverse, rigid, transform_points
+
+MAX_BASELINE_M = 5.0
 
 _CELL = 1 / 12
 # Spans the gap between rings while at least three or four of them cross the board.
@@ -21,16 +27,33 @@ _MAX_BEND_COS = np.cos(np.radians(20))
 _MIN_TOLERANCE_M = 0.02
 _MIN_CELLS = 12
 _SIZE_RATIOS = (0.6, 2.0)
+_NORMAL_TOLERANCE_RAD = np.radians(12)
+_CENTRE_TOLERANCE = 0.3
+_QUARTER_TURNS = [changed(np.eye(4), np.array([0, 0, q * np.pi / 2, 0, 0, 0])) for q in range(4)]
 
 
-class Patch(NamedTuple):
+class PlanarPatch(NamedTuple):
     # To the middle of the smallest rectangle around it: x along the long side, z facing away.
     lidar_from_patch: Array
     # The long side first.
     size_m: Array
 
 
-def find_patches(points_m: Array, board_size_m: Array) -> list[Patch]:
+class Hypothesis(NamedTuple):
+    camera_from_lidar: Array
+    # By the index of the view.
+    patches: dict[int, PlanarPatch]
+    # The mean squared mismatch, in tolerances.
+    cost: float
+
+    def rivals(self, best: "Hypothesis") -> bool:
+        """Whether this is another answer, and fits about as well."""
+        turn = change_between(best.camera_from_lidar, self.camera_from_lidar)[:3]
+        fits = len(self.patches) >= len(best.patches) and self.cost < 2 * best.cost + 0.02
+        return fits and bool(np.linalg.norm(turn) > np.pi / 4)
+
+
+def find_patches(points_m: Array, board_size_m: Array) -> list[PlanarPatch]:
     """The plate may be larger than `board_size_m`, and the rings may miss some of it."""
     short_m, expected_m = float(board_size_m.min()), np.sort(board_size_m)[::-1]
     cells_m = _thinned(points_m, _CELL * short_m)
@@ -60,6 +83,48 @@ def find_patches(points_m: Array, board_size_m: Array) -> list[Patch]:
         if _SIZE_RATIOS[0] < ratios.min() and ratios.max() < _SIZE_RATIOS[1]:
             patches.append(patch)
     return patches
+
+
+def hypotheses(
+    camera_from_boards: Array, patches: Sequence[Sequence[PlanarPatch]], short_side_m: float
+) -> list[Hypothesis]:
+    """The best supported first. Each patch, turned four ways, proposes a transform."""
+    flat = [(view, patch) for view, found in enumerate(patches) for patch in found]
+    if not flat:
+        return []
+    views = np.array([view for view, _ in flat])
+    in_camera = camera_from_boards[views]
+    in_lidar = np.array([patch.lidar_from_patch for _, patch in flat])
+    tolerance_m = _CENTRE_TOLERANCE * short_side_m
+    lever_m = tolerance_m / _NORMAL_TOLERANCE_RAD
+
+    def matches(camera_from_lidar: Array, slack: float) -> tuple[Array, Array]:
+        shift_m = transform_points(camera_from_lidar, in_lidar[:, :3, 3]) - in_camera[:, :3, 3]
+        tilt = in_lidar[:, :3, 2] @ camera_from_lidar[:3, :3].T - in_camera[:, :3, 2]
+        costs = ((shift_m / tolerance_m) ** 2 + (tilt / _NORMAL_TOLERANCE_RAD) ** 2).sum(axis=1)
+        order = np.argsort(costs)
+        order = order[costs[order] < slack**2]
+        best = order[np.unique(views[order], return_index=True)[1]]
+        return best, costs[best]
+
+    found = []
+    for seen, measured in zip(in_camera, in_lidar, strict=True):
+        for turn in _QUARTER_TURNS:
+            camera_from_lidar = seen @ turn @ inverse(measured)
+            # One patch's outline fixes the turn about its normal only roughly.
+            chosen, costs = matches(camera_from_lidar, slack=2)
+            for _ in range(3):
+                if len(chosen) >= 2:
+                    poses, hint = (in_camera[chosen], in_lidar[chosen]), camera_from_lidar[:3, :3]
+                    camera_from_lidar = closed_form(*poses, lever_m, hint)
+                    chosen, costs = matches(camera_from_lidar, slack=1)
+            if len(chosen) >= 2 and np.linalg.norm(camera_from_lidar[:3, 3]) < MAX_BASELINE_M:
+                found.append(
+                    Hypothesis(
+                        camera_from_lidar, dict(flat[i] for i in chosen), float(costs.mean())
+                    )
+                )
+    return sorted(found, key=lambda one: len(one.patches) * (one.cost - 1))
 
 
 def _thinned(points_m: Array, cell_m: float) -> Array:
@@ -118,11 +183,13 @@ def _principal_axes(points_m: Array) -> tuple[Array, Array]:
     return centre_m, np.linalg.eigh(spread_m.T @ spread_m)[1].T[::-1]
 
 
-def _enclosed(points_m: Array) -> Patch:
+def _enclosed(points_m: Array) -> PlanarPatch:
     centre_m, axes = _principal_axes(points_m)
     flat_m = ((points_m - centre_m) @ axes[:2].T).astype(np.float32)
     corners_m = centre_m + cv2.boxPoints(cv2.minAreaRect(flat_m)) @ axes[:2]
     sides_m = sorted(corners_m[[0, 2]] - corners_m[1], key=lambda side: -float(side @ side))
     size_m = np.linalg.norm(sides_m, axis=1)
     x, z = sides_m[0] / size_m[0], axes[2] * np.copysign(1, axes[2] @ centre_m)
-    return Patch(rigid(np.column_stack([x, np.cross(z, x), z]), corners_m.mean(axis=0)), size_m)
+    return PlanarPatch(
+        rigid(np.column_stack([x, np.cross(z, x), z]), corners_m.mean(axis=0)), size_m
+    )

@@ -5,10 +5,9 @@ import numpy as np
 import pytest
 from scipy.spatial.transform import Rotation
 
-from carla_sync.calibration.board import calibrate_board
-from carla_sync.calibration.pattern import Pattern
-from carla_sync.calibration.views import Ledger, View
-from carla_sync.dataset.frames import AlignedFrame
+from carla_sync.calibration.board.solve import solve
+from carla_sync.calibration.checkerboard import Checkerboard
+from carla_sync.calibration.views import BoardView, FrameLedger
 from carla_sync.geometry.camera_model import CameraModel
 
 K = np.array([[900.0, 0, 960], [0, 900, 600], [0, 0, 1]])
@@ -51,13 +50,23 @@ def scan(rays, centre_m, turn, plate_m, rng):
 @pytest.mark.parametrize(
     ("rays", "pattern", "plate_m", "distance_m", "on_floor"),
     [
-        pytest.param(scattered, Pattern(7, 5, 0.1), (0.9, 0.7), 3, False, id="no rings"),
-        pytest.param(tilted_rings, Pattern(7, 5, 0.1), (0.9, 0.7), 3, False, id="tilted frame"),
-        pytest.param(rings(32, 20), Pattern(6, 6, 0.1), (1.0, 0.8), 3, False, id="square pattern"),
-        pytest.param(rings(32, 20), Pattern(5, 8, 0.08), (0.8, 1.1), 3, False, id="wide margin"),
-        pytest.param(rings(64, 22), Pattern(8, 6, 0.04), (0.42, 0.3), 1.3, False, id="A3 sheet"),
-        pytest.param(rings(16, 15), Pattern(7, 5, 0.1), (0.9, 0.7), 4.7, False, id="far"),
-        pytest.param(rings(64, 25), Pattern(7, 5, 0.1), (0.9, 0.7), 3.2, True, id="on the floor"),
+        pytest.param(scattered, Checkerboard(7, 5, 0.1), (0.9, 0.7), 3, False, id="no rings"),
+        pytest.param(
+            tilted_rings, Checkerboard(7, 5, 0.1), (0.9, 0.7), 3, False, id="tilted frame"
+        ),
+        pytest.param(
+            rings(32, 20), Checkerboard(6, 6, 0.1), (1.0, 0.8), 3, False, id="square pattern"
+        ),
+        pytest.param(
+            rings(32, 20), Checkerboard(5, 8, 0.08), (0.8, 1.1), 3, False, id="wide margin"
+        ),
+        pytest.param(
+            rings(64, 22), Checkerboard(8, 6, 0.04), (0.42, 0.3), 1.3, False, id="A3 sheet"
+        ),
+        pytest.param(rings(16, 15), Checkerboard(7, 5, 0.1), (0.9, 0.7), 4.7, False, id="far"),
+        pytest.param(
+            rings(64, 25), Checkerboard(7, 5, 0.1), (0.9, 0.7), 3.2, True, id="on the floor"
+        ),
     ],
 )
 def test_the_transform_is_found(rays, pattern, plate_m, distance_m, on_floor):
@@ -74,16 +83,16 @@ def test_the_transform_is_found(rays, pattern, plate_m, distance_m, on_floor):
         corners_px = rng.choice(
             pattern.orderings(corners_px + rng.normal(0, 0.1, corners_px.shape))
         )
-        views.append(View(AlignedFrame(str(i), {}), corners_px, (1920, 1200), []))
+        views.append(BoardView(i, str(i), corners_px, (1920, 1200)))
         clouds[str(i)] = scan(rays(rng), centre_m, turn, plate_m, rng)
-    ledger = Ledger()
-    result = calibrate_board(
+    ledger = FrameLedger(list(clouds))
+    result = solve(
         views, lambda view: clouds[view.name], CameraModel(1920, 1200, K), pattern, None, ledger
     )
     found = result.fit.camera_from_lidar
     turn_deg = np.degrees((Rotation.from_matrix(found[:3, :3]) * TURN.inv()).as_rotvec())
     shift_m = found[:3, 3] - SHIFT_M
-    assert ledger.left_out == {}
+    assert len(result.pairs) == 8
     assert np.linalg.norm(turn_deg) < 0.3
     assert np.linalg.norm(shift_m) < 0.02
     assert (abs(turn_deg) < 3 * result.uncertainty.rotation_deg).all()

@@ -1,0 +1,1 @@
+"""LiDAR to camera from views of a checkerboard."""

@@ -1,0 +1,1 @@
+"""LiDAR to IMU, and their time offset, from a drive."""

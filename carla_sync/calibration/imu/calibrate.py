@@ -1,0 +1,139 @@
+"""`calibrate imu`: from a source to its result."""
+
+import math
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure
+from pydantic import Field
+
+from carla_sync.calibration.imu.drive import Drive, lidar_trajectories, open_drive
+from carla_sync.calibration.imu.hand_eye import HandEyeFit, ImuParameters, predicted, solve
+from carla_sync.calibration.imu.preintegration import MAX_OFFSET_S, Motions
+from carla_sync.calibration.results import (
+    Baseline,
+    BeforeAfter,
+    Rounded,
+    TimedCalibration,
+    recorded_transform,
+    rounded,
+    start_name,
+    undetermined_notes,
+)
+from carla_sync.dataset.catalogue import Role
+from carla_sync.dataset.extrinsics import rigid_entry
+from carla_sync.dataset.selection import Matching
+from carla_sync.dataset.sweeps import Deskewing
+from carla_sync.errors import BadInputError, CarlaSyncError, Note, Option
+from carla_sync.files.config import read_document
+from carla_sync.geometry.transforms import Array
+from carla_sync.process import Progress
+
+_MORE_MOTION = "it is left as at the start, and turns, braking and slopes would determine it"
+# Scan matching and any gyroscope agree far better than this.
+_MOST_TURN_ERROR_DEG_S = 3.0
+
+
+class ImuCalibration(TimedCalibration):
+    SENSOR = DEFAULT_FRAME = "imu"
+    AXES = "the IMU's frame"
+    HEADING = """\
+# imu_from_lidar takes a point in the LiDAR's frame to the IMU's frame, in metres. time_offset_s is
+# added to the IMU's stamps to put them on the LiDAR's clock. For tf, with the LiDAR as the parent:
+#   ros2 run tf2_ros static_transform_publisher <the arguments below>
+"""
+
+    motions: int = Field(exclude=True)
+    gyro_bias_rad_s: Annotated[list[float], rounded(6)]
+    # Root mean squares, on seconds of the drive that the fit did not see.
+    held_out_turn_error_deg_s: Rounded
+    held_out_acceleration_error_m_s2: Rounded
+    # In units of the noise.
+    start: Baseline | None
+
+
+def calibrate_imu(
+    source: Path,
+    *,
+    lidar: str | None = None,
+    imu: str | None = None,
+    initial: Path | None = None,
+    offset_ns: int | None = None,
+    matching: Matching | None = None,
+    deskewing: Deskewing | None = None,
+    on_progress: Progress = lambda _: None,
+) -> ImuCalibration:
+    """`offset_ns` is roughly what to add to the IMU's stamps."""
+    start = _read_initial(initial) if initial else None
+    needs = {Role.IMU: imu, Role.LIDAR: lidar}
+    with open_drive(source, needs, matching or Matching(), offset_ns) as drive:
+        trajectories = lidar_trajectories(drive, deskewing or Deskewing(), on_progress)
+    motions = Motions(trajectories, drive.log)
+    start = recorded_transform(drive.tree, drive.imu, drive.lidar) if start is None else start
+    fit = solve(motions, np.eye(4) if start is None else start)
+    _require_a_result(fit, drive)
+
+    warnings = drive.warnings + undetermined_notes(
+        fit.uncertainty, ImuCalibration.AXES, _MORE_MOTION
+    )
+    if not fit.knows_offset:
+        sentence = "The data leaves the time offset undetermined; record quicker turns."
+        warnings.append(Note("undetermined-offset", sentence))
+    plots = (_plot(motions, one) for one in (fit.start._replace(offset_s=0.0), fit.found))
+    baseline = Baseline.of(start_name(initial), fit.start_errors, fit.held_out_errors)
+    return ImuCalibration(
+        sensor_frame=drive.imu.frame_id,
+        lidar_frame=drive.lidar.frame_id,
+        sensor_from_lidar=fit.found.imu_from_lidar,
+        uncertainty=fit.uncertainty,
+        time_offset_s=drive.rough_offset_ns / 1e9 + fit.found.offset_s
+        if fit.knows_offset
+        else None,
+        time_offset_deviation_s=fit.offset_deviation_s,
+        motions=len(motions.time_s),
+        gyro_bias_rad_s=fit.found.gyro_bias_rad_s.tolist(),
+        held_out_turn_error_deg_s=math.degrees(fit.held_out_turn_rad_s),
+        held_out_acceleration_error_m_s2=fit.held_out_acceleration_m_s2,
+        start=None if start is None else baseline,
+        warnings=warnings,
+        overlays=[BeforeAfter.of("motion", *plots)],
+    )
+
+
+def _read_initial(path: Path) -> Array:
+    content = read_document(path).content
+    if not isinstance(content, dict) or "imu_from_lidar" not in content:
+        raise BadInputError(f"{path} has no imu_from_lidar; give it as four rows of four numbers.")
+    return rigid_entry(path, content, "imu_from_lidar")
+
+
+def _require_a_result(fit: HandEyeFit, drive: Drive) -> None:
+    names = f"{drive.lidar} and {drive.imu}"
+    if (error_deg_s := math.degrees(fit.held_out_turn_rad_s)) > _MOST_TURN_ERROR_DEG_S:
+        raise CarlaSyncError(
+            f"{names} disagree on the motion by {error_deg_s:.1f} degrees a second; check that "
+            "the gyroscope is in rad/s and that the LiDAR sees buildings or trees throughout, and "
+            f"give an offset if the clocks are over {MAX_OFFSET_S:g} s apart.",
+            Option("offsets_ns"),
+        )
+    if sum(weak.kind == "rotation" for weak in fit.uncertainty.undetermined) == 3:
+        raise CarlaSyncError(
+            f"The motion of {names} determines no rotation; record a drive with turns and braking."
+        )
+
+
+def _plot(motions: Motions, parameters: ImuParameters) -> Array:
+    figure = Figure(figsize=(12, 7), dpi=100, tight_layout=True)
+    panels = figure.subplots(3, 2, sharex=True).T.ravel()
+    seen, imu = predicted(motions, parameters)
+    for column, panel in enumerate(panels):
+        scale, label = (math.degrees(1), "turn about {}, °/s") if column < 3 else (1, "{}, m/s²")
+        panel.plot(motions.time_s, scale * seen[:, column], ".", label="LiDAR")
+        panel.plot(motions.time_s, scale * imu[:, column], "+", label="IMU, in the LiDAR's axes")
+        panel.set_ylabel(label.format("xyz"[column % 3]))
+        panel.set_xlabel("seconds" if column % 3 == 2 else "")
+    panels[0].legend()
+    pixels, (width, height) = FigureCanvasAgg(figure).print_to_buffer()  # type: ignore[no-untyped-call]
+    return np.frombuffer(pixels, np.uint8).reshape(height, width, 4)[..., 2::-1].copy()

@@ -1,0 +1,118 @@
+"""What `carla-sync calibrate` prints of each kind of result: a title, then the other lines."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from scipy.spatial.transform import Rotation
+
+from carla_sync.calibration.intrinsics import PARAMETERS, IntrinsicCalibration
+from carla_sync.calibration.results import Baseline, ExtrinsicCalibration, TimedCalibration
+from carla_sync.calibration.uncertainty import ROTATION_LIMIT_DEG
+from carla_sync.calibration.views import LeftOutFrames, brief
+from carla_sync.files.text import table
+
+if TYPE_CHECKING:  # each kind loads its own libraries
+    from carla_sync.calibration.board.calibrate import BoardCalibration
+    from carla_sync.calibration.imu.calibrate import ImuCalibration
+    from carla_sync.calibration.scene import SceneCalibration
+
+_WITHIN_CHANCE = ", a gap that chance could give"
+
+
+def intrinsics_lines(result: IntrinsicCalibration) -> Iterator[str]:
+    camera = result.camera
+    yield f"{camera.model}, {camera.width}x{camera.height}, {len(result.views)} views"
+    for name, value in zip(PARAMETERS, camera.k[(0, 1, 0, 1), (0, 1, 2, 2)], strict=True):
+        spread = f"+/- {getattr(result.standard_deviations, name):.2f} px"
+        yield f"{name} {value:.2f} {'(undetermined)' if name in result.undetermined else spread}"
+    yield f"RMS error: {result.rms_px:.3f} px; on held-out views, {result.held_out_rms_px:.3f} px"
+    rows = [(n, f"{e.rms_px:.3f}", f"{e.held_out_rms_px:.3f}") for n, e in result.views.items()]
+    yield from _views(result, table(rows, ("view", "RMS px", "held out"), figures=2))
+    yield from _against(result.start, "px")
+
+
+def board_lines(result: BoardCalibration) -> Iterator[str]:
+    yield from _transform(result, f"{len(result.views)} views")
+    yield f"Held-out board centres: {100 * result.held_out_centre_error_m:.2f} cm apart on average"
+    yield "Plate, as the LiDAR sees it: {:.3f} x {:.3f} m".format(*result.plate_size_m)
+    figures = {
+        name: (100 * e.centre_error_m, 100 * e.held_out_centre_error_m, e.normal_error_deg)
+        for name, e in result.views.items()
+    }
+    rows = [(name, *(f"{figure:.2f}" for figure in row)) for name, row in figures.items()]
+    yield from _views(result, table(rows, ("view", "centre cm", "held out", "normal deg"), 3))
+    yield from _against(result.start, "cm", scale=100)
+
+
+def imu_lines(result: ImuCalibration) -> Iterator[str]:
+    yield from _transform(result, f"{result.motions} motions")
+    yield from _time_offset(result, "IMU")
+    yield (
+        f"Held-out motions agree within {result.held_out_turn_error_deg_s:.3f} degrees/s "
+        f"and {result.held_out_acceleration_error_m_s2:.3f} m/s²"
+    )
+    yield from _against(result.start, "times the noise")
+    if result.start and not result.start.improved and result.time_offset_s is not None:
+        yield "The time offset holds for either transform."
+
+
+def scene_lines(result: SceneCalibration) -> Iterator[str]:
+    start = result.start
+    yield from _transform(result, f"{len(result.frames)} of {result.source_frames} frames")
+    yield from _time_offset(result, "camera")
+    yield (
+        f"Held-out depth edges miss the image's by {result.held_out_edge_gap_px:.2f} px, and at "
+        f"the start by {start.error:.2f}"
+    )
+    yield f"The start is judged {start.verdict}: {start.reason}"
+    scores = f"held-out agreement {result.held_out_agreement:.1f} against {start.agreement:.1f}"
+    if not start.improved:
+        scores += _WITHIN_CHANCE if result.held_out_agreement > start.agreement else ""
+        yield f"The search found nothing better than {start.source} ({scores}), and keeps it."
+    elif not result.is_clear:
+        yield f"The file holds an unconfirmed fit, which outscores {start.source} ({scores})."
+    else:
+        kept = "" if result.translation_refined else " Its translation is kept."
+        yield f"This improves on {start.source} ({scores}).{kept}"
+
+
+def _transform(result: ExtrinsicCalibration, data: str) -> Iterator[str]:
+    """The position is the LiDAR's, so that its axes are those of the deviations."""
+    pose, uncertainty = result.sensor_from_lidar, result.uncertainty
+
+    def spread(deviation: float, limit: float) -> str:
+        return f"+/- {deviation:.4f}" if deviation <= limit else "(undetermined)"
+
+    yield f"{result.lidar_frame or 'the LiDAR'} to {result.sensor_frame or result.AXES}, {data}"
+    shifts = (spread(d, uncertainty.translation_limit_m) for d in uncertainty.translation_m)
+    place = (f"{x} {m:.4f} {shift}" for x, m, shift in zip("xyz", pose[:3, 3], shifts, strict=True))
+    yield f"The LiDAR in {result.AXES}, m: {', '.join(place)}"
+    quaternion = Rotation.from_matrix(pose[:3, :3]).as_quat()
+    yield "Rotation, quaternion x y z w: " + " ".join(f"{part:.5f}" for part in quaternion)
+    turns = (spread(d, ROTATION_LIMIT_DEG) for d in uncertainty.rotation_deg)
+    yield "  degrees: " + ", ".join(f"about {x} {t}" for x, t in zip("xyz", turns, strict=True))
+
+
+def _time_offset(result: TimedCalibration, sensor: str) -> Iterator[str]:
+    offset_s, deviation_s = result.time_offset_s, result.time_offset_deviation_s
+    if offset_s is not None and deviation_s is not None:
+        yield f"Add to the {sensor}'s stamps: {1e3 * offset_s:.1f} +/- {1e3 * deviation_s:.1f} ms"
+
+
+def _views(result: LeftOutFrames, errors: str) -> Iterator[str]:
+    yield from ("", *errors.splitlines(), "")
+    yield from (f"Left out, as {why}: {brief(names)}" for why, names in result.left_out.items())
+
+
+def _against(start: Baseline | None, unit: str, scale: float = 1.0) -> Iterator[str]:
+    """`scale` turns the errors into `unit`."""
+    if start is None:
+        return
+    before, after = (f"{error * scale:.2f} {unit}" for error in (start.error, start.error_after))
+    if start.improved:
+        yield f"This improves on {start.source}: the error falls from {before} to {after}."
+    else:
+        doubt = _WITHIN_CHANCE if start.error_after < start.error else ""
+        yield f"This is no better than {start.source} ({after} against {before}{doubt}); keep that."
