@@ -1,7 +1,8 @@
-"""The ground-truth boxes of a recording, at any sensor's time."""
+"""The ground-truth boxes of a bag, at any sensor's time."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import TypeVar
 
 import numpy as np
@@ -19,6 +20,7 @@ from carla_sync.messages.cdr import DecodeError, Payload
 # Slower than this, an object counts as standing.
 MOVING_M_S = 0.2
 _NEAR_NS = 50_000_000
+_PROBES = 100
 
 Box = TypeVar("Box")
 
@@ -48,27 +50,30 @@ class Boxes:
 
 
 class GroundTruth:
-    """The 3D boxes that a bag gives in the frame of the vehicle's poses; a detector's, in a
-    sensor's frame, are not truth. Methods give None where nothing was recorded near that time."""
+    """The numbered 3D boxes that a bag gives in the same world as the vehicle's poses, and the 2D
+    boxes in a camera's frame. Methods give None where nothing was recorded near that time."""
 
     def __init__(self, frames: AlignedFrames) -> None:
-        self._catalogue = frames.catalogue if isinstance(frames, BagFrames) else None
-        self._objects: Stream | None = None
         self.notes: list[Note] = []
-        if not self._catalogue or not (found := self._catalogue.of_role(Role.BOXES_3D)):
+        self._objects: Stream | None = None
+        self._seen: list[Stream] = []
+        if not isinstance(frames, BagFrames):
+            return
+        self._bag, found = frames.bag, frames.catalogue.of_role(Role.BOXES_3D)
+        if not found:
             return
         sensor = frames.streams[frames.reference].frame_id
         motion = TransformBuffer(frames.static_transforms, frames.poses, sensor).track
-        in_world = [stream for stream in found if motion and stream.frame_id == motion.parent]
-        if len(in_world) == 1:
-            self._objects = in_world[0]
-        for stream in found:
-            if stream is not self._objects:
-                cause = (
-                    "others are there too" if stream in in_world else "they are not in the world"
-                )
-                sentence = f"The boxes of {stream} are not taken as ground truth, as {cause}."
-                self.notes.append(Note("boxes-left-out", sentence))
+        usable = [s for s in found if motion and s.frame_id == motion.parent and self._decodes(s)]
+        if len(usable) == 1:
+            self._objects = usable[0]
+            self._seen = list(filter(self._decodes, frames.catalogue.of_role(Role.BOXES_2D)))
+        if others := ", ".join(s.topic for s in found if s is not self._objects):
+            sentence = (
+                f"The boxes of {others} are left out: ground truth is one topic of numbered boxes, "
+                "in the same world frame as the vehicle's poses."
+            )
+            self.notes.append(Note("boxes-left-out", sentence))
 
     @property
     def exists(self) -> bool:
@@ -94,19 +99,27 @@ class GroundTruth:
 
     def seen_in(self, image: Capture) -> dict[int, Box2D] | None:
         """By id, the objects of which the image shows at least a pixel."""
-        flat = self._catalogue.of_role(Role.BOXES_2D) if self._catalogue else []
-        own = [stream for stream in flat if stream.frame_id == image.frame_id]
+        own = [stream for stream in self._seen if stream.frame_id == image.frame_id]
         found = self._nearest(
             own[0] if len(own) == 1 else None, image.stamp_ns or 0, decode_boxes_2d
         )
         return None if found is None else {box.id: box for box in found[1]}
 
+    def _decodes(self, stream: Stream) -> bool:
+        """A detector's boxes have no numbers, which shows in its first message that has any."""
+        decode = decode_boxes_3d if stream.role is Role.BOXES_3D else decode_boxes_2d
+        try:
+            any(map(decode, islice(self._bag.messages(stream.topic), _PROBES)))
+        except DecodeError:
+            return False
+        return True
+
     def _nearest(
         self, stream: Stream | None, time_ns: int, decode: Callable[[Payload], list[Box]]
     ) -> tuple[int, list[Box]] | None:
-        if not (self._catalogue and stream):
+        if stream is None:
             return None
-        bag, topic = self._catalogue.bag, stream.topic
+        bag, topic = self._bag, stream.topic
         stamps_ns = bag.topics[topic].timing.stamps_ns
         after = int(np.searchsorted(stamps_ns, time_ns))
         around = (max(after - 1, 0), min(after, len(stamps_ns) - 1))

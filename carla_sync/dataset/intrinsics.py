@@ -37,8 +37,8 @@ class Intrinsics:
     r: Array
     p: Array
 
-    def as_yaml(self, camera_name: str) -> str:
-        document = {
+    def document(self, camera_name: str) -> dict[str, Any]:
+        return {
             "image_width": self.width,
             "image_height": self.height,
             "camera_name": camera_name,
@@ -48,7 +48,9 @@ class Intrinsics:
             "rectification_matrix": _matrix_entry(self.r),
             "projection_matrix": _matrix_entry(self.p),
         }
-        return yaml_text(document)
+
+    def as_yaml(self, camera_name: str) -> str:
+        return yaml_text(self.document(camera_name))
 
 
 def read_intrinsics(path: Path) -> Intrinsics:

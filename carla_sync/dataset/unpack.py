@@ -56,7 +56,7 @@ class _Deskewer:
         self._trees = {
             name: TransformBuffer(frames.static_transforms, frames.poses, stream.frame_id)
             for name, stream in frames.streams.items()
-            if stream.kind is Kind.CLOUD
+            if stream.role in (Role.LIDAR, Role.RADAR)
         }
         if not any(tree.track for tree in self._trees.values()):
             cause = next(map(why_no_poses, self._trees.values()), "there is no point cloud")
@@ -68,6 +68,8 @@ class _Deskewer:
 
     def apply(self, index: int, stream: str, points: Array) -> Array:
         """One frame's decoded cloud, with the same points in the same order. Safe on any thread."""
+        if stream not in self._trees:
+            return points
         capture = replace(self._frames[index].captures[stream], load=lambda: points)
         sweep = load_sweep(capture, self._trees[stream], self._deskewing)
         with self._lock:
@@ -190,10 +192,8 @@ class _Tables:
             return
         self.count += 1
         for name in written:
-            stream, stamp_ns = (
-                frames.streams[name],
-                frames.timelines[name].stamps_ns[messages[name]],
-            )
+            line = frames.timelines[name]
+            stream, stamp_ns = line.stream, line.stamps_ns[messages[name]]
             reach_ns = (-_SWEEP_NS, 0, _SWEEP_NS) if stream.kind is Kind.CLOUD else (0,)
             self.times_ns |= {stamp_ns, *(stamp_ns + stream.offset_ns + ns for ns in reach_ns)}
         reference, at = frames.timelines[frames.reference], messages[frames.reference]
