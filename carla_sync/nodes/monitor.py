@@ -1,6 +1,7 @@
 """The monitor node: says on /diagnostics whether each camera still agrees with the LiDAR."""
 
-import re
+import math
+import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -11,15 +12,19 @@ from rclpy.clock import Clock, ClockType
 from rclpy.time import Time
 from tf2_ros import Buffer, TransformException, TransformListener
 
-from carla_sync.alignment import watch
+from carla_sync.alignment.drift import ALIGNED, EVERY_NS, MISALIGNED, UNKNOWN, DriftWatch
+from carla_sync.alignment.exposures import Exposure
+from carla_sync.alignment.score import Observation
+from carla_sync.alignment.verdict import TOO_FEW_EDGES, UNDETERMINED, has_edges
+from carla_sync.dataset.catalogue import Role, Stream, find_stream, one_stream
 from carla_sync.dataset.extrinsics import read_extrinsics
-from carla_sync.dataset.frames import Capture, Stream
+from carla_sync.dataset.frames import Capture
 from carla_sync.dataset.images import as_bgr
 from carla_sync.dataset.intrinsics import Intrinsics
-from carla_sync.dataset.projection import View, lens_of, load_image_for
+from carla_sync.dataset.projection import camera_model_of, load_image_for
 from carla_sync.dataset.sweeps import Deskewing, load_sweep
 from carla_sync.dataset.transform_buffer import PoseTrack, TransformBuffer
-from carla_sync.errors import BadInputError
+from carla_sync.errors import BadInputError, Option
 from carla_sync.geometry.transforms import Array, from_quaternion
 from carla_sync.messages import cdr, topics
 from carla_sync.messages.cdr import DecodeError, Payload
@@ -27,84 +32,79 @@ from carla_sync.messages.clouds import decode_cloud
 from carla_sync.messages.images import decode_image
 from carla_sync.messages.kinds import Kind
 from carla_sync.messages.status import OK, WARN, Status, encode_statuses
-from carla_sync.nodes.discovery import as_offered, await_topics, default_streams
+from carla_sync.nodes.discovery import LiveCatalogue
 from carla_sync.nodes.filters import NearestTimeSynchronizer
-from carla_sync.nodes.live import LiveSource
-from carla_sync.nodes.shell import Shell
+from carla_sync.nodes.runner import NodeRunner
+from carla_sync.nodes.subscriptions import LiveSource, as_offered
 
 _ERROR, _STALE = 2, 3
-_LEVELS = {watch.ALIGNED: OK, watch.UNKNOWN: WARN, watch.MISALIGNED: _ERROR}
-_NOT_A_PHOTO = re.compile("depth|semantic|instance|radar", re.IGNORECASE)
 _WORLD_FRAMES = ("odom", "map", "world")
-# Poses are looked up this far around a sweep's stamp, which covers its points and the exposure.
-_POSE_TIMES_NS = range(-200_000_000, 200_000_001, 25_000_000)
+# Poses are looked up this far around a sweep's stamp, which covers its points and the exposure
+# under any delay.
+_POSE_TIMES_NS = range(-250_000_000, 250_000_001, 25_000_000)
 _QUEUE, _THRESHOLD_S = 10, 0.05
 _EVERY_S, _STALE_REPORTS = 0.5, 10
+# A topic that is silent for this long goes by its type.
+_PATIENCE_S = 10.0
 
 
-def run(shell: Shell) -> None:
-    lidar, cameras = shell.topic("lidar"), shell.topics("cameras")
-    file = shell.parameter("extrinsics")
+def run(runner: NodeRunner) -> None:
+    node, live = runner.node, LiveCatalogue(runner)
+    file = runner.parameter("extrinsics")
     mount = read_extrinsics(Path(str(file))).camera_from_lidar if file else None
-    frames = _Frames(shell.node, str(shell.parameter("world_frame")))
-    if (found := _await_sensors(shell, lidar, cameras)) is None:
+    transforms = _Transforms(node, str(runner.parameter("world_frame")))
+    if (found := _await_sensors(runner, live)) is None:
         return
-    types, lidar, cameras = found
+    lidar, cameras = found
+    names = ", ".join(map(str, cameras))
     if mount is not None and len(cameras) > 1:
         raise BadInputError(
-            f"The extrinsics are for one camera; set cameras:= to one of {cameras}."
+            f"The extrinsics are for one camera; name one of {names}.", Option("cameras")
         )
-    source = LiveSource(shell, on_simulated_time="/clock" in types)
-    clouds = source.subscribe(as_offered(shell, lidar, cdr.POINT_CLOUD, True))
-    watched = [_Camera(shell.node, name, types[name], frames, mount) for name in cameras]
-    for camera in watched:
-        pair = [
-            clouds,
-            source.subscribe(as_offered(shell, camera.topic, types[camera.topic], True)),
-        ]
-        NearestTimeSynchronizer(pair, _QUEUE, _THRESHOLD_S).registerCallback(camera.add)
-        info = as_offered(shell, topics.camera_info_beside(camera.topic), cdr.CAMERA_INFO, False)
+    source = LiveSource(runner, on_simulated_time="/clock" in live.streams)
+    clouds = source.subscribe(as_offered(node, lidar.topic, lidar.type, True))
+    watched = [_WatchedCamera(node, c.topic, c.type, transforms, mount) for c in cameras]
+    for stream, camera in zip(cameras, watched, strict=True):
+        images = source.subscribe(as_offered(node, stream.topic, stream.type, True))
+        NearestTimeSynchronizer([clouds, images], _QUEUE, _THRESHOLD_S).registerCallback(camera.add)
+        info = as_offered(node, topics.camera_info_beside(stream.topic), cdr.CAMERA_INFO, False)
         source.subscribe(info).registerCallback(camera.keep_info)
-    publisher = shell.node.create_publisher(DiagnosticArray, "/diagnostics", 10)
+    publisher = node.create_publisher(DiagnosticArray, "/diagnostics", 10)
 
     def report() -> None:
         publisher.publish(encode_statuses(source.now_ns(), "", [c.status() for c in watched]))
 
-    shell.node.create_timer(_EVERY_S, report, clock=Clock(clock_type=ClockType.STEADY_TIME))
-    shell.node.get_logger().info(f"Watching {', '.join(cameras)} against {lidar}.")
-    while not shell.stop.is_set():
-        shell.take_all(0.1)
+    node.create_timer(_EVERY_S, report, clock=Clock(clock_type=ClockType.STEADY_TIME))
+    node.get_logger().info(f"Watching {names} against {lidar}.")
+    while not runner.stop.is_set():
+        runner.take_all(0.1)
         for camera in watched:
             camera.examine()
 
 
-def _await_sensors(
-    shell: Shell, lidar: str, cameras: list[str]
-) -> tuple[dict[str, str], str, list[str]] | None:
-    """The topics' types, the LiDAR and the cameras. Drivers start at their own pace."""
-    needed = [*filter(None, [lidar]), *cameras, *map(topics.camera_info_beside, cameras)]
-    while (types := await_topics(shell, needed)) is not None:
-        usual = [name for name in default_streams(types) if not _NOT_A_PHOTO.search(name)]
-        clouds = [name for name in types if types[name] == cdr.POINT_CLOUD]
-        pictures = [name for name in types if types[name] in cdr.PICTURES]
-        lidars = [lidar] if lidar else [name for name in usual if name in clouds]
-        photos = cameras or [
-            name for name in usual if name in pictures and topics.camera_info_beside(name) in types
-        ]
-        if len(lidars) > 1 or not set(lidars) <= set(clouds):
-            found = ", ".join(clouds) or "none"
-            raise BadInputError(f"Set lidar:= to one PointCloud2 topic; found {found}.")
-        if not set(photos) <= set(pictures):
-            found = ", ".join(pictures) or "none"
-            raise BadInputError(f"Set cameras:= to image topics; found {found}.")
-        if lidars and photos:
-            return types, lidars[0], photos
-        missing = "an image topic with a camera_info" if lidars else "a LiDAR's PointCloud2 topic"
-        shell.node.get_logger().warning(f"Waiting for {missing}.", throttle_duration_sec=5)
+def _await_sensors(runner: NodeRunner, live: LiveCatalogue) -> tuple[Stream, list[Stream]] | None:
+    """The LiDAR and the cameras. Drivers start at their own pace."""
+    lidar, cameras = str(runner.parameter("lidar")), runner.names("cameras")
+    patient_until_s = math.inf
+    while live.wait_for([*filter(None, [lidar]), *cameras]):
+        known = live.streams.values()
+        named = [find_stream(known, name, Kind.IMAGE) for name in cameras]
+        photos = named or [stream for stream in live.sensors() if stream.role is Role.COLOUR]
+        calibrated = [s for s in photos if topics.camera_info_beside(s.topic) in live.streams]
+        if not lidar and not any(stream.role is Role.LIDAR for stream in known):
+            missing = "a LiDAR's PointCloud2 topic"
+        elif len(calibrated) < max(len(named), 1):
+            missing = f"the camera_info of {', '.join(map(str, photos)) or 'a camera'}"
+        elif live.is_sampled or (lidar and named) or time.monotonic() > patient_until_s:
+            return one_stream(known, Role.LIDAR, lidar or None), calibrated
+        else:
+            missing = "a message from each image and cloud topic"
+            patient_until_s = min(patient_until_s, time.monotonic() + _PATIENCE_S)
+        runner.node.get_logger().warning(f"Waiting for {missing}.", throttle_duration_sec=5)
     return None
 
 
-class _Frames:
+class _Transforms:
     """What tf knows."""
 
     def __init__(self, node: Any, world_frame: str) -> None:
@@ -139,13 +139,13 @@ class _Frames:
         return [shift.x, shift.y, shift.z, turn.x, turn.y, turn.z, turn.w]
 
 
-class _Camera:
+class _WatchedCamera:
     def __init__(
-        self, node: Any, topic: str, type_name: str, frames: _Frames, mount: Array | None
+        self, node: Any, topic: str, type_name: str, transforms: _Transforms, mount: Array | None
     ) -> None:
-        self.topic, self._type, self._frames, self._mount = topic, type_name, frames, mount
+        self.topic, self._type, self._transforms, self._mount = topic, type_name, transforms, mount
         self._logger = node.get_logger()
-        self._watch = watch.Watch()
+        self._watch = DriftWatch()
         self._info: bytes | None = None
         # A pair waits for the next to be due, and by then the poses after it have arrived.
         self._waiting: tuple[bytes, bytes] | None = None
@@ -158,43 +158,42 @@ class _Camera:
     def add(self, cloud: bytes, image: bytes) -> None:
         self._quiet_reports = 0
         last_ns = cdr.peek_stamp_ns(self._waiting[0]) if self._waiting else None
-        if last_ns is None or abs(cdr.peek_stamp_ns(cloud) - last_ns) >= 0.9 * watch.EVERY_NS:
+        if last_ns is None or abs(cdr.peek_stamp_ns(cloud) - last_ns) >= 0.9 * EVERY_NS:
             self._ready, self._waiting = self._waiting, (cloud, image)
 
     def examine(self) -> None:
         """Only the newest pair, so that a slow machine checks less often and never lags."""
         if not self._ready:
             return
-        pair, self._ready, before = self._ready, None, self._watch.health.state
+        pair, self._ready, was_alarmed = self._ready, None, self._watch.check.drift
         try:
-            found = self._check(*pair)
+            observation = self._observe(*pair)
         except (BadInputError, DecodeError) as error:
-            if str(error) != self._problem:
-                self._logger.warning(f"{self.topic}: {error}")
-            self._problem = str(error)
+            problem = error.sentence if isinstance(error, BadInputError) else str(error)
+            if problem != self._problem:
+                self._logger.warning(f"{self.topic}: {problem}")
+            self._problem = problem
             return
-        self._problem = "" if found else watch.Health().describe()
-        if found and self._watch.add(found).state == watch.MISALIGNED != before:
-            self._logger.error(f"{self.topic}: {self._describe()}")
+        self._problem = "" if has_edges(observation) else TOO_FEW_EDGES.reason
+        if not self._problem and self._watch.add(observation).drift and not was_alarmed:
+            self._logger.error(f"{self.topic}: {MISALIGNED}: {self._watch.check.reason}")
 
     def status(self) -> Status:
-        health, self._quiet_reports = self._watch.health, self._quiet_reports + 1
-        state, message = health.state, self._describe()
-        level = WARN if health.uncompensated else _LEVELS[state]
-        if state != watch.MISALIGNED and self._quiet_reports > _STALE_REPORTS:
-            state, level, message = watch.UNKNOWN, _STALE, "No cloud has an image within 50 ms."
-        elif state != watch.MISALIGNED and self._problem:
-            state, level, message = watch.UNKNOWN, WARN, self._problem
-        return Status(
-            f"calibration: {self.topic}", {"state": state, **health.figures()}, level, message
-        )
+        name, check = f"calibration: {self.topic}", self._watch.check
+        values = {"state": check.state, "verdict": check.verdict}
+        unknown = {"state": UNKNOWN, "verdict": UNDETERMINED}
+        self._quiet_reports += 1
+        if drift := check.drift:
+            level = _ERROR if drift.motion_compensated else WARN
+            figures = drift.model_dump(exclude_none=True)
+            return Status(name, values | figures, level, f"{MISALIGNED}: {check.reason}")
+        if self._quiet_reports > _STALE_REPORTS:
+            return Status(name, unknown, _STALE, "No cloud has an image within 50 ms.")
+        if self._problem:
+            return Status(name, unknown, WARN, self._problem)
+        return Status(name, values, OK if check.state == ALIGNED else WARN, check.reason)
 
-    def _describe(self) -> str:
-        health = self._watch.health
-        text = health.describe(f"since stamp {(health.since_ns or 0) / 1e9:.1f}")
-        return f"{watch.MISALIGNED}: {text}" if health.peak else text
-
-    def _check(self, cloud_data: bytes, image_data: bytes) -> watch.Check | None:
+    def _observe(self, cloud_data: bytes, image_data: bytes) -> Observation:
         if self._info is None:
             info_topic = topics.camera_info_beside(self.topic)
             raise BadInputError(f"Nothing has arrived on {info_topic}; publish it.")
@@ -204,7 +203,7 @@ class _Camera:
             info.width, info.height, k, info.distortion_model, np.array(info.d), r, p
         )
         camera = Stream(self.topic, Kind.IMAGE, self.topic, intrinsics=lenses)
-        lens, camera_from_optical = lens_of(camera)
+        lens, camera_from_optical = camera_model_of(camera)
         cloud = decode_cloud(Payload(cdr.POINT_CLOUD, "cdr", cloud_data))
         picture = decode_image(Payload(self._type, "cdr", image_data))
         sweep_ns, exposure_ns = map(cdr.peek_stamp_ns, (cloud_data, image_data))
@@ -212,10 +211,9 @@ class _Camera:
 
         frame, mount = cloud.frame_id, self._mount
         if mount is None:
-            mount = self._frames.mount(picture.frame_id, frame)
-        tree = self._frames.around(frame, sweep_ns)
-        view = View(lens, camera_from_optical @ mount, "")
-        view = view.through_motion(tree, frame, sweep_ns, exposure_ns)
+            mount = self._transforms.mount(picture.frame_id, frame)
+        tree = self._transforms.around(frame, sweep_ns)
+        exposure = Exposure(lens, camera_from_optical @ mount, tree, frame, sweep_ns, exposure_ns)
         lidar = Stream("lidar", Kind.CLOUD, "The LiDAR", frame_id=frame)
         sweep = load_sweep(Capture(lidar, sweep_ns, None, lambda: cloud.points), tree, Deskewing())
-        return watch.check(sweep, as_bgr(image), exposure_ns, view)
+        return Observation(exposure, sweep, as_bgr(image))

@@ -10,7 +10,9 @@ from rosbags.highlevel import AnyReader
 from rosbags.rosbag2 import StoragePlugin, Writer
 from scipy.spatial.transform import Rotation
 
-from carla_sync.dataset.extrinsics import Extrinsics, read_extrinsics
+from carla_sync.calibration.results import ExtrinsicCalibration
+from carla_sync.calibration.uncertainty import Uncertainty
+from carla_sync.dataset.extrinsics import read_extrinsics
 from support.drives import OPTICAL_FROM_BODY, extrinsics_file, overlay, pose
 from support.foreign_bags import MS, S, run
 from support.recordings import P, image, stamp
@@ -163,7 +165,15 @@ def test_the_health_report_shows_overlays(drive, tmp_path):
 def test_an_extrinsics_file_holds_both_directions_and_tfs_arguments(tmp_path):
     lidar_from_camera = pose((0.3, -0.1, 0.2), (10, 20, 30))
     path = tmp_path / "e.yaml"
-    path.write_text(Extrinsics(np.linalg.inv(lidar_from_camera), "a b", "os").as_yaml())
+    calibration = ExtrinsicCalibration(
+        sensor_frame="a b",
+        lidar_frame="os",
+        sensor_from_lidar=np.linalg.inv(lidar_from_camera),
+        uncertainty=Uncertainty(np.zeros((6, 6))),
+        warnings=[],
+        overlays=[],
+    )
+    path.write_text(calibration.file_text())
     words = shlex.split(yaml.safe_load(path.read_text())["static_transform_publisher"])
     assert words[-4:] == ["--frame-id", "os", "--child-frame-id", "a b"]
     numbers = np.array(words[1:14:2], float)

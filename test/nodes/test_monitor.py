@@ -10,14 +10,14 @@ from support.rigs import sensor
 from support.ros import program
 
 MONITOR = ("ros2", "run", "carla_sync", "monitor_node")
-KNOCK_S = 6
+TURNED_S = 6
 
 
-def test_a_knock_shows_on_diagnostics(start, tmp_path):
+def test_a_turned_camera_shows_on_diagnostics(start, tmp_path):
     sensors = faults.lidar(sweep="raw"), faults.camera(rate_hz=5)
-    simulator = faults.Knocked(KNOCK_S, pitch=1)
+    simulator = faults.TurnedCamera(TURNED_S, pitch=1)
     bag = faults.drive(tmp_path / "bag", *sensors, simulator=simulator, duration=12, seed=3)
-    knock_ns = Recorded(bag).stamps("odometry")[0] + KNOCK_S * 10**9
+    turned_ns = Recorded(bag).stamps("odometry")[0] + TURNED_S * 10**9
     listener = start(*program("subscriber", "/diagnostics=diagnostic_msgs/msg/DiagnosticArray"))
     monitor = start(*MONITOR)
     player = start("ros2", "bag", "play", bag, "--clock", "--rate", 0.5, "--delay", 5)
@@ -30,9 +30,9 @@ def test_a_knock_shows_on_diagnostics(start, tmp_path):
     assert {status["name"] for _, status in reports} == {f"calibration: {P}/rgb/image"}
     assert any(status["state"] == "aligned" and status["level"] == 0 for _, status in reports)
     stamp_ns, alarm = next(report for report in reports if report[1]["state"] == "misaligned")
-    assert knock_ns < stamp_ns < knock_ns + 5 * 10**9
+    assert turned_ns < stamp_ns < turned_ns + 5 * 10**9
     assert alarm["level"] == 2
-    assert int(alarm["since_ns"]) == pytest.approx(knock_ns, abs=10**9)
+    assert int(alarm["since_ns"]) == pytest.approx(turned_ns, abs=10**9)
     assert float(alarm["turn_deg"]) == pytest.approx(1, abs=0.3)
 
 
@@ -43,7 +43,7 @@ def test_it_waits_for_a_slow_lidar_and_hears_a_camera_info_that_was_sent_once(st
     for leaf, kind, content in (("camera_info", "CameraInfo", info), ("image", "Image", "{}")):
         message = f"{P}/rgb/{leaf}", f"sensor_msgs/msg/{kind}", content
         start("ros2", "topic", "pub", *once, *message).wait_for("publishing #1")
-    monitor = start(*MONITOR, "--ros-args", "-p", f"cameras:=[{P}/rgb/image]")
+    monitor = start(*MONITOR, "--ros-args", "-p", "cameras:=[rgb]")
     monitor.wait_for("Waiting for a LiDAR")
     start("ros2", "bag", "play", bag, "--loop", "--topics", f"{P}/rgb/image", f"{P}/lidar")
     # The mount is the first thing that it lacks once it has the intrinsics.
@@ -54,21 +54,21 @@ def test_it_waits_for_a_slow_lidar_and_hears_a_camera_info_that_was_sent_once(st
     assert listener.result()["/diagnostics"][0]["status"][0]["state"] == "unknown"
 
 
-def test_with_no_poses_a_knock_is_a_warning(tmp_path):
+def test_with_no_poses_a_turned_camera_is_a_warning(tmp_path):
     """Fed directly, so that a slow machine skips no frame."""
     import rclpy
 
     from carla_sync.nodes import monitor
 
-    sensors, knock = (faults.lidar(), faults.camera(rate_hz=2)), faults.Knocked(0, pitch=1.5)
-    bag = faults.drive(tmp_path / "bag", *sensors, simulator=knock, duration=4, seed=22)
+    sensors, turned = (faults.lidar(), faults.camera(rate_hz=2)), faults.TurnedCamera(0, pitch=1.5)
+    bag = faults.drive(tmp_path / "bag", *sensors, simulator=turned, duration=4, seed=22)
     rclpy.init()
     node = rclpy.create_node("monitor")
     try:
         with open_frames(faults.restamped(bag, tmp_path / "copy", "rgb", 1)) as frames:
             image = next(name for name in frames.streams if name != frames.reference)
-            mount, tf = Projector(frames).mount(image, 0), monitor._Frames(node, "")
-            camera = monitor._Camera(node, "/image", "sensor_msgs/msg/Image", tf, mount)
+            mount, tf = Projector(frames).mount(image, 0), monitor._Transforms(node, "")
+            camera = monitor._WatchedCamera(node, "/image", "sensor_msgs/msg/Image", tf, mount)
             camera.keep_info(bytes(frames.bag.read(f"{P}/rgb/camera_info", 0).data))
             for index in range(len(frames)):
                 pair = ((frames.streams[s].topic, n) for s, n in frames.messages(index).items())

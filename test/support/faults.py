@@ -58,7 +58,7 @@ def swaying():
     return BuiltinSimulator(build)
 
 
-class Knocked(BuiltinSimulator):
+class TurnedCamera(BuiltinSimulator):
     """Turns the camera at one moment, and tells nobody."""
 
     def __init__(self, at_s, **turn_deg):
