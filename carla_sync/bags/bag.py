@@ -17,7 +17,6 @@ from carla_sync.bags.storage import Location, Storage, StoredMessage, TopicMetad
 from carla_sync.errors import BadInputError, CarlaSyncError
 from carla_sync.messages.cdr import Payload
 from carla_sync.messages.kinds import Kind, kind_of, ros2_name, stamp_reader
-from carla_sync.recording import sidecar
 from carla_sync.sync.clocks import SAME_CLOCK_NS, Times, Timing
 from carla_sync.sync.jumps import run_numbers
 
@@ -71,10 +70,6 @@ class Bag:
         self.path = path
         # Sentences on what could not be read.
         self.losses: list[str] = []
-        # metadata.json, if this is one of our recordings.
-        own = sidecar.find_sidecar(path)
-        self.sidecar = own.document() if own else None
-        self.is_simulated = bool(self.sidecar and self.sidecar.get("simulator"))
         self._indexes: dict[str, _Index] = {}
         self._aside = tempfile.SpooledTemporaryFile(_ASIDE_IN_MEMORY_BYTES)  # noqa: SIM115
         self._parts = OpenParts([])

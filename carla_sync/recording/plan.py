@@ -28,9 +28,6 @@ class PlannedTopic(BaseModel):
         return self.type in (cdr.IMAGE, cdr.POINT_CLOUD)
 
 
-Topic = PlannedTopic
-
-
 class SyncPlan(BaseModel):
     reference: str
     others: list[str]
@@ -76,7 +73,7 @@ class RunPlan(BaseModel):
     about: RunSetup
 
 
-class RunReport(BaseModel, validate_assignment=True):
+class RunReport(BaseModel):
     status: Outcome
     reason: str | None = None
     sent: dict[str, int] = {}

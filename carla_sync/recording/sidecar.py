@@ -9,17 +9,15 @@ from pydantic import (
     ConfigDict,
     Field,
     NonNegativeInt,
-    SerializerFunctionWrapHandler,
     ValidationError,
     field_validator,
-    model_serializer,
     model_validator,
 )
 
 from carla_sync.errors import BadInputError
 from carla_sync.files.output import replace_text
 from carla_sync.files.text import table
-from carla_sync.results import Account, Result
+from carla_sync.results import Account, SparseResult
 from carla_sync.sync.statistics import StreamStatistics
 
 FILE_NAME = "metadata.json"
@@ -40,16 +38,10 @@ class _NotASidecarError(BadInputError):
     pass
 
 
-class _Section(Result):
-    """Is written with the keys that it was given: one that does not apply to a run stays absent,
-    and one that a user added is kept."""
+class _Section(SparseResult):
+    """A key that a user added is kept."""
 
     model_config = ConfigDict(extra="allow", allow_inf_nan=False)
-
-    @model_serializer(mode="wrap")
-    def _as_given(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        absent = type(self).model_fields.keys() - self.model_fields_set
-        return {key: value for key, value in dump(self).items() if key not in absent}
 
 
 class RecordedSensor(_Section):
@@ -184,12 +176,6 @@ class Sidecar(RunFigures, RunSetup, _Heading):
         """For a run that could not report its own: from the tick before the first message."""
         first_tick_s = 1 / self.rig["scenario"]["tick_hz"] if self.rig else 0
         return round(span_ns / 1e9 + first_tick_s, 6)
-
-    def __getitem__(self, key: str) -> Any:
-        return self.document()[key]
-
-    def get(self, key: str) -> Any:
-        return self.document().get(key)
 
 
 def write_sidecar(folder: Path, sidecar: Sidecar) -> None:
