@@ -23,13 +23,13 @@ from carla_sync.files.output import new_folder, write_new
 from carla_sync.geometry.trajectories import NoPose
 from carla_sync.messages.kinds import Kind
 from carla_sync.process import Progress
-from carla_sync.results import Account, Result
+from carla_sync.results import Account, SparseResult
 
 FILE_NAME = "export.json"
 FORMAT_VERSION = 1
 
 
-class BagSummary(Result):
+class BagSummary(SparseResult):
     bag: str
     samples: int = 0
     # KITTI's: the camera's stream, and the name of the bag's first sample.
@@ -51,20 +51,18 @@ class BagSummary(Result):
         return boxes.model_dump(by_alias=True, exclude={"total"})
 
 
-class ExportSummary(Result):
+class ExportSummary(SparseResult):
     """The content of export.json, which lacks the keys of other formats."""
 
-    format_version: int = FORMAT_VERSION
-    exporter_version: str = __version__
+    # The formats leave these two, and `bags`, to `export`.
+    format_version: int | None = None
+    exporter_version: str | None = None
     format: str
     version: str | None = None
     records: dict[str, int] | None = None
     splits: dict[str, int] | None = None
     grid: dict[str, int | float] | None = None
     bags: list[BagSummary] = []
-
-    def document(self) -> dict[str, Any]:
-        return self.model_dump(mode="json", by_alias=True, exclude_none=True)
 
 
 class BagExport:
@@ -165,6 +163,7 @@ def export(
                 except CarlaSyncError as error:
                     raise error.about(path) if len(bags) > 1 else error from None
         summary = exporter.finish()
+        summary.format_version, summary.exporter_version = FORMAT_VERSION, __version__
         summary.bags = done
         write_new(draft / FILE_NAME, summary.json_text().encode())
     return summary

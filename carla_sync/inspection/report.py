@@ -4,13 +4,13 @@ from functools import partial
 from typing import Any, Literal
 
 import numpy as np
-from pydantic import ConfigDict, Field, field_serializer
+from pydantic import ConfigDict, Field
 
 from carla_sync.alignment.drift import MountCheck
 from carla_sync.dataset.catalogue import Role
 from carla_sync.errors import Note, Option
 from carla_sync.geometry.transforms import Array
-from carla_sync.results import Result
+from carla_sync.results import Result, SparseResult
 from carla_sync.sync.statistics import Gaps
 
 # With an error, data is lost, or pairs would be wrong unless the user acts. Info is worth knowing,
@@ -18,7 +18,7 @@ from carla_sync.sync.statistics import Gaps
 Severity = Literal["error", "warning", "info"]
 
 
-class Finding(Result):
+class Finding(SparseResult):
     """Something wrong, its fix, and the figures that go with its code."""
 
     model_config = ConfigDict(extra="forbid")
@@ -86,7 +86,7 @@ class PointCounts(Result):
     max: int
 
 
-class TopicReport(Result):
+class TopicReport(SparseResult):
     type: str
     count: int
     time_source: Literal["header", "receive"]
@@ -134,7 +134,7 @@ class ComparedSensors(Result):
     measures: list[ComparedMeasure]
 
 
-class BagReport(Result):
+class BagReport(SparseResult):
     bag: str
     duration_s: float
     messages: int
@@ -151,10 +151,3 @@ class BagReport(Result):
     @property
     def has_errors(self) -> bool:
         return any(finding.severity == "error" for finding in self.findings)
-
-    @field_serializer("mounts")
-    def _with_every_key(self, mounts: dict[str, MountCheck]) -> dict[str, Any]:
-        return {camera: check.document() for camera, check in mounts.items()}
-
-    def document(self) -> dict[str, Any]:
-        return self.model_dump(mode="json", exclude_unset=True)

@@ -1,9 +1,7 @@
 import pytest
-from rosbags import rosbag2
-from rosbags.highlevel import AnyReader
 
 from support.drives import export
-from support.foreign_bags import run
+from support.foreign_bags import republished, run
 from support.rigs import make_rig, sensor
 from support.worlds import car, record, scene, straight
 
@@ -27,23 +25,14 @@ def test_the_draft_of_a_killed_export_is_no_obstacle(street, tmp_path):
 
 
 @pytest.fixture(scope="module")
-def republished(tmp_path_factory):
+def recordings(tmp_path_factory):
     """A recording, and its messages under /carla/hero with no sidecar. The class ids come first
     by name, and their camera is the further left, so either rule of choice would take them."""
     folder, view = tmp_path_factory.mktemp("hero"), {"image_size_x": 160, "image_size_y": 90}
     cameras = sensor("semantic", view, id="a", y=-0.2), sensor("rgb", view, id="b")
     rig = make_rig(sensor("lidar"), *cameras, duration=0.6)
     own = record(folder / "own", rig, scene(car(5, straight(0, 10, 1)))).folder
-    with AnyReader([own]) as reader, rosbag2.Writer(folder / "hero", version=8) as writer:
-        copies = {
-            c.id: writer.add_connection(
-                c.topic.replace("ego_vehicle", "hero"), c.msgtype, typestore=reader.typestore
-            )
-            for c in reader.connections
-        }
-        for connection, receive_ns, data in reader.messages():
-            writer.write(copies[connection.id], receive_ns, data)
-    return own, folder / "hero"
+    return {"own": own, "hero": republished(own, folder / "hero")}
 
 
 @pytest.mark.parametrize(
@@ -51,15 +40,17 @@ def republished(tmp_path_factory):
     [("kitti", ["**/*.png", "**/label_2/*"]), ("nuscenes", ["**/*.jpg", "**/*.bin"])],
 )
 def test_a_republished_recording_exports_its_colour_camera_and_boxes(
-    republished, tmp_path, layout, same
+    recordings, tmp_path, layout, same
 ):
-    own, hero = (export(layout, tmp_path / bag.name, bag)["bags"][0] for bag in republished)
+    own, hero = (
+        export(layout, tmp_path / name, bag)["bags"][0] for name, bag in recordings.items()
+    )
     assert hero["topics"]["/carla/hero/b/image"]["exported"] == 6
     assert hero["topics"]["/carla/hero/a/image"]["left_out"] == {"not_in_this_format": 6}
     assert hero["boxes"] == own["boxes"] and hero["boxes"]["exported"] == hero["samples"]
     for pattern in same:
         ours, theirs = (
             {path.name: path.read_bytes() for path in (tmp_path / name).glob(pattern)}
-            for name in ("own", "hero")
+            for name in recordings
         )
         assert len(ours) == 6 and ours == theirs
