@@ -2,7 +2,7 @@
 around what a camera really sees of them."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -31,23 +31,15 @@ _USUAL_EXTENT_M = {
 _PART_SLACK_M = 0.1
 
 
-@dataclass(frozen=True)
-class Objects:
+class Objects(NamedTuple):
     ids: Array
-    tags: Sequence[str]
+    tags: Array
     world_from_box: Array
     half_size_m: Array
     velocity_m_s: Array
 
     def where(self, chosen: Array) -> "Objects":
-        indices = np.flatnonzero(chosen)
-        return Objects(
-            self.ids[indices],
-            [self.tags[index] for index in indices.tolist()],
-            self.world_from_box[indices],
-            self.half_size_m[indices],
-            self.velocity_m_s[indices],
-        )
+        return Objects(*(column[chosen] for column in self))
 
 
 class ObjectTracker:
@@ -64,7 +56,7 @@ class ObjectTracker:
         actors = [self._repaired(actor) for actor in (*tick.actors(), *self._parked)]
         return Objects(
             np.array([actor.id for actor in actors]),
-            [actor.tag for actor in actors],
+            np.array([actor.tag for actor in actors]),
             ros_matrix([a.pose for a in actors]) @ ros_matrix([a.box for a in actors]),
             np.array([actor.extent_m for actor in actors]),
             ros_vectors([actor.velocity_m_s for actor in actors]),
@@ -107,20 +99,18 @@ def _without_doubles(parked: Sequence[Actor]) -> list[Actor]:
 
 def boxes_3d(objects: Objects, sweep: tuple[Array, Array] | None) -> list[Box3D]:
     """With how many points each holds of a sweep: world_from_lidar and its points."""
-    if not objects.tags:
+    if not len(objects.ids):
         return []
-    counts: list[int | None] = [None] * len(objects.tags)
+    counts: list[int | None] = [None] * len(objects.ids)
     if sweep is not None:
         world_from_lidar, points = sweep
         lidar_from_box = inverse(world_from_lidar) @ objects.world_from_box
-        counts = [
-            len(found) for found in points_inside(lidar_from_box, objects.half_size_m, points)
-        ]
+        counts = list(map(len, points_inside(lidar_from_box, objects.half_size_m, points)))
     return [
         Box3D(object_id, BOX_CLASSES[tag], Placement(xyz, xyzw), size_m, velocity_m_s, count)
         for object_id, tag, xyz, xyzw, size_m, velocity_m_s, count in zip(
             objects.ids.tolist(),
-            objects.tags,
+            objects.tags.tolist(),
             objects.world_from_box[:, :3, 3].tolist(),
             quaternion_xyzw(objects.world_from_box).tolist(),
             (2 * objects.half_size_m).tolist(),

@@ -12,6 +12,7 @@ from carla_sync.simulation.protocol import Actor, Vector
 
 # Unreal's name for a spawned vehicle. A map's meshes end in such as _SM_0.
 _SPAWNED_NAME = re.compile(r".*_C_\d+")
+_VEHICLE_TAGS = BOX_CLASSES.keys() - {"Pedestrians", "Rider"}
 
 
 def vector(xyz: Any) -> Vector:
@@ -42,7 +43,7 @@ def parked_vehicles(world: Any, api: Any, tag_names: Sequence[str]) -> list[Acto
             tuple(np.abs(vector(thing.bounding_box.extent)).tolist()),
         )
         for tag, name in enumerate(tag_names)
-        if name in BOX_CLASSES and name not in ("Pedestrians", "Rider")
+        if name in _VEHICLE_TAGS
         for thing in world.get_environment_objects(api.CityObjectLabel.values[tag])
         if not _SPAWNED_NAME.fullmatch(thing.name)
     ]
@@ -80,9 +81,7 @@ class ActorReader:
             tag = "Pedestrians"
         elif actor.type_id.startswith("vehicle."):
             names = (self._tag_names.get(tag, "") for tag in actor.semantic_tags)
-            tag = next(
-                (n for n in names if n in BOX_CLASSES and n not in ("Rider", "Pedestrians")), "Car"
-            )
+            tag = next((name for name in names if name in _VEHICLE_TAGS), "Car")
         else:
             return None
         box = actor.bounding_box

@@ -210,7 +210,7 @@ def object_ids(bgra: Array, tag_names: Sequence[str], actors: Objects | None) ->
     # Ids are drawn with 16 bits, which scenery can share with an actor, so the tag must agree.
     known = {
         FIRST_SCENERY_ID + (tag_names.index(name) << 16) + (actor_id & 0xFFFF): actor_id
-        for actor_id, tag in zip(actors.ids.tolist(), actors.tags, strict=True)
+        for actor_id, tag in zip(actors.ids.tolist(), actors.tags.tolist(), strict=True)
         for name in ((tag, "Rider") if tag in _RIDDEN else (tag,))
         if actor_id < FIRST_PARKED_ID
     }
