@@ -4,10 +4,10 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from pydantic import SerializerFunctionWrapHandler, field_serializer, model_serializer
+from pydantic import field_serializer
 
 from carla_sync.errors import Note
-from carla_sync.results import Result
+from carla_sync.results import Result, SparseResult
 from carla_sync.rig.attributes import ATTRIBUTES, AttributeValue, SensorType
 from carla_sync.rig.coverage import Coverage, coverage
 from carla_sync.rig.model import Rig, Scenario, Sensor, SyncSection
@@ -22,7 +22,7 @@ _INCOMPLETE_FRAMES = "incomplete_frames"
 RATE_WARNINGS = (SKIPPED_DIRECTIONS, _INCOMPLETE_FRAMES)
 
 
-class SensorAudit(Result):
+class SensorAudit(SparseResult):
     type: SensorType
     mount: dict[str, float]
     rate_hz: float
@@ -41,10 +41,6 @@ class SensorAudit(Result):
     rays_cast_per_tick: int | None = None
     rays_per_turn: int | None = None
     degrees_per_tick: float | None = None
-
-    @model_serializer(mode="wrap")
-    def _given_keys(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        return {key: value for key, value in dump(self).items() if key in self.model_fields_set}
 
 
 class RigAudit(Result):

@@ -4,7 +4,6 @@ import platform
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 from carla_sync import __version__
 from carla_sync.api import Matching, open_dataset
@@ -12,7 +11,7 @@ from carla_sync.collect import collect
 from carla_sync.files.config import Document
 from carla_sync.messages import topics
 from carla_sync.recording.sidecar import Sidecar
-from carla_sync.results import Result
+from carla_sync.results import SparseResult
 from carla_sync.rig.loading import parse_rig
 from carla_sync.rig.model import Rig
 from carla_sync.simulation.planning import data_topic, plan_topics
@@ -37,16 +36,16 @@ _SENSORS = [
 ]
 
 
-class SmokeReport(Result):
+class SmokeReport(SparseResult):
     """It is meant to be posted, so it names no host, user or path of its own."""
 
     carla_sync: str
     python: str
-    simulator: str | None
-    carla_version: str | None
-    carla_client_version: str | None
-    map: str | None
-    ego_vehicle: str | None
+    simulator: str
+    carla_version: str | None = None
+    carla_client_version: str | None = None
+    map: str
+    ego_vehicle: str | None = None
     simulated_s: float | None
     wall_s: float | None
     checks: list[SmokeCheck]
@@ -54,9 +53,6 @@ class SmokeReport(Result):
     @property
     def failed(self) -> list[str]:
         return [check.name for check in self.checks if check.result == "FAILED"]
-
-    def document(self) -> dict[str, Any]:
-        return self.model_dump(mode="json", exclude_none=True)
 
 
 def smoke_rig(duration: object = None) -> Rig:
@@ -83,11 +79,7 @@ def run_smoke_test(
     return SmokeReport(
         carla_sync=__version__,
         python=f"{platform.python_version()} on {platform.system()} {platform.machine()}",
-        simulator=sidecar.simulator,
-        carla_version=sidecar.carla_version,
-        carla_client_version=sidecar.carla_client_version,
-        map=sidecar.map,
-        ego_vehicle=sidecar.ego_vehicle,
+        **sidecar.model_dump(include=set(SmokeReport.model_fields), exclude_none=True),
         simulated_s=sidecar.recording_duration_sec,
         wall_s=round(sidecar.wall_time_sec.total, 1) if sidecar.wall_time_sec else None,
         checks=checks,

@@ -110,45 +110,49 @@ class RayHits:
         return origin, world_rays if unturned else np.tensordot(rotation, world_rays, 1)
 
 
-def cast_camera(
-    world: World, world_from_blocks: Array, world_from_camera: Array, camera: Pinhole, far_m: float
-) -> RayHits:
-    """Rays reach 1 m forward, so a length is a depth along the optical axis."""
-    right, down = camera.ray_slopes()
-    rays = np.array(np.broadcast_arrays(np.float32(1), right, -down[:, None]))
-    hits = RayHits(world, world_from_blocks, world_from_camera, rays, far_m)
-    points = corners(hits.sensor_from_blocks, world.half_size_m)
-    optical = points[..., [1, 2, 0]] * (1, -1, 1)
-    return hits.add_blocks(dict(pixel_windows(camera, optical)), optical[..., 2].min(axis=1))
+class RayCaster:
+    def __init__(self, world: World, time_s: float) -> None:
+        self._world, self._time_s = world, time_s
 
+    @cached_property
+    def _world_from_blocks(self) -> Array:
+        return self._world.world_from_blocks(self._time_s)
 
-def cast_beams(
-    world: World,
-    world_from_blocks: Array,
-    world_from_sensor: Array,
-    angles_rad: tuple[Array, Array],
-    range_m: float,
-) -> tuple[RayHits, Array]:
-    """Unit rays with one azimuth per column and elevations that broadcast over them."""
-    azimuth, elevation = angles_rad
-    level = np.cos(elevation)
-    parts = np.broadcast_arrays(level * np.cos(azimuth), level * np.sin(azimuth), np.sin(elevation))
-    rays = np.array(parts, np.float32)
-    hits = RayHits(world, world_from_blocks, world_from_sensor, rays, range_m)
-    centres = hits.sensor_from_blocks[:, :3, 3]
-    nearest_m = np.linalg.norm(centres, axis=1) - np.linalg.norm(world.half_size_m, axis=1)
-    points = corners(hits.sensor_from_blocks, world.half_size_m)
-    bearing = np.arctan2(centres[:, 1], centres[:, 0])
-    spread = _wrapped(np.arctan2(points[..., 1], points[..., 0]) - bearing[:, None])
-    low, high = spread.min(axis=1), spread.max(axis=1)
-    windows: dict[int, RayWindow] = {}
-    for block in np.flatnonzero(nearest_m < range_m):
-        offset = _wrapped(azimuth - bearing[block])
-        surrounds = high[block] - low[block] >= np.pi
-        columns = np.flatnonzero(surrounds | (offset >= low[block]) & (offset <= high[block]))
-        if len(columns):
-            windows[int(block)] = (slice(None), columns)
-    return hits.add_blocks(windows, nearest_m), rays
+    def cast_camera(self, world_from_camera: Array, camera: Pinhole, far_m: float) -> RayHits:
+        """Rays reach 1 m forward, so a length is a depth along the optical axis."""
+        right, down = camera.ray_slopes()
+        rays = np.array(np.broadcast_arrays(np.float32(1), right, -down[:, None]))
+        hits = RayHits(self._world, self._world_from_blocks, world_from_camera, rays, far_m)
+        points = corners(hits.sensor_from_blocks, self._world.half_size_m)
+        optical = points[..., [1, 2, 0]] * (1, -1, 1)
+        return hits.add_blocks(dict(pixel_windows(camera, optical)), optical[..., 2].min(axis=1))
+
+    def cast_beams(
+        self, world_from_sensor: Array, azimuth: Array, elevation: Array, range_m: float
+    ) -> tuple[RayHits, Array]:
+        """Unit rays with one azimuth per column and elevations that broadcast over them."""
+        level = np.cos(elevation)
+        parts = np.broadcast_arrays(
+            level * np.cos(azimuth), level * np.sin(azimuth), np.sin(elevation)
+        )
+        rays = np.array(parts, np.float32)
+        hits = RayHits(self._world, self._world_from_blocks, world_from_sensor, rays, range_m)
+        centres = hits.sensor_from_blocks[:, :3, 3]
+        nearest_m = np.linalg.norm(centres, axis=1) - np.linalg.norm(
+            self._world.half_size_m, axis=1
+        )
+        points = corners(hits.sensor_from_blocks, self._world.half_size_m)
+        bearing = np.arctan2(centres[:, 1], centres[:, 0])
+        spread = _wrapped(np.arctan2(points[..., 1], points[..., 0]) - bearing[:, None])
+        low, high = spread.min(axis=1), spread.max(axis=1)
+        windows: dict[int, RayWindow] = {}
+        for block in np.flatnonzero(nearest_m < range_m):
+            offset = _wrapped(azimuth - bearing[block])
+            surrounds = high[block] - low[block] >= np.pi
+            columns = np.flatnonzero(surrounds | (offset >= low[block]) & (offset <= high[block]))
+            if len(columns):
+                windows[int(block)] = (slice(None), columns)
+        return hits.add_blocks(windows, nearest_m), rays
 
 
 def _wrapped(angle_rad: Array) -> Array:

@@ -4,7 +4,6 @@ import math
 import zlib
 from collections.abc import Callable, Mapping
 from fractions import Fraction
-from functools import cached_property
 from typing import Any
 
 import cv2
@@ -19,7 +18,7 @@ from carla_sync.rig.scalars import exact
 from carla_sync.rig.schedule import rays_per_channel
 from carla_sync.simulation import protocol
 from carla_sync.simulation.builtin import roads
-from carla_sync.simulation.builtin.ray_casting import SKY, RayHits, cast_beams, cast_camera
+from carla_sync.simulation.builtin.ray_casting import SKY, RayCaster, RayHits
 from carla_sync.simulation.builtin.world import DIFFERENCE_S, World, velocity
 from carla_sync.simulation.protocol import Control, RawFix, RawImu, RawScan, SensorRequest
 
@@ -44,6 +43,7 @@ class Renderer:
         self._seed = seed
         times_s = (float(time_s) + offset * DIFFERENCE_S for offset in (-1, 0, 1))
         self._world_from_ego = carla_matrix([world.ego.motion(t) for t in times_s])
+        self._caster = RayCaster(world, float(time_s))
         self._views: dict[object, RayHits] = {}
 
     def measure(self, sensor: SensorRequest) -> Any:
@@ -64,18 +64,12 @@ class Renderer:
         throttle, brake = (min(max(pedal, 0.0), 1.0) for pedal in (push, -push))
         return Control(throttle, brake, wheel_rad / _FULL_LOCK_RAD, int(speed_m_s > 0))
 
-    @cached_property
-    def _world_from_blocks(self) -> Array:
-        return self._world.world_from_blocks(float(self._time_s))
-
     def _view(self, sensor: SensorRequest, track: Array) -> RayHits:
         given = sensor.attributes
         camera = Pinhole.from_fov(given["image_size_x"], given["image_size_y"], given["fov"])
         view = (sensor.mount, camera)
         if view not in self._views:  # cameras that share a view share the work
-            self._views[view] = cast_camera(
-                self._world, self._world_from_blocks, track[1], camera, protocol.DEPTH_FAR_M
-            )
+            self._views[view] = self._caster.cast_camera(track[1], camera, protocol.DEPTH_FAR_M)
         return self._views[view]
 
     def rgb(self, sensor: SensorRequest, track: Array) -> Array:
@@ -104,7 +98,7 @@ class Renderer:
         elevation = np.radians(
             np.linspace(given["upper_fov"], given["lower_fov"], given["channels"])
         )
-        hits, rays = self._beams(track[1], (azimuth, elevation[:, None]), given["range"])
+        hits, rays = self._caster.cast_beams(track[1], azimuth, elevation[:, None], given["range"])
         hit = hits.surface != SKY
         distance_m = hits.length[hit]
         if sensor.type is SensorType.LIDAR:
@@ -130,7 +124,7 @@ class Renderer:
         )
         up = math.tan(math.radians(given["vertical_fov"] / 2)) * radius * np.sin(math.tau * turn)
         azimuth, altitude = np.arctan(right), np.arctan2(up, np.hypot(1, right))
-        hits, rays = self._beams(track[1], (azimuth, altitude[None]), given["range"])
+        hits, rays = self._caster.cast_beams(track[1], azimuth, altitude[None], given["range"])
         bodies_m_s = [velocity(body.motion, float(self._time_s)) for body in self._world.bodies]
         relative_m_s = hits.by_body(np.reshape(bodies_m_s, (-1, 3)))[0] - _velocity(track)
         returns = np.empty(count, protocol.RADAR_RETURN)
@@ -152,11 +146,6 @@ class Renderer:
         return RawFix(
             math.degrees(lat), GEO_ORIGIN.longitude_deg + math.degrees(x_m / scale_m), z_m
         )
-
-    def _beams(
-        self, pose: Array, angles_rad: tuple[Array, Array], far_m: float
-    ) -> tuple[RayHits, Array]:
-        return cast_beams(self._world, self._world_from_blocks, pose, angles_rad, far_m)
 
 
 RENDERINGS: Mapping[SensorType, Callable[[Renderer, SensorRequest, Array], Any]] = {

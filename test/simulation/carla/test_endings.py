@@ -150,7 +150,7 @@ from carla_sync.collect import collect
 from carla_sync.rig.loading import load_rig
 from carla_sync.simulation.backends import make_simulator
 simulator = make_simulator("carla", "127.0.0.1", {port}, threading.Event())
-print(collect(load_rig({rig!r}), simulator, Path({folder!r}))["status"])
+print(collect(load_rig({rig!r}), simulator, Path({folder!r})).status)
 """
 
 
