@@ -208,10 +208,6 @@ def cancelling_offset_ns(ahead_ns: int) -> int:
     return -round(int(ahead_ns), -6)
 
 
-def offset_option(topic: str, offset_ns: int) -> str:  # going
-    return f"--offset {topic}={cancelling_offset_ns(offset_ns) / 1e9:.3f}".rstrip("0").rstrip(".")
-
-
 def _is_apart(offset_ns: int) -> bool:
     return abs(offset_ns) > SAME_CLOCK_NS
 

@@ -1,6 +1,6 @@
 """Which topics of a bag are matched, and to which reference."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Integral
 from typing import NamedTuple
@@ -119,11 +119,6 @@ def threshold_ns(catalogue: Catalogue, matching: Matching) -> int:
         return matching.threshold_ns
     sidecar = catalogue.sidecar
     return sidecar.sync.threshold_ns if sidecar else DEFAULT_THRESHOLD_NS
-
-
-def lidars(bag: Bag, topics: Iterable[Topic]) -> list[Topic]:  # going
-    found = {stream.topic for stream in Catalogue(bag).of_role(Role.LIDAR)}
-    return [topic for topic in topics if topic.name in found]
 
 
 def packets_advice(topic: Topic) -> str:

@@ -34,7 +34,3 @@ def open_frames(
     except BaseException:
         bag.close()
         raise
-
-
-def source_warnings(frames: AlignedFrames) -> list[str]:  # going
-    return [note.sentence for note in frames.warnings]

@@ -6,7 +6,6 @@ from functools import partial
 
 import numpy as np
 
-from carla_sync.dataset.catalogue import RING_FIELDS as RING_FIELDS  # going
 from carla_sync.dataset.frames import Capture
 from carla_sync.dataset.selection import require_choice
 from carla_sync.dataset.transform_buffer import TransformBuffer

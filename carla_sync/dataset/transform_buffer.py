@@ -221,6 +221,3 @@ def _place(track: PoseTrack) -> Array | Trajectory:
 
 def _stem(frame: str) -> str:
     return frame.rpartition("/")[2]
-
-
-Link = StaticTransform  # going
