@@ -11,19 +11,14 @@ import numpy as np
 from carla_sync.dataset.catalogue import Stream
 from carla_sync.dataset.transform_buffer import TransformBuffer
 from carla_sync.errors import BadInputError, Note, Option
-from carla_sync.files.config import read_document, yaml_text
+from carla_sync.files.config import read_document
 from carla_sync.geometry.trajectories import NoPose
-from carla_sync.geometry.transforms import Array, inverse, quaternion_xyzw, rigid
+from carla_sync.geometry.transforms import Array, quaternion_xyzw, rigid
 from carla_sync.messages.cdr import frame_name
 from carla_sync.messages.kinds import Kind
 
 # A matrix copied with three decimals is still a rotation.
 _ROUNDING = 5e-3
-_HEADING = """\
-# camera_from_lidar takes a point in the LiDAR's frame to the camera's optical frame (x right,
-# y down, z forward), in metres. tf needs the other direction, with the LiDAR as the parent:
-#   ros2 run tf2_ros static_transform_publisher <the arguments below>
-"""
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,28 +27,6 @@ class Extrinsics:
     # Empty if unknown.
     camera_frame: str = ""
     lidar_frame: str = ""
-
-    def as_yaml(
-        self,
-        standard_deviations: Mapping[str, Any] | None = None,
-        extra: Mapping[str, Any] | None = None,
-    ) -> str:
-        """Both mappings hold plain Python values. The keys of `extra` end the file."""
-        lidar_from_camera = inverse(self.camera_from_lidar)
-        document = {
-            "camera_frame": self.camera_frame,
-            "lidar_frame": self.lidar_frame,
-            "camera_from_lidar": (self.camera_from_lidar.round(9) + 0.0).tolist(),
-            "lidar_from_camera": (lidar_from_camera.round(9) + 0.0).tolist(),
-            "standard_deviations": standard_deviations and dict(standard_deviations),
-            "static_transform_publisher": publisher_arguments(
-                lidar_from_camera,
-                self.lidar_frame or "lidar",
-                self.camera_frame or "camera_optical",
-            ),
-            **(extra or {}),
-        }
-        return _HEADING + yaml_text(document)
 
 
 def publisher_arguments(parent_from_child: Array, parent: str, child: str) -> str:

@@ -5,8 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from carla_sync.dataset.catalogue import Role
-from carla_sync.dataset.catalogue import Stream as Stream
+from carla_sync.dataset.catalogue import Role, Stream
 from carla_sync.dataset.transform_buffer import PoseTrack, StaticTransform
 from carla_sync.errors import Note
 from carla_sync.geometry.transforms import Array

@@ -5,17 +5,8 @@ from functools import cache
 import cv2
 import numpy as np
 
-from carla_sync.dataset.catalogue import Role, Stream
 from carla_sync.geometry.camera_model import CameraModel
 from carla_sync.geometry.transforms import Array
-
-
-def holds_labels(stream: Stream) -> bool:  # going
-    return stream.role is Role.LABELS
-
-
-def holds_photos(stream: Stream) -> bool:  # going
-    return stream.role is Role.COLOUR
 
 
 def as_bgr(image: Array, *, is_labels: bool = False) -> Array:

@@ -204,7 +204,3 @@ def why_no_poses(tree: TransformBuffer) -> str:
     for odometry in tree.unconnected_odometry:
         return f"no transform links the LiDAR to {odometry.child!r}, which {odometry.topic} follows"
     return "the source has no poses on /tf or an odometry topic"
-
-
-Viewing = ProjectionOptions  # going
-lens_of = camera_model_of  # going
