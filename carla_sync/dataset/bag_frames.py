@@ -36,8 +36,12 @@ from carla_sync.sync.synchroniser import NO_MATCH
 
 
 class BagFrames(AlignedFrames):
-    def __init__(self, bag: Bag, matching: Matching, needs: Needs | None = None) -> None:
-        self.bag, self.catalogue = bag, Catalogue(bag)
+    def __init__(
+        self, bag: Bag | Catalogue, matching: Matching, needs: Needs | None = None
+    ) -> None:
+        """Give the bag's catalogue to match it more than once without examining it again."""
+        self.catalogue = bag if isinstance(bag, Catalogue) else Catalogue(bag)
+        self.bag = bag = self.catalogue.bag
         known = self.catalogue.streams.values()
         needed = {role: one_stream(known, role, name) for role, name in (needs or {}).items()}
         if needed:

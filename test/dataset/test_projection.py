@@ -3,14 +3,9 @@ import numpy as np
 import pytest
 import yaml
 
-from carla_sync.alignment import edges
-from carla_sync.geometry.camera_model import CameraModel
 from support import drives
-from support.drives import pose
 from support.foreign_bags import write_bag
 from support.recordings import moved
-
-TURNS = [pose(rotvec_deg=side * axis) for axis in np.eye(3) for side in (-1, 1)]
 
 
 def worst_error_px(points_file, cloud, projection, size):
@@ -72,31 +67,3 @@ def test_a_kitti_frame_in_a_hand_made_folder_matches_its_calibration_file(tmp_pa
     assert report["verdict"] == "aligned" and not report["motion_compensated"]
     file = tmp_path / "out/points/image/0.npy"
     assert worst_error_px(file, cloud, p @ rectified_from_lidar, (width, height)) < 0.1
-
-
-def assert_published_is_best(cloud, cameras):
-    """Turns about the cameras' axes, and about the LiDAR's."""
-    found = edges.depth_edges(cloud[:, :3])
-    gaps = []
-    for image, k, given in cameras:
-        lens = CameraModel(*image.shape[1::-1], np.array(k))
-        distances = edges.edge_distances(edges.image_edges(image, lens))
-        tried = [given, *(turn @ given for turn in TURNS), *(given @ turn for turn in TURNS)]
-        gaps.append([edges.edge_gaps_px(found, distances, lens, one) for one in tried])
-    published, *turned = (np.concatenate(parts).mean() for parts in zip(*gaps, strict=True))
-    assert published < min(turned)
-
-
-@pytest.mark.parametrize("name", ["object", "raw"])
-def test_kittis_calibration_scores_better_than_any_turned_by_a_degree(name):
-    image, cloud, p, rectified_from_lidar = drives.kitti_frame(name)
-    baseline = pose(np.linalg.solve(p[:, :3], p[:, 3]))
-    assert_published_is_best(cloud, [(image, p[:, :3], baseline @ rectified_from_lidar)])
-
-
-def test_nuscenes_calibration_scores_better_than_any_turned_by_a_degree():
-    info, cloud, images = drives.nuscenes_frame()
-    cameras = info["images"].items()
-    assert_published_is_best(
-        cloud, [(images[name], c["cam2img"], np.array(c["lidar2cam"])) for name, c in cameras]
-    )

@@ -37,7 +37,7 @@ def test_a_path_that_the_system_refuses_is_bad_input(two_cameras, tmp_path):
         ("overlay", refused, "-o", tmp_path / "out"),
         ("calibrate", "camera", two_cameras, "--board", "7x5", "-o", refused),
     ):
-        assert f"Cannot use {refused}" in run(*arguments, code=2)
+        assert f"{refused}: File name too long" in run(*arguments, code=2)
 
 
 def test_a_camera_and_a_lidar_are_chosen_alike_in_a_bag_and_its_folder(two_cameras, tmp_path):
