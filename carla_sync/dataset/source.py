@@ -20,7 +20,8 @@ def open_frames(
 ) -> AlignedFrames:
     """With `needs`, such as `{Role.COLOUR: "front", Role.LIDAR: None}`, a frame takes only those
     sensors, which `chosen` then holds by role."""
-    require_finished(path)
+    if path.is_dir():
+        require_finished(path)
     if is_unpacked_folder(path) or loose_images(path):
         if matching not in (None, Matching()):
             raise BadInputError(
