@@ -8,7 +8,6 @@ from typing import Annotated, Any, NamedTuple
 
 import cv2
 import numpy as np
-import yaml
 from pydantic import Field, SkipValidation
 from scipy.optimize import least_squares
 from scipy.spatial.transform import Rotation
@@ -85,7 +84,7 @@ class IntrinsicCalibration(LeftOutFrames, Calibration):
         camera = self.camera
         size, projection = (camera.width, camera.height), np.column_stack([camera.k, np.zeros(3)])
         info = Intrinsics(*size, camera.k, camera.model, camera.d, np.eye(3), projection)
-        return dict(yaml.safe_load(info.as_yaml(self.camera_name))) | super().document()
+        return info.document(self.camera_name) | super().document()
 
 
 class IntrinsicsFit(NamedTuple):

@@ -1,7 +1,7 @@
 """A LiDAR's trajectory from its own sweeps. small_gicp does the registration."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +9,7 @@ import small_gicp
 from scipy.interpolate import CubicSpline
 from scipy.spatial.transform import Rotation, RotationSpline
 
+from carla_sync.dataset.sweeps import Sweep
 from carla_sync.geometry.trajectories import deskew
 from carla_sync.geometry.transforms import Array, inverse, transform_points
 
@@ -24,7 +25,7 @@ _REACHES_M, _FIRST_REACHES_M = (1.0, 0.3), (5.0, 2.0, 1.0, 0.3)
 _LEAST_POINTS = 300
 
 
-class ThinnedScan(NamedTuple):
+class _ThinnedSweep(NamedTuple):
     # The mean time of its points.
     time_ns: int
     xyz: Array
@@ -38,26 +39,31 @@ class LidarTrajectory(NamedTuple):
     world_from_lidar: Array
 
 
-def thinned_scan(time_ns: int, xyz: Array, offsets_s: Array | None) -> ThinnedScan | None:
-    """None if too few points are left to register."""
+def estimate_trajectory(sweeps: Iterable[Sweep], least_sweeps: float) -> LidarTrajectory | None:
+    """None if fewer sweeps than that have enough points to register. Those with point times are
+    registered again, de-skewed by the first trajectory."""
+    by_time = {scan.time_ns: scan for sweep in sweeps if (scan := _thinned(sweep))}
+    if len(by_time) < least_sweeps:
+        return None
+    times_ns = np.array(sorted(by_time))
+    scans = [by_time[time_ns] for time_ns in times_ns]
+    trajectory = LidarTrajectory(times_ns, _register([scan.xyz for scan in scans]))
+    if any(scan.offsets_s is not None for scan in scans):
+        trajectory = LidarTrajectory(times_ns, _register(_deskewed(scans, trajectory)))
+    return trajectory
+
+
+def _thinned(sweep: Sweep) -> _ThinnedSweep | None:
+    time_ns, xyz, offsets_s = sweep.time_ns or 0, sweep.xyz, sweep.offsets_s
     range_m = np.linalg.norm(xyz, axis=1)
     kept = np.flatnonzero((range_m > _NEAREST_M) & (range_m < _FARTHEST_M))
     if len(kept) < _LEAST_POINTS:
         return None
     kept = np.random.default_rng(0).permutation(kept)[:_MOST_POINTS]
     if offsets_s is None:
-        return ThinnedScan(time_ns, xyz[kept], None)
+        return _ThinnedSweep(time_ns, xyz[kept], None)
     middle_s = float(offsets_s[kept].mean())
-    return ThinnedScan(time_ns + round(middle_s * 1e9), xyz[kept], offsets_s[kept] - middle_s)
-
-
-def estimate_trajectory(scans: Sequence[ThinnedScan]) -> LidarTrajectory:
-    """Sweeps with point times are registered again, de-skewed by the first trajectory."""
-    times_ns = np.array([scan.time_ns for scan in scans])
-    trajectory = LidarTrajectory(times_ns, _register([scan.xyz for scan in scans]))
-    if any(scan.offsets_s is not None for scan in scans):
-        trajectory = LidarTrajectory(times_ns, _register(_deskewed(scans, trajectory)))
-    return trajectory
+    return _ThinnedSweep(time_ns + round(middle_s * 1e9), xyz[kept], offsets_s[kept] - middle_s)
 
 
 def _register(clouds: Sequence[Array]) -> Array:
@@ -93,7 +99,7 @@ def _prepared(xyz: Array) -> tuple[small_gicp.PointCloud, small_gicp.KdTree]:
     return small_gicp.preprocess_points(xyz.astype(float), _VOXEL_M, _NEIGHBOURS)
 
 
-def _deskewed(scans: Sequence[ThinnedScan], trajectory: LidarTrajectory) -> list[Array]:
+def _deskewed(scans: Sequence[_ThinnedSweep], trajectory: LidarTrajectory) -> list[Array]:
     # Splines, since a sweep reaches past the first and the last pose.
     times_s = (trajectory.times_ns - trajectory.times_ns[0]) / 1e9
     turns = RotationSpline(times_s, Rotation.from_matrix(trajectory.world_from_lidar[:, :3, :3]))

@@ -169,14 +169,14 @@ def cloud_picture(image: Array, seen: InView, depth_gain: float = 1.0) -> Array:
 
 def undetermined_notes(uncertainty: Uncertainty, axes: str, fix: str) -> list[Note]:
     """The caller says why a whole part is unknown."""
-    return [
-        Note(
-            "undetermined",
-            f"The data leaves {weak.describe(axes)} undetermined, so do not rely on it; {fix}.",
-        )
-        for weak in uncertainty.undetermined
-        if weak.kind not in uncertainty.unknown
-    ]
+    notes = []
+    for kind, axis, _ in uncertainty.undetermined:
+        if kind not in uncertainty.unknown:
+            word = "about" if kind == "rotation" else "along"
+            direction = "({:.2f}, {:.2f}, {:.2f})".format(*axis.round(2) + 0.0)
+            cause = f"The data leaves the {kind} {word} {direction} in {axes} undetermined"
+            notes.append(Note("undetermined", f"{cause}, so do not rely on it; {fix}."))
+    return notes
 
 
 def recorded_transform(tree: TransformBuffer, sensor: Stream, lidar: Stream) -> Array | None:

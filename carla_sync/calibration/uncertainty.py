@@ -32,11 +32,6 @@ class Direction(NamedTuple):
     # Degrees or metres. Infinite if nothing is known.
     deviation: float
 
-    def describe(self, frame: str) -> str:
-        x, y, z = self.axis.round(2) + 0.0
-        word = "about" if self.kind == "rotation" else "along"
-        return f"the {self.kind} {word} ({x:.2f}, {y:.2f}, {z:.2f}) in {frame}"
-
 
 @dataclass(frozen=True, eq=False)
 class Uncertainty:

@@ -64,14 +64,14 @@ def test_every_image_of_a_folder_is_used_or_named(tmp_path):
     photos.mkdir()
     for photo in public_data("checkerboard/opencv_left").glob("left0[1-5].jpg"):
         shutil.copyfile(photo, photos / photo.name)
-    shutil.copyfile(photos / "left01.jpg", photos / "twin.jpg")
+    shutil.copyfile(photos / "left01.jpg", photos / "left01_twin.jpg")
     larger = cv2.resize(cv2.imread(str(photos / "left02.jpg")), (800, 600))
     cv2.imwrite(str(photos / "other.png"), larger)
     cv2.imwrite(str(photos / "blank.png"), np.zeros((480, 640), np.uint16))
     (photos / "broken.png").write_text("no image")
     found, _ = calibrate("camera", photos, tmp_path / "out.yaml", "--board", "6x9")
     assert len(found["views"]) == 4
-    assert "repeats" in reason(found, "twin.jpg")
+    assert "repeats" in reason(found, "left01_twin.jpg")
     assert "not 640x480" in reason(found, "other.png")
     assert "no whole 6x9 board" in reason(found, "blank.png")
     assert "cannot be read" in reason(found, "broken.png")

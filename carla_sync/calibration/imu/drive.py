@@ -1,35 +1,38 @@
 """Reads a drive: the IMU's log, and the LiDAR's trajectory where it turns most."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import numpy as np
 
 from carla_sync.bags.bag import Bag
 from carla_sync.calibration.imu.preintegration import ImuLog
-from carla_sync.calibration.lidar_odometry import LidarTrajectory, estimate_trajectory, thinned_scan
+from carla_sync.calibration.lidar_odometry import LidarTrajectory, estimate_trajectory
 from carla_sync.dataset.bag_frames import BagFrames
 from carla_sync.dataset.catalogue import Catalogue, Role, Stream, one_stream
 from carla_sync.dataset.folder_frames import is_unpacked_folder
 from carla_sync.dataset.frames import AlignedFrames, Capture, Needs
 from carla_sync.dataset.selection import Matching
 from carla_sync.dataset.source import open_frames
-from carla_sync.dataset.sweeps import Deskewing, load_sweep
+from carla_sync.dataset.sweeps import Deskewing, load_sweep, time_ns_of
 from carla_sync.dataset.transform_buffer import TransformBuffer
 from carla_sync.errors import BadInputError, Note, Option
 from carla_sync.geometry.transforms import Array
 from carla_sync.messages import motion
-from carla_sync.messages.cdr import DecodeError
 from carla_sync.process import Progress
 
 # Over a longer stretch, the drift of scan matching would tilt gravity.
 _STRETCH_S, _LEAST_STRETCH_S, _MOST_STRETCHES = 10.0, 3.0, 6
 _LEAST_SWEEPS = 10
 _LONGEST_GAP_NS = 350_000_000
-_READINGS = (*(f"gyro_{axis}_rad_s" for axis in "xyz"), *motion.ACCELERATION)
+_READINGS = [*(f"gyro_{axis}_rad_s" for axis in "xyz"), *motion.ACCELERATION]
+_FROM_A_FOLDER = Note(
+    "imu-from-folder",
+    "A folder keeps one IMU reading for each frame; its bag gives a better result.",
+)
 
 
 class Drive(NamedTuple):
@@ -37,7 +40,7 @@ class Drive(NamedTuple):
     imu: Stream
     sweeps: list[Capture]
     log: ImuLog
-    # Already added to the log's stamps.
+    # From the IMU's clock to the LiDAR's. The log has it already, and the fit's comes on top.
     rough_offset_ns: int
     # With no poses, as recorded ones often come from the very IMU that is in question.
     tree: TransformBuffer
@@ -49,52 +52,53 @@ def open_drive(
     path: Path, needs: Needs, matching: Matching, offset_ns: int | None
 ) -> Iterator[Drive]:
     """`offset_ns` is roughly what to add to the IMU's stamps. It also serves a folder."""
-    if is_unpacked_folder(path):
-        with open_frames(path, matching, needs) as frames:
-            captures = [frame.captures[frames.chosen[Role.IMU].name] for frame in frames]
-            readings = [(c.stamp_ns or 0, c.load()[list(_READINGS)].item()) for c in captures]
-            sentence = (
-                "A folder keeps one IMU reading for each frame; its bag gives a better result."
+    with _open(path, needs, matching, checks_clock=offset_ns is None) as frames:
+        lidar, imu = frames.chosen[Role.LIDAR], frames.chosen[Role.IMU]
+        warnings = frames.warnings + [note for note in frames.notes if note.code == "imu-unit"]
+        if isinstance(frames, BagFrames):
+            readings = (
+                frames.capture(imu.name, n) for n in range(len(frames.bag.topics[imu.topic]))
             )
-            yield _drive(frames, readings, offset_ns, [Note("imu-from-folder", sentence)])
+        else:
+            readings = (frame.captures[imu.name] for frame in frames)
+            warnings.append(_FROM_A_FOLDER)
+        offset_ns = imu.offset_ns - lidar.offset_ns if offset_ns is None else offset_ns
+        sweeps = [frame.captures[lidar.name] for frame in frames if lidar.name in frame.captures]
+        tree = TransformBuffer(frames.static_transforms, [], lidar.frame_id)
+        log = _log(imu, readings, offset_ns + lidar.offset_ns)
+        yield Drive(lidar, imu, sweeps, log, offset_ns, tree, warnings)
+
+
+@contextmanager
+def _open(
+    path: Path, needs: Needs, matching: Matching, *, checks_clock: bool
+) -> Iterator[AlignedFrames]:
+    if is_unpacked_folder(path):
+        yield open_frames(path, matching, needs)
         return
     with Bag(path) as bag:
-        imu = one_stream(Catalogue(bag).streams.values(), Role.IMU, needs[Role.IMU])
-        # A sweep needs no reading near it, and a clock whose offset is given needs no check.
-        offsets_ns = {**matching.offsets_ns, **({} if offset_ns is None else {imu.topic: 0})}
-        matching = replace(
-            matching, optional=[*matching.optional, imu.topic], offsets_ns=offsets_ns
-        )
-        in_bag, readings = BagFrames(bag, matching, needs), []
-        stamps_ns = in_bag.timelines[imu.name].stamps_ns
-        for stamp_ns, payload in zip(stamps_ns, bag.messages(imu.topic), strict=True):
-            with suppress(DecodeError):
-                values = cast("dict[str, float]", in_bag.decode(imu.name, payload))
-                readings.append((stamp_ns, [values[name] for name in _READINGS]))
-        yield _drive(in_bag, readings, offset_ns, [n for n in in_bag.notes if n.code == "imu-unit"])
+        catalogue = Catalogue(bag)
+        topic = one_stream(catalogue.streams.values(), Role.IMU, needs[Role.IMU]).topic
+        offsets_ns = matching.offsets_ns if checks_clock else {**matching.offsets_ns, topic: 0}
+        # A sweep needs no reading near it.
+        optional = [*matching.optional, topic]
+        matching = replace(matching, optional=optional, offsets_ns=offsets_ns)
+        yield BagFrames(catalogue, matching, needs)
 
 
-def _drive(
-    frames: AlignedFrames,
-    readings: list[tuple[int, list[float]]],
-    offset_ns: int | None,
-    warnings: list[Note],
-) -> Drive:
-    lidar, imu = frames.chosen[Role.LIDAR], frames.chosen[Role.IMU]
-    offset_ns = imu.offset_ns - lidar.offset_ns if offset_ns is None else offset_ns
-    stamps_ns = np.array([stamp_ns for stamp_ns, _ in readings], np.int64)
-    values = np.reshape([row for _, row in readings], (-1, 6))
-    valid = np.isfinite(values).all(axis=1)
-    times_ns, firsts = np.unique(stamps_ns[valid], return_index=True)
-    if len(times_ns) < _LEAST_SWEEPS:
+def _log(imu: Stream, readings: Iterable[Capture], offset_ns: int) -> ImuLog:
+    rows: dict[int, Array] = {}
+    for capture in readings:
+        with suppress(BadInputError):
+            if np.isfinite(row := np.array(capture.load()[_READINGS].item())).all():
+                rows.setdefault((capture.stamp_ns or 0) + offset_ns, row)
+    if len(rows) < _LEAST_SWEEPS:
         raise BadInputError(
-            f"{imu} has only {len(times_ns)} readings with distinct stamps; record a longer "
-            "drive, and check its stamps with `carla-sync inspect`."
+            f"{imu} has only {len(rows)} readings with distinct stamps; record a longer drive, "
+            "and check its stamps with `carla-sync inspect`."
         )
-    log = ImuLog(times_ns + offset_ns, *np.hsplit(values[valid][firsts], 2))
-    sweeps = [frame.captures[lidar.name] for frame in frames if lidar.name in frame.captures]
-    tree = TransformBuffer(frames.static_transforms, [], lidar.frame_id)
-    return Drive(lidar, imu, sweeps, log, offset_ns, tree, frames.warnings + warnings)
+    times_ns = sorted(rows)
+    return ImuLog(np.array(times_ns), *np.hsplit(np.array([rows[t] for t in times_ns]), 2))
 
 
 def lidar_trajectories(
@@ -103,13 +107,8 @@ def lidar_trajectories(
     stretches, trajectories = _stretches(drive), []
     for done, stretch in enumerate(stretches):
         sweeps = (load_sweep(drive.sweeps[i], drive.tree, deskewing) for i in stretch)
-        times_ns = (drive.sweeps[i].stamp_ns or 0 for i in stretch)
-        thinned = (
-            thinned_scan(t, s.xyz, s.offsets_s) for t, s in zip(times_ns, sweeps, strict=True)
-        )
-        scans = list({scan.time_ns: scan for scan in thinned if scan}.values())
-        if len(scans) >= max(_LEAST_SWEEPS, 0.8 * len(stretch)):
-            trajectories.append(estimate_trajectory(sorted(scans, key=lambda scan: scan.time_ns)))
+        if trajectory := estimate_trajectory(sweeps, max(_LEAST_SWEEPS, 0.8 * len(stretch))):
+            trajectories.append(trajectory)
         on_progress((done + 1) / len(stretches))
     if not trajectories:
         raise BadInputError(
@@ -121,7 +120,7 @@ def lidar_trajectories(
 
 def _stretches(drive: Drive) -> list[Array]:
     """Runs of sweeps with no gap in either sensor. Of a long drive, those that turn most."""
-    stamps_ns = np.array([capture.stamp_ns or 0 for capture in drive.sweeps])
+    stamps_ns = np.array([time_ns_of(capture) or 0 for capture in drive.sweeps])
     imu_ns = drive.log.times_ns
     after = np.searchsorted(imu_ns, stamps_ns).clip(1, len(imu_ns) - 1)
     covered = np.maximum(abs(imu_ns[after] - stamps_ns), abs(stamps_ns - imu_ns[after - 1]))

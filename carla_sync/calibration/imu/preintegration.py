@@ -87,10 +87,7 @@ class Motions:
 
     def _integral(self, trajectory: LidarTrajectory) -> CubicSpline:
         """Over time: the attitude, its double integral, and that of the force in fixed axes."""
-        first_ns, last_ns = (
-            trajectory.times_ns[0] - _MARGIN_NS,
-            trajectory.times_ns[-1] + _MARGIN_NS,
-        )
+        first_ns, last_ns = trajectory.times_ns[[0, -1]] + (-_MARGIN_NS, _MARGIN_NS)
         log = self._log.between(first_ns, last_ns)
         known_s = (log.times_ns - self._start_ns) / 1e9
         step_s = min(_STEP_S, float(np.diff(known_s).mean()))

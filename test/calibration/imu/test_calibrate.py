@@ -73,7 +73,13 @@ def test_a_true_start_is_not_said_to_be_improved(level, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("late_ms", "options"), [(40, ()), (0, ("--offset", 0.7)), (700, ("--offset", "imu=-0.6"))]
+    ("late_ms", "options"),
+    [
+        (40, ()),
+        (0, ("--offset", 0.7)),
+        (700, ("--offset", "imu=-0.6")),
+        (700, ("--offset", "lidar=0.6")),
+    ],
 )
 def test_a_wrong_clock_is_no_fault_of_a_true_start(level, tmp_path, late_ms, options):
     bag = faults.restamped(level, tmp_path, "imu", late_ms)

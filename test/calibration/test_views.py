@@ -1,4 +1,4 @@
-"""The shipped rig, through the commands that the manual gives."""
+"""Choosing views of a moving board: the shipped rig, through the commands in the manual."""
 
 import math
 
