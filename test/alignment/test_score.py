@@ -53,7 +53,7 @@ def test_nuscenes_calibration_scores_better_than_any_turned_by_a_degree():
 @pytest.mark.parametrize("shift_px", [0, 3, -6, 20])
 def test_the_gap_is_the_distance_to_the_drawn_edge_less_half_a_ray_step(shift_px):
     """A wall at 10 m fills the left half of the view, before one at 30 m."""
-    azimuth, elevation = np.radians(np.mgrid[-19.9:20:0.2, -8:8:0.5].reshape(2, -1))
+    azimuth, elevation = np.radians(np.mgrid[-39.9:40:0.2, -8:8:0.5].reshape(2, -1))
     rays = np.column_stack([np.ones(len(azimuth)), np.tan(azimuth), np.tan(elevation)])
     image = np.full((200, 400, 3), 60, np.uint8)
     image[:, 200 + shift_px :] = 180
