@@ -50,7 +50,7 @@ class CameraFrames:
         chosen = self._choose(count)
         observations = self.observe(chosen, on_progress=on_progress)
         judgement = judge(list(observations.values()))
-        if not (judgement.search and judgement.search.is_clear):
+        if not judgement.is_clear:
             for reason, undo in _MISTAKES.items():
                 undone = self.observe(spread(chosen, _MISTAKE_FRAMES), undo)
                 if judge(list(undone.values())).verdict == ALIGNED:

@@ -149,14 +149,14 @@ def check_mounts(
     checks = {}
     for camera in cameras:
         try:
-            BagFrames(bag, _only(catalogue, matching, lidar, [camera]))
+            BagFrames(catalogue, _only(catalogue, matching, lidar, [camera]))
         except CarlaSyncError as error:
             reason = f"Its images do not pair with {lidar}. {error.sentence}"
             checks[camera] = MountCheck(reason=reason)
     if paired := [camera for camera in cameras if camera not in checks]:
         # All in one, so that the poses are read once.
         together = _only(catalogue, matching, lidar, paired)
-        frames = BagFrames(bag, replace(together, optional=paired))
+        frames = BagFrames(catalogue, replace(together, optional=paired))
         for stream in list(frames.streams.values())[1:]:
             checks[stream.topic] = _check_mount(frames, stream, options, start_ns)
     return {camera: checks[camera].model_copy(update={"lidar": lidar}) for camera in cameras}
@@ -224,18 +224,18 @@ class _BagCamera:
         whole = self._camera.judge()[0]
         if whole.is_off and not (whole.search and self._first_bad(whole, self._probes)):
             return self._misaligned(whole, 0)
-        doubt = None
+        is_cleared = True
         # A fault lasts, so the latest suspects are the likeliest.
         for suspect in suspects[::-1] if len(self._indices) >= WINDOW else ():
             if (part := _judge_window(self._window(suspect))).is_off:
                 probes = [place for place in self._probes if place <= suspect]
                 return self._misaligned(part, self._first_bad(part, probes))
-            doubt = doubt or (part if part.verdict == UNDETERMINED else None)
+            is_cleared &= part.is_clear
         if whole.is_off:
             return self._misaligned(whole, self._first_bad(whole, self._probes))
         if whole.verdict == UNDETERMINED and self._camera.problem:
             return MountCheck(reason=self._camera.problem.sentence)
-        return _check_of(_MIXED if doubt and whole.verdict == ALIGNED else whole)
+        return _check_of(whole if is_cleared or whole.verdict != ALIGNED else _MIXED)
 
     def _load(self, place: int) -> Observation | None:
         return next(iter(self._camera.observe([self._indices[place]]).values()), None)

@@ -112,7 +112,8 @@ class Observation:
             pixels = lens.project(transform_points(pose, self.features.xyz[of]))
             lines = pixels[:, None] + offsets_px[:, None] * np.eye(2)[layer]
             places = ((lines + 0.5) * self.scale - 0.5).astype(np.float32)
-            levels = _sampled(self.maps[FINE_DEG, layer], places)
+            # A strong edge saturates the map, and the blur gives its plateau a middle.
+            levels = cv2.GaussianBlur(_sampled(self.maps[FINE_DEG, layer], places), (15, 1), 2)
             inner = levels[:, 1:-1]
             is_ridge = inner >= np.maximum(levels[:, :-2], levels[:, 2:]).clip(_LEVELS_PER_UNIT)
             nearest_px = np.where(is_ridge, abs(offsets_px[1:-1]), np.inf).min(axis=1)

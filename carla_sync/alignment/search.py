@@ -62,6 +62,8 @@ class CorrectionFit(NamedTuple):
     # Each strip's score under the correction that did not see it.
     held_out: Array
     covariance: Array
+    # The error of the turn that all folds share, so that no test between them can show it.
+    bias_deg: float = 0.0
 
     @property
     def delay_deviation_s(self) -> float:
@@ -148,6 +150,7 @@ def _search(observations: Sequence[Observation], grid: Array) -> SearchResult:
     is_high = height > _CHANCE_DEVIATIONS
     # A sparse frame can fail the paired test, and still show a peak that the given mount misses.
     was_lost = given_height < height / 2 and retimed.held_out.sum() < best.held_out.sum()
+    is_better = beats(best.held_out, retimed.held_out) or bool(is_high and was_lost)
     on_grid = turn_deg(best.correction) <= SEARCH_DEG
     holds = beats(best.held_out, np.zeros(STRIPS))
     return SearchResult(
@@ -155,7 +158,7 @@ def _search(observations: Sequence[Observation], grid: Array) -> SearchResult:
         given,
         retimed,
         shifted,
-        improved=beats(best.held_out, retimed.held_out) or bool(is_high and was_lost),
+        improved=is_better and (best is shifted or turn_deg(best.correction) > best.bias_deg),
         beats_chance=is_high or (holds and on_grid),
         is_clear=holds and (is_high if on_grid else height > _PAST_GRID_DEVIATIONS),
     )
@@ -224,8 +227,10 @@ def _fit(
         changes, end_scores[of] = _climb(score, free, _TRAINING[of], _STEPS_DEG[1:])
         ends[of] += changes
     jackknife = np.cov(ends[1:].T, bias=True) * (_FOLDS - 1)
-    covariance = jackknife + _shared_covariance(_metric(around[choices[0]]), free)
-    return CorrectionFit(ends[0], ends[1:], (end_scores[1:] * _HELD_OUT).sum(axis=0), covariance)
+    shared = _shared_covariance(_metric(around[choices[0]]), free)
+    held_out = (end_scores[1:] * _HELD_OUT).sum(axis=0)
+    bias_deg = math.degrees(math.sqrt(shared[:3, :3].trace()))
+    return CorrectionFit(ends[0], ends[1:], held_out, jackknife + shared, bias_deg)
 
 
 def _climb(

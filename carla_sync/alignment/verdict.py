@@ -46,6 +46,10 @@ class Judgement:
         return self.is_late or self.is_moved
 
     @property
+    def is_clear(self) -> bool:
+        return bool(self.search and self.search.is_clear)
+
+    @property
     def correction(self) -> Array:
         return self.search.best.correction if self.search else AS_GIVEN
 

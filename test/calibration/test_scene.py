@@ -122,8 +122,16 @@ def test_a_high_chance_peak_past_the_rim_is_not_confident(tmp_path):
     assert "+/-" not in result.output
 
 
-def test_a_drive_from_nine_degrees_off_gives_no_confident_number(drive, tmp_path):
+def test_a_drive_from_nine_degrees_off_is_found_from_the_nearest_pan_and_tilt(drive, tmp_path):
     start = start_file(tmp_path / "start.yaml", drive[1], (5, -5, 5.5))
+    bag = faults.restamped(drive[0], tmp_path, "rgb", 40)
+    found, _ = calibrate("scene", bag, tmp_path / "out.yaml", *start, "--frames", 6)
+    assert found["stands_out"] and np.linalg.norm(errors(found, drive[1])[0]) < 0.37
+    assert found["time_offset_s"] == pytest.approx(-0.04, abs=0.003)
+
+
+def test_a_drive_from_sixteen_degrees_off_gives_no_confident_number(drive, tmp_path):
+    start = start_file(tmp_path / "start.yaml", drive[1], (9, -9, 10))
     bag = faults.restamped(drive[0], tmp_path, "rgb", 40)
     result = run("calibrate", "scene", bag, "-o", tmp_path / "out.yaml", *start, "--frames", 6)
     assert "chance" in result.output

@@ -1,0 +1,32 @@
+"""Verdicts on real rigs that no setting was chosen on."""
+
+import pytest
+
+from carla_sync.alignment.camera_frames import CameraFrames
+from carla_sync.alignment.verdict import judge
+from carla_sync.dataset.extrinsics import read_extrinsics
+from carla_sync.dataset.projection import ProjectionOptions, Projector
+from carla_sync.dataset.source import open_frames
+from support.data import public_data
+from support.drives import pose
+
+
+@pytest.mark.parametrize(
+    ("rig", "turn_deg"),
+    [
+        ("acfr_garage", (0, 0, 1)),
+        ("ddad_camera_01", (0, 1, 0)),
+        ("ddad_camera_05", (1, 0, 0)),
+        ("sustech_front", (0, 0, 1)),
+    ],
+)
+def test_a_published_mount_is_not_called_faulty_nor_a_turned_one_aligned(rig, turn_deg):
+    folder = public_data(f"rigs/{rig}")
+    options = ProjectionOptions(extrinsics=[read_extrinsics(folder / "published.yaml")])
+    with open_frames(folder) as frames:
+        camera = CameraFrames(frames, Projector(frames, options), "cam")
+        published = camera.observe(camera.indices)
+        turned = camera.observe(camera.indices, lambda mount: pose(rotvec_deg=turn_deg) @ mount)
+    assert len(published) == len(turned) == len(frames)
+    assert judge(list(published.values())).verdict in ("aligned", "undetermined")
+    assert judge(list(turned.values())).verdict in ("extrinsics", "undetermined")
