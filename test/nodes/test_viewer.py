@@ -36,3 +36,25 @@ def test_the_viewer_feeds_every_display_of_rviz(start, tmp_path, monkeypatch, wa
     plain = {found["stamp"]: found["crc"] for found in seen["/viewer/image"]}
     assert all(found["crc"] != plain.get(found["stamp"]) for found in seen["/viewer/overlay"])
     assert "process has died" not in run.output
+
+
+def test_the_viewer_chooses_by_role_and_not_by_name(start, tmp_path):
+    """The radar and the label camera come first by name."""
+    sensors = [sensor("radar", id="a"), sensor("semantic", id="b"), sensor("depth", id="c")]
+    sensors += [sensor("rgb", id="d"), sensor("lidar", id="e")]
+    rig = write_rig(tmp_path / "rig.yaml", *sensors, duration=3600)
+    topics = {f"/viewer/{name}": IMAGE for name in ("image", "labels", "overlay")}
+    topics["/viewer/cloud"] = "sensor_msgs/msg/PointCloud2"
+    listener = start(*program("subscriber", *(f"{name}={kind}" for name, kind in topics.items())))
+    start("ros2", "run", "carla_sync", "viewer_node")
+    start(*launch(rig=rig, record="false"))
+    for topic in topics:
+        listener.wait_for(f"heard {topic}")
+    listener.press_ctrl_c()
+    frames = {topic: seen[0]["frame"] for topic, seen in listener.result().items()}
+    assert frames == {
+        "/viewer/image": "ego_vehicle/d_optical",
+        "/viewer/labels": "ego_vehicle/b_optical",
+        "/viewer/overlay": "ego_vehicle/d_optical",
+        "/viewer/cloud": "ego_vehicle/e",
+    }

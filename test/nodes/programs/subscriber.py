@@ -27,6 +27,7 @@ def describe(message):
     if kind == "MarkerArray":
         return {"count": len(message.markers)}
     found = {"stamp": message.header.stamp.sec * 10**9 + message.header.stamp.nanosec}
+    found["frame"] = message.header.frame_id
     if kind == "Image":
         pixels = CvBridge().imgmsg_to_cv2(message)
         found |= {"shape": pixels.shape, "crc": zlib.crc32(pixels.tobytes())}
