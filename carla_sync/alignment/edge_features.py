@@ -123,7 +123,9 @@ class _Scan:
             beyond_m = self._range_m[self.neighbours(at, axis, side * steps)]
             at = at[~(beyond_m < range_m[at] + least_m[at])]
         halfway = np.zeros((len(at), 2))
-        halfway[:, axis] = abs(self._grid[ahead[at], axis] - self._grid[at, axis]).clip(max=2) / 2
+        apart = abs(self._grid[ahead[at], axis] - self._grid[at, axis])
+        # Azimuth wraps straight ahead.
+        halfway[:, axis] = np.minimum(apart, math.tau / self._steps_rad[axis] - apart) / 2
         if axis == 0:
             against_sky = self._before_gaps(np.isnan(jump_m), slope_m < least_m / 4, side)
             at = np.append(at, against_sky)

@@ -33,6 +33,8 @@ _DARK, _FLAT = 20.0, 0.003
 _SATURATION = 3.0
 # A map holds standard scores as bytes.
 _ZERO_LEVEL, _LEVELS_PER_UNIT = 128, 16
+# A ridge counts as an image edge from this far above its surroundings.
+_RIDGE_LEVELS = _LEVELS_PER_UNIT / 4
 # remap takes fewer than 32,767 rows.
 _SAMPLES_AT_ONCE = 32_000
 _NUDGE = 1e-5
@@ -115,7 +117,7 @@ class Observation:
             # A strong edge saturates the map, and the blur gives its plateau a middle.
             levels = cv2.GaussianBlur(_sampled(self.maps[FINE_DEG, layer], places), (15, 1), 2)
             inner = levels[:, 1:-1]
-            is_ridge = inner >= np.maximum(levels[:, :-2], levels[:, 2:]).clip(_LEVELS_PER_UNIT)
+            is_ridge = inner >= np.maximum(levels[:, :-2], levels[:, 2:]).clip(_RIDGE_LEVELS)
             nearest_px = np.where(is_ridge, abs(offsets_px[1:-1]), np.inf).min(axis=1)
             gaps_px.append((nearest_px - abs(self._across_px[of])).clip(0, reach_px(lens)))
         return np.concatenate(gaps_px)
