@@ -38,7 +38,7 @@ _TOO_EARLY = Judgement(UNDETERMINED, f"The check needs {WINDOW} frames with edge
 _MIXED = Judgement(UNDETERMINED, "The data cannot tell: some frames agree, and others do not.")
 
 
-class Drift(Result):
+class MountDrift(Result):
     # None for a transform that is inverted, or lacks the optical rotation.
     turn_deg: float | None
     camera_late_ms: float | None
@@ -55,7 +55,7 @@ class MountCheck(Result):
     lidar: str | None = None
     reason: str
     # Only if misaligned.
-    drift: Drift | None = Field(None, exclude=True)
+    drift: MountDrift | None = Field(default=None, exclude=True)
 
 
 def _check_of(
@@ -73,7 +73,7 @@ def _check_of(
     reason += f" This is so {since}; check the mount and the stamps, then calibrate the camera."
     if uncompensated := first and first.uncompensated:
         reason += f" Motion between sweep and exposure may be the cause, as {uncompensated}."
-    drift = Drift(
+    drift = MountDrift(
         turn_deg=round(turn_deg(judgement.correction), 2) if judgement.search else None,
         camera_late_ms=judgement.camera_late_ms,
         motion_compensated=not uncompensated,

@@ -208,7 +208,6 @@ class _OverlayWriter:
             topic=stream.topic,
             verdict=judgement.verdict,
             reason=judgement.reason,
-            held_out_px=HeldOutGaps.of(observations, found) if found else None,
             score_px=score_px(scores),
             stability=Stability.of(scores),
             still=PartScore.of(scores, moving=False),
@@ -218,6 +217,8 @@ class _OverlayWriter:
             left_out=tally.left_out,
             frames=scores,
         )
+        if found:
+            result.held_out_px = HeldOutGaps.of(observations, found)
         if found and judgement.verdict != UNDETERMINED:
             if late_ms := judgement.camera_late_ms:
                 result.camera_late_ms = late_ms

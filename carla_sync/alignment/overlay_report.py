@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Annotated, Any
+from typing import Annotated
 
 import numpy as np
 from pydantic import AfterValidator, PlainSerializer, SkipValidation
@@ -11,11 +11,11 @@ from pydantic import AfterValidator, PlainSerializer, SkipValidation
 from carla_sync.alignment.exposures import TURN, corrected
 from carla_sync.alignment.moving_objects import MovingObjects
 from carla_sync.alignment.score import Observation
-from carla_sync.alignment.search import SearchResult, best_mount, unfitted
+from carla_sync.alignment.search import SearchResult, best_mount
 from carla_sync.alignment.verdict import ALIGNED, EXTRINSICS, TIMING, UNDETERMINED, Verdict
 from carla_sync.errors import Note
 from carla_sync.geometry.transforms import Array, inverse
-from carla_sync.results import Account, Result
+from carla_sync.results import Account, Result, SparseResult
 
 # What is not a number becomes None.
 _Figure = Annotated[
@@ -24,8 +24,6 @@ _Figure = Annotated[
 _Notes = Annotated[
     SkipValidation[list[Note]], PlainSerializer(lambda notes: [note.sentence for note in notes])
 ]
-# These are written only where they apply.
-_FAULT_KEYS = ("held_out_px", "camera_late_ms", "suggested_offset_s", "turn_deg", "shift_m")
 _WRONG_TURNS = np.radians(
     [(*turn, 0, 0, 0, 0) for turn in itertools.product((-2.5, 2.5), repeat=3)]
 )
@@ -80,12 +78,13 @@ class HeldOutGaps(Result):
 
     @staticmethod
     def of(observations: Sequence[Observation], found: SearchResult) -> "HeldOutGaps":
-        wrong = (unfitted(observations, found.best.correction + turn) for turn in _WRONG_TURNS)
+        wrong = found.best.correction + _WRONG_TURNS
+        chance_px = np.concatenate([one.gaps_px(turn) for one in observations for turn in wrong])
         return HeldOutGaps(
             as_given=found.given.gap_px(observations),
             best_time=found.retimed.gap_px(observations),
             best_mount=best_mount(observations, found).gap_px(observations),
-            chance=float(np.mean([fit.gap_px(observations) for fit in wrong])),
+            chance=chance_px.mean() if len(chance_px) else None,
         )
 
 
@@ -95,10 +94,11 @@ def in_camera_frame(mount: Array, correction: Array) -> tuple[list[float], list[
     return np.degrees(correction[TURN]).round(2).tolist(), shift_m.round(3).tolist()
 
 
-class CameraAlignment(Result):
+class CameraAlignment(SparseResult):
     topic: str
     verdict: Verdict
     reason: str
+    # These five are written only where they apply.
     held_out_px: HeldOutGaps | None = None
     camera_late_ms: float | None = None
     suggested_offset_s: float | None = None
@@ -132,17 +132,10 @@ class AlignmentReport(Result):
     matching: dict[str, Account] | None
     cameras: dict[str, CameraAlignment]
 
-    def document(self) -> dict[str, Any]:
-        document = super().document()
-        for camera, key in itertools.product(document["cameras"].values(), _FAULT_KEYS):
-            if camera[key] is None:
-                del camera[key]
-        return document
-
 
 def worst_camera(cameras: Mapping[str, CameraAlignment]) -> str:
     """The commoner fault outranks the other, a fault outranks doubt, and doubt agreement."""
-    verdicts = [camera.verdict for camera in cameras.values()]
+    verdicts: list[str] = [camera.verdict for camera in cameras.values()]
     faults = sorted((TIMING, EXTRINSICS), key=verdicts.count, reverse=True)
     order = [*faults, UNDETERMINED, ALIGNED]
     return min(cameras, key=lambda name: order.index(cameras[name].verdict))

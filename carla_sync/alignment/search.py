@@ -117,11 +117,6 @@ def best_mount(observations: Sequence[Observation], result: SearchResult) -> Cor
     return _fit(observations, [AS_GIVEN, on_time], TURN + SHIFT if result.has_shift else TURN)
 
 
-def unfitted(observations: Sequence[Observation], correction: Array = AS_GIVEN) -> CorrectionFit:
-    scores = Score(observations, correction).at_centre()
-    return CorrectionFit(correction, np.tile(correction, (_FOLDS, 1)), scores, np.zeros((7, 7)))
-
-
 def beats(scores: Array, others: Array) -> bool:
     """By a paired t-test over the strips that hold features."""
     gains = (scores - others)[scores != others]
@@ -132,7 +127,8 @@ def beats(scores: Array, others: Array) -> bool:
 
 
 def _search(observations: Sequence[Observation], grid: Array) -> SearchResult:
-    given = retimed = unfitted(observations)
+    scores = Score(observations).at_centre()
+    given = retimed = CorrectionFit(AS_GIVEN, np.zeros((_FOLDS, 7)), scores, np.zeros((7, 7)))
     is_many = len(observations) >= LEAST_FRAMES
     best, free = None, [*TURN, DELAY]
     if is_many and any(one.exposure.is_moving for one in observations):

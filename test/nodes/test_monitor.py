@@ -14,7 +14,9 @@ TURNED_S = 6
 
 
 def test_a_turned_camera_shows_on_diagnostics(start, tmp_path):
-    sensors = faults.lidar(sweep="raw"), faults.camera(rate_hz=5)
+    """The class ids have a name that gives nothing away, and are not watched."""
+    labels = sensor("semantic", id="second", rate_hz=5)
+    sensors = faults.lidar(sweep="raw"), faults.camera(rate_hz=5), labels
     simulator = faults.TurnedCamera(TURNED_S, pitch=1)
     bag = faults.drive(tmp_path / "bag", *sensors, simulator=simulator, duration=12, seed=3)
     turned_ns = Recorded(bag).stamps("odometry")[0] + TURNED_S * 10**9
