@@ -23,7 +23,7 @@ from carla_sync.geometry.transforms import Array
 from carla_sync.messages import motion
 from carla_sync.messages.cdr import DecodeError, Payload
 from carla_sync.messages.clouds import Cloud, decode_cloud
-from carla_sync.messages.images import Picture, decode_image
+from carla_sync.messages.images import DecodedImage, decode_image
 from carla_sync.messages.kinds import Kind
 from carla_sync.messages.point_times import (
     NO_POINT_TIMES,
@@ -111,14 +111,14 @@ class BagFrames(AlignedFrames):
         stamp_ns = int(self.timelines[stream].stamps_ns[number])
         return Capture(self.streams[stream], stamp_ns, None, partial(self._load, stream, number))
 
-    def decode(self, stream: str, payload: Payload) -> Picture | Cloud | dict[str, float]:
+    def decode(self, stream: str, payload: Payload) -> DecodedImage | Cloud | dict[str, float]:
         """Raises DecodeError. Unlike reading the bag, this is safe on any thread."""
         choice = self.timelines[stream].choice
         if choice.stream.kind is Kind.IMAGE:
             return decode_image(payload, choice.encoding)
         if choice.stream.kind is Kind.CLOUD:
             return decode_cloud(payload)
-        values = motion.decode_sample(payload)[1]
+        values = motion.decode_sample(payload)
         if stream in self._in_g:
             values |= {name: values[name] * motion.GRAVITY_M_S2 for name in motion.ACCELERATION}
         return values
@@ -127,7 +127,7 @@ class BagFrames(AlignedFrames):
         topic = self.streams[stream].topic
         try:
             decoded = self.decode(stream, self.bag.read(topic, number))
-            if isinstance(decoded, Picture):
+            if isinstance(decoded, DecodedImage):
                 return decoded.pixels()
         except DecodeError as error:
             raise BadInputError(
@@ -144,7 +144,8 @@ class BagFrames(AlignedFrames):
     def _examine(self, stream: Stream, *, on_receive_time: bool) -> None:
         if stream.kind is Kind.IMAGE and stream.intrinsics is None:
             self._note("no-intrinsics", stream, "no calibrated camera_info, so no intrinsics")
-        if stream.role is Role.IMU and motion.reports_in_g(self._probes(stream, 500)):
+        is_imu = stream.role is Role.IMU
+        if is_imu and motion.reports_in_g(self._probes(stream, motion.MESSAGES_FOR_UNIT)):
             self._in_g.add(stream.name)
             self._note("imu-unit", stream, "accelerations are in g, and are converted to m/s²")
         if on_receive_time:

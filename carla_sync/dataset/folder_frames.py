@@ -20,7 +20,7 @@ from carla_sync.dataset.catalogue import (
     role_by_kind,
     stream_of_type,
 )
-from carla_sync.dataset.data_files import (
+from carla_sync.dataset.file_formats import (
     CALIBRATION,
     CLOUD_SUFFIXES,
     IMAGE_SUFFIXES,

@@ -1,11 +1,10 @@
-"""Any image as a picture to look at, or as a plain pinhole camera would have taken it."""
+"""Any image as a picture to look at."""
 
 from functools import cache
 
 import cv2
 import numpy as np
 
-from carla_sync.geometry.camera_model import CameraModel
 from carla_sync.geometry.transforms import Array
 
 
@@ -33,30 +32,3 @@ def _class_colours() -> Array:
         chosen.append(distance.argmax())
         distance = np.minimum(distance, np.linalg.norm(looks - looks[chosen[-1]], axis=1))
     return choices[chosen]
-
-
-class Rectifier:
-    """Removes distortion and turns the camera. The image keeps its size and focal lengths, and
-    what was on the optical axis keeps its pixel."""
-
-    def __init__(self, lens: CameraModel, rectified_from_camera: Array | None = None) -> None:
-        turn = np.eye(3) if rectified_from_camera is None else rectified_from_camera
-        k = lens.k.astype(float)
-        k[0, 1] = 0
-        k[:2, 2] -= k.diagonal()[:2] * turn[:2, 2] / turn[2, 2]
-        self.lens = CameraModel(lens.width, lens.height, k)
-        self.resamples = not (lens.is_pinhole and np.array_equal(turn, np.eye(3)))
-        if self.resamples:
-            v, u = np.indices((lens.height, lens.width)).reshape(2, -1)
-            seen = lens.in_view(
-                np.column_stack([u, v, np.ones(len(u))]) @ np.linalg.inv(k).T @ turn
-            )
-            sources = np.full((2, len(u)), -10, np.float32)
-            sources[:, seen.indices] = seen.pixels.T
-            self._source_u, self._source_v = sources.reshape(2, lens.height, lens.width)
-
-    def picture(self, image: Array) -> Array:
-        """8-bit BGR, black where the camera saw nothing."""
-        if not self.resamples:
-            return as_bgr(image)
-        return cv2.remap(as_bgr(image), self._source_u, self._source_v, cv2.INTER_LINEAR)

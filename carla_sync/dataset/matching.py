@@ -15,7 +15,7 @@ from carla_sync.sync.synchroniser import NO_MATCH, match
 
 # Why a message is in no frame. One that serves several frames takes the latest of these.
 REASONS = (
-    NOT_MATCHED := "not_matched",
+    "not_matched",
     DUPLICATE_STAMP := "duplicate_stamp",
     ZERO_STAMP := "zero_stamp",
     CLOCKS_APART := "clocks_apart",

@@ -1,4 +1,4 @@
-"""Which topics of a bag are matched, and to which reference."""
+"""The `Matching` options, and the topics and the reference that they select in a bag."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -121,6 +121,11 @@ def threshold_ns(catalogue: Catalogue, matching: Matching) -> int:
     return sidecar.sync.threshold_ns if sidecar else DEFAULT_THRESHOLD_NS
 
 
+def lidar_packets(bag: Bag) -> list[Topic]:
+    """Ouster sends its IMU's packets in the same message type."""
+    return [topic for topic in bag.of_kind(Kind.PACKETS) if "imu" not in topic.name]
+
+
 def packets_advice(topic: Topic) -> str:
     return (
         f"{topic.name} holds raw LiDAR packets, not points; play the bag through "
@@ -140,7 +145,7 @@ def _reference(catalogue: Catalogue, matching: Matching, streams: list[Stream]) 
         return recorded
     lidars = lidars or catalogue.of_role(Role.LIDAR)
     if not lidars and not matching.topics and (packets := catalogue.bag.of_kind(Kind.PACKETS)):
-        raise BadInputError(packets_advice(max(packets, key=lambda t: "imu" not in t.name)))
+        raise BadInputError(packets_advice((lidar_packets(catalogue.bag) or packets)[0]))
     if not (lidars or sensors):
         raise BadInputError(f"There is nothing to match: {_sensors_of(catalogue.bag)}.")
     return default_reference(lidars or sensors)

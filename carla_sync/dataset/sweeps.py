@@ -22,6 +22,8 @@ from carla_sync.messages.point_times import (
 INTENSITY_FIELDS = ("intensity", "reflectivity", "signal", "i")
 # Even a cloud in UTM stays below this. Some drivers mark a miss with the largest float.
 _OFF_EARTH_M = 1e8
+# No driver counts this far, and one such value would scale all the others to zero.
+_ABSURD_INTENSITY = np.float32(2**24)
 
 
 @dataclass(frozen=True)
@@ -116,8 +118,7 @@ def load_sweep(capture: Capture, tree: TransformBuffer, deskewing: Deskewing) ->
         still = deskew(sweep.xyz, offsets_s, sweep.time_ns, poses)
     except NoPose as error:
         return replace(as_measured("no-pose", error), offsets_s=offsets_s)
-    timing = f"de-skewed to its stamp; {times.describe()}"
-    fields = tuple(times.field.split(", "))
+    timing, fields = f"de-skewed to its stamp; {times.describe()}", times.fields
     return replace(
         sweep, xyz=still, offsets_s=offsets_s, deskewed_by=fields, outcome="deskewed", timing=timing
     )
@@ -157,3 +158,24 @@ class SweepTally:
         return self.timing_notes(name) + (
             [Note("no-return", misses)] if self.invalid_points else []
         )
+
+
+class IntensityScale:
+    """Drivers count intensity to 1, to 255 or beyond, and each dataset expects one range. One
+    scale serves all of a stream's clouds, set by the first that shows any."""
+
+    def __init__(self, stream: str, notes: list[Note]) -> None:
+        self._stream, self._notes = stream, notes
+        self._full = 0.0
+
+    def shares(self, sweep: Sweep) -> Array:
+        """From 0 to 1, and 0 if the cloud has no intensity."""
+        field = sweep.field(*INTENSITY_FIELDS)
+        if field is None:
+            return np.zeros(len(sweep.xyz), np.float32)
+        values = np.where((field > 0) & (field < _ABSURD_INTENSITY), field, 0).astype(np.float32)
+        if not self._full and (top := float(values.max(initial=0))) > 0:
+            self._full = 1 if top <= 1 else 255 if top <= 255 else 2 ** int(top).bit_length()
+            sentence = f"{self._stream}: intensity is read as 0 to {self._full:g}."
+            self._notes.append(Note("intensity-scale", sentence))
+        return (values / (self._full or 1)).clip(max=1)

@@ -7,18 +7,17 @@ are in memory at a time.
 import csv
 import threading
 from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from carla_sync.dataset.bag_frames import BagFrames
 from carla_sync.dataset.catalogue import Role
-from carla_sync.dataset.data_files import CALIBRATION, Encoded, encode_picture, encode_points
+from carla_sync.dataset.file_formats import CALIBRATION, Encoded, encode_points, image_file
 from carla_sync.dataset.folder_summary import FILE_NAME, FolderSummary, StoredPoses, StreamSummary
 from carla_sync.dataset.projection import why_no_poses
 from carla_sync.dataset.sweeps import Deskewing, SweepTally, load_sweep
@@ -29,7 +28,7 @@ from carla_sync.files.text import csv_cell
 from carla_sync.geometry.transforms import Array
 from carla_sync.messages.cdr import DecodeError, Payload
 from carla_sync.messages.clouds import Cloud
-from carla_sync.messages.images import Picture
+from carla_sync.messages.images import DecodedImage
 from carla_sync.messages.kinds import Kind
 from carla_sync.process import WORKERS, Progress
 from carla_sync.recording import sync_table
@@ -42,6 +41,8 @@ _SWEEP_NS = 100_000_000
 
 # By stream: the file that was written, or a sample's values.
 Written = dict[str, str | dict[str, float]]
+# By stream, why its message did not decode.
+Problems = dict[str, Note]
 
 
 @dataclass(frozen=True)
@@ -97,7 +98,8 @@ def unpack(
             on_progress((index + 1) / len(frames))
     if not tables.count:
         causes = " ".join(note.sentence for note in tables.problems.values())
-        raise CarlaSyncError(f"No frame was written. {causes}")
+        options = (option for note in tables.problems.values() for option in note.options)
+        raise CarlaSyncError(f"No frame was written. {causes}", *options)
     frames.notes += deskewer.notes() if deskewer else []
     frames.warnings += tables.problems.values()
     summary = _summarise(frames, tables)
@@ -116,8 +118,8 @@ def _prepare(frames: BagFrames, folder: Path) -> None:
 
 def _write_frames(
     frames: BagFrames, folder: Path, formats: FileFormats, deskewer: _Deskewer | None
-) -> Iterator[tuple[Written, dict[str, str]]]:
-    pending: deque[tuple[Future[tuple[Written, dict[str, str]]], int]] = deque()
+) -> Iterator[tuple[Written, Problems]]:
+    pending: deque[tuple[Future[tuple[Written, Problems]], int]] = deque()
     with ThreadPoolExecutor(WORKERS) as workers:
         for index in range(len(frames)):
             payloads = {
@@ -140,8 +142,8 @@ def _write_frame(
     index: int,
     formats: FileFormats,
     deskewer: _Deskewer | None,
-) -> tuple[Written, dict[str, str]]:
-    """Also gives, by stream, why it did not decode. A frame is written whole or not at all."""
+) -> tuple[Written, Problems]:
+    """A frame is written whole or not at all."""
     written: Written = {}
     files: dict[str, Encoded] = {}
     problems = {}
@@ -149,12 +151,13 @@ def _write_frame(
         try:
             decoded = frames.decode(name, payload)
         except DecodeError as error:
-            problems[name] = str(error)
+            sentence = f"{frames.streams[name]} does not decode in frame {index}: {error}."
+            problems[name] = Note("undecodable", sentence, error.options)
             continue
-        if isinstance(decoded, Picture):
+        if isinstance(decoded, DecodedImage):
             # JPEG would invent classes, ids or depths along every outline.
             as_jpeg = formats.jpeg and frames.streams[name].role is Role.COLOUR
-            files[name] = encode_picture(decoded, as_jpeg=as_jpeg)
+            files[name] = image_file(decoded, as_jpeg=as_jpeg)
         elif isinstance(decoded, Cloud):
             points = deskewer.apply(index, name, decoded.points) if deskewer else decoded.points
             files[name] = encode_points(points, as_npy=formats.npy)
@@ -174,20 +177,19 @@ class _Tables:
 
     def __init__(self, frames: BagFrames, folder: Path, held: ExitStack) -> None:
         self._frames, self._folder, self._held = frames, folder, held
-        self._writers: dict[str, Any] = {}
+        self._writers: dict[str, Callable[[Sequence[object]], object]] = {}
         self.count = 0
         self.gaps_ns: dict[str, list[int]] = {name: [] for name in frames.streams}
         # By stream, the first.
-        self.problems: dict[str, Note] = {}
+        self.problems: Problems = {}
         # The times at which the folder's readers will ask for a pose.
         self.times_ns: set[int] = set()
 
-    def add(self, index: int, written: Written, problems: dict[str, str]) -> None:
+    def add(self, index: int, written: Written, problems: Problems) -> None:
         frames, messages = self._frames, self._frames.messages(index)
         frames.account(index, written, problems)
         for name, problem in problems.items():
-            sentence = f"{frames.streams[name]} does not decode in frame {index}: {problem}."
-            self.problems.setdefault(name, Note("undecodable", sentence))
+            self.problems.setdefault(name, problem)
         if not written:
             return
         self.count += 1
@@ -215,9 +217,10 @@ class _Tables:
     def _row(self, name: str, columns: Sequence[str], values: Sequence[object]) -> None:
         if name not in self._writers:
             file = (self._folder / name).open("x", encoding="utf-8", newline="")
-            self._writers[name] = csv.writer(self._held.enter_context(file), lineterminator="\n")
-            self._writers[name].writerow(columns)
-        self._writers[name].writerow(values)
+            writer = csv.writer(self._held.enter_context(file), lineterminator="\n")
+            writer.writerow(columns)
+            self._writers[name] = writer.writerow
+        self._writers[name](values)
 
 
 def _summarise(frames: BagFrames, tables: _Tables) -> FolderSummary:

@@ -93,10 +93,8 @@ class BevExporter:
     def _jobs(self, bag: BagExport, tree: TransformBuffer) -> Iterator[Callable[[], bool]]:
         frames, lidar = bag.frames, bag.frames.reference
         for index in bag.frame_indices():
-            capture, messages = (
-                frames[index].captures[lidar],
-                {lidar: frames.messages(index)[lidar]},
-            )
+            capture = frames[index].captures[lidar]
+            messages = {lidar: frames.messages(index)[lidar]}
             with bag.leaving_out_failures(messages, f"Frame {index}"):
                 sweep = load_sweep(capture, tree, self._deskewing)
                 ego_from_lidar = tree.mount(tree.ego, capture.frame_id, sweep.time_ns or 0)

@@ -10,16 +10,15 @@ import numpy as np
 
 from carla_sync.dataset.frames import AlignedFrame
 from carla_sync.dataset.ground_truth import Boxes
-from carla_sync.dataset.images import Rectifier
+from carla_sync.dataset.images import as_bgr
 from carla_sync.dataset.projection import ProjectionOptions, Projector
-from carla_sync.dataset.sweeps import time_ns_of
+from carla_sync.dataset.sweeps import IntensityScale, time_ns_of
 from carla_sync.errors import BadInputError, Option
 from carla_sync.export.exporter import BagExport, ExportSummary, exported_cameras
-from carla_sync.export.intensity_scale import IntensityScale
 from carla_sync.export.split import held_out
 from carla_sync.files.output import write_new
 from carla_sync.geometry.boxes import corners, pixel_bounds
-from carla_sync.geometry.camera_model import CameraModel, Pinhole
+from carla_sync.geometry.camera_model import CameraModel, Pinhole, Rectifier
 from carla_sync.geometry.trajectories import NoPose
 from carla_sync.geometry.transforms import Array, inverse, rigid, transform_points
 from carla_sync.messages.boxes import Box2D
@@ -119,10 +118,13 @@ class _FrameConverter:
                 image = self._projector.image(frame, self.camera)
                 if files := self._files(frame):
                     bag.keep(messages)
-                    yield files, partial(self._rectifier.picture, image)
+                    yield files, partial(self._rectified, image)
                 else:
                     problem = f"Frame {index} has no ground truth near its time."
                     bag.leave_out(messages, "no_boxes", problem)
+
+    def _rectified(self, image: Array) -> Array:
+        return self._rectifier.rectify(as_bgr(image))
 
     def _files(self, frame: AlignedFrame) -> Files | None:
         """None if the bag has boxes, but none for this frame."""

@@ -162,3 +162,32 @@ class Pinhole:
             ((np.arange(self.width) - self.cx) / self.fx).astype(np.float32),
             ((np.arange(self.height) - self.cy) / self.fy).astype(np.float32),
         )
+
+
+class Rectifier:
+    """Removes distortion and turns the camera. The image keeps its size and focal lengths, and
+    what was on the optical axis keeps its pixel."""
+
+    def __init__(self, lens: CameraModel, rectified_from_camera: Array | None = None) -> None:
+        turn = np.eye(3) if rectified_from_camera is None else rectified_from_camera
+        k = lens.k.astype(float)
+        k[0, 1] = 0
+        k[:2, 2] -= k.diagonal()[:2] * turn[:2, 2] / turn[2, 2]
+        self.lens = CameraModel(lens.width, lens.height, k)
+        self.resamples = not (lens.is_pinhole and np.array_equal(turn, np.eye(3)))
+        if self.resamples:
+            v, u = np.indices((lens.height, lens.width)).reshape(2, -1)
+            seen = lens.in_view(
+                np.column_stack([u, v, np.ones(len(u))]) @ np.linalg.inv(k).T @ turn
+            )
+            sources = np.full((2, len(u)), -10, np.float32)
+            sources[:, seen.indices] = seen.pixels.T
+            self._source_u, self._source_v = sources.reshape(2, lens.height, lens.width)
+
+    def rectify(self, image: Array) -> Array:
+        """Black where the camera saw nothing."""
+        import cv2  # reading a rig needs this module, but not OpenCV
+
+        if not self.resamples:
+            return image
+        return cv2.remap(image, self._source_u, self._source_v, cv2.INTER_LINEAR)

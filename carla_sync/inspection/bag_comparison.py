@@ -26,17 +26,17 @@ def compare(report: BagReport, other: BagReport) -> list[ComparedSensors]:
 def _counterparts(
     mine: Mapping[str, TopicReport], theirs: Mapping[str, TopicReport]
 ) -> Iterator[tuple[str | None, str | None]]:
-    """By name, and then each of the rest with the next of the same sort."""
-    spare = {name: _sort(topic) for name, topic in theirs.items() if name not in mine}
+    """By name, and then each of the rest with the next of the same type."""
+    spare = {name: _sensor_type(topic) for name, topic in theirs.items() if name not in mine}
     for name, topic in mine.items():
-        alike = (other for other, sort in spare.items() if sort == _sort(topic))
+        alike = (other for other, found in spare.items() if found == _sensor_type(topic))
         other_name = name if name in theirs else next(alike, None)
         spare.pop(other_name or "", None)
         yield name, other_name
     yield from ((None, name) for name in spare)
 
 
-def _sort(topic: TopicReport) -> tuple[object, ...]:
+def _sensor_type(topic: TopicReport) -> tuple[object, ...]:
     return topic.role, bool(topic.class_shares)
 
 

@@ -8,7 +8,7 @@ from carla_sync.alignment.drift import MountCheck, check_mounts
 from carla_sync.bags.bag import Bag
 from carla_sync.dataset.catalogue import SENSOR_KINDS, Catalogue, Role, Stream, find_stream
 from carla_sync.dataset.projection import ProjectionOptions
-from carla_sync.dataset.selection import Matching, packets_advice
+from carla_sync.dataset.selection import Matching, lidar_packets, packets_advice
 from carla_sync.inspection.clocks import ClockComparison
 from carla_sync.inspection.cloud_statistics import CloudStatistics
 from carla_sync.inspection.report import BagReport, Finding, TopicReport, error, warning
@@ -147,9 +147,8 @@ def _bag_findings(bag: Bag) -> Iterator[Finding]:
     if not any(len(topic) for topic in bag.topics.values()):
         yield error("empty", None, "The bag has no messages; check the recorder's topics and QoS.")
     if not bag.of_kind(Kind.CLOUD):
-        for topic in bag.of_kind(Kind.PACKETS):
-            if "imu" not in topic.name:
-                yield warning("packets-only", topic.name, packets_advice(topic))
+        for topic in lidar_packets(bag):
+            yield warning("packets-only", topic.name, packets_advice(topic))
 
 
 def _mount_findings(mounts: Mapping[str, MountCheck]) -> Iterator[Finding]:

@@ -40,7 +40,7 @@ class TopicTiming:
         ]
         self.longest = max(self.pieces, key=lambda piece: len(piece.stamps_ns))
         self.period_ns = clocks.period_ns(self.longest.stamps_ns)
-        self._steps_ns = np.concatenate([np.diff(_sound(piece)) for piece in self.pieces])
+        self._steps_ns = np.concatenate([np.diff(_without_strays(piece)) for piece in self.pieces])
         is_simulated = catalogue.is_simulated
         self._gaps = np.zeros(0, np.int64) if is_simulated else self._inferred_gaps()
         self.missing = _known_missing(catalogue, topic) if is_simulated else int(self._gaps.sum())
@@ -111,13 +111,17 @@ class TopicTiming:
         cycles = self._steps_ns / period
         if np.mean(abs(cycles - np.maximum(np.rint(cycles), 1)) < 0.25) < 0.75:
             return np.zeros(0, np.int64)  # it reports on events, not at a rate
-        gaps = np.concatenate([clocks.missing_after(_sound(p), period) for p in self.pieces])
+        gaps = np.concatenate(
+            [clocks.missing_after(_without_strays(p), period) for p in self.pieces]
+        )
         # A message with a bad stamp leaves a hole in the stamps, but is not missing.
-        unplaced = len(self.topic) - sum(len(_sound(piece, np.sort)) for piece in self.pieces)
+        unplaced = len(self.topic) - sum(
+            len(_without_strays(piece, np.sort)) for piece in self.pieces
+        )
         return np.append(gaps, -min(unplaced, gaps.sum()))
 
 
-def _sound(piece: Timing, arrange: Callable[[Times], Times] = np.unique) -> Times:
+def _without_strays(piece: Timing, arrange: Callable[[Times], Times] = np.unique) -> Times:
     """Its stamps in order, without strays that lie far outside the time that it ran."""
     stamps_ns = clocks.as_times(piece.stamps_ns)
     if len(stamps_ns) < _MIN_FOR_GAPS:

@@ -8,11 +8,9 @@ import numpy as np
 from carla_sync.dataset.catalogue import Catalogue, Role, Stream
 from carla_sync.geometry.transforms import Array
 from carla_sync.inspection.report import Finding, TopicReport, ValueRange, error, warning
-from carla_sync.messages import cdr, motion
+from carla_sync.messages import motion
 from carla_sync.messages.cdr import DecodeError, Payload
 from carla_sync.messages.images import decode_image
-
-_IMU_MESSAGES_FOR_UNIT = 500
 
 
 class _RunningRange:
@@ -97,9 +95,9 @@ class ImageStatistics(ValueStatistics):
         self._encoding = encoding
 
     def _add(self, payload: Payload, stamp_ns: int, in_depth: bool) -> None:
-        picture = decode_image(payload, self._encoding)
-        pixels = picture.pixels()
-        self.report.encoding = picture.encoding
+        image = decode_image(payload, self._encoding)
+        pixels = image.pixels()
+        self.report.encoding = image.encoding
         self.report.height, self.report.width = pixels.shape[:2]
         self._ranges["pixels"].add(pixels)
         if self.role is Role.LABELS and pixels.ndim == 2 and pixels.dtype == np.uint8:
@@ -126,6 +124,6 @@ class SampleStatistics(ValueStatistics):
             yield warning("imu-unit", self.topic, message)
 
     def _add(self, payload: Payload, stamp_ns: int, in_depth: bool) -> None:
-        self._rows.append(motion.decode_sample(payload)[1])
-        if payload.type == cdr.IMU and len(self._imu) < _IMU_MESSAGES_FOR_UNIT:
+        self._rows.append(motion.decode_sample(payload))
+        if self.role is Role.IMU and len(self._imu) < motion.MESSAGES_FOR_UNIT:
             self._imu.append(payload)

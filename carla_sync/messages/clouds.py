@@ -59,7 +59,6 @@ def _encode(stamp_ns: int, frame_id: str, grid: Array, *, is_dense: bool) -> byt
 
 
 _FORMATS = {number: code for code, number in DATATYPES.items()} | {9: "i8", 10: "u8", 11: "u1"}
-_RADAR_FIELDS = ("velocity", "doppler", "rcs", "range_rate")
 
 
 class Cloud(NamedTuple):
@@ -86,13 +85,6 @@ def decode_cloud(payload: Payload) -> Cloud:
     points: Array = np.ndarray((height, width), layout, cloud.data, strides=(row_step, step))
     points = _packed(points if height > 1 else points.reshape(-1))
     return Cloud(frame_name(cloud.header.frame_id), points, bool(cloud.is_dense))
-
-
-def is_radar(topic: str, points: Array) -> bool:
-    """Some LiDARs measure velocity too, but with far more points."""
-    names = " ".join(points.dtype.names or ()).lower()
-    has_speed = any(word in names for word in _RADAR_FIELDS)
-    return "radar" in topic.lower() or (has_speed and points.size < 20_000)
 
 
 def _layout(cloud: Any) -> "np.dtype[Any]":

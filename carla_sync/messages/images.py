@@ -99,7 +99,7 @@ _LAYOUTS = {
 }
 
 
-class Picture(NamedTuple):
+class DecodedImage(NamedTuple):
     frame_id: str
     # As the message gives it: an encoding, or a compressed image's format.
     encoding: str
@@ -111,19 +111,19 @@ class Picture(NamedTuple):
         return decode_image_file(self.content, self.encoding) if self.suffix else self.content
 
 
-def decode_image(payload: Payload, encoding: str | None = None) -> Picture:
+def decode_image(payload: Payload, encoding: str | None = None) -> DecodedImage:
     """`encoding` replaces the one that a raw image declares."""
     image = payload.message()
     frame_id = frame_name(image.header.frame_id)
     if payload.type != COMPRESSED_IMAGE:
         encoding = encoding or image.encoding
-        return Picture(frame_id, encoding, _raw_pixels(image, encoding))
+        return DecodedImage(frame_id, encoding, _raw_pixels(image, encoding))
     if "compressedDepth" in image.format:
-        return Picture(frame_id, image.format.strip(), *decode_depth(image.data, image.format))
+        return DecodedImage(frame_id, image.format.strip(), *decode_depth(image.data, image.format))
     start = image.data[:4].tobytes()
     for signature, suffix in _SIGNATURES.items():
         if start.startswith(signature):
-            return Picture(frame_id, image.format.strip(), image.data, suffix)
+            return DecodedImage(frame_id, image.format.strip(), image.data, suffix)
     raise DecodeError(
         f"its format {image.format!r} is not JPEG, PNG or TIFF, so republish it as raw images first"
     )

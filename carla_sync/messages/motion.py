@@ -8,7 +8,7 @@ import numpy as np
 
 from carla_sync.geometry.transforms import Array, quaternion_xyzw
 from carla_sync.messages import cdr
-from carla_sync.messages.cdr import DecodeError, Payload, frame_name
+from carla_sync.messages.cdr import DecodeError, Payload
 
 _EXACT = np.zeros(36)
 
@@ -111,10 +111,12 @@ def encode_fix(
 
 GRAVITY_M_S2 = 9.80665
 ACCELERATION = ("accel_x_m_s2", "accel_y_m_s2", "accel_z_m_s2")
+# Of an IMU's first messages, this many tell its unit.
+MESSAGES_FOR_UNIT = 500
 
 
-def decode_sample(payload: Payload) -> tuple[str, dict[str, float]]:
-    """The frame, and the values."""
+def decode_sample(payload: Payload) -> dict[str, float]:
+    """The values of an IMU, odometry or GNSS message, by their column in a CSV file."""
     message = payload.message()
     if payload.type == cdr.IMU:
         values = {
@@ -140,7 +142,7 @@ def decode_sample(payload: Payload) -> tuple[str, dict[str, float]]:
             "variance_north_m2": north,
             "variance_up_m2": up,
         }
-    return frame_name(message.header.frame_id), values
+    return values
 
 
 def reports_in_g(imu_messages: Iterable[Payload]) -> bool:
@@ -148,7 +150,7 @@ def reports_in_g(imu_messages: Iterable[Payload]) -> bool:
     readings = []
     for payload in imu_messages:
         with suppress(DecodeError):
-            values = decode_sample(payload)[1]
+            values = decode_sample(payload)
             readings.append([values[name] for name in ACCELERATION])
     if not readings:
         return False

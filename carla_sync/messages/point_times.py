@@ -10,7 +10,9 @@ import numpy as np
 
 from carla_sync.geometry.transforms import Array
 
-_FIELDS = ("time", "t", "timestamp", "time_stamp", "offset_time", "time_offset", "timestamps")
+_NAMES = ("time", "t", "timestamp", "time_stamp", "offset_time", "time_offset", "timestamps")
+# A time is in two fields, as seconds and nanoseconds, or in one.
+_FIELDS = (("time_sec", "time_nsec"), *((name,) for name in _NAMES))
 TIME_UNITS = {"seconds": 1.0, "milliseconds": 1e-3, "microseconds": 1e-6, "nanoseconds": 1e-9}
 _LONGEST_SWEEP_S = 1.5
 SHARE_OF_SWEEP = {"start": 0.0, "middle": 0.5, "end": 1.0}
@@ -26,7 +28,7 @@ class UnusablePointTimes(Exception):
 
 
 class PointTimes(NamedTuple):
-    field: str
+    fields: tuple[str, ...]
     unit: str
     is_absolute: bool
     # One for each point, from the header stamp, so a clock offset moves them with it.
@@ -42,7 +44,7 @@ class PointTimes(NamedTuple):
     def describe(self) -> str:
         origin = "absolute" if self.is_absolute else "relative"
         return (
-            f"point times in `{self.field}` are {origin} {self.unit} over "
+            f"point times in `{', '.join(self.fields)}` are {origin} {self.unit} over "
             f"{(self.last_s - self.first_s) * 1e3:.1f} ms, and the header stamp marks the "
             f"{self.stamp_marks} of the sweep"
         )
@@ -54,12 +56,12 @@ def point_times(
     """None if the cloud has no time field, or too few points to tell. A given unit, or instant
     of the sweep that the stamp marks, overrides what the values suggest."""
     names = points.dtype.names or ()
-    if "time_sec" in names and "time_nsec" in names:
-        field, values = "time_sec, time_nsec", points["time_sec"] + points["time_nsec"] * 1e-9
-    elif field := next((name for name in _FIELDS if name in names), ""):
-        values = points[field].astype(np.float64)
-    if not field or points.size < 2:
+    fields = next((group for group in _FIELDS if set(group) <= set(names)), None)
+    if not fields or points.size < 2:
         return None
+    field, values = ", ".join(fields), points[fields[0]].astype(np.float64)
+    if len(fields) == 2:
+        values += points[fields[1]] * 1e-9
     known = values[np.isfinite(values)]
     measured = known[known != 0]
     if len(measured) > 1 and 0 < 100 * np.ptp(measured) < measured.min():
@@ -85,7 +87,7 @@ def point_times(
             f"the times in `{field}` are on another clock, {apart_s:,.1f} s from the header stamp"
         )
     offsets_s = values * scale - origin_s
-    return PointTimes(field, unit, is_absolute, offsets_s, first_s - origin_s, last_s - origin_s)
+    return PointTimes(fields, unit, is_absolute, offsets_s, first_s - origin_s, last_s - origin_s)
 
 
 def _distance(time_s: float, first_s: float, last_s: float) -> float:

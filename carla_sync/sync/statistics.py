@@ -20,20 +20,16 @@ class Gaps(Result):
 
     @staticmethod
     def of(gaps_ns: Sequence[int]) -> "Gaps":
-        return Gaps(**gap_summary_ms(gaps_ns))
+        if not len(gaps_ns):
+            return Gaps()
+        gaps = np.asarray(gaps_ns) / 1e6
+        figures = (gaps.min(), gaps.mean(), np.median(gaps), np.percentile(gaps, 99), gaps.max())
+        low, mean, median, p99, high = (round(float(value), 6) for value in figures)
+        return Gaps(min_ms=low, mean_ms=mean, median_ms=median, p99_ms=p99, max_ms=high)
 
 
 class StreamStatistics(Gaps):
     unmatched: int
-
-
-def gap_summary_ms(gaps_ns: Sequence[int]) -> dict[str, float | None]:
-    names = ("min_ms", "mean_ms", "median_ms", "p99_ms", "max_ms")
-    if not len(gaps_ns):
-        return dict.fromkeys(names)
-    gaps = np.asarray(gaps_ns) / 1e6
-    figures = (gaps.min(), gaps.mean(), np.median(gaps), np.percentile(gaps, 99), gaps.max())
-    return {name: round(float(value), 6) for name, value in zip(names, figures, strict=True)}
 
 
 class FrameStatistics:
@@ -54,12 +50,6 @@ class FrameStatistics:
         self.complete += 1
         for stream, stamp_ns in frame.stamps_ns.items():
             self._gaps_ns[stream].append(abs(stamp_ns - frame.reference_stamp_ns))
-
-    def by_stream(self) -> dict[str, dict[str, float | None]]:
-        return {
-            stream: {**gap_summary_ms(gaps), "unmatched": self._unmatched[stream]}
-            for stream, gaps in self._gaps_ns.items()
-        }
 
     def statistics(self) -> dict[str, StreamStatistics]:
         return {

@@ -187,3 +187,13 @@ def test_our_own_recording_unpacks_without_loss_and_raises_no_alarm(tmp_path, sw
                     )
                     assert capture.load().dtype == sent.dtype
                     assert capture.load().tobytes() == sent.tobytes()
+
+
+def test_an_image_with_a_wrong_encoding_is_reported_with_the_option_that_mends_it(tmp_path):
+    records = drive({LIDAR: steady(10, 1)}) + [
+        (CAMERA, t, messages().image(t, encoding="unheard_of" if i == 3 else "mono8"))
+        for i, t in enumerate(steady(10, 1)[0])
+    ]
+    found = Unpacked(write_bag(tmp_path, records), tmp_path / "out")
+    assert found.streams[CAMERA]["left_out"] == {"undecodable": 1}
+    assert "--encoding" in found.output

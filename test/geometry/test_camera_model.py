@@ -2,8 +2,8 @@ import cv2
 import numpy as np
 import pytest
 
-from carla_sync.dataset.images import Rectifier
-from carla_sync.geometry.camera_model import CameraModel
+from carla_sync.dataset.images import as_bgr
+from carla_sync.geometry.camera_model import CameraModel, Rectifier
 
 K = np.array([[500.0, 0, 322], [0, 510, 236], [0, 0, 1]])
 MODELS = {
@@ -57,6 +57,8 @@ def test_a_rectified_spot_is_where_a_pinhole_puts_it(model):
     image = np.zeros((480, 640), np.uint8)
     ((u, v),) = by_opencv(model, np.array([[0.5, -0.3, 1]]))
     cv2.circle(image, (round(u), round(v)), 3, 255, -1)
-    straight = Rectifier(CameraModel(640, 480, K, model, np.array(MODELS[model]))).picture(image)
+    straight = Rectifier(CameraModel(640, 480, K, model, np.array(MODELS[model]))).rectify(
+        as_bgr(image)
+    )
     centre = np.argwhere(straight[..., 0] > 127).mean(axis=0)
     assert centre == pytest.approx((236 - 153, 322 + 250), abs=1)

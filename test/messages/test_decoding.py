@@ -9,7 +9,8 @@ from mcap.reader import make_reader
 from pypcd4 import PointCloud
 
 from carla_sync.bags.bag import Bag
-from carla_sync.dataset.data_files import encode_points, load_points
+from carla_sync.dataset.file_formats import encode_points, load_points
+from carla_sync.errors import Option
 from carla_sync.messages.cdr import DecodeError, Payload
 from carla_sync.messages.clouds import decode_cloud
 from carla_sync.messages.images import decode_image
@@ -187,8 +188,9 @@ def test_both_yuv_orders_give_red(encoding, red):
         [0, 0, 255], abs=2
     )
     mislabelled = messages().image(T0, sent, "rgb8")
-    with pytest.raises(DecodeError, match=r"need 12 bytes a row, but its step is 8.*--encoding"):
+    with pytest.raises(DecodeError, match=r"need 12 bytes a row, but its step is 8") as caught:
         pixels_of(mislabelled)
+    assert caught.value.options == (Option("encodings"),)
     assert pixels_of(mislabelled, encoding)[0, 0] == pytest.approx([0, 0, 255], abs=2)
 
 

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from carla_sync.sync.statistics import gap_summary_ms
+from carla_sync.sync.statistics import Gaps
 from carla_sync.sync.synchroniser import Limits, Synchroniser
 
 MS = 1_000_000
@@ -142,7 +142,7 @@ def test_a_stream_that_was_silent_through_a_jump_matches_again():
 
 
 def test_gap_statistics():
-    assert gap_summary_ms([n * MS for n in (*range(100), 1000)]) == pytest.approx(
+    assert Gaps.of([n * MS for n in (*range(100), 1000)]).document() == pytest.approx(
         {"min_ms": 0, "mean_ms": 5950 / 101, "median_ms": 50, "p99_ms": 99, "max_ms": 1000}
     )
 

@@ -6,19 +6,18 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
-import cv2
 import numpy as np
 
 from carla_sync.dataset.catalogue import RING_FIELDS, Role, Stream
-from carla_sync.dataset.data_files import encode_points
+from carla_sync.dataset.file_formats import encode_points, jpeg
 from carla_sync.dataset.frames import Capture
-from carla_sync.dataset.images import Rectifier
+from carla_sync.dataset.images import as_bgr
 from carla_sync.dataset.projection import ProjectionOptions, Projector, load_image_for
-from carla_sync.dataset.sweeps import Deskewing, Sweep, load_sweep, time_ns_of
+from carla_sync.dataset.sweeps import Deskewing, IntensityScale, Sweep, load_sweep, time_ns_of
 from carla_sync.errors import Note
 from carla_sync.export.exporter import BagExport, exported_cameras
-from carla_sync.export.intensity_scale import IntensityScale
 from carla_sync.files.text import file_names
+from carla_sync.geometry.camera_model import Rectifier
 from carla_sync.geometry.trajectories import NoPose
 from carla_sync.geometry.transforms import Array, inverse
 
@@ -30,7 +29,6 @@ _PLACES = {
     | {110: "BACK_LEFT", -110: "BACK_RIGHT"},
     RADAR: {0: "FRONT", 90: "FRONT_LEFT", -90: "FRONT_RIGHT", 175: "BACK_LEFT", -175: "BACK_RIGHT"},
 }
-_JPEG_QUALITY = 95
 
 
 @dataclass(frozen=True, eq=False)
@@ -138,8 +136,7 @@ def _by_direction(channel: SensorChannel, time_ns: int) -> str:
 
 
 def _jpeg(rectifier: Rectifier, image: Array) -> bytes:
-    quality = [cv2.IMWRITE_JPEG_QUALITY, _JPEG_QUALITY]
-    return cv2.imencode(".jpg", rectifier.picture(image), quality)[1].tobytes()
+    return jpeg(rectifier.rectify(as_bgr(image)))
 
 
 _RADAR_POINT = np.dtype(

@@ -1,11 +1,10 @@
-"""Images and clouds as files."""
+"""Writes and reads images and clouds as files: PNG, JPEG, PCD and NumPy's."""
 
 import io
 import re
 import struct
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import cv2
 import numpy as np
@@ -13,7 +12,7 @@ import numpy as np
 from carla_sync.errors import BadInputError
 from carla_sync.geometry.transforms import Array
 from carla_sync.messages.cdr import DecodeError
-from carla_sync.messages.images import Picture, decode_image_file
+from carla_sync.messages.images import DecodedImage, decode_image_file
 
 CALIBRATION = "calibration"
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".npy")
@@ -25,18 +24,21 @@ _MAX_JPEG_SIDE = 65_500
 Encoded = tuple[str, list[bytes | memoryview]]
 
 
-def encode_picture(picture: Picture, *, as_jpeg: bool) -> Encoded:
+def image_file(image: DecodedImage, *, as_jpeg: bool) -> Encoded:
     """What PNG cannot hold exactly, such as float depth or 32-bit ids, goes into `.npy`."""
-    pixels = picture.content
-    if picture.suffix:
-        return picture.suffix, [pixels.data]
+    pixels = image.content
+    if image.suffix:
+        return image.suffix, [pixels.data]
     channels = 1 if pixels.ndim == 2 else pixels.shape[2]
     if pixels.dtype not in (np.uint8, np.uint16) or channels not in (1, 3, 4):
         return _as_npy(pixels)
     if as_jpeg and pixels.dtype == np.uint8 and max(pixels.shape) <= _MAX_JPEG_SIDE:
-        quality = [cv2.IMWRITE_JPEG_QUALITY, _JPEG_QUALITY]
-        return ".jpg", [cv2.imencode(".jpg", pixels, quality)[1].data]
+        return ".jpg", [jpeg(pixels)]
     return ".png", [cv2.imencode(".png", pixels)[1].data]
+
+
+def jpeg(pixels: Array) -> bytes:
+    return cv2.imencode(".jpg", pixels, [cv2.IMWRITE_JPEG_QUALITY, _JPEG_QUALITY])[1].tobytes()
 
 
 def encode_points(points: Array, *, as_npy: bool) -> Encoded:
@@ -46,7 +48,7 @@ def encode_points(points: Array, *, as_npy: bool) -> Encoded:
     names = points.dtype.names or ()
     types = [points.dtype[name] for name in names]
     height, width = points.shape if points.ndim == 2 else (1, len(points))
-    header: dict[str, list[Any]] = {
+    header: dict[str, Sequence[object]] = {
         "VERSION": ["0.7"],
         "FIELDS": _pcd_names(names),
         "SIZE": [number.base.itemsize for number in types],
@@ -75,7 +77,7 @@ def load_image(path: Path, image_format: str = "") -> Array:
 
 def load_points(path: Path) -> Array:
     try:
-        points = _named(np.load(path)) if path.suffix.lower() == ".npy" else _read_pcd(path)
+        return _named(np.load(path)) if path.suffix.lower() == ".npy" else _read_pcd(path)
     except (
         OSError,
         EOFError,
@@ -89,7 +91,6 @@ def load_points(path: Path) -> Array:
         raise BadInputError(
             f"Cannot read the cloud {path} ({cause}); replace it or move it away."
         ) from None
-    return points
 
 
 def _pcd_names(names: Sequence[str]) -> list[str]:
