@@ -6,8 +6,7 @@ from typing import Any
 from carla_sync.files.config import Problem, shown, suggestion
 from carla_sync.rig.attributes import ATTRIBUTES, SensorType, parse_attribute
 from carla_sync.rig.model import Rig, Sensor
-from carla_sync.rig.scalars import exact
-from carla_sync.rig.schedule import rays_per_channel, run_ticks
+from carla_sync.rig.schedule import exact, rays_per_channel, run_ticks
 
 MIN_DEFAULT_TICK_HZ = 20.0
 

@@ -3,7 +3,6 @@ reaches it raw."""
 
 import math
 import re
-from fractions import Fraction
 
 from carla_sync.files.config import shown
 
@@ -42,8 +41,3 @@ def shutter_speed(value: object) -> float:
             'for a thirtieth of a second write 30 or "1/30"'
         )
     return per_second
-
-
-def exact(value: float) -> Fraction:
-    """The ratio that a rate or a time stands for, so that schedules need no floats."""
-    return Fraction(value).limit_denominator(1_000_000)

@@ -6,7 +6,11 @@ from fractions import Fraction
 from typing import Any
 
 from carla_sync.rig.model import Scenario
-from carla_sync.rig.scalars import exact
+
+
+def exact(value: float) -> Fraction:
+    """The ratio that a rate or a time stands for, so that schedules need no floats."""
+    return Fraction(value).limit_denominator(1_000_000)
 
 
 def run_ticks(scenario: Scenario) -> int:

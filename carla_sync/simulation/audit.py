@@ -2,19 +2,17 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
 
 from pydantic import field_serializer
 
 from carla_sync.errors import Note
-from carla_sync.results import Result, SparseResult
+from carla_sync.results import Result
 from carla_sync.rig.attributes import ATTRIBUTES, AttributeValue, SensorType
 from carla_sync.rig.coverage import Coverage, coverage
 from carla_sync.rig.model import Rig, Scenario, Sensor, SyncSection
-from carla_sync.rig.scalars import exact
-from carla_sync.rig.schedule import planned_messages, reports_between
+from carla_sync.rig.schedule import exact, planned_messages, reports_between
 from carla_sync.simulation.sensors import sensor_models
-from carla_sync.simulation.sensors.base import SensorModel
+from carla_sync.simulation.sensors.base import Prediction, SensorModel
 from carla_sync.simulation.sensors.lidar import SKIPPED_DIRECTIONS
 
 _INCOMPLETE_FRAMES = "incomplete_frames"
@@ -22,7 +20,7 @@ _INCOMPLETE_FRAMES = "incomplete_frames"
 RATE_WARNINGS = (SKIPPED_DIRECTIONS, _INCOMPLETE_FRAMES)
 
 
-class SensorAudit(SparseResult):
+class SensorAudit(Prediction):
     type: SensorType
     mount: dict[str, float]
     rate_hz: float
@@ -30,17 +28,9 @@ class SensorAudit(SparseResult):
     messages: int
     max_gap_ms: float | None
     disk_mb_per_minute: float
-    attributes: dict[str, Any]
+    attributes: dict[str, AttributeValue]
     # By attribute and release.
     carla_defaults_that_differ: dict[str, dict[str, AttributeValue]]
-    # A document has only those that this kind of sensor predicts.
-    focal_length_px: float | None = None
-    rays_per_tick: int | None = None
-    sweep: str | None = None
-    range_noise_k: float | None = None
-    rays_cast_per_tick: int | None = None
-    rays_per_turn: int | None = None
-    degrees_per_tick: float | None = None
 
 
 class RigAudit(Result):
@@ -97,7 +87,7 @@ def _audit_sensor(model: SensorModel) -> SensorAudit:
             for name, attribute in ATTRIBUTES[sensor.type].items()
             if attribute.differs
         },
-        **model.predicted(),
+        **model.predicted().document(),
     )
 
 

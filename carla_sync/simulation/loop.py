@@ -16,8 +16,7 @@ from carla_sync.messages.cdr import Message
 from carla_sync.recording.plan import PlannedTopic, RunPlan, RunReport
 from carla_sync.recording.sidecar import WallTime
 from carla_sync.rig.model import Rig
-from carla_sync.rig.scalars import exact
-from carla_sync.rig.schedule import reports_between
+from carla_sync.rig.schedule import exact, reports_between
 from carla_sync.simulation.audit import RATE_WARNINGS, rig_warnings
 from carla_sync.simulation.decoder import Decoder
 from carla_sync.simulation.planning import plan_run, sensor_requests

@@ -141,9 +141,9 @@ def _stretches(drive: Drive) -> list[Array]:
             Option("offsets_ns"),
         )
 
-    def liveliness(stretch: Array) -> float:
+    def turn_rate_spread(stretch: Array) -> float:
         rates = drive.log.between(*stamps_ns[stretch[[0, -1]]]).gyro_rad_s
         return float(rates.std(axis=0).sum())
 
-    chosen = sorted(found, key=liveliness, reverse=True)[:_MOST_STRETCHES]
+    chosen = sorted(found, key=turn_rate_spread, reverse=True)[:_MOST_STRETCHES]
     return sorted(chosen, key=lambda stretch: stretch[0])

@@ -14,8 +14,7 @@ from carla_sync.geometry.camera_model import Pinhole
 from carla_sync.geometry.handedness import carla_matrix
 from carla_sync.geometry.transforms import Array
 from carla_sync.rig.attributes import SensorType
-from carla_sync.rig.scalars import exact
-from carla_sync.rig.schedule import rays_per_channel
+from carla_sync.rig.schedule import exact, rays_per_channel
 from carla_sync.simulation import protocol
 from carla_sync.simulation.builtin import roads
 from carla_sync.simulation.builtin.ray_casting import SKY, RayCaster, RayHits
@@ -89,6 +88,23 @@ class Renderer:
         return _from_packed_rgb(hits.tags | hits.by_body(np.array(ids, np.uint32) & 0xFFFF) << 8)
 
     def lidar(self, sensor: SensorRequest, track: Array) -> RawScan:
+        scan, hits = self._scan(sensor, track, protocol.LIDAR_POINT)
+        loss_per_m = sensor.attributes["atmosphere_attenuation_rate"]
+        scan.points["intensity"] = np.exp(-loss_per_m * hits.length[hits.surface != SKY])
+        return scan
+
+    def semantic_lidar(self, sensor: SensorRequest, track: Array) -> RawScan:
+        scan, hits = self._scan(sensor, track, protocol.SEMANTIC_POINT)
+        points, hit = scan.points, hits.surface != SKY
+        points["cos"] = hits.incidence_cosines()[hit]
+        points["actor"] = hits.by_body(np.array([b.actor_id for b in self._world.bodies]))[hit]
+        points["tag"] = hits.tags[hit]
+        return scan
+
+    def _scan(
+        self, sensor: SensorRequest, track: Array, point: np.dtype[Any]
+    ) -> tuple[RawScan, RayHits]:
+        """Only the points' `xyz` is filled in."""
         given = sensor.attributes
         fov_deg, turns_hz = given["horizontal_fov"], exact(given["rotation_frequency"])
         count = rays_per_channel(given, self._step_s)
@@ -101,17 +117,10 @@ class Renderer:
         hits, rays = self._caster.cast_beams(track[1], azimuth, elevation[:, None], given["range"])
         hit = hits.surface != SKY
         distance_m = hits.length[hit]
-        if sensor.type is SensorType.LIDAR:
-            points = np.empty(len(distance_m), protocol.LIDAR_POINT)
-            points["intensity"] = np.exp(-given["atmosphere_attenuation_rate"] * distance_m)
-        else:
-            points = np.empty(len(distance_m), protocol.SEMANTIC_POINT)
-            points["cos"] = hits.incidence_cosines()[hit]
-            points["actor"] = hits.by_body(np.array([b.actor_id for b in self._world.bodies]))[hit]
-            points["tag"] = hits.tags[hit]
+        points = np.empty(len(distance_m), point)
         points["xyz"] = (rays[:, hit] * distance_m).T
         end_deg = float(self._time_s * turns_hz % 1) * fov_deg
-        return RawScan(points, hit.sum(axis=1), math.radians(end_deg))
+        return RawScan(points, hit.sum(axis=1), math.radians(end_deg)), hits
 
     def radar(self, sensor: SensorRequest, track: Array) -> Array:
         given = sensor.attributes
@@ -154,7 +163,7 @@ RENDERINGS: Mapping[SensorType, Callable[[Renderer, SensorRequest, Array], Any]]
     SensorType.SEMANTIC: Renderer.semantic,
     SensorType.INSTANCE: Renderer.instance,
     SensorType.LIDAR: Renderer.lidar,
-    SensorType.SEMANTIC_LIDAR: Renderer.lidar,
+    SensorType.SEMANTIC_LIDAR: Renderer.semantic_lidar,
     SensorType.RADAR: Renderer.radar,
     SensorType.IMU: Renderer.imu,
     SensorType.GNSS: Renderer.gnss,

@@ -4,8 +4,7 @@ from collections.abc import Callable, Sequence
 
 from carla_sync.errors import BadInputError
 from carla_sync.rig.model import Scenario
-from carla_sync.rig.scalars import exact
-from carla_sync.rig.schedule import reports_between
+from carla_sync.rig.schedule import exact, reports_between
 from carla_sync.simulation.builtin import checkerboard
 from carla_sync.simulation.builtin.sensors import GEO_ORIGIN, Renderer
 from carla_sync.simulation.builtin.street import Street, build_street

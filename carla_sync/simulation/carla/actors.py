@@ -1,18 +1,21 @@
-"""A run's ego, traffic and walkers: spawned by the scenario's seed, or another client's."""
+"""A run's actors: the ego, its sensors, and traffic and walkers spawned by the seed."""
 
 import logging
 import random
 import threading
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
 from carla_sync.errors import BadInputError, CarlaSyncError
 from carla_sync.files.config import suggestion
+from carla_sync.rig.attributes import ATTRIBUTES, AttributeValue
 from carla_sync.rig.model import Scenario
-from carla_sync.simulation.carla import traffic_manager
+from carla_sync.simulation.carla import conversions, traffic_manager
 from carla_sync.simulation.carla.connection import CarlaConnection
-from carla_sync.simulation.protocol import RunStopped
+from carla_sync.simulation.carla.pacing import FrameQueues
+from carla_sync.simulation.protocol import RunStopped, SensorRequest
 
 log = logging.getLogger(__name__)
 
@@ -84,7 +87,7 @@ class Spawner:
         wanted = round(scenario.traffic_density * len(self._places))
         vehicles = self._spawn(
             [
-                (self._dressed(blueprints, "autopilot"), place)
+                (self._random_blueprint(blueprints, "autopilot"), place)
                 for place in self._free_places[:wanted]
             ]
         )
@@ -105,7 +108,7 @@ class Spawner:
         lift = self._api.Location(z=_WALKER_LIFT_M)
         walkers = self._spawn(
             [
-                (self._dressed(blueprints, "walker"), self._api.Transform(place + lift))
+                (self._random_blueprint(blueprints, "walker"), self._api.Transform(place + lift))
                 for place in places
                 if place is not None and blueprints
             ]
@@ -114,8 +117,10 @@ class Spawner:
             log.warning("The map had room for %d of %d walkers.", len(walkers), wanted)
         if not walkers:
             return 0
-        brain = self._library.find("controller.ai.walker")
-        controllers = self._spawn([(brain, self._api.Transform(), walker) for walker in walkers])
+        walker_ai = self._library.find("controller.ai.walker")
+        controllers = self._spawn(
+            [(walker_ai, self._api.Transform(), walker) for walker in walkers]
+        )
         # A controller needs its walker's place, which comes with the next snapshot.
         traffic_manager.pass_a_frame(self._connection, world, self._scenario)
         for controller in world.get_actors(controllers):
@@ -159,7 +164,7 @@ class Spawner:
     def _blueprints(self, pattern: str) -> list[Any]:
         return sorted(self._library.filter(pattern), key=lambda blueprint: str(blueprint.id))
 
-    def _dressed(self, blueprints: list[Any], role_name: str) -> Any:
+    def _random_blueprint(self, blueprints: list[Any], role_name: str) -> Any:
         blueprint = self._library.find(self._random.choice(blueprints).id)
         blueprint.set_attribute("role_name", role_name)
         if blueprint.has_attribute("color"):
@@ -176,3 +181,57 @@ class Spawner:
 
     def _run(self, commands: list[Any]) -> Any:
         return self._client.apply_batch_sync(commands, False) if commands else []
+
+
+def attach_sensors(
+    connection: CarlaConnection, ego: Any, requests: Sequence[SensorRequest], queues: FrameQueues
+) -> dict[str, dict[str, AttributeValue]]:
+    """Returns each sensor's attributes as the server reports them."""
+    api, world = connection.api, ego.get_world()
+    library = world.get_blueprint_library()
+    blueprints = [
+        _sensor_blueprint(library, request, connection.server_version) for request in requests
+    ]
+    actors: list[Any] = []
+    connection.on_close(
+        lambda: connection.client.apply_batch_sync(
+            [api.command.DestroyActor(actor.id) for actor in actors], False
+        )
+    )
+    reported = {}
+    for request, blueprint in zip(requests, blueprints, strict=True):
+        actor = world.spawn_actor(
+            blueprint, conversions.transform(api, request.mount), attach_to=ego
+        )
+        actors.append(actor)
+        actor.listen(lambda data, name=request.id: queues.put(name, data.frame, data))
+        connection.on_close(actor.stop, needs_server=False)
+        reported[request.id] = _typed(request, actor.attributes)
+    return reported
+
+
+def _sensor_blueprint(library: Any, request: SensorRequest, version: str) -> Any:
+    try:
+        blueprint = library.find(request.type.value)
+    except IndexError:
+        raise BadInputError(
+            f"CARLA {version} has no {request.type.value}; remove {request.id} from the rig."
+        ) from None
+    for name, value in request.attributes.items():
+        attribute = ATTRIBUTES[request.type][name]
+        if blueprint.has_attribute(name):
+            blueprint.set_attribute(name, str(value).lower())
+        elif value != attribute.default and not attribute.ours:
+            raise BadInputError(
+                f"CARLA {version} has no attribute {name} on {request.type.value}; remove it from "
+                f"{request.id}."
+            )
+    return blueprint
+
+
+def _typed(request: SensorRequest, texts: dict[str, str]) -> dict[str, AttributeValue]:
+    typed: dict[str, AttributeValue] = dict(sorted(texts.items()))
+    for name in texts.keys() & ATTRIBUTES[request.type].keys():
+        with suppress(ValueError):  # a value that we would refuse is still worth recording
+            typed[name] = ATTRIBUTES[request.type][name].read(texts[name])
+    return typed

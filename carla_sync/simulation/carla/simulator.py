@@ -8,12 +8,11 @@ from typing import Any
 from carla_sync.errors import CarlaSyncError
 from carla_sync.rig.labels import tag_names
 from carla_sync.rig.model import Scenario
-from carla_sync.rig.scalars import exact
+from carla_sync.rig.schedule import exact
 from carla_sync.simulation.carla import conversions, settings, traffic_manager
-from carla_sync.simulation.carla.actors import Spawner, find_vehicle
+from carla_sync.simulation.carla.actors import Spawner, attach_sensors, find_vehicle
 from carla_sync.simulation.carla.connection import CarlaConnection, connect
 from carla_sync.simulation.carla.pacing import Pacer
-from carla_sync.simulation.carla.sensors import attach_sensors
 from carla_sync.simulation.protocol import (
     Actor,
     Control,

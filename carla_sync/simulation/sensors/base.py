@@ -17,10 +17,10 @@ from carla_sync.messages import topics
 from carla_sync.messages.cdr import Message
 from carla_sync.messages.motion import Placement
 from carla_sync.recording.plan import PlannedTopic
+from carla_sync.results import SparseResult
 from carla_sync.rig.attributes import ATTRIBUTES
 from carla_sync.rig.model import Rig, Sensor
-from carla_sync.rig.scalars import exact
-from carla_sync.rig.schedule import planned_messages, reports_between
+from carla_sync.rig.schedule import exact, planned_messages, reports_between
 from carla_sync.simulation.ground_truth import Objects, ObjectTracker
 from carla_sync.simulation.protocol import SensorRequest, Tick, WorldInfo
 
@@ -39,6 +39,18 @@ class LeftOut(NamedTuple):
 
 
 Decoded = Message | LeftOut
+
+
+class Prediction(SparseResult):
+    """Figures that follow from a rig alone. Each kind of sensor gives those that apply to it."""
+
+    focal_length_px: float | None = None
+    rays_per_tick: int | None = None
+    sweep: str | None = None
+    range_noise_k: float | None = None
+    rays_cast_per_tick: int | None = None
+    rays_per_turn: int | None = None
+    degrees_per_tick: float | None = None
 
 
 @dataclass
@@ -131,9 +143,8 @@ class SensorModel(ABC):
         frame_id = topics.sensor_frame(self.sensor.id)
         return [(topics.EGO_FRAME, frame_id, Placement.of(self.ego_from_sensor))]
 
-    def predicted(self) -> dict[str, Any]:
-        """This kind's own fields of a `SensorAudit`."""
-        return {}
+    def predicted(self) -> Prediction:
+        return Prediction()
 
     def warnings(self) -> Iterator[Note]:
         return iter(())

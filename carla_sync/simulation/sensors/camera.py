@@ -27,6 +27,7 @@ from carla_sync.simulation.sensors.base import (
     NOT_DELIVERED,
     Decoded,
     LeftOut,
+    Prediction,
     SensorModel,
     Step,
     planned_topic,
@@ -62,8 +63,8 @@ class _PinholeCamera(SensorModel):
         body = topics.sensor_frame(self.sensor.id)
         return [*super().static_links(), (body, self.frame_id, Placement.of(BODY_FROM_OPTICAL))]
 
-    def predicted(self) -> dict[str, Any]:
-        return {"focal_length_px": round(self._camera.fx, 2)}
+    def predicted(self) -> Prediction:
+        return Prediction(focal_length_px=round(self._camera.fx, 2))
 
     def warnings(self) -> Iterator[Note]:
         sensor, known = self.sensor, ATTRIBUTES[self.sensor.type]

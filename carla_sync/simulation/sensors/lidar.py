@@ -19,11 +19,10 @@ from carla_sync.messages.cdr import Message
 from carla_sync.messages.clouds import encode_cloud
 from carla_sync.rig.labels import BOX_CLASSES, FIRST_PARKED_ID, tag_names
 from carla_sync.rig.model import Rig, Sensor
-from carla_sync.rig.scalars import exact
-from carla_sync.rig.schedule import rays_per_channel
+from carla_sync.rig.schedule import exact, rays_per_channel
 from carla_sync.simulation.ground_truth import Objects
 from carla_sync.simulation.protocol import LIDAR_POINT, SEMANTIC_POINT, RawScan, WorldInfo
-from carla_sync.simulation.sensors.base import RANGE_SLACK, Decoded, SensorModel, Step
+from carla_sync.simulation.sensors.base import RANGE_SLACK, Decoded, Prediction, SensorModel, Step
 
 SKIPPED_DIRECTIONS = "skipped_directions"
 _SHORT_RANGE_M = 15
@@ -103,16 +102,16 @@ class _SpinningLidar(SensorModel):
         points = given["points_per_second"] / sweeps_hz * (1 - given.get("dropoff_general_rate", 0))
         return int(points * (self.point_bytes + (4 if sweep == "raw" else 0)))
 
-    def predicted(self) -> dict[str, Any]:
+    def predicted(self) -> Prediction:
         given, tick_hz = self.sensor.attributes, self.rig.scenario.tick_hz
-        return {
-            "rays_per_tick": round(given["points_per_second"] / tick_hz),
-            "sweep": self.sensor.sweep,
-            "range_noise_k": self.sensor.range_noise_k,
-            "rays_cast_per_tick": self._rays_cast(1 / exact(tick_hz)),
-            "rays_per_turn": round(given["points_per_second"] / self._turns_hz),
-            "degrees_per_tick": round(given["horizontal_fov"] * self._turns_hz / tick_hz, 6),
-        }
+        return Prediction(
+            rays_per_tick=round(given["points_per_second"] / tick_hz),
+            sweep=self.sensor.sweep,
+            range_noise_k=self.sensor.range_noise_k,
+            rays_cast_per_tick=self._rays_cast(1 / exact(tick_hz)),
+            rays_per_turn=round(given["points_per_second"] / self._turns_hz),
+            degrees_per_tick=round(given["horizontal_fov"] * self._turns_hz / tick_hz, 6),
+        )
 
     def warnings(self) -> Iterator[Note]:
         sensor, tick_hz = self.sensor, self.rig.scenario.tick_hz

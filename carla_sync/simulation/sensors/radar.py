@@ -13,7 +13,7 @@ from carla_sync.messages.cdr import Message
 from carla_sync.messages.clouds import encode_cloud
 from carla_sync.rig.model import Rig, Sensor
 from carla_sync.simulation.protocol import RADAR_RETURN, WorldInfo
-from carla_sync.simulation.sensors.base import RANGE_SLACK, Decoded, SensorModel, Step
+from carla_sync.simulation.sensors.base import RANGE_SLACK, Decoded, Prediction, SensorModel, Step
 
 _POINT_BYTES = 28
 
@@ -29,8 +29,8 @@ class Radar(SensorModel):
     def payload_bytes(self) -> int:
         return int(self._rays_per_tick * _POINT_BYTES)
 
-    def predicted(self) -> dict[str, Any]:
-        return {"rays_per_tick": round(self._rays_per_tick)}
+    def predicted(self) -> Prediction:
+        return Prediction(rays_per_tick=round(self._rays_per_tick))
 
     @classmethod
     def from_client(cls, data: Any) -> Array:
