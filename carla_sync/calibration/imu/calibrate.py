@@ -111,16 +111,23 @@ def _read_initial(path: Path) -> Array:
 
 def _require_a_result(fit: HandEyeFit, drive: Drive) -> None:
     names = f"{drive.lidar} and {drive.imu}"
+    offset = Option("offsets_ns", drive.suggested_offsets_ns or None)
     if (error_deg_s := math.degrees(fit.held_out_turn_rad_s)) > _MOST_TURN_ERROR_DEG_S:
         raise CarlaSyncError(
             f"{names} disagree on the motion by {error_deg_s:.1f} degrees a second; check that "
             "the gyroscope is in rad/s and that the LiDAR sees buildings or trees throughout, and "
             f"give an offset if the clocks are over {MAX_OFFSET_S:g} s apart.",
-            Option("offsets_ns"),
+            offset,
         )
     if sum(weak.kind == "rotation" for weak in fit.uncertainty.undetermined) == 3:
         raise CarlaSyncError(
             f"The motion of {names} determines no rotation; record a drive with turns and braking."
+        )
+    if drive.suggested_offsets_ns and not fit.knows_offset:
+        raise CarlaSyncError(
+            f"Receive times put {names} on different clocks, and the motion cannot tell; give "
+            "that offset, or one of 0 if the stamps are right.",
+            offset,
         )
 
 

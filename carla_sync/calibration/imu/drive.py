@@ -15,6 +15,7 @@ from carla_sync.dataset.bag_frames import BagFrames
 from carla_sync.dataset.catalogue import Catalogue, Role, Stream, one_stream
 from carla_sync.dataset.folder_frames import is_unpacked_folder
 from carla_sync.dataset.frames import AlignedFrames, Capture, Needs
+from carla_sync.dataset.matching import cancelling_offset_ns
 from carla_sync.dataset.selection import Matching
 from carla_sync.dataset.source import open_frames
 from carla_sync.dataset.sweeps import Deskewing, load_sweep, time_ns_of
@@ -23,6 +24,7 @@ from carla_sync.errors import BadInputError, Note, Option
 from carla_sync.geometry.transforms import Array
 from carla_sync.messages import motion
 from carla_sync.process import Progress
+from carla_sync.sync import clocks
 
 # Over a longer stretch, the drift of scan matching would tilt gravity.
 _STRETCH_S, _LEAST_STRETCH_S, _MOST_STRETCHES = 10.0, 3.0, 6
@@ -42,6 +44,9 @@ class Drive(NamedTuple):
     log: ImuLog
     # From the IMU's clock to the LiDAR's. The log has it already, and the fit's comes on top.
     rough_offset_ns: int
+    # By topic, what receive times would add to the IMU's stamps, if they show another clock and
+    # no offset was given. A late driver shows the same, so only the motion can decide.
+    suggested_offsets_ns: dict[str, int]
     # With no poses, as recorded ones often come from the very IMU that is in question.
     tree: TransformBuffer
     warnings: list[Note]
@@ -52,10 +57,13 @@ def open_drive(
     path: Path, needs: Needs, matching: Matching, offset_ns: int | None
 ) -> Iterator[Drive]:
     """`offset_ns` is roughly what to add to the IMU's stamps. It also serves a folder."""
-    with _open(path, needs, matching, checks_clock=offset_ns is None) as frames:
+    with _open(path, needs, matching) as frames:
         lidar, imu = frames.chosen[Role.LIDAR], frames.chosen[Role.IMU]
         warnings = frames.warnings + [note for note in frames.notes if note.code == "imu-unit"]
+        suggested_ns = {}
         if isinstance(frames, BagFrames):
+            if offset_ns is None and not matching.offsets_ns:
+                suggested_ns = _offsets_by_receive_time(frames, imu, lidar)
             readings = (
                 frames.capture(imu.name, n) for n in range(len(frames.bag.topics[imu.topic]))
             )
@@ -66,24 +74,28 @@ def open_drive(
         sweeps = [frame.captures[lidar.name] for frame in frames if lidar.name in frame.captures]
         tree = TransformBuffer(frames.static_transforms, [], lidar.frame_id)
         log = _log(imu, readings, offset_ns + lidar.offset_ns)
-        yield Drive(lidar, imu, sweeps, log, offset_ns, tree, warnings)
+        yield Drive(lidar, imu, sweeps, log, offset_ns, suggested_ns, tree, warnings)
 
 
 @contextmanager
-def _open(
-    path: Path, needs: Needs, matching: Matching, *, checks_clock: bool
-) -> Iterator[AlignedFrames]:
+def _open(path: Path, needs: Needs, matching: Matching) -> Iterator[AlignedFrames]:
     if is_unpacked_folder(path):
         yield open_frames(path, matching, needs)
         return
     with Bag(path) as bag:
         catalogue = Catalogue(bag)
         topic = one_stream(catalogue.streams.values(), Role.IMU, needs[Role.IMU]).topic
-        offsets_ns = matching.offsets_ns if checks_clock else {**matching.offsets_ns, topic: 0}
-        # A sweep needs no reading near it.
-        optional = [*matching.optional, topic]
+        # A sweep needs no reading near it, and the fit judges the IMU's clock.
+        optional, offsets_ns = [*matching.optional, topic], {topic: 0, **matching.offsets_ns}
         matching = replace(matching, optional=optional, offsets_ns=offsets_ns)
         yield BagFrames(catalogue, matching, needs)
+
+
+def _offsets_by_receive_time(frames: BagFrames, imu: Stream, lidar: Stream) -> dict[str, int]:
+    timelines = (frames.timelines[stream.name] for stream in (imu, lidar))
+    ahead_ns = clocks.offset_ns(*(line.timing(line.stamped) for line in timelines))
+    is_apart = abs(ahead_ns) > clocks.SAME_CLOCK_NS
+    return {imu.topic: cancelling_offset_ns(ahead_ns)} if is_apart else {}
 
 
 def _log(imu: Stream, readings: Iterable[Capture], offset_ns: int) -> ImuLog:
@@ -138,7 +150,7 @@ def _stretches(drive: Drive) -> list[Array]:
             f"{drive.lidar} and {drive.imu} share no {_LEAST_STRETCH_S:g} s without a "
             "gap; record a longer drive, or give an offset if `carla-sync inspect` finds them on "
             "different clocks.",
-            Option("offsets_ns"),
+            Option("offsets_ns", drive.suggested_offsets_ns or None),
         )
 
     def turn_rate_spread(stretch: Array) -> float:

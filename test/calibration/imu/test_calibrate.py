@@ -3,8 +3,10 @@
 import numpy as np
 import pytest
 import yaml
+from rosbags.highlevel import AnyReader
 from scipy.spatial.transform import Rotation
 
+from carla_sync.calibration.imu.hand_eye import HandEyeFit
 from support import faults
 from support.boards import calibrate, run
 from support.foreign_bags import messages, steady, write_bag
@@ -86,6 +88,38 @@ def test_a_wrong_clock_is_no_fault_of_a_true_start(level, tmp_path, late_ms, opt
     found, _ = calibrate("imu", bag, tmp_path / "imu.yaml", *options)
     assert found["time_offset_s"] == pytest.approx(-late_ms / 1e3, abs=0.003)
     assert not found["start"]["improved"]
+
+
+def received_late(level, folder):
+    """The IMU's stamps are right, and its messages arrive 2 s after the LiDAR's."""
+    with AnyReader([level]) as reader:
+        records = [
+            (c.topic, ns + 2 * 10**9 * c.topic.endswith("imu"), reader.deserialize(data, c.msgtype))
+            for c, ns, data in reader.messages()
+            if c.msgtype.startswith(("sensor_msgs", "tf2_msgs"))
+        ]
+    return write_bag(folder, sorted(records, key=lambda record: record[1]))
+
+
+def test_right_stamps_that_arrive_late_need_no_offset(level, tmp_path):
+    found, _ = calibrate("imu", received_late(level, tmp_path), tmp_path / "imu.yaml")
+    assert np.linalg.norm(errors(found, level)[0]) < 0.3
+    assert found["time_offset_s"] == pytest.approx(0, abs=0.003)
+
+
+def test_late_arrival_is_refused_where_the_motion_cannot_decide(level, tmp_path, monkeypatch):
+    monkeypatch.setattr(HandEyeFit, "knows_offset", False)
+    result = run("calibrate", "imu", received_late(level, tmp_path), "-o", tmp_path / "imu.yaml")
+    assert result.exit_code == 1
+    assert "the motion cannot tell" in result.output
+    assert not (tmp_path / "imu.yaml").exists()
+
+
+def test_another_clock_is_refused_with_the_offset_that_mends_it(level, tmp_path):
+    bag = faults.restamped(level, tmp_path, "imu", 1500)
+    result = run("calibrate", "imu", bag, "-o", tmp_path / "imu.yaml")
+    assert result.exit_code == 1
+    assert "--offset /carla/ego_vehicle/imu=-1.5" in result.output
 
 
 def test_standing_still_gives_no_result(tmp_path):
