@@ -3,6 +3,7 @@ sliding window for the monitor, and over a whole bag for `inspect`."""
 
 from collections import deque
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
 from itertools import islice
@@ -20,8 +21,8 @@ from carla_sync.bags.bag import Bag
 from carla_sync.dataset.bag_frames import BagFrames
 from carla_sync.dataset.catalogue import Catalogue, Role, Stream, find_stream
 from carla_sync.dataset.projection import ProjectionOptions, Projector
-from carla_sync.dataset.selection import Matching
-from carla_sync.errors import CarlaSyncError
+from carla_sync.dataset.selection import Matching, select
+from carla_sync.errors import BadInputError, CarlaSyncError
 from carla_sync.messages.kinds import Kind
 from carla_sync.results import Result
 
@@ -163,12 +164,14 @@ def check_mounts(
 
 
 def _lidar(catalogue: Catalogue, matching: Matching) -> str | None:
-    """The reference if that is a LiDAR, or else the first."""
+    """The reference, as every command chooses it. Where that is no LiDAR or is ambiguous, a check
+    is still of use, so the first is taken."""
     lidars = [stream.topic for stream in catalogue.of_role(Role.LIDAR)]
-    reference = catalogue.sidecar.sync.reference if catalogue.sidecar else None
-    if matching.reference:
-        reference = find_stream(catalogue.streams.values(), matching.reference).topic
-    return reference if reference in lidars else next(iter(lidars), None)
+    with suppress(BadInputError):
+        reference, *_ = select(catalogue, Matching(matching.reference, matching.topics or lidars))
+        if reference.stream.topic in lidars:
+            return reference.stream.topic
+    return next(iter(lidars), None)
 
 
 def _only(catalogue: Catalogue, matching: Matching, lidar: str, cameras: list[str]) -> Matching:
