@@ -6,7 +6,7 @@ import pkgutil
 import tempfile
 from pathlib import Path
 
-from carla_sync.process import tune_for_large_buffers
+from carla_sync.runtime import tune_for_large_buffers
 
 GROUPS = {
     "campaign": "benchmarks.campaigns:measure",

@@ -15,8 +15,8 @@ from carla_sync.dataset.catalogue import Stream, find_stream
 from carla_sync.dataset.extrinsics import read_extrinsics
 from carla_sync.dataset.frames import AlignedFrame, AlignedFrames, Capture
 from carla_sync.dataset.ground_truth import Boxes, GroundTruth
+from carla_sync.dataset.matching_options import Matching
 from carla_sync.dataset.projection import ProjectionOptions, Projector, View, lidar_of
-from carla_sync.dataset.selection import Matching
 from carla_sync.dataset.source import open_frames
 from carla_sync.dataset.sweeps import Deskewing, Sweep, load_sweep, time_ns_of
 from carla_sync.dataset.transform_buffer import TransformBuffer

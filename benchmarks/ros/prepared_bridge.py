@@ -7,7 +7,7 @@ from pathlib import Path
 from benchmarks.workloads import PreparedSimulator, workload_rig
 from carla_sync.nodes.bridge import publish_run
 from carla_sync.nodes.runner import NodeRunner, run_node
-from carla_sync.process import stop_on_signals, tune_for_large_buffers
+from carla_sync.runtime import stop_on_signals, tune_for_large_buffers
 
 
 def run(runner: NodeRunner) -> None:

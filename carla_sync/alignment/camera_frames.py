@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from carla_sync.alignment.exposures import exposure_of, picture_of
+from carla_sync.alignment.camera_poses import exposure_of, picture_of
 from carla_sync.alignment.score import Observation
 from carla_sync.alignment.search import MAX_DELAY_S
 from carla_sync.alignment.verdict import ALIGNED, EXTRINSICS, Judgement, has_edges, judge
@@ -16,7 +16,7 @@ from carla_sync.dataset.projection import Projector
 from carla_sync.errors import BadInputError
 from carla_sync.geometry.camera_model import BODY_FROM_OPTICAL
 from carla_sync.geometry.transforms import Array, inverse
-from carla_sync.process import Progress, in_order
+from carla_sync.runtime import Progress, in_order
 
 JUDGED_FRAMES = 24
 _MISTAKE_FRAMES = 4

@@ -5,13 +5,13 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
-from carla_sync.alignment.exposures import exposure_of, picture_of
+from carla_sync.alignment.camera_poses import exposure_of, picture_of
 from carla_sync.bags.bag import Bag
 from carla_sync.dataset.bag_frames import BagFrames
 from carla_sync.dataset.catalogue import Role
 from carla_sync.dataset.frames import AlignedFrame
+from carla_sync.dataset.matching_options import Matching
 from carla_sync.dataset.projection import ProjectionOptions, Projector
-from carla_sync.dataset.selection import Matching
 from carla_sync.errors import BadInputError, CarlaSyncError
 from carla_sync.geometry.camera_model import InView
 from carla_sync.geometry.transforms import Array

@@ -13,15 +13,15 @@ import numpy as np
 from pydantic import Field
 
 from carla_sync.alignment.camera_frames import CameraFrames, spread
-from carla_sync.alignment.exposures import AS_GIVEN, turn_deg
+from carla_sync.alignment.camera_poses import AS_GIVEN, turn_deg
 from carla_sync.alignment.score import COARSE_DEG, Observation, Score
 from carla_sync.alignment.search import LEAST_FRAMES
 from carla_sync.alignment.verdict import LEAST_TURN_DEG, UNDETERMINED, Judgement, Verdict, judge
 from carla_sync.bags.bag import Bag
 from carla_sync.dataset.bag_frames import BagFrames
 from carla_sync.dataset.catalogue import Catalogue, Role, Stream, find_stream
+from carla_sync.dataset.matching_options import Matching, select
 from carla_sync.dataset.projection import ProjectionOptions, Projector
-from carla_sync.dataset.selection import Matching, select
 from carla_sync.errors import BadInputError, CarlaSyncError
 from carla_sync.messages.kinds import Kind
 from carla_sync.results import Result

@@ -12,8 +12,8 @@ import cv2
 import numpy as np
 
 from carla_sync.alignment.camera_frames import CameraFrames
+from carla_sync.alignment.camera_poses import Exposure, NoMount, exposure_of, picture_of
 from carla_sync.alignment.drawing import draw_points
-from carla_sync.alignment.exposures import Exposure, NoMount, exposure_of, picture_of
 from carla_sync.alignment.moving_objects import (
     MovingObjects,
     ObjectOffset,
@@ -43,7 +43,7 @@ from carla_sync.errors import BadInputError, Note, Option
 from carla_sync.files.output import new_folder, write_new
 from carla_sync.geometry.trajectories import NoPose
 from carla_sync.geometry.transforms import Array
-from carla_sync.process import Progress, in_order
+from carla_sync.runtime import Progress, in_order
 
 _NO_POINTS = Judgement(
     EXTRINSICS, "No LiDAR point lands in the image; the transform is wrong, or the views differ."

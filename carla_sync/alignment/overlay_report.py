@@ -8,7 +8,7 @@ from typing import Annotated
 import numpy as np
 from pydantic import AfterValidator, PlainSerializer, SkipValidation
 
-from carla_sync.alignment.exposures import TURN, corrected
+from carla_sync.alignment.camera_poses import TURN, corrected
 from carla_sync.alignment.moving_objects import MovingObjects
 from carla_sync.alignment.score import Observation
 from carla_sync.alignment.search import SearchResult, best_mount

@@ -11,8 +11,8 @@ from functools import cached_property
 import cv2
 import numpy as np
 
+from carla_sync.alignment.camera_poses import AS_GIVEN, Exposure
 from carla_sync.alignment.edge_features import find_edge_features
-from carla_sync.alignment.exposures import AS_GIVEN, Exposure
 from carla_sync.dataset.sweeps import INTENSITY_FIELDS, Sweep
 from carla_sync.geometry.camera_model import NEAR_M, CameraModel
 from carla_sync.geometry.transforms import Array, transform_points

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import stdtrit
 
-from carla_sync.alignment.exposures import AS_GIVEN, DELAY, SHIFT, TURN, turn_deg
+from carla_sync.alignment.camera_poses import AS_GIVEN, DELAY, SHIFT, TURN, turn_deg
 from carla_sync.alignment.score import (
     COARSE_DEG,
     GRID_STEP_DEG,

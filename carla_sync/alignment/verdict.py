@@ -11,7 +11,7 @@ from typing import Final, Literal
 
 import numpy as np
 
-from carla_sync.alignment.exposures import AS_GIVEN, DELAY, SHIFT, TURN, turn_deg
+from carla_sync.alignment.camera_poses import AS_GIVEN, DELAY, SHIFT, TURN, turn_deg
 from carla_sync.alignment.score import SEARCH_DEG, Observation
 from carla_sync.alignment.search import LEAST_FRAMES, MAX_DELAY_S, SearchResult, beats, search
 from carla_sync.geometry.transforms import Array

@@ -24,14 +24,14 @@ from carla_sync.calibration.uncertainty import (
 from carla_sync.calibration.views import BoardView, FrameLedger, LeftOutFrames, choose_views
 from carla_sync.dataset.catalogue import Role, Stream
 from carla_sync.dataset.intrinsics import Intrinsics
+from carla_sync.dataset.matching_options import Matching
 from carla_sync.dataset.projection import camera_model_of
-from carla_sync.dataset.selection import Matching
 from carla_sync.dataset.source import open_frames
 from carla_sync.errors import BadInputError, CarlaSyncError, Note, Option
 from carla_sync.geometry.camera_model import COEFFICIENTS, CameraModel
 from carla_sync.geometry.transforms import Array
-from carla_sync.process import Progress
 from carla_sync.results import Result
+from carla_sync.runtime import Progress
 
 MODELS = {"pinhole": "plumb_bob", "fisheye": "equidistant"}
 PARAMETERS = ("fx", "fy", "cx", "cy")

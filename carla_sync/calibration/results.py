@@ -11,7 +11,7 @@ from carla_sync.alignment.drawing import draw_points
 from carla_sync.calibration.uncertainty import Uncertainty, is_improvement
 from carla_sync.dataset.catalogue import Stream
 from carla_sync.dataset.extrinsics import publisher_arguments
-from carla_sync.dataset.images import as_bgr
+from carla_sync.dataset.image_display import as_bgr
 from carla_sync.dataset.transform_buffer import TransformBuffer
 from carla_sync.errors import Note
 from carla_sync.files.config import yaml_text

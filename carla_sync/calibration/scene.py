@@ -10,7 +10,7 @@ import numpy as np
 from pydantic import Field
 
 from carla_sync.alignment.camera_frames import JUDGED_FRAMES, CameraFrames, spread
-from carla_sync.alignment.exposures import AS_GIVEN, DELAY, corrected, exposure_of
+from carla_sync.alignment.camera_poses import AS_GIVEN, DELAY, corrected, exposure_of
 from carla_sync.alignment.score import SEARCH_DEG
 from carla_sync.alignment.search import DELAY_LIMIT_S, LEAST_FRAMES, SearchResult
 from carla_sync.alignment.verdict import Judgement, Verdict
@@ -28,13 +28,13 @@ from carla_sync.calibration.uncertainty import TransformPart, Uncertainty
 from carla_sync.dataset.catalogue import Role
 from carla_sync.dataset.extrinsics import read_extrinsics
 from carla_sync.dataset.frames import AlignedFrames
+from carla_sync.dataset.matching_options import Matching
 from carla_sync.dataset.projection import ProjectionOptions, Projector, camera_model_of
-from carla_sync.dataset.selection import Matching
 from carla_sync.dataset.source import open_frames
 from carla_sync.dataset.sweeps import Deskewing
 from carla_sync.errors import BadInputError, CarlaSyncError, Note, Option
 from carla_sync.geometry.transforms import Array, inverse
-from carla_sync.process import Progress
+from carla_sync.runtime import Progress
 
 _OVERLAYS = 6
 

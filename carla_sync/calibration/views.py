@@ -9,8 +9,8 @@ from carla_sync.calibration.checkerboard import Checkerboard, as_grey, find_corn
 from carla_sync.dataset.frames import AlignedFrame
 from carla_sync.errors import BadInputError, CarlaSyncError, Note, Option
 from carla_sync.geometry.transforms import Array
-from carla_sync.process import Progress
 from carla_sync.results import Ledger, Result
+from carla_sync.runtime import Progress
 
 MIN_VIEWS = 3
 

@@ -10,7 +10,7 @@ import os
 import sys
 import threading
 
-from carla_sync.process import stop_on_signals, tune_for_large_buffers
+from carla_sync.runtime import stop_on_signals, tune_for_large_buffers
 
 
 def main() -> None:

@@ -14,7 +14,7 @@ import click
 from carla_sync.cli.printing import progress_bar, warn
 from carla_sync.errors import BadInputError, CarlaSyncError
 from carla_sync.files.text import printable, table
-from carla_sync.process import stop_on_signals
+from carla_sync.runtime import stop_on_signals
 
 if TYPE_CHECKING:
     from carla_sync.campaign.manifest import Manifest, RunEntry

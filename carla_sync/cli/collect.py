@@ -6,7 +6,7 @@ import click
 
 from carla_sync.cli.printing import progress_bar
 from carla_sync.errors import CarlaSyncError
-from carla_sync.process import stop_on_signals
+from carla_sync.runtime import stop_on_signals
 
 
 @click.command()

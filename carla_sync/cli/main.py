@@ -20,7 +20,7 @@ from carla_sync.cli.replay import replay
 from carla_sync.cli.smoke_test import smoke_test
 from carla_sync.cli.unpack import unpack
 from carla_sync.errors import BadInputError, CarlaSyncError
-from carla_sync.process import tune_for_large_buffers
+from carla_sync.runtime import tune_for_large_buffers
 
 
 class _Program(click.Group):

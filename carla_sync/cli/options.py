@@ -10,8 +10,8 @@ import click
 from carla_sync.errors import BadInputError
 
 if TYPE_CHECKING:
+    from carla_sync.dataset.matching_options import Matching
     from carla_sync.dataset.projection import ProjectionOptions
-    from carla_sync.dataset.selection import Matching
     from carla_sync.dataset.sweeps import Deskewing
 
 # Stamps plus an offset must stay within 64 bits.
@@ -106,7 +106,7 @@ projection_options = _together(
 
 
 def matching_from(options: Mapping[str, Any]) -> "Matching":
-    from carla_sync.dataset.selection import Matching
+    from carla_sync.dataset.matching_options import Matching
 
     threshold, end = options["threshold_ms"], options["end"]
     matching = Matching(

@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from carla_sync.errors import CarlaSyncError
-from carla_sync.process import stop_on_signals
+from carla_sync.runtime import stop_on_signals
 
 
 @click.command()

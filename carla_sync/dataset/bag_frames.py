@@ -11,7 +11,7 @@ from carla_sync.bags.bag import Bag
 from carla_sync.dataset.catalogue import Catalogue, Role, Stream, one_stream
 from carla_sync.dataset.frames import AlignedFrame, AlignedFrames, Capture, Needs
 from carla_sync.dataset.matching import INCOMPLETE_FRAME, UNDECODABLE, Matches, Timeline
-from carla_sync.dataset.selection import Matching, select, threshold_ns
+from carla_sync.dataset.matching_options import Matching, select, threshold_ns
 from carla_sync.dataset.transform_buffer import (
     PoseTrack,
     StaticTransform,

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from carla_sync.bags.bag import Topic
-from carla_sync.dataset.selection import Choice, Matching
+from carla_sync.dataset.matching_options import Choice, Matching
 from carla_sync.errors import BadInputError, CarlaSyncError, Note, Option
 from carla_sync.results import Ledger
 from carla_sync.sync import clocks

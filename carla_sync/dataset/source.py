@@ -6,10 +6,10 @@ from carla_sync.bags.bag import Bag
 from carla_sync.dataset.bag_frames import BagFrames
 from carla_sync.dataset.folder_frames import FolderFrames, is_unpacked_folder, loose_images
 from carla_sync.dataset.frames import AlignedFrames, Needs
-from carla_sync.dataset.selection import Matching
+from carla_sync.dataset.matching_options import Matching
 from carla_sync.errors import BadInputError
 from carla_sync.files.output import require_finished
-from carla_sync.process import Progress
+from carla_sync.runtime import Progress
 
 
 def open_frames(

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from carla_sync.dataset.frames import Capture
-from carla_sync.dataset.selection import require_choice
+from carla_sync.dataset.matching_options import require_choice
 from carla_sync.dataset.transform_buffer import TransformBuffer
 from carla_sync.errors import BadInputError, CarlaSyncError, Note, Option
 from carla_sync.geometry.trajectories import NoPose, deskew

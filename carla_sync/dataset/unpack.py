@@ -30,8 +30,8 @@ from carla_sync.messages.cdr import DecodeError, Payload
 from carla_sync.messages.clouds import Cloud
 from carla_sync.messages.images import DecodedImage
 from carla_sync.messages.kinds import Kind
-from carla_sync.process import WORKERS, Progress
 from carla_sync.recording import sync_table
+from carla_sync.runtime import WORKERS, Progress
 from carla_sync.sync.statistics import Gaps
 
 COLUMNS = (*sync_table.COLUMNS, "reference_file", "file")

@@ -17,7 +17,7 @@ from carla_sync.export.exporter import BagExport, ExportSummary
 from carla_sync.files.output import write_new
 from carla_sync.files.text import csv_cell
 from carla_sync.geometry.transforms import Array, transform_points
-from carla_sync.process import in_order
+from carla_sync.runtime import in_order
 
 _MOST_CELLS = 4096
 _BELOW_BGR, _ABOVE_BGR = (150, 100, 50), (90, 230, 255)

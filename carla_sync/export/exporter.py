@@ -15,15 +15,15 @@ from carla_sync.dataset.bag_frames import BagFrames
 from carla_sync.dataset.catalogue import Role
 from carla_sync.dataset.folder_frames import is_unpacked_folder
 from carla_sync.dataset.ground_truth import GroundTruth
+from carla_sync.dataset.matching_options import Matching
 from carla_sync.dataset.projection import ProjectionOptions, Projector
-from carla_sync.dataset.selection import Matching
 from carla_sync.dataset.sweeps import SweepTally, time_ns_of
 from carla_sync.errors import BadInputError, CarlaSyncError, Note, Option
 from carla_sync.files.output import new_folder, write_new
 from carla_sync.geometry.trajectories import NoPose
 from carla_sync.messages.kinds import Kind
-from carla_sync.process import Progress
 from carla_sync.results import Account, SparseResult
+from carla_sync.runtime import Progress
 
 FILE_NAME = "export.json"
 FORMAT_VERSION = 1

@@ -10,7 +10,7 @@ import numpy as np
 
 from carla_sync.dataset.frames import AlignedFrame
 from carla_sync.dataset.ground_truth import Boxes
-from carla_sync.dataset.images import as_bgr
+from carla_sync.dataset.image_display import as_bgr
 from carla_sync.dataset.projection import ProjectionOptions, Projector
 from carla_sync.dataset.sweeps import IntensityScale, time_ns_of
 from carla_sync.errors import BadInputError, Option
@@ -22,7 +22,7 @@ from carla_sync.geometry.camera_model import CameraModel, Pinhole, Rectifier
 from carla_sync.geometry.trajectories import NoPose
 from carla_sync.geometry.transforms import Array, inverse, rigid, transform_points
 from carla_sync.messages.boxes import Box2D
-from carla_sync.process import in_order
+from carla_sync.runtime import in_order
 
 _LEVEL_DEG, _STEEPEST_DEG = 0.01, 45.0
 _TYPES = {

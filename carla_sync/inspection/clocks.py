@@ -11,7 +11,7 @@ from carla_sync.inspection.report import Finding, error, warning
 from carla_sync.inspection.timing import TopicTiming
 from carla_sync.messages.kinds import Kind
 from carla_sync.sync import clocks
-from carla_sync.sync.clocks import SAME_CLOCK_NS, Drift, Times
+from carla_sync.sync.clocks import SAME_CLOCK_NS, ClockDrift, Times
 from carla_sync.sync.jumps import epochs
 from carla_sync.sync.synchroniser import NO_MATCH, match
 
@@ -145,7 +145,7 @@ class ClockComparison:
         )
 
 
-def _is_drift(drift: Drift | None, limit_ppb: float = math.inf) -> bool:
+def _is_drift(drift: ClockDrift | None, limit_ppb: float = math.inf) -> bool:
     return drift is not None and drift.is_significant and abs(drift.parts_per_billion) <= limit_ppb
 
 

@@ -7,8 +7,8 @@ import numpy as np
 from carla_sync.alignment.drift import MountCheck, check_mounts
 from carla_sync.bags.bag import Bag
 from carla_sync.dataset.catalogue import SENSOR_KINDS, Catalogue, Role, Stream, find_stream
+from carla_sync.dataset.matching_options import Matching, lidar_packets, packets_advice
 from carla_sync.dataset.projection import ProjectionOptions
-from carla_sync.dataset.selection import Matching, lidar_packets, packets_advice
 from carla_sync.inspection.clocks import ClockComparison
 from carla_sync.inspection.cloud_statistics import CloudStatistics
 from carla_sync.inspection.report import BagReport, Finding, TopicReport, error, warning
@@ -19,7 +19,7 @@ from carla_sync.inspection.value_statistics import (
     ValueStatistics,
 )
 from carla_sync.messages.kinds import Kind
-from carla_sync.process import Progress
+from carla_sync.runtime import Progress
 from carla_sync.sync.clocks import Times
 from carla_sync.sync.statistics import Gaps
 

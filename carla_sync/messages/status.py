@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from carla_sync.messages import cdr
-from carla_sync.sync.synchroniser import Frame
+from carla_sync.sync.synchroniser import MatchedFrame
 
 OK, WARN = 0, 1
 
@@ -34,7 +34,7 @@ def encode_statuses(stamp_ns: int, frame_id: str, statuses: Iterable[Status]) ->
     return cdr.serialise(cdr.make(cdr.DIAGNOSTICS, cdr.header(stamp_ns, frame_id), entries))
 
 
-def encode_frame(frame: Frame, reference: str) -> bytes:
+def encode_frame(frame: MatchedFrame, reference: str) -> bytes:
     stamps_ns = {reference: frame.reference_stamp_ns, **frame.stamps_ns}
     level, verdict = (OK, "complete") if frame.complete else (WARN, "incomplete")
     return encode_statuses(
@@ -42,8 +42,8 @@ def encode_frame(frame: Frame, reference: str) -> bytes:
     )
 
 
-def decode_frame(data: bytes) -> Frame:
+def decode_frame(data: bytes) -> MatchedFrame:
     (status,) = cdr.deserialise(data, cdr.DIAGNOSTICS).status
     reference, *others = status.values
     stamps_ns = {pair.key: int(pair.value) for pair in others}
-    return Frame(int(reference.value), status.level == OK, stamps_ns)
+    return MatchedFrame(int(reference.value), status.level == OK, stamps_ns)

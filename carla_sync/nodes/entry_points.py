@@ -2,7 +2,7 @@
 
 from importlib import import_module
 
-from carla_sync.process import stop_on_signals, tune_for_large_buffers
+from carla_sync.runtime import stop_on_signals, tune_for_large_buffers
 
 
 def _start(name: str) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 from message_filters import SimpleFilter
 
 from carla_sync.messages import cdr
-from carla_sync.sync.synchroniser import Frame, Limits, Synchroniser
+from carla_sync.sync.synchroniser import Limits, MatchedFrame, Synchroniser
 
 
 class NearestTimeSynchronizer(SimpleFilter):
@@ -35,7 +35,7 @@ class NearestTimeSynchronizer(SimpleFilter):
         super().__init__()
         self._names = list(names or map(str, range(len(fs))))
         self._allow_headerless = allow_headerless
-        self._frame_callbacks: list[Callable[[Frame], None]] = []
+        self._frame_callbacks: list[Callable[[MatchedFrame], None]] = []
         self._lock = threading.RLock()
         self.synchroniser = Synchroniser(
             self._names,
@@ -47,7 +47,7 @@ class NearestTimeSynchronizer(SimpleFilter):
         for source, name in zip(fs, self._names, strict=True):
             source.registerCallback(self._add, name)
 
-    def register_frame_callback(self, callback: Callable[[Frame], None]) -> None:
+    def register_frame_callback(self, callback: Callable[[MatchedFrame], None]) -> None:
         """Hear of every frame, the incomplete ones too."""
         self._frame_callbacks.append(callback)
 
@@ -71,7 +71,7 @@ class NearestTimeSynchronizer(SimpleFilter):
         with self._lock:
             self._signal(self.synchroniser.add(name, stamp_ns, message, size_bytes))
 
-    def _signal(self, frames: list[Frame]) -> None:
+    def _signal(self, frames: list[MatchedFrame]) -> None:
         for frame in frames:
             for callback in self._frame_callbacks:
                 callback(frame)

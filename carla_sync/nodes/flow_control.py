@@ -19,8 +19,8 @@ from std_msgs.msg import String
 from carla_sync.messages import topics
 from carla_sync.nodes.runner import NodeRunner
 from carla_sync.nodes.shared_memory import RingAddress
-from carla_sync.process import LAUNCH_ID
 from carla_sync.recording.plan import MAX_LAG_NS, PlannedTopic, RunPlan, RunReport
+from carla_sync.runtime import LAUNCH_ID
 
 # Nodes of two launches in one ROS domain must not mistake each other.
 _PRIVATE = f"/carla_sync/run_{os.environ.get(LAUNCH_ID, 0)}"

@@ -15,7 +15,7 @@ from launch.event_handlers import OnProcessExit
 from launch_ros.actions import Node
 from launch_ros.parameter_descriptions import ParameterValue
 
-from carla_sync.process import LAUNCH_ID, LAUNCH_PID
+from carla_sync.runtime import LAUNCH_ID, LAUNCH_PID
 
 THIS_LAUNCH = {LAUNCH_ID: secrets.token_hex(4), LAUNCH_PID: str(os.getpid())}
 

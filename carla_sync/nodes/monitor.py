@@ -12,14 +12,14 @@ from rclpy.clock import Clock, ClockType
 from rclpy.time import Time
 from tf2_ros import Buffer, TransformException, TransformListener
 
+from carla_sync.alignment.camera_poses import Exposure
 from carla_sync.alignment.drift import ALIGNED, EVERY_NS, MISALIGNED, UNKNOWN, DriftWatch
-from carla_sync.alignment.exposures import Exposure
 from carla_sync.alignment.score import Observation
 from carla_sync.alignment.verdict import TOO_FEW_EDGES, UNDETERMINED, has_edges
 from carla_sync.dataset.catalogue import Role, Stream, find_stream, one_stream
 from carla_sync.dataset.extrinsics import read_extrinsics
 from carla_sync.dataset.frames import Capture
-from carla_sync.dataset.images import as_bgr
+from carla_sync.dataset.image_display import as_bgr
 from carla_sync.dataset.intrinsics import Intrinsics
 from carla_sync.dataset.projection import camera_model_of, load_image_for
 from carla_sync.dataset.sweeps import Deskewing, load_sweep

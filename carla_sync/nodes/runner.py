@@ -17,7 +17,7 @@ from rclpy.node import Node
 from rclpy.signals import SignalHandlerOptions
 
 from carla_sync.errors import BadInputError, CarlaSyncError
-from carla_sync.process import LAUNCH_PID
+from carla_sync.runtime import LAUNCH_PID
 
 _ORPHAN_CHECK_S = 0.2
 _GATHER_S = 0.005

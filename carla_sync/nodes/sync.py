@@ -20,7 +20,7 @@ from carla_sync.nodes.runner import NodeRunner
 from carla_sync.nodes.subscriptions import BridgedSource, LiveSource, MessageSource
 from carla_sync.recording.plan import PlannedTopic, RunPlan
 from carla_sync.sync.health import HealthMonitor
-from carla_sync.sync.synchroniser import Frame, Synchroniser
+from carla_sync.sync.synchroniser import MatchedFrame, Synchroniser
 
 _RECORDER_TIMEOUT_S = 120.0
 _DEMAND_CHECK_S = 0.1
@@ -113,7 +113,7 @@ class FrameMatcher:
             for companion in companions:
                 companion.follow_demand()
 
-    def _publish(self, frame: Frame) -> None:
+    def _publish(self, frame: MatchedFrame) -> None:
         self._frames.publish(encode_frame(frame, self._reference))
         self.frames_published += 1
         if not frame.complete:
@@ -216,7 +216,7 @@ class StreamDiagnostics:
     def saw_message(self, stream: str, stamp_ns: int, receive_ns: int) -> None:
         self._monitor.add(stream, stamp_ns, receive_ns)
 
-    def saw_frame(self, frame: Frame) -> None:
+    def saw_frame(self, frame: MatchedFrame) -> None:
         for stream, stamp_ns in frame.stamps_ns.items():
             gap_ns = abs(stamp_ns - frame.reference_stamp_ns)
             self._max_gaps_ns[stream] = max(self._max_gaps_ns.get(stream, 0), gap_ns)

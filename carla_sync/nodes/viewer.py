@@ -16,7 +16,7 @@ from visualization_msgs.msg import Marker, MarkerArray
 
 from carla_sync.alignment.drawing import draw_points
 from carla_sync.dataset.catalogue import Role, Stream
-from carla_sync.dataset.images import as_bgr
+from carla_sync.dataset.image_display import as_bgr
 from carla_sync.geometry.camera_model import CameraModel
 from carla_sync.geometry.transforms import Array, from_quaternion, transform_points
 from carla_sync.messages import cdr, topics

@@ -7,7 +7,7 @@ from pathlib import Path
 from carla_sync.recording.plan import SyncPlan
 from carla_sync.recording.sidecar import SyncSummary
 from carla_sync.sync.statistics import FrameStatistics
-from carla_sync.sync.synchroniser import Frame
+from carla_sync.sync.synchroniser import MatchedFrame
 
 FILE_NAME = "sync_timestamps.csv"
 COLUMNS = ("frame", "reference_stamp_ns", "topic", "stamp_ns", "diff_ms")
@@ -21,7 +21,7 @@ class SyncTable:
         self._rows = csv.writer(self._file, lineterminator="\n")
         self._rows.writerow(COLUMNS)
 
-    def add(self, frame: Frame) -> None:
+    def add(self, frame: MatchedFrame) -> None:
         number, reference_ns = self._statistics.complete, frame.reference_stamp_ns
         self._statistics.add(frame)
         if frame.complete:

@@ -18,7 +18,7 @@ from carla_sync.recording.plan import MAX_LAG_NS, PlannedTopic, RunPlan, RunRepo
 from carla_sync.recording.rosbag2_metadata import channel_for, joined
 from carla_sync.recording.sidecar import Sidecar, SyncSummary, TopicAccount
 from carla_sync.recording.split_bag import OpenStorage, SplitBag
-from carla_sync.sync.synchroniser import Frame
+from carla_sync.sync.synchroniser import MatchedFrame
 
 log = logging.getLogger(__name__)
 
@@ -199,7 +199,7 @@ class FrameGate:
         self._decided_ns[message.topic] = max(self._decided_ns[message.topic], reach_ns)
         yield from self._release(message.topic)
 
-    def add_frame(self, frame: Frame) -> Iterator[Message]:
+    def add_frame(self, frame: MatchedFrame) -> Iterator[Message]:
         stamps_ns = {self._plan.reference: frame.reference_stamp_ns, **frame.stamps_ns}
         self._newest_frame_ns = frame.reference_stamp_ns
         while self._awaited_ns and self._awaited_ns[0] <= self._newest_frame_ns:
@@ -255,7 +255,7 @@ class MatchedRecording:
             self._record(self._synchroniser.flush())
         return self._recording.close(report)
 
-    def _record(self, frames: Iterable[Frame]) -> None:
+    def _record(self, frames: Iterable[MatchedFrame]) -> None:
         for frame in frames:
             data = encode_frame(frame, self._reference)
             self._recording.add(Message(topics.FRAMES, frame.payloads[self._reference], data))

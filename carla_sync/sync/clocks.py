@@ -29,7 +29,7 @@ class Timing(NamedTuple):
     receive_ns: AnyTimes
 
 
-class Drift(NamedTuple):
+class ClockDrift(NamedTuple):
     """A straight line through a clock's lead. Positive means that the clock runs fast."""
 
     parts_per_billion: int
@@ -96,7 +96,7 @@ def is_tai_shift(offset: int) -> bool:
     return abs(abs(offset) - TAI_MINUS_UTC_NS) < SAME_CLOCK_NS
 
 
-def drift(stream: Timing, other: Timing | None = None) -> Drift | None:
+def drift(stream: Timing, other: Timing | None = None) -> ClockDrift | None:
     """How the offset changes. None if there are too few messages to tell."""
     return fit_drift(*leads_ns(stream, other))
 
@@ -123,7 +123,7 @@ def pair_gaps_ns(stamps_ns: AnyTimes, other_ns: AnyTimes) -> tuple[Times, Times]
     return slow, (angles / (2 * np.pi) * period).astype(np.int64)
 
 
-def fit_drift(times_ns: Times, leads: Times) -> Drift | None:
+def fit_drift(times_ns: Times, leads: Times) -> ClockDrift | None:
     """Fits the medians of equal shares of the messages, which stalls and strays do not move."""
     count = min(_DRIFT_BINS, len(leads) // 3)
     if count < _MIN_DRIFT_BINS:
@@ -139,7 +139,7 @@ def fit_drift(times_ns: Times, leads: Times) -> Drift | None:
     slope = np.cov(x, y)[0, 1] / x.var(ddof=1)
     start = y.mean() - slope * x.mean()
     total = abs(slope * elapsed[-1])
-    return Drift(
+    return ClockDrift(
         round(slope * 1e9),
         base + round(start),
         base + round(start + slope * elapsed[-1]),

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from carla_sync.results import Result
-from carla_sync.sync.synchroniser import Frame
+from carla_sync.sync.synchroniser import MatchedFrame
 
 
 class Gaps(Result):
@@ -41,7 +41,7 @@ class FrameStatistics:
         self._gaps_ns = {stream: array("q") for stream in streams}
         self._unmatched = dict.fromkeys(self._gaps_ns, 0)
 
-    def add(self, frame: Frame) -> None:
+    def add(self, frame: MatchedFrame) -> None:
         for stream in self._unmatched.keys() - frame.stamps_ns.keys():
             self._unmatched[stream] += 1
         if not frame.complete:

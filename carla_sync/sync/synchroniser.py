@@ -17,7 +17,7 @@ from carla_sync.sync.streams import REORDER_NS, SEGMENT_NS, Entry, StreamBuffer
 
 
 @dataclass(frozen=True)
-class Frame:
+class MatchedFrame:
     reference_stamp_ns: int
     complete: bool
     # The streams that matched, without the reference.
@@ -68,7 +68,7 @@ class Synchroniser:
 
     def add(
         self, stream: str, stamp_ns: int, payload: Any = None, size_bytes: int = 0
-    ) -> list[Frame]:
+    ) -> list[MatchedFrame]:
         """Take one message, and return the frames that it decides, oldest first."""
         buffer = self._streams[stream]
         buffer.add(Entry(stamp_ns, payload, size_bytes))
@@ -79,7 +79,7 @@ class Synchroniser:
             frames.append(self._emit())
         return frames
 
-    def flush(self) -> list[Frame]:
+    def flush(self) -> list[MatchedFrame]:
         """Decide every waiting frame: no more messages will come."""
         for stream in self._streams.values():
             stream.drop_suspect()
@@ -108,7 +108,7 @@ class Synchroniser:
             > self._limits.max_wait_ns + self._threshold_ns
         )
 
-    def _make_room(self, stream: StreamBuffer) -> list[Frame]:
+    def _make_room(self, stream: StreamBuffer) -> list[MatchedFrame]:
         frames = []
         waiting = self._reference.entries
         while self._is_full(stream):
@@ -119,7 +119,7 @@ class Synchroniser:
                 stream.counts["evicted"] += 1
         return frames
 
-    def _emit(self) -> Frame:
+    def _emit(self) -> MatchedFrame:
         reference = self._reference.pop_oldest()
         matches = {}
         for name, stream in self._others.items():
@@ -132,7 +132,7 @@ class Synchroniser:
             now = min(reference.key, stream.newest_key or 0)
             while stream.entries and stream.entries[0].key < now - self._threshold_ns - REORDER_NS:
                 stream.pop_oldest()
-        return Frame(
+        return MatchedFrame(
             reference.stamp_ns,
             self._required <= matches.keys(),
             {name: entry.stamp_ns for name, entry in matches.items()},
@@ -167,7 +167,9 @@ def match(stamps_ns: Mapping[str, Times], reference: str, threshold_ns: int) -> 
     return chosen
 
 
-def _frames(stamps_ns: Mapping[str, Times], reference: str, threshold_ns: int) -> Iterator[Frame]:
+def _frames(
+    stamps_ns: Mapping[str, Times], reference: str, threshold_ns: int
+) -> Iterator[MatchedFrame]:
     """Feeds only the two messages around each reference stamp, since no other can be nearest.
     A fast IMU then costs no more than a camera."""
     synchroniser = Synchroniser(list(stamps_ns), reference, threshold_ns)

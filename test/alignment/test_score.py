@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from carla_sync.alignment.exposures import Exposure
+from carla_sync.alignment.camera_poses import Exposure
 from carla_sync.alignment.score import Observation, Score
 from carla_sync.dataset.sweeps import Sweep
 from carla_sync.dataset.transform_buffer import TransformBuffer

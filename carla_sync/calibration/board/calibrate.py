@@ -26,15 +26,15 @@ from carla_sync.calibration.views import BoardView, LeftOutFrames, choose_views
 from carla_sync.dataset.catalogue import Role, Stream
 from carla_sync.dataset.extrinsics import read_extrinsics
 from carla_sync.dataset.intrinsics import read_intrinsics
+from carla_sync.dataset.matching_options import Matching
 from carla_sync.dataset.projection import camera_model_of
-from carla_sync.dataset.selection import Matching
 from carla_sync.dataset.source import open_frames
 from carla_sync.dataset.sweeps import Deskewing, load_sweep
 from carla_sync.dataset.transform_buffer import TransformBuffer
 from carla_sync.errors import BadInputError, Note, Option
 from carla_sync.geometry.transforms import Array, inverse, transform_points
-from carla_sync.process import Progress
 from carla_sync.results import Result
+from carla_sync.runtime import Progress
 
 _DEPTH_GAIN = 6
 _GOOD_CENTRE_ERROR_M = 0.03

@@ -24,12 +24,12 @@ from carla_sync.calibration.results import (
 )
 from carla_sync.dataset.catalogue import Role
 from carla_sync.dataset.extrinsics import rigid_entry
-from carla_sync.dataset.selection import Matching
+from carla_sync.dataset.matching_options import Matching
 from carla_sync.dataset.sweeps import Deskewing
 from carla_sync.errors import BadInputError, CarlaSyncError, Note, Option
 from carla_sync.files.config import read_document
 from carla_sync.geometry.transforms import Array
-from carla_sync.process import Progress
+from carla_sync.runtime import Progress
 
 _MORE_MOTION = "it is left as at the start, and turns, braking and slopes would determine it"
 # Scan matching and any gyroscope agree far better than this.

@@ -16,14 +16,14 @@ from carla_sync.dataset.catalogue import Catalogue, Role, Stream, one_stream
 from carla_sync.dataset.folder_frames import is_unpacked_folder
 from carla_sync.dataset.frames import AlignedFrames, Capture, Needs
 from carla_sync.dataset.matching import cancelling_offset_ns
-from carla_sync.dataset.selection import Matching
+from carla_sync.dataset.matching_options import Matching
 from carla_sync.dataset.source import open_frames
 from carla_sync.dataset.sweeps import Deskewing, load_sweep, time_ns_of
 from carla_sync.dataset.transform_buffer import TransformBuffer
 from carla_sync.errors import BadInputError, Note, Option
 from carla_sync.geometry.transforms import Array
 from carla_sync.messages import motion
-from carla_sync.process import Progress
+from carla_sync.runtime import Progress
 from carla_sync.sync import clocks
 
 # Over a longer stretch, the drift of scan matching would tilt gravity.

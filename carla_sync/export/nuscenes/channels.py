@@ -11,7 +11,7 @@ import numpy as np
 from carla_sync.dataset.catalogue import RING_FIELDS, Role, Stream
 from carla_sync.dataset.file_formats import encode_points, jpeg
 from carla_sync.dataset.frames import Capture
-from carla_sync.dataset.images import as_bgr
+from carla_sync.dataset.image_display import as_bgr
 from carla_sync.dataset.projection import ProjectionOptions, Projector, load_image_for
 from carla_sync.dataset.sweeps import Deskewing, IntensityScale, Sweep, load_sweep, time_ns_of
 from carla_sync.errors import Note

@@ -9,8 +9,8 @@ import cv2
 import numpy as np
 
 from carla_sync.dataset.ground_truth import Boxes
+from carla_sync.dataset.matching_options import Matching
 from carla_sync.dataset.projection import ProjectionOptions, Projector, why_no_poses
-from carla_sync.dataset.selection import Matching
 from carla_sync.errors import BadInputError, Note, Option
 from carla_sync.export.exporter import BagExport, ExportSummary
 from carla_sync.export.nuscenes.annotations import Annotator, add_vocabulary, count_points
@@ -26,7 +26,7 @@ from carla_sync.export.nuscenes.tables import NAMES, JsonTable, Tables, placemen
 from carla_sync.export.split import held_out
 from carla_sync.files.output import write_new
 from carla_sync.geometry.transforms import Array
-from carla_sync.process import in_order
+from carla_sync.runtime import in_order
 
 VERSION = "v1.0-trainval"
 _MAP_FILE, _MAP_PX = "maps/blank.png", 2000

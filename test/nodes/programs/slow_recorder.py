@@ -5,7 +5,7 @@ import time
 from carla_sync.nodes import recorder
 from carla_sync.nodes.rosbag2_writer import Rosbag2Writer
 from carla_sync.nodes.runner import run_node
-from carla_sync.process import stop_on_signals
+from carla_sync.runtime import stop_on_signals
 
 
 class SlowFile(Rosbag2Writer):

@@ -12,7 +12,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from carla_sync.process import tune_for_large_buffers
+from carla_sync.runtime import tune_for_large_buffers
 
 tune_for_large_buffers()
 

@@ -15,7 +15,7 @@ from scipy.spatial.transform import Rotation
 
 from carla_sync.dataset.catalogue import Role
 from carla_sync.dataset.frames import AlignedFrame
-from carla_sync.dataset.images import as_bgr
+from carla_sync.dataset.image_display import as_bgr
 from carla_sync.dataset.projection import Projector, View
 from carla_sync.dataset.sweeps import time_ns_of
 from carla_sync.dataset.transform_buffer import TransformBuffer
