@@ -1,5 +1,6 @@
 """The node programs. Signals are caught before the slow imports, so an early Ctrl-C is clean."""
 
+from functools import partial
 from importlib import import_module
 
 from carla_sync.runtime import stop_on_signals, tune_for_large_buffers
@@ -13,21 +14,8 @@ def _start(name: str) -> None:
     run_node(name, import_module(f"carla_sync.nodes.{name}").run, stop)
 
 
-def bridge() -> None:
-    _start("bridge")
-
-
-def sync() -> None:
-    _start("sync")
-
-
-def recorder() -> None:
-    _start("recorder")
-
-
-def monitor() -> None:
-    _start("monitor")
-
-
-def viewer() -> None:
-    _start("viewer")
+bridge = partial(_start, "bridge")
+sync = partial(_start, "sync")
+recorder = partial(_start, "recorder")
+monitor = partial(_start, "monitor")
+viewer = partial(_start, "viewer")
