@@ -4,7 +4,7 @@ from carla_sync.nodes import launching
 
 ARGUMENTS = {
     "topics": ("", "Comma-separated. By default every image, cloud, IMU, GNSS and odometry topic."),
-    "reference": ("", "The topic that sets the frames. By default the only point cloud."),
+    "reference": ("", "The sensor that sets the frames. By default the only LiDAR, or camera."),
     "threshold_ms": ("50", "The largest gap that still matches."),
     "output": ("", "A new folder. By default a dated one under recordings/."),
     "duration": ("", "Seconds. By default until Ctrl-C."),

@@ -37,7 +37,7 @@ class LiveCatalogue:
     def __init__(self, runner: NodeRunner, prefix: str = "/") -> None:
         self._runner, self._node, self._prefix = runner, runner.node, prefix
         self._samplers: dict[str, Subscriber] = {}
-        self._sampled: set[str] = set()
+        self.sampled: set[str] = set()
         # By topic.
         self.streams: dict[str, Stream] = {}
 
@@ -45,7 +45,7 @@ class LiveCatalogue:
     def is_sampled(self) -> bool:
         """Whether there is an image or a cloud, and a message of each has been seen."""
         wanted = {stream.topic for stream in self.sensors() if stream.kind in _NEED_A_SAMPLE}
-        return bool(wanted) and wanted <= self._sampled
+        return bool(wanted) and wanted <= self.sampled
 
     def sensors(self) -> list[Stream]:
         """Every image, cloud, IMU, GNSS and odometry topic, but no compressed copy of an image."""
@@ -70,11 +70,11 @@ class LiveCatalogue:
         has_changed = self._list_topics()
         for stream in self.sensors():
             topic = stream.topic
-            if stream.kind in _NEED_A_SAMPLE and topic not in {*self._samplers, *self._sampled}:
+            if stream.kind in _NEED_A_SAMPLE and topic not in {*self._samplers, *self.sampled}:
                 offered = as_offered(self._node, topic, stream.type, is_stream=True)
                 self._samplers[topic] = subscribe_raw(self._node, offered, 1)
                 self._samplers[topic].registerCallback(partial(self._describe, stream))
-        for topic in self._sampled & self._samplers.keys():
+        for topic in self.sampled & self._samplers.keys():
             self._node.destroy_subscription(self._samplers.pop(topic).sub)
         return has_changed
 
@@ -120,13 +120,13 @@ class LiveCatalogue:
             is_wanted = topic.startswith(self._prefix) and not topic.startswith(_OWN_PREFIXES)
             if is_wanted and self._node.count_publishers(topic):
                 self.streams[topic] = known.get(topic) or stream_of_type(topic, types[0])
-        self._sampled &= self.streams.keys()
+        self.sampled &= self.streams.keys()
         return known.keys() != self.streams.keys()
 
     def _describe(self, stream: Stream, data: bytes) -> None:
-        if stream.topic in self._sampled or stream.topic not in self.streams:
+        if stream.topic in self.sampled or stream.topic not in self.streams:
             return
-        self._sampled.add(stream.topic)
+        self.sampled.add(stream.topic)
         with suppress(cdr.DecodeError):
             payload = cdr.Payload(stream.type, "cdr", data)
             self.streams[stream.topic] = stream_of_message(stream.topic, payload)

@@ -1,5 +1,7 @@
 """The viewer node: gives rviz2 the same few topics for any rig, live or replayed."""
 
+import math
+import time
 from functools import partial
 from typing import Any
 
@@ -26,6 +28,7 @@ from carla_sync.nodes.runner import NodeRunner
 
 _DEPTH = 2
 _DISCOVER_EVERY_S = 0.5
+_PATIENCE_S = 5.0
 _OVERLAY_SLOP_S = 0.05
 _MARKER_RGB = {"person": (1.0, 0.3, 0.3)}
 _VEHICLE_RGB = (0.2, 0.9, 0.4)
@@ -33,10 +36,15 @@ _VEHICLE_RGB = (0.2, 0.9, 0.4)
 
 def run(runner: NodeRunner) -> None:
     viewer, live = _Viewer(runner.node), LiveCatalogue(runner, f"{topics.EGO}/")
-    # A player's topics appear some time before their messages.
+    # A player's topics appear some time before their messages, and some topics never have one.
+    deadline_s = math.inf
     while (live.refresh() or not live.is_sampled) and not runner.stop.is_set():
+        if live.sampled:
+            deadline_s = min(deadline_s, time.monotonic() + _PATIENCE_S)
+        if time.monotonic() > deadline_s:
+            break
         runner.spin_until(runner.stop.is_set, _DISCOVER_EVERY_S)
-    viewer.show(live.sensors())
+    viewer.show([stream for stream in live.sensors() if stream.topic in live.sampled])
     while not runner.stop.is_set():
         runner.spin_once(0.1)
 

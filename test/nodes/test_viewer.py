@@ -1,4 +1,5 @@
 import shutil
+import sys
 
 import pytest
 
@@ -7,6 +8,14 @@ from support.rigs import sensor, write_rig
 from support.ros import launch, program
 
 IMAGE = "sensor_msgs/msg/Image"
+SILENT_CAMERA = """
+import rclpy
+from sensor_msgs.msg import Image
+rclpy.init()
+node = rclpy.create_node("silent")
+node.create_publisher(Image, "/carla/ego_vehicle/front/image", 1)
+rclpy.spin(node)
+"""
 
 
 @pytest.mark.parametrize("way", ["collect", "replay"])
@@ -39,13 +48,14 @@ def test_the_viewer_feeds_every_display_of_rviz(start, tmp_path, monkeypatch, wa
 
 
 def test_the_viewer_chooses_by_role_and_not_by_name(start, tmp_path):
-    """The radar and the label camera come first by name."""
+    """The radar, the label camera and a camera that sends nothing come first by name."""
     sensors = [sensor("radar", id="a"), sensor("semantic", id="b"), sensor("depth", id="c")]
     sensors += [sensor("rgb", id="d"), sensor("lidar", id="e")]
     rig = write_rig(tmp_path / "rig.yaml", *sensors, duration=3600)
     topics = {f"/viewer/{name}": IMAGE for name in ("image", "labels", "overlay")}
     topics["/viewer/cloud"] = "sensor_msgs/msg/PointCloud2"
     listener = start(*program("subscriber", *(f"{name}={kind}" for name, kind in topics.items())))
+    start(sys.executable, "-c", SILENT_CAMERA)
     start("ros2", "run", "carla_sync", "viewer_node")
     start(*launch(rig=rig, record="false"))
     for topic in topics:
