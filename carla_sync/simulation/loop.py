@@ -9,6 +9,7 @@ from contextlib import closing
 from dataclasses import replace
 from fractions import Fraction
 from functools import partial
+from itertools import chain
 from typing import Any, Protocol, TypeVar
 
 from carla_sync.errors import CarlaSyncError
@@ -19,6 +20,7 @@ from carla_sync.rig.model import Rig
 from carla_sync.rig.schedule import exact, reports_between
 from carla_sync.simulation.audit import RATE_WARNINGS, rig_warnings
 from carla_sync.simulation.decoder import Decoder
+from carla_sync.simulation.direction import Direction, Director
 from carla_sync.simulation.planning import plan_run, sensor_requests
 from carla_sync.simulation.protocol import RunStopped, Simulator
 from carla_sync.simulation.sensors.base import NOT_DELIVERED
@@ -38,7 +40,13 @@ class Sink(Protocol):
     def send(self, message: Message) -> None: ...
 
 
-def run(rig: Rig, simulator: Simulator, sink: Sink, stop: threading.Event) -> RunReport:
+def run(
+    rig: Rig,
+    simulator: Simulator,
+    sink: Sink,
+    stop: threading.Event,
+    director: Director | None = None,
+) -> RunReport:
     """Run the rig and leave the simulator as it was found.
 
     An error before the sink has begun is raised. After that, it is in the report.
@@ -46,19 +54,25 @@ def run(rig: Rig, simulator: Simulator, sink: Sink, stop: threading.Event) -> Ru
     for warning in rig_warnings(rig):
         if warning.code in RATE_WARNINGS:
             log.warning("%s", warning)
+    direction = Direction(rig, simulator, director)
+    rig = direction.rig
     with closing(simulator):
         try:
             world = simulator.start(rig.scenario, sensor_requests(rig))
             decoder = Decoder(rig, world)
             plan = plan_run(rig, world)
+            plan.topics += direction.planned_topics()
             sink.begin(plan)
         except RunStopped as stopped:
             raise CarlaSyncError(f"Nothing was recorded: {stopped}.") from None
-        return _TickLoop(simulator, decoder, sink).run(plan, stop)
+        return _TickLoop(simulator, decoder, sink, direction).run(plan, stop)
 
 
 class _TickLoop:
-    def __init__(self, simulator: Simulator, decoder: Decoder, sink: Sink) -> None:
+    def __init__(
+        self, simulator: Simulator, decoder: Decoder, sink: Sink, direction: Direction
+    ) -> None:
+        self._direction = direction
         self._simulator = simulator
         self._decoder = decoder
         self._sink = sink
@@ -86,15 +100,17 @@ class _TickLoop:
         report.sent = dict(self._sent)
         report.left_out = {topic: dict(reasons) for topic, reasons in self._left_out.items()}
         wall_time = WallTime(**{name: round(seconds, 3) for name, seconds in wall_s.items()})
-        report.about = self._decoder.figures(wall_time)
+        report.about = self._direction.with_figures(self._decoder.figures(wall_time))
         return report
 
     def _tick(self) -> None:
+        self._timed("writing", self._direction.take_orders)
+        self._timed("simulator", self._direction.apply_orders)
         tick = self._timed("simulator", self._simulator.tick)
         measure = partial(self._timed, "simulator", tick.measure)
         step = self._decoder.step(replace(tick, measure=measure))
         self._timed("writing", self._sink.tick, step.stamp_ns, float(step.elapsed_s))
-        for output in self._decoder.decode(step):
+        for output in chain(self._direction.record(step), self._decoder.decode(step)):
             if isinstance(output, Message):
                 self._sent[output.topic] += 1
                 self._timed("writing", self._sink.send, output)

@@ -1,9 +1,10 @@
 """What a simulator provides, in CARLA's raw terms: left-handed axes, degrees, BGRA."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -14,6 +15,8 @@ from carla_sync.rig.labels import Release
 from carla_sync.rig.model import Scenario
 
 Vector = tuple[float, float, float]
+# A preset's name, or values by name, as `rig.weather.parse_weather` gives them.
+Weather = str | dict[str, float]
 
 DEPTH_FAR_M = 1000.0
 DEPTH_STEPS = 2**24 - 1
@@ -56,6 +59,57 @@ class RawFix(NamedTuple):
     altitude_m: float
 
 
+class RawCollision(NamedTuple):
+    # Zero for scenery.
+    other_id: int
+    # Such as vehicle.audi.tt or static.pole.
+    other_type: str
+    # In world axes.
+    impulse_n_s: Vector
+
+
+class RawLaneInvasion(NamedTuple):
+    # By CARLA's names, such as Broken, Solid or Curb.
+    markings: tuple[str, ...]
+
+
+class AckermannCommand(NamedTuple):
+    """As in ackermann_msgs: a positive angle steers left, and a limit of zero is no limit."""
+
+    speed_m_s: float
+    steering_angle_rad: float
+    steering_rate_rad_s: float = 0.0
+    acceleration_m_s2: float = 0.0
+    jerk_m_s3: float = 0.0
+
+
+class TwistCommand(NamedTuple):
+    """A positive rate turns left."""
+
+    speed_m_s: float
+    yaw_rate_rad_s: float
+
+    def as_ackermann(self, wheelbase_m: float) -> AckermannCommand:
+        """A car cannot turn on the spot."""
+        curvature = self.yaw_rate_rad_s / self.speed_m_s if self.speed_m_s else 0.0
+        return AckermannCommand(self.speed_m_s, math.atan(wheelbase_m * curvature))
+
+
+class PedalCommand(NamedTuple):
+    """As in CARLA and ros-bridge: pedals from 0 to 1, and `steer` from -1 (left) to 1 (right)."""
+
+    throttle: float = 0.0
+    steer: float = 0.0
+    brake: float = 0.0
+    hand_brake: bool = False
+    reverse: bool = False
+    manual_gear_shift: bool = False
+    gear: int = 0
+
+
+DriveCommand = AckermannCommand | TwistCommand | PedalCommand
+
+
 class Control(NamedTuple):
     throttle: float
     brake: float
@@ -85,7 +139,8 @@ class Tick:
     # Every vehicle and walker, the ego too.
     actors: Callable[[], Sequence[Actor]]
     # By sensor id: H x W x 4 BGRA (valid while this tick is held), a RawScan, RADAR_RETURNs, a
-    # RawImu or a RawFix. None if the sensor delivered nothing for this frame.
+    # RawImu or a RawFix. None if the sensor delivered nothing for this frame. An event sensor
+    # gives a list, mostly empty, of RawCollision or RawLaneInvasion.
     measure: Callable[[str], Any]
 
 
@@ -108,6 +163,8 @@ class WorldInfo:
     about: Mapping[str, Any]
     # Vehicles that are part of the map, and so are no actors.
     parked: Sequence[Actor] = field(default_factory=tuple)
+    # The roads as OpenDRIVE text, if there are any.
+    opendrive: str | None = None
 
 
 class Simulator(Protocol):
@@ -119,3 +176,15 @@ class Simulator(Protocol):
 
     def close(self) -> None:
         """Undo whatever `start` did, however far it got."""
+
+
+@runtime_checkable
+class Drivable(Protocol):
+    def drive(self, command: DriveCommand) -> None:
+        """Acts on the next tick. A driven run has no autopilot, and calls this before each tick."""
+
+
+@runtime_checkable
+class HasWeather(Protocol):
+    def set_weather(self, weather: Weather) -> dict[str, float]:
+        """Acts from the next tick on. Returns the values in force."""

@@ -1,0 +1,136 @@
+"""What a run is told between its ticks, and the record of it: when to go on, how to drive, and the
+weather."""
+
+import logging
+import math
+from collections.abc import Iterator
+from fractions import Fraction
+from typing import Any, NamedTuple, Protocol
+
+from carla_sync.errors import BadInputError
+from carla_sync.messages import cdr, topics
+from carla_sync.messages.cdr import Message
+from carla_sync.messages.status import Status, encode_statuses
+from carla_sync.recording.plan import PlannedTopic
+from carla_sync.recording.sidecar import RunFigures
+from carla_sync.rig.model import Rig
+from carla_sync.simulation.protocol import (
+    AckermannCommand,
+    Drivable,
+    DriveCommand,
+    HasWeather,
+    PedalCommand,
+    Simulator,
+    TwistCommand,
+    Weather,
+)
+from carla_sync.simulation.sensors.base import Step, planned_topic
+
+log = logging.getLogger(__name__)
+
+DRIVE_COMMAND = topics.sensor("drive_command")
+COMMAND_LIFE_S = 1
+_BRAKE = PedalCommand(brake=1.0)
+_KINDS = {AckermannCommand: "ackermann", TwistCommand: "twist", PedalCommand: "pedals"}
+
+
+class Orders(NamedTuple):
+    """What is new since the last tick."""
+
+    command: DriveCommand | None = None
+    weather: Weather | None = None
+
+
+class Director(Protocol):
+    @property
+    def drives(self) -> bool:
+        """Whether its commands take the autopilot's place. Read once."""
+
+    @property
+    def in_lockstep(self) -> bool:
+        """Whether the simulator must rest until `next_orders` returns, as it does in a driven run.
+        If not, it may be working on the next tick already."""
+
+    def next_orders(self) -> Orders:
+        """Called before each tick, once the last one's messages are sent. Waits and pauses by
+        blocking, and ends the run by raising RunStopped or CarlaSyncError."""
+
+
+class Direction:
+    def __init__(self, rig: Rig, simulator: Simulator, director: Director | None) -> None:
+        self._simulator = simulator
+        self._director = director
+        self._car = _car_to_drive(rig, simulator) if director and director.drives else None
+        if self._car:
+            scenario = rig.scenario.model_copy(update={"autopilot": False})
+            rig = rig.model_copy(update={"scenario": scenario})
+        self.rig = rig
+        self._elapsed_s = Fraction(0)
+        self._command: DriveCommand | None = None
+        self._commanded_s = Fraction(0)
+        self._weather_to_set: Weather | None = None
+        self._weather_to_record: dict[str, float] | None = None
+        self._weather_changes: list[dict[str, Any]] = []
+
+    def planned_topics(self) -> list[PlannedTopic]:
+        if not self._car:
+            return []
+        return [planned_topic(self.rig, DRIVE_COMMAND, cdr.DIAGNOSTICS, self.rig.scenario.tick_hz)]
+
+    def take_orders(self) -> None:
+        command, weather = self._director.next_orders() if self._director else Orders()
+        if command is not None and not all(map(math.isfinite, command)):
+            log.warning("A drive command is not finite, so the car brakes: %s", command)
+            self._command = None
+        elif command is not None:
+            self._command, self._commanded_s = command, self._elapsed_s
+        elif self._elapsed_s - self._commanded_s >= COMMAND_LIFE_S:
+            self._command = None
+        if weather is not None:
+            self._weather_to_set = weather
+
+    def apply_orders(self) -> None:
+        if self._car:
+            self._car.drive(self._command or _BRAKE)
+        weather, self._weather_to_set = self._weather_to_set, None
+        if weather is None:
+            return
+        if not isinstance(self._simulator, HasWeather):
+            log.warning("This simulator has no weather to set.")
+            return
+        try:
+            self._weather_to_record = self._simulator.set_weather(weather)
+        except BadInputError as error:
+            log.warning("The weather stays as it was. %s", error)
+
+    def record(self, step: Step) -> Iterator[Message]:
+        """What acted on this tick."""
+        self._elapsed_s = step.elapsed_s
+        if self._weather_to_record is not None:
+            change = {"stamp_ns": step.stamp_ns, "weather": self._weather_to_record}
+            self._weather_changes.append(change)
+            self._weather_to_record = None
+        if self._car:
+            command = self._command or _BRAKE
+            kind = _KINDS[type(command)] if self._command else "no_command"
+            status = Status(kind, command._asdict())
+            data = encode_statuses(step.stamp_ns, topics.EGO_FRAME, [status])
+            yield Message(DRIVE_COMMAND, step.stamp_ns, data)
+
+    def with_figures(self, figures: RunFigures) -> RunFigures:
+        if not self._weather_changes:
+            return figures
+        return RunFigures.model_validate(
+            figures.document() | {"weather_changes": self._weather_changes}
+        )
+
+
+def _car_to_drive(rig: Rig, simulator: Simulator) -> Drivable:
+    if rig.scenario.timing != "fixed":
+        raise BadInputError(
+            f"In {rig.scenario.timing} timing a command cannot act on a known tick; set "
+            "scenario.timing to fixed, or leave the driving to the autopilot."
+        )
+    if not isinstance(simulator, Drivable):
+        raise BadInputError("This simulator cannot be driven; leave the driving to the autopilot.")
+    return simulator
