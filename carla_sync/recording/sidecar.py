@@ -105,6 +105,11 @@ class StreamGap(_Section):
     missing: int
 
 
+class WeatherChange(_Section):
+    stamp_ns: int
+    weather: dict[str, float]
+
+
 class RunFigures(_Section):
     """Known once a run has ended."""
 
@@ -113,6 +118,7 @@ class RunFigures(_Section):
     # By sensor id. Each type of sensor has its own figures.
     measured: dict[str, dict[str, Any]] = {}
     repaired_boxes: int = 0
+    weather_changes: list[WeatherChange] = []
     gaps: dict[str, list[StreamGap]] = {}
 
 
