@@ -1,8 +1,8 @@
 """Ground-truth boxes.
 
-vision_msgs has no field for a velocity, a point count or a visibility. The first result of a
-detection is its class, with score 1; each further one, with score 0, names such a figure and
-holds it in its position.
+vision_msgs has no field for a velocity, a point count, a visibility or being parked. The first
+result of a detection is its class, with score 1; each further one, with score 0, names such a
+figure and holds it in its position.
 """
 
 from collections.abc import Iterable, Sequence
@@ -15,6 +15,7 @@ from carla_sync.messages.motion import Placement, exact_pose, pose, vector
 VELOCITY = "velocity"
 LIDAR_POINTS = "lidar_points"
 VISIBILITY = "visibility"
+PARKED = "parked"
 
 
 class Box3D(NamedTuple):
@@ -24,6 +25,7 @@ class Box3D(NamedTuple):
     size_m: Sequence[float]
     velocity_m_s: Sequence[float]
     lidar_points: int | None
+    is_parked: bool = False
 
 
 class Box2D(NamedTuple):
@@ -49,6 +51,8 @@ def encode_boxes_3d(stamp_ns: int, frame_id: str, boxes: Iterable[Box3D]) -> byt
         ]
         if box.lidar_points is not None:
             results.append(_result(LIDAR_POINTS, 0, Placement((box.lidar_points, 0, 0))))
+        if box.is_parked:
+            results.append(_result(PARKED, 0, Placement((1, 0, 0))))
         bbox = cdr.make("vision_msgs/msg/BoundingBox3D", pose(box.centre), vector(box.size_m))
         detections.append(
             cdr.make("vision_msgs/msg/Detection3D", header, results, bbox, str(box.id))
@@ -85,6 +89,7 @@ def decode_boxes_3d(payload: Payload) -> list[Box3D]:
                 _xyz(found.bbox.size),
                 figures.get(VELOCITY, (0.0, 0.0, 0.0)),
                 round(figures[LIDAR_POINTS][0]) if LIDAR_POINTS in figures else None,
+                PARKED in figures,
             )
         )
     return boxes
