@@ -65,6 +65,9 @@ def _lines(report: "RigAudit") -> Iterator[str]:
 
 def _rows(sensor: "SensorAudit") -> Iterator[tuple[str, str]]:
     yield "mount", " ".join(f"{name}={value:g}" for name, value in sensor.mount.items())
+    if sensor.type.is_event:
+        yield "rate", "one message for each event"
+        return
     ticks = sensor.ticks_per_message
     pace = "every tick" if ticks == 1 else f"every {ticks:.3g} ticks"
     rate = f"{sensor.rate_hz:g} Hz, {pace}{'' if ticks.is_integer() else ' on average'}"

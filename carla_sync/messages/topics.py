@@ -1,31 +1,59 @@
 """The names of topics and frames."""
 
-EGO = "/carla/ego_vehicle"
-ODOMETRY = f"{EGO}/odometry"
-VEHICLE_STATUS = f"{EGO}/vehicle_status"
-OBJECTS = f"{EGO}/objects"
+from typing import NamedTuple
+
 TF = "/tf"
 TF_STATIC = "/tf_static"
 FRAMES = "/sync/frames"
+MAP = "/carla/map"
 
 MAP_FRAME = "map"
 EGO_FRAME = "ego_vehicle"
 
 
-def sensor(sensor_id: str) -> str:
-    return f"{EGO}/{sensor_id}"
+class Ego(NamedTuple):
+    """The topics and frames of one simulated vehicle. Its name is also its frame."""
+
+    name: str = EGO_FRAME
+
+    @property
+    def prefix(self) -> str:
+        return f"/carla/{self.name}"
+
+    @property
+    def odometry(self) -> str:
+        return self.topic("odometry")
+
+    @property
+    def vehicle_status(self) -> str:
+        return self.topic("vehicle_status")
+
+    @property
+    def objects(self) -> str:
+        return self.topic("objects")
+
+    def topic(self, name: str) -> str:
+        return f"{self.prefix}/{name}"
+
+    def image(self, sensor_id: str) -> str:
+        return self.topic(f"{sensor_id}/image")
+
+    def camera_info(self, sensor_id: str) -> str:
+        return self.topic(f"{sensor_id}/camera_info")
+
+    def boxes(self, sensor_id: str) -> str:
+        return self.topic(f"{sensor_id}/boxes")
+
+    def sensor_frame(self, sensor_id: str) -> str:
+        return f"{self.name}/{sensor_id}"
+
+    def optical_frame(self, sensor_id: str) -> str:
+        return f"{self.name}/{sensor_id}_optical"
 
 
-def image(sensor_id: str) -> str:
-    return f"{EGO}/{sensor_id}/image"
-
-
-def camera_info(sensor_id: str) -> str:
-    return f"{EGO}/{sensor_id}/camera_info"
-
-
-def boxes(sensor_id: str) -> str:
-    return f"{EGO}/{sensor_id}/boxes"
+EGO = Ego().prefix
+ODOMETRY = Ego().odometry
+OBJECTS = Ego().objects
 
 
 def uncompressed(image_topic: str) -> str:
@@ -36,13 +64,5 @@ def camera_info_beside(image_topic: str) -> str:
     return f"{uncompressed(image_topic).rpartition('/')[0]}/camera_info"
 
 
-def aligned(topic: str) -> str:
-    return f"/sync{topic.removeprefix(EGO)}"
-
-
-def sensor_frame(sensor_id: str) -> str:
-    return f"{EGO_FRAME}/{sensor_id}"
-
-
-def optical_frame(sensor_id: str) -> str:
-    return f"{EGO_FRAME}/{sensor_id}_optical"
+def aligned(topic: str, ego: str = EGO_FRAME) -> str:
+    return f"/sync{topic.removeprefix(Ego(ego).prefix)}"

@@ -24,6 +24,8 @@ class SensorType(str, Enum):
     RADAR = "sensor.other.radar"
     IMU = "sensor.other.imu"
     GNSS = "sensor.other.gnss"
+    COLLISION = "sensor.other.collision"
+    LANE_INVASION = "sensor.other.lane_invasion"
 
     @property
     def family(self) -> str:
@@ -41,6 +43,11 @@ class SensorType(str, Enum):
     @property
     def sees_scene(self) -> bool:
         return self.family in ("camera", "lidar", "radar")
+
+    @property
+    def is_event(self) -> bool:
+        """It reports when something happens, so it has no rate and is in no frame."""
+        return self.family in ("collision", "lane_invasion")
 
 
 @dataclass(frozen=True)
@@ -185,6 +192,8 @@ ATTRIBUTES: Mapping[SensorType, Mapping[str, Attribute]] = {
     SensorType.RADAR: _TICK | _RADAR,
     SensorType.IMU: _TICK | _IMU | _SEED,
     SensorType.GNSS: _TICK | _GNSS | _SEED,
+    SensorType.COLLISION: {},
+    SensorType.LANE_INVASION: {},
 }
 
 # Names that tutorials and other tools use, and that no CARLA blueprint has.
@@ -208,5 +217,5 @@ def parse_attribute(sensor_type: SensorType, name: str, text: object) -> Attribu
     elif owners:
         fix = f"{real_name} belongs to {owners[0]}, so remove it"
     else:
-        fix = suggestion(name, table)
+        fix = suggestion(name, table) if table else "it has none, so remove it"
     raise ValueError(f"{sensor_type.value} has no such attribute; {fix}")

@@ -1,5 +1,6 @@
 """From a file or a shipped rig's name to a resolved rig, or a message naming place and fix."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,15 @@ from carla_sync.files.config import (
 )
 from carla_sync.rig import other_formats
 from carla_sync.rig.attributes import ATTRIBUTES
-from carla_sync.rig.model import RecordingSection, Rig, Scenario, Section, Sensor, SyncSection
+from carla_sync.rig.model import (
+    RecordingSection,
+    Rig,
+    Scenario,
+    Section,
+    Sensor,
+    SpawnPose,
+    SyncSection,
+)
 from carla_sync.rig.resolve import resolve
 
 _SHIPPED = Path(__file__).with_name("shipped")
@@ -28,6 +37,7 @@ _SECTIONS: dict[str | int, type[Section]] = {
     "recording": RecordingSection,
     "sensors": Sensor,
 }
+_SUBSECTIONS: dict[str | int, type[Section]] = {"spawn_point": SpawnPose}
 _MAX_PROBLEMS = 10
 
 
@@ -35,10 +45,11 @@ def shipped_rigs() -> list[str]:
     return sorted(path.stem for path in _SHIPPED.glob("*.yaml"))
 
 
-def load_rig(source: str | Path, **scenario: object) -> Rig:
+def load_rig(source: str | Path, **overrides: object) -> Rig:
     """Load a rig file, a recording's metadata.json, a ros-bridge objects.json, a leaderboard
-    sensor list or a shipped rig. Keyword arguments other than None override the scenario."""
-    return parse_rig(read_rig(source), **scenario)
+    sensor list or a shipped rig. Keyword arguments other than None override the keys of
+    `scenario`, `sync` and `recording`."""
+    return parse_rig(read_rig(source), **overrides)
 
 
 def recorded_simulator(source: str | Path) -> str:
@@ -62,23 +73,37 @@ def _is_sidecar(content: Any) -> bool:
     return isinstance(content, dict) and "format_version" in content and "rig" in content
 
 
-def parse_rig(document: Document, **scenario: object) -> Rig:
-    overrides = {name: value for name, value in scenario.items() if value is not None}
-    try:
-        Scenario.model_validate(overrides)
-    except ValidationError as error:
-        problem = problem_from(error.errors()[0])
-        raise BadInputError(f"Bad {problem.place[0]}: {problem}.") from None
+def parse_rig(document: Document, **overrides: object) -> Rig:
+    by_section = _by_section(overrides)
     try:
         document = _as_rig_document(document)
         rig = Rig.model_validate(document.content)
-        chosen = Scenario.model_validate(rig.scenario.model_dump(exclude_unset=True) | overrides)
-        return resolve(rig.model_copy(update={"scenario": chosen}), document.path.stem)
+        chosen = {
+            name: getattr(rig, name).model_copy(update=keys) for name, keys in by_section.items()
+        }
+        return resolve(rig.model_copy(update=chosen), document.path.stem)
     except ValidationError as error:
         problems = [problem_from(details) for details in error.errors()[:_MAX_PROBLEMS]]
     except Problem as problem:
         problems = [problem]
     raise BadInputError("\n".join(map(document.describe, problems)))
+
+
+def _by_section(overrides: Mapping[str, object]) -> dict[str, dict[str, Any]]:
+    """Checked and parsed as the file's own keys are."""
+    sections: dict[str, dict[str, Any]] = defaultdict(dict)
+    for key, value in overrides.items():
+        if value is None:
+            continue
+        name = next((n for n in ("sync", "recording") if key in _SECTIONS[n].model_fields), None)
+        name = name or "scenario"
+        try:
+            sections[name][key] = getattr(_SECTIONS[name].model_validate({key: value}), key)
+        except ValidationError as error:
+            details = error.errors()[0]
+            problem = problem_from({**details, "loc": (name, *details["loc"])})
+            raise BadInputError(f"Bad {key}: {problem}.") from None
+    return sections
 
 
 def _as_rig_document(document: Document) -> Document:
@@ -112,6 +137,8 @@ def problem_from(details: Mapping[str, Any]) -> Problem:
 
 def _fix_for_key(place: Place) -> str:
     key = str(place[-1])
+    if len(place) > 2 and place[-2] in _SUBSECTIONS:
+        return suggestion(key, _SUBSECTIONS[place[-2]].model_fields)
     section = _SECTIONS[place[0]] if len(place) > 1 else Rig
     if section is Sensor and any(key in table for table in ATTRIBUTES.values()):
         return "move it under this sensor's attributes"

@@ -1,9 +1,11 @@
 """The rig file's keys. A zero or empty default stands for a value that `resolve` works out."""
 
 import re
-from typing import Annotated, Any, Literal
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_serializer, model_validator
 
 from carla_sync.files.config import shown, suggestion
 from carla_sync.geometry.camera_model import Pinhole
@@ -23,7 +25,17 @@ def _ros_name(name: str) -> str:
             f"ROS would reject {shown(name)} in a topic name; start with a letter, and use "
             "up to 64 letters and digits, with single underscores between them"
         )
-    if name in _RESERVED_IDS:
+    return name
+
+
+def _ego_name(name: str) -> str:
+    if name == "map":
+        raise ValueError("map is the name of the world's frame; choose another")
+    return _ros_name(name)
+
+
+def _sensor_id(name: str) -> str:
+    if _ros_name(name) in _RESERVED_IDS:
         raise ValueError(f"{name} is the name of one of carla_sync's own topics; choose another id")
     return name
 
@@ -40,12 +52,22 @@ Number = Annotated[float, BeforeValidator(scalars.number)]
 Integer = Annotated[int, BeforeValidator(scalars.integer)]
 Boolean = Annotated[bool, BeforeValidator(scalars.boolean)]
 Metres = Annotated[Number, Field(ge=-1000, le=1000)]
+MapMetres = Annotated[Number, Field(ge=-1e6, le=1e6)]
 Degrees = Annotated[Number, Field(ge=-360, le=360)]
 Hertz = Annotated[Number, Field(ge=0.01, le=1000)]
 
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
+    # Written only where they are not at their default, since campaigns on disk hold a hash of
+    # the written rig. Every new key belongs here.
+    sparse_keys: ClassVar[tuple[str, ...]] = ()
+
+    @model_serializer(mode="wrap")
+    def _without_sparse_defaults(self, write: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
+        fields = type(self).model_fields
+        unused = [key for key in self.sparse_keys if getattr(self, key) == fields[key].default]
+        return {key: value for key, value in write(self).items() if key not in unused}
 
     @model_validator(mode="before")
     @classmethod
@@ -58,14 +80,17 @@ class Section(BaseModel):
 
 
 class Sensor(Section):
-    id: Annotated[str, AfterValidator(_ros_name)]
+    id: Annotated[str, AfterValidator(_sensor_id)]
     type: Annotated[SensorType, BeforeValidator(_sensor_type)]
     x: Metres = 0.0
     y: Metres = 0.0
     z: Metres = 0.0
-    roll: Degrees = 0.0
-    pitch: Degrees = 0.0
-    yaw: Degrees = 0.0
+    roll: MapMetres = Annotated[Number, Field(ge=-1e6, le=1e6)]
+Degrees = 0.0
+    pitch: MapMetres = Annotated[Number, Field(ge=-1e6, le=1e6)]
+Degrees = 0.0
+    yaw: MapMetres = Annotated[Number, Field(ge=-1e6, le=1e6)]
+Degrees = 0.0
     rate_hz: Hertz = 0.0
     optional: Boolean = False
     sweep: Literal["compensated", "raw", "tick"] | None = None
@@ -84,11 +109,50 @@ class Sensor(Section):
     @property
     def paces_itself(self) -> bool:
         """Whether CARLA's `sensor_tick` picks this camera's frames."""
-        return bool(self.attributes["sensor_tick"] > 0)
+        return bool(self.attributes.get("sensor_tick", 0) > 0)
+
+
+class SpawnPose(Section):
+    x: MapMetres
+    y: MapMetres
+    z: MapMetres = 0.0
+    yaw: Degrees = 0.0
+
+    @property
+    def pose(self) -> CarlaPose:
+        return CarlaPose(self.x, self.y, self.z, yaw=self.yaw)
+
+
+def _spawn_point(given: object) -> int | SpawnPose:
+    """Chosen here, since a union would report a mistake once for each of its members."""
+    if isinstance(given, dict | SpawnPose):
+        return SpawnPose.model_validate(given)
+    with suppress(ValueError):
+        if (index := scalars.integer(given)) >= 0:
+            return index
+    raise ValueError(
+        f"{shown(given)} is no spawn point; give an index from 0, or a place like "
+        "{x: 10, y: 4, z: 0.5, yaw: 90}"
+    )
+
+
+def _route_place(given: object) -> object:
+    if not isinstance(given, list | tuple) or len(given) != 2:
+        raise ValueError(
+            f"{shown(given)} is not a place; write a route as [x, y] pairs, like "
+            "[[120, 4], [160, 55]]"
+        )
+    return given
+
+
+RoutePlace = Annotated[tuple[MapMetres, MapMetres], BeforeValidator(_route_place)]
 
 
 class Scenario(Section):
+    sparse_keys = ("ego", "spawn_point", "route", "target_speed", "take_over", "reload")
+
     id: str = ""
+    ego: Annotated[str, AfterValidator(_ego_name)] = "ego_vehicle"
     map: str | None = None
     weather: Annotated[str | dict[str, float], BeforeValidator(parse_weather)] | None = None
     traffic_density: Annotated[Number, Field(ge=0, le=1)] = 0.3
@@ -101,6 +165,11 @@ class Scenario(Section):
     vehicle: str | None = None
     role_name: str = "hero"
     autopilot: Boolean = True
+    spawn_point: Annotated[int | SpawnPose, BeforeValidator(_spawn_point)] | None = None
+    route: Annotated[list[RoutePlace], Field(max_length=10_000)] = []
+    target_speed: Annotated[Number, Field(gt=0, le=70)] | None = None
+    take_over: Boolean = False
+    reload: Boolean = True
     timeout_s: Annotated[Number, Field(gt=0, le=3600)] = 20.0
 
 

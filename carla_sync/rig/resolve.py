@@ -15,12 +15,16 @@ def resolve(rig: Rig, default_id: str) -> Rig:
     """Raises `Problem` where the parts of a rig contradict each other."""
     _check_ids(rig.sensors)
     sensors = [_with_attributes(sensor, index) for index, sensor in enumerate(rig.sensors)]
-    reference = _reference(rig.sync.reference, sensors)
+    if any(s.id == rig.sync.reference and s.type.is_event for s in sensors):
+        raise Problem(("sync", "reference"), "events make no frames; choose a sensor with a rate")
+    reference = _reference(rig.sync.reference, [s for s in sensors if not s.type.is_event])
     tick_hz = rig.scenario.tick_hz or max(MIN_DEFAULT_TICK_HZ, *map(_needed_tick_hz, sensors))
     reference_hz = reference.rate_hz or tick_hz
     for index, sensor in enumerate(sensors):
         every_tick = not sensor.type.sees_scene or sensor.sweep == "tick"
         rate_hz = sensor.rate_hz or (tick_hz if every_tick else reference_hz)
+        if sensor.type.is_event and rate_hz != tick_hz:
+            raise Problem(("sensors", index, "rate_hz"), "every event is recorded; remove it")
         sensors[index] = sensor.model_copy(update={"rate_hz": rate_hz})
         _check_against_tick(sensors[index], index, tick_hz)
     scenario = {
@@ -55,6 +59,8 @@ def _check_ids(sensors: list[Sensor]) -> None:
 
 
 def _reference(name: str, sensors: list[Sensor]) -> Sensor:
+    if not sensors:
+        raise Problem(("sensors",), "events alone make no frames; add a sensor such as an IMU")
     if not name:
         return min(
             sensors,
@@ -91,7 +97,7 @@ def _with_attributes(sensor: Sensor, index: int) -> Sensor:
 def _with_sensor_tick(sensor: Sensor, index: int) -> Sensor:
     """CARLA's `sensor_tick` halves sweeps and mis-scales IMU and radar, so for anything but a
     camera it becomes a rate, which we keep by thinning."""
-    period_s = sensor.attributes["sensor_tick"]
+    period_s = sensor.attributes.get("sensor_tick")
     if not period_s:
         return sensor
     place = ("sensors", index, "attributes", "sensor_tick")

@@ -61,7 +61,8 @@ def audit(rig: Rig) -> RigAudit:
 def rig_warnings(rig: Rig) -> Iterator[Note]:
     for model in sensor_models(rig):
         sensor, gap_ms = model.sensor, _max_gap_ms(rig, model.sensor)
-        if not sensor.optional and (gap_ms is None or gap_ms > rig.sync.threshold_ms):
+        is_needed = not (sensor.optional or sensor.type.is_event)
+        if is_needed and (gap_ms is None or gap_ms > rig.sync.threshold_ms):
             yield Note(
                 _INCOMPLETE_FRAMES,
                 f"{sensor.id} reports too rarely to be within {rig.sync.threshold_ms:g} ms of "
@@ -79,7 +80,7 @@ def _audit_sensor(model: SensorModel) -> SensorAudit:
         ticks_per_message=float(exact(rig.scenario.tick_hz) / model.rate_hz),
         messages=topic.planned,
         max_gap_ms=_max_gap_ms(rig, sensor),
-        disk_mb_per_minute=round(topic.message_bytes * sensor.rate_hz * 60 / 1e6, 1),
+        disk_mb_per_minute=round(topic.message_bytes * topic.rate_hz * 60 / 1e6, 1),
         attributes=sensor.attributes,
         carla_defaults_that_differ={
             name: ({} if attribute.default is None else {"0.9.15": attribute.default})

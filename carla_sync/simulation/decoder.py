@@ -27,6 +27,7 @@ from carla_sync.simulation.sensors.base import NOT_DELIVERED, Decoded, LeftOut, 
 class Decoder:
     def __init__(self, rig: Rig, world: WorldInfo) -> None:
         self._world = world
+        self._ego = topics.Ego(rig.scenario.ego)
         self._has_boxes = rig.recording.boxes != "none"
         self._tracker = ObjectTracker(rig, world)
         self._class_by_tag = np.array(label_table(rig.labels, world.release).class_by_tag, np.uint8)
@@ -68,7 +69,7 @@ class Decoder:
         if step.previous_s == 0:
             data = motion.encode_transforms(stamp_ns, self._static_links)
             yield Message(topics.TF_STATIC, stamp_ns, data)
-        yield from _ego_state(step)
+        yield from _ego_state(step, self._ego)
         saw_the_scene = False
         for model in self._models:
             for decoded in model.decode(step):
@@ -77,7 +78,7 @@ class Decoder:
         if saw_the_scene and self._has_boxes:
             boxes = boxes_3d(step.nearby_objects, step.sweep)
             yield Message(
-                topics.OBJECTS, stamp_ns, encode_boxes_3d(stamp_ns, topics.MAP_FRAME, boxes)
+                self._ego.objects, stamp_ns, encode_boxes_3d(stamp_ns, topics.MAP_FRAME, boxes)
             )
 
     def figures(self, wall_time: WallTime) -> RunFigures:
@@ -90,9 +91,9 @@ class Decoder:
         )
 
 
-def _ego_state(step: Step) -> Iterator[Decoded]:
+def _ego_state(step: Step, ego: topics.Ego) -> Iterator[Decoded]:
     tick, stamp_ns = step.tick, step.stamp_ns
-    link = (topics.MAP_FRAME, topics.EGO_FRAME, Placement.of(step.world_from_ego))
+    link = (topics.MAP_FRAME, ego.name, Placement.of(step.world_from_ego))
     ego_from_world = step.world_from_ego[:3, :3].T
     body_m_s = ego_from_world @ ros_vectors(tick.ego_velocity_m_s)
     body_rad_s = ego_from_world @ np.radians(ros_angular(tick.ego_angular_deg_s))
@@ -100,8 +101,8 @@ def _ego_state(step: Step) -> Iterator[Decoded]:
     status = Status("vehicle_status", {name: round(value, 6) for name, value in values.items()})
     for topic, data in (
         (topics.TF, motion.encode_transforms(stamp_ns, [link])),
-        (topics.ODOMETRY, motion.encode_odometry(stamp_ns, link, body_m_s, body_rad_s)),
-        (topics.VEHICLE_STATUS, encode_statuses(stamp_ns, topics.EGO_FRAME, [status])),
+        (ego.odometry, motion.encode_odometry(stamp_ns, link, body_m_s, body_rad_s)),
+        (ego.vehicle_status, encode_statuses(stamp_ns, ego.name, [status])),
     ):
         yield Message(topic, stamp_ns, data)
         if step.frames_skipped:

@@ -13,8 +13,8 @@ from carla_sync.simulation.sensors.base import BOXES_BYTES, SensorModel, planned
 from carla_sync.sync.synchroniser import Limits
 
 
-def data_topic(sensor: Sensor) -> str:
-    return SENSOR_MODELS[sensor.type].topic_of(sensor.id)
+def data_topic(sensor: Sensor, ego: str = topics.EGO_FRAME) -> str:
+    return SENSOR_MODELS[sensor.type].topic_of(topics.Ego(ego), sensor.id)
 
 
 def sensor_requests(rig: Rig) -> list[SensorRequest]:
@@ -26,14 +26,14 @@ def sensor_requests(rig: Rig) -> list[SensorRequest]:
 
 def plan_run(rig: Rig, world: WorldInfo) -> RunPlan:
     labels = label_table(rig.labels, world.release)
-    reference = rig.sensor(rig.sync.reference)
+    streams = {s.id: data_topic(s, rig.scenario.ego) for s in rig.sensors if not s.type.is_event}
     split_mb, split_s = rig.recording.split_size_mb, rig.recording.split_duration_s
     return RunPlan(
         topics=plan_topics(rig),
         sync=SyncPlan(
-            reference=data_topic(reference),
-            others=[data_topic(sensor) for sensor in rig.sensors if sensor is not reference],
-            optional=[data_topic(sensor) for sensor in rig.sensors if sensor.optional],
+            reference=streams[rig.sync.reference],
+            others=[topic for name, topic in streams.items() if name != rig.sync.reference],
+            optional=[topic for name, topic in streams.items() if rig.sensor(name).optional],
             threshold_ns=round(rig.sync.threshold_ms * 1e6),
             limits=Limits(queue_size=16, max_wait_ns=5_000_000_000, max_lag_ns=MAX_LAG_NS),
         ),
@@ -60,17 +60,17 @@ def plan_run(rig: Rig, world: WorldInfo) -> RunPlan:
 
 
 def plan_topics(rig: Rig) -> list[PlannedTopic]:
-    tick_hz = rig.scenario.tick_hz
+    tick_hz, ego = rig.scenario.tick_hz, topics.Ego(rig.scenario.ego)
     planned = [
         PlannedTopic(name=topics.TF_STATIC, type=cdr.TF, planned=1, latched=True),
         planned_topic(rig, topics.TF, cdr.TF, tick_hz),
-        planned_topic(rig, topics.ODOMETRY, cdr.ODOMETRY, tick_hz),
-        planned_topic(rig, topics.VEHICLE_STATUS, cdr.DIAGNOSTICS, tick_hz),
+        planned_topic(rig, ego.odometry, cdr.ODOMETRY, tick_hz),
+        planned_topic(rig, ego.vehicle_status, cdr.DIAGNOSTICS, tick_hz),
         *(topic for model in sensor_models(rig) for topic in model.planned_topics()),
     ]
     rates_hz = [sensor.rate_hz for sensor in rig.sensors if sensor.type.sees_scene]
     if rates_hz and rig.recording.boxes != "none":
-        planned.append(planned_topic(rig, topics.OBJECTS, cdr.BOXES_3D, max(rates_hz), BOXES_BYTES))
+        planned.append(planned_topic(rig, ego.objects, cdr.BOXES_3D, max(rates_hz), BOXES_BYTES))
     return planned
 
 

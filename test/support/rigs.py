@@ -17,6 +17,8 @@ KINDS = {
     "radar": "sensor.other.radar",
     "imu": "sensor.other.imu",
     "gnss": "sensor.other.gnss",
+    "collision": "sensor.other.collision",
+    "lane_invasion": "sensor.other.lane_invasion",
 }
 _VIEW = {"x": 1.5, "z": 1.6, "attributes": {"image_size_x": 160, "image_size_y": 90, "fov": 100}}
 _RAYS = {"channels": 16, "range": 80, "points_per_second": 57600}

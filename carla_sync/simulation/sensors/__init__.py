@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 from carla_sync.rig.attributes import SensorType
 from carla_sync.rig.model import Rig
-from carla_sync.simulation.sensors import camera, gnss, imu, lidar, radar
+from carla_sync.simulation.sensors import camera, events, gnss, imu, lidar, radar
 from carla_sync.simulation.sensors.base import SensorModel
 
 SENSOR_MODELS: Mapping[SensorType, type[SensorModel]] = {
@@ -21,6 +21,8 @@ SENSOR_MODELS: Mapping[SensorType, type[SensorModel]] = {
     SensorType.RADAR: radar.Radar,
     SensorType.IMU: imu.Imu,
     SensorType.GNSS: gnss.Gnss,
+    SensorType.COLLISION: events.Collision,
+    SensorType.LANE_INVASION: events.LaneInvasion,
 }
 
 

@@ -105,12 +105,14 @@ class SensorModel(ABC):
     becomes messages. The simulator measures on every tick, and `decode` thins that to the rate."""
 
     message_type: ClassVar[str]
-    topic_of = staticmethod(topics.sensor)
-    frame_of = staticmethod(topics.sensor_frame)
+    topic_of = staticmethod(topics.Ego.topic)
+    frame_of = staticmethod(topics.Ego.sensor_frame)
 
     def __init__(self, sensor: Sensor, rig: Rig) -> None:
         self.sensor, self.rig = sensor, rig
-        self.topic, self.frame_id = self.topic_of(sensor.id), self.frame_of(sensor.id)
+        self.ego = topics.Ego(rig.scenario.ego)
+        self.topic = self.topic_of(self.ego, sensor.id)
+        self.frame_id = self.frame_of(self.ego, sensor.id)
         self.rate_hz = exact(sensor.rate_hz)
         self.ego_from_sensor = ros_matrix(sensor.mount)
         # Each sensor has its own, so adding a sensor leaves the others' data as it was.
@@ -140,8 +142,8 @@ class SensorModel(ABC):
         return 0
 
     def static_links(self) -> list[tuple[str, str, Placement]]:
-        frame_id = topics.sensor_frame(self.sensor.id)
-        return [(topics.EGO_FRAME, frame_id, Placement.of(self.ego_from_sensor))]
+        frame_id = self.ego.sensor_frame(self.sensor.id)
+        return [(self.ego.name, frame_id, Placement.of(self.ego_from_sensor))]
 
     def predicted(self) -> Prediction:
         return Prediction()

@@ -41,15 +41,15 @@ _RIDDEN = ("Bicycle", "Motorcycle")
 
 class _PinholeCamera(SensorModel):
     message_type = cdr.IMAGE
-    topic_of = staticmethod(topics.image)
-    frame_of = staticmethod(topics.optical_frame)
+    topic_of = staticmethod(topics.Ego.image)
+    frame_of = staticmethod(topics.Ego.optical_frame)
     encoding: ClassVar[str]
     pixel_bytes: ClassVar[int]
 
     def __init__(self, sensor: Sensor, rig: Rig) -> None:
         super().__init__(sensor, rig)
         self._camera = sensor.pinhole
-        self._info_topic = topics.camera_info(sensor.id)
+        self._info_topic = self.ego.camera_info(sensor.id)
         self._last_image_s: Fraction | None = None
 
     def planned_topics(self) -> list[PlannedTopic]:
@@ -60,7 +60,7 @@ class _PinholeCamera(SensorModel):
         return self._camera.width * self._camera.height * self.pixel_bytes
 
     def static_links(self) -> list[tuple[str, str, Placement]]:
-        body = topics.sensor_frame(self.sensor.id)
+        body = self.ego.sensor_frame(self.sensor.id)
         return [*super().static_links(), (body, self.frame_id, Placement.of(BODY_FROM_OPTICAL))]
 
     def predicted(self) -> Prediction:
@@ -111,7 +111,7 @@ class RgbCamera(_PinholeCamera):
 
     def __init__(self, sensor: Sensor, rig: Rig) -> None:
         super().__init__(sensor, rig)
-        self._boxes_topic = topics.boxes(sensor.id)
+        self._boxes_topic = self.ego.boxes(sensor.id)
         self._depth = _depth_camera_beside(sensor, rig) if rig.recording.boxes == "all" else None
 
     def auxiliary_requests(self) -> list[SensorRequest]:
