@@ -32,6 +32,10 @@ class Ego(NamedTuple):
     def objects(self) -> str:
         return self.topic("objects")
 
+    @property
+    def drive_command(self) -> str:
+        return self.topic("drive_command")
+
     def topic(self, name: str) -> str:
         return f"{self.prefix}/{name}"
 

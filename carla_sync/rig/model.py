@@ -5,7 +5,15 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_serializer, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    model_serializer,
+    model_validator,
+)
 
 from carla_sync.files.config import shown, suggestion
 from carla_sync.geometry.camera_model import Pinhole
@@ -16,7 +24,7 @@ from carla_sync.rig.labels import parse_labels
 from carla_sync.rig.weather import parse_weather
 
 MAX_SENSORS = 64
-_RESERVED_IDS = ("odometry", "vehicle_status", "objects", "frames")
+_RESERVED_IDS = ("odometry", "vehicle_status", "objects", "frames", "drive_command")
 
 
 def _ros_name(name: str) -> str:
@@ -85,12 +93,9 @@ class Sensor(Section):
     x: Metres = 0.0
     y: Metres = 0.0
     z: Metres = 0.0
-    roll: MapMetres = Annotated[Number, Field(ge=-1e6, le=1e6)]
-Degrees = 0.0
-    pitch: MapMetres = Annotated[Number, Field(ge=-1e6, le=1e6)]
-Degrees = 0.0
-    yaw: MapMetres = Annotated[Number, Field(ge=-1e6, le=1e6)]
-Degrees = 0.0
+    roll: Degrees = 0.0
+    pitch: Degrees = 0.0
+    yaw: Degrees = 0.0
     rate_hz: Hertz = 0.0
     optional: Boolean = False
     sweep: Literal["compensated", "raw", "tick"] | None = None

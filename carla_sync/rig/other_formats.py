@@ -7,6 +7,7 @@ from carla_sync.files.config import Place, Problem
 from carla_sync.geometry.handedness import CarlaPose, carla_pose_from_ros
 from carla_sync.rig import scalars
 from carla_sync.rig.attributes import ATTRIBUTES, SensorType
+from carla_sync.rig.model import SpawnPose
 
 log = logging.getLogger(__name__)
 
@@ -41,13 +42,18 @@ def from_ros_bridge(objects: Any) -> dict[str, Any]:
     _warn_skipped([entry for entry in entries if entry is not ego])
     sensors = []
     for index, entry in _recorded(ego["sensors"], place):
-        mount = _right_handed_mount(entry.get("spawn_point") or {}, (*place, index, "spawn_point"))
+        mount = _right_handed_pose(entry.get("spawn_point") or {}, (*place, index, "spawn_point"))
         attributes = {name: text for name, text in entry.items() if name not in _NOT_ATTRIBUTES}
         sensors.append(_identity(entry) | mount._asdict() | {"attributes": attributes})
-    return {
-        "scenario": {"vehicle": ego.get("type"), "role_name": ego.get("id")},
-        "sensors": sensors,
-    }
+    scenario = {"vehicle": ego.get("type"), "role_name": ego.get("id")}
+    if spawn_point := ego.get("spawn_point"):
+        start = _right_handed_pose(spawn_point, (*place[:2], "spawn_point"))
+        # ros-bridge, too, chooses a place itself where one is incomplete.
+        if {"x", "y"} <= spawn_point.keys():
+            scenario["spawn_point"] = {
+                name: getattr(start, name) for name in SpawnPose.model_fields
+            }
+    return {"scenario": scenario, "sensors": sensors}
 
 
 def from_leaderboard(listed: Any) -> dict[str, Any]:
@@ -93,7 +99,7 @@ def _warn_skipped(entries: list[dict[str, Any]]) -> None:
         log.warning("Skipping what carla_sync does not record: %s.", names)
 
 
-def _right_handed_mount(spawn_point: Any, place: Place) -> CarlaPose:
+def _right_handed_pose(spawn_point: Any, place: Place) -> CarlaPose:
     if not isinstance(spawn_point, dict) or not spawn_point.keys() <= set(CarlaPose._fields):
         raise Problem(place, f"it takes only the keys {', '.join(CarlaPose._fields)}")
     try:

@@ -9,7 +9,7 @@ import numpy as np
 
 from carla_sync.errors import CarlaSyncError
 from carla_sync.geometry.handedness import ros_angular, ros_vectors
-from carla_sync.messages import motion, topics
+from carla_sync.messages import cdr, motion, topics
 from carla_sync.messages.boxes import encode_boxes_3d
 from carla_sync.messages.cdr import Message
 from carla_sync.messages.motion import Placement
@@ -69,6 +69,8 @@ class Decoder:
         if step.previous_s == 0:
             data = motion.encode_transforms(stamp_ns, self._static_links)
             yield Message(topics.TF_STATIC, stamp_ns, data)
+            if opendrive := self._world.opendrive:
+                yield Message(topics.MAP, stamp_ns, cdr.serialise(cdr.make(cdr.STRING, opendrive)))
         yield from _ego_state(step, self._ego)
         saw_the_scene = False
         for model in self._models:

@@ -28,7 +28,6 @@ from carla_sync.simulation.sensors.base import Step, planned_topic
 
 log = logging.getLogger(__name__)
 
-DRIVE_COMMAND = topics.sensor("drive_command")
 COMMAND_LIFE_S = 1
 _BRAKE = PedalCommand(brake=1.0)
 _KINDS = {AckermannCommand: "ackermann", TwistCommand: "twist", PedalCommand: "pedals"}
@@ -65,6 +64,7 @@ class Direction:
             scenario = rig.scenario.model_copy(update={"autopilot": False})
             rig = rig.model_copy(update={"scenario": scenario})
         self.rig = rig
+        self._ego = topics.Ego(rig.scenario.ego)
         self._elapsed_s = Fraction(0)
         self._command: DriveCommand | None = None
         self._commanded_s = Fraction(0)
@@ -75,7 +75,11 @@ class Direction:
     def planned_topics(self) -> list[PlannedTopic]:
         if not self._car:
             return []
-        return [planned_topic(self.rig, DRIVE_COMMAND, cdr.DIAGNOSTICS, self.rig.scenario.tick_hz)]
+        return [
+            planned_topic(
+                self.rig, self._ego.drive_command, cdr.DIAGNOSTICS, self.rig.scenario.tick_hz
+            )
+        ]
 
     def take_orders(self) -> None:
         command, weather = self._director.next_orders() if self._director else Orders()
@@ -114,8 +118,8 @@ class Direction:
             command = self._command or _BRAKE
             kind = _KINDS[type(command)] if self._command else "no_command"
             status = Status(kind, command._asdict())
-            data = encode_statuses(step.stamp_ns, topics.EGO_FRAME, [status])
-            yield Message(DRIVE_COMMAND, step.stamp_ns, data)
+            data = encode_statuses(step.stamp_ns, self._ego.name, [status])
+            yield Message(self._ego.drive_command, step.stamp_ns, data)
 
     def with_figures(self, figures: RunFigures) -> RunFigures:
         if not self._weather_changes:

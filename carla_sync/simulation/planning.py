@@ -29,7 +29,7 @@ def plan_run(rig: Rig, world: WorldInfo) -> RunPlan:
     streams = {s.id: data_topic(s, rig.scenario.ego) for s in rig.sensors if not s.type.is_event}
     split_mb, split_s = rig.recording.split_size_mb, rig.recording.split_duration_s
     return RunPlan(
-        topics=plan_topics(rig),
+        topics=[*plan_topics(rig), *_map_topics(world)],
         sync=SyncPlan(
             reference=streams[rig.sync.reference],
             others=[topic for name, topic in streams.items() if name != rig.sync.reference],
@@ -72,6 +72,15 @@ def plan_topics(rig: Rig) -> list[PlannedTopic]:
     if rates_hz and rig.recording.boxes != "none":
         planned.append(planned_topic(rig, ego.objects, cdr.BOXES_3D, max(rates_hz), BOXES_BYTES))
     return planned
+
+
+def _map_topics(world: WorldInfo) -> list[PlannedTopic]:
+    if not world.opendrive:
+        return []
+    size = len(world.opendrive)
+    return [
+        PlannedTopic(name=topics.MAP, type=cdr.STRING, planned=1, message_bytes=size, latched=True)
+    ]
 
 
 def _describe(model: SensorModel, world: WorldInfo) -> RecordedSensor:

@@ -50,6 +50,14 @@ def load(tmp_path):
         (CAMERA + "scenario: {weather: Clearnoon}", ["did you mean ClearNoon?"]),
         (CAMERA + "scenario: {weather: {cloudiness: 101}}", ["cloudiness", "0 to 100"]),
         (CAMERA + "scenario: {duration: 0}", ["scenario.duration", "greater than 0"]),
+        (CAMERA + "scenario: {spawn_point: -1}", ["scenario.spawn_point", "an index from 0"]),
+        (CAMERA + "scenario: {spawn_point: {x: 1}}", ["scenario.spawn_point.y", "required"]),
+        (CAMERA + "scenario: {spawn_point: {x: 1, y: 2, yaww: 3}}", ["did you mean yaw?"]),
+        (CAMERA + "scenario: {route: [120, 4]}", ["scenario.route", "[x, y] pairs"]),
+        (CAMERA + "scenario: {target_speed: 40 km/h}", ["not a number"]),
+        (CAMERA + "scenario: {ego: my car}", ["scenario.ego", "ROS would reject"]),
+        (CAMERA + "  - {id: hit, type: sensor.other.collision, rate_hz: 2}", ["every event"]),
+        (CAMERA.replace("camera.rgb", "other.collision"), ["events alone make no frames"]),
         (CAMERA + "labels: {14: 1}", ["not the name of a CARLA tag"]),
         (CAMERA + "\tx: 1", ["line 4", "spaces, not tabs"]),
         (LIDAR + "    attributes: {drop_prob: 0.1}", ["the real one is dropoff_general_rate"]),
@@ -185,12 +193,14 @@ def test_ros_bridge_mounts_are_right_handed(load, caplog):
     spawn_point = {"x": 1, "y": 0.5, "z": 2, "roll": 3, "pitch": 20, "yaw": 45}
     sensors = [
         {"type": "sensor.camera.rgb", "id": "left", "spawn_point": spawn_point, "fov": "60"},
-        {"type": "sensor.other.collision", "id": "bump"},
+        {"type": "sensor.other.obstacle", "id": "bump"},
     ]
-    objects = {"objects": [{"type": "vehicle.audi.tt", "id": "hero", "sensors": sensors}]}
-    (camera,) = load(json.dumps(objects), "objects.json").sensors
+    ego = {"type": "vehicle.audi.tt", "id": "hero", "spawn_point": spawn_point, "sensors": sensors}
+    rig = load(json.dumps({"objects": [ego]}), "objects.json")
+    (camera,) = rig.sensors
+    assert rig.scenario.spawn_point.pose == CarlaPose(1, -0.5, 2, yaw=-45)
     assert (camera.mount, camera.attributes["fov"]) == (CarlaPose(1, -0.5, 2, 3, -20, -45), 60)
-    assert "bump (sensor.other.collision)" in caplog.text
+    assert "bump (sensor.other.obstacle)" in caplog.text
 
 
 def test_a_leaderboard_list_keeps_its_mounts_and_gets_the_imposed_values(caplog):
@@ -205,13 +215,32 @@ def test_a_leaderboard_list_keeps_its_mounts_and_gets_the_imposed_values(caplog)
 @pytest.mark.parametrize(
     ("name", "count", "skipped"),
     [
-        ("objects_upstream", 9, "dvs_front"),
-        ("objects_upstream_test", 9, "lane_invasion"),
-        ("objects_cbnu", 4, "livox_lidar"),
-        ("objects_cbnu_first", 9, "hero1"),
+        ("objects_upstream", 11, "dvs_front"),
+        ("objects_upstream_test", 11, "speedometer"),
+        ("objects_cbnu", 6, "livox_lidar"),
+        ("objects_cbnu_first", 11, "hero1"),
         ("leaderboard_dummy_agent", 7, "OpenDRIVE"),
     ],
 )
 def test_other_peoples_rigs_load(name, count, skipped, caplog):
     assert len(load_rig(public_data(f"carla/rigs/{name}.json")).sensors) == count
     assert skipped in caplog.text
+
+
+def test_overrides_reach_every_section_and_are_checked_like_the_file():
+    rig = load_rig("default", ego="lead", threshold_ms="20", compression="none", seed=None)
+    assert (rig.scenario.ego, rig.scenario.seed) == ("lead", 0)
+    assert (rig.sync.threshold_ms, rig.sync.reference) == (20, "lidar_top")
+    assert rig.recording.compression == "none"
+    with pytest.raises(BadInputError, match=r"Bad split_duration_s: .* 0\.1"):
+        load_rig("default", split_duration_s=0)
+
+
+def test_the_ego_names_every_topic_and_frame_and_the_sidecar_repeats_the_run(tmp_path):
+    keys = {"ego": "lead", "spawn_point": {"x": 1, "y": 34}, "route": [[1, 2]], "reload": False}
+    rig = make_rig(sensor("rgb"), sensor("lidar"), sensor("imu"), duration=0.1, **keys)
+    raw = record(tmp_path, rig, scene()).raw
+    assert {"/carla/lead/rgb/image", "/carla/lead/odometry", "/carla/lead/objects"} <= raw.keys()
+    assert not any("ego_vehicle" in topic for topic in raw)
+    assert not any(b"ego_vehicle" in bytes(data) for each in raw.values() for data in each)
+    assert load_rig(tmp_path / "metadata.json") == rig

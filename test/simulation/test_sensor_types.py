@@ -16,14 +16,15 @@ from carla_sync.simulation.builtin.sensors import RENDERINGS
 from carla_sync.simulation.planning import data_topic, plan_topics
 from carla_sync.simulation.sensors import SENSOR_MODELS
 from carla_sync.simulation.sensors.base import SensorModel
-from support.rigs import KINDS, make_rig, sensor
+from support.rigs import EVENT_KINDS, KINDS, make_rig, sensor
 from support.worlds import record, scene, straight, wall
 
 
 def test_every_type_has_its_attributes_its_own_model_and_a_rendering():
-    assert set(SensorType) == set(ATTRIBUTES) == set(SENSOR_MODELS) == set(RENDERINGS)
+    assert set(SensorType) == set(ATTRIBUTES) == set(SENSOR_MODELS)
+    assert set(RENDERINGS) == {kind for kind in SensorType if not kind.is_event}
     assert len(set(SENSOR_MODELS.values())) == len(SensorType)
-    assert set(KINDS.values()) == {kind.value for kind in SensorType}
+    assert set((KINDS | EVENT_KINDS).values()) == {kind.value for kind in SensorType}
 
 
 def test_only_the_models_and_the_renderings_name_a_type():

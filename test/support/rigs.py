@@ -17,9 +17,8 @@ KINDS = {
     "radar": "sensor.other.radar",
     "imu": "sensor.other.imu",
     "gnss": "sensor.other.gnss",
-    "collision": "sensor.other.collision",
-    "lane_invasion": "sensor.other.lane_invasion",
 }
+EVENT_KINDS = {"collision": "sensor.other.collision", "lane_invasion": "sensor.other.lane_invasion"}
 _VIEW = {"x": 1.5, "z": 1.6, "attributes": {"image_size_x": 160, "image_size_y": 90, "fov": 100}}
 _RAYS = {"channels": 16, "range": 80, "points_per_second": 57600}
 _EXACT = {"dropoff_general_rate": 0, "dropoff_zero_intensity": 0}
@@ -34,7 +33,7 @@ def sensor(kind, attributes=None, **keys):
     """A small, noise-free sensor whose id is its kind."""
     usual = _USUAL.get(kind, {})
     merged = usual.get("attributes", {}) | (attributes or {})
-    return {"id": kind, "type": KINDS[kind], **usual, **keys, "attributes": merged}
+    return {"id": kind, "type": (KINDS | EVENT_KINDS)[kind], **usual, **keys, "attributes": merged}
 
 
 def rig_content(*sensors, sync=None, recording=None, labels=None, **scenario):
