@@ -6,7 +6,7 @@ follow the same rules.
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from enum import Enum
 
@@ -73,7 +73,11 @@ _ASKED_FOR = {
     Role.IMU: ("imu", "IMU", Kind.SAMPLE),
 }
 _PROBES = 5
-_RADAR_FIELD = re.compile("velocity|doppler|rcs|range_rate", re.IGNORECASE)
+# The surest name first. A variance, a component or a compensated value is not the range rate.
+_RANGE_RATE = [
+    re.compile(f"(?!.*(comp|var|std|rms|cov|_[xyz]$)).*({words})", re.IGNORECASE)
+    for words in ("range_?rate|radial_?(vel|speed)|^v_?r$", "doppler", "velocity|speed")
+]
 # Some LiDARs measure velocity too, but with far more points.
 _MOST_RADAR_POINTS = 20_000
 # Noise and shading keep most neighbouring pixels of a photo apart.
@@ -169,10 +173,19 @@ def cloud_role(name: str, points: Array) -> Role:
         return Role.EVENTS
     signs = (
         "radar" in name.lower(),
-        any(map(_RADAR_FIELD.search, fields)),
+        bool(range_rate_field(fields) or rcs_field(fields)),
         points.size < _MOST_RADAR_POINTS and fields.isdisjoint(RING_FIELDS),
     )
     return Role.RADAR if sum(signs) >= 2 else Role.LIDAR
+
+
+def range_rate_field(fields: Collection[str]) -> str | None:
+    """Which of a radar's fields holds its velocity along the ray."""
+    return next((name for rule in _RANGE_RATE for name in fields if rule.match(name)), None)
+
+
+def rcs_field(fields: Collection[str]) -> str | None:
+    return next((name for name in fields if "rcs" in name.lower()), None)
 
 
 def role_by_kind(kind: Kind) -> Role:
