@@ -12,7 +12,6 @@ import yaml
 
 from carla_sync.bags.storage import TopicMetadata
 from carla_sync.errors import CarlaSyncError
-from carla_sync.recording.split_bag import SCRATCH_PREFIX
 
 # rosbag2 cannot be told to flush, so chunks are small enough to fill well within a second.
 # An image or a cloud closes its chunk in any case.
@@ -35,7 +34,7 @@ class Rosbag2Writer:
     pending_bytes = _CHUNK_BYTES
 
     def __init__(self, path: Path, channels: Sequence[TopicMetadata], compress: bool) -> None:
-        self._scratch = tempfile.TemporaryDirectory(prefix=SCRATCH_PREFIX, dir=path.parent)
+        self._scratch = tempfile.TemporaryDirectory(prefix=".rosbag2_", dir=path.parent)
         scratch = Path(self._scratch.name).absolute()
         options = {
             "chunkSize": _CHUNK_BYTES,

@@ -1,7 +1,8 @@
-"""An MCAP file without ROS.
+"""An MCAP file, with checksums over each chunk, over all its data and over its summary.
 
 The mcap package's writer compresses on one thread, at a fixed level that cannot keep up with six
 cameras, and copies each message several times. This one uses its records for all but the chunks.
+rosbag2_py's also has one thread, holds the GIL, and does not report a failed write.
 """
 
 import os
@@ -11,8 +12,10 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import zstandard
+from isal import isal_zlib
 from mcap import records
 from mcap.data_stream import RecordBuilder
 from mcap.opcode import Opcode
@@ -23,6 +26,7 @@ from carla_sync.bags.storage import TopicMetadata
 
 _MESSAGE_HEAD = struct.Struct("<BQHIQQ")
 _CHUNK_HEAD = struct.Struct("<BQQQQI")
+_CRC = struct.Struct("<I")
 _ZSTD_LEVEL = -1
 _CHUNK_BYTES = 512 << 10
 _PENDING_BYTES = 48 << 20
@@ -42,6 +46,12 @@ class _Chunk:
     )
 
 
+class _Packed(NamedTuple):
+    pieces: list[bytes]
+    content_crc: int
+    stored_crc: int
+
+
 class McapWriter:
     def __init__(self, path: Path, channels: Sequence[TopicMetadata], compress: bool) -> None:
         self._file = path.open("xb")
@@ -52,34 +62,33 @@ class McapWriter:
         self._chunk: _Chunk | None = None
         self._chunk_indexes: list[records.ChunkIndex] = []
         self._counts: Counter[int] = Counter()
-        self._ids = {channel.topic: number for number, channel in enumerate(channels, 1)}
-        schema_ids: dict[str, int] = {}
-        self._schemas, self._channels = [], []
-        for channel in channels:
-            if channel.type not in schema_ids:
-                schema_ids[channel.type] = len(schema_ids) + 1
-                self._schemas.append(
-                    records.Schema(
-                        id=schema_ids[channel.type],
-                        name=channel.type,
-                        encoding=channel.definition_format,
-                        data=channel.definition.encode(),
-                    )
-                )
-            self._channels.append(
-                records.Channel(
-                    id=self._ids[channel.topic],
-                    topic=channel.topic,
-                    message_encoding="cdr",
-                    metadata={
-                        "offered_qos_profiles": channel.qos,
-                        "topic_type_hash": channel.type_hash,
-                    },
-                    schema_id=schema_ids[channel.type],
-                )
-            )
+        self._schemas: dict[str, records.Schema] = {}
+        self._channels: dict[str, records.Channel] = {}
+        # Of all that has been written to the present section: the data, then the summary.
+        self._crc = 0
         header = records.Header(profile="ros2", library=f"carla_sync {__version__}")
-        self._file.write(MCAP0_MAGIC + _encode([header, *self._schemas, *self._channels]))
+        self._append(MCAP0_MAGIC + _encode([header]))
+        for channel in channels:
+            self.add_channel(channel)
+
+    def add_channel(self, channel: TopicMetadata) -> None:
+        self._wait_for_pending()
+        if channel.type not in self._schemas:
+            self._schemas[channel.type] = records.Schema(
+                id=len(self._schemas) + 1,
+                name=channel.type,
+                encoding=channel.definition_format,
+                data=channel.definition.encode(),
+            )
+            self._append(_encode([self._schemas[channel.type]]))
+        self._channels[channel.topic] = records.Channel(
+            id=len(self._channels) + 1,
+            topic=channel.topic,
+            message_encoding="cdr",
+            metadata={"offered_qos_profiles": channel.qos, "topic_type_hash": channel.type_hash},
+            schema_id=self._schemas[channel.type].id,
+        )
+        self._append(_encode([self._channels[channel.topic]]))
         self._file.flush()
 
     @property
@@ -89,7 +98,7 @@ class McapWriter:
     def write(self, topic: str, log_time_ns: int, data: bytes, sent_ns: int | None = None) -> None:
         times_ns = log_time_ns, log_time_ns if sent_ns is None else sent_ns
         chunk = self._chunk = self._chunk or _Chunk(log_time_ns, log_time_ns)
-        channel_id = self._ids[topic]
+        channel_id = self._channels[topic].id
         length = _MESSAGE_HEAD.size - 9 + len(data)
         head = _MESSAGE_HEAD.pack(Opcode.MESSAGE, length, channel_id, 0, *times_ns)
         chunk.pieces += (head, data)
@@ -113,36 +122,46 @@ class McapWriter:
     def close(self) -> None:
         with self._file, self._writer, self._compressors:
             self._seal()
-            for written, _, _ in self._pending:
-                written.result()
+            self._wait_for_pending()
             self._write_summary()
+
+    def _wait_for_pending(self) -> None:
+        for written, _, _ in self._pending:
+            written.result()
+
+    def _append(self, data: bytes) -> None:
+        self._file.write(data)
+        self._crc = isal_zlib.crc32(data, self._crc)
 
     def _seal(self) -> None:
         chunk, self._chunk = self._chunk, None
         if chunk is None:
             return
-        body = self._compressors.submit(_compress, chunk.pieces) if self._compression else None
+        body = self._compressors.submit(_pack, chunk.pieces, bool(self._compression))
         earlier = self._pending[-1][0] if self._pending else None
         written = self._writer.submit(self._write_chunk, chunk, body, earlier)
         self._pending.append((written, chunk.start_ns, chunk.size))
 
     def _write_chunk(
-        self, chunk: _Chunk, body: Future[bytes] | None, earlier: Future[None] | None
+        self, chunk: _Chunk, body: Future[_Packed], earlier: Future[None] | None
     ) -> None:
         if earlier is not None:
             earlier.result()  # writing on after a failed chunk would leave a hole
-        pieces = chunk.pieces if body is None else [body.result()]
+        pieces, content_crc, stored_crc = body.result()
         stored = sum(map(len, pieces))
         name = self._compression.encode()
         rest = struct.pack(f"<I{len(name)}sQ", len(name), name, stored)
         length = _CHUNK_HEAD.size - 9 + len(rest) + stored
-        head = _CHUNK_HEAD.pack(Opcode.CHUNK, length, chunk.start_ns, chunk.end_ns, chunk.size, 0)
+        times_ns = chunk.start_ns, chunk.end_ns
         start = self._file.tell()
-        self._file.writelines([head, rest, *pieces])
+        self._append(_CHUNK_HEAD.pack(Opcode.CHUNK, length, *times_ns, chunk.size, content_crc))
+        self._append(rest)
+        self._file.writelines(pieces)
+        self._crc = isal_zlib.crc32_combine(self._crc, stored_crc, stored)
         index_offsets = {}
         for channel_id, entries in chunk.index.items():
             index_offsets[channel_id] = self._file.tell()
-            self._file.write(_encode([records.MessageIndex(channel_id, entries)]))
+            self._append(_encode([records.MessageIndex(channel_id, entries)]))
         self._file.flush()
         self._chunk_indexes.append(
             records.ChunkIndex(
@@ -169,27 +188,36 @@ class McapWriter:
             chunk_count=len(chunks),
             message_start_time=min((chunk.message_start_time for chunk in chunks), default=0),
             message_end_time=max((chunk.message_end_time for chunk in chunks), default=0),
-            channel_message_counts={number: self._counts[number] for number in self._ids.values()},
+            channel_message_counts={c.id: self._counts[c.id] for c in self._channels.values()},
         )
-        self._file.write(_encode([records.DataEnd(data_section_crc=0)]))
-        summary_start = self._file.tell()
-        groups: dict[Opcode, Sequence[records.McapRecord]] = {
-            Opcode.SCHEMA: self._schemas,
-            Opcode.CHANNEL: self._channels,
+        self._file.write(_encode([records.DataEnd(data_section_crc=self._crc)]))
+        summary_start, self._crc = self._file.tell(), 0
+        groups: dict[Opcode, Iterable[records.McapRecord]] = {
+            Opcode.SCHEMA: self._schemas.values(),
+            Opcode.CHANNEL: self._channels.values(),
             Opcode.STATISTICS: [statistics],
             Opcode.CHUNK_INDEX: chunks,
         }
         offsets = []
         for opcode, group in groups.items():
-            start = self._file.tell()
-            offsets.append(records.SummaryOffset(opcode, start, self._file.write(_encode(group))))
+            if encoded := _encode(group):
+                offsets.append(records.SummaryOffset(opcode, self._file.tell(), len(encoded)))
+                self._append(encoded)
         footer = records.Footer(summary_start, self._file.tell(), summary_crc=0)
-        self._file.write(_encode([*offsets, footer]) + MCAP0_MAGIC)
+        self._append(_encode([*offsets, footer])[: -_CRC.size])
+        self._file.write(_CRC.pack(self._crc) + MCAP0_MAGIC)
 
 
-def _compress(pieces: list[bytes]) -> bytes:
+def _pack(pieces: list[bytes], compress: bool) -> _Packed:
+    crc = 0
+    for piece in pieces:
+        crc = isal_zlib.crc32(piece, crc)
+    if not compress:
+        return _Packed(pieces, crc, crc)
+    # `ros2 bag play` checks only zstd's own checksum.
     compressor = zstandard.ZstdCompressor(level=_ZSTD_LEVEL, write_checksum=True)
-    return compressor.compress(b"".join(pieces))
+    stored = compressor.compress(b"".join(pieces))
+    return _Packed([stored], crc, isal_zlib.crc32(stored))
 
 
 def _encode(group: Iterable[records.McapRecord]) -> bytes:

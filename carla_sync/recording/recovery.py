@@ -25,7 +25,10 @@ from carla_sync.recording.mcap_writer import McapWriter
 from carla_sync.recording.plan import SyncPlan
 from carla_sync.recording.rosbag2_metadata import FileFacts, joined, portable_qos, read_facts
 from carla_sync.recording.sidecar import Sidecar, SyncSummary, TopicAccount
-from carla_sync.recording.split_bag import SCRATCH_PREFIX, Flusher
+from carla_sync.recording.split_bag import Flusher
+
+# The recorder node of 0.1.0 left such a folder when it was killed.
+_SCRATCH = ".rosbag2_*"
 
 
 @dataclass(frozen=True)
@@ -118,7 +121,7 @@ def _recover(folder: Path) -> Recovery:
         notes.append(f"{path.name} has no message that can be read, and is now {kept_name}.")
     channels = list(content.channels.values())
     rosbag2_metadata.write_metadata(folder, channels, files, kept | content.settings)
-    for scratch in folder.glob(f"{SCRATCH_PREFIX}*"):
+    for scratch in folder.glob(_SCRATCH):
         shutil.rmtree(scratch)
     is_stale = described is not None and not _agrees(described, files)
     if described is not None and (is_stale or not (folder / sync_table.FILE_NAME).exists()):

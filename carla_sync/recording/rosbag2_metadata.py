@@ -56,7 +56,7 @@ class FileFacts:
 
 
 def channel_for(topic: str, type_name: str, *, latched: bool = False) -> TopicMetadata:
-    """For a driver's own type the definition is left empty: rosbag2 looks that up itself."""
+    """For a driver's own type the definition is left empty: the recorder node looks it up."""
     store, qos = cdr.typestore(), _LATCHED_QOS if latched else ""
     definition = (
         store.generate_msgdef(type_name, ros_version=2)[0] if type_name in store.types else ""

@@ -4,42 +4,27 @@ import errno
 import os
 import shutil
 import threading
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Protocol
 
 from carla_sync.bags.storage import TopicMetadata
+from carla_sync.messages import cdr
 from carla_sync.messages.cdr import Message
+from carla_sync.recording.mcap_writer import McapWriter
 from carla_sync.recording.plan import StoragePlan
 from carla_sync.recording.rosbag2_metadata import FileFacts, read_facts, write_metadata
 
-# Enough to finish the file and the sidecar. rosbag2 does not report a failed write at all.
+# Enough to finish the file and the sidecar.
 _RESERVE_BYTES = 1 << 20
 _CHECK_EVERY_BYTES = 128 << 10
 _INDEX_BYTES_PER_MESSAGE = 100
-# Some drivers send their static transforms again and again.
-_MOST_STATICS = 256
 _JUMP_NS = 5_000_000_000
-# Of the folders in which rosbag2 opens a file before it is moved into the recording.
-SCRATCH_PREFIX = ".rosbag2_"
 _FLUSH_EVERY_S = 0.1
 
-
-class StorageFile(Protocol):
-    """One MCAP file. Both methods raise OSError if the data cannot be stored."""
-
-    @property
-    def pending_bytes(self) -> int:
-        """Taken by `write` and not yet in the file."""
-
-    def write(self, topic: str, log_time_ns: int, data: bytes) -> None: ...
-
-    def close(self) -> None: ...
-
-
 # From a path, the channels and whether to compress.
-OpenStorage = Callable[[Path, Sequence[TopicMetadata], bool], StorageFile]
+OpenStorage = Callable[[Path, Sequence[TopicMetadata], bool], McapWriter]
 
 
 class SplitBag:
@@ -51,11 +36,12 @@ class SplitBag:
         open_storage: OpenStorage,
     ) -> None:
         self._folder = folder
-        self._channels = channels
+        self._channels = list(channels)
         self._plan = plan
         self._open_storage = open_storage
-        self._latched = {channel.topic for channel in channels if channel.qos}
-        self._statics: deque[Message] = deque(maxlen=_MOST_STATICS)
+        self._latched = {channel.topic: channel.type for channel in channels if channel.qos}
+        # What a player that starts at a later file must still be told, oldest first.
+        self._statics: dict[tuple[str, ...], Message] = {}
         self._newest_ns = 0
         self._first_ns: int | None = None
         self._unchecked_bytes = 0
@@ -64,6 +50,12 @@ class SplitBag:
         self.written: Counter[str] = Counter()
         self.repeated: Counter[str] = Counter()
         self._open()
+
+    def add_channel(self, channel: TopicMetadata) -> None:
+        self._storage.add_channel(channel)
+        self._channels.append(channel)
+        if channel.qos:
+            self._latched[channel.topic] = channel.type
 
     def write(self, message: Message) -> None:
         """Raises OSError, before writing, when the disk is nearly full."""
@@ -74,12 +66,14 @@ class SplitBag:
         if message.stamp_ns > self._newest_ns and self._is_due_to_split(message.stamp_ns):
             self._finish_file()
             self._open()
-            for static in self._statics:
+            for static in self._statics.values():
                 self._store(static._replace(stamp_ns=message.stamp_ns))
                 self.repeated[static.topic] += 1
         self._store(message)
         if message.topic in self._latched:
-            self._statics.append(message)
+            subject = _subject(message, self._latched[message.topic])
+            self._statics.pop(subject, None)
+            self._statics[subject] = message
 
     def close(self) -> None:
         self._finish_file()
@@ -132,6 +126,15 @@ class SplitBag:
         if facts is None or facts.counts.total() != self._in_file:
             raise OSError(errno.EIO, f"{self._path.name} does not hold all that was written to it")
         self.files.append(facts)
+
+
+def _subject(message: Message, type_name: str) -> tuple[str, ...]:
+    """A latched message replaces the last of its topic, or for transforms, of its frames."""
+    if type_name == cdr.TF:
+        with suppress(*cdr.MALFORMED):
+            links = cdr.deserialise(message.data, cdr.TF).transforms
+            return message.topic, *(link.child_frame_id for link in links)
+    return (message.topic,)
 
 
 class Flusher:
