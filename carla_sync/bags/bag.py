@@ -16,14 +16,13 @@ from carla_sync.bags.bag_files import ZSTD_MAGIC, NotABagError, OpenParts, list_
 from carla_sync.bags.storage import Location, Storage, StoredMessage, TopicMetadata
 from carla_sync.errors import BadInputError, CarlaSyncError
 from carla_sync.messages.cdr import Payload
-from carla_sync.messages.kinds import Kind, kind_of, ros2_name, stamp_reader
+from carla_sync.messages.kinds import Kind, kind_of, peek_frame_id, ros2_name, stamp_reader
 from carla_sync.sync.clocks import SAME_CLOCK_NS, Times, Timing
 from carla_sync.sync.jumps import run_numbers
 
 # Small messages lie between the images, and reading them later would decompress the whole bag
 # again. So they are set aside during the first pass.
 _SET_ASIDE = (Kind.SAMPLE, Kind.TRANSFORMS, Kind.INTRINSICS)
-_BULKY = (Kind.IMAGE, Kind.CLOUD, Kind.BOXES)
 _ASIDE_IN_MEMORY_BYTES = 16 << 20
 # Eleven days. A longer span comes from a stray time, such as a message logged at zero.
 _LONGEST_RUN_NS = 10**15
@@ -41,6 +40,9 @@ class Topic:
     receive_ns: Times
     # The receive times, made to run on where the recorder's own clock restarted.
     arrival_ns: Times
+    # The headers' frames in order of appearance, and for each message the number of its own.
+    frame_ids: tuple[str, ...] = ()
+    frame_numbers: Times | None = None
 
     def __len__(self) -> int:
         return len(self.receive_ns)
@@ -58,7 +60,11 @@ class _Index:
         self.encoding = connection.encoding
         self.kind = kind_of(self.type) if self.encoding in ("cdr", "ros1") else Kind.OTHER
         self.read_stamp = stamp_reader(self.type, self.encoding, connection.definition)
+        self.is_set_aside = self.kind in _SET_ASIDE or connection.topic.endswith("/vehicle_status")
+        self.has_frames = bool(self.read_stamp) and self.kind not in (Kind.TRANSFORMS, Kind.SAMPLE)
         self.stamps_ns, self.receive_ns, self.places = array("q"), array("q"), array("q")
+        self.frame_ids: dict[str, int] = {}
+        self.frame_numbers = array("q")
         # From arrival order to stored order, where they differ.
         self.order: Times | None = None
 
@@ -102,11 +108,10 @@ class Bag:
         return [topic for topic in self.topics.values() if topic.kind in kinds and len(topic)]
 
     def read(self, topic: str, number: int) -> Payload:
-        """One message of a topic whose kind can be decoded."""
         index = self._indexes[topic]
         stored = int(number if index.order is None else index.order[number])
         data: bytes | memoryview
-        if index.kind in _BULKY:
+        if not index.is_set_aside:
             part, *place = index.places[4 * stored : 4 * stored + 4]
             try:
                 data = _expanded(self._parts[part].read(Location(*place)), index)
@@ -156,16 +161,18 @@ class Bag:
 
     def _note(self, index: _Index, found: StoredMessage, part: int, storage: Storage) -> None:
         data: bytes | memoryview = found.head
-        set_aside = index.kind in _SET_ASIDE
-        if len(data) < found.place.length and (set_aside or data[:4] == ZSTD_MAGIC):
+        if len(data) < found.place.length and (index.is_set_aside or data[:4] == ZSTD_MAGIC):
             data = storage.read(found.place)
         data = _expanded(data, index)
         index.receive_ns.append(found.receive_ns)
         if index.read_stamp:
             index.stamps_ns.append(index.read_stamp(data))
-        if set_aside:
+        if index.has_frames:
+            frame_id = peek_frame_id(data, index.type, index.encoding)
+            index.frame_numbers.append(index.frame_ids.setdefault(frame_id, len(index.frame_ids)))
+        if index.is_set_aside:
             index.places.extend((self._aside.tell(), self._aside.write(data)))
-        elif index.kind in _BULKY:
+        else:
             index.places.extend((part, *found.place))
 
 
@@ -182,9 +189,12 @@ def _expanded(data: bytes | memoryview, index: _Index) -> bytes | memoryview:
 def _topic(name: str, index: _Index, bag_span_ns: int) -> Topic:
     receive_ns = arrival_ns = np.asarray(index.receive_ns, np.int64)
     stamps_ns = np.asarray(index.stamps_ns, np.int64) if index.read_stamp else None
+    frame_numbers = np.asarray(index.frame_numbers, np.int64) if index.has_frames else None
     if (np.diff(receive_ns) < 0).any():
         arrival_ns = receive_ns + run_numbers(receive_ns) * (bag_span_ns + SAME_CLOCK_NS // 10)
         order = index.order = np.argsort(arrival_ns, kind="stable")
         receive_ns, arrival_ns = receive_ns[order], arrival_ns[order]
         stamps_ns = None if stamps_ns is None else stamps_ns[order]
-    return Topic(name, index.type, index.kind, stamps_ns, receive_ns, arrival_ns)
+        frame_numbers = None if frame_numbers is None else frame_numbers[order]
+    times = stamps_ns, receive_ns, arrival_ns
+    return Topic(name, index.type, index.kind, *times, tuple(index.frame_ids), frame_numbers)

@@ -225,3 +225,14 @@ def test_what_is_not_a_bag_is_bad_input(tmp_path, monkeypatch, command):
     (tmp_path / "notes.mcap").write_text("notes")
     assert "is not a bag" in run(*command, "notes.mcap", code=2)
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("storage", ["ros1", "sqlite3", "mcap"])
+def test_each_message_has_its_own_frame_and_any_type_can_be_read(tmp_path, storage):
+    built, frames = messages(storage), ["b", "/a", "b", "a"]
+    stored = [(CAMERA, T0 + n, built.image(T0 + n, frame=f)) for n, f in enumerate(frames)]
+    stored.append(("/words", T0 + 9, built.make("std_msgs/String", "hello")))
+    with Bag(write_bag(tmp_path, stored, storage)) as bag:
+        camera = bag.topics[CAMERA]
+        assert [camera.frame_ids[n] for n in camera.frame_numbers] == list("baba")
+        assert bag.read("/words", 0).message().data == "hello"
