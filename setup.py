@@ -8,6 +8,8 @@ from setuptools import find_packages, setup
 
 NAME = "carla_sync"
 DASK = "distributed>=2024.8"
+VIDEO = "av>=10"
+VELODYNE = "velodyne-decoder>=3"
 FOREIGN_OPENCV = """
 import cv2, numpy
 from importlib.metadata import distributions
@@ -47,12 +49,15 @@ setup(
     install_requires=[
         *array_libraries(),
         "click>=8.0",
+        "isal>=1.6",
         "jinja2>=3",
         "lz4",
         "matplotlib>=3.5",
         "mcap>=1.2",
+        "pillow",
         "pydantic>=2.5",
         "pypcd4>=1.3",
+        "python-neo-lzf",
         "PyYAML>=5.4",
         "rich>=11",
         "rosbags>=0.11",
@@ -63,7 +68,18 @@ setup(
     extras_require={
         "campaign": [DASK],
         "carla": ["carla"],
-        "test": [DASK, "hypothesis", "msgpack", "pytest>=7"],
+        "velodyne": [VELODYNE],
+        "video": [VIDEO],
+        "test": [
+            DASK,
+            VELODYNE,
+            VIDEO,
+            "hypothesis",
+            "msgpack",
+            "pycocotools",
+            "pypcd4>=1.3",
+            "pytest>=7",
+        ],
         "lint": ["import-linter>=2.18", "mypy", "ruff", "types-PyYAML"],
     },
     entry_points={

@@ -21,6 +21,8 @@ _FLAGS = {
     "cameras": ("--camera", None),
     "encodings": ("--encoding", None),
 }
+# The flag that turns each switch off.
+_OFF = {"deskew": "--no-deskew", "rectified": "--not-rectified"}
 
 
 def worded(said: CarlaSyncError | Note) -> str:
@@ -44,6 +46,8 @@ def flags(option: Option) -> list[str]:
 
     if option.value is None:
         return [flag]
+    if option.name in _OFF:
+        return [flag if option.value else _OFF[option.name]]
     if isinstance(option.value, Mapping):
         return [f"{flag} {shlex.quote(f'{key}={text(v)}')}" for key, v in option.value.items()]
     return [f"{flag} {shlex.quote(text(option.value))}"]
