@@ -23,7 +23,7 @@ def build(values):
     ]
     if values["record"]:
         nodes.append(launching.node("recorder", output=output))
-    return launching.until_all_end(nodes) + (launching.viewer_and_rviz() if rviz else [])
+    return launching.until_all_end(nodes, helpers=launching.viewer_and_rviz() if rviz else [])
 
 
 def generate_launch_description():

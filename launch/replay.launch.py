@@ -30,7 +30,7 @@ def build(values):
         output="screen",
     )
     viewer, rviz = launching.viewer_and_rviz()
-    return [player, viewer, *launching.until_all_end([rviz])]
+    return launching.until_all_end([rviz], helpers=[player, viewer])
 
 
 def generate_launch_description():

@@ -12,6 +12,7 @@ from rosidl_runtime_py.utilities import get_message
 from carla_sync.errors import BadInputError, CarlaSyncError
 from carla_sync.messages.cdr import Message
 from carla_sync.nodes import flow_control
+from carla_sync.nodes.base import relative
 from carla_sync.nodes.flow_control import Acknowledgement, LatchedPublisher, LatchedSubscriber
 from carla_sync.nodes.runner import NodeRunner
 from carla_sync.nodes.shared_memory import SharedMemoryRing
@@ -102,7 +103,7 @@ class PublishingSink:
         self._publishers = {
             topic.name: [
                 node.create_publisher(get_message(topic.type), name, flow_control.data_qos(topic))
-                for name in {topic.name, flow_control.wire_name(topic.name)}
+                for name in {relative(topic.name), flow_control.wire_name(topic.name)}
             ]
             for topic in published
         }

@@ -9,9 +9,13 @@ from carla_sync.runtime import stop_on_signals, tune_for_large_buffers
 def _start(name: str) -> None:
     stop = stop_on_signals()
     tune_for_large_buffers()
-    from carla_sync.nodes.runner import run_node
+    from carla_sync.nodes import base, runner
 
-    run_node(name, import_module(f"carla_sync.nodes.{name}").run, stop)
+    module = import_module(f"carla_sync.nodes.{name}")
+    if hasattr(module, "run"):
+        runner.run_node(name, module.run, stop)
+    else:
+        base.run_node(getattr(module, f"{name.title()}Node"), stop)
 
 
 bridge = partial(_start, "bridge")

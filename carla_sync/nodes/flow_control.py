@@ -17,13 +17,13 @@ from rclpy.qos import DurabilityPolicy, QoSProfile
 from std_msgs.msg import String
 
 from carla_sync.messages import topics
-from carla_sync.nodes.runner import NodeRunner
+from carla_sync.nodes.base import BaseNode, relative
 from carla_sync.nodes.shared_memory import RingAddress
 from carla_sync.recording.plan import MAX_LAG_NS, PlannedTopic, RunPlan, RunReport
 from carla_sync.runtime import LAUNCH_ID
 
-# Nodes of two launches in one ROS domain must not mistake each other.
-_PRIVATE = f"/carla_sync/run_{os.environ.get(LAUNCH_ID, 0)}"
+# Nodes of two launches in one ROS domain must not mistake each other. The underscore hides it.
+_PRIVATE = f"_carla_sync/run_{os.environ.get(LAUNCH_ID, 0)}"
 # Anyone may publish on these, so the recorder reads a copy that only the bridge writes.
 _SHARED_TOPICS = (topics.TF, topics.TF_STATIC)
 
@@ -59,7 +59,8 @@ class SyncEnd(BaseModel):
 
 
 def wire_name(topic: str) -> str:
-    return f"{_PRIVATE}{topic}" if topic in _SHARED_TOPICS else topic
+    """Where a follower subscribes to a topic of the plan."""
+    return f"{_PRIVATE}{topic}" if topic in _SHARED_TOPICS else relative(topic)
 
 
 def stamps_of(topic: PlannedTopic) -> PlannedTopic:
@@ -85,31 +86,34 @@ def private_topic(model: type[BaseModel], sender: str) -> str:
     return f"{_PRIVATE}/{sender}/{model.__name__}"
 
 
+def has_publisher(node: BaseNode, topic: str) -> bool:
+    return bool(node.count_publishers(node.resolve_topic_name(topic)))
+
+
 class LatchedPublisher:
     """A node sends each kind of model on a topic of its own, as JSON."""
 
-    def __init__(self, runner: NodeRunner, model: type[BaseModel], sender: str) -> None:
+    def __init__(self, node: BaseNode, model: type[BaseModel], sender: str) -> None:
         topic = private_topic(model, sender)
-        self._publisher = runner.node.create_publisher(String, topic, latched_qos(1))
+        self._publisher = node.create_publisher(String, topic, latched_qos(1))
 
     def publish(self, content: BaseModel) -> None:
         self._publisher.publish(String(data=content.model_dump_json()))
 
 
 class LatchedSubscriber(Generic[Model]):
-    def __init__(self, runner: NodeRunner, model: type[Model], sender: str) -> None:
+    def __init__(self, node: BaseNode, model: type[Model], sender: str) -> None:
         self.latest: Model | None = None
-        self._runner, self._model, self._topic = runner, model, private_topic(model, sender)
-        runner.node.create_subscription(String, self._topic, self._receive, latched_qos(1))
+        self._node, self._model, self._topic = node, model, private_topic(model, sender)
+        node.create_subscription(String, self._topic, self._receive, latched_qos(1))
 
     def wait(self) -> Model | None:
         """None if the node is stopped first."""
-        runner = self._runner
-        runner.spin_until(lambda: self.latest is not None or runner.stop.is_set(), math.inf)
+        self._node.spin_until(lambda: self.latest is not None or self._node.stop.is_set())
         return self.latest
 
     def has_publisher(self) -> bool:
-        return bool(self._runner.node.count_publishers(self._topic))
+        return has_publisher(self._node, self._topic)
 
     def _receive(self, message: String) -> None:
         self.latest = self._model.model_validate_json(message.data)
@@ -118,11 +122,11 @@ class LatchedSubscriber(Generic[Model]):
 class Follower:
     """A node's side of a run that the bridge leads."""
 
-    def __init__(self, runner: NodeRunner, name: str) -> None:
-        self._runner = runner
-        self.start = LatchedSubscriber(runner, RunStart, "bridge")
-        self._end = LatchedSubscriber(runner, RunEnd, "bridge")
-        self._publisher = LatchedPublisher(runner, Acknowledgement, name)
+    def __init__(self, node: BaseNode, name: str) -> None:
+        self._node = node
+        self.start = LatchedSubscriber(node, RunStart, "bridge")
+        self._end = LatchedSubscriber(node, RunEnd, "bridge")
+        self._publisher = LatchedPublisher(node, Acknowledgement, name)
         self._acknowledged = Acknowledgement()
         self._changed = False
         self._active_s = time.monotonic()
@@ -156,13 +160,13 @@ class Follower:
                 return report.failed("The bridge node is gone; see its output for the cause.")
 
     def _spin(self) -> None:
-        if self._runner.stop.is_set() and not self._acknowledged.wants_to_stop:
+        if self._node.stop.is_set() and not self._acknowledged.wants_to_stop:
             self._acknowledged.wants_to_stop = True
             self._note_change()
         if self._changed:
             self._publisher.publish(self._acknowledged)
             self._changed = False
-        self._runner.take_all(_IDLE_S)
+        self._node.take_all(_IDLE_S)
 
     def _has_all(self, end: RunEnd) -> bool:
         newest_ns = self._acknowledged.newest_ns

@@ -3,6 +3,8 @@ imports nothing that pip installs."""
 
 import os
 import secrets
+import signal
+import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -10,18 +12,29 @@ from typing import Any
 
 from ament_index_python.packages import PackageNotFoundError, get_package_share_directory
 from launch import LaunchContext, LaunchDescription
-from launch.actions import DeclareLaunchArgument, OpaqueFunction, RegisterEventHandler, Shutdown
-from launch.event_handlers import OnProcessExit
-from launch_ros.actions import Node
+from launch.actions import (
+    DeclareLaunchArgument,
+    EmitEvent,
+    GroupAction,
+    OpaqueFunction,
+    RegisterEventHandler,
+)
+from launch.event_handlers import OnProcessExit, OnShutdown
+from launch.events.process import SignalProcess
+from launch.substitutions import LaunchConfiguration
+from launch_ros.actions import Node, PushRosNamespace
 from launch_ros.parameter_descriptions import ParameterValue
 
 from carla_sync.runtime import LAUNCH_ID, LAUNCH_PID
 
-THIS_LAUNCH = {LAUNCH_ID: secrets.token_hex(4), LAUNCH_PID: str(os.getpid())}
+THIS_LAUNCH = {LAUNCH_ID: LaunchConfiguration(LAUNCH_ID), LAUNCH_PID: str(os.getpid())}
 
 # Long enough to restore a server and finish a bag before launch escalates to SIGKILL.
 _PATIENCE_S = "60"
 _BOOLEANS = ["true", "false", "True", "False", "1", "0"]
+# Many launch files have an `output` argument that says where their nodes print.
+_LAUNCH_OUTPUTS = ("screen", "log", "both", "own_log", "full")
+_NAMESPACE_HELP = "For the nodes, their services and their topics."
 
 
 class RunFailed(Exception):
@@ -29,16 +42,25 @@ class RunFailed(Exception):
 
 
 def describe(arguments: Mapping[str, tuple[str | None, str]], build: Any) -> LaunchDescription:
-    """`arguments` gives each one's default and help. `build` turns their values into actions."""
+    """`arguments` gives each one's default and help. `build` turns their values into actions.
+    All of it is in a scope of its own, so that another launch file can include it, even twice."""
 
     def with_values(context: LaunchContext) -> Any:
-        values = {name: context.launch_configurations[name] for name in arguments}
+        settings = context.launch_configurations
+        settings[LAUNCH_ID] = secrets.token_hex(4)
+        values = {name: settings[name] for name in arguments}
+        if values.get("output") in _LAUNCH_OUTPUTS and _is_included(context):
+            values["output"] = ""
         flags = {
             name: values[name].lower() in ("true", "1")
             for name, (default, _) in arguments.items()
             if default in _BOOLEANS[:2]
         }
-        return build(values | flags)
+        # A parent with a `namespace` argument of its own has usually entered it already.
+        namespace = settings["namespace"]
+        is_inside = f"{settings.get('ros_namespace', '')}/".endswith(f"/{namespace.strip('/')}/")
+        entering = [PushRosNamespace(namespace)] if namespace and not is_inside else []
+        return [*entering, *build(values | flags)]
 
     declarations = [
         DeclareLaunchArgument(
@@ -47,9 +69,14 @@ def describe(arguments: Mapping[str, tuple[str | None, str]], build: Any) -> Lau
             description=text,
             choices=_BOOLEANS if default in _BOOLEANS[:2] else None,
         )
-        for name, (default, text) in arguments.items()
+        for name, (default, text) in {**arguments, "namespace": ("", _NAMESPACE_HELP)}.items()
     ]
-    return LaunchDescription([*declarations, OpaqueFunction(function=with_values)])
+    return LaunchDescription([GroupAction([*declarations, OpaqueFunction(function=with_values)])])
+
+
+def _is_included(context: LaunchContext) -> bool:
+    own_name = Path(context.locals.current_launch_file_path).name
+    return own_name not in (Path(argument).name for argument in sys.argv)
 
 
 def config_file(name: str) -> Path:
@@ -108,18 +135,35 @@ def viewer_and_rviz() -> list[Node]:
     return [node("viewer", sends_images=True), rviz]
 
 
-def until_all_end(essential: Sequence[Any], *, first_ends_all: bool = False) -> list[Any]:
-    """The processes, and handlers that end the launch with them, as a failure if one failed."""
-    running = set(essential)
+def until_all_end(
+    essential: Sequence[Any], *, helpers: Sequence[Any] = (), first_ends_all: bool = False
+) -> list[Any]:
+    """The processes, and handlers that stop them all once the essential ones have ended or one has
+    failed. A parent launch file's processes go on. With none, the launch then ends by itself."""
+    running = {*essential, *helpers}
+    failures: list[str] = []
 
     def on_exit(event: Any, context: LaunchContext) -> Any:
         running.discard(event.action)
+        if event.action in helpers:
+            return None
         if event.returncode:
-            raise RunFailed(f"{event.process_name} failed, so the run is stopping")
-        is_over = (first_ends_all or not running) and not context.is_shutdown
-        return Shutdown(reason="the run is over") if is_over else None
+            failures.append(f"{event.process_name} failed")
+        if context.is_shutdown:
+            return report_failure()
+        if failures or first_ends_all or running.isdisjoint(essential):
+            stop = SignalProcess(signal_number=signal.SIGINT, process_matcher=running.__contains__)
+            return EmitEvent(event=stop)
+        return None
 
-    handlers = [
-        RegisterEventHandler(OnProcessExit(target_action=p, on_exit=on_exit)) for p in essential
-    ]
-    return [*handlers, *essential]
+    def on_shutdown(event: Any, _context: LaunchContext) -> None:
+        if event.reason == "idle":
+            report_failure()
+
+    def report_failure() -> None:
+        if failures:
+            raise RunFailed(failures[0])
+
+    handlers = [OnProcessExit(target_action=process, on_exit=on_exit) for process in running]
+    handlers.append(OnShutdown(on_shutdown=on_shutdown))
+    return [*map(RegisterEventHandler, handlers), *essential, *helpers]
