@@ -5,14 +5,14 @@ import logging
 import math
 from collections.abc import Iterator
 from fractions import Fraction
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 from carla_sync.errors import BadInputError
-from carla_sync.messages import cdr, topics
+from carla_sync.messages import cdr
 from carla_sync.messages.cdr import Message
 from carla_sync.messages.status import Status, encode_statuses
 from carla_sync.recording.plan import PlannedTopic
-from carla_sync.recording.sidecar import RunFigures
+from carla_sync.recording.sidecar import WeatherChange
 from carla_sync.rig.model import Rig
 from carla_sync.simulation.protocol import (
     AckermannCommand,
@@ -48,7 +48,7 @@ class Director(Protocol):
     @property
     def in_lockstep(self) -> bool:
         """Whether the simulator must rest until `next_orders` returns, as it does in a driven run.
-        If not, it may be working on the next tick already."""
+        If not, it may be a few ticks ahead already."""
 
     def next_orders(self) -> Orders:
         """Called before each tick, once the last one's messages are sent. Waits and pauses by
@@ -60,17 +60,17 @@ class Direction:
         self._simulator = simulator
         self._director = director
         self._car = _car_to_drive(rig, simulator) if director and director.drives else None
-        if self._car:
-            scenario = rig.scenario.model_copy(update={"autopilot": False})
-            rig = rig.model_copy(update={"scenario": scenario})
-        self.rig = rig
+        self.rig = _as_driven(rig) if self._car else rig
         self._ego = topics.Ego(rig.scenario.ego)
         self._elapsed_s = Fraction(0)
         self._command: DriveCommand | None = None
         self._commanded_s = Fraction(0)
-        self._weather_to_set: Weather | None = None
-        self._weather_to_record: dict[str, float] | None = None
-        self._weather_changes: list[dict[str, Any]] = []
+        self._weather: Weather | None = None
+        self.weather_changes: list[WeatherChange] = []
+
+    @property
+    def in_lockstep(self) -> bool:
+        return bool(self._car or (self._director and self._director.in_lockstep))
 
     def planned_topics(self) -> list[PlannedTopic]:
         if not self._car:
@@ -82,7 +82,7 @@ class Direction:
         ]
 
     def take_orders(self) -> None:
-        command, weather = self._director.next_orders() if self._director else Orders()
+        command, self._weather = self._director.next_orders() if self._director else Orders()
         if command is not None and not all(map(math.isfinite, command)):
             log.warning("A drive command is not finite, so the car brakes: %s", command)
             self._command = None
@@ -90,30 +90,25 @@ class Direction:
             self._command, self._commanded_s = command, self._elapsed_s
         elif self._elapsed_s - self._commanded_s >= COMMAND_LIFE_S:
             self._command = None
-        if weather is not None:
-            self._weather_to_set = weather
 
     def apply_orders(self) -> None:
         if self._car:
             self._car.drive(self._command or _BRAKE)
-        weather, self._weather_to_set = self._weather_to_set, None
-        if weather is None:
+        if self._weather is None:
             return
         if not isinstance(self._simulator, HasWeather):
             log.warning("This simulator has no weather to set.")
             return
         try:
-            self._weather_to_record = self._simulator.set_weather(weather)
+            self._simulator.set_weather(self._weather)
         except BadInputError as error:
             log.warning("The weather stays as it was. %s", error)
 
     def record(self, step: Step) -> Iterator[Message]:
         """What acted on this tick."""
         self._elapsed_s = step.elapsed_s
-        if self._weather_to_record is not None:
-            change = {"stamp_ns": step.stamp_ns, "weather": self._weather_to_record}
-            self._weather_changes.append(change)
-            self._weather_to_record = None
+        if weather := step.tick.new_weather:
+            self.weather_changes.append(WeatherChange(stamp_ns=step.stamp_ns, weather=weather))
         if self._car:
             command = self._command or _BRAKE
             kind = _KINDS[type(command)] if self._command else "no_command"
@@ -121,12 +116,18 @@ class Direction:
             data = encode_statuses(step.stamp_ns, self._ego.name, [status])
             yield Message(self._ego.drive_command, step.stamp_ns, data)
 
-    def with_figures(self, figures: RunFigures) -> RunFigures:
-        if not self._weather_changes:
-            return figures
-        return RunFigures.model_validate(
-            figures.document() | {"weather_changes": self._weather_changes}
-        )
+
+def _as_driven(rig: Rig) -> Rig:
+    """A camera on CARLA's own timer is known to have skipped a frame only some ticks later, when
+    the command for that frame is overdue. So it keeps its rate by thinning."""
+    sensors = [
+        sensor.model_copy(update={"attributes": sensor.attributes | {"sensor_tick": 0.0}})
+        if sensor.paces_itself
+        else sensor
+        for sensor in rig.sensors
+    ]
+    scenario = rig.scenario.model_copy(update={"autopilot": False})
+    return rig.model_copy(update={"scenario": scenario, "sensors": sensors})
 
 
 def _car_to_drive(rig: Rig, simulator: Simulator) -> Drivable:

@@ -1,7 +1,8 @@
 """Vehicles and walkers in ROS axes, each with one id: their 3D boxes in the map, and 2D boxes
-around what a camera really sees of them."""
+around what a camera really sees of them, and their ids in its instance image."""
 
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from carla_sync.geometry.handedness import CarlaPose, ros_matrix, ros_vectors
 from carla_sync.geometry.transforms import Array, inverse, quaternion_xyzw
 from carla_sync.messages.boxes import Box2D, Box3D
 from carla_sync.messages.motion import Placement
-from carla_sync.rig.labels import BOX_CLASSES, FIRST_PARKED_ID
+from carla_sync.rig.labels import BOX_CLASSES, FIRST_PARKED_ID, FIRST_SCENERY_ID
 from carla_sync.rig.model import Rig
 from carla_sync.simulation.protocol import Actor, Tick, WorldInfo
 
@@ -29,6 +30,8 @@ _USUAL_EXTENT_M = {
     "Pedestrians": (0.2, 0.2, 0.9),
 }
 _PART_SLACK_M = 0.1
+
+Window = tuple[slice, slice]
 
 
 class Objects(NamedTuple):
@@ -107,7 +110,15 @@ def boxes_3d(objects: Objects, sweep: tuple[Array, Array] | None) -> list[Box3D]
         lidar_from_box = inverse(world_from_lidar) @ objects.world_from_box
         counts = list(map(len, points_inside(lidar_from_box, objects.half_size_m, points)))
     return [
-        Box3D(object_id, BOX_CLASSES[tag], Placement(xyz, xyzw), size_m, velocity_m_s, count)
+        Box3D(
+            object_id,
+            BOX_CLASSES[tag],
+            Placement(xyz, xyzw),
+            size_m,
+            velocity_m_s,
+            count,
+            is_parked=object_id >= FIRST_PARKED_ID,
+        )
         for object_id, tag, xyz, xyzw, size_m, velocity_m_s, count in zip(
             objects.ids.tolist(),
             objects.tags.tolist(),
@@ -121,18 +132,27 @@ def boxes_3d(objects: Objects, sweep: tuple[Array, Array] | None) -> list[Box3D]
     ]
 
 
-def visible_boxes(
+class _Sighting(NamedTuple):
+    """An object's pixels within a window of the image."""
+
+    object_id: int
+    tag: str
+    window: Window
+    seen: Array
+    hidden: Array
+
+
+def _sightings(
     objects: Objects,
     camera: Pinhole,
     world_from_optical: Array,
-    depth_m_in: Callable[[tuple[slice, slice]], Array],
-) -> list[Box2D]:
+    depth_m_in: Callable[[Window], Array],
+) -> Iterator[_Sighting]:
     """A pixel shows an object if its depth puts it inside the object's box. Depth serves on every
     release and for parked cars, where instance ids do not."""
     optical_from_box = inverse(world_from_optical) @ objects.world_from_box
     windows = pixel_windows(camera, corners(optical_from_box, objects.half_size_m))
     slopes_x, slopes_y = camera.ray_slopes()
-    boxes = []
     for index, (rows, columns) in windows.items():
         box_from_optical = inverse(optical_from_box[index]).astype(np.float32)
         right, down, forward, origin = box_from_optical[:3].T[..., None, None]
@@ -144,17 +164,73 @@ def visible_boxes(
         hidden = crosses & (depth < enter - _DEPTH_SLACK_M)
         seen = crosses & ~hidden & (depth <= leave + _DEPTH_SLACK_M)
         seen &= origin[2] + depth * rays[2] > _FLOOR_M - half_size_m[2]
-        if not seen.any():
-            continue
+        if seen.any():
+            object_id, tag = int(objects.ids[index]), objects.tags[index]
+            yield _Sighting(object_id, tag, (rows, columns), seen, hidden)
+
+
+def visible_boxes(
+    objects: Objects,
+    camera: Pinhole,
+    world_from_optical: Array,
+    depth_m_in: Callable[[Window], Array],
+) -> list[Box2D]:
+    boxes = []
+    sightings = _sightings(objects, camera, world_from_optical, depth_m_in)
+    for object_id, tag, (rows, columns), seen, hidden in sightings:
         top, bottom = np.flatnonzero(seen.any(axis=1))[[0, -1]] + rows.start
-        left, right_edge = np.flatnonzero(seen.any(axis=0))[[0, -1]] + columns.start
+        left, right = np.flatnonzero(seen.any(axis=0))[[0, -1]] + columns.start
         boxes.append(
             Box2D(
-                int(objects.ids[index]),
-                BOX_CLASSES[objects.tags[index]],
-                centre_px=((left + right_edge) / 2, (top + bottom) / 2),
-                size_px=(right_edge - left + 1, bottom - top + 1),
+                object_id,
+                BOX_CLASSES[tag],
+                centre_px=((left + right) / 2, (top + bottom) / 2),
+                size_px=(right - left + 1, bottom - top + 1),
                 visibility=seen.sum() / (seen.sum() + hidden.sum()),
             )
         )
     return boxes
+
+
+def link_instances(
+    ids: Array,
+    tag_names: Sequence[str],
+    objects: Objects,
+    camera: Pinhole,
+    world_from_optical: Array,
+    depth_m_in: Callable[[Window], Array],
+) -> None:
+    """In an instance image, replaces the scenery id of each vehicle and walker by its box's id.
+
+    An instance goes whole to the box that holds most of it, so a mirror or a hand goes with it.
+    A map can draw many parked cars as one instance, and then each box takes what it holds.
+    """
+    claims: defaultdict[int, list[tuple[int, _Sighting]]] = defaultdict(list)
+    for sighting in _sightings(objects, camera, world_from_optical, depth_m_in):
+        held = ids[sighting.window][sighting.seen]
+        instances, counts = np.unique(held[held >= FIRST_SCENERY_ID], return_counts=True)
+        for instance, count in zip(instances.tolist(), counts.tolist(), strict=True):
+            tag = (instance - FIRST_SCENERY_ID) >> 16
+            if tag < len(tag_names) and _can_be_part(tag_names[tag], sighting.tag):
+                claims[instance].append((count, sighting))
+    drawn = ids.reshape(-1)
+    places = np.flatnonzero(np.isin(drawn, list(claims)))
+    instance_at = drawn[places]
+    for instance, claimants in claims.items():
+        own = places[instance_at == instance]
+        count, best = max(claimants, key=lambda claim: claim[0])
+        parked = [one for _, one in claimants if one.object_id >= FIRST_PARKED_ID]
+        may_be_shared = best.object_id >= FIRST_PARKED_ID and len(parked) > 1
+        if 2 * count > len(own) and not may_be_shared:
+            ids[np.unravel_index(own, ids.shape)] = best.object_id
+            continue
+        for car in parked:
+            window = ids[car.window]
+            window[car.seen & (window == instance)] = car.object_id
+
+
+def _can_be_part(drawn_tag: str, box_tag: str) -> bool:
+    """Up to 0.9.13 a rider is drawn as a pedestrian, and every vehicle as a car."""
+    if drawn_tag in ("Pedestrians", "Rider"):
+        return box_tag in (drawn_tag, "Bicycle", "Motorcycle")
+    return drawn_tag in BOX_CLASSES and box_tag != "Pedestrians"

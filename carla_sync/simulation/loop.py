@@ -1,6 +1,7 @@
 """The tick loop. The bridge node and `carla-sync collect` differ only in their sink."""
 
 import logging
+import math
 import threading
 import time
 from collections import Counter, defaultdict
@@ -22,7 +23,7 @@ from carla_sync.simulation.audit import RATE_WARNINGS, rig_warnings
 from carla_sync.simulation.decoder import Decoder
 from carla_sync.simulation.direction import Direction, Director
 from carla_sync.simulation.planning import plan_run, sensor_requests
-from carla_sync.simulation.protocol import RunStopped, Simulator
+from carla_sync.simulation.protocol import RunStopped, Simulator, WorksAhead
 from carla_sync.simulation.sensors.base import NOT_DELIVERED
 
 log = logging.getLogger(__name__)
@@ -74,6 +75,7 @@ class _TickLoop:
     ) -> None:
         self._direction = direction
         self._simulator = simulator
+        self._ahead = simulator if isinstance(simulator, WorksAhead) else None
         self._decoder = decoder
         self._sink = sink
         self._sent: Counter[str] = Counter()
@@ -100,7 +102,9 @@ class _TickLoop:
         report.sent = dict(self._sent)
         report.left_out = {topic: dict(reasons) for topic, reasons in self._left_out.items()}
         wall_time = WallTime(**{name: round(seconds, 3) for name, seconds in wall_s.items()})
-        report.about = self._direction.with_figures(self._decoder.figures(wall_time))
+        report.about = self._decoder.figures(wall_time)
+        if self._direction.weather_changes:
+            report.about.weather_changes = self._direction.weather_changes
         return report
 
     def _tick(self) -> None:
@@ -109,6 +113,8 @@ class _TickLoop:
         tick = self._timed("simulator", self._simulator.tick)
         measure = partial(self._timed, "simulator", tick.measure)
         step = self._decoder.step(replace(tick, measure=measure))
+        if self._ahead and not self._direction.in_lockstep:
+            self._ahead.work_ahead(math.ceil((step.end_s - step.elapsed_s) / step.length_s))
         self._timed("writing", self._sink.tick, step.stamp_ns, float(step.elapsed_s))
         for output in chain(self._direction.record(step), self._decoder.decode(step)):
             if isinstance(output, Message):

@@ -142,6 +142,8 @@ class Tick:
     # RawImu or a RawFix. None if the sensor delivered nothing for this frame. An event sensor
     # gives a list, mostly empty, of RawCollision or RawLaneInvasion.
     measure: Callable[[str], Any]
+    # The values in force, if this is the first tick since `set_weather` to show them.
+    new_weather: dict[str, float] | None = None
 
 
 @dataclass(frozen=True)
@@ -165,6 +167,8 @@ class WorldInfo:
     parked: Sequence[Actor] = field(default_factory=tuple)
     # The roads as OpenDRIVE text, if there are any.
     opendrive: str | None = None
+    # As in `Actor`: the box's centre in the ego's frame, and half its size.
+    ego_box: tuple[CarlaPose, Vector] | None = None
 
 
 class Simulator(Protocol):
@@ -186,5 +190,11 @@ class Drivable(Protocol):
 
 @runtime_checkable
 class HasWeather(Protocol):
-    def set_weather(self, weather: Weather) -> dict[str, float]:
-        """Acts from the next tick on. Returns the values in force."""
+    def set_weather(self, weather: Weather) -> None:
+        """Acts on the ticks that have not begun. Raises BadInputError if it cannot be set."""
+
+
+@runtime_checkable
+class WorksAhead(Protocol):
+    def work_ahead(self, ticks_left: int) -> None:
+        """Leave to begin some of the run's remaining ticks now, while the last one is recorded."""

@@ -1,5 +1,6 @@
 import math
 import threading
+from dataclasses import replace
 
 import pytest
 
@@ -19,11 +20,11 @@ LEFT = AckermannCommand(5.0, 0.2)
 class Run(BuiltinSimulator):
     """A simulator, sink and director in one, so that it sees the order of everything."""
 
-    in_lockstep = True
+    weather = None
 
-    def __init__(self, orders_after_frame, drives=True, **scenario):
+    def __init__(self, orders_after_frame, drives=True, in_lockstep=True, **scenario):
         super().__init__()
-        self.orders, self.drives = orders_after_frame, drives
+        self.orders, self.drives, self.in_lockstep = orders_after_frame, drives, in_lockstep
         self.events, self.commands, self.messages = [], [], []
         rig = make_rig(sensor("gnss", rate_hz=10), tick_hz=10, **scenario)
         self.report = loop.run(rig, self, _Sink(self), threading.Event(), self)
@@ -34,7 +35,11 @@ class Run(BuiltinSimulator):
 
     def tick(self):
         self.events.append("tick")
-        return super().tick()
+        weather, self.weather = self.weather, None
+        return replace(super().tick(), new_weather=weather)
+
+    def work_ahead(self, ticks_left):
+        self.events.append(ticks_left)
 
     def drive(self, command):
         self.commands.append(command)
@@ -42,7 +47,7 @@ class Run(BuiltinSimulator):
     def set_weather(self, weather):
         if weather == "DustStorm":
             raise BadInputError("No dust here.")
-        return weather
+        self.weather = weather
 
     def next_orders(self):
         self.events.append("orders")
@@ -91,6 +96,15 @@ def test_orders_come_between_frames_and_transforms_before_sensor_data():
     assert run.autopilot
     assert not run.commands
     assert f"{P}/drive_command" not in run.planned
+
+
+@pytest.mark.parametrize(
+    ("drives", "in_lockstep", "leaves"),
+    [(False, False, [2, 1, 0]), (False, True, []), (True, False, [])],
+)
+def test_a_simulator_may_work_ahead_only_if_nothing_answers_its_frames(drives, in_lockstep, leaves):
+    run = Run({}, drives, in_lockstep, duration=0.3)
+    assert [event for event in run.events if isinstance(event, int)] == leaves
 
 
 def test_a_director_can_end_the_run():
