@@ -8,7 +8,7 @@ from fractions import Fraction
 from typing import NamedTuple, Protocol
 
 from carla_sync.errors import BadInputError
-from carla_sync.messages import cdr
+from carla_sync.messages import cdr, topics
 from carla_sync.messages.cdr import Message
 from carla_sync.messages.status import Status, encode_statuses
 from carla_sync.recording.plan import PlannedTopic
