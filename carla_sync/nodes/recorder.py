@@ -1,5 +1,6 @@
 """The recorder node: stores a run or live topics as they are, and accounts for each message."""
 
+import sys
 from array import array
 from datetime import datetime
 from functools import partial
@@ -13,7 +14,7 @@ from carla_sync.files.config import expand_home
 from carla_sync.files.output import require_new_folder
 from carla_sync.messages import cdr, topics
 from carla_sync.nodes import flow_control
-from carla_sync.nodes.rosbag2_writer import Rosbag2Writer, require_mcap_plugin
+from carla_sync.nodes.definitions import InstalledTypesWriter
 from carla_sync.nodes.runner import NodeRunner
 from carla_sync.nodes.shared_memory import SharedMemoryRing
 from carla_sync.nodes.subscriptions import LiveSource
@@ -27,11 +28,10 @@ from carla_sync.sync.streams import REORDER_NS
 _MOST_GAPS_LISTED = 1000
 
 
-def run(runner: NodeRunner, open_storage: OpenStorage = Rosbag2Writer) -> None:
+def run(runner: NodeRunner, open_storage: OpenStorage = InstalledTypesWriter) -> None:
     dated = f"recordings/{datetime.now():%Y-%m-%d_%H-%M-%S}"
     folder = expand_home(str(runner.parameter("output")) or dated)
     require_new_folder(folder)
-    require_mcap_plugin()
     if runner.parameter("live", False):
         sidecar = _record_live(runner, folder, open_storage)
     else:
@@ -62,6 +62,8 @@ class _RunRecorder:
         self._follower = flow_control.Follower(runner, "recorder")
         self._frames_received = 0
         self._failure: str | None = None
+        self._first_ns: int | None = None
+        self._unstamped: list[tuple[str, bytes]] = []
 
     def record(self, folder: Path, open_storage: OpenStorage) -> Sidecar | None:
         """None if the node is stopped before the run starts."""
@@ -99,19 +101,31 @@ class _RunRecorder:
     def _store(
         self, topic: PlannedTopic, wire_name: str, ring: SharedMemoryRing | None, data: bytes
     ) -> None:
-        stamp_ns = cdr.peek_stamp_ns(data, topic.type)
         self._frames_received += topic.name == topics.FRAMES
         try:
-            if ring and cdr.peek_stamp_ns(data := ring.take(topic.name)) != stamp_ns:
-                raise CarlaSyncError(
-                    f"A message of {topic.name} went missing; check the DDS settings."
-                )
-            if not self._failure:
-                self._recording.add(cdr.Message(topic.name, stamp_ns, data))
+            if topic.type == cdr.STRING:  # the map has no header, and comes once, with the mounts
+                stamp_ns = sys.maxsize
+                self._unstamped.append((topic.name, data))
+            else:
+                stamp_ns = cdr.peek_stamp_ns(data, topic.type)
+                if ring and cdr.peek_stamp_ns(data := ring.take(topic.name)) != stamp_ns:
+                    raise CarlaSyncError(
+                        f"A message of {topic.name} went missing; check the DDS settings."
+                    )
+                self._add(cdr.Message(topic.name, stamp_ns, data))
+            if topic.name == topics.TF_STATIC:
+                self._first_ns = stamp_ns
+            while self._unstamped and self._first_ns is not None:
+                name, content = self._unstamped.pop()
+                self._add(cdr.Message(name, self._first_ns, content))
         except CarlaSyncError as error:
             self._failure = self._failure or str(error)
             self._follower.fail(self._failure)
         self._follower.acknowledge(wire_name, stamp_ns)
+
+    def _add(self, message: cdr.Message) -> None:
+        if not self._failure:
+            self._recording.add(message)
 
 
 class _LiveRecorder:

@@ -3,12 +3,12 @@
 import time
 
 from carla_sync.nodes import recorder
-from carla_sync.nodes.rosbag2_writer import Rosbag2Writer
+from carla_sync.nodes.definitions import InstalledTypesWriter
 from carla_sync.nodes.runner import run_node
 from carla_sync.runtime import stop_on_signals
 
 
-class SlowFile(Rosbag2Writer):
+class SlowFile(InstalledTypesWriter):
     def __init__(self, *arguments):
         super().__init__(*arguments)
         time.sleep(0.5)
