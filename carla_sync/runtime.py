@@ -8,6 +8,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import TypeVar
 
 # The environment variables in which a launch tells its nodes who it is.
@@ -45,6 +46,26 @@ def stop_on_signals() -> threading.Event:
     if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # as under nohup
         signal.signal(signal.SIGHUP, request_stop)
     return stop
+
+
+@contextmanager
+def exit_on_signals() -> Iterator[None]:
+    """SIGTERM or a closed terminal unwinds the stack as Ctrl-C does, so that drafts and scratch
+    files are removed. The exit code is the shell's for that signal."""
+
+    def leave(number: int, _frame: object) -> None:
+        for repeat in before:
+            signal.signal(repeat, signal.SIG_IGN)
+        raise SystemExit(128 + number)
+
+    numbers = [n for n in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) is signal.SIG_DFL]
+    before = {number: signal.signal(number, leave) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            if signal.getsignal(number) is leave:
+                signal.signal(number, handler)
 
 
 def in_order(jobs: Iterable[Callable[[], Value]]) -> Iterator[Value]:

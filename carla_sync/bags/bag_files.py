@@ -1,10 +1,12 @@
 """Finds the files that make up a bag, and opens each as what its first bytes say it is."""
 
+import os
 import re
 import shutil
 import tempfile
-from collections import OrderedDict
-from contextlib import ExitStack, closing, suppress
+from collections import OrderedDict, defaultdict
+from collections.abc import Iterable
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,11 +14,17 @@ import yaml
 import zstandard
 
 from carla_sync.bags import mcap_file, ros1_file, sqlite_file
+from carla_sync.bags.decompression import MAX_EXPANDED_BYTES, ZSTD_MAGIC
 from carla_sync.bags.storage import Storage, TopicMetadata
 from carla_sync.errors import BadInputError, CarlaSyncError
+from carla_sync.files.output import NO_ROOM, require_finished
 
-ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 _SUFFIXES = (".mcap", ".db3", ".bag", ".mcap.zstd", ".db3.zstd", ".bag.active")
+_SPLIT_NAME = re.compile(
+    r"(.*)_(0|[1-9]\d{0,5})(\.mcap|\.db3|\.bag)(?:\.zstd|\.active)?", re.DOTALL
+)
+# Of a file that is compressed whole. Class images alone shrink some 300 times.
+MAX_EXPANSION = 2000
 # A frame can straddle two files.
 _OPEN_AT_ONCE = 3
 
@@ -31,6 +39,43 @@ class BagFiles:
     # What metadata.yaml promises, where there is one.
     connections: list[TopicMetadata] = field(default_factory=list)
     missing: list[str] = field(default_factory=list)
+    unlisted: list[Path] = field(default_factory=list)
+    has_metadata: bool = False
+
+    def series_of(self, path: Path) -> str:
+        """One recorder's files follow each other, while those of two may overlap."""
+        return "" if self.has_metadata else split_of(path.name)[0]
+
+    def losses(self) -> list[str]:
+        where = "listed in metadata.yaml" if self.has_metadata else "a split of this bag,"
+        series = {split_of(path.name)[0] for path in self.paths}
+        further = [path.name for path in self.unlisted if split_of(path.name)[0] in series]
+        return [
+            *(f"{name} is {where} but absent" for name in self.missing),
+            *(f"{name} is not listed in metadata.yaml, and was not read" for name in further),
+        ]
+
+
+def split_of(name: str) -> tuple[str, int]:
+    """The pattern of a file's series, and its number there: `data_{}.mcap` and 2. For a name
+    with no number, that name and -1."""
+    if found := _SPLIT_NAME.fullmatch(name):
+        return f"{found[1]}_{{}}{found[3]}", int(found[2])
+    return name, -1
+
+
+def absent_splits(paths: Iterable[Path]) -> list[str]:
+    """Gaps in a series. Sparse numbers are no count, but dates or the like."""
+    numbers = defaultdict(set)
+    for series, number in (split_of(path.name) for path in paths):
+        numbers[series].add(number)
+    return [
+        str(number).join(series.rsplit("{}", 1))
+        for series, found in numbers.items()
+        if max(found) - min(found) < 2 * len(found)
+        for number in range(min(found), max(found))
+        if number not in found
+    ]
 
 
 def list_parts(path: Path) -> BagFiles:
@@ -40,9 +85,16 @@ def list_parts(path: Path) -> BagFiles:
         path = path.parent
     if not path.is_dir():
         return BagFiles([path])
+    require_finished(path)
     listing = _read_metadata(path)
-    if not listing.paths:
-        listing = BagFiles(storage_files(path))
+    present = storage_files(path)
+    if listing.paths:
+        listed = {split_of(file.name.removesuffix(".zstd")) for file in listing.paths}
+        listing.unlisted = [
+            file for file in present if split_of(file.name.removesuffix(".zstd")) not in listed
+        ]
+    else:
+        listing = BagFiles(present, missing=absent_splits(present))
     if not listing.paths:
         raise BadInputError(f"{path} holds no .mcap, .db3 or .bag file; give the bag's own folder.")
     return listing
@@ -66,17 +118,20 @@ def _read_metadata(folder: Path) -> BagFiles:
         connections = [
             TopicMetadata(t["name"], t["type"], t["serialization_format"]) for t in topics
         ]
-    except (OSError, yaml.YAMLError, KeyError, TypeError):
+    except (OSError, yaml.YAMLError, KeyError, TypeError, RecursionError):
         return BagFiles([])
     paths = [
         path if path.exists() else path.with_name(path.name.removesuffix(".zstd")) for path in paths
     ]
     missing = [path.name for path in paths if not path.exists()]
-    return BagFiles([path for path in paths if path.exists()], connections, missing)
+    present = list(dict.fromkeys(path for path in paths if path.exists()))
+    return BagFiles(present, connections, missing, has_metadata=True)
 
 
-def _natural_order(name: str) -> list[str]:
-    return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", name)]
+def _natural_order(name: str) -> tuple[list[str], int]:
+    series, number = split_of(name)
+    parts = re.split(r"(\d+)", series)
+    return [part.zfill(20) if part.isdigit() else part for part in parts], number
 
 
 class OpenParts:
@@ -84,21 +139,21 @@ class OpenParts:
 
     def __init__(self, paths: list[Path]) -> None:
         self._paths = paths
-        self._open: OrderedDict[int, tuple[Storage, ExitStack]] = OrderedDict()
+        self._open: OrderedDict[int, Storage] = OrderedDict()
 
     def __getitem__(self, number: int) -> Storage:
         if number not in self._open:
             if len(self._open) == _OPEN_AT_ONCE:
-                self._open.popitem(last=False)[1][1].close()
-            with ExitStack() as held:
-                storage = held.enter_context(closing(_open(self._paths[number], held)))
-                self._open[number] = storage, held.pop_all()
+                self._open.popitem(last=False)[1].close()
+            # A scratch file that is open outlives its name, and then not even a kill leaves it.
+            with ExitStack() as scratch_folders:
+                self._open[number] = _open(self._paths[number], scratch_folders)
         self._open.move_to_end(number)
-        return self._open[number][0]
+        return self._open[number]
 
     def close(self) -> None:
         while self._open:
-            self._open.popitem()[1][1].close()
+            self._open.popitem()[1].close()
 
 
 def _open(source: Path, held: ExitStack) -> Storage:
@@ -112,11 +167,16 @@ def _open(source: Path, held: ExitStack) -> Storage:
         raise NotABagError(f"{source} is not a bag; give a ROS 1 .bag, an .mcap or a .db3 file.")
     log = path.with_name(f"{path.name}-wal")
     has_log = log.exists() and log.stat().st_size > 0
-    if has_log:
-        scratch = _scratch(source, path.stat().st_size + 2 * log.stat().st_size, held)
-        shutil.copyfile(log, scratch / log.name)
+    whole_bytes = sqlite_file.whole_pages_bytes(path)
+    if (has_log or whole_bytes < path.stat().st_size) and path == source:
+        log_bytes = log.stat().st_size if has_log else 0
+        scratch = _scratch(source, whole_bytes + 2 * log_bytes, held)
+        if has_log:
+            shutil.copyfile(log, scratch / log.name)
         path = shutil.copyfile(path, scratch / path.name)
-    return sqlite_file.SqliteFile(path, is_private_copy=has_log)
+    if path != source:
+        os.truncate(path, whole_bytes)
+    return sqlite_file.SqliteFile(path, has_log=has_log)
 
 
 def _start_of(path: Path) -> bytes:
@@ -128,21 +188,38 @@ def _decompressed(source: Path, held: ExitStack) -> Path:
     stated_bytes = 0
     with suppress(zstandard.ZstdError):
         stated_bytes = zstandard.frame_content_size(_start_of(source))
-    path = _scratch(source, max(stated_bytes, source.stat().st_size), held) / "decompressed"
-    try:
-        # The storage reader then finds, and reports, where a damaged file's data ends.
-        with source.open("rb") as stored, path.open("wb") as plain, suppress(zstandard.ZstdError):
-            zstandard.ZstdDecompressor().copy_stream(stored, plain)
-    except OSError as error:
-        raise CarlaSyncError(
-            f"Cannot decompress {source} into {path.parent.parent} ({error.strerror}); set TMPDIR "
-            "to a folder with more room."
-        ) from None
+    stored_bytes = source.stat().st_size
+    most_bytes = max(MAX_EXPANDED_BYTES, MAX_EXPANSION * stored_bytes)
+    too_large = BadInputError(
+        f"{source} expands past the limit of {MAX_EXPANSION:,} times its size; if it is real "
+        "data, run `zstd -d` on it first."
+    )
+    if stated_bytes > most_bytes:
+        raise too_large
+    path = _scratch(source, max(stated_bytes, stored_bytes), held) / "decompressed"
+    # The storage reader then finds, and reports, where a damaged file's data ends.
+    with source.open("rb") as stored, path.open("wb") as plain, suppress(zstandard.ZstdError):
+        reader = zstandard.ZstdDecompressor().stream_reader(stored, read_across_frames=True)
+        while piece := reader.read(zstandard.DECOMPRESSION_RECOMMENDED_OUTPUT_SIZE):
+            if plain.tell() + len(piece) > most_bytes:
+                raise too_large
+            plain.write(piece)
     return path
 
 
+def reading_error(path: Path, error: OSError) -> CarlaSyncError:
+    """Reading fills no disk but the one that has the scratch files."""
+    if error.errno in NO_ROOM:
+        return CarlaSyncError(
+            f"Reading {path} needs scratch space in {tempfile.gettempdir()} ({error.strerror}); "
+            "set TMPDIR to a folder with more room."
+        )
+    return BadInputError(f"Cannot read {path}: {error.strerror}.")
+
+
 def _scratch(source: Path, needed_bytes: int, held: ExitStack) -> Path:
-    folder = Path(held.enter_context(tempfile.TemporaryDirectory(prefix="carla_sync_")))
+    made = tempfile.TemporaryDirectory(prefix="carla_sync_", ignore_cleanup_errors=True)
+    folder = Path(held.enter_context(made))
     if needed_bytes > (free_bytes := shutil.disk_usage(folder).free):
         raise CarlaSyncError(
             f"Reading {source} needs {needed_bytes / 1e9:.3g} GB of scratch space and "

@@ -1,19 +1,20 @@
 """A ROS 1 bag. rosbags needs the index at its end, which a bag that was cut off has lost."""
 
-import bz2
 import io
 import struct
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-import lz4.frame
-
+from carla_sync.bags.decompression import decompress
 from carla_sync.bags.storage import (
     DAMAGE,
     HEAD_BYTES,
     IN_PLACE,
+    Block,
     ChunkedFile,
+    FileIndex,
     Location,
     StoredMessage,
     TopicMetadata,
@@ -23,7 +24,8 @@ from carla_sync.errors import BadInputError
 MAGIC = b"#ROSBAG V2.0\n"
 _MESSAGE, _BAG_HEADER, _CHUNK, _CHUNK_INFO, _CONNECTION = (bytes([op]) for op in (2, 3, 5, 6, 7))
 _LENGTH = struct.Struct("<I")
-_TIME = struct.Struct("<II")
+_TIME = _COUNT = struct.Struct("<II")
+_PLACE = struct.Struct("<Q")
 _MAX_HEADER_BYTES = 1 << 20
 
 Fields = dict[bytes, bytes]
@@ -35,11 +37,39 @@ class Ros1File(ChunkedFile):
         self._path = path
         # The index lists every chunk, so the file is whole when none is left unlisted.
         self._unlisted_chunks = 0
-        self._has_index = False
+        self._index_at = 0
+
+    def index(self) -> FileIndex | None:
+        chunks, counts = [], Counter[int]()
+        try:
+            self._begin(_record_head(self._file, len(MAGIC))[0])
+            at = self._index_at or self.size
+            while at < self.size:
+                fields, data_at, length = _record_head(self._file, at)
+                at, data = data_at + length, self._read_at(data_at, length)
+                if fields[b"op"] == _CONNECTION:
+                    self._declare(fields, _fields(data))
+                    continue
+                held = dict(_COUNT.iter_unpack(data))
+                counts.update(held)
+                times_ns = _time_ns(fields[b"start_time"]), _time_ns(fields[b"end_time"])
+                chunks.append((_PLACE.unpack(fields[b"chunk_pos"])[0], *times_ns, tuple(held)))
+        except DAMAGE:
+            return None
+        is_whole = at == self.size and 0 < len(chunks) == self._unlisted_chunks
+        chunks.sort()
+        if not is_whole or chunks[-1][0] >= at or not counts.keys() <= self.connections.keys():
+            return None
+        ends = [*(chunk[0] for chunk in chunks[1:]), self._index_at]
+        blocks = [Block(c[0], end, *c[1:]) for c, end in zip(chunks, ends, strict=True)]
+        return FileIndex(self.connections, counts, blocks)
+
+    def _walk_block(self, block: Block) -> Iterator[StoredMessage]:
+        return self._walk(self._file, IN_PLACE, block.first, block.end)
 
     def _walk_file(self) -> Iterator[StoredMessage]:
         yield from self._walk(self._file, IN_PLACE, len(MAGIC), self.size)
-        self.is_finished = self._has_index and not self._unlisted_chunks
+        self.is_finished = bool(self._index_at) and not self._unlisted_chunks
 
     def _walk(self, source: BinaryIO, chunk: int, at: int, end: int) -> Iterator[StoredMessage]:
         while at < end:
@@ -53,15 +83,10 @@ class Ros1File(ChunkedFile):
             if at > end:
                 return
             if op == _MESSAGE:
-                seconds, nanoseconds = _TIME.unpack(fields[b"time"])
                 if connection := self.connections.get(_LENGTH.unpack(fields[b"conn"])[0]):
-                    head, place = (
-                        source.read(min(length, HEAD_BYTES)),
-                        Location(chunk, data_at, length),
-                    )
-                    yield StoredMessage(
-                        connection, seconds * 1_000_000_000 + nanoseconds, head, place
-                    )
+                    head = source.read(min(length, HEAD_BYTES))
+                    place = Location(chunk, data_at, length)
+                    yield StoredMessage(connection, _time_ns(fields[b"time"]), head, place)
                 else:
                     self._orphans += 1
             elif op == _CONNECTION:
@@ -77,22 +102,21 @@ class Ros1File(ChunkedFile):
         try:
             content = self._content(start)
             yield from self._walk(io.BytesIO(content), start, 0, len(content))
-        except (*DAMAGE, OSError):  # the last is bz2's
+        except DAMAGE:
             self._damaged_chunks += is_whole
 
     def _decompress(self, chunk: int) -> bytes:
         fields, data_at, length = _record_head(self._file, chunk)
         # A chunk's lengths are filled in when it is closed.
         stored = self._read_at(data_at, length or self.size)
-        size = _LENGTH.unpack(fields[b"size"])[0] or -1
-        if fields[b"compression"] == b"bz2":
-            return bz2.BZ2Decompressor().decompress(stored, size)
-        return bytes(lz4.frame.LZ4FrameDecompressor().decompress(stored, size))
+        return decompress(
+            stored, fields[b"compression"], _LENGTH.unpack(fields[b"size"])[0] or None
+        )
 
     def _begin(self, fields: Fields) -> None:
         if fields.get(b"encryptor"):
             raise BadInputError(f"{self._path} is encrypted; run `rosbag decrypt` on it first.")
-        self._has_index = any(fields[b"index_pos"])
+        (self._index_at,) = _PLACE.unpack(fields[b"index_pos"])
         (self._unlisted_chunks,) = _LENGTH.unpack(fields[b"chunk_count"])
 
     def _declare(self, fields: Fields, details: Fields) -> None:
@@ -112,6 +136,11 @@ def _record_head(source: BinaryIO, at: int) -> tuple[Fields, int, int]:
         raise ValueError("not a record")
     head = source.read(size + 4)
     return _fields(head[:size]), at + size + 8, _LENGTH.unpack_from(head, size)[0]
+
+
+def _time_ns(field: bytes) -> int:
+    seconds, nanoseconds = _TIME.unpack(field)
+    return int(seconds * 1_000_000_000 + nanoseconds)
 
 
 def _fields(header: bytes) -> Fields:

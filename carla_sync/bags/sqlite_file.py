@@ -1,12 +1,18 @@
 """A rosbag2 SQLite file, of any schema version."""
 
 import sqlite3
-from collections.abc import Iterator
+import struct
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import groupby
 from pathlib import Path
 
 from carla_sync.bags.storage import (
     HEAD_BYTES,
     IN_PLACE,
+    Block,
+    FileIndex,
     Location,
     Storage,
     StoredMessage,
@@ -14,57 +20,115 @@ from carla_sync.bags.storage import (
 )
 
 MAGIC = b"SQLite format 3\0"
+# SQLite quotes damaged text in its errors, which Python then cannot decode.
+_DAMAGE = (sqlite3.Error, KeyError, TypeError, ValueError)
+_PAGES = struct.Struct(">16xH10xI")
+_ROWS_PER_BLOCK = 256
+_LAST_ROW = 2**63 - 1
+
+
+def whole_pages_bytes(path: Path) -> int:
+    """SQLite would fill up a page that is cut with zeros, and give them as data."""
+    size = path.stat().st_size
+    return size - size % _pages(path)[0]
+
+
+def _pages(path: Path) -> tuple[int, int]:
+    """Their size, and how many the header states."""
+    with path.open("rb") as file:
+        page_bytes, count = _PAGES.unpack(file.read(_PAGES.size).ljust(_PAGES.size, b"\0"))
+    return page_bytes if page_bytes > 1 else 1 << 16, count
 
 
 class SqliteFile(Storage):
-    def __init__(self, path: Path, *, is_private_copy: bool) -> None:
+    def __init__(self, path: Path, *, has_log: bool) -> None:
         """SQLite writes beside a file even to read it, unless it is declared immutable. That
         also ignores a write-ahead log, so a file that has one is opened as a copy."""
         super().__init__()
-        mode = "mode=rw" if is_private_copy else "immutable=1"
+        mode = "mode=rw" if has_log else "immutable=1"
+        self._size = path.stat().st_size
+        page_bytes, pages = _pages(path)
+        self._is_short = not has_log and self._size < page_bytes * max(pages, 1)
         self._database = sqlite3.connect(
             f"{path.resolve().as_uri()}?{mode}", uri=True, check_same_thread=False
         )
         # Lets SQLite open a file that is shorter than its header says.
         self._database.execute("PRAGMA writable_schema = ON")
-        self._size = path.stat().st_size
+        with suppress(*_DAMAGE):  # opens the log now, while a scratch copy still has its name
+            self._database.execute("PRAGMA schema_version")
         self._scanned_bytes = 0
 
-    def scan(self) -> Iterator[StoredMessage]:
-        count = 0
+    def index(self) -> FileIndex | None:
+        blocks, counts = [], Counter[int]()
         try:
             self._read_topics()
-            for row, topic_id, receive_ns, length, head in self._database.execute(
-                "SELECT id, topic_id, timestamp, length(data), substr(data, 1, ?) FROM messages "
-                "ORDER BY id",
-                (HEAD_BYTES,),
-            ):
-                connection = self.connections[topic_id]
-                count, self._scanned_bytes = count + 1, self._scanned_bytes + length
-                yield StoredMessage(
-                    connection, receive_ns, head or b"", Location(IN_PLACE, row, length)
-                )
-        except (sqlite3.DatabaseError, KeyError, TypeError) as error:
+            rows = self._database.execute(
+                "SELECT rowid / ?, topic_id, min(timestamp), max(timestamp), count(*) "
+                "FROM messages GROUP BY 1, 2 ORDER BY 1",
+                (_ROWS_PER_BLOCK,),
+            )
+            for number, group in groupby(rows, lambda row: row[0]):
+                _, ids, starts_ns, ends_ns, sizes = zip(*group, strict=True)
+                rows_in = number * _ROWS_PER_BLOCK, (number + 1) * _ROWS_PER_BLOCK
+                blocks.append(Block(*rows_in, int(min(starts_ns)), int(max(ends_ns)), ids))
+                counts.update(dict(zip(ids, sizes, strict=True)))
+        except _DAMAGE:
+            return None
+        is_sound = not self._is_short and counts.keys() <= self.connections.keys()
+        return FileIndex(self.connections, counts, blocks) if is_sound else None
+
+    def scan(self, blocks: Sequence[Block] | None = None) -> Iterator[StoredMessage]:
+        count = 0
+        spans = [(0, _LAST_ROW)] if blocks is None else [(b.first, b.end) for b in blocks]
+        try:
+            self._read_topics()
+            for first, end in spans:
+                for found in self._rows(first, min(end, _LAST_ROW)):
+                    count += 1
+                    yield found
+            if self._is_short:
+                raise ValueError("it is shorter than its header says")
+        except _DAMAGE as error:
             self.losses.append(f"is cut off or damaged after {count:,} messages ({error})")
 
     def read(self, place: Location) -> bytes:
-        query = "SELECT data FROM messages WHERE id = ?"
-        return bytes(self._database.execute(query, (place.offset,)).fetchone()[0])
+        query = "SELECT CAST(data AS BLOB) FROM messages WHERE rowid = ?"
+        try:
+            return bytes(self._database.execute(query, (place.offset,)).fetchone()[0])
+        except _DAMAGE:
+            return b""  # counted when it fails to decode
 
     def share_before(self, place: Location) -> float:
-        return self._scanned_bytes / self._size
+        return self._scanned_bytes / max(self._size, 1)
 
     def close(self) -> None:
         self._database.close()
 
+    def _rows(self, first: int, end: int) -> Iterator[StoredMessage]:
+        for row, topic_id, receive_ns, length, head in self._database.execute(
+            "SELECT rowid, topic_id, timestamp, length(data), CAST(substr(data, 1, ?) AS BLOB) "
+            "FROM messages WHERE rowid >= ? AND rowid < ? ORDER BY rowid",
+            (HEAD_BYTES, first, end),
+        ):
+            if row < first or not isinstance(receive_ns, int):
+                raise ValueError("a row is out of order or has no time")
+            first = row + 1
+            self._scanned_bytes += length
+            place = Location(IN_PLACE, row, length)
+            yield StoredMessage(self.connections[topic_id], receive_ns, head or b"", place)
+
     def _read_topics(self) -> None:
         run = self._database.execute
+        # A view in the place of a table could compute for ever.
+        kinds = dict(run("SELECT lower(name), type FROM sqlite_master"))
+        if not kinds.get("topics") == kinds.get("messages") == "table":
+            raise ValueError("it has no tables of topics and messages")
         definitions = {}
-        if run("SELECT 1 FROM sqlite_master WHERE name = 'message_definitions'").fetchone():
+        if kinds.get("message_definitions") == "table":
             query = "SELECT topic_type, encoded_message_definition FROM message_definitions"
             definitions = dict(run(query))
         for number, topic, type_name, encoding in run(
             "SELECT id, name, type, serialization_format FROM topics"
         ):
-            definition = definitions.get(type_name, "")
-            self.connections[number] = TopicMetadata(topic, type_name, encoding, definition)
+            texts = topic, type_name, encoding, definitions.get(type_name) or ""
+            self.connections[number] = TopicMetadata(*map(str, texts))

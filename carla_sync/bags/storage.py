@@ -4,7 +4,7 @@ import os
 import struct
 from abc import ABC, abstractmethod
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,7 +28,7 @@ class TopicMetadata(NamedTuple):
     # `cdr`, `ros1`, or one that is not decoded.
     encoding: str
     definition: str = ""
-    # These are read from MCAP only, as `recover` must write them back.
+    # These are for `recover` and `rewrite`, which must write them back.
     definition_format: str = ""
     # rosbag2's YAML text, or empty for the default.
     qos: str = ""
@@ -48,6 +48,24 @@ class StoredMessage(NamedTuple):
     place: Location
 
 
+class Block(NamedTuple):
+    """Messages that are stored together: a range of bytes, or of an SQLite file's rows."""
+
+    first: int
+    end: int
+    start_ns: int
+    end_ns: int
+    connections: tuple[int, ...]
+
+
+class FileIndex(NamedTuple):
+    """What a finished file says of itself."""
+
+    connections: Mapping[int, TopicMetadata]
+    counts: Mapping[int, int]
+    blocks: Sequence[Block]
+
+
 class Storage(ABC):
     def __init__(self) -> None:
         # These fill during `scan`. Each loss completes the sentence "The file ...".
@@ -55,8 +73,13 @@ class Storage(ABC):
         self.losses: list[str] = []
 
     @abstractmethod
-    def scan(self) -> Iterator[StoredMessage]:
-        """Every complete message, in stored order. Indexes are not trusted, or needed."""
+    def index(self) -> FileIndex | None:
+        """None if it is absent, partial or damaged."""
+
+    @abstractmethod
+    def scan(self, blocks: Sequence[Block] | None = None) -> Iterator[StoredMessage]:
+        """Every complete message in stored order, for which no index is needed; or those in
+        some of the index's blocks."""
 
     @abstractmethod
     def read(self, place: Location) -> bytes | memoryview: ...
@@ -86,11 +109,15 @@ class ChunkedFile(Storage):
         self._has_bad_record = False
         self._damaged_chunks = self._orphans = 0
 
-    def scan(self) -> Iterator[StoredMessage]:
-        try:
-            yield from self._walk_file()
-        except DAMAGE:
-            self._has_bad_record = True
+    def scan(self, blocks: Sequence[Block] | None = None) -> Iterator[StoredMessage]:
+        if blocks is None:
+            yield from self._until_damage(self._walk_file())
+        else:
+            self.is_finished = self.index() is not None
+            for block in blocks:
+                yield from self._until_damage(self._walk_block(block))
+        if self._has_bad_record and self.is_finished:
+            self.losses.append("has a damaged record, and what follows it was read in part")
         if self._damaged_chunks:
             self.losses.append(f"has {self._damaged_chunks:,} damaged chunks, which were skipped")
         if self._orphans:
@@ -101,8 +128,17 @@ class ChunkedFile(Storage):
                 f"{self.sound_bytes:,} of {self.size:,}"
             )
 
+    def _until_damage(self, walk: Iterator[StoredMessage]) -> Iterator[StoredMessage]:
+        try:
+            yield from walk
+        except DAMAGE:
+            self._has_bad_record = True
+
     @abstractmethod
     def _walk_file(self) -> Iterator[StoredMessage]: ...
+
+    @abstractmethod
+    def _walk_block(self, block: Block) -> Iterator[StoredMessage]: ...
 
     @abstractmethod
     def _decompress(self, chunk: int) -> bytes: ...
@@ -119,6 +155,7 @@ class ChunkedFile(Storage):
         self._file.close()
 
     def _read_at(self, offset: int, length: int) -> bytes:
+        offset = min(offset, self.size)
         return os.pread(self._file.fileno(), max(min(length, self.size - offset), 0), offset)
 
     def _content(self, chunk: int) -> bytes:

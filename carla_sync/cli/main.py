@@ -2,6 +2,8 @@
 
 import errno
 import logging
+import os
+import sys
 from typing import Any
 
 import click
@@ -20,22 +22,61 @@ from carla_sync.cli.replay import replay
 from carla_sync.cli.smoke_test import smoke_test
 from carla_sync.cli.unpack import unpack
 from carla_sync.errors import BadInputError, CarlaSyncError
-from carla_sync.runtime import tune_for_large_buffers
+from carla_sync.files.output import NO_ROOM
+from carla_sync.files.text import printable
+from carla_sync.runtime import exit_on_signals, tune_for_large_buffers
+
+# OpenCV's code for a failed allocation.
+_CV_NO_MEMORY = -4
 
 
 class _Program(click.Group):
-    def invoke(self, ctx: click.Context) -> Any:
+    def main(self, *arguments: Any, **options: Any) -> Any:
         try:
-            return super().invoke(ctx)
-        except CarlaSyncError as error:
-            problem = error
-        except OSError as error:
-            # Even asking whether a path exists fails inside a folder that may not be entered.
-            if error.errno not in (errno.EACCES, errno.ENAMETOOLONG) or not error.filename:
+            with exit_on_signals():
+                return super().main(*arguments, **options)
+        except Exception as error:
+            if (problem := _explained(error)) is None:
                 raise
-            problem = BadInputError(f"Cannot use {error.filename}: {error.strerror}.")
         click.echo(f"Error: {worded(problem)}", err=True)
-        ctx.exit(problem.exit_code)
+        sys.exit(problem.exit_code)
+
+
+def _explained(error: Exception) -> CarlaSyncError | None:
+    """None for a fault of ours, which keeps its traceback."""
+    if isinstance(error, CarlaSyncError):
+        return error
+    if _is_out_of_memory(error):
+        return CarlaSyncError(
+            "The memory ran out; raise this process's limit, or use smaller images or clouds."
+        )
+    if not isinstance(error, OSError):
+        return None
+    if error.errno in NO_ROOM and not error.filename:  # files name themselves in `writing`
+        # Python would try what is left in its buffer again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return CarlaSyncError(
+            f"Cannot write to standard output ({error.strerror}); free some space."
+        )
+    if not error.filename:
+        return None
+    # Even asking whether a path exists fails inside a folder that may not be entered.
+    is_bad_path = error.errno in (errno.EACCES, errno.ENAMETOOLONG, errno.ELOOP)
+    kind = BadInputError if is_bad_path else CarlaSyncError
+    return kind(f"Cannot use {error.filename}: {error.strerror}.")
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    if type(error).__module__ == "cv2":
+        return getattr(error, "code", None) == _CV_NO_MEMORY or "bad_alloc" in str(error)
+    if isinstance(error, OSError):
+        return error.errno == errno.ENOMEM
+    return isinstance(error, MemoryError) or str(error) == "can't start new thread"
+
+
+class _PlainWarnings(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return f"Warning: {printable(record.getMessage())}"
 
 
 @click.group(cls=_Program, context_settings={"help_option_names": ["-h", "--help"]})
@@ -43,7 +84,9 @@ class _Program(click.Group):
 def main() -> None:
     """Time-aligned, lossless sensor recordings."""
     tune_for_large_buffers()
-    logging.basicConfig(format="Warning: %(message)s", level=logging.WARNING)
+    handler = logging.StreamHandler()
+    handler.setFormatter(_PlainWarnings())
+    logging.basicConfig(handlers=[handler], level=logging.WARNING)
 
 
 for command in (

@@ -4,6 +4,8 @@ from pathlib import Path
 
 import click
 
+from carla_sync.files.text import printable
+
 
 @click.command()
 @click.argument("folder", metavar="DIR", type=Path)
@@ -20,5 +22,5 @@ def recover(folder: Path) -> None:
         click.echo(f"{summarise(folder, result.sidecar)}\n")
     end_s = max(file.end_ns for file in result.files) / 1e9
     for note in result.notes or ["Every data file was already whole."]:
-        click.echo(note)
+        click.echo(printable(note))
     click.echo(f"The data ends at {end_s:.3f} s, and the bag plays on Humble and Jazzy.")

@@ -13,6 +13,7 @@ from carla_sync.errors import BadInputError, CarlaSyncError, Option
 
 # Inside the output, which may be a mount point or the only place that the user can write.
 _DRAFT = ".draft"
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @contextmanager
@@ -99,7 +100,7 @@ def writing(path: Path, *ways_to_write_less: Option) -> Iterator[None]:
         yield
     except OSError as error:
         place = error.filename or path
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        if error.errno not in NO_ROOM:
             raise CarlaSyncError(f"Cannot finish {path}: {place}: {error.strerror}.") from None
         fix = "free some space, or write less" if ways_to_write_less else "free some space"
         raise CarlaSyncError(

@@ -4,16 +4,18 @@ Each step either changes nothing or replaces one file atomically with a verified
 sidecar is written last. So recovery can itself be killed and run again.
 """
 
+import filecmp
 import shutil
 from collections import Counter
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import combinations, count
 from pathlib import Path
 
 import yaml
 
-from carla_sync.bags.bag_files import ZSTD_MAGIC, storage_files
+from carla_sync.bags.bag_files import absent_splits, list_parts, split_of, storage_files
+from carla_sync.bags.decompression import is_compressed
 from carla_sync.bags.mcap_file import McapFile
 from carla_sync.bags.storage import TopicMetadata
 from carla_sync.errors import BadInputError, CarlaSyncError
@@ -25,7 +27,7 @@ from carla_sync.recording.mcap_writer import McapWriter
 from carla_sync.recording.plan import SyncPlan
 from carla_sync.recording.rosbag2_metadata import FileFacts, joined, portable_qos, read_facts
 from carla_sync.recording.sidecar import Sidecar, SyncSummary, TopicAccount
-from carla_sync.recording.split_bag import Flusher
+from carla_sync.recording.split_bag import Flusher, file_name
 
 # The recorder node of 0.1.0 left such a folder when it was killed.
 _SCRATCH = ".rosbag2_*"
@@ -56,7 +58,7 @@ class _Content:
         for found in file.scan():
             topic = found.connection.topic
             found_on[found.connection] += 1
-            if found.head.startswith(ZSTD_MAGIC):
+            if is_compressed(found.head, found.connection.encoding):
                 self.settings = {"compression_format": "zstd", "compression_mode": "MESSAGE"}
             with suppress(*cdr.MALFORMED):  # with no checksum, damage gets this far
                 if topic == topics.FRAMES and self.streams:
@@ -91,6 +93,8 @@ def _recover(folder: Path) -> Recovery:
     paths = _mcap_files(folder)
     if not paths and described is None:
         raise BadInputError(f"{folder} holds no .mcap file; give the folder of an MCAP recording.")
+    if paths:
+        _require_one_whole_series(folder, paths, is_ours=described is not None)
     kept = rosbag2_metadata.settings_to_keep(folder) if described is None else {}
     compress = described is None or described.compression == "zstd"
     streams = SyncPlan.of(described.sync).streams if described else []
@@ -141,6 +145,35 @@ def _mcap_files(folder: Path) -> list[Path]:
             ".mcap.zstd, and move metadata.yaml away."
         )
     return [path for path in paths if path.suffix == ".mcap"]
+
+
+def _require_one_whole_series(folder: Path, paths: list[Path], *, is_ours: bool) -> None:
+    """The new index lists the files that are here, and must not forget one or take in a copy."""
+    listing = list_parts(folder)
+    listed = listing.paths if listing.has_metadata else []
+    shortest = min(set(listed) & set(paths) or paths, key=lambda path: (len(path.name), path))
+    series, _ = split_of(file_name(0) if is_ours else shortest.name)
+    own = [path for path in paths if split_of(path.name)[0] == series]
+    closed = [path for path in own if read_facts(path)]
+    copies = [b for a, b in combinations(closed, 2) if b not in listed and filecmp.cmp(a, b, False)]
+    if strays := [*(path for path in paths if path not in {*own, *listed}), *copies]:
+        raise BadInputError(
+            f"{folder} also holds {strays[0].name}, which is not one of its splits; move it to "
+            "another folder. Nothing was changed."
+        )
+    expected = listing.missing if listing.has_metadata else []
+    if not set(own) <= set(listed):
+        last = split_of(own[-1].name)[1]
+        expected += [*map(file_name, range(last))] if is_ours else absent_splits(own)
+    if absent := [
+        name
+        for name in dict.fromkeys(expected)
+        if not (folder / name).exists() and not (folder / f"{name}.damaged").exists()
+    ]:
+        raise BadInputError(
+            f"{folder} lacks {', '.join(absent)}; put it back, or if it is gone for good, create "
+            "an empty file of that name. Nothing was changed."
+        )
 
 
 def _aside(path: Path) -> Path:

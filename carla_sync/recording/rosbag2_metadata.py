@@ -7,8 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from mcap.reader import SeekingReader
-from mcap.writer import MCAP0_MAGIC
 from rosbags.interfaces import (
     Qos,
     QosDurability,
@@ -19,6 +17,7 @@ from rosbags.interfaces import (
 )
 from rosbags.rosbag2.metadata import dump_qos_v8, parse_qos
 
+from carla_sync.bags.mcap_summary import read_summary
 from carla_sync.bags.storage import DAMAGE, TopicMetadata
 from carla_sync.errors import BadInputError
 from carla_sync.files.output import replace_text
@@ -72,21 +71,16 @@ def portable_qos(text: str) -> str:
 def read_facts(path: Path) -> FileFacts | None:
     """What a file's own summary says, or None if it is absent or damaged."""
     with path.open("rb") as file:
-        file.seek(max(path.stat().st_size - len(MCAP0_MAGIC), 0))
-        if file.read() != MCAP0_MAGIC:
-            return None
-        file.seek(0)
         try:
-            summary = SeekingReader(file).get_summary()
-        except (*DAMAGE, OSError, OverflowError):
+            summary = read_summary(file)
+        except DAMAGE:
             return None
-    if summary is None or (statistics := summary.statistics) is None:
+    if summary is None or summary.statistics is None or (counts := summary.counts()) is None:
         return None
-    if not statistics.channel_message_counts.keys() <= summary.channels.keys():
-        return None
+    statistics = summary.statistics
     facts = FileFacts(path.name, statistics.message_start_time, statistics.message_end_time)
-    for channel_id, count in statistics.channel_message_counts.items():
-        facts.counts[summary.channels[channel_id].topic] += count
+    for channel_id, count in counts.items():
+        facts.counts[summary.declared.connections[channel_id].topic] += count
     return facts
 
 

@@ -27,6 +27,10 @@ _FLUSH_EVERY_S = 0.1
 OpenStorage = Callable[[Path, Sequence[TopicMetadata], bool], McapWriter]
 
 
+def file_name(number: int) -> str:
+    return f"data_{number}.mcap"
+
+
 class SplitBag:
     def __init__(
         self,
@@ -80,7 +84,7 @@ class SplitBag:
         write_metadata(self._folder, self._channels, self.files)
 
     def _open(self) -> None:
-        self._path = self._folder / f"data_{len(self.files)}.mcap"
+        self._path = self._folder / file_name(len(self.files))
         compress = self._plan.compression == "zstd"
         self._storage = self._open_storage(self._path, self._channels, compress)
         self._flusher: Flusher | None = Flusher(self._path)

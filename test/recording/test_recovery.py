@@ -1,27 +1,22 @@
 import json
-import multiprocessing
 import os
 import random
 import shutil
 import signal
-import struct
-from contextlib import suppress
 from pathlib import Path
 
 import pytest
 import zstandard
-from mcap.exceptions import McapError
 from mcap.reader import make_reader
-from mcap.records import Message
-from mcap.stream_reader import StreamReader
 from mcap.writer import Writer as McapWriter
 from rosbags.rosbag2 import CompressionFormat, CompressionMode, Reader, StoragePlugin, Writer
 from rosbags.typesys import Stores, get_typestore
 
 from carla_sync.collect import collect
 from carla_sync.simulation.builtin.simulator import BuiltinSimulator
+from support.processes import in_a_child
 from support.recordings import P, Recorded
-from support.recovered import assert_recovers_to_a_prefix, recover
+from support.recovered import assert_recovers_to_a_prefix, messages_in_whole_chunks, recover
 from support.rigs import make_rig, sensor
 from support.worlds import record
 
@@ -37,13 +32,6 @@ def whole(request, tmp_path_factory):
     return record(tmp_path_factory.mktemp("whole"), small_rig(compression=request.param))
 
 
-def in_a_child(work):
-    child = multiprocessing.get_context("fork").Process(target=work)
-    child.start()
-    child.join(120)
-    return child.exitcode
-
-
 def die():
     os.kill(os.getpid(), signal.SIGKILL)
 
@@ -52,14 +40,6 @@ def cut_copy(whole, folder, share):
     shutil.copytree(whole.folder, folder)
     os.truncate(folder / "data_0.mcap", int((folder / "data_0.mcap").stat().st_size * share))
     return folder
-
-
-def messages_in_whole_chunks(path):
-    count = 0
-    with path.open("rb") as file, suppress(McapError, struct.error, zstandard.ZstdError):
-        for found in StreamReader(file).records:
-            count += isinstance(found, Message)
-    return count
 
 
 @pytest.mark.parametrize("seed", range(6))

@@ -1,14 +1,32 @@
 """Running the product as users do."""
 
+import multiprocessing
+import resource
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 
 
 def command(*arguments):
     return [sys.executable, "-m", "carla_sync", *map(str, arguments)]
+
+
+def in_a_child(work, timeout_s=120):
+    """Its exit code. A fork has nothing to import, so it starts at once."""
+    child = multiprocessing.get_context("fork").Process(target=work)
+    child.start()
+    child.join(timeout_s)
+    code = child.exitcode
+    child.kill()
+    return code
+
+
+def cap_memory(further_bytes):
+    used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_AS, (used + further_bytes,) * 2)
 
 
 def wait_until(condition, timeout_s=90):
