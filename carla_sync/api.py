@@ -1,4 +1,4 @@
-"""Aligned frames of a bag or an unpacked folder, as arrays.
+"""Aligned frames of a bag, an unpacked folder or a campaign, as arrays.
 
 with open_dataset("drive") as dataset:
     for frame in dataset:
@@ -7,20 +7,28 @@ with open_dataset("drive") as dataset:
 
 import operator
 import os
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
 
 from carla_sync.dataset.catalogue import Stream, find_stream
 from carla_sync.dataset.extrinsics import read_extrinsics
 from carla_sync.dataset.frames import AlignedFrame, AlignedFrames, Capture
 from carla_sync.dataset.ground_truth import Boxes, GroundTruth
-from carla_sync.dataset.matching_options import Matching
+from carla_sync.dataset.losses import losses_of
+from carla_sync.dataset.matching_options import Matching, require_choice
+from carla_sync.dataset.occlusion import hidden_from
 from carla_sync.dataset.projection import ProjectionOptions, Projector, View, lidar_of
 from carla_sync.dataset.source import open_frames
 from carla_sync.dataset.sweeps import Deskewing, Sweep, load_sweep, time_ns_of
 from carla_sync.dataset.transform_buffer import TransformBuffer
-from carla_sync.errors import BadInputError, CarlaSyncError
+from carla_sync.errors import BadInputError, CarlaSyncError, Note
+from carla_sync.export.split import DEFAULT_SHARE, NO_VALIDATION, SIDES, Side, Split
 from carla_sync.geometry.camera_model import CameraModel as Lens
 from carla_sync.geometry.camera_model import InView
 from carla_sync.geometry.trajectories import NoPose
@@ -30,53 +38,128 @@ from carla_sync.messages.kinds import Kind
 __all__ = [
     "BadInputError",
     "Boxes",
+    "Boxes2D",
     "CarlaSyncError",
     "Dataset",
     "Deskewing",
     "Frame",
     "InView",
     "Lens",
+    "LossWarning",
     "Matching",
     "Sweep",
     "View",
     "open_dataset",
 ]
 
+# Of a campaign's runs, to stay within the usual limit of open files.
+_MOST_OPEN = 200
+
 PathLike = str | os.PathLike[str]
+
+
+class LossWarning(UserWarning):
+    """The source lacks some of what was recorded or planned."""
+
+
+class Boxes2D(NamedTuple):
+    """N objects in one image, each around its visible pixels."""
+
+    ids: Sequence[int]
+    classes: Sequence[str]
+    # N x 4: left, top, right and bottom edges, so `image[top:bottom, left:right]` is the object.
+    xyxy: Array
+    visibility: Array
 
 
 def open_dataset(
     source: PathLike,
     *,
+    split: Side | None = None,
+    val_share: float = DEFAULT_SHARE,
     matching: Matching | None = None,
     extrinsics: PathLike | Sequence[PathLike] = (),
     deskewing: Deskewing | None = None,
     rectified: bool | None = None,
 ) -> "Dataset":
-    """The options are those of `carla-sync overlay`. `matching` applies to a bag."""
+    """The options are those of `carla-sync export`. `matching` applies to a bag."""
+    require_choice("split", split, SIDES)
     files = [extrinsics] if isinstance(extrinsics, str | os.PathLike) else extrinsics
     given = [read_extrinsics(Path(file)) for file in files]
     options = ProjectionOptions((), given, rectified, deskewing or Deskewing())
-    return Dataset(open_frames(Path(source), matching), options)
+    whole = Split([Path(source)], val_share)
+    dataset = Dataset(whole, split, matching, options)
+    for loss in dataset.losses:
+        warnings.warn(loss, LossWarning, stacklevel=2)
+    return dataset
+
+
+class _Source:
+    """One open bag or folder."""
+
+    def __init__(self, frames: AlignedFrames, options: ProjectionOptions) -> None:
+        self.frames, self.options = frames, options
+        self.cameras = [name for name, s in frames.streams.items() if s.kind is Kind.IMAGE]
+
+    @cached_property
+    def projector(self) -> Projector:
+        """Made on first use, so that a source with no calibration still gives its arrays."""
+        return Projector(self.frames, self.options)
+
+    @cached_property
+    def truth(self) -> GroundTruth:
+        return GroundTruth(self.frames)
+
+    @cached_property
+    def lidar(self) -> Stream:
+        return lidar_of(self.frames)
+
+    @cached_property
+    def tree(self) -> TransformBuffer:
+        frames = self.frames
+        try:
+            sensor = self.lidar
+        except BadInputError:  # cameras alone have poses too
+            sensor = frames.streams[frames.reference]
+        return TransformBuffer(frames.static_transforms, frames.poses, sensor.frame_id)
 
 
 class Dataset:
-    """A sequence of frames. It keeps no sensor data, and serves one thread at a time."""
+    """A sequence of frames. It keeps no sensor data, and serves one thread at a time. A pickled
+    copy opens the files again for itself."""
 
-    def __init__(self, frames: AlignedFrames, options: ProjectionOptions) -> None:
-        self._frames, self._options = frames, options
-        self.streams: Mapping[str, Stream] = frames.streams
-        self.reference = frames.reference
-        self.cameras = [name for name, s in self.streams.items() if s.kind is Kind.IMAGE]
+    def __init__(
+        self, whole: Split, side: Side | None, matching: Matching | None, options: ProjectionOptions
+    ) -> None:
+        self._matching, self._options = matching, options
+        # By path, the least recently used first.
+        self._open: dict[Path, _Source] = {}
+        # Each frame's source, its place there, and its side.
+        self._index: list[tuple[Path, int, Side | None]] = []
+        self.losses = [note.sentence for note in whole.warnings if note.code != NO_VALIDATION]
+        try:
+            notes = [*whole.warnings, *self._find_frames(whole, side)]
+            if not self._index:
+                causes = [note.sentence for note in notes if note.code == NO_VALIDATION]
+                raise BadInputError(" ".join(causes) or "No share is held out; raise val_share.")
+        except BaseException:
+            self.close()
+            raise
+        first = self._source(self._index[0][0])
+        self.streams: Mapping[str, Stream] = first.frames.streams
+        self.reference, self.cameras = first.frames.reference, first.cameras
 
     def __len__(self) -> int:
-        return len(self._frames)
+        return len(self._index)
 
     def __getitem__(self, index: int) -> "Frame":
-        return Frame(self, self._frames[operator.index(index)])
+        return Frame(self, *self._index[operator.index(index)])
 
     def __iter__(self) -> Iterator["Frame"]:
-        return (Frame(self, frame) for frame in self._frames)
+        return (Frame(self, *place) for place in self._index)
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_open": {}}
 
     def __enter__(self) -> "Dataset":
         return self
@@ -85,38 +168,38 @@ class Dataset:
         self.close()
 
     def close(self) -> None:
-        self._frames.close()
+        while self._open:
+            self._open.popitem()[1].frames.close()
 
-    @cached_property
-    def _projector(self) -> Projector:
-        """Made on first use, so that a source with no calibration still gives its arrays."""
-        return Projector(self._frames, self._options)
+    def _find_frames(self, whole: Split, wanted: Side | None) -> list[Note]:
+        notes = []
+        for given, side in whole.bags:
+            if len(whole.bags) > 1 and wanted not in (None, side):
+                continue
+            path = given.absolute()
+            frames = self._source(path).frames
+            self.losses += [f"{given}: {loss}" for loss in losses_of(frames)]
+            found = whole.frame_sides(frames, side)
+            notes += found.notes
+            self._index += [(path, i, s) for i, s in enumerate(found.sides) if wanted in (None, s)]
+        return notes
 
-    @cached_property
-    def _truth(self) -> GroundTruth:
-        return GroundTruth(self._frames)
-
-    @cached_property
-    def _lidar(self) -> Stream:
-        return lidar_of(self._frames)
-
-    @cached_property
-    def _tree(self) -> TransformBuffer:
-        try:
-            sensor = self._lidar
-        except BadInputError:  # cameras alone have poses too
-            sensor = self.streams[self.reference]
-        return TransformBuffer(self._frames.static_transforms, self._frames.poses, sensor.frame_id)
+    def _source(self, path: Path) -> _Source:
+        source = self._open.pop(path, None)
+        self._open[path] = source or _Source(open_frames(path, self._matching), self._options)
+        if len(self._open) > _MOST_OPEN:
+            self._open.pop(next(iter(self._open))).frames.close()
+        return self._open[path]
 
 
 class Frame:
     """Streams go by name, topic or id. `camera` may be left out where there is only one."""
 
-    def __init__(self, dataset: Dataset, frame: AlignedFrame) -> None:
-        self._dataset, self._frame = dataset, frame
-        self.name = frame.name
+    def __init__(self, dataset: Dataset, path: Path, index: int, side: Side | None) -> None:
+        self._dataset, self._path, self._index = dataset, path, index
+        self.name, self.run, self.split = self._frame.name, path.name, side
         # As recorded, by stream. An optional stream may be absent.
-        self.stamps_ns = {name: capture.stamp_ns for name, capture in frame.captures.items()}
+        self.stamps_ns = {name: capture.stamp_ns for name, capture in self._frame.captures.items()}
 
     def image(self, camera: str | None = None) -> Array:
         """H x W, or H x W x C with colour as BGR, in the recorded type. Perhaps read-only."""
@@ -124,7 +207,7 @@ class Frame:
 
     def cloud(self, stream: str | None = None) -> Array:
         """A structured array of every field, as recorded. By default the LiDAR's."""
-        return self._capture(Kind.CLOUD, stream or self._dataset._lidar.name).load()
+        return self._capture(Kind.CLOUD, stream or self._source.lidar.name).load()
 
     def sample(self, stream: str) -> dict[str, float]:
         """The matched IMU, GNSS or odometry message."""
@@ -134,13 +217,13 @@ class Frame:
     @cached_property
     def sweep(self) -> Sweep:
         """The LiDAR's valid points, de-skewed where it has point times and poses."""
-        dataset = self._dataset
-        capture = self._frame.captures[dataset._lidar.name]
-        return load_sweep(capture, dataset._tree, dataset._options.deskewing)
+        source = self._source
+        capture = self._frame.captures[source.lidar.name]
+        return load_sweep(capture, source.tree, source.options.deskewing)
 
     def view(self, camera: str | None = None) -> View:
         """The lens, and `camera_from_lidar` with the motion between sweep and exposure."""
-        projector = self._dataset._projector
+        projector = self._source.projector
         name = self._capture(Kind.IMAGE, self._camera(camera)).stream.name
         if cause := projector.left_out.get(name):
             raise BadInputError(f"Cannot project into {name}: {cause}.")
@@ -149,15 +232,20 @@ class Frame:
         except NoPose as error:
             raise BadInputError(f"{name} has no mount in frame {self.name}: {error}.") from None
 
-    def project(self, camera: str | None = None) -> InView:
-        """Pixels and depths of the points in view, and their indices in the flattened cloud."""
-        return self.view(camera).project(self.sweep)
+    def project(self, camera: str | None = None, *, visible_only: bool = False) -> InView:
+        """Pixels and depths of the points in view, and their indices in the flattened cloud.
+        `visible_only` leaves out those that something nearer hides from the camera."""
+        view, sweep = self.view(camera), self.sweep
+        if visible_only:
+            shown = ~hidden_from(view.camera_from_lidar, sweep.xyz)
+            sweep = replace(sweep, xyz=sweep.xyz[shown], indices=sweep.indices[shown])
+        return view.project(sweep)
 
     def pose(self, stream: str | None = None) -> Array | None:
         """World from a stream's frame, or by default from the vehicle, at that stream's time or
         the reference's. None where the poses do not tell."""
-        tree, captures = self._dataset._tree, self._frame.captures
-        capture = self._capture(None, stream) if stream else captures[self._dataset.reference]
+        tree = self._source.tree
+        capture = self._capture(None, stream) if stream else self._reference
         frame_id, time_ns = capture.frame_id if stream else tree.ego, time_ns_of(capture)
         if time_ns is None or not tree.connects(frame_id, tree.ego):
             return None
@@ -168,17 +256,46 @@ class Frame:
 
     def boxes(self) -> Boxes | None:
         """A recording's ground truth in the world, at the reference's time."""
-        time_ns = time_ns_of(self._frame.captures[self._dataset.reference]) or 0
-        return self._dataset._truth.boxes(time_ns)
+        return self._source.truth.boxes(time_ns_of(self._reference) or 0)
+
+    def boxes_2d(self, camera: str | None = None) -> Boxes2D | None:
+        """A recording's ground truth in a colour camera."""
+        seen = self._source.truth.seen_in(self._capture(Kind.IMAGE, self._camera(camera)))
+        if seen is None:
+            return None
+        boxes = seen.values()
+        return Boxes2D(
+            list(seen),
+            [box.class_name for box in boxes],
+            np.array([box.xyxy for box in boxes]).round().astype(int).reshape(-1, 4),
+            np.array([box.visibility for box in boxes]),
+        )
+
+    def controls(self) -> dict[str, float] | None:
+        """A recording's throttle, brake, steer, gear and speed at the reference's time."""
+        return self._source.truth.controls(time_ns_of(self._reference) or 0)
+
+    @property
+    def _source(self) -> _Source:
+        """Asked for each time, since a large campaign closes the runs that are not in use."""
+        return self._dataset._source(self._path)
+
+    @property
+    def _frame(self) -> AlignedFrame:
+        return self._source.frames[self._index]
+
+    @property
+    def _reference(self) -> Capture:
+        return self._frame.captures[self._source.frames.reference]
 
     def _camera(self, camera: str | None) -> str:
-        cameras = self._dataset.cameras
+        cameras = self._source.cameras
         if camera is None and len(cameras) != 1:
             raise BadInputError(f"Name a camera; the source has {', '.join(cameras) or 'none'}.")
         return camera or cameras[0]
 
     def _capture(self, kind: Kind | None, stream: str) -> Capture:
-        name = find_stream(self._dataset.streams.values(), stream, kind).name
+        name = find_stream(self._source.frames.streams.values(), stream, kind).name
         if name not in self._frame.captures:
             raise BadInputError(f"Frame {self.name} has no {name}; test `name in frame.stamps_ns`.")
         return self._frame.captures[name]

@@ -14,27 +14,35 @@ from carla_sync.cli.options import (
     projection_from,
     projection_options,
 )
-from carla_sync.cli.printing import progress_bar, worded
+from carla_sync.cli.printing import progress_bar, warn, worded
 from carla_sync.errors import BadInputError
 from carla_sync.files.text import printable, table
 
 if TYPE_CHECKING:
     from carla_sync.export.exporter import Exporter, ExportSummary
+    from carla_sync.export.split import Split
 
 _GRID_OPTIONS = ("range_m", "pixels_per_m", "split_m", "max_points")
-_CAMERA_OPTIONS = ("cameras", "extrinsics", "rectified", "val_share")
+_LENS_OPTIONS = ("extrinsics", "rectified")
+_SWEEP_OPTIONS = ("deskew", "time_unit", "stamp_marks")
+# By format, the options that mean nothing to it.
+_FOREIGN_OPTIONS: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(("nuscenes", "kitti"), _GRID_OPTIONS),
+    **dict.fromkeys(("coco", "yolo"), (*_GRID_OPTIONS, *_LENS_OPTIONS, *_SWEEP_OPTIONS)),
+    "bev": (*_LENS_OPTIONS, "cameras", "val_share"),
+}
 
 
 @click.command()
 @click.argument("bags", metavar="BAG...", nargs=-1, required=True, type=Path)
-@click.option("--format", "layout", required=True, type=click.Choice(["nuscenes", "kitti", "bev"]))
+@click.option("--format", "layout", required=True, type=click.Choice(list(_FOREIGN_OPTIONS)))
 @click.option("-o", "--output", required=True, type=Path, metavar="DIR", help="A new folder.")
 @click.option("--json", "as_json", is_flag=True, help="Print export.json.")
 @click.option(
     "--val-share",
     default=0.2,
     show_default=True,
-    help="The last scenes or frames that are held out for validation.",
+    help="The last drives, or a single bag's last frames, that are held out for validation.",
 )
 @click.option("--bev-range", "range_m", default=32.0, show_default=True, help="Metres each way.")
 @click.option("--bev-pixels-per-metre", "pixels_per_m", default=4.0, show_default=True)
@@ -45,54 +53,58 @@ _CAMERA_OPTIONS = ("cameras", "extrinsics", "rectified", "val_share")
 def export(
     bags: tuple[Path, ...], layout: str, output: Path, as_json: bool, **options: Any
 ) -> None:
-    """Write bags as a nuScenes, KITTI or bird's-eye dataset.
+    """Write bags as a nuScenes, KITTI, COCO, YOLO or bird's-eye dataset.
 
     Each BAG is one scene, and a campaign's folder stands for its runs. The options from
     --reference on are those of `unpack`.
     """
     from carla_sync.export import exporter
-    from carla_sync.export.split import scenes_of
+    from carla_sync.export.split import Split
 
     _refuse_foreign_options(layout)
-    if not 0 <= options["val_share"] < 1:
-        raise BadInputError(f"--val-share is from 0 to below 1; got {options['val_share']:g}.")
-    scenes, options["val_share"] = scenes_of(bags, options["val_share"])
-    make_exporter = _exporter(layout, options)
+    split = Split(bags, 0 if layout == "bev" else options["val_share"])
+    make_exporter = _exporter(layout, split, options)
     with progress_bar("Exporting", 1) as show:
         matching = matching_from(options)
-        summary = exporter.export(scenes, output, matching, make_exporter, show, worded)
+        summary = exporter.export(split, output, matching, make_exporter, show, worded)
     click.echo(summary.json_text().rstrip() if as_json else "\n".join(_lines(output, summary)))
+    warn(split.warnings)
 
 
 def _refuse_foreign_options(layout: str) -> None:
     context = click.get_current_context()
-    foreign = _CAMERA_OPTIONS if layout == "bev" else _GRID_OPTIONS
+    foreign = _FOREIGN_OPTIONS[layout]
     for option in (option for option in context.command.params if option.name in foreign):
         if context.get_parameter_source(str(option.name)) is not ParameterSource.DEFAULT:
             raise BadInputError(f"{option.opts[0]} means nothing to {layout}; leave it out.")
 
 
-def _exporter(layout: str, options: dict[str, Any]) -> Callable[[Path], "Exporter"]:
+def _exporter(layout: str, split: "Split", options: dict[str, Any]) -> Callable[[Path], "Exporter"]:
     from carla_sync.export.bev import BevExporter, BevGrid
-    from carla_sync.export.kitti import KittiExporter
-    from carla_sync.export.nuscenes.scenes import NuscenesExporter
+    from carla_sync.export.coco import CocoExporter
+    from carla_sync.export.kitti.samples import KittiExporter
+    from carla_sync.export.nuscenes.dataset import NuscenesExporter
+    from carla_sync.export.yolo import YoloExporter
 
-    projection, share = projection_from(options), options["val_share"]
+    projection = projection_from(options)
     if layout == "bev":
         grid = BevGrid(*(options[name] for name in _GRID_OPTIONS))
         return partial(BevExporter, grid=grid, deskewing=projection.deskewing)
     if layout == "kitti":
-        return partial(KittiExporter, projection=projection, validation_share=share)
-    matching = matching_from(options)
-    return partial(
-        NuscenesExporter, projection=projection, matching=matching, validation_share=share
-    )
+        return partial(KittiExporter, projection=projection)
+    if layout == "nuscenes":
+        matching = matching_from(options)
+        return partial(NuscenesExporter, projection=projection, matching=matching, split=split)
+    return partial(CocoExporter if layout == "coco" else YoloExporter, cameras=projection.cameras)
 
 
 def _lines(folder: Path, summary: "ExportSummary") -> Iterator[str]:
     total = sum(bag.samples for bag in summary.bags)
     layout = f"{summary.format} {summary.version or ''}".rstrip()
     yield printable(f"{folder}: {total:,} samples as {layout}")
+    if summary.splits:
+        unit = "Scenes" if summary.format == "nuscenes" else "Samples"
+        yield f"{unit}: {', '.join(f'{n:,} in {name}' for name, n in summary.splits.items())}"
     for bag in summary.bags:
         accounts = bag.topics | ({"boxes": bag.boxes} if bag.boxes.total else {})
         rows = [

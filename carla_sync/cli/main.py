@@ -13,6 +13,7 @@ from carla_sync.cli.calibrate import calibrate
 from carla_sync.cli.campaign import campaign
 from carla_sync.cli.check import check
 from carla_sync.cli.collect import collect
+from carla_sync.cli.evaluate import evaluate
 from carla_sync.cli.export import export
 from carla_sync.cli.inspect import inspect
 from carla_sync.cli.overlay import overlay
@@ -99,6 +100,7 @@ for command in (
     unpack,
     overlay,
     export,
+    evaluate,
     replay,
     calibrate,
 ):

@@ -1,28 +1,39 @@
-"""The ground-truth boxes of a bag, at any sensor's time."""
+"""A recording's boxes and controls at any sensor's time, from its bag or its unpacked folder."""
 
+import json
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import islice
 from typing import TypeVar
 
 import numpy as np
-from scipy.spatial.transform import Rotation
+from pydantic import BaseModel, ValidationError
 
 from carla_sync.dataset.bag_frames import BagFrames
 from carla_sync.dataset.catalogue import Role, Stream
-from carla_sync.dataset.frames import AlignedFrames, Capture
+from carla_sync.dataset.folder_frames import FolderFrames
+from carla_sync.dataset.frames import AlignedFrame, AlignedFrames, Capture
+from carla_sync.dataset.sweeps import time_ns_of
 from carla_sync.dataset.transform_buffer import TransformBuffer
 from carla_sync.errors import BadInputError, Note
 from carla_sync.geometry.transforms import Array
-from carla_sync.messages.boxes import Box2D, decode_boxes_2d, decode_boxes_3d
+from carla_sync.messages import cdr
+from carla_sync.messages.boxes import Box2D, Box3D, decode_boxes_2d, decode_boxes_3d
 from carla_sync.messages.cdr import DecodeError, Payload
+from carla_sync.messages.kinds import Kind
+from carla_sync.rig.labels import FIRST_PARKED_ID
 
+# In an unpacked folder, with one file for each frame.
+FOLDER = "ground_truth"
 # Slower than this, an object counts as standing.
 MOVING_M_S = 0.2
 _NEAR_NS = 50_000_000
 _PROBES = 100
 
-Box = TypeVar("Box")
+Content = TypeVar("Content")
+Controls = dict[str, float]
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +48,7 @@ class Boxes:
     # N x 3: length, width and height.
     size_m: Array
     velocity_m_s: Array
+    is_parked: Array
 
     @property
     def is_moving(self) -> Array:
@@ -50,37 +62,26 @@ class Boxes:
 
 
 class GroundTruth:
-    """The numbered 3D boxes that a bag gives in the same world as the vehicle's poses, and the 2D
-    boxes in a camera's frame. Methods give None where nothing was recorded near that time."""
+    """Methods give None where nothing was recorded near that time."""
 
     def __init__(self, frames: AlignedFrames) -> None:
-        self.notes: list[Note] = []
-        self._objects: Stream | None = None
-        self._seen: list[Stream] = []
-        if not isinstance(frames, BagFrames):
-            return
-        self._bag, found = frames.bag, frames.catalogue.of_role(Role.BOXES_3D)
-        if not found:
-            return
-        sensor = frames.streams[frames.reference].frame_id
-        motion = TransformBuffer(frames.static_transforms, frames.poses, sensor).track
-        usable = [s for s in found if motion and s.frame_id == motion.parent and self._decodes(s)]
-        if len(usable) == 1:
-            self._objects = usable[0]
-            self._seen = list(filter(self._decodes, frames.catalogue.of_role(Role.BOXES_2D)))
-        if others := ", ".join(s.topic for s in found if s is not self._objects):
-            sentence = (
-                f"The boxes of {others} are left out: ground truth is one topic of numbered boxes, "
-                "in the same world frame as the vehicle's poses."
-            )
-            self.notes.append(Note("boxes-left-out", sentence))
+        assert isinstance(frames, BagFrames | FolderFrames)
+        self._source = _InBag(frames) if isinstance(frames, BagFrames) else _InFolder(frames)
+        self.notes = self._source.notes
 
     @property
     def exists(self) -> bool:
-        return self._objects is not None
+        """Whether there are boxes."""
+        return self._source.has_boxes
+
+    def has_boxes_in(self, camera: Stream) -> bool:
+        """Of a bag."""
+        return isinstance(self._source, _InBag) and bool(self._source.topic_of(camera.frame_id))
 
     def boxes(self, time_ns: int) -> Boxes | None:
-        found = self._nearest(self._objects, time_ns, decode_boxes_3d)
+        from scipy.spatial.transform import Rotation  # unpacking need not wait for it
+
+        found = self._source.objects(time_ns)
         if found is None:
             return None
         stamp_ns, boxes = found
@@ -95,15 +96,81 @@ class GroundTruth:
             poses,
             np.array([box.size_m for box in boxes]).reshape(-1, 3),
             np.array([box.velocity_m_s for box in boxes]).reshape(-1, 3),
+            np.array([box.is_parked or box.id >= FIRST_PARKED_ID for box in boxes], bool),
         ).at(time_ns)
 
     def seen_in(self, image: Capture) -> dict[int, Box2D] | None:
         """By id, the objects of which the image shows at least a pixel."""
-        own = [stream for stream in self._seen if stream.frame_id == image.frame_id]
-        found = self._nearest(
-            own[0] if len(own) == 1 else None, image.stamp_ns or 0, decode_boxes_2d
-        )
-        return None if found is None else {box.id: box for box in found[1]}
+        boxes = self._source.seen_in(image)
+        return None if boxes is None else {box.id: box for box in boxes}
+
+    def controls(self, time_ns: int) -> Controls | None:
+        return self._source.controls(time_ns)
+
+    def file_of(self, frame: AlignedFrame) -> bytes | None:
+        """What an unpacked folder keeps of a frame, if anything."""
+        source, captures = self._source, list(frame.captures.values())
+        time_ns = time_ns_of(captures[0]) or 0
+        stamp_ns, boxes = source.objects(time_ns) or (time_ns, None)
+        seen = {c.stream.name: source.seen_in(c) for c in captures if c.stream.kind is Kind.IMAGE}
+        controls = source.controls(time_ns)
+        if boxes is None and controls is None:
+            return None
+        named = [box._asdict() | {"centre": box.centre._asdict()} for box in boxes or ()]
+        content = {
+            "stamp_ns": stamp_ns,
+            "boxes": None if boxes is None else named,
+            "boxes_2d": {
+                camera: [box._asdict() for box in found]
+                for camera, found in seen.items()
+                if found is not None
+            },
+            "controls": controls,
+        }
+        return json.dumps(content).encode()
+
+
+class _InBag:
+    """The numbered 3D boxes that a bag gives in the same world as the vehicle's poses, and the 2D
+    boxes in a camera's frame."""
+
+    def __init__(self, frames: BagFrames) -> None:
+        self.notes: list[Note] = []
+        self._bag, self._objects, self._seen = frames.bag, "", list[Stream]()
+        statuses = (s.topic for s in frames.catalogue.streams.values() if s.type == cdr.DIAGNOSTICS)
+        self._status = next((name for name in statuses if name.endswith("/vehicle_status")), "")
+        if found := frames.catalogue.of_role(Role.BOXES_3D):
+            self._find_boxes(frames, found)
+        self.has_boxes = bool(self._objects)
+
+    def objects(self, time_ns: int) -> tuple[int, list[Box3D]] | None:
+        return self._nearest(self._objects, time_ns, decode_boxes_3d)
+
+    def topic_of(self, camera_frame: str) -> str:
+        own = [stream.topic for stream in self._seen if stream.frame_id == camera_frame]
+        return own[0] if len(own) == 1 else ""
+
+    def seen_in(self, image: Capture) -> list[Box2D] | None:
+        found = self._nearest(self.topic_of(image.frame_id), image.stamp_ns or 0, decode_boxes_2d)
+        return None if found is None else found[1]
+
+    def controls(self, time_ns: int) -> Controls | None:
+        found = self._nearest(self._status, time_ns, _decode_controls)
+        return None if found is None else found[1]
+
+    def _find_boxes(self, frames: BagFrames, found: list[Stream]) -> None:
+        sensor = frames.streams[frames.reference].frame_id
+        motion = TransformBuffer(frames.static_transforms, frames.poses, sensor).track
+        usable = [s for s in found if motion and s.frame_id == motion.parent and self._decodes(s)]
+        if len(usable) == 1:
+            self._objects = usable[0].topic
+            self._seen = list(filter(self._decodes, frames.catalogue.of_role(Role.BOXES_2D)))
+        if others := ", ".join(s.topic for s in found if s.topic != self._objects):
+            sentence = (
+                f"The boxes of {others} are left out: ground truth is one topic of numbered boxes, "
+                "in the same world frame as the vehicle's poses."
+            )
+            self.notes.append(Note("boxes-left-out", sentence))
 
     def _decodes(self, stream: Stream) -> bool:
         """A detector's boxes have no numbers, which shows in its first message that has any."""
@@ -115,18 +182,82 @@ class GroundTruth:
         return True
 
     def _nearest(
-        self, stream: Stream | None, time_ns: int, decode: Callable[[Payload], list[Box]]
-    ) -> tuple[int, list[Box]] | None:
-        if stream is None:
+        self, topic: str, time_ns: int, decode: Callable[[Payload], Content]
+    ) -> tuple[int, Content] | None:
+        if not topic:
             return None
-        bag, topic = self._bag, stream.topic
-        stamps_ns = bag.topics[topic].timing.stamps_ns
-        after = int(np.searchsorted(stamps_ns, time_ns))
-        around = (max(after - 1, 0), min(after, len(stamps_ns) - 1))
-        number = min(around, key=lambda n: abs(stamps_ns[n] - time_ns))
-        if abs(stamps_ns[number] - time_ns) > _NEAR_NS:
+        stamps_ns = np.asarray(self._bag.topics[topic].timing.stamps_ns)
+        if (number := _number_near(stamps_ns, time_ns)) is None:
             return None
         try:
-            return int(stamps_ns[number]), decode(bag.read(topic, number))
+            return int(stamps_ns[number]), decode(self._bag.read(topic, number))
         except DecodeError as error:
             raise BadInputError(f"Cannot decode message {number} of {topic}: {error}.") from None
+
+
+class _FrameFile(BaseModel):
+    stamp_ns: int = 0
+    boxes: list[Box3D] | None = None
+    boxes_2d: dict[str, list[Box2D]] = {}
+    controls: Controls | None = None
+
+
+class _InFolder:
+    def __init__(self, frames: FolderFrames) -> None:
+        self.notes: list[Note] = []
+        self._frames = frames
+        self._folder = frames._folder / FOLDER
+
+    @cached_property
+    def has_boxes(self) -> bool:
+        return any(self._read(name).boxes is not None for name in self._timeline[1][:_PROBES])
+
+    def objects(self, time_ns: int) -> tuple[int, list[Box3D]] | None:
+        found = self._near(time_ns)
+        return None if found.boxes is None else (found.stamp_ns, found.boxes)
+
+    def seen_in(self, image: Capture) -> list[Box2D] | None:
+        return self._read(image.file.stem).boxes_2d.get(image.stream.name) if image.file else None
+
+    def controls(self, time_ns: int) -> Controls | None:
+        return self._near(time_ns).controls
+
+    @cached_property
+    def _timeline(self) -> tuple[Array, list[str]]:
+        """The frames' times in order, and their names."""
+        frames = self._frames if self._folder.is_dir() else ()
+        times = ((time_ns_of(f.captures[self._frames.reference]), f.name) for f in frames)
+        timed = sorted((time_ns, name) for time_ns, name in times if time_ns is not None)
+        return np.array([time_ns for time_ns, _ in timed]), [name for _, name in timed]
+
+    def _near(self, time_ns: int) -> _FrameFile:
+        times_ns, names = self._timeline
+        number = _number_near(times_ns, time_ns) if names else None
+        return _FrameFile() if number is None else self._read(names[number])
+
+    def _read(self, frame: str) -> _FrameFile:
+        path = self._folder / f"{frame}.json"
+        try:
+            return _FrameFile.model_validate_json(path.read_text("utf-8-sig"))
+        except FileNotFoundError:
+            return _FrameFile()
+        except (OSError, UnicodeError, ValidationError):
+            raise BadInputError(
+                f"{path} is not as unpack wrote it; restore it, or move it away."
+            ) from None
+
+
+def _number_near(stamps_ns: Array, time_ns: int) -> int | None:
+    after = int(np.searchsorted(stamps_ns, time_ns))
+    around = (max(after - 1, 0), min(after, len(stamps_ns) - 1))
+    number = min(around, key=lambda n: abs(stamps_ns[n] - time_ns))
+    return number if abs(stamps_ns[number] - time_ns) <= _NEAR_NS else None
+
+
+def _decode_controls(payload: Payload) -> Controls:
+    """Its numbers. Another vehicle's status may also hold words."""
+    controls = {}
+    for pair in (pair for status in payload.message().status for pair in status.values):
+        with suppress(ValueError):
+            controls[pair.key] = float(pair.value)
+    return controls

@@ -15,10 +15,12 @@ from pathlib import Path
 
 import numpy as np
 
+from carla_sync.dataset import ground_truth
 from carla_sync.dataset.bag_frames import BagFrames
 from carla_sync.dataset.catalogue import Role
 from carla_sync.dataset.file_formats import CALIBRATION, Encoded, encode_points, image_file
 from carla_sync.dataset.folder_summary import FILE_NAME, FolderSummary, StoredPoses, StreamSummary
+from carla_sync.dataset.ground_truth import GroundTruth
 from carla_sync.dataset.projection import why_no_poses
 from carla_sync.dataset.sweeps import Deskewing, SweepTally, load_sweep
 from carla_sync.dataset.transform_buffer import TransformBuffer
@@ -38,6 +40,7 @@ COLUMNS = (*sync_table.COLUMNS, "reference_file", "file")
 _PENDING_BYTES = 48 << 20
 # A sweep reaches this far from its stamp, and de-skewing needs the poses there.
 _SWEEP_NS = 100_000_000
+_BAD_TRUTH = "undecodable-truth"
 
 # By stream: the file that was written, or a sample's values.
 Written = dict[str, str | dict[str, float]]
@@ -120,12 +123,14 @@ def _write_frames(
     frames: BagFrames, folder: Path, formats: FileFormats, deskewer: _Deskewer | None
 ) -> Iterator[tuple[Written, Problems]]:
     pending: deque[tuple[Future[tuple[Written, Problems]], int]] = deque()
+    truth = GroundTruth(frames)
     with ThreadPoolExecutor(WORKERS) as workers:
         for index in range(len(frames)):
             payloads = {
                 name: frames.bag.read(frames.streams[name].topic, number)
                 for name, number in frames.messages(index).items()
             }
+            _keep_truth(truth, frames, index, folder)
             job = workers.submit(_write_frame, frames, payloads, folder, index, formats, deskewer)
             pending.append((job, sum(len(payload.data) for payload in payloads.values())))
             while len(pending) > 2 * WORKERS or (
@@ -133,6 +138,16 @@ def _write_frames(
             ):
                 yield pending.popleft()[0].result()
         yield from (job.result() for job, _ in pending)
+
+
+def _keep_truth(truth: GroundTruth, frames: BagFrames, index: int, folder: Path) -> None:
+    frame = frames[index]
+    try:
+        if content := truth.file_of(frame):
+            write_new(folder / ground_truth.FOLDER / f"{frame.name}.json", content)
+    except BadInputError as error:
+        if all(note.code != _BAD_TRUTH for note in frames.warnings):
+            frames.warnings.append(Note(_BAD_TRUTH, error.sentence))
 
 
 def _write_frame(

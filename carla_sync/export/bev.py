@@ -68,6 +68,7 @@ class BevExporter:
         self._index: list[tuple[str, str, int, int | None]] = []
 
     def add(self, bag: BagExport) -> int:
+        bag.require_lidar()
         frames = bag.frames
         lidar = frames.streams[frames.reference]
         tree = TransformBuffer(frames.static_transforms, frames.poses, lidar.frame_id)

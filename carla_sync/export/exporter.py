@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Protocol
 
+import numpy as np
 from pydantic import field_serializer
 
 from carla_sync import __version__
@@ -19,11 +20,14 @@ from carla_sync.dataset.matching_options import Matching
 from carla_sync.dataset.projection import ProjectionOptions, Projector
 from carla_sync.dataset.sweeps import SweepTally, time_ns_of
 from carla_sync.errors import BadInputError, CarlaSyncError, Note, Option
+from carla_sync.export.split import Side, Split
 from carla_sync.files.output import new_folder, write_new
 from carla_sync.geometry.trajectories import NoPose
+from carla_sync.geometry.transforms import Array
 from carla_sync.messages.kinds import Kind
 from carla_sync.results import Account, SparseResult
 from carla_sync.runtime import Progress
+from carla_sync.sync.synchroniser import NO_MATCH
 
 FILE_NAME = "export.json"
 FORMAT_VERSION = 1
@@ -32,13 +36,16 @@ FORMAT_VERSION = 1
 class BagSummary(SparseResult):
     bag: str
     samples: int = 0
-    # KITTI's: the camera's stream, and the name of the bag's first sample.
+    # KITTI's: the cameras' streams, and the name of the bag's first sample.
     image_2: str | None = None
+    image_3: str | None = None
     first_name: str | None = None
-    # nuScenes': the scene's name, each channel's topic, and where its positions count from.
+    # nuScenes': the scene's name, each channel's topic, where its positions count from, and what
+    # was added to its times.
     scene: str | None = None
     channels: dict[str, str] | None = None
     origin_m: list[float] | None = None
+    time_shift_ns: int | None = None
     topics: dict[str, Account] = {}
     # By topic, its number of messages.
     not_selected: dict[str, int] = {}
@@ -54,7 +61,7 @@ class BagSummary(SparseResult):
 class ExportSummary(SparseResult):
     """The content of export.json, which lacks the keys of other formats."""
 
-    # The formats leave these two, and `bags`, to `export`.
+    # The formats leave these two, `bags` and `warnings` to `export`.
     format_version: int | None = None
     exporter_version: str | None = None
     format: str
@@ -63,13 +70,15 @@ class ExportSummary(SparseResult):
     splits: dict[str, int] | None = None
     grid: dict[str, int | float] | None = None
     bags: list[BagSummary] = []
+    warnings: list[str] = []
 
 
 class BagExport:
     """One bag on its way into a dataset, and what became of each of its messages and boxes."""
 
-    def __init__(self, frames: BagFrames, on_progress: Progress) -> None:
-        self.frames, self._on_progress = frames, on_progress
+    def __init__(self, frames: BagFrames, split: Split, side: Side, on_progress: Progress) -> None:
+        self.frames, self.side = frames, side
+        self._split, self._on_progress = split, on_progress
         self.truth = GroundTruth(frames)
         self.summary = BagSummary(bag=frames.bag.path.resolve().name)
         self.sweeps: dict[str, SweepTally] = defaultdict(SweepTally)
@@ -84,6 +93,39 @@ class BagExport:
     def middle_ns(self) -> int:
         frames = self.frames
         return time_ns_of(frames[len(frames) // 2].captures[frames.reference]) or 0
+
+    def require_lidar(self) -> None:
+        if (reference := self.frames.streams[self.frames.reference]).kind is not Kind.CLOUD:
+            raise BadInputError(
+                f"The frames follow {reference.topic}, which is not a point cloud; use a bag with "
+                "a LiDAR, and make that the reference.",
+                Option("reference"),
+            )
+
+    def frame_sides(self) -> list[Side | None]:
+        """For each frame, its side of the split, or None in the gap between the two."""
+        sides, notes = self._split.frame_sides(self.frames, self.side)
+        self.problems |= {("", note.code): note for note in notes}
+        if gap := sides.count(None):
+            self.note("split-gap", f"{gap:,} frames are too like the validation set to train on.")
+        return sides
+
+    def gaps_ns(self, stream: str) -> Array:
+        """For each frame, from the reference to this stream's message. Infinite if it has none."""
+        own, reference = (
+            self.frames.timelines[name].keys_ns[self.frames.matched[name]]
+            for name in (stream, self.frames.reference)
+        )
+        return np.where(self.frames.matched[stream] == NO_MATCH, np.inf, abs(own - reference))
+
+    def is_nearest(self, stream: str) -> Array:
+        """For each frame, whether it is the nearest of those that share this stream's message."""
+        numbers, nearest_first = (
+            self.frames.matched[stream],
+            self.gaps_ns(stream).argsort(kind="stable"),
+        )
+        chosen = nearest_first[np.unique(numbers[nearest_first], return_index=True)[1]]
+        return np.isin(np.arange(len(numbers)), chosen) & (numbers != NO_MATCH)
 
     def frame_indices(self) -> Iterator[int]:
         for index in range(len(self.frames)):
@@ -141,7 +183,7 @@ class Exporter(Protocol):
 
 
 def export(
-    bags: Sequence[Path],
+    split: Split,
     folder: Path,
     matching: Matching,
     make_exporter: Callable[[Path], Exporter],
@@ -149,6 +191,7 @@ def export(
     worded: Callable[[Note], str] = str,
 ) -> ExportSummary:
     """`folder` must be new or empty. `worded` gives the text of a note."""
+    bags = [path for path, _ in split.bags]
     with new_folder(folder, Option("start_ns"), Option("end_ns")) as draft:
         _check_paths(bags)
         exporter, done = make_exporter(draft), list[BagSummary]()
@@ -156,15 +199,16 @@ def export(
         def show(share: float) -> None:
             on_progress((len(done) + share) / len(bags))
 
-        for path in bags:
+        for path, side in split.bags:
             with Bag(path) as bag:
                 try:
-                    done.append(_add(exporter, BagFrames(bag, matching), show).finish(worded))
+                    started = BagExport(BagFrames(bag, matching), split, side, show)
+                    done.append(_add(exporter, started).finish(worded))
                 except CarlaSyncError as error:
                     raise error.about(path) if len(bags) > 1 else error from None
         summary = exporter.finish()
         summary.format_version, summary.exporter_version = FORMAT_VERSION, __version__
-        summary.bags = done
+        summary.bags, summary.warnings = done, [worded(note) for note in split.warnings]
         write_new(draft / FILE_NAME, summary.json_text().encode())
     return summary
 
@@ -188,14 +232,8 @@ def _check_paths(bags: Sequence[Path]) -> None:
         seen.add(path.resolve())
 
 
-def _add(exporter: Exporter, frames: BagFrames, on_progress: Progress) -> BagExport:
-    if (reference := frames.streams[frames.reference]).kind is not Kind.CLOUD:
-        raise BadInputError(
-            f"The frames follow {reference.topic}, which is not a point cloud; use a bag with a "
-            "LiDAR, and make that the reference.",
-            Option("reference"),
-        )
-    bag = BagExport(frames, on_progress)
+def _add(exporter: Exporter, bag: BagExport) -> BagExport:
+    reference = bag.frames.streams[bag.frames.reference]
     bag.summary.samples = exporter.add(bag)
     bag.sweeps[reference.name].require_points(reference.topic)
     if not bag.summary.samples:

@@ -1,50 +1,139 @@
-"""The split into training and validation, which keeps each drive of a campaign on one side."""
+"""The split into training and validation. No drive is on both sides, and where one bag is all
+there is, a gap lies between them."""
 
 import json
-import logging
-from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Literal, NamedTuple
+
+import numpy as np
+from scipy.spatial import KDTree
 
 from carla_sync.campaign.manifest import FILE_NAME, read_manifest
-from carla_sync.errors import BadInputError
+from carla_sync.dataset.frames import AlignedFrames
+from carla_sync.dataset.sweeps import time_ns_of
+from carla_sync.dataset.transform_buffer import TransformBuffer
+from carla_sync.errors import BadInputError, Note, Option
+from carla_sync.geometry.transforms import Array
+from carla_sync.recording.sidecar import find_sidecar
 
-log = logging.getLogger(__name__)
+DEFAULT_SHARE = 0.2
+NO_VALIDATION = "no-validation"
+_GAP_SHARE, _LEAST_GAP_S, _MOST_GAP_S = 0.05, 1.0, 10.0
+# Nearer than this, two frames show one view: at a red light, or a lap later.
+_SAME_PLACE_M = 2.0
+# For files that have no stamps.
+_USUAL_PERIOD_NS = 100_000_000
 
-# Runs that agree in these start at the same place among the same traffic.
-_DRIVE = ("map", "seed", "traffic_density", "walkers")
+Side = Literal["train", "val"]
+SIDES: tuple[Side, ...] = ("train", "val")
+
+
+class FrameSides(NamedTuple):
+    # For each frame. None is the gap.
+    sides: list[Side | None]
+    notes: list[Note]
+
+
+class Split:
+    """Of bags, among which a campaign's folder stands for its runs."""
+
+    def __init__(self, paths: Sequence[Path], share: float = DEFAULT_SHARE) -> None:
+        if not 0 <= share < 1:
+            sentence = f"The share for validation is from 0 to below 1; got {share:g}."
+            raise BadInputError(sentence, Option("val_share"))
+        self.share = share
+        self.warnings: list[Note] = []
+        drives: dict[str, list[Path]] = {}
+        for path in paths:
+            for bag in self._finished_runs(path) if is_campaign(path) else [path]:
+                drives.setdefault(_drive_of(bag), []).append(bag)
+        training = len(drives) - held_out(len(drives), share)
+        # Training first.
+        self.bags: list[tuple[Path, Side]] = [
+            (bag, "train" if number < training else "val")
+            for number, bags in enumerate(drives.values())
+            for bag in bags
+        ]
+        if share and len(drives) == 1 and len(self.bags) > 1:
+            sentence = (
+                f"There is no validation set: all {len(self.bags)} runs have one map, seed and "
+                "route, so they show the same drive. Record another seed or map."
+            )
+            self.warnings.append(Note(NO_VALIDATION, sentence))
+
+    def frame_sides(self, frames: AlignedFrames, side: Side) -> FrameSides:
+        """Of a bag that is on that side. The only bag is cut in two instead."""
+        if len(self.bags) > 1 or not self.share:
+            return FrameSides([side] * len(frames), [])
+        return _cut(frames, self.share)
+
+    def _finished_runs(self, folder: Path) -> list[Path]:
+        runs = [folder / run.name for run in read_manifest(folder).runs]
+        finished = [run for run in runs if run.is_dir()]
+        if not finished:
+            raise BadInputError(f"{folder} has no finished run; run the campaign to its end first.")
+        if missing := len(runs) - len(finished):
+            sentence = f"{folder}: {missing} of {len(runs)} runs are unfinished and left out."
+            self.warnings.append(Note("unfinished-runs", sentence))
+        return finished
+
+
+def is_campaign(path: Path) -> bool:
+    return (path / FILE_NAME).is_file()
 
 
 def held_out(count: int, share: float) -> int:
-    """How many of the last scenes or frames are for validation. Neighbours look alike, so a
+    """How many of the last drives or frames are for validation. Neighbours look alike, so a
     random choice would leak. Training keeps at least one."""
     return min(max(round(count * share), share > 0), count - 1)
 
 
-def scenes_of(paths: Sequence[Path], validation_share: float) -> tuple[list[Path], float]:
-    """The bags that `paths` stand for, and the share of them to hold out from the end, moved so
-    that no drive is on both sides of the split."""
-    drives = [
-        drive
-        for path in paths
-        for drive in (_drives(path) if (path / FILE_NAME).is_file() else [[path]])
-    ]
-    bags = [bag for drive in drives for bag in drive]
-    if len(drives) == 1:
-        return bags, validation_share
-    training = len(drives) - held_out(len(drives), validation_share)
-    return bags, sum(map(len, drives[training:])) / len(bags)
+def _drive_of(bag: Path) -> str:
+    """Simulated runs that agree in these pass the same places, whatever their weather, traffic
+    and sensors. Any other bag is a drive of its own."""
+    sidecar = find_sidecar(bag)
+    if not sidecar or not sidecar.is_simulated:
+        return str(bag)
+    scenario = sidecar.rig.get("scenario", {})
+    town = (sidecar.map or "").rpartition("/")[2].removesuffix("_Opt")
+    way = [scenario.get("spawn_point"), scenario.get("route") or None]
+    return json.dumps([sidecar.simulator, town, sidecar.seed, way], sort_keys=True)
 
 
-def _drives(folder: Path) -> list[list[Path]]:
-    runs = read_manifest(folder).runs
-    finished = [run for run in runs if (folder / run.name).is_dir()]
-    if not finished:
-        raise BadInputError(f"{folder} has no finished run; run the campaign to its end first.")
-    if missing := len(runs) - len(finished):
-        log.warning("%s: %d of %d runs are unfinished and left out.", folder, missing, len(runs))
-    drives = defaultdict(list)
-    for run in finished:
-        drive = [run.values.get(key) for key in _DRIVE]
-        drives[json.dumps(drive)].append(folder / run.name)
-    return list(drives.values())
+def _cut(frames: AlignedFrames, share: float) -> FrameSides:
+    """Validation is the end. Training is what is neither just before it nor on its path."""
+    stamps_ns = [time_ns_of(frame.captures[frames.reference]) for frame in frames]
+    times_ns = np.array(
+        [i * _USUAL_PERIOD_NS if ns is None else ns for i, ns in enumerate(stamps_ns)]
+    )
+    # A clock that jumps back adds no time.
+    elapsed_s = np.diff(times_ns, prepend=times_ns[0]).clip(min=0).cumsum() / 1e9
+    first = len(frames) - max(held_out(len(frames), share), 1)
+    gap_s = np.clip(_GAP_SHARE * elapsed_s[-1], _LEAST_GAP_S, _MOST_GAP_S)
+    is_training = elapsed_s[:first] <= elapsed_s[first] - gap_s + 1e-9
+    cause = f"is too short to leave {gap_s:g} s between the two sides"
+    if is_training.any() and None not in stamps_ns:
+        is_training &= ~_on_the_path(frames, times_ns[:first], times_ns[first:])
+        cause = "ends where it has been all along"
+    if not is_training.any():
+        sentence = f"There is no validation set, as the only bag {cause}; add another drive."
+        return FrameSides(["train"] * len(frames), [Note(NO_VALIDATION, sentence)])
+    sides: list[Side | None] = ["train" if kept else None for kept in is_training]
+    return FrameSides([*sides, *[SIDES[1]] * (len(frames) - first)], [])
+
+
+def _on_the_path(frames: AlignedFrames, times_ns: Array, path_times_ns: Array) -> Array:
+    """Whether at each time the vehicle was where it also is during the others."""
+    sensor = frames.streams[frames.reference].frame_id
+    track = TransformBuffer(frames.static_transforms, frames.poses, sensor).track
+    if track is None:
+        return np.zeros(len(times_ns), bool)
+    order = np.argsort(track.stamps_ns, kind="stable")
+    stamps_ns, xyz = track.stamps_ns[order], track.xyz_xyzw[order, :3]
+    between_ns = stamps_ns[(stamps_ns > path_times_ns.min()) & (stamps_ns < path_times_ns.max())]
+    places, path = (
+        np.column_stack([np.interp(at - stamps_ns[0], stamps_ns - stamps_ns[0], v) for v in xyz.T])
+        for at in (times_ns, np.append(path_times_ns, between_ns))
+    )
+    return KDTree(path).query(places)[0] < _SAME_PLACE_M

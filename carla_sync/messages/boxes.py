@@ -35,6 +35,13 @@ class Box2D(NamedTuple):
     size_px: tuple[float, float]
     visibility: float
 
+    @property
+    def xyxy(self) -> tuple[float, float, float, float]:
+        """Its edges, from the image's corner rather than from the first pixel's centre."""
+        (u, v), (width, height) = self.centre_px, self.size_px
+        left, top = u + 0.5 - width / 2, v + 0.5 - height / 2
+        return left, top, left + width, top + height
+
 
 def _result(name: str, score: float, placement: Placement) -> Any:
     hypothesis = cdr.make("vision_msgs/msg/ObjectHypothesis", name, score)

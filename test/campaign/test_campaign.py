@@ -1,7 +1,6 @@
 """Whole campaigns on the built-in simulator."""
 
 import json
-import shutil
 import signal
 import subprocess
 import sys
@@ -11,7 +10,6 @@ import psutil
 import pytest
 from distributed import Client
 
-from carla_sync.export.split import scenes_of
 from support import campaigns
 from support.campaigns import assert_complete_exactly_once, files_of, finished, run, started
 from support.processes import command, wait_until
@@ -91,23 +89,6 @@ def test_an_export_keeps_each_drive_on_one_side_of_the_split(resumed, tmp_path):
     seeds = {scene["name"]: scene["description"].rpartition("_")[2] for scene in scenes}
     assert [seeds[name] for name in splits["custom_train"]] == ["seed1", "seed1"]
     assert [seeds[name] for name in splits["custom_val"]] == ["seed2", "seed2"]
-
-
-def test_an_export_leaves_out_unfinished_runs_and_says_so(resumed, tmp_path, caplog):
-    copy = shutil.copytree(resumed[1], tmp_path / "copy")
-    shutil.rmtree(finished(copy)[0])
-    assert sorted(scenes_of([copy], 0.2)[0]) == finished(copy)
-    assert "1 of 4 runs are unfinished" in caplog.text
-
-
-def test_runs_that_differ_only_in_their_tick_rate_are_one_drive(tmp_path):
-    names = {f"{seed}_{hz}": {"seed": seed, "tick_hz": hz} for seed in (1, 2) for hz in (20, 40)}
-    runs = [{"name": name, "values": values, "failures": []} for name, values in names.items()]
-    content = {"format_version": 1, "fingerprint": "", "simulator": "builtin", "runs": runs}
-    (tmp_path / "campaign.json").write_text(json.dumps(content))
-    for name in names:
-        (tmp_path / name).mkdir()
-    assert scenes_of([tmp_path], 0.2)[1] == 0.5
 
 
 def test_a_running_campaign_is_local_exclusive_and_stops_cleanly(tmp_path):

@@ -22,10 +22,13 @@ class Sample:
         self.p = table["P2"].reshape(3, 4)
         turn, move = table["R0_rect"].reshape(3, 3), table["Tr_velo_to_cam"].reshape(3, 4)
         self.rectified_from_velodyne = drives.padded(turn) @ drives.padded(move)
+        self.p3 = table["P3"].reshape(3, 4)
+        self.velodyne_from_ego = drives.padded(table["Tr_imu_to_velo"].reshape(3, 4))
+        self.plane = np.array(path("planes", "txt").read_text().splitlines()[3].split(), float)
         self.points = np.fromfile(path("velodyne", "bin"), "f4").reshape(-1, 4)
         self.image = cv2.imread(str(path("image_2", "png")))
         rows = [line.split() for line in path("label_2", "txt").read_text().splitlines()]
-        self.labels = [(row[0], np.array(row[1:], float)) for row in rows]
+        self.labels = [(row[0], np.array(row[1:], float)) for row in rows if row[0] != "DontCare"]
 
     def pixels(self, rectified):
         scaled = moved(drives.padded(self.p), rectified)
@@ -53,8 +56,12 @@ def test_a_reader_recovers_the_corners_and_the_pixels(street, tmp_path, camera):
     errors_m, colour_errors = [], []
     for number, row in enumerate(rows):
         sample, sweep_ns = Sample(tmp_path / "out", number), int(row["reference_stamp_ns"])
-        # The velodyne frame has the vehicle's axes, at the LiDAR.
-        map_from_velodyne = street.map_from("ego_vehicle", sweep_ns) @ drives.pose((0, 0, 2.4))
+        map_from_ego = street.map_from("ego_vehicle", sweep_ns)
+        map_from_velodyne = map_from_ego @ np.linalg.inv(sample.velodyne_from_ego)
+        # Trainers take headings as if the cloud's axes were the camera's, renamed.
+        renaming = np.array([[0, -1, 0], [0, 0, -1], [1, 0, 0]])
+        assert sample.rectified_from_velodyne[:3, :3] == pytest.approx(renaming, abs=1e-6)
+        assert sample.plane == pytest.approx((0, -1, 0, 1.6), abs=1e-6)
         map_from_rectified = map_from_velodyne @ np.linalg.inv(sample.rectified_from_velodyne)
         truth = np.array([true_corners(d) for d in street.at("objects", sweep_ns).detections])
         for _, label in sample.labels:
@@ -97,5 +104,30 @@ def test_truncation_occlusion_and_alpha_by_hand(tmp_path):
     assert cut[0] == pytest.approx(1 - right / (right - left), abs=0.006)
     assert cut[2] == pytest.approx(-np.pi / 4, abs=1e-3) and cut[3] == 0
     sets = {p.stem: p.read_text().split() for p in (tmp_path / "out/ImageSets").iterdir()}
-    assert sets["val"] == ["000004"] and sets["train"] + sets["val"] == sets["trainval"]
+    assert sets["val"] == [] and sets["train"] == sets["trainval"] and len(sets["train"]) == 5
+    assert "too short" in report["bags"][0]["warnings"][0]
     assert 0 < sample.points[:, 3].max() <= 1
+
+
+def test_a_stereo_pair_has_its_own_projections_and_each_image_comes_once(tmp_path):
+    view = {"image_size_x": 200, "image_size_y": 100, "fov": 90}
+    cameras = (sensor("rgb", view, id=name, y=y, rate_hz=12) for name, y in (("a", 0.5), ("b", 0)))
+    lidar = sensor("lidar", {"rotation_frequency": 20})
+    cars = scene(car(5, straight(-20, 16, -4)))
+    recorded = record(tmp_path / "in", make_rig(lidar, *cameras), cars)
+    (bag,) = export("kitti", tmp_path / "out", recorded.folder)["bags"]
+    assert (bag["image_2"], bag["image_3"], bag["samples"]) == ("b", "a", 12)
+    sample = Sample(tmp_path / "out", 0)
+    assert sample.p3 - sample.p == pytest.approx(np.outer((1, 0, 0), (0, 0, 0, -100 * 0.5)))
+    for number, (left, right) in enumerate(
+        zip(recorded["b/image"], recorded["a/image"], strict=True)
+    ):
+        for place, message in (("image_2", left), ("image_3", right)):
+            found = cv2.imread(str(tmp_path / f"out/training/{place}/{number:06d}.png"))
+            assert np.array_equal(found, image(message))
+    # The car has passed, and neither trainer reads an empty file or an empty test set.
+    (line,) = (tmp_path / "out/training/label_2/000011.txt").read_text().splitlines()
+    assert line.startswith("DontCare") and len(line.split()) == 15
+    assert (tmp_path / "out/ImageSets/test.txt").read_text() == "000000\n"
+    tested = {path.parent.name for path in tmp_path.glob("out/testing/*/000000.*")}
+    assert tested == {"image_2", "image_3", "velodyne", "calib", "planes"}

@@ -5,11 +5,14 @@ import numpy as np
 import pytest
 from scipy.spatial.transform import Rotation
 
+from carla_sync.export.nuscenes.timing import key_frame_choices
 from support import drives
 from support.data import public_data
 from support.drives import export, pose
 from support.foreign_bags import MS, T0, run, write_bag
 from support.recordings import moved
+from support.rigs import make_rig, sensor
+from support.worlds import car, record, scene, straight, wall
 
 
 def tables_of(folder):
@@ -37,7 +40,9 @@ def test_tables_have_the_fields_of_a_published_dataset(exported):
 
 
 def test_key_frames_are_at_2_hz_and_every_message_has_its_own_pose(street, exported):
-    assert sorted(s["timestamp"] * 1000 for s in exported["sample"]) == street.stamps("lidar")[::5]
+    times_ns = sorted(sample["timestamp"] * 1000 for sample in exported["sample"])
+    assert set(np.diff(times_ns)) == {500 * MS}
+    assert set(times_ns) <= set(street.stamps("lidar")) & set(street.stamps("rgb/image"))
     poses = {record["token"]: record for record in exported["ego_pose"]}
     topics = {"LIDAR_TOP": "lidar", "RADAR_FRONT": "radar", "CAM_FRONT": "rgb/image"}
     topics["CAM_FRONT_LEFT"] = "tilted/image"
@@ -49,9 +54,9 @@ def test_key_frames_are_at_2_hz_and_every_message_has_its_own_pose(street, expor
             chain.append(own[chain[-1]["token"]])
         assert [record["timestamp"] * 1000 for record in chain] == street.stamps(topic)
         assert sum(record["is_key_frame"] for record in chain) == 10
-        for record in chain:
-            true = street.map_from("ego_vehicle", record["timestamp"] * 1000)
-            assert placed(poses[record["ego_pose_token"]]) == pytest.approx(true, abs=1e-9)
+        for link in chain:
+            true = street.map_from("ego_vehicle", link["timestamp"] * 1000)
+            assert placed(poses[link["ego_pose_token"]]) == pytest.approx(true, abs=1e-9)
 
 
 def test_tracks_link_their_annotations(exported):
@@ -64,6 +69,102 @@ def test_tracks_link_their_annotations(exported):
         assert len(chain) == instance["nbr_annotations"]
     assert sum(i["nbr_annotations"] for i in exported["instance"]) == len(annotations) > 50
     assert {"1", "4"} <= {record["visibility_token"] for record in annotations.values()}
+
+
+def test_every_box_is_kept_so_that_tracks_have_no_holes(street, exported):
+    times_us = {sample["token"]: sample["timestamp"] for sample in exported["sample"]}
+    annotations = {record["token"]: record for record in exported["sample_annotation"]}
+    recorded = sum(len(street.at("objects", us * 1000).detections) for us in times_us.values())
+    assert len(annotations) == recorded
+    assert any(record["num_lidar_pts"] == 0 for record in annotations.values())
+    for one in annotations.values():
+        assert one["prev"] or one["next"]
+        if other := annotations.get(one["next"]):
+            assert times_us[other["sample_token"]] - times_us[one["sample_token"]] == 500_000
+
+
+def test_an_object_that_returns_is_a_new_track_and_a_glimpse_is_none(tmp_path):
+    def away(t):  # boxes reach 200 m
+        return straight(0, 300 if 0.8 < t < 1.3 else 20)(t)
+
+    cars = scene(car(5, away), car(6, straight(400, 100, 9)))
+    rig = make_rig(sensor("lidar"), sensor("rgb"), duration=2.2)
+    (bag,) = export("nuscenes", tmp_path / "out", record(tmp_path / "in", rig, cars).folder)["bags"]
+    assert [track["nbr_annotations"] for track in tables_of(tmp_path / "out")["instance"]] == [2, 2]
+    assert bag["boxes"] == {"exported": 4, "left_out": {"no_points": 1}}
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_key_frames_have_the_nearest_images_of_their_half_second(seed):
+    rng = np.random.default_rng(seed)
+    times_ns = np.arange(200) * rng.choice([50, 100]) * MS + rng.integers(0, MS, 200)
+    images_ns = np.arange(-1, 700) * 1e9 / rng.choice([12, 15, 30]) + rng.integers(0, 80 * MS)
+    gaps_ns = abs(times_ns[:, None] - images_ns).min(axis=1)
+    keys = [best for best, *_ in key_frame_choices(times_ns, gaps_ns).values()]
+    assert gaps_ns[keys].max() <= gaps_ns.min() + 7 * MS
+    assert abs(np.diff(times_ns[keys]) - 500 * MS).max() <= 102 * MS
+    assert abs(len(keys) - np.ptp(times_ns) / (500 * MS)) <= 1
+
+
+def test_ring_0_is_the_lowest_beam(tmp_path):
+    rig = make_rig(
+        sensor("lidar", {"upper_fov": 10, "lower_fov": -20}), sensor("rgb"), duration=0.1
+    )
+    export("nuscenes", tmp_path / "out", record(tmp_path / "in", rig, scene(wall(9))).folder)
+    (file,) = tmp_path.glob("out/samples/LIDAR_TOP/*")
+    x, y, z, _, ring = np.fromfile(file, "f4").reshape(-1, 5).T
+    assert np.degrees(np.arctan2(z, np.hypot(x, y))) == pytest.approx(2 * ring - 20, abs=0.01)
+
+
+def test_the_can_bus_agrees_with_the_recorded_odometry(street, tmp_path):
+    export("nuscenes", tmp_path, street.folder, "--topic", "rgb")
+    poses = json.loads((tmp_path / "can_bus/scene-0001_pose.json").read_text())
+    assert list(poses[0]) == ["accel", "orientation", "pos", "rotation_rate", "utime", "vel"]
+    by_time = {pose["utime"] * 1000: pose for pose in poses}
+    times_ns = street.stamps("lidar")[2:-2]
+    twists = [street.at("odometry", time_ns).twist.twist for time_ns in times_ns]
+    speeds, rates = np.transpose([(twist.linear.x, twist.angular.z) for twist in twists])
+    found = {key: np.array([by_time[ns][key] for ns in times_ns]) for key in poses[0]}
+    assert found["vel"][:, 0] == pytest.approx(speeds, abs=0.05)
+    assert np.median(abs(found["rotation_rate"][:, 2] - rates)) < 1e-3 < abs(rates).max()
+    true = np.column_stack([np.gradient(speeds, 0.1), speeds * rates, np.full(len(rates), 9.807)])
+    assert np.percentile(abs(found["accel"] - true), 85, axis=0).max() < 0.05
+    last = {"translation": found["pos"][-1], "rotation": found["orientation"][-1]}
+    assert placed(last) == pytest.approx(street.map_from("ego_vehicle", times_ns[-1]), abs=1e-9)
+
+
+def test_each_key_sweep_has_point_labels_if_one_lidar_has(tmp_path):
+    lidars = sensor("lidar", {"noise_stddev": 0.01}), sensor("semantic_lidar")
+    rig = make_rig(*lidars, sensor("rgb"), sync={"reference": "lidar"}, duration=0.1)
+    recorded = record(tmp_path / "in", rig, scene(wall(20), car(5, straight(0, 9))))
+    export("nuscenes", tmp_path / "out", recorded.folder)
+    tables = tables_of(tmp_path / "out")
+    index = {category["name"]: category["index"] for category in tables["category"]}
+    assert (len(index), index["vehicle.car"], index["static.manmade"]) == (32, 17, 28)
+    files = {record["token"]: record["filename"] for record in tables["sample_data"]}
+    assert len(tables["lidarseg"]) == 2
+    for entry in tables["lidarseg"]:
+        x, _, z = np.fromfile(tmp_path / "out" / files[entry["token"]], "f4").reshape(-1, 5).T[:3]
+        labels = np.fromfile(tmp_path / "out" / entry["filename"], "u1")
+        assert set(labels[(z > -2.3) & (x < 12)]) == {17} and set(
+            labels[(z > -2.3) & (x > 19)]
+        ) == {28}
+
+
+def test_cameras_alone_make_a_dataset_whose_seen_boxes_count(tmp_path):
+    rig = make_rig(sensor("rgb"), sensor("rgb", id="back", yaw=180), duration=1)
+    cars = scene(car(5, straight(0, 12)), car(6, straight(0, 0, 30)), ego=straight(2))
+    recorded = record(tmp_path / "in", rig, cars)
+    export("nuscenes", tmp_path / "out", recorded.folder)
+    tables = tables_of(tmp_path / "out")
+    assert {s["channel"] for s in tables["sensor"]} == {"LIDAR_TOP", "CAM_FRONT", "CAM_BACK"}
+    assert sum(record["is_key_frame"] for record in tables["sample_data"]) == 3 * 2
+    points = {(round(r["translation"][0]), r["num_lidar_pts"]) for r in tables["sample_annotation"]}
+    assert points == {(12, 1), (0, 0)}
+    mounts = {r["token"]: placed(r) for r in tables["calibrated_sensor"]}
+    front = next(r for r in tables["sample_data"] if "CAM_FRONT" in r["filename"])
+    true = recorded.ego_from("ego_vehicle/rgb_optical")
+    assert mounts[front["calibrated_sensor_token"]] == pytest.approx(true, abs=1e-9)
 
 
 def real_bag(folder, poses):

@@ -1,6 +1,18 @@
+import json
+import pickle
+import shutil
+
+import numpy as np
 import pytest
 
+from carla_sync import api
+from carla_sync.api import BadInputError, LossWarning, open_dataset
+from carla_sync.export.nuscenes import dataset as nuscenes
 from carla_sync.export.split import held_out
+from support.drives import export
+from support.foreign_bags import run
+from support.rigs import make_rig, sensor
+from support.worlds import record, scene, straight
 
 
 @pytest.mark.parametrize(
@@ -9,3 +21,102 @@ from carla_sync.export.split import held_out
 )
 def test_a_share_holds_out_at_least_one_and_never_all(count, share, expected):
     assert held_out(count, share) == expected
+
+
+@pytest.fixture(scope="module")
+def campaign(tmp_path_factory):
+    """Three seeds in two runs, with the seed changing fastest. Each run has 6 frames."""
+    folder, runs = tmp_path_factory.mktemp("campaign"), []
+    for name, values in {"noon": {}, "rain": {"weather": "HardRainNoon", "walkers": 3}}.items():
+        for seed in (1, 2, 3):
+            rig = make_rig(sensor("lidar"), sensor("rgb"), seed=seed, duration=0.6, **values)
+            record(folder / f"{name}{seed}", rig)
+            runs.append({"name": f"{name}{seed}", "values": {}, "failures": []})
+    content = {"format_version": 1, "fingerprint": "", "simulator": "builtin", "runs": runs}
+    (folder / "campaign.json").write_text(json.dumps(content))
+    return folder
+
+
+def table(folder, name, version="v1.0-trainval"):
+    return json.loads((folder / version / f"{name}.json").read_text())
+
+
+def test_nuscenes_names_and_times_keep_drives_apart(campaign, tmp_path):
+    report = export("nuscenes", tmp_path, campaign)
+    # The first of the devkit's lists are 1, 2, 4, 5 and 3, 12.
+    numbers = {bag["bag"]: int(bag["scene"][6:]) for bag in report["bags"]}
+    assert numbers == {"noon1": 1, "rain1": 2, "noon2": 4, "rain2": 5, "noon3": 3, "rain3": 12}
+    assert table(tmp_path, "splits")["custom_val"] == ["scene-0003", "scene-0012"]
+    in_time = [
+        s["scene_token"] for s in sorted(table(tmp_path, "sample"), key=lambda s: s["timestamp"])
+    ]
+    assert in_time == [scene["token"] for scene in table(tmp_path, "scene") for _ in range(2)]
+    starts_us = [sample["timestamp"] for sample in table(tmp_path, "sample")[::2]]
+    for bag, start_us in zip(report["bags"], starts_us, strict=True):
+        poses = table(tmp_path, f"{bag['scene']}_pose", "can_bus")
+        assert poses[0]["utime"] == start_us == starts_us[0] + bag["time_shift_ns"] // 1000
+    files = [record["filename"] for record in table(tmp_path, "sample_data", "v1.0-test")]
+    assert len(files) == 2 and all((tmp_path / file).exists() for file in files)
+
+
+def test_more_scenes_than_names_are_refused_at_once(campaign, tmp_path, monkeypatch):
+    assert [len(set(nuscenes.scene_names(side))) for side in ("train", "val")] == [700, 150]
+    monkeypatch.setitem(nuscenes._NUMBERS, "val", "3")
+    said = run("export", campaign, "--format", "nuscenes", "-o", tmp_path, code=2)
+    assert "need 4 and 2" in said and "--val-share" in said
+
+
+@pytest.mark.parametrize("layout", ["kitti", "coco", "yolo"])
+def test_runs_named_one_by_one_are_grouped_by_drive_too(campaign, tmp_path, layout):
+    names = "noon1", "noon2", "rain2", "rain1"
+    report = export(layout, tmp_path, *(campaign / name for name in names))
+    assert [bag["bag"] for bag in report["bags"]] == ["noon1", "rain1", "noon2", "rain2"]
+    assert report["splits"]["train"] == report["splits"]["val"] == 12
+
+
+def test_one_drive_in_two_weathers_has_no_validation_set(campaign, tmp_path):
+    copy = shutil.copytree(campaign, tmp_path / "runs", ignore=shutil.ignore_patterns("*n[23]"))
+    said = run("export", copy, "--format", "kitti", "-o", tmp_path / "out")
+    assert "same drive" in said and "4 of 6 runs are unfinished" in said
+    assert not (tmp_path / "out/ImageSets/val.txt").read_text()
+    assert len(json.loads((tmp_path / "out/export.json").read_text())["warnings"]) == 2
+    with pytest.raises(BadInputError, match="same drive"):
+        open_dataset(copy, split="val")
+    with pytest.warns(LossWarning, match="unfinished"), open_dataset(copy) as dataset:
+        assert len(dataset) == 12
+
+
+def test_a_campaign_opens_as_one_dataset_with_that_split(campaign, monkeypatch):
+    monkeypatch.setattr(api, "_MOST_OPEN", 2)
+    with open_dataset(campaign) as whole, open_dataset(campaign, split="val") as val:
+        frames = list(whole)
+        assert len(frames) == 36 and [frame.split for frame in frames].count("train") == 24
+        assert [frame.run for frame in val] == ["noon3"] * 6 + ["rain3"] * 6
+        assert np.array_equal(val[-1].image(), frames[-1].image())
+        with pickle.loads(pickle.dumps(whole)) as copy, open_dataset(campaign / "noon1") as first:
+            assert np.array_equal(copy[2].cloud(), first[2].cloud())
+            assert np.array_equal(frames[2].cloud(), first[2].cloud())  # closed since
+
+
+def test_one_bag_is_cut_with_a_second_between_the_sides(street, tmp_path):
+    export("kitti", tmp_path, street.folder, "--every", 2)
+    train, val = (
+        (tmp_path / f"ImageSets/{name}.txt").read_text().split() for name in ("train", "val")
+    )
+    assert (list(map(int, train)), list(map(int, val))) == ([*range(16)], [*range(20, 25)])
+
+
+@pytest.mark.parametrize(
+    ("place_m", "training"),
+    [(lambda t: 9 * min(t, 1), 7), (lambda t: 9 * (t % 2.05), 13), (lambda t: 0, 0)],
+    ids=["it waits at a light", "it comes round again", "it never moves"],
+)
+def test_no_training_frame_is_where_validation_is(tmp_path, place_m, training):
+    rig = make_rig(sensor("lidar", {"points_per_second": 1600}), duration=4)
+    record(tmp_path / "in", rig, scene(ego=lambda t: straight(0, place_m(t))(0)))
+    with open_dataset(tmp_path / "in") as dataset:
+        train, val = ([f.pose()[0, 3] for f in dataset if f.split == s] for s in ("train", "val"))
+    if training:
+        assert abs(np.subtract.outer(train, val)).min() >= 2 and len(train) == training
+    else:
+        assert (len(train), len(val)) == (40, 0)

@@ -88,7 +88,7 @@ def _content(path):
         return {"rows": len(table), "numbers": moments(sorted(_numbers(table)))}
     if path.suffix == ".txt":
         words = path.read_text().split()
-        numbers = [float(word) for word in words if not word[0].isalpha()]
+        numbers = [float(word) for word in words if word[0] in "-0123456789"]
         return [" ".join(word for word in words if word[0].isalpha()), moments(numbers)]
     if path.suffix == ".bin":
         return moments(np.fromfile(path, np.float32))

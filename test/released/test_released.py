@@ -13,6 +13,17 @@ from released.facts import FACTS, STORED, command, unworded
 from support.campaigns import assert_complete_exactly_once, files_of, listing, run
 
 EXPECTED = json.loads((Path(__file__).parent / "expected.json").read_text())
+# What the changelog's upgrade steps alter in an export: the split, the order of rings, and boxes
+# with no point.
+ALTERED = ("ImageSets/", "splits", ".pcd.bin", "category", "instance", "sample_annotation")
+
+
+def unaltered(facts):
+    kept = {name: fact for name, fact in facts.items() if not any(map(name.count, ALTERED))}
+    if "records" in kept:
+        kept["records"] = unaltered(kept["records"])
+        kept["bags"] = [{k: v for k, v in bag.items() if k != "boxes"} for bag in kept["bags"]]
+    return kept | {name: unaltered(kept[name]) for name in kept.keys() & {"export.json"}}
 
 
 def assert_holds(found, expected, place="the result"):
@@ -37,7 +48,8 @@ def document(path):
 
 @pytest.mark.parametrize("name", EXPECTED)
 def test_the_results_are_those_of_the_release(name, tmp_path):
-    assert_holds(FACTS[name](tmp_path), EXPECTED[name])
+    expected = unaltered(EXPECTED[name]) if name.startswith("export") else EXPECTED[name]
+    assert_holds(FACTS[name](tmp_path), expected)
 
 
 def test_the_recording_unpacks_to_the_stored_folder(tmp_path):

@@ -1,6 +1,7 @@
 """Boxes as nuScenes annotations, and the tables that name their kinds."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -9,7 +10,6 @@ from carla_sync.export.exporter import BagExport
 from carla_sync.export.nuscenes.tables import TableRow, Tables, placement, token
 from carla_sync.geometry.boxes import points_inside
 from carla_sync.geometry.transforms import Array, inverse
-from carla_sync.rig.labels import FIRST_PARKED_ID
 
 # By our class: the category, and its attribute when moving and when not.
 _VEHICLE, _CYCLE = ("vehicle.moving", "vehicle.stopped"), ("cycle.with_rider",) * 2
@@ -22,19 +22,30 @@ _KINDS = {
     "rider": ("vehicle.bicycle", *_CYCLE),
     "person": ("human.pedestrian.adult", "pedestrian.moving", "pedestrian.standing"),
 }
-# For what the map itself has parked.
 _PARKED = {"vehicle.stopped": "vehicle.parked", "cycle.with_rider": "cycle.without_rider"}
+CATEGORY_BY_CLASS = {name: kind[0] for name, kind in _KINDS.items()}
+# All of nuScenes', in the order of the numbers that its point labels have.
+CATEGORIES = (
+    "noise", "animal", "human.pedestrian.adult", "human.pedestrian.child",
+    "human.pedestrian.construction_worker", "human.pedestrian.personal_mobility",
+    "human.pedestrian.police_officer", "human.pedestrian.stroller", "human.pedestrian.wheelchair",
+    "movable_object.barrier", "movable_object.debris", "movable_object.pushable_pullable",
+    "movable_object.trafficcone", "static_object.bicycle_rack", "vehicle.bicycle",
+    "vehicle.bus.bendy", "vehicle.bus.rigid", "vehicle.car", "vehicle.construction",
+    "vehicle.emergency.ambulance", "vehicle.emergency.police", "vehicle.motorcycle",
+    "vehicle.trailer", "vehicle.truck", "flat.driveable_surface", "flat.other", "flat.sidewalk",
+    "flat.terrain", "static.manmade", "static.other", "static.vegetation", "vehicle.ego",
+)  # fmt: skip
 _VISIBILITY_BOUNDS = (0, 40, 60, 80, 100)
 
 
 def add_vocabulary(tables: Tables) -> None:
-    names = {
-        "category": {kind[0] for kind in _KINDS.values()},
-        "attribute": {*(name for kind in _KINDS.values() for name in kind[1:]), *_PARKED.values()},
-    }
-    for table, entries in names.items():
-        for name in sorted(entries):
-            tables[table].add({"token": token(name), "name": name, "description": ""})
+    for index, name in enumerate(CATEGORIES):
+        record = {"token": token(name), "name": name, "description": "", "index": index}
+        tables["category"].add(record)
+    attributes = {*(name for kind in _KINDS.values() for name in kind[1:]), *_PARKED.values()}
+    for name in sorted(attributes):
+        tables["attribute"].add({"token": token(name), "name": name, "description": ""})
     for level in range(1, len(_VISIBILITY_BOUNDS)):
         low, high = _VISIBILITY_BOUNDS[level - 1 : level + 1]
         about = f"The camera that sees it best sees {low} to {high}% of the part in its view."
@@ -52,34 +63,43 @@ def count_points(boxes: Boxes, clouds: Sequence[tuple[Array, Array]]) -> Array:
     return counts
 
 
-class Annotator:
-    """One scene's tracks."""
+@dataclass
+class _Track:
+    """An object in consecutive samples."""
 
-    def __init__(self, tables: Tables, scene: str, origin_m: Array, bag: BagExport) -> None:
-        self._tables, self._scene, self._origin_m, self._bag = tables, scene, origin_m, bag
-        self._instances: dict[int, TableRow] = {}
+    category: str
+    # Waits until it is known whether another follows.
+    first: TableRow
+    last_token: str
+    count: int = 1
+
+
+class Annotator:
+    """One scene's tracks. The devkit takes velocities, and trainers take futures, from a track's
+    neighbours, so a box stays while it has no point, and an object that returns is a new one."""
+
+    def __init__(self, tables: Tables, origin_m: Array, bag: BagExport) -> None:
+        self._tables, self._origin_m, self._bag = tables, origin_m, bag
+        self._tracks: dict[int, _Track] = {}
 
     def add(
         self, sample: str, boxes: Boxes, lidar: Array, radar: Array, visibility: Mapping[int, float]
     ) -> None:
-        """As in nuScenes, an object is annotated while a LiDAR or radar point is on it."""
+        self._end(sorted(self._tracks.keys() - boxes.ids))
         for i, (object_id, is_moving) in enumerate(zip(boxes.ids, boxes.is_moving, strict=True)):
-            kind = _KINDS.get(boxes.classes[i])
-            if kind is None or not lidar[i] + radar[i]:
-                self._bag.boxes_left_out["no_points" if kind else "no_category"] += 1
+            if (kind := _KINDS.get(boxes.classes[i])) is None:
+                self._bag.boxes_left_out["no_category"] += 1
                 continue
-            self._bag.boxes_kept += 1
             attribute = kind[1] if is_moving else kind[2]
-            if object_id >= FIRST_PARKED_ID:
+            if boxes.is_parked[i]:
                 attribute = _PARKED.get(attribute, attribute)
-            annotation, pose = token(sample, object_id), boxes.world_from_box[i].copy()
+            pose = boxes.world_from_box[i].copy()
             pose[:3, 3] -= self._origin_m
             length, width, height = boxes.size_m[i].tolist()
             percent = 100 * visibility.get(object_id, 0)
             record = {
-                "token": annotation,
+                "token": token(sample, object_id),
                 "sample_token": sample,
-                "instance_token": self._track(object_id, kind[0], annotation),
                 "visibility_token": str(sum(percent >= low for low in _VISIBILITY_BOUNDS[:-1])),
                 "attribute_tokens": [token(attribute)],
                 **placement(pose),
@@ -87,20 +107,37 @@ class Annotator:
                 "num_lidar_pts": int(lidar[i]),
                 "num_radar_pts": int(radar[i]),
             }
-            self._tables["sample_annotation"].link(object_id, record)
+            self._extend(object_id, kind[0], record)
 
     def finish(self) -> None:
-        for instance in self._instances.values():
+        self._end(list(self._tracks))
+
+    def _extend(self, object_id: int, category: str, record: TableRow) -> None:
+        if (track := self._tracks.get(object_id)) is None:
+            self._tracks[object_id] = _Track(category, record, record["token"])
+            return
+        for due in (track.first, record) if track.count == 1 else (record,):
+            self._write(track, due)
+        track.last_token, track.count = record["token"], track.count + 1
+
+    def _end(self, object_ids: Sequence[int]) -> None:
+        for track in map(self._tracks.pop, object_ids):
+            if track.count == 1:
+                if not track.first["num_lidar_pts"] + track.first["num_radar_pts"]:
+                    # It would have neither a point nor a velocity.
+                    self._bag.boxes_left_out["no_points"] += 1
+                    continue
+                self._write(track, track.first)
+            instance = {
+                "token": token(track.first["token"], "instance"),
+                "category_token": token(track.category),
+                "nbr_annotations": track.count,
+                "first_annotation_token": track.first["token"],
+                "last_annotation_token": track.last_token,
+            }
             self._tables["instance"].add(instance)
 
-    def _track(self, object_id: int, category: str, annotation: str) -> str:
-        first = {
-            "token": token(self._scene, "instance", object_id),
-            "category_token": token(category),
-            "nbr_annotations": 0,
-            "first_annotation_token": annotation,
-        }
-        instance = self._instances.setdefault(object_id, first)
-        instance["nbr_annotations"] += 1
-        instance["last_annotation_token"] = annotation
-        return instance["token"]
+    def _write(self, track: _Track, record: TableRow) -> None:
+        instance = token(track.first["token"], "instance")
+        self._tables["sample_annotation"].link(instance, record | {"instance_token": instance})
+        self._bag.boxes_kept += 1

@@ -1,5 +1,6 @@
 """A bag's sensors as nuScenes channels."""
 
+import copy
 import math
 from collections.abc import Callable
 from contextlib import suppress
@@ -8,20 +9,23 @@ from functools import partial
 
 import numpy as np
 
-from carla_sync.dataset.catalogue import RING_FIELDS, Role, Stream
+from carla_sync.dataset.catalogue import RING_FIELDS, Role, Stream, range_rate_field, rcs_field
 from carla_sync.dataset.file_formats import encode_points, jpeg
 from carla_sync.dataset.frames import Capture
 from carla_sync.dataset.image_display import as_bgr
 from carla_sync.dataset.projection import ProjectionOptions, Projector, load_image_for
 from carla_sync.dataset.sweeps import Deskewing, IntensityScale, Sweep, load_sweep, time_ns_of
-from carla_sync.errors import Note
+from carla_sync.dataset.transform_buffer import TransformBuffer
+from carla_sync.errors import BadInputError, Note, Option
 from carla_sync.export.exporter import BagExport, exported_cameras
 from carla_sync.files.text import file_names
 from carla_sync.geometry.camera_model import Rectifier
 from carla_sync.geometry.trajectories import NoPose
 from carla_sync.geometry.transforms import Array, inverse
+from carla_sync.messages.kinds import Kind
 
 CAMERA, LIDAR, RADAR = "camera", "lidar", "radar"
+LIDAR_TOP = "LIDAR_TOP"
 _PREFIXES = {CAMERA: "CAM", LIDAR: "LIDAR", RADAR: "RADAR"}
 # By the yaw in degrees at which nuScenes mounts them.
 _PLACES = {
@@ -29,6 +33,9 @@ _PLACES = {
     | {110: "BACK_LEFT", -110: "BACK_RIGHT"},
     RADAR: {0: "FRONT", 90: "FRONT_LEFT", -90: "FRONT_RIGHT", 175: "BACK_LEFT", -175: "BACK_RIGHT"},
 }
+# A correlation between ring and elevation. Interleaved rings fall short of it.
+_IN_ORDER = 0.7
+STOCK_CAMERAS = [f"CAM_{place}" for place in _PLACES[CAMERA].values()]
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,11 +58,14 @@ class SensorChannel:
         modality: str,
         projector: Projector,
         deskewing: Deskewing,
-        notes: list[Note],
+        bag: BagExport,
     ) -> None:
+        notes, sidecar = bag.notes, bag.frames.catalogue.sidecar
         self.stream, self.modality, self.name = stream, modality, ""
         self._projector, self._deskewing = projector, deskewing
         self._intensities = IntensityScale(stream.name, notes)
+        own = [s for s in (sidecar.sensors.values() if sidecar else ()) if s.topic == stream.topic]
+        self._rings = _RingOrder(own[0].attributes.get("channels", 0) if own else 0)
         self.rectifier = Rectifier(projector.lens(stream.name)) if modality == CAMERA else None
         if self.rectifier and self.rectifier.resamples:
             sentence = f"{stream.name} is resampled as a camera with no distortion."
@@ -78,11 +88,55 @@ class SensorChannel:
             encode = partial(_jpeg, self.rectifier, image)
         elif self.modality == LIDAR:
             sweep = load_sweep(capture, tree, self._deskewing)
-            encode = partial(lidar_file, sweep, self._intensities.shares(sweep))
+            encode = partial(
+                lidar_file, sweep, self._intensities.shares(sweep), self._rings.upwards(sweep)
+            )
         else:
             sweep = load_sweep(capture, tree, Deskewing(enabled=False))
             encode = partial(radar_file, sweep, tree.rates(capture.frame_id, time_ns)[0])
         return SampleData(capture, time_ns, *poses, encode, sweep)
+
+
+class _RingOrder:
+    """nuScenes counts rings from the lowest beam, and some LiDARs from the highest. The first
+    sweep with several rings shows which."""
+
+    def __init__(self, known_count: int) -> None:
+        self._count = known_count
+        self._descends: bool | None = None
+
+    def upwards(self, sweep: Sweep) -> Array:
+        """0 if the cloud has no rings."""
+        ring = sweep.field(*RING_FIELDS)
+        if ring is None or not len(ring):
+            return np.zeros(len(sweep.xyz))
+        ring = ring.astype(float)
+        if self._descends is None and np.ptp(ring):
+            x, y, z = sweep.xyz.T
+            elevation_rad = np.arctan2(z, np.hypot(x, y))
+            self._descends = bool(
+                np.cov(ring, elevation_rad)[0, 1] < -_IN_ORDER * ring.std() * elevation_rad.std()
+            )
+        # The lowest beam meets the ground, so the last ring is hardly ever missing.
+        self._count = max(self._count, int(ring.max()) + 1)
+        return self._count - 1 - ring if self._descends else ring
+
+
+def projector_of(bag: BagExport, projection: ProjectionOptions) -> Projector:
+    """Without a LiDAR, cameras are placed from the vehicle's own frame."""
+    frames = bag.frames
+    reference = frames.streams[frames.reference]
+    if reference.kind is Kind.CLOUD or any(s.role is Role.LIDAR for s in frames.streams.values()):
+        bag.require_lidar()
+        return Projector(frames, projection)
+    if projection.extrinsics:
+        sentence = "Extrinsics place a camera from a LiDAR, and the bag has none; leave them out."
+        raise BadInputError(sentence, Option("extrinsics"))
+    ego = TransformBuffer(frames.static_transforms, frames.poses, reference.frame_id).ego
+    vehicle = Stream("the vehicle", Kind.CLOUD, frame_id=ego, role=Role.LIDAR)
+    with_vehicle = copy.copy(frames)
+    with_vehicle.streams = {**frames.streams, vehicle.name: vehicle}
+    return Projector(with_vehicle, projection)
 
 
 def channels_of(
@@ -93,7 +147,7 @@ def channels_of(
     for name, stream in bag.frames.streams.items():
         if name in cameras:
             modality = CAMERA
-        elif name == bag.frames.reference:
+        elif name == projector.lidar.name:
             modality = LIDAR
         elif stream.role not in (Role.LIDAR, Role.RADAR):
             continue
@@ -102,7 +156,9 @@ def channels_of(
         else:
             bag.note("no-mount", f"{name} is left out: no transform links it to the vehicle.")
             continue
-        channels[name] = SensorChannel(stream, modality, projector, projection.deskewing, bag.notes)
+        channels[name] = SensorChannel(stream, modality, projector, projection.deskewing, bag)
+    if lidar := channels.get(projector.lidar.name):
+        lidar.name = LIDAR_TOP
     _name(list(channels.values()), bag.middle_ns)
     return channels
 
@@ -110,7 +166,6 @@ def channels_of(
 def _name(channels: list[SensorChannel], time_ns: int) -> None:
     """Loaders ask for channels by name. A sensor keeps a name that is already of their kind, else
     takes that of its direction, else goes by its own."""
-    channels[0].name = "LIDAR_TOP"
     wishes: list[Callable[[SensorChannel], str]] = [
         lambda c: c.stream.name if c.stream.name.startswith(f"{_PREFIXES[c.modality]}_") else "",
         lambda c: _by_direction(c, time_ns),
@@ -153,15 +208,9 @@ _MOVING, _STATIONARY, _UNAMBIGUOUS = 0, 1, 3
 _STATIONARY_M_S = 0.5
 
 
-def lidar_file(sweep: Sweep, intensity_shares: Array) -> bytes:
+def lidar_file(sweep: Sweep, intensity_shares: Array, rings: Array) -> bytes:
     """Five float32 a point: x, y, z, intensity to 255 and ring."""
-    ring = sweep.field(*RING_FIELDS)
-    columns = [
-        sweep.xyz,
-        255 * intensity_shares,
-        np.zeros(len(sweep.xyz)) if ring is None else ring,
-    ]
-    return np.column_stack(columns).astype("<f4").tobytes()
+    return np.column_stack([sweep.xyz, 255 * intensity_shares, rings]).astype("<f4").tobytes()
 
 
 def radar_file(sweep: Sweep, own_velocity_m_s: Array) -> bytes:
@@ -170,9 +219,10 @@ def radar_file(sweep: Sweep, own_velocity_m_s: Array) -> bytes:
     points["x"], points["y"], points["z"] = sweep.xyz.T
     points["id"] = np.arange(len(points))
     points["is_quality_valid"], points["pdh0"], points["ambig_state"] = 1, 1, _UNAMBIGUOUS
-    if (rcs := sweep.field("rcs", "RCS")) is not None:
+    names = sweep.cloud.dtype.names or ()
+    if (rcs := sweep.field(rcs_field(names) or "")) is not None:
         points["rcs"] = rcs
-    rate_m_s = sweep.field("velocity", "doppler", "range_rate", "Velocity", "doppler_velocity")
+    rate_m_s = sweep.field(range_rate_field(names) or "")
     points["dyn_prop"] = _STATIONARY
     if rate_m_s is not None:
         rays = sweep.xyz / np.linalg.norm(sweep.xyz, axis=1, keepdims=True)

@@ -1,38 +1,35 @@
-"""The nuScenes exporter, which makes one scene of each bag."""
+"""One bag as a nuScenes scene."""
 
-import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from datetime import datetime, timezone
 from pathlib import Path
+from typing import NamedTuple
 
-import cv2
 import numpy as np
 
 from carla_sync.dataset.ground_truth import Boxes
-from carla_sync.dataset.matching_options import Matching
-from carla_sync.dataset.projection import ProjectionOptions, Projector, why_no_poses
+from carla_sync.dataset.projection import ProjectionOptions, why_no_poses
 from carla_sync.errors import BadInputError, Note, Option
-from carla_sync.export.exporter import BagExport, ExportSummary
-from carla_sync.export.nuscenes.annotations import Annotator, add_vocabulary, count_points
+from carla_sync.export.exporter import BagExport
+from carla_sync.export.nuscenes.annotations import Annotator, count_points
+from carla_sync.export.nuscenes.can_bus import write_can_bus
 from carla_sync.export.nuscenes.channels import (
     CAMERA,
     LIDAR,
+    LIDAR_TOP,
     RADAR,
     SampleData,
-    SensorChannel,
     channels_of,
+    projector_of,
 )
-from carla_sync.export.nuscenes.tables import NAMES, JsonTable, Tables, placement, token
-from carla_sync.export.split import held_out
+from carla_sync.export.nuscenes.lidarseg import Lidarseg, PointLabeller
+from carla_sync.export.nuscenes.tables import TableRow, Tables, placement, token
+from carla_sync.export.nuscenes.timing import SceneTimes, key_frame_choices
 from carla_sync.files.output import write_new
+from carla_sync.geometry.camera_model import CameraModel
 from carla_sync.geometry.transforms import Array
-from carla_sync.runtime import in_order
 
-VERSION = "v1.0-trainval"
-_MAP_FILE, _MAP_PX = "maps/blank.png", 2000
-_KEY_PERIOD_NS = 500_000_000
-# A sweep this much before its turn still takes it, so that jitter does not skip to the next.
-_EARLY_NS = 20_000_000
 # The devkit moves points through the world in float32, which is coarser than a millimetre beyond.
 _FAR_M = 8000.0
 _SUFFIXES = {CAMERA: "jpg", LIDAR: "pcd.bin", RADAR: "pcd"}
@@ -40,110 +37,77 @@ _SUFFIXES = {CAMERA: "jpg", LIDAR: "pcd.bin", RADAR: "pcd"}
 Job = Callable[[], None]
 
 
-class NuscenesExporter:
+class Shared(NamedTuple):
+    """What all of a dataset's scenes write to."""
+
+    folder: Path
+    tables: Tables
+    times: SceneTimes
+    lidarseg: Lidarseg
+
+
+class SceneWriter:
     def __init__(
-        self,
-        folder: Path,
-        projection: ProjectionOptions,
-        matching: Matching,
-        validation_share: float,
+        self, name: str, shared: Shared, bag: BagExport, projection: ProjectionOptions
     ) -> None:
-        if matching.every != 1:
-            sentence = "nuScenes has its own key frames, at 2 Hz; skip no frames."
-            raise BadInputError(sentence, Option("every"))
-        self._folder, self._projection, self._share = folder, projection, validation_share
-        self._is_cut = matching.start_ns > 0, matching.end_ns is not None
-        self._tables = {name: JsonTable(folder / VERSION / f"{name}.json") for name in NAMES}
-        # By scene, the token of its log.
-        self._logs: dict[str, str] = {}
-        self._modalities: dict[str, str] = {}
-
-    def add(self, bag: BagExport) -> int:
-        name = f"scene-{len(self._logs) + 1:04d}"
-        scene = _SceneWriter(name, self._folder, self._tables, bag, self._projection)
-        for _ in in_order(scene.jobs(is_cut=self._is_cut)):
-            pass
-        if scene.samples:
-            self._logs[name] = scene.finish()
-        self._modalities |= {channel.name: channel.modality for channel in scene.channels.values()}
-        return len(scene.samples)
-
-    def finish(self) -> ExportSummary:
-        tables, names = self._tables, list(self._logs)
-        add_vocabulary(tables)
-        for name, modality in self._modalities.items():
-            tables["sensor"].add({"token": token(name), "channel": name, "modality": modality})
-        # The devkit wants a map for every log, and a bag has none.
-        about = {"category": "semantic_prior", "filename": _MAP_FILE}
-        tables["map"].add({"token": token("map"), "log_tokens": [*self._logs.values()], **about})
-        blank = cv2.imencode(".png", np.zeros((_MAP_PX, _MAP_PX), np.uint8))[1]
-        write_new(self._folder / _MAP_FILE, blank.data)
-        for table in tables.values():
-            table.finish()
-        # The devkit ignores a split of ours that has the name of one of its own, such as `val`.
-        training = len(names) - held_out(len(names), self._share)
-        splits = {"all": names, "custom_train": names[:training], "custom_val": names[training:]}
-        write_new(self._folder / VERSION / "splits.json", json.dumps(splits, indent=2).encode())
-        return ExportSummary(
-            format="nuscenes",
-            version=VERSION,
-            records={name: table.count for name, table in tables.items()},
-            splits={name: len(scenes) for name, scenes in splits.items()},
-        )
-
-
-class _SceneWriter:
-    def __init__(
-        self, name: str, folder: Path, tables: Tables, bag: BagExport, projection: ProjectionOptions
-    ) -> None:
-        self._name, self._folder, self._tables, self._bag = name, folder, tables, bag
+        self._name, self._shared, self._tables, self._bag = name, shared, shared.tables, bag
         self._frames = frames = bag.frames
-        projector = Projector(frames, projection)
-        if not projector.tree.track:
+        projector = projector_of(bag, projection)
+        self._tree = tree = projector.tree
+        if not tree.track:
             raise BadInputError(
-                f"nuScenes needs the vehicle's poses, but {why_no_poses(projector.tree)}"
+                f"nuScenes needs the vehicle's poses, but {why_no_poses(tree)}"
                 "; record them, or export as kitti, which does without."
             )
         self.channels = channels_of(bag, projector, projection)
+        self._has_lidar = projector.lidar.name in self.channels
         self._times_ns = {
             name: frames.timelines[name].stamps_ns + frames.streams[name].offset_ns
-            for name in self.channels
+            for name in (*self.channels, frames.reference)
         }
+        self._frame_times_ns = self._times_ns[frames.reference][frames.matched[frames.reference]]
         self._require_one_clock()
-        start_m = projector.tree.track.xyz_xyzw[0, :3]
+        self._shift_ns = shared.times.shift_ns(*self._frame_times_ns[[0, -1]].tolist())
+        start_m = tree.track.xyz_xyzw[0, :3]
         self._origin_m = start_m.round() * (abs(start_m).max() > _FAR_M)
         stamps_ns = self._times_ns[frames.reference]
         self._token = token(name, bag.summary.bag, int(stamps_ns[0]), len(stamps_ns))
-        self._annotator = Annotator(tables, self._token, self._origin_m, bag)
+        self._annotator = Annotator(self._tables, self._origin_m, bag)
+        self._labeller = PointLabeller(frames.catalogue.sidecar)
         self.samples: list[str] = []
-        self._start_ns = 0
-        # By stream: its next message, the time of its last one, and its mount with its token.
+        # By table, the records that make the first sample, less its annotations.
+        self.first_sample: list[tuple[str, TableRow]] = []
+        # By stream: its next message, and the time of its last one.
         self._next = dict.fromkeys(self.channels, 0)
         self._last_us = dict.fromkeys(self.channels, -1)
-        self._mounts: dict[str, tuple[Array, str]] = {}
+        # By channel, its mount and the record of it.
+        self._calibrations: dict[str, tuple[Array, TableRow]] = {}
+        self.modalities = {LIDAR_TOP: LIDAR} | {c.name: c.modality for c in self.channels.values()}
         bag.notes += [*projector.notes, *bag.truth.notes]
         if not bag.truth.exists:
             bag.note("no-boxes", "The bag has no ground-truth boxes, so there are no annotations.")
+        if not self._has_lidar:
+            sentence = (
+                f"With no LiDAR, {LIDAR_TOP} holds empty clouds at the vehicle's origin, and a "
+                "box that a camera sees counts as having one point."
+            )
+            bag.note("no-lidar", sentence)
 
     def jobs(self, *, is_cut: tuple[bool, bool]) -> Iterator[Job]:
         """Fills the tables, and yields what writes each file. Where the bag is not cut, at its
         start or its end, the sweeps beyond the frames are kept too."""
-        frames, last_turn = self._frames, -1
         if is_cut[0]:
             self._next |= {name: self._numbers(name).min() for name in self.channels}
+        cameras = (name for name, channel in self.channels.items() if channel.modality == CAMERA)
+        gaps_ns = np.max([self._bag.gaps_ns(name) for name in cameras], axis=0)
+        choices = key_frame_choices(self._frame_times_ns, gaps_ns)
         for index in self._bag.frame_indices():
-            numbers = {n: m for n, m in frames.messages(index).items() if n in self.channels}
-            time_ns = int(self._times_ns[frames.reference][numbers[frames.reference]])
-            self._start_ns = self._start_ns if self.samples else time_ns
-            turn = (time_ns - self._start_ns + _EARLY_NS) // _KEY_PERIOD_NS
-            if turn > last_turn and (key := self._read_key_frame(numbers, time_ns)):
-                last_turn = turn
-                yield from self._add_sample(time_ns, numbers, *key)
+            yield from self._add_first_usable(choices.get(index, ()))
         if self.samples:
             yield from self._add_sweeps(
                 {
-                    name: self._numbers(name).max() + 1 if is_cut[1] else len(times_ns)
-                    for name, times_ns in self._times_ns.items()
+                    name: self._numbers(name).max() + 1 if is_cut[1] else len(self._times_ns[name])
+                    for name in self.channels
                 }
             )
 
@@ -153,11 +117,14 @@ class _SceneWriter:
         for table in self._tables.values():
             table.end_chains()
         bag, summary, sidecar = self._bag, self._bag.summary, self._frames.catalogue.sidecar
+        span_ns = self._frame_times_ns[[0, -1]].tolist()
+        path = self._shared.folder / "can_bus" / f"{self._name}_pose.json"
+        write_can_bus(path, self._tree, span_ns, self._shift_ns, self._origin_m)
         log = {
             "token": token(self._token, "log"),
             "logfile": summary.bag,
             "vehicle": (sidecar and sidecar.simulator) or "unknown",
-            "date_captured": f"{datetime.fromtimestamp(self._start_ns / 1e9, timezone.utc):%F}",
+            "date_captured": f"{datetime.fromtimestamp(span_ns[0] / 1e9, timezone.utc):%F}",
             "location": (sidecar and sidecar.map) or "unknown",
         }
         scene = {
@@ -169,9 +136,11 @@ class _SceneWriter:
             "name": self._name,
             "description": (sidecar and sidecar.scenario_id) or summary.bag,
         }
-        self._tables["log"].add(log)
-        self._tables["scene"].add(scene)
+        for table_name, record in (("log", log), ("scene", scene)):
+            self._tables[table_name].add(record)
+            self.first_sample.append((table_name, record))
         summary.scene, summary.origin_m = self._name, (self._origin_m + 0).tolist()
+        summary.time_shift_ns = self._shift_ns
         summary.channels = {c.name: c.stream.topic for c in self.channels.values()}
         for stream, channel in self.channels.items():
             if channel.name != stream:
@@ -180,6 +149,9 @@ class _SceneWriter:
             bag.note("origin", f"Positions count from {summary.origin_m} in the bag's world.")
         return log["token"]
 
+    def _timestamp_us(self, time_ns: int) -> int:
+        return (time_ns + self._shift_ns) // 1000
+
     def _numbers(self, stream: str) -> Array:
         """Of its messages that are in a frame, or else of none."""
         numbers = self._frames.matched[stream]
@@ -187,13 +159,21 @@ class _SceneWriter:
 
     def _require_one_clock(self) -> None:
         reference = self._frames.reference
-        if (np.diff(self._times_ns[reference][self._numbers(reference)]) < 0).any():
+        if (np.diff(self._frame_times_ns) < 0).any():
             raise BadInputError(
                 f"The clock of {self._frames.streams[reference].topic} jumps back, and a scene "
                 "cannot; export one stretch.",
                 Option("start_ns"),
                 Option("end_ns"),
             )
+
+    def _add_first_usable(self, indices: Sequence[int]) -> Iterator[Job]:
+        for index in indices:
+            numbers = {n: m for n, m in self._frames.messages(index).items() if n in self.channels}
+            time_ns = int(self._frame_times_ns[index])
+            if key := self._read_key_frame(numbers, time_ns):
+                yield from self._add_sample(time_ns, numbers, *key)
+                return
 
     def _read_key_frame(
         self, numbers: dict[str, int], time_ns: int
@@ -205,6 +185,8 @@ class _SceneWriter:
                 readings[name] = reading
             elif not self.channels[name].stream.optional:
                 return None
+        if not readings:
+            return None
         boxes = self._bag.truth.boxes(time_ns)
         if boxes is None and self._bag.truth.exists:
             problem = Note("no_boxes", "Some frames have no ground truth near them.")
@@ -230,12 +212,26 @@ class _SceneWriter:
     ) -> Iterator[Job]:
         sample = token(self._token, "sample", len(self.samples))
         self.samples.append(sample)
-        record = {"token": sample, "timestamp": time_ns // 1000, "scene_token": self._token}
+        record = {
+            "token": sample,
+            "timestamp": self._timestamp_us(time_ns),
+            "scene_token": self._token,
+        }
         self._tables["sample"].link(self._token, record)
+        if len(self.samples) == 1:
+            self.first_sample.append(("sample", record))
         yield from self._add_sweeps({name: numbers[name] for name in readings}, readings)
         for name, reading in readings.items():
             self._next[name] = numbers[name] + 1
             yield self._add_reading(name, numbers[name], reading, is_key=True)
+        lidars = {
+            token(self._token, self.channels[name].name, numbers[name]): reading
+            for name, reading in readings.items()
+            if self.channels[name].modality == LIDAR
+        }
+        if not self._has_lidar:
+            yield self._add_empty_sweep(next(iter(readings.values())))
+        self._shared.lidarseg.add(lidars, self._labeller, boxes)
         if boxes:
             self._annotate(sample, boxes, readings)
 
@@ -255,23 +251,35 @@ class _SceneWriter:
                 yield self._add_reading(name, number, reading, is_key=False)
 
     def _add_reading(self, stream: str, number: int, reading: SampleData, *, is_key: bool) -> Job:
-        channel, time_us = self.channels[stream], reading.time_ns // 1000
-        self._last_us[stream] = time_us
+        channel = self.channels[stream]
+        self._last_us[stream] = reading.time_ns // 1000
         self._bag.keep({stream: number})
         if reading.sweep and channel.modality == LIDAR:
             self._bag.sweeps[stream].add(reading.sweep)
-        own, suffix = token(self._token, channel.name, number), _SUFFIXES[channel.modality]
-        file = f"{self._name}__{channel.name}__{time_us}.{suffix}"
-        filename = f"{'samples' if is_key else 'sweeps'}/{channel.name}/{file}"
-        pose = reading.world_from_ego.copy()
-        pose[:3, 3] -= self._origin_m
-        self._tables["ego_pose"].add({"token": own, "timestamp": time_us, **placement(pose)})
         lens = channel.rectifier.lens if channel.rectifier else None
+        return self._add_data(channel.name, number, reading, lens, is_key=is_key)
+
+    def _add_empty_sweep(self, image: SampleData) -> Job:
+        """The devkit and every trainer take a sample's pose from LIDAR_TOP."""
+        nothing = replace(image, ego_from_sensor=np.eye(4), encode=bytes)
+        return self._add_data(LIDAR_TOP, len(self.samples), nothing, None, is_key=True)
+
+    def _add_data(
+        self, channel: str, number: int, data: SampleData, lens: CameraModel | None, *, is_key: bool
+    ) -> Job:
+        own, suffix = token(self._token, channel, number), _SUFFIXES[self.modalities[channel]]
+        time_us = self._timestamp_us(data.time_ns)
+        file = f"{self._name}__{channel}__{time_us}.{suffix}"
+        filename = f"{'samples' if is_key else 'sweeps'}/{channel}/{file}"
+        world_from_ego = data.world_from_ego.copy()
+        world_from_ego[:3, 3] -= self._origin_m
+        pose = {"token": own, "timestamp": time_us, **placement(world_from_ego)}
+        calibration = self._calibration(channel, data.ego_from_sensor, lens, own)
         record = {
             "token": own,
             "sample_token": self.samples[-1],
             "ego_pose_token": own,
-            "calibrated_sensor_token": self._calibration(channel, reading.ego_from_sensor, own),
+            "calibrated_sensor_token": calibration["token"],
             "timestamp": time_us,
             "fileformat": suffix[:3],
             "is_key_frame": is_key,
@@ -279,22 +287,29 @@ class _SceneWriter:
             "width": lens.width if lens else 0,
             "filename": filename,
         }
-        self._tables["sample_data"].link(stream, record)
-        return lambda: write_new(self._folder / filename, reading.encode())
+        self._tables["ego_pose"].add(pose)
+        self._tables["sample_data"].link(channel, record)
+        if is_key and len(self.samples) == 1:
+            records = {"ego_pose": pose, "calibrated_sensor": calibration, "sample_data": record}
+            self.first_sample += records.items()
+        return lambda: write_new(self._shared.folder / filename, data.encode())
 
-    def _calibration(self, channel: SensorChannel, ego_from_sensor: Array, first_use: str) -> str:
-        """A sensor on a moving joint gets a new record whenever it has moved."""
-        known = self._mounts.get(channel.name)
-        if known is None or abs(known[0] - ego_from_sensor).max() > 1e-9:
-            known = self._mounts[channel.name] = ego_from_sensor, token(first_use, "calibration")
+    def _calibration(
+        self, channel: str, ego_from_sensor: Array, lens: CameraModel | None, first_use: str
+    ) -> TableRow:
+        """A sensor gets a new record whenever its joint has moved or its lens has changed."""
+        k = lens.k.tolist() if lens else []
+        mount, record = self._calibrations.get(channel, (np.inf, {}))
+        if abs(mount - ego_from_sensor).max() > 1e-9 or record["camera_intrinsic"] != k:
             record = {
-                "token": known[1],
-                "sensor_token": token(channel.name),
+                "token": token(first_use, "calibration"),
+                "sensor_token": token(channel),
                 **placement(ego_from_sensor),
-                "camera_intrinsic": channel.rectifier.lens.k.tolist() if channel.rectifier else [],
+                "camera_intrinsic": k,
             }
             self._tables["calibrated_sensor"].add(record)
-        return known[1]
+            self._calibrations[channel] = ego_from_sensor, record
+        return record
 
     def _annotate(self, sample: str, boxes: Boxes, readings: dict[str, SampleData]) -> None:
         clouds = {
@@ -303,9 +318,12 @@ class _SceneWriter:
             if reading.sweep
         }
         radars = [cloud for name, cloud in clouds.items() if self.channels[name].modality == RADAR]
+        images = [self._bag.truth.seen_in(r.capture) for r in readings.values() if not r.sweep]
         visibility: dict[int, float] = {}
-        for reading in (readings[name] for name in readings.keys() - clouds):
-            for box in (self._bag.truth.seen_in(reading.capture) or {}).values():
-                visibility[box.id] = max(box.visibility, visibility.get(box.id, 0))
-        on_lidar = count_points(boxes, [clouds[self._frames.reference]])
+        for box in (box for seen in images if seen for box in seen.values()):
+            visibility[box.id] = max(box.visibility, visibility.get(box.id, 0))
+        if self._has_lidar:
+            on_lidar = count_points(boxes, [clouds[self._frames.reference]])
+        else:  # trainers and the devkit drop a box that has no point
+            on_lidar = np.isin(boxes.ids, list(visibility)) | (None in images)
         self._annotator.add(sample, boxes, on_lidar, count_points(boxes, radars), visibility)

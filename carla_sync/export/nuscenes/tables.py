@@ -1,4 +1,4 @@
-"""The 13 tables. Records go to disk as they come, so memory does not grow with a scene."""
+"""The tables. Records go to disk as they come, so memory does not grow with a scene."""
 
 import hashlib
 import json

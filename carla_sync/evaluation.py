@@ -1,0 +1,168 @@
+"""Predicted class images against the recorded ones: error maps, and IoU by class."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from carla_sync.dataset.bag_frames import BagFrames
+from carla_sync.dataset.catalogue import Role, Stream, find_stream
+from carla_sync.dataset.folder_frames import FolderFrames
+from carla_sync.dataset.frames import AlignedFrames
+from carla_sync.dataset.png import encode_png
+from carla_sync.errors import BadInputError, Option
+from carla_sync.files.output import write_new
+from carla_sync.geometry.transforms import Array
+from carla_sync.messages.kinds import Kind
+from carla_sync.results import Result
+from carla_sync.rig.labels import UNLABELLED
+from carla_sync.runtime import Progress, in_order
+
+FILE_NAME = "scores.json"
+RIGHT, IGNORED, WRONG = 0, 96, 255
+_IDS = 256
+_EXACT, _LOSSY = (".png", ".npy", ".tif", ".tiff", ".bmp"), (".jpg", ".jpeg")
+
+
+class Scores(Result):
+    format_version: int = 1
+    stream: str
+    frames: int
+    frames_without_prediction: int
+    # By class. None for one that is in neither the truth nor a prediction.
+    iou: dict[str, float | None]
+    miou: float
+    pixel_accuracy: float
+    # Pixels by true class, and then by predicted class.
+    confusion: dict[str, dict[str, int]]
+
+
+def evaluate(
+    frames: AlignedFrames,
+    predictions: Path,
+    folder: Path,
+    camera: str | None = None,
+    on_progress: Progress = lambda _: None,
+) -> Scores:
+    """Fills an empty folder. Unlabelled pixels count for nothing, whatever was predicted."""
+    stream = _class_stream(frames, camera)
+    truths = {f.name: f.captures[stream.name] for f in frames if stream.name in f.captures}
+    files = _prediction_files(predictions, stream)
+    if strays := [file.name for name, file in files.items() if name not in truths]:
+        raise BadInputError(
+            f"{len(strays):,} predictions, such as {strays[0]}, are for no frame of {stream.name}; "
+            f"name them as unpack does, from {min(truths, default='')} to "
+            f"{max(truths, default='')}, with the same matching options."
+        )
+
+    def job(name: str) -> Callable[[], Array]:
+        truth = _class_ids(truths[name].load(), f"{stream} in frame {name}")
+        return partial(_compare, truth, files[name], folder / "errors" / f"{name}.png")
+
+    confusion = np.zeros((_IDS, _IDS), np.int64)
+    for done, counts in enumerate(in_order(map(job, files)), 1):
+        confusion += counts
+        on_progress(done / len(files))
+    confusion[UNLABELLED] = 0
+    if not confusion.any():
+        raise BadInputError(f"{stream} has no labelled pixel in these frames; predict others.")
+    scores = _scores(confusion, _class_names(frames), stream, len(files), len(truths))
+    write_new(folder / FILE_NAME, scores.json_text().encode())
+    return scores
+
+
+def _class_stream(frames: AlignedFrames, camera: str | None) -> Stream:
+    streams = frames.streams.values()
+    found = [stream for stream in streams if stream.role is Role.LABELS]
+    if not found:
+        raise BadInputError("The source has no class images; record a semantic camera.")
+    if camera is not None:
+        return find_stream(found, camera, Kind.IMAGE)
+    if len(found) > 1:
+        names = ", ".join(stream.name for stream in found)
+        raise BadInputError(f"The source has class images in {names}; name one.", Option("camera"))
+    return found[0]
+
+
+def _class_names(frames: AlignedFrames) -> Mapping[int, str]:
+    if isinstance(frames, BagFrames) and frames.catalogue.sidecar:
+        return frames.catalogue.sidecar.labels
+    return (isinstance(frames, FolderFrames) and frames.summary and frames.summary.labels) or {}
+
+
+def _prediction_files(folder: Path, stream: Stream) -> dict[str, Path]:
+    """By frame. They may also be laid out as in an unpacked folder."""
+    places = (folder / Kind.IMAGE.value / stream.name, folder / stream.name, folder)
+    place = next((place for place in places if place.is_dir()), None)
+    paths = sorted(place.glob("[!.]*")) if place else []
+    files = [path for path in paths if path.suffix.lower() in _EXACT]
+    if not files and any(path.suffix.lower() in _LOSSY for path in paths):
+        raise BadInputError(f"{place} holds JPEG, which changes class ids; save them as PNG.")
+    if not files:
+        raise BadInputError(f"{folder} is not a folder of class images such as 000000.png.")
+    name, count = Counter(file.stem for file in files).most_common(1)[0]
+    if count > 1:
+        raise BadInputError(f"{place} has {count} predictions for frame {name}; keep one there.")
+    return {file.stem: file for file in files}
+
+
+def _compare(truth: Array, file: Path, error_map: Path) -> Array:
+    try:
+        if file.suffix.lower() == ".npy":
+            pixels = np.load(file)
+        else:
+            with Image.open(file) as image:  # unlike OpenCV, it gives a palette's indices
+                pixels = np.asarray(image)
+    except (OSError, EOFError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise BadInputError(f"Cannot read {file} ({error}); save it again.") from None
+    predicted = _class_ids(pixels[0] if pixels.shape == (1, *truth.shape) else pixels, str(file))
+    if predicted.shape != truth.shape:
+        sizes = (" x ".join(map(str, image.shape[::-1])) for image in (predicted, truth))
+        sentence = "{} is {}, and the truth {}; resize it, by nearest neighbour."
+        raise BadInputError(sentence.format(file, *sizes))
+    errors = np.where(truth == UNLABELLED, IGNORED, np.where(truth == predicted, RIGHT, WRONG))
+    write_new(error_map, encode_png(errors.astype(np.uint8)))
+    pairs = truth.astype(np.intp) * _IDS + predicted
+    return np.bincount(pairs.ravel(), minlength=_IDS * _IDS).reshape(_IDS, _IDS)
+
+
+def _class_ids(pixels: Array, subject: str) -> Array:
+    """Grey that was saved as colour is still grey."""
+    if pixels.ndim == 3 and pixels.shape[2] <= 4:
+        shown = pixels[..., : 1 if pixels.shape[2] < 3 else 3]
+        pixels = shown[..., 0] if (shown == shown[..., :1]).all() else pixels
+    if pixels.ndim == 2 and pixels.dtype.kind in "biuf":
+        with np.errstate(invalid="ignore"):
+            ids = pixels.astype(np.uint8)
+        if (ids == pixels).all():
+            return ids
+    raise BadInputError(
+        f"{subject} does not hold one class id from 0 to 255 for each pixel; give ids, not colours "
+        "or probabilities."
+    )
+
+
+def _scores(
+    confusion: Array, names: Mapping[int, str], stream: Stream, predicted: int, recorded: int
+) -> Scores:
+    """A predicted id that is no class is a miss, and has no IoU of its own."""
+    hits, true = confusion.diagonal(), confusion.sum(axis=1)
+    unions = true + confusion.sum(axis=0) - hits
+    classes = sorted({*names, *np.flatnonzero(true if names else unions).tolist()} - {UNLABELLED})
+    name_of = [names.get(class_id, str(class_id)) for class_id in range(_IDS)]
+    iou = {name_of[i]: hits[i] / unions[i] if unions[i] else None for i in classes}
+    return Scores(
+        stream=stream.name,
+        frames=predicted,
+        frames_without_prediction=recorded - predicted,
+        iou=iou,
+        miou=float(np.mean([value for value in iou.values() if value is not None])),
+        pixel_accuracy=hits.sum() / true.sum(),
+        confusion={
+            name_of[i]: {name_of[j]: int(confusion[i, j]) for j in np.flatnonzero(confusion[i])}
+            for i in np.flatnonzero(true)
+        },
+    )

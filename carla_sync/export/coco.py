@@ -1,0 +1,175 @@
+"""COCO's instance annotations, with class and depth images beside them."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from carla_sync.dataset.catalogue import Role, Stream
+from carla_sync.dataset.png import encode_png
+from carla_sync.dataset.transform_buffer import TransformBuffer
+from carla_sync.errors import Note
+from carla_sync.export.exporter import BagExport, ExportSummary
+from carla_sync.export.images import CLASSES, ImageExporter, Job, LabelledImage
+from carla_sync.export.split import SIDES
+from carla_sync.files.output import write_new
+from carla_sync.geometry.trajectories import NoPose
+from carla_sync.geometry.transforms import Array
+from carla_sync.messages.boxes import Box2D
+from carla_sync.rig.labels import FIRST_SCENERY_ID
+
+_COMPANIONS = {Role.INSTANCES: "instance", Role.LABELS: "semantic", Role.DEPTH: "depth"}
+# As in KITTI's depth maps.
+_DEPTH_STEPS_PER_M = 256
+_LEAST_OVERLAP = 0.5
+
+
+class CocoExporter(ImageExporter):
+    def __init__(self, folder: Path, cameras: Sequence[str]) -> None:
+        super().__init__(folder, cameras)
+        # By side, each record as JSON, which takes a tenth of the memory.
+        self._images: dict[str, list[str]] = {side: [] for side in SIDES}
+        self._annotations: dict[str, list[str]] = {side: [] for side in SIDES}
+        self._labels: dict[int, str] = {}
+
+    def finish(self) -> ExportSummary:
+        categories = [{"id": number, "name": name} for number, name in enumerate(CLASSES, 1)]
+        for side in SIDES:
+            parts = {
+                "licenses": [],
+                "categories": map(json.dumps, categories),
+                "images": self._images[side],
+                "annotations": self._annotations[side],
+            }
+            lists = (
+                "".join([f'"{key}": [\n', ",\n".join(rows), "]"]) for key, rows in parts.items()
+            )
+            text = ",\n".join(['{"info": {}', *lists]) + "}\n"
+            write_new(self._folder / "annotations" / f"instances_{side}.json", text.encode())
+        if self._labels:
+            write_new(self._folder / "semantic/classes.json", json.dumps(self._labels).encode())
+        return ExportSummary(format="coco", splits=dict(self._counts))
+
+    def _labelling(
+        self, bag: BagExport, cameras: Sequence[str], /
+    ) -> Callable[[LabelledImage], list[Job]]:
+        companions = {camera: _companions_of(bag, bag.frames.streams[camera]) for camera in cameras}
+        if bare := [name for name, found in companions.items() if Role.INSTANCES not in found]:
+            sentence = f"No masks for {', '.join(bare)}: they need an instance camera of that view."
+            bag.note("no-masks", sentence)
+        sidecar = bag.frames.catalogue.sidecar
+        if sidecar and any(Role.LABELS in found for found in companions.values()):
+            self._labels = sidecar.labels
+        return lambda image: self._label(bag, image, companions[image.capture.stream.name])
+
+    def _label(
+        self, bag: BagExport, image: LabelledImage, companions: Mapping[Role, str]
+    ) -> list[Job]:
+        beside = {}
+        for role, stream in companions.items():
+            same = np.flatnonzero(bag.frames.timelines[stream].stamps_ns == image.capture.stamp_ns)
+            if len(same):
+                beside[role] = bag.frames.capture(stream, int(same[0])).load()
+                bag.keep({stream: int(same[0])})
+            else:
+                sentence = f"{stream} lacks the instant of some images; give both one rate."
+                bag.problems.setdefault((stream, "other-instant"), Note("other-instant", sentence))
+        number, (height, width) = self._counts.total() + 1, image.pixels.shape[:2]
+        record = {
+            "id": number,
+            "file_name": f"{image.name}.png",
+            "width": width,
+            "height": height,
+            "bag": bag.summary.bag,
+            "camera": image.capture.stream.name,
+            "stamp_ns": image.capture.stamp_ns,
+        }
+        self._images[image.side].append(json.dumps(record))
+        instances = beside.pop(Role.INSTANCES, None)
+        for box in image.boxes:
+            own = {"id": sum(map(len, self._annotations.values())) + 1, "image_id": number}
+            self._annotations[image.side].append(json.dumps(own | _annotation(box, instances)))
+        return [partial(self._write_beside, image, *pair) for pair in beside.items()]
+
+    def _write_beside(self, image: LabelledImage, role: Role, pixels: Array) -> None:
+        if role is Role.DEPTH:
+            metres = pixels if pixels.dtype.kind == "f" else pixels / 1000  # by REP 118
+            steps = np.rint(metres * _DEPTH_STEPS_PER_M)
+            pixels = np.where((steps > 0) & (steps < 1 << 16), steps, 0).astype(np.uint16)
+        write_new(self._path(_COMPANIONS[role], image, "png"), encode_png(pixels))
+
+
+def _companions_of(bag: BagExport, camera: Stream) -> dict[Role, str]:
+    """By role, the stream whose every pixel looks where this camera's does."""
+    frames, found = bag.frames, {}
+    tree = TransformBuffer(frames.static_transforms, frames.poses, camera.frame_id)
+    for other in (stream for stream in frames.streams.values() if stream.role in _COMPANIONS):
+        lenses = [s.intrinsics and s.intrinsics.as_yaml("") for s in (camera, other)]
+        if lenses[0] and lenses[0] == lenses[1] and tree.connects(camera.frame_id, other.frame_id):
+            with suppress(NoPose):
+                between = tree.mount(camera.frame_id, other.frame_id, bag.middle_ns)
+                if np.allclose(between, np.eye(4), atol=1e-5):
+                    found[other.role] = other.name
+    return found
+
+
+def _annotation(box: Box2D, instances: Array | None) -> dict[str, Any]:
+    left, top, right, bottom = map(round, box.xyxy)
+    record: dict[str, Any] = {
+        "category_id": CLASSES.index(box.class_name) + 1,
+        "bbox": [left, top, right - left, bottom - top],
+        "area": (right - left) * (bottom - top),
+        "iscrowd": 0,
+        "object_id": box.id,
+        "visibility": round(box.visibility, 4),
+    }
+    if instances is not None:
+        mask = _mask(box.id, instances[top:bottom, left:right])
+        if mask is None:  # a region that neither training nor evaluation counts
+            mask, record["iscrowd"] = np.ones((bottom - top, right - left), bool), 1
+        record["area"] = int(mask.sum())
+        record["segmentation"] = run_lengths(mask, top, left, instances.shape)
+    return record
+
+
+def _mask(object_id: int, window: Array) -> Array | None:
+    """Within its box. Most releases of CARLA draw other ids than the boxes have, and then the
+    object is the instance that reaches nearest to all of the box's edges."""
+    if (own := window == object_id).any():
+        return own
+    # Without its tag, so that a rider and the cycle are one.
+    drawn = np.where(window >= FIRST_SCENERY_ID, window & 0xFFFF, 0)
+    masks = [drawn == number for number in np.unique(drawn[drawn > 0])]
+    centre = np.array(window.shape) / 2
+
+    def fit(mask: Array) -> tuple[float, float]:
+        places = np.argwhere(mask) + 0.5
+        # What lies behind it reaches the edges too, but around the middle rather than in it.
+        spread = (abs(places - centre) / centre).max(axis=1).mean()
+        return float((np.ptp(places, axis=0) + 1).prod() / mask.size), -spread
+
+    fitting = [mask for mask in masks if fit(mask)[0] >= _LEAST_OVERLAP]
+    return max(fitting, key=lambda mask: sum(fit(mask)), default=None)
+
+
+def run_lengths(mask: Array, top: int, left: int, size: Sequence[int]) -> dict[str, Any]:
+    """COCO's compressed form of a mask that lies at that corner. Runs go down the columns."""
+    height, width = size
+    columns = np.zeros((mask.shape[1], height), bool)
+    columns[:, top : top + len(mask)] = mask.T
+    edges = np.flatnonzero(np.diff(columns.ravel(), prepend=False, append=False)) + left * height
+    runs = np.diff(edges[edges < height * width], prepend=0, append=height * width)
+    # From the fourth on, a run counts from the last of its own colour.
+    runs[3:] = runs[3:] - runs[1:-2]
+    letters = []
+    for value in runs.tolist():
+        more = True
+        while more:  # five bits at a time, with the sign in the last group's top bit
+            group, value = value & 31, value >> 5
+            more = value != (-1 if group & 16 else 0)
+            letters.append(chr(48 + group + 32 * more))
+    return {"size": [height, width], "counts": "".join(letters)}

@@ -1,0 +1,116 @@
+"""What the 2D formats share: each camera's images once, with their boxes and their side."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from carla_sync.dataset.catalogue import Role, find_stream
+from carla_sync.dataset.frames import Capture
+from carla_sync.dataset.image_display import as_bgr
+from carla_sync.dataset.png import encode_png
+from carla_sync.errors import BadInputError, Option
+from carla_sync.export.exporter import BagExport
+from carla_sync.export.split import SIDES, Side
+from carla_sync.files.output import write_new
+from carla_sync.geometry.transforms import Array
+from carla_sync.messages.boxes import Box2D
+from carla_sync.messages.kinds import Kind
+from carla_sync.rig.labels import BOX_CLASSES
+from carla_sync.runtime import in_order
+
+CLASSES = tuple(BOX_CLASSES.values())
+
+Job = Callable[[], None]
+
+
+class LabelledImage(NamedTuple):
+    # The stem of its files.
+    name: str
+    side: Side
+    capture: Capture
+    pixels: Array
+    boxes: list[Box2D]
+
+
+class ImageExporter(ABC):
+    """Images stay as recorded, with any distortion, since that is where their boxes are."""
+
+    def __init__(self, folder: Path, cameras: Sequence[str]) -> None:
+        self._folder, self._wanted = folder, cameras
+        self._counts = Counter[str](dict.fromkeys(SIDES, 0))
+        for side in SIDES:
+            (folder / "images" / side).mkdir(parents=True)
+
+    def add(self, bag: BagExport) -> int:
+        before = self._counts.total()
+        for _ in in_order(self._jobs(bag)):
+            pass
+        return self._counts.total() - before
+
+    @abstractmethod
+    def _labelling(
+        self, bag: BagExport, cameras: Sequence[str], /
+    ) -> Callable[[LabelledImage], list[Job]]:
+        """Gives what takes each of a bag's images, and returns the jobs that write its labels."""
+
+    def _jobs(self, bag: BagExport) -> Iterator[Job]:
+        cameras = self._cameras(bag)
+        label, sides = self._labelling(bag, cameras), bag.frame_sides()
+        is_nearest = {camera: bag.is_nearest(camera) for camera in cameras}
+        for index in bag.frame_indices():
+            for camera in (camera for camera in cameras if is_nearest[camera][index]):
+                number, side = bag.frames.messages(index)[camera], sides[index]
+                if side is None:
+                    bag.leave_out({camera: number}, "split_gap")
+                    continue
+                with bag.leaving_out_failures({camera: number}, f"Frame {index}"):
+                    yield from self._add_image(bag, camera, number, side, label)
+
+    def _add_image(
+        self,
+        bag: BagExport,
+        camera: str,
+        number: int,
+        side: Side,
+        label: Callable[[LabelledImage], list[Job]],
+    ) -> list[Job]:
+        capture = bag.frames.capture(camera, number)
+        if (seen := bag.truth.seen_in(capture)) is None:
+            bag.leave_out({camera: number}, "no_boxes", f"Some images of {camera} have no boxes.")
+            return []
+        boxes = [box for box in seen.values() if box.class_name in CLASSES]
+        name = f"{self._counts.total():06d}_{camera}"
+        image = LabelledImage(name, side, capture, capture.load(), boxes)
+        jobs: list[Job] = [*label(image), partial(self._write_image, image)]
+        bag.keep({camera: number})
+        bag.boxes_kept += len(boxes)
+        bag.boxes_left_out["no_category"] += len(seen) - len(boxes)
+        self._counts[side] += 1
+        return jobs
+
+    def _write_image(self, image: LabelledImage) -> None:
+        write_new(self._path("images", image, "png"), encode_png(as_bgr(image.pixels)))
+
+    def _path(self, place: str, image: LabelledImage, suffix: str) -> Path:
+        return self._folder / place / image.side / f"{image.name}.{suffix}"
+
+    def _cameras(self, bag: BagExport) -> list[str]:
+        """An image with no boxes would teach that it shows no object."""
+        streams = bag.frames.streams.values()
+        named = [find_stream(streams, wanted, Kind.IMAGE) for wanted in self._wanted]
+        cameras = named or [stream for stream in streams if stream.role is Role.COLOUR]
+        usable = list(dict.fromkeys(s.name for s in cameras if bag.truth.has_boxes_in(s)))
+        lacking = ", ".join(s.name for s in cameras if s.name not in usable)
+        bag.notes += bag.truth.notes
+        if not usable or (named and lacking):
+            raise BadInputError(
+                f"The bag has no ground-truth 2D boxes for {lacking or 'a colour camera'}; record "
+                "an RGB camera with `boxes: all`, or unpack the bag for its images alone.",
+                *([Option("cameras")] if named else []),
+            )
+        if lacking:
+            bag.note("no-boxes", f"Left out for lack of 2D boxes: {lacking}.")
+        return usable
