@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 from pydantic import (
     ConfigDict,
     Field,
@@ -17,6 +18,7 @@ from pydantic import (
 from carla_sync.errors import BadInputError
 from carla_sync.files.output import replace_text
 from carla_sync.files.text import table
+from carla_sync.geometry.transforms import Array
 from carla_sync.results import Account, SparseResult
 from carla_sync.sync.statistics import StreamStatistics
 
@@ -29,6 +31,8 @@ ENDED_EARLY = "run_ended_early"
 NEVER_ARRIVED = "never_arrived"
 NOT_STORED = "not_stored"
 CUT_OFF = "cut_off"
+
+_EGO_MARGIN_M = 0.1
 
 Outcome = Literal["complete", "interrupted", "failed"]
 Compression = Literal["zstd", "none"]
@@ -53,12 +57,34 @@ class RecordedSensor(_Section):
     attributes: dict[str, Any]
     applied_by_carla_sync: list[str]
     other_attributes: dict[str, Any]
+    # The truth of the rig's `distortion`, `clock` and `angle_noise_deg`.
+    flaws: dict[str, Any] = {}
 
 
 class LabelRow(_Section):
     tag: int
     name: str
     class_id: int
+
+
+class EgoBox(_Section):
+    """The simulated vehicle's own box, along the axes of its frame."""
+
+    centre_m: tuple[float, float, float]
+    size_m: tuple[float, float, float]
+
+    def holds(self, points_ego: Array) -> Array:
+        """Which of N x 3 LiDAR points lie on the vehicle, and so move with it and are no obstacle.
+        The box is lifted off the road, and widened for mirrors and range noise."""
+        offsets_m = points_ego - np.add(self.centre_m, (0, 0, _EGO_MARGIN_M))
+        half_m = np.divide(self.size_m, 2) + np.multiply(_EGO_MARGIN_M, (1, 1, 0))
+        held: Array = (abs(offsets_m) <= half_m).all(axis=1)
+        return held
+
+    def reach_m(self, place_ego: Array) -> float:
+        """No point that it holds is further than this from the place."""
+        furthest_m = abs(place_ego - self.centre_m) + np.divide(self.size_m, 2) + _EGO_MARGIN_M
+        return float(np.linalg.norm(furthest_m))
 
 
 class RunSetup(_Section):
@@ -72,6 +98,7 @@ class RunSetup(_Section):
     map: str | None = None
     weather: dict[str, float] | None = None
     ego_vehicle: str | None = None
+    ego_box: EgoBox | None = None
     traffic_density: float | None = None
     vehicles: int | None = None
     walkers: int | None = None

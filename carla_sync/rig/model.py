@@ -88,6 +88,8 @@ class Section(BaseModel):
 
 
 class Sensor(Section):
+    sparse_keys = ("point_labels", "angle_noise_deg")
+
     id: Annotated[str, AfterValidator(_sensor_id)]
     type: Annotated[SensorType, BeforeValidator(_sensor_type)]
     x: Metres = 0.0
@@ -100,6 +102,8 @@ class Sensor(Section):
     optional: Boolean = False
     sweep: Literal["compensated", "raw", "tick"] | None = None
     range_noise_k: Annotated[Number, Field(ge=0, le=1)] = 0.0
+    angle_noise_deg: Annotated[Number, Field(ge=0, le=5)] = 0.0
+    point_labels: Boolean = False
     attributes: dict[str, Any] = {}
 
     @property

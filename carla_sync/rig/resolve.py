@@ -87,9 +87,10 @@ def _with_attributes(sensor: Sensor, index: int) -> Sensor:
             raise Problem(("sensors", index, "attributes", name), str(error)) from None
     if sensor.sweep and not sensor.type.is_lidar:
         raise Problem(("sensors", index, "sweep"), "only a LiDAR has a sweep; remove it")
-    if sensor.range_noise_k and sensor.type is not SensorType.LIDAR:
-        message = f"only {SensorType.LIDAR.value} has range noise; remove it"
-        raise Problem(("sensors", index, "range_noise_k"), message)
+    for key in ("range_noise_k", "angle_noise_deg", "point_labels"):
+        if getattr(sensor, key) and sensor.type is not SensorType.LIDAR:
+            message = f"only {SensorType.LIDAR.value} has this key; remove it"
+            raise Problem(("sensors", index, key), message)
     explicit = _with_sensor_tick(sensor.model_copy(update={"attributes": attributes}), index)
     return _with_sweep(explicit, sensor, index) if sensor.type.is_lidar else explicit
 

@@ -9,7 +9,7 @@ from carla_sync.rig.labels import label_table, tag_names
 from carla_sync.rig.model import Rig, Sensor
 from carla_sync.simulation.protocol import SensorRequest, WorldInfo
 from carla_sync.simulation.sensors import SENSOR_MODELS, sensor_models
-from carla_sync.simulation.sensors.base import BOXES_BYTES, SensorModel, planned_topic
+from carla_sync.simulation.sensors.base import BOXES_BYTES, SensorModel, ego_box_of, planned_topic
 from carla_sync.sync.synchroniser import Limits
 
 
@@ -48,6 +48,7 @@ def plan_run(rig: Rig, world: WorldInfo) -> RunPlan:
             seed=rig.scenario.seed,
             simulator=world.simulator,
             **world.about,
+            ego_box=ego_box_of(world),
             sensors={model.sensor.id: _describe(model, world) for model in sensor_models(rig)},
             rig=rig.model_dump(mode="json"),
             labels=dict(labels.names),
@@ -86,7 +87,8 @@ def _map_topics(world: WorldInfo) -> list[PlannedTopic]:
 def _describe(model: SensorModel, world: WorldInfo) -> RecordedSensor:
     sensor = model.sensor
     table, reported = ATTRIBUTES[sensor.type], world.attributes[sensor.id]
-    ours = {name: value for name, value in sensor.attributes.items() if table[name].ours}
+    asked = model.request().attributes
+    ours = {n: v for n, v in sensor.attributes.items() if table[n].ours or asked.get(n) != v}
     return RecordedSensor(
         type=sensor.type.value,
         topic=model.topic,
@@ -96,4 +98,5 @@ def _describe(model: SensorModel, world: WorldInfo) -> RecordedSensor:
         attributes={n: reported[n] for n in sensor.attributes if n in reported} | ours,
         applied_by_carla_sync=list(ours),
         other_attributes={n: v for n, v in reported.items() if n not in sensor.attributes},
+        flaws=sensor.model_dump(mode="json", include={"distortion", "clock", "angle_noise_deg"}),
     )

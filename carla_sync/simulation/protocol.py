@@ -46,6 +46,8 @@ class RawScan(NamedTuple):
     channel_counts: Array
     # Where the sweep ended, clockwise from the rear.
     end_angle_rad: float
+    # The share of the light that each point's surface returns. CARLA has no materials.
+    reflectivity: Array | None = None
 
 
 class RawImu(NamedTuple):

@@ -21,8 +21,7 @@ from support.worlds import record, scene, straight, wall
 
 
 def test_every_type_has_its_attributes_its_own_model_and_a_rendering():
-    assert set(SensorType) == set(ATTRIBUTES) == set(SENSOR_MODELS)
-    assert set(RENDERINGS) == {kind for kind in SensorType if not kind.is_event}
+    assert set(SensorType) == set(ATTRIBUTES) == set(SENSOR_MODELS) == set(RENDERINGS)
     assert len(set(SENSOR_MODELS.values())) == len(SensorType)
     assert set((KINDS | EVENT_KINDS).values()) == {kind.value for kind in SensorType}
 

@@ -17,6 +17,10 @@ from carla_sync.simulation.builtin.world import World
 SKY, FIRST_GROUND = 0, 1
 FIRST_BLOCK = FIRST_GROUND + len(roads.TAGS)
 
+# Of black and of white.
+_DIFFUSE_REFLECTIVITY = (0.02, 0.6)
+_RETROREFLECTIVE = ("RoadLines", "TrafficSigns")
+
 RayWindow = tuple[slice, Any]
 
 
@@ -56,8 +60,12 @@ class RayHits:
         self.surface = ((FIRST_GROUND + roads.materials(x_m, y_m)) * lands).astype(np.uint16)
         self._windows: dict[int, RayWindow] = {}
 
-    def add_blocks(self, windows: dict[int, RayWindow], nearest: Array) -> "RayHits":
+    def add_blocks(
+        self, windows: dict[int, RayWindow], nearest: Array, *, with_ego: bool
+    ) -> "RayHits":
         """Test each block against the rays in its window, unless they all end before it."""
+        if not with_ego or self._is_inside_ego():
+            windows = {b: window for b, window in windows.items() if not self.world.is_ego_block[b]}
         for block in sorted(windows, key=lambda block: nearest[block]):
             window = windows[block]
             length = self.length[window]
@@ -77,8 +85,20 @@ class RayHits:
         names = ("Sky", *roads.TAGS, *(block.tag for block in self.world.blocks))
         return np.array([TAGS.index(name) for name in names], np.uint8).take(self.surface)
 
+    def reflectivity(self) -> Array:
+        """Brighter paint returns more, and road lines and signs are made to reflect."""
+        tags = ("Sky", *roads.TAGS, *(block.tag for block in self.world.blocks))
+        colours = (
+            (0, 0, 0),
+            *roads.COLOURS_BGR,
+            *(block.colour_bgr for block in self.world.blocks),
+        )
+        diffuse = np.interp(np.mean(colours, axis=1), (0, 255), _DIFFUSE_REFLECTIVITY)
+        table = np.where(np.isin(tags, _RETROREFLECTIVE), 1, diffuse).astype(np.float32)
+        return table.take(self.surface)
+
     def by_body(self, values: Array) -> Array:
-        """Each ray's value from a table with one row per body, and zero off any body."""
+        """Each ray's value from a table with a row for each of `all_bodies`, or else zero."""
         nothing = np.zeros((FIRST_BLOCK, *values.shape[1:]), values.dtype)
         return np.concatenate([nothing, values[self.world.body_of_block]]).take(
             self.surface, axis=0
@@ -101,6 +121,12 @@ class RayHits:
             patch[face.mask] = abs(np.take_along_axis(face.rays, face.axis[None], axis=0)[0])
             cosines[face.window] = patch
         return cosines
+
+    def _is_inside_ego(self) -> bool:
+        """A sensor mounted in the bodywork is taken to see out of it."""
+        own = self.world.is_ego_block
+        in_blocks_m = np.linalg.inv(self.sensor_from_blocks[own])[:, :3, 3]
+        return bool((abs(in_blocks_m) <= self.world.half_size_m[own] + 1e-3).all(axis=1).any())
 
     def _in_block(self, block: int, world_rays: Array) -> tuple[Array, Array]:
         pose = self.world_from_blocks[block]
@@ -125,10 +151,17 @@ class RayCaster:
         hits = RayHits(self._world, self._world_from_blocks, world_from_camera, rays, far_m)
         points = corners(hits.sensor_from_blocks, self._world.half_size_m)
         optical = points[..., [1, 2, 0]] * (1, -1, 1)
-        return hits.add_blocks(dict(pixel_windows(camera, optical)), optical[..., 2].min(axis=1))
+        windows = pixel_windows(camera, optical)
+        return hits.add_blocks(dict(windows), optical[..., 2].min(axis=1), with_ego=False)
 
     def cast_beams(
-        self, world_from_sensor: Array, azimuth: Array, elevation: Array, range_m: float
+        self,
+        world_from_sensor: Array,
+        azimuth: Array,
+        elevation: Array,
+        range_m: float,
+        *,
+        with_ego: bool,
     ) -> tuple[RayHits, Array]:
         """Unit rays with one azimuth per column and elevations that broadcast over them."""
         level = np.cos(elevation)
@@ -152,7 +185,7 @@ class RayCaster:
             columns = np.flatnonzero(surrounds | (offset >= low[block]) & (offset <= high[block]))
             if len(columns):
                 windows[int(block)] = (slice(None), columns)
-        return hits.add_blocks(windows, nearest_m), rays
+        return hits.add_blocks(windows, nearest_m, with_ego=with_ego), rays
 
 
 def _wrapped(angle_rad: Array) -> Array:

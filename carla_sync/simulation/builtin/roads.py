@@ -1,8 +1,10 @@
-"""A flat grid of streets: its markings, pavements and grass, and laps of its central block."""
+"""A flat grid of streets: its markings, pavements and grass, and the ring road around its
+central block."""
 
 import math
-from functools import cache
+from functools import cache, cached_property
 
+import cv2
 import numpy as np
 
 from carla_sync.geometry.handedness import CarlaPose
@@ -18,6 +20,8 @@ TAGS = ("Roads", "RoadLines", "Sidewalks", "Sidewalks", "Terrain")
 COLOURS_BGR = ((72, 70, 68), (225, 228, 230), (160, 165, 170), (135, 140, 145), (70, 125, 90))
 _ROAD, _LINE, _PAVEMENT, _JOINT, _GRASS = range(len(TAGS))
 _CELLS = 2048
+_CENTRE_LINE_M, _EDGE_LINE_M = 0.16, 0.12
+_SAMPLE_SPACING_M = 0.5
 
 _NODES, _WEIGHTS = np.polynomial.legendre.leggauss(16)
 _START_S = 0.5
@@ -27,7 +31,7 @@ _SPEED_UP_S = 3.0
 def materials(x_m: Array, y_m: Array) -> Array:
     """Indices into TAGS and COLOURS_BGR."""
     column, row = (
-        np.floor(metres * np.float32(_CELLS / PITCH_M)).astype(np.int32) & (_CELLS - 1)
+        (abs(metres) * np.float32(_CELLS / PITCH_M)).astype(np.int32) & (_CELLS - 1)
         for metres in (x_m, y_m)
     )
     return _tile().take(row * _CELLS + column)
@@ -42,10 +46,37 @@ def _tile() -> Array:
     tile[across < PAVEMENT_END_M] = _PAVEMENT
     tile[(across < PAVEMENT_END_M) & ((along % 1.5 < 0.05) | (across < KERB_M + 0.2))] = _JOINT
     tile[across < KERB_M] = _ROAD
-    dashes = (across < 0.08) & (along % 8 > 6) | (abs(across - LANE_M) < 0.06)
+    dashes = (across < _CENTRE_LINE_M / 2) & (along % 8 > 6)
+    dashes |= abs(across - LANE_M) < _EDGE_LINE_M / 2
     crossing = (across < KERB_M - 0.5) & (across % 1 < 0.5) & (abs(along - 8.5) < 1.5)
     tile[dashes & (along > 11) | crossing] = _LINE
+    _mark_bend(tile)
     return tile.ravel()
+
+
+def _mark_bend(tile: Array) -> None:
+    """The ring's lines run on through the junction, so that a camera can follow them."""
+    cells_per_m = _CELLS / PITCH_M
+    span = slice(*(round(m * cells_per_m) for m in (RING.straight_m / 2, PITCH_M / 2 + KERB_M)))
+    junction = tile[span, span]
+    junction[junction == _LINE] = _ROAD
+    distances_m = RING.straight_m / 2 + np.linspace(0, RING.corner_m, 64)
+    for right_m in markings_at(distances_m[1]):
+        half_m = (_EDGE_LINE_M if right_m else _CENTRE_LINE_M) / 2
+        outline_m = [
+            RING.pose(distance_m, right_m + side * half_m)[:2]
+            for side in (1, -1)
+            for distance_m in distances_m[::side]
+        ]
+        cv2.fillPoly(tile, [(np.array(outline_m) * cells_per_m).astype(np.int32)], (_LINE,))
+
+
+def markings_at(distance_m: float) -> dict[float, str]:
+    """The ring's lines, by CARLA's names and their distance to the right of its centre."""
+    edges = dict.fromkeys((-LANE_M, LANE_M), "Solid")
+    if RING.is_in_corner(distance_m):
+        return {0.0: "Solid"} | edges
+    return {0.0: "Broken"} | edges | dict.fromkeys((-KERB_M, KERB_M), "Curb")
 
 
 class Lap:
@@ -54,28 +85,57 @@ class Lap:
 
     def __init__(self, half_side_m: float, corner_m: float) -> None:
         self._half_side_m = half_side_m
-        self._corner_m = corner_m
-        self._straight_m = half_side_m - self._along_corner(corner_m)[0].real
-        self._quarter_m = 2 * self._straight_m + corner_m
+        self.corner_m = corner_m
+        self._to_corner_m = half_side_m - self._along_corner(corner_m)[0].real
+        self.straight_m = 2 * self._to_corner_m
+        self._quarter_m = self.straight_m + corner_m
         self.length_m = 4 * self._quarter_m
 
     def pose(self, distance_m: float, right_m: float = 0.0, *, reverse: bool = False) -> CarlaPose:
         quarters, within_m = divmod(distance_m, self._quarter_m)
-        into_corner_m = min(max(within_m - self._straight_m, 0), self._corner_m)
+        into_corner_m = min(max(within_m - self._to_corner_m, 0), self.corner_m)
         corner, heading = self._along_corner(into_corner_m)
-        beyond_m = max(within_m - self._straight_m - self._corner_m, 0)
+        beyond_m = max(within_m - self._to_corner_m - self.corner_m, 0)
         # Complex numbers stand for (x, y); with y to the right, -1j is a left turn.
-        place = min(within_m, self._straight_m) + corner + 1j * (self._half_side_m - beyond_m)
+        place = min(within_m, self._to_corner_m) + corner + 1j * (self._half_side_m - beyond_m)
         place += right_m * 1j * complex(math.cos(heading), math.sin(heading))
         place *= (-1j) ** int(quarters % 4)
         yaw_deg = math.degrees(heading) - 90 * quarters + (180 if reverse else 0)
         return CarlaPose(place.real, place.imag, yaw=math.remainder(yaw_deg, 360))
 
+    def in_lane(self, distance_m: float, direction: int) -> CarlaPose:
+        """Of a vehicle that keeps to the right. `direction` is 1 with the lap, and -1 against."""
+        return self.pose(distance_m, direction * LANE_M / 2, reverse=direction < 0)
+
+    def is_in_corner(self, distance_m: float) -> bool:
+        return bool(0 < distance_m % self._quarter_m - self._to_corner_m < self.corner_m)
+
+    def curvature(self, into_corner_m: float) -> float:
+        """In 1/m, to the left."""
+        share = into_corner_m / self.corner_m
+        return math.pi / 2 / self.corner_m * (1 - math.cos(2 * math.pi * share))
+
+    def locate(self, places: Array) -> tuple[Array, Array]:
+        """How far along the lap, and how far to its right, each complex place lies."""
+        distances_m, samples, tangents = self._samples
+        nearest = abs(places[:, None] - samples).argmin(axis=1)
+        offsets_m = (places - samples[nearest]) / tangents[nearest]
+        return (distances_m[nearest] + offsets_m.real) % self.length_m, offsets_m.imag
+
+    @cached_property
+    def _samples(self) -> tuple[Array, Array, Array]:
+        distances_m = np.arange(0, self.length_m, _SAMPLE_SPACING_M)
+        x, y, *_, yaw_deg = np.array([self.pose(distance_m) for distance_m in distances_m]).T
+        return distances_m, x + 1j * y, np.exp(1j * np.radians(yaw_deg))
+
     def _along_corner(self, distance_m: float) -> tuple[complex, float]:
-        shares = np.append((_NODES + 1) / 2, 1) * distance_m / self._corner_m
+        shares = np.append((_NODES + 1) / 2, 1) * distance_m / self.corner_m
         headings = -math.pi / 2 * (shares - np.sin(2 * math.pi * shares) / (2 * math.pi))
         offset = distance_m / 2 * (_WEIGHTS @ np.exp(1j * headings[:-1]))
         return complex(offset), float(headings[-1])
+
+
+RING = Lap(PITCH_M / 2, corner_m=22.0)
 
 
 def pulling_away_m(time_s: float, speed_m_s: float) -> float:

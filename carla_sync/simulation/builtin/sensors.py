@@ -16,15 +16,14 @@ from carla_sync.geometry.transforms import Array
 from carla_sync.rig.attributes import SensorType
 from carla_sync.rig.schedule import exact, rays_per_channel
 from carla_sync.simulation import protocol
-from carla_sync.simulation.builtin import roads
+from carla_sync.simulation.builtin import contacts, roads
+from carla_sync.simulation.builtin.bicycle_model import WHEELBASE_M, control_for
 from carla_sync.simulation.builtin.ray_casting import SKY, RayCaster, RayHits
 from carla_sync.simulation.builtin.world import DIFFERENCE_S, World, velocity
 from carla_sync.simulation.protocol import Control, RawFix, RawImu, RawScan, SensorRequest
 
 GEO_ORIGIN = RawFix(49.0, 8.0, 0.0)
 _GRAVITY_M_S2 = 9.81
-_WHEELBASE_M = 2.8
-_FULL_LOCK_RAD = math.radians(70)
 
 _FACE_SHADES = (0.72, 0.88, 1.0)
 _GLASS_BGR = (120, 95, 75)
@@ -39,6 +38,7 @@ class Renderer:
         self._world = world
         self._time_s = time_s
         self._step_s = step_s
+        self._span_s = (float(time_s - step_s), float(time_s))
         self._seed = seed
         times_s = (float(time_s) + offset * DIFFERENCE_S for offset in (-1, 0, 1))
         self._world_from_ego = carla_matrix([world.ego.motion(t) for t in times_s])
@@ -57,11 +57,9 @@ class Renderer:
     def control(self) -> Control:
         """The pedals and wheel that would give the ego's motion."""
         track = self._world_from_ego
-        push = float(track[1, :3, 0] @ _acceleration(track)) / 5
         speed_m_s = float(np.linalg.norm(_velocity(track)))
-        wheel_rad = math.atan2(_WHEELBASE_M * _body_rad_s(track)[2], speed_m_s)
-        throttle, brake = (min(max(pedal, 0.0), 1.0) for pedal in (push, -push))
-        return Control(throttle, brake, wheel_rad / _FULL_LOCK_RAD, int(speed_m_s > 0))
+        wheel_rad = math.atan2(WHEELBASE_M * _body_rad_s(track)[2], speed_m_s)
+        return control_for(speed_m_s, float(track[1, :3, 0] @ _acceleration(track)), wheel_rad)
 
     def _view(self, sensor: SensorRequest, track: Array) -> RayHits:
         given = sensor.attributes
@@ -84,7 +82,7 @@ class Renderer:
 
     def instance(self, sensor: SensorRequest, track: Array) -> Array:
         hits = self._view(sensor, track)
-        ids = [body.actor_id or index + 1 for index, body in enumerate(self._world.bodies)]
+        ids = [body.actor_id or index + 1 for index, body in enumerate(self._world.all_bodies)]
         return _from_packed_rgb(hits.tags | hits.by_body(np.array(ids, np.uint32) & 0xFFFF) << 8)
 
     def lidar(self, sensor: SensorRequest, track: Array) -> RawScan:
@@ -97,7 +95,7 @@ class Renderer:
         scan, hits = self._scan(sensor, track, protocol.SEMANTIC_POINT)
         points, hit = scan.points, hits.surface != SKY
         points["cos"] = hits.incidence_cosines()[hit]
-        points["actor"] = hits.by_body(np.array([b.actor_id for b in self._world.bodies]))[hit]
+        points["actor"] = hits.by_body(np.array([b.actor_id for b in self._world.all_bodies]))[hit]
         points["tag"] = hits.tags[hit]
         return scan
 
@@ -114,13 +112,17 @@ class Renderer:
         elevation = np.radians(
             np.linspace(given["upper_fov"], given["lower_fov"], given["channels"])
         )
-        hits, rays = self._caster.cast_beams(track[1], azimuth, elevation[:, None], given["range"])
+        hits, rays = self._caster.cast_beams(
+            track[1], azimuth, elevation[:, None], given["range"], with_ego=True
+        )
         hit = hits.surface != SKY
         distance_m = hits.length[hit]
         points = np.empty(len(distance_m), point)
         points["xyz"] = (rays[:, hit] * distance_m).T
         end_deg = float(self._time_s * turns_hz % 1) * fov_deg
-        return RawScan(points, hit.sum(axis=1), math.radians(end_deg)), hits
+        return RawScan(
+            points, hit.sum(axis=1), math.radians(end_deg), hits.reflectivity()[hit]
+        ), hits
 
     def radar(self, sensor: SensorRequest, track: Array) -> Array:
         given = sensor.attributes
@@ -133,8 +135,10 @@ class Renderer:
         )
         up = math.tan(math.radians(given["vertical_fov"] / 2)) * radius * np.sin(math.tau * turn)
         azimuth, altitude = np.arctan(right), np.arctan2(up, np.hypot(1, right))
-        hits, rays = self._caster.cast_beams(track[1], azimuth, altitude[None], given["range"])
-        bodies_m_s = [velocity(body.motion, float(self._time_s)) for body in self._world.bodies]
+        hits, rays = self._caster.cast_beams(
+            track[1], azimuth, altitude[None], given["range"], with_ego=False
+        )
+        bodies_m_s = [velocity(body.motion, float(self._time_s)) for body in self._world.all_bodies]
         relative_m_s = hits.by_body(np.reshape(bodies_m_s, (-1, 3)))[0] - _velocity(track)
         returns = np.empty(count, protocol.RADAR_RETURN)
         returns["velocity"] = (relative_m_s * (track[1, :3, :3] @ rays[:, 0]).T).sum(axis=1)
@@ -156,6 +160,14 @@ class Renderer:
             math.degrees(lat), GEO_ORIGIN.longitude_deg + math.degrees(x_m / scale_m), z_m
         )
 
+    def collisions(self, _sensor: SensorRequest, _track: Array) -> list[protocol.RawCollision]:
+        return contacts.collisions(self._world, *self._span_s)
+
+    def lane_invasions(
+        self, _sensor: SensorRequest, _track: Array
+    ) -> list[protocol.RawLaneInvasion]:
+        return contacts.lane_invasions(self._world, *self._span_s)
+
 
 RENDERINGS: Mapping[SensorType, Callable[[Renderer, SensorRequest, Array], Any]] = {
     SensorType.RGB: Renderer.rgb,
@@ -167,6 +179,8 @@ RENDERINGS: Mapping[SensorType, Callable[[Renderer, SensorRequest, Array], Any]]
     SensorType.RADAR: Renderer.radar,
     SensorType.IMU: Renderer.imu,
     SensorType.GNSS: Renderer.gnss,
+    SensorType.COLLISION: Renderer.collisions,
+    SensorType.LANE_INVASION: Renderer.lane_invasions,
 }
 
 

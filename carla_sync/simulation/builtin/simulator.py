@@ -1,15 +1,41 @@
 """The built-in simulator behind the `Simulator` protocol."""
 
+import logging
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from carla_sync.errors import BadInputError
-from carla_sync.rig.model import Scenario
+from carla_sync.rig.model import Scenario, SpawnPose
 from carla_sync.rig.schedule import exact, reports_between
 from carla_sync.simulation.builtin import checkerboard
+from carla_sync.simulation.builtin.bicycle_model import BicycleModel
+from carla_sync.simulation.builtin.contacts import contacts
+from carla_sync.simulation.builtin.opendrive import opendrive
 from carla_sync.simulation.builtin.sensors import GEO_ORIGIN, Renderer
-from carla_sync.simulation.builtin.street import Street, build_street
-from carla_sync.simulation.builtin.world import EGO_ID, velocity
-from carla_sync.simulation.protocol import SensorRequest, Tick, WorldInfo
+from carla_sync.simulation.builtin.street import Street, build_street, is_on_the_ring
+from carla_sync.simulation.builtin.traffic import give_way
+from carla_sync.simulation.builtin.world import EGO_ID, World, velocity
+from carla_sync.simulation.protocol import DriveCommand, SensorRequest, Tick, WorldInfo
+
+log = logging.getLogger(__name__)
+
+_STREET = "builtin_street"
+
+
+def ignored_keys(scenario: Scenario) -> list[str]:
+    """Those that the scenario sets, and that change nothing here."""
+    place, is_yard = scenario.spawn_point, scenario.map == checkerboard.MAP
+    is_elsewhere = isinstance(place, SpawnPose) and not is_on_the_ring(place)
+    ignored = {
+        "map": scenario.map not in (None, _STREET, checkerboard.MAP),
+        "weather": scenario.weather is not None,
+        "vehicle": scenario.vehicle is not None,
+        "route": bool(scenario.route),
+        "spawn_point": is_elsewhere or (is_yard and place is not None),
+        "target_speed": is_yard and scenario.target_speed is not None,
+    }
+    return [key for key, is_ignored in ignored.items() if is_ignored]
 
 
 class BuiltinSimulator:
@@ -22,6 +48,12 @@ class BuiltinSimulator:
                 f"The built-in simulator has no {scenario.timing} timing; set scenario.timing to "
                 "fixed, or use a CARLA server."
             )
+        if ignored := ignored_keys(scenario):
+            log.warning(
+                "The built-in simulator ignores the scenario's %s: it has one car, one ring road "
+                "and no weather.",
+                ", ".join(ignored),
+            )
         is_yard = scenario.map == checkerboard.MAP
         street = (checkerboard.build_yard if is_yard else self._build)(scenario)
         self._world = street.world
@@ -29,6 +61,7 @@ class BuiltinSimulator:
         self._sensors = {sensor.id: sensor for sensor in sensors}
         self._step_s = 1 / exact(scenario.tick_hz)
         self._ticks = 0
+        self._car: BicycleModel | None = None
         return WorldInfo(
             simulator="builtin",
             release=(0, 9, 16),
@@ -41,15 +74,28 @@ class BuiltinSimulator:
             attributes={sensor.id: sensor.attributes for sensor in sensors},
             about={
                 "carla_version": None,
-                "map": checkerboard.MAP if is_yard else "builtin_street",
+                "map": checkerboard.MAP if is_yard else _STREET,
                 "weather": None,
                 "traffic_density": street.traffic_density,
                 "vehicles": street.vehicles,
                 "walkers": street.walkers,
             },
+            opendrive=None if is_yard else opendrive(GEO_ORIGIN),
+            ego_box=self._world.ego.box,
         )
 
+    def drive(self, command: DriveCommand) -> None:
+        start_s = float(self._ticks * self._step_s)
+        if self._car is None:
+            self._car = BicycleModel(self._world.ego.motion(start_s))
+            self._world = World(self._car, self._world.bodies)
+        touched = contacts(self._world, start_s).values()
+        blocked = {float(np.sign(contact.towards_m[0])) for contact in touched}
+        self._car.drive(command, start_s, float(self._step_s), blocked)
+
     def tick(self) -> Tick:
+        start_s = float(self._ticks * self._step_s)
+        give_way(self._world.bodies, self._world.ego, start_s, float(self._step_s))
         self._ticks += 1
         frame = self._scenario.warmup_ticks + self._ticks
         now_s, step_s = self._ticks * self._step_s, self._step_s
@@ -57,7 +103,7 @@ class BuiltinSimulator:
 
         def measure(sensor_id: str) -> object:
             sensor = self._sensors[sensor_id]
-            period_s = exact(sensor.attributes["sensor_tick"]) or step_s
+            period_s = exact(sensor.attributes.get("sensor_tick", 0)) or step_s
             due = reports_between(1 / period_s, now_s - step_s, now_s)
             return renderer.measure(sensor) if due else None
 
@@ -67,7 +113,7 @@ class BuiltinSimulator:
             ego_pose=self._world.ego.motion(time_s),
             ego_velocity_m_s=velocity(self._world.ego.motion, time_s),
             ego_angular_deg_s=renderer.ego_angular_deg_s(),
-            control=renderer.control(),
+            control=self._car.control if self._car else renderer.control(),
             actors=lambda: self._world.actors(time_s),
             measure=measure,
         )

@@ -1,4 +1,4 @@
-"""The seeded street: buildings, poles, trees, parked cars, traffic and walkers."""
+"""The seeded street: buildings, poles, trees, parked vehicles, traffic and walkers."""
 
 import itertools
 from collections.abc import Iterator
@@ -7,29 +7,44 @@ from typing import NamedTuple
 import numpy as np
 
 from carla_sync.geometry.handedness import CarlaPose
-from carla_sync.rig.model import Scenario
+from carla_sync.rig.model import Scenario, SpawnPose
+from carla_sync.simulation.builtin import road_users
+from carla_sync.simulation.builtin.road_users import Shape, pick
 from carla_sync.simulation.builtin.roads import (
     KERB_M,
     LANE_M,
     PAVEMENT_END_M,
     PITCH_M,
+    RING,
     Lap,
     pulling_away_m,
 )
-from carla_sync.simulation.builtin.world import EGO_ID, Block, Body, Colour, Motion, World, standing
+from carla_sync.simulation.builtin.traffic import Driver
+from carla_sync.simulation.builtin.world import EGO_ID, Block, Body, Motion, World, standing
 
+_SPAWN_POINT_SPACING_M = 10.0
 _TRAFFIC_PLACES = 20
 _MOST_WALKERS = 60
-_PAINTS = (
-    (40, 40, 190),
-    (170, 90, 30),
-    (225, 225, 225),
-    (45, 45, 45),
-    (40, 180, 220),
-    (90, 130, 50),
+# Even places are ahead of the ego in its lane, and odd ones come the other way.
+_AHEAD, _ONCOMING = 0, 1
+# Over and over, by distance from the ego. A bus is too long for the inner lane's bends.
+_WITH_THE_EGO = (
+    road_users.car,
+    road_users.bus,
+    road_users.car,
+    road_users.cyclist,
+    road_users.truck,
 )
+_AGAINST_THE_EGO = (
+    road_users.cyclist,
+    road_users.car,
+    road_users.motorcyclist,
+    road_users.truck,
+    road_users.car,
+)
+_BAYS_M = (-16.0, -9.5, -3.0, 3.5, 10.0, 16.5)
+_PARKED_ON_EACH_STREET = (road_users.truck, road_users.bicycle, road_users.motorcycle)
 _WALLS = ((150, 175, 205), (110, 125, 180), (190, 195, 200), (165, 200, 220), (175, 160, 150))
-_DARK = (35, 32, 30)
 
 
 class Street(NamedTuple):
@@ -42,34 +57,66 @@ class Street(NamedTuple):
 def build_street(scenario: Scenario) -> Street:
     """Time zero is the end of the warm-up."""
     rng = np.random.default_rng(scenario.seed)
-    lap = Lap(PITCH_M / 2, corner_m=22.0)
-    speed_m_s = float(rng.uniform(6.5, 7.5))
+    seeded_m_s = float(rng.uniform(6.5, 7.5))
+    speed_m_s = scenario.target_speed or seeded_m_s
+    start_m, start = _start(scenario)
     scenery = [*_buildings(rng), *_street_furniture(rng)]
-    parked = [(_car(rng), standing(pose)) for pose in _parking_places(rng)]
-    chosen = rng.permutation(_TRAFFIC_PLACES)[: round(scenario.traffic_density * _TRAFFIC_PLACES)]
-    traffic = [(_car(rng), _driving(lap, int(place), speed_m_s)) for place in chosen]
+    parked = [(shape(rng), standing(pose)) for shape, pose in _parked(rng)]
+    traffic = [(shape(rng), motion) for shape, motion in _traffic(rng, scenario, speed_m_s)]
     count = min(scenario.walkers, _MOST_WALKERS)
-    walkers = [(_walker(rng), _walking((i + rng.uniform(0, 0.5)) / count)) for i in range(count)]
-    actors = [
-        Body(blocks, motion, actor_id)
-        for actor_id, (blocks, motion) in enumerate([*parked, *traffic, *walkers], EGO_ID + 1)
+    walkers = [
+        (road_users.walker(rng), _walking((i + rng.uniform(0, 0.5)) / count)) for i in range(count)
     ]
-    ego_m_s = speed_m_s if scenario.autopilot else 0.0
-    world = World(lambda t: lap.pose(pulling_away_m(t, ego_m_s), LANE_M / 2), [*scenery, *actors])
+    actors = [
+        Body(blocks, motion, EGO_ID + 1 + index, is_parked=index < len(parked))
+        for index, (blocks, motion) in enumerate([*parked, *traffic, *walkers])
+    ]
+    ego = _with_the_ego(start_m, speed_m_s) if scenario.autopilot else standing(start)
+    world = World(ego, [*scenery, *actors])
     return Street(world, len(traffic) / _TRAFFIC_PLACES, len(traffic), count)
 
 
-def _pick(rng: np.random.Generator, colours: tuple[Colour, ...]) -> Colour:
-    return colours[rng.integers(len(colours))]
+def is_on_the_ring(place: SpawnPose) -> bool:
+    _, (right_m,) = RING.locate(np.array([complex(place.x, place.y)]))
+    return bool(abs(right_m) <= KERB_M)
 
 
-def _driving(lap: Lap, place: int, speed_m_s: float) -> Motion:
-    """Even places keep pace with the ego in its lane, odd ones come the other way. The two
-    lanes never cross, so nothing collides."""
-    start_m = lap.length_m * (place // 2 + 1) / (_TRAFFIC_PLACES // 2 + 1)
-    if place % 2:
-        return lambda t: lap.pose(start_m - speed_m_s * t, -LANE_M / 2, reverse=True)
-    return lambda t: lap.pose(start_m + pulling_away_m(t, speed_m_s), LANE_M / 2)
+def _start(scenario: Scenario) -> tuple[float, CarlaPose]:
+    """How far along the ring the ego starts, and its pose if no autopilot keeps it in its lane."""
+    place = scenario.spawn_point
+    if isinstance(place, SpawnPose) and is_on_the_ring(place):
+        (distance_m,), _ = RING.locate(np.array([complex(place.x, place.y)]))
+        return float(distance_m), place.pose._replace(z=0.0)
+    start_m = place * _SPAWN_POINT_SPACING_M % RING.length_m if isinstance(place, int) else 0.0
+    return start_m, RING.in_lane(start_m, 1)
+
+
+def _traffic(
+    rng: np.random.Generator, scenario: Scenario, speed_m_s: float
+) -> list[tuple[Shape, Motion]]:
+    """Under the autopilot all keep one pace, in lanes that never cross, so nothing collides."""
+    first = [_ONCOMING] if scenario.autopilot else [_AHEAD, _ONCOMING]
+    order = [*first, *(p for p in rng.permutation(_TRAFFIC_PLACES).tolist() if p not in first)]
+    shapes = {1: itertools.cycle(_WITH_THE_EGO), -1: itertools.cycle(_AGAINST_THE_EGO)}
+    ego_m, _ = _start(scenario)
+    traffic: list[tuple[Shape, Motion]] = []
+    for place in sorted(order[: round(scenario.traffic_density * _TRAFFIC_PLACES)]):
+        start_m = ego_m + RING.length_m * (place // 2 + 1) / (_TRAFFIC_PLACES // 2 + 1)
+        direction = -1 if place % 2 else 1
+        if scenario.autopilot:
+            motion = (_with_the_ego if direction > 0 else _against_the_ego)(start_m, speed_m_s)
+        else:
+            motion = Driver(start_m, direction, speed_m_s, halts=place == _AHEAD)
+        traffic.append((next(shapes[direction]), motion))
+    return traffic
+
+
+def _with_the_ego(start_m: float, speed_m_s: float) -> Motion:
+    return lambda t: RING.in_lane(start_m + pulling_away_m(t, speed_m_s), 1)
+
+
+def _against_the_ego(start_m: float, speed_m_s: float) -> Motion:
+    return lambda t: RING.in_lane(start_m - speed_m_s * t, -1)
 
 
 def _walking(share_of_lap: float) -> Motion:
@@ -77,33 +124,32 @@ def _walking(share_of_lap: float) -> Motion:
     return lambda t: lap.pose(share_of_lap * lap.length_m + 1.3 * t)
 
 
-def _car(rng: np.random.Generator) -> list[Block]:
-    half_length, paint = float(rng.uniform(2.0, 2.4)), _pick(rng, _PAINTS)
-    return [
-        Block((0, 0, 0.62), (half_length, 0.88, 0.32), "Car", paint),
-        Block((-0.25, 0, 1.2), (half_length * 0.52, 0.78, 0.26), "Car", (95, 75, 60)),
-        *(Block((x * half_length, 0, 0.3), (0.32, 0.9, 0.3), "Car", _DARK) for x in (-0.6, 0.6)),
-    ]
-
-
-def _walker(rng: np.random.Generator) -> list[Block]:
-    return [
-        Block((0, 0, 1.15), (0.14, 0.24, 0.33), "Pedestrians", _pick(rng, _PAINTS)),
-        Block((0, 0, 0.41), (0.11, 0.18, 0.41), "Pedestrians", (90, 60, 40)),
-        Block((0, 0, 1.61), (0.1, 0.1, 0.13), "Pedestrians", (140, 170, 215)),
-    ]
+def _beside_street(quarter: int, side: int, offset_m: float, along_m: float) -> CarlaPose:
+    """Facing along one of the four streets around the central block. Side 1 is the outer."""
+    place = complex(along_m, PITCH_M / 2 + side * offset_m) * (-1j) ** quarter
+    return CarlaPose(place.real, place.imag, yaw=90.0 * (1 - side - quarter))
 
 
 def _beside_streets(offset_m: float, alongs_m: tuple[float, ...]) -> Iterator[CarlaPose]:
-    """Places on both sides of the four streets around the central block, facing along them."""
     for quarter, side, along_m in itertools.product(range(4), (-1, 1), alongs_m):
-        place = complex(along_m, PITCH_M / 2 + side * offset_m) * (-1j) ** quarter
-        yield CarlaPose(place.real, place.imag, yaw=90.0 * (1 - side - quarter))
+        yield _beside_street(quarter, side, offset_m, along_m)
 
 
-def _parking_places(rng: np.random.Generator) -> list[CarlaPose]:
-    places = _beside_streets((LANE_M + KERB_M) / 2, (-16, -9.5, -3, 3.5, 10, 16.5))
-    return [pose for pose in places if rng.random() < 0.45]
+def _parked(rng: np.random.Generator) -> list[tuple[Shape, CarlaPose]]:
+    parked: list[tuple[Shape, CarlaPose]] = []
+    offset_m = (LANE_M + KERB_M) / 2
+    for quarter in range(4):
+        bays = list(itertools.product((-1, 1), _BAYS_M))
+        if quarter % 2 == 0:  # a bus takes two bays
+            first = int(rng.integers(len(_BAYS_M) - 1)) + len(_BAYS_M) * int(rng.integers(2))
+            (side, rear_m), (_, front_m) = bays.pop(first), bays.pop(first)
+            pose = _beside_street(quarter, side, offset_m, (rear_m + front_m) / 2)
+            parked.append((road_users.bus, pose))
+        shapes = [*_PARKED_ON_EACH_STREET, *[road_users.car] * int(rng.integers(3, 6))]
+        for shape, bay in zip(shapes, rng.permutation(len(bays)), strict=False):
+            side, along_m = bays[bay]
+            parked.append((shape, _beside_street(quarter, side, offset_m, along_m)))
+    return parked
 
 
 def _street_furniture(rng: np.random.Generator) -> Iterator[Body]:
@@ -125,6 +171,6 @@ def _buildings(rng: np.random.Generator) -> Iterator[Body]:
         if lot_x or lot_y:
             half_x, half_y = (lot_m / 2 - rng.uniform(0.2, 1.6, 2)).tolist()
             half_z = 1.6 * int(rng.integers(2, 7))
-            house = Block((0, 0, half_z), (half_x, half_y, half_z), "Buildings", _pick(rng, _WALLS))
+            house = Block((0, 0, half_z), (half_x, half_y, half_z), "Buildings", pick(rng, _WALLS))
             place = CarlaPose(block_x * PITCH_M + lot_x * lot_m, block_y * PITCH_M + lot_y * lot_m)
             yield Body([house], standing(place))

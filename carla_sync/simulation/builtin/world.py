@@ -31,12 +31,19 @@ class Block(NamedTuple):
     print_bgr: Callable[[Array], Array] | None = None
 
 
+_EGO_SHAPE = (
+    Block((0, 0, 0.47), (2.2, 0.9, 0.47), "Car", (150, 150, 150)),
+    Block((-0.25, 0, 1.2), (1.15, 0.78, 0.26), "Car", (95, 75, 60)),
+)
+
+
 @dataclass(frozen=True)
 class Body:
     blocks: Sequence[Block]
     motion: Motion
     # Scenery has none.
     actor_id: int = 0
+    is_parked: bool = False
 
     @cached_property
     def box(self) -> tuple[CarlaPose, Vector]:
@@ -44,6 +51,13 @@ class Body:
         low, high = (centres - halves).min(axis=0), (centres + halves).max(axis=0)
         x, y, z = (high - low) / 2 + (_BOX_MARGIN_M, _BOX_MARGIN_M, 0)
         return CarlaPose(*((low + high) / 2).tolist()), (float(x), float(y), float(z + 0.001))
+
+    def footprint(self, time_s: float) -> Array:
+        """The corners of its box, in turn, as complex places on the ground."""
+        pose, (centre, (half_x, half_y, _)) = self.motion(time_s), self.box
+        corners = np.array([1, 1, -1, -1]) * half_x + np.array([1j, -1j, -1j, 1j]) * half_y
+        turned: Array = (complex(centre.x, centre.y) + corners) * np.exp(1j * np.radians(pose.yaw))
+        return complex(pose.x, pose.y) + turned
 
     def actor(self, time_s: float) -> Actor:
         velocity_m_s = velocity(self.motion, time_s)
@@ -63,20 +77,19 @@ def velocity(motion: Motion, time_s: float) -> Vector:
 
 
 class World:
-    def __init__(self, ego: Motion, bodies: Sequence[Body]) -> None:
-        self.ego = Body([Block((0, 0, 0.5), (2.2, 0.9, 0.5), "Car", (0, 0, 0))], ego, EGO_ID)
-        # What sensors can see, which leaves out the ego.
+    def __init__(self, ego: Body | Motion, bodies: Sequence[Body]) -> None:
+        self.ego = ego if isinstance(ego, Body) else Body(_EGO_SHAPE, ego, EGO_ID)
         self.bodies = bodies
-        self.blocks = [block for body in bodies for block in body.blocks]
-        self.body_of_block = np.repeat(range(len(bodies)), [len(b.blocks) for b in bodies])
+        self.all_bodies = everyone = [*bodies, self.ego]
+        self.blocks = [block for body in everyone for block in body.blocks]
+        self.body_of_block = np.repeat(range(len(everyone)), [len(b.blocks) for b in everyone])
+        self.is_ego_block = self.body_of_block == len(bodies)
         self.half_size_m = np.array([block.half_size_m for block in self.blocks]).reshape(-1, 3)
         offsets = [rigid(np.eye(3), block.centre_m) for block in self.blocks]
         self._body_from_block = np.array(offsets).reshape(-1, 4, 4)
 
     def world_from_blocks(self, time_s: float) -> Array:
-        if not self.bodies:
-            return self._body_from_block
-        world_from_body = carla_matrix([body.motion(time_s) for body in self.bodies])
+        world_from_body = carla_matrix([body.motion(time_s) for body in self.all_bodies])
         return world_from_body[self.body_of_block] @ self._body_from_block
 
     def actors(self, time_s: float) -> list[Actor]:

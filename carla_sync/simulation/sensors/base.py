@@ -11,12 +11,13 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from carla_sync.errors import Note
-from carla_sync.geometry.handedness import ros_matrix
+from carla_sync.geometry.handedness import ros_matrix, ros_vectors
 from carla_sync.geometry.transforms import Array
 from carla_sync.messages import topics
 from carla_sync.messages.cdr import Message
 from carla_sync.messages.motion import Placement
 from carla_sync.recording.plan import PlannedTopic
+from carla_sync.recording.sidecar import EgoBox
 from carla_sync.results import SparseResult
 from carla_sync.rig.attributes import ATTRIBUTES
 from carla_sync.rig.model import Rig, Sensor
@@ -91,6 +92,14 @@ class Step:
         return self.tracker.near_ego(self.objects, self.world_from_ego)
 
 
+def ego_box_of(world: WorldInfo) -> EgoBox | None:
+    if world.ego_box is None:
+        return None
+    centre, extent_m = world.ego_box
+    centre_m = (ros_vectors(centre[:3]) + 0.0).round(4).tolist()
+    return EgoBox(centre_m=centre_m, size_m=[round(2 * half_m, 4) for half_m in extent_m])
+
+
 def planned_topic(
     rig: Rig, name: str, type_name: str, rate_hz: float, size: int = SMALL_MESSAGE_BYTES
 ) -> PlannedTopic:
@@ -115,9 +124,13 @@ class SensorModel(ABC):
         self.frame_id = self.frame_of(self.ego, sensor.id)
         self.rate_hz = exact(sensor.rate_hz)
         self.ego_from_sensor = ros_matrix(sensor.mount)
-        # Each sensor has its own, so adding a sensor leaves the others' data as it was.
-        seeds = [sensor.attributes.get("noise_seed", 0), zlib.crc32(sensor.id.encode())]
-        self.noise = np.random.default_rng([rig.scenario.seed, *seeds])
+        self.noise = self.noise_for()
+
+    def noise_for(self, *flaw: str) -> np.random.Generator:
+        """Each sensor and flaw has its own, so that adding one leaves the other data as it was."""
+        names = [zlib.crc32(name.encode()) for name in (self.sensor.id, *flaw)]
+        own_seed = self.sensor.attributes.get("noise_seed", 0)
+        return np.random.default_rng([self.rig.scenario.seed, own_seed, *names])
 
     def request(self) -> SensorRequest:
         sensor, known = self.sensor, ATTRIBUTES[self.sensor.type]

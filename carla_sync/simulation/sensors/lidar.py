@@ -1,10 +1,10 @@
-"""Both LiDARs: which returns are real, drop-off and range noise, labels, and whole sweeps."""
+"""Both LiDARs: which returns are real, their intensity, drop-off, noise and labels."""
 
 import math
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from fractions import Fraction
 from typing import Any, ClassVar
 
@@ -12,77 +12,36 @@ import numpy as np
 
 from carla_sync.errors import Note
 from carla_sync.geometry.boxes import points_inside
-from carla_sync.geometry.handedness import ros_azimuth, ros_vectors
+from carla_sync.geometry.handedness import ros_vectors
 from carla_sync.geometry.transforms import Array, inverse, transform_points
 from carla_sync.messages import cdr
 from carla_sync.messages.cdr import Message
 from carla_sync.messages.clouds import encode_cloud
+from carla_sync.rig.attributes import ATTRIBUTES, SensorType
 from carla_sync.rig.labels import BOX_CLASSES, FIRST_PARKED_ID, tag_names
 from carla_sync.rig.model import Rig, Sensor
 from carla_sync.rig.schedule import exact, rays_per_channel
-from carla_sync.simulation.ground_truth import Objects
-from carla_sync.simulation.protocol import LIDAR_POINT, SEMANTIC_POINT, RawScan, WorldInfo
-from carla_sync.simulation.sensors.base import RANGE_SLACK, Decoded, Prediction, SensorModel, Step
+from carla_sync.simulation.protocol import (
+    LIDAR_POINT,
+    SEMANTIC_POINT,
+    RawScan,
+    SensorRequest,
+    WorldInfo,
+)
+from carla_sync.simulation.sensors.base import (
+    RANGE_SLACK,
+    Decoded,
+    Prediction,
+    SensorModel,
+    Step,
+    ego_box_of,
+)
+from carla_sync.simulation.sensors.sweeps import PartialSweep, SweepAssembler, moved_to
 
 SKIPPED_DIRECTIONS = "skipped_directions"
 _SHORT_RANGE_M = 15
 _BOX_SLACK_M = 0.05
-# Wider than float32 blurs an azimuth, and narrower than any spacing of rays.
-_BLUR_DEG = 0.002
-
-
-@dataclass(frozen=True)
-class PartialSweep:
-    """One tick's points, in the sensor's frame at that tick."""
-
-    stamp_ns: int
-    world_from_sensor: Array
-    xyz: Array
-    columns: dict[str, Array]
-    end_angle_deg: float
-    objects: Objects | None = None
-
-    def where(self, chosen: Array) -> "PartialSweep":
-        columns = {name: column[chosen] for name, column in self.columns.items()}
-        return replace(self, xyz=self.xyz[chosen], columns=columns)
-
-
-class SweepAssembler:
-    """Joins partial sweeps into full turns. Turns count from the end of the warm-up, so all
-    sensors share one phase."""
-
-    def __init__(self, turns_hz: Fraction, horizontal_fov_deg: float) -> None:
-        self._turns_hz = turns_hz
-        self._fov_deg = horizontal_fov_deg
-        self._parts: list[PartialSweep] = []
-        self._whole = True
-
-    def add(
-        self, part: PartialSweep | None, start_s: Fraction, end_s: Fraction
-    ) -> list[PartialSweep] | None:
-        """Take what was swept between two times, or None if it was missed. Returns the parts of
-        the turn that this completes, unless one of them is missing."""
-        start, end = start_s * self._turns_hz, end_s * self._turns_hz
-        boundary = math.floor(end)
-        if part is None or end - start >= 1:
-            self._parts, self._whole = [], end == boundary
-            return None if part is None else [part]
-        if boundary <= start:
-            self._parts.append(part)
-            return None
-        rest = []
-        if boundary < end:
-            before = self._swept_within(part, float(end - start), float(boundary - start))
-            part, rest = part.where(before), [part.where(~before)]
-        turn = [*self._parts, part] if self._whole else None
-        self._parts, self._whole = rest, True
-        return turn
-
-    def _swept_within(self, part: PartialSweep, part_turns: float, first_turns: float) -> Array:
-        start_deg = part.end_angle_deg - part_turns * self._fov_deg
-        clockwise_deg = np.degrees(ros_azimuth(np.arctan2(part.xyz[:, 1], part.xyz[:, 0])))
-        swept_deg = (clockwise_deg + self._fov_deg / 2 - start_deg + _BLUR_DEG) % self._fov_deg
-        return swept_deg < first_turns * self._fov_deg
+_LABEL_BYTES = 5
 
 
 class _SpinningLidar(SensorModel):
@@ -100,7 +59,8 @@ class _SpinningLidar(SensorModel):
         given, sweep = self.sensor.attributes, self.sensor.sweep
         sweeps_hz = self.rig.scenario.tick_hz if sweep == "tick" else self._turns_hz
         points = given["points_per_second"] / sweeps_hz * (1 - given.get("dropoff_general_rate", 0))
-        return int(points * (self.point_bytes + (4 if sweep == "raw" else 0)))
+        extra_bytes = 4 * (sweep == "raw") + _LABEL_BYTES * self.sensor.point_labels
+        return int(points * (self.point_bytes + extra_bytes))
 
     def predicted(self) -> Prediction:
         given, tick_hz = self.sensor.attributes, self.rig.scenario.tick_hz
@@ -153,7 +113,7 @@ class _SpinningLidar(SensorModel):
                 np.array(offsets_s, np.float32), [len(part.xyz) for part in raw]
             )
         else:
-            xyz = np.concatenate([*(_moved_to(last, part) for part in raw[:-1]), last.xyz])
+            xyz = np.concatenate([*(moved_to(last, part) for part in raw[:-1]), last.xyz])
         self._counts["points"] += len(xyz)
         step.sweep = step.sweep or (last.world_from_sensor, xyz)
         cloud = encode_cloud(step.stamp_ns, self.frame_id, xyz, columns)
@@ -171,38 +131,94 @@ class _SpinningLidar(SensorModel):
         if scan is None:
             return None
         self._counts["rays_cast"] += self._rays_cast(step.length_s)
-        points = scan.points
         ring = np.repeat(np.arange(len(scan.channel_counts), dtype=np.uint16), scan.channel_counts)
         # Column order makes every later pass over one coordinate run through contiguous memory.
-        xyz = ros_vectors(np.asfortranarray(points["xyz"]))
+        xyz = ros_vectors(np.asfortranarray(scan.points["xyz"]))
         # A miss can be 1e38, which is finite. NaN and infinity are out of range too.
         with np.errstate(over="ignore", invalid="ignore"):
-            in_range = _distances_m(xyz) <= self.sensor.attributes["range"] * RANGE_SLACK
-        keep = self._kept(points, in_range)
+            distance_m = _distances_m(xyz)
+            in_range = distance_m <= self.sensor.attributes["range"] * RANGE_SLACK
+            keep, columns = self._returns(scan, distance_m, in_range)
+        points, columns = scan.points, columns | {"ring": ring}
         if not keep.all():
             kept = np.flatnonzero(keep)
-            points, ring, xyz = points.take(kept), ring.take(kept), xyz.T.take(kept, axis=1).T
-        world_from_sensor = step.world_from_ego @ self.ego_from_sensor
-        end_deg = math.degrees(scan.end_angle_rad)
-        part = PartialSweep(step.stamp_ns, world_from_sensor, xyz, {"ring": ring}, end_deg)
-        return self._finished(step, part, points)
+            points, xyz, distance_m = (
+                points.take(kept),
+                xyz.T.take(kept, axis=1).T,
+                distance_m[kept],
+            )
+            columns = {name: column.take(kept) for name, column in columns.items()}
+        part = PartialSweep(
+            step.stamp_ns,
+            step.world_from_ego @ self.ego_from_sensor,
+            xyz,
+            columns,
+            end_angle_deg=math.degrees(scan.end_angle_rad),
+            on_ego=self._on_ego(step, xyz, distance_m),
+        )
+        return self._finished(step, part, points, distance_m)
 
-    def _kept(self, _points: Array, valid: Array, /) -> Array:
+    def _on_ego(self, step: Step, xyz: Array, distance_m: Array) -> Array:
+        on_ego = np.zeros(len(xyz), bool)
+        if box := ego_box_of(step.world):
+            near = np.flatnonzero(distance_m < box.reach_m(self.ego_from_sensor[:3, 3]))
+            on_ego[near] = box.holds(transform_points(self.ego_from_sensor, xyz[near]))
+        return on_ego
+
+    def _counted(self, valid: Array) -> Array:
         self._counts["invalid_points"] += len(valid) - int(np.count_nonzero(valid))
         return valid
 
     @abstractmethod
-    def _finished(self, step: Step, part: PartialSweep, points: Array, /) -> PartialSweep:
-        """With this type's own columns, from the raw points that were kept."""
+    def _returns(
+        self, scan: RawScan, distance_m: Array, in_range: Array, /
+    ) -> tuple[Array, dict[str, Array]]:
+        """Which of a scan's points to keep, and this type's own columns for all of them."""
+
+    @abstractmethod
+    def _finished(
+        self, step: Step, part: PartialSweep, points: Array, distance_m: Array, /
+    ) -> PartialSweep:
+        """With labels or noise, given the raw points that were kept."""
 
 
 class RayCastLidar(_SpinningLidar):
     raw_point, point_bytes = LIDAR_POINT, 18
 
-    def _kept(self, points: Array, valid: Array, /) -> Array:
-        """CARLA's drop-off model: a general rate, and a loss that grows as intensity falls."""
-        given, intensity = self.sensor.attributes, points["intensity"]
-        valid = super()._kept(points, valid & np.isfinite(intensity))
+    def __init__(self, sensor: Sensor, rig: Rig) -> None:
+        super().__init__(sensor, rig)
+        self._angle_noise = self.noise_for("angles")
+
+    def request(self) -> SensorRequest:
+        """A semantic LiDAR casts the same rays, and all else that sets the two apart is ours."""
+        request, labelled = super().request(), SensorType.SEMANTIC_LIDAR
+        if not self.sensor.point_labels:
+            return request
+        rays = {name: request.attributes[name] for name in ATTRIBUTES[labelled]}
+        return replace(request, type=labelled, attributes=rays)
+
+    def encode(self, step: Step, raw: list[PartialSweep]) -> Iterator[Decoded]:
+        """Angles get their noise last, since the true ones tell which turn a point is in."""
+        if self.sensor.angle_noise_deg:
+            raw = [replace(part, xyz=self._with_angle_noise(part.xyz)) for part in raw]
+        return super().encode(step, raw)
+
+    def _returns(
+        self, scan: RawScan, distance_m: Array, in_range: Array, /
+    ) -> tuple[Array, dict[str, Array]]:
+        if self.sensor.point_labels:
+            loss_per_m = self.sensor.attributes["atmosphere_attenuation_rate"]
+            intensity = np.exp(np.float32(-loss_per_m) * distance_m)
+        else:
+            intensity = scan.points["intensity"]
+        keep = self._after_drop_off(intensity, self._counted(in_range & np.isfinite(intensity)))
+        if scan.reflectivity is not None:
+            intensity = intensity * scan.reflectivity
+        return keep, {"intensity": intensity}
+
+    def _after_drop_off(self, intensity: Array, valid: Array) -> Array:
+        """CARLA's model: a general rate, and a loss that grows as the air dims a return."""
+        given = self.sensor.attributes
         rate, loss_at_zero = given["dropoff_general_rate"], given["dropoff_zero_intensity"]
         if not (rate or loss_at_zero):
             return valid
@@ -213,32 +229,57 @@ class RayCastLidar(_SpinningLidar):
         self._counts["dropped_off_points"] += int(np.count_nonzero(valid & ~survives))
         return valid & survives
 
-    def _finished(self, _step: Step, part: PartialSweep, points: Array, /) -> PartialSweep:
-        """Points move along their rays, by noise of `noise_stddev` and of k d² together."""
-        xyz, stddev_m, k = (
-            part.xyz,
-            self.sensor.attributes["noise_stddev"],
-            self.sensor.range_noise_k,
-        )
+    def _finished(
+        self, step: Step, part: PartialSweep, points: Array, distance_m: Array, /
+    ) -> PartialSweep:
+        """Points move along their rays, by noise of `noise_stddev` and of k d² together. A label
+        is that of the true hit."""
+        labels = _labels(step, part, points) if self.sensor.point_labels else {}
+        xyz = part.xyz
+        stddev_m, k = self.sensor.attributes["noise_stddev"], self.sensor.range_noise_k
         if stddev_m or k:
-            distance_m = _distances_m(xyz)
             spread_m = np.hypot(stddev_m, k * distance_m**2) if k else stddev_m
             error_m = spread_m * self.noise.standard_normal(len(xyz), np.float32)
             xyz *= (1 + error_m / np.maximum(distance_m, 1e-3))[:, None]
-        return replace(part, columns={"intensity": points["intensity"], **part.columns})
+        return replace(part, columns=_in_field_order(part.columns | labels))
+
+    def _with_angle_noise(self, xyz: Array) -> Array:
+        """The range is true, and both reported angles are off."""
+        x, y, z = xyz.T
+        angles = self._angle_noise.standard_normal((2, len(xyz)), np.float32)
+        angles *= math.radians(self.sensor.angle_noise_deg)
+        azimuth, elevation = angles + np.arctan2((y, z), (x, np.hypot(x, y)))
+        level = np.cos(elevation)
+        rays = np.array([level * np.cos(azimuth), level * np.sin(azimuth), np.sin(elevation)])
+        noisy: Array = (rays * _distances_m(xyz)).T
+        return noisy
 
 
 class SemanticLidar(_SpinningLidar):
     raw_point, point_bytes = SEMANTIC_POINT, 23
 
-    def _finished(self, step: Step, part: PartialSweep, points: Array, /) -> PartialSweep:
-        columns = {
-            "cos_angle": points["cos"],
-            "object_id": _object_ids(step, part, points),
-            **part.columns,
-            "class_id": step.class_by_tag[np.minimum(points["tag"], 255)],
-        }
+    def _returns(
+        self, scan: RawScan, _distance_m: Array, in_range: Array, /
+    ) -> tuple[Array, dict[str, Array]]:
+        return self._counted(in_range), {"cos_angle": scan.points["cos"]}
+
+    def _finished(
+        self, step: Step, part: PartialSweep, points: Array, _distance_m: Array, /
+    ) -> PartialSweep:
+        columns = _in_field_order(part.columns | _labels(step, part, points))
         return replace(part, columns=columns, objects=step.objects)
+
+
+def _in_field_order(columns: dict[str, Array]) -> dict[str, Array]:
+    """The widest first, so that each field is aligned."""
+    return dict(sorted(columns.items(), key=lambda column: -column[1].itemsize))
+
+
+def _labels(step: Step, part: PartialSweep, points: Array) -> dict[str, Array]:
+    return {
+        "object_id": _object_ids(step, part, points),
+        "class_id": step.class_by_tag[np.minimum(points["tag"], 255)],
+    }
 
 
 def _distances_m(xyz: Array) -> Array:
@@ -256,21 +297,3 @@ def _object_ids(step: Step, part: PartialSweep, points: Array) -> Array:
     for object_id, inside in zip(parked.ids, claims, strict=True):
         ids[unclaimed[inside]] = object_id
     return ids
-
-
-def _moved_to(last: PartialSweep, part: PartialSweep) -> Array:
-    """A part's points in the sensor's frame at the last part. Points that are known to lie on an
-    object travel with it, so that they are in its box at the stamp."""
-    sensor_from_world = inverse(last.world_from_sensor)
-    moved = transform_points(sensor_from_world @ part.world_from_sensor, part.xyz)
-    if part.objects is None or last.objects is None:
-        return moved
-    ids = part.columns["object_id"]
-    shared, then, now = np.intersect1d(part.objects.ids, last.objects.ids, return_indices=True)
-    for index in np.flatnonzero(np.isin(shared, ids)):
-        box_from_world = inverse(part.objects.world_from_box[then[index]])
-        motion = last.objects.world_from_box[now[index]] @ box_from_world
-        on_object = ids == shared[index]
-        now_from_then = sensor_from_world @ motion @ part.world_from_sensor
-        moved[on_object] = transform_points(now_from_then, part.xyz[on_object])
-    return moved

@@ -1,0 +1,160 @@
+"""A car that takes commands: a kinematic bicycle model, with no slip and no suspension."""
+
+import math
+
+import numpy as np
+
+from carla_sync.geometry.handedness import CarlaPose
+from carla_sync.geometry.transforms import Array
+from carla_sync.simulation.protocol import (
+    AckermannCommand,
+    Control,
+    DriveCommand,
+    PedalCommand,
+    TwistCommand,
+)
+
+WHEELBASE_M = 2.8
+FULL_LOCK_RAD = math.radians(70)
+_STEERING_RAD_S = 2.0
+_THROTTLE_M_S2 = 5.0
+_BRAKE_M_S2 = 8.0
+_DRAG_PER_S = 0.1
+# Gauss-Legendre integration is smooth in time, so that differences of it are too.
+_NODES, _WEIGHTS = np.polynomial.legendre.leggauss(8)
+_SHARES, _SHARE_WEIGHTS = (_NODES + 1) / 2, _WEIGHTS / 2
+
+
+class BicycleModel:
+    """A `Motion` that is known one tick at a time. Within a tick the speed and the wheels' angle
+    change at a steady rate, and every sensor differentiates that same curve.
+
+    The pose is mid-body, as in CARLA. Speed is the rear axle's, and angles are positive to the
+    right."""
+
+    def __init__(self, start: CarlaPose) -> None:
+        self._start_s = 0.0
+        self._heading_rad = math.radians(start.yaw)
+        self._axle_m = complex(start.x, start.y) - _to_mid_body(self._heading_rad)
+        self._speed_m_s = self._end_speed_m_s = self._acceleration_m_s2 = 0.0
+        self._wheel_rad = self._wheel_rad_s = 0.0
+        self.control = Control(0.0, 0.0, 0.0, 0)
+
+    def __call__(self, time_s: float) -> CarlaPose:
+        axle_m, heading_rad = self._after(time_s - self._start_s)
+        place = axle_m + _to_mid_body(heading_rad)
+        return CarlaPose(place.real, place.imag, yaw=math.remainder(math.degrees(heading_rad), 360))
+
+    def drive(
+        self, command: DriveCommand, start_s: float, step_s: float, blocked: set[float]
+    ) -> None:
+        """Plan one tick. `blocked` holds 1 if something is in the way ahead, and -1 if behind."""
+        self._move_to(start_s)
+        if isinstance(command, TwistCommand):
+            command = command.as_ackermann(WHEELBASE_M)
+        if isinstance(command, PedalCommand):
+            command = _within_travel(command)
+            speed_m_s = self._speed_by_pedals(command, step_s)
+            wanted_rad, limit_rad_s = command.steer * FULL_LOCK_RAD, _STEERING_RAD_S
+        else:
+            speed_m_s = self._speed_towards(command, step_s)
+            wanted_rad = _clamped(-command.steering_angle_rad, FULL_LOCK_RAD)
+            limit_rad_s = _tighter(command.steering_rate_rad_s, _STEERING_RAD_S)
+        self._wheel_rad_s = _clamped((wanted_rad - self._wheel_rad) / step_s, limit_rad_s)
+        wheel_rad = self._wheel_rad + self._wheel_rad_s * step_s
+        self.control = control_for(speed_m_s, (speed_m_s - self._speed_m_s) / step_s, wheel_rad)
+        if isinstance(command, PedalCommand):
+            gear = _direction(command)
+            self.control = Control(command.throttle, command.brake, self.control.steer, gear)
+        if np.sign(speed_m_s) in blocked:
+            speed_m_s = 0.0
+        self._acceleration_m_s2 = (speed_m_s - self._speed_m_s) / step_s
+        self._end_speed_m_s = speed_m_s
+
+    def _move_to(self, time_s: float) -> None:
+        elapsed_s, self._start_s = time_s - self._start_s, time_s
+        self._axle_m, self._heading_rad = self._after(elapsed_s)
+        self._speed_m_s = self._end_speed_m_s
+        self._wheel_rad += self._wheel_rad_s * elapsed_s
+
+    def _after(self, elapsed_s: float) -> tuple[complex, float]:
+        times_s = _SHARES * elapsed_s
+        headings_rad = self._headings_rad(np.append(times_s, elapsed_s))
+        velocities_m_s = self._speeds_m_s(times_s) * np.exp(1j * headings_rad[:-1])
+        moved_m = complex(_SHARE_WEIGHTS @ velocities_m_s) * elapsed_s
+        return self._axle_m + moved_m, float(headings_rad[-1])
+
+    def _headings_rad(self, elapsed_s: Array) -> Array:
+        times_s = np.outer(elapsed_s, _SHARES)
+        curvatures = np.tan(self._wheel_rad + self._wheel_rad_s * times_s) / WHEELBASE_M
+        turned_rad: Array = (self._speeds_m_s(times_s) * curvatures) @ _SHARE_WEIGHTS * elapsed_s
+        return self._heading_rad + turned_rad
+
+    def _speeds_m_s(self, elapsed_s: Array) -> Array:
+        return self._speed_m_s + self._acceleration_m_s2 * elapsed_s
+
+    def _speed_by_pedals(self, command: PedalCommand, step_s: float) -> float:
+        push_m_s2 = _direction(command) * command.throttle * _THROTTLE_M_S2
+        speed_m_s = self._speed_m_s + (push_m_s2 - _DRAG_PER_S * self._speed_m_s) * step_s
+        return speed_m_s - _clamped(speed_m_s, command.brake * _BRAKE_M_S2 * step_s)
+
+    def _speed_towards(self, command: AckermannCommand, step_s: float) -> float:
+        change_m_s, drag_m_s2 = command.speed_m_s - self._speed_m_s, _drag_m_s2(self._speed_m_s)
+        slows = change_m_s * self._speed_m_s < 0
+        most_m_s2 = _BRAKE_M_S2 + drag_m_s2 if slows else _THROTTLE_M_S2 - drag_m_s2
+        wanted_m_s2 = _clamped(change_m_s / step_s, _tighter(command.acceleration_m_s2, most_m_s2))
+        if jerk_m_s3 := abs(command.jerk_m_s3):
+            # Easing off takes time too, so it starts early enough not to pass the speed.
+            ramp_m_s2 = jerk_m_s3 * step_s
+            eased_m_s2 = math.hypot(ramp_m_s2 / 2, math.sqrt(2 * jerk_m_s3 * abs(change_m_s)))
+            wanted_m_s2 = _clamped(wanted_m_s2, eased_m_s2 - ramp_m_s2 / 2)
+            # A crash is no acceleration to ease out of.
+            before_m_s2 = _clamped(self._acceleration_m_s2, _BRAKE_M_S2 + drag_m_s2)
+            wanted_m_s2 = before_m_s2 + _clamped(wanted_m_s2 - before_m_s2, ramp_m_s2)
+        arrives = wanted_m_s2 == change_m_s / step_s
+        return command.speed_m_s if arrives else self._speed_m_s + wanted_m_s2 * step_s
+
+
+def control_for(speed_m_s: float, acceleration_m_s2: float, wheel_rad: float) -> Control:
+    """The pedals and wheel that give this motion."""
+    gear = int(np.sign(speed_m_s))
+    push_m_s2 = _drag_m_s2(speed_m_s) + (
+        gear * acceleration_m_s2 if gear else -abs(acceleration_m_s2)
+    )
+    throttle, brake = _pedal(push_m_s2 / _THROTTLE_M_S2), _pedal(-push_m_s2 / _BRAKE_M_S2)
+    return Control(throttle, brake, wheel_rad / FULL_LOCK_RAD + 0.0, gear)
+
+
+def _to_mid_body(heading_rad: float) -> complex:
+    return WHEELBASE_M / 2 * complex(math.cos(heading_rad), math.sin(heading_rad))
+
+
+def _drag_m_s2(speed_m_s: float) -> float:
+    return _DRAG_PER_S * abs(speed_m_s)
+
+
+def _within_travel(command: PedalCommand) -> PedalCommand:
+    return command._replace(
+        throttle=_pedal(command.throttle),
+        brake=1.0 if command.hand_brake else _pedal(command.brake),
+        steer=_clamped(command.steer, 1.0),
+    )
+
+
+def _direction(command: PedalCommand) -> int:
+    if command.manual_gear_shift:
+        return int(np.sign(command.gear))
+    return -1 if command.reverse else 1
+
+
+def _pedal(travel: float) -> float:
+    return min(max(0.0, float(travel)), 1.0)
+
+
+def _clamped(value: float, limit: float) -> float:
+    return min(max(value, -limit), limit)
+
+
+def _tighter(asked: float, own: float) -> float:
+    """A command's limit of zero leaves the car's own."""
+    return min(abs(asked) or own, own)

@@ -1,0 +1,89 @@
+"""From the wedges that a LiDAR sweeps on each tick to full turns, de-skewed or not."""
+
+import math
+from dataclasses import dataclass, replace
+from fractions import Fraction
+
+import numpy as np
+
+from carla_sync.geometry.handedness import ros_azimuth
+from carla_sync.geometry.transforms import Array, inverse, transform_points
+from carla_sync.simulation.ground_truth import Objects
+
+# Wider than float32 blurs an azimuth, and narrower than any spacing of rays.
+_BLUR_DEG = 0.002
+
+
+@dataclass(frozen=True)
+class PartialSweep:
+    """One tick's points, in the sensor's frame at that tick."""
+
+    stamp_ns: int
+    world_from_sensor: Array
+    xyz: Array
+    columns: dict[str, Array]
+    end_angle_deg: float
+    # Whether each point lies on the vehicle that carries the sensor.
+    on_ego: Array
+    objects: Objects | None = None
+
+    def where(self, chosen: Array) -> "PartialSweep":
+        columns = {name: column[chosen] for name, column in self.columns.items()}
+        return replace(self, xyz=self.xyz[chosen], columns=columns, on_ego=self.on_ego[chosen])
+
+
+class SweepAssembler:
+    """Joins partial sweeps into full turns. Turns count from the end of the warm-up, so all
+    sensors share one phase."""
+
+    def __init__(self, turns_hz: Fraction, horizontal_fov_deg: float) -> None:
+        self._turns_hz = turns_hz
+        self._fov_deg = horizontal_fov_deg
+        self._parts: list[PartialSweep] = []
+        self._whole = True
+
+    def add(
+        self, part: PartialSweep | None, start_s: Fraction, end_s: Fraction
+    ) -> list[PartialSweep] | None:
+        """Take what was swept between two times, or None if it was missed. Returns the parts of
+        the turn that this completes, unless one of them is missing."""
+        start, end = start_s * self._turns_hz, end_s * self._turns_hz
+        boundary = math.floor(end)
+        if part is None or end - start >= 1:
+            self._parts, self._whole = [], end == boundary
+            return None if part is None else [part]
+        if boundary <= start:
+            self._parts.append(part)
+            return None
+        rest = []
+        if boundary < end:
+            before = self._swept_within(part, float(end - start), float(boundary - start))
+            part, rest = part.where(before), [part.where(~before)]
+        turn = [*self._parts, part] if self._whole else None
+        self._parts, self._whole = rest, True
+        return turn
+
+    def _swept_within(self, part: PartialSweep, part_turns: float, first_turns: float) -> Array:
+        start_deg = part.end_angle_deg - part_turns * self._fov_deg
+        clockwise_deg = np.degrees(ros_azimuth(np.arctan2(part.xyz[:, 1], part.xyz[:, 0])))
+        swept_deg = (clockwise_deg + self._fov_deg / 2 - start_deg + _BLUR_DEG) % self._fov_deg
+        return swept_deg < first_turns * self._fov_deg
+
+
+def moved_to(last: PartialSweep, part: PartialSweep) -> Array:
+    """A part's points in the sensor's frame at the last part. Points on the ego stay where they
+    are, and those known to lie on another object travel with it, into its box at the stamp."""
+    sensor_from_world = inverse(last.world_from_sensor)
+    moved = transform_points(sensor_from_world @ part.world_from_sensor, part.xyz)
+    moved[part.on_ego] = part.xyz[part.on_ego]
+    if part.objects is None or last.objects is None:
+        return moved
+    ids = part.columns["object_id"]
+    shared, then, now = np.intersect1d(part.objects.ids, last.objects.ids, return_indices=True)
+    for index in np.flatnonzero(np.isin(shared, ids)):
+        box_from_world = inverse(part.objects.world_from_box[then[index]])
+        motion = last.objects.world_from_box[now[index]] @ box_from_world
+        on_object = ids == shared[index]
+        now_from_then = sensor_from_world @ motion @ part.world_from_sensor
+        moved[on_object] = transform_points(now_from_then, part.xyz[on_object])
+    return moved
