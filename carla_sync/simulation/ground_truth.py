@@ -40,6 +40,7 @@ class Objects(NamedTuple):
     world_from_box: Array
     half_size_m: Array
     velocity_m_s: Array
+    is_parked: Array
 
     def where(self, chosen: Array) -> "Objects":
         return Objects(*(column[chosen] for column in self))
@@ -51,7 +52,7 @@ class ObjectTracker:
         self._reach_m = max(_LEAST_REACH_M, *(s.attributes.get("range", 0) for s in rig.sensors))
         self.repaired_ids: set[int] = set()
         self._parked = [
-            car._replace(id=FIRST_PARKED_ID + index)
+            car._replace(id=FIRST_PARKED_ID + index, is_parked=True)
             for index, car in enumerate(_without_doubles(world.parked))
         ]
 
@@ -63,6 +64,7 @@ class ObjectTracker:
             ros_matrix([a.pose for a in actors]) @ ros_matrix([a.box for a in actors]),
             np.array([actor.extent_m for actor in actors]),
             ros_vectors([actor.velocity_m_s for actor in actors]),
+            np.array([actor.is_parked for actor in actors]),
         )
 
     def near_ego(self, objects: Objects, world_from_ego: Array) -> Objects:
@@ -117,9 +119,9 @@ def boxes_3d(objects: Objects, sweep: tuple[Array, Array] | None) -> list[Box3D]
             size_m,
             velocity_m_s,
             count,
-            is_parked=object_id >= FIRST_PARKED_ID,
+            is_parked=is_parked,
         )
-        for object_id, tag, xyz, xyzw, size_m, velocity_m_s, count in zip(
+        for object_id, tag, xyz, xyzw, size_m, velocity_m_s, count, is_parked in zip(
             objects.ids.tolist(),
             objects.tags.tolist(),
             objects.world_from_box[:, :3, 3].tolist(),
@@ -127,6 +129,7 @@ def boxes_3d(objects: Objects, sweep: tuple[Array, Array] | None) -> list[Box3D]
             (2 * objects.half_size_m).tolist(),
             objects.velocity_m_s.tolist(),
             counts,
+            objects.is_parked.tolist(),
             strict=True,
         )
     ]

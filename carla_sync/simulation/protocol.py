@@ -127,6 +127,7 @@ class Actor(NamedTuple):
     # The box's centre in the actor's frame, and half its size.
     box: CarlaPose
     extent_m: Vector
+    is_parked: bool = False
 
 
 @dataclass(frozen=True)

@@ -29,12 +29,13 @@ def test_semantic_lidar_points_lie_in_their_objects_box(street):
     for message in street["semantic_lidar"]:
         points, in_map = cloud(message), street.cloud_in_map(message)
         boxes = {int(d.id): d for d in street.at("objects", stamp(message)).detections}
-        assert set(points["object_id"][np.isin(points["class_id"], (11, 13))]) <= boxes.keys()
+        assert set(points["object_id"][np.isin(points["class_id"], range(11, 19))]) <= boxes.keys()
         for object_id in set(points["object_id"]) - {0}:
             own, box = points["object_id"] == object_id, boxes[object_id]
             assert inside_box(box, in_map[own], slack_m=0.001).all()
-            class_id = max(points["class_id"][own])  # a rider, 12, is in its vehicle's box
-            assert street.sidecar["labels"][str(class_id)] == box.results[0].hypothesis.class_id
+            names = {street.sidecar["labels"][str(i)] for i in points["class_id"][own]}
+            name = box.results[0].hypothesis.class_id
+            assert names <= ({name, "rider"} if name.endswith("cycle") else {name})
             moving += np.linalg.norm(figure(box, "velocity")) > 5
     assert moving > 10
 

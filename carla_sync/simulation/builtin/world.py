@@ -62,7 +62,12 @@ class Body:
     def actor(self, time_s: float) -> Actor:
         velocity_m_s = velocity(self.motion, time_s)
         return Actor(
-            self.actor_id, self.blocks[0].tag, self.motion(time_s), velocity_m_s, *self.box
+            self.actor_id,
+            self.blocks[0].tag,
+            self.motion(time_s),
+            velocity_m_s,
+            *self.box,
+            self.is_parked,
         )
 
 
