@@ -27,6 +27,7 @@ def linked(boxes, drawn):
         np.array([rigid(np.eye(3), (10, 10 - (a + b) / 20, 0)) for *_, a, b in boxes]),
         np.array([(0.01, (b - a) / 20, 2) for *_, a, b in boxes]),
         np.zeros((len(boxes), 3)),
+        np.zeros(len(boxes), bool),
     )
     link_instances(ids, TAGS, objects, CAMERA, BODY_FROM_OPTICAL, depth_m.__getitem__)
     assert (ids == ids[0]).all()

@@ -100,7 +100,7 @@ class Renderer:
         return scan
 
     def _scan(
-        self, sensor: SensorRequest, track: Array, point: np.dtype[Any]
+        self, sensor: SensorRequest, track: Array, point: "np.dtype[Any]"
     ) -> tuple[RawScan, RayHits]:
         """Only the points' `xyz` is filled in."""
         given = sensor.attributes

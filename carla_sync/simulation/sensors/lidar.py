@@ -46,7 +46,7 @@ _LABEL_BYTES = 5
 
 class _SpinningLidar(SensorModel):
     message_type = cdr.POINT_CLOUD
-    raw_point: ClassVar[np.dtype[Any]]
+    raw_point: ClassVar["np.dtype[Any]"]
     point_bytes: ClassVar[int]
 
     def __init__(self, sensor: Sensor, rig: Rig) -> None:
