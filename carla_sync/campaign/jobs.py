@@ -97,7 +97,7 @@ def _record(job: RecordJob, stop: threading.Event) -> None:
             frames=sidecar.sync.frames,
             incomplete_frames=sidecar.sync.incomplete_frames,
             max_gap_ms=sidecar.sync.max_gap_ms,
-            classes=_objects_by_class(attempt),
+            classes=_objects_by_class(attempt, rig.scenario.ego),
         )
         replace_text(attempt / RUN_FILE, figures.json_text())
         attempt.rename(finished)
@@ -114,13 +114,14 @@ def _wait_for(lock: Path, held: ExitStack, stop: threading.Event) -> None:
     raise CarlaSyncError("The run was stopped before it began.")
 
 
-def _objects_by_class(recording: Path) -> dict[str, int]:
+def _objects_by_class(recording: Path, ego: str) -> dict[str, int]:
     """Each object with a ground-truth box counts once."""
     from carla_sync.bags.bag import Bag
     from carla_sync.messages.boxes import decode_boxes_3d
-    from carla_sync.messages.topics import OBJECTS
+    from carla_sync.messages.topics import Ego
 
+    topic = Ego(ego).objects
     with Bag(recording) as bag:
-        messages = bag.messages(OBJECTS) if OBJECTS in bag.topics else ()
+        messages = bag.messages(topic) if topic in bag.topics else ()
         classes = {box.id: box.class_name for found in messages for box in decode_boxes_3d(found)}
     return dict(sorted(Counter(classes.values()).items()))

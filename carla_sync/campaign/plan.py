@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BeforeValidator, Field, ValidationError
+from pydantic_core import to_jsonable_python
 
 from carla_sync.errors import BadInputError, Note
 from carla_sync.files.config import Document, Place, Problem, read_document, shown, suggestion
@@ -21,9 +22,10 @@ from carla_sync.rig.model import Integer, Rig, Scenario, Section
 MAX_RUNS = 20_000
 MAX_AT_ONCE = 256
 _ADDRESS = re.compile(r"(\w[\w.-]{0,199})(?::(\d{1,5}))?", re.ASCII)
-# The scenario keys that can contradict the sensors or the simulator. Others are valid on their own.
-_INTERACTING = ("duration", "tick_hz", "timing")
+# The keys that can contradict the sensors or the simulator. Others are valid on their own.
+_INTERACTING = ("rig", "duration", "tick_hz", "timing")
 _MAX_NAME_LENGTH = 100
+_MOST_VALUES_TRIED = 50
 
 
 class Server(NamedTuple):
@@ -64,35 +66,56 @@ class Plan:
         self.document = read_document(path)
         try:
             self.file = _parse(self.document.content)
-            self._rig = _rig_document(self.file, path)
+            self._rigs = _rig_documents(self.file, path)
             for chosen in _combinations(self.file.matrix, _INTERACTING):
                 self._check(chosen)
         except Problem as problem:
             raise BadInputError(self.document.describe(problem)) from None
         self.runs = list(_runs(self.file.matrix))
-        first = self.rig(self.runs[0])
-        self._shared = first.scenario
+        firsts = {self._rig_name(run.values): run for run in reversed(self.runs)}
+        rigs = {name: self.rig(firsts[name]) for name in self._rigs}
+        self._shared = {name: rig.scenario for name, rig in rigs.items()}
         # Servers, workers and the timeout are left out, so that a campaign can resume with others.
         # Folders on disk hold this hash: a new rig key must stay out of it while at its default.
-        rig = first.model_dump(mode="json", exclude={"scenario": {"timeout_s"}})
-        identity = [self.file.simulator, rig, [*self.file.matrix.items()]]
+        unhashed = {"scenario": {"timeout_s"}}
+        written = [rig.model_dump(mode="json", exclude=unhashed) for rig in rigs.values()]
+        identity = [self.file.simulator, *written, [*self.file.matrix.items()]]
         self.fingerprint = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
         self.warnings: list[Note] = []
-        if self.file.simulator == "builtin" and {"map", "weather"} & self.file.matrix.keys():
-            sentence = "The built-in simulator has no towns or weather, so runs will look alike."
-            self.warnings.append(Note("runs-look-alike", sentence))
+        if self.file.simulator == "builtin" and (ignored := self._ignored_keys()):
+            alike = ", so runs will look alike" if ignored & self.file.matrix.keys() else ""
+            sentence = f"The built-in simulator ignores {', '.join(sorted(ignored))}{alike}."
+            self.warnings.append(Note("ignored-keys", sentence))
 
     def rig(self, run: Run) -> Rig:
         prefix = self.file.scenario.get("id")
         run_id = f"{prefix}_{run.name}" if prefix else run.name
-        return parse_rig(self._rig, **self.file.scenario | dict(run.values) | {"id": run_id})
+        return self._parsed({**run.values, "id": run_id})
 
     def setting(self, run: Run, key: str) -> Any:
-        return run.values.get(key, getattr(self._shared, key))
+        return run.values.get(key, getattr(self._shared[self._rig_name(run.values)], key))
+
+    def _ignored_keys(self) -> set[str]:
+        from carla_sync.simulation.builtin.simulator import ignored_keys
+
+        # Each value is tried beside the first of every other key.
+        rows = [
+            {**self.runs[0].values, key: value}
+            for key, values in self.file.matrix.items()
+            for value in values[:_MOST_VALUES_TRIED]
+        ]
+        return {key for row in rows or [{}] for key in ignored_keys(self._parsed(row).scenario)}
+
+    def _rig_name(self, values: Mapping[str, Any]) -> str:
+        return str(values.get("rig", self.file.rig))
+
+    def _parsed(self, values: Mapping[str, Any]) -> Rig:
+        scenario = {key: value for key, value in values.items() if key != "rig"}
+        return parse_rig(self._rigs[self._rig_name(values)], **self.file.scenario | scenario)
 
     def _check(self, chosen: dict[str, Any]) -> None:
         try:
-            rig = parse_rig(self._rig, **self.file.scenario | chosen)
+            rig = self._parsed(chosen)
         except BadInputError as error:
             given = self.file.scenario | chosen
             cause = ", ".join(f"{key} {given[key]}" for key in _INTERACTING if key in given)
@@ -153,6 +176,8 @@ def _check_matrix_shape(file: CampaignFile) -> None:
             raise Problem(place, f"expected values in a list like [a, b], got {shown(given)}")
         if key == "id":
             raise Problem(place, "each run's id is made from its other values; remove it")
+        if key == "rig" and "rig" in file.model_fields_set:
+            raise Problem(place, "it is also set at the top of the file; keep one")
         if file.scenario.get(key) is not None:
             raise Problem(place, "it is also set under scenario; keep one")
     if (runs := math.prod(map(len, file.matrix.values()))) > MAX_RUNS:
@@ -166,7 +191,9 @@ def _axis(file: CampaignFile, key: str) -> list[Any]:
     parsed: dict[str, Any] = {}
     for index, given in enumerate(file.matrix[key]):
         place = ("matrix", key, index)
-        value = _setting(key, given, place)
+        if key == "rig" and not (isinstance(given, str) and given):
+            raise Problem(place, f"expected a rig's name or path, got {shown(given)}")
+        value = given if key == "rig" else _setting(key, given, place)
         identity = repr(sorted(value.items()) if isinstance(value, dict) else value)
         if identity in parsed:
             raise Problem(place, f"{shown(given)} is listed twice; keep one")
@@ -176,26 +203,38 @@ def _axis(file: CampaignFile, key: str) -> list[Any]:
 
 def _setting(key: str, given: object, place: Place) -> Any:
     if key not in Scenario.model_fields:
-        raise Problem(place[:2], f"unknown key; {suggestion(key, Scenario.model_fields)}")
+        if key == "rig":
+            raise Problem(place, "move it to the top of the file, or list several under matrix")
+        known = [*Scenario.model_fields, "rig"]
+        raise Problem(place[:2], f"unknown key; {suggestion(key, known)}")
     if given is None or given == "":
         raise Problem(place, "this value is empty; fill it in or remove it")
     try:
-        return getattr(Scenario.model_validate({key: given}), key)
+        return to_jsonable_python(getattr(Scenario.model_validate({key: given}), key))
     except ValidationError as error:
         raise Problem(place, str(problem_from(error.errors()[0]))) from None
 
 
-def _rig_document(file: CampaignFile, campaign: Path) -> Document:
+def _rig_documents(file: CampaignFile, campaign: Path) -> dict[str, Document]:
+    if "rig" not in file.matrix:
+        return {file.rig: _rig_document(file.rig, campaign, ("rig",))}
+    return {
+        name: _rig_document(name, campaign, ("matrix", "rig", index))
+        for index, name in enumerate(file.matrix["rig"])
+    }
+
+
+def _rig_document(name: str, campaign: Path, place: Place) -> Document:
     try:
-        path = campaign.parent / Path(file.rig).expanduser()
+        path = campaign.parent / Path(name).expanduser()
         if path.is_file():
             return read_rig(path)
     except (OSError, RuntimeError):  # too long for a path, or the home of an unknown user
-        path = Path(file.rig[:200])
-    if file.rig in shipped_rigs():
-        return read_rig(file.rig)
+        path = Path(name[:200])
+    if name in shipped_rigs():
+        return read_rig(name)
     raise Problem(
-        ("rig",),
+        place,
         f"there is no file {str(path)!r}; give a path from the campaign file's folder, or one of "
         f"{', '.join(shipped_rigs())}",
     )
@@ -219,7 +258,8 @@ def _runs(matrix: Mapping[str, list[Any]]) -> Iterator[Run]:
 
 
 def _label(key: str, position: int, value: object) -> str:
-    if isinstance(value, dict) or not re.search("[A-Za-z0-9]", str(value)):
+    value = Path(str(value)).stem if key == "rig" else value
+    if isinstance(value, dict | list) or not re.search("[A-Za-z0-9]", str(value)):
         return f"{key}{position}"
     text = value if isinstance(value, str) else f"{key}{value}".removesuffix(".0")
     return file_names([text])[0]

@@ -23,7 +23,6 @@ from carla_sync.files.config import Problem, shown, suggestion
 from carla_sync.simulation.carla.settings import short_name
 
 _POLL_S = 0.2
-_LOOPBACK = "127.0.0.1"
 _CONNECT_TIMEOUT_S = 10
 # The scenario keys that only a server can check.
 _OFFERED = ("map", "vehicle")
@@ -181,10 +180,9 @@ class _Campaign:
         known = {value for s in with_map or self._offers for value in self._offers[s][key]}
         hint = suggestion(wanted, sorted(known))
         message = f"no server that answers has the {key} {shown(wanted)}; {hint}"
-        section = "matrix" if key in file.matrix else "scenario" if key in file.scenario else ""
-        return self._plan.document.describe(
-            Problem((section, key) if section else ("rig",), message)
-        )
+        places = [("matrix", key), ("scenario", key), ("matrix", "rig")]
+        given = (place for place in places if place[1] in getattr(file, place[0]))
+        return self._plan.document.describe(Problem(next(given, ("rig",)), message))
 
     def _job(self, name: str, server: str) -> RecordJob:
         return RecordJob(
@@ -251,13 +249,28 @@ def _open_client(scheduler: str | None, at_once: int) -> Iterator[Client]:
         yield client
 
 
+class _WithoutHttp:
+    """A scheduler or worker serves its status over HTTP even with no dashboard."""
+
+    def start_http_server(self, *_: object, **__: object) -> None:
+        pass
+
+
+class _LocalScheduler(_WithoutHttp, Scheduler):
+    pass
+
+
+class _LocalWorker(_WithoutHttp, Worker):
+    pass
+
+
 def _local_cluster(threads: int) -> SpecCluster:
-    """Threads are enough, since each only waits for a process. Scheduler and worker both serve
-    their status over HTTP even with no dashboard, and on every interface unless told otherwise."""
-    local = {"host": _LOOPBACK, "dashboard": False, "dashboard_address": f"{_LOOPBACK}:0"}
+    """Inside this process and with no port, as whoever reaches one can run code. Threads are
+    enough, since each only waits for a process."""
+    local = {"protocol": "inproc://", "dashboard": False}
     worker = {"nthreads": threads, "memory_limit": None}
     return SpecCluster(
-        scheduler={"cls": Scheduler, "options": local | {"port": 0}},
-        workers={"local": {"cls": Worker, "options": local | worker}},
+        scheduler={"cls": _LocalScheduler, "options": local},
+        workers={"local": {"cls": _LocalWorker, "options": local | worker}},
         silence_logs=logging.CRITICAL,
     )

@@ -96,8 +96,7 @@ def test_a_running_campaign_is_local_exclusive_and_stops_cleanly(tmp_path):
     folder, pipes = tmp_path / "out", {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with started(command("campaign", file, "-o", folder), **pipes) as process:
         wait_until(lambda: any(path.stat().st_size > 1e5 for path in folder.rglob("*.mcap")))
-        sockets = psutil.Process(process.pid).net_connections()
-        assert {socket.laddr.ip for socket in sockets} == {"127.0.0.1"}
+        assert psutil.Process(process.pid).net_connections() == []
         second = run("campaign", file, "-o", folder)
         assert second.returncode == 2 and "already running" in second.stderr
         process.send_signal(signal.SIGINT)

@@ -6,6 +6,7 @@ from click.testing import CliRunner
 from carla_sync.campaign.plan import Plan
 from carla_sync.cli.main import main
 from support.campaigns import write_campaign
+from support.rigs import sensor, write_rig
 
 BUILTIN = "simulator: builtin\n"
 ALIASES = "a: &a0 [1, 1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(14))
@@ -29,6 +30,11 @@ REFUSED = [
     (BUILTIN + "matrix: {seed: [1, 1.0]}", "matrix.seed[1]: '1.0' is listed twice"),
     (BUILTIN + "matrix: {seed: [1, ~]}", "this value is empty"),
     (BUILTIN + "matrix: {seeds: [1]}", "did you mean seed?"),
+    (BUILTIN + "matrix: {rig: [kitti, kiti]}", "matrix.rig[1]: there is no file"),
+    (BUILTIN + "matrix: {rig: [{sensors: []}]}", "expected a rig's name or path"),
+    (BUILTIN + "rig: kitti\nmatrix: {rig: [vlp16]}", "also set at the top"),
+    (BUILTIN + "scenario: {rig: kitti}", "move it to the top"),
+    (BUILTIN + "matrix: {rig: [vlp16, nuscenes], tick_hz: [10]}", "with rig nuscenes, tick_hz 10"),
     (BUILTIN + "matrix: {id: [a]}", "made from its other values"),
     (BUILTIN + "matrix:\n  weather:\n  - ClearNoon\n  - ClearMoon", "line 5: matrix.weather[1]"),
     (BUILTIN + "matrix: {duration: [5, 0.01]}", "with duration 0.01"),
@@ -60,6 +66,42 @@ def test_ten_thousand_runs_are_planned_each_with_its_own_name_and_rig(tmp_path):
     last = plan.rig(plan.runs[-1]).scenario
     assert (last.map, last.weather, last.seed, last.duration) == ("B", {"wetness": 9}, 2499, 2)
     assert last.id == "10000_B_weather2_seed2499"
+
+
+def test_each_run_has_its_own_rig_and_places(tmp_path):
+    def plan():
+        return Plan(write_campaign(tmp_path, rig=None, servers=["a"], matrix=matrix))
+
+    write_rig(tmp_path / "roof.yaml", sensor("lidar"), map="Town05")
+    places = {"spawn_point": [3, {"x": 1, "y": 2}], "route": [[[1, 2], [3, 4]]]}
+    matrix = {"rig": ["kitti", "roof.yaml"], **places}
+    before = plan()
+    assert [run.name for run in before.runs][1:3] == [
+        "00002_kitti_spawn_point2_route1",
+        "00003_roof_spawn_point3_route1",
+    ]
+    kitti, roof = before.rig(before.runs[0]), before.rig(before.runs[-1])
+    assert len(kitti.sensors) > len(roof.sensors) == 1
+    assert (roof.scenario.spawn_point.y, list(roof.scenario.route[1])) == (2, [3, 4])
+    assert (
+        before.setting(before.runs[-1], "map") == "Town05" != before.setting(before.runs[0], "map")
+    )
+    assert before.fingerprint == plan().fingerprint
+    write_rig(tmp_path / "roof.yaml", sensor("lidar"), map="Town03")
+    assert before.fingerprint != plan().fingerprint
+
+
+@pytest.mark.parametrize(
+    ("keys", "said"),
+    [
+        ({"matrix": {"seed": [1, 2], "map": ["checkerboard"]}}, []),
+        ({"scenario": {"weather": "ClearNoon"}}, ["weather."]),
+        ({"matrix": {"map": ["checkerboard", "Town03"]}}, ["map, so runs will look alike."]),
+    ],
+)
+def test_keys_that_the_built_in_simulator_ignores_are_named(tmp_path, keys, said):
+    warnings = Plan(write_campaign(tmp_path, **keys)).warnings
+    assert [note.sentence.partition("ignores ")[2] for note in warnings] == said
 
 
 def test_a_map_name_stays_text(tmp_path):
