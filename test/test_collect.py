@@ -109,7 +109,8 @@ def test_splitting_loses_nothing_and_every_file_has_the_static_transforms(tmp_pa
     parts = record(tmp_path / "parts", rig)
     files = list((tmp_path / "parts").glob("*.mcap"))
     assert len(files) == 4 if "split_duration_s" in split else len(files) > 2
-    assert parts.raw == whole.raw | {"/tf_static": whole.raw["/tf_static"] * len(files)}
+    latched = {topic: whole.raw[topic] * len(files) for topic in ("/tf_static", "/carla/map")}
+    assert parts.raw == whole.raw | latched
     for path in files:
         with path.open("rb") as file:
             assert len(list(make_reader(file).iter_messages(["/tf_static"]))) == 1

@@ -77,6 +77,7 @@ class _Index:
         self.is_set_aside = self.kind in _SET_ASIDE or connection.topic.endswith("/vehicle_status")
         self.has_frames = bool(self.read_stamp) and self.kind not in (Kind.TRANSFORMS, Kind.SAMPLE)
         self.stamps_ns, self.receive_ns, self.places = array("q"), array("q"), array("q")
+        self.sent_ns = array("q")
         self.frame_ids: dict[str, int] = {}
         self.frame_numbers = array("q")
         # In a folder of several series: by its first file, where each starts, and what tells the
@@ -149,11 +150,18 @@ class Bag:
     def connection(self, topic: str) -> TopicMetadata:
         return self._indexes[topic].connection
 
+    def sent_ns(self, topic: str) -> Times:
+        """The publisher's times where the bag has them, and else the receive times."""
+        index = self._indexes[topic]
+        return np.asarray(index.sent_ns, np.int64)[index.order]
+
     def _load(
         self, listing: BagFiles, on_progress: Callable[[float], None], window: Window | None
     ) -> None:
         # Sentences on what could not be read.
         self.losses = listing.losses()
+        # Of MCAP files: attachments and other records that hold no messages.
+        self.unread_records = 0
         self._indexes: dict[str, _Index] = {}
         self._stated: Counter[_Index] = Counter()
         self._has_series = len(set(map(listing.series_of, listing.paths))) > 1
@@ -181,6 +189,7 @@ class Bag:
             for connection in storage.connections.values():
                 self._index_for(connection)
             self.losses += [f"{path.name} {loss}" for loss in storage.losses]
+            self.unread_records += storage.unread_records
         self._aside.flush()
         for connection in listing.connections:
             self._indexes.setdefault(connection.topic, _Index(connection))
@@ -226,6 +235,7 @@ class Bag:
         if self._has_series:
             index.digests.append(zlib.crc32(data[:HEAD_BYTES]) ^ found.place.length << 31)
         index.receive_ns.append(found.receive_ns)
+        index.sent_ns.append(found.sent_ns)
         if index.read_stamp:
             index.stamps_ns.append(index.read_stamp(data))
         if index.has_frames:

@@ -60,8 +60,6 @@ class McapFile(ChunkedFile):
         # The data section's checksum, as far as it has been read.
         self._crc = self._summed_bytes = self._bytes_to_sum = 0
         self._is_in_summary = False
-        # After `scan`: records that may hold data and were not read, such as attachments.
-        self.unread_records = 0
 
     @property
     def is_damaged(self) -> bool:
@@ -99,11 +97,6 @@ class McapFile(ChunkedFile):
             self.losses.append(f"is damaged: {count:,} of {stated:,} messages are left")
         elif self._crc != self.summary.data_crc:
             self.losses.append("fails its checksum: some bytes have changed since it was written")
-
-    def sent_ns(self, place: Location) -> int:
-        """The publisher's time, which lies just before the payload."""
-        before = Location(place.chunk, place.offset - _NUMBER.size, _NUMBER.size)
-        return int(_NUMBER.unpack(self.read(before))[0])
 
     def _walk_file(self) -> Iterator[StoredMessage]:
         if self.summary and self.summary.data_crc:
@@ -199,10 +192,10 @@ class McapFile(ChunkedFile):
     def _message(self, source: BinaryIO, chunk: int, at: int, length: int) -> StoredMessage | None:
         source.seek(at)
         body = source.read(min(length, _MESSAGE_HEAD.size + HEAD_BYTES))
-        channel_id, _, receive_ns, _ = _MESSAGE_HEAD.unpack_from(body)
+        channel_id, _, receive_ns, sent_ns = _MESSAGE_HEAD.unpack_from(body)
         place = Location(chunk, at + _MESSAGE_HEAD.size, length - _MESSAGE_HEAD.size)
         if connection := self.connections.get(channel_id):
-            return StoredMessage(connection, receive_ns, body[_MESSAGE_HEAD.size :], place)
+            return StoredMessage(connection, receive_ns, body[_MESSAGE_HEAD.size :], place, sent_ns)
         self._orphans += 1
         return None
 

@@ -86,7 +86,8 @@ class Ros1File(ChunkedFile):
                 if connection := self.connections.get(_LENGTH.unpack(fields[b"conn"])[0]):
                     head = source.read(min(length, HEAD_BYTES))
                     place = Location(chunk, data_at, length)
-                    yield StoredMessage(connection, _time_ns(fields[b"time"]), head, place)
+                    time_ns = _time_ns(fields[b"time"])
+                    yield StoredMessage(connection, time_ns, head, place, time_ns)
                 else:
                     self._orphans += 1
             elif op == _CONNECTION:
@@ -125,7 +126,9 @@ class Ros1File(ChunkedFile):
             for text in (fields[b"topic"], details[b"type"], details[b"message_definition"])
         )
         (number,) = _LENGTH.unpack(fields[b"conn"])
-        self.connections[number] = TopicMetadata(topic, type_name, "ros1", definition)
+        self.connections[number] = TopicMetadata(
+            topic, type_name, "ros1", definition, is_latching=details.get(b"latching") == b"1"
+        )
 
 
 def _record_head(source: BinaryIO, at: int) -> tuple[Fields, int, int]:

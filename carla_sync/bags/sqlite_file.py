@@ -115,7 +115,9 @@ class SqliteFile(Storage):
             first = row + 1
             self._scanned_bytes += length
             place = Location(IN_PLACE, row, length)
-            yield StoredMessage(self.connections[topic_id], receive_ns, head or b"", place)
+            yield StoredMessage(
+                self.connections[topic_id], receive_ns, head or b"", place, receive_ns
+            )
 
     def _read_topics(self) -> None:
         run = self._database.execute
@@ -125,10 +127,21 @@ class SqliteFile(Storage):
             raise ValueError("it has no tables of topics and messages")
         definitions = {}
         if kinds.get("message_definitions") == "table":
-            query = "SELECT topic_type, encoded_message_definition FROM message_definitions"
-            definitions = dict(run(query))
-        for number, topic, type_name, encoding in run(
-            "SELECT id, name, type, serialization_format FROM topics"
-        ):
-            texts = topic, type_name, encoding, definitions.get(type_name) or ""
-            self.connections[number] = TopicMetadata(*map(str, texts))
+            query = (
+                "SELECT topic_type, encoded_message_definition, encoding FROM message_definitions"
+            )
+            definitions = {name: rest for name, *rest in run(query)}
+        rows = run("SELECT * FROM topics")
+        columns = [column[0] for column in rows.description]
+        for row in (dict(zip(columns, values, strict=True)) for values in rows):
+            texts = (
+                *(row[column] for column in ("name", "type", "serialization_format")),
+                *definitions.get(row["type"], ("", "")),
+                *(row.get(column) for column in ("offered_qos_profiles", "type_description_hash")),
+            )
+            topic, type_name, encoding, definition, layout, qos, type_hash = (
+                str(text or "") for text in texts
+            )
+            self.connections[row["id"]] = TopicMetadata(
+                topic, type_name, encoding, definition, layout, qos, type_hash
+            )

@@ -33,6 +33,8 @@ class TopicMetadata(NamedTuple):
     # rosbag2's YAML text, or empty for the default.
     qos: str = ""
     type_hash: str = ""
+    # ROS 1 has this in place of a QoS.
+    is_latching: bool = False
 
 
 class Location(NamedTuple):
@@ -46,6 +48,8 @@ class StoredMessage(NamedTuple):
     receive_ns: int
     head: bytes
     place: Location
+    # The publisher's time, which only MCAP keeps.
+    sent_ns: int
 
 
 class Block(NamedTuple):
@@ -71,6 +75,8 @@ class Storage(ABC):
         # These fill during `scan`. Each loss completes the sentence "The file ...".
         self.connections: dict[int, TopicMetadata] = {}
         self.losses: list[str] = []
+        # Records that may hold data and were not read, such as attachments.
+        self.unread_records = 0
 
     @abstractmethod
     def index(self) -> FileIndex | None:

@@ -12,8 +12,6 @@ from dataclasses import dataclass, field
 from itertools import combinations, count
 from pathlib import Path
 
-import yaml
-
 from carla_sync.bags.bag_files import absent_splits, list_parts, split_of, storage_files
 from carla_sync.bags.decompression import is_compressed
 from carla_sync.bags.mcap_file import McapFile
@@ -25,7 +23,7 @@ from carla_sync.messages.status import decode_frame
 from carla_sync.recording import rosbag2_metadata, sidecar, sync_table
 from carla_sync.recording.mcap_writer import McapWriter
 from carla_sync.recording.plan import SyncPlan
-from carla_sync.recording.rosbag2_metadata import FileFacts, joined, portable_qos, read_facts
+from carla_sync.recording.rosbag2_metadata import FileFacts, joined, read_facts
 from carla_sync.recording.sidecar import Sidecar, SyncSummary, TopicAccount
 from carla_sync.recording.split_bag import Flusher, file_name
 
@@ -68,7 +66,7 @@ class _Content:
                     self.arrivals.append((topic, cdr.peek_stamp_ns(found.head)))
         counts: Counter[str] = Counter()
         for connection in dict.fromkeys([*file.connections.values(), *found_on]):
-            self.channels[connection.topic] = _portable(connection)
+            self.channels[connection.topic] = rosbag2_metadata.portable(connection)
             counts[connection.topic] += found_on[connection]
         return +counts
 
@@ -129,7 +127,7 @@ def _recover(folder: Path) -> Recovery:
         shutil.rmtree(scratch)
     is_stale = described is not None and not _agrees(described, files)
     if described is not None and (is_stale or not (folder / sync_table.FILE_NAME).exists()):
-        sync = _rewrite_table(folder, described.sync, content.arrivals)
+        sync = rewrite_table(folder, described.sync, content.arrivals)
         # Under `keep: frames`, only the frames' own messages remember the incomplete ones.
         sync.incomplete_frames = max(sync.incomplete_frames, content.incomplete_frames)
         if is_stale:
@@ -189,18 +187,6 @@ def _listed_channels(described: Sidecar | None) -> dict[str, TopicMetadata]:
     }
 
 
-def _portable(found: TopicMetadata) -> TopicMetadata:
-    if not found.type or found.encoding != "cdr":
-        raise BadInputError(f"Topic {found.topic!r} is not ROS 2 data, so this is no rosbag2.")
-    try:
-        return found._replace(qos=portable_qos(found.qos))
-    except (yaml.YAMLError, KeyError, TypeError, ValueError, AttributeError):
-        raise BadInputError(
-            f"The QoS of topic {found.topic!r} is damaged, so it cannot be played; `carla-sync "
-            "unpack` still reads the bag."
-        ) from None
-
-
 def _rebuild(
     path: Path,
     channels: dict[str, TopicMetadata],
@@ -214,9 +200,9 @@ def _rebuild(
     try:
         writer = McapWriter(draft, list(channels.values()), compress)
         with closing(Flusher(draft)), closing(writer), closing(McapFile(path)) as file:
-            for connection, receive_ns, _, place in file.scan():
+            for connection, receive_ns, _, place, sent_ns in file.scan():
                 data = bytes(file.read(place))
-                writer.write(connection.topic, receive_ns % 2**64, data, file.sent_ns(place))
+                writer.write(connection.topic, receive_ns % 2**64, data, sent_ns % 2**64)
         facts = read_facts(draft)
         with closing(McapFile(draft)) as file:
             reread = Counter(found.connection.topic for found in file.scan())
@@ -249,18 +235,12 @@ def _agrees(described: Sidecar, files: list[FileFacts]) -> bool:
     return described.status != "recording" and +written == joined(files).counts
 
 
-def _rewrite_table(
+def rewrite_table(
     folder: Path, summary: SyncSummary, arrivals: list[tuple[str, int]]
 ) -> SyncSummary:
-    plan = SyncPlan.of(summary)
-    synchroniser = plan.synchroniser()
     draft = folder / f".{sync_table.FILE_NAME}.draft"
-    with closing(sync_table.SyncTable(draft, plan)) as table:
-        for topic, stamp_ns in arrivals:
-            for frame in synchroniser.add(topic, stamp_ns):
-                table.add(frame)
-        for frame in synchroniser.flush():
-            table.add(frame)
+    with closing(sync_table.SyncTable(draft, SyncPlan.of(summary))) as table:
+        table.add_matches(arrivals)
     draft.replace(folder / sync_table.FILE_NAME)
     return table.summary()
 

@@ -63,9 +63,18 @@ def channel_for(topic: str, type_name: str, *, latched: bool = False) -> TopicMe
     return TopicMetadata(topic, type_name, "cdr", definition, "ros2msg", qos)
 
 
-def portable_qos(text: str) -> str:
-    """Jazzy names its policies, and Humble can only read their numbers."""
-    return str(dump_qos_v8(parse_qos(list(yaml.safe_load(text) or ()))))
+def portable(found: TopicMetadata) -> TopicMetadata:
+    """Jazzy names its QoS policies, and Humble can only read their numbers."""
+    if not found.type or found.encoding != "cdr":
+        raise BadInputError(f"Topic {found.topic!r} is not ROS 2 data, so this is no rosbag2.")
+    try:
+        profiles = parse_qos(list(yaml.safe_load(found.qos) or ()))
+        return found._replace(qos=str(dump_qos_v8(profiles)))
+    except (yaml.YAMLError, KeyError, TypeError, ValueError, AttributeError):
+        raise BadInputError(
+            f"The QoS of topic {found.topic!r} is damaged, so it cannot be played; `carla-sync "
+            "unpack` still reads the bag."
+        ) from None
 
 
 def read_facts(path: Path) -> FileFacts | None:
