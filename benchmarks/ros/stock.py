@@ -1,6 +1,5 @@
 """The usual pipeline: cv_bridge, the approximate synchroniser and `ros2 bag record`."""
 
-import math
 import os
 import shutil
 import signal
@@ -9,6 +8,7 @@ import sys
 import time
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import yaml
@@ -20,25 +20,30 @@ _TRIAL_S = 4
 _LEAST_FRAMES = 25
 _DRAIN_S = 1.5
 _EXIT_S = 10
-_RESOLUTION = 1.15
+_STEP = 1.1
 
 
-def highest_lossless_rate(
-    scratch: Path, workload: str, environment: Mapping[str, str], first_try: float
-) -> float:
-    """Halve or double the rate until both outcomes are seen, then bisect to within 15%."""
-    best, lossless, lossy, rate = 0.0, 0.0, math.inf, first_try
-    while lossy > lossless * _RESOLUTION:
-        reached = _trial(scratch, workload, environment, rate)
-        best = max(best, reached)
-        if reached * _RESOLUTION > rate:
-            lossless = rate
-        else:
-            lossy = rate
-        if lossy < 1:
-            return max(best, lossy)  # an upper bound: a slower trial would take minutes
-        rate = rate * 2 if lossy == math.inf else math.sqrt(lossless * lossy) or rate / 2
-    return best
+class RateSearch:
+    """Each search starts where the last ended, so a repeat mostly takes two trials."""
+
+    def __init__(
+        self, scratch: Path, workload: str, environment: Mapping[str, str], first_try: float
+    ) -> None:
+        self._trial, self._rate = partial(_trial, scratch, workload, environment), first_try
+
+    def highest_lossless(self) -> float:
+        """Steps down to a rate that loses nothing, or else up to one that loses or is not kept."""
+        reached = self._trial(self._rate)
+        if reached:
+            while reached * _STEP > self._rate and (higher := self._trial(self._rate * _STEP)):
+                self._rate, reached = self._rate * _STEP, max(reached, higher)
+        while not reached:
+            if self._rate < 1:
+                return self._rate  # an upper bound: a slower trial would take minutes
+            self._rate /= _STEP
+            reached = self._trial(self._rate)
+        self._rate = min(self._rate, reached * _STEP)
+        return reached
 
 
 def _trial(scratch: Path, workload: str, environment: Mapping[str, str], rate: float) -> float:
