@@ -240,7 +240,12 @@ def rewrite_table(
 ) -> SyncSummary:
     draft = folder / f".{sync_table.FILE_NAME}.draft"
     with closing(sync_table.SyncTable(draft, SyncPlan.of(summary))) as table:
-        table.add_matches(arrivals)
+        synchroniser = SyncPlan.of(summary).synchroniser()
+        for topic, stamp_ns in arrivals:
+            for frame in synchroniser.add(topic, stamp_ns):
+                table.add(frame)
+        for frame in synchroniser.flush():
+            table.add(frame)
     draft.replace(folder / sync_table.FILE_NAME)
     return table.summary()
 
