@@ -93,6 +93,7 @@ class BevExporter:
 
     def _jobs(self, bag: BagExport, tree: TransformBuffer) -> Iterator[Callable[[], bool]]:
         frames, lidar = bag.frames, bag.frames.reference
+        ego_box = frames.catalogue.sidecar and frames.catalogue.sidecar.ego_box
         for index in bag.frame_indices():
             capture = frames[index].captures[lidar]
             messages = {lidar: frames.messages(index)[lidar]}
@@ -103,7 +104,10 @@ class BevExporter:
                 bag.keep(messages)
                 name = f"{len(self._index):06d}"
                 self._index.append((name, csv_cell(bag.summary.bag), index, capture.stamp_ns))
-                yield partial(self._write, name, transform_points(ego_from_lidar, sweep.xyz))
+                xyz_ego = transform_points(ego_from_lidar, sweep.xyz)
+                if ego_box:  # the vehicle is no obstacle to itself
+                    xyz_ego = xyz_ego[~ego_box.holds(xyz_ego)]
+                yield partial(self._write, name, xyz_ego)
 
     def _write(self, name: str, xyz_ego: Array) -> bool:
         histogram = self._grid.histogram(xyz_ego)

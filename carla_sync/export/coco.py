@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import cv2
 import numpy as np
 
 from carla_sync.dataset.catalogue import Role, Stream
@@ -25,7 +26,7 @@ from carla_sync.rig.labels import FIRST_SCENERY_ID
 _COMPANIONS = {Role.INSTANCES: "instance", Role.LABELS: "semantic", Role.DEPTH: "depth"}
 # As in KITTI's depth maps.
 _DEPTH_STEPS_PER_M = 256
-_LEAST_OVERLAP = 0.5
+_LEAST_IOU = 0.7
 
 
 class CocoExporter(ImageExporter):
@@ -128,7 +129,7 @@ def _annotation(box: Box2D, instances: Array | None) -> dict[str, Any]:
         "visibility": round(box.visibility, 4),
     }
     if instances is not None:
-        mask = _mask(box.id, instances[top:bottom, left:right])
+        mask = instance_mask(instances, box.id, (left, top, right, bottom))
         if mask is None:  # a region that neither training nor evaluation counts
             mask, record["iscrowd"] = np.ones((bottom - top, right - left), bool), 1
         record["area"] = int(mask.sum())
@@ -136,24 +137,26 @@ def _annotation(box: Box2D, instances: Array | None) -> dict[str, Any]:
     return record
 
 
-def _mask(object_id: int, window: Array) -> Array | None:
-    """Within its box. Most releases of CARLA draw other ids than the boxes have, and then the
-    object is the instance that reaches nearest to all of the box's edges."""
+def instance_mask(instances: Array, object_id: int, edges: Sequence[int]) -> Array | None:
+    """Within its box. In an older recording the image may have other ids than the boxes, and then
+    the object is the instance whose own box is most like that one."""
+    left, top, right, bottom = edges
+    window = instances[top:bottom, left:right]
     if (own := window == object_id).any():
         return own
-    # Without its tag, so that a rider and the cycle are one.
-    drawn = np.where(window >= FIRST_SCENERY_ID, window & 0xFFFF, 0)
-    masks = [drawn == number for number in np.unique(drawn[drawn > 0])]
-    centre = np.array(window.shape) / 2
+    drawn = _without_tags(instances)
+    best, best_iou = None, _LEAST_IOU
+    for number in set(np.unique(_without_tags(window))) - {0}:
+        x, y, width, height = cv2.boundingRect((drawn == number).view(np.uint8))
+        shared = (min(right, x + width) - max(left, x)) * (min(bottom, y + height) - max(top, y))
+        if (iou := shared / (window.size + width * height - shared)) > best_iou:
+            best, best_iou = drawn[top:bottom, left:right] == number, iou
+    return best
 
-    def fit(mask: Array) -> tuple[float, float]:
-        places = np.argwhere(mask) + 0.5
-        # What lies behind it reaches the edges too, but around the middle rather than in it.
-        spread = (abs(places - centre) / centre).max(axis=1).mean()
-        return float((np.ptp(places, axis=0) + 1).prod() / mask.size), -spread
 
-    fitting = [mask for mask in masks if fit(mask)[0] >= _LEAST_OVERLAP]
-    return max(fitting, key=lambda mask: sum(fit(mask)), default=None)
+def _without_tags(instances: Array) -> Array:
+    """Of the ids that are no box's, so that a rider and the cycle are one."""
+    return np.where(instances >= FIRST_SCENERY_ID, instances & 0xFFFF, 0)
 
 
 def run_lengths(mask: Array, top: int, left: int, size: Sequence[int]) -> dict[str, Any]:

@@ -23,6 +23,14 @@ def test_a_car_ahead_on_the_right_is_there_whatever_the_mount(tmp_path, yaw):
     assert up.max() == 127 - 32 and right.min() == 128 + 16
 
 
+def test_the_vehicle_is_no_obstacle_to_itself(tmp_path):
+    recorded = record(tmp_path / "in", make_rig(sensor("lidar", z=1.7), duration=0.1), scene())
+    assert (xyz(cloud(recorded["lidar"][0]))[:, 2] > -1).sum() > 100
+    export("bev", tmp_path / "out", recorded.folder)
+    road, above = np.load(tmp_path / "out/bev/000000.npy")
+    assert road.any() and not above.any()
+
+
 def test_the_grid_is_numpys_histogram_with_any_settings(street, tmp_path):
     options = (
         "--bev-range",

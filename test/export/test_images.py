@@ -10,7 +10,7 @@ from pycocotools import mask as coco_mask
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from carla_sync.export.coco import run_lengths
+from carla_sync.export.coco import instance_mask, run_lengths
 from support.drives import export
 from support.foreign_bags import run
 from support.recordings import image
@@ -70,6 +70,15 @@ def test_every_file_is_the_recorded_one_and_every_mask_fills_its_box(recorded, c
             assert shown <= {truth.cats[one["category_id"]]["name"], "rider"}
             fits.append(abs(coco_mask.toBbox(one["segmentation"]) - one["bbox"]).max() <= 1)
     assert np.mean(fits) > 0.95 and len(fits) > 0.95 * len(truth.anns)
+
+
+def test_an_instance_with_another_id_is_found_by_its_outline():
+    wall, bicycle, rider = ((1 << 24) + (tag << 16) + n for tag, n in ((4, 1), (19, 7), (13, 7)))
+    instances = np.full((40, 60), wall, np.int32)
+    instances[20:30, 10:30], instances[10:20, 18:22] = bicycle, rider
+    mask = instance_mask(instances, 5, (10, 10, 30, 30))
+    assert np.array_equal(mask, instances[10:30, 10:30] != wall)
+    assert instance_mask(instances, 6, (40, 5, 50, 15)) is None
 
 
 def test_run_lengths_are_pycocotools():

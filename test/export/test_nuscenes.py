@@ -151,6 +151,30 @@ def test_each_key_sweep_has_point_labels_if_one_lidar_has(tmp_path):
         ) == {28}
 
 
+def test_the_streets_own_labels_and_attributes_suit_the_stock_classes(tmp_path):
+    lidar = sensor("lidar", {"channels": 32}, z=1.8, point_labels=True)
+    recorded = record(tmp_path / "in", make_rig(lidar, sensor("rgb"), duration=0.6))
+    export("nuscenes", tmp_path / "out", recorded.folder)
+    tables = tables_of(tmp_path / "out")
+    names = {row["token"]: row["name"] for row in (*tables["category"], *tables["attribute"])}
+    kinds = {row["token"]: names[row["category_token"]] for row in tables["instance"]}
+    found = {
+        (kinds[row["instance_token"]], names[row["attribute_tokens"][0]])
+        for row in tables["sample_annotation"]
+    }
+    assert found >= {
+        ("vehicle.truck", "vehicle.parked"),
+        ("vehicle.bicycle", "cycle.with_rider"),
+        ("vehicle.bicycle", "cycle.without_rider"),
+    }
+    entry = tables["lidarseg"][0]
+    (sweep,) = (row for row in tables["sample_data"] if row["token"] == entry["token"])
+    x, y, z = np.fromfile(tmp_path / "out" / sweep["filename"], "f4").reshape(-1, 5).T[:3]
+    labels = np.fromfile(tmp_path / "out" / entry["filename"], "u1")
+    assert set(labels[(np.hypot(x, y) < 1.5) & (z > -1.2)]) == {31}
+    assert abs(z[labels == 24] + 1.8).max() < 0.01 and {26, 28, 30} < set(labels)
+
+
 def test_cameras_alone_make_a_dataset_whose_seen_boxes_count(tmp_path):
     rig = make_rig(sensor("rgb"), sensor("rgb", id="back", yaw=180), duration=1)
     cars = scene(car(5, straight(0, 12)), car(6, straight(0, 0, 30)), ego=straight(2))

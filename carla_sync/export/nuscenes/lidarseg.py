@@ -17,7 +17,7 @@ from carla_sync.geometry.transforms import Array, transform_points
 from carla_sync.recording.sidecar import Sidecar
 from carla_sync.rig.labels import BOX_CLASSES
 
-_NOISE = CATEGORIES.index("noise")
+_NOISE, _EGO = map(CATEGORIES.index, ("noise", "vehicle.ego"))
 _BY_TAG = {
     **{tag: CATEGORY_BY_CLASS.get(name, "noise") for tag, name in BOX_CLASSES.items()},
     **dict.fromkeys(("Roads", "RoadLines"), "flat.driveable_surface"),
@@ -38,6 +38,7 @@ class PointLabeller:
     trainers ignore."""
 
     def __init__(self, sidecar: Sidecar | None) -> None:
+        self._ego_box = sidecar and sidecar.ego_box
         categories = defaultdict(set)
         for row in sidecar.label_table if sidecar else ():
             categories[row.class_id].add(_BY_TAG.get(row.name, "noise"))
@@ -45,7 +46,7 @@ class PointLabeller:
         for class_id, (name, *others) in categories.items():
             self._by_class[class_id] = _NOISE if others else CATEGORIES.index(name)
 
-    def labels(self, sweep: Sweep, boxes: Boxes | None) -> Array | None:
+    def labels(self, sweep: Sweep, ego_from_sensor: Array, boxes: Boxes | None) -> Array | None:
         class_ids, object_ids = sweep.field("class_id"), sweep.field("object_id")
         if class_ids is None or not self._by_class.any():
             return None
@@ -55,6 +56,8 @@ class PointLabeller:
             for object_id, name in zip(boxes.ids, boxes.classes, strict=True):
                 if name in CATEGORY_BY_CLASS:
                     labels[object_ids == object_id] = CATEGORIES.index(CATEGORY_BY_CLASS[name])
+        if self._ego_box:
+            labels[self._ego_box.holds(transform_points(ego_from_sensor, sweep.xyz))] = _EGO
         return labels
 
 
@@ -76,7 +79,7 @@ class Lidarseg:
             sweep = data.sweep
             assert sweep is not None
             places[name] = data.world_from_ego @ data.ego_from_sensor, sweep.xyz
-            if (labels := labeller.labels(sweep, boxes)) is not None:
+            if (labels := labeller.labels(sweep, data.ego_from_sensor, boxes)) is not None:
                 own[name] = labels
         for name, (_, xyz) in places.items():
             if name in own:
