@@ -7,10 +7,12 @@ from scipy.spatial import KDTree
 from carla_sync.geometry.transforms import Array, inverse
 
 # A surface spans gaps of this many rays. It looks larger from a camera that is nearer to it.
-_GAP_RAYS = 2.5
+_GAP_RAYS = 4
 _CELLS_PER_RAY = 4
 _FINEST_CELL_RAD = np.radians(0.04)
 _BEHIND_SHARE, _BEHIND_M = 0.03, 0.3
+# An outline may lie up to a ray beyond its last point, so what is far behind that is hidden too.
+_MARGIN_RAYS, _FAR_BEHIND_SHARE = 1, 0.5
 _SAMPLES = 500
 
 
@@ -28,7 +30,10 @@ def hidden_from(camera_from_lidar: Array, xyz: Array) -> Array:
     gap_rad = _ray_spacing_rad(_angles_rad(xyz, heading_rad))
     cell_rad = np.maximum(gap_rad / _CELLS_PER_RAY, _FINEST_CELL_RAD)
     angles_rad = _angles_rad(from_camera, heading_rad)
-    size = 2 * np.ceil(_GAP_RAYS * gap_rad / cell_rad / 2).astype(int) + 1
+    size, margin = (
+        2 * np.ceil(rays * gap_rad / cell_rad / 2).astype(int) + 1
+        for rays in (_GAP_RAYS, _MARGIN_RAYS)
+    )
     # With an empty border, so that nothing is closed against the edge.
     cells = ((angles_rad - angles_rad.min(axis=0)) / cell_rad).astype(int) + size
     range_m = np.linalg.norm(from_camera, axis=1).clip(min=1e-3)
@@ -36,7 +41,9 @@ def hidden_from(camera_from_lidar: Array, xyz: Array) -> Array:
     far_first = np.argsort(-range_m)
     nearness[tuple(cells[far_first].T)] = 1 / range_m[far_first]
     closed = cv2.morphologyEx(nearness, cv2.MORPH_CLOSE, np.ones(size, np.uint8))
-    return range_m > (1 + _BEHIND_SHARE) / closed[tuple(cells.T)] + _BEHIND_M
+    widened = cv2.dilate(closed, np.ones(margin, np.uint8))
+    limits = np.maximum(closed / (1 + _BEHIND_SHARE), widened / (1 + _FAR_BEHIND_SHARE))
+    return range_m > 1 / limits[tuple(cells.T)] + _BEHIND_M
 
 
 def _angles_rad(xyz: Array, heading_rad: float) -> Array:
