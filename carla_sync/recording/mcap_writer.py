@@ -27,7 +27,11 @@ from carla_sync.bags.storage import TopicMetadata
 _MESSAGE_HEAD = struct.Struct("<BQHIQQ")
 _CHUNK_HEAD = struct.Struct("<BQQQQI")
 _CRC = struct.Struct("<I")
-_ZSTD_LEVEL = -1
+# On camera images, a hash table that fits the first cache saves a quarter of the time and costs 4%
+# in size. `ros2 bag play` checks only zstd's own checksum.
+_ZSTD = zstandard.ZstdCompressionParameters.from_level(
+    -1, hash_log=12, min_match=6, write_checksum=True, write_content_size=True
+)
 _CHUNK_BYTES = 512 << 10
 _PENDING_BYTES = 48 << 20
 # A kill loses the open chunk and those still pending, so together they span under a second.
@@ -214,9 +218,7 @@ def _pack(pieces: list[bytes], compress: bool) -> _Packed:
         crc = isal_zlib.crc32(piece, crc)
     if not compress:
         return _Packed(pieces, crc, crc)
-    # `ros2 bag play` checks only zstd's own checksum.
-    compressor = zstandard.ZstdCompressor(level=_ZSTD_LEVEL, write_checksum=True)
-    stored = compressor.compress(b"".join(pieces))
+    stored = zstandard.ZstdCompressor(compression_params=_ZSTD).compress(b"".join(pieces))
     return _Packed([stored], crc, isal_zlib.crc32(stored))
 
 

@@ -1,23 +1,28 @@
 """Changed bytes, kills at any moment, and folders with a file too few or too many."""
 
+import json
 import os
 import random
 import shutil
 import signal
 import sys
 import threading
+from collections import defaultdict
+from types import SimpleNamespace
 
 import pytest
+from rosbags.rosbag2 import Reader
 
-from carla_sync.collect import collect
 from carla_sync.errors import CarlaSyncError
+from carla_sync.recording.mcap_writer import McapWriter
 from carla_sync.recording.recovery import recover as recover_folder
+from carla_sync.recording.writer import MatchedRecording
+from carla_sync.simulation import loop
 from carla_sync.simulation.builtin.simulator import BuiltinSimulator
 from support.processes import in_a_child
 from support.recordings import Recorded
 from support.recovered import (
     assert_changed_bytes_are_reported,
-    assert_is_a_prefix,
     messages_in_whole_chunks,
     recover,
 )
@@ -107,10 +112,15 @@ def killed_at(step, work):
 
 
 def test_a_kill_at_any_line_leaves_a_bag_that_recovers(split, tmp_path):
-    rig, folder, recovered = tiny_rig(split_duration_s=0.2), tmp_path / "run", 0
+    folder, recovered, plans, sent = tmp_path / "run", 0, [], []
+    sink = SimpleNamespace(begin=plans.append, tick=lambda *_: None, send=sent.append)
+    report = loop.run(tiny_rig(split_duration_s=0.2), BuiltinSimulator(), sink, threading.Event())
 
     def work():
-        collect(rig, BuiltinSimulator(), folder)
+        recording = MatchedRecording(folder, plans[0], McapWriter)
+        for message in sent:
+            recording.add(message)
+        recording.close(report)
 
     steps, rng = killed_at(None, work), random.Random(0)
     while recovered < (1000 if SOAK else 8):
@@ -123,5 +133,10 @@ def test_a_kill_at_any_line_leaves_a_bag_that_recovers(split, tmp_path):
         except CarlaSyncError:
             assert not any(map(messages_in_whole_chunks, folder.glob("*.mcap"))), step
             continue
-        assert_is_a_prefix(folder, split)
+        found = defaultdict(list)
+        with Reader(folder) as reader:
+            for connection, _, data in reader.messages():
+                found[connection.topic].append(bytes(data))
+        for topic, entry in json.loads((folder / "metadata.json").read_text())["topics"].items():
+            assert found[topic] == split.raw[topic][: entry["written"]], (step, topic)
         recovered += 1

@@ -25,14 +25,10 @@ def recover(folder):
 
 
 def assert_recovers_to_a_prefix(folder, whole):
+    """Each topic is the start of an unbroken run's, so there is no hole."""
     result = recover(folder)
     assert result.exit_code == 0, result.output
     assert "The data ends at" in result.output
-    return assert_is_a_prefix(folder, whole)
-
-
-def assert_is_a_prefix(folder, whole):
-    """Each topic is the start of an unbroken run's, so there is no hole."""
     recorded = Recorded(folder)
     recorded.assert_accounted_for()
     for topic, messages in recorded.raw.items():
