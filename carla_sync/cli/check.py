@@ -1,5 +1,6 @@
 """`carla-sync check`."""
 
+import json
 import textwrap
 from collections.abc import Iterator
 from pathlib import Path
@@ -53,6 +54,11 @@ def _lines(report: "RigAudit") -> Iterator[str]:
         )
         yield f"\n{sensor_id} ({sensor.type.value})\n{textwrap.indent(table(rows), '  ')}"
     yield f"\nDisk: up to {report.disk_mb_per_minute:,.0f} MB a minute before compression"
+    if renders := report.renders_per_s:
+        yield (
+            f"Renders: {renders:g} a simulated second for {report.images_per_s:g} recorded "
+            f"images, {renders / report.images_per_s:.1f} to 1"
+        )
     for family, found in report.coverage.items():
         overlaps, blind = (
             ", ".join(f"{start:g} to {end:g}" for start, end in sectors) or "none"
@@ -68,6 +74,8 @@ def _rows(sensor: "SensorAudit") -> Iterator[tuple[str, str]]:
     if sensor.type.is_event:
         yield "rate", "one message for each event"
         return
+    if sensor.flaws:
+        yield "flaws", json.dumps(sensor.flaws).replace('"', "")[1:-1]
     ticks = sensor.ticks_per_message
     pace = "every tick" if ticks == 1 else f"every {ticks:.3g} ticks"
     rate = f"{sensor.rate_hz:g} Hz, {pace}{'' if ticks.is_integer() else ' on average'}"

@@ -12,6 +12,21 @@ from carla_sync.sync.synchroniser import Limits, Synchroniser
 MAX_LAG_NS = 300_000_000
 
 
+class SkewedClock(BaseModel):
+    """A simulated sensor's clock that is off by a known amount."""
+
+    since_ns: int
+    offset_ns: int
+    drift_ppm: float
+
+    def stamp_ns(self, true_ns: int) -> int:
+        return true_ns + self.offset_ns + round((true_ns - self.since_ns) * self.drift_ppm / 1e6)
+
+    def true_ns(self, stamp_ns: int) -> int:
+        counted_ns = stamp_ns - self.offset_ns - self.since_ns
+        return self.since_ns + round(counted_ns / (1 + self.drift_ppm / 1e6))
+
+
 class PlannedTopic(BaseModel):
     name: str
     type: str
@@ -22,6 +37,11 @@ class PlannedTopic(BaseModel):
     latched: bool = False
     reliable: bool = True
     may_be_colour: bool = True
+    clock: SkewedClock | None = None
+
+    def log_time_ns(self, stamp_ns: int) -> int:
+        """The bag's own clock stays true, as a real recorder's does."""
+        return self.clock.true_ns(stamp_ns) if self.clock else stamp_ns
 
     @property
     def is_bulky(self) -> bool:

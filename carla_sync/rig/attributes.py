@@ -79,6 +79,12 @@ def _exposure_mode(text: object) -> str:
     return mode
 
 
+def _name(text: object) -> str:
+    if not isinstance(text, str) or not text.strip():
+        raise ValueError(f"{shown(text)} is not a name")
+    return text.strip()
+
+
 def _real(
     default: float | None, low: float = 0, high: float = math.inf, *, ue5: float | None = None
 ) -> Attribute:
@@ -147,6 +153,7 @@ _RGB = _CAMERA | {
     "sensor_width": _real(None, ue5=24.576),
     "tone_curve_amount": _real(None, ue5=1),
     "vignette_intensity": _real(None, ue5=0.7),
+    "post_process_profile": Attribute(None, _name),
 }
 _RAYS = _TICK | {
     "channels": _count(32, 1024, ue5=64),

@@ -13,6 +13,7 @@ import numpy as np
 from carla_sync.geometry.handedness import carla_matrix
 from carla_sync.geometry.transforms import Array
 from carla_sync.results import Result
+from carla_sync.rig.lens import lens_of
 from carla_sync.rig.model import Rig, Sensor
 
 _STEPS_PER_DEGREE = 10
@@ -93,6 +94,9 @@ def _sees(sensor: Sensor) -> Array:
     forward, right, up = carla_matrix(sensor.mount)[:3, :3].T @ horizon
     if sensor.type.is_lidar:
         return abs(np.degrees(np.arctan2(right, forward))) <= given["horizontal_fov"] / 2
+    if sensor.distortion:
+        seen = lens_of(sensor).in_view(np.column_stack([right, -up, forward]))
+        return np.isin(np.arange(len(bearings)), seen.indices)
     if sensor.type.is_camera:
         camera = sensor.pinhole
         half_width, half_height = camera.width / 2 / camera.fx, camera.height / 2 / camera.fy

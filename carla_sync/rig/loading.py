@@ -20,6 +20,8 @@ from carla_sync.files.config import (
 from carla_sync.rig import other_formats
 from carla_sync.rig.attributes import ATTRIBUTES
 from carla_sync.rig.model import (
+    Clock,
+    Distortion,
     RecordingSection,
     Rig,
     Scenario,
@@ -37,7 +39,11 @@ _SECTIONS: dict[str | int, type[Section]] = {
     "recording": RecordingSection,
     "sensors": Sensor,
 }
-_SUBSECTIONS: dict[str | int, type[Section]] = {"spawn_point": SpawnPose}
+_SUBSECTIONS: dict[str | int, type[Section]] = {
+    "spawn_point": SpawnPose,
+    "distortion": Distortion,
+    "clock": Clock,
+}
 _MAX_PROBLEMS = 10
 
 

@@ -11,12 +11,14 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    ValidationInfo,
+    field_validator,
     model_serializer,
     model_validator,
 )
 
 from carla_sync.files.config import shown, suggestion
-from carla_sync.geometry.camera_model import Pinhole
+from carla_sync.geometry.camera_model import COEFFICIENTS, Pinhole
 from carla_sync.geometry.handedness import CarlaPose
 from carla_sync.rig import scalars
 from carla_sync.rig.attributes import SensorType
@@ -24,6 +26,8 @@ from carla_sync.rig.labels import parse_labels
 from carla_sync.rig.weather import parse_weather
 
 MAX_SENSORS = 64
+# The keys of a sensor that make it as imperfect as real hardware.
+_FLAWS = ("distortion", "clock", "angle_noise_deg")
 _RESERVED_IDS = ("odometry", "vehicle_status", "objects", "frames", "drive_command")
 
 
@@ -43,7 +47,12 @@ def _ego_name(name: str) -> str:
 
 
 def _sensor_id(name: str) -> str:
-    if _ros_name(name) in _RESERVED_IDS:
+    """Slashes part it as they do a topic's name."""
+    if len(name) > 64:
+        raise ValueError(f"{shown(name)} is longer than 64 characters; shorten it")
+    for part in name.split("/"):
+        _ros_name(part or name)
+    if name in _RESERVED_IDS:
         raise ValueError(f"{name} is the name of one of carla_sync's own topics; choose another id")
     return name
 
@@ -87,8 +96,30 @@ class Section(BaseModel):
         return {k: v for k, v in given.items() if v is not None or k not in optional}
 
 
+class Distortion(Section):
+    model: Literal["plumb_bob", "rational_polynomial", "equidistant"] = "plumb_bob"
+    coefficients: list[Annotated[Number, Field(ge=-1000, le=1000)]]
+
+    @field_validator("coefficients")
+    @classmethod
+    def _as_many_as_the_model_has(cls, given: list[float], info: ValidationInfo) -> list[float]:
+        model = info.data.get("model")
+        count = COEFFICIENTS[model] if model else len(given)
+        if len(given) > count:
+            raise ValueError(f"{model} takes at most {count}; check the model")
+        return given + [0.0] * (count - len(given))
+
+
+class Clock(Section):
+    """Errors in a sensor's stamps. A positive offset or drift makes them late."""
+
+    offset_ms: Annotated[Number, Field(ge=-1000, le=1000)] = 0.0
+    jitter_ms: Annotated[Number, Field(ge=0, le=100)] = 0.0
+    drift_ppm: Annotated[Number, Field(ge=-10_000, le=10_000)] = 0.0
+
+
 class Sensor(Section):
-    sparse_keys = ("point_labels", "angle_noise_deg")
+    sparse_keys = ("point_labels", *_FLAWS)
 
     id: Annotated[str, AfterValidator(_sensor_id)]
     type: Annotated[SensorType, BeforeValidator(_sensor_type)]
@@ -104,6 +135,8 @@ class Sensor(Section):
     range_noise_k: Annotated[Number, Field(ge=0, le=1)] = 0.0
     angle_noise_deg: Annotated[Number, Field(ge=0, le=5)] = 0.0
     point_labels: Boolean = False
+    distortion: Distortion | None = None
+    clock: Clock | None = None
     attributes: dict[str, Any] = {}
 
     @property
@@ -114,6 +147,10 @@ class Sensor(Section):
     def pinhole(self) -> Pinhole:
         given = self.attributes
         return Pinhole.from_fov(given["image_size_x"], given["image_size_y"], given["fov"])
+
+    @property
+    def flaws(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", include=set(_FLAWS))
 
     @property
     def paces_itself(self) -> bool:

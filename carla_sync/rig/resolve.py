@@ -5,6 +5,7 @@ from typing import Any
 
 from carla_sync.files.config import Problem, shown, suggestion
 from carla_sync.rig.attributes import ATTRIBUTES, SensorType, parse_attribute
+from carla_sync.rig.lens import rendered_view
 from carla_sync.rig.model import Rig, Sensor
 from carla_sync.rig.schedule import exact, rays_per_channel, run_ticks
 
@@ -39,6 +40,7 @@ def resolve(rig: Rig, default_id: str) -> Rig:
             "sensors": sensors,
         }
     )
+    _check_clocks(resolved)
     if run_ticks(resolved.scenario) * exact(reference_hz) < exact(tick_hz):
         raise Problem(
             ("scenario", "duration"),
@@ -48,14 +50,28 @@ def resolve(rig: Rig, default_id: str) -> Rig:
     return resolved
 
 
+def _check_clocks(rig: Rig) -> None:
+    warmup_ms = 1000 * rig.scenario.warmup_ticks / rig.scenario.tick_hz
+    for index, sensor in enumerate(rig.sensors):
+        if sensor.clock and -sensor.clock.offset_ms > warmup_ms:
+            raise Problem(
+                ("sensors", index, "clock", "offset_ms"),
+                f"stamps would be negative after a {warmup_ms:g} ms warm-up; raise warmup_ticks",
+            )
+
+
 def _check_ids(sensors: list[Sensor]) -> None:
-    optical_frames = {f"{sensor.id}_optical" for sensor in sensors if sensor.type.is_camera}
+    cameras = [sensor.id for sensor in sensors if sensor.type.is_camera]
+    optical_frames = {f"{camera}_optical" for camera in cameras}
+    camera_topics = {f"{c}/{topic}" for c in cameras for topic in ("image", "camera_info", "boxes")}
     for index, sensor in enumerate(sensors):
         place = ("sensors", index, "id")
         if any(other.id == sensor.id for other in sensors[:index]):
             raise Problem(place, f"duplicate id {sensor.id}; give each sensor its own")
         if sensor.id in optical_frames:
             raise Problem(place, f"{sensor.id} names a camera's optical frame; choose another id")
+        if sensor.id in camera_topics:
+            raise Problem(place, f"{sensor.id} names a camera's topic; choose another id")
 
 
 def _reference(name: str, sensors: list[Sensor]) -> Sensor:
@@ -92,7 +108,19 @@ def _with_attributes(sensor: Sensor, index: int) -> Sensor:
             message = f"only {SensorType.LIDAR.value} has this key; remove it"
             raise Problem(("sensors", index, key), message)
     explicit = _with_sensor_tick(sensor.model_copy(update={"attributes": attributes}), index)
+    if sensor.distortion:
+        _check_distortion(explicit, index)
     return _with_sweep(explicit, sensor, index) if sensor.type.is_lidar else explicit
+
+
+def _check_distortion(sensor: Sensor, index: int) -> None:
+    place = ("sensors", index, "distortion")
+    if not sensor.type.is_camera:
+        raise Problem(place, "only a camera has distortion; remove it")
+    try:
+        rendered_view(sensor)
+    except ValueError as error:
+        raise Problem(place, str(error)) from None
 
 
 def _with_sensor_tick(sensor: Sensor, index: int) -> Sensor:

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Iterator
+from fractions import Fraction
+from typing import Any
 
 from pydantic import field_serializer
 
@@ -11,6 +13,7 @@ from carla_sync.rig.attributes import ATTRIBUTES, AttributeValue, SensorType
 from carla_sync.rig.coverage import Coverage, coverage
 from carla_sync.rig.model import Rig, Scenario, Sensor, SyncSection
 from carla_sync.rig.schedule import exact, planned_messages, reports_between
+from carla_sync.simulation.planning import sensor_requests
 from carla_sync.simulation.sensors import sensor_models
 from carla_sync.simulation.sensors.base import Prediction, SensorModel
 from carla_sync.simulation.sensors.lidar import SKIPPED_DIRECTIONS
@@ -29,6 +32,7 @@ class SensorAudit(Prediction):
     max_gap_ms: float | None
     disk_mb_per_minute: float
     attributes: dict[str, AttributeValue]
+    flaws: dict[str, Any]
     # By attribute and release.
     carla_defaults_that_differ: dict[str, dict[str, AttributeValue]]
 
@@ -38,6 +42,9 @@ class RigAudit(Result):
     sync: SyncSection
     sensors: dict[str, SensorAudit]
     disk_mb_per_minute: float
+    # What CARLA's GPU draws in a simulated second, and how many of those images are recorded.
+    renders_per_s: float
+    images_per_s: float
     coverage: dict[str, Coverage]
     warnings: list[Note]
 
@@ -53,6 +60,8 @@ def audit(rig: Rig) -> RigAudit:
         sync=rig.sync,
         sensors=sensors,
         disk_mb_per_minute=round(sum(sensor.disk_mb_per_minute for sensor in sensors.values()), 1),
+        renders_per_s=_renders_per_s(rig),
+        images_per_s=sum(sensor.rate_hz for sensor in rig.sensors if sensor.type.is_camera),
         coverage=coverage(rig),
         warnings=list(rig_warnings(rig)),
     )
@@ -63,12 +72,20 @@ def rig_warnings(rig: Rig) -> Iterator[Note]:
         sensor, gap_ms = model.sensor, _max_gap_ms(rig, model.sensor)
         is_needed = not (sensor.optional or sensor.type.is_event)
         if is_needed and (gap_ms is None or gap_ms > rig.sync.threshold_ms):
+            is_skewed = sensor.clock != rig.sensor(rig.sync.reference).clock
+            cause = "reports too rarely" + (", for the clocks' offset," if is_skewed else "")
             yield Note(
                 _INCOMPLETE_FRAMES,
-                f"{sensor.id} reports too rarely to be within {rig.sync.threshold_ms:g} ms of "
-                "every frame, so some will be incomplete; raise its rate_hz or mark it optional.",
+                f"{sensor.id} {cause} to be within {rig.sync.threshold_ms:g} ms of every frame, "
+                "so some will be incomplete; raise its rate_hz or mark it optional.",
             )
         yield from model.warnings()
+
+
+def _renders_per_s(rig: Rig) -> float:
+    """Every camera, the hidden depth cameras too, renders on each tick unless it has a timer."""
+    timers_s = [r.attributes["sensor_tick"] for r in sensor_requests(rig) if r.type.is_camera]
+    return round(sum(1 / timer_s if timer_s else rig.scenario.tick_hz for timer_s in timers_s), 1)
 
 
 def _audit_sensor(model: SensorModel) -> SensorAudit:
@@ -82,6 +99,7 @@ def _audit_sensor(model: SensorModel) -> SensorAudit:
         max_gap_ms=_max_gap_ms(rig, sensor),
         disk_mb_per_minute=round(topic.message_bytes * topic.rate_hz * 60 / 1e6, 1),
         attributes=sensor.attributes,
+        flaws=sensor.flaws,
         carla_defaults_that_differ={
             name: ({} if attribute.default is None else {"0.9.15": attribute.default})
             | dict(attribute.differs)
@@ -95,14 +113,18 @@ def _audit_sensor(model: SensorModel) -> SensorAudit:
 def _max_gap_ms(rig: Rig, sensor: Sensor) -> float | None:
     """The furthest that this sensor's nearest message is from a frame, over the first frames."""
     tick_hz, rate_hz = exact(rig.scenario.tick_hz), exact(sensor.rate_hz)
-    reference_hz = exact(rig.sensor(rig.sync.reference).rate_hz)
+    reference = rig.sensor(rig.sync.reference)
+    reference_hz = exact(reference.rate_hz)
+    own_ms, reference_ms = (exact(s.clock.offset_ms if s.clock else 0) for s in (sensor, reference))
     count = planned_messages(rig.scenario, sensor.rate_hz)
     if not count:
         return None
-    worst = 0
+    worst = Fraction(0)
     for frame in range(1, min(planned_messages(rig.scenario, float(reference_hz)), 600) + 1):
-        tick = math.ceil(frame * tick_hz / reference_hz)
-        so_far = reports_between(rate_hz, exact(0), tick / tick_hz)
-        around = (math.ceil(n * tick_hz / rate_hz) for n in (so_far, so_far + 1) if 1 <= n <= count)
+        tick = math.ceil(frame * tick_hz / reference_hz) + (reference_ms - own_ms) * tick_hz / 1000
+        so_far = reports_between(rate_hz, exact(0), math.floor(tick) / tick_hz)
+        around = (
+            math.ceil(min(max(n, 1), count) * tick_hz / rate_hz) for n in (so_far, so_far + 1)
+        )
         worst = max(worst, min(abs(other - tick) for other in around))
     return round(float(1000 * worst / tick_hz), 6)

@@ -22,6 +22,7 @@ from carla_sync.simulation.ground_truth import ObjectTracker, boxes_3d
 from carla_sync.simulation.protocol import Tick, WorldInfo
 from carla_sync.simulation.sensors import sensor_models
 from carla_sync.simulation.sensors.base import NOT_DELIVERED, Decoded, LeftOut, Step
+from carla_sync.simulation.sensors.clock import SensorClock
 
 
 class Decoder:
@@ -35,6 +36,11 @@ class Decoder:
         self._static_links = [link for model in models for link in model.static_links()]
         # The reference goes first, so that its sweep is the one that boxes count points in.
         self._models = sorted(models, key=lambda model: model.sensor.id != rig.sync.reference)
+        self._clocks = {
+            model: SensorClock(model.sensor.clock, world, model.noise_for("clock"))
+            for model in models
+            if model.sensor.clock
+        }
         self._frame = world.start_frame
         self.elapsed_s = Fraction(0)
         self.end_s = run_seconds(rig.scenario)
@@ -74,9 +80,12 @@ class Decoder:
         yield from _ego_state(step, self._ego)
         saw_the_scene = False
         for model in self._models:
+            clock = self._clocks.get(model)
             for decoded in model.decode(step):
                 saw_the_scene |= isinstance(decoded, Message) and model.sensor.type.sees_scene
-                yield decoded
+                yield (
+                    clock.restamped(decoded) if clock and isinstance(decoded, Message) else decoded
+                )
         if saw_the_scene and self._has_boxes:
             boxes = boxes_3d(step.nearby_objects, step.sweep)
             yield Message(

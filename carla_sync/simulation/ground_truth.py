@@ -15,6 +15,7 @@ from carla_sync.messages.boxes import Box2D, Box3D
 from carla_sync.messages.motion import Placement
 from carla_sync.rig.labels import BOX_CLASSES, FIRST_PARKED_ID, FIRST_SCENERY_ID
 from carla_sync.rig.model import Rig
+from carla_sync.simulation.distortion import Distorter, Window
 from carla_sync.simulation.protocol import Actor, Tick, WorldInfo
 
 _LEAST_REACH_M = 200.0
@@ -30,8 +31,6 @@ _USUAL_EXTENT_M = {
     "Pedestrians": (0.2, 0.2, 0.9),
 }
 _PART_SLACK_M = 0.1
-
-Window = tuple[slice, slice]
 
 
 class Objects(NamedTuple):
@@ -177,10 +176,16 @@ def visible_boxes(
     camera: Pinhole,
     world_from_optical: Array,
     depth_m_in: Callable[[Window], Array],
+    distorter: Distorter | None = None,
 ) -> list[Box2D]:
     boxes = []
     sightings = _sightings(objects, camera, world_from_optical, depth_m_in)
-    for object_id, tag, (rows, columns), seen, hidden in sightings:
+    for object_id, tag, window, *masks in sightings:
+        (rows, columns), (seen, hidden) = (
+            distorter.masks(window, *masks) if distorter else (window, masks)
+        )
+        if not seen.any():
+            continue
         top, bottom = np.flatnonzero(seen.any(axis=1))[[0, -1]] + rows.start
         left, right = np.flatnonzero(seen.any(axis=0))[[0, -1]] + columns.start
         boxes.append(

@@ -10,6 +10,7 @@ from carla_sync.rig.model import Rig, Sensor
 from carla_sync.simulation.protocol import SensorRequest, WorldInfo
 from carla_sync.simulation.sensors import SENSOR_MODELS, sensor_models
 from carla_sync.simulation.sensors.base import BOXES_BYTES, SensorModel, ego_box_of, planned_topic
+from carla_sync.simulation.sensors.clock import skewed_clock, widest_disagreement_ns
 from carla_sync.sync.synchroniser import Limits
 
 
@@ -29,13 +30,17 @@ def plan_run(rig: Rig, world: WorldInfo) -> RunPlan:
     streams = {s.id: data_topic(s, rig.scenario.ego) for s in rig.sensors if not s.type.is_event}
     split_mb, split_s = rig.recording.split_size_mb, rig.recording.split_duration_s
     return RunPlan(
-        topics=[*plan_topics(rig), *_map_topics(world)],
+        topics=[*_with_clocks(rig, world), *_map_topics(world)],
         sync=SyncPlan(
             reference=streams[rig.sync.reference],
             others=[topic for name, topic in streams.items() if name != rig.sync.reference],
             optional=[topic for name, topic in streams.items() if rig.sensor(name).optional],
             threshold_ns=round(rig.sync.threshold_ms * 1e6),
-            limits=Limits(queue_size=16, max_wait_ns=5_000_000_000, max_lag_ns=MAX_LAG_NS),
+            limits=Limits(
+                queue_size=16,
+                max_wait_ns=5_000_000_000,
+                max_lag_ns=MAX_LAG_NS + widest_disagreement_ns(rig),
+            ),
         ),
         storage=StoragePlan(
             keep=rig.recording.keep,
@@ -75,6 +80,16 @@ def plan_topics(rig: Rig) -> list[PlannedTopic]:
     return planned
 
 
+def _with_clocks(rig: Rig, world: WorldInfo) -> list[PlannedTopic]:
+    clocks = {
+        topic.name: skewed_clock(model.sensor.clock, world)
+        for model in sensor_models(rig)
+        if model.sensor.clock
+        for topic in model.planned_topics()
+    }
+    return [t.model_copy(update={"clock": clocks.get(t.name)}) for t in plan_topics(rig)]
+
+
 def _map_topics(world: WorldInfo) -> list[PlannedTopic]:
     if not world.opendrive:
         return []
@@ -98,5 +113,5 @@ def _describe(model: SensorModel, world: WorldInfo) -> RecordedSensor:
         attributes={n: reported[n] for n in sensor.attributes if n in reported} | ours,
         applied_by_carla_sync=list(ours),
         other_attributes={n: v for n, v in reported.items() if n not in sensor.attributes},
-        flaws=sensor.model_dump(mode="json", include={"distortion", "clock", "angle_noise_deg"}),
+        flaws=sensor.flaws,
     )

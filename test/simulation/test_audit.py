@@ -65,3 +65,21 @@ def test_a_bad_rig_exits_with_2(tmp_path):
     result = check(write_rig(tmp_path / "rig.yaml", sensor("lidar", {"drop_prob": 1})), "--json")
     assert result.exit_code == 2
     assert "dropoff_general_rate" in result.output
+
+
+def test_renders_count_the_hidden_depth_cameras_and_every_tick():
+    assert "Renders: 240 a simulated second for 72 recorded images" in check("nuscenes").stdout
+    # One view: they share a hidden depth camera, and only the timer spares renders.
+    cameras = [sensor("rgb", {"sensor_tick": 0.2}), sensor("instance", rate_hz=10)]
+    report = audit(make_rig(*cameras, sensor("imu", rate_hz=100)))
+    assert (report.renders_per_s, report.images_per_s) == (5 + 100 + 100, 15)
+
+
+def test_a_clock_offset_counts_in_the_gap_and_a_lens_in_the_coverage():
+    fisheye = {"model": "equidistant", "coefficients": []}
+    camera = sensor("rgb", {"fov": 90}, clock={"offset_ms": 30}, distortion=fisheye)
+    report = audit(make_rig(sensor("lidar"), camera, sync={"threshold_ms": 10}))
+    assert report.sensors["rgb"].max_gap_ms == 30
+    assert [note.code for note in report.warnings] == ["incomplete_frames"]
+    # The edge is one focal length from the centre, which is one radian.
+    assert report.coverage["camera"].covered_deg == pytest.approx(114.6, abs=0.2)

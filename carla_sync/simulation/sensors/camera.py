@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from fractions import Fraction
 from typing import Any, ClassVar
 
@@ -14,13 +15,15 @@ from carla_sync.geometry.transforms import Array
 from carla_sync.messages import cdr, topics
 from carla_sync.messages.boxes import encode_boxes_2d
 from carla_sync.messages.cdr import Message
-from carla_sync.messages.images import encode_camera_info, encode_image
+from carla_sync.messages.images import encode_calibration, encode_image
 from carla_sync.messages.motion import Placement
 from carla_sync.recording.plan import PlannedTopic
 from carla_sync.rig.attributes import ATTRIBUTES, SensorType
 from carla_sync.rig.labels import FIRST_PARKED_ID, FIRST_SCENERY_ID, tag_names
+from carla_sync.rig.lens import lens_of, rendered_pinhole, rendered_view
 from carla_sync.rig.model import Rig, Sensor
-from carla_sync.simulation.ground_truth import Objects, visible_boxes
+from carla_sync.simulation.distortion import Distorter
+from carla_sync.simulation.ground_truth import Objects, link_instances, visible_boxes
 from carla_sync.simulation.protocol import DEPTH_FAR_M, DEPTH_STEPS, SensorRequest
 from carla_sync.simulation.sensors.base import (
     BOXES_BYTES,
@@ -39,39 +42,51 @@ _BAND_ROWS = 48
 _RIDDEN = ("Bicycle", "Motorcycle")
 
 
-class _PinholeCamera(SensorModel):
+class _Camera(SensorModel):
     message_type = cdr.IMAGE
     topic_of = staticmethod(topics.Ego.image)
     frame_of = staticmethod(topics.Ego.optical_frame)
+    distorted = staticmethod(Distorter.labels)
     encoding: ClassVar[str]
     pixel_bytes: ClassVar[int]
+    # A depth camera of the same view, where one is needed.
+    _depth: SensorRequest | None = None
 
     def __init__(self, sensor: Sensor, rig: Rig) -> None:
         super().__init__(sensor, rig)
-        self._camera = sensor.pinhole
+        self._lens, self._rendered = lens_of(sensor), rendered_pinhole(sensor)
+        self._distorter = Distorter(self._lens, self._rendered) if sensor.distortion else None
         self._info_topic = self.ego.camera_info(sensor.id)
         self._last_image_s: Fraction | None = None
+
+    def request(self) -> SensorRequest:
+        request = super().request()
+        return replace(request, attributes={**request.attributes, **rendered_view(self.sensor)})
+
+    def auxiliary_requests(self) -> list[SensorRequest]:
+        return [self._depth] if self._depth else []
 
     def planned_topics(self) -> list[PlannedTopic]:
         info = planned_topic(self.rig, self._info_topic, cdr.CAMERA_INFO, self.sensor.rate_hz)
         return [*super().planned_topics(), info]
 
     def payload_bytes(self) -> int:
-        return self._camera.width * self._camera.height * self.pixel_bytes
+        return self._lens.width * self._lens.height * self.pixel_bytes
 
     def static_links(self) -> list[tuple[str, str, Placement]]:
         body = self.ego.sensor_frame(self.sensor.id)
         return [*super().static_links(), (body, self.frame_id, Placement.of(BODY_FROM_OPTICAL))]
 
     def predicted(self) -> Prediction:
-        return Prediction(focal_length_px=round(self._camera.fx, 2))
+        return Prediction(focal_length_px=round(self._lens.focal_px, 2))
 
     def warnings(self) -> Iterator[Note]:
         sensor, known = self.sensor, ATTRIBUTES[self.sensor.type]
         if any(sensor.attributes[name] != known[name].default for name in _LENS_DISTORTION):
             yield Note(
                 "lens_distortion",
-                f"{sensor.id} has lens distortion, which camera_info and boxes cannot describe.",
+                f"{sensor.id} has lens distortion, which camera_info and boxes cannot describe; "
+                "use the sensor's distortion key in place of the lens attributes.",
             )
 
     @classmethod
@@ -90,32 +105,39 @@ class _PinholeCamera(SensorModel):
         return max(1, int((since_s - step.length_s) * self.rate_hz + Fraction(1, 2))), bgra
 
     def encode(self, step: Step, raw: Array) -> Iterator[Decoded]:
-        if raw.shape[:2] != (self._camera.height, self._camera.width):
+        if raw.shape[:2] != (self._rendered.height, self._rendered.width):
             raise CarlaSyncError(
-                f"{self.sensor.id} sent a {raw.shape[1]}x{raw.shape[0]} image, not the rig's "
-                f"{self._camera.width}x{self._camera.height}; try a size that the GPU supports."
+                f"{self.sensor.id} sent a {raw.shape[1]}x{raw.shape[0]} image, not "
+                f"{self._rendered.width}x{self._rendered.height}; try a size that the GPU supports."
             )
         stamp_ns, frame_id = step.stamp_ns, self.frame_id
-        image = encode_image(stamp_ns, frame_id, self.pixels(step, raw), self.encoding)
-        info = encode_camera_info(stamp_ns, frame_id, self._camera)
+        pixels = self.pixels(step, raw)
+        if self._distorter:
+            pixels = self.distorted(self._distorter, pixels)
+        image = encode_image(stamp_ns, frame_id, pixels, self.encoding)
+        lens = self._lens
+        matrices = (lens.k, np.eye(3), np.column_stack([lens.k, np.zeros(3)]))
+        size = (lens.width, lens.height)
+        info = encode_calibration(stamp_ns, frame_id, size, (lens.model, lens.d), matrices)
         yield from (Message(self.topic, stamp_ns, image), Message(self._info_topic, stamp_ns, info))
 
     @abstractmethod
     def pixels(self, step: Step, bgra: Array, /) -> Array: ...
 
+    def _world_from_optical(self, step: Step) -> Array:
+        return step.world_from_ego @ self.ego_from_sensor @ BODY_FROM_OPTICAL
 
-class RgbCamera(_PinholeCamera):
+
+class RgbCamera(_Camera):
     """With 2D boxes, for which a depth camera of the same view tells what is hidden."""
 
     encoding, pixel_bytes = "bgr8", 3
+    distorted = staticmethod(Distorter.colours)
 
     def __init__(self, sensor: Sensor, rig: Rig) -> None:
         super().__init__(sensor, rig)
         self._boxes_topic = self.ego.boxes(sensor.id)
         self._depth = _depth_camera_beside(sensor, rig) if rig.recording.boxes == "all" else None
-
-    def auxiliary_requests(self) -> list[SensorRequest]:
-        return [self._depth] if self._depth else []
 
     def planned_topics(self) -> list[PlannedTopic]:
         image, info = super().planned_topics()
@@ -134,49 +156,65 @@ class RgbCamera(_PinholeCamera):
     def _boxes(self, step: Step, depth_bgra: Array | None) -> Decoded:
         if depth_bgra is None:
             return LeftOut(self._boxes_topic, NOT_DELIVERED)
-        world_from_optical = step.world_from_ego @ self.ego_from_sensor @ BODY_FROM_OPTICAL
         boxes = visible_boxes(
             step.nearby_objects,
-            self._camera,
-            world_from_optical,
+            self._rendered,
+            self._world_from_optical(step),
             lambda at: depth_m(depth_bgra[at]),
+            self._distorter,
         )
         data = encode_boxes_2d(step.stamp_ns, self.frame_id, boxes)
         return Message(self._boxes_topic, step.stamp_ns, data)
 
 
-class DepthCamera(_PinholeCamera):
+class DepthCamera(_Camera):
     encoding, pixel_bytes = "32FC1", 4
+    distorted = staticmethod(Distorter.depth)
 
     def pixels(self, _step: Step, bgra: Array, /) -> Array:
         return depth_m(bgra)
 
 
-class SemanticCamera(_PinholeCamera):
+class SemanticCamera(_Camera):
     encoding, pixel_bytes = "mono8", 1
 
     def pixels(self, step: Step, bgra: Array, /) -> Array:
         return class_ids(bgra, step.class_by_tag)
 
 
-class InstanceCamera(_PinholeCamera):
+class InstanceCamera(_Camera):
     encoding, pixel_bytes = "32SC1", 4
+
+    def __init__(self, sensor: Sensor, rig: Rig) -> None:
+        super().__init__(sensor, rig)
+        self._depth = _depth_camera_beside(sensor, rig) if rig.recording.boxes != "none" else None
 
     def pixels(self, step: Step, bgra: Array, /) -> Array:
         release = step.world.release
         actors = step.objects if (0, 9, 16) <= release < (0, 10, 0) else None
-        return object_ids(bgra, tag_names(release), actors)
+        ids = object_ids(bgra, tag_names(release), actors)
+        if self._depth and (depth_bgra := step.tick.measure(self._depth.id)) is not None:
+            view = (self._rendered, self._world_from_optical(step))
+            link_instances(
+                ids, tag_names(release), step.objects, *view, lambda at: depth_m(depth_bgra[at])
+            )
+        return ids
 
 
 def _depth_camera_beside(sensor: Sensor, rig: Rig) -> SensorRequest:
-    """It has the id of the rig's own, if there is one with the same view."""
-    view = {name: sensor.attributes[name] for name in ATTRIBUTES[SensorType.DEPTH]}
-    view["sensor_tick"] = 0.0  # two timers could slip on different ticks
-    wanted = (SensorType.DEPTH, sensor.mount, view)
-    own = (
-        other.id for other in rig.sensors if (other.type, other.mount, other.attributes) == wanted
-    )
-    return SensorRequest(next(own, f"{sensor.id}.depth"), *wanted)
+    """Cameras with one view share it, and it is the rig's own if there is one."""
+
+    def view(camera: Sensor) -> tuple[object, ...]:
+        names = ATTRIBUTES[SensorType.DEPTH].keys() - {"sensor_tick"}
+        return camera.mount, camera.distortion, {name: camera.attributes[name] for name in names}
+
+    alike = [other for other in rig.sensors if other.type.is_camera and view(other) == view(sensor)]
+    # Two timers could slip on different ticks.
+    own = (c.id for c in alike if c.type is SensorType.DEPTH and not c.paces_itself)
+    attributes = {name: sensor.attributes[name] for name in ATTRIBUTES[SensorType.DEPTH]}
+    attributes |= rendered_view(sensor) | {"sensor_tick": 0.0}
+    depth_id = next(own, f"{alike[0].id}.depth")
+    return SensorRequest(depth_id, SensorType.DEPTH, sensor.mount, attributes)
 
 
 def _packed_rgb(bgra: Array) -> Array:
