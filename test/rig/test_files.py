@@ -88,7 +88,7 @@ def test_a_mistake_is_named_with_its_place_and_fix(load, text, parts):
     assert [part for part in ["rig.yaml", *parts] if part not in str(error.value)] == []
 
 
-@pytest.mark.parametrize("name", ["front-left", "1st", "a/b", "a__b", "../x", "é", "", "odometry"])
+@pytest.mark.parametrize("name", ["front-left", "1st", "a/1", "a__b", "../x", "é", "", "odometry"])
 def test_names_that_ros_would_reject_or_that_clash(name):
     with pytest.raises(BadInputError, match=r"\.id: "):
         make_rig(sensor("imu", id=name))
