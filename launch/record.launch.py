@@ -5,23 +5,32 @@ from carla_sync.nodes import launching
 ARGUMENTS = {
     "topics": ("", "Comma-separated. By default every image, cloud, IMU, GNSS and odometry topic."),
     "reference": ("", "The sensor that sets the frames. By default the only LiDAR, or camera."),
-    "threshold_ms": ("50", "The largest gap that still matches."),
+    "optional": ("", "Comma-separated topics that a frame may lack."),
+    "extra": ("", "A regular expression of topics to store and not match."),
+    "offsets": ("", "TOPIC=SECONDS, comma-separated, added to stamps for matching."),
+    "threshold_ms": ("", "The largest gap that still matches. By default 50."),
+    "use_sim_time": ("", "true to log on /clock, false on system time. By default as the stamps."),
     "output": ("", "A new folder. By default a dated one under recordings/."),
     "duration": ("", "Seconds. By default until Ctrl-C."),
-    "compression": ("zstd", "zstd or none."),
+    "compression": ("", "zstd (the default) or none."),
     "split_size_mb": ("", "Start a new file at this size."),
     "split_duration_s": ("", "Start a new file after this long."),
     "record": ("true", "Whether to write a recording."),
 }
+BOOLEANS = {"": "", "true": True, "1": True, "false": False, "0": False}
 
 
 def build(values):
-    recorder = {name: values.pop(name) for name in ("output", "duration")}
-    record = values.pop("record")
-    nodes = [launching.node("sync", sends_images=True, live=True, **values)]
-    if record:
-        nodes.append(launching.node("recorder", live=True, **recorder))
-    return launching.until_all_end(nodes, first_ends_all=True)
+    of_recorder = {name: values.pop(name) for name in ("output", "duration")}
+    record, given = values.pop("record"), values["use_sim_time"]
+    if given.lower() not in BOOLEANS:
+        raise launching.RunFailed(f"Bad use_sim_time {given!r}; use true or false.")
+    values["use_sim_time"] = BOOLEANS[given.lower()]
+    sync = launching.node("sync", sends_images=True, live=True, **values)
+    if not record:
+        return launching.until_all_end([sync])
+    recorder = launching.node("recorder", live=True, **values, **of_recorder)
+    return launching.until_all_end([recorder], helpers=[sync])
 
 
 def generate_launch_description():

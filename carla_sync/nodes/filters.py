@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from message_filters import SimpleFilter
@@ -16,7 +16,8 @@ class NearestTimeSynchronizer(SimpleFilter):
 
     For each message of `fs[reference]`, callbacks get one message per input, in order: the one
     nearest in stamp, if it is within `slop` seconds. An input listed in `optional` gives None when
-    it has no match. Inputs may be deserialised messages or raw bytes. Call `flush` at the end.
+    it has no match, and one in `offsets_ns` has that added to its stamps for matching. Inputs may
+    be deserialised messages or raw bytes. Call `flush` at the end.
     """
 
     def __init__(
@@ -28,6 +29,7 @@ class NearestTimeSynchronizer(SimpleFilter):
         *,
         reference: int = 0,
         optional: Collection[int] = (),
+        offsets_ns: Mapping[int, int] | None = None,
         max_wait_s: float = 2.0,
         max_lag_ns: int | None = None,
         names: Sequence[str] | None = None,
@@ -42,6 +44,7 @@ class NearestTimeSynchronizer(SimpleFilter):
             self._names[reference],
             round(slop * 1e9),
             optional=[self._names[index] for index in optional],
+            offsets_ns={self._names[index]: ns for index, ns in (offsets_ns or {}).items()},
             limits=Limits(queue_size, round(max_wait_s * 1e9), max_lag_ns=max_lag_ns),
         )
         for source, name in zip(fs, self._names, strict=True):

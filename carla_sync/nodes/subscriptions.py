@@ -1,7 +1,6 @@
-"""Where a node's messages and its time come from: our bridge, or other people's publishers."""
+"""Subscriptions to other people's publishers, and the time that they go by."""
 
 import time
-from typing import Protocol
 
 from message_filters import Subscriber
 from rclpy.node import Node
@@ -9,88 +8,40 @@ from rclpy.qos import DurabilityPolicy, QoSProfile, ReliabilityPolicy
 from rosgraph_msgs.msg import Clock
 from rosidl_runtime_py.utilities import get_message
 
-from carla_sync.messages import cdr, topics
+from carla_sync.messages import topics
 from carla_sync.messages.kinds import Kind, kind_of
-from carla_sync.nodes import flow_control
-from carla_sync.nodes.runner import NodeRunner
 from carla_sync.recording.plan import PlannedTopic
 
+CLOCK = "/clock"
+CLOCK_QOS = QoSProfile(depth=1, reliability=ReliabilityPolicy.BEST_EFFORT)
 _BULKY_DEPTH = 50
 _SMALL_DEPTH = 2000
-_BEST_EFFORT = QoSProfile(depth=1, reliability=ReliabilityPolicy.BEST_EFFORT)
 
 
-class MessageSource(Protocol):
-    def lead(self, stream: PlannedTopic) -> PlannedTopic:
-        """The topic that carries a stream's stamps: itself, or a lighter one."""
-
-    def subscribe(self, topic: PlannedTopic) -> Subscriber:
-        """To raw messages."""
-
-    def unsubscribe(self, subscriber: Subscriber) -> None: ...
-
-    def receive_ns(self, stamp_ns: int) -> int:
-        """The time at which a message with this stamp counts as having arrived."""
-
-    def now_ns(self) -> int: ...
+def queue_depth(type_name: str) -> int:
+    return _BULKY_DEPTH if kind_of(type_name) in (Kind.IMAGE, Kind.CLOUD) else _SMALL_DEPTH
 
 
-class BridgedSource:
-    """Streams from our bridge, which waits for this node. Time is simulated time."""
-
-    def __init__(self, runner: NodeRunner, follower: flow_control.Follower) -> None:
-        self._node = runner.node
-        self._follower = follower
-        self._now_ns = 0
-
-    def lead(self, stream: PlannedTopic) -> PlannedTopic:
-        return flow_control.stamps_of(stream) if stream.is_bulky else stream
-
-    def subscribe(self, topic: PlannedTopic) -> Subscriber:
-        message_type, qos = get_message(topic.type), flow_control.data_qos(topic)
-        subscriber = Subscriber(self._node, message_type, topic.name, qos_profile=qos, raw=True)
-        subscriber.registerCallback(
-            lambda data: self._follower.acknowledge(topic.name, cdr.peek_stamp_ns(data))
-        )
-        self._follower.acknowledge(topic.name)
-        return subscriber
-
-    def unsubscribe(self, subscriber: Subscriber) -> None:
-        self._node.destroy_subscription(subscriber.sub)
-        self._follower.forget(subscriber.topic)
-
-    def receive_ns(self, stamp_ns: int) -> int:
-        self._now_ns = max(self._now_ns, stamp_ns)
-        return stamp_ns
-
-    def now_ns(self) -> int:
-        return self._now_ns
+def given_use_sim_time(node: Node) -> bool | None:
+    """None unless the user set it. rclpy declares it as false, so only the overrides tell."""
+    given = node._parameter_overrides.get("use_sim_time")
+    return None if given is None else bool(given.value)
 
 
 class LiveSource:
-    """Publishers that wait for nobody. Time is that of /clock where a simulator or a player
-    publishes it, and else the system's."""
+    """Publishers that wait for nobody. Time is that of /clock or the system's, as `use_sim_time`
+    says or, where that is not given, as `on_simulated_time` does."""
 
-    def __init__(self, runner: NodeRunner, *, on_simulated_time: bool) -> None:
-        self._node = runner.node
+    def __init__(self, node: Node, *, on_simulated_time: bool) -> None:
+        self._node = node
         self._simulated_ns = 0
-        self._is_simulated = on_simulated_time
+        given = given_use_sim_time(node)
+        self._is_simulated = on_simulated_time if given is None else given
         if self._is_simulated:
-            self._node.create_subscription(Clock, "/clock", self._on_clock, _BEST_EFFORT)
-
-    def lead(self, stream: PlannedTopic) -> PlannedTopic:
-        return stream
+            node.create_subscription(Clock, CLOCK, self._on_clock, CLOCK_QOS)
 
     def subscribe(self, topic: PlannedTopic) -> Subscriber:
-        is_bulky = kind_of(topic.type) in (Kind.IMAGE, Kind.CLOUD)
-        return subscribe_raw(self._node, topic, _BULKY_DEPTH if is_bulky else _SMALL_DEPTH)
-
-    def unsubscribe(self, subscriber: Subscriber) -> None:
-        self._node.destroy_subscription(subscriber.sub)
-
-    def receive_ns(self, stamp_ns: int) -> int:
-        """A message can outrun the first /clock, and time zero would stretch the bag."""
-        return self.now_ns() or stamp_ns
+        return subscribe_raw(self._node, topic, queue_depth(topic.type))
 
     def now_ns(self) -> int:
         return self._simulated_ns if self._is_simulated else time.time_ns()

@@ -1,12 +1,14 @@
 """What the stages tell each other about a run: the plan before it, and the report after."""
 
-from typing import Literal
+import re
+from collections.abc import Mapping, Sequence
+from typing import Literal, NamedTuple
 
 from pydantic import BaseModel
 
 from carla_sync.messages import cdr
 from carla_sync.recording.sidecar import Compression, Outcome, RunFigures, RunSetup, SyncSummary
-from carla_sync.sync.synchroniser import Limits, Synchroniser
+from carla_sync.sync.synchroniser import Limits, MatchedFrame, Synchroniser
 
 # A run never gets further than this ahead of the slowest stage, on any topic.
 MAX_LAG_NS = 300_000_000
@@ -49,10 +51,12 @@ class PlannedTopic(BaseModel):
 
 
 class SyncPlan(BaseModel):
+    # Empty while live topics have none.
     reference: str
     others: list[str]
     optional: list[str]
     threshold_ns: int
+    offsets_ns: dict[str, int] = {}
     limits: Limits = Limits()
 
     @staticmethod
@@ -62,11 +66,20 @@ class SyncPlan(BaseModel):
             others=list(summary.streams),
             optional=summary.optional,
             threshold_ns=summary.threshold_ns,
+            offsets_ns=summary.offsets_ns,
         )
 
     @property
     def streams(self) -> list[str]:
         return [self.reference, *self.others]
+
+    def gaps_ns(self, frame: MatchedFrame) -> dict[str, int]:
+        """From the reference to each stream that matched, with the offsets, in absolute value."""
+        reference_ns = frame.reference_stamp_ns + self.offsets_ns.get(self.reference, 0)
+        return {
+            stream: abs(stamp_ns + self.offsets_ns.get(stream, 0) - reference_ns)
+            for stream, stamp_ns in frame.stamps_ns.items()
+        }
 
     def synchroniser(self) -> Synchroniser:
         return Synchroniser(
@@ -74,8 +87,26 @@ class SyncPlan(BaseModel):
             self.reference,
             self.threshold_ns,
             optional=self.optional,
+            offsets_ns=self.offsets_ns,
             limits=self.limits,
         )
+
+
+class LiveRequest(NamedTuple):
+    """What a user wants of live topics. Each goes by its topic, or by its sensor's name."""
+
+    topics: Sequence[str] = ()
+    reference: str | None = None
+    optional: Sequence[str] = ()
+    # Topics to store and not match.
+    extra: re.Pattern[str] | None = None
+    offsets_ns: Mapping[str, int] = {}
+    threshold_ns: int = 50_000_000
+
+    @property
+    def names(self) -> list[str]:
+        given = [*self.topics, self.reference, *self.optional, *self.offsets_ns]
+        return list(dict.fromkeys(filter(None, given)))
 
 
 class StoragePlan(BaseModel):
@@ -89,7 +120,6 @@ class RunPlan(BaseModel):
     topics: list[PlannedTopic]
     sync: SyncPlan
     storage: StoragePlan
-    on_simulated_time: bool = True
     about: RunSetup
 
 
@@ -99,6 +129,8 @@ class RunReport(BaseModel):
     sent: dict[str, int] = {}
     # By topic and reason: messages that were due and could not be made.
     left_out: dict[str, dict[str, int]] = {}
+    # By topic: further keys of its entry in the sidecar.
+    remarks: dict[str, dict[str, int]] = {}
     about: RunFigures = RunFigures()
 
     def failed(self, reason: str) -> "RunReport":

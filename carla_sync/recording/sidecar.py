@@ -29,6 +29,7 @@ FORMAT_VERSION = 1
 NOT_IN_A_FRAME = "not_in_a_complete_frame"
 ENDED_EARLY = "run_ended_early"
 NEVER_ARRIVED = "never_arrived"
+PAUSED = "paused"
 NOT_STORED = "not_stored"
 CUT_OFF = "cut_off"
 
@@ -130,6 +131,20 @@ class WallTime(_Section):
 class StreamGap(_Section):
     after_stamp_ns: int
     missing: int
+    # The stream never came back.
+    to_the_end: bool = False
+
+
+class Pause(_Section):
+    """In log time. One that was never resumed has no end."""
+
+    after_ns: int
+    until_ns: int | None
+
+
+class SkippedTopic(_Section):
+    type: str
+    reason: Literal["not_selected", "compressed_copy", "type_not_installed", "second_type"]
 
 
 class WeatherChange(_Section):
@@ -146,15 +161,24 @@ class RunFigures(_Section):
     measured: dict[str, dict[str, Any]] = {}
     repaired_boxes: int = 0
     weather_changes: list[WeatherChange] = []
+    pauses: list[Pause] = []
+    # Of live topics alone.
+    use_sim_time: bool | None = None
     gaps: dict[str, list[StreamGap]] = {}
+    missing_topics: list[str] = []
+    skipped_topics: dict[str, SkippedTopic] = {}
 
 
-class TopicAccount(Account):
+class TopicAccount(Account, SparseResult):
     model_config = ConfigDict(extra="allow")
 
     total: NonNegativeInt = Field(validation_alias="expected", serialization_alias="expected")
     kept: NonNegativeInt = Field(validation_alias="written", serialization_alias="written")
     type: str
+    # Of those that never arrived, how many are inferred from the rate and not known.
+    estimated: NonNegativeInt = 0
+    # Images and clouds that were written though their data is empty or too short.
+    malformed: NonNegativeInt = 0
 
     @model_validator(mode="after")
     def _adds_up(self) -> "TopicAccount":
@@ -174,6 +198,7 @@ class SyncSummary(_Section):
     reference: str
     threshold_ms: float = Field(ge=0)
     optional: list[str]
+    offsets_ns: dict[str, int] = {}
     frames: int
     incomplete_frames: int
     # All but the reference.
@@ -260,8 +285,13 @@ def summarise(folder: Path, sidecar: Sidecar) -> str:
         _topic_table(sidecar),
         "",
         f"Frames: {sync.frames} complete, {sync.incomplete_frames} incomplete, within "
-        f"{sync.threshold_ms:g} ms of {sync.reference}",
+        f"{sync.threshold_ms:g} ms of {sync.reference or 'no reference'}",
     ]
+    if ended := [topic for topic, gaps in sidecar.gaps.items() if gaps and gaps[-1].to_the_end]:
+        lines.append(f"Fell silent and never came back: {', '.join(ended)}")
+    if sidecar.skipped_topics:
+        skipped = (f"{topic} ({one.reason})" for topic, one in sidecar.skipped_topics.items())
+        lines.append(f"Skipped: {', '.join(skipped)}")
     for sensor_id, found in sidecar.measured.items():
         if found.get("rays_cast"):
             lines.append(
@@ -285,5 +315,9 @@ def _topic_table(sidecar: Sidecar) -> str:
         match = sidecar.sync.streams.get(topic)
         gap = "" if match is None or match.max_ms is None else f"{match.max_ms:.1f}"
         reasons = ", ".join(f"{count} {reason}" for reason, count in entry.left_out.items())
-        rows.append((topic, entry.total, entry.kept, gap, reasons))
+        if entry.estimated:
+            reasons += f" ({entry.estimated} estimated)"
+        if entry.malformed:
+            reasons += f" ({entry.malformed} written but malformed)"
+        rows.append((topic, entry.total, entry.kept, gap, reasons.strip()))
     return table(rows, ("topic", "expected", "written", "max gap ms", "left out"), figures=4)

@@ -2,6 +2,7 @@
 
 import csv
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 from carla_sync.recording.plan import SyncPlan
@@ -23,15 +24,25 @@ class SyncTable:
 
     def add(self, frame: MatchedFrame) -> None:
         number, reference_ns = self._statistics.complete, frame.reference_stamp_ns
-        self._statistics.add(frame)
+        gaps_ns = self._plan.gaps_ns(frame)
+        self._statistics.add(frame, gaps_ns)
         if frame.complete:
             self._rows.writerows(
-                (number, reference_ns, topic, stamp_ns, f"{abs(stamp_ns - reference_ns) / 1e6:.6f}")
-                for topic, stamp_ns in frame.stamps_ns.items()
+                (number, reference_ns, topic, frame.stamps_ns[topic], f"{gap_ns / 1e6:.6f}")
+                for topic, gap_ns in gaps_ns.items()
             )
 
+    def add_matches(self, arrivals: Iterable[tuple[str, int]]) -> None:
+        """The frames of these messages, given as topic and stamp in the order that they came."""
+        synchroniser = self._plan.synchroniser()
+        for topic, stamp_ns in arrivals:
+            for frame in synchroniser.add(topic, stamp_ns):
+                self.add(frame)
+        for frame in synchroniser.flush():
+            self.add(frame)
+
     def summary(self) -> SyncSummary:
-        return SyncSummary(
+        summary = SyncSummary(
             reference=self._plan.reference,
             threshold_ms=self._plan.threshold_ns / 1e6,
             optional=self._plan.optional,
@@ -39,6 +50,9 @@ class SyncTable:
             incomplete_frames=self._statistics.incomplete,
             streams=self._statistics.statistics(),
         )
+        if self._plan.offsets_ns:
+            summary.offsets_ns = self._plan.offsets_ns
+        return summary
 
     def close(self) -> None:
         with self._file:

@@ -1,10 +1,10 @@
 """A recording being made: the bag, the sync table and the sidecar, kept in agreement."""
 
 import logging
-from collections import Counter, deque
+import threading
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, closing, suppress
-from itertools import islice
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 from carla_sync import __version__
@@ -14,9 +14,10 @@ from carla_sync.messages import cdr, topics
 from carla_sync.messages.cdr import Message
 from carla_sync.messages.status import decode_frame, encode_frame
 from carla_sync.recording import sidecar, sync_table
-from carla_sync.recording.plan import MAX_LAG_NS, PlannedTopic, RunPlan, RunReport, SyncPlan
+from carla_sync.recording.frame_gate import FrameGate
+from carla_sync.recording.plan import PlannedTopic, RunPlan, RunReport, SyncPlan
 from carla_sync.recording.rosbag2_metadata import channel_for, joined
-from carla_sync.recording.sidecar import Sidecar, SyncSummary, TopicAccount
+from carla_sync.recording.sidecar import Pause, Sidecar, SyncSummary, TopicAccount
 from carla_sync.recording.split_bag import OpenStorage, SplitBag
 from carla_sync.sync.synchroniser import MatchedFrame
 
@@ -33,6 +34,7 @@ class Recording:
         self._plan = plan
         self._topics = recorded_topics(plan)
         self._received: Counter[str] = Counter()
+        self._paused: Counter[str] = Counter()
         self._failure: str | None = None
         self._held = ExitStack()
         gated = [t.name for t in plan.topics if t.is_bulky] if plan.storage.keep == "frames" else []
@@ -49,9 +51,7 @@ class Recording:
                 recorder_version=__version__,
                 recording_duration_sec=None,
                 compression=plan.storage.compression,
-                topics={
-                    t.name: TopicAccount(type=t.type, total=t.planned, kept=0) for t in self._topics
-                },
+                topics={topic.name: _opening_account(topic) for topic in self._topics},
                 sync=self._table.summary(),
                 **plan.about.document(),
             )
@@ -63,7 +63,7 @@ class Recording:
     def add(self, message: Message) -> None:
         """Store a message of the plan, or a frame. After an error, only `close` is left."""
         self._received[message.topic] += 1
-        try:
+        with self._writing():
             if message.topic == topics.FRAMES:
                 frame = decode_frame(message.data)
                 self._write(self._gate.add_frame(frame))
@@ -71,9 +71,28 @@ class Recording:
                 self._table.add(frame)
             else:
                 self._write(self._gate.add_message(message))
-        except OSError as error:
-            self._failure = self._cannot_write(error)
-            raise CarlaSyncError(self._failure) from None
+
+    def skip(self, topic: str) -> None:
+        """Count a message that came during a pause."""
+        self._received[topic] += 1
+        self._paused[topic] += 1
+
+    def add_topic(self, topic: PlannedTopic) -> None:
+        with self._writing():
+            self._bag.add_channel(channel_for(topic.name, topic.type, latched=topic.latched))
+            self._topics.append(topic)
+            self._sidecar.topics[topic.name] = _opening_account(topic)
+            sidecar.write_sidecar(self._folder, self._sidecar)
+
+    def restart_table(self, sync: SyncPlan, arrivals: Iterable[tuple[str, int]] = ()) -> None:
+        """Under a new plan, with the frames of these earlier messages."""
+        with self._writing():
+            self._table.close()
+            self._table = sync_table.SyncTable(self._folder / sync_table.FILE_NAME, sync)
+            self._plan = self._plan.model_copy(update={"sync": sync})
+            self._sidecar.sync = self._table.summary()
+            sidecar.write_sidecar(self._folder, self._sidecar)
+            self._table.add_matches(arrivals)
 
     def close(self, report: RunReport) -> Sidecar:
         """Finish every file. The status is `complete` only if the finished files agree with
@@ -111,6 +130,14 @@ class Recording:
             raise CarlaSyncError(f"{self._cannot_write(error)} {_THEN_RECOVER}") from None
         return self._sidecar
 
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self._failure = self._cannot_write(error)
+            raise CarlaSyncError(self._failure) from None
+
     def _write(self, messages: Iterable[Message]) -> None:
         for message in messages:
             self._bag.write(message)
@@ -143,8 +170,10 @@ class Recording:
             left_out[sidecar.ENDED_EARLY] = max(topic.planned - due, 0)
         expected = due + left_out[sidecar.ENDED_EARLY] + self._bag.repeated[name]
         left_out[sidecar.NOT_IN_A_FRAME] = self._gate.left_out[name]
+        left_out[sidecar.PAUSED] = self._paused[name]
         written = sum(file.counts[name] for file in self._bag.files)
         account = TopicAccount(type=topic.type, total=expected, kept=0)
+        account = account.model_copy(update=report.remarks.get(name))
         return account.settled(written, left_out, sidecar.NOT_STORED)
 
     def _cannot_write(self, error: OSError) -> str:
@@ -154,9 +183,15 @@ class Recording:
 
 
 def recorded_topics(plan: RunPlan) -> list[PlannedTopic]:
-    reference = next(topic for topic in plan.topics if topic.name == plan.sync.reference)
-    frames = {"name": topics.FRAMES, "type": cdr.DIAGNOSTICS, "message_bytes": 1000}
-    return [*plan.topics, reference.model_copy(update=frames)]
+    frames = PlannedTopic(name=topics.FRAMES, type=cdr.DIAGNOSTICS, message_bytes=1000)
+    for topic in plan.topics:
+        if topic.name == plan.sync.reference:
+            frames.rate_hz, frames.planned = topic.rate_hz, topic.planned
+    return [*plan.topics, frames]
+
+
+def _opening_account(topic: PlannedTopic) -> TopicAccount:
+    return TopicAccount(type=topic.type, total=topic.planned, kept=0, left_out={})
 
 
 def _warn_if_too_large(folder: Path, plan: RunPlan) -> None:
@@ -171,67 +206,26 @@ def _warn_if_too_large(folder: Path, plan: RunPlan) -> None:
         )
 
 
-class FrameGate:
-    """Under `keep: frames`, holds back images and clouds until their frame is decided. A message
-    may arrive before or after its frame. Each topic, and the frames, are in order."""
+class Pauses:
+    """When a recorder was asked not to store. Any thread may set or clear `wanted`."""
 
-    def __init__(self, plan: SyncPlan, gated_topics: Iterable[str]) -> None:
-        self._plan = plan
-        self._held: dict[str, deque[Message]] = {topic: deque() for topic in gated_topics}
-        self._wanted_ns: dict[str, set[int]] = {topic: set() for topic in self._held}
-        # No later frame can use a message stamped before this.
-        self._decided_ns = dict.fromkeys(self._held, 0)
-        # Reference messages whose frames have yet to come.
-        self._awaited_ns: deque[int] = deque()
-        self._newest_frame_ns = -1
-        self.left_out: Counter[str] = Counter()
+    def __init__(self) -> None:
+        self.wanted = threading.Event()
+        self.spans: list[Pause] = []
 
-    def add_message(self, message: Message) -> Iterator[Message]:
-        if message.topic == self._plan.reference and message.stamp_ns > self._newest_frame_ns:
-            self._awaited_ns.append(message.stamp_ns)
-        if message.topic not in self._held:
-            yield message
-            return
-        self._held[message.topic].append(message)
-        # Between the frames of a slow reference, images that no frame can reach must not pile up.
-        next_frame_ns = min([message.stamp_ns - MAX_LAG_NS, *islice(self._awaited_ns, 1)])
-        reach_ns = next_frame_ns - self._plan.threshold_ns
-        self._decided_ns[message.topic] = max(self._decided_ns[message.topic], reach_ns)
-        yield from self._release(message.topic)
+    def follow(self, is_wanted: bool, newest_ns: int) -> None:
+        """A pause starts and ends after the newest time so far, so that no tick is torn apart."""
+        is_paused = bool(self.spans) and self.spans[-1].until_ns is None
+        if is_wanted and not is_paused:
+            self.spans.append(Pause(after_ns=newest_ns, until_ns=None))
+        elif is_paused and not is_wanted:
+            self.spans[-1].until_ns = newest_ns
 
-    def add_frame(self, frame: MatchedFrame) -> Iterator[Message]:
-        stamps_ns = {self._plan.reference: frame.reference_stamp_ns, **frame.stamps_ns}
-        self._newest_frame_ns = frame.reference_stamp_ns
-        while self._awaited_ns and self._awaited_ns[0] <= self._newest_frame_ns:
-            self._awaited_ns.popleft()
-        for topic in self._held:
-            stamp_ns = stamps_ns.get(topic)
-            if stamp_ns is not None and frame.complete:
-                self._wanted_ns[topic].add(stamp_ns)
-            self._decided_ns[topic] = frame.reference_stamp_ns if stamp_ns is None else stamp_ns
-            yield from self._release(topic)
-
-    def release_all(self) -> Iterator[Message]:
-        """For a run whose last frames never came: undecided is not unused."""
-        for held in self._held.values():
-            while held:
-                yield held.popleft()
-
-    def discard_all(self) -> None:
-        for message in self.release_all():
-            self.left_out[message.topic] += 1
-
-    def _release(self, topic: str) -> Iterator[Message]:
-        held, wanted_ns = self._held[topic], self._wanted_ns[topic]
-        while held and (
-            held[0].stamp_ns in wanted_ns or held[0].stamp_ns < self._decided_ns[topic]
-        ):
-            message = held.popleft()
-            if message.stamp_ns in wanted_ns:
-                yield message
-            else:
-                self.left_out[topic] += 1
-            wanted_ns -= {stamp_ns for stamp_ns in wanted_ns if stamp_ns <= message.stamp_ns}
+    def covers(self, time_ns: int) -> bool:
+        return any(
+            span.after_ns < time_ns and (span.until_ns is None or time_ns <= span.until_ns)
+            for span in self.spans
+        )
 
 
 class MatchedRecording:
@@ -239,23 +233,24 @@ class MatchedRecording:
 
     def __init__(self, folder: Path, plan: RunPlan, open_storage: OpenStorage) -> None:
         self._recording = Recording(folder, plan, open_storage)
+        self._sync = plan.sync
         self._synchroniser = plan.sync.synchroniser()
-        self._reference = plan.sync.reference
-        self._streams = set(plan.sync.streams)
 
     def add(self, message: Message) -> None:
         """A message is logged at the time that it is given, and matched by its header's stamp."""
         self._recording.add(message)
-        if message.topic in self._streams:
-            stamp_ns = cdr.peek_stamp_ns(message.data)
-            self._record(self._synchroniser.add(message.topic, stamp_ns, message.stamp_ns))
+        if message.topic in self._sync.streams:
+            self._match(message, cdr.peek_stamp_ns(message.data))
 
     def close(self, report: RunReport) -> Sidecar:
         with suppress(CarlaSyncError):  # the recording keeps its own failure for the sidecar
             self._record(self._synchroniser.flush())
         return self._recording.close(report)
 
+    def _match(self, message: Message, stamp_ns: int) -> None:
+        self._record(self._synchroniser.add(message.topic, stamp_ns, message.stamp_ns))
+
     def _record(self, frames: Iterable[MatchedFrame]) -> None:
         for frame in frames:
-            data = encode_frame(frame, self._reference)
-            self._recording.add(Message(topics.FRAMES, frame.payloads[self._reference], data))
+            data = encode_frame(frame, self._sync.reference)
+            self._recording.add(Message(topics.FRAMES, frame.payloads[self._sync.reference], data))

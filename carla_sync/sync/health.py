@@ -26,6 +26,10 @@ class Health(NamedTuple):
     problems: list[str]
 
 
+def is_silent(silence_ns: int, period_ns: float) -> bool:
+    return silence_ns > max(_SILENCE_NS, _SILENT_PERIODS * period_ns)
+
+
 class _Stream:
     def __init__(self, expected_hz: float | None) -> None:
         self.expected_hz = expected_hz
@@ -66,15 +70,22 @@ class _Stream:
 class HealthMonitor:
     """A stream with no expected rate is held to the usual one of its first seconds."""
 
-    def __init__(self, expected_hz: Mapping[str, float | None], reference: str) -> None:
-        self._streams = {name: _Stream(rate_hz) for name, rate_hz in expected_hz.items()}
-        self._reference = self._streams[reference]
+    def __init__(self) -> None:
+        self._streams: dict[str, _Stream] = {}
         self._started_ns: int | None = None
+
+    def watch(self, expected_hz: Mapping[str, float | None], reference: str) -> None:
+        """These streams from now on. What is known of one stays."""
+        known = self._streams
+        self._streams = {name: known.get(name) or _Stream(hz) for name, hz in expected_hz.items()}
+        self._reference = self._streams[reference]
 
     def add(self, stream: str, stamp_ns: int, receive_ns: int) -> None:
         self._streams[stream].add(stamp_ns, receive_ns)
 
     def check(self, now_ns: int) -> dict[str, Health]:
+        if not self._streams:
+            return {}
         if self._started_ns is None:
             self._started_ns = now_ns
         return {name: self._check(s, now_ns, self._started_ns) for name, s in self._streams.items()}
@@ -85,8 +96,7 @@ class HealthMonitor:
         if rate_hz and expected_hz and abs(rate_hz / expected_hz - 1) > RATE_TOLERANCE:
             problems.append(f"rate is {rate_hz:.3g} Hz, not {expected_hz:.3g} Hz")
         silent_ns = now_ns - (stream.recent[-1][1] if stream.recent else started_ns)
-        usual_ns = 1e9 / expected_hz if expected_hz else _SILENCE_NS
-        if silent_ns > max(_SILENCE_NS, _SILENT_PERIODS * usual_ns):
+        if is_silent(silent_ns, 1e9 / expected_hz if expected_hz else _SILENCE_NS):
             problems.append(f"silent for {math.floor(silent_ns / 1e9)} s")
         if stream is self._reference or not (stream.history and self._reference.history):
             return Health(rate_hz, expected_hz, None, None, problems)

@@ -1,7 +1,7 @@
 """How well the streams lined up."""
 
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -41,15 +41,15 @@ class FrameStatistics:
         self._gaps_ns = {stream: array("q") for stream in streams}
         self._unmatched = dict.fromkeys(self._gaps_ns, 0)
 
-    def add(self, frame: MatchedFrame) -> None:
+    def add(self, frame: MatchedFrame, gaps_ns: Mapping[str, int]) -> None:
         for stream in self._unmatched.keys() - frame.stamps_ns.keys():
             self._unmatched[stream] += 1
         if not frame.complete:
             self.incomplete += 1
             return
         self.complete += 1
-        for stream, stamp_ns in frame.stamps_ns.items():
-            self._gaps_ns[stream].append(abs(stamp_ns - frame.reference_stamp_ns))
+        for stream, gap_ns in gaps_ns.items():
+            self._gaps_ns[stream].append(gap_ns)
 
     def statistics(self) -> dict[str, StreamStatistics]:
         return {

@@ -42,6 +42,7 @@ class Synchroniser:
 
     A frame comes out as soon as every stream has reached its stamp, since no closer message can
     follow. When a buffer is full, the oldest frame is decided with what has arrived.
+    `offsets_ns` are added to stamps for matching, and frames give the stamps as they came.
     """
 
     def __init__(
@@ -51,6 +52,7 @@ class Synchroniser:
         threshold_ns: int,
         *,
         optional: Collection[str] = (),
+        offsets_ns: Mapping[str, int] | None = None,
         limits: Limits | None = None,
     ) -> None:
         if reference not in streams:
@@ -63,6 +65,8 @@ class Synchroniser:
         self._others = {name: s for name, s in self._streams.items() if name != reference}
         self._required = self._others.keys() - set(optional)
         self._threshold_ns = threshold_ns
+        given_ns = dict.fromkeys(streams, 0) | dict(offsets_ns or {})
+        self._offsets_ns = {name: given_ns[name] - given_ns[reference] for name in streams}
         self._limits = limits or Limits()
         self._split_since_key: int | None = None
 
@@ -71,7 +75,7 @@ class Synchroniser:
     ) -> list[MatchedFrame]:
         """Take one message, and return the frames that it decides, oldest first."""
         buffer = self._streams[stream]
-        buffer.add(Entry(stamp_ns, payload, size_bytes))
+        buffer.add(Entry(stamp_ns + self._offsets_ns[stream], payload, size_bytes))
         if buffer is self._reference:
             self._rejoin_segments()
         frames = self._make_room(buffer)
@@ -135,7 +139,7 @@ class Synchroniser:
         return MatchedFrame(
             reference.stamp_ns,
             self._required <= matches.keys(),
-            {name: entry.stamp_ns for name, entry in matches.items()},
+            {name: entry.stamp_ns - self._offsets_ns[name] for name, entry in matches.items()},
             {self._reference_name: reference.payload}
             | {name: entry.payload for name, entry in matches.items()},
         )

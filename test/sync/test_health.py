@@ -8,7 +8,8 @@ S = 10**9
 
 def watch(camera_stamp_ns, seconds, expected_hz=None, camera_hz=10.0, silent_after_s=np.inf):
     """A LiDAR on the receiver's clock, and a camera whose stamp is a function of true time."""
-    monitor = HealthMonitor({"lidar": expected_hz, "camera": expected_hz}, "lidar")
+    monitor = HealthMonitor()
+    monitor.watch({"lidar": expected_hz, "camera": expected_hz}, "lidar")
     rng = np.random.default_rng(0)
     events = [(n * S // 10, "lidar") for n in range(1, seconds * 10)]
     events += [

@@ -2,9 +2,9 @@
 
 import time
 
-from carla_sync.nodes import recorder
+from carla_sync.nodes.base import run_node
 from carla_sync.nodes.definitions import InstalledTypesWriter
-from carla_sync.nodes.runner import run_node
+from carla_sync.nodes.recorder import RecorderNode
 from carla_sync.runtime import stop_on_signals
 
 
@@ -18,4 +18,4 @@ class SlowFile(InstalledTypesWriter):
         super().write(topic, log_time_ns, data)
 
 
-run_node("recorder", lambda runner: recorder.run(runner, SlowFile), stop_on_signals())
+run_node(lambda stop: RecorderNode(stop, SlowFile), stop_on_signals())

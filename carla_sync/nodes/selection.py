@@ -1,0 +1,205 @@
+"""Which live topics are stored and which are matched, as they appear. It needs no ROS."""
+
+import logging
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
+
+from carla_sync.dataset.catalogue import (
+    SENSOR_KINDS,
+    Role,
+    Stream,
+    default_reference,
+    find_stream,
+    stream_of_message,
+    stream_of_type,
+    streams_named,
+)
+from carla_sync.errors import BadInputError, Option
+from carla_sync.messages import cdr, topics
+from carla_sync.messages.kinds import Kind
+from carla_sync.recording.plan import LiveRequest, SyncPlan
+from carla_sync.recording.sidecar import SkippedTopic
+
+log = logging.getLogger(__name__)
+
+# The role of an image or a cloud shows only in a message.
+NEED_A_SAMPLE = (Kind.IMAGE, Kind.CLOUD)
+_OF_EVERY_NODE = {"/rosout", "/parameter_events"}
+_NEVER_MATCHED = (Kind.INTRINSICS, Kind.TRANSFORMS, Kind.VIDEO)
+
+
+def of_others(names: Collection[str]) -> list[str]:
+    """Without what our own nodes publish, in any namespace."""
+    spaces = {"", *(n.removesuffix(topics.FRAMES) for n in names if n.endswith(topics.FRAMES))}
+    ours = tuple(f"{space}/{node}/" for space in spaces for node in ("sync", "viewer"))
+    return [name for name in names if not name.startswith(ours) and "/_carla_sync/" not in name]
+
+
+def sensors_among(streams: Mapping[str, Stream]) -> list[Stream]:
+    """Every image, cloud, IMU, GNSS and odometry topic, but no compressed copy of an image."""
+    return [s for s in streams.values() if s.kind in SENSOR_KINDS and not _is_copy(s, streams)]
+
+
+def _is_copy(stream: Stream, streams: Mapping[str, Stream]) -> bool:
+    is_compressed = stream.type == cdr.COMPRESSED_IMAGE or stream.kind is Kind.VIDEO
+    original = streams.get(stream.topic.rpartition("/")[0])
+    return is_compressed and original is not None and original.kind is Kind.IMAGE
+
+
+class Selection:
+    """A topic is stored from when it is published, and matched from its first message."""
+
+    def __init__(self, request: LiveRequest, has_header: Callable[[str], bool | None]) -> None:
+        """`has_header` takes a type, and gives None for one that is not installed."""
+        self._request, self._has_header = request, has_header
+        # By topic: all that have had a publisher.
+        self.streams: dict[str, Stream] = {}
+        self._wanted: set[str] = set()
+        self._stored: set[str] = set()
+        self._heard: set[str] = set()
+        self._matched: list[str] = []
+        self.plan = SyncPlan(
+            reference="", others=[], optional=[], threshold_ns=request.threshold_ns
+        )
+
+    def add(self, types: Mapping[str, str]) -> list[str]:
+        """Takes newly published topics, and gives those that are to be stored from now on."""
+        self.streams |= {topic: stream_of_type(topic, name) for topic, name in types.items()}
+        wanted = {*self._sensors(), *filter(self._is_extra, self.streams)}
+        wanted |= {s.topic for name in self._request.names for s in self._named(name)}
+        images = [topic for topic in wanted if self.streams[topic].kind is Kind.IMAGE]
+        wanted |= {*map(topics.camera_info_beside, images), topics.TF, topics.TF_STATIC}
+        if not self._request.topics:
+            # Video can be matched only once it is decoded, so all of it is kept.
+            videos = [s for s in self.streams.values() if s.kind is Kind.VIDEO]
+            wanted |= {s.topic for s in videos if not _is_copy(s, self.streams)}
+            wanted |= {topics.camera_info_beside(s.topic) for s in videos}
+        new = []
+        for topic in sorted((wanted & self.streams.keys()) - self._wanted):
+            self._wanted.add(topic)
+            if self._has_header(self.streams[topic].type) is None:
+                log.warning("%s", _not_installed(self.streams[topic]))
+            else:
+                new.append(topic)
+        self._stored.update(new)
+        return new
+
+    def hear(self, topic: str, data: bytes) -> None:
+        if topic in self._heard:
+            return
+        self._heard.add(topic)
+        if (stream := self.streams[topic]).kind in NEED_A_SAMPLE:
+            with suppress(cdr.DecodeError):  # then it goes by its type
+                self.streams[topic] = stream_of_message(
+                    topic, cdr.Payload(stream.type, "cdr", data)
+                )
+        if self._can_match(stream) and (self._is_named(topic) or not self._is_extra(topic)):
+            self._matched.append(topic)
+        self._replan()
+
+    def has_rate(self, topic: str) -> bool:
+        """Whether its stamps should come at a steady rate, so that they show what is missing."""
+        kind = self.streams[topic].kind
+        return topic in self._matched or kind in (*SENSOR_KINDS, Kind.INTRINSICS, Kind.VIDEO)
+
+    def missing(self) -> list[str]:
+        """The user's names of which no message has come."""
+        return [
+            name
+            for name in self._request.names
+            if not any(stream.topic in self._heard for stream in self._named(name))
+        ]
+
+    def skipped(self) -> dict[str, SkippedTopic]:
+        found = {}
+        for topic in sorted(self.streams.keys() - self._stored - _OF_EVERY_NODE):
+            stream = self.streams[topic]
+            found[topic] = SkippedTopic(type=stream.type, reason="not_selected")
+            if topic in self._wanted:
+                found[topic].reason = "type_not_installed"
+            elif _is_copy(stream, self.streams):
+                found[topic].reason = "compressed_copy"
+        return found
+
+    def require_one_reading(self) -> None:
+        """For the start. Raises BadInputError for what no later topic can mend."""
+        request = self._request
+        for name in request.names:
+            if len(found := self._named(name)) > 1:
+                find_stream(found, name)
+            if found and self._has_header(found[0].type) is None:
+                raise BadInputError(_not_installed(found[0]))
+            is_to_match = name == request.reference or name in request.offsets_ns
+            if found and is_to_match and not self._can_match(found[0]):
+                raise BadInputError(f"{found[0]} has no header stamp to match on; name a sensor.")
+        matched = [self.streams[topic] for topic in sorted(self._matched)]
+        has_all = bool(request.topics) and not self.missing()
+        if has_all and not matched:
+            raise BadInputError(
+                "None of the topics has a header stamp to match on; add a sensor's.",
+                Option("topics"),
+            )
+        if not request.reference and (has_all or any(s.role is Role.LIDAR for s in matched)):
+            default_reference(matched)
+
+    def _sensors(self) -> list[str]:
+        return [] if self._request.topics else [s.topic for s in sensors_among(self.streams)]
+
+    def _named(self, name: str) -> list[Stream]:
+        """A topic that is given in full can mean no other."""
+        if exact := self.streams.get(f"/{name.strip('/')}"):
+            return [exact]
+        return [] if name.startswith("/") else streams_named(sensors_among(self.streams), name)
+
+    def _is_named(self, topic: str, names: Collection[str] | None = None) -> bool:
+        among = self._request.names if names is None else names
+        return any(stream.topic == topic for name in among for stream in self._named(name))
+
+    def _is_extra(self, topic: str) -> bool:
+        return bool(self._request.extra and self._request.extra.search(topic))
+
+    def _can_match(self, stream: Stream) -> bool:
+        return bool(self._has_header(stream.type)) and stream.kind not in _NEVER_MATCHED
+
+    def _replan(self) -> None:
+        if (reference := self._reference()) is None:
+            return
+        others = sorted({*self._matched} - {reference})
+        request = self._request
+        self.plan = SyncPlan(
+            reference=reference,
+            others=others,
+            optional=[
+                topic
+                for topic in others
+                if self._is_named(topic, request.optional) or not _is_mandatory(self.streams[topic])
+            ],
+            threshold_ns=request.threshold_ns,
+            offsets_ns={
+                topic: offset_ns
+                for name, offset_ns in request.offsets_ns.items()
+                for topic in sorted(self._matched)
+                if self._is_named(topic, [name])
+            },
+        )
+
+    def _reference(self) -> str | None:
+        """A LiDAR takes over from a camera. Among equals the first stays: a drive must go on."""
+        if named := self._request.reference:
+            return next((topic for topic in self._matched if self._is_named(topic, [named])), None)
+        if not self._matched:
+            return None
+        best, *later = (self.streams[topic] for topic in self._matched)
+        for stream in later:
+            with suppress(BadInputError):
+                best = default_reference([best, stream])
+        has_all = self._request.topics and not self.missing()
+        return best.topic if best.kind in NEED_A_SAMPLE or has_all else None
+
+
+def _is_mandatory(stream: Stream) -> bool:
+    return stream.kind is Kind.IMAGE or stream.role is Role.LIDAR
+
+
+def _not_installed(stream: Stream) -> str:
+    return f"{stream} has the type {stream.type}, which is not installed; source its package."

@@ -1,0 +1,142 @@
+"""A recording of topics that others publish: they come and go, and nobody says what was sent."""
+
+from array import array
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from carla_sync.errors import CarlaSyncError
+from carla_sync.messages import cdr, topics
+from carla_sync.messages.cdr import Message
+from carla_sync.recording.plan import PlannedTopic, RunPlan, RunReport, SyncPlan
+from carla_sync.recording.sidecar import NEVER_ARRIVED, Sidecar, StreamGap
+from carla_sync.recording.split_bag import OpenStorage
+from carla_sync.recording.writer import MatchedRecording
+from carla_sync.sync import losses
+from carla_sync.sync.clocks import Timing
+from carla_sync.sync.losses import Losses
+
+_MOST_GAPS_LISTED = 1000
+
+
+class _Heard:
+    """One topic's stamps, those of a pause too, and the time into the recording of each."""
+
+    def __init__(self, topic: PlannedTopic, number: int, since_ns: int) -> None:
+        self.topic, self.number, self.since_ns = topic, number, since_ns
+        self.stamps_ns, self.elapsed_ns = array("q"), array("q")
+        self.malformed = 0
+
+    @property
+    def timing(self) -> Timing:
+        return Timing(self.stamps_ns, self.elapsed_ns)
+
+
+class LiveRecording(MatchedRecording):
+    """Starts with no topics. The table always describes the bag under the last plan."""
+
+    def __init__(self, folder: Path, plan: RunPlan, open_storage: OpenStorage) -> None:
+        super().__init__(folder, plan, open_storage)
+        self.topics: dict[str, _Heard] = {}
+        self.newest_ns = 0
+        self._elapsed_ns = 0
+        # Each stored message's topic and stamp, from which the table can be made again.
+        self._numbers, self._stamps_ns = array("H"), array("q")
+        self._is_table_partial = False
+
+    def elapsed_ns(self, now_ns: int) -> int:
+        """Only forward steps count, so that a looping /clock cannot undo a duration."""
+        return self._elapsed_ns + max(now_ns - (self.newest_ns or now_ns), 0)
+
+    def add_topic(self, topic: PlannedTopic, listened_ns: int) -> None:
+        """`listened_ns` is how long it has been subscribed to."""
+        self._recording.add_topic(topic)
+        self.topics[topic.name] = _Heard(topic, len(self.topics), self._elapsed_ns - listened_ns)
+
+    def replan(self, sync: SyncPlan) -> None:
+        """Earlier frames are matched again at the end: to do it now would hold up the recorder."""
+        if sync != self._sync:
+            self._record(self._synchroniser.flush())
+            self._sync, self._synchroniser = sync, sync.synchroniser()
+            self._recording.restart_table(sync)
+            self._is_table_partial = bool(self._numbers)
+
+    def receive(self, message: Message, stamp_ns: int | None, *, is_paused: bool = False) -> None:
+        """The message has its log time. `stamp_ns` is its header's, for a topic that has a rate."""
+        heard = self.topics[message.topic]
+        self._elapsed_ns, self.newest_ns = self.elapsed_ns(message.stamp_ns), message.stamp_ns
+        if stamp_ns is not None:
+            heard.stamps_ns.append(stamp_ns)
+            heard.elapsed_ns.append(self._elapsed_ns)
+        if is_paused and not heard.topic.latched:  # the rest of the bag needs what is latched
+            self._recording.skip(message.topic)
+            return
+        self._recording.add(message)
+        heard.malformed += _is_malformed(heard.topic.type, message.data)
+        if stamp_ns is not None:
+            self._numbers.append(heard.number)
+            self._stamps_ns.append(stamp_ns)
+            if message.topic in self._sync.streams:
+                self._match(message, stamp_ns)
+
+    def finish(self, report: RunReport, end_ns: int, lost: Mapping[str, int]) -> Sidecar:
+        """`end_ns` is the time into the recording. `lost` is what the middleware counted."""
+        if self._is_table_partial:
+            with suppress(CarlaSyncError):  # the recording keeps its own failure for the sidecar
+                self._record(self._synchroniser.flush())
+                self._recording.restart_table(self._sync, self._arrivals())
+        gaps = {}
+        for name, heard in self.topics.items():
+            found = self._losses(heard, end_ns)
+            known = max(found.known, lost.get(name, 0))
+            missing = max(found.gaps.total(), known)
+            report.left_out[name] = {NEVER_ARRIVED: missing}
+            report.remarks[name] = +Counter(estimated=missing - known, malformed=heard.malformed)
+            if found.gaps:
+                gaps[name] = _listed(found)
+        if estimated := report.remarks.get(self._sync.reference, {}).get("estimated"):
+            report.remarks[topics.FRAMES] = {"estimated": estimated}
+        report.about.gaps = gaps
+        report.about.recording_duration_sec = round(end_ns / 1e9, 6)
+        return self.close(report)
+
+    def _arrivals(self) -> Iterator[tuple[str, int]]:
+        matched = {self.topics[name].number: name for name in self._sync.streams}
+        for number, stamp_ns in zip(self._numbers, self._stamps_ns, strict=True):
+            if number in matched:
+                yield matched[number], stamp_ns
+
+    def _losses(self, heard: _Heard, end_ns: int) -> Losses:
+        info = self.topics.get(topics.camera_info_beside(heard.topic.name))
+        if info and heard.topic.type in cdr.PICTURES:
+            return losses.witnessed(heard.timing, info.timing, heard.since_ns, end_ns)
+        return losses.estimate(heard.timing, end_ns)
+
+
+def _listed(found: Losses) -> list[StreamGap]:
+    """The first gaps, and the silence at the end."""
+    counts = dict(found.gaps)
+    last = []
+    if (after_ns := found.silent_after_ns) in counts:
+        last = [StreamGap(after_stamp_ns=after_ns, missing=counts.pop(after_ns), to_the_end=True)]
+    first = sorted(counts.items())[:_MOST_GAPS_LISTED]
+    return [StreamGap(after_stamp_ns=ns, missing=count) for ns, count in first] + last
+
+
+def _is_malformed(type_name: str, data: bytes) -> bool:
+    """By sizes alone, since there is no time to decode."""
+    if type_name not in (*cdr.PICTURES, cdr.POINT_CLOUD):
+        return False
+    try:
+        message = cdr.deserialise(data, type_name)
+    except cdr.MALFORMED:
+        return True
+    size = len(message.data)
+    if type_name == cdr.COMPRESSED_IMAGE:
+        return not size
+    count = message.height * message.width
+    if type_name == cdr.POINT_CLOUD:
+        return bool(size < count * message.point_step)
+    # Some drivers get the step wrong, and their images are whole.
+    return bool(not 0 < count <= size or (size < message.height * message.step and size % count))

@@ -1,0 +1,116 @@
+"""How many messages a live stream lacks, and where: known from a witness, or else estimated."""
+
+from collections import Counter
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from carla_sync.sync.clocks import Times, Timing, as_times
+from carla_sync.sync.health import is_silent
+from carla_sync.sync.streams import REORDER_NS
+
+# Stamps that outrun the receiver by this much in one step were set, and skipped nothing.
+_CLOCK_SET_NS = 10_000_000_000
+# An image may be this far ahead of its camera_info, or behind it, when listening starts or ends.
+_IN_FLIGHT_NS = 500_000_000
+_LEAST_MESSAGES = 3
+_WINDOW = 6
+_GRID_TOLERANCE, _GRID_SHARE = 0.2, 0.9
+_MOST_PERIODS_PER_STEP = 20
+_LONGEST_JITTER_PERIODS = 10
+
+
+class Losses(NamedTuple):
+    # By the stamp before each gap, the messages that it lacks.
+    gaps: Counter[int]
+    # How many of those are known to have been published.
+    known: int = 0
+    # The stamp after which the stream stayed silent to the end.
+    silent_after_ns: int | None = None
+
+
+def estimate(stream: Timing, end_ns: int) -> Losses:
+    """From the stream's own rate. Receive times never go back, and end at `end_ns`."""
+    stamps, received = as_times(stream.stamps_ns), as_times(stream.receive_ns)
+    gaps: Counter[int] = Counter()
+    steps = np.diff(stamps)
+    cuts = np.flatnonzero((steps < -REORDER_NS) | (steps - np.diff(received) > _CLOCK_SET_NS)) + 1
+    pieces = [np.unique(piece) for piece in np.split(stamps, cuts)]
+    steps = np.concatenate([np.diff(piece) for piece in pieces])
+    if len(steps) < _LEAST_MESSAGES - 1:
+        return Losses(gaps)
+    period_ns, jitter = _rhythm(steps)
+    for piece in pieces:
+        gaps.update(_holes(piece, period_ns, jitter))
+    # Simulated time passes at any pace, so a silence is measured in periods as they were received.
+    edges = pairwise([0, *cuts, len(stamps)])
+    pace = sum(int(received[b - 1] - received[a]) for a, b in edges) / float(steps.sum())
+    every_ns = period_ns * pace or period_ns
+    for at in cuts:
+        if is_silent(silence_ns := int(received[at] - received[at - 1]), every_ns):
+            gaps[int(stamps[at - 1])] += round(silence_ns / every_ns) - 1
+    if not is_silent(silence_ns := end_ns - int(received[-1]), every_ns):
+        return Losses(gaps)
+    gaps[int(stamps[-1])] += int(silence_ns / every_ns)
+    return Losses(gaps, silent_after_ns=int(stamps[-1]))
+
+
+def witnessed(stream: Timing, witness: Timing, start_ns: int, end_ns: int) -> Losses:
+    """`witness` is sent with each message and has its stamp, as camera_info has an image's. Where
+    it does not, the losses are estimated. The stream was listened to from `start_ns`."""
+    stamps, seen = as_times(stream.stamps_ns), as_times(witness.stamps_ns)
+    is_unseen = ~np.isin(stamps, seen)
+    if len(np.unique(seen)) < _LEAST_MESSAGES or 2 * is_unseen.sum() > len(stamps):
+        return estimate(stream, end_ns)
+    seen_at, is_lost = as_times(witness.receive_ns), ~np.isin(seen, stamps)
+    if len(stamps):
+        is_lost &= (seen > stamps[0]) | (seen_at > start_ns + _IN_FLIGHT_NS)
+        is_lost &= (seen < stamps[-1]) | (seen_at < end_ns - _IN_FLIGHT_NS)
+    lost = np.unique(seen[is_lost])
+    # What both lack is estimated from the two together.
+    received = np.concatenate([seen_at, as_times(stream.receive_ns)[is_unseen]])
+    both = np.concatenate([seen, stamps[is_unseen]])
+    # A large message lags its witness, so the stamps give the order unless they jump back.
+    order = np.argsort(received if (np.diff(seen) < -REORDER_NS).any() else both, kind="stable")
+    rest = estimate(Timing(both[order], np.maximum.accumulate(received[order])), end_ns)
+    # A gap is named after the stream's own last stamp before it, or 0 if there is none.
+    own = np.concatenate([[0], np.unique(stamps)])
+    gaps: Counter[int] = Counter()
+    for stamp_ns, count in (Counter(lost.tolist()) + rest.gaps).items():
+        gaps[int(own[max(np.searchsorted(own, stamp_ns, "right") - 1, 0)])] += count
+    has_ended = len(stamps) and estimate(stream, end_ns).silent_after_ns is not None
+    return Losses(gaps, len(lost), int(stamps[-1]) if has_ended else None)
+
+
+def _rhythm(steps: Times) -> tuple[float, float]:
+    """The period, and by how many periods a step may exceed it while nothing is missing."""
+    # When most messages are lost, the usual step is several periods.
+    for share in (0.5, 0.25, 0.1, 0.03):
+        period_ns = float(np.sort(steps)[int(share * (len(steps) - 1))])
+        for most in (1, 3, _MOST_PERIODS_PER_STEP):  # longer steps measure it better
+            counts = np.clip(np.rint(steps / period_ns), 1, most)
+            if (fits := abs(steps / period_ns - counts) < _GRID_TOLERANCE).any():
+                period_ns = float(steps[fits].sum() / counts[fits].sum())
+        periods = steps / period_ns
+        on_grid = abs(periods - np.maximum(np.rint(periods), 1)) < _GRID_TOLERANCE
+        if on_grid.mean() >= _GRID_SHARE and np.median(periods) < _MOST_PERIODS_PER_STEP:
+            return period_ns, 0.5
+    period_ns = float(steps[steps <= 3 * np.quantile(steps, 0.75)].mean())
+    low, high = np.quantile(steps / period_ns, (0.05, 0.9))
+    spread = min(max(1 - low, high - 1), 0.99)
+    return period_ns, float(np.clip(2 * spread / (1 - spread), 0.5, _LONGEST_JITTER_PERIODS))
+
+
+def _holes(stamps: Times, period_ns: float, jitter: float) -> dict[int, int]:
+    """A lost message delays all later ones by a period. A late stamp delays only itself."""
+    delays: NDArray[np.float64] = (stamps - stamps[0]) / period_ns - np.arange(len(stamps))
+    holes = {}
+    for at in np.flatnonzero(np.diff(delays) > jitter):
+        before = delays[max(at + 1 - _WINDOW, 0) : at + 1]
+        lasting = delays[at + 1 : at + 1 + _WINDOW].min() - before.min()
+        if lasting > jitter:
+            holes[int(stamps[at])] = round(lasting)
+            before += round(lasting)  # so that the next hole is measured from here
+    return holes
