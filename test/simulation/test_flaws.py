@@ -64,7 +64,8 @@ def test_2d_boxes_bound_the_distorted_instance_image(street):
         assert sides == (min(columns), max(columns))
         assert centre.y - (box.size_y - 1) / 2 == min(rows)
         # The lowest 3 cm count as road.
-        assert 0 <= max(rows) - (centre.y + (box.size_y - 1) / 2) <= 1
+        floor_px = 0.03 * 320 / image(street["depth/image"][0])[rows[-1], columns[-1]]
+        assert 0 <= max(rows) - (centre.y + (box.size_y - 1) / 2) <= 1 + floor_px
 
 
 def test_no_corner_is_empty_and_the_sidecar_holds_the_truth(street):
