@@ -24,17 +24,7 @@ def new_folder(folder: Path, *ways_to_write_less: Option) -> Iterator[Path]:
     if not _holds_only_a_draft(folder):
         require_new_folder(folder)
     is_new = not folder.exists()
-    with writing(folder, *ways_to_write_less), ExitStack() as stack:
-        folder.mkdir(parents=True, exist_ok=True)
-        try:
-            stack.enter_context(hold(folder))
-        except BlockingIOError:
-            raise BadInputError(
-                f"Another command is writing {folder}; wait for it, or choose a new path."
-            ) from None
-        if _holds_only_a_draft(folder):
-            shutil.rmtree(draft)
-        require_new_folder(folder)
+    with writing(folder, *ways_to_write_less), claimed(folder):
         draft.mkdir()
         moved = []
         try:
@@ -49,6 +39,23 @@ def new_folder(folder: Path, *ways_to_write_less: Option) -> Iterator[Path]:
             shutil.rmtree(draft)
             if is_new and not any(folder.iterdir()):
                 folder.rmdir()
+
+
+@contextmanager
+def claimed(folder: Path) -> Iterator[None]:
+    """Makes a new folder ours until the block ends, however many commands want it at once."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(hold(folder))
+        except BlockingIOError:
+            raise BadInputError(
+                f"Another command is writing {folder}; wait for it, or choose a new path."
+            ) from None
+        if _holds_only_a_draft(folder):
+            shutil.rmtree(folder / _DRAFT)
+        require_new_folder(folder)
+        yield
 
 
 def new_file(path: Path, data: bytes) -> None:
