@@ -240,12 +240,7 @@ def rewrite_table(
 ) -> SyncSummary:
     draft = folder / f".{sync_table.FILE_NAME}.draft"
     with closing(sync_table.SyncTable(draft, SyncPlan.of(summary))) as table:
-        synchroniser = SyncPlan.of(summary).synchroniser()
-        for topic, stamp_ns in arrivals:
-            for frame in synchroniser.add(topic, stamp_ns):
-                table.add(frame)
-        for frame in synchroniser.flush():
-            table.add(frame)
+        table.add_matches(arrivals)
     draft.replace(folder / sync_table.FILE_NAME)
     return table.summary()
 
