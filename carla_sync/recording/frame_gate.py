@@ -32,7 +32,8 @@ class FrameGate:
             return
         self._held[message.topic].append(message)
         # Between the frames of a slow reference, images that no frame can reach must not pile up.
-        next_frame_ns = min([message.stamp_ns - MAX_LAG_NS, *islice(self._awaited_ns, 1)])
+        lag_ns = self._plan.limits.max_lag_ns or MAX_LAG_NS
+        next_frame_ns = min([message.stamp_ns - lag_ns, *islice(self._awaited_ns, 1)])
         reach_ns = next_frame_ns - self._plan.threshold_ns
         self._decided_ns[message.topic] = max(self._decided_ns[message.topic], reach_ns)
         yield from self._release(message.topic)

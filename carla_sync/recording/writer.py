@@ -33,6 +33,7 @@ class Recording:
         self._folder = folder
         self._plan = plan
         self._topics = recorded_topics(plan)
+        self._skewed = {topic.name: topic for topic in self._topics if topic.clock}
         self._received: Counter[str] = Counter()
         self._paused: Counter[str] = Counter()
         self._failure: str | None = None
@@ -67,7 +68,7 @@ class Recording:
             if message.topic == topics.FRAMES:
                 frame = decode_frame(message.data)
                 self._write(self._gate.add_frame(frame))
-                self._bag.write(message)
+                self._write([message])
                 self._table.add(frame)
             else:
                 self._write(self._gate.add_message(message))
@@ -140,7 +141,9 @@ class Recording:
 
     def _write(self, messages: Iterable[Message]) -> None:
         for message in messages:
-            self._bag.write(message)
+            topic = self._skewed.get(message.topic)
+            log_time_ns = topic.log_time_ns(message.stamp_ns) if topic else message.stamp_ns
+            self._bag.write(message._replace(stamp_ns=log_time_ns))
 
     def _judged(
         self, report: RunReport, accounts: Mapping[str, TopicAccount], sync: SyncSummary

@@ -1,9 +1,13 @@
 """Lens distortion and clock errors, judged by OpenCV's projection and by `inspect`."""
 
+import json
+
 import cv2
 import numpy as np
 import pytest
+from click.testing import CliRunner
 
+from carla_sync.cli.main import main
 from carla_sync.rig.loading import load_rig
 from support.recordings import P, cloud, image, moved, xyz
 from support.rigs import make_rig, sensor
@@ -110,3 +114,27 @@ def test_a_clock_moves_only_its_sensors_stamps_and_repeats_by_the_seed(tmp_path)
     assert skewed.stamps("gnss") == true.stamps("gnss")
     assert skewed.sidecar["sensors"]["rgb"]["flaws"] == {"clock": clock}
     skewed.assert_accounted_for()
+
+
+@pytest.mark.parametrize("offset_ms", [-600, 600])
+def test_keeping_only_frames_loses_no_image_to_a_large_offset(tmp_path, offset_ms):
+    camera = sensor(
+        "depth", {"image_size_x": 16, "image_size_y": 9}, clock={"offset_ms": offset_ms}
+    )
+    rig = make_rig(sensor("radar"), camera, duration=2, recording={"keep": "frames"})
+    recorded = record(tmp_path, rig, scene())
+    # 0.6 s of the 2 s have no partner, but one image 50 ms away serves one more frame.
+    assert (recorded.sidecar["sync"]["frames"], len(recorded["depth/image"])) == (29, 28)
+
+
+@pytest.mark.parametrize(("drift_ppm", "jitter_ms"), [(50, 0), (-400, 0.5)])
+def test_inspect_reads_back_a_drift(tmp_path, drift_ppm, jitter_ms):
+    clock = {"offset_ms": 30, "jitter_ms": jitter_ms, "drift_ppm": drift_ppm}
+    sensors = [sensor("gnss"), sensor("imu", clock=clock)]
+    record(
+        tmp_path, make_rig(*sensors, duration=120, tick_hz=1, sync={"threshold_ms": 200}), scene()
+    )
+    findings = json.loads(CliRunner().invoke(main, ["inspect", str(tmp_path), "--json"]).stdout)
+    (drift,) = (found for found in findings["findings"] if found["code"] == "clock-drift")
+    assert drift["topic"] == f"{P}/imu"
+    assert drift["ppm"] == pytest.approx(drift_ppm, rel=0.1)
