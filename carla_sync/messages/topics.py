@@ -36,7 +36,7 @@ class Ego(NamedTuple):
     def drive_command(self) -> str:
         return self.topic("drive_command")
 
-    def topic(self, name: str) -> str:
+    def topic(self, name: str, /) -> str:
         return f"{self.prefix}/{name}"
 
     def image(self, sensor_id: str) -> str:

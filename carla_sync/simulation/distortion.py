@@ -25,7 +25,7 @@ class Distorter:
     def colours(self, image: Array) -> Array:
         return cv2.remap(image, *self._sources, cv2.INTER_LINEAR)
 
-    def labels(self, image: Array) -> Array:
+    def labels(self, image: Array, /) -> Array:
         """Each pixel is one rendered pixel, since ids cannot be blended."""
         return cv2.remap(image, self._nearest, None, cv2.INTER_NEAREST)
 

@@ -96,8 +96,9 @@ def ego_box_of(world: WorldInfo) -> EgoBox | None:
     if world.ego_box is None:
         return None
     centre, extent_m = world.ego_box
-    centre_m = (ros_vectors(centre[:3]) + 0.0).round(4).tolist()
-    return EgoBox(centre_m=centre_m, size_m=[round(2 * half_m, 4) for half_m in extent_m])
+    figures_m = np.round([ros_vectors(centre[:3]), np.multiply(2, extent_m)], 4) + 0.0
+    centre_m, size_m = figures_m.tolist()
+    return EgoBox(centre_m=centre_m, size_m=size_m)
 
 
 def planned_topic(
