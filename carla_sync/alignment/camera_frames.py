@@ -8,18 +8,24 @@ from functools import partial
 import numpy as np
 
 from carla_sync.alignment.camera_poses import exposure_of, picture_of
+from carla_sync.alignment.edge_features import Neighbour
+from carla_sync.alignment.fitting import MAX_DELAY_S
 from carla_sync.alignment.score import Observation
-from carla_sync.alignment.search import MAX_DELAY_S
+from carla_sync.alignment.search import spin_period_s
 from carla_sync.alignment.verdict import ALIGNED, EXTRINSICS, Judgement, has_edges, judge
 from carla_sync.dataset.frames import AlignedFrames
 from carla_sync.dataset.projection import Projector
+from carla_sync.dataset.sweeps import Sweep, time_ns_of
 from carla_sync.errors import BadInputError
 from carla_sync.geometry.camera_model import BODY_FROM_OPTICAL
+from carla_sync.geometry.trajectories import NoPose
 from carla_sync.geometry.transforms import Array, inverse
 from carla_sync.runtime import Progress, in_order
 
 JUDGED_FRAMES = 24
 _MISTAKE_FRAMES = 4
+# From further away, the outlines of round things lie elsewhere.
+_NEIGHBOUR_NS = 250_000_000
 # The two usual mistakes in a transform put the points too far off for any search.
 _MISTAKES: dict[str, Callable[[Array], Array]] = {
     "The transform fits when inverted: it was given from camera to LiDAR.": inverse,
@@ -48,8 +54,13 @@ class CameraFrames:
     ) -> tuple[Judgement, dict[int, Observation]]:
         """The verdict of every command, and the frames that it rests on."""
         chosen = self._choose(count)
-        observations = self.observe(chosen, on_progress=on_progress)
+        observations = self.observe(chosen, on_progress=on_progress, with_neighbours=True)
         judgement = judge(list(observations.values()))
+        if judgement.search and (
+            period_s := spin_period_s([*observations.values()], judgement.search)
+        ):
+            observations = {index: one.deskewed(period_s) for index, one in observations.items()}
+            judgement = judge(list(observations.values()))
         if not judgement.is_clear:
             for reason, undo in _MISTAKES.items():
                 undone = self.observe(spread(chosen, _MISTAKE_FRAMES), undo)
@@ -62,6 +73,8 @@ class CameraFrames:
         indices: Iterable[int],
         remount: Callable[[Array], Array] = lambda mount: mount,
         on_progress: Progress = lambda _: None,
+        *,
+        with_neighbours: bool = False,
     ) -> dict[int, Observation]:
         """Of the frames that load and show edges."""
         wanted, loaded = list(indices), []
@@ -79,10 +92,20 @@ class CameraFrames:
                     continue
                 loaded.append(index)
                 exposure = replace(exposure, mount=remount(exposure.mount))
-                yield partial(Observation, exposure, sweep, picture)
+                neighbours = list(self._neighbours(index, sweep)) if with_neighbours else []
+                yield partial(Observation, exposure, sweep, picture, neighbours=neighbours)
 
         found = list(in_order(jobs()))
         return {index: one for index, one in zip(loaded, found, strict=True) if has_edges(one)}
+
+    def _neighbours(self, index: int, sweep: Sweep) -> Iterator[Neighbour]:
+        lidar, own_ns = self.projector.lidar, sweep.time_ns or 0
+        for frame in (self.frames[i] for i in (index - 1, index + 1) if 0 <= i < len(self.frames)):
+            time_ns = time_ns_of(frame.captures[lidar.name]) or 0
+            if 0 < abs(time_ns - own_ns) <= _NEIGHBOUR_NS:
+                with suppress(BadInputError, NoPose):
+                    own, other = self.projector.tree.world_from(lidar.frame_id, [own_ns, time_ns])
+                    yield Neighbour(self.projector.sweep(frame), inverse(own) @ other)
 
     def _choose(self, count: int) -> list[int]:
         """Half spread over the drive and half over its speeds, which is what sets a wrong time

@@ -29,9 +29,10 @@ AS_GIVEN = np.zeros(7)
 _STILL_M_S, _STILL_DEG_S = 0.3, 1.0
 
 
-def corrected(camera_from_lidar: Array, correction: Array) -> Array:
+def corrected(a_from_b: Array, correction: Array) -> Array:
+    """For any transform, with the correction in the axes of frame a."""
     turn = Rotation.from_rotvec(correction[TURN]).as_matrix()
-    return rigid(turn @ camera_from_lidar[:3, :3], camera_from_lidar[:3, 3] + correction[SHIFT])
+    return rigid(turn @ a_from_b[:3, :3], a_from_b[:3, 3] + correction[SHIFT])
 
 
 def turn_deg(correction: Array) -> float:

@@ -14,6 +14,7 @@ from pydantic import Field
 
 from carla_sync.alignment.camera_frames import CameraFrames, spread
 from carla_sync.alignment.camera_poses import AS_GIVEN, turn_deg
+from carla_sync.alignment.pairing import match_pairs, only_topics
 from carla_sync.alignment.score import COARSE_DEG, Observation, Score
 from carla_sync.alignment.search import LEAST_FRAMES
 from carla_sync.alignment.verdict import LEAST_TURN_DEG, UNDETERMINED, Judgement, Verdict, judge
@@ -133,7 +134,10 @@ def _stamp_ns(observation: Observation) -> int:
 
 
 def _agrees_within(judgement: Judgement, limit_deg: float) -> bool:
-    return judgement.verdict == ALIGNED and turn_deg(judgement.correction) < limit_deg
+    found = judgement.search
+    return judgement.verdict == ALIGNED and bool(
+        found and turn_deg(found.best.correction) < limit_deg
+    )
 
 
 def check_mounts(
@@ -150,14 +154,14 @@ def check_mounts(
     checks = {}
     for camera in cameras:
         try:
-            BagFrames(catalogue, _only(catalogue, matching, lidar, [camera]))
+            match_pairs(catalogue, only_topics(known, matching, [lidar, camera]))
         except CarlaSyncError as error:
             reason = f"Its images do not pair with {lidar}. {error.sentence}"
             checks[camera] = MountCheck(reason=reason)
     if paired := [camera for camera in cameras if camera not in checks]:
         # All in one, so that the poses are read once.
-        together = _only(catalogue, matching, lidar, paired)
-        frames = BagFrames(catalogue, replace(together, optional=paired))
+        together = only_topics(known, matching, [lidar, *paired])
+        frames = match_pairs(catalogue, replace(together, optional=paired))
         for stream in list(frames.streams.values())[1:]:
             checks[stream.topic] = _check_mount(frames, stream, options, start_ns)
     return {camera: checks[camera].model_copy(update={"lidar": lidar}) for camera in cameras}
@@ -172,24 +176,6 @@ def _lidar(catalogue: Catalogue, matching: Matching) -> str | None:
         if reference.stream.topic in lidars:
             return reference.stream.topic
     return next(iter(lidars), None)
-
-
-def _only(catalogue: Catalogue, matching: Matching, lidar: str, cameras: list[str]) -> Matching:
-    """Less the options that are about other topics."""
-    topics = [lidar, *cameras]
-
-    def is_kept(name: str) -> bool:
-        return find_stream(catalogue.streams.values(), name).topic in topics
-
-    return replace(
-        matching,
-        reference=lidar,
-        topics=topics,
-        optional=(),
-        offsets_ns={name: ns for name, ns in matching.offsets_ns.items() if is_kept(name)},
-        receive_time=list(filter(is_kept, matching.receive_time)),
-        encodings={name: text for name, text in matching.encodings.items() if is_kept(name)},
-    )
 
 
 def _check_mount(
@@ -246,7 +232,7 @@ class _BagCamera:
     def _is_suspect(self, place: int) -> bool:
         if not (observation := self._observe(place)):
             return True
-        scores = observation.grid_scores.sum(axis=1)
+        scores = observation.grid_scores
         return bool(scores[0] < _KEPT * scores.max())
 
     def _window(self, place: int) -> list[Observation]:

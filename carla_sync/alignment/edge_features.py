@@ -5,17 +5,19 @@ steps in intensity, and what is brighter to a LiDAR is mostly brighter to a came
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from scipy.spatial import cKDTree
 
+from carla_sync.dataset.sweeps import INTENSITY_FIELDS, Sweep
 from carla_sync.geometry.camera_model import CameraModel
-from carla_sync.geometry.transforms import Array, transform_points
+from carla_sync.geometry.transforms import Array, inverse, transform_points
 
 _LEAST_POINTS, _MOST_FEATURES = 200, 6000
-_NEAREST_M = 1.0
+# Nearer returns are noise, and nearer edges are mostly the vehicle's own bonnet and mirrors.
+_NEAREST_M, _NEAREST_EDGE_M = 1.0, 3.0
 # Points a little beyond the image are searched too, so that the crop makes no edge in it.
 _MARGIN_SHARE = 0.15
 _LEAST_JUMP_M, _LEAST_JUMP_SHARE = 0.4, 0.08
@@ -31,6 +33,15 @@ _BETWEEN_RINGS, _INTENSITY = 0.5, 0.5
 _NEAR_M = 8.0
 # So that a handful of features does not count as much as hundreds.
 _FEW = 10.0
+# A point hides another that lies this close in direction and a tenth further away.
+_SAME_RAY_RAD, _HIDING_SHARE = math.radians(0.2), 0.1
+# Seen from its own sensor, a cloud hides only a few of its points, along outlines.
+_USUALLY_HIDDEN = 0.02
+_VIEWPOINT_STEPS_M = (0.4, 0.2, 0.1)
+# What stands still has a point of the next sweep this near, plus this share of its range.
+_SAME_PLACE_M, _SAME_PLACE_SHARE = 0.1, 0.015
+# A sweep with fewer depth edges borrows its neighbours' features.
+_ENOUGH_DEPTH_EDGES = 500
 
 
 class EdgeFeatures(NamedTuple):
@@ -47,6 +58,51 @@ class EdgeFeatures(NamedTuple):
         return EdgeFeatures(*(column[which] for column in self))
 
 
+class Neighbour(NamedTuple):
+    """A sweep just before or after another."""
+
+    sweep: Sweep
+    # Into the other's frame.
+    pose: Array
+
+
+def gather_edge_features(
+    sweep: Sweep, neighbours: Sequence[Neighbour], lens: CameraModel, camera_from_lidar: Array
+) -> EdgeFeatures:
+    """Neighbours show which features are on things that move, the vehicle's own body among them.
+    Their rays also fall between those of a sparse sweep."""
+
+    def find(of: Sweep, pose: Array) -> EdgeFeatures:
+        found = find_edge_features(
+            of.xyz, of.field(*INTENSITY_FIELDS), lens, camera_from_lidar @ pose
+        )
+        return found._replace(
+            xyz=transform_points(pose, found.xyz), across=found.across @ pose[:3, :3].T
+        )
+
+    def still(features: EdgeFeatures, clouds: Sequence[Array]) -> EdgeFeatures:
+        xyz = np.vstack(clouds)
+        xyz = xyz[
+            lens.in_view(
+                transform_points(camera_from_lidar, xyz), _MARGIN_SHARE * lens.focal_px
+            ).indices
+        ]
+        apart_m = cKDTree(xyz, 32, False, balanced_tree=False).query(features.xyz)[0]
+        range_m = np.linalg.norm(features.xyz, axis=1)
+        return features.take(apart_m < _SAME_PLACE_M + _SAME_PLACE_SHARE * range_m)
+
+    own = find(sweep, np.eye(4))
+    if not neighbours:
+        return own
+    kept = still(own, [transform_points(pose, other.xyz) for other, pose in neighbours])
+    if kept.weight.sum() < own.weight.sum() / 2:
+        return own  # the poses are poor, or the neighbours empty
+    if (~kept.is_intensity).sum() >= _ENOUGH_DEPTH_EDGES:
+        return kept
+    joined = _joined([kept, *(still(find(*other), [sweep.xyz]) for other in neighbours)])
+    return joined._replace(weight=joined.weight / (1 + len(neighbours)))
+
+
 def find_edge_features(
     xyz: Array, intensity: Array | None, lens: CameraModel, camera_from_lidar: Array
 ) -> EdgeFeatures:
@@ -54,15 +110,47 @@ def find_edge_features(
     direction, so no ring is needed."""
     in_camera = transform_points(camera_from_lidar, xyz)
     near = lens.in_view(in_camera, _MARGIN_SHARE * lens.focal_px).indices
-    near = near[np.linalg.norm(xyz[near], axis=1) > _NEAREST_M]
+    viewpoint = find_viewpoint(xyz[near], inverse(camera_from_lidar)[:3, 3])
+    near = near[np.linalg.norm(xyz[near] - viewpoint, axis=1) > _NEAREST_M]
     intensity = np.zeros(len(near)) if intensity is None else intensity[near].astype(float)
     found = [EdgeFeatures(np.empty((0, 3)), np.empty((0, 3)), np.empty(0), np.empty(0, bool))]
-    for kind, share in _kinds(xyz[near].astype(float), intensity):
-        seen = kind.take(lens.in_view(transform_points(camera_from_lidar, kind.xyz)).indices)
-        weight = seen.weight / (1 + _NEAR_M**2 / np.square(seen.xyz).sum(axis=1))
-        found.append(seen._replace(weight=share * weight / math.sqrt(weight @ weight + _FEW)))
+    for kind, share in _kinds(xyz[near] - viewpoint, intensity):
+        placed = kind._replace(
+            xyz=kind.xyz + viewpoint,
+            weight=kind.weight / (1 + _NEAR_M**2 / np.square(kind.xyz).sum(axis=1)),
+        ).take(np.linalg.norm(kind.xyz, axis=1) > _NEAREST_EDGE_M)
+        seen = placed.take(lens.in_view(transform_points(camera_from_lidar, placed.xyz)).indices)
+        size = math.sqrt(seen.weight @ seen.weight + _FEW)
+        found.append(seen._replace(weight=share * seen.weight / size))
     features = _joined(found)
     return features.take(np.argsort(-features.weight, kind="stable")[:_MOST_FEATURES])
+
+
+def find_viewpoint(xyz: Array, camera_m: Array) -> Array:
+    """Where the points were seen from. A ray stops at the first surface, so from the sensor no
+    point hides another. That is the origin, unless the cloud was merged in the vehicle's frame."""
+    if len(xyz) < _LEAST_POINTS or (at_origin := _hidden(xyz, np.zeros(3))) <= _USUALLY_HIDDEN:
+        return np.zeros(3)
+    place, hidden = camera_m, _hidden(xyz, camera_m)
+    for step_m in _VIEWPOINT_STEPS_M:
+        for _ in range(10):
+            around = place + step_m * np.vstack([np.eye(3), -np.eye(3)])
+            shares = [_hidden(xyz, other) for other in around]
+            if min(shares) >= hidden:
+                break
+            place, hidden = around[np.argmin(shares)], min(shares)
+    # Foliage and second returns hide points from everywhere.
+    return place if hidden < at_origin / 4 else np.zeros(3)
+
+
+def _hidden(xyz: Array, viewpoint: Array) -> float:
+    x, y, z = (xyz - viewpoint.astype(xyz.dtype)).T
+    level_m = np.hypot(x, y)
+    column, row = (np.rint(np.arctan2(*of) / _SAME_RAY_RAD) for of in ((y, x), (z, level_m)))
+    order = np.argsort(ray := column * 4096 + row)
+    ray, range_m = ray[order], np.hypot(level_m, z)[order]
+    is_apart = abs(np.diff(range_m)) > _HIDING_SHARE * range_m[1:]
+    return float((is_apart & (ray[1:] == ray[:-1])).mean())
 
 
 def _kinds(xyz: Array, intensity: Array) -> Iterator[tuple[EdgeFeatures, float]]:

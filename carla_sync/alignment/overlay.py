@@ -14,6 +14,7 @@ import numpy as np
 from carla_sync.alignment.camera_frames import CameraFrames
 from carla_sync.alignment.camera_poses import Exposure, NoMount, exposure_of, picture_of
 from carla_sync.alignment.drawing import draw_points
+from carla_sync.alignment.image_edges import reach_px
 from carla_sync.alignment.moving_objects import (
     MovingObjects,
     ObjectOffset,
@@ -31,7 +32,7 @@ from carla_sync.alignment.overlay_report import (
     score_px,
     worst_camera,
 )
-from carla_sync.alignment.score import FINE_DEG, Observation, reach_px
+from carla_sync.alignment.score import Observation
 from carla_sync.alignment.verdict import EXTRINSICS, UNDETERMINED, Judgement
 from carla_sync.dataset.bag_frames import BagFrames
 from carla_sync.dataset.catalogue import Role
@@ -178,7 +179,7 @@ class _OverlayWriter:
     def _draw(
         self, frame: str, camera: str, sweep: Sweep, exposure: Exposure, picture: Array
     ) -> tuple[str, FrameScore]:
-        gaps_px = Observation(exposure, sweep, picture, [FINE_DEG]).gaps_px()
+        gaps_px = Observation(exposure, sweep, picture, blurs_deg=()).gaps_px()
         view, velocity, after_s = exposure.view(), exposure.velocity, exposure.after_sweep_s
         seen = view.project(sweep)
         draw_points(picture, seen)

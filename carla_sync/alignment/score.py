@@ -1,9 +1,10 @@
 """How well edge features lie on an image's gradients. Higher is better, and chance is about zero.
 
-The score is the weighted sum of the gradient at each feature. For people to read, the same maps
-also give each depth edge's distance to the nearest image edge, in pixels.
+The score is the weighted sum of the gradient at each feature. For people to read, a frame also
+gives each depth edge's distance to the nearest image edge, in pixels.
 """
 
+import copy
 import math
 from collections.abc import Sequence
 from functools import cached_property
@@ -12,18 +13,19 @@ import cv2
 import numpy as np
 
 from carla_sync.alignment.camera_poses import AS_GIVEN, Exposure
-from carla_sync.alignment.edge_features import find_edge_features
-from carla_sync.dataset.sweeps import INTENSITY_FIELDS, Sweep
+from carla_sync.alignment.edge_features import Neighbour, gather_edge_features
+from carla_sync.alignment.image_edges import edge_distances_px, reach_px
+from carla_sync.dataset.sweeps import Sweep
 from carla_sync.geometry.camera_model import NEAR_M, CameraModel
-from carla_sync.geometry.transforms import Array, transform_points
+from carla_sync.geometry.transforms import Array, inverse, transform_points
 
 # Neighbours share their errors, so evidence is counted by upright strips of the image.
 STRIPS = 16
 # A wide blur lets a grid find the peak, and a narrow one places it.
 COARSE_DEG, FINE_DEG = 0.2, 0.05
 SEARCH_DEG, GRID_STEP_DEG = 4.0, 0.4
-# A depth edge further than this from any image edge has no partner, and counts as this far.
-_REACH_DEG, _REACH_SAMPLES = 1.0, 20
+# Frames whose gradients, at this many pixels a degree, correlate this well show one scene.
+_SCENE_PIXELS_PER_DEG, _SAME_SCENE = 2.0, 0.7
 # An edge may lie anywhere between two rays.
 _BLUR_PER_RAY_STEP = 0.3
 _PIXELS_PER_DEG, _MOST_PIXELS = 10.0, 600_000
@@ -33,8 +35,6 @@ _DARK, _FLAT = 20.0, 0.003
 _SATURATION = 3.0
 # A map holds standard scores as bytes.
 _ZERO_LEVEL, _LEVELS_PER_UNIT = 128, 16
-# A ridge counts as an image edge from this far above its surroundings.
-_RIDGE_LEVELS = _LEVELS_PER_UNIT / 4
 # remap takes fewer than 32,767 rows.
 _SAMPLES_AT_ONCE = 32_000
 _NUDGE = 1e-5
@@ -52,10 +52,6 @@ def turns(reach_deg: float, step_deg: float) -> Array:
 TURN_GRID = turns(SEARCH_DEG, GRID_STEP_DEG)
 
 
-def reach_px(lens: CameraModel) -> float:
-    return lens.focal_px * math.radians(_REACH_DEG)
-
-
 class Observation:
     """One sweep's features and one image's gradients, which hold for any small correction."""
 
@@ -65,18 +61,19 @@ class Observation:
         sweep: Sweep,
         picture_bgr: Array,
         blurs_deg: Sequence[float] = (COARSE_DEG, FINE_DEG),
+        neighbours: Sequence[Neighbour] = (),
     ) -> None:
         lens, pose, uncompensated = exposure.view()
-        self.exposure = exposure
+        self.exposure, self._picture = exposure, picture_bgr
         # Why motion between sweep and exposure is not ruled out. Empty if it is.
         self.uncompensated = uncompensated if exposure.after_sweep_s else ""
-        self.features = found = find_edge_features(
-            sweep.xyz, sweep.field(*INTENSITY_FIELDS), lens, pose
-        )
+        self.has_point_times = sweep.offsets_s is not None
+        self.features = found = gather_edge_features(sweep, neighbours, lens, pose)
         ends = (found.xyz, found.xyz + found.across)
         pixels, ahead = (lens.project(transform_points(pose, xyz)) for xyz in ends)
         axis = abs(ahead - pixels).argmax(axis=1)
-        self._across_px = across_px = (ahead - pixels)[np.arange(len(axis)), axis]
+        across_px = (ahead - pixels)[np.arange(len(axis)), axis]
+        self._slack_px = np.hypot(*(ahead - pixels).T)
         self.layer = axis + 2 * found.is_intensity
         self.weight = np.where(found.is_intensity, np.sign(across_px), 1) * found.weight
         self.strip = (pixels[:, 0] * STRIPS / lens.width).astype(int).clip(0, STRIPS - 1)
@@ -87,6 +84,11 @@ class Observation:
         steps_deg = np.degrees(2 * abs(across_px) / lens.focal_px)
         usual_deg = [np.median(steps_deg[axis == a]) if a in axis else 0 for a in (0, 1)]
         spread_deg = _BLUR_PER_RAY_STEP * np.diag(usual_deg)
+        # Between rays: sideways, then upwards.
+        self.ray_steps_rad = np.radians(usual_deg)
+        size = np.ceil(np.array(gradients[0].shape[::-1]) * _SCENE_PIXELS_PER_DEG / per_deg)
+        small = cv2.resize(gradients[0], tuple(map(int, size)), interpolation=cv2.INTER_AREA)
+        self.signature = small.ravel() / (np.linalg.norm(small) or 1)
         # By blur and layer.
         self.maps = {
             (blur, layer): _levels(
@@ -98,29 +100,46 @@ class Observation:
 
     @cached_property
     def grid_scores(self) -> Array:
-        """Under each turn of TURN_GRID, by strip. A sliding window asks for them again."""
-        return Score([self]).under(TURN_GRID, COARSE_DEG)
+        """Under each turn of TURN_GRID. A sliding window asks for them again."""
+        return Score([self]).under(TURN_GRID, COARSE_DEG).sum(axis=1)
+
+    def deskewed(self, period_s: float) -> "Observation":
+        """As if the LiDAR turned clockwise once in this time, or if negative the other way, and
+        faced the way of the camera at the sweep's time."""
+        mount, xyz = self.exposure.mount, self.features.xyz
+        linear_m_s, angular_rad_s = self.exposure.velocity or np.zeros((2, 3))
+        azimuth = np.angle((xyz[:, 0] + 1j * xyz[:, 1]) * complex(mount[2, 0], -mount[2, 1]))
+        seen = transform_points(mount, xyz)
+        seen -= (
+            (linear_m_s + np.cross(angular_rad_s, seen)) * azimuth[:, None] * period_s / math.tau
+        )
+        other = copy.copy(self)
+        other.features = self.features._replace(xyz=transform_points(inverse(mount), seen))
+        vars(other).pop("grid_scores", None)
+        return other
 
     def gaps_px(self, correction: Array = AS_GIVEN, strips: Array | None = None) -> Array:
-        """From each depth edge, straight across to the nearest ridge of the gradient, less half
-        the gap between its two rays."""
+        """From each depth edge in view to the nearest image edge that runs its way, less half the
+        gap between its two rays."""
         lens, pose, _ = self.exposure.view(correction)
-        offsets_px = reach_px(lens) * np.linspace(-1, 1, 2 * _REACH_SAMPLES + 1)
-        is_wanted = True if strips is None else strips[self.strip]
-        gaps_px = [np.empty(0)]
-        for layer in (0, 1):
-            if not (of := (self.layer == layer) & is_wanted).any():
-                continue
-            pixels = lens.project(transform_points(pose, self.features.xyz[of]))
-            lines = pixels[:, None] + offsets_px[:, None] * np.eye(2)[layer]
-            places = ((lines + 0.5) * self.scale - 0.5).astype(np.float32)
-            # A strong edge saturates the map, and the blur gives its plateau a middle.
-            levels = cv2.GaussianBlur(_sampled(self.maps[FINE_DEG, layer], places), (15, 1), 2)
-            inner = levels[:, 1:-1]
-            is_ridge = inner >= np.maximum(levels[:, :-2], levels[:, 2:]).clip(_RIDGE_LEVELS)
-            nearest_px = np.where(is_ridge, abs(offsets_px[1:-1]), np.inf).min(axis=1)
-            gaps_px.append((nearest_px - abs(self._across_px[of])).clip(0, reach_px(lens)))
-        return np.concatenate(gaps_px)
+        of = np.flatnonzero((self.layer < 2) & (True if strips is None else strips[self.strip]))
+        seen = lens.in_view(transform_points(pose, self.features.xyz[of]))
+        of, (u, v) = of[seen.indices], np.floor(seen.pixels + 0.5).astype(int).T
+        gaps_px = self._distances_px[self.layer[of], v, u] - self._slack_px[of]
+        return gaps_px.clip(0, reach_px(lens))
+
+    @cached_property
+    def _distances_px(self) -> Array:
+        return edge_distances_px(self._picture, self.exposure.lens)
+
+
+def count_scenes(observations: Sequence[Observation]) -> int:
+    """A vehicle that stands still records one scene, however many frames it takes."""
+    scenes: list[Array] = []
+    for signature in (one.signature for one in observations):
+        if not any(len(s) == len(signature) and s @ signature > _SAME_SCENE for s in scenes):
+            scenes.append(signature)
+    return len(scenes)
 
 
 class Score:
@@ -130,7 +149,7 @@ class Score:
     def __init__(self, observations: Sequence[Observation], centre: Array = AS_GIVEN) -> None:
         # 7 x 7: the weighted mean square by which a change moves the features, in radians of view.
         self.metric = np.zeros((7, 7))
-        self._parts = []
+        self.centre, self._parts = centre, []
         for one in observations:
             pixels, slopes = _linearised(one, centre)
             share = abs(one.weight) / (abs(one.weight).sum() or 1) / len(observations)

@@ -12,8 +12,9 @@ from typing import Final, Literal
 import numpy as np
 
 from carla_sync.alignment.camera_poses import AS_GIVEN, DELAY, SHIFT, TURN, turn_deg
+from carla_sync.alignment.fitting import MAX_DELAY_S, unaided_delay_deviation_s
 from carla_sync.alignment.score import SEARCH_DEG, Observation
-from carla_sync.alignment.search import LEAST_FRAMES, MAX_DELAY_S, SearchResult, beats, search
+from carla_sync.alignment.search import LEAST_FRAMES, SearchResult, beats, search
 from carla_sync.geometry.transforms import Array
 
 Verdict = Literal["aligned", "timing", "extrinsics", "undetermined"]
@@ -51,7 +52,7 @@ class Judgement:
 
     @property
     def correction(self) -> Array:
-        return self.search.best.correction if self.search else AS_GIVEN
+        return self.search.proven.correction if self.search else AS_GIVEN
 
     @property
     def camera_late_ms(self) -> float | None:
@@ -85,17 +86,19 @@ def judge(observations: Sequence[Observation]) -> Judgement:
 
 
 def _fault(observations: Sequence[Observation], found: SearchResult) -> Judgement | None:
-    best = found.best
+    best, turn = found.proven, found.best.correction[TURN]
     delay_s, shift_m = best.correction[DELAY], float(np.linalg.norm(best.correction[SHIFT]))
-    least_s = max(_LEAST_DELAY_S, _DEVIATIONS * best.delay_deviation_s)
+    least_s = max(_LEAST_DELAY_S, _DEVIATIONS * found.delay_deviation_s)
     is_late = bool(abs(delay_s) >= least_s) and beats(best.held_out, found.given.held_out)
-    least_deg = max(LEAST_TURN_DEG, _DEVIATIONS * _deviation_deg(found, best.correction[TURN]))
-    is_turned, is_shifted = turn_deg(best.correction) >= least_deg, shift_m >= _LEAST_SHIFT_M
-    is_moved = found.improved and (is_turned or is_shifted)
+    deviation_deg = _deviation_deg(found, turn)
+    is_shifted = shift_m >= _LEAST_SHIFT_M
+    is_moved = is_shifted or turn_deg(best.correction) >= LEAST_TURN_DEG + deviation_deg
 
     side = "late" if delay_s < 0 else "early"
     late = f"the camera's stamps are about {abs(delay_s) * 1e3:.0f} ms {side}"
-    moved = f"the mount is off by about {turn_deg(best.correction):.1f} degrees"
+    moved = (
+        f"the mount is off by about {turn_deg(turn):.1f} +/- {max(deviation_deg, 0.1):.1f} degrees"
+    )
     moved += f" and {shift_m:.2f} m" if found.has_shift else ""
     verdict: Verdict = UNDETERMINED
     if is_late and is_moved:
@@ -103,7 +106,7 @@ def _fault(observations: Sequence[Observation], found: SearchResult) -> Judgemen
         mended_by_mount = (best.held_out - found.retimed.held_out).sum()
         verdict = TIMING if mended_by_time > mended_by_mount else EXTRINSICS
         reason = f"Both are off: {late}, and {moved}."
-    elif is_late and found.shifted and found.shifted.delay_deviation_s > abs(delay_s) / 2:
+    elif is_late and unaided_delay_deviation_s(observations, best.correction) > abs(delay_s) / 2:
         reason = (
             f"The overlay is off, and the data cannot tell whether {late} or the mount is shifted "
             "along the road. Record a stop or a change of speed."
@@ -124,17 +127,20 @@ def _fault(observations: Sequence[Observation], found: SearchResult) -> Judgemen
 
 def _agreement(observations: Sequence[Observation], found: SearchResult) -> Judgement:
     turn = found.best.correction[TURN]
-    blind = [
-        name
-        for name, axis in zip("xyz", np.eye(3), strict=True)
-        if _DEVIATIONS * _deviation_deg(found, axis) > _SHOWN_DEG
-    ]
-    if len(blind) == 3 or turn_deg(turn) + 2 * _deviation_deg(found, turn) > _SHOWN_DEG:
-        reason = "The data cannot tell: too few edges agree. More frames or scenes would help."
+    weakest = np.linalg.eigh(found.covariance[:3, :3])[1][:, -1]
+    if _DEVIATIONS * _deviation_deg(found, weakest) > _SHOWN_DEG:
+        reason = (
+            f"The data cannot tell: no fault shows, but a turn of {_SHOWN_DEG:g} degree about the "
+            f"camera's {'xyz'[abs(weakest).argmax()]} axis might not. More scenes would help."
+        )
+        return Judgement(UNDETERMINED, reason, found)
+    if turn_deg(turn) + _DEVIATIONS * _deviation_deg(found, turn) > _SHOWN_DEG:
+        reason = (
+            f"The data cannot tell: a turn of {turn_deg(turn):.1f} degrees fits best, but not "
+            "clearly. More scenes would help."
+        )
         return Judgement(UNDETERMINED, reason, found)
     said = ["No other time or mount fits the edges clearly better."]
-    if blind:
-        said.append(f"A turn of {_SHOWN_DEG:g} degree about {' or '.join(blind)} might not show.")
     if not found.has_delay:
         said.append(f"Timing is untested, as {_why_no_delay(observations)}.")
     return Judgement(ALIGNED, " ".join(said), found)
@@ -143,7 +149,7 @@ def _agreement(observations: Sequence[Observation], found: SearchResult) -> Judg
 def _deviation_deg(found: SearchResult, axis: Array) -> float:
     """Of the best turn, about one axis."""
     unit = axis / (np.linalg.norm(axis) or 1)
-    return math.degrees(math.sqrt(unit @ found.best.covariance[:3, :3] @ unit))
+    return math.degrees(math.sqrt(unit @ found.covariance[:3, :3] @ unit))
 
 
 def _why_no_delay(observations: Sequence[Observation]) -> str:

@@ -8,7 +8,8 @@ import cv2
 import numpy as np
 from scipy.optimize import least_squares
 
-from carla_sync.calibration.uncertainty import changed, covariance_of_fit
+from carla_sync.alignment.camera_poses import corrected
+from carla_sync.calibration.uncertainty import covariance_of_fit
 from carla_sync.geometry.camera_model import CameraModel
 from carla_sync.geometry.transforms import Array, transform_points
 
@@ -115,7 +116,7 @@ def board_pose(camera: CameraModel, pattern: Checkerboard, corners_px: Array) ->
     )
     starts = [np.append(turn, shift) for turn, shift in zip(turns, shifts, strict=True)]
     poses = [
-        _refined_pose(camera, pattern.corners_m, corners_px, changed(np.eye(4), start))
+        _refined_pose(camera, pattern.corners_m, corners_px, corrected(np.eye(4), start))
         for start in starts
         if np.isfinite(start).all()
     ]
@@ -131,13 +132,13 @@ def _refined_pose(
     camera: CameraModel, corners_m: Array, corners_px: Array, start: Array
 ) -> BoardPose:
     def misses_px(change: Array) -> Array:
-        camera_from_board = start @ changed(np.eye(4), change)
+        camera_from_board = start @ corrected(np.eye(4), change)
         return (camera.project(transform_points(camera_from_board, corners_m)) - corners_px).ravel()
 
     fit = least_squares(misses_px, np.zeros(6), method="lm", xtol=1e-6)
     variance = (fit.fun @ fit.fun) / (len(fit.fun) - 6)
     return BoardPose(
-        start @ changed(np.eye(4), fit.x),
+        start @ corrected(np.eye(4), fit.x),
         covariance_of_fit(fit.jac) * variance,
         float(np.sqrt(2 * np.mean(fit.fun**2))),
     )

@@ -35,6 +35,7 @@ from carla_sync.runtime import Progress
 
 MODELS = {"pinhole": "plumb_bob", "fisheye": "equidistant"}
 PARAMETERS = ("fx", "fy", "cx", "cy")
+MODEL = "distortion_model"
 
 # More views cost time, and add little.
 _MAX_VIEWS = 40
@@ -42,8 +43,7 @@ _FOLDS = 10
 _MIN_COVERAGE = 0.5
 _GOOD_RMS_PX = 1.0
 _OUTLIER_RATIO = 4
-# Both models fit a narrow lens, and more programs read the pinhole.
-_FISHEYE_GAIN = 0.9
+_CLEARLY_BETTER, _WIDEST_PINHOLE_RAD = 0.9, 1.0
 # Of the focal length.
 _DEVIATION_LIMIT = 0.02
 # Focal lengths to start from, in image diagonals: from a fisheye to a telephoto lens.
@@ -134,7 +134,7 @@ def fit_intrinsics(
         _fit(*_first_guess(name, views[0].image_size, pattern, corners_px), pattern, corners_px)
         for name in ([MODELS[model]] if model else MODELS.values())
     ]
-    fit = fits[int(np.median(fits[-1].rms_px) < _FISHEYE_GAIN * np.median(fits[0].rms_px))]
+    fit, rival = _choose_model(fits)
 
     def refit(kept: list[int]) -> IntrinsicsFit:
         return _fit(fit.camera, fit.poses[kept], pattern, [views[i].corners_px for i in kept])
@@ -149,18 +149,26 @@ def fit_intrinsics(
         range(len(views)), refit, lambda f, i: _error_px(f.camera, pattern, views[i]), _FOLDS
     )
     spread = jackknife_covariance([_parameters(other.camera) for other in held_out.models])
-    fx, fy, cx, cy, *others = deviations = np.sqrt(at_least(fit.covariance, spread).diagonal())
+    deviations = np.sqrt(at_least(fit.covariance, spread).diagonal())
+    if rival:
+        deviations[:4] = np.hypot(
+            deviations[:4], _parameters(rival)[:4] - _parameters(fit.camera)[:4]
+        )
+    fx, fy, cx, cy, *others = deviations
     # Distortion can mimic the missing perspective, and leave a small deviation on a wrong value.
     normals = Rotation.from_rotvec(fit.poses[:, :3]).as_matrix()[:, :, 2]
     weak = (deviations[:4] > _DEVIATION_LIMIT * fit.camera.focal_px) | are_parallel(normals)
     hull = cv2.convexHull(np.vstack([view.corners_px for view in views]).astype(np.float32))
+    undetermined = [name for name, is_weak in zip(PARAMETERS, weak, strict=True) if is_weak]
+    if rival and not _agree(fit.camera, rival):
+        undetermined.append(MODEL)
     result = IntrinsicCalibration(
         camera_name="",
         camera=fit.camera,
         standard_deviations=IntrinsicDeviations(
             fx=fx, fy=fy, cx=cx, cy=cy, distortion_coefficients=others
         ),
-        undetermined=[name for name, is_weak in zip(PARAMETERS, weak, strict=True) if is_weak],
+        undetermined=undetermined,
         rms_px=np.sqrt(np.mean(fit.rms_px**2)),
         held_out_rms_px=np.sqrt(np.mean(held_out.errors**2)),
         coverage=cv2.contourArea(hull) / math.prod(views[0].image_size),
@@ -172,6 +180,28 @@ def fit_intrinsics(
     )
     result.warnings = list(_warnings(result))
     return result
+
+
+def _choose_model(fits: Sequence[IntrinsicsFit]) -> tuple[IntrinsicsFit, CameraModel | None]:
+    """Also gives the other model, if the views do not rule it out."""
+    errors_px = [np.median(fit.rms_px) for fit in fits]
+    if len(fits) == 1 or min(errors_px) < _CLEARLY_BETTER * max(errors_px):
+        return fits[int(np.argmin(errors_px))], None
+    pinhole, fisheye = fits
+    # Both fit the middle of any lens. More programs read the pinhole, but it cannot reach the rim
+    # of a wide lens that is nearer to an ideal fisheye.
+    lens = fisheye.camera
+    is_wide = math.hypot(lens.width, lens.height) / 2 > _WIDEST_PINHOLE_RAD * lens.focal_px
+    if is_wide and abs(lens.d[0]) < abs(pinhole.camera.d[0]):
+        return fisheye, pinhole.camera
+    return pinhole, lens
+
+
+def _agree(camera: CameraModel, other: CameraModel) -> bool:
+    """On where the rays through the middles of the image's sides land."""
+    sides_px = np.array([(0, 0.5), (1, 0.5), (0.5, 0), (0.5, 1)]) * (camera.width, camera.height)
+    apart_px = np.hypot(*(other.project(camera.rays(sides_px)) - sides_px).T)
+    return bool((apart_px < _DEVIATION_LIMIT * camera.focal_px).all())
 
 
 def _error_px(camera: CameraModel, pattern: Checkerboard, view: BoardView) -> float:
@@ -288,10 +318,17 @@ def _model(model: str, size: tuple[int, int], parameters: Array) -> CameraModel:
 
 def _warnings(result: IntrinsicCalibration) -> Iterator[Note]:
     camera = result.camera
-    if result.undetermined:
+    if MODEL in result.undetermined:
         yield Note(
             "undetermined",
-            f"These views do not determine {', '.join(result.undetermined)}; add views with the "
+            "A pinhole and a fisheye fit these views alike, and differ outside them; add views "
+            "near the image's edges, or say which lens it is.",
+            (Option("model"),),
+        )
+    if weak := [name for name in result.undetermined if name != MODEL]:
+        yield Note(
+            "undetermined",
+            f"These views do not determine {', '.join(weak)}; add views with the "
             "board nearer, and tilted by 30 degrees in different directions.",
         )
     if result.coverage < _MIN_COVERAGE:

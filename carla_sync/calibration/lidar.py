@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import cv2
 import numpy as np
@@ -24,7 +23,6 @@ from carla_sync.calibration.results import (
 )
 from carla_sync.calibration.uncertainty import Uncertainty, change_between
 from carla_sync.dataset.catalogue import Role, Stream, one_stream
-from carla_sync.dataset.extrinsics import publisher_arguments, rigid_entry
 from carla_sync.dataset.folder_frames import is_unpacked_folder
 from carla_sync.dataset.frames import AlignedFrames
 from carla_sync.dataset.matching_options import Matching
@@ -32,7 +30,6 @@ from carla_sync.dataset.source import open_frames
 from carla_sync.dataset.sweeps import Deskewing, Sweep, load_sweep
 from carla_sync.dataset.transform_buffer import TransformBuffer
 from carla_sync.errors import BadInputError, CarlaSyncError, Option
-from carla_sync.files.config import read_document
 from carla_sync.geometry.trajectories import NoPose
 from carla_sync.geometry.transforms import Array, inverse
 from carla_sync.runtime import Progress
@@ -50,6 +47,7 @@ _PICTURE_PX, _PICTURE_M = 900, 50.0
 class LidarCalibration(TimedCalibration):
     SENSOR = DEFAULT_FRAME = "reference"
     AXES = "the reference LiDAR's frame"
+    IS_PARENT = True
     HEADING = """\
 # reference_from_lidar takes a point in the LiDAR's frame to the reference LiDAR's frame, in metres.
 # time_offset_s is added to the LiDAR's stamps to put them on the reference's clock. For tf:
@@ -61,11 +59,6 @@ class LidarCalibration(TimedCalibration):
     share_on_reference_surfaces: Rounded
     # Its error is the share that is not.
     start: Baseline | None
-
-    def document(self) -> dict[str, Any]:
-        frames = self.sensor_frame or self.DEFAULT_FRAME, self.lidar_frame or "lidar"
-        arguments = publisher_arguments(self.sensor_from_lidar, *frames)
-        return super().document() | {"static_transform_publisher": arguments}
 
 
 def calibrate_lidar(
@@ -79,7 +72,7 @@ def calibrate_lidar(
     on_progress: Progress = lambda _: None,
 ) -> LidarCalibration:
     """`to` is the reference. With no `initial` and no recorded transform, every turn is tried."""
-    start = _read_initial(initial) if initial else None
+    start = LidarCalibration.read_start(initial)
     matching = matching or Matching()
     if not is_unpacked_folder(source):
         matching = replace(matching, reference=to, topics=[to, lidar, *matching.topics])
@@ -119,7 +112,7 @@ def calibrate_lidar(
         error_after=1 - share,
     )
     fix = "record where both see walls in several directions, standing or at several speeds"
-    return LidarCalibration(
+    result = LidarCalibration(
         sensor_frame=reference.frame_id,
         lidar_frame=other.frame_id,
         sensor_from_lidar=fit.reference_from_lidar,
@@ -130,17 +123,14 @@ def calibrate_lidar(
         share_on_reference_surfaces=share,
         start=None if start is None else baseline,
         warnings=warnings + undetermined_notes(uncertainty, LidarCalibration.AXES, fix),
-        overlays=[BeforeAfter.of("clouds", *(_picture(pairs[0], one) for one in (before, fit)))],
     )
-
-
-def _read_initial(path: Path) -> Array:
-    content = read_document(path).content
-    if not isinstance(content, dict) or "reference_from_lidar" not in content:
-        raise BadInputError(
-            f"{path} has no reference_from_lidar; give it as four rows of four numbers."
-        )
-    return rigid_entry(path, content, "reference_from_lidar")
+    if start is not None and not baseline.improved:
+        result.keep(start)
+    after = fit._replace(reference_from_lidar=result.sensor_from_lidar)
+    result.overlays = [
+        BeforeAfter.of("clouds", *(_picture(pairs[0], one) for one in (before, after)))
+    ]
+    return result
 
 
 def _cloud_pairs(

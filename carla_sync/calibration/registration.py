@@ -12,10 +12,10 @@ import small_gicp
 from scipy.spatial import cKDTree
 from scipy.spatial.transform import Rotation
 
+from carla_sync.alignment.camera_poses import corrected
 from carla_sync.calibration.uncertainty import (
     at_least,
     change_between,
-    changed,
     jackknife_covariance,
 )
 from carla_sync.geometry.transforms import Array, transform_points
@@ -87,7 +87,7 @@ def search(pairs: Sequence[CloudPair], start: Array, reach_deg: float) -> list[R
     """The distinct fits from starts within `reach_deg` of this one, the best first."""
     turns = Rotation.random(_STARTS_OVER_ALL_TURNS, random_state=0).as_rotvec()
     turns = [np.zeros(3), *turns[np.linalg.norm(turns, axis=1) <= np.radians(reach_deg)]]
-    fits = [Registration(changed(start, np.append(turn, [0, 0, 0]))) for turn in turns]
+    fits = [Registration(corrected(start, np.append(turn, [0, 0, 0]))) for turn in turns]
     for most, points, reaches_m in _ROUNDS:
         fits = [_icp(pairs, fit, points, reaches_m) for fit in _distinct(fits, most)]
         fits.sort(key=lambda fit: -on_surface(pairs, fit, points).sum())
@@ -189,7 +189,7 @@ def _icp(
         pull = matches.jacobian.T @ (weights * matches.distances_m)
         pull[6] += clock * fit.offset_s
         step = -np.linalg.solve(information, pull)
-        fit = Registration(changed(fit.reference_from_lidar, step), fit.offset_s + step[6])
+        fit = Registration(corrected(fit.reference_from_lidar, step), fit.offset_s + step[6])
     return fit
 
 

@@ -8,13 +8,13 @@ import numpy as np
 from pydantic import ConfigDict, Field, PlainSerializer, SkipValidation
 
 from carla_sync.alignment.drawing import draw_points
-from carla_sync.calibration.uncertainty import Uncertainty, is_improvement
+from carla_sync.calibration.uncertainty import Uncertainty, change_between, is_improvement
 from carla_sync.dataset.catalogue import Stream
-from carla_sync.dataset.extrinsics import publisher_arguments
+from carla_sync.dataset.extrinsics import publisher_arguments, rigid_entry
 from carla_sync.dataset.image_display import as_bgr
 from carla_sync.dataset.transform_buffer import TransformBuffer
-from carla_sync.errors import Note
-from carla_sync.files.config import yaml_text
+from carla_sync.errors import BadInputError, Note
+from carla_sync.files.config import read_document, yaml_text
 from carla_sync.files.output import (
     new_file,
     new_folder,
@@ -96,6 +96,8 @@ class ExtrinsicCalibration(Calibration):
     # The frame that the transform leads to, in words and as tf knows it if the source does not say.
     AXES: ClassVar[str] = CAMERA_FRAME
     DEFAULT_FRAME: ClassVar[str] = "camera_optical"
+    # Whether tf has the sensor's frame above the LiDAR's.
+    IS_PARENT: ClassVar[bool] = False
     HEADING = """\
 # camera_from_lidar takes a point in the LiDAR's frame to the camera's optical frame (x right,
 # y down, z forward), in metres. tf needs the other direction, with the LiDAR as the parent:
@@ -107,19 +109,38 @@ class ExtrinsicCalibration(Calibration):
     sensor_from_lidar: SkipValidation[Array] = Field(exclude=True)
     uncertainty: SkipValidation[Uncertainty] = Field(exclude=True)
 
+    @classmethod
+    def read_start(cls, path: Path | None) -> Array | None:
+        if path is None:
+            return None
+        content, key = read_document(path).content, f"{cls.SENSOR}_from_lidar"
+        if not isinstance(content, dict) or key not in content:
+            raise BadInputError(f"{path} has no {key}; give it as four rows of four numbers.")
+        return rigid_entry(path, content, key)
+
+    def link(self) -> tuple[Array, str, str]:
+        """For tf: parent from child, the parent and the child."""
+        lidar, sensor = self.lidar_frame or "lidar", self.sensor_frame or self.DEFAULT_FRAME
+        if self.IS_PARENT:
+            return self.sensor_from_lidar, sensor, lidar
+        return inverse(self.sensor_from_lidar), lidar, sensor
+
+    def keep(self, start: Array) -> None:
+        """In place of a fit that is no proven improvement, which then counts as doubt."""
+        self.uncertainty = self.uncertainty.off_by(change_between(start, self.sensor_from_lidar))
+        self.sensor_from_lidar = start
+
     def document(self) -> dict[str, Any]:
-        lidar_from_sensor = inverse(self.sensor_from_lidar)
-        frames = self.lidar_frame or "lidar", self.sensor_frame or self.DEFAULT_FRAME
         return {
             f"{self.SENSOR}_frame": self.sensor_frame,
             "lidar_frame": self.lidar_frame,
             f"{self.SENSOR}_from_lidar": plain(self.sensor_from_lidar, 9),
-            f"lidar_from_{self.SENSOR}": plain(lidar_from_sensor, 9),
+            f"lidar_from_{self.SENSOR}": plain(inverse(self.sensor_from_lidar), 9),
             "standard_deviations": {
                 "rotation_deg": plain(self.uncertainty.rotation_deg),
                 "translation_m": plain(self.uncertainty.translation_m),
             },
-            "static_transform_publisher": publisher_arguments(lidar_from_sensor, *frames),
+            "static_transform_publisher": publisher_arguments(*self.link()),
             "undetermined": [
                 {"kind": kind, "axis": plain(axis, 3), "deviation": plain(deviation)}
                 for kind, axis, deviation in self.uncertainty.undetermined

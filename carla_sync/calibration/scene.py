@@ -11,6 +11,7 @@ from pydantic import Field
 
 from carla_sync.alignment.camera_frames import JUDGED_FRAMES, CameraFrames, spread
 from carla_sync.alignment.camera_poses import AS_GIVEN, DELAY, corrected, exposure_of
+from carla_sync.alignment.pairing import open_pairs
 from carla_sync.alignment.score import SEARCH_DEG
 from carla_sync.alignment.search import DELAY_LIMIT_S, LEAST_FRAMES, SearchResult
 from carla_sync.alignment.verdict import Judgement, Verdict
@@ -30,7 +31,6 @@ from carla_sync.dataset.extrinsics import read_extrinsics
 from carla_sync.dataset.frames import AlignedFrames
 from carla_sync.dataset.matching_options import Matching
 from carla_sync.dataset.projection import ProjectionOptions, Projector, camera_model_of
-from carla_sync.dataset.source import open_frames
 from carla_sync.dataset.sweeps import Deskewing
 from carla_sync.errors import BadInputError, CarlaSyncError, Note, Option
 from carla_sync.geometry.transforms import Array, inverse
@@ -73,7 +73,7 @@ def calibrate_scene(
     on_progress: Progress = lambda _: None,
 ) -> SceneCalibration:
     start = read_extrinsics(initial) if initial else None
-    with open_frames(source, matching, {Role.LIDAR: lidar, Role.COLOUR: camera}) as frames:
+    with open_pairs(source, matching, {Role.LIDAR: lidar, Role.COLOUR: camera}) as frames:
         seeing, scanning = frames.chosen[Role.COLOUR], frames.chosen[Role.LIDAR]
         given = [replace(start, camera_frame=seeing.name)] if start else []
         options = ProjectionOptions([seeing.name], given, rectified, deskewing or Deskewing())
@@ -83,16 +83,16 @@ def calibrate_scene(
             raise paired.problem
         found, observations = _usable(judgement, str(seeing)), list(judged.values())
 
-        kept = found.best if found.improved else found.retimed
+        kept = found.proven
         # What the search preferred, and could not prove, is doubt about the start that is kept.
         unproven = found.best.correction - kept.correction
-        covariance = found.best.covariance + np.outer(unproven, unproven)
+        covariance = found.covariance + np.outer(unproven, unproven)
         uncertainty = Uncertainty(covariance[:6, :6], unknown=_unknown_parts(found))
         delay_deviation_s = math.sqrt(covariance[DELAY, DELAY])
         is_timed = found.is_clear and found.has_delay and delay_deviation_s <= DELAY_LIMIT_S
         offset_s = kept.correction[DELAY] + (seeing.offset_ns - scanning.offset_ns) / 1e9
         mount = corrected(observations[0].exposure.mount, kept.correction)
-        gap_px = found.best.gap_px(observations)
+        gap_px = (kept if found.improved else found.best).gap_px(observations)
         return SceneCalibration(
             sensor_frame=seeing.frame_id or seeing.name,
             lidar_frame=scanning.frame_id or scanning.name,
@@ -101,7 +101,7 @@ def calibrate_scene(
             time_offset_s=offset_s if is_timed else None,
             time_offset_deviation_s=delay_deviation_s if is_timed else None,
             is_clear=found.is_clear,
-            translation_refined=found.has_shift and found.improved,
+            translation_refined=found.has_shift,
             held_out_edge_gap_px=gap_px,
             held_out_agreement=found.best.held_out.sum() / len(judged),
             start=SceneBaseline(
@@ -154,7 +154,7 @@ def _usable(judgement: Judgement, camera: str) -> SearchResult:
 def _unknown_parts(found: SearchResult) -> list[TransformPart]:
     if not found.is_clear:
         return ["rotation", "translation"]
-    return [] if found.shifted else ["translation"]
+    return [] if found.can_shift else ["translation"]
 
 
 def _warnings(
@@ -168,15 +168,16 @@ def _warnings(
     if not found.is_clear:
         yield Note(
             "undetermined",
-            "The best fit is not clear of chance, so the result is undetermined; look at the "
-            f"overlays, and start within {SEARCH_DEG:g} degrees or give more frames.",
+            "The best fit is not clear of chance, so the start is kept and is undetermined; start "
+            f"within {SEARCH_DEG:g} degrees, or give more scenes.",
         )
         return
     yield from undetermined_notes(uncertainty, CAMERA_FRAME, "add varied, nearby scenes")
-    if not found.shifted:
+    if not found.can_shift:
         yield Note(
             "undetermined",
-            f"The translation is undetermined and kept as given; it takes {LEAST_FRAMES} frames.",
+            f"The translation is undetermined and kept as given; it takes {LEAST_FRAMES} different "
+            f"scenes, and these frames show {found.scenes}.",
         )
     if not is_timed:
         yield Note(

@@ -6,14 +6,14 @@ turns frame b about its own origin, then a shift in metres. Covariances are in t
 """
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Generic, Literal, NamedTuple, TypeVar
 
 import numpy as np
 from scipy import stats
 from scipy.spatial.transform import Rotation
 
-from carla_sync.geometry.transforms import Array, rigid
+from carla_sync.geometry.transforms import Array
 
 # With a larger standard deviation, a figure is no better than a tape measure and a spirit level.
 ROTATION_LIMIT_DEG = 1.0
@@ -54,6 +54,10 @@ class Uncertainty:
         turns = self._weak("rotation", ROTATION_LIMIT_DEG)
         return turns + self._weak("translation", self.translation_limit_m)
 
+    def off_by(self, change: Array) -> "Uncertainty":
+        """For a transform that lies this far from the fit, as a start that is kept does."""
+        return replace(self, covariance=self.covariance + np.outer(change, change))
+
     def _part(self, kind: TransformPart) -> Array:
         """In degrees or metres, squared."""
         if kind in self.unknown:
@@ -71,11 +75,6 @@ class Uncertainty:
             for variance, axis in zip(variances[::-1], axes.T[::-1], strict=True)
             if variance > limit**2
         ]
-
-
-def changed(a_from_b: Array, change: Array) -> Array:
-    turn = Rotation.from_rotvec(change[:3]).as_matrix()
-    return rigid(turn @ a_from_b[:3, :3], a_from_b[:3, 3] + change[3:6])
 
 
 def change_between(start: Array, end: Array) -> Array:

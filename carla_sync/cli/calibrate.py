@@ -191,6 +191,25 @@ def scene(**options: Any) -> None:
     _run("Finding edges", job, scene_lines, options, *settings)
 
 
+@calibrate.command()
+@_source_and_output
+@click.option("--lidar", required=True, metavar="NAME", help="The LiDAR to place: its id or topic.")
+@click.option("--to", required=True, metavar="NAME", help="The reference LiDAR.")
+@_initial("Holds reference_from_lidar.")
+@point_time_options
+@matching_options
+def lidar(**options: Any) -> None:
+    """LiDAR to LiDAR and their time offset, from the surfaces that both see.
+
+    SOURCE is a bag or an unpacked folder. The start may be 60 degrees and half a metre off.
+    """
+    from carla_sync.calibration.lidar import calibrate_lidar
+    from carla_sync.cli.calibration_summary import lidar_lines
+
+    job = partial(calibrate_lidar, deskewing=deskewing_from(options | {"deskew": True}))
+    _run("Matching surfaces", job, lidar_lines, options, "lidar", "to", "initial")
+
+
 def _run(
     activity: str,
     job: Callable[..., _Result],

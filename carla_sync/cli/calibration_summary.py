@@ -16,6 +16,7 @@ from carla_sync.files.text import table
 if TYPE_CHECKING:  # each kind loads its own libraries
     from carla_sync.calibration.board.calibrate import BoardCalibration
     from carla_sync.calibration.imu.calibrate import ImuCalibration
+    from carla_sync.calibration.lidar import LidarCalibration
     from carla_sync.calibration.scene import SceneCalibration
 
 _WITHIN_CHANCE = ", a gap that chance could give"
@@ -53,9 +54,14 @@ def imu_lines(result: ImuCalibration) -> Iterator[str]:
         f"Held-out motions agree within {result.held_out_turn_error_deg_s:.3f} degrees/s "
         f"and {result.held_out_acceleration_error_m_s2:.3f} m/s²"
     )
-    yield from _against(result.start, "times the noise")
-    if result.start and not result.start.improved and result.time_offset_s is not None:
-        yield "The time offset holds for either transform."
+    yield from _against(result.start, "times the noise", is_kept=True)
+
+
+def lidar_lines(result: LidarCalibration) -> Iterator[str]:
+    yield from _transform(result, f"{result.frames} frames")
+    yield from _time_offset(result, "LiDAR")
+    yield f"{result.share_on_reference_surfaces:.0%} of its points lie on the reference's surfaces"
+    yield from _against(result.start, "% of points off them", scale=100, is_kept=True)
 
 
 def scene_lines(result: SceneCalibration) -> Iterator[str]:
@@ -68,11 +74,11 @@ def scene_lines(result: SceneCalibration) -> Iterator[str]:
     )
     yield f"The start is judged {start.verdict}: {start.reason}"
     scores = f"held-out agreement {result.held_out_agreement:.1f} against {start.agreement:.1f}"
-    if not start.improved:
+    if not result.is_clear:
+        yield f"The best fit is not clear of chance ({scores}), so {start.source} is kept."
+    elif not start.improved:
         scores += _WITHIN_CHANCE if result.held_out_agreement > start.agreement else ""
         yield f"The search found nothing better than {start.source} ({scores}), and keeps it."
-    elif not result.is_clear:
-        yield f"The file holds an unconfirmed fit, which outscores {start.source} ({scores})."
     else:
         kept = "" if result.translation_refined else " Its translation is kept."
         yield f"This improves on {start.source} ({scores}).{kept}"
@@ -106,8 +112,10 @@ def _views(result: LeftOutFrames, errors: str) -> Iterator[str]:
     yield from (f"Left out, as {why}: {brief(names)}" for why, names in result.left_out.items())
 
 
-def _against(start: Baseline | None, unit: str, scale: float = 1.0) -> Iterator[str]:
-    """`scale` turns the errors into `unit`."""
+def _against(
+    start: Baseline | None, unit: str, scale: float = 1.0, *, is_kept: bool = False
+) -> Iterator[str]:
+    """`scale` turns the errors into `unit`. With `is_kept`, the file holds an unbeaten start."""
     if start is None:
         return
     before, after = (f"{error * scale:.2f} {unit}" for error in (start.error, start.error_after))
@@ -115,4 +123,5 @@ def _against(start: Baseline | None, unit: str, scale: float = 1.0) -> Iterator[
         yield f"This improves on {start.source}: the error falls from {before} to {after}."
     else:
         doubt = _WITHIN_CHANCE if start.error_after < start.error else ""
-        yield f"This is no better than {start.source} ({after} against {before}{doubt}); keep that."
+        advice = "the file keeps that" if is_kept else "keep that"
+        yield f"This is no better than {start.source} ({after} against {before}{doubt}); {advice}."

@@ -34,11 +34,11 @@ def overlay(source: Path, output: Path, save_points: bool, as_json: bool, **opti
     and apply to a bag.
     """
     from carla_sync.alignment.overlay import write_overlays
+    from carla_sync.alignment.pairing import open_pairs
     from carla_sync.dataset.projection import Projector
-    from carla_sync.dataset.source import open_frames
 
     matching, projection = matching_from(options), projection_from(options)
-    with progress_bar("Drawing", 1) as show, open_frames(source, matching) as frames:
+    with progress_bar("Drawing", 1) as show, open_pairs(source, matching) as frames:
         projector = Projector(frames, projection)
         report = write_overlays(
             frames, projector, output, save_points=save_points, on_progress=show

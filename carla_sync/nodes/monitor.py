@@ -1,6 +1,7 @@
 """The monitor node: says on /diagnostics whether each camera still agrees with the LiDAR."""
 
 import math
+import threading
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -32,9 +33,9 @@ from carla_sync.messages.clouds import decode_cloud
 from carla_sync.messages.images import decode_image
 from carla_sync.messages.kinds import Kind
 from carla_sync.messages.status import OK, WARN, Status, encode_statuses
+from carla_sync.nodes.base import BaseNode
 from carla_sync.nodes.discovery import LiveCatalogue
 from carla_sync.nodes.filters import NearestTimeSynchronizer
-from carla_sync.nodes.runner import NodeRunner
 from carla_sync.nodes.subscriptions import LiveSource, as_offered
 
 _ERROR, _STALE = 2, 3
@@ -48,60 +49,67 @@ _EVERY_S, _STALE_REPORTS = 0.5, 10
 _PATIENCE_S = 10.0
 
 
-def run(runner: NodeRunner) -> None:
-    node, live = runner.node, LiveCatalogue(runner)
-    file = runner.parameter("extrinsics")
-    mount = read_extrinsics(Path(str(file))).camera_from_lidar if file else None
-    transforms = _Transforms(node, str(runner.parameter("world_frame")))
-    if (found := _await_sensors(runner, live)) is None:
-        return
-    lidar, cameras = found
-    names = ", ".join(map(str, cameras))
-    if mount is not None and len(cameras) > 1:
-        raise BadInputError(
-            f"The extrinsics are for one camera; name one of {names}.", Option("cameras")
-        )
-    source = LiveSource(runner, on_simulated_time="/clock" in live.streams)
-    clouds = source.subscribe(as_offered(node, lidar.topic, lidar.type, True))
-    watched = [_WatchedCamera(node, c.topic, c.type, transforms, mount) for c in cameras]
-    for stream, camera in zip(cameras, watched, strict=True):
-        images = source.subscribe(as_offered(node, stream.topic, stream.type, True))
-        NearestTimeSynchronizer([clouds, images], _QUEUE, _THRESHOLD_S).registerCallback(camera.add)
-        info = as_offered(node, topics.camera_info_beside(stream.topic), cdr.CAMERA_INFO, False)
-        source.subscribe(info).registerCallback(camera.keep_info)
-    publisher = node.create_publisher(DiagnosticArray, "/diagnostics", 10)
+class MonitorNode(BaseNode):
+    def __init__(self, stop: threading.Event) -> None:
+        super().__init__("monitor", stop)
+        self._lidar = self.declare("lidar", "", "Its id or topic. By default the only LiDAR.")
+        self._cameras = self.declare_names("cameras", "By default all that have a camera_info.")
+        file = self.declare("extrinsics", "", "A file for one camera, in place of tf's transform.")
+        self._mount = read_extrinsics(Path(file)).camera_from_lidar if file else None
+        world = self.declare("world_frame", "", "By default the first of odom, map and world.")
+        self._transforms = _Transforms(self, world)
 
-    def report() -> None:
-        publisher.publish(encode_statuses(source.now_ns(), "", [c.status() for c in watched]))
+    def run(self) -> None:
+        live = LiveCatalogue(self)
+        if (found := self._await_sensors(live)) is None:
+            return
+        lidar, cameras = found
+        names, mount = ", ".join(map(str, cameras)), self._mount
+        if mount is not None and len(cameras) > 1:
+            raise BadInputError(
+                f"The extrinsics are for one camera; name one of {names}.", Option("cameras")
+            )
+        source = LiveSource(self, on_simulated_time="/clock" in live.streams)
+        clouds = source.subscribe(as_offered(self, lidar.topic, lidar.type, True))
+        watched = [_WatchedCamera(self, c.topic, c.type, self._transforms, mount) for c in cameras]
+        for stream, camera in zip(cameras, watched, strict=True):
+            images = source.subscribe(as_offered(self, stream.topic, stream.type, True))
+            pairs = NearestTimeSynchronizer([clouds, images], _QUEUE, _THRESHOLD_S)
+            pairs.registerCallback(camera.add)
+            info = as_offered(self, topics.camera_info_beside(stream.topic), cdr.CAMERA_INFO, False)
+            source.subscribe(info).registerCallback(camera.keep_info)
+        publisher = self.create_publisher(DiagnosticArray, "/diagnostics", 10)
 
-    node.create_timer(_EVERY_S, report, clock=Clock(clock_type=ClockType.STEADY_TIME))
-    node.get_logger().info(f"Watching {names} against {lidar}.")
-    while not runner.stop.is_set():
-        runner.take_all(0.1)
-        for camera in watched:
-            camera.examine()
+        def report() -> None:
+            publisher.publish(encode_statuses(source.now_ns(), "", [c.status() for c in watched]))
 
+        self.create_timer(_EVERY_S, report, clock=Clock(clock_type=ClockType.STEADY_TIME))
+        self.get_logger().info(f"Watching {names} against {lidar}.")
+        while not self.stop.is_set():
+            self.take_all(0.1)
+            for camera in watched:
+                camera.examine()
 
-def _await_sensors(runner: NodeRunner, live: LiveCatalogue) -> tuple[Stream, list[Stream]] | None:
-    """The LiDAR and the cameras. Drivers start at their own pace."""
-    lidar, cameras = str(runner.parameter("lidar")), runner.names("cameras")
-    patient_until_s = math.inf
-    while live.wait_for([*filter(None, [lidar]), *cameras]):
-        known = live.streams.values()
-        named = [find_stream(known, name, Kind.IMAGE) for name in cameras]
-        photos = named or [stream for stream in live.sensors() if stream.role is Role.COLOUR]
-        calibrated = [s for s in photos if topics.camera_info_beside(s.topic) in live.streams]
-        if not lidar and not any(stream.role is Role.LIDAR for stream in known):
-            missing = "a LiDAR's PointCloud2 topic"
-        elif len(calibrated) < max(len(named), 1):
-            missing = f"the camera_info of {', '.join(map(str, photos)) or 'a camera'}"
-        elif live.is_sampled or (lidar and named) or time.monotonic() > patient_until_s:
-            return one_stream(known, Role.LIDAR, lidar or None), calibrated
-        else:
-            missing = "a message from each image and cloud topic"
-            patient_until_s = min(patient_until_s, time.monotonic() + _PATIENCE_S)
-        runner.node.get_logger().warning(f"Waiting for {missing}.", throttle_duration_sec=5)
-    return None
+    def _await_sensors(self, live: LiveCatalogue) -> tuple[Stream, list[Stream]] | None:
+        """The LiDAR and the cameras. Drivers start at their own pace."""
+        lidar, cameras = self._lidar, self._cameras
+        patient_until_s = math.inf
+        while live.wait_for([*filter(None, [lidar]), *cameras]):
+            known = live.streams.values()
+            named = [find_stream(known, name, Kind.IMAGE) for name in cameras]
+            photos = named or [stream for stream in live.sensors() if stream.role is Role.COLOUR]
+            calibrated = [s for s in photos if topics.camera_info_beside(s.topic) in live.streams]
+            if not lidar and not any(stream.role is Role.LIDAR for stream in known):
+                missing = "a LiDAR's PointCloud2 topic"
+            elif len(calibrated) < max(len(named), 1):
+                missing = f"the camera_info of {', '.join(map(str, photos)) or 'a camera'}"
+            elif live.is_sampled or (lidar and named) or time.monotonic() > patient_until_s:
+                return one_stream(known, Role.LIDAR, lidar or None), calibrated
+            else:
+                missing = "a message from each image and cloud topic"
+                patient_until_s = min(patient_until_s, time.monotonic() + _PATIENCE_S)
+            self.get_logger().warning(f"Waiting for {missing}.", throttle_duration_sec=5)
+        return None
 
 
 class _Transforms:

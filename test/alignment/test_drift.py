@@ -106,7 +106,9 @@ def test_a_stretch_with_no_edges_does_not_put_a_turn_later(tmp_path):
             if not 3.2 < self._ticks * self._step_s < 7.2:
                 return tick
             scan = tick.measure("lidar")
-            few = scan._replace(points=scan.points[:0], channel_counts=0 * scan.channel_counts)
+            few = scan._replace(
+                points=scan.points[:0], channel_counts=0 * scan.channel_counts, reflectivity=None
+            )
             return replace(tick, measure=lambda n: few if n == "lidar" else tick.measure(n))
 
     (found,) = findings(record(tmp_path, 21, Blinded(2.2, yaw=1), duration=10))

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from carla_sync.alignment.camera_poses import Exposure
+from carla_sync.alignment.edge_features import Neighbour, find_viewpoint, gather_edge_features
 from carla_sync.alignment.score import Observation, Score
 from carla_sync.dataset.sweeps import Sweep
 from carla_sync.dataset.transform_buffer import TransformBuffer
@@ -32,7 +33,7 @@ def assert_published_is_best(cloud, cameras):
         gaps_px.append([one.gaps_px(correction) for correction in tried])
     assert np.sum(scores, axis=0).argmax() == 0
     published, *turned = (np.concatenate(parts).mean() for parts in zip(*gaps_px, strict=True))
-    assert published < min(turned)
+    assert published < min(*turned, 0.85 * np.mean(turned))
 
 
 @pytest.mark.parametrize("name", ["object", "raw"])
@@ -63,3 +64,36 @@ def test_the_gap_is_the_distance_to_the_drawn_edge_less_half_a_ray_step(shift_px
     expected_px = np.clip(abs(shift_px) - 500 * np.radians(0.1), 0, 500 * np.radians(1))
     assert len(gaps_px) == 32
     assert gaps_px == pytest.approx(expected_px, abs=0.7)
+
+
+def scan(*plates):
+    """Rays onto a wall at 30 m, a road 2 m down, and upright plates: distance, from y, to y."""
+    azimuth, elevation = np.radians(np.mgrid[-39.9:40:0.2, -12:8:0.5].reshape(2, -1))
+    rays = np.column_stack([np.ones(len(azimuth)), np.tan(azimuth), np.tan(elevation)])
+    reach = np.minimum(30, 2 / np.maximum(-rays[:, 2], 1e-9))
+    for x_m, right_m, left_m in plates:
+        reach[(rays[:, 1] * x_m > right_m) & (rays[:, 1] * x_m < left_m) & (reach > x_m)] = x_m
+    return rays * reach[:, None]
+
+
+def test_the_viewpoint_is_the_origin_unless_the_cloud_was_moved():
+    xyz, camera_m = scan((6, -3, -2), (9, 1, 2), (14, 4, 6)), np.array([0.4, 0.3, -0.3])
+    assert not find_viewpoint(xyz, camera_m).any()
+    roof_m = np.array([1.5, 0, 2])
+    assert find_viewpoint(xyz + roof_m, camera_m + roof_m) == pytest.approx(roof_m, abs=0.35)
+
+
+def test_what_moves_or_rides_along_gives_no_features():
+    """The vehicle goes 1 m forward, past a post, with a bar on its own nose and behind a van."""
+
+    def sweep(driven_m):
+        xyz = scan((12 - driven_m, 3, 3.5), (16 - driven_m, -9, -8), (4, -0.9, -0.8), (20, 0, 2))
+        return Sweep(xyz, np.arange(len(xyz)), np.zeros(len(xyz), [("x", "f4")]), None)
+
+    def distances_m(*neighbours):
+        lens = CameraModel(800, 400, np.array([[500, 0, 399.5], [0, 500, 199.5], [0, 0, 1]]))
+        found = gather_edge_features(sweep(0), neighbours, lens, OPTICAL_FROM_BODY)
+        return set(found.xyz[found.xyz[:, 2] > 0, 0].round())
+
+    assert distances_m() == {4, 12, 16, 20}
+    assert distances_m(Neighbour(sweep(1), pose((1, 0, 0)))) == {12, 16}

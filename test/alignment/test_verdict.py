@@ -1,4 +1,4 @@
-"""Verdicts on real rigs that no setting was chosen on."""
+"""Verdicts on real rigs."""
 
 import pytest
 
@@ -28,5 +28,6 @@ def test_a_published_mount_is_not_called_faulty_nor_a_turned_one_aligned(rig, tu
         published = camera.observe(camera.indices)
         turned = camera.observe(camera.indices, lambda mount: pose(rotvec_deg=turn_deg) @ mount)
     assert len(published) == len(turned) == len(frames)
-    assert judge(list(published.values())).verdict in ("aligned", "undetermined")
+    verdicts = {"aligned"} if "ddad" in rig else {"aligned", "undetermined"}
+    assert judge(list(published.values())).verdict in verdicts
     assert judge(list(turned.values())).verdict in ("extrinsics", "undetermined")

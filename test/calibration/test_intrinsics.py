@@ -118,3 +118,14 @@ def test_square_on_views_in_the_middle_determine_no_focal_length():
     result = fitted(views, "pinhole")
     assert {"fx", "fy"} <= set(result.undetermined)
     assert "low-coverage" in [warning.code for warning in result.warnings]
+
+
+@pytest.mark.parametrize("fisheye", [False, True])
+def test_boards_in_the_middle_of_a_wide_lens_leave_its_model_open(fisheye):
+    result = fitted(made_views(fisheye, count=10, bearing_deg=14, distance_m=0.9), None)
+    assert result.coverage < 0.12 and "distortion_model" in result.undetermined
+    assert result.camera.model == ("equidistant" if fisheye else "plumb_bob")
+    deviations = [value for _, value in result.standard_deviations][:4]
+    assert (
+        abs(parameters(result.camera)[:4] - [420, 424, 650, 470]) < 3 * np.array(deviations)
+    ).all()

@@ -1,38 +1,14 @@
 """`calibrate scene` against the datasets' own calibrations and the simulator's mounts."""
 
-import cv2
 import numpy as np
 import pytest
 import yaml
 
 from support import faults
 from support.boards import calibrate, errors, run, true_transform
-from support.drives import kitti_frame, nuscenes_frame, pose
-from support.recordings import Recorded
-
-
-def real_frames():
-    """By name: the image, x y z and intensity, K, and camera from LiDAR."""
-    for name in ("object", "raw"):
-        image, points, p, rectified_from_lidar = kitti_frame(name)
-        baseline = pose(np.linalg.solve(p[:, :3], p[:, 3]))
-        yield f"kitti_{name}", (image, points, p[:, :3], baseline @ rectified_from_lidar)
-    info, points, images = nuscenes_frame()
-    for name, camera in info["images"].items():
-        calibration = np.array(camera["cam2img"]), np.array(camera["lidar2cam"])
-        yield name, (images[name], points[:, :4], *calibration)
-
-
-def write_folder(folder, image, points, k):
-    for part in ("image", "pointcloud", "calibration"):
-        (folder / part).mkdir(parents=True)
-    cv2.imwrite(str(folder / "image/0.png"), image)
-    layout = [(name, "f4") for name in ("x", "y", "z", "intensity")]
-    np.save(folder / "pointcloud/0.npy", np.ascontiguousarray(points).view(layout)[:, 0])
-    height, width = image.shape[:2]
-    lens = {"image_width": width, "image_height": height, "camera_matrix": k.ravel().tolist()}
-    (folder / "calibration/camera.yaml").write_text(yaml.safe_dump(lens))
-    return folder
+from support.drives import pose
+from support.real_rigs import published, single_frames, write_folder
+from support.recordings import P, Recorded
 
 
 def start_file(path, truth, turn_deg=(0, 0, 0), shift_m=(0, 0, 0)):
@@ -53,7 +29,7 @@ def assert_no_confident_number(found, printed):
 
 @pytest.fixture(scope="module")
 def kitti(tmp_path_factory):
-    _, (image, points, k, truth) = next(real_frames())
+    _, (image, points, k, truth) = next(single_frames())
     return write_folder(tmp_path_factory.mktemp("kitti"), image, points, k), truth
 
 
@@ -67,25 +43,51 @@ def drive(tmp_path_factory):
 def test_real_frames_from_two_degrees_off(tmp_path):
     rng, misses_deg = np.random.default_rng(1), {"kitti": [], "nuscenes": []}
     confident = set()
-    for name, (image, points, k, truth) in real_frames():
+    for name, (image, points, k, truth) in single_frames():
         folder = write_folder(tmp_path / name, image, points, k)
         for trial, axis in enumerate(rng.normal(size=(3, 3))):
             start = start_file(tmp_path / "start.yaml", truth, 2 * axis / np.linalg.norm(axis))
             found, printed = calibrate("scene", folder, tmp_path / f"{name}{trial}.yaml", *start)
             turn_deg, shift_m = errors(found, truth)
-            misses_deg["kitti" if "kitti" in name else "nuscenes"].append(np.linalg.norm(turn_deg))
+            if found["start"]["improved"]:
+                misses_deg["kitti" if "kitti" in name else "nuscenes"].append(
+                    np.linalg.norm(turn_deg)
+                )
             assert abs(shift_m).max() < 1e-6
             assert found["time_offset_s"] is None
             assert found["standard_deviations"]["translation_m"] == [None] * 3
-            assert found["start"]["improved"]
             if found["stands_out"]:
                 confident.add(name)
                 deviations_deg = np.array(found["standard_deviations"]["rotation_deg"])
-                assert (abs(turn_deg) < 4 * deviations_deg).all()
+                assert (abs(turn_deg) < 3 * deviations_deg).all()
             else:
                 assert_no_confident_number(found, printed)
+                assert not found["start"]["improved"]
+                assert found["camera_from_lidar"] == pytest.approx(
+                    np.array(yaml.safe_load(start[1].read_text())["camera_from_lidar"]), abs=1e-6
+                )
     assert confident >= {"kitti_object", "kitti_raw", "CAM_FRONT", "CAM_BACK", "CAM_BACK_LEFT"}
+    assert sum(map(len, misses_deg.values())) >= 18
     assert max(map(np.median, misses_deg.values())) < 0.37
+
+
+@pytest.mark.parametrize("rig", ["ddad_camera_01", "ddad_camera_05", "sustech_front"])
+def test_merged_clouds_and_rival_peaks_stay_within_their_deviations(rig, tmp_path):
+    folder, truth = published(rig)
+    start = start_file(tmp_path / "start.yaml", truth, (1.2, -1.1, 1.1), (0.06, -0.06, 0.05))
+    found, _ = calibrate("scene", folder, tmp_path / "out.yaml", *start)
+    turn_deg = errors(found, truth)[0]
+    assert found["start"]["improved"] and np.linalg.norm(turn_deg) < 0.5
+    assert (abs(turn_deg) < 3 * np.array(found["standard_deviations"]["rotation_deg"])).all()
+
+
+def test_six_views_of_one_scene_do_not_move_the_translation(tmp_path):
+    folder, truth = published("acfr_garage")
+    start = start_file(tmp_path / "start.yaml", truth)
+    found, printed = calibrate("scene", folder, tmp_path / "out.yaml", *start)
+    assert np.allclose(found["camera_from_lidar"], truth, atol=1e-6)
+    assert found["standard_deviations"]["translation_m"] == [None] * 3
+    assert "these frames show 1" in printed
 
 
 def test_a_true_start_is_kept(kitti, tmp_path):
@@ -114,7 +116,7 @@ def test_a_clear_peak_past_the_rim_is_confident(kitti, tmp_path):
 
 
 def test_a_high_chance_peak_past_the_rim_is_not_confident(tmp_path):
-    image, points, k, truth = dict(real_frames())["kitti_raw"]
+    image, points, k, truth = dict(single_frames())["kitti_raw"]
     folder = write_folder(tmp_path / "frame", image, points, k)
     start = start_file(tmp_path / "start.yaml", truth, (-14.84, 4.57, -0.55))
     result = run("calibrate", "scene", folder, "-o", tmp_path / "out.yaml", *start)
@@ -139,7 +141,7 @@ def test_a_drive_from_sixteen_degrees_off_gives_no_confident_number(drive, tmp_p
 
 
 def test_too_few_points_are_named_as_a_cause(tmp_path):
-    _, (image, points, k, truth) = next(real_frames())
+    _, (image, points, k, truth) = next(single_frames())
     folder = write_folder(tmp_path / "frame", image, points[::400], k)
     start = start_file(tmp_path / "start.yaml", truth)
     result = run("calibrate", "scene", folder, "-o", tmp_path / "out.yaml", *start)
@@ -166,6 +168,16 @@ def test_a_drive_gives_the_time_offset(drive, tmp_path, late_ms, shift_m):
     assert np.linalg.norm(left_m) <= np.linalg.norm([shift_m] * 3) / 2 + 1e-6
     assert found["start"]["improved"]
     assert found["held_out_edge_gap_px"] < found["start"]["error"]
+
+
+def test_a_camera_too_late_for_the_usual_match_still_gives_every_frame(tmp_path):
+    """The rig's own threshold is tighter than any delay worth finding."""
+    sensors, sync = (faults.lidar(), faults.camera()), {"threshold_ms": 20}
+    bag = faults.drive(tmp_path / "bag", *sensors, duration=4, seed=11, sync=sync)
+    late = f"{P}/rgb/image=0.04"
+    found, printed = calibrate("scene", bag, tmp_path / "out.yaml", "--offset", late, "--frames", 8)
+    assert "8 of 40 frames" in printed and "about 40 ms from the nearest sweep" in printed
+    assert found["time_offset_s"] == pytest.approx(0, abs=0.005)
 
 
 def test_a_wrong_clock_is_no_fault_of_a_true_start(drive, tmp_path):

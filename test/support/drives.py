@@ -130,7 +130,10 @@ def kitti_frame(name):
         )
         p, turn = table["P_rect_02"], table["R_rect_00"]
         move = np.column_stack([table["R"].reshape(3, 3), table["T"]])
-        image, cloud = (next(top.glob(f"*/*/data/*.{suffix}")) for suffix in ("png", "bin"))
+        image, cloud = (
+            next(top.glob(f"*/{file}"))
+            for file in ("image_02/data/0000000000.png", "velodyne_points/data/0000000000.bin")
+        )
     points = np.fromfile(cloud, "f4").reshape(-1, 4)
     return (
         cv2.imread(str(image)),

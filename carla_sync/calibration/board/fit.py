@@ -13,7 +13,8 @@ from scipy import stats
 from scipy.optimize import least_squares
 from scipy.spatial.transform import Rotation
 
-from carla_sync.calibration.uncertainty import change_between, changed, covariance_of_fit, jacobian
+from carla_sync.alignment.camera_poses import corrected
+from carla_sync.calibration.uncertainty import change_between, covariance_of_fit, jacobian
 from carla_sync.geometry.transforms import Array, rigid, transform_points
 
 # Of each residual: tilt, turn in the plane, shift in the plane, or distance.
@@ -127,7 +128,7 @@ class _BoardProblem:
         prior = np.eye(8)[6:] / offset_deviation_m
 
         def raw(x: Array) -> Array:
-            return self.residuals(changed(camera_from_lidar, x), x[6:]).ravel()
+            return self.residuals(corrected(camera_from_lidar, x), x[6:]).ravel()
 
         def whitened(x: Array) -> Array:
             return np.append(whitening @ raw(x).reshape(-1, 6, 1), prior @ x)
@@ -148,4 +149,4 @@ class _BoardProblem:
             seen, expected = (np.bincount(_KINDS, v.sum(axis=0)) + 1 for v in (sigmas**2, freedom))
             excess = np.maximum(excess * seen / expected, _MIN_EXCESS)
             weights = np.sqrt(_HUBER_SIGMAS / np.maximum(abs(sigmas / weights), _HUBER_SIGMAS))
-        return BoardFit(changed(camera_from_lidar, x), x[6:], covariance)
+        return BoardFit(corrected(camera_from_lidar, x), x[6:], covariance)

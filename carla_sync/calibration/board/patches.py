@@ -13,8 +13,9 @@ from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 from scipy.spatial import cKDTree
 
+from carla_sync.alignment.camera_poses import corrected
 from carla_sync.calibration.board.fit import closed_form
-from carla_sync.calibration.uncertainty import change_between, changed
+from carla_sync.calibration.uncertainty import change_between
 from carla_sync.geometry.transforms import Array, inverse, rigid, transform_points
 
 MAX_BASELINE_M = 5.0
@@ -29,7 +30,7 @@ _MIN_CELLS = 12
 _SIZE_RATIOS = (0.6, 2.0)
 _NORMAL_TOLERANCE_RAD = np.radians(12)
 _CENTRE_TOLERANCE = 0.3
-_QUARTER_TURNS = [changed(np.eye(4), np.array([0, 0, q * np.pi / 2, 0, 0, 0])) for q in range(4)]
+_QUARTER_TURNS = [corrected(np.eye(4), np.array([0, 0, q * np.pi / 2, 0, 0, 0])) for q in range(4)]
 
 
 class PlanarPatch(NamedTuple):

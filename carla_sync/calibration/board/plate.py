@@ -12,7 +12,8 @@ from scipy.linalg import block_diag
 from scipy.optimize import least_squares
 from scipy.spatial import cKDTree
 
-from carla_sync.calibration.uncertainty import changed, covariance_of_fit
+from carla_sync.alignment.camera_poses import corrected
+from carla_sync.calibration.uncertainty import covariance_of_fit
 from carla_sync.geometry.transforms import Array, inverse, rigid, transform_points
 
 _MIN_POINTS = 20
@@ -129,7 +130,7 @@ def fit_plate(points: PlanePoints, size_m: Array) -> PlatePose:
     change = np.array([0, 0, pose[0], pose[1], pose[2], 0])
     order = [0, 1, 3, 4, 5, 2]
     covariance = block_diag(points.covariance, outline)[np.ix_(order, order)]
-    return PlatePose(points.lidar_from_plane @ changed(np.eye(4), change), covariance)
+    return PlatePose(points.lidar_from_plane @ corrected(np.eye(4), change), covariance)
 
 
 def _fit_plane(rays: Array, ranges_m: Array, inner: Array) -> tuple[Array, Array, float]:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from carla_sync.alignment.camera_poses import corrected
 from carla_sync.calibration.board.fit import BoardFit, Correspondence, disagreement, fit_transform
 from carla_sync.calibration.board.patches import (
     MAX_BASELINE_M,
@@ -21,7 +22,6 @@ from carla_sync.calibration.uncertainty import (
     Uncertainty,
     at_least,
     change_between,
-    changed,
     jackknife_covariance,
 )
 from carla_sync.calibration.views import MIN_VIEWS, BoardView, FrameLedger
@@ -162,7 +162,7 @@ def _laid_out(
 
 
 def _spin(angle_rad: float) -> Array:
-    return changed(np.eye(4), np.array([0, 0, angle_rad, 0, 0, 0]))
+    return corrected(np.eye(4), np.array([0, 0, angle_rad, 0, 0, 0]))
 
 
 def _turned(detection: _Detection, camera_from_board: Array | None) -> _Detection:
@@ -185,7 +185,7 @@ def _measure(
     ledger: FrameLedger,
 ) -> tuple[list[Correspondence], Array]:
     """The guess only says where to look, so the plates' poses are the LiDAR's own."""
-    board_from_plate = changed(np.eye(4), np.array([0, 0, 0, *guess.plate_offset_m, 0]))
+    board_from_plate = corrected(np.eye(4), np.array([0, 0, 0, *guess.plate_offset_m, 0]))
     planes, pairs = [], []
     for number, pose, points_m in detections:
         lidar_from_board = inverse(guess.camera_from_lidar) @ pose.camera_from_board

@@ -23,11 +23,9 @@ from carla_sync.calibration.results import (
     undetermined_notes,
 )
 from carla_sync.dataset.catalogue import Role
-from carla_sync.dataset.extrinsics import rigid_entry
 from carla_sync.dataset.matching_options import Matching
 from carla_sync.dataset.sweeps import Deskewing
-from carla_sync.errors import BadInputError, CarlaSyncError, Note, Option
-from carla_sync.files.config import read_document
+from carla_sync.errors import CarlaSyncError, Note, Option
 from carla_sync.geometry.transforms import Array
 from carla_sync.runtime import Progress
 
@@ -66,7 +64,7 @@ def calibrate_imu(
     on_progress: Progress = lambda _: None,
 ) -> ImuCalibration:
     """`offset_ns` is roughly what to add to the IMU's stamps."""
-    start = _read_initial(initial) if initial else None
+    start = ImuCalibration.read_start(initial)
     needs = {Role.IMU: imu, Role.LIDAR: lidar}
     with open_drive(source, needs, matching or Matching(), offset_ns) as drive:
         trajectories = lidar_trajectories(drive, deskewing or Deskewing(), on_progress)
@@ -81,32 +79,27 @@ def calibrate_imu(
     if not fit.knows_offset:
         sentence = "The data leaves the time offset undetermined; record quicker turns."
         warnings.append(Note("undetermined-offset", sentence))
-    plots = (_plot(motions, one) for one in (fit.start._replace(offset_s=0.0), fit.found))
     baseline = Baseline.of(start_name(initial), fit.start_errors, fit.held_out_errors)
-    return ImuCalibration(
+    kept = fit.found if start is None or baseline.improved else fit.start
+    plots = (_plot(motions, one) for one in (fit.start._replace(offset_s=0.0), kept))
+    result = ImuCalibration(
         sensor_frame=drive.imu.frame_id,
         lidar_frame=drive.lidar.frame_id,
         sensor_from_lidar=fit.found.imu_from_lidar,
         uncertainty=fit.uncertainty,
-        time_offset_s=drive.rough_offset_ns / 1e9 + fit.found.offset_s
-        if fit.knows_offset
-        else None,
+        time_offset_s=drive.rough_offset_ns / 1e9 + kept.offset_s if fit.knows_offset else None,
         time_offset_deviation_s=fit.offset_deviation_s,
         motions=len(motions.time_s),
-        gyro_bias_rad_s=fit.found.gyro_bias_rad_s.tolist(),
+        gyro_bias_rad_s=kept.gyro_bias_rad_s.tolist(),
         held_out_turn_error_deg_s=math.degrees(fit.held_out_turn_rad_s),
         held_out_acceleration_error_m_s2=fit.held_out_acceleration_m_s2,
         start=None if start is None else baseline,
         warnings=warnings,
         overlays=[BeforeAfter.of("motion", *plots)],
     )
-
-
-def _read_initial(path: Path) -> Array:
-    content = read_document(path).content
-    if not isinstance(content, dict) or "imu_from_lidar" not in content:
-        raise BadInputError(f"{path} has no imu_from_lidar; give it as four rows of four numbers.")
-    return rigid_entry(path, content, "imu_from_lidar")
+    if kept is fit.start:
+        result.keep(kept.imu_from_lidar)
+    return result
 
 
 def _require_a_result(fit: HandEyeFit, drive: Drive) -> None:

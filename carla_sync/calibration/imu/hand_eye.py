@@ -12,13 +12,13 @@ import numpy as np
 from scipy.optimize import least_squares
 from scipy.spatial.transform import Rotation
 
+from carla_sync.alignment.camera_poses import corrected
 from carla_sync.calibration.imu.preintegration import HALF_SPAN_S, MAX_OFFSET_S, Motions
 from carla_sync.calibration.uncertainty import (
     HeldOut,
     Uncertainty,
     at_least,
     change_between,
-    changed,
     covariance_of_fit,
     jackknife_covariance,
     jacobian,
@@ -47,7 +47,7 @@ class ImuParameters(NamedTuple):
 
     def after(self, step: Array) -> "ImuParameters":
         return ImuParameters(
-            changed(self.imu_from_lidar, step),
+            corrected(self.imu_from_lidar, step),
             float(np.clip(self.offset_s + step[_OFFSET], -2 * MAX_OFFSET_S, 2 * MAX_OFFSET_S)),
             self.gyro_bias_rad_s + step[_GYRO],
             self.accel_bias_m_s2 + step[_ACCEL],
@@ -202,5 +202,5 @@ def _kept_where_open(
     for kind, axis, _ in spread.undetermined:
         step, part = np.zeros(6), slice(0, 3) if kind == "rotation" else slice(3, 6)
         step[part] = axis * (axis @ change_between(pose, start.imu_from_lidar)[part])
-        pose = changed(pose, step)
+        pose = corrected(pose, step)
     return found._replace(imu_from_lidar=pose)

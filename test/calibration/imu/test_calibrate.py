@@ -72,6 +72,9 @@ def test_a_true_start_is_not_said_to_be_improved(level, tmp_path):
     found, printed = calibrate("imu", tmp_path / "folder", tmp_path / "imu.yaml")
     assert not found["start"]["improved"]
     assert "no better than the recorded transform" in printed
+    ego_from = Recorded(level).ego_from
+    truth = np.linalg.inv(ego_from("ego_vehicle/imu")) @ ego_from("ego_vehicle/lidar")
+    assert found["imu_from_lidar"] == pytest.approx(truth, abs=1e-6)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,171 @@
+"""Climbing the score to its peaks, and how far the best of them may be from the truth.
+
+The score is a matched filter: a correction that scores z deviations above chance has a likelihood
+of exp(z² / 2). That weighs rival peaks against each other, and the data against what is assumed of
+the start. Frames that repeat each other raise the score and its deviation alike, so add nothing.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from scipy.linalg import hadamard
+from scipy.special import softmax
+
+from carla_sync.alignment.camera_poses import DELAY, SHIFT, TURN
+from carla_sync.alignment.score import COARSE_DEG, FINE_DEG, STRIPS, Observation, Score
+from carla_sync.geometry.transforms import Array
+
+MAX_DELAY_S = 0.2
+# Deviations assumed of the start: any turn, a translation from a tape measure, a poor clock.
+_PRIOR = np.array([*[np.inf] * 3, *[0.06] * 3, 0.1])
+# Its tails are Student's, since some starts are far off.
+_PRIOR_FREEDOM = 8
+_RANGES = np.array([*[0.1] * 3, *[1.0] * 3, MAX_DELAY_S])
+# How far the features move with a step of the climb.
+_STEPS_DEG = (0.16, 0.08, 0.04, 0.02, 0.01)
+# Errors that all features share, so that no test between them can show: of the lens, and from beams
+# that are wide and rings that are aimed a little off, as a share of the step between rays.
+_FLOOR_RAD, _BIAS_PER_RAY_STEP = math.radians(0.025), 0.08
+
+_FOLDS = 8
+# By fold, the strips that it leaves out.
+_HELD_OUT = np.arange(STRIPS) % _FOLDS == np.arange(_FOLDS)[:, None]
+# The strips' weights: in the fit itself, then in each fold's.
+_TRAINING = np.vstack([np.ones(STRIPS), ~_HELD_OUT])
+# Balanced half-samples. A fit to half of the strips differs from the fit to all by as much as that
+# does from the truth, which unlike the jackknife also holds on a jagged score.
+_SIGNS = hadamard(STRIPS)[1:] * (-1) ** np.arange(STRIPS - 1)[:, None]
+
+
+class CorrectionFit(NamedTuple):
+    correction: Array
+    # The correction that each fold found.
+    by_fold: Array
+    # Each strip's score under the correction that did not see it.
+    held_out: Array
+
+    @staticmethod
+    def fixed(observations: Sequence[Observation], correction: Array) -> "CorrectionFit":
+        scores = Score(observations, correction).at_centre()
+        return CorrectionFit(correction, np.tile(correction, (_FOLDS, 1)), scores)
+
+    def only(self, parts: list[int]) -> "CorrectionFit":
+        """With the other numbers as given. The held-out scores stay those of the whole."""
+        is_kept = np.isin(np.arange(7), parts)
+        return self._replace(correction=self.correction * is_kept, by_fold=self.by_fold * is_kept)
+
+    def gap_px(self, observations: Sequence[Observation]) -> float:
+        """The mean of the depth edges, each under the correction that did not see it."""
+        folds = list(zip(self.by_fold, _HELD_OUT, strict=True))
+        gaps_px = np.concatenate([one.gaps_px(*fold) for one in observations for fold in folds])
+        return float(gaps_px.mean()) if len(gaps_px) else math.nan
+
+
+class Peaks(NamedTuple):
+    """K corrections, the best first, with their K x STRIPS scores less the cost of the prior."""
+
+    corrections: Array
+    scores: Array
+
+
+class Fitter:
+    def __init__(self, observations: Sequence[Observation], free: list[int], nat: float) -> None:
+        """`nat` is the score that makes a correction e times as likely."""
+        self._observations, self._free, self._nat = observations, free, nat
+
+    def cost(self, corrections: Array) -> Array:
+        """What the prior takes from the score."""
+        squares = np.square(corrections / _PRIOR).sum(axis=-1)
+        return self._nat * _PRIOR_FREEDOM / 2 * np.log1p(squares / _PRIOR_FREEDOM)
+
+    def peaks(self, guesses: Sequence[Array] | Array) -> Peaks:
+        ends, scores, whole = [], [], _TRAINING[:1]
+        for guess in guesses:
+            score = Score(self._observations, guess)
+            near = self._climb(score, guess[None], whole, _STEPS_DEG[:1], COARSE_DEG)
+            (end,) = self._climb(score, near, whole, _STEPS_DEG[1:3])
+            ends.append(end)
+            scores.append(score.under((end - guess)[None])[0] - self.cost(end) / STRIPS)
+        order = np.argsort(-np.sum(scores, axis=1), kind="stable")
+        return Peaks(np.array(ends)[order], np.array(scores)[order])
+
+    def fit(self, peaks: Peaks) -> CorrectionFit:
+        """Each fold chooses among the peaks for itself, so a lucky one fails on unseen strips."""
+        choices = (peaks.scores @ _TRAINING.T).argmax(axis=0)
+        ends, scores = peaks.corrections[choices], np.empty(_TRAINING.shape)
+        for choice in set(choices):
+            of, score = choices == choice, Score(self._observations, peaks.corrections[choice])
+            ends[of] = self._climb(score, ends[of], _TRAINING[of], _STEPS_DEG[2:])
+            scores[of] = score.under(ends[of] - score.centre)
+        return CorrectionFit(ends[0], ends[1:], (scores[1:] * _HELD_OUT).sum(axis=0))
+
+    def local_covariance(self, peak: Array) -> Array:
+        """Each half-sample also assumes another start, so that what the data leaves open keeps the
+        prior's deviation, and passes its share on to the turn."""
+        score, free = Score(self._observations, peak), np.ix_(self._free, self._free)
+        assumed = np.pad(_SIGNS[:, [3, 5, 9, 14]] * _PRIOR[3:], ((0, 0), (3, 0)))
+        starts = np.tile(peak, (len(_SIGNS), 1))
+        ends = self._climb(score, starts, 1.0 + _SIGNS, _STEPS_DEG[:4], assumed=assumed)
+        covariance = (ends - peak).T @ (ends - peak) / len(ends)
+        information = score.metric / _FLOOR_RAD**2 + np.diag(_PRIOR**-2 + 1)
+        covariance[free] += np.linalg.inv(information[free])
+        steps_rad = np.median([one.ray_steps_rad for one in self._observations], axis=0)
+        covariance[(1, 0), (1, 0)] += (_BIAS_PER_RAY_STEP * steps_rad) ** 2
+        return covariance
+
+    def _climb(
+        self,
+        score: Score,
+        starts: Array,
+        weights: Array,
+        steps_deg: Sequence[float],
+        blur_deg: float = FINE_DEG,
+        assumed: Array | float = 0.0,
+    ) -> Array:
+        """For each row of the strips' weights, the best correction nearby. Steps go along the
+        principal axes of the features' motion, and so follow the valleys where a turn, a shift and
+        a delay nearly cancel."""
+        free, scales = self._free, _RANGES[self._free]
+        # In a direction that moves nothing, the first step is as long as the prior is wide.
+        metric = score.metric + np.diag(math.radians(_STEPS_DEG[0]) / _PRIOR.clip(max=0.1)) ** 2
+        values, axes = np.linalg.eigh(metric[np.ix_(free, free)] * np.outer(scales, scales))
+        steps = np.zeros((2 * len(free) + 1, 7))
+        steps[1:, free] = np.vstack([(axes / np.sqrt(values)).T * scales * s for s in (1, -1)])
+        ends, assumed = starts.copy(), np.broadcast_to(assumed, starts.shape)
+        for step_deg in steps_deg:
+            rising = np.arange(len(ends))
+            for _ in range(10):
+                tried = ends[rising, None] + math.radians(step_deg) * steps
+                tried[..., 3:] = tried[..., 3:].clip(-_RANGES[3:], _RANGES[3:])
+                scores = score.under(tried.reshape(-1, 7) - score.centre, blur_deg)
+                totals = (scores.reshape(len(rising), -1, STRIPS) * weights[rising, None]).sum(2)
+                best = (totals - self.cost(tried - assumed[rising, None])).argmax(axis=1)
+                ends[rising] = tried[np.arange(len(rising)), best]
+                if not len(rising := rising[best > 0]):
+                    break
+        return ends
+
+
+def rival_covariance(offsets: Array, heights: Array, width_deg: float) -> Array:
+    """Of K corrections, by their offsets from the best and their deviations above chance. Those
+    within the best peak's own width are not rivals."""
+    likelihoods = softmax(heights.clip(min=0) ** 2 / 2)
+    is_rival = np.linalg.norm(offsets[:, TURN], axis=1) > math.radians(width_deg)
+    return offsets.T * (likelihoods * is_rival) @ offsets
+
+
+def unproven_shift_covariance(observations: Sequence[Observation], peak: Array) -> Array:
+    """The shift may be an artefact of the scene. The turn that would then take its place lies at
+    two deviations."""
+    metric, doubt = Score(observations, peak).metric, np.zeros(7)
+    moved = metric[np.ix_(TURN, SHIFT)] @ peak[SHIFT]
+    doubt[TURN] = np.linalg.lstsq(metric[np.ix_(TURN, TURN)], moved, rcond=None)[0] / 2
+    return np.outer(doubt, doubt)
+
+
+def unaided_delay_deviation_s(observations: Sequence[Observation], peak: Array) -> float:
+    """With nothing assumed of the translation, which at a steady speed can stand for a delay."""
+    information = Score(observations, peak).metric / _FLOOR_RAD**2 + np.diag(_RANGES**-2)
+    return math.sqrt(np.linalg.inv(information)[DELAY, DELAY])

@@ -1,0 +1,83 @@
+"""Frames of a LiDAR and cameras, also where a camera's stamps are too late for the usual match."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from carla_sync.alignment.fitting import MAX_DELAY_S
+from carla_sync.bags.bag import Bag
+from carla_sync.dataset.bag_frames import BagFrames
+from carla_sync.dataset.catalogue import Catalogue, Role, Stream, find_stream
+from carla_sync.dataset.folder_frames import is_unpacked_folder, loose_images
+from carla_sync.dataset.frames import AlignedFrames, Needs
+from carla_sync.dataset.matching_options import Matching, threshold_ns
+from carla_sync.dataset.source import open_frames
+from carla_sync.errors import Note, Option
+from carla_sync.files.output import require_finished
+
+_WIDE_NS = round(MAX_DELAY_S * 1e9)
+
+
+def open_pairs(
+    source: Path, matching: Matching | None, needs: Needs | None = None
+) -> AlignedFrames:
+    """As `open_frames`."""
+    require_finished(source)
+    if is_unpacked_folder(source) or loose_images(source):
+        return open_frames(source, matching, needs)
+    with ExitStack() as on_failure:
+        bag = on_failure.enter_context(Bag(source))
+        frames = match_pairs(Catalogue(bag), matching or Matching(), needs)
+        on_failure.pop_all()
+    return frames
+
+
+def match_pairs(catalogue: Catalogue, matching: Matching, needs: Needs | None = None) -> BagFrames:
+    """Unless the user set the threshold, one that most images miss gives way to the longest delay
+    that the search covers."""
+    usual_ns = threshold_ns(catalogue, matching)
+    if matching.threshold_ns is None and usual_ns < _WIDE_NS:
+        wide = BagFrames(catalogue, replace(matching, threshold_ns=_WIDE_NS), needs)
+        for name, stream in wide.streams.items():
+            if stream.role is Role.COLOUR and (gap_ns := _usual_gap_ns(wide, name)) > usual_ns:
+                sentence = (
+                    f"{stream} is stamped about {gap_ns / 1e6:.0f} ms from the nearest sweep, so "
+                    f"pairs are taken up to {_WIDE_NS / 1e6:g} ms apart."
+                )
+                wide.warnings.append(Note("wide-pairs", sentence, (Option("threshold_ns"),)))
+                return wide
+    return BagFrames(catalogue, matching, needs)
+
+
+def _usual_gap_ns(frames: BagFrames, camera: str) -> float:
+    """What three in four of the closest pairs stay within."""
+    if not (is_paired := frames.matched[camera] >= 0).any():
+        return 0.0
+    images = frames.matched[camera][is_paired]
+    sweeps = frames.matched[frames.reference][is_paired]
+    keys_ns = frames.timelines[camera].keys_ns, frames.timelines[frames.reference].keys_ns
+    gaps_ns = abs(keys_ns[0][images] - keys_ns[1][sweeps])
+    # A slow camera's image serves several sweeps, of which only the nearest counts.
+    order = np.argsort(gaps_ns)
+    return float(np.percentile(gaps_ns[order][np.unique(images[order], return_index=True)[1]], 75))
+
+
+def only_topics(streams: Iterable[Stream], matching: Matching, topics: Sequence[str]) -> Matching:
+    """Less the options that are about other topics. The first is the reference."""
+    known = list(streams)
+
+    def is_kept(name: str) -> bool:
+        return find_stream(known, name).topic in topics
+
+    return replace(
+        matching,
+        reference=topics[0],
+        topics=topics,
+        optional=(),
+        offsets_ns={name: ns for name, ns in matching.offsets_ns.items() if is_kept(name)},
+        receive_time=list(filter(is_kept, matching.receive_time)),
+        encodings={name: text for name, text in matching.encodings.items() if is_kept(name)},
+    )
