@@ -11,6 +11,7 @@ from rclpy.callback_groups import CallbackGroup
 from rclpy.node import SubscriptionEventCallbacks  # its own module is renamed in Jazzy
 from rclpy.qos import DurabilityPolicy, QoSProfile, ReliabilityPolicy
 from rclpy.subscription import Subscription
+from rclpy.type_support import check_for_type_support
 from rosgraph_msgs.msg import Clock
 from rosidl_runtime_py.utilities import get_message
 
@@ -145,6 +146,7 @@ class LiveTopics:
         self._clock = _subscription(node, Clock, CLOCK, CLOCK_QOS)
         self._clock_ns = 0
         self._due_s: dict[Callable[[], None], float] = {self._remind: time.monotonic() + _REMIND_S}
+        check_for_type_support(get_message(cdr.IMAGE))  # loading it would delay the first sensor
         self._add({topics.TF: cdr.TF, topics.TF_STATIC: cdr.TF})
 
     def start(self, receive: Callable[[Arrival], None]) -> None:

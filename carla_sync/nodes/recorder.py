@@ -96,7 +96,8 @@ class _RunRecorder:
         self._parameters.require_agreement(start.plan)
         self._recording = Recording(folder, start.plan, open_storage)
         ring = SharedMemoryRing.attach(start.ring) if may_share else None
-        for topic in recorded_topics(start.plan):
+        self._topics = {topic.name: topic for topic in recorded_topics(start.plan)}
+        for topic in self._topics.values():
             self._subscribe(topic, ring if topic.is_bulky else None)
         report = self._follower.follow(
             also_done=lambda: self._has_frames() or not self._sync_end.has_publisher()
@@ -152,11 +153,12 @@ class _RunRecorder:
         if self._failure:
             return
         self._pauses.follow(self._pauses.wanted.is_set(), self._newest_ns)
-        self._newest_ns = max(self._newest_ns, stamp_ns)
-        stamps_ns = [stamp_ns]
+        stamps_ns = {topic.name: stamp_ns}
         if self._pauses.spans and topic.name == topics.FRAMES:  # a frame names no skipped message
-            stamps_ns += decode_frame(data).stamps_ns.values()
-        if not topic.latched and any(map(self._pauses.covers, stamps_ns)):
+            stamps_ns |= decode_frame(data).stamps_ns
+        times_ns = [self._topics[name].log_time_ns(ns) for name, ns in stamps_ns.items()]
+        self._newest_ns = max(self._newest_ns, times_ns[0])
+        if not topic.latched and any(map(self._pauses.covers, times_ns)):
             self._recording.skip(topic.name)
         else:
             self._recording.add(cdr.Message(topic.name, stamp_ns, data))

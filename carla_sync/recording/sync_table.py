@@ -16,10 +16,16 @@ COLUMNS = ("frame", "reference_stamp_ns", "topic", "stamp_ns", "diff_ms")
 
 class SyncTable:
     def __init__(self, path: Path, plan: SyncPlan) -> None:
-        self._plan = plan
-        self._statistics = FrameStatistics(plan.others)
         self._file = path.open("w", encoding="utf-8", newline="")
         self._rows = csv.writer(self._file, lineterminator="\n")
+        self.restart(plan)
+
+    def restart(self, plan: SyncPlan) -> None:
+        """With no frames."""
+        self._plan = plan
+        self._statistics = FrameStatistics(plan.others)
+        self._file.seek(0)
+        self._file.truncate()
         self._rows.writerow(COLUMNS)
 
     def add(self, frame: MatchedFrame) -> None:

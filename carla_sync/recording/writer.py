@@ -4,12 +4,13 @@ import logging
 import threading
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 from carla_sync import __version__
 from carla_sync.errors import CarlaSyncError
-from carla_sync.files.output import free_bytes, hold, require_new_folder
+from carla_sync.files.output import claimed, free_bytes, require_new_folder
 from carla_sync.messages import cdr, topics
 from carla_sync.messages.cdr import Message
 from carla_sync.messages.status import decode_frame, encode_frame
@@ -38,12 +39,13 @@ class Recording:
         self._paused: Counter[str] = Counter()
         self._failure: str | None = None
         self._held = ExitStack()
+        self._updates = ThreadPoolExecutor(1)
+        self._update: Future[None] | None = None
         gated = [t.name for t in plan.topics if t.is_bulky] if plan.storage.keep == "frames" else []
         self._gate = FrameGate(plan.sync, gated)
         channels = [channel_for(t.name, t.type, latched=t.latched) for t in self._topics]
         try:
-            folder.mkdir(parents=True, exist_ok=True)
-            self._held.enter_context(hold(folder))
+            self._held.enter_context(claimed(folder))
             self._table = sync_table.SyncTable(folder / sync_table.FILE_NAME, plan.sync)
             self._sidecar = Sidecar(
                 format_version=sidecar.FORMAT_VERSION,
@@ -83,21 +85,21 @@ class Recording:
             self._bag.add_channel(channel_for(topic.name, topic.type, latched=topic.latched))
             self._topics.append(topic)
             self._sidecar.topics[topic.name] = _opening_account(topic)
-            sidecar.write_sidecar(self._folder, self._sidecar)
+            self._update_sidecar()
 
     def restart_table(self, sync: SyncPlan, arrivals: Iterable[tuple[str, int]] = ()) -> None:
         """Under a new plan, with the frames of these earlier messages."""
         with self._writing():
-            self._table.close()
-            self._table = sync_table.SyncTable(self._folder / sync_table.FILE_NAME, sync)
+            self._table.restart(sync)
             self._plan = self._plan.model_copy(update={"sync": sync})
             self._sidecar.sync = self._table.summary()
-            sidecar.write_sidecar(self._folder, self._sidecar)
+            self._update_sidecar()
             self._table.add_matches(arrivals)
 
     def close(self, report: RunReport) -> Sidecar:
         """Finish every file. The status is `complete` only if the finished files agree with
         what was sent."""
+        self._updates.shutdown(cancel_futures=True)
         if self._failure:
             report = report.failed(self._failure)
         try:
@@ -130,6 +132,13 @@ class Recording:
         except OSError as error:
             raise CarlaSyncError(f"{self._cannot_write(error)} {_THEN_RECOVER}") from None
         return self._sidecar
+
+    def _update_sidecar(self) -> None:
+        """For `recover`. A busy disk takes long to confirm it, and live topics do not wait."""
+        if self._update:
+            self._update.cancel()
+        copy = self._sidecar.model_copy(update={"topics": dict(self._sidecar.topics)})
+        self._update = self._updates.submit(sidecar.write_sidecar, self._folder, copy)
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
@@ -189,7 +198,7 @@ def recorded_topics(plan: RunPlan) -> list[PlannedTopic]:
     frames = PlannedTopic(name=topics.FRAMES, type=cdr.DIAGNOSTICS, message_bytes=1000)
     for topic in plan.topics:
         if topic.name == plan.sync.reference:
-            frames.rate_hz, frames.planned = topic.rate_hz, topic.planned
+            frames.rate_hz, frames.planned, frames.clock = topic.rate_hz, topic.planned, topic.clock
     return [*plan.topics, frames]
 
 

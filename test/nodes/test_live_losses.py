@@ -110,10 +110,14 @@ def test_large_best_effort_images_are_counted_and_joining_late_loses_none(
 ):
     start(*drivers(("/points", CLOUD), ("/imu", IMU, {"best_effort": True}), readers=0))
     await_more(tmp_path, "/points", 5)
-    run = start(*launch("record", output="bag", optional="front"))
+    run = start(*launch("record", output="bag", optional="front", extra="can"))
+    # Each node subscribes once for each QoS, and the reliable publisher reaches both.
+    speed = ("/can/speed", "std_msgs/msg/Float32")
+    mixed = start(*drivers((*speed, {"best_effort": True}), (*speed, {"readers": 4}), count=20))
     start(*drivers((CAMERA, IMAGE), side=1000, hz=30, count=60, best_effort=True)).succeeds()
+    mixed.succeeds()
     entries = stopped(run, tmp_path / "bag").sidecar["topics"]
-    assert known_count(entries[CAMERA]) == 60
+    assert (known_count(entries[CAMERA]), entries["/can/speed"]["written"]) == (60, 40)
     assert [known_count(entries[t]) - entries[t]["written"] for t in ("/points", "/imu")] == [0, 0]
 
 
@@ -235,3 +239,17 @@ def test_a_bad_argument_is_refused_and_leaves_nothing(start, tmp_path, arguments
     run = start(*launch("record", output="bag", **arguments))
     assert (run.wait() != 0, said in run.output) == (True, True), run.output
     assert not (tmp_path / "bag").exists()
+
+
+def test_a_rigs_setting_that_is_given_to_the_recorder_alone_is_not_ignored(start, tmp_path):
+    rig = write_rig(tmp_path / "rig.yaml", sensor("lidar"))
+
+    def node(name, *settings):
+        arguments = [word for setting in settings for word in ("-p", setting)]
+        return start("ros2", "run", "carla_sync", f"{name}_node", "--ros-args", *arguments)
+
+    node("bridge", f"rig:={rig}", "simulator:=builtin")
+    node("sync", "threshold_ms:=50")
+    recorder = node("recorder", "output:=bag", "threshold_ms:=50", "split_duration_s:=1")
+    assert recorder.wait() != 0
+    assert "the bridge decides split_duration_s" in recorder.output

@@ -13,7 +13,8 @@ from carla_sync.nodes.selection import Selection, of_others
 from carla_sync.recording.live import LiveRecording
 from carla_sync.recording.mcap_writer import McapWriter
 from carla_sync.recording.plan import LiveRequest, PlannedTopic, RunPlan, RunReport, StoragePlan
-from carla_sync.recording.sidecar import RunSetup
+from carla_sync.recording.sidecar import RunSetup, read_sidecar
+from support.processes import wait_until
 from support.recordings import Recorded
 from support.recovered import recover
 
@@ -128,6 +129,7 @@ def test_a_lidar_on_its_own_clock_gets_the_same_table_from_recover(tmp_path, lid
         if time_ns >= first_s * S
     ]
     recording = record(tmp_path / "bag", arrivals, offsets_ns={"/points": 900 * S})
+    wait_until(lambda: len(read_sidecar(tmp_path / "bag").sync.streams) == 1)
     opening = (tmp_path / "bag/metadata.json").read_text()
     recording.finish(RunReport(status="complete"), 6 * S, {"/points": 2})
     recorded = Recorded(tmp_path / "bag")
