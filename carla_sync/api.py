@@ -25,7 +25,8 @@ from carla_sync.dataset.matching_options import Matching, require_choice
 from carla_sync.dataset.occlusion import hidden_from
 from carla_sync.dataset.projection import ProjectionOptions, Projector, View, lidar_of
 from carla_sync.dataset.source import open_frames
-from carla_sync.dataset.sweeps import Deskewing, Sweep, load_sweep, time_ns_of
+from carla_sync.dataset.sweep_reader import SweepReader
+from carla_sync.dataset.sweeps import Deskewing, Sweep, time_ns_of
 from carla_sync.dataset.transform_buffer import TransformBuffer
 from carla_sync.errors import BadInputError, CarlaSyncError, Note
 from carla_sync.export.split import DEFAULT_SHARE, NO_VALIDATION, SIDES, Side, Split
@@ -115,13 +116,17 @@ class _Source:
         return lidar_of(self.frames)
 
     @cached_property
+    def sweeps(self) -> SweepReader:
+        return SweepReader(self.frames, self.lidar, self.options.deskewing)
+
+    @cached_property
     def tree(self) -> TransformBuffer:
         frames = self.frames
         try:
             sensor = self.lidar
         except BadInputError:  # cameras alone have poses too
             sensor = frames.streams[frames.reference]
-        return TransformBuffer(frames.static_transforms, frames.poses, sensor.frame_id)
+        return frames.transform_buffer(sensor.frame_id)
 
 
 class Dataset:
@@ -218,8 +223,7 @@ class Frame:
     def sweep(self) -> Sweep:
         """The LiDAR's valid points, de-skewed where it has point times and poses."""
         source = self._source
-        capture = self._frame.captures[source.lidar.name]
-        return load_sweep(capture, source.tree, source.options.deskewing)
+        return source.sweeps.load(self._frame.captures[source.lidar.name])
 
     def view(self, camera: str | None = None) -> View:
         """The lens, and `camera_from_lidar` with the motion between sweep and exposure."""

@@ -69,6 +69,8 @@ matching_options = _together(
         metavar="TOPIC=NAME",
         help="In place of the encoding that the images declare.",
     ),
+    click.option("--base-frame", metavar="FRAME", help="The vehicle.  [default: worked out]"),
+    click.option("--world-frame", metavar="FRAME", help="What it moves in.  [default: worked out]"),
 )
 point_time_options = _together(
     click.option(
@@ -87,7 +89,7 @@ sensor_model_options = _together(
     click.option(
         "--rectified/--not-rectified",
         default=None,
-        help="Project with P, or with K and D.  [default: P if the topic says `rect`]",
+        help="Project with P, or with K and D.  [default: worked out]",
     ),
     click.option("--deskew/--no-deskew", default=True, help="By point times.  [default: on]"),
     point_time_options,
@@ -114,20 +116,26 @@ def matching_from(options: Mapping[str, Any]) -> "Matching":
         topics=options["topics"],
         optional=options["optional"],
         threshold_ns=None if threshold is None else _as_ns("--threshold-ms", threshold, 10**6),
-        offsets_ns={
-            topic: _as_ns("--offset", seconds, 10**9, signed=True)
-            for topic, seconds in _by_topic("--offset", options["offsets"]).items()
-        },
+        offsets_ns=offsets_from(options["offsets"]),
         receive_time=options["receive_time"],
         encodings=_by_topic("--encoding", options["encodings"]),
         sweep_instant=options["sweep_instant"],
         start_ns=_as_ns("--start", options["start"], 10**9),
         end_ns=None if end is None else _as_ns("--end", end, 10**9),
         every=options["every"],
+        base_frame=options["base_frame"],
+        world_frame=options["world_frame"],
     )
     if matching.end_ns is not None and matching.end_ns <= matching.start_ns:
         raise BadInputError("The time window is empty; make --end larger than --start.")
     return matching
+
+
+def offsets_from(entries: Sequence[str]) -> dict[str, int]:
+    return {
+        topic: _as_ns("--offset", seconds, 10**9, signed=True)
+        for topic, seconds in _by_topic("--offset", entries).items()
+    }
 
 
 def deskewing_from(options: Mapping[str, Any]) -> "Deskewing":

@@ -49,7 +49,7 @@ def unpack(bag_path: Path, output: Path, **options: Any) -> None:
     )
     with new_folder(output, Option("every"), Option("image_format", "jpeg")) as draft:
         with progress_bar("Reading", 1) as show:
-            bag = Bag(bag_path, show)
+            bag = Bag(bag_path, show, matching.window)
         with bag, progress_bar("Unpacking", 1) as show:
             frames = BagFrames(bag, matching)
             summary = unpacking.unpack(frames, draft, formats, deskewing, show)

@@ -8,16 +8,13 @@ from itertools import islice
 import numpy as np
 
 from carla_sync.bags.bag import Bag
-from carla_sync.dataset.catalogue import Catalogue, Role, Stream, one_stream
+from carla_sync.dataset.bag_transforms import BagTransforms
+from carla_sync.dataset.catalogue import SENSOR_KINDS, Catalogue, Role, Stream, one_stream
+from carla_sync.dataset.file_formats import CALIBRATION
 from carla_sync.dataset.frames import AlignedFrame, AlignedFrames, Capture, Needs
+from carla_sync.dataset.links import PoseTrack, StaticTransform
 from carla_sync.dataset.matching import INCOMPLETE_FRAME, UNDECODABLE, Matches, Timeline
 from carla_sync.dataset.matching_options import Matching, select, threshold_ns
-from carla_sync.dataset.transform_buffer import (
-    PoseTrack,
-    StaticTransform,
-    pose_tracks,
-    static_transforms,
-)
 from carla_sync.errors import BadInputError, Note, Option
 from carla_sync.geometry.transforms import Array
 from carla_sync.messages import motion
@@ -40,6 +37,7 @@ class BagFrames(AlignedFrames):
         self, bag: Bag | Catalogue, matching: Matching, needs: Needs | None = None
     ) -> None:
         """Give the bag's catalogue to match it more than once without examining it again."""
+        super().__init__(matching.frame_choice)
         self.catalogue = bag if isinstance(bag, Catalogue) else Catalogue(bag)
         self.bag = bag = self.catalogue.bag
         known = self.catalogue.streams.values()
@@ -50,8 +48,13 @@ class BagFrames(AlignedFrames):
             matching = replace(matching, reference=matching.reference or first.topic, topics=topics)
         self.notes, self._in_g = [], set[str]()
         self.timelines: dict[str, Timeline] = {}
-        for choice in select(self.catalogue, matching):
-            stream = choice.stream
+        choices = select(self.catalogue, matching)
+        self.transforms = BagTransforms(bag, choices[0].stream.topic)
+        self._is_cut = matching.window is not None
+        for choice in choices:
+            first_ns = int(bag.topics[choice.stream.topic].timing.stamps_ns[0])
+            stream = self._with_baseline(choice.stream, first_ns)
+            choice = choice._replace(stream=stream)
             self._examine(stream, on_receive_time=choice.on_receive_time)
             shift_ns = self._sweep_shift_ns(stream, matching.sweep_instant)
             self.timelines[stream.name] = Timeline(choice, bag.topics[stream.topic], shift_ns)
@@ -63,6 +66,7 @@ class BagFrames(AlignedFrames):
         # By stream, the number of its message in each frame, or NO_MATCH.
         self.matched = matches.messages
         self.warnings = [*(Note("damaged", f"{loss}.") for loss in bag.losses), *matches.warnings]
+        self.warnings += self.catalogue.unread.values()
 
     def __len__(self) -> int:
         return len(self.matched[self.reference])
@@ -74,12 +78,18 @@ class BagFrames(AlignedFrames):
 
     @cached_property
     def static_transforms(self) -> Sequence[StaticTransform]:
-        return static_transforms(self.bag)
+        return self.transforms.static()
 
-    @cached_property
-    def poses(self) -> Sequence[PoseTrack]:
-        frame_ids = [stream.frame_id for stream in self.streams.values()]
-        return pose_tracks(self.bag, frame_ids, self.static_transforms)
+    def _read_poses(self) -> Sequence[PoseTrack]:
+        topics = (self.bag.topics[stream.topic] for stream in self._sensors)
+        frame_ids = [frame_id for topic in topics for frame_id in topic.frame_ids]
+        frame_ids += [stream.frame_id for stream in self._sensors]
+        chosen = filter(None, self._choice)
+        return self.transforms.tracks([*frame_ids, *chosen], self.static_transforms)
+
+    @property
+    def _sensors(self) -> Sequence[Stream]:
+        return self.catalogue.of_kind(*SENSOR_KINDS)
 
     def close(self) -> None:
         self.bag.close()
@@ -104,15 +114,73 @@ class BagFrames(AlignedFrames):
     def not_selected(self) -> dict[str, int]:
         """The count of messages on each other topic."""
         selected = {stream.topic for stream in self.streams.values()}
-        return {name: len(t) for name, t in self.bag.topics.items() if name not in selected}
+        return {
+            name: len(t) + t.unread for name, t in self.bag.topics.items() if name not in selected
+        }
 
     def capture(self, stream: str, number: int) -> Capture:
         """Any message of a stream, whether or not it is in a frame."""
         stamp_ns = int(self.timelines[stream].stamps_ns[number])
-        return Capture(self.streams[stream], stamp_ns, None, partial(self._load, stream, number))
+        own = self._stream_at(stream, number)
+        return Capture(own, stamp_ns, None, partial(self._load, stream, number))
 
-    def decode(self, stream: str, payload: Payload) -> DecodedImage | Cloud | dict[str, float]:
+    def captures(self, stream: str) -> Sequence[Capture]:
+        numbers, matched = range(len(self.timelines[stream].stamps_ns)), self.matched[stream]
+        if self._is_cut:
+            numbers = numbers[
+                matched[matched != NO_MATCH].min(initial=len(numbers)) : matched.max() + 1
+            ]
+        return [self.capture(stream, number) for number in numbers]
+
+    def read(self, stream: str, number: int) -> Payload | DecodeError:
+        """What `decode` takes. Video can be decoded only in turn, so that is done here."""
+        try:
+            return self.catalogue.read(self.streams[stream].topic, number)
+        except DecodeError as error:
+            return error
+
+    def calibration_files(self) -> dict[str, str]:
+        """By path in an unpacked folder, intrinsics that fit its images: a file for each camera,
+        and one named after each frame from which they are different."""
+        files = {}
+        for name in (name for name, stream in self.streams.items() if stream.intrinsics):
+            last = None
+            for index, stream in self._streams_in_frames(name):
+                if (info := stream.intrinsics) and info is not last:
+                    path = f"{name}/{index:06d}" if last else name
+                    fitting = info.of_rectified() if stream.is_rectified else info
+                    files[f"{CALIBRATION}/{path}.yaml"], last = fitting.as_yaml(name), info
+        return files
+
+    def other_frame_ids(self, stream: str) -> dict[str, str]:
+        """By frame's name, the `frame_id` of each message that has another than the first."""
+        return {
+            f"{index:06d}": own.frame_id
+            for index, own in self._streams_in_frames(stream)
+            if own.frame_id != self.streams[stream].frame_id
+        }
+
+    def _streams_in_frames(self, stream: str) -> Iterator[tuple[int, Stream]]:
+        for index, number in enumerate(self.matched[stream].tolist()):
+            if number != NO_MATCH:
+                yield index, self._stream_at(stream, number)
+
+    def _stream_at(self, name: str, number: int) -> Stream:
+        stream = self.streams[name]
+        topic, history = self.bag.topics[stream.topic], self.catalogue.cameras.get(stream.topic)
+        if len(topic.frame_ids) > 1 and topic.frame_numbers is not None:
+            frame_id = topic.frame_ids[topic.frame_numbers[number]]
+            stream = replace(stream, frame_id=frame_id or stream.frame_id)
+        if history and history.at(number) is not stream.intrinsics:
+            stream = replace(stream, intrinsics=history.at(number))
+        return stream
+
+    def decode(
+        self, stream: str, payload: Payload | DecodeError
+    ) -> DecodedImage | Cloud | dict[str, float]:
         """Raises DecodeError. Unlike reading the bag, this is safe on any thread."""
+        if isinstance(payload, DecodeError):
+            raise payload
         choice = self.timelines[stream].choice
         if choice.stream.kind is Kind.IMAGE:
             return decode_image(payload, choice.encoding)
@@ -126,7 +194,7 @@ class BagFrames(AlignedFrames):
     def _load(self, stream: str, number: int) -> Array:
         topic = self.streams[stream].topic
         try:
-            decoded = self.decode(stream, self.bag.read(topic, number))
+            decoded = self.decode(stream, self.read(stream, number))
             if isinstance(decoded, DecodedImage):
                 return decoded.pixels()
         except DecodeError as error:
@@ -143,7 +211,8 @@ class BagFrames(AlignedFrames):
 
     def _examine(self, stream: Stream, *, on_receive_time: bool) -> None:
         if stream.kind is Kind.IMAGE and stream.intrinsics is None:
-            self._note("no-intrinsics", stream, "no calibrated camera_info, so no intrinsics")
+            cause = stream.doubt or "no calibrated camera_info"
+            self._note("no-intrinsics", stream, f"{cause}, so no intrinsics")
         is_imu = stream.role is Role.IMU
         if is_imu and motion.reports_in_g(self._probes(stream, motion.MESSAGES_FOR_UNIT)):
             self._in_g.add(stream.name)

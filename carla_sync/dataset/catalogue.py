@@ -9,20 +9,25 @@ import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from enum import Enum
+from functools import partial
 
 import numpy as np
 
 from carla_sync.bags.bag import Bag, Topic
-from carla_sync.dataset.intrinsics import Intrinsics, intrinsics_in_bag
-from carla_sync.errors import BadInputError, Option
+from carla_sync.dataset.camera_info import CameraHistory, CameraInfos
+from carla_sync.dataset.intrinsics import Intrinsics
+from carla_sync.dataset.rectification import looks_rectified, says_rectified
+from carla_sync.dataset.unread import is_recorded_twice, stands_for, unread_note
+from carla_sync.errors import BadInputError, Note, Option
 from carla_sync.files.text import file_names
 from carla_sync.geometry.transforms import Array
 from carla_sync.messages import cdr
 from carla_sync.messages.cdr import DecodeError, Payload, frame_name
 from carla_sync.messages.clouds import decode_cloud
 from carla_sync.messages.images import decode_image
-from carla_sync.messages.kinds import Kind, kind_of
+from carla_sync.messages.kinds import VELODYNE_SCAN, Kind, kind_of
 from carla_sync.messages.topics import EGO
+from carla_sync.messages.video import VideoDecoder, is_video
 from carla_sync.recording.sidecar import find_sidecar
 
 
@@ -89,7 +94,8 @@ _CITYSCAPES_ROAD = (128, 64, 128)
 
 @dataclass(frozen=True)
 class Stream:
-    """A topic of a bag, or its files in a folder. What the source does not say is left empty."""
+    """A topic of a bag, or its files in a folder. What the source does not say is left empty.
+    Where the frame or the intrinsics change, these are the first, and a capture has its own."""
 
     name: str
     kind: Kind
@@ -103,6 +109,18 @@ class Stream:
     offset_ns: int = 0
     optional: bool = False
     role: Role = Role.OTHER
+    # Why an image's camera_info, though recorded, cannot be used.
+    doubt: str = ""
+    # What an image's content and calibration show. None where they do not tell.
+    looks_rectified: bool | None = None
+    # The part of P's shift that an image's frame already holds.
+    baseline_in_frame_m: tuple[float, ...] | None = None
+    # A simulator's clouds are known to be what their point times say, or to be of one instant.
+    is_simulated: bool = False
+
+    @property
+    def is_rectified(self) -> bool:
+        return says_rectified(str(self)) if self.looks_rectified is None else self.looks_rectified
 
     def __str__(self) -> str:
         return self.topic or self.name
@@ -117,15 +135,22 @@ def stream_of_type(topic: str, type_name: str) -> Stream:
 
 def stream_of_message(topic: str, payload: Payload, encoding: str | None = None) -> Stream:
     """`encoding` replaces the one that a raw image declares. Raises DecodeError."""
+    return _examined(topic, payload, encoding)[0]
+
+
+def _examined(topic: str, payload: Payload, encoding: str | None) -> tuple[Stream, Array | None]:
+    """Also gives an image's pixels."""
     stream = stream_of_type(topic, payload.type)
     if stream.kind is Kind.IMAGE:
         image = decode_image(payload, encoding)
-        role = image_role(topic, image.encoding, image.pixels())
-        return replace(stream, frame_id=image.frame_id, encoding=image.encoding, role=role)
-    if stream.kind is Kind.CLOUD:
+        pixels = image.pixels()
+        role = image_role(topic, image.encoding, pixels)
+        return replace(stream, frame_id=image.frame_id, encoding=image.encoding, role=role), pixels
+    if stream.kind is Kind.CLOUD or payload.type == VELODYNE_SCAN:
         cloud = decode_cloud(payload)
-        return replace(stream, frame_id=cloud.frame_id, role=cloud_role(topic, cloud.points))
-    return replace(stream, frame_id=frame_name(payload.message().header.frame_id))
+        role = cloud_role(topic, cloud.points)
+        return replace(stream, kind=Kind.CLOUD, frame_id=cloud.frame_id, role=role), None
+    return replace(stream, frame_id=frame_name(payload.message().header.frame_id)), None
 
 
 def image_role(name: str, encoding: str, pixels: Array) -> Role:
@@ -273,6 +298,15 @@ class Catalogue:
         self.streams: dict[str, Stream] = {}
         # By topic, why none of its first messages decodes.
         self.undecodable: dict[str, DecodeError] = {}
+        # By image topic.
+        self.cameras: dict[str, CameraHistory] = {}
+        self._camera_infos = CameraInfos(bag)
+        self._videos: dict[str, VideoDecoder] = {}
+        plain = bag.of_kind(Kind.IMAGE, Kind.CLOUD)
+        # The cameras and LiDARs that were recorded only in another form, such as packets.
+        self._encoded = {
+            t.name for t in topics if stands_for(t) and not is_recorded_twice(t, plain)
+        }
         for name, topic in zip(names, topics, strict=True):
             try:
                 self.streams[topic.name] = self.describe(name, topic)
@@ -280,6 +314,17 @@ class Catalogue:
                 self.undecodable[topic.name] = error
                 by_type = stream_of_type(topic.name, topic.type)
                 self.streams[topic.name] = replace(by_type, name=name)
+        # By topic, on each of those that gives no images or clouds.
+        self.unread: dict[str, Note] = {
+            topic.name: unread_note(topic, self.undecodable.get(topic.name))
+            for topic in topics
+            if topic.name in self._encoded and self.streams[topic.name].kind not in SENSOR_KINDS
+        }
+
+    def read(self, topic: str, number: int) -> Payload:
+        """As the bag gives it, but video as a raw image. Raises DecodeError."""
+        video = self._videos.get(topic)
+        return video.image(number) if video else self.bag.read(topic, number)
 
     def of_role(self, *roles: Role) -> list[Stream]:
         return [stream for stream in self.streams.values() if stream.role in roles]
@@ -289,20 +334,38 @@ class Catalogue:
 
     def describe(self, name: str, topic: Topic, encoding: str | None = None) -> Stream:
         """From the first message that decodes. Raises DecodeError if none near the start does."""
-        if topic.kind not in (*SENSOR_KINDS, Kind.BOXES):
+        has_decoder = topic.kind is Kind.VIDEO or topic.type == VELODYNE_SCAN
+        if topic.kind not in (*SENSOR_KINDS, Kind.BOXES) and not (
+            has_decoder and topic.name in self._encoded
+        ):
             return Stream(name, topic.kind, topic.name, topic.type)
-        problems = []
-        for number in range(min(_PROBES, len(topic))):
+        first, problems, read = 0, [], partial(self.bag.read, topic.name)
+        if topic.kind is Kind.VIDEO or (topic.kind is Kind.IMAGE and is_video(read(0))):
+            self._videos[topic.name] = VideoDecoder(read, len(topic))
+            first = self._videos[topic.name].first_key
+        for number in range(first, len(topic))[:_PROBES]:
             try:
-                stream = stream_of_message(topic.name, self.bag.read(topic.name, number), encoding)
+                stream, pixels = _examined(topic.name, self.read(topic.name, number), encoding)
             except DecodeError as error:
                 problems.append(error)
                 continue
-            if topic.kind is Kind.IMAGE:
-                intrinsics = intrinsics_in_bag(self.bag, topic.name, stream.frame_id)
-                stream = replace(stream, intrinsics=intrinsics)
-            return replace(stream, name=name, role=self._roles.get(topic.name) or stream.role)
+            role = self._roles.get(topic.name) or stream.role
+            stream = replace(
+                stream, name=name, type=topic.type, role=role, is_simulated=self.is_simulated
+            )
+            return stream if pixels is None else self._with_camera(stream, topic, number, pixels)
         raise problems[0]
+
+    def _with_camera(self, stream: Stream, topic: Topic, number: int, pixels: Array) -> Stream:
+        history = self._camera_infos.history(topic, (pixels.shape[1], pixels.shape[0]))
+        self.cameras[topic.name] = history
+        info = history.at(number) or next(iter(history.models), None)
+        verdict = False if self.is_simulated else None
+        if info and stream.role is Role.COLOUR and not self.is_simulated:
+            verdict = looks_rectified(info, pixels)
+        frame_id = stream.frame_id or history.frame_id
+        stream = replace(stream, doubt=history.doubt)
+        return replace(stream, frame_id=frame_id, intrinsics=info, looks_rectified=verdict)
 
     def _short(self, topic: str) -> str:
         """In our recordings, a sensor goes by its id."""

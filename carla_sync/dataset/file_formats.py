@@ -1,14 +1,15 @@
-"""Writes and reads images and clouds as files: PNG, JPEG, PCD and NumPy's."""
+"""Writes and reads images and clouds as files: PNG, JPEG, PCD, NumPy's and KITTI's."""
 
 import io
 import re
-import struct
 from collections.abc import Sequence
 from pathlib import Path
 
 import cv2
 import numpy as np
 
+from carla_sync.dataset.pcd import parse_pcd
+from carla_sync.dataset.png import encode_png
 from carla_sync.errors import BadInputError
 from carla_sync.geometry.transforms import Array
 from carla_sync.messages.cdr import DecodeError
@@ -16,7 +17,7 @@ from carla_sync.messages.images import DecodedImage, decode_image_file
 
 CALIBRATION = "calibration"
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".npy")
-CLOUD_SUFFIXES = (".pcd", ".npy")
+CLOUD_SUFFIXES = (".pcd", ".npy", ".bin")
 _JPEG_QUALITY = 95
 _MAX_JPEG_SIDE = 65_500
 
@@ -34,7 +35,7 @@ def image_file(image: DecodedImage, *, as_jpeg: bool) -> Encoded:
         return _as_npy(pixels)
     if as_jpeg and pixels.dtype == np.uint8 and max(pixels.shape) <= _MAX_JPEG_SIDE:
         return ".jpg", [jpeg(pixels)]
-    return ".png", [cv2.imencode(".png", pixels)[1].data]
+    return ".png", [encode_png(pixels)]
 
 
 def jpeg(pixels: Array) -> bytes:
@@ -77,16 +78,10 @@ def load_image(path: Path, image_format: str = "") -> Array:
 
 def load_points(path: Path) -> Array:
     try:
-        return _named(np.load(path)) if path.suffix.lower() == ".npy" else _read_pcd(path)
-    except (
-        OSError,
-        EOFError,
-        ValueError,
-        KeyError,
-        TypeError,
-        RuntimeError,
-        struct.error,
-    ) as error:
+        if path.suffix.lower() == ".npy":
+            return _named(np.load(path))
+        return _read_bin(path) if path.suffix.lower() == ".bin" else parse_pcd(path.read_bytes())
+    except (OSError, EOFError, ValueError) as error:
         cause = str(error).partition("\n")[0]
         raise BadInputError(
             f"Cannot read the cloud {path} ({cause}); replace it or move it away."
@@ -119,23 +114,18 @@ def _named(points: Array) -> Array:
     return np.ascontiguousarray(points).view([(name, points.dtype) for name in names])[:, 0]
 
 
-def _read_pcd(path: Path) -> Array:
-    from pypcd4.pypcd4 import PointCloud
-
-    cloud = PointCloud.from_path(path)
-    about, points = cloud.metadata, np.atleast_1d(cloud.pc_data)
-    if len(points) != about.points:
-        raise ValueError(f"it has {len(points):,} of its {about.points:,} points")
-    # pypcd4 splits a field with a count into several, and gives padding a name that starts with #.
-    layout = np.dtype(
-        [
-            (name, f"<{kind.lower()}{size}", (count,) if count > 1 else ())
-            for name, kind, size, count in zip(
-                about.fields, about.type, about.size, about.count, strict=True
-            )
-        ]
+def _read_bin(path: Path) -> Array:
+    """Rows of float32 with no header: KITTI's have four values and nuScenes' five. Read at the
+    wrong width, the column of intensities takes in coordinates, which are negative too."""
+    size, values = path.stat().st_size, np.fromfile(path, "<f4")
+    for width in (5, 4):
+        if size % (4 * width) == 0 and not ((rows := values.reshape(-1, width))[:, 3] < 0).any():
+            if width == 4:
+                return _named(rows)
+            if (rows[:, 4] % 1 == 0).all():
+                names = "x", "y", "z", "intensity", "ring"
+                return values.view([(name, "<f4") for name in names])
+    raise ValueError(
+        "it is not rows of float32 x, y, z and intensity, as in KITTI, or those and ring, as in "
+        "nuScenes"
     )
-    names = [name for name in about.fields if not name.startswith("#")]
-    points = points.view(layout)[names].astype([(name, layout[name]) for name in names])
-    is_organised = about.height > 1 and about.height * about.width == len(points)
-    return points.reshape(about.height, about.width) if is_organised else points

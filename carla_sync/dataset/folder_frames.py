@@ -1,11 +1,14 @@
 """Aligned frames from a folder: one that was unpacked and perhaps edited, or made by hand."""
 
 import csv
+import re
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
+from itertools import groupby
 from pathlib import Path
 
 import numpy as np
@@ -27,17 +30,30 @@ from carla_sync.dataset.file_formats import (
     load_image,
     load_points,
 )
+from carla_sync.dataset.folder_times import POSES_FILE, STAMPS_FILE, read_poses, read_stamps
 from carla_sync.dataset.frames import AlignedFrame, AlignedFrames, Capture, Needs
-from carla_sync.dataset.intrinsics import read_intrinsics
-from carla_sync.dataset.transform_buffer import PoseTrack, StaticTransform
+from carla_sync.dataset.intrinsics import (
+    INTRINSICS_SUFFIXES,
+    Intrinsics,
+    is_for_a_rig,
+    read_intrinsics,
+)
+from carla_sync.dataset.links import PoseTrack, StaticTransform
+from carla_sync.dataset.matching_options import DEFAULT_THRESHOLD_NS
+from carla_sync.dataset.rectification import looks_rectified
+from carla_sync.dataset.transform_buffer import FrameChoice
 from carla_sync.errors import BadInputError, Note
 from carla_sync.files.output import require_finished
 from carla_sync.geometry.transforms import Array
 from carla_sync.messages.kinds import Kind
 from carla_sync.recording import sync_table
+from carla_sync.sync.synchroniser import NO_MATCH, match
 
 _SUFFIXES = {Kind.CLOUD: CLOUD_SUFFIXES, Kind.IMAGE: IMAGE_SUFFIXES}
 _STREAM_KEYS = {"topic", "type", "frame_id", "encoding", "offset_ns", "optional"}
+_STREAM_KEYS |= {"looks_rectified", "baseline_in_frame_m"}
+# Files of one name that lie further apart in time are not of one frame.
+_ONE_FRAME_NS = 100_000_000
 
 # By frame name, then by stream.
 Stamps = dict[str, dict[str, int]]
@@ -59,20 +75,31 @@ class FolderFrames(AlignedFrames):
     """Files with one name make a frame. It drops out when a stream that is not optional lacks
     its file, or when its rows are gone from the table. A stream with no files drops out."""
 
-    def __init__(self, folder: Path, needs: Needs | None = None) -> None:
+    def __init__(
+        self, folder: Path, needs: Needs | None = None, choice: FrameChoice | None = None
+    ) -> None:
+        super().__init__(choice or FrameChoice())
         require_finished(folder)
-        self._folder, needs = folder, needs or {}
+        self.folder, needs = folder, needs or {}
         has_summary = is_unpacked_folder(folder) and (folder / folder_summary.FILE_NAME).exists()
         self.summary = folder_summary.read_summary(folder) if has_summary else None
         # By stream, then by frame name.
         self._files: dict[str, dict[str, Path]] = {}
         self._samples: dict[str, dict[str, Array]] = {}
+        # By camera, then by the frame from which each holds: files of intrinsics that change.
+        self._later: dict[str, dict[str, Path]] = {}
+        self._read_later: dict[Path, Intrinsics] = {}
+        self._skipped: list[Path] = []
+        self._typed_stamps_ns: dict[str, dict[str, int]] = {}
         try:
             found = self._find_streams() if is_unpacked_folder(folder) else self._loose(needs)
             has_table = has_summary and (folder / sync_table.FILE_NAME).exists()
             self._stamps_ns = self._read_stamps() if has_table else None
         except OSError as error:
             raise BadInputError(f"Cannot read {error.filename}: {error.strerror}.") from None
+        self._found = found
+        first_ns = min(next(iter((self._stamps_ns or {}).values()), {}).values(), default=0)
+        found = [self._with_baseline(stream, first_ns) for stream in found]
         self.chosen = {
             role: replace(one_stream(found, role, name), optional=False)
             for role, name in needs.items()
@@ -81,29 +108,45 @@ class FolderFrames(AlignedFrames):
         if self.chosen or not self.summary:  # nothing recorded says which is the reference
             streams.sort(key=lambda stream: stream.role is not Role.LIDAR)
         self.streams = {stream.name: stream for stream in streams}
+        self.reference = streams[0].name if streams else ""
+        self._all_files = {name: list(files.values()) for name, files in self._files.items()}
+        self._pair_by_time()
         self._names = self._find_frames()
-        self.reference = streams[0].name
-        self.notes, self.warnings = [], list(self._unpaired())
+        self.notes, self.warnings = [], [*self._unpaired(), *self._skipped_notes()]
 
     def __len__(self) -> int:
         return len(self._names)
 
     def __getitem__(self, index: int) -> AlignedFrame:
         frame = self._names[index]
-        stamps_ns = self._stamps_ns[frame] if self._stamps_ns else {}
         captures = {
-            name: Capture(stream, stamps_ns.get(name), file, self._loader(stream, frame, file))
+            name: self._capture(stream, frame, file)
             for name, stream in self.streams.items()
             if (file := self._files[name].get(frame))
         }
         return AlignedFrame(frame, captures)
 
+    def captures(self, stream: str) -> Sequence[Capture]:
+        files, own = self._files[stream], self.streams[stream]
+        return [self._capture(own, frame, files[frame]) for frame in self._names if frame in files]
+
+    @property
+    def _sensors(self) -> Sequence[Stream]:
+        return self._found
+
     @property
     def static_transforms(self) -> Sequence[StaticTransform]:
         return self.summary.static_transforms if self.summary else []
 
-    @cached_property
-    def poses(self) -> Sequence[PoseTrack]:
+    def _read_poses(self) -> Sequence[PoseTrack]:
+        if not self.summary and (path := self.folder / POSES_FILE).is_file():
+            lidars = [stream.name for stream in self._found if stream.kind is Kind.CLOUD]
+            if len(lidars) > 1:
+                raise BadInputError(
+                    f"{path} could be the poses of {' or '.join(lidars)}; keep one LiDAR in the "
+                    "folder, or move the file away."
+                )
+            return [read_poses(path, "")]
         return [
             PoseTrack(
                 *(stored.parent, stored.child, stored.topic),
@@ -113,11 +156,63 @@ class FolderFrames(AlignedFrames):
             for stored in (self.summary.poses if self.summary else [])
         ]
 
+    def _capture(self, stream: Stream, frame: str, file: Path) -> Capture:
+        name = stream.name
+        stamps_ns = self._stamps_ns[frame] if self._stamps_ns else {}
+        stamp_ns = stamps_ns.get(name, self._typed_stamps_ns.get(name, {}).get(frame))
+        entry = self.summary.streams.get(name) if self.summary else None
+        if entry and frame in entry.other_frame_ids:
+            stream = replace(stream, frame_id=entry.other_frame_ids[frame])
+        later = self._later.get(name, {})
+        if passed := bisect_right(starts := list(later), _in_order(_name_of(file)), key=_in_order):
+            if (path := later[starts[passed - 1]]) not in self._read_later:
+                self._read_later[path] = _intrinsics(
+                    path, stream, self._files[name].get(starts[passed - 1])
+                )
+            stream = replace(stream, intrinsics=self._read_later[path])
+        return Capture(stream, stamp_ns, file, self._loader(stream, frame, file))
+
+    def _pair_by_time(self) -> None:
+        """Gives the reference's names to a stream whose stamps show that its own mean otherwise."""
+        if not (reference := self._typed_stamps_ns.get(self.reference)):
+            return
+        for name in self.streams.keys() & self._typed_stamps_ns.keys():
+            own, files = self._typed_stamps_ns[name], self._files[name]
+            gaps_ns = [
+                abs(own[frame] - reference[frame]) for frame in own.keys() & reference.keys()
+            ]
+            is_alike = 2 * len(gaps_ns) > min(len(own), len(reference))
+            if own.keys() == reference.keys() or (is_alike and max(gaps_ns) <= _ONE_FRAME_NS):
+                continue
+            both = {"reference": reference, "own": own}
+            times_ns = {key: np.array(list(stamps.values())) for key, stamps in both.items()}
+            chosen, names = (
+                match(times_ns, "reference", DEFAULT_THRESHOLD_NS),
+                [*map(list, both.values())],
+            )
+            pairs = zip(chosen["reference"], chosen["own"], strict=True)
+            renamed = {
+                names[0][first]: names[1][second] for first, second in pairs if second != NO_MATCH
+            }
+            self._files[name] = {frame: files[old] for frame, old in renamed.items()}
+            self._typed_stamps_ns[name] = {frame: own[old] for frame, old in renamed.items()}
+
+    def _skipped_notes(self) -> Iterator[Note]:
+        for place, group in groupby(sorted(self._skipped), lambda path: path.parent):
+            names = [path.name for path in group]
+            more = f" and {len(names) - 3:,} more" if len(names) > 3 else ""
+            yield Note(
+                "skipped-files",
+                f"In {place}, {', '.join(names[:3])}{more} cannot be used: a file must be of a "
+                "format that is read, and the only one of its name, which for intrinsics is a "
+                "camera's.",
+            )
+
     def _unpaired(self) -> Iterator[Note]:
         """Files that are in no frame, which a slip in a name also causes."""
-        frames = set(self._names)
         for name, stream in self.streams.items():
-            unpaired = [file for frame, file in self._files[name].items() if frame not in frames]
+            paired = set(map(self._files[name].get, self._names))
+            unpaired = [file for file in self._all_files[name] if file not in paired]
             if unpaired and stream.kind is not Kind.SAMPLE:
                 yield Note(
                     "unpaired-files",
@@ -133,7 +228,7 @@ class FolderFrames(AlignedFrames):
         return partial(load_points, file)
 
     def _loose(self, needs: Needs) -> list[Stream]:
-        folder = self._folder
+        folder = self.folder
         if not (files := loose_images(folder)):
             raise BadInputError(
                 f"{folder} has no image or pointcloud folder; make one with `carla-sync unpack`."
@@ -151,31 +246,64 @@ class FolderFrames(AlignedFrames):
         known = self.summary.streams if self.summary else {}
         streams = {}
         for kind, suffixes in _SUFFIXES.items():
-            top = self._folder / kind.value
+            top = self.folder / kind.value
             # Files may also lie in the top folder itself, which then names the stream.
             for place in (top, *sorted(top.glob("[!.]*/"))):
-                if files := _files_in(place, suffixes):
+                if files := self._files_in(place, suffixes):
                     name = f"{place.name}_{kind.value}" if place.name in streams else place.name
                     self._files[name] = files
                     streams[name] = self._stream(name, kind)
+                    if (place / STAMPS_FILE).is_file():
+                        self._typed_stamps_ns[name] = read_stamps(place / STAMPS_FILE, files)
         for name, entry in known.items():
-            path = self._folder / Kind.SAMPLE.value / f"{name}.csv"
+            path = self.folder / Kind.SAMPLE.value / f"{name}.csv"
             if entry.kind is Kind.SAMPLE and path.exists():
                 self._samples[name] = _read_samples(path)
                 self._files[name] = dict.fromkeys(self._samples[name], path)
                 streams[name] = self._stream(name, Kind.SAMPLE)
-        cameras = [name for name, stream in streams.items() if stream.kind is Kind.IMAGE]
-        calibrations = _files_in(self._folder / CALIBRATION, (".yaml", ".yml"))
-        if not known and len(cameras) == len(calibrations) == 1:
-            calibrations = dict.fromkeys(cameras, *calibrations.values())
-        for name in calibrations.keys() & cameras:
-            streams[name] = replace(streams[name], intrinsics=read_intrinsics(calibrations[name]))
+        cameras = [stream for stream in streams.values() if stream.kind is Kind.IMAGE]
+        streams |= {camera.name: camera for camera in self._calibrated(cameras)}
         return [streams[name] for name in {**known, **streams} if name in streams]
+
+    def _calibrated(self, cameras: Sequence[Stream]) -> Iterator[Stream]:
+        """A file that is named after no camera is for the only one, or else for those it names."""
+        files = self._files_in(self.folder / CALIBRATION, INTRINSICS_SUFFIXES)
+        spare = [path for name, path in files.items() if name not in self._files]
+        shared = [] if self.summary else [p for p in spare if len(spare) == 1 or is_for_a_rig(p)]
+        for camera in cameras:
+            later = self._files_in(self.folder / CALIBRATION / camera.name, INTRINSICS_SUFFIXES)
+            self._later[camera.name] = later
+            own = [files[camera.name]] if camera.name in files else list(later.values())
+            if path := next(
+                iter(own or [p for p in shared if len(cameras) == 1 or is_for_a_rig(p)]), None
+            ):
+                spare = [other for other in spare if other != path]
+                first = next(iter(self._files[camera.name].values()))
+                camera = replace(camera, intrinsics=(info := _intrinsics(path, camera, first)))
+                if camera.looks_rectified is None and camera.role is Role.COLOUR:
+                    with suppress(BadInputError):
+                        verdict = looks_rectified(info, load_image(first, camera.encoding))
+                        camera = replace(camera, looks_rectified=verdict)
+                yield camera
+        self._skipped += [] if self.summary else spare
+
+    def _files_in(self, folder: Path, suffixes: Sequence[str]) -> dict[str, Path]:
+        """By name, in order. The others are noted as skipped."""
+        files: dict[str, Path] = {}
+        for path in sorted(folder.iterdir()) if folder.is_dir() else []:
+            if path.name[0] == "." or path.name.startswith("timestamps") or path.is_dir():
+                continue
+            if (
+                path.suffix.lower() not in suffixes
+                or files.setdefault(_name_of(path), path) != path
+            ):
+                self._skipped.append(path)
+        return {name: files[name] for name in sorted(files, key=_in_order)}
 
     def _stream(self, name: str, kind: Kind) -> Stream:
         entry = self.summary.streams.get(name) if self.summary else None
         told = entry.model_dump(include=_STREAM_KEYS) if entry else {}
-        stream = Stream(name, kind, **told)
+        stream = Stream(name, kind, **told, is_simulated=bool(self.summary and self.summary.labels))
         return replace(stream, role=(entry and entry.role) or self._role_of_files(stream))
 
     def _role_of_files(self, stream: Stream) -> Role:
@@ -191,7 +319,7 @@ class FolderFrames(AlignedFrames):
         return role_by_kind(stream.kind)
 
     def _read_stamps(self) -> Stamps:
-        path = self._folder / sync_table.FILE_NAME
+        path = self.folder / sync_table.FILE_NAME
         stamps_ns: Stamps = defaultdict(dict)
         with path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
             rows = csv.DictReader(file)
@@ -220,16 +348,30 @@ class FolderFrames(AlignedFrames):
         if not names:
             counts = ", ".join(f"{name} has {len(files)}" for name, files in self._files.items())
             raise BadInputError(
-                f"{self._folder} has no frame ({counts or 'it has no'} files); give each frame "
+                f"{self.folder} has no frame ({counts or 'it has no'} files); give each frame "
                 "one name in every stream, as in image/front/000000.png and "
                 "pointcloud/top/000000.pcd."
             )
-        return sorted(names, key=lambda name: (len(name), name))
+        return sorted(names, key=_in_order)
 
 
-def _files_in(folder: Path, suffixes: Sequence[str]) -> dict[str, Path]:
-    paths = sorted(folder.iterdir()) if folder.is_dir() else []
-    return {p.stem: p for p in paths if p.suffix.lower() in suffixes and p.name[0] != "."}
+def _name_of(file: Path) -> str:
+    """nuScenes names its clouds `.pcd.bin`."""
+    return file.stem.removesuffix(".pcd")
+
+
+def _in_order(name: str) -> tuple[float, int, str]:
+    """Names that are stamps go by their value, and frame 10 comes after frame 9."""
+    return float(name) if re.fullmatch(r"[0-9]+(\.[0-9]+)?", name) else np.inf, len(name), name
+
+
+def _intrinsics(path: Path, camera: Stream, image: Path | None) -> Intrinsics:
+    size = None
+    with suppress(BadInputError):  # raised again when a frame needs the file
+        if image:
+            height, width = load_image(image, camera.encoding).shape[:2]
+            size = width, height
+    return read_intrinsics(path, camera.name, size)
 
 
 def _read_samples(path: Path) -> dict[str, Array]:

@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from carla_sync import __version__
 from carla_sync.dataset.catalogue import Role
-from carla_sync.dataset.transform_buffer import StaticTransform
+from carla_sync.dataset.links import StaticTransform
 from carla_sync.errors import BadInputError
 from carla_sync.messages.kinds import Kind
 from carla_sync.results import Account, Result
@@ -31,6 +31,10 @@ class StreamSummary(Account):
     offset_ns: int
     sweep_shift_ns: int
     gaps: Gaps
+    looks_rectified: bool | None = None
+    baseline_in_frame_m: tuple[float, ...] | None = None
+    # By frame, where a message has another than `frame_id`.
+    other_frame_ids: dict[str, str] = {}
 
 
 class StoredPoses(Result):

@@ -16,7 +16,6 @@ from carla_sync.dataset.catalogue import Role, Stream
 from carla_sync.dataset.folder_frames import FolderFrames
 from carla_sync.dataset.frames import AlignedFrame, AlignedFrames, Capture
 from carla_sync.dataset.sweeps import time_ns_of
-from carla_sync.dataset.transform_buffer import TransformBuffer
 from carla_sync.errors import BadInputError, Note
 from carla_sync.geometry.transforms import Array
 from carla_sync.messages import cdr
@@ -160,7 +159,7 @@ class _InBag:
 
     def _find_boxes(self, frames: BagFrames, found: list[Stream]) -> None:
         sensor = frames.streams[frames.reference].frame_id
-        motion = TransformBuffer(frames.static_transforms, frames.poses, sensor).track
+        motion = frames.transform_buffer(sensor).track
         usable = [s for s in found if motion and s.frame_id == motion.parent and self._decodes(s)]
         if len(usable) == 1:
             self._objects = usable[0].topic
@@ -206,7 +205,7 @@ class _InFolder:
     def __init__(self, frames: FolderFrames) -> None:
         self.notes: list[Note] = []
         self._frames = frames
-        self._folder = frames._folder / FOLDER
+        self._folder = frames.folder / FOLDER
 
     @cached_property
     def has_boxes(self) -> bool:

@@ -1,21 +1,31 @@
-"""A camera's intrinsics: from its CameraInfo topic, and as a ROS camera_info file."""
+"""A camera's intrinsics, as CameraInfo defines them and image_geometry reads them, and from the
+files that calibration tools write: ROS, OpenCV, Kalibr and KITTI."""
 
 import re
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import cv2
 import numpy as np
+from numpy.typing import ArrayLike
 
-from carla_sync.bags.bag import Bag
 from carla_sync.errors import BadInputError
-from carla_sync.files.config import read_document, yaml_text
+from carla_sync.files.config import MAX_FILE_BYTES, read_document, yaml_text
+from carla_sync.geometry.camera_model import COEFFICIENTS, CameraModel
 from carla_sync.geometry.transforms import Array
-from carla_sync.messages.cdr import DecodeError, frame_name
-from carla_sync.messages.kinds import Kind
-from carla_sync.messages.topics import camera_info_beside, uncompressed
 
+# Other tools' names, in lower case and with _ between words.
+_ALIASES = {
+    "plumb_bob": "plumbbob plump_bob radtan radial_tangential brown brown_conrady opencv "
+    "pinhole pinhole_radtan none",
+    "rational_polynomial": "rational radtan8 full_opencv",
+    "equidistant": "equi fisheye opencv_fisheye pinhole_equi kannala_brandt kannala_brandt4 kb4",
+}
+_MODELS = {alias: model for model, aliases in _ALIASES.items() for alias in aliases.split()}
+INTRINSICS_SUFFIXES = (".yaml", ".yml", ".json", ".xml", ".txt")
 # Other tools' names for the coefficients. Ignoring one would pass the lens off as a pinhole.
 _DISTORTION = re.compile(r"d|dist(?!ance|ortion_model).*", re.IGNORECASE)
 _LAYOUT = (
@@ -23,11 +33,23 @@ _LAYOUT = (
     "(K, nine numbers row by row), distortion_model (plumb_bob, or equidistant for a fisheye) and "
     "distortion_coefficients (D)"
 )
+# What OpenCV's samples and their copies call things, less underscores and capitals.
+_OPENCV_KEYS = {
+    "camera_matrix": "cameramatrix k mtx intrinsic intrinsics",
+    "distortion_coefficients": "distortioncoefficients distcoeffs distcoeff d dist distortion",
+    "image_width": "imagewidth width",
+    "image_height": "imageheight height",
+}
+_KITTI = re.compile(r"^(P\d|P_rect_\d\d):", re.MULTILINE)
+_ROI_KEYS = ("x_offset", "y_offset", "width", "height")
+
+Size = tuple[int, int]
 
 
 @dataclass(frozen=True, eq=False)
 class Intrinsics:
-    """CameraInfo's K (3 x 3), D, R (3 x 3) and P (3 x 4)."""
+    """CameraInfo's K (3 x 3), D, R (3 x 3) and P (3 x 4), for the image as it is: after any
+    binning and region of interest."""
 
     width: int
     height: int
@@ -36,6 +58,84 @@ class Intrinsics:
     d: Array
     r: Array
     p: Array
+
+    @staticmethod
+    def of(
+        size: tuple[int, int], k: ArrayLike, model: str, d: ArrayLike, r: ArrayLike, p: ArrayLike
+    ) -> "Intrinsics":
+        """Fills in a matrix that was left unset, and gives the model its name in ROS."""
+        k, r, p = (np.array(matrix, float).reshape(3, -1) for matrix in (k, r, p))
+        d = np.array(d, float).ravel()
+        if not k[0, 0]:  # only the rectified image is described
+            k, d, r, model = p[:, :3].copy(), np.zeros(5), np.eye(3), "plumb_bob"
+        if not p[0, 0] or p[2, :2].any():  # some put a whole LiDAR-to-pixel matrix there
+            p = np.column_stack([k, np.zeros(3)])
+        if not np.allclose(r @ r.T, np.eye(3), atol=0.01):
+            r = np.eye(3)
+        k[2, 2], p[2, 2] = k[2, 2] or 1, p[2, 2] or 1
+        name = "_".join(model.lower().replace("-", " ").split())
+        # With no name, only five coefficients or more are certain not to be a fisheye's.
+        if not name and (len(d) >= COEFFICIENTS["plumb_bob"] or not d.any()):
+            name = "plumb_bob"
+        name = _MODELS.get(name, name)
+        # Some drivers name the short model and send the long one's coefficients.
+        if name == "plumb_bob" and len(d) >= COEFFICIENTS["rational_polynomial"]:
+            name = "rational_polynomial"
+        return Intrinsics(*size, k, name, d, r, p)
+
+    @staticmethod
+    def of_message(info: Any, image_size: tuple[int, int] | None = None) -> "Intrinsics | None":
+        """None for a camera that was never calibrated, which sends zeros."""
+        if not (info.k[0] or info.p[0]):
+            return None
+        size = (info.width, info.height) if info.width else image_size or (0, 0)
+        full = Intrinsics.of(size, info.k, info.distortion_model, info.d, info.r, info.p)
+        roi = info.roi
+        window = roi.x_offset, roi.y_offset, roi.width, roi.height
+        # Some drivers report a binning or region that their matrices already allow for.
+        if image_size == size:
+            return full
+        return full.reduced(window, (info.binning_x, info.binning_y))
+
+    def reduced(self, roi: tuple[int, ...], binning: tuple[int, ...]) -> "Intrinsics":
+        """`roi` is x, y, width and height before binning. Zeros mean the whole image, unbinned."""
+        x, y, width, height = roi
+        across, down = (max(factor, 1) for factor in binning)
+        to_image = np.array([[1 / across, 0, -x / across], [0, 1 / down, -y / down], [0, 0, 1]])
+        size = (width or self.width) // across, (height or self.height) // down
+        k, p = to_image @ self.k, to_image @ self.p
+        return Intrinsics(*size, k, self.distortion_model, self.d, self.r, p)
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.width, self.height
+
+    @property
+    def numbers(self) -> tuple[object, ...]:
+        """Equal for equal intrinsics."""
+        matrices = (matrix.tobytes() for matrix in (self.k, self.d, self.r, self.p))
+        return *self.size, self.distortion_model, *matrices
+
+    @property
+    def baseline_m(self) -> Array:
+        """What P adds to a point before it projects it: for a right camera, minus the baseline."""
+        return np.linalg.solve(self.p[:, :3], self.p[:, 3]) if self.p[:, 3].any() else np.zeros(3)
+
+    @property
+    def has_one_lens(self) -> bool:
+        """Whether K and D say the same as P."""
+        is_straight = not self.d.any() and self.distortion_model != "equidistant"
+        return is_straight and np.allclose(self.k, self.p[:, :3])
+
+    def lens(self, *, rectified: bool) -> CameraModel:
+        """Raises ValueError, with a clause that says why, for what is not a camera."""
+        if rectified:
+            return CameraModel(*self.size, self.p[:, :3])
+        return CameraModel(*self.size, self.k, self.distortion_model, self.d)
+
+    def of_rectified(self) -> "Intrinsics":
+        """For the rectified image alone, so that K and D say the same as P."""
+        return Intrinsics(*self.size, self.p[:, :3], "plumb_bob", np.zeros(5), np.eye(3), self.p)
 
     def document(self, camera_name: str) -> dict[str, Any]:
         return {
@@ -53,9 +153,39 @@ class Intrinsics:
         return yaml_text(self.document(camera_name))
 
 
-def read_intrinsics(path: Path) -> Intrinsics:
-    """Only the image size and the camera matrix are required."""
-    content = read_document(path).content
+def read_intrinsics(path: Path, camera: str = "", size: Size | None = None) -> Intrinsics:
+    """From ROS, OpenCV, Kalibr or KITTI. `camera` chooses where the file has several, and `size`
+    is that of its images, which some files leave out."""
+    if _KITTI.search(text := _text(path)) and not text.startswith("%"):
+        return _from_kitti(path, text, camera, size)
+    is_opencv = text.startswith(("%YAML:", "<?xml")) or "opencv-matrix" in text
+    content = _file_storage(path, text) if is_opencv else read_document(path).content
+    if isinstance(content, dict) and "camera_matrix" not in content:
+        cameras = {key: entry for key, entry in content.items() if re.fullmatch(r"cam\d+", key)}
+        content = cameras[_kalibr_camera(path, cameras, camera)] if cameras else content
+        if isinstance(content, dict) and {"intrinsics", "resolution"} <= content.keys():
+            content = _from_kalibr(path, content)
+        elif is_opencv:
+            content = {_opencv_key(key): value for key, value in content.items()}
+    if is_opencv:
+        content = _with_opencv_model(path, content)
+    return _from_ros(path, content, size)
+
+
+def is_for_a_rig(path: Path) -> bool:
+    """Whether it is of a kind that holds several cameras."""
+    return bool(_KITTI.search(text := _text(path)) or re.search(r"^cam\d+:", text, re.MULTILINE))
+
+
+def _text(path: Path) -> str:
+    """Empty if it cannot be read, which `read_document` then explains."""
+    with suppress(OSError), path.open(encoding="utf-8-sig", errors="replace") as file:
+        return file.read(MAX_FILE_BYTES)
+    return ""
+
+
+def _from_ros(path: Path, content: Any, size: Size | None) -> Intrinsics:
+    """Only the camera matrix is required, and the size if it is not known."""
     key = "camera_matrix"
     if isinstance(content, dict) and key not in content and {"K", "k"} & content.keys():
         raise BadInputError(f"{path} names its matrix K, and has no camera_matrix; {_LAYOUT}.")
@@ -64,15 +194,19 @@ def read_intrinsics(path: Path) -> Intrinsics:
         defaults = {
             "distortion_coefficients": np.zeros(5),
             "rectification_matrix": np.eye(3),
-            "projection_matrix": np.column_stack([k, np.zeros(3)]),
+            "projection_matrix": np.zeros((3, 4)),
         }
         found = []
         for key, default in defaults.items():
             shape = default.shape if default.ndim == 2 else -1
             found.append(_numbers(content[key]).reshape(shape) if key in content else default)
         key = "image_width and image_height"
-        width, height = int(content["image_width"]), int(content["image_height"])
-    except (KeyError, TypeError, ValueError, OverflowError):
+        is_stated = not size or "image_width" in content
+        own = (int(content["image_width"]), int(content["image_height"])) if is_stated else size
+        key = "binning or roi"
+        roi = [int(content.get("roi", {}).get(part, 0)) for part in _ROI_KEYS]
+        binning = [int(content.get(f"binning_{axis}", 0)) for axis in "xy"]
+    except (AttributeError, KeyError, TypeError, ValueError, OverflowError):
         raise BadInputError(f"{path} has no valid {key}; {_LAYOUT}.") from None
     if k.any() and not np.allclose(k[2], (0, 0, 1)):
         raise BadInputError(
@@ -81,40 +215,101 @@ def read_intrinsics(path: Path) -> Intrinsics:
     strays = [key for key in content if _DISTORTION.fullmatch(key)]
     if strays and "distortion_coefficients" not in content:
         raise BadInputError(f"In {path}, {strays[0]} is not read; name it distortion_coefficients.")
-    return Intrinsics(width, height, k, str(content.get("distortion_model", "plumb_bob")), *found)
+    full = Intrinsics.of(
+        own or (0, 0), k, str(content.get("distortion_model", "plumb_bob")), *found
+    )
+    return full if own == size else full.reduced(tuple(roi), tuple(binning))
 
 
-def intrinsics_in_bag(bag: Bag, image_topic: str, frame_id: str) -> Intrinsics | None:
-    """From the camera_info beside the image topic, or else the only one in the same frame."""
-    base = uncompressed(image_topic)
-    beside = camera_info_beside(base) if "/" in base else "camera_info"
-    infos = {
-        topic.name: _first_calibrated(bag, topic.name) for topic in bag.of_kind(Kind.INTRINSICS)
-    }
-    in_frame = [
-        info
-        for info in infos.values()
-        if info and frame_id and frame_name(info.header.frame_id) == frame_id
-    ]
-    only = in_frame[0] if len(in_frame) == 1 else None
-    info = infos.get(f"{base}/camera_info", infos.get(beside, only))
-    if info is None:
-        return None
-    k, r, p = (np.array(values).reshape(3, -1) for values in (info.k, info.r, info.p))
-    return Intrinsics(info.width, info.height, k, info.distortion_model, np.array(info.d), r, p)
+def _file_storage(path: Path, text: str) -> dict[str, Any]:
+    """OpenCV's YAML is not quite YAML, so OpenCV reads it."""
+
+    def plain(node: Any) -> Any:
+        if node.isMap():
+            keys = node.keys()
+            return node.mat() if "dt" in keys else {key: plain(node.getNode(key)) for key in keys}
+        if node.isSeq():
+            return [plain(node.at(index)) for index in range(node.size())]
+        return node.string() if node.isString() else node.real()
+
+    if not text.startswith(("%YAML", "<?xml", "{")):
+        text = f"%YAML:1.0\n{text}"
+    try:
+        storage = cv2.FileStorage(text, cv2.FILE_STORAGE_READ | cv2.FILE_STORAGE_MEMORY)
+        return dict(plain(storage.root()))
+    except (cv2.error, SystemError, TypeError, ValueError, RecursionError):
+        raise BadInputError(f"{path} is not a file that OpenCV can read; save it again.") from None
 
 
-def _first_calibrated(bag: Bag, topic: str) -> Any:
-    """A camera that was never calibrated sends zeros, and some do so while starting."""
-    for number in (0, len(bag.topics[topic]) - 1):
-        with suppress(DecodeError):
-            if (info := bag.read(topic, number).message()).k[0]:
-                return info
-    return None
+def _opencv_key(key: str) -> str:
+    plain = key.lower().replace("_", "")
+    return next((ours for ours, theirs in _OPENCV_KEYS.items() if plain in theirs.split()), key)
 
 
-def _matrix_entry(matrix: Array) -> dict[str, Any]:
-    return {"rows": matrix.shape[0], "cols": matrix.shape[1], "data": matrix.ravel().tolist()}
+def _with_opencv_model(path: Path, content: dict[str, Any]) -> dict[str, Any]:
+    if "fisheye_model" in content:
+        return {"distortion_model": "fisheye" if content["fisheye_model"] else "opencv"} | content
+    four = np.size(d := content.get("distortion_coefficients", ())) == 4 and np.any(d)
+    if four and "distortion_model" not in content:
+        raise BadInputError(
+            f"{path} has four distortion coefficients, as both of OpenCV's models may; add "
+            "distortion_model: equidistant if cv2.fisheye made it, or else plumb_bob."
+        )
+    return content
+
+
+def _kalibr_camera(path: Path, cameras: dict[str, Any], camera: str) -> str:
+    names = {key: key for key in cameras}
+    for key, entry in cameras.items():
+        topic = str(entry.get("rostopic", "")) if isinstance(entry, dict) else ""
+        names[key] += f"_{topic.replace('/', '_')}_"
+    found = [key for key, name in names.items() if f"_{camera}_" in f"_{name}"]
+    return _only(path, [camera] if camera in cameras else found, cameras, camera)
+
+
+def _from_kalibr(path: Path, entry: dict[str, Any]) -> dict[str, Any]:
+    if (model := entry.get("camera_model", "pinhole")) != "pinhole":
+        raise BadInputError(
+            f"{path} has the camera model {model}, which ROS lacks; calibrate it as pinhole-radtan "
+            "or pinhole-equi."
+        )
+    try:
+        (fx, fy, cx, cy), (width, height) = entry["intrinsics"], entry["resolution"]
+    except (TypeError, ValueError):
+        raise BadInputError(f"{path} has no valid intrinsics or resolution; {_LAYOUT}.") from None
+    return {
+        "image_width": width,
+        "image_height": height,
+        "camera_matrix": [fx, 0, cx, 0, fy, cy, 0, 0, 1],
+        "distortion_coefficients": entry.get("distortion_coeffs", []),
+    } | entry
+
+
+def _from_kitti(path: Path, text: str, camera: str, size: Size | None) -> Intrinsics:
+    """A raw drive's calib_cam_to_cam.txt, or the calibration of an object or odometry frame."""
+    rows = {key: values.split() for key, _, values in (x.partition(":") for x in text.splitlines())}
+    cameras = {f"image_{key[-1]}": key for key in rows if re.fullmatch(r"P(_rect_0)?\d", key)}
+    named = [name for name in cameras if re.search(rf"(?<![1-9]){name[-1]}$", camera or path.stem)]
+    key = cameras[_only(path, named, cameras, camera)]
+    try:
+        sizes = (rows.get(f"{name}_0{key[-1]}", size or ()) for name in ("S", "S_rect"))
+        raw_size, rectified_size = (tuple(_numbers(pair).astype(int).tolist()) for pair in sizes)
+        if size and size == raw_size and f"K_0{key[-1]}" in rows:
+            k, d = (_numbers(rows[f"{name}_0{key[-1]}"]) for name in "KD")
+            return Intrinsics.of(size, k.reshape(3, 3), "plumb_bob", d, np.eye(3), np.zeros(12))
+        (width, height), p = rectified_size, _numbers(rows[key]).reshape(3, 4)
+    except (KeyError, ValueError):
+        raise BadInputError(f"{path} has no valid {key} or image size; {_LAYOUT}.") from None
+    return Intrinsics.of((width, height), np.zeros(9), "", (), np.eye(3), p)
+
+
+def _only(path: Path, named: list[str], cameras: Collection[str], camera: str) -> str:
+    if len(found := named or list(cameras)) != 1:
+        raise BadInputError(
+            f"{path} has the cameras {', '.join(cameras)}, and which is {camera or 'meant'} is not "
+            "clear; name the folder of images after it."
+        )
+    return found[0]
 
 
 def _numbers(entry: Any) -> Array:
@@ -122,3 +317,7 @@ def _numbers(entry: Any) -> Array:
     if not np.isfinite(numbers).all():
         raise ValueError("not finite")
     return numbers
+
+
+def _matrix_entry(matrix: Array) -> dict[str, Any]:
+    return {"rows": matrix.shape[0], "cols": matrix.shape[1], "data": matrix.ravel().tolist()}

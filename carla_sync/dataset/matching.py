@@ -46,7 +46,8 @@ class Timeline:
         self.has_receive_times = not np.array_equal(topic.receive_ns, topic.timing.stamps_ns)
         unset = is_unset(self.stamps_ns)
         self.stamped = np.flatnonzero(~unset)
-        self.ledger = Ledger(len(topic), REASONS)
+        self.ledger = Ledger(len(topic) + topic.unread, REASONS)
+        self.ledger.leave_out(np.arange(len(topic), len(self.ledger)), OUTSIDE_WINDOW)
         self.ledger.leave_out(np.flatnonzero(unset), ZERO_STAMP)
 
     def timing(self, messages: Times) -> Timing:

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field, replace
 from numbers import Integral
 from typing import NamedTuple
 
-from carla_sync.bags.bag import Bag, Topic
+from carla_sync.bags.bag import Bag
+from carla_sync.bags.window import Window
 from carla_sync.dataset.catalogue import (
     SENSOR_KINDS,
     Catalogue,
@@ -14,10 +15,12 @@ from carla_sync.dataset.catalogue import (
     default_reference,
     find_stream,
 )
+from carla_sync.dataset.transform_buffer import FrameChoice
+from carla_sync.dataset.unread import stands_for, unread_note
 from carla_sync.errors import BadInputError, Option
 from carla_sync.messages import cdr
 from carla_sync.messages.cdr import DecodeError
-from carla_sync.messages.kinds import Kind, packet_decoder
+from carla_sync.messages.kinds import Kind
 from carla_sync.messages.point_times import SHARE_OF_SWEEP
 
 DEFAULT_THRESHOLD_NS = 50_000_000
@@ -42,6 +45,22 @@ class Matching:
     start_ns: int = 0
     end_ns: int | None = None
     every: int = 1
+    # The vehicle's frame and the world's. By default they are found from how the links move.
+    base_frame: str | None = None
+    world_frame: str | None = None
+
+    @property
+    def window(self) -> Window | None:
+        """The part of a bag that has to be read."""
+        if not self.start_ns and self.end_ns is None:
+            return None
+        reach_ns = (self.threshold_ns or 0) + max(map(abs, self.offsets_ns.values()), default=0)
+        return Window(self.start_ns, self.end_ns, reach_ns)
+
+    @property
+    def frame_choice(self) -> FrameChoice:
+        names = self.base_frame, self.world_frame
+        return FrameChoice(*(name and cdr.frame_name(name) for name in names))
 
     def __post_init__(self) -> None:
         require_choice("sweep_instant", self.sweep_instant, SHARE_OF_SWEEP)
@@ -96,7 +115,8 @@ def select(catalogue: Catalogue, matching: Matching) -> list[Choice]:
             )
         return topic
 
-    offsets_ns = {among(name): ns for name, ns in matching.offsets_ns.items()}
+    offsets_ns = dict(sync.offsets_ns if sync else {})
+    offsets_ns |= {among(name): ns for name, ns in matching.offsets_ns.items()}
     encodings = {among(name): text for name, text in matching.encodings.items()}
     on_receive_time = set(map(among, matching.receive_time))
     return [
@@ -121,18 +141,6 @@ def threshold_ns(catalogue: Catalogue, matching: Matching) -> int:
     return sidecar.sync.threshold_ns if sidecar else DEFAULT_THRESHOLD_NS
 
 
-def lidar_packets(bag: Bag) -> list[Topic]:
-    """Ouster sends its IMU's packets in the same message type."""
-    return [topic for topic in bag.of_kind(Kind.PACKETS) if "imu" not in topic.name]
-
-
-def packets_advice(topic: Topic) -> str:
-    return (
-        f"{topic.name} holds raw LiDAR packets, not points; play the bag through "
-        f"{packet_decoder(topic.type)} and record its PointCloud2 first."
-    )
-
-
 def _reference(catalogue: Catalogue, matching: Matching, streams: list[Stream]) -> Stream:
     if matching.reference is not None:
         if (named := _usable(catalogue, matching.reference)).kind not in _CAN_SET_FRAMES:
@@ -144,10 +152,12 @@ def _reference(catalogue: Catalogue, matching: Matching, streams: list[Stream]) 
     if recorded and recorded.kind in _CAN_SET_FRAMES and (recorded in sensors or not lidars):
         return recorded
     lidars = lidars or catalogue.of_role(Role.LIDAR)
-    if not lidars and not matching.topics and (packets := catalogue.bag.of_kind(Kind.PACKETS)):
-        raise BadInputError(packets_advice((lidar_packets(catalogue.bag) or packets)[0]))
+    packets = [note for note in catalogue.unread.values() if note.code == "packets-only"]
+    if packets and not lidars and not matching.topics:
+        raise BadInputError(packets[0].sentence)
     if not (lidars or sensors):
-        raise BadInputError(f"There is nothing to match: {_sensors_of(catalogue.bag)}.")
+        unread = "".join(f" {note.sentence}" for note in catalogue.unread.values())
+        raise BadInputError(f"There is nothing to match: {_sensors_of(catalogue.bag)}.{unread}")
     return default_reference(lidars or sensors)
 
 
@@ -155,9 +165,10 @@ def _usable(catalogue: Catalogue, name: str) -> Stream:
     """A topic that the bag has, and that is no sensor's, is refused with the reason."""
     bag = catalogue.bag
     if topic := bag.topics.get(name, bag.topics.get(f"/{name}")):
-        if topic.kind is Kind.PACKETS:
-            raise BadInputError(packets_advice(topic))
-        if topic.kind not in SENSOR_KINDS:
+        kind = catalogue.streams[topic.name].kind if len(topic) else topic.kind
+        if kind not in SENSOR_KINDS and stands_for(topic):
+            raise BadInputError((catalogue.unread.get(topic.name) or unread_note(topic)).sentence)
+        if kind not in SENSOR_KINDS:
             raise BadInputError(
                 f"{topic.name} is a {topic.type}; choose an image, cloud, IMU, GNSS or odometry."
             )

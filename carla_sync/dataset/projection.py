@@ -1,8 +1,8 @@
 """A frame's cloud in its images, through the vehicle's motion between sweep and exposure."""
 
-import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -10,15 +10,20 @@ import numpy as np
 from carla_sync.dataset.catalogue import Role, Stream, find_stream
 from carla_sync.dataset.extrinsics import Extrinsics, GivenMounts
 from carla_sync.dataset.frames import AlignedFrame, AlignedFrames, Capture
-from carla_sync.dataset.sweeps import Deskewing, Sweep, load_sweep, time_ns_of
+from carla_sync.dataset.intrinsics import Intrinsics
+from carla_sync.dataset.links import BODY_NAMES, stem
+from carla_sync.dataset.rectification import says_rectified
+from carla_sync.dataset.sweep_reader import SweepReader
+from carla_sync.dataset.sweeps import Deskewing, Sweep, time_ns_of
 from carla_sync.dataset.transform_buffer import TransformBuffer
 from carla_sync.errors import BadInputError, Note, Option
-from carla_sync.geometry.camera_model import CameraModel, InView
+from carla_sync.geometry.camera_model import BODY_FROM_OPTICAL, CameraModel, InView
 from carla_sync.geometry.trajectories import NoPose
 from carla_sync.geometry.transforms import Array, inverse, rigid, transform_points
 from carla_sync.messages.kinds import Kind
 
-_RECTIFIED = re.compile(r"(^|[/_])rect(ified)?($|[/_])")
+# How many frames are looked at to see where the points land.
+_PROBES = 5
 
 
 @dataclass(frozen=True)
@@ -29,7 +34,7 @@ class ProjectionOptions:
     cameras: Sequence[str] = ()
     # In place of the recorded mounts of the cameras that they name.
     extrinsics: Sequence[Extrinsics] = ()
-    # By default, an image is rectified if its topic says `rect`.
+    # By default, it is judged from the image and its calibration, and else by the topic's name.
     rectified: bool | None = None
     deskewing: Deskewing = Deskewing()  # noqa: RUF009
 
@@ -62,27 +67,34 @@ class View(NamedTuple):
 
 
 def camera_model_of(stream: Stream, rectified: bool | None = None) -> tuple[CameraModel, Array]:
-    """Also gives the camera from its optical frame: a rectified stereo image's P moves the camera
-    along the baseline, as in ROS's image_geometry."""
+    """Also gives the camera from its optical frame. As in ROS's image_geometry, that frame is the
+    rectified one: P moves the camera along the baseline, and R turns it back for a raw image."""
     name, info = str(stream), stream.intrinsics
     if info is None:
+        cause = f", as {stream.doubt}" if stream.doubt else ""
         raise BadInputError(
-            f"{name} has no intrinsics; record its camera_info, or unpack the bag and add "
+            f"{name} has no intrinsics{cause}; record its camera_info, or unpack the bag and add "
             f"calibration/{stream.name}.yaml."
         )
+    rectified = stream.is_rectified if rectified is None else rectified
     try:
-        if _RECTIFIED.search(name) and info.p[0, 0] if rectified is None else rectified:
-            lens = CameraModel(info.width, info.height, info.p[:, :3])
-            return lens, rigid(np.eye(3), np.linalg.solve(lens.k, info.p[:, 3]))
-        model = {"fisheye": "equidistant"}.get(info.distortion_model, info.distortion_model)
-        if model in ("", "none") and not info.d.any():
-            model = "plumb_bob"
-        # Some drivers name the short model and send the long one's coefficients.
-        if model == "plumb_bob" and len(info.d) == 8:
-            model = "rational_polynomial"
-        return CameraModel(info.width, info.height, info.k, model, info.d), np.eye(4)
+        lens = info.lens(rectified=rectified)
+        if not rectified and not stream.frame_id:  # a transform can then only be to the lens itself
+            return lens, np.eye(4)
+        turn = np.eye(3) if rectified else info.r.T
+        return lens, rigid(turn, turn @ (info.baseline_m - (stream.baseline_in_frame_m or 0)))
     except ValueError as error:
         raise BadInputError(f"Cannot project into {name}: {error}; calibrate it again.") from None
+
+
+def misnamed_notes(stream: Stream) -> list[Note]:
+    """Where the data overrules a topic's name."""
+    is_moot = stream.is_simulated or not stream.intrinsics or stream.intrinsics.has_one_lens
+    if is_moot or stream.is_rectified == says_rectified(str(stream)):
+        return []
+    verdict = "rectified, so P is used" if stream.is_rectified else "raw, so K and D are used"
+    sentence = f"Despite its name, the images and calibration of {stream} show it to be {verdict}."
+    return [Note("rectification", sentence, (Option("rectified"),))]
 
 
 def load_image_for(capture: Capture, lens: CameraModel) -> Array:
@@ -114,17 +126,35 @@ def lidar_of(frames: AlignedFrames) -> Stream:
 class Projector:
     """Loads poses and calibration once."""
 
-    def __init__(self, frames: AlignedFrames, options: ProjectionOptions | None = None) -> None:
+    def __init__(
+        self,
+        frames: AlignedFrames,
+        options: ProjectionOptions | None = None,
+        *,
+        has_lidar: bool = True,
+    ) -> None:
+        """Without a LiDAR, the vehicle's frame stands in for one."""
         self._options = options = options or ProjectionOptions()
-        self.lidar = lidar_of(frames)
-        self.tree = TransformBuffer(frames.static_transforms, frames.poses, self.lidar.frame_id)
-        self.notes = [_motion_note(self.tree)]
+        self._frames = frames
+        if has_lidar:
+            lidar = lidar_of(frames)
+        else:
+            ego = frames.transform_buffer(frames.streams[frames.reference].frame_id).ego
+            lidar = Stream("the vehicle", Kind.CLOUD, frame_id=ego)
+        self._has_lidar, self.sweeps = has_lidar, SweepReader(frames, lidar, options.deskewing)
+        # With the frame that its sweeps are in.
+        self.lidar, self.tree = replace(lidar, frame_id=self.sweeps.frame_id), self.sweeps.tree
+        self.notes = [_motion_note(self.tree), *self.sweeps.notes]
         # By image stream that is not among `cameras`, why not.
         self.left_out: dict[str, str] = {}
         self.cameras = self._choose(frames.streams)
-        self._lenses = {
-            name: camera_model_of(s, options.rectified) for name, s in self.cameras.items()
-        }
+        self._models: dict[tuple[str, Intrinsics | None], tuple[CameraModel, Array]] = {}
+        # The cameras whose frame has x forward, not z.
+        self._turned: set[str] = set()
+        for name, stream in self.cameras.items():
+            self.lens(name)
+            if options.rectified is None:
+                self.notes += misnamed_notes(stream)
         first_ns = time_ns_of(frames[0].captures[frames.reference]) or 0
         given = GivenMounts(frames.streams, self.cameras, self.lidar, self.tree, first_ns)
         for extrinsics in options.extrinsics:
@@ -133,33 +163,109 @@ class Projector:
         for name, stream in list(self.cameras.items()):
             if name not in self._given and not self._is_mounted(stream):
                 self._lacks_mount(name)
+        for name in (name for name in self.cameras if name not in self._given):
+            self._turn_if_not_optical(name)
         for name, cause in self.left_out.items():
             self.notes.append(Note("camera-left-out", f"{name} is left out: {cause}."))
 
-    def lens(self, camera: str) -> CameraModel:
-        return self._lenses[camera][0]
+    def lens(self, camera: str, capture: Capture | None = None) -> CameraModel:
+        """Of that image, or else of the first. It is one object for as long as it is the same."""
+        return self._model(capture.stream if capture else self.cameras[camera])[0]
 
     def sweep(self, frame: AlignedFrame) -> Sweep:
-        return load_sweep(frame.captures[self.lidar.name], self.tree, self._options.deskewing)
+        return self.sweeps.load(frame.captures[self.lidar.name])
 
     def image(self, frame: AlignedFrame, camera: str) -> Array:
-        return load_image_for(frame.captures[camera], self.lens(camera))
+        capture = frame.captures[camera]
+        return load_image_for(capture, self.lens(camera, capture))
 
-    def mount(self, camera: str, time_ns: int) -> Array:
+    def mount(self, camera: str, time_ns: int, capture: Capture | None = None) -> Array:
         """Camera from LiDAR at one time. Raises NoPose only for a camera on a moving joint."""
+        stream = capture.stream if capture else self.cameras[camera]
         optical_from_lidar = self._given.get(camera)
         if optical_from_lidar is None:
-            frame_id = self.cameras[camera].frame_id
-            optical_from_lidar = self.tree.mount(frame_id, self.lidar.frame_id, time_ns)
-        return self._lenses[camera][1] @ optical_from_lidar
+            if not self._is_mounted(stream):
+                raise NoPose(f"no transform links its frame {stream.frame_id} to the LiDAR")
+            optical_from_lidar = self.tree.mount(stream.frame_id, self.lidar.frame_id, time_ns)
+            if camera in self._turned:
+                optical_from_lidar = inverse(BODY_FROM_OPTICAL) @ optical_from_lidar
+        return self._model(stream)[1] @ optical_from_lidar
+
+    def require_points_in_view(self, cameras: Sequence[str]) -> None:
+        """Refuses calibration by which no point lands in any of these cameras' images."""
+        counts = [self._points_in_view(camera) for camera in cameras]
+        if 0 in counts and not any(counts):
+            frames = ", ".join(self.cameras[name].frame_id or name for name in cameras)
+            raise BadInputError(
+                f"No point of {self.lidar} lands in an image of {', '.join(cameras)}; check that "
+                f"{frames} is an optical frame, with z forward, and that its transform runs the "
+                "right way, or choose a camera that sees what the LiDAR does.",
+                Option("extrinsics"),
+                Option("cameras"),
+            )
 
     def view(self, frame: AlignedFrame, camera: str) -> View:
         """Raises NoPose as `mount` does."""
-        sweep_ns, exposure_ns = (time_ns_of(frame.captures[n]) for n in (self.lidar.name, camera))
-        mounted = View(self.lens(camera), self.mount(camera, exposure_ns or 0), "")
+        image = frame.captures[camera]
+        sweep_ns, exposure_ns = map(time_ns_of, (frame.captures.get(self.lidar.name, image), image))
+        mounted = View(self.lens(camera, image), self.mount(camera, exposure_ns or 0, image), "")
         if sweep_ns is None or exposure_ns is None:
             return mounted._replace(uncompensated="the source has no stamps")
         return mounted.through_motion(self.tree, self.lidar.frame_id, sweep_ns, exposure_ns)
+
+    def _model(self, stream: Stream) -> tuple[CameraModel, Array]:
+        if (key := (stream.name, stream.intrinsics)) not in self._models:
+            self._models[key] = camera_model_of(stream, self._options.rectified)
+        return self._models[key]
+
+    def _probes(self, camera: str) -> Iterator[tuple[AlignedFrame, View]]:
+        """A few frames, spread over the source, in which a camera has a place."""
+        for index in np.unique(np.linspace(0, len(self._frames) - 1, _PROBES).astype(int)):
+            if camera in (frame := self._frames[index]).captures:
+                with suppress(NoPose):
+                    yield frame, self.view(frame, camera)
+
+    def _points_in_view(self, camera: str) -> int | None:
+        """In the first probe that has any. None if no probe has a point at all."""
+        count = None
+        for frame, view in self._probes(camera) if self._has_lidar else ():
+            with suppress(BadInputError):  # counted when the frame's turn comes
+                if len((sweep := self.sweep(frame)).xyz):
+                    count = len(view.project(sweep).indices)
+            if count:
+                break
+        return count
+
+    def _turn_if_not_optical(self, camera: str) -> None:
+        """A frame whose z points up is x forward, unless the camera really sees a ceiling."""
+        frame, view = next(self._probes(camera), (None, None))
+        if not frame or not view:
+            return
+        try:
+            time_ns = time_ns_of(frame.captures[camera]) or 0
+            up = self.tree.mount(self.lidar.frame_id, self.tree.ego, time_ns)[:3, 2]
+        except NoPose:
+            return
+        _, y_up, z_up = view.camera_from_lidar[:3, :3] @ up
+        if z_up < max(0.3, 2 * abs(y_up)):
+            return
+        as_given = self._points_in_view(camera) or 0
+        self._turned.add(camera)
+        stream = self.cameras[camera]
+        if self._has_lidar and (self._points_in_view(camera) or 0) <= 10 * as_given:
+            self._turned.remove(camera)
+        elif stem(stream.frame_id) in BODY_NAMES:
+            raise BadInputError(
+                f"{stream} names the vehicle's frame {stream.frame_id}, not its own optical frame; "
+                "correct the driver, or give an extrinsics file.",
+                Option("extrinsics"),
+            )
+        else:
+            sentence = (
+                f"{stream} names {stream.frame_id}, which has x forward and z up, so it is turned "
+                "to the optical frame that REP 103 asks for, with z forward."
+            )
+            self.notes.append(Note("not-optical", sentence))
 
     def _choose(self, streams: Mapping[str, Stream]) -> dict[str, Stream]:
         if wanted := self._options.cameras:
@@ -194,9 +300,8 @@ class Projector:
 
 def _motion_note(tree: TransformBuffer) -> Note:
     if track := tree.track:
-        return Note(
-            "motion", f"Motion is that of {track.child} in {track.parent}, from {track.topic}."
-        )
+        child = track.child or "the LiDAR"
+        return Note("motion", f"Motion is that of {child} in {track.parent}, from {track.topic}.")
     return Note("no-motion", f"Motion was not compensated: {why_no_poses(tree)}.")
 
 

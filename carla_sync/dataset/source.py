@@ -1,5 +1,6 @@
 """Opens a source: a bag, an unpacked folder, or a plain folder of images."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from carla_sync.bags.bag import Bag
@@ -20,18 +21,19 @@ def open_frames(
 ) -> AlignedFrames:
     """With `needs`, such as `{Role.COLOUR: "front", Role.LIDAR: None}`, a frame takes only those
     sensors, which `chosen` then holds by role."""
+    matching = matching or Matching()
     if path.is_dir():
         require_finished(path)
     if is_unpacked_folder(path) or loose_images(path):
-        if matching not in (None, Matching()):
+        if replace(matching, base_frame=None, world_frame=None) != Matching():
             raise BadInputError(
                 f"{path} is already matched; leave out the matching options, or give them with "
                 "the bag."
             )
-        return FolderFrames(path, needs)
-    bag = Bag(path, on_progress)
+        return FolderFrames(path, needs, matching.frame_choice)
+    bag = Bag(path, on_progress, matching.window)
     try:
-        return BagFrames(bag, matching or Matching(), needs)
+        return BagFrames(bag, matching, needs)
     except BaseException:
         bag.close()
         raise

@@ -1,6 +1,7 @@
 """A cloud as plain coordinates at one instant."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -11,7 +12,7 @@ from carla_sync.dataset.matching_options import require_choice
 from carla_sync.dataset.transform_buffer import TransformBuffer
 from carla_sync.errors import BadInputError, CarlaSyncError, Note, Option
 from carla_sync.geometry.trajectories import NoPose, deskew
-from carla_sync.geometry.transforms import Array
+from carla_sync.geometry.transforms import Array, inverse, transform_points
 from carla_sync.messages.point_times import (
     SHARE_OF_SWEEP,
     TIME_UNITS,
@@ -22,8 +23,8 @@ from carla_sync.messages.point_times import (
 INTENSITY_FIELDS = ("intensity", "reflectivity", "signal", "i")
 # Even a cloud in UTM stays below this. Some drivers mark a miss with the largest float.
 _OFF_EARTH_M = 1e8
-# No driver counts this far, and one such value would scale all the others to zero.
-_ABSURD_INTENSITY = np.float32(2**24)
+# A simulated sweep that needs no point times.
+_ONE_INSTANT = "one-instant"
 
 
 @dataclass(frozen=True)
@@ -35,17 +36,21 @@ class Deskewing:
     unit: str | None = None
     # `start`, `middle` or `end` of the sweep.
     stamp_marks: str | None = None
+    # `stamp`, `start` or `end`: the instant that the clouds are already de-skewed to.
+    deskewed_to: str | None = None
 
     def __post_init__(self) -> None:
         require_choice("unit", self.unit, TIME_UNITS)
         require_choice("stamp_marks", self.stamp_marks, SHARE_OF_SWEEP)
+        require_choice("deskewed_to", self.deskewed_to, ("stamp", "start", "end"))
 
 
 @dataclass(frozen=True, eq=False)
 class Sweep:
     """The valid points of a cloud. A miss is the origin, not a number, or absurdly far."""
 
-    # N x 3 float32, in the sensor's frame; at `time_ns` if de-skewed, or else as measured.
+    # N x 3 float32, in the sensor's frame, or the vehicle's if the cloud is in the world's; at
+    # `time_ns` if de-skewed, or else as measured.
     xyz: Array
     # Of each point in the flattened cloud.
     indices: Array
@@ -60,6 +65,8 @@ class Sweep:
     # What was made of the point times, as a code and as a clause.
     outcome: str = "no-point-times"
     timing: str = "no point times, so its points are taken as one instant"
+    # What moved the points out of their message's own frame, if anything did.
+    sweep_from_cloud: Array | None = None
 
     @property
     def is_deskewed(self) -> bool:
@@ -71,31 +78,67 @@ class Sweep:
         layout = self.cloud.dtype
         names = [f"measured_{n}" if n in self.deskewed_by else n for n in layout.names or ()]
         cloud = self.cloud.astype([(name, layout[i]) for i, name in enumerate(names)])
-        for axis, values in zip("xyz", self.xyz.T, strict=True):
+        xyz = self.xyz
+        if self.sweep_from_cloud is not None:
+            xyz = transform_points(inverse(self.sweep_from_cloud), xyz)
+        for axis, values in zip("xyz", xyz.T, strict=True):
             cloud[axis][self.indices] = values
         return cloud
 
     def field(self, *names: str) -> Array | None:
         """The first of these fields that the cloud has, for the valid points."""
-        found = (name for name in names if name in (self.cloud.dtype.names or ()))
-        name = next((name for name in found if self.cloud[name].ndim == 1), None)
-        return self.cloud[name][self.indices] if name else None
+        field = first_field(self.cloud, names)
+        return None if field is None else field[self.indices]
+
+
+def first_field(cloud: Array, names: Sequence[str]) -> Array | None:
+    """Of a flattened cloud. Only a field with one value for each point counts."""
+    found = (cloud[name] for name in names if name in (cloud.dtype.names or ()))
+    return next((field for field in found if field.ndim == 1), None)
 
 
 def time_ns_of(capture: Capture) -> int | None:
     return None if capture.stamp_ns is None else capture.stamp_ns + capture.stream.offset_ns
 
 
-def load_sweep(capture: Capture, tree: TransformBuffer, deskewing: Deskewing) -> Sweep:
+def load_sweep(
+    capture: Capture, tree: TransformBuffer, deskewing: Deskewing, frame_id: str | None = None
+) -> Sweep:
+    """In that frame, or by default in the message's own."""
+    own, time_ns = capture.frame_id, time_ns_of(capture)
+    if frame_id is None or own == frame_id:
+        return _deskewed(_valid_points(capture), capture, tree, deskewing)
+    where = f"A cloud of {capture.stream} is in the frame {own}"
+    if not tree.connects(own, frame_id):
+        raise BadInputError(f"{where}, which no transform links to {frame_id}; record one.")
+    try:
+        moving = tree.mount(frame_id, own, time_ns or 0)
+    except NoPose as error:
+        raise BadInputError(f"{where}, and has no pose, as {error}.") from None
+    if tree.is_world(own):
+        timing = "in a world frame, so taken as already de-skewed"
+        sweep = replace(_valid_points(capture, float), outcome="in-world", timing=timing)
+    else:
+        sweep = _deskewed(_valid_points(capture), capture, tree, deskewing)
+    xyz = transform_points(moving, sweep.xyz).astype(np.float32)
+    return replace(sweep, xyz=xyz, sweep_from_cloud=moving)
+
+
+def _valid_points(capture: Capture, precision: type = np.float32) -> Sweep:
     cloud, stream = capture.load().reshape(-1), capture.stream
     if not {"x", "y", "z"} <= set(cloud.dtype.names or ()):
         raise BadInputError(
             f"{capture.file or stream.topic} has no x, y and z fields; choose another cloud."
         )
     with np.errstate(over="ignore", invalid="ignore"):
-        xyz = np.array([cloud[axis] for axis in "xyz"], np.float32)
+        xyz: Array = np.array([cloud[axis] for axis in "xyz"], precision)
         index = np.flatnonzero((abs(xyz) < _OFF_EARTH_M).all(axis=0) & xyz.any(axis=0))
     sweep = Sweep(xyz.take(index, axis=1).T, index, cloud, time_ns_of(capture))
+    return replace(sweep, outcome=_ONE_INSTANT) if stream.is_simulated else sweep
+
+
+def _deskewed(sweep: Sweep, capture: Capture, tree: TransformBuffer, deskewing: Deskewing) -> Sweep:
+    cloud, index = sweep.cloud, sweep.indices
 
     def as_measured(outcome: str, cause: object) -> Sweep:
         return replace(sweep, outcome=outcome, timing=f"not de-skewed, as {cause}")
@@ -113,12 +156,18 @@ def load_sweep(capture: Capture, tree: TransformBuffer, deskewing: Deskewing) ->
     # A point whose own time is not in the sweep stays where it was measured.
     offsets_s = times.offsets_s[index]
     offsets_s[~((offsets_s >= times.first_s - 1e-6) & (offsets_s <= times.last_s + 1e-6))] = 0
+    timing, fields = f"de-skewed to its stamp; {times.describe()}", times.fields
+    poses = partial(tree.world_from, capture.frame_id)
     try:
-        poses = partial(tree.world_from, stream.frame_id)
-        still = deskew(sweep.xyz, offsets_s, sweep.time_ns, poses)
+        if instant := deskewing.deskewed_to:
+            at_s = {"start": times.first_s, "end": times.last_s}.get(instant, 0)
+            still, timing = sweep.xyz, "already de-skewed"
+            if at_s:
+                still = deskew(still, np.full(len(index), at_s), sweep.time_ns, poses)
+        else:
+            still = deskew(sweep.xyz, offsets_s, sweep.time_ns, poses)
     except NoPose as error:
         return replace(as_measured("no-pose", error), offsets_s=offsets_s)
-    timing, fields = f"de-skewed to its stamp; {times.describe()}", times.fields
     return replace(
         sweep, xyz=still, offsets_s=offsets_s, deskewed_by=fields, outcome="deskewed", timing=timing
     )
@@ -151,6 +200,7 @@ class SweepTally:
         return [
             Note(outcome, f"{name}, {count:,} of its clouds: {self._wording[outcome]}.")
             for outcome, count in self._counts.items()
+            if outcome != _ONE_INSTANT
         ]
 
     def notes(self, name: str) -> list[Note]:
@@ -158,24 +208,3 @@ class SweepTally:
         return self.timing_notes(name) + (
             [Note("no-return", misses)] if self.invalid_points else []
         )
-
-
-class IntensityScale:
-    """Drivers count intensity to 1, to 255 or beyond, and each dataset expects one range. One
-    scale serves all of a stream's clouds, set by the first that shows any."""
-
-    def __init__(self, stream: str, notes: list[Note]) -> None:
-        self._stream, self._notes = stream, notes
-        self._full = 0.0
-
-    def shares(self, sweep: Sweep) -> Array:
-        """From 0 to 1, and 0 if the cloud has no intensity."""
-        field = sweep.field(*INTENSITY_FIELDS)
-        if field is None:
-            return np.zeros(len(sweep.xyz), np.float32)
-        values = np.where((field > 0) & (field < _ABSURD_INTENSITY), field, 0).astype(np.float32)
-        if not self._full and (top := float(values.max(initial=0))) > 0:
-            self._full = 1 if top <= 1 else 255 if top <= 255 else 2 ** int(top).bit_length()
-            sentence = f"{self._stream}: intensity is read as 0 to {self._full:g}."
-            self._notes.append(Note("intensity-scale", sentence))
-        return (values / (self._full or 1)).clip(max=1)

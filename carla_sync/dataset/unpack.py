@@ -18,12 +18,12 @@ import numpy as np
 from carla_sync.dataset import ground_truth
 from carla_sync.dataset.bag_frames import BagFrames
 from carla_sync.dataset.catalogue import Role
-from carla_sync.dataset.file_formats import CALIBRATION, Encoded, encode_points, image_file
+from carla_sync.dataset.file_formats import Encoded, encode_points, image_file
 from carla_sync.dataset.folder_summary import FILE_NAME, FolderSummary, StoredPoses, StreamSummary
 from carla_sync.dataset.ground_truth import GroundTruth
 from carla_sync.dataset.projection import why_no_poses
-from carla_sync.dataset.sweeps import Deskewing, SweepTally, load_sweep
-from carla_sync.dataset.transform_buffer import TransformBuffer
+from carla_sync.dataset.sweep_reader import SweepReader
+from carla_sync.dataset.sweeps import Deskewing, SweepTally
 from carla_sync.errors import BadInputError, CarlaSyncError, Note, Option
 from carla_sync.files.output import write_new
 from carla_sync.files.text import csv_cell
@@ -56,14 +56,15 @@ class FileFormats:
 
 class _Deskewer:
     def __init__(self, frames: BagFrames, deskewing: Deskewing) -> None:
-        self._frames, self._deskewing = frames, deskewing
-        self._trees = {
-            name: TransformBuffer(frames.static_transforms, frames.poses, stream.frame_id)
+        self._frames = frames
+        self._readers = {
+            name: SweepReader(frames, stream, deskewing)
             for name, stream in frames.streams.items()
             if stream.role in (Role.LIDAR, Role.RADAR)
         }
-        if not any(tree.track for tree in self._trees.values()):
-            cause = next(map(why_no_poses, self._trees.values()), "there is no point cloud")
+        trees = [reader.tree for reader in self._readers.values()]
+        if not any(tree.track for tree in trees):
+            cause = next(map(why_no_poses, trees), "there is no point cloud")
             raise BadInputError(
                 f"Nothing can be de-skewed, as {cause}; unpack without it.", Option("deskew")
             )
@@ -72,16 +73,19 @@ class _Deskewer:
 
     def apply(self, index: int, stream: str, points: Array) -> Array:
         """One frame's decoded cloud, with the same points in the same order. Safe on any thread."""
-        if stream not in self._trees:
+        if stream not in self._readers:
             return points
         capture = replace(self._frames[index].captures[stream], load=lambda: points)
-        sweep = load_sweep(capture, self._trees[stream], self._deskewing)
+        sweep = self._readers[stream].load(capture)
         with self._lock:
             self._tallies[stream].add(sweep)
         return sweep.as_cloud().reshape(points.shape) if sweep.is_deskewed else points
 
     def notes(self) -> list[Note]:
-        return [note for name, tally in self._tallies.items() for note in tally.timing_notes(name)]
+        tested = [note for reader in self._readers.values() for note in reader.notes]
+        return tested + [
+            n for name, tally in self._tallies.items() for n in tally.timing_notes(name)
+        ]
 
 
 def unpack(
@@ -114,9 +118,8 @@ def _prepare(frames: BagFrames, folder: Path) -> None:
     for name, stream in frames.streams.items():
         place = folder / stream.kind.value / ("" if stream.kind is Kind.SAMPLE else name)
         place.mkdir(parents=True, exist_ok=True)
-        if stream.intrinsics:
-            text = stream.intrinsics.as_yaml(name)
-            write_new(folder / CALIBRATION / f"{name}.yaml", text.encode())
+    for path, text in frames.calibration_files().items():
+        write_new(folder / path, text.encode())
 
 
 def _write_frames(
@@ -127,12 +130,12 @@ def _write_frames(
     with ThreadPoolExecutor(WORKERS) as workers:
         for index in range(len(frames)):
             payloads = {
-                name: frames.bag.read(frames.streams[name].topic, number)
-                for name, number in frames.messages(index).items()
+                name: frames.read(name, number) for name, number in frames.messages(index).items()
             }
             _keep_truth(truth, frames, index, folder)
             job = workers.submit(_write_frame, frames, payloads, folder, index, formats, deskewer)
-            pending.append((job, sum(len(payload.data) for payload in payloads.values())))
+            sizes = (len(p.data) for p in payloads.values() if isinstance(p, Payload))
+            pending.append((job, sum(sizes)))
             while len(pending) > 2 * WORKERS or (
                 len(pending) > 2 and sum(size for _, size in pending) > _PENDING_BYTES
             ):
@@ -152,7 +155,7 @@ def _keep_truth(truth: GroundTruth, frames: BagFrames, index: int, folder: Path)
 
 def _write_frame(
     frames: BagFrames,
-    payloads: dict[str, Payload],
+    payloads: dict[str, Payload | DecodeError],
     folder: Path,
     index: int,
     formats: FileFormats,
@@ -244,6 +247,7 @@ def _summarise(frames: BagFrames, tables: _Tables) -> FolderSummary:
             **dict(line.ledger.account()),
             **vars(line.stream),
             time_source="receive" if line.choice.on_receive_time else "header",
+            other_frame_ids=frames.other_frame_ids(name),
             sweep_shift_ns=line.sweep_shift_ns,
             gaps=Gaps.of(tables.gaps_ns[name]),
         )

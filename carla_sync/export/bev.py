@@ -10,8 +10,8 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from carla_sync.dataset.sweeps import Deskewing, load_sweep
-from carla_sync.dataset.transform_buffer import TransformBuffer
+from carla_sync.dataset.sweep_reader import SweepReader
+from carla_sync.dataset.sweeps import Deskewing
 from carla_sync.errors import BadInputError, CarlaSyncError, Option
 from carla_sync.export.exporter import BagExport, ExportSummary
 from carla_sync.files.output import write_new
@@ -71,7 +71,9 @@ class BevExporter:
         bag.require_lidar()
         frames = bag.frames
         lidar = frames.streams[frames.reference]
-        tree = TransformBuffer(frames.static_transforms, frames.poses, lidar.frame_id)
+        sweeps = SweepReader(frames, lidar, self._deskewing)
+        tree = sweeps.tree
+        bag.notes += sweeps.notes
         bag.note(
             "grid-frame",
             f"The grid is in the frame {tree.ego}."
@@ -79,7 +81,7 @@ class BevExporter:
             else "No transform places the LiDAR on a vehicle, so the grid is in the LiDAR's own "
             "frame, and the split counts from its height.",
         )
-        filled = list(in_order(self._jobs(bag, tree)))
+        filled = list(in_order(self._jobs(bag, sweeps)))
         if bag.sweeps[lidar.name].valid_points and not any(filled):
             sentence = f"No point of {lidar.topic} is in the grid; raise its range."
             raise CarlaSyncError(sentence, Option("range_m"))
@@ -91,15 +93,15 @@ class BevExporter:
             csv.writer(file, lineterminator="\n").writerows([header, *self._index])
         return ExportSummary(format="bev", grid=asdict(self._grid))
 
-    def _jobs(self, bag: BagExport, tree: TransformBuffer) -> Iterator[Callable[[], bool]]:
-        frames, lidar = bag.frames, bag.frames.reference
+    def _jobs(self, bag: BagExport, sweeps: SweepReader) -> Iterator[Callable[[], bool]]:
+        frames, lidar, tree = bag.frames, bag.frames.reference, sweeps.tree
         ego_box = frames.catalogue.sidecar and frames.catalogue.sidecar.ego_box
         for index in bag.frame_indices():
             capture = frames[index].captures[lidar]
             messages = {lidar: frames.messages(index)[lidar]}
             with bag.leaving_out_failures(messages, f"Frame {index}"):
-                sweep = load_sweep(capture, tree, self._deskewing)
-                ego_from_lidar = tree.mount(tree.ego, capture.frame_id, sweep.time_ns or 0)
+                sweep = sweeps.load(capture)
+                ego_from_lidar = tree.mount(tree.ego, sweeps.frame_id, sweep.time_ns or 0)
                 bag.sweeps[lidar].add(sweep)
                 bag.keep(messages)
                 name = f"{len(self._index):06d}"

@@ -12,7 +12,6 @@ import numpy as np
 
 from carla_sync.dataset.catalogue import Role, Stream
 from carla_sync.dataset.png import encode_png
-from carla_sync.dataset.transform_buffer import TransformBuffer
 from carla_sync.errors import Note
 from carla_sync.export.exporter import BagExport, ExportSummary
 from carla_sync.export.images import CLASSES, ImageExporter, Job, LabelledImage
@@ -107,7 +106,7 @@ class CocoExporter(ImageExporter):
 def _companions_of(bag: BagExport, camera: Stream) -> dict[Role, str]:
     """By role, the stream whose every pixel looks where this camera's does."""
     frames, found = bag.frames, {}
-    tree = TransformBuffer(frames.static_transforms, frames.poses, camera.frame_id)
+    tree = frames.transform_buffer(camera.frame_id)
     for other in (stream for stream in frames.streams.values() if stream.role in _COMPANIONS):
         lenses = [s.intrinsics and s.intrinsics.as_yaml("") for s in (camera, other)]
         if lenses[0] and lenses[0] == lenses[1] and tree.connects(camera.frame_id, other.frame_id):

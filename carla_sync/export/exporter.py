@@ -200,7 +200,7 @@ def export(
             on_progress((len(done) + share) / len(bags))
 
         for path, side in split.bags:
-            with Bag(path) as bag:
+            with Bag(path, window=matching.window) as bag:
                 try:
                     started = BagExport(BagFrames(bag, matching), split, side, show)
                     done.append(_add(exporter, started).finish(worded))

@@ -12,7 +12,6 @@ from scipy.spatial import KDTree
 from carla_sync.campaign.manifest import FILE_NAME, read_manifest
 from carla_sync.dataset.frames import AlignedFrames
 from carla_sync.dataset.sweeps import time_ns_of
-from carla_sync.dataset.transform_buffer import TransformBuffer
 from carla_sync.errors import BadInputError, Note, Option
 from carla_sync.geometry.transforms import Array
 from carla_sync.recording.sidecar import find_sidecar
@@ -126,7 +125,7 @@ def _cut(frames: AlignedFrames, share: float) -> FrameSides:
 def _on_the_path(frames: AlignedFrames, times_ns: Array, path_times_ns: Array) -> Array:
     """Whether at each time the vehicle was where it also is during the others."""
     sensor = frames.streams[frames.reference].frame_id
-    track = TransformBuffer(frames.static_transforms, frames.poses, sensor).track
+    track = frames.transform_buffer(sensor).track
     if track is None:
         return np.zeros(len(times_ns), bool)
     order = np.argsort(track.stamps_ns, kind="stable")

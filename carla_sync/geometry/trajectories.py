@@ -12,6 +12,13 @@ MAX_GAP_NS = 1_500_000_000
 # Drivers round point times, so a sweep may seem to begin just before its first pose.
 _ROUNDING_NS = 1_000
 _SWEEP_STEPS = 64
+# A step this many times faster than both of its neighbours is a jump.
+_JUMP_RATIO = 5
+_LEAST_JUMP_M = 1e-3
+# At this distance, a turn of a link is weighed against a shift.
+_LEVER_M = 5.0
+_FLIP_SIZES_M = (0.03, 0.12, 0.5, 2.0)
+_LEAST_FLIPS = 6
 
 
 class NoPose(Exception):
@@ -21,8 +28,9 @@ class NoPose(Exception):
 class Trajectory:
     """Straight lines and steady turns between samples. Nothing is extrapolated."""
 
-    def __init__(self, stamps_ns: Array, xyz_xyzw: Array) -> None:
+    def __init__(self, stamps_ns: Array, xyz_xyzw: Array, max_gap_ns: int = MAX_GAP_NS) -> None:
         """The samples are in recorded order, which shows where a clock restarted."""
+        self._max_gap_ns = max_gap_ns
         runs = np.split(stamps_ns, np.flatnonzero(np.diff(stamps_ns) < -MAX_GAP_NS) + 1)
         self._runs_ns = np.array([(run.min(), run.max()) for run in runs])
         self.stamps_ns, firsts = np.unique(stamps_ns, return_index=True)
@@ -42,8 +50,9 @@ class Trajectory:
         before = np.searchsorted(known_ns, wanted_ns, side="right") - 1
         after = np.searchsorted(known_ns, wanted_ns)
         since_ns, gap_ns = wanted_ns - known_ns[before], known_ns[after] - known_ns[before]
-        if ((gap_ns > MAX_GAP_NS) & (np.minimum(since_ns, gap_ns - since_ns) > _ROUNDING_NS)).any():
-            raise NoPose(f"it lies in a gap of over {MAX_GAP_NS / 1e9:g} s between poses")
+        is_between = np.minimum(since_ns, gap_ns - since_ns) > _ROUNDING_NS
+        if (is_between & (gap_ns > self._max_gap_ns)).any():
+            raise NoPose(f"it lies in a gap of over {self._max_gap_ns / 1e9:g} s between poses")
         share = (since_ns / np.maximum(gap_ns, 1))[:, None]
         first, second = self._xyz_xyzw[before], self._xyz_xyzw[after]
         start = Rotation.from_quat(first[:, 3:])
@@ -52,6 +61,55 @@ class Trajectory:
         poses[:, :3, :3] = (start * Rotation.from_rotvec(turn * share)).as_matrix()
         poses[:, :3, 3] = first[:, :3] + share * (second[:, :3] - first[:, :3])
         return poses
+
+
+def travel_and_jumps(stamps_ns: Array, xyz: Array) -> tuple[float, Array]:
+    """The extent in metres of a path without its jumps, and the stamps before and after each
+    jump of over a metre."""
+    stamps_ns, firsts = np.unique(stamps_ns, return_index=True)
+    steps = np.diff(xyz[firsts], axis=0)
+    if not len(steps):
+        return 0.0, np.zeros((0, 2), np.int64)
+    lengths_m = np.linalg.norm(steps, axis=1)
+    speeds = lengths_m / np.diff(stamps_ns)
+    beside = np.pad(speeds, 1, mode="reflect")
+    jumps = speeds > _JUMP_RATIO * np.maximum(beside[:-2], beside[2:])
+    jumps &= lengths_m > _LEAST_JUMP_M
+    path = np.cumsum(np.vstack([np.zeros(3), steps[~jumps]]), axis=0)
+    # Stamps that come in bursts make steps fast, but not long.
+    beside_m = np.pad(lengths_m, 1, mode="reflect")
+    usual_m = np.minimum(beside_m[:-2], beside_m[2:])
+    (far,) = np.nonzero(jumps & (lengths_m > np.maximum(1, _JUMP_RATIO * usual_m)))
+    return float(np.linalg.norm(np.ptp(path, axis=0))), stamps_ns[far[:, None] + (0, 1)]
+
+
+def flips_between_two(stamps_ns: Array, xyz_xyzw: Array) -> bool:
+    """Whether poses come from two publishers that disagree. They then step out and back by the
+    same offset again and again, which neither noise nor uneven stamps do."""
+    order = np.argsort(stamps_ns, kind="stable")
+    times_s = (stamps_ns[order] - stamps_ns.min()) / 1e9
+    turns = xyz_xyzw[order, 3:] / np.linalg.norm(xyz_xyzw[order, 3:], axis=1, keepdims=True)
+    turns[1:] *= np.cumprod(np.where((turns[1:] * turns[:-1]).sum(axis=1) < 0, -1, 1))[:, None]
+    places = np.column_stack([xyz_xyzw[order, :3], 2 * _LEVER_M * turns])
+    steps = np.diff(places, axis=0)
+    # The usual velocity there, over so many samples that one offset hardly counts.
+    at = np.arange(len(steps))
+    first, last = (at - 6).clip(0), (at + 6).clip(max=len(steps))
+    velocity = (places[last] - places[first]) / (times_s[last] - times_s[first] + 1e-9)[:, None]
+    excess = steps - velocity * np.diff(times_s)[:, None]
+    # A wrong stamp makes a step seem too long or too short, but never backwards or aside.
+    ahead_s = (steps * velocity).sum(axis=1) / ((velocity * velocity).sum(axis=1) + 1e-18)
+    astray_m = np.linalg.norm(steps - ahead_s.clip(0)[:, None] * velocity, axis=1)
+    excess_m = np.linalg.norm(excess, axis=1)
+    is_astray = astray_m > excess_m / 4
+    for size_m in _FLIP_SIZES_M:
+        is_flip = excess_m > size_m
+        if len(flips := excess[is_flip]) >= max(_LEAST_FLIPS, len(steps) / 50):
+            left_m = np.linalg.norm(flips[1:] + flips[:-1], axis=1)
+            is_undone = np.mean(left_m < 0.3 * np.linalg.norm(flips[1:], axis=1)) > 0.8
+            if is_undone and np.mean((is_astray & (astray_m > size_m))[is_flip]) > 0.4:
+                return True
+    return False
 
 
 def deskew(

@@ -66,6 +66,28 @@ class ClockComparison:
             gaps.append(sensor_ns - reference_ns)
         return np.concatenate(gaps)
 
+    def late_cameras(self, threshold_ns: int) -> Iterator[Finding]:
+        """Those that keep so steadily to one side of the reference that most frames lack them."""
+        for sensor in self.sensors[1:]:
+            if sensor.topic.kind not in (Kind.IMAGE, Kind.VIDEO):
+                continue
+            gaps_ns = self.pair_gaps_ns(sensor)
+            missed_ns = gaps_ns[abs(gaps_ns) > threshold_ns]
+            # A camera that is merely slower than the reference still pairs most of its own images.
+            if 2 * (len(gaps_ns) - len(missed_ns)) >= min(len(gaps_ns), len(sensor.stamps_ns)):
+                continue
+            gap_ns = round(int(np.sort(missed_ns)[len(missed_ns) // 2]), -5)
+            message = (
+                f"{len(missed_ns):,} of {len(gaps_ns):,} frames have no image of it within "
+                f"{threshold_ns / 1e6:g} ms: the nearest is mostly stamped {abs(gap_ns) / 1e6:g} "
+                f"ms {'after' if gap_ns > 0 else 'before'} {self.reference.name}. If its driver "
+                "stamps on arrival, stamp at exposure or give an offset; otherwise raise the "
+                "threshold."
+            )
+            options = Option("offsets_ns"), Option("threshold_ns")
+            figures = {"count": len(missed_ns), "offset_s": gap_ns / 1e9}
+            yield error("unmatched", sensor.name, message, *options, **figures)
+
     def suggested_threshold_ms(self) -> int | None:
         """The nearest message is at most half a period away, plus jitter; any further, and one
         was dropped."""

@@ -7,10 +7,11 @@ import numpy as np
 from carla_sync.alignment.drift import MountCheck, check_mounts
 from carla_sync.bags.bag import Bag
 from carla_sync.dataset.catalogue import SENSOR_KINDS, Catalogue, Role, Stream, find_stream
-from carla_sync.dataset.matching_options import Matching, lidar_packets, packets_advice
+from carla_sync.dataset.matching_options import Matching, threshold_ns
 from carla_sync.dataset.projection import ProjectionOptions
 from carla_sync.inspection.clocks import ClockComparison
 from carla_sync.inspection.cloud_statistics import CloudStatistics
+from carla_sync.inspection.conventions import convention_findings
 from carla_sync.inspection.report import BagReport, Finding, TopicReport, error, warning
 from carla_sync.inspection.timing import TopicTiming
 from carla_sync.inspection.value_statistics import (
@@ -58,7 +59,10 @@ class Inspection:
         self.start_ns = min((int(t.topic.arrival_ns[0]) for t in running), default=0)
         end_ns = max((int(t.topic.arrival_ns[-1]) for t in running), default=0)
         topics = {timing.name: timing.report() for timing in self.timings}
-        findings = [*_bag_findings(bag), *(f for t in filled for f in t.findings(self.start_ns))]
+        findings = [
+            *_bag_findings(catalogue),
+            *(f for t in filled for f in t.findings(self.start_ns)),
+        ]
 
         stamped = [t for t in filled if t.is_sensor and t.is_stamped]
         sensors = _reference_first(catalogue, matching, stamped)
@@ -66,6 +70,7 @@ class Inspection:
         self.pair_gaps_ns: dict[str, Times] = {}
         if self.clocks:
             findings += self.clocks.findings()
+            findings += self.clocks.late_cameras(threshold_ns(catalogue, matching))
             for name, drift in self.clocks.drifts.items():
                 topics[name].drift_ppm = drift.parts_per_billion / 1e3 if drift else None
             for sensor in sensors[1:]:
@@ -76,7 +81,8 @@ class Inspection:
             stream.topic: _statistics(catalogue, stream, topics[stream.topic], encodings)
             for stream in catalogue.of_kind(*SENSOR_KINDS)
         }
-        findings += _examine(bag, statistics, on_progress)
+        findings += _examine(catalogue, statistics, on_progress)
+        findings += convention_findings(catalogue, matching)
         mounts = check_mounts(bag, matching, projection, self.start_ns)
         findings += _mount_findings(mounts)
         self.report = BagReport(
@@ -122,14 +128,15 @@ def _statistics(
 
 
 def _examine(
-    bag: Bag, statistics: Mapping[str, ValueStatistics], on_progress: Progress
+    catalogue: Catalogue, statistics: Mapping[str, ValueStatistics], on_progress: Progress
 ) -> Iterator[Finding]:
     """Reads every cloud and a spread of the rest, in recorded order, so that nothing compressed
     is unpacked twice."""
     visits = []
-    for topic in (bag.topics[name] for name in statistics):
-        spread = set(np.linspace(0, len(topic) - 1, _IN_DEPTH[topic.kind]).astype(int).tolist())
-        numbers = range(len(topic)) if topic.kind is Kind.CLOUD else spread
+    for name in statistics:
+        topic, kind = catalogue.bag.topics[name], catalogue.streams[name].kind
+        spread = set(np.linspace(0, len(topic) - 1, _IN_DEPTH[kind]).astype(int).tolist())
+        numbers = range(len(topic)) if kind is Kind.CLOUD else spread
         visits += [(int(topic.arrival_ns[n]), topic.name, n, n in spread) for n in numbers]
     for done, (_, name, number, in_depth) in enumerate(sorted(visits)):
         statistics[name].add(number, in_depth=in_depth)
@@ -138,7 +145,8 @@ def _examine(
         yield from sensor.finish()
 
 
-def _bag_findings(bag: Bag) -> Iterator[Finding]:
+def _bag_findings(catalogue: Catalogue) -> Iterator[Finding]:
+    bag = catalogue.bag
     fix = "Every complete message was read; copy the bag again if the original is whole"
     if bag.path.is_dir() and any(bag.path.glob("*.mcap")):
         fix += ", or run `carla-sync recover` to make it playable"
@@ -146,9 +154,8 @@ def _bag_findings(bag: Bag) -> Iterator[Finding]:
         yield error("truncated", None, f"{loss}. {fix}.")
     if not any(len(topic) for topic in bag.topics.values()):
         yield error("empty", None, "The bag has no messages; check the recorder's topics and QoS.")
-    if not bag.of_kind(Kind.CLOUD):
-        for topic in lidar_packets(bag):
-            yield warning("packets-only", topic.name, packets_advice(topic))
+    for topic, note in catalogue.unread.items():
+        yield warning(note.code, topic, note.sentence)
 
 
 def _mount_findings(mounts: Mapping[str, MountCheck]) -> Iterator[Finding]:

@@ -26,7 +26,8 @@ class TopicTiming:
         self.name = topic.name
         # Only a sensor promises a steady rate and one clock; /tf or a log has many publishers.
         self.is_sensor = topic.stamps_ns is not None and (
-            topic.kind in (*SENSOR_KINDS, Kind.PACKETS) or topic.type == "sensor_msgs/msg/LaserScan"
+            topic.kind in (*SENSOR_KINDS, Kind.PACKETS, Kind.VIDEO)
+            or topic.type == "sensor_msgs/msg/LaserScan"
         )
         self.fault = None if topic.stamps_ns is None else stamp_fault(topic.timing)
         self.is_stamped = topic.stamps_ns is not None and self.fault is None

@@ -43,7 +43,7 @@ class ValueStatistics:
 
     def __init__(self, catalogue: Catalogue, stream: Stream, report: TopicReport) -> None:
         self.topic, self.role, self.report = stream.topic, stream.role, report
-        self._bag = catalogue.bag
+        self._bag, self._read = catalogue.bag, catalogue.read
         self._labels = catalogue.sidecar.labels if catalogue.sidecar else {}
         self._ranges: dict[str, _RunningRange] = defaultdict(_RunningRange)
         self._classes: Counter[int] = Counter()
@@ -55,7 +55,7 @@ class ValueStatistics:
         self.report.examined += 1
         stamp_ns = int(self._bag.topics[self.topic].timing.stamps_ns[number])
         try:
-            self._add(self._bag.read(self.topic, number), stamp_ns, in_depth)
+            self._add(self._read(self.topic, number), stamp_ns, in_depth)
         except DecodeError as problem:
             self._undecodable += 1
             self._first_problem = self._first_problem or problem

@@ -46,6 +46,15 @@ _VISION_FIELDS = {
     "Detection2DArray": "std_msgs/Header header;Detection2D[] detections",
     "Detection3DArray": "std_msgs/Header header;Detection3D[] detections",
 }
+# Other packages' sensor messages. A bag need not carry their definitions.
+_SENSOR_FIELDS = {
+    "ffmpeg_image_transport_msgs/msg/FFMPEGPacket": "std_msgs/Header header;int32 width;"
+    "int32 height;string encoding;uint64 pts;uint8 flags;bool is_bigendian;uint8[] data",
+    "foxglove_msgs/msg/CompressedVideo": "builtin_interfaces/Time timestamp;string frame_id;"
+    "uint8[] data;string format",
+    "velodyne_msgs/msg/VelodynePacket": "builtin_interfaces/Time stamp;uint8[1206] data",
+    "velodyne_msgs/msg/VelodyneScan": "std_msgs/Header header;VelodynePacket[] packets",
+}
 
 
 class Message(NamedTuple):
@@ -57,8 +66,9 @@ class Message(NamedTuple):
 @cache
 def typestore() -> Typestore:
     store = get_typestore(Stores.ROS2_HUMBLE)
-    for name, fields in _VISION_FIELDS.items():
-        store.register(get_types_from_msg(fields.replace(";", "\n"), f"vision_msgs/msg/{name}"))
+    vision = {f"vision_msgs/msg/{name}": fields for name, fields in _VISION_FIELDS.items()}
+    for name, fields in (vision | _SENSOR_FIELDS).items():
+        store.register(get_types_from_msg(fields.replace(";", "\n"), name))
     return store
 
 

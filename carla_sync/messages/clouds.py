@@ -10,7 +10,7 @@ import numpy as np
 from carla_sync.geometry.transforms import Array
 from carla_sync.messages import cdr
 from carla_sync.messages.cdr import DecodeError, Payload, frame_name
-from carla_sync.messages.kinds import LIVOX
+from carla_sync.messages.kinds import LIVOX, VELODYNE_SCAN
 
 _POINT_FIELD = "sensor_msgs/msg/PointField"
 DATATYPES = {"i1": 1, "u1": 2, "i2": 3, "u2": 4, "i4": 5, "u4": 6, "f4": 7, "f8": 8}
@@ -72,6 +72,8 @@ class Cloud(NamedTuple):
 def decode_cloud(payload: Payload) -> Cloud:
     if payload.type in LIVOX:
         return _decode_livox(payload)
+    if payload.type == VELODYNE_SCAN:
+        return _decode_velodyne(payload)
     cloud = payload.message()
     height, width, step = cloud.height, cloud.width, cloud.point_step
     layout = _layout(cloud)
@@ -148,3 +150,24 @@ def _decode_livox(payload: Payload) -> Cloud:
         raise DecodeError(f"its {len(data):,} bytes are not a {payload.type}") from None
     names = ["x", "y", "z", *(n for n in layout.names or () if n not in ("x", "y", "z"))]
     return Cloud(frame_name(frame_id), _packed(points[names]), True)
+
+
+def _decode_velodyne(payload: Payload) -> Cloud:
+    """The packets name their model. `time` counts from the header's stamp, as the driver's does."""
+    try:
+        import velodyne_decoder as velodyne
+    except ImportError:
+        raise DecodeError("run `pip install carla_sync[velodyne]` to decode them") from None
+    scan = payload.message()
+    stamp_ns, packets = cdr.stamp_ns_of(scan.header), velodyne.PacketVector()
+    for packet in scan.packets:
+        packets.append(velodyne.VelodynePacket(cdr.stamp_ns_of(packet) / 1e9, packet.data.tolist()))
+    if not packets:
+        raise DecodeError("it has no packets")
+    try:
+        origin, points = velodyne.ScanDecoder(velodyne.Config()).decode(packets, True)
+    except (RuntimeError, ValueError, IndexError) as error:
+        raise DecodeError(f"velodyne-decoder cannot read them ({error})") from None
+    points = _packed(points)
+    points["time"] += origin.host - stamp_ns / 1e9
+    return Cloud(frame_name(scan.header.frame_id), points, True)

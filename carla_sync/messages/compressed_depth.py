@@ -1,6 +1,8 @@
 """image_transport's `compressedDepth`: a 12-byte header, then PNG or RVL."""
 
+import re
 import struct
+from contextlib import suppress
 
 import cv2
 import numpy as np
@@ -9,7 +11,11 @@ from carla_sync.geometry.transforms import Array
 from carla_sync.messages.cdr import DecodeError
 
 _HEADER = struct.Struct("<iff")
-_MAX_PIXELS = 1 << 27
+# A few kilobytes can claim any size, and a decoder would make room for it.
+MAX_PIXELS = 1 << 27
+# The markers that have a length, and those of them that start a frame.
+_JPEG_MARKER = re.compile(b"\xff([\xc0-\xcf\xda-\xfe])")
+_JPEG_FRAMES = bytes(set(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC})
 
 
 def decode_depth(data: Array, image_format: str) -> tuple[Array, str]:
@@ -33,6 +39,11 @@ def decode_depth(data: Array, image_format: str) -> tuple[Array, str]:
 
 def decode_file(data: Array) -> Array:
     """At its full bit depth, and not turned by any EXIF tag."""
+    width, height = _claimed_size(data.data)
+    if width * height > MAX_PIXELS:
+        raise DecodeError(
+            f"it claims {width:,} x {height:,} pixels, which is over the limit of {MAX_PIXELS:,}"
+        )
     try:
         pixels = cv2.imdecode(data, cv2.IMREAD_UNCHANGED)
     except cv2.error:
@@ -42,11 +53,48 @@ def decode_file(data: Array) -> Array:
     return pixels
 
 
+def _claimed_size(file: memoryview) -> tuple[int, int]:
+    """From the header alone. Zeros where it does not say."""
+    start = file[:4].tobytes()
+    with suppress(struct.error, IndexError):
+        if start == b"\x89PNG":
+            return struct.unpack_from(">II", file, 16)
+        if start[:2] == b"BM":
+            width, height = struct.unpack_from("<ii", file, 18)
+            return abs(width), abs(height)
+        if start[:2] == b"\xff\xd8":
+            return _jpeg_size(file)
+        if start in (b"II*\0", b"MM\0*"):
+            return _tiff_size(file)
+    return 0, 0
+
+
+def _jpeg_size(file: memoryview) -> tuple[int, int]:
+    at = 2
+    while marker := _JPEG_MARKER.search(file, at):
+        at = marker.end()
+        if marker[1] in _JPEG_FRAMES:
+            height, width = struct.unpack_from(">HH", file, at + 3)
+            return width, height
+        at += struct.unpack_from(">H", file, at)[0]
+    return 0, 0
+
+
+def _tiff_size(file: memoryview) -> tuple[int, int]:
+    order = "<" if file[0] == ord("I") else ">"
+    (start,) = struct.unpack_from(f"{order}I", file, 4)
+    values = {}
+    for entry in range(struct.unpack_from(f"{order}H", file, start)[0]):
+        tag, kind = struct.unpack_from(f"{order}HH", file, at := start + 2 + 12 * entry)
+        (values[tag],) = struct.unpack_from(order + ("H" if kind == 3 else "I"), file, at + 8)
+    return values.get(256, 0), values.get(257, 0)
+
+
 def _decode_rvl(body: Array) -> Array:
     """RVL alternates a run of zeros with a run of differences, each run after its length."""
     width, height = struct.unpack("<II", body[:8].tobytes())
     numbers = _rvl_numbers(body[8:])
-    if not 0 < width * height <= _MAX_PIXELS:
+    if not 0 < width * height <= MAX_PIXELS:
         raise DecodeError("its RVL depth data is damaged")
     has_depth, is_difference = np.zeros(width * height, bool), np.zeros(len(numbers), bool)
     pixel = at = 0

@@ -7,7 +7,6 @@ import cv2
 import numpy as np
 
 from carla_sync.errors import Option
-from carla_sync.geometry.camera_model import Pinhole
 from carla_sync.geometry.transforms import Array
 from carla_sync.messages import cdr
 from carla_sync.messages.cdr import COMPRESSED_IMAGE, DecodeError, Payload, frame_name
@@ -27,14 +26,6 @@ def encode_image(stamp_ns: int, frame_id: str, pixels: Array, encoding: str) -> 
         data=cdr.NO_BYTES,
     )
     return cdr.serialise_around(image, pixels)
-
-
-def encode_camera_info(stamp_ns: int, frame_id: str, camera: Pinhole) -> bytes:
-    projection = np.array(
-        [[camera.fx, 0, camera.cx, 0], [0, camera.fy, camera.cy, 0], [0, 0, 1, 0]]
-    )
-    size, matrices = (camera.width, camera.height), (projection[:, :3], np.eye(3), projection)
-    return encode_calibration(stamp_ns, frame_id, size, ("plumb_bob", np.zeros(5)), matrices)
 
 
 def encode_calibration(
@@ -77,6 +68,8 @@ _COLOURS = {
     "rgba": (4, cv2.COLOR_RGBA2BGRA),
     **{f"bayer_{pattern}": (1, conversion) for pattern, conversion in _BAYER.items()},
 }
+# As in `rgb8; jpeg compressed rgb8`, whose last word is the order that the encoder was given.
+_FED_AS_RGB = re.compile(r";.*compressed\s+rgb")
 _SIGNATURES = {b"\xff\xd8\xff": ".jpg", b"\x89PNG": ".png", b"II*\0": ".tiff", b"MM\0*": ".tiff"}
 
 
@@ -123,7 +116,14 @@ def decode_image(payload: Payload, encoding: str | None = None) -> DecodedImage:
     start = image.data[:4].tobytes()
     for signature, suffix in _SIGNATURES.items():
         if start.startswith(signature):
-            return DecodedImage(frame_id, image.format.strip(), image.data, suffix)
+            stored = DecodedImage(frame_id, image.format.strip(), image.data, suffix)
+            if not _FED_AS_RGB.search(stored.encoding):
+                return stored
+            # The file itself has red and blue swapped, so it cannot be passed on as it is.
+            pixels = decode_file(image.data)
+            if pixels.ndim == 3:
+                pixels[..., [0, 2]] = pixels[..., [2, 0]]
+            return DecodedImage(frame_id, stored.encoding.partition(";")[0], pixels)
     raise DecodeError(
         f"its format {image.format!r} is not JPEG, PNG or TIFF, so republish it as raw images first"
     )

@@ -2,7 +2,6 @@ import pytest
 
 from carla_sync.api import Deskewing, Matching
 from carla_sync.errors import BadInputError
-from support.data import public_data
 from support.foreign_bags import (
     CAMERA,
     LIDAR,
@@ -41,11 +40,6 @@ def test_two_lidars_are_ambiguous_and_a_radar_is_not(tmp_path):
     Unpacked(write_bag(tmp_path / "a", drive(streams)), tmp_path / "out")
     two = write_bag(tmp_path / "b", drive(streams | {"/rear/points": steady(10, 1)}))
     assert f"one of {LIDAR}, /rear/points." in run("unpack", two, "-o", tmp_path / "x", code=2)
-
-
-def test_packets_say_what_to_run_first(tmp_path):
-    packets = public_data("bags/velodyne_vlp32_packets")
-    assert "velodyne_pointcloud" in run("unpack", packets, "-o", tmp_path, code=2)
 
 
 @pytest.mark.parametrize(

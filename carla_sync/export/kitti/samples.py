@@ -2,22 +2,22 @@
 
 import math
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 
 import numpy as np
 
 from carla_sync.dataset.frames import AlignedFrame
-from carla_sync.dataset.image_display import as_bgr
 from carla_sync.dataset.png import encode_png
 from carla_sync.dataset.projection import ProjectionOptions, Projector
-from carla_sync.dataset.sweeps import IntensityScale, time_ns_of
+from carla_sync.dataset.scales import ImageScale, image_scale, intensity_scale
+from carla_sync.dataset.sweeps import time_ns_of
 from carla_sync.errors import BadInputError, Option
 from carla_sync.export.exporter import BagExport, ExportSummary, exported_cameras
 from carla_sync.export.kitti.labels import Labeller
 from carla_sync.export.split import SIDES, Side
 from carla_sync.files.output import write_new
-from carla_sync.geometry.camera_model import Rectifier
+from carla_sync.geometry.camera_model import CameraModel, Rectifier
 from carla_sync.geometry.trajectories import NoPose
 from carla_sync.geometry.transforms import Array, inverse, rigid, transform_points
 from carla_sync.runtime import in_order
@@ -103,13 +103,20 @@ class _FrameConverter:
             name: _unless_slight(level @ mounts[left][:3, :3].T @ mounts[name][:3, :3])
             for name in self.cameras
         }
-        self._rectifiers = {n: Rectifier(projector.lens(n), t) for n, t in self._turns.items()}
-        self.labeller = Labeller(self._rectifiers[left].lens, bag)
-        self._intensities = IntensityScale(self._lidar.name, bag.notes)
-        bag.notes += [*projector.notes, *bag.truth.notes]
+        projector.require_points_in_view(self.cameras)
+        # By camera, then by lens, which may change from one image to the next.
+        self._rectifiers = {
+            name: lru_cache(2)(partial(Rectifier, rectified_from_camera=turn))
+            for name, turn in self._turns.items()
+        }
+        self.labeller = Labeller(self._rectifiers[left](projector.lens(left)).lens, bag)
+        self._intensities = intensity_scale(bag.frames, self._lidar)
+        self._scales = {n: image_scale(bag.frames, projector.cameras[n]) for n in self.cameras}
+        bag.notes += [*projector.notes, *bag.truth.notes, *self._intensities.notes]
         for place, name in zip(_IMAGES, self.cameras, strict=False):
             bag.note("camera", f"{place} is {name}.")
-            if self._rectifiers[name].resamples:
+            bag.notes += self._scales[name].notes
+            if self._rectifiers[name](projector.lens(name)).resamples:
                 bag.note("resampled", f"{name} is resampled as a level camera with no distortion.")
         if not self._truth.exists:
             bag.note("no-boxes", "The bag has no ground-truth boxes, so there are no labels.")
@@ -154,10 +161,12 @@ class _FrameConverter:
         """None if the bag has boxes, but none for this frame."""
         projector, left = self._projector, self.cameras[0]
         files: Files = {}
-        rectified_from_lidar = []
+        rectified_from_lidar, lenses = [], []
         for place, name in zip(_IMAGES, self.cameras, strict=False):
-            files[place] = partial(_png, self._rectifiers[name], projector.image(frame, name))
-            view = projector.view(frame, name)
+            pixels, view = projector.image(frame, name), projector.view(frame, name)
+            rectifier = self._rectifiers[name](view.lens)
+            files[place] = partial(_png, rectifier, self._scales[name], pixels)
+            lenses.append(rectifier.lens)
             if view.uncompensated and projector.tree.track:
                 raise NoPose(view.uncompensated)
             rectified_from_lidar.append(
@@ -171,7 +180,7 @@ class _FrameConverter:
         points = np.column_stack([xyz, self._intensities.shares(sweep)])
         files["velodyne"] = points.astype("<f4").tobytes()
         from_velodyne = [pose @ inverse(velodyne_from_lidar) for pose in rectified_from_lidar]
-        files["calib"] = self._calibration(from_velodyne, velodyne_from_ego).encode()
+        files["calib"] = self._calibration(lenses, from_velodyne, velodyne_from_ego).encode()
         if self._truth.exists:
             sweep_ns, image = sweep.time_ns or 0, frame.captures[left]
             if (boxes := self._truth.boxes(sweep_ns)) is None:
@@ -206,13 +215,16 @@ class _FrameConverter:
         is_road = abs(heights_m / _ROAD_LAYER_M - layers[counts.argmax()]) <= 1
         return float(np.median(heights_m[is_road]))
 
-    def _calibration(self, rectified_from_velodyne: list[Array], velodyne_from_ego: Array) -> str:
+    def _calibration(
+        self,
+        lenses: list[CameraModel],
+        rectified_from_velodyne: list[Array],
+        velodyne_from_ego: Array,
+    ) -> str:
         left = rectified_from_velodyne[0]
         projections = [
-            rectifier.lens.k @ np.column_stack([np.eye(3), (pose @ inverse(left))[:3, 3].round(9)])
-            for rectifier, pose in zip(
-                self._rectifiers.values(), rectified_from_velodyne, strict=True
-            )
+            lens.k @ np.column_stack([np.eye(3), (pose @ inverse(left))[:3, 3].round(9)])
+            for lens, pose in zip(lenses, rectified_from_velodyne, strict=True)
         ]
         turn = self._turns[self.cameras[0]]
         matrices = {
@@ -253,8 +265,8 @@ def _is_to_the_right(left_from_right: Array) -> bool:
     return is_beside and _angle_deg(left_from_right) < _PARALLEL_DEG
 
 
-def _png(rectifier: Rectifier, image: Array) -> bytes:
-    return encode_png(rectifier.rectify(as_bgr(image)))
+def _png(rectifier: Rectifier, scale: ImageScale, image: Array) -> bytes:
+    return encode_png(rectifier.rectify(scale.as_bgr(image)))
 
 
 def _plane(rectified_from_ego: Array, height_m: float) -> str:

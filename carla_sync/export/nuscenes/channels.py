@@ -1,25 +1,24 @@
 """A bag's sensors as nuScenes channels."""
 
-import copy
 import math
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 
 import numpy as np
 
 from carla_sync.dataset.catalogue import RING_FIELDS, Role, Stream, range_rate_field, rcs_field
 from carla_sync.dataset.file_formats import encode_points, jpeg
 from carla_sync.dataset.frames import Capture
-from carla_sync.dataset.image_display import as_bgr
 from carla_sync.dataset.projection import ProjectionOptions, Projector, load_image_for
-from carla_sync.dataset.sweeps import Deskewing, IntensityScale, Sweep, load_sweep, time_ns_of
-from carla_sync.dataset.transform_buffer import TransformBuffer
+from carla_sync.dataset.scales import ImageScale, image_scale, intensity_scale
+from carla_sync.dataset.sweep_reader import SweepReader
+from carla_sync.dataset.sweeps import Deskewing, Sweep, time_ns_of
 from carla_sync.errors import BadInputError, Note, Option
 from carla_sync.export.exporter import BagExport, exported_cameras
 from carla_sync.files.text import file_names
-from carla_sync.geometry.camera_model import Rectifier
+from carla_sync.geometry.camera_model import CameraModel, Rectifier
 from carla_sync.geometry.trajectories import NoPose
 from carla_sync.geometry.transforms import Array, inverse
 from carla_sync.messages.kinds import Kind
@@ -49,6 +48,8 @@ class SampleData:
     # Safe on any thread.
     encode: Callable[[], bytes]
     sweep: Sweep | None
+    # Of an image as it is written.
+    lens: CameraModel | None
 
 
 class SensorChannel:
@@ -62,39 +63,53 @@ class SensorChannel:
     ) -> None:
         notes, sidecar = bag.notes, bag.frames.catalogue.sidecar
         self.stream, self.modality, self.name = stream, modality, ""
-        self._projector, self._deskewing = projector, deskewing
-        self._intensities = IntensityScale(stream.name, notes)
+        self._projector = projector
         own = [s for s in (sidecar.sensors.values() if sidecar else ()) if s.topic == stream.topic]
         self._rings = _RingOrder(own[0].attributes.get("channels", 0) if own else 0)
-        self.rectifier = Rectifier(projector.lens(stream.name)) if modality == CAMERA else None
-        if self.rectifier and self.rectifier.resamples:
-            sentence = f"{stream.name} is resampled as a camera with no distortion."
-            notes.append(Note("resampled", sentence))
+        if modality == CAMERA:
+            # By lens, which may change from one image to the next.
+            self._rectifiers, self._scale = lru_cache(2)(Rectifier), image_scale(bag.frames, stream)
+            notes += self._scale.notes
+            if self._rectifiers(projector.lens(stream.name)).resamples:
+                sentence = f"{stream.name} is resampled as a camera with no distortion."
+                notes.append(Note("resampled", sentence))
+            return
+        deskewing = deskewing if modality == LIDAR else Deskewing(enabled=False)
+        self._sweeps = SweepReader(bag.frames, stream, deskewing)
+        notes += [note for note in self._sweeps.notes if note not in projector.notes]
+        if modality == LIDAR:
+            self._intensities = intensity_scale(bag.frames, stream)
+            notes += self._intensities.notes
 
-    def mount(self, time_ns: int) -> Array:
+    def mount(self, time_ns: int, capture: Capture | None = None) -> Array:
         """Ego from sensor."""
         projector, tree = self._projector, self._projector.tree
         if self.modality != CAMERA:
-            return tree.mount(tree.ego, self.stream.frame_id, time_ns)
+            return tree.mount(tree.ego, self._sweeps.frame_id, time_ns)
         ego_from_lidar = tree.mount(tree.ego, projector.lidar.frame_id, time_ns)
-        return ego_from_lidar @ inverse(projector.mount(self.stream.name, time_ns))
+        return ego_from_lidar @ inverse(projector.mount(self.stream.name, time_ns, capture))
 
     def read(self, capture: Capture) -> SampleData:
         """Raises NoPose and BadInputError."""
-        tree, time_ns, sweep = self._projector.tree, time_ns_of(capture) or 0, None
-        poses = tree.world_from(tree.ego, time_ns)[0], self.mount(time_ns)
-        if self.rectifier:
-            image = load_image_for(capture, self._projector.lens(self.stream.name))
-            encode = partial(_jpeg, self.rectifier, image)
-        elif self.modality == LIDAR:
-            sweep = load_sweep(capture, tree, self._deskewing)
-            encode = partial(
-                lidar_file, sweep, self._intensities.shares(sweep), self._rings.upwards(sweep)
-            )
+        tree, time_ns = self._projector.tree, time_ns_of(capture) or 0
+        placed = (
+            capture,
+            time_ns,
+            tree.world_from(tree.ego, time_ns)[0],
+            self.mount(time_ns, capture),
+        )
+        if self.modality == CAMERA:
+            lens = self._projector.lens(self.stream.name, capture)
+            image, rectifier = load_image_for(capture, lens), self._rectifiers(lens)
+            encode = partial(_jpeg, rectifier, self._scale, image)
+            return SampleData(*placed, encode, None, rectifier.lens)
+        sweep = self._sweeps.load(capture)
+        if self.modality == LIDAR:
+            shares, rings = self._intensities.shares(sweep), self._rings.upwards(sweep)
+            encode = partial(lidar_file, sweep, shares, rings)
         else:
-            sweep = load_sweep(capture, tree, Deskewing(enabled=False))
-            encode = partial(radar_file, sweep, tree.rates(capture.frame_id, time_ns)[0])
-        return SampleData(capture, time_ns, *poses, encode, sweep)
+            encode = partial(radar_file, sweep, tree.rates(self._sweeps.frame_id, time_ns)[0])
+        return SampleData(*placed, encode, sweep, None)
 
 
 class _RingOrder:
@@ -132,11 +147,7 @@ def projector_of(bag: BagExport, projection: ProjectionOptions) -> Projector:
     if projection.extrinsics:
         sentence = "Extrinsics place a camera from a LiDAR, and the bag has none; leave them out."
         raise BadInputError(sentence, Option("extrinsics"))
-    ego = TransformBuffer(frames.static_transforms, frames.poses, reference.frame_id).ego
-    vehicle = Stream("the vehicle", Kind.CLOUD, frame_id=ego, role=Role.LIDAR)
-    with_vehicle = copy.copy(frames)
-    with_vehicle.streams = {**frames.streams, vehicle.name: vehicle}
-    return Projector(with_vehicle, projection)
+    return Projector(frames, projection, has_lidar=False)
 
 
 def channels_of(
@@ -144,6 +155,7 @@ def channels_of(
 ) -> dict[str, SensorChannel]:
     """By stream, the reference first."""
     channels, cameras = {}, exported_cameras(projector, projection)
+    projector.require_points_in_view(cameras)
     for name, stream in bag.frames.streams.items():
         if name in cameras:
             modality = CAMERA
@@ -190,8 +202,8 @@ def _by_direction(channel: SensorChannel, time_ns: int) -> str:
     return ""
 
 
-def _jpeg(rectifier: Rectifier, image: Array) -> bytes:
-    return jpeg(rectifier.rectify(as_bgr(image)))
+def _jpeg(rectifier: Rectifier, scale: ImageScale, image: Array) -> bytes:
+    return jpeg(rectifier.rectify(scale.as_bgr(image)))
 
 
 _RADAR_POINT = np.dtype(

@@ -137,8 +137,9 @@ class NuscenesExporter:
 
 
 def _note_unusual_cameras(scene: SceneWriter, bag: BagExport) -> None:
-    lenses = {c.name: c.rectifier.lens for c in scene.channels.values() if c.rectifier}
-    sizes = {name: (lens.width, lens.height) for name, lens in lenses.items()}
+    sizes = {
+        c.name: c.stream.intrinsics.size for c in scene.channels.values() if c.stream.intrinsics
+    }
     if any(sizes.get(name) != _STOCK_IMAGE_PX for name in STOCK_CAMERAS):
         sentence = (
             "mmdetection3d and BEVFormer expect nuScenes' six cameras at 1600 x 900, as in the "

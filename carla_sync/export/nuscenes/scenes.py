@@ -256,8 +256,7 @@ class SceneWriter:
         self._bag.keep({stream: number})
         if reading.sweep and channel.modality == LIDAR:
             self._bag.sweeps[stream].add(reading.sweep)
-        lens = channel.rectifier.lens if channel.rectifier else None
-        return self._add_data(channel.name, number, reading, lens, is_key=is_key)
+        return self._add_data(channel.name, number, reading, reading.lens, is_key=is_key)
 
     def _add_empty_sweep(self, image: SampleData) -> Job:
         """The devkit and every trainer take a sample's pose from LIDAR_TOP."""

@@ -1,0 +1,104 @@
+"""One scale for all of a stream's values, where a dataset has less range than the sensor."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+
+import cv2
+import numpy as np
+
+from carla_sync.dataset.catalogue import Stream
+from carla_sync.dataset.frames import AlignedFrames
+from carla_sync.dataset.image_display import as_bgr
+from carla_sync.dataset.sweeps import INTENSITY_FIELDS, Sweep, first_field
+from carla_sync.errors import BadInputError, Note
+from carla_sync.geometry.transforms import Array
+
+# No driver counts this far, and one such value would scale all the others to zero.
+_ABSURD_INTENSITY = np.float32(2**24)
+
+
+@dataclass(frozen=True)
+class ImageScale:
+    """`low` becomes 0 and `high` 255, in every channel alike."""
+
+    low: float = 0
+    high: float = 255
+    notes: tuple[Note, ...] = ()
+
+    def as_bgr(self, image: Array) -> Array:
+        if image.dtype == np.uint8:
+            return as_bgr(image)
+        levels = (_finite(image) - self.low) * (255 / (self.high - self.low or 1))
+        return as_bgr(np.rint(levels).clip(0, 255).astype(np.uint8))
+
+
+@dataclass(frozen=True)
+class IntensityScale:
+    """Drivers count intensity to 1, to 255 or beyond."""
+
+    full: float = 1
+    notes: tuple[Note, ...] = ()
+
+    def shares(self, sweep: Sweep) -> Array:
+        """From 0 to 1, and 0 if the cloud has no intensity."""
+        field = sweep.field(*INTENSITY_FIELDS)
+        if field is None:
+            return np.zeros(len(sweep.xyz), np.float32)
+        return (_plausible(field) / self.full).clip(max=1)
+
+
+def image_scale(frames: AlignedFrames, stream: Stream) -> ImageScale:
+    """Reads every image of a stream that is not 8-bit. Colour keeps its black, and so its hues.
+    Grey is stretched, since a thermal camera uses a sliver of its range."""
+    low, high, is_colour = np.inf, -np.inf, False
+    for image in _loaded(frames, stream):
+        if image.dtype == np.uint8:
+            return ImageScale()
+        is_colour = np.atleast_3d(image).shape[2] >= 3
+        values = _finite(image[..., :3] if is_colour else image)
+        least, most, *_ = cv2.minMaxLoc(values.reshape(len(values), -1))
+        low, high = min(low, least), max(high, most)
+    if low > high:
+        return ImageScale()
+    if is_colour or low == high:
+        low, high = 0, _full_count(high)
+    sentence = f"{stream.name}: values from {low:g} to {high:g} are scaled to 8 bits, linearly."
+    return ImageScale(low, high, (Note("image-scale", sentence),))
+
+
+def intensity_scale(frames: AlignedFrames, stream: Stream) -> IntensityScale:
+    """Reads every cloud, unless the first shows how far the stream can count."""
+    top = 0.0
+    for cloud in _loaded(frames, stream):
+        if cloud.size:
+            if (field := first_field(cloud.reshape(-1), INTENSITY_FIELDS)) is None:
+                break
+            top = max(top, float(_plausible(field).max()))
+            if top and (stream.is_simulated or (field.itemsize == 1 and top > 1)):
+                break
+    if not top:
+        return IntensityScale()
+    full = 1 if top <= 1 else 255 if top <= 255 else 2 ** int(top).bit_length()
+    sentence = f"{stream.name}: intensity is read as 0 to {full:g}."
+    return IntensityScale(full, (Note("intensity-scale", sentence),))
+
+
+def _loaded(frames: AlignedFrames, stream: Stream) -> Iterator[Array]:
+    for capture in frames.captures(stream.name):
+        with suppress(BadInputError):  # counted when a frame needs it
+            yield capture.load()
+
+
+def _full_count(top: float) -> float:
+    """A 10-bit or 12-bit sensor fills only part of its 16 bits."""
+    return 1 if top <= 1 else 2 ** max(int(top).bit_length(), 8) - 1
+
+
+def _finite(image: Array) -> Array:
+    return np.nan_to_num(image.astype(np.float32), copy=False, posinf=0, neginf=0)
+
+
+def _plausible(intensity: Array) -> Array:
+    is_real = (intensity > 0) & (intensity < _ABSURD_INTENSITY)
+    return np.where(is_real, intensity, 0).astype(np.float32)
