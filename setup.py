@@ -1,3 +1,4 @@
+import os
 import re
 import subprocess
 import sys
@@ -28,6 +29,12 @@ def array_libraries() -> list[str]:
     return ["numpy>=1.21", "opencv-python-headless>=4.5"]
 
 
+# colcon runs on the system's Python whichever venv is active, and the programs that it builds
+# name their interpreter. Ours need the venv's packages.
+runs_in_venv = (Path(sys.executable).parents[1] / "pyvenv.cfg").exists()
+if not runs_in_venv and (venv := os.environ.get("VIRTUAL_ENV")):
+    sys.executable = str(Path(venv, "bin", "python"))
+
 setup(
     name=NAME,
     version=re.findall(r'__version__ = "(.+)"', Path(NAME, "__init__.py").read_text())[0],
@@ -44,6 +51,7 @@ setup(
         ("share/ament_index/resource_index/packages", [f"resource/{NAME}"]),
         (f"share/{NAME}", ["package.xml"]),
         (f"share/{NAME}/launch", glob("launch/*.launch.py")),
+        (f"share/{NAME}/examples", glob("examples/*.*")),
         (f"share/{NAME}/config", glob("config/*.*")),
     ],
     install_requires=[
@@ -88,7 +96,7 @@ setup(
             f"carla-sync = {NAME}.cli.main:main",
             *(
                 f"{node}_node = {NAME}.nodes.entry_points:{node}"
-                for node in ("bridge", "sync", "recorder", "monitor", "viewer")
+                for node in ("bridge", "sync", "recorder", "monitor", "player", "viewer")
             ),
         ]
     },

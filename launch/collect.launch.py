@@ -6,22 +6,36 @@ ARGUMENTS = {
     "rig": ("default", "A rig file, a shipped rig's name, or a recording's metadata.json."),
     "output": ("", "A new folder. By default a dated one under recordings/."),
     "simulator": ("", "carla (the default) or builtin."),
-    "duration": ("", "Simulated seconds, in place of the rig's."),
-    "seed": ("", "In place of the rig's."),
     "host": ("localhost", "The CARLA server."),
     "port": ("2000", "The CARLA server's port."),
+    "duration": ("", "Simulated seconds, in place of the rig's."),
+    "seed": ("", "In place of the rig's."),
+    "map": ("", "In place of the rig's."),
+    "weather": ("", "A preset, or values such as {cloudiness: 80}, in place of the rig's."),
+    "threshold_ms": ("", "The largest gap that still matches, in place of the rig's."),
+    "compression": ("", "zstd or none, in place of the rig's."),
+    "ego": ("", "In place of ego_vehicle, in topics and frames."),
+    "speed": (
+        "auto",
+        "The most simulated seconds a second, or max. With auto that is max, and 1 while another "
+        "node subscribes to a sensor.",
+    ),
+    **launching.LOCKSTEP_ARGUMENTS,
+    "control": ("autopilot", "Who drives: autopilot or ros."),
+    "paused": ("false", "Whether to start paused."),
     "record": ("true", "Whether to write a recording."),
     "rviz": ("false", "Whether to open rviz2."),
 }
 
 
 def build(values):
-    output, rviz = values.pop("output"), values.pop("rviz")
+    output, rviz, record = values.pop("output"), values.pop("rviz"), values.pop("record")
+    chosen = launching.changed(values, ARGUMENTS)
     nodes = [
-        launching.node("bridge", sends_images=True, **values),
+        launching.node("bridge", sends_images=True, record=record, **chosen),
         launching.node("sync", sends_images=True),
     ]
-    if values["record"]:
+    if record:
         nodes.append(launching.node("recorder", output=output))
     return launching.until_all_end(nodes, helpers=launching.viewer_and_rviz() if rviz else [])
 

@@ -1,36 +1,36 @@
-"""Plays a recording into rviz2, which stays open until it is closed."""
+"""Plays a recording: to the nodes of `wait_for`, or into rviz2, which stays until it is closed."""
 
 from pathlib import Path
-
-from launch.actions import ExecuteProcess
 
 from carla_sync.nodes import launching
 
 ARGUMENTS = {
     "bag": (None, "The folder of a recording."),
-    "rate": ("1.0", "Playback speed."),
+    "rate": ("1.0", "The most recorded seconds a second, or max."),
     "loop": ("false", "Whether to start again at the end."),
+    **launching.LOCKSTEP_ARGUMENTS,
+    "rviz": ("", "Whether to open rviz2: true or false. By default it opens without wait_for."),
 }
-RVIZ_START_S = "4"
+RVIZ_START_S = 4.0
 
 
 def build(values):
-    bag = Path(values["bag"]).expanduser().absolute()
+    bag = Path(values.pop("bag")).expanduser().absolute()
     if not (bag / "metadata.yaml").is_file():
         raise launching.RunFailed(
             f"{bag} has no metadata.yaml; give a recording's folder, after `carla-sync recover` "
             "if it was killed"
         )
-    options = ["--clock", "100", "--rate", values["rate"], "--delay", RVIZ_START_S]
-    # The player's default queue would read a thousand images ahead.
-    options += ["--read-ahead-queue-size", "100", "--disable-keyboard-controls"]
-    player = ExecuteProcess(
-        cmd=["ros2", "bag", "play", str(bag), *options, *(["--loop"] if values["loop"] else [])],
-        additional_env=launching.dds_profiles(sends_images=True),
-        output="screen",
+    rviz = values.pop("rviz")
+    opens_rviz = launching.is_true(rviz) if rviz else not values["wait_for"]
+    chosen = launching.changed(values, ARGUMENTS) | (
+        {"delay_s": RVIZ_START_S} if opens_rviz else {}
     )
-    viewer, rviz = launching.viewer_and_rviz()
-    return launching.until_all_end([rviz], helpers=[player, viewer])
+    player = launching.node("player", sends_images=True, bag=str(bag), **chosen)
+    if not opens_rviz:
+        return launching.until_all_end([player])
+    viewer, window = launching.viewer_and_rviz()
+    return launching.until_all_end([window], helpers=[player, viewer])
 
 
 def generate_launch_description():

@@ -1,5 +1,6 @@
 """`carla-sync replay`."""
 
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -19,7 +20,7 @@ from carla_sync.runtime import stop_on_signals
     type=click.FloatRange(0.001, 1000),
     help="Frames a second.",
 )
-@click.option("--loop", is_flag=True, help="RunStart again at the end, until Ctrl-C.")
+@click.option("--loop", is_flag=True, help="Start again at the end, until Ctrl-C.")
 @click.option(
     "--recorded-stamps", is_flag=True, help="Keep them, in place of one new stamp a frame."
 )
@@ -36,9 +37,10 @@ def replay(folder: Path, rate_hz: float, loop: bool, recorded_stamps: bool, wait
     if find_spec("rclpy") is None:
         raise CarlaSyncError("replay needs ROS 2; source /opt/ros/DISTRO/setup.bash first.")
     stop = stop_on_signals()
+    from carla_sync.nodes.base import run_node
     from carla_sync.nodes.launching import use_dds_profiles
-    from carla_sync.nodes.replay import Replay
-    from carla_sync.nodes.runner import run_node
+    from carla_sync.nodes.replay import Replay, ReplayNode
 
     use_dds_profiles()
-    run_node("replay", Replay(folder, rate_hz, loop, recorded_stamps, wait_s, click.echo).run, stop)
+    settings = Replay(folder, rate_hz, loop, recorded_stamps, wait_s, click.echo)
+    run_node(partial(ReplayNode, settings), stop)

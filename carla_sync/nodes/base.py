@@ -4,6 +4,7 @@ import logging
 import math
 import os
 import re
+import signal
 import sys
 import threading
 import time
@@ -183,6 +184,9 @@ def run_node(make: Callable[[threading.Event], BaseNode], stop: threading.Event)
         logger.error(_worded(error, node))
         sys.exit(error.exit_code)
     finally:
+        # Python drops its handlers as it exits, and a late Ctrl-C would then look like a crash.
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, signal.SIG_IGN)
         if node:
             node.destroy_node()
         rclpy.shutdown()

@@ -1,198 +1,205 @@
-"""The bridge node: runs a rig on a simulator, and publishes it as fast as its followers take it."""
+"""The bridge node: runs a rig on a simulator, publishes it, and takes orders from other nodes."""
 
+import math
+import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import cv2
-from builtin_interfaces.msg import Time
-from rosgraph_msgs.msg import Clock
-from rosidl_runtime_py.utilities import get_message
+import yaml
+from rcl_interfaces.msg import SetParametersResult
 
 from carla_sync.errors import BadInputError, CarlaSyncError
+from carla_sync.messages import topics
 from carla_sync.messages.cdr import Message
-from carla_sync.nodes import flow_control
-from carla_sync.nodes.base import relative
-from carla_sync.nodes.flow_control import Acknowledgement, LatchedPublisher, LatchedSubscriber
-from carla_sync.nodes.runner import NodeRunner
-from carla_sync.nodes.shared_memory import SharedMemoryRing
-from carla_sync.recording.plan import MAX_LAG_NS, RunPlan, RunReport
+from carla_sync.nodes.base import BaseNode
+from carla_sync.nodes.commands import CommandInbox
+from carla_sync.nodes.lockstep import SETTLE_S, Lockstep
+from carla_sync.nodes.pacing import ClockPublisher, Pacer, parse_speed
+from carla_sync.nodes.publishing import RunPublisher, warn_of_lossy_subscribers
+from carla_sync.nodes.run_state import RunState, SimulationServices
+from carla_sync.recording.plan import RunPlan, RunReport
 from carla_sync.rig.loading import load_rig, recorded_simulator
 from carla_sync.rig.model import Rig
+from carla_sync.rig.weather import parse_weather
 from carla_sync.simulation import loop
 from carla_sync.simulation.backends import make_simulator
+from carla_sync.simulation.direction import Orders
 from carla_sync.simulation.planning import data_topic
-from carla_sync.simulation.protocol import RunStopped, Simulator
+from carla_sync.simulation.protocol import RunStopped, Weather
 
-# Fits the shared-memory segment of config/fastdds.xml.
-_AHEAD_BYTES = 16 << 20
-# A stamped message starts as a whole Time message does.
-_STAMP_BYTES = 12
-_DISCOVERY_TIMEOUT_S = 60.0
-_STALL_TIMEOUT_S = 120.0
-_STALL_TIMEOUT_WHEN_STOPPING_S = 15.0
-
-
-def run(runner: NodeRunner) -> None:
-    source = str(runner.parameter("rig", "default"))
-    overrides = {name: str(runner.parameter(name)) or None for name in ("duration", "seed")}
-    rig = load_rig(source, **overrides)
-    port = str(runner.parameter("port", 2000))
-    if not (port.isdecimal() and 0 < int(port) < 65536):
-        raise BadInputError(f"Bad port {port!r}; give a number from 1 to 65535.")
-    name = runner.parameter("simulator") or recorded_simulator(source)
-    host = str(runner.parameter("host", "localhost"))
-    publish_run(runner, rig, make_simulator(name, host, int(port), runner.stop))
+# The rig's keys that a parameter can replace: its section, what stands for none, and its meaning.
+_RIG_KEYS: dict[str, tuple[str, Any, str]] = {
+    "duration": ("scenario", 0.0, "Simulated seconds."),
+    "seed": ("scenario", 0, "Of the traffic and the noise."),
+    "ego": ("scenario", "", "The vehicle's name in topics and frames."),
+    "map": ("scenario", "", "The map to load."),
+    "threshold_ms": ("sync", 0.0, "The largest gap that still matches."),
+    "compression": ("recording", "", "zstd or none."),
+    "split_size_mb": ("recording", 0.0, "Start a new file at this size."),
+    "split_duration_s": ("recording", 0.0, "Start a new file after this long."),
+}
+_WEATHER = "A preset, or values such as {cloudiness: 80}. It can be set while running."
+_SPEED = (
+    "The most simulated seconds a second, or max. With auto that is max, and 1 while another node "
+    "subscribes to a sensor. It can be set while running."
+)
+_AUDIENCE_CHECK_S = 0.1
 
 
-def publish_run(runner: NodeRunner, rig: Rig, simulator: Simulator) -> None:
-    followers = ["sync", "recorder"] if runner.parameter("record", True) else ["sync"]
-    sink = PublishingSink(runner, followers)
-    cv2.setNumThreads(1)  # its workers spin, on cores that the recorder needs
-    sink.await_followers()
-    sink.require_unpublished(map(data_topic, rig.sensors))  # before the server is touched
-    runner.node.get_logger().info(f"Running {rig.scenario.id} for {rig.scenario.duration:g} s.")
-    report = loop.run(rig, simulator, sink, runner.stop)
-    sink.finish(report)
-    if report.status == "failed":
-        raise CarlaSyncError(str(report.reason))
+class BridgeNode(BaseNode):
+    """Both the sink and the director of `simulation.loop`."""
 
+    def __init__(self, stop: threading.Event) -> None:
+        super().__init__("bridge", stop)
+        source = self.declare("rig", "default", "A rig file, a shipped rig or a metadata.json.")
+        self.rig = self._declare_rig(source)
+        host = self.declare("host", "localhost", "The CARLA server.")
+        port = self.declare("port", 2000, "The CARLA server's port.")
+        if not 0 < port < 65536:
+            raise BadInputError(f"Bad port {port}; give a number from 1 to 65535.")
+        name = self.declare("simulator", recorded_simulator(source), "carla or builtin.")
+        self.simulator = make_simulator(name, host, port, stop)
+        records = self.declare("record", True, "Whether a recorder node takes part.")
+        self._output = RunPublisher(self, ["sync", "recorder"] if records else ["sync"])
 
-class PublishingSink:
-    """Never gets further ahead of the followers than flow control allows."""
+        control = self.declare("control", "autopilot", "Who drives.", choices=("autopilot", "ros"))
+        self.drives = control == "ros"
+        ego = topics.Ego(self.rig.scenario.ego)
+        self._commands = CommandInbox(self, ego) if self.drives else None
+        self._lockstep = Lockstep(self, self._attend)
+        self._state = RunState(self, paused=self.declare("paused", False, "Start paused."))
+        try:
+            SimulationServices(self, self._state)
+        except ModuleNotFoundError as error:
+            missing = f"Pausing and stepping need {error.name}; install it with rosdep."
+            if self._state.is_paused:
+                raise BadInputError(missing) from None
+            self.get_logger().info(missing)
 
-    def __init__(self, runner: NodeRunner, followers: Sequence[str]) -> None:
-        self._runner = runner
-        self._followers = {n: LatchedSubscriber(runner, Acknowledgement, n) for n in followers}
-        self._start = LatchedPublisher(runner, flow_control.RunStart, "bridge")
-        self._end = LatchedPublisher(runner, flow_control.RunEnd, "bridge")
-        # By topic: the stamp and size of each message that a follower has yet to acknowledge.
-        self._in_flight: dict[str, deque[tuple[int, int]]] = {}
-        self._in_flight_bytes = 0
-        self._newest_ns: dict[str, int] = {}
+        speed = self.given("speed") or "auto"
+        self._speed = _speed_limit(speed)
+        shown = self._speed if self._speed and math.isfinite(self._speed) else speed
+        self.declare_as("speed", shown, _SPEED, read_only=False, dynamic_typing=True)
+        self._pacer = Pacer(self._attend)
+        self._has_audience, self._audience_due_s = False, 0.0
+        self._new_weather: deque[Weather] = deque(maxlen=1)
+        self._has_ticked = False
+        self.add_on_set_parameters_callback(self._on_parameters)
 
-    def await_followers(self) -> None:
-        def absent() -> list[str]:
-            return [name for name, one in self._followers.items() if not one.has_publisher()]
-
-        self._runner.spin_until(
-            lambda: self._runner.stop.is_set() or not absent(), _DISCOVERY_TIMEOUT_S
-        )
-        if self._runner.stop.is_set():
-            raise CarlaSyncError("Nothing was recorded: it was stopped on request.")
-        if absent():
-            raise CarlaSyncError(
-                f"The {' and '.join(absent())} node did not appear within "
-                f"{_DISCOVERY_TIMEOUT_S:g} s; start all nodes with collect.launch.py."
-            )
-
-    def require_unpublished(self, topics: Iterable[str]) -> None:
-        for topic in filter(self._runner.node.count_publishers, topics):
-            raise CarlaSyncError(
-                f"Another node already publishes {topic}; stop it, or give this run its own "
-                "ROS_DOMAIN_ID."
-            )
+    def run(self) -> None:
+        rig = self.rig
+        cv2.setNumThreads(1)  # its workers spin, on cores that the recorder needs
+        self._output.await_followers()
+        # Before the server is touched.
+        self._output.require_alone(data_topic(s, rig.scenario.ego) for s in rig.sensors)
+        self.get_logger().info(f"Running {rig.scenario.id} for {rig.scenario.duration:g} s.")
+        report = self._await_last_answers(loop.run(rig, self.simulator, self, self.stop, self))
+        self._state.end(is_complete=report.status == "complete")
+        self._output.finish(report)
+        if report.status == "failed":
+            raise CarlaSyncError(str(report.reason))
 
     def begin(self, plan: RunPlan) -> None:
-        self.require_unpublished(plan.sync.streams)
-        node = self._runner.node
-        self._clock = node.create_publisher(Clock, "/clock", 10)
-        stamps = {t.name: flow_control.stamps_of(t) for t in plan.topics if t.is_bulky}
-        self._stamp_topics = {name: topic.name for name, topic in stamps.items()}
-        published = [*plan.topics, *stamps.values()]
-        self._publishers = {
-            topic.name: [
-                node.create_publisher(get_message(topic.type), name, flow_control.data_qos(topic))
-                for name in {relative(topic.name), flow_control.wire_name(topic.name)}
-            ]
-            for topic in published
-        }
-        self._limits = {topic.name: flow_control.messages_ahead(topic) for topic in plan.topics}
-        self._ring, address = SharedMemoryRing.create({name: self._limits[name] for name in stamps})
-        self._limits |= {topic.name: self._limits[name] for name, topic in stamps.items()}
-        self._in_flight = {topic.name: deque() for topic in published}
-        self._start.publish(flow_control.RunStart(plan=plan, ring=address))
-        self._wait(lambda: all(one.latest for one in self._followers.values()))
+        self._plan, self._planned = plan, {topic.name: topic for topic in plan.topics}
+        self._output.advertise(plan)
+        self._clock_publisher = ClockPublisher(self)
+        if self._commands:
+            self._commands.subscribe(but=self._lockstep.topics)
+        self._lockstep.find(self._commands.listeners if self._commands else {})
+        self._output.begin()
+
+    @property
+    def in_lockstep(self) -> bool:
+        return bool(self._lockstep.topics) or self._state.is_paused
+
+    def next_orders(self) -> Orders:
+        if not self._has_ticked:
+            self._has_ticked = True
+            self._await_listeners()
+        self._lockstep.wait()
+        self._state.wait_for_turn(self._attend)
+        command = self._commands.take() if self._commands else None
+        return Orders(command, self._new_weather.pop() if self._new_weather else None)
 
     def tick(self, stamp_ns: int, _elapsed_s: float, /) -> None:
-        self._runner.take_arrived()
-        self._retire()
-        for name, follower in self._followers.items():
-            if follower.latest and follower.latest.wants_to_stop:
-                raise RunStopped(f"the {name} node was asked to stop")
-        self._require_followers()
-        queues = self._in_flight.values()
-        self._wait(lambda: all(stamp_ns - queue[0][0] <= MAX_LAG_NS for queue in queues if queue))
-        seconds, nanoseconds = divmod(stamp_ns, 1_000_000_000)
-        self._clock.publish(Clock(clock=Time(sec=seconds, nanosec=nanoseconds)))
+        self._pacer.wait_for(stamp_ns, self._speed_now)
+        self._output.tick(stamp_ns)
+        self._lockstep.begin_tick()
+        self._clock_publisher.publish(stamp_ns)
 
     def send(self, message: Message) -> None:
-        stamps = self._stamp_topics.get(message.topic)
-        if stamps is None:
-            self._publish(message)
-            return
-        has_readers = self._publishers[message.topic][0].get_subscription_count
-        if self._is_followed(message.topic) or has_readers():
-            self._publish(message)
-        self._wait(lambda: len(self._in_flight[stamps]) < self._limits[stamps])
+        self._lockstep.announce(self._planned[message.topic], message.stamp_ns)
+        self._output.send(message)
+
+    def _declare_rig(self, source: str) -> Rig:
+        """The parameters show what is in force, whether it came from them or from the file."""
+        given: dict[str, Any] = {name: self.given(name) or None for name in _RIG_KEYS}
+        for name in ("split_size_mb", "split_duration_s"):
+            if given[name] in ("0", "0.0"):
+                given[name] = None
+        weather = self.given("weather")
+        rig = load_rig(source, weather=_weather(weather) if weather else None, **given)
+        for name, (section, none, description) in _RIG_KEYS.items():
+            value = getattr(getattr(rig, section), name)
+            self.declare_as(name, type(none)(value or none), description)
+        self.declare_as("weather", str(rig.scenario.weather or ""), _WEATHER, read_only=False)
+        return rig
+
+    def _on_parameters(self, parameters: list[Any]) -> SetParametersResult:
+        values = {parameter.name: parameter.value for parameter in parameters}
         try:
-            self._ring.put(message.topic, message.data)
-        except OSError as error:
-            raise CarlaSyncError(f"No memory is left for {message.topic} ({error}).") from None
-        self._publish(Message(stamps, message.stamp_ns, message.data[:_STAMP_BYTES]))
+            speed = _speed_limit(values["speed"]) if "speed" in values else self._speed
+            if "weather" in values:
+                self._new_weather.append(_weather(values["weather"]))
+        except BadInputError as error:
+            return SetParametersResult(successful=False, reason=error.sentence)
+        self._speed = speed
+        return SetParametersResult(successful=True)
 
-    def finish(self, report: RunReport) -> None:
-        """Stays until the followers have left, since only this process can resend its data."""
-        self._end.publish(flow_control.RunEnd(report=report, newest_ns=self._newest_ns))
-        followers = self._followers.values()
-        self._runner.spin_until(
-            lambda: not any(one.has_publisher() for one in followers), _STALL_TIMEOUT_S
-        )
+    def _await_listeners(self) -> None:
+        sync, tf = self._plan.sync, self._output.publishers[topics.TF]
+        self._lockstep.connect(self._plan.topics, tf, sync.reference, sync)
+        if not self._lockstep.topics and self._output.has_audience(self.rig.scenario.ego):
+            self.stop.wait(SETTLE_S)
+        warn_of_lossy_subscribers(self, self._plan.topics)
+        if self._state.is_paused:
+            self.get_logger().info("Paused before the first tick.")
 
-    def _is_followed(self, topic: str) -> bool:
-        return any(one.latest and topic in one.latest.newest_ns for one in self._followers.values())
+    def _await_last_answers(self, report: RunReport) -> RunReport:
+        if report.status != "complete":
+            return report
+        try:
+            self._lockstep.wait()
+        except RunStopped:
+            pass  # every frame is out, and the recording is whole
+        except CarlaSyncError as error:
+            return report.failed(str(error))
+        return report
 
-    def _publish(self, message: Message) -> None:
-        topic, size = message.topic, len(message.data)
-        in_flight = self._in_flight[topic]
+    def _speed_now(self) -> float:
+        if self._speed:
+            return self._speed
+        if time.monotonic() > self._audience_due_s:
+            self._audience_due_s = time.monotonic() + _AUDIENCE_CHECK_S
+            self._has_audience = self._output.has_audience(self.rig.scenario.ego)
+        return 1.0 if self._has_audience else math.inf
 
-        def has_room() -> bool:
-            fits = self._in_flight_bytes + size <= _AHEAD_BYTES or not any(self._in_flight.values())
-            return fits and len(in_flight) < self._limits[topic]
+    def _attend(self) -> None:
+        if self.stop.is_set():
+            raise RunStopped("it was stopped on request")
+        self._output.check_followers()
 
-        self._wait(has_room)
-        for publisher in self._publishers[topic]:
-            publisher.publish(message.data)
-        self._newest_ns[topic] = message.stamp_ns
-        if self._is_followed(topic):
-            in_flight.append((message.stamp_ns, size))
-            self._in_flight_bytes += size
 
-    def _wait(self, has_room: Callable[[], bool]) -> None:
-        started_s = time.monotonic()
-        while not has_room():
-            self._runner.take_all(0.1)
-            self._retire()
-            self._require_followers()
-            stopping = self._runner.stop.is_set()
-            limit_s = _STALL_TIMEOUT_WHEN_STOPPING_S if stopping else _STALL_TIMEOUT_S
-            if time.monotonic() - started_s > limit_s:
-                raise CarlaSyncError(
-                    f"The {' and '.join(self._followers)} nodes took no data for {limit_s:g} s; "
-                    "check the disk and the DDS settings."
-                )
+def _speed_limit(given: object) -> float | None:
+    return None if given == "auto" else parse_speed("speed", given)
 
-    def _retire(self) -> None:
-        reports = [one.latest.newest_ns for one in self._followers.values() if one.latest]
-        for topic, in_flight in self._in_flight.items():
-            while in_flight and all(
-                r.get(topic, in_flight[0][0]) >= in_flight[0][0] for r in reports
-            ):
-                self._in_flight_bytes -= in_flight.popleft()[1]
 
-    def _require_followers(self) -> None:
-        for name, follower in self._followers.items():
-            if follower.latest and follower.latest.error:
-                raise CarlaSyncError(follower.latest.error)
-            if not follower.has_publisher():
-                raise CarlaSyncError(f"The {name} node is gone; see its output for the cause.")
+def _weather(text: object) -> Weather:
+    try:
+        return parse_weather(yaml.load(str(text), yaml.BaseLoader))
+    except yaml.YAMLError:
+        raise BadInputError("Bad weather; give a preset, or values as {cloudiness: 80}.") from None
+    except ValueError as error:
+        raise BadInputError(f"Bad weather: {error}.") from None

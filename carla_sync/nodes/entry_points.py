@@ -1,25 +1,33 @@
 """The node programs. Signals are caught before the slow imports, so an early Ctrl-C is clean."""
 
+import sys
 from functools import partial
 from importlib import import_module
 
 from carla_sync.runtime import stop_on_signals, tune_for_large_buffers
 
+_REMEDY = (
+    "In the workspace, with ROS sourced, run `rosdep install --from-paths src --ignore-src`; then, "
+    "in a venv made with --system-site-packages, `pip install src/carla_sync`, and `colcon build` "
+    "again with that venv active."
+)
+
 
 def _start(name: str) -> None:
     stop = stop_on_signals()
     tune_for_large_buffers()
-    from carla_sync.nodes import base, runner
+    try:
+        from carla_sync.nodes.base import run_node
 
-    module = import_module(f"carla_sync.nodes.{name}")
-    if hasattr(module, "run"):
-        runner.run_node(name, module.run, stop)
-    else:
-        base.run_node(getattr(module, f"{name.title()}Node"), stop)
+        module = import_module(f"carla_sync.nodes.{name}")
+    except ImportError as error:
+        sys.exit(f"The {name} node cannot start on {sys.executable}: {error}. {_REMEDY}")
+    run_node(getattr(module, f"{name.title()}Node"), stop)
 
 
 bridge = partial(_start, "bridge")
 sync = partial(_start, "sync")
 recorder = partial(_start, "recorder")
 monitor = partial(_start, "monitor")
+player = partial(_start, "player")
 viewer = partial(_start, "viewer")

@@ -28,22 +28,30 @@ from launch_ros.parameter_descriptions import ParameterValue
 from carla_sync.runtime import LAUNCH_ID, LAUNCH_PID
 
 THIS_LAUNCH = {LAUNCH_ID: LaunchConfiguration(LAUNCH_ID), LAUNCH_PID: str(os.getpid())}
+LOCKSTEP_ARGUMENTS = {
+    "wait_for": ("", "Comma-separated topics. Time does not pass a frame until each answers it."),
+    "wait_timeout_s": ("60", "How long a topic of wait_for may take. 0 is no limit."),
+}
 
 # Long enough to restore a server and finish a bag before launch escalates to SIGKILL.
 _PATIENCE_S = "60"
 _BOOLEANS = ["true", "false", "True", "False", "1", "0"]
 # Many launch files have an `output` argument that says where their nodes print.
 _LAUNCH_OUTPUTS = ("screen", "log", "both", "own_log", "full")
+_DISPLAYED = [f"viewer/{name}" for name in ("cloud", "image", "labels", "overlay", "boxes")]
 _NAMESPACE_HELP = "For the nodes, their services and their topics."
+
+# Each one's default and help.
+Arguments = Mapping[str, tuple[str | None, str]]
 
 
 class RunFailed(Exception):
     """The only way to make `ros2 launch` exit with a failure."""
 
 
-def describe(arguments: Mapping[str, tuple[str | None, str]], build: Any) -> LaunchDescription:
-    """`arguments` gives each one's default and help. `build` turns their values into actions.
-    All of it is in a scope of its own, so that another launch file can include it, even twice."""
+def describe(arguments: Arguments, build: Any) -> LaunchDescription:
+    """`build` turns the arguments' values into actions. All of it is in a scope of its own, so that
+    another launch file can include it, even twice."""
 
     def with_values(context: LaunchContext) -> Any:
         settings = context.launch_configurations
@@ -52,7 +60,7 @@ def describe(arguments: Mapping[str, tuple[str | None, str]], build: Any) -> Lau
         if values.get("output") in _LAUNCH_OUTPUTS and _is_included(context):
             values["output"] = ""
         flags = {
-            name: values[name].lower() in ("true", "1")
+            name: is_true(values[name])
             for name, (default, _) in arguments.items()
             if default in _BOOLEANS[:2]
         }
@@ -74,13 +82,30 @@ def describe(arguments: Mapping[str, tuple[str | None, str]], build: Any) -> Lau
     return LaunchDescription([GroupAction([*declarations, OpaqueFunction(function=with_values)])])
 
 
+def is_true(text: str) -> bool:
+    return text.lower() in ("true", "1")
+
+
+def changed(values: Mapping[str, Any], arguments: Arguments) -> dict[str, Any]:
+    """Those that are not at their default, since the rest would override a parameter file."""
+    return {
+        name: value
+        for name, value in values.items()
+        if (str(value).lower() if isinstance(value, bool) else value) != arguments[name][0]
+    }
+
+
 def _is_included(context: LaunchContext) -> bool:
     own_name = Path(context.locals.current_launch_file_path).name
     return own_name not in (Path(argument).name for argument in sys.argv)
 
 
+def share_folder() -> Path:
+    return Path(get_package_share_directory("carla_sync"))
+
+
 def config_file(name: str) -> Path:
-    return Path(get_package_share_directory("carla_sync"), "config", name)
+    return share_folder() / "config" / name
 
 
 def dds_profiles(*, sends_images: bool) -> dict[str, str]:
@@ -130,17 +155,17 @@ def viewer_and_rviz() -> list[Node]:
         executable="rviz2",
         arguments=["-d", str(config_file("carla_sync.rviz"))],
         parameters=[{"use_sim_time": True}],
+        remappings=[(f"/{topic}", topic) for topic in ("clock", *_DISPLAYED)],
         additional_env=dds_profiles(sends_images=False),
     )
     return [node("viewer", sends_images=True), rviz]
 
 
-def until_all_end(
-    essential: Sequence[Any], *, helpers: Sequence[Any] = (), first_ends_all: bool = False
-) -> list[Any]:
+def until_all_end(essential: Sequence[Any], *, helpers: Sequence[Any] = ()) -> list[Any]:
     """The processes, and handlers that stop them all once the essential ones have ended or one has
     failed. A parent launch file's processes go on. With none, the launch then ends by itself."""
     running = {*essential, *helpers}
+    signalled: set[Any] = set()
     failures: list[str] = []
 
     def on_exit(event: Any, context: LaunchContext) -> Any:
@@ -151,8 +176,10 @@ def until_all_end(
             failures.append(f"{event.process_name} failed")
         if context.is_shutdown:
             return report_failure()
-        if failures or first_ends_all or running.isdisjoint(essential):
-            stop = SignalProcess(signal_number=signal.SIGINT, process_matcher=running.__contains__)
+        if failures or running.isdisjoint(essential):
+            others = running - signalled
+            signalled.update(others)
+            stop = SignalProcess(signal_number=signal.SIGINT, process_matcher=others.__contains__)
             return EmitEvent(event=stop)
         return None
 

@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -21,12 +22,12 @@ from carla_sync.messages.clouds import encode_points
 from carla_sync.messages.images import encode_calibration, encode_image
 from carla_sync.messages.kinds import Kind
 from carla_sync.messages.motion import Placement
+from carla_sync.nodes.base import BaseNode
 from carla_sync.nodes.flow_control import latched_qos
-from carla_sync.nodes.runner import NodeRunner
+from carla_sync.nodes.lockstep import SETTLE_S
+from carla_sync.nodes.publishing import await_delivery
 
 _DEPTH = 10
-# Time for a subscriber's other topics to be discovered, and for the last frame to leave.
-_SETTLE_S = 1.0
 _COLOUR_ORDERS = {1: "mono", 3: "bgr", 4: "bgra"}
 
 
@@ -39,34 +40,43 @@ class Replay:
     wait_s: float
     say: Callable[[str], None]
 
-    def run(self, runner: NodeRunner) -> None:
-        frames, node = FolderFrames(self.folder), runner.node
+
+class ReplayNode(BaseNode):
+    def __init__(self, settings: Replay, stop: threading.Event) -> None:
+        super().__init__("replay", stop)
+        self._settings = settings
+
+    def run(self) -> None:
+        settings = self._settings
+        frames = FolderFrames(settings.folder)
         publishers = {
-            name: [node.create_publisher(kind, topic, _DEPTH) for topic, kind in _topics_of(stream)]
+            name: [self.create_publisher(kind, topic, _DEPTH) for topic, kind in _topics_of(stream)]
             for name, stream in frames.streams.items()
         }
         everyone = list(itertools.chain(*publishers.values()))
-        self.say(f"Publishing {len(frames)} frames on {', '.join(p.topic_name for p in everyone)}.")
+        settings.say(
+            f"Publishing {len(frames)} frames on {', '.join(p.topic_name for p in everyone)}."
+        )
         links = [(t.parent, t.child, Placement(t.xyz, t.xyzw)) for t in frames.static_transforms]
         if links:
-            statics = node.create_publisher(TFMessage, topics.TF_STATIC, latched_qos(1))
+            statics = self.create_publisher(TFMessage, topics.TF_STATIC, latched_qos(1))
             statics.publish(motion.encode_transforms(time.time_ns(), links))
-        runner.spin_until(
-            lambda: runner.stop.is_set() or any(p.get_subscription_count() for p in everyone),
-            self.wait_s,
+        self.spin_until(
+            lambda: self.stop.is_set() or any(p.get_subscription_count() for p in everyone),
+            settings.wait_s,
         )
-        due_s = time.monotonic() + _SETTLE_S
-        for index in itertools.count() if self.loop else range(len(frames)):
-            if runner.stop.wait(max(due_s - time.monotonic(), 0)):
+        due_s = time.monotonic() + SETTLE_S
+        for index in itertools.count() if settings.loop else range(len(frames)):
+            if self.stop.wait(max(due_s - time.monotonic(), 0)):
                 return
-            due_s = max(due_s + 1 / self.rate_hz, time.monotonic())
+            due_s = max(due_s + 1 / settings.rate_hz, time.monotonic())
             now_ns = time.time_ns()
             for name, capture in frames[index % len(frames)].captures.items():
-                stamp_ns = (capture.stamp_ns if self.recorded_stamps else None) or now_ns
+                stamp_ns = (capture.stamp_ns if settings.recorded_stamps else None) or now_ns
                 messages = _encode_capture(capture, stamp_ns, capture.frame_id or _ros_name(name))
                 for publisher, data in zip(publishers[name], messages, strict=True):
                     publisher.publish(data)
-        runner.stop.wait(_SETTLE_S)
+        await_delivery(everyone)
 
 
 def _topics_of(stream: Stream) -> list[tuple[str, type]]:

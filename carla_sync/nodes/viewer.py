@@ -1,6 +1,7 @@
 """The viewer node: gives rviz2 the same few topics for any rig, live or replayed."""
 
 import math
+import threading
 import time
 from functools import partial
 from typing import Any
@@ -8,7 +9,6 @@ from typing import Any
 import numpy as np
 from cv_bridge import CvBridge
 from message_filters import Subscriber
-from rclpy.node import Node
 from rclpy.time import Time
 from sensor_msgs.msg import CameraInfo, Image, PointCloud2
 from sensor_msgs_py import point_cloud2
@@ -22,9 +22,9 @@ from carla_sync.dataset.image_display import as_bgr
 from carla_sync.geometry.camera_model import CameraModel
 from carla_sync.geometry.transforms import Array, from_quaternion, transform_points
 from carla_sync.messages import cdr, topics
+from carla_sync.nodes.base import BaseNode
 from carla_sync.nodes.discovery import LiveCatalogue
 from carla_sync.nodes.filters import NearestTimeSynchronizer
-from carla_sync.nodes.runner import NodeRunner
 
 _DEPTH = 2
 _DISCOVER_EVERY_S = 0.5
@@ -34,36 +34,36 @@ _MARKER_RGB = {"person": (1.0, 0.3, 0.3)}
 _VEHICLE_RGB = (0.2, 0.9, 0.4)
 
 
-def run(runner: NodeRunner) -> None:
-    viewer, live = _Viewer(runner.node), LiveCatalogue(runner, f"{topics.EGO}/")
-    # A player's topics appear some time before their messages, and some topics never have one.
-    deadline_s = math.inf
-    while (live.refresh() or not live.is_sampled) and not runner.stop.is_set():
-        if live.sampled:
-            deadline_s = min(deadline_s, time.monotonic() + _PATIENCE_S)
-        if time.monotonic() > deadline_s:
-            break
-        runner.spin_until(runner.stop.is_set, _DISCOVER_EVERY_S)
-    viewer.show([stream for stream in live.sensors() if stream.topic in live.sampled])
-    while not runner.stop.is_set():
-        runner.spin_once(0.1)
-
-
-class _Viewer:
-    def __init__(self, node: Node) -> None:
-        self._node = node
+class ViewerNode(BaseNode):
+    def __init__(self, stop: threading.Event) -> None:
+        super().__init__("viewer", stop)
         self._bridge = CvBridge()
         self._transforms = Buffer()
-        self._listener = TransformListener(self._transforms, node)
+        self._listener = TransformListener(self._transforms, self)
         kinds = {"cloud": PointCloud2, "boxes": MarkerArray}
         self._out = {
-            name: node.create_publisher(kinds.get(name, Image), f"/viewer/{name}", _DEPTH)
+            name: self.create_publisher(kinds.get(name, Image), f"viewer/{name}", _DEPTH)
             for name in ("cloud", "image", "labels", "overlay", "boxes")
         }
         self._info: CameraInfo | None = None
-        node.create_subscription(Detection3DArray, topics.OBJECTS, self._show_boxes, _DEPTH)
 
-    def show(self, streams: list[Stream]) -> None:
+    def run(self) -> None:
+        live = LiveCatalogue(self, f"{self.resolve_topic_name('carla')}/")
+        # A player's topics appear some time before their messages, and some never have one.
+        deadline_s = math.inf
+        while (live.refresh() or not live.is_sampled) and not self.stop.is_set():
+            if live.sampled:
+                deadline_s = min(deadline_s, time.monotonic() + _PATIENCE_S)
+            if time.monotonic() > deadline_s:
+                break
+            self.spin_until(self.stop.is_set, _DISCOVER_EVERY_S)
+        for topic, stream in live.streams.items():
+            if stream.type == cdr.BOXES_3D and topic.endswith("/objects"):
+                self.create_subscription(Detection3DArray, topic, self._show_boxes, _DEPTH)
+        self._show([stream for stream in live.sensors() if stream.topic in live.sampled])
+        self.spin_until(self.stop.is_set)
+
+    def _show(self, streams: list[Stream]) -> None:
         """The first LiDAR, colour camera and label camera by name, preferring front ones."""
         shows = {
             (Role.LIDAR, cdr.POINT_CLOUD): self._out["cloud"].publish,
@@ -74,13 +74,11 @@ class _Viewer:
         for stream in sorted(streams, key=lambda s: ("front" not in s.topic.lower(), s.topic)):
             if show := shows.pop((stream.role, stream.type), None):
                 kind = PointCloud2 if stream.role is Role.LIDAR else Image
-                chosen[stream.role] = Subscriber(self._node, kind, stream.topic, qos_profile=_DEPTH)
+                chosen[stream.role] = Subscriber(self, kind, stream.topic, qos_profile=_DEPTH)
                 chosen[stream.role].registerCallback(show)
         if {Role.LIDAR, Role.COLOUR} <= chosen.keys():
             info_topic = topics.camera_info_beside(chosen[Role.COLOUR].topic)
-            self._node.create_subscription(
-                CameraInfo, info_topic, partial(setattr, self, "_info"), 1
-            )
+            self.create_subscription(CameraInfo, info_topic, partial(setattr, self, "_info"), 1)
             pair = [chosen[Role.COLOUR], chosen[Role.LIDAR]]
             NearestTimeSynchronizer(pair, _DEPTH, _OVERLAY_SLOP_S).registerCallback(
                 self._show_overlay

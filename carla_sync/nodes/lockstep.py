@@ -1,0 +1,260 @@
+"""Holds a run or a replay at each frame until other people's nodes have answered it."""
+
+import math
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from rclpy.duration import Duration
+from rclpy.exceptions import InvalidTopicNameException, NameValidationException
+from rclpy.node import NodeNameNonExistentError
+from rclpy.publisher import Publisher
+from rclpy.qos import QoSProfile, ReliabilityPolicy
+from rclpy.validate_topic_name import validate_topic_name
+from rosidl_runtime_py.utilities import get_message
+
+from carla_sync.errors import BadInputError, CarlaSyncError, Option
+from carla_sync.messages import cdr, topics
+from carla_sync.nodes.base import BaseNode, relative
+from carla_sync.recording.plan import PlannedTopic, SyncPlan
+
+# A reader may learn of a writer later than the writer of it, and a node subscribes topic by topic.
+SETTLE_S = 1.0
+# For a node that has its publisher and is yet to subscribe, as while it loads a model.
+_SUBSCRIBING_S = 10.0
+_REMIND_S = 5.0
+# No acknowledgement says that a listener has put a transform in its buffer.
+_TF_ACKNOWLEDGED = Duration(seconds=0.1)
+_TF_HEAD_START_S = 0.02
+_DEPTH = 100
+# Nearly every node has these, and no frame comes through them.
+_EVERYONES = ("/clock", "/diagnostics", "/parameter_events", "/rosout", topics.TF, topics.TF_STATIC)
+
+Listener = Callable[[Any], None]
+
+
+class Lockstep:
+    """Call `find`, `connect`, and then for each tick `begin_tick`, `announce` before each message,
+    and `wait`. `attend` runs all through every wait, and ends it by raising."""
+
+    def __init__(self, node: BaseNode, attend: Callable[[], None]) -> None:
+        self._node, self._attend = node, attend
+        names = node.declare_names("wait_for", "Topics that must answer each frame.")
+        self._timeout_s = node.declare(
+            "wait_timeout_s", 60.0, "How long a topic of wait_for may take. 0 is no limit."
+        )
+        self._awaited = [_AwaitedTopic(node, name) for name in dict.fromkeys(names)]
+        self._tf: Publisher | None = None
+        self._tf_is_fresh = False
+
+    @property
+    def topics(self) -> list[str]:
+        return [one.topic for one in self._awaited]
+
+    def leads(self, topic: str) -> bool:
+        return any(one.lead == topic for one in self._awaited)
+
+    def find(self, listeners: Mapping[str, Listener]) -> None:
+        """Subscribe once each topic has a publisher. A topic's listener gets the very message that
+        answers, where a second subscription might get it a tick later."""
+        for one in self._awaited:
+            self._wait(one.subscribe_if_published, lambda t=one.topic: f"a publisher of {t}")
+            one.listener = listeners.get(one.topic)
+
+    def connect(
+        self,
+        planned: Sequence[PlannedTopic],
+        tf: Publisher | None,
+        reference: str | None,
+        sync: SyncPlan | None = None,
+    ) -> None:
+        """Wait until the nodes listen, and learn what a frame is to each. `sync` is the plan of a
+        sync node that runs too."""
+        if not self._awaited:
+            return
+        node, self._tf = self._node, tf
+        sources = {node.resolve_topic_name(relative(t.name)): t for t in planned}
+        aligned = node.resolve_topic_name("sync") + "/" if sync else None
+        give_up_s = time.monotonic() + _SUBSCRIBING_S
+
+        def all_listen() -> bool:
+            found = [one.trace(sources, aligned) for one in self._awaited]
+            return all(found) or time.monotonic() > give_up_s
+
+        self._idle_until(all_listen)
+        settled_s = time.monotonic() + SETTLE_S
+        self._idle_until(lambda: time.monotonic() > settled_s)
+        for one in self._awaited:
+            one.trace(sources, aligned)
+            one.choose_frames(planned, reference, sync)
+
+    def begin_tick(self) -> None:
+        """What was said before a frame went out does not answer it."""
+        self._tf_is_fresh = True
+        for one in self._awaited:
+            if not one.due:
+                self._node.take_arrived()
+                one.heard.clear()
+
+    def announce(self, topic: PlannedTopic, stamp_ns: int) -> None:
+        if self._tf and self._tf_is_fresh and (topic.is_bulky or self.leads(topic.name)):
+            self._tf_is_fresh = False
+            if self._tf.get_subscription_count():
+                self._tf.wait_for_all_acked(_TF_ACKNOWLEDGED)
+                time.sleep(_TF_HEAD_START_S)
+        for one in self._awaited:
+            one.note(topic.name, stamp_ns)
+
+    def wait(self) -> None:
+        for one in self._awaited:
+            self._wait(one.has_answered, one.describe_wait)
+            one.due.clear()
+
+    def _wait(self, done: Callable[[], bool], what: Callable[..., str]) -> None:
+        started_s = time.monotonic()
+        remind_after_s = _REMIND_S
+
+        def is_done() -> bool:
+            nonlocal remind_after_s
+            if done():
+                return True
+            waited_s = time.monotonic() - started_s
+            if 0 < self._timeout_s < waited_s:
+                raise CarlaSyncError(
+                    f"Waited {self._timeout_s:g} s in vain for {what()}; check that node, or "
+                    "allow it more time.",
+                    Option("wait_timeout_s"),
+                )
+            if waited_s > remind_after_s:
+                remind_after_s *= 2
+                self._node.get_logger().warning(f"Waiting for {what()}.")
+            return False
+
+        self._idle_until(is_done)
+
+    def _idle_until(self, done: Callable[[], bool]) -> None:
+        while not done():
+            self._attend()
+            self._node.spin_once(0.05)
+
+
+class _AwaitedTopic:
+    def __init__(self, node: BaseNode, name: str) -> None:
+        try:
+            validate_topic_name(name)
+        except InvalidTopicNameException:
+            raise BadInputError(f"Bad wait_for {name!r}; give the name of a topic.") from None
+        self._node = node
+        self.topic: str = node.resolve_topic_name(name)
+        self.listener: Listener | None = None
+        self.lead: str | None = None
+        # For each frame that is yet to be answered, the stamps that would do.
+        self.due: list[list[int]] = []
+        # The stamp of each message since, or None where it has no header.
+        self.heard: list[int | None] = []
+        self._inputs: list[PlannedTopic] = []
+        self._takes_aligned = False
+        self._sync: SyncPlan | None = None
+
+    def subscribe_if_published(self) -> bool:
+        offers = self._node.get_publishers_info_by_topic(self.topic)
+        if not offers:
+            return False
+        try:
+            message_type = get_message(offers[0].topic_type)
+        except (ImportError, AttributeError):
+            raise BadInputError(
+                f"{self.topic} is a {offers[0].topic_type}, which is not installed here; source "
+                "the workspace that has it."
+            ) from None
+        qos = QoSProfile(depth=_DEPTH)
+        if any(offer.qos_profile.reliability != ReliabilityPolicy.RELIABLE for offer in offers):
+            qos.reliability = ReliabilityPolicy.BEST_EFFORT
+        self._node.create_subscription(message_type, self.topic, self._hear, qos)
+        return True
+
+    def trace(self, sources: Mapping[str, PlannedTopic], aligned: str | None) -> bool:
+        """Follow the graph upstream from this topic, through any number of nodes, to our own.
+        Whether it gets there."""
+        seen, to_visit = {self.topic, *_EVERYONES}, [self.topic]
+        self._inputs = []
+        while to_visit:
+            for topic in sorted(self._read_by_publishers_of(to_visit.pop()) - seen):
+                seen.add(topic)
+                if aligned and topic.startswith(aligned):
+                    self._takes_aligned = True
+                elif topic not in sources:
+                    to_visit.append(topic)
+                elif sources[topic].rate_hz:
+                    self._inputs.append(sources[topic])
+        return self._takes_aligned or bool(self._inputs)
+
+    def choose_frames(
+        self, planned: Sequence[PlannedTopic], reference: str | None, sync: SyncPlan | None
+    ) -> None:
+        """A node can only answer what it gets. So a frame is a message of the reference if it takes
+        that, and otherwise of its slowest input, an image or a cloud before any other."""
+        log = self._node.get_logger()
+        if self._takes_aligned and sync:
+            self._sync, self._synchroniser = sync, sync.synchroniser()
+            self.lead = sync.reference
+            log.info(f"{self.topic} must answer each complete frame.")
+            return
+        if not self._inputs:
+            log.warning(f"Whoever publishes {self.topic} subscribes to no sensor.")
+        self.lead = min(
+            self._inputs or planned,
+            key=lambda t: (t.name != reference, not t.is_bulky, t.rate_hz or math.inf),
+        ).name
+        log.info(f"{self.topic} must answer each message of {self.lead}.")
+
+    def note(self, topic: str, stamp_ns: int) -> None:
+        if not self._sync:
+            if topic == self.lead:
+                self.due.append([stamp_ns])
+        elif topic in self._sync.streams:
+            # The sync node publishes a frame only once every stream has reached it.
+            for frame in self._synchroniser.add(topic, stamp_ns):
+                if frame.complete:
+                    self.due.append([frame.reference_stamp_ns, *frame.stamps_ns.values()])
+
+    def has_answered(self) -> bool:
+        if self._is_answered():
+            return True
+        if self._node.count_publishers(self.topic):
+            return False
+        self._node.take_arrived()  # it may have left straight after its last answer
+        if not self._is_answered():
+            raise CarlaSyncError(f"The node that publishes {self.topic} is gone; see its output.")
+        return True
+
+    def describe_wait(self) -> str:
+        what = f"{self.topic} to answer the frame at {self.due[-1][0] / 1e9:.9f} s"
+        if self.heard and self.heard[-1] is not None:
+            what += f" (its last message is stamped {self.heard[-1] / 1e9:.9f} s)"
+        return what
+
+    def _is_answered(self) -> bool:
+        return self.heard.count(None) >= len(self.due) or all(
+            any(stamp_ns in self.heard for stamp_ns in stamps_ns) for stamps_ns in self.due
+        )
+
+    def _hear(self, message: Any) -> None:
+        header = getattr(message, "header", message)
+        self.heard.append(cdr.stamp_ns_of(header) if hasattr(header, "stamp") else None)
+        if self.listener:
+            self.listener(message)
+
+    def _read_by_publishers_of(self, topic: str) -> set[str]:
+        found = set()
+        for offer in self._node.get_publishers_info_by_topic(topic):
+            # A publisher is discovered before its node's name is.
+            with suppress(NodeNameNonExistentError, NameValidationException, RuntimeError):
+                found |= {
+                    name
+                    for name, _ in self._node.get_subscriber_names_and_types_by_node(
+                        offer.node_name, offer.node_namespace
+                    )
+                }
+        return found

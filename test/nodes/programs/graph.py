@@ -1,0 +1,16 @@
+"""Once the given topics are published, prints each visible topic's number of publishers."""
+
+import json
+import sys
+import time
+
+import rclpy
+from rclpy.topic_or_service_is_hidden import topic_or_service_is_hidden
+
+rclpy.init()
+node = rclpy.create_node("graph")
+while not all(map(node.count_publishers, sys.argv[1:])):
+    time.sleep(0.05)
+time.sleep(1.5)
+visible = [t for t, _ in node.get_topic_names_and_types() if not topic_or_service_is_hidden(t)]
+print("RESULT", json.dumps({topic: node.count_publishers(topic) for topic in visible}))
