@@ -193,7 +193,7 @@ class Drivable(Protocol):
 
 @runtime_checkable
 class HasWeather(Protocol):
-    def set_weather(self, weather: Weather) -> None:
+    def set_weather(self, weather: Weather, /) -> None:
         """Acts on the ticks that have not begun. Raises BadInputError if it cannot be set."""
 
 

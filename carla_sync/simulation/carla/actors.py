@@ -1,21 +1,19 @@
-"""A run's actors: the ego, its sensors, and traffic and walkers spawned by the seed."""
+"""A run's actors: the ego, and traffic and walkers spawned by the seed."""
 
 import logging
+import math
 import random
 import threading
 import time
-from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
 from carla_sync.errors import BadInputError, CarlaSyncError
 from carla_sync.files.config import suggestion
-from carla_sync.rig.attributes import ATTRIBUTES, AttributeValue
-from carla_sync.rig.model import Scenario
-from carla_sync.simulation.carla import conversions, traffic_manager
+from carla_sync.rig.model import Scenario, SpawnPose
+from carla_sync.simulation.carla import conversions, settings, tenancy, traffic_manager, walkers
 from carla_sync.simulation.carla.connection import CarlaConnection
-from carla_sync.simulation.carla.pacing import FrameQueues
-from carla_sync.simulation.protocol import RunStopped, SensorRequest
+from carla_sync.simulation.protocol import RunStopped
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +22,13 @@ _USUAL_EGOS = ("vehicle.lincoln.mkz_2017", "vehicle.lincoln.mkz", "vehicle.tesla
 # A walker's origin is mid-body, and the navigation mesh lies on the ground.
 _WALKER_LIFT_M = 1.0
 _TICK_WAIT_S = 0.5
+# A vehicle that touches the road cannot be spawned.
+_VEHICLE_LIFT_M = 0.5
+_OFF_ROAD_M = 10.0
+# As many as an ordinary town has. A large map has thousands.
+_MOST_PLACES = 400
+# A large map loads its tiles around vehicles whose role holds one of these.
+_HERO_ROLES = ("hero", "ego_vehicle")
 
 
 def find_vehicle(client: Any, scenario: Scenario, stop: threading.Event) -> Any:
@@ -59,46 +64,100 @@ class Spawner:
         self._scenario = scenario
         self._library = world.get_blueprint_library()
         self._random = random.Random(scenario.seed)
-        self._places = list(world.get_map().get_spawn_points())
+        self._town = world.get_map()
+        self._is_large = settings.is_large(self._town)
+        self._places = list(self._town.get_spawn_points())
         self._random.shuffle(self._places)
-        self._free_places = list(self._places)
         self._spawned: list[int] = []
-        # A batch also removes actors that no snapshot has shown yet, which `destroy` does not.
-        connection.on_close(
-            lambda: self._run([self._api.command.DestroyActor(i) for i in self._spawned[::-1]])
-        )
+        connection.on_close(lambda: connection.destroy(self._spawned))
 
     def spawn_ego(self) -> Any:
-        blueprint = self._ego_blueprint()
-        blueprint.set_attribute("role_name", self._scenario.role_name)
-        for index, place in enumerate(self._places):
+        scenario, blueprint = self._scenario, self._ego_blueprint()
+        if self._is_large and not any(role in scenario.role_name for role in _HERO_ROLES):
+            raise BadInputError(
+                f"A large map loads no ground for a vehicle named {scenario.role_name}; put hero "
+                "in scenario.role_name."
+            )
+        blueprint.set_attribute("role_name", scenario.role_name)
+        marker = self._library.find("sensor.other.gnss")
+        marker.set_attribute("role_name", tenancy.marker_role(self._connection))
+        asked = scenario.spawn_point
+        for place in self._places if asked is None else [self._spawn_point(asked)]:
             # `try_spawn_actor` would take a server's silence for a taken place.
             if spawned := self._spawn([(blueprint, place)]):
-                del self._free_places[index]
+                self._spawn([(marker, self._api.Transform(), spawned[0])])
+                self._ego_place = place
                 return self._world.get_actor(spawned[0])
+        if asked is not None:
+            raise BadInputError(
+                f"There is no room for {blueprint.id} at scenario.spawn_point; choose another."
+            )
         raise CarlaSyncError(
             f"The map has no free spawn point for {blueprint.id}; try another map."
         )
 
     def start_traffic(self, ego: Any) -> dict[str, float]:
         """Returns what was really spawned."""
-        scenario = self._scenario
-        blueprints = self._blueprints("vehicle.*")
-        wanted = round(scenario.traffic_density * len(self._places))
-        vehicles = self._spawn(
-            [
-                (self._random_blueprint(blueprints, "autopilot"), place)
-                for place in self._free_places[:wanted]
-            ]
-        )
-        driven = [ego.id, *vehicles] if scenario.autopilot else vehicles
-        if driven:
-            traffic_manager.start_autopilot(self._connection, driven, scenario)
+        scenario, route = self._scenario, self._route()
+        blueprints, places = self._blueprints("vehicle.*"), self._traffic_places()
+        wanted = round(scenario.traffic_density * len(places))
+        free = [place for place in places if place != self._ego_place]
+        vehicles = self._spawn([(self._random_blueprint(blueprints), p) for p in free[:wanted]])
+        if driven := [ego.id, *vehicles] if scenario.autopilot else vehicles:
+            actors = list(self._world.get_actors(driven))
+            manager = traffic_manager.start_autopilot(self._connection, actors, scenario)
+            if scenario.autopilot:
+                self._direct(manager, ego, route)
         return {
-            "traffic_density": round(len(vehicles) / len(self._places), 4),
+            "traffic_density": round(len(vehicles) / max(len(places), 1), 4),
             "vehicles": len(vehicles),
             "walkers": self._start_walkers() if scenario.walkers else 0,
         }
+
+    def _spawn_point(self, asked: int | SpawnPose) -> Any:
+        if isinstance(asked, SpawnPose):
+            place = conversions.transform(self._api, asked.pose)
+            road_m = self._town.get_waypoint(place.location).transform.location.z
+            place.location.z = max(asked.z, road_m + _VEHICLE_LIFT_M)
+            return place
+        if asked >= len(self._places):
+            raise BadInputError(
+                f"The map has spawn points 0 to {len(self._places) - 1}, not {asked}; change "
+                "scenario.spawn_point."
+            )
+        return self._town.get_spawn_points()[asked]
+
+    def _traffic_places(self) -> list[Any]:
+        if not self._is_large:
+            return self._places
+        distances_m = [place.location.distance(self._ego_place.location) for place in self._places]
+        reach_m = max(sorted(distances_m)[:_MOST_PLACES], default=0)
+        return [p for p, d in zip(self._places, distances_m, strict=True) if d <= reach_m]
+
+    def _route(self) -> list[Any]:
+        """On the lanes' centres. The traffic manager would circle for ever around any other."""
+        route = []
+        for x_m, y_m in self._scenario.route:
+            place = self._town.get_waypoint(self._api.Location(x_m, y_m)).transform.location
+            if (off_m := math.dist((x_m, y_m), (place.x, place.y))) > _OFF_ROAD_M:
+                raise BadInputError(
+                    f"[{x_m:g}, {y_m:g}] in scenario.route is {off_m:.0f} m from the nearest lane; "
+                    "give places on the road in CARLA's axes, where y is the opposite of ROS's."
+                )
+            route.append(place)
+        return route
+
+    def _direct(self, manager: Any, ego: Any, route: list[Any]) -> None:
+        if route:
+            manager.set_path(ego, route)
+        if (speed_m_s := self._scenario.target_speed) is None:
+            return
+        if self._connection.release < (0, 9, 14):
+            raise BadInputError(
+                f"The autopilot of CARLA {self._connection.server_version} takes no speed; remove "
+                "scenario.target_speed, or use 0.9.14 or later."
+            )
+        manager.set_desired_speed(ego, speed_m_s * 3.6)
 
     def _start_walkers(self) -> int:
         world, wanted = self._world, self._scenario.walkers
@@ -106,21 +165,20 @@ class Spawner:
         blueprints = self._blueprints("walker.pedestrian.*")
         places = [world.get_random_location_from_navigation() for _ in range(wanted)]
         lift = self._api.Location(z=_WALKER_LIFT_M)
-        walkers = self._spawn(
+        spawned = self._spawn(
             [
-                (self._random_blueprint(blueprints, "walker"), self._api.Transform(place + lift))
+                (self._random_blueprint(blueprints), self._api.Transform(place + lift))
                 for place in places
                 if place is not None and blueprints
             ]
         )
-        if len(walkers) < wanted:
-            log.warning("The map had room for %d of %d walkers.", len(walkers), wanted)
-        if not walkers:
+        if len(spawned) < wanted:
+            log.warning("The map had room for %d of %d walkers.", len(spawned), wanted)
+        if not spawned:
             return 0
         walker_ai = self._library.find("controller.ai.walker")
-        controllers = self._spawn(
-            [(walker_ai, self._api.Transform(), walker) for walker in walkers]
-        )
+        walker_ai.set_attribute("role_name", tenancy.OUR_ROLE)
+        controllers = self._spawn([(walker_ai, self._api.Transform(), i) for i in spawned])
         # A controller needs its walker's place, which comes with the next snapshot.
         traffic_manager.pass_a_frame(self._connection, world, self._scenario)
         for controller in world.get_actors(controllers):
@@ -129,28 +187,13 @@ class Spawner:
             if (goal := world.get_random_location_from_navigation()) is not None:
                 controller.go_to_location(goal)
             controller.set_max_speed(self._random.uniform(1.0, 1.8))
-        if self._connection.release >= (0, 9, 15):
-            # There `start` turns both off, and LiDAR and radar rays pass through the walker.
-            for walker in world.get_actors(walkers):
+        if self._connection.release >= walkers.INTANGIBLE_FROM:
+            for walker in world.get_actors(spawned):
                 walker.set_collisions(True)
                 walker.set_simulate_physics(True)
         if self._scenario.timing != "fixed":
-            self._keep_walking()
-        return len(walkers)
-
-    def _keep_walking(self) -> None:
-        """The client moves walkers only inside `tick` and `wait_for_tick`."""
-        done = threading.Event()
-
-        def walk() -> None:
-            while not done.is_set():
-                with suppress(RuntimeError):  # the tick loop reports a server that has stalled
-                    self._world.wait_for_tick(_TICK_WAIT_S)
-
-        thread = threading.Thread(target=walk, name="carla-walkers", daemon=True)
-        thread.start()
-        self._connection.on_close(thread.join, needs_server=False)
-        self._connection.on_close(done.set, needs_server=False)
+            walkers.keep_walking(self._connection, world)
+        return len(spawned)
 
     def _ego_blueprint(self) -> Any:
         vehicles = {blueprint.id: blueprint for blueprint in self._blueprints("vehicle.*")}
@@ -164,9 +207,9 @@ class Spawner:
     def _blueprints(self, pattern: str) -> list[Any]:
         return sorted(self._library.filter(pattern), key=lambda blueprint: str(blueprint.id))
 
-    def _random_blueprint(self, blueprints: list[Any], role_name: str) -> Any:
+    def _random_blueprint(self, blueprints: list[Any]) -> Any:
         blueprint = self._library.find(self._random.choice(blueprints).id)
-        blueprint.set_attribute("role_name", role_name)
+        blueprint.set_attribute("role_name", tenancy.OUR_ROLE)
         if blueprint.has_attribute("color"):
             colours = blueprint.get_attribute("color").recommended_values
             blueprint.set_attribute("color", self._random.choice(colours))
@@ -174,64 +217,8 @@ class Spawner:
 
     def _spawn(self, orders: list[tuple[Any, ...]]) -> list[int]:
         """An order fails if its place is taken, which only thins the traffic."""
-        responses = self._run([self._api.command.SpawnActor(*order) for order in orders])
+        commands = [self._api.command.SpawnActor(*order) for order in orders]
+        responses = self._client.apply_batch_sync(commands, False) if commands else []
         actor_ids = [response.actor_id for response in responses if not response.error]
         self._spawned += actor_ids
         return actor_ids
-
-    def _run(self, commands: list[Any]) -> Any:
-        return self._client.apply_batch_sync(commands, False) if commands else []
-
-
-def attach_sensors(
-    connection: CarlaConnection, ego: Any, requests: Sequence[SensorRequest], queues: FrameQueues
-) -> dict[str, dict[str, AttributeValue]]:
-    """Returns each sensor's attributes as the server reports them."""
-    api, world = connection.api, ego.get_world()
-    library = world.get_blueprint_library()
-    blueprints = [
-        _sensor_blueprint(library, request, connection.server_version) for request in requests
-    ]
-    actors: list[Any] = []
-    connection.on_close(
-        lambda: connection.client.apply_batch_sync(
-            [api.command.DestroyActor(actor.id) for actor in actors], False
-        )
-    )
-    reported = {}
-    for request, blueprint in zip(requests, blueprints, strict=True):
-        actor = world.spawn_actor(
-            blueprint, conversions.transform(api, request.mount), attach_to=ego
-        )
-        actors.append(actor)
-        actor.listen(lambda data, name=request.id: queues.put(name, data.frame, data))
-        connection.on_close(actor.stop, needs_server=False)
-        reported[request.id] = _typed(request, actor.attributes)
-    return reported
-
-
-def _sensor_blueprint(library: Any, request: SensorRequest, version: str) -> Any:
-    try:
-        blueprint = library.find(request.type.value)
-    except IndexError:
-        raise BadInputError(
-            f"CARLA {version} has no {request.type.value}; remove {request.id} from the rig."
-        ) from None
-    for name, value in request.attributes.items():
-        attribute = ATTRIBUTES[request.type][name]
-        if blueprint.has_attribute(name):
-            blueprint.set_attribute(name, str(value).lower())
-        elif value != attribute.default and not attribute.ours:
-            raise BadInputError(
-                f"CARLA {version} has no attribute {name} on {request.type.value}; remove it from "
-                f"{request.id}."
-            )
-    return blueprint
-
-
-def _typed(request: SensorRequest, texts: dict[str, str]) -> dict[str, AttributeValue]:
-    typed: dict[str, AttributeValue] = dict(sorted(texts.items()))
-    for name in texts.keys() & ATTRIBUTES[request.type].keys():
-        with suppress(ValueError):  # a value that we would refuse is still worth recording
-            typed[name] = ATTRIBUTES[request.type][name].read(texts[name])
-    return typed

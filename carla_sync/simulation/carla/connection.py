@@ -2,8 +2,10 @@
 
 import logging
 import re
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -30,6 +32,30 @@ class CarlaConnection:
     # The result of a tick that was given up on.
     overdue_tick: Future[int] | None = None
     _cleanups: list[tuple[Callable[[], object], bool]] = field(default_factory=list)
+
+    @property
+    def is_ue5(self) -> bool:
+        return self.release >= (0, 10, 0)
+
+    def destroy(self, actor_ids: Sequence[int]) -> None:
+        """Last first. A batch also removes actors that no snapshot has shown yet, which an actor's
+        own `destroy` does not."""
+        if orders := [self.api.command.DestroyActor(i) for i in reversed(actor_ids)]:
+            self.client.apply_batch_sync(orders, False)
+
+    def repeat(self, step: Callable[[], object], pause_s: float) -> None:
+        """On a thread of its own, until the connection is closed."""
+        done = threading.Event()
+
+        def run() -> None:
+            while not done.wait(pause_s):
+                with suppress(RuntimeError):  # the tick loop reports a server that has stalled
+                    step()
+
+        thread = threading.Thread(target=run, name="carla-walkers", daemon=True)
+        thread.start()
+        self.on_close(thread.join, needs_server=False)
+        self.on_close(done.set, needs_server=False)
 
     def on_close(self, step: Callable[[], object], *, needs_server: bool = True) -> None:
         self._cleanups.append((step, needs_server))

@@ -1,18 +1,39 @@
 """The client's poses, actors and map objects as the protocol's plain values."""
 
 import re
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from carla_sync.geometry.handedness import CarlaPose
+from carla_sync.geometry.handedness import CarlaPose, carla_matrix
 from carla_sync.rig.labels import BOX_CLASSES
 from carla_sync.simulation.protocol import Actor, Vector
 
 # Unreal's name for a spawned vehicle. A map's meshes end in such as _SM_0.
 _SPAWNED_NAME = re.compile(r".*_C_\d+")
 _VEHICLE_TAGS = BOX_CLASSES.keys() - {"Pedestrians", "Rider"}
+_BICYCLES = ("crossbike", "century", "omafiets")
+# Half a stride and half the arms' width, per half height. CARLA's box is only the trunk's capsule.
+_WALKER_REACH = (0.5, 0.38)
+# A large map moves its origin in steps of this.
+_ORIGIN_STEP_M = 1000.0
+_GRAVITY_M_S2 = (0.0, 0.0, 9.81)
+
+
+class Shape(NamedTuple):
+    tag: str
+    box: CarlaPose
+    extent_m: Vector
+
+
+class Motion(NamedTuple):
+    """Velocities are in world axes."""
+
+    elapsed_s: float
+    pose: CarlaPose
+    velocity_m_s: Vector
+    angular_deg_s: Vector
 
 
 def vector(xyz: Any) -> Vector:
@@ -30,6 +51,30 @@ def transform(api: Any, mount: CarlaPose) -> Any:
     return api.Transform(api.Location(mount.x, mount.y, mount.z), rotation)
 
 
+def motion(snapshot: Any, actor_id: int) -> Motion | None:
+    if (state := snapshot.find(actor_id)) is None:
+        return None
+    velocities = vector(state.get_velocity()), vector(state.get_angular_velocity())
+    return Motion(snapshot.timestamp.elapsed_seconds, pose(state.get_transform()), *velocities)
+
+
+def specific_force_m_s2(track: Sequence[Motion], mount: CarlaPose) -> Vector:
+    """What an accelerometer reads at the last of a vehicle's latest motions.
+
+    CARLA's own is a tick late, and differences float32 positions: 1.5 km from the origin at 200 Hz
+    that is 7 m/s² of noise. A later velocity cannot be used, as it may depend on this reading.
+    """
+    times_s, poses, velocities_m_s, angular_deg_s = zip(*track, strict=True)
+    world_from_vehicle = carla_matrix(poses)[:, :3, :3]
+    arms_m = world_from_vehicle @ np.array(mount[:3])
+    at_mount_m_s = np.array(velocities_m_s) + np.cross(np.radians(angular_deg_s), arms_m)
+    order: Literal[1, 2] = 2 if len(track) > 2 else 1
+    change_m_s2 = np.gradient(at_mount_m_s, times_s, axis=0, edge_order=order)[-1]
+    world_from_sensor = world_from_vehicle[-1] @ carla_matrix(mount)[:3, :3]
+    x, y, z = (world_from_sensor.T @ (change_m_s2 + _GRAVITY_M_S2)).tolist()
+    return x, y, z
+
+
 def parked_vehicles(world: Any, api: Any, tag_names: Sequence[str]) -> list[Actor]:
     """`get_level_bbs` lists every spawned vehicle too, and this list those that were there when a
     map layer was last loaded. A mirrored mesh has a negative extent."""
@@ -37,7 +82,7 @@ def parked_vehicles(world: Any, api: Any, tag_names: Sequence[str]) -> list[Acto
         Actor(
             thing.id,
             name,
-            pose(thing.bounding_box),
+            _box_in_world(thing),
             (0.0, 0.0, 0.0),
             CarlaPose(),
             tuple(np.abs(vector(thing.bounding_box.extent)).tolist()),
@@ -49,40 +94,61 @@ def parked_vehicles(world: Any, api: Any, tag_names: Sequence[str]) -> list[Acto
     ]
 
 
-class ActorReader:
-    """Reads vehicles and walkers from a snapshot. A box costs an RPC, so each is fetched once."""
+def _box_in_world(thing: Any) -> CarlaPose:
+    """On a large map CARLA gives the object's place in the world, but its box's from an origin
+    that follows the hero."""
+    box, place = pose(thing.bounding_box), thing.transform.location
+    x_m, y_m = (
+        round(off / _ORIGIN_STEP_M) * _ORIGIN_STEP_M for off in (place.x - box.x, place.y - box.y)
+    )
+    return box._replace(x=box.x + x_m, y=box.y + y_m)
+
+
+def actors(snapshot: Any, shapes: Mapping[int, Shape | None]) -> list[Actor]:
+    """Its vehicles and walkers."""
+    found = []
+    for state in sorted(snapshot, key=lambda state: int(state.id)):
+        if shape := shapes[state.id]:
+            place, velocity_m_s = pose(state.get_transform()), vector(state.get_velocity())
+            found.append(Actor(state.id, shape.tag, place, velocity_m_s, shape.box, shape.extent_m))
+    return found
+
+
+class ShapeReader:
+    """A box costs an RPC, so each is fetched once."""
 
     def __init__(self, world: Any, tag_names: Sequence[str]) -> None:
         self._world = world
         self._tag_names = dict(enumerate(tag_names))
-        self._shapes: dict[int, tuple[str, CarlaPose, Vector] | None] = {}
+        self._shapes: Mapping[int, Shape | None] = {}
         # A large map puts distant actors to sleep, and until they wake 0.9.16 gives them no box.
         self._unmeasured: list[Any] = []
 
-    def read(self, snapshot: Any) -> list[Actor]:
-        states = sorted(snapshot, key=lambda state: int(state.id))
-        unknown = [state.id for state in states if state.id not in self._shapes]
+    def read(self, snapshot: Any) -> Mapping[int, Shape | None]:
+        """By actor id. Later calls leave the result as it is."""
+        unknown = [state.id for state in snapshot if state.id not in self._shapes]
         if unknown:
-            self._shapes |= dict.fromkeys(unknown)
             self._unmeasured += self._world.get_actors(unknown)
         measured = {a.id: self._shape(a) for a in self._unmeasured if not a.is_dormant}
-        self._shapes |= measured
-        self._unmeasured = [a for a in self._unmeasured if a.id not in measured]
-        actors = []
-        for state in states:
-            if shape := self._shapes[state.id]:
-                tag, box, extent_m = shape
-                place, velocity_m_s = pose(state.get_transform()), vector(state.get_velocity())
-                actors.append(Actor(state.id, tag, place, velocity_m_s, box, extent_m))
-        return actors
+        if unknown or measured:
+            self._shapes = {**self._shapes, **dict.fromkeys(unknown), **measured}
+            self._unmeasured = [a for a in self._unmeasured if a.id not in measured]
+        return self._shapes
 
-    def _shape(self, actor: Any) -> tuple[str, CarlaPose, Vector] | None:
-        if actor.type_id.startswith("walker."):
-            tag = "Pedestrians"
-        elif actor.type_id.startswith("vehicle."):
-            names = (self._tag_names.get(tag, "") for tag in actor.semantic_tags)
-            tag = next((name for name in names if name in _VEHICLE_TAGS), "Car")
-        else:
+    def _shape(self, actor: Any) -> Shape | None:
+        if not actor.type_id.startswith(("walker.", "vehicle.")):
             return None
         box = actor.bounding_box
-        return tag, pose(box), vector(box.extent)
+        x_m, y_m, z_m = vector(box.extent)
+        if actor.type_id.startswith("vehicle."):
+            return Shape(self._vehicle_tag(actor), pose(box), (x_m, y_m, z_m))
+        stride_m, arms_m = (share * z_m for share in _WALKER_REACH)
+        return Shape("Pedestrians", pose(box), (max(x_m, stride_m), max(y_m, arms_m), z_m))
+
+    def _vehicle_tag(self, vehicle: Any) -> str:
+        names = (self._tag_names.get(tag, "") for tag in vehicle.semantic_tags)
+        tag = next((name for name in names if name in _VEHICLE_TAGS), "Car")
+        # Up to 0.9.13, one tag covers every vehicle.
+        if tag == "Car" and vehicle.attributes.get("number_of_wheels") == "2":
+            return "Bicycle" if vehicle.type_id.endswith(_BICYCLES) else "Motorcycle"
+        return tag

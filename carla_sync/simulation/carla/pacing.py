@@ -7,6 +7,7 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Sequence
 from fractions import Fraction
+from functools import partial
 from itertools import chain, repeat
 from typing import Any, NamedTuple
 
@@ -22,7 +23,7 @@ log = logging.getLogger(__name__)
 _SNAPSHOTS = ""
 _BACKLOG_BYTES = 512 << 20
 _SLIP_TICKS = 2
-# An IMU's first two readings are wrong.
+# An accelerometer's reading needs the two ticks before it.
 _SETTLING_TICKS = 2
 # A camera's first image is slow, and where images are mislabelled we must not tick past it. A
 # sensor's stream may connect only after the first tick.
@@ -123,41 +124,55 @@ class Pacer:
         self._periods = {
             sensor.id: exact(sensor.attributes["sensor_tick"]) * exact(scenario.tick_hz)
             for sensor in sensors
+            if not sensor.type.is_event
         }
+        self._longest_period = max(self._periods.values(), default=0)
+        self._events: dict[str, deque[Any]] = {s.id: deque() for s in sensors if s.type.is_event}
+        self._timeout_s = scenario.timeout_s
         tick_bytes = sum(
             4 * s.attributes.get("image_size_x", 0) * s.attributes.get("image_size_y", 0)
             for s in sensors
         )
         backlog = min(_BACKLOG_BYTES // (tick_bytes + 1), 200)
-        self.queues = FrameQueues(
-            max(backlog, int(max(self._periods.values())) + 4 * _SLIP_TICKS), stop
-        )
+        self._queues = FrameQueues(max(backlog, int(self._longest_period) + 4 * _SLIP_TICKS), stop)
         self._pending: deque[WorldState] = deque()
         self._frame = -1
         self._warm = False
         self._has_ego = True
 
-    def on_tick(self, snapshot: Any) -> None:
-        """The callback for a server that we do not tick."""
-        self.queues.put(_SNAPSHOTS, snapshot.frame, WorldState(snapshot, self._ego.get_control()))
+    def on_data(self, sensor_id: str, data: Any) -> None:
+        if sensor_id in self._events:
+            self._events[sensor_id].append(data)
+        else:
+            self._queues.put(sensor_id, data.frame, data)
 
-    def warm_up(self) -> Any:
-        """Returns the last snapshot. A fixed number of ticks keeps a run repeatable. Sensors
-        connect in the background, and only one that is very late makes it longer."""
+    def warm_up(self, timeout_s: float) -> list[Any]:
+        """Call it once the sensors listen. Returns the last snapshots.
+
+        A fixed number of ticks keeps a run repeatable. Sensors connect in the background, and only
+        one that is very late makes it longer.
+        """
+        if self._events or not self._we_tick:
+            callback = self._world.on_tick(self._on_tick)
+            remove = partial(self._world.remove_on_tick, callback)
+            self._connection.on_close(remove, needs_server=False)
+        self._timeout_s = timeout_s
+        snapshots: deque[Any] = deque(maxlen=_SETTLING_TICKS)
         graces_s = chain(_FIRST_REPORT_GRACE_S, repeat(_CONNECT_GRACE_S))
         for _ in range(self._scenario.warmup_ticks):
-            snapshot = self._warm_up_tick(next(graces_s))
+            snapshots.append(self._warm_up_tick(next(graces_s)))
         # A camera's timer runs whether or not we listen, so we may have missed its first image.
-        for _ in range(math.ceil(max(self._periods.values()))):
+        for _ in range(math.ceil(self._longest_period)):
             if not all(map(self._has_settled, self._periods)):
-                snapshot = self._warm_up_tick(0)
-        deadline_s = time.monotonic() + self._scenario.timeout_s
+                snapshots.append(self._warm_up_tick(0))
+        deadline_s = time.monotonic() + timeout_s
         while late := [name for name in self._periods if not self._has_settled(name)]:
-            if time.monotonic() > deadline_s and self.queues.first_frame(late[0]) is None:
+            if time.monotonic() > deadline_s and self._queues.first_frame(late[0]) is None:
                 raise self._silent(late[0], self._frame)
-            snapshot = self._warm_up_tick(_CONNECT_GRACE_S)
-        self._warm = True
-        return snapshot
+            snapshots.append(self._warm_up_tick(_CONNECT_GRACE_S))
+        self._warm, self._timeout_s = True, self._scenario.timeout_s
+        self._take_events(self._frame)
+        return list(snapshots)
 
     def next_frame(self) -> tuple[WorldState, dict[str, Any]]:
         if self._we_tick:
@@ -169,22 +184,39 @@ class Pacer:
         else:
             state = self._advance()
         frame = state.snapshot.frame
-        return state, {sensor_id: self.queues.take(sensor_id, frame) for sensor_id in self._periods}
+        data = {sensor_id: self._queues.take(sensor_id, frame) for sensor_id in self._periods}
+        return state, data | self._take_events(frame)
+
+    def _on_tick(self, snapshot: Any) -> None:
+        self._queues.put(_SNAPSHOTS, snapshot.frame, WorldState(snapshot, self._ego.get_control()))
+
+    def _take_events(self, frame: int) -> dict[str, list[Any]]:
+        """Up to this frame, so one that comes late is kept.
+
+        The client finds lane invasions in a callback that runs before ours, and the server sends a
+        collision before the frame's snapshot.
+        """
+        taken: dict[str, list[Any]] = {sensor_id: [] for sensor_id in self._events}
+        for sensor_id, events in self._events.items():
+            self._queues.wait(_SNAPSHOTS, frame, self._timeout_s)
+            while events and events[0].frame <= frame:
+                taken[sensor_id].append(events.popleft())
+        return taken
 
     def _warm_up_tick(self, grace_s: float) -> Any:
         snapshot = self._advance().snapshot
         deadline_s = time.monotonic() + (grace_s if self._we_tick else 0)
         for sensor_id in self._periods:
-            self.queues.wait(sensor_id, 0, deadline_s - time.monotonic())
-            self.queues.take(sensor_id, self._frame)
+            self._queues.wait(sensor_id, 0, deadline_s - time.monotonic())
+            self._queues.take(sensor_id, self._frame)
         return snapshot
 
     def _has_settled(self, sensor_id: str) -> bool:
-        first = self.queues.first_frame(sensor_id)
+        first = self._queues.first_frame(sensor_id)
         return first is not None and self._frame >= first + _SETTLING_TICKS
 
     def _may_still_report(self, frame: int) -> bool:
-        return self._has_ego and any(self.queues.newest_frame(s) < frame for s in self._periods)
+        return self._has_ego and any(self._queues.newest_frame(s) < frame for s in self._periods)
 
     def _advance(self) -> WorldState:
         """The next frame, once every connected sensor that must have reported has done so."""
@@ -192,7 +224,7 @@ class Pacer:
         self._frame = state.snapshot.frame
         self._has_ego = state.snapshot.has_actor(self._ego.id)
         for sensor_id, period in self._periods.items():
-            if not self._has_ego or self.queues.first_frame(sensor_id) is None:
+            if not self._has_ego or self._queues.first_frame(sensor_id) is None:
                 continue
             if period and self._we_tick:
                 self._await_paced(sensor_id, period)
@@ -201,7 +233,7 @@ class Pacer:
         return state
 
     def _tick(self) -> WorldState:
-        frame = traffic_manager.tick(self._connection, self._world, self._scenario.timeout_s)
+        frame = traffic_manager.tick(self._connection, self._world, self._timeout_s)
         state = WorldState(self._world.get_snapshot(), self._ego.get_control())
         if self._warm and not frame == state.snapshot.frame == self._frame + 1:
             raise CarlaSyncError(
@@ -211,31 +243,31 @@ class Pacer:
         return state
 
     def _next_snapshot(self) -> WorldState:
-        timeout_s = self._scenario.timeout_s
-        if not self.queues.wait(_SNAPSHOTS, self._frame + 1, timeout_s):
+        timeout_s = self._timeout_s
+        if not self._queues.wait(_SNAPSHOTS, self._frame + 1, timeout_s):
             raise CarlaSyncError(
                 f"The CARLA world did not tick for {timeout_s:g} s; check the server and any "
                 "client that ticks it, or raise scenario.timeout_s."
             )
-        state: WorldState = self.queues.take_next(_SNAPSHOTS)
+        state: WorldState = self._queues.take_next(_SNAPSHOTS)
         return state
 
     def _await_paced(self, sensor_id: str, period: Fraction) -> None:
-        latest = self.queues.latest_frames(sensor_id)
+        latest = self._queues.latest_frames(sensor_id)
         newest = latest[-1]
         # The mean rate holds, so the report after one that slipped comes early.
         earliest = min(frame + int(n * period) for n, frame in enumerate(reversed(latest), 1))
         if self._frame >= newest + math.ceil(period) + _SLIP_TICKS:
             self._await(sensor_id, newest + 1)
         elif self._mislabels and self._frame >= earliest:
-            self.queues.wait(sensor_id, self._frame, _RENDER_GRACE_S)
+            self._queues.wait(sensor_id, self._frame, _RENDER_GRACE_S)
 
     def _await(self, sensor_id: str, frame: int) -> None:
-        if not self.queues.wait(sensor_id, frame, self._scenario.timeout_s):
+        if not self._queues.wait(sensor_id, frame, self._timeout_s):
             raise self._silent(sensor_id, frame)
 
     def _silent(self, sensor_id: str, frame: int) -> CarlaSyncError:
         return CarlaSyncError(
             f"Sensor {sensor_id} sent nothing for frame {frame} within "
-            f"{self._scenario.timeout_s:g} s; check the CARLA server, or raise scenario.timeout_s."
+            f"{self._timeout_s:g} s; check the CARLA server, or raise scenario.timeout_s."
         )

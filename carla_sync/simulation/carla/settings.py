@@ -1,48 +1,46 @@
-"""The server's step, map and weather: set for a run, and put back afterwards."""
+"""The server's step and map: set for a run, and put back afterwards."""
 
-import logging
 import math
 from typing import Any
 
-from carla_sync.errors import BadInputError
+import numpy as np
+
+from carla_sync.errors import BadInputError, CarlaSyncError
 from carla_sync.files.config import suggestion
 from carla_sync.rig.model import Scenario
-from carla_sync.rig.weather import RANGES
-from carla_sync.simulation.carla import traffic_manager
+from carla_sync.simulation.carla import conversions, tenancy, traffic_manager, weather
 from carla_sync.simulation.carla.connection import CarlaConnection
-
-log = logging.getLogger(__name__)
 
 _LOAD_TIMEOUT_S = 120.0
 # A layered map lists its parked cars only once its layers have streamed in, on its first ticks.
 _STREAMING_TICKS = 10
 _SUBSTEP_S = 0.01
 _MOST_SUBSTEPS = 16
+# These come in tiles, as does any map that is wider than one.
+_LARGE_MAPS = ("Town11", "Town12", "Town13", "Town15")
+_TILE_M = 2000.0
 
 
 def take_over_world(connection: CarlaConnection, scenario: Scenario) -> Any:
-    """A freshly loaded world. The step is set first, as repeatable physics needs."""
+    """A world without other actors. The step is set first, as repeatable physics needs."""
     client = connection.client
-    if scenario.map:
-        maps = sorted({short_name(path) for path in client.get_available_maps()})
-        if short_name(scenario.map) not in maps:
-            hint = suggestion(scenario.map, maps)
-            raise BadInputError(f"The CARLA server has no map {scenario.map}; {hint}")
-    weather = None if scenario.weather is None else _weather(connection, scenario.weather)
     world = client.get_world()
+    if scenario.map:
+        _require_map(client, scenario.map, reload=scenario.reload)
+    asked = None if scenario.weather is None else weather.parameters(connection, scenario.weather)
+    in_the_way = tenancy.actors_to_remove(connection, world, take_over=scenario.take_over)
     found_settings, found_weather = world.get_settings(), world.get_weather()
     # Loading a map makes the `world` above stale.
-    connection.on_close(lambda: client.get_world().apply_settings(found_settings))
-    connection.on_close(lambda: client.get_world().set_weather(found_weather))
+    connection.on_close(lambda: connection.client.get_world().apply_settings(found_settings))
+    connection.on_close(lambda: connection.client.get_world().set_weather(found_weather))
     world.apply_settings(_with_step(world.get_settings(), scenario))
-    client.set_timeout(max(_LOAD_TIMEOUT_S, scenario.timeout_s))
-    world = client.load_world(scenario.map, False) if scenario.map else client.reload_world(False)
-    world.get_map()  # the first call fetches the map's files, which can take as long
-    client.set_timeout(scenario.timeout_s)
-    for _ in range(_STREAMING_TICKS):
+    if scenario.reload:
+        world = _loaded_world(connection, scenario)
+    else:
+        connection.destroy(in_the_way)
         traffic_manager.pass_a_frame(connection, world, scenario)
-    if weather is not None:
-        world.set_weather(weather)
+    if asked is not None:
+        weather.apply(world, asked)
     return world
 
 
@@ -50,13 +48,47 @@ def short_name(map_path: str) -> str:
     return map_path.rpartition("/")[2]
 
 
-def weather_in_force(
-    world: Any, connection: CarlaConnection, asked: str | dict[str, float] | None
-) -> dict[str, float]:
-    found = _weather_values(world.get_weather())
-    if asked not in (None, "Default") and found != _weather_values(_weather(connection, asked)):
-        log.warning("The CARLA server did not take the rig's weather; 0.10 has fixed daylight.")
-    return found
+def map_names(client: Any) -> list[str]:
+    return sorted({short_name(path) for path in client.get_available_maps()})
+
+
+def is_large(town: Any) -> bool:
+    places_m = [conversions.vector(place.location) for place in town.get_spawn_points()]
+    is_wide = bool(places_m) and bool(np.ptp(places_m, axis=0).max() > _TILE_M)
+    return is_wide or short_name(town.name) in _LARGE_MAPS
+
+
+def _require_map(client: Any, name: str, *, reload: bool) -> None:
+    if short_name(name) not in (maps := map_names(client)):
+        raise BadInputError(f"The CARLA server has no map {name}; {suggestion(name, maps)}")
+    if not reload and short_name(name) != (now := short_name(client.get_world().get_map().name)):
+        raise BadInputError(
+            f"The CARLA server has {now} loaded, not {name}; remove scenario.map, or set "
+            "scenario.reload to true."
+        )
+
+
+def _loaded_world(connection: CarlaConnection, scenario: Scenario) -> Any:
+    """From a new client, since all but 0.9.16 keep the first map's pavements for their walkers."""
+    old, new = connection.client, connection.api.Client(*connection.address)
+    for client in (old, new):
+        client.set_timeout(max(_LOAD_TIMEOUT_S, scenario.timeout_s))
+    try:
+        loaded = old.load_world(scenario.map, False) if scenario.map else old.reload_world(False)
+        world = new.get_world()
+        world.get_map()  # the first call fetches the map's files, which can take as long
+    except RuntimeError as error:
+        raise CarlaSyncError(
+            f"The CARLA server failed while loading the map ({error}). One that was started with "
+            "-quality-level=Low can crash there; restart it without that, or set scenario.reload "
+            "to false."
+        ) from None
+    # The old client ticks these, while the new one's snapshots connect in the background.
+    for _ in range(_STREAMING_TICKS):
+        traffic_manager.pass_a_frame(connection, loaded, scenario)
+    new.set_timeout(scenario.timeout_s)
+    connection.client = new
+    return world
 
 
 def _with_step(settings: Any, scenario: Scenario) -> Any:
@@ -70,23 +102,3 @@ def _with_step(settings: Any, scenario: Scenario) -> Any:
         settings.max_substeps = min(max(substeps, 10), _MOST_SUBSTEPS)
         settings.max_substep_delta_time = max(_SUBSTEP_S, 1 / scenario.tick_hz / _MOST_SUBSTEPS)
     return settings
-
-
-def _weather(connection: CarlaConnection, asked: Any) -> Any:
-    """Values that the rig leaves out are those of ClearNoon, whatever the map's own are."""
-    api = connection.api
-    for name in [asked] if isinstance(asked, str) else asked:
-        if not hasattr(api.WeatherParameters, name):
-            raise BadInputError(
-                f"CARLA {connection.server_version} has no {name}; change scenario.weather."
-            )
-    if isinstance(asked, str):
-        return getattr(api.WeatherParameters, asked)
-    weather = api.WeatherParameters()
-    for name, value in (_weather_values(api.WeatherParameters.ClearNoon) | asked).items():
-        setattr(weather, name, value)
-    return weather
-
-
-def _weather_values(weather: Any) -> dict[str, float]:
-    return {name: round(getattr(weather, name), 4) for name in RANGES if hasattr(weather, name)}

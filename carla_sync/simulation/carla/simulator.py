@@ -1,123 +1,220 @@
 """A CARLA server behind the `Simulator` protocol."""
 
+import logging
 import threading
+from collections import deque
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
-from carla_sync.errors import CarlaSyncError
+from carla_sync.errors import BadInputError, CarlaSyncError
+from carla_sync.rig.attributes import SensorType
 from carla_sync.rig.labels import tag_names
 from carla_sync.rig.model import Scenario
 from carla_sync.rig.schedule import exact
-from carla_sync.simulation.carla import conversions, settings, traffic_manager
-from carla_sync.simulation.carla.actors import Spawner, attach_sensors, find_vehicle
+from carla_sync.simulation.carla import conversions, settings, traffic_manager, walkers, weather
+from carla_sync.simulation.carla.actors import Spawner, find_vehicle
 from carla_sync.simulation.carla.connection import CarlaConnection, connect
+from carla_sync.simulation.carla.conversions import Motion
+from carla_sync.simulation.carla.driving import Driver
 from carla_sync.simulation.carla.pacing import Pacer
+from carla_sync.simulation.carla.sensors import attach_sensors
 from carla_sync.simulation.protocol import (
-    Actor,
     Control,
+    DriveCommand,
     RawFix,
     RunStopped,
     SensorRequest,
     Tick,
+    Weather,
     WorldInfo,
 )
 from carla_sync.simulation.sensors import SENSOR_MODELS
+
+log = logging.getLogger(__name__)
+
+# Two, since most rigs alternate between a tick with images to write and one without.
+_TICKS_AHEAD = 2
+# A large map blocks the server while it loads the tiles around a new hero.
+_TILES_TIMEOUT_S = 300.0
 
 
 class CarlaSimulator:
     def __init__(self, host: str, port: int, stop: threading.Event) -> None:
         self._host, self._port = host, port
         self._stop = stop
-        self._connection: CarlaConnection | None = None
+        self._is_connected = False
+        # While it holds ticks, only the worker calls the server.
+        self._ahead: deque[Future[Tick]] = deque()
+        self._worker = ThreadPoolExecutor(1, "carla-ahead")
+        self._has_failed = False
+        self._weather_to_set: deque[Any] = deque()
+        # The values that were set, each with the last frame before them.
+        self._weather_changes: deque[tuple[int, dict[str, float] | None]] = deque()
+
+    def other_maps(self) -> list[str]:
+        """The server's maps, less the one that is loaded."""
+        client = connect(self._host, self._port).client
+        with self._explained("while listing its maps"):
+            client.set_timeout(Scenario().timeout_s)
+            loaded = settings.short_name(client.get_world().get_map().name)
+            return [name for name in settings.map_names(client) if name != loaded]
 
     def start(self, scenario: Scenario, sensors: Sequence[SensorRequest]) -> WorldInfo:
         traffic_manager.require_none_running()
-        connection = self._connection = connect(self._host, self._port)
-        api, client = connection.api, connection.client
-        self._follows = scenario.timing == "follow"
-        self._models = {sensor.id: SENSOR_MODELS[sensor.type] for sensor in sensors}
-        tags = tag_names(connection.release)
+        connection: CarlaConnection = connect(self._host, self._port)
+        self._connection, self._is_connected = connection, True
+        self._timing = scenario.timing
+        self._sensors = {sensor.id: sensor for sensor in sensors}
+        api, tags = connection.api, tag_names(connection.release)
         with self._explained("while setting up"):
-            client.set_timeout(scenario.timeout_s)
-            if self._follows:
-                self._ego = find_vehicle(client, scenario, self._stop)
-                world = self._ego.get_world()
-                traffic: dict[str, Any] = dict.fromkeys(("traffic_density", "vehicles", "walkers"))
+            connection.client.set_timeout(scenario.timeout_s)
+            if scenario.timing == "follow":
+                traffic, timeout_s = self._join(scenario), scenario.timeout_s
             else:
-                world = settings.take_over_world(connection, scenario)
-                spawner = Spawner(connection, world, scenario)
-                self._ego = spawner.spawn_ego()
-                traffic = spawner.start_traffic(self._ego)
+                traffic, timeout_s = self._populate(scenario)
+            world = self._world = self._ego.get_world()
             town = world.get_map()
+            if settings.is_large(town):
+                log.warning(
+                    "CARLA lists few of a large map's parked cars, or none; the rest get no box."
+                )
             origin, probe = (town.transform_to_geolocation(api.Location(y=y_m)) for y_m in (0, 100))
             parked = conversions.parked_vehicles(world, api, tags)
-            self._actors = conversions.ActorReader(world, tags)
+            self._shapes = conversions.ShapeReader(world, tags)
+            self._driver = Driver(connection, self._ego)
             self._pacer = Pacer(connection, self._ego, scenario, sensors, self._stop)
-            attributes = attach_sensors(connection, self._ego, sensors, self._pacer.queues)
-            if scenario.timing != "fixed":
-                callback = world.on_tick(self._pacer.on_tick)
-                connection.on_close(lambda: world.remove_on_tick(callback), needs_server=False)
+            attributes = attach_sensors(connection, self._ego, sensors, self._pacer.on_data)
             step_s = world.get_settings().fixed_delta_seconds
-            last = self._pacer.warm_up()
-            weather = settings.weather_in_force(
-                world, connection, None if self._follows else scenario.weather
-            )
+            warm_up = self._pacer.warm_up(timeout_s)
+            connection.client.set_timeout(scenario.timeout_s)
+            motions = (conversions.motion(snapshot, self._ego.id) for snapshot in warm_up)
+            self._track = tuple(filter(None, motions))
+            box, weather_in_force = self._ego.bounding_box, weather.in_force(world)
         return WorldInfo(
             simulator="carla",
             release=connection.release,
-            start_frame=last.frame,
-            start_s=last.timestamp.elapsed_seconds,
+            start_frame=warm_up[-1].frame,
+            start_s=warm_up[-1].timestamp.elapsed_seconds,
             step_s=exact(step_s) if step_s else None,
             ego_id=self._ego.id,
             geo_origin=RawFix(origin.latitude, origin.longitude, origin.altitude),
             gnss_mirrored=probe.latitude > origin.latitude,
             attributes=attributes,
             parked=parked,
+            opendrive=town.to_opendrive(),
+            ego_box=(conversions.pose(box), conversions.vector(box.extent)),
             about={
                 "carla_version": connection.server_version,
                 "carla_client_version": connection.client_version,
                 "map": settings.short_name(town.name),
-                "weather": weather,
+                "weather": weather_in_force,
                 "ego_vehicle": self._ego.type_id,
                 **traffic,
             },
         )
 
     def tick(self) -> Tick:
+        return self._ahead.popleft().result() if self._ahead else self._next_tick()
+
+    def work_ahead(self, ticks_left: int) -> None:
+        """Each tick still waits for the data of the one before."""
+        while self._timing == "fixed" and len(self._ahead) < min(_TICKS_AHEAD, ticks_left):
+            self._ahead.append(self._worker.submit(self._tick_ahead))
+
+    def drive(self, command: DriveCommand) -> None:
+        with self._explained("to take a drive command"):
+            self._driver.apply(command)
+
+    def set_weather(self, asked: Weather) -> None:
+        if self._timing == "follow":
+            raise BadInputError("In follow timing it is the other client's; set it there.")
+        self._weather_to_set.append(weather.parameters(self._connection, asked))
+
+    def close(self) -> None:
+        self._worker.shutdown(cancel_futures=True)
+        self._ahead.clear()
+        if self._is_connected:
+            self._connection.close()
+
+    def _join(self, scenario: Scenario) -> dict[str, Any]:
+        connection = self._connection
+        self._ego = find_vehicle(connection.client, scenario, self._stop)
+        casts_rays = any(s.type.sees_scene and not s.type.is_camera for s in self._sensors.values())
+        if casts_rays and connection.release >= walkers.INTANGIBLE_FROM:
+            walkers.keep_others_tangible(connection, self._ego.get_world())
+        return dict.fromkeys(("traffic_density", "vehicles", "walkers"))
+
+    def _populate(self, scenario: Scenario) -> tuple[dict[str, Any], float]:
+        """Returns the traffic, and the timeout that holds until the warm-up is over."""
+        world = settings.take_over_world(self._connection, scenario)
+        if settings.is_large(world.get_map()):
+            timeout_s = max(scenario.timeout_s, _TILES_TIMEOUT_S)
+            scenario = scenario.model_copy(update={"timeout_s": timeout_s})
+            self._connection.client.set_timeout(timeout_s)
+        spawner = Spawner(self._connection, world, scenario)
+        self._ego = spawner.spawn_ego()
+        return spawner.start_traffic(self._ego), scenario.timeout_s
+
+    def _tick_ahead(self) -> Tick:
+        """After a failure, another tick would only wait out one more timeout."""
+        if self._has_failed:
+            raise RunStopped("an earlier tick failed")
+        try:
+            return self._next_tick()
+        except Exception:
+            self._has_failed = True
+            raise
+
+    def _next_tick(self) -> Tick:
+        """What it returns calls the server no more, and later ticks do not change it."""
         with self._explained("during a tick"):
+            self._change_weather()
             (snapshot, control), data = self._pacer.next_frame()
-        ego = snapshot.find(self._ego.id)
-        if ego is None and self._follows:
+            ego = conversions.motion(snapshot, self._ego.id)
+            shapes = self._shapes.read(snapshot)
+        if ego is None and self._timing == "follow":
             raise RunStopped("the followed vehicle was removed")
         if ego is None:
             raise CarlaSyncError(
                 f"CARLA removed the ego vehicle at frame {snapshot.frame}, as it does when one is "
                 "stuck or leaves the map; try another seed."
             )
-
-        def actors() -> list[Actor]:
-            with self._explained("while listing its actors"):
-                return self._actors.read(snapshot)
-
-        def measure(sensor_id: str) -> Any:
-            found = data[sensor_id]
-            return None if found is None else self._models[sensor_id].from_client(found)
-
+        self._track = (*self._track[-2:], ego)
+        new_weather = None
+        while self._weather_changes and self._weather_changes[0][0] < snapshot.frame:
+            _, new_weather = self._weather_changes.popleft()
         return Tick(
             frame=snapshot.frame,
-            elapsed_s=snapshot.timestamp.elapsed_seconds,
-            ego_pose=conversions.pose(ego.get_transform()),
-            ego_velocity_m_s=conversions.vector(ego.get_velocity()),
-            ego_angular_deg_s=conversions.vector(ego.get_angular_velocity()),
+            elapsed_s=ego.elapsed_s,
+            ego_pose=ego.pose,
+            ego_velocity_m_s=ego.velocity_m_s,
+            ego_angular_deg_s=ego.angular_deg_s,
             control=Control(control.throttle, control.brake, control.steer, control.gear),
-            actors=actors,
-            measure=measure,
+            actors=partial(conversions.actors, snapshot, shapes),
+            measure=partial(self._measure, data, self._track),
+            new_weather=new_weather,
         )
 
-    def close(self) -> None:
-        if self._connection is not None:
-            self._connection.close()
+    def _change_weather(self) -> None:
+        while self._weather_to_set:
+            weather.apply(self._world, self._weather_to_set.popleft())
+            frame = self._world.get_snapshot().frame
+            self._weather_changes.append((frame, weather.in_force(self._world)))
+
+    def _measure(self, data: dict[str, Any], track: Sequence[Motion], sensor_id: str) -> Any:
+        sensor, found = self._sensors[sensor_id], data[sensor_id]
+        convert = SENSOR_MODELS[sensor.type].from_client
+        if found is None:
+            return None
+        if sensor.type.is_event:
+            return [convert(event) for event in found]
+        if sensor.type is SensorType.IMU:
+            force_m_s2 = conversions.specific_force_m_s2(track, sensor.mount)
+            return convert(found)._replace(accelerometer_m_s2=force_m_s2)
+        return convert(found)
 
     @contextmanager
     def _explained(self, when: str) -> Iterator[None]:

@@ -31,8 +31,9 @@ def require_none_running() -> None:
 
 
 def start_autopilot(
-    connection: CarlaConnection, actor_ids: Sequence[int], scenario: Scenario
-) -> None:
+    connection: CarlaConnection, vehicles: Sequence[Any], scenario: Scenario
+) -> Any:
+    """Returns the traffic manager."""
     # In fixed timing it works only inside `tick`. Otherwise it never rests, so it gets a client
     # of its own, and our calls keep their timeout.
     fixed = scenario.timing == "fixed"
@@ -53,10 +54,13 @@ def start_autopilot(
     connection.on_close(shut_down)
     manager.set_synchronous_mode(fixed)
     manager.set_random_device_seed(scenario.seed)
-    orders = [connection.api.command.SetAutopilot(actor_id, True, port) for actor_id in actor_ids]
+    orders = [connection.api.command.SetAutopilot(one.id, True, port) for one in vehicles]
     client.apply_batch_sync(orders, False)
+    for vehicle in vehicles:
+        manager.update_vehicle_lights(vehicle, True)
     if not fixed:
         client.set_timeout(_NEVER_S)
+    return manager
 
 
 def pass_a_frame(connection: CarlaConnection, world: Any, scenario: Scenario) -> None:

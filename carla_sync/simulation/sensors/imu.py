@@ -14,7 +14,7 @@ from carla_sync.messages.motion import Placement, encode_imu
 from carla_sync.simulation.protocol import RawImu, SensorRequest
 from carla_sync.simulation.sensors.base import IMPOSSIBLE, Decoded, LeftOut, SensorModel, Step
 
-# CARLA differences positions, so a teleport reads as thousands of m/s². No car's IMU passes 32 g.
+# A velocity that is set from outside reads as thousands of m/s². No car's IMU passes 32 g.
 _FULL_SCALE_M_S2 = 32 * 9.81
 
 

@@ -14,6 +14,7 @@ from support.rigs import write_rig
 WARM_UP = 6
 # For tests that wait a timeout out. No healthy call comes near it, even on a busy machine.
 TIMEOUT_S = 8
+ONE_TICK_AT_A_TIME = "sys.modules['carla_sync.simulation.carla.simulator']._TICKS_AHEAD = 0"
 _QUIET_ROADS = {"traffic_density": 0, "walkers": 0, "warmup_ticks": WARM_UP, "duration": 0.5}
 
 
@@ -24,6 +25,8 @@ class Run:
         profile = server.episode.profile
         if profile.version != profile.client:  # no client of that release can be installed
             code = f"carla.Client.get_client_version = lambda _: {profile.version!r}\n{code}"
+        if profile.ue5:
+            code = f"carla.World.is_weather_enabled = lambda _: False\n{code}"
         arguments = ["collect", rig, "-o", folder, "--host", "127.0.0.1", "--port", server.port]
         self.code, self.stdout, self.stderr = client.run(
             profile.client, arguments, code=code, meanwhile=meanwhile
@@ -49,7 +52,9 @@ class Run:
         return line
 
     def spawned(self, prefix):
-        return [actor for actor in self.server.episode.history if actor.name.startswith(prefix)]
+        """Less the sensor that marks a run's ego."""
+        actors = (a for a in self.server.episode.history if a.name.startswith(prefix))
+        return [a for a in actors if not a.attributes["role_name"].startswith("carla_sync run")]
 
     def tick_of(self, stamp_ns):
         """The server's tick at this time, to within its float32 steps."""

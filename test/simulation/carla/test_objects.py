@@ -29,7 +29,7 @@ def test_one_parked_and_one_moving_car_give_two_boxes_with_steady_ids(serve, col
         traffic_density=0.5,
         duration=0.3,
     )
-    bag, (_, driven) = run.complete(), run.spawned("vehicle.")
+    bag, (ego, driven) = run.complete(), run.spawned("vehicle.")
     (ids,) = {frozenset(int(box.id) for box in message.detections) for message in bag["objects"]}
     (parked_id,) = ids - {driven.id}
     for message in bag["objects"]:
@@ -48,18 +48,15 @@ def test_one_parked_and_one_moving_car_give_two_boxes_with_steady_ids(serve, col
 
         sweep = bag.at("semantic_lidar", ns)
         points, in_map = cloud(sweep), bag.cloud_in_map(sweep)
-        assert set(points["object_id"][points["class_id"] == CAR_CLASS]) == ids
+        assert set(points["object_id"][points["class_id"] == CAR_CLASS]) == ids | {ego.id}
         for object_id, box in boxes.items():
             assert inside_box(box, in_map[points["object_id"] == object_id], 0.01).all()
 
         on_cars = image(bag.at("semantic/image", ns)) == CAR_CLASS
-        drawn = set(image(bag.at("instance/image", ns))[on_cars].tolist())
-        assert len(drawn) == 2
-        # Only 0.9.16 draws actors' ids. No other id may pass for a box's.
-        assert drawn & ids == ({driven.id} if release == "0.9.16" else set())
+        assert set(image(bag.at("instance/image", ns))[on_cars].tolist()) == ids
 
 
-@pytest.mark.parametrize("release", ["0.9.15", "0.9.16"])
+@pytest.mark.parametrize("release", ["0.9.13", "0.9.15", "0.9.16"])
 def test_a_two_wheeler_without_width_gets_a_box_that_holds_it(serve, collect, release):
     dense = {"channels": 32, "upper_fov": 0, "lower_fov": -8, "points_per_second": 500_000}
     run = collect(
@@ -89,11 +86,14 @@ def test_a_dormant_vehicle_gets_its_own_box_once_it_wakes(serve, collect):
 
 
 @pytest.mark.parametrize("release", ["0.9.15", "0.9.16"])
-def test_the_lidar_sees_walkers(serve, collect, release):
+def test_the_lidar_sees_walkers_and_their_boxes_hold_their_limbs(serve, collect, release):
     """These clients turn a walker's collisions off when its controller starts."""
-    dense = {"channels": 32, "upper_fov": 0, "lower_fov": -12, "points_per_second": 300_000}
+    dense = {"channels": 32, "upper_fov": 0, "lower_fov": -12, "points_per_second": 900_000}
     server = serve(release, empty_town(straight(0, 15, 0)))
     run = collect(server, sensor("semantic_lidar", dense), walkers=2, autopilot=False, duration=0.1)
-    points = cloud(run.complete()["semantic_lidar"][0])
+    sweep = run.complete()["semantic_lidar"][0]
+    points, in_map = cloud(sweep), run.bag.cloud_in_map(sweep)
+    for box in run.bag["objects"][0].detections:
+        assert inside_box(box, in_map[points["object_id"] == int(box.id)], 0.01).all()
     seen = set(points["object_id"][points["class_id"] == PERSON_CLASS])
     assert seen == {walker.id for walker in run.spawned("walker.")} and len(seen) == 2

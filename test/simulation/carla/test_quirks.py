@@ -103,11 +103,39 @@ def test_imus_read_a_left_turn_rightly_on_any_mount(serve, collect):
 
 
 def test_imu_spikes_and_nans_are_left_out_and_counted(serve, collect):
-    server = serve(scene=TURNING_LEFT, imu_teleports_at=WARM_UP + 3, imu_nan_at=WARM_UP + 8)
-    run = collect(server, sensor("imu"))
+    """Between ticks 2 and 3, someone sets the car's speed to 100 m/s."""
+    jump_s = (WARM_UP + 2.5) * 0.05
+    town = empty_town(lambda t: CarlaPose(100 * max(t - jump_s, 0)))
+    run = collect(serve(scene=town, gyro_nan_at=WARM_UP + 8), sensor("imu"))
     ticks = [run.tick_of(ns) - WARM_UP for ns in run.complete().stamps("imu")]
     assert ticks == [1, 2, 5, 6, 7, 9, 10]
     assert run.left_out("imu") == {"impossible_value": 3}
+
+
+@pytest.mark.parametrize(("x_m", "tick_hz"), [(1500, 200), (0, 20)])
+def test_acceleration_is_that_of_its_own_stamp_at_any_rate_and_place(serve, collect, x_m, tick_hz):
+    """x = t³ gives 6 t m/s², which a tick at 20 Hz changes by 0.3. Turning at 0.5 rad/s pulls a
+    sensor 2 m ahead back by 0.5 m/s²."""
+    town = empty_town(lambda t: CarlaPose(x_m + 10 * t + t**3, yaw=math.degrees(0.5 * t)))
+    sensors = sensor("imu"), sensor("imu", id="ahead", x=2)
+    bag = collect(serve(scene=town), *sensors, tick_hz=tick_hz, duration=0.2).complete()
+    for number, (imu, ahead) in enumerate(zip(bag["imu"], bag["ahead"], strict=True), 1):
+        t = (WARM_UP + number) / tick_hz
+        truth = np.array([6 * t * math.cos(0.5 * t), 6 * t * math.sin(0.5 * t), 9.81])
+        assert triple(imu.linear_acceleration) == pytest.approx(truth, abs=0.003)
+        assert triple(ahead.linear_acceleration) == pytest.approx(truth - (0.5, 0, 0), abs=0.003)
+    assert number == tick_hz / 5
+
+
+def test_unreal_5_keeps_its_own_exposure_but_for_what_the_rig_sets(serve, collect):
+    brighter = sensor("rgb", {"exposure_compensation": 2, "post_process_profile": "Town10HD_Opt"})
+    manual = sensor("rgb", {"exposure_mode": "manual"}, id="manual")
+    run = collect(serve("0.10.0", TOWARDS_THE_WALL), brighter, manual, duration=0.1)
+    names = ("exposure_min_bright", "exposure_max_bright", "exposure_compensation", "iso")
+    given = [[a.attributes[name] for name in names] for a in run.spawned("sensor.camera.rgb")]
+    assert given == [[0, 20, 2, 300000], [0, 20, 1.5, 100]]
+    assert run.spawned("sensor.camera.rgb")[0].attributes["post_process_profile"] == "Town10HD_Opt"
+    assert run.complete().sidecar["sensors"]["rgb"]["attributes"]["exposure_max_bright"] == 20
 
 
 @pytest.mark.parametrize(
@@ -140,11 +168,17 @@ def test_invalid_points_are_removed_and_counted_and_rings_stay_right(serve, coll
             assert elevation_deg == pytest.approx(10 - points["ring"] * (40 / 15), abs=0.01)
 
 
-def test_a_wall_shows_no_seam_and_radar_closes_on_it(serve, collect):
+def test_neither_a_wall_nor_the_egos_roof_shows_a_seam_and_radar_closes_on_it(serve, collect):
     bag = collect(serve(scene=TOWARDS_THE_WALL), sensor("lidar"), sensor("radar")).complete()
     for message in bag["lidar"]:
         points = bag.cloud_in_map(message)
-        on_wall = points[points[:, 2] > 0.1]
+        near = np.linalg.norm(xyz(cloud(message)), axis=1) < 3
+        on_wall, on_roof = points[~near & (points[:, 2] > 0.1)], xyz(cloud(message))[near]
+        # The roof is 0.9 m below the sensor, and reaches from 2.1 m behind it to 2.3 m ahead.
+        # The ring at 22 degrees down meets it 2.23 m away, and half a sweep is 0.5 m of driving.
+        assert len(on_roof) > 100 and abs(on_roof[:, 2] + 0.9).max() < 1e-3
+        for side in (on_roof[on_roof[:, 1] > 0], on_roof[on_roof[:, 1] < 0]):
+            assert (side[:, 0].min(), side[:, 0].max()) == pytest.approx((-2.06, 2.23), abs=0.05)
         assert len(on_wall) > 100
         assert abs(on_wall[:, 0] - WALL_X_M).max() < 0.02
     returns = cloud(bag["radar"][-1])

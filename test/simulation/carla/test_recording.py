@@ -38,7 +38,8 @@ def test_every_topic_holds_exactly_duration_times_rate(run):
     at_10_hz += ["rgb/boxes", "lidar", "semantic_lidar", "radar", "objects"]
     at_20_hz = ["imu", "gnss", "odometry", "vehicle_status"]
     expected = {f"{P}/{name}": 8 for name in at_10_hz} | {f"{P}/{name}": 16 for name in at_20_hz}
-    assert bag.listed == expected | {"/tf": 16, "/tf_static": 1, "/sync/frames": 8}
+    others = {"/tf": 16, "/tf_static": 1, "/carla/map": 1, "/sync/frames": 8}
+    assert bag.listed == expected | others
     assert bag.sidecar["sync"]["frames"] == 8
     assert bag.sidecar["simulator"] == "carla"
     assert bag.sidecar["carla_version"] == run.server.episode.profile.version
@@ -83,7 +84,7 @@ def test_semantic_lidar_points_of_an_object_lie_in_its_box(run):
     message = run.bag["semantic_lidar"][-1]
     points, in_map = cloud(message), run.bag.cloud_in_map(message)
     boxes = {int(box.id): box for box in run.bag.at("objects", stamp(message)).detections}
-    on_cars = points["class_id"] == CAR
+    on_cars = (points["class_id"] == CAR) & (points["object_id"] != run.spawned("vehicle.")[0].id)
     assert on_cars.sum() > 20
     for object_id in set(points["object_id"][on_cars].tolist()):
         assert inside_box(boxes[object_id], in_map[points["object_id"] == object_id], 0.01).all()
@@ -91,14 +92,21 @@ def test_semantic_lidar_points_of_an_object_lie_in_its_box(run):
 
 @pytest.mark.parametrize("release", OTHERS)
 def test_the_server_is_given_the_same_attributes_on_every_release(runs, release):
+    """But for the exposure, which Unreal 5 has on another scale."""
+    own = ("exposure_", "shutter_speed", "iso", "fstop") if release == "0.10.0" else ()
+
+    def shared(attributes):
+        return {name: value for name, value in attributes.items() if not name.startswith(own)}
+
     pairs = zip(runs["0.9.16"].spawned("sensor."), runs[release].spawned("sensor."), strict=True)
     for usual, other in pairs:
-        assert usual.attributes.items() <= other.attributes.items()
+        assert shared(usual.attributes).items() <= other.attributes.items()
     (lidar, _) = runs[release].spawned("sensor.lidar.")
     wanted = {"channels": 32, "range": 10, "rotation_frequency": 10, "points_per_second": 56000}
     assert wanted.items() | {("dropoff_general_rate", 0)} <= lidar.attributes.items()
     for name, entry in runs["0.9.16"].bag.sidecar["sensors"].items():
-        assert entry["attributes"] == runs[release].bag.sidecar["sensors"][name]["attributes"]
+        theirs = runs[release].bag.sidecar["sensors"][name]["attributes"]
+        assert shared(entry["attributes"]) == shared(theirs)
 
 
 @pytest.mark.parametrize("release", OTHERS)

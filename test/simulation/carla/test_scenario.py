@@ -1,11 +1,21 @@
 """Map, weather, and traffic under the client's real traffic manager and walker AI."""
 
+import ast
 import math
 
+import numpy as np
 import pytest
 
-from simulation.carla.runs import WARM_UP, state_of
+from carla_sync.geometry.handedness import CarlaPose
+from carla_sync.simulation.builtin.world import Body, standing
+from simulation.carla.runs import TIMEOUT_S, WARM_UP, empty_town, state_of, straight
+from simulation.carla.server.actors import CAR
+from support.recordings import triple
 from support.rigs import sensor
+
+_LOW_BEAM = 2
+# On the inner lane of the map's ring.
+ON_THE_RING = empty_town(straight(0, 32.25, 5))
 
 
 def population(run):
@@ -51,6 +61,64 @@ def test_the_rigs_map_weather_traffic_and_walkers_are_in_force(serve, collect, r
     }
     assert [classes[walker.id] for walker in walkers] == ["person"] * 3
     assert vehicles[0].id not in classes
+    assert all(-26 <= walker.spawned_at.y <= -23 for walker in walkers), "on Town05's pavement"
+    assert all(vehicle.lights & _LOW_BEAM for vehicle in vehicles)
+
+
+def test_a_large_map_is_waited_for_with_its_traffic_near_and_its_parked_cars_in_place(
+    serve, collect
+):
+    routes = [straight(3000 + 10 * n, -2000, 0) for n in range(1000)]
+    parked = Body(CAR, standing(CarlaPose(3020, -2005)))
+    town = empty_town(*routes, parked=[parked], local_origin_m=(4000, -2000, 0))
+    server = serve("0.9.15", town, tiles_load_s=TIMEOUT_S + 1)
+    keys = {"spawn_point": 1, "traffic_density": 0.01, "timeout_s": TIMEOUT_S, "duration": 0.1}
+    run = collect(server, sensor("lidar"), **keys)
+    boxes, (ego, *traffic) = run.complete()["objects"][0].detections, run.spawned("vehicle.")
+    assert ego.spawned_at.x == 3010
+    assert len(traffic) == 4 and max(car.spawned_at.x for car in traffic) < 7000
+    (box,) = (box for box in boxes if int(box.id) >= 2**23)
+    assert triple(box.bbox.center.position) == pytest.approx((3020.1, 2005, 0.8), abs=0.01)
+    assert "large map's parked cars" in run.stderr
+
+
+def test_a_server_that_crashes_on_loading_is_told_why_and_works_without(serve, collect):
+    soon = "sys.modules['carla_sync.simulation.carla.settings']._LOAD_TIMEOUT_S = 0"
+    run = collect(serve(crashes_on_load=True), sensor("imu"), timeout_s=TIMEOUT_S, code=soon)
+    assert "-quality-level=Low" in run.error and "scenario.reload" in run.error
+    server = serve(crashes_on_load=True)
+    before = state_of(server)
+    run = collect(server, sensor("imu"), map="Town10HD_Opt", reload=False, walkers=1)
+    assert len(run.complete()["imu"]) == 10
+    assert state_of(server) == before
+
+
+SHOW_THE_PATH = """
+set_path = carla.TrafficManager.set_path
+def show(manager, ego, path):
+    print([(round(place.x, 2), round(place.y, 2)) for place in path])
+    set_path(manager, ego, path)
+carla.TrafficManager.set_path = show
+"""
+
+
+def test_the_traffic_manager_holds_the_target_speed_and_gets_the_route(serve, collect):
+    """The car goes 5 m/s whatever it is told, so the pedals show which side the target is on."""
+    for speed_m_s, speeds_up in ((4, False), (6, True)):
+        keys = {"target_speed": speed_m_s, "route": [[31, 0], [0, -37]], "code": SHOW_THE_PATH}
+        run = collect(serve(scene=ON_THE_RING), sensor("imu"), **keys)
+        run.complete()
+        throttle, _, brake, *_ = run.spawned("vehicle.")[0].controls[WARM_UP + 2]
+        assert (throttle > 0, brake > 0) == (speeds_up, not speeds_up)
+        path = ast.literal_eval(run.stdout.splitlines()[0])
+        assert np.array(path) == pytest.approx(np.array([(32.25, 0), (0, -35.75)]), abs=0.1)
+
+
+def test_the_ego_starts_at_a_given_pose_clear_of_the_road(serve, collect):
+    start = {"x": 3, "y": 33, "yaw": 170}
+    run = collect(serve(), sensor("imu"), spawn_point=start, autopilot=False, duration=0.1)
+    assert triple(run.complete()["odometry"][0].pose.pose.position) == pytest.approx((3, -33, 0.5))
+    assert run.spawned("vehicle.")[0].spawned_at.yaw == 170
 
 
 def test_a_seed_repeats_the_population(serve, collect):
@@ -65,9 +133,9 @@ def test_a_seed_repeats_the_population(serve, collect):
     assert [place for *_, place in first[6:]] != [place for *_, place in other[6:]]
 
 
-def test_the_sidecar_gives_the_real_weather_when_the_server_ignores_the_rigs(serve, collect):
+def test_the_sidecar_gives_no_weather_where_the_server_has_it_disabled(serve, collect):
     run = collect(serve("0.10.0"), sensor("imu"), weather="HardRainNight", autopilot=False)
-    assert run.complete().sidecar["weather"]["precipitation"] == 0
+    assert run.complete().sidecar["weather"] is None
     assert "did not take the rig's weather" in run.stderr
 
 
@@ -94,8 +162,12 @@ print([name for name in (*PRESETS, *RANGES) if not hasattr(carla.WeatherParamete
         ([], {"map": "Town5"}, "Town05"),
         ([], {"vehicle": "vehicle.tesla.model_3"}, "vehicle.tesla.model3"),
         ([sensor("rgb", {"vignette_intensity": 0.2})], {}, "no attribute vignette_intensity"),
+        ([], {"spawn_point": 10}, "spawn points 0 to 9, not 10"),
+        ([], {"route": [[0, 34], [0, -90]]}, "[0, -90] in scenario.route is 54 m from"),
+        ([], {"map": "Town05", "reload": False}, "has Town10HD_Opt loaded, not Town05"),
+        ([], {"map": "Town12", "role_name": "car"}, "put hero in scenario.role_name"),
     ],
-    ids=["map", "vehicle", "attribute"],
+    ids=["map", "vehicle", "attribute", "spawn point", "route", "reload", "role"],
 )
 def test_what_the_server_lacks_is_refused_by_name(serve, collect, sensors, scenario, named):
     server = serve()

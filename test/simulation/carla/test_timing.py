@@ -6,7 +6,16 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 
-from simulation.carla.runs import TIMEOUT_S, WARM_UP, empty_town, ros_position, state_of, straight
+from carla_sync.geometry.handedness import CarlaPose
+from simulation.carla.runs import (
+    ONE_TICK_AT_A_TIME,
+    TIMEOUT_S,
+    WARM_UP,
+    empty_town,
+    ros_position,
+    state_of,
+    straight,
+)
 from simulation.carla.server import blueprints
 from simulation.carla.server.episode import Settings
 from support.recordings import cloud, stamp, triple
@@ -106,6 +115,36 @@ def test_following_waits_through_a_map_load_and_ends_with_the_vehicle(serve, col
     assert run.tick_of(run.bag.stamps("odometry")[-1]) == 35
 
 
+def test_following_shows_the_other_clients_walkers_to_the_lidar(serve, collect):
+    """Its AI has turned one's collisions off, and does so to the other during the run."""
+    server = serve("0.9.15", empty_town(straight(0, 5, 0)))
+    episode = server.episode
+
+    def spawn(name, *place):
+        return episode.spawn(blueprints.description(episode.profile, name), *place)
+
+    def start(walker):
+        walker.stops_rays, now_s = False, episode.time_s
+        walker.motion = lambda t: walker.spawned_at._replace(x=6 + 0.5 * (t - now_s))
+
+    def start_the_second(_pid):
+        server.wait_for_tick(WARM_UP)
+        with server.lock:
+            start(walkers[1])
+
+    with server.lock:
+        walkers = [spawn("walker.pedestrian.0001", CarlaPose(6, y_m, 0.9)) for y_m in (2, 8)]
+        for walker in walkers:
+            spawn("controller.ai.walker", CarlaPose(), walker.id)
+        start(walkers[0])
+    with another_client(server):
+        keys = {"timing": "follow", "duration": 3, "meanwhile": start_the_second}
+        bag = collect(server, sensor("semantic_lidar"), **keys).complete()
+    first, last = (set(cloud(bag["semantic_lidar"][n])["object_id"]) for n in (0, -1))
+    assert walkers[0].id in first and {walker.id for walker in walkers} <= last
+    assert not any(walker.stops_rays for walker in walkers), "as they were found"
+
+
 def test_a_vehicle_that_was_there_when_a_layer_loaded_is_no_parked_car(serve, collect):
     server = serve(scene=ROAD)
     with another_client(server):
@@ -143,3 +182,32 @@ def test_a_second_ticking_client_ends_a_fixed_run(serve, collect):
     run = collect(server, sensor("imu"), autopilot=False, duration=600, meanwhile=tick_too)
     assert (run.code, run.bag.sidecar["status"]) == (1, "failed")
     assert "Another client ticked" in run.error
+
+
+HOLD_EACH_FRAME = """
+import time
+from carla_sync.recording.writer import MatchedRecording
+add = MatchedRecording.add
+def slowly(recording, message):
+    if message.topic == "/tf":
+        time.sleep(0.2)
+        print(time.monotonic())
+    add(recording, message)
+MatchedRecording.add = slowly
+"""
+
+
+def test_the_server_works_up_to_two_ticks_ahead_and_the_bytes_stay_the_same(serve, collect):
+    """On 0.9.15 a tick that began before the last image was in would mislabel that image."""
+    sensors = (sensor("lidar"), sensor("depth", rate_hz=20), sensor("imu"))
+    ahead, serial = (
+        collect(serve("0.9.15", image_delay_s=0.03), *sensors, traffic_density=0.3, code=code)
+        for code in (HOLD_EACH_FRAME, ONE_TICK_AT_A_TIME)
+    )
+    began_s = np.array([ahead.server.busy_s[WARM_UP + n][0] for n in range(1, 11)])
+    written_s = map(float, ahead.stdout.splitlines()[:10])
+    leads = [(began_s < time_s).sum() - n for n, time_s in enumerate(written_s, 1)]
+    assert max(leads) in (1, 2)
+    files = [[path.read_bytes() for path in run.folder.glob("*.mcap")] for run in (ahead, serial)]
+    assert len(ahead.complete()["depth/image"]) == 10
+    assert files[0] == files[1]

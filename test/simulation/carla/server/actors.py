@@ -1,5 +1,6 @@
 """A spawned actor, and its two forms on the wire."""
 
+import math
 import struct
 
 import numpy as np
@@ -15,7 +16,15 @@ _BICYCLE = [
     Block((0, 0, 0.5), (0.8, 0.1, 0.45), "Bicycle", _GREY),
     Block((0, 0, 1.3), (0.2, 0.25, 0.35), "Rider", _GREY),
 ]
-_WALKER = [Block((0, 0, 0), (0.18, 0.18, 0.9), "Pedestrians", _GREY)]
+# CARLA's box is the trunk's capsule, which leaves out the arms and the stride.
+CAPSULE_M = (0.18, 0.18, 0.9)
+_WALKER = [
+    Block((0, 0, 0), CAPSULE_M, "Pedestrians", _GREY),
+    Block((0, 0, 0.2), (0.06, 0.32, 0.3), "Pedestrians", _GREY),
+    Block((0, 0, -0.6), (0.4, 0.1, 0.25), "Pedestrians", _GREY),
+]
+WHEELBASE_M = 2.5
+_FULL_LOCK_RAD = math.radians(70)
 
 # CARLA's numbers for what the town holds: from 0.9.14 on, and before.
 TAGS = {
@@ -55,6 +64,10 @@ class Actor:
         self.motion = standing(pose)
         self.route = None
         self.stops_rays = True
+        self.on_autopilot = False
+        self.lights = 0
+        # By the tick that it acted on: the last control that came before it, as on the wire.
+        self.controls = {}
         self.reported_at = []
         self.blocks = []
         if self.name.startswith("vehicle."):
@@ -65,13 +78,33 @@ class Actor:
     def body(self):
         return Body(self.blocks, self.motion, self.id)
 
+    def steer(self, from_s, speed_m_s, right_rad):
+        """From now on along a circle, whose yaw grows to the right as CARLA's does."""
+        start, rate_rad_s = self.motion(from_s), speed_m_s * math.tan(right_rad) / WHEELBASE_M
+
+        def motion(time_s):
+            half_rad = rate_rad_s * (time_s - from_s) / 2
+            chord_m = speed_m_s * (time_s - from_s) * np.sinc(half_rad / math.pi)
+            step = chord_m * np.exp(1j * (math.radians(start.yaw) + half_rad))
+            yaw = start.yaw + math.degrees(2 * half_rad)
+            return CarlaPose(start.x + step.real, start.y + step.imag, yaw=yaw)
+
+        self.motion = motion
+
+    def press(self, from_s, throttle, steer, *_rest):
+        if not self.on_autopilot:
+            self.steer(from_s, 10 * throttle, steer * _FULL_LOCK_RAD)
+
     def drive(self, from_s):
+        self.on_autopilot = True
         if self.route:
             self.motion = lambda time_s: self.route(max(time_s - from_s, 0))
 
     def box(self, quirks):
         if not self.blocks:
             return wire_box(CarlaPose(), (0.0, 0.0, 0.0))
+        if self.blocks is _WALKER:
+            return wire_box(CarlaPose(), CAPSULE_M)
         centre, extent_m = self.body().box
         if quirks.flat_two_wheelers and self.blocks is _BICYCLE:
             return wire_box(CarlaPose(y=1.5), (extent_m[0], 0.0, extent_m[2]))

@@ -1,17 +1,24 @@
 """The remote calls that the official client makes during a run."""
 
 from collections import Counter
+from pathlib import PurePosixPath
 
 from carla_sync.geometry.handedness import CarlaPose, carla_matrix
 from carla_sync.simulation.builtin.world import standing
 from simulation.carla.server import blueprints, town
-from simulation.carla.server.actors import read_pose, tag_number, wire_box, wire_pose
+from simulation.carla.server.actors import (
+    CAPSULE_M,
+    WHEELBASE_M,
+    read_pose,
+    tag_number,
+    wire_box,
+    wire_pose,
+)
 from simulation.carla.server.episode import SNAPSHOT_STREAM, Refused, Settings
 
-MAPS = ("Town10HD_Opt", "Town05")
-_NAVIGATION_FILE = "Carla/Maps/Nav/pavement.bin"
+MAPS = tuple(town.PAVEMENTS_Y_M)
 _DAYLIGHT = (10.0, 0.0, 0.0, 5.0, 170.0, 30.0, 1.0, 50.0, 0.5, 0.0, 1.0, 0.25, 0.125, 0.0)
-_SPAWN, _DESTROY, _CONTROL, _WALK, _AUTOPILOT = 0, 1, 2, 7, 16
+_SPAWN, _DESTROY, _CONTROL, _ACKERMANN, _WALK, _AUTOPILOT, _LIGHTS = 0, 1, 2, 3, 7, 16, 18
 
 
 class Api:
@@ -37,7 +44,7 @@ class Api:
         return [self._episode.id, self.get_sensor_token(SNAPSHOT_STREAM)]
 
     def get_sensor_token(self, stream_id):
-        if stream_id in self._episode.sensors:
+        if stream_id in self._episode.attached:
             self.subscribing.append(stream_id)
         return [self._streams.token(stream_id)]
 
@@ -66,13 +73,13 @@ class Api:
         return town.opendrive()
 
     def get_required_files(self, folder):
-        return [_NAVIGATION_FILE] if folder == "Nav" else []
+        return [f"Carla/Maps/Nav/{self.map}.bin"] if folder == "Nav" else []
 
-    def request_file(self, _name):
-        return town.navigation_mesh()
+    def request_file(self, name):
+        return town.navigation_mesh(town.PAVEMENTS_Y_M[PurePosixPath(name).stem])
 
     def get_weather_parameters(self):
-        return self.weather
+        return [0.0] * len(self.weather) if self._episode.profile.ue5 else self.weather
 
     def set_weather_parameters(self, weather):
         if not self._episode.profile.ue5:
@@ -89,7 +96,7 @@ class Api:
                 meshes = [(centre[:3], (0.8 * x_m, 0.8 * y_m, z_m)), (centre[:3], (x_m, -y_m, z_m))]
                 meshes += [((x, 0.8, 0.33), (0.33, 0.1, 0.33)) for x in (-1.4, 1.4)]
             for offset_m, extent_m in meshes:
-                place = (carla_matrix(pose) @ [*offset_m, 1])[:3]
+                place = (carla_matrix(pose) @ [*offset_m, 1])[:3] - episode.town.local_origin_m
                 box = wire_box(CarlaPose(*place, *pose[3:]), extent_m)
                 listed.append([wire_pose(pose), box, (1 << 63) + len(listed), name, tag])
         return listed
@@ -100,14 +107,27 @@ class Api:
 
     def spawn_actor_with_parent(self, description, transform, parent_id, *_attachment):
         self.attaching = True
-        return self._wire(self._episode.spawn(description, read_pose(transform), parent_id))
+        sensor = self._episode.spawn(description, read_pose(transform), parent_id)
+        self._episode.attached.add(sensor.id)
+        return self._wire(sensor)
+
+    def get_spectator(self):
+        return self._wire(next(iter(self._episode.maps_own.values())))
 
     def destroy_actor(self, actor_id):
         self._episode.destroy(actor_id)
         return True
 
     def get_actors_by_id(self, actor_ids):
-        return [self._wire(self._episode.actors[i]) for i in actor_ids if i in self._episode.actors]
+        actors = self._episode.maps_own | self._episode.actors
+        return [self._wire(actors[i]) for i in actor_ids if i in actors]
+
+    def get_physics_control(self, actor_id):
+        """Only the wheels' places mean anything. They are in the world, in centimetres."""
+        placed = carla_matrix(self._episode.find(actor_id).motion(self._episode.time_s))
+        places_m = [placed @ (x, y, 0.3, 1) for x in (WHEELBASE_M, 0) for y in (-0.8, 0.8)]
+        wheels = [[*[1.0] * 9, (100 * place[:3]).tolist()] for place in places_m]
+        return [[], *[1.0] * 5, True, 1.0, 1.0, 1.0, [], 1.0, 1.0, [0.0] * 3, [], wheels, False]
 
     def get_actor_bounding_box(self, actor_id):
         episode = self._episode
@@ -143,7 +163,7 @@ class Api:
         return []
 
     def get_vehicle_light_states(self):
-        return []
+        return [[a.id, a.lights] for a in self._episode.actors.values() if "vehicle" in a.name]
 
     def _accept(self, *_arguments):
         """The scene has no physics or traffic lights to change."""
@@ -161,7 +181,17 @@ class Api:
         elif index == _AUTOPILOT:
             actor.drive(episode.time_s)
         elif index == _WALK:
-            actor.motion = standing(read_pose(fields[1]))
+            feet = read_pose(fields[1])
+            actor.motion = standing(feet._replace(z=feet.z + CAPSULE_M[2]))
+        elif index == _LIGHTS:
+            actor.lights = fields[1]
+        elif index == _CONTROL:
+            actor.press(episode.time_s, *fields[1])
+        elif index == _ACKERMANN:
+            right_rad, _, speed_m_s, *_ = fields[1]
+            actor.steer(episode.time_s, speed_m_s, right_rad)
+        if index in (_CONTROL, _ACKERMANN):
+            actor.controls[episode.ticks + 1] = fields[1]
         self.steered[actor.id] += index in (_CONTROL, _WALK)
         return actor.id
 

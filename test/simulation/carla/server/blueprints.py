@@ -30,6 +30,7 @@ _RGB_UE5 = dict(
     focal_distance=250.0, temp=7700.0, tint=-0.15, chromatic_aberration_intensity=0.15,
     highlight_contrast_scale=0.7, shadow_constrast_scale=0.65, sensor_width=24.576,
     tone_curve_amount=1.0, vignette_intensity=0.7, scene_color_tint=(255, 255, 255),
+    post_process_profile="default",
 )  # fmt: skip
 _RAYS = _SENSOR | dict(
     channels=32, points_per_second=56000, range=10.0, rotation_frequency=10.0,
@@ -66,7 +67,11 @@ def defaults(profile):
         "sensor.other.radar": seeded | _RADAR,
         "sensor.other.imu": seeded | _IMU,
         "sensor.other.gnss": seeded | _GNSS,
-        **dict.fromkeys(vehicles, _VEHICLE),
+        "sensor.other.collision": dict(role_name="front"),
+        "sensor.other.lane_invasion": dict(role_name="front"),
+        **{
+            name: _VEHICLE | dict(number_of_wheels=2 if name == BICYCLE else 4) for name in vehicles
+        },
         **{f"walker.pedestrian.000{n}": dict(role_name="pedestrian") for n in (1, 2)},
         "controller.ai.walker": dict(role_name="default"),
     }

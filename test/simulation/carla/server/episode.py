@@ -8,6 +8,7 @@ import time
 from fractions import Fraction
 from typing import NamedTuple
 
+import msgpack
 import numpy as np
 
 from carla_sync.geometry.handedness import CarlaPose
@@ -23,6 +24,8 @@ _FIRST_ACTOR_ID = (1 << 16) + 1000
 _FIRST_FRAME = 52_301
 _VARIABLE_STEPS_S = (0.031, 0.052, 0.044, 0.027, 0.049)
 _MAP_CHANGED = 1
+_COLLISION_INDEX = 0
+_MAPS_OWN = ("spectator", "traffic.stop", "static.prop.mesh")
 _LAYERS_LOAD_IN_TICKS = 6
 
 
@@ -61,7 +64,12 @@ class Episode:
         self.time_s = 0.0
         self.actors = {}
         self.sensors = {}
-        # Since the first sensor was spawned, and the time of each.
+        # Actors from the start, and in no snapshot here, to spare the traffic manager.
+        own = (Actor(next(self._ids), [0, n, []], {}, CarlaPose(), None) for n in _MAPS_OWN)
+        self.maps_own = {actor.id: actor for actor in own}
+        # The ids of a rig's sensors, which no batch spawns.
+        self.attached = set()
+        # Since the first of those was spawned, and the time of each.
         self.ticks = 0
         self.times_s = {}
         self._flags = _MAP_CHANGED
@@ -76,7 +84,7 @@ class Episode:
         self.registered += [(f"BP_Car_C_{vehicle.id}", vehicle.body()) for vehicle in vehicles]
 
     def is_dormant(self, actor):
-        is_traffic = actor.attributes.get("role_name") == "autopilot"
+        is_traffic = actor.name.startswith("vehicle.") and actor.attributes["role_name"] != "hero"
         return is_traffic and self.ticks < self.quirks.dormant_until
 
     def spawn(self, description, pose, parent_id=None):
@@ -91,7 +99,8 @@ class Episode:
         if actor.name.startswith("vehicle."):
             routes = (r for r in self.town.routes if math.dist(r(0)[:2], pose[:2]) < 0.01)
             actor.route = next(routes, None)
-        if actor.name.startswith("sensor."):
+            time.sleep(self.quirks.tiles_load_s if attributes["role_name"] == "hero" else 0)
+        if actor.name in STREAM_INDEX:
             self.sensors[actor.id] = Sensor(actor, self.profile, self.quirks, self.town.replayed)
         self.actors[actor.id] = actor
         self.history.append(actor)
@@ -115,8 +124,10 @@ class Episode:
         step_s = fixed_s[0] if is_fixed else _VARIABLE_STEPS_S[self.frame % len(_VARIABLE_STEPS_S)]
         self._step_s = float(np.float32(step_s))
         self.time_s += self._step_s
-        self.ticks += bool(self.sensors)
+        self.ticks += bool(self.attached & self.actors.keys())
         self.times_s.setdefault(self.ticks, self.time_s)
+        if self.ticks in self.quirks.collides_at:
+            self._collide()
         header = struct.pack("<Qdf3iI", self.id, time.time(), self._step_s, 0, 0, 0, self._flags)
         self._flags = 0
         states = b"".join(a.state(self.time_s, self.is_dormant(a)) for a in self.actors.values())
@@ -141,10 +152,18 @@ class Episode:
             else:
                 self._send(sensor_id, index, carrier.motion(self.time_s), payload)
 
+    def _collide(self):
+        """Physics reports it, so it goes out before the snapshot."""
+        pole = Actor(0, [0, "static.pole", []], {}, CarlaPose(), None)
+        for sensor in (a for a in self.actors.values() if a.name == "sensor.other.collision"):
+            both = [one.wire(self.profile, self.quirks, b"") for one in (sensor.parent, pole)]
+            event = msgpack.packb([*both, [-900.0, 200.0, 0.0]])
+            self._send(sensor.id, _COLLISION_INDEX, CarlaPose(), event)
+
     def _instant(self, carrier, for_camera):
         seen = (a for a in self.actors.values() if a.blocks and (for_camera or a.stops_rays))
         others = [actor.body() for actor in seen if actor is not carrier]
-        world = World(carrier.motion, [*self.town.scenery, *self.town.parked, *others])
+        world = World(carrier.body(), [*self.town.scenery, *self.town.parked, *others])
         return Renderer(world, Fraction(self.time_s), Fraction(self._step_s), seed=0)
 
     def _send(self, stream_id, index, pose, payload):

@@ -44,9 +44,7 @@ class Quirks:
     slipped_reports: Sequence[int] = ()
     # Sensors idle until then, as they do while the client's stream is connecting.
     connects_at: int = 0
-    imu_starts_with_spike: bool = True
-    imu_teleports_at: int | None = None
-    imu_nan_at: int | None = None
+    gyro_nan_at: int | None = None
     gyro_turned_wrongly: bool = True
     # None is as the release has it.
     north_is_plus_y: bool | None = None
@@ -60,6 +58,16 @@ class Quirks:
     loses: Sequence[int] = ()
     # The LiDARs send nothing from then on.
     silent_from: int | None = None
+    # The ego hits a pole on these ticks.
+    collides_at: Sequence[int] = ()
+    # A call that wants no answer is served this late, by another of the server's threads.
+    unanswered_calls_lag_s: float = 0.0
+    # Spawning the hero takes this long, as while a large map's tiles load.
+    tiles_load_s: float = 0.0
+    # A tick takes at least this long, most of it after the snapshot, as rendering does.
+    tick_s: float = 0.0
+    # As with -quality-level=Low.
+    crashes_on_load: bool = False
     # After this tick's snapshot, the server closes every socket, or answers only with its version.
     dies_at: int | None = None
     hangs_at: int | None = None

@@ -85,13 +85,10 @@ class Sensor:
         return header + counts.tobytes() + points.tobytes()
 
     def _imu(self, instant, world_from_sensor, tick, time_s):
-        """CARLA differences positions twice, starting from the world's origin."""
-        quirks, place = self._quirks, world_from_sensor[:3, 3]
-        if tick >= (quirks.imu_teleports_at or math.inf):
-            place = place + np.array([50, 0, 0])
-        if not self._places and quirks.imu_starts_with_spike:
-            self._places = [(time_s - 0.05, np.zeros(3))]
-        self._places = [*self._places[-2:], (time_s, place)]
+        """CARLA differences float32 centimetres twice, starting from the world's origin."""
+        quirks = self._quirks
+        place = np.float32(100 * world_from_sensor[:3, 3]).astype(float) / 100
+        self._places = [*(self._places[-2:] or [(time_s - 0.05, np.zeros(3))]), (time_s, place)]
         force = np.array([0, 0, 9.81])
         if len(self._places) == 3:
             (t0, p0), (t1, p1), (t2, p2) = self._places
@@ -101,8 +98,8 @@ class Sensor:
         turn = carla_matrix(self._request.mount)[:3, :3]
         parent_rad_s = instant.measure(unturned).gyroscope_rad_s
         gyro = (turn if quirks.gyro_turned_wrongly else turn.T) @ parent_rad_s
-        if tick == quirks.imu_nan_at:
-            accel[0] = math.nan
+        if tick == quirks.gyro_nan_at:
+            gyro[0] = math.nan
         return msgpack.packb([accel.tolist(), gyro.tolist(), 0.0])
 
     def _fix(self, x_m, y_m, z_m):

@@ -26,7 +26,10 @@ class Server:
         self._cues = 0
         self._hangs = False
         self._closed = threading.Event()
-        self._listener = Listener(port, lambda connection: serve_rpc(connection, self.call))
+        # By tick, when the server began and ended its work.
+        self.busy_s = {}
+        lag_s = self.episode.quirks.unanswered_calls_lag_s
+        self._listener = Listener(port, lambda connection: serve_rpc(connection, self.call, lag_s))
         self.port = self._listener.port
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
@@ -93,18 +96,23 @@ class Server:
             else:
                 time.sleep(0.002)
         self.api.subscribing.clear()
+        began_s = time.monotonic()
         episode.advance()
         if episode.ticks == episode.quirks.hangs_at:
             self._hangs = True
             return
         if episode.ticks == episode.quirks.dies_at:
             self.close()
+        time.sleep(max(began_s + episode.quirks.tick_s - time.monotonic(), 0))
         episode.measure()
+        self.busy_s[episode.ticks] = (began_s, time.monotonic())
 
     def call(self, method, arguments):
         with self.lock:
             if self._hangs and method != "version":  # CARLA answers that one on another thread
                 return None
+            if method == "load_new_episode" and self.episode.quirks.crashes_on_load:
+                return self.close()
             try:
                 value = getattr(self.api, method)(*arguments)
             except Refused as refusal:

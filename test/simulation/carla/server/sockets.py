@@ -39,12 +39,15 @@ class Listener:
         self._connections.discard(connection)
 
 
-def serve_rpc(connection, call):
+def serve_rpc(connection, call, unanswered_lag_s):
     """`call(method, arguments)` gives the result in its wire form, or None for no answer."""
     requests = msgpack.Unpacker()
     while data := connection.recv(1 << 16):
         requests.feed(data)
         for _, number, method, ((no_reply,), *arguments) in requests:
+            if no_reply and unanswered_lag_s:
+                threading.Timer(unanswered_lag_s, call, (method, arguments)).start()
+                continue
             result = call(method, arguments)
             if not (no_reply or result is None):
                 connection.sendall(msgpack.packb([1, number, None, result]))

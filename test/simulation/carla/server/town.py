@@ -10,6 +10,8 @@ from carla_sync.simulation.builtin.street import build_street
 from carla_sync.simulation.builtin.world import Body
 
 LATITUDE_DEG, LONGITUDE_DEG = 49.0, 8.0
+# The maps, by the span in y of their one pavement. The first is loaded at the start.
+PAVEMENTS_Y_M = {"Town10HD_Opt": (23.0, 26.0), "Town05": (-26.0, -23.0), "Town12": (23.0, 26.0)}
 
 
 @dataclass(frozen=True)
@@ -21,18 +23,20 @@ class Town:
     routes: Sequence
     # The only vehicle blueprint on offer, if not the release's usual ones.
     vehicle: str | None = None
+    # Where a large map's engine has moved its own origin to.
+    local_origin_m: tuple = (0.0, 0.0, 0.0)
     # Measurements to serve in place of ray-cast ones: (blueprint id, mount) -> raw data or None.
     replayed: Callable = lambda _name, _mount: None
 
 
 def street():
     world = build_street(Scenario(traffic_density=1, walkers=0)).world
-    cars = [body for body in world.bodies if body.actor_id]
-    parked = [car for car in cars if car.motion(0) == car.motion(5)]
+    traffic = [body for body in world.bodies if body.actor_id and not body.is_parked]
+    parked = [body for body in world.bodies if body.is_parked and body.blocks[0].tag == "Car"]
     return Town(
         scenery=[body for body in world.bodies if not body.actor_id],
         parked=[Body(car.blocks, car.motion) for car in parked],
-        routes=[world.ego.motion, *(car.motion for car in cars if car not in parked)][:10],
+        routes=[world.ego.motion, *(car.motion for car in traffic)][:10],
     )
 
 
@@ -41,7 +45,8 @@ def opendrive(radius_m=34.0):
     length_m = math.pi * radius_m
     lane = """<lane id="{0}" type="driving" level="false">
         <link><predecessor id="{0}"/><successor id="{0}"/></link>
-        <width sOffset="0" a="3.5" b="0" c="0" d="0"/></lane>"""
+        <width sOffset="0" a="3.5" b="0" c="0" d="0"/>
+        <roadMark sOffset="0" type="broken" width="0.15"/></lane>"""
     roads = "".join(
         f"""<road name="half" id="{this}" length="{length_m}" junction="-1">
         <link><predecessor elementType="road" elementId="{other}" contactPoint="end"/>
@@ -50,7 +55,9 @@ def opendrive(radius_m=34.0):
           <arc curvature="{1 / radius_m}"/></geometry></planView>
         <elevationProfile><elevation s="0" a="0" b="0" c="0" d="0"/></elevationProfile>
         <lanes><laneOffset s="0" a="0" b="0" c="0" d="0"/><laneSection s="0">
-          <left>{lane.format(1)}</left><center><lane id="0" type="none" level="false"/></center>
+          <left>{lane.format(1)}</left>
+          <center><lane id="0" type="none" level="false">
+            <roadMark sOffset="0" type="solid" width="0.15"/></lane></center>
           <right>{lane.format(-1)}</right></laneSection></lanes></road>"""
         for this, other, y_m, heading in ((1, 2, -radius_m, 0), (2, 1, radius_m, math.pi))
     )
@@ -60,7 +67,7 @@ def opendrive(radius_m=34.0):
     return f'<OpenDRIVE><header revMajor="1" revMinor="4">{origin}</header>{roads}</OpenDRIVE>'
 
 
-def navigation_mesh(x_m=(-22.0, 22.0), y_m=(23.0, 26.0)):
+def navigation_mesh(y_m, x_m=(-22.0, 22.0)):
     """One stretch of pavement, as a Detour tile with a single polygon. Detour's y is up."""
     low, high = (x_m[0], -1, y_m[0]), (x_m[1], 1, y_m[1])
     corners = [(x_m[i], 0, y_m[j]) for i, j in ((0, 0), (0, 1), (1, 1), (1, 0))]

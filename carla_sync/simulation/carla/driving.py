@@ -1,0 +1,69 @@
+"""Drive commands as CARLA's controls."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from carla_sync.errors import BadInputError
+from carla_sync.simulation.carla import conversions
+from carla_sync.simulation.carla.connection import CarlaConnection
+from carla_sync.simulation.protocol import (
+    AckermannCommand,
+    DriveCommand,
+    PedalCommand,
+    TwistCommand,
+)
+
+# Of a usual car. 0.10 does not give its wheels' places in the world.
+_WHEELBASE_PER_LENGTH = 0.6
+
+
+class Driver:
+    def __init__(self, connection: CarlaConnection, ego: Any) -> None:
+        self._connection, self._api = connection, connection.api
+        self._ego = ego
+
+    def apply(self, command: DriveCommand) -> None:
+        """In a batch, which is answered. `apply_control` is not, so a tick can overtake it."""
+        if isinstance(command, TwistCommand):
+            command = command.as_ackermann(self._wheelbase_m)
+        order = (
+            self._pedals(command) if isinstance(command, PedalCommand) else self._ackermann(command)
+        )
+        (response,) = self._connection.client.apply_batch_sync([order], False)
+        if response.error:
+            raise RuntimeError(response.error)
+
+    def _pedals(self, command: PedalCommand) -> Any:
+        limited = command._replace(
+            throttle=float(np.clip(command.throttle, 0, 1)),
+            steer=float(np.clip(command.steer, -1, 1)),
+            brake=float(np.clip(command.brake, 0, 1)),
+        )
+        control = self._api.VehicleControl(**limited._asdict())
+        return self._api.command.ApplyVehicleControl(self._ego.id, control)
+
+    def _ackermann(self, command: AckermannCommand) -> Any:
+        if self._connection.release < (0, 9, 14):
+            raise BadInputError(
+                f"CARLA {self._connection.server_version} has no Ackermann control; send throttle, "
+                "steer and brake, or use 0.9.14 or later."
+            )
+        control = self._api.VehicleAckermannControl(
+            steer=-command.steering_angle_rad,  # CARLA's is positive to the right
+            steer_speed=command.steering_rate_rad_s,
+            speed=command.speed_m_s,
+            acceleration=command.acceleration_m_s2,
+            jerk=command.jerk_m_s3,
+        )
+        return self._api.command.ApplyVehicleAckermannControl(self._ego.id, control)
+
+    @cached_property
+    def _wheelbase_m(self) -> float:
+        if self._connection.is_ue5:
+            return _WHEELBASE_PER_LENGTH * 2 * float(self._ego.bounding_box.extent.x)
+        wheels = self._ego.get_physics_control().wheels
+        places_cm = np.array([conversions.vector(wheel.position) for wheel in wheels])
+        front_cm, rear_cm = places_cm[:2].mean(axis=0), places_cm[-2:].mean(axis=0)
+        return float(np.linalg.norm(front_cm - rear_cm)) / 100

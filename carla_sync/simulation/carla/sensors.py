@@ -1,0 +1,77 @@
+"""The rig's sensors as CARLA's actors."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from carla_sync.errors import BadInputError
+from carla_sync.rig.attributes import ATTRIBUTES, AttributeValue
+from carla_sync.simulation.carla import conversions
+from carla_sync.simulation.carla.connection import CarlaConnection
+from carla_sync.simulation.carla.tenancy import OUR_ROLE
+from carla_sync.simulation.protocol import SensorRequest
+
+_AUTO_EXPOSURE = ("exposure_", "calibration_constant")
+_MANUAL_EXPOSURE = ("shutter_speed", "iso", "fstop")
+
+
+def attach_sensors(
+    connection: CarlaConnection,
+    ego: Any,
+    requests: Sequence[SensorRequest],
+    on_data: Callable[[str, Any], None],
+) -> dict[str, dict[str, AttributeValue]]:
+    """Returns each sensor's attributes as the server reports them."""
+    api, world = connection.api, ego.get_world()
+    library = world.get_blueprint_library()
+    blueprints = [_blueprint(connection, library, request) for request in requests]
+    actors: list[Any] = []
+    connection.on_close(lambda: connection.destroy([actor.id for actor in actors]))
+    reported = {}
+    for request, blueprint in zip(requests, blueprints, strict=True):
+        actor = world.spawn_actor(
+            blueprint, conversions.transform(api, request.mount), attach_to=ego
+        )
+        actors.append(actor)
+        actor.listen(partial(on_data, request.id))
+        connection.on_close(actor.stop, needs_server=False)
+        reported[request.id] = _typed(request, actor.attributes)
+    return reported
+
+
+def _blueprint(connection: CarlaConnection, library: Any, request: SensorRequest) -> Any:
+    version = connection.server_version
+    try:
+        blueprint = library.find(request.type.value)
+    except IndexError:
+        raise BadInputError(
+            f"CARLA {version} has no {request.type.value}; remove {request.id} from the rig."
+        ) from None
+    blueprint.set_attribute("role_name", OUR_ROLE)
+    # Unreal 5 lights its scenes on another scale, for which our defaults would be far too dark.
+    servers_own: tuple[str, ...] = ()
+    if connection.is_ue5:
+        is_manual = request.attributes.get("exposure_mode") == "manual"
+        servers_own = _AUTO_EXPOSURE if is_manual else _AUTO_EXPOSURE + _MANUAL_EXPOSURE
+    for name, value in request.attributes.items():
+        attribute = ATTRIBUTES[request.type][name]
+        is_default = value == attribute.default
+        if is_default and name.startswith(servers_own):
+            continue
+        if blueprint.has_attribute(name):
+            blueprint.set_attribute(name, value if isinstance(value, str) else str(value).lower())
+        elif not (is_default or attribute.ours):
+            raise BadInputError(
+                f"CARLA {version} has no attribute {name} on {request.type.value}; remove it from "
+                f"{request.id}."
+            )
+    return blueprint
+
+
+def _typed(request: SensorRequest, texts: dict[str, str]) -> dict[str, AttributeValue]:
+    typed: dict[str, AttributeValue] = dict(sorted(texts.items()))
+    for name in texts.keys() & ATTRIBUTES[request.type].keys():
+        with suppress(ValueError):  # a value that we would refuse is still worth recording
+            typed[name] = ATTRIBUTES[request.type][name].read(texts[name])
+    return typed

@@ -1,0 +1,94 @@
+"""Whose actors are on a server: the map's, another client's, or those of a killed run of ours."""
+
+import hashlib
+import secrets
+import socket
+from collections import Counter
+from typing import Any
+
+from carla_sync.errors import CarlaSyncError
+from carla_sync.simulation.carla.connection import CarlaConnection
+
+# The role name of all that we spawn but the ego, whose role is the rig's. A marker rides on that.
+OUR_ROLE = "carla_sync"
+_MARKER = f"{OUR_ROLE} run"
+_MAPS_OWN = ("spectator", "traffic.", "static.prop.mesh")
+_IDS_TO_ASK_FOR = 50_000
+_STILL_S = 3.0
+
+
+class ServerInUseError(CarlaSyncError):
+    """The run would remove another client's actors."""
+
+
+def marker_role(connection: CarlaConnection) -> str:
+    """A role name for this run alone. The name is held until the run ends, however it ends."""
+    role = f"{_MARKER} {_this_machine()} {secrets.token_hex(8)}"
+    connection.on_close(_hold(role).close, needs_server=False)
+    return role
+
+
+def actors_to_remove(connection: CarlaConnection, world: Any, *, take_over: bool) -> list[int]:
+    """Every actor that a client spawned. Changes nothing, and does not tick."""
+    actors = _spawned_actors(world)
+    if not take_over and (others := _of_other_clients(world, actors)):
+        kinds = Counter(actor.type_id.partition(".")[0] for actor in others)
+        listed = ", ".join(f"{count} {kind}" for kind, count in kinds.most_common())
+        host, port = connection.address
+        raise ServerInUseError(
+            f"Another client has actors on the CARLA server at {host}:{port} ({listed}), and this "
+            "run would remove them; allow that with scenario.take_over, record that client's "
+            "vehicle with scenario.timing follow, or use another server."
+        )
+    return sorted(actor.id for actor in actors)
+
+
+def _spawned_actors(world: Any) -> list[Any]:
+    """A synchronous world sends no snapshot until its client ticks, so we also ask by id. Ids count
+    up, and a map's first is its spectator's."""
+    first = world.get_spectator().id
+    asked = world.get_actors(list(range(first, first + _IDS_TO_ASK_FOR)))
+    by_id = {actor.id: actor for actor in (*world.get_actors(), *asked)}
+    return [actor for actor in by_id.values() if not actor.type_id.startswith(_MAPS_OWN)]
+
+
+def _of_other_clients(world: Any, actors: list[Any]) -> list[Any]:
+    markers = [actor for actor in actors if _role(actor).startswith(_MARKER)]
+    if any(_is_running(world, _role(marker)) for marker in markers):
+        return actors
+    ours = {actor.id for marker in markers for actor in (marker, marker.parent) if actor}
+    return [actor for actor in actors if actor.id not in ours and _role(actor) != OUR_ROLE]
+
+
+def _is_running(world: Any, marker: str) -> bool:
+    """Of a run on another machine, all that shows is whether its world still ticks."""
+    try:
+        _hold(marker).close()
+    except OSError:
+        return True
+    if not world.get_settings().synchronous_mode:
+        return _this_machine() not in marker
+    try:
+        world.wait_for_tick(_STILL_S)
+    except RuntimeError:
+        return False
+    return True
+
+
+def _hold(name: str) -> socket.socket:
+    """An abstract socket's name is freed when its process dies. This one accepts no connection."""
+    held = socket.socket(socket.AF_UNIX)
+    try:
+        held.bind(f"\0{name}")
+    except OSError:
+        held.close()
+        raise
+    return held
+
+
+def _this_machine() -> str:
+    return hashlib.sha256(socket.gethostname().encode()).hexdigest()[:12]
+
+
+def _role(actor: Any) -> str:
+    return str(actor.attributes.get("role_name", ""))
