@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from carla_sync.geometry.handedness import CarlaPose
+from carla_sync.rig.labels import TAGS
 from carla_sync.simulation.builtin.street import build_street
 from carla_sync.simulation.builtin.world import World
 from carla_sync.smoke_test.report import run_smoke_test, smoke_rig
@@ -42,11 +43,20 @@ def scaled(*factors):
 
 def every_other_ray(scan):
     counts = np.diff((np.cumsum(scan.channel_counts) + 1) // 2, prepend=0)
-    return scan._replace(points=scan.points[::2], channel_counts=counts)
+    return scan._replace(points=scan.points[::2], channel_counts=counts, reflectivity=None)
 
 
 def flipped(field, *signs):
     return lambda raw: raw._replace(**{field: tuple(np.multiply(getattr(raw, field), signs))})
+
+
+def relabelled(old_tag, new_tag):
+    def spoil(scan):
+        points = scan.points.copy()
+        points["tag"][points["tag"] == TAGS.index(old_tag)] = TAGS.index(new_tag)
+        return scan._replace(points=points)
+
+    return spoil
 
 
 def a_tick_late():
@@ -62,7 +72,7 @@ def a_tick_late():
 def test_the_builtin_simulator_passes(tmp_path):
     done = run("smoke-test", "--simulator", "builtin", "--duration", 2, "-o", tmp_path / "kept")
     assert done.returncode == 0, done.stdout
-    assert done.stdout.count("\npassed ") == 13 and "the vehicle did not turn" in done.stdout
+    assert done.stdout.count("\npassed ") == 16 and "the vehicle did not turn" in done.stdout
     Recorded(tmp_path / "kept").assert_accounted_for()
 
 
@@ -87,6 +97,10 @@ FAULTS = [
     ("imu", flipped("accelerometer_m_s2", 1, 1, -1), "axes: IMU z is up"),
     ("imu", flipped("gyroscope_rad_s", 1, 1, -1), "axes: gyroscope"),
     ("gnss", lambda raw: raw._replace(longitude_deg=16 - raw.longitude_deg), "axes: GNSS"),
+    ("labels", relabelled("Roads", "Buildings"), "labels"),
+    ("labels", scaled(1, -1, 1), "boxes"),
+    ("labels", relabelled("Pedestrians", "Walls"), "walkers"),
+    ("labels", relabelled("Sidewalks", "Terrain"), "walkers"),
     ("rgb", lambda _: None, "counts"),
     ("rgb", np.zeros_like, "RGB exposure"),
 ]

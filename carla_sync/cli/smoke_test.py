@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from carla_sync.cli.printing import progress_bar
-from carla_sync.errors import CarlaSyncError
+from carla_sync.errors import CarlaSyncError, Option
 from carla_sync.files.text import printable, table
 from carla_sync.runtime import stop_on_signals
 
@@ -16,25 +16,43 @@ from carla_sync.runtime import stop_on_signals
 @click.option("--port", default=2000, show_default=True, type=click.IntRange(1, 65535))
 @click.option("--simulator", type=click.Choice(["carla", "builtin"]), default="carla")
 @click.option("--duration", metavar="S", help="Simulated seconds.  [default: 20]")
+@click.option("--take-over", is_flag=True, help="Remove other clients' actors.")
+@click.option("--keep-map", is_flag=True, help="Neither change nor reload the map.")
 @click.option("-o", "--output", type=Path, metavar="DIR", help="Keep the recording here.")
 @click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
 def smoke_test(
-    host: str, port: int, simulator: str, duration: str | None, output: Path | None, as_json: bool
+    *,
+    host: str,
+    port: int,
+    simulator: str,
+    duration: str | None,
+    take_over: bool,
+    keep_map: bool,
+    output: Path | None,
+    as_json: bool,
 ) -> None:
-    """Check counts, axes and LiDAR against depth on a CARLA server.
+    """Check counts, axes, depth, labels, boxes and walkers on a CARLA server.
 
-    Like any run, it reloads the server's map, which removes other clients' actors.
+    It loads another of the server's maps, and leaves that loaded.
     """
     stop = stop_on_signals()
     from carla_sync.simulation.backends import make_simulator
-    from carla_sync.smoke_test.report import run_smoke_test, smoke_rig
+    from carla_sync.simulation.carla.simulator import CarlaSimulator
+    from carla_sync.simulation.carla.tenancy import ServerInUseError
+    from carla_sync.smoke_test.report import on_another_map, run_smoke_test, smoke_rig
 
-    rig, source = smoke_rig(duration), make_simulator(simulator, host, port, stop)
+    rig = smoke_rig(duration, take_over=take_over, reload=not keep_map)
+    source = make_simulator(simulator, host, port, stop)
+    if isinstance(source, CarlaSimulator) and not keep_map:
+        rig = on_another_map(rig, source.other_maps())
     with (
         tempfile.TemporaryDirectory(prefix="carla_sync_") as scratch,
         progress_bar("Recording", rig.scenario.duration) as show,
     ):
-        report = run_smoke_test(rig, source, output or Path(scratch), stop=stop, on_tick=show)
+        try:
+            report = run_smoke_test(rig, source, output or Path(scratch), stop=stop, on_tick=show)
+        except ServerInUseError as error:
+            raise CarlaSyncError(error.sentence, Option("take_over")) from None
     if as_json:
         click.echo(report.json_text(), nl=False)
     else:

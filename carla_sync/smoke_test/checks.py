@@ -16,7 +16,7 @@ from carla_sync.simulation.protocol import EARTH_RADIUS_M
 CHANNELS, RAYS_PER_RING = 32, 400
 
 # Nearer points may lie on the vehicle.
-_NEAR_M = 4.0
+NEAR_M = 4.0
 # A pixel further off spans too much road.
 _FAR_M = 40.0
 _ROAD_M, _RAISED_M = 0.2, 0.5
@@ -36,7 +36,7 @@ def judged(name: str, holds: object, detail: str) -> SmokeCheck:
     return SmokeCheck(name=name, result="passed" if holds else "FAILED", detail=detail)
 
 
-def _untested(name: str, detail: str) -> SmokeCheck:
+def untested(name: str, detail: str) -> SmokeCheck:
     return SmokeCheck(name=name, result="untested", detail=detail)
 
 
@@ -46,14 +46,14 @@ def check_frames(frames: Sequence[Frame]) -> Iterator[SmokeCheck]:
     yield from (_depth(frames, "depth_front"), _depth(frames, "depth_right"), _lag(frames))
 
 
-def _pose_of(frame: Frame, stream: str | None = None) -> Array:
+def pose_of(frame: Frame, stream: str | None = None) -> Array:
     pose = frame.pose(stream)
     assert pose is not None  # a recording has a pose for every tick
     return pose
 
 
 def _in_vehicle(frame: Frame) -> Array:
-    return transform_points(inverse(_pose_of(frame)) @ _pose_of(frame, "lidar"), frame.sweep.xyz)
+    return transform_points(inverse(pose_of(frame)) @ pose_of(frame, "lidar"), frame.sweep.xyz)
 
 
 def _values(frame: Frame, stream: str, pattern: str) -> Array:
@@ -62,13 +62,13 @@ def _values(frame: Frame, stream: str, pattern: str) -> Array:
 
 
 def _imu_in_world(frames: Sequence[Frame], pattern: str) -> Array:
-    return np.array([_pose_of(f, "imu")[:3, :3] @ _values(f, "imu", pattern) for f in frames])
+    return np.array([pose_of(f, "imu")[:3, :3] @ _values(f, "imu", pattern) for f in frames])
 
 
 def _road(frames: Sequence[Frame]) -> SmokeCheck:
     name, points = "axes: LiDAR z is up", np.concatenate([_in_vehicle(f) for f in frames[::5]])
     reach_m = np.linalg.norm(points[:, :2], axis=1)
-    heights_m = points[(reach_m > _NEAR_M) & (reach_m < 10), 2]
+    heights_m = points[(reach_m > NEAR_M) & (reach_m < 10), 2]
     if len(heights_m) < _LEAST_POINTS:
         return judged(name, False, f"only {len(heights_m)} points lie near the vehicle")
     road_m = np.percentile(heights_m, 25)
@@ -84,7 +84,7 @@ def _gravity(frames: Sequence[Frame]) -> SmokeCheck:
 
 def _steps(frames: Sequence[Frame]) -> Array:
     """Each pose of the vehicle as seen from the one before."""
-    poses = np.array([_pose_of(frame) for frame in frames])
+    poses = np.array([pose_of(frame) for frame in frames])
     return np.linalg.inv(poses[:-1]) @ poses[1:]
 
 
@@ -92,7 +92,7 @@ def _forward(frames: Sequence[Frame]) -> SmokeCheck:
     name = "axes: x is forward"
     ahead_m, left_m = _steps(frames)[:, :2, 3].sum(axis=0)
     if math.hypot(ahead_m, left_m) < _LEAST_DRIVE_M:
-        return _untested(name, "the vehicle stood still")
+        return untested(name, "the vehicle stood still")
     detail = f"it drove {ahead_m:.1f} m ahead and {left_m:.1f} m to the left"
     return judged(name, abs(left_m) < 0.5 * ahead_m, detail)
 
@@ -107,16 +107,16 @@ def _period_s(frames: Sequence[Frame]) -> Array:
 
 
 def _accelerating(frames: Sequence[Frame]) -> Iterator[SmokeCheck]:
-    poses, period_s = np.array([_pose_of(frame) for frame in frames]), _period_s(frames)[:, None]
+    poses, period_s = np.array([pose_of(frame) for frame in frames]), _period_s(frames)[:, None]
     true = np.diff(np.diff(poses[:, :3, 3], axis=0) / period_s, axis=0) / period_s[1:]
     measured = _imu_in_world(frames, "accel_{}_m_s2")[1:-1] - (0, 0, 9.81)
     for index, axis in enumerate("xy"):
         name, along = f"axes: accelerometer {axis}", poses[1:-1, :3, index]
         true_m_s2, measured_m_s2 = ((along * values).sum(axis=1) for values in (true, measured))
         if (abs(true_m_s2) > 1).sum() < 3:
-            yield _untested(name, "the vehicle did not accelerate that way")
+            yield untested(name, "the vehicle did not accelerate that way")
             continue
-        # CARLA's accelerometer lags by a tick, which lowers the factor for quick changes.
+        # The poses are two ticks apart, and smooth quick changes.
         gain = _gain(measured_m_s2, true_m_s2)
         yield judged(name, 0.4 < gain < 1.6, f"{gain:+.2f} times what the poses give (0.4 to 1.6)")
 
@@ -125,7 +125,7 @@ def _turning(frames: Sequence[Frame]) -> SmokeCheck:
     name, steps = "axes: gyroscope", _steps(frames)
     turns_deg = np.degrees(np.arctan2(steps[:, 1, 0], steps[:, 0, 0]))
     if (total_deg := abs(turns_deg).sum()) < 5:
-        return _untested(name, "the vehicle did not turn")
+        return untested(name, "the vehicle did not turn")
     rates_deg_s = np.degrees(_imu_in_world(frames, "gyro_{}_rad_s")[:, 2])
     gain = _gain((rates_deg_s[:-1] + rates_deg_s[1:]) / 2 * _period_s(frames), turns_deg)
     detail = f"{gain:+.2f} times the poses' {total_deg:.1f} degrees of turning (0.7 to 1.3)"
@@ -134,9 +134,9 @@ def _turning(frames: Sequence[Frame]) -> SmokeCheck:
 
 def _north(frames: Sequence[Frame]) -> SmokeCheck:
     name, ends = "axes: GNSS", (frames[0], frames[-1])
-    moved_m = _pose_of(ends[1])[:2, 3] - _pose_of(ends[0])[:2, 3]
+    moved_m = pose_of(ends[1])[:2, 3] - pose_of(ends[0])[:2, 3]
     if np.linalg.norm(moved_m) < _LEAST_DRIVE_M:
-        return _untested(name, "the vehicle stood still")
+        return untested(name, "the vehicle stood still")
     fixes = [frame.sample("gnss") for frame in ends]
     first, last = np.radians([[fix["longitude_deg"], fix["latitude_deg"]] for fix in fixes])
     fixed_m = (last - first) * EARTH_RADIUS_M * np.array([math.cos(first[1]), 1])
@@ -172,7 +172,7 @@ def _depth_errors(frame: Frame, camera: str, camera_at_m: Array | float = 0.0) -
     pixels, depth_m, indices = view.lens.in_view(points)
     u, v = np.clip(pixels.round().astype(int), 0, np.array(image.shape[1::-1]) - 1).T
     rows = np.column_stack([abs(image[v, u] - depth_m), depth_m, _in_vehicle(frame)[indices, 2]])
-    return rows[(depth_m > _NEAR_M) & (depth_m < _FAR_M)]
+    return rows[(depth_m > NEAR_M) & (depth_m < _FAR_M)]
 
 
 def _depth(frames: Sequence[Frame], camera: str) -> SmokeCheck:
@@ -199,16 +199,16 @@ def _lag(frames: Sequence[Frame]) -> SmokeCheck:
     name, camera = "images show their own tick", "depth_front"
     found: dict[int, list[Array]] = {lag: [np.empty((0, 3))] for lag in (-1, 0, 1)}
     for before, frame in itertools.pairwise(frames):
-        tick_ago_m = (inverse(_pose_of(frame, camera)) @ _pose_of(before, camera))[:3, 3] / 2
+        tick_ago_m = (inverse(pose_of(frame, camera)) @ pose_of(before, camera))[:3, 3] / 2
         if np.linalg.norm(tick_ago_m) > 0.1:
             for lag, rows in found.items():
                 errors = _depth_errors(frame, camera, lag * tick_ago_m)
                 rows.append(errors[errors[:, 2] > _RAISED_M])
     early, own, late = (np.concatenate(rows) for rows in found.values())
     if min(len(early), len(own), len(late)) < _LEAST_POINTS:
-        return _untested(name, "the vehicle passed nothing at speed")
+        return untested(name, "the vehicle passed nothing at speed")
     after, now, ago = (np.mean(rows[:, 0] < 0.005 * rows[:, 1]) for rows in (early, own, late))
     detail = f"{now:.0%} of points fit; {ago:.0%} from a tick before, {after:.0%} from a tick after"
     if abs(now - max(ago, after)) < 0.02:
-        return _untested(name, detail)
+        return untested(name, detail)
     return judged(name, now > max(ago, after), detail)

@@ -2,7 +2,7 @@
 
 import platform
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from carla_sync import __version__
@@ -16,8 +16,11 @@ from carla_sync.rig.loading import parse_rig
 from carla_sync.rig.model import Rig
 from carla_sync.simulation.planning import data_topic, plan_topics
 from carla_sync.simulation.protocol import Simulator
+from carla_sync.smoke_test import objects
 from carla_sync.smoke_test.checks import CHANNELS, RAYS_PER_RING, SmokeCheck, check_frames, judged
 
+# Quick to load, and with pavements.
+_SMALL_MAPS = ("Town02", "Town01", "Town10HD_Opt", "Town03", "Town05")
 _DEPTH = {"type": "sensor.camera.depth", "attributes": {"image_size_x": 320, "image_size_y": 240}}
 _RAYS = {"channels": CHANNELS, "points_per_second": CHANNELS * RAYS_PER_RING * 10}
 # Turned and off-centre, so that a wrong sign on any axis shows.
@@ -31,6 +34,12 @@ _SENSORS = [
     {"id": "depth_front", **_DEPTH, "x": 0.3, "z": 2.5},
     {"id": "depth_right", **_DEPTH, "y": 0.5, "z": 2.5, "yaw": 75, "pitch": -8, "roll": 6},
     {"id": "rgb", **_DEPTH, "type": "sensor.camera.rgb", "x": 0.3, "z": 2.5},
+    {
+        "id": objects.STREAM,
+        "type": "sensor.lidar.ray_cast_semantic",
+        "z": 2.6,
+        "attributes": {"channels": 48, "points_per_second": 288_000, "range": 40, "upper_fov": 0},
+    },
     {"id": "imu", "type": "sensor.other.imu", "yaw": 40, "pitch": 25, "roll": -30},
     {"id": "gnss", "type": "sensor.other.gnss"},
 ]
@@ -55,10 +64,16 @@ class SmokeReport(SparseResult):
         return [check.name for check in self.checks if check.result == "FAILED"]
 
 
-def smoke_rig(duration: object = None) -> Rig:
-    scenario = {"id": "smoke_test", "duration": 20, "traffic_density": 0.05, "walkers": 3}
+def smoke_rig(duration: object = None, **overrides: object) -> Rig:
+    scenario = {"id": "smoke_test", "duration": 20, "traffic_density": 0.15, "walkers": 40}
     content = {"scenario": scenario, "sensors": _SENSORS}
-    return parse_rig(Document(Path("The smoke test"), content), duration=duration)
+    return parse_rig(Document(Path("The smoke test"), content), duration=duration, **overrides)
+
+
+def on_another_map(rig: Rig, other_maps: Sequence[str]) -> Rig:
+    """Some faults show only after a change of map."""
+    chosen = next((name for name in _SMALL_MAPS if name in other_maps), None)
+    return rig.model_copy(update={"scenario": rig.scenario.model_copy(update={"map": chosen})})
 
 
 def run_smoke_test(
@@ -75,7 +90,8 @@ def run_smoke_test(
         streams = [*map(data_topic, rig.sensors), topics.ODOMETRY]
         matching = Matching(reference=streams[0], topics=streams[1:])
         with open_dataset(folder, matching=matching) as dataset:
-            checks += check_frames(list(dataset))
+            frames = list(dataset)
+            checks += [*check_frames(frames), *objects.check_objects(frames)]
     return SmokeReport(
         carla_sync=__version__,
         python=f"{platform.python_version()} on {platform.system()} {platform.machine()}",
@@ -88,6 +104,8 @@ def run_smoke_test(
 
 def _counts(rig: Rig, sidecar: Sidecar) -> Iterator[SmokeCheck]:
     yield judged("run", sidecar.status == "complete", sidecar.reason or "complete")
+    if asked := rig.scenario.map:
+        yield judged("map change", sidecar.map == asked, f"asked for {asked}, got {sidecar.map}")
     planned = {topic.name: topic.planned for topic in plan_topics(rig)}
     wrong = [
         f"{name} has {account.kept} of {planned[name]} {account.left_out}"

@@ -1,6 +1,7 @@
 """`carla-sync smoke-test` on the official client."""
 
 import json
+from dataclasses import replace
 
 from simulation.carla.runs import empty_town, left_circle, state_of
 from simulation.carla.server.town import street
@@ -14,12 +15,13 @@ def smoke(client, server, duration_s):
 
 
 def test_a_sound_server_passes_every_check_and_is_left_as_it_was(client, serve):
-    circle = left_circle(20, 1, 0, 0)
-    server = serve(scene=empty_town(lambda t: circle(4 * t + t**2), scenery=street().scenery))
+    circle = left_circle(20, 1, -12, -29)
+    server = serve(scene=replace(street(), routes=[lambda t: circle(4 * t + t**2)]))
     before = state_of(server)
     result, report, results = smoke(client, server, 0.6)
     assert result.code == 0 and set(results.values()) == {"passed"}, result.stdout
     assert report["carla_version"] == "0.9.16" and "127.0.0.1" not in result.stdout
+    assert report["map"] == "Town05" and {"map change", "boxes", "labels", "walkers"} < {*results}
     assert state_of(server) == before
 
 
