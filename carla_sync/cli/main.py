@@ -20,6 +20,7 @@ from carla_sync.cli.overlay import overlay
 from carla_sync.cli.printing import worded
 from carla_sync.cli.recover import recover
 from carla_sync.cli.replay import replay
+from carla_sync.cli.rewrite import rewrite
 from carla_sync.cli.smoke_test import smoke_test
 from carla_sync.cli.unpack import unpack
 from carla_sync.errors import BadInputError, CarlaSyncError
@@ -103,5 +104,6 @@ for command in (
     evaluate,
     replay,
     calibrate,
+    rewrite,
 ):
     main.add_command(command)

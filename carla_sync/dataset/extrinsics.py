@@ -45,16 +45,22 @@ def read_extrinsics(path: Path) -> Extrinsics:
             f"{path} has no camera_from_lidar; give it as four rows of four numbers, from the "
             "LiDAR to the camera's optical frame."
         )
-    camera_from_lidar = rigid_entry(path, content, "camera_from_lidar")
-    if "lidar_from_camera" in content:
-        there_and_back = rigid_entry(path, content, "lidar_from_camera") @ camera_from_lidar
+    names = (frame_name(str(content.get(key) or "")) for key in ("camera_frame", "lidar_frame"))
+    return Extrinsics(transform_from_lidar(path, content, "camera"), *names)
+
+
+def transform_from_lidar(path: Path, content: dict[str, Any], sensor: str) -> Array:
+    """A file may also hold the inverse, which must then agree."""
+    key, inverse_key = f"{sensor}_from_lidar", f"lidar_from_{sensor}"
+    sensor_from_lidar = rigid_entry(path, content, key)
+    if inverse_key in content:
+        there_and_back = rigid_entry(path, content, inverse_key) @ sensor_from_lidar
         if abs(there_and_back - np.eye(4)).max() > _ROUNDING:
             raise BadInputError(
-                f"In {path}, lidar_from_camera is not the inverse of camera_from_lidar; delete "
-                "lidar_from_camera if you edited the other."
+                f"In {path}, {inverse_key} is not the inverse of {key}; delete {inverse_key} if "
+                "you edited the other."
             )
-    names = (frame_name(str(content.get(key) or "")) for key in ("camera_frame", "lidar_frame"))
-    return Extrinsics(camera_from_lidar, *names)
+    return sensor_from_lidar
 
 
 def rigid_entry(path: Path, content: dict[str, Any], key: str) -> Array:

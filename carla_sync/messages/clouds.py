@@ -75,6 +75,13 @@ def decode_cloud(payload: Payload) -> Cloud:
     if payload.type == VELODYNE_SCAN:
         return _decode_velodyne(payload)
     cloud = payload.message()
+    points = stored_points(cloud)
+    points = _packed(points if cloud.height > 1 else points.reshape(-1))
+    return Cloud(frame_name(cloud.header.frame_id), points, bool(cloud.is_dense))
+
+
+def stored_points(cloud: Any) -> Array:
+    """A height x width view into a PointCloud2's own bytes."""
     height, width, step = cloud.height, cloud.width, cloud.point_step
     layout = _layout(cloud)
     # Drivers often leave row_step at zero, or stale after filtering.
@@ -84,9 +91,7 @@ def decode_cloud(payload: Payload) -> Cloud:
         raise DecodeError(
             f"{width} x {height} points of {step} bytes do not fit in its {len(cloud.data):,} bytes"
         )
-    points: Array = np.ndarray((height, width), layout, cloud.data, strides=(row_step, step))
-    points = _packed(points if height > 1 else points.reshape(-1))
-    return Cloud(frame_name(cloud.header.frame_id), points, bool(cloud.is_dense))
+    return np.ndarray((height, width), layout, cloud.data, strides=(row_step, step))
 
 
 def _layout(cloud: Any) -> "np.dtype[Any]":

@@ -7,6 +7,7 @@ import pytest
 
 from carla_sync.bags import sqlite_file
 from carla_sync.bags.bag import Bag
+from carla_sync.bags.mcap_file import McapFile
 from carla_sync.bags.window import Window
 from carla_sync.messages import cdr
 from carla_sync.recording.mcap_writer import McapWriter
@@ -68,6 +69,18 @@ def test_a_window_reads_what_it_needs_and_counts_the_rest(tmp_path, monkeypatch,
                 numbers = np.flatnonzero(np.isin(bag.topics[topic].stamps_ns, around))
                 stamps_ns = [cdr.stamp_ns_of(bag.read(topic, n).message().header) for n in numbers]
                 assert stamps_ns == around.tolist()
+
+
+def test_unpack_gives_the_same_window_as_from_a_whole_scan(tmp_path, monkeypatch):
+    path, window = long_bag(tmp_path, "mcap"), ("--start", 150, "--end", 151)
+    quick = Unpacked(path, tmp_path / "quick", *window)
+    monkeypatch.setattr(McapFile, "index", lambda _: None)
+    whole = Unpacked(path, tmp_path / "whole", *window)
+    assert quick.pairs() == [(t, t) for t in range(T0 + 190 * S, T0 + 191 * S, 200 * MS)]
+    assert quick.rows == whole.rows
+    assert quick.streams[LIDAR] == whole.streams[LIDAR]
+    assert quick.streams[CAMERA]["messages"] == 3000
+    assert quick.summary | {"streams": None} == whole.summary | {"streams": None}
 
 
 def test_a_bag_whose_index_cannot_place_a_window_is_read_whole(tmp_path):

@@ -1,0 +1,1 @@
+"""A copy of a bag with its transforms, intrinsics and stamps corrected."""

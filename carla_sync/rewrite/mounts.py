@@ -1,0 +1,199 @@
+"""Extrinsics files as new values for a bag's fixed links.
+
+Only what a file names moves. Every other sensor keeps its place against the LiDAR, so a link that
+hangs on a frame that moved changes too.
+"""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from carla_sync.dataset.bag_transforms import BagTransforms
+from carla_sync.dataset.catalogue import SENSOR_KINDS, Catalogue, Role
+from carla_sync.dataset.links import BODY_NAMES, Link, LinkTree, StaticTransform, agree, stem
+from carla_sync.errors import BadInputError
+from carla_sync.geometry.transforms import Array, inverse, quaternion_xyzw
+from carla_sync.messages import cdr, motion
+from carla_sync.messages.cdr import frame_name
+from carla_sync.rewrite.extrinsics_files import Mount, read_mount
+
+_ENDS_NS = np.array([0, np.iinfo(np.int64).max])
+
+# Parent from child, by those two.
+Links = dict[tuple[str, str], Array]
+
+
+@dataclass
+class LinkChanges:
+    changed: Links = field(default_factory=dict)
+    added: Links = field(default_factory=dict)
+    mounts: list[Mount] = field(default_factory=list)
+
+    def applied_to(self, data: bytes, *, with_added: bool) -> bytes:
+        """A TFMessage. One that holds no changed link keeps its bytes."""
+        if not with_added and not any(child.encode() in data for _, child in self.changed):
+            return data
+        message, is_changed = cdr.deserialise(data, cdr.TF), with_added
+        for link in message.transforms:
+            frames = frame_name(link.header.frame_id), frame_name(link.child_frame_id)
+            if frames in self.changed:
+                (new,), is_changed = _stamped({frames: self.changed[frames]}, 0), True
+                link.transform = new.transform
+        if with_added:
+            stamps_ns = (cdr.stamp_ns_of(link.header) for link in message.transforms)
+            message.transforms += _stamped(self.added, next(stamps_ns, 0))
+        return cdr.serialise(message) if is_changed else data
+
+
+def _stamped(links: Links, stamp_ns: int) -> list[Any]:
+    placed = ((*names, motion.Placement.of(pose)) for names, pose in links.items())
+    return list(cdr.deserialise(motion.encode_transforms(stamp_ns, placed), cdr.TF).transforms)
+
+
+def link_changes(catalogue: Catalogue, paths: Sequence[Path]) -> LinkChanges:
+    changes, sensors = LinkChanges(), catalogue.of_kind(*SENSOR_KINDS)
+    if not paths:
+        return changes
+    if not sensors:
+        raise BadInputError(f"{catalogue.bag.path} has no sensor that the extrinsics could be for.")
+    lead = next(iter(catalogue.of_role(Role.LIDAR)), sensors[0])
+    transforms = BagTransforms(catalogue.bag, lead.topic)
+    frames = {s.frame_id for s in sensors if s.role is not Role.ODOMETRY} - {""}
+    static = transforms.static()
+    tree = LinkTree(static, (t for t in transforms.tracks(frames, static) if t.is_on_tf))
+    mounts = changes.mounts = _in_order([read_mount(p, catalogue, tree.frames) for p in paths])
+    rig = _Rig(tree.recorded)
+    for mount in mounts:
+        changes.added |= rig.connect(mount, tree)
+    bodies = (frame for frame in rig.frames if stem(frame) in BODY_NAMES)
+    corrected = rig.corrected(mounts, {*frames, *bodies})
+    for names, pose in corrected.items():
+        (changes.added if names in changes.added else changes.changed)[names] = pose
+    _require_in_force(mounts, static, rig.links, changes)
+    return changes
+
+
+def _in_order(mounts: Sequence[Mount]) -> list[Mount]:
+    """A LiDAR is placed before what was calibrated against it."""
+    waiting, done = list(mounts), list[Mount]()
+    while waiting:
+        moved = [mount.moved for mount in waiting]
+        ready = [m for m in waiting if m.fixed not in moved and moved.count(m.moved) == 1]
+        if not ready:
+            raise BadInputError(
+                f"{' and '.join(str(mount.path) for mount in waiting)} place one frame in two "
+                "ways; leave one of them out."
+            )
+        done += ready
+        waiting = [mount for mount in waiting if all(mount is not other for other in ready)]
+    return done
+
+
+class _Rig:
+    """The fixed links, with their first values."""
+
+    def __init__(self, recorded: Sequence[Link]) -> None:
+        self.links: Links = {
+            (link.parent, link.child): link.at(_ENDS_NS)[0] for link in recorded if link.is_fixed
+        }
+        self._driven = {link.child for link in recorded if not link.is_fixed}
+        self._parents: dict[str, str] = {}
+        for parent, child in self.links:
+            if child not in self._parents and child not in self._chain(parent):
+                self._parents[child] = parent
+
+    @property
+    def frames(self) -> set[str]:
+        return {frame for names in self.links for frame in names}
+
+    def connect(self, mount: Mount, tree: LinkTree) -> Links:
+        """The link that joins a file's two frames, if they are apart."""
+        if self._root(mount.moved) == self._root(mount.fixed):
+            return {}
+        ways = [
+            (mount.fixed, mount.moved, mount.fixed_from_moved),
+            (mount.moved, mount.fixed, inverse(mount.fixed_from_moved)),
+        ]
+        for parent, frame, parent_from_frame in ways[:: -1 if mount.is_vehicle else 1]:
+            root = self._root(frame)
+            if root not in self._driven and parent not in tree.routes(frame):
+                link = {(parent, root): parent_from_frame @ inverse(self._pose(frame))}
+                self.links |= link
+                self._parents[root] = parent
+                return link
+        raise BadInputError(
+            f"{mount.fixed} and {mount.moved} are not joined by fixed links, so {mount.path} "
+            "cannot hold at all times; correct the node that publishes the joint between them."
+        )
+
+    def corrected(self, mounts: Sequence[Mount], anchors: Collection[str]) -> Links:
+        """The links that change. An anchor is a frame that moves only if a file says so."""
+        moves = {frame: np.eye(4) for frame in (*anchors, *(mount.fixed for mount in mounts))}
+        for mount in mounts:
+            wanted = moves[mount.fixed] @ self._pose(mount.fixed) @ mount.fixed_from_moved
+            moves[mount.moved] = wanted @ inverse(self._pose(mount.moved))
+            if mount.is_vehicle:
+                bodies = [frame for frame in self.frames if stem(frame) in BODY_NAMES]
+                for frame in {*self._chain(mount.moved), *bodies} - {m.fixed for m in mounts}:
+                    if self._root(frame) == self._root(mount.moved):
+                        moves[frame] = moves[mount.moved]
+
+        def move_of(frame: str) -> Array:
+            """A sensor's housing goes with it, and any other frame with its parent."""
+            if frame in moves:
+                return moves[frame]
+            below = [anchor for anchor in moves if frame in self._chain(anchor)]
+            if len(below) == 1:
+                return moves[below[0]]
+            return move_of(self._parents[frame]) if frame in self._parents else np.eye(4)
+
+        return {
+            (parent, child): inverse(move_of(parent) @ self._pose(parent))
+            @ move_of(child)
+            @ self._pose(child)
+            for parent, child in self.links
+            if self._root(parent) == self._root(child)
+            and abs(move_of(parent) - move_of(child)).max() > 1e-12
+        }
+
+    def _chain(self, frame: str) -> Iterator[str]:
+        """It, and those above it."""
+        yield frame
+        while frame in self._parents:
+            yield (frame := self._parents[frame])
+
+    def _root(self, frame: str) -> str:
+        return [*self._chain(frame)][-1]
+
+    def _pose(self, frame: str) -> Array:
+        """Its root from it."""
+        pose = np.eye(4)
+        for child, parent in pairwise(self._chain(frame)):
+            pose = self.links[parent, child] @ pose
+        return pose
+
+
+def _require_in_force(
+    mounts: Sequence[Mount], static: Sequence[StaticTransform], links: Links, changes: LinkChanges
+) -> None:
+    """Another link on the way may change during the bag, or have two publishers."""
+    new = changes.changed | changes.added
+    kept = [link for link in static if (link.parent, link.child) not in new]
+    recorded = {(link.parent, link.child) for link in kept}
+    kept += [
+        StaticTransform(*names, tuple(pose[:3, 3]), tuple(quaternion_xyzw(pose)))
+        for names, pose in (links | new).items()
+        if names not in recorded
+    ]
+    tree = LinkTree(kept, [])
+    for mount in mounts:
+        poses = tree.between(mount.fixed, mount.moved, _ENDS_NS)
+        if not all(agree(pose, mount.fixed_from_moved) for pose in poses):
+            raise BadInputError(
+                f"A link between {mount.fixed} and {mount.moved} changes during the bag, so "
+                f"{mount.path} cannot hold for all of it; cut the bag there first."
+            )
