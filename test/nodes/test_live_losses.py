@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import time
 from collections import Counter
@@ -136,10 +137,12 @@ def test_optional_offsets_a_custom_topic_and_one_that_never_comes(start, tmp_pat
         ("/points", CLOUD, {"clock_offset_s": -123456.37}),
         (CAMERA, IMAGE),
         ("/rear/image_raw", IMAGE, {"hz": 1}),
-        ("/drive", "ackermann_msgs/msg/AckermannDriveStamped", {"hz": 1}),
+        ("/drive", "ackermann_msgs/msg/AckermannDriveStamped", {"hz": 1, "clock_offset_s": 37}),
     )
     start(*sensors)
     listener.wait_for("10 of /sync/points")
+    run.wait_for("offsets:=/drive=")
+    assert float(re.findall(r"offsets:=/drive=(\S+)", run.output)[0]) == pytest.approx(-37, abs=2)
     recorded = stopped(run, tmp_path / "bag")
     sidecar, sync = recorded.sidecar, recorded.sidecar["sync"]
     assert run.process.returncode != 0
