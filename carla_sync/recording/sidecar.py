@@ -79,8 +79,7 @@ class EgoBox(_Section):
         The box is lifted off the road, and widened for mirrors and range noise."""
         offsets_m = points_ego - np.add(self.centre_m, (0, 0, _EGO_MARGIN_M))
         half_m = np.divide(self.size_m, 2) + np.multiply(_EGO_MARGIN_M, (1, 1, 0))
-        held: Array = (abs(offsets_m) <= half_m).all(axis=1)
-        return held
+        return np.asarray((abs(offsets_m) <= half_m).all(axis=1))
 
     def reach_m(self, place_ego: Array) -> float:
         """No point that it holds is further than this from the place."""
