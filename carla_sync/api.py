@@ -28,8 +28,8 @@ from carla_sync.dataset.source import open_frames
 from carla_sync.dataset.sweep_reader import SweepReader
 from carla_sync.dataset.sweeps import Deskewing, Sweep, time_ns_of
 from carla_sync.dataset.transform_buffer import TransformBuffer
-from carla_sync.errors import BadInputError, CarlaSyncError, Note
-from carla_sync.export.split import DEFAULT_SHARE, NO_VALIDATION, SIDES, Side, Split
+from carla_sync.errors import BadInputError, CarlaSyncError
+from carla_sync.export.split import DEFAULT_SHARE, NO_VALIDATION, SIDES, FrameSides, Side, Split
 from carla_sync.geometry.camera_model import CameraModel as Lens
 from carla_sync.geometry.camera_model import InView
 from carla_sync.geometry.trajectories import NoPose
@@ -88,8 +88,7 @@ def open_dataset(
     files = [extrinsics] if isinstance(extrinsics, str | os.PathLike) else extrinsics
     given = [read_extrinsics(Path(file)) for file in files]
     options = ProjectionOptions((), given, rectified, deskewing or Deskewing())
-    whole = Split([Path(source)], val_share)
-    dataset = Dataset(whole, split, matching, options)
+    dataset = Dataset(Split([Path(source)], val_share), split, matching, options)
     for loss in dataset.losses:
         warnings.warn(loss, LossWarning, stacklevel=2)
     return dataset
@@ -134,19 +133,19 @@ class Dataset:
     copy opens the files again for itself."""
 
     def __init__(
-        self, whole: Split, side: Side | None, matching: Matching | None, options: ProjectionOptions
+        self, split: Split, side: Side | None, matching: Matching | None, options: ProjectionOptions
     ) -> None:
-        self._matching, self._options = matching, options
+        self._split, self._matching, self._options = split, matching, options
         # By path, the least recently used first.
         self._open: dict[Path, _Source] = {}
-        # Each frame's source, its place there, and its side.
-        self._index: list[tuple[Path, int, Side | None]] = []
-        self.losses = [note.sentence for note in whole.warnings if note.code != NO_VALIDATION]
+        # Each frame's source, and its place there.
+        self._index: list[tuple[Path, int]] = []
+        # By path. Those of a single bag need its poses, so they wait until they are asked for.
+        self._sides: dict[Path, FrameSides] = {}
+        self._bags = {path.absolute(): side for path, side in split.bags}
+        self.losses = [note.sentence for note in split.warnings if note.code != NO_VALIDATION]
         try:
-            notes = [*whole.warnings, *self._find_frames(whole, side)]
-            if not self._index:
-                causes = [note.sentence for note in notes if note.code == NO_VALIDATION]
-                raise BadInputError(" ".join(causes) or "No share is held out; raise val_share.")
+            self._find_frames(side)
         except BaseException:
             self.close()
             raise
@@ -176,18 +175,25 @@ class Dataset:
         while self._open:
             self._open.popitem()[1].frames.close()
 
-    def _find_frames(self, whole: Split, wanted: Side | None) -> list[Note]:
-        notes = []
-        for given, side in whole.bags:
-            if len(whole.bags) > 1 and wanted not in (None, side):
+    def _find_frames(self, wanted: Side | None) -> None:
+        for path, side in self._bags.items():
+            if len(self._bags) > 1 and wanted not in (None, side):
                 continue
-            path = given.absolute()
             frames = self._source(path).frames
-            self.losses += [f"{given}: {loss}" for loss in losses_of(frames)]
-            found = whole.frame_sides(frames, side)
-            notes += found.notes
-            self._index += [(path, i, s) for i, s in enumerate(found.sides) if wanted in (None, s)]
-        return notes
+            self.losses += [f"{path}: {loss}" for loss in losses_of(frames)]
+            numbers = range(len(frames))
+            self._index += [
+                (path, i) for i in numbers if not wanted or self._side(path, i) == wanted
+            ]
+        if not self._index:
+            notes = [*self._split.warnings, *(n for cut in self._sides.values() for n in cut.notes)]
+            causes = [note.sentence for note in notes if note.code == NO_VALIDATION]
+            raise BadInputError(" ".join(causes) or "Nothing is held out; raise val_share.")
+
+    def _side(self, path: Path, index: int) -> Side | None:
+        if path not in self._sides:
+            self._sides[path] = self._split.frame_sides(self._source(path).frames, self._bags[path])
+        return self._sides[path].sides[index]
 
     def _source(self, path: Path) -> _Source:
         source = self._open.pop(path, None)
@@ -200,11 +206,16 @@ class Dataset:
 class Frame:
     """Streams go by name, topic or id. `camera` may be left out where there is only one."""
 
-    def __init__(self, dataset: Dataset, path: Path, index: int, side: Side | None) -> None:
+    def __init__(self, dataset: Dataset, path: Path, index: int) -> None:
         self._dataset, self._path, self._index = dataset, path, index
-        self.name, self.run, self.split = self._frame.name, path.name, side
+        self.name, self.run = self._frame.name, path.name
         # As recorded, by stream. An optional stream may be absent.
         self.stamps_ns = {name: capture.stamp_ns for name, capture in self._frame.captures.items()}
+
+    @property
+    def split(self) -> Side | None:
+        """None in the gap between training and validation."""
+        return self._dataset._side(self._path, self._index)
 
     def image(self, camera: str | None = None) -> Array:
         """H x W, or H x W x C with colour as BGR, in the recorded type. Perhaps read-only."""

@@ -12,7 +12,7 @@ import numpy as np
 
 from carla_sync.dataset.catalogue import Role, Stream
 from carla_sync.dataset.png import encode_png
-from carla_sync.errors import Note
+from carla_sync.errors import BadInputError, Note
 from carla_sync.export.exporter import BagExport, ExportSummary
 from carla_sync.export.images import CLASSES, ImageExporter, Job, LabelledImage
 from carla_sync.export.split import SIDES
@@ -63,6 +63,10 @@ class CocoExporter(ImageExporter):
             bag.note("no-masks", sentence)
         sidecar = bag.frames.catalogue.sidecar
         if sidecar and any(Role.LABELS in found for found in companions.values()):
+            if self._labels not in ({}, sidecar.labels):
+                raise BadInputError(
+                    "Its class ids are not those of the bags before; export it apart."
+                )
             self._labels = sidecar.labels
         return lambda image: self._label(bag, image, companions[image.capture.stream.name])
 

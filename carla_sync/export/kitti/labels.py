@@ -27,25 +27,26 @@ _NOTHING = "DontCare -1 -1 -10 0.00 0.00 0.00 0.00 -1 -1 -1 -1000 -1000 -1000 -1
 
 
 class Labeller:
-    def __init__(self, lens: CameraModel, bag: BagExport) -> None:
-        (fx, _, cx), (_, fy, cy) = lens.k[:2].tolist()
-        self._camera = Pinhole(lens.width, lens.height, fx, fy, cx, cy)
+    def __init__(self, bag: BagExport) -> None:
         self._bag = bag
         # The format has one angle for a box, so one that leans is stood upright.
         self.most_lean_deg = 0.0
 
     def text(
         self,
+        lens: CameraModel,
         boxes: Boxes,
         exposure_ns: int,
         rectified_from_world: Array,
         seen: Mapping[int, Box2D] | None,
     ) -> str:
         """A 3D box is where the LiDAR met it, and its 2D box where the camera did."""
+        (fx, _, cx), (_, fy, cy) = lens.k[:2].tolist()
+        camera = Pinhole(lens.width, lens.height, fx, fy, cx, cy)
         poses = rectified_from_world @ boxes.world_from_box
         at_exposure = rectified_from_world @ boxes.at(exposure_ns).world_from_box
-        low, high = pixel_bounds(self._camera, corners(at_exposure, boxes.size_m / 2))
-        last = (self._camera.width - 1, self._camera.height - 1)
+        low, high = pixel_bounds(camera, corners(at_exposure, boxes.size_m / 2))
+        last = (camera.width - 1, camera.height - 1)
         inside = np.hstack([low.clip(0, last), high.clip(0, last)])
         lines = []
         for i, object_id in enumerate(boxes.ids):

@@ -109,7 +109,7 @@ class _FrameConverter:
             name: lru_cache(2)(partial(Rectifier, rectified_from_camera=turn))
             for name, turn in self._turns.items()
         }
-        self.labeller = Labeller(self._rectifiers[left](projector.lens(left)).lens, bag)
+        self.labeller = Labeller(bag)
         self._intensities = intensity_scale(bag.frames, self._lidar)
         self._scales = {n: image_scale(bag.frames, projector.cameras[n]) for n in self.cameras}
         bag.notes += [*projector.notes, *bag.truth.notes, *self._intensities.notes]
@@ -187,9 +187,9 @@ class _FrameConverter:
                 return None
             (world_from_lidar,) = projector.tree.world_from(self._lidar.frame_id, sweep_ns)
             rectified_from_world = rectified_from_lidar[0] @ inverse(world_from_lidar)
-            files["label_2"] = self.labeller.text(
-                boxes, time_ns_of(image) or 0, rectified_from_world, self._truth.seen_in(image)
-            ).encode()
+            exposure_ns, seen = time_ns_of(image) or 0, self._truth.seen_in(image)
+            text = self.labeller.text(lenses[0], boxes, exposure_ns, rectified_from_world, seen)
+            files["label_2"] = text.encode()
             files["planes"] = _plane(rectified_from_ego, self._road_height_m(sweep.xyz)).encode()
         self._bag.sweeps[self._lidar.name].add(sweep)
         return files

@@ -27,7 +27,6 @@ from carla_sync.export.nuscenes.lidarseg import Lidarseg, PointLabeller
 from carla_sync.export.nuscenes.tables import TableRow, Tables, placement, token
 from carla_sync.export.nuscenes.timing import SceneTimes, key_frame_choices
 from carla_sync.files.output import write_new
-from carla_sync.geometry.camera_model import CameraModel
 from carla_sync.geometry.transforms import Array
 
 # The devkit moves points through the world in float32, which is coarser than a millimetre beyond.
@@ -256,24 +255,22 @@ class SceneWriter:
         self._bag.keep({stream: number})
         if reading.sweep and channel.modality == LIDAR:
             self._bag.sweeps[stream].add(reading.sweep)
-        return self._add_data(channel.name, number, reading, reading.lens, is_key=is_key)
+        return self._add_data(channel.name, number, reading, is_key=is_key)
 
     def _add_empty_sweep(self, image: SampleData) -> Job:
         """The devkit and every trainer take a sample's pose from LIDAR_TOP."""
-        nothing = replace(image, ego_from_sensor=np.eye(4), encode=bytes)
-        return self._add_data(LIDAR_TOP, len(self.samples), nothing, None, is_key=True)
+        nothing = replace(image, ego_from_sensor=np.eye(4), encode=bytes, lens=None)
+        return self._add_data(LIDAR_TOP, len(self.samples), nothing, is_key=True)
 
-    def _add_data(
-        self, channel: str, number: int, data: SampleData, lens: CameraModel | None, *, is_key: bool
-    ) -> Job:
+    def _add_data(self, channel: str, number: int, data: SampleData, *, is_key: bool) -> Job:
         own, suffix = token(self._token, channel, number), _SUFFIXES[self.modalities[channel]]
-        time_us = self._timestamp_us(data.time_ns)
+        time_us, lens = self._timestamp_us(data.time_ns), data.lens
         file = f"{self._name}__{channel}__{time_us}.{suffix}"
         filename = f"{'samples' if is_key else 'sweeps'}/{channel}/{file}"
         world_from_ego = data.world_from_ego.copy()
         world_from_ego[:3, 3] -= self._origin_m
         pose = {"token": own, "timestamp": time_us, **placement(world_from_ego)}
-        calibration = self._calibration(channel, data.ego_from_sensor, lens, own)
+        calibration = self._calibration(channel, data, own)
         record = {
             "token": own,
             "sample_token": self.samples[-1],
@@ -293,11 +290,9 @@ class SceneWriter:
             self.first_sample += records.items()
         return lambda: write_new(self._shared.folder / filename, data.encode())
 
-    def _calibration(
-        self, channel: str, ego_from_sensor: Array, lens: CameraModel | None, first_use: str
-    ) -> TableRow:
+    def _calibration(self, channel: str, data: SampleData, first_use: str) -> TableRow:
         """A sensor gets a new record whenever its joint has moved or its lens has changed."""
-        k = lens.k.tolist() if lens else []
+        ego_from_sensor, k = data.ego_from_sensor, data.lens.k.tolist() if data.lens else []
         mount, record = self._calibrations.get(channel, (np.inf, {}))
         if abs(mount - ego_from_sensor).max() > 1e-9 or record["camera_intrinsic"] != k:
             record = {
