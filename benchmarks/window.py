@@ -45,7 +45,7 @@ def _write_bag(path: Path, seconds: int) -> Path:
     """Small messages at a car's rates, by the mcap package with its defaults."""
     rng = np.random.default_rng(0)
     pixels, points = rng.integers(0, 256, (48, 64), np.uint8), rng.normal(0, 9, (1000, 3))
-    pose = motion.encode_transforms(0, [("odom", "lidar", motion.Placement())])
+    pose = motion.encode_transforms(0, [("odom", "lidar", motion.Placement((0, 0, 0)))])
     status = cdr.serialise(cdr.make(cdr.DIAGNOSTICS, cdr.header(0, ""), []))
     streams = {
         "/points": (cdr.POINT_CLOUD, 10, encode_cloud(0, "lidar", points, {})),

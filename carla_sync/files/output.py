@@ -79,7 +79,7 @@ def replace_text(path: Path, text: str) -> None:
 
 
 def require_finished(folder: Path) -> None:
-    if (folder / _DRAFT).is_dir():
+    if folder.is_dir() and (folder / _DRAFT).is_dir():
         raise BadInputError(
             f"{folder} is unfinished: the command that writes it was stopped, or is still "
             "running. Run it again, or wait for it."
