@@ -41,7 +41,10 @@ class BagFrames(AlignedFrames):
         self.catalogue = bag if isinstance(bag, Catalogue) else Catalogue(bag)
         self.bag = bag = self.catalogue.bag
         known = self.catalogue.streams.values()
-        needed = {role: one_stream(known, role, name) for role, name in (needs or {}).items()}
+        try:
+            needed = {role: one_stream(known, role, name) for role, name in (needs or {}).items()}
+        except BadInputError as error:
+            raise BadInputError(error.sentence + self.unread, *error.options) from None
         if needed:
             first = needed.get(Role.LIDAR) or next(iter(needed.values()))
             topics = [*(stream.topic for stream in needed.values()), *matching.topics]
@@ -90,6 +93,10 @@ class BagFrames(AlignedFrames):
     @property
     def _sensors(self) -> Sequence[Stream]:
         return self.catalogue.of_kind(*SENSOR_KINDS)
+
+    @property
+    def unread(self) -> str:
+        return self.catalogue.unread_sentences
 
     def close(self) -> None:
         self.bag.close()

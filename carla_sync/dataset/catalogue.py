@@ -321,6 +321,10 @@ class Catalogue:
             if topic.name in self._encoded and self.streams[topic.name].kind not in SENSOR_KINDS
         }
 
+    @property
+    def unread_sentences(self) -> str:
+        return "".join(f" {note.sentence}" for note in self.unread.values())
+
     def read(self, topic: str, number: int) -> Payload:
         """As the bag gives it, but video as a raw image. Raises DecodeError."""
         video = self._videos.get(topic)

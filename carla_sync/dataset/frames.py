@@ -95,6 +95,11 @@ class AlignedFrames(ABC):
     def captures(self, stream: str) -> Sequence[Capture]:
         """All of a stream that the frames span, whether or not in a frame."""
 
+    @property
+    def unread(self) -> str:
+        """Sentences to follow an error on a missing sensor, on those that are not decoded."""
+        return ""
+
     def transform_buffer(self, frame_id: str) -> TransformBuffer:
         """The frames around a sensor's."""
         if frame_id not in self._buffers:

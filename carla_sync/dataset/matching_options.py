@@ -156,7 +156,7 @@ def _reference(catalogue: Catalogue, matching: Matching, streams: list[Stream]) 
     if packets and not lidars and not matching.topics:
         raise BadInputError(packets[0].sentence)
     if not (lidars or sensors):
-        unread = "".join(f" {note.sentence}" for note in catalogue.unread.values())
+        unread = catalogue.unread_sentences
         raise BadInputError(f"There is nothing to match: {_sensors_of(catalogue.bag)}.{unread}")
     return default_reference(lidars or sensors)
 

@@ -117,7 +117,7 @@ def lidar_of(frames: AlignedFrames) -> Stream:
         has = " and ".join(s.name for s in clouds) or "no point cloud"
         raise BadInputError(
             f"The frames follow {reference} and have {has}; match the "
-            "bag to a LiDAR, or give a folder one stream of .pcd or .npy clouds.",
+            f"bag to a LiDAR, or give a folder one stream of clouds.{frames.unread}",
             Option("reference"),
         )
     return clouds[0]
@@ -276,6 +276,7 @@ class Projector:
         if not images:
             raise BadInputError(
                 f"There is no image to go with {self.lidar}; use a source with a camera."
+                f"{self._frames.unread}"
             )
         calibrated = {name: stream for name, stream in images.items() if stream.intrinsics}
         self.left_out |= {name: "no intrinsics" for name in images if name not in calibrated}

@@ -81,8 +81,8 @@ class ClockComparison:
                 f"{len(missed_ns):,} of {len(gaps_ns):,} frames have no image of it within "
                 f"{threshold_ns / 1e6:g} ms: the nearest is mostly stamped {abs(gap_ns) / 1e6:g} "
                 f"ms {'after' if gap_ns > 0 else 'before'} {self.reference.name}. If its driver "
-                "stamps on arrival, stamp at exposure or give an offset; otherwise raise the "
-                "threshold."
+                "stamps on arrival, stamp at exposure, or give an offset to unpack or `carla-sync "
+                "rewrite`; otherwise raise the threshold."
             )
             options = Option("offsets_ns"), Option("threshold_ns")
             figures = {"count": len(missed_ns), "offset_s": gap_ns / 1e9}
@@ -137,7 +137,8 @@ class ClockComparison:
         fit = self.drifts[sensor.name]
         message = (
             f"Its clock is {_side(offset_ns)} the others': {text}. Correct the driver's time "
-            "source, or unpack with an offset, within which the transport delay stays unknown."
+            "source, or give an offset to unpack or `carla-sync rewrite`; the transport delay "
+            "stays unknown."
         )
         figures = {"cause": cause, "residual_ms": fit and round(fit.residual_ns / 1e6, 3)}
         offset_s = round(offset_ns / 1e9, 6)

@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from carla_sync.api import open_dataset
-from carla_sync.dataset.intrinsics import Intrinsics
+from carla_sync.dataset.intrinsics import read_intrinsics
 from carla_sync.dataset.rectification import looks_rectified
 from carla_sync.errors import BadInputError
 from support import drives, streets
@@ -141,6 +141,13 @@ def test_two_publishers_of_camera_info_are_refused(tmp_path):
     assert "camera-info" in codes(bag)
 
 
+def test_a_baseline_is_binned_with_the_rest_of_p(tmp_path):
+    k = np.diag([2, 2, 1]) @ K
+    info = {"k": k, "size": (640, 400), "p": np.c_[k, [-96, 0, 0]], "binning_x": 2, "binning_y": 2}
+    bag = one_frame(tmp_path, **info)
+    assert error_px(bag, pixels_of(pose((-96 / 480, 0, 0)) @ mounted())) < 1e-3
+
+
 @pytest.mark.parametrize("image", ["image_rect", "image_raw"])
 @pytest.mark.parametrize("holder", ["P", "tf", "both", "both, alone", "P, with a twin frame"])
 def test_a_baseline_is_applied_once(tmp_path, holder, image):
@@ -181,21 +188,13 @@ def test_straight_edges_show_whether_an_image_is_rectified(tmp_path, topic, is_r
     assert ("Despite its name" in said) == (is_rectified != ("rect" in topic))
 
 
-def test_real_photos_are_never_misjudged():
-    lenses = {
-        "checkerboard/opencv_left": (
-            [535.9, 535.9, 342.3, 235.6],
-            [-0.266, -0.039, 0.002, 0, 0.238],
-        ),
-    }
-    for place, ((fx, fy, cx, cy), d) in lenses.items():
-        k = np.array([[fx, 0, cx], [0, fy, cy], [0, 0, 1]])
-        info = Intrinsics.of((640, 480), k, "plumb_bob", d, np.eye(3), np.zeros(12))
-        photos = [cv2.imread(str(file)) for file in sorted(public_data(place).glob("*.jpg"))]
-        raw = [looks_rectified(info, photo) for photo in photos]
-        straight = [looks_rectified(info, cv2.undistort(photo, k, np.array(d))) for photo in photos]
-        assert True not in raw and False not in straight
-        assert raw.count(False) + straight.count(True) > len(photos)
+def test_real_photos_are_judged_rightly():
+    folder = public_data("checkerboard/opencv_left")
+    info = read_intrinsics(folder / "left_intrinsics.yml")
+    for file in folder.glob("*.jpg"):
+        photo = cv2.imread(str(file))
+        assert looks_rectified(info, photo) is False
+        assert looks_rectified(info, cv2.undistort(photo, info.k, info.d)) is True
 
 
 @pytest.mark.parametrize("blank", [False, True])

@@ -44,3 +44,11 @@ def test_the_ouster_imu_is_on_a_boot_clock():
     (finding,) = inspected(public_data("bags/ouster_os1_ros1_profile.mcap"))["findings"]
     assert (finding["topic"], finding["cause"]) == ("/os1_cloud_node/imu", "boot-clock")
     assert finding["offset_s"] == pytest.approx(1622 - 1588075038, abs=2)
+
+
+@pytest.mark.parametrize(("hz", "late_ms", "is_found"), [(2, 150, True), (2, 30, False)])
+def test_a_camera_that_most_frames_miss_is_found(tmp_path, hz, late_ms, is_found):
+    records = drive({LIDAR: steady(hz, 5), CAMERA: steady(hz, 5, late_ms)})
+    findings = inspected(write_bag(tmp_path, records))["findings"]
+    found = [(f["code"], f["topic"], f["count"], f["offset_s"]) for f in findings]
+    assert found == [("unmatched", CAMERA, 10, 0.15)] * is_found
