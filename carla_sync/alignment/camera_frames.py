@@ -49,6 +49,12 @@ class CameraFrames:
         # Why a frame could not be loaded, for the first such.
         self.problem: BadInputError | None = None
 
+    def keep_near(self, times_ns: Array) -> None:
+        """For poses that cover only parts of the drive."""
+        captures = (self.frames[i].captures[self.projector.lidar.name] for i in self.indices)
+        gaps_ns = np.array([abs(times_ns - (time_ns_of(c) or 0)).min() for c in captures])
+        self.indices = np.compress(gaps_ns < _NEIGHBOUR_NS, self.indices).tolist() or self.indices
+
     def judge(
         self, count: int = JUDGED_FRAMES, on_progress: Progress = lambda _: None
     ) -> tuple[Judgement, dict[int, Observation]]:

@@ -103,8 +103,9 @@ def exposure_of(projector: Projector, frame: AlignedFrame, camera: str) -> Expos
     """Raises NoMount."""
     lidar = projector.lidar
     sweep_ns, image_ns = (time_ns_of(frame.captures[name]) for name in (lidar.name, camera))
+    image = frame.captures[camera]
     try:
-        lens, mount = projector.lens(camera), projector.mount(camera, image_ns or 0)
+        lens, mount = projector.lens(camera, image), projector.mount(camera, image_ns or 0, image)
     except NoPose as error:
         raise NoMount(f"{camera} has no mount in {frame.name}: {error}.") from None
     return Exposure(lens, mount, projector.tree, lidar.frame_id, sweep_ns, image_ns)

@@ -26,11 +26,12 @@ def open_pairs(
 ) -> AlignedFrames:
     """As `open_frames`."""
     require_finished(source)
+    matching = matching or Matching()
     if is_unpacked_folder(source) or loose_images(source):
         return open_frames(source, matching, needs)
     with ExitStack() as on_failure:
-        bag = on_failure.enter_context(Bag(source))
-        frames = match_pairs(Catalogue(bag), matching or Matching(), needs)
+        bag = on_failure.enter_context(Bag(source, window=matching.window))
+        frames = match_pairs(Catalogue(bag), matching, needs)
         on_failure.pop_all()
     return frames
 

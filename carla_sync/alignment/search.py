@@ -93,12 +93,12 @@ class SearchResult:
 
     @property
     def has_shift(self) -> bool:
-        return self.can_shift and self._rules_out_given(SHIFT)
+        return self.can_shift and self.rules_out_given(SHIFT)
 
     @property
     def improved(self) -> bool:
         """Whether the given mount is shown to be wrong. A wrong clock is no fault of the mount."""
-        return self.has_shift or self._rules_out_given(TURN)
+        return self.has_shift or self.rules_out_given(TURN)
 
     @property
     def proven(self) -> CorrectionFit:
@@ -107,7 +107,7 @@ class SearchResult:
             return self.retimed if self.is_clear else self.given
         return self.best.only(TURN + SHIFT * self.has_shift + [DELAY] * self.has_delay)
 
-    def _rules_out_given(self, part: list[int]) -> bool:
+    def rules_out_given(self, part: list[int]) -> bool:
         change = self.best.correction[part]
         distance = change @ np.linalg.solve(self.covariance[np.ix_(part, part)], change)
         is_better = self.best.held_out.sum() > self.retimed.held_out.sum()

@@ -140,6 +140,13 @@ def _agreement(observations: Sequence[Observation], found: SearchResult) -> Judg
             "clearly. More scenes would help."
         )
         return Judgement(UNDETERMINED, reason, found)
+    shift_m = np.linalg.norm(found.best.correction[SHIFT])
+    if shift_m >= _LEAST_SHIFT_M and found.rules_out_given(SHIFT):
+        reason = (
+            f"The data cannot tell: a shift of {shift_m:.2f} m fits best, but it takes "
+            f"{LEAST_FRAMES} different scenes to show that."
+        )
+        return Judgement(UNDETERMINED, reason, found)
     said = ["No other time or mount fits the edges clearly better."]
     if not found.has_delay:
         said.append(f"Timing is untested, as {_why_no_delay(observations)}.")

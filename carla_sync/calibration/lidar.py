@@ -27,6 +27,7 @@ from carla_sync.dataset.folder_frames import is_unpacked_folder
 from carla_sync.dataset.frames import AlignedFrames
 from carla_sync.dataset.matching_options import Matching
 from carla_sync.dataset.source import open_frames
+from carla_sync.dataset.sweep_reader import SweepReader
 from carla_sync.dataset.sweeps import Deskewing, Sweep, load_sweep
 from carla_sync.dataset.transform_buffer import TransformBuffer
 from carla_sync.errors import BadInputError, CarlaSyncError, Option
@@ -80,7 +81,7 @@ def calibrate_lidar(
         reference, other = (one_stream(frames.streams.values(), Role.LIDAR, n) for n in (to, lidar))
         if other.name == reference.name:
             raise BadInputError(f"Both names mean {other}; give two LiDARs.", Option("to"))
-        tree = TransformBuffer(frames.static_transforms, frames.poses, reference.frame_id)
+        tree = frames.transform_buffer(reference.frame_id)
         pairs = _cloud_pairs(frames, reference, other, tree, deskewing or Deskewing())
         warnings = list(frames.warnings)
     on_progress(0.3)
@@ -142,12 +143,12 @@ def _cloud_pairs(
 ) -> list[CloudPair]:
     names = reference.name, lidar.name
     both = [[f.captures[n] for n in names] for f in frames if f.captures.keys() >= set(names)]
-    pairs = []
+    pairs, reader = [], SweepReader(frames, reference, deskewing)
     for at in np.linspace(0, len(both) - 1, min(_FRAMES, len(both))).round().astype(int):
-        ours, theirs = (load_sweep(capture, tree, deskewing) for capture in both[at])
+        ours, theirs = reader.load(both[at][0]), load_sweep(both[at][1], tree, deskewing)
         # Poses reach the LiDAR through the mount that is in doubt, so the fit de-skews it itself.
         measured_xyz = load_sweep(both[at][1], tree, Deskewing(enabled=False)).xyz
-        neighbours = (load_sweep(c, tree, deskewing) for c, _ in both[max(at - 1, 0) :][:3])
+        neighbours = (reader.load(c) for c, _ in both[max(at - 1, 0) :][:3])
         twist = _twist(tree, reference, ours, neighbours)
         ours_xyz, delays_s = ours.xyz, np.zeros(len(measured_xyz))
         if ours.offsets_s is not None and not ours.is_deskewed:

@@ -1,7 +1,8 @@
 """A LiDAR's trajectory from its own sweeps. small_gicp does the registration."""
 
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -9,9 +10,13 @@ import small_gicp
 from scipy.interpolate import CubicSpline
 from scipy.spatial.transform import Rotation, RotationSpline
 
-from carla_sync.dataset.sweeps import Sweep
-from carla_sync.geometry.trajectories import deskew
-from carla_sync.geometry.transforms import Array, inverse, transform_points
+from carla_sync.dataset.catalogue import Stream
+from carla_sync.dataset.frames import AlignedFrames, Capture
+from carla_sync.dataset.sweeps import Deskewing, Sweep, load_sweep
+from carla_sync.dataset.transform_buffer import PoseTrack, TransformBuffer
+from carla_sync.errors import BadInputError
+from carla_sync.geometry.trajectories import MAX_GAP_NS, deskew
+from carla_sync.geometry.transforms import Array, inverse, quaternion_xyzw, transform_points
 
 # Nearer returns are the vehicle itself.
 _NEAREST_M, _FARTHEST_M = 2.0, 80.0
@@ -23,6 +28,10 @@ _MAP_SWEEPS, _MAP_STEP_M, _MAP_STEP_DEG = 5, 1.5, 8.0
 # The last reach is short, so that moving traffic finds no partner.
 _REACHES_M, _FIRST_REACHES_M = (1.0, 0.3), (5.0, 2.0, 1.0, 0.3)
 _LEAST_POINTS = 300
+# Registration starts from the last motion, which says little after a longer gap.
+_LEAST_SWEEPS, _LONGEST_GAP_NS = 10, 350_000_000
+# Of a long drive, calibration follows this many stretches of this many sweeps.
+_STRETCHES, _STRETCH_SWEEPS = 8, 25
 
 
 class _ThinnedSweep(NamedTuple):
@@ -37,6 +46,62 @@ class LidarTrajectory(NamedTuple):
     times_ns: Array
     # N x 4 x 4. The world is the LiDAR's frame at the first sweep.
     world_from_lidar: Array
+
+
+def follow_lidar(
+    frames: AlignedFrames, lidar: Stream, deskewing: Deskewing, *, is_whole: bool = False
+) -> list[LidarTrajectory]:
+    """One trajectory for each stretch without a gap. Unless `is_whole`, a long drive is sampled."""
+    captures = [
+        c for c in frames.captures(lidar.name) if c.stamp_ns and c.frame_id == lidar.frame_id
+    ]
+    steps_ns = np.diff([capture.stamp_ns or 0 for capture in captures])
+    stretches = np.split(
+        np.arange(len(captures)), np.flatnonzero((steps_ns < 0) | (steps_ns > _LONGEST_GAP_NS)) + 1
+    )
+    if not is_whole and len(captures) > _STRETCHES * _STRETCH_SWEEPS:
+        pieces = [
+            p for run in stretches for p in np.array_split(run, len(run) // _STRETCH_SWEEPS or 1)
+        ]
+        chosen = np.unique(np.linspace(0, len(pieces) - 1, _STRETCHES).round().astype(int))
+        kept = np.concatenate([pieces[index] for index in chosen])
+        stretches = [part for run in stretches for part in _unbroken(np.intersect1d(run, kept))]
+    still = TransformBuffer([], [], lidar.frame_id)
+
+    def sweeps(stretch: Iterable[Capture]) -> Iterator[Sweep]:
+        for capture in stretch:
+            with suppress(BadInputError):
+                yield load_sweep(capture, still, deskewing)
+
+    long = (
+        [captures[i] for i in stretch] for stretch in stretches if len(stretch) >= _LEAST_SWEEPS
+    )
+    found = (estimate_trajectory(sweeps(stretch), 0.8 * len(stretch)) for stretch in long)
+    return [trajectory for trajectory in found if trajectory]
+
+
+def supply_poses(
+    frames: AlignedFrames, lidar: Stream, follow: Callable[[], Sequence[LidarTrajectory]]
+) -> PoseTrack | None:
+    """Gives frames that have no poses those of the LiDAR's own odometry, if it can be followed."""
+    if frames.transform_buffer(lidar.frame_id).track or not (trajectories := follow()):
+        return None
+    times_ns, poses = trajectories[0]
+    for own_ns, own_poses in trajectories[1:]:
+        # Each has a world of its own, so nothing may be interpolated from one to the next.
+        is_apart = abs(own_ns - times_ns[-1]) > MAX_GAP_NS
+        times_ns, poses = (
+            np.append(times_ns, own_ns[is_apart]),
+            np.vstack([poses, own_poses[is_apart]]),
+        )
+    samples = np.column_stack([poses[:, :3, 3], quaternion_xyzw(poses)])
+    track = PoseTrack("lidar_odometry", lidar.frame_id, "LiDAR odometry", times_ns, samples)
+    frames.add_poses(track)
+    return track
+
+
+def _unbroken(numbers: Array) -> list[Array]:
+    return np.split(numbers, np.flatnonzero(np.diff(numbers) > 1) + 1)
 
 
 def estimate_trajectory(sweeps: Iterable[Sweep], least_sweeps: float) -> LidarTrajectory | None:

@@ -38,7 +38,7 @@ _PARTNER_M, _ON_SURFACE_M = 0.5, 0.08
 _SAME_FIT_DEG, _SAME_FIT_M = 1.0, 0.2
 _SECTORS = 12
 # No fit sees the errors of each LiDAR's own beam angles and ranges.
-_SENSOR_ERRORS = np.diag([np.radians(0.05) ** 2] * 3 + [0.01**2] * 3 + [0.0005**2])
+_SENSOR_ERRORS = np.diag([np.radians(0.1) ** 2] * 3 + [0.01**2] * 3 + [0.0005**2])
 
 
 class Surfaces:

@@ -1,5 +1,6 @@
 """What every kind of calibration returns, and how that is written: a file and its overlays."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, NamedTuple
 
@@ -10,7 +11,7 @@ from pydantic import ConfigDict, Field, PlainSerializer, SkipValidation
 from carla_sync.alignment.drawing import draw_points
 from carla_sync.calibration.uncertainty import Uncertainty, change_between, is_improvement
 from carla_sync.dataset.catalogue import Stream
-from carla_sync.dataset.extrinsics import publisher_arguments, rigid_entry
+from carla_sync.dataset.extrinsics import publisher_arguments, transform_from_lidar
 from carla_sync.dataset.image_display import as_bgr
 from carla_sync.dataset.transform_buffer import TransformBuffer
 from carla_sync.errors import BadInputError, Note
@@ -24,6 +25,7 @@ from carla_sync.files.output import (
 )
 from carla_sync.files.text import file_names
 from carla_sync.geometry.camera_model import InView
+from carla_sync.geometry.trajectories import NoPose
 from carla_sync.geometry.transforms import Array, inverse
 from carla_sync.results import Result
 
@@ -116,7 +118,7 @@ class ExtrinsicCalibration(Calibration):
         content, key = read_document(path).content, f"{cls.SENSOR}_from_lidar"
         if not isinstance(content, dict) or key not in content:
             raise BadInputError(f"{path} has no {key}; give it as four rows of four numbers.")
-        return rigid_entry(path, content, key)
+        return transform_from_lidar(path, content, cls.SENSOR)
 
     def link(self) -> tuple[Array, str, str]:
         """For tf: parent from child, the parent and the child."""
@@ -203,7 +205,10 @@ def undetermined_notes(uncertainty: Uncertainty, axes: str, fix: str) -> list[No
 def recorded_transform(tree: TransformBuffer, sensor: Stream, lidar: Stream) -> Array | None:
     """Sensor from LiDAR. Drivers that give two sensors one frame say nothing of where they are."""
     frames = sensor.frame_id, lidar.frame_id
-    return tree.mount(*frames, 0) if frames[0] != frames[1] and tree.connects(*frames) else None
+    if frames[0] != frames[1] and tree.connects(*frames):
+        with suppress(NoPose):  # a joint that moves has no one transform
+            return tree.mount(*frames, 0)
+    return None
 
 
 def start_name(initial: Path | None) -> str:

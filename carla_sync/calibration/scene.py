@@ -1,8 +1,9 @@
 """LiDAR to camera with no target: the alignment search's best mount and delay, as a calibration."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -15,6 +16,7 @@ from carla_sync.alignment.pairing import open_pairs
 from carla_sync.alignment.score import SEARCH_DEG
 from carla_sync.alignment.search import DELAY_LIMIT_S, LEAST_FRAMES, SearchResult
 from carla_sync.alignment.verdict import Judgement, Verdict
+from carla_sync.calibration.lidar_odometry import LidarTrajectory, follow_lidar, supply_poses
 from carla_sync.calibration.results import (
     CAMERA_FRAME,
     Baseline,
@@ -70,14 +72,20 @@ def calibrate_scene(
     matching: Matching | None = None,
     rectified: bool | None = None,
     deskewing: Deskewing | None = None,
+    follow: Callable[[], Sequence[LidarTrajectory]] | None = None,
     on_progress: Progress = lambda _: None,
 ) -> SceneCalibration:
+    """`follow` gives the LiDAR's odometry, for a caller that needs it more than once."""
     start = read_extrinsics(initial) if initial else None
     with open_pairs(source, matching, {Role.LIDAR: lidar, Role.COLOUR: camera}) as frames:
         seeing, scanning = frames.chosen[Role.COLOUR], frames.chosen[Role.LIDAR]
         given = [replace(start, camera_frame=seeing.name)] if start else []
         options = ProjectionOptions([seeing.name], given, rectified, deskewing or Deskewing())
+        follow = follow or partial(follow_lidar, frames, scanning, options.deskewing)
+        odometry = supply_poses(frames, scanning, follow)
         paired = CameraFrames(frames, _projector(frames, options), seeing.name)
+        if odometry:
+            paired.keep_near(odometry.stamps_ns)
         judgement, judged = paired.judge(max_frames, on_progress)
         if not judged and paired.problem:
             raise paired.problem
@@ -163,7 +171,10 @@ def _warnings(
     if problem := paired.problem:
         yield Note("frame-left-out", problem.sentence, problem.options)
     if not paired.projector.tree.track:
-        sentence = "The source has no poses, so the vehicle is taken to stand still in each frame."
+        sentence = (
+            "The source has no poses, nor sweeps enough to follow the LiDAR, so the vehicle is "
+            "taken to stand still in each frame."
+        )
         yield Note("no-motion", sentence)
     if not found.is_clear:
         yield Note(
@@ -182,7 +193,7 @@ def _warnings(
     if not is_timed:
         yield Note(
             "undetermined",
-            "The time offset is undetermined; it takes poses, and a drive with turns or stops.",
+            "The time offset is undetermined; it takes a drive with turns or stops.",
         )
 
 

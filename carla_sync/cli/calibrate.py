@@ -2,6 +2,7 @@
 
 import math
 import re
+import shlex
 from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
@@ -16,9 +17,9 @@ from carla_sync.cli.options import (
     point_time_options,
     sensor_model_options,
 )
-from carla_sync.cli.printing import progress_bar, warn
-from carla_sync.errors import BadInputError
-from carla_sync.files.text import printable
+from carla_sync.cli.printing import progress_bar, warn, worded
+from carla_sync.errors import BadInputError, CarlaSyncError
+from carla_sync.files.text import printable, table
 
 if TYPE_CHECKING:
     from carla_sync.calibration.checkerboard import Checkerboard
@@ -33,7 +34,7 @@ _MAX_PLATE_M = 10.0
 
 @click.group()
 def calibrate() -> None:
-    """Find a camera's intrinsics, or the transform between two sensors.
+    """Find a camera's intrinsics, the transform between two sensors, or a whole rig.
 
     Each command's options from --reference on are those of `unpack`, and apply to a bag.
     """
@@ -208,6 +209,50 @@ def lidar(**options: Any) -> None:
 
     job = partial(calibrate_lidar, deskewing=deskewing_from(options | {"deskew": True}))
     _run("Matching surfaces", job, lidar_lines, options, "lidar", "to", "initial")
+
+
+@calibrate.command()
+@click.argument("source", type=Path)
+@click.option("-o", "--output", required=True, type=Path, metavar="DIR", help="A new folder.")
+@click.option("--json", "as_json", is_flag=True, help="Print rig.json.")
+@click.option("--lidar", metavar="NAME", help="The reference LiDAR.  [default: the only one]")
+@sensor_model_options
+@matching_options
+def rig(source: Path, output: Path, as_json: bool, **options: Any) -> None:
+    """Every camera, LiDAR and IMU against one LiDAR, and that against the vehicle.
+
+    SOURCE is a bag or an unpacked folder of a drive with turns and a stop. Cameras start from tf,
+    which must be within about 4 degrees.
+    """
+    from carla_sync.calibration.rig.calibrate import calibrate_rig
+    from carla_sync.calibration.rig.output import HEADER, table_row, write_rig
+    from carla_sync.cli.calibration_summary import part_lines, rewrite_options
+    from carla_sync.dataset.folder_frames import is_unpacked_folder
+    from carla_sync.files.output import require_new_folder
+
+    require_new_folder(output)
+    with progress_bar("Calibrating", 1) as show:
+        result = calibrate_rig(
+            source,
+            lidar=options["lidar"],
+            matching=matching_from(options),
+            rectified=options["rectified"],
+            deskewing=deskewing_from(options),
+            on_progress=show,
+        )
+    warn(n._replace(sentence=f"{p.name}: {n.sentence}") for p in result.parts for n in p.warnings)
+    if not any(part.calibration for part in result.parts):
+        raise CarlaSyncError(f"Nothing in {source} could be calibrated, for the reasons above.")
+    write_rig(output, result, part_lines, worded)
+    if as_json:
+        click.echo(result.json_text(), nl=False)
+    else:
+        click.echo(printable(f"{output}: against {result.lidar}") + "\n")
+        click.echo(table([table_row(part) for part in result.parts], HEADER, figures=5))
+        click.echo("\n" + printable(f"Report: {output / 'report.html'}"))
+        if not is_unpacked_folder(source) and (fixes := rewrite_options(result, output)):
+            command = f"carla-sync rewrite {shlex.quote(str(source))} -o NEW {' '.join(fixes)}"
+            click.echo(printable(f"To correct the bag: {command}"))
 
 
 def _run(

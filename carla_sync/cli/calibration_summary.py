@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+import shlex
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from scipy.spatial.transform import Rotation
 
@@ -11,12 +13,16 @@ from carla_sync.calibration.intrinsics import PARAMETERS, IntrinsicCalibration
 from carla_sync.calibration.results import Baseline, ExtrinsicCalibration, TimedCalibration
 from carla_sync.calibration.uncertainty import ROTATION_LIMIT_DEG
 from carla_sync.calibration.views import LeftOutFrames, brief
+from carla_sync.cli.printing import flags
+from carla_sync.errors import Option
 from carla_sync.files.text import table
 
 if TYPE_CHECKING:  # each kind loads its own libraries
     from carla_sync.calibration.board.calibrate import BoardCalibration
     from carla_sync.calibration.imu.calibrate import ImuCalibration
     from carla_sync.calibration.lidar import LidarCalibration
+    from carla_sync.calibration.rig.calibrate import RigCalibration
+    from carla_sync.calibration.rig.vehicle import VehicleCalibration
     from carla_sync.calibration.scene import SceneCalibration
 
 _WITHIN_CHANCE = ", a gap that chance could give"
@@ -62,6 +68,39 @@ def lidar_lines(result: LidarCalibration) -> Iterator[str]:
     yield from _time_offset(result, "LiDAR")
     yield f"{result.share_on_reference_surfaces:.0%} of its points lie on the reference's surfaces"
     yield from _against(result.start, "% of points off them", scale=100, is_kept=True)
+
+
+def vehicle_lines(result: VehicleCalibration) -> Iterator[str]:
+    yield from _transform(result, f"{result.steps} steps of the drive")
+    ahead_m = result.ahead_of_rear_axle_m
+    ahead = "" if ahead_m is None else f", and {ahead_m:.2f} m ahead of the rear axle"
+    yield f"The LiDAR is {result.height_above_road_m:.2f} m above the road{ahead}."
+
+
+def part_lines(kind: str, result: Any) -> Iterator[str]:
+    """Of one part of a rig."""
+    by_kind: dict[str, Callable[[Any], Iterator[str]]] = {
+        "vehicle": vehicle_lines,
+        "camera": scene_lines,
+        "lidar": lidar_lines,
+        "imu": imu_lines,
+    }
+    return by_kind[kind](result)
+
+
+def rewrite_options(rig: RigCalibration, folder: Path) -> list[str]:
+    """Those that put back what was shown to be wrong."""
+    options = []
+    for part in rig.parts:
+        if part.file and part.outcome in ("corrected", "found"):
+            options.append(f"--extrinsics {shlex.quote(str(folder / part.file))}")
+        found = part.calibration
+        if not isinstance(found, TimedCalibration) or found.time_offset_s is None:
+            continue
+        if abs(found.time_offset_s) > 2 * (found.time_offset_deviation_s or 0):
+            offset_ns = round(found.time_offset_s * 1e4) * 10**5
+            options += flags(Option("offsets_ns", {part.topic: offset_ns}))
+    return options
 
 
 def scene_lines(result: SceneCalibration) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """`carla-sync overlay`."""
 
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -35,10 +36,14 @@ def overlay(source: Path, output: Path, save_points: bool, as_json: bool, **opti
     """
     from carla_sync.alignment.overlay import write_overlays
     from carla_sync.alignment.pairing import open_pairs
-    from carla_sync.dataset.projection import Projector
+    from carla_sync.calibration.lidar_odometry import follow_lidar, supply_poses
+    from carla_sync.dataset.projection import Projector, lidar_of
 
     matching, projection = matching_from(options), projection_from(options)
     with progress_bar("Drawing", 1) as show, open_pairs(source, matching) as frames:
+        lidar = lidar_of(frames)
+        follow = partial(follow_lidar, frames, lidar, projection.deskewing, is_whole=True)
+        supply_poses(frames, lidar, follow)
         projector = Projector(frames, projection)
         report = write_overlays(
             frames, projector, output, save_points=save_points, on_progress=show

@@ -206,16 +206,14 @@ class _WatchedCamera:
             info_topic = topics.camera_info_beside(self.topic)
             raise BadInputError(f"Nothing has arrived on {info_topic}; publish it.")
         info = Payload(cdr.CAMERA_INFO, "cdr", self._info).message()
-        k, r, p = (np.array(values).reshape(3, -1) for values in (info.k, info.r, info.p))
-        lenses = Intrinsics(
-            info.width, info.height, k, info.distortion_model, np.array(info.d), r, p
-        )
-        camera = Stream(self.topic, Kind.IMAGE, self.topic, intrinsics=lenses)
-        lens, camera_from_optical = camera_model_of(camera)
         cloud = decode_cloud(Payload(cdr.POINT_CLOUD, "cdr", cloud_data))
         picture = decode_image(Payload(self._type, "cdr", image_data))
+        pixels = picture.pixels()
+        intrinsics = Intrinsics.of_message(info, (pixels.shape[1], pixels.shape[0]))
+        camera = Stream(self.topic, Kind.IMAGE, self.topic, intrinsics=intrinsics)
+        lens, camera_from_optical = camera_model_of(camera)
         sweep_ns, exposure_ns = map(cdr.peek_stamp_ns, (cloud_data, image_data))
-        image = load_image_for(Capture(camera, exposure_ns, None, picture.pixels), lens)
+        image = load_image_for(Capture(camera, exposure_ns, None, lambda: pixels), lens)
 
         frame, mount = cloud.frame_id, self._mount
         if mount is None:

@@ -109,6 +109,9 @@ class KittiDrive:
                 records.append((f"/{name}/image/compressed", stamp_ns, image))
         return write_bag(folder, drives.in_time_order(records))
 
+    def after_sweep_ms(self, camera):
+        return np.median(np.subtract(*map(self._stamps_ns, (camera, "velodyne_points")))) / 1e6
+
     def _stamps_ns(self, sensor):
         lines = re.findall(r".+", (self._top / sensor / "timestamps.txt").read_text())
         return np.array(lines, "datetime64[ns]").astype(np.int64).tolist()

@@ -1,6 +1,7 @@
 """`calibrate board`: from a source to its result."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
@@ -25,6 +26,7 @@ from carla_sync.calibration.results import (
 from carla_sync.calibration.views import BoardView, LeftOutFrames, choose_views
 from carla_sync.dataset.catalogue import Role, Stream
 from carla_sync.dataset.extrinsics import read_extrinsics
+from carla_sync.dataset.frames import AlignedFrames
 from carla_sync.dataset.intrinsics import read_intrinsics
 from carla_sync.dataset.matching_options import Matching
 from carla_sync.dataset.projection import camera_model_of
@@ -83,7 +85,7 @@ def calibrate_board(
     with open_frames(source, matching, {Role.COLOUR: camera, Role.LIDAR: lidar}) as frames:
         images, clouds = frames.chosen[Role.COLOUR], frames.chosen[Role.LIDAR]
         model, camera_from_optical = camera_model_of(
-            _with_intrinsics(images, intrinsics), rectified
+            _with_intrinsics(frames, images, intrinsics), rectified
         )
         tree = TransformBuffer(frames.static_transforms, [], clouds.frame_id)
         paired = [frame for frame in frames if {images.name, clouds.name} <= frame.captures.keys()]
@@ -136,9 +138,13 @@ def calibrate_board(
     )
 
 
-def _with_intrinsics(camera: Stream, file: Path | None) -> Stream:
+def _with_intrinsics(frames: AlignedFrames, camera: Stream, file: Path | None) -> Stream:
     if file:
-        return replace(camera, intrinsics=read_intrinsics(file))
+        size = None
+        with suppress(BadInputError):
+            height, width = frames.captures(camera.name)[0].load().shape[:2]
+            size = width, height
+        return replace(camera, intrinsics=read_intrinsics(file, camera.name, size))
     if camera.intrinsics is None:
         raise BadInputError(
             f"{camera} has no intrinsics; make them with `carla-sync calibrate camera`, and give "

@@ -1,0 +1,1 @@
+"""`calibrate rig`: every sensor of a vehicle from one drive."""

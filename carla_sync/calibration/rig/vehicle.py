@@ -1,0 +1,204 @@
+"""A LiDAR against the vehicle. The road gives roll and pitch, and the direction of travel yaw.
+
+An axle that does not steer moves straight ahead, so a LiDAR at a distance d before it moves
+sideways at d times the rate of turn. Whatever sideways motion remains is the LiDAR's yaw.
+"""
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Annotated, NamedTuple
+
+import cv2
+import numpy as np
+from pydantic import Field
+
+from carla_sync.alignment.camera_poses import TURN
+from carla_sync.calibration.lidar_odometry import LidarTrajectory
+from carla_sync.calibration.results import (
+    BeforeAfter,
+    ExtrinsicCalibration,
+    rounded,
+    undetermined_notes,
+)
+from carla_sync.calibration.uncertainty import Uncertainty, change_between, jackknife_covariance
+from carla_sync.dataset.sweeps import Sweep
+from carla_sync.errors import CarlaSyncError, Note
+from carla_sync.geometry.transforms import Array, inverse, rigid, transform_points
+
+_LEAST_SPEED_M_S, _LEAST_STEPS, _LEAST_PLANES, _PARTS = 1.0, 20, 5, 5
+# The road that the wheels are about to be on, or just were: across, and from and to along it.
+_HALF_WIDTH_M, _NEAREST_M, _FARTHEST_M = 2.0, 2.5, 15.0
+_ON_ROAD_M, _LEAST_POINTS, _TRIALS = 0.05, 30, 200
+_MOST_TILT_DEG = 40.0
+# What one drive cannot average out: load, the road's crown and the tyres' slip.
+_SHARED_DEG = 0.1
+# Without turns the distance from the axle is open, and is held within about this.
+_AXLE_PRIOR_M, _SIDEWAYS_NOISE_M_S, _AXLE_LIMIT_M = 3.0, 0.05, 0.2
+_SIGNIFICANT = 3.37
+_PICTURE_M, _PICTURE_PX = (50.0, 6.0), (1000, 300)
+
+
+class VehicleCalibration(ExtrinsicCalibration):
+    SENSOR, DEFAULT_FRAME, IS_PARENT = "vehicle", "base_link", True
+    AXES = "the vehicle's frame"
+    HEADING = """\
+# vehicle_from_lidar takes a point in the LiDAR's frame to the vehicle's (x forward, y left, z up),
+# in metres. A drive shows its rotation, but not which point of the vehicle you call its origin.
+#   ros2 run tf2_ros static_transform_publisher <the arguments below>
+"""
+
+    height_above_road_m: Annotated[float, rounded(3)]
+    # None without turns.
+    ahead_of_rear_axle_m: Annotated[float | None, rounded(3)]
+    # None if the source has no transform to compare with.
+    improved: bool | None
+    steps: int = Field(exclude=True)
+
+
+class _Estimate(NamedTuple):
+    vehicle_from_lidar: Array
+    height_m: float
+    ahead_m: float
+
+
+def calibrate_vehicle(
+    trajectories: Sequence[LidarTrajectory],
+    sweeps: Sequence[Sweep],
+    start: Array | None,
+    frames: tuple[str, str],
+) -> VehicleCalibration:
+    """`frames` are the vehicle's and the LiDAR's. With no start, the LiDAR is taken to be roughly
+    upright, the vehicle to drive mostly forwards, and its origin to be on the road, under the rear
+    axle and in line with the LiDAR."""
+    twists = _twists(trajectories)
+    if len(twists) < _LEAST_STEPS:
+        raise CarlaSyncError("The vehicle hardly moves; record a few seconds of driving.")
+    guess = np.eye(4) if start is None else start
+    forward = np.median(twists[:, 3:], axis=0)
+    forward *= np.copysign(1, 1 if start is None else forward @ start[0, :3]) / np.linalg.norm(
+        forward
+    )
+    found = (_road(sweep.xyz, forward, guess[2, :3]) for sweep in sweeps)
+    planes = np.array([plane for plane in found if plane is not None])
+    if len(planes) < _LEAST_PLANES:
+        raise CarlaSyncError(
+            "The LiDAR sees too little of the road ahead and behind, or is tilted by over "
+            f"{_MOST_TILT_DEG:g} degrees from its recorded mount; put a rough one on tf."
+        )
+
+    def without(part: int) -> _Estimate:
+        planes_kept, twists_kept = (
+            rows[np.arange(len(rows)) * _PARTS // len(rows) != part] for rows in (planes, twists)
+        )
+        return _estimate(planes_kept, twists_kept, forward)
+
+    best, *others = (without(part) for part in range(-1, _PARTS))
+    changes = [change_between(best.vehicle_from_lidar, o.vehicle_from_lidar) for o in others]
+    covariance = jackknife_covariance(changes) + math.radians(_SHARED_DEG) ** 2 * np.eye(6)
+    knows_axle = (
+        twists[:, :3].std(axis=0).max() * _AXLE_LIMIT_M * math.sqrt(len(twists))
+        > _SIDEWAYS_NOISE_M_S
+        and np.std([other.ahead_m for other in others]) * math.sqrt(_PARTS - 1) < _AXLE_LIMIT_M
+    )
+    place_m = (best.ahead_m * knows_axle, 0, best.height_m) if start is None else start[:3, 3]
+    result = VehicleCalibration(
+        sensor_frame=frames[0],
+        lidar_frame=frames[1],
+        sensor_from_lidar=rigid(best.vehicle_from_lidar[:3, :3], place_m),
+        uncertainty=Uncertainty(covariance, unknown=["translation"]),
+        height_above_road_m=best.height_m,
+        ahead_of_rear_axle_m=best.ahead_m if knows_axle else None,
+        improved=None,
+        steps=len(twists),
+    )
+    if start is not None:
+        turn = change_between(start, result.sensor_from_lidar)[TURN]
+        result.improved = bool(turn @ np.linalg.solve(covariance[:3, :3], turn) > _SIGNIFICANT**2)
+        if not result.improved:
+            result.keep(start)
+    place = "kept as recorded" if start is not None else "taken from the road and the rear axle"
+    result.warnings = [
+        Note(
+            "undetermined", f"A drive cannot show the vehicle's origin, so the position is {place}."
+        ),
+        *undetermined_notes(result.uncertainty, result.AXES, "drive further on a level road"),
+    ]
+    xyz = sweeps[len(sweeps) // 2].xyz
+    pictures = (_picture(xyz, pose, best.height_m) for pose in (guess, result.sensor_from_lidar))
+    result.overlays = [BeforeAfter.of("road", *pictures)]
+    return result
+
+
+def _twists(trajectories: Sequence[LidarTrajectory]) -> Array:
+    """N x 6 rad/s and m/s in the LiDAR's axes, for each step in which it moves."""
+    twists = np.zeros((0, 6))
+    for times_ns, poses in trajectories:
+        steps = [inverse(a) @ b for a, b in pairwise(poses)]
+        changes = np.array([change_between(np.eye(4), step) for step in steps])
+        # A chord of an arc points along the heading at its middle.
+        changes[:, 3:] -= np.cross(changes[:, :3], changes[:, 3:]) / 2
+        twists = np.vstack([twists, changes / (np.diff(times_ns)[:, None] / 1e9)])
+    return twists[np.linalg.norm(twists[:, 3:], axis=1) > _LEAST_SPEED_M_S]
+
+
+def _road(xyz: Array, forward: Array, up: Array) -> Array | None:
+    """Its upward normal, then the LiDAR's height above it, by RANSAC and least squares."""
+    left = np.cross(up, forward)
+    along_m, across_m = abs(xyz @ forward), abs(xyz @ left) / (np.linalg.norm(left) or 1)
+    xyz = xyz[(across_m < _HALF_WIDTH_M) & (along_m > _NEAREST_M) & (along_m < _FARTHEST_M)]
+    if len(xyz) < _LEAST_POINTS:
+        return None
+    rng = np.random.default_rng(0)
+    xyz = rng.permutation(xyz.astype(float))[:4000]
+    a, b, c = xyz[rng.integers(len(xyz), size=(3, _TRIALS))]
+    normals = np.cross(b - a, c - a)
+    normals /= np.linalg.norm(normals, axis=1, keepdims=True).clip(min=1e-9)
+    is_on = abs(xyz @ normals.T - (a * normals).sum(axis=1)) < _ON_ROAD_M
+    is_on &= abs(normals @ up) > math.cos(math.radians(_MOST_TILT_DEG))
+    on = is_on[:, is_on.sum(axis=0).argmax()]
+    for _ in range(3):
+        if on.sum() < _LEAST_POINTS:
+            return None
+        middle, normal = xyz[on].mean(axis=0), np.linalg.eigh(np.cov(xyz[on].T))[1][:, 0]
+        on = abs((xyz - middle) @ normal) < _ON_ROAD_M
+    normal *= np.sign(normal @ up)
+    return np.append(normal, -middle @ normal)
+
+
+def _estimate(planes: Array, twists: Array, forward: Array) -> _Estimate:
+    up, height_m = planes[:, :3].mean(axis=0), float(np.median(planes[:, 3]))
+    # The median of the planes, leaning as their mean does where they are alike.
+    for _ in range(10):
+        weights = 1 / np.hypot(np.linalg.norm(planes[:, :3] - up, axis=1), math.radians(0.2))
+        up = weights @ planes[:, :3] / weights.sum()
+    up /= np.linalg.norm(up)
+    left = np.cross(up, forward) / np.linalg.norm(np.cross(up, forward))
+    ahead = np.cross(left, up)
+    slopes, sideways = (
+        np.column_stack([twists[:, 3:] @ ahead, twists[:, :3] @ up]),
+        twists[:, 3:] @ left,
+    )
+    prior, weights = np.diag([0, (_SIDEWAYS_NOISE_M_S / _AXLE_PRIOR_M) ** 2]), np.ones(len(twists))
+    for _ in range(5):
+        tangent, ahead_m = fit = np.linalg.solve(
+            slopes.T * weights @ slopes + prior, slopes.T * weights @ sideways
+        )
+        weights = 1 / (1 + ((sideways - slopes @ fit) / (2 * _SIDEWAYS_NOISE_M_S)) ** 2)
+    ahead = (ahead + tangent * left) / math.hypot(1, tangent)
+    return _Estimate(rigid([ahead, np.cross(up, ahead), up], np.zeros(3)), height_m, ahead_m)
+
+
+def _picture(xyz: Array, vehicle_from_lidar: Array, height_m: float) -> Array:
+    """From the right, then from behind, with heights stretched. The road belongs on the line."""
+    x, y, z = transform_points(rigid(vehicle_from_lidar[:3, :3], (0, 0, height_m)), xyz).T
+    (width_px, height_px), (width_m, tall_m) = _PICTURE_PX, _PICTURE_M
+    views = np.zeros((2, height_px, width_px, 3), np.uint8)
+    for view, across_m, depth_m in zip(views, (x, -y), (y, x), strict=True):
+        view[3 * height_px // 4] = 0, 150, 255
+        pixels = np.column_stack(
+            [(0.75 - z / tall_m) * height_px, (0.5 + across_m / width_m) * width_px]
+        )
+        is_drawn = ((pixels >= 0) & (pixels < view.shape[:2])).all(axis=1) & (abs(depth_m) < 5)
+        view[tuple(pixels[is_drawn].astype(int).T)] = 200
+    return cv2.dilate(views.reshape(-1, width_px, 3), np.ones((2, 2), np.uint8))

@@ -1,0 +1,126 @@
+"""Long checks that stated deviations hold. CARLA_SYNC_SOAK=1 runs them whole, and a fraction such
+as 0.1 runs that share of the trials. With -s they print the figures of docs/accuracy.md."""
+
+import json
+import math
+import os
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from carla_sync.alignment.camera_frames import CameraFrames
+from carla_sync.calibration.scene import calibrate_scene
+from carla_sync.calibration.uncertainty import change_between
+from carla_sync.dataset.extrinsics import Extrinsics
+from carla_sync.dataset.projection import ProjectionOptions, Projector
+from carla_sync.dataset.source import open_frames
+from carla_sync.errors import CarlaSyncError
+from support import faults
+from support.boards import errors, run, true_transform
+from support.drives import extrinsics_file, pose
+from support.real_rigs import KittiDrive, all_rigs, knocked
+from support.recordings import Recorded
+
+SHARE = min(float(os.environ.get("CARLA_SYNC_SOAK") or 0), 1)
+pytestmark = pytest.mark.skipif(not SHARE, reason="set CARLA_SYNC_SOAK=1")
+
+
+def trials(count):
+    return range(math.ceil(SHARE * count))
+
+
+@pytest.fixture(scope="module")
+def rigs(tmp_path_factory):
+    return all_rigs(tmp_path_factory.mktemp("rigs"))
+
+
+def answer(source, start, truth, scratch, **options):
+    """Errors and deviations, in degrees and then metres. None if it declines."""
+    try:
+        found = calibrate_scene(
+            source, initial=extrinsics_file(scratch / "e.yaml", start), **options
+        )
+    except CarlaSyncError:
+        return None
+    error = change_between(truth, found.sensor_from_lidar) * np.repeat([math.degrees(1), 1], 3)
+    deviations = np.append(found.uncertainty.rotation_deg, found.uncertainty.translation_m)
+    return (error, deviations) if found.is_clear else None
+
+
+def is_honest(error, deviations):
+    """A published calibration has an error of its own."""
+    return (abs(error) <= 3 * deviations + np.repeat([0.1, 0.01], 3)).all()
+
+
+def test_real_rigs_from_their_published_value_and_two_degrees_and_ten_cm_off(rigs, tmp_path):
+    rng, wrong, misses_deg = np.random.default_rng(100), [], []
+    for name, (folder, truth) in rigs.items():
+        for start in (truth, *(knocked(truth, rng, 2, 0.1) for _ in trials(20))):
+            found = answer(folder, start, truth, tmp_path)
+            wrong += [(name, found)] if found and not is_honest(*found) else []
+            if start is not truth:
+                misses_deg.append(np.linalg.norm(found[0][:3]) if found else np.inf)
+        print(name, np.round(misses_deg[-len(trials(20)) :], 2))
+    within = np.mean(np.less(misses_deg, 0.5))
+    print(f"{len(misses_deg)} starts, {within:.0%} within 0.5 degrees, wrong: {wrong}")
+    assert not wrong and within >= 0.75
+
+
+def test_no_published_mount_is_faulty_and_no_turned_one_aligned(rigs):
+    def verdict(folder, mount):
+        with open_frames(folder) as frames:
+            projector = Projector(frames, ProjectionOptions(extrinsics=[Extrinsics(mount)]))
+            return CameraFrames(frames, projector, *projector.cameras).judge()[0].verdict
+
+    published, turned = Counter(), Counter()
+    for number, (folder, truth) in enumerate(rigs.values()):
+        published[verdict(folder, truth)] += 1
+        turns_deg = np.roll(np.vstack([np.eye(3), -np.eye(3)]), number, axis=0)[
+            : max(len(trials(6)), 3)
+        ]
+        turned.update(verdict(folder, pose(rotvec_deg=turn) @ truth) for turn in turns_deg)
+    print(f"published: {published}, turned: {turned}")
+    assert not published["extrinsics"] and not turned["aligned"]
+
+
+def test_starts_from_five_to_twenty_degrees_off_give_no_confident_wrong_answer(rigs, tmp_path):
+    rng, outcomes = np.random.default_rng(101), Counter()
+    for trial in trials(350):
+        folder, truth = list(rigs.values())[trial % len(rigs)]
+        found = answer(folder, knocked(truth, rng, rng.uniform(5, 20), 0), truth, tmp_path)
+        outcomes["declined" if not found else "right" if is_honest(*found) else "wrong"] += 1
+    print(outcomes)
+    assert not outcomes["wrong"]
+
+
+def test_simulated_truth_lies_within_two_deviations(tmp_path):
+    rng, found = np.random.default_rng(102), []
+    for seed in trials(50):
+        sensors = faults.lidar(), faults.camera(rate_hz=2)
+        bag = faults.drive(tmp_path / str(seed), *sensors, duration=6, seed=500 + seed)
+        truth = true_transform(Recorded(bag), "rgb", "lidar")
+        found += filter(None, [answer(bag, knocked(truth, rng, 2, 0.1), truth, tmp_path)])
+    error, deviations = np.moveaxis(found, 1, 0)
+    within = np.mean(abs(error) <= 2 * deviations)
+    turn_deg, shift_m = np.median(np.linalg.norm(error.reshape(-1, 2, 3), axis=2), axis=0)
+    print(f"{len(found)} answers, {within:.0%} within; median {turn_deg:.2f} deg, {shift_m:.3f} m")
+    assert len(found) >= 0.9 * len(trials(50)) and within >= 0.9
+
+
+def test_the_whole_kitti_drive_with_wrong_mounts_and_late_cameras(tmp_path):
+    kitti, rng = KittiDrive(), np.random.default_rng(0)
+    truths = kitti.camera_from_lidar
+    late_ms = dict(zip(truths, (0, 90, 40, 150), strict=True))
+    bag = kitti.write(tmp_path, {n: knocked(t, rng, 2, 0.1) for n, t in truths.items()}, late_ms)
+    print(run("calibrate", "rig", bag, "-o", tmp_path / "out").output)
+    parts = json.loads((tmp_path / "out/rig.json").read_text())["parts"]
+    cameras = {part["frame_id"]: part["calibration"] for part in parts if part["kind"] == "camera"}
+    assert cameras.keys() == truths.keys()
+    # The four are triggered together, so their stamps' differences are the only truth in time.
+    left_ms = [
+        1e3 * cameras[n]["time_offset_s"] + late_ms[n] + kitti.after_sweep_ms(n) for n in truths
+    ]
+    misses = np.array([np.linalg.norm(errors(cameras[n], truths[n]), axis=1) for n in truths])
+    print(f"degrees and metres: {misses.round(3).tolist()}, ms: {np.round(left_ms, 1)}")
+    assert np.ptp(left_ms) < 5 and (misses < (0.1, 0.03)).all()

@@ -1,0 +1,159 @@
+"""`calibrate rig` on a simulated vehicle whose transforms and clocks were spoiled."""
+
+import json
+import shlex
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+import yaml
+from rosbags.highlevel import AnyReader
+from scipy.spatial.transform import Rotation
+
+from carla_sync.calibration.lidar_odometry import LidarTrajectory
+from carla_sync.calibration.rig.vehicle import calibrate_vehicle
+from carla_sync.dataset.sweeps import Sweep
+from carla_sync.errors import CarlaSyncError
+from support import drives, faults
+from support.boards import run
+from support.drives import pose
+from support.foreign_bags import write_bag
+from support.recordings import P, Recorded, stamp
+from support.rigs import sensor
+
+ODD_NAME = "<b>&side"
+
+
+def apart(found, truth):
+    """In degrees, and in metres."""
+    turn = Rotation.from_matrix(np.array(found)[:3, :3] @ truth[:3, :3].T).magnitude()
+    return np.degrees(turn), np.linalg.norm(np.array(found)[:3, 3] - truth[:3, 3])
+
+
+@pytest.fixture(scope="module")
+def calibrated(tmp_path_factory):
+    """From a bag with no poses, a late camera, and a camera that tf does not know."""
+    top = tmp_path_factory.mktemp("rig")
+    roof = faults.lidar(x=0.5, z=2.4, yaw=10, pitch=2)
+    side = faults.lidar(id="side", x=1.0, y=0.6, z=2.2, yaw=40, roll=5)
+    sensors = roof, side, faults.camera(), sensor("rgb", id="loose"), faults.imu()
+    ours = faults.drive(top / "ours", *sensors, duration=6, seed=11, traffic_density=0.3)
+    names = "lidar", "side", "rgb_optical", "imu"
+    truth = {name: Recorded(ours).ego_from(f"ego_vehicle/{name}") for name in names}
+    errors_deg = {"lidar": (0, 1.5, -1), "side": (3, -8, 10), "rgb_optical": (1, 1, 0)}
+    records = []
+    with AnyReader([ours]) as reader:
+        for connection, log_ns, data in reader.messages():
+            if connection.msgtype.startswith("sensor_msgs"):
+                message = reader.deserialize(data, connection.msgtype)
+                if connection.topic.startswith(f"{P}/rgb"):
+                    time = message.header.stamp
+                    time.sec, time.nanosec = divmod(stamp(message) + 30_000_000, 10**9)
+                if connection.topic == f"{P}/side":
+                    message.header.frame_id = ODD_NAME
+                records.append((connection.topic, log_ns, message))
+    for name, mount in truth.items():
+        child = ODD_NAME if name == "side" else f"ego_vehicle/{name}"
+        wrong = mount @ pose(rotvec_deg=errors_deg.get(name, (0, 0, 0)))
+        records.insert(0, drives.mount("ego_vehicle", child, wrong, records[0][1]))
+    result = run("calibrate", "rig", write_bag(top, records), "-o", top / "out", "--lidar", "lidar")
+    assert result.exit_code == 0, result.output
+    (top / "printed.txt").write_text(result.output)
+    parts = json.loads((top / "out/rig.json").read_text())["parts"]
+    return top / "out", {part["topic"].removeprefix(f"{P}/"): part for part in parts}, truth
+
+
+def test_each_sensor_is_put_right_or_named(calibrated):
+    folder, parts, truth = calibrated
+    from_lidar = {name: np.linalg.inv(mount) @ truth["lidar"] for name, mount in truth.items()}
+    vehicle, camera, side, imu = (
+        yaml.safe_load((folder / parts[topic]["file"]).read_text())
+        for topic in ("", "rgb/image", "side", "imu")
+    )
+    assert np.less(apart(vehicle["vehicle_from_lidar"], truth["lidar"]), (0.3, 1e-6)).all()
+    assert vehicle["height_above_road_m"] == pytest.approx(2.4, abs=0.03)
+    assert np.less(apart(camera["camera_from_lidar"], from_lidar["rgb_optical"]), (0.3, 0.06)).all()
+    assert camera["time_offset_s"] == pytest.approx(-0.03, abs=0.005)
+    side_from_lidar = np.linalg.inv(side["reference_from_lidar"])
+    assert np.less(apart(side_from_lidar, from_lidar["side"]), (0.2, 0.04)).all()
+    assert apart(imu["imu_from_lidar"], from_lidar["imu"])[0] < 1
+    assert [parts[topic]["outcome"] for topic in ("", "rgb/image", "side")] == ["corrected"] * 3
+    loose = parts["loose/image"]
+    assert (loose["outcome"], loose["file"]) == ("undetermined", None)
+    assert "no transform links it" in loose["warnings"][0]
+
+
+def test_the_urdf_holds_the_files_transforms(calibrated):
+    _, parts, _ = calibrated
+    robot, joints = ElementTree.parse(calibrated[0] / "rig.urdf").getroot(), {}
+    for joint in robot.iter("joint"):
+        xyz, rpy = (np.array(joint.find("origin").get(k).split(), float) for k in ("xyz", "rpy"))
+        roll, pitch, yaw = (pose(rotvec_deg=turn) for turn in np.diag(np.degrees(rpy)))
+        links = joint.find("parent").get("link"), joint.find("child").get("link")
+        joints[links] = pose(xyz) @ yaw @ pitch @ roll
+    lidar = "ego_vehicle/lidar"
+    expected = {
+        ("ego_vehicle", lidar): parts[""]["calibration"]["vehicle_from_lidar"],
+        (lidar, "ego_vehicle/rgb_optical"): parts["rgb/image"]["calibration"]["lidar_from_camera"],
+        (lidar, ODD_NAME): parts["side"]["calibration"]["reference_from_lidar"],
+        (lidar, "ego_vehicle/imu"): parts["imu"]["calibration"]["lidar_from_imu"],
+    }
+    assert joints.keys() == expected.keys()
+    assert all(np.allclose(joints[links], expected[links], atol=1e-6) for links in joints)
+    assert sorted(link.get("name") for link in robot.iter("link")) == sorted({*sum(joints, ())})
+
+
+def test_the_page_has_pictures_and_doubts_and_keeps_names_as_text(calibrated):
+    page = (calibrated[0] / "report.html").read_text()
+    assert page.count("data:image/jpeg") == 8 and "no transform links it" in page
+    assert ODD_NAME not in page and "&lt;b&gt;&amp;side" in page
+
+
+def test_the_printed_command_puts_the_results_into_the_bag(calibrated, tmp_path):
+    folder, parts, _ = calibrated
+    command = (folder.parent / "printed.txt").read_text().partition("carla-sync rewrite")[2]
+    words = [tmp_path / "new" if w == "NEW" else w for w in shlex.split(command.splitlines()[0])]
+    assert run("rewrite", *words).exit_code == 0
+    with AnyReader([tmp_path / "new"]) as reader:
+        read = [(c.topic, reader.deserialize(data, c.msgtype)) for c, _, data in reader.messages()]
+    mounts = {
+        link.child_frame_id: link.transform.rotation
+        for topic, message in read
+        if topic == "/tf_static"
+        for link in message.transforms
+    }
+    turn = Rotation.from_quat([getattr(mounts["ego_vehicle/lidar"], part) for part in "xyzw"])
+    assert np.allclose(
+        turn.as_matrix(), np.array(parts[""]["calibration"]["vehicle_from_lidar"])[:3, :3]
+    )
+    image, sweep = (
+        next(m for t, m in read if t == f"{P}/{name}") for name in ("rgb/image", "lidar")
+    )
+    assert (stamp(image) - stamp(sweep) + 25e6) % 50e6 == pytest.approx(25e6, abs=5e6)
+
+
+def slalom(vehicle_from_lidar, speed_m_s):
+    """The rear axle's middle follows its heading over a flat road."""
+    times_s, poses = np.arange(100) / 10, [pose()]
+    for time_s in times_s[1:]:
+        half = pose(rotvec_deg=(0, 0, np.sin(time_s)))
+        poses.append(poses[-1] @ half @ pose((speed_m_s / 10, 0, 0)) @ half)
+    road = np.random.default_rng(0).uniform(-20, 20, (5000, 3)) * (1, 1, 0.001)
+    xyz = (road - vehicle_from_lidar[:3, 3]) @ vehicle_from_lidar[:3, :3]
+    path = LidarTrajectory((times_s * 1e9).astype(int), np.array(poses) @ vehicle_from_lidar)
+    return [path], [Sweep(xyz, np.arange(len(xyz)), np.zeros(0), 0)] * 10
+
+
+@pytest.mark.parametrize("turn_deg", [(2, -3, 5), (0, 10, 90), (5, 0, 179)])
+def test_with_no_start_the_road_and_the_turns_place_the_lidar(turn_deg):
+    truth = pose((1.4, 0, 1.9), turn_deg)
+    found = calibrate_vehicle(*slalom(truth, 6), None, ("base_link", "lidar"))
+    assert np.less(apart(found.sensor_from_lidar, truth), (0.05, 0.01)).all()
+
+
+def test_a_right_mount_is_kept_also_in_reverse_and_standing_still_is_refused():
+    truth = pose((1.4, 0.3, 1.9), (180, 0, 0))
+    found = calibrate_vehicle(*slalom(truth, -3), truth, ("base_link", "lidar"))
+    assert found.improved is False and (found.sensor_from_lidar == truth).all()
+    with pytest.raises(CarlaSyncError, match="hardly moves"):
+        calibrate_vehicle(*slalom(truth, 0), truth, ("base_link", "lidar"))
