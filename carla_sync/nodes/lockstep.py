@@ -16,6 +16,7 @@ from rosidl_runtime_py.utilities import get_message
 
 from carla_sync.errors import BadInputError, CarlaSyncError, Option
 from carla_sync.messages import cdr, topics
+from carla_sync.messages.kinds import Kind, kind_of
 from carla_sync.nodes.base import BaseNode, relative
 from carla_sync.recording.plan import PlannedTopic, SyncPlan
 
@@ -59,7 +60,7 @@ class Lockstep:
         """Subscribe once each topic has a publisher. A topic's listener gets the very message that
         answers, where a second subscription might get it a tick later."""
         for one in self._awaited:
-            self._wait(one.subscribe_if_published, lambda t=one.topic: f"a publisher of {t}")
+            self._wait(one.subscribe_if_published, one.describe_absence)
             one.listener = listeners.get(one.topic)
 
     def connect(
@@ -98,7 +99,7 @@ class Lockstep:
                 one.heard.clear()
 
     def announce(self, topic: PlannedTopic, stamp_ns: int) -> None:
-        if self._tf and self._tf_is_fresh and (topic.is_bulky or self.leads(topic.name)):
+        if self._tf and self._tf_is_fresh and (_shows_scene(topic) or self.leads(topic.name)):
             self._tf_is_fresh = False
             if self._tf.get_subscription_count():
                 self._tf.wait_for_all_acked(_TF_ACKNOWLEDGED)
@@ -111,7 +112,7 @@ class Lockstep:
             self._wait(one.has_answered, one.describe_wait)
             one.due.clear()
 
-    def _wait(self, done: Callable[[], bool], what: Callable[..., str]) -> None:
+    def _wait(self, done: Callable[[], bool], what: Callable[[], str]) -> None:
         started_s = time.monotonic()
         remind_after_s = _REMIND_S
 
@@ -137,6 +138,10 @@ class Lockstep:
         while not done():
             self._attend()
             self._node.spin_once(0.05)
+
+
+def _shows_scene(topic: PlannedTopic) -> bool:
+    return kind_of(topic.type) in (Kind.IMAGE, Kind.CLOUD)
 
 
 class _AwaitedTopic:
@@ -205,7 +210,7 @@ class _AwaitedTopic:
             log.warning(f"Whoever publishes {self.topic} subscribes to no sensor.")
         self.lead = min(
             self._inputs or planned,
-            key=lambda t: (t.name != reference, not t.is_bulky, t.rate_hz or math.inf),
+            key=lambda t: (t.name != reference, not _shows_scene(t), t.rate_hz or math.inf),
         ).name
         log.info(f"{self.topic} must answer each message of {self.lead}.")
 
@@ -228,6 +233,9 @@ class _AwaitedTopic:
         if not self._is_answered():
             raise CarlaSyncError(f"The node that publishes {self.topic} is gone; see its output.")
         return True
+
+    def describe_absence(self) -> str:
+        return f"a publisher of {self.topic}"
 
     def describe_wait(self) -> str:
         what = f"{self.topic} to answer the frame at {self.due[-1][0] / 1e9:.9f} s"

@@ -14,7 +14,7 @@ from rosidl_runtime_py.utilities import get_message
 from carla_sync.bags.bag import Bag, Topic
 from carla_sync.errors import BadInputError
 from carla_sync.files.config import expand_home
-from carla_sync.messages import topics
+from carla_sync.messages import cdr, topics
 from carla_sync.nodes import flow_control
 from carla_sync.nodes.base import BaseNode, relative
 from carla_sync.nodes.lockstep import SETTLE_S, Lockstep
@@ -71,7 +71,9 @@ class PlayerNode(BaseNode):
 
     def _advertise(self, bag: Bag, topic: Topic) -> None:
         span_s = (int(topic.arrival_ns.max()) - int(topic.arrival_ns.min())) / 1e9
-        rate_hz = (len(topic) - 1) / span_s if span_s and topic.stamps_ns is not None else 0
+        # Events have no rate, so they are nobody's frames.
+        is_stream = topic.stamps_ns is not None and topic.type != cdr.DIAGNOSTICS
+        rate_hz = (len(topic) - 1) / span_s if span_s and is_stream else 0
         first = bag.read(topic.name, 0)
         planned = PlannedTopic(
             name=topic.name, type=topic.type, rate_hz=rate_hz, message_bytes=len(first.data)

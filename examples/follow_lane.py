@@ -1,0 +1,79 @@
+"""Follows the line on the lane's right with a camera, and stops for what a LiDAR sees ahead."""
+
+import math
+from contextlib import suppress
+
+import numpy as np
+import rclpy
+from ackermann_msgs.msg import AckermannDrive
+from cv_bridge import CvBridge
+from message_filters import Subscriber, TimeSynchronizer
+from rclpy.node import Node
+from sensor_msgs.msg import CameraInfo, Image, PointCloud2
+from sensor_msgs_py import point_cloud2
+from tf2_ros import Buffer, TransformListener
+
+EGO = "carla/ego_vehicle"
+ROAD_LINE = 1
+WHEELBASE_M, HALF_LANE_M, LOOK_AHEAD_M = 2.8, 1.75, 5.0
+CRUISE_M_S, STOP_AT_M, HEADWAY_S = 8.0, 7.0, 0.8
+
+
+class FollowLane(Node):
+    def __init__(self):
+        super().__init__("follow_lane")
+        self.curvature = 0.0
+        self.transforms = Buffer()
+        self.listener = TransformListener(self.transforms, self)
+        self.commands = self.create_publisher(AckermannDrive, f"{EGO}/ackermann_cmd", 10)
+        inputs = [
+            Subscriber(self, Image, f"{EGO}/lines/image"),
+            Subscriber(self, CameraInfo, f"{EGO}/lines/camera_info"),
+            Subscriber(self, PointCloud2, f"{EGO}/lidar"),
+        ]
+        self.frames = TimeSynchronizer(inputs, 10)
+        self.frames.registerCallback(lambda *frame: self.executor.create_task(self.drive, *frame))
+
+    async def drive(self, image, info, cloud):
+        """One command for each frame, which is what `wait_for` waits for."""
+        rows, columns = np.nonzero(CvBridge().imgmsg_to_cv2(image) == ROAD_LINE)
+        pixels = np.column_stack([columns, rows, np.ones_like(rows)])
+        rotation, camera = await self.mount(image.header)
+        rays = pixels @ np.linalg.inv(info.k.reshape(3, 3)).T @ rotation.T
+        self.steer(camera - rays * camera[2] / rays[:, 2:])  # where each ray meets the road
+
+        points = point_cloud2.read_points(cloud, ["x", "y", "z"])
+        rotation, lidar = await self.mount(cloud.header)
+        gap_m = self.gap_m(np.column_stack([points[axis] for axis in "xyz"]) @ rotation.T + lidar)
+        speed = float(np.clip((gap_m - STOP_AT_M) / HEADWAY_S, 0, CRUISE_M_S))
+        angle = math.atan(WHEELBASE_M * self.curvature)
+        self.commands.publish(AckermannDrive(speed=speed, steering_angle=angle))
+
+    async def mount(self, header):
+        """A sensor's rotation, and its place from the rear axle."""
+        link = await self.transforms.lookup_transform_async(
+            "ego_vehicle", header.frame_id, rclpy.time.Time.from_msg(header.stamp)
+        )
+        q, t = link.transform.rotation, link.transform.translation
+        skew = np.cross(np.eye(3), [q.x, q.y, q.z])
+        rotation = np.eye(3) + 2 * q.w * skew + 2 * skew @ skew
+        return rotation, np.array([t.x + WHEELBASE_M / 2, t.y, t.z])
+
+    def steer(self, paint):
+        """Pure pursuit of a point half a lane to the left of the rightmost paint."""
+        x, y, _ = paint[abs(np.hypot(paint[:, 0], paint[:, 1]) - LOOK_AHEAD_M) < 0.2].T
+        if len(x):
+            bearing = np.arctan2(y, x).min() + math.asin(HALF_LANE_M / LOOK_AHEAD_M)
+            self.curvature = 2 * math.sin(bearing) / LOOK_AHEAD_M
+
+    def gap_m(self, points):
+        """To the nearest thing on the arc that the car is driving."""
+        x, y, z = points.T
+        beside_m = y - self.curvature * (x**2 + y**2) / 2
+        return x[(x > 4) & (abs(beside_m) < 1.1) & (z > 0.3) & (z < 2)].min(initial=math.inf)
+
+
+if __name__ == "__main__":
+    rclpy.init()
+    with suppress(KeyboardInterrupt, rclpy.executors.ExternalShutdownException):
+        rclpy.spin(FollowLane())
