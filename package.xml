@@ -46,8 +46,6 @@
   <exec_depend>python3-scipy</exec_depend>
   <exec_depend>python3-yaml</exec_depend>
 
-  <test_depend>python3-hypothesis</test_depend>
-  <test_depend>python3-msgpack</test_depend>
   <test_depend>python3-pytest</test_depend>
 
   <export>

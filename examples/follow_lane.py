@@ -60,17 +60,24 @@ class FollowLane(Node):
         return rotation, np.array([t.x + WHEELBASE_M / 2, t.y, t.z])
 
     def steer(self, paint):
-        """Pure pursuit of a point half a lane to the left of the rightmost paint."""
-        x, y, _ = paint[abs(np.hypot(paint[:, 0], paint[:, 1]) - LOOK_AHEAD_M) < 0.2].T
-        if len(x):
-            bearing = np.arctan2(y, x).min() + math.asin(HALF_LANE_M / LOOK_AHEAD_M)
-            self.curvature = 2 * math.sin(bearing) / LOOK_AHEAD_M
+        """Pure pursuit of the point ahead that is half a lane from the rightmost line."""
+        paint = paint[:, 0] + 1j * paint[:, 1]
+        ahead = paint[abs(abs(paint) - LOOK_AHEAD_M) < 0.2]
+        if len(ahead):
+            edge = ahead[np.angle(ahead).argmin()]
+            line = paint[abs(paint - edge) < HALF_LANE_M]
+            goals = LOOK_AHEAD_M * np.exp(1j * (np.angle(edge) + np.linspace(0, 0.8, 200)))
+            clearance_m = abs(goals[:, None] - line).min(axis=1)
+            goal = goals[abs(clearance_m - HALF_LANE_M).argmin()]
+            self.curvature = 2 * goal.imag / LOOK_AHEAD_M**2
 
     def gap_m(self, points):
         """To the nearest thing on the arc that the car is driving."""
         x, y, z = points.T
-        beside_m = y - self.curvature * (x**2 + y**2) / 2
-        return x[(x > 4) & (abs(beside_m) < 1.1) & (z > 0.3) & (z < 2)].min(initial=math.inf)
+        distance_m = np.hypot(x, y)
+        beside_m = y - self.curvature * distance_m**2 / 2
+        in_the_way = (x > 4) & (abs(beside_m) < 1) & (z > 0.3) & (z < 2)
+        return distance_m[in_the_way].min(initial=math.inf)
 
 
 if __name__ == "__main__":

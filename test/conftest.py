@@ -1,13 +1,22 @@
+from pathlib import Path
+
 import pytest
 
-from support.rigs import make_rig, sensor
-from support.worlds import record
+
+def pytest_configure(config):
+    """`colcon test` names the package, and has none of the test extras. It checks the build."""
+    if config.getoption("junitprefix") == "carla_sync":
+        config.args = [str(Path(__file__).parent / "nodes" / "test_installation.py")]
 
 
 @pytest.fixture(scope="session")
 def street(tmp_path_factory):
     """Pulls away and enters a turn. The LiDAR faces left and is not de-skewed, and the cameras
     run at another rate, one of them tilted."""
+    # Not at the top, since colcon's Python may lack what these import.
+    from support.rigs import make_rig, sensor
+    from support.worlds import record
+
     view = {"image_size_x": 320, "image_size_y": 180, "fov": 90}
     rig = make_rig(
         sensor("lidar", {"channels": 32, "points_per_second": 192000}, yaw=-90, sweep="raw"),

@@ -57,7 +57,6 @@ class Ego(NamedTuple):
 
 EGO = Ego().prefix
 ODOMETRY = Ego().odometry
-OBJECTS = Ego().objects
 
 
 def uncompressed(image_topic: str) -> str:

@@ -4,7 +4,7 @@ import itertools
 import re
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from tf2_msgs.msg import TFMessage
 from carla_sync.dataset.catalogue import Stream
 from carla_sync.dataset.folder_frames import FolderFrames
 from carla_sync.dataset.frames import Capture
+from carla_sync.dataset.links import StaticTransform
 from carla_sync.geometry.transforms import Array
 from carla_sync.messages import cdr, motion, topics
 from carla_sync.messages.clouds import encode_points
@@ -45,6 +46,8 @@ class ReplayNode(BaseNode):
     def __init__(self, settings: Replay, stop: threading.Event) -> None:
         super().__init__("replay", stop)
         self._settings = settings
+        self._statics = self.create_publisher(TFMessage, topics.TF_STATIC, latched_qos(1))
+        self._mounts: dict[str, tuple[str, str, Placement]] = {}
 
     def run(self) -> None:
         settings = self._settings
@@ -57,10 +60,7 @@ class ReplayNode(BaseNode):
         settings.say(
             f"Publishing {len(frames)} frames on {', '.join(p.topic_name for p in everyone)}."
         )
-        links = [(t.parent, t.child, Placement(t.xyz, t.xyzw)) for t in frames.static_transforms]
-        if links:
-            statics = self.create_publisher(TFMessage, topics.TF_STATIC, latched_qos(1))
-            statics.publish(motion.encode_transforms(time.time_ns(), links))
+        self._publish_mounts(frames.static_transforms, 0)
         self.spin_until(
             lambda: self.stop.is_set() or any(p.get_subscription_count() for p in everyone),
             settings.wait_s,
@@ -70,13 +70,26 @@ class ReplayNode(BaseNode):
             if self.stop.wait(max(due_s - time.monotonic(), 0)):
                 return
             due_s = max(due_s + 1 / settings.rate_hz, time.monotonic())
-            now_ns = time.time_ns()
-            for name, capture in frames[index % len(frames)].captures.items():
+            now_ns, captures = time.time_ns(), frames[index % len(frames)].captures
+            recorded_ns = max(capture.stamp_ns or 0 for capture in captures.values())
+            self._publish_mounts(frames.static_transforms, recorded_ns)
+            for name, capture in captures.items():
                 stamp_ns = (capture.stamp_ns if settings.recorded_stamps else None) or now_ns
                 messages = _encode_capture(capture, stamp_ns, capture.frame_id or _ros_name(name))
                 for publisher, data in zip(publishers[name], messages, strict=True):
                     publisher.publish(data)
         await_delivery(everyone)
+
+    def _publish_mounts(self, transforms: Sequence[StaticTransform], recorded_ns: int) -> None:
+        """Those in force at that time, if they have changed."""
+        mounts = {
+            t.child: (t.parent, t.child, Placement(t.xyz, t.xyzw))
+            for t in sorted(transforms, key=lambda t: t.since_ns or 0)
+            if (t.since_ns or 0) <= recorded_ns
+        }
+        if mounts != self._mounts:
+            self._mounts = mounts
+            self._statics.publish(motion.encode_transforms(time.time_ns(), list(mounts.values())))
 
 
 def _topics_of(stream: Stream) -> list[tuple[str, type]]:
