@@ -5,16 +5,16 @@ Each tool runs as its own process, start-up included, on one MCAP bag in the pag
 
 import os
 import shutil
-import statistics
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from benchmarks.steady import steady
 from benchmarks.unpacking_workload import CAMERA, LIDAR, PAIRS, write_bag
 
 ROOT = Path(__file__).parents[1]
-REPEATS = 3
 MEMORY_LIMIT_MB = 400
 _ROS = Path("/opt/ros/jazzy/setup.bash")
 # ros2_unbag's own pins, except for Qt: its pinned release has no wheel for many Arm systems.
@@ -48,12 +48,14 @@ def measure(scratch: Path) -> list[dict[str, Any]]:
         tools["ros2_unbag"] = _ros2_unbag(file, output)
     else:
         print("Skipped: ros2_unbag, as ROS 2 Jazzy is not installed.", file=sys.stderr)
-    runs: dict[str, list[Run]] = {name: [] for name in tools}
-    for _ in range(REPEATS):
-        for name, command in tools.items():
-            runs[name].append(_run(command, output, PAIRS))
-    seconds = {name: statistics.median(run.seconds for run in runs[name]) for name in tools}
-    peaks_mb = {name: max(run.peak_mb for run in runs[name]) for name in tools}
+    peaks_mb = dict.fromkeys(tools, 0.0)
+
+    def timed(name: str) -> float:
+        run = _run(tools[name], output, PAIRS)
+        peaks_mb[name] = max(peaks_mb[name], run.peak_mb)
+        return run.seconds
+
+    seconds = {name: steady(partial(timed, name)).median for name in tools}
     results = [
         {
             "name": f"unpack over {name}",
@@ -63,7 +65,7 @@ def measure(scratch: Path) -> list[dict[str, Any]]:
             "baseline_seconds": seconds[name],
             "baseline_peak_mb": peaks_mb[name],
         }
-        for name, target in (("the usual script", 6), ("ros2_unbag", 1.5))
+        for name, target in (("the usual script", 6), ("ros2_unbag", 3))
         if name in tools
     ]
 
