@@ -25,6 +25,27 @@ _MAX_JPEG_SIDE = 65_500
 Encoded = tuple[str, list[bytes | memoryview]]
 
 
+def files_in(folder: Path, suffixes: Sequence[str]) -> tuple[dict[str, Path], list[Path]]:
+    """By name and in order, those with these suffixes, the earlier suffix winning; and the rest."""
+    entries = sorted(folder.iterdir()) if folder.is_dir() else []
+    paths = [path for path in entries if path.name[0] != "." and not path.is_dir()]
+    known = [path for path in paths if path.suffix.lower() in suffixes]
+    known.sort(key=lambda path: -suffixes.index(path.suffix.lower()))
+    files = {name_of(path): path for path in known}
+    others = [path for path in paths if files.get(name_of(path)) != path]
+    return {name: files[name] for name in sorted(files, key=in_name_order)}, others
+
+
+def name_of(file: Path) -> str:
+    """nuScenes names its clouds `.pcd.bin`."""
+    return file.stem.removesuffix(".pcd")
+
+
+def in_name_order(name: str) -> tuple[float, int, str]:
+    """Names that are stamps go by their value, and frame 10 comes after frame 9."""
+    return float(name) if re.fullmatch(r"[0-9]+(\.[0-9]+)?", name) else np.inf, len(name), name
+
+
 def image_file(image: DecodedImage, *, as_jpeg: bool) -> Encoded:
     """What PNG cannot hold exactly, such as float depth or 32-bit ids, goes into `.npy`."""
     pixels = image.content

@@ -1,8 +1,6 @@
 """Aligned frames from a folder: one that was unpacked and perhaps edited, or made by hand."""
 
 import csv
-import re
-from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -24,36 +22,33 @@ from carla_sync.dataset.catalogue import (
     stream_of_type,
 )
 from carla_sync.dataset.file_formats import (
-    CALIBRATION,
     CLOUD_SUFFIXES,
     IMAGE_SUFFIXES,
+    files_in,
+    in_name_order,
     load_image,
     load_points,
 )
-from carla_sync.dataset.folder_times import POSES_FILE, STAMPS_FILE, read_poses, read_stamps
-from carla_sync.dataset.frames import AlignedFrame, AlignedFrames, Capture, Needs
-from carla_sync.dataset.intrinsics import (
-    INTRINSICS_SUFFIXES,
-    Intrinsics,
-    is_for_a_rig,
-    read_intrinsics,
+from carla_sync.dataset.folder_calibration import FolderCalibration
+from carla_sync.dataset.folder_times import (
+    POSES_FILE,
+    STAMPS_FILE,
+    paired_by_time,
+    read_poses,
+    read_stamps,
 )
+from carla_sync.dataset.frames import AlignedFrame, AlignedFrames, Capture, Needs
 from carla_sync.dataset.links import PoseTrack, StaticTransform
-from carla_sync.dataset.matching_options import DEFAULT_THRESHOLD_NS
-from carla_sync.dataset.rectification import looks_rectified
 from carla_sync.dataset.transform_buffer import FrameChoice
 from carla_sync.errors import BadInputError, Note
 from carla_sync.files.output import require_finished
 from carla_sync.geometry.transforms import Array
 from carla_sync.messages.kinds import Kind
 from carla_sync.recording import sync_table
-from carla_sync.sync.synchroniser import NO_MATCH, match
 
 _SUFFIXES = {Kind.CLOUD: CLOUD_SUFFIXES, Kind.IMAGE: IMAGE_SUFFIXES}
 _STREAM_KEYS = {"topic", "type", "frame_id", "encoding", "offset_ns", "optional"}
 _STREAM_KEYS |= {"looks_rectified", "baseline_in_frame_m"}
-# Files of one name that lie further apart in time are not of one frame.
-_ONE_FRAME_NS = 100_000_000
 
 # By frame name, then by stream.
 Stamps = dict[str, dict[str, int]]
@@ -86,13 +81,14 @@ class FolderFrames(AlignedFrames):
         # By stream, then by frame name.
         self._files: dict[str, dict[str, Path]] = {}
         self._samples: dict[str, dict[str, Array]] = {}
-        # By camera, then by the frame from which each holds: files of intrinsics that change.
-        self._later: dict[str, dict[str, Path]] = {}
-        self._read_later: dict[Path, Intrinsics] = {}
         self._skipped: list[Path] = []
         self._typed_stamps_ns: dict[str, dict[str, int]] = {}
         try:
             found = self._find_streams() if is_unpacked_folder(folder) else self._loose(needs)
+            cameras = {s.name: self._files[s.name] for s in found if s.kind is Kind.IMAGE}
+            self._calibration = FolderCalibration(folder, cameras, is_by_hand=not self.summary)
+            found = [self._calibration.first(s) if s.name in cameras else s for s in found]
+            self._skipped += self._calibration.skipped
             has_table = has_summary and (folder / sync_table.FILE_NAME).exists()
             self._stamps_ns = self._read_stamps() if has_table else None
         except OSError as error:
@@ -163,37 +159,16 @@ class FolderFrames(AlignedFrames):
         entry = self.summary.streams.get(name) if self.summary else None
         if entry and frame in entry.other_frame_ids:
             stream = replace(stream, frame_id=entry.other_frame_ids[frame])
-        later = self._later.get(name, {})
-        if passed := bisect_right(starts := list(later), _in_order(_name_of(file)), key=_in_order):
-            if (path := later[starts[passed - 1]]) not in self._read_later:
-                self._read_later[path] = _intrinsics(
-                    path, stream, self._files[name].get(starts[passed - 1])
-                )
-            stream = replace(stream, intrinsics=self._read_later[path])
+        stream = self._calibration.at(stream, file)
         return Capture(stream, stamp_ns, file, self._loader(stream, frame, file))
 
     def _pair_by_time(self) -> None:
-        """Gives the reference's names to a stream whose stamps show that its own mean otherwise."""
+        """Gives the reference's names to the files of each stream that has stamps."""
         if not (reference := self._typed_stamps_ns.get(self.reference)):
             return
-        for name in self.streams.keys() & self._typed_stamps_ns.keys():
+        for name in self.streams.keys() & self._typed_stamps_ns.keys() - {self.reference}:
             own, files = self._typed_stamps_ns[name], self._files[name]
-            gaps_ns = [
-                abs(own[frame] - reference[frame]) for frame in own.keys() & reference.keys()
-            ]
-            is_alike = 2 * len(gaps_ns) > min(len(own), len(reference))
-            if own.keys() == reference.keys() or (is_alike and max(gaps_ns) <= _ONE_FRAME_NS):
-                continue
-            both = {"reference": reference, "own": own}
-            times_ns = {key: np.array(list(stamps.values())) for key, stamps in both.items()}
-            chosen, names = (
-                match(times_ns, "reference", DEFAULT_THRESHOLD_NS),
-                [*map(list, both.values())],
-            )
-            pairs = zip(chosen["reference"], chosen["own"], strict=True)
-            renamed = {
-                names[0][first]: names[1][second] for first, second in pairs if second != NO_MATCH
-            }
+            renamed = paired_by_time(reference, own)
             self._files[name] = {frame: files[old] for frame, old in renamed.items()}
             self._typed_stamps_ns[name] = {frame: own[old] for frame, old in renamed.items()}
 
@@ -249,7 +224,9 @@ class FolderFrames(AlignedFrames):
             top = self.folder / kind.value
             # Files may also lie in the top folder itself, which then names the stream.
             for place in (top, *sorted(top.glob("[!.]*/"))):
-                if files := self._files_in(place, suffixes):
+                files, others = files_in(place, suffixes)
+                self._skipped += [path for path in others if not path.match("timestamps*.txt")]
+                if files:
                     name = f"{place.name}_{kind.value}" if place.name in streams else place.name
                     self._files[name] = files
                     streams[name] = self._stream(name, kind)
@@ -261,44 +238,7 @@ class FolderFrames(AlignedFrames):
                 self._samples[name] = _read_samples(path)
                 self._files[name] = dict.fromkeys(self._samples[name], path)
                 streams[name] = self._stream(name, Kind.SAMPLE)
-        cameras = [stream for stream in streams.values() if stream.kind is Kind.IMAGE]
-        streams |= {camera.name: camera for camera in self._calibrated(cameras)}
         return [streams[name] for name in {**known, **streams} if name in streams]
-
-    def _calibrated(self, cameras: Sequence[Stream]) -> Iterator[Stream]:
-        """A file that is named after no camera is for the only one, or else for those it names."""
-        files = self._files_in(self.folder / CALIBRATION, INTRINSICS_SUFFIXES)
-        spare = [path for name, path in files.items() if name not in self._files]
-        shared = [] if self.summary else [p for p in spare if len(spare) == 1 or is_for_a_rig(p)]
-        for camera in cameras:
-            later = self._files_in(self.folder / CALIBRATION / camera.name, INTRINSICS_SUFFIXES)
-            self._later[camera.name] = later
-            own = [files[camera.name]] if camera.name in files else list(later.values())
-            if path := next(
-                iter(own or [p for p in shared if len(cameras) == 1 or is_for_a_rig(p)]), None
-            ):
-                spare = [other for other in spare if other != path]
-                first = next(iter(self._files[camera.name].values()))
-                camera = replace(camera, intrinsics=(info := _intrinsics(path, camera, first)))
-                if camera.looks_rectified is None and camera.role is Role.COLOUR:
-                    with suppress(BadInputError):
-                        verdict = looks_rectified(info, load_image(first, camera.encoding))
-                        camera = replace(camera, looks_rectified=verdict)
-                yield camera
-        self._skipped += [] if self.summary else spare
-
-    def _files_in(self, folder: Path, suffixes: Sequence[str]) -> dict[str, Path]:
-        """By name, in order. The others are noted as skipped."""
-        files: dict[str, Path] = {}
-        for path in sorted(folder.iterdir()) if folder.is_dir() else []:
-            if path.name[0] == "." or path.name.startswith("timestamps") or path.is_dir():
-                continue
-            if (
-                path.suffix.lower() not in suffixes
-                or files.setdefault(_name_of(path), path) != path
-            ):
-                self._skipped.append(path)
-        return {name: files[name] for name in sorted(files, key=_in_order)}
 
     def _stream(self, name: str, kind: Kind) -> Stream:
         entry = self.summary.streams.get(name) if self.summary else None
@@ -352,26 +292,7 @@ class FolderFrames(AlignedFrames):
                 "one name in every stream, as in image/front/000000.png and "
                 "pointcloud/top/000000.pcd."
             )
-        return sorted(names, key=_in_order)
-
-
-def _name_of(file: Path) -> str:
-    """nuScenes names its clouds `.pcd.bin`."""
-    return file.stem.removesuffix(".pcd")
-
-
-def _in_order(name: str) -> tuple[float, int, str]:
-    """Names that are stamps go by their value, and frame 10 comes after frame 9."""
-    return float(name) if re.fullmatch(r"[0-9]+(\.[0-9]+)?", name) else np.inf, len(name), name
-
-
-def _intrinsics(path: Path, camera: Stream, image: Path | None) -> Intrinsics:
-    size = None
-    with suppress(BadInputError):  # raised again when a frame needs the file
-        if image:
-            height, width = load_image(image, camera.encoding).shape[:2]
-            size = width, height
-    return read_intrinsics(path, camera.name, size)
+        return sorted(names, key=in_name_order)
 
 
 def _read_samples(path: Path) -> dict[str, Array]:

@@ -9,9 +9,13 @@ from pathlib import Path
 import numpy as np
 
 from carla_sync.dataset.links import PoseTrack
+from carla_sync.dataset.matching_options import DEFAULT_THRESHOLD_NS
 from carla_sync.errors import BadInputError
+from carla_sync.sync.synchroniser import NO_MATCH, match
 
 STAMPS_FILE, POSES_FILE = "timestamps.txt", "poses.txt"
+# Files of one name that lie further apart in time are not of one frame.
+_ONE_FRAME_NS = 100_000_000
 # As KITTI writes them. They are taken as UTC.
 _DATE = re.compile(r"(\d{4}-\d\d-\d\d)[ T](\d\d:\d\d:\d\d)(\.\d+)?Z?")
 # A number from this size on is a date in that many nanoseconds, and a smaller one is seconds.
@@ -45,6 +49,22 @@ def read_stamps(path: Path, files: Mapping[str, Path]) -> dict[str, int]:
             "and then the file's name or nothing."
         )
     return stamps_ns
+
+
+def paired_by_time(reference_ns: Mapping[str, int], own_ns: Mapping[str, int]) -> dict[str, str]:
+    """By the reference's frame, the name of a stream's file. Stamps go by name, and equal names
+    pair unless the stamps show that they mean nothing."""
+    shared = [name for name in reference_ns if name in own_ns]
+    is_near = all(abs(own_ns[name] - reference_ns[name]) <= _ONE_FRAME_NS for name in shared)
+    is_alike = 2 * len(shared) > min(len(own_ns), len(reference_ns))
+    if own_ns.keys() == reference_ns.keys() or (is_alike and is_near):
+        return {name: name for name in shared}
+    both = {"reference": reference_ns, "own": own_ns}
+    times_ns = {key: np.array(list(stamps_ns.values())) for key, stamps_ns in both.items()}
+    chosen = match(times_ns, "reference", DEFAULT_THRESHOLD_NS)
+    frames, names = list(reference_ns), list(own_ns)
+    pairs = zip(chosen["reference"], chosen["own"], strict=True)
+    return {frames[at]: names[own] for at, own in pairs if own != NO_MATCH}
 
 
 def read_poses(path: Path, frame_id: str) -> PoseTrack:

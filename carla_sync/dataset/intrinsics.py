@@ -177,6 +177,11 @@ def is_for_a_rig(path: Path) -> bool:
     return bool(_KITTI.search(text := _text(path)) or re.search(r"^cam\d+:", text, re.MULTILINE))
 
 
+def mentions_intrinsics(path: Path) -> bool:
+    words = "camera_?matrix|intrinsics|opencv-matrix"
+    return is_for_a_rig(path) or bool(re.search(words, _text(path), re.IGNORECASE))
+
+
 def _text(path: Path) -> str:
     """Empty if it cannot be read, which `read_document` then explains."""
     with suppress(OSError), path.open(encoding="utf-8-sig", errors="replace") as file:

@@ -17,7 +17,12 @@ from carla_sync.dataset.sweeps import Deskewing, Sweep, load_sweep, time_ns_of
 from carla_sync.errors import BadInputError, Note, Option
 from carla_sync.geometry.trajectories import NoPose, deskew
 from carla_sync.geometry.transforms import Array, inverse, transform_points
-from carla_sync.messages.point_times import PointTimes, UnusablePointTimes, point_times
+from carla_sync.messages.point_times import (
+    SHARE_OF_SWEEP,
+    PointTimes,
+    UnusablePointTimes,
+    point_times,
+)
 
 _SAYS_DESKEWED = re.compile(r"de_?skew|undistort|(?<!un)(rectified|compensated|corrected)", re.I)
 # No sensor on a vehicle has most of its points further off.
@@ -27,8 +32,9 @@ _PAIR_NS, _LONGEST_PAIR_NS = 450_000_000, 2_500_000_000
 # Readings that move a point this far off by less than this cannot be told apart.
 _LEVER_M, _TELLING_M = 10.0, 0.03
 _LEAST_POINTS, _MOST_POINTS, _QUERIES = 1000, 40_000, 3000
-# Another reading is taken if it leaves no more than this share of the blur, or of the misfit.
-_BLUR_SHARE, _MISFIT_SHARE = 1 / 3, 0.7
+# Another reading is taken if it leaves no more than this share of the rings' blur, of the walls'
+# misfit, or of the error in the motion.
+_BLUR_SHARE, _MISFIT_SHARE, _ERROR_SHARE = 1 / 3, 0.85, 0.6
 _VOXEL_M, _NEIGHBOURS, _FLAT_M, _OUTLIER_M = 0.15, 8, 0.03, 0.2
 
 Pair = tuple[Capture, Capture]
@@ -96,21 +102,15 @@ class SweepReader:
         sweep_ns = round((times.last_s - times.first_s) * 1e9)
         pairs = list(_pairs(own))
         fastest = _most_telling(pairs, [self._skew_m(first, sweep_ns) for first, _ in pairs])
-        if by_rings := self._by_rings(fastest[0][0]) if fastest else None:
-            return None, by_rings
-        raw = self._deskewing
-        still = replace(raw, deskewed_to="stamp")
-        readings, telling = ([raw, still], fastest) if by_rings is None else ([raw], [])
+        instant = self._by_rings(fastest[0][0]) if fastest else None
+        if instant is None:
+            instant = self._by_walls(fastest)
+        if instant or (instant is None and _SAYS_DESKEWED.search(str(self._stream))):
+            return None, instant or "stamp"
+        if times.is_absolute or times.stamp_marks != "start":
+            return None, None
         changing = _most_telling(pairs, [self._change_m(pair, sweep_ns) for pair in pairs])
-        if changing and not times.is_absolute and times.stamp_marks == "start":
-            readings += [replace(raw, stamp_marks=marks) for marks in ("middle", "end")]
-            telling = changing
-        misfits = dict(zip(readings, self._misfits_m(telling, readings), strict=True))
-        best = min(readings, key=misfits.__getitem__)
-        if misfits[best] < _MISFIT_SHARE * misfits[raw]:
-            return best.stamp_marks, best.deskewed_to
-        is_raw = by_rings == "" or misfits[raw] < _MISFIT_SHARE * misfits[still]
-        return None, "stamp" if not is_raw and _SAYS_DESKEWED.search(str(self._stream)) else None
+        return self._stamp_marks(changing, sweep_ns), None
 
     def _times(self, capture: Capture) -> PointTimes | None:
         with suppress(BadInputError, UnusablePointTimes):
@@ -164,23 +164,50 @@ class SweepReader:
 
         return deskew(xyz, offsets_s, time_ns, undone)
 
-    def _misfits_m(self, pairs: Sequence[Pair], readings: Sequence[Deskewing]) -> Array:
-        """For each reading, how far apart two sweeps put the same surfaces, summed over pairs."""
-        misfits = np.zeros(len(readings))
+    def _by_walls(self, pairs: Sequence[Pair]) -> str | None:
+        """Answers as `_by_rings` does. Under the right reading, two sweeps have the same shape."""
+        readings = self._deskewing, replace(self._deskewing, deskewed_to="stamp")
+        misfits_m = []
         for pair in pairs:
             with suppress(NoPose, BadInputError):
                 loaded = [replace(capture, load=capture.load().view) for capture in pair]
-                found = [self._misfit_m(loaded, reading) for reading in readings]
-                misfits += found if np.isfinite(found).all() else 0
-        return misfits
+                misfits_m.append([self._register(loaded, reading)[1] for reading in readings])
+        raw, still = np.reshape([m for m in misfits_m if np.isfinite(m).all()], (-1, 2)).T
+        for verdict, own, other in (("", raw, still), ("stamp", still, raw)):
+            if own.sum() < _MISFIT_SHARE * other.sum() and (own < other).all():
+                return verdict
+        return None
 
-    def _misfit_m(self, pair: Sequence[Capture], reading: Deskewing) -> float:
+    def _stamp_marks(self, pairs: Sequence[Pair], sweep_ns: int) -> str | None:
+        """The sweeps show how the LiDAR moved between them, and the poses when it moved so."""
+        errors_m = np.zeros(len(SHARE_OF_SWEEP))
+        for pair in pairs:
+            first_ns, second_ns = (time_ns_of(capture) or 0 for capture in pair)
+            with suppress(NoPose, BadInputError):
+                measured, misfit_m = self._register(pair, self._deskewing)
+                shifts_ns = (round(share * sweep_ns) for share in SHARE_OF_SWEEP.values())
+                motions = [self._motion(first_ns - ns, second_ns - ns) for ns in shifts_ns]
+                if np.isfinite(misfit_m):
+                    errors_m += [_size_m(inverse(measured) @ motion) for motion in motions]
+        is_clear = errors_m.min() < _ERROR_SHARE * errors_m[0] - _TELLING_M
+        return list(SHARE_OF_SWEEP)[int(errors_m.argmin())] if is_clear else None
+
+    def _register(self, pair: Sequence[Capture], reading: Deskewing) -> tuple[Array, float]:
+        """The first sweep from the second, and how far apart their walls then are: NaN if they
+        show too few. The poses give only the start, since their errors would hide the rest."""
+        import small_gicp
+
         first, second = (load_sweep(capture, self.tree, reading) for capture in pair)
-        if not (first.is_deskewed and second.is_deskewed):
-            return np.nan
         motion = self._motion(first.time_ns or 0, second.time_ns or 0)
+        target, source = _thinned(first.xyz).astype(float), _thinned(second.xyz).astype(float)
+        is_deskewed = first.is_deskewed and second.is_deskewed
+        if not is_deskewed or min(len(target), len(source)) < _LEAST_POINTS:
+            return motion, np.nan
+        motion = small_gicp.align(
+            target, source, motion, downsampling_resolution=2 * _VOXEL_M
+        ).T_target_source
         up = self.tree.world_from(self.frame_id, first.time_ns or 0)[0, 2, :3]
-        return _off_walls_m(transform_points(motion, second.xyz), first.xyz, up)
+        return motion, _off_walls_m(transform_points(motion, source), target, up)
 
 
 def _pairs(captures: Sequence[Capture]) -> Iterator[Pair]:
@@ -213,17 +240,14 @@ def _off_walls_m(points: Array, surfaces: Array, up: Array) -> float:
     """The mean distance of points from upright flat patches. A road fits any reading."""
     from scipy.spatial import cKDTree
 
-    if min(len(points), len(surfaces)) < _LEAST_POINTS:
-        return np.nan
-    points, surfaces = _thinned(points), _thinned(surfaces)
     points = points[:: len(points) // _QUERIES + 1]
-    apart_m, nearest = cKDTree(surfaces).query(points, min(_NEIGHBOURS, len(surfaces)))
-    patches = surfaces[nearest.reshape(len(points), -1)].astype(float)
+    apart_m, nearest = cKDTree(surfaces).query(points, _NEIGHBOURS)
+    patches = surfaces[nearest]
     centres = patches.mean(axis=1)
     spread = patches - centres[:, None]
     variances, axes = np.linalg.eigh(spread.transpose(0, 2, 1) @ spread / _NEIGHBOURS)
     is_flat = (variances[:, 0] < _FLAT_M**2) & (variances[:, 1] > (2 * _FLAT_M) ** 2)
-    is_near = apart_m.reshape(len(points), -1)[:, 0] < 2 * _OUTLIER_M
+    is_near = apart_m[:, 0] < 2 * _OUTLIER_M
     walls = is_flat & is_near & (abs(axes[:, :, 0] @ up) < 0.5)
     off_m = abs(((points - centres) * axes[:, :, 0]).sum(axis=1))[walls]
     return float(off_m.clip(max=_OUTLIER_M).mean()) + 1e-3 if len(off_m) >= 30 else np.nan

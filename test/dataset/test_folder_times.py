@@ -58,6 +58,7 @@ def test_streams_of_different_rates_pair_by_time(tmp_path):
         ("image/front/timestamps.txt", "1.0\nnan\n3.0", "line 2: 'nan' is not a stamp"),
         ("poses.txt", "1 0 0 0 0 1 0 0 0 0 1 0", "line 1 is not a pose in TUM's format"),
         ("pointcloud/front/3.ply", "ply", "3.ply cannot be used"),
+        ("calibration/notes.txt", "Taken in May.", "notes.txt cannot be used"),
         ("image/front/0.tif", "", "0.tif cannot be used"),
     ],
 )
