@@ -32,9 +32,9 @@ _PAIR_NS, _LONGEST_PAIR_NS = 450_000_000, 2_500_000_000
 # Readings that move a point this far off by less than this cannot be told apart.
 _LEVER_M, _TELLING_M = 10.0, 0.03
 _LEAST_POINTS, _MOST_POINTS, _QUERIES = 1000, 40_000, 3000
-# Another reading is taken if it leaves no more than this share of the rings' blur, of the walls'
-# misfit, or of the error in the motion.
-_BLUR_SHARE, _MISFIT_SHARE, _ERROR_SHARE = 1 / 3, 0.85, 0.6
+# Another reading is taken if it leaves no more than this share of the rings' blur, or of the error
+# in the motion; or if the shares by which it brings each pair's walls closer add up to this.
+_BLUR_SHARE, _ERROR_SHARE, _CLOSER = 1 / 3, 0.6, 0.2
 _VOXEL_M, _NEIGHBOURS, _FLAT_M, _OUTLIER_M = 0.15, 8, 0.03, 0.2
 
 Pair = tuple[Capture, Capture]
@@ -174,7 +174,7 @@ class SweepReader:
                 misfits_m.append([self._register(loaded, reading)[1] for reading in readings])
         raw, still = np.reshape([m for m in misfits_m if np.isfinite(m).all()], (-1, 2)).T
         for verdict, own, other in (("", raw, still), ("stamp", still, raw)):
-            if own.sum() < _MISFIT_SHARE * other.sum() and (own < other).all():
+            if len(own) and (own < other).all() and (1 - own / other).sum() > _CLOSER:
                 return verdict
         return None
 

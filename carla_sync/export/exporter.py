@@ -119,12 +119,14 @@ class BagExport:
         return np.where(self.frames.matched[stream] == NO_MATCH, np.inf, abs(own - reference))
 
     def is_nearest(self, stream: str) -> Array:
-        """For each frame, whether it is the nearest of those that share this stream's message."""
-        numbers, nearest_first = (
-            self.frames.matched[stream],
-            self.gaps_ns(stream).argsort(kind="stable"),
-        )
-        chosen = nearest_first[np.unique(numbers[nearest_first], return_index=True)[1]]
+        """For each frame, whether it is the nearest of those that share this stream's message.
+        LiDARs that share a topic do not compete."""
+        frames = self.frames
+        numbers, nearest_first = frames.matched[stream], self.gaps_ns(stream).argsort(kind="stable")
+        sensors = frames.bag.topics[frames.streams[frames.reference].topic].frame_numbers
+        own = 0 * numbers if sensors is None else sensors[frames.matched[frames.reference]]
+        keys = np.column_stack([numbers, own])[nearest_first]
+        chosen = nearest_first[np.unique(keys, axis=0, return_index=True)[1]]
         return np.isin(np.arange(len(numbers)), chosen) & (numbers != NO_MATCH)
 
     def frame_indices(self) -> Iterator[int]:

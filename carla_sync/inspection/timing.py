@@ -109,6 +109,8 @@ class TopicTiming:
         period = self.period_ns
         if not (self.is_sensor and self.is_stamped and period and len(self.topic) >= _MIN_FOR_GAPS):
             return np.zeros(0, np.int64)
+        if len(self.topic.frame_ids) > 1:
+            return np.zeros(0, np.int64)  # several sensors, each at its own phase
         cycles = self._steps_ns / period
         if np.mean(abs(cycles - np.maximum(np.rint(cycles), 1)) < 0.25) < 0.75:
             return np.zeros(0, np.int64)  # it reports on events, not at a rate

@@ -22,7 +22,7 @@ inv = np.linalg.inv
 
 
 def codes(bag):
-    return {finding["code"] for finding in inspected(bag)["findings"]} - {"gaps"}
+    return {finding["code"] for finding in inspected(bag)["findings"]}
 
 
 def swerving(time_s):
@@ -67,7 +67,8 @@ def test_each_cloud_of_a_shared_topic_is_placed_by_its_own_frame(tmp_path):
     run("unpack", bag, "-o", tmp_path / "folder")
     for source in (bag, tmp_path / "folder"):
         assert max(error_px(source, pixels_of(mounted()), frame) for frame in range(3)) < 1e-3
-    assert "mixed-frames" in codes(bag)
+    assert codes(bag) == {"mixed-frames"}
+    assert drives.export("kitti", tmp_path / "kitti", bag)["bags"][0]["samples"] == 4
 
 
 def test_a_cloud_in_millimetres_is_refused(tmp_path):
