@@ -3,6 +3,7 @@
 import csv
 import io
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
@@ -72,6 +73,11 @@ class BevExporter:
         frames = bag.frames
         lidar = frames.streams[frames.reference]
         sweeps = SweepReader(frames, lidar, self._deskewing)
+        with suppress(BadInputError):  # counted with its frame
+            # Poses serve only to de-skew, and odometry takes time.
+            has_point_times = sweeps.load(frames[0].captures[lidar.name]).offsets_s is not None
+            if has_point_times and bag.supply_poses(self._deskewing):
+                sweeps = SweepReader(frames, lidar, self._deskewing)
         tree = sweeps.tree
         bag.notes += sweeps.notes
         bag.note(

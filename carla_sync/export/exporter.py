@@ -12,13 +12,14 @@ from pydantic import field_serializer
 from carla_sync import __version__
 from carla_sync.bags.bag import Bag
 from carla_sync.bags.bag_files import list_parts
+from carla_sync.calibration.lidar_odometry import LidarTrajectory, follow_lidar, supply_poses
 from carla_sync.dataset.bag_frames import BagFrames
 from carla_sync.dataset.catalogue import Role
 from carla_sync.dataset.folder_frames import is_unpacked_folder
 from carla_sync.dataset.ground_truth import GroundTruth
 from carla_sync.dataset.matching_options import Matching
 from carla_sync.dataset.projection import ProjectionOptions, Projector
-from carla_sync.dataset.sweeps import SweepTally, time_ns_of
+from carla_sync.dataset.sweeps import Deskewing, SweepTally, time_ns_of
 from carla_sync.errors import BadInputError, CarlaSyncError, Note, Option
 from carla_sync.export.split import Side, Split
 from carla_sync.files.output import new_folder, write_new
@@ -101,6 +102,17 @@ class BagExport:
                 "a LiDAR, and make that the reference.",
                 Option("reference"),
             )
+
+    def supply_poses(self, deskewing: Deskewing, *, in_one_world: bool = False) -> bool:
+        """Whether the bag had no poses, and now has those of its LiDAR's odometry. Each stretch
+        between gaps has a world of its own, so one world is the longest stretch."""
+        frames, lidar = self.frames, self.frames.streams[self.frames.reference]
+
+        def follow() -> list[LidarTrajectory]:
+            found = follow_lidar(frames, lidar, deskewing, is_whole=True)
+            return sorted(found, key=lambda own: len(own.times_ns))[-1:] if in_one_world else found
+
+        return lidar.role is Role.LIDAR and supply_poses(frames, lidar, follow) is not None
 
     def frame_sides(self) -> list[Side | None]:
         """For each frame, its side of the split, or None in the gap between the two."""

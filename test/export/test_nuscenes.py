@@ -9,7 +9,7 @@ from carla_sync.export.nuscenes.timing import key_frame_choices
 from support import drives
 from support.data import public_data
 from support.drives import export, pose
-from support.foreign_bags import MS, T0, run, write_bag
+from support.foreign_bags import MS, T0, republished, run, write_bag
 from support.recordings import moved
 from support.rigs import make_rig, sensor
 from support.worlds import car, record, scene, straight, wall
@@ -229,6 +229,27 @@ def test_a_real_bag_in_utm_with_distortion_projects_onto_its_spot(tmp_path):
     bright = np.argwhere(cv2.imread(str(tmp_path / "out" / camera["filename"]))[..., 0] > 127)
     assert bright.mean(axis=0)[::-1] == pytest.approx(pixel, abs=1)
     assert point[3:] == pytest.approx((77, 0))
+
+
+def test_a_bag_with_no_poses_gets_those_of_its_lidar(tmp_path):
+    lidar = sensor("lidar", sweep="raw")
+    recorded = record(
+        tmp_path / "in", make_rig(lidar, sensor("rgb"), duration=2.4, traffic_density=0)
+    )
+
+    def without_poses(topic):
+        return None if topic in ("/tf", "/carla/hero/odometry") else topic
+
+    bag = republished(recorded.folder, tmp_path / "bare", rename=without_poses)
+    export("nuscenes", tmp_path / "out", bag)
+    poses = sorted(tables_of(tmp_path / "out")["ego_pose"], key=lambda pose: pose["timestamp"])
+    ends = poses[0], poses[-1]
+    found = np.linalg.solve(*map(placed, ends))
+    true = np.linalg.solve(*(recorded.map_from("ego_vehicle", p["timestamp"] * 1000) for p in ends))
+    assert true[0, 3] > 1.5 and found == pytest.approx(true, abs=0.05)
+    for layout in ("kitti", "bev"):
+        (summary,) = export(layout, tmp_path / layout, bag)["bags"]
+        assert summary["samples"] == 24 and "de-skewed to its stamp" in " ".join(summary["notes"])
 
 
 def test_without_poses_nuscenes_is_refused_and_kitti_says_so(tmp_path):

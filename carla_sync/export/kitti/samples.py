@@ -82,6 +82,8 @@ class KittiExporter:
 class _FrameConverter:
     def __init__(self, bag: BagExport, projection: ProjectionOptions) -> None:
         self._bag, self._truth = bag, bag.truth
+        # Odometry may not reach every frame, and the others are no worse off than without it.
+        self._may_lack_poses = bag.supply_poses(projection.deskewing)
         self._projector = projector = Projector(bag.frames, projection)
         self._lidar, tree = projector.lidar, projector.tree
         try:
@@ -167,7 +169,7 @@ class _FrameConverter:
             rectifier = self._rectifiers[name](view.lens)
             files[place] = partial(_png, rectifier, self._scales[name], pixels)
             lenses.append(rectifier.lens)
-            if view.uncompensated and projector.tree.track:
+            if view.uncompensated and projector.tree.track and not self._may_lack_poses:
                 raise NoPose(view.uncompensated)
             rectified_from_lidar.append(
                 rigid(self._turns[name], (0, 0, 0)) @ view.camera_from_lidar

@@ -51,6 +51,7 @@ class SceneWriter:
     ) -> None:
         self._name, self._shared, self._tables, self._bag = name, shared, shared.tables, bag
         self._frames = frames = bag.frames
+        bag.supply_poses(projection.deskewing, in_one_world=True)
         projector = projector_of(bag, projection)
         self._tree = tree = projector.tree
         if not tree.track:
