@@ -225,12 +225,12 @@ class _AwaitedTopic:
                     self.due.append([frame.reference_stamp_ns, *frame.stamps_ns.values()])
 
     def has_answered(self) -> bool:
-        if self._is_answered():
+        if not self._unanswered():
             return True
         if self._node.count_publishers(self.topic):
             return False
         self._node.take_arrived()  # it may have left straight after its last answer
-        if not self._is_answered():
+        if self._unanswered():
             raise CarlaSyncError(f"The node that publishes {self.topic} is gone; see its output.")
         return True
 
@@ -238,15 +238,14 @@ class _AwaitedTopic:
         return f"a publisher of {self.topic}"
 
     def describe_wait(self) -> str:
-        what = f"{self.topic} to answer the frame at {self.due[-1][0] / 1e9:.9f} s"
+        what = f"{self.topic} to answer the frame at {self._unanswered()[0][0] / 1e9:.9f} s"
         if self.heard and self.heard[-1] is not None:
             what += f" (its last message is stamped {self.heard[-1] / 1e9:.9f} s)"
         return what
 
-    def _is_answered(self) -> bool:
-        return self.heard.count(None) >= len(self.due) or all(
-            any(stamp_ns in self.heard for stamp_ns in stamps_ns) for stamps_ns in self.due
-        )
+    def _unanswered(self) -> list[list[int]]:
+        still_due = self.due[self.heard.count(None) :]
+        return [stamps_ns for stamps_ns in still_due if set(stamps_ns).isdisjoint(self.heard)]
 
     def _hear(self, message: Any) -> None:
         header = getattr(message, "header", message)

@@ -45,14 +45,14 @@ def test_a_slow_node_that_starts_late_gets_every_frame_live_and_in_replay(
 
 
 def test_a_frame_is_what_each_node_takes_even_through_another_node(start, tmp_path):
-    """Neither camera has the LiDAR's rate, and the aligned one is decided a tick late."""
+    """Neither camera has the LiDAR's rate, so aligned frames come late, and two at a time."""
     cameras = sensor("rgb", rate_hz=12), sensor("rgb", id="slow", rate_hz=5, optional=True)
     rig = write_rig(tmp_path / "rig.yaml", *cameras, sensor("lidar"))
     first = start(*program("answerer", f"{P}/slow/image", "/boxes"))
     second = start(
         *program("answerer", "/boxes", "/plan", "--second-stage", "--headerless", "--delay", 0.3)
     )
-    aligned = start(*program("answerer", "/sync/rgb/image", "/done", "--delay", 0.2))
+    aligned = start(*program("answerer", "/sync/rgb/image", "/done", "--delay", 0.2, "--queue", 2))
     start(*launch(rig=rig, output="bag", wait_for="/plan,done", speed="max")).succeeds()
     recorded = Recorded(tmp_path / "bag")
     assert_saw(first, recorded["slow/image"])

@@ -1,4 +1,4 @@
-"""A perception node on default settings with a queue of one. It looks up each message's pose at
+"""A perception node on default settings with a short queue. It looks up each message's pose at
 its stamp, takes its time, and answers. It prints what it saw on SIGINT."""
 
 import argparse
@@ -20,6 +20,7 @@ parser = argparse.ArgumentParser()
 parser.add_argument("source")
 parser.add_argument("answer")
 parser.add_argument("--delay", type=float, default=0)
+parser.add_argument("--queue", type=int, default=1)
 parser.add_argument("--headerless", action="store_true")
 parser.add_argument("--second-stage", action="store_true", help="Takes another one's answers.")
 parser.add_argument("--stuck-after", type=int, help="From then on it repeats an old stamp.")
@@ -43,7 +44,8 @@ rclpy.init(signal_handler_options=SignalHandlerOptions.NO)
 node = rclpy.create_node(f"answers_{options.answer.strip('/')}")
 seen, headers, transforms = [], [], Buffer()
 publisher = node.create_publisher(Empty if options.headerless else PointStamped, options.answer, 1)
-node.create_subscription(PointStamped if options.second_stage else Image, options.source, answer, 1)
+source_type = PointStamped if options.second_stage else Image
+node.create_subscription(source_type, options.source, answer, options.queue)
 listener = TransformListener(transforms, node)
 while not stop.is_set():
     rclpy.spin_once(node, timeout_sec=0.1)
