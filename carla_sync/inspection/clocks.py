@@ -21,6 +21,7 @@ _FIRST_DATE_NS = 10**18
 _MAX_DRIFT_PPB = 500_000
 # Sensors this close in rate were meant to run together; free-running ones slip faster.
 _MAX_SLIP_PPB = 20_000
+_FEWEST_PAIRS = 3
 
 
 class ClockComparison:
@@ -74,7 +75,8 @@ class ClockComparison:
             gaps_ns = self.pair_gaps_ns(sensor)
             missed_ns = gaps_ns[abs(gaps_ns) > threshold_ns]
             # A camera that is merely slower than the reference still pairs most of its own images.
-            if 2 * (len(gaps_ns) - len(missed_ns)) >= min(len(gaps_ns), len(sensor.stamps_ns)):
+            possible = min(len(gaps_ns), len(sensor.stamps_ns))
+            if possible < _FEWEST_PAIRS or 2 * (len(gaps_ns) - len(missed_ns)) >= possible:
                 continue
             gap_ns = round(int(np.sort(missed_ns)[len(missed_ns) // 2]), -5)
             message = (

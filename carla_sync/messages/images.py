@@ -120,10 +120,7 @@ def decode_image(payload: Payload, encoding: str | None = None) -> DecodedImage:
             if not _FED_AS_RGB.search(stored.encoding):
                 return stored
             # The file itself has red and blue swapped, so it cannot be passed on as it is.
-            pixels = decode_file(image.data)
-            if pixels.ndim == 3:
-                pixels[..., [0, 2]] = pixels[..., [2, 0]]
-            return DecodedImage(frame_id, stored.encoding.partition(";")[0], pixels)
+            return DecodedImage(frame_id, stored.encoding.partition(";")[0], stored.pixels())
     raise DecodeError(
         f"its format {image.format!r} is not JPEG, PNG or TIFF, so republish it as raw images first"
     )
@@ -134,6 +131,8 @@ def decode_image_file(data: Array, image_format: str = "") -> Array:
     mosaic = re.match(r"bayer_(\w{4})\d+;", image_format)
     if mosaic and mosaic[1] in _BAYER and pixels.ndim == 2:
         return cv2.cvtColor(pixels, _BAYER[mosaic[1]])
+    if _FED_AS_RGB.search(image_format) and pixels.ndim == 3:
+        pixels[..., [0, 2]] = pixels[..., [2, 0]]
     return pixels
 
 

@@ -71,6 +71,15 @@ def test_each_cloud_of_a_shared_topic_is_placed_by_its_own_frame(tmp_path):
     assert drives.export("kitti", tmp_path / "kitti", bag)["bags"][0]["samples"] == 4
 
 
+def test_a_cloud_with_no_frame_needs_extrinsics(tmp_path):
+    drive = Recording()
+    drive.cloud(0, frame="")
+    drive.image(0)
+    drive.info(0)
+    said = run("overlay", drive.write(tmp_path), "-o", tmp_path / "out", code=2)
+    assert "no transform links it to lidar_points" in said and "--extrinsics" in said
+
+
 def test_a_cloud_in_millimetres_is_refused(tmp_path):
     drive = Recording()
     drive.cloud(0, 1000 * POINTS)
