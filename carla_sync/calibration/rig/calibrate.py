@@ -35,6 +35,7 @@ from carla_sync.runtime import Progress
 SensorKind = Literal["vehicle", "camera", "lidar", "imu"]
 _KINDS: dict[Role, SensorKind] = {Role.COLOUR: "camera", Role.LIDAR: "lidar", Role.IMU: "imu"}
 _ROAD_SWEEPS = 30
+_BY_ITSELF = " To start from a file, calibrate this sensor by itself."
 
 
 class RigPart(Result):
@@ -67,7 +68,9 @@ class RigPart(Result):
         try:
             self.calibration = found = job()
         except CarlaSyncError as error:
-            self.warnings = [Note("no-result", error.sentence, error.options)]
+            options = tuple(option for option in error.options if option.name != "initial")
+            hint = "" if options == error.options else _BY_ITSELF
+            self.warnings = [Note("no-result", error.sentence + hint, options)]
             return
         self.file, self.warnings = f"{self.name}.yaml", found.warnings
         if "rotation" in found.uncertainty.unknown:
