@@ -11,7 +11,7 @@ from pydantic import ConfigDict, Field, PlainSerializer, SkipValidation
 from carla_sync.alignment.drawing import draw_points
 from carla_sync.calibration.uncertainty import Uncertainty, change_between, is_improvement
 from carla_sync.dataset.catalogue import Stream
-from carla_sync.dataset.extrinsics import publisher_arguments, transform_from_lidar
+from carla_sync.dataset.extrinsics import LIKE_TF, publisher_arguments, transform_from_lidar
 from carla_sync.dataset.image_display import as_bgr
 from carla_sync.dataset.transform_buffer import TransformBuffer
 from carla_sync.errors import BadInputError, Note
@@ -110,6 +110,8 @@ class ExtrinsicCalibration(Calibration):
     lidar_frame: str = Field(exclude=True)
     sensor_from_lidar: SkipValidation[Array] = Field(exclude=True)
     uncertainty: SkipValidation[Uncertainty] = Field(exclude=True)
+    # Set where the file would mean something else without it.
+    is_like_tf: bool = Field(default=False, exclude=True)
 
     @classmethod
     def read_start(cls, path: Path | None) -> Array | None:
@@ -138,6 +140,7 @@ class ExtrinsicCalibration(Calibration):
             "lidar_frame": self.lidar_frame,
             f"{self.SENSOR}_from_lidar": plain(self.sensor_from_lidar, 9),
             f"lidar_from_{self.SENSOR}": plain(inverse(self.sensor_from_lidar), 9),
+            **({LIKE_TF: True} if self.is_like_tf else {}),
             "standard_deviations": {
                 "rotation_deg": plain(self.uncertainty.rotation_deg),
                 "translation_m": plain(self.uncertainty.translation_m),

@@ -32,7 +32,12 @@ from carla_sync.dataset.catalogue import Role
 from carla_sync.dataset.extrinsics import read_extrinsics
 from carla_sync.dataset.frames import AlignedFrames
 from carla_sync.dataset.matching_options import Matching
-from carla_sync.dataset.projection import ProjectionOptions, Projector, camera_model_of
+from carla_sync.dataset.projection import (
+    ProjectionOptions,
+    Projector,
+    camera_model_of,
+    needs_like_tf,
+)
 from carla_sync.dataset.sweeps import Deskewing
 from carla_sync.errors import BadInputError, CarlaSyncError, Note, Option
 from carla_sync.geometry.transforms import Array, inverse
@@ -105,6 +110,7 @@ def calibrate_scene(
             sensor_frame=seeing.frame_id or seeing.name,
             lidar_frame=scanning.frame_id or scanning.name,
             sensor_from_lidar=inverse(camera_model_of(seeing, rectified)[1]) @ mount,
+            is_like_tf=needs_like_tf(seeing, rectified),
             uncertainty=uncertainty,
             time_offset_s=offset_s if is_timed else None,
             time_offset_deviation_s=delay_deviation_s if is_timed else None,

@@ -19,6 +19,7 @@ from carla_sync.messages.kinds import Kind
 
 # A matrix copied with three decimals is still a rotation.
 _ROUNDING = 5e-3
+LIKE_TF = "like_tf"
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +28,10 @@ class Extrinsics:
     # Empty if unknown.
     camera_frame: str = ""
     lidar_frame: str = ""
+    # Whether it leads to the frame that the images name, as a link on tf does. Otherwise it leads
+    # to a raw image's lens, or to the camera that P counts its baseline from. Only for a stereo
+    # camera do these differ.
+    is_like_tf: bool = False
 
 
 def publisher_arguments(parent_from_child: Array, parent: str, child: str) -> str:
@@ -46,7 +51,11 @@ def read_extrinsics(path: Path) -> Extrinsics:
             "LiDAR to the camera's optical frame."
         )
     names = (frame_name(str(content.get(key) or "")) for key in ("camera_frame", "lidar_frame"))
-    return Extrinsics(transform_from_lidar(path, content, "camera"), *names)
+    return Extrinsics(transform_from_lidar(path, content, "camera"), *names, is_like_tf(content))
+
+
+def is_like_tf(content: Mapping[str, Any]) -> bool:
+    return str(content.get(LIKE_TF)).lower() == "true"
 
 
 def transform_from_lidar(path: Path, content: dict[str, Any], sensor: str) -> Array:
@@ -98,7 +107,7 @@ class GivenMounts:
         self._streams, self._cameras, self._lidar = streams, list(cameras.values()), lidar
         self._tree, self._time_ns = tree, time_ns
         # By camera.
-        self.optical_from_lidar: dict[str, Array] = {}
+        self.files: dict[str, Extrinsics] = {}
 
     def add(self, extrinsics: Extrinsics) -> list[Note]:
         """Returns a note for each frame name in the file that is not ours."""
@@ -113,9 +122,9 @@ class GivenMounts:
             )
         notes = []
         for camera in named or self._cameras:
-            if camera.name in self.optical_from_lidar:
+            if camera.name in self.files:
                 raise BadInputError(f"Two extrinsics files are for {camera.name}; give only one.")
-            self.optical_from_lidar[camera.name] = extrinsics.camera_from_lidar
+            self.files[camera.name] = extrinsics
             frames = camera.frame_id, self._lidar.frame_id
             stated = extrinsics.camera_frame, extrinsics.lidar_frame
             notes += [

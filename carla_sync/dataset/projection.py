@@ -87,6 +87,20 @@ def camera_model_of(stream: Stream, rectified: bool | None = None) -> tuple[Came
         raise BadInputError(f"Cannot project into {name}: {error}; calibrate it again.") from None
 
 
+def mount_in_file(file: Extrinsics, stream: Stream, rectified: bool | None = None) -> Array:
+    """The image's frame from the LiDAR, as tf would have it."""
+    if file.is_like_tf or not stream.intrinsics:
+        return file.camera_from_lidar
+    frameless = replace(stream, frame_id="", baseline_in_frame_m=None)
+    from_frame, from_file = (camera_model_of(one, rectified)[1] for one in (stream, frameless))
+    return np.linalg.solve(from_frame, from_file @ file.camera_from_lidar)
+
+
+def needs_like_tf(stream: Stream, rectified: bool | None = None) -> bool:
+    """Whether a file that leads to this image's frame has to say so."""
+    return not np.allclose(mount_in_file(Extrinsics(np.eye(4)), stream, rectified), np.eye(4))
+
+
 def misnamed_notes(stream: Stream) -> list[Note]:
     """Where the data overrules a topic's name."""
     is_moot = stream.is_simulated or not stream.intrinsics or stream.intrinsics.has_one_lens
@@ -159,7 +173,10 @@ class Projector:
         given = GivenMounts(frames.streams, self.cameras, self.lidar, self.tree, first_ns)
         for extrinsics in options.extrinsics:
             self.notes += given.add(extrinsics)
-        self._given = given.optical_from_lidar
+        self._given = {
+            name: mount_in_file(file, self.cameras[name], options.rectified)
+            for name, file in given.files.items()
+        }
         for name, stream in list(self.cameras.items()):
             if name not in self._given and not self._is_mounted(stream):
                 self._lacks_mount(name)

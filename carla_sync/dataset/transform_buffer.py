@@ -24,8 +24,6 @@ from carla_sync.geometry.trajectories import NoPose, Trajectory
 from carla_sync.geometry.transforms import Array, inverse, quaternion_xyzw
 from carla_sync.sync.clocks import Times
 
-__all__ = ["FrameChoice", "PoseTrack", "StaticTransform", "TransformBuffer"]
-
 # No joint of a vehicle goes further.
 _LONGEST_JOINT_M = 2.0
 _RATE_STEP_NS = 10_000_000

@@ -22,9 +22,10 @@ from carla_sync.dataset.extrinsics import read_extrinsics
 from carla_sync.dataset.frames import Capture
 from carla_sync.dataset.image_display import as_bgr
 from carla_sync.dataset.intrinsics import Intrinsics
+from carla_sync.dataset.links import PoseTrack
 from carla_sync.dataset.projection import camera_model_of, load_image_for
 from carla_sync.dataset.sweeps import Deskewing, load_sweep
-from carla_sync.dataset.transform_buffer import PoseTrack, TransformBuffer
+from carla_sync.dataset.transform_buffer import TransformBuffer
 from carla_sync.errors import BadInputError, Option
 from carla_sync.geometry.transforms import Array, from_quaternion
 from carla_sync.messages import cdr, topics
@@ -55,7 +56,13 @@ class MonitorNode(BaseNode):
         self._lidar = self.declare("lidar", "", "Its id or topic. By default the only LiDAR.")
         self._cameras = self.declare_names("cameras", "By default all that have a camera_info.")
         file = self.declare("extrinsics", "", "A file for one camera, in place of tf's transform.")
-        self._mount = read_extrinsics(Path(file)).camera_from_lidar if file else None
+        given = read_extrinsics(Path(file)) if file else None
+        if given and given.is_like_tf:
+            raise BadInputError(
+                f"{file} is for the frame of a stereo camera, which the monitor cannot place; "
+                "check a recording with `carla-sync inspect` instead."
+            )
+        self._mount = given.camera_from_lidar if given else None
         world = self.declare("world_frame", "", "By default the first of odom, map and world.")
         self._transforms = _Transforms(self, world)
 

@@ -1,13 +1,17 @@
 """An extrinsics file of any kind, as the place of one of a bag's frames in another."""
 
 from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from carla_sync.dataset.bag_frames import BagFrames
 from carla_sync.dataset.catalogue import Catalogue, Role, streams_named
-from carla_sync.dataset.extrinsics import transform_from_lidar
+from carla_sync.dataset.extrinsics import Extrinsics, is_like_tf, transform_from_lidar
 from carla_sync.dataset.links import BODY_NAMES, stem
-from carla_sync.errors import BadInputError, Note
+from carla_sync.dataset.matching_options import Matching
+from carla_sync.dataset.projection import mount_in_file
+from carla_sync.errors import BadInputError, CarlaSyncError, Note
 from carla_sync.files.config import read_document
 from carla_sync.geometry.transforms import Array, inverse
 from carla_sync.messages.cdr import frame_name
@@ -63,9 +67,23 @@ def read_mount(path: Path, catalogue: Catalogue, frames: Collection[str]) -> Mou
         offset_ns = round(float(keys.get("time_offset_s") or 0) * 1e9)
     except (TypeError, ValueError, OverflowError):
         raise BadInputError(f"In {path}, time_offset_s is not a number; correct it.") from None
+    if word == "camera":
+        file = Extrinsics(other_from_lidar, is_like_tf=is_like_tf(keys))
+        other_from_lidar = _as_on_tf(file, other, str(keys.get("camera_frame") or ""), catalogue)
     if word == "reference":
         return Mount(path, lidar, other, other_from_lidar, False, offset_ns, notes)
     return Mount(path, other, lidar, inverse(other_from_lidar), word == "vehicle", offset_ns, notes)
+
+
+def _as_on_tf(file: Extrinsics, frame_id: str, stated: str, catalogue: Catalogue) -> Array:
+    """Where a stereo pair shares the frame, the file is the first camera's unless it says."""
+    cameras = [s for s in catalogue.of_role(Role.COLOUR) if s.frame_id == frame_id and s.intrinsics]
+    cameras.sort(key=lambda s: bool(s.intrinsics and s.intrinsics.baseline_m.any()))
+    for camera in streams_named(cameras, stated) or cameras:
+        with suppress(CarlaSyncError):  # then nothing projects into it
+            frames = BagFrames(catalogue, Matching(camera.topic, [camera.topic]))
+            return mount_in_file(file, frames.streams[frames.reference])
+    return file.camera_from_lidar
 
 
 def _frames_meant(

@@ -172,6 +172,17 @@ def test_a_baseline_is_applied_once(tmp_path, holder, image):
     for source in (bag, tmp_path / "folder"):
         assert error_px(source, truth, camera="right") < 1e-3
     assert ("baseline-twice" in codes(bag)) == holder.startswith("both")
+    # As 0.1.0 read and wrote it: to a raw image's lens, or to where P counts its baseline from.
+    is_first = image == "image_rect" and holder != "tf"
+    stored = mounted() if is_first else turn.T @ np.linalg.inv(right) @ mounted()
+    on_tf = mounted() if holder.startswith("P") else np.linalg.inv(right) @ mounted()
+    for matrix, keys in ((stored, {}), (on_tf, {"like_tf": True})):
+        file = drives.extrinsics_file(tmp_path / "e.yaml", matrix, **keys)
+        assert error_px(tmp_path / "folder", truth, extrinsics=file) < 1e-3
+    if holder == "both, alone":
+        file = drives.extrinsics_file(tmp_path / "e.yaml", stored)
+        run("rewrite", bag, "-o", tmp_path / "new", "--extrinsics", file)
+        assert error_px(tmp_path / "new", truth) < 1e-3
 
 
 @pytest.mark.parametrize("topic", ["/cam/image_raw", "/cam/image_rect", "/cam/image"])

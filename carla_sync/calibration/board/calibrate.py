@@ -29,7 +29,7 @@ from carla_sync.dataset.extrinsics import read_extrinsics
 from carla_sync.dataset.frames import AlignedFrames
 from carla_sync.dataset.intrinsics import read_intrinsics
 from carla_sync.dataset.matching_options import Matching
-from carla_sync.dataset.projection import camera_model_of
+from carla_sync.dataset.projection import camera_model_of, mount_in_file, needs_like_tf
 from carla_sync.dataset.source import open_frames
 from carla_sync.dataset.sweeps import Deskewing, load_sweep
 from carla_sync.dataset.transform_buffer import TransformBuffer
@@ -81,12 +81,12 @@ def calibrate_board(
     on_progress: Progress = lambda _: None,
 ) -> BoardCalibration:
     """`initial` is only compared with. Up to `max_sweeps` of a still board are stacked."""
-    start = read_extrinsics(initial).camera_from_lidar if initial else None
+    file = read_extrinsics(initial) if initial else None
     with open_frames(source, matching, {Role.COLOUR: camera, Role.LIDAR: lidar}) as frames:
         images, clouds = frames.chosen[Role.COLOUR], frames.chosen[Role.LIDAR]
-        model, camera_from_optical = camera_model_of(
-            _with_intrinsics(frames, images, intrinsics), rectified
-        )
+        calibrated = _with_intrinsics(frames, images, intrinsics)
+        model, camera_from_optical = camera_model_of(calibrated, rectified)
+        start = mount_in_file(file, calibrated, rectified) if file else None
         tree = TransformBuffer(frames.static_transforms, [], clouds.frame_id)
         paired = [frame for frame in frames if {images.name, clouds.name} <= frame.captures.keys()]
 
@@ -119,6 +119,7 @@ def calibrate_board(
         sensor_frame=images.frame_id or images.name,
         lidar_frame=clouds.frame_id,
         sensor_from_lidar=inverse(camera_from_optical) @ fit.camera_from_lidar,
+        is_like_tf=needs_like_tf(calibrated, rectified),
         uncertainty=solved.uncertainty,
         held_out_centre_error_m=solved.held_out_m.mean(),
         start=None if start is None else baseline,
