@@ -50,8 +50,10 @@ def read_extrinsics(path: Path) -> Extrinsics:
             f"{path} has no camera_from_lidar; give it as four rows of four numbers, from the "
             "LiDAR to the camera's optical frame."
         )
-    names = (frame_name(str(content.get(key) or "")) for key in ("camera_frame", "lidar_frame"))
-    return Extrinsics(transform_from_lidar(path, content, "camera"), *names, is_like_tf(content))
+    camera, lidar = (frame_name(str(content.get(f"{k}_frame") or "")) for k in ("camera", "lidar"))
+    return Extrinsics(
+        transform_from_lidar(path, content, "camera"), camera, lidar, is_like_tf(content)
+    )
 
 
 def is_like_tf(content: Mapping[str, Any]) -> bool:
