@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from carla_sync.dataset.bag_frames import BagFrames
 from carla_sync.dataset.catalogue import Stream, find_stream
 from carla_sync.dataset.extrinsics import read_extrinsics
 from carla_sync.dataset.frames import AlignedFrame, AlignedFrames, Capture
@@ -53,8 +54,8 @@ __all__ = [
     "open_dataset",
 ]
 
-# Of a campaign's runs, to stay within the usual limit of open files.
-_MOST_OPEN = 200
+# Of a campaign's runs, this many keep their index and poses in memory.
+_MOST_OPEN = 500
 
 PathLike = str | os.PathLike[str]
 
@@ -196,6 +197,9 @@ class Dataset:
         return self._sides[path].sides[index]
 
     def _source(self, path: Path) -> _Source:
+        last = next(reversed(self._open), path)
+        if last != path and isinstance(frames := self._open[last].frames, BagFrames):
+            frames.bag.release_files()  # or shuffled reads would fill a cache for every run
         source = self._open.pop(path, None)
         self._open[path] = source or _Source(open_frames(path, self._matching), self._options)
         if len(self._open) > _MOST_OPEN:

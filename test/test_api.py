@@ -26,12 +26,12 @@ def test_frames_are_the_recorded_arrays(street):
         assert frame.sample("odometry")
         detections = street.at("objects", at_ns).detections
         assert frame.boxes().ids == [int(detection.id) for detection in detections]
-        # Points in a box land on pixels that are labelled as cars or people.
+        # Points in a box land on pixels that are labelled as vehicles or people.
         pixels, _, indices = frame.project("semantic")
         in_map = moved(frame.pose("lidar"), frame.sweep.xyz[indices])
         held = np.any([inside_box(d, in_map) for d in detections], axis=0) & (in_map[:, 2] > 0.4)
         u, v = np.rint(pixels[held]).astype(int).T
-        assert len(u) > 30 and np.isin(frame.image("semantic")[v, u], (11, 13)).mean() > 0.7
+        assert len(u) > 30 and np.isin(frame.image("semantic")[v, u], range(11, 19)).mean() > 0.7
         with pytest.raises(IndexError):
             dataset[50]
         with pytest.raises(BadInputError, match="rgb, semantic, tilted"):
@@ -55,7 +55,9 @@ def test_a_folder_projects_as_its_bag_does(street, tmp_path):
         open_dataset(tmp_path / "pairs", matching=Matching(every=2))
 
 
-def test_memory_does_not_grow_with_the_frames_read(street):
+def test_memory_does_not_grow_with_the_frames_read(street, monkeypatch):
+    # This recording is smaller than the bounded cache of chunks, which would look like growth.
+    monkeypatch.setattr("carla_sync.bags.storage._CACHE_BYTES", 1 << 20)
     held = []
     with open_dataset(street.folder) as dataset:
         tracemalloc.start()

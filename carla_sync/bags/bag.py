@@ -120,8 +120,12 @@ class Bag:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def close(self) -> None:
+    def release_files(self) -> None:
+        """Frees their cached chunks too. The index stays, and a read opens them again."""
         self._parts.close()
+
+    def close(self) -> None:
+        self.release_files()
         with suppress(OSError):  # of a full disk, which has been reported
             self._aside.close()
 

@@ -1,6 +1,7 @@
 import json
 import pickle
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -96,6 +97,14 @@ def test_a_campaign_opens_as_one_dataset_with_that_split(campaign, monkeypatch):
         with pickle.loads(pickle.dumps(whole)) as copy, open_dataset(campaign / "noon1") as first:
             assert np.array_equal(copy[2].cloud(), first[2].cloud())
             assert np.array_equal(frames[2].cloud(), first[2].cloud())  # closed since
+
+
+def test_a_campaign_keeps_only_one_run_open(campaign):
+    with open_dataset(campaign) as dataset:
+        images = [dataset[index].image() for index in (0, 7, 30, 0)]
+        files = [link.resolve() for link in Path("/proc/self/fd").iterdir()]
+    assert sum(campaign in file.parents for file in files) == 1
+    assert np.array_equal(images[0], images[-1])
 
 
 def test_one_bag_is_cut_with_a_second_between_the_sides(street, tmp_path):
