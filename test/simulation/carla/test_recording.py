@@ -1,12 +1,16 @@
 """One rig with every kind of sensor, recorded from each release."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
+from carla_sync.geometry.handedness import CarlaPose
+from carla_sync.simulation.builtin.world import Body, standing
 from simulation.carla.runs import WARM_UP, Run, ros_position
-from simulation.carla.server import PROFILES, Server
+from simulation.carla.server import PROFILES, Server, actors
+from simulation.carla.server.town import street
 from support.recordings import P, cloud, image, inside_box, stamp, triple
 from support.rigs import KINDS, sensor
 
@@ -21,9 +25,12 @@ def runs(client, tmp_path_factory):
     given = {"lidar": {"id": "lidar", "type": KINDS["lidar"], "z": 2.4, "yaw": -90}}
     sensors = [given.get(kind) or sensor(kind) for kind in KINDS]
     folder, found = tmp_path_factory.mktemp("releases"), {}
+    town, keys = street(), {"duration": 0.8, "spawn_point": 0}
+    in_view = Body(actors.CAR, standing(CarlaPose(12, 30.25)))
+    town = replace(town, parked=[*town.parked, in_view])
     for number, (release, profile) in enumerate(PROFILES.items()):
-        with Server(profile) as server:
-            found[release] = Run(client, server, folder / str(number), *sensors, duration=0.8)
+        with Server(profile, scene=town) as server:
+            found[release] = Run(client, server, folder / str(number), *sensors, **keys)
     return found
 
 
