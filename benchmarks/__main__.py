@@ -9,6 +9,7 @@ from pathlib import Path
 from carla_sync.runtime import tune_for_large_buffers
 
 GROUPS = {
+    "server": "benchmarks.server_busy:measure",
     "cyclone": "benchmarks.launching:measure_cyclone",
     "unpack": "benchmarks.unpacking:measure",
     "window": "benchmarks.window:measure",
