@@ -40,6 +40,7 @@ class BagFrames(AlignedFrames):
         super().__init__(matching.frame_choice)
         self.catalogue = bag if isinstance(bag, Catalogue) else Catalogue(bag)
         self.bag = bag = self.catalogue.bag
+        self.ego_box = self.catalogue.sidecar.ego_box if self.catalogue.sidecar else None
         known = self.catalogue.streams.values()
         try:
             needed = {role: one_stream(known, role, name) for role, name in (needs or {}).items()}

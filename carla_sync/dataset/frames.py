@@ -13,6 +13,7 @@ from carla_sync.dataset.transform_buffer import FrameChoice, TransformBuffer
 from carla_sync.errors import Note
 from carla_sync.geometry.transforms import Array
 from carla_sync.messages.kinds import Kind
+from carla_sync.recording.sidecar import EgoBox
 
 # The sensors that a command works on: by role, the name that the user gave, if any.
 Needs = Mapping[Role, str | None]
@@ -56,6 +57,8 @@ class AlignedFrames(ABC):
     # On what was worked out from the data, and on what is lost or left out.
     notes: list[Note]
     warnings: list[Note]
+    # Where the vehicle's own body is, if a recording says.
+    ego_box: EgoBox | None = None
 
     def __init__(self, choice: FrameChoice) -> None:
         self._choice = choice

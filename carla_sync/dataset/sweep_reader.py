@@ -45,7 +45,7 @@ class SweepReader:
         self.tree = frames.transform_buffer(stream.frame_id)
         # The frame that its sweeps are in.
         self.frame_id = self.tree.viewpoint
-        self._stream, self._deskewing = stream, deskewing
+        self._stream, self._deskewing, self._ego_box = stream, deskewing, frames.ego_box
         self.notes: list[Note] = []
         if self.frame_id != stream.frame_id:
             sentence = (
@@ -70,6 +70,11 @@ class SweepReader:
                 "convert them if they are in millimetres, or record the vehicle's poses if they "
                 "are in a world frame."
             )
+        if self._ego_box and sweep.is_deskewed:  # the vehicle's own body moves with its LiDAR
+            measured = np.column_stack([sweep.cloud[axis][sweep.indices] for axis in "xyz"])
+            ego_from_lidar = self.tree.mount(self.tree.ego, self.frame_id, sweep.time_ns or 0)
+            is_own = self._ego_box.holds(transform_points(ego_from_lidar, measured))
+            sweep.xyz[is_own] = measured[is_own]
         return sweep
 
     @property

@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 
 from carla_sync.api import Deskewing, open_dataset
-from support import drives, streets
+from support import drives, streets, worlds
 from support.drives import pose
 from support.foreign_bags import inspected, run
 from support.recordings import moved
+from support.rigs import make_rig, sensor
 from support.streets import (
     BASE_FROM_LIDAR,
     POINTS,
@@ -128,3 +129,14 @@ def test_a_cloud_that_is_deskewed_to_its_end_is_moved_to_its_stamp(tmp_path):
     assert error_m(bag, truth) < 0.005
     run("unpack", bag, "-o", tmp_path / "folder", "--deskew")
     assert error_m(tmp_path / "folder", truth) < 0.005
+
+
+def test_points_on_the_vehicle_itself_are_not_deskewed(tmp_path):
+    rig = make_rig(sensor("lidar", z=1.7, sweep="raw"), duration=0.3, tick_hz=50)
+    recorded = worlds.record(tmp_path / "in", rig, worlds.scene(ego=worlds.straight(10)))
+    with open_dataset(recorded.folder) as dataset:
+        sweep = dataset[1].sweep
+    measured = np.column_stack([sweep.cloud[axis][sweep.indices] for axis in "xyz"])
+    moved_m = np.linalg.norm(sweep.xyz - measured, axis=1)
+    is_own = np.linalg.norm(measured, axis=1) < 1.5
+    assert is_own.sum() > 100 and not moved_m[is_own].any() and moved_m.max() > 0.1
