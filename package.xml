@@ -35,8 +35,8 @@
   <exec_depend>vision_msgs</exec_depend>
   <exec_depend>visualization_msgs</exec_depend>
 
-  <!-- rosdep has no system package for rosbags, mcap, lz4, pypcd4, small_gicp, zstandard or pydantic 2: pip installs
-       them from setup.py. -->
+  <!-- rosdep has no system package for rosbags, mcap, lz4, isal, python-neo-lzf, small_gicp, zstandard or
+       pydantic 2: pip installs them from setup.py. -->
   <exec_depend>python3-click</exec_depend>
   <exec_depend>python3-jinja2</exec_depend>
   <exec_depend>python3-matplotlib</exec_depend>

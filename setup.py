@@ -64,7 +64,6 @@ setup(
         "mcap>=1.2",
         "pillow",
         "pydantic>=2.5",
-        "pypcd4>=1.3",
         "python-neo-lzf",
         "PyYAML>=5.4",
         "rich>=11",

@@ -55,7 +55,7 @@ class Director(Protocol):
         blocking, and ends the run by raising RunStopped or CarlaSyncError."""
 
 
-class Direction:
+class OrderKeeper:
     def __init__(self, rig: Rig, simulator: Simulator, director: Director | None) -> None:
         self._simulator = simulator
         self._director = director

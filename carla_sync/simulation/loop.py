@@ -21,7 +21,7 @@ from carla_sync.rig.model import Rig
 from carla_sync.rig.schedule import exact, reports_between
 from carla_sync.simulation.audit import RATE_WARNINGS, rig_warnings
 from carla_sync.simulation.decoder import Decoder
-from carla_sync.simulation.direction import Direction, Director
+from carla_sync.simulation.direction import Director, OrderKeeper
 from carla_sync.simulation.planning import plan_run, sensor_requests
 from carla_sync.simulation.protocol import RunStopped, Simulator, WorksAhead
 from carla_sync.simulation.sensors.base import NOT_DELIVERED
@@ -55,7 +55,7 @@ def run(
     for warning in rig_warnings(rig):
         if warning.code in RATE_WARNINGS:
             log.warning("%s", warning)
-    direction = Direction(rig, simulator, director)
+    direction = OrderKeeper(rig, simulator, director)
     rig = direction.rig
     with closing(simulator):
         try:
@@ -71,7 +71,7 @@ def run(
 
 class _TickLoop:
     def __init__(
-        self, simulator: Simulator, decoder: Decoder, sink: Sink, direction: Direction
+        self, simulator: Simulator, decoder: Decoder, sink: Sink, direction: OrderKeeper
     ) -> None:
         self._direction = direction
         self._simulator = simulator

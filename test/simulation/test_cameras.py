@@ -6,7 +6,7 @@ import pytest
 
 from carla_sync.geometry.handedness import CarlaPose
 from carla_sync.rig.labels import label_table, tag_names
-from carla_sync.simulation.builtin.world import Block, Body, standing
+from carla_sync.simulation.builtin.world import Body, Cuboid, standing
 from carla_sync.simulation.sensors.camera import class_ids, depth_m, object_ids
 from support.data import public_data
 from support.faults import Faulty
@@ -85,7 +85,7 @@ def test_a_wall_and_a_car_on_the_left(tmp_path):
 
 
 def test_a_known_point_lands_on_its_pixel_for_a_tilted_mount(tmp_path):
-    speck = Body([Block((0, 0, 0), (0.05,) * 3, "Poles", (0, 0, 0))], standing(CarlaPose(9, 5, 3)))
+    speck = Body([Cuboid((0, 0, 0), (0.05,) * 3, "Poles", (0, 0, 0))], standing(CarlaPose(9, 5, 3)))
     view = sensor("semantic", VGA, y=0.4, roll=12, pitch=8, yaw=25)
     recorded = record(tmp_path, make_rig(view, duration=0.05), scene(speck))
     info = recorded["semantic/camera_info"][0]

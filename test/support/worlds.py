@@ -4,7 +4,7 @@ from carla_sync.collect import collect
 from carla_sync.geometry.handedness import CarlaPose
 from carla_sync.simulation.builtin.simulator import BuiltinSimulator
 from carla_sync.simulation.builtin.street import Street
-from carla_sync.simulation.builtin.world import Block, Body, World, standing
+from carla_sync.simulation.builtin.world import Body, Cuboid, World, standing
 from support.recordings import Recorded
 
 AT_REST = standing(CarlaPose())
@@ -26,10 +26,10 @@ def straight(speed_m_s, x=0.0, y=0.0):
 
 def wall(x, half_width=60.0, y=0.0):
     """Its near face is at x."""
-    block = Block((0.5, 0, 10), (0.5, half_width, 10), "Walls", (0, 0, 200))
+    block = Cuboid((0.5, 0, 10), (0.5, half_width, 10), "Walls", (0, 0, 200))
     return Body([block], standing(CarlaPose(x, y)))
 
 
 def car(actor_id, motion):
     """4 x 2 x 1.5 m."""
-    return Body([Block((0, 0, 0.75), (2, 1, 0.75), "Car", (200, 0, 0))], motion, actor_id)
+    return Body([Cuboid((0, 0, 0.75), (2, 1, 0.75), "Car", (200, 0, 0))], motion, actor_id)

@@ -9,7 +9,7 @@ from carla_sync.geometry.handedness import CarlaPose
 from carla_sync.geometry.transforms import Array
 from carla_sync.rig.model import Scenario
 from carla_sync.simulation.builtin.street import Street
-from carla_sync.simulation.builtin.world import Block, Body, Motion, World, standing
+from carla_sync.simulation.builtin.world import Body, Cuboid, Motion, World, standing
 
 MAP = "checkerboard"
 
@@ -34,14 +34,14 @@ def build_yard(scenario: Scenario) -> Street:
 def yard(poses: Sequence[CarlaPose]) -> Street:
     """The board is upright and faces the ego at zero angles. The series of poses repeats."""
     half_size_m = (_THICKNESS_M / 2, _PLATE_M[0] / 2, _PLATE_M[1] / 2)
-    plate = Block((0, 0, 0), half_size_m, "Dynamic", (_WHITE,) * 3, _print)
+    plate = Cuboid((0, 0, 0), half_size_m, "Dynamic", (_WHITE,) * 3, _print)
     motion = _held(poses)
 
     def stand(time_s: float) -> CarlaPose:
         x, y, z = motion(time_s)[:3]
         return CarlaPose(x + 0.3, y, z)
 
-    post = Block((0, 0, -1.25), (0.015, 0.015, 1.25), "Dynamic", (50, 50, 50))
+    post = Cuboid((0, 0, -1.25), (0.015, 0.015, 1.25), "Dynamic", (50, 50, 50))
     bodies = [Body([plate], motion), Body([post], stand), *_surroundings()]
     return Street(World(standing(CarlaPose()), bodies), 0.0, 0, 0)
 
@@ -87,10 +87,10 @@ def _print(points_m: Array) -> Array:
 
 def _surroundings() -> list[Body]:
     """Walls, crates, and blank signs of the board's size, which a detector has to tell from it."""
-    wall = Block((0, 0, 3.2), (0.5, 9, 3.2), "Buildings", (150, 175, 205))
-    crate = Block((0, 0, 0.8), (0.45, 0.4, 0.8), "Static", (60, 110, 150))
-    sign = Block((0, 0, 1.9), (0.01, 0.45, 0.35), "TrafficSigns", (190, 90, 20))
-    pole = Block((0.05, 0, 0.95), (0.03, 0.03, 0.95), "Poles", (110, 110, 110))
+    wall = Cuboid((0, 0, 3.2), (0.5, 9, 3.2), "Buildings", (150, 175, 205))
+    crate = Cuboid((0, 0, 0.8), (0.45, 0.4, 0.8), "Static", (60, 110, 150))
+    sign = Cuboid((0, 0, 1.9), (0.01, 0.45, 0.35), "TrafficSigns", (190, 90, 20))
+    pole = Cuboid((0.05, 0, 0.95), (0.03, 0.03, 0.95), "Poles", (110, 110, 110))
     places = [
         ([wall], CarlaPose(10)),
         ([wall], CarlaPose(1, 7, yaw=90)),

@@ -20,7 +20,7 @@ from carla_sync.simulation.builtin.roads import (
     pulling_away_m,
 )
 from carla_sync.simulation.builtin.traffic import Driver
-from carla_sync.simulation.builtin.world import EGO_ID, Block, Body, Motion, World, standing
+from carla_sync.simulation.builtin.world import EGO_ID, Body, Cuboid, Motion, World, standing
 
 _SPAWN_POINT_SPACING_M = 10.0
 _TRAFFIC_PLACES = 20
@@ -153,15 +153,15 @@ def _parked(rng: np.random.Generator) -> list[tuple[Shape, CarlaPose]]:
 
 
 def _street_furniture(rng: np.random.Generator) -> Iterator[Body]:
-    pole = Block((0, 0, 3), (0.08, 0.08, 3), "Poles", (110, 110, 110))
-    arm = Block((0, -0.8, 6), (0.1, 0.9, 0.06), "Poles", (110, 110, 110))
-    sign = Block((-0.1, 0, 2.6), (0.02, 0.35, 0.35), "TrafficSigns", (190, 90, 20))
+    pole = Cuboid((0, 0, 3), (0.08, 0.08, 3), "Poles", (110, 110, 110))
+    arm = Cuboid((0, -0.8, 6), (0.1, 0.9, 0.06), "Poles", (110, 110, 110))
+    sign = Cuboid((-0.1, 0, 2.6), (0.02, 0.35, 0.35), "TrafficSigns", (190, 90, 20))
     for pose in _beside_streets(KERB_M + 0.5, (-19, 0, 19)):
         yield Body([pole, arm, sign] if rng.random() < 0.4 else [pole, arm], standing(pose))
     for pose in _beside_streets(KERB_M + 0.8, (-9, 9)):
         crown_m = float(rng.uniform(0.9, 1.5))
-        trunk = Block((0, 0, 1.5), (0.15, 0.15, 1.5), "Vegetation", (50, 70, 95))
-        crown = Block((0, 0, 3 + crown_m), (crown_m,) * 3, "Vegetation", (55, 135, 75))
+        trunk = Cuboid((0, 0, 1.5), (0.15, 0.15, 1.5), "Vegetation", (50, 70, 95))
+        crown = Cuboid((0, 0, 3 + crown_m), (crown_m,) * 3, "Vegetation", (55, 135, 75))
         yield Body([trunk, crown], standing(pose._replace(yaw=float(rng.uniform(0, 90)))))
 
 
@@ -171,6 +171,6 @@ def _buildings(rng: np.random.Generator) -> Iterator[Body]:
         if lot_x or lot_y:
             half_x, half_y = (lot_m / 2 - rng.uniform(0.2, 1.6, 2)).tolist()
             half_z = 1.6 * int(rng.integers(2, 7))
-            house = Block((0, 0, half_z), (half_x, half_y, half_z), "Buildings", pick(rng, _WALLS))
+            house = Cuboid((0, 0, half_z), (half_x, half_y, half_z), "Buildings", pick(rng, _WALLS))
             place = CarlaPose(block_x * PITCH_M + lot_x * lot_m, block_y * PITCH_M + lot_y * lot_m)
             yield Body([house], standing(place))

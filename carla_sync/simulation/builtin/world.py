@@ -20,7 +20,7 @@ DIFFERENCE_S = 0.002
 _BOX_MARGIN_M = 0.03
 
 
-class Block(NamedTuple):
+class Cuboid(NamedTuple):
     """A box aligned with its body."""
 
     centre_m: Vector
@@ -32,14 +32,14 @@ class Block(NamedTuple):
 
 
 _EGO_SHAPE = (
-    Block((0, 0, 0.47), (2.2, 0.9, 0.47), "Car", (150, 150, 150)),
-    Block((-0.25, 0, 1.2), (1.15, 0.78, 0.26), "Car", (95, 75, 60)),
+    Cuboid((0, 0, 0.47), (2.2, 0.9, 0.47), "Car", (150, 150, 150)),
+    Cuboid((-0.25, 0, 1.2), (1.15, 0.78, 0.26), "Car", (95, 75, 60)),
 )
 
 
 @dataclass(frozen=True)
 class Body:
-    blocks: Sequence[Block]
+    blocks: Sequence[Cuboid]
     motion: Motion
     # Scenery has none.
     actor_id: int = 0

@@ -19,7 +19,7 @@ from carla_sync.simulation.protocol import (
 _WHEELBASE_PER_LENGTH = 0.6
 
 
-class Driver:
+class CommandSender:
     def __init__(self, connection: CarlaConnection, ego: Any) -> None:
         self._connection, self._api = connection, connection.api
         self._ego = ego

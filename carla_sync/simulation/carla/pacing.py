@@ -98,7 +98,7 @@ class FrameQueues:
             return self.take(stream, queue[-1 if len(queue) == queue.maxlen else 0][0])
 
 
-class Pacer:
+class FramePacer:
     def __init__(
         self,
         connection: CarlaConnection,

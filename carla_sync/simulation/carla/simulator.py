@@ -18,8 +18,8 @@ from carla_sync.simulation.carla import conversions, settings, traffic_manager, 
 from carla_sync.simulation.carla.actors import Spawner, find_vehicle
 from carla_sync.simulation.carla.connection import CarlaConnection, connect
 from carla_sync.simulation.carla.conversions import Motion
-from carla_sync.simulation.carla.driving import Driver
-from carla_sync.simulation.carla.pacing import Pacer
+from carla_sync.simulation.carla.driving import CommandSender
+from carla_sync.simulation.carla.pacing import FramePacer
 from carla_sync.simulation.carla.sensors import attach_sensors
 from carla_sync.simulation.protocol import (
     Control,
@@ -84,8 +84,8 @@ class CarlaSimulator:
             origin, probe = (town.transform_to_geolocation(api.Location(y=y_m)) for y_m in (0, 100))
             parked = conversions.parked_vehicles(world, api, tags)
             self._shapes = conversions.ShapeReader(world, tags)
-            self._driver = Driver(connection, self._ego)
-            self._pacer = Pacer(connection, self._ego, scenario, sensors, self._stop)
+            self._driver = CommandSender(connection, self._ego)
+            self._pacer = FramePacer(connection, self._ego, scenario, sensors, self._stop)
             attributes = attach_sensors(connection, self._ego, sensors, self._pacer.on_data)
             step_s = world.get_settings().fixed_delta_seconds
             warm_up = self._pacer.warm_up(timeout_s)

@@ -12,7 +12,7 @@ from scipy.spatial.transform import Rotation
 from carla_sync.geometry.handedness import CarlaPose
 from carla_sync.simulation.builtin.checkerboard import yard
 from carla_sync.simulation.builtin.simulator import BuiltinSimulator
-from carla_sync.simulation.builtin.world import Block, Body, World, standing
+from carla_sync.simulation.builtin.world import Body, Cuboid, World, standing
 from support import faults
 from support.boards import BOARD, calibrate, errors, reason, record_boards, run
 from support.data import public_data
@@ -139,7 +139,7 @@ def test_boards_seen_in_part_are_left_out_by_name(tmp_path):
 
 
 def test_a_pattern_off_the_middle_of_its_plate(tmp_path):
-    wider = Block((0.002, 0.51, 0), (0.002, 0.06, 0.35), "Dynamic", (235, 235, 235))
+    wider = Cuboid((0.002, 0.51, 0), (0.002, 0.06, 0.35), "Dynamic", (235, 235, 235))
     found, _, truth = solved(tmp_path, POSES, simulator=with_blocks(POSES, wider))
     assert found["plate_size_m"] == pytest.approx([1.02, 0.7], abs=0.01)
     assert np.abs(found["plate_offset_m"]) == pytest.approx([0.06, 0], abs=0.01)
@@ -147,15 +147,15 @@ def test_a_pattern_off_the_middle_of_its_plate(tmp_path):
 
 
 def test_a_board_held_by_hand(tmp_path):
-    hands = [Block((0, y, 0), (0.03, 0.06, 0.05), "Pedestrians", (0, 0, 0)) for y in (-0.5, 0.5)]
-    body = Block((0.35, 0.1, -0.5), (0.12, 0.25, 0.9), "Pedestrians", (90, 60, 40))
+    hands = [Cuboid((0, y, 0), (0.03, 0.06, 0.05), "Pedestrians", (0, 0, 0)) for y in (-0.5, 0.5)]
+    body = Cuboid((0.35, 0.1, -0.5), (0.12, 0.25, 0.9), "Pedestrians", (90, 60, 40))
     found, _, truth = solved(tmp_path, POSES, simulator=with_blocks(POSES, *hands, body))
     assert len(found["views"]) == 6
     assert_close(found, truth)
 
 
 def test_a_board_flat_on_a_wall_is_named_as_the_cause(tmp_path):
-    wall = Block((0.103, 0, 0), (0.1, 3, 3), "Buildings", (200, 200, 200))
+    wall = Cuboid((0.103, 0, 0), (0.1, 3, 3), "Buildings", (200, 200, 200))
     record_boards(tmp_path / "bag", POSES, simulator=with_blocks(POSES, wall))
     result = run("calibrate", "board", tmp_path / "bag", "-o", tmp_path / "out.yaml", *BOARD)
     assert result.exit_code == 1
@@ -165,7 +165,7 @@ def test_a_board_flat_on_a_wall_is_named_as_the_cause(tmp_path):
 def test_one_view_flat_on_a_wall_is_left_out(tmp_path):
     poses = [*POSES, CarlaPose(5.1, 0, 1.9, roll=40)]
     street = yard(poses)
-    wall = Block((0.103, 0, 2), (0.1, 3, 2), "Buildings", (200, 200, 200))
+    wall = Cuboid((0.103, 0, 2), (0.1, 3, 2), "Buildings", (200, 200, 200))
     bodies = [*street.world.bodies, Body([wall], standing(CarlaPose(5.1)))]
     room = BuiltinSimulator(lambda _: street._replace(world=World(street.world.ego.motion, bodies)))
     found, _, truth = solved(tmp_path, poses, simulator=room)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from carla_sync.geometry.handedness import CarlaPose
-from carla_sync.simulation.builtin.world import Block, Body, standing
+from carla_sync.simulation.builtin.world import Body, Cuboid, standing
 from simulation.carla.runs import (
     TIMEOUT_S,
     WARM_UP,
@@ -20,7 +20,7 @@ from support.rigs import sensor
 
 WALL_X_M = 40.0
 WALL = Body(
-    [Block((1, 0, 10), (1, 200, 10), "Buildings", (0, 0, 0))], standing(CarlaPose(WALL_X_M))
+    [Cuboid((1, 0, 10), (1, 200, 10), "Buildings", (0, 0, 0))], standing(CarlaPose(WALL_X_M))
 )
 # At 10 m/s, a tick's confusion shows as half a metre.
 TOWARDS_THE_WALL = empty_town(straight(0, 5, 10), scenery=[WALL])

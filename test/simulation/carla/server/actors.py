@@ -6,22 +6,22 @@ import struct
 import numpy as np
 
 from carla_sync.geometry.handedness import CarlaPose
-from carla_sync.simulation.builtin.world import Block, Body, standing, velocity
+from carla_sync.simulation.builtin.world import Body, Cuboid, standing, velocity
 from simulation.carla.server import blueprints
 from simulation.carla.server.sockets import packed_pose
 
 _GREY = (128, 128, 128)
-CAR = [Block((0.1, 0, 0.8), (2.2, 0.9, 0.7), "Car", _GREY)]
+CAR = [Cuboid((0.1, 0, 0.8), (2.2, 0.9, 0.7), "Car", _GREY)]
 _BICYCLE = [
-    Block((0, 0, 0.5), (0.8, 0.1, 0.45), "Bicycle", _GREY),
-    Block((0, 0, 1.3), (0.2, 0.25, 0.35), "Rider", _GREY),
+    Cuboid((0, 0, 0.5), (0.8, 0.1, 0.45), "Bicycle", _GREY),
+    Cuboid((0, 0, 1.3), (0.2, 0.25, 0.35), "Rider", _GREY),
 ]
 # CARLA's box is the trunk's capsule, which leaves out the arms and the stride.
 CAPSULE_M = (0.18, 0.18, 0.9)
 _WALKER = [
-    Block((0, 0, 0), CAPSULE_M, "Pedestrians", _GREY),
-    Block((0, 0, 0.2), (0.06, 0.32, 0.3), "Pedestrians", _GREY),
-    Block((0, 0, -0.6), (0.4, 0.1, 0.25), "Pedestrians", _GREY),
+    Cuboid((0, 0, 0), CAPSULE_M, "Pedestrians", _GREY),
+    Cuboid((0, 0, 0.2), (0.06, 0.32, 0.3), "Pedestrians", _GREY),
+    Cuboid((0, 0, -0.6), (0.4, 0.1, 0.25), "Pedestrians", _GREY),
 ]
 WHEELBASE_M = 2.5
 _FULL_LOCK_RAD = math.radians(70)
