@@ -9,9 +9,9 @@ import pytest
 from carla_sync import api
 from carla_sync.api import BadInputError, LossWarning, open_dataset
 from carla_sync.export.nuscenes import dataset as nuscenes
-from carla_sync.export.split import held_out
+from carla_sync.export.split import Split, held_out
 from support.drives import export
-from support.foreign_bags import run
+from support.foreign_bags import drive, run, steady, write_bag
 from support.rigs import make_rig, sensor
 from support.worlds import record, scene, straight
 
@@ -85,6 +85,42 @@ def test_one_drive_in_two_weathers_has_no_validation_set(campaign, tmp_path):
         open_dataset(copy, split="val")
     with pytest.warns(LossWarning, match="unfinished"), open_dataset(copy) as dataset:
         assert len(dataset) == 12
+
+
+ROUTE, OTHER_ROUTE = [[120, 4], [160, 55]], [[0, 4]]
+
+
+@pytest.mark.parametrize(
+    ("simulator", "first", "second", "is_one_drive"),
+    [
+        ("carla", {"seed": 1, "route": ROUTE}, {"seed": 2, "route": ROUTE}, True),
+        ("carla", {"seed": 1, "route": ROUTE}, {"seed": 1, "route": OTHER_ROUTE}, False),
+        ("carla", {"seed": 1}, {"seed": 2}, False),
+        ("carla", {"seed": 1, "spawn_point": 3}, {"seed": 1, "spawn_point": 4}, False),
+        ("builtin", {"seed": 1, "spawn_point": 3}, {"seed": 1, "route": ROUTE}, True),
+        ("builtin", {"seed": 1, "route": ROUTE}, {"seed": 2, "route": ROUTE}, False),
+    ],
+)
+def test_only_what_moves_the_ego_elsewhere_makes_another_drive(
+    campaign, tmp_path, simulator, first, second, is_one_drive
+):
+    bags = [shutil.copytree(campaign / "noon1", tmp_path / name) for name in "ab"]
+    for bag, scenario in zip(bags, (first, second), strict=True):
+        sidecar = json.loads((bag / "metadata.json").read_text())
+        sidecar["rig"]["scenario"] |= scenario
+        sidecar |= {"simulator": simulator, "seed": scenario["seed"]}
+        (bag / "metadata.json").write_text(json.dumps(sidecar))
+    assert [side for _, side in Split(bags).bags] == ["train", "train" if is_one_drive else "val"]
+
+
+@pytest.mark.parametrize("storage", ["ros1", "mcap", "sqlite3"])
+def test_the_parts_of_a_split_bag_stay_on_one_side(tmp_path, storage):
+    bags = {}
+    for start_s in (0, 63, 60, 66):
+        records = drive({"/points": steady(2, 3, phase_ms=1000 * start_s)}, storage)
+        bag = write_bag(tmp_path / str(start_s), records, storage)
+        bags[bag] = "val" if start_s else "train"
+    assert dict(Split(list(bags)).bags) == bags
 
 
 def test_a_campaign_opens_as_one_dataset_with_that_split(campaign, monkeypatch):
