@@ -6,7 +6,7 @@ import cv2
 import numpy as np
 import pytest
 
-from support import drives
+from support import drives, streets
 from support.drives import export
 from support.recordings import image, matrix, moved, triple
 from support.rigs import make_rig, sensor
@@ -107,6 +107,19 @@ def test_truncation_occlusion_and_alpha_by_hand(tmp_path):
     assert sets["val"] == [] and sets["train"] == sets["trainval"] and len(sets["train"]) == 5
     assert "too short" in report["bags"][0]["warnings"][0]
     assert 0 < sample.points[:, 3].max() <= 1
+
+
+def test_a_bend_does_not_turn_the_points_of_a_bag_with_no_labels(tmp_path):
+    def bend(time_s):
+        return drives.pose((8 * time_s, 0, 0), (0, 0, 20 * time_s))
+
+    drive = streets.Recording().sense()
+    drive.move("odom", "base_link", bend)
+    export("kitti", tmp_path / "out", drive.write(tmp_path))
+    points = np.fromfile(tmp_path / "out/training/velodyne/000000.bin", "f4").reshape(-1, 4)
+    assert points[:, :3] == pytest.approx(streets.POINTS, abs=1e-5)
+    table = drives.kitti_table(tmp_path / "out/training/calib/000000.txt")
+    assert table["Tr_velo_to_cam"] == pytest.approx(streets.mounted(bend)[:3].ravel(), abs=1e-4)
 
 
 def test_a_stereo_pair_has_its_own_projections_and_each_image_comes_once(tmp_path):

@@ -99,6 +99,7 @@ class _FrameConverter:
         if len(projection.cameras) > len(self.cameras):
             sentence = "A KITTI export has one camera or a stereo pair; name only those."
             raise BadInputError(sentence, Option("cameras"))
+        self._camera_from_ego = inverse(mounts[left])
         level = self._levelling(mounts[left]) if self._truth.exists else np.eye(3)
         # By camera, the rectified axes from its own.
         self._turns = {
@@ -176,7 +177,11 @@ class _FrameConverter:
             )
         sweep = projector.sweep(frame)
         rectified_from_ego = rectified_from_lidar[0] @ inverse(self._ego_from_lidar)
-        velodyne_from_ego = self._velodyne_from_ego(rectified_from_ego)
+        # A label's heading needs the very direction of this exposure. Without labels the mount's
+        # will do, and the points then do not turn from frame to frame.
+        velodyne_from_ego = self._velodyne_from_ego(
+            rectified_from_ego if self._truth.exists else self._camera_from_ego
+        )
         velodyne_from_lidar = velodyne_from_ego @ self._ego_from_lidar
         xyz = transform_points(velodyne_from_lidar, sweep.xyz)
         points = np.column_stack([xyz, self._intensities.shares(sweep)])
