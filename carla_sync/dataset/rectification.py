@@ -125,5 +125,6 @@ def baseline_in_frame_m(
         return np.zeros(3)
     # With the first camera nowhere in sight, only names are left.
     camera = re.sub(r"(_optical|_frame|_link)+$", "", frame_id.rpartition("/")[2])
-    is_own = "right" in camera or (camera in topic.split("/") and "right" not in topic)
+    is_in_topic = any(f"/{name}/" in f"/{topic}/" for name in (camera, camera.replace("_", "/")))
+    is_own = "right" in camera or (is_in_topic and "right" not in topic)
     return np.append(info.p[:2, 3] / info.p.diagonal()[:2], 0) * is_own

@@ -141,6 +141,17 @@ def test_two_publishers_of_camera_info_are_refused(tmp_path):
     assert "camera-info" in codes(bag)
 
 
+def test_a_frame_named_after_the_second_camera_holds_its_baseline(tmp_path):
+    drive, right, frame = Recording(), pose((0.2, 0, 0)), "camera_infra2_optical_frame"
+    drive.link(0, "base_link", frame, streets.BASE_FROM_CAMERA @ right, "/tf_static")
+    del drive.records[1]
+    drive.cloud(0)
+    drive.image(0, frame=frame, topic="/camera/infra2/image_rect_raw")
+    p = np.c_[K, [-0.2 * K[0, 0], 0, 0]]
+    drive.info(0, frame=frame, topic="/camera/infra2/camera_info", p=p)
+    assert error_px(drive.write(tmp_path), pixels_of(np.linalg.inv(right) @ mounted())) < 1e-3
+
+
 def test_a_baseline_is_binned_with_the_rest_of_p(tmp_path):
     k = np.diag([2, 2, 1]) @ K
     info = {"k": k, "size": (640, 400), "p": np.c_[k, [-96, 0, 0]], "binning_x": 2, "binning_y": 2}
