@@ -35,8 +35,9 @@ class ImageScale:
 
 @dataclass(frozen=True)
 class IntensityScale:
-    """Drivers count intensity to 1, to 255 or beyond."""
+    """Drivers count intensity to 1, to 255 or beyond, and in decibels from below 0."""
 
+    low: float = 0
     full: float = 1
     notes: tuple[Note, ...] = ()
 
@@ -45,7 +46,7 @@ class IntensityScale:
         field = sweep.field(*INTENSITY_FIELDS)
         if field is None:
             return np.zeros(len(sweep.xyz), np.float32)
-        return (_plausible(field) / self.full).clip(max=1)
+        return ((_plausible(field) - self.low) / (self.full - self.low)).clip(0, 1)
 
 
 def image_scale(frames: AlignedFrames, stream: Stream) -> ImageScale:
@@ -69,19 +70,23 @@ def image_scale(frames: AlignedFrames, stream: Stream) -> ImageScale:
 
 def intensity_scale(frames: AlignedFrames, stream: Stream) -> IntensityScale:
     """Reads every cloud, unless the first shows how far the stream can count."""
-    top = 0.0
+    low = top = 0.0
     for cloud in _loaded(frames, stream):
         if cloud.size:
             if (field := first_field(cloud.reshape(-1), INTENSITY_FIELDS)) is None:
                 break
-            top = max(top, float(_plausible(field).max()))
-            if top and (stream.is_simulated or (field.itemsize == 1 and top > 1)):
+            values = _plausible(field)
+            top = max(top, float(values.max()))
+            # A single negative value is a driver's mark for no reading.
+            if len(below := values[values < 0]) and np.ptp(below):
+                low = min(low, float(np.floor(below.min())))
+            if top and (stream.is_simulated or (field.dtype == np.uint8 and top > 1)):
                 break
-    if not top:
+    if low == top:
         return IntensityScale()
     full = 1 if top <= 1 else 255 if top <= 255 else 2 ** int(top).bit_length()
-    sentence = f"{stream.name}: intensity is read as 0 to {full:g}."
-    return IntensityScale(full, (Note("intensity-scale", sentence),))
+    sentence = f"{stream.name}: intensity is read as {low:g} to {full:g}."
+    return IntensityScale(low, full, (Note("intensity-scale", sentence),))
 
 
 def _loaded(frames: AlignedFrames, stream: Stream) -> Iterator[Array]:
@@ -100,5 +105,5 @@ def _finite(image: Array) -> Array:
 
 
 def _plausible(intensity: Array) -> Array:
-    is_real = (intensity > 0) & (intensity < _ABSURD_INTENSITY)
+    is_real = (intensity > -_ABSURD_INTENSITY) & (intensity < _ABSURD_INTENSITY)
     return np.where(is_real, intensity, 0).astype(np.float32)

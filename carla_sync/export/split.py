@@ -144,7 +144,7 @@ def _cut(frames: AlignedFrames, share: float) -> FrameSides:
     cause = f"is too short to leave {gap_s:g} s between the two sides"
     if is_training.any() and None not in stamps_ns:
         is_training &= ~_on_the_path(frames, times_ns[:first], times_ns[first:])
-        cause = "ends where it has been all along"
+        cause = f"stays within {_SAME_PLACE_M:g} m of where its last frames are"
     if not is_training.any():
         sentence = f"There is no validation set, as the only bag {cause}; add another drive."
         return FrameSides(["train"] * len(frames), [Note(NO_VALIDATION, sentence)])

@@ -44,6 +44,15 @@ def test_intensities_that_rise_later_keep_their_proportions(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("values", "shares"), [((-63, -31, -15), [0, 0.5, 0.75]), ((-1, 0.25, 1), [0, 0.25, 1])]
+)
+def test_decibels_keep_their_order_and_a_mark_for_no_reading_is_zero(tmp_path, values, shares):
+    exported(tmp_path, [BLANK] * 2, "bgr8", [values] * 2)
+    written = np.fromfile(tmp_path / "out/training/velodyne/000001.bin", "f4").reshape(-1, 4)
+    assert written[:3, 3].tolist() == shares
+
+
+@pytest.mark.parametrize(
     ("image_format", "fed"),
     [
         ("rgb8; jpeg compressed rgb8", (200, 90, 0)),
