@@ -147,9 +147,11 @@ class Follower:
     def follow(self, also_done: Callable[[], bool] = lambda: True) -> RunReport:
         """Spin until all that the bridge sent is dealt with, and return its report. A request to
         stop is passed on to the bridge, so that the nodes end in order."""
+        end = None
         while True:
             self._spin()
-            end = self._end.latest
+            if end is None and (end := self._end.latest) is not None:
+                self._active_s = time.monotonic()  # the run may have rested for long before it
             if end is not None and self._has_all(end) and also_done():
                 return end.report
             idle_s = time.monotonic() - self._active_s

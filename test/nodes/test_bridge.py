@@ -1,5 +1,8 @@
 """The bridge as ROS users expect a node to be: services, parameters, namespaces and inclusion."""
 
+import os
+import time
+
 import pytest
 
 from support.processes import wait_until
@@ -40,13 +43,30 @@ def test_it_plays_pauses_steps_and_quits(start, tmp_path):
     assert (recorded.sidecar["status"], len(recorded["odometry"])) == ("interrupted", ticks)
 
 
+@pytest.mark.skipif(not os.environ.get("CARLA_SYNC_SOAK"), reason="set CARLA_SYNC_SOAK")
+def test_a_run_that_quits_after_a_long_rest_has_not_failed(start, tmp_path):
+    rig = write_rig(tmp_path / "rig.yaml", sensor("lidar"), duration=3600)
+    run = start(*launch(rig=rig, output="bag", paused="true"))
+
+    def call(service, kind, request):
+        kind = f"simulation_interfaces/srv/{kind}"
+        start("ros2", "service", "call", f"/bridge/{service}", kind, request).succeeds()
+
+    call("step_simulation", "StepSimulation", "{steps: 4}")
+    time.sleep(31)  # longer than the recorder waits for a run's last messages
+    call("set_simulation_state", "SetSimulationState", "{state: {state: 3}}")
+    run.succeeds()
+    assert Recorded(tmp_path / "bag").sidecar["status"] == "interrupted"
+
+
 def test_two_cars_record_side_by_side_inside_a_users_launch_file(start, tmp_path):
     write_rig(tmp_path / "rig.yaml", sensor("rgb"), sensor("lidar"), duration=6)
     (tmp_path / "parameters.yaml").write_text(
         "/**:\n  ros__parameters: {threshold_ms: 20, compression: none, split_duration_s: 3.0}\n"
     )
     run = start("ros2", "launch", PROGRAMS / "two_cars.launch.py")
-    listed = start(*program("graph", "/a/sync/frames", "/b/sync/frames")).result()
+    # Of two that start at once, one gives /clock up at its first tick.
+    listed = start(*program("graph", "/a/sync/frames", "/b/sync/frames", "/clock")).result()
     wait_until(lambda: run.output.count("process has finished cleanly") == 6)
     (tmp_path / "leave").touch()
     assert "SIGINT" not in run.succeeds().output
