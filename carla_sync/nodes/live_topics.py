@@ -18,10 +18,12 @@ from rosidl_runtime_py.utilities import get_message
 from carla_sync.dataset.catalogue import SENSOR_KINDS
 from carla_sync.messages import cdr, topics
 from carla_sync.nodes.base import BaseNode
+from carla_sync.nodes.pacing import CLOCK
 from carla_sync.nodes.selection import Selection, of_others
-from carla_sync.nodes.subscriptions import CLOCK, CLOCK_QOS, given_use_sim_time, queue_depth
+from carla_sync.nodes.subscriptions import CLOCK_QOS, given_use_sim_time, queue_depth
 from carla_sync.recording.plan import LiveRequest, PlannedTopic
 from carla_sync.recording.sidecar import SkippedTopic
+from carla_sync.sync.losses import SequenceGaps
 
 # A driver may publish at once, so new topics are looked for far more often than new publishers.
 _NEW_TOPICS_S, _NEW_PUBLISHERS_S = 0.02, 0.5
@@ -30,7 +32,7 @@ _MOST_AT_ONCE = 32
 _MOST_REMEMBERED = 4096
 # After the first sensor's message, the others get this long to show up before a choice is made.
 _START_S = 2.0
-_START_WITHOUTSENSOR_KINDS_S = 10.0
+_START_WITHOUT_SENSORS_S = 10.0
 # Covers TAI against UTC.
 _NEAR_SYSTEM_TIME_NS = 60_000_000_000
 
@@ -70,6 +72,7 @@ class Feed:
         self._node = node
         self._subscriptions: dict[_Offer, Subscription] = {}
         self._lost: dict[_Offer, int] = {}
+        self._gaps = SequenceGaps()
         self._taken: OrderedDict[tuple[int, int], _Offer] = OrderedDict()
         if name in (topics.TF, topics.TF_STATIC):
             self._subscribe(_Offer(reliable=True, durable=name == topics.TF_STATIC))
@@ -82,7 +85,10 @@ class Feed:
     @property
     def lost(self) -> int:
         """As the middleware counts them. With two subscriptions, the other may have got them."""
-        return sum(self._lost.values()) if len(self._subscriptions) == 1 else 0
+        if len(self._subscriptions) != 1:
+            return 0
+        # Only the numbers show what our own queue dropped, and rclpy does not say whose they are.
+        return max(sum(self._lost.values()), self._gaps.missing if self.most_publishers == 1 else 0)
 
     def follow_publishers(self) -> None:
         publishers = self._node.get_publishers_info_by_topic(self.name)
@@ -108,6 +114,8 @@ class Feed:
                 if found is None:
                     break
                 data, sent_ns = found[0], found[1]["source_timestamp"]
+                if number := found[1].get("publication_sequence_number"):
+                    self._gaps.add(number)
                 if self._taken.setdefault((sent_ns, len(data)), offer) == offer:
                     yield data, sent_ns
                 if len(self._taken) > _MOST_REMEMBERED:
@@ -158,7 +166,7 @@ class LiveTopics:
                 receive(arrival)
                 kind = self.selection.streams[arrival.topic].kind
                 is_latched = self.feeds[arrival.topic].is_durable and kind not in SENSOR_KINDS
-                wait_s = _START_WITHOUTSENSOR_KINDS_S if is_latched else _START_S
+                wait_s = _START_WITHOUT_SENSORS_S if is_latched else _START_S
                 end_s = min(end_s, time.monotonic() + wait_s)
                 lead_ns = (arrival.stamp_ns or 0) - arrival.system_ns
                 on_system_time |= abs(lead_ns) < _NEAR_SYSTEM_TIME_NS

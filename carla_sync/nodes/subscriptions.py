@@ -10,9 +10,9 @@ from rosidl_runtime_py.utilities import get_message
 
 from carla_sync.messages import topics
 from carla_sync.messages.kinds import Kind, kind_of
+from carla_sync.nodes.pacing import CLOCK
 from carla_sync.recording.plan import PlannedTopic
 
-CLOCK = "/clock"
 CLOCK_QOS = QoSProfile(depth=1, reliability=ReliabilityPolicy.BEST_EFFORT)
 _BULKY_DEPTH = 50
 _SMALL_DEPTH = 2000

@@ -1,5 +1,6 @@
 """How many messages a live stream lacks, and where: known from a witness, or else estimated."""
 
+from bisect import bisect_left
 from collections import Counter
 from itertools import pairwise
 from typing import NamedTuple
@@ -29,6 +30,22 @@ class Losses(NamedTuple):
     known: int = 0
     # The stamp after which the stream stayed silent to the end.
     silent_after_ns: int | None = None
+
+
+class SequenceGaps:
+    """Counts the numbers that a publisher's messages skip. One that restarts, or a second that
+    comes and goes, counts from 1 again, so a number continues the nearest series below it."""
+
+    def __init__(self) -> None:
+        self.missing = 0
+        self._newest: list[int] = []
+
+    def add(self, number: int) -> None:
+        if below := bisect_left(self._newest, number):
+            self.missing += number - self._newest[below - 1] - 1
+            self._newest[below - 1] = number
+        else:
+            self._newest.insert(0, number)
 
 
 def estimate(stream: Timing, end_ns: int) -> Losses:

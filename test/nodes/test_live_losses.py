@@ -48,8 +48,8 @@ def known_count(entry):
 
 
 def call(start, service):
-    kind = f"rosbag2_interfaces/srv/{service.rpartition('/')[2].title()}"
-    start("ros2", "service", "call", service, kind).succeeds()
+    name = service.rpartition("/")[2].title().replace("_", "")
+    return start("ros2", "service", "call", service, f"rosbag2_interfaces/srv/{name}").succeeds()
 
 
 def test_a_car_with_late_dying_and_restarting_drivers(start, each_dds, tmp_path):
@@ -120,6 +120,24 @@ def test_large_best_effort_images_are_counted_and_joining_late_loses_none(
     entries = stopped(run, tmp_path / "bag").sidecar["topics"]
     assert (known_count(entries[CAMERA]), entries["/can/speed"]["written"]) == (60, 40)
     assert [known_count(entries[t]) - entries[t]["written"] for t in ("/points", "/imu")] == [0, 0]
+
+
+def test_sequence_numbers_count_what_a_stalled_recorder_drops(start, tmp_path, monkeypatch):
+    if os.environ["ROS_DISTRO"] == "humble":
+        pytest.skip("Humble's rclpy gives no sequence numbers")
+    monkeypatch.setenv("RMW_IMPLEMENTATION", "rmw_fastrtps_cpp")
+    arguments = "--ros-args", "-p", "live:=true", "-p", "output:=bag"
+    run = start(*program("stalled_recorder"), *arguments)
+    lidar = start(*drivers(("/points", CLOUD), hz=50, readers=1))
+    run.wait_for("stalled")
+    await_more(tmp_path, "/points", 150)  # the queue holds 50
+    (tmp_path / "go").touch()
+    await_more(tmp_path, "/points", 50)
+    recorded = stopped(run, tmp_path / "bag")
+    lidar.kill()
+    stamps, entry = recorded.stamps("/points"), recorded.sidecar["topics"]["/points"]
+    assert known_count(entry) == published(tmp_path, "/points").index(stamps[-1]) + 1
+    assert known_count(entry) > len(stamps) + 50
 
 
 def test_optional_offsets_a_custom_topic_and_one_that_never_comes(start, tmp_path):
@@ -218,6 +236,7 @@ def test_a_simulated_run_pauses_between_ticks_and_counts_what_it_skips(start, tm
     run = start(*launch(rig=rig, output="bag", namespace="car"))
     wait_until(lambda: sum(path.stat().st_size for path in tmp_path.glob("bag/*.mcap")) > 10**5)
     call(start, "/car/recorder/pause")
+    assert "paused=True" in call(start, "/car/recorder/is_paused").output
     call(start, "/car/recorder/resume")
     size = (tmp_path / "bag/data_0.mcap").stat().st_size
     wait_until(lambda: (tmp_path / "bag/data_0.mcap").stat().st_size > size + 10**5)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from carla_sync.sync.clocks import Timing
-from carla_sync.sync.losses import estimate, witnessed
+from carla_sync.sync.losses import SequenceGaps, estimate, witnessed
 
 MS, S = 10**6, 10**9
 EPOCH = 1_800_000_000 * S
@@ -111,3 +111,19 @@ def test_a_camera_of_which_only_the_info_arrives():
 def test_camera_info_with_stamps_or_a_rate_of_its_own_is_no_witness(info):
     found = witnessed(timing(np.delete(steady(100), 41)), info, 0, 10 * S)
     assert (found.gaps.total(), found.known) == (1, 0)
+
+
+@pytest.mark.parametrize(
+    ("numbers", "missing"),
+    [
+        ([700, 701, 705, 706, 708], 4),  # what came before the first is not known
+        ([700, 701, 1, 2, 4], 1),  # a restart
+        ([700, 1, 2, 701, 703], 1),  # a visitor
+        ([1, 2, 3, 1, 2, 3, 4, 6], 1),
+    ],
+)
+def test_gaps_in_sequence_numbers(numbers, missing):
+    gaps = SequenceGaps()
+    for number in numbers:
+        gaps.add(number)
+    assert gaps.missing == missing
