@@ -63,10 +63,10 @@ class PlayerNode(BaseNode):
                 self.stop.wait(self._delay_s)
             warn_of_lossy_subscribers(self, self._planned.values())
             self.get_logger().info(f"Playing {self._path}.")
-            is_simulated = bool(sidecar and sidecar.simulator)
-            self._play(bag, clock, is_simulated)
+            is_in_ticks = bool(sidecar and sidecar.simulator) and self._is_logged_in_ticks(bag)
+            self._play(bag, clock, is_in_ticks)
             while self._loops:
-                self._play(bag, clock, is_simulated)
+                self._play(bag, clock, is_in_ticks)
             await_delivery(self._outputs.values())
 
     def _advertise(self, bag: Bag, topic: Topic) -> None:
@@ -91,17 +91,22 @@ class PlayerNode(BaseNode):
         else:
             self._planned[topic.name] = planned
 
-    def _play(self, bag: Bag, clock: ClockPublisher, is_simulated: bool) -> None:
+    def _is_logged_in_ticks(self, bag: Bag) -> bool:
+        """A sensor whose clock is flawed, or was corrected, is logged between the poses."""
+        ticks_ns = bag.topics[topics.TF].arrival_ns if topics.TF in self._planned else []
+        return all(np.isin(bag.topics[name].arrival_ns, ticks_ns).all() for name in self._planned)
+
+    def _play(self, bag: Bag, clock: ClockPublisher, is_in_ticks: bool) -> None:
         pacer, told_ns = Pacer(self._attend), None
         for time_ns, messages in self._ticks(bag):
             self._attend()
             has_frame = any(self._lockstep.leads(name) for name, _ in messages)
             # A real vehicle's frame arrives bit by bit, so its answer is due only before the next.
-            if has_frame or is_simulated:
+            if has_frame or is_in_ticks:
                 self._lockstep.wait()
             pacer.wait_for(time_ns, lambda: self._rate)
             self._lockstep.begin_tick()
-            if is_simulated or told_ns is None or time_ns - told_ns >= _CLOCK_EVERY_NS:
+            if is_in_ticks or told_ns is None or time_ns - told_ns >= _CLOCK_EVERY_NS:
                 clock.publish(told_ns := time_ns)
             for name, number in messages:
                 self._publish(bag, self._planned[name], number)

@@ -1,5 +1,6 @@
 import zlib
 
+import numpy as np
 import pytest
 
 from support.processes import command
@@ -117,3 +118,28 @@ def test_replay_without_wait_for_gives_a_reliable_subscriber_every_large_image(
     listener.press_ctrl_c()
     stamps = [found["stamp"] for found in listener.result()[CAMERA]]
     assert stamps == Recorded(tmp_path / "bag").stamps(CAMERA)
+
+
+def test_flawed_clocks_events_and_the_map_are_recorded_and_replayed(start, tmp_path):
+    clock = {"offset_ms": -400, "jitter_ms": 2, "drift_ppm": 50}
+    sensors = sensor("rgb", clock=clock), sensor("lidar", clock=clock | {"offset_ms": -390})
+    rig = write_rig(tmp_path / "rig.yaml", *sensors, sensor("collision"), sensor("lane_invasion"))
+    node = start(*program("answerer", CAMERA, "/done"))
+    start(*launch(rig=rig, output="bag", wait_for="/done", speed="max")).succeeds()
+    start(*command("collect", rig, "--simulator", "builtin", "-o", "direct")).succeeds()
+    recorded, direct = Recorded(tmp_path / "bag"), Recorded(tmp_path / "direct")
+    assert (recorded.raw, recorded.log_times) == (direct.raw, direct.log_times)
+    assert recorded.sidecar | {"wall_time_sec": 0} == direct.sidecar | {"wall_time_sec": 0}
+    assert recorded.sidecar["sync"]["frames"] == 10
+    assert "<OpenDRIVE" in recorded["/carla/map"][0].data
+    node.press_ctrl_c()
+    assert [found["stamp"] for found in node.result()] == recorded.stamps(CAMERA)
+
+    # Jitter logs some images after their cloud, which a node cannot answer without them.
+    assert any(np.greater(recorded.log_times[CAMERA], recorded.log_times[f"{P}/lidar"]))
+    node = start(
+        *program("answerer", CAMERA, "/pair", "--with-cloud", f"{P}/lidar", "--headerless")
+    )
+    start(*launch("replay", bag="bag", wait_for="/pair", rate="max")).succeeds()
+    node.press_ctrl_c()
+    assert [found["stamp"] for found in node.result()] == recorded.stamps(CAMERA)

@@ -10,9 +10,10 @@ import zlib
 
 import rclpy
 from geometry_msgs.msg import PointStamped
+from message_filters import ApproximateTimeSynchronizer, Subscriber
 from rclpy.signals import SignalHandlerOptions
 from rclpy.time import Time
-from sensor_msgs.msg import Image
+from sensor_msgs.msg import Image, PointCloud2
 from std_msgs.msg import Empty
 from tf2_ros import Buffer, TransformListener
 
@@ -24,6 +25,7 @@ parser.add_argument("--queue", type=int, default=1)
 parser.add_argument("--headerless", action="store_true")
 parser.add_argument("--second-stage", action="store_true", help="Takes another one's answers.")
 parser.add_argument("--stuck-after", type=int, help="From then on it repeats an old stamp.")
+parser.add_argument("--with-cloud", help="It pairs each image with a cloud of this topic.")
 options = parser.parse_args()
 
 
@@ -45,7 +47,15 @@ node = rclpy.create_node(f"answers_{options.answer.strip('/')}")
 seen, headers, transforms = [], [], Buffer()
 publisher = node.create_publisher(Empty if options.headerless else PointStamped, options.answer, 1)
 source_type = PointStamped if options.second_stage else Image
-node.create_subscription(source_type, options.source, answer, options.queue)
+if options.with_cloud:
+    inputs = (
+        Subscriber(node, Image, options.source),
+        Subscriber(node, PointCloud2, options.with_cloud),
+    )
+    pairs = ApproximateTimeSynchronizer(inputs, 10, 0.04)
+    pairs.registerCallback(lambda image, _cloud: answer(image))
+else:
+    node.create_subscription(source_type, options.source, answer, options.queue)
 listener = TransformListener(transforms, node)
 while not stop.is_set():
     rclpy.spin_once(node, timeout_sec=0.1)
