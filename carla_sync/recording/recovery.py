@@ -131,7 +131,7 @@ def _recover(folder: Path) -> Recovery:
         # Under `keep: frames`, only the frames' own messages remember the incomplete ones.
         sync.incomplete_frames = max(sync.incomplete_frames, content.incomplete_frames)
         if is_stale:
-            described = _rewrite_sidecar(folder, described, joined(files), sync)
+            described = _rewrite_sidecar(folder, described, channels, joined(files), sync)
     return Recovery(described, files, notes)
 
 
@@ -246,10 +246,17 @@ def rewrite_table(
 
 
 def _rewrite_sidecar(
-    folder: Path, described: Sidecar, found: FileFacts, sync: SyncSummary
+    folder: Path,
+    described: Sidecar,
+    channels: list[TopicMetadata],
+    found: FileFacts,
+    sync: SyncSummary,
 ) -> Sidecar:
+    # A live topic that came just before a kill is in the bag, and not yet in the sidecar.
+    entries = {c.topic: TopicAccount(type=c.type, total=0, kept=0) for c in channels}
     accounts = {
-        topic: _recounted(entry, found.counts[topic]) for topic, entry in described.topics.items()
+        topic: _recounted(entry, found.counts[topic])
+        for topic, entry in (entries | described.topics).items()
     }
     recovered = described.model_copy(
         update={

@@ -13,7 +13,7 @@ from carla_sync.nodes.selection import Selection, of_others
 from carla_sync.recording.live import LiveRecording
 from carla_sync.recording.mcap_writer import McapWriter
 from carla_sync.recording.plan import LiveRequest, PlannedTopic, RunPlan, RunReport, StoragePlan
-from carla_sync.recording.sidecar import RunSetup, read_sidecar
+from carla_sync.recording.sidecar import RunSetup, read_sidecar, write_sidecar
 from support.processes import wait_until
 from support.recordings import Recorded
 from support.recovered import recover
@@ -149,6 +149,18 @@ def test_a_lidar_on_its_own_clock_gets_the_same_table_from_recover(tmp_path, lid
     (killed / "sync_timestamps.csv").write_text("")
     assert recover(killed).exit_code == 0
     assert Recorded(killed).table() == recorded.table()
+
+
+def test_recover_lists_a_topic_that_came_just_before_the_kill(tmp_path):
+    arrivals = [
+        (t, n * S, message(t, n * S)) for n in (1, 2, 3) for t in ("/points", "/side/image")
+    ]
+    sidecar = record(tmp_path, arrivals).finish(RunReport(status="complete"), 2 * S, {})
+    del sidecar.topics["/side/image"]
+    write_sidecar(tmp_path, sidecar.model_copy(update={"status": "recording"}))
+    assert recover(tmp_path).exit_code == 0
+    entry = read_sidecar(tmp_path).topics["/side/image"]
+    assert (entry.type, entry.total, entry.kept) == (cdr.IMAGE, 3, 3)
 
 
 def test_bad_images_are_stored_and_counted(tmp_path):
