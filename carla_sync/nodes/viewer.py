@@ -19,7 +19,7 @@ from visualization_msgs.msg import Marker, MarkerArray
 from carla_sync.alignment.drawing import draw_points
 from carla_sync.dataset.catalogue import Role, Stream
 from carla_sync.dataset.image_display import as_bgr
-from carla_sync.geometry.camera_model import CameraModel
+from carla_sync.dataset.intrinsics import Intrinsics
 from carla_sync.geometry.transforms import Array, from_quaternion, transform_points
 from carla_sync.messages import cdr, topics
 from carla_sync.nodes.base import BaseNode
@@ -89,7 +89,13 @@ class ViewerNode(BaseNode):
         self._show_image("labels", colours, labels.header)
 
     def _show_overlay(self, image: Image, cloud: PointCloud2) -> None:
-        if self._info is None or not self._info.k[0]:
+        intrinsics = self._info and Intrinsics.of_message(self._info, (image.width, image.height))
+        if not intrinsics:
+            return
+        try:
+            camera = intrinsics.lens(rectified=False)
+        except ValueError as error:
+            self.get_logger().warning(f"The camera gets no overlay: {error}.", once=True)
             return
         try:
             link = self._transforms.lookup_transform_full(
@@ -109,7 +115,6 @@ class ViewerNode(BaseNode):
         points = transform_points(
             optical_from_lidar, np.column_stack([fields[axis] for axis in "xyz"])
         )
-        camera = CameraModel(image.width, image.height, np.reshape(self._info.k, (3, 3)))
         canvas = self._bridge.imgmsg_to_cv2(image, "bgr8").copy()
         draw_points(canvas, camera.in_view(points))
         self._show_image("overlay", canvas, image.header)

@@ -8,6 +8,7 @@ from support.rigs import sensor, write_rig
 from support.ros import launch, program
 
 IMAGE = "sensor_msgs/msg/Image"
+DISTORTION = {"model": "plumb_bob", "coefficients": [-0.1, 0.02, 0, 0, 0]}
 SILENT_CAMERA = """
 import rclpy
 from sensor_msgs.msg import Image
@@ -50,7 +51,7 @@ def test_the_viewer_feeds_every_display_of_rviz(start, tmp_path, monkeypatch, wa
 def test_the_viewer_chooses_by_role_and_not_by_name(start, tmp_path):
     """The radar, the label camera and a camera that sends nothing come first by name."""
     sensors = [sensor("radar", id="a"), sensor("semantic", id="b"), sensor("depth", id="c")]
-    sensors += [sensor("rgb", id="d"), sensor("lidar", id="e")]
+    sensors += [sensor("rgb", id="d", distortion=DISTORTION), sensor("lidar", id="e")]
     rig = write_rig(tmp_path / "rig.yaml", *sensors, duration=3600)
     topics = {f"/viewer/{name}": IMAGE for name in ("image", "labels", "overlay")}
     topics["/viewer/cloud"] = "sensor_msgs/msg/PointCloud2"
