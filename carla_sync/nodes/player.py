@@ -93,7 +93,7 @@ class PlayerNode(BaseNode):
 
     def _is_logged_in_ticks(self, bag: Bag) -> bool:
         """A sensor whose clock is flawed, or was corrected, is logged between the poses."""
-        ticks_ns = bag.topics[topics.TF].arrival_ns if topics.TF in self._planned else []
+        ticks_ns = bag.topics[topics.TF].arrival_ns if topics.TF in self._planned else ()
         return all(np.isin(bag.topics[name].arrival_ns, ticks_ns).all() for name in self._planned)
 
     def _play(self, bag: Bag, clock: ClockPublisher, is_in_ticks: bool) -> None:

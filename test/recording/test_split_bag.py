@@ -40,7 +40,8 @@ def test_topics_come_at_any_time_and_every_checksum_is_right(tmp_path, compressi
     with Reader(tmp_path) as reader:
         assert [c.msgcount for c in reader.connections] == [6, 6, 6, 6, 1]
         assert [len(data) // 9000 for _, _, data in reader.messages()] == list(range(25))
-    assert len(paths := list(tmp_path.glob("*.mcap"))) == 3
+    paths = list(tmp_path.glob("*.mcap"))
+    assert len(paths) == 3
     for path in paths:
         with path.open("rb") as file:
             kinds = {type(r).__name__: r for r in StreamReader(file, emit_chunks=True).records}
