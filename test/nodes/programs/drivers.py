@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import rclpy
+from rclpy.duration import Duration
 from rclpy.qos import QoSProfile, ReliabilityPolicy
 from rclpy.time import Time
 from rosidl_runtime_py.utilities import get_message
@@ -62,7 +63,7 @@ class Driver:
                 for info in publishers[1:]:
                     info.publish(CameraInfo(header=header, width=self.side, height=self.side))
                 print(stamp_ns, file=log)
-        time.sleep(1)  # for reliable readers to ask again
+        time.sleep(1)  # nothing acknowledges a best-effort message
 
     def message(self, kind, header, number):
         if kind.__name__ == "PointCloud2":
@@ -88,5 +89,7 @@ for thread in threads:
     thread.start()
 for thread in threads:
     thread.join()
+for publisher in node.publishers:  # Fast DDS may take seconds to resend what a burst displaced
+    publisher.wait_for_all_acked(Duration(seconds=30))
 node.destroy_node()
 rclpy.shutdown()
