@@ -10,7 +10,6 @@ from functools import partial
 from typing import Any
 
 from carla_sync.errors import BadInputError, CarlaSyncError
-from carla_sync.rig.attributes import SensorType
 from carla_sync.rig.labels import tag_names
 from carla_sync.rig.model import Scenario
 from carla_sync.rig.schedule import exact
@@ -206,15 +205,13 @@ class CarlaSimulator:
 
     def _measure(self, data: dict[str, Any], track: Sequence[Motion], sensor_id: str) -> Any:
         sensor, found = self._sensors[sensor_id], data[sensor_id]
-        convert = SENSOR_MODELS[sensor.type].from_client
+        model = SENSOR_MODELS[sensor.type]
         if found is None:
             return None
         if sensor.type.is_event:
-            return [convert(event) for event in found]
-        if sensor.type is SensorType.IMU:
-            force_m_s2 = conversions.specific_force_m_s2(track, sensor.mount)
-            return convert(found)._replace(accelerometer_m_s2=force_m_s2)
-        return convert(found)
+            return [model.from_client(event) for event in found]
+        force_m_s2 = partial(conversions.specific_force_m_s2, track, sensor.mount)
+        return model.with_true_force(model.from_client(found), force_m_s2)
 
     @contextmanager
     def _explained(self, when: str) -> Iterator[None]:

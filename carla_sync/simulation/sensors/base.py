@@ -2,7 +2,7 @@
 
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from fractions import Fraction
 from functools import cached_property
@@ -23,7 +23,7 @@ from carla_sync.rig.attributes import ATTRIBUTES
 from carla_sync.rig.model import Rig, Sensor
 from carla_sync.rig.schedule import exact, planned_messages, reports_between
 from carla_sync.simulation.ground_truth import Objects, ObjectTracker
-from carla_sync.simulation.protocol import SensorRequest, Tick, WorldInfo
+from carla_sync.simulation.protocol import SensorRequest, Tick, Vector, WorldInfo
 
 NOT_DELIVERED = "not_delivered"
 IMPOSSIBLE = "impossible_value"
@@ -170,6 +170,11 @@ class SensorModel(ABC):
     def from_client(cls, data: Any) -> Any:
         """The CARLA client's measurement as `Tick.measure` gives it. Its `raw_data` does not keep
         it alive, so whatever outlives the tick is a copy."""
+
+    @classmethod
+    def with_true_force(cls, measured: Any, specific_force_m_s2: Callable[[], Vector]) -> Any:
+        """For a sensor that feels acceleration, which CARLA measures badly."""
+        return measured
 
     def decode(self, step: Step) -> Iterator[Decoded]:
         due, raw = self.take(step)

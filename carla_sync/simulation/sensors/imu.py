@@ -1,7 +1,7 @@
 """The IMU: readings turned to its mount, with bias and noise."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +11,7 @@ from carla_sync.geometry.handedness import CarlaPose, ros_angular, ros_vectors
 from carla_sync.messages import cdr
 from carla_sync.messages.cdr import Message
 from carla_sync.messages.motion import Placement, encode_imu
-from carla_sync.simulation.protocol import RawImu, SensorRequest
+from carla_sync.simulation.protocol import RawImu, SensorRequest, Vector
 from carla_sync.simulation.sensors.base import IMPOSSIBLE, Decoded, LeftOut, SensorModel, Step
 
 # A velocity that is set from outside reads as thousands of m/s². No car's IMU passes 32 g.
@@ -29,6 +29,10 @@ class Imu(SensorModel):
     @classmethod
     def from_client(cls, data: Any) -> RawImu:
         return RawImu(*((axes.x, axes.y, axes.z) for axes in (data.accelerometer, data.gyroscope)))
+
+    @classmethod
+    def with_true_force(cls, measured: RawImu, specific_force_m_s2: Callable[[], Vector]) -> RawImu:
+        return measured._replace(accelerometer_m_s2=specific_force_m_s2())
 
     def encode(self, step: Step, raw: RawImu) -> Iterator[Decoded]:
         if not (np.isfinite(raw).all() and math.hypot(*raw.accelerometer_m_s2) < _FULL_SCALE_M_S2):

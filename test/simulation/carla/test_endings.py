@@ -98,7 +98,7 @@ def test_a_signal_closes_the_bag_and_restores_the_server(serve, collect, first, 
 
         if second:
             server.api.destroy_traffic_manager = amid_the_clean_up
-        server.wait_for_tick(WARM_UP + 5)
+        server.wait_for_tick(WARM_UP + 7)  # it may be two ticks ahead of the bag
         os.kill(pid, first)
 
     run = collect(server, *SENSORS, **BUSY, duration=600, meanwhile=interrupt)
