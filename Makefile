@@ -3,6 +3,8 @@ VENV := .venv
 ROS_DISTROS := $(patsubst /opt/ros/%/setup.bash,%,$(wildcard /opt/ros/humble/setup.bash /opt/ros/jazzy/setup.bash))
 # A sourced ROS must not leak into the environments that are meant to be free of it.
 unexport PYTHONPATH
+# The tests start hundreds of programs, and each would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-core test-ros test-carla test-devkit test-oldest lint bench
 
