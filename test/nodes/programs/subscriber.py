@@ -67,6 +67,9 @@ for argument in sys.argv[1:]:
     qos = {"/tf_static": latched, "/clock": qos_profile_sensor_data}.get(name, 200)
     node.create_subscription(get_message(type_name), name, partial(receive, name), qos)
 print("listening")
+while not (stop.is_set() or all(map(node.count_publishers, seen))):
+    rclpy.spin_once(node, timeout_sec=0.05)
+print("found every publisher")
 while not stop.is_set():
     rclpy.spin_once(node, timeout_sec=0.05)
 for _ in range(200):
