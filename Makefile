@@ -6,7 +6,7 @@ unexport PYTHONPATH
 # The tests start hundreds of programs, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-core test-ros test-carla test-devkit test-oldest lint bench
+.PHONY: demo test test-core test-ros test-carla test-devkit test-oldest environments lint bench
 
 demo: $(VENV)/.ready
 	$(VENV)/bin/carla-sync collect --simulator builtin --duration 10 -o recordings/demo_$$(date +%Y%m%d_%H%M%S)
@@ -17,9 +17,11 @@ test-core: $(VENV)/.ready
 	$(VENV)/bin/pytest --ignore test/nodes --ignore test/simulation/carla
 
 # With no ROS installed, pytest lists these tests as skipped.
-test-ros: $(VENV)/.ready
+test-ros: $(VENV)/.ready $(ROS_DISTROS:%=test-ros-%)
 	$(if $(ROS_DISTROS),,$(VENV)/bin/pytest test/nodes)
-	@set -e; for distro in $(ROS_DISTROS); do .ci/with-ros $$distro python -m pytest test/nodes; done
+
+test-ros-%:
+	.ci/with-ros $* python -m pytest test/nodes
 
 test-carla: $(VENV)/.ready
 	.ci/with-carla $(VENV)/bin/pytest test/simulation/carla
@@ -29,6 +31,10 @@ test-devkit: $(VENV)/.ready .envs/devkit/.ready
 
 test-oldest:
 	.ci/with-oldest python -m pytest --ignore test/nodes --ignore test/simulation/carla
+
+environments: $(VENV)/.ready
+	.ci/with-oldest true
+	@set -e; for distro in $(ROS_DISTROS); do .ci/with-ros $$distro true; done
 
 lint: $(VENV)/.ready
 	$(VENV)/bin/pip install --quiet -e '.[lint]'
