@@ -106,6 +106,18 @@ def test_a_command_acts_on_the_next_tick_and_left_is_left(start, rig, tmp_path, 
     assert recorded["odometry"][-1].twist.twist.angular.z > 0.01
 
 
+def test_a_car_that_is_steered_off_its_lane_has_its_events_recorded(start, tmp_path):
+    sensors = sensor("lidar"), sensor("collision"), sensor("lane_invasion")
+    rig, topic = write_rig(tmp_path / "rig.yaml", *sensors, duration=6), f"{P}/ackermann_cmd"
+    swerve = "ackermann_msgs/msg/AckermannDrive", "{speed: 10.0, steering_angle: -0.15}"
+    start("ros2", "topic", "pub", "--rate", 30, topic, *swerve)
+    start(*launch(rig=rig, output="bag", control="ros", wait_for=topic, speed="max")).succeeds()
+    recorded = Recorded(tmp_path / "bag")
+    recorded.assert_accounted_for()
+    for event in ("lane_invasion", "collision"):
+        assert recorded.sidecar["measured"][event]["events"] == len(recorded[event]) > 0
+
+
 def test_replay_without_wait_for_gives_a_reliable_subscriber_every_large_image(
     start, each_dds, tmp_path
 ):
