@@ -2,6 +2,11 @@ from pathlib import Path
 
 import pytest
 
+from carla_sync.runtime import tune_for_large_buffers
+
+# As the programs do, and before NumPy loads: its spinning threads crawl on a busy machine.
+tune_for_large_buffers()
+
 
 def pytest_configure(config):
     """`colcon test` names the package, and has none of the test extras. It checks the build."""
