@@ -8,6 +8,7 @@ ARGUMENTS = {
     "bag": (None, "The folder of a recording."),
     "rate": ("1.0", "The most recorded seconds a second, or max."),
     "loop": ("false", "Whether to start again at the end."),
+    "delay_s": ("", "Time for subscribers to connect, without wait_for: 1 s, or 4 s with rviz2."),
     **launching.LOCKSTEP_ARGUMENTS,
     "rviz": ("", "Whether to open rviz2: true or false. By default it opens without wait_for."),
 }
@@ -23,9 +24,9 @@ def build(values):
         )
     rviz = values.pop("rviz")
     opens_rviz = launching.is_true(rviz) if rviz else not values["wait_for"]
-    chosen = launching.changed(values, ARGUMENTS) | (
-        {"delay_s": RVIZ_START_S} if opens_rviz else {}
-    )
+    chosen = launching.changed(values, ARGUMENTS)
+    if opens_rviz:
+        chosen.setdefault("delay_s", RVIZ_START_S)
     player = launching.node("player", sends_images=True, bag=str(bag), **chosen)
     if not opens_rviz:
         return launching.until_all_end([player])

@@ -16,8 +16,8 @@ from carla_sync.alignment.camera_frames import CameraFrames, spread
 from carla_sync.alignment.camera_poses import AS_GIVEN, turn_deg
 from carla_sync.alignment.pairing import match_pairs, only_topics
 from carla_sync.alignment.score import COARSE_DEG, Observation, Score
-from carla_sync.alignment.search import LEAST_FRAMES
-from carla_sync.alignment.verdict import LEAST_TURN_DEG, UNDETERMINED, Judgement, Verdict, judge
+from carla_sync.alignment.search import LEAST_FRAMES, LEAST_TURN_DEG
+from carla_sync.alignment.verdict import UNDETERMINED, Judgement, Verdict, judge
 from carla_sync.bags.bag import Bag
 from carla_sync.dataset.bag_frames import BagFrames
 from carla_sync.dataset.catalogue import Catalogue, Role, Stream, find_stream

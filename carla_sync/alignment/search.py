@@ -35,6 +35,8 @@ from carla_sync.geometry.transforms import Array
 PAN_TILT_DEG = 8.0
 # With fewer frames a delay, and with fewer scenes a shift, would only soak up one scene's quirks.
 LEAST_FRAMES = 5
+# Smaller turns are within what edges can measure.
+LEAST_TURN_DEG = 0.3
 # A figure with a larger deviation is undetermined.
 DELAY_LIMIT_S, TURN_LIMIT_DEG = 0.01, 1.0
 # The best of thousands of wrong turns lies this many deviations above the rest.
@@ -98,7 +100,10 @@ class SearchResult:
     @property
     def improved(self) -> bool:
         """Whether the given mount is shown to be wrong. A wrong clock is no fault of the mount."""
-        return self.has_shift or self.rules_out_given(TURN)
+        turn = self.best.correction[TURN]
+        is_large = turn_deg(turn) >= LEAST_TURN_DEG + self.turn_deviation_deg(turn)
+        # With few scenes, a small turn may be a quirk of theirs.
+        return self.has_shift or (self.rules_out_given(TURN) and (self.can_shift or is_large))
 
     @property
     def proven(self) -> CorrectionFit:
@@ -106,6 +111,11 @@ class SearchResult:
         if not self.improved:
             return self.retimed if self.is_clear else self.given
         return self.best.only(TURN + SHIFT * self.has_shift + [DELAY] * self.has_delay)
+
+    def turn_deviation_deg(self, axis: Array) -> float:
+        """Of the best turn, about one axis."""
+        unit = axis / (np.linalg.norm(axis) or 1)
+        return math.degrees(math.sqrt(unit @ self.covariance[:3, :3] @ unit))
 
     def rules_out_given(self, part: list[int]) -> bool:
         change = self.best.correction[part]

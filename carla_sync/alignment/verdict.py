@@ -4,7 +4,6 @@ A wrong time moves points in step with the vehicle's speed, and not at all when 
 mount moves them alike in every frame. A fault must pass both a tolerance and its own deviations.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Final, Literal
@@ -14,7 +13,7 @@ import numpy as np
 from carla_sync.alignment.camera_poses import AS_GIVEN, DELAY, SHIFT, TURN, turn_deg
 from carla_sync.alignment.fitting import MAX_DELAY_S, unaided_delay_deviation_s
 from carla_sync.alignment.score import SEARCH_DEG, Observation
-from carla_sync.alignment.search import LEAST_FRAMES, SearchResult, beats, search
+from carla_sync.alignment.search import LEAST_FRAMES, LEAST_TURN_DEG, SearchResult, beats, search
 from carla_sync.geometry.transforms import Array
 
 Verdict = Literal["aligned", "timing", "extrinsics", "undetermined"]
@@ -24,7 +23,7 @@ EXTRINSICS: Final = "extrinsics"
 UNDETERMINED: Final = "undetermined"
 
 # Smaller corrections are within what edges can measure.
-LEAST_TURN_DEG, _LEAST_SHIFT_M, _LEAST_DELAY_S = 0.3, 0.08, 0.008
+_LEAST_SHIFT_M, _LEAST_DELAY_S = 0.08, 0.008
 _DEVIATIONS = 3.0
 # Agreement means little unless an error of this size would have shown.
 _SHOWN_DEG = 1.0
@@ -90,7 +89,7 @@ def _fault(observations: Sequence[Observation], found: SearchResult) -> Judgemen
     delay_s, shift_m = best.correction[DELAY], float(np.linalg.norm(best.correction[SHIFT]))
     least_s = max(_LEAST_DELAY_S, _DEVIATIONS * found.delay_deviation_s)
     is_late = bool(abs(delay_s) >= least_s) and beats(best.held_out, found.given.held_out)
-    deviation_deg = _deviation_deg(found, turn)
+    deviation_deg = found.turn_deviation_deg(turn)
     is_shifted = shift_m >= _LEAST_SHIFT_M
     is_moved = is_shifted or turn_deg(best.correction) >= LEAST_TURN_DEG + deviation_deg
 
@@ -128,13 +127,13 @@ def _fault(observations: Sequence[Observation], found: SearchResult) -> Judgemen
 def _agreement(observations: Sequence[Observation], found: SearchResult) -> Judgement:
     turn = found.best.correction[TURN]
     weakest = np.linalg.eigh(found.covariance[:3, :3])[1][:, -1]
-    if _DEVIATIONS * _deviation_deg(found, weakest) > _SHOWN_DEG:
+    if _DEVIATIONS * found.turn_deviation_deg(weakest) > _SHOWN_DEG:
         reason = (
             f"The data cannot tell: no fault shows, but a turn of {_SHOWN_DEG:g} degree about the "
             f"camera's {'xyz'[abs(weakest).argmax()]} axis might not. More scenes would help."
         )
         return Judgement(UNDETERMINED, reason, found)
-    if turn_deg(turn) + _DEVIATIONS * _deviation_deg(found, turn) > _SHOWN_DEG:
+    if turn_deg(turn) + _DEVIATIONS * found.turn_deviation_deg(turn) > _SHOWN_DEG:
         reason = (
             f"The data cannot tell: a turn of {turn_deg(turn):.1f} degrees fits best, but not "
             "clearly. More scenes would help."
@@ -151,12 +150,6 @@ def _agreement(observations: Sequence[Observation], found: SearchResult) -> Judg
     if not found.has_delay:
         said.append(f"Timing is untested, as {_why_no_delay(observations)}.")
     return Judgement(ALIGNED, " ".join(said), found)
-
-
-def _deviation_deg(found: SearchResult, axis: Array) -> float:
-    """Of the best turn, about one axis."""
-    unit = axis / (np.linalg.norm(axis) or 1)
-    return math.degrees(math.sqrt(unit @ found.covariance[:3, :3] @ unit))
 
 
 def _why_no_delay(observations: Sequence[Observation]) -> str:

@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any, TypeVar
 
 import rclpy
@@ -48,7 +49,6 @@ class BaseNode(Node):
         self._callbacks = ReentrantCallbackGroup()
         super().__init__(name)
         self.stop = stop
-        self._message_executor = _MessageExecutor(self)
         self._timers_due_s = 0.0
 
     @property
@@ -87,6 +87,11 @@ class BaseNode(Node):
         """With the value that is in force, where the caller has read `given` itself."""
         fields = {"description": description, "read_only": True} | descriptor
         self.declare_parameter(name, value, ParameterDescriptor(**fields), ignore_override=True)
+
+    @cached_property
+    def _message_executor(self) -> "_MessageExecutor":
+        """Made on first use: one in a node that refused its parameters would raise at exit."""
+        return _MessageExecutor(self)
 
     def spin_once(self, timeout_s: float) -> None:
         self._message_executor.spin_once(timeout_s)

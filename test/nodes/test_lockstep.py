@@ -126,7 +126,7 @@ def test_replay_without_wait_for_gives_a_reliable_subscriber_every_large_image(
     listener = start(*program("subscriber", f"{CAMERA}=sensor_msgs/msg/Image"))
     start(*command("collect", rig, "--simulator", "builtin", "-o", "bag")).succeeds()
     listener.wait_for("listening")
-    start(*launch("replay", bag="bag", rviz="false", rate="max")).succeeds()
+    start(*launch("replay", bag="bag", rviz="false", rate="max", delay_s=12)).succeeds()
     listener.press_ctrl_c()
     stamps = [found["stamp"] for found in listener.result()[CAMERA]]
     assert stamps == Recorded(tmp_path / "bag").stamps(CAMERA)

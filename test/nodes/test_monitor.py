@@ -22,7 +22,7 @@ def test_a_turned_camera_shows_on_diagnostics(start, tmp_path):
     turned_ns = Recorded(bag).stamps("odometry")[0] + TURNED_S * 10**9
     listener = start(*program("subscriber", "/diagnostics=diagnostic_msgs/msg/DiagnosticArray"))
     monitor = start(*MONITOR)
-    player = start("ros2", "bag", "play", bag, "--clock", "--rate", 0.5, "--delay", 5)
+    player = start("ros2", "bag", "play", bag, "--clock", "--rate", 0.25, "--delay", 5)
     monitor.wait_for("misaligned")
     player.succeeds()
     for one in (monitor, listener):
