@@ -1,7 +1,9 @@
 """Judged by rosbags and SciPy, on bags that our code did not write."""
 
 import json
+import sqlite3
 from collections import defaultdict
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -286,6 +288,10 @@ def test_our_recording_keeps_a_true_sidecar_and_table(tmp_path):
 )
 def test_a_public_bag_comes_out_as_it_was_or_as_rosbags_converts_it(tmp_path, name):
     def stored(path):
+        if path.suffix == ".db3":  # rosbags 0.11.0 refuses this one's type hashes
+            with closing(sqlite3.connect(f"{path.as_uri()}?immutable=1", uri=True)) as file:
+                joined = "messages JOIN topics ON topic_id = topics.id"
+                return sorted(file.execute(f"SELECT name, timestamp, data FROM {joined}"))
         with AnyReader([path], default_typestore=humble) as reader:
             return sorted((c.topic, t, bytes(data)) for c, t, data in reader.messages())
 
