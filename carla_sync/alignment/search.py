@@ -45,7 +45,7 @@ _CHANCE_DEVIATIONS = 4.5
 # thousand searches of 4,000 wrong turns does.
 _PAST_GRID_DEVIATIONS = 5.0
 # Three numbers of unit variance pass this length once in a hundred times.
-_CONFIDENCE, _SIGNIFICANT = 0.95, 3.37
+_CONFIDENCE, SIGNIFICANT = 0.95, 3.37
 _PEAKS, _PEAK_WIDTH_DEG, _GRID_FRAMES = 4, 0.6, 6
 # Of spinning LiDARs, clockwise and the other way.
 _SPIN_PERIODS_S = (0.1, -0.1, 0.05, -0.05)
@@ -121,7 +121,7 @@ class SearchResult:
         change = self.best.correction[part]
         distance = change @ np.linalg.solve(self.covariance[np.ix_(part, part)], change)
         is_better = self.best.held_out.sum() > self.retimed.held_out.sum()
-        return bool(self.is_clear and is_better and distance > _SIGNIFICANT**2)
+        return bool(self.is_clear and is_better and distance > SIGNIFICANT**2)
 
 
 def search(observations: Sequence[Observation]) -> SearchResult:

@@ -14,6 +14,7 @@ import numpy as np
 from pydantic import Field
 
 from carla_sync.alignment.camera_poses import TURN
+from carla_sync.alignment.search import SIGNIFICANT
 from carla_sync.calibration.lidar_odometry import LidarTrajectory
 from carla_sync.calibration.results import (
     BeforeAfter,
@@ -35,7 +36,6 @@ _MOST_TILT_DEG = 40.0
 _SHARED_DEG = 0.1
 # Without turns the distance from the axle is open, and is held within about this.
 _AXLE_PRIOR_M, _SIDEWAYS_NOISE_M_S, _AXLE_LIMIT_M = 3.0, 0.05, 0.2
-_SIGNIFICANT = 3.37
 _PICTURE_M, _PICTURE_PX = (50.0, 6.0), (1000, 300)
 
 
@@ -114,7 +114,7 @@ def calibrate_vehicle(
     )
     if start is not None:
         turn = change_between(start, result.sensor_from_lidar)[TURN]
-        result.improved = bool(turn @ np.linalg.solve(covariance[:3, :3], turn) > _SIGNIFICANT**2)
+        result.improved = bool(turn @ np.linalg.solve(covariance[:3, :3], turn) > SIGNIFICANT**2)
         if not result.improved:
             result.keep(start)
     place = "kept as recorded" if start is not None else "taken from the road and the rear axle"
