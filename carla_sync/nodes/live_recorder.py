@@ -55,13 +55,13 @@ class LiveRecorder:
             self._store([])
             while not self._node.stop.is_set() and not self._is_over(live.now_ns()):
                 self._store(live.take())
-            end_ns = self._recording.elapsed_ns(live.now_ns())
+            end_ns = self._recording.log.elapsed_ns(live.now_ns())
             self._store(live.take_last())
             self._add_topics(time.time_ns())
             if end_ns < self._duration_ns:
                 report = RunReport(status="interrupted", reason="It was stopped on request.")
         except CarlaSyncError as error:
-            end_ns = self._recording.elapsed_ns(self._recording.newest_ns)
+            end_ns = self._recording.log.elapsed_ns(self._recording.log.newest_ns)
             report = report.failed(str(error))
         return self._finish(report, min(end_ns, self._duration_ns or end_ns))
 
@@ -79,7 +79,7 @@ class LiveRecorder:
         return self._recording.finish(report, end_ns, lost)
 
     def _is_over(self, now_ns: int) -> bool:
-        return 0 < self._duration_ns <= self._recording.elapsed_ns(now_ns)
+        return 0 < self._duration_ns <= self._recording.log.elapsed_ns(now_ns)
 
     def _hold(self, arrival: Arrival) -> None:
         self._held.append(_Held(arrival, self._pauses.wanted.is_set()))
@@ -90,7 +90,7 @@ class LiveRecorder:
         live, recording = self._live, self._recording
         # With no /clock yet, a message that has no stamp waits for one that has.
         times_ns = map(live.time_of, arrivals or (held.arrival for held in self._held))
-        time_ns = next(filter(None, times_ns), recording.newest_ns)
+        time_ns = next(filter(None, times_ns), recording.log.newest_ns)
         if not (time_ns or self._node.stop.is_set()):
             return
         held, self._held = self._held, []
@@ -99,15 +99,15 @@ class LiveRecorder:
             if self._is_over(time_ns):
                 break
             self._add_topics(arrival.system_ns)
-            self._pauses.follow(is_paused, recording.newest_ns)
+            self._pauses.follow(is_paused, recording.log.newest_ns)
             message = cdr.Message(arrival.topic, time_ns, arrival.data)
             recording.receive(message, arrival.stamp_ns, is_paused=is_paused)
 
     def _add_topics(self, system_ns: int) -> None:
         live, recording = self._live, self._recording
-        if len(recording.topics) < len(live.feeds):
+        if len(recording.log.topics) < len(live.feeds):
             for name, feed in live.feeds.items():
-                if name not in recording.topics:
+                if name not in recording.log.topics:
                     topic = PlannedTopic(name=name, type=feed.type, latched=self._is_latched(feed))
                     recording.add_topic(topic, system_ns - feed.subscribed_ns)
         recording.replan(live.selection.plan)

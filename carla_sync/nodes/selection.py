@@ -17,6 +17,7 @@ from carla_sync.dataset.catalogue import (
 from carla_sync.errors import BadInputError, Option
 from carla_sync.messages import cdr, topics
 from carla_sync.messages.kinds import Kind
+from carla_sync.recording.live import PERIODIC_KINDS
 from carla_sync.recording.plan import LiveRequest, SyncPlan
 from carla_sync.recording.sidecar import SkippedTopic
 
@@ -99,8 +100,7 @@ class Selection:
 
     def has_rate(self, topic: str) -> bool:
         """Whether its stamps should come at a steady rate, so that they show what is missing."""
-        kind = self.streams[topic].kind
-        return topic in self._matched or kind in (*SENSOR_KINDS, Kind.INTRINSICS, Kind.VIDEO)
+        return topic in self._matched or self.streams[topic].kind in PERIODIC_KINDS
 
     def missing(self) -> list[str]:
         """The user's names of which no message has come."""

@@ -9,6 +9,7 @@ from pathlib import Path
 from carla_sync.errors import CarlaSyncError
 from carla_sync.messages import cdr, topics
 from carla_sync.messages.cdr import Message
+from carla_sync.messages.kinds import Kind
 from carla_sync.recording.plan import PlannedTopic, RunPlan, RunReport, SyncPlan
 from carla_sync.recording.sidecar import NEVER_ARRIVED, Sidecar, StreamGap
 from carla_sync.recording.split_bag import OpenStorage
@@ -17,6 +18,8 @@ from carla_sync.sync import losses
 from carla_sync.sync.clocks import Timing
 from carla_sync.sync.losses import Losses
 
+# Their stamps come at a steady rate, and so show what is missing. So do those of a matched topic.
+PERIODIC_KINDS = (Kind.IMAGE, Kind.CLOUD, Kind.SAMPLE, Kind.INTRINSICS, Kind.VIDEO)
 _MOST_GAPS_LISTED = 1000
 
 
@@ -33,17 +36,13 @@ class _Heard:
         return Timing(self.stamps_ns, self.elapsed_ns)
 
 
-class LiveRecording(MatchedRecording):
-    """Starts with no topics. The table always describes the bag under the last plan."""
+class ArrivalLog:
+    """When each live topic was heard, which shows what never arrived."""
 
-    def __init__(self, folder: Path, plan: RunPlan, open_storage: OpenStorage) -> None:
-        super().__init__(folder, plan, open_storage)
+    def __init__(self) -> None:
         self.topics: dict[str, _Heard] = {}
         self.newest_ns = 0
         self._elapsed_ns = 0
-        # Each stored message's topic and stamp, from which the table can be made again.
-        self._numbers, self._stamps_ns = array("H"), array("q")
-        self._is_table_partial = False
 
     def elapsed_ns(self, now_ns: int) -> int:
         """Only forward steps count, so that a looping /clock cannot undo a duration."""
@@ -51,8 +50,57 @@ class LiveRecording(MatchedRecording):
 
     def add_topic(self, topic: PlannedTopic, listened_ns: int) -> None:
         """`listened_ns` is how long it has been subscribed to."""
-        self._recording.add_topic(topic)
         self.topics[topic.name] = _Heard(topic, len(self.topics), self._elapsed_ns - listened_ns)
+
+    def hear(self, topic: str, log_time_ns: int, stamp_ns: int | None) -> None:
+        """`stamp_ns` is the header's, for a topic that has a rate."""
+        self._elapsed_ns, self.newest_ns = self.elapsed_ns(log_time_ns), log_time_ns
+        if stamp_ns is not None:
+            self.topics[topic].stamps_ns.append(stamp_ns)
+            self.topics[topic].elapsed_ns.append(self._elapsed_ns)
+
+    def check(self, topic: str, data: bytes) -> None:
+        heard = self.topics[topic]
+        heard.malformed += _is_malformed(heard.topic.type, data)
+
+    def count_losses(
+        self, report: RunReport, reference: str, end_ns: int, lost: Mapping[str, int]
+    ) -> None:
+        """Into the report. `end_ns` is the time into the recording, and `lost` is what the
+        middleware counted."""
+        gaps = {}
+        for name, heard in self.topics.items():
+            found = self._losses(heard, end_ns)
+            known = max(found.known, lost.get(name, 0))
+            missing = max(found.gaps.total(), known)
+            report.left_out[name] = {NEVER_ARRIVED: missing}
+            report.remarks[name] = +Counter(estimated=missing - known, malformed=heard.malformed)
+            if found.gaps:
+                gaps[name] = _listed(found)
+        if estimated := report.remarks.get(reference, {}).get("estimated"):
+            report.remarks[topics.FRAMES] = {"estimated": estimated}
+        report.about.gaps = gaps
+
+    def _losses(self, heard: _Heard, end_ns: int) -> Losses:
+        info = self.topics.get(topics.camera_info_beside(heard.topic.name))
+        if info and heard.topic.type in cdr.PICTURES:
+            return losses.witnessed(heard.timing, info.timing, heard.since_ns, end_ns)
+        return losses.estimate(heard.timing, end_ns)
+
+
+class LiveRecording(MatchedRecording):
+    """Starts with no topics. The table always describes the bag under the last plan."""
+
+    def __init__(self, folder: Path, plan: RunPlan, open_storage: OpenStorage) -> None:
+        super().__init__(folder, plan, open_storage)
+        self.log = ArrivalLog()
+        # Each stored message's topic and stamp, from which the table can be made again.
+        self._numbers, self._stamps_ns = array("H"), array("q")
+        self._is_table_partial = False
+
+    def add_topic(self, topic: PlannedTopic, listened_ns: int) -> None:
+        self._recording.add_topic(topic)
+        self.log.add_topic(topic, listened_ns)
 
     def replan(self, sync: SyncPlan) -> None:
         """Earlier frames are matched again at the end: to do it now would hold up the recorder."""
@@ -64,16 +112,13 @@ class LiveRecording(MatchedRecording):
 
     def receive(self, message: Message, stamp_ns: int | None, *, is_paused: bool = False) -> None:
         """The message has its log time. `stamp_ns` is its header's, for a topic that has a rate."""
-        heard = self.topics[message.topic]
-        self._elapsed_ns, self.newest_ns = self.elapsed_ns(message.stamp_ns), message.stamp_ns
-        if stamp_ns is not None:
-            heard.stamps_ns.append(stamp_ns)
-            heard.elapsed_ns.append(self._elapsed_ns)
+        heard = self.log.topics[message.topic]
+        self.log.hear(message.topic, message.stamp_ns, stamp_ns)
         if is_paused and not heard.topic.latched:  # the rest of the bag needs what is latched
             self._recording.skip(message.topic)
             return
         self._recording.add(message)
-        heard.malformed += _is_malformed(heard.topic.type, message.data)
+        self.log.check(message.topic, message.data)
         if stamp_ns is not None:
             self._numbers.append(heard.number)
             self._stamps_ns.append(stamp_ns)
@@ -81,37 +126,19 @@ class LiveRecording(MatchedRecording):
                 self._match(message, stamp_ns)
 
     def finish(self, report: RunReport, end_ns: int, lost: Mapping[str, int]) -> Sidecar:
-        """`end_ns` is the time into the recording. `lost` is what the middleware counted."""
         if self._is_table_partial:
             with suppress(CarlaSyncError):  # the recording keeps its own failure for the sidecar
                 self._record(self._synchroniser.flush())
                 self._recording.restart_table(self._sync, self._arrivals())
-        gaps = {}
-        for name, heard in self.topics.items():
-            found = self._losses(heard, end_ns)
-            known = max(found.known, lost.get(name, 0))
-            missing = max(found.gaps.total(), known)
-            report.left_out[name] = {NEVER_ARRIVED: missing}
-            report.remarks[name] = +Counter(estimated=missing - known, malformed=heard.malformed)
-            if found.gaps:
-                gaps[name] = _listed(found)
-        if estimated := report.remarks.get(self._sync.reference, {}).get("estimated"):
-            report.remarks[topics.FRAMES] = {"estimated": estimated}
-        report.about.gaps = gaps
+        self.log.count_losses(report, self._sync.reference, end_ns, lost)
         report.about.recording_duration_sec = round(end_ns / 1e9, 6)
         return self.close(report)
 
     def _arrivals(self) -> Iterator[tuple[str, int]]:
-        matched = {self.topics[name].number: name for name in self._sync.streams}
+        matched = {self.log.topics[name].number: name for name in self._sync.streams}
         for number, stamp_ns in zip(self._numbers, self._stamps_ns, strict=True):
             if number in matched:
                 yield matched[number], stamp_ns
-
-    def _losses(self, heard: _Heard, end_ns: int) -> Losses:
-        info = self.topics.get(topics.camera_info_beside(heard.topic.name))
-        if info and heard.topic.type in cdr.PICTURES:
-            return losses.witnessed(heard.timing, info.timing, heard.since_ns, end_ns)
-        return losses.estimate(heard.timing, end_ns)
 
 
 def _listed(found: Losses) -> list[StreamGap]:

@@ -15,14 +15,16 @@ from pathlib import Path
 from carla_sync.bags.bag_files import absent_splits, list_parts, split_of, storage_files
 from carla_sync.bags.decompression import is_compressed
 from carla_sync.bags.mcap_file import McapFile
-from carla_sync.bags.storage import TopicMetadata
+from carla_sync.bags.storage import StoredMessage, TopicMetadata
 from carla_sync.errors import BadInputError, CarlaSyncError
 from carla_sync.files.output import hold
 from carla_sync.messages import cdr, topics
+from carla_sync.messages.kinds import kind_of
 from carla_sync.messages.status import decode_frame
 from carla_sync.recording import rosbag2_metadata, sidecar, sync_table
+from carla_sync.recording.live import PERIODIC_KINDS, ArrivalLog
 from carla_sync.recording.mcap_writer import McapWriter
-from carla_sync.recording.plan import SyncPlan
+from carla_sync.recording.plan import PlannedTopic, RunReport, SyncPlan
 from carla_sync.recording.rosbag2_metadata import FileFacts, joined, read_facts
 from carla_sync.recording.sidecar import Sidecar, SyncSummary, TopicAccount
 from carla_sync.recording.split_bag import Flusher, file_name
@@ -46,6 +48,8 @@ class _Content:
     # Both are empty for a bag that another tool recorded.
     streams: list[str]
     channels: dict[str, TopicMetadata]
+    # Of live topics whose recorder was killed before it could count what never arrived.
+    log: ArrivalLog | None
     arrivals: list[tuple[str, int]] = field(default_factory=list)
     incomplete_frames: int = 0
     # Of rosbag2's metadata, which a killed recorder has not written.
@@ -64,11 +68,23 @@ class _Content:
                     self.incomplete_frames += not frame.complete
                 elif topic in self.streams:
                     self.arrivals.append((topic, cdr.peek_stamp_ns(found.head)))
+            if self.log and topic != topics.FRAMES:
+                self._hear(self.log, found, bytes(file.read(found.place)))
         counts: Counter[str] = Counter()
         for connection in dict.fromkeys([*file.connections.values(), *found_on]):
             self.channels[connection.topic] = rosbag2_metadata.portable(connection)
             counts[connection.topic] += found_on[connection]
         return +counts
+
+    def _hear(self, log: ArrivalLog, found: StoredMessage, data: bytes) -> None:
+        topic, type_name, stamp_ns = found.connection.topic, found.connection.type, None
+        if topic not in log.topics:
+            log.add_topic(PlannedTopic(name=topic, type=type_name), 0)
+        if topic in self.streams or kind_of(type_name) in PERIODIC_KINDS:
+            with suppress(*cdr.MALFORMED):
+                stamp_ns = cdr.peek_stamp_ns(data)
+        log.hear(topic, found.receive_ns, stamp_ns)
+        log.check(topic, data)
 
 
 def recover(folder: Path) -> Recovery:
@@ -96,7 +112,8 @@ def _recover(folder: Path) -> Recovery:
     kept = rosbag2_metadata.settings_to_keep(folder) if described is None else {}
     compress = described is None or described.compression == "zstd"
     streams = SyncPlan.of(described.sync).streams if described else []
-    content = _Content(streams, _listed_channels(described))
+    is_uncounted = described and described.status == "recording" and not described.is_simulated
+    content = _Content(streams, _listed_channels(described), ArrivalLog() if is_uncounted else None)
     files: list[FileFacts] = []
     notes: list[str] = []
     unreadable: list[Path] = []
@@ -131,7 +148,7 @@ def _recover(folder: Path) -> Recovery:
         # Under `keep: frames`, only the frames' own messages remember the incomplete ones.
         sync.incomplete_frames = max(sync.incomplete_frames, content.incomplete_frames)
         if is_stale:
-            described = _rewrite_sidecar(folder, described, channels, joined(files), sync)
+            described = _rewrite_sidecar(folder, described, content, joined(files), sync)
     return Recovery(described, files, notes)
 
 
@@ -246,18 +263,22 @@ def rewrite_table(
 
 
 def _rewrite_sidecar(
-    folder: Path,
-    described: Sidecar,
-    channels: list[TopicMetadata],
-    found: FileFacts,
-    sync: SyncSummary,
+    folder: Path, described: Sidecar, content: _Content, found: FileFacts, sync: SyncSummary
 ) -> Sidecar:
     # A live topic that came just before a kill is in the bag, and not yet in the sidecar.
-    entries = {c.topic: TopicAccount(type=c.type, total=0, kept=0) for c in channels}
+    entries = {t: TopicAccount(type=c.type, total=0, kept=0) for t, c in content.channels.items()}
     accounts = {
         topic: _recounted(entry, found.counts[topic])
         for topic, entry in (entries | described.topics).items()
     }
+    if log := content.log:
+        report = RunReport(status="interrupted")
+        log.count_losses(report, sync.reference, log.elapsed_ns(log.newest_ns), {})
+        described = described.model_copy(update={"gaps": report.about.gaps})
+        for topic, entry in accounts.items():
+            left_out = report.left_out.get(sync.reference if topic == topics.FRAMES else topic, {})
+            entry = entry.model_copy(update=report.remarks.get(topic))
+            accounts[topic] = entry.settled(entry.kept, left_out, sidecar.CUT_OFF)
     recovered = described.model_copy(
         update={
             "status": "recovered",

@@ -109,7 +109,8 @@ def record(folder, arrivals, **request):
     )
     recording = LiveRecording(folder, plan, McapWriter)
     for topic, time_ns, data in arrivals:
-        for name in selection.add({topic: TYPES[topic]}) if topic not in recording.topics else ():
+        is_new = topic not in recording.log.topics
+        for name in selection.add({topic: TYPES[topic]}) if is_new else ():
             recording.add_topic(PlannedTopic(name=name, type=TYPES[name]), 0)
         selection.hear(topic, data)
         recording.replan(selection.plan)
@@ -161,6 +162,39 @@ def test_recover_lists_a_topic_that_came_just_before_the_kill(tmp_path):
     assert recover(tmp_path).exit_code == 0
     entry = read_sidecar(tmp_path).topics["/side/image"]
     assert (entry.type, entry.total, entry.kept) == (cdr.IMAGE, 3, 3)
+
+
+def test_recover_counts_what_a_killed_live_recording_had_lost(tmp_path):
+    sent = {
+        "/points": range(40),  # dies at 4 s of 10
+        "/front/image": [n for n in range(100) if n not in (7, 8, 50)],
+        "/front/camera_info": range(100),
+        "/side/image": [n for n in range(30, 100) if n != 60],  # starts late
+    }
+    arrivals = [
+        (topic, ns, message(topic, ns, (4, 4, 12, 0 if n == 90 else 48)))
+        for n, ns in enumerate(range(100 * S, 110 * S, 100 * MS))
+        for topic, numbers in sent.items()
+        if n in numbers
+    ]
+    recording = record(tmp_path, arrivals)
+    wait_until(lambda: len(read_sidecar(tmp_path).sync.streams) == 2)
+    opening = read_sidecar(tmp_path)
+    closed = recording.finish(RunReport(status="complete"), 9900 * MS, {})
+    write_sidecar(tmp_path, opening)
+    for _ in range(2):
+        assert recover(tmp_path).exit_code == 0
+        recovered = read_sidecar(tmp_path)
+        assert {
+            t: (e.total, e.kept, e.estimated, e.malformed) for t, e in recovered.topics.items()
+        } == {
+            "/points": (100, 40, 60, 0),
+            "/sync/frames": (100, 40, 60, 0),
+            "/front/camera_info": (100, 100, 0, 0),
+            "/front/image": (100, 97, 0, 1),
+            "/side/image": (70, 69, 1, 1),
+        }
+        assert (recovered.topics, recovered.gaps) == (closed.topics, closed.gaps)
 
 
 def test_bad_images_are_stored_and_counted(tmp_path):
