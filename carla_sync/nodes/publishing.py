@@ -1,6 +1,8 @@
 """Publishes a run, never further ahead of the sync node and the recorder than flow control
 allows."""
 
+import hashlib
+import socket
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
@@ -55,6 +57,22 @@ def warn_of_lossy_subscribers(node: BaseNode, planned: Iterable[PlannedTopic]) -
                 )
 
 
+def _claim_name(node: BaseNode) -> socket.socket | None:
+    """None if a node on this machine has the name, which discovery may take seconds to show.
+
+    An abstract socket's address belongs to the network namespace, as DDS does, and is free again
+    once its process has died. Nothing listens on it.
+    """
+    name = f"{node.context.get_domain_id()}{node.get_fully_qualified_name()}"
+    claim = socket.socket(socket.AF_UNIX)
+    try:
+        claim.bind(f"\0carla_sync/{hashlib.sha256(name.encode()).hexdigest()}")
+    except OSError:
+        claim.close()
+        return None
+    return claim
+
+
 class RunPublisher:
     def __init__(self, node: BaseNode, followers: Sequence[str]) -> None:
         self._node = node
@@ -65,6 +83,7 @@ class RunPublisher:
         self._in_flight: dict[str, deque[tuple[int, int]]] = {}
         self._in_flight_bytes = 0
         self._newest_ns: dict[str, int] = {}
+        self._claim: socket.socket | None = None
         # By the topic's name in the plan.
         self.publishers: dict[str, Publisher] = {}
 
@@ -94,7 +113,11 @@ class RunPublisher:
         for topic in streams:
             if flow_control.has_publisher(node, relative(topic)):
                 raise CarlaSyncError(f"Another node already publishes {topic}; {fix}")
-        if node.get_node_names_and_namespaces().count((node.get_name(), node.get_namespace())) > 1:
+        namesakes = node.get_node_names_and_namespaces().count(
+            (node.get_name(), node.get_namespace())
+        )
+        self._claim = self._claim or _claim_name(node)
+        if namesakes > 1 or not self._claim:
             raise CarlaSyncError(f"Another {node.get_fully_qualified_name()} is running; {fix}")
 
     def advertise(self, plan: RunPlan) -> None:

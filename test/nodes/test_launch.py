@@ -201,6 +201,17 @@ def test_a_second_launch_does_not_disturb_the_first(start, tmp_path):
     Recorded(tmp_path / "first").assert_accounted_for()
 
 
+def test_a_second_launch_is_refused_before_it_has_discovered_the_first(start, tmp_path):
+    rig = write_rig(tmp_path / "rig.yaml", sensor("lidar"), duration=3600)
+    first = start(*launch(rig=rig, output="first", paused=True))
+    first.wait_for("Paused before the first tick")
+    os.killpg(first.process.pid, signal.SIGSTOP)  # so it answers no discovery
+    second = start(*launch(rig=rig, output="second"))
+    assert second.wait() != 0
+    assert "Another /bridge is running" in second.output
+    assert not (tmp_path / "second").exists()
+
+
 def test_the_program_is_reachable_through_ros2_run(start):
     output = start("ros2", "run", "carla_sync", "carla-sync", "check", "default").succeeds().output
     assert "50,000 rays and 180 degrees a tick" in output

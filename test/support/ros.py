@@ -51,7 +51,10 @@ class Started:
 
     def wait(self, timeout_s=120):
         """The exit code, once the command and all that it started have ended."""
-        code = self.process.wait(timeout_s)
+        with suppress(subprocess.TimeoutExpired):
+            self.process.wait(timeout_s)
+        code = self.process.poll()
+        assert code is not None, f"It is still running:\n{self.output}"
         wait_until(lambda: not self._group(), timeout_s)
         assert "Traceback" not in self.output, self.output
         return code
