@@ -1,6 +1,8 @@
 """The process that we run in: its memory, its signals and its threads."""
 
+import atexit
 import ctypes
+import gc
 import os
 import platform
 import signal
@@ -31,6 +33,21 @@ def tune_for_large_buffers() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         libc.mallopt(_M_TRIM_THRESHOLD, 64 << 20)
+
+
+@contextmanager
+def loading_modules() -> Iterator[None]:
+    """Modules stay until the process ends. Searching them for garbage, as they load and again at
+    exit, would take a quarter of a short command's time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        # Together these move every object to the oldest generation.
+        gc.freeze()
+        gc.unfreeze()
+        gc.enable()
+        atexit.register(gc.freeze)
 
 
 def stop_on_signals() -> threading.Event:

@@ -16,6 +16,7 @@ from carla_sync.cli.printing import progress_bar, worded
 from carla_sync.errors import Option
 from carla_sync.files.output import new_folder
 from carla_sync.files.text import printable, table
+from carla_sync.runtime import loading_modules
 
 if TYPE_CHECKING:
     from carla_sync.dataset.folder_summary import FolderSummary
@@ -39,9 +40,13 @@ def unpack(bag_path: Path, output: Path, **options: Any) -> None:
     BAG is a ROS 1 .bag, a rosbag2 folder, or a bare .mcap or .db3. A TOPIC may be shortened to a
     part that no other has. Options that take one can be repeated, except --reference.
     """
-    from carla_sync.bags.bag import Bag
-    from carla_sync.dataset import unpack as unpacking
-    from carla_sync.dataset.bag_frames import BagFrames
+    with loading_modules():
+        from carla_sync.bags.bag import Bag
+        from carla_sync.dataset import unpack as unpacking
+        from carla_sync.dataset.bag_frames import BagFrames
+        from carla_sync.messages.cdr import typestore
+
+        typestore()
 
     matching, deskewing = matching_from(options), deskewing_from(options)
     formats = unpacking.FileFormats(
