@@ -36,7 +36,7 @@ from carla_sync.sync.clocks import Times, Timing, is_unset
 _SET_ASIDE = (Kind.SAMPLE, Kind.TRANSFORMS, Kind.INTRINSICS)
 _ASIDE_IN_MEMORY_BYTES = 16 << 20
 # Eleven days. A longer span comes from a stray time, such as a message logged at zero.
-_LONGEST_RUN_NS = 10**15
+LONGEST_RUN_NS = 10**15
 
 
 @dataclass(frozen=True)
@@ -199,7 +199,7 @@ class Bag:
             self._indexes.setdefault(connection.topic, _Index(connection))
         times = (np.asarray(index.receive_ns) for index in self._indexes.values())
         spans_ns = [int(t.max()) - int(t.min()) for t in times if len(t)]
-        span_ns = min(max(spans_ns, default=0), _LONGEST_RUN_NS)
+        span_ns = min(max(spans_ns, default=0), LONGEST_RUN_NS)
         self.topics = {
             name: _topic(name, index, span_ns, self._stated[index])
             for name, index in sorted(self._indexes.items())

@@ -1,23 +1,19 @@
 """The split into training and validation. No drive is on both sides, and where one bag is all
 there is, a gap lies between them."""
 
-import json
 from collections.abc import Sequence
-from contextlib import closing, suppress
-from itertools import pairwise
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 import numpy as np
 from scipy.spatial import KDTree
 
-from carla_sync.bags.bag_files import OpenParts, list_parts
 from carla_sync.campaign.manifest import FILE_NAME, read_manifest
 from carla_sync.dataset.frames import AlignedFrames
 from carla_sync.dataset.sweeps import time_ns_of
-from carla_sync.errors import BadInputError, CarlaSyncError, Note, Option
+from carla_sync.errors import BadInputError, Note, Option
+from carla_sync.export.drives import drives_of
 from carla_sync.geometry.transforms import Array
-from carla_sync.recording.sidecar import Sidecar, find_sidecar
 
 DEFAULT_SHARE = 0.2
 NO_VALIDATION = "no-validation"
@@ -26,8 +22,6 @@ _GAP_SHARE, _LEAST_GAP_S, _MOST_GAP_S = 0.05, 1.0, 10.0
 _SAME_PLACE_M = 2.0
 # For files that have no stamps.
 _USUAL_PERIOD_NS = 100_000_000
-# A recorder that splits its output opens the next file within this.
-_SEAM_NS = 1_000_000_000
 
 Side = Literal["train", "val"]
 SIDES: tuple[Side, ...] = ("train", "val")
@@ -49,19 +43,19 @@ class Split:
         self.share = share
         self.warnings: list[Note] = []
         runs = (self._finished_runs(path) if is_campaign(path) else [path] for path in paths)
-        drives = _drives([bag for bags in runs for bag in bags])
+        drives = drives_of([bag for bags in runs for bag in bags])
         training = len(drives) - held_out(len(drives), share)
         # Training first.
         self.bags: list[tuple[Path, Side]] = [
             (bag, "train" if number < training else "val")
-            for number, bags in enumerate(drives.values())
+            for number, bags in enumerate(drives)
             for bag in bags
         ]
         if share and len(drives) == 1 and len(self.bags) > 1:
             sentence = (
                 f"There is no validation set: all {len(self.bags)} bags show the same drive. "
-                "Record another seed, route or map; or, if they are the parts of one bag, give "
-                "the folder that holds them."
+                "Add another drive, seed, route or map; or, if they are the parts of one bag, "
+                "give the folder that holds them."
             )
             self.warnings.append(Note(NO_VALIDATION, sentence))
 
@@ -90,44 +84,6 @@ def held_out(count: int, share: float) -> int:
     """How many of the last drives or frames are for validation. Neighbours look alike, so a
     random choice would leak. Training keeps at least one."""
     return min(max(round(count * share), share > 0), count - 1)
-
-
-def _drives(bags: Sequence[Path]) -> dict[str, list[Path]]:
-    """In order of appearance. A real bag is a drive of its own, unless it continues another."""
-    sidecars = {bag: find_sidecar(bag) for bag in bags}
-    keys = {bag: _way_of(s) for bag, s in sidecars.items() if s and s.is_simulated}
-    real = [bag for bag in bags if bag not in keys]
-    spans_ns = {bag: span for bag in real if len(real) > 1 and (span := _span_ns(bag))}
-    for earlier, later in pairwise(sorted(spans_ns, key=spans_ns.__getitem__)):
-        (start_ns, end_ns), next_ns = spans_ns[earlier], spans_ns[later][0]
-        if abs(next_ns - end_ns) < min(_SEAM_NS, (end_ns - start_ns) / 2):
-            keys[later] = keys.get(earlier, str(earlier))
-    drives: dict[str, list[Path]] = {}
-    for bag in bags:
-        drives.setdefault(keys.get(bag, str(bag)), []).append(bag)
-    return drives
-
-
-def _way_of(sidecar: Sidecar) -> str:
-    """Equal for simulated runs that pass the same places, whatever their weather and traffic."""
-    scenario = sidecar.rig.get("scenario", {})
-    town = (sidecar.map or "").rpartition("/")[2].removesuffix("_Opt")
-    if sidecar.simulator == "builtin":  # the seed makes the street, which is one short ring
-        way = [sidecar.seed]
-    else:
-        way = scenario.get("route") or [sidecar.seed, scenario.get("spawn_point")]
-    return json.dumps([sidecar.simulator, town, way], sort_keys=True)
-
-
-def _span_ns(bag: Path) -> tuple[int, int] | None:
-    """The first and last receive times, if the bag's index gives them."""
-    with suppress(CarlaSyncError, OSError):  # reported when the bag is read
-        paths = list_parts(bag).paths
-        with closing(OpenParts(paths)) as parts:
-            indexes = [parts[number].index() for number in {0, len(paths) - 1}]
-        if blocks := [block for index in indexes if index for block in index.blocks]:
-            return min(block.start_ns for block in blocks), max(block.end_ns for block in blocks)
-    return None
 
 
 def _cut(frames: AlignedFrames, share: float) -> FrameSides:
