@@ -1,8 +1,10 @@
-"""One scale for all of a stream's values, where a dataset has less range than the sensor."""
+"""One scale for all of a sensor's values, where a dataset has less range than the sensor."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
+from typing import TypeVar
 
 import cv2
 import numpy as np
@@ -49,11 +51,55 @@ class IntensityScale:
         return ((_plausible(field) - self.low) / (self.full - self.low)).clip(0, 1)
 
 
-def image_scale(frames: AlignedFrames, stream: Stream) -> ImageScale:
+_Scale = TypeVar("_Scale")
+
+
+class Scales:
+    """Of a dataset's sensors. `later` gives the sources that are still to come, and is asked only
+    where a scale depends on the values."""
+
+    def __init__(self, later: Callable[[], Iterable[AlignedFrames]]) -> None:
+        self._later = later
+        self._images: dict[Hashable, ImageScale] = {}
+        self._intensities: dict[Hashable, IntensityScale] = {}
+
+    def image(self, frames: AlignedFrames, stream: Stream) -> ImageScale:
+        return self._scale(frames, stream, self._images, _image_scale)
+
+    def intensity(self, frames: AlignedFrames, stream: Stream) -> IntensityScale:
+        return self._scale(frames, stream, self._intensities, _intensity_scale)
+
+    def _scale(
+        self,
+        frames: AlignedFrames,
+        stream: Stream,
+        known: dict[Hashable, _Scale],
+        measure: Callable[[Stream, Iterable[Array]], _Scale],
+    ) -> _Scale:
+        if (sensor := _sensor_of(frames, stream)) not in known:
+            values = chain(_loaded(frames, stream), self._later_values(stream.topic, sensor))
+            known[sensor] = measure(stream, values)
+        return known[sensor]
+
+    def _later_values(self, topic: str, sensor: Hashable) -> Iterator[Array]:
+        for frames in self._later():
+            for stream in frames.streams.values():
+                if stream.topic == topic and _sensor_of(frames, stream) == sensor:
+                    yield from _loaded(frames, stream)
+
+
+def _sensor_of(frames: AlignedFrames, stream: Stream) -> Hashable:
+    """Equal for one sensor in several bags. Another driver may use the same topic and count
+    otherwise, and then has other fields or another frame."""
+    first = next((values for values in _loaded(frames, stream) if values.size), np.zeros(0))
+    return stream.topic, stream.frame_id, stream.is_simulated, first.dtype, first.shape[2:]
+
+
+def _image_scale(stream: Stream, images: Iterable[Array]) -> ImageScale:
     """Reads every image of a stream that is not 8-bit. Colour keeps its black, and so its hues.
     Grey is stretched, since a thermal camera uses a sliver of its range."""
     low, high, is_colour = np.inf, -np.inf, False
-    for image in _loaded(frames, stream):
+    for image in images:
         if image.dtype == np.uint8:
             return ImageScale()
         is_colour = np.atleast_3d(image).shape[2] >= 3
@@ -68,10 +114,10 @@ def image_scale(frames: AlignedFrames, stream: Stream) -> ImageScale:
     return ImageScale(low, high, (Note("image-scale", sentence),))
 
 
-def intensity_scale(frames: AlignedFrames, stream: Stream) -> IntensityScale:
+def _intensity_scale(stream: Stream, clouds: Iterable[Array]) -> IntensityScale:
     """Reads every cloud, unless the first shows how far the stream can count."""
     low = top = 0.0
-    for cloud in _loaded(frames, stream):
+    for cloud in clouds:
         if cloud.size:
             if (field := first_field(cloud.reshape(-1), INTENSITY_FIELDS)) is None:
                 break

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -19,6 +19,7 @@ from carla_sync.dataset.folder_frames import is_unpacked_folder
 from carla_sync.dataset.ground_truth import GroundTruth
 from carla_sync.dataset.matching_options import Matching
 from carla_sync.dataset.projection import ProjectionOptions, Projector
+from carla_sync.dataset.scales import Scales
 from carla_sync.dataset.sweeps import Deskewing, SweepTally, time_ns_of
 from carla_sync.errors import BadInputError, CarlaSyncError, Note, Option
 from carla_sync.export.split import Side, Split
@@ -77,8 +78,10 @@ class ExportSummary(SparseResult):
 class BagExport:
     """One bag on its way into a dataset, and what became of each of its messages and boxes."""
 
-    def __init__(self, frames: BagFrames, split: Split, side: Side, on_progress: Progress) -> None:
-        self.frames, self.side = frames, side
+    def __init__(
+        self, frames: BagFrames, split: Split, side: Side, scales: Scales, on_progress: Progress
+    ) -> None:
+        self.frames, self.side, self.scales = frames, side, scales
         self._split, self._on_progress = split, on_progress
         self.truth = GroundTruth(frames)
         self.summary = BagSummary(bag=frames.bag.path.resolve().name)
@@ -209,6 +212,7 @@ def export(
     with new_folder(folder, Option("start_ns"), Option("end_ns")) as draft:
         _check_paths(bags)
         exporter, done = make_exporter(draft), list[BagSummary]()
+        scales = Scales(lambda: _readable(bags[len(done) + 1 :], matching))
 
         def show(share: float) -> None:
             on_progress((len(done) + share) / len(bags))
@@ -216,7 +220,7 @@ def export(
         for path, side in split.bags:
             with Bag(path, window=matching.window) as bag:
                 try:
-                    started = BagExport(BagFrames(bag, matching), split, side, show)
+                    started = BagExport(BagFrames(bag, matching), split, side, scales, show)
                     done.append(_add(exporter, started).finish(worded))
                 except CarlaSyncError as error:
                     raise error.about(path) if len(bags) > 1 else error from None
@@ -244,6 +248,13 @@ def _check_paths(bags: Sequence[Path]) -> None:
         if path.resolve() in seen:
             raise BadInputError(f"{path} is given twice; name each bag once.")
         seen.add(path.resolve())
+
+
+def _readable(bags: Sequence[Path], matching: Matching) -> Iterator[BagFrames]:
+    for path in bags:
+        # What is wrong with one is reported in its turn.
+        with suppress(CarlaSyncError), Bag(path, window=matching.window) as bag:
+            yield BagFrames(bag, matching)
 
 
 def _add(exporter: Exporter, bag: BagExport) -> BagExport:

@@ -73,3 +73,22 @@ def test_orange_stays_orange_in_either_channel_order(tmp_path, image_format, fed
         with open_dataset(source) as dataset:
             pixels.append(dataset[0].image()[0, 0])
     assert np.array(pixels, int) == pytest.approx(np.tile((0, 90, 200), (3, 1)), abs=3)
+
+
+@pytest.mark.parametrize(
+    ("second_frame", "first_share"), [("lidar", 100 / 8192), ("roof", 100 / 255)]
+)
+def test_one_sensor_has_one_scale_in_all_the_bags(tmp_path, second_frame, first_share):
+    bags = []
+    for top, grey, frame in ((100, 31_000, "lidar"), (6144, 34_100, second_frame)):
+        drive, image = Recording(), np.full(BLANK.shape[:2], 29_000, "u2")
+        image[0, 0] = grey
+        drive.link(0, "lidar", "roof", np.eye(4), "/tf_static")
+        drive.cloud(0, frame=frame, intensity=np.full(len(POINTS), top, "f4"))
+        drive.image(0, image, encoding="mono16")
+        drive.info(0)
+        bags.append(drive.write(tmp_path / str(top)))
+    drives.export("kitti", tmp_path / "out", *bags)
+    clouds, images = (sorted(tmp_path.glob(f"out/training/{p}/*")) for p in ("velodyne", "image_2"))
+    assert [np.fromfile(file, "f4")[3] for file in clouds] == pytest.approx([first_share, 0.75])
+    assert [cv2.imread(str(file))[0, 0, 0] for file in images] == [100, 255]

@@ -10,7 +10,7 @@ import numpy as np
 from carla_sync.dataset.frames import AlignedFrame
 from carla_sync.dataset.png import encode_png
 from carla_sync.dataset.projection import ProjectionOptions, Projector
-from carla_sync.dataset.scales import ImageScale, image_scale, intensity_scale
+from carla_sync.dataset.scales import ImageScale
 from carla_sync.dataset.sweeps import time_ns_of
 from carla_sync.errors import BadInputError, Option
 from carla_sync.export.exporter import BagExport, ExportSummary, exported_cameras
@@ -113,8 +113,8 @@ class _FrameConverter:
             for name, turn in self._turns.items()
         }
         self.labeller = Labeller(bag)
-        self._intensities = intensity_scale(bag.frames, self._lidar)
-        self._scales = {n: image_scale(bag.frames, projector.cameras[n]) for n in self.cameras}
+        self._intensities = bag.scales.intensity(bag.frames, self._lidar)
+        self._scales = {n: bag.scales.image(bag.frames, projector.cameras[n]) for n in self.cameras}
         bag.notes += [*projector.notes, *bag.truth.notes, *self._intensities.notes]
         for place, name in zip(_IMAGES, self.cameras, strict=False):
             bag.note("camera", f"{place} is {name}.")

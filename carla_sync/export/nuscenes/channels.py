@@ -12,7 +12,7 @@ from carla_sync.dataset.catalogue import RING_FIELDS, Role, Stream, range_rate_f
 from carla_sync.dataset.file_formats import encode_points, jpeg
 from carla_sync.dataset.frames import Capture
 from carla_sync.dataset.projection import ProjectionOptions, Projector, load_image_for
-from carla_sync.dataset.scales import ImageScale, image_scale, intensity_scale
+from carla_sync.dataset.scales import ImageScale
 from carla_sync.dataset.sweep_reader import SweepReader
 from carla_sync.dataset.sweeps import Deskewing, Sweep, time_ns_of
 from carla_sync.errors import BadInputError, Note, Option
@@ -68,7 +68,8 @@ class SensorChannel:
         self._rings = _RingOrder(own[0].attributes.get("channels", 0) if own else 0)
         if modality == CAMERA:
             # By lens, which may change from one image to the next.
-            self._rectifiers, self._scale = lru_cache(2)(Rectifier), image_scale(bag.frames, stream)
+            self._rectifiers = lru_cache(2)(Rectifier)
+            self._scale = bag.scales.image(bag.frames, stream)
             notes += self._scale.notes
             if self._rectifiers(projector.lens(stream.name)).resamples:
                 sentence = f"{stream.name} is resampled as a camera with no distortion."
@@ -78,7 +79,7 @@ class SensorChannel:
         self._sweeps = SweepReader(bag.frames, stream, deskewing)
         notes += [note for note in self._sweeps.notes if note not in projector.notes]
         if modality == LIDAR:
-            self._intensities = intensity_scale(bag.frames, stream)
+            self._intensities = bag.scales.intensity(bag.frames, stream)
             notes += self._intensities.notes
 
     def mount(self, time_ns: int, capture: Capture | None = None) -> Array:
