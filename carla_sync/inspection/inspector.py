@@ -12,7 +12,7 @@ from carla_sync.dataset.projection import ProjectionOptions
 from carla_sync.inspection.clocks import ClockComparison
 from carla_sync.inspection.cloud_statistics import CloudStatistics
 from carla_sync.inspection.conventions import convention_findings
-from carla_sync.inspection.report import BagReport, Finding, TopicReport, error, warning
+from carla_sync.inspection.report import BagReport, Finding, TopicReport, error, info, warning
 from carla_sync.inspection.timing import TopicTiming
 from carla_sync.inspection.value_statistics import (
     ImageStatistics,
@@ -20,6 +20,7 @@ from carla_sync.inspection.value_statistics import (
     ValueStatistics,
 )
 from carla_sync.messages.kinds import Kind
+from carla_sync.recording.sidecar import PAUSED
 from carla_sync.runtime import Progress
 from carla_sync.sync.clocks import Times
 from carla_sync.sync.statistics import Gaps
@@ -61,6 +62,7 @@ class Inspection:
         topics = {timing.name: timing.report() for timing in self.timings}
         findings = [
             *_bag_findings(catalogue),
+            *_pause_findings(catalogue, self.start_ns),
             *(f for t in filled for f in t.findings(self.start_ns)),
         ]
 
@@ -156,6 +158,18 @@ def _bag_findings(catalogue: Catalogue) -> Iterator[Finding]:
         yield error("empty", None, "The bag has no messages; check the recorder's topics and QoS.")
     for topic, note in catalogue.unread.items():
         yield warning(note.code, topic, note.sentence)
+
+
+def _pause_findings(catalogue: Catalogue, start_ns: int) -> Iterator[Finding]:
+    if (sidecar := catalogue.sidecar) and (pauses := sidecar.pauses):
+        at_s = max(pauses[0].after_ns - start_ns, 0) / 1e9
+        skipped = sum(account.left_out.get(PAUSED, 0) for account in sidecar.topics.values())
+        times = "once," if len(pauses) == 1 else f"{len(pauses):,} times, first"
+        message = (
+            f"The recorder was paused {times} {at_s:,.1f} s into the bag. The {skipped:,} "
+            "messages that it skipped do not count as missing."
+        )
+        yield info("paused", None, message, count=len(pauses), at_s=round(at_s, 3))
 
 
 def _mount_findings(mounts: Mapping[str, MountCheck]) -> Iterator[Finding]:

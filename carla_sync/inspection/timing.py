@@ -1,6 +1,6 @@
 """One topic's rate, jitter, gaps and latency, and what is wrong with its own stamps."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import pairwise
 
 import numpy as np
@@ -35,13 +35,13 @@ class TopicTiming:
         self._kept = ~is_unset(stamps_ns) if self.is_stamped else np.ones(len(topic), bool)
         self.stamps_ns, self.arrival_ns = stamps_ns[self._kept], topic.arrival_ns[self._kept]
         self.jumps = find_jumps(self.timing) if self.is_sensor else []
-        self.pieces = [
-            Timing(self.stamps_ns[a:b], self.arrival_ns[a:b])
-            for a, b in pairwise([0, *(jump.at for jump in self.jumps), len(self.stamps_ns)])
-        ]
+        self.pieces = self._cut(jump.at for jump in self.jumps)
         self.longest = max(self.pieces, key=lambda piece: len(piece.stamps_ns))
         self.period_ns = clocks.period_ns(self.longest.stamps_ns)
-        self._steps_ns = np.concatenate([np.diff(_without_strays(piece)) for piece in self.pieces])
+        # Nothing is due while the recorder is paused.
+        resumed = _first_after_pauses(catalogue, topic.receive_ns[self._kept])
+        self._unbroken = self._cut([*resumed, *(jump.at for jump in self.jumps)])
+        self._steps_ns = np.concatenate([np.diff(_without_strays(p)) for p in self._unbroken])
         is_simulated = catalogue.is_simulated
         self._gaps = np.zeros(0, np.int64) if is_simulated else self._inferred_gaps()
         self.missing = _known_missing(catalogue, topic) if is_simulated else int(self._gaps.sum())
@@ -105,6 +105,10 @@ class TopicTiming:
             )
             yield warning("gaps", self.name, message, count=self.missing)
 
+    def _cut(self, starts: Iterable[int]) -> list[Timing]:
+        edges = pairwise([0, *sorted(set(starts)), len(self.stamps_ns)])
+        return [Timing(self.stamps_ns[a:b], self.arrival_ns[a:b]) for a, b in edges]
+
     def _inferred_gaps(self) -> Times:
         period = self.period_ns
         if not (self.is_sensor and self.is_stamped and period and len(self.topic) >= _MIN_FOR_GAPS):
@@ -115,11 +119,11 @@ class TopicTiming:
         if np.mean(abs(cycles - np.maximum(np.rint(cycles), 1)) < 0.25) < 0.75:
             return np.zeros(0, np.int64)  # it reports on events, not at a rate
         gaps = np.concatenate(
-            [clocks.missing_after(_without_strays(p), period) for p in self.pieces]
+            [clocks.missing_after(_without_strays(p), period) for p in self._unbroken]
         )
         # A message with a bad stamp leaves a hole in the stamps, but is not missing.
         unplaced = len(self.topic) - sum(
-            len(_without_strays(piece, np.sort)) for piece in self.pieces
+            len(_without_strays(piece, np.sort)) for piece in self._unbroken
         )
         return np.append(gaps, -min(unplaced, gaps.sum()))
 
@@ -134,11 +138,17 @@ def _without_strays(piece: Timing, arrange: Callable[[Times], Times] = np.unique
     return arrange(stamps_ns[abs(stamps_ns - middle) <= reach + clocks.SAME_CLOCK_NS])
 
 
+def _first_after_pauses(catalogue: Catalogue, receive_ns: Times) -> Iterator[int]:
+    for pause in catalogue.sidecar.pauses if catalogue.sidecar else ():
+        is_after = receive_ns > pause.after_ns
+        yield from (np.flatnonzero(~is_after[:-1] & is_after[1:]) + 1).tolist()
+
+
 def _known_missing(catalogue: Catalogue, topic: Topic) -> int:
     """Simulated runs count their own losses, and their rates need not divide the tick rate."""
     account = catalogue.sidecar.topics.get(topic.name) if catalogue.sidecar else None
     if account is None:
         return 0
-    by_choice = (sidecar.NOT_IN_A_FRAME, sidecar.ENDED_EARLY, sidecar.CUT_OFF)
+    by_choice = (sidecar.NOT_IN_A_FRAME, sidecar.ENDED_EARLY, sidecar.CUT_OFF, sidecar.PAUSED)
     lost = sum(count for reason, count in account.left_out.items() if reason not in by_choice)
     return lost + (max(account.kept - len(topic), 0) if catalogue.bag.path.is_dir() else 0)

@@ -1,8 +1,12 @@
+import json
+
 import numpy as np
 import pytest
 
 from support.findings import only_finding
-from support.foreign_bags import CAMERA, LIDAR, T0, S, drive, steady
+from support.foreign_bags import CAMERA, LIDAR, T0, S, drive, inspected, steady, write_bag
+from support.rigs import make_rig, sensor
+from support.worlds import record
 
 
 @pytest.mark.parametrize(
@@ -35,3 +39,21 @@ def test_gaps_count_the_missing_messages(tmp_path):
     camera = [np.delete(times, [5, 20, 21, 22, *range(40, 70)]) for times in steady(20, 6)]
     finding = only_finding(tmp_path, drive({LIDAR: steady(10, 6), CAMERA: camera}))
     assert (finding["code"], finding["count"]) == ("gaps", 34)
+
+
+@pytest.mark.parametrize("simulator", [None, "builtin"])
+def test_a_pause_is_named_and_only_what_was_lost_is_missing(tmp_path, simulator):
+    lidar = [np.delete(times, [5, *range(21, 40)]) for times in steady(10, 6)]
+    bag = write_bag(tmp_path, drive({LIDAR: lidar}))
+    record(tmp_path / "run", make_rig(sensor("lidar", {"points_per_second": 1600}), duration=0.1))
+    sidecar = json.loads((tmp_path / "run/metadata.json").read_text())
+    left_out = {"paused": 19, "never_arrived": 1}
+    account = {"type": "sensor_msgs/msg/PointCloud2", "expected": 60, "written": 40}
+    sidecar |= {"simulator": simulator, "sensors": {}}
+    sidecar["topics"] = {LIDAR: account | {"left_out": left_out}}
+    sidecar["pauses"] = [{"after_ns": int(lidar[1][19]), "until_ns": int(lidar[1][20]) - S // 10}]
+    (bag / "metadata.json").write_text(json.dumps(sidecar))
+    findings = {finding.pop("code"): finding for finding in inspected(bag)["findings"]}
+    assert findings.keys() == {"paused", "gaps"} and findings["gaps"]["count"] == 1
+    assert (findings["paused"]["severity"], findings["paused"]["at_s"]) == ("info", 2)
+    assert "The 19 messages" in findings["paused"]["message"]
