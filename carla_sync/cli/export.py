@@ -1,7 +1,9 @@
 """`carla-sync export`."""
 
-from collections.abc import Callable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,7 +21,7 @@ from carla_sync.errors import BadInputError
 from carla_sync.files.text import printable, table
 
 if TYPE_CHECKING:
-    from carla_sync.export.exporter import Exporter, ExportSummary
+    from carla_sync.export.exporter import BagSummary, Exporter, ExportSummary
     from carla_sync.export.split import Split
 
 _GRID_OPTIONS = ("range_m", "pixels_per_m", "split_m", "max_points")
@@ -105,11 +107,32 @@ def _lines(folder: Path, summary: "ExportSummary") -> Iterator[str]:
     if summary.splits:
         unit = "Scenes" if summary.format == "nuscenes" else "Samples"
         yield f"{unit}: {', '.join(f'{n:,} in {name}' for name, n in summary.splits.items())}"
-    for bag in summary.bags:
-        accounts = bag.topics | ({"boxes": bag.boxes} if bag.boxes.total else {})
-        rows = [
-            (name, f"{a.kept:,}", ", ".join(f"{n:,} {reason}" for reason, n in a.left_out.items()))
-            for name, a in accounts.items()
-        ]
-        yield from ("", table(rows, (bag.bag, "exported", "left out")), "")
-        yield from (*bag.notes, *(f"Warning: {warning}" for warning in bag.warnings))
+    bags = summary.bags
+    title = bags[0].bag if len(bags) == 1 else f"{len(bags):,} bags"
+    yield from ("", table(_account_rows(bags), (title, "exported", "left out")), "")
+    yield from _said_once(bags, lambda bag: bag.notes)
+    yield from (f"Warning: {line}" for line in _said_once(bags, lambda bag: bag.warnings))
+
+
+def _account_rows(bags: "Sequence[BagSummary]") -> Iterator[tuple[str, str, str]]:
+    """Summed over the bags, which export.json lists one by one."""
+    kept, left_out = Counter[str](), defaultdict[str, Counter[str]](Counter)
+    boxes = (("boxes", bag.boxes) for bag in bags if bag.boxes.total)
+    for name, account in chain(*(bag.topics.items() for bag in bags), boxes):
+        kept[name] += account.kept
+        left_out[name].update(account.left_out)
+    for name, reasons in left_out.items():
+        yield name, f"{kept[name]:,}", ", ".join(f"{n:,} {why}" for why, n in reasons.items())
+
+
+def _said_once(
+    bags: "Sequence[BagSummary]", of: Callable[["BagSummary"], list[str]]
+) -> Iterator[str]:
+    """A sentence that holds for only some of the bags names them."""
+    names = defaultdict(list)
+    for bag in bags:
+        for sentence in dict.fromkeys(of(bag)):
+            names[sentence].append(bag.bag)
+    for sentence, (first, *others) in names.items():
+        where = f"{first} and {len(others):,} more" if others else first
+        yield sentence if len(others) + 1 == len(bags) else f"{printable(where)}: {sentence}"

@@ -65,6 +65,10 @@ class ImageExporter(ABC):
                 number, side = bag.frames.messages(index)[camera], sides[index]
                 if side is None:
                     bag.leave_out({camera: number}, "split_gap")
+                    # A format may take other images of the frame with it.
+                    for stream, other in bag.frames.messages(index).items():
+                        if bag.frames.streams[stream].role is not Role.COLOUR:
+                            bag.frames.timelines[stream].ledger.leave_out(other, "split_gap")
                     continue
                 with bag.leaving_out_failures({camera: number}, f"Frame {index}"):
                     yield from self._add_image(bag, camera, number, side, label)

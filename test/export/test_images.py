@@ -38,6 +38,12 @@ def coco(recorded):
     return recorded.folder.with_name("coco")
 
 
+def test_the_images_beside_one_in_the_gap_are_left_out_for_that_reason(coco):
+    topics = json.loads((coco / "export.json").read_text())["bags"][0]["topics"]
+    rgb, depth = (topics[f"/carla/ego_vehicle/{name}/image"] for name in ("rgb", "depth"))
+    assert depth == rgb and rgb["left_out"].keys() == {"split_gap"}
+
+
 @pytest.mark.parametrize("kind", ["bbox", "segm"])
 def test_the_truth_scores_1_against_itself(coco, kind):
     truth = COCO(coco / "annotations/instances_val.json")

@@ -11,7 +11,7 @@ from carla_sync.api import BadInputError, LossWarning, open_dataset
 from carla_sync.export.nuscenes import dataset as nuscenes
 from carla_sync.export.split import Split, held_out
 from support.drives import export
-from support.foreign_bags import drive, run, steady, write_bag
+from support.foreign_bags import T0, drive, messages, ring, run, steady, write_bag
 from support.rigs import make_rig, sensor
 from support.worlds import record, scene, straight
 
@@ -121,6 +121,53 @@ def test_the_parts_of_a_split_bag_stay_on_one_side(tmp_path, storage):
         bag = write_bag(tmp_path / str(start_s), records, storage)
         bags[bag] = "val" if start_s else "train"
     assert dict(Split(list(bags)).bags) == bags
+
+
+def bag_of(folder, start_s, end_s, *, clock_ns=0, points=4, storage="mcap", more=()):
+    times_ns = steady(2, end_s - start_s, phase_ms=1000 * start_s)[0] + clock_ns
+    built = messages(storage)
+    records = [("/points", t, built.cloud(t, ring(points))) for t in times_ns]
+    return write_bag(folder, [*more, *records], storage)
+
+
+def sides(*bags):
+    found = dict(Split(bags).bags)
+    return [found[bag] for bag in bags]
+
+
+@pytest.mark.parametrize(
+    "spans_s",
+    [[(60, 70), (60, 70)], [(60, 70), (65, 80)], [(60, 90), (65, 70), (80, 85)]],
+    ids=["recorded twice", "cut with an overlap", "two excerpts and the whole"],
+)
+def test_bags_of_the_same_time_are_one_drive(tmp_path, spans_s):
+    bags = [bag_of(tmp_path / str(n), *span, points=4 + n) for n, span in enumerate(spans_s)]
+    assert sides(bag_of(tmp_path / "other", 0, 10), *bags) == ["train"] + ["val"] * len(bags)
+
+
+def test_a_bag_with_no_index_or_a_stray_time_keeps_its_place(tmp_path):
+    latched = [("/tf_static", 0, messages().tf(0, "base_link", "lidar", (0, 0, 1)))]
+    first = bag_of(tmp_path / "first", 0, 10)
+    whole = bag_of(tmp_path / "whole", 60, 70, more=latched)
+    (cut := next(bag_of(tmp_path / "cut", 65, 80).glob("*.mcap"))).write_bytes(
+        cut.read_bytes()[:-40]
+    )
+    assert sides(first, whole, cut) == ["train", "val", "val"]
+
+
+def test_clocks_that_start_at_zero_join_only_bags_that_share_messages(tmp_path):
+    spans_s = {"other": (1, 20, 5), "whole": (1, 20, 4), "excerpt": (5, 10, 4)}
+    bags = [
+        bag_of(tmp_path / name, start_s, end_s, clock_ns=-T0, points=points)
+        for name, (start_s, end_s, points) in spans_s.items()
+    ]
+    assert sides(*bags) == ["train", "val", "val"]
+
+
+def test_many_bags_are_reported_in_one_table(campaign, tmp_path):
+    said = run("export", campaign, "--format", "kitti", "-o", tmp_path)
+    (row,) = (line for line in said.splitlines() if line.startswith("/carla/ego_vehicle/lidar"))
+    assert row.split()[1:] == ["36"] and said.count("image_2 is rgb") == 1
 
 
 def test_a_campaign_opens_as_one_dataset_with_that_split(campaign, monkeypatch):
