@@ -16,6 +16,7 @@ from carla_sync.geometry.trajectories import NoPose
 from carla_sync.geometry.transforms import Array, quaternion_xyzw, rigid
 from carla_sync.messages.cdr import frame_name
 from carla_sync.messages.kinds import Kind
+from carla_sync.rig.scalars import boolean
 
 # A matrix copied with three decimals is still a rotation.
 _ROUNDING = 5e-3
@@ -52,12 +53,15 @@ def read_extrinsics(path: Path) -> Extrinsics:
         )
     camera, lidar = (frame_name(str(content.get(f"{k}_frame") or "")) for k in ("camera", "lidar"))
     return Extrinsics(
-        transform_from_lidar(path, content, "camera"), camera, lidar, is_like_tf(content)
+        transform_from_lidar(path, content, "camera"), camera, lidar, is_like_tf(path, content)
     )
 
 
-def is_like_tf(content: Mapping[str, Any]) -> bool:
-    return str(content.get(LIKE_TF)).lower() == "true"
+def is_like_tf(path: Path, content: Mapping[str, Any]) -> bool:
+    try:
+        return boolean(content.get(LIKE_TF) or False)
+    except ValueError as error:
+        raise BadInputError(f"In {path}, {LIKE_TF} is wrong: {error}.") from None
 
 
 def transform_from_lidar(path: Path, content: dict[str, Any], sensor: str) -> Array:

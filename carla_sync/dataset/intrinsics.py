@@ -273,7 +273,7 @@ def _kalibr_camera(path: Path, cameras: dict[str, Any], camera: str) -> str:
 
 
 def _from_kalibr(path: Path, entry: dict[str, Any]) -> dict[str, Any]:
-    if (model := entry.get("camera_model", "pinhole")) != "pinhole":
+    if (model := str(entry.get("camera_model") or "pinhole").lower()) != "pinhole":
         raise BadInputError(
             f"{path} has the camera model {model}, which ROS lacks; calibrate it as pinhole-radtan "
             "or pinhole-equi."

@@ -68,7 +68,7 @@ def read_mount(path: Path, catalogue: Catalogue, frames: Collection[str]) -> Mou
     except (TypeError, ValueError, OverflowError):
         raise BadInputError(f"In {path}, time_offset_s is not a number; correct it.") from None
     if word == "camera":
-        file = Extrinsics(other_from_lidar, is_like_tf=is_like_tf(keys))
+        file = Extrinsics(other_from_lidar, is_like_tf=is_like_tf(path, keys))
         other_from_lidar = _as_on_tf(file, other, str(keys.get("camera_frame") or ""), catalogue)
     if word == "reference":
         return Mount(path, lidar, other, other_from_lidar, False, offset_ns, notes)

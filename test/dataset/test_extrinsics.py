@@ -1,6 +1,7 @@
 import pytest
 
-from carla_sync.api import Matching, open_dataset
+from carla_sync.api import BadInputError, Matching, open_dataset
+from carla_sync.dataset.extrinsics import read_extrinsics
 from support.drives import OPTICAL_FROM_BODY, extrinsics_file
 from support.foreign_bags import (
     LIDAR,
@@ -33,3 +34,12 @@ def test_another_sensors_extrinsics_are_refused(two_cameras, tmp_path, command, 
     options = "--reference", LIDAR, "--camera", LEFT, "--extrinsics", file
     assert cause in run(*command, two_cameras, "-o", tmp_path / "out", *options, code=2)
     assert not (tmp_path / "out").exists()
+
+
+def test_like_tf_takes_any_of_yamls_booleans_and_nothing_else(tmp_path):
+    def read(word):
+        return read_extrinsics(extrinsics_file(tmp_path / "e", OPTICAL_FROM_BODY, like_tf=word))
+
+    assert [read(word).is_like_tf for word in ("yes", "True", "no", None)] == [1, 1, 0, 0]
+    with pytest.raises(BadInputError, match="'ture' is neither"):
+        read("ture")

@@ -6,6 +6,7 @@ import pytest
 import yaml
 
 from carla_sync.api import open_dataset
+from carla_sync.dataset.folder_times import read_poses
 from support import drives
 from support.foreign_bags import run
 from support.streets import BLANK, POINTS, K, error_px, mounted, ns, pixels_of, straight
@@ -44,6 +45,24 @@ def test_stamps_and_poses_compensate_the_motion(tmp_path, spelling):
     assert error_px(tmp_path, pixels_of(mounted(straight)), 1, extrinsics=file) < 1e-3
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "# ground truth of the run on 5 May, from a total station\n2 1 2 3 0 0 0.6 0.8",
+        "# format: time x y z qw qx qy qz\n# made by hand\n2 1 2 3 0.8 0 0 0.6",
+        "Poses\n\nqx;qy;qz;qw;tx;ty;tz;timestamp;quality\n0;0;0.6;0.8;1;2;3;2;good",
+        "#timestamp [ns], p_RS_R_x [m], p_RS_R_y [m], p_RS_R_z [m], q_RS_w [], q_RS_x [], "
+        "q_RS_y [], q_RS_z [], v_RS_R_x [m s^-1]\n2,1,2,3,0.8,0,0,0.6,9",
+    ],
+    ids=["prose", "w first", "a spreadsheet", "EuRoC"],
+)
+def test_a_header_gives_the_order_of_a_poses_columns(tmp_path, text):
+    (path := tmp_path / "poses.txt").write_text(text)
+    track = read_poses(path, "")
+    assert track.stamps_ns.tolist() == [2 * 10**9]
+    assert track.xyz_xyzw.tolist() == [[1, 2, 3, 0, 0, 0.6, 0.8]]
+
+
 def test_streams_of_different_rates_pair_by_time(tmp_path):
     by_hand(tmp_path, np.arange(12) / 50 + 0.001)
     with open_dataset(tmp_path) as dataset:
@@ -57,6 +76,11 @@ def test_streams_of_different_rates_pair_by_time(tmp_path):
         ("image/front/timestamps.txt", "1.0\n2.0", "2 stamps for 3 files"),
         ("image/front/timestamps.txt", "1.0\nnan\n3.0", "line 2: 'nan' is not a stamp"),
         ("poses.txt", "1 0 0 0 0 1 0 0 0 0 1 0", "line 1 is not a pose in TUM's format"),
+        ("image/front/timestamps.txt", "1.7E+18\n" * 3, "only 1 different stamps in 3 lines"),
+        ("image/front/timestamps.txt", "0,0\n0,1\n0,2", "with a decimal point"),
+        ("poses.txt", "# none yet", "holds no pose"),
+        ("poses.txt", "1 \u22122 0 0 0 0 0 1", "'\u22122' is not a number"),
+        ("poses.txt", "t e n u w i j k\n1 0 0 0 1 0 0 0", "has w where TUM's format has qx"),
         ("pointcloud/front/3.ply", "ply", "3.ply cannot be used"),
         ("calibration/notes.txt", "Taken in May.", "notes.txt cannot be used"),
         ("image/front/0.tif", "", "0.tif cannot be used"),
