@@ -119,6 +119,12 @@ def peek_stamp_ns(data: bytes | memoryview, type_name: str = "") -> int:
     return int(seconds * 1_000_000_000 + nanoseconds)
 
 
+def with_stamp(data: bytes, stamp_ns: int) -> bytes:
+    """A copy of a message that we serialised, and that starts with a header."""
+    stamp = struct.pack("<iI", *divmod(stamp_ns, 1_000_000_000))
+    return b"".join((data[:4], stamp, memoryview(data)[4 + len(stamp) :]))
+
+
 class DecodeError(Exception):
     """Why one message cannot be used, as a clause to follow the topic's name."""
 

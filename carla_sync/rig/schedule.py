@@ -24,7 +24,12 @@ def run_seconds(scenario: Scenario) -> Fraction:
 
 def reports_between(rate_hz: Fraction, after_s: Fraction, until_s: Fraction) -> int:
     """How many due times, 1 / rate apart, fall in (after, until]."""
-    return math.floor(until_s * rate_hz) - math.floor(after_s * rate_hz)
+    # Every sensor asks on every tick, and Fraction's own product is ten times as slow.
+    before, by_the_end = (
+        time_s.numerator * rate_hz.numerator // (time_s.denominator * rate_hz.denominator)
+        for time_s in (after_s, until_s)
+    )
+    return by_the_end - before
 
 
 def planned_messages(scenario: Scenario, rate_hz: float) -> int:

@@ -5,13 +5,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from fractions import Fraction
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from carla_sync.errors import Note
-from carla_sync.geometry.handedness import ros_matrix, ros_vectors
+from carla_sync.geometry.handedness import CarlaPose, ros_matrix, ros_vectors
 from carla_sync.geometry.transforms import Array
 from carla_sync.messages import topics
 from carla_sync.messages.cdr import Message
@@ -74,7 +74,7 @@ class Step:
     def due(self, rate_hz: Fraction) -> int:
         return reports_between(rate_hz, self.previous_s, min(self.elapsed_s, self.end_s))
 
-    @property
+    @cached_property
     def length_s(self) -> Fraction:
         """Of this tick alone."""
         return (self.elapsed_s - self.previous_s) / (self.frames_skipped + 1)
@@ -93,9 +93,11 @@ class Step:
 
 
 def ego_box_of(world: WorldInfo) -> EgoBox | None:
-    if world.ego_box is None:
-        return None
-    centre, extent_m = world.ego_box
+    return _ego_box(*world.ego_box) if world.ego_box else None
+
+
+@lru_cache(1)
+def _ego_box(centre: CarlaPose, extent_m: Vector) -> EgoBox:
     figures_m = np.round([ros_vectors(centre[:3]), np.multiply(2, extent_m)], 4) + 0.0
     centre_m, size_m = figures_m.tolist()
     return EgoBox(centre_m=centre_m, size_m=size_m)

@@ -4,6 +4,7 @@ from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from fractions import Fraction
+from functools import cached_property
 from typing import Any, ClassVar
 
 import cv2
@@ -38,7 +39,7 @@ from carla_sync.simulation.sensors.base import (
 
 _LENS_DISTORTION = ("lens_circle_multiplier", "lens_k", "lens_kcube")
 # Several passes over this many rows stay in the cache.
-_BAND_ROWS = 48
+_BAND_ROWS = 96
 _RIDDEN = ("Bicycle", "Motorcycle")
 
 
@@ -115,14 +116,18 @@ class _Camera(SensorModel):
         if self._distorter:
             pixels = self.distorted(self._distorter, pixels)
         image = encode_image(stamp_ns, frame_id, pixels, self.encoding)
-        lens = self._lens
-        matrices = (lens.k, np.eye(3), np.column_stack([lens.k, np.zeros(3)]))
-        size = (lens.width, lens.height)
-        info = encode_calibration(stamp_ns, frame_id, size, (lens.model, lens.d), matrices)
+        info = cdr.with_stamp(self._info, stamp_ns)
         yield from (Message(self.topic, stamp_ns, image), Message(self._info_topic, stamp_ns, info))
 
     @abstractmethod
     def pixels(self, step: Step, bgra: Array, /) -> Array: ...
+
+    @cached_property
+    def _info(self) -> bytes:
+        lens = self._lens
+        matrices = (lens.k, np.eye(3), np.column_stack([lens.k, np.zeros(3)]))
+        size = (lens.width, lens.height)
+        return encode_calibration(0, self.frame_id, size, (lens.model, lens.d), matrices)
 
     def _world_from_optical(self, step: Step) -> Array:
         return step.world_from_ego @ self.ego_from_sensor @ BODY_FROM_OPTICAL
@@ -228,9 +233,9 @@ def depth_m(bgra: Array) -> Array:
     """Distance along the optical axis. The sky is at 1000 m."""
     metres = np.empty(bgra.shape[:2], np.float32)
     for top in range(0, len(bgra), _BAND_ROWS):
-        band = metres[top : top + _BAND_ROWS]
-        band[:] = _packed_rgb(bgra[top : top + _BAND_ROWS])
-        band *= np.float32(DEPTH_FAR_M / DEPTH_STEPS)
+        band = slice(top, top + _BAND_ROWS)
+        steps = _packed_rgb(bgra[band])
+        np.multiply(steps, DEPTH_FAR_M / DEPTH_STEPS, out=metres[band], dtype=np.float32)
     return metres
 
 

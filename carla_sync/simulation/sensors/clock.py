@@ -46,10 +46,4 @@ class SensorClock:
             deviations = np.clip(self._noise.standard_normal(), -_MOST_DEVIATIONS, _MOST_DEVIATIONS)
             stamp_ns = self._skewed.stamp_ns(self._true_ns) + round(self._jitter_ns * deviations)
             self._stamp_ns = max(stamp_ns, self._stamp_ns + 1)
-        return Message(message.topic, self._stamp_ns, _with_stamp(message.data, self._stamp_ns))
-
-
-def _with_stamp(data: bytes, stamp_ns: int) -> bytes:
-    """A message with a header starts as a whole Time message does."""
-    start = cdr.serialise(cdr.header(stamp_ns, "").stamp)
-    return start + memoryview(data)[len(start) :]
+        return Message(message.topic, self._stamp_ns, cdr.with_stamp(message.data, self._stamp_ns))

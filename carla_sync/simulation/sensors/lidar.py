@@ -162,7 +162,8 @@ class _SpinningLidar(SensorModel):
         on_ego = np.zeros(len(xyz), bool)
         if box := ego_box_of(step.world):
             near = np.flatnonzero(distance_m < box.reach_m(self.ego_from_sensor[:3, 3]))
-            on_ego[near] = box.holds(transform_points(self.ego_from_sensor, xyz[near]))
+            near_xyz = xyz.T.take(near, axis=1).T
+            on_ego[near] = box.holds(transform_points(self.ego_from_sensor, near_xyz))
         return on_ego
 
     def _counted(self, valid: Array) -> Array:
