@@ -109,6 +109,14 @@ def test_a_spawned_worker_reads_a_pickled_dataset(street, monkeypatch):
     assert np.array_equal(found.pixels, expected)
 
 
+def test_what_lies_outside_a_window_is_no_loss(tmp_path):
+    lidar = sensor("lidar", {"points_per_second": 1600})
+    rig = make_rig(lidar, duration=10, recording={"split_duration_s": 1})
+    record(tmp_path / "run", rig, scene(car(1, straight(0, 9))))
+    with open_dataset(tmp_path / "run", matching=Matching(end_ns=10**8)) as dataset:
+        assert len(dataset) == 1 and dataset.losses == []
+
+
 def test_a_cut_off_recording_warns_and_so_does_its_folder(street, tmp_path):
     (file,) = shutil.copytree(street.folder, tmp_path / "cut").glob("*.mcap")
     file.write_bytes(file.read_bytes()[: file.stat().st_size // 2])

@@ -26,6 +26,7 @@ def _of_the_run(frames: BagFrames, sidecar: Sidecar) -> Iterator[str]:
     for topic, account in sidecar.topics.items():
         lost += sum(account.left_out.get(why, 0) for why in (CUT_OFF, NEVER_ARRIVED, NOT_STORED))
         if bag.path.is_dir():  # one file of a recording holds less by choice
-            lost += max(account.kept - len(bag.topics.get(topic, ())), 0)
+            stored = bag.topics.get(topic)
+            lost += max(account.kept - (0 if stored is None else len(stored) + stored.unread), 0)
     if lost:
         yield f"{lost:,} of the messages that the run was to record are missing."
