@@ -180,8 +180,17 @@ def image_role(name: str, encoding: str, pixels: Array) -> Role:
     if not channels[..., 1].any() and np.isin(channels, (0, 255)).all():
         is_sparse = 0 < channels.any(axis=2).mean() < 0.5
         return Role.EVENTS if is_sparse or says("dvs|event") else Role.COLOUR
+    if _is_packed_depth(channels):
+        return Role.DEPTH
     is_palette = is_flat and (channels == _CITYSCAPES_ROAD).all(2).any()
     return Role.LABELS if is_palette else Role.COLOUR
+
+
+def _is_packed_depth(pixels: Array) -> bool:
+    """CARLA's raw depth has its lowest byte in red, which is all but noise, and its highest in
+    blue. A photo's channels change together."""
+    blue, _, red = abs(np.diff(pixels.astype(float), axis=0)).sum(axis=(0, 1))
+    return bool(pixels.dtype == np.uint8 and red > max(5 * blue, 20 * pixels[..., 0].size))
 
 
 def _holds_class_ids(pixels: Array) -> bool:

@@ -82,6 +82,13 @@ def test_a_folder_has_the_roles_of_its_bag_even_if_its_summary_lacks_them(
         (tmp_path / "summary.json").write_text(json.dumps(summary))
 
 
+def packed_depth():
+    """A road under the sky, by CARLA's formula: (R + 256 G + 65536 B) / (2^24 - 1) km."""
+    depth_m = np.r_[np.full(60, 1000), 160 / np.arange(1, 61)][:, None] + np.zeros(160)
+    steps = (depth_m / 1000 * (2**24 - 1)).astype(int)
+    return np.dstack([steps >> 16, steps >> 8 & 255, steps & 255]).astype("u1")
+
+
 def coloured(ids):
     palette = np.zeros((14, 3), "u1")
     palette[[0, 1, 2, 10]] = (128, 64, 128), (232, 35, 244), (70, 70, 70), (180, 130, 70)
@@ -104,6 +111,7 @@ def coloured(ids):
         ("/instance/image", "bgr8", coloured(REGIONS), Role.INSTANCES),
         ("/cam", "32SC1", REGIONS.astype("i4"), Role.INSTANCES),
         ("/rgb", "32FC1", REGIONS.astype("f4"), Role.DEPTH),
+        ("/cam", "bgr8", packed_depth(), Role.DEPTH),
         ("/cam", "16UC1", PHOTO[..., 0].astype(np.uint16) * 200, Role.DEPTH),
         ("/cam", "bgr8", np.uint8(PHOTO > 240) * np.uint8([255, 0, 255]), Role.EVENTS),
     ],
@@ -127,6 +135,12 @@ def test_a_real_grey_photo_is_a_photo_however_dark(file):
 def test_real_class_ids_are_labels_under_any_name(file):
     ids = cv2.imread(str(public_data(f"carla/{file}")), cv2.IMREAD_UNCHANGED)
     assert image_role("/cam", "mono8", ids) is Role.LABELS
+
+
+@pytest.mark.parametrize("side", ["FRONT", "BACK"])
+def test_carlas_raw_depth_is_no_photo(side):
+    pixels = cv2.imread(str(public_data(f"carla/selma_town01/DEPTHCAM_{side}.png")))
+    assert image_role("/cam", "bgr8", pixels) is Role.DEPTH
 
 
 @pytest.mark.parametrize(
