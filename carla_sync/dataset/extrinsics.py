@@ -21,6 +21,8 @@ from carla_sync.rig.scalars import boolean
 # A matrix copied with three decimals is still a rotation.
 _ROUNDING = 5e-3
 LIKE_TF = "like_tf"
+# A smaller time offset is within what a calibration can tell.
+_LEAST_OFFSET_NS = 5_000_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +35,8 @@ class Extrinsics:
     # to a raw image's lens, or to the camera that P counts its baseline from. Only for a stereo
     # camera do these differ.
     is_like_tf: bool = False
+    # What the calibration would add to the camera's stamps.
+    offset_ns: int = 0
 
 
 def publisher_arguments(parent_from_child: Array, parent: str, child: str) -> str:
@@ -52,9 +56,17 @@ def read_extrinsics(path: Path) -> Extrinsics:
             "LiDAR to the camera's optical frame."
         )
     camera, lidar = (frame_name(str(content.get(f"{k}_frame") or "")) for k in ("camera", "lidar"))
+    mount = transform_from_lidar(path, content, "camera")
     return Extrinsics(
-        transform_from_lidar(path, content, "camera"), camera, lidar, is_like_tf(path, content)
+        mount, camera, lidar, is_like_tf(path, content), time_offset_ns(path, content)
     )
+
+
+def time_offset_ns(path: Path, content: Mapping[str, Any]) -> int:
+    try:
+        return round(float(content.get("time_offset_s") or 0) * 1e9)
+    except (TypeError, ValueError, OverflowError):
+        raise BadInputError(f"In {path}, time_offset_s is not a number; correct it.") from None
 
 
 def is_like_tf(path: Path, content: Mapping[str, Any]) -> bool:
@@ -116,7 +128,7 @@ class GivenMounts:
         self.files: dict[str, Extrinsics] = {}
 
     def add(self, extrinsics: Extrinsics) -> list[Note]:
-        """Returns a note for each frame name in the file that is not ours."""
+        """Returns notes on what in the file is not ours, or is not applied."""
         self._refuse_other_sensors(Kind.IMAGE, self._cameras, extrinsics.camera_frame)
         self._refuse_other_sensors(Kind.CLOUD, [self._lidar], extrinsics.lidar_frame)
         named = _named(self._cameras, extrinsics.camera_frame)
@@ -141,6 +153,14 @@ class GivenMounts:
                 for ours, theirs in zip(frames, stated, strict=True)
                 if ours and theirs not in (ours, camera.name, "")
             ]
+            # Whether these stamps were corrected since the calibration, only the user knows.
+            if abs(extrinsics.offset_ns) >= _LEAST_OFFSET_NS and not camera.offset_ns:
+                sentence = (
+                    f"The extrinsics of {camera.name} also have a time offset, which is applied "
+                    "only on request, when a bag is matched."
+                )
+                option = Option("offsets_ns", {str(camera): extrinsics.offset_ns})
+                notes.append(Note("offset-not-applied", sentence, (option,)))
         return notes
 
     def _refuse_other_sensors(self, kind: Kind, used: list[Stream], stated: str) -> None:

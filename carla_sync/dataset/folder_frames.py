@@ -189,10 +189,12 @@ class FolderFrames(AlignedFrames):
             paired = set(map(self._files[name].get, self._names))
             unpaired = [file for file in self._all_files[name] if file not in paired]
             if unpaired and stream.kind is not Kind.SAMPLE:
+                is_timed = {name, self.reference} <= self._typed_stamps_ns.keys()
+                shared = "one name, or the nearest stamp," if is_timed else "one name"
                 yield Note(
                     "unpaired-files",
                     f"{name}: {len(unpaired):,} of its files are in no frame and are left out, "
-                    f"starting with {unpaired[0].name}; a frame has one name in every stream.",
+                    f"starting with {unpaired[0].name}; a frame has {shared} in every stream.",
                 )
 
     def _loader(self, stream: Stream, frame: str, file: Path) -> Callable[[], Array]:

@@ -7,7 +7,12 @@ from typing import NamedTuple
 
 from carla_sync.dataset.bag_frames import BagFrames
 from carla_sync.dataset.catalogue import Catalogue, Role, streams_named
-from carla_sync.dataset.extrinsics import Extrinsics, is_like_tf, transform_from_lidar
+from carla_sync.dataset.extrinsics import (
+    Extrinsics,
+    is_like_tf,
+    time_offset_ns,
+    transform_from_lidar,
+)
 from carla_sync.dataset.links import BODY_NAMES, stem
 from carla_sync.dataset.matching_options import Matching
 from carla_sync.dataset.projection import mount_in_file
@@ -63,10 +68,7 @@ def read_mount(path: Path, catalogue: Catalogue, frames: Collection[str]) -> Mou
             f"Both sensors of {path} have the frame {lidar}, so no transform can lie between "
             "them; give each driver a frame of its own."
         )
-    try:
-        offset_ns = round(float(keys.get("time_offset_s") or 0) * 1e9)
-    except (TypeError, ValueError, OverflowError):
-        raise BadInputError(f"In {path}, time_offset_s is not a number; correct it.") from None
+    offset_ns = time_offset_ns(path, keys)
     if word == "camera":
         file = Extrinsics(other_from_lidar, is_like_tf=is_like_tf(path, keys))
         other_from_lidar = _as_on_tf(file, other, str(keys.get("camera_frame") or ""), catalogue)

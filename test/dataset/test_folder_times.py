@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import yaml
 
-from carla_sync.api import open_dataset
+from carla_sync.api import LossWarning, open_dataset
 from carla_sync.dataset.folder_times import read_poses
 from support import drives
 from support.foreign_bags import run
@@ -65,7 +65,7 @@ def test_a_header_gives_the_order_of_a_poses_columns(tmp_path, text):
 
 def test_streams_of_different_rates_pair_by_time(tmp_path):
     by_hand(tmp_path, np.arange(12) / 50 + 0.001)
-    with open_dataset(tmp_path) as dataset:
+    with pytest.warns(LossWarning, match="nearest stamp"), open_dataset(tmp_path) as dataset:
         stamps_ns = [list(frame.stamps_ns.values()) for frame in dataset]
     assert stamps_ns == [[ns(time_s), ns(time_s + 0.001)] for time_s in (0, 0.1, 0.2)]
 
