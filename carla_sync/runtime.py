@@ -1,11 +1,11 @@
 """The process that we run in: its memory, its signals and its threads."""
 
-import atexit
 import ctypes
 import gc
 import os
 import platform
 import signal
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -39,15 +39,15 @@ def tune_for_large_buffers() -> None:
 def loading_modules() -> Iterator[None]:
     """Modules stay until the process ends. Searching them for garbage, as they load and again at
     exit, would take a quarter of a short command's time."""
+    # In a program that was running before, its own objects would be kept for good too.
+    is_starting = "numpy" not in sys.modules
     gc.disable()
     try:
         yield
+        if is_starting:
+            gc.freeze()
     finally:
-        # Together these move every object to the oldest generation.
-        gc.freeze()
-        gc.unfreeze()
         gc.enable()
-        atexit.register(gc.freeze)
 
 
 def stop_on_signals() -> threading.Event:

@@ -1,5 +1,6 @@
 """Video, LiDAR packets, and the sensors that are not decoded."""
 
+import subprocess
 import sys
 from fractions import Fraction
 
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 
 from carla_sync.api import open_dataset
+from support import processes
 from support.data import public_data
 from support.foreign_bags import Unpacked, inspected, messages, run
 from support.streets import BLANK, Recording, error_px, mounted, ns, pixels_of
@@ -107,8 +109,11 @@ def test_real_velodyne_packets_become_clouds(tmp_path, monkeypatch):
     elevations_deg = np.degrees(np.arctan2(cloud["z"], np.hypot(cloud["x"], cloud["y"])))
     assert len(np.unique(cloud["ring"])) > 25 and abs(cloud["time"]).max() < 0.11
     assert (elevations_deg.min(), elevations_deg.max()) == pytest.approx((-25, 15), abs=1.5)
+    # The decoder complains at exit of any of its objects that were not collected.
+    unpack = processes.command("unpack", packets, "-o", tmp_path / "clouds")
+    assert subprocess.run(unpack, capture_output=True, check=True).stderr == b""
     monkeypatch.setitem(sys.modules, "velodyne_decoder", None)
-    said = run("unpack", packets, "-o", tmp_path, code=2)
+    said = run("unpack", packets, "-o", tmp_path / "none", code=2)
     assert "carla_sync[velodyne]" in said and "velodyne_pointcloud" in said
 
 
