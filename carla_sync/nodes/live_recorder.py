@@ -28,7 +28,6 @@ class LiveRecorder:
 
     def __init__(self, node: BaseNode, parameters: RecordingParameters, pauses: Pauses) -> None:
         self._node, self._parameters, self._pauses = node, parameters, pauses
-        self._started_ns = time.time_ns()
         self._live = LiveTopics(node, parameters.request)
         self._held: list[_Held] = []
         self._streaming: set[str] = set()
@@ -75,8 +74,7 @@ class LiveRecorder:
             report = report.failed(f"Nothing came on {', '.join(missing)}; check name and driver.")
         if not live.selection.plan.reference:
             report = report.failed("No image or point cloud came, so there are no frames.")
-        lost = {name: feed.lost for name, feed in live.feeds.items()}
-        return self._recording.finish(report, end_ns, lost)
+        return self._recording.finish(report, end_ns, live.lost())
 
     def _is_over(self, now_ns: int) -> bool:
         return 0 < self._duration_ns <= self._recording.log.elapsed_ns(now_ns)
@@ -130,7 +128,7 @@ class LiveRecorder:
             latest_ns = last.system_ns - (last.sent_ns - arrival.sent_ns)
             return is_history and feed.name != topics.TF_STATIC and latest_ns < system_ns
 
-        if any(was_sent_before(arrival, self._started_ns) for arrival, _ in self._held):
+        if any(was_sent_before(arrival, self._live.started_ns) for arrival, _ in self._held):
             self._held = [
                 held
                 for held in self._held

@@ -64,8 +64,8 @@ class Feed:
     """One topic. Asking for more than a publisher offers gets nothing, and asking for less loses
     messages, so there is a subscription for each kind of offer."""
 
-    def __init__(self, node: BaseNode, name: str, type_name: str) -> None:
-        self.name, self.type = name, type_name
+    def __init__(self, node: BaseNode, name: str, type_name: str, started_ns: int) -> None:
+        self.name, self.type, self._started_ns = name, type_name, started_ns
         self.subscribed_ns = time.time_ns()
         self.most_publishers = 0
         self.second_type: str | None = None
@@ -82,13 +82,13 @@ class Feed:
     def is_durable(self) -> bool:
         return any(offer.durable for offer in self._subscriptions)
 
-    @property
-    def lost(self) -> int:
+    def lost(self, *, has_rate: bool) -> int:
         """As the middleware counts them. With two subscriptions, the other may have got them."""
         if len(self._subscriptions) != 1:
             return 0
         # Only the numbers show what our own queue dropped, and rclpy does not say whose they are.
-        return max(sum(self._lost.values()), self._gaps.missing if self.most_publishers == 1 else 0)
+        skipped = self._gaps.missing + (self._gaps.before_connecting if has_rate else 0)
+        return max(sum(self._lost.values()), skipped if self.most_publishers == 1 else 0)
 
     def follow_publishers(self) -> None:
         publishers = self._node.get_publishers_info_by_topic(self.name)
@@ -115,7 +115,7 @@ class Feed:
                     break
                 data, sent_ns = found[0], found[1]["source_timestamp"]
                 if number := found[1].get("publication_sequence_number"):
-                    self._gaps.add(number)
+                    self._gaps.add(number, sent_ns, time.time_ns() - self._started_ns)
                 if self._taken.setdefault((sent_ns, len(data)), offer) == offer:
                     yield data, sent_ns
                 if len(self._taken) > _MOST_REMEMBERED:
@@ -148,6 +148,7 @@ def _subscription(node: BaseNode, kind: Any, name: str, qos: QoSProfile, **optio
 class LiveTopics:
     def __init__(self, node: BaseNode, request: LiveRequest) -> None:
         self._node = node
+        self.started_ns = time.time_ns()
         self.selection = Selection(request, _has_header)
         self.feeds: dict[str, Feed] = {}
         self.use_sim_time = given_use_sim_time(node)
@@ -204,6 +205,10 @@ class LiveTopics:
     def planned(self) -> list[PlannedTopic]:
         return [PlannedTopic(name=feed.name, type=feed.type) for feed in self.feeds.values()]
 
+    def lost(self) -> dict[str, int]:
+        has_rate = self.selection.has_rate
+        return {name: feed.lost(has_rate=has_rate(name)) for name, feed in self.feeds.items()}
+
     def skipped(self) -> dict[str, SkippedTopic]:
         return self.selection.skipped() | {
             feed.name: SkippedTopic(type=feed.second_type, reason="second_type")
@@ -247,7 +252,8 @@ class LiveTopics:
 
     def _add(self, types: dict[str, str]) -> None:
         for topic in self.selection.add(types):
-            self.feeds[topic] = Feed(self._node, topic, self.selection.streams[topic].type)
+            type_name = self.selection.streams[topic].type
+            self.feeds[topic] = Feed(self._node, topic, type_name, self.started_ns)
 
     def _follow_publishers(self) -> None:
         for feed in self.feeds.values():

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections import Counter
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -32,20 +33,42 @@ class Losses(NamedTuple):
     silent_after_ns: int | None = None
 
 
+@dataclass
+class _Series:
+    first: int
+    first_sent_ns: int
+    # For how long we had been recording when the first came.
+    listened_ns: int
+    newest: int
+    newest_sent_ns: int
+
+
 class SequenceGaps:
     """Counts the numbers that a publisher's messages skip. One that restarts, or a second that
     comes and goes, counts from 1 again, so a number continues the nearest series below it."""
 
     def __init__(self) -> None:
         self.missing = 0
-        self._newest: list[int] = []
+        self._series: list[_Series] = []
 
-    def add(self, number: int) -> None:
-        if below := bisect_left(self._newest, number):
-            self.missing += number - self._newest[below - 1] - 1
-            self._newest[below - 1] = number
+    def add(self, number: int, sent_ns: int, listened_ns: int) -> None:
+        if below := bisect_left(self._series, number, key=lambda series: series.newest):
+            series = self._series[below - 1]
+            self.missing += number - series.newest - 1
+            series.newest, series.newest_sent_ns = number, sent_ns
         else:
-            self._newest.insert(0, number)
+            self._series.insert(0, _Series(number, sent_ns, listened_ns, number, sent_ns))
+
+    @property
+    def before_connecting(self) -> int:
+        """What steady publishers sent before DDS had connected them. One that, by its rate, began
+        before the recording did has lost nothing."""
+        return sum(
+            one.first - 1
+            for one in self._series
+            if (one.first - 1) * (one.newest_sent_ns - one.first_sent_ns)
+            < one.listened_ns * (one.newest - one.first)
+        )
 
 
 def estimate(stream: Timing, end_ns: int) -> Losses:

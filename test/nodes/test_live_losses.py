@@ -140,6 +140,26 @@ def test_sequence_numbers_count_what_a_stalled_recorder_drops(start, tmp_path, m
     assert known_count(entry) > len(stamps) + 50
 
 
+def test_sequence_numbers_count_what_a_driver_sent_before_it_was_connected(
+    start, tmp_path, monkeypatch
+):
+    if os.environ["ROS_DISTRO"] == "humble":
+        pytest.skip("Humble's rclpy gives no sequence numbers")
+    monkeypatch.setenv("RMW_IMPLEMENTATION", "rmw_fastrtps_cpp")
+    run = start(*launch("record", output="bag"))
+    start(*drivers(("/points", CLOUD)))
+    run.wait_for("Recording into")
+    os.kill(run.pid_of("recorder"), signal.SIGSTOP)
+    start(*drivers(("/imu", IMU), hz=50, readers=0))
+    await_more(tmp_path, "/imu", 20)
+    os.kill(run.pid_of("recorder"), signal.SIGCONT)
+    await_more(tmp_path, "/imu", 400)
+    recorded = stopped(run, tmp_path / "bag")
+    stamps, sent = recorded.stamps("/imu"), published(tmp_path, "/imu")
+    assert sent.index(stamps[0]) >= 20
+    assert known_count(recorded.sidecar["topics"]["/imu"]) == sent.index(stamps[-1]) + 1
+
+
 def test_optional_offsets_a_custom_topic_and_one_that_never_comes(start, tmp_path):
     run = start(
         *launch(

@@ -125,5 +125,21 @@ def test_camera_info_with_stamps_or_a_rate_of_its_own_is_no_witness(info):
 def test_gaps_in_sequence_numbers(numbers, missing):
     gaps = SequenceGaps()
     for number in numbers:
-        gaps.add(number)
+        gaps.add(number, number * MS, 0)
     assert gaps.missing == missing
+
+
+@pytest.mark.parametrize(
+    ("numbers", "after_s", "lost"),
+    [
+        (range(21, 50), 5, 20),  # at 10 Hz it began 3 s into the recording
+        (range(21, 50), 1, 0),  # and here a second before it
+        ([*range(3, 50), *range(8, 20)], 5, 2 + 7),
+        ([9000], 5, 0),  # one message has no rate
+    ],
+)
+def test_what_was_sent_before_a_late_driver_was_connected(numbers, after_s, lost):
+    gaps = SequenceGaps()
+    for at, number in enumerate(numbers):
+        gaps.add(number, EPOCH + at * 100 * MS, after_s * S + at * 100 * MS)
+    assert (gaps.before_connecting, gaps.missing) == (lost, 0)
