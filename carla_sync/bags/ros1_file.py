@@ -3,7 +3,7 @@
 import io
 import struct
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
@@ -38,6 +38,9 @@ class Ros1File(ChunkedFile):
         # The index lists every chunk, so the file is whole when none is left unlisted.
         self._unlisted_chunks = 0
         self._index_at = 0
+        # The messages of each chunk by the index, and of all that a scan is to read.
+        self._counts: dict[int, int] = {}
+        self._stated = 0
 
     def index(self) -> FileIndex | None:
         chunks, counts = [], Counter[int]()
@@ -54,6 +57,7 @@ class Ros1File(ChunkedFile):
                 counts.update(held)
                 times_ns = _time_ns(fields[b"start_time"]), _time_ns(fields[b"end_time"])
                 chunks.append((_PLACE.unpack(fields[b"chunk_pos"])[0], *times_ns, tuple(held)))
+                self._counts[chunks[-1][0]] = sum(held.values())
         except DAMAGE:
             return None
         is_whole = at == self.size and 0 < len(chunks) == self._unlisted_chunks
@@ -63,6 +67,16 @@ class Ros1File(ChunkedFile):
         ends = [*(chunk[0] for chunk in chunks[1:]), self._index_at]
         blocks = [Block(c[0], end, *c[1:]) for c, end in zip(chunks, ends, strict=True)]
         return FileIndex(self.connections, counts, blocks)
+
+    def scan(self, blocks: Sequence[Block] | None = None) -> Iterator[StoredMessage]:
+        """The format has no checksum, so only the index's counts show some damage."""
+        count = self._stated = 0
+        for found in super().scan(blocks):
+            count += 1
+            yield found
+        self._stated += sum(self._counts.get(block.first, 0) for block in blocks or ())
+        if count < self._stated and not self.losses:
+            self.losses.append(f"is damaged: {count:,} of {self._stated:,} messages are left")
 
     def _walk_block(self, block: Block) -> Iterator[StoredMessage]:
         return self._walk(self._file, IN_PLACE, block.first, block.end)
@@ -96,6 +110,7 @@ class Ros1File(ChunkedFile):
                 self._begin(fields)
             elif op == _CHUNK_INFO:
                 self._unlisted_chunks -= 1
+                self._stated += sum(count for _, count in _COUNT.iter_unpack(source.read(length)))
             if chunk == IN_PLACE:
                 self.sound_bytes = at
 

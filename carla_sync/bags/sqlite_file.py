@@ -88,6 +88,9 @@ class SqliteFile(Storage):
                     yield found
             if self._is_short:
                 raise ValueError("it is shorter than its header says")
+            # SQLite counts by the index of times, and does not notice rows that a page has lost.
+            if blocks is None and count < (stated := self._count()):
+                raise ValueError(f"its index lists {stated:,}")
         except _DAMAGE as error:
             self.losses.append(f"is cut off or damaged after {count:,} messages ({error})")
 
@@ -103,6 +106,9 @@ class SqliteFile(Storage):
 
     def close(self) -> None:
         self._database.close()
+
+    def _count(self) -> int:
+        return int(self._database.execute("SELECT count(*) FROM messages").fetchone()[0])
 
     def _rows(self, first: int, end: int) -> Iterator[StoredMessage]:
         for row, topic_id, receive_ns, length, head in self._database.execute(

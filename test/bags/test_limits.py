@@ -127,6 +127,31 @@ def test_a_database_cut_anywhere_says_so_and_gives_only_true_messages(tmp_path):
         assert found.get(CAMERA, []) == true[CAMERA][: len(found.get(CAMERA, []))], size
 
 
+@pytest.mark.parametrize("window", [None, Window(0, 10**10)])
+@pytest.mark.parametrize("compression", [None, "lz4"])
+def test_a_ros1_bag_that_holds_less_than_its_index_says_so(tmp_path, compression, window):
+    file = small_bag(tmp_path, "ros1", compression)
+    assert not read_all(file, window)[1]
+    data = bytearray(file.read_bytes())
+    if compression:  # the last chunk's only block now claims to go on
+        start = data.rindex(b"\x04\x22\x4d\x18")
+        data[start + (16 if data[start + 4] & 8 else 8)] += 16
+    else:  # the last message becomes a record of no known kind
+        data[data.rindex(b"op=\2") + 3] = 0x42
+    file.write_bytes(data)
+    found, (loss,) = read_all(file, window)
+    assert f"{sum(map(len, found.values()))} of 90 messages" in loss
+
+
+def test_a_database_page_that_has_lost_a_row_says_so(tmp_path):
+    file = small_bag(tmp_path, "sqlite3")
+    data = bytearray(file.read_bytes())
+    leaves = [at for at in range(0, len(data), 4096) if data[at] == 13]
+    data[leaves[-1] + 4] -= 1  # its count of rows
+    file.write_bytes(data)
+    assert "after 89 messages (its index lists 90)" in read_all(file)[1][0]
+
+
 def mangled(whole, rng):
     data = bytearray(whole)
     used = [at for at in rng.sample(range(len(data)), min(len(data), 2000)) if data[at]]
