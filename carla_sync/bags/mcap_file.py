@@ -60,6 +60,8 @@ class McapFile(ChunkedFile):
         # The data section's checksum, as far as it has been read.
         self._crc = self._summed_bytes = self._bytes_to_sum = 0
         self._is_in_summary = False
+        # The ids of the channel records that `scan` has passed among the data.
+        self.channels_passed: list[int] = []
 
     @property
     def is_damaged(self) -> bool:
@@ -205,6 +207,9 @@ class McapFile(ChunkedFile):
         if opcode in (Opcode.SCHEMA, Opcode.CHANNEL):
             if not self._is_declared and not (self._is_in_summary and self._has_bad_summary):
                 self._declared.add(opcode, source.read(length))
+            if opcode == Opcode.CHANNEL and not self._is_in_summary:
+                source.seek(at)
+                self.channels_passed.append(int.from_bytes(source.read(2), "little"))
         elif (opcode, length) == (Opcode.DATA_END, _DATA_END_BYTES):
             self._is_in_summary = True
         elif not self._is_in_summary and not _is_bookkeeping(source, opcode, at, length):

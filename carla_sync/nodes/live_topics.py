@@ -23,7 +23,7 @@ from carla_sync.nodes.selection import Selection, of_others
 from carla_sync.nodes.subscriptions import CLOCK_QOS, given_use_sim_time, queue_depth
 from carla_sync.recording.plan import LiveRequest, PlannedTopic
 from carla_sync.recording.sidecar import SkippedTopic
-from carla_sync.sync.losses import SequenceGaps
+from carla_sync.sync.losses import Reported, SequenceGaps
 
 # A driver may publish at once, so new topics are looked for far more often than new publishers.
 _NEW_TOPICS_S, _NEW_PUBLISHERS_S = 0.02, 0.5
@@ -72,7 +72,7 @@ class Feed:
         self._node = node
         self._subscriptions: dict[_Offer, Subscription] = {}
         self._lost: dict[_Offer, int] = {}
-        self._gaps = SequenceGaps()
+        self._gaps = SequenceGaps(is_late=self.subscribed_ns - started_ns > _START_S * 1e9)
         self._taken: OrderedDict[tuple[int, int], _Offer] = OrderedDict()
         if name in (topics.TF, topics.TF_STATIC):
             self._subscribe(_Offer(reliable=True, durable=name == topics.TF_STATIC))
@@ -82,13 +82,13 @@ class Feed:
     def is_durable(self) -> bool:
         return any(offer.durable for offer in self._subscriptions)
 
-    def lost(self, *, has_rate: bool) -> int:
+    def lost(self, *, has_rate: bool) -> Reported:
         """As the middleware counts them. With two subscriptions, the other may have got them."""
         if len(self._subscriptions) != 1:
-            return 0
+            return Reported()
         # Only the numbers show what our own queue dropped, and rclpy does not say whose they are.
-        skipped = self._gaps.missing + (self._gaps.before_connecting if has_rate else 0)
-        return max(sum(self._lost.values()), skipped if self.most_publishers == 1 else 0)
+        found = self._gaps.reported(has_rate=has_rate) if self.most_publishers == 1 else Reported()
+        return found._replace(total=max(found.total, sum(self._lost.values())))
 
     def follow_publishers(self) -> None:
         publishers = self._node.get_publishers_info_by_topic(self.name)
@@ -205,7 +205,7 @@ class LiveTopics:
     def planned(self) -> list[PlannedTopic]:
         return [PlannedTopic(name=feed.name, type=feed.type) for feed in self.feeds.values()]
 
-    def lost(self) -> dict[str, int]:
+    def lost(self) -> dict[str, Reported]:
         has_rate = self.selection.has_rate
         return {name: feed.lost(has_rate=has_rate(name)) for name, feed in self.feeds.items()}
 

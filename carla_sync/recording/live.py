@@ -16,7 +16,7 @@ from carla_sync.recording.split_bag import OpenStorage
 from carla_sync.recording.writer import MatchedRecording
 from carla_sync.sync import losses
 from carla_sync.sync.clocks import Timing
-from carla_sync.sync.losses import Losses
+from carla_sync.sync.losses import Losses, Reported
 
 # Their stamps come at a steady rate, and so show what is missing. So do those of a matched topic.
 PERIODIC_KINDS = (Kind.IMAGE, Kind.CLOUD, Kind.SAMPLE, Kind.INTRINSICS, Kind.VIDEO)
@@ -64,15 +64,18 @@ class ArrivalLog:
         heard.malformed += _is_malformed(heard.topic.type, data)
 
     def count_losses(
-        self, report: RunReport, reference: str, end_ns: int, lost: Mapping[str, int]
+        self, report: RunReport, reference: str, end_ns: int, lost: Mapping[str, Reported]
     ) -> None:
         """Into the report. `end_ns` is the time into the recording, and `lost` is what the
         middleware counted."""
         gaps = {}
         for name, heard in self.topics.items():
-            found = self._losses(heard, end_ns)
-            known = max(found.known, lost.get(name, 0))
-            missing = max(found.gaps.total(), known)
+            found, reported = self._losses(heard, end_ns), lost.get(name, Reported())
+            if reported.before_first > found.gaps[0]:
+                found.gaps[0] = reported.before_first
+            at_the_end = 0 if found.silent_after_ns is None else found.gaps[found.silent_after_ns]
+            known = max(found.known, reported.total)
+            missing = max(found.gaps.total(), known, reported.before_last + at_the_end)
             report.left_out[name] = {NEVER_ARRIVED: missing}
             report.remarks[name] = +Counter(estimated=missing - known, malformed=heard.malformed)
             if found.gaps:
@@ -125,7 +128,7 @@ class LiveRecording(MatchedRecording):
             if message.topic in self._sync.streams:
                 self._match(message, stamp_ns)
 
-    def finish(self, report: RunReport, end_ns: int, lost: Mapping[str, int]) -> Sidecar:
+    def finish(self, report: RunReport, end_ns: int, lost: Mapping[str, Reported]) -> Sidecar:
         if self._is_table_partial:
             with suppress(CarlaSyncError):  # the recording keeps its own failure for the sidecar
                 self._record(self._synchroniser.flush())

@@ -6,7 +6,7 @@ sidecar is written last. So recovery can itself be killed and run again.
 
 import filecmp
 import shutil
-from collections import Counter
+from collections import Counter, defaultdict
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from itertools import combinations, count
@@ -69,20 +69,26 @@ class _Content:
                 elif topic in self.streams:
                     self.arrivals.append((topic, cdr.peek_stamp_ns(found.head)))
             if self.log and topic != topics.FRAMES:
-                self._hear(self.log, found, bytes(file.read(found.place)))
+                self._hear(self.log, file, found)
         counts: Counter[str] = Counter()
         for connection in dict.fromkeys([*file.connections.values(), *found_on]):
             self.channels[connection.topic] = rosbag2_metadata.portable(connection)
             counts[connection.topic] += found_on[connection]
         return +counts
 
-    def _hear(self, log: ArrivalLog, found: StoredMessage, data: bytes) -> None:
+    def _hear(self, log: ArrivalLog, file: McapFile, found: StoredMessage) -> None:
+        # A channel's record lies where the recorder subscribed, whenever its first message came.
+        for channel in (*map(file.connections.get, file.channels_passed), found.connection):
+            if channel and channel.topic not in log.topics and channel.topic != topics.FRAMES:
+                log.add_topic(PlannedTopic(name=channel.topic, type=channel.type), 0)
+        file.channels_passed.clear()
         topic, type_name, stamp_ns = found.connection.topic, found.connection.type, None
-        if topic not in log.topics:
-            log.add_topic(PlannedTopic(name=topic, type=type_name), 0)
+        data = bytes(file.read(found.place))
         if topic in self.streams or kind_of(type_name) in PERIODIC_KINDS:
             with suppress(*cdr.MALFORMED):
                 stamp_ns = cdr.peek_stamp_ns(data)
+        if found.connection.qos and stamp_ns in log.topics[topic].stamps_ns[-1:]:
+            stamp_ns = None  # each split repeats a latched message, also of a driver that is dead
         log.hear(topic, found.receive_ns, stamp_ns)
         log.check(topic, data)
 
@@ -169,9 +175,8 @@ def _require_one_whole_series(folder: Path, paths: list[Path], *, is_ours: bool)
     shortest = min(set(listed) & set(paths) or paths, key=lambda path: (len(path.name), path))
     series, _ = split_of(file_name(0) if is_ours else shortest.name)
     own = [path for path in paths if split_of(path.name)[0] == series]
-    closed = [path for path in own if read_facts(path)]
-    copies = [b for a, b in combinations(closed, 2) if b not in listed and filecmp.cmp(a, b, False)]
-    if strays := [*(path for path in paths if path not in {*own, *listed}), *copies]:
+    others = sorted({*paths} - {*own, *listed})
+    if strays := [*others, *(path for path in _copies(own) if path not in listed)]:
         raise BadInputError(
             f"{folder} also holds {strays[0].name}, which is not one of its splits; move it to "
             "another folder. Nothing was changed."
@@ -189,6 +194,16 @@ def _require_one_whole_series(folder: Path, paths: list[Path], *, is_ours: bool)
             f"{folder} lacks {', '.join(absent)}; put it back, or if it is gone for good, create "
             "an empty file of that name. Nothing was changed."
         )
+
+
+def _copies(paths: list[Path]) -> list[Path]:
+    """Of closed files. A long drive has thousands, so only those that are alike are compared."""
+    alike = defaultdict(list)
+    for path in paths:
+        if facts := read_facts(path):
+            alike[path.stat().st_size, facts.end_ns].append(path)
+    pairs = (pair for group in alike.values() for pair in combinations(group, 2))
+    return [copy for original, copy in pairs if filecmp.cmp(original, copy, shallow=False)]
 
 
 def _aside(path: Path) -> Path:

@@ -33,6 +33,14 @@ class Losses(NamedTuple):
     silent_after_ns: int | None = None
 
 
+class Reported(NamedTuple):
+    """What the middleware knows to be lost. Each count is part of the one before."""
+
+    total: int = 0
+    before_last: int = 0
+    before_first: int = 0
+
+
 @dataclass
 class _Series:
     first: int
@@ -42,33 +50,42 @@ class _Series:
     newest: int
     newest_sent_ns: int
 
+    @property
+    def before_connecting(self) -> int:
+        """What a steady publisher sent before DDS had connected it. One that, by its rate, began
+        before the recording did has lost nothing."""
+        earlier, span_ns = self.first - 1, self.newest_sent_ns - self.first_sent_ns
+        return earlier if earlier * span_ns < self.listened_ns * (self.newest - self.first) else 0
+
 
 class SequenceGaps:
     """Counts the numbers that a publisher's messages skip. One that restarts, or a second that
     comes and goes, counts from 1 again, so a number continues the nearest series below it."""
 
-    def __init__(self) -> None:
-        self.missing = 0
+    def __init__(self, *, is_late: bool) -> None:
+        """`is_late` is whether the topic appeared during the recording. One that was there may
+        have sent its first numbers long before, and then have been idle."""
+        self._is_late = is_late
+        self._missing = 0
         self._series: list[_Series] = []
+        self._first: _Series | None = None
 
     def add(self, number: int, sent_ns: int, listened_ns: int) -> None:
         if below := bisect_left(self._series, number, key=lambda series: series.newest):
             series = self._series[below - 1]
-            self.missing += number - series.newest - 1
+            self._missing += number - series.newest - 1
             series.newest, series.newest_sent_ns = number, sent_ns
         else:
             self._series.insert(0, _Series(number, sent_ns, listened_ns, number, sent_ns))
+            self._first = self._first or self._series[0]
 
-    @property
-    def before_connecting(self) -> int:
-        """What steady publishers sent before DDS had connected them. One that, by its rate, began
-        before the recording did has lost nothing."""
-        return sum(
-            one.first - 1
-            for one in self._series
-            if (one.first - 1) * (one.newest_sent_ns - one.first_sent_ns)
-            < one.listened_ns * (one.newest - one.first)
-        )
+    def reported(self, *, has_rate: bool) -> Reported:
+        if not (has_rate and self._first):
+            return Reported(self._missing, self._missing)
+        before_first = self._first.before_connecting if self._is_late else 0
+        restarts = sum(one.before_connecting for one in self._series if one is not self._first)
+        total = self._missing + restarts + before_first
+        return Reported(total, total, before_first)
 
 
 def estimate(stream: Timing, end_ns: int) -> Losses:
@@ -113,7 +130,8 @@ def witnessed(stream: Timing, witness: Timing, start_ns: int, end_ns: int) -> Lo
     received = np.concatenate([seen_at, as_times(stream.receive_ns)[is_unseen]])
     both = np.concatenate([seen, stamps[is_unseen]])
     # A large message lags its witness, so the stamps give the order unless they jump back.
-    order = np.argsort(received if (np.diff(seen) < -REORDER_NS).any() else both, kind="stable")
+    jumps_back = any((np.diff(one) < -REORDER_NS).any() for one in (seen, stamps))
+    order = np.argsort(received if jumps_back else both, kind="stable")
     rest = estimate(Timing(both[order], np.maximum.accumulate(received[order])), end_ns)
     # A gap is named after the stream's own last stamp before it, or 0 if there is none.
     own = np.concatenate([[0], np.unique(stamps)])

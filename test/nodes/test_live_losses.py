@@ -158,6 +158,10 @@ def test_sequence_numbers_count_what_a_driver_sent_before_it_was_connected(
     stamps, sent = recorded.stamps("/imu"), published(tmp_path, "/imu")
     assert sent.index(stamps[0]) >= 20
     assert known_count(recorded.sidecar["topics"]["/imu"]) == sent.index(stamps[-1]) + 1
+    assert recorded.sidecar["gaps"]["/imu"][0] == {
+        "after_stamp_ns": 0,
+        "missing": sent.index(stamps[0]),
+    }
 
 
 def test_optional_offsets_a_custom_topic_and_one_that_never_comes(start, tmp_path):

@@ -14,6 +14,7 @@ from carla_sync.recording.live import LiveRecording
 from carla_sync.recording.mcap_writer import McapWriter
 from carla_sync.recording.plan import LiveRequest, PlannedTopic, RunPlan, RunReport, StoragePlan
 from carla_sync.recording.sidecar import RunSetup, read_sidecar, write_sidecar
+from carla_sync.sync.losses import Reported
 from support.processes import wait_until
 from support.recordings import Recorded
 from support.recovered import recover
@@ -132,7 +133,7 @@ def test_a_lidar_on_its_own_clock_gets_the_same_table_from_recover(tmp_path, lid
     recording = record(tmp_path / "bag", arrivals, offsets_ns={"/points": 900 * S})
     wait_until(lambda: len(read_sidecar(tmp_path / "bag").sync.streams) == 1)
     opening = (tmp_path / "bag/metadata.json").read_text()
-    recording.finish(RunReport(status="complete"), 6 * S, {"/points": 2})
+    recording.finish(RunReport(status="complete"), 6 * S, {"/points": Reported(2)})
     recorded = Recorded(tmp_path / "bag")
     recorded.assert_accounted_for()
     assert [tuple(row.values())[1:] for row in recorded.table()] == [
@@ -195,6 +196,60 @@ def test_recover_counts_what_a_killed_live_recording_had_lost(tmp_path):
             "/side/image": (70, 69, 1, 1),
         }
         assert (recovered.topics, recovered.gaps) == (closed.topics, closed.gaps)
+
+
+@pytest.mark.parametrize("split_ns", [None, S])
+@pytest.mark.parametrize(
+    ("subscribed", "images", "infos", "expected"),
+    [
+        # Its first images are lost. Those of the first half second may have been on their way.
+        (0, range(20, 100), range(100), (94, 100)),
+        (0, (), range(100), (100, 100)),  # and here all
+        (50, range(50, 100), range(100), (50, 100)),  # a rectifier that starts late lost none
+        (0, range(40), range(40), (100, 100)),  # it dies, and each split repeats its last info
+    ],
+)
+def test_recover_counts_a_camera_from_when_it_was_subscribed_to(
+    tmp_path, split_ns, subscribed, images, infos, expected
+):
+    image, info = "/front/image", "/front/camera_info"
+    sync = Selection(LiveRequest(), has_header).plan.model_copy(update={"reference": "/points"})
+    storage = StoragePlan(split_ns=split_ns)
+    plan = RunPlan(topics=[], sync=sync, storage=storage, about=RunSetup(simulator=None))
+    recording = LiveRecording(tmp_path, plan, McapWriter)
+    for topic in ("/points", info):
+        recording.add_topic(PlannedTopic(name=topic, type=TYPES[topic], latched=topic == info), 0)
+    for n, ns in enumerate(range(100 * S, 110 * S, 100 * MS)):
+        if n == subscribed:
+            recording.add_topic(PlannedTopic(name=image, type=cdr.IMAGE), 0)
+        for topic, numbers in ("/points", range(100)), (info, infos), (image, images):
+            if n in numbers:
+                recording.receive(cdr.Message(topic, ns, message(topic, ns)), ns)
+    wait_until(lambda: image in read_sidecar(tmp_path).topics)
+    opening = read_sidecar(tmp_path)
+    closed = recording.finish(RunReport(status="complete"), 9900 * MS, {})
+    write_sidecar(tmp_path, opening)
+    assert recover(tmp_path).exit_code == 0
+    recovered = read_sidecar(tmp_path)
+    repeats = 9 if split_ns else 0
+    assert (recovered.topics[image].total, recovered.topics[info].total - repeats) == expected
+    assert (recovered.topics, recovered.gaps) == (closed.topics, closed.gaps)
+
+
+@pytest.mark.parametrize(
+    ("reported", "gaps"),
+    [
+        (Reported(30, 30, 30), [(0, 30), (103_900 * MS, 60)]),
+        (Reported(30, 30), [(103_900 * MS, 60)]),  # the stamps do not show where
+    ],
+)
+def test_a_death_adds_to_what_the_sequence_numbers_count(tmp_path, reported, gaps):
+    arrivals = [("/points", t, message("/points", t)) for t in range(100 * S, 104 * S, 100 * MS)]
+    report = RunReport(status="complete")
+    sidecar = record(tmp_path, arrivals).finish(report, 9950 * MS, {"/points": reported})
+    entry = sidecar.topics["/points"]
+    assert (entry.total, entry.kept, entry.estimated) == (30 + 40 + 60, 40, 60)
+    assert [(gap.after_stamp_ns, gap.missing) for gap in sidecar.gaps["/points"]] == gaps
 
 
 def test_bad_images_are_stored_and_counted(tmp_path):

@@ -123,23 +123,36 @@ def test_camera_info_with_stamps_or_a_rate_of_its_own_is_no_witness(info):
     ],
 )
 def test_gaps_in_sequence_numbers(numbers, missing):
-    gaps = SequenceGaps()
+    gaps = SequenceGaps(is_late=True)
     for number in numbers:
         gaps.add(number, number * MS, 0)
-    assert gaps.missing == missing
+    assert gaps.reported(has_rate=True) == (missing, missing, 0)
 
 
 @pytest.mark.parametrize(
-    ("numbers", "after_s", "lost"),
+    ("numbers", "after_s", "is_late", "before_first", "total"),
     [
-        (range(21, 50), 5, 20),  # at 10 Hz it began 3 s into the recording
-        (range(21, 50), 1, 0),  # and here a second before it
-        ([*range(3, 50), *range(8, 20)], 5, 2 + 7),
-        ([9000], 5, 0),  # one message has no rate
+        (range(21, 50), 5, True, 20, 20),  # at 10 Hz it began 3 s into the recording
+        (range(21, 50), 3, True, 20, 20),
+        (range(41, 70), 3, True, 0, 0),  # and here a second before it
+        ([*range(3, 50), *range(8, 20)], 5, True, 2, 2 + 7),
+        ([9000], 5, True, 0, 0),  # one message has no rate
+        (range(21, 50), 5, False, 0, 0),  # it sent 20 before the recording, and was then idle
+        ([*range(21, 50), *range(8, 20)], 5, False, 0, 7),
     ],
 )
-def test_what_was_sent_before_a_late_driver_was_connected(numbers, after_s, lost):
-    gaps = SequenceGaps()
+def test_what_was_sent_before_a_driver_was_connected(
+    numbers, after_s, is_late, before_first, total
+):
+    gaps = SequenceGaps(is_late=is_late)
     for at, number in enumerate(numbers):
         gaps.add(number, EPOCH + at * 100 * MS, after_s * S + at * 100 * MS)
-    assert (gaps.before_connecting, gaps.missing) == (lost, 0)
+    assert gaps.reported(has_rate=True) == (total, total, before_first)
+    assert gaps.reported(has_rate=False) == (0, 0, 0)
+
+
+def test_an_image_with_no_stamp_does_not_stretch_the_silence_of_a_dead_camera():
+    images = timing(steady(100))
+    images.stamps_ns[90] = 0
+    found = witnessed(images, timing(steady(100)), 0, 15_950 * MS)
+    assert found.gaps[EPOCH + 9900 * MS] == pytest.approx(60, abs=1)
