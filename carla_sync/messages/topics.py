@@ -6,6 +6,8 @@ TF = "/tf"
 TF_STATIC = "/tf_static"
 FRAMES = "/sync/frames"
 MAP = "/carla/map"
+# What the viewer node publishes, under viewer/.
+VIEWED = ("cloud", "image", "labels", "overlay", "boxes")
 
 MAP_FRAME = "map"
 EGO_FRAME = "ego_vehicle"

@@ -15,7 +15,7 @@ from carla_sync.dataset.catalogue import (
 )
 from carla_sync.messages import cdr
 from carla_sync.nodes.base import BaseNode
-from carla_sync.nodes.selection import NEED_A_SAMPLE, of_others, sensors_among
+from carla_sync.nodes.selection import NEED_A_SAMPLE, OthersTopics, sensors_among
 from carla_sync.nodes.subscriptions import as_offered, subscribe_raw
 
 _SETTLE_S = 2.0
@@ -28,6 +28,7 @@ class LiveCatalogue:
 
     def __init__(self, node: BaseNode, prefix: str = "/") -> None:
         self._node, self._prefix = node, prefix
+        self._others = OthersTopics(node.get_publishers_info_by_topic)
         self._samplers: dict[str, Subscriber] = {}
         self.sampled: set[str] = set()
         # By topic.
@@ -88,7 +89,7 @@ class LiveCatalogue:
     def _list_topics(self) -> bool:
         known, self.streams = self.streams, {}
         types = dict(self._node.get_topic_names_and_types())
-        for topic in sorted(of_others(types)):
+        for topic in sorted(self._others.among(types)):
             if topic.startswith(self._prefix) and self._node.count_publishers(topic):
                 self.streams[topic] = known.get(topic) or stream_of_type(topic, types[topic][0])
         self.sampled &= self.streams.keys()

@@ -25,6 +25,7 @@ from launch.substitutions import LaunchConfiguration
 from launch_ros.actions import Node, PushRosNamespace
 from launch_ros.parameter_descriptions import ParameterValue
 
+from carla_sync.messages import topics
 from carla_sync.runtime import LAUNCH_ID, LAUNCH_PID
 
 THIS_LAUNCH = {LAUNCH_ID: LaunchConfiguration(LAUNCH_ID), LAUNCH_PID: str(os.getpid())}
@@ -38,7 +39,7 @@ _PATIENCE_S = "60"
 _BOOLEANS = ["true", "false", "True", "False", "1", "0"]
 # Many launch files have an `output` argument that says where their nodes print.
 _LAUNCH_OUTPUTS = ("screen", "log", "both", "own_log", "full")
-_DISPLAYED = [f"viewer/{name}" for name in ("cloud", "image", "labels", "overlay", "boxes")]
+_DISPLAYED = [f"viewer/{name}" for name in topics.VIEWED]
 _NAMESPACE_HELP = "For the nodes, their services and their topics."
 
 # Each one's default and help.

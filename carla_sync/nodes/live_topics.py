@@ -19,7 +19,7 @@ from carla_sync.dataset.catalogue import SENSOR_KINDS
 from carla_sync.messages import cdr, topics
 from carla_sync.nodes.base import BaseNode
 from carla_sync.nodes.pacing import CLOCK
-from carla_sync.nodes.selection import Selection, of_others
+from carla_sync.nodes.selection import OthersTopics, Selection
 from carla_sync.nodes.subscriptions import CLOCK_QOS, given_use_sim_time, queue_depth
 from carla_sync.recording.plan import LiveRequest, PlannedTopic
 from carla_sync.recording.sidecar import SkippedTopic
@@ -150,6 +150,7 @@ class LiveTopics:
         self._node = node
         self.started_ns = time.time_ns()
         self.selection = Selection(request, _has_header)
+        self._others = OthersTopics(node.get_publishers_info_by_topic)
         self.feeds: dict[str, Feed] = {}
         self.use_sim_time = given_use_sim_time(node)
         self._clock = _subscription(node, Clock, CLOCK, CLOCK_QOS)
@@ -243,7 +244,7 @@ class LiveTopics:
 
     def _find_topics(self) -> None:
         types = {}
-        for topic in of_others(dict(self._node.get_topic_names_and_types())):
+        for topic in self._others.among(dict(self._node.get_topic_names_and_types())):
             if topic not in self.selection.streams:
                 for publisher in self._node.get_publishers_info_by_topic(topic):
                     types[topic] = publisher.topic_type

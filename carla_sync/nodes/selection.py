@@ -1,8 +1,9 @@
 """Which live topics are stored and which are matched, as they appear. It needs no ROS."""
 
 import logging
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
+from typing import Any
 
 from carla_sync.dataset.catalogue import (
     SENSOR_KINDS,
@@ -26,14 +27,36 @@ log = logging.getLogger(__name__)
 # The role of an image or a cloud shows only in a message.
 NEED_A_SAMPLE = (Kind.IMAGE, Kind.CLOUD)
 _OF_EVERY_NODE = {"/rosout", "/parameter_events"}
+# Discovery tells of a publisher before it tells whose it is.
+_UNNAMED = "_NODE_NAME_UNKNOWN_"
 _NEVER_MATCHED = (Kind.INTRINSICS, Kind.TRANSFORMS, Kind.VIDEO)
 
 
-def of_others(names: Collection[str]) -> list[str]:
-    """Without what our own nodes publish, in any namespace."""
-    spaces = {"", *(n.removesuffix(topics.FRAMES) for n in names if n.endswith(topics.FRAMES))}
-    ours = tuple(f"{space}/{node}/" for space in spaces for node in ("sync", "viewer"))
-    return [name for name in names if not name.startswith(ours) and "/_carla_sync/" not in name]
+class OthersTopics:
+    """Leaves out what our own nodes publish, in any namespace. Others also use the name `sync`."""
+
+    def __init__(self, publishers_of: Callable[[str], Iterable[Any]]) -> None:
+        self._publishers_of = publishers_of
+        # Kept, since a node that is leaving withdraws its frames before its other topics.
+        self._sync_nodes: set[tuple[str, str]] = set()
+
+    def among(self, names: Collection[str]) -> list[str]:
+        frames = [name for name in names if name.endswith(topics.FRAMES)]
+        self._sync_nodes.update(*map(self._nodes, frames))
+        spaces = {"", *(name.removesuffix(topics.FRAMES) for name in frames)}
+        aligned = tuple(f"{space}/sync/" for space in spaces)
+        viewed = {f"{space}/viewer/{name}" for space in spaces for name in topics.VIEWED}
+        return [
+            name
+            for name in names
+            if name not in viewed
+            and "/_carla_sync/" not in name
+            and (not name.startswith(aligned) or self._nodes(name) - self._sync_nodes)
+        ]
+
+    def _nodes(self, topic: str) -> set[tuple[str, str]]:
+        found = self._publishers_of(topic)
+        return {(one.node_namespace, one.node_name) for one in found if one.node_name != _UNNAMED}
 
 
 def sensors_among(streams: Mapping[str, Stream]) -> list[Stream]:

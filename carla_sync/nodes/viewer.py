@@ -43,7 +43,7 @@ class ViewerNode(BaseNode):
         kinds = {"cloud": PointCloud2, "boxes": MarkerArray}
         self._out = {
             name: self.create_publisher(kinds.get(name, Image), f"viewer/{name}", _DEPTH)
-            for name in ("cloud", "image", "labels", "overlay", "boxes")
+            for name in topics.VIEWED
         }
         self._info: CameraInfo | None = None
 

@@ -222,6 +222,16 @@ def test_an_empty_image_a_pause_and_a_dead_sync_node_do_not_end_the_drive(start,
     assert len(skipped) >= 5 and sidecar["gaps"] == {}
 
 
+def test_another_nodes_topic_under_sync_is_stored_and_our_own_copies_are_not(start, tmp_path):
+    theirs = "/sync/left/image_raw"
+    run = start(*launch("record", output="bag"))
+    start(*drivers(("/points", CLOUD), (theirs, IMAGE), count=30)).succeeds()
+    recorded = stopped(run, tmp_path / "bag")
+    assert recorded.stamps(theirs) == published(tmp_path, theirs)
+    listed = {*recorded.sidecar["topics"], *recorded.sidecar["skipped_topics"]}
+    assert {t for t in listed if "sync" in t} == {theirs, "/sync/left/camera_info", "/sync/frames"}
+
+
 def test_a_running_simulation_gives_no_stale_history(start, tmp_path):
     rig = write_rig(tmp_path / "rig.yaml", sensor("lidar"), sensor("rgb"), duration=3000)
     listener = start(*program("subscriber", "/sync/frames=diagnostic_msgs/msg/DiagnosticArray"))

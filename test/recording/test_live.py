@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ import pytest
 from carla_sync.errors import BadInputError
 from carla_sync.messages import cdr
 from carla_sync.messages.clouds import encode_points
-from carla_sync.nodes.selection import Selection, of_others
+from carla_sync.nodes.selection import OthersTopics, Selection
 from carla_sync.recording.live import LiveRecording
 from carla_sync.recording.mcap_writer import McapWriter
 from carla_sync.recording.plan import LiveRequest, PlannedTopic, RunPlan, RunReport, StoragePlan
@@ -98,8 +99,18 @@ def test_what_no_later_topic_can_mend_is_refused(request_, said):
 
 
 def test_our_own_topics_are_known_in_any_namespace():
-    ours = ["/sync/a", "/car/sync/frames", "/car/sync/a", "/car/_carla_sync/run_0/tf"]
-    assert of_others([*ours, "/camera/sync/image"]) == ["/camera/sync/image"]
+    nodes = {
+        **dict.fromkeys(["/car/sync/frames", "/car/sync/a"], "renamed"),
+        "/sync/not_yet_known": "_NODE_NAME_UNKNOWN_",
+        "/viewer/image": "viewer",
+        "/car/_carla_sync/run_0/tf": "bridge",
+    }
+    theirs = ["/camera/sync/image", "/sync/left/image", "/car/sync/left", "/viewer/camera"]
+    nodes |= dict.fromkeys(theirs, "stereo")
+    others = OthersTopics(lambda t: [SimpleNamespace(node_namespace="/", node_name=nodes[t])])
+    assert others.among(nodes) == theirs
+    nodes["/sync/a"] = "renamed"
+    assert others.among(["/sync/a"]) == []
 
 
 def record(folder, arrivals, **request):
