@@ -207,6 +207,9 @@ def _run_with_services(node: BaseNode) -> None:
     finally:
         executor.create_task(done.set)
         thread.join()
+        # Left to the garbage collector, one prints a traceback if its guard is finalised first.
+        executor.shutdown()
+        node._message_executor.shutdown()
 
 
 def _worded(error: CarlaSyncError, node: Node | None) -> str:
