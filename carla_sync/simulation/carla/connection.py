@@ -4,13 +4,13 @@ import logging
 import re
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from carla_sync.errors import CarlaSyncError
 from carla_sync.rig.labels import Release
+from carla_sync.simulation.carla.ticker import Ticker
 
 log = logging.getLogger(__name__)
 
@@ -29,8 +29,7 @@ class CarlaConnection:
     server_version: str
     client_version: str
     release: Release
-    # The result of a tick that was given up on.
-    overdue_tick: Future[int] | None = None
+    ticker: Ticker = field(default_factory=Ticker)
     _cleanups: list[tuple[Callable[[], object], bool]] = field(default_factory=list)
 
     @property
@@ -62,6 +61,7 @@ class CarlaConnection:
 
     def close(self) -> None:
         """Last step first. One that fails does not stop the others."""
+        self.ticker.close()
         alive = not self._cleanups or self._server_answers()
         while self._cleanups:
             step, needs_server = self._cleanups.pop()
@@ -75,7 +75,7 @@ class CarlaConnection:
     def _server_answers(self) -> bool:
         """Without this, each step would wait out its own timeout on a dead server. It asks for the
         settings, since a server whose simulation hangs still tells its version."""
-        if self.overdue_tick and not self.overdue_tick.done():
+        if self.ticker.is_ticking:
             # It holds a lock that stopping the traffic manager and applying settings would wait on
             # for ever. The server may be well: the traffic manager's thread can miss its cue.
             log.warning("A tick never ended, so the CARLA server was not restored; restart it.")

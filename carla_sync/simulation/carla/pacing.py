@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 from carla_sync.errors import CarlaSyncError
 from carla_sync.rig.model import Scenario
 from carla_sync.rig.schedule import exact
-from carla_sync.simulation.carla import traffic_manager
 from carla_sync.simulation.carla.connection import CarlaConnection
 from carla_sync.simulation.protocol import RunStopped, SensorRequest
 
@@ -233,7 +232,7 @@ class FramePacer:
         return state
 
     def _tick(self) -> WorldState:
-        frame = traffic_manager.tick(self._connection, self._world, self._timeout_s)
+        frame = self._connection.ticker.tick(self._connection.client, self._world, self._timeout_s)
         state = WorldState(self._world.get_snapshot(), self._ego.get_control())
         if self._warm and not frame == state.snapshot.frame == self._frame + 1:
             raise CarlaSyncError(

@@ -1,11 +1,12 @@
 """A CARLA server behind the `Simulator` protocol."""
 
 import logging
+import sys
 import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -36,6 +37,8 @@ log = logging.getLogger(__name__)
 
 # Two, since most rigs alternate between a tick with images to write and one without.
 _TICKS_AHEAD = 2
+# Between two ticks the client's threads need the GIL four times, and by default each waits 5 ms.
+_SWITCH_INTERVAL_S = 0.0005
 # A large map blocks the server while it loads the tiles around a new hero.
 _TILES_TIMEOUT_S = 300.0
 
@@ -45,9 +48,8 @@ class CarlaSimulator:
         self._host, self._port = host, port
         self._stop = stop
         self._is_connected = False
-        # While it holds ticks, only the worker calls the server.
+        # While it holds ticks, only the connection's ticker calls the server.
         self._ahead: deque[Future[Tick]] = deque()
-        self._worker = ThreadPoolExecutor(1, "carla-ahead")
         self._has_failed = False
         self._weather_to_set: deque[Any] = deque()
         # The values that were set, each with the last frame before them.
@@ -65,6 +67,9 @@ class CarlaSimulator:
         traffic_manager.require_none_running()
         connection: CarlaConnection = connect(self._host, self._port)
         self._connection, self._is_connected = connection, True
+        restore = partial(sys.setswitchinterval, sys.getswitchinterval())
+        connection.on_close(restore, needs_server=False)
+        sys.setswitchinterval(_SWITCH_INTERVAL_S)
         self._timing = scenario.timing
         self._sensors = {sensor.id: sensor for sensor in sensors}
         api, tags = connection.api, tag_names(connection.release)
@@ -116,12 +121,17 @@ class CarlaSimulator:
         )
 
     def tick(self) -> Tick:
-        return self._ahead.popleft().result() if self._ahead else self._next_tick()
+        if not self._ahead:
+            return self._next_tick()
+        with self._explained("during a tick"):
+            tick = self._connection.ticker.result(self._ahead[0])
+        self._ahead.popleft()
+        return tick
 
     def work_ahead(self, ticks_left: int) -> None:
         """Each tick still waits for the data of the one before."""
         while self._timing == "fixed" and len(self._ahead) < min(_TICKS_AHEAD, ticks_left):
-            self._ahead.append(self._worker.submit(self._tick_ahead))
+            self._ahead.append(self._connection.ticker.submit(self._tick_ahead))
 
     def drive(self, command: DriveCommand) -> None:
         with self._explained("to take a drive command"):
@@ -133,7 +143,9 @@ class CarlaSimulator:
         self._weather_to_set.append(weather.parameters(self._connection, asked))
 
     def close(self) -> None:
-        self._worker.shutdown(cancel_futures=True)
+        for begun in [future for future in reversed(self._ahead) if not future.cancel()]:
+            with suppress(Exception):  # nobody asked for this tick
+                self._connection.ticker.result(begun)
         self._ahead.clear()
         if self._is_connected:
             self._connection.close()

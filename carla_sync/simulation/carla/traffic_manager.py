@@ -5,18 +5,13 @@ its calls times out. So while it runs its client has no timeout, and we keep the
 """
 
 import socket
-import threading
 from collections.abc import Sequence
-from concurrent.futures import Future, wait
 from typing import Any
 
 from carla_sync.errors import CarlaSyncError
 from carla_sync.rig.model import Scenario
 from carla_sync.simulation.carla.connection import CLEANUP_TIMEOUT_S, CarlaConnection
-
-_NEVER_S = 1e6
-# Lets the client's own timeout, which says more, come first.
-_MARGIN_S = 1.0
+from carla_sync.simulation.carla.ticker import NEVER_S
 
 # Any tick steps every traffic manager in the process, and one whose server died cannot be stopped.
 _running_ports: set[int] = set()
@@ -59,34 +54,12 @@ def start_autopilot(
     for vehicle in vehicles:
         manager.update_vehicle_lights(vehicle, True)
     if not fixed:
-        client.set_timeout(_NEVER_S)
+        client.set_timeout(NEVER_S)
     return manager
 
 
 def pass_a_frame(connection: CarlaConnection, world: Any, scenario: Scenario) -> None:
     if scenario.timing == "fixed":
-        tick(connection, world, scenario.timeout_s)
+        connection.ticker.tick(connection.client, world, scenario.timeout_s)
     else:
         world.wait_for_tick(scenario.timeout_s)
-
-
-def tick(connection: CarlaConnection, world: Any, timeout_s: float) -> int:
-    """`world.tick`, on a thread that is left behind if the server never answers."""
-    client = connection.client
-    frame: Future[int] = Future()
-
-    def step() -> None:
-        try:
-            frame.set_result(world.tick(timeout_s))
-        except Exception as error:
-            frame.set_exception(error)
-
-    client.set_timeout(_NEVER_S)
-    try:
-        threading.Thread(target=step, name="carla-tick", daemon=True).start()
-        if not wait([frame], timeout_s + _MARGIN_S).done:
-            connection.overdue_tick = frame
-            raise RuntimeError(f"no answer within {timeout_s:g} s")
-        return frame.result()
-    finally:
-        client.set_timeout(timeout_s)
