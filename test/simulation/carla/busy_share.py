@@ -16,6 +16,14 @@ from support.rigs import sensor
 TICKS, TICK_HZ = 40, 20
 WIDTH, HEIGHT = 800, 600
 IMAGE = np.random.default_rng(0).integers(0, 32, (HEIGHT, WIDTH, 4), np.uint8)
+# Otherwise compressing and storing hide in the wait for the next tick, and are not counted as work.
+UNTIL_STORED = """
+from carla_sync.recording.mcap_writer import McapWriter
+from carla_sync.simulation.loop import _TickLoop
+write, tick, writers = McapWriter.write, _TickLoop._tick, set()
+McapWriter.write = lambda writer, *message: (writers.add(writer), write(writer, *message))
+_TickLoop._tick = lambda loop: (tick(loop), [writer._wait_for_pending() for writer in writers])
+"""
 
 
 def record(client, folder, tick_s, code=""):
@@ -33,11 +41,23 @@ def record(client, folder, tick_s, code=""):
 
 def main(scratch):
     client, folders = Clients(scratch), (scratch / f"run{n}" for n in itertools.count())
-    work_s = steady(lambda: record(client, next(folders), 0, ONE_TICK_AT_A_TIME)[1]).median
-    serial, _ = record(client, next(folders), work_s, ONE_TICK_AT_A_TIME)
-    overlapped, _ = record(client, next(folders), work_s)
+
+    def work_s(code):
+        return steady(lambda: record(client, next(folders), 0, ONE_TICK_AT_A_TIME + code)[1]).median
+
+    def busy_share(tick_s, code=""):
+        return steady(lambda: record(client, next(folders), tick_s, code)[0]).median
+
+    tick_s, short_tick_s = work_s(UNTIL_STORED), work_s("")
+    figures = {
+        "overlapped": busy_share(tick_s),
+        "serial": busy_share(tick_s, ONE_TICK_AT_A_TIME),
+        "tick_ms": 1000 * tick_s,
+        "overlapped_with_short_tick": busy_share(short_tick_s),
+        "short_tick_ms": 1000 * short_tick_s,
+    }
     client.close()
-    print(json.dumps({"overlapped": overlapped, "serial": serial, "tick_ms": 1000 * work_s}))
+    print(json.dumps(figures))
 
 
 if __name__ == "__main__":

@@ -105,7 +105,8 @@ class Server:
             self.close()
         time.sleep(max(began_s + episode.quirks.tick_s - time.monotonic(), 0))
         episode.measure()
-        self.busy_s[episode.ticks] = (began_s, time.monotonic())
+        # The count stands still once the sensors are gone.
+        self.busy_s.setdefault(episode.ticks, (began_s, time.monotonic()))
 
     def call(self, method, arguments):
         with self.lock:
