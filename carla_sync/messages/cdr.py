@@ -1,6 +1,7 @@
 """The message types that we use, and their CDR bytes."""
 
 import struct
+from collections.abc import Iterable
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -70,6 +71,12 @@ def typestore() -> Typestore:
     for name, fields in (vision | _SENSOR_FIELDS).items():
         store.register(get_types_from_msg(fields.replace(";", "\n"), name))
     return store
+
+
+def prepare(type_names: Iterable[str]) -> None:
+    """rosbags compiles a type's code on first use, which would hold up a run's first frame."""
+    for name in type_names:
+        typestore().get_msgdef(name)
 
 
 def make(type_name: str, *values: Any, **fields: Any) -> Any:

@@ -31,6 +31,7 @@ class Recording:
     def __init__(self, folder: Path, plan: RunPlan, open_storage: OpenStorage) -> None:
         require_new_folder(folder)
         _warn_if_too_large(folder, plan)
+        cdr.prepare([cdr.DIAGNOSTICS, cdr.TF])
         self._folder = folder
         self._plan = plan
         self._topics = recorded_topics(plan)

@@ -14,6 +14,7 @@ from itertools import chain
 from typing import Any, Protocol, TypeVar
 
 from carla_sync.errors import CarlaSyncError
+from carla_sync.messages import cdr
 from carla_sync.messages.cdr import Message
 from carla_sync.recording.plan import PlannedTopic, RunPlan, RunReport
 from carla_sync.recording.sidecar import WallTime
@@ -22,7 +23,7 @@ from carla_sync.rig.schedule import exact, reports_between
 from carla_sync.simulation.audit import RATE_WARNINGS, rig_warnings
 from carla_sync.simulation.decoder import Decoder
 from carla_sync.simulation.direction import Director, OrderKeeper
-from carla_sync.simulation.planning import plan_run, sensor_requests
+from carla_sync.simulation.planning import plan_run, plan_topics, sensor_requests
 from carla_sync.simulation.protocol import RunStopped, Simulator, WorksAhead
 from carla_sync.simulation.sensors.base import NOT_DELIVERED
 
@@ -57,6 +58,7 @@ def run(
             log.warning("%s", warning)
     direction = OrderKeeper(rig, simulator, director)
     rig = direction.rig
+    cdr.prepare([cdr.STRING, *(topic.type for topic in plan_topics(rig))])
     with closing(simulator):
         try:
             world = simulator.start(rig.scenario, sensor_requests(rig))

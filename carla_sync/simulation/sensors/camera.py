@@ -240,7 +240,10 @@ def depth_m(bgra: Array) -> Array:
 
 
 def class_ids(bgra: Array, class_by_tag: Array) -> Array:
-    return cv2.LUT(cv2.extractChannel(bgra, 2), class_by_tag)
+    # Each word from the first red byte on starts with a tag. A cast is thrice as fast as a stride.
+    flat, tags = bgra.reshape(-1), np.empty(bgra.shape[:2], np.uint8)
+    tags.reshape(-1)[:-1], tags[-1, -1] = np.ascontiguousarray(flat)[2:-2].view("<u4"), flat[-2]
+    return cv2.LUT(tags, class_by_tag)
 
 
 def object_ids(bgra: Array, tag_names: Sequence[str], actors: Objects | None) -> Array:

@@ -52,7 +52,8 @@ class _SpinningLidar(SensorModel):
     def __init__(self, sensor: Sensor, rig: Rig) -> None:
         super().__init__(sensor, rig)
         self._turns_hz = sensor.attributes["rotation_frequency"]
-        self._assembler = SweepAssembler(exact(self._turns_hz), sensor.attributes["horizontal_fov"])
+        self._exact_turns_hz = exact(self._turns_hz)
+        self._assembler = SweepAssembler(self._exact_turns_hz, sensor.attributes["horizontal_fov"])
         self._counts = Counter(rays_cast=0, points=0, invalid_points=0, dropped_off_points=0)
 
     def payload_bytes(self) -> int:
@@ -131,7 +132,7 @@ class _SpinningLidar(SensorModel):
         if scan is None:
             return None
         self._counts["rays_cast"] += self._rays_cast(step.length_s)
-        ring = np.repeat(np.arange(len(scan.channel_counts), dtype=np.uint16), scan.channel_counts)
+        ring = _rings(scan.channel_counts)
         # Column order makes every later pass over one coordinate run through contiguous memory.
         xyz = ros_vectors(np.asfortranarray(scan.points["xyz"]))
         # A miss can be 1e38, which is finite. NaN and infinity are out of range too.
@@ -159,8 +160,14 @@ class _SpinningLidar(SensorModel):
         return self._finished(step, part, points, distance_m)
 
     def _on_ego(self, step: Step, xyz: Array, distance_m: Array) -> Array:
+        """Only points that will be moved to a later tick need this."""
         on_ego = np.zeros(len(xyz), bool)
-        if box := ego_box_of(step.world):
+        ends_a_turn = (step.elapsed_s * self._exact_turns_hz).denominator == 1
+        if (
+            self.sensor.sweep == "compensated"
+            and not ends_a_turn
+            and (box := ego_box_of(step.world))
+        ):
             near = np.flatnonzero(distance_m < box.reach_m(self.ego_from_sensor[:3, 3]))
             near_xyz = xyz.T.take(near, axis=1).T
             on_ego[near] = box.holds(transform_points(self.ego_from_sensor, near_xyz))
@@ -211,7 +218,7 @@ class RayCastLidar(_SpinningLidar):
             loss_per_m = self.sensor.attributes["atmosphere_attenuation_rate"]
             intensity = np.exp(np.float32(-loss_per_m) * distance_m)
         else:
-            intensity = scan.points["intensity"]
+            intensity = np.ascontiguousarray(scan.points["intensity"])
         keep = self._after_drop_off(intensity, self._counted(in_range & np.isfinite(intensity)))
         if scan.reflectivity is not None:
             intensity = intensity * scan.reflectivity
@@ -281,6 +288,15 @@ def _labels(step: Step, part: PartialSweep, points: Array) -> dict[str, Array]:
         "object_id": _object_ids(step, part, points),
         "class_id": step.class_by_tag[np.minimum(points["tag"], 255)],
     }
+
+
+def _rings(channel_counts: Array) -> Array:
+    """Before NumPy 2, `repeat` copies element by element."""
+    ring, first = np.empty(channel_counts.sum(), np.uint16), 0
+    for channel, count in enumerate(channel_counts.tolist()):
+        ring[first : first + count] = channel
+        first += count
+    return ring
 
 
 def _distances_m(xyz: Array) -> Array:

@@ -23,7 +23,7 @@ class PartialSweep:
     xyz: Array
     columns: dict[str, Array]
     end_angle_deg: float
-    # Whether each point lies on the vehicle that carries the sensor.
+    # Whether each point lies on the vehicle that carries the sensor, where `moved_to` needs that.
     on_ego: Array
     objects: Objects | None = None
 
