@@ -5,12 +5,14 @@ cameras, and copies each message several times. This one uses its records for al
 rosbag2_py's also has one thread, holds the GIL, and does not report a failed write.
 """
 
+import io
 import os
 import struct
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,6 +25,7 @@ from mcap.writer import MCAP0_MAGIC
 
 from carla_sync import __version__
 from carla_sync.bags.storage import TopicMetadata
+from carla_sync.recording.direct_file import DirectFile
 
 _MESSAGE_HEAD = struct.Struct("<BQHIQQ")
 _CHUNK_HEAD = struct.Struct("<BQQQQI")
@@ -58,7 +61,8 @@ class _Packed(NamedTuple):
 
 class McapWriter:
     def __init__(self, path: Path, channels: Sequence[TopicMetadata], compress: bool) -> None:
-        self._file = path.open("xb")
+        self._path = path
+        self._file: io.BufferedIOBase = path.open("xb")
         self._compression = "zstd" if compress else ""
         self._compressors = ThreadPoolExecutor(min(os.cpu_count() or 1, 8))
         self._writer = ThreadPoolExecutor(1)
@@ -94,6 +98,12 @@ class McapWriter:
         )
         self._append(_encode([self._channels[channel.topic]]))
         self._file.flush()
+
+    def bypass_cache(self) -> None:
+        """For a source that can wait, since the page cache then no longer hides a disk's stalls."""
+        self._wait_for_pending()
+        self._file.close()
+        self._file = DirectFile(self._path)
 
     @property
     def pending_bytes(self) -> int:
@@ -141,17 +151,19 @@ class McapWriter:
         chunk, self._chunk = self._chunk, None
         if chunk is None:
             return
-        body = self._compressors.submit(_pack, chunk.pieces, bool(self._compression))
+        body: Callable[[], _Packed] = partial(_pack, chunk.pieces, bool(self._compression))
+        if self._compression:  # a checksum alone is not worth the change of thread
+            body = self._compressors.submit(body).result
         earlier = self._pending[-1][0] if self._pending else None
         written = self._writer.submit(self._write_chunk, chunk, body, earlier)
         self._pending.append((written, chunk.start_ns, chunk.size))
 
     def _write_chunk(
-        self, chunk: _Chunk, body: Future[_Packed], earlier: Future[None] | None
+        self, chunk: _Chunk, body: Callable[[], _Packed], earlier: Future[None] | None
     ) -> None:
         if earlier is not None:
             earlier.result()  # writing on after a failed chunk would leave a hole
-        pieces, content_crc, stored_crc = body.result()
+        pieces, content_crc, stored_crc = body()
         stored = sum(map(len, pieces))
         name = self._compression.encode()
         rest = struct.pack(f"<I{len(name)}sQ", len(name), name, stored)
