@@ -95,7 +95,9 @@ class BridgeNode(BaseNode):
         # Before the server is touched.
         self._output.require_alone(data_topic(s, rig.scenario.ego) for s in rig.sensors)
         self.get_logger().info(f"Running {rig.scenario.id} for {rig.scenario.duration:g} s.")
-        report = self._await_last_answers(loop.run(rig, self.simulator, self, self.stop, self))
+        report = loop.run(rig, self.simulator, self, self.stop, self)
+        self._output.end_tick()
+        report = self._await_last_answers(report)
         self._state.end(is_complete=report.status == "complete")
         self._output.finish(report)
         if report.status == "failed":
@@ -115,6 +117,7 @@ class BridgeNode(BaseNode):
         return bool(self._lockstep.topics) or self._state.is_paused
 
     def next_orders(self) -> Orders:
+        self._output.end_tick()
         if not self._has_ticked:
             self._has_ticked = True
             self._await_listeners()

@@ -14,18 +14,18 @@ from typing import Generic, TypeVar
 
 from pydantic import BaseModel
 from rclpy.qos import DurabilityPolicy, QoSProfile
+from rosidl_runtime_py.utilities import get_message
 from std_msgs.msg import String
 
-from carla_sync.messages import topics
-from carla_sync.nodes.base import BaseNode, relative
+from carla_sync.messages.cdr import Message
+from carla_sync.nodes.base import BaseNode
+from carla_sync.nodes.parcels import PARCEL_TYPE, ParcelFormat
 from carla_sync.nodes.shared_memory import RingAddress
 from carla_sync.recording.plan import MAX_LAG_NS, PlannedTopic, RunPlan, RunReport
 from carla_sync.runtime import LAUNCH_ID
 
 # Nodes of two launches in one ROS domain must not mistake each other. The underscore hides it.
 _PRIVATE = f"_carla_sync/run_{os.environ.get(LAUNCH_ID, 0)}"
-# Anyone may publish on these, so the recorder reads a copy that only the bridge writes.
-_SHARED_TOPICS = (topics.TF, topics.TF_STATIC)
 
 _LEAST_AHEAD = 3
 _MOST_BULKY_AHEAD = 8
@@ -58,15 +58,10 @@ class SyncEnd(BaseModel):
     frames: int
 
 
-def wire_name(topic: str) -> str:
-    """Where a follower subscribes to a topic of the plan."""
-    return f"{_PRIVATE}{topic}" if topic in _SHARED_TOPICS else relative(topic)
-
-
-def stamps_of(topic: PlannedTopic) -> PlannedTopic:
-    """A bulky topic's stamps alone: all that matching needs, and a sign that its slot is filled."""
-    name = f"{_PRIVATE}/stamps{topic.name}"
-    return topic.model_copy(update={"name": name, "type": "builtin_interfaces/msg/Time"})
+def parcels_of(plan: RunPlan) -> PlannedTopic:
+    """What followers read in place of the small topics, on which others may publish too."""
+    ticks_hz = max(topic.rate_hz for topic in plan.topics)
+    return PlannedTopic(name=f"{_PRIVATE}/parcels", type=PARCEL_TYPE, rate_hz=ticks_hz)
 
 
 def messages_ahead(topic: PlannedTopic) -> int:
@@ -79,7 +74,8 @@ def latched_qos(depth: int) -> QoSProfile:
 
 
 def data_qos(topic: PlannedTopic) -> QoSProfile:
-    return latched_qos(messages_ahead(topic) if topic.is_bulky else SMALL_MESSAGE_HISTORY)
+    is_large = topic.is_bulky or topic.type == PARCEL_TYPE
+    return latched_qos(messages_ahead(topic) if is_large else SMALL_MESSAGE_HISTORY)
 
 
 def private_topic(model: type[BaseModel], sender: str) -> str:
@@ -130,6 +126,21 @@ class Follower:
         self._acknowledged = Acknowledgement()
         self._changed = False
         self._active_s = time.monotonic()
+
+    def read_parcels(self, plan: RunPlan, receive: Callable[[Message], None]) -> None:
+        """Every message of the run in order, of an image or a cloud only its stamp. Its slot of
+        shared memory is kept until `receive` returns."""
+        topic, parcels = parcels_of(plan), ParcelFormat([topic.name for topic in plan.topics])
+
+        def unpack(parcel: bytes) -> None:
+            tick_ns, messages = parcels.unpack(parcel)
+            for message in messages:
+                receive(message)
+            self.acknowledge(topic.name, tick_ns)
+
+        kind = get_message(topic.type)
+        self._node.create_subscription(kind, topic.name, unpack, data_qos(topic), raw=True)
+        self.acknowledge(topic.name)
 
     def acknowledge(self, topic: str, stamp_ns: int = -1) -> None:
         """The bridge holds back for each topic that has been named here."""

@@ -32,8 +32,8 @@ _COUNTED = ("received", "unmatched", "late", "duplicate", "evicted", "jumps", "u
 
 
 class MessageSource(Protocol):
-    def lead(self, stream: PlannedTopic) -> PlannedTopic:
-        """The topic that carries a stream's stamps: itself, or a lighter one."""
+    def follow(self, stream: PlannedTopic, receive: Callable[[bytes], None]) -> bool:
+        """Whether `receive` gets the stream's whole messages, and not only their stamps."""
 
     def subscribe(self, topic: PlannedTopic, receive: Callable[[bytes], None]) -> None: ...
 
@@ -48,6 +48,7 @@ class MessageSource(Protocol):
 class FrameMatcher:
     def __init__(self, node: Node, source: MessageSource, ego: str) -> None:
         self._node, self._source, self._ego = node, source, ego
+        cdr.prepare([cdr.DIAGNOSTICS])
         qos = flow_control.latched_qos(flow_control.SMALL_MESSAGE_HISTORY)
         self._frames = node.create_publisher(DiagnosticArray, relative(topics.FRAMES), qos)
         self.frames_published = 0
@@ -72,11 +73,10 @@ class FrameMatcher:
             stream, info = by_name[name], by_name.get(topics.camera_info_beside(name))
             if name not in self._companions:
                 self._companions[name] = []
-                if (lead := self._source.lead(stream)) is stream:
+                if self._source.follow(stream, partial(self._receive, name)):
                     self._add_output(stream)
                 else:
                     self._add_companion(name, stream)
-                self._source.subscribe(lead, partial(self._receive, name))
             if info and stream.type in cdr.PICTURES and info.name not in self._outputs:
                 self._add_companion(name, info)
 

@@ -19,6 +19,7 @@ from carla_sync.messages.cdr import Message
 from carla_sync.nodes import flow_control
 from carla_sync.nodes.base import BaseNode, relative
 from carla_sync.nodes.flow_control import Acknowledgement, LatchedPublisher, LatchedSubscriber
+from carla_sync.nodes.parcels import ParcelFormat
 from carla_sync.nodes.shared_memory import SharedMemoryRing
 from carla_sync.recording.plan import MAX_LAG_NS, PlannedTopic, RunPlan, RunReport
 from carla_sync.simulation.protocol import RunStopped
@@ -32,6 +33,7 @@ _DISCOVERY_TIMEOUT_S = 60.0
 _STALL_TIMEOUT_S = 120.0
 _STALL_TIMEOUT_WHEN_STOPPING_S = 15.0
 _LAST_DELIVERY_S = 2.0
+_GRAPH_CHECK_S = 0.05
 # Linux's default limit for a socket's buffer.
 _SOCKET_BYTES = 212_992
 
@@ -82,8 +84,12 @@ class RunPublisher:
         # By topic: the stamp and size of each message that a follower has yet to acknowledge.
         self._in_flight: dict[str, deque[tuple[int, int]]] = {}
         self._in_flight_bytes = 0
+        self._limits: dict[str, int] = {}
         self._newest_ns: dict[str, int] = {}
         self._claim: socket.socket | None = None
+        self._graph_due_s = 0.0
+        self._tick_ns = 0
+        self._parcel: list[Message] = []
         # By the topic's name in the plan.
         self.publishers: dict[str, Publisher] = {}
 
@@ -123,21 +129,21 @@ class RunPublisher:
     def advertise(self, plan: RunPlan) -> None:
         self.require_alone(plan.sync.streams)
         self._plan = plan
-        stamps = {t.name: flow_control.stamps_of(t) for t in plan.topics if t.is_bulky}
-        self._stamp_topics = {name: topic.name for name, topic in stamps.items()}
-        self._copies: dict[str, Publisher] = {}
-        for topic in [*plan.topics, *stamps.values()]:
+        self._parcels = flow_control.parcels_of(plan)
+        self._parcel_format = ParcelFormat([topic.name for topic in plan.topics])
+        for topic in [*plan.topics, self._parcels]:
             kind, qos = get_message(topic.type), flow_control.data_qos(topic)
-            name, wire_name = relative(topic.name), flow_control.wire_name(topic.name)
+            name = relative(topic.name)
             self.publishers[topic.name] = self._node.create_publisher(kind, name, qos)
-            if wire_name != name:
-                self._copies[topic.name] = self._node.create_publisher(kind, wire_name, qos)
             self._in_flight[topic.name] = deque()
-        self._limits = {topic.name: flow_control.messages_ahead(topic) for topic in plan.topics}
-        self._limits |= {topic.name: self._limits[name] for name, topic in stamps.items()}
+            self._limits[topic.name] = flow_control.messages_ahead(topic)
+        # By bulky topic, the ticks whose messages its slots hold.
+        self._slots: dict[str, deque[int]] = {
+            t.name: deque(maxlen=self._limits[t.name]) for t in plan.topics if t.is_bulky
+        }
 
     def begin(self) -> None:
-        slots = {name: self._limits[name] for name in self._stamp_topics}
+        slots = {name: self._limits[name] for name in self._slots}
         self._ring, address = SharedMemoryRing.create(slots)
         self._start.publish(flow_control.RunStart(plan=self._plan, ring=address))
         self._wait(lambda: all(one.latest for one in self._followers.values()))
@@ -167,21 +173,34 @@ class RunPublisher:
         self.check_followers()
         queues = self._in_flight.values()
         self._wait(lambda: all(stamp_ns - queue[0][0] <= MAX_LAG_NS for queue in queues if queue))
+        parcels = self._parcels.name
+        self._wait(lambda: len(self._in_flight[parcels]) < self._limits[parcels])
+        self._tick_ns = stamp_ns
 
     def send(self, message: Message) -> None:
-        stamps = self._stamp_topics.get(message.topic)
-        if stamps is None:
+        topic = message.topic
+        if topic not in self._slots:
             self._publish(message)
+            self._parcel.append(message)
             return
-        has_readers = self.publishers[message.topic].get_subscription_count
-        if self._is_followed(message.topic) or has_readers():
+        if self._is_followed(topic) or self.publishers[topic].get_subscription_count():
             self._publish(message)
-        self._wait(lambda: len(self._in_flight[stamps]) < self._limits[stamps])
+        ticks_ns, unread = self._slots[topic], self._in_flight[self._parcels.name]
+        if len(ticks_ns) == ticks_ns.maxlen:
+            self._wait(lambda: not unread or unread[0][0] > ticks_ns[0])
         try:
-            self._ring.put(message.topic, message.data)
+            self._ring.put(topic, message.data)
         except OSError as error:
-            raise CarlaSyncError(f"No memory is left for {message.topic} ({error}).") from None
-        self._publish(Message(stamps, message.stamp_ns, message.data[:_STAMP_BYTES]))
+            raise CarlaSyncError(f"No memory is left for {topic} ({error}).") from None
+        ticks_ns.append(self._tick_ns)
+        self._parcel.append(message._replace(data=message.data[:_STAMP_BYTES]))
+
+    def end_tick(self) -> None:
+        """Never waits, so it also serves a tick that ended in an error."""
+        if self._parcel:
+            data = self._parcel_format.pack(self._tick_ns, self._parcel)
+            self._publish_now(Message(self._parcels.name, self._tick_ns, data))
+        self._parcel = []
 
     def finish(self, report: RunReport) -> None:
         """Stays until the followers have left, since only this process can resend its data."""
@@ -190,26 +209,27 @@ class RunPublisher:
         self._node.spin_until(
             lambda: not any(one.has_publisher() for one in followers), _STALL_TIMEOUT_S
         )
-        await_delivery(self.publishers[t] for t in self._stamp_topics)
+        await_delivery(self.publishers[t] for t in self._slots)
 
     def _is_followed(self, topic: str) -> bool:
         return any(one.latest and topic in one.latest.newest_ns for one in self._followers.values())
 
     def _publish(self, message: Message) -> None:
-        topic, size = message.topic, len(message.data)
-        in_flight = self._in_flight[topic]
+        size = len(message.data)
 
         def has_room() -> bool:
-            fits = self._in_flight_bytes + size <= _AHEAD_BYTES or not any(self._in_flight.values())
-            return fits and len(in_flight) < self._limits[topic]
+            fits = self._in_flight_bytes + size <= _AHEAD_BYTES or not self._in_flight_bytes
+            return fits and len(self._in_flight[message.topic]) < self._limits[message.topic]
 
         self._wait(has_room)
+        self._publish_now(message)
+
+    def _publish_now(self, message: Message) -> None:
+        topic, size = message.topic, len(message.data)
         self.publishers[topic].publish(message.data)
-        if topic in self._copies:
-            self._copies[topic].publish(message.data)
         self._newest_ns[topic] = message.stamp_ns
         if self._is_followed(topic):
-            in_flight.append((message.stamp_ns, size))
+            self._in_flight[topic].append((message.stamp_ns, size))
             self._in_flight_bytes += size
 
     def _wait(self, has_room: Callable[[], bool]) -> None:
@@ -235,8 +255,12 @@ class RunPublisher:
                 self._in_flight_bytes -= in_flight.popleft()[1]
 
     def _require_followers(self) -> None:
-        for name, follower in self._followers.items():
+        for follower in self._followers.values():
             if follower.latest and follower.latest.error:
                 raise CarlaSyncError(follower.latest.error)
+        if time.monotonic() < self._graph_due_s:
+            return
+        self._graph_due_s = time.monotonic() + _GRAPH_CHECK_S
+        for name, follower in self._followers.items():
             if not follower.has_publisher():
                 raise CarlaSyncError(f"The {name} node is gone; see its output for the cause.")

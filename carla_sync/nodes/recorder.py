@@ -1,6 +1,5 @@
 """The recorder node: stores a run or live topics as they are, and accounts for each message."""
 
-import sys
 import threading
 from datetime import datetime
 from functools import partial
@@ -14,9 +13,10 @@ from carla_sync.errors import CarlaSyncError
 from carla_sync.files.config import expand_home
 from carla_sync.files.output import require_new_folder
 from carla_sync.messages import cdr, topics
+from carla_sync.messages.cdr import Message
 from carla_sync.messages.status import decode_frame
 from carla_sync.nodes import flow_control
-from carla_sync.nodes.base import BaseNode
+from carla_sync.nodes.base import BaseNode, relative
 from carla_sync.nodes.definitions import InstalledTypesWriter
 from carla_sync.nodes.recording_parameters import RecordingParameters, declare_parameters
 from carla_sync.nodes.shared_memory import SharedMemoryRing
@@ -85,9 +85,7 @@ class _RunRecorder:
         self._follower = flow_control.Follower(node, "recorder")
         self._frames_received = 0
         self._failure: str | None = None
-        self._first_ns: int | None = None
         self._newest_ns = 0
-        self._unstamped: list[tuple[PlannedTopic, bytes]] = []
 
     def record(self, folder: Path, may_share: bool, open_storage: OpenStorage) -> Sidecar | None:
         """None if the node is stopped before the run starts."""
@@ -95,10 +93,12 @@ class _RunRecorder:
             return None
         self._parameters.require_agreement(start.plan)
         self._recording = Recording(folder, start.plan, open_storage)
-        ring = SharedMemoryRing.attach(start.ring) if may_share else None
+        self._ring = SharedMemoryRing.attach(start.ring) if may_share else None
         self._topics = {topic.name: topic for topic in recorded_topics(start.plan)}
+        self._follower.read_parcels(start.plan, self._take)
         for topic in self._topics.values():
-            self._subscribe(topic, ring if topic.is_bulky else None)
+            if topic.name == topics.FRAMES or (topic.is_bulky and not self._ring):
+                self._subscribe(topic)
         report = self._follower.follow(
             also_done=lambda: self._has_frames() or not self._sync_end.has_publisher()
         )
@@ -110,55 +110,53 @@ class _RunRecorder:
             report.about.pauses = self._pauses.spans
         return self._recording.close(report)
 
-    def _subscribe(self, topic: PlannedTopic, ring: SharedMemoryRing | None) -> None:
-        wire = flow_control.stamps_of(topic) if ring else topic
+    def _subscribe(self, topic: PlannedTopic) -> None:
         self._node.create_subscription(
-            get_message(wire.type),
-            flow_control.wire_name(wire.name),
-            partial(self._receive, topic, wire.name, ring),
-            flow_control.data_qos(wire),
+            get_message(topic.type),
+            relative(topic.name),
+            partial(self._receive, topic.name),
+            flow_control.data_qos(topic),
             raw=True,
         )
-        self._follower.acknowledge(wire.name)
+        self._follower.acknowledge(topic.name)
 
     def _has_frames(self) -> bool:
         end = self._sync_end.latest
         return end is not None and self._frames_received >= end.frames
 
-    def _receive(
-        self, topic: PlannedTopic, wire_name: str, ring: SharedMemoryRing | None, data: bytes
-    ) -> None:
-        self._frames_received += topic.name == topics.FRAMES
-        try:
-            if topic.type == cdr.STRING:  # the map has no header, and comes once, with the mounts
-                stamp_ns = sys.maxsize
-                self._unstamped.append((topic, data))
-            else:
-                stamp_ns = cdr.peek_stamp_ns(data, topic.type)
-                if ring and cdr.peek_stamp_ns(data := ring.take(topic.name)) != stamp_ns:
-                    raise CarlaSyncError(
-                        f"A message of {topic.name} went missing; check the DDS settings."
-                    )
-                self._store(topic, data, stamp_ns)
-            if topic.name == topics.TF_STATIC:
-                self._first_ns = stamp_ns
-            while self._unstamped and self._first_ns is not None:
-                self._store(*self._unstamped.pop(), self._first_ns)
-        except CarlaSyncError as error:
-            self._failure = self._failure or str(error)
-            self._follower.fail(self._failure)
-        self._follower.acknowledge(wire_name, stamp_ns)
+    def _receive(self, topic: str, data: bytes) -> None:
+        self._frames_received += topic == topics.FRAMES
+        stamp_ns = cdr.peek_stamp_ns(data)
+        self._store(Message(topic, stamp_ns, data))
+        self._follower.acknowledge(topic, stamp_ns)
 
-    def _store(self, topic: PlannedTopic, data: bytes, stamp_ns: int) -> None:
+    def _take(self, message: Message) -> None:
+        if not self._topics[message.topic].is_bulky:
+            self._store(message)
+        elif self._ring:
+            data = self._ring.take(message.topic)
+            if cdr.peek_stamp_ns(data) != message.stamp_ns:
+                self._fail(f"A message of {message.topic} went missing; check the DDS settings.")
+            self._store(message._replace(data=data))
+
+    def _fail(self, reason: str) -> None:
+        self._failure = self._failure or reason
+        self._follower.fail(self._failure)
+
+    def _store(self, message: Message) -> None:
         if self._failure:
             return
+        topic = self._topics[message.topic]
         self._pauses.follow(self._pauses.wanted.is_set(), self._newest_ns)
-        stamps_ns = {topic.name: stamp_ns}
+        stamps_ns = {topic.name: message.stamp_ns}
         if self._pauses.spans and topic.name == topics.FRAMES:  # a frame names no skipped message
-            stamps_ns |= decode_frame(data).stamps_ns
+            stamps_ns |= decode_frame(message.data).stamps_ns
         times_ns = [self._topics[name].log_time_ns(ns) for name, ns in stamps_ns.items()]
         self._newest_ns = max(self._newest_ns, times_ns[0])
         if not topic.latched and any(map(self._pauses.covers, times_ns)):
             self._recording.skip(topic.name)
-        else:
-            self._recording.add(cdr.Message(topic.name, stamp_ns, data))
+            return
+        try:
+            self._recording.add(message)
+        except CarlaSyncError as error:
+            self._fail(str(error))

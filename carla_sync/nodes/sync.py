@@ -9,7 +9,7 @@ from rosidl_runtime_py.utilities import get_message
 
 from carla_sync.messages import cdr, topics
 from carla_sync.nodes import flow_control
-from carla_sync.nodes.base import BaseNode
+from carla_sync.nodes.base import BaseNode, relative
 from carla_sync.nodes.frame_matcher import FrameMatcher
 from carla_sync.nodes.recording_parameters import declare_parameters
 from carla_sync.recording.plan import PlannedTopic
@@ -39,8 +39,10 @@ class SyncNode(BaseNode):
         plan = start.plan
         self._shared.require_agreement(plan)
         ego = plan.about.rig.get("scenario", {}).get("ego", topics.EGO_FRAME)
-        matcher = FrameMatcher(self, _FromBridge(self, follower), ego)
+        source = _FromBridge(self, follower)
+        matcher = FrameMatcher(self, source, ego)
         matcher.follow(plan.topics, plan.sync)
+        follower.read_parcels(plan, source.take)
         follower.follow()
         matcher.flush()
         ending.publish(flow_control.SyncEnd(frames=matcher.frames_published))
@@ -74,13 +76,19 @@ class _FromBridge:
     def __init__(self, node: BaseNode, follower: flow_control.Follower) -> None:
         self._node, self._follower = node, follower
         self._subscribers: dict[str, Subscriber] = {}
+        self._receivers: dict[str, Callable[[bytes], None]] = {}
         self._now_ns = 0
 
-    def lead(self, stream: PlannedTopic) -> PlannedTopic:
-        return flow_control.stamps_of(stream) if stream.is_bulky else stream
+    def take(self, message: cdr.Message) -> None:
+        if message.topic in self._receivers:
+            self._receivers[message.topic](message.data)
+
+    def follow(self, stream: PlannedTopic, receive: Callable[[bytes], None]) -> bool:
+        self._receivers[stream.name] = receive
+        return not stream.is_bulky
 
     def subscribe(self, topic: PlannedTopic, receive: Callable[[bytes], None]) -> None:
-        name, qos = flow_control.wire_name(topic.name), flow_control.data_qos(topic)
+        name, qos = relative(topic.name), flow_control.data_qos(topic)
         subscriber = Subscriber(
             self._node, get_message(topic.type), name, qos_profile=qos, raw=True
         )
@@ -108,8 +116,9 @@ class _FromLiveTopics:
         self.receivers: dict[str, Callable[[bytes], None]] = {}
         self._live = live
 
-    def lead(self, stream: PlannedTopic) -> PlannedTopic:
-        return stream
+    def follow(self, stream: PlannedTopic, receive: Callable[[bytes], None]) -> bool:
+        self.subscribe(stream, receive)
+        return True
 
     def subscribe(self, topic: PlannedTopic, receive: Callable[[bytes], None]) -> None:
         self.receivers[topic.name] = receive
