@@ -11,7 +11,7 @@ import numpy as np
 
 # Direct writes take whole blocks, from memory that is aligned to them.
 _BLOCK_BYTES = 4096
-_BUFFER_BYTES = 4 << 20
+_BUFFER_BYTES = 8 << 20
 # Each direct write waits for the disk, which for less than this is not worth it.
 _LEAST_DIRECT_BYTES = 256 << 10
 
@@ -45,10 +45,13 @@ class DirectFile(io.BufferedIOBase):
     def flush(self) -> None:
         filled, tail = self._filled, self._filled % _BLOCK_BYTES
         whole = filled - tail
-        written = self._write_directly(whole) if whole >= _LEAST_DIRECT_BYTES else 0
-        self._cached.seek(self._start + written)
-        self._cached.write(self._buffer[written:filled].data)
-        self._cached.flush()
+        written = 0
+        if whole >= _LEAST_DIRECT_BYTES:
+            # The last flush left part of this block in the cache, and a direct write over it would
+            # first wait for that to reach the disk.
+            self._write_cached(0, _BLOCK_BYTES)
+            written = _BLOCK_BYTES + self._write_directly(_BLOCK_BYTES, whole)
+        self._write_cached(written, filled)
         self._buffer[:tail] = self._buffer[whole:filled]
         self._start, self._filled = self._start + whole, tail
 
@@ -56,11 +59,17 @@ class DirectFile(io.BufferedIOBase):
         with self._cached:
             super().close()
 
-    def _write_directly(self, size: int) -> int:
+    def _write_cached(self, first: int, end: int) -> None:
+        self._cached.seek(self._start + first)
+        self._cached.write(self._buffer[first:end].data)
+        self._cached.flush()
+
+    def _write_directly(self, first: int, end: int) -> int:
+        """How many bytes it wrote."""
         descriptor = self._cached.fileno()
         try:
             fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_DIRECT)
-            return os.pwrite(descriptor, self._buffer[:size].data, self._start)
+            return os.pwrite(descriptor, self._buffer[first:end].data, self._start + first)
         except OSError as error:
             if error.errno != errno.EINVAL:
                 raise

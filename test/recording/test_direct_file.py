@@ -8,7 +8,7 @@ import pytest
 from carla_sync.recording.direct_file import DirectFile
 from support.processes import in_a_child
 
-SIZES = (0, 1, 4095, 300_000, 17, 4096, 9_000_001, 4 << 20, 262_144, 5)
+SIZES = (0, 1, 4095, 300_000, 17, 4096, 9_000_001, 8 << 20, 262_144, 5)
 
 
 def refuse(*_):
