@@ -7,13 +7,13 @@ from functools import partial
 
 import numpy as np
 
-from carla_sync.alignment.camera_poses import exposure_of, picture_of
+from carla_sync.alignment.camera_poses import DELAY, exposure_of, picture_of
 from carla_sync.alignment.edge_features import Neighbour
 from carla_sync.alignment.fitting import MAX_DELAY_S
 from carla_sync.alignment.score import Observation
 from carla_sync.alignment.search import spin_period_s
-from carla_sync.alignment.verdict import ALIGNED, EXTRINSICS, Judgement, has_edges, judge
-from carla_sync.dataset.frames import AlignedFrames
+from carla_sync.alignment.verdict import EXTRINSICS, Judgement, has_edges, is_aligned, judge
+from carla_sync.dataset.frames import AlignedFrame, AlignedFrames
 from carla_sync.dataset.projection import Projector
 from carla_sync.dataset.sweeps import Sweep, time_ns_of
 from carla_sync.errors import BadInputError
@@ -62,15 +62,21 @@ class CameraFrames:
         chosen = self._choose(count)
         observations = self.observe(chosen, on_progress=on_progress, with_neighbours=True)
         judgement = judge(list(observations.values()))
-        if judgement.search and (
-            period_s := spin_period_s([*observations.values()], judgement.search)
-        ):
-            observations = {index: one.deskewed(period_s) for index, one in observations.items()}
-            judgement = judge(list(observations.values()))
+        if (found := judgement.search) and found.is_clear and found.has_delay:
+            period_s = spin_period_s([*observations.values()], found)
+            delay_ns = round(found.best.correction[DELAY] * 1e9)
+            # A sweep from further along the road sees other outlines than the image does.
+            is_mispaired = 2 * sum(self._sweep_for(i, delay_ns) != i for i in chosen) > len(chosen)
+            if is_mispaired:
+                observations = self.observe(chosen, with_neighbours=True, delay_ns=delay_ns)
+            if period_s:
+                observations = {i: one.deskewed(period_s) for i, one in observations.items()}
+            if is_mispaired or period_s:
+                judgement = judge(list(observations.values()))
         if not judgement.is_clear:
             for reason, undo in _MISTAKES.items():
                 undone = self.observe(spread(chosen, _MISTAKE_FRAMES), undo)
-                if judge(list(undone.values())).verdict == ALIGNED:
+                if is_aligned(list(undone.values())):
                     return Judgement(EXTRINSICS, reason, is_moved=True), observations
         return judgement, observations
 
@@ -81,14 +87,17 @@ class CameraFrames:
         on_progress: Progress = lambda _: None,
         *,
         with_neighbours: bool = False,
+        delay_ns: int | None = None,
     ) -> dict[int, Observation]:
-        """Of the frames that load and show edges."""
+        """Of the frames that load and show edges. Given the camera's delay, each image takes the
+        sweep that was truly nearest."""
         wanted, loaded = list(indices), []
 
         def jobs() -> Iterator[Callable[[], Observation]]:
             for done, index in enumerate(wanted):
                 on_progress(done / len(wanted))
-                frame = self.frames[index]
+                nearest = index if delay_ns is None else self._sweep_for(index, delay_ns)
+                frame = self._with_sweep_of(index, nearest)
                 try:
                     exposure = exposure_of(self.projector, frame, self.camera)
                     sweep = self.projector.sweep(frame)
@@ -98,11 +107,31 @@ class CameraFrames:
                     continue
                 loaded.append(index)
                 exposure = replace(exposure, mount=remount(exposure.mount))
-                neighbours = list(self._neighbours(index, sweep)) if with_neighbours else []
+                neighbours = list(self._neighbours(nearest, sweep)) if with_neighbours else []
                 yield partial(Observation, exposure, sweep, picture, neighbours=neighbours)
 
         found = list(in_order(jobs()))
         return {index: one for index, one in zip(loaded, found, strict=True) if has_edges(one)}
+
+    def _sweep_for(self, index: int, delay_ns: int) -> int:
+        """The frame whose sweep is nearest to this one's image, once that has its delay."""
+        image_ns = (time_ns_of(self.frames[index].captures[self.camera]) or 0) + delay_ns
+
+        def gap_ns(other: int) -> int:
+            sweep = self.frames[other].captures[self.projector.lidar.name]
+            return abs((time_ns_of(sweep) or 0) - image_ns)
+
+        while True:
+            around = (i for i in (index, index - 1, index + 1) if 0 <= i < len(self.frames))
+            if (nearer := min(around, key=gap_ns)) == index:
+                return index
+            index = nearer
+
+    def _with_sweep_of(self, index: int, other: int) -> AlignedFrame:
+        frame, lidar = self.frames[index], self.projector.lidar.name
+        return replace(
+            frame, captures={**frame.captures, lidar: self.frames[other].captures[lidar]}
+        )
 
     def _neighbours(self, index: int, sweep: Sweep) -> Iterator[Neighbour]:
         lidar, own_ns = self.projector.lidar, sweep.time_ns or 0

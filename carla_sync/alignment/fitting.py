@@ -18,6 +18,8 @@ from carla_sync.alignment.score import COARSE_DEG, FINE_DEG, STRIPS, Observation
 from carla_sync.geometry.transforms import Array
 
 MAX_DELAY_S = 0.2
+# Corrections that lie further apart are on different peaks.
+PEAK_WIDTH_DEG, PEAK_WIDTH_S = 0.6, 0.03
 # Deviations assumed of the start: any turn, a translation from a tape measure, a poor clock.
 _PRIOR = np.array([*[np.inf] * 3, *[0.06] * 3, 0.1])
 # Its tails are Student's, since some starts are far off.
@@ -101,9 +103,10 @@ class Fitter:
             scores[of] = score.under(ends[of] - score.centre)
         return CorrectionFit(ends[0], ends[1:], (scores[1:] * _HELD_OUT).sum(axis=0))
 
-    def local_covariance(self, peak: Array) -> Array:
-        """Each half-sample also assumes another start, so that what the data leaves open keeps the
-        prior's deviation, and passes its share on to the turn."""
+    def resampled(self, peak: Array) -> tuple[Array, Array]:
+        """The mean of the half-samples' fits, which unlike the peak does not hang on one jag of the
+        score, and the peak's covariance. Each half-sample also assumes another start, so that what
+        the data leaves open keeps the prior's deviation, and passes its share on to the turn."""
         score, free = Score(self._observations, peak), np.ix_(self._free, self._free)
         assumed = np.pad(_SIGNS[:, [3, 5, 9, 14]] * _PRIOR[3:], ((0, 0), (3, 0)))
         starts = np.tile(peak, (len(_SIGNS), 1))
@@ -113,7 +116,7 @@ class Fitter:
         covariance[free] += np.linalg.inv(information[free])
         steps_rad = np.median([one.ray_steps_rad for one in self._observations], axis=0)
         covariance[(1, 0), (1, 0)] += (_BIAS_PER_RAY_STEP * steps_rad) ** 2
-        return covariance
+        return ends.mean(axis=0), covariance
 
     def _climb(
         self,
@@ -148,11 +151,12 @@ class Fitter:
         return ends
 
 
-def rival_covariance(offsets: Array, heights: Array, width_deg: float) -> Array:
+def rival_covariance(offsets: Array, heights: Array) -> Array:
     """Of K corrections, by their offsets from the best and their deviations above chance. Those
     within the best peak's own width are not rivals."""
     likelihoods = softmax(heights.clip(min=0) ** 2 / 2)
-    is_rival = np.linalg.norm(offsets[:, TURN], axis=1) > math.radians(width_deg)
+    is_rival = np.linalg.norm(offsets[:, TURN], axis=1) > math.radians(PEAK_WIDTH_DEG)
+    is_rival |= abs(offsets[:, DELAY]) > PEAK_WIDTH_S
     return offsets.T * (likelihoods * is_rival) @ offsets
 
 

@@ -11,6 +11,7 @@ from functools import cached_property
 
 import cv2
 import numpy as np
+from scipy.sparse import csr_matrix
 
 from carla_sync.alignment.camera_poses import AS_GIVEN, Exposure
 from carla_sync.alignment.edge_features import Neighbour, gather_edge_features
@@ -38,6 +39,10 @@ _ZERO_LEVEL, _LEVELS_PER_UNIT = 128, 16
 # remap takes fewer than 32,767 rows.
 _SAMPLES_AT_ONCE = 32_000
 _NUDGE = 1e-5
+# A spiral that covers the search's reach evenly, and lines up with no row or column of the image.
+_SPIRAL = SEARCH_DEG * np.sqrt(np.arange(1, 129) / 128) * np.exp(2.4j * np.arange(128))
+CHANCE_SHIFTS_DEG = np.column_stack([_SPIRAL.real, _SPIRAL.imag]).astype(np.float32)
+_PATCH_DEG = 3.0
 
 
 def turns(reach_deg: float, step_deg: float) -> Array:
@@ -64,7 +69,7 @@ class Observation:
         neighbours: Sequence[Neighbour] = (),
     ) -> None:
         lens, pose, uncompensated = exposure.view()
-        self.exposure, self._picture = exposure, picture_bgr
+        self.exposure, self.sweep, self.picture_bgr = exposure, sweep, picture_bgr
         # Why motion between sweep and exposure is not ruled out. Empty if it is.
         self.uncompensated = uncompensated if exposure.after_sweep_s else ""
         self.has_point_times = sweep.offsets_s is not None
@@ -75,7 +80,7 @@ class Observation:
         across_px = (ahead - pixels)[np.arange(len(axis)), axis]
         self._slack_px = np.hypot(*(ahead - pixels).T)
         self.layer = axis + 2 * found.is_intensity
-        self.weight = np.where(found.is_intensity, np.sign(across_px), 1) * found.weight
+        self.weight = np.where(found.is_intensity & (across_px < 0), -1, 1) * found.weight
         self.strip = (pixels[:, 0] * STRIPS / lens.width).astype(int).clip(0, STRIPS - 1)
 
         gradients, per_deg = _gradients(picture_bgr, lens)
@@ -97,11 +102,20 @@ class Observation:
             for blur in blurs_deg
             for layer in np.unique(self.layer).tolist()
         }
+        places = ((pixels + 0.5) * self.scale - 0.5).astype(np.float32)
+        # Each layer, its features, and their N x STRIPS weights for a map's levels.
+        self.by_layer: list[tuple[int, Array, Array]] = []
+        for layer in np.unique(self.layer).tolist() if blurs_deg else ():
+            of, levels = np.flatnonzero(self.layer == layer), self.maps[max(blurs_deg), layer]
+            weight = _whitened(self.weight[of], levels, places[of], self.strip[of], per_deg)
+            by_strip = weight[:, None] * np.eye(STRIPS)[self.strip[of]] / _LEVELS_PER_UNIT
+            self.weight[of] = weight
+            self.by_layer.append((layer, of, by_strip.astype(np.float32)))
 
     @cached_property
     def grid_scores(self) -> Array:
         """Under each turn of TURN_GRID. A sliding window asks for them again."""
-        return Score([self]).under(TURN_GRID, COARSE_DEG).sum(axis=1)
+        return Score([self]).coarse_totals(TURN_GRID)
 
     def deskewed(self, period_s: float) -> "Observation":
         """As if the LiDAR turned clockwise once in this time, or if negative the other way, and
@@ -130,7 +144,7 @@ class Observation:
 
     @cached_property
     def _distances_px(self) -> Array:
-        return edge_distances_px(self._picture, self.exposure.lens)
+        return edge_distances_px(self.picture_bgr, self.exposure.lens)
 
 
 def count_scenes(observations: Sequence[Observation]) -> int:
@@ -155,12 +169,10 @@ class Score:
             share = abs(one.weight) / (abs(one.weight).sum() or 1) / len(observations)
             across = slopes[:, np.arange(len(pixels)), one.layer % 2] / one.exposure.lens.focal_px
             self.metric += across * share @ across.T
-            by_strip = one.weight[:, None] * np.eye(STRIPS)[one.strip] / _LEVELS_PER_UNIT
             terms = np.concatenate([slopes * one.scale, [(pixels + 0.5) * one.scale - 0.5]])
-            for layer in np.unique(one.layer).tolist():
-                of = one.layer == layer
-                flat = terms[:, of].reshape(8, -1).astype(np.float32)
-                self._parts.append((one.maps, layer, flat, by_strip[of].astype(np.float32)))
+            for layer, of, by_strip in one.by_layer:
+                flat = terms.take(of, axis=1).reshape(8, -1).astype(np.float32)
+                self._parts.append((one.maps, layer, flat, by_strip))
 
     def under(self, changes: Array, blur_deg: float = FINE_DEG) -> Array:
         """K x STRIPS scores of K changes."""
@@ -170,8 +182,21 @@ class Score:
             batch = _SAMPLES_AT_ONCE // len(weights)
             for first in range(0, len(changes), batch):
                 places = (factors[first : first + batch] @ terms).reshape(-1, len(weights), 2)
-                scores[first : first + batch] += _sampled(maps[blur_deg, layer], places) @ weights
+                levels = _sampled(maps[blur_deg, layer], places, cv2.INTER_LINEAR)
+                scores[first : first + batch] += levels @ weights
         return scores
+
+    def coarse_totals(self, changes: Array) -> Array:
+        """K scores of a grid's changes. The blur is wider than a pixel, so the nearest serves."""
+        factors = np.column_stack([changes, np.ones(len(changes))]).astype(np.float32)
+        totals = np.zeros(len(changes))
+        for maps, layer, terms, by_strip in self._parts:
+            batch, weights = _SAMPLES_AT_ONCE // len(by_strip), by_strip.sum(axis=1)
+            for first in range(0, len(changes), batch):
+                places = (factors[first : first + batch] @ terms).reshape(-1, len(weights), 2)
+                levels = _sampled(maps[COARSE_DEG, layer], places, cv2.INTER_NEAREST)
+                totals[first : first + batch] += levels @ weights
+        return totals
 
     def at_centre(self, blur_deg: float = FINE_DEG) -> Array:
         return self.under(AS_GIVEN[None], blur_deg)[0]
@@ -183,12 +208,30 @@ def _linearised(observation: Observation, centre: Array) -> tuple[Array, Array]:
     xyz = transform_points(pose, observation.features.xyz)
     xyz[:, 2] = np.maximum(xyz[:, 2], NEAR_M)
     linear_m_s, angular_rad_s = observation.exposure.velocity or np.zeros((2, 3))
-    moves = np.empty((7, *xyz.shape))
-    moves[:3] = np.cross(np.eye(3)[:, None], xyz - pose[:3, 3])
-    moves[3:6] = np.eye(3)[:, None]
-    moves[6] = -linear_m_s - np.cross(angular_rad_s, xyz)
     pixels = lens.project(xyz)
-    return pixels, (lens.project(xyz + _NUDGE * moves) - pixels) / _NUDGE
+    # By metre along x, y and z.
+    by_x, by_y, by_z = (lens.project(xyz + _NUDGE * np.eye(3)[:, None]) - pixels) / _NUDGE
+    x, y, z = (xyz - pose[:3, 3]).T[..., None]
+    vx, vy, vz = -(linear_m_s + np.cross(angular_rad_s, xyz)).T[..., None]
+    by_turn = y * by_z - z * by_y, z * by_x - x * by_z, x * by_y - y * by_x
+    return pixels, np.array([*by_turn, by_x, by_y, by_z, vx * by_x + vy * by_y + vz * by_z])
+
+
+def _whitened(weight: Array, levels: Array, places: Array, strip: Array, per_deg: float) -> Array:
+    """Features along one pole meet an edge by chance all at once, and would drown the rest. So each
+    patch, each strip and then the whole layer counts for less, by as much as its score varies more
+    under wrong shifts than that of independent features would."""
+    shifted = places + np.float32(per_deg) * CHANCE_SHIFTS_DEG[:, None]
+    by_chance = _sampled(levels, shifted, cv2.INTER_NEAREST).T / _LEVELS_PER_UNIT
+    patch = np.floor(places / (_PATCH_DEG * per_deg)) @ (1, 4096)
+    size = np.linalg.norm(weight)
+    for names in (patch, strip, np.zeros(len(weight))):
+        group = np.unique(names, return_inverse=True)[1]
+        weight = weight * size / np.linalg.norm(weight)
+        scores = csr_matrix((weight, (group, np.arange(len(group))))) @ by_chance
+        excess = scores.std(axis=1) / np.sqrt(np.bincount(group, weight**2))
+        weight = weight / np.maximum(excess, 1)[group]
+    return weight
 
 
 def _gradients(picture_bgr: Array, lens: CameraModel) -> tuple[list[Array], float]:
@@ -225,6 +268,6 @@ def _levels(gradient: Array, blur_px: Array) -> Array:
     return levels.clip(0, 255).astype(np.uint8)
 
 
-def _sampled(levels: Array, places: Array) -> Array:
-    found = cv2.remap(levels, places, None, cv2.INTER_LINEAR, borderValue=_ZERO_LEVEL)
+def _sampled(levels: Array, places: Array, interpolation: int) -> Array:
+    found = cv2.remap(levels, places, None, interpolation, borderValue=_ZERO_LEVEL)
     return found - np.float32(_ZERO_LEVEL)

@@ -11,16 +11,18 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import stdtrit
 
+from carla_sync.alignment.brightness import brightness_deviations
 from carla_sync.alignment.camera_poses import AS_GIVEN, DELAY, SHIFT, TURN, turn_deg
 from carla_sync.alignment.fitting import (
     MAX_DELAY_S,
+    PEAK_WIDTH_DEG,
+    PEAK_WIDTH_S,
     CorrectionFit,
     Fitter,
     rival_covariance,
     unproven_shift_covariance,
 )
 from carla_sync.alignment.score import (
-    COARSE_DEG,
     GRID_STEP_DEG,
     SEARCH_DEG,
     STRIPS,
@@ -41,14 +43,18 @@ LEAST_TURN_DEG = 0.3
 DELAY_LIMIT_S, TURN_LIMIT_DEG = 0.01, 1.0
 # The best of thousands of wrong turns lies this many deviations above the rest.
 _CHANCE_DEVIATIONS = 4.5
-# A fit past the grid shows that the start was out of reach, so it must pass what only one in a
-# thousand searches of 4,000 wrong turns does.
-_PAST_GRID_DEVIATIONS = 5.0
+# In a sparse frame one search in twenty passes that by chance. With what the surfaces' brightness
+# adds, about one in a thousand passes this.
+_SURE_DEVIATIONS = 6.2
+# A fit past the grid shows that the start was out of reach, so it must lie this much higher.
+_PAST_GRID_DEVIATIONS = 0.5
 # Three numbers of unit variance pass this length once in a hundred times.
 _CONFIDENCE, SIGNIFICANT = 0.95, 3.37
-_PEAKS, _PEAK_WIDTH_DEG, _GRID_FRAMES = 4, 0.6, 6
+_PEAKS, _GRID_FRAMES = 4, 6
 # Of spinning LiDARs, clockwise and the other way.
 _SPIN_PERIODS_S = (0.1, -0.1, 0.05, -0.05)
+# The best of them must be twenty times as likely as none.
+_SPIN_NATS = 3.0
 
 _EVERYTHING = [*TURN, *SHIFT, DELAY]
 _COARSE_GRID = turns(SEARCH_DEG, 2 * GRID_STEP_DEG)
@@ -62,6 +68,7 @@ _FAR_GRID = np.array(
     ]
 )
 _DELAYS = np.outer(sorted(np.linspace(-1, 1, 81), key=abs), np.eye(7)[DELAY] * MAX_DELAY_S)
+_GRID_DELAYS = np.outer((-0.8, -0.4, 0.4, 0.8), np.eye(7)[DELAY] * MAX_DELAY_S)
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,10 +107,15 @@ class SearchResult:
     @property
     def improved(self) -> bool:
         """Whether the given mount is shown to be wrong. A wrong clock is no fault of the mount."""
-        turn = self.best.correction[TURN]
-        is_large = turn_deg(turn) >= LEAST_TURN_DEG + self.turn_deviation_deg(turn)
         # With few scenes, a small turn may be a quirk of theirs.
-        return self.has_shift or (self.rules_out_given(TURN) and (self.can_shift or is_large))
+        is_believed = self.can_shift or self.is_turn_large
+        return self.has_shift or (self.rules_out_given(TURN) and is_believed)
+
+    @property
+    def is_turn_large(self) -> bool:
+        """Whether the best turn passes the least that edges can measure by a deviation."""
+        turn = self.best.correction[TURN]
+        return turn_deg(turn) >= LEAST_TURN_DEG + self.turn_deviation_deg(turn)
 
     @property
     def proven(self) -> CorrectionFit:
@@ -133,6 +145,12 @@ def search(observations: Sequence[Observation]) -> SearchResult:
     return far if far.is_clear and turn_deg(far.best.correction) > SEARCH_DEG else near
 
 
+def has_peak_within(observations: Sequence[Observation], reach_deg: float) -> bool:
+    """Whether a search at the given time would climb from that near the given mount."""
+    starts = _separate_best(TURN_GRID, _grid_scores(observations, TURN_GRID, AS_GIVEN))
+    return min(map(turn_deg, starts)) <= reach_deg + GRID_STEP_DEG
+
+
 def best_mount(observations: Sequence[Observation], result: SearchResult) -> CorrectionFit:
     """The best that the mount can do with the time as given."""
     if not result.has_delay:
@@ -144,7 +162,7 @@ def best_mount(observations: Sequence[Observation], result: SearchResult) -> Cor
 def spin_period_s(observations: Sequence[Observation], result: SearchResult) -> float | None:
     """For clouds with no point times, which may or may not be de-skewed already. One that is not
     would pass for a mount that is shifted sideways. None if the clouds fit best as they are."""
-    if not (result.is_clear and result.has_delay) or any(o.has_point_times for o in observations):
+    if any(o.has_point_times for o in observations):
         return None
 
     def scores(period_s: float) -> Array:
@@ -153,7 +171,7 @@ def spin_period_s(observations: Sequence[Observation], result: SearchResult) -> 
 
     by_period = {period_s: scores(period_s) for period_s in _SPIN_PERIODS_S}
     best_s = max(by_period, key=lambda period_s: by_period[period_s].sum())
-    return best_s if by_period[best_s].sum() > scores(0).sum() + result.nat else None
+    return best_s if by_period[best_s].sum() > scores(0).sum() + _SPIN_NATS * result.nat else None
 
 
 def beats(scores: Array, others: Array) -> bool:
@@ -168,12 +186,15 @@ def beats(scores: Array, others: Array) -> bool:
 def _search(observations: Sequence[Observation], grid: Array) -> SearchResult:
     is_timed = len(observations) >= LEAST_FRAMES and any(o.exposure.is_moving for o in observations)
     few = observations[:: math.ceil(len(observations) / _GRID_FRAMES)]
-    centre = _delay(few, grid) if is_timed else AS_GIVEN
+    likeliest, *others = _timed_guesses(few, grid) if is_timed else [AS_GIVEN]
+    centre = likeliest * np.eye(7)[DELAY]
+    # A few frames may prefer a delay by chance, so the time as given always competes.
+    others = [*others[:1], AS_GIVEN] if abs(centre[DELAY]) > PEAK_WIDTH_S else others[:1]
     table, scenes = _grid_scores(few, grid, centre), count_scenes(observations)
     # The slope of z² / 2 against the score. Chance grows with the root of the number of scenes.
     nat = table.var() / max(table.max(), 1e-9) * len(observations) / max(scenes, len(few))
     fitter = Fitter(observations, _EVERYTHING if is_timed else TURN + SHIFT, nat)
-    peaks = fitter.peaks(centre + _separate_best(grid, table))
+    peaks = fitter.peaks([*(centre + _separate_best(grid, table)), *others])
     best = fitter.fit(peaks)
 
     # Rivals matter where scenes are few, and then more frames of them add nothing.
@@ -183,11 +204,10 @@ def _search(observations: Sequence[Observation], grid: Array) -> SearchResult:
     totals = peaks.scores.sum(axis=1).clip(min=1e-9)
     height = heights[0] * totals[0] / (totals[0] + fitter.cost(best.correction))
     offsets = peaks.corrections - best.correction
-    covariance = (
-        fitter.local_covariance(best.correction)
-        + rival_covariance(around, heights, _PEAK_WIDTH_DEG)
-        + rival_covariance(offsets, height * totals / totals[0], _PEAK_WIDTH_DEG)
-    )
+    mean, covariance = fitter.resampled(best.correction)
+    best = best._replace(correction=mean)
+    covariance += rival_covariance(around, heights)
+    covariance += rival_covariance(offsets, height * totals / totals[0])
     if scenes < LEAST_FRAMES:
         covariance += unproven_shift_covariance(observations, best.correction)
 
@@ -195,6 +215,9 @@ def _search(observations: Sequence[Observation], grid: Array) -> SearchResult:
     if is_timed and covariance[DELAY, DELAY] <= DELAY_LIMIT_S**2:
         timer = Fitter(observations, [DELAY], nat)
         retimed = timer.fit(timer.peaks([AS_GIVEN, best.only([DELAY]).correction]))
+    if is_timed and abs(best.correction[DELAY]) > DELAY_LIMIT_S:
+        # The best of n times as many tries has a square that is 2 ln n higher by chance alone.
+        height = math.sqrt(max(max(height, 0) ** 2 - 2 * math.log(len(_DELAYS)), 0))
     on_grid, is_high = turn_deg(best.correction) <= SEARCH_DEG, height > _CHANCE_DEVIATIONS
     holds = beats(best.held_out, np.zeros(STRIPS))
     is_alone = np.linalg.eigvalsh(covariance[:3, :3])[-1] <= math.radians(TURN_LIMIT_DEG) ** 2
@@ -205,24 +228,42 @@ def _search(observations: Sequence[Observation], grid: Array) -> SearchResult:
         covariance,
         scenes,
         beats_chance=bool(is_high or (holds and on_grid)),
-        is_clear=bool(
-            holds and is_alone and is_high and (on_grid or height > _PAST_GRID_DEVIATIONS)
-        ),
+        is_clear=bool(holds and is_alone and _is_sure(few, best.correction, height)),
         nat=nat,
     )
+
+
+def _is_sure(observations: Sequence[Observation], peak: Array, height: float) -> bool:
+    height -= _PAST_GRID_DEVIATIONS * (turn_deg(peak) > SEARCH_DEG)
+    if _CHANCE_DEVIATIONS < height <= _SURE_DEVIATIONS:
+        height += brightness_deviations(observations, peak)
+    return height > _SURE_DEVIATIONS
 
 
 def _grid_scores(observations: Sequence[Observation], grid: Array, centre: Array) -> Array:
     if grid is TURN_GRID and not centre.any():
         return np.sum([one.grid_scores for one in observations], axis=0)
-    return Score(observations, centre).under(grid, COARSE_DEG).sum(axis=1)
+    return Score(observations, centre).coarse_totals(grid)
 
 
-def _delay(observations: Sequence[Observation], grid: Array) -> Array:
-    """The best of a row of delays, with the mount as given or with the grid's best turn."""
-    turned = grid[_grid_scores(observations, grid, AS_GIVEN).argmax()]
-    scores = [_grid_scores(observations, _DELAYS, centre) for centre in (AS_GIVEN, turned)]
-    return _DELAYS[np.max(scores, axis=0).argmax()]
+def _timed_guesses(observations: Sequence[Observation], grid: Array) -> list[Array]:
+    """The mount as given and the grid's best turn, each at its best delay, the best first and no
+    two at one delay. A long delay hides that turn, so under a mount that seems wrong the grid is
+    laid at several."""
+
+    def best_turn(delay: Array) -> Array:
+        return grid[_grid_scores(observations, grid, delay).argmax()]
+
+    mounts = [AS_GIVEN, best_turn(AS_GIVEN)]
+    if grid is TURN_GRID and turn_deg(mounts[-1]) > PEAK_WIDTH_DEG:
+        mounts += map(best_turn, _GRID_DELAYS)
+    rows = np.array([_grid_scores(observations, _DELAYS, mount) for mount in mounts])
+    guesses: list[Array] = []
+    for place in np.argsort(-rows.max(axis=1), kind="stable"):
+        guess = mounts[place] + _DELAYS[rows[place].argmax()]
+        if all(abs(guess - other)[DELAY] > PEAK_WIDTH_S for other in guesses):
+            guesses.append(guess)
+    return guesses
 
 
 def _separate_best(grid: Array, scores: Array) -> Array:
@@ -230,5 +271,5 @@ def _separate_best(grid: Array, scores: Array) -> Array:
     chosen, is_open = [], np.ones(len(grid), bool)
     for _ in range(_PEAKS):
         chosen.append(grid[np.where(is_open, scores, -np.inf).argmax()])
-        is_open &= np.linalg.norm(grid - chosen[-1], axis=1) > math.radians(1.5 * _PEAK_WIDTH_DEG)
+        is_open &= np.linalg.norm(grid - chosen[-1], axis=1) > math.radians(1.5 * PEAK_WIDTH_DEG)
     return np.array(chosen)

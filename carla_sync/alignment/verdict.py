@@ -13,7 +13,7 @@ import numpy as np
 from carla_sync.alignment.camera_poses import AS_GIVEN, DELAY, SHIFT, TURN, turn_deg
 from carla_sync.alignment.fitting import MAX_DELAY_S, unaided_delay_deviation_s
 from carla_sync.alignment.score import SEARCH_DEG, Observation
-from carla_sync.alignment.search import LEAST_FRAMES, LEAST_TURN_DEG, SearchResult, beats, search
+from carla_sync.alignment.search import LEAST_FRAMES, SearchResult, beats, has_peak_within, search
 from carla_sync.geometry.transforms import Array
 
 Verdict = Literal["aligned", "timing", "extrinsics", "undetermined"]
@@ -84,6 +84,12 @@ def judge(observations: Sequence[Observation]) -> Judgement:
     return _fault(observations, found) or _agreement(observations, found)
 
 
+def is_aligned(observations: Sequence[Observation]) -> bool:
+    """Quick for a mount that is far off."""
+    is_near = bool(observations) and has_peak_within(observations, _SHOWN_DEG)
+    return is_near and judge(observations).verdict == ALIGNED
+
+
 def _fault(observations: Sequence[Observation], found: SearchResult) -> Judgement | None:
     best, turn = found.proven, found.best.correction[TURN]
     delay_s, shift_m = best.correction[DELAY], float(np.linalg.norm(best.correction[SHIFT]))
@@ -91,7 +97,7 @@ def _fault(observations: Sequence[Observation], found: SearchResult) -> Judgemen
     is_late = bool(abs(delay_s) >= least_s) and beats(best.held_out, found.given.held_out)
     deviation_deg = found.turn_deviation_deg(turn)
     is_shifted = shift_m >= _LEAST_SHIFT_M
-    is_moved = is_shifted or turn_deg(best.correction) >= LEAST_TURN_DEG + deviation_deg
+    is_moved = is_shifted or (found.improved and found.is_turn_large)
 
     side = "late" if delay_s < 0 else "early"
     late = f"the camera's stamps are about {abs(delay_s) * 1e3:.0f} ms {side}"
