@@ -195,14 +195,14 @@ def cloud_picture(image: Array, seen: InView, depth_gain: float = 1.0) -> Array:
 
 def undetermined_notes(uncertainty: Uncertainty, axes: str, fix: str) -> list[Note]:
     """The caller says why a whole part is unknown."""
-    notes = []
-    for kind, axis, _ in uncertainty.undetermined:
-        if kind not in uncertainty.unknown:
-            word = "about" if kind == "rotation" else "along"
-            direction = "({:.2f}, {:.2f}, {:.2f})".format(*axis.round(2) + 0.0)
-            cause = f"The data leaves the {kind} {word} {direction} in {axes} undetermined"
-            notes.append(Note("undetermined", f"{cause}, so do not rely on it; {fix}."))
-    return notes
+    weak = []
+    for kind, word in (("rotation", "about"), ("translation", "along")):
+        found = [one.axis.round(2) + 0.0 for one in uncertainty.undetermined if one.kind == kind]
+        if found and kind not in uncertainty.unknown:
+            named = " and ".join("({:.2f}, {:.2f}, {:.2f})".format(*axis) for axis in found)
+            weak.append(f"the {kind} {word} {'every axis' if len(found) == 3 else named}")
+    cause = f"The data leaves {' and '.join(weak)} in {axes} undetermined"
+    return [Note("undetermined", f"{cause}, so do not rely on it; {fix}.")] if weak else []
 
 
 def recorded_transform(tree: TransformBuffer, sensor: Stream, lidar: Stream) -> Array | None:

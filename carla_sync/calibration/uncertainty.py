@@ -13,6 +13,7 @@ import numpy as np
 from scipy import stats
 from scipy.spatial.transform import Rotation
 
+from carla_sync.alignment.search import SIGNIFICANT
 from carla_sync.geometry.transforms import Array
 
 # With a larger standard deviation, a figure is no better than a tape measure and a spirit level.
@@ -53,6 +54,14 @@ class Uncertainty:
         """The principal axes along which the deviation passes its limit."""
         turns = self._weak("rotation", ROTATION_LIMIT_DEG)
         return turns + self._weak("translation", self.translation_limit_m)
+
+    def rules_out(self, change: Array) -> bool:
+        """Whether the turn or the shift of a change lies outside its 99% region."""
+        return any(
+            change[of] @ np.linalg.solve(self.covariance[of, of], change[of]) > SIGNIFICANT**2
+            for kind, of in (("rotation", slice(0, 3)), ("translation", slice(3, 6)))
+            if kind not in self.unknown
+        )
 
     def off_by(self, change: Array) -> "Uncertainty":
         """For a transform that lies this far from the fit, as a start that is kept does."""

@@ -15,7 +15,7 @@ from carla_sync.calibration.rig.vehicle import calibrate_vehicle
 from carla_sync.dataset.sweeps import Sweep
 from carla_sync.errors import CarlaSyncError
 from support import drives, faults
-from support.boards import run
+from support.boards import calibrate, run
 from support.drives import pose
 from support.foreign_bags import write_bag
 from support.recordings import P, Recorded, stamp
@@ -157,3 +157,22 @@ def test_a_right_mount_is_kept_also_in_reverse_and_standing_still_is_refused():
     assert found.improved is False and (found.sensor_from_lidar == truth).all()
     with pytest.raises(CarlaSyncError, match="hardly moves"):
         calibrate_vehicle(*slalom(truth, 0), truth, ("base_link", "lidar"))
+
+
+def test_a_short_drive_of_a_small_true_rig_shows_no_fault(tmp_path):
+    """Few edges and no turns leave much room for chance."""
+    rays = {"channels": 16, "range": 80, "points_per_second": 80_000, "rotation_frequency": 10}
+    sensors = [
+        {"id": "rgb", "type": "sensor.camera.rgb", "x": 2.0, "z": 1.5},
+        {"id": "top", "type": "sensor.lidar.ray_cast", "z": 2.5, "attributes": rays},
+        {"id": "imu", "type": "sensor.other.imu"},
+    ]
+    sensors[0]["attributes"] = {"image_size_x": 320, "image_size_y": 160}
+    rig = {"scenario": {"duration": 4, "seed": 1}, "sensors": sensors}
+    (tmp_path / "rig.yaml").write_text(yaml.safe_dump(rig))
+    bag = tmp_path / "bag"
+    assert run("collect", tmp_path / "rig.yaml", "--simulator", "builtin", "-o", bag).exit_code == 0
+    assert run("inspect", bag).exit_code == 0
+    imu, _ = calibrate("imu", bag, tmp_path / "imu.yaml")
+    assert not imu["start"]["improved"]
+    assert len(imu["undetermined"]) == 5 and len(imu["warnings"]) == 2

@@ -80,6 +80,8 @@ def calibrate_imu(
         sentence = "The data leaves the time offset undetermined; record quicker turns."
         warnings.append(Note("undetermined-offset", sentence))
     baseline = Baseline.of(start_name(initial), fit.start_errors, fit.held_out_errors)
+    # A tilt can soak up an error that every second shares, and so gain on held-out ones too.
+    baseline.improved &= fit.uncertainty.rules_out(fit.found.since(fit.start))
     kept = fit.found if start is None or baseline.improved else fit.start
     plots = (_plot(motions, one) for one in (fit.start._replace(offset_s=0.0), kept))
     result = ImuCalibration(

@@ -13,8 +13,6 @@ import cv2
 import numpy as np
 from pydantic import Field
 
-from carla_sync.alignment.camera_poses import TURN
-from carla_sync.alignment.search import SIGNIFICANT
 from carla_sync.calibration.lidar_odometry import LidarTrajectory
 from carla_sync.calibration.results import (
     BeforeAfter,
@@ -113,8 +111,8 @@ def calibrate_vehicle(
         steps=len(twists),
     )
     if start is not None:
-        turn = change_between(start, result.sensor_from_lidar)[TURN]
-        result.improved = bool(turn @ np.linalg.solve(covariance[:3, :3], turn) > SIGNIFICANT**2)
+        change = change_between(start, result.sensor_from_lidar)
+        result.improved = result.uncertainty.rules_out(change)
         if not result.improved:
             result.keep(start)
     place = "kept as recorded" if start is not None else "taken from the road and the rear axle"
