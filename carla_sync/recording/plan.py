@@ -114,8 +114,8 @@ class StoragePlan(BaseModel):
     compression: Compression = "zstd"
     split_bytes: int | None = None
     split_ns: int | None = None
-    # Whether a slow disk only slows the run, and cannot cost it a message.
-    source_waits: bool = False
+    # Takes less processor time, but a disk's stalls then reach the source, which must wait.
+    bypass_cache: bool = False
 
 
 class RunPlan(BaseModel):

@@ -87,7 +87,7 @@ class SplitBag:
         self._path = self._folder / file_name(len(self.files))
         compress = self._plan.compression == "zstd"
         self._storage = self._open_storage(self._path, self._channels, compress)
-        if self._plan.source_waits:
+        if self._plan.bypass_cache:
             self._storage.bypass_cache()
         self._flusher: Flusher | None = Flusher(self._path)
         self._first_ns = None

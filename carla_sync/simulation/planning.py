@@ -47,7 +47,6 @@ def plan_run(rig: Rig, world: WorldInfo) -> RunPlan:
             compression=rig.recording.compression,
             split_bytes=round(split_mb * 1e6) if split_mb else None,
             split_ns=round(split_s * 1e9) if split_s else None,
-            source_waits=rig.scenario.timing == "fixed",
         ),
         about=RunSetup(
             scenario_id=rig.scenario.id,
