@@ -81,6 +81,8 @@ class SearchResult:
     covariance: Array
     # How many of the frames differ from each other.
     scenes: int
+    # By how many deviations the best correction lies above chance.
+    height: float
     beats_chance: bool
     # Whether it holds on unseen edges, and is clear of rivals and of the best that a wrong start
     # would find. If not, it may be any distance from the truth, and its deviations mean nothing.
@@ -137,12 +139,14 @@ class SearchResult:
 
 
 def search(observations: Sequence[Observation]) -> SearchResult:
-    """Small errors are the likelier, so large pans and tilts are tried only if none is clear."""
+    """Small errors are the likelier, so large pans and tilts are tried only if no small one is
+    clear on its edges alone. A low peak may be a part of the scene that a far mount still fits."""
     near = _search(observations, TURN_GRID)
-    if near.is_clear:
+    if near.is_clear and near.height > _SURE_DEVIATIONS:
         return near
     far = _search(observations, _FAR_GRID)
-    return far if far.is_clear and turn_deg(far.best.correction) > SEARCH_DEG else near
+    is_better = far.is_clear and (far.height > near.height or not near.is_clear)
+    return far if is_better and turn_deg(far.best.correction) > SEARCH_DEG else near
 
 
 def has_peak_within(observations: Sequence[Observation], reach_deg: float) -> bool:
@@ -227,6 +231,7 @@ def _search(observations: Sequence[Observation], grid: Array) -> SearchResult:
         retimed,
         covariance,
         scenes,
+        height,
         beats_chance=bool(is_high or (holds and on_grid)),
         is_clear=bool(holds and is_alone and _is_sure(few, best.correction, height)),
         nat=nat,

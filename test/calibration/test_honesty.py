@@ -105,9 +105,7 @@ def test_starts_from_five_to_twenty_degrees_off_give_no_confident_wrong_answer(r
         folder, truth = list(rigs.values())[trial % len(rigs)]
         found = answer(folder, knocked(truth, rng, rng.uniform(5, 20), 0), truth, tmp_path)
         outcomes["declined" if not found else "right" if is_honest(*found) else "wrong"] += 1
-        if found and not is_honest(*found):
-            print(trial, folder.name, found)
-    print(outcomes)
+        print(trial, folder.name, dict(outcomes))
     assert not outcomes["wrong"]
 
 

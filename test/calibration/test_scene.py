@@ -113,9 +113,11 @@ def test_a_start_out_of_reach_is_not_passed_off_as_a_result(kitti, tmp_path):
     assert "chance" in result.output
 
 
-def test_a_clear_peak_past_the_rim_is_confident(kitti, tmp_path):
+@pytest.mark.parametrize("turn_deg", [(0, 4.2, 0), (0.2005, -4.2554, -6.862)])
+def test_a_clear_peak_past_the_rim_is_confident(kitti, tmp_path, turn_deg):
+    """The second start has a low peak nearby, which the surfaces bear out."""
     folder, truth = kitti
-    start = start_file(tmp_path / "start.yaml", truth, (0, 4.2, 0))
+    start = start_file(tmp_path / "start.yaml", truth, turn_deg)
     found, _ = calibrate("scene", folder, tmp_path / "out.yaml", *start)
     assert found["stands_out"]
     assert np.linalg.norm(errors(found, truth)[0]) < 0.37
