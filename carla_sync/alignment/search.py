@@ -43,8 +43,8 @@ LEAST_TURN_DEG = 0.3
 DELAY_LIMIT_S, TURN_LIMIT_DEG = 0.01, 1.0
 # The best of thousands of wrong turns lies this many deviations above the rest.
 _CHANCE_DEVIATIONS = 4.5
-# In a sparse frame one search in twenty passes that by chance. With what the surfaces' brightness
-# adds, about one in a thousand passes this.
+# In a sparse frame one search in twenty passes that by chance. So a fit must also pass this, with
+# what the surfaces' brightness adds.
 _SURE_DEVIATIONS = 6.2
 # A fit past the grid shows that the start was out of reach, so it must lie this much higher.
 _PAST_GRID_DEVIATIONS = 0.5
@@ -175,7 +175,9 @@ def spin_period_s(observations: Sequence[Observation], result: SearchResult) -> 
 
     by_period = {period_s: scores(period_s) for period_s in _SPIN_PERIODS_S}
     best_s = max(by_period, key=lambda period_s: by_period[period_s].sum())
-    return best_s if by_period[best_s].sum() > scores(0).sum() + _SPIN_NATS * result.nat else None
+    best, as_recorded = by_period[best_s], scores(0)
+    is_likelier = best.sum() > as_recorded.sum() + _SPIN_NATS * result.nat
+    return best_s if is_likelier and beats(best, as_recorded) else None
 
 
 def beats(scores: Array, others: Array) -> bool:

@@ -9,6 +9,7 @@ import cv2
 import numpy as np
 from pydantic import Field
 
+from carla_sync.alignment.search import DELAY_LIMIT_S
 from carla_sync.calibration import registration
 from carla_sync.calibration.lidar_odometry import estimate_trajectory
 from carla_sync.calibration.registration import CloudPair, Registration, Surfaces
@@ -30,7 +31,7 @@ from carla_sync.dataset.source import open_frames
 from carla_sync.dataset.sweep_reader import SweepReader
 from carla_sync.dataset.sweeps import Deskewing, Sweep, load_sweep
 from carla_sync.dataset.transform_buffer import TransformBuffer
-from carla_sync.errors import BadInputError, CarlaSyncError, Option
+from carla_sync.errors import BadInputError, CarlaSyncError, Note, Option
 from carla_sync.geometry.trajectories import NoPose
 from carla_sync.geometry.transforms import Array, inverse
 from carla_sync.runtime import Progress
@@ -104,12 +105,13 @@ def calibrate_lidar(
             Option("initial"),
         )
     offset_deviation_s = float(np.sqrt(covariance[6, 6]))
-    knows_offset = offset_deviation_s < registration.CLOCK_PRIOR_S / 2
+    knows_offset = offset_deviation_s <= DELAY_LIMIT_S
     offset_s = fit.offset_s + (other.offset_ns - reference.offset_ns) / 1e9
+    retimed = registration.retimed(pairs, before.reference_from_lidar)
     baseline = Baseline(
         source=start_name(initial),
-        error=1 - registration.on_surface(pairs, before).mean(),
-        improved=registration.beats(pairs, fit, before),
+        error=1 - registration.on_surface(pairs, retimed).mean(),
+        improved=registration.beats(pairs, fit, retimed),
         error_after=1 - share,
     )
     fix = "record where both see walls in several directions, standing or at several speeds"
@@ -123,13 +125,16 @@ def calibrate_lidar(
         frames=len(pairs),
         share_on_reference_surfaces=share,
         start=None if start is None else baseline,
-        warnings=warnings + undetermined_notes(uncertainty, LidarCalibration.AXES, fix),
     )
     if start is not None and not baseline.improved:
         result.keep(start)
-    after = fit._replace(reference_from_lidar=result.sensor_from_lidar)
+        fit = retimed
+    result.warnings = warnings + undetermined_notes(result.uncertainty, result.AXES, fix)
+    if not knows_offset:
+        sentence = "The time offset is undetermined; it takes a change of speed."
+        result.warnings.append(Note("undetermined", sentence))
     result.overlays = [
-        BeforeAfter.of("clouds", *(_picture(pairs[0], one) for one in (before, after)))
+        BeforeAfter.of("clouds", *(_picture(pairs[0], one) for one in (before, fit)))
     ]
     return result
 

@@ -21,8 +21,8 @@ from carla_sync.calibration.uncertainty import (
 from carla_sync.geometry.transforms import Array, transform_points
 
 REACH_DEG = 60.0
-# Clocks that nothing shows to differ are taken to agree this well.
-CLOCK_PRIOR_S = 0.005
+# Sweeps that pair up may be this far apart, which at a steady speed passes for a shift.
+_CLOCK_PRIOR_S = 0.05
 _VOXEL_M = 0.15
 _NEIGHBOURS = 20
 # Starts then lie about 20 degrees apart, which ICP bridges.
@@ -96,6 +96,19 @@ def search(pairs: Sequence[CloudPair], start: Array, reach_deg: float) -> list[R
     return _distinct(fits, 3)
 
 
+def retimed(pairs: Sequence[CloudPair], start: Array) -> Registration:
+    """With the offset that suits it best: a wrong clock is no fault of the transform."""
+    fit, clock = Registration(start), _CLOCK_PRIOR_S**-2
+    _, points, reaches_m = _ROUNDS[-1]
+    for reach_m in reaches_m:
+        matches = _match(pairs, fit, points, reach_m)
+        slopes = matches.jacobian[:, 6]
+        weighted = slopes * _weights(matches, reach_m / 8)
+        pull = weighted @ matches.distances_m + clock * fit.offset_s
+        fit = Registration(start, fit.offset_s - pull / (weighted @ slopes + clock))
+    return fit
+
+
 def _refine(pairs: Sequence[CloudPair], fit: Registration) -> Registration:
     return _icp(pairs, fit, _FINAL_POINTS, (_PARTNER_M,) * 10, is_final=True)
 
@@ -135,7 +148,7 @@ def covariance(pairs: Sequence[CloudPair], fit: Registration) -> Array:
     """The wider of the fit's own, and of its spread as sectors or frames are left out. A sector
     spans all frames, so frames that repeat each other add nothing."""
     matches = _match(pairs, fit, _FINAL_POINTS, _PARTNER_M)
-    weights, prior = _weights(matches, _ON_SURFACE_M / 2), np.diag([0] * 6 + [CLOCK_PRIOR_S**-2])
+    weights, prior = _weights(matches, _ON_SURFACE_M / 2), np.diag([0] * 6 + [_CLOCK_PRIOR_S**-2])
 
     def inverse_information(rows: Array) -> Array:
         # The noise of two clouds' normals is independent, so in this product it informs nothing.
@@ -184,7 +197,7 @@ def _icp(
         weights = _weights(matches, _ON_SURFACE_M / 2 if is_final else reach_m / 4)
         # While partners are far, most are wrong, and they would drag the sensor along the road.
         damping = np.array([1.0] * 3 + [1.0 if is_final else weights.sum() * reach_m / 8 + 1] * 3)
-        clock = CLOCK_PRIOR_S**-2 if is_final else 1e15
+        clock = _CLOCK_PRIOR_S**-2 if is_final else 1e15
         information = (matches.jacobian.T * weights) @ matches.jacobian + np.diag([*damping, clock])
         pull = matches.jacobian.T @ (weights * matches.distances_m)
         pull[6] += clock * fit.offset_s

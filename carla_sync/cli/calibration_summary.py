@@ -97,7 +97,7 @@ def rewrite_options(rig: RigCalibration, folder: Path) -> list[str]:
         found = part.calibration
         if not isinstance(found, TimedCalibration) or found.time_offset_s is None:
             continue
-        if abs(found.time_offset_s) > 2 * (found.time_offset_deviation_s or 0):
+        if abs(found.time_offset_s) > 3 * (found.time_offset_deviation_s or 0):
             offset_ns = round(found.time_offset_s * 1e4) * 10**5
             options += flags(Option("offsets_ns", {part.topic: offset_ns}))
     return options

@@ -8,6 +8,9 @@ from scipy.spatial.transform import Rotation
 from carla_sync.calibration.lidar import calibrate_lidar
 from carla_sync.dataset.matching_options import Matching
 from carla_sync.errors import BadInputError, CarlaSyncError
+from carla_sync.simulation.builtin.simulator import BuiltinSimulator
+from carla_sync.simulation.builtin.street import build_street
+from carla_sync.simulation.builtin.world import World
 from support.data import public_data
 from support.rigs import make_rig, sensor
 from support.worlds import record, scene, wall
@@ -67,6 +70,28 @@ def test_a_right_mount_is_not_called_improved(drive):
     found = calibrate_lidar(drive, lidar="side", to="top")
     assert apart(found.sensor_from_lidar, TRUTH)[0].max() < 0.1
     assert not found.start.improved
+
+
+def test_a_wrong_clock_at_a_steady_speed_is_not_taken_for_a_shift(tmp_path):
+    def steady(scenario):
+        street = build_street(scenario)
+        first = street.world.ego.motion(0)
+        vx, vy = 5 * np.cos(np.radians(first.yaw)), 5 * np.sin(np.radians(first.yaw))
+
+        def motion(t):
+            return first._replace(x=first.x + vx * t, y=first.y + vy * t)
+
+        return street._replace(world=World(motion, street.world.bodies))
+
+    lidars = (sensor("lidar", RAYS, **keys) for keys in ({"id": "top"}, SIDE))
+    rig = make_rig(*lidars, duration=1, sync={"reference": "top"}, traffic_density=0)
+    bag = record(tmp_path / "bag", rig, BuiltinSimulator(steady)).folder
+    late = Matching(offsets_ns={"side": 40_000_000})
+    found = calibrate_lidar(bag, lidar="side", to="top", matching=late)
+    assert np.allclose(found.sensor_from_lidar, TRUTH, atol=1e-6) and not found.start.improved
+    (weak,) = found.uncertainty.undetermined
+    assert weak.kind == "translation" and weak.axis[0] > 0.99
+    assert found.time_offset_s is None and len(found.warnings) == 2
 
 
 @pytest.mark.parametrize("bodies", [(), (wall(12),)], ids=["a bare road", "one wall"])

@@ -15,7 +15,7 @@ from carla_sync.calibration.rig.vehicle import calibrate_vehicle
 from carla_sync.dataset.sweeps import Sweep
 from carla_sync.errors import CarlaSyncError
 from support import drives, faults
-from support.boards import calibrate, run
+from support.boards import calibrate, run, true_transform
 from support.drives import pose
 from support.foreign_bags import write_bag
 from support.recordings import P, Recorded, stamp
@@ -176,3 +176,10 @@ def test_a_short_drive_of_a_small_true_rig_shows_no_fault(tmp_path):
     imu, _ = calibrate("imu", bag, tmp_path / "imu.yaml")
     assert not imu["start"]["improved"]
     assert len(imu["undetermined"]) == 5 and len(imu["warnings"]) == 2
+    # De-skewing these clouds again fits a little better by chance, and would pass for a delay.
+    start = pose(rotvec_deg=(1.2, -1.2, 1)) @ true_transform(Recorded(bag), "rgb", "top")
+    initial = drives.extrinsics_file(tmp_path / "start.yaml", start)
+    seen, _ = calibrate("scene", bag, tmp_path / "rgb.yaml", "--initial", initial)
+    assert seen["start"]["verdict"] == "extrinsics" and "stamps" not in seen["start"]["reason"]
+    if seen["time_offset_s"] is not None:
+        assert abs(seen["time_offset_s"]) < 3 * seen["standard_deviations"]["time_offset_s"]

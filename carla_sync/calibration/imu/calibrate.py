@@ -73,12 +73,6 @@ def calibrate_imu(
     fit = solve(motions, np.eye(4) if start is None else start)
     _require_a_result(fit, drive)
 
-    warnings = drive.warnings + undetermined_notes(
-        fit.uncertainty, ImuCalibration.AXES, _MORE_MOTION
-    )
-    if not fit.knows_offset:
-        sentence = "The data leaves the time offset undetermined; record quicker turns."
-        warnings.append(Note("undetermined-offset", sentence))
     baseline = Baseline.of(start_name(initial), fit.start_errors, fit.held_out_errors)
     # A tilt can soak up an error that every second shares, and so gain on held-out ones too.
     baseline.improved &= fit.uncertainty.rules_out(fit.found.since(fit.start))
@@ -96,11 +90,15 @@ def calibrate_imu(
         held_out_turn_error_deg_s=math.degrees(fit.held_out_turn_rad_s),
         held_out_acceleration_error_m_s2=fit.held_out_acceleration_m_s2,
         start=None if start is None else baseline,
-        warnings=warnings,
         overlays=[BeforeAfter.of("motion", *plots)],
     )
     if kept is fit.start:
         result.keep(kept.imu_from_lidar)
+    weak = undetermined_notes(result.uncertainty, result.AXES, _MORE_MOTION)
+    result.warnings = drive.warnings + weak
+    if not fit.knows_offset:
+        sentence = "The data leaves the time offset undetermined; record quicker turns."
+        result.warnings.append(Note("undetermined-offset", sentence))
     return result
 
 
