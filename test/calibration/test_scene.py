@@ -46,11 +46,14 @@ def drive(tmp_path_factory):
 
 
 def test_real_frames_from_two_degrees_off(tmp_path):
+    """Three sparse frames are at the bar of a clear fit, where rounding decides each start. So it
+    takes many starts to show that three in four are answered."""
     rng, misses_deg = np.random.default_rng(1), {"kitti": [], "nuscenes": []}
-    confident = set()
-    for name, (image, points, k, truth) in single_frames():
+    confident, frames = set(), list(single_frames())
+    turns = np.concatenate(rng.normal(size=(2, len(frames), 3, 3)), axis=1)
+    for (name, (image, points, k, truth)), axes in zip(frames, turns, strict=True):
         folder = write_folder(tmp_path / name, image, points, k)
-        for trial, axis in enumerate(rng.normal(size=(3, 3))):
+        for trial, axis in enumerate(axes):
             start = start_file(tmp_path / "start.yaml", truth, 2 * axis / np.linalg.norm(axis))
             found, printed = calibrate("scene", folder, tmp_path / f"{name}{trial}.yaml", *start)
             turn_deg, shift_m = errors(found, truth)
@@ -72,7 +75,7 @@ def test_real_frames_from_two_degrees_off(tmp_path):
                     np.array(yaml.safe_load(start[1].read_text())["camera_from_lidar"]), abs=1e-6
                 )
     assert confident >= {"kitti_object", "kitti_raw", "CAM_FRONT", "CAM_BACK", "CAM_BACK_LEFT"}
-    assert sum(map(len, misses_deg.values())) >= 18
+    assert sum(map(len, misses_deg.values())) >= 0.75 * turns[..., 0].size
     assert max(map(np.median, misses_deg.values())) < 0.37
 
 
