@@ -46,3 +46,4 @@ def start(tmp_path):
     yield start_one
     for one in started:
         one.kill()
+        print(one.output[-4000:])  # shown if the test has failed
