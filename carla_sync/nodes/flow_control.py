@@ -31,6 +31,8 @@ _LEAST_AHEAD = 3
 _MOST_BULKY_AHEAD = 8
 SMALL_MESSAGE_HISTORY = 500
 _IDLE_S = 0.1
+# With its window full, the bridge hangs on the last acknowledgement, which DDS is slow to resend.
+_REPEAT_S = 0.5
 _DRAIN_TIMEOUT_S = 30.0
 
 Model = TypeVar("Model", bound=BaseModel)
@@ -124,7 +126,7 @@ class Follower:
         self._end = LatchedSubscriber(node, RunEnd, "bridge")
         self._publisher = LatchedPublisher(node, Acknowledgement, name)
         self._acknowledged = Acknowledgement()
-        self._changed = False
+        self._acknowledge_due_s = math.inf
         self._active_s = time.monotonic()
 
     def read_parcels(self, plan: RunPlan, receive: Callable[[Message], None]) -> None:
@@ -176,9 +178,9 @@ class Follower:
         if self._node.stop.is_set() and not self._acknowledged.wants_to_stop:
             self._acknowledged.wants_to_stop = True
             self._note_change()
-        if self._changed:
+        if time.monotonic() >= self._acknowledge_due_s:
             self._publisher.publish(self._acknowledged)
-            self._changed = False
+            self._acknowledge_due_s = time.monotonic() + _REPEAT_S
         self._node.take_all(_IDLE_S)
 
     def _has_all(self, end: RunEnd) -> bool:
@@ -187,4 +189,4 @@ class Follower:
 
     def _note_change(self) -> None:
         self._active_s = time.monotonic()
-        self._changed = True
+        self._acknowledge_due_s = 0.0
