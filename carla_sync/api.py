@@ -16,19 +16,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from carla_sync.dataset.bag_frames import BagFrames
+from carla_sync.dataset.cameras.occlusion import hidden_from
+from carla_sync.dataset.cameras.projection import ProjectionOptions, Projector, View, lidar_of
 from carla_sync.dataset.catalogue import Stream, find_stream
-from carla_sync.dataset.extrinsics import read_extrinsics
-from carla_sync.dataset.frames import AlignedFrame, AlignedFrames, Capture
+from carla_sync.dataset.formats.extrinsics import read_extrinsics
 from carla_sync.dataset.ground_truth import Boxes, GroundTruth
-from carla_sync.dataset.losses import losses_of
+from carla_sync.dataset.lidars.sweep_reader import SweepReader
+from carla_sync.dataset.lidars.sweeps import Deskewing, Sweep, time_ns_of
 from carla_sync.dataset.matching_options import Matching, require_choice
-from carla_sync.dataset.occlusion import hidden_from
-from carla_sync.dataset.projection import ProjectionOptions, Projector, View, lidar_of
-from carla_sync.dataset.source import open_frames
-from carla_sync.dataset.sweep_reader import SweepReader
-from carla_sync.dataset.sweeps import Deskewing, Sweep, time_ns_of
-from carla_sync.dataset.transform_buffer import TransformBuffer
+from carla_sync.dataset.sources.bag_frames import BagFrames
+from carla_sync.dataset.sources.frames import AlignedFrame, AlignedFrames, Capture
+from carla_sync.dataset.sources.losses import losses_of
+from carla_sync.dataset.sources.opening import open_frames
+from carla_sync.dataset.transforms.buffer import TransformBuffer
 from carla_sync.errors import BadInputError, CarlaSyncError
 from carla_sync.export.split import DEFAULT_SHARE, NO_VALIDATION, SIDES, FrameSides, Side, Split
 from carla_sync.geometry.camera_model import CameraModel as Lens

@@ -8,11 +8,11 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from carla_sync.dataset.bag_frames import BagFrames
 from carla_sync.dataset.catalogue import Role, Stream, find_stream
-from carla_sync.dataset.folder_frames import FolderFrames
-from carla_sync.dataset.frames import AlignedFrames
-from carla_sync.dataset.png import encode_png
+from carla_sync.dataset.formats.png import encode_png
+from carla_sync.dataset.sources.bag_frames import BagFrames
+from carla_sync.dataset.sources.folder_frames import FolderFrames
+from carla_sync.dataset.sources.frames import AlignedFrames
 from carla_sync.errors import BadInputError, Option
 from carla_sync.files.output import write_new
 from carla_sync.geometry.transforms import Array

@@ -10,7 +10,7 @@ import numpy as np
 from scipy.special import entr
 
 from carla_sync.alignment.score import CHANCE_SHIFTS_DEG, COARSE_DEG, Observation
-from carla_sync.dataset.sweeps import INTENSITY_FIELDS
+from carla_sync.dataset.lidars.sweeps import INTENSITY_FIELDS
 from carla_sync.geometry.transforms import Array, transform_points
 
 _BINS, _MOST_POINTS = 8, 10_000

@@ -13,9 +13,9 @@ from carla_sync.alignment.fitting import MAX_DELAY_S
 from carla_sync.alignment.score import Observation
 from carla_sync.alignment.search import spin_period_s
 from carla_sync.alignment.verdict import EXTRINSICS, Judgement, has_edges, is_aligned, judge
-from carla_sync.dataset.frames import AlignedFrame, AlignedFrames
-from carla_sync.dataset.projection import Projector
-from carla_sync.dataset.sweeps import Sweep, time_ns_of
+from carla_sync.dataset.cameras.projection import Projector
+from carla_sync.dataset.lidars.sweeps import Sweep, time_ns_of
+from carla_sync.dataset.sources.frames import AlignedFrame, AlignedFrames
 from carla_sync.errors import BadInputError
 from carla_sync.geometry.camera_model import BODY_FROM_OPTICAL
 from carla_sync.geometry.trajectories import NoPose

@@ -13,12 +13,12 @@ from typing import NamedTuple
 import numpy as np
 from scipy.spatial.transform import Rotation
 
+from carla_sync.dataset.cameras.image_display import as_bgr
+from carla_sync.dataset.cameras.projection import Projector, View
 from carla_sync.dataset.catalogue import Role
-from carla_sync.dataset.frames import AlignedFrame
-from carla_sync.dataset.image_display import as_bgr
-from carla_sync.dataset.projection import Projector, View
-from carla_sync.dataset.sweeps import time_ns_of
-from carla_sync.dataset.transform_buffer import TransformBuffer
+from carla_sync.dataset.lidars.sweeps import time_ns_of
+from carla_sync.dataset.sources.frames import AlignedFrame
+from carla_sync.dataset.transforms.buffer import TransformBuffer
 from carla_sync.errors import BadInputError
 from carla_sync.geometry.camera_model import CameraModel
 from carla_sync.geometry.trajectories import NoPose

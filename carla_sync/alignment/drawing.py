@@ -7,11 +7,11 @@ import numpy as np
 
 from carla_sync.alignment.camera_poses import exposure_of, picture_of
 from carla_sync.bags.bag import Bag
-from carla_sync.dataset.bag_frames import BagFrames
+from carla_sync.dataset.cameras.projection import ProjectionOptions, Projector
 from carla_sync.dataset.catalogue import Role
-from carla_sync.dataset.frames import AlignedFrame
 from carla_sync.dataset.matching_options import Matching
-from carla_sync.dataset.projection import ProjectionOptions, Projector
+from carla_sync.dataset.sources.bag_frames import BagFrames
+from carla_sync.dataset.sources.frames import AlignedFrame
 from carla_sync.errors import BadInputError, CarlaSyncError
 from carla_sync.geometry.camera_model import InView
 from carla_sync.geometry.transforms import Array

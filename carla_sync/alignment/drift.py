@@ -19,10 +19,10 @@ from carla_sync.alignment.score import COARSE_DEG, Observation, Score
 from carla_sync.alignment.search import LEAST_FRAMES, LEAST_TURN_DEG
 from carla_sync.alignment.verdict import UNDETERMINED, Judgement, Verdict, judge
 from carla_sync.bags.bag import Bag
-from carla_sync.dataset.bag_frames import BagFrames
+from carla_sync.dataset.cameras.projection import ProjectionOptions, Projector
 from carla_sync.dataset.catalogue import Catalogue, Role, Stream, find_stream
 from carla_sync.dataset.matching_options import Matching, select
-from carla_sync.dataset.projection import ProjectionOptions, Projector
+from carla_sync.dataset.sources.bag_frames import BagFrames
 from carla_sync.errors import BadInputError, CarlaSyncError
 from carla_sync.messages.kinds import Kind
 from carla_sync.results import Result

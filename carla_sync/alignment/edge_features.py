@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.spatial import cKDTree
 
-from carla_sync.dataset.sweeps import INTENSITY_FIELDS, Sweep
+from carla_sync.dataset.lidars.sweeps import INTENSITY_FIELDS, Sweep
 from carla_sync.geometry.camera_model import CameraModel
 from carla_sync.geometry.transforms import Array, inverse, transform_points
 

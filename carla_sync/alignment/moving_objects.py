@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from carla_sync.dataset.cameras.projection import View
 from carla_sync.dataset.ground_truth import Boxes
-from carla_sync.dataset.projection import View
-from carla_sync.dataset.sweeps import Sweep
+from carla_sync.dataset.lidars.sweeps import Sweep
 from carla_sync.geometry.boxes import points_inside
 from carla_sync.geometry.transforms import Array, inverse, transform_points
 from carla_sync.messages.boxes import Box2D

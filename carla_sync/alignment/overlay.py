@@ -34,12 +34,12 @@ from carla_sync.alignment.overlay_report import (
 )
 from carla_sync.alignment.score import Observation
 from carla_sync.alignment.verdict import EXTRINSICS, UNDETERMINED, Judgement
-from carla_sync.dataset.bag_frames import BagFrames
+from carla_sync.dataset.cameras.projection import Projector
 from carla_sync.dataset.catalogue import Role
-from carla_sync.dataset.frames import AlignedFrame, AlignedFrames
 from carla_sync.dataset.ground_truth import GroundTruth
-from carla_sync.dataset.projection import Projector
-from carla_sync.dataset.sweeps import Sweep, SweepTally
+from carla_sync.dataset.lidars.sweeps import Sweep, SweepTally
+from carla_sync.dataset.sources.bag_frames import BagFrames
+from carla_sync.dataset.sources.frames import AlignedFrame, AlignedFrames
 from carla_sync.errors import BadInputError, Note, Option
 from carla_sync.files.output import new_folder, write_new
 from carla_sync.geometry.trajectories import NoPose

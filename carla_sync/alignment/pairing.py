@@ -9,12 +9,12 @@ import numpy as np
 
 from carla_sync.alignment.fitting import MAX_DELAY_S
 from carla_sync.bags.bag import Bag
-from carla_sync.dataset.bag_frames import BagFrames
 from carla_sync.dataset.catalogue import Catalogue, Role, Stream, find_stream
-from carla_sync.dataset.folder_frames import is_unpacked_folder, loose_images
-from carla_sync.dataset.frames import AlignedFrames, Needs
 from carla_sync.dataset.matching_options import Matching, threshold_ns
-from carla_sync.dataset.source import open_frames
+from carla_sync.dataset.sources.bag_frames import BagFrames
+from carla_sync.dataset.sources.folder_frames import is_unpacked_folder, loose_images
+from carla_sync.dataset.sources.frames import AlignedFrames, Needs
+from carla_sync.dataset.sources.opening import open_frames
 from carla_sync.errors import Note, Option
 from carla_sync.files.output import require_finished
 

@@ -16,7 +16,7 @@ from scipy.sparse import csr_matrix
 from carla_sync.alignment.camera_poses import AS_GIVEN, Exposure
 from carla_sync.alignment.edge_features import Neighbour, gather_edge_features
 from carla_sync.alignment.image_edges import edge_distances_px, reach_px
-from carla_sync.dataset.sweeps import Sweep
+from carla_sync.dataset.lidars.sweeps import Sweep
 from carla_sync.geometry.camera_model import NEAR_M, CameraModel
 from carla_sync.geometry.transforms import Array, inverse, transform_points
 

@@ -22,11 +22,11 @@ from carla_sync.calibration.uncertainty import (
     jackknife_covariance,
 )
 from carla_sync.calibration.views import BoardView, FrameLedger, LeftOutFrames, choose_views
+from carla_sync.dataset.cameras.intrinsics import Intrinsics
+from carla_sync.dataset.cameras.projection import camera_model_of
 from carla_sync.dataset.catalogue import Role, Stream
-from carla_sync.dataset.intrinsics import Intrinsics
 from carla_sync.dataset.matching_options import Matching
-from carla_sync.dataset.projection import camera_model_of
-from carla_sync.dataset.source import open_frames
+from carla_sync.dataset.sources.opening import open_frames
 from carla_sync.errors import BadInputError, CarlaSyncError, Note, Option
 from carla_sync.geometry.camera_model import COEFFICIENTS, CameraModel
 from carla_sync.geometry.transforms import Array

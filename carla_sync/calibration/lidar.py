@@ -24,13 +24,13 @@ from carla_sync.calibration.results import (
 )
 from carla_sync.calibration.uncertainty import Uncertainty, change_between
 from carla_sync.dataset.catalogue import Role, Stream, one_stream
-from carla_sync.dataset.folder_frames import is_unpacked_folder
-from carla_sync.dataset.frames import AlignedFrames
+from carla_sync.dataset.lidars.sweep_reader import SweepReader
+from carla_sync.dataset.lidars.sweeps import Deskewing, Sweep, load_sweep
 from carla_sync.dataset.matching_options import Matching
-from carla_sync.dataset.source import open_frames
-from carla_sync.dataset.sweep_reader import SweepReader
-from carla_sync.dataset.sweeps import Deskewing, Sweep, load_sweep
-from carla_sync.dataset.transform_buffer import TransformBuffer
+from carla_sync.dataset.sources.folder_frames import is_unpacked_folder
+from carla_sync.dataset.sources.frames import AlignedFrames
+from carla_sync.dataset.sources.opening import open_frames
+from carla_sync.dataset.transforms.buffer import TransformBuffer
 from carla_sync.errors import BadInputError, CarlaSyncError, Note, Option
 from carla_sync.geometry.trajectories import NoPose
 from carla_sync.geometry.transforms import Array, inverse

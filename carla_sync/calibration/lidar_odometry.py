@@ -11,10 +11,10 @@ from scipy.interpolate import CubicSpline
 from scipy.spatial.transform import Rotation, RotationSpline
 
 from carla_sync.dataset.catalogue import Stream
-from carla_sync.dataset.frames import AlignedFrames, Capture
-from carla_sync.dataset.links import PoseTrack
-from carla_sync.dataset.sweeps import Deskewing, Sweep, load_sweep
-from carla_sync.dataset.transform_buffer import TransformBuffer
+from carla_sync.dataset.lidars.sweeps import Deskewing, Sweep, load_sweep
+from carla_sync.dataset.sources.frames import AlignedFrames, Capture
+from carla_sync.dataset.transforms.buffer import TransformBuffer
+from carla_sync.dataset.transforms.links import PoseTrack
 from carla_sync.errors import BadInputError
 from carla_sync.geometry.trajectories import MAX_GAP_NS, deskew
 from carla_sync.geometry.transforms import Array, inverse, quaternion_xyzw, transform_points

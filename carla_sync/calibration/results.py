@@ -10,10 +10,10 @@ from pydantic import ConfigDict, Field, PlainSerializer, SkipValidation
 
 from carla_sync.alignment.drawing import draw_points
 from carla_sync.calibration.uncertainty import Uncertainty, change_between, is_improvement
+from carla_sync.dataset.cameras.image_display import as_bgr
 from carla_sync.dataset.catalogue import Stream
-from carla_sync.dataset.extrinsics import LIKE_TF, publisher_arguments, transform_from_lidar
-from carla_sync.dataset.image_display import as_bgr
-from carla_sync.dataset.transform_buffer import TransformBuffer
+from carla_sync.dataset.formats.extrinsics import LIKE_TF, publisher_arguments, transform_from_lidar
+from carla_sync.dataset.transforms.buffer import TransformBuffer
 from carla_sync.errors import BadInputError, Note
 from carla_sync.files.config import read_document, yaml_text
 from carla_sync.files.output import (

@@ -28,17 +28,17 @@ from carla_sync.calibration.results import (
     undetermined_notes,
 )
 from carla_sync.calibration.uncertainty import TransformPart, Uncertainty
-from carla_sync.dataset.catalogue import Role
-from carla_sync.dataset.extrinsics import read_extrinsics
-from carla_sync.dataset.frames import AlignedFrames
-from carla_sync.dataset.matching_options import Matching
-from carla_sync.dataset.projection import (
+from carla_sync.dataset.cameras.projection import (
     ProjectionOptions,
     Projector,
     camera_model_of,
     needs_like_tf,
 )
-from carla_sync.dataset.sweeps import Deskewing
+from carla_sync.dataset.catalogue import Role
+from carla_sync.dataset.formats.extrinsics import read_extrinsics
+from carla_sync.dataset.lidars.sweeps import Deskewing
+from carla_sync.dataset.matching_options import Matching
+from carla_sync.dataset.sources.frames import AlignedFrames
 from carla_sync.errors import BadInputError, CarlaSyncError, Note, Option
 from carla_sync.geometry.transforms import Array, inverse
 from carla_sync.runtime import Progress

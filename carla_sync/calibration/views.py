@@ -6,7 +6,7 @@ from typing import NamedTuple
 from pydantic import computed_field, field_serializer
 
 from carla_sync.calibration.checkerboard import Checkerboard, as_grey, find_corners
-from carla_sync.dataset.frames import AlignedFrame
+from carla_sync.dataset.sources.frames import AlignedFrame
 from carla_sync.errors import BadInputError, CarlaSyncError, Note, Option
 from carla_sync.geometry.transforms import Array
 from carla_sync.results import Ledger, Result

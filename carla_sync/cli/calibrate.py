@@ -227,7 +227,7 @@ def rig(source: Path, output: Path, as_json: bool, **options: Any) -> None:
     from carla_sync.calibration.rig.calibrate import calibrate_rig
     from carla_sync.calibration.rig.output import HEADER, table_row, write_rig
     from carla_sync.cli.calibration_summary import part_lines, rewrite_options
-    from carla_sync.dataset.folder_frames import is_unpacked_folder
+    from carla_sync.dataset.sources.folder_frames import is_unpacked_folder
     from carla_sync.files.output import require_new_folder
 
     require_new_folder(output)

@@ -25,7 +25,7 @@ def evaluate(source: Path, predictions: Path, output: Path, as_json: bool, **opt
     names frames with the same options, such as 000012.png.
     """
     from carla_sync import evaluation
-    from carla_sync.dataset.source import open_frames
+    from carla_sync.dataset.sources.opening import open_frames
 
     with (
         new_folder(output) as draft,

@@ -19,8 +19,8 @@ from carla_sync.files.text import printable, table
 
 if TYPE_CHECKING:
     from carla_sync.bags.bag import Bag
+    from carla_sync.dataset.cameras.projection import ProjectionOptions
     from carla_sync.dataset.matching_options import Matching
-    from carla_sync.dataset.projection import ProjectionOptions
     from carla_sync.inspection.inspector import Inspection
     from carla_sync.inspection.report import BagReport
 
@@ -42,8 +42,8 @@ def inspect(
     those of `overlay`, and say how BAG's camera mounts are checked.
     """
     from carla_sync.bags.bag_files import list_parts
+    from carla_sync.dataset.cameras.projection import ProjectionOptions
     from carla_sync.dataset.matching_options import Matching
-    from carla_sync.dataset.projection import ProjectionOptions
     from carla_sync.inspection.bag_comparison import compare
 
     matching, projection = matching_from(options), projection_from(options)

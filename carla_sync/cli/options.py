@@ -10,9 +10,9 @@ import click
 from carla_sync.errors import BadInputError
 
 if TYPE_CHECKING:
+    from carla_sync.dataset.cameras.projection import ProjectionOptions
+    from carla_sync.dataset.lidars.sweeps import Deskewing
     from carla_sync.dataset.matching_options import Matching
-    from carla_sync.dataset.projection import ProjectionOptions
-    from carla_sync.dataset.sweeps import Deskewing
 
 # Stamps plus an offset must stay within 64 bits.
 _MAX_NS = 4_500_000_000 * 10**9
@@ -139,7 +139,7 @@ def offsets_from(entries: Sequence[str]) -> dict[str, int]:
 
 
 def deskewing_from(options: Mapping[str, Any]) -> "Deskewing":
-    from carla_sync.dataset.sweeps import Deskewing
+    from carla_sync.dataset.lidars.sweeps import Deskewing
 
     if not options["deskew"] and (options["time_unit"] or options["stamp_marks"]):
         raise BadInputError("--time-unit and --stamp-marks are for de-skewing; give --deskew.")
@@ -147,8 +147,8 @@ def deskewing_from(options: Mapping[str, Any]) -> "Deskewing":
 
 
 def projection_from(options: Mapping[str, Any]) -> "ProjectionOptions":
-    from carla_sync.dataset.extrinsics import read_extrinsics
-    from carla_sync.dataset.projection import ProjectionOptions
+    from carla_sync.dataset.cameras.projection import ProjectionOptions
+    from carla_sync.dataset.formats.extrinsics import read_extrinsics
 
     extrinsics = [read_extrinsics(path) for path in options["extrinsics"]]
     return ProjectionOptions(

@@ -19,7 +19,7 @@ from carla_sync.files.text import printable, table
 from carla_sync.runtime import loading_modules
 
 if TYPE_CHECKING:
-    from carla_sync.dataset.folder_summary import FolderSummary
+    from carla_sync.dataset.sources.folder_summary import FolderSummary
 
 
 @click.command()
@@ -43,7 +43,7 @@ def unpack(bag_path: Path, output: Path, **options: Any) -> None:
     with loading_modules():
         from carla_sync.bags.bag import Bag
         from carla_sync.dataset import unpack as unpacking
-        from carla_sync.dataset.bag_frames import BagFrames
+        from carla_sync.dataset.sources.bag_frames import BagFrames
         from carla_sync.messages.cdr import typestore
 
         typestore()

@@ -14,9 +14,9 @@ from functools import partial
 import numpy as np
 
 from carla_sync.bags.bag import Bag, Topic
-from carla_sync.dataset.camera_info import CameraHistory, CameraInfos
-from carla_sync.dataset.intrinsics import Intrinsics
-from carla_sync.dataset.rectification import looks_rectified, says_rectified
+from carla_sync.dataset.cameras.camera_info import CameraHistory, CameraInfos
+from carla_sync.dataset.cameras.intrinsics import Intrinsics
+from carla_sync.dataset.cameras.rectification import looks_rectified, says_rectified
 from carla_sync.dataset.unread import is_recorded_twice, stands_for, unread_note
 from carla_sync.errors import BadInputError, Note, Option
 from carla_sync.files.text import file_names

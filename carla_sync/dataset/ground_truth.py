@@ -11,11 +11,11 @@ from typing import TypeVar
 import numpy as np
 from pydantic import BaseModel, ValidationError
 
-from carla_sync.dataset.bag_frames import BagFrames
 from carla_sync.dataset.catalogue import Role, Stream
-from carla_sync.dataset.folder_frames import FolderFrames
-from carla_sync.dataset.frames import AlignedFrame, AlignedFrames, Capture
-from carla_sync.dataset.sweeps import time_ns_of
+from carla_sync.dataset.lidars.sweeps import time_ns_of
+from carla_sync.dataset.sources.bag_frames import BagFrames
+from carla_sync.dataset.sources.folder_frames import FolderFrames
+from carla_sync.dataset.sources.frames import AlignedFrame, AlignedFrames, Capture
 from carla_sync.errors import BadInputError, Note
 from carla_sync.geometry.transforms import Array
 from carla_sync.messages import cdr

@@ -15,7 +15,7 @@ from carla_sync.dataset.catalogue import (
     default_reference,
     find_stream,
 )
-from carla_sync.dataset.transform_buffer import FrameChoice
+from carla_sync.dataset.transforms.buffer import FrameChoice
 from carla_sync.dataset.unread import stands_for, unread_note
 from carla_sync.errors import BadInputError, Option
 from carla_sync.messages import cdr

@@ -9,10 +9,10 @@ from typing import TypeVar
 import cv2
 import numpy as np
 
+from carla_sync.dataset.cameras.image_display import as_bgr
 from carla_sync.dataset.catalogue import Stream
-from carla_sync.dataset.frames import AlignedFrames
-from carla_sync.dataset.image_display import as_bgr
-from carla_sync.dataset.sweeps import INTENSITY_FIELDS, Sweep, first_field
+from carla_sync.dataset.lidars.sweeps import INTENSITY_FIELDS, Sweep, first_field
+from carla_sync.dataset.sources.frames import AlignedFrames
 from carla_sync.errors import BadInputError, Note
 from carla_sync.geometry.transforms import Array
 

@@ -16,14 +16,19 @@ from pathlib import Path
 import numpy as np
 
 from carla_sync.dataset import ground_truth
-from carla_sync.dataset.bag_frames import BagFrames
+from carla_sync.dataset.cameras.projection import why_no_poses
 from carla_sync.dataset.catalogue import Role
-from carla_sync.dataset.file_formats import Encoded, encode_points, image_file
-from carla_sync.dataset.folder_summary import FILE_NAME, FolderSummary, StoredPoses, StreamSummary
+from carla_sync.dataset.formats.file_formats import Encoded, encode_points, image_file
 from carla_sync.dataset.ground_truth import GroundTruth
-from carla_sync.dataset.projection import why_no_poses
-from carla_sync.dataset.sweep_reader import SweepReader
-from carla_sync.dataset.sweeps import Deskewing, SweepTally
+from carla_sync.dataset.lidars.sweep_reader import SweepReader
+from carla_sync.dataset.lidars.sweeps import Deskewing, SweepTally
+from carla_sync.dataset.sources.bag_frames import BagFrames
+from carla_sync.dataset.sources.folder_summary import (
+    FILE_NAME,
+    FolderSummary,
+    StoredPoses,
+    StreamSummary,
+)
 from carla_sync.errors import BadInputError, CarlaSyncError, Note, Option
 from carla_sync.files.output import write_new
 from carla_sync.files.text import csv_cell

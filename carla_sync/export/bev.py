@@ -11,8 +11,8 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from carla_sync.dataset.sweep_reader import SweepReader
-from carla_sync.dataset.sweeps import Deskewing
+from carla_sync.dataset.lidars.sweep_reader import SweepReader
+from carla_sync.dataset.lidars.sweeps import Deskewing
 from carla_sync.errors import BadInputError, CarlaSyncError, Option
 from carla_sync.export.exporter import BagExport, ExportSummary
 from carla_sync.files.output import write_new

@@ -11,7 +11,7 @@ import cv2
 import numpy as np
 
 from carla_sync.dataset.catalogue import Role, Stream
-from carla_sync.dataset.png import encode_png
+from carla_sync.dataset.formats.png import encode_png
 from carla_sync.errors import BadInputError, Note
 from carla_sync.export.exporter import BagExport, ExportSummary
 from carla_sync.export.images import CLASSES, ImageExporter, Job, LabelledImage

@@ -7,10 +7,10 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from carla_sync.dataset.cameras.image_display import as_bgr
 from carla_sync.dataset.catalogue import Role, find_stream
-from carla_sync.dataset.frames import Capture
-from carla_sync.dataset.image_display import as_bgr
-from carla_sync.dataset.png import encode_png
+from carla_sync.dataset.formats.png import encode_png
+from carla_sync.dataset.sources.frames import Capture
 from carla_sync.errors import BadInputError, Option
 from carla_sync.export.exporter import BagExport
 from carla_sync.export.split import SIDES, Side

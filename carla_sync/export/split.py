@@ -9,8 +9,8 @@ import numpy as np
 from scipy.spatial import KDTree
 
 from carla_sync.campaign.manifest import FILE_NAME, read_manifest
-from carla_sync.dataset.frames import AlignedFrames
-from carla_sync.dataset.sweeps import time_ns_of
+from carla_sync.dataset.lidars.sweeps import time_ns_of
+from carla_sync.dataset.sources.frames import AlignedFrames
 from carla_sync.errors import BadInputError, Note, Option
 from carla_sync.export.drives import drives_of
 from carla_sync.geometry.transforms import Array

@@ -5,17 +5,17 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 
-from carla_sync.dataset.bag_frames import BagFrames
-from carla_sync.dataset.catalogue import Catalogue, Role, Stream
-from carla_sync.dataset.matching_options import Matching
-from carla_sync.dataset.projection import (
+from carla_sync.dataset.cameras.projection import (
     ProjectionOptions,
     Projector,
     camera_model_of,
     misnamed_notes,
 )
-from carla_sync.dataset.sweep_reader import SweepReader
-from carla_sync.dataset.sweeps import Deskewing
+from carla_sync.dataset.catalogue import Catalogue, Role, Stream
+from carla_sync.dataset.lidars.sweep_reader import SweepReader
+from carla_sync.dataset.lidars.sweeps import Deskewing
+from carla_sync.dataset.matching_options import Matching
+from carla_sync.dataset.sources.bag_frames import BagFrames
 from carla_sync.errors import BadInputError, CarlaSyncError, Note
 from carla_sync.inspection.report import Finding, error, info, warning
 from carla_sync.messages.kinds import Kind

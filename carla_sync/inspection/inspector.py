@@ -6,9 +6,9 @@ import numpy as np
 
 from carla_sync.alignment.drift import MountCheck, check_mounts
 from carla_sync.bags.bag import Bag
+from carla_sync.dataset.cameras.projection import ProjectionOptions
 from carla_sync.dataset.catalogue import SENSOR_KINDS, Catalogue, Role, Stream, find_stream
 from carla_sync.dataset.matching_options import Matching, threshold_ns
-from carla_sync.dataset.projection import ProjectionOptions
 from carla_sync.inspection.clocks import ClockComparison
 from carla_sync.inspection.cloud_statistics import CloudStatistics
 from carla_sync.inspection.conventions import convention_findings

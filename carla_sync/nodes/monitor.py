@@ -17,15 +17,15 @@ from carla_sync.alignment.camera_poses import Exposure
 from carla_sync.alignment.drift import ALIGNED, EVERY_NS, MISALIGNED, UNKNOWN, DriftWatch
 from carla_sync.alignment.score import Observation
 from carla_sync.alignment.verdict import TOO_FEW_EDGES, UNDETERMINED, has_edges
+from carla_sync.dataset.cameras.image_display import as_bgr
+from carla_sync.dataset.cameras.intrinsics import Intrinsics
+from carla_sync.dataset.cameras.projection import camera_model_of, load_image_for
 from carla_sync.dataset.catalogue import Role, Stream, find_stream, one_stream
-from carla_sync.dataset.extrinsics import read_extrinsics
-from carla_sync.dataset.frames import Capture
-from carla_sync.dataset.image_display import as_bgr
-from carla_sync.dataset.intrinsics import Intrinsics
-from carla_sync.dataset.links import PoseTrack
-from carla_sync.dataset.projection import camera_model_of, load_image_for
-from carla_sync.dataset.sweeps import Deskewing, load_sweep
-from carla_sync.dataset.transform_buffer import TransformBuffer
+from carla_sync.dataset.formats.extrinsics import read_extrinsics
+from carla_sync.dataset.lidars.sweeps import Deskewing, load_sweep
+from carla_sync.dataset.sources.frames import Capture
+from carla_sync.dataset.transforms.buffer import TransformBuffer
+from carla_sync.dataset.transforms.links import PoseTrack
 from carla_sync.errors import BadInputError, Option
 from carla_sync.geometry.transforms import Array, from_quaternion
 from carla_sync.messages import cdr, topics

@@ -14,9 +14,9 @@ from sensor_msgs.msg import CameraInfo, Image, PointCloud2
 from tf2_msgs.msg import TFMessage
 
 from carla_sync.dataset.catalogue import Stream
-from carla_sync.dataset.folder_frames import FolderFrames
-from carla_sync.dataset.frames import Capture
-from carla_sync.dataset.links import StaticTransform
+from carla_sync.dataset.sources.folder_frames import FolderFrames
+from carla_sync.dataset.sources.frames import Capture
+from carla_sync.dataset.transforms.links import StaticTransform
 from carla_sync.geometry.transforms import Array
 from carla_sync.messages import cdr, motion, topics
 from carla_sync.messages.clouds import encode_points

@@ -17,9 +17,9 @@ from vision_msgs.msg import Detection3DArray
 from visualization_msgs.msg import Marker, MarkerArray
 
 from carla_sync.alignment.drawing import draw_points
+from carla_sync.dataset.cameras.image_display import as_bgr
+from carla_sync.dataset.cameras.intrinsics import Intrinsics
 from carla_sync.dataset.catalogue import Role, Stream
-from carla_sync.dataset.image_display import as_bgr
-from carla_sync.dataset.intrinsics import Intrinsics
 from carla_sync.geometry.transforms import Array, from_quaternion, transform_points
 from carla_sync.messages import cdr, topics
 from carla_sync.nodes.base import BaseNode

@@ -5,17 +5,17 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from carla_sync.dataset.bag_frames import BagFrames
+from carla_sync.dataset.cameras.projection import mount_in_file
 from carla_sync.dataset.catalogue import Catalogue, Role, streams_named
-from carla_sync.dataset.extrinsics import (
+from carla_sync.dataset.formats.extrinsics import (
     Extrinsics,
     is_like_tf,
     time_offset_ns,
     transform_from_lidar,
 )
-from carla_sync.dataset.links import BODY_NAMES, stem
 from carla_sync.dataset.matching_options import Matching
-from carla_sync.dataset.projection import mount_in_file
+from carla_sync.dataset.sources.bag_frames import BagFrames
+from carla_sync.dataset.transforms.links import BODY_NAMES, stem
 from carla_sync.errors import BadInputError, CarlaSyncError, Note
 from carla_sync.files.config import read_document
 from carla_sync.geometry.transforms import Array, inverse

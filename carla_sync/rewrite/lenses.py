@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from carla_sync.dataset.cameras.intrinsics import Intrinsics, Size, is_for_a_rig, read_intrinsics
 from carla_sync.dataset.catalogue import Catalogue, Role, Stream, streams_named
-from carla_sync.dataset.intrinsics import Intrinsics, Size, is_for_a_rig, read_intrinsics
 from carla_sync.errors import BadInputError
 from carla_sync.files.config import read_document
 from carla_sync.messages import cdr

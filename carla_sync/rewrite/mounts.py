@@ -12,9 +12,16 @@ from typing import Any
 
 import numpy as np
 
-from carla_sync.dataset.bag_transforms import BagTransforms
 from carla_sync.dataset.catalogue import SENSOR_KINDS, Catalogue, Role
-from carla_sync.dataset.links import BODY_NAMES, Link, LinkTree, StaticTransform, agree, stem
+from carla_sync.dataset.transforms.bag_transforms import BagTransforms
+from carla_sync.dataset.transforms.links import (
+    BODY_NAMES,
+    Link,
+    LinkTree,
+    StaticTransform,
+    agree,
+    stem,
+)
 from carla_sync.errors import BadInputError
 from carla_sync.geometry.transforms import Array, inverse, quaternion_xyzw
 from carla_sync.messages import cdr, motion

@@ -7,8 +7,8 @@ import pytest
 
 from carla_sync.alignment.camera_frames import CameraFrames
 from carla_sync.alignment.drift import DriftWatch
-from carla_sync.dataset.projection import Projector
-from carla_sync.dataset.source import open_frames
+from carla_sync.dataset.cameras.projection import Projector
+from carla_sync.dataset.sources.opening import open_frames
 from support import faults
 from support.boards import calibrate
 from support.drives import overlay

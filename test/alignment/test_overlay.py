@@ -12,7 +12,7 @@ from scipy.spatial.transform import Rotation
 
 from carla_sync.calibration.results import ExtrinsicCalibration
 from carla_sync.calibration.uncertainty import Uncertainty
-from carla_sync.dataset.extrinsics import read_extrinsics
+from carla_sync.dataset.formats.extrinsics import read_extrinsics
 from support.drives import OPTICAL_FROM_BODY, extrinsics_file, overlay, pose
 from support.foreign_bags import MS, S, run
 from support.recordings import P, image, stamp

@@ -6,8 +6,8 @@ import pytest
 from carla_sync.alignment.camera_poses import Exposure
 from carla_sync.alignment.edge_features import Neighbour, find_viewpoint, gather_edge_features
 from carla_sync.alignment.score import Observation, Score
-from carla_sync.dataset.sweeps import Sweep
-from carla_sync.dataset.transform_buffer import TransformBuffer
+from carla_sync.dataset.lidars.sweeps import Sweep
+from carla_sync.dataset.transforms.buffer import TransformBuffer
 from carla_sync.geometry.camera_model import CameraModel
 from support import drives
 from support.drives import OPTICAL_FROM_BODY, pose

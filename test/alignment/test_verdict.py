@@ -4,9 +4,9 @@ import pytest
 
 from carla_sync.alignment.camera_frames import CameraFrames
 from carla_sync.alignment.verdict import judge
-from carla_sync.dataset.extrinsics import read_extrinsics
-from carla_sync.dataset.projection import ProjectionOptions, Projector
-from carla_sync.dataset.source import open_frames
+from carla_sync.dataset.cameras.projection import ProjectionOptions, Projector
+from carla_sync.dataset.formats.extrinsics import read_extrinsics
+from carla_sync.dataset.sources.opening import open_frames
 from support.data import public_data
 from support.drives import pose
 

@@ -13,9 +13,9 @@ import pytest
 from carla_sync.alignment.camera_frames import CameraFrames
 from carla_sync.calibration.scene import calibrate_scene
 from carla_sync.calibration.uncertainty import change_between
-from carla_sync.dataset.extrinsics import Extrinsics, read_extrinsics
-from carla_sync.dataset.projection import ProjectionOptions, Projector
-from carla_sync.dataset.source import open_frames
+from carla_sync.dataset.cameras.projection import ProjectionOptions, Projector
+from carla_sync.dataset.formats.extrinsics import Extrinsics, read_extrinsics
+from carla_sync.dataset.sources.opening import open_frames
 from carla_sync.errors import CarlaSyncError
 from support import faults
 from support.boards import errors, run, true_transform

@@ -12,7 +12,7 @@ from scipy.spatial.transform import Rotation
 
 from carla_sync.calibration.lidar_odometry import LidarTrajectory
 from carla_sync.calibration.rig.vehicle import calibrate_vehicle
-from carla_sync.dataset.sweeps import Sweep
+from carla_sync.dataset.lidars.sweeps import Sweep
 from carla_sync.errors import CarlaSyncError
 from support import drives, faults
 from support.boards import calibrate, run, true_transform

@@ -7,8 +7,8 @@ import yaml
 from carla_sync.alignment.camera_frames import CameraFrames
 from carla_sync.alignment.pairing import open_pairs
 from carla_sync.alignment.search import spin_period_s
-from carla_sync.dataset.extrinsics import Extrinsics
-from carla_sync.dataset.projection import ProjectionOptions, Projector
+from carla_sync.dataset.cameras.projection import ProjectionOptions, Projector
+from carla_sync.dataset.formats.extrinsics import Extrinsics
 from support import faults
 from support.boards import calibrate, errors, run, true_transform
 from support.drives import pose

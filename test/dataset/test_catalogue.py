@@ -15,7 +15,7 @@ from carla_sync.dataset.catalogue import (
     stream_of_message,
     stream_of_type,
 )
-from carla_sync.dataset.source import open_frames
+from carla_sync.dataset.sources.opening import open_frames
 from carla_sync.errors import BadInputError
 from carla_sync.messages import cdr
 from carla_sync.messages.kinds import Kind

@@ -6,7 +6,7 @@ from rosbags.highlevel import AnyReader
 from rosbags.rosbag2 import Writer
 
 from carla_sync.dataset.ground_truth import GroundTruth
-from carla_sync.dataset.source import open_frames
+from carla_sync.dataset.sources.opening import open_frames
 from support.foreign_bags import republished
 from support.recordings import triple
 

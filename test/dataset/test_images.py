@@ -3,7 +3,7 @@ from itertools import combinations
 import cv2
 import numpy as np
 
-from carla_sync.dataset.image_display import as_bgr
+from carla_sync.dataset.cameras.image_display import as_bgr
 
 
 def test_the_classes_of_a_label_picture_can_be_told_apart():

@@ -11,7 +11,7 @@ import pytest
 import yaml
 from pypcd4 import PointCloud
 
-from carla_sync.dataset.source import open_frames
+from carla_sync.dataset.sources.opening import open_frames
 from support import faults, recordings, rigs
 from support.foreign_bags import (
     CAMERA,

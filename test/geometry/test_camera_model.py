@@ -2,7 +2,7 @@ import cv2
 import numpy as np
 import pytest
 
-from carla_sync.dataset.image_display import as_bgr
+from carla_sync.dataset.cameras.image_display import as_bgr
 from carla_sync.geometry.camera_model import CameraModel, Rectifier
 
 K = np.array([[500.0, 0, 322], [0, 510, 236], [0, 0, 1]])

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from carla_sync.bags.bag import Bag
+from carla_sync.dataset.cameras.projection import ProjectionOptions
 from carla_sync.dataset.matching_options import Matching
-from carla_sync.dataset.projection import ProjectionOptions
 from carla_sync.errors import Option
 from carla_sync.inspection.inspector import Inspection
 from support.foreign_bags import (

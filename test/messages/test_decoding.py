@@ -9,7 +9,7 @@ from mcap.reader import make_reader
 from pypcd4 import PointCloud
 
 from carla_sync.bags.bag import Bag
-from carla_sync.dataset.file_formats import encode_points, load_points
+from carla_sync.dataset.formats.file_formats import encode_points, load_points
 from carla_sync.errors import Option
 from carla_sync.messages.cdr import DecodeError, Payload
 from carla_sync.messages.clouds import decode_cloud

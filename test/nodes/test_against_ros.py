@@ -5,7 +5,7 @@ import pytest
 from scipy.spatial.transform import Rotation
 
 from carla_sync.api import Matching, open_dataset
-from carla_sync.dataset.source import open_frames
+from carla_sync.dataset.sources.opening import open_frames
 from support import drives
 from support.foreign_bags import messages
 from support.recordings import moved

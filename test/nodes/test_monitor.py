@@ -2,8 +2,8 @@
 
 import pytest
 
-from carla_sync.dataset.projection import Projector
-from carla_sync.dataset.source import open_frames
+from carla_sync.dataset.cameras.projection import Projector
+from carla_sync.dataset.sources.opening import open_frames
 from support import faults
 from support.recordings import P, Recorded
 from support.rigs import sensor

@@ -8,7 +8,7 @@ import pytest
 import yaml
 from scipy.spatial.transform import Rotation
 
-from carla_sync.dataset.extrinsics import read_extrinsics
+from carla_sync.dataset.formats.extrinsics import read_extrinsics
 from support import drives
 from support.data import public_data
 from support.drives import padded, pose

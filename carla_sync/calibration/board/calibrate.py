@@ -24,15 +24,15 @@ from carla_sync.calibration.results import (
     undetermined_notes,
 )
 from carla_sync.calibration.views import BoardView, LeftOutFrames, choose_views
+from carla_sync.dataset.cameras.intrinsics import read_intrinsics
+from carla_sync.dataset.cameras.projection import camera_model_of, mount_in_file, needs_like_tf
 from carla_sync.dataset.catalogue import Role, Stream
-from carla_sync.dataset.extrinsics import read_extrinsics
-from carla_sync.dataset.frames import AlignedFrames
-from carla_sync.dataset.intrinsics import read_intrinsics
+from carla_sync.dataset.formats.extrinsics import read_extrinsics
+from carla_sync.dataset.lidars.sweeps import Deskewing, load_sweep
 from carla_sync.dataset.matching_options import Matching
-from carla_sync.dataset.projection import camera_model_of, mount_in_file, needs_like_tf
-from carla_sync.dataset.source import open_frames
-from carla_sync.dataset.sweeps import Deskewing, load_sweep
-from carla_sync.dataset.transform_buffer import TransformBuffer
+from carla_sync.dataset.sources.frames import AlignedFrames
+from carla_sync.dataset.sources.opening import open_frames
+from carla_sync.dataset.transforms.buffer import TransformBuffer
 from carla_sync.errors import BadInputError, Note, Option
 from carla_sync.geometry.transforms import Array, inverse, transform_points
 from carla_sync.results import Result

@@ -23,8 +23,8 @@ from carla_sync.calibration.results import (
     undetermined_notes,
 )
 from carla_sync.dataset.catalogue import Role
+from carla_sync.dataset.lidars.sweeps import Deskewing
 from carla_sync.dataset.matching_options import Matching
-from carla_sync.dataset.sweeps import Deskewing
 from carla_sync.errors import CarlaSyncError, Note, Option
 from carla_sync.geometry.transforms import Array
 from carla_sync.runtime import Progress

@@ -11,15 +11,15 @@ import numpy as np
 from carla_sync.bags.bag import Bag
 from carla_sync.calibration.imu.preintegration import ImuLog
 from carla_sync.calibration.lidar_odometry import LidarTrajectory, estimate_trajectory
-from carla_sync.dataset.bag_frames import BagFrames
 from carla_sync.dataset.catalogue import Catalogue, Role, Stream, one_stream
-from carla_sync.dataset.folder_frames import is_unpacked_folder
-from carla_sync.dataset.frames import AlignedFrames, Capture, Needs
+from carla_sync.dataset.lidars.sweeps import Deskewing, load_sweep, time_ns_of
 from carla_sync.dataset.matching import cancelling_offset_ns
 from carla_sync.dataset.matching_options import Matching
-from carla_sync.dataset.source import open_frames
-from carla_sync.dataset.sweeps import Deskewing, load_sweep, time_ns_of
-from carla_sync.dataset.transform_buffer import TransformBuffer
+from carla_sync.dataset.sources.bag_frames import BagFrames
+from carla_sync.dataset.sources.folder_frames import is_unpacked_folder
+from carla_sync.dataset.sources.frames import AlignedFrames, Capture, Needs
+from carla_sync.dataset.sources.opening import open_frames
+from carla_sync.dataset.transforms.buffer import TransformBuffer
 from carla_sync.errors import BadInputError, Note, Option
 from carla_sync.geometry.transforms import Array
 from carla_sync.messages import motion

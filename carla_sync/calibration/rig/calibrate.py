@@ -19,13 +19,13 @@ from carla_sync.calibration.results import ExtrinsicCalibration, recorded_transf
 from carla_sync.calibration.rig.vehicle import VehicleCalibration, calibrate_vehicle
 from carla_sync.calibration.scene import calibrate_scene
 from carla_sync.dataset.catalogue import Catalogue, Role, Stream, find_stream, one_stream
-from carla_sync.dataset.folder_frames import is_unpacked_folder
-from carla_sync.dataset.frames import AlignedFrames
-from carla_sync.dataset.links import BODY_NAMES, stem
+from carla_sync.dataset.lidars.sweep_reader import SweepReader
+from carla_sync.dataset.lidars.sweeps import Deskewing
 from carla_sync.dataset.matching_options import Matching
-from carla_sync.dataset.source import open_frames
-from carla_sync.dataset.sweep_reader import SweepReader
-from carla_sync.dataset.sweeps import Deskewing
+from carla_sync.dataset.sources.folder_frames import is_unpacked_folder
+from carla_sync.dataset.sources.frames import AlignedFrames
+from carla_sync.dataset.sources.opening import open_frames
+from carla_sync.dataset.transforms.links import BODY_NAMES, stem
 from carla_sync.errors import BadInputError, CarlaSyncError, Note
 from carla_sync.files.text import file_names
 from carla_sync.geometry.transforms import Array

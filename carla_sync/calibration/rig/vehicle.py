@@ -21,7 +21,7 @@ from carla_sync.calibration.results import (
     undetermined_notes,
 )
 from carla_sync.calibration.uncertainty import Uncertainty, change_between, jackknife_covariance
-from carla_sync.dataset.sweeps import Sweep
+from carla_sync.dataset.lidars.sweeps import Sweep
 from carla_sync.errors import CarlaSyncError, Note
 from carla_sync.geometry.transforms import Array, inverse, rigid, transform_points
 

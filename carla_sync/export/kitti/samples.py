@@ -7,11 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
-from carla_sync.dataset.frames import AlignedFrame
-from carla_sync.dataset.png import encode_png
-from carla_sync.dataset.projection import ProjectionOptions, Projector
+from carla_sync.dataset.cameras.projection import ProjectionOptions, Projector
+from carla_sync.dataset.formats.png import encode_png
+from carla_sync.dataset.lidars.sweeps import time_ns_of
 from carla_sync.dataset.scales import ImageScale
-from carla_sync.dataset.sweeps import time_ns_of
+from carla_sync.dataset.sources.frames import AlignedFrame
 from carla_sync.errors import BadInputError, Option
 from carla_sync.export.exporter import BagExport, ExportSummary, exported_cameras
 from carla_sync.export.kitti.labels import Labeller

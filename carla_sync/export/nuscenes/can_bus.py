@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from carla_sync.dataset.transform_buffer import TransformBuffer
+from carla_sync.dataset.transforms.buffer import TransformBuffer
 from carla_sync.export.nuscenes.tables import placement
 from carla_sync.files.output import write_new
 from carla_sync.geometry.trajectories import NoPose

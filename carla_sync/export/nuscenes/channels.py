@@ -8,13 +8,13 @@ from functools import lru_cache, partial
 
 import numpy as np
 
+from carla_sync.dataset.cameras.projection import ProjectionOptions, Projector, load_image_for
 from carla_sync.dataset.catalogue import RING_FIELDS, Role, Stream, range_rate_field, rcs_field
-from carla_sync.dataset.file_formats import encode_points, jpeg
-from carla_sync.dataset.frames import Capture
-from carla_sync.dataset.projection import ProjectionOptions, Projector, load_image_for
+from carla_sync.dataset.formats.file_formats import encode_points, jpeg
+from carla_sync.dataset.lidars.sweep_reader import SweepReader
+from carla_sync.dataset.lidars.sweeps import Deskewing, Sweep, time_ns_of
 from carla_sync.dataset.scales import ImageScale
-from carla_sync.dataset.sweep_reader import SweepReader
-from carla_sync.dataset.sweeps import Deskewing, Sweep, time_ns_of
+from carla_sync.dataset.sources.frames import Capture
 from carla_sync.errors import BadInputError, Note, Option
 from carla_sync.export.exporter import BagExport, exported_cameras
 from carla_sync.files.text import file_names

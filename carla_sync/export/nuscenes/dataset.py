@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
+from carla_sync.dataset.cameras.projection import ProjectionOptions
+from carla_sync.dataset.formats.png import encode_png
 from carla_sync.dataset.matching_options import Matching
-from carla_sync.dataset.png import encode_png
-from carla_sync.dataset.projection import ProjectionOptions
 from carla_sync.errors import BadInputError, Note, Option
 from carla_sync.export.exporter import BagExport, ExportSummary
 from carla_sync.export.nuscenes.annotations import add_vocabulary

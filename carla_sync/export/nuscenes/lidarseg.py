@@ -8,7 +8,7 @@ import numpy as np
 from scipy.spatial import KDTree
 
 from carla_sync.dataset.ground_truth import Boxes
-from carla_sync.dataset.sweeps import Sweep
+from carla_sync.dataset.lidars.sweeps import Sweep
 from carla_sync.export.nuscenes.annotations import CATEGORIES, CATEGORY_BY_CLASS
 from carla_sync.export.nuscenes.channels import SampleData
 from carla_sync.export.nuscenes.tables import JsonTable

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from carla_sync.dataset.cameras.projection import ProjectionOptions, why_no_poses
 from carla_sync.dataset.ground_truth import Boxes
-from carla_sync.dataset.projection import ProjectionOptions, why_no_poses
 from carla_sync.errors import BadInputError, Note, Option
 from carla_sync.export.exporter import BagExport
 from carla_sync.export.nuscenes.annotations import Annotator, count_points

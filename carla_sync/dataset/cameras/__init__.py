@@ -1,0 +1,1 @@
+"""Camera intrinsics, rectification, and the projection of points into images."""

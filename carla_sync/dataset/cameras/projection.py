@@ -1,0 +1,329 @@
+"""A frame's cloud in its images, through the vehicle's motion between sweep and exposure."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from carla_sync.dataset.cameras.intrinsics import Intrinsics
+from carla_sync.dataset.cameras.rectification import says_rectified
+from carla_sync.dataset.catalogue import Role, Stream, find_stream
+from carla_sync.dataset.formats.extrinsics import Extrinsics, GivenMounts
+from carla_sync.dataset.lidars.sweep_reader import SweepReader
+from carla_sync.dataset.lidars.sweeps import Deskewing, Sweep, time_ns_of
+from carla_sync.dataset.sources.frames import AlignedFrame, AlignedFrames, Capture
+from carla_sync.dataset.transforms.buffer import TransformBuffer
+from carla_sync.dataset.transforms.links import BODY_NAMES, stem
+from carla_sync.errors import BadInputError, Note, Option
+from carla_sync.geometry.camera_model import BODY_FROM_OPTICAL, CameraModel, InView
+from carla_sync.geometry.trajectories import NoPose
+from carla_sync.geometry.transforms import Array, inverse, rigid, transform_points
+from carla_sync.messages.kinds import Kind
+
+# How many frames are looked at to see where the points land.
+_PROBES = 5
+
+
+@dataclass(frozen=True)
+class ProjectionOptions:
+    """How clouds are put into images. A camera goes by its name, its topic or its id."""
+
+    # By default, every image stream that has intrinsics.
+    cameras: Sequence[str] = ()
+    # In place of the recorded mounts of the cameras that they name.
+    extrinsics: Sequence[Extrinsics] = ()
+    # By default, it is judged from the image and its calibration, and else by the topic's name.
+    rectified: bool | None = None
+    deskewing: Deskewing = Deskewing()  # noqa: RUF009
+
+
+class View(NamedTuple):
+    """One camera in one frame."""
+
+    lens: CameraModel
+    # From the LiDAR at the sweep's time to the camera at the exposure's.
+    camera_from_lidar: Array
+    # Why the motion between the two is not in that transform, or empty if it is.
+    uncompensated: str
+
+    def project(self, sweep: Sweep) -> InView:
+        """Its `indices` count in the flattened cloud as recorded."""
+        seen = self.lens.in_view(transform_points(self.camera_from_lidar, sweep.xyz))
+        return seen._replace(indices=sweep.indices[seen.indices])
+
+    def through_motion(
+        self, tree: TransformBuffer, lidar_frame: str, sweep_ns: int, exposure_ns: int
+    ) -> "View":
+        """From a view that holds only the mount."""
+        if tree.track and sweep_ns == exposure_ns:
+            return self
+        try:
+            at_sweep, at_exposure = tree.world_from(lidar_frame, [sweep_ns, exposure_ns])
+        except NoPose as error:
+            return self._replace(uncompensated=str(error))
+        return View(self.lens, self.camera_from_lidar @ inverse(at_exposure) @ at_sweep, "")
+
+
+def camera_model_of(stream: Stream, rectified: bool | None = None) -> tuple[CameraModel, Array]:
+    """Also gives the camera from its optical frame. As in ROS's image_geometry, that frame is the
+    rectified one: P moves the camera along the baseline, and R turns it back for a raw image."""
+    name, info = str(stream), stream.intrinsics
+    if info is None:
+        cause = f", as {stream.doubt}" if stream.doubt else ""
+        raise BadInputError(
+            f"{name} has no intrinsics{cause}; record its camera_info, or unpack the bag and add "
+            f"calibration/{stream.name}.yaml."
+        )
+    rectified = stream.is_rectified if rectified is None else rectified
+    try:
+        lens = info.lens(rectified=rectified)
+        if not rectified and not stream.frame_id:  # a transform can then only be to the lens itself
+            return lens, np.eye(4)
+        turn = np.eye(3) if rectified else info.r.T
+        return lens, rigid(turn, turn @ (info.baseline_m - (stream.baseline_in_frame_m or 0)))
+    except ValueError as error:
+        raise BadInputError(f"Cannot project into {name}: {error}; calibrate it again.") from None
+
+
+def mount_in_file(file: Extrinsics, stream: Stream, rectified: bool | None = None) -> Array:
+    """The image's frame from the LiDAR, as tf would have it."""
+    if file.is_like_tf or not stream.intrinsics:
+        return file.camera_from_lidar
+    frameless = replace(stream, frame_id="", baseline_in_frame_m=None)
+    from_frame, from_file = (camera_model_of(one, rectified)[1] for one in (stream, frameless))
+    return np.linalg.solve(from_frame, from_file @ file.camera_from_lidar)
+
+
+def needs_like_tf(stream: Stream, rectified: bool | None = None) -> bool:
+    """Whether a file that leads to this image's frame has to say so."""
+    return not np.allclose(mount_in_file(Extrinsics(np.eye(4)), stream, rectified), np.eye(4))
+
+
+def misnamed_notes(stream: Stream) -> list[Note]:
+    """Where the data overrules a topic's name."""
+    is_moot = stream.is_simulated or not stream.intrinsics or stream.intrinsics.has_one_lens
+    if is_moot or stream.is_rectified == says_rectified(str(stream)):
+        return []
+    verdict = "rectified, so P is used" if stream.is_rectified else "raw, so K and D are used"
+    sentence = f"Despite its name, the images and calibration of {stream} show it to be {verdict}."
+    return [Note("rectification", sentence, (Option("rectified"),))]
+
+
+def load_image_for(capture: Capture, lens: CameraModel) -> Array:
+    image = capture.load()
+    if image.shape[1::-1] != (lens.width, lens.height):
+        raise BadInputError(
+            f"{capture.file or capture.stream.topic} is {' x '.join(map(str, image.shape[1::-1]))}"
+            f", but its intrinsics are for {lens.width} x {lens.height}; calibrate at this size."
+        )
+    return image
+
+
+def lidar_of(frames: AlignedFrames) -> Stream:
+    """The reference, or where a camera sets the frames, the one LiDAR that they all have."""
+    if (reference := frames.streams[frames.reference]).kind is Kind.CLOUD:
+        return reference
+    clouds = [s for s in frames.streams.values() if s.kind is Kind.CLOUD and not s.optional]
+    clouds = [s for s in clouds if s.role is Role.LIDAR] or clouds
+    if len(clouds) != 1:
+        has = " and ".join(s.name for s in clouds) or "no point cloud"
+        raise BadInputError(
+            f"The frames follow {reference} and have {has}; match the "
+            f"bag to a LiDAR, or give a folder one stream of clouds.{frames.unread}",
+            Option("reference"),
+        )
+    return clouds[0]
+
+
+class Projector:
+    """Loads poses and calibration once."""
+
+    def __init__(
+        self,
+        frames: AlignedFrames,
+        options: ProjectionOptions | None = None,
+        *,
+        has_lidar: bool = True,
+    ) -> None:
+        """Without a LiDAR, the vehicle's frame stands in for one."""
+        self._options = options = options or ProjectionOptions()
+        self._frames = frames
+        if has_lidar:
+            lidar = lidar_of(frames)
+        else:
+            ego = frames.transform_buffer(frames.streams[frames.reference].frame_id).ego
+            lidar = Stream("the vehicle", Kind.CLOUD, frame_id=ego)
+        self._has_lidar, self.sweeps = has_lidar, SweepReader(frames, lidar, options.deskewing)
+        # With the frame that its sweeps are in.
+        self.lidar, self.tree = replace(lidar, frame_id=self.sweeps.frame_id), self.sweeps.tree
+        self.notes = [_motion_note(self.tree), *self.sweeps.notes]
+        # By image stream that is not among `cameras`, why not.
+        self.left_out: dict[str, str] = {}
+        self.cameras = self._choose(frames.streams)
+        self._models: dict[tuple[str, Intrinsics | None], tuple[CameraModel, Array]] = {}
+        # The cameras whose frame has x forward, not z.
+        self._turned: set[str] = set()
+        for name, stream in self.cameras.items():
+            self.lens(name)
+            if options.rectified is None:
+                self.notes += misnamed_notes(stream)
+        first_ns = time_ns_of(frames[0].captures[frames.reference]) or 0
+        given = GivenMounts(frames.streams, self.cameras, self.lidar, self.tree, first_ns)
+        for extrinsics in options.extrinsics:
+            self.notes += given.add(extrinsics)
+        self._given = {
+            name: mount_in_file(file, self.cameras[name], options.rectified)
+            for name, file in given.files.items()
+        }
+        for name, stream in list(self.cameras.items()):
+            if name not in self._given and not self._is_mounted(stream):
+                self._lacks_mount(name)
+        for name in (name for name in self.cameras if name not in self._given):
+            self._turn_if_not_optical(name)
+        for name, cause in self.left_out.items():
+            self.notes.append(Note("camera-left-out", f"{name} is left out: {cause}."))
+
+    def lens(self, camera: str, capture: Capture | None = None) -> CameraModel:
+        """Of that image, or else of the first. It is one object for as long as it is the same."""
+        return self._model(capture.stream if capture else self.cameras[camera])[0]
+
+    def sweep(self, frame: AlignedFrame) -> Sweep:
+        return self.sweeps.load(frame.captures[self.lidar.name])
+
+    def image(self, frame: AlignedFrame, camera: str) -> Array:
+        capture = frame.captures[camera]
+        return load_image_for(capture, self.lens(camera, capture))
+
+    def mount(self, camera: str, time_ns: int, capture: Capture | None = None) -> Array:
+        """Camera from LiDAR at one time. Raises NoPose only for a camera on a moving joint."""
+        stream = capture.stream if capture else self.cameras[camera]
+        optical_from_lidar = self._given.get(camera)
+        if optical_from_lidar is None:
+            if not self._is_mounted(stream):
+                raise NoPose(f"no transform links its frame {stream.frame_id} to the LiDAR")
+            optical_from_lidar = self.tree.mount(stream.frame_id, self.lidar.frame_id, time_ns)
+            if camera in self._turned:
+                optical_from_lidar = inverse(BODY_FROM_OPTICAL) @ optical_from_lidar
+        return self._model(stream)[1] @ optical_from_lidar
+
+    def require_points_in_view(self, cameras: Sequence[str]) -> None:
+        """Refuses calibration by which no point lands in any of these cameras' images."""
+        counts = [self._points_in_view(camera) for camera in cameras]
+        if 0 in counts and not any(counts):
+            frames = ", ".join(self.cameras[name].frame_id or name for name in cameras)
+            raise BadInputError(
+                f"No point of {self.lidar} lands in an image of {', '.join(cameras)}; check that "
+                f"{frames} is an optical frame, with z forward, and that its transform runs the "
+                "right way, or choose a camera that sees what the LiDAR does.",
+                Option("extrinsics"),
+                Option("cameras"),
+            )
+
+    def view(self, frame: AlignedFrame, camera: str) -> View:
+        """Raises NoPose as `mount` does."""
+        image = frame.captures[camera]
+        sweep_ns, exposure_ns = map(time_ns_of, (frame.captures.get(self.lidar.name, image), image))
+        mounted = View(self.lens(camera, image), self.mount(camera, exposure_ns or 0, image), "")
+        if sweep_ns is None or exposure_ns is None:
+            return mounted._replace(uncompensated="the source has no stamps")
+        return mounted.through_motion(self.tree, self.lidar.frame_id, sweep_ns, exposure_ns)
+
+    def _model(self, stream: Stream) -> tuple[CameraModel, Array]:
+        if (key := (stream.name, stream.intrinsics)) not in self._models:
+            self._models[key] = camera_model_of(stream, self._options.rectified)
+        return self._models[key]
+
+    def _probes(self, camera: str) -> Iterator[tuple[AlignedFrame, View]]:
+        """A few frames, spread over the source, in which a camera has a place."""
+        for index in np.unique(np.linspace(0, len(self._frames) - 1, _PROBES).astype(int)):
+            if camera in (frame := self._frames[index]).captures:
+                with suppress(NoPose):
+                    yield frame, self.view(frame, camera)
+
+    def _points_in_view(self, camera: str) -> int | None:
+        """In the first probe that has any. None if no probe has a point at all."""
+        count = None
+        for frame, view in self._probes(camera) if self._has_lidar else ():
+            with suppress(BadInputError):  # counted when the frame's turn comes
+                if len((sweep := self.sweep(frame)).xyz):
+                    count = len(view.project(sweep).indices)
+            if count:
+                break
+        return count
+
+    def _turn_if_not_optical(self, camera: str) -> None:
+        """A frame whose z points up is x forward, unless the camera really sees a ceiling."""
+        frame, view = next(self._probes(camera), (None, None))
+        if not frame or not view:
+            return
+        try:
+            time_ns = time_ns_of(frame.captures[camera]) or 0
+            up = self.tree.mount(self.lidar.frame_id, self.tree.ego, time_ns)[:3, 2]
+        except NoPose:
+            return
+        _, y_up, z_up = view.camera_from_lidar[:3, :3] @ up
+        if z_up < max(0.3, 2 * abs(y_up)):
+            return
+        as_given = self._points_in_view(camera) or 0
+        self._turned.add(camera)
+        stream = self.cameras[camera]
+        if self._has_lidar and (self._points_in_view(camera) or 0) <= 10 * as_given:
+            self._turned.remove(camera)
+        elif stem(stream.frame_id) in BODY_NAMES:
+            raise BadInputError(
+                f"{stream} names the vehicle's frame {stream.frame_id}, not its own optical frame; "
+                "correct the driver, or give an extrinsics file.",
+                Option("extrinsics"),
+            )
+        else:
+            sentence = (
+                f"{stream} names {stream.frame_id}, which has x forward and z up, so it is turned "
+                "to the optical frame that REP 103 asks for, with z forward."
+            )
+            self.notes.append(Note("not-optical", sentence))
+
+    def _choose(self, streams: Mapping[str, Stream]) -> dict[str, Stream]:
+        if wanted := self._options.cameras:
+            return {
+                s.name: s for s in (find_stream(streams.values(), w, Kind.IMAGE) for w in wanted)
+            }
+        images = {name: s for name, s in streams.items() if s.kind is Kind.IMAGE}
+        if not images:
+            raise BadInputError(
+                f"There is no image to go with {self.lidar}; use a source with a camera."
+                f"{self._frames.unread}"
+            )
+        calibrated = {name: stream for name, stream in images.items() if stream.intrinsics}
+        self.left_out |= {name: "no intrinsics" for name in images if name not in calibrated}
+        return calibrated or images
+
+    def _is_mounted(self, camera: Stream) -> bool:
+        """A camera cannot share the LiDAR's frame, whatever its driver says."""
+        frames = camera.frame_id, self.lidar.frame_id
+        return frames[0] != frames[1] and self.tree.connects(*frames)
+
+    def _lacks_mount(self, name: str) -> None:
+        stream = self.cameras.pop(name)
+        cause = f"no transform links it to {self.lidar.frame_id or self.lidar.name}"
+        if self._options.cameras or not self.cameras:
+            raise BadInputError(
+                f"Cannot project into {stream}, as {cause}; record /tf_static, or "
+                "give an extrinsics file.",
+                Option("extrinsics"),
+            )
+        self.left_out[name] = cause
+
+
+def _motion_note(tree: TransformBuffer) -> Note:
+    if track := tree.track:
+        child = track.child or "the LiDAR"
+        return Note("motion", f"Motion is that of {child} in {track.parent}, from {track.topic}.")
+    return Note("no-motion", f"Motion was not compensated: {why_no_poses(tree)}.")
+
+
+def why_no_poses(tree: TransformBuffer) -> str:
+    for odometry in tree.unconnected_odometry:
+        return f"no transform links the LiDAR to {odometry.child!r}, which {odometry.topic} follows"
+    return "the source has no poses on /tf or an odometry topic"

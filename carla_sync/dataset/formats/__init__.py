@@ -1,0 +1,1 @@
+"""PCD and PNG files, and other tools' calibration files."""

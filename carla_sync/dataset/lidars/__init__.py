@@ -1,0 +1,1 @@
+"""LiDAR sweeps, de-skewing and odometry."""

@@ -1,0 +1,1 @@
+"""A bag or a folder, behind one interface."""

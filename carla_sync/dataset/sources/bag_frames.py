@@ -1,0 +1,258 @@
+"""Aligned frames, matched from a bag."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+from itertools import islice
+
+import numpy as np
+
+from carla_sync.bags.bag import Bag
+from carla_sync.dataset.catalogue import SENSOR_KINDS, Catalogue, Role, Stream, one_stream
+from carla_sync.dataset.formats.file_formats import CALIBRATION
+from carla_sync.dataset.matching import INCOMPLETE_FRAME, UNDECODABLE, Matches, Timeline
+from carla_sync.dataset.matching_options import Matching, select, threshold_ns
+from carla_sync.dataset.sources.frames import AlignedFrame, AlignedFrames, Capture, Needs
+from carla_sync.dataset.transforms.bag_transforms import BagTransforms
+from carla_sync.dataset.transforms.links import PoseTrack, StaticTransform
+from carla_sync.errors import BadInputError, Note, Option
+from carla_sync.geometry.transforms import Array
+from carla_sync.messages import motion
+from carla_sync.messages.cdr import DecodeError, Payload
+from carla_sync.messages.clouds import Cloud, decode_cloud
+from carla_sync.messages.images import DecodedImage, decode_image
+from carla_sync.messages.kinds import Kind
+from carla_sync.messages.point_times import (
+    NO_POINT_TIMES,
+    SHARE_OF_SWEEP,
+    UnusablePointTimes,
+    point_times,
+)
+from carla_sync.results import Account
+from carla_sync.sync.synchroniser import NO_MATCH
+
+
+class BagFrames(AlignedFrames):
+    def __init__(
+        self, bag: Bag | Catalogue, matching: Matching, needs: Needs | None = None
+    ) -> None:
+        """Give the bag's catalogue to match it more than once without examining it again."""
+        super().__init__(matching.frame_choice)
+        self.catalogue = bag if isinstance(bag, Catalogue) else Catalogue(bag)
+        self.bag = bag = self.catalogue.bag
+        self.ego_box = self.catalogue.sidecar.ego_box if self.catalogue.sidecar else None
+        known = self.catalogue.streams.values()
+        try:
+            needed = {role: one_stream(known, role, name) for role, name in (needs or {}).items()}
+        except BadInputError as error:
+            raise BadInputError(error.sentence + self.unread, *error.options) from None
+        if needed:
+            first = needed.get(Role.LIDAR) or next(iter(needed.values()))
+            topics = [*(stream.topic for stream in needed.values()), *matching.topics]
+            matching = replace(matching, reference=matching.reference or first.topic, topics=topics)
+        self.notes, self._in_g = [], set[str]()
+        self.timelines: dict[str, Timeline] = {}
+        choices = select(self.catalogue, matching)
+        self.transforms = BagTransforms(bag, choices[0].stream.topic)
+        self._is_cut = matching.window is not None
+        for choice in choices:
+            first_ns = int(bag.topics[choice.stream.topic].timing.stamps_ns[0])
+            stream = self._with_baseline(choice.stream, first_ns)
+            choice = choice._replace(stream=stream)
+            self._examine(stream, on_receive_time=choice.on_receive_time)
+            shift_ns = self._sweep_shift_ns(stream, matching.sweep_instant)
+            self.timelines[stream.name] = Timeline(choice, bag.topics[stream.topic], shift_ns)
+        self.streams = {name: line.stream for name, line in self.timelines.items()}
+        self.reference = next(iter(self.streams))
+        self.chosen = {role: self.streams[stream.name] for role, stream in needed.items()}
+        self.threshold_ns = threshold_ns(self.catalogue, matching)
+        matches = Matches(list(self.timelines.values()), matching, self.threshold_ns)
+        # By stream, the number of its message in each frame, or NO_MATCH.
+        self.matched = matches.messages
+        self.warnings = [*(Note("damaged", f"{loss}.") for loss in bag.losses), *matches.warnings]
+        self.warnings += self.catalogue.unread.values()
+
+    def __len__(self) -> int:
+        return len(self.matched[self.reference])
+
+    def __getitem__(self, index: int) -> AlignedFrame:
+        index = range(len(self))[index]
+        captures = {name: self.capture(name, n) for name, n in self.messages(index).items()}
+        return AlignedFrame(f"{index:06d}", captures)
+
+    @cached_property
+    def static_transforms(self) -> Sequence[StaticTransform]:
+        return self.transforms.static()
+
+    def _read_poses(self) -> Sequence[PoseTrack]:
+        topics = (self.bag.topics[stream.topic] for stream in self._sensors)
+        frame_ids = [frame_id for topic in topics for frame_id in topic.frame_ids]
+        frame_ids += [stream.frame_id for stream in self._sensors]
+        chosen = filter(None, self._choice)
+        return self.transforms.tracks([*frame_ids, *chosen], self.static_transforms)
+
+    @property
+    def _sensors(self) -> Sequence[Stream]:
+        return self.catalogue.of_kind(*SENSOR_KINDS)
+
+    @property
+    def unread(self) -> str:
+        return self.catalogue.unread_sentences
+
+    def close(self) -> None:
+        self.bag.close()
+
+    def messages(self, index: int) -> dict[str, int]:
+        """By stream, the number of its message in a frame."""
+        return {n: int(at[index]) for n, at in self.matched.items() if at[index] != NO_MATCH}
+
+    def account(self, index: int, used: Collection[str], undecodable: Collection[str]) -> None:
+        """Records, by stream, what became of a frame's messages."""
+        for name, number in self.messages(index).items():
+            ledger = self.timelines[name].ledger
+            if name in used:
+                ledger.keep([number])
+            else:
+                ledger.leave_out([number], UNDECODABLE if name in undecodable else INCOMPLETE_FRAME)
+
+    def accounts(self) -> dict[str, Account]:
+        """By topic."""
+        return {line.stream.topic: line.ledger.account() for line in self.timelines.values()}
+
+    def not_selected(self) -> dict[str, int]:
+        """The count of messages on each other topic."""
+        selected = {stream.topic for stream in self.streams.values()}
+        return {
+            name: len(t) + t.unread for name, t in self.bag.topics.items() if name not in selected
+        }
+
+    def capture(self, stream: str, number: int) -> Capture:
+        """Any message of a stream, whether or not it is in a frame."""
+        stamp_ns = int(self.timelines[stream].stamps_ns[number])
+        own = self._stream_at(stream, number)
+        return Capture(own, stamp_ns, None, partial(self._load, stream, number))
+
+    def captures(self, stream: str) -> Sequence[Capture]:
+        numbers, matched = range(len(self.timelines[stream].stamps_ns)), self.matched[stream]
+        if self._is_cut:
+            numbers = numbers[
+                matched[matched != NO_MATCH].min(initial=len(numbers)) : matched.max() + 1
+            ]
+        return [self.capture(stream, number) for number in numbers]
+
+    def read(self, stream: str, number: int) -> Payload | DecodeError:
+        """What `decode` takes. Video can be decoded only in turn, so that is done here."""
+        try:
+            return self.catalogue.read(self.streams[stream].topic, number)
+        except DecodeError as error:
+            return error
+
+    def calibration_files(self) -> dict[str, str]:
+        """By path in an unpacked folder, intrinsics that fit its images: a file for each camera,
+        and one named after each frame from which they are different."""
+        files = {}
+        for name in (name for name, stream in self.streams.items() if stream.intrinsics):
+            last = None
+            for index, stream in self._streams_in_frames(name):
+                if (info := stream.intrinsics) and info is not last:
+                    path = f"{name}/{index:06d}" if last else name
+                    fitting = info.of_rectified() if stream.is_rectified else info
+                    files[f"{CALIBRATION}/{path}.yaml"], last = fitting.as_yaml(name), info
+        return files
+
+    def other_frame_ids(self, stream: str) -> dict[str, str]:
+        """By frame's name, the `frame_id` of each message that has another than the first."""
+        return {
+            f"{index:06d}": own.frame_id
+            for index, own in self._streams_in_frames(stream)
+            if own.frame_id != self.streams[stream].frame_id
+        }
+
+    def _streams_in_frames(self, stream: str) -> Iterator[tuple[int, Stream]]:
+        for index, number in enumerate(self.matched[stream].tolist()):
+            if number != NO_MATCH:
+                yield index, self._stream_at(stream, number)
+
+    def _stream_at(self, name: str, number: int) -> Stream:
+        stream = self.streams[name]
+        topic, history = self.bag.topics[stream.topic], self.catalogue.cameras.get(stream.topic)
+        if len(topic.frame_ids) > 1 and topic.frame_numbers is not None:
+            frame_id = topic.frame_ids[topic.frame_numbers[number]]
+            stream = replace(stream, frame_id=frame_id or stream.frame_id)
+        if history and history.at(number) is not stream.intrinsics:
+            stream = replace(stream, intrinsics=history.at(number))
+        return stream
+
+    def decode(
+        self, stream: str, payload: Payload | DecodeError
+    ) -> DecodedImage | Cloud | dict[str, float]:
+        """Raises DecodeError. Unlike reading the bag, this is safe on any thread."""
+        if isinstance(payload, DecodeError):
+            raise payload
+        choice = self.timelines[stream].choice
+        if choice.stream.kind is Kind.IMAGE:
+            return decode_image(payload, choice.encoding)
+        if choice.stream.kind is Kind.CLOUD:
+            return decode_cloud(payload)
+        values = motion.decode_sample(payload)
+        if stream in self._in_g:
+            values |= {name: values[name] * motion.GRAVITY_M_S2 for name in motion.ACCELERATION}
+        return values
+
+    def _load(self, stream: str, number: int) -> Array:
+        topic = self.streams[stream].topic
+        try:
+            decoded = self.decode(stream, self.read(stream, number))
+            if isinstance(decoded, DecodedImage):
+                return decoded.pixels()
+        except DecodeError as error:
+            raise BadInputError(
+                f"Cannot decode message {number} of {topic}: {error}.", *error.options
+            ) from None
+        if isinstance(decoded, Cloud):
+            return decoded.points
+        return np.array(tuple(decoded.values()), [(name, float) for name in decoded])
+
+    def _probes(self, stream: Stream, count: int) -> Iterator[Payload]:
+        """Near the start, which a split bag has in one file."""
+        return islice(self.bag.messages(stream.topic), count)
+
+    def _examine(self, stream: Stream, *, on_receive_time: bool) -> None:
+        if stream.kind is Kind.IMAGE and stream.intrinsics is None:
+            cause = stream.doubt or "no calibrated camera_info"
+            self._note("no-intrinsics", stream, f"{cause}, so no intrinsics")
+        is_imu = stream.role is Role.IMU
+        if is_imu and motion.reports_in_g(self._probes(stream, motion.MESSAGES_FOR_UNIT)):
+            self._in_g.add(stream.name)
+            self._note("imu-unit", stream, "accelerations are in g, and are converted to m/s²")
+        if on_receive_time:
+            self._note("receive-time", stream, "its times are receive times, not capture times")
+
+    def _note(self, code: str, stream: Stream, clause: str) -> None:
+        self.notes.append(Note(code, f"{stream}: {clause}."))
+
+    def _sweep_shift_ns(self, stream: Stream, instant: str | None) -> int:
+        """From a LiDAR's stamps to that instant of its sweeps."""
+        if stream.role is not Role.LIDAR:
+            return 0
+        stamps_ns = self.bag.topics[stream.topic].timing.stamps_ns
+        found, verdict = [], NO_POINT_TIMES
+        for payload, stamp_ns in zip(self._probes(stream, 5), stamps_ns, strict=False):
+            try:
+                if times := point_times(decode_cloud(payload).points, int(stamp_ns)):
+                    found.append((times.first_s, times.last_s))
+                    verdict = times.describe()
+            except UnusablePointTimes as error:
+                verdict = f"its point times are unusable, as {error}"
+            except DecodeError:
+                continue
+        if instant and not found:
+            raise BadInputError(
+                f"{stream}: {verdict}; match on its stamps instead.", Option("sweep_instant")
+            )
+        if found or not self.catalogue.is_simulated:
+            self._note("point-times", stream, verdict)
+        if not instant:
+            return 0
+        first_s, last_s = np.median(found, axis=0)
+        return round((first_s + (last_s - first_s) * SHARE_OF_SWEEP[instant]) * 1e6) * 1000

@@ -1,0 +1,85 @@
+"""summary.json: what an unpacked folder holds, and where every other message went."""
+
+import json
+from pathlib import Path
+from typing import Literal
+
+from pydantic import ValidationError
+
+from carla_sync import __version__
+from carla_sync.dataset.catalogue import Role
+from carla_sync.dataset.transforms.links import StaticTransform
+from carla_sync.errors import BadInputError
+from carla_sync.messages.kinds import Kind
+from carla_sync.results import Account, Result
+from carla_sync.sync.statistics import Gaps
+
+FILE_NAME = "summary.json"
+FORMAT_VERSION = 1
+
+
+class StreamSummary(Account):
+    kind: Kind
+    # Where it is absent, the files tell.
+    role: Role | None = None
+    topic: str
+    type: str
+    frame_id: str
+    encoding: str
+    optional: bool
+    time_source: Literal["header", "receive"]
+    offset_ns: int
+    sweep_shift_ns: int
+    gaps: Gaps
+    looks_rectified: bool | None = None
+    baseline_in_frame_m: tuple[float, ...] | None = None
+    # By frame, where a message has another than `frame_id`.
+    other_frame_ids: dict[str, str] = {}
+
+
+class StoredPoses(Result):
+    parent: str
+    child: str
+    topic: str
+    stamps_ns: list[int]
+    xyz_xyzw: list[tuple[float, float, float, float, float, float, float]]
+
+
+class FolderSummary(Result):
+    format_version: int = FORMAT_VERSION
+    unpacker_version: str = __version__
+    bag: str
+    reference: str
+    threshold_ms: float
+    frames: int
+    streams: dict[str, StreamSummary]
+    not_selected: dict[str, int]
+    warnings: list[str]
+    notes: list[str]
+    # Class names by id, for a simulated recording.
+    labels: dict[int, str] | None
+    static_transforms: list[StaticTransform]
+    poses: list[StoredPoses]
+
+    def json_text(self) -> str:
+        """The poses go on one line, so that the rest stays easy to read."""
+        document = self.document()
+        poses = json.dumps(document.pop("poses"))
+        return f'{json.dumps(document, indent=2)[:-2]},\n  "poses": {poses}\n}}\n'
+
+
+def read_summary(folder: Path) -> FolderSummary:
+    path = folder / FILE_NAME
+    try:
+        document = json.loads(path.read_bytes())
+        if (version := document["format_version"]) != FORMAT_VERSION:
+            raise BadInputError(f"{path} has format version {version}; upgrade carla_sync.")
+        return FolderSummary.model_validate(document)
+    except ValidationError as error:
+        first = error.errors()[0]
+        cause = f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        cause = repr(error)
+    raise BadInputError(
+        f"Cannot read {path} ({cause}); unpack again, or move it away to pair files by name."
+    )

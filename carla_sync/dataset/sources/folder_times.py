@@ -1,0 +1,189 @@
+"""Stamps and poses in a folder made by hand: `timestamps.txt`, and `poses.txt` in TUM's format."""
+
+import math
+import re
+from collections.abc import Collection, Mapping
+from datetime import datetime, timezone
+from decimal import Decimal
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from carla_sync.dataset.matching_options import DEFAULT_THRESHOLD_NS
+from carla_sync.dataset.transforms.links import PoseTrack
+from carla_sync.errors import BadInputError
+from carla_sync.files.config import shown
+from carla_sync.sync.synchroniser import NO_MATCH, match
+
+STAMPS_FILE, POSES_FILE = "timestamps.txt", "poses.txt"
+# Files of one name that lie further apart in time are not of one frame.
+_ONE_FRAME_NS = 100_000_000
+# As KITTI writes them. They are taken as UTC.
+_DATE = re.compile(r"(\d{4}-\d\d-\d\d)[ T](\d\d:\d\d:\d\d)(\.\d+)?Z?")
+# A number from this size on is a date in that many nanoseconds, and a smaller one is seconds.
+_UNITS_NS = {10**17: 1, 10**14: 10**3, 10**11: 10**6, 0: 10**9}
+_WORD = re.compile(r'[^\s,;"]+')
+# What a header has beside its names.
+_UNIT = re.compile(r"\[.*?]|\(.*?\)|^.*:|#")
+_TUM = ("stamp", "x", "y", "z", "qx", "qy", "qz", "qw")
+# Columns as TUM, EuRoC and exports of ROS messages name them, in lower case.
+_COLUMNS = {
+    "stamp": r".*(time|stamp).*|t|ts",
+    **{axis: rf"(t|p|p_.*|(.*\W)?pos(ition)?[._]?)?{axis}" for axis in "xyz"},
+    **{f"q{axis}": rf"(q|q_.*|quat.*|.*orientation[._]){axis}" for axis in "xyzw"},
+}
+
+
+class _Table(NamedTuple):
+    # The lines of text above the numbers, comments too, without units.
+    headers: list[list[str]]
+    # Each with its place, for a message.
+    rows: list[tuple[str, list[str]]]
+
+
+def read_stamps(path: Path, files: Mapping[str, Path]) -> dict[str, int]:
+    """By frame name. A line has a stamp for the next of `files`, or for the file that it names."""
+    stamps_ns = _stamps_by_name(path, files)
+    _require_distinct(path, stamps_ns.values())
+    return stamps_ns
+
+
+def _stamps_by_name(path: Path, files: Mapping[str, Path]) -> dict[str, int]:
+    rows = _table(path).rows
+    names = {key: name for name, file in files.items() for key in (name, file.name)}
+    if all(len(words) == 1 for _, words in rows):
+        if len(rows) != len(files):
+            raise BadInputError(
+                f"{path} has {len(rows):,} stamps for {len(files):,} files; give one line for each "
+                "file, in the order of their names."
+            )
+        return {n: _stamp_ns(w[0], where) for n, (where, w) in zip(files, rows, strict=True)}
+    stamps_ns = {}
+    for where, words in rows:
+        if len(words) != 2:
+            raise BadInputError(
+                f"{where} has {len(words)} values; give a stamp, or that and a file."
+            )
+        for stamp, file in (words, words[::-1]):
+            if name := names.get(file.rpartition("/")[2]):
+                stamps_ns[name] = _stamp_ns(stamp, where)
+                break
+    if missing := [file.name for name, file in files.items() if name not in stamps_ns]:
+        raise BadInputError(
+            f"{path} has no stamp for {missing[0]}; give each line a stamp with a decimal point, "
+            "and then the file's name or nothing."
+        )
+    return stamps_ns
+
+
+def paired_by_time(reference_ns: Mapping[str, int], own_ns: Mapping[str, int]) -> dict[str, str]:
+    """By the reference's frame, the name of a stream's file. Stamps go by name, and equal names
+    pair unless the stamps show that they mean nothing."""
+    shared = [name for name in reference_ns if name in own_ns]
+    is_near = all(abs(own_ns[name] - reference_ns[name]) <= _ONE_FRAME_NS for name in shared)
+    is_alike = 2 * len(shared) > min(len(own_ns), len(reference_ns))
+    if own_ns.keys() == reference_ns.keys() or (is_alike and is_near):
+        return {name: name for name in shared}
+    both = {"reference": reference_ns, "own": own_ns}
+    times_ns = {key: np.array(list(stamps_ns.values())) for key, stamps_ns in both.items()}
+    chosen = match(times_ns, "reference", DEFAULT_THRESHOLD_NS)
+    frames, names = list(reference_ns), list(own_ns)
+    pairs = zip(chosen["reference"], chosen["own"], strict=True)
+    return {frames[at]: names[own] for at, own in pairs if own != NO_MATCH}
+
+
+def read_poses(path: Path, frame_id: str) -> PoseTrack:
+    headers, rows = _table(path)
+    if not rows:
+        raise BadInputError(f"{path} holds no pose; fill it, or move it away.")
+    (columns, count), stamps_ns, poses = _pose_columns(path, headers, len(rows[0][1])), [], []
+    for where, words in rows:
+        try:
+            if len(words) != count:
+                raise ValueError(f"it has {len(words)} values, not {count}")
+            stamp, *numbers = (words[column] for column in columns)
+            poses.append(_pose(numbers))
+        except ValueError as error:
+            raise BadInputError(
+                f"{where} is not a pose in TUM's format, as {error}; give the stamp, x, y, z, and "
+                "a unit quaternion as qx, qy, qz and qw."
+            ) from None
+        stamps_ns.append(_stamp_ns(stamp, where))
+    _require_distinct(path, stamps_ns)
+    order = np.argsort(stamps_ns, kind="stable")
+    samples = np.array(stamps_ns, np.int64)[order], np.array(poses)[order]
+    return PoseTrack("world", frame_id, POSES_FILE, *samples)
+
+
+def _pose_columns(path: Path, headers: list[list[str]], count: int) -> tuple[list[int], int]:
+    """Where each of TUM's values is, and how many a row has. A quaternion in another order is a
+    valid one too, so only a header can show it."""
+    for header in (names[-count:] for names in headers if len(names) >= count):
+        found = [
+            [at for at, name in enumerate(header) if re.fullmatch(_COLUMNS[ours], name.lower())]
+            for ours in _TUM
+        ]
+        if all(found):
+            return [columns[0] for columns in found], count
+        if count == len(_TUM) and re.fullmatch(r"(.*[q_.])?w", header[4].lower()):
+            raise BadInputError(
+                f"{path} has {header[4]} where TUM's format has qx; name its columns with the "
+                f"words {', '.join(_TUM)}."
+            )
+    return list(range(len(_TUM))), len(_TUM)
+
+
+def _pose(words: list[str]) -> list[float]:
+    pose = []
+    for word in words:
+        try:
+            pose.append(float(word))
+        except ValueError:
+            pose.append(math.nan)
+        if not math.isfinite(pose[-1]):
+            raise ValueError(f"{shown(word)} is not a number")
+    if abs((length := math.hypot(*pose[3:])) - 1) > 0.05:
+        raise ValueError(f"its quaternion has the length {length:.3g}")
+    return pose
+
+
+def _require_distinct(path: Path, stamps_ns: Collection[int]) -> None:
+    if 2 * (distinct := len(set(stamps_ns))) <= len(stamps_ns):
+        raise BadInputError(
+            f"{path} has only {distinct:,} different stamps in {len(stamps_ns):,} lines; write "
+            "them with a decimal point and all their digits, which spreadsheets round away."
+        )
+
+
+def _table(path: Path) -> _Table:
+    try:
+        lines = path.read_text("utf-8-sig").splitlines()
+    except UnicodeDecodeError:
+        raise BadInputError(f"{path} is not UTF-8 text; save it as UTF-8.") from None
+    headers: list[list[str]] = []
+    rows: list[tuple[str, list[str]]] = []
+    for number, line in enumerate(lines, 1):
+        words = _WORD.findall(_DATE.sub(r"\1T\2\3", line.partition("#")[0]))
+        if words and (rows or any(re.match(r"[-+.]?\d", word) for word in words)):
+            rows.append((f"{path}, line {number}", words))
+        elif not rows:
+            headers.append(_WORD.findall(_UNIT.sub(" ", line)))
+    return _Table(headers, rows)
+
+
+def _stamp_ns(text: str, where: str) -> int:
+    try:
+        if date := _DATE.fullmatch(text):
+            whole = datetime.fromisoformat(f"{date[1]}T{date[2]}").replace(tzinfo=timezone.utc)
+            return round((int(whole.timestamp()) + Decimal(date[3] or 0)) * 10**9)
+        if 0 <= (value := Decimal(text)) < 2**62:
+            unit_ns = next(ns for least, ns in _UNITS_NS.items() if value >= least)
+            if value * unit_ns < 2**62:
+                return round(value * unit_ns)
+    except (ValueError, ArithmeticError):
+        pass
+    raise BadInputError(
+        f"{where}: {text[:40]!r} is not a stamp; give seconds, nanoseconds since 1970, or a date "
+        "such as 2011-09-26 13:04:32.345."
+    )

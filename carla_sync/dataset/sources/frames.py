@@ -1,0 +1,136 @@
+"""Aligned frames: the one view of a bag or an unpacked folder that other commands work on."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+from carla_sync.dataset.cameras.rectification import baseline_in_frame_m
+from carla_sync.dataset.catalogue import Role, Stream
+from carla_sync.dataset.transforms.buffer import FrameChoice, TransformBuffer
+from carla_sync.dataset.transforms.links import PoseTrack, StaticTransform
+from carla_sync.errors import Note
+from carla_sync.geometry.transforms import Array
+from carla_sync.messages.kinds import Kind
+from carla_sync.recording.sidecar import EgoBox
+
+# The sensors that a command works on: by role, the name that the user gave, if any.
+Needs = Mapping[Role, str | None]
+
+
+@dataclass(frozen=True)
+class Capture:
+    """One stream's part of a frame."""
+
+    # With the frame and the intrinsics of this very message.
+    stream: Stream
+    # As recorded, without the offset. None in a folder made by hand.
+    stamp_ns: int | None
+    # None in a bag.
+    file: Path | None
+    # Decodes on each call, perhaps to a read-only array, and raises BadInputError if it cannot.
+    # An image is H x W or H x W x C, with colour as BGR(A). A cloud is a structured array, H x W
+    # if organised. A sample is a structured scalar with the columns of its CSV file.
+    load: Callable[[], Array]
+
+    @property
+    def frame_id(self) -> str:
+        return self.stream.frame_id
+
+
+@dataclass(frozen=True)
+class AlignedFrame:
+    # The stem of its files, such as `000012`.
+    name: str
+    # By stream name, the reference first. An optional stream may be absent.
+    captures: Mapping[str, Capture]
+
+
+class AlignedFrames(ABC):
+    """Frames in recorded order. Nothing is decoded until a capture is loaded."""
+
+    reference: str
+    streams: Mapping[str, Stream]
+    # The stream for each role that was asked for.
+    chosen: Mapping[Role, Stream]
+    # On what was worked out from the data, and on what is lost or left out.
+    notes: list[Note]
+    warnings: list[Note]
+    # Where the vehicle's own body is, if a recording says.
+    ego_box: EgoBox | None = None
+
+    def __init__(self, choice: FrameChoice) -> None:
+        self._choice = choice
+        self._buffers: dict[str, TransformBuffer] = {}
+        # What `SweepReader` has found out, by stream and unit of time.
+        self.tested_sweeps: dict[tuple[str, str | None], tuple[str | None, str | None]] = {}
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def __getitem__(self, index: int) -> AlignedFrame: ...
+
+    @property
+    @abstractmethod
+    def static_transforms(self) -> Sequence[StaticTransform]: ...
+
+    @cached_property
+    def poses(self) -> Sequence[PoseTrack]:
+        """Odometry, and the moving links above the sensors' frames."""
+        return self._read_poses()
+
+    def add_poses(self, track: PoseTrack) -> None:
+        """Poses from elsewhere. Trees and readers that were made before do not see them."""
+        self.poses = [*self.poses, track]
+        self._buffers, self.tested_sweeps = {}, {}
+
+    @abstractmethod
+    def _read_poses(self) -> Sequence[PoseTrack]: ...
+
+    @property
+    @abstractmethod
+    def _sensors(self) -> Sequence[Stream]:
+        """All of the source's, whether or not they are in the frames."""
+
+    @abstractmethod
+    def captures(self, stream: str) -> Sequence[Capture]:
+        """All of a stream that the frames span, whether or not in a frame."""
+
+    @property
+    def unread(self) -> str:
+        """Sentences to follow an error on a missing sensor, on those that are not decoded."""
+        return ""
+
+    def transform_buffer(self, frame_id: str) -> TransformBuffer:
+        """The frames around a sensor's."""
+        if frame_id not in self._buffers:
+            others = [s.frame_id for s in self._sensors if s.kind is Kind.IMAGE]
+            self._buffers[frame_id] = TransformBuffer(
+                self.static_transforms, self.poses, frame_id, others, self._choice
+            )
+        return self._buffers[frame_id]
+
+    def _with_baseline(self, stream: Stream, time_ns: int) -> Stream:
+        info = stream.intrinsics
+        if not info or not info.baseline_m.any() or stream.baseline_in_frame_m is not None:
+            return stream
+        firsts = {
+            s.frame_id for s in self._sensors if s.intrinsics and not s.intrinsics.p[:, 3].any()
+        }
+        tree = TransformBuffer(self.static_transforms, self.poses, stream.frame_id)
+        held_m = baseline_in_frame_m(info, stream.topic, stream.frame_id, firsts, tree, time_ns)
+        return replace(stream, baseline_in_frame_m=tuple(held_m.tolist()))
+
+    def __iter__(self) -> Iterator[AlignedFrame]:
+        return (self[index] for index in range(len(self)))
+
+    def __enter__(self) -> "AlignedFrames":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:  # noqa: B027
+        """Releases any open files."""

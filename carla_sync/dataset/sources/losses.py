@@ -1,0 +1,32 @@
+"""What a source lacks of what was recorded."""
+
+from collections.abc import Iterator
+
+from carla_sync.dataset.sources.bag_frames import BagFrames
+from carla_sync.dataset.sources.folder_frames import FolderFrames
+from carla_sync.dataset.sources.frames import AlignedFrames
+from carla_sync.recording.sidecar import CUT_OFF, NEVER_ARRIVED, NOT_STORED, Sidecar
+
+
+def losses_of(frames: AlignedFrames) -> Iterator[str]:
+    """As sentences. An unpacked folder remembers those of its bag."""
+    yield from (note.sentence for note in frames.warnings)
+    if isinstance(frames, FolderFrames) and frames.summary:
+        yield from frames.summary.warnings
+    if isinstance(frames, BagFrames) and frames.catalogue.sidecar:
+        yield from _of_the_run(frames, frames.catalogue.sidecar)
+
+
+def _of_the_run(frames: BagFrames, sidecar: Sidecar) -> Iterator[str]:
+    if sidecar.status == "recording":
+        yield "The recording is cut off, or still running; once it has stopped, recover it."
+    elif sidecar.status == "failed":
+        yield f"The recording failed: {sidecar.reason}"
+    bag, lost = frames.bag, 0
+    for topic, account in sidecar.topics.items():
+        lost += sum(account.left_out.get(why, 0) for why in (CUT_OFF, NEVER_ARRIVED, NOT_STORED))
+        if bag.path.is_dir():  # one file of a recording holds less by choice
+            stored = bag.topics.get(topic)
+            lost += max(account.kept - (0 if stored is None else len(stored) + stored.unread), 0)
+    if lost:
+        yield f"{lost:,} of the messages that the run was to record are missing."

@@ -1,0 +1,1 @@
+"""The tf buffer, and which frames are the vehicle and its world."""

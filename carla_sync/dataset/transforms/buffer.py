@@ -1,0 +1,230 @@
+"""Look-ups between frames at any time, and which of the frames are the vehicle and the world."""
+
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from carla_sync.dataset.transforms.links import (
+    BODY_NAMES,
+    LEAST_TRAVEL_M,
+    WORLD_NAMES,
+    LinkTree,
+    PoseTrack,
+    StaticTransform,
+    Step,
+    TrackedLink,
+    stem,
+)
+from carla_sync.errors import BadInputError, Option
+from carla_sync.geometry.trajectories import NoPose, Trajectory
+from carla_sync.geometry.transforms import Array, inverse, quaternion_xyzw
+from carla_sync.sync.clocks import Times
+
+# No joint of a vehicle goes further.
+_LONGEST_JOINT_M = 2.0
+_RATE_STEP_NS = 10_000_000
+# Times this close together are asked for to get the motion between them.
+_ONE_MOTION_NS = 1_000_000_000
+
+
+class FrameChoice(NamedTuple):
+    """What is left as None is found from how the links move."""
+
+    base: str | None = None
+    world: str | None = None
+
+
+class TransformBuffer:
+    """The frames around one sensor. Methods raise NoPose for a time that poses do not cover, and
+    BadInputError where a link that they need has two values."""
+
+    def __init__(
+        self,
+        static: Sequence[StaticTransform],
+        tracks: Sequence[PoseTrack],
+        sensor: str,
+        others: Collection[str] = (),
+        choice: FrameChoice = FrameChoice(),  # noqa: B008
+    ) -> None:
+        """`others` are the frames of the vehicle's other sensors."""
+        # Odometry that names no child is of the vehicle, if the user says which frame that is.
+        tracks = [
+            replace(track, child=track.child or choice.base or "").upright()
+            for track in tracks
+            if len(track.stamps_ns)
+        ]
+        self.links = LinkTree(static, (track for track in tracks if track.is_on_tf))
+        self._odometry = sorted(
+            (TrackedLink(track) for track in tracks if not track.is_on_tf),
+            key=lambda link: (link.parent not in (choice.world, sensor), link.rank),
+        )
+        self._choice, self._sensor = choice, sensor
+        aboard = self._frame_aboard(others)
+        self.unconnected_odometry = [
+            link.track for link in self._odometry if not self.connects(link.child, aboard)
+        ]
+        self._driven = driven = self._vehicle_link(choice.base or aboard)
+        if driven and not driven.track.is_on_tf and not self.connects(driven.parent, driven.child):
+            self.links.add(driven)
+        self._require_connected(sensor)
+        self.ego = choice.base or self._body(aboard)
+        # Where the sensor's data is seen from: the vehicle, if its own frame is the world's.
+        self.viewpoint = sensor if aboard == sensor else self.ego
+        # What gives the vehicle's motion, if anything does.
+        self.track = driven.track if driven else None
+        if choice.world and not (driven and driven.parent == choice.world):
+            self.track = self._track_in(choice.world)
+        self._motion = self.track and Trajectory(self.track.stamps_ns, self.track.xyz_xyzw)
+
+    def connects(self, one: str, other: str) -> bool:
+        return other in self.links.routes(one)
+
+    def is_world(self, frame: str) -> bool:
+        """Whether the vehicle moves through this frame, rather than carries it."""
+        route = self.links.routes(self._driven.parent).get(frame) if self._driven else None
+        return route is not None and not any(map(_leads_aboard, route))
+
+    def mount(self, target: str, source: str, stamp_ns: int) -> Array:
+        """Target from source at one time, for frames that connect."""
+        return self.links.between(target, source, np.array([stamp_ns]))[0]
+
+    def world_from(self, frame: str, stamps_ns: ArrayLike) -> Array:
+        """N x 4 x 4 at N times."""
+        if not self.track or not self._motion:
+            raise NoPose("the source has no poses")
+        times_ns = np.atleast_1d(np.asarray(stamps_ns, np.int64))
+        if self._driven:
+            if self._driven.dispute:
+                raise BadInputError(self._driven.dispute.sentence)
+            before_ns, after_ns = self._driven.jumps_ns.T
+            is_brief = len(before_ns) and len(times_ns) and np.ptp(times_ns) < _ONE_MOTION_NS
+            if is_brief and ((times_ns.min() < after_ns) & (before_ns < times_ns.max())).any():
+                raise NoPose("the poses jump there")
+        return self._motion.at(times_ns) @ self.links.between(self.track.child, frame, times_ns)
+
+    def rates(self, frame: str, stamp_ns: int) -> tuple[Array, Array]:
+        """A frame's velocity in m/s and angular velocity in rad/s, in its own axes."""
+        problem = NoPose()
+        for back, on in ((1, 1), (0, 1), (1, 0)):  # one-sided at the ends of the poses
+            try:
+                times_ns = [stamp_ns - back * _RATE_STEP_NS, stamp_ns + on * _RATE_STEP_NS]
+                before, after = self.world_from(frame, times_ns)
+            except NoPose as error:
+                problem = error
+                continue
+            rate = inverse(before) @ after / ((back + on) * _RATE_STEP_NS / 1e9)
+            return rate[:3, 3], (rate - rate.T)[(2, 0, 1), (1, 2, 0)] / 2
+        raise problem
+
+    def _frame_aboard(self, others: Collection[str]) -> str:
+        """The sensor's frame, unless another sensor or the vehicle drives through it."""
+        bodies = [frame for frame in self.links.frames if stem(frame) in (*BODY_NAMES, "body")]
+        followed = [link.child for link in self._odometry]
+        for frame in filter(None, (self._choice.base, *others, *bodies, *followed)):
+            link = self._vehicle_link(frame)
+            if not link or link.child == self._sensor:
+                continue
+            is_sure = link.travel_m >= LEAST_TRAVEL_M or stem(link.parent) in WORLD_NAMES
+            is_sure |= not link.track.is_on_tf or link.parent == self._choice.world
+            beyond = self.links.routes(link.parent).get(self._sensor)
+            if is_sure and beyond is not None and not any(map(_leads_aboard, beyond)):
+                return frame
+        return self._sensor
+
+    def _vehicle_link(self, frame: str) -> TrackedLink | None:
+        """The lowest link above a frame that travels. Those below are joints, and those above
+        correct it, in jumps that are not motion. Names decide only if nothing travels."""
+        above = dict(self._links_above(frame))
+        below_body = {link for link, _ in self.links.routes(frame)[self._named_body(frame)]}
+        free = [x for x in above if x not in below_body or x.travel_m >= _LONGEST_JOINT_M]
+        furthest_m = max((link.travel_m for link in free), default=0)
+        enough_m = min(furthest_m / 4, _LONGEST_JOINT_M) if furthest_m >= LEAST_TRAVEL_M else np.inf
+        travelling = {link for link in free if link.travel_m >= enough_m}
+        lowest = [link for link in free if link in travelling and not travelling & above[link]]
+        named = [link for link in free if stem(link.parent) in WORLD_NAMES]
+        if not named and stem(self._named_body(frame)) in BODY_NAMES:
+            named = [link for link in free if stem(link.parent) not in BODY_NAMES]
+        odometry = [link for link in self._odometry if self.connects(link.child, frame)]
+        candidates = [
+            *(link for link in odometry if link.parent == self._choice.world),
+            *sorted(lowest, key=lambda link: link.rank),
+            *(link for link in odometry if link.travel_m >= LEAST_TRAVEL_M),
+            *sorted(named, key=lambda link: stem(link.parent) != "odom"),
+            *odometry,
+            *(link for link in free if link.travel_m),
+            *(link for link in reversed(free) if not link.is_fixed),
+        ]
+        if candidates and candidates[0].dispute:  # an odometry topic has only one of the two
+            return next((link for link in odometry if not link.dispute), candidates[0])
+        return next(iter(candidates), None)
+
+    def _links_above(self, frame: str) -> Iterator[tuple[TrackedLink, set[object]]]:
+        """Those of /tf, nearest first, each with the links on the way to it."""
+        for route in self.links.routes(frame).values():
+            if not route or any(not is_upward and not link.is_fixed for link, is_upward in route):
+                continue
+            link, is_upward = route[-1]
+            if is_upward and isinstance(link, TrackedLink) and link.track.is_on_tf:
+                yield link, {link for link, _ in route[:-1]}
+
+    def _named_body(self, frame: str) -> str:
+        """The frame itself if there is none."""
+        if self._choice.base and self.connects(frame, self._choice.base):
+            return self._choice.base
+        for body, route in self.links.routes(frame).items():
+            if stem(body) in BODY_NAMES and not any(map(_leads_aboard, route)):
+                return body
+        return frame
+
+    def _body(self, aboard: str) -> str:
+        routes, body = self.links.routes(aboard), self._named_body(aboard)
+        if stem(body) in BODY_NAMES and (self._driven, True) not in routes[body]:
+            return body
+        if self._driven:
+            return self._driven.child
+        return [top for top, route in routes.items() if all(up for _, up in route)][-1]
+
+    def _require_connected(self, sensor: str) -> None:
+        for option, frame in zip(("base_frame", "world_frame"), self._choice, strict=True):
+            if frame and not self.connects(sensor, frame):
+                known = ", ".join(sorted(self.links.routes(sensor)))
+                raise BadInputError(
+                    f"No transform links {frame} to {sensor or 'the sensor'}; choose one of "
+                    f"{known or 'its frames, of which the source names none'}.",
+                    Option(option),
+                )
+
+    def _track_in(self, world: str) -> PoseTrack:
+        """The vehicle in a world that the user chose, at the times of its densest link."""
+        route = self.links.routes(self.ego)[world]
+        tracks = [link.track for link, _ in route if isinstance(link, TrackedLink)]
+        densest = max(tracks, key=lambda track: len(track.stamps_ns), default=None)
+        found = list(self._covered(world, densest.stamps_ns)) if densest else []
+        if not densest or not found:
+            raise BadInputError(
+                f"No poses of {self.ego} in {world} are recorded; choose a frame that the vehicle "
+                "moves in.",
+                Option("world_frame"),
+            )
+        stamps_ns, poses = map(np.concatenate, zip(*found, strict=True))
+        xyz_xyzw = np.column_stack([poses[:, :3, 3], quaternion_xyzw(poses)])
+        return PoseTrack(world, self.ego, densest.topic, stamps_ns, xyz_xyzw)
+
+    def _covered(self, world: str, stamps_ns: Times) -> Iterator[tuple[Times, Array]]:
+        """Runs of these stamps at which every link has a pose, found by halving."""
+        with suppress(NoPose):
+            yield stamps_ns, self.links.between(world, self.ego, stamps_ns)
+            return
+        if len(stamps_ns) > 1:
+            for half in np.array_split(stamps_ns, 2):
+                yield from self._covered(world, half)
+
+
+def _leads_aboard(step: Step) -> bool:
+    """Whether it goes down a link of /tf, to something that may move on its own."""
+    link, is_upward = step
+    return isinstance(link, TrackedLink) and not is_upward
