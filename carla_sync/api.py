@@ -28,9 +28,9 @@ from carla_sync.dataset.sources.bag_frames import BagFrames
 from carla_sync.dataset.sources.frames import AlignedFrame, AlignedFrames, Capture
 from carla_sync.dataset.sources.losses import losses_of
 from carla_sync.dataset.sources.opening import open_frames
+from carla_sync.dataset.split import DEFAULT_SHARE, NO_VALIDATION, SIDES, FrameSides, Side, Split
 from carla_sync.dataset.transforms.buffer import TransformBuffer
 from carla_sync.errors import BadInputError, CarlaSyncError
-from carla_sync.export.split import DEFAULT_SHARE, NO_VALIDATION, SIDES, FrameSides, Side, Split
 from carla_sync.geometry.camera_model import CameraModel as Lens
 from carla_sync.geometry.camera_model import InView
 from carla_sync.geometry.trajectories import NoPose

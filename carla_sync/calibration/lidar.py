@@ -11,7 +11,6 @@ from pydantic import Field
 
 from carla_sync.alignment.search import DELAY_LIMIT_S
 from carla_sync.calibration import registration
-from carla_sync.calibration.lidar_odometry import estimate_trajectory
 from carla_sync.calibration.registration import CloudPair, Registration, Surfaces
 from carla_sync.calibration.results import (
     Baseline,
@@ -24,6 +23,7 @@ from carla_sync.calibration.results import (
 )
 from carla_sync.calibration.uncertainty import Uncertainty, change_between
 from carla_sync.dataset.catalogue import Role, Stream, one_stream
+from carla_sync.dataset.lidars.odometry import estimate_trajectory
 from carla_sync.dataset.lidars.sweep_reader import SweepReader
 from carla_sync.dataset.lidars.sweeps import Deskewing, Sweep, load_sweep
 from carla_sync.dataset.matching_options import Matching

@@ -16,7 +16,6 @@ from carla_sync.alignment.pairing import open_pairs
 from carla_sync.alignment.score import SEARCH_DEG
 from carla_sync.alignment.search import DELAY_LIMIT_S, LEAST_FRAMES, SearchResult
 from carla_sync.alignment.verdict import Judgement, Verdict
-from carla_sync.calibration.lidar_odometry import LidarTrajectory, follow_lidar, supply_poses
 from carla_sync.calibration.results import (
     CAMERA_FRAME,
     Baseline,
@@ -36,6 +35,7 @@ from carla_sync.dataset.cameras.projection import (
 )
 from carla_sync.dataset.catalogue import Role
 from carla_sync.dataset.formats.extrinsics import read_extrinsics
+from carla_sync.dataset.lidars.odometry import LidarTrajectory, follow_lidar, supply_poses
 from carla_sync.dataset.lidars.sweeps import Deskewing
 from carla_sync.dataset.matching_options import Matching
 from carla_sync.dataset.sources.frames import AlignedFrames

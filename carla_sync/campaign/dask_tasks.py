@@ -13,7 +13,7 @@ from typing import IO
 from distributed import Event
 
 from carla_sync.campaign.jobs import ProbeJob, RecordJob, Reply
-from carla_sync.campaign.manifest import FILE_NAME, RunSummary, read_figures
+from carla_sync.recording.manifest import FILE_NAME, RunSummary, read_figures
 from carla_sync.results import Result
 
 _POLL_S = 0.25

@@ -9,10 +9,10 @@ from urllib.parse import quote
 
 from pydantic import TypeAdapter
 
-from carla_sync.campaign.manifest import ATTEMPTS, RUN_FILE, RunSummary
 from carla_sync.errors import CarlaSyncError
 from carla_sync.files.config import Document
 from carla_sync.files.output import hold, replace_text
+from carla_sync.recording.manifest import ATTEMPTS, RUN_FILE, RunSummary
 from carla_sync.results import Result
 from carla_sync.rig.loading import parse_rig
 

@@ -15,11 +15,12 @@ from distributed import Client, Event, Future, KilledWorker, Scheduler, SpecClus
 
 from carla_sync.campaign.dask_tasks import RunOutcome, attempt_run, check_server
 from carla_sync.campaign.dispatch import MAX_FAILURES_IN_A_ROW, Dispatcher
+from carla_sync.campaign.folder import CampaignFolder
 from carla_sync.campaign.jobs import ProbeJob, RecordJob, Reply
-from carla_sync.campaign.manifest import CampaignFolder, Failure, Manifest
 from carla_sync.campaign.plan import Plan, Server
 from carla_sync.errors import BadInputError, CarlaSyncError, Option
 from carla_sync.files.config import Problem, shown, suggestion
+from carla_sync.recording.manifest import Failure, Manifest
 from carla_sync.simulation.carla.settings import short_name
 
 _POLL_S = 0.2

@@ -17,7 +17,7 @@ from carla_sync.files.text import printable, table
 from carla_sync.runtime import stop_on_signals
 
 if TYPE_CHECKING:
-    from carla_sync.campaign.manifest import Manifest, RunEntry
+    from carla_sync.recording.manifest import Manifest, RunEntry
 
 _MAX_ROWS = 100
 
@@ -81,7 +81,7 @@ def campaign(
 
 
 def _summary(folder: Path, manifest: "Manifest") -> str:
-    from carla_sync.campaign.manifest import FILE_NAME
+    from carla_sync.recording.manifest import FILE_NAME
 
     runs = manifest.runs
     complete = sum(run.status == "complete" for run in runs)

@@ -21,8 +21,8 @@ from carla_sync.errors import BadInputError
 from carla_sync.files.text import printable, table
 
 if TYPE_CHECKING:
+    from carla_sync.dataset.split import Split
     from carla_sync.export.exporter import BagSummary, Exporter, ExportSummary
-    from carla_sync.export.split import Split
 
 _GRID_OPTIONS = ("range_m", "pixels_per_m", "split_m", "max_points")
 _LENS_OPTIONS = ("extrinsics", "rectified")
@@ -60,8 +60,8 @@ def export(
     Each BAG is one scene, and a campaign's folder stands for its runs. The options from
     --reference on are those of `unpack`.
     """
+    from carla_sync.dataset.split import Split
     from carla_sync.export import exporter
-    from carla_sync.export.split import Split
 
     _refuse_foreign_options(layout)
     split = Split(bags, 0 if layout == "bev" else options["val_share"])

@@ -36,8 +36,8 @@ def overlay(source: Path, output: Path, save_points: bool, as_json: bool, **opti
     """
     from carla_sync.alignment.overlay import write_overlays
     from carla_sync.alignment.pairing import open_pairs
-    from carla_sync.calibration.lidar_odometry import follow_lidar, supply_poses
     from carla_sync.dataset.cameras.projection import Projector, lidar_of
+    from carla_sync.dataset.lidars.odometry import follow_lidar, supply_poses
 
     matching, projection = matching_from(options), projection_from(options)
     with progress_bar("Drawing", 1) as show, open_pairs(source, matching) as frames:

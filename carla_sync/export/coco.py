@@ -12,10 +12,10 @@ import numpy as np
 
 from carla_sync.dataset.catalogue import Role, Stream
 from carla_sync.dataset.formats.png import encode_png
+from carla_sync.dataset.split import SIDES
 from carla_sync.errors import BadInputError, Note
 from carla_sync.export.exporter import BagExport, ExportSummary
 from carla_sync.export.images import CLASSES, ImageExporter, Job, LabelledImage
-from carla_sync.export.split import SIDES
 from carla_sync.files.output import write_new
 from carla_sync.geometry.trajectories import NoPose
 from carla_sync.geometry.transforms import Array

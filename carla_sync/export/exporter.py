@@ -12,17 +12,17 @@ from pydantic import field_serializer
 from carla_sync import __version__
 from carla_sync.bags.bag import Bag
 from carla_sync.bags.bag_files import list_parts
-from carla_sync.calibration.lidar_odometry import LidarTrajectory, follow_lidar, supply_poses
 from carla_sync.dataset.cameras.projection import ProjectionOptions, Projector
 from carla_sync.dataset.catalogue import Role
 from carla_sync.dataset.ground_truth import GroundTruth
+from carla_sync.dataset.lidars.odometry import LidarTrajectory, follow_lidar, supply_poses
 from carla_sync.dataset.lidars.sweeps import Deskewing, SweepTally, time_ns_of
 from carla_sync.dataset.matching_options import Matching
 from carla_sync.dataset.scales import Scales
 from carla_sync.dataset.sources.bag_frames import BagFrames
 from carla_sync.dataset.sources.folder_frames import is_unpacked_folder
+from carla_sync.dataset.split import Side, Split
 from carla_sync.errors import BadInputError, CarlaSyncError, Note, Option
-from carla_sync.export.split import Side, Split
 from carla_sync.files.output import new_folder, write_new
 from carla_sync.geometry.trajectories import NoPose
 from carla_sync.geometry.transforms import Array

@@ -11,9 +11,9 @@ from carla_sync.dataset.cameras.image_display import as_bgr
 from carla_sync.dataset.catalogue import Role, find_stream
 from carla_sync.dataset.formats.png import encode_png
 from carla_sync.dataset.sources.frames import Capture
+from carla_sync.dataset.split import SIDES, Side
 from carla_sync.errors import BadInputError, Option
 from carla_sync.export.exporter import BagExport
-from carla_sync.export.split import SIDES, Side
 from carla_sync.files.output import write_new
 from carla_sync.geometry.transforms import Array
 from carla_sync.messages.boxes import Box2D

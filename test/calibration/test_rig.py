@@ -10,8 +10,8 @@ import yaml
 from rosbags.highlevel import AnyReader
 from scipy.spatial.transform import Rotation
 
-from carla_sync.calibration.lidar_odometry import LidarTrajectory
 from carla_sync.calibration.rig.vehicle import calibrate_vehicle
+from carla_sync.dataset.lidars.odometry import LidarTrajectory
 from carla_sync.dataset.lidars.sweeps import Sweep
 from carla_sync.errors import CarlaSyncError
 from support import drives, faults

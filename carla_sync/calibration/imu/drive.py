@@ -10,8 +10,8 @@ import numpy as np
 
 from carla_sync.bags.bag import Bag
 from carla_sync.calibration.imu.preintegration import ImuLog
-from carla_sync.calibration.lidar_odometry import LidarTrajectory, estimate_trajectory
 from carla_sync.dataset.catalogue import Catalogue, Role, Stream, one_stream
+from carla_sync.dataset.lidars.odometry import LidarTrajectory, estimate_trajectory
 from carla_sync.dataset.lidars.sweeps import Deskewing, load_sweep, time_ns_of
 from carla_sync.dataset.matching import cancelling_offset_ns
 from carla_sync.dataset.matching_options import Matching

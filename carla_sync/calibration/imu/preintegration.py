@@ -8,7 +8,7 @@ from scipy.integrate import cumulative_trapezoid
 from scipy.interpolate import CubicSpline
 from scipy.spatial.transform import Rotation
 
-from carla_sync.calibration.lidar_odometry import LidarTrajectory
+from carla_sync.dataset.lidars.odometry import LidarTrajectory
 from carla_sync.geometry.transforms import Array
 
 MAX_OFFSET_S = 0.5

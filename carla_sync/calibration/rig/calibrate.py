@@ -14,11 +14,11 @@ from carla_sync.alignment.pairing import only_topics
 from carla_sync.bags.bag import Bag
 from carla_sync.calibration.imu.calibrate import calibrate_imu
 from carla_sync.calibration.lidar import calibrate_lidar
-from carla_sync.calibration.lidar_odometry import LidarTrajectory, follow_lidar
 from carla_sync.calibration.results import ExtrinsicCalibration, recorded_transform
 from carla_sync.calibration.rig.vehicle import VehicleCalibration, calibrate_vehicle
 from carla_sync.calibration.scene import calibrate_scene
 from carla_sync.dataset.catalogue import Catalogue, Role, Stream, find_stream, one_stream
+from carla_sync.dataset.lidars.odometry import LidarTrajectory, follow_lidar
 from carla_sync.dataset.lidars.sweep_reader import SweepReader
 from carla_sync.dataset.lidars.sweeps import Deskewing
 from carla_sync.dataset.matching_options import Matching

@@ -13,7 +13,6 @@ import cv2
 import numpy as np
 from pydantic import Field
 
-from carla_sync.calibration.lidar_odometry import LidarTrajectory
 from carla_sync.calibration.results import (
     BeforeAfter,
     ExtrinsicCalibration,
@@ -21,6 +20,7 @@ from carla_sync.calibration.results import (
     undetermined_notes,
 )
 from carla_sync.calibration.uncertainty import Uncertainty, change_between, jackknife_covariance
+from carla_sync.dataset.lidars.odometry import LidarTrajectory
 from carla_sync.dataset.lidars.sweeps import Sweep
 from carla_sync.errors import CarlaSyncError, Note
 from carla_sync.geometry.transforms import Array, inverse, rigid, transform_points

@@ -12,10 +12,10 @@ from carla_sync.dataset.formats.png import encode_png
 from carla_sync.dataset.lidars.sweeps import time_ns_of
 from carla_sync.dataset.scales import ImageScale
 from carla_sync.dataset.sources.frames import AlignedFrame
+from carla_sync.dataset.split import SIDES, Side
 from carla_sync.errors import BadInputError, Option
 from carla_sync.export.exporter import BagExport, ExportSummary, exported_cameras
 from carla_sync.export.kitti.labels import Labeller
-from carla_sync.export.split import SIDES, Side
 from carla_sync.files.output import write_new
 from carla_sync.geometry.camera_model import CameraModel, Rectifier
 from carla_sync.geometry.trajectories import NoPose

@@ -10,6 +10,7 @@ import numpy as np
 from carla_sync.dataset.cameras.projection import ProjectionOptions
 from carla_sync.dataset.formats.png import encode_png
 from carla_sync.dataset.matching_options import Matching
+from carla_sync.dataset.split import NO_VALIDATION, SIDES, Side, Split
 from carla_sync.errors import BadInputError, Note, Option
 from carla_sync.export.exporter import BagExport, ExportSummary
 from carla_sync.export.nuscenes.annotations import add_vocabulary
@@ -18,7 +19,6 @@ from carla_sync.export.nuscenes.lidarseg import Lidarseg
 from carla_sync.export.nuscenes.scenes import SceneWriter, Shared
 from carla_sync.export.nuscenes.tables import NAMES, JsonTable, TableRow, Tables, token
 from carla_sync.export.nuscenes.timing import SceneTimes
-from carla_sync.export.split import NO_VALIDATION, SIDES, Side, Split
 from carla_sync.files.output import write_new
 from carla_sync.runtime import in_order
 

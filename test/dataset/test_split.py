@@ -8,8 +8,8 @@ import pytest
 
 from carla_sync import api
 from carla_sync.api import BadInputError, LossWarning, open_dataset
+from carla_sync.dataset.split import Split, held_out
 from carla_sync.export.nuscenes import dataset as nuscenes
-from carla_sync.export.split import Split, held_out
 from support.drives import export
 from support.foreign_bags import T0, drive, messages, ring, run, steady, write_bag
 from support.rigs import make_rig, sensor

@@ -8,12 +8,12 @@ from typing import Literal, NamedTuple
 import numpy as np
 from scipy.spatial import KDTree
 
-from carla_sync.campaign.manifest import FILE_NAME, read_manifest
+from carla_sync.dataset.drives import drives_of
 from carla_sync.dataset.lidars.sweeps import time_ns_of
 from carla_sync.dataset.sources.frames import AlignedFrames
 from carla_sync.errors import BadInputError, Note, Option
-from carla_sync.export.drives import drives_of
 from carla_sync.geometry.transforms import Array
+from carla_sync.recording.manifest import is_campaign, read_manifest
 
 DEFAULT_SHARE = 0.2
 NO_VALIDATION = "no-validation"
@@ -74,10 +74,6 @@ class Split:
             sentence = f"{folder}: {missing} of {len(runs)} runs are unfinished and left out."
             self.warnings.append(Note("unfinished-runs", sentence))
         return finished
-
-
-def is_campaign(path: Path) -> bool:
-    return (path / FILE_NAME).is_file()
 
 
 def held_out(count: int, share: float) -> int:
