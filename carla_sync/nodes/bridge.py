@@ -104,7 +104,6 @@ class BridgeNode(BaseNode):
             raise CarlaSyncError(str(report.reason))
 
     def begin(self, plan: RunPlan) -> None:
-        plan.storage.bypass_cache = self.rig.scenario.timing == "fixed"
         self._plan, self._planned = plan, {topic.name: topic for topic in plan.topics}
         self._output.advertise(plan)
         self._clock_publisher = ClockPublisher(self)

@@ -13,13 +13,13 @@ _REMEDY = (
 )
 
 
-def _start(name: str) -> None:
+def _start(name: str, module_name: str | None = None) -> None:
     stop = stop_on_signals()
     tune_for_large_buffers()
     try:
         from carla_sync.nodes.base import run_node
 
-        module = import_module(f"carla_sync.nodes.{name}")
+        module = import_module(f"carla_sync.nodes.{module_name or name}")
     except ImportError as error:
         sys.exit(f"The {name} node cannot start on {sys.executable}: {error}. {_REMEDY}")
     run_node(getattr(module, f"{name.title()}Node"), stop)
@@ -27,7 +27,7 @@ def _start(name: str) -> None:
 
 bridge = partial(_start, "bridge")
 sync = partial(_start, "sync")
-recorder = partial(_start, "recorder")
+recorder = partial(_start, "recorder", "recorder.node")
 monitor = partial(_start, "monitor")
 player = partial(_start, "player")
 viewer = partial(_start, "viewer")

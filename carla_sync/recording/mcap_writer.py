@@ -5,7 +5,6 @@ cameras, and copies each message several times. This one uses its records for al
 rosbag2_py's also has one thread, holds the GIL, and does not report a failed write.
 """
 
-import io
 import os
 import struct
 from collections import Counter, defaultdict, deque
@@ -25,7 +24,6 @@ from mcap.writer import MCAP0_MAGIC
 
 from carla_sync import __version__
 from carla_sync.bags.storage import TopicMetadata
-from carla_sync.recording.direct_file import DirectFile
 
 _MESSAGE_HEAD = struct.Struct("<BQHIQQ")
 _CHUNK_HEAD = struct.Struct("<BQQQQI")
@@ -60,9 +58,12 @@ class _Packed(NamedTuple):
 
 
 class McapWriter:
+    storage = "mcap_threaded"
+    suffix = ".mcap"
+    can_compress = True
+
     def __init__(self, path: Path, channels: Sequence[TopicMetadata], compress: bool) -> None:
-        self._path = path
-        self._file: io.BufferedIOBase = path.open("xb")
+        self._file = path.open("xb")
         self._compression = "zstd" if compress else ""
         self._compressors = ThreadPoolExecutor(min(os.cpu_count() or 1, 8))
         self._writer = ThreadPoolExecutor(1)
@@ -98,12 +99,6 @@ class McapWriter:
         )
         self._append(_encode([self._channels[channel.topic]]))
         self._file.flush()
-
-    def bypass_cache(self) -> None:
-        """For a source that can wait, since the page cache then no longer hides a disk's stalls."""
-        self._wait_for_pending()
-        self._file.close()
-        self._file = DirectFile(self._path)
 
     @property
     def pending_bytes(self) -> int:

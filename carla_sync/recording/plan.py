@@ -114,8 +114,6 @@ class StoragePlan(BaseModel):
     compression: Compression = "zstd"
     split_bytes: int | None = None
     split_ns: int | None = None
-    # Takes less processor time, but a disk's stalls then reach the source, which must wait.
-    bypass_cache: bool = False
 
 
 class RunPlan(BaseModel):

@@ -5,14 +5,14 @@ import os
 import shutil
 import threading
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import ClassVar, Protocol
 
 from carla_sync.bags.storage import TopicMetadata
 from carla_sync.messages import cdr
 from carla_sync.messages.cdr import Message
-from carla_sync.recording.mcap_writer import McapWriter
 from carla_sync.recording.plan import StoragePlan
 from carla_sync.recording.rosbag2_metadata import FileFacts, read_facts, write_metadata
 
@@ -23,8 +23,29 @@ _INDEX_BYTES_PER_MESSAGE = 100
 _JUMP_NS = 5_000_000_000
 _FLUSH_EVERY_S = 0.1
 
-# From a path, the channels and whether to compress.
-OpenStorage = Callable[[Path, Sequence[TopicMetadata], bool], McapWriter]
+
+class FileWriter(Protocol):
+    """Writes one file of a bag. Any method raises OSError if a write has failed."""
+
+    # The value of the `storage` argument that selects this writer.
+    storage: ClassVar[str]
+    suffix: ClassVar[str]
+    can_compress: ClassVar[bool]
+
+    def __init__(self, path: Path, channels: Sequence[TopicMetadata], compress: bool) -> None: ...
+
+    @property
+    def pending_bytes(self) -> int:
+        """The size of the messages that were accepted and are not in the file yet."""
+
+    def add_channel(self, channel: TopicMetadata) -> None: ...
+
+    def write(self, topic: str, log_time_ns: int, data: bytes) -> None: ...
+
+    def close(self) -> None: ...
+
+
+OpenStorage = type[FileWriter]
 
 
 def file_name(number: int) -> str:
@@ -87,8 +108,6 @@ class SplitBag:
         self._path = self._folder / file_name(len(self.files))
         compress = self._plan.compression == "zstd"
         self._storage = self._open_storage(self._path, self._channels, compress)
-        if self._plan.bypass_cache:
-            self._storage.bypass_cache()
         self._flusher: Flusher | None = Flusher(self._path)
         self._first_ns = None
         self._in_file = 0

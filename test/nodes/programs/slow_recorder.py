@@ -3,12 +3,12 @@
 import time
 
 from carla_sync.nodes.base import run_node
-from carla_sync.nodes.definitions import InstalledTypesWriter
-from carla_sync.nodes.recorder import RecorderNode
+from carla_sync.nodes.recorder.node import RecorderNode
+from carla_sync.nodes.recorder.storage import ThreadedMcap
 from carla_sync.runtime import stop_on_signals
 
 
-class SlowFile(InstalledTypesWriter):
+class SlowFile(ThreadedMcap):
     def __init__(self, *arguments):
         super().__init__(*arguments)
         time.sleep(0.5)

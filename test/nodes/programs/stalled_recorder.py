@@ -5,16 +5,17 @@ from functools import partial
 from pathlib import Path
 
 from carla_sync.nodes.base import run_node
-from carla_sync.nodes.recorder import RecorderNode
+from carla_sync.nodes.recorder.node import RecorderNode
 from carla_sync.recording.mcap_writer import McapWriter
 from carla_sync.runtime import stop_on_signals
 
 
-def open_late(*arguments):
-    print("stalled")
-    while not Path("go").exists():
-        time.sleep(0.05)
-    return McapWriter(*arguments)
+class LateFile(McapWriter):
+    def __init__(self, *arguments):
+        print("stalled")
+        while not Path("go").exists():
+            time.sleep(0.05)
+        super().__init__(*arguments)
 
 
-run_node(partial(RecorderNode, open_storage=open_late), stop_on_signals())
+run_node(partial(RecorderNode, open_storage=LateFile), stop_on_signals())

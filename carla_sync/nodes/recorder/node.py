@@ -17,7 +17,7 @@ from carla_sync.messages.cdr import Message
 from carla_sync.messages.status import decode_frame
 from carla_sync.nodes import flow_control
 from carla_sync.nodes.base import BaseNode, relative
-from carla_sync.nodes.definitions import InstalledTypesWriter
+from carla_sync.nodes.recorder.storage import STORAGES
 from carla_sync.nodes.recording_parameters import RecordingParameters, declare_parameters
 from carla_sync.nodes.shared_memory import SharedMemoryRing
 from carla_sync.recording.plan import PlannedTopic
@@ -28,7 +28,7 @@ from carla_sync.recording.writer import Pauses, Recording, recorded_topics
 
 class RecorderNode(BaseNode):
     def __init__(
-        self, stop: threading.Event, open_storage: OpenStorage = InstalledTypesWriter
+        self, stop: threading.Event, open_storage: OpenStorage = STORAGES["mcap_threaded"]
     ) -> None:
         super().__init__("recorder", stop)
         self._open_storage = open_storage

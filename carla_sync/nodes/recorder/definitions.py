@@ -8,19 +8,11 @@ from pathlib import Path
 from ament_index_python.packages import PackageNotFoundError, get_package_share_directory
 
 from carla_sync.bags.storage import TopicMetadata
-from carla_sync.recording.mcap_writer import McapWriter
 
 _RULE = "=" * 80
 # Built-in types start with a small letter.
 _MSG_FIELD = re.compile(r"^\s*(?:(\w+)/(?:msg/)?)?([A-Z]\w*)\S*\s+\w", re.MULTILINE)
 _IDL_INCLUDE = re.compile(r'^\s*#include\s+["<](\S+)\.idl[">]', re.MULTILINE)
-
-
-class InstalledTypesWriter(McapWriter):
-    """A driver may have types of its own, and standard ones differ between distributions."""
-
-    def add_channel(self, channel: TopicMetadata) -> None:
-        super().add_channel(with_installed_definition(channel))
 
 
 def with_installed_definition(channel: TopicMetadata) -> TopicMetadata:

@@ -1,0 +1,1 @@
+"""The recorder node, and the storages that it writes through."""
