@@ -4,27 +4,21 @@ import signal
 import sys
 from pathlib import Path
 
-from launch import LaunchDescription
-from launch.actions import (
-    DeclareLaunchArgument,
-    EmitEvent,
-    ExecuteProcess,
-    IncludeLaunchDescription,
-    RegisterEventHandler,
-)
+from launch.actions import EmitEvent, ExecuteProcess, IncludeLaunchDescription, RegisterEventHandler
 from launch.event_handlers import OnProcessExit
 from launch.events import matches_action
 from launch.events.process import SignalProcess
 
-from carla_sync.nodes.launching import share_folder
+from carla_sync.nodes import launching
 
 HERE = Path(__file__).parent
-DEFAULTS = {
-    "rig": str(HERE / "follow_lane.yaml"),
-    "simulator": "builtin",
-    "control": "ros",
-    "wait_for": "carla/ego_vehicle/ackermann_cmd",
-    "speed": "max",
+# The arguments of collect.launch.py that have another default here.
+ARGUMENTS = {
+    "rig": (str(HERE / "follow_lane.yaml"), "A rig file, or a shipped rig's name."),
+    "simulator": ("builtin", "carla or builtin."),
+    "control": ("ros", "Who drives: autopilot or ros."),
+    "wait_for": ("carla/ego_vehicle/ackermann_cmd", "The topics that must answer each frame."),
+    "speed": ("max", "The most simulated seconds a second, or max."),
 }
 
 
@@ -35,10 +29,12 @@ def generate_launch_description():
     def stop_with_the_bridge(event, _context):
         return EmitEvent(event=stop) if event.process_name.startswith("bridge_node") else None
 
-    return LaunchDescription(
+    return launching.refusing_unknown_arguments(
         [
-            *(DeclareLaunchArgument(name, default_value=text) for name, text in DEFAULTS.items()),
-            IncludeLaunchDescription(str(share_folder() / "launch" / "collect.launch.py")),
+            *launching.declare(ARGUMENTS),
+            IncludeLaunchDescription(
+                str(launching.share_folder() / "launch" / "collect.launch.py")
+            ),
             driver,
             RegisterEventHandler(OnProcessExit(on_exit=stop_with_the_bridge)),
         ]

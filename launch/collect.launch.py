@@ -14,6 +14,10 @@ ARGUMENTS = {
     "weather": ("", "A preset, or values such as {cloudiness: 80}, in place of the rig's."),
     "threshold_ms": ("", "The largest gap that still matches, in place of the rig's."),
     "compression": ("", "zstd or none, in place of the rig's."),
+    "split_size_mb": ("", "Start a new file at this size, in place of the rig's."),
+    "split_duration_s": ("", "Start a new file after this long, in place of the rig's."),
+    "storage": launching.STORAGE_ARGUMENT,
+    "extra": ("", "A regular expression of other nodes' topics to store in the same bag."),
     "ego": ("", "In place of ego_vehicle, in topics and frames."),
     "speed": (
         "auto",
@@ -29,14 +33,15 @@ ARGUMENTS = {
 
 
 def build(values):
-    output, rviz, record = values.pop("output"), values.pop("rviz"), values.pop("record")
+    of_recorder = {name: values.pop(name) for name in ("output", "extra", "storage")}
+    rviz, record = values.pop("rviz"), values.pop("record")
     chosen = launching.changed(values, ARGUMENTS)
     nodes = [
         launching.node("bridge", sends_images=True, record=record, **chosen),
         launching.node("sync", sends_images=True),
     ]
     if record:
-        nodes.append(launching.node("recorder", output=output))
+        nodes.append(launching.node("recorder", **of_recorder))
     return launching.until_all_end(nodes, helpers=launching.viewer_and_rviz() if rviz else [])
 
 

@@ -13,19 +13,18 @@ ARGUMENTS = {
     "output": ("", "A new folder. By default a dated one under recordings/."),
     "duration": ("", "Seconds. By default until Ctrl-C."),
     "compression": ("", "zstd (the default) or none."),
+    "storage": launching.STORAGE_ARGUMENT,
     "split_size_mb": ("", "Start a new file at this size."),
     "split_duration_s": ("", "Start a new file after this long."),
     "record": ("true", "Whether to write a recording."),
 }
-BOOLEANS = {"": "", "true": True, "1": True, "false": False, "0": False}
 
 
 def build(values):
-    of_recorder = {name: values.pop(name) for name in ("output", "duration")}
-    record, given = values.pop("record"), values["use_sim_time"]
-    if given.lower() not in BOOLEANS:
-        raise launching.RunFailed(f"Bad use_sim_time {given!r}; use true or false.")
-    values["use_sim_time"] = BOOLEANS[given.lower()]
+    of_recorder = {name: values.pop(name) for name in ("output", "duration", "storage")}
+    record = values.pop("record")
+    if values["use_sim_time"]:
+        values["use_sim_time"] = launching.flag("use_sim_time", values["use_sim_time"])
     sync = launching.node("sync", sends_images=True, live=True, **values)
     if not record:
         return launching.until_all_end([sync])
@@ -34,4 +33,4 @@ def build(values):
 
 
 def generate_launch_description():
-    return launching.describe(ARGUMENTS, build)
+    return launching.describe(ARGUMENTS, build, nodes=("sync", "recorder"))

@@ -5,7 +5,7 @@ from pathlib import Path
 from carla_sync.nodes import launching
 
 ARGUMENTS = {
-    "bag": (None, "The folder of a recording."),
+    "bag": ("", "The folder of a recording. It is required."),
     "rate": ("1.0", "The most recorded seconds a second, or max."),
     "loop": ("false", "Whether to start again at the end."),
     "delay_s": ("", "Time for subscribers to connect, without wait_for: 1 s, or 4 s with rviz2."),
@@ -16,6 +16,8 @@ RVIZ_START_S = 4.0
 
 
 def build(values):
+    if not values["bag"]:
+        raise launching.RunFailed("There is nothing to play; set bag:= to a recording's folder.")
     bag = Path(values.pop("bag")).expanduser().absolute()
     if not (bag / "metadata.yaml").is_file():
         raise launching.RunFailed(
@@ -23,7 +25,7 @@ def build(values):
             "if it was killed"
         )
     rviz = values.pop("rviz")
-    opens_rviz = launching.is_true(rviz) if rviz else not values["wait_for"]
+    opens_rviz = launching.flag("rviz", rviz) if rviz else not values["wait_for"]
     chosen = launching.changed(values, ARGUMENTS)
     if opens_rviz:
         chosen.setdefault("delay_s", RVIZ_START_S)
@@ -35,4 +37,4 @@ def build(values):
 
 
 def generate_launch_description():
-    return launching.describe(ARGUMENTS, build)
+    return launching.describe(ARGUMENTS, build, nodes=("player",))

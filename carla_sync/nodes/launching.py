@@ -5,9 +5,11 @@ import os
 import secrets
 import signal
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from ament_index_python.packages import PackageNotFoundError, get_package_share_directory
@@ -21,11 +23,14 @@ from launch.actions import (
 )
 from launch.event_handlers import OnProcessExit, OnShutdown
 from launch.events.process import SignalProcess
+from launch.logging import get_logger
 from launch.substitutions import LaunchConfiguration
 from launch_ros.actions import Node, PushRosNamespace
 from launch_ros.parameter_descriptions import ParameterValue
 
+from carla_sync.files.config import expand_home, suggestion, yaml_text
 from carla_sync.messages import topics
+from carla_sync.nodes.parameter_file import BOOLEANS, FileValues, read_parameter_file
 from carla_sync.runtime import LAUNCH_ID, LAUNCH_PID
 
 THIS_LAUNCH = {LAUNCH_ID: LaunchConfiguration(LAUNCH_ID), LAUNCH_PID: str(os.getpid())}
@@ -33,14 +38,38 @@ LOCKSTEP_ARGUMENTS = {
     "wait_for": ("", "Comma-separated topics. Time does not pass a frame until each answers it."),
     "wait_timeout_s": ("60", "How long a topic of wait_for may take. 0 is no limit."),
 }
+STORAGE_ARGUMENT = (
+    "",
+    "mcap (the default), sqlite3, or mcap_threaded, which is faster when compressing.",
+)
 
 # Long enough to restore a server and finish a bag before launch escalates to SIGKILL.
 _PATIENCE_S = "60"
-_BOOLEANS = ["true", "false", "True", "False", "1", "0"]
 # Many launch files have an `output` argument that says where their nodes print.
 _LAUNCH_OUTPUTS = ("screen", "log", "both", "own_log", "full")
 _DISPLAYED = [f"viewer/{name}" for name in topics.VIEWED]
-_NAMESPACE_HELP = "For the nodes, their services and their topics."
+_COMMON_ARGUMENTS = {
+    "namespace": ("", "For the nodes, their services and their topics."),
+    "params_file": ("", "A ROS parameter file. Its values apply unless an argument is given."),
+}
+# Launch itself reads these from the command line, though no file declares them.
+_ARGUMENTS_OF_LAUNCH = (
+    "emulate_tty",
+    "launch-prefix",
+    "launch-prefix-filter",
+    "ros_namespace",
+    "sigkill_timeout",
+    "sigterm_timeout",
+)
+# The launch configuration that holds the arguments which nobody gave, with their defaults.
+_DEFAULTED = "carla_sync_defaulted_arguments"
+# The launch configuration that is set when every argument on the command line is ours.
+_OWNS_COMMAND_LINE = "carla_sync_owns_command_line"
+# Fast DDS 3 renamed these elements, and rejects a whole file that has an old name.
+_FAST_DDS_3_NAMES = {
+    "heartbeatPeriod": "heartbeat_period",
+    "nackResponseDelay": "nack_response_delay",
+}
 
 # Each one's default and help.
 Arguments = Mapping[str, tuple[str | None, str]]
@@ -50,41 +79,75 @@ class RunFailed(Exception):
     """The only way to make `ros2 launch` exit with a failure."""
 
 
-def describe(arguments: Arguments, build: Any) -> LaunchDescription:
-    """`build` turns the arguments' values into actions. All of it is in a scope of its own, so that
-    another launch file can include it, even twice."""
+def describe(
+    arguments: Arguments,
+    build: Callable[[dict[str, Any]], list[Any]],
+    nodes: Sequence[str] = ("bridge", "sync", "recorder"),
+) -> LaunchDescription:
+    """Describes a launch in which `build` turns the arguments' values into actions, and `nodes`
+    may have sections in the parameter file. All of it is in a scope of its own, so that another
+    launch file can include it, even twice."""
 
-    def with_values(context: LaunchContext) -> Any:
+    def with_values(context: LaunchContext) -> list[Any]:
         settings = context.launch_configurations
         settings[LAUNCH_ID] = secrets.token_hex(4)
-        values = {name: settings[name] for name in arguments}
+        values = {name: settings[name] for name in (*arguments, "namespace")}
+        defaulted = settings[_DEFAULTED]
+        given = {name: text for name, text in values.items() if defaulted.get(name) != text}
         if values.get("output") in _LAUNCH_OUTPUTS and _is_included(context):
             values["output"] = ""
+            given.pop("output", None)
+        if settings["params_file"]:
+            values |= _apply_parameter_file(context, nodes, values, given) | given
         flags = {
-            name: is_true(values[name])
+            name: flag(name, values[name])
             for name, (default, _) in arguments.items()
-            if default in _BOOLEANS[:2]
+            if default in ("true", "false")
         }
-        # A parent with a `namespace` argument of its own has usually entered it already.
-        namespace = settings["namespace"]
-        is_inside = f"{settings.get('ros_namespace', '')}/".endswith(f"/{namespace.strip('/')}/")
-        entering = [PushRosNamespace(namespace)] if namespace and not is_inside else []
+        namespace = _namespace_to_enter(context, values.pop("namespace"))
+        entering = [PushRosNamespace(namespace)] if namespace else []
         return [*entering, *build(values | flags)]
 
+    actions = [*declare({**arguments, **_COMMON_ARGUMENTS}), OpaqueFunction(function=with_values)]
+    return refusing_unknown_arguments([GroupAction(actions)])
+
+
+def declare(arguments: Arguments) -> list[Any]:
+    """Declares launch arguments whose defaults a parameter file overrides."""
+
+    def note_defaults(context: LaunchContext) -> None:
+        settings = context.launch_configurations
+        absent = {name: text for name, (text, _) in arguments.items() if name not in settings}
+        settings[_DEFAULTED] = settings.get(_DEFAULTED, {}) | absent
+
     declarations = [
-        DeclareLaunchArgument(
-            name,
-            default_value=default,
-            description=text,
-            choices=_BOOLEANS if default in _BOOLEANS[:2] else None,
-        )
-        for name, (default, text) in {**arguments, "namespace": ("", _NAMESPACE_HELP)}.items()
+        DeclareLaunchArgument(name, default_value=default, description=text)
+        for name, (default, text) in arguments.items()
     ]
-    return LaunchDescription([GroupAction([*declarations, OpaqueFunction(function=with_values)])])
+    return [OpaqueFunction(function=note_defaults), *declarations]
 
 
-def is_true(text: str) -> bool:
-    return text.lower() in ("true", "1")
+def refusing_unknown_arguments(actions: Sequence[Any]) -> LaunchDescription:
+    """Describes a launch that refuses a command-line argument which neither it nor a file that it
+    includes declares. When it is included itself, the command line belongs to its parent."""
+
+    def check(context: LaunchContext) -> None:
+        if _is_included(context):
+            return
+        context.launch_configurations[_OWNS_COMMAND_LINE] = "true"
+        known = [argument.name for argument in description.get_launch_arguments()]
+        for name in (argument.partition(":=")[0] for argument in context.argv):
+            if name not in (*known, *_ARGUMENTS_OF_LAUNCH):
+                raise RunFailed(f"Unknown launch argument {name}; {suggestion(name, known)}")
+
+    description = LaunchDescription([OpaqueFunction(function=check), *actions])
+    return description
+
+
+def flag(name: str, text: str) -> bool:
+    if text.lower() not in BOOLEANS:
+        raise RunFailed(f"Bad {name} {text!r}; use true or false.")
+    return BOOLEANS[text.lower()]
 
 
 def changed(values: Mapping[str, Any], arguments: Arguments) -> dict[str, Any]:
@@ -97,8 +160,67 @@ def changed(values: Mapping[str, Any], arguments: Arguments) -> dict[str, Any]:
 
 
 def _is_included(context: LaunchContext) -> bool:
-    own_name = Path(context.locals.current_launch_file_path).name
-    return own_name not in (Path(argument).name for argument in sys.argv)
+    """Whether `ros2 launch` was given another file than this, perhaps one of the same name."""
+    own = Path(context.locals.current_launch_file_path)
+    if "carla_sync" in sys.argv and own.name in sys.argv:
+        return False
+    return os.path.realpath(own) not in map(os.path.realpath, sys.argv)
+
+
+def _namespace_to_enter(context: LaunchContext, namespace: str) -> str:
+    """A parent with a `namespace` argument of its own has usually entered it already."""
+    current = context.launch_configurations.get("ros_namespace", "")
+    return "" if f"{current}/".endswith(f"/{namespace.strip('/')}/") else namespace
+
+
+def _apply_parameter_file(
+    context: LaunchContext,
+    nodes: Sequence[str],
+    values: Mapping[str, str],
+    given: Mapping[str, str],
+) -> dict[str, str]:
+    """Returns the launch arguments that the file sets, and hands the nodes its other values."""
+    settings = context.launch_configurations
+    path = expand_home(settings["params_file"])
+
+    def read(namespace: str) -> FileValues:
+        current = settings.get("ros_namespace", "")
+        inside = Path("/", current, _namespace_to_enter(context, namespace))
+        return read_parameter_file(path, str(inside), nodes, values.keys())
+
+    found = read(values["namespace"])
+    if "namespace" in found.arguments and "namespace" not in given:
+        namespace = found.arguments["namespace"]
+        found = read(namespace)
+        found.arguments["namespace"] = namespace
+    # A parent's file is usually meant for the parent's own nodes.
+    if found.unused and _OWNS_COMMAND_LINE in settings:
+        problem = (
+            f"{path} has values for {', '.join(found.unused)}, which this launch does not start. "
+            f"Its nodes are {', '.join(nodes)}; in a namespace, write /**/{nodes[0]}."
+        )
+        if not found.applies:
+            raise RunFailed(problem)
+        get_logger("carla_sync").warning(problem)
+    if found.others:
+        sections = {f"/**/{name}": {"ros__parameters": own} for name, own in found.others.items()}
+        others = _scratch_file(f"{settings[LAUNCH_ID]}.yaml", yaml_text(sections))
+        # SetParametersFromFile would add it to a parent's list, and so to the parent's nodes.
+        settings["global_params"] = [*settings.get("global_params", []), str(others)]
+    return found.arguments
+
+
+@cache
+def _scratch_folder() -> TemporaryDirectory[str]:
+    return TemporaryDirectory(prefix="carla_sync_launch_")
+
+
+def _scratch_file(name: str, text: str) -> Path:
+    """Writes a file that lasts as long as this process."""
+    path = Path(_scratch_folder().name, name)
+    if not path.exists():  # a node may be reading it already
+        path.write_text(text)
+    return path
 
 
 def share_folder() -> Path:
@@ -122,8 +244,18 @@ def dds_profiles(*, sends_images: bool) -> dict[str, str]:
             and os.environ.get("ROS_AUTOMATIC_DISCOVERY_RANGE") in ("LOCALHOST", "OFF")
         )
         profile = config_file("fastdds_localhost.xml" if local else "fastdds.xml")
-        environment[own_fast_dds[0]] = str(profile)
+        if os.environ.get("ROS_DISTRO", "") < "kilted":  # their names are in alphabetical order
+            environment["FASTRTPS_DEFAULT_PROFILES_FILE"] = str(profile)
+        else:
+            environment["FASTDDS_DEFAULT_PROFILES_FILE"] = str(_for_fast_dds_3(profile))
     return environment
+
+
+def _for_fast_dds_3(profile: Path) -> Path:
+    text = profile.read_text()
+    for old, new in _FAST_DDS_3_NAMES.items():
+        text = text.replace(old, new)
+    return _scratch_file(profile.name, text)
 
 
 def use_dds_profiles() -> None:
