@@ -23,7 +23,7 @@ from carla_sync.calibration.uncertainty import (
 )
 from carla_sync.calibration.views import BoardView, FrameLedger, LeftOutFrames, choose_views
 from carla_sync.dataset.cameras.intrinsics import Intrinsics
-from carla_sync.dataset.cameras.projection import camera_model_of
+from carla_sync.dataset.cameras.model import camera_model_of
 from carla_sync.dataset.catalogue import Role, Stream
 from carla_sync.dataset.matching_options import Matching
 from carla_sync.dataset.sources.opening import open_frames

@@ -27,12 +27,8 @@ from carla_sync.calibration.results import (
     undetermined_notes,
 )
 from carla_sync.calibration.uncertainty import TransformPart, Uncertainty
-from carla_sync.dataset.cameras.projection import (
-    ProjectionOptions,
-    Projector,
-    camera_model_of,
-    needs_like_tf,
-)
+from carla_sync.dataset.cameras.model import camera_model_of, needs_like_tf
+from carla_sync.dataset.cameras.projection import ProjectionOptions, Projector
 from carla_sync.dataset.catalogue import Role
 from carla_sync.dataset.formats.extrinsics import read_extrinsics
 from carla_sync.dataset.lidars.odometry import LidarTrajectory, follow_lidar, supply_poses

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from carla_sync.dataset.checks.findings import Finding, error, warning
 from carla_sync.dataset.matching import cancelling_offset_ns
 from carla_sync.errors import Option
-from carla_sync.inspection.report import Finding, error, warning
 from carla_sync.inspection.timing import TopicTiming
 from carla_sync.messages.kinds import Kind
 from carla_sync.sync import clocks

@@ -5,16 +5,9 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from carla_sync.dataset.catalogue import RING_FIELDS, Catalogue, Role, Stream
+from carla_sync.dataset.checks.findings import Finding, error, info, warning
 from carla_sync.geometry.transforms import Array
-from carla_sync.inspection.report import (
-    Finding,
-    Percentiles,
-    PointCounts,
-    TopicReport,
-    error,
-    info,
-    warning,
-)
+from carla_sync.inspection.report import Percentiles, PointCounts, TopicReport
 from carla_sync.inspection.value_statistics import ValueStatistics
 from carla_sync.messages.cdr import Payload
 from carla_sync.messages.clouds import Cloud, decode_cloud

@@ -8,11 +8,12 @@ from carla_sync.alignment.drift import MountCheck, check_mounts
 from carla_sync.bags.bag import Bag
 from carla_sync.dataset.cameras.projection import ProjectionOptions
 from carla_sync.dataset.catalogue import SENSOR_KINDS, Catalogue, Role, Stream, find_stream
+from carla_sync.dataset.checks.findings import Finding, error, info, warning
 from carla_sync.dataset.matching_options import Matching, threshold_ns
 from carla_sync.inspection.clocks import ClockComparison
 from carla_sync.inspection.cloud_statistics import CloudStatistics
-from carla_sync.inspection.conventions import convention_findings
-from carla_sync.inspection.report import BagReport, Finding, TopicReport, error, info, warning
+from carla_sync.inspection.report import BagReport, TopicReport
+from carla_sync.inspection.sensor_checks import sensor_findings
 from carla_sync.inspection.timing import TopicTiming
 from carla_sync.inspection.value_statistics import (
     ImageStatistics,
@@ -84,7 +85,7 @@ class Inspection:
             for stream in catalogue.of_kind(*SENSOR_KINDS)
         }
         findings += _examine(catalogue, statistics, on_progress)
-        findings += convention_findings(catalogue, matching)
+        findings += sensor_findings(catalogue, matching, projection)
         mounts = check_mounts(bag, matching, projection, self.start_ns)
         findings += _mount_findings(mounts)
         self.report = BagReport(

@@ -1,62 +1,16 @@
 """What `inspect --json` holds. A key that does not apply is absent, and an unknown figure null."""
 
-from functools import partial
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
-from pydantic import ConfigDict, Field
+from pydantic import Field
 
 from carla_sync.alignment.drift import MountCheck
 from carla_sync.dataset.catalogue import Role
-from carla_sync.errors import Note, Option
+from carla_sync.dataset.checks.findings import Finding
 from carla_sync.geometry.transforms import Array
 from carla_sync.results import Result, SparseResult
 from carla_sync.sync.statistics import Gaps
-
-# With an error, data is lost, or pairs would be wrong unless the user acts. Info is worth knowing,
-# though it is what the user asked for.
-Severity = Literal["error", "warning", "info"]
-
-
-class Finding(SparseResult):
-    """Something wrong, its fix, and the figures that go with its code."""
-
-    model_config = ConfigDict(extra="forbid")
-
-    code: str
-    severity: Severity
-    topic: str | None
-    message: str
-    options: tuple[Option, ...] = Field(default=(), exclude=True)
-    count: int | None = None
-    offset_s: float | None = None
-    cause: Literal["tai-utc", "boot-clock", "unsynchronised"] | None = None
-    ppm: float | None = None
-    change_ms: float | None = None
-    residual_ms: float | None = None
-    step_s: float | None = None
-    degrees: int | None = None
-    turn_deg: float | None = None
-    camera_late_ms: float | None = None
-    since_ns: int | None = None
-    at_s: float | None = None
-
-    @property
-    def note(self) -> Note:
-        return Note(self.code, self.message, self.options)
-
-
-def _finding(
-    severity: Severity, code: str, topic: str | None, message: str, *options: Option, **figures: Any
-) -> Finding:
-    return Finding(
-        code=code, severity=severity, topic=topic, message=message, options=options, **figures
-    )
-
-
-error = partial(_finding, "error")
-warning = partial(_finding, "warning")
-info = partial(_finding, "info")
 
 
 class Percentiles(Result):

@@ -7,8 +7,9 @@ import numpy as np
 
 from carla_sync.bags.bag import Topic
 from carla_sync.dataset.catalogue import SENSOR_KINDS, Catalogue
+from carla_sync.dataset.checks.findings import Finding, error, warning
 from carla_sync.errors import Option
-from carla_sync.inspection.report import Finding, Percentiles, TopicReport, error, warning
+from carla_sync.inspection.report import Percentiles, TopicReport
 from carla_sync.messages.kinds import Kind
 from carla_sync.recording import sidecar
 from carla_sync.sync import clocks

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from carla_sync.dataset.catalogue import Catalogue, Role, Stream
+from carla_sync.dataset.checks.findings import Finding, error, warning
 from carla_sync.geometry.transforms import Array
-from carla_sync.inspection.report import Finding, TopicReport, ValueRange, error, warning
+from carla_sync.inspection.report import TopicReport, ValueRange
 from carla_sync.messages import motion
 from carla_sync.messages.cdr import DecodeError, Payload
 from carla_sync.messages.images import decode_image

@@ -19,7 +19,7 @@ from carla_sync.alignment.score import Observation
 from carla_sync.alignment.verdict import TOO_FEW_EDGES, UNDETERMINED, has_edges
 from carla_sync.dataset.cameras.image_display import as_bgr
 from carla_sync.dataset.cameras.intrinsics import Intrinsics
-from carla_sync.dataset.cameras.projection import camera_model_of, load_image_for
+from carla_sync.dataset.cameras.model import camera_model_of, load_image_for
 from carla_sync.dataset.catalogue import Role, Stream, find_stream, one_stream
 from carla_sync.dataset.formats.extrinsics import read_extrinsics
 from carla_sync.dataset.lidars.sweeps import Deskewing, load_sweep

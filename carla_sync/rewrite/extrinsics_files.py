@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from carla_sync.dataset.cameras.projection import mount_in_file
+from carla_sync.dataset.cameras.model import mount_in_file
 from carla_sync.dataset.catalogue import Catalogue, Role, streams_named
 from carla_sync.dataset.formats.extrinsics import (
     Extrinsics,

@@ -25,7 +25,7 @@ from carla_sync.calibration.results import (
 )
 from carla_sync.calibration.views import BoardView, LeftOutFrames, choose_views
 from carla_sync.dataset.cameras.intrinsics import read_intrinsics
-from carla_sync.dataset.cameras.projection import camera_model_of, mount_in_file, needs_like_tf
+from carla_sync.dataset.cameras.model import camera_model_of, mount_in_file, needs_like_tf
 from carla_sync.dataset.catalogue import Role, Stream
 from carla_sync.dataset.formats.extrinsics import read_extrinsics
 from carla_sync.dataset.lidars.sweeps import Deskewing, load_sweep

@@ -8,8 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from carla_sync.dataset.cameras.intrinsics import Intrinsics
-from carla_sync.dataset.cameras.rectification import says_rectified
+from carla_sync.dataset.cameras.model import camera_model_of, load_image_for, mount_in_file
 from carla_sync.dataset.catalogue import Role, Stream, find_stream
+from carla_sync.dataset.checks.checklist import apply_checks
+from carla_sync.dataset.checks.sensor import Sensor, Use
 from carla_sync.dataset.formats.extrinsics import Extrinsics, GivenMounts
 from carla_sync.dataset.lidars.sweep_reader import SweepReader
 from carla_sync.dataset.lidars.sweeps import Deskewing, Sweep, time_ns_of
@@ -19,7 +21,7 @@ from carla_sync.dataset.transforms.links import BODY_NAMES, stem
 from carla_sync.errors import BadInputError, Note, Option
 from carla_sync.geometry.camera_model import BODY_FROM_OPTICAL, CameraModel, InView
 from carla_sync.geometry.trajectories import NoPose
-from carla_sync.geometry.transforms import Array, inverse, rigid, transform_points
+from carla_sync.geometry.transforms import Array, inverse, transform_points
 from carla_sync.messages.kinds import Kind
 
 # How many frames are looked at to see where the points land.
@@ -64,61 +66,6 @@ class View(NamedTuple):
         except NoPose as error:
             return self._replace(uncompensated=str(error))
         return View(self.lens, self.camera_from_lidar @ inverse(at_exposure) @ at_sweep, "")
-
-
-def camera_model_of(stream: Stream, rectified: bool | None = None) -> tuple[CameraModel, Array]:
-    """Also gives the camera from its optical frame. As in ROS's image_geometry, that frame is the
-    rectified one: P moves the camera along the baseline, and R turns it back for a raw image."""
-    name, info = str(stream), stream.intrinsics
-    if info is None:
-        cause = f", as {stream.doubt}" if stream.doubt else ""
-        raise BadInputError(
-            f"{name} has no intrinsics{cause}; record its camera_info, or unpack the bag and add "
-            f"calibration/{stream.name}.yaml."
-        )
-    rectified = stream.is_rectified if rectified is None else rectified
-    try:
-        lens = info.lens(rectified=rectified)
-        if not rectified and not stream.frame_id:  # a transform can then only be to the lens itself
-            return lens, np.eye(4)
-        turn = np.eye(3) if rectified else info.r.T
-        return lens, rigid(turn, turn @ (info.baseline_m - (stream.baseline_in_frame_m or 0)))
-    except ValueError as error:
-        raise BadInputError(f"Cannot project into {name}: {error}; calibrate it again.") from None
-
-
-def mount_in_file(file: Extrinsics, stream: Stream, rectified: bool | None = None) -> Array:
-    """The image's frame from the LiDAR, as tf would have it."""
-    if file.is_like_tf or not stream.intrinsics:
-        return file.camera_from_lidar
-    frameless = replace(stream, frame_id="", baseline_in_frame_m=None)
-    from_frame, from_file = (camera_model_of(one, rectified)[1] for one in (stream, frameless))
-    return np.linalg.solve(from_frame, from_file @ file.camera_from_lidar)
-
-
-def needs_like_tf(stream: Stream, rectified: bool | None = None) -> bool:
-    """Whether a file that leads to this image's frame has to say so."""
-    return not np.allclose(mount_in_file(Extrinsics(np.eye(4)), stream, rectified), np.eye(4))
-
-
-def misnamed_notes(stream: Stream) -> list[Note]:
-    """Where the data overrules a topic's name."""
-    is_moot = stream.is_simulated or not stream.intrinsics or stream.intrinsics.has_one_lens
-    if is_moot or stream.is_rectified == says_rectified(str(stream)):
-        return []
-    verdict = "rectified, so P is used" if stream.is_rectified else "raw, so K and D are used"
-    sentence = f"Despite its name, the images and calibration of {stream} show it to be {verdict}."
-    return [Note("rectification", sentence, (Option("rectified"),))]
-
-
-def load_image_for(capture: Capture, lens: CameraModel) -> Array:
-    image = capture.load()
-    if image.shape[1::-1] != (lens.width, lens.height):
-        raise BadInputError(
-            f"{capture.file or capture.stream.topic} is {' x '.join(map(str, image.shape[1::-1]))}"
-            f", but its intrinsics are for {lens.width} x {lens.height}; calibrate at this size."
-        )
-    return image
 
 
 def lidar_of(frames: AlignedFrames) -> Stream:
@@ -167,8 +114,8 @@ class Projector:
         self._turned: set[str] = set()
         for name, stream in self.cameras.items():
             self.lens(name)
-            if options.rectified is None:
-                self.notes += misnamed_notes(stream)
+            camera = Sensor.of(frames, stream, rectified=options.rectified)
+            self.notes += apply_checks(camera, Use.INTRINSICS)
         first_ns = time_ns_of(frames[0].captures[frames.reference]) or 0
         given = GivenMounts(frames.streams, self.cameras, self.lidar, self.tree, first_ns)
         for extrinsics in options.extrinsics:

@@ -1,64 +1,27 @@
-"""One stream's sweeps, with what their point times mean tested against the vehicle's motion.
-
-The values cannot show that a cloud is already de-skewed, or that its times count from the start
-of a sweep whose stamp marks the end. Each reading is tried, and one that fits clearly is taken.
-"""
-
-import re
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from dataclasses import replace
+"""Reads one LiDAR's sweeps, once the checks have passed or corrected them."""
 
 import numpy as np
 
-from carla_sync.dataset.catalogue import Role, Stream
-from carla_sync.dataset.lidars.sweeps import Deskewing, Sweep, load_sweep, time_ns_of
+from carla_sync.dataset.catalogue import Stream
+from carla_sync.dataset.checks.checklist import apply_checks
+from carla_sync.dataset.checks.sensor import Sensor, Use
+from carla_sync.dataset.lidars.sweeps import Deskewing, Sweep, load_sweep
 from carla_sync.dataset.sources.frames import AlignedFrames, Capture
-from carla_sync.errors import BadInputError, Note, Option
-from carla_sync.geometry.trajectories import NoPose, deskew
-from carla_sync.geometry.transforms import Array, inverse, transform_points
-from carla_sync.messages.point_times import (
-    SHARE_OF_SWEEP,
-    PointTimes,
-    UnusablePointTimes,
-    point_times,
-)
+from carla_sync.errors import BadInputError
+from carla_sync.geometry.transforms import transform_points
 
-_SAYS_DESKEWED = re.compile(r"de_?skew|undistort|(?<!un)(rectified|compensated|corrected)", re.I)
 # No sensor on a vehicle has most of its points further off.
 _FURTHEST_M = 700
-_CANDIDATES, _PAIRS = 40, 3
-_PAIR_NS, _LONGEST_PAIR_NS = 450_000_000, 2_500_000_000
-# Readings that move a point this far off by less than this cannot be told apart.
-_LEVER_M, _TELLING_M = 10.0, 0.03
-_LEAST_POINTS, _MOST_POINTS, _QUERIES = 1000, 40_000, 3000
-# Another reading is taken if it leaves no more than this share of the rings' blur, or of the error
-# in the motion; or if the shares by which it brings each pair's walls closer add up to this.
-_BLUR_SHARE, _ERROR_SHARE, _CLOSER = 1 / 3, 0.6, 0.2
-_VOXEL_M, _NEIGHBOURS, _FLAT_M, _OUTLIER_M = 0.15, 8, 0.03, 0.2
-
-Pair = tuple[Capture, Capture]
 
 
 class SweepReader:
     def __init__(self, frames: AlignedFrames, stream: Stream, deskewing: Deskewing) -> None:
-        self.tree = frames.transform_buffer(stream.frame_id)
+        lidar = Sensor.of(frames, stream, deskewing)
+        self.notes = apply_checks(lidar, Use.SWEEPS)
+        self.tree = lidar.tree
         # The frame that its sweeps are in.
         self.frame_id = self.tree.viewpoint
-        self._stream, self._deskewing, self._ego_box = stream, deskewing, frames.ego_box
-        self.notes: list[Note] = []
-        if self.frame_id != stream.frame_id:
-            sentence = (
-                f"{stream} is in the world frame {stream.frame_id}, and its points are moved to "
-                f"{self.frame_id} at each cloud's stamp."
-            )
-            self.notes.append(Note("cloud-in-world", sentence))
-        elif deskewing.enabled and not deskewing.stamp_marks and self._can_be_tested:
-            if (key := (stream.name, deskewing.unit)) not in frames.tested_sweeps:
-                frames.tested_sweeps[key] = self._test(frames.captures(stream.name))
-            marks, deskewed_to = frames.tested_sweeps[key]
-            self._deskewing = replace(deskewing, stamp_marks=marks, deskewed_to=deskewed_to)
-            self.notes += self._verdicts()
+        self._stream, self._deskewing, self._ego_box = stream, lidar.deskewing, frames.ego_box
 
     def load(self, capture: Capture) -> Sweep:
         """Safe on any thread if the capture's own `load` is."""
@@ -76,188 +39,3 @@ class SweepReader:
             is_own = self._ego_box.holds(transform_points(ego_from_lidar, measured))
             sweep.xyz[is_own] = measured[is_own]
         return sweep
-
-    @property
-    def _can_be_tested(self) -> bool:
-        stream = self._stream
-        is_open = stream.role is Role.LIDAR and not stream.is_simulated
-        return is_open and not self._deskewing.deskewed_to and bool(self.tree.track)
-
-    def _verdicts(self) -> Iterator[Note]:
-        if instant := self._deskewing.deskewed_to:
-            sentence = (
-                f"{self._stream} is already de-skewed, to its {instant}, so its point times are "
-                "not applied again. Say what its stamps mark to overrule this."
-            )
-            yield Note("already-deskewed", sentence, (Option("stamp_marks"),))
-        elif marks := self._deskewing.stamp_marks:
-            sentence = (
-                f"The point times of {self._stream} count from the start of the sweep, but its "
-                f"sweeps fit the motion only if the stamp marks the {marks}, so that is taken."
-            )
-            yield Note("stamp-convention", sentence, (Option("stamp_marks"),))
-
-    def _test(self, captures: Sequence[Capture]) -> tuple[str | None, str | None]:
-        """What the stamp marks if not what the values suggest, and the instant that the clouds are
-        already de-skewed to, if they are."""
-        own = [c for c in captures if c.stamp_ns and c.frame_id == self.frame_id]
-        times = next(filter(None, map(self._times, own[:3])), None)
-        if not times:
-            return None, None
-        sweep_ns = round((times.last_s - times.first_s) * 1e9)
-        pairs = list(_pairs(own))
-        fastest = _most_telling(pairs, [self._skew_m(first, sweep_ns) for first, _ in pairs])
-        instant = self._by_rings(fastest[0][0]) if fastest else None
-        if instant is None:
-            instant = self._by_walls(fastest)
-        if instant or (instant is None and _SAYS_DESKEWED.search(str(self._stream))):
-            return None, instant or "stamp"
-        if times.is_absolute or times.stamp_marks != "start":
-            return None, None
-        changing = _most_telling(pairs, [self._change_m(pair, sweep_ns) for pair in pairs])
-        return self._stamp_marks(changing, sweep_ns), None
-
-    def _times(self, capture: Capture) -> PointTimes | None:
-        with suppress(BadInputError, UnusablePointTimes):
-            cloud = capture.load().reshape(-1)
-            return point_times(cloud, capture.stamp_ns or 0, self._deskewing.unit)
-        return None
-
-    def _motion(self, start_ns: int, end_ns: int) -> Array:
-        before, after = self.tree.world_from(self.frame_id, [start_ns, end_ns])
-        return inverse(before) @ after
-
-    def _skew_m(self, capture: Capture, sweep_ns: int) -> float:
-        time_ns = time_ns_of(capture) or 0
-        with suppress(NoPose, BadInputError):
-            return _size_m(self._motion(time_ns, time_ns + sweep_ns))
-        return 0.0
-
-    def _change_m(self, pair: Pair, sweep_ns: int) -> float:
-        """In steady motion, sweeps that are all a little late fit each other just as well."""
-        first_ns, second_ns = (time_ns_of(capture) or 0 for capture in pair)
-        with suppress(NoPose, BadInputError):
-            earlier = self._motion(first_ns - sweep_ns, second_ns - sweep_ns)
-            return _size_m(inverse(earlier) @ self._motion(first_ns, second_ns))
-        return 0.0
-
-    def _by_rings(self, capture: Capture) -> str | None:
-        """As measured, each beam of a spinning LiDAR keeps one elevation. Gives the instant from
-        which the skew must be put back to make it so, "" if it is so, or None if neither is."""
-        with suppress(NoPose, BadInputError):
-            sweep = load_sweep(capture, self.tree, replace(self._deskewing, deskewed_to="stamp"))
-            if sweep.offsets_s is None or len(sweep.xyz) < _LEAST_POINTS:
-                return None
-            some = slice(None, None, len(sweep.xyz) // _MOST_POINTS | 1)
-            xyz, offsets_s = sweep.xyz[some].astype(float), sweep.offsets_s[some]
-            blurs = {}
-            for name, at_s in (("stamp", 0), ("start", offsets_s.min()), ("end", offsets_s.max())):
-                at_ns = (sweep.time_ns or 0) + round(float(at_s) * 1e9)
-                blurs[name] = _blur(self._skewed(xyz, offsets_s - at_s, at_ns))
-            least = min(blurs.values())
-            if _blur(xyz) < _BLUR_SHARE * least:
-                return ""
-            if least < _BLUR_SHARE * _blur(xyz):
-                return next(name for name, blur in blurs.items() if _BLUR_SHARE * blur <= least)
-        return None
-
-    def _skewed(self, xyz: Array, offsets_s: Array, time_ns: int) -> Array:
-        (then,) = self.tree.world_from(self.frame_id, time_ns)
-
-        def undone(times_ns: Array) -> Array:
-            return np.linalg.inv(self.tree.world_from(self.frame_id, times_ns)) @ then
-
-        return deskew(xyz, offsets_s, time_ns, undone)
-
-    def _by_walls(self, pairs: Sequence[Pair]) -> str | None:
-        """Answers as `_by_rings` does. Under the right reading, two sweeps have the same shape."""
-        readings = self._deskewing, replace(self._deskewing, deskewed_to="stamp")
-        misfits_m = []
-        for pair in pairs:
-            with suppress(NoPose, BadInputError):
-                loaded = [replace(capture, load=capture.load().view) for capture in pair]
-                misfits_m.append([self._register(loaded, reading)[1] for reading in readings])
-        raw, still = np.reshape([m for m in misfits_m if np.isfinite(m).all()], (-1, 2)).T
-        for verdict, own, other in (("", raw, still), ("stamp", still, raw)):
-            if len(own) and (own < other).all() and (1 - own / other).sum() > _CLOSER:
-                return verdict
-        return None
-
-    def _stamp_marks(self, pairs: Sequence[Pair], sweep_ns: int) -> str | None:
-        """The sweeps show how the LiDAR moved between them, and the poses when it moved so."""
-        errors_m = np.zeros(len(SHARE_OF_SWEEP))
-        for pair in pairs:
-            first_ns, second_ns = (time_ns_of(capture) or 0 for capture in pair)
-            with suppress(NoPose, BadInputError):
-                measured, misfit_m = self._register(pair, self._deskewing)
-                shifts_ns = (round(share * sweep_ns) for share in SHARE_OF_SWEEP.values())
-                motions = [self._motion(first_ns - ns, second_ns - ns) for ns in shifts_ns]
-                if np.isfinite(misfit_m):
-                    errors_m += [_size_m(inverse(measured) @ motion) for motion in motions]
-        is_clear = errors_m.min() < _ERROR_SHARE * errors_m[0] - _TELLING_M
-        return list(SHARE_OF_SWEEP)[int(errors_m.argmin())] if is_clear else None
-
-    def _register(self, pair: Sequence[Capture], reading: Deskewing) -> tuple[Array, float]:
-        """The first sweep from the second, and how far apart their walls then are: NaN if they
-        show too few. The poses give only the start, since their errors would hide the rest."""
-        import small_gicp
-
-        first, second = (load_sweep(capture, self.tree, reading) for capture in pair)
-        motion = self._motion(first.time_ns or 0, second.time_ns or 0)
-        target, source = _thinned(first.xyz).astype(float), _thinned(second.xyz).astype(float)
-        is_deskewed = first.is_deskewed and second.is_deskewed
-        if not is_deskewed or min(len(target), len(source)) < _LEAST_POINTS:
-            return motion, np.nan
-        motion = small_gicp.align(
-            target, source, motion, downsampling_resolution=2 * _VOXEL_M
-        ).T_target_source
-        up = self.tree.world_from(self.frame_id, first.time_ns or 0)[0, 2, :3]
-        return motion, _off_walls_m(transform_points(motion, source), target, up)
-
-
-def _pairs(captures: Sequence[Capture]) -> Iterator[Pair]:
-    """Far enough apart to see the same things at another moment of the sweep."""
-    stamps_ns = np.array([capture.stamp_ns for capture in captures])
-    for at in np.unique(np.linspace(0, len(captures) - 1, _CANDIDATES).astype(int)):
-        later_ns = stamps_ns[at:] - stamps_ns[at]
-        after = int(np.append(later_ns[:-1] >= _PAIR_NS, True).argmax())
-        if _PAIR_NS / 2 <= later_ns[after] <= _LONGEST_PAIR_NS or len(captures) == 1:
-            yield captures[at], captures[at + after]
-
-
-def _most_telling(pairs: Sequence[Pair], sizes_m: Sequence[float]) -> list[Pair]:
-    order = np.argsort(-np.round(sizes_m, 2), kind="stable")[:_PAIRS]
-    return [pairs[at] for at in order if sizes_m[at] > _TELLING_M]
-
-
-def _size_m(motion: Array) -> float:
-    return float(np.linalg.norm(motion[:3, 3]) + _LEVER_M * abs(motion[:3, :3] - np.eye(3)).max())
-
-
-def _blur(xyz: Array) -> float:
-    """How far apart in elevation the points of one beam lie, in radians."""
-    elevations = np.sort(np.arctan2(xyz[:, 2], np.hypot(xyz[:, 0], xyz[:, 1])))
-    lag = len(elevations) // _LEAST_POINTS + 1
-    return float(np.median(elevations[lag:] - elevations[:-lag])) + 1e-7
-
-
-def _off_walls_m(points: Array, surfaces: Array, up: Array) -> float:
-    """The mean distance of points from upright flat patches. A road fits any reading."""
-    from scipy.spatial import cKDTree
-
-    points = points[:: len(points) // _QUERIES + 1]
-    apart_m, nearest = cKDTree(surfaces).query(points, _NEIGHBOURS)
-    patches = surfaces[nearest]
-    centres = patches.mean(axis=1)
-    spread = patches - centres[:, None]
-    variances, axes = np.linalg.eigh(spread.transpose(0, 2, 1) @ spread / _NEIGHBOURS)
-    is_flat = (variances[:, 0] < _FLAT_M**2) & (variances[:, 1] > (2 * _FLAT_M) ** 2)
-    is_near = apart_m[:, 0] < 2 * _OUTLIER_M
-    walls = is_flat & is_near & (abs(axes[:, :, 0] @ up) < 0.5)
-    off_m = abs(((points - centres) * axes[:, :, 0]).sum(axis=1))[walls]
-    return float(off_m.clip(max=_OUTLIER_M).mean()) + 1e-3 if len(off_m) >= 30 else np.nan
-
-
-def _thinned(xyz: Array) -> Array:
-    cells = np.floor(xyz / _VOXEL_M).astype(np.int64) @ (1, 1 << 20, 1 << 40)
-    return xyz[np.sort(np.unique(cells, return_index=True)[1])]

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from carla_sync.dataset.cameras.rectification import baseline_in_frame_m
 from carla_sync.dataset.catalogue import Role, Stream
@@ -14,6 +15,9 @@ from carla_sync.errors import Note
 from carla_sync.geometry.transforms import Array
 from carla_sync.messages.kinds import Kind
 from carla_sync.recording.sidecar import EgoBox
+
+if TYPE_CHECKING:
+    from carla_sync.dataset.checks.sensor import Sensor
 
 # The sensors that a command works on: by role, the name that the user gave, if any.
 Needs = Mapping[Role, str | None]
@@ -59,12 +63,14 @@ class AlignedFrames(ABC):
     warnings: list[Note]
     # Where the vehicle's own body is, if a recording says.
     ego_box: EgoBox | None = None
+    # `inspect` reports what the checks find, so they refuse nothing.
+    is_inspected = False
 
     def __init__(self, choice: FrameChoice) -> None:
         self._choice = choice
         self._buffers: dict[str, TransformBuffer] = {}
-        # What `SweepReader` has found out, by stream and unit of time.
-        self.tested_sweeps: dict[tuple[str, str | None], tuple[str | None, str | None]] = {}
+        # What the checks have found and corrected, by stream and options.
+        self.checked: dict[tuple[object, ...], Sensor] = {}
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -84,7 +90,7 @@ class AlignedFrames(ABC):
     def add_poses(self, track: PoseTrack) -> None:
         """Poses from elsewhere. Trees and readers that were made before do not see them."""
         self.poses = [*self.poses, track]
-        self._buffers, self.tested_sweeps = {}, {}
+        self._buffers, self.checked = {}, {}
 
     @abstractmethod
     def _read_poses(self) -> Sequence[PoseTrack]: ...

@@ -8,7 +8,8 @@ from functools import lru_cache, partial
 
 import numpy as np
 
-from carla_sync.dataset.cameras.projection import ProjectionOptions, Projector, load_image_for
+from carla_sync.dataset.cameras.model import load_image_for
+from carla_sync.dataset.cameras.projection import ProjectionOptions, Projector
 from carla_sync.dataset.catalogue import RING_FIELDS, Role, Stream, range_rate_field, rcs_field
 from carla_sync.dataset.formats.file_formats import encode_points, jpeg
 from carla_sync.dataset.lidars.sweep_reader import SweepReader

@@ -77,7 +77,7 @@ def test_other_names_of_distortion_models(tmp_path, name):
 @pytest.mark.parametrize(
     ("info", "cause"),
     [
-        ({"size": (640, 400)}, "intrinsics are for 640 x 400"),
+        ({"size": (640, 400)}, "camera_info is for 640 x 400"),
         ({"distortion_model": "double_sphere", "d": [0.1, 0.5]}, "'double_sphere' is not one"),
     ],
 )
@@ -182,7 +182,7 @@ def test_a_baseline_is_applied_once(tmp_path, holder, image):
     run("unpack", bag, "-o", tmp_path / "folder", "--topic", "right")
     for source in (bag, tmp_path / "folder"):
         assert error_px(source, truth, camera="right") < 1e-3
-    assert ("baseline-twice" in codes(bag)) == holder.startswith("both")
+    assert not codes(bag)  # a stock ZED or RealSense has the baseline in both
     # As 0.1.0 read and wrote it: to a raw image's lens, or to where P counts its baseline from.
     is_first = image == "image_rect" and holder != "tf"
     stored = mounted() if is_first else turn.T @ np.linalg.inv(right) @ mounted()

@@ -1,0 +1,36 @@
+"""The one list of checks. `inspect` reports all of them, and every other job applies those that
+concern what it uses."""
+
+from carla_sync.dataset.checks import cameras, conventions, point_times
+from carla_sync.dataset.checks.findings import Finding
+from carla_sync.dataset.checks.sensor import Check, Sensor, Use
+from carla_sync.errors import BadInputError, Note
+
+# They run in this order, and each one sees the corrections of those before it.
+CHECKS: dict[Check, Use] = {
+    cameras.camera_info: Use.INTRINSICS,
+    cameras.rectification: Use.INTRINSICS,
+    conventions.cloud_in_world: Use.SWEEPS,
+    point_times.meaning_of_times: Use.SWEEPS,
+    conventions.mixed_frames: Use.CONVENTIONS,
+    conventions.changing_intrinsics: Use.CONVENTIONS,
+    conventions.transform_tree: Use.CONVENTIONS,
+}
+
+
+def run_checks(sensor: Sensor, *uses: Use) -> list[Finding]:
+    """Runs the checks for these uses, unless they have already run, and gives their findings."""
+    checks = [check for check, use in CHECKS.items() if use in uses]
+    for check in checks:
+        if check not in sensor.findings:
+            sensor.findings[check] = list(check(sensor))
+    return [finding for check in checks for finding in sensor.findings[check]]
+
+
+def apply_checks(sensor: Sensor, *uses: Use) -> list[Note]:
+    """Gives a note on each correction. Raises BadInputError for what cannot be corrected."""
+    findings = run_checks(sensor, *uses)
+    for finding in findings:
+        if finding.severity == "error" and not sensor.frames.is_inspected:
+            raise BadInputError(finding.message, *finding.options)
+    return [finding.note for finding in findings]

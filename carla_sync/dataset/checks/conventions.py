@@ -1,0 +1,75 @@
+"""Where a bag departs from ROS's conventions. The readers resolve or refuse each of these, but
+other tools may not, so it is best corrected at the source."""
+
+from collections.abc import Iterator
+
+from carla_sync.dataset.checks.findings import Finding, error, info, warning
+from carla_sync.dataset.checks.sensor import Sensor
+from carla_sync.dataset.sources.bag_frames import BagFrames
+
+
+def cloud_in_world(lidar: Sensor) -> Iterator[Finding]:
+    if (viewpoint := lidar.tree.viewpoint) != lidar.stream.frame_id:
+        message = (
+            f"{lidar.stream} is in the world frame {lidar.stream.frame_id}, and its points are "
+            f"moved to {viewpoint} at each cloud's stamp."
+        )
+        yield info("cloud-in-world", lidar.topic, message)
+
+
+def mixed_frames(sensor: Sensor) -> Iterator[Finding]:
+    if len(frame_ids := _frame_ids(sensor)) > 1:
+        message = (
+            f"Its messages name {len(frame_ids):,} frames, such as {frame_ids[0]} and "
+            f"{frame_ids[1]}. Each is placed by its own, but give every sensor its own topic."
+        )
+        yield warning("mixed-frames", sensor.topic, message, count=len(frame_ids))
+
+
+def changing_intrinsics(sensor: Sensor) -> Iterator[Finding]:
+    frames = sensor.frames
+    history = frames.catalogue.cameras.get(sensor.topic) if isinstance(frames, BagFrames) else None
+    if history and (changes := len(history.models) - max(len(_frame_ids(sensor)), 1)) > 0:
+        message = (
+            f"Its camera_info takes {changes + 1:,} values. Each image gets its own, but most "
+            "tools read only the first; fix the zoom and the calibration while recording."
+        )
+        yield info("camera-info-changes", sensor.topic, message, count=changes)
+
+
+def transform_tree(sensor: Sensor) -> Iterator[Finding]:
+    """Reports the links that tf2 would get wrong or ignore, once for all of the sensors."""
+    frames = sensor.frames
+    if not isinstance(frames, BagFrames) or sensor.stream.name != frames.reference:
+        return
+    links = sensor.tree.links
+    for link in links.recorded:
+        if link.dispute:
+            yield error(link.dispute.code, None, link.dispute.sentence)
+    disputed = {link.child for link in links.recorded if link.dispute}
+    for child in dict.fromkeys(link.child for link in links.recorded):
+        if child not in disputed and len(parents := links.parents_of(child)) > 1:
+            message = (
+                f"{child} has two parents, {' and '.join(parents)}. That is resolved here, but tf2 "
+                "keeps only the last; publish one of them."
+            )
+            yield warning("two-parents", None, message)
+    for parent, child in {(t.parent, t.child): t for t in frames.static_transforms if t.since_ns}:
+        message = (
+            f"{parent} -> {child} changes on /tf_static. Each message gets the value of its time, "
+            "but tf2 applies the last to all; publish a link that moves on /tf."
+        )
+        yield warning("static-changes", None, message)
+    for topic, count in frames.transforms.ignored.items():
+        if count:
+            message = (
+                f"{count:,} of its poses are ignored, as tf2 would: they lack a frame, link one to "
+                "itself or hold no valid numbers; correct their publisher."
+            )
+            yield warning("invalid-transforms", topic, message, count=count)
+
+
+def _frame_ids(sensor: Sensor) -> list[str]:
+    if not isinstance(sensor.frames, BagFrames):
+        return []
+    return list(filter(None, sensor.frames.bag.topics[sensor.topic].frame_ids))
