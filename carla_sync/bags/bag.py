@@ -25,7 +25,7 @@ from carla_sync.bags.storage import (
     StoredMessage,
     TopicMetadata,
 )
-from carla_sync.bags.window import SENSOR_KINDS, Window, blocks_for
+from carla_sync.bags.window import CAMERA_LIDAR_KINDS, Window, blocks_for
 from carla_sync.errors import CarlaSyncError
 from carla_sync.messages.cdr import Payload
 from carla_sync.messages.kinds import Kind, kind_of, peek_frame_id, ros2_name, stamp_reader
@@ -253,7 +253,7 @@ class Bag:
 
 def _starts_unstamped(topic: Topic) -> bool:
     """A window counts from the first stamped message, which may then not have been read."""
-    if topic.kind not in SENSOR_KINDS or topic.stamps_ns is None or not len(topic):
+    if topic.kind not in CAMERA_LIDAR_KINDS or topic.stamps_ns is None or not len(topic):
         return False
     unset = is_unset(topic.stamps_ns)
     return bool(unset[0] and not unset.all())
@@ -265,7 +265,7 @@ def _topic(name: str, index: _Index, bag_span_ns: int, stated: int) -> Topic:
     arrival_ns = arrival_times(receive_ns, [*starts.values()], bag_span_ns)
     order = np.arange(len(receive_ns))
     if len(starts) > 1 and index.read_stamp:
-        digests, is_sensor = np.asarray(index.digests, np.int64), index.kind in SENSOR_KINDS
+        digests, is_sensor = np.asarray(index.digests, np.int64), index.kind in CAMERA_LIDAR_KINDS
         order = without_repeats(name, receive_ns, digests, starts, is_sensor=is_sensor)
     order = index.order = order[np.argsort(arrival_ns[order], kind="stable")]
     return Topic(

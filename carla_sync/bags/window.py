@@ -14,7 +14,7 @@ from carla_sync.sync.clocks import SAME_CLOCK_NS
 _MARGIN_NS = 5_000_000_000
 # Transforms or intrinsics in no more blocks than this may be sent only when they change.
 _FEW_BLOCKS = 32
-SENSOR_KINDS = (Kind.IMAGE, Kind.CLOUD, Kind.PACKETS, Kind.VIDEO)
+CAMERA_LIDAR_KINDS = (Kind.IMAGE, Kind.CLOUD, Kind.PACKETS, Kind.VIDEO)
 
 
 class Window(NamedTuple):
@@ -39,7 +39,7 @@ def blocks_for(window: Window, indexes: Sequence[FileIndex]) -> list[list[Block]
     kinds = {topic: kind_of(ros2_name(topic.type)) for topic in by_topic}
     spans_ns = set()
     for topic, numbers in by_topic.items():
-        if kinds[topic] in (*SENSOR_KINDS, Kind.SAMPLE):
+        if kinds[topic] in (*CAMERA_LIDAR_KINDS, Kind.SAMPLE):
             first_ns, last_ns = starts_ns[numbers[0]], ends_ns[numbers[0]]
             spans_ns.add((first_ns, last_ns + _MARGIN_NS))
             spans_ns.add((first_ns + window.start_ns - margin_ns, last_ns + length_ns + margin_ns))

@@ -11,7 +11,7 @@ import numpy as np
 
 from carla_sync.bags.bag import LONGEST_RUN_NS, Bag
 from carla_sync.bags.bag_files import OpenParts, list_parts
-from carla_sync.bags.window import SENSOR_KINDS
+from carla_sync.bags.window import CAMERA_LIDAR_KINDS
 from carla_sync.errors import CarlaSyncError
 from carla_sync.recording.sidecar import Sidecar, find_sidecar
 
@@ -68,7 +68,7 @@ class _RealBag:
     def digests(self) -> list[list[int]]:
         """By camera or LiDAR, one for each message's bytes, which hold its stamp too."""
         with suppress(CarlaSyncError), Bag(self.path) as bag:
-            topics = bag.of_kind(*SENSOR_KINDS)
+            topics = bag.of_kind(*CAMERA_LIDAR_KINDS)
             return [[hash(bytes(m.data)) for m in bag.messages(topic.name)] for topic in topics]
         return []
 
