@@ -6,25 +6,22 @@ import time
 from functools import partial
 from typing import Any
 
-import numpy as np
 from cv_bridge import CvBridge
 from message_filters import Subscriber
-from rclpy.time import Time
+from rclpy.serialization import serialize_message
 from sensor_msgs.msg import CameraInfo, Image, PointCloud2
-from sensor_msgs_py import point_cloud2
-from tf2_ros import Buffer, TransformException, TransformListener
 from vision_msgs.msg import Detection3DArray
 from visualization_msgs.msg import Marker, MarkerArray
 
-from carla_sync.alignment.drawing import draw_points
+from carla_sync.alignment.live import LiveCamera
 from carla_sync.dataset.cameras.image_display import as_bgr
-from carla_sync.dataset.cameras.intrinsics import Intrinsics
 from carla_sync.dataset.catalogue import Role, Stream
-from carla_sync.geometry.transforms import Array, from_quaternion, transform_points
+from carla_sync.geometry.transforms import Array
 from carla_sync.messages import cdr, topics
 from carla_sync.nodes.base import BaseNode
 from carla_sync.nodes.discovery import LiveCatalogue
 from carla_sync.nodes.filters import NearestTimeSynchronizer
+from carla_sync.nodes.monitor import rig_on_tf
 
 _DEPTH = 2
 _DISCOVER_EVERY_S = 0.5
@@ -38,14 +35,12 @@ class ViewerNode(BaseNode):
     def __init__(self, stop: threading.Event) -> None:
         super().__init__("viewer", stop)
         self._bridge = CvBridge()
-        self._transforms = Buffer()
-        self._listener = TransformListener(self._transforms, self)
+        self._rig = rig_on_tf(self)
         kinds = {"cloud": PointCloud2, "boxes": MarkerArray}
         self._out = {
             name: self.create_publisher(kinds.get(name, Image), f"viewer/{name}", _DEPTH)
             for name in topics.VIEWED
         }
-        self._info: CameraInfo | None = None
 
     def run(self) -> None:
         live = LiveCatalogue(self, f"{self.resolve_topic_name('carla')}/")
@@ -71,53 +66,30 @@ class ViewerNode(BaseNode):
             (Role.LABELS, cdr.IMAGE): self._show_labels,
         }
         chosen: dict[Role, Subscriber] = {}
+        shown: dict[Role, Stream] = {}
         for stream in sorted(streams, key=lambda s: ("front" not in s.topic.lower(), s.topic)):
             if show := shows.pop((stream.role, stream.type), None):
                 kind = PointCloud2 if stream.role is Role.LIDAR else Image
                 chosen[stream.role] = Subscriber(self, kind, stream.topic, qos_profile=_DEPTH)
                 chosen[stream.role].registerCallback(show)
+                shown[stream.role] = stream
         if {Role.LIDAR, Role.COLOUR} <= chosen.keys():
-            info_topic = topics.camera_info_beside(chosen[Role.COLOUR].topic)
-            self.create_subscription(CameraInfo, info_topic, partial(setattr, self, "_info"), 1)
+            camera = LiveCamera(self._rig, shown[Role.LIDAR], shown[Role.COLOUR], self.get_logger())
+            info_topic = topics.camera_info_beside(camera.topic)
+            self.create_subscription(CameraInfo, info_topic, camera.keep_info, 1, raw=True)
             pair = [chosen[Role.COLOUR], chosen[Role.LIDAR]]
             NearestTimeSynchronizer(pair, _DEPTH, _OVERLAY_SLOP_S).registerCallback(
-                self._show_overlay
+                partial(self._show_overlay, camera)
             )
 
     def _show_labels(self, labels: Image) -> None:
         colours = as_bgr(self._bridge.imgmsg_to_cv2(labels), is_labels=True)
         self._show_image("labels", colours, labels.header)
 
-    def _show_overlay(self, image: Image, cloud: PointCloud2) -> None:
-        intrinsics = self._info and Intrinsics.of_message(self._info, (image.width, image.height))
-        if not intrinsics:
-            return
-        try:
-            camera = intrinsics.lens(rectified=False)
-        except ValueError as error:
-            self.get_logger().warning(f"The camera gets no overlay: {error}.", once=True)
-            return
-        try:
-            link = self._transforms.lookup_transform_full(
-                image.header.frame_id,
-                Time.from_msg(image.header.stamp),
-                cloud.header.frame_id,
-                Time.from_msg(cloud.header.stamp),
-                topics.MAP_FRAME,
-            ).transform
-        except TransformException:
-            return  # the poses are still on their way, and the next frame is near
-        turn, shift = link.rotation, link.translation
-        optical_from_lidar = from_quaternion(
-            [turn.x, turn.y, turn.z, turn.w], [shift.x, shift.y, shift.z]
-        )
-        fields = point_cloud2.read_points(cloud, ["x", "y", "z"])
-        points = transform_points(
-            optical_from_lidar, np.column_stack([fields[axis] for axis in "xyz"])
-        )
-        canvas = self._bridge.imgmsg_to_cv2(image, "bgr8").copy()
-        draw_points(canvas, camera.in_view(points))
-        self._show_image("overlay", canvas, image.header)
+    def _show_overlay(self, camera: LiveCamera, image: Image, cloud: PointCloud2) -> None:
+        canvas = camera.overlay(serialize_message(cloud), serialize_message(image))
+        if canvas is not None:
+            self._show_image("overlay", canvas, image.header)
 
     def _show_image(self, name: str, pixels: Array, header: Any) -> None:
         message = self._bridge.cv2_to_imgmsg(pixels, "bgr8")

@@ -2,8 +2,6 @@
 
 import pytest
 
-from carla_sync.dataset.cameras.projection import Projector
-from carla_sync.dataset.sources.opening import open_frames
 from support import faults
 from support.recordings import P, Recorded
 from support.rigs import sensor
@@ -49,39 +47,11 @@ def test_it_waits_for_a_slow_lidar_and_hears_a_camera_info_that_was_sent_once(st
     monitor.wait_for("Waiting for a LiDAR")
     start("ros2", "bag", "play", bag, "--loop", "--topics", f"{P}/rgb/image", f"{P}/lidar")
     # The mount is the first thing that it lacks once it has the intrinsics.
-    monitor.wait_for("No transform links")
+    monitor.wait_for("no transform links")
     listener = start(*program("subscriber", "/diagnostics=diagnostic_msgs/msg/DiagnosticArray"))
     listener.wait_for("heard /diagnostics")
     listener.press_ctrl_c()
     assert listener.result()["/diagnostics"][0]["status"][0]["state"] == "unknown"
-
-
-def test_with_no_poses_a_turned_camera_is_a_warning(tmp_path):
-    """Fed directly, so that a slow machine skips no frame."""
-    import rclpy
-
-    from carla_sync.nodes import monitor
-
-    sensors, turned = (faults.lidar(), faults.camera(rate_hz=2)), faults.TurnedCamera(0, pitch=1.5)
-    bag = faults.drive(tmp_path / "bag", *sensors, simulator=turned, duration=4, seed=22)
-    rclpy.init()
-    node = rclpy.create_node("monitor")
-    try:
-        with open_frames(faults.restamped(bag, tmp_path / "copy", "rgb", 1)) as frames:
-            image = next(name for name in frames.streams if name != frames.reference)
-            mount, tf = Projector(frames).mount(image, 0), monitor._Transforms(node, "")
-            camera = monitor._WatchedCamera(node, "/image", "sensor_msgs/msg/Image", tf, mount)
-            camera.keep_info(bytes(frames.bag.read(f"{P}/rgb/camera_info", 0).data))
-            for index in range(len(frames)):
-                pair = ((frames.streams[s].topic, n) for s, n in frames.messages(index).items())
-                camera.add(*(bytes(frames.bag.read(*message).data) for message in pair))
-                camera.examine()
-    finally:
-        node.destroy_node()
-        rclpy.shutdown()
-    status = camera.status()
-    assert (status.values["state"], status.level) == ("misaligned", 1)
-    assert "Motion between sweep and exposure" in status.message
 
 
 def test_a_missing_extrinsics_file_is_named(start):

@@ -18,7 +18,7 @@ from carla_sync.dataset.transforms.links import (
     stem,
 )
 from carla_sync.messages import cdr
-from carla_sync.messages.cdr import DecodeError, frame_name
+from carla_sync.messages.cdr import DecodeError, Payload, frame_name
 from carla_sync.messages.kinds import Kind
 
 # Latched messages reach a recorder this close together, in an order that means nothing.
@@ -134,16 +134,20 @@ class BagTransforms:
             self._bag.messages(topic.name), topic.arrival_ns.tolist(), strict=True
         ):
             with suppress(DecodeError):
-                message = payload.message()
-                for item in message.transforms if topic.type == cdr.TF else [message]:
-                    frames = frame_name(item.header.frame_id), frame_name(item.child_frame_id)
-                    times_ns = cdr.stamp_ns_of(item.header), arrival_ns
-                    sent = _Sent(*frames, *times_ns, _numbers(item, topic.type))
-                    if _is_valid(sent, topic, payload.encoding):
+                for sent in transforms_in(payload, arrival_ns):
+                    if is_valid(sent, payload):
                         yield sent
                     else:
                         ignored += 1
         self.ignored[topic.name] = ignored
+
+
+def transforms_in(payload: Payload, arrival_ns: int) -> Iterator[_Sent]:
+    """Reads the links in one tf or odometry message. Raises DecodeError."""
+    message = payload.message()
+    for item in message.transforms if payload.type == cdr.TF else [message]:
+        frames = frame_name(item.header.frame_id), frame_name(item.child_frame_id)
+        yield _Sent(*frames, cdr.stamp_ns_of(item.header), arrival_ns, _numbers(item, payload.type))
 
 
 def _static(sent: _Sent, since_ns: int | None) -> StaticTransform:
@@ -158,15 +162,15 @@ def _is_static(topic: Topic) -> bool:
     return topic.name.endswith("tf_static")
 
 
-def _is_valid(sent: _Sent, topic: Topic, encoding: str) -> bool:
+def is_valid(sent: _Sent, payload: Payload) -> bool:
     """ROS 2 normalises a quaternion, and ROS 1 drops one that needs it."""
     norm = sum(part * part for part in sent.xyz_xyzw[3:])
     if not (norm > 0 and abs(norm + sum(sent.xyz_xyzw)) < np.inf):
         return False
-    if topic.type != cdr.TF:
+    if payload.type != cdr.TF:
         return True
     is_named = bool(sent.parent and sent.child) and sent.parent != sent.child
-    return is_named and (encoding != "ros1" or abs(norm - 1) < _ROS1_NORM_TOLERANCE)
+    return is_named and (payload.encoding != "ros1" or abs(norm - 1) < _ROS1_NORM_TOLERANCE)
 
 
 def _numbers(item: Any, type_name: str) -> tuple[float, ...]:

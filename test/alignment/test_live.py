@@ -1,0 +1,204 @@
+"""The monitor's and the viewer's projection, against OpenCV's and against the same messages read
+from a bag."""
+
+import logging
+
+import cv2
+import numpy as np
+import pytest
+
+from carla_sync.alignment.live import LiveCamera, WatchedCamera
+from carla_sync.api import open_dataset
+from carla_sync.dataset.cameras.projection import Projector
+from carla_sync.dataset.catalogue import stream_of_type
+from carla_sync.dataset.formats.extrinsics import Extrinsics
+from carla_sync.dataset.sources.live_frames import LiveRig
+from carla_sync.dataset.sources.opening import open_frames
+from carla_sync.messages import cdr
+from support import drives, faults, streets
+from support.drives import OPTICAL_FROM_BODY, pose
+from support.foreign_bags import messages
+from support.recordings import P, moved
+from support.streets import BASE_FROM_CAMERA, POINTS, K, Recording, mounted, pixels_of
+
+LOG = logging.getLogger("test_live")
+LIDAR = stream_of_type("/lidar/points", cdr.POINT_CLOUD)
+BASELINE_M = 0.54
+# The right camera from the left, and its P.
+RIGHT = pose((-BASELINE_M, 0, 0))
+P_RIGHT = K @ RIGHT[:3]
+D = np.array([-0.4, 0.12, 0, 0, 0])
+RECTIFIED_FROM_RAW = pose(rotvec_deg=(0.3, -0.8, 0.25))
+
+
+def heard(recording, topic, extrinsics=None, world=None):
+    """Gives the camera after it has heard a recording, with the last cloud and image."""
+    rig, last = LiveRig(world), {}
+    for name, _, message in drives.in_time_order(recording.records):
+        last[name] = data = messages().serialise(message)
+        if name.startswith("/tf"):
+            rig.add_transforms(data, is_static=name == "/tf_static")
+        elif name.endswith("/camera_info"):
+            leaf = topic.rpartition("/")[2]
+            rig.add_camera_info(name.replace("camera_info", leaf), data)
+    camera = LiveCamera(rig, LIDAR, stream_of_type(topic, cdr.IMAGE), LOG, extrinsics)
+    return camera, last[LIDAR.topic], last[topic]
+
+
+def projected(recording, topic, **options):
+    camera, *messages_heard = heard(recording, topic, **options)
+    pair = camera.load(*messages_heard)
+    assert pair, camera.problem
+    seen = pair.exposure.view().project(pair.sweep)
+    assert len(seen.indices) > 10
+    return seen
+
+
+def sensing(recording, topic, frame="camera", pixels=streets.BLANK, **info):
+    recording.cloud(0)
+    recording.image(0.03, pixels, frame, topic)
+    recording.info(0.03, frame=frame, topic=f"{topic.rpartition('/')[0]}/camera_info", **info)
+    return recording, topic
+
+
+def kitti2bag():
+    """The right camera has a frame of its own, and its P holds the baseline as well."""
+    street = Recording()
+    street.link(0, "base_link", "colour", BASE_FROM_CAMERA @ np.linalg.inv(RIGHT), "/tf_static")
+    case = sensing(street, "/kitti/second/image_raw", "colour", p=P_RIGHT)
+    return *case, pixels_of(RIGHT @ mounted())
+
+
+def shared_frame():
+    """As REP 104 asks, the right camera names the left one's frame."""
+    case = sensing(Recording(), "/stereo/right/image_rect", p=P_RIGHT)
+    return *case, pixels_of(RIGHT @ mounted())
+
+
+def raw_stereo():
+    case = sensing(Recording(), "/right/image_raw", p=P_RIGHT, d=D, r=RECTIFIED_FROM_RAW[:3, :3])
+    points = moved(RECTIFIED_FROM_RAW.T @ RIGHT @ mounted(), POINTS)
+    return *case, cv2.projectPoints(points, np.zeros(3), np.zeros(3), K, D)[0][:, 0]
+
+
+def rectified_despite_its_name():
+    k = K @ np.diag([0.85, 0.85, 1])
+    info = {"pixels": streets.photo(k), "d": D, "p": np.c_[k, [0, 0, 0]]}
+    return *sensing(Recording(), "/cam/image_raw", **info), pixels_of(mounted(), k)
+
+
+def x_forward():
+    street = Recording()
+    street.link(0, "base_link", "body", BASE_FROM_CAMERA @ OPTICAL_FROM_BODY, "/tf_static")
+    return *sensing(street, "/cam/image_raw", "body"), pixels_of(mounted())
+
+
+def image_without_a_frame():
+    street, topic = sensing(Recording(), "/cam/image_raw")
+    street.records[-2][2].header.frame_id = ""
+    return street, topic, pixels_of(mounted())
+
+
+def driving():
+    street = Recording()
+    street.move("local", "base_link", drives.turning)
+    return *sensing(street, "/cam/image_raw"), pixels_of(mounted(drives.turning))
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        kitti2bag,
+        shared_frame,
+        raw_stereo,
+        rectified_despite_its_name,
+        x_forward,
+        image_without_a_frame,
+        driving,
+    ],
+)
+def test_points_land_where_they_truly_are_and_where_a_bag_puts_them(tmp_path, case):
+    recording, topic, truth = case()
+    seen = projected(recording, topic)
+    assert abs(seen.pixels - truth[seen.indices]).max() < 0.02
+    with open_dataset(recording.write(tmp_path)) as dataset:
+        from_bag = dataset[0].project()
+    np.testing.assert_array_equal(seen.indices, from_bag.indices)
+    np.testing.assert_allclose(seen.pixels, from_bag.pixels, atol=1e-3)
+
+
+@pytest.mark.parametrize("is_like_tf", [False, True])
+def test_a_file_places_a_raw_stereo_camera(is_like_tf):
+    recording, topic, truth = raw_stereo()
+    del recording.records[:2]  # the transforms
+    to_lens = RECTIFIED_FROM_RAW.T @ RIGHT @ mounted()
+    file = Extrinsics(mounted() if is_like_tf else to_lens, is_like_tf=is_like_tf)
+    seen = projected(recording, topic, extrinsics=file)
+    assert abs(seen.pixels - truth[seen.indices]).max() < 0.02
+
+
+def test_the_viewer_draws_what_overlay_does(tmp_path):
+    recording, topic, _ = kitti2bag()
+    camera, cloud, image = heard(recording, topic)
+    drives.overlay(recording.write(tmp_path), tmp_path / "out")
+    (file,) = (tmp_path / "out" / "overlays").glob("*/*.png")
+    drawn = camera.overlay(cloud, image)
+    assert drawn.any()
+    np.testing.assert_array_equal(drawn, cv2.imread(str(file)))
+
+
+def test_the_viewer_draws_nothing_while_the_poses_are_behind():
+    street = Recording()
+    street.move("odom", "base_link", until_s=0.01)
+    camera, cloud, image = heard(*sensing(street, "/cam/image_raw"))
+    assert camera.overlay(cloud, image) is None
+
+
+def test_poses_begin_anew_when_a_bag_loops():
+    rig = LiveRig()
+    for path in (streets.straight, drives.turning):
+        street, topic = sensing(Recording(), "/cam/image_raw")
+        street.move("odom", "base_link", path, until_s=2)
+        sent = [(name, messages().serialise(message)) for name, _, message in street.records]
+        for name, data in sent:
+            if name.startswith("/tf"):
+                rig.add_transforms(data, is_static=name == "/tf_static")
+    camera, last = LiveCamera(rig, LIDAR, stream_of_type(topic, cdr.IMAGE), LOG), dict(sent)
+    camera.keep_info(last["/cam/camera_info"])
+    view = camera.load(last[LIDAR.topic], last[topic]).exposure.view()
+    np.testing.assert_allclose(view.camera_from_lidar, mounted(drives.turning), atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("keys", "options", "problem"),
+    [
+        ({"k": np.zeros((3, 3))}, {}, "holds only zeros"),
+        ({"size": (640, 400)}, {}, "intrinsics are for 640 x 400"),
+        ({"frame": "elsewhere"}, {}, "no transform links"),
+        ({}, {"world": "mars"}, "No transform links mars"),
+    ],
+)
+def test_a_pair_that_cannot_be_used_is_explained_once(caplog, keys, options, problem):
+    camera, cloud, image = heard(*sensing(Recording(), "/cam/image_raw", **keys), **options)
+    assert camera.load(cloud, image) is camera.load(cloud, image) is None
+    assert problem in camera.problem and len(caplog.records) == 1
+    assert camera.load(cloud[:30], image) is None and "bytes" in camera.problem
+
+
+def test_with_no_poses_a_turned_camera_is_a_warning(tmp_path):
+    sensors, turned = (faults.lidar(), faults.camera(rate_hz=2)), faults.TurnedCamera(0, pitch=1.5)
+    bag = faults.drive(tmp_path / "bag", *sensors, simulator=turned, duration=4, seed=22)
+    with open_frames(faults.restamped(bag, tmp_path / "copy", "rgb", 1)) as frames:
+        lidar, image = frames.streams.values()
+        file = Extrinsics(Projector(frames).mount(image.name, 0))
+        live = (stream_of_type(stream.topic, stream.type) for stream in (lidar, image))
+        camera = WatchedCamera(LiveCamera(LiveRig(), *live, LOG, file))
+        camera.keep_info(bytes(frames.bag.read(f"{P}/rgb/camera_info", 0).data))
+        for index in range(len(frames)):
+            numbers = frames.messages(index)
+            pair = (frames.bag.read(s.topic, numbers[s.name]) for s in (lidar, image))
+            camera.add(*(bytes(payload.data) for payload in pair))
+            camera.examine()
+    status = camera.status()
+    assert (status.values["state"], status.level) == ("misaligned", 1)
+    assert "Motion between sweep and exposure" in status.message
