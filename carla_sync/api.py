@@ -100,7 +100,7 @@ class _Source:
 
     def __init__(self, frames: AlignedFrames, options: ProjectionOptions) -> None:
         self.frames, self.options = frames, options
-        self.cameras = [name for name, s in frames.streams.items() if s.kind is Kind.IMAGE]
+        self.cameras = [name for name, s in frames.streams.items() if s.is_camera]
 
     @cached_property
     def projector(self) -> Projector:

@@ -6,6 +6,7 @@ import cv2
 import numpy as np
 
 from carla_sync.alignment.camera_poses import exposure_of, picture_of
+from carla_sync.alignment.pairing import for_drawing
 from carla_sync.bags.bag import Bag
 from carla_sync.dataset.cameras.projection import ProjectionOptions, Projector
 from carla_sync.dataset.catalogue import Role
@@ -41,8 +42,9 @@ def draw_points(canvas: Array, seen: InView) -> None:
 
 def thumbnails(bag: Bag, matching: Matching, options: ProjectionOptions) -> list[Thumbnail]:
     """The cameras take turns along the drive. Raises CarlaSyncError if none can be drawn."""
-    frames = BagFrames(bag, matching)
+    frames = BagFrames(bag, for_drawing(matching, options.cameras))
     projector = Projector(frames, options)
+    frames.use_only(projector.cameras)
     photos = [name for name, stream in projector.cameras.items() if stream.role is Role.COLOUR]
     cameras = photos or list(projector.cameras)
     count = min(max(len(cameras), _FEWEST_THUMBNAILS), _MOST_THUMBNAILS)

@@ -23,6 +23,7 @@ from carla_sync.dataset.cameras.projection import ProjectionOptions, Projector
 from carla_sync.dataset.catalogue import Catalogue, Role, Stream, find_stream
 from carla_sync.dataset.matching_options import Matching, select
 from carla_sync.dataset.sources.bag_frames import BagFrames
+from carla_sync.dataset.streams import candidates
 from carla_sync.errors import BadInputError, CarlaSyncError
 from carla_sync.messages.kinds import Kind
 from carla_sync.results import Result
@@ -147,7 +148,7 @@ def check_mounts(
     catalogue = Catalogue(bag)
     known = catalogue.streams.values()
     named = [find_stream(known, name, Kind.IMAGE) for name in options.cameras]
-    cameras = [camera.topic for camera in named or catalogue.of_role(Role.COLOUR)]
+    cameras = [camera.topic for camera in named or catalogue.sensors(Role.COLOUR)]
     if (lidar := _lidar(catalogue, matching)) is None:
         reason = "The bag has no LiDAR to check it against."
         return dict.fromkeys(cameras, MountCheck(reason=reason))
@@ -170,10 +171,11 @@ def check_mounts(
 def _lidar(catalogue: Catalogue, matching: Matching) -> str | None:
     """The reference, as every command chooses it. Where that is no LiDAR or is ambiguous, a check
     is still of use, so the first is taken."""
-    lidars = [stream.topic for stream in catalogue.of_role(Role.LIDAR)]
+    lidars = [stream.topic for stream in candidates(catalogue.streams.values(), Role.LIDAR)]
     with suppress(BadInputError):
-        reference, *_ = select(catalogue, Matching(matching.reference, matching.topics or lidars))
-        if reference.stream.topic in lidars:
+        matching = Matching(matching.reference, matching.topics or lidars)
+        reference = select(catalogue, matching).choices[0]
+        if reference.stream.role is Role.LIDAR:
             return reference.stream.topic
     return next(iter(lidars), None)
 

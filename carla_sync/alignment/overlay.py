@@ -67,6 +67,7 @@ def write_overlays(
     save_points: bool = False,
     on_progress: Progress = lambda _: None,
 ) -> AlignmentReport:
+    frames.use_only(projector.cameras, each_alone=True)
     with new_folder(folder, Option("every"), Option("start_ns"), Option("end_ns")) as draft:
         writer = _OverlayWriter(frames, projector, draft, save_points)
         for name, score in in_order(writer.jobs(on_progress)):
@@ -133,7 +134,7 @@ class _OverlayWriter:
             for name, tally in self.cameras.items()
             for cause, n in tally.uncompensated.items()
         ]
-        notes = [*self._projector.notes, *self._sweeps.notes(self._lidar.name)]
+        notes = [*frames.set_aside, *self._projector.notes, *self._sweeps.notes(self._lidar.name)]
         matching = None
         if isinstance(frames, BagFrames):
             accounts = frames.accounts()

@@ -9,16 +9,22 @@ import numpy as np
 
 from carla_sync.alignment.fitting import MAX_DELAY_S
 from carla_sync.bags.bag import Bag
-from carla_sync.dataset.catalogue import Catalogue, Role, Stream, find_stream
-from carla_sync.dataset.matching_options import Matching, threshold_ns
+from carla_sync.dataset.catalogue import Catalogue, Role, Stream, find_stream, streams_named
+from carla_sync.dataset.matching_options import Matching, Usage, threshold_ns
 from carla_sync.dataset.sources.bag_frames import BagFrames
 from carla_sync.dataset.sources.folder_frames import is_unpacked_folder, loose_images
 from carla_sync.dataset.sources.frames import AlignedFrames, Needs
 from carla_sync.dataset.sources.opening import open_frames
+from carla_sync.dataset.streams import CAMERA_ROLES
 from carla_sync.errors import Note, Option
 from carla_sync.files.output import require_finished
 
 _WIDE_NS = round(MAX_DELAY_S * 1e9)
+
+
+def for_drawing(matching: Matching, cameras: Sequence[str]) -> Matching:
+    """Matches only what points can be drawn on: the named cameras, or else any."""
+    return replace(matching, usage=Usage(CAMERA_ROLES, cameras=cameras, needs_lidar=True))
 
 
 def open_pairs(
@@ -71,7 +77,10 @@ def only_topics(streams: Iterable[Stream], matching: Matching, topics: Sequence[
     known = list(streams)
 
     def is_kept(name: str) -> bool:
-        return find_stream(known, name).topic in topics
+        kept = [stream for stream in streams_named(known, name) if stream.topic in topics]
+        # A name that fits a sensor's main stream also goes for another of its topics.
+        meant = find_stream(known, name).topic
+        return any(meant in (stream.topic, *stream.made_from) for stream in kept)
 
     return replace(
         matching,

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -67,7 +68,8 @@ def export(
     split = Split(bags, 0 if layout == "bev" else options["val_share"])
     make_exporter = _exporter(layout, split, options)
     with progress_bar("Exporting", 1) as show:
-        matching = matching_from(options)
+        usage = exporter.USAGES[layout]._replace(cameras=options["cameras"])
+        matching = replace(matching_from(options), usage=usage)
         summary = exporter.export(split, output, matching, make_exporter, show, worded)
     click.echo(summary.json_text().rstrip() if as_json else "\n".join(_lines(output, summary)))
     warn(split.warnings)

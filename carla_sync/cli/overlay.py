@@ -35,11 +35,12 @@ def overlay(source: Path, output: Path, save_points: bool, as_json: bool, **opti
     and apply to a bag.
     """
     from carla_sync.alignment.overlay import write_overlays
-    from carla_sync.alignment.pairing import open_pairs
+    from carla_sync.alignment.pairing import for_drawing, open_pairs
     from carla_sync.dataset.cameras.projection import Projector, lidar_of
     from carla_sync.dataset.lidars.odometry import follow_lidar, supply_poses
 
     matching, projection = matching_from(options), projection_from(options)
+    matching = for_drawing(matching, projection.cameras)
     with progress_bar("Drawing", 1) as show, open_pairs(source, matching) as frames:
         lidar = lidar_of(frames)
         follow = partial(follow_lidar, frames, lidar, projection.deskewing, is_whole=True)

@@ -31,10 +31,12 @@ class Timeline:
 
     def __init__(self, choice: Choice, topic: Topic, sweep_shift_ns: int) -> None:
         self.choice, self.stream, self.sweep_shift_ns = choice, choice.stream, sweep_shift_ns
-        self.name, self.arrival_ns = choice.stream.name, topic.arrival_ns
+        self.topic, self.name, self.arrival_ns = topic, choice.stream.name, topic.arrival_ns
+        self.is_required = not (choice.stream.optional or choice.is_undecided)
         stamps_ns = topic.receive_ns if choice.on_receive_time else topic.timing.stamps_ns
         self.stamps_ns = clocks.as_times(stamps_ns)
-        if not choice.on_receive_time and (fault := stamp_fault(topic.timing)):
+        is_on_stamps = not (choice.on_receive_time or choice.is_undecided)
+        if is_on_stamps and (fault := stamp_fault(topic.timing)):
             raise BadInputError(
                 f"{topic.name} cannot be matched, as {fault.cause}; use the time of recording "
                 "instead.",
@@ -95,7 +97,11 @@ class Matches:
         out a stretch in which they differ, and are refused if they never agree."""
         reference, refused = self.reference, {}
         for line in self.others:
-            if line.choice.trusts_clock or reference.choice.trusts_clock:
+            if (
+                line.choice.trusts_clock
+                or line.choice.is_undecided
+                or reference.choice.trusts_clock
+            ):
                 continue
             if not (line.has_receive_times or reference.has_receive_times):
                 continue
@@ -147,8 +153,8 @@ class Matches:
     def _keep(self, matched: Mapping[str, Times], matching: Matching) -> Times:
         reference, references = self.reference, matched[self.reference.name]
         is_complete = np.ones(len(references), bool)
-        for line in self.others:
-            is_complete &= line.stream.optional | (matched[line.name] != NO_MATCH)
+        for line in (line for line in self.others if line.is_required):
+            is_complete &= matched[line.name] != NO_MATCH
         if not is_complete.any():
             raise self._why_no_frames(matched)
         elapsed_ns = reference.arrival_ns[references] - reference.arrival_ns[reference.stamped[0]]
@@ -174,7 +180,7 @@ class Matches:
 
     def _why_no_frames(self, matched: Mapping[str, Times]) -> CarlaSyncError:
         reference = self.reference
-        required = [line for line in self.others if not line.stream.optional]
+        required = [line for line in self.others if line.is_required]
         if not required:
             return CarlaSyncError(f"No frames: {reference.stream} has no message with a time.")
         line = min(required, key=lambda t: int((matched[t.name] != NO_MATCH).sum()))

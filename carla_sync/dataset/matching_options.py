@@ -7,16 +7,21 @@ from typing import NamedTuple
 
 from carla_sync.bags.bag import Bag
 from carla_sync.bags.window import Window
-from carla_sync.dataset.catalogue import (
+from carla_sync.dataset.catalogue import Catalogue
+from carla_sync.dataset.sensors.grouping import set_aside_notes
+from carla_sync.dataset.sensors.unread import stands_for, unread_note
+from carla_sync.dataset.streams import (
+    NO_SENSOR,
     SENSOR_KINDS,
-    Catalogue,
+    Origin,
     Role,
     Stream,
+    candidates,
     default_reference,
     find_stream,
+    streams_named,
 )
 from carla_sync.dataset.transforms.buffer import FrameChoice
-from carla_sync.dataset.unread import stands_for, unread_note
 from carla_sync.errors import BadInputError, Option
 from carla_sync.messages import cdr
 from carla_sync.messages.cdr import DecodeError
@@ -25,6 +30,19 @@ from carla_sync.messages.point_times import SHARE_OF_SWEEP
 
 DEFAULT_THRESHOLD_NS = 50_000_000
 _CAN_SET_FRAMES = (Kind.IMAGE, Kind.CLOUD)
+
+
+class Usage(NamedTuple):
+    """Which sensors a job uses beside the reference, unless the user lists the topics."""
+
+    # The job picks among the sensors of these roles, and tells `AlignedFrames.use_only`.
+    candidates: Collection[Role] = ()
+    # Sensors of these roles are used in the frames that have them.
+    extras: Collection[Role] = ()
+    # The cameras that the user named. Then no other image is a candidate.
+    cameras: Sequence[str] = ()
+    # Every frame needs the LiDAR, even where a camera is the reference.
+    needs_lidar: bool = False
 
 
 @dataclass(frozen=True)
@@ -48,6 +66,8 @@ class Matching:
     # The vehicle's frame and the world's. By default they are found from how the links move.
     base_frame: str | None = None
     world_frame: str | None = None
+    # Set by the job, not by the user. Without one, a frame holds every sensor.
+    usage: Usage | None = field(default=None, compare=False, repr=False)
 
     @property
     def window(self) -> Window | None:
@@ -88,49 +108,101 @@ class Choice(NamedTuple):
     trusts_clock: bool
     on_receive_time: bool
     encoding: str | None
+    # The job has yet to say whether it uses this stream. Until then, no frame depends on it.
+    is_undecided: bool = False
 
 
-def select(catalogue: Catalogue, matching: Matching) -> list[Choice]:
-    """The reference comes first."""
-    sync = catalogue.sidecar.sync if catalogue.sidecar else None
-    optional = {_usable(catalogue, name).topic for name in matching.optional}
-    # Our own recordings also give the samples that are known to share the sensors' clock.
-    streams = [_usable(catalogue, name) for name in matching.topics] or [
-        stream
-        for stream in catalogue.of_kind(*SENSOR_KINDS)
-        if stream.kind in _CAN_SET_FRAMES
-        or catalogue.is_simulated
-        or (sync and stream.topic in sync.streams)
+class Selection(NamedTuple):
+    # The reference comes first.
+    choices: list[Choice]
+    # The sensors that the job has no use for.
+    unused: list[Stream]
+    # The topics that no job takes unless the user names them.
+    set_aside: list[Stream]
+
+
+def select(catalogue: Catalogue, matching: Matching) -> Selection:
+    """Chooses the streams that the user names, or else those that the job may use."""
+    sync, usage = catalogue.sidecar.sync if catalogue.sidecar else None, matching.usage
+    listed = [_usable(catalogue, name) for name in matching.topics]
+    optional = [_usable(catalogue, name, listed) for name in matching.optional]
+    cameras = [
+        _usable(catalogue, name, [*listed, *optional], Kind.IMAGE)
+        for name in (usage.cameras if usage else ())
     ]
-    reference = _reference(catalogue, matching, streams).topic
-    topics = dict.fromkeys([reference, *(stream.topic for stream in streams), *sorted(optional)])
-    if sync and not matching.topics:
-        # What the recording did not need for a frame, its reader does not need either.
-        optional |= {*sync.optional, *(topics.keys() - {sync.reference, *sync.streams})}
+    sensors = _sensors(catalogue)
+    reference = _reference(catalogue, matching, listed or sensors, cameras)
+    named = [reference, *listed, *cameras, *optional]
+    # A sensor counts once, so a topic that is named takes the place of its main stream.
+    replaced = {topic for s in named if s.origin is Origin.COPY for topic in s.made_from}
+    merged = {topic for s in named if s.origin is Origin.MERGED for topic in s.made_from}
+    defaults = [s for s in sensors if not listed and s not in named and s.topic not in replaced]
+    if usage:
+        wanted = [s for s in defaults if not s.origin and s.topic not in merged]
+        undecided = [s for s in wanted if s.role in usage.candidates]
+        undecided = [s for s in undecided if not (cameras and s.kind is Kind.IMAGE)]
+        optional += [s for s in wanted if s.role in usage.extras and s not in undecided]
+        taken = [*named, *undecided, *optional]
+        if usage.needs_lidar and reference.kind is not Kind.CLOUD:
+            taken += candidates(defaults, Role.LIDAR)
+        if [stream.role for stream in undecided] == [Role.COLOUR]:  # there is nothing to pick
+            undecided = []
+    else:
+        optional += [s for s in defaults if s.origin or s.topic in merged]
+        taken, undecided = [*named, *defaults], []
 
-    def among(name: str) -> str:
-        if (topic := _usable(catalogue, name).topic) not in topics:
+    def topic_of(name: str) -> str:
+        """An option may be about a sensor that this job has no other reason to match."""
+        stream = _usable(catalogue, name, taken)
+        if stream not in taken and stream not in defaults:
             raise BadInputError(
-                f"An option names {topic}, which is not matched; add it.", Option("topics", topic)
+                f"An option names {stream}, which is not matched; add it.",
+                Option("topics", stream.topic),
             )
-        return topic
+        if stream not in taken:
+            taken.append(stream)
+            undecided.append(stream)
+        return stream.topic
 
     offsets_ns = dict(sync.offsets_ns if sync else {})
-    offsets_ns |= {among(name): ns for name, ns in matching.offsets_ns.items()}
-    encodings = {among(name): text for name, text in matching.encodings.items()}
-    on_receive_time = set(map(among, matching.receive_time))
-    return [
+    offsets_ns |= {topic_of(name): ns for name, ns in matching.offsets_ns.items()}
+    encodings = {topic_of(name): text for name, text in matching.encodings.items()}
+    on_receive_time = set(map(topic_of, matching.receive_time))
+    in_order = (s.topic for s in (reference, *(listed or sensors), *taken) if s in taken)
+    topics, may_lack = dict.fromkeys(in_order), {stream.topic for stream in optional}
+    if sync and not listed:
+        # What the recording did not need for a frame, its reader does not need either.
+        may_lack |= {*sync.optional, *(topics.keys() - {sync.reference, *sync.streams})}
+    choices = [
         Choice(
             replace(
                 _decodable(catalogue, topic, encodings.get(topic)),
                 offset_ns=offsets_ns.get(topic, 0),
-                optional=topic in optional and topic != reference,
+                optional=topic in may_lack and topic != reference.topic,
             ),
             offsets_ns.get(topic) == 0,
             topic in on_receive_time,
             encodings.get(topic),
+            catalogue.streams[topic] in undecided,
         )
         for topic in topics
+    ]
+    others = [s for s in catalogue.of_kind(*_CAN_SET_FRAMES) if not listed and s not in taken]
+    unused = [stream for stream in defaults if stream not in taken and not stream.origin]
+    return Selection(choices, unused, [stream for stream in others if stream.origin])
+
+
+def _sensors(catalogue: Catalogue) -> list[Stream]:
+    """Lists every image and cloud stream that has measurements of its own. Our own recordings
+    also give the samples that are known to share the sensors' clock."""
+    sync = catalogue.sidecar.sync if catalogue.sidecar else None
+    return [
+        stream
+        for stream in catalogue.of_kind(*SENSOR_KINDS)
+        if stream.origin not in (Origin.COPY, *NO_SENSOR)
+        if stream.kind in _CAN_SET_FRAMES
+        or catalogue.is_simulated
+        or (sync and stream.topic in sync.streams)
     ]
 
 
@@ -141,28 +213,36 @@ def threshold_ns(catalogue: Catalogue, matching: Matching) -> int:
     return sidecar.sync.threshold_ns if sidecar else DEFAULT_THRESHOLD_NS
 
 
-def _reference(catalogue: Catalogue, matching: Matching, streams: list[Stream]) -> Stream:
+def _reference(
+    catalogue: Catalogue, matching: Matching, streams: list[Stream], cameras: list[Stream]
+) -> Stream:
     if matching.reference is not None:
-        if (named := _usable(catalogue, matching.reference)).kind not in _CAN_SET_FRAMES:
+        named = _usable(catalogue, matching.reference, streams if matching.topics else ())
+        if named.kind not in _CAN_SET_FRAMES:
             raise BadInputError(f"{named} cannot be the reference; {_sensors_of(catalogue.bag)}.")
         return named
     sensors = [stream for stream in streams if stream.kind in _CAN_SET_FRAMES]
     lidars = [stream for stream in sensors if stream.role is Role.LIDAR]
     recorded = catalogue.sidecar and catalogue.streams.get(catalogue.sidecar.sync.reference)
-    if recorded and recorded.kind in _CAN_SET_FRAMES and (recorded in sensors or not lidars):
+    is_usable = recorded and recorded.kind in _CAN_SET_FRAMES and recorded.origin not in NO_SENSOR
+    if recorded and is_usable and (recorded in sensors or not lidars):
         return recorded
-    lidars = lidars or catalogue.of_role(Role.LIDAR)
+    lidars = lidars or candidates(catalogue.streams.values(), Role.LIDAR)
     packets = [note for note in catalogue.unread.values() if note.code == "packets-only"]
     if packets and not lidars and not matching.topics:
         raise BadInputError(packets[0].sentence)
     if not (lidars or sensors):
-        unread = catalogue.unread_sentences
+        aside = (note.sentence for note in set_aside_notes(catalogue.streams.values()))
+        unread = " ".join([catalogue.unread_sentences, *aside]).rstrip()
         raise BadInputError(f"There is nothing to match: {_sensors_of(catalogue.bag)}.{unread}")
-    return default_reference(lidars or sensors)
+    return default_reference(lidars or cameras[:1] or sensors)
 
 
-def _usable(catalogue: Catalogue, name: str) -> Stream:
-    """A topic that the bag has, and that is no sensor's, is refused with the reason."""
+def _usable(
+    catalogue: Catalogue, name: str, chosen: Sequence[Stream] = (), of_kind: Kind | None = None
+) -> Stream:
+    """Finds the stream that a name means, and prefers one that is already chosen. A topic that
+    cannot be part of a frame is refused with the reason."""
     bag = catalogue.bag
     if topic := bag.topics.get(name, bag.topics.get(f"/{name}")):
         kind = catalogue.streams[topic.name].kind if len(topic) else topic.kind
@@ -174,7 +254,9 @@ def _usable(catalogue: Catalogue, name: str) -> Stream:
             )
         if not len(topic):
             raise BadInputError(f"{topic.name} has no messages in {bag.path}; leave it out.")
-    return find_stream(catalogue.streams.values(), name)
+    named = streams_named(catalogue.streams.values(), name, of_kind)
+    among = [stream for stream in named if stream in chosen] or catalogue.streams.values()
+    return find_stream(among, name, of_kind)
 
 
 def _decodable(catalogue: Catalogue, topic: str, encoding: str | None) -> Stream:

@@ -17,7 +17,7 @@ from carla_sync.dataset.catalogue import Role
 from carla_sync.dataset.ground_truth import GroundTruth
 from carla_sync.dataset.lidars.odometry import LidarTrajectory, follow_lidar, supply_poses
 from carla_sync.dataset.lidars.sweeps import Deskewing, SweepTally, time_ns_of
-from carla_sync.dataset.matching_options import Matching
+from carla_sync.dataset.matching_options import Matching, Usage
 from carla_sync.dataset.scales import Scales
 from carla_sync.dataset.sources.bag_frames import BagFrames
 from carla_sync.dataset.sources.folder_frames import is_unpacked_folder
@@ -33,6 +33,14 @@ from carla_sync.sync.synchroniser import NO_MATCH
 
 FILE_NAME = "export.json"
 FORMAT_VERSION = 1
+# By format, the sensors that it uses beside the reference.
+USAGES = {
+    "nuscenes": Usage((Role.COLOUR, Role.LIDAR, Role.RADAR)),
+    "kitti": Usage((Role.COLOUR,)),
+    "coco": Usage((Role.COLOUR,), extras=(Role.DEPTH, Role.LABELS, Role.INSTANCES)),
+    "yolo": Usage((Role.COLOUR,)),
+    "bev": Usage(),
+}
 
 
 class BagSummary(SparseResult):
@@ -138,7 +146,7 @@ class BagExport:
         LiDARs that share a topic do not compete."""
         frames = self.frames
         numbers, nearest_first = frames.matched[stream], self.gaps_ns(stream).argsort(kind="stable")
-        sensors = frames.bag.topics[frames.streams[frames.reference].topic].frame_numbers
+        sensors = frames.timelines[frames.reference].topic.frame_numbers
         own = 0 * numbers if sensors is None else sensors[frames.matched[frames.reference]]
         keys = np.column_stack([numbers, own])[nearest_first]
         chosen = nearest_first[np.unique(keys, axis=0, return_index=True)[1]]
@@ -184,9 +192,12 @@ class BagExport:
             unwanted = {"not_in_this_format": summary.topics[topic].total}
             summary.topics[topic] = Account.of(0, unwanted)
         summary.not_selected = frames.not_selected()
+        for topic in (stream.topic for stream in frames.unused):
+            unwanted = {"not_in_this_format": summary.not_selected.pop(topic)}
+            summary.topics[topic] = Account.of(0, unwanted)
         summary.boxes = Account.of(self.boxes_kept, self.boxes_left_out)
         sweeps = (note for name, tally in self.sweeps.items() for note in tally.notes(name))
-        summary.notes = [worded(note) for note in (*self.notes, *sweeps)]
+        summary.notes = [worded(note) for note in (*frames.set_aside, *self.notes, *sweeps)]
         summary.warnings = [worded(n) for n in (*frames.warnings, *self.problems.values())]
         return summary
 

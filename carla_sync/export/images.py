@@ -58,6 +58,7 @@ class ImageExporter(ABC):
 
     def _jobs(self, bag: BagExport) -> Iterator[Job]:
         cameras = self._cameras(bag)
+        bag.frames.use_only(cameras, each_alone=True)
         label, sides = self._labelling(bag, cameras), bag.frame_sides()
         is_nearest = {camera: bag.is_nearest(camera) for camera in cameras}
         for index in bag.frame_indices():

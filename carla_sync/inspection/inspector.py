@@ -10,6 +10,7 @@ from carla_sync.dataset.cameras.projection import ProjectionOptions
 from carla_sync.dataset.catalogue import SENSOR_KINDS, Catalogue, Role, Stream, find_stream
 from carla_sync.dataset.checks.findings import Finding, error, info, warning
 from carla_sync.dataset.matching_options import Matching, threshold_ns
+from carla_sync.dataset.streams import NO_SENSOR
 from carla_sync.inspection.clocks import ClockComparison
 from carla_sync.inspection.cloud_statistics import CloudStatistics
 from carla_sync.inspection.report import BagReport, TopicReport
@@ -83,6 +84,9 @@ class Inspection:
         statistics = {
             stream.topic: _statistics(catalogue, stream, topics[stream.topic], encodings)
             for stream in catalogue.of_kind(*SENSOR_KINDS)
+            if stream.origin not in NO_SENSOR
+            # image_transport sends empty messages on the transports that cannot hold an image.
+            if not (stream.origin and stream.topic in catalogue.undecodable)
         }
         findings += _examine(catalogue, statistics, on_progress)
         findings += sensor_findings(catalogue, matching, projection)
@@ -114,6 +118,7 @@ def _reference_first(
         return (
             sensor.name == chosen,
             stream.role is Role.LIDAR,
+            stream.origin is None,
             stream.role is Role.COLOUR,
             is_image,
         )

@@ -6,7 +6,7 @@ import numpy as np
 from pydantic import Field
 
 from carla_sync.alignment.drift import MountCheck
-from carla_sync.dataset.catalogue import Role
+from carla_sync.dataset.catalogue import Origin, Role
 from carla_sync.dataset.checks.findings import Finding
 from carla_sync.geometry.transforms import Array
 from carla_sync.results import Result, SparseResult
@@ -51,6 +51,9 @@ class TopicReport(SparseResult):
     missing: int
     longest_step_ms: float | None
     latency_ms: Percentiles | None
+    # Of an image or cloud topic that is not a sensor's main stream.
+    origin: Origin | None = None
+    made_from: tuple[str, ...] = ()
     # Of a sensor with usable stamps.
     drift_ppm: float | None = None
     gap_to_reference: Gaps | None = None

@@ -13,6 +13,7 @@ from carla_sync.dataset.checks.sensor import Sensor, Use
 from carla_sync.dataset.lidars.sweep_reader import SweepReader
 from carla_sync.dataset.matching_options import Matching
 from carla_sync.dataset.sources.bag_frames import BagFrames
+from carla_sync.dataset.streams import candidates, find_stream
 from carla_sync.errors import CarlaSyncError
 from carla_sync.messages.kinds import Kind
 
@@ -23,7 +24,11 @@ def sensor_findings(
     """Checks each sensor, whether or not its stamps pair with those of the others."""
     streams = catalogue.of_kind(Kind.IMAGE, Kind.CLOUD)
     streams = [stream for stream in streams if stream.topic not in catalogue.undecodable]
-    streams.sort(key=lambda stream: stream.role is not Role.LIDAR)
+    named = [matching.reference or "", *matching.topics, *projection.cameras]
+    wanted = [find_stream(catalogue.streams.values(), name) for name in filter(None, named)]
+    wanted += candidates(streams, Role.LIDAR)
+    streams = [stream for stream in streams if not stream.origin or stream in wanted]
+    streams.sort(key=lambda stream: (stream.role is not Role.LIDAR, stream.origin is not None))
     found: list[Finding] = []
     checked: set[str] = set()
     for reference in streams:

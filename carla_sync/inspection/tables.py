@@ -5,6 +5,7 @@ from itertools import zip_longest
 from typing import NamedTuple
 
 from carla_sync.alignment.drift import ALIGNED, MISALIGNED, UNKNOWN
+from carla_sync.dataset.sensors.grouping import described
 from carla_sync.errors import Note, Option
 from carla_sync.inspection.report import BagReport, ComparedSensors, TopicReport, ValueRange
 from carla_sync.sync.clocks import SAME_CLOCK_NS
@@ -94,6 +95,8 @@ def _sensor_rows(name: str, topic: TopicReport) -> Iterator[tuple[str, ...]]:
         facts += [f"{topic.sweep_deg} degrees"] if topic.sweep_deg else []
         facts += [f"to {topic.range_m.max:,.1f} m"] if topic.range_m else []
         yield name, ", ".join(facts)
+    if topic.origin:
+        yield "" if topic.examined else name, described(topic.origin, topic.made_from)
     if topic.point_times:
         yield "", topic.point_times
 

@@ -8,6 +8,7 @@ import numpy as np
 from carla_sync.bags.bag import Topic
 from carla_sync.dataset.catalogue import SENSOR_KINDS, Catalogue
 from carla_sync.dataset.checks.findings import Finding, error, warning
+from carla_sync.dataset.streams import NO_SENSOR
 from carla_sync.errors import Option
 from carla_sync.inspection.report import Percentiles, TopicReport
 from carla_sync.messages.kinds import Kind
@@ -30,6 +31,8 @@ class TopicTiming:
             topic.kind in (*SENSOR_KINDS, Kind.PACKETS, Kind.VIDEO)
             or topic.type == "sensor_msgs/msg/LaserScan"
         )
+        self._stream = catalogue.streams.get(topic.name)
+        self.is_sensor &= not (self._stream and self._stream.origin in NO_SENSOR)
         self.fault = None if topic.stamps_ns is None else stamp_fault(topic.timing)
         self.is_stamped = topic.stamps_ns is not None and self.fault is None
         stamps_ns = clocks.as_times(topic.timing.stamps_ns if self.is_stamped else topic.arrival_ns)
@@ -60,7 +63,7 @@ class TopicTiming:
         if self.is_stamped and len(stamps_ns):
             latency = Percentiles.of((self.topic.receive_ns[self._kept] - stamps_ns) / 1e6)
         due = len(steps) + int(self._gaps.sum())
-        return TopicReport(
+        report = TopicReport(
             type=self.topic.type,
             count=len(self.topic),
             time_source="header" if self.is_stamped else "receive",
@@ -72,6 +75,9 @@ class TopicTiming:
             longest_step_ms=round(int(steps.max()) / 1e6, 3) if len(steps) else None,
             latency_ms=latency,
         )
+        if self._stream and self._stream.origin:
+            report.origin, report.made_from = self._stream.origin, self._stream.made_from
+        return report
 
     def findings(self, bag_start_ns: int) -> Iterator[Finding]:
         if not self.is_sensor:

@@ -13,6 +13,7 @@ from carla_sync.geometry.transforms import Array
 _NAMES = ("time", "t", "timestamp", "time_stamp", "offset_time", "time_offset", "timestamps")
 # A time is in two fields, as seconds and nanoseconds, or in one.
 _FIELDS = (("time_sec", "time_nsec"), *((name,) for name in _NAMES))
+TIME_FIELDS = tuple(name for group in _FIELDS for name in group)
 TIME_UNITS = {"seconds": 1.0, "milliseconds": 1e-3, "microseconds": 1e-6, "nanoseconds": 1e-9}
 _LONGEST_SWEEP_S = 1.5
 SHARE_OF_SWEEP = {"start": 0.0, "middle": 0.5, "end": 1.0}

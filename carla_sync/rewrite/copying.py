@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from carla_sync.bags.bag import Bag, Topic
-from carla_sync.dataset.catalogue import SENSOR_KINDS, Catalogue, Role, find_stream
+from carla_sync.dataset.catalogue import SENSOR_KINDS, Catalogue, Role, find_stream, streams_named
 from carla_sync.errors import BadInputError, Note, Option
 from carla_sync.files.output import new_folder
 from carla_sync.messages import cdr, topics
@@ -215,7 +215,7 @@ def _merged(times_ns: Sequence[Times]) -> Times:
 
 def _by_topic(catalogue: Catalogue, offsets_ns: Mapping[str, int]) -> dict[str, int]:
     """A camera's offset is also that of its camera_info and boxes, if they share its clock."""
-    known, given = catalogue.bag.topics, {}
+    known, given, alike = catalogue.bag.topics, {}, dict[str, int]()
     for name, offset_ns in offsets_ns.items():
         exact = [topic for topic in (name, f"/{name}") if topic in known]
         topic = exact[0] if exact else find_stream(catalogue.streams.values(), name).topic
@@ -224,6 +224,10 @@ def _by_topic(catalogue: Catalogue, offsets_ns: Mapping[str, int]) -> dict[str, 
         if topic in given:
             raise BadInputError(f"Two offsets are for {topic}; give one.")
         given[topic] = offset_ns
+        if not exact:  # a sensor's name stands for each of its topics that it fits
+            named = streams_named(catalogue.streams.values(), name)
+            alike |= {stream.topic: offset_ns for stream in named if topic in stream.made_from}
+    given = alike | given
     following: dict[str, int] = {}
     for camera in (s for s in catalogue.of_kind(Kind.IMAGE) if s.topic in given):
         boxes = [

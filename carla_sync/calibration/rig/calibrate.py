@@ -102,7 +102,8 @@ def calibrate_rig(
     matching, deskewing = matching or Matching(), deskewing or Deskewing()
     streams = _streams(source, matching)
     reference = one_stream(streams, Role.LIDAR, lidar or matching.reference)
-    wanted = [find_stream(streams, name) for name in matching.topics] or streams
+    wanted = [find_stream(streams, name) for name in matching.topics]
+    wanted = wanted or [stream for stream in streams if not stream.origin]
     sensors = [s for s in wanted if s.role in _KINDS and s.name != reference.name]
 
     def only(*others: Stream) -> Matching:

@@ -117,7 +117,7 @@ class Projector:
             camera = Sensor.of(frames, stream, rectified=options.rectified)
             self.notes += apply_checks(camera, Use.INTRINSICS)
         first_ns = time_ns_of(frames[0].captures[frames.reference]) or 0
-        given = GivenMounts(frames.streams, self.cameras, self.lidar, self.tree, first_ns)
+        given = GivenMounts(frames.all_streams, self.cameras, self.lidar, self.tree, first_ns)
         for extrinsics in options.extrinsics:
             self.notes += given.add(extrinsics)
         self._given = {
@@ -184,10 +184,10 @@ class Projector:
 
     def _probes(self, camera: str) -> Iterator[tuple[AlignedFrame, View]]:
         """A few frames, spread over the source, in which a camera has a place."""
-        for index in np.unique(np.linspace(0, len(self._frames) - 1, _PROBES).astype(int)):
-            if camera in (frame := self._frames[index]).captures:
-                with suppress(NoPose):
-                    yield frame, self.view(frame, camera)
+        indices = self._frames.indices_with(camera)
+        for at in np.unique(np.linspace(0, len(indices) - 1, _PROBES).astype(int))[: len(indices)]:
+            with suppress(NoPose):
+                yield (frame := self._frames[indices[at]]), self.view(frame, camera)
 
     def _points_in_view(self, camera: str) -> int | None:
         """In the first probe that has any. None if no probe has a point at all."""
@@ -236,7 +236,7 @@ class Projector:
             return {
                 s.name: s for s in (find_stream(streams.values(), w, Kind.IMAGE) for w in wanted)
             }
-        images = {name: s for name, s in streams.items() if s.kind is Kind.IMAGE}
+        images = {name: stream for name, stream in streams.items() if stream.is_camera}
         if not images:
             raise BadInputError(
                 f"There is no image to go with {self.lidar}; use a source with a camera."

@@ -11,7 +11,8 @@ from carla_sync.bags.bag import Bag
 from carla_sync.dataset.catalogue import SENSOR_KINDS, Catalogue, Role, Stream, one_stream
 from carla_sync.dataset.formats.file_formats import CALIBRATION
 from carla_sync.dataset.matching import INCOMPLETE_FRAME, UNDECODABLE, Matches, Timeline
-from carla_sync.dataset.matching_options import Matching, select, threshold_ns
+from carla_sync.dataset.matching_options import Choice, Matching, select, threshold_ns
+from carla_sync.dataset.sensors.grouping import set_aside_notes
 from carla_sync.dataset.sources.frames import AlignedFrame, AlignedFrames, Capture, Needs
 from carla_sync.dataset.transforms.bag_transforms import BagTransforms
 from carla_sync.dataset.transforms.links import PoseTrack, StaticTransform
@@ -30,6 +31,9 @@ from carla_sync.messages.point_times import (
 )
 from carla_sync.results import Account
 from carla_sync.sync.synchroniser import NO_MATCH
+
+# A camera with less than this share of the other cameras' images would cost them many frames.
+_SLOW_SHARE = 0.8
 
 
 class BagFrames(AlignedFrames):
@@ -50,27 +54,52 @@ class BagFrames(AlignedFrames):
             first = needed.get(Role.LIDAR) or next(iter(needed.values()))
             topics = [*(stream.topic for stream in needed.values()), *matching.topics]
             matching = replace(matching, reference=matching.reference or first.topic, topics=topics)
-        self.notes, self._in_g = [], set[str]()
-        self.timelines: dict[str, Timeline] = {}
-        choices = select(self.catalogue, matching)
+        self._matching, self._is_cut = matching, matching.window is not None
+        self.threshold_ns = threshold_ns(self.catalogue, matching)
+        choices, self.unused, set_aside = select(self.catalogue, matching)
+        self.set_aside = set_aside_notes(set_aside)
         self.transforms = BagTransforms(bag, choices[0].stream.topic)
-        self._is_cut = matching.window is not None
-        for choice in choices:
-            first_ns = int(bag.topics[choice.stream.topic].timing.stamps_ns[0])
-            stream = self._with_baseline(choice.stream, first_ns)
-            choice = choice._replace(stream=stream)
-            self._examine(stream, on_receive_time=choice.on_receive_time)
-            shift_ns = self._sweep_shift_ns(stream, matching.sweep_instant)
-            self.timelines[stream.name] = Timeline(choice, bag.topics[stream.topic], shift_ns)
-        self.streams = {name: line.stream for name, line in self.timelines.items()}
+        self.notes, self._in_g = [*self.set_aside], set[str]()
+        self.warnings = [Note("damaged", f"{loss}.") for loss in bag.losses]
+        self.warnings += self.catalogue.unread.values()
+        self._sweep_shifts_ns: dict[str, int] = {}
+        self._matching_warnings: list[Note] = []
+        self._match([self._examined(choice) for choice in choices])
         self.reference = next(iter(self.streams))
         self.chosen = {role: self.streams[stream.name] for role, stream in needed.items()}
-        self.threshold_ns = threshold_ns(self.catalogue, matching)
-        matches = Matches(list(self.timelines.values()), matching, self.threshold_ns)
+
+    def use_only(self, streams: Collection[str], *, each_alone: bool = False) -> None:
+        choices = [line.choice for line in self.timelines.values()]
+        if not any(choice.is_undecided for choice in choices):
+            return
+        counts = {name: len(line.topic) for name, line in self.timelines.items()}
+        usual = min(counts[self.reference], max((counts[name] for name in streams), default=0))
+        kept = []
+        for choice in choices:
+            stream = choice.stream
+            if choice.is_undecided and stream.name not in streams:
+                self.unused.append(stream)
+                continue
+            if choice.is_undecided and each_alone and counts[stream.name] < _SLOW_SHARE * usual:
+                stream = replace(stream, optional=True)
+            kept.append(choice._replace(stream=stream, is_undecided=False))
+        self._match(kept)
+
+    def _match(self, choices: Sequence[Choice]) -> None:
+        self.timelines = {
+            choice.stream.name: Timeline(
+                choice,
+                self.bag.topics[choice.stream.topic],
+                self._sweep_shifts_ns[choice.stream.name],
+            )
+            for choice in choices
+        }
+        self.streams = {name: line.stream for name, line in self.timelines.items()}
+        matches = Matches(list(self.timelines.values()), self._matching, self.threshold_ns)
         # By stream, the number of its message in each frame, or NO_MATCH.
         self.matched = matches.messages
-        self.warnings = [*(Note("damaged", f"{loss}.") for loss in bag.losses), *matches.warnings]
-        self.warnings += self.catalogue.unread.values()
+        others = [note for note in self.warnings if note not in self._matching_warnings]
+        self.warnings, self._matching_warnings = others + matches.warnings, matches.warnings
 
     def __len__(self) -> int:
         return len(self.matched[self.reference])
@@ -102,6 +131,9 @@ class BagFrames(AlignedFrames):
     def close(self) -> None:
         self.bag.close()
 
+    def indices_with(self, stream: str) -> list[int]:
+        return [int(index) for index in np.flatnonzero(self.matched[stream] != NO_MATCH)]
+
     def messages(self, index: int) -> dict[str, int]:
         """By stream, the number of its message in a frame."""
         return {n: int(at[index]) for n, at in self.matched.items() if at[index] != NO_MATCH}
@@ -116,7 +148,7 @@ class BagFrames(AlignedFrames):
                 ledger.leave_out([number], UNDECODABLE if name in undecodable else INCOMPLETE_FRAME)
 
     def accounts(self) -> dict[str, Account]:
-        """By topic."""
+        """By topic, what became of the messages of each matched stream."""
         return {line.stream.topic: line.ledger.account() for line in self.timelines.values()}
 
     def not_selected(self) -> dict[str, int]:
@@ -217,16 +249,23 @@ class BagFrames(AlignedFrames):
         """Near the start, which a split bag has in one file."""
         return islice(self.bag.messages(stream.topic), count)
 
-    def _examine(self, stream: Stream, *, on_receive_time: bool) -> None:
-        if stream.kind is Kind.IMAGE and stream.intrinsics is None:
+    def _examined(self, choice: Choice) -> Choice:
+        """Completes a stream from its first messages, and notes what they show."""
+        first_ns = int(self.bag.topics[choice.stream.topic].timing.stamps_ns[0])
+        stream = self._with_baseline(choice.stream, first_ns)
+        if stream.is_camera and stream.intrinsics is None:
             cause = stream.doubt or "no calibrated camera_info"
             self._note("no-intrinsics", stream, f"{cause}, so no intrinsics")
         is_imu = stream.role is Role.IMU
         if is_imu and motion.reports_in_g(self._probes(stream, motion.MESSAGES_FOR_UNIT)):
             self._in_g.add(stream.name)
             self._note("imu-unit", stream, "accelerations are in g, and are converted to m/s²")
-        if on_receive_time:
+        if choice.on_receive_time:
             self._note("receive-time", stream, "its times are receive times, not capture times")
+        # A cloud that no frame depends on need not have the point times that the option asks for.
+        instant = None if stream.origin and stream.optional else self._matching.sweep_instant
+        self._sweep_shifts_ns[stream.name] = self._sweep_shift_ns(stream, instant)
+        return choice._replace(stream=stream)
 
     def _note(self, code: str, stream: Stream, clause: str) -> None:
         self.notes.append(Note(code, f"{stream}: {clause}."))

@@ -48,7 +48,7 @@ from carla_sync.recording import sync_table
 
 _SUFFIXES = {Kind.CLOUD: CLOUD_SUFFIXES, Kind.IMAGE: IMAGE_SUFFIXES}
 _STREAM_KEYS = {"topic", "type", "frame_id", "encoding", "offset_ns", "optional"}
-_STREAM_KEYS |= {"looks_rectified", "baseline_in_frame_m"}
+_STREAM_KEYS |= {"looks_rectified", "baseline_in_frame_m", "origin", "made_from"}
 
 # By frame name, then by stream.
 Stamps = dict[str, dict[str, int]]

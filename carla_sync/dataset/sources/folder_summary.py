@@ -7,7 +7,7 @@ from typing import Literal
 from pydantic import ValidationError
 
 from carla_sync import __version__
-from carla_sync.dataset.catalogue import Role
+from carla_sync.dataset.catalogue import Origin, Role
 from carla_sync.dataset.transforms.links import StaticTransform
 from carla_sync.errors import BadInputError
 from carla_sync.messages.kinds import Kind
@@ -33,6 +33,9 @@ class StreamSummary(Account):
     gaps: Gaps
     looks_rectified: bool | None = None
     baseline_in_frame_m: tuple[float, ...] | None = None
+    # Of a stream that is not a sensor's main one: what it is, and the topics that it comes from.
+    origin: Origin | None = None
+    made_from: tuple[str, ...] = ()
     # By frame, where a message has another than `frame_id`.
     other_frame_ids: dict[str, str] = {}
 

@@ -1,7 +1,7 @@
 """Aligned frames: the one view of a bag or an unpacked folder that other commands work on."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -61,6 +61,8 @@ class AlignedFrames(ABC):
     # On what was worked out from the data, and on what is lost or left out.
     notes: list[Note]
     warnings: list[Note]
+    # One for each image or cloud topic that is left out because it is no sensor of its own.
+    set_aside: Sequence[Note] = ()
     # Where the vehicle's own body is, if a recording says.
     ego_box: EgoBox | None = None
     # `inspect` reports what the checks find, so they refuse nothing.
@@ -87,6 +89,17 @@ class AlignedFrames(ABC):
         """Odometry, and the moving links above the sensors' frames."""
         return self._read_poses()
 
+    def indices_with(self, stream: str) -> list[int]:
+        """Lists the frames that have a capture of this stream."""
+        if not self.streams[stream].optional:
+            return list(range(len(self)))
+        return [index for index, frame in enumerate(self) if stream in frame.captures]
+
+    def use_only(self, streams: Collection[str], *, each_alone: bool = False) -> None:  # noqa: B027
+        """Says which of the `Usage`'s candidates the job uses, and matches a bag again with only
+        those. With `each_alone`, the job uses each of them without the others, so that one may be
+        missing from a frame if it is slow. A folder is already matched, and stays as it is."""
+
     def add_poses(self, track: PoseTrack) -> None:
         """Poses from elsewhere. Trees and readers that were made before do not see them."""
         self.poses = [*self.poses, track]
@@ -99,6 +112,11 @@ class AlignedFrames(ABC):
     @abstractmethod
     def _sensors(self) -> Sequence[Stream]:
         """All of the source's, whether or not they are in the frames."""
+
+    @property
+    def all_streams(self) -> dict[str, Stream]:
+        """By name, the matched streams and the main streams of the source's other sensors."""
+        return {s.name: s for s in self._sensors if not s.origin} | dict(self.streams)
 
     @abstractmethod
     def captures(self, stream: str) -> Sequence[Capture]:

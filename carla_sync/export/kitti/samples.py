@@ -99,6 +99,7 @@ class _FrameConverter:
         if len(projection.cameras) > len(self.cameras):
             sentence = "A KITTI export has one camera or a stereo pair; name only those."
             raise BadInputError(sentence, Option("cameras"))
+        bag.frames.use_only(self.cameras)
         self._camera_from_ego = inverse(mounts[left])
         level = self._levelling(mounts[left]) if self._truth.exists else np.eye(3)
         # By camera, the rectified axes from its own.

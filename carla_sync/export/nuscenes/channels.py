@@ -171,6 +171,7 @@ def channels_of(
             bag.note("no-mount", f"{name} is left out: no transform links it to the vehicle.")
             continue
         channels[name] = SensorChannel(stream, modality, projector, projection.deskewing, bag)
+    bag.frames.use_only(channels)
     if lidar := channels.get(projector.lidar.name):
         lidar.name = LIDAR_TOP
     _name(list(channels.values()), bag.middle_ns)

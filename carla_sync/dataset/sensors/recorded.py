@@ -1,0 +1,70 @@
+"""An image or cloud topic with the evidence that tells what it is."""
+
+import re
+from collections.abc import Callable, Iterable
+from functools import cached_property
+
+import numpy as np
+
+from carla_sync.bags.bag import Topic
+from carla_sync.dataset.streams import Origin, Stream
+from carla_sync.geometry.transforms import Array
+from carla_sync.sync.clocks import as_times
+
+# Takes a topic and a message's number, and gives its pixels or points, or None.
+Reader = Callable[[str, int], Array | None]
+
+_PROBES = 5
+
+
+class RecordedTopic:
+    """Decodes a message only when a question needs it."""
+
+    def __init__(self, stream: Stream, topic: Topic, read: Reader) -> None:
+        self.stream, self.topic, self._read = stream, topic, read
+        self.name, self.frame_id = topic.name, stream.frame_id
+        self.count = len(topic) + topic.unread
+        self.stamps_ns = as_times(topic.timing.stamps_ns)
+        self.words = set(re.findall("[a-z]+|[0-9]+", topic.name.lower()))
+
+    @cached_property
+    def first(self) -> Array | None:
+        """The pixels or points of the first message that has any."""
+        found = (self.values(number) for number in range(len(self.topic))[:_PROBES])
+        return next((values for values in found if values is not None and values.size), None)
+
+    def values(self, number: int) -> Array | None:
+        return self._read(self.name, number)
+
+    def says(self, pattern: str) -> set[str]:
+        """Gives the words of the topic's name that match."""
+        return {word for word in self.words if re.fullmatch(pattern, word)}
+
+    def with_same_stamp(self, other: "RecordedTopic") -> tuple[Array, Array] | None:
+        """Decodes a message of each topic that has the same stamp, as one made from the other
+        has. Where neither topic's stamps are set, any two would do, so there is none."""
+        stamps_ns, own, others = np.intersect1d(
+            self.stamps_ns, other.stamps_ns, return_indices=True
+        )
+        for at in np.flatnonzero(stamps_ns)[:_PROBES]:
+            one, two = self.values(int(own[at])), other.values(int(others[at]))
+            if one is not None and two is not None and one.size and two.size:
+                return one, two
+        return None
+
+    def nearest(self, others: Iterable["RecordedTopic"]) -> list["RecordedTopic"]:
+        """Sorts topics by how likely they are to be from this one's sensor."""
+
+        def closeness(other: RecordedTopic) -> tuple[bool, int]:
+            return other.frame_id == self.frame_id, len(self.words & other.words)
+
+        return sorted(others, key=closeness, reverse=True)
+
+
+def is_incomplete(topic: RecordedTopic, among: Iterable[RecordedTopic]) -> bool:
+    """Whether it has clearly fewer messages than the fullest, as a throttled copy has."""
+    return topic.count < 0.95 * max(other.count for other in among) - 1
+
+
+# By topic that is not a sensor's main stream: what it is, and the topics that it comes from.
+Origins = dict[RecordedTopic, tuple[Origin, list[RecordedTopic]]]

@@ -1,0 +1,182 @@
+"""What a topic of a bag, or its files in a folder, holds, and which one a user's word means."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from enum import Enum
+
+from carla_sync.dataset.cameras.intrinsics import Intrinsics
+from carla_sync.dataset.cameras.rectification import says_rectified
+from carla_sync.errors import BadInputError, Option
+from carla_sync.messages.kinds import Kind
+
+
+class Role(str, Enum):
+    # An ordinary camera's pictures, grey ones too.
+    COLOUR = "colour"
+    DEPTH = "depth"
+    # A class for each pixel, as an id or as a colour.
+    LABELS = "labels"
+    INSTANCES = "instances"
+    # An event camera's output, as an image or as a cloud.
+    EVENTS = "events"
+    # A LiDAR's ranges, signal or ambient light, with a pixel for each ray.
+    PANORAMA = "panorama"
+    LIDAR = "lidar"
+    RADAR = "radar"
+    IMU = "imu"
+    GNSS = "gnss"
+    ODOMETRY = "odometry"
+    BOXES_3D = "boxes_3d"
+    BOXES_2D = "boxes_2d"
+    OTHER = "other"
+
+
+# The roles of what a camera gives.
+CAMERA_ROLES = (Role.COLOUR, Role.DEPTH, Role.LABELS, Role.INSTANCES, Role.EVENTS)
+
+
+class Origin(str, Enum):
+    """Why an image or cloud topic is not a sensor's main stream."""
+
+    # The same measurements in another form: compressed, rectified, filtered or transformed.
+    COPY = "copy"
+    # Other data that was made from a sensor's, or from those of several.
+    CAMERA_CLOUD = "camera_cloud"
+    MERGED = "merged"
+    PANORAMA = "panorama"
+    # No sensor's measurements at all.
+    MAP = "map"
+    SENT_ONCE = "sent_once"
+    VISUALISATION = "visualisation"
+
+
+NO_SENSOR = (Origin.MAP, Origin.SENT_ONCE, Origin.VISUALISATION)
+# The kinds that can be part of a frame.
+SENSOR_KINDS = (Kind.IMAGE, Kind.CLOUD, Kind.SAMPLE)
+# By role that a command can ask for: its option, its name in a sentence, and its kind.
+_ASKED_FOR = {
+    Role.COLOUR: ("camera", "camera", Kind.IMAGE),
+    Role.LIDAR: ("lidar", "LiDAR", Kind.CLOUD),
+    Role.IMU: ("imu", "IMU", Kind.SAMPLE),
+}
+
+
+@dataclass(frozen=True)
+class Stream:
+    """A topic of a bag, or its files in a folder. What the source does not say is left empty.
+    Where the frame or the intrinsics change, these are the first, and a capture has its own."""
+
+    name: str
+    kind: Kind
+    topic: str = ""
+    type: str = ""
+    frame_id: str = ""
+    # Of an image message: its encoding, or its compressed format.
+    encoding: str = ""
+    intrinsics: Intrinsics | None = None
+    # Added to this stream's stamps, it puts them on the clock that the frames were matched on.
+    offset_ns: int = 0
+    optional: bool = False
+    role: Role = Role.OTHER
+    # Why an image's camera_info, though recorded, cannot be used.
+    doubt: str = ""
+    # What an image's content and calibration show. None where they do not tell.
+    looks_rectified: bool | None = None
+    # The part of P's shift that an image's frame already holds.
+    baseline_in_frame_m: tuple[float, ...] | None = None
+    # A simulator's clouds are known to be what their point times say, or to be of one instant.
+    is_simulated: bool = False
+    # None for a sensor's main stream.
+    origin: Origin | None = None
+    # The main topics of the sensors that it was made from, as far as they were recorded.
+    made_from: tuple[str, ...] = ()
+
+    @property
+    def is_camera(self) -> bool:
+        return self.kind is Kind.IMAGE and self.role is not Role.PANORAMA
+
+    @property
+    def is_rectified(self) -> bool:
+        return says_rectified(str(self)) if self.looks_rectified is None else self.looks_rectified
+
+    def __str__(self) -> str:
+        return self.topic or self.name
+
+
+def streams_named(streams: Iterable[Stream], wanted: str, kind: Kind | None = None) -> list[Stream]:
+    """Those with that name or topic or, failing that, with it as a part of their topic, such as a
+    sensor's id. Without a `kind`, any sensor will do."""
+    among, bare = _sensors(streams, kind), wanted.strip("/")
+    return (
+        [s for s in among if s.topic and wanted == s.topic]
+        or [s for s in among if bare and bare in (s.name, s.topic.strip("/"))]
+        or [s for s in among if bare and f"/{bare}/" in f"/{s.topic.strip('/')}/"]
+    )
+
+
+def find_stream(streams: Iterable[Stream], wanted: str, kind: Kind | None = None) -> Stream:
+    """Finds the stream that a name means. A name that fits several topics of one sensor means
+    that sensor's main stream."""
+    among = _sensors(streams, kind)
+    found = streams_named(among, wanted, kind)
+    found = [stream for stream in found if stream.origin not in NO_SENSOR] or found
+    topics = {stream.topic for stream in found}
+    found = [stream for stream in found if topics.isdisjoint(stream.made_from)]
+    if len(found) > 1:
+        raise BadInputError(f"{wanted} could mean {_listed(found)}; give one of them in full.")
+    if not found:
+        what = f"{kind.value} stream" if kind else "sensor"
+        raise BadInputError(f"There is no {what} {wanted}; there are: {_listed(among)}.")
+    return found[0]
+
+
+def candidates(streams: Iterable[Stream], role: Role) -> list[Stream]:
+    """Lists the streams that a job may take for a role when the user names none. These are the
+    main streams, or else what was made from them, such as a depth camera's cloud for a LiDAR."""
+    found = [s for s in streams if s.role is role and s.origin not in NO_SENSOR]
+    main = [stream for stream in found if stream.origin is None]
+    if len(main) > 1:  # the user has to choose, and may well want the cloud that has them all
+        return main + [stream for stream in found if stream.origin is Origin.MERGED]
+    return main or [stream for stream in found if stream.origin is not Origin.COPY] or found
+
+
+def one_stream(streams: Iterable[Stream], role: Role, wanted: str | None = None) -> Stream:
+    """The camera, LiDAR or IMU that the user named, or else the only one."""
+    option, noun, kind = _ASKED_FOR[role]
+    among = [s for s in streams if s.kind is kind and (kind is not Kind.SAMPLE or s.role is role)]
+    if not among:
+        raise BadInputError(f"The source has no {noun}; give one that has.")
+    if wanted is not None:
+        return find_stream(among, wanted, kind)
+    found = candidates(among, role)
+    if len(found) != 1:
+        cause = f"more than one {noun}" if found else f"nothing that looks like a {noun}"
+        raise BadInputError(
+            f"The source has {cause}; name one of {_listed(found or among)}.", Option(option)
+        )
+    return found[0]
+
+
+def default_reference(streams: Iterable[Stream]) -> Stream:
+    """The LiDAR, or else the camera, or else the only image or cloud, or the only stream."""
+    streams = list(streams)
+    found = (
+        candidates(streams, Role.LIDAR)
+        or candidates(streams, Role.COLOUR)
+        or [s for s in streams if s.kind in (Kind.IMAGE, Kind.CLOUD) and not s.origin]
+        or [s for s in streams if s.kind in (Kind.IMAGE, Kind.CLOUD)]
+        or streams
+    )
+    if len(found) != 1:
+        raise BadInputError(
+            f"The reference is ambiguous; choose one of {_listed(found)}.", Option("reference")
+        )
+    return found[0]
+
+
+def _sensors(streams: Iterable[Stream], kind: Kind | None) -> list[Stream]:
+    return [stream for stream in streams if stream.kind in ((kind,) if kind else SENSOR_KINDS)]
+
+
+def _listed(streams: Iterable[Stream]) -> str:
+    return ", ".join(map(str, streams)) or "none"
