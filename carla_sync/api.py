@@ -8,6 +8,7 @@ with open_dataset("drive") as dataset:
 import operator
 import os
 import warnings
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -19,12 +20,12 @@ import numpy as np
 from carla_sync.dataset.cameras.occlusion import hidden_from
 from carla_sync.dataset.cameras.projection import ProjectionOptions, Projector, View, lidar_of
 from carla_sync.dataset.catalogue import Stream, find_stream
-from carla_sync.dataset.formats.extrinsics import read_extrinsics
+from carla_sync.dataset.formats.extrinsics import read_extrinsics, read_time_offsets
 from carla_sync.dataset.ground_truth import Boxes, GroundTruth
 from carla_sync.dataset.lidars.sweep_reader import SweepReader
 from carla_sync.dataset.lidars.sweeps import Deskewing, Sweep, time_ns_of
 from carla_sync.dataset.matching_options import Matching, require_choice
-from carla_sync.dataset.sources.bag_frames import BagFrames
+from carla_sync.dataset.sources.folder_frames import FolderFrames
 from carla_sync.dataset.sources.frames import AlignedFrame, AlignedFrames, Capture
 from carla_sync.dataset.sources.losses import losses_of
 from carla_sync.dataset.sources.opening import open_frames
@@ -84,10 +85,11 @@ def open_dataset(
     deskewing: Deskewing | None = None,
     rectified: bool | None = None,
 ) -> "Dataset":
-    """The options are those of `carla-sync export`. `matching` applies to a bag."""
+    """The options are those of `carla-sync export`."""
     require_choice("split", split, SIDES)
     files = [extrinsics] if isinstance(extrinsics, str | os.PathLike) else extrinsics
     given = [read_extrinsics(Path(file)) for file in files]
+    matching = replace(matching or Matching(), time_offsets=read_time_offsets(map(Path, files)))
     options = ProjectionOptions((), given, rectified, deskewing or Deskewing())
     dataset = Dataset(Split([Path(source)], val_share), split, matching, options)
     for loss in dataset.losses:
@@ -131,7 +133,7 @@ class _Source:
 
 class Dataset:
     """A sequence of frames. It keeps no sensor data, and serves one thread at a time. A pickled
-    copy opens the files again for itself."""
+    or forked copy has the same frames, and opens the files again for itself."""
 
     def __init__(
         self, split: Split, side: Side | None, matching: Matching | None, options: ProjectionOptions
@@ -139,6 +141,11 @@ class Dataset:
         self._split, self._matching, self._options = split, matching, options
         # By path, the least recently used first.
         self._open: dict[Path, _Source] = {}
+        self._opened_by = os.getpid()
+        # What keeps each index on its frame when a source is opened again: a folder's list of
+        # files, and a checksum of a bag's matched stamps.
+        self._folders: dict[Path, FolderFrames] = {}
+        self._checksums: dict[Path, int] = {}
         # Each frame's source, and its place there.
         self._index: list[tuple[Path, int]] = []
         # By path. Those of a single bag need its poses, so they wait until they are asked for.
@@ -198,13 +205,31 @@ class Dataset:
 
     def _source(self, path: Path) -> _Source:
         last = next(reversed(self._open), path)
-        if last != path and isinstance(frames := self._open[last].frames, BagFrames):
-            frames.bag.release_files()  # or shuffled reads would fill a cache for every run
+        # Shuffled reads would fill a cache for every run, and SQLite must not be used after a fork.
+        is_forked, self._opened_by = self._opened_by != os.getpid(), os.getpid()
+        if (last != path or is_forked) and (before := self._open.get(last)):
+            before.frames.release_files()
         source = self._open.pop(path, None)
-        self._open[path] = source or _Source(open_frames(path, self._matching), self._options)
+        self._open[path] = source or _Source(self._open_frames(path), self._options)
         if len(self._open) > _MOST_OPEN:
             self._open.pop(next(iter(self._open))).frames.close()
         return self._open[path]
+
+    def _open_frames(self, path: Path) -> AlignedFrames:
+        frames = self._folders[path] if path in self._folders else open_frames(path, self._matching)
+        if isinstance(frames, FolderFrames):
+            self._folders[path] = frames
+            return frames
+        checksum = 0
+        for name, numbers in frames.matched.items():
+            stamps_ns = np.append(frames.timelines[name].stamps_ns, 0)[numbers]
+            checksum = zlib.crc32(stamps_ns.tobytes(), checksum)
+        if self._checksums.setdefault(path, checksum) != checksum:
+            frames.close()
+            raise BadInputError(
+                f"{path} has other frames than when the dataset was opened; open the dataset again."
+            )
+        return frames
 
 
 class Frame:

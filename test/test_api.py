@@ -52,7 +52,7 @@ def test_a_folder_projects_as_its_bag_does(street, tmp_path):
             assert np.array_equal(one.boxes_2d("tilted").xyxy, other.boxes_2d("tilted").xyxy)
             assert other.boxes_2d("semantic") is None
     with pytest.raises(BadInputError, match="already matched"):
-        open_dataset(tmp_path / "pairs", matching=Matching(every=2))
+        open_dataset(tmp_path / "pairs", matching=Matching(threshold_ns=2))
 
 
 def test_memory_does_not_grow_with_the_frames_read(street, monkeypatch):

@@ -3,6 +3,7 @@
 Opening makes one pass that notes each message's times and place. Payloads stay on disk.
 """
 
+import os
 import tempfile
 import zlib
 from array import array
@@ -139,8 +140,7 @@ class Bag:
         data: bytes | memoryview
         try:
             if index.is_set_aside:
-                self._aside.seek(index.places[2 * stored])
-                data = self._aside.read(index.places[2 * stored + 1])
+                data = self._read_aside(*index.places[2 * stored : 2 * stored + 2])
             else:
                 part, *place = index.places[4 * stored : 4 * stored + 4]
                 data = self._parts[part].read(Location(*place))
@@ -158,6 +158,12 @@ class Bag:
         """The publisher's times where the bag has them, and else the receive times."""
         index = self._indexes[topic]
         return np.asarray(index.sent_ns, np.int64)[index.order]
+
+    def _read_aside(self, offset: int, length: int) -> bytes:
+        if self._aside.name is not None:  # on disk, where forked processes share one position
+            return os.pread(self._aside.fileno(), length, offset)
+        self._aside.seek(offset)
+        return self._aside.read(length)
 
     def _load(
         self, listing: BagFiles, on_progress: Callable[[float], None], window: Window | None

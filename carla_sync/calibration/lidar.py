@@ -122,6 +122,7 @@ def calibrate_lidar(
         uncertainty=uncertainty,
         time_offset_s=offset_s if knows_offset else None,
         time_offset_deviation_s=offset_deviation_s if knows_offset else None,
+        rewritten_ns=other.rewritten_ns - reference.rewritten_ns,
         frames=len(pairs),
         share_on_reference_surfaces=share,
         start=None if start is None else baseline,

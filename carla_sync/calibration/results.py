@@ -12,10 +12,16 @@ from carla_sync.alignment.drawing import draw_points
 from carla_sync.calibration.uncertainty import Uncertainty, change_between, is_improvement
 from carla_sync.dataset.cameras.image_display import as_bgr
 from carla_sync.dataset.catalogue import Stream
-from carla_sync.dataset.formats.extrinsics import LIKE_TF, publisher_arguments, transform_from_lidar
+from carla_sync.dataset.formats.extrinsics import (
+    LIKE_TF,
+    REWRITTEN,
+    publisher_arguments,
+    transform_from_lidar,
+)
+from carla_sync.dataset.formats.other_calibrators import read_content
 from carla_sync.dataset.transforms.buffer import TransformBuffer
 from carla_sync.errors import BadInputError, Note
-from carla_sync.files.config import read_document, yaml_text
+from carla_sync.files.config import yaml_text
 from carla_sync.files.output import (
     new_file,
     new_folder,
@@ -117,8 +123,8 @@ class ExtrinsicCalibration(Calibration):
     def read_start(cls, path: Path | None) -> Array | None:
         if path is None:
             return None
-        content, key = read_document(path).content, f"{cls.SENSOR}_from_lidar"
-        if not isinstance(content, dict) or key not in content:
+        content, key = read_content(path), f"{cls.SENSOR}_from_lidar"
+        if key not in content:
             raise BadInputError(f"{path} has no {key}; give it as four rows of four numbers.")
         return transform_from_lidar(path, content, cls.SENSOR)
 
@@ -158,11 +164,13 @@ class TimedCalibration(ExtrinsicCalibration):
     # Added to the sensor's stamps, it puts them on the LiDAR's clock. None if undetermined.
     time_offset_s: Annotated[float | None, rounded(6)]
     time_offset_deviation_s: float | None = Field(exclude=True)
+    # What `rewrite` had already added to the sensor's stamps, against the LiDAR's.
+    rewritten_ns: int = Field(default=0, exclude=True)
 
     def document(self) -> dict[str, Any]:
         document = super().document()
         document["standard_deviations"]["time_offset_s"] = plain(self.time_offset_deviation_s)
-        return document
+        return document | ({REWRITTEN: self.rewritten_ns / 1e9} if self.rewritten_ns else {})
 
 
 def overlays_folder(path: Path) -> Path:

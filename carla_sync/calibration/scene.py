@@ -110,6 +110,7 @@ def calibrate_scene(
             uncertainty=uncertainty,
             time_offset_s=offset_s if is_timed else None,
             time_offset_deviation_s=delay_deviation_s if is_timed else None,
+            rewritten_ns=seeing.rewritten_ns - scanning.rewritten_ns,
             is_clear=found.is_clear,
             translation_refined=found.has_shift,
             held_out_edge_gap_px=gap_px,

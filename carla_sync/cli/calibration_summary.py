@@ -94,6 +94,7 @@ def rewrite_options(rig: RigCalibration, folder: Path) -> list[str]:
     for part in rig.parts:
         if part.file and part.outcome in ("corrected", "found"):
             options.append(f"--extrinsics {shlex.quote(str(folder / part.file))}")
+            continue  # the file brings its time offset
         found = part.calibration
         if not isinstance(found, TimedCalibration) or found.time_offset_s is None:
             continue

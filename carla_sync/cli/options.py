@@ -108,8 +108,14 @@ projection_options = _together(
 
 
 def matching_from(options: Mapping[str, Any]) -> "Matching":
+    from carla_sync.dataset.formats.extrinsics import read_time_offsets
     from carla_sync.dataset.matching_options import Matching
 
+    time_offsets = read_time_offsets(options.get("extrinsics", ()), options.get("cameras", ()))
+    if initial := options.get("initial"):  # it is for the sensor that is being calibrated
+        moved = options.get("lidar" if "to" in options else "imu" if "imu" in options else "camera")
+        files = read_time_offsets([initial], [moved] if moved else [])
+        time_offsets = tuple(file._replace(sensor="") for file in files)
     threshold, end = options["threshold_ms"], options["end"]
     matching = Matching(
         reference=options["reference"],
@@ -125,6 +131,7 @@ def matching_from(options: Mapping[str, Any]) -> "Matching":
         every=options["every"],
         base_frame=options["base_frame"],
         world_frame=options["world_frame"],
+        time_offsets=time_offsets,
     )
     if matching.end_ns is not None and matching.end_ns <= matching.start_ns:
         raise BadInputError("The time window is empty; make --end larger than --start.")

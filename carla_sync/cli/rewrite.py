@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from carla_sync.cli.options import offsets_from
-from carla_sync.cli.printing import progress_bar, warn
+from carla_sync.cli.printing import progress_bar, warn, worded
 from carla_sync.files.text import printable, table
 
 
@@ -57,4 +57,6 @@ def rewrite(
     for verb, links in (("Changed", done.links.changed), ("Added", done.links.added)):
         for parent, child in links:
             click.echo(printable(f"{verb} the link {parent} -> {child}."))
+    for note in done.notes:
+        click.echo(worded(note))
     warn(done.warnings)

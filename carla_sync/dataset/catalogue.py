@@ -41,6 +41,7 @@ from carla_sync.messages.cdr import DecodeError, Payload
 from carla_sync.messages.kinds import VELODYNE_SCAN, Kind
 from carla_sync.messages.topics import EGO
 from carla_sync.messages.video import VideoDecoder, is_video
+from carla_sync.recording.rosbag2_metadata import rewritten_offsets_ns
 from carla_sync.recording.sidecar import find_sidecar
 
 __all__ = [
@@ -83,6 +84,7 @@ class Catalogue:
         # None unless this is one of our recordings.
         self.sidecar = find_sidecar(bag.path)
         self.is_simulated = bool(self.sidecar and self.sidecar.is_simulated)
+        self.rewritten_ns = rewritten_offsets_ns(bag.path)
         sensors = self.sidecar.sensors.values() if self.sidecar else ()
         self._roles = {sensor.topic: _BY_BLUEPRINT.get(sensor.type) for sensor in sensors}
         # Sensors come first, so that theirs are the plain names where two would clash.
@@ -161,6 +163,7 @@ class Catalogue:
                 problems.append(error)
                 continue
             role = self._roles.get(topic.name) or stream.role
+            stream = replace(stream, rewritten_ns=self.rewritten_ns.get(topic.name, 0))
             stream = replace(
                 stream, name=name, type=topic.type, role=role, is_simulated=self.is_simulated
             )

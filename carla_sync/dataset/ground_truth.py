@@ -74,8 +74,8 @@ class GroundTruth:
         return self._source.has_boxes
 
     def has_boxes_in(self, camera: Stream) -> bool:
-        """Of a bag."""
-        return isinstance(self._source, _InBag) and bool(self._source.topic_of(camera.frame_id))
+        """Whether 2D boxes were recorded for this camera."""
+        return self._source.has_boxes_in(camera)
 
     def boxes(self, time_ns: int) -> Boxes | None:
         from scipy.spatial.transform import Rotation  # unpacking need not wait for it
@@ -145,12 +145,15 @@ class _InBag:
     def objects(self, time_ns: int) -> tuple[int, list[Box3D]] | None:
         return self._nearest(self._objects, time_ns, decode_boxes_3d)
 
-    def topic_of(self, camera_frame: str) -> str:
+    def has_boxes_in(self, camera: Stream) -> bool:
+        return bool(self._topic_of(camera.frame_id))
+
+    def _topic_of(self, camera_frame: str) -> str:
         own = [stream.topic for stream in self._seen if stream.frame_id == camera_frame]
         return own[0] if len(own) == 1 else ""
 
     def seen_in(self, image: Capture) -> list[Box2D] | None:
-        found = self._nearest(self.topic_of(image.frame_id), image.stamp_ns or 0, decode_boxes_2d)
+        found = self._nearest(self._topic_of(image.frame_id), image.stamp_ns or 0, decode_boxes_2d)
         return None if found is None else found[1]
 
     def controls(self, time_ns: int) -> Controls | None:
@@ -205,11 +208,14 @@ class _InFolder:
     def __init__(self, frames: FolderFrames) -> None:
         self.notes: list[Note] = []
         self._frames = frames
-        self._folder = frames.folder / FOLDER
+        self._folder = frames.path / FOLDER
 
     @cached_property
     def has_boxes(self) -> bool:
         return any(self._read(name).boxes is not None for name in self._timeline[1][:_PROBES])
+
+    def has_boxes_in(self, camera: Stream) -> bool:
+        return any(camera.name in self._read(name).boxes_2d for name in self._timeline[1])
 
     def objects(self, time_ns: int) -> tuple[int, list[Box3D]] | None:
         found = self._near(time_ns)

@@ -21,6 +21,7 @@ from carla_sync.dataset.streams import (
     find_stream,
     streams_named,
 )
+from carla_sync.dataset.time_offsets import TimeOffset
 from carla_sync.dataset.transforms.buffer import FrameChoice
 from carla_sync.errors import BadInputError, Option
 from carla_sync.messages import cdr
@@ -68,13 +69,16 @@ class Matching:
     world_frame: str | None = None
     # Set by the job, not by the user. Without one, a frame holds every sensor.
     usage: Usage | None = field(default=None, compare=False, repr=False)
+    # Those of the extrinsics files in use. `offsets_ns` overrules them.
+    time_offsets: tuple[TimeOffset, ...] = ()
 
     @property
     def window(self) -> Window | None:
         """The part of a bag that has to be read."""
         if not self.start_ns and self.end_ns is None:
             return None
-        reach_ns = (self.threshold_ns or 0) + max(map(abs, self.offsets_ns.values()), default=0)
+        offsets_ns = *self.offsets_ns.values(), *(file.offset_ns for file in self.time_offsets)
+        reach_ns = (self.threshold_ns or 0) + max(map(abs, offsets_ns), default=0)
         return Window(self.start_ns, self.end_ns, reach_ns)
 
     @property

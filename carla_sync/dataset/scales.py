@@ -77,14 +77,14 @@ class Scales:
         measure: Callable[[Stream, Iterable[Array]], _Scale],
     ) -> _Scale:
         if (sensor := _sensor_of(frames, stream)) not in known:
-            values = chain(_loaded(frames, stream), self._later_values(stream.topic, sensor))
+            values = chain(_loaded(frames, stream), self._later_values(str(stream), sensor))
             known[sensor] = measure(stream, values)
         return known[sensor]
 
     def _later_values(self, topic: str, sensor: Hashable) -> Iterator[Array]:
         for frames in self._later():
             for stream in frames.streams.values():
-                if stream.topic == topic and _sensor_of(frames, stream) == sensor:
+                if str(stream) == topic and _sensor_of(frames, stream) == sensor:
                     yield from _loaded(frames, stream)
 
 

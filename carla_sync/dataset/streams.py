@@ -76,6 +76,8 @@ class Stream:
     intrinsics: Intrinsics | None = None
     # Added to this stream's stamps, it puts them on the clock that the frames were matched on.
     offset_ns: int = 0
+    # What `rewrite` has already added to the stamps that the driver gave.
+    rewritten_ns: int = 0
     optional: bool = False
     role: Role = Role.OTHER
     # Why an image's camera_info, though recorded, cannot be used.

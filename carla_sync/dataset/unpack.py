@@ -38,6 +38,7 @@ from carla_sync.messages.clouds import Cloud
 from carla_sync.messages.images import DecodedImage
 from carla_sync.messages.kinds import Kind
 from carla_sync.recording import sync_table
+from carla_sync.recording.sidecar import write_sidecar
 from carla_sync.runtime import WORKERS, Progress
 from carla_sync.sync.statistics import Gaps
 
@@ -125,6 +126,8 @@ def _prepare(frames: BagFrames, folder: Path) -> None:
         place.mkdir(parents=True, exist_ok=True)
     for path, text in frames.calibration_files().items():
         write_new(folder / path, text.encode())
+    if frames.sidecar:  # exports need its class table, its map and the vehicle's size
+        write_sidecar(folder, frames.sidecar)
 
 
 def _write_frames(
@@ -259,7 +262,7 @@ def _summarise(frames: BagFrames, tables: _Tables) -> FolderSummary:
         for name, line in frames.timelines.items()
     }
     poses = (track.around(np.array(sorted(tables.times_ns))) for track in frames.poses)
-    sidecar = frames.catalogue.sidecar
+    sidecar = frames.sidecar
     return FolderSummary(
         bag=frames.bag.path.resolve().name,
         reference=frames.reference,

@@ -89,7 +89,7 @@ class BevExporter:
         )
         filled = list(in_order(self._jobs(bag, sweeps)))
         if bag.sweeps[lidar.name].valid_points and not any(filled):
-            sentence = f"No point of {lidar.topic} is in the grid; raise its range."
+            sentence = f"No point of {lidar} is in the grid; raise its range."
             raise CarlaSyncError(sentence, Option("range_m"))
         return len(filled)
 
@@ -101,7 +101,7 @@ class BevExporter:
 
     def _jobs(self, bag: BagExport, sweeps: SweepReader) -> Iterator[Callable[[], bool]]:
         frames, lidar, tree = bag.frames, bag.frames.reference, sweeps.tree
-        ego_box = frames.catalogue.sidecar and frames.catalogue.sidecar.ego_box
+        ego_box = frames.ego_box
         for index in bag.frame_indices():
             capture = frames[index].captures[lidar]
             messages = {lidar: frames.messages(index)[lidar]}

@@ -61,7 +61,7 @@ class CocoExporter(ImageExporter):
         if bare := [name for name, found in companions.items() if Role.INSTANCES not in found]:
             sentence = f"No masks for {', '.join(bare)}: they need an instance camera of that view."
             bag.note("no-masks", sentence)
-        sidecar = bag.frames.catalogue.sidecar
+        sidecar = bag.frames.sidecar
         if sidecar and any(Role.LABELS in found for found in companions.values()):
             if self._labels not in ({}, sidecar.labels):
                 raise BadInputError(

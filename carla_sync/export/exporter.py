@@ -10,7 +10,6 @@ import numpy as np
 from pydantic import field_serializer
 
 from carla_sync import __version__
-from carla_sync.bags.bag import Bag
 from carla_sync.bags.bag_files import list_parts
 from carla_sync.dataset.cameras.projection import ProjectionOptions, Projector
 from carla_sync.dataset.catalogue import Role
@@ -19,8 +18,9 @@ from carla_sync.dataset.lidars.odometry import LidarTrajectory, follow_lidar, su
 from carla_sync.dataset.lidars.sweeps import Deskewing, SweepTally, time_ns_of
 from carla_sync.dataset.matching_options import Matching, Usage
 from carla_sync.dataset.scales import Scales
-from carla_sync.dataset.sources.bag_frames import BagFrames
 from carla_sync.dataset.sources.folder_frames import is_unpacked_folder
+from carla_sync.dataset.sources.frames import AlignedFrames
+from carla_sync.dataset.sources.opening import open_frames
 from carla_sync.dataset.split import Side, Split
 from carla_sync.errors import BadInputError, CarlaSyncError, Note, Option
 from carla_sync.files.output import new_folder, write_new
@@ -87,12 +87,12 @@ class BagExport:
     """One bag on its way into a dataset, and what became of each of its messages and boxes."""
 
     def __init__(
-        self, frames: BagFrames, split: Split, side: Side, scales: Scales, on_progress: Progress
+        self, frames: AlignedFrames, split: Split, side: Side, scales: Scales, on_progress: Progress
     ) -> None:
         self.frames, self.side, self.scales = frames, side, scales
         self._split, self._on_progress = split, on_progress
         self.truth = GroundTruth(frames)
-        self.summary = BagSummary(bag=frames.bag.path.resolve().name)
+        self.summary = BagSummary(bag=frames.path.resolve().name)
         self.sweeps: dict[str, SweepTally] = defaultdict(SweepTally)
         self.boxes_kept = 0
         self.boxes_left_out: Counter[str] = Counter()
@@ -109,7 +109,7 @@ class BagExport:
     def require_lidar(self) -> None:
         if (reference := self.frames.streams[self.frames.reference]).kind is not Kind.CLOUD:
             raise BadInputError(
-                f"The frames follow {reference.topic}, which is not a point cloud; use a bag with "
+                f"The frames follow {reference}, which is not a point cloud; use a bag with "
                 "a LiDAR, and make that the reference.",
                 Option("reference"),
             )
@@ -146,8 +146,8 @@ class BagExport:
         LiDARs that share a topic do not compete."""
         frames = self.frames
         numbers, nearest_first = frames.matched[stream], self.gaps_ns(stream).argsort(kind="stable")
-        sensors = frames.timelines[frames.reference].topic.frame_numbers
-        own = 0 * numbers if sensors is None else sensors[frames.matched[frames.reference]]
+        references = (frames.capture(frames.reference, n) for n in frames.matched[frames.reference])
+        own = np.unique([capture.frame_id for capture in references], return_inverse=True)[1]
         keys = np.column_stack([numbers, own])[nearest_first]
         chosen = nearest_first[np.unique(keys, axis=0, return_index=True)[1]]
         return np.isin(np.arange(len(numbers)), chosen) & (numbers != NO_MATCH)
@@ -188,7 +188,7 @@ class BagExport:
     def finish(self, worded: Callable[[Note], str]) -> BagSummary:
         frames, summary = self.frames, self.summary
         summary.topics = frames.accounts()
-        for topic in (frames.streams[name].topic for name in frames.streams.keys() - self._wanted):
+        for topic in (str(frames.streams[name]) for name in frames.streams.keys() - self._wanted):
             unwanted = {"not_in_this_format": summary.topics[topic].total}
             summary.topics[topic] = Account.of(0, unwanted)
         summary.not_selected = frames.not_selected()
@@ -229,12 +229,13 @@ def export(
             on_progress((len(done) + share) / len(bags))
 
         for path, side in split.bags:
-            with Bag(path, window=matching.window) as bag:
-                try:
-                    started = BagExport(BagFrames(bag, matching), split, side, scales, show)
+            try:
+                with open_frames(path, matching) as frames:
+                    started = BagExport(frames, split, side, scales, show)
                     done.append(_add(exporter, started).finish(worded))
-                except CarlaSyncError as error:
-                    raise error.about(path) if len(bags) > 1 else error from None
+            except CarlaSyncError as error:
+                is_clear = len(bags) == 1 or str(path) in error.sentence
+                raise error if is_clear else error.about(path) from None
         summary = exporter.finish()
         summary.format_version, summary.exporter_version = FORMAT_VERSION, __version__
         summary.bags, summary.warnings = done, [worded(note) for note in split.warnings]
@@ -253,25 +254,24 @@ def exported_cameras(projector: Projector, projection: ProjectionOptions) -> lis
 def _check_paths(bags: Sequence[Path]) -> None:
     seen = set()
     for path in bags:
-        if is_unpacked_folder(path):
-            raise BadInputError(f"{path} is an unpacked folder; export the bag that it came from.")
-        list_parts(path)
+        if not is_unpacked_folder(path):
+            list_parts(path)
         if path.resolve() in seen:
             raise BadInputError(f"{path} is given twice; name each bag once.")
         seen.add(path.resolve())
 
 
-def _readable(bags: Sequence[Path], matching: Matching) -> Iterator[BagFrames]:
+def _readable(bags: Sequence[Path], matching: Matching) -> Iterator[AlignedFrames]:
     for path in bags:
         # What is wrong with one is reported in its turn.
-        with suppress(CarlaSyncError), Bag(path, window=matching.window) as bag:
-            yield BagFrames(bag, matching)
+        with suppress(CarlaSyncError), open_frames(path, matching) as frames:
+            yield frames
 
 
 def _add(exporter: Exporter, bag: BagExport) -> BagExport:
     reference = bag.frames.streams[bag.frames.reference]
     bag.summary.samples = exporter.add(bag)
-    bag.sweeps[reference.name].require_points(reference.topic)
+    bag.sweeps[reference.name].require_points(str(reference))
     if not bag.summary.samples:
         problems = bag.problems.values()
         raise CarlaSyncError(

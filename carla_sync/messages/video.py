@@ -88,10 +88,10 @@ class VideoDecoder:
             self._feed()
         if number not in self._frames or number in self._broken:
             raise DecodeError("its video data, or a packet since the last key frame, is damaged")
-        packet, pixels = (
-            _packet(self._read(number)),
-            self._frames[number].to_ndarray(format="bgr24"),
-        )
+        packet = _packet(self._read(number))
+        # A frame's own converter has threads too, and would live as long as the frame.
+        converter = self._av.video.reformatter.VideoReformatter()
+        pixels = converter.reformat(self._frames[number], format="bgr24").to_ndarray()
         data = encode_image(packet.stamp_ns, packet.frame_id, pixels, "bgr8")
         return Payload(cdr.IMAGE, "cdr", data)
 
@@ -107,6 +107,8 @@ class VideoDecoder:
             raise DecodeError("it is video, so run `pip install carla_sync[video]` first") from None
         self._av = av
         self._context: Any = av.CodecContext.create(self._codec, "r")
+        # A forked DataLoader worker would wait for ever on threads that only its parent has.
+        self._context.thread_count = 1
         self._context.options = {"max_pixels": str(MAX_PIXELS)}
         self._frames: dict[int, Any] = {}
         self._broken: set[int] = set()

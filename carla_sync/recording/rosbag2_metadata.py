@@ -1,7 +1,9 @@
 """rosbag2's metadata.yaml, in version 8: the newest that Humble and Jazzy both read."""
 
+import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -24,6 +26,8 @@ from carla_sync.files.output import replace_text
 from carla_sync.messages import cdr
 
 FILE_NAME = "metadata.yaml"
+# A key of `custom_data`, which holds only text.
+REWRITTEN_OFFSETS = "carla_sync_stamp_offsets_ns"
 _UNSET = QosTime(0, 0)
 _LATCHED_QOS = dump_qos_v8(
     [
@@ -114,6 +118,17 @@ def settings_to_keep(folder: Path) -> dict[str, Any]:
         return {key: information[key] for key in keys if key in information}
     except (yaml.YAMLError, KeyError, TypeError):
         raise BadInputError(f"{path} cannot be read; move it away, and it is rebuilt.") from None
+
+
+def rewritten_offsets_ns(bag: Path) -> dict[str, int]:
+    """Gives, by topic, what `rewrite` has added to the stamps of a bag or of one of its files."""
+    with suppress(OSError, BadInputError, LookupError, AttributeError, TypeError, ValueError):
+        folder = bag if bag.is_dir() else bag.parent
+        text = (folder / FILE_NAME).read_text()
+        if REWRITTEN_OFFSETS in text and (bag.name in (folder.name, FILE_NAME) or bag.name in text):
+            stored = json.loads(settings_to_keep(folder)["custom_data"][REWRITTEN_OFFSETS])
+            return {topic: int(offset_ns) for topic, offset_ns in stored.items()}
+    return {}
 
 
 def write_metadata(

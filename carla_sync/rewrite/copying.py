@@ -1,5 +1,6 @@
 """Plans the corrections, and copies every message through them in the order of arrival."""
 
+import json
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, suppress
@@ -9,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from carla_sync.bags.bag import Bag, Topic
-from carla_sync.dataset.catalogue import SENSOR_KINDS, Catalogue, Role, find_stream, streams_named
+from carla_sync.dataset.catalogue import Catalogue, Role, find_stream, streams_named
 from carla_sync.errors import BadInputError, Note, Option
 from carla_sync.files.output import new_folder
 from carla_sync.messages import cdr, topics
@@ -20,6 +21,7 @@ from carla_sync.recording.recovery import rewrite_table
 from carla_sync.recording.rosbag2_metadata import channel_for
 from carla_sync.recording.split_bag import Flusher, file_name
 from carla_sync.rewrite.channels import channel_of
+from carla_sync.rewrite.extrinsics_files import stamp_offsets_ns
 from carla_sync.rewrite.lenses import info_sources, read_lenses
 from carla_sync.rewrite.mounts import LinkChanges, link_changes
 from carla_sync.rewrite.stamps import shifted
@@ -42,6 +44,7 @@ class Rewritten:
 
     links: LinkChanges
     offsets_ns: dict[str, int]
+    notes: list[Note]
     written: Counter[str] = field(default_factory=Counter)
     changed: Counter[str] = field(default_factory=Counter)
     added: Counter[str] = field(default_factory=Counter)
@@ -65,9 +68,16 @@ class _Copy:
             raise BadInputError(f"{self._bag.path} has no messages; give a bag that has.")
         self._lenses = read_lenses(catalogue, corrections.intrinsics)
         self._links = link_changes(catalogue, corrections.extrinsics)
-        self._offsets_ns = _by_topic(catalogue, corrections.offsets_ns)
+        given_ns = corrections.offsets_ns
+        of_files_ns, notes = stamp_offsets_ns(self._links.mounts, catalogue, given_ns)
+        self._offsets_ns = _by_topic(catalogue, {**of_files_ns, **given_ns})
         self._custom_data = rosbag2_metadata.settings_to_keep(self._bag.path).get("custom_data")
-        self.result = Rewritten(self._links, self._offsets_ns)
+        if self._offsets_ns:  # so that no later job adds a file's offset a second time
+            totals_ns = Counter(catalogue.rewritten_ns)
+            totals_ns.update(self._offsets_ns)
+            record = {rosbag2_metadata.REWRITTEN_OFFSETS: json.dumps(totals_ns)}
+            self._custom_data = {**(self._custom_data or {}), **record}
+        self.result = Rewritten(self._links, self._offsets_ns, notes)
         # A topic's second type goes by a name of its own in the bag, and has no place in rosbag2.
         found = {name: self._bag.connection(name) for name in self._bag.topics}
         channels = {name: channel_of(c) for name, c in found.items() if c.topic == name}
@@ -193,14 +203,8 @@ class _Copy:
         for name, count in self.result.left_out.items():
             sentence = f"{name}: {count:,} messages have no form in a ROS 2 bag, and are left out."
             yield Note("not-copied", sentence)
-        sensors = [s for s in self._catalogue.of_kind(*SENSOR_KINDS) if s.role is not Role.ODOMETRY]
         for mount in self._links.mounts:
             yield from mount.notes
-            own = [s.topic for s in sensors if s.frame_id == mount.moved]
-            if mount.offset_ns and own and not self._offsets_ns.keys() & own:
-                sentence = f"{mount.path} also has a time offset, which is applied only on request."
-                option = Option("offsets_ns", dict.fromkeys(own, mount.offset_ns))
-                yield Note("offset-not-applied", sentence, (option,))
 
 
 def _merged(times_ns: Sequence[Times]) -> Times:

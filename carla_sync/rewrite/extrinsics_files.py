@@ -1,28 +1,26 @@
 """An extrinsics file of any kind, as the place of one of a bag's frames in another."""
 
-from collections.abc import Collection
-from contextlib import suppress
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from carla_sync.dataset.cameras.model import mount_in_file
-from carla_sync.dataset.catalogue import Catalogue, Role, streams_named
+from carla_sync.dataset.cameras.model import camera_model_of, mount_in_file
+from carla_sync.dataset.catalogue import SENSOR_KINDS, Catalogue, Role, streams_named
 from carla_sync.dataset.formats.extrinsics import (
+    ROLES,
     Extrinsics,
-    is_like_tf,
-    time_offset_ns,
+    frame_in,
+    read_extrinsics,
+    read_time_offsets,
     transform_from_lidar,
 )
+from carla_sync.dataset.formats.other_calibrators import KITTI_RIG, read_content
 from carla_sync.dataset.matching_options import Matching
 from carla_sync.dataset.sources.bag_frames import BagFrames
+from carla_sync.dataset.time_offsets import named_in_file, offsets_in_bag
 from carla_sync.dataset.transforms.links import BODY_NAMES, stem
 from carla_sync.errors import BadInputError, CarlaSyncError, Note
-from carla_sync.files.config import read_document
 from carla_sync.geometry.transforms import Array, inverse
-from carla_sync.messages.cdr import frame_name
-
-# By the word in a file's keys, the sensor that it stands for.
-_ROLES = {"camera": Role.COLOUR, "imu": Role.IMU, "reference": Role.LIDAR, "vehicle": None}
 
 
 class Mount(NamedTuple):
@@ -31,26 +29,31 @@ class Mount(NamedTuple):
     fixed: str
     fixed_from_moved: Array
     is_vehicle: bool
-    # To add to the stamps of the sensor that moves.
-    offset_ns: int
     notes: list[Note]
 
 
-def read_mount(path: Path, catalogue: Catalogue, frames: Collection[str]) -> Mount:
-    """`frames` are those on tf."""
-    content = read_document(path).content
-    keys = content if isinstance(content, dict) else {}
-    words = [word for word in _ROLES if f"{word}_from_lidar" in keys]
+def read_mounts(path: Path, catalogue: Catalogue, frames: Collection[str]) -> list[Mount]:
+    """A file places one frame, but KITTI's places every camera. `frames` are those on tf."""
+    keys = read_content(path)
+    cameras = sorted({stream.frame_id for stream in catalogue.of_role(Role.COLOUR)})
+    named = [{"camera_frame": frame} for frame in cameras if KITTI_RIG in keys]
+    return [_mount(path, keys | names, catalogue, frames) for names in named or [{}]]
+
+
+def _mount(
+    path: Path, keys: dict[str, Any], catalogue: Catalogue, frames: Collection[str]
+) -> Mount:
+    words = [word for word in ROLES if f"{word}_from_lidar" in keys]
     if len(words) != 1:
         raise BadInputError(
-            f"{path} needs exactly one of {', '.join(f'{word}_from_lidar' for word in _ROLES)}; "
+            f"{path} needs exactly one of {', '.join(f'{word}_from_lidar' for word in ROLES)}; "
             "give it as four rows of four numbers."
         )
     (word,), notes = words, []
     other_from_lidar = transform_from_lidar(path, keys, word)
 
     def frame(key: str, role: Role | None) -> str:
-        stated = frame_name(str(keys.get(f"{key}_frame") or ""))
+        stated = frame_in(keys, key)
         found = _frames_meant(stated, role, catalogue, frames)
         if len(found) != 1 or "" in found:
             raise BadInputError(
@@ -62,29 +65,30 @@ def read_mount(path: Path, catalogue: Catalogue, frames: Collection[str]) -> Mou
             notes.append(Note("other-frame", sentence))
         return found.pop()
 
-    other, lidar = frame(word, _ROLES[word]), frame("lidar", Role.LIDAR)
+    other, lidar = frame(word, ROLES[word]), frame("lidar", Role.LIDAR)
     if other == lidar:
         raise BadInputError(
             f"Both sensors of {path} have the frame {lidar}, so no transform can lie between "
             "them; give each driver a frame of its own."
         )
-    offset_ns = time_offset_ns(path, keys)
     if word == "camera":
-        file = Extrinsics(other_from_lidar, is_like_tf=is_like_tf(path, keys))
-        other_from_lidar = _as_on_tf(file, other, str(keys.get("camera_frame") or ""), catalogue)
+        other_from_lidar = _as_on_tf(read_extrinsics(path), other, catalogue)
     if word == "reference":
-        return Mount(path, lidar, other, other_from_lidar, False, offset_ns, notes)
-    return Mount(path, other, lidar, inverse(other_from_lidar), word == "vehicle", offset_ns, notes)
+        return Mount(path, lidar, other, other_from_lidar, False, notes)
+    return Mount(path, other, lidar, inverse(other_from_lidar), word == "vehicle", notes)
 
 
-def _as_on_tf(file: Extrinsics, frame_id: str, stated: str, catalogue: Catalogue) -> Array:
+def _as_on_tf(file: Extrinsics, frame_id: str, catalogue: Catalogue) -> Array:
     """Where a stereo pair shares the frame, the file is the first camera's unless it says."""
     cameras = [s for s in catalogue.of_role(Role.COLOUR) if s.frame_id == frame_id and s.intrinsics]
     cameras.sort(key=lambda s: bool(s.intrinsics and s.intrinsics.baseline_m.any()))
-    for camera in streams_named(cameras, stated) or cameras:
-        with suppress(CarlaSyncError):  # then nothing projects into it
+    for camera in streams_named(cameras, file.camera_frame) or cameras:
+        try:
             frames = BagFrames(catalogue, Matching(camera.topic, [camera.topic]))
-            return mount_in_file(file, frames.streams[frames.reference])
+            camera_model_of(stream := frames.streams[frames.reference])
+        except CarlaSyncError:  # then nothing projects into it
+            continue
+        return mount_in_file(file, stream)
     return file.camera_from_lidar
 
 
@@ -98,3 +102,23 @@ def _frames_meant(
     if role is None:
         return {frame for frame in frames if stem(frame) in BODY_NAMES}
     return {s.frame_id for s in streams_named(streams, stated) or catalogue.of_role(role)}
+
+
+def stamp_offsets_ns(
+    mounts: Sequence[Mount], catalogue: Catalogue, given_ns: Mapping[str, int]
+) -> tuple[dict[str, int], list[Note]]:
+    """Gives, by topic, what the files' time offsets still have to add to the stamps."""
+    sensors, files = catalogue.of_kind(*SENSOR_KINDS), []
+    for mount in mounts:
+        for file in read_time_offsets([mount.path]):
+            # A stereo pair may share the frame, and then the file's own name for it says more.
+            own = [sensor for sensor in sensors if sensor.frame_id == mount.moved]
+            if not own:
+                raise BadInputError(
+                    f"No sensor has the frame {mount.moved}, so the time offset in {mount.path} "
+                    "cannot be applied; name the sensor's own frame in the file."
+                )
+            name = file.sensor if named_in_file(own, file.sensor) else mount.moved
+            files.append(file._replace(sensor=name, lidar=mount.fixed))
+    found_ns, notes = offsets_in_bag(files, catalogue, sensors, given_ns)
+    return {s.topic: found_ns[s.name] for s in sensors if found_ns.get(s.name)}, notes

@@ -26,7 +26,7 @@ from carla_sync.errors import BadInputError
 from carla_sync.geometry.transforms import Array, inverse, quaternion_xyzw
 from carla_sync.messages import cdr, motion
 from carla_sync.messages.cdr import frame_name
-from carla_sync.rewrite.extrinsics_files import Mount, read_mount
+from carla_sync.rewrite.extrinsics_files import Mount, read_mounts
 
 _ENDS_NS = np.array([0, np.iinfo(np.int64).max])
 
@@ -72,7 +72,9 @@ def link_changes(catalogue: Catalogue, paths: Sequence[Path]) -> LinkChanges:
     frames = {s.frame_id for s in sensors if s.role is not Role.ODOMETRY} - {""}
     static = transforms.static()
     tree = LinkTree(static, (t for t in transforms.tracks(frames, static) if t.is_on_tf))
-    mounts = changes.mounts = _in_order([read_mount(p, catalogue, tree.frames) for p in paths])
+    mounts = changes.mounts = _in_order(
+        [m for p in paths for m in read_mounts(p, catalogue, tree.frames)]
+    )
     rig = _Rig(tree.recorded)
     for mount in mounts:
         changes.added |= rig.connect(mount, tree)

@@ -145,3 +145,13 @@ def test_a_sensor_that_is_not_decoded_is_named_unless_it_is_there_twice(
     ):
         assert (topic in said and fix in said) if fix else topic not in said
     assert [finding["topic"] for finding in inspected(bag)["findings"]] == [topic] * bool(fix)
+
+
+def test_a_forked_worker_decodes_a_video_that_its_parent_has_begun(tmp_path):
+    def read(dataset, seed):
+        for number in np.random.default_rng(seed).permutation(COUNT):
+            assert dataset[number].image()[50, 50].tolist() == pytest.approx(colour(number), abs=4)
+
+    with open_dataset(video_bag(tmp_path)) as dataset:
+        dataset[3].image()
+        processes.in_forks(read, dataset)

@@ -265,7 +265,7 @@ def test_our_recording_keeps_a_true_sidecar_and_table(tmp_path):
     old = record(tmp_path / "run", make_rig(sensor("lidar"), sensor("rgb"), duration=0.5))
     options = given(tmp_path, "camera", 20, time_offset_s=0.004)
     said = run("rewrite", old.folder, "-o", tmp_path / "first", *options)
-    assert f"Try: --offset {P}/rgb/image=0.004" in said
+    assert f"adds 4 ms to the stamps of {P}/rgb/image" in said
     run("rewrite", old.folder, "-o", tmp_path / "new", "--offset", "rgb=0.004")
     new = Recorded(tmp_path / "new")
     new.assert_accounted_for()

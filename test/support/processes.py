@@ -60,3 +60,15 @@ def with_small_disk(mount_point, size, arguments, keep=None):
         text=True,
         timeout=180,
     )
+
+
+def in_forks(work, dataset):
+    """Runs `work(dataset, seed)` in two forked processes and in this one at the same time."""
+    fork = multiprocessing.get_context("fork")
+    workers = [fork.Process(target=work, args=(dataset, seed), daemon=True) for seed in (1, 2)]
+    for worker in workers:
+        worker.start()
+    work(dataset, 0)
+    for worker in workers:
+        worker.join(60)
+    assert [worker.exitcode for worker in workers] == [0, 0]

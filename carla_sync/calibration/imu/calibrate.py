@@ -85,6 +85,7 @@ def calibrate_imu(
         uncertainty=fit.uncertainty,
         time_offset_s=drive.rough_offset_ns / 1e9 + kept.offset_s if fit.knows_offset else None,
         time_offset_deviation_s=fit.offset_deviation_s,
+        rewritten_ns=drive.imu.rewritten_ns - drive.lidar.rewritten_ns,
         motions=len(motions.time_s),
         gyro_bias_rad_s=kept.gyro_bias_rad_s.tolist(),
         held_out_turn_error_deg_s=math.degrees(fit.held_out_turn_rad_s),

@@ -57,12 +57,14 @@ def open_drive(
     path: Path, needs: Needs, matching: Matching, offset_ns: int | None
 ) -> Iterator[Drive]:
     """`offset_ns` is roughly what to add to the IMU's stamps. It also serves a folder."""
+    if offset_ns is not None:
+        matching = replace(matching, time_offsets=())
     with _open(path, needs, matching) as frames:
         lidar, imu = frames.chosen[Role.LIDAR], frames.chosen[Role.IMU]
         warnings = frames.warnings + [note for note in frames.notes if note.code == "imu-unit"]
         suggested_ns = {}
         if isinstance(frames, BagFrames):
-            if offset_ns is None and not matching.offsets_ns:
+            if offset_ns is None and not (matching.offsets_ns or matching.time_offsets):
                 suggested_ns = _offsets_by_receive_time(frames, imu, lidar)
             readings = (
                 frames.capture(imu.name, n) for n in range(len(frames.bag.topics[imu.topic]))
@@ -86,7 +88,8 @@ def _open(path: Path, needs: Needs, matching: Matching) -> Iterator[AlignedFrame
         catalogue = Catalogue(bag)
         topic = one_stream(catalogue.streams.values(), Role.IMU, needs[Role.IMU]).topic
         # A sweep needs no reading near it, and the fit judges the IMU's clock.
-        optional, offsets_ns = [*matching.optional, topic], {topic: 0, **matching.offsets_ns}
+        trusted = {} if matching.time_offsets else {topic: 0}
+        optional, offsets_ns = [*matching.optional, topic], {**trusted, **matching.offsets_ns}
         matching = replace(matching, optional=optional, offsets_ns=offsets_ns)
         yield BagFrames(catalogue, matching, needs)
 

@@ -156,10 +156,10 @@ class Intrinsics:
 def read_intrinsics(path: Path, camera: str = "", size: Size | None = None) -> Intrinsics:
     """From ROS, OpenCV, Kalibr or KITTI. `camera` chooses where the file has several, and `size`
     is that of its images, which some files leave out."""
-    if _KITTI.search(text := _text(path)) and not text.startswith("%"):
+    if _KITTI.search(text := text_of(path)) and not text.startswith("%"):
         return _from_kitti(path, text, camera, size)
     is_opencv = text.startswith(("%YAML:", "<?xml")) or "opencv-matrix" in text
-    content = _file_storage(path, text) if is_opencv else read_document(path).content
+    content = opencv_content(path, text) if is_opencv else read_document(path).content
     if isinstance(content, dict) and "camera_matrix" not in content:
         cameras = {key: entry for key, entry in content.items() if re.fullmatch(r"cam\d+", key)}
         content = cameras[_kalibr_camera(path, cameras, camera)] if cameras else content
@@ -174,15 +174,15 @@ def read_intrinsics(path: Path, camera: str = "", size: Size | None = None) -> I
 
 def is_for_a_rig(path: Path) -> bool:
     """Whether it is of a kind that holds several cameras."""
-    return bool(_KITTI.search(text := _text(path)) or re.search(r"^cam\d+:", text, re.MULTILINE))
+    return bool(_KITTI.search(text := text_of(path)) or re.search(r"^cam\d+:", text, re.MULTILINE))
 
 
 def mentions_intrinsics(path: Path) -> bool:
     words = "camera_?matrix|intrinsics|opencv-matrix"
-    return is_for_a_rig(path) or bool(re.search(words, _text(path), re.IGNORECASE))
+    return is_for_a_rig(path) or bool(re.search(words, text_of(path), re.IGNORECASE))
 
 
-def _text(path: Path) -> str:
+def text_of(path: Path) -> str:
     """Empty if it cannot be read, which `read_document` then explains."""
     with suppress(OSError), path.open(encoding="utf-8-sig", errors="replace") as file:
         return file.read(MAX_FILE_BYTES)
@@ -226,7 +226,7 @@ def _from_ros(path: Path, content: Any, size: Size | None) -> Intrinsics:
     return full if own == size else full.reduced(tuple(roi), tuple(binning))
 
 
-def _file_storage(path: Path, text: str) -> dict[str, Any]:
+def opencv_content(path: Path, text: str) -> dict[str, Any]:
     """OpenCV's YAML is not quite YAML, so OpenCV reads it."""
 
     def plain(node: Any) -> Any:

@@ -39,6 +39,9 @@ def mount_in_file(file: Extrinsics, stream: Stream, rectified: bool | None = Non
         return file.camera_from_lidar
     frameless = replace(stream, frame_id="", baseline_in_frame_m=None)
     from_frame, from_file = (camera_model_of(one, rectified)[1] for one in (stream, frameless))
+    if file.kitti_rig:
+        is_rectified = stream.is_rectified if rectified is None else rectified
+        from_file = file.kitti_rig.lens_from_first(stream, is_rectified=is_rectified)
     return np.linalg.solve(from_frame, from_file @ file.camera_from_lidar)
 
 

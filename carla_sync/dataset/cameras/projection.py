@@ -106,6 +106,7 @@ class Projector:
         # With the frame that its sweeps are in.
         self.lidar, self.tree = replace(lidar, frame_id=self.sweeps.frame_id), self.sweeps.tree
         self.notes = [_motion_note(self.tree), *self.sweeps.notes]
+        self.notes += [note for note in frames.notes if note.code == "time-offset"]
         # By image stream that is not among `cameras`, why not.
         self.left_out: dict[str, str] = {}
         self.cameras = self._choose(frames.streams)

@@ -1,17 +1,18 @@
 """The extrinsics file: where a camera's optical frame is, seen from a LiDAR."""
 
 import shlex
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from carla_sync.dataset.catalogue import Stream
+from carla_sync.dataset.catalogue import Role, Stream
+from carla_sync.dataset.formats.other_calibrators import KITTI_RIG, KittiRig, read_content
+from carla_sync.dataset.time_offsets import TimeOffset, named_in_file
 from carla_sync.dataset.transforms.buffer import TransformBuffer
 from carla_sync.errors import BadInputError, Note, Option
-from carla_sync.files.config import read_document
 from carla_sync.geometry.trajectories import NoPose
 from carla_sync.geometry.transforms import Array, quaternion_xyzw, rigid
 from carla_sync.messages.cdr import frame_name
@@ -21,8 +22,12 @@ from carla_sync.rig.scalars import boolean
 # A matrix copied with three decimals is still a rotation.
 _ROUNDING = 5e-3
 LIKE_TF = "like_tf"
-# A smaller time offset is within what a calibration can tell.
-_LEAST_OFFSET_NS = 5_000_000
+# What `rewrite` had added to the sensor's stamps, against the LiDAR's, when it was calibrated.
+REWRITTEN = "rewritten_offset_s"
+# By the word in a file's keys, the sensor that it stands for.
+ROLES = {"camera": Role.COLOUR, "imu": Role.IMU, "reference": Role.LIDAR, "vehicle": None}
+# Stamps plus an offset must stay within 64 bits.
+_MOST_OFFSET_S = 4e9
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,8 +40,8 @@ class Extrinsics:
     # to a raw image's lens, or to the camera that P counts its baseline from. Only for a stereo
     # camera do these differ.
     is_like_tf: bool = False
-    # What the calibration would add to the camera's stamps.
-    offset_ns: int = 0
+    # Set if the file serves all of KITTI's cameras, and `camera_from_lidar` leads to the first.
+    kitti_rig: KittiRig | None = None
 
 
 def publisher_arguments(parent_from_child: Array, parent: str, child: str) -> str:
@@ -49,31 +54,45 @@ def publisher_arguments(parent_from_child: Array, parent: str, child: str) -> st
 
 def read_extrinsics(path: Path) -> Extrinsics:
     """Only `camera_from_lidar` is required: 4 x 4 or 3 x 4, as rows or as one list."""
-    content = read_document(path).content
-    if not isinstance(content, dict) or "camera_from_lidar" not in content:
+    content = read_content(path)
+    if "camera_from_lidar" not in content:
         raise BadInputError(
             f"{path} has no camera_from_lidar; give it as four rows of four numbers, from the "
-            "LiDAR to the camera's optical frame."
+            "LiDAR to the camera's optical frame. Files from KITTI, from Autoware's camera-LiDAR "
+            "calibrator and from direct_visual_lidar_calibration are read as they are."
         )
-    camera, lidar = (frame_name(str(content.get(f"{k}_frame") or "")) for k in ("camera", "lidar"))
-    mount = transform_from_lidar(path, content, "camera")
-    return Extrinsics(
-        mount, camera, lidar, is_like_tf(path, content), time_offset_ns(path, content)
-    )
-
-
-def time_offset_ns(path: Path, content: Mapping[str, Any]) -> int:
     try:
-        return round(float(content.get("time_offset_s") or 0) * 1e9)
-    except (TypeError, ValueError, OverflowError):
-        raise BadInputError(f"In {path}, time_offset_s is not a number; correct it.") from None
-
-
-def is_like_tf(path: Path, content: Mapping[str, Any]) -> bool:
-    try:
-        return boolean(content.get(LIKE_TF) or False)
+        is_like_tf = boolean(content.get(LIKE_TF) or False)
     except ValueError as error:
         raise BadInputError(f"In {path}, {LIKE_TF} is wrong: {error}.") from None
+    frames = frame_in(content, "camera"), frame_in(content, "lidar")
+    mount = transform_from_lidar(path, content, "camera")
+    return Extrinsics(mount, *frames, is_like_tf, content.get(KITTI_RIG))
+
+
+def read_time_offsets(paths: Iterable[Path], chosen: Sequence[str] = ()) -> tuple[TimeOffset, ...]:
+    """Reads the offset of each file that has one. `chosen` are the sensors that the user named."""
+    found = []
+    for path in paths:
+        content = read_content(path)
+        word = next((word for word in ROLES if f"{word}_from_lidar" in content), "vehicle")
+        if content.get("time_offset_s") is None or (role := ROLES[word]) is None:
+            continue
+        try:
+            offset_s = float(content["time_offset_s"]) + float(content.get(REWRITTEN) or 0)
+        except (TypeError, ValueError, OverflowError):
+            offset_s = np.nan
+        if not abs(offset_s) < _MOST_OFFSET_S:
+            raise BadInputError(f"In {path}, time_offset_s is not a number of seconds; correct it.")
+        # Between two LiDARs, it is the one that is not the reference that moves.
+        names = ("lidar", word) if word == "reference" else (word, "lidar")
+        sensor, lidar = (frame_in(content, name) for name in names)
+        found.append(TimeOffset(path, round(offset_s * 1e9), role, sensor, lidar, chosen))
+    return tuple(found)
+
+
+def frame_in(content: Mapping[str, Any], sensor: str) -> str:
+    return frame_name(str(content.get(f"{sensor}_frame") or ""))
 
 
 def transform_from_lidar(path: Path, content: dict[str, Any], sensor: str) -> Array:
@@ -128,11 +147,11 @@ class GivenMounts:
         self.files: dict[str, Extrinsics] = {}
 
     def add(self, extrinsics: Extrinsics) -> list[Note]:
-        """Returns notes on what in the file is not ours, or is not applied."""
+        """Returns notes on what in the file is not ours."""
         self._refuse_other_sensors(Kind.IMAGE, self._cameras, extrinsics.camera_frame)
         self._refuse_other_sensors(Kind.CLOUD, [self._lidar], extrinsics.lidar_frame)
-        named = _named(self._cameras, extrinsics.camera_frame)
-        if not named and not self._share_a_mount(self._cameras):
+        named = named_in_file(self._cameras, extrinsics.camera_frame)
+        if not named and not extrinsics.kitti_rig and not self._share_a_mount(self._cameras):
             raise BadInputError(
                 "The extrinsics do not say which camera they are for; set camera_frame in the "
                 f"file, or choose one of {', '.join(c.name for c in self._cameras)}.",
@@ -143,30 +162,21 @@ class GivenMounts:
             if camera.name in self.files:
                 raise BadInputError(f"Two extrinsics files are for {camera.name}; give only one.")
             self.files[camera.name] = extrinsics
-            frames = camera.frame_id, self._lidar.frame_id
             stated = extrinsics.camera_frame, extrinsics.lidar_frame
             notes += [
                 Note(
                     "other-frame",
-                    f"The extrinsics name the frame {theirs}, and are applied to {ours}.",
+                    f"The extrinsics name the frame {theirs}, and are applied to {ours.frame_id}.",
                 )
-                for ours, theirs in zip(frames, stated, strict=True)
-                if ours and theirs not in (ours, camera.name, "")
+                for ours, theirs in zip((camera, self._lidar), stated, strict=True)
+                if ours.frame_id and theirs and not named_in_file([ours], theirs)
             ]
-            # Whether these stamps were corrected since the calibration, only the user knows.
-            if abs(extrinsics.offset_ns) >= _LEAST_OFFSET_NS and not camera.offset_ns:
-                sentence = (
-                    f"The extrinsics of {camera.name} also have a time offset, which is applied "
-                    "only on request, when a bag is matched."
-                )
-                option = Option("offsets_ns", {str(camera): extrinsics.offset_ns})
-                notes.append(Note("offset-not-applied", sentence, (option,)))
         return notes
 
     def _refuse_other_sensors(self, kind: Kind, used: list[Stream], stated: str) -> None:
         """A name that the source lacks may be another word for ours. One that it has is not."""
-        meant = _named((s for s in self._streams.values() if s.kind is kind), stated)
-        if meant and not _named(used, stated) and not self._share_a_mount([*meant, *used]):
+        meant = named_in_file((s for s in self._streams.values() if s.kind is kind), stated)
+        if meant and not named_in_file(used, stated) and not self._share_a_mount([*meant, *used]):
             raise BadInputError(
                 f"The extrinsics are for {meant[0].name}, not for "
                 f"{' or '.join(stream.name for stream in used)}; give the file of the sensors in "
@@ -185,8 +195,3 @@ class GivenMounts:
             )
         except NoPose:
             return False
-
-
-def _named(streams: Iterable[Stream], name: str) -> list[Stream]:
-    """An extrinsics file's names have lost their leading slash."""
-    return [s for s in streams if name and name in (s.name, s.frame_id, s.topic.removeprefix("/"))]

@@ -3,6 +3,7 @@
 import io
 import re
 from collections.abc import Sequence
+from decimal import Decimal
 from pathlib import Path
 
 import cv2
@@ -18,6 +19,8 @@ from carla_sync.messages.images import DecodedImage, decode_image_file
 CALIBRATION = "calibration"
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".npy")
 CLOUD_SUFFIXES = (".pcd", ".npy", ".bin")
+# A point is a decimal one, unless there are several in a row, as in the time 12.30.05.
+_NUMBER = re.compile(r"((?<![0-9]\.)[0-9]+\.[0-9]+(?![0-9]|\.[0-9])|[0-9]+)")
 _JPEG_QUALITY = 95
 _MAX_JPEG_SIDE = 65_500
 
@@ -41,9 +44,16 @@ def name_of(file: Path) -> str:
     return file.stem.removesuffix(".pcd")
 
 
-def in_name_order(name: str) -> tuple[float, int, str]:
-    """Names that are stamps go by their value, and frame 10 comes after frame 9."""
-    return float(name) if re.fullmatch(r"[0-9]+(\.[0-9]+)?", name) else np.inf, len(name), name
+def in_name_order(name: str) -> tuple[list[str | Decimal], str]:
+    """A key for natural order, in which each number in a name counts by its value. So `9` comes
+    before `10`, `7_50` before `7_150`, and `1.25` before `1.5`."""
+    parts = _NUMBER.split(name)
+    return [Decimal(part) if at % 2 else part for at, part in enumerate(parts)], name
+
+
+def numbers_in(name: str, *, is_decimal: bool) -> tuple[Decimal, ...]:
+    """Unless `is_decimal`, the digits after a point are a number of their own."""
+    return tuple(map(Decimal, _NUMBER.findall(name if is_decimal else name.replace(".", "_"))))
 
 
 def image_file(image: DecodedImage, *, as_jpeg: bool) -> Encoded:

@@ -14,6 +14,7 @@ from carla_sync.dataset.matching import INCOMPLETE_FRAME, UNDECODABLE, Matches, 
 from carla_sync.dataset.matching_options import Choice, Matching, select, threshold_ns
 from carla_sync.dataset.sensors.grouping import set_aside_notes
 from carla_sync.dataset.sources.frames import AlignedFrame, AlignedFrames, Capture, Needs
+from carla_sync.dataset.time_offsets import offsets_in_bag
 from carla_sync.dataset.transforms.bag_transforms import BagTransforms
 from carla_sync.dataset.transforms.links import PoseTrack, StaticTransform
 from carla_sync.errors import BadInputError, Note, Option
@@ -29,7 +30,6 @@ from carla_sync.messages.point_times import (
     UnusablePointTimes,
     point_times,
 )
-from carla_sync.results import Account
 from carla_sync.sync.synchroniser import NO_MATCH
 
 # A camera with less than this share of the other cameras' images would cost them many frames.
@@ -44,7 +44,7 @@ class BagFrames(AlignedFrames):
         super().__init__(matching.frame_choice)
         self.catalogue = bag if isinstance(bag, Catalogue) else Catalogue(bag)
         self.bag = bag = self.catalogue.bag
-        self.ego_box = self.catalogue.sidecar.ego_box if self.catalogue.sidecar else None
+        self.path, self.sidecar = bag.path, self.catalogue.sidecar
         known = self.catalogue.streams.values()
         try:
             needed = {role: one_stream(known, role, name) for role, name in (needs or {}).items()}
@@ -56,6 +56,7 @@ class BagFrames(AlignedFrames):
             matching = replace(matching, reference=matching.reference or first.topic, topics=topics)
         self._matching, self._is_cut = matching, matching.window is not None
         self.threshold_ns = threshold_ns(self.catalogue, matching)
+        self.unused: list[Stream]
         choices, self.unused, set_aside = select(self.catalogue, matching)
         self.set_aside = set_aside_notes(set_aside)
         self.transforms = BagTransforms(bag, choices[0].stream.topic)
@@ -64,7 +65,7 @@ class BagFrames(AlignedFrames):
         self.warnings += self.catalogue.unread.values()
         self._sweep_shifts_ns: dict[str, int] = {}
         self._matching_warnings: list[Note] = []
-        self._match([self._examined(choice) for choice in choices])
+        self._match([self._examined(choice) for choice in self._with_time_offsets(choices)])
         self.reference = next(iter(self.streams))
         self.chosen = {role: self.streams[stream.name] for role, stream in needed.items()}
 
@@ -85,8 +86,16 @@ class BagFrames(AlignedFrames):
             kept.append(choice._replace(stream=stream, is_undecided=False))
         self._match(kept)
 
+    def _with_time_offsets(self, choices: Sequence[Choice]) -> Iterator[Choice]:
+        files, given = self._matching.time_offsets, self._matching.offsets_ns
+        found_ns, notes = offsets_in_bag(files, self.catalogue, [c.stream for c in choices], given)
+        self.notes += notes
+        for choice in choices:
+            offset_ns = found_ns.get(choice.stream.name, choice.stream.offset_ns)
+            yield choice._replace(stream=replace(choice.stream, offset_ns=offset_ns))
+
     def _match(self, choices: Sequence[Choice]) -> None:
-        self.timelines = {
+        self.timelines: dict[str, Timeline] = {
             choice.stream.name: Timeline(
                 choice,
                 self.bag.topics[choice.stream.topic],
@@ -96,7 +105,6 @@ class BagFrames(AlignedFrames):
         }
         self.streams = {name: line.stream for name, line in self.timelines.items()}
         matches = Matches(list(self.timelines.values()), self._matching, self.threshold_ns)
-        # By stream, the number of its message in each frame, or NO_MATCH.
         self.matched = matches.messages
         others = [note for note in self.warnings if note not in self._matching_warnings]
         self.warnings, self._matching_warnings = others + matches.warnings, matches.warnings
@@ -128,15 +136,14 @@ class BagFrames(AlignedFrames):
     def unread(self) -> str:
         return self.catalogue.unread_sentences
 
+    def release_files(self) -> None:
+        self.bag.release_files()
+
     def close(self) -> None:
         self.bag.close()
 
     def indices_with(self, stream: str) -> list[int]:
         return [int(index) for index in np.flatnonzero(self.matched[stream] != NO_MATCH)]
-
-    def messages(self, index: int) -> dict[str, int]:
-        """By stream, the number of its message in a frame."""
-        return {n: int(at[index]) for n, at in self.matched.items() if at[index] != NO_MATCH}
 
     def account(self, index: int, used: Collection[str], undecodable: Collection[str]) -> None:
         """Records, by stream, what became of a frame's messages."""
@@ -147,19 +154,13 @@ class BagFrames(AlignedFrames):
             else:
                 ledger.leave_out([number], UNDECODABLE if name in undecodable else INCOMPLETE_FRAME)
 
-    def accounts(self) -> dict[str, Account]:
-        """By topic, what became of the messages of each matched stream."""
-        return {line.stream.topic: line.ledger.account() for line in self.timelines.values()}
-
     def not_selected(self) -> dict[str, int]:
-        """The count of messages on each other topic."""
         selected = {stream.topic for stream in self.streams.values()}
         return {
             name: len(t) + t.unread for name, t in self.bag.topics.items() if name not in selected
         }
 
     def capture(self, stream: str, number: int) -> Capture:
-        """Any message of a stream, whether or not it is in a frame."""
         stamp_ns = int(self.timelines[stream].stamps_ns[number])
         own = self._stream_at(stream, number)
         return Capture(own, stamp_ns, None, partial(self._load, stream, number))

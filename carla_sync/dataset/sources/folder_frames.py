@@ -1,13 +1,12 @@
 """Aligned frames from a folder: one that was unpacked and perhaps edited, or made by hand."""
 
-import csv
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
 from pathlib import Path
+from statistics import median_low
 
 import numpy as np
 
@@ -15,6 +14,7 @@ from carla_sync.dataset.catalogue import (
     Role,
     Stream,
     cloud_role,
+    find_stream,
     image_role,
     one_stream,
     role_by_kind,
@@ -28,30 +28,35 @@ from carla_sync.dataset.formats.file_formats import (
     load_image,
     load_points,
 )
+from carla_sync.dataset.matching_options import DEFAULT_THRESHOLD_NS, Matching
 from carla_sync.dataset.sources import folder_summary
 from carla_sync.dataset.sources.folder_calibration import FolderCalibration
+from carla_sync.dataset.sources.folder_timelines import FolderTimeline, choose_frames
 from carla_sync.dataset.sources.folder_times import (
     POSES_FILE,
     STAMPS_FILE,
+    nearest_in_time,
     paired_by_time,
     read_poses,
     read_stamps,
 )
 from carla_sync.dataset.sources.frames import AlignedFrame, AlignedFrames, Capture, Needs
-from carla_sync.dataset.transforms.buffer import FrameChoice
+from carla_sync.dataset.time_offsets import offsets_to_apply
 from carla_sync.dataset.transforms.links import PoseTrack, StaticTransform
-from carla_sync.errors import BadInputError, Note
+from carla_sync.errors import BadInputError, Note, Option
 from carla_sync.files.output import require_finished
 from carla_sync.geometry.transforms import Array
 from carla_sync.messages.kinds import Kind
 from carla_sync.recording import sync_table
+from carla_sync.recording.sidecar import find_sidecar
 
 _SUFFIXES = {Kind.CLOUD: CLOUD_SUFFIXES, Kind.IMAGE: IMAGE_SUFFIXES}
 _STREAM_KEYS = {"topic", "type", "frame_id", "encoding", "offset_ns", "optional"}
-_STREAM_KEYS |= {"looks_rectified", "baseline_in_frame_m", "origin", "made_from"}
+_STREAM_KEYS |= {"looks_rectified", "baseline_in_frame_m", "origin", "made_from", "rewritten_ns"}
 
-# By frame name, then by stream.
-Stamps = dict[str, dict[str, int]]
+# The matching options that still mean something once the files are paired.
+_OPTIONS = {"every", "start_ns", "end_ns", "offsets_ns", "time_offsets"}
+_OPTIONS |= {"base_frame", "world_frame", "usage"}
 
 
 def is_unpacked_folder(path: Path) -> bool:
@@ -71,18 +76,21 @@ class FolderFrames(AlignedFrames):
     its file, or when its rows are gone from the table. A stream with no files drops out."""
 
     def __init__(
-        self, folder: Path, needs: Needs | None = None, choice: FrameChoice | None = None
+        self, folder: Path, needs: Needs | None = None, matching: Matching | None = None
     ) -> None:
-        super().__init__(choice or FrameChoice())
+        needs, matching = needs or {}, matching or Matching()
+        super().__init__(matching.frame_choice)
         require_finished(folder)
-        self.folder, needs = folder, needs or {}
+        _refuse_bag_options(folder, matching)
+        self.path = folder
         has_summary = is_unpacked_folder(folder) and (folder / folder_summary.FILE_NAME).exists()
         self.summary = folder_summary.read_summary(folder) if has_summary else None
-        # By stream, then by frame name.
+        self.sidecar = find_sidecar(folder) if has_summary else None
+        # By stream, and then by the file's name.
         self._files: dict[str, dict[str, Path]] = {}
         self._samples: dict[str, dict[str, Array]] = {}
+        self._stamps_ns: dict[str, dict[str, int]] = {}
         self._skipped: list[Path] = []
-        self._typed_stamps_ns: dict[str, dict[str, int]] = {}
         try:
             found = self._find_streams() if is_unpacked_folder(folder) else self._loose(needs)
             cameras = {s.name: self._files[s.name] for s in found if s.kind is Kind.IMAGE}
@@ -90,25 +98,33 @@ class FolderFrames(AlignedFrames):
             found = [self._calibration.first(s) if s.name in cameras else s for s in found]
             self._skipped += self._calibration.skipped
             has_table = has_summary and (folder / sync_table.FILE_NAME).exists()
-            self._stamps_ns = self._read_stamps() if has_table else None
+            table = folder_summary.read_table(folder / sync_table.FILE_NAME) if has_table else None
         except OSError as error:
             raise BadInputError(f"Cannot read {error.filename}: {error.strerror}.") from None
+        self._typed = self._stamps_ns.keys() - (table or {}).keys()
+        self._stamps_ns |= table or {}
         self._found = found
-        first_ns = min(next(iter((self._stamps_ns or {}).values()), {}).values(), default=0)
-        found = [self._with_baseline(stream, first_ns) for stream in found]
-        self.chosen = {
-            role: replace(one_stream(found, role, name), optional=False)
-            for role, name in needs.items()
+        first_ns = min((ns for own in (table or {}).values() for ns in own.values()), default=0)
+        self._choose([self._with_baseline(stream, first_ns) for stream in found], needs)
+        as_unpacked = self.streams
+        self.notes = self._apply_offsets(matching)
+        # By stream, the name of its file in each frame that has one.
+        self._paired = {name: self._pairs(as_unpacked, name) for name in self.streams}
+        complete = self._find_frames(table)
+        self.warnings = [*self._unpaired(complete), *self._skipped_notes()]
+        self.timelines: dict[str, FolderTimeline] = {
+            name: FolderTimeline(
+                stream,
+                [self._paired[name].get(frame) for frame in complete],
+                self._stamps_ns.get(name, {}),
+                len(self._files[name].keys() - set(map(self._paired[name].get, complete))),
+                is_reference=name == self.reference,
+            )
+            for name, stream in self.streams.items()
         }
-        streams = list(self.chosen.values()) or found
-        if self.chosen or not self.summary:  # nothing recorded says which is the reference
-            streams.sort(key=lambda stream: stream.role is not Role.LIDAR)
-        self.streams = {stream.name: stream for stream in streams}
-        self.reference = streams[0].name if streams else ""
-        self._all_files = {name: list(files.values()) for name, files in self._files.items()}
-        self._pair_by_time()
-        self._names = self._find_frames()
-        self.notes, self.warnings = [], [*self._unpaired(), *self._skipped_notes()]
+        kept = choose_frames(list(self.timelines.values()), matching)
+        self._names = [complete[index] for index in kept]
+        self.matched = {name: line.numbers[kept] for name, line in self.timelines.items()}
 
     def __len__(self) -> int:
         return len(self._names)
@@ -116,15 +132,25 @@ class FolderFrames(AlignedFrames):
     def __getitem__(self, index: int) -> AlignedFrame:
         frame = self._names[index]
         captures = {
-            name: self._capture(stream, frame, file)
-            for name, stream in self.streams.items()
-            if (file := self._files[name].get(frame))
+            name: self._capture(name, own[frame])
+            for name, own in self._paired.items()
+            if frame in own
         }
         return AlignedFrame(frame, captures)
 
+    def __getstate__(self) -> dict[str, object]:
+        """A copy has the same frames, whatever is added to the folder or deleted from it."""
+        return vars(self) | {"_buffers": {}, "checked": {}}
+
+    def capture(self, stream: str, number: int) -> Capture:
+        return self._capture(stream, self.timelines[stream].names[number])
+
     def captures(self, stream: str) -> Sequence[Capture]:
-        files, own = self._files[stream], self.streams[stream]
-        return [self._capture(own, frame, files[frame]) for frame in self._names if frame in files]
+        own = self._paired[stream]
+        return [self._capture(stream, own[frame]) for frame in self._names if frame in own]
+
+    def not_selected(self) -> dict[str, int]:
+        return {str(s): len(self._files[s.name]) for s in self._found if s.name not in self.streams}
 
     @property
     def _sensors(self) -> Sequence[Stream]:
@@ -135,7 +161,7 @@ class FolderFrames(AlignedFrames):
         return self.summary.static_transforms if self.summary else []
 
     def _read_poses(self) -> Sequence[PoseTrack]:
-        if not self.summary and (path := self.folder / POSES_FILE).is_file():
+        if not self.summary and (path := self.path / POSES_FILE).is_file():
             lidars = [stream.name for stream in self._found if stream.kind is Kind.CLOUD]
             if len(lidars) > 1:
                 raise BadInputError(
@@ -152,25 +178,74 @@ class FolderFrames(AlignedFrames):
             for stored in (self.summary.poses if self.summary else [])
         ]
 
-    def _capture(self, stream: Stream, frame: str, file: Path) -> Capture:
-        name = stream.name
-        stamps_ns = self._stamps_ns[frame] if self._stamps_ns else {}
-        stamp_ns = stamps_ns.get(name, self._typed_stamps_ns.get(name, {}).get(frame))
-        entry = self.summary.streams.get(name) if self.summary else None
-        if entry and frame in entry.other_frame_ids:
-            stream = replace(stream, frame_id=entry.other_frame_ids[frame])
+    def _capture(self, stream_name: str, name: str) -> Capture:
+        stream, file = self.streams[stream_name], self._files[stream_name][name]
+        stamp_ns = self._stamps_ns.get(stream_name, {}).get(name)
+        entry = self.summary.streams.get(stream_name) if self.summary else None
+        if entry and name in entry.other_frame_ids:
+            stream = replace(stream, frame_id=entry.other_frame_ids[name])
         stream = self._calibration.at(stream, file)
-        return Capture(stream, stamp_ns, file, self._loader(stream, frame, file))
+        return Capture(stream, stamp_ns, file, self._loader(stream, name, file))
 
-    def _pair_by_time(self) -> None:
-        """Gives the reference's names to the files of each stream that has stamps."""
-        if not (reference := self._typed_stamps_ns.get(self.reference)):
-            return
-        for name in self.streams.keys() & self._typed_stamps_ns.keys() - {self.reference}:
-            own, files = self._typed_stamps_ns[name], self._files[name]
-            renamed = paired_by_time(reference, own)
-            self._files[name] = {frame: files[old] for frame, old in renamed.items()}
-            self._typed_stamps_ns[name] = {frame: own[old] for frame, old in renamed.items()}
+    def _choose(self, found: list[Stream], needs: Needs) -> None:
+        self.chosen = {
+            role: replace(one_stream(found, role, name), optional=False)
+            for role, name in needs.items()
+        }
+        streams = list(self.chosen.values()) or found
+        if self.chosen or not self.summary:  # nothing recorded says which is the reference
+            streams.sort(key=lambda stream: stream.role is not Role.LIDAR)
+        self.streams = {stream.name: stream for stream in streams}
+        self.reference = streams[0].name if streams else ""
+
+    def _apply_offsets(self, matching: Matching) -> list[Note]:
+        """Gives the streams the user's offsets, in place of those that they were unpacked with."""
+        given = {find_stream(self._found, n).name: ns for n, ns in matching.offsets_ns.items()}
+        if stampless := sorted(given.keys() - self._stamps_ns.keys()):
+            raise BadInputError(
+                f"{stampless[0]} has no stamps to add an offset to; add a {STAMPS_FILE} to its "
+                "folder, or leave the offset out."
+            )
+
+        def ahead_ns(one: Stream, other: Stream) -> int | None:
+            own, others = (self._stamps_ns[stream.name] for stream in (one, other))
+            gaps_ns = [own[name] - others[name] for name in own.keys() & others.keys()]
+            return median_low(gaps_ns) if gaps_ns and self.summary else None
+
+        stamped = [s for s in self.streams.values() if s.name in self._stamps_ns]
+        of_files, notes = offsets_to_apply(
+            matching.time_offsets, self._found, stamped, given, ahead_ns
+        )
+        self.streams = {
+            name: replace(stream, offset_ns=(given | of_files).get(name, stream.offset_ns))
+            for name, stream in self.streams.items()
+        }
+        self.chosen = {role: self.streams[stream.name] for role, stream in self.chosen.items()}
+        return notes
+
+    def _pairs(self, as_unpacked: Mapping[str, Stream], name: str) -> dict[str, str]:
+        """Files pair by name, unless their stamps or a new offset show a better partner."""
+        by_name, both = {own: own for own in self._files[name]}, (self.reference, name)
+        if name == self.reference or not self._stamps_ns.keys() >= set(both):
+            return by_name
+        shifts_ns = [self.streams[n].offset_ns - as_unpacked[n].offset_ns for n in both]
+        shift_ns = abs(shifts_ns[1] - shifts_ns[0])
+        if not shift_ns and not self._typed >= set(both):
+            return by_name
+        reference_ns, own_ns = (
+            {
+                own: stamp_ns + self.streams[n].offset_ns
+                for own, stamp_ns in self._stamps_ns[n].items()
+                if own in self._files[n]
+            }
+            for n in both
+        )
+        pairs = paired_by_time(reference_ns, own_ns) if name in self._typed else by_name
+        if not shift_ns:
+            return pairs
+        # The nearest message may never have been unpacked, so a frame takes the nearest that was.
+        nearest = nearest_in_time(reference_ns, own_ns, shift_ns + DEFAULT_THRESHOLD_NS)
+        return {frame: nearest.get(frame, own) for frame, own in pairs.items()}
 
     def _skipped_notes(self) -> Iterator[Note]:
         for place, group in groupby(sorted(self._skipped), lambda path: path.parent):
@@ -183,13 +258,13 @@ class FolderFrames(AlignedFrames):
                 "camera's.",
             )
 
-    def _unpaired(self) -> Iterator[Note]:
+    def _unpaired(self, frames: Sequence[str]) -> Iterator[Note]:
         """Files that are in no frame, which a slip in a name also causes."""
         for name, stream in self.streams.items():
-            paired = set(map(self._files[name].get, self._names))
-            unpaired = [file for file in self._all_files[name] if file not in paired]
+            paired = set(map(self._paired[name].get, frames))
+            unpaired = [file for own, file in self._files[name].items() if own not in paired]
             if unpaired and stream.kind is not Kind.SAMPLE:
-                is_timed = {name, self.reference} <= self._typed_stamps_ns.keys()
+                is_timed = {name, self.reference} <= self._typed or stream.offset_ns
                 shared = "one name, or the nearest stamp," if is_timed else "one name"
                 yield Note(
                     "unpaired-files",
@@ -205,7 +280,7 @@ class FolderFrames(AlignedFrames):
         return partial(load_points, file)
 
     def _loose(self, needs: Needs) -> list[Stream]:
-        folder = self.folder
+        folder = self.path
         if not (files := loose_images(folder)):
             raise BadInputError(
                 f"{folder} has no image or pointcloud folder; make one with `carla-sync unpack`."
@@ -223,7 +298,7 @@ class FolderFrames(AlignedFrames):
         known = self.summary.streams if self.summary else {}
         streams = {}
         for kind, suffixes in _SUFFIXES.items():
-            top = self.folder / kind.value
+            top = self.path / kind.value
             # Files may also lie in the top folder itself, which then names the stream.
             for place in (top, *sorted(top.glob("[!.]*/"))):
                 files, others = files_in(place, suffixes)
@@ -233,11 +308,11 @@ class FolderFrames(AlignedFrames):
                     self._files[name] = files
                     streams[name] = self._stream(name, kind)
                     if (place / STAMPS_FILE).is_file():
-                        self._typed_stamps_ns[name] = read_stamps(place / STAMPS_FILE, files)
+                        self._stamps_ns[name] = read_stamps(place / STAMPS_FILE, files)
         for name, entry in known.items():
-            path = self.folder / Kind.SAMPLE.value / f"{name}.csv"
+            path = self.path / Kind.SAMPLE.value / f"{name}.csv"
             if entry.kind is Kind.SAMPLE and path.exists():
-                self._samples[name] = _read_samples(path)
+                self._samples[name] = folder_summary.read_samples(path)
                 self._files[name] = dict.fromkeys(self._samples[name], path)
                 streams[name] = self._stream(name, Kind.SAMPLE)
         return [streams[name] for name in {**known, **streams} if name in streams]
@@ -260,48 +335,33 @@ class FolderFrames(AlignedFrames):
             return image_role(str(stream), stream.encoding, load_image(first, stream.encoding))
         return role_by_kind(stream.kind)
 
-    def _read_stamps(self) -> Stamps:
-        path = self.folder / sync_table.FILE_NAME
-        stamps_ns: Stamps = defaultdict(dict)
-        with path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
-            rows = csv.DictReader(file)
-            try:
-                for row in rows:
-                    frame = stamps_ns[f"{int(row['frame']):06d}"]
-                    for prefix in ("reference_", ""):
-                        stream = row[f"{prefix}file"].split("/")[1].removesuffix(".csv")
-                        frame[stream] = int(row[f"{prefix}stamp_ns"])
-            except (csv.Error, AttributeError, LookupError, TypeError, ValueError):
-                raise BadInputError(
-                    f"{path}, line {rows.line_num}: this is not a row that unpack wrote, and "
-                    "spreadsheets round the stamps; restore it, or move it away to pair by name."
-                ) from None
-        return dict(stamps_ns)
-
-    def _find_frames(self) -> list[str]:
+    def _find_frames(self, table: Mapping[str, Mapping[str, int]] | None) -> list[str]:
         required = [
-            set(self._files[name])
-            for i, (name, stream) in enumerate(self.streams.items())
-            if i == 0 or not stream.optional
+            set(self._paired[name])
+            for name, stream in self.streams.items()
+            if name == self.reference or not stream.optional
         ]
         names = set.intersection(*required) if required else set()
-        if self._stamps_ns is not None:
-            names &= self._stamps_ns.keys()
+        if table is not None:
+            names &= {frame for own in table.values() for frame in own}
         if not names:
             counts = ", ".join(f"{name} has {len(files)}" for name, files in self._files.items())
             raise BadInputError(
-                f"{self.folder} has no frame ({counts or 'it has no'} files); give each frame "
+                f"{self.path} has no frame ({counts or 'it has no'} files); give each frame "
                 "one name in every stream, as in image/front/000000.png and "
                 "pointcloud/top/000000.pcd."
             )
+        if self.reference in self._typed:
+            return [name for name in self._stamps_ns[self.reference] if name in names]
         return sorted(names, key=in_name_order)
 
 
-def _read_samples(path: Path) -> dict[str, Array]:
-    try:
-        with path.open(encoding="utf-8-sig", newline="") as file:
-            header, *rows = filter(None, csv.reader(file))
-        layout = np.dtype([(name, float) for name in header[2:]])
-        return {f"{int(row[0]):06d}": np.array(tuple(map(float, row[2:])), layout) for row in rows}
-    except (csv.Error, ValueError) as error:
-        raise BadInputError(f"Cannot read {path} ({error}); restore it or move it away.") from None
+def _refuse_bag_options(folder: Path, matching: Matching) -> None:
+    usual = vars(Matching())
+    given = [name for name, value in vars(matching).items() if value != usual[name]]
+    if refused := [name for name in given if name not in _OPTIONS]:
+        raise BadInputError(
+            f"{folder} is already matched; leave out the options for matching, or give them with "
+            "the bag.",
+            *map(Option, refused),
+        )

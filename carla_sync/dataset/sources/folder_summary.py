@@ -1,15 +1,20 @@
-"""summary.json: what an unpacked folder holds, and where every other message went."""
+"""The records of an unpacked folder: its tables, and summary.json, which says what the folder
+holds and where every other message went."""
 
+import csv
 import json
+from collections import defaultdict
 from pathlib import Path
 from typing import Literal
 
+import numpy as np
 from pydantic import ValidationError
 
 from carla_sync import __version__
 from carla_sync.dataset.catalogue import Origin, Role
 from carla_sync.dataset.transforms.links import StaticTransform
 from carla_sync.errors import BadInputError
+from carla_sync.geometry.transforms import Array
 from carla_sync.messages.kinds import Kind
 from carla_sync.results import Account, Result
 from carla_sync.sync.statistics import Gaps
@@ -29,6 +34,7 @@ class StreamSummary(Account):
     optional: bool
     time_source: Literal["header", "receive"]
     offset_ns: int
+    rewritten_ns: int = 0
     sweep_shift_ns: int
     gaps: Gaps
     looks_rectified: bool | None = None
@@ -86,3 +92,32 @@ def read_summary(folder: Path) -> FolderSummary:
     raise BadInputError(
         f"Cannot read {path} ({cause}); unpack again, or move it away to pair files by name."
     )
+
+
+def read_table(path: Path) -> dict[str, dict[str, int]]:
+    """Reads sync_timestamps.csv, and gives its stamps by stream and then by frame name."""
+    stamps_ns: dict[str, dict[str, int]] = defaultdict(dict)
+    with path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
+        rows = csv.DictReader(file)
+        try:
+            for row in rows:
+                for prefix in ("reference_", ""):
+                    stream = row[f"{prefix}file"].split("/")[1].removesuffix(".csv")
+                    stamps_ns[stream][f"{int(row['frame']):06d}"] = int(row[f"{prefix}stamp_ns"])
+        except (csv.Error, AttributeError, LookupError, TypeError, ValueError):
+            raise BadInputError(
+                f"{path}, line {rows.line_num}: this is not a row that unpack wrote, and "
+                "spreadsheets round the stamps; restore it, or move it away to pair by name."
+            ) from None
+    return dict(stamps_ns)
+
+
+def read_samples(path: Path) -> dict[str, Array]:
+    """Reads an IMU's, a GNSS receiver's or odometry's values, by frame name."""
+    try:
+        with path.open(encoding="utf-8-sig", newline="") as file:
+            header, *rows = filter(None, csv.reader(file))
+        layout = np.dtype([(name, float) for name in header[2:]])
+        return {f"{int(row[0]):06d}": np.array(tuple(map(float, row[2:])), layout) for row in rows}
+    except (csv.Error, ValueError) as error:
+        raise BadInputError(f"Cannot read {path} ({error}); restore it or move it away.") from None

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from carla_sync.dataset.formats.file_formats import numbers_in
 from carla_sync.dataset.matching_options import DEFAULT_THRESHOLD_NS
 from carla_sync.dataset.transforms.links import PoseTrack
 from carla_sync.errors import BadInputError
@@ -43,7 +44,8 @@ class _Table(NamedTuple):
 
 
 def read_stamps(path: Path, files: Mapping[str, Path]) -> dict[str, int]:
-    """By frame name. A line has a stamp for the next of `files`, or for the file that it names."""
+    """Gives the stamps by file name, in the order of the frames. A line has a stamp for the next
+    file, or for the file that it names."""
     stamps_ns = _stamps_by_name(path, files)
     _require_distinct(path, stamps_ns.values())
     return stamps_ns
@@ -58,7 +60,8 @@ def _stamps_by_name(path: Path, files: Mapping[str, Path]) -> dict[str, int]:
                 f"{path} has {len(rows):,} stamps for {len(files):,} files; give one line for each "
                 "file, in the order of their names."
             )
-        return {n: _stamp_ns(w[0], where) for n, (where, w) in zip(files, rows, strict=True)}
+        lines_ns = [_stamp_ns(words[0], where) for where, words in rows]
+        return _lines_by_name(path, list(files), lines_ns)
     stamps_ns = {}
     for where, words in rows:
         if len(words) != 2:
@@ -74,7 +77,42 @@ def _stamps_by_name(path: Path, files: Mapping[str, Path]) -> dict[str, int]:
             f"{path} has no stamp for {missing[0]}; give each line a stamp with a decimal point, "
             "and then the file's name or nothing."
         )
-    return stamps_ns
+    return {name: stamps_ns[name] for name in sorted(files, key=stamps_ns.__getitem__)}
+
+
+def _lines_by_name(path: Path, names: list[str], lines_ns: list[int]) -> dict[str, int]:
+    """Finds which file each line is for. `names` are in natural order, which is the answer unless
+    another reading of the names is as likely, and then the stamps have to decide."""
+    if (np.diff(lines_ns) < 0).any():
+        # The lines may follow a plain sort, in which 10 comes before 9.
+        other = sorted(names)
+        by_name = dict(zip(other, lines_ns, strict=True))
+        if (np.diff([by_name[name] for name in names]) >= 0).all():
+            return {name: by_name[name] for name in names}
+    else:
+        # `left_2` may come after `right_1`, and `1.50` may be 1 s and 50 ns.
+        is_decimal = any(re.search(r"[0-9]\.0[0-9]", name) for name in names)
+        numbers = {name: numbers_in(name, is_decimal=is_decimal) for name in names}
+        are_numbered = len(set(numbers.values())) == len(names)
+        other = sorted(names, key=numbers.__getitem__) if are_numbered else names
+    fits = [names] if other == names else [o for o in (names, other) if _spell(o, lines_ns)]
+    if len(fits) == 1:
+        return dict(zip(fits[0], lines_ns, strict=True))
+    one, another = next(pair for pair in zip(names, other, strict=True) if pair[0] != pair[1])
+    raise BadInputError(
+        f"The names beside {path} do not show whether {one} or {another} comes first; put each "
+        "file's name after its stamp, or pad the names' numbers with zeros and put them first."
+    )
+
+
+def _spell(names: list[str], lines_ns: list[int]) -> bool:
+    """Whether each name holds its line's stamp, in seconds or as seconds and nanoseconds."""
+    for name, stamp_ns in zip(names, lines_ns, strict=True):
+        is_split = numbers_in(name, is_decimal=False)[-2:] == divmod(Decimal(stamp_ns), 10**9)
+        seconds = numbers_in(name, is_decimal=True)
+        if not is_split and not any(abs(s * 10**9 - stamp_ns) < 10**6 for s in seconds):
+            return False
+    return True
 
 
 def paired_by_time(reference_ns: Mapping[str, int], own_ns: Mapping[str, int]) -> dict[str, str]:
@@ -85,9 +123,16 @@ def paired_by_time(reference_ns: Mapping[str, int], own_ns: Mapping[str, int]) -
     is_alike = 2 * len(shared) > min(len(own_ns), len(reference_ns))
     if own_ns.keys() == reference_ns.keys() or (is_alike and is_near):
         return {name: name for name in shared}
+    return nearest_in_time(reference_ns, own_ns, DEFAULT_THRESHOLD_NS)
+
+
+def nearest_in_time(
+    reference_ns: Mapping[str, int], own_ns: Mapping[str, int], threshold_ns: int
+) -> dict[str, str]:
+    """Gives each of the reference's frames the stream's nearest file, if one is near enough."""
     both = {"reference": reference_ns, "own": own_ns}
-    times_ns = {key: np.array(list(stamps_ns.values())) for key, stamps_ns in both.items()}
-    chosen = match(times_ns, "reference", DEFAULT_THRESHOLD_NS)
+    times_ns = {key: np.fromiter(stamps_ns.values(), np.int64) for key, stamps_ns in both.items()}
+    chosen = match(times_ns, "reference", threshold_ns)
     frames, names = list(reference_ns), list(own_ns)
     pairs = zip(chosen["reference"], chosen["own"], strict=True)
     return {frames[at]: names[own] for at, own in pairs if own != NO_MATCH}

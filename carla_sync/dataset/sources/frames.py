@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from carla_sync.dataset.cameras.rectification import baseline_in_frame_m
 from carla_sync.dataset.catalogue import Role, Stream
@@ -14,7 +14,10 @@ from carla_sync.dataset.transforms.links import PoseTrack, StaticTransform
 from carla_sync.errors import Note
 from carla_sync.geometry.transforms import Array
 from carla_sync.messages.kinds import Kind
-from carla_sync.recording.sidecar import EgoBox
+from carla_sync.recording.sidecar import EgoBox, Sidecar
+from carla_sync.results import Account, Ledger
+from carla_sync.sync.clocks import Times
+from carla_sync.sync.synchroniser import NO_MATCH
 
 if TYPE_CHECKING:
     from carla_sync.dataset.checks.sensor import Sensor
@@ -51,11 +54,28 @@ class AlignedFrame:
     captures: Mapping[str, Capture]
 
 
+class StreamMessages(Protocol):
+    """All of one stream's messages, whether or not they are in a frame. Arrays go by message."""
+
+    stream: Stream
+    stamps_ns: Times
+    # The times that they are matched on, and the times that give their recorded order.
+    keys_ns: Times
+    arrival_ns: Times
+    ledger: Ledger
+
+
 class AlignedFrames(ABC):
     """Frames in recorded order. Nothing is decoded until a capture is loaded."""
 
+    path: Path
+    # None unless the source is one of our recordings, or was unpacked from one.
+    sidecar: Sidecar | None = None
     reference: str
     streams: Mapping[str, Stream]
+    timelines: Mapping[str, StreamMessages]
+    # By stream, the number of its message in each frame, or NO_MATCH.
+    matched: Mapping[str, Times]
     # The stream for each role that was asked for.
     chosen: Mapping[Role, Stream]
     # On what was worked out from the data, and on what is lost or left out.
@@ -63,8 +83,8 @@ class AlignedFrames(ABC):
     warnings: list[Note]
     # One for each image or cloud topic that is left out because it is no sensor of its own.
     set_aside: Sequence[Note] = ()
-    # Where the vehicle's own body is, if a recording says.
-    ego_box: EgoBox | None = None
+    # The sensors that the job has no use for, and that were therefore not matched.
+    unused: Sequence[Stream] = ()
     # `inspect` reports what the checks find, so they refuse nothing.
     is_inspected = False
 
@@ -118,6 +138,27 @@ class AlignedFrames(ABC):
         """By name, the matched streams and the main streams of the source's other sensors."""
         return {s.name: s for s in self._sensors if not s.origin} | dict(self.streams)
 
+    @property
+    def ego_box(self) -> EgoBox | None:
+        """Where the vehicle's own body is, if a recording says."""
+        return self.sidecar.ego_box if self.sidecar else None
+
+    def messages(self, index: int) -> dict[str, int]:
+        """Gives, by stream, the number of its message in a frame."""
+        return {n: int(at[index]) for n, at in self.matched.items() if at[index] != NO_MATCH}
+
+    def accounts(self) -> dict[str, Account]:
+        """Says what became of each topic's messages."""
+        return {str(line.stream): line.ledger.account() for line in self.timelines.values()}
+
+    def not_selected(self) -> dict[str, int]:
+        """Counts the messages of each topic that is not among the streams."""
+        return {}
+
+    def capture(self, stream: str, number: int) -> Capture:
+        """Gives any message of a stream, whether or not it is in a frame."""
+        return self.captures(stream)[number]
+
     @abstractmethod
     def captures(self, stream: str) -> Sequence[Capture]:
         """All of a stream that the frames span, whether or not in a frame."""
@@ -156,5 +197,8 @@ class AlignedFrames(ABC):
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def release_files(self) -> None:  # noqa: B027
+        """Closes the files and frees their caches, until a read opens them again."""
+
     def close(self) -> None:  # noqa: B027
-        """Releases any open files."""
+        """Closes the files for good."""

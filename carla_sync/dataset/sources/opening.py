@@ -1,6 +1,5 @@
 """Opens a source: a bag, an unpacked folder, or a plain folder of images."""
 
-from dataclasses import replace
 from pathlib import Path
 
 from carla_sync.bags.bag import Bag
@@ -8,7 +7,6 @@ from carla_sync.dataset.matching_options import Matching
 from carla_sync.dataset.sources.bag_frames import BagFrames
 from carla_sync.dataset.sources.folder_frames import FolderFrames, is_unpacked_folder, loose_images
 from carla_sync.dataset.sources.frames import AlignedFrames, Needs
-from carla_sync.errors import BadInputError
 from carla_sync.files.output import require_finished
 from carla_sync.runtime import Progress
 
@@ -25,12 +23,7 @@ def open_frames(
     if path.is_dir():
         require_finished(path)
     if is_unpacked_folder(path) or loose_images(path):
-        if replace(matching, base_frame=None, world_frame=None) != Matching():
-            raise BadInputError(
-                f"{path} is already matched; leave out the matching options, or give them with "
-                "the bag."
-            )
-        return FolderFrames(path, needs, matching.frame_choice)
+        return FolderFrames(path, needs, matching)
     bag = Bag(path, on_progress, matching.window)
     try:
         return BagFrames(bag, matching, needs)

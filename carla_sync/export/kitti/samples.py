@@ -213,7 +213,7 @@ class _FrameConverter:
     def _road_height_m(self, xyz: Array) -> float:
         """In the vehicle's frame, which a real one may have at an axle: there, the layer with the
         most points around it."""
-        if self._bag.frames.catalogue.is_simulated:
+        if self._lidar.is_simulated:
             return 0.0
         x, y, z = transform_points(self._ego_from_lidar, xyz).T
         heights_m = z[(np.hypot(x, y) < _ROAD_REACH_M) & (z < self._ego_from_lidar[2, 3])]

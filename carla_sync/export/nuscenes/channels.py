@@ -62,7 +62,7 @@ class SensorChannel:
         deskewing: Deskewing,
         bag: BagExport,
     ) -> None:
-        notes, sidecar = bag.notes, bag.frames.catalogue.sidecar
+        notes, sidecar = bag.notes, bag.frames.sidecar
         self.stream, self.modality, self.name = stream, modality, ""
         self._projector = projector
         own = [s for s in (sidecar.sensors.values() if sidecar else ()) if s.topic == stream.topic]

@@ -60,6 +60,7 @@ class SceneWriter:
                 "; record them, or export as kitti, which does without."
             )
         self.channels = channels_of(bag, projector, projection)
+        self._require_stamps()
         self._has_lidar = projector.lidar.name in self.channels
         self._times_ns = {
             name: frames.timelines[name].stamps_ns + frames.streams[name].offset_ns
@@ -73,7 +74,7 @@ class SceneWriter:
         stamps_ns = self._times_ns[frames.reference]
         self._token = token(name, bag.summary.bag, int(stamps_ns[0]), len(stamps_ns))
         self._annotator = Annotator(self._tables, self._origin_m, bag)
-        self._labeller = PointLabeller(frames.catalogue.sidecar)
+        self._labeller = PointLabeller(frames.sidecar)
         self.samples: list[str] = []
         # By table, the records that make the first sample, less its annotations.
         self.first_sample: list[tuple[str, TableRow]] = []
@@ -116,7 +117,7 @@ class SceneWriter:
         self._annotator.finish()
         for table in self._tables.values():
             table.end_chains()
-        bag, summary, sidecar = self._bag, self._bag.summary, self._frames.catalogue.sidecar
+        bag, summary, sidecar = self._bag, self._bag.summary, self._frames.sidecar
         span_ns = self._frame_times_ns[[0, -1]].tolist()
         path = self._shared.folder / "can_bus" / f"{self._name}_pose.json"
         write_can_bus(path, self._tree, span_ns, self._shift_ns, self._origin_m)
@@ -141,7 +142,7 @@ class SceneWriter:
             self.first_sample.append((table_name, record))
         summary.scene, summary.origin_m = self._name, (self._origin_m + 0).tolist()
         summary.time_shift_ns = self._shift_ns
-        summary.channels = {c.name: c.stream.topic for c in self.channels.values()}
+        summary.channels = {c.name: str(c.stream) for c in self.channels.values()}
         for stream, channel in self.channels.items():
             if channel.name != stream:
                 bag.note("channel", f"{stream} is {channel.name}.")
@@ -157,11 +158,19 @@ class SceneWriter:
         numbers = self._frames.matched[stream]
         return numbers[numbers >= 0] if (numbers >= 0).any() else np.zeros(1, int)
 
+    def _require_stamps(self) -> None:
+        for name in self.channels:
+            if self._frames.capture(name, 0).stamp_ns is None:
+                raise BadInputError(
+                    f"nuScenes needs stamps, and {name} has none; add a timestamps.txt to its "
+                    "folder, or export as kitti, which does without."
+                )
+
     def _require_one_clock(self) -> None:
         reference = self._frames.reference
         if (np.diff(self._frame_times_ns) < 0).any():
             raise BadInputError(
-                f"The clock of {self._frames.streams[reference].topic} jumps back, and a scene "
+                f"The clock of {self._frames.streams[reference]} jumps back, and a scene "
                 "cannot; export one stretch.",
                 Option("start_ns"),
                 Option("end_ns"),
@@ -198,7 +207,7 @@ class SceneWriter:
         if self._times_ns[stream][number] // 1000 <= self._last_us[stream]:
             self._bag.leave_out({stream: number}, "stamp_not_increasing")
             return None
-        subject = f"Message {number} of {self._frames.streams[stream].topic}"
+        subject = f"Message {number} of {self._frames.streams[stream]}"
         with self._bag.leaving_out_failures({stream: number}, subject):
             return self.channels[stream].read(self._frames.capture(stream, number))
         return None

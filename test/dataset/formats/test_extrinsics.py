@@ -2,7 +2,7 @@ import pytest
 
 from carla_sync.api import BadInputError, Matching, open_dataset
 from carla_sync.dataset.formats.extrinsics import read_extrinsics
-from support.drives import OPTICAL_FROM_BODY, export, extrinsics_file
+from support.drives import OPTICAL_FROM_BODY, extrinsics_file
 from support.foreign_bags import (
     LIDAR,
     MS,
@@ -43,11 +43,3 @@ def test_like_tf_takes_any_of_yamls_booleans_and_nothing_else(tmp_path):
     assert [read(word).is_like_tf for word in ("yes", "True", "no", None)] == [1, 1, 0, 0]
     with pytest.raises(BadInputError, match="'ture' is neither"):
         read("ture")
-
-
-@pytest.mark.parametrize("given", [(), ("--offset", f"{LEFT}=-0.02")])
-def test_a_time_offset_that_is_not_applied_is_named(two_cameras, tmp_path, given):
-    file = extrinsics_file(tmp_path / "e.yaml", OPTICAL_FROM_BODY, time_offset_s=-0.02)
-    options = "--reference", LIDAR, "--camera", LEFT, "--extrinsics", file, *given
-    (bag,) = export("kitti", tmp_path / "out", two_cameras, *options)["bags"]
-    assert (f"Try: --offset {LEFT}=-0.02" in " ".join(bag["notes"])) is not bool(given)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import yaml
 
-from carla_sync.api import LossWarning, open_dataset
+from carla_sync.api import BadInputError, LossWarning, open_dataset
 from carla_sync.dataset.sources.folder_times import read_poses
 from support import drives
 from support.foreign_bags import run
@@ -91,3 +91,50 @@ def test_what_cannot_be_used_is_named(tmp_path, file, text, cause):
     (folder / file).write_text(text)
     said = run("overlay", folder, "-o", tmp_path / "out", "--extrinsics", extrinsics, code=None)
     assert cause in said
+
+
+STAMPS_NS = [ns(0.05 + number / 10) for number in range(12)]
+WORDS = ["left", "straight", "right", "stop"] * 3
+
+
+def stamped_folder(folder, names, lines_ns):
+    (top := folder / "pointcloud/top").mkdir(parents=True)
+    for name in names:
+        np.save(top / f"{name}.npy", POINTS)
+    (top / "timestamps.txt").write_text("\n".join(map(str, lines_ns)))
+    return folder
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        lambda number, at_ns: f"{at_ns // 10**9}_{at_ns % 10**9}",
+        lambda number, at_ns: f"{at_ns // 10**9}.{at_ns % 10**9}",
+        lambda number, at_ns: f"scan_{at_ns / 10**9:.2f}",
+        lambda number, at_ns: f"t{(number + 1) / 20}",
+        lambda number, at_ns: f"{number:06d}_{WORDS[number]}",
+        lambda number, at_ns: f"run{number // 5}_frame{number % 5 * 4}",
+        lambda number, at_ns: f"9.59.{number * 5}",
+    ],
+)
+def test_names_of_different_lengths_go_in_natural_order(tmp_path, name):
+    names = [name(*pair) for pair in enumerate(STAMPS_NS)]
+    with open_dataset(stamped_folder(tmp_path, names, STAMPS_NS)) as dataset:
+        assert [(f.name, f.stamps_ns["top"]) for f in dataset] == [
+            *zip(names, STAMPS_NS, strict=True)
+        ]
+
+
+def test_stamps_show_that_the_lines_follow_a_plain_sort(tmp_path):
+    by_name = {str(number): at_ns for number, at_ns in enumerate(STAMPS_NS)}
+    folder = stamped_folder(tmp_path, by_name, [by_name[name] for name in sorted(by_name)])
+    with open_dataset(folder) as dataset:
+        assert [(f.name, f.stamps_ns["top"]) for f in dataset] == list(by_name.items())
+
+
+@pytest.mark.parametrize(
+    "names", [[f"{word}_{n}" for n, word in enumerate(WORDS)], [f"7.{n}" for n in range(1, 13)]]
+)
+def test_names_that_allow_two_orders_are_refused(tmp_path, names):
+    with pytest.raises(BadInputError, match="comes first"):
+        open_dataset(stamped_folder(tmp_path, names, STAMPS_NS))
