@@ -15,6 +15,7 @@ from carla_sync.messages.kinds import Kind
 from carla_sync.recording import sidecar
 from carla_sync.sync import clocks
 from carla_sync.sync.clocks import Times, Timing, is_unset, stamp_fault
+from carla_sync.sync.gaps import find_gaps
 from carla_sync.sync.jumps import find_jumps
 
 _MIN_FOR_GAPS = 5
@@ -117,17 +118,14 @@ class TopicTiming:
         return [Timing(self.stamps_ns[a:b], self.arrival_ns[a:b]) for a, b in edges]
 
     def _inferred_gaps(self) -> Times:
-        period = self.period_ns
-        if not (self.is_sensor and self.is_stamped and period and len(self.topic) >= _MIN_FOR_GAPS):
+        is_measurable = len(self.topic) >= _MIN_FOR_GAPS and len(self._steps_ns) > 1
+        if not (self.is_sensor and self.is_stamped and is_measurable):
             return np.zeros(0, np.int64)
         if len(self.topic.frame_ids) > 1:
             return np.zeros(0, np.int64)  # several sensors, each at its own phase
-        cycles = self._steps_ns / period
-        if np.mean(abs(cycles - np.maximum(np.rint(cycles), 1)) < 0.25) < 0.75:
-            return np.zeros(0, np.int64)  # it reports on events, not at a rate
-        gaps = np.concatenate(
-            [clocks.missing_after(_without_strays(p), period) for p in self._unbroken]
-        )
+        _, gaps, has_rate = find_gaps(self._steps_ns)
+        if not has_rate:
+            return np.zeros(0, np.int64)
         # A message with a bad stamp leaves a hole in the stamps, but is not missing.
         unplaced = len(self.topic) - sum(
             len(_without_strays(piece, np.sort)) for piece in self._unbroken

@@ -61,15 +61,6 @@ def jitter_ns(stamps_ns: AnyTimes, period: int) -> int:
     return round(usual.std()) if len(usual) else 0
 
 
-def missing_after(stamps_ns: AnyTimes, period: int) -> Times:
-    """For each step between the sorted, distinct stamps, how many messages it skips."""
-    steps = np.diff(np.unique(as_times(stamps_ns))).astype(float) / period
-    # A message stamped late makes one long step and then a short one, and nothing is missing.
-    shortfall = np.pad(np.where(steps < 0.75, 1 - steps, 0), 1)
-    made_up = shortfall[:-2] + shortfall[2:]
-    return np.clip(np.rint(steps - made_up) - 1, 0, None).astype(np.int64)
-
-
 def leads_ns(stream: Timing, other: Timing | None = None) -> tuple[Times, Times]:
     """Receive times, and at each how far the stream's clock was ahead of the other stream's, or
     else of the receiver's. Two streams are compared while both ran, so that simulated time may

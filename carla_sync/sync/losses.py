@@ -1,15 +1,16 @@
 """How many messages a live stream lacks, and where: known from a witness, or else estimated."""
 
-from bisect import bisect_left
+from bisect import bisect_left, insort
 from collections import Counter
 from dataclasses import dataclass
 from itertools import pairwise
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from carla_sync.sync.clocks import Times, Timing, as_times
+from carla_sync.sync.clocks import Timing, as_times
+from carla_sync.sync.gaps import find_gaps
 from carla_sync.sync.health import is_silent
 from carla_sync.sync.streams import REORDER_NS
 
@@ -18,10 +19,9 @@ _CLOCK_SET_NS = 10_000_000_000
 # An image may be this far ahead of its camera_info, or behind it, when listening starts or ends.
 _IN_FLIGHT_NS = 500_000_000
 _LEAST_MESSAGES = 3
-_WINDOW = 6
-_GRID_TOLERANCE, _GRID_SHARE = 0.2, 0.9
-_MOST_PERIODS_PER_STEP = 20
-_LONGEST_JITTER_PERIODS = 10
+# By this share, a publisher may stray from the rate that it has had so far.
+_RATE_TOLERANCE = 0.2
+_NEWEST = attrgetter("newest")
 
 
 class Losses(NamedTuple):
@@ -49,6 +49,27 @@ class _Series:
     listened_ns: int
     newest: int
     newest_sent_ns: int
+    # What it lacks even if it only continues the series below it, and is no restart.
+    skipped: int = 0
+
+    def periods_since(self, sent_ns: int) -> float | None:
+        """Measures the time since its newest message by its own rate, if it has one yet."""
+        span_ns = self.newest_sent_ns - self.first_sent_ns
+        if span_ns <= 0:
+            return None
+        return (sent_ns - self.newest_sent_ns) * (self.newest - self.first) / span_ns
+
+    def is_on_time(self, number: int, sent_ns: int) -> bool:
+        """Whether it would have sent this number at about this time."""
+        periods, step = self.periods_since(sent_ns), number - self.newest
+        return periods is not None and abs(periods - step) <= 2 + _RATE_TOLERANCE * step
+
+    def was_replaced(self, number: int, sent_ns: int) -> bool:
+        """Whether it has been silent for long enough that a new publisher could reach this number,
+        and for too long to have sent that itself."""
+        periods = self.periods_since(sent_ns) or 0
+        could_restart = periods >= max((1 - _RATE_TOLERANCE) * number, number - self.newest)
+        return could_restart and not self.is_on_time(number, sent_ns)
 
     @property
     def before_connecting(self) -> int:
@@ -60,7 +81,8 @@ class _Series:
 
 class SequenceGaps:
     """Counts the numbers that a publisher's messages skip. One that restarts, or a second that
-    comes and goes, counts from 1 again, so a number continues the nearest series below it."""
+    comes and goes, counts from 1 again, so a number continues the nearest series below it,
+    unless its time of sending shows that this series has ended."""
 
     def __init__(self, *, is_late: bool) -> None:
         """`is_late` is whether the topic appeared during the recording. One that was there may
@@ -71,19 +93,30 @@ class SequenceGaps:
         self._first: _Series | None = None
 
     def add(self, number: int, sent_ns: int, listened_ns: int) -> None:
-        if below := bisect_left(self._series, number, key=lambda series: series.newest):
-            series = self._series[below - 1]
+        below = bisect_left(self._series, number, key=_NEWEST)
+        series = nearest = self._series[below - 1] if below else None
+        if nearest and nearest.was_replaced(number, sent_ns):
+            on_time = (one for one in self._series[:below] if one.is_on_time(number, sent_ns))
+            # The very next number is from a publisher that was only idle.
+            series = next(on_time, nearest if number == nearest.newest + 1 else None)
+        if series:
             self._missing += number - series.newest - 1
             series.newest, series.newest_sent_ns = number, sent_ns
+            if series is not nearest:
+                self._series.sort(key=_NEWEST)
         else:
-            self._series.insert(0, _Series(number, sent_ns, listened_ns, number, sent_ns))
-            self._first = self._first or self._series[0]
+            skipped = number - nearest.newest - 1 if nearest else 0
+            series = _Series(number, sent_ns, listened_ns, number, sent_ns, skipped)
+            insort(self._series, series, key=_NEWEST)
+            self._first = self._first or series
 
     def reported(self, *, has_rate: bool) -> Reported:
         if not (has_rate and self._first):
-            return Reported(self._missing, self._missing)
+            total = self._missing + sum(one.skipped for one in self._series)
+            return Reported(total, total)
         before_first = self._first.before_connecting if self._is_late else 0
-        restarts = sum(one.before_connecting for one in self._series if one is not self._first)
+        later = (one for one in self._series if one is not self._first)
+        restarts = sum(max(one.before_connecting, one.skipped) for one in later)
         total = self._missing + restarts + before_first
         return Reported(total, total, before_first)
 
@@ -98,9 +131,10 @@ def estimate(stream: Timing, end_ns: int) -> Losses:
     steps = np.concatenate([np.diff(piece) for piece in pieces])
     if len(steps) < _LEAST_MESSAGES - 1:
         return Losses(gaps)
-    period_ns, jitter = _rhythm(steps)
-    for piece in pieces:
-        gaps.update(_holes(piece, period_ns, jitter))
+    period_ns, missing, _ = find_gaps(steps)
+    before_ns = np.concatenate([piece[:-1] for piece in pieces])
+    for at in np.flatnonzero(missing):
+        gaps[int(before_ns[at])] += int(missing[at])
     # Simulated time passes at any pace, so a silence is measured in periods as they were received.
     edges = pairwise([0, *cuts, len(stamps)])
     pace = sum(int(received[b - 1] - received[a]) for a, b in edges) / float(steps.sum())
@@ -140,35 +174,3 @@ def witnessed(stream: Timing, witness: Timing, start_ns: int, end_ns: int) -> Lo
         gaps[int(own[max(np.searchsorted(own, stamp_ns, "right") - 1, 0)])] += count
     has_ended = len(stamps) and estimate(stream, end_ns).silent_after_ns is not None
     return Losses(gaps, len(lost), int(stamps[-1]) if has_ended else None)
-
-
-def _rhythm(steps: Times) -> tuple[float, float]:
-    """The period, and by how many periods a step may exceed it while nothing is missing."""
-    # When most messages are lost, the usual step is several periods.
-    for share in (0.5, 0.25, 0.1, 0.03):
-        period_ns = float(np.sort(steps)[int(share * (len(steps) - 1))])
-        for most in (1, 3, _MOST_PERIODS_PER_STEP):  # longer steps measure it better
-            counts = np.clip(np.rint(steps / period_ns), 1, most)
-            if (fits := abs(steps / period_ns - counts) < _GRID_TOLERANCE).any():
-                period_ns = float(steps[fits].sum() / counts[fits].sum())
-        periods = steps / period_ns
-        on_grid = abs(periods - np.maximum(np.rint(periods), 1)) < _GRID_TOLERANCE
-        if on_grid.mean() >= _GRID_SHARE and np.median(periods) < _MOST_PERIODS_PER_STEP:
-            return period_ns, 0.5
-    period_ns = float(steps[steps <= 3 * np.quantile(steps, 0.75)].mean())
-    low, high = np.quantile(steps / period_ns, (0.05, 0.9))
-    spread = min(max(1 - low, high - 1), 0.99)
-    return period_ns, float(np.clip(2 * spread / (1 - spread), 0.5, _LONGEST_JITTER_PERIODS))
-
-
-def _holes(stamps: Times, period_ns: float, jitter: float) -> dict[int, int]:
-    """A lost message delays all later ones by a period. A late stamp delays only itself."""
-    delays: NDArray[np.float64] = (stamps - stamps[0]) / period_ns - np.arange(len(stamps))
-    holes = {}
-    for at in np.flatnonzero(np.diff(delays) > jitter):
-        before = delays[max(at + 1 - _WINDOW, 0) : at + 1]
-        lasting = delays[at + 1 : at + 1 + _WINDOW].min() - before.min()
-        if lasting > jitter:
-            holes[int(stamps[at])] = round(lasting)
-            before += round(lasting)  # so that the next hole is measured from here
-    return holes

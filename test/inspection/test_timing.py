@@ -3,6 +3,8 @@ import json
 import numpy as np
 import pytest
 
+from carla_sync.sync.clocks import Timing
+from carla_sync.sync.losses import estimate
 from support.findings import only_finding
 from support.foreign_bags import CAMERA, LIDAR, T0, S, drive, inspected, steady, write_bag
 from support.rigs import make_rig, sensor
@@ -57,3 +59,15 @@ def test_a_pause_is_named_and_only_what_was_lost_is_missing(tmp_path, simulator)
     assert findings.keys() == {"paused", "gaps"} and findings["gaps"]["count"] == 1
     assert (findings["paused"]["severity"], findings["paused"]["at_s"]) == ("info", 2)
     assert "The 19 messages" in findings["paused"]["message"]
+
+
+@pytest.mark.parametrize("lost", [30, 400])
+def test_inspect_and_the_recorder_count_the_same_losses_under_jitter(tmp_path, lost):
+    rng = np.random.default_rng(lost)
+    stamps_ns, receive_ns = steady(10, 60)
+    stamps_ns = stamps_ns + rng.normal(0, S / 100, 600).astype(np.int64)
+    gone = rng.choice(np.arange(1, 599), lost, replace=False)
+    lidar = Timing(np.delete(stamps_ns, gone), np.delete(receive_ns, gone))
+    report = inspected(write_bag(tmp_path, drive({LIDAR: lidar})))
+    assert report["topics"][LIDAR]["missing"] == lost
+    assert estimate(lidar, receive_ns[-1]).gaps.total() == lost

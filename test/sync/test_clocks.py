@@ -49,8 +49,3 @@ def test_streams_on_simulated_time_agree_at_any_pace():
     camera_ns, lidar_ns = np.arange(0, 60 * S, 50 * MS), np.arange(40 * S, 60 * S, 100 * MS)
     camera, lidar = Timing(camera_ns, camera_ns * 7), Timing(lidar_ns, lidar_ns * 7)
     assert abs(clocks.offset_ns(camera, lidar)) < MS
-
-
-def test_missing_messages_are_counted_and_late_stamps_are_not():
-    stamps_ms = [0, 100, 200, 500, 600, 790, 800, 900, 1100, 1200]
-    assert clocks.missing_after(np.array(stamps_ms) * MS, 100 * MS).sum() == 3

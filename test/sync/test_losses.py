@@ -156,3 +156,37 @@ def test_an_image_with_no_stamp_does_not_stretch_the_silence_of_a_dead_camera():
     images.stamps_ns[90] = 0
     found = witnessed(images, timing(steady(100)), 0, 15_950 * MS)
     assert found.gaps[EPOCH + 9900 * MS] == pytest.approx(60, abs=1)
+
+
+def test_a_restarted_driver_is_counted_wherever_its_numbers_resume():
+    for rng in map(np.random.default_rng, range(200)):
+        gaps, lost, time_ns = SequenceGaps(is_late=False), 0, 0
+        lasts = []
+        for life in range(3):
+            first = int(rng.integers(1, 60)) if life else 1
+            first += first - 1 in lasts  # that cannot be told from a driver that was idle
+            first += first - 1 in lasts
+            numbers = np.arange(first, first + rng.integers(10, 60))
+            heard = np.delete(numbers, rng.integers(2, len(numbers) - 1, 3))
+            for number in heard.tolist():
+                sent_ns = time_ns + number * 100 * MS + int(rng.normal(0, 5 * MS))
+                gaps.add(number, EPOCH + sent_ns, sent_ns)
+            lasts.append(int(heard[-1]))
+            lost += lasts[-1] - len(heard)
+            time_ns = sent_ns + int(rng.uniform(1, 5) * S)
+        assert gaps.reported(has_rate=True).total == lost
+
+
+@pytest.mark.parametrize(
+    ("number", "at_s", "with_rate", "without"),
+    [(31, 3.1, 20, 20), (11, 60, 0, 0), (31, 6, 30, 20)],
+    ids=["a full queue", "an idle driver", "a restart"],
+)
+def test_the_time_of_sending_tells_a_restart_from_a_gap(number, at_s, with_rate, without):
+    gaps = SequenceGaps(is_late=False)
+    sent = [(n, n * 100 * MS) for n in range(1, 11)]
+    sent += [(number + n, round(at_s * S) + n * 100 * MS) for n in range(10)]
+    for one, sent_ns in sent:
+        gaps.add(one, EPOCH + sent_ns, sent_ns)
+    assert gaps.reported(has_rate=True).total == with_rate
+    assert gaps.reported(has_rate=False).total == without
