@@ -67,7 +67,7 @@ def _likely_clocks(steps_ns: Times, times_ns: Floats) -> Iterator[_Clock]:
     ordered = np.sort(steps_ns)
     for share in _PERIOD_QUANTILES:
         step_ns = ordered[int(share * (len(ordered) - 1))]
-        if np.quantile(ordered, 0.75) > _MOST_PERIODS_PER_STEP * step_ns:
+        if ordered[3 * (len(ordered) - 1) // 4] / step_ns > _MOST_PERIODS_PER_STEP:
             return
         guess_ns = float(ordered[abs(ordered / step_ns - 1) < 0.5].mean())
         clock = _fit_clock(times_ns, guess_ns)

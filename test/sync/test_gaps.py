@@ -108,6 +108,7 @@ def test_under_heavy_jitter_nearly_every_loss_is_counted(jitter, loss):
         ([0, 100, 200, 500, 600, 790, 800, 900, 1100, 1200], [0, 0, 2, 0, 0, 0, 0, 1, 0]),
         ([0, 200, 300, 400, 600], [1, 0, 0, 1]),
         ([0, 100, 400], [0, 2]),
+        ([0, 100, 200, 5200], [0, 0, 49]),
         ([0, 100, 200, 300, 400, 500, 600, 760], [0] * 7),
     ],
 )
@@ -128,3 +129,13 @@ def test_a_driver_may_restart_at_any_phase():
 )
 def test_events_have_no_rate(jitter, has_rate):
     assert {found.has_rate for found, _ in trials(jitter, bursts)} == {has_rate}
+
+
+@pytest.mark.filterwarnings("error")
+def test_steps_of_any_size_give_a_count_for_each():
+    for rng in map(np.random.default_rng, range(300)):
+        sizes_ns = (10 ** rng.uniform(0, 17, 3)).astype(np.int64)
+        steps_ns = rng.choice(sizes_ns, rng.integers(2, 40))
+        found = find_gaps(steps_ns)
+        assert found.period_ns > 0 and found.missing.shape == steps_ns.shape
+        assert found.missing.min() >= 0
