@@ -12,6 +12,7 @@ GROUPS = {
     "server": "benchmarks.server_busy:measure",
     "cyclone": "benchmarks.launching:measure_cyclone",
     "unpack": "benchmarks.unpacking:measure",
+    "index": "benchmarks.indexing:measure",
     "window": "benchmarks.window:measure",
     "collect": "benchmarks.collecting:measure",
     "campaign": "benchmarks.campaigns:measure",

@@ -3,39 +3,28 @@
 Opening makes one pass that notes each message's times and place. Payloads stay on disk.
 """
 
-import os
-import tempfile
-import zlib
-from array import array
+import hashlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from carla_sync.bags.arrival import arrival_times, without_repeats
+from carla_sync.bags.arrival import Arrivals
 from carla_sync.bags.bag_files import BagFiles, NotABagError, OpenParts, list_parts, reading_error
-from carla_sync.bags.decompression import expanded, is_compressed
-from carla_sync.bags.storage import (
-    HEAD_BYTES,
-    Block,
-    Location,
-    Storage,
-    StoredMessage,
-    TopicMetadata,
-)
+from carla_sync.bags.message_table import MessageTable, Source, TopicLayout
+from carla_sync.bags.storage import Batch, Block, Storage, TopicMetadata
+from carla_sync.bags.translation import Translator
 from carla_sync.bags.window import CAMERA_LIDAR_KINDS, Window, blocks_for
-from carla_sync.errors import CarlaSyncError
+from carla_sync.errors import CarlaSyncError, Note
 from carla_sync.messages.cdr import Payload
-from carla_sync.messages.kinds import Kind, kind_of, peek_frame_id, ros2_name, stamp_reader
+from carla_sync.messages.kinds import Kind, ros2_name
 from carla_sync.sync.clocks import Times, Timing, is_unset
 
-# Small messages lie between the images, and reading them later would decompress the whole bag
-# again. So they are set aside during the first pass.
-_SET_ASIDE = (Kind.SAMPLE, Kind.TRANSFORMS, Kind.INTRINSICS)
-_ASIDE_IN_MEMORY_BYTES = 16 << 20
+# Messages are indexed once this many have been found, or while their chunks are still cached.
+_BATCH_MESSAGES = 4096
+_BATCH_BYTES = 16 << 20
 # Eleven days. A longer span comes from a stray time, such as a message logged at zero.
 LONGEST_RUN_NS = 10**15
 
@@ -57,6 +46,10 @@ class Topic:
     frame_numbers: Times | None = None
     # Further messages, which lie too far from the bag's window to have been read.
     unread: int = 0
+    # Further messages, each of which is a second file's recording of one that is here.
+    repeats: int = 0
+    # What the user must do before the messages can be decoded, as a clause.
+    fix: str = ""
 
     def __len__(self) -> int:
         return len(self.receive_ns)
@@ -66,27 +59,6 @@ class Topic:
         return Timing(
             self.receive_ns if self.stamps_ns is None else self.stamps_ns, self.arrival_ns
         )
-
-
-class _Index:
-    def __init__(self, connection: TopicMetadata) -> None:
-        self.connection = connection
-        self.type = ros2_name(connection.type)
-        self.encoding = connection.encoding
-        self.kind = kind_of(self.type) if self.encoding in ("cdr", "ros1") else Kind.OTHER
-        self.read_stamp = stamp_reader(self.type, self.encoding, connection.definition)
-        self.is_set_aside = self.kind in _SET_ASIDE or connection.topic.endswith("/vehicle_status")
-        self.has_frames = bool(self.read_stamp) and self.kind not in (Kind.TRANSFORMS, Kind.SAMPLE)
-        self.stamps_ns, self.receive_ns, self.places = array("q"), array("q"), array("q")
-        self.sent_ns = array("q")
-        self.frame_ids: dict[str, int] = {}
-        self.frame_numbers = array("q")
-        # In a folder of several series: by its first file, where each starts, and what tells the
-        # same message in two.
-        self.series_starts: dict[str, int] = {}
-        self.digests = array("q")
-        # From arrival order to stored order.
-        self.order: Times = np.empty(0, np.int64)
 
 
 class Bag:
@@ -100,14 +72,14 @@ class Bag:
         window: Window | None = None,
     ) -> None:
         self.path = path
-        self._aside = tempfile.SpooledTemporaryFile(_ASIDE_IN_MEMORY_BYTES)  # noqa: SIM115
         self._parts = OpenParts([])
+        self._table = MessageTable(self._parts)
         try:
             listing = list_parts(path)
             self._parts = OpenParts(listing.paths)
             self._load(listing, on_progress, window)
             if any(topic.unread and _starts_unstamped(topic) for topic in self.topics.values()):
-                self._parts.close()
+                self.close()
                 self._load(listing, on_progress, None)
         except BaseException as error:
             self.close()
@@ -127,43 +99,46 @@ class Bag:
 
     def close(self) -> None:
         self.release_files()
-        with suppress(OSError):  # of a full disk, which has been reported
-            self._aside.close()
+        self._table.close()
 
     def of_kind(self, *kinds: Kind) -> list[Topic]:
         """Leaves out topics with no message."""
         return [topic for topic in self.topics.values() if topic.kind in kinds and len(topic)]
 
     def read(self, topic: str, number: int) -> Payload:
-        index = self._indexes[topic]
-        stored = int(index.order[number])
-        data: bytes | memoryview
+        layout = self._layouts[topic]
         try:
-            if index.is_set_aside:
-                data = self._read_aside(*index.places[2 * stored : 2 * stored + 2])
-            else:
-                part, *place = index.places[4 * stored : 4 * stored + 4]
-                data = self._parts[part].read(Location(*place))
+            data = self._table.read(self._rows[topic][number])
         except OSError as error:
             raise CarlaSyncError(reading_error(self.path, error).sentence) from None
-        return Payload(index.type, index.encoding, expanded(data, index.encoding))
+        return Payload(layout.type, layout.connection.encoding, data)
 
     def messages(self, topic: str) -> Iterator[Payload]:
         return (self.read(topic, number) for number in range(len(self.topics[topic])))
 
     def connection(self, topic: str) -> TopicMetadata:
-        return self._indexes[topic].connection
+        return self._layouts[topic].connection
 
     def sent_ns(self, topic: str) -> Times:
-        """The publisher's times where the bag has them, and else the receive times."""
-        index = self._indexes[topic]
-        return np.asarray(index.sent_ns, np.int64)[index.order]
+        """Returns the publisher's times where the bag has them, and else the receive times."""
+        return np.asarray(self._table.sent_ns)[self._rows[topic]]
 
-    def _read_aside(self, offset: int, length: int) -> bytes:
-        if self._aside.name is not None:  # on disk, where forked processes share one position
-            return os.pread(self._aside.fileno(), length, offset)
-        self._aside.seek(offset)
-        return self._aside.read(length)
+    def stored_order(self, topic: str) -> Times:
+        """Returns each message's number among all those of the bag, as the files store them."""
+        return self._rows[topic]
+
+    @property
+    def notes(self) -> list[Note]:
+        """Tells of the messages that count once although several files hold them."""
+        return [
+            Note(
+                "repeats",
+                f"{topic.name}: {topic.repeats:,} messages are in more than one file, and are "
+                "read once.",
+            )
+            for topic in self.topics.values()
+            if topic.repeats
+        ]
 
     def _load(
         self, listing: BagFiles, on_progress: Callable[[float], None], window: Window | None
@@ -172,11 +147,11 @@ class Bag:
         self.losses = listing.losses()
         # Of MCAP files: attachments and other records that hold no messages.
         self.unread_records = 0
-        self._indexes: dict[str, _Index] = {}
-        self._stated: Counter[_Index] = Counter()
-        self._has_series = len(set(map(listing.series_of, listing.paths))) > 1
+        self._table, self._translator = MessageTable(self._parts), Translator()
+        self._sources: dict[TopicMetadata, Source] = {}
+        self._layouts: dict[str, TopicLayout] = {}
+        self._stated: Counter[TopicLayout] = Counter()
         chosen = self._blocks_for(window, listing) if window else None
-        first_files: dict[str, str] = {}
         for part, path in enumerate(listing.paths):
             if chosen is not None and not chosen[part]:
                 continue
@@ -187,32 +162,29 @@ class Bag:
                     raise
                 self.losses.append(f"{path.name} is empty or not a bag file")
                 continue
-            series = first_files.setdefault(listing.series_of(path), path.name)
-            known: dict[TopicMetadata, _Index] = {}
-            for count, found in enumerate(storage.scan(None if chosen is None else chosen[part])):
-                if (index := known.get(found.connection)) is None:
-                    index = known[found.connection] = self._index_for(found.connection)
-                    index.series_starts.setdefault(series, len(index.receive_ns))
-                self._note(index, found, part, storage)
-                if count % 64 == 0:
-                    on_progress((part + storage.share_before(found.place)) / len(listing.paths))
+            for batch in _gathered(storage, None if chosen is None else chosen[part]):
+                distinct = {
+                    number: at for at, number in enumerate(dict.fromkeys(batch.connections))
+                }
+                which = np.fromiter(map(distinct.get, batch.connections), int, len(batch.heads))
+                sources = [self._source_of(storage.connections[number]) for number in distinct]
+                self._table.add(part, batch, sources, which)
+                on_progress((part + storage.scanned_share()) / len(listing.paths))
             for connection in storage.connections.values():
-                self._index_for(connection)
+                self._source_of(connection)
             self.losses += [f"{path.name} {loss}" for loss in storage.losses]
             self.unread_records += storage.unread_records
-        self._aside.flush()
-        for connection in listing.connections:
-            self._indexes.setdefault(connection.topic, _Index(connection))
-        times = (np.asarray(index.receive_ns) for index in self._indexes.values())
-        spans_ns = [int(t.max()) - int(t.min()) for t in times if len(t)]
-        span_ns = min(max(spans_ns, default=0), LONGEST_RUN_NS)
-        self.topics = {
-            name: _topic(name, index, span_ns, self._stated[index])
-            for name, index in sorted(self._indexes.items())
-        }
+        stored_topics = {connection.topic for connection in self._sources}
+        for listed in listing.connections:
+            if listed.topic not in stored_topics:
+                self._source_of(listed)
+            elif listed.topic in self._layouts:
+                self._layouts[listed.topic].merge(listed)
+        self._parts.expect_side_by_side(_files_side_by_side(self._table))
+        self._list_topics(listing)
 
     def _blocks_for(self, window: Window, listing: BagFiles) -> Sequence[Sequence[Block]] | None:
-        """By file, or None if all must be read."""
+        """Returns the blocks to read in each file, or None if all must be read."""
         indexes = []
         for part, path in enumerate(listing.paths):
             try:
@@ -223,38 +195,126 @@ class Bag:
             if found is None:
                 return None
             indexes.append(found)
-        if (chosen := blocks_for(window, indexes)) is not None:
+        translated = [
+            found._replace(
+                connections={
+                    number: self._translator.of(connection).connection
+                    for number, connection in found.connections.items()
+                }
+            )
+            for found in indexes
+        ]
+        if (chosen := blocks_for(window, translated)) is not None:
             for found in indexes:
                 for number, connection in found.connections.items():
-                    self._stated[self._index_for(connection)] += found.counts.get(number, 0)
+                    self._stated[self._source_of(connection).layout] += found.counts.get(number, 0)
         return chosen
 
-    def _index_for(self, connection: TopicMetadata) -> _Index:
-        new = _Index(connection)
-        index = self._indexes.setdefault(connection.topic, new)
-        if (index.type, index.encoding) == (new.type, new.encoding):
-            return index
-        return self._indexes.setdefault(f"{connection.topic} ({new.type})", new)
+    def _source_of(self, stored: TopicMetadata) -> Source:
+        """A topic's second type becomes a topic of its own, with the type in its name."""
+        if stored not in self._sources:
+            translation = self._translator.of(stored)
+            connection = translation.connection
+            name, form = connection.topic, (ros2_name(connection.type), connection.encoding)
+            if (first := self._layouts.get(name)) and (
+                first.type,
+                first.connection.encoding,
+            ) != form:
+                name = f"{name} ({form[0]})"
+            if name not in self._layouts:
+                self._layouts[name] = TopicLayout(len(self._layouts), translation)
+            self._layouts[name].merge(connection)
+            source = Source(len(self._sources), stored, translation, self._layouts[name])
+            self._sources[stored] = source
+            self._table.sources.append(source)
+        return self._sources[stored]
 
-    def _note(self, index: _Index, found: StoredMessage, part: int, storage: Storage) -> None:
-        stored: bytes | memoryview = found.head
-        is_needed_whole = index.is_set_aside or is_compressed(stored, index.encoding)
-        if is_needed_whole and len(stored) < found.place.length:
-            stored = storage.read(found.place)
-        data = expanded(stored, index.encoding)
-        if self._has_series:
-            index.digests.append(zlib.crc32(data[:HEAD_BYTES]) ^ found.place.length << 31)
-        index.receive_ns.append(found.receive_ns)
-        index.sent_ns.append(found.sent_ns)
-        if index.read_stamp:
-            index.stamps_ns.append(index.read_stamp(data))
-        if index.has_frames:
-            frame_id = peek_frame_id(data, index.type, index.encoding)
-            index.frame_numbers.append(index.frame_ids.setdefault(frame_id, len(index.frame_ids)))
-        if index.is_set_aside:
-            index.places.extend((self._aside.tell(), self._aside.write(stored)))
-        else:
-            index.places.extend((part, *found.place))
+    def _list_topics(self, listing: BagFiles) -> None:
+        table, layouts = self._table, dict(sorted(self._layouts.items()))
+        receive_ns, stamps_ns = np.asarray(table.receive_ns), np.asarray(table.stamps_ns)
+        topic_numbers = np.array([s.layout.number for s in table.sources], int)[
+            table.source_numbers
+        ]
+        ends = np.cumsum(np.bincount(topic_numbers, minlength=len(layouts)))
+        grouped = np.split(np.argsort(topic_numbers, kind="stable"), ends)
+        stored = {name: grouped[layout.number] for name, layout in layouts.items()}
+        # A series goes by the number of its first file.
+        first_files: dict[str, int] = {}
+        numbers = [
+            first_files.setdefault(listing.series_of(p), n) for n, p in enumerate(listing.paths)
+        ]
+        series = np.array(numbers)[table.part_numbers]
+        arrivals = {
+            name: Arrivals(receive_ns[rows], stamps_ns[rows], series[rows])
+            for name, rows in stored.items()
+        }
+        suspects = {name: own.possible_repeats() for name, own in arrivals.items()}
+        # In stored order, each file is opened once and each chunk decompressed once.
+        to_compare = sorted(
+            row for name, own in suspects.items() for row in stored[name][own].tolist()
+        )
+        digests = {row: hashlib.sha256(table.read(row)).digest() for row in to_compare}
+        times = (receive_ns[rows] for rows in stored.values() if len(rows))
+        span_ns = min(max((int(t.max()) - int(t.min()) for t in times), default=0), LONGEST_RUN_NS)
+        file_names, frame_ids = [path.name for path in listing.paths], table.frame_ids()
+        frame_numbers = np.asarray(table.frame_numbers)
+        self._rows: dict[str, Times] = {}
+        self.topics: dict[str, Topic] = {}
+        for name, layout in layouts.items():
+            own = arrivals[name]
+            is_repeat = own.repeats({n: digests[stored[name][n]] for n in suspects[name].tolist()})
+            if layout.kind in CAMERA_LIDAR_KINDS:
+                own.require_one_drive(name, is_repeat, file_names)
+            arrival_ns = own.times_ns(span_ns)[~is_repeat]
+            order = np.argsort(arrival_ns, kind="stable")
+            rows = self._rows[name] = stored[name][~is_repeat][order]
+            frames = (
+                _own_frames(frame_numbers[rows], frame_ids) if layout.has_frames else ((), None)
+            )
+            self.topics[name] = Topic(
+                name,
+                layout.type,
+                layout.kind,
+                None if layout.stamp_at is None else stamps_ns[rows],
+                receive_ns[rows],
+                arrival_ns[order],
+                *frames,
+                unread=max(self._stated[layout] - len(is_repeat), 0),
+                repeats=int(is_repeat.sum()),
+                fix=layout.fix,
+            )
+
+
+def _gathered(storage: Storage, blocks: Sequence[Block] | None) -> Iterator[Batch]:
+    """Joins a file's batches into ones that are large enough to be worth NumPy's overhead."""
+    gathered, size = Batch.of([]), 0
+    for batch in storage.batches(blocks):
+        for column, more in zip(gathered, batch, strict=True):
+            column.extend(more)  # type: ignore[attr-defined]
+        size += sum(batch.lengths)
+        if len(gathered.heads) >= _BATCH_MESSAGES or size >= _BATCH_BYTES:
+            yield gathered
+            gathered, size = Batch.of([]), 0
+    if gathered.heads:
+        yield gathered
+
+
+def _files_side_by_side(table: MessageTable) -> int:
+    """Returns the largest number of files that were being recorded at one time."""
+    receive_ns = np.asarray(table.receive_ns)
+    firsts = np.flatnonzero(np.diff(table.part_numbers, prepend=-1))
+    starts_ns = np.sort(np.minimum.reduceat(receive_ns, firsts))
+    ends_ns = np.sort(np.maximum.reduceat(receive_ns, firsts))
+    return int((np.arange(len(firsts)) + 1 - np.searchsorted(ends_ns, starts_ns)).max(initial=1))
+
+
+def _own_frames(numbers: Times, frame_ids: Sequence[str]) -> tuple[tuple[str, ...], Times]:
+    """Numbers a topic's frames from zero, in the order in which they appear."""
+    own: dict[str, int] = {}
+    renumbered = np.zeros(len(frame_ids), np.int64)
+    for number in dict.fromkeys(numbers.tolist()):
+        renumbered[number] = own.setdefault(frame_ids[number], len(own))
+    return tuple(own), renumbered[numbers]
 
 
 def _starts_unstamped(topic: Topic) -> bool:
@@ -263,27 +323,3 @@ def _starts_unstamped(topic: Topic) -> bool:
         return False
     unset = is_unset(topic.stamps_ns)
     return bool(unset[0] and not unset.all())
-
-
-def _topic(name: str, index: _Index, bag_span_ns: int, stated: int) -> Topic:
-    receive_ns = np.asarray(index.receive_ns, np.int64)
-    starts = index.series_starts
-    arrival_ns = arrival_times(receive_ns, [*starts.values()], bag_span_ns)
-    order = np.arange(len(receive_ns))
-    if len(starts) > 1 and index.read_stamp:
-        digests, is_sensor = np.asarray(index.digests, np.int64), index.kind in CAMERA_LIDAR_KINDS
-        order = without_repeats(name, receive_ns, digests, starts, is_sensor=is_sensor)
-    order = index.order = order[np.argsort(arrival_ns[order], kind="stable")]
-    return Topic(
-        name,
-        index.type,
-        index.kind,
-        stamps_ns=np.asarray(index.stamps_ns, np.int64)[order] if index.read_stamp else None,
-        receive_ns=receive_ns[order],
-        arrival_ns=arrival_ns[order],
-        frame_ids=tuple(index.frame_ids),
-        frame_numbers=np.asarray(index.frame_numbers, np.int64)[order]
-        if index.has_frames
-        else None,
-        unread=max(stated - len(receive_ns), 0),
-    )

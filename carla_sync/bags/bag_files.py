@@ -4,29 +4,49 @@ import os
 import re
 import shutil
 import tempfile
-from collections import OrderedDict, defaultdict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import yaml
 import zstandard
 
 from carla_sync.bags import mcap_file, ros1_file, sqlite_file
 from carla_sync.bags.decompression import MAX_EXPANDED_BYTES, ZSTD_MAGIC
-from carla_sync.bags.storage import Storage, TopicMetadata
+from carla_sync.bags.storage import Storage, TopicMetadata, message_encoding
 from carla_sync.errors import BadInputError, CarlaSyncError
 from carla_sync.files.output import NO_ROOM, require_finished
 
 _SUFFIXES = (".mcap", ".db3", ".bag", ".mcap.zstd", ".db3.zstd", ".bag.active")
-_SPLIT_NAME = re.compile(
-    r"(.*)_(0|[1-9]\d{0,5})(\.mcap|\.db3|\.bag)(?:\.zstd|\.active)?", re.DOTALL
-)
+_ENDING = r"(?P<suffix>\.mcap|\.db3|\.bag)(?:\.zstd|\.active)?"
+_NUMBER = r"(?P<number>0|[1-9]\d{0,5})"
+# A star stands for the date, which differs from one split to the next.
+_LYRICAL_DATE = r"(?:\d{4}_\d\d_\d\d-\d\d_\d\d_\d\d|\*)"
+_ROS1_DATE = r"\d{4}(?:-\d\d){5}"
+# How rosbag2 names its splits since Lyrical, how `rosbag record` does, and how all others do.
+_LYRICAL_SPLIT = re.compile(f"{_NUMBER}_(?P<name>.*)_{_LYRICAL_DATE}{_ENDING}", re.DOTALL)
+_ROS1_SPLIT = re.compile(f"(?P<name>.*){_ROS1_DATE}_{_NUMBER}{_ENDING}", re.DOTALL)
+_SPLIT = re.compile(f"(?P<name>.*)_{_NUMBER}{_ENDING}", re.DOTALL)
 # Of a file that is compressed whole. Class images alone shrink some 300 times.
 MAX_EXPANSION = 2000
-# A frame can straddle two files.
-_OPEN_AT_ONCE = 3
+# A frame can straddle two files, so two more are kept open than were recorded side by side.
+_SPARE_OPEN_FILES = 2
+_MOST_OPEN_FILES = 128
+# The open files share this for their decompressed chunks.
+_CACHE_BYTES = 144 << 20
+_BAD_METADATA = (
+    OSError,
+    yaml.YAMLError,
+    AttributeError,
+    KeyError,
+    TypeError,
+    ValueError,
+    RecursionError,
+)
 
 
 class NotABagError(BadInputError):
@@ -43,8 +63,18 @@ class BagFiles:
     has_metadata: bool = False
 
     def series_of(self, path: Path) -> str:
-        """One recorder's files follow each other, while those of two may overlap."""
-        return "" if self.has_metadata else split_of(path.name)[0]
+        """Names the file's series. One recorder's files follow each other, while those of two
+        recorders may overlap."""
+        if self.has_metadata:
+            return ""
+        series = split_of(path.name)[0]
+        return path.name if series in self._reused_names else series
+
+    @cached_property
+    def _reused_names(self) -> set[str]:
+        """Two recordings can have splits whose names differ only in the date."""
+        counts = Counter(split_of(path.name) for path in self.paths)
+        return {series for (series, _), count in counts.items() if count > 1 and "*" in series}
 
     def losses(self) -> list[str]:
         where = "listed in metadata.yaml" if self.has_metadata else "a split of this bag,"
@@ -57,20 +87,25 @@ class BagFiles:
 
 
 def split_of(name: str) -> tuple[str, int]:
-    """The pattern of a file's series, and its number there: `data_{}.mcap` and 2. For a name
-    with no number, that name and -1."""
-    if found := _SPLIT_NAME.fullmatch(name):
-        return f"{found[1]}_{{}}{found[3]}", int(found[2])
+    """Returns the pattern of a file's series and its number there, such as `data_{}.mcap` and 2.
+    A name with no number gives that name and -1."""
+    if found := _LYRICAL_SPLIT.fullmatch(name):
+        return f"{{}}_{found['name']}_*{found['suffix']}", int(found["number"])
+    if found := _SPLIT.fullmatch(name):
+        return f"{found['name']}_{{}}{found['suffix']}", int(found["number"])
     return name, -1
 
 
 def absent_splits(paths: Iterable[Path]) -> list[str]:
-    """Gaps in a series. Sparse numbers are no count, but dates or the like."""
+    """Names the gaps in each series. Sparse numbers are no count, but dates or the like."""
     numbers = defaultdict(set)
-    for series, number in (split_of(path.name) for path in paths):
+    for path in paths:
+        series, number = split_of(path.name)
+        if dated := _ROS1_SPLIT.fullmatch(path.name):
+            series = f"{dated['name']}*_{{}}{dated['suffix']}"
         numbers[series].add(number)
     return [
-        str(number).join(series.rsplit("{}", 1))
+        str(number).join(series.split("{}", 1) if series[:2] == "{}" else series.rsplit("{}", 1))
         for series, found in numbers.items()
         if max(found) - min(found) < 2 * len(found)
         for number in range(min(found), max(found))
@@ -86,7 +121,7 @@ def list_parts(path: Path) -> BagFiles:
     if not path.is_dir():
         return BagFiles([path])
     require_finished(path)
-    listing = _read_metadata(path)
+    listing = _listed_files(path)
     present = storage_files(path)
     if listing.paths:
         listed = {split_of(file.name.removesuffix(".zstd")) for file in listing.paths}
@@ -107,18 +142,30 @@ def storage_files(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(kept, key=_natural_order)]
 
 
-def _read_metadata(folder: Path) -> BagFiles:
-    """The storage files describe themselves, so metadata that cannot be read is no loss."""
+def read_metadata(folder: Path, loader: Any = yaml.SafeLoader) -> dict[str, Any] | None:
+    """Returns the content of rosbag2's metadata.yaml, or None if it is absent, damaged or cut off.
+    That is no loss, because the storage files describe themselves."""
     try:
-        content = yaml.load((folder / "metadata.yaml").read_bytes(), yaml.BaseLoader)
-        information = content["rosbag2_bagfile_information"]
+        content = yaml.load((folder / "metadata.yaml").read_bytes(), loader)
+        information: dict[str, Any] = content["rosbag2_bagfile_information"]
+        if not information.keys() >= {"relative_file_paths", "topics_with_message_count"}:
+            return None
+        # Since version 5 a list of `files` follows the paths, so a file that ends in them was cut.
+        is_cut = int(information["version"]) >= 5 and "files" not in information
+        return None if is_cut and [*information][-1] == "relative_file_paths" else information
+    except _BAD_METADATA:
+        return None
+
+
+def _listed_files(folder: Path) -> BagFiles:
+    # This loader leaves every value as text, even a topic that is named like a number.
+    information = read_metadata(folder, yaml.BaseLoader) or {}
+    try:
         # Old versions put the folder's name, which may have changed since, before each file.
         paths = [folder / Path(name).name for name in information["relative_file_paths"]]
         topics = [entry["topic_metadata"] for entry in information["topics_with_message_count"]]
-        connections = [
-            TopicMetadata(t["name"], t["type"], t["serialization_format"]) for t in topics
-        ]
-    except (OSError, yaml.YAMLError, KeyError, TypeError, RecursionError):
+        connections = list(map(_listed_topic, topics))
+    except _BAD_METADATA:
         return BagFiles([])
     paths = [
         path if path.exists() else path.with_name(path.name.removesuffix(".zstd")) for path in paths
@@ -126,6 +173,15 @@ def _read_metadata(folder: Path) -> BagFiles:
     missing = [path.name for path in paths if not path.exists()]
     present = list(dict.fromkeys(path for path in paths if path.exists()))
     return BagFiles(present, connections, missing, has_metadata=True)
+
+
+def _listed_topic(entry: dict[str, Any]) -> TopicMetadata:
+    qos = entry.get("offered_qos_profiles") or ""
+    if not isinstance(qos, str):  # since version 9; its numbers must not stay text
+        qos = yaml.safe_dump(qos).replace("'", "")
+    encoding = message_encoding(entry["serialization_format"], entry["type"])
+    type_hash = str(entry.get("type_description_hash", ""))
+    return TopicMetadata(entry["name"], entry["type"], encoding, qos=qos, type_hash=type_hash)
 
 
 def _natural_order(name: str) -> tuple[list[str], int]:
@@ -140,14 +196,22 @@ class OpenParts:
     def __init__(self, paths: list[Path]) -> None:
         self._paths = paths
         self._open: OrderedDict[int, Storage] = OrderedDict()
+        self._most_open = 1 + _SPARE_OPEN_FILES
+
+    def expect_side_by_side(self, count: int) -> None:
+        """Keeps enough files open to read this many in turn."""
+        self._most_open = min(max(count, 1) + _SPARE_OPEN_FILES, _MOST_OPEN_FILES)
+        for storage in self._open.values():
+            storage.cache_bytes = _CACHE_BYTES // self._most_open
 
     def __getitem__(self, number: int) -> Storage:
         if number not in self._open:
-            if len(self._open) == _OPEN_AT_ONCE:
+            if len(self._open) >= self._most_open:
                 self._open.popitem(last=False)[1].close()
             # A scratch file that is open outlives its name, and then not even a kill leaves it.
             with ExitStack() as scratch_folders:
                 self._open[number] = _open(self._paths[number], scratch_folders)
+            self._open[number].cache_bytes = _CACHE_BYTES // self._most_open
         self._open.move_to_end(number)
         return self._open[number]
 

@@ -1,11 +1,11 @@
 """An MCAP file, with ROS 2 or ROS 1 messages."""
 
-import io
 import struct
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any
 
 from isal import isal_zlib
 from mcap.opcode import Opcode
@@ -25,20 +25,22 @@ from carla_sync.bags.storage import (
     DAMAGE,
     HEAD_BYTES,
     IN_PLACE,
+    Batch,
     Block,
     ChunkedFile,
     FileIndex,
-    Location,
-    StoredMessage,
 )
 
 MAGIC = MCAP0_MAGIC
 _CHUNK_HEAD = struct.Struct("<QQQII")
-_MESSAGE_HEAD = struct.Struct("<HIqq")
+# The opcode, the length, the channel, and the receive and publish times.
+_MESSAGE_HEAD = struct.Struct("<BQH4xqq")
 _INDEX_HEAD = struct.Struct("<HI")
 _NUMBER = struct.Struct("<Q")
 _MAX_RECORD_BYTES = 2 << 30
 _DATA_END_BYTES = 4
+# Uncompressed data is read in pieces that hold many small messages, but little of an image.
+_PIECE_BYTES = 32 << 10
 # The name that starts rosbag2's own copy of metadata.yaml.
 _ROSBAG2_METADATA = b"\7\0\0\0rosbag2"
 
@@ -47,21 +49,27 @@ class McapFile(ChunkedFile):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
         self._has_bad_summary = False
-        self.summary: Summary | None = None
-        try:
-            self.summary = read_summary(self._file)
-        except DAMAGE:
-            self._has_bad_summary = True
-        # A summary that is known to be right outranks the records among the data.
-        self._verified = self.summary if self.summary and self.summary.is_verified else None
         self._declared = Declarations(connections=self.connections)
-        self._is_declared = self._verified is not None and self.index() is not None
-        self._has_only_chunks = bool(self._verified and self._verified.chunks)
+        self._is_declared = self._has_only_chunks = False
         # The data section's checksum, as far as it has been read.
         self._crc = self._summed_bytes = self._bytes_to_sum = 0
         self._is_in_summary = False
         # The ids of the channel records that `scan` has passed among the data.
         self.channels_passed: list[int] = []
+
+    @cached_property
+    def summary(self) -> Summary | None:
+        """It is parsed only for a scan, so that opening the file to read a message is quick."""
+        try:
+            return read_summary(self._file)
+        except DAMAGE:
+            self._has_bad_summary = True
+            return None
+
+    @property
+    def _verified(self) -> Summary | None:
+        """A summary that is known to be right outranks the records among the data."""
+        return self.summary if self.summary and self.summary.is_verified else None
 
     @property
     def is_damaged(self) -> bool:
@@ -85,22 +93,21 @@ class McapFile(ChunkedFile):
         self.connections.update(declared)
         return FileIndex(declared, counts, chunks)
 
-    def scan(self, blocks: Sequence[Block] | None = None) -> Iterator[StoredMessage]:
-        count = 0
-        for found in super().scan(blocks):
-            count += 1
-            yield found
+    def batches(self, blocks: Sequence[Block] | None = None) -> Iterator[Batch]:
+        self._is_declared = self._verified is not None and self.index() is not None
+        self._has_only_chunks = bool(self._verified and self._verified.chunks)
+        yield from super().batches(blocks)
         if self._has_bad_summary:
             self.losses.append("has a damaged summary, so other tools may misread it")
         if blocks is not None or self.summary is None or self.losses:
             return
         stated = self.summary.statistics.message_count if self.summary.statistics else 0
-        if count < stated:
-            self.losses.append(f"is damaged: {count:,} of {stated:,} messages are left")
+        if self._found < stated:
+            self.losses.append(f"is damaged: {self._found:,} of {stated:,} messages are left")
         elif self._crc != self.summary.data_crc:
             self.losses.append("fails its checksum: some bytes have changed since it was written")
 
-    def _walk_file(self) -> Iterator[StoredMessage]:
+    def _walk_file(self) -> Iterator[list[Any]]:
         if self.summary and self.summary.data_crc:
             self._bytes_to_sum = self.summary.data_bytes
         # Where the chunks are known, a damaged record costs no more than its own stretch.
@@ -109,28 +116,32 @@ class McapFile(ChunkedFile):
             yield from self._until_damage(self._walk(first, end))
             self._sum_up_to(end)
 
-    def _walk_block(self, block: Block) -> Iterator[StoredMessage]:
+    def _walk_block(self, block: Block) -> Iterator[list[Any]]:
         return self._walk(block.first, block.end)
 
-    def _walk(self, first: int, end: int) -> Iterator[StoredMessage]:
-        for opcode, at, length in _record_heads(self._file, first, end):
-            is_whole = at + length <= end
+    def _walk(self, next_at: int, end: int) -> Iterator[list[Any]]:
+        while next_at + RECORD_HEAD.size <= end:
+            start, at = next_at, next_at + RECORD_HEAD.size
+            opcode, length = self._record_head(IN_PLACE, start)
+            next_at = at + length
+            is_whole = next_at <= end
             if not is_whole and (end < self.size or not self._is_cut_off(opcode, at, length)):
                 raise ValueError("a damaged length")
             if opcode == Opcode.CHUNK:
-                yield from self._chunk_messages(at, length)
+                yield self._chunk_messages(at, length)
             elif is_whole and opcode == Opcode.MESSAGE and not self._has_only_chunks:
-                if found := self._message(self._file, IN_PLACE, at, length):
-                    yield found
+                messages: list[Any] = []
+                next_at = self._take_messages(messages, IN_PLACE, start, end)
+                yield messages
             elif is_whole:
-                self._note(self._file, opcode, at, length)
+                self._note(IN_PLACE, opcode, at, length)
             elif opcode != Opcode.MESSAGE_INDEX and not self._is_in_summary:
                 # Nothing confirms such a record's length, so whole ones may lie behind it.
                 self.unread_records += self.size - at >= HEAD_BYTES
             if is_whole:
-                self.sound_bytes = at + length
+                self.sound_bytes = next_at
                 if opcode == Opcode.FOOTER:
-                    self.is_finished = is_footer(self._read_at(at - RECORD_HEAD.size, FOOTER.size))
+                    self.is_finished = is_footer(self._read_at(start, FOOTER.size))
                     return
 
     def _sum_up_to(self, end: int) -> None:
@@ -158,62 +169,85 @@ class McapFile(ChunkedFile):
             return length == _INDEX_HEAD.size + _INDEX_HEAD.unpack_from(head)[1]
         return True
 
-    def _chunk_messages(self, at: int, length: int) -> list[StoredMessage]:
+    def _chunk_messages(self, at: int, length: int) -> list[Any]:
         """None of a damaged chunk's, since without a checksum nothing says where it went wrong."""
         start, end = at - RECORD_HEAD.size, at + length
         head = self._read_at(at, _CHUNK_HEAD.size)
         if len(head) < _CHUNK_HEAD.size:
             return []
         *_, crc, name_length = _CHUNK_HEAD.unpack(head)
-        source: BinaryIO
+        messages: list[Any] = []
         try:
             if self._read_at(end - 1, 2) == bytes(2):
                 raise ValueError("a power cut left zeros, which begin inside the chunk")
             if name_length:
-                content = self._content(start)
-                source, chunk, first, last = io.BytesIO(content), start, 0, len(content)
+                chunk, first, last = start, 0, len(self._content(start))
             else:
-                source, chunk = self._file, IN_PLACE
-                first, last = at + _CHUNK_HEAD.size + _NUMBER.size, min(end, self.size)
+                chunk, first = IN_PLACE, at + _CHUNK_HEAD.size + _NUMBER.size
+                last = min(end, self.size)
                 if crc and end <= self.size and crc != self._crc_in_place(first, last):
                     raise ValueError("damaged chunk")
-            messages = []
-            for opcode, inner_at, inner_length in _record_heads(source, first, last):
-                if inner_at + inner_length > last:
+            while first + RECORD_HEAD.size <= last:
+                opcode, inner_length = self._record_head(chunk, first)
+                if (inner_end := first + RECORD_HEAD.size + inner_length) > last:
                     if end <= self.size:
                         raise ValueError("a record overruns its chunk")
-                elif opcode != Opcode.MESSAGE:
-                    self._note(source, opcode, inner_at, inner_length)
-                elif found := self._message(source, chunk, inner_at, inner_length):
-                    messages.append(found)
+                elif opcode == Opcode.MESSAGE:
+                    inner_end = self._take_messages(messages, chunk, first, last)
+                else:
+                    self._note(chunk, opcode, first + RECORD_HEAD.size, inner_length)
+                first = inner_end
         except DAMAGE:
             self._damaged_chunks += 1
             return []
         return messages
 
-    def _message(self, source: BinaryIO, chunk: int, at: int, length: int) -> StoredMessage | None:
-        source.seek(at)
-        body = source.read(min(length, _MESSAGE_HEAD.size + HEAD_BYTES))
-        channel_id, _, receive_ns, sent_ns = _MESSAGE_HEAD.unpack_from(body)
-        place = Location(chunk, at + _MESSAGE_HEAD.size, length - _MESSAGE_HEAD.size)
-        if connection := self.connections.get(channel_id):
-            return StoredMessage(connection, receive_ns, body[_MESSAGE_HEAD.size :], place, sent_ns)
-        self._orphans += 1
-        return None
+    def _take_messages(self, messages: list[Any], chunk: int, first: int, end: int) -> int:
+        """Adds the whole message at `first`, and some that follow it directly, and returns where
+        they end. This loop is most of the time that opening a bag takes."""
+        if chunk == IN_PLACE:
+            data, base = self._read_at(first, min(_PIECE_BYTES, end - first)), first
+        else:
+            data, base = self._content(chunk), 0
+        at, stop, size = first - base, end - base, _MESSAGE_HEAD.size
+        last_at = stop - size if len(data) >= stop else len(data) - size - HEAD_BYTES
+        unpack, message, overhead = (
+            _MESSAGE_HEAD.unpack_from,
+            int(Opcode.MESSAGE),
+            size - RECORD_HEAD.size,
+        )
+        while at <= last_at:
+            opcode, length, channel, receive_ns, sent_ns = unpack(data, at)
+            body, length = at + size, length - overhead
+            if opcode != message or length < 0 or body + length > stop:
+                break
+            at = body + length
+            head = data[body : at if length < HEAD_BYTES else body + HEAD_BYTES]
+            messages += channel, receive_ns, sent_ns, chunk, base + body, length, head
+        if base + at == first:
+            raise ValueError("a message is shorter than its own fields")
+        return base + at
 
-    def _note(self, source: BinaryIO, opcode: int, at: int, length: int) -> None:
-        """Any record but a chunk or a message."""
-        source.seek(at)
+    def _record_head(self, chunk: int, at: int) -> tuple[int, int]:
+        """Returns a record's opcode and the length of its body."""
+        opcode, length = RECORD_HEAD.unpack(self._bytes_at(chunk, at, RECORD_HEAD.size))
+        if opcode == 0 or length > _MAX_RECORD_BYTES:  # a power cut can leave zeros
+            raise ValueError("not a record")
+        return opcode, length
+
+    def _note(self, chunk: int, opcode: int, at: int, length: int) -> None:
+        """Takes in any record that is neither a chunk nor a message."""
         if opcode in (Opcode.SCHEMA, Opcode.CHANNEL):
+            body = self._bytes_at(chunk, at, length)
             if not self._is_declared and not (self._is_in_summary and self._has_bad_summary):
-                self._declared.add(opcode, source.read(length))
+                self._declared.add(opcode, body)
             if opcode == Opcode.CHANNEL and not self._is_in_summary:
-                source.seek(at)
-                self.channels_passed.append(int.from_bytes(source.read(2), "little"))
+                self.channels_passed.append(int.from_bytes(body[:2], "little"))
         elif (opcode, length) == (Opcode.DATA_END, _DATA_END_BYTES):
             self._is_in_summary = True
-        elif not self._is_in_summary and not _is_bookkeeping(source, opcode, at, length):
-            self.unread_records += 1
+        elif not self._is_in_summary:
+            start = self._bytes_at(chunk, at, len(_ROSBAG2_METADATA))
+            self.unread_records += not _is_bookkeeping(start, opcode, at, length)
 
     def _decompress(self, chunk: int) -> bytes:
         """A chunk's records, checked; of one that is cut off, what remains."""
@@ -228,22 +262,11 @@ class McapFile(ChunkedFile):
         return data
 
 
-def _is_bookkeeping(source: BinaryIO, opcode: int, at: int, length: int) -> bool:
+def _is_bookkeeping(start: bytes, opcode: int, at: int, length: int) -> bool:
     """The opcode alone does not tell, as a chunk's may have been damaged into another."""
     if opcode == Opcode.MESSAGE_INDEX:
-        _, entries_bytes = _INDEX_HEAD.unpack(source.read(_INDEX_HEAD.size))
+        _, entries_bytes = _INDEX_HEAD.unpack_from(start)
         return bool(length == _INDEX_HEAD.size + entries_bytes)
     if opcode == Opcode.METADATA:
-        return source.read(len(_ROSBAG2_METADATA)) == _ROSBAG2_METADATA
+        return start == _ROSBAG2_METADATA
     return opcode == Opcode.HEADER and at == len(MAGIC) + RECORD_HEAD.size
-
-
-def _record_heads(source: BinaryIO, at: int, end: int) -> Iterator[tuple[int, int, int]]:
-    """Each record's opcode, and its body's start and length. The last may run past `end`."""
-    while at + RECORD_HEAD.size <= end:
-        source.seek(at)
-        opcode, length = RECORD_HEAD.unpack(source.read(RECORD_HEAD.size))
-        if opcode == 0 or length > _MAX_RECORD_BYTES:  # a power cut can leave zeros
-            raise ValueError("not a record")
-        yield opcode, at + RECORD_HEAD.size, length
-        at += RECORD_HEAD.size + length

@@ -16,7 +16,7 @@ from mcap.data_stream import ReadDataStream
 from mcap.opcode import Opcode
 from mcap.writer import MCAP0_MAGIC
 
-from carla_sync.bags.storage import Block, TopicMetadata
+from carla_sync.bags.storage import Block, TopicMetadata, message_encoding
 
 RECORD_HEAD = struct.Struct("<BQ")
 FOOTER = struct.Struct("<BQQQI8s")
@@ -27,6 +27,7 @@ _DATA_END = struct.Struct("<BQI")
 _CHUNK_INDEX = struct.Struct("<qqQQI")
 _BYTES_PER_INDEXED_CHANNEL = 10
 _READ_BYTES = 1 << 20
+_NO_SCHEMA = records.Schema(id=0, name="", encoding="", data=b"")
 
 
 @dataclass
@@ -42,15 +43,18 @@ class Declarations:
             self.schemas[declared.id] = declared
             return
         channel = records.Channel.read(stream)
-        schema = self.schemas.get(channel.schema_id)
+        schema = self.schemas.get(channel.schema_id) or _NO_SCHEMA
+        # A protobuf schema is binary, and Latin-1 keeps every byte of it.
+        text_encoding = "latin-1" if schema.encoding == "protobuf" else "utf-8"
         self.connections[channel.id] = TopicMetadata(
             channel.topic,
-            schema.name if schema else "",
-            channel.message_encoding,
-            schema.data.decode(errors="replace") if schema else "",
-            schema.encoding if schema else "",
+            schema.name,
+            message_encoding(channel.message_encoding, schema.name, schema.encoding),
+            schema.data.decode(text_encoding, errors="replace"),
+            schema.encoding,
             channel.metadata.get("offered_qos_profiles", ""),
             channel.metadata.get("topic_type_hash", ""),
+            is_latching=channel.metadata.get("latching", "").lower() in ("1", "true"),
         )
 
 

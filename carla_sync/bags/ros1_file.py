@@ -1,22 +1,21 @@
 """A ROS 1 bag. rosbags needs the index at its end, which a bag that was cut off has lost."""
 
-import io
+import re
 import struct
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any
 
 from carla_sync.bags.decompression import decompress
 from carla_sync.bags.storage import (
     DAMAGE,
     HEAD_BYTES,
     IN_PLACE,
+    Batch,
     Block,
     ChunkedFile,
     FileIndex,
-    Location,
-    StoredMessage,
     TopicMetadata,
 )
 from carla_sync.errors import BadInputError
@@ -27,6 +26,14 @@ _LENGTH = struct.Struct("<I")
 _TIME = _COUNT = struct.Struct("<II")
 _PLACE = struct.Struct("<Q")
 _MAX_HEADER_BYTES = 1 << 20
+# The whole head of a message's record: its three fields in any order, and the data's length.
+_MESSAGE_HEAD = re.compile(
+    rb"\x26\0\0\0(?:\x04\0\0\0op=(\x02)|\x09\0\0\0conn=(.{4})|\x0d\0\0\0time=(.{8})){3}(.{4})",
+    re.DOTALL,
+)
+_MESSAGE_NUMBERS = struct.Struct("<IIII")
+# Uncompressed data is read in pieces that hold many small messages, but little of an image.
+_PIECE_BYTES = 32 << 10
 
 Fields = dict[bytes, bytes]
 
@@ -45,10 +52,10 @@ class Ros1File(ChunkedFile):
     def index(self) -> FileIndex | None:
         chunks, counts = [], Counter[int]()
         try:
-            self._begin(_record_head(self._file, len(MAGIC))[0])
+            self._begin(self._record_head(IN_PLACE, len(MAGIC))[0])
             at = self._index_at or self.size
             while at < self.size:
-                fields, data_at, length = _record_head(self._file, at)
+                fields, data_at, length = self._record_head(IN_PLACE, at)
                 at, data = data_at + length, self._read_at(data_at, length)
                 if fields[b"op"] == _CONNECTION:
                     self._declare(fields, _fields(data))
@@ -68,26 +75,24 @@ class Ros1File(ChunkedFile):
         blocks = [Block(c[0], end, *c[1:]) for c, end in zip(chunks, ends, strict=True)]
         return FileIndex(self.connections, counts, blocks)
 
-    def scan(self, blocks: Sequence[Block] | None = None) -> Iterator[StoredMessage]:
+    def batches(self, blocks: Sequence[Block] | None = None) -> Iterator[Batch]:
         """The format has no checksum, so only the index's counts show some damage."""
-        count = self._stated = 0
-        for found in super().scan(blocks):
-            count += 1
-            yield found
+        self._stated = 0
+        yield from super().batches(blocks)
         self._stated += sum(self._counts.get(block.first, 0) for block in blocks or ())
-        if count < self._stated and not self.losses:
-            self.losses.append(f"is damaged: {count:,} of {self._stated:,} messages are left")
+        if self._found < self._stated and not self.losses:
+            self.losses.append(f"is damaged: {self._found:,} of {self._stated:,} messages are left")
 
-    def _walk_block(self, block: Block) -> Iterator[StoredMessage]:
-        return self._walk(self._file, IN_PLACE, block.first, block.end)
+    def _walk_block(self, block: Block) -> Iterator[list[Any]]:
+        return self._walk(IN_PLACE, block.first, block.end)
 
-    def _walk_file(self) -> Iterator[StoredMessage]:
-        yield from self._walk(self._file, IN_PLACE, len(MAGIC), self.size)
+    def _walk_file(self) -> Iterator[list[Any]]:
+        yield from self._walk(IN_PLACE, len(MAGIC), self.size)
         self.is_finished = bool(self._index_at) and not self._unlisted_chunks
 
-    def _walk(self, source: BinaryIO, chunk: int, at: int, end: int) -> Iterator[StoredMessage]:
+    def _walk(self, chunk: int, at: int, end: int) -> Iterator[list[Any]]:
         while at < end:
-            fields, data_at, length = _record_head(source, at)
+            fields, data_at, length = self._record_head(chunk, at)
             start, at, op = at, data_at + length, fields[b"op"]
             if op == _CHUNK and chunk == IN_PLACE:
                 if fields[b"compression"] == b"none":
@@ -97,32 +102,48 @@ class Ros1File(ChunkedFile):
             if at > end:
                 return
             if op == _MESSAGE:
-                if connection := self.connections.get(_LENGTH.unpack(fields[b"conn"])[0]):
-                    head = source.read(min(length, HEAD_BYTES))
-                    place = Location(chunk, data_at, length)
-                    time_ns = _time_ns(fields[b"time"])
-                    yield StoredMessage(connection, time_ns, head, place, time_ns)
-                else:
-                    self._orphans += 1
+                (number,), time_ns = _LENGTH.unpack(fields[b"conn"]), _time_ns(fields[b"time"])
+                head = self._bytes_at(chunk, data_at, min(length, HEAD_BYTES))
+                messages = [number, time_ns, time_ns, chunk, data_at, length, head]
+                at = self._take_messages(messages, chunk, at, end)
+                yield messages
             elif op == _CONNECTION:
-                self._declare(fields, _fields(source.read(length)))
+                self._declare(fields, _fields(self._bytes_at(chunk, data_at, length)))
             elif op == _BAG_HEADER:
                 self._begin(fields)
             elif op == _CHUNK_INFO:
                 self._unlisted_chunks -= 1
-                self._stated += sum(count for _, count in _COUNT.iter_unpack(source.read(length)))
+                counts = _COUNT.iter_unpack(self._bytes_at(chunk, data_at, length))
+                self._stated += sum(count for _, count in counts)
             if chunk == IN_PLACE:
                 self.sound_bytes = at
 
-    def _walk_chunk(self, start: int, *, is_whole: bool) -> Iterator[StoredMessage]:
+    def _take_messages(self, messages: list[Any], chunk: int, first: int, end: int) -> int:
+        """Adds some of the whole messages that start at `first`, and returns where they end. This
+        is several times as fast as parsing each record's fields."""
+        if chunk == IN_PLACE:
+            data, base = self._read_at(first, min(_PIECE_BYTES, end - first)), first
+        else:
+            data, base = self._content(chunk), 0
+        at, stop = first - base, end - base
+        heads_end = stop if len(data) >= stop else len(data) - HEAD_BYTES
+        while (found := _MESSAGE_HEAD.match(data, at, heads_end)) and all(fields := found.groups()):
+            number, seconds, nanoseconds, length = _MESSAGE_NUMBERS.unpack(b"".join(fields[1:]))
+            if (body := found.end()) + length > stop:
+                break
+            at, time_ns = body + length, seconds * 1_000_000_000 + nanoseconds
+            head = data[body : at if length < HEAD_BYTES else body + HEAD_BYTES]
+            messages += number, time_ns, time_ns, chunk, base + body, length, head
+        return base + at
+
+    def _walk_chunk(self, start: int, *, is_whole: bool) -> Iterator[list[Any]]:
         try:
-            content = self._content(start)
-            yield from self._walk(io.BytesIO(content), start, 0, len(content))
+            yield from self._walk(start, 0, len(self._content(start)))
         except DAMAGE:
             self._damaged_chunks += is_whole
 
     def _decompress(self, chunk: int) -> bytes:
-        fields, data_at, length = _record_head(self._file, chunk)
+        fields, data_at, length = self._record_head(IN_PLACE, chunk)
         # A chunk's lengths are filled in when it is closed.
         stored = self._read_at(data_at, length or self.size)
         return decompress(
@@ -141,19 +162,18 @@ class Ros1File(ChunkedFile):
             for text in (fields[b"topic"], details[b"type"], details[b"message_definition"])
         )
         (number,) = _LENGTH.unpack(fields[b"conn"])
+        is_latching = details.get(b"latching", b"").lower() in (b"1", b"true")
         self.connections[number] = TopicMetadata(
-            topic, type_name, "ros1", definition, is_latching=details.get(b"latching") == b"1"
+            topic, type_name, "ros1", definition, is_latching=is_latching
         )
 
-
-def _record_head(source: BinaryIO, at: int) -> tuple[Fields, int, int]:
-    """A record's header fields, where its data starts, and how long that is."""
-    source.seek(at)
-    (size,) = _LENGTH.unpack(source.read(4))
-    if size > _MAX_HEADER_BYTES:
-        raise ValueError("not a record")
-    head = source.read(size + 4)
-    return _fields(head[:size]), at + size + 8, _LENGTH.unpack_from(head, size)[0]
+    def _record_head(self, chunk: int, at: int) -> tuple[Fields, int, int]:
+        """Returns a record's header fields, where its data starts, and how long that is."""
+        (size,) = _LENGTH.unpack(self._bytes_at(chunk, at, 4))
+        if size > _MAX_HEADER_BYTES:
+            raise ValueError("not a record")
+        head = self._bytes_at(chunk, at + 4, size + 4)
+        return _fields(head[:size]), at + size + 8, _LENGTH.unpack_from(head, size)[0]
 
 
 def _time_ns(field: bytes) -> int:

@@ -1,22 +1,25 @@
 """A rosbag2 SQLite file, of any schema version."""
 
+import operator
 import sqlite3
 import struct
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import groupby
+from itertools import groupby, islice
 from pathlib import Path
+from typing import Any
 
 from carla_sync.bags.storage import (
     HEAD_BYTES,
     IN_PLACE,
+    Batch,
     Block,
     FileIndex,
     Location,
     Storage,
-    StoredMessage,
     TopicMetadata,
+    message_encoding,
 )
 
 MAGIC = b"SQLite format 3\0"
@@ -24,6 +27,7 @@ MAGIC = b"SQLite format 3\0"
 _DAMAGE = (sqlite3.Error, KeyError, TypeError, ValueError)
 _PAGES = struct.Struct(">16xH10xI")
 _ROWS_PER_BLOCK = 256
+_ROWS_PER_BATCH = 1024
 _LAST_ROW = 2**63 - 1
 
 
@@ -77,15 +81,15 @@ class SqliteFile(Storage):
         is_sound = not self._is_short and counts.keys() <= self.connections.keys()
         return FileIndex(self.connections, counts, blocks) if is_sound else None
 
-    def scan(self, blocks: Sequence[Block] | None = None) -> Iterator[StoredMessage]:
+    def batches(self, blocks: Sequence[Block] | None = None) -> Iterator[Batch]:
         count = 0
         spans = [(0, _LAST_ROW)] if blocks is None else [(b.first, b.end) for b in blocks]
         try:
             self._read_topics()
             for first, end in spans:
-                for found in self._rows(first, min(end, _LAST_ROW)):
-                    count += 1
-                    yield found
+                for batch in self._rows(first, min(end, _LAST_ROW)):
+                    count += len(batch.heads)
+                    yield batch
             if self._is_short:
                 raise ValueError("it is shorter than its header says")
             # SQLite counts by the index of times, and does not notice rows that a page has lost.
@@ -101,7 +105,7 @@ class SqliteFile(Storage):
         except _DAMAGE:
             return b""  # counted when it fails to decode
 
-    def share_before(self, place: Location) -> float:
+    def scanned_share(self) -> float:
         return self._scanned_bytes / max(self._size, 1)
 
     def close(self) -> None:
@@ -110,20 +114,42 @@ class SqliteFile(Storage):
     def _count(self) -> int:
         return int(self._database.execute("SELECT count(*) FROM messages").fetchone()[0])
 
-    def _rows(self, first: int, end: int) -> Iterator[StoredMessage]:
-        for row, topic_id, receive_ns, length, head in self._database.execute(
-            "SELECT rowid, topic_id, timestamp, length(data), CAST(substr(data, 1, ?) AS BLOB) "
+    def _rows(self, first: int, end: int) -> Iterator[Batch]:
+        rows = self._database.execute(
+            "SELECT rowid, topic_id, timestamp, length(data), "
+            "ifnull(CAST(substr(data, 1, ?) AS BLOB), x'') "
             "FROM messages WHERE rowid >= ? AND rowid < ? ORDER BY rowid",
             (HEAD_BYTES, first, end),
-        ):
-            if row < first or not isinstance(receive_ns, int):
-                raise ValueError("a row is out of order or has no time")
-            first = row + 1
-            self._scanned_bytes += length
-            place = Location(IN_PLACE, row, length)
-            yield StoredMessage(
-                self.connections[topic_id], receive_ns, head or b"", place, receive_ns
-            )
+        )
+        while True:
+            values: list[Any] = []
+            damage = None
+            try:
+                for row in islice(rows, _ROWS_PER_BATCH):
+                    values += row
+            except _DAMAGE as error:  # the rows before it are still good
+                damage = error
+            while values and not self._is_sound(values, first):
+                del values[-5:]
+                damage = ValueError("a row is out of order, or lacks its topic, time or data")
+            if values:
+                numbers, topic_ids, receive_ns, lengths, heads = (values[n::5] for n in range(5))
+                first, chunks = numbers[-1] + 1, [IN_PLACE] * len(heads)
+                self._scanned_bytes += sum(lengths)
+                yield Batch(topic_ids, receive_ns, receive_ns, chunks, numbers, lengths, heads)
+            if damage:
+                raise damage
+            if not values:
+                return
+
+    def _is_sound(self, values: list[Any], first: int) -> bool:
+        """A damaged page can give rows in any order, and values of any type."""
+        numbers = values[::5]
+        return (
+            set(map(type, values[2::5] + values[3::5])) == {int}
+            and self.connections.keys() >= set(values[1::5])
+            and all(map(operator.lt, [first - 1, *numbers], numbers))
+        )
 
     def _read_topics(self) -> None:
         run = self._database.execute
@@ -148,6 +174,7 @@ class SqliteFile(Storage):
             topic, type_name, encoding, definition, layout, qos, type_hash = (
                 str(text or "") for text in texts
             )
+            encoding = message_encoding(encoding, type_name, layout)
             self.connections[row["id"]] = TopicMetadata(
                 topic, type_name, encoding, definition, layout, qos, type_hash
             )

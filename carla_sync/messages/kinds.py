@@ -1,8 +1,6 @@
 """What a message type is to us, and where its stamp is."""
 
 import re
-import struct
-from collections.abc import Callable
 from enum import Enum
 
 from carla_sync.messages import cdr
@@ -27,7 +25,6 @@ _PACKET_DECODERS = {
     "robosense_msgs": "the Nebula driver",
     "nebula_msgs": "the Nebula driver",
 }
-_LONGEST_FRAME_ID = 512
 _FIRST_FIELD = re.compile(r"^[ \t]*([\w/]+)\S*[ \t]+\w+[ \t]*(?:[^=\w\s].*)?\r?$", re.MULTILINE)
 
 
@@ -72,41 +69,15 @@ def packet_decoder(type_name: str) -> str | None:
     return _PACKET_DECODERS.get(package) if re.search("Packet|Scan|UdpFrame", name) else None
 
 
-def stamp_reader(
-    type_name: str, encoding: str, definition: str
-) -> Callable[[bytes | memoryview], int] | None:
-    """Reads the stamp from a message's first bytes, as zero if they are too few. None for a
-    type with no header."""
+def stamp_offset(type_name: str, encoding: str, definition: str) -> int | None:
+    """Returns the byte at which a message's stamp starts, or None for a type with no header."""
     if encoding not in ("cdr", "ros1") or not _is_stamped(type_name, definition):
         return None
-    ros1_at = _ros1_stamp_at(type_name)
-
-    def read(data: bytes | memoryview) -> int:
-        try:
-            if encoding == "cdr":
-                return cdr.peek_stamp_ns(data, type_name)
-            seconds, nanoseconds = struct.unpack_from("<II", data, ros1_at)
-        except (struct.error, IndexError):
-            return 0
-        return int(seconds * 1_000_000_000 + nanoseconds)
-
-    return read
-
-
-def peek_frame_id(data: bytes | memoryview, type_name: str, encoding: str) -> str:
-    """From the first bytes of a message that has a stamp. Empty if they are too few."""
-    is_cdr = encoding == "cdr"
-    at = _ros1_stamp_at(type_name) + 8 if not is_cdr else 16 if type_name == cdr.TF else 12
-    if len(data) < at + 4:
-        return ""
-    (length,) = struct.unpack_from(">I" if is_cdr and not data[1] & 1 else "<I", data, at)
-    name = bytes(data[at + 4 : at + 4 + min(length, _LONGEST_FRAME_ID)])
-    return cdr.frame_name(name.rstrip(b"\0").decode(errors="replace"))
-
-
-def _ros1_stamp_at(type_name: str) -> int:
-    """A header starts with a sequence number, which Foxglove's stamp and frame lack."""
-    return {cdr.TF: 8, FOXGLOVE_VIDEO: 0}.get(type_name, 4)
+    # Four bytes come first: CDR's byte order, or the sequence number of a ROS 1 header, which
+    # Foxglove's stamp lacks. A TFMessage also has the count of its transforms.
+    if encoding == "ros1" and type_name == FOXGLOVE_VIDEO:
+        return 0
+    return 8 if type_name == cdr.TF else 4
 
 
 def _is_stamped(type_name: str, definition: str) -> bool:

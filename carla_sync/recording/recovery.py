@@ -174,7 +174,9 @@ def _require_one_whole_series(folder: Path, paths: list[Path], *, is_ours: bool)
     listed = listing.paths if listing.has_metadata else []
     shortest = min(set(listed) & set(paths) or paths, key=lambda path: (len(path.name), path))
     series, _ = split_of(file_name(0) if is_ours else shortest.name)
-    own = [path for path in paths if split_of(path.name)[0] == series]
+    # Since Lyrical, two recordings can have splits whose names differ only in the date.
+    numbered = {split_of(path.name): path for path in sorted(paths, reverse=True)}
+    own = [path for (name, _), path in sorted(numbered.items()) if name == series]
     others = sorted({*paths} - {*own, *listed})
     if strays := [*others, *(path for path in _copies(own) if path not in listed)]:
         raise BadInputError(
@@ -185,11 +187,8 @@ def _require_one_whole_series(folder: Path, paths: list[Path], *, is_ours: bool)
     if not set(own) <= set(listed):
         last = split_of(own[-1].name)[1]
         expected += [*map(file_name, range(last))] if is_ours else absent_splits(own)
-    if absent := [
-        name
-        for name in dict.fromkeys(expected)
-        if not (folder / name).exists() and not (folder / f"{name}.damaged").exists()
-    ]:
+    accounted_for = {split_of(path.name.removesuffix(".damaged")) for path in folder.iterdir()}
+    if absent := [name for name in dict.fromkeys(expected) if split_of(name) not in accounted_for]:
         raise BadInputError(
             f"{folder} lacks {', '.join(absent)}; put it back, or if it is gone for good, create "
             "an empty file of that name. Nothing was changed."

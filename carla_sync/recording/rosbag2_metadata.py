@@ -19,6 +19,7 @@ from rosbags.interfaces import (
 )
 from rosbags.rosbag2.metadata import dump_qos_v8, parse_qos
 
+from carla_sync.bags.bag_files import read_metadata
 from carla_sync.bags.mcap_summary import read_summary
 from carla_sync.bags.storage import DAMAGE, TopicMetadata
 from carla_sync.errors import BadInputError
@@ -109,15 +110,10 @@ def joined(files: Sequence[FileFacts]) -> FileFacts:
 
 def settings_to_keep(folder: Path) -> dict[str, Any]:
     """What another tool's metadata says that its files do not."""
-    path = folder / FILE_NAME
-    if not path.exists():
-        return {}
-    try:
-        information = yaml.safe_load(path.read_bytes())["rosbag2_bagfile_information"]
-        keys = ("compression_format", "compression_mode", "custom_data", "ros_distro")
-        return {key: information[key] for key in keys if key in information}
-    except (yaml.YAMLError, KeyError, TypeError):
-        raise BadInputError(f"{path} cannot be read; move it away, and it is rebuilt.") from None
+    information = read_metadata(folder) or {}
+    kept = {key: information[key] for key in ("custom_data", "ros_distro") if information.get(key)}
+    compression = {key: information.get(key) for key in ("compression_format", "compression_mode")}
+    return kept | compression if all(compression.values()) else kept
 
 
 def rewritten_offsets_ns(bag: Path) -> dict[str, int]:

@@ -118,7 +118,7 @@ class _Copy:
         filled = self._bag.of_kind(*Kind)
         shifts_ns = [self._log_shift_ns(topic) for topic in filled]
         sent_ns = [self._bag.sent_ns(topic.name) for topic in filled]
-        order = _merged([t.arrival_ns + ns for t, ns in zip(filled, shifts_ns, strict=True)])
+        order = self._in_order(filled)
         for count, (which, number) in enumerate(order):
             topic, shift_ns = filled[which], shifts_ns[which]
             times_ns = (
@@ -142,6 +142,17 @@ class _Copy:
                 yield name, times_ns[0], content, times_ns[1]
             if count % 64 == 0:
                 on_progress(count / len(order))
+
+    def _in_order(self, merged: Sequence[Topic]) -> Times:
+        """Returns a row for each message, with its topic's place in `merged` and its own number.
+        Messages of the same instant, such as a simulator's tick, keep their stored order."""
+        if not merged:
+            return np.empty((0, 2), np.int64)
+        which = np.repeat(np.arange(len(merged)), [len(topic) for topic in merged])
+        numbers = np.concatenate([np.arange(len(topic)) for topic in merged])
+        stored = np.concatenate([self._bag.stored_order(topic.name) for topic in merged])
+        times_ns = np.concatenate([t.arrival_ns + self._log_shift_ns(t) for t in merged])
+        return np.column_stack([which, numbers])[np.lexsort([stored, times_ns])]
 
     def _corrected(self, topic: Topic, number: int) -> bytes | None:
         """None if ROS 2 has no form for it. One that is too damaged to correct stays as it is."""
@@ -187,7 +198,7 @@ class _Copy:
                 int(streams[which].timing.stamps_ns[number])
                 + self._offsets_ns.get(names[which], 0),
             )
-            for which, number in _merged([t.arrival_ns + self._log_shift_ns(t) for t in streams])
+            for which, number in self._in_order(streams)
         ]
         left_ns = {t: ns - self._offsets_ns.get(t, 0) for t, ns in old.sync.offsets_ns.items()}
         sync = rewrite_table(draft, old.sync.model_copy(update={"offsets_ns": left_ns}), arrivals)
@@ -197,6 +208,7 @@ class _Copy:
 
     def _warnings(self) -> Iterator[Note]:
         yield from (Note("damaged", f"{loss}.") for loss in self._bag.losses)
+        yield from self._bag.notes
         if count := self._bag.unread_records:
             sentence = f"{count:,} other MCAP records, such as attachments, are not copied."
             yield Note("not-copied", sentence)
@@ -205,16 +217,6 @@ class _Copy:
             yield Note("not-copied", sentence)
         for mount in self._links.mounts:
             yield from mount.notes
-
-
-def _merged(times_ns: Sequence[Times]) -> Times:
-    """In order of time: the number of a series, and the number in it."""
-    pairs = [
-        np.column_stack([np.full(len(t), n), np.arange(len(t))]) for n, t in enumerate(times_ns)
-    ]
-    if not pairs:
-        return np.empty((0, 2), np.int64)
-    return np.concatenate(pairs)[np.argsort(np.concatenate(times_ns), kind="stable")]
 
 
 def _by_topic(catalogue: Catalogue, offsets_ns: Mapping[str, int]) -> dict[str, int]:
