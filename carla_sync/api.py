@@ -29,7 +29,15 @@ from carla_sync.dataset.sources.folder_frames import FolderFrames
 from carla_sync.dataset.sources.frames import AlignedFrame, AlignedFrames, Capture
 from carla_sync.dataset.sources.losses import losses_of
 from carla_sync.dataset.sources.opening import open_frames
-from carla_sync.dataset.split import DEFAULT_SHARE, NO_VALIDATION, SIDES, FrameSides, Side, Split
+from carla_sync.dataset.split import (
+    DEFAULT_SHARE,
+    NO_VALIDATION,
+    PATHS_OVERLAP,
+    SIDES,
+    FrameSides,
+    Side,
+    Split,
+)
 from carla_sync.dataset.transforms.buffer import TransformBuffer
 from carla_sync.errors import BadInputError, CarlaSyncError
 from carla_sync.geometry.camera_model import CameraModel as Lens
@@ -91,7 +99,11 @@ def open_dataset(
     given = [read_extrinsics(Path(file)) for file in files]
     matching = replace(matching or Matching(), time_offsets=read_time_offsets(map(Path, files)))
     options = ProjectionOptions((), given, rectified, deskewing or Deskewing())
-    dataset = Dataset(Split([Path(source)], val_share), split, matching, options)
+    sides = Split([Path(source)], val_share)
+    dataset = Dataset(sides, split, matching, options)
+    for note in sides.warnings:
+        if split and note.code == PATHS_OVERLAP:
+            warnings.warn(note.sentence, stacklevel=2)
     for loss in dataset.losses:
         warnings.warn(loss, LossWarning, stacklevel=2)
     return dataset
@@ -151,7 +163,11 @@ class Dataset:
         # By path. Those of a single bag need its poses, so they wait until they are asked for.
         self._sides: dict[Path, FrameSides] = {}
         self._bags = {path.absolute(): side for path, side in split.bags}
-        self.losses = [note.sentence for note in split.warnings if note.code != NO_VALIDATION]
+        self.losses = [
+            note.sentence
+            for note in split.warnings
+            if note.code not in (NO_VALIDATION, PATHS_OVERLAP)
+        ]
         try:
             self._find_frames(side)
         except BaseException:

@@ -1,7 +1,7 @@
 """Predicted class images against the recorded ones: error maps, and IoU by class."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from pathlib import Path
 
@@ -10,7 +10,6 @@ from PIL import Image
 
 from carla_sync.dataset.catalogue import Role, Stream, find_stream
 from carla_sync.dataset.formats.png import encode_png
-from carla_sync.dataset.sources.bag_frames import BagFrames
 from carla_sync.dataset.sources.folder_frames import FolderFrames
 from carla_sync.dataset.sources.frames import AlignedFrames
 from carla_sync.errors import BadInputError, Option
@@ -24,7 +23,17 @@ from carla_sync.runtime import Progress, in_order
 FILE_NAME = "scores.json"
 RIGHT, IGNORED, WRONG = 0, 96, 255
 _IDS = 256
-_EXACT, _LOSSY = (".png", ".npy", ".tif", ".tiff", ".bmp"), (".jpg", ".jpeg")
+_EXACT = ".png", ".npy", ".tif", ".tiff", ".bmp"
+_LOSSY = {".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WebP"}
+# The colours that Cityscapes, CARLA and most viewers give to the commonest classes, as RGB.
+_USUAL_COLOURS = {
+    (128, 64, 128): ("road", "Roads"),
+    (244, 35, 232): ("sidewalk", "Sidewalks"),
+    (70, 70, 70): ("building", "Buildings"),
+    (107, 142, 35): ("vegetation", "Vegetation"),
+    (70, 130, 180): ("sky", "Sky"),
+    (0, 0, 142): ("car", "Car"),
+}
 
 
 class Scores(Result):
@@ -50,7 +59,7 @@ def evaluate(
     """Fills an empty folder. Unlabelled pixels count for nothing, whatever was predicted."""
     stream = _class_stream(frames, camera)
     truths = {f.name: f.captures[stream.name] for f in frames if stream.name in f.captures}
-    files = _prediction_files(predictions, stream)
+    files, names = _prediction_files(predictions, stream, truths), _class_names(frames)
     if strays := [file.name for name, file in files.items() if name not in truths]:
         raise BadInputError(
             f"{len(strays):,} predictions, such as {strays[0]}, are for no frame of {stream.name}; "
@@ -60,7 +69,7 @@ def evaluate(
 
     def job(name: str) -> Callable[[], Array]:
         truth = _class_ids(truths[name].load(), f"{stream} in frame {name}")
-        return partial(_compare, truth, files[name], folder / "errors" / f"{name}.png")
+        return partial(_compare, truth, files[name], names, folder / "errors" / f"{name}.png")
 
     confusion = np.zeros((_IDS, _IDS), np.int64)
     for done, counts in enumerate(in_order(map(job, files)), 1):
@@ -69,7 +78,7 @@ def evaluate(
     confusion[UNLABELLED] = 0
     if not confusion.any():
         raise BadInputError(f"{stream} has no labelled pixel in these frames; predict others.")
-    scores = _scores(confusion, _class_names(frames), stream, len(files), len(truths))
+    scores = _scores(confusion, names, stream, len(files), len(truths))
     write_new(folder / FILE_NAME, scores.json_text().encode())
     return scores
 
@@ -88,19 +97,25 @@ def _class_stream(frames: AlignedFrames, camera: str | None) -> Stream:
 
 
 def _class_names(frames: AlignedFrames) -> Mapping[int, str]:
-    if isinstance(frames, BagFrames) and frames.catalogue.sidecar:
-        return frames.catalogue.sidecar.labels
+    if frames.sidecar:
+        return frames.sidecar.labels
     return (isinstance(frames, FolderFrames) and frames.summary and frames.summary.labels) or {}
 
 
-def _prediction_files(folder: Path, stream: Stream) -> dict[str, Path]:
+def _prediction_files(
+    folder: Path, stream: Stream, frame_names: Collection[str]
+) -> dict[str, Path]:
     """By frame. They may also be laid out as in an unpacked folder."""
     places = (folder / Kind.IMAGE.value / stream.name, folder / stream.name, folder)
     place = next((place for place in places if place.is_dir()), None)
     paths = sorted(place.glob("[!.]*")) if place else []
     files = [path for path in paths if path.suffix.lower() in _EXACT]
-    if not files and any(path.suffix.lower() in _LOSSY for path in paths):
-        raise BadInputError(f"{place} holds JPEG, which changes class ids; save them as PNG.")
+    stems = {file.stem for file in files}
+    # A picture for people to look at may lie beside a frame's ids, or among many frames'.
+    for path in paths:
+        is_of_a_frame = path.stem in frame_names or not files
+        if path.suffix.lower() in _LOSSY and is_of_a_frame and path.stem not in stems:
+            raise _lossy(path, _LOSSY[path.suffix.lower()])
     if not files:
         raise BadInputError(f"{folder} is not a folder of class images such as 000000.png.")
     name, count = Counter(file.stem for file in files).most_common(1)[0]
@@ -109,16 +124,50 @@ def _prediction_files(folder: Path, stream: Stream) -> dict[str, Path]:
     return {file.stem: file for file in files}
 
 
-def _compare(truth: Array, file: Path, error_map: Path) -> Array:
+def _lossy(file: Path, codec: str) -> BadInputError:
+    return BadInputError(f"{file} is {codec}, which changes class ids; save the ids as PNG.")
+
+
+def _load(file: Path, names: Mapping[int, str]) -> Array:
     try:
         if file.suffix.lower() == ".npy":
-            pixels = np.load(file)
-        else:
-            with Image.open(file) as image:  # unlike OpenCV, it gives a palette's indices
-                pixels = np.asarray(image)
+            return np.load(file)
+        with Image.open(file) as image:  # unlike OpenCV, it gives a palette's indices
+            # The content decides, whatever the file is called.
+            if image.format in ("JPEG", "MPO") or "jpeg" in str(image.info.get("compression")):
+                raise _lossy(file, "JPEG")
+            if image.format not in ("PNG", "TIFF", "BMP"):
+                raise _lossy(file, str(image.format))
+            if image.mode == "P" and _has_arbitrary_indices(image, names):
+                raise BadInputError(
+                    f"{file} is a colour picture whose palette is not in the order of the class "
+                    "ids; save the ids themselves."
+                )
+            return np.asarray(image)
     except (OSError, EOFError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise BadInputError(f"Cannot read {file} ({error}); save it again.") from None
+
+
+def _has_arbitrary_indices(image: Image.Image, names: Mapping[int, str]) -> bool:
+    """Tools that make a PNG smaller number its colours as they like."""
+    palette = np.reshape(image.getpalette() or [], (-1, 3)).tolist()
+    used = {n: tuple(palette[n]) for n in np.unique(np.asarray(image)).tolist() if n < len(palette)}
+    for index, colour in used.items():
+        meant = [number for number, name in names.items() if name in _USUAL_COLOURS.get(colour, ())]
+        if meant and index not in meant:
+            return True
+    are_ids = all(len(set(colour)) == 1 and colour[0] in names for colour in used.values())
+    return are_ids and any(index != colour[0] for index, colour in used.items())
+
+
+def _compare(truth: Array, file: Path, names: Mapping[int, str], error_map: Path) -> Array:
+    pixels = _load(file, names)
     predicted = _class_ids(pixels[0] if pixels.shape == (1, *truth.shape) else pixels, str(file))
+    if names and (strays := np.isin(predicted, [*names, UNLABELLED], invert=True)).mean() > 0.5:
+        raise BadInputError(
+            f"Most values in {file}, such as {predicted[strays][0]}, are not among the recording's "
+            "class ids; give those ids, not colours or shades of grey."
+        )
     if predicted.shape != truth.shape:
         sizes = (" x ".join(map(str, image.shape[::-1])) for image in (predicted, truth))
         sentence = "{} is {}, and the truth {}; resize it, by nearest neighbour."

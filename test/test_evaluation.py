@@ -71,7 +71,37 @@ SAVED = {
     "16 bits": lambda path, ids: cv2.imwrite(str(path / "000000.png"), ids.astype("u2")),
     "a batch": lambda path, ids: np.save(path / "000000.npy", ids[None].astype("i8")),
 }
+
+
+def coloured(ids):
+    """As Cityscapes shows them: road, building and sky have their colours, and the rest others."""
+    colours = np.random.default_rng(0).integers(0, 256, (256, 3), np.uint8)
+    colours[[0, 2, 10]] = (128, 64, 128), (70, 70, 70), (70, 130, 180)
+    return Image.fromarray(colours[ids])
+
+
+def as_reordered_grey(path, ids):
+    values, indices = np.unique(ids, return_inverse=True)
+    picture = Image.fromarray(indices.reshape(ids.shape).astype("u1"))
+    picture.putpalette(np.repeat(values, 3).tolist())
+    picture.save(path / "000000.png")
+
+
+def with_one_jpeg(path, ids):
+    for name in ("000000.png", "000001.jpg"):
+        cv2.imwrite(str(path / name), ids)
+
+
 REFUSED = {
+    "png is JPEG": lambda path, ids: Image.fromarray(ids).save(path / "000000.png", "JPEG"),
+    "tif is JPEG": lambda path, ids: Image.fromarray(ids).save(
+        path / "000000.tif", compression="jpeg"
+    ),
+    "000001.jpg is JPEG": with_one_jpeg,
+    "palette is not": lambda path, ids: coloured(ids).quantize().save(path / "000000.png"),
+    "a colour picture": as_reordered_grey,
+    "shades of grey": lambda path, ids: coloured(ids).convert("L").save(path / "000000.png"),
+    "Most values": lambda path, ids: coloured(ids).convert("P").save(path / "000000.png"),
     "JPEG": lambda path, ids: cv2.imwrite(str(path / "000000.jpg"), ids),
     "not colours": lambda path, ids: cv2.imwrite(
         str(path / "000000.png"), cv2.applyColorMap(ids, 2)

@@ -19,6 +19,7 @@ from carla_sync.bags import mcap_file, ros1_file, sqlite_file
 from carla_sync.bags.decompression import MAX_EXPANDED_BYTES, ZSTD_MAGIC
 from carla_sync.bags.storage import Storage, TopicMetadata, message_encoding
 from carla_sync.errors import BadInputError, CarlaSyncError
+from carla_sync.files.other_inputs import refuse_other_input
 from carla_sync.files.output import NO_ROOM, require_finished
 
 _SUFFIXES = (".mcap", ".db3", ".bag", ".mcap.zstd", ".db3.zstd", ".bag.active")
@@ -119,6 +120,7 @@ def list_parts(path: Path) -> BagFiles:
     if path.name == "metadata.yaml":
         path = path.parent
     if not path.is_dir():
+        refuse_other_input(path, "a bag")
         return BagFiles([path])
     require_finished(path)
     listing = _listed_files(path)
@@ -131,6 +133,7 @@ def list_parts(path: Path) -> BagFiles:
     else:
         listing = BagFiles(present, missing=absent_splits(present))
     if not listing.paths:
+        refuse_other_input(path, "a bag")
         raise BadInputError(f"{path} holds no .mcap, .db3 or .bag file; give the bag's own folder.")
     return listing
 

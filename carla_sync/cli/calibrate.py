@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 
 from carla_sync.cli.options import (
+    count,
     deskewing_from,
     matching_from,
     matching_options,
@@ -110,7 +111,7 @@ def camera(**options: Any) -> None:
 @click.option(
     "--sweeps",
     "max_sweeps",
-    type=click.IntRange(1),
+    type=count(1),
     default=5,
     show_default=True,
     metavar="N",
@@ -171,7 +172,7 @@ def imu(**options: Any) -> None:
 @click.option(
     "--frames",
     "max_frames",
-    type=click.IntRange(1),
+    type=count(1),
     default=24,
     show_default=True,
     metavar="N",

@@ -12,6 +12,8 @@ import click
 from click.core import ParameterSource
 
 from carla_sync.cli.options import (
+    Number,
+    count,
     matching_from,
     matching_options,
     projection_from,
@@ -26,13 +28,14 @@ if TYPE_CHECKING:
     from carla_sync.export.exporter import BagSummary, Exporter, ExportSummary
 
 _GRID_OPTIONS = ("range_m", "pixels_per_m", "split_m", "max_points")
+_BOX_OPTIONS = ("min_visibility", "min_box_px")
 _LENS_OPTIONS = ("extrinsics", "rectified")
 _SWEEP_OPTIONS = ("deskew", "time_unit", "stamp_marks")
 # By format, the options that mean nothing to it.
 _FOREIGN_OPTIONS: dict[str, tuple[str, ...]] = {
-    **dict.fromkeys(("nuscenes", "kitti"), _GRID_OPTIONS),
+    **dict.fromkeys(("nuscenes", "kitti"), (*_GRID_OPTIONS, *_BOX_OPTIONS)),
     **dict.fromkeys(("coco", "yolo"), (*_GRID_OPTIONS, *_LENS_OPTIONS, *_SWEEP_OPTIONS)),
-    "bev": (*_LENS_OPTIONS, "cameras", "val_share"),
+    "bev": (*_LENS_OPTIONS, *_BOX_OPTIONS, "cameras", "val_share"),
 }
 
 
@@ -47,10 +50,52 @@ _FOREIGN_OPTIONS: dict[str, tuple[str, ...]] = {
     show_default=True,
     help="The last drives, or a single bag's last frames, that are held out for validation.",
 )
-@click.option("--bev-range", "range_m", default=32.0, show_default=True, help="Metres each way.")
-@click.option("--bev-pixels-per-metre", "pixels_per_m", default=4.0, show_default=True)
-@click.option("--bev-split", "split_m", default=0.2, show_default=True, help="A height in metres.")
-@click.option("--bev-max-points", "max_points", default=5, show_default=True, help="Fill a cell.")
+@click.option(
+    "--min-visibility",
+    type=Number(0, 1),
+    default=0.0,
+    metavar="SHARE",
+    help="For COCO and YOLO, leave out objects of which less than this share is visible.",
+)
+@click.option(
+    "--min-box-px",
+    type=count(0),
+    default=0,
+    metavar="N",
+    help="For COCO and YOLO, leave out boxes whose width or height is fewer pixels.",
+)
+@click.option(
+    "--bev-range",
+    "range_m",
+    default=32.0,
+    show_default=True,
+    help="Metres that the grid reaches in each direction.",
+)
+@click.option(
+    "--bev-pixels-per-metre",
+    "pixels_per_m",
+    default=4.0,
+    show_default=True,
+    help="The grid's resolution.",
+)
+@click.option(
+    "--bev-split",
+    "split_m",
+    type=Number(-1000, 1000),
+    default=0.2,
+    show_default=True,
+    metavar="METRES",
+    help="The height that parts the lower layer from the upper.",
+)
+@click.option(
+    "--bev-max-points",
+    "max_points",
+    type=count(1),
+    default=5,
+    show_default=True,
+    metavar="N",
+    help="Number of points at which a cell saturates.",
+)
 @projection_options
 @matching_options
 def export(
@@ -58,8 +103,8 @@ def export(
 ) -> None:
     """Write bags as a nuScenes, KITTI, COCO, YOLO or bird's-eye dataset.
 
-    Each BAG is one scene, and a campaign's folder stands for its runs. The options from
-    --reference on are those of `unpack`.
+    Each BAG is one scene, and may be an unpacked folder. A campaign's folder stands for its runs.
+    The options from --reference on are those of `unpack`.
     """
     from carla_sync.dataset.split import Split
     from carla_sync.export import exporter
@@ -86,6 +131,7 @@ def _refuse_foreign_options(layout: str) -> None:
 def _exporter(layout: str, split: "Split", options: dict[str, Any]) -> Callable[[Path], "Exporter"]:
     from carla_sync.export.bev import BevExporter, BevGrid
     from carla_sync.export.coco import CocoExporter
+    from carla_sync.export.images import BoxFilter
     from carla_sync.export.kitti.samples import KittiExporter
     from carla_sync.export.nuscenes.dataset import NuscenesExporter
     from carla_sync.export.yolo import YoloExporter
@@ -99,7 +145,9 @@ def _exporter(layout: str, split: "Split", options: dict[str, Any]) -> Callable[
     if layout == "nuscenes":
         matching = matching_from(options)
         return partial(NuscenesExporter, projection=projection, matching=matching, split=split)
-    return partial(CocoExporter if layout == "coco" else YoloExporter, cameras=projection.cameras)
+    box_filter = BoxFilter(*(options[name] for name in _BOX_OPTIONS))
+    kind = CocoExporter if layout == "coco" else YoloExporter
+    return partial(kind, cameras=projection.cameras, box_filter=box_filter)
 
 
 def _lines(folder: Path, summary: "ExportSummary") -> Iterator[str]:

@@ -1,5 +1,6 @@
 """The options for choosing, matching and projecting sensors, which all commands share."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from decimal import Decimal, InvalidOperation
 from pathlib import Path
@@ -18,6 +19,20 @@ if TYPE_CHECKING:
 _MAX_NS = 4_500_000_000 * 10**9
 
 Command = TypeVar("Command", bound=Callable[..., None])
+
+
+class Number(click.FloatRange):
+    """A number within bounds. click's own range lets NaN through."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if math.isnan(number := super().convert(value, param, ctx)):
+            self.fail(f"{value} is not a number.", param, ctx)
+        return number
+
+
+def count(least: int) -> click.IntRange:
+    """A whole number, and none so large that NumPy could not hold it."""
+    return click.IntRange(least, 10**9)
 
 
 def _together(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
@@ -59,9 +74,7 @@ matching_options = _together(
     ),
     click.option("--start", metavar="S", default="0", help="Seconds from the reference's start."),
     click.option("--end", metavar="S", help="Seconds from the reference's start, not included."),
-    click.option(
-        "--every", type=click.IntRange(1), default=1, metavar="N", help="Each N-th frame."
-    ),
+    click.option("--every", type=count(1), default=1, metavar="N", help="Each N-th frame."),
     click.option(
         "--encoding",
         "encodings",

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import click
 
+from carla_sync.cli.options import Number
 from carla_sync.errors import CarlaSyncError
 from carla_sync.runtime import stop_on_signals
 
@@ -17,7 +18,7 @@ from carla_sync.runtime import stop_on_signals
     "rate_hz",
     default=10.0,
     show_default=True,
-    type=click.FloatRange(0.001, 1000),
+    type=Number(0.001, 1000),
     help="Frames a second.",
 )
 @click.option("--loop", is_flag=True, help="Start again at the end, until Ctrl-C.")
@@ -29,7 +30,7 @@ from carla_sync.runtime import stop_on_signals
     "wait_s",
     default=5.0,
     show_default=True,
-    type=click.FloatRange(0),
+    type=Number(0, 10**6),
     help="Seconds to wait at most for a first subscriber.",
 )
 def replay(folder: Path, rate_hz: float, loop: bool, recorded_stamps: bool, wait_s: float) -> None:

@@ -1,7 +1,8 @@
 """Which bags show one drive, and so belong on one side of the split."""
 
 import json
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
 from functools import cached_property
 from itertools import combinations
@@ -12,7 +13,10 @@ import numpy as np
 from carla_sync.bags.bag import LONGEST_RUN_NS, Bag
 from carla_sync.bags.bag_files import OpenParts, list_parts
 from carla_sync.bags.window import CAMERA_LIDAR_KINDS
+from carla_sync.dataset.driven_paths import PathOverlap, read_path, simulated_world
+from carla_sync.dataset.sources.folder_frames import FolderFrames, is_unpacked_folder
 from carla_sync.errors import CarlaSyncError
+from carla_sync.geometry.transforms import Array
 from carla_sync.recording.sidecar import Sidecar, find_sidecar
 
 # A recorder that splits its output opens the next file within this.
@@ -21,32 +25,103 @@ _SEAM_NS = 1_000_000_000
 _FIRST_DATE_NS = 10**18
 # Of each sensor. A second recorder may have dropped some of them.
 _LAST_MESSAGES = 5
+# Of a path's length. Two drives that only cross at a junction share less than the first.
+SOME_SHARE, _MOST_SHARE = 0.1, 0.5
 
 
-def drives_of(bags: Sequence[Path]) -> list[list[Path]]:
-    """In order of appearance."""
-    sidecars = {bag: find_sidecar(bag) for bag in bags}
-    ways = {bag: _way_of(s) for bag, s in sidecars.items() if s and s.is_simulated}
-    keys = {bag: ways.get(bag, str(bag)) for bag in bags}
-    for one, other in combinations([_RealBag(bag) for bag in bags if bag not in ways], 2):
-        old, new = keys[other.path], keys[one.path]
-        if old != new and _is_one_drive(one, other):
-            keys = {bag: new if key == old else key for bag, key in keys.items()}
-    drives: dict[str, list[Path]] = {}
-    for bag in bags:
-        drives.setdefault(keys[bag], []).append(bag)
-    return list(drives.values())
+class Drives:
+    """Groups bags into drives. Bags go by their number among those that were given."""
+
+    def __init__(self, bags: Sequence[Path], share: float) -> None:
+        """`share` is what validation is to get. With none, no path needs to be read."""
+        sidecars = [find_sidecar(bag) for bag in bags]
+        self._simulated = {n: s for n, s in enumerate(sidecars) if s and s.is_simulated}
+        # By bag, the number of its drive's first bag.
+        self._firsts = _known_drives(bags, self._simulated)
+        self._known = self._firsts.copy()
+        worlds = [
+            simulated_world(self._simulated[n]) if n in self._simulated else ""
+            for n in range(len(bags))
+        ]
+        drives_in = Counter(world for world, _ in set(zip(worlds, self._known, strict=True)))
+        # A bag takes time to read, and one that is alone in its world overlaps nothing.
+        wanted = [share > 0 and drives_in[world] > 1 for world in worlds]
+        paths = [
+            read_path(bag) if is_wanted else None
+            for bag, is_wanted in zip(bags, wanted, strict=True)
+        ]
+        self._overlap = PathOverlap(paths)
+        # By bag, what its path can be compared with. Simulated towns are known to be apart.
+        self._measures = [
+            "simulated" if world and (path or not is_wanted) else path and path.world
+            for world, path, is_wanted in zip(worlds, paths, wanted, strict=True)
+        ]
+        self._join_by_paths(share)
+
+    @property
+    def groups(self) -> list[list[int]]:
+        """Lists the bags of each drive, in order of appearance."""
+        return [np.flatnonzero(self._firsts == first).tolist() for first in np.unique(self._firsts)]
+
+    def best_for_validation(self) -> list[list[int]]:
+        """Lists the drives with the last one first. Those that would leave training little, or
+        that share streets with another, come after all the rest."""
+
+        def drawbacks(bags: list[int]) -> tuple[bool, bool]:
+            joined = len(set(self._known[bags]))
+            is_most = joined > 1 and 2 * joined > len(set(self._known))
+            shares = np.delete(self._overlap.shares[bags], bags, axis=1)
+            return is_most, bool((shares >= SOME_SHARE).any())
+
+        return sorted(self.groups, key=lambda bags: (*drawbacks(bags), -bags[0]))
+
+    def overlap(self, bags: Sequence[int], others: Sequence[int]) -> float | None:
+        """Gives the share of these bags' paths that the others drove too. It is None if there is
+        none to be seen, but some of the paths are unknown or cannot be compared."""
+        share = self._overlap.share_near(bags, others)
+        measures = {self._measures[number] for number in (*bags, *others)}
+        return share if share or (len(measures) == 1 and None not in measures) else None
+
+    def _join_by_paths(self, share: float) -> None:
+        """The most alike go first. In a small town every run meets some other, so joining all of
+        them would leave no validation set. A drive therefore stops growing at training's share,
+        unless each of its runs mostly repeats each other one."""
+        shares, firsts = self._overlap.shares, self._firsts
+        pairs = np.argwhere(np.triu((shares >= SOME_SHARE) | self._overlap.start_together, 1))
+        most = (1 - share) * len(set(self._known))
+        refused = set()
+        for pair in pairs[np.argsort(-shares[tuple(pairs.T)], kind="stable")]:
+            first, other = sorted(firsts[pair].tolist())
+            if first == other or (first, other) in refused:
+                continue
+            ours, theirs = firsts == first, firsts == other
+            is_one_route = shares[np.ix_(ours, theirs)].min() >= _MOST_SHARE
+            if is_one_route or len(set(self._known[ours | theirs])) <= most + 1e-9:
+                firsts[theirs] = first
+            else:
+                refused.add((first, other))
+
+
+def _known_drives(bags: Sequence[Path], simulated: Mapping[int, Sidecar]) -> Array:
+    """Gives each bag the number of the first that was planned alike, or recorded with it."""
+    firsts, ways = np.arange(len(bags)), dict[str, int]()
+    for number, sidecar in simulated.items():
+        firsts[number] = ways.setdefault(_way_of(sidecar), number)
+    real = [(number, _RealBag(bag)) for number, bag in enumerate(bags) if number not in simulated]
+    for (number, one), (other_number, other) in combinations(real, 2):
+        first, later = sorted(firsts[[number, other_number]])
+        if first != later and _is_one_drive(one, other):
+            firsts[firsts == later] = first
+    return firsts
 
 
 def _way_of(sidecar: Sidecar) -> str:
     """Equal for simulated runs that pass the same places, whatever their weather and traffic."""
     scenario = sidecar.rig.get("scenario", {})
-    town = (sidecar.map or "").rpartition("/")[2].removesuffix("_Opt")
-    if sidecar.simulator == "builtin":  # the seed makes the street, which is one short ring
-        way = [sidecar.seed]
-    else:
-        way = scenario.get("route") or [sidecar.seed, scenario.get("spawn_point")]
-    return json.dumps([sidecar.simulator, town, way], sort_keys=True)
+    way = scenario.get("route") or [sidecar.seed, scenario.get("spawn_point")]
+    # The built-in street is one short ring.
+    way = None if sidecar.simulator == "builtin" else way
+    return json.dumps([simulated_world(sidecar), way], sort_keys=True)
 
 
 class _RealBag:
@@ -59,6 +134,9 @@ class _RealBag:
     def span_ns(self) -> tuple[int, int] | None:
         """The first and last receive times, less strays such as a message logged at zero."""
         with suppress(CarlaSyncError, OSError):
+            if is_unpacked_folder(self.path):
+                line = next(iter(FolderFrames(self.path).timelines.values()))
+                return (int(line.keys_ns[0]), int(line.keys_ns[-1])) if line.has_stamps else None
             if len(times_ns := np.sort(self._indexed_times_ns() or self._receive_times_ns())):
                 own_ns = times_ns[abs(times_ns - times_ns[len(times_ns) // 2]) < LONGEST_RUN_NS]
                 return int(own_ns[0]), int(own_ns[-1])

@@ -8,15 +8,17 @@ from typing import Literal, NamedTuple
 import numpy as np
 from scipy.spatial import KDTree
 
-from carla_sync.dataset.drives import drives_of
+from carla_sync.dataset.driven_paths import NEAR_M
+from carla_sync.dataset.drives import SOME_SHARE, Drives
 from carla_sync.dataset.lidars.sweeps import time_ns_of
 from carla_sync.dataset.sources.frames import AlignedFrames
 from carla_sync.errors import BadInputError, Note, Option
 from carla_sync.geometry.transforms import Array
 from carla_sync.recording.manifest import is_campaign, read_manifest
+from carla_sync.results import Result
 
 DEFAULT_SHARE = 0.2
-NO_VALIDATION = "no-validation"
+NO_VALIDATION, PATHS_OVERLAP = "no-validation", "paths-overlap"
 _GAP_SHARE, _LEAST_GAP_S, _MOST_GAP_S = 0.05, 1.0, 10.0
 # Nearer than this, two frames show one view: at a red light, or a lap later.
 _SAME_PLACE_M = 2.0
@@ -33,6 +35,15 @@ class FrameSides(NamedTuple):
     notes: list[Note]
 
 
+class Overlap(Result):
+    """How much of validation's path was driven in training too. None where that is unknown."""
+
+    within_m: float = NEAR_M
+    share: float | None
+    # The same for each of validation's bags.
+    bags: dict[str, float | None]
+
+
 class Split:
     """Of bags, among which a campaign's folder stands for its runs."""
 
@@ -43,19 +54,35 @@ class Split:
         self.share = share
         self.warnings: list[Note] = []
         runs = (self._finished_runs(path) if is_campaign(path) else [path] for path in paths)
-        drives = drives_of([bag for bags in runs for bag in bags])
-        training = len(drives) - held_out(len(drives), share)
+        bags = [bag for found in runs for bag in found]
+        grouped = Drives(bags, share)
+        drives = grouped.groups
+        held = grouped.best_for_validation()[: held_out(len(drives), share)]
+        training = [number for drive in drives if drive not in held for number in drive]
+        validation = [number for drive in drives if drive in held for number in drive]
         # Training first.
         self.bags: list[tuple[Path, Side]] = [
-            (bag, "train" if number < training else "val")
-            for number, bags in enumerate(drives)
-            for bag in bags
+            *((bags[number], "train") for number in training),
+            *((bags[number], "val") for number in validation),
         ]
+        # None unless there are whole bags on both sides.
+        self.overlap: Overlap | None = None
+        if validation:
+            self.overlap = Overlap(
+                share=_rounded(grouped.overlap(validation, training)),
+                bags={str(bags[n]): _rounded(grouped.overlap([n], training)) for n in validation},
+            )
+        if self.overlap and (near := self.overlap.share or 0) >= SOME_SHARE:
+            sentence = (
+                f"{near:.0%} of the validation drives' path is within {NEAR_M:g} m of a training "
+                "drive's, so scores will be too good; add a drive in another place."
+            )
+            self.warnings.append(Note(PATHS_OVERLAP, sentence))
         if share and len(drives) == 1 and len(self.bags) > 1:
             sentence = (
                 f"There is no validation set: all {len(self.bags)} bags show the same drive. "
-                "Add another drive, seed, route or map; or, if they are the parts of one bag, "
-                "give the folder that holds them."
+                "Add another drive, seed, spawn point, route or map; or, if they are the parts of "
+                "one bag, give the folder that holds them."
             )
             self.warnings.append(Note(NO_VALIDATION, sentence))
 
@@ -74,6 +101,10 @@ class Split:
             sentence = f"{folder}: {missing} of {len(runs)} runs are unfinished and left out."
             self.warnings.append(Note("unfinished-runs", sentence))
         return finished
+
+
+def _rounded(share: float | None) -> float | None:
+    return None if share is None else round(share, 3)
 
 
 def held_out(count: int, share: float) -> int:

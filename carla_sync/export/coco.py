@@ -15,7 +15,7 @@ from carla_sync.dataset.formats.png import encode_png
 from carla_sync.dataset.split import SIDES
 from carla_sync.errors import BadInputError, Note
 from carla_sync.export.exporter import BagExport, ExportSummary
-from carla_sync.export.images import CLASSES, ImageExporter, Job, LabelledImage
+from carla_sync.export.images import CLASSES, BoxFilter, ImageExporter, Job, LabelledImage
 from carla_sync.files.output import write_new
 from carla_sync.geometry.trajectories import NoPose
 from carla_sync.geometry.transforms import Array
@@ -29,8 +29,8 @@ _LEAST_IOU = 0.7
 
 
 class CocoExporter(ImageExporter):
-    def __init__(self, folder: Path, cameras: Sequence[str]) -> None:
-        super().__init__(folder, cameras)
+    def __init__(self, folder: Path, cameras: Sequence[str], box_filter: BoxFilter) -> None:
+        super().__init__(folder, cameras, box_filter)
         # By side, each record as JSON, which takes a tenth of the memory.
         self._images: dict[str, list[str]] = {side: [] for side in SIDES}
         self._annotations: dict[str, list[str]] = {side: [] for side in SIDES}
@@ -59,7 +59,10 @@ class CocoExporter(ImageExporter):
     ) -> Callable[[LabelledImage], list[Job]]:
         companions = {camera: _companions_of(bag, bag.frames.streams[camera]) for camera in cameras}
         if bare := [name for name, found in companions.items() if Role.INSTANCES not in found]:
-            sentence = f"No masks for {', '.join(bare)}: they need an instance camera of that view."
+            sentence = (
+                f"The masks of {', '.join(bare)} are only their boxes; true masks need an instance "
+                "camera of the same view."
+            )
             bag.note("no-masks", sentence)
         sidecar = bag.frames.sidecar
         if sidecar and any(Role.LABELS in found for found in companions.values()):
@@ -96,7 +99,9 @@ class CocoExporter(ImageExporter):
         instances = beside.pop(Role.INSTANCES, None)
         for box in image.boxes:
             own = {"id": sum(map(len, self._annotations.values())) + 1, "image_id": number}
-            self._annotations[image.side].append(json.dumps(own | _annotation(box, instances)))
+            self._annotations[image.side].append(
+                json.dumps(own | _annotation(box, instances, (height, width)))
+            )
         return [partial(self._write_beside, image, *pair) for pair in beside.items()]
 
     def _write_beside(self, image: LabelledImage, role: Role, pixels: Array) -> None:
@@ -121,7 +126,7 @@ def _companions_of(bag: BagExport, camera: Stream) -> dict[Role, str]:
     return found
 
 
-def _annotation(box: Box2D, instances: Array | None) -> dict[str, Any]:
+def _annotation(box: Box2D, instances: Array | None, size: tuple[int, int]) -> dict[str, Any]:
     left, top, right, bottom = map(round, box.xyxy)
     record: dict[str, Any] = {
         "category_id": CLASSES.index(box.class_name) + 1,
@@ -131,12 +136,16 @@ def _annotation(box: Box2D, instances: Array | None) -> dict[str, Any]:
         "object_id": box.id,
         "visibility": round(box.visibility, 4),
     }
-    if instances is not None:
-        mask = instance_mask(instances, box.id, (left, top, right, bottom))
-        if mask is None:  # a region that neither training nor evaluation counts
-            mask, record["iscrowd"] = np.ones((bottom - top, right - left), bool), 1
-        record["area"] = int(mask.sum())
-        record["segmentation"] = run_lengths(mask, top, left, instances.shape)
+    mask = (
+        None if instances is None else instance_mask(instances, box.id, (left, top, right, bottom))
+    )
+    if mask is None:
+        # pycocotools needs a mask in every annotation. Among true masks, this one is marked as a
+        # region that neither training nor evaluation counts.
+        mask = np.ones((bottom - top, right - left), bool)
+        record |= {"iscrowd": int(instances is not None), "mask_is_box": True}
+    record["area"] = int(mask.sum())
+    record["segmentation"] = run_lengths(mask, top, left, size)
     return record
 
 

@@ -21,7 +21,7 @@ from carla_sync.dataset.scales import Scales
 from carla_sync.dataset.sources.folder_frames import is_unpacked_folder
 from carla_sync.dataset.sources.frames import AlignedFrames
 from carla_sync.dataset.sources.opening import open_frames
-from carla_sync.dataset.split import Side, Split
+from carla_sync.dataset.split import Overlap, Side, Split
 from carla_sync.errors import BadInputError, CarlaSyncError, Note, Option
 from carla_sync.files.output import new_folder, write_new
 from carla_sync.geometry.trajectories import NoPose
@@ -46,6 +46,8 @@ USAGES = {
 class BagSummary(SparseResult):
     bag: str
     samples: int = 0
+    # Given where whole bags are held out.
+    split: Side | None = None
     # KITTI's: the cameras' streams, and the name of the bag's first sample.
     image_2: str | None = None
     image_3: str | None = None
@@ -71,13 +73,14 @@ class BagSummary(SparseResult):
 class ExportSummary(SparseResult):
     """The content of export.json, which lacks the keys of other formats."""
 
-    # The formats leave these two, `bags` and `warnings` to `export`.
+    # The formats leave these two, `overlap`, `bags` and `warnings` to `export`.
     format_version: int | None = None
     exporter_version: str | None = None
     format: str
     version: str | None = None
     records: dict[str, int] | None = None
     splits: dict[str, int] | None = None
+    overlap: Overlap | None = None
     grid: dict[str, int | float] | None = None
     bags: list[BagSummary] = []
     warnings: list[str] = []
@@ -93,6 +96,8 @@ class BagExport:
         self._split, self._on_progress = split, on_progress
         self.truth = GroundTruth(frames)
         self.summary = BagSummary(bag=frames.path.resolve().name)
+        if split.overlap:
+            self.summary.split = side
         self.sweeps: dict[str, SweepTally] = defaultdict(SweepTally)
         self.boxes_kept = 0
         self.boxes_left_out: Counter[str] = Counter()
@@ -110,7 +115,7 @@ class BagExport:
         if (reference := self.frames.streams[self.frames.reference]).kind is not Kind.CLOUD:
             raise BadInputError(
                 f"The frames follow {reference}, which is not a point cloud; use a bag with "
-                "a LiDAR, and make that the reference.",
+                f"a LiDAR, and make that the reference.{self.frames.unread}",
                 Option("reference"),
             )
 
@@ -130,7 +135,10 @@ class BagExport:
         sides, notes = self._split.frame_sides(self.frames, self.side)
         self.problems |= {("", note.code): note for note in notes}
         if gap := sides.count(None):
-            self.note("split-gap", f"{gap:,} frames are too like the validation set to train on.")
+            self.note(
+                "split-gap",
+                f"{gap:,} frames near the validation frames are left out of training.",
+            )
         return sides
 
     def gaps_ns(self, stream: str) -> Array:
@@ -239,6 +247,8 @@ def export(
         summary = exporter.finish()
         summary.format_version, summary.exporter_version = FORMAT_VERSION, __version__
         summary.bags, summary.warnings = done, [worded(note) for note in split.warnings]
+        if split.overlap:
+            summary.overlap = split.overlap
         write_new(draft / FILE_NAME, summary.json_text().encode())
     return summary
 

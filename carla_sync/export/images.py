@@ -35,11 +35,27 @@ class LabelledImage(NamedTuple):
     boxes: list[Box2D]
 
 
+class BoxFilter(NamedTuple):
+    """Leaves out the labels of objects that are too hidden or too small to learn from."""
+
+    min_visibility: float = 0.0
+    # Of the box's shorter side.
+    min_box_px: int = 0
+
+    def reason_against(self, box: Box2D) -> str | None:
+        left, top, right, bottom = map(round, box.xyxy)
+        if box.class_name not in CLASSES:
+            return "no_category"
+        if box.visibility < self.min_visibility:
+            return "below_min_visibility"
+        return "below_min_box_px" if min(right - left, bottom - top) < self.min_box_px else None
+
+
 class ImageExporter(ABC):
     """Images stay as recorded, with any distortion, since that is where their boxes are."""
 
-    def __init__(self, folder: Path, cameras: Sequence[str]) -> None:
-        self._folder, self._wanted = folder, cameras
+    def __init__(self, folder: Path, cameras: Sequence[str], box_filter: BoxFilter) -> None:
+        self._folder, self._wanted, self._filter = folder, cameras, box_filter
         self._counts = Counter[str](dict.fromkeys(SIDES, 0))
         for side in SIDES:
             (folder / "images" / side).mkdir(parents=True)
@@ -86,13 +102,14 @@ class ImageExporter(ABC):
         if (seen := bag.truth.seen_in(capture)) is None:
             bag.leave_out({camera: number}, "no_boxes", f"Some images of {camera} have no boxes.")
             return []
-        boxes = [box for box in seen.values() if box.class_name in CLASSES]
+        reasons = {box.id: self._filter.reason_against(box) for box in seen.values()}
+        boxes = [box for box in seen.values() if not reasons[box.id]]
         name = f"{self._counts.total():06d}_{camera}"
         image = LabelledImage(name, side, capture, capture.load(), boxes)
         jobs: list[Job] = [*label(image), partial(self._write_image, image)]
         bag.keep({camera: number})
         bag.boxes_kept += len(boxes)
-        bag.boxes_left_out["no_category"] += len(seen) - len(boxes)
+        bag.boxes_left_out.update(filter(None, reasons.values()))
         self._counts[side] += 1
         return jobs
 

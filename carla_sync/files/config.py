@@ -12,6 +12,7 @@ from typing import Any
 import yaml
 
 from carla_sync.errors import BadInputError
+from carla_sync.files.other_inputs import refuse_other_input
 
 MAX_FILE_BYTES = 1 << 20
 MAX_DEPTH = 16
@@ -77,6 +78,7 @@ def read_document(path: Path) -> Document:
         with path.open("rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
     except OSError as error:
+        refuse_other_input(path, "a file")
         raise BadInputError(f"Cannot read {path}: {error.strerror}.") from None
     if len(data) > MAX_FILE_BYTES:
         raise BadInputError(f"{path} is over the limit of 1 MiB; is it the right file?")

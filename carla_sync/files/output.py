@@ -46,12 +46,7 @@ def claimed(folder: Path) -> Iterator[None]:
     """Makes a new folder ours until the block ends, however many commands want it at once."""
     folder.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
-        try:
-            stack.enter_context(hold(folder))
-        except BlockingIOError:
-            raise BadInputError(
-                f"Another command is writing {folder}; wait for it, or choose a new path."
-            ) from None
+        _take(folder, stack)
         if _holds_only_a_draft(folder):
             shutil.rmtree(folder / _DRAFT)
         require_new_folder(folder)
@@ -59,11 +54,23 @@ def claimed(folder: Path) -> Iterator[None]:
 
 
 def new_file(path: Path, data: bytes) -> None:
-    """For a file that is an output by itself: it appears whole, or not at all."""
+    """Writes a file that is an output by itself. Its content appears whole or not at all, and of
+    several commands that want the path at once, only one gets it."""
     require_new_file(path)
-    with writing(path):
+    is_new = not path.exists()
+    with writing(path), ExitStack() as stack:
         path.parent.mkdir(parents=True, exist_ok=True)
-        _replace(path, data)
+        # An empty file counts as free, so it can carry the lock, and a kill leaves no obstacle.
+        with suppress(FileExistsError):
+            path.touch(exist_ok=False)
+        _take(path, stack)
+        require_new_file(path)
+        try:
+            _replace(path, data)
+        except BaseException:
+            if is_new and not path.stat().st_size:
+                path.unlink()
+            raise
 
 
 def write_new(path: Path, data: bytes | memoryview) -> None:
@@ -134,6 +141,15 @@ def hold(path: Path) -> Iterator[None]:
 
 def free_bytes(path: Path) -> int:
     return shutil.disk_usage(_nearest_existing(path)).free
+
+
+def _take(path: Path, stack: ExitStack) -> None:
+    try:
+        stack.enter_context(hold(path))
+    except BlockingIOError:
+        raise BadInputError(
+            f"Another command is writing {path}; wait for it, or choose a new path."
+        ) from None
 
 
 def _replace(path: Path, data: bytes) -> None:

@@ -17,6 +17,7 @@ from carla_sync.bags.decompression import is_compressed
 from carla_sync.bags.mcap_file import McapFile
 from carla_sync.bags.storage import StoredMessage, TopicMetadata
 from carla_sync.errors import BadInputError, CarlaSyncError
+from carla_sync.files.other_inputs import refuse_other_input
 from carla_sync.files.output import hold
 from carla_sync.messages import cdr, topics
 from carla_sync.messages.kinds import kind_of
@@ -95,6 +96,7 @@ class _Content:
 
 def recover(folder: Path) -> Recovery:
     if not folder.is_dir():
+        refuse_other_input(folder, "a recording")
         raise BadInputError(f"{folder} is not a folder; give the folder of a recording.")
     try:
         with hold(folder):
@@ -110,7 +112,8 @@ def recover(folder: Path) -> Recovery:
 
 def _recover(folder: Path) -> Recovery:
     described = sidecar.read_sidecar(folder) if (folder / sidecar.FILE_NAME).exists() else None
-    paths = _mcap_files(folder)
+    if not (paths := _mcap_files(folder)):  # an unpacked folder has a sidecar too
+        refuse_other_input(folder, "a recording")
     if not paths and described is None:
         raise BadInputError(f"{folder} holds no .mcap file; give the folder of an MCAP recording.")
     if paths:

@@ -17,6 +17,7 @@ from carla_sync.files.config import (
     shown,
     suggestion,
 )
+from carla_sync.files.other_inputs import refuse_other_input
 from carla_sync.rig import other_formats
 from carla_sync.rig.attributes import ATTRIBUTES
 from carla_sync.rig.model import (
@@ -72,6 +73,7 @@ def read_rig(source: str | Path) -> Document:
         raise BadInputError(
             f"There is no rig file {source}; give a path or one of {', '.join(shipped_rigs())}."
         )
+    refuse_other_input(path, "a rig")
     return read_document(path)
 
 

@@ -1,6 +1,8 @@
 import json
+import math
 import pickle
 import shutil
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -10,9 +12,10 @@ from carla_sync import api
 from carla_sync.api import BadInputError, LossWarning, open_dataset
 from carla_sync.dataset.split import Split, held_out
 from carla_sync.export.nuscenes import dataset as nuscenes
-from support.drives import export
+from support.drives import export, pose
 from support.foreign_bags import T0, drive, messages, ring, run, steady, write_bag
 from support.rigs import make_rig, sensor
+from support.streets import Recording, ns
 from support.worlds import record, scene, straight
 
 
@@ -90,27 +93,99 @@ def test_one_drive_in_two_weathers_has_no_validation_set(campaign, tmp_path):
 ROUTE, OTHER_ROUTE = [[120, 4], [160, 55]], [[0, 4]]
 
 
+def through(*corners):
+    """Gives the places of a drive from corner to corner, about every 20 m."""
+    legs = (np.linspace(a, b, int(math.dist(a, b) / 20) + 2)[1:] for a, b in pairwise(corners))
+    return np.vstack([corners[:1], *legs])
+
+
+def driven(folder, places_m, day, world="map", has_gnss=False):
+    recording, built = Recording(), messages()
+    for step, (x, y) in enumerate(places_m):
+        time_s = 86_400 * day + step
+        recording.link(time_s, world, "base_link", pose((x, y, 0)))
+        recording.cloud(time_s)
+        if has_gnss:  # a degree is 111 km northwards, and half of that eastwards at 60 degrees
+            status = built.make("sensor_msgs/NavSatStatus", 0, 1)
+            place = 60 + y / 111_195, 10 + x / 55_597, 30.0 * day
+            header = built.header(ns(time_s), "gps")
+            fix = built.make("sensor_msgs/NavSatFix", header, status, *place, np.zeros(9), 0)
+            recording.records.append(("/fix", ns(time_s), fix))
+    recording.records[:2] = [(t, ns(86_400 * day), m) for t, _, m in recording.records[:2]]
+    return recording.write(folder)
+
+
+def simulated(campaign, folder, places_m, simulator="carla", town="Town01", **scenario):
+    bag = driven(folder, places_m, 0)
+    sidecar = json.loads((campaign / "noon1/metadata.json").read_text())
+    sidecar["rig"]["scenario"] |= scenario
+    sidecar |= {"simulator": simulator, "seed": scenario["seed"], "map": town}
+    (bag / "metadata.json").write_text(json.dumps(sidecar))
+    return bag
+
+
+EAST, FAR = through((0, 0), (200, 0)), through((0, 500), (200, 500))
+
+
 @pytest.mark.parametrize(
-    ("simulator", "first", "second", "is_one_drive"),
+    ("simulator", "first", "second", "path", "is_one_drive"),
     [
-        ("carla", {"seed": 1, "route": ROUTE}, {"seed": 2, "route": ROUTE}, True),
-        ("carla", {"seed": 1, "route": ROUTE}, {"seed": 1, "route": OTHER_ROUTE}, False),
-        ("carla", {"seed": 1}, {"seed": 2}, False),
-        ("carla", {"seed": 1, "spawn_point": 3}, {"seed": 1, "spawn_point": 4}, False),
-        ("builtin", {"seed": 1, "spawn_point": 3}, {"seed": 1, "route": ROUTE}, True),
-        ("builtin", {"seed": 1, "route": ROUTE}, {"seed": 2, "route": ROUTE}, False),
+        ("carla", {"seed": 1, "route": ROUTE}, {"seed": 2, "route": ROUTE}, EAST, True),
+        ("carla", {"seed": 1, "route": ROUTE}, {"seed": 1, "route": OTHER_ROUTE}, FAR, False),
+        ("carla", {"seed": 1}, {"seed": 2}, FAR, False),
+        ("carla", {"seed": 1, "spawn_point": 3}, {"seed": 2, "spawn_point": 3}, EAST, True),
+        ("carla", {"seed": 1}, {"seed": 2}, through((150, 3.5), (100, 3.5)), True),
+        ("carla", {"seed": 1}, {"seed": 2, "town": "Town02"}, EAST, False),
+        ("builtin", {"seed": 1, "spawn_point": 3}, {"seed": 1, "route": ROUTE}, FAR, True),
+        ("builtin", {"seed": 1, "route": ROUTE}, {"seed": 2, "route": ROUTE}, EAST, False),
     ],
 )
 def test_only_what_moves_the_ego_elsewhere_makes_another_drive(
-    campaign, tmp_path, simulator, first, second, is_one_drive
+    campaign, tmp_path, simulator, first, second, path, is_one_drive
 ):
-    bags = [shutil.copytree(campaign / "noon1", tmp_path / name) for name in "ab"]
-    for bag, scenario in zip(bags, (first, second), strict=True):
-        sidecar = json.loads((bag / "metadata.json").read_text())
-        sidecar["rig"]["scenario"] |= scenario
-        sidecar |= {"simulator": simulator, "seed": scenario["seed"]}
-        (bag / "metadata.json").write_text(json.dumps(sidecar))
-    assert [side for _, side in Split(bags).bags] == ["train", "train" if is_one_drive else "val"]
+    one = simulated(campaign, tmp_path / "a", EAST, simulator, **first)
+    split = Split([one, simulated(campaign, tmp_path / "b", path, simulator, **second)])
+    assert [side for _, side in split.bags] == ["train", "train" if is_one_drive else "val"]
+    assert is_one_drive or split.overlap.share == 0
+
+
+def test_runs_that_part_soon_after_one_spawn_point_stay_together(campaign, tmp_path):
+    paths = [through((0, 0), (10, 0), (10, y)) for y in (300, -300)]
+    bags = [
+        simulated(campaign, tmp_path / str(seed), path, seed=seed)
+        for seed, path in enumerate([paths[0], FAR, paths[1]])
+    ]
+    assert sides(*bags) == ["train", "val", "train"]
+
+
+@pytest.mark.parametrize("is_unpacked", [False, True])
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [({}, "train"), ({"world": "odom", "has_gnss": True}, "train"), ({"world": "odom"}, "val")],
+    ids=["in a map", "by GNSS", "odometry says nothing"],
+)
+def test_a_real_street_on_another_day_is_the_same_drive(tmp_path, options, expected, is_unpacked):
+    bags = [
+        driven(tmp_path / str(n), path, n, **options) for n, path in enumerate([EAST, FAR, EAST])
+    ]
+    if is_unpacked:
+        topics = ("--topic", "/fix") if "has_gnss" in options else ()
+        run("unpack", bags[2], "-o", tmp_path / "pairs", *topics)
+        bags[2] = tmp_path / "pairs"
+    assert sides(*bags)[::2] == ["train", expected]
+    assert Split(bags).overlap.share == (0 if expected == "train" else None)
+
+
+def test_a_chain_of_drives_is_cut_and_export_json_says_what_overlaps(campaign, tmp_path):
+    """Each 200 m long, and sharing 60 m with the next."""
+    paths = [through((140 * n, 0), (140 * n + 200, 0)) for n in range(5)]
+    split = Split([driven(tmp_path / str(n), path, n) for n, path in enumerate(paths)])
+    assert [side for _, side in split.bags] == ["train"] * 4 + ["val"]
+    assert split.overlap.share == pytest.approx((60 + 5) / 200, abs=0.01)
+    assert [note.code for note in split.warnings] == ["paths-overlap"]
+    report = export("kitti", tmp_path / "out", campaign / "noon1", campaign / "noon2")
+    assert report["overlap"] == {"within_m": 5, "share": 0, "bags": {str(campaign / "noon2"): 0}}
+    assert [bag["split"] for bag in report["bags"]] == ["train", "val"]
 
 
 @pytest.mark.parametrize("storage", ["ros1", "mcap", "sqlite3"])

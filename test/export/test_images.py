@@ -130,3 +130,37 @@ def test_images_with_no_recorded_boxes_are_refused(tmp_path):
     assert "no ground-truth 2D" in run(
         "export", bag, "--format", "yolo", "-o", tmp_path / "o", code=2
     )
+
+
+def test_every_annotation_has_a_mask_though_one_camera_has_no_instances(recorded, tmp_path):
+    export("coco", tmp_path, recorded.folder, "--val-share", 0)
+    truth, stand_ins = COCO(tmp_path / "annotations/instances_train.json"), 0
+    for one in truth.anns.values():
+        mask = truth.annToMask(one)
+        assert mask.sum() == one["area"]
+        if truth.imgs[one["image_id"]]["camera"] == "side":
+            assert one["mask_is_box"] and not one["iscrowd"]
+            assert coco_mask.toBbox(one["segmentation"]).tolist() == one["bbox"]
+            stand_ins += 1
+    assert 0 < stand_ins < len(truth.anns)
+
+
+def test_hidden_and_small_boxes_are_left_out_and_counted(recorded, coco, tmp_path):
+    def annotations(folder):
+        files = sorted(folder.glob("annotations/*.json"))
+        found = [one for file in files for one in json.loads(file.read_text())["annotations"]]
+        return [(one["image_id"], one["bbox"], one["visibility"]) for one in found]
+
+    options = recorded.folder, "--camera", "rgb", "--min-visibility", 0.55, "--min-box-px", 4
+    (bag,) = export("coco", tmp_path / "coco", *options)["bags"]
+    export("yolo", tmp_path / "yolo", *options)
+    visible = [one for one in annotations(coco) if one[2] >= 0.55]
+    expected = [one for one in visible if min(one[1][2:]) >= 4]
+    assert annotations(tmp_path / "coco") == expected and expected
+    assert bag["boxes"]["left_out"] == {
+        "below_min_visibility": len(annotations(coco)) - len(visible),
+        "below_min_box_px": len(visible) - len(expected),
+    }
+    lines = [file.read_text().count("\n") for file in tmp_path.glob("yolo/labels/*/*.txt")]
+    assert sum(lines) == len(expected)
+    assert "means nothing" in run("export", *options, "--format", "kitti", "-o", tmp_path, code=2)

@@ -1,6 +1,10 @@
 import errno
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from threading import Barrier
 
 import pytest
 
@@ -78,3 +82,21 @@ def test_a_file_replaces_only_an_empty_one(tmp_path):
     with pytest.raises(BadInputError, match="never overwritten"):
         new_file(tmp_path / "made_by_mktemp", b"second")
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"first"]
+
+
+@pytest.mark.parametrize("is_reserved", [False, True])
+def test_of_several_writers_of_one_file_exactly_one_succeeds(tmp_path, is_reserved):
+    def write(path, start, letter):
+        start.wait()
+        with suppress(BadInputError):
+            new_file(path, letter * 100_000)
+            return letter
+
+    for path in (tmp_path / str(attempt) for attempt in range(30)):
+        if is_reserved:
+            path.touch()
+        with ThreadPoolExecutor(4) as pool:
+            writers = pool.map(partial(write, path, Barrier(4)), [b"a", b"b", b"c", b"d"])
+            (winner,) = filter(None, writers)
+        assert path.read_bytes() == winner * 100_000
+    assert len(tree(tmp_path)) == 30

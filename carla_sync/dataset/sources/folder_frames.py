@@ -44,6 +44,7 @@ from carla_sync.dataset.sources.frames import AlignedFrame, AlignedFrames, Captu
 from carla_sync.dataset.time_offsets import offsets_to_apply
 from carla_sync.dataset.transforms.links import PoseTrack, StaticTransform
 from carla_sync.errors import BadInputError, Note, Option
+from carla_sync.files.other_inputs import PLY_ADVICE, refuse_other_input
 from carla_sync.files.output import require_finished
 from carla_sync.geometry.transforms import Array
 from carla_sync.messages.kinds import Kind
@@ -153,6 +154,11 @@ class FolderFrames(AlignedFrames):
         return {str(s): len(self._files[s.name]) for s in self._found if s.name not in self.streams}
 
     @property
+    def unread(self) -> str:
+        places = sorted({str(p.parent) for p in self._skipped if p.suffix.lower() == ".ply"})
+        return "".join(f" {place} holds PLY files. {PLY_ADVICE}." for place in places)
+
+    @property
     def _sensors(self) -> Sequence[Stream]:
         return self._found
 
@@ -188,10 +194,13 @@ class FolderFrames(AlignedFrames):
         return Capture(stream, stamp_ns, file, self._loader(stream, name, file))
 
     def _choose(self, found: list[Stream], needs: Needs) -> None:
-        self.chosen = {
-            role: replace(one_stream(found, role, name), optional=False)
-            for role, name in needs.items()
-        }
+        try:
+            self.chosen = {
+                role: replace(one_stream(found, role, name), optional=False)
+                for role, name in needs.items()
+            }
+        except BadInputError as error:
+            raise BadInputError(error.sentence + self.unread, *error.options) from None
         streams = list(self.chosen.values()) or found
         if self.chosen or not self.summary:  # nothing recorded says which is the reference
             streams.sort(key=lambda stream: stream.role is not Role.LIDAR)
@@ -281,7 +290,9 @@ class FolderFrames(AlignedFrames):
 
     def _loose(self, needs: Needs) -> list[Stream]:
         folder = self.path
-        if not (files := loose_images(folder)):
+        if not (files := loose_images(folder)) or needs.keys() != {Role.COLOUR}:
+            refuse_other_input(folder, "an unpacked folder")
+        if not files:
             raise BadInputError(
                 f"{folder} has no image or pointcloud folder; make one with `carla-sync unpack`."
             )
@@ -349,7 +360,7 @@ class FolderFrames(AlignedFrames):
             raise BadInputError(
                 f"{self.path} has no frame ({counts or 'it has no'} files); give each frame "
                 "one name in every stream, as in image/front/000000.png and "
-                "pointcloud/top/000000.pcd."
+                f"pointcloud/top/000000.pcd.{self.unread}"
             )
         if self.reference in self._typed:
             return [name for name in self._stamps_ns[self.reference] if name in names]
