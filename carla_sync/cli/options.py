@@ -51,7 +51,7 @@ matching_options = _together(
         "topics",
         multiple=True,
         metavar="TOPIC",
-        help="Image, cloud, IMU, GNSS or odometry.  [default: every image and cloud]",
+        help="Image, cloud, IMU, GNSS or odometry.  [default: each sensor that is used]",
     ),
     click.option("--optional", multiple=True, metavar="TOPIC", help="A frame may lack this topic."),
     click.option(
@@ -71,6 +71,9 @@ matching_options = _together(
         "--sweep-instant",
         type=click.Choice(["start", "middle", "end"]),
         help="Match clouds on this instant, from their point times.  [default: the stamp]",
+    ),
+    click.option(
+        "--keep-partial-sweeps", is_flag=True, help="Do not join clouds that are parts of a turn."
     ),
     click.option("--start", metavar="S", default="0", help="Seconds from the reference's start."),
     click.option("--end", metavar="S", help="Seconds from the reference's start, not included."),
@@ -139,6 +142,7 @@ def matching_from(options: Mapping[str, Any]) -> "Matching":
         receive_time=options["receive_time"],
         encodings=_by_topic("--encoding", options["encodings"]),
         sweep_instant=options["sweep_instant"],
+        keep_partial_sweeps=options["keep_partial_sweeps"],
         start_ns=_as_ns("--start", options["start"], 10**9),
         end_ns=None if end is None else _as_ns("--end", end, 10**9),
         every=options["every"],

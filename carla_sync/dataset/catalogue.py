@@ -8,9 +8,12 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
+
 from carla_sync.bags.bag import Bag, Topic
 from carla_sync.dataset.cameras.camera_info import CameraHistory, CameraInfos
 from carla_sync.dataset.cameras.rectification import looks_rectified
+from carla_sync.dataset.lidars.partial_sweeps import PartialSweeps, find_partial_sweeps
 from carla_sync.dataset.roles import (
     RING_FIELDS,
     cloud_role,
@@ -98,6 +101,7 @@ class Catalogue:
         self.cameras: dict[str, CameraHistory] = {}
         self._camera_infos = CameraInfos(bag)
         self._videos: dict[str, VideoDecoder] = {}
+        self._partial_sweeps: dict[str, PartialSweeps | None] = {}
         plain = bag.of_kind(Kind.IMAGE, Kind.CLOUD)
         # The cameras and LiDARs that were recorded only in another form, such as packets.
         self._encoded = {
@@ -134,6 +138,26 @@ class Catalogue:
         with suppress(DecodeError):
             return examined(topic, self.read(topic, number), None)[1]
         return None
+
+    def partial_sweeps(self, stream: Stream) -> PartialSweeps | None:
+        """Tells how a LiDAR's messages make whole sweeps, if each holds only a part of one. In a
+        simulated run they do only where the rig asked for that, and so they stay as they are."""
+        if (
+            stream.role is not Role.LIDAR
+            or stream.origin is Origin.CAMERA_CLOUD
+            or self.is_simulated
+        ):
+            return None
+        if stream.topic not in self._partial_sweeps:
+            cameras = [self.bag.topics[camera.topic] for camera in self.sensors(Role.COLOUR)]
+            # The slowest camera has the fewest images to choose from.
+            stamps_ns = min(
+                (c.timing.stamps_ns for c in cameras), key=len, default=np.zeros(0, int)
+            )
+            self._partial_sweeps[stream.topic] = find_partial_sweeps(
+                self.bag.topics[stream.topic], partial(self.values, stream.topic), stamps_ns
+            )
+        return self._partial_sweeps[stream.topic]
 
     def sensors(self, *roles: Role) -> list[Stream]:
         """Lists the main stream of each physical sensor that has one of these roles."""

@@ -3,8 +3,10 @@
 from collections.abc import Mapping, Sequence
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from carla_sync.bags.bag import Topic
+from carla_sync.dataset.lidars.partial_sweeps import PartialSweeps
 from carla_sync.dataset.matching_options import Choice, Matching
 from carla_sync.errors import BadInputError, CarlaSyncError, Note, Option
 from carla_sync.results import Ledger
@@ -16,6 +18,7 @@ from carla_sync.sync.synchroniser import NO_MATCH, match
 # Why a message is in no frame. One that serves several frames takes the latest of these.
 REASONS = (
     "not_matched",
+    PARTIAL_SWEEP := "partial_sweep",
     DUPLICATE_STAMP := "duplicate_stamp",
     ZERO_STAMP := "zero_stamp",
     CLOCKS_APART := "clocks_apart",
@@ -26,10 +29,39 @@ REASONS = (
 )
 
 
-class Timeline:
-    """One stream's messages in time. Arrays are by message."""
+class _SweepLedger(Ledger):
+    """Takes the numbers of joined sweeps, and accounts for the messages that they are made of."""
 
-    def __init__(self, choice: Choice, topic: Topic, sweep_shift_ns: int) -> None:
+    def __init__(self, topic: Topic, sweeps: Sequence[range]) -> None:
+        super().__init__(len(topic) + topic.unread, REASONS)
+        self._sweeps = sweeps
+        unused = np.setdiff1d(np.arange(len(topic)), self._messages(range(len(sweeps))))
+        super().leave_out(unused, PARTIAL_SWEEP)
+        super().leave_out(np.arange(len(topic), len(self)), OUTSIDE_WINDOW)
+
+    def keep(self, numbers: ArrayLike) -> None:
+        super().keep(self._messages(numbers))
+
+    def leave_out(self, numbers: ArrayLike, reason: str) -> None:
+        super().leave_out(self._messages(numbers), reason)
+
+    def _messages(self, sweeps: ArrayLike) -> list[int]:
+        return [number for sweep in np.ravel(sweeps) for number in self._sweeps[sweep]]
+
+
+class Timeline:
+    """One stream's messages in time. Arrays are by message, and a sweep that is joined from
+    several messages counts as one."""
+
+    def __init__(
+        self, choice: Choice, topic: Topic, sweep_shift_ns: int, parts: PartialSweeps | None = None
+    ) -> None:
+        if parts:
+            self.ledger: Ledger = _SweepLedger(topic, parts.sweeps)
+            topic = parts.joined_topic(topic)
+        else:
+            self.ledger = Ledger(len(topic) + topic.unread, REASONS)
+            self.ledger.leave_out(np.arange(len(topic), len(self.ledger)), OUTSIDE_WINDOW)
         self.choice, self.stream, self.sweep_shift_ns = choice, choice.stream, sweep_shift_ns
         self.topic, self.name, self.arrival_ns = topic, choice.stream.name, topic.arrival_ns
         self.is_required = not (choice.stream.optional or choice.is_undecided)
@@ -48,8 +80,6 @@ class Timeline:
         self.has_receive_times = not np.array_equal(topic.receive_ns, topic.timing.stamps_ns)
         unset = is_unset(self.stamps_ns)
         self.stamped = np.flatnonzero(~unset)
-        self.ledger = Ledger(len(topic) + topic.unread, REASONS)
-        self.ledger.leave_out(np.arange(len(topic), len(self.ledger)), OUTSIDE_WINDOW)
         self.ledger.leave_out(np.flatnonzero(unset), ZERO_STAMP)
 
     def timing(self, messages: Times) -> Timing:

@@ -67,6 +67,8 @@ class Matching:
     # The vehicle's frame and the world's. By default they are found from how the links move.
     base_frame: str | None = None
     world_frame: str | None = None
+    # Takes each cloud as a sweep, even where it holds only a part of a turn.
+    keep_partial_sweeps: bool = False
     # Set by the job, not by the user. Without one, a frame holds every sensor.
     usage: Usage | None = field(default=None, compare=False, repr=False)
     # Those of the extrinsics files in use. `offsets_ns` overrules them.

@@ -23,7 +23,8 @@ class CloudStatistics(ValueStatistics):
     def __init__(self, catalogue: Catalogue, stream: Stream, report: TopicReport) -> None:
         super().__init__(catalogue, stream, report)
         self._is_simulated = catalogue.is_simulated
-        self._is_whole = _has_whole_sweeps(catalogue, stream)
+        # Sweeps that come in parts have a finding of their own, from the list of checks.
+        self._is_whole = _has_whole_sweeps(catalogue, stream) or catalogue.partial_sweeps(stream)
         self._is_radar = stream.role is Role.RADAR
         self._sizes: list[int] = []
         self._invalid = self._no_return = self._channels = 0

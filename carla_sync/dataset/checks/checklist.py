@@ -1,7 +1,7 @@
 """The one list of checks. `inspect` reports all of them, and every other job applies those that
 concern what it uses."""
 
-from carla_sync.dataset.checks import cameras, conventions, point_times
+from carla_sync.dataset.checks import cameras, conventions, partial_sweeps, point_times
 from carla_sync.dataset.checks.findings import Finding
 from carla_sync.dataset.checks.sensor import Check, Sensor, Use
 from carla_sync.errors import BadInputError, Note
@@ -10,6 +10,7 @@ from carla_sync.errors import BadInputError, Note
 CHECKS: dict[Check, Use] = {
     cameras.camera_info: Use.INTRINSICS,
     cameras.rectification: Use.INTRINSICS,
+    partial_sweeps.whole_sweeps: Use.SWEEPS,
     conventions.cloud_in_world: Use.SWEEPS,
     point_times.meaning_of_times: Use.SWEEPS,
     conventions.mixed_frames: Use.CONVENTIONS,

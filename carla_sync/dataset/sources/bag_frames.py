@@ -10,6 +10,7 @@ import numpy as np
 from carla_sync.bags.bag import Bag
 from carla_sync.dataset.catalogue import SENSOR_KINDS, Catalogue, Role, Stream, one_stream
 from carla_sync.dataset.formats.file_formats import CALIBRATION
+from carla_sync.dataset.lidars.partial_sweeps import PartialSweeps
 from carla_sync.dataset.matching import INCOMPLETE_FRAME, UNDECODABLE, Matches, Timeline
 from carla_sync.dataset.matching_options import Choice, Matching, select, threshold_ns
 from carla_sync.dataset.sensors.grouping import set_aside_notes
@@ -20,8 +21,8 @@ from carla_sync.dataset.transforms.links import PoseTrack, StaticTransform
 from carla_sync.errors import BadInputError, Note, Option
 from carla_sync.geometry.transforms import Array
 from carla_sync.messages import motion
-from carla_sync.messages.cdr import DecodeError, Payload
-from carla_sync.messages.clouds import Cloud, decode_cloud
+from carla_sync.messages.cdr import POINT_CLOUD, DecodeError, Payload
+from carla_sync.messages.clouds import Cloud, decode_cloud, encode_points
 from carla_sync.messages.images import DecodedImage, decode_image
 from carla_sync.messages.kinds import Kind
 from carla_sync.messages.point_times import (
@@ -64,6 +65,8 @@ class BagFrames(AlignedFrames):
         self.warnings = [Note("damaged", f"{loss}.") for loss in bag.losses]
         self.warnings += self.catalogue.unread.values()
         self._sweep_shifts_ns: dict[str, int] = {}
+        # By stream, for each LiDAR whose messages hold only a part of a sweep.
+        self.partial_sweeps: dict[str, PartialSweeps] = {}
         self._matching_warnings: list[Note] = []
         self._match([self._examined(choice) for choice in self._with_time_offsets(choices)])
         self.reference = next(iter(self.streams))
@@ -100,6 +103,7 @@ class BagFrames(AlignedFrames):
                 choice,
                 self.bag.topics[choice.stream.topic],
                 self._sweep_shifts_ns[choice.stream.name],
+                self._joined(choice.stream),
             )
             for choice in choices
         }
@@ -176,9 +180,22 @@ class BagFrames(AlignedFrames):
     def read(self, stream: str, number: int) -> Payload | DecodeError:
         """What `decode` takes. Video can be decoded only in turn, so that is done here."""
         try:
-            return self.catalogue.read(self.streams[stream].topic, number)
+            return self._read(self.streams[stream], number)
         except DecodeError as error:
             return error
+
+    def _read(self, stream: Stream, number: int) -> Payload:
+        read = partial(self.catalogue.read, stream.topic)
+        if not (parts := self._joined(stream)):
+            return read(number)
+        topic = self.bag.topics[stream.topic]
+        points = parts.join(topic, number, lambda part: decode_cloud(read(part)).points)
+        stamp_ns = int(topic.timing.stamps_ns[parts.sweeps[number][-1]])
+        return Payload(POINT_CLOUD, "cdr", encode_points(stamp_ns, stream.frame_id, points))
+
+    def _joined(self, stream: Stream) -> PartialSweeps | None:
+        parts = self.partial_sweeps.get(stream.name)
+        return parts if parts and parts.sweeps else None
 
     def calibration_files(self) -> dict[str, str]:
         """By path in an unpacked folder, intrinsics that fit its images: a file for each camera,
@@ -263,6 +280,11 @@ class BagFrames(AlignedFrames):
             self._note("imu-unit", stream, "accelerations are in g, and are converted to m/s²")
         if choice.on_receive_time:
             self._note("receive-time", stream, "its times are receive times, not capture times")
+        if not self._matching.keep_partial_sweeps and (
+            parts := self.catalogue.partial_sweeps(stream)
+        ):
+            self.partial_sweeps[stream.name] = parts
+            self.notes.append(parts.note(stream.topic))
         # A cloud that no frame depends on need not have the point times that the option asks for.
         instant = None if stream.origin and stream.optional else self._matching.sweep_instant
         self._sweep_shifts_ns[stream.name] = self._sweep_shift_ns(stream, instant)
@@ -275,11 +297,12 @@ class BagFrames(AlignedFrames):
         """From a LiDAR's stamps to that instant of its sweeps."""
         if stream.role is not Role.LIDAR:
             return 0
-        stamps_ns = self.bag.topics[stream.topic].timing.stamps_ns
+        topic, parts = self.bag.topics[stream.topic], self._joined(stream)
+        stamps_ns = (parts.joined_topic(topic) if parts else topic).timing.stamps_ns
         found, verdict = [], NO_POINT_TIMES
-        for payload, stamp_ns in zip(self._probes(stream, 5), stamps_ns, strict=False):
+        for number, stamp_ns in enumerate(stamps_ns[:5].tolist()):
             try:
-                if times := point_times(decode_cloud(payload).points, int(stamp_ns)):
+                if times := point_times(decode_cloud(self._read(stream, number)).points, stamp_ns):
                     found.append((times.first_s, times.last_s))
                     verdict = times.describe()
             except UnusablePointTimes as error:
