@@ -124,6 +124,9 @@ def find_stream(streams: Iterable[Stream], wanted: str, kind: Kind | None = None
     found = [stream for stream in found if stream.origin not in NO_SENSOR] or found
     topics = {stream.topic for stream in found}
     found = [stream for stream in found if topics.isdisjoint(stream.made_from)]
+    pictures = [stream for stream in found if stream.role is not Role.DEPTH]
+    if kind is Kind.IMAGE and [stream.role for stream in pictures] == [Role.COLOUR]:
+        return pictures[0]  # a depth camera's name stands for its pictures
     if len(found) > 1:
         raise BadInputError(f"{wanted} could mean {_listed(found)}; give one of them in full.")
     if not found:

@@ -66,7 +66,9 @@ def kind_of(type_name: str) -> Kind:
 
 def packet_decoder(type_name: str) -> str | None:
     package, _, name = type_name.partition("/")
-    return _PACKET_DECODERS.get(package) if re.search("Packet|Scan|UdpFrame", name) else None
+    return (
+        _PACKET_DECODERS.get(package) if re.search("(?<!Loss)Packet|Scan|UdpFrame", name) else None
+    )
 
 
 def stamp_offset(type_name: str, encoding: str, definition: str) -> int | None:

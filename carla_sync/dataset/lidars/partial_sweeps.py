@@ -30,6 +30,7 @@ _FIRST_PROBES, _MOST_PROBES = 6, 200
 _SEAM_SHARE = 0.25
 # Wedges that miss a whole turn by less than this are taken to divide it evenly.
 _EVEN_DEG = 3.0
+_ROUNDING_DEG = 1e-3
 
 
 class Arc(NamedTuple):
@@ -43,7 +44,9 @@ class Arc(NamedTuple):
         return self.start_deg + self.width_deg
 
     def holds(self, azimuths_deg: Array) -> Array:
-        return (azimuths_deg - self.start_deg) % 360 <= self.width_deg
+        return (
+            azimuths_deg - self.start_deg + _ROUNDING_DEG
+        ) % 360 <= self.width_deg + 2 * _ROUNDING_DEG
 
 
 @dataclass(frozen=True, eq=False)
@@ -218,8 +221,14 @@ def _measured_shares(count: int, read: Reader, view_deg: float) -> tuple[Array, 
     """Where ticks vary in length, the stamps tell neither a wedge's width nor that one was lost.
     So this reads every message for its share of a sweep, and for whether it follows a break."""
     arcs = [arc_of(read(number)) for number in range(count)]
-    breaks = [True, *(not (a and b and _adjoin(a, b)) for a, b in pairwise(arcs))]
-    return np.array([arc.width_deg / view_deg if arc else 0.0 for arc in arcs]), np.array(breaks)
+    seams_deg = np.array(
+        [
+            min(_seams_deg(a, b)) if a and b and _adjoin(a, b) else np.nan
+            for a, b in pairwise([None, *arcs])
+        ]
+    )
+    widths_deg = np.array([arc.width_deg if arc else 0.0 for arc in arcs])
+    return (widths_deg + np.nan_to_num(seams_deg)) / view_deg, np.isnan(seams_deg)
 
 
 def _runs(breaks: Array) -> list[range]:

@@ -86,7 +86,8 @@ class CloudGrouping:
             return True
         if cloud.frame_id != main.frame_id and not _is_on_vehicle(cloud):
             return False
-        if cloud.says(_PROCESSED) - main.words or _is_second_return(cloud, main):
+        is_processed = cloud.says(_PROCESSED) - main.words and not cloud.is_named_apart_from(main)
+        if is_processed or _is_second_return(cloud, main):
             return True
         pair = cloud.with_same_stamp(main)
         if not pair or (main_from_cloud := self._mount(main, cloud)) is None:

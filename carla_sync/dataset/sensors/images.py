@@ -19,7 +19,6 @@ _FORMS = (
     "image|img|raw|rect(ified)?|undist(ort(ed)?)?|colou?r|rgb|mono|gr[ae]y|debayer(ed)?|compressed"
     "|jpe?g|png|resized?|small|half|(down)?scaled|downsampled|throttled?|relay|republished"
 )
-_PLACES = "left|right|front|rear|back|top|bottom|[0-9]+"
 _DEBUG = "debug|dbg|annotated|overlay|visuali[sz]ation|vi[sz]|rviz|rendered"
 # A real camera may be named for what it is used for, so these need more evidence.
 _RESULTS = r"detect\w*|track\w*|results?|markers?|features?|projected|bev|birdview|yolo\w*"
@@ -139,8 +138,7 @@ def _is_same_camera(one: RecordedTopic, other: RecordedTopic) -> bool:
     lenses = one.stream.intrinsics, other.stream.intrinsics
     if lenses[0] and lenses[1] and abs(lenses[0].baseline_m - lenses[1].baseline_m).max() > 1e-3:
         return False
-    own, others = (image.says(_PLACES) for image in (one, other))
-    if (own - others and others - own) or "right" in own ^ others:
+    if one.is_named_apart_from(other) or "right" in one.words ^ other.words:
         return False
     pair = one.with_same_stamp(other)
     likeness = _likeness(*pair) if pair else None

@@ -15,6 +15,7 @@ from carla_sync.sync.clocks import as_times
 Reader = Callable[[str, int], Array | None]
 
 _PROBES = 5
+_PLACES = "left|right|front|rear|back|top|bottom|[0-9]+"
 
 
 class RecordedTopic:
@@ -39,6 +40,11 @@ class RecordedTopic:
     def says(self, pattern: str) -> set[str]:
         """Gives the words of the topic's name that match."""
         return {word for word in self.words if re.fullmatch(pattern, word)}
+
+    def is_named_apart_from(self, other: "RecordedTopic") -> bool:
+        """Whether each name has a place or a number that the other lacks."""
+        own, others = self.says(_PLACES), other.says(_PLACES)
+        return bool(own - others and others - own)
 
     def with_same_stamp(self, other: "RecordedTopic") -> tuple[Array, Array] | None:
         """Decodes a message of each topic that has the same stamp, as one made from the other
