@@ -8,8 +8,6 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
-import numpy as np
-
 from carla_sync.bags.bag import Bag, Topic
 from carla_sync.dataset.cameras.camera_info import CameraHistory, CameraInfos
 from carla_sync.dataset.cameras.rectification import looks_rectified
@@ -46,6 +44,7 @@ from carla_sync.messages.topics import EGO
 from carla_sync.messages.video import VideoDecoder, is_video
 from carla_sync.recording.rosbag2_metadata import rewritten_offsets_ns
 from carla_sync.recording.sidecar import find_sidecar
+from carla_sync.sync.clocks import as_times
 
 __all__ = [
     "RING_FIELDS",
@@ -151,11 +150,11 @@ class Catalogue:
         if stream.topic not in self._partial_sweeps:
             cameras = [self.bag.topics[camera.topic] for camera in self.sensors(Role.COLOUR)]
             # The slowest camera has the fewest images to choose from.
-            stamps_ns = min(
-                (c.timing.stamps_ns for c in cameras), key=len, default=np.zeros(0, int)
-            )
+            stamps_ns = min((c.timing.stamps_ns for c in cameras), key=len, default=())
             self._partial_sweeps[stream.topic] = find_partial_sweeps(
-                self.bag.topics[stream.topic], partial(self.values, stream.topic), stamps_ns
+                self.bag.topics[stream.topic],
+                partial(self.values, stream.topic),
+                as_times(stamps_ns),
             )
         return self._partial_sweeps[stream.topic]
 

@@ -1,6 +1,6 @@
 """What a topic of a bag, or its files in a folder, holds, and which one a user's word means."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum
 
@@ -143,6 +143,17 @@ def candidates(streams: Iterable[Stream], role: Role) -> list[Stream]:
     if len(main) > 1:  # the user has to choose, and may well want the cloud that has them all
         return main + [stream for stream in found if stream.origin is Origin.MERGED]
     return main or [stream for stream in found if stream.origin is not Origin.COPY] or found
+
+
+def each_sensor_once(streams: Sequence[Stream], named: Iterable[str]) -> list[Stream]:
+    """Leaves out the optional streams that only repeat a sensor's, unless they are named."""
+    wanted = [stream for name in named for stream in streams_named(streams, name)]
+    merged = {
+        t for s in streams if s.origin is Origin.MERGED and not s.optional for t in s.made_from
+    }
+    return [
+        s for s in streams if s in wanted or not (s.optional and (s.origin or s.topic in merged))
+    ]
 
 
 def one_stream(streams: Iterable[Stream], role: Role, wanted: str | None = None) -> Stream:

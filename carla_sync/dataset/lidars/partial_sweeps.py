@@ -76,7 +76,7 @@ class PartialSweeps:
         last = [parts[-1] for parts in self.sweeps]
         return replace(
             topic,
-            stamps_ns=topic.timing.stamps_ns[last],
+            stamps_ns=as_times(topic.timing.stamps_ns)[last],
             receive_ns=topic.receive_ns[last],
             arrival_ns=topic.arrival_ns[last],
             frame_numbers=None,
@@ -171,7 +171,7 @@ def _first_arcs(count: int, read: Reader) -> dict[int, Arc]:
             arcs[number] = arc
             if (now_deg := _covered_deg(list(arcs.values()))) > covered_deg + 0.5 * arc.width_deg:
                 covered_deg, grew_at = now_deg, number
-        if number >= grew_at + _FIRST_PROBES:
+        if arcs and number >= grew_at + _FIRST_PROBES:
             break
     return arcs
 

@@ -143,7 +143,7 @@ class CloudGrouping:
             return False
         if not fields.isdisjoint((*RING_FIELDS, *TIME_FIELDS)):
             return False
-        is_ahead = (xyz > 0).all(axis=0)
+        is_ahead = xyz.min(axis=0) > 0
         sizes = [c.stream.intrinsics.size for c in self._cameras if c.stream.intrinsics]
         frames = [camera.frame_id for camera in self._cameras]
         is_optical = "optical" in cloud.frame_id or cloud.frame_id in filter(None, frames)

@@ -300,7 +300,7 @@ class BagFrames(AlignedFrames):
         topic, parts = self.bag.topics[stream.topic], self._joined(stream)
         stamps_ns = (parts.joined_topic(topic) if parts else topic).timing.stamps_ns
         found, verdict = [], NO_POINT_TIMES
-        for number, stamp_ns in enumerate(stamps_ns[:5].tolist()):
+        for number, stamp_ns in enumerate(map(int, stamps_ns[:5])):
             try:
                 if times := point_times(decode_cloud(self._read(stream, number)).points, stamp_ns):
                     found.append((times.first_s, times.last_s))

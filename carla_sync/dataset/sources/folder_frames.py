@@ -41,6 +41,7 @@ from carla_sync.dataset.sources.folder_times import (
     read_stamps,
 )
 from carla_sync.dataset.sources.frames import AlignedFrame, AlignedFrames, Capture, Needs
+from carla_sync.dataset.streams import each_sensor_once
 from carla_sync.dataset.time_offsets import offsets_to_apply
 from carla_sync.dataset.transforms.links import PoseTrack, StaticTransform
 from carla_sync.errors import BadInputError, Note, Option
@@ -105,6 +106,8 @@ class FolderFrames(AlignedFrames):
         self._typed = self._stamps_ns.keys() - (table or {}).keys()
         self._stamps_ns |= table or {}
         self._found = found
+        if matching.usage:
+            found = each_sensor_once(found, matching.usage.cameras)
         first_ns = min((ns for own in (table or {}).values() for ns in own.values()), default=0)
         self._choose([self._with_baseline(stream, first_ns) for stream in found], needs)
         as_unpacked = self.streams

@@ -208,6 +208,13 @@ def test_unpack_keeps_other_data_of_a_sensor_without_losing_frames_to_it(everyth
             assert dataset[1].image("a").shape == PANORAMA.shape
 
 
+def test_a_folder_exports_the_same_sensors_as_its_bag(everything, tmp_path):
+    (summary,) = export("nuscenes", tmp_path / "out", Unpacked(everything, tmp_path / "u").folder)[
+        "bags"
+    ]
+    assert summary["channels"] == {"LIDAR_TOP": LIDAR, "CAM_FRONT": CAMERA}
+
+
 def test_a_sensors_name_means_its_main_stream(everything):
     with open_dataset(everything, matching=Matching(topics=["cam"])) as dataset:
         assert [stream.topic for stream in dataset.streams.values()] == [LIDAR, CAMERA]
