@@ -30,7 +30,7 @@ from carla_sync.calibration.uncertainty import TransformPart, Uncertainty
 from carla_sync.dataset.cameras.model import camera_model_of, needs_like_tf
 from carla_sync.dataset.cameras.projection import ProjectionOptions, Projector
 from carla_sync.dataset.catalogue import Role
-from carla_sync.dataset.formats.extrinsics import read_extrinsics
+from carla_sync.dataset.formats.extrinsics import read_start
 from carla_sync.dataset.lidars.odometry import LidarTrajectory, follow_lidar, supply_poses
 from carla_sync.dataset.lidars.sweeps import Deskewing
 from carla_sync.dataset.matching_options import Matching
@@ -77,7 +77,7 @@ def calibrate_scene(
     on_progress: Progress = lambda _: None,
 ) -> SceneCalibration:
     """`follow` gives the LiDAR's odometry, for a caller that needs it more than once."""
-    start = read_extrinsics(initial) if initial else None
+    start = read_start(initial)
     with open_pairs(source, matching, {Role.LIDAR: lidar, Role.COLOUR: camera}) as frames:
         seeing, scanning = frames.chosen[Role.COLOUR], frames.chosen[Role.LIDAR]
         given = [replace(start, camera_frame=seeing.name)] if start else []

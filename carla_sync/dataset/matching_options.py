@@ -95,9 +95,14 @@ class Matching:
                 raise BadInputError(f"{name} takes a list of topics, as in [{topic!r}].")
         for name, least in (("threshold_ns", 0), ("start_ns", 0), ("end_ns", 0), ("every", 1)):
             value = getattr(self, name)
-            if value is not None and not (isinstance(value, Integral) and int(value) >= least):
-                raise BadInputError(f"{name} takes an integer, {least} or more; got {value!r}.")
-        if not all(isinstance(ns, Integral) for ns in self.offsets_ns.values()):
+            if value is not None and not (
+                isinstance(value, Integral) and least <= int(value) < 2**62
+            ):
+                raise BadInputError(
+                    f"{name} takes an integer from {least} to 2**62; got {value!r}."
+                )
+        # Stamps plus an offset must stay within 64 bits.
+        if not all(isinstance(ns, Integral) and abs(ns) < 2**62 for ns in self.offsets_ns.values()):
             raise BadInputError(f"offsets_ns takes integer nanoseconds; got {self.offsets_ns!r}.")
 
 

@@ -3,6 +3,7 @@
 import math
 import threading
 import time
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from tf2_msgs.msg import TFMessage
 
 from carla_sync.alignment.live import LiveCamera, WatchedCamera
 from carla_sync.dataset.catalogue import Role, Stream, find_stream, one_stream
-from carla_sync.dataset.formats.extrinsics import read_extrinsics
+from carla_sync.dataset.formats.extrinsics import read_extrinsics, read_time_offsets
 from carla_sync.dataset.sources.live_frames import LiveRig
 from carla_sync.errors import BadInputError, Option
 from carla_sync.messages import cdr, topics
@@ -39,6 +40,9 @@ class MonitorNode(BaseNode):
         self._cameras = self.declare_names("cameras", "By default all that have a camera_info.")
         file = self.declare("extrinsics", "", "A file for one camera, in place of tf's transform.")
         self._mount = read_extrinsics(Path(file)) if file else None
+        self._offset_ns = sum(
+            one.offset_ns for one in read_time_offsets([Path(file)] if file else [])
+        )
         world = self.declare("world_frame", "", "By default the frame that the vehicle moves in.")
         self._rig = rig_on_tf(self, world or None)
 
@@ -52,13 +56,16 @@ class MonitorNode(BaseNode):
             raise BadInputError(
                 f"The extrinsics are for one camera; name one of {names}.", Option("cameras")
             )
+        cameras = [replace(camera, offset_ns=self._offset_ns) for camera in cameras]
         source = LiveSource(self, on_simulated_time="/clock" in live.streams)
         clouds = source.subscribe(as_offered(self, lidar.topic, lidar.type, True))
         logger = self.get_logger()
         watched = [WatchedCamera(LiveCamera(self._rig, lidar, c, logger, mount)) for c in cameras]
         for stream, camera in zip(cameras, watched, strict=True):
             images = source.subscribe(as_offered(self, stream.topic, stream.type, True))
-            pairs = NearestTimeSynchronizer([clouds, images], _QUEUE, _THRESHOLD_S)
+            pairs = NearestTimeSynchronizer(
+                [clouds, images], _QUEUE, _THRESHOLD_S, offsets_ns={1: stream.offset_ns}
+            )
             pairs.registerCallback(camera.add)
             info = as_offered(self, topics.camera_info_beside(stream.topic), cdr.CAMERA_INFO, False)
             source.subscribe(info).registerCallback(camera.keep_info)

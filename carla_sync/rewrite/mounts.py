@@ -4,7 +4,7 @@ Only what a file names moves. Every other sensor keeps its place against the LiD
 hangs on a frame that moved changes too.
 """
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from carla_sync.dataset.catalogue import SENSOR_KINDS, Catalogue, Role
+from carla_sync.dataset.formats.other_calibrators import KIT_LINKS, read_content
 from carla_sync.dataset.transforms.bag_transforms import BagTransforms
 from carla_sync.dataset.transforms.links import (
     BODY_NAMES,
@@ -72,6 +73,8 @@ def link_changes(catalogue: Catalogue, paths: Sequence[Path]) -> LinkChanges:
     frames = {s.frame_id for s in sensors if s.role is not Role.ODOMETRY} - {""}
     static = transforms.static()
     tree = LinkTree(static, (t for t in transforms.tracks(frames, static) if t.is_on_tf))
+    if kits := {path: c[KIT_LINKS] for path in paths if KIT_LINKS in (c := read_content(path))}:
+        return _changes_of_kits(kits, paths, tree)
     mounts = changes.mounts = _in_order(
         [m for p in paths for m in read_mounts(p, catalogue, tree.frames)]
     )
@@ -83,6 +86,27 @@ def link_changes(catalogue: Catalogue, paths: Sequence[Path]) -> LinkChanges:
     for names, pose in corrected.items():
         (changes.added if names in changes.added else changes.changed)[names] = pose
     _require_in_force(mounts, static, rig.links, changes)
+    return changes
+
+
+def _changes_of_kits(
+    kits: Mapping[Path, Links], paths: Sequence[Path], tree: LinkTree
+) -> LinkChanges:
+    """Autoware's files give the links themselves."""
+    if others := [path for path in paths if path not in kits]:
+        raise BadInputError(
+            f"{others[0]} cannot go with a sensor kit's file; rewrite once for each."
+        )
+    changes = LinkChanges()
+    for path, links in kits.items():
+        for (parent, child), pose in links.items():
+            recorded = [link for link in tree.recorded if link.child == child]
+            if any(link.parent != parent or not link.is_fixed for link in recorded):
+                raise BadInputError(
+                    f"{path} fixes {child} to {parent}, but on tf it moves or has another parent; "
+                    "give the file of this vehicle's sensor kit."
+                )
+            (changes.changed if recorded else changes.added)[parent, child] = pose
     return changes
 
 

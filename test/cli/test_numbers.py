@@ -3,6 +3,7 @@
 import click
 import pytest
 
+from carla_sync.api import BadInputError, Matching
 from carla_sync.cli.main import main
 from support.foreign_bags import run
 from support.streets import Recording
@@ -67,3 +68,9 @@ def test_a_huge_number_is_refused(bag, tmp_path, words, command, flag, form):
         said = run(*words, *arguments, f"{flag}={form.format(number)}", code=2)
         assert any(word in said for word in (flag, flag[2:], "grid")), (number, said)
         assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("name", ["every", "threshold_ns", "start_ns", "end_ns", "offsets_ns"])
+def test_the_api_refuses_a_huge_number_too(name):
+    with pytest.raises(BadInputError, match=name):
+        Matching(**{name: {"points": -(10**30)} if name == "offsets_ns" else 10**30})

@@ -27,7 +27,7 @@ from carla_sync.calibration.views import BoardView, LeftOutFrames, choose_views
 from carla_sync.dataset.cameras.intrinsics import read_intrinsics
 from carla_sync.dataset.cameras.model import camera_model_of, mount_in_file, needs_like_tf
 from carla_sync.dataset.catalogue import Role, Stream
-from carla_sync.dataset.formats.extrinsics import read_extrinsics
+from carla_sync.dataset.formats.extrinsics import read_start
 from carla_sync.dataset.lidars.sweeps import Deskewing, load_sweep
 from carla_sync.dataset.matching_options import Matching
 from carla_sync.dataset.sources.frames import AlignedFrames
@@ -81,7 +81,7 @@ def calibrate_board(
     on_progress: Progress = lambda _: None,
 ) -> BoardCalibration:
     """`initial` is only compared with. Up to `max_sweeps` of a still board are stacked."""
-    file = read_extrinsics(initial) if initial else None
+    file = read_start(initial)
     with open_frames(source, matching, {Role.COLOUR: camera, Role.LIDAR: lidar}) as frames:
         images, clouds = frames.chosen[Role.COLOUR], frames.chosen[Role.LIDAR]
         calibrated = _with_intrinsics(frames, images, intrinsics)

@@ -9,9 +9,15 @@ from typing import Any
 import numpy as np
 
 from carla_sync.dataset.catalogue import Role, Stream
-from carla_sync.dataset.formats.other_calibrators import KITTI_RIG, KittiRig, read_content
+from carla_sync.dataset.formats.other_calibrators import (
+    KIT_LINKS,
+    KITTI_RIG,
+    KittiRig,
+    read_content,
+)
 from carla_sync.dataset.time_offsets import TimeOffset, named_in_file
 from carla_sync.dataset.transforms.buffer import TransformBuffer
+from carla_sync.dataset.transforms.links import LinkTree, StaticTransform
 from carla_sync.errors import BadInputError, Note, Option
 from carla_sync.geometry.trajectories import NoPose
 from carla_sync.geometry.transforms import Array, quaternion_xyzw, rigid
@@ -42,6 +48,9 @@ class Extrinsics:
     is_like_tf: bool = False
     # Set if the file serves all of KITTI's cameras, and `camera_from_lidar` leads to the first.
     kitti_rig: KittiRig | None = None
+    # Set, in place of `camera_from_lidar`, if the file gives links for tf: by parent and child
+    # frame, parent from child.
+    kit_links: Mapping[tuple[str, str], Array] | None = None
 
 
 def publisher_arguments(parent_from_child: Array, parent: str, child: str) -> str:
@@ -55,11 +64,13 @@ def publisher_arguments(parent_from_child: Array, parent: str, child: str) -> st
 def read_extrinsics(path: Path) -> Extrinsics:
     """Only `camera_from_lidar` is required: 4 x 4 or 3 x 4, as rows or as one list."""
     content = read_content(path)
+    if KIT_LINKS in content:
+        return Extrinsics(np.eye(4), kit_links=content[KIT_LINKS])
     if "camera_from_lidar" not in content:
         raise BadInputError(
             f"{path} has no camera_from_lidar; give it as four rows of four numbers, from the "
-            "LiDAR to the camera's optical frame. Files from KITTI, from Autoware's camera-LiDAR "
-            "calibrator and from direct_visual_lidar_calibration are read as they are."
+            "LiDAR to the camera's optical frame. Files from KITTI, from Autoware "
+            "and from direct_visual_lidar_calibration are read as they are."
         )
     try:
         is_like_tf = boolean(content.get(LIKE_TF) or False)
@@ -68,6 +79,17 @@ def read_extrinsics(path: Path) -> Extrinsics:
     frames = frame_in(content, "camera"), frame_in(content, "lidar")
     mount = transform_from_lidar(path, content, "camera")
     return Extrinsics(mount, *frames, is_like_tf, content.get(KITTI_RIG))
+
+
+def read_start(path: Path | None) -> Extrinsics | None:
+    """Reads what a camera's calibration starts from, if a file is given."""
+    start = read_extrinsics(path) if path else None
+    if start and start.kit_links:
+        raise BadInputError(
+            f"{path} describes a whole sensor kit; put it on the bag's tf with `carla-sync "
+            "rewrite`, and calibrate the copy."
+        )
+    return start
 
 
 def read_time_offsets(paths: Iterable[Path], chosen: Sequence[str] = ()) -> tuple[TimeOffset, ...]:
@@ -148,6 +170,8 @@ class GivenMounts:
 
     def add(self, extrinsics: Extrinsics) -> list[Note]:
         """Returns notes on what in the file is not ours."""
+        if extrinsics.kit_links:
+            return [note for one in self._of_kit(extrinsics.kit_links) for note in self.add(one)]
         self._refuse_other_sensors(Kind.IMAGE, self._cameras, extrinsics.camera_frame)
         self._refuse_other_sensors(Kind.CLOUD, [self._lidar], extrinsics.lidar_frame)
         named = named_in_file(self._cameras, extrinsics.camera_frame)
@@ -172,6 +196,30 @@ class GivenMounts:
                 if ours.frame_id and theirs and not named_in_file([ours], theirs)
             ]
         return notes
+
+    def _of_kit(self, links: Mapping[tuple[str, str], Array]) -> list[Extrinsics]:
+        """A kit places the sensors' housings, and tf has the links from those to their frames."""
+        placed, lidar, at_ns = {child for _, child in links}, self._lidar.frame_id, self._time_ns
+        recorded = {
+            (link.parent, link.child): link.at(np.array([at_ns]))[0]
+            for link in self._tree.links.recorded
+            if link.is_fixed and link.child not in placed
+        }
+        static = [
+            StaticTransform(*names, tuple(pose[:3, 3]), tuple(quaternion_xyzw(pose)))
+            for names, pose in {**links, **recorded}.items()
+        ]
+        tree, found = LinkTree(static, []), []
+        for camera in self._cameras:
+            if any(link.child in placed for link, _ in tree.routes(lidar).get(camera.frame_id, ())):
+                (mount,) = tree.between(camera.frame_id, lidar, np.array([at_ns]))
+                found.append(Extrinsics(mount, camera.name, is_like_tf=True))
+        if not found:
+            raise BadInputError(
+                f"The sensor kit's frames, {', '.join(sorted(placed))}, do not lead from {lidar} "
+                "to a camera; record /tf_static, which links them to the sensors' own frames."
+            )
+        return found
 
     def _refuse_other_sensors(self, kind: Kind, used: list[Stream], stated: str) -> None:
         """A name that the source lacks may be another word for ours. One that it has is not."""

@@ -1,4 +1,4 @@
-"""The extrinsics files of KITTI, of Autoware's calibrator and of Koide's, in our own keys."""
+"""The extrinsics files of KITTI, of Autoware and of Koide's calibrator, in our own keys."""
 
 import re
 from collections.abc import Mapping
@@ -12,9 +12,13 @@ from carla_sync.dataset.catalogue import Stream
 from carla_sync.errors import BadInputError
 from carla_sync.files.config import read_document
 from carla_sync.geometry.transforms import Array, from_quaternion, inverse, rigid
+from carla_sync.messages.cdr import frame_name
 
 # Beside the keys that a file of ours has, a KITTI file's content has a KittiRig under this one.
 KITTI_RIG = "kitti rig"
+# A sensor kit's content has only this key: by parent and child frame, parent from child.
+KIT_LINKS = "kit links"
+_POSE_KEYS = "x", "y", "z", "roll", "pitch", "yaw"
 _KITTI_LINE = re.compile(r"^(\w+):?((?: +[-+.\deE]+){2,}) *$", re.MULTILINE)
 _KITTI_MOUNTS = "Tr_velo_to_cam", "Tr_velo_cam", "Tr"
 _KITTI_TURNS = "R0_rect", "R_rect", "R_rect_00"
@@ -66,7 +70,13 @@ def read_content(path: Path) -> dict[str, Any]:
         content = read_document(path).content
         if not isinstance(content, dict):
             return {}
-        content.pop(KITTI_RIG, None)
+        content = {
+            key: value for key, value in content.items() if key not in (KITTI_RIG, KIT_LINKS)
+        }
+        if not any(key.endswith("_from_lidar") for key in content) and (
+            links := _sensor_kit(content)
+        ):
+            return {KIT_LINKS: links}
         is_koides = "camera_from_lidar" not in content and isinstance(content.get("results"), dict)
         return _from_koide(path, content) if is_koides else content
     except (AttributeError, LookupError, TypeError, ValueError):
@@ -74,6 +84,20 @@ def read_content(path: Path) -> dict[str, Any]:
             f"A matrix in {path} is missing, or has the wrong size or values; give the file as "
             "its tool wrote it."
         ) from None
+
+
+def _sensor_kit(content: dict[str, Any]) -> dict[tuple[str, str], Array]:
+    """Reads Autoware's sensor_kit_calibration.yaml, whose poses are those of URDF joints."""
+    from scipy.spatial.transform import Rotation  # unpacking need not wait for it
+
+    links = {}
+    for parent, children in content.items():
+        for child, pose in children.items() if isinstance(children, dict) else ():
+            if isinstance(pose, dict) and "yaw" in pose:
+                values = np.asarray_chkfinite([pose[key] for key in _POSE_KEYS], float)
+                turn = Rotation.from_euler("xyz", values[3:]).as_matrix()
+                links[frame_name(parent), frame_name(child)] = rigid(turn, values[:3])
+    return links
 
 
 def _from_koide(path: Path, content: dict[str, Any]) -> dict[str, Any]:

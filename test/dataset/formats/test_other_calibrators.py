@@ -6,12 +6,13 @@ import shutil
 import cv2
 import numpy as np
 import pytest
+import yaml
 from scipy.spatial.transform import Rotation
 
 from carla_sync.api import BadInputError, open_dataset
 from carla_sync.dataset.formats.extrinsics import read_extrinsics
 from support.data import public_data
-from support.drives import kitti_frame, kitti_table, padded
+from support.drives import OPTICAL_FROM_BODY, kitti_frame, kitti_table, padded, pose
 from support.foreign_bags import run
 from support.recordings import moved
 from support.streets import POINTS, K, Recording, error_px, mounted, pixels_of
@@ -149,3 +150,32 @@ def test_half_of_kittis_calibration_is_refused_for_its_rectified_images(tmp_path
     bag = kitti_bag(tmp_path, {"left": ((1242, 375), {})})
     said = run("overlay", bag, "-o", tmp_path / "out", "--extrinsics", file, code=2)
     assert "put calib_cam_to_cam.txt beside it" in said
+
+
+def test_a_sensor_kit_places_the_housings_and_tf_the_frames_in_them(tmp_path):
+    joints = {
+        "cam/camera_link": (0.9, -0.1, 1.5, 0.1, 0.05, -0.2),
+        "top_base": (0.5, 0, 1.9, 0, 0, 0.1),
+    }
+    keys = "x", "y", "z", "roll", "pitch", "yaw"
+    content = {"kit": {child: dict(zip(keys, v, strict=True)) for child, v in joints.items()}}
+    (file := tmp_path / "sensor_kit_calibration.yaml").write_text(yaml.safe_dump(content))
+    # As in URDF: roll about x first, then pitch about the fixed y, then yaw about the fixed z.
+    camera, top = (
+        pose(v[:3], (0, 0, np.degrees(v[5])))
+        @ pose(rotvec_deg=(0, np.degrees(v[4]), 0))
+        @ pose(rotvec_deg=(np.degrees(v[3]), 0, 0))
+        for v in joints.values()
+    )
+    truth = pixels_of(OPTICAL_FROM_BODY @ np.linalg.inv(camera) @ top @ pose((0, 0, 0.06)))
+    drive = Recording(base=None).sense(1)
+    without_tf = drive.write(tmp_path / "bare")
+    drive.link(0, "kit", "cam/camera_link", pose(), "/tf_static")
+    drive.link(0, "cam/camera_link", "camera", OPTICAL_FROM_BODY.T, "/tf_static")
+    drive.link(0, "top_base", "lidar", pose((0, 0, 0.06)), "/tf_static")
+    bag = drive.write(tmp_path)
+    assert error_px(bag, truth, extrinsics=file) < 1e-3
+    run("rewrite", bag, "-o", tmp_path / "new", "--extrinsics", file)
+    assert error_px(tmp_path / "new", truth) < 1e-3
+    with pytest.raises(BadInputError, match="do not lead from lidar"):
+        error_px(without_tf, truth, extrinsics=file)
