@@ -40,7 +40,7 @@ def read_shuffled(dataset, seed):
 )
 def test_forked_workers_read_their_own_frames(tmp_path, monkeypatch, storage, compression):
     # Small messages are kept in a scratch file only once there are many.
-    monkeypatch.setattr("carla_sync.bags.bag._ASIDE_IN_MEMORY_BYTES", 1)
+    monkeypatch.setattr("carla_sync.bags.message_table._ASIDE_IN_MEMORY_BYTES", 1)
     with open_dataset(numbered_bag(tmp_path, storage, compression), matching=WITH_IMU) as dataset:
         in_forks(read_shuffled, dataset)
 

@@ -1,6 +1,7 @@
 """An unpacked folder exports as its bag does."""
 
 import json
+import pickle
 
 import numpy as np
 import pytest
@@ -72,6 +73,13 @@ def test_a_nuscenes_scene_has_the_bags_samples_boxes_and_point_labels(sources, t
 def test_every_takes_each_nth_frame_under_its_own_name(sources):
     with open_dataset(sources[1], matching=Matching(every=4)) as dataset:
         assert [frame.name for frame in dataset] == ["000000", "000004", "000008"]
+
+
+def test_a_folder_that_was_used_can_still_be_pickled(sources):
+    with open_dataset(sources[1]) as dataset:
+        pixels, ids = dataset[3].project("rgb").pixels, dataset[3].boxes().ids
+        with pickle.loads(pickle.dumps(dataset)) as copy:
+            assert np.array_equal(copy[3].project("rgb").pixels, pixels) and ids == [5]
 
 
 def test_a_folder_made_by_hand_needs_no_stamps_for_kitti(tmp_path):

@@ -160,7 +160,7 @@ class SceneWriter:
 
     def _require_stamps(self) -> None:
         for name in self.channels:
-            if self._frames.capture(name, 0).stamp_ns is None:
+            if any(capture.stamp_ns is None for capture in self._frames.captures(name)[:1]):
                 raise BadInputError(
                     f"nuScenes needs stamps, and {name} has none; add a timestamps.txt to its "
                     "folder, or export as kitti, which does without."
