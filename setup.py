@@ -9,7 +9,8 @@ from setuptools import find_packages, setup
 
 NAME = "carla_sync"
 DASK = "distributed>=2024.8"
-VIDEO = "av>=10"
+FOXGLOVE = "mcap-protobuf-support>=0.5"
+VIDEO = "av>=16"
 VELODYNE = "velodyne-decoder>=3"
 FOREIGN_OPENCV = """
 import cv2, numpy
@@ -75,12 +76,15 @@ setup(
     extras_require={
         "campaign": [DASK],
         "carla": ["carla"],
+        "foxglove": [FOXGLOVE],
         "velodyne": [VELODYNE],
         "video": [VIDEO],
         "test": [
             DASK,
+            FOXGLOVE,
             VELODYNE,
             VIDEO,
+            "foxglove-schemas-protobuf",
             "hypothesis",
             "msgpack",
             "pycocotools",

@@ -128,17 +128,16 @@ class Bag:
         return self._rows[topic]
 
     @property
-    def notes(self) -> list[Note]:
-        """Tells of the messages that count once although several files hold them."""
-        return [
-            Note(
+    def repeat_notes(self) -> dict[str, Note]:
+        """By topic, tells of the messages that count once although several files hold them."""
+        return {
+            name: Note(
                 "repeats",
-                f"{topic.name}: {topic.repeats:,} messages are in more than one file, and are "
-                "read once.",
+                f"{name}: left out {topic.repeats:,} messages that another file also holds.",
             )
-            for topic in self.topics.values()
+            for name, topic in self.topics.items()
             if topic.repeats
-        ]
+        }
 
     def _load(
         self, listing: BagFiles, on_progress: Callable[[float], None], window: Window | None
@@ -278,7 +277,8 @@ class Bag:
                 None if layout.stamp_at is None else stamps_ns[rows],
                 receive_ns[rows],
                 arrival_ns[order],
-                *frames,
+                frame_ids=frames[0],
+                frame_numbers=frames[1],
                 unread=max(self._stated[layout] - len(is_repeat), 0),
                 repeats=int(is_repeat.sum()),
                 fix=layout.fix,

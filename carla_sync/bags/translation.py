@@ -3,7 +3,10 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from carla_sync.bags import foxglove
+from carla_sync.bags.realsense import RealSense
 from carla_sync.bags.storage import TopicMetadata
+from carla_sync.messages import cdr, topics
 
 
 class Translation(NamedTuple):
@@ -19,5 +22,37 @@ class Translation(NamedTuple):
 class Translator:
     """Chooses the translation for each connection of one bag."""
 
+    def __init__(self) -> None:
+        self._realsense = RealSense()
+
     def of(self, stored: TopicMetadata) -> Translation:
+        if found := self._realsense.translation(stored):
+            topic, type_name, convert = found
+            return Translation(_in_ros2(stored._replace(topic=topic), type_name), convert)
+        if ros_type := foxglove.ros_type(stored):
+            topic = _tf_topic(stored.topic) if ros_type == cdr.TF else stored.topic
+            try:
+                return Translation(
+                    _in_ros2(stored._replace(topic=topic), ros_type), foxglove.converter(stored)
+                )
+            except ImportError:
+                return Translation(stored, fix="run `pip install carla_sync[foxglove]` first")
+            except ValueError:
+                return Translation(
+                    stored, fix="its protobuf schema is damaged, so convert it again"
+                )
         return Translation(stored)
+
+
+def _tf_topic(topic: str) -> str:
+    """Foxglove takes transforms from a topic of any name, and ROS only from its own two."""
+    if topic.endswith((topics.TF, topics.TF_STATIC)):
+        return topic
+    return topics.TF_STATIC if "static" in topic else topics.TF
+
+
+def _in_ros2(stored: TopicMetadata, type_name: str) -> TopicMetadata:
+    if (stored.type, stored.encoding) == (type_name, "cdr"):
+        return stored
+    definition = cdr.typestore().generate_msgdef(type_name, ros_version=2)[0]
+    return TopicMetadata(stored.topic, type_name, "cdr", definition, "ros2msg")

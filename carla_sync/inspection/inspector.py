@@ -160,6 +160,8 @@ def _bag_findings(catalogue: Catalogue) -> Iterator[Finding]:
         fix += ", or run `carla-sync recover` to make it playable"
     for loss in bag.losses:
         yield error("truncated", None, f"{loss}. {fix}.")
+    for name, note in bag.repeat_notes.items():
+        yield info(note.code, name, note.sentence, count=bag.topics[name].repeats)
     if not any(len(topic) for topic in bag.topics.values()):
         yield error("empty", None, "The bag has no messages; check the recorder's topics and QoS.")
     for topic, note in catalogue.unread.items():

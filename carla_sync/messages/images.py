@@ -89,7 +89,14 @@ _LAYOUTS = {
     **dict.fromkeys(("yuv422_yuy2", "yuyv"), _Layout("u1", 2, cv2.COLOR_YUV2BGR_YUY2)),
     "nv12": _Layout("u1", 1, cv2.COLOR_YUV2BGR_NV12),
     "nv21": _Layout("u1", 1, cv2.COLOR_YUV2BGR_NV21),
+    "nv24": _Layout("u1", 1),
 }
+# These have a plane of brightness and then one of colour. Their size is this many half planes.
+_HALF_PLANES = {"nv12": 3, "nv21": 3, "nv24": 6}
+# BT.601 with video's range of values, which OpenCV takes for all the other YUV encodings.
+_BGR_FROM_YUV = np.array([[1.164, 2.018, 0], [1.164, -0.391, -0.813], [1.164, 0, 1.596]])
+_BLACK_YUV = 16, 128, 128
+_GENERIC = re.compile(r"((?:8|16|32|64)[US]|(?:16|32|64)F)C([1-9]\d{0,2})?")
 
 
 class DecodedImage(NamedTuple):
@@ -137,7 +144,7 @@ def decode_image_file(data: Array, image_format: str = "") -> Array:
 
 
 def _layout(encoding: str) -> _Layout:
-    if generic := re.fullmatch(r"(8U|8S|16U|16S|32S|32F|64F)C([1-9]\d?)?", encoding.upper()):
+    if generic := _GENERIC.fullmatch(encoding.upper()):
         kind = {"U": "u", "S": "i", "F": "f"}[generic[1][-1]]
         return _Layout(f"{kind}{int(generic[1][:-1]) // 8}", int(generic[2] or 1))
     if encoding.lower() not in _LAYOUTS:
@@ -149,7 +156,7 @@ def _raw_pixels(image: Any, encoding: str) -> Array:
     layout = _layout(encoding)
     number = np.dtype((">" if image.is_bigendian else "<") + layout.number)
     width, size = image.width, len(image.data)
-    rows = image.height * 3 // 2 if encoding.lower().startswith("nv") else image.height
+    rows = image.height * _HALF_PLANES.get(encoding.lower(), 2) // 2
     row_bytes = width * layout.channels * number.itemsize
     # Where the data is exactly one unpadded image, a step that disagrees is the driver's slip.
     step = row_bytes if rows * row_bytes == size else image.step
@@ -159,6 +166,8 @@ def _raw_pixels(image: Any, encoding: str) -> Array:
             f"its step is {image.step:,} and it has {size:,} bytes, so name the true encoding",
             Option("encodings"),
         )
+    if encoding.lower() == "nv24":
+        return _from_nv24(image.data[: rows * step].reshape(rows, step), width)
     strides = (step, layout.channels * number.itemsize, number.itemsize)
     pixels: Array = np.ndarray((rows, width, layout.channels), number, image.data, strides=strides)
     pixels = np.require(pixels, layout.number, ["C", "A"])
@@ -168,3 +177,11 @@ def _raw_pixels(image: Any, encoding: str) -> Array:
         return cv2.cvtColor(pixels, layout.conversion)
     except cv2.error:
         raise DecodeError(f"{encoding} cannot be {width} x {image.height} pixels") from None
+
+
+def _from_nv24(rows: Array, width: int) -> Array:
+    """Each pixel has its own U and V, in a second plane whose rows are twice as long."""
+    height = len(rows) // 3
+    colour = rows[height:].reshape(height, -1)[:, : 2 * width].reshape(height, width, 2)
+    affine = np.column_stack([_BGR_FROM_YUV, -_BGR_FROM_YUV @ _BLACK_YUV])
+    return cv2.transform(np.dstack([rows[:height, :width], colour]), affine)

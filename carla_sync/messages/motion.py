@@ -52,15 +52,17 @@ def exact_pose(placement: Placement) -> Any:
     return cdr.make("geometry_msgs/msg/PoseWithCovariance", pose(placement), _EXACT)
 
 
+def stamped_transform(header: Any, child: str, placement: Placement) -> Any:
+    transform = cdr.make(
+        "geometry_msgs/msg/Transform", vector(placement.xyz), _quaternion(placement)
+    )
+    return cdr.make("geometry_msgs/msg/TransformStamped", header, child, transform)
+
+
 def encode_transforms(stamp_ns: int, links: Iterable[tuple[str, str, Placement]]) -> bytes:
     """Each link is a parent frame, a child frame and the child's place in the parent."""
     transforms = [
-        cdr.make(
-            "geometry_msgs/msg/TransformStamped",
-            cdr.header(stamp_ns, parent),
-            child,
-            cdr.make("geometry_msgs/msg/Transform", vector(placement.xyz), _quaternion(placement)),
-        )
+        stamped_transform(cdr.header(stamp_ns, parent), child, placement)
         for parent, child, placement in links
     ]
     return cdr.serialise(cdr.make(cdr.TF, transforms))

@@ -1,8 +1,11 @@
 """H.264 and H.265 cameras, whose images decode only from the key frame before them."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import cached_property
+from itertools import pairwise
+from statistics import median
 from typing import Any, NamedTuple
 
 from carla_sync.messages import cdr
@@ -10,11 +13,16 @@ from carla_sync.messages.cdr import DecodeError, Payload
 from carla_sync.messages.compressed_depth import MAX_PIXELS
 from carla_sync.messages.images import encode_image
 from carla_sync.messages.kinds import FFMPEG_PACKET, FOXGLOVE_VIDEO
+from carla_sync.messages.video_bitstream import Slice, Units
 
 _CODECS = {"h264": re.compile("264|avc", re.I), "hevc": re.compile("265|hevc", re.I)}
 # Both standards let a decoder hold back no more images than this.
 _MOST_DELAY = 16
-_UNIT_START = re.compile(b"\0\0\1(.)", re.DOTALL)
+# The default of x264, which few cameras exceed.
+_LONGEST_GOP = 250
+# FFmpeg 8 is the first that marks an H.265 image which depends on a lost one.
+_OLDEST_LIBAVCODEC = 62
+_INSTALL = "run `pip install carla_sync[video]` first"
 
 
 class _Packet(NamedTuple):
@@ -30,12 +38,9 @@ class _Packet(NamedTuple):
         return next((name for name, words in _CODECS.items() if words.search(self.format)), None)
 
     @property
-    def is_key(self) -> bool:
-        """Whether it has a parameter set or an image that depends on no other."""
-        firsts = (found[1][0] for found in _UNIT_START.finditer(self.data))
-        if self.codec == "h264":
-            return any(first & 31 in (5, 7) for first in firsts)
-        return any(first >> 1 & 63 in (*range(16, 22), 33) for first in firsts)
+    def tick(self) -> int:
+        """A number that grows by the same step from each image to the next."""
+        return self.stamp_ns if self.serial is None else self.serial
 
 
 def _packet(payload: Payload) -> _Packet:
@@ -58,7 +63,11 @@ def is_video(payload: Payload) -> bool:
 
 
 class VideoDecoder:
-    """Any image of one topic, fastest in recorded order. Use it from one thread at a time."""
+    """Gives any image of one topic, fastest in recorded order. Use it from one thread at a time.
+
+    A decoder hides a lost or damaged packet by smearing the images that follow. So all images
+    from such a packet to the next key frame are refused, and a new decoder starts there.
+    """
 
     def __init__(self, read: Callable[[int], Payload], count: int) -> None:
         """Raises DecodeError if the topic has no image that could be decoded."""
@@ -69,25 +78,33 @@ class VideoDecoder:
                 f"its codec {first.format!r} is not H.264 or H.265, so republish it as raw images "
                 "with image_transport first"
             )
-        self._codec = first.codec
+        self._codec, self._av = first.codec, _import_av(first.codec)
+        # Some encoders send their parameter sets only once.
+        self._parameter_sets = b""
         # The messages before this one cannot be decoded.
-        self.first_key = next(filter(self._is_key, range(count)), count)
+        self.first_key = count
+        for number in range(count):
+            units = self._units(number)
+            self._parameter_sets += units.parameter_sets
+            if units.is_key and self._parameter_sets:
+                self.first_key = number
+                break
         if self.first_key == count:
             raise DecodeError("it has no key frame, so record for longer than the encoder's GOP")
+        self._broken: set[int] = set()
+        self._frames: dict[int, Any] = {}
         self._restart(self.first_key)
 
     def image(self, number: int) -> Payload:
-        """As a raw image. Raises DecodeError."""
+        """Returns a message as a raw image. Raises DecodeError."""
         if number < self.first_key:
             raise DecodeError("it comes before the first key frame")
-        is_ahead = number >= max(self._start, self._next - 2 * _MOST_DELAY)
-        earlier = range(number, self._next if is_ahead else self.first_key - 1, -1)
-        if (key := next(filter(self._is_key, earlier), None)) is not None:
-            self._restart(key)
-        while number not in self._frames and self._next <= min(number + _MOST_DELAY, self._count):
-            self._feed()
+        if number not in self._broken:
+            self._find(number)
         if number not in self._frames or number in self._broken:
-            raise DecodeError("its video data, or a packet since the last key frame, is damaged")
+            raise DecodeError(
+                "its video data, or a packet since the last key frame, is damaged or lost"
+            )
         packet = _packet(self._read(number))
         # A frame's own converter has threads too, and would live as long as the frame.
         converter = self._av.video.reformatter.VideoReformatter()
@@ -95,53 +112,153 @@ class VideoDecoder:
         data = encode_image(packet.stamp_ns, packet.frame_id, pixels, "bgr8")
         return Payload(cdr.IMAGE, "cdr", data)
 
-    def _is_key(self, number: int) -> bool:
+    def _find(self, number: int) -> None:
+        """Starts again at a key frame, unless the decoder is already on its way to this image."""
+        if number not in self._frames:
+            is_ahead = number >= max(self._start, self._next - 2 * _MOST_DELAY)
+            earlier = range(number, self._next if is_ahead else self.first_key - 1, -1)
+            if (key := self._first_key_among(earlier)) is not None:
+                self._frames = {}
+                self._restart(key)
+        self._decode_through(number)
+        if number in self._frames or number in self._broken:
+            return
+        # In an open GOP, or with intra refresh, an image also needs the key frame before its own.
+        own_key = self._first_key_among(range(number, self.first_key, -1))
+        if own_key == self._start:
+            self._frames = {}
+            self._restart(
+                self._first_key_among(range(own_key - 1, self.first_key, -1)) or self.first_key
+            )
+            self._decode_through(number)
+
+    def _decode_through(self, number: int) -> None:
+        """Images come out in another order than their packets go in, and one that proves to be
+        damaged spoils all later packets. So this also waits for those before `number`."""
+        while self._next <= min(number + _MOST_DELAY, self._count) and (
+            self._next <= number or any(waiting <= number for waiting in self._waiting)
+        ):
+            self._feed()
+
+    def _units(self, number: int) -> Units:
         with suppress(DecodeError):
-            return _packet(self._read(number)).is_key
-        return False
+            if number < self._count:
+                return Units(self._codec, _packet(self._read(number)).data)
+        return Units(self._codec, b"")
+
+    def _first_key_among(self, numbers: Iterable[int]) -> int | None:
+        return next((number for number in numbers if self._units(number).is_key), None)
 
     def _restart(self, key: int) -> None:
-        try:
-            import av
-        except ImportError:
-            raise DecodeError("it is video, so run `pip install carla_sync[video]` first") from None
-        self._av = av
-        self._context: Any = av.CodecContext.create(self._codec, "r")
+        self._context: Any = self._av.CodecContext.create(self._codec, "r")
+        self._context.options = {"max_pixels": str(MAX_PIXELS)}
+        if self._codec == "hevc" and not self._units(key).has_recovery_point:
+            # Withholding the images that lack a reference would hold up good ones before them.
+            self._context.options["flags"] = "+output_corrupt"
         # A forked DataLoader worker would wait for ever on threads that only its parent has.
         self._context.thread_count = 1
-        self._context.options = {"max_pixels": str(MAX_PIXELS)}
-        self._frames: dict[int, Any] = {}
-        self._broken: set[int] = set()
-        self._serials: list[int] = []
-        self._start = self._next = self.first_key
-        if key != self.first_key:  # some encoders send their parameter sets only once
-            self._feed()
-            self._start = self._next = key
+        self._start = self._next = key
+        # The packets that went in, and whose images have not come out.
+        self._waiting: set[int] = set()
+        self._unsent = self._parameter_sets
+        self._frame_num_bits = Units(self._codec, self._unsent).frame_num_bits() or 0
+        self._last_reference: Slice | None = None
+        self._last_tick, self._last_key = 0, key
 
     def _feed(self) -> None:
-        """Past the last packet, this brings out the images that were held back."""
+        """Decodes the next packet. Past the last one, it brings out the images held back."""
         number, self._next = self._next, self._next + 1
+        damaged = []
         try:
-            data = None
-            if number < self._count:
-                packet = _packet(self._read(number))
-                if self._follows_a_loss(number, packet):
-                    self._broken.add(number)
-                data = self._av.Packet(packet.data)
-                data.pts = number
-            self._frames |= {frame.pts: frame for frame in self._context.decode(data)}
+            if number == self._count:
+                damaged += self._decode(None)
+            elif (packet := self._checked_packet(number)) is not None:
+                damaged += self._decode(packet)
         except (DecodeError, self._av.FFmpegError):
-            self._broken.add(number)
-        oldest = self._next - 2 * _MOST_DELAY
-        self._frames = {n: frame for n, frame in self._frames.items() if n >= oldest}
+            damaged.append(number)
+        if damaged:
+            with suppress(self._av.FFmpegError):
+                damaged += self._decode(None)
+            first = min(damaged)
+            # A key frame needs nothing that was lost before it, unless decoding began with it.
+            key = self._first_key_among(range(max(first, self._start + 1), self._count))
+            self._broken.update(range(first, self._count if key is None else key))
+            self._frames = {n: frame for n, frame in self._frames.items() if n < first}
+            self._restart(self._count + 1 if key is None else key)
+        else:
+            kept = range(number - 2 * _MOST_DELAY, number + 1)
+            self._frames = {n: frame for n, frame in self._frames.items() if n in kept}
+            self._waiting = {n for n in self._waiting if n > number - _MOST_DELAY}
 
-    def _follows_a_loss(self, number: int, packet: _Packet) -> bool:
-        """A decoder hides a lost packet by smearing the images up to the next key frame."""
-        if packet.is_key:
-            self._serials = [] if packet.serial is None else [packet.serial]
+    def _decode(self, packet: Any) -> list[int]:
+        """Keeps the images that come out, and returns the numbers of those that spoil the rest."""
+        frames = {frame.pts: frame for frame in self._context.decode(packet)}
+        self._frames |= frames
+        self._waiting -= frames.keys()
+        damaged = [number for number, frame in frames.items() if frame.is_corrupt]
+        if self._codec == "h264":
+            return damaged
+        # In H.265, FFmpeg itself marks every image that depends on a missing one.
+        self._broken.update(damaged)
+        return []
+
+    def _checked_packet(self, number: int) -> Any:
+        """Returns None for a packet that only describes the stream, which then goes in with the
+        next. Raises DecodeError if a packet that this one depends on is missing."""
+        packet = _packet(self._read(number))
+        units = Units(self._codec, packet.data)
+        self._frame_num_bits = units.frame_num_bits() or self._frame_num_bits
+        if units.is_only_description:
+            self._unsent += packet.data
+            return None
+        if found := units.first_slice(self._frame_num_bits):
+            if self._follows_a_loss(number, found, packet.tick):
+                raise DecodeError("a packet before it is lost")
+            if found.is_reference:
+                self._last_reference = found
+            self._last_tick = max(packet.tick, self._last_tick)
+            self._last_key = number if units.is_key else self._last_key
+        fed, self._unsent = self._av.Packet(self._unsent + packet.data), b""
+        fed.pts = number
+        self._waiting.add(number)
+        return fed
+
+    def _follows_a_loss(self, number: int, found: Slice, tick: int) -> bool:
+        """FFmpeg does not tell of a lost H.264 image, but it leaves a gap in `frame_num`."""
+        if found.is_idr or self._last_reference is None:
             return False
-        is_gap = False
-        if packet.serial is not None and not self._context.has_b_frames:
-            serials = self._serials = [*self._serials[-2:], packet.serial]
-            is_gap = len(serials) == 3 and serials[1] - serials[0] == 1 < serials[2] - serials[1]
-        return is_gap or number - 1 in self._broken
+        advance = (found.frame_num - self._last_reference.frame_num) % found.frame_num_limit
+        if advance > 1:
+            return True
+        # A gap in the stamps is no proof, because a camera may skip images before the encoder.
+        # It counts only if it is just as long as a loss that leaves no gap in `frame_num`.
+        if self._context.has_b_frames or not self._tick_step:
+            return False
+        missing = round((tick - self._last_tick) / self._tick_step) - 1
+        if missing > 0 and (missing + 1) % found.frame_num_limit == advance:
+            return True
+        if not missing >= found.frame_num > 0:
+            return False
+        # The count may have begun again at a lost key frame, if the other GOPs are this long too.
+        gop = number - self._last_key + missing - found.frame_num
+        keys = self._last_key - gop, number - found.frame_num + gop
+        recorded = [key for key in keys if self.first_key <= key < self._count]
+        return self._first_key_among(recorded) is not None if recorded else gop <= _LONGEST_GOP
+
+    @cached_property
+    def _tick_step(self) -> float:
+        ticks = set()
+        for number in range(self._count)[: 2 * _MOST_DELAY]:
+            with suppress(DecodeError):
+                ticks.add(_packet(self._read(number)).tick)
+        return median([later - tick for tick, later in pairwise(sorted(ticks))] or [0])
+
+
+def _import_av(codec: str) -> Any:
+    try:
+        import av
+    except ImportError:
+        raise DecodeError(f"it is video, so {_INSTALL}") from None
+    if codec == "hevc" and av.library_versions["libavcodec"][0] < _OLDEST_LIBAVCODEC:
+        raise DecodeError(f"PyAV {av.__version__} cannot tell a smeared H.265 image, so {_INSTALL}")
+    return av

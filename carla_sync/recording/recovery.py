@@ -12,7 +12,13 @@ from dataclasses import dataclass, field
 from itertools import combinations, count
 from pathlib import Path
 
-from carla_sync.bags.bag_files import absent_splits, list_parts, split_of, storage_files
+from carla_sync.bags.bag_files import (
+    absent_splits,
+    list_parts,
+    read_metadata,
+    split_of,
+    storage_files,
+)
 from carla_sync.bags.decompression import is_compressed
 from carla_sync.bags.mcap_file import McapFile
 from carla_sync.bags.storage import StoredMessage, TopicMetadata
@@ -147,6 +153,10 @@ def _recover(folder: Path) -> Recovery:
     for path in unreadable:
         kept_name = path.replace(_aside(path)).name
         notes.append(f"{path.name} has no message that can be read, and is now {kept_name}.")
+    metadata = folder / rosbag2_metadata.FILE_NAME
+    if described is None and metadata.exists() and read_metadata(folder) is None:
+        kept_name = metadata.replace(_aside(metadata)).name
+        notes.append(f"{metadata.name} was cut off or damaged, and is now {kept_name}.")
     channels = list(content.channels.values())
     rosbag2_metadata.write_metadata(folder, channels, files, kept | content.settings)
     for scratch in folder.glob(_SCRATCH):

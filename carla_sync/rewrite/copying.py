@@ -164,6 +164,8 @@ class _Copy:
             )
         except cdr.MALFORMED:
             return None
+        if not data:  # it could not be decompressed or translated
+            return None
         with suppress(*cdr.MALFORMED):
             if topic.kind is Kind.TRANSFORMS:
                 is_first = topic.name == self._static_topic and not number
@@ -208,7 +210,7 @@ class _Copy:
 
     def _warnings(self) -> Iterator[Note]:
         yield from (Note("damaged", f"{loss}.") for loss in self._bag.losses)
-        yield from self._bag.notes
+        yield from self._bag.repeat_notes.values()
         if count := self._bag.unread_records:
             sentence = f"{count:,} other MCAP records, such as attachments, are not copied."
             yield Note("not-copied", sentence)

@@ -63,7 +63,7 @@ def unread_note(topic: Topic, problem: DecodeError | None = None) -> Note:
         )
         return Note("packets-only", sentence)
     found = _converter(topic)
-    fix = problem or f"{found[1] if found else 'convert it'} first"
+    fix = problem or topic.fix or f"{found[1] if found else 'convert it'} first"
     return Note("not-decoded", f"{topic.name}, a {topic.type}, is left out: {fix}.")
 
 

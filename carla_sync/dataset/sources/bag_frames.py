@@ -61,7 +61,7 @@ class BagFrames(AlignedFrames):
         choices, self.unused, set_aside = select(self.catalogue, matching)
         self.set_aside = set_aside_notes(set_aside)
         self.transforms = BagTransforms(bag, choices[0].stream.topic)
-        self.notes, self._in_g = [*self.set_aside], set[str]()
+        self.notes, self._in_g = [*bag.repeat_notes.values(), *self.set_aside], set[str]()
         self.warnings = [Note("damaged", f"{loss}.") for loss in bag.losses]
         self.warnings += self.catalogue.unread.values()
         self._sweep_shifts_ns: dict[str, int] = {}
