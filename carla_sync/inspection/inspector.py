@@ -10,7 +10,7 @@ from carla_sync.dataset.cameras.projection import ProjectionOptions
 from carla_sync.dataset.catalogue import SENSOR_KINDS, Catalogue, Role, Stream, find_stream
 from carla_sync.dataset.checks.findings import Finding, error, info, warning
 from carla_sync.dataset.matching_options import Matching, threshold_ns
-from carla_sync.dataset.streams import NO_SENSOR
+from carla_sync.dataset.streams import NO_SENSOR, Origin
 from carla_sync.inspection.clocks import ClockComparison
 from carla_sync.inspection.cloud_statistics import CloudStatistics
 from carla_sync.inspection.report import BagReport, TopicReport
@@ -88,7 +88,13 @@ class Inspection:
             # image_transport sends empty messages on the transports that cannot hold an image.
             if not (stream.origin and stream.topic in catalogue.undecodable)
         }
-        findings += _examine(catalogue, statistics, on_progress)
+        # No job reads a copy unless it is named, and a filter may rightly leave it empty.
+        copies = {s.topic for s in streams if s.origin is Origin.COPY} - {
+            s.name for s in sensors[:1]
+        }
+        findings += (
+            f for f in _examine(catalogue, statistics, on_progress) if f.topic not in copies
+        )
         findings += sensor_findings(catalogue, matching, projection)
         mounts = check_mounts(bag, matching, projection, self.start_ns)
         findings += _mount_findings(mounts)

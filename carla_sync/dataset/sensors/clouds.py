@@ -54,9 +54,11 @@ class CloudGrouping:
             if alike and cloud.says(_MERGED) - alike[0].words and not cloud.says(_PROCESSED):
                 found[cloud] = Origin.MERGED, alike
             elif sources := [main for main in alike if self._comes_from(cloud, main)]:
-                is_merged = len(sources) > 1 and not cloud.says(_PROCESSED)
-                is_merged &= not self._is_in_world(cloud)
-                found[cloud] = (Origin.MERGED, sources) if is_merged else (Origin.COPY, sources[:1])
+                if len(sources) > 1 and not (cloud.says(_PROCESSED) or self._is_in_world(cloud)):
+                    found[cloud] = Origin.MERGED, sources
+                else:  # a cloud that names no one LiDAR was made from all of them
+                    best = cloud.closeness(sources[0])
+                    found[cloud] = Origin.COPY, [s for s in sources if cloud.closeness(s) == best]
             else:
                 mains.append(cloud)
         return found

@@ -18,7 +18,7 @@ from carla_sync.dataset.streams import Origin, Role, Stream
 from carla_sync.errors import Note
 from carla_sync.messages.kinds import Kind
 
-# A bag in which nothing streams for this long may be a snapshot, with one message of each sensor.
+# A bag that is shorter than this may have caught just one message of its only camera or LiDAR.
 _STREAMING_NS = 650_000_000
 _DESCRIPTIONS = {
     Origin.COPY: "another form of {}",
@@ -36,8 +36,10 @@ def with_origins(
 ) -> dict[str, Stream]:
     """Gives these image and cloud streams by topic, each with its origin."""
     topics = [RecordedTopic(stream, bag.topics[stream.topic], read) for stream in streams]
-    is_streaming = any(np.ptp(t.topic.arrival_ns) > _STREAMING_NS for t in topics if t.count > 2)
-    once = [topic for topic in topics if is_streaming and _is_sent_once(topic)]
+    running = [topic for topic in topics if topic.count > 2]
+    is_long = any(np.ptp(topic.topic.arrival_ns) > _STREAMING_NS for topic in running)
+    kinds = {topic.stream.kind for topic in (topics if is_long else running)}
+    once = [topic for topic in topics if topic.stream.kind in kinds and _is_sent_once(topic)]
     images, clouds = (
         [topic for topic in topics if topic.stream.kind is kind and topic not in once]
         for kind in (Kind.IMAGE, Kind.CLOUD)

@@ -21,7 +21,7 @@ _FORMS = (
 )
 _DEBUG = "debug|dbg|annotated|overlay|visuali[sz]ation|vi[sz]|rviz|rendered"
 # A real camera may be named for what it is used for, so these need more evidence.
-_RESULTS = r"detect\w*|track\w*|results?|markers?|features?|projected|bev|birdview|yolo\w*"
+_RESULTS = r"detect\w*|track\w*|results?|markers?|features?|projected|map|bev|birdview|yolo\w*"
 # The correlation of two thumbnails from which they show one exposure.
 _ALIKE = 0.9
 _THUMBNAIL_PX = (32, 24)
@@ -83,6 +83,7 @@ def _rank_among(image: RecordedTopic, camera: Sequence[RecordedTopic]) -> tuple[
         0 if pixels is None else -pixels.shape[0] * pixels.shape[1] * min(pixels.ndim, 3),
         stream.type != cdr.IMAGE,
         stream.is_rectified,
+        not image.says("left|right"),
         len(image.name),
     )
 
@@ -122,10 +123,11 @@ def _is_visualisation(image: RecordedTopic, others: Sequence[RecordedTopic]) -> 
     if not cameras or image.stream.role is not Role.COLOUR:
         return bool(cameras and image.says(_DEBUG))
     is_borrowed = image.frame_id in ("", "map", "odom", *(other.frame_id for other in cameras))
-    if image.says(_DEBUG) or (is_borrowed and image.says(_RESULTS)):
+    sizes = [other.stream.intrinsics.size for other in cameras if other.stream.intrinsics]
+    is_unlike = bool(sizes) and not image.stream.intrinsics and not image.says(r"\w*cam(era)?")
+    if image.says(_DEBUG) or ((is_borrowed or is_unlike) and image.says(_RESULTS)):
         return True
     # A stereo camera may also send its two images side by side.
-    sizes = [other.stream.intrinsics.size for other in cameras if other.stream.intrinsics]
     shape = None if image.first is None or image.stream.intrinsics else image.first.shape[:2]
     return bool(image.says("stereo")) and any(shape == (h, 2 * w) for w, h in sizes)
 

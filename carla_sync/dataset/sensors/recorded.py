@@ -58,13 +58,12 @@ class RecordedTopic:
                 return one, two
         return None
 
+    def closeness(self, other: "RecordedTopic") -> tuple[bool, int]:
+        """Ranks another topic by how likely it is to be from this one's sensor."""
+        return other.frame_id == self.frame_id, len(self.words & other.words)
+
     def nearest(self, others: Iterable["RecordedTopic"]) -> list["RecordedTopic"]:
-        """Sorts topics by how likely they are to be from this one's sensor."""
-
-        def closeness(other: RecordedTopic) -> tuple[bool, int]:
-            return other.frame_id == self.frame_id, len(self.words & other.words)
-
-        return sorted(others, key=closeness, reverse=True)
+        return sorted(others, key=self.closeness, reverse=True)
 
 
 def is_incomplete(topic: RecordedTopic, among: Iterable[RecordedTopic]) -> bool:

@@ -100,6 +100,7 @@ DERIVED = {
     "throttled": (images("/cam/image_throttled", times_s=TIMES_S[::3]), OF_THE_CAMERA),
     "relayed under any name": (images("/a/b", PHOTO[::2, ::2]), OF_THE_CAMERA),
     "a detector's picture": (images("/yolo/detections", OTHER_PHOTO), ("visualisation",)),
+    "a picture of a map": (images("/map_image/full", OTHER_PHOTO, "picture"), ("visualisation",)),
     "a debug image": (images("/cam/debug_image", OTHER_PHOTO, ""), ("visualisation",)),
     "a stereo pair side by side": (
         images("/cam/stereo/image_raw", np.hstack([PHOTO, PHOTO]), "middle"),
@@ -163,6 +164,33 @@ def test_a_snapshot_with_one_message_of_each_sensor_keeps_them_all(tmp_path):
     assert origins(Recording().sense(count=1).write(tmp_path)) == {}
 
 
+def test_a_cloud_of_several_lidars_replaces_them_all(tmp_path):
+    base_from_rear = pose((-4, 0, 1))
+    both = np.vstack([ON_VEHICLE, moved(base_from_rear, OTHER_SWEEP)])
+    bag = written(
+        tmp_path,
+        lambda recording: recording.link(0, "base_link", "rear", base_from_rear, "/tf_static"),
+        clouds("/rear/points", OTHER_SWEEP, "rear"),
+        clouds("/all", both, "base_link"),
+        clouds("/obstacles", both[::5], "base_link"),
+    )
+    lidars = {LIDAR, "/rear/points"}
+    found = {topic: (origin, set(sources)) for topic, (origin, *sources) in origins(bag).items()}
+    assert found == {"/all": ("merged", lidars), "/obstacles": ("copy", lidars)}
+    said = run("export", bag, "--format", "bev", "-o", tmp_path / "bev", code=2)
+    assert "/all" in said and "/obstacles" not in said
+    (summary,) = export("nuscenes", tmp_path / "out", bag, "--reference", "all")["bags"]
+    assert summary["channels"] == {"LIDAR_TOP": "/all", "CAM_FRONT": CAMERA}
+
+
+def test_rewrite_moves_the_stamps_of_every_topic_of_a_named_sensor(tmp_path):
+    bag = written(tmp_path, DERIVED["compressed"][0])
+    run("rewrite", bag, "-o", tmp_path / "out", "--offset", "cam=0.02")
+    with Bag(tmp_path / "out") as copy:
+        for topic in (CAMERA, f"{CAMERA}/compressed"):
+            assert copy.topics[topic].stamps_ns.tolist() == [ns(t + 0.02) for t in TIMES_S]
+
+
 def test_the_fuller_form_of_a_camera_is_its_main_stream(tmp_path):
     recording = Recording()
     images(CAMERA, times_s=TIMES_S[::4])(recording)
@@ -177,6 +205,7 @@ def everything(tmp_path_factory):
     return written(
         tmp_path_factory.mktemp("everything"),
         *(DERIVED[kind][0] for kind in kinds),
+        clouds("/no_ground", SWEEP[:0], "lidar"),
         clouds("/cam/points", AHEAD, "camera", TIMES_S[::3]),
         clouds("/map/points", ON_VEHICLE + 80_000, "map", [-0.1]),
     )
