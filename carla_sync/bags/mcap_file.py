@@ -54,8 +54,6 @@ class McapFile(ChunkedFile):
         # The data section's checksum, as far as it has been read.
         self._crc = self._summed_bytes = self._bytes_to_sum = 0
         self._is_in_summary = False
-        # The ids of the channel records that `scan` has passed among the data.
-        self.channels_passed: list[int] = []
 
     @cached_property
     def summary(self) -> Summary | None:

@@ -109,6 +109,8 @@ class Storage(ABC):
         self.unread_records = 0
         # How much decompressed data it may keep for later reads.
         self.cache_bytes = 0
+        # The ids of the MCAP channel records that `scan` has passed among the data.
+        self.channels_passed: list[int] = []
 
     @abstractmethod
     def index(self) -> FileIndex | None:

@@ -13,7 +13,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import zstandard
 from isal import isal_zlib
@@ -34,10 +34,10 @@ _ZSTD = zstandard.ZstdCompressionParameters.from_level(
     -1, hash_log=12, min_match=6, write_checksum=True, write_content_size=True
 )
 _CHUNK_BYTES = 512 << 10
-_PENDING_BYTES = 48 << 20
+MAX_PENDING_BYTES = 48 << 20
 # A kill loses the open chunk and those still pending, so together they span under a second.
 _CHUNK_NS = 250_000_000
-_PENDING_NS = 600_000_000
+MAX_PENDING_NS = 600_000_000
 
 
 @dataclass
@@ -58,9 +58,9 @@ class _Packed(NamedTuple):
 
 
 class McapWriter:
-    storage = "mcap_threaded"
-    suffix = ".mcap"
-    can_compress = True
+    storage: ClassVar[str] = "mcap_threaded"
+    suffix: ClassVar[str] = ".mcap"
+    can_compress: ClassVar[bool] = True
 
     def __init__(self, path: Path, channels: Sequence[TopicMetadata], compress: bool) -> None:
         self._file = path.open("xb")
@@ -122,11 +122,14 @@ class McapWriter:
             self._seal()
         while self._pending and (
             self._pending[0][0].done()
-            or log_time_ns - self._pending[0][1] > _PENDING_NS
-            or self.pending_bytes > _PENDING_BYTES
+            or log_time_ns - self._pending[0][1] > MAX_PENDING_NS
+            or self.pending_bytes > MAX_PENDING_BYTES
         ):
             self._pending[0][0].result()  # a failure stays at the head, so `close` sees it too
             self._pending.popleft()
+
+    def flush(self) -> None:
+        """Does nothing. Chunks end by their stamps alone, so the same run gives the same file."""
 
     def close(self) -> None:
         with self._file, self._writer, self._compressors:

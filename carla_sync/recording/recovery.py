@@ -21,7 +21,8 @@ from carla_sync.bags.bag_files import (
 )
 from carla_sync.bags.decompression import is_compressed
 from carla_sync.bags.mcap_file import McapFile
-from carla_sync.bags.storage import StoredMessage, TopicMetadata
+from carla_sync.bags.sqlite_file import SqliteFile
+from carla_sync.bags.storage import Storage, StoredMessage, TopicMetadata
 from carla_sync.errors import BadInputError, CarlaSyncError
 from carla_sync.files.other_inputs import refuse_other_input
 from carla_sync.files.output import hold
@@ -30,14 +31,12 @@ from carla_sync.messages.kinds import kind_of
 from carla_sync.messages.status import decode_frame
 from carla_sync.recording import rosbag2_metadata, sidecar, sync_table
 from carla_sync.recording.live import PERIODIC_KINDS, ArrivalLog
+from carla_sync.recording.mcap_tail import SCRATCH_PREFIX, McapFileWithTail
 from carla_sync.recording.mcap_writer import McapWriter
 from carla_sync.recording.plan import PlannedTopic, RunReport, SyncPlan
-from carla_sync.recording.rosbag2_metadata import FileFacts, joined, read_facts
+from carla_sync.recording.rosbag2_metadata import SQLITE_SUFFIX, FileFacts, joined, read_facts
 from carla_sync.recording.sidecar import Sidecar, SyncSummary, TopicAccount
-from carla_sync.recording.split_bag import Flusher, file_name
-
-# The recorder node of 0.1.0 left such a folder when it was killed.
-_SCRATCH = ".rosbag2_*"
+from carla_sync.recording.split_bag import Flusher, file_name, merge_sqlite_log
 
 
 @dataclass(frozen=True)
@@ -62,7 +61,7 @@ class _Content:
     # Of rosbag2's metadata, which a killed recorder has not written.
     settings: dict[str, str] = field(default_factory=dict)
 
-    def read(self, file: McapFile) -> Counter[str]:
+    def read(self, file: Storage) -> Counter[str]:
         found_on: Counter[TopicMetadata] = Counter()
         for found in file.scan():
             topic = found.connection.topic
@@ -83,7 +82,7 @@ class _Content:
             counts[connection.topic] += found_on[connection]
         return +counts
 
-    def _hear(self, log: ArrivalLog, file: McapFile, found: StoredMessage) -> None:
+    def _hear(self, log: ArrivalLog, file: Storage, found: StoredMessage) -> None:
         # A channel's record lies where the recorder subscribed, whenever its first message came.
         for channel in (*map(file.connections.get, file.channels_passed), found.connection):
             if channel and channel.topic not in log.topics and channel.topic != topics.FRAMES:
@@ -118,10 +117,12 @@ def recover(folder: Path) -> Recovery:
 
 def _recover(folder: Path) -> Recovery:
     described = sidecar.read_sidecar(folder) if (folder / sidecar.FILE_NAME).exists() else None
-    if not (paths := _mcap_files(folder)):  # an unpacked folder has a sidecar too
+    if not (paths := _data_files(folder, described)):  # an unpacked folder has a sidecar too
         refuse_other_input(folder, "a recording")
     if not paths and described is None:
-        raise BadInputError(f"{folder} holds no .mcap file; give the folder of an MCAP recording.")
+        raise BadInputError(
+            f"{folder} holds no .mcap or .db3 file; give the folder of a recording."
+        )
     if paths:
         _require_one_whole_series(folder, paths, is_ours=described is not None)
     kept = rosbag2_metadata.settings_to_keep(folder) if described is None else {}
@@ -133,7 +134,13 @@ def _recover(folder: Path) -> Recovery:
     notes: list[str] = []
     unreadable: list[Path] = []
     for path in paths:
-        with closing(McapFile(path)) as file:
+        if path.suffix == SQLITE_SUFFIX:
+            if facts := _recover_sqlite(path, content):
+                files.append(facts)
+            else:
+                unreadable.append(path)
+            continue
+        with closing(McapFileWithTail(path)) as file:
             counts = content.read(file)
             facts = read_facts(path)
             if facts is not None and +facts.counts == counts and not file.is_damaged:
@@ -148,7 +155,7 @@ def _recover(folder: Path) -> Recovery:
                 unreadable.append(path)
     if not joined(files).counts:
         raise CarlaSyncError(
-            f"No file in {folder} holds a complete MCAP message, so there is nothing to recover."
+            f"No file in {folder} holds a complete message, so there is nothing to recover."
         )
     for path in unreadable:
         kept_name = path.replace(_aside(path)).name
@@ -159,7 +166,7 @@ def _recover(folder: Path) -> Recovery:
         notes.append(f"{metadata.name} was cut off or damaged, and is now {kept_name}.")
     channels = list(content.channels.values())
     rosbag2_metadata.write_metadata(folder, channels, files, kept | content.settings)
-    for scratch in folder.glob(_SCRATCH):
+    for scratch in folder.glob(f"{SCRATCH_PREFIX}*"):
         shutil.rmtree(scratch)
     is_stale = described is not None and not _agrees(described, files)
     if described is not None and (is_stale or not (folder / sync_table.FILE_NAME).exists()):
@@ -171,14 +178,28 @@ def _recover(folder: Path) -> Recovery:
     return Recovery(described, files, notes)
 
 
-def _mcap_files(folder: Path) -> list[Path]:
+def _data_files(folder: Path, described: Sidecar | None) -> list[Path]:
     paths = storage_files(folder)
-    if any(path.name.endswith(".mcap.zstd") for path in paths):
+    if any(path.suffix == ".zstd" for path in paths):
         raise BadInputError(
             f"{folder} has files that rosbag2 compressed whole; run `zstd -d --rm` on each "
-            ".mcap.zstd, and move metadata.yaml away."
+            ".zstd file, and move metadata.yaml away."
         )
-    return [path for path in paths if path.suffix == ".mcap"]
+    mcap = [path for path in paths if path.suffix == ".mcap"]
+    is_sqlite = described.storage == "sqlite3" if described else not mcap
+    return [path for path in paths if path.suffix == SQLITE_SUFFIX] if is_sqlite else mcap
+
+
+def _recover_sqlite(path: Path, content: _Content) -> FileFacts | None:
+    """SQLite mends an interrupted write itself. Returns None if no message can be read."""
+    merge_sqlite_log(path)
+    with closing(SqliteFile(path, has_log=False)) as file:
+        if content.read(file) and file.losses:
+            raise CarlaSyncError(
+                f"{path} {file.losses[0]}, and a damaged SQLite file cannot be mended; "
+                "`carla-sync rewrite` copies what can be read into a new bag."
+            )
+    return None if file.losses else read_facts(path)
 
 
 def _require_one_whole_series(folder: Path, paths: list[Path], *, is_ours: bool) -> None:
@@ -186,7 +207,7 @@ def _require_one_whole_series(folder: Path, paths: list[Path], *, is_ours: bool)
     listing = list_parts(folder)
     listed = listing.paths if listing.has_metadata else []
     shortest = min(set(listed) & set(paths) or paths, key=lambda path: (len(path.name), path))
-    series, _ = split_of(file_name(0) if is_ours else shortest.name)
+    series, _ = split_of(file_name(0, shortest.suffix) if is_ours else shortest.name)
     # Since Lyrical, two recordings can have splits whose names differ only in the date.
     numbered = {split_of(path.name): path for path in sorted(paths, reverse=True)}
     own = [path for (name, _), path in sorted(numbered.items()) if name == series]
@@ -199,7 +220,8 @@ def _require_one_whole_series(folder: Path, paths: list[Path], *, is_ours: bool)
     expected = listing.missing if listing.has_metadata else []
     if not set(own) <= set(listed):
         last = split_of(own[-1].name)[1]
-        expected += [*map(file_name, range(last))] if is_ours else absent_splits(own)
+        earlier = [file_name(number, shortest.suffix) for number in range(last)]
+        expected += earlier if is_ours else absent_splits(own)
     accounted_for = {split_of(path.name.removesuffix(".damaged")) for path in folder.iterdir()}
     if absent := [name for name in dict.fromkeys(expected) if split_of(name) not in accounted_for]:
         raise BadInputError(
@@ -243,7 +265,7 @@ def _rebuild(
     draft.unlink(missing_ok=True)
     try:
         writer = McapWriter(draft, list(channels.values()), compress)
-        with closing(Flusher(draft)), closing(writer), closing(McapFile(path)) as file:
+        with closing(Flusher(draft)), closing(writer), closing(McapFileWithTail(path)) as file:
             for connection, receive_ns, _, place, sent_ns in file.scan():
                 data = bytes(file.read(place))
                 writer.write(connection.topic, receive_ns % 2**64, data, sent_ns % 2**64)

@@ -3,7 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -21,12 +21,14 @@ from rosbags.rosbag2.metadata import dump_qos_v8, parse_qos
 
 from carla_sync.bags.bag_files import read_metadata
 from carla_sync.bags.mcap_summary import read_summary
+from carla_sync.bags.sqlite_file import SqliteFile
 from carla_sync.bags.storage import DAMAGE, TopicMetadata
 from carla_sync.errors import BadInputError
 from carla_sync.files.output import replace_text
 from carla_sync.messages import cdr
 
 FILE_NAME = "metadata.yaml"
+SQLITE_SUFFIX = ".db3"
 # A key of `custom_data`, which holds only text.
 REWRITTEN_OFFSETS = "carla_sync_stamp_offsets_ns"
 _UNSET = QosTime(0, 0)
@@ -84,6 +86,8 @@ def portable(found: TopicMetadata) -> TopicMetadata:
 
 def read_facts(path: Path) -> FileFacts | None:
     """What a file's own summary says, or None if it is absent or damaged."""
+    if path.suffix == SQLITE_SUFFIX:
+        return _read_sqlite_facts(path)
     with path.open("rb") as file:
         try:
             summary = read_summary(file)
@@ -96,6 +100,16 @@ def read_facts(path: Path) -> FileFacts | None:
     for channel_id, count in counts.items():
         facts.counts[summary.declared.connections[channel_id].topic] += count
     return facts
+
+
+def _read_sqlite_facts(path: Path) -> FileFacts | None:
+    with closing(SqliteFile(path, has_log=False)) as file:
+        if (index := file.index()) is None:
+            return None
+    start_ns = min((block.start_ns for block in index.blocks), default=0)
+    end_ns = max((block.end_ns for block in index.blocks), default=0)
+    counts = {index.connections[number].topic: count for number, count in index.counts.items()}
+    return FileFacts(path.name, start_ns, end_ns, Counter(counts))
 
 
 def joined(files: Sequence[FileFacts]) -> FileFacts:
@@ -136,7 +150,7 @@ def write_metadata(
     whole = joined(files)
     information = {
         "version": 8,
-        "storage_identifier": "mcap",
+        "storage_identifier": "sqlite3" if files[0].name.endswith(SQLITE_SUFFIX) else "mcap",
         **_extent(whole),
         "topics_with_message_count": [
             {

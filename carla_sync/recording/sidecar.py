@@ -33,6 +33,7 @@ PAUSED = "paused"
 NOT_STORED = "not_stored"
 CUT_OFF = "cut_off"
 
+_DATA_FILES = ("data_*.mcap", "data_*.db3")
 _EGO_MARGIN_M = 0.1
 
 Outcome = Literal["complete", "interrupted", "failed"]
@@ -218,6 +219,8 @@ class _Heading(_Section):
     reason: str | None
     recorder_version: str
     compression: Compression
+    # The writer that made the files. Older recordings do not say, and are all MCAP.
+    storage: str | None = None
 
 
 # The file lists the last base's keys first.
@@ -265,7 +268,7 @@ def read_sidecar(folder: Path) -> Sidecar:
 def find_sidecar(bag_path: Path) -> Sidecar | None:
     """Of a recording's folder, or of one of its files. None for a bag that is not ours, beside
     which other tools also leave a metadata.json. One of ours with a wrong key is refused."""
-    if not (bag_path.is_dir() or any(map(bag_path.match, ("data_*.mcap", "metadata.yaml")))):
+    if not (bag_path.is_dir() or any(map(bag_path.match, (*_DATA_FILES, "metadata.yaml")))):
         return None
     try:
         return read_sidecar(bag_path if bag_path.is_dir() else bag_path.parent)
@@ -275,7 +278,7 @@ def find_sidecar(bag_path: Path) -> Sidecar | None:
 
 def summarise(folder: Path, sidecar: Sidecar) -> str:
     """A finished recording, in a few lines for a person."""
-    size_mb = sum(path.stat().st_size for path in folder.glob("*.mcap")) / 1e6
+    size_mb = sum(path.stat().st_size for name in _DATA_FILES for path in folder.glob(name)) / 1e6
     duration_s, sync = sidecar.recording_duration_sec or 0, sidecar.sync
     source = f"the {sidecar.simulator} simulator" if sidecar.is_simulated else "live topics"
     lines = [

@@ -1,12 +1,14 @@
 """A rosbag2 folder being written, as one file or several."""
 
 import errno
+import logging
 import os
 import shutil
+import sqlite3
 import threading
 from collections import Counter
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import ClassVar, Protocol
 
@@ -15,6 +17,9 @@ from carla_sync.messages import cdr
 from carla_sync.messages.cdr import Message
 from carla_sync.recording.plan import StoragePlan
 from carla_sync.recording.rosbag2_metadata import FileFacts, read_facts, write_metadata
+from carla_sync.recording.sidecar import Compression
+
+log = logging.getLogger(__name__)
 
 # Enough to finish the file and the sidecar.
 _RESERVE_BYTES = 1 << 20
@@ -32,7 +37,7 @@ class FileWriter(Protocol):
     suffix: ClassVar[str]
     can_compress: ClassVar[bool]
 
-    def __init__(self, path: Path, channels: Sequence[TopicMetadata], compress: bool) -> None: ...
+    def __init__(self, path: Path, channels: Sequence[TopicMetadata], compress: bool, /): ...
 
     @property
     def pending_bytes(self) -> int:
@@ -42,14 +47,31 @@ class FileWriter(Protocol):
 
     def write(self, topic: str, log_time_ns: int, data: bytes) -> None: ...
 
+    def flush(self) -> None:
+        """Is called ten times a second from another thread, just before the file is synced."""
+
     def close(self) -> None: ...
 
 
 OpenStorage = type[FileWriter]
 
 
-def file_name(number: int) -> str:
-    return f"data_{number}.mcap"
+def file_name(number: int, suffix: str = ".mcap") -> str:
+    return f"data_{number}{suffix}"
+
+
+def compression_used(plan: StoragePlan, open_storage: OpenStorage) -> Compression:
+    return plan.compression if open_storage.can_compress else "none"
+
+
+def merge_sqlite_log(path: Path) -> None:
+    """Moves a write-ahead log into its database, which can then be read from a read-only disk.
+    Damage is left for the reader to find."""
+    with suppress(sqlite3.DatabaseError), closing(sqlite3.connect(path)) as database:
+        try:
+            database.execute("PRAGMA journal_mode = DELETE")
+        except sqlite3.OperationalError as error:
+            raise OSError(errno.EIO, str(error)) from None
 
 
 class SplitBag:
@@ -74,6 +96,12 @@ class SplitBag:
         # Messages handed to storage, and of those the static ones repeated for a later file.
         self.written: Counter[str] = Counter()
         self.repeated: Counter[str] = Counter()
+        if compression_used(plan, open_storage) != plan.compression:
+            log.warning(
+                "The %s storage cannot compress, so this bag is not compressed with %s.",
+                open_storage.storage,
+                plan.compression,
+            )
         self._open()
 
     def add_channel(self, channel: TopicMetadata) -> None:
@@ -83,7 +111,9 @@ class SplitBag:
             self._latched[channel.topic] = channel.type
 
     def write(self, message: Message) -> None:
-        """Raises OSError, before writing, when the disk is nearly full."""
+        """Raises OSError if a write has failed, or before writing if the disk is nearly full."""
+        if self._flusher and self._flusher.error:
+            raise self._flusher.error
         self._require_room(len(message.data))
         if message.stamp_ns < self._newest_ns - _JUMP_NS:  # a live /clock started again
             self._newest_ns = self._first_ns = message.stamp_ns
@@ -105,10 +135,10 @@ class SplitBag:
         write_metadata(self._folder, self._channels, self.files)
 
     def _open(self) -> None:
-        self._path = self._folder / file_name(len(self.files))
-        compress = self._plan.compression == "zstd"
+        self._path = self._folder / file_name(len(self.files), self._open_storage.suffix)
+        compress = compression_used(self._plan, self._open_storage) == "zstd"
         self._storage = self._open_storage(self._path, self._channels, compress)
-        self._flusher: Flusher | None = Flusher(self._path)
+        self._flusher: Flusher | None = Flusher(self._path, self._storage.flush)
         self._first_ns = None
         self._in_file = 0
 
@@ -143,10 +173,9 @@ class SplitBag:
         flusher, self._flusher = self._flusher, None
         if flusher is None:
             raise OSError(errno.EIO, f"{self._path.name} could not be finished")
-        try:
+        with closing(flusher):
+            flusher.stop()
             self._storage.close()
-        finally:
-            flusher.close()
         facts = read_facts(self._path)
         if facts is None or facts.counts.total() != self._in_file:
             raise OSError(errno.EIO, f"{self._path.name} does not hold all that was written to it")
@@ -165,27 +194,36 @@ def _subject(message: Message, type_name: str) -> tuple[str, ...]:
 class Flusher:
     """Pushes a growing file to the disk, so that a power cut loses little and closing is quick."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, flush_writer: Callable[[], None] = lambda: None) -> None:
         self._file = path.open("rb")
+        self._flush_writer = flush_writer
         self._closing = threading.Event()
-        self._error: OSError | None = None
+        self.error: OSError | None = None
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
 
-    def close(self) -> None:
+    def stop(self) -> None:
         self._closing.set()
         self._thread.join()
+
+    def close(self) -> None:
+        self.stop()
         with self._file:
             os.fsync(self._file.fileno())
-        if self._error:
-            raise self._error
+        if self.error:
+            raise self.error
 
     def _run(self) -> None:
+        descriptor, earlier_bytes = self._file.fileno(), 0
         try:
             while not self._closing.wait(_FLUSH_EVERY_S):
-                os.fsync(self._file.fileno())
+                self._flush_writer()
+                size = os.fstat(descriptor).st_size
+                os.fsync(descriptor)
                 # Reusing these pages is quicker than taking new ones, and spares others' caches.
-                if hasattr(os, "posix_fadvise"):
-                    os.posix_fadvise(self._file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+                # The newest stay, because the writer may still read them.
+                if earlier_bytes and hasattr(os, "posix_fadvise"):
+                    os.posix_fadvise(descriptor, 0, earlier_bytes, os.POSIX_FADV_DONTNEED)
+                earlier_bytes = size
         except OSError as error:
-            self._error = error
+            self.error = error

@@ -19,7 +19,7 @@ from carla_sync.recording.frame_gate import FrameGate
 from carla_sync.recording.plan import PlannedTopic, RunPlan, RunReport, SyncPlan
 from carla_sync.recording.rosbag2_metadata import channel_for, joined
 from carla_sync.recording.sidecar import Pause, Sidecar, SyncSummary, TopicAccount
-from carla_sync.recording.split_bag import OpenStorage, SplitBag
+from carla_sync.recording.split_bag import OpenStorage, SplitBag, compression_used
 from carla_sync.sync.synchroniser import MatchedFrame
 
 log = logging.getLogger(__name__)
@@ -54,7 +54,8 @@ class Recording:
                 reason=None,
                 recorder_version=__version__,
                 recording_duration_sec=None,
-                compression=plan.storage.compression,
+                compression=compression_used(plan.storage, open_storage),
+                storage=open_storage.storage,
                 topics={topic.name: _opening_account(topic) for topic in self._topics},
                 sync=self._table.summary(),
                 **plan.about.document(),

@@ -205,8 +205,8 @@ class _Copy:
         left_ns = {t: ns - self._offsets_ns.get(t, 0) for t, ns in old.sync.offsets_ns.items()}
         sync = rewrite_table(draft, old.sync.model_copy(update={"offsets_ns": left_ns}), arrivals)
         status = "recovered" if old.status == "recording" else old.status
-        new = old.model_copy(update={"status": status, "topics": accounts, "sync": sync})
-        sidecar.write_sidecar(draft, new)
+        changes = {"status": status, "storage": McapWriter.storage, "topics": accounts}
+        sidecar.write_sidecar(draft, old.model_copy(update={**changes, "sync": sync}))
 
     def _warnings(self) -> Iterator[Note]:
         yield from (Note("damaged", f"{loss}.") for loss in self._bag.losses)
