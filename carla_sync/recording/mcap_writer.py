@@ -1,8 +1,8 @@
 """An MCAP file, with checksums over each chunk, over all its data and over its summary.
 
-The mcap package's writer compresses on one thread, at a fixed level that cannot keep up with six
-cameras, and copies each message several times. This one uses its records for all but the chunks.
-rosbag2_py's also has one thread, holds the GIL, and does not report a failed write.
+This writer compresses on several threads and does not copy an uncompressed message. The mcap
+package's writer and rosbag2's each have one thread. It uses the package's records for all but the
+chunks.
 """
 
 import os
@@ -28,10 +28,10 @@ from carla_sync.bags.storage import TopicMetadata
 _MESSAGE_HEAD = struct.Struct("<BQHIQQ")
 _CHUNK_HEAD = struct.Struct("<BQQQQI")
 _CRC = struct.Struct("<I")
-# On camera images, a hash table that fits the first cache saves a quarter of the time and costs 4%
-# in size. `ros2 bag play` checks only zstd's own checksum.
+# On camera images, a small hash table takes two thirds of the time of zstd's fastest usual level,
+# for files 3% larger. `ros2 bag play` checks only zstd's own checksum.
 _ZSTD = zstandard.ZstdCompressionParameters.from_level(
-    -1, hash_log=12, min_match=6, write_checksum=True, write_content_size=True
+    -3, hash_log=11, min_match=6, write_checksum=True, write_content_size=True
 )
 _CHUNK_BYTES = 512 << 10
 MAX_PENDING_BYTES = 48 << 20
