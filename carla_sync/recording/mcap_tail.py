@@ -11,7 +11,7 @@ from itertools import islice
 from pathlib import Path
 
 from carla_sync.bags.mcap_file import McapFile
-from carla_sync.bags.storage import IN_PLACE, Block, Location, StoredMessage, TopicMetadata
+from carla_sync.bags.storage import IN_PLACE, Location, StoredMessage, TopicMetadata
 from carla_sync.messages.cdr import Message
 from carla_sync.recording.mcap_writer import McapWriter
 
@@ -56,9 +56,9 @@ class McapFileWithTail(McapFile):
         self._tail_offset = max(tails, default=0)
         self._tail = McapFile(tails[self._tail_offset]) if tails and not self.summary else None
 
-    def scan(self, blocks: Sequence[Block] | None = None) -> Iterator[StoredMessage]:
+    def scan(self) -> Iterator[StoredMessage]:
         in_both = 0
-        for found in super().scan(blocks):
+        for found in super().scan():
             in_both += (found.place.chunk or found.place.offset) >= self._tail_offset
             yield found
         if self._tail:

@@ -156,7 +156,7 @@ class ThreadedMcap(McapWriter):
     so it also ends a chunk by the wall clock."""
 
     def __init__(self, path: Path, channels: Sequence[TopicMetadata], compress: bool) -> None:
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._chunk_at_last_flush: object = None
         super().__init__(path, channels, compress)
 
