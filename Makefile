@@ -25,6 +25,8 @@ test-ros-%:
 
 test-carla: $(VENV)/.ready
 	.ci/with-carla $(VENV)/bin/pytest test/simulation/carla
+	$(if $(ROS_DISTROS),CARLA_SYNC_ROS_BUILD=$(CURDIR)/.envs/ros-for-carla .ci/with-carla \
+	  .ci/with-ros $(lastword $(ROS_DISTROS)) python -m pytest test/nodes/test_official_client.py)
 
 test-devkit: $(VENV)/.ready .envs/devkit/.ready
 	$(VENV)/bin/pytest test/export/test_devkit.py

@@ -17,7 +17,6 @@ GROUPS = {
     "collect": "benchmarks.collecting:measure",
     "campaign": "benchmarks.campaigns:measure",
     "fastdds": "benchmarks.launching:measure_fast_dds",
-    "untuned": "benchmarks.launching:measure_untuned",
 }
 
 

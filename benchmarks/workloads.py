@@ -114,12 +114,17 @@ class PreparedSimulator(BuiltinSimulator):
     def __init__(self, rig: Rig) -> None:
         super().__init__()
         self._buffers = prepared_buffers(rig)
-        self.first_tick_s = 0.0
+        self.first_tick_s = self.running_s = 0.0
 
     def start(self, scenario: Scenario, sensors: Sequence[SensorRequest]) -> WorldInfo:
         world = super().start(scenario, sensors)
         self._frame = world.start_frame
         return world
+
+    def close(self) -> None:
+        """The loop closes its simulator as soon as the last message has been handed over."""
+        self.running_s = time.time() - self.first_tick_s
+        super().close()
 
     def tick(self) -> Tick:
         self.first_tick_s = self.first_tick_s or time.time()

@@ -36,12 +36,13 @@ def build(values):
     of_recorder = {name: values.pop(name) for name in ("output", "extra", "storage")}
     rviz, record = values.pop("rviz"), values.pop("record")
     chosen = launching.changed(values, ARGUMENTS)
+    followers = "sync,recorder" if record else "sync"
     nodes = [
-        launching.node("bridge", sends_images=True, record=record, **chosen),
-        launching.node("sync", sends_images=True),
+        launching.node("bridge", in_run=True, sends_images=True, followers=followers, **chosen),
+        launching.node("sync", in_run=True, sends_images=True),
     ]
     if record:
-        nodes.append(launching.node("recorder", **of_recorder))
+        nodes.append(launching.node("recorder", in_run=True, **of_recorder))
     return launching.until_all_end(nodes, helpers=launching.viewer_and_rviz() if rviz else [])
 
 

@@ -25,10 +25,10 @@ def build(values):
     record = values.pop("record")
     if values["use_sim_time"]:
         values["use_sim_time"] = launching.flag("use_sim_time", values["use_sim_time"])
-    sync = launching.node("sync", sends_images=True, live=True, **values)
+    sync = launching.node("sync", sends_images=True, **values)
     if not record:
         return launching.until_all_end([sync])
-    recorder = launching.node("recorder", live=True, **values, **of_recorder)
+    recorder = launching.node("recorder", **values, **of_recorder)
     return launching.until_all_end([recorder], helpers=[sync])
 
 

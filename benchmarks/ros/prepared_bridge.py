@@ -1,12 +1,12 @@
 """The bridge node on prepared buffers. Arguments: workload, frames, compression, a file to fill
-with the time of the first tick."""
+with the seconds from the first tick until the last message was published."""
 
 import sys
 from pathlib import Path
 
 from benchmarks.workloads import PreparedSimulator, workload_rig
 from carla_sync.nodes.base import run_node
-from carla_sync.nodes.bridge import BridgeNode
+from carla_sync.nodes.bridge.node import BridgeNode
 from carla_sync.runtime import stop_on_signals, tune_for_large_buffers
 
 
@@ -16,7 +16,7 @@ class PreparedBridge(BridgeNode):
         self.rig = workload_rig(workload, int(frames), compression)
         self.simulator = prepared = PreparedSimulator(self.rig)
         super().run()
-        Path(clock_file).write_text(repr(prepared.first_tick_s))
+        Path(clock_file).write_text(repr(prepared.running_s))
 
 
 tune_for_large_buffers()

@@ -1,5 +1,5 @@
-"""The usual pipeline's two Python nodes. Arguments: `publish WORKLOAD FRAMES RATE` or
-`sync WORKLOAD`. Each prints one figure as it ends."""
+"""The usual pipeline's two Python nodes, and a user's node beside ours. Arguments: `publish
+WORKLOAD FRAMES RATE`, `sync WORKLOAD` or `listen WORKLOAD`. Each prints one figure as it ends."""
 
 import sys
 import time
@@ -19,6 +19,7 @@ from sensor_msgs_py import point_cloud2
 from std_msgs.msg import Header
 
 from benchmarks.workloads import FRAME_HZ, TICK_HZ, prepared_buffers, workload_rig
+from carla_sync.messages import topics
 from carla_sync.rig.attributes import SensorType
 from carla_sync.rig.model import Sensor
 
@@ -75,15 +76,30 @@ def sync(node: Node, workload: str) -> None:
     inputs = [Subscriber(node, message_type(s), s.id, qos_profile=DEPTH) for s in sensors]
     sets: list[None] = []
     ApproximateTimeSynchronizer(inputs, DEPTH, 0.05).registerCallback(lambda *_: sets.append(None))
+    _spin_and_count(node, sets)
+
+
+def listen(node: Node, workload: str) -> None:
+    """Takes our first camera and the LiDAR, and prints how many images it got."""
+    images: list[None] = []
+    camera = topics.Ego().image(workload_rig(workload, 1).sensors[0].id)
+    node.create_subscription(Image, camera, lambda _: images.append(None), DEPTH)
+    node.create_subscription(PointCloud2, topics.Ego().topic("lidar"), lambda _: None, DEPTH)
+    _spin_and_count(node, images)
+
+
+def _spin_and_count(node: Node, events: list[None]) -> None:
     executor = SingleThreadedExecutor()
     executor.add_node(node)
     try:
         while rclpy.ok():
             executor.spin_once(0.1)
     finally:
-        print(len(sets), flush=True)
+        print(len(events), flush=True)
 
 
 rclpy.init()
 with suppress(KeyboardInterrupt, ExternalShutdownException):
-    (publish if sys.argv[1] == "publish" else sync)(Node(f"stock_{sys.argv[1]}"), *sys.argv[2:])
+    {"publish": publish, "sync": sync, "listen": listen}[sys.argv[1]](
+        Node(f"stock_{sys.argv[1]}"), *sys.argv[2:]
+    )

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+CLOCK = "/clock"
 TF = "/tf"
 TF_STATIC = "/tf_static"
 FRAMES = "/sync/frames"

@@ -1,54 +1,61 @@
-"""What all our nodes share: typed parameters, services that answer at any time, a clean exit."""
+"""What all our nodes share: spinning and waiting, services that always answer, a clean exit."""
 
 import logging
 import math
 import os
-import re
 import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 import rclpy
-from rcl_interfaces.msg import ParameterDescriptor
 from rclpy.callback_groups import ReentrantCallbackGroup
+from rclpy.clock import Clock, ClockType
+from rclpy.duration import Duration
 from rclpy.executors import SingleThreadedExecutor
-from rclpy.node import Node
+from rclpy.node import Node, PublisherEventCallbacks  # its own module is renamed in Jazzy
+from rclpy.publisher import Publisher
+from rclpy.qos import QoSProfile
 from rclpy.service import Service
 from rclpy.signals import SignalHandlerOptions
+from rclpy.timer import Timer
+from rosidl_runtime_py.utilities import get_message
 
-from carla_sync.errors import BadInputError, CarlaSyncError
+from carla_sync.errors import CarlaSyncError
 from carla_sync.messages import topics
+from carla_sync.nodes.parameters import NodeWithParameters
+from carla_sync.nodes.subscriptions import Inbox
 from carla_sync.runtime import LAUNCH_PID
 
+# A wait that lasts longer than this is logged.
+REMIND_S = 5.0
+_SPIN_S = 0.02
+_NEW_PUBLISHERS_S = 0.5
+_LAST_DELIVERY_S = 2.0
 _ORPHAN_CHECK_S = 0.2
-_GATHER_S = 0.005
-_TIMER_CHECK_S = 0.05
-_MOST_AT_ONCE = 32
-_BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
-
-Value = TypeVar("Value", bool, int, float, str)
 
 
 def relative(topic: str) -> str:
-    """One of our topics, under the node's namespace. tf is one tree for the whole domain."""
+    """Puts one of our topics under the node's namespace. tf is one tree for the whole domain."""
     return topic if topic in (topics.TF, topics.TF_STATIC) else topic.lstrip("/")
 
 
-class BaseNode(Node):
+class BaseNode(NodeWithParameters):
     """A subclass declares its parameters in `__init__`, and does its job in `run`.
 
     Subscriptions and timers are served on the main thread, whenever `run` spins. Services, and so
-    parameter callbacks, have a thread of their own, since a job may block for long.
+    parameter callbacks, have a thread of their own, since a job may block for a long time.
     """
 
     def __init__(self, name: str, stop: threading.Event) -> None:
         self._callbacks = ReentrantCallbackGroup()
         super().__init__(name)
         self.stop = stop
+        self.inbox = Inbox(self)
+        self.every(_NEW_PUBLISHERS_S, self.inbox.follow_publishers)
         self._timers_due_s = 0.0
 
     @property
@@ -56,98 +63,54 @@ class BaseNode(Node):
         """An exclusive group would make each thread wait for the other."""
         return self._callbacks
 
+    @cached_property
+    def _message_executor(self) -> "_MessageExecutor":
+        """It is made on first use, as one in a node that refused its parameters raises at exit."""
+        return _MessageExecutor(self)
+
     def run(self) -> None:
         raise NotImplementedError
 
-    def given(self, name: str) -> str:
-        """What the user set for a parameter that is yet to be declared, as text, or nothing."""
-        value = self.declare_parameter(name, "", ParameterDescriptor(dynamic_typing=True)).value
-        self.undeclare_parameter(name)
-        return str(value)
+    def every(self, period_s: float, job: Callable[[], None]) -> Timer:
+        """Starts a timer that also runs while simulated time stands still."""
+        return self.create_timer(period_s, job, clock=Clock(clock_type=ClockType.STEADY_TIME))
 
-    def declare(
-        self, name: str, default: Value, description: str, *, choices: Sequence[str] = ()
-    ) -> Value:
-        """A read-only parameter of its default's type. It may be given as another, since
-        `duration:=5` and `duration:=5.0` differ to ROS and not to users. No number is negative."""
-        text = self.given(name)
-        value = _parse(name, text, type(default)) if text else default
-        if text and choices and value not in choices:
-            raise BadInputError(f"Bad {name} {text!r}; use {' or '.join(choices)}.")
-        self.declare_as(name, value, description, additional_constraints=" or ".join(choices))
-        return value
+    def advertise(self, type_name: str, topic: str, qos: QoSProfile | int) -> Publisher:
+        """Creates a publisher with no event handlers, each of which would slow every spin."""
+        events = PublisherEventCallbacks(use_default_callbacks=False)
+        return self.create_publisher(get_message(type_name), topic, qos, event_callbacks=events)
 
-    def declare_names(self, name: str, description: str) -> list[str]:
-        """Of topics or sensors, given as an array or as comma-separated text."""
-        names = re.findall(r"[^\s,\[\]'\"]+", self.given(name))
-        self.declare_as(name, names or [""], description)  # an empty array has no type
-        return names
+    def spin_once(self) -> None:
+        """Delivers the messages that have arrived, or else waits briefly for one or for a timer."""
+        is_busy = self.inbox.deliver()
+        if not is_busy or time.monotonic() > self._timers_due_s:
+            self._timers_due_s = time.monotonic() + _SPIN_S / 2
+            self._message_executor.spin_once(0 if is_busy else _SPIN_S)
 
-    def declare_as(self, name: str, value: Any, description: str, **descriptor: Any) -> None:
-        """With the value that is in force, where the caller has read `given` itself."""
-        fields = {"description": description, "read_only": True} | descriptor
-        self.declare_parameter(name, value, ParameterDescriptor(**fields), ignore_override=True)
-
-    @cached_property
-    def _message_executor(self) -> "_MessageExecutor":
-        """Made on first use: one in a node that refused its parameters would raise at exit."""
-        return _MessageExecutor(self)
-
-    def spin_once(self, timeout_s: float) -> None:
-        self._message_executor.spin_once(timeout_s)
-
-    def spin_until(self, done: Callable[[], bool], timeout_s: float = math.inf) -> bool:
-        deadline_s = time.monotonic() + timeout_s
+    def spin_until(
+        self,
+        done: Callable[[], object],
+        timeout_s: float = math.inf,
+        waiting_for: Callable[[], str] | None = None,
+    ) -> bool:
+        """Returns False on a timeout. A long wait is logged with the words of `waiting_for`."""
+        started_s, remind_after_s = time.monotonic(), REMIND_S
         while not done():
-            if time.monotonic() > deadline_s:
+            waited_s = time.monotonic() - started_s
+            if waited_s > timeout_s:
                 return False
-            self.spin_once(0.02)
+            if waiting_for and waited_s > remind_after_s:
+                remind_after_s *= 2
+                self.get_logger().warning(f"Waiting for {waiting_for()}.")
+            self.spin_once()
         return True
 
-    def take_all(self, timeout_s: float) -> None:
-        """Run the callbacks of all messages that have arrived, or wait for the next event.
 
-        The executor builds a new wait set for each message, which at a thousand messages a second
-        takes a third of a core. So it is only used when idle, and now and then for timers.
-        """
-        taken = self.take_arrived()
-        if not taken:
-            time.sleep(_GATHER_S)
-            taken = self.take_arrived()
-        if not taken or time.monotonic() > self._timers_due_s:
-            self._timers_due_s = time.monotonic() + _TIMER_CHECK_S
-            self.spin_once(0 if taken else timeout_s)
-
-    def take_arrived(self) -> bool:
-        taken = False
-        for subscription in list(self.subscriptions):
-            for _ in range(_MOST_AT_ONCE):
-                with subscription.handle:
-                    found = subscription.handle.take_message(
-                        subscription.msg_type, subscription.raw
-                    )
-                if found is None:
-                    break
-                taken = True
-                subscription.callback(found[0])
-        return taken
-
-
-def _parse(name: str, text: str, kind: type[Value]) -> Value:
-    if kind is str:
-        return kind(text)
-    if kind is bool:
-        if text.lower() not in _BOOLEANS:
-            raise BadInputError(f"Bad {name} {text!r}; use true or false.")
-        return kind(_BOOLEANS[text.lower()])
-    try:
-        number = float(text)
-    except ValueError:
-        number = math.nan
-    if not 0 <= number < (2**63 if kind is int else math.inf) or kind(number) != number:
-        wanted = "whole number" if kind is int else "number"
-        raise BadInputError(f"Bad {name} {text!r}; give a {wanted} of at least 0, with no unit.")
-    return kind(number)
+def await_delivery(publishers: Iterable[Publisher]) -> None:
+    """Waits briefly for subscribers, since what is not delivered when a process exits is lost."""
+    deadline_s = time.monotonic() + _LAST_DELIVERY_S
+    for publisher in publishers:
+        publisher.wait_for_all_acked(Duration(seconds=max(deadline_s - time.monotonic(), 0)))
 
 
 class _ServiceExecutor(SingleThreadedExecutor):
@@ -213,7 +176,7 @@ def _run_with_services(node: BaseNode) -> None:
 
 
 def _worded(error: CarlaSyncError, node: Node | None) -> str:
-    """The sentence, and those of the node's parameters that make its fix."""
+    """Returns the error's sentence, and names the node's parameters that would fix it."""
     named = [f"{o.name}:=" for o in error.options if node and node.has_parameter(o.name)]
     return f"{error.sentence} Set {', '.join(named)}." if named else error.sentence
 

@@ -25,8 +25,8 @@ def _start(name: str, module_name: str | None = None) -> None:
     run_node(getattr(module, f"{name.title()}Node"), stop)
 
 
-bridge = partial(_start, "bridge")
-sync = partial(_start, "sync")
+bridge = partial(_start, "bridge", "bridge.node")
+sync = partial(_start, "sync", "sync.node")
 recorder = partial(_start, "recorder", "recorder.node")
 monitor = partial(_start, "monitor")
 player = partial(_start, "player")

@@ -10,6 +10,9 @@ from message_filters import SimpleFilter
 from carla_sync.messages import cdr
 from carla_sync.sync.synchroniser import Limits, MatchedFrame, Synchroniser
 
+# A serialised message starts with four bytes of encapsulation and then its stamp.
+_STAMPED_BYTES = 12
+
 
 class NearestTimeSynchronizer(SimpleFilter):
     """Takes the place of `ApproximateTimeSynchronizer`, and always picks the nearest messages.
@@ -39,6 +42,7 @@ class NearestTimeSynchronizer(SimpleFilter):
         self._allow_headerless = allow_headerless
         self._frame_callbacks: list[Callable[[MatchedFrame], None]] = []
         self._lock = threading.RLock()
+        self._is_closed = False
         self.synchroniser = Synchroniser(
             self._names,
             self._names[reference],
@@ -48,7 +52,7 @@ class NearestTimeSynchronizer(SimpleFilter):
             limits=Limits(queue_size, round(max_wait_s * 1e9), max_lag_ns=max_lag_ns),
         )
         for source, name in zip(fs, self._names, strict=True):
-            source.registerCallback(self._add, name)
+            source.registerCallback(self.add, name)
 
     def register_frame_callback(self, callback: Callable[[MatchedFrame], None]) -> None:
         """Hear of every frame, the incomplete ones too."""
@@ -58,8 +62,19 @@ class NearestTimeSynchronizer(SimpleFilter):
         with self._lock:
             self._signal(self.synchroniser.flush())
 
-    def _add(self, message: Any, name: str) -> None:
+    def close(self) -> None:
+        """Flushes, and ignores the inputs from now on. message_filters cannot disconnect them."""
+        self.flush()
+        self.synchroniser = Synchroniser(self._names, self._names[0], 0)  # frees the buffers
+        self._is_closed = True
+
+    def add(self, message: Any, name: str) -> None:
+        """Takes a message as if the input of that name had signalled it."""
+        if self._is_closed:
+            return
         if isinstance(message, bytes):
+            if len(message) < _STAMPED_BYTES:
+                return
             stamp_ns, payload = cdr.peek_stamp_ns(message), message
         elif hasattr(message, "header"):
             stamp_ns, payload = cdr.stamp_ns_of(message.header), getattr(message, "data", b"")

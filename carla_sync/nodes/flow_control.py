@@ -1,192 +1,208 @@
-"""Flow control between the bridge and the nodes that follow it, so that a run loses nothing.
+"""Keeps a simulated run lossless. Sensor data moves only on its own topics, and three small
+messages on hidden topics control its flow:
 
-The bridge publishes the plan. Each follower acknowledges, per topic, the newest stamp that it has
-dealt with, and the bridge keeps only a window of messages beyond that in flight. Every publisher's
-history holds at least that window, for late or slow readers. So a follower loses nothing, whenever
-it is discovered, while a reader from outside is never waited for.
+1. The bridge announces the run's plan and names its followers: the sync node and the recorder.
+2. Each follower acknowledges how many messages it has received on each topic. The bridge never has
+   more in flight than a publisher's history holds, so DDS can resend whatever a follower missed.
+   Since that history is short, no other subscriber can hold the run up.
+3. At the end, the bridge reports how many messages it sent, and each follower drains its topics.
 """
 
 import math
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Generic, TypeVar
 
 from pydantic import BaseModel
-from rclpy.qos import DurabilityPolicy, QoSProfile
-from rosidl_runtime_py.utilities import get_message
+from rclpy.qos import QoSProfile
 from std_msgs.msg import String
 
-from carla_sync.messages.cdr import Message
-from carla_sync.nodes.base import BaseNode
-from carla_sync.nodes.parcels import PARCEL_TYPE, ParcelFormat
-from carla_sync.nodes.shared_memory import RingAddress
+from carla_sync.messages import cdr
+from carla_sync.nodes.base import BaseNode, relative
+from carla_sync.nodes.live_topics import LiveTopics
+from carla_sync.nodes.subscriptions import LATCHED, Offer, Subscriber
 from carla_sync.recording.plan import MAX_LAG_NS, PlannedTopic, RunPlan, RunReport
 from carla_sync.runtime import LAUNCH_ID
 
+# They end in this order, so that the recorder learns whether the sync node saw the whole run.
+FOLLOWERS = ("sync", "recorder")
+
 # Nodes of two launches in one ROS domain must not mistake each other. The underscore hides it.
 _PRIVATE = f"_carla_sync/run_{os.environ.get(LAUNCH_ID, 0)}"
-
-_LEAST_AHEAD = 3
-_MOST_BULKY_AHEAD = 8
-SMALL_MESSAGE_HISTORY = 500
+_LARGE_HISTORY_RANGE = 3, 8
+_SMALL_HISTORY = 500
 _IDLE_S = 0.1
-# With its window full, the bridge hangs on the last acknowledgement, which DDS is slow to resend.
+# With its window full, the bridge depends on the last acknowledgement, which DDS is slow to resend.
 _REPEAT_S = 0.5
-_DRAIN_TIMEOUT_S = 30.0
+_DRAIN_TIMEOUT_S, _DRAIN_TIMEOUT_AFTER_FAILURE_S = 30.0, 5.0
 
 Model = TypeVar("Model", bound=BaseModel)
 
 
 class RunStart(BaseModel):
     plan: RunPlan
-    ring: RingAddress
+    followers: list[str]
 
 
 class Acknowledgement(BaseModel):
-    newest_ns: dict[str, int] = {}
+    # For each planned topic that the follower reads, the name that it has after remapping.
+    topics: dict[str, str] = {}
+    # Those of them that have no publisher yet. The follower subscribes once there are none.
+    unpublished: list[str] = []
+    received: dict[str, int] = {}
     wants_to_stop: bool = False
+    is_done: bool = False
     error: str | None = None
 
 
 class RunEnd(BaseModel):
     report: RunReport
-    newest_ns: dict[str, int]
+    # The follower whose turn it is to finish, or None once all have.
+    follower: str | None
 
 
-class SyncEnd(BaseModel):
-    """A run without this has failed, even if no frame is missing."""
-
-    frames: int
-
-
-def parcels_of(plan: RunPlan) -> PlannedTopic:
-    """What followers read in place of the small topics, on which others may publish too."""
-    ticks_hz = max(topic.rate_hz for topic in plan.topics)
-    return PlannedTopic(name=f"{_PRIVATE}/parcels", type=PARCEL_TYPE, rate_hz=ticks_hz)
-
-
-def messages_ahead(topic: PlannedTopic) -> int:
-    ahead = max(_LEAST_AHEAD, math.ceil(topic.rate_hz * MAX_LAG_NS / 1e9))
-    return min(ahead, _MOST_BULKY_AHEAD) if topic.is_bulky else ahead
-
-
-def latched_qos(depth: int) -> QoSProfile:
-    return QoSProfile(depth=depth, durability=DurabilityPolicy.TRANSIENT_LOCAL)
+def history_depth(topic: PlannedTopic) -> int:
+    least, most = _LARGE_HISTORY_RANGE
+    within_lag = math.ceil(topic.rate_hz * MAX_LAG_NS / 1e9)
+    return min(max(within_lag, least), most) if topic.is_bulky else _SMALL_HISTORY
 
 
 def data_qos(topic: PlannedTopic) -> QoSProfile:
-    is_large = topic.is_bulky or topic.type == PARCEL_TYPE
-    return latched_qos(messages_ahead(topic) if is_large else SMALL_MESSAGE_HISTORY)
+    return Offer(durable=topic.latched).qos(history_depth(topic))
 
 
-def private_topic(model: type[BaseModel], sender: str) -> str:
-    return f"{_PRIVATE}/{sender}/{model.__name__}"
-
-
-def has_publisher(node: BaseNode, topic: str) -> bool:
-    return bool(node.count_publishers(node.resolve_topic_name(topic)))
-
-
-class LatchedPublisher:
-    """A node sends each kind of model on a topic of its own, as JSON."""
+class PrivatePublisher:
+    """Sends one kind of message as JSON, on a latched topic of its own."""
 
     def __init__(self, node: BaseNode, model: type[BaseModel], sender: str) -> None:
-        topic = private_topic(model, sender)
-        self._publisher = node.create_publisher(String, topic, latched_qos(1))
+        topic = f"{_PRIVATE}/{sender}/{model.__name__}"
+        self.publisher = node.advertise(cdr.STRING, topic, LATCHED.qos(1))
 
     def publish(self, content: BaseModel) -> None:
-        self._publisher.publish(String(data=content.model_dump_json()))
+        self.publisher.publish(String(data=content.model_dump_json()))
 
 
-class LatchedSubscriber(Generic[Model]):
+class PrivateSubscriber(Generic[Model]):
     def __init__(self, node: BaseNode, model: type[Model], sender: str) -> None:
         self.latest: Model | None = None
-        self._node, self._model, self._topic = node, model, private_topic(model, sender)
-        node.create_subscription(String, self._topic, self._receive, latched_qos(1))
-
-    def wait(self) -> Model | None:
-        """None if the node is stopped first."""
-        self._node.spin_until(lambda: self.latest is not None or self._node.stop.is_set())
-        return self.latest
+        self._node, self._model = node, model
+        self._topic = f"{_PRIVATE}/{sender}/{model.__name__}"
+        subscriber = Subscriber(node.inbox, self._topic, cdr.STRING, raw=False, offer=LATCHED)
+        subscriber.registerCallback(self._receive)
 
     def has_publisher(self) -> bool:
-        return has_publisher(self._node, self._topic)
+        return bool(self._node.count_publishers(self._topic))
 
     def _receive(self, message: String) -> None:
         self.latest = self._model.model_validate_json(message.data)
 
 
 class Follower:
-    """A node's side of a run that the bridge leads."""
+    """The sync node's or the recorder's side of a run. Call `join`, `subscribe`, `spin` until it
+    returns a report, and `leave`."""
 
     def __init__(self, node: BaseNode, name: str) -> None:
-        self._node = node
-        self.start = LatchedSubscriber(node, RunStart, "bridge")
-        self._end = LatchedSubscriber(node, RunEnd, "bridge")
-        self._publisher = LatchedPublisher(node, Acknowledgement, name)
-        self._acknowledged = Acknowledgement()
-        self._acknowledge_due_s = math.inf
-        self._active_s = time.monotonic()
+        self._node, self._name = node, name
+        self._start = PrivateSubscriber(node, RunStart, "bridge")
+        self._acknowledgements = PrivatePublisher(node, Acknowledgement, name)
+        self._state = Acknowledgement()
+        self._due_s = math.inf
+        self._active_s = self._ended_s = math.inf
 
-    def read_parcels(self, plan: RunPlan, receive: Callable[[Message], None]) -> None:
-        """Every message of the run in order, of an image or a cloud only its stamp. Its slot of
-        shared memory is kept until `receive` returns."""
-        topic, parcels = parcels_of(plan), ParcelFormat([topic.name for topic in plan.topics])
+    @staticmethod
+    def is_expected() -> bool:
+        """Says whether this node was launched together with a bridge."""
+        return LAUNCH_ID in os.environ
 
-        def unpack(parcel: bytes) -> None:
-            tick_ns, messages = parcels.unpack(parcel)
-            for message in messages:
-                receive(message)
-            self.acknowledge(topic.name, tick_ns)
+    def join(self, live: LiveTopics | None) -> RunPlan | None:
+        """Returns the plan of a run that counts on this node. Returns None if the node is stopped
+        first, or if `live` topics are the first to send data."""
+        node, start = self._node, self._start
 
-        kind = get_message(topic.type)
-        self._node.create_subscription(kind, topic.name, unpack, data_qos(topic), raw=True)
-        self.acknowledge(topic.name)
+        def is_decided() -> bool:
+            if live:
+                live.remind()
+            return bool(start.latest or node.stop.is_set() or (live and live.has_messages))
 
-    def acknowledge(self, topic: str, stamp_ns: int = -1) -> None:
-        """The bridge holds back for each topic that has been named here."""
-        self._acknowledged.newest_ns[topic] = stamp_ns
+        node.spin_until(is_decided, waiting_for=None if live else lambda: "the bridge node's plan")
+        if start.latest and self._name in start.latest.followers:
+            if live:
+                live.close()
+            return start.latest.plan
+        node.destroy_publisher(self._acknowledgements.publisher)
+        return None
+
+    def subscribe(self, planned: Sequence[PlannedTopic]) -> dict[str, Subscriber] | None:
+        """Waits until each topic has a publisher, which may be a user's filter, and subscribes.
+        Returns None if the node is stopped or the bridge exits first."""
+        node, state = self._node, self._state
+        state.topics = {t.name: node.resolve_topic_name(relative(t.name)) for t in planned}
+
+        def is_published(topic: PlannedTopic) -> bool:
+            publishers = node.get_publishers_info_by_topic(relative(topic.name))
+            return any(publisher.topic_type == topic.type for publisher in publishers)
+
+        while unpublished := [topic.name for topic in planned if not is_published(topic)]:
+            if node.stop.is_set() or not self._start.has_publisher():
+                return None
+            if unpublished != state.unpublished:
+                state.unpublished = unpublished
+                self._acknowledgements.publish(state)
+            node.spin_once()
+        subscribers = {t.name: Subscriber(node.inbox, relative(t.name), t.type) for t in planned}
+        # DDS announces subscriptions in order, so once the bridge sees this one it has seen all.
+        self._end = PrivateSubscriber(node, RunEnd, "bridge")
+        state.unpublished, state.received = [], dict.fromkeys(subscribers, 0)
         self._note_change()
+        return subscribers
 
-    def forget(self, topic: str) -> None:
-        del self._acknowledged.newest_ns[topic]
+    def acknowledge(self, topic: str) -> None:
+        self._state.received[topic] += 1
         self._note_change()
 
     def fail(self, reason: str) -> None:
-        self._acknowledged.error = reason
+        self._state.error = self._state.error or reason
         self._note_change()
 
-    def follow(self, also_done: Callable[[], bool] = lambda: True) -> RunReport:
-        """Spin until all that the bridge sent is dealt with, and return its report. A request to
-        stop is passed on to the bridge, so that the nodes end in order."""
-        end = None
-        while True:
-            self._spin()
-            if end is None and (end := self._end.latest) is not None:
-                self._active_s = time.monotonic()  # the run may have rested for long before it
-            if end is not None and self._has_all(end) and also_done():
-                return end.report
-            idle_s = time.monotonic() - self._active_s
-            if end is not None and idle_s > _DRAIN_TIMEOUT_S:
-                return end.report.failed("The last messages of the run never arrived.")
-            if idle_s > _IDLE_S and not self._end.has_publisher():
-                report = end.report if end else RunReport(status="complete")
-                return report.failed("The bridge node is gone; see its output for the cause.")
-
-    def _spin(self) -> None:
-        if self._node.stop.is_set() and not self._acknowledged.wants_to_stop:
-            self._acknowledged.wants_to_stop = True
+    def spin(self) -> RunReport | None:
+        """Takes messages and acknowledges them. Returns the bridge's report once all have come."""
+        self._node.spin_once()
+        state, end, now_s = self._state, self._end.latest, time.monotonic()
+        if self._node.stop.is_set() and not state.wants_to_stop:
+            state.wants_to_stop = True  # the bridge ends the run, so that nothing is cut off
             self._note_change()
-        if time.monotonic() >= self._acknowledge_due_s:
-            self._publisher.publish(self._acknowledged)
-            self._acknowledge_due_s = time.monotonic() + _REPEAT_S
-        self._node.take_all(_IDLE_S)
+        self._acknowledge_if_due()
+        if end and end.follower == self._name:
+            self._ended_s = min(self._ended_s, now_s)
+            report, has_failed = end.report, end.report.status == "failed"
+            late = [t for t, count in state.received.items() if count < report.sent.get(t, 0)]
+            if not late:
+                return report
+            timeout_s = _DRAIN_TIMEOUT_AFTER_FAILURE_S if has_failed else _DRAIN_TIMEOUT_S
+            if now_s - max(self._active_s, self._ended_s) > timeout_s:
+                return report.failed(f"The last messages of {', '.join(late)} never arrived.")
+        if now_s - self._active_s > _IDLE_S and not self._start.has_publisher():
+            report = end.report if end else RunReport(status="complete")
+            return report.failed("The bridge node is gone; see its output for the cause.")
+        return None
 
-    def _has_all(self, end: RunEnd) -> bool:
-        newest_ns = self._acknowledged.newest_ns
-        return all(newest_ns.get(topic, last) >= last for topic, last in end.newest_ns.items())
+    def leave(self) -> None:
+        """Tells the bridge that this node has finished, and waits until the bridge knows."""
+        self._state.is_done = True
+        self._note_change()
+
+        def is_released() -> bool:
+            self._acknowledge_if_due()
+            end = self._end.latest
+            return not (end and end.follower == self._name and self._start.has_publisher())
+
+        self._node.spin_until(is_released, _DRAIN_TIMEOUT_S)
+
+    def _acknowledge_if_due(self) -> None:
+        if time.monotonic() >= self._due_s:
+            self._acknowledgements.publish(self._state)
+            self._due_s = time.monotonic() + _REPEAT_S
 
     def _note_change(self) -> None:
-        self._active_s = time.monotonic()
-        self._acknowledge_due_s = 0.0
+        self._active_s, self._due_s = time.monotonic(), 0.0

@@ -33,7 +33,8 @@ from carla_sync.messages import topics
 from carla_sync.nodes.parameter_file import BOOLEANS, FileValues, read_parameter_file
 from carla_sync.runtime import LAUNCH_ID, LAUNCH_PID
 
-THIS_LAUNCH = {LAUNCH_ID: LaunchConfiguration(LAUNCH_ID), LAUNCH_PID: str(os.getpid())}
+THIS_LAUNCH = {LAUNCH_PID: str(os.getpid())}
+THIS_RUN = THIS_LAUNCH | {LAUNCH_ID: LaunchConfiguration(LAUNCH_ID)}
 LOCKSTEP_ARGUMENTS = {
     "wait_for": ("", "Comma-separated topics. Time does not pass a frame until each answers it."),
     "wait_timeout_s": ("60", "How long a topic of wait_for may take. 0 is no limit."),
@@ -264,8 +265,9 @@ def use_dds_profiles() -> None:
         os.environ.update(dds_profiles(sends_images=True))
 
 
-def node(name: str, *, sends_images: bool = False, **parameters: Any) -> Node:
-    """Text stays text: by default launch would read an output named 2024 or `on` as YAML."""
+def node(name: str, *, in_run: bool = False, sends_images: bool = False, **parameters: Any) -> Node:
+    """Describes one of our nodes. One that is `in_run` belongs to this launch's simulated run."""
+    # By default, launch would read an output named 2024 or `on` as YAML.
     typed = {
         key: ParameterValue(value, value_type=type(value))
         for key, value in parameters.items()
@@ -276,7 +278,8 @@ def node(name: str, *, sends_images: bool = False, **parameters: Any) -> Node:
         executable=f"{name}_node",
         parameters=[typed] if typed else None,
         output="screen",
-        additional_env=dds_profiles(sends_images=sends_images) | THIS_LAUNCH,
+        additional_env=dds_profiles(sends_images=sends_images)
+        | (THIS_RUN if in_run else THIS_LAUNCH),
         sigterm_timeout=_PATIENCE_S,
         sigkill_timeout=_PATIENCE_S,
     )

@@ -1,275 +1,226 @@
-"""Subscribes to other people's topics as they appear, and takes their messages."""
+"""Discovers the topics that other nodes publish, and subscribes to the wanted ones."""
 
+import math
 import time
-from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections import Counter
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from rclpy.callback_groups import CallbackGroup
-from rclpy.node import SubscriptionEventCallbacks  # its own module is renamed in Jazzy
-from rclpy.qos import DurabilityPolicy, QoSProfile, ReliabilityPolicy
-from rclpy.subscription import Subscription
+from rclpy.exceptions import InvalidTopicNameException
 from rclpy.type_support import check_for_type_support
-from rosgraph_msgs.msg import Clock
+from rclpy.validate_full_topic_name import validate_full_topic_name
 from rosidl_runtime_py.utilities import get_message
 
 from carla_sync.dataset.catalogue import SENSOR_KINDS
 from carla_sync.messages import cdr, topics
-from carla_sync.nodes.base import BaseNode
-from carla_sync.nodes.pacing import CLOCK
+from carla_sync.messages.kinds import Kind
+from carla_sync.nodes.base import REMIND_S, BaseNode
 from carla_sync.nodes.selection import OthersTopics, Selection
-from carla_sync.nodes.subscriptions import CLOCK_QOS, given_use_sim_time, queue_depth
-from carla_sync.recording.plan import LiveRequest, PlannedTopic
+from carla_sync.nodes.subscriptions import SMALL_QUEUE_DEPTH, Offer, Subscriber
+from carla_sync.recording.plan import LiveRequest
 from carla_sync.recording.sidecar import SkippedTopic
 from carla_sync.sync.losses import Reported, SequenceGaps
 
-# A driver may publish at once, so new topics are looked for far more often than new publishers.
-_NEW_TOPICS_S, _NEW_PUBLISHERS_S = 0.02, 0.5
-_EXECUTOR_S, _IDLE_S, _REMIND_S = 0.05, 0.005, 5.0
-_MOST_AT_ONCE = 32
-_MOST_REMEMBERED = 4096
-# After the first sensor's message, the others get this long to show up before a choice is made.
+# A driver may publish as soon as it starts.
+_DISCOVER_EVERY_S = 0.02
+# After the first sensor's message, the others get this long to appear before a choice is made.
 _START_S = 2.0
 _START_WITHOUT_SENSORS_S = 10.0
-# Covers TAI against UTC.
+# This covers the difference between TAI and UTC.
 _NEAR_SYSTEM_TIME_NS = 60_000_000_000
 
 
 class Arrival(NamedTuple):
     topic: str
     data: bytes
-    # The header's, for a topic that has a rate.
-    stamp_ns: int | None
-    # On the publisher's system clock, on ours, and on /clock, which is 0 until it is heard.
-    sent_ns: int
-    system_ns: int
-    clock_ns: int
-
-
-class _Offer(NamedTuple):
-    reliable: bool
-    durable: bool
-
-
-class _NotForTheExecutor(CallbackGroup):
-    """An executor would take a message without its time of sending."""
-
-    def can_execute(self, _entity: Any) -> bool:
-        return False
-
-
-class Feed:
-    """One topic. Asking for more than a publisher offers gets nothing, and asking for less loses
-    messages, so there is a subscription for each kind of offer."""
-
-    def __init__(self, node: BaseNode, name: str, type_name: str, started_ns: int) -> None:
-        self.name, self.type, self._started_ns = name, type_name, started_ns
-        self.subscribed_ns = time.time_ns()
-        self.most_publishers = 0
-        self.second_type: str | None = None
-        self._node = node
-        self._subscriptions: dict[_Offer, Subscription] = {}
-        self._lost: dict[_Offer, int] = {}
-        self._gaps = SequenceGaps(is_late=self.subscribed_ns - started_ns > _START_S * 1e9)
-        self._taken: OrderedDict[tuple[int, int], _Offer] = OrderedDict()
-        if name in (topics.TF, topics.TF_STATIC):
-            self._subscribe(_Offer(reliable=True, durable=name == topics.TF_STATIC))
-        self.follow_publishers()
-
-    @property
-    def is_durable(self) -> bool:
-        return any(offer.durable for offer in self._subscriptions)
-
-    def lost(self, *, has_rate: bool) -> Reported:
-        """As the middleware counts them. With two subscriptions, the other may have got them."""
-        if len(self._subscriptions) != 1:
-            return Reported()
-        # Only the numbers show what our own queue dropped, and rclpy does not say whose they are.
-        found = self._gaps.reported(has_rate=has_rate) if self.most_publishers == 1 else Reported()
-        return found._replace(total=max(found.total, sum(self._lost.values())))
-
-    def follow_publishers(self) -> None:
-        publishers = self._node.get_publishers_info_by_topic(self.name)
-        self.most_publishers = max(self.most_publishers, len(publishers))
-        for publisher in publishers:
-            if publisher.topic_type != self.type:
-                self.second_type = publisher.topic_type
-                continue
-            qos = publisher.qos_profile
-            is_durable = qos.durability == DurabilityPolicy.TRANSIENT_LOCAL
-            offer = _Offer(
-                qos.reliability == ReliabilityPolicy.RELIABLE, is_durable and self.name != topics.TF
-            )
-            if offer not in self._subscriptions:
-                self._subscribe(offer)
-
-    def take(self, most: int) -> Iterable[tuple[bytes, int]]:
-        """Each message once, with its time of sending."""
-        for offer, subscription in self._subscriptions.items():
-            for _ in range(most):
-                with subscription.handle:
-                    found = subscription.handle.take_message(subscription.msg_type, True)
-                if found is None:
-                    break
-                data, sent_ns = found[0], found[1]["source_timestamp"]
-                if number := found[1].get("publication_sequence_number"):
-                    self._gaps.add(number, sent_ns, time.time_ns() - self._started_ns)
-                if self._taken.setdefault((sent_ns, len(data)), offer) == offer:
-                    yield data, sent_ns
-                if len(self._taken) > _MOST_REMEMBERED:
-                    self._taken.popitem(last=False)
-
-    def _subscribe(self, offer: _Offer) -> None:
-        qos = QoSProfile(depth=queue_depth(self.type))
-        if not offer.reliable:
-            qos.reliability = ReliabilityPolicy.BEST_EFFORT
-        if offer.durable:
-            qos.durability = DurabilityPolicy.TRANSIENT_LOCAL
-        events = SubscriptionEventCallbacks(
-            message_lost=partial(self._count_lost, offer), use_default_callbacks=False
-        )
-        self._subscriptions[offer] = _subscription(
-            self._node, get_message(self.type), self.name, qos, raw=True, event_callbacks=events
-        )
-
-    def _count_lost(self, offer: _Offer, event: Any) -> None:
-        self._lost[offer] = event.total_count
-
-
-def _subscription(node: BaseNode, kind: Any, name: str, qos: QoSProfile, **options: Any) -> Any:
-    """Its events are left to the executor, and its messages are not."""
-    subscription = node.create_subscription(kind, name, lambda _: None, qos, **options)
-    subscription.callback_group = _NotForTheExecutor()
-    return subscription
+    # The header's stamp, for a topic that has a rate.
+    stamp_ns: int | None = None
+    # The time on the publisher's system clock, on ours, and on /clock (0 until that is heard).
+    sent_ns: int = 0
+    system_ns: int = 0
+    clock_ns: int = 0
 
 
 class LiveTopics:
-    def __init__(self, node: BaseNode, request: LiveRequest) -> None:
-        self._node = node
+    """Collects the messages of the topics that a request selects, while the node spins."""
+
+    def __init__(
+        self,
+        node: BaseNode,
+        request: LiveRequest,
+        *,
+        considers: Callable[[str], bool] = lambda _topic: True,
+        only_sensors: bool = False,
+    ) -> None:
+        """A topic that `considers` rejects is as if it were not published. With `only_sensors`,
+        there are no subscriptions to the topics that would be stored and not matched."""
+        self._node, self._considers, self._only_sensors = node, considers, only_sensors
         self.started_ns = time.time_ns()
         self.selection = Selection(request, _has_header)
+        self.subscribers: dict[str, Subscriber] = {}
+        self.has_messages = False
+        # rclpy declares the parameter as false, so only the overrides show whether it was given.
+        given = node._parameter_overrides.get("use_sim_time")
+        self.use_sim_time: bool | None = given and bool(given.value)
         self._others = OthersTopics(node.get_publishers_info_by_topic)
-        self.feeds: dict[str, Feed] = {}
-        self.use_sim_time = given_use_sim_time(node)
-        self._clock = _subscription(node, Clock, CLOCK, CLOCK_QOS)
+        self._arrivals: list[Arrival] = []
+        self._streaming: set[str] = set()
+        self._start_ends_s = math.inf
+        self._has_system_stamps = False
         self._clock_ns = 0
-        self._due_s: dict[Callable[[], None], float] = {self._remind: time.monotonic() + _REMIND_S}
+        self._clock = Subscriber(node.inbox, topics.CLOCK, cdr.CLOCK, offer=Offer(reliable=False))
+        self._clock.registerCallback(self._on_clock)
+        self._timer = node.every(_DISCOVER_EVERY_S, self._discover)
+        self._remind_s = time.monotonic() + REMIND_S
         check_for_type_support(get_message(cdr.IMAGE))  # loading it would delay the first sensor
-        self._add({topics.TF: cdr.TF, topics.TF_STATIC: cdr.TF})
+        self._subscribe({name: cdr.TF for name in (topics.TF, topics.TF_STATIC) if considers(name)})
 
-    def start(self, receive: Callable[[Arrival], None]) -> None:
-        """Takes the first moments' messages, and then settles the time base. Raises BadInputError
-        if the request cannot be met."""
-        end_s, on_system_time = float("inf"), False
-        while time.monotonic() < end_s and not self._node.stop.is_set():
-            for arrival in self.take():
-                receive(arrival)
-                kind = self.selection.streams[arrival.topic].kind
-                is_latched = self.feeds[arrival.topic].is_durable and kind not in SENSOR_KINDS
-                wait_s = _START_WITHOUT_SENSORS_S if is_latched else _START_S
-                end_s = min(end_s, time.monotonic() + wait_s)
-                lead_ns = (arrival.stamp_ns or 0) - arrival.system_ns
-                on_system_time |= abs(lead_ns) < _NEAR_SYSTEM_TIME_NS
+    @property
+    def has_started(self) -> bool:
+        """Whether the sensors have had time to appear since the first message."""
+        return time.monotonic() > self._start_ends_s
+
+    def is_quiet(self, for_s: float) -> bool:
+        """Says whether no new topic has appeared for this long."""
+        return time.monotonic() - self._changed_s > for_s
+
+    def settle(self) -> None:
+        """Chooses the time base. Raises BadInputError if the request cannot be met."""
         if self.use_sim_time is None:
-            has_clock = self._clock_ns or self._node.count_publishers(CLOCK)
-            self.use_sim_time = bool(has_clock) and not on_system_time
+            has_clock = self._clock_ns or self._node.count_publishers(topics.CLOCK)
+            self.use_sim_time = bool(has_clock) and not self._has_system_stamps
         self.selection.require_one_reading()
 
     def take(self) -> list[Arrival]:
-        """What has arrived, after a short wait if that is nothing."""
-        self._every(_NEW_TOPICS_S, self._find_topics)
-        self._every(_NEW_PUBLISHERS_S, self._follow_publishers)
-        self._every(_EXECUTOR_S, self._spin)
-        self._every(_REMIND_S, self._remind)
-        if not (arrivals := self._arrivals(lambda _: _MOST_AT_ONCE)):
-            time.sleep(_IDLE_S)
+        """Returns the messages that have come since the last call."""
+        arrivals, self._arrivals = self._arrivals, []
         return arrivals
 
-    def take_last(self) -> list[Arrival]:
-        """All that the queues hold, and the middleware's last counts."""
-        arrivals = self._arrivals(queue_depth)
-        for _ in range(2 * len(self.feeds)):
-            self._spin()
-        return arrivals
+    def drain(self) -> None:
+        """Takes all that the queues hold, at the end of a recording."""
+        self._node.inbox.deliver(SMALL_QUEUE_DEPTH)
+
+    def history_among(self, arrivals: Sequence[Arrival]) -> list[bool]:
+        """Marks those of the first messages that a durable publisher sent before we started. Its
+        newest is kept. Ages are differences on one clock, since the publisher's may be off."""
+        newest = {arrival.topic: arrival for arrival in arrivals}
+
+        def was_sent_before(arrival: Arrival, system_ns: int) -> bool:
+            subscriber, last = self.subscribers[arrival.topic], newest[arrival.topic]
+            is_kept = arrival is last or arrival.topic == topics.TF_STATIC
+            has_history = subscriber.is_durable and subscriber.most_publishers == 1
+            latest_ns = last.system_ns - (last.sent_ns - arrival.sent_ns)
+            return has_history and not is_kept and latest_ns < system_ns
+
+        has_any = any(was_sent_before(arrival, self.started_ns) for arrival in arrivals)
+        marks = [
+            has_any and was_sent_before(arrival, self.subscribers[arrival.topic].subscribed_ns)
+            for arrival in arrivals
+        ]
+        counts = Counter(
+            one.topic for one, is_old in zip(arrivals, marks, strict=True) if not is_old
+        )
+        self._streaming = {topic for topic, count in counts.items() if count > 1}
+        return marks
+
+    def is_latched(self, topic: str) -> bool:
+        """Says whether a topic's last message stays in force, which a sensor's never does."""
+        kind = self.selection.streams[topic].kind
+        is_state = kind in (Kind.INTRINSICS, Kind.OTHER) and topic not in self._streaming
+        return topic == topics.TF_STATIC or (self.subscribers[topic].is_durable and is_state)
+
+    def remind(self) -> None:
+        """Logs what is still missing, every few seconds."""
+        if time.monotonic() < self._remind_s:
+            return
+        self._remind_s = time.monotonic() + REMIND_S
+        missing = self.selection.missing()
+        if missing or not self.selection.plan.reference:
+            awaited = ", ".join(missing) or "an image or a point cloud"
+            self._node.get_logger().warning(f"Waiting for {awaited}.")
 
     def now_ns(self) -> int:
         return self._clock_ns if self.use_sim_time else time.time_ns()
 
     def time_of(self, arrival: Arrival) -> int:
-        """A message can outrun the first /clock, and then its stamp stands in. 0 if it has none."""
+        """A message can outrun the first /clock. Then its stamp stands in, or 0 if it has none."""
         if self.use_sim_time:
             return arrival.clock_ns or max(arrival.stamp_ns or 0, 0)
         return arrival.system_ns
 
-    def planned(self) -> list[PlannedTopic]:
-        return [PlannedTopic(name=feed.name, type=feed.type) for feed in self.feeds.values()]
-
     def lost(self) -> dict[str, Reported]:
         has_rate = self.selection.has_rate
-        return {name: feed.lost(has_rate=has_rate(name)) for name, feed in self.feeds.items()}
+        return {name: one.lost(has_rate=has_rate(name)) for name, one in self.subscribers.items()}
 
     def skipped(self) -> dict[str, SkippedTopic]:
         return self.selection.skipped() | {
-            feed.name: SkippedTopic(type=feed.second_type, reason="second_type")
-            for feed in self.feeds.values()
-            if feed.second_type
+            name: SkippedTopic(type=one.second_type, reason="second_type")
+            for name, one in self.subscribers.items()
+            if one.second_type
         }
 
-    def _arrivals(self, most_of_type: Callable[[str], int]) -> list[Arrival]:
-        with self._clock.handle:
-            if found := self._clock.handle.take_message(Clock, False):
-                self._clock_ns = max(found[0].clock.sec * 10**9 + found[0].clock.nanosec, 0)
-        arrivals = []
-        for topic, feed in self.feeds.items():
-            for data, sent_ns in feed.take(most_of_type(feed.type)):
-                self.selection.hear(topic, data)
-                stamp_ns = None
-                if self.selection.has_rate(topic):
-                    with suppress(*cdr.MALFORMED):
-                        stamp_ns = cdr.peek_stamp_ns(data)
-                arrivals.append(
-                    Arrival(topic, data, stamp_ns, sent_ns, time.time_ns(), self._clock_ns)
-                )
-        return arrivals
+    def close(self, *, keep_clock: bool = False) -> None:
+        self._node.destroy_timer(self._timer)
+        for subscriber in self.subscribers.values():
+            subscriber.close()
+        if not keep_clock:
+            self._clock.close()
 
-    def _every(self, period_s: float, job: Callable[[], None]) -> None:
-        if (now_s := time.monotonic()) >= self._due_s.get(job, 0):
-            self._due_s[job] = now_s + period_s
-            job()
-
-    def _spin(self) -> None:
-        self._node.spin_once(0)
-
-    def _find_topics(self) -> None:
-        types = {}
-        for topic in self._others.among(dict(self._node.get_topic_names_and_types())):
-            if topic not in self.selection.streams:
-                for publisher in self._node.get_publishers_info_by_topic(topic):
-                    types[topic] = publisher.topic_type
+    def _discover(self) -> None:
+        names = []
+        for topic, (type_name, *_) in self._node.get_topic_names_and_types():
+            try:
+                validate_full_topic_name(topic)
+            except InvalidTopicNameException:
+                if self._considers(topic):
+                    self.selection.skip_invalid(topic, type_name)
+            else:
+                names.append(topic)
+        types = {
+            topic: publisher.topic_type
+            for topic in self._others.among(names)
+            if topic not in self.selection.streams and self._considers(topic)
+            for publisher in self._node.get_publishers_info_by_topic(topic)
+        }
         if types:
-            self._add(types)
+            self._subscribe(types)
 
-    def _add(self, types: dict[str, str]) -> None:
+    def _subscribe(self, types: dict[str, str]) -> None:
+        self._changed_s = time.monotonic()
+        listened_ns = time.time_ns() - self.started_ns
         for topic in self.selection.add(types):
+            if self._only_sensors and self.selection.is_stored_only(topic):
+                continue
+            gaps = SequenceGaps(is_late=listened_ns > _START_S * 1e9)
             type_name = self.selection.streams[topic].type
-            self.feeds[topic] = Feed(self._node, topic, type_name, self.started_ns)
+            subscriber = Subscriber(
+                self._node.inbox, topic, type_name, gaps=gaps, started_ns=self.started_ns
+            )
+            subscriber.registerCallback(partial(self._on_message, topic))
+            self.subscribers[topic] = subscriber
 
-    def _follow_publishers(self) -> None:
-        for feed in self.feeds.values():
-            feed.follow_publishers()
+    def _on_clock(self, data: bytes) -> None:
+        self._clock_ns = max(cdr.peek_stamp_ns(data), 0)
 
-    def _remind(self) -> None:
-        awaited = self.selection.missing()
-        if not (awaited or self.selection.plan.reference):
-            awaited = ["an image or a point cloud"]
-        if awaited:
-            self._node.get_logger().warning(f"Waiting for {', '.join(awaited)}.")
+    def _on_message(self, topic: str, data: bytes) -> None:
+        self.selection.hear(topic, data)
+        subscriber, stamp_ns, now_ns = self.subscribers[topic], None, time.time_ns()
+        if self.selection.has_rate(topic):
+            with suppress(*cdr.MALFORMED):
+                stamp_ns = cdr.peek_stamp_ns(data)
+        arrival = Arrival(topic, data, stamp_ns, subscriber.sent_ns, now_ns, self._clock_ns)
+        self._arrivals.append(arrival)
+        is_state = subscriber.is_durable and self.selection.streams[topic].kind not in SENSOR_KINDS
+        self.has_messages |= not is_state
+        wait_s = _START_WITHOUT_SENSORS_S if is_state else _START_S
+        self._start_ends_s = min(self._start_ends_s, time.monotonic() + wait_s)
+        self._has_system_stamps |= abs((stamp_ns or 0) - now_ns) < _NEAR_SYSTEM_TIME_NS
 
 
 def _has_header(type_name: str) -> bool | None:
-    """None if the type is not installed."""
+    """Says whether a type starts with a header, or returns None if it is not installed."""
     try:
         fields = get_message(type_name).get_fields_and_field_types()
     except (ImportError, AttributeError, ValueError):

@@ -7,12 +7,6 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from diagnostic_msgs.msg import DiagnosticArray
-from rclpy.clock import Clock, ClockType
-from rclpy.node import Node
-from rclpy.qos import DurabilityPolicy, QoSProfile
-from tf2_msgs.msg import TFMessage
-
 from carla_sync.alignment.live import LiveCamera, WatchedCamera
 from carla_sync.dataset.catalogue import Role, Stream, find_stream, one_stream
 from carla_sync.dataset.formats.extrinsics import read_extrinsics, read_time_offsets
@@ -22,11 +16,13 @@ from carla_sync.messages import cdr, topics
 from carla_sync.messages.kinds import Kind
 from carla_sync.messages.status import encode_statuses
 from carla_sync.nodes.base import BaseNode
-from carla_sync.nodes.discovery import LiveCatalogue
 from carla_sync.nodes.filters import NearestTimeSynchronizer
-from carla_sync.nodes.subscriptions import LiveSource, as_offered
+from carla_sync.nodes.live_topics import LiveTopics
+from carla_sync.nodes.selection import sensors_among
+from carla_sync.nodes.subscriptions import Subscriber
+from carla_sync.recording.plan import LiveRequest
 
-_TF_DEPTH = 100
+_QUIET_S = 2.0
 _QUEUE, _THRESHOLD_S = 10, 0.05
 _EVERY_S = 0.5
 # A topic that is silent for this long goes by its type.
@@ -47,67 +43,78 @@ class MonitorNode(BaseNode):
         self._rig = rig_on_tf(self, world or None)
 
     def run(self) -> None:
-        live = LiveCatalogue(self)
-        if (found := self._await_sensors(live)) is None:
+        live = LiveTopics(self, LiveRequest(), only_sensors=True)
+        self._patient_until_s = math.inf
+        self.spin_until(
+            lambda: self.stop.is_set() or (not self._missing(live) and live.is_quiet(_QUIET_S)),
+            waiting_for=lambda: self._missing(live) or "no more topics to appear",
+        )
+        if self.stop.is_set():
             return
-        lidar, cameras = found
+        lidar = one_stream(live.selection.streams.values(), Role.LIDAR, self._lidar or None)
+        cameras = [one for one in self._photos(live) if _has_camera_info(one, live)]
         names, mount = ", ".join(map(str, cameras)), self._mount
         if mount is not None and len(cameras) > 1:
             raise BadInputError(
                 f"The extrinsics are for one camera; name one of {names}.", Option("cameras")
             )
         cameras = [replace(camera, offset_ns=self._offset_ns) for camera in cameras]
-        source = LiveSource(self, on_simulated_time="/clock" in live.streams)
-        clouds = source.subscribe(as_offered(self, lidar.topic, lidar.type, True))
-        logger = self.get_logger()
+        if live.use_sim_time is None:
+            live.use_sim_time = topics.CLOCK in live.selection.streams
+        live.close(keep_clock=True)
+        clouds, logger = Subscriber(self.inbox, lidar.topic, lidar.type), self.get_logger()
         watched = [WatchedCamera(LiveCamera(self._rig, lidar, c, logger, mount)) for c in cameras]
         for stream, camera in zip(cameras, watched, strict=True):
-            images = source.subscribe(as_offered(self, stream.topic, stream.type, True))
+            images = Subscriber(self.inbox, stream.topic, stream.type)
             pairs = NearestTimeSynchronizer(
                 [clouds, images], _QUEUE, _THRESHOLD_S, offsets_ns={1: stream.offset_ns}
             )
             pairs.registerCallback(camera.add)
-            info = as_offered(self, topics.camera_info_beside(stream.topic), cdr.CAMERA_INFO, False)
-            source.subscribe(info).registerCallback(camera.keep_info)
-        publisher = self.create_publisher(DiagnosticArray, "/diagnostics", 10)
+            infos = Subscriber(self.inbox, topics.camera_info_beside(stream.topic), cdr.CAMERA_INFO)
+            infos.registerCallback(camera.keep_info)
+        publisher = self.advertise(cdr.DIAGNOSTICS, "/diagnostics", 10)
 
         def report() -> None:
-            publisher.publish(encode_statuses(source.now_ns(), "", [c.status() for c in watched]))
+            publisher.publish(encode_statuses(live.now_ns(), "", [c.status() for c in watched]))
 
-        self.create_timer(_EVERY_S, report, clock=Clock(clock_type=ClockType.STEADY_TIME))
-        self.get_logger().info(f"Watching {names} against {lidar}.")
+        self.every(_EVERY_S, report)
+        logger.info(f"Watching {names} against {lidar}.")
         while not self.stop.is_set():
-            self.take_all(0.1)
+            self.spin_once()
             for camera in watched:
                 camera.examine()
 
-    def _await_sensors(self, live: LiveCatalogue) -> tuple[Stream, list[Stream]] | None:
-        """The LiDAR and the cameras. Drivers start at their own pace."""
-        lidar, cameras = self._lidar, self._cameras
-        patient_until_s = math.inf
-        while live.wait_for([*filter(None, [lidar]), *cameras]):
-            known = live.streams.values()
-            named = [find_stream(known, name, Kind.IMAGE) for name in cameras]
-            photos = named or [stream for stream in live.sensors() if stream.role is Role.COLOUR]
-            calibrated = [s for s in photos if topics.camera_info_beside(s.topic) in live.streams]
-            if not lidar and not any(stream.role is Role.LIDAR for stream in known):
-                missing = "a LiDAR's PointCloud2 topic"
-            elif len(calibrated) < max(len(named), 1):
-                missing = f"the camera_info of {', '.join(map(str, photos)) or 'a camera'}"
-            elif live.is_sampled or (lidar and named) or time.monotonic() > patient_until_s:
-                return one_stream(known, Role.LIDAR, lidar or None), calibrated
-            else:
-                missing = "a message from each image and cloud topic"
-                patient_until_s = min(patient_until_s, time.monotonic() + _PATIENCE_S)
-            self.get_logger().warning(f"Waiting for {missing}.", throttle_duration_sec=5)
-        return None
+    def _missing(self, live: LiveTopics) -> str | None:
+        """Describes what the monitor still waits for. Drivers start at their own pace."""
+        live.take()
+        selection, named = live.selection, [*filter(None, [self._lidar]), *self._cameras]
+        if absent := [name for name in named if not selection.named(name)]:
+            return ", ".join(absent)
+        if not self._lidar and not any(s.role is Role.LIDAR for s in selection.streams.values()):
+            return "a LiDAR's PointCloud2 topic"
+        photos = self._photos(live)
+        if sum(_has_camera_info(one, live) for one in photos) < max(len(self._cameras), 1):
+            return f"the camera_info of {', '.join(map(str, photos)) or 'a camera'}"
+        self._patient_until_s = min(self._patient_until_s, time.monotonic() + _PATIENCE_S)
+        is_known = (self._lidar and self._cameras) or not selection.unsampled()
+        if is_known or time.monotonic() > self._patient_until_s:
+            return None
+        return f"a message on {', '.join(selection.unsampled())}"
+
+    def _photos(self, live: LiveTopics) -> list[Stream]:
+        streams = live.selection.streams
+        named = [find_stream(streams.values(), name, Kind.IMAGE) for name in self._cameras]
+        return named or [one for one in sensors_among(streams) if one.role is Role.COLOUR]
 
 
-def rig_on_tf(node: Node, world_frame: str | None = None) -> LiveRig:
-    """Returns a rig that follows /tf and /tf_static, with the QoS of tf2's own listener."""
+def _has_camera_info(camera: Stream, live: LiveTopics) -> bool:
+    return topics.camera_info_beside(camera.topic) in live.selection.streams
+
+
+def rig_on_tf(node: BaseNode, world_frame: str | None = None) -> LiveRig:
+    """Returns a rig that follows /tf and /tf_static."""
     rig = LiveRig(world_frame)
-    latched = QoSProfile(depth=_TF_DEPTH, durability=DurabilityPolicy.TRANSIENT_LOCAL)
-    for topic, qos in ((topics.TF, _TF_DEPTH), (topics.TF_STATIC, latched)):
+    for topic in (topics.TF, topics.TF_STATIC):
         add = partial(rig.add_transforms, is_static=topic == topics.TF_STATIC)
-        node.create_subscription(TFMessage, topic, add, qos, raw=True)
+        Subscriber(node.inbox, topic, cdr.TF).registerCallback(add)
     return rig

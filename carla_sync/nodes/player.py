@@ -9,17 +9,16 @@ import numpy as np
 from rclpy.duration import Duration
 from rclpy.exceptions import InvalidTopicNameException
 from rclpy.publisher import Publisher
-from rosidl_runtime_py.utilities import get_message
 
 from carla_sync.bags.bag import Bag, Topic
 from carla_sync.errors import BadInputError
 from carla_sync.files.config import expand_home
 from carla_sync.messages import cdr, topics
 from carla_sync.nodes import flow_control
-from carla_sync.nodes.base import BaseNode, relative
-from carla_sync.nodes.lockstep import SETTLE_S, Lockstep
-from carla_sync.nodes.pacing import CLOCK, ClockPublisher, Pacer, parse_speed
-from carla_sync.nodes.publishing import await_delivery, warn_of_lossy_subscribers
+from carla_sync.nodes.base import BaseNode, await_delivery, relative
+from carla_sync.nodes.bridge.clock import ClockPublisher, Pacer, parse_speed
+from carla_sync.nodes.bridge.lockstep import SETTLE_S, Lockstep
+from carla_sync.nodes.bridge.publishing import warn_of_lossy_subscribers
 from carla_sync.recording.plan import PlannedTopic
 from carla_sync.recording.sidecar import find_sidecar
 from carla_sync.simulation.protocol import RunStopped
@@ -48,13 +47,14 @@ class PlayerNode(BaseNode):
             for loss in bag.losses:
                 self.get_logger().warning(f"{loss}.")
             for topic in bag.topics.values():
-                if len(topic) and topic.name != CLOCK:
+                if len(topic) and topic.name != topics.CLOCK:
                     self._advertise(bag, topic)
             if not self._planned:
                 raise BadInputError(f"{self._path} has no message to play; give another bag.")
             sidecar = find_sidecar(self._path)
             reference = sidecar.sync.reference if sidecar else None
             clock = ClockPublisher(self)
+            clock.start(0)
             self._lockstep.find({})
             self._lockstep.connect(
                 list(self._planned.values()), self._outputs.get(topics.TF), reference
@@ -76,13 +76,17 @@ class PlayerNode(BaseNode):
         rate_hz = (len(topic) - 1) / span_s if span_s and is_stream else 0
         first = bag.read(topic.name, 0)
         planned = PlannedTopic(
-            name=topic.name, type=topic.type, rate_hz=rate_hz, message_bytes=len(first.data)
+            name=topic.name,
+            type=topic.type,
+            rate_hz=rate_hz,
+            message_bytes=len(first.data),
+            latched=topic.name in (topics.TF_STATIC, topics.MAP) or len(topic) == 1,
         )
         if first.encoding != "cdr":
             raise BadInputError(f"{self._path} is no ROS 2 bag; convert it with rosbags-convert.")
         try:
-            self._outputs[topic.name] = self.create_publisher(
-                get_message(topic.type), relative(topic.name), flow_control.data_qos(planned)
+            self._outputs[topic.name] = self.advertise(
+                topic.type, relative(topic.name), flow_control.data_qos(planned)
             )
         except (ImportError, AttributeError):
             self.get_logger().warning(f"{topic.name} is left out: {topic.type} is not installed.")

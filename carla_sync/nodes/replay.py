@@ -23,10 +23,9 @@ from carla_sync.messages.clouds import encode_points
 from carla_sync.messages.images import encode_calibration, encode_image
 from carla_sync.messages.kinds import Kind
 from carla_sync.messages.motion import Placement
-from carla_sync.nodes.base import BaseNode
-from carla_sync.nodes.flow_control import latched_qos
-from carla_sync.nodes.lockstep import SETTLE_S
-from carla_sync.nodes.publishing import await_delivery
+from carla_sync.nodes.base import BaseNode, await_delivery
+from carla_sync.nodes.bridge.lockstep import SETTLE_S
+from carla_sync.nodes.subscriptions import LATCHED
 
 _DEPTH = 10
 _COLOUR_ORDERS = {1: "mono", 3: "bgr", 4: "bgra"}
@@ -46,7 +45,7 @@ class ReplayNode(BaseNode):
     def __init__(self, settings: Replay, stop: threading.Event) -> None:
         super().__init__("replay", stop)
         self._settings = settings
-        self._statics = self.create_publisher(TFMessage, topics.TF_STATIC, latched_qos(1))
+        self._statics = self.create_publisher(TFMessage, topics.TF_STATIC, LATCHED.qos(1))
         self._mounts: dict[str, tuple[str, str, Placement]] = {}
 
     def run(self) -> None:

@@ -30,6 +30,7 @@ _OF_EVERY_NODE = {"/rosout", "/parameter_events"}
 # Discovery tells of a publisher before it tells whose it is.
 _UNNAMED = "_NODE_NAME_UNKNOWN_"
 _NEVER_MATCHED = (Kind.INTRINSICS, Kind.TRANSFORMS, Kind.VIDEO)
+_NATIVE_CARLA_HINT = " CARLA names a sensor so when its vehicle's role_name is not hero."
 
 
 class OthersTopics:
@@ -80,8 +81,9 @@ class Selection:
         self.streams: dict[str, Stream] = {}
         self._wanted: set[str] = set()
         self._stored: set[str] = set()
-        self._heard: set[str] = set()
+        self.heard: set[str] = set()
         self._matched: list[str] = []
+        self._invalid: dict[str, SkippedTopic] = {}
         self.plan = SyncPlan(
             reference="", others=[], optional=[], threshold_ns=request.threshold_ns
         )
@@ -90,7 +92,7 @@ class Selection:
         """Takes newly published topics, and gives those that are to be stored from now on."""
         self.streams |= {topic: stream_of_type(topic, name) for topic, name in types.items()}
         wanted = {*self._sensors(), *filter(self._is_extra, self.streams)}
-        wanted |= {s.topic for name in self._request.names for s in self._named(name)}
+        wanted |= {s.topic for name in self._request.names for s in self.named(name)}
         images = [topic for topic in wanted if self.streams[topic].kind is Kind.IMAGE]
         wanted |= {*map(topics.camera_info_beside, images), topics.TF, topics.TF_STATIC}
         if not self._request.topics:
@@ -108,10 +110,32 @@ class Selection:
         self._stored.update(new)
         return new
 
+    def skip_invalid(self, topic: str, type_name: str) -> None:
+        """Notes a topic whose name ROS does not allow, and to which no node can subscribe."""
+        if topic not in self._invalid:
+            self._invalid[topic] = SkippedTopic(type=type_name, reason="invalid_name")
+            hint = _NATIVE_CARLA_HINT if topic.startswith("/carla//") else ""
+            log.warning("%s is skipped, because ROS does not allow that name.%s", topic, hint)
+
+    def is_stored_only(self, topic: str) -> bool:
+        """Says whether a topic plays no part in matching."""
+        is_sensor = self.streams[topic].kind not in (Kind.TRANSFORMS, Kind.VIDEO)
+        return not self._is_named(topic) and (self._is_extra(topic) or not is_sensor)
+
+    def unsampled(self) -> list[str]:
+        """Returns the image and cloud topics whose role is not known, as they have sent nothing."""
+        pictures = (s.topic for s in sensors_among(self.streams) if s.kind in NEED_A_SAMPLE)
+        return [topic for topic in pictures if topic not in self.heard]
+
+    def has_heard_all(self) -> bool:
+        """Says whether each known topic that will be matched has sent a message."""
+        silent = (topic for topic in self._stored - self.heard if not self.is_stored_only(topic))
+        return not self.missing() and not any(self._can_match(self.streams[t]) for t in silent)
+
     def hear(self, topic: str, data: bytes) -> None:
-        if topic in self._heard:
+        if topic in self.heard:
             return
-        self._heard.add(topic)
+        self.heard.add(topic)
         if (stream := self.streams[topic]).kind in NEED_A_SAMPLE:
             with suppress(cdr.DecodeError):  # then it goes by its type
                 self.streams[topic] = stream_of_message(
@@ -130,11 +154,11 @@ class Selection:
         return [
             name
             for name in self._request.names
-            if not any(stream.topic in self._heard for stream in self._named(name))
+            if not any(stream.topic in self.heard for stream in self.named(name))
         ]
 
     def skipped(self) -> dict[str, SkippedTopic]:
-        found = {}
+        found = dict(self._invalid)
         for topic in sorted(self.streams.keys() - self._stored - _OF_EVERY_NODE):
             stream = self.streams[topic]
             found[topic] = SkippedTopic(type=stream.type, reason="not_selected")
@@ -148,7 +172,7 @@ class Selection:
         """For the start. Raises BadInputError for what no later topic can mend."""
         request = self._request
         for name in request.names:
-            if len(found := self._named(name)) > 1:
+            if len(found := self.named(name)) > 1:
                 find_stream(found, name)
             if found and self._has_header(found[0].type) is None:
                 raise BadInputError(_not_installed(found[0]))
@@ -168,7 +192,7 @@ class Selection:
     def _sensors(self) -> list[str]:
         return [] if self._request.topics else [s.topic for s in sensors_among(self.streams)]
 
-    def _named(self, name: str) -> list[Stream]:
+    def named(self, name: str) -> list[Stream]:
         """A topic that is given in full can mean no other."""
         if exact := self.streams.get(f"/{name.strip('/')}"):
             return [exact]
@@ -176,7 +200,7 @@ class Selection:
 
     def _is_named(self, topic: str, names: Collection[str] | None = None) -> bool:
         among = self._request.names if names is None else names
-        return any(stream.topic == topic for name in among for stream in self._named(name))
+        return any(stream.topic == topic for name in among for stream in self.named(name))
 
     def _is_extra(self, topic: str) -> bool:
         return bool(self._request.extra and self._request.extra.search(topic))

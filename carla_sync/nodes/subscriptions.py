@@ -1,71 +1,212 @@
-"""Subscriptions to other people's publishers, and the time that they go by."""
+"""The one way in which our nodes subscribe: with the QoS that the publishers offer."""
 
+import heapq
 import time
+from collections import OrderedDict
+from functools import partial
+from operator import attrgetter
+from typing import Any, NamedTuple
 
-from message_filters import Subscriber
-from rclpy.node import Node
+import message_filters
+from rclpy.callback_groups import ReentrantCallbackGroup
+from rclpy.node import Node, SubscriptionEventCallbacks  # its own module is renamed in Jazzy
 from rclpy.qos import DurabilityPolicy, QoSProfile, ReliabilityPolicy
-from rosgraph_msgs.msg import Clock
+from rclpy.serialization import deserialize_message
+from rclpy.subscription import Subscription
+from rclpy.waitable import NumberOfEntities, Waitable
 from rosidl_runtime_py.utilities import get_message
 
 from carla_sync.messages import topics
 from carla_sync.messages.kinds import Kind, kind_of
-from carla_sync.nodes.pacing import CLOCK
-from carla_sync.recording.plan import PlannedTopic
+from carla_sync.sync.losses import Reported, SequenceGaps
 
-CLOCK_QOS = QoSProfile(depth=1, reliability=ReliabilityPolicy.BEST_EFFORT)
-_BULKY_DEPTH = 50
-_SMALL_DEPTH = 2000
-
-
-def queue_depth(type_name: str) -> int:
-    return _BULKY_DEPTH if kind_of(type_name) in (Kind.IMAGE, Kind.CLOUD) else _SMALL_DEPTH
+LARGE_QUEUE_DEPTH = 50
+SMALL_QUEUE_DEPTH = 2000
+_BATCH_SIZE = 32
+_REMEMBERED_MESSAGES = 4096
 
 
-def given_use_sim_time(node: Node) -> bool | None:
-    """None unless the user set it. rclpy declares it as false, so only the overrides tell."""
-    given = node._parameter_overrides.get("use_sim_time")
-    return None if given is None else bool(given.value)
+class Offer(NamedTuple):
+    """The two QoS policies that decide whether a subscription matches a publisher."""
+
+    reliable: bool = True
+    durable: bool = False
+
+    def qos(self, depth: int) -> QoSProfile:
+        qos = QoSProfile(depth=depth)
+        if not self.reliable:
+            qos.reliability = ReliabilityPolicy.BEST_EFFORT
+        if self.durable:
+            qos.durability = DurabilityPolicy.TRANSIENT_LOCAL
+        return qos
 
 
-class LiveSource:
-    """Publishers that wait for nobody. Time is that of /clock or the system's, as `use_sim_time`
-    says or, where that is not given, as `on_simulated_time` does."""
-
-    def __init__(self, node: Node, *, on_simulated_time: bool) -> None:
-        self._node = node
-        self._simulated_ns = 0
-        given = given_use_sim_time(node)
-        self._is_simulated = on_simulated_time if given is None else given
-        if self._is_simulated:
-            node.create_subscription(Clock, CLOCK, self._on_clock, CLOCK_QOS)
-
-    def subscribe(self, topic: PlannedTopic) -> Subscriber:
-        return subscribe_raw(self._node, topic, queue_depth(topic.type))
-
-    def now_ns(self) -> int:
-        return self._simulated_ns if self._is_simulated else time.time_ns()
-
-    def _on_clock(self, message: Clock) -> None:
-        self._simulated_ns = message.clock.sec * 1_000_000_000 + message.clock.nanosec
+LATCHED = Offer(durable=True)
 
 
-def as_offered(node: Node, name: str, type_name: str, is_stream: bool) -> PlannedTopic:
-    """Asks for what every publisher offers, since asking for more would not match them."""
-    offers = [info.qos_profile for info in node.get_publishers_info_by_topic(name)]
-    durable = [offer.durability == DurabilityPolicy.TRANSIENT_LOCAL for offer in offers]
-    if name == topics.TF_STATIC:
-        latched = any(durable) or not offers
-    else:
-        latched = bool(offers) and all(durable) and not is_stream and name != topics.TF
-    reliable = all(offer.reliability == ReliabilityPolicy.RELIABLE for offer in offers)
-    return PlannedTopic(name=name, type=type_name, latched=latched, reliable=reliable)
+class _Taken(NamedTuple):
+    sent_ns: int
+    subscriber: "Subscriber"
+    data: bytes
 
 
-def subscribe_raw(node: Node, topic: PlannedTopic, depth: int) -> Subscriber:
-    qos = QoSProfile(depth=depth)
-    if not topic.reliable:
-        qos.reliability = ReliabilityPolicy.BEST_EFFORT
-    if topic.latched:
-        qos.durability = DurabilityPolicy.TRANSIENT_LOCAL
-    return Subscriber(node, get_message(topic.type), topic.name, qos_profile=qos, raw=True)
+class _EventsOnly(ReentrantCallbackGroup):
+    """Lets the executor run a subscription's events, and leaves its messages to the inbox."""
+
+    def can_execute(self, entity: Any) -> bool:
+        return not isinstance(entity, Subscription)
+
+
+class Inbox(Waitable):
+    """Delivers the messages of a node's subscribers in batches, in the order they were sent.
+
+    Left to itself, rclpy's executor builds a new wait set for each message, which takes a third of
+    a core at 1 kHz. On Humble it also drops the time of sending, which we need.
+    """
+
+    def __init__(self, node: Node) -> None:
+        super().__init__(_EventsOnly())
+        self.node = node
+        self.subscribers: list[Subscriber] = []
+        self._indices: list[int] = []
+        node.add_waitable(self)
+
+    def deliver(self, batch_size: int = _BATCH_SIZE) -> bool:
+        """Runs the callbacks of the messages that have arrived, and says whether there were any."""
+        batches = [batch for one in self.subscribers if (batch := one.take(batch_size))]
+        for sent_ns, subscriber, data in heapq.merge(*batches, key=attrgetter("sent_ns")):
+            subscriber.sent_ns = sent_ns
+            subscriber.callback(data)
+        return bool(batches)
+
+    def follow_publishers(self) -> None:
+        for subscriber in self.subscribers:
+            subscriber.follow_publishers()
+
+    def get_num_entities(self) -> NumberOfEntities:
+        return NumberOfEntities(num_subs=sum(len(one.by_offer) for one in self.subscribers))
+
+    def add_to_wait_set(self, wait_set: Any) -> None:
+        handles = (sub.handle for one in self.subscribers for sub in one.by_offer.values())
+        self._indices = list(map(wait_set.add_subscription, handles))
+
+    def is_ready(self, wait_set: Any) -> bool:
+        return any(wait_set.is_ready("subscription", index) for index in self._indices)
+
+    def take_data(self) -> None:
+        """The messages are taken in `execute`."""
+
+    async def execute(self, _taken: None) -> None:
+        self.deliver()
+
+
+class Subscriber(message_filters.Subscriber):
+    """A message_filters subscriber that hears every publisher of a topic, whatever its QoS.
+
+    A subscription that asks for more than a publisher offers gets nothing, and one that asks for
+    less loses messages. So there is one for each kind of offer, unless `offer` fixes the QoS.
+    Callbacks get each message once: as serialised bytes if `raw`, and otherwise deserialised.
+    """
+
+    def __init__(
+        self,
+        inbox: Inbox,
+        topic: str,
+        type_name: str,
+        *,
+        raw: bool = True,
+        offer: Offer | None = None,
+        depth: int | None = None,
+        gaps: SequenceGaps | None = None,
+        started_ns: int = 0,
+    ) -> None:
+        """With `gaps` it counts losses, for a recording that began at `started_ns`."""
+        is_large = kind_of(type_name) in (Kind.IMAGE, Kind.CLOUD)
+        self._depth = depth or (LARGE_QUEUE_DEPTH if is_large else SMALL_QUEUE_DEPTH)
+        self._started_ns = started_ns
+        self.node, self.topic, self.type = inbox.node, topic, type_name
+        self.subscribed_ns = time.time_ns()
+        # When the message that is being delivered was sent, on its publisher's system clock.
+        self.sent_ns = 0
+        self.most_publishers = 0
+        self.second_type: str | None = None
+        self._inbox, self._raw, self._fixed_offer, self._gaps = inbox, raw, offer, gaps
+        self._kind = get_message(type_name)
+        self._lost: dict[Offer, int] = {}
+        self._seen: OrderedDict[tuple[int, int], Offer] = OrderedDict()
+        first = offer or max(self._offers(), default=Offer(durable=topic == topics.TF_STATIC))
+        super().__init__(self.node, self._kind, topic, **self._options(first))
+        self.by_offer: dict[Offer, Subscription] = {first: self.sub}
+        self.follow_publishers()
+        inbox.subscribers.append(self)
+
+    @property
+    def is_durable(self) -> bool:
+        return any(offer.durable for offer in self.by_offer)
+
+    def follow_publishers(self) -> None:
+        if self._fixed_offer:
+            return
+        for offer in self._offers() - self.by_offer.keys():
+            self.by_offer[offer] = self.node.create_subscription(
+                self._kind, self.topic, self.callback, **self._options(offer)
+            )
+
+    def take(self, most: int) -> list[_Taken]:
+        taken = []
+        for offer, subscription in self.by_offer.items():
+            for _ in range(most):
+                if (found := subscription.handle.take_message(self._kind, True)) is None:
+                    break
+                data, sent_ns = found[0], found[1]["source_timestamp"]
+                if self._gaps and (number := found[1].get("publication_sequence_number")):
+                    self._gaps.add(number, sent_ns, time.time_ns() - self._started_ns)
+                # A reliable publisher reaches a best-effort subscription too.
+                if self._seen.setdefault((sent_ns, len(data)), offer) == offer:
+                    taken.append(_Taken(sent_ns, self, data))
+                if len(self._seen) > _REMEMBERED_MESSAGES:
+                    self._seen.popitem(last=False)
+        return taken
+
+    def callback(self, data: bytes) -> None:
+        self.signalMessage(data if self._raw else deserialize_message(data, self._kind))
+
+    def lost(self, *, has_rate: bool) -> Reported:
+        """Returns the losses that the middleware has counted, if `gaps` was given."""
+        if not self._gaps or len(self.by_offer) != 1:  # the other subscription may have got them
+            return Reported()
+        # Only sequence numbers show what our own queue dropped, and rclpy does not say whose.
+        found = self._gaps.reported(has_rate=has_rate) if self.most_publishers == 1 else Reported()
+        return found._replace(total=max(found.total, sum(self._lost.values())))
+
+    def close(self) -> None:
+        self._inbox.subscribers.remove(self)
+        for subscription in self.by_offer.values():
+            self.node.destroy_subscription(subscription)
+
+    def _offers(self) -> set[Offer]:
+        publishers = self.node.get_publishers_info_by_topic(self.topic)
+        self.most_publishers = max(self.most_publishers, len(publishers))
+        offers = set()
+        for publisher in publishers:
+            if publisher.topic_type != self.type:
+                self.second_type = publisher.topic_type
+                continue
+            qos = publisher.qos_profile
+            durable = qos.durability == DurabilityPolicy.TRANSIENT_LOCAL and self.topic != topics.TF
+            offers.add(Offer(qos.reliability == ReliabilityPolicy.RELIABLE, durable))
+        return offers
+
+    def _options(self, offer: Offer) -> dict[str, Any]:
+        events = SubscriptionEventCallbacks(use_default_callbacks=False)
+        if self._gaps:
+            events.message_lost = partial(self._count_lost, offer)
+        return {
+            "qos_profile": offer.qos(self._depth),
+            "callback_group": self._inbox.callback_group,
+            "event_callbacks": events,
+            "raw": True,
+        }
+
+    def _count_lost(self, offer: Offer, event: Any) -> None:
+        self._lost[offer] = event.total_count

@@ -1,15 +1,12 @@
 """The viewer node: gives rviz2 the same few topics for any rig, live or replayed."""
 
-import math
 import threading
-import time
 from functools import partial
 from typing import Any
 
 from cv_bridge import CvBridge
-from message_filters import Subscriber
 from rclpy.serialization import serialize_message
-from sensor_msgs.msg import CameraInfo, Image, PointCloud2
+from sensor_msgs.msg import Image, PointCloud2
 from vision_msgs.msg import Detection3DArray
 from visualization_msgs.msg import Marker, MarkerArray
 
@@ -19,12 +16,15 @@ from carla_sync.dataset.catalogue import Role, Stream
 from carla_sync.geometry.transforms import Array
 from carla_sync.messages import cdr, topics
 from carla_sync.nodes.base import BaseNode
-from carla_sync.nodes.discovery import LiveCatalogue
 from carla_sync.nodes.filters import NearestTimeSynchronizer
+from carla_sync.nodes.live_topics import LiveTopics
 from carla_sync.nodes.monitor import rig_on_tf
+from carla_sync.nodes.selection import sensors_among
+from carla_sync.nodes.subscriptions import Subscriber
+from carla_sync.recording.plan import LiveRequest
 
 _DEPTH = 2
-_DISCOVER_EVERY_S = 0.5
+_QUIET_S = 0.5
 _PATIENCE_S = 5.0
 _OVERLAY_SLOP_S = 0.05
 _MARKER_RGB = {"person": (1.0, 0.3, 0.3)}
@@ -43,20 +43,30 @@ class ViewerNode(BaseNode):
         }
 
     def run(self) -> None:
-        live = LiveCatalogue(self, f"{self.resolve_topic_name('carla')}/")
+        prefix = f"{self.resolve_topic_name('carla')}/"
+        live = LiveTopics(self, LiveRequest(), considers=lambda topic: topic.startswith(prefix))
+        selection = live.selection
+
+        def has_seen(*, everything: bool) -> bool:
+            live.take()
+            is_complete = live.is_quiet(_QUIET_S) and not selection.unsampled()
+            return self.stop.is_set() or (live.has_messages and (is_complete or not everything))
+
         # A player's topics appear some time before their messages, and some never have one.
-        deadline_s = math.inf
-        while (live.refresh() or not live.is_sampled) and not self.stop.is_set():
-            if live.sampled:
-                deadline_s = min(deadline_s, time.monotonic() + _PATIENCE_S)
-            if time.monotonic() > deadline_s:
-                break
-            self.spin_until(self.stop.is_set, _DISCOVER_EVERY_S)
-        for topic, stream in live.streams.items():
+        self.spin_until(
+            partial(has_seen, everything=False), waiting_for=lambda: f"data in {prefix}"
+        )
+        self.spin_until(partial(has_seen, everything=True), _PATIENCE_S)
+        live.close()
+        for topic, stream in selection.streams.items():
             if stream.type == cdr.BOXES_3D and topic.endswith("/objects"):
-                self.create_subscription(Detection3DArray, topic, self._show_boxes, _DEPTH)
-        self._show([stream for stream in live.sensors() if stream.topic in live.sampled])
+                self._subscribe(stream).registerCallback(self._show_boxes)
+        self._show([s for s in sensors_among(selection.streams) if s.topic in selection.heard])
         self.spin_until(self.stop.is_set)
+
+    def _subscribe(self, stream: Stream) -> Subscriber:
+        """A short queue drops what the viewer has no time for, so that it never lags."""
+        return Subscriber(self.inbox, stream.topic, stream.type, raw=False, depth=_DEPTH)
 
     def _show(self, streams: list[Stream]) -> None:
         """The first LiDAR, colour camera and label camera by name, preferring front ones."""
@@ -69,14 +79,13 @@ class ViewerNode(BaseNode):
         shown: dict[Role, Stream] = {}
         for stream in sorted(streams, key=lambda s: ("front" not in s.topic.lower(), s.topic)):
             if show := shows.pop((stream.role, stream.type), None):
-                kind = PointCloud2 if stream.role is Role.LIDAR else Image
-                chosen[stream.role] = Subscriber(self, kind, stream.topic, qos_profile=_DEPTH)
+                chosen[stream.role] = self._subscribe(stream)
                 chosen[stream.role].registerCallback(show)
                 shown[stream.role] = stream
         if {Role.LIDAR, Role.COLOUR} <= chosen.keys():
             camera = LiveCamera(self._rig, shown[Role.LIDAR], shown[Role.COLOUR], self.get_logger())
             info_topic = topics.camera_info_beside(camera.topic)
-            self.create_subscription(CameraInfo, info_topic, camera.keep_info, 1, raw=True)
+            Subscriber(self.inbox, info_topic, cdr.CAMERA_INFO).registerCallback(camera.keep_info)
             pair = [chosen[Role.COLOUR], chosen[Role.LIDAR]]
             NearestTimeSynchronizer(pair, _DEPTH, _OVERLAY_SLOP_S).registerCallback(
                 partial(self._show_overlay, camera)

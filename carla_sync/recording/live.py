@@ -92,11 +92,12 @@ class ArrivalLog:
 
 
 class LiveRecording(MatchedRecording):
-    """Starts with no topics. The table always describes the bag under the last plan."""
+    """A recording to which topics can be added. Its table describes it under the last plan."""
 
     def __init__(self, folder: Path, plan: RunPlan, open_storage: OpenStorage) -> None:
         super().__init__(folder, plan, open_storage)
         self.log = ArrivalLog()
+        self._planned = {topic.name: topic for topic in plan.topics}
         # Each stored message's topic and stamp, from which the table can be made again.
         self._numbers, self._stamps_ns = array("H"), array("q")
         self._is_table_partial = False
@@ -115,6 +116,14 @@ class LiveRecording(MatchedRecording):
 
     def receive(self, message: Message, stamp_ns: int | None, *, is_paused: bool = False) -> None:
         """The message has its log time. `stamp_ns` is its header's, for a topic that has a rate."""
+        if planned := self._planned.get(message.topic):  # the bridge counts its own topics
+            if is_paused and not planned.latched:
+                self._recording.skip(message.topic)
+            elif planned.clock:
+                self.add(message._replace(stamp_ns=cdr.peek_stamp_ns(message.data)))
+            else:
+                self.add(message)
+            return
         heard = self.log.topics[message.topic]
         self.log.hear(message.topic, message.stamp_ns, stamp_ns)
         if is_paused and not heard.topic.latched:  # the rest of the bag needs what is latched
@@ -134,7 +143,8 @@ class LiveRecording(MatchedRecording):
                 self._record(self._synchroniser.flush())
                 self._recording.restart_table(self._sync, self._arrivals())
         self.log.count_losses(report, self._sync.reference, end_ns, lost)
-        report.about.recording_duration_sec = round(end_ns / 1e9, 6)
+        if report.about.recording_duration_sec is None:
+            report.about.recording_duration_sec = round(end_ns / 1e9, 6)
         return self.close(report)
 
     def _arrivals(self) -> Iterator[tuple[str, int]]:

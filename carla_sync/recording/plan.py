@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from pydantic import BaseModel
 
-from carla_sync.messages import cdr
+from carla_sync.messages import cdr, topics
 from carla_sync.recording.sidecar import Compression, Outcome, RunFigures, RunSetup, SyncSummary
 from carla_sync.sync.synchroniser import Limits, MatchedFrame, Synchroniser
 
@@ -37,7 +37,6 @@ class PlannedTopic(BaseModel):
     planned: int = 0
     message_bytes: int = 0
     latched: bool = False
-    reliable: bool = True
     may_be_colour: bool = True
     clock: SkewedClock | None = None
 
@@ -121,6 +120,12 @@ class RunPlan(BaseModel):
     sync: SyncPlan
     storage: StoragePlan
     about: RunSetup
+    # The simulated time before the first tick.
+    start_ns: int = 0
+
+    @property
+    def ego(self) -> str:
+        return self.about.rig.get("scenario", {}).get("ego", topics.EGO_FRAME)
 
 
 class RunReport(BaseModel):

@@ -144,7 +144,9 @@ class Pause(_Section):
 
 class SkippedTopic(_Section):
     type: str
-    reason: Literal["not_selected", "compressed_copy", "type_not_installed", "second_type"]
+    reason: Literal[
+        "not_selected", "compressed_copy", "type_not_installed", "second_type", "invalid_name"
+    ]
 
 
 class WeatherChange(_Section):

@@ -81,6 +81,8 @@ class Recording:
         """Count a message that came during a pause."""
         self._received[topic] += 1
         self._paused[topic] += 1
+        if topic == self._plan.sync.reference:
+            self.skip(topics.FRAMES)
 
     def add_topic(self, topic: PlannedTopic) -> None:
         with self._writing():

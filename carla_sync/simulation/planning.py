@@ -48,6 +48,7 @@ def plan_run(rig: Rig, world: WorldInfo) -> RunPlan:
             split_bytes=round(split_mb * 1e6) if split_mb else None,
             split_ns=round(split_s * 1e9) if split_s else None,
         ),
+        start_ns=round(world.start_s * 1e9),
         about=RunSetup(
             scenario_id=rig.scenario.id,
             seed=rig.scenario.seed,

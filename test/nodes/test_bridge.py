@@ -85,8 +85,9 @@ def test_two_cars_record_side_by_side_inside_a_users_launch_file(start, tmp_path
         assert len(list(folder.glob("*.mcap"))) == 2
 
 
-def test_alone_it_says_what_it_waits_for_and_answers_meanwhile(start):
+def test_it_says_which_nodes_it_waits_for_and_answers_meanwhile(start):
     arguments = "--ros-args", "-p", "duration:=5", "-p", "port:=2000.0"
+    arguments += "-p", "followers:=[sync,recorder]"
     bridge = start("ros2", "run", "carla_sync", "bridge_node", *arguments)
     bridge.wait_for("Waiting for the sync and recorder node")
     asked = start("ros2", "param", "get", "--no-daemon", "--spin-time", 2, "/bridge", "duration")

@@ -84,7 +84,7 @@ def test_ros2_bag_plays_it_and_ros_libraries_decode_it(start, tmp_path, way):
 
 
 @pytest.mark.parametrize("seed", range(10 if SOAK else 1))
-@pytest.mark.parametrize("recorder", ["usual", "slow", "slow, over DDS"])
+@pytest.mark.parametrize("recorder", ["usual", "slow"])
 def test_six_cameras_lose_nothing_even_on_a_slow_disk(start, each_dds, tmp_path, recorder, seed):
     throttled = recorder != "usual"
     size = {"image_size_x": 320, "image_size_y": 180}
@@ -98,7 +98,6 @@ def test_six_cameras_lose_nothing_even_on_a_slow_disk(start, each_dds, tmp_path,
         f"rig:={rig}",
         f"output:={bag}",
         f"python:={sys.executable}",
-        f"local_memory:={'DDS' not in recorder}",
     ]
     start(*(["ros2", "launch", *slow] if throttled else launch(rig=rig, output=bag))).succeeds()
     recorded, direct = Recorded(bag), record(tmp_path / "direct", load_rig(rig))

@@ -58,7 +58,7 @@ def test_a_car_with_late_dying_and_restarting_drivers(start, each_dds, tmp_path)
     early = drivers(
         ("/imu", IMU, {"hz": 100, "count": 200}),
         ("/gnss", "sensor_msgs/msg/NavSatFix", {"jitter_s": 0.04, "count": 60}),
-        ("/can/speed", "std_msgs/msg/Float32", {"count": 20, "readers": 2}),
+        ("/can/speed", "std_msgs/msg/Float32", {"count": 20, "readers": 1}),
         ("/chatter", "std_msgs/msg/String", {"count": 20, "readers": 0}),
         (CAMERA, IMAGE, {"lost": [n for n in range(60) if n * 7 % 11 < 7], "count": 60}),
         readers=3,
@@ -112,9 +112,11 @@ def test_large_best_effort_images_are_counted_and_joining_late_loses_none(
     start(*drivers(("/points", CLOUD), ("/imu", IMU, {"best_effort": True}), readers=0))
     await_more(tmp_path, "/points", 5)
     run = start(*launch("record", output="bag", optional="front", extra="can"))
-    # Each node subscribes once for each QoS, and the reliable publisher reaches both.
+    # The recorder subscribes once for each QoS, and the reliable publisher reaches both.
     speed = ("/can/speed", "std_msgs/msg/Float32")
-    mixed = start(*drivers((*speed, {"best_effort": True}), (*speed, {"readers": 4}), count=20))
+    mixed = start(
+        *drivers((*speed, {"best_effort": True, "readers": 1}), (*speed, {"readers": 2}), count=20)
+    )
     start(*drivers((CAMERA, IMAGE), side=1000, hz=30, count=60, best_effort=True)).succeeds()
     mixed.succeeds()
     entries = stopped(run, tmp_path / "bag").sidecar["topics"]
@@ -126,7 +128,7 @@ def test_sequence_numbers_count_what_a_stalled_recorder_drops(start, tmp_path, m
     if os.environ["ROS_DISTRO"] == "humble":
         pytest.skip("Humble's rclpy gives no sequence numbers")
     monkeypatch.setenv("RMW_IMPLEMENTATION", "rmw_fastrtps_cpp")
-    arguments = "--ros-args", "-p", "live:=true", "-p", "output:=bag"
+    arguments = "--ros-args", "-p", "output:=bag"
     run = start(*program("stalled_recorder"), *arguments)
     lidar = start(*drivers(("/points", CLOUD), hz=50, readers=1))
     run.wait_for("stalled")
@@ -304,7 +306,7 @@ def test_a_rigs_setting_that_is_given_to_the_recorder_alone_is_not_ignored(start
         arguments = [word for setting in settings for word in ("-p", setting)]
         return start("ros2", "run", "carla_sync", f"{name}_node", "--ros-args", *arguments)
 
-    node("bridge", f"rig:={rig}", "simulator:=builtin")
+    node("bridge", f"rig:={rig}", "simulator:=builtin", "followers:=[sync,recorder]")
     node("sync", "threshold_ms:=50")
     recorder = node("recorder", "output:=bag", "threshold_ms:=50", "split_duration_s:=1")
     assert recorder.wait() != 0

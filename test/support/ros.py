@@ -25,6 +25,11 @@ def launch(file="collect", **arguments):
     ]
 
 
+def node(name, **parameters):
+    settings = [word for key, value in parameters.items() for word in ("-p", f"{key}:={value}")]
+    return ["ros2", "run", "carla_sync", f"{name}_node", "--ros-args", *settings]
+
+
 def program(name, *arguments):
     return [sys.executable, PROGRAMS / f"{name}.py", *arguments]
 

@@ -4,11 +4,11 @@ import time
 
 from carla_sync.nodes.base import run_node
 from carla_sync.nodes.recorder.node import RecorderNode
-from carla_sync.nodes.recorder.storage import ThreadedMcap
+from carla_sync.nodes.recorder.storage import STORAGES
 from carla_sync.runtime import stop_on_signals
 
 
-class SlowFile(ThreadedMcap):
+class SlowFile(STORAGES["mcap"]):
     def __init__(self, *arguments):
         super().__init__(*arguments)
         time.sleep(0.5)
@@ -18,4 +18,5 @@ class SlowFile(ThreadedMcap):
         super().write(topic, log_time_ns, data)
 
 
-run_node(lambda stop: RecorderNode(stop, SlowFile), stop_on_signals())
+STORAGES["mcap"] = SlowFile
+run_node(RecorderNode, stop_on_signals())

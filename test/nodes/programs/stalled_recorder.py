@@ -1,16 +1,15 @@
 """The recorder node, whose disk takes nothing until there is a file named go."""
 
 import time
-from functools import partial
 from pathlib import Path
 
 from carla_sync.nodes.base import run_node
 from carla_sync.nodes.recorder.node import RecorderNode
-from carla_sync.recording.mcap_writer import McapWriter
+from carla_sync.nodes.recorder.storage import STORAGES
 from carla_sync.runtime import stop_on_signals
 
 
-class LateFile(McapWriter):
+class LateFile(STORAGES["mcap"]):
     def __init__(self, *arguments):
         print("stalled")
         while not Path("go").exists():
@@ -18,4 +17,5 @@ class LateFile(McapWriter):
         super().__init__(*arguments)
 
 
-run_node(partial(RecorderNode, open_storage=LateFile), stop_on_signals())
+STORAGES["mcap"] = LateFile
+run_node(RecorderNode, stop_on_signals())

@@ -1,6 +1,7 @@
 """An outside subscriber on default settings, which decodes with cv_bridge and sensor_msgs_py.
 
-Arguments are TOPIC=TYPE pairs. It prints what it saw on SIGINT.
+Arguments are TOPIC=TYPE pairs, and --sensor-data for best-effort QoS.
+It prints what it saw on SIGINT.
 """
 
 import json
@@ -60,11 +61,12 @@ signal.signal(signal.SIGINT, lambda *_: stop.set())
 rclpy.init(signal_handler_options=SignalHandlerOptions.NO)
 node = rclpy.create_node("outsider")
 seen = {}
-for argument in sys.argv[1:]:
+usual_qos = qos_profile_sensor_data if "--sensor-data" in sys.argv else 200
+for argument in (word for word in sys.argv[1:] if "=" in word):
     name, type_name = argument.split("=")
     seen[name] = []
     latched = QoSProfile(depth=1, durability=DurabilityPolicy.TRANSIENT_LOCAL)
-    qos = {"/tf_static": latched, "/clock": qos_profile_sensor_data}.get(name, 200)
+    qos = {"/tf_static": latched, "/clock": qos_profile_sensor_data}.get(name, usual_qos)
     node.create_subscription(get_message(type_name), name, partial(receive, name), qos)
 print("listening")
 while not (stop.is_set() or all(map(node.count_publishers, seen))):

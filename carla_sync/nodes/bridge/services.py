@@ -48,7 +48,7 @@ class RunState:
                     return
                 self._release(True)
             attend()
-            self._node.spin_once(0.02)
+            self._node.spin_once()
 
     def end(self, *, is_complete: bool) -> None:
         with self._lock:

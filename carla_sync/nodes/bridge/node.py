@@ -14,11 +14,11 @@ from carla_sync.errors import BadInputError, CarlaSyncError
 from carla_sync.messages import topics
 from carla_sync.messages.cdr import Message
 from carla_sync.nodes.base import BaseNode
-from carla_sync.nodes.commands import CommandInbox
-from carla_sync.nodes.lockstep import SETTLE_S, Lockstep
-from carla_sync.nodes.pacing import ClockPublisher, Pacer, parse_speed
-from carla_sync.nodes.publishing import RunPublisher, warn_of_lossy_subscribers
-from carla_sync.nodes.run_state import RunState, SimulationServices
+from carla_sync.nodes.bridge.clock import ClockPublisher, Pacer, parse_speed
+from carla_sync.nodes.bridge.commands import CommandInbox
+from carla_sync.nodes.bridge.lockstep import SETTLE_S, Lockstep
+from carla_sync.nodes.bridge.publishing import RunPublisher, warn_of_lossy_subscribers
+from carla_sync.nodes.bridge.services import RunState, SimulationServices
 from carla_sync.recording.plan import RunPlan, RunReport
 from carla_sync.rig.loading import load_rig, recorded_simulator
 from carla_sync.rig.model import Rig
@@ -32,7 +32,7 @@ from carla_sync.simulation.protocol import RunStopped, Weather
 # The rig's keys that a parameter can replace: its section, what stands for none, and its meaning.
 _RIG_KEYS: dict[str, tuple[str, Any, str]] = {
     "duration": ("scenario", 0.0, "Simulated seconds."),
-    "seed": ("scenario", 0, "Of the traffic and the noise."),
+    "seed": ("scenario", 0, "The seed of the traffic and the noise."),
     "ego": ("scenario", "", "The vehicle's name in topics and frames."),
     "map": ("scenario", "", "The map to load."),
     "threshold_ms": ("sync", 0.0, "The largest gap that still matches."),
@@ -42,14 +42,14 @@ _RIG_KEYS: dict[str, tuple[str, Any, str]] = {
 }
 _WEATHER = "A preset, or values such as {cloudiness: 80}. It can be set while running."
 _SPEED = (
-    "The most simulated seconds a second, or max. With auto that is max, and 1 while another node "
-    "subscribes to a sensor. It can be set while running."
+    "The most simulated seconds a second, or max. With auto that is max, but 1 while the bridge "
+    "runs alone or a user's node subscribes to a sensor. It can be set while running."
 )
-_AUDIENCE_CHECK_S = 0.1
+_SUBSCRIBERS_CHECK_S = 0.1
 
 
 class BridgeNode(BaseNode):
-    """Both the sink and the director of `simulation.loop`."""
+    """`simulation.loop` hands it each message, and asks it before each tick what to do."""
 
     def __init__(self, stop: threading.Event) -> None:
         super().__init__("bridge", stop)
@@ -61,14 +61,14 @@ class BridgeNode(BaseNode):
             raise BadInputError(f"Bad port {port}; give a number from 1 to 65535.")
         name = self.declare("simulator", recorded_simulator(source), "carla or builtin.")
         self.simulator = make_simulator(name, host, port, stop)
-        records = self.declare("record", True, "Whether a recorder node takes part.")
-        self._output = RunPublisher(self, ["sync", "recorder"] if records else ["sync"])
 
         control = self.declare("control", "autopilot", "Who drives.", choices=("autopilot", "ros"))
         self.drives = control == "ros"
         ego = topics.Ego(self.rig.scenario.ego)
         self._commands = CommandInbox(self, ego) if self.drives else None
         self._lockstep = Lockstep(self, self._attend)
+        self._output = RunPublisher(self, self._lockstep.timeout_s)
+        self._clock_publisher = ClockPublisher(self)
         self._state = RunState(self, paused=self.declare("paused", False, "Start paused."))
         try:
             SimulationServices(self, self._state)
@@ -83,7 +83,7 @@ class BridgeNode(BaseNode):
         shown = self._speed if self._speed and math.isfinite(self._speed) else speed
         self.declare_as("speed", shown, _SPEED, read_only=False, dynamic_typing=True)
         self._pacer = Pacer(self._attend)
-        self._has_audience, self._audience_due_s = False, 0.0
+        self._has_subscribers, self._subscribers_due_s = False, 0.0
         self._new_weather: deque[Weather] = deque(maxlen=1)
         self._has_ticked = False
         self.add_on_set_parameters_callback(self._on_parameters)
@@ -96,28 +96,26 @@ class BridgeNode(BaseNode):
         self._output.require_alone(data_topic(s, rig.scenario.ego) for s in rig.sensors)
         self.get_logger().info(f"Running {rig.scenario.id} for {rig.scenario.duration:g} s.")
         report = loop.run(rig, self.simulator, self, self.stop, self)
-        self._output.end_tick()
         report = self._await_last_answers(report)
         self._state.end(is_complete=report.status == "complete")
-        self._output.finish(report)
+        report = self._output.finish(report)
         if report.status == "failed":
             raise CarlaSyncError(str(report.reason))
 
     def begin(self, plan: RunPlan) -> None:
         self._plan, self._planned = plan, {topic.name: topic for topic in plan.topics}
         self._output.advertise(plan)
-        self._clock_publisher = ClockPublisher(self)
+        self._clock_publisher.start(plan.start_ns)
         if self._commands:
             self._commands.subscribe(but=self._lockstep.topics)
         self._lockstep.find(self._commands.listeners if self._commands else {})
-        self._output.begin()
+        self._output.connect()
 
     @property
     def in_lockstep(self) -> bool:
         return bool(self._lockstep.topics) or self._state.is_paused
 
     def next_orders(self) -> Orders:
-        self._output.end_tick()
         if not self._has_ticked:
             self._has_ticked = True
             self._await_listeners()
@@ -128,6 +126,7 @@ class BridgeNode(BaseNode):
 
     def tick(self, stamp_ns: int, _elapsed_s: float, /) -> None:
         self._pacer.wait_for(stamp_ns, self._speed_now)
+        self._output.check()
         self._output.tick(stamp_ns)
         self._lockstep.begin_tick()
         self._clock_publisher.publish(stamp_ns)
@@ -164,7 +163,7 @@ class BridgeNode(BaseNode):
     def _await_listeners(self) -> None:
         sync, tf = self._plan.sync, self._output.publishers[topics.TF]
         self._lockstep.connect(self._plan.topics, tf, sync.reference, sync)
-        if not self._lockstep.topics and self._output.has_audience(self.rig.scenario.ego):
+        if not self._lockstep.topics and self._output.has_other_subscribers(self.rig.scenario.ego):
             self.stop.wait(SETTLE_S)
         warn_of_lossy_subscribers(self, self._plan.topics)
         if self._state.is_paused:
@@ -184,15 +183,17 @@ class BridgeNode(BaseNode):
     def _speed_now(self) -> float:
         if self._speed:
             return self._speed
-        if time.monotonic() > self._audience_due_s:
-            self._audience_due_s = time.monotonic() + _AUDIENCE_CHECK_S
-            self._has_audience = self._output.has_audience(self.rig.scenario.ego)
-        return 1.0 if self._has_audience else math.inf
+        if not self._output.followers:
+            return 1.0
+        if time.monotonic() > self._subscribers_due_s:
+            self._subscribers_due_s = time.monotonic() + _SUBSCRIBERS_CHECK_S
+            self._has_subscribers = self._output.has_other_subscribers(self.rig.scenario.ego)
+        return 1.0 if self._has_subscribers else math.inf
 
     def _attend(self) -> None:
-        if self.stop.is_set():
-            raise RunStopped("it was stopped on request")
-        self._output.check_followers()
+        """Runs all through every wait, and ends the run by raising."""
+        self._output.check()
+        self._clock_publisher.repeat()
 
 
 def _speed_limit(given: object) -> float | None:

@@ -10,25 +10,22 @@ from rclpy.duration import Duration
 from rclpy.exceptions import InvalidTopicNameException, NameValidationException
 from rclpy.node import NodeNameNonExistentError
 from rclpy.publisher import Publisher
-from rclpy.qos import QoSProfile, ReliabilityPolicy
 from rclpy.validate_topic_name import validate_topic_name
-from rosidl_runtime_py.utilities import get_message
 
 from carla_sync.errors import BadInputError, CarlaSyncError, Option
 from carla_sync.messages import cdr, topics
 from carla_sync.messages.kinds import Kind, kind_of
 from carla_sync.nodes.base import BaseNode, relative
+from carla_sync.nodes.subscriptions import Subscriber
 from carla_sync.recording.plan import PlannedTopic, SyncPlan
 
 # A reader may learn of a writer later than the writer of it, and a node subscribes topic by topic.
 SETTLE_S = 1.0
 # For a node that has its publisher and is yet to subscribe, as while it loads a model.
 _SUBSCRIBING_S = 10.0
-_REMIND_S = 5.0
 # No acknowledgement says that a listener has put a transform in its buffer.
 _TF_ACKNOWLEDGED = Duration(seconds=0.1)
 _TF_HEAD_START_S = 0.02
-_DEPTH = 100
 # Nearly every node has these, and no frame comes through them.
 _EVERYONES = ("/clock", "/diagnostics", "/parameter_events", "/rosout", topics.TF, topics.TF_STATIC)
 
@@ -42,9 +39,8 @@ class Lockstep:
     def __init__(self, node: BaseNode, attend: Callable[[], None]) -> None:
         self._node, self._attend = node, attend
         names = node.declare_names("wait_for", "Topics that must answer each frame.")
-        self._timeout_s = node.declare(
-            "wait_timeout_s", 60.0, "How long a topic of wait_for may take. 0 is no limit."
-        )
+        description = "How long to wait for a user's node. 0 is no limit."
+        self.timeout_s = node.declare("wait_timeout_s", 60.0, description) or math.inf
         self._awaited = [_AwaitedTopic(node, name) for name in dict.fromkeys(names)]
         self._tf: Publisher | None = None
         self._tf_is_fresh = False
@@ -77,15 +73,15 @@ class Lockstep:
         node, self._tf = self._node, tf
         sources = {node.resolve_topic_name(relative(t.name)): t for t in planned}
         aligned = node.resolve_topic_name("sync") + "/" if sync else None
-        give_up_s = time.monotonic() + _SUBSCRIBING_S
 
-        def all_listen() -> bool:
-            found = [one.trace(sources, aligned) for one in self._awaited]
-            return all(found) or time.monotonic() > give_up_s
+        def deaf() -> list[str]:
+            return [one.topic for one in self._awaited if not one.trace(sources, aligned)]
 
-        self._idle_until(all_listen)
-        settled_s = time.monotonic() + SETTLE_S
-        self._idle_until(lambda: time.monotonic() > settled_s)
+        def describe() -> str:
+            return f"the node that publishes {', '.join(deaf())} to subscribe to a sensor"
+
+        self._spin_until(lambda: not deaf(), _SUBSCRIBING_S, describe)
+        self._spin_until(lambda: False, SETTLE_S)
         for one in self._awaited:
             one.trace(sources, aligned)
             one.choose_frames(planned, reference, sync)
@@ -95,7 +91,7 @@ class Lockstep:
         self._tf_is_fresh = True
         for one in self._awaited:
             if not one.due:
-                self._node.take_arrived()
+                self._node.inbox.deliver()
                 one.heard.clear()
 
     def announce(self, topic: PlannedTopic, stamp_ns: int) -> None:
@@ -113,31 +109,23 @@ class Lockstep:
             one.due.clear()
 
     def _wait(self, done: Callable[[], bool], what: Callable[[], str]) -> None:
-        started_s = time.monotonic()
-        remind_after_s = _REMIND_S
+        if not self._spin_until(done, self.timeout_s, what):
+            raise CarlaSyncError(
+                f"Timed out after {self.timeout_s:g} s waiting for {what()}; check that node, or "
+                "allow it more time.",
+                Option("wait_timeout_s"),
+            )
 
+    def _spin_until(
+        self, done: Callable[[], bool], timeout_s: float, what: Callable[[], str] | None = None
+    ) -> bool:
         def is_done() -> bool:
-            nonlocal remind_after_s
             if done():
                 return True
-            waited_s = time.monotonic() - started_s
-            if 0 < self._timeout_s < waited_s:
-                raise CarlaSyncError(
-                    f"Waited {self._timeout_s:g} s in vain for {what()}; check that node, or "
-                    "allow it more time.",
-                    Option("wait_timeout_s"),
-                )
-            if waited_s > remind_after_s:
-                remind_after_s *= 2
-                self._node.get_logger().warning(f"Waiting for {what()}.")
+            self._attend()
             return False
 
-        self._idle_until(is_done)
-
-    def _idle_until(self, done: Callable[[], bool]) -> None:
-        while not done():
-            self._attend()
-            self._node.spin_once(0.05)
+        return self._node.spin_until(is_done, timeout_s, what)
 
 
 def _shows_scene(topic: PlannedTopic) -> bool:
@@ -167,16 +155,13 @@ class _AwaitedTopic:
         if not offers:
             return False
         try:
-            message_type = get_message(offers[0].topic_type)
+            subscriber = Subscriber(self._node.inbox, self.topic, offers[0].topic_type, raw=False)
         except (ImportError, AttributeError):
             raise BadInputError(
                 f"{self.topic} is a {offers[0].topic_type}, which is not installed here; source "
                 "the workspace that has it."
             ) from None
-        qos = QoSProfile(depth=_DEPTH)
-        if any(offer.qos_profile.reliability != ReliabilityPolicy.RELIABLE for offer in offers):
-            qos.reliability = ReliabilityPolicy.BEST_EFFORT
-        self._node.create_subscription(message_type, self.topic, self._hear, qos)
+        subscriber.registerCallback(self._hear)
         return True
 
     def trace(self, sources: Mapping[str, PlannedTopic], aligned: str | None) -> bool:
@@ -229,7 +214,7 @@ class _AwaitedTopic:
             return True
         if self._node.count_publishers(self.topic):
             return False
-        self._node.take_arrived()  # it may have left straight after its last answer
+        self._node.inbox.deliver()  # it may have left straight after its last answer
         if self._unanswered():
             raise CarlaSyncError(f"The node that publishes {self.topic} is gone; see its output.")
         return True

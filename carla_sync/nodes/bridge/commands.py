@@ -5,18 +5,15 @@ from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
-from rosidl_runtime_py.utilities import get_message
-
 from carla_sync.messages import topics
 from carla_sync.nodes.base import BaseNode, relative
+from carla_sync.nodes.subscriptions import Subscriber
 from carla_sync.simulation.protocol import (
     AckermannCommand,
     DriveCommand,
     PedalCommand,
     TwistCommand,
 )
-
-_DEPTH = 100
 
 
 def _ackermann(message: Any) -> DriveCommand:
@@ -65,11 +62,11 @@ class CommandInbox:
     def subscribe(self, but: Collection[str]) -> None:
         for topic, listener in self.listeners.items():
             if topic not in but:
-                message_type = get_message(self._types[topic])
-                self._node.create_subscription(message_type, topic, listener, _DEPTH)
+                subscriber = Subscriber(self._node.inbox, topic, self._types[topic], raw=False)
+                subscriber.registerCallback(listener)
 
     def take(self) -> DriveCommand | None:
-        self._node.take_arrived()
+        self._node.inbox.deliver()
         command, self._newest = self._newest, None
         return command
 

@@ -1,0 +1,1 @@
+"""The bridge node, which runs a simulator and publishes its sensors."""

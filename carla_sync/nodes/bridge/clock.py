@@ -1,0 +1,108 @@
+"""Simulated time: how fast it may pass, and who tells it on /clock."""
+
+import math
+import time
+from collections.abc import Callable
+
+from rclpy.publisher import Publisher
+from rclpy.time import Time
+from rosgraph_msgs.msg import Clock
+
+from carla_sync.errors import BadInputError
+from carla_sync.messages import cdr
+from carla_sync.messages.topics import CLOCK
+from carla_sync.nodes.base import BaseNode
+
+# A tick with images takes longer than one without, which may make up for it by this much.
+_CATCH_UP_S = 0.1
+_NAP_S = 0.05
+_REPEAT_S = 0.2
+
+
+def parse_speed(name: str, given: object) -> float:
+    """Simulated seconds a second."""
+    try:
+        speed = math.inf if given == "max" else float(str(given))
+    except ValueError:
+        speed = math.nan
+    if not speed > 0:
+        raise BadInputError(f"Bad {name} {given!r}; give a number above 0, or max.")
+    return speed
+
+
+class Pacer:
+    def __init__(self, attend: Callable[[], None]) -> None:
+        self._attend = attend
+        self._last_ns: int | None = None
+        self._released_s = 0.0
+
+    def wait_for(self, time_ns: int, speed: Callable[[], float]) -> None:
+        """Until this simulated time is due. The speed may change meanwhile."""
+        if self._last_ns is None:
+            self._last_ns, self._released_s = time_ns, time.monotonic()
+        step_s, self._last_ns = max(time_ns - self._last_ns, 0) / 1e9, time_ns
+        while (due_s := self._released_s + step_s / speed()) > (now_s := time.monotonic()):
+            time.sleep(min(due_s - now_s, _NAP_S))
+            self._attend()
+        self._released_s = max(due_s, now_s - _CATCH_UP_S)
+
+
+class ClockPublisher:
+    """Publishes a run's time on `clock` in its namespace. Two clocks on /clock would make time step
+    back and forth, so a run leaves that topic to a node that has a better claim."""
+
+    def __init__(self, node: BaseNode) -> None:
+        self._node = node
+        self._is_root = node.resolve_topic_name("clock") == CLOCK
+        self._own: Publisher | None = None
+        self._shared: Publisher | None = None
+        self._time_ns = 0
+        self._check_due_s = self._repeat_due_s = math.inf
+
+    def start(self, time_ns: int) -> None:
+        self._time_ns, self._check_due_s, self._repeat_due_s = time_ns, 0, 0
+        if not self._is_root:
+            self._own = self._node.advertise(cdr.CLOCK, "clock", 10)
+        if self._node.count_publishers(CLOCK) and (self._own or self._has_rival()):
+            self._say_yielded()
+        else:
+            self._shared = self._node.advertise(cdr.CLOCK, CLOCK, 10)
+
+    def publish(self, time_ns: int) -> None:
+        now_s = time.monotonic()
+        self._time_ns, self._repeat_due_s = time_ns, now_s + _REPEAT_S
+        if now_s > self._check_due_s:
+            self._check_due_s = now_s + _REPEAT_S
+            self._follow_rivals()
+        for publisher in filter(None, (self._own, self._shared)):
+            publisher.publish(Clock(clock=Time(nanoseconds=time_ns).to_msg()))
+
+    def repeat(self) -> None:
+        """Repeats the time while it stands still, so that a node that starts now gets it too."""
+        if time.monotonic() > self._repeat_due_s:
+            self.publish(self._time_ns)
+
+    def _follow_rivals(self) -> None:
+        if self._shared and self._has_rival():
+            self._node.destroy_publisher(self._shared)
+            self._shared = None
+            self._say_yielded()
+        elif self._is_root and not (self._shared or self._has_rival()):
+            self._shared = self._node.advertise(cdr.CLOCK, CLOCK, 10)
+
+    def _has_rival(self) -> bool:
+        """A run in a namespace yields to one whose namespace sorts first, as the root does. A run
+        in the root yields to any node but a namespaced one, such as CARLA started with --ros2."""
+        node, own = self._node, self._node.get_namespace()
+        namespaces = [
+            publisher.node_namespace
+            for publisher in node.get_publishers_info_by_topic(CLOCK)
+            if (publisher.node_name, publisher.node_namespace) != (node.get_name(), own)
+        ]
+        if self._is_root:  # a plain DDS program, as CARLA is, has no namespace at all
+            return any(name == "/" or not name.startswith("/") for name in namespaces)
+        return any(name < own for name in namespaces)
+
+    def _say_yielded(self) -> None:
+        ours = f" This run's time is on {self._own.topic_name}." if self._own else ""
+        self._node.get_logger().info(f"Another node publishes {CLOCK}, so this one does not.{ours}")

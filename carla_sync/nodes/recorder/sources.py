@@ -1,0 +1,209 @@
+"""What differs between recording a simulated run and a real drive: when it starts and ends, and
+each message's log time."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from typing import NamedTuple
+
+from carla_sync.messages import cdr, topics
+from carla_sync.nodes.base import BaseNode
+from carla_sync.nodes.flow_control import Follower
+from carla_sync.nodes.live_topics import Arrival, LiveTopics
+from carla_sync.recording.live import ArrivalLog
+from carla_sync.recording.plan import LiveRequest, PlannedTopic, RunPlan, RunReport, StoragePlan
+from carla_sync.recording.sidecar import RunSetup
+from carla_sync.recording.tick_order import TickOrder
+from carla_sync.recording.writer import Pauses
+
+# After a simulated run, a user's node gets this long to publish its answer to the last frame.
+_LAST_ANSWER_S = 1.0
+
+
+class Logged(NamedTuple):
+    arrival: Arrival
+    log_time_ns: int
+    is_paused: bool
+
+
+class SimulatedRun:
+    """Gives the topics of the bridge's plan, tick by tick, and acknowledges them to the bridge.
+    Topics that match `extra` are logged at the tick in which they arrive."""
+
+    def __init__(
+        self,
+        node: BaseNode,
+        follower: Follower,
+        plan: RunPlan,
+        request: LiveRequest,
+        pauses: Pauses,
+    ) -> None:
+        self._node, self._follower, self._request, self._pauses = node, follower, request, pauses
+        self.plan = plan
+        self.live: LiveTopics | None = None
+        self.end_ns = 0
+        self._order: TickOrder[Arrival] = TickOrder(plan)
+        self._frames = {plan.ego, *(sensor.frame_id for sensor in plan.about.sensors.values())}
+        self._others_transforms: Counter[str] = Counter()
+        # A map has no stamp. It belongs to the first tick, whose time /tf_static gives.
+        self._first_tick_ns: int | None = None
+        self._maps: list[Arrival] = []
+        self._failure: str | None = None
+
+    def start(self) -> bool:
+        if (subscribers := self._follower.subscribe(self.plan.topics)) is None:
+            return False
+        for topic in self.plan.topics:
+            subscribers[topic.name].registerCallback(partial(self._receive, topic))
+        if extra := self._request.extra:
+            ours = {*subscribers, *(one.sub.topic_name for one in subscribers.values())}
+            self.live = LiveTopics(
+                self._node,
+                self._request,
+                considers=lambda topic: topic not in ours and bool(extra.search(topic)),
+            )
+        return True
+
+    def messages(self, log: ArrivalLog) -> Iterator[Logged]:
+        self._newest_ns = 0
+        while (report := self._follower.spin()) is None:
+            yield from self._release()
+        self._report = report
+        self._follower.leave()
+        if self.live:
+            self._node.spin_until(lambda: False, _LAST_ANSWER_S)
+            if not (self.live.subscribers or self._others_transforms):
+                self._node.get_logger().warning("No other node published a topic of extra.")
+        yield from self._release(everything=True)
+        self.end_ns = log.elapsed_ns(self._newest_ns)
+
+    def fail(self, reason: str) -> None:
+        self._failure = reason
+        self._follower.fail(reason)
+
+    def report(self) -> RunReport:
+        report = self._report.failed(self._failure) if self._failure else self._report
+        for topic, count in self._others_transforms.items():
+            report.sent[topic] = report.sent.get(topic, 0) + count
+        return report
+
+    def _release(self, *, everything: bool = False) -> Iterator[Logged]:
+        order, pauses = self._order, self._pauses
+        for arrival in self.live.take() if self.live else ():
+            order.add(arrival.topic, order.newest_ns, arrival)
+        for time_ns, arrival in order.release(everything=everything):
+            pauses.follow(pauses.wanted.is_set(), self._newest_ns)
+            self._newest_ns = max(self._newest_ns, time_ns)
+            if not self._failure:
+                yield Logged(arrival, time_ns, pauses.covers(time_ns))
+
+    def _receive(self, topic: PlannedTopic, data: bytes) -> None:
+        name, order = topic.name, self._order
+        if topic.type == cdr.TF and not self._is_ours(data):
+            if self._request.extra and self._request.extra.search(name):
+                self._others_transforms[name] += 1
+                order.add("", order.newest_ns, Arrival(name, data))
+            return
+        self._follower.acknowledge(name)
+        if name == topics.MAP:
+            self._maps.append(Arrival(name, data))
+        else:
+            time_ns = topic.log_time_ns(cdr.peek_stamp_ns(data, topic.type))
+            order.add(name, time_ns, Arrival(name, data))
+            if name == topics.TF_STATIC:
+                self._first_tick_ns = time_ns
+        while self._maps and self._first_tick_ns is not None:
+            order.add(topics.MAP, self._first_tick_ns, self._maps.pop())
+
+    def _is_ours(self, transforms: bytes) -> bool:
+        """Every node shares /tf, and rclpy does not say who sent a message. Its frames do."""
+        with suppress(*cdr.MALFORMED):
+            links = cdr.deserialise(transforms, cdr.TF).transforms
+            return any(link.child_frame_id in self._frames for link in links)
+        return False
+
+
+class LiveDrive:
+    """Gives other nodes' topics as they arrive, until the node is stopped or the duration is over.
+    The first moments are held in memory, so that a request that is refused leaves no folder."""
+
+    def __init__(
+        self,
+        node: BaseNode,
+        live: LiveTopics,
+        storage: StoragePlan,
+        duration_s: float,
+        pauses: Pauses,
+    ) -> None:
+        self._node, self._storage, self._pauses = node, storage, pauses
+        self.live = live
+        self.end_ns = 0
+        self._duration_ns = round(duration_s * 1e9)
+        # Each message that is not stored yet, and whether it came during a pause.
+        self._held: list[tuple[Arrival, bool]] = []
+        self._report = RunReport(status="complete")
+
+    def start(self) -> bool:
+        """Returns False if the node is stopped with no topic named and no message."""
+        live = self.live
+        while self._take() and not live.has_started:
+            self._node.spin_once()
+        live.settle()
+        is_history = live.history_among([arrival for arrival, _ in self._held])
+        self._held = [held for held, drop in zip(self._held, is_history, strict=True) if not drop]
+        about = RunSetup(simulator=None, carla_version=None)
+        self.plan = RunPlan(topics=[], sync=live.selection.plan, storage=self._storage, about=about)
+        return bool(self._held or live.selection.missing())
+
+    def messages(self, log: ArrivalLog) -> Iterator[Logged]:
+        live = self.live
+        yield from self._release(log)
+        while self._take() and not self._is_over(log, live.now_ns()):
+            yield from self._release(log)
+            self._node.spin_once()
+        has_failed = self._report.status == "failed"
+        end_ns = log.elapsed_ns(log.newest_ns if has_failed else live.now_ns())
+        self.end_ns = min(end_ns, self._duration_ns or end_ns)
+        if end_ns < self._duration_ns and not has_failed:
+            self._report = RunReport(status="interrupted", reason="It was stopped on request.")
+        live.drain()
+        self._take()
+        yield from self._release(log)
+
+    def fail(self, reason: str) -> None:
+        self._report = self._report.failed(reason)
+
+    def report(self) -> RunReport:
+        report, selection = self._report, self.live.selection
+        report.about.use_sim_time = self.live.use_sim_time
+        if missing := selection.missing():
+            report.about.missing_topics = missing
+            report = report.failed(f"Nothing came on {', '.join(missing)}; check name and driver.")
+        if not selection.plan.reference:
+            report = report.failed("No image or point cloud came, so there are no frames.")
+        return report
+
+    def _take(self) -> bool:
+        """Holds what has arrived, and says whether to go on."""
+        self.live.remind()
+        is_paused = self._pauses.wanted.is_set()
+        self._held += [(arrival, is_paused) for arrival in self.live.take()]
+        return not self._node.stop.is_set() and self._report.status != "failed"
+
+    def _is_over(self, log: ArrivalLog, now_ns: int) -> bool:
+        return 0 < self._duration_ns <= log.elapsed_ns(now_ns)
+
+    def _release(self, log: ArrivalLog) -> Iterator[Logged]:
+        # With no /clock yet, a message that has no stamp waits for one that has.
+        times_ns = (self.live.time_of(arrival) for arrival, _ in self._held)
+        time_ns = next(filter(None, times_ns), log.newest_ns)
+        if not (time_ns or self._node.stop.is_set()):
+            return
+        held, self._held = self._held, []
+        for arrival, is_paused in held:
+            time_ns = self.live.time_of(arrival) or time_ns
+            if self._is_over(log, time_ns) or self._report.status == "failed":
+                return
+            self._pauses.follow(is_paused, log.newest_ns)
+            yield Logged(arrival, time_ns, is_paused)

@@ -1,0 +1,1 @@
+"""The sync node, which aligns sensors to the LiDAR's timestamps."""

@@ -1,0 +1,90 @@
+"""The bridge node, with its CARLA back end in the official client's own Python.
+
+The client exists only for x86-64 and Python 3.10, so on other machines no process can hold both it
+and rclpy. Run as `serve`, this file is the other end, and answers the Simulator protocol's calls.
+"""
+
+import os
+import pickle
+import subprocess
+import sys
+import threading
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+
+def serve(port):
+    from carla_sync.simulation.carla.simulator import CarlaSimulator
+
+    requests, answers = sys.stdin.buffer, os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    simulator, name = CarlaSimulator("127.0.0.1", int(port), threading.Event()), ""
+    while name != "close":
+        name, *arguments = pickle.load(requests)
+        if name == "tick":
+            tick = simulator.tick()
+            answer = replace(tick, measure=None, actors=None)
+        else:
+            answer = getattr(tick if name in ("measure", "actors") else simulator, name)(*arguments)
+        answers.write(_Portable.dumps(answer))
+        answers.flush()
+
+
+class _Portable(pickle.Pickler):
+    """The two ends may have NumPy 1 and 2, whose pickles name different modules."""
+
+    @classmethod
+    def dumps(cls, value):
+        import io
+
+        cls(file := io.BytesIO()).dump(value)
+        return file.getvalue()
+
+    def reducer_override(self, value):
+        import numpy as np
+
+        if isinstance(value, np.ndarray):
+            return np.ndarray, (value.shape, value.dtype, bytearray(value.tobytes()))
+        return (
+            (type(value.item()), (value.item(),))
+            if isinstance(value, np.generic)
+            else NotImplemented
+        )
+
+
+class Remote:
+    def __init__(self, port):
+        client = Path(os.environ["CARLA_SYNC_CLIENTS"], "0.9.16")
+        environment = {"PATH": os.environ["PATH"], "HOME": Path.cwd(), "PYTHONPATH": client}
+        self._process = subprocess.Popen(
+            [os.environ["CARLA_SYNC_CLIENT_PYTHON"], __file__, "serve", str(port)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env={name: str(value) for name, value in environment.items()},
+        )
+        self.start, self.close = partial(self._call, "start"), partial(self._call, "close")
+
+    def tick(self):
+        measure, actors = partial(self._call, "measure"), partial(self._call, "actors")
+        return replace(self._call("tick"), measure=measure, actors=actors)
+
+    def _call(self, *request):
+        self._process.stdin.write(_Portable.dumps(request))
+        self._process.stdin.flush()
+        return pickle.load(self._process.stdout)
+
+
+if sys.argv[1] == "serve":
+    serve(sys.argv[2])
+else:
+    from carla_sync.nodes.base import run_node
+    from carla_sync.nodes.bridge.node import BridgeNode
+    from carla_sync.runtime import stop_on_signals
+
+    class Bridge(BridgeNode):
+        def run(self):
+            self.simulator = Remote(self.get_parameter("port").value)
+            super().run()
+
+    run_node(Bridge, stop_on_signals())
