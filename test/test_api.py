@@ -57,7 +57,7 @@ def test_a_folder_projects_as_its_bag_does(street, tmp_path):
 
 def test_memory_does_not_grow_with_the_frames_read(street, monkeypatch):
     # This recording is smaller than the bounded cache of chunks, which would look like growth.
-    monkeypatch.setattr("carla_sync.bags.storage._CACHE_BYTES", 1 << 20)
+    monkeypatch.setattr("carla_sync.bags.bag_files._CACHE_BYTES", 1 << 20)
     held = []
     with open_dataset(street.folder) as dataset:
         tracemalloc.start()
