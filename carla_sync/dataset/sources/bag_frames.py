@@ -138,7 +138,13 @@ class BagFrames(AlignedFrames):
 
     @property
     def unread(self) -> str:
-        return self.catalogue.unread_sentences
+        others = (
+            f"{s} holds {s.role.value} data, which is used only if you name it."
+            for s in self.unused
+            if s.is_camera and s.role is not Role.COLOUR
+        )
+        aside = (note.sentence for note in self.set_aside)
+        return " ".join([self.catalogue.unread_sentences, *aside, *others]).rstrip()
 
     def release_files(self) -> None:
         self.bag.release_files()

@@ -191,6 +191,17 @@ def test_rewrite_moves_the_stamps_of_every_topic_of_a_named_sensor(tmp_path):
             assert copy.topics[topic].stamps_ns.tolist() == [ns(t + 0.02) for t in TIMES_S]
 
 
+def test_a_refusal_names_the_images_that_were_passed_over(tmp_path):
+    recording = Recording()
+    clouds(LIDAR, SWEEP, "lidar")(recording)
+    images("/depth", GREY.astype("f4"), encoding="32FC1")(recording)
+    images(CAMERA, times_s=[0])(recording)
+    said = run(
+        "export", recording.write(tmp_path), "--format", "kitti", "-o", tmp_path / "k", code=2
+    )
+    assert "/depth holds depth" in said and f"{CAMERA} is left out" in said
+
+
 def test_the_fuller_form_of_a_camera_is_its_main_stream(tmp_path):
     recording = Recording()
     images(CAMERA, times_s=TIMES_S[::4])(recording)
