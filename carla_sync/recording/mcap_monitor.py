@@ -25,7 +25,7 @@ from carla_sync.bags.mcap_summary import RECORD_HEAD
 from carla_sync.bags.storage import DAMAGE, TopicMetadata
 from carla_sync.messages.cdr import Message
 from carla_sync.recording.mcap_tail import TailWriter
-from carla_sync.recording.mcap_writer import MAX_PENDING_BYTES, MAX_PENDING_NS
+from carla_sync.recording.mcap_writer import MAX_PENDING_NS
 
 # rosbag2 must be told to end its chunks at this size.
 CHUNK_BYTES = 128 << 10
@@ -51,7 +51,8 @@ class _Pending(NamedTuple):
 class McapMonitor:
     """Call `expect` before each message goes to rosbag2, and `wait` after it."""
 
-    def __init__(self, path: Path, channels: Mapping[str, TopicMetadata]) -> None:
+    def __init__(self, path: Path, channels: Mapping[str, TopicMetadata], cache_bytes: int) -> None:
+        self._cache_bytes = cache_bytes
         self._file = path.open("r+b")
         self.tail = TailWriter(path, channels)
         self._decompressor = zstandard.ZstdDecompressor()
@@ -64,7 +65,7 @@ class McapMonitor:
         self._pending: deque[_Pending] = deque()
         self._unsaved: deque[_Pending] = deque()
         self.pending_bytes = 0
-        self._error: OSError | None = None
+        self._error: Exception | None = None
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
@@ -78,10 +79,11 @@ class McapMonitor:
             self.pending_bytes += entry.size
 
     def wait(self) -> None:
-        """Blocks while a kill would lose too much. Raises OSError if a write has failed."""
+        """Blocks while more than `cache_bytes` are pending, or a kill would lose too long a
+        stretch. Raises OSError if a write has failed."""
         with self._changed:
             while not self._error and (
-                self.pending_bytes > MAX_PENDING_BYTES or self._unsaved_ns() > MAX_PENDING_NS
+                self.pending_bytes > self._cache_bytes or self._unsaved_ns() > MAX_PENDING_NS
             ):
                 self._changed.wait()
         if self._error:
@@ -122,7 +124,7 @@ class McapMonitor:
                 self._save_tail_if_due()
                 with self._changed:
                     self._changed.notify()
-        except OSError as error:
+        except Exception as error:  # `wait` raises it, and would otherwise never return
             with self._changed:
                 self._error = error
                 self._changed.notify()

@@ -34,7 +34,7 @@ _ZSTD = zstandard.ZstdCompressionParameters.from_level(
     -3, hash_log=11, min_match=6, write_checksum=True, write_content_size=True
 )
 _CHUNK_BYTES = 512 << 10
-MAX_PENDING_BYTES = 48 << 20
+_MAX_PENDING_BYTES = 48 << 20
 # A kill loses the open chunk and those still pending, so together they span under a second.
 _CHUNK_NS = 250_000_000
 MAX_PENDING_NS = 600_000_000
@@ -123,7 +123,7 @@ class McapWriter:
         while self._pending and (
             self._pending[0][0].done()
             or log_time_ns - self._pending[0][1] > MAX_PENDING_NS
-            or self.pending_bytes > MAX_PENDING_BYTES
+            or self.pending_bytes > _MAX_PENDING_BYTES
         ):
             self._pending[0][0].result()  # a failure stays at the head, so `close` sees it too
             self._pending.popleft()

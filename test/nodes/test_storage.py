@@ -26,9 +26,10 @@ from carla_sync.recording.rosbag2_metadata import channel_for
 from carla_sync.recording.sidecar import find_sidecar
 from carla_sync.recording.split_bag import SplitBag
 from support.foreign_bags import CAMERA, T0, S, messages, run, write_bag
-from support.processes import in_a_child
+from support.processes import in_a_child, with_small_disk
 from support.recordings import Recorded
 from support.recovered import assert_changed_bytes_are_reported, recover
+from support.ros import program
 from support.storages import (
     STORAGE_NAMES,
     by_topic,
@@ -224,6 +225,16 @@ def test_a_run_whose_writes_keep_failing_stops_and_says_so(tmp_path, storage):
     assert sidecar["status"] == "failed"
     assert ("I/O error" if storage == "sqlite3" else "File too large") in sidecar["reason"]
     assert recover(tmp_path / "bag").exit_code == 0
+
+
+@each_storage
+def test_a_full_disk_fails_the_run_and_leaves_a_finished_bag(tmp_path, storage):
+    filler = program("disk_filler", tmp_path / "disk" / "bag", storage)
+    result = with_small_disk(tmp_path / "disk", "12m", filler, keep=tmp_path / "kept")
+    assert result.returncode == 0, result.stderr
+    sidecar, found = find_sidecar(tmp_path / "kept/bag"), stored_in(tmp_path / "kept/bag")
+    assert sidecar.status == "failed" and "No space left" in sidecar.reason
+    assert sidecar.topics["/tf"].kept == len(found["/tf"]) > 0
 
 
 def test_a_cut_off_sqlite_file_is_refused_and_can_be_rewritten(tmp_path):

@@ -43,7 +43,7 @@ def whole_file(path, messages, compression, checksums=False):
 
 def monitor_of(path):
     scratch_folder(path).mkdir(exist_ok=True)
-    return McapMonitor(path, {"/text": channel_for("/text", cdr.STRING)})
+    return McapMonitor(path, {"/text": channel_for("/text", cdr.STRING)}, 1 << 20)
 
 
 def follow(path, content, messages):

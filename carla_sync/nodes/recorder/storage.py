@@ -23,6 +23,9 @@ from carla_sync.recording.split_bag import OpenStorage, merge_sqlite_log
 _IS_HUMBLE = not hasattr(rosbag2_py, "to_rclcpp_qos_vector")
 # rosbag2 drops messages when its cache is full, so we make it endless and hold back ourselves.
 _ENDLESS_CACHE_BYTES = 1 << 60
+# By whether we compress. Uncompressed, this rides out a disk's stalls as `ros2 bag record` does. A
+# compressor that is the slowest stage keeps its backlog full, and a larger one only costs memory.
+_BACKLOG_BYTES = {False: 100 << 20, True: 48 << 20}
 
 
 class _Rosbag2File:
@@ -92,7 +95,7 @@ class Rosbag2Mcap(_Rosbag2File):
         self._channels: dict[str, TopicMetadata] = {}
         for channel in channels:
             self.add_channel(channel)
-        self._monitor = McapMonitor(path, self._channels)
+        self._monitor = McapMonitor(path, self._channels, _BACKLOG_BYTES[compress])
 
     @property
     def pending_bytes(self) -> int:
