@@ -12,7 +12,7 @@ from carla_sync.files.text import printable
 def recover(folder: Path) -> None:
     """Make a killed or cut-off recording playable.
 
-    It also makes an MCAP bag from Jazzy's `ros2 bag record` playable on Humble.
+    It also makes a bag from Jazzy's `ros2 bag record` playable on Humble.
     """
     from carla_sync.recording import recovery
     from carla_sync.recording.sidecar import summarise
