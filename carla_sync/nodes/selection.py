@@ -43,16 +43,18 @@ class OthersTopics:
 
     def among(self, names: Collection[str]) -> list[str]:
         frames = [name for name in names if name.endswith(topics.FRAMES)]
-        self._sync_nodes.update(*map(self._nodes, frames))
         spaces = {"", *(name.removesuffix(topics.FRAMES) for name in frames)}
         aligned = tuple(f"{space}/sync/" for space in spaces)
         viewed = {f"{space}/viewer/{name}" for space in spaces for name in topics.VIEWED}
+        publishers = {name: self._nodes(name) for name in names if name.startswith(aligned)}
+        # This comes second, since discovery may learn a sync node's name in between.
+        self._sync_nodes.update(*map(self._nodes, frames))
         return [
             name
             for name in names
             if name not in viewed
             and "/_carla_sync/" not in name
-            and (not name.startswith(aligned) or self._nodes(name) - self._sync_nodes)
+            and (name not in publishers or publishers[name] - self._sync_nodes)
         ]
 
     def _nodes(self, topic: str) -> set[tuple[str, str]]:

@@ -112,7 +112,7 @@ def find_partial_sweeps(topic: Topic, read: Reader, image_stamps_ns: Times) -> P
         return PartialSweeps(180)
     advances_deg = [_advance_deg(*pair) for pair in pairs if _adjoin(*pair)]
     if len(advances_deg) < 0.6 * len(pairs):
-        is_steady = all(abs(arc.width_deg / wedge_deg - 1) < 0.1 for arc in arcs.values())
+        is_steady = all(abs(arc.width_deg - wedge_deg) < 0.1 * wedge_deg for arc in arcs.values())
         skips = all(_covered_deg(pair) > 1.9 * wedge_deg for pair in pairs)
         return PartialSweeps(wedge_deg) if is_steady and skips else None
     # The last point of a wedge lies one ray short of the next wedge, so a view looks that short.

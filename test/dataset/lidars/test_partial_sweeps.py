@@ -130,3 +130,11 @@ def test_wedges_that_never_make_a_turn_are_refused_by_name(tmp_path, arcs):
     said = run("export", bag, "--format", "bev", "-o", tmp_path / "a", code=2)
     assert "sensor_tick" in said and "--keep-partial-sweeps" in said
     assert export("bev", tmp_path / "b", bag, "--keep-partial-sweeps")["bags"][0]["samples"] == 6
+
+
+def test_a_cloud_along_one_ray_is_no_wedge(tmp_path):
+    recording = Recording()
+    for number in range(10):
+        recording.cloud(number / 10, np.full((50, 3), 1.0 + number), topic=LIDAR)
+    with open_dataset(recording.write(tmp_path)) as dataset:
+        assert len(dataset) == 10
