@@ -33,6 +33,8 @@ from carla_sync.runtime import LAUNCH_PID
 # A wait that lasts longer than this is logged.
 REMIND_S = 5.0
 _SPIN_S = 0.02
+# Under load, napping until several messages have come costs less than waking up for each.
+_GATHER_S = 0.004
 _NEW_PUBLISHERS_S = 0.5
 _LAST_DELIVERY_S = 2.0
 _ORPHAN_CHECK_S = 0.2
@@ -82,9 +84,11 @@ class BaseNode(NodeWithParameters):
 
     def spin_once(self) -> None:
         """Delivers the messages that have arrived, or else waits briefly for one or for a timer."""
-        is_busy = self.inbox.deliver()
+        if not (is_busy := self.inbox.deliver()):
+            time.sleep(_GATHER_S)
+            is_busy = self.inbox.deliver()
         if not is_busy or time.monotonic() > self._timers_due_s:
-            self._timers_due_s = time.monotonic() + _SPIN_S / 2
+            self._timers_due_s = time.monotonic() + _SPIN_S
             self._message_executor.spin_once(0 if is_busy else _SPIN_S)
 
     def spin_until(

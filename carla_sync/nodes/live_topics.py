@@ -13,11 +13,9 @@ from rclpy.type_support import check_for_type_support
 from rclpy.validate_full_topic_name import validate_full_topic_name
 from rosidl_runtime_py.utilities import get_message
 
-from carla_sync.dataset.catalogue import SENSOR_KINDS
 from carla_sync.messages import cdr, topics
 from carla_sync.messages.kinds import Kind
 from carla_sync.nodes.base import REMIND_S, BaseNode
-from carla_sync.nodes.selection import OthersTopics, Selection
 from carla_sync.nodes.subscriptions import SMALL_QUEUE_DEPTH, Offer, Subscriber
 from carla_sync.recording.plan import LiveRequest
 from carla_sync.recording.sidecar import SkippedTopic
@@ -28,6 +26,8 @@ _DISCOVER_EVERY_S = 0.02
 # After the first sensor's message, the others get this long to appear before a choice is made.
 _START_S = 2.0
 _START_WITHOUT_SENSORS_S = 10.0
+# One latched message of these may be all that there is, long before the sensors start.
+_STATE_KINDS = (Kind.INTRINSICS, Kind.TRANSFORMS, Kind.OTHER)
 # This covers the difference between TAI and UTC.
 _NEAR_SYSTEM_TIME_NS = 60_000_000_000
 
@@ -56,6 +56,9 @@ class LiveTopics:
     ) -> None:
         """A topic that `considers` rejects is as if it were not published. With `only_sensors`,
         there are no subscriptions to the topics that would be stored and not matched."""
+        # This brings OpenCV, which takes a second to load and which a simulated run does not need.
+        from carla_sync.nodes.selection import OthersTopics, Selection
+
         self._node, self._considers, self._only_sensors = node, considers, only_sensors
         self.started_ns = time.time_ns()
         self.selection = Selection(request, _has_header)
@@ -128,7 +131,7 @@ class LiveTopics:
     def is_latched(self, topic: str) -> bool:
         """Says whether a topic's last message stays in force, which a sensor's never does."""
         kind = self.selection.streams[topic].kind
-        is_state = kind in (Kind.INTRINSICS, Kind.OTHER) and topic not in self._streaming
+        is_state = kind in _STATE_KINDS and topic not in self._streaming
         return topic == topics.TF_STATIC or (self.subscribers[topic].is_durable and is_state)
 
     def remind(self) -> None:
@@ -212,7 +215,7 @@ class LiveTopics:
                 stamp_ns = cdr.peek_stamp_ns(data)
         arrival = Arrival(topic, data, stamp_ns, subscriber.sent_ns, now_ns, self._clock_ns)
         self._arrivals.append(arrival)
-        is_state = subscriber.is_durable and self.selection.streams[topic].kind not in SENSOR_KINDS
+        is_state = subscriber.is_durable and self.selection.streams[topic].kind in _STATE_KINDS
         self.has_messages |= not is_state
         wait_s = _START_WITHOUT_SENSORS_S if is_state else _START_S
         self._start_ends_s = min(self._start_ends_s, time.monotonic() + wait_s)
