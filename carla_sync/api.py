@@ -10,6 +10,7 @@ import os
 import warnings
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -140,7 +141,11 @@ class _Source:
             sensor = self.lidar
         except BadInputError:  # cameras alone have poses too
             sensor = frames.streams[frames.reference]
-        return frames.transform_buffer(sensor.frame_id)
+        reader = SweepReader(frames, sensor, Deskewing(enabled=False), uses_poses=True)
+        with suppress(BadInputError):  # cameras help to tell which way is up, where they can
+            self.projector.level()
+        reader.level(world=True)
+        return reader.tree
 
 
 class Dataset:

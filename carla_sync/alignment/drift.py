@@ -34,7 +34,7 @@ MISALIGNED: Final = "misaligned"
 UNKNOWN: Final = "unknown"
 
 EVERY_NS, WINDOW = 500_000_000, LEAST_FRAMES
-_PROBES = 6
+_PROBES, _SHOWING_FRAMES = 6, 2
 # A frame is suspect if the calibration keeps less than this share of its best score.
 _KEPT = 0.85
 _TOO_EARLY = Judgement(UNDETERMINED, f"The check needs {WINDOW} frames with edges.")
@@ -63,18 +63,21 @@ class MountCheck(Result):
 
 def _check_of(
     judgement: Judgement,
-    first: Observation | None = None,
+    bad: Sequence[Observation] = (),
     since: str = "",
     since_ns: int = 0,
     at_s: float | None = None,
 ) -> MountCheck:
-    """`first` is the first bad frame of a camera that is off."""
+    """`bad` are some frames of a camera that is off, from the time that it has been so."""
     verdict, reason = judgement.verdict, judgement.reason
     if not judgement.is_off:
         state: MountState = UNKNOWN if verdict == UNDETERMINED else ALIGNED
         return MountCheck(state=state, verdict=verdict, reason=reason)
     reason += f" This is so {since}; check the mount and the stamps, then calibrate the camera."
-    if uncompensated := first and first.uncompensated:
+    # A few frames without poses, as at a bag's ends, do not explain what the others show.
+    causes = [one.uncompensated for one in bad if one.uncompensated]
+    is_shown = len(bad) - len(causes) >= min(len(causes), _SHOWING_FRAMES)
+    if uncompensated := "" if is_shown else causes[0]:
         reason += f" Motion between sweep and exposure may be the cause, as {uncompensated}."
     drift = MountDrift(
         turn_deg=round(turn_deg(judgement.correction), 2) if judgement.search else None,
@@ -121,10 +124,12 @@ class DriftWatch:
         self._window.append(new)
         judgement, alarm = _judge_window(list(self._window)), self.check.drift
         if judgement.is_off:
-            first = self._window[-_latest_run([_gain(one, judgement) for one in self._window])]
-            since_ns = alarm.since_ns if alarm else _stamp_ns(first)
+            bad = list(self._window)[
+                -_latest_run([_gain(one, judgement) for one in self._window]) :
+            ]
+            since_ns = alarm.since_ns if alarm else _stamp_ns(bad[0])
             since = f"since stamp {since_ns / 1e9:.1f}"
-            self.check = _check_of(judgement, first, since, since_ns=since_ns)
+            self.check = _check_of(judgement, bad, since, since_ns=since_ns)
         elif not alarm or _agrees_within(judgement, LEAST_TURN_DEG):
             self.check = _check_of(judgement)
         return self.check
@@ -270,4 +275,6 @@ class _BagCamera:
         at_s = round((int(topic.arrival_ns[number]) - self._start_ns) / 1e9, 3)
         since = f"from {at_s:.1f} s on" if first else "from the start"
         since_ns = int(topic.timing.stamps_ns[number])
-        return _check_of(judgement, self._from(first), since, since_ns=since_ns, at_s=at_s)
+        places = spread(list(range(first, len(self._indices))), _PROBES)
+        bad = list(filter(None, map(self._from, places)))
+        return _check_of(judgement, bad, since, since_ns=since_ns, at_s=at_s)

@@ -87,6 +87,27 @@ matching_options = _together(
     ),
     click.option("--base-frame", metavar="FRAME", help="The vehicle.  [default: worked out]"),
     click.option("--world-frame", metavar="FRAME", help="What it moves in.  [default: worked out]"),
+    click.option(
+        "--poses",
+        metavar="TOPIC",
+        help="The topic of the vehicle's poses, or `none`.  [default: worked out]",
+    ),
+    click.option(
+        "--lidar-up",
+        type=click.Choice(["x", "-x", "y", "-y", "z", "-z"]),
+        help="The LiDAR's axis that points most nearly up.  [default: worked out]",
+    ),
+    click.option(
+        "--camera-axes",
+        type=click.Choice(["optical", "body"]),
+        help="Whether the images' frames have z or x forward.  [default: worked out]",
+    ),
+    click.option(
+        "--trust",
+        multiple=True,
+        metavar="CODE",
+        help="Skip the check with this code, and take the data as recorded.",
+    ),
 )
 point_time_options = _together(
     click.option(
@@ -149,6 +170,10 @@ def matching_from(options: Mapping[str, Any]) -> "Matching":
         base_frame=options["base_frame"],
         world_frame=options["world_frame"],
         time_offsets=time_offsets,
+        poses=options["poses"],
+        lidar_up=options["lidar_up"],
+        camera_axes=options["camera_axes"],
+        trust=options["trust"],
     )
     if matching.end_ns is not None and matching.end_ns <= matching.start_ns:
         raise BadInputError("The time window is empty; make --end larger than --start.")

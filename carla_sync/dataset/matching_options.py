@@ -22,7 +22,7 @@ from carla_sync.dataset.streams import (
     streams_named,
 )
 from carla_sync.dataset.time_offsets import TimeOffset
-from carla_sync.dataset.transforms.buffer import FrameChoice
+from carla_sync.dataset.transforms.buffer import AXES, TRUSTABLE, FrameChoice
 from carla_sync.errors import BadInputError, Option
 from carla_sync.messages import cdr
 from carla_sync.messages.cdr import DecodeError
@@ -73,6 +73,14 @@ class Matching:
     usage: Usage | None = field(default=None, compare=False, repr=False)
     # Those of the extrinsics files in use. `offsets_ns` overrules them.
     time_offsets: tuple[TimeOffset, ...] = ()
+    # These decide what a check cannot. `poses` is the topic of the vehicle's poses, or `none`.
+    poses: str | None = None
+    # The LiDAR's axis that points most nearly up, such as `-z`.
+    lidar_up: str | None = None
+    # `optical` if the images' frames have z forward, or `body` if they have x forward.
+    camera_axes: str | None = None
+    # The codes of checks that are not to be applied, so that the data is taken as recorded.
+    trust: Collection[str] = ()
 
     @property
     def window(self) -> Window | None:
@@ -86,10 +94,19 @@ class Matching:
     @property
     def frame_choice(self) -> FrameChoice:
         names = self.base_frame, self.world_frame
-        return FrameChoice(*(name and cdr.frame_name(name) for name in names))
+        base, world = (name and cdr.frame_name(name) for name in names)
+        return FrameChoice(
+            base, world, self.poses, self.lidar_up, self.camera_axes, frozenset(self.trust)
+        )
 
     def __post_init__(self) -> None:
         require_choice("sweep_instant", self.sweep_instant, SHARE_OF_SWEEP)
+        require_choice("lidar_up", self.lidar_up, AXES)
+        require_choice("camera_axes", self.camera_axes, ("optical", "body"))
+        for code in [self.trust] if isinstance(self.trust, str) else self.trust:
+            require_choice("trust", code, TRUSTABLE)
+        if isinstance(self.trust, str):
+            raise BadInputError(f"trust takes a list of codes, as in [{self.trust!r}].")
         for name in ("topics", "optional", "receive_time"):
             if isinstance(topic := getattr(self, name), str):
                 raise BadInputError(f"{name} takes a list of topics, as in [{topic!r}].")

@@ -18,6 +18,8 @@ import numpy as np
 from carla_sync.dataset import ground_truth
 from carla_sync.dataset.cameras.projection import why_no_poses
 from carla_sync.dataset.catalogue import Role
+from carla_sync.dataset.checks.checklist import run_checks
+from carla_sync.dataset.checks.sensor import Sensor, Use
 from carla_sync.dataset.formats.file_formats import Encoded, encode_points, image_file
 from carla_sync.dataset.ground_truth import GroundTruth
 from carla_sync.dataset.lidars.sweep_reader import SweepReader
@@ -103,6 +105,11 @@ def unpack(
 ) -> FolderSummary:
     """Fills an empty folder. Adds what it learns to the notes and warnings of `frames`."""
     deskewer = _Deskewer(frames, deskewing) if deskewing.enabled else None
+    for stream in frames.streams.values():
+        # Intrinsics that other jobs refuse are only warned of, as the folder is where to fix them.
+        found = run_checks(Sensor.of(frames, stream), Use.INTRINSICS)
+        frames.warnings += [finding.note for finding in found if finding.severity == "error"]
+        frames.notes += [finding.note for finding in found if finding.severity != "error"]
     _prepare(frames, folder)
     with ExitStack() as held:
         tables = _Tables(frames, folder, held)

@@ -79,7 +79,7 @@ class BevExporter:
             if has_point_times and bag.supply_poses(self._deskewing):
                 sweeps = SweepReader(frames, lidar, self._deskewing)
         tree = sweeps.tree
-        bag.notes += sweeps.notes
+        bag.notes += [*sweeps.notes, *sweeps.level()]
         bag.note(
             "grid-frame",
             f"The grid is in the frame {tree.ego}."

@@ -11,7 +11,7 @@ from carla_sync.inspection.report import Percentiles, PointCounts, TopicReport
 from carla_sync.inspection.value_statistics import ValueStatistics
 from carla_sync.messages.cdr import Payload
 from carla_sync.messages.clouds import Cloud, decode_cloud
-from carla_sync.messages.point_times import NO_POINT_TIMES, UnusablePointTimes, point_times
+from carla_sync.messages.point_times import UnusablePointTimes, no_point_times, point_times
 
 _FURTHEST_M = 2000
 _CLASS_FIELDS = ("class_id", "ObjTag", "object_tag", "label")
@@ -31,6 +31,7 @@ class CloudStatistics(ValueStatistics):
         self._ranges_m: list[Array] = []
         self._sweeps_deg: list[float] = []
         self._sectors = np.zeros(360 // _SECTOR_DEG, bool)
+        self._no_times = no_point_times(stream.topic, stream.frame_id)
         self._times: str | None = None
         self._times_problem: str | None = None
 
@@ -66,7 +67,7 @@ class CloudStatistics(ValueStatistics):
         if not self._is_radar:
             report.channels = self._channels or None
             report.sweep_deg = round(np.median(self._sweeps_deg)) if self._sweeps_deg else None
-            absent = "no point times" if self._is_simulated else NO_POINT_TIMES
+            absent = "no point times" if self._is_simulated else self._no_times
             report.point_times = self._times or self._times_problem or absent
         yield from self._findings()
 

@@ -98,15 +98,25 @@ class Inspection:
         findings += sensor_findings(catalogue, matching, projection)
         mounts = check_mounts(bag, matching, projection, self.start_ns)
         findings += _mount_findings(mounts)
+        suggested_ms = self.clocks.suggested_threshold_ms() if self.clocks else None
         self.report = BagReport(
             bag=str(bag.path),
             duration_s=(end_ns - self.start_ns) / 1e9,
             messages=sum(map(len, bag.topics.values())),
             reference=sensors[0].name if sensors else None,
-            suggested_threshold_ms=self.clocks.suggested_threshold_ms() if self.clocks else None,
+            suggested_threshold_ms=suggested_ms,
+            needs_threshold=self._gains_frames(threshold_ns(catalogue, matching), suggested_ms),
             topics=topics,
             mounts=mounts,
             findings=sorted(findings, key=lambda finding: finding.severity != "error"),
+        )
+
+    def _gains_frames(self, threshold_ns: int, suggested_ms: int | None) -> bool:
+        """Whether a camera or a LiDAR has pairs that only the suggested threshold admits."""
+        return any(
+            ((threshold_ns < abs(gaps_ns)) & (abs(gaps_ns) <= (suggested_ms or 0) * 10**6)).any()
+            for name, gaps_ns in self.pair_gaps_ns.items()
+            if self.bag.topics[name].kind is not Kind.SAMPLE
         )
 
 

@@ -97,6 +97,8 @@ class BagReport(SparseResult):
     messages: int
     reference: str | None
     suggested_threshold_ms: int | None
+    # Whether that threshold would give frames that the one in force loses.
+    needs_threshold: bool = Field(default=False, exclude=True)
     topics: dict[str, TopicReport]
     # By image topic.
     mounts: dict[str, MountCheck]

@@ -8,7 +8,7 @@ from carla_sync.alignment.pairing import only_topics
 from carla_sync.dataset.cameras.projection import ProjectionOptions, Projector
 from carla_sync.dataset.catalogue import Catalogue, Role, Stream
 from carla_sync.dataset.checks.checklist import run_checks
-from carla_sync.dataset.checks.findings import Finding, warning
+from carla_sync.dataset.checks.findings import Finding
 from carla_sync.dataset.checks.sensor import Sensor, Use
 from carla_sync.dataset.lidars.sweep_reader import SweepReader
 from carla_sync.dataset.matching_options import Matching
@@ -59,12 +59,12 @@ def _frames(
 
 def _findings(frames: BagFrames, projection: ProjectionOptions) -> Iterator[Finding]:
     reference = frames.streams[frames.reference]
-    if reference.role is Role.LIDAR:
-        with suppress(CarlaSyncError):  # the findings on its transforms say why
-            SweepReader(frames, reference, projection.deskewing)
-        with suppress(CarlaSyncError):  # the check of the mounts says why
-            notes = Projector(frames, projection).notes
-            yield from (warning(n.code, None, n.sentence) for n in notes if n.code == "not-optical")
+    with suppress(CarlaSyncError):  # the findings on its transforms say why
+        if reference.role is Role.LIDAR:
+            SweepReader(frames, reference, projection.deskewing, uses_poses=True)
+            with suppress(CarlaSyncError):  # the check of the mounts says why
+                Projector(frames, projection).level()
+            run_checks(Sensor.of(frames, reference), Use.LEVEL_VEHICLE, Use.LEVEL_WORLD)
     for stream in frames.streams.values():
         sensor = Sensor.of(frames, stream, rectified=projection.rectified)
         run_checks(sensor, Use.INTRINSICS, Use.CONVENTIONS)

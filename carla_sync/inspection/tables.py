@@ -23,9 +23,9 @@ class TextTable(NamedTuple):
 
 def headline(report: BagReport) -> Note:
     text = f"{report.messages:,} messages over {report.duration_s:,.1f} s."
-    if not (threshold_ms := report.suggested_threshold_ms):
+    if not report.needs_threshold or not (threshold_ms := report.suggested_threshold_ms):
         return Note("headline", text)
-    text += f" To match to {report.reference}, the rates suggest a threshold."
+    text += f" At these rates, a larger threshold matches more frames of {report.reference}."
     return Note("headline", text, (Option("threshold_ns", threshold_ms * 10**6),))
 
 

@@ -4,6 +4,7 @@ Drivers agree on neither the field, its unit, its origin nor which end of the sw
 marks. Neither name nor type settles these, so they are worked out from the values.
 """
 
+import re
 from typing import NamedTuple
 
 import numpy as np
@@ -17,11 +18,15 @@ TIME_FIELDS = tuple(name for group in _FIELDS for name in group)
 TIME_UNITS = {"seconds": 1.0, "milliseconds": 1e-3, "microseconds": 1e-6, "nanoseconds": 1e-9}
 _LONGEST_SWEEP_S = 1.5
 SHARE_OF_SWEEP = {"start": 0.0, "middle": 0.5, "end": 1.0}
+_ROBOSENSE = re.compile("rs_?lidar|robosense", re.IGNORECASE)
 
-NO_POINT_TIMES = (
-    "no point times, so it cannot be de-skewed; a real driver may need to be built or set to add "
-    "them (RoboSense: POINT_TYPE XYZIRT)"
-)
+
+def no_point_times(topic: str, frame_id: str) -> str:
+    """Words a cloud's lack of point times. Only RoboSense's driver leaves them out by default."""
+    clause = "no point times, so it cannot be de-skewed"
+    if _ROBOSENSE.search(f"{topic} {frame_id}"):
+        return f"{clause}; build rslidar_sdk with POINT_TYPE XYZIRT to add them"
+    return clause
 
 
 class UnusablePointTimes(Exception):
@@ -49,6 +54,10 @@ class PointTimes(NamedTuple):
             f"{(self.last_s - self.first_s) * 1e3:.1f} ms, and the header stamp marks the "
             f"{self.stamp_marks} of the sweep"
         )
+
+
+def has_time_field(points: Array) -> bool:
+    return any(set(group) <= set(points.dtype.names or ()) for group in _FIELDS)
 
 
 def point_times(

@@ -56,7 +56,7 @@ def test_no_options_give_the_documented_folder_and_reruns_are_identical(bag, tmp
     assert len(files(found.folder)) == 43 and found.summary["format_version"] == 1
     assert set(found.streams[CAMERA]["gaps"].values()) == {4.0}
     assert found.summary["not_selected"]["/imu"] == 200
-    assert "20 not_matched" in found.output and "XYZIRT" in found.output
+    assert "20 not_matched" in found.output and "no point times" in found.output
     info = yaml.safe_load((found.folder / "calibration/camera_image_raw.yaml").read_text())
     assert info["camera_matrix"] == {"rows": 3, "cols": 3, "data": np.ravel(K).tolist()}
     assert files(Unpacked(bag, tmp_path / "b").folder) == files(found.folder)

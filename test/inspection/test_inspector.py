@@ -42,7 +42,13 @@ def test_the_reference_is_chosen_as_for_other_commands(tmp_path):
     report = inspected(bag, "--reference", CAMERA.lstrip("/"))
     assert report["reference"] == CAMERA and "gap_to_reference" not in report["topics"][CAMERA]
     assert report["topics"][LIDAR]["gap_to_reference"]["median_ms"] == 20
-    assert "--threshold-ms 50" in run("inspect", bag)
+
+
+@pytest.mark.parametrize(("camera_hz", "is_advised"), [(10, False), (30, False), (4, True)])
+def test_a_threshold_is_advised_only_where_it_gains_frames(tmp_path, camera_hz, is_advised):
+    streams = {LIDAR: steady(min(camera_hz + 1, 10), 3), CAMERA: steady(camera_hz, 3, phase_ms=20)}
+    said = run("inspect", write_bag(tmp_path, drive(streams)), code=None)
+    assert ("--threshold-ms" in said.splitlines()[0]) == is_advised
 
 
 @pytest.mark.parametrize("option", ["--reference", "--camera", "--topic", "--optional"])

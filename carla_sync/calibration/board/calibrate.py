@@ -27,6 +27,8 @@ from carla_sync.calibration.views import BoardView, LeftOutFrames, choose_views
 from carla_sync.dataset.cameras.intrinsics import read_intrinsics
 from carla_sync.dataset.cameras.model import camera_model_of, mount_in_file, needs_like_tf
 from carla_sync.dataset.catalogue import Role, Stream
+from carla_sync.dataset.checks.checklist import apply_checks
+from carla_sync.dataset.checks.sensor import Sensor, Use
 from carla_sync.dataset.formats.extrinsics import read_start
 from carla_sync.dataset.lidars.sweeps import Deskewing, load_sweep
 from carla_sync.dataset.matching_options import Matching
@@ -86,6 +88,10 @@ def calibrate_board(
         images, clouds = frames.chosen[Role.COLOUR], frames.chosen[Role.LIDAR]
         calibrated = _with_intrinsics(frames, images, intrinsics)
         model, camera_from_optical = camera_model_of(calibrated, rectified)
+        if not intrinsics:
+            frames.warnings += apply_checks(
+                Sensor.of(frames, images, rectified=rectified), Use.INTRINSICS
+            )
         start = mount_in_file(file, calibrated, rectified) if file else None
         tree = TransformBuffer(frames.static_transforms, [], clouds.frame_id)
         paired = [frame for frame in frames if {images.name, clouds.name} <= frame.captures.keys()]

@@ -4,7 +4,7 @@ files that calibration tools write: ROS, OpenCV, Kalibr and KITTI."""
 import re
 from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +42,8 @@ _OPENCV_KEYS = {
 }
 _KITTI = re.compile(r"^(P\d|P_rect_\d\d):", re.MULTILINE)
 _ROI_KEYS = ("x_offset", "y_offset", "width", "height")
+# As a share of the image's size. No lens is mounted this far from the centre of its sensor.
+FAR_OFF_CENTRE = 0.15
 
 Size = tuple[int, int]
 
@@ -58,6 +60,10 @@ class Intrinsics:
     d: Array
     r: Array
     p: Array
+    # Whether a region of interest explains a principal point far from the image's centre.
+    is_cropped: bool = False
+    # Whether the principal point showed the binning or the region to be stated wrongly.
+    is_corrected: bool = False
 
     @staticmethod
     def of(
@@ -92,10 +98,30 @@ class Intrinsics:
         full = Intrinsics.of(size, info.k, info.distortion_model, info.d, info.r, info.p)
         roi = info.roi
         window = roi.x_offset, roi.y_offset, roi.width, roi.height
-        # Some drivers report a binning or region that their matrices already allow for.
-        if image_size == size:
-            return full
-        return full.reduced(window, (info.binning_x, info.binning_y))
+        return full.for_image(image_size, window, (info.binning_x, info.binning_y))
+
+    def for_image(
+        self, size: Size | None, roi: tuple[int, ...], binning: tuple[int, ...]
+    ) -> "Intrinsics":
+        """Applies the binning and the region, unless the matrices already allow for them. Drivers
+        get both the size and the matrices wrong, so the principal point has the last word."""
+        reduced = self.reduced(roi, binning)
+        if size is None or size not in (self.size, reduced.size) or not all(size):
+            return reduced
+        width, height = size
+        given = replace(
+            self, width=width, height=height, is_cropped=self.is_cropped or any(roi[:2])
+        )
+        reduced = replace(reduced, width=width, height=height)
+        usual, other = (given, reduced) if size == self.size else (reduced, given)
+        usual_off, other_off = (abs(one.off_centre(one.k)).max() for one in (usual, other))
+        if usual_off > FAR_OFF_CENTRE and other_off < FAR_OFF_CENTRE / 2:
+            return replace(other, is_corrected=True)
+        return usual
+
+    def off_centre(self, matrix: Array) -> Array:
+        """Gives the offset of K's or P's principal point, as shares of the width and height."""
+        return matrix[:2, 2] / np.maximum(self.size, 1) - 0.5
 
     def reduced(self, roi: tuple[int, ...], binning: tuple[int, ...]) -> "Intrinsics":
         """`roi` is x, y, width and height before binning. Zeros mean the whole image, unbinned."""
@@ -104,7 +130,10 @@ class Intrinsics:
         to_image = np.array([[1 / across, 0, -x / across], [0, 1 / down, -y / down], [0, 0, 1]])
         size = (width or self.width) // across, (height or self.height) // down
         k, p = to_image @ self.k, to_image @ self.p
-        return Intrinsics(*size, k, self.distortion_model, self.d, self.r, p)
+        is_window = (width or self.width, height or self.height) != self.size
+        is_cropped = is_window and abs(self.off_centre(self.k)).max() < FAR_OFF_CENTRE
+        is_cropped = bool(is_cropped or self.is_cropped)
+        return Intrinsics(*size, k, self.distortion_model, self.d, self.r, p, is_cropped)
 
     @property
     def size(self) -> tuple[int, int]:
@@ -135,7 +164,8 @@ class Intrinsics:
 
     def of_rectified(self) -> "Intrinsics":
         """For the rectified image alone, so that K and D say the same as P."""
-        return Intrinsics(*self.size, self.p[:, :3], "plumb_bob", np.zeros(5), np.eye(3), self.p)
+        pinhole = self.p[:, :3], "plumb_bob", np.zeros(5), np.eye(3), self.p
+        return Intrinsics(*self.size, *pinhole, self.is_cropped)
 
     def document(self, camera_name: str) -> dict[str, Any]:
         return {
@@ -147,6 +177,7 @@ class Intrinsics:
             "distortion_coefficients": _matrix_entry(self.d.reshape(1, -1)),
             "rectification_matrix": _matrix_entry(self.r),
             "projection_matrix": _matrix_entry(self.p),
+            **({"cropped": True} if self.is_cropped else {}),
         }
 
     def as_yaml(self, camera_name: str) -> str:
@@ -223,7 +254,8 @@ def _from_ros(path: Path, content: Any, size: Size | None) -> Intrinsics:
     full = Intrinsics.of(
         own or (0, 0), k, str(content.get("distortion_model", "plumb_bob")), *found
     )
-    return full if own == size else full.reduced(tuple(roi), tuple(binning))
+    full = replace(full, is_cropped=content.get("cropped") is True)
+    return full.for_image(size, tuple(roi), tuple(binning))
 
 
 def opencv_content(path: Path, text: str) -> dict[str, Any]:

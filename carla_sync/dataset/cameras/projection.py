@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +18,6 @@ from carla_sync.dataset.lidars.sweep_reader import SweepReader
 from carla_sync.dataset.lidars.sweeps import Deskewing, Sweep, time_ns_of
 from carla_sync.dataset.sources.frames import AlignedFrame, AlignedFrames, Capture
 from carla_sync.dataset.transforms.buffer import TransformBuffer
-from carla_sync.dataset.transforms.links import BODY_NAMES, stem
 from carla_sync.errors import BadInputError, Note, Option
 from carla_sync.geometry.camera_model import BODY_FROM_OPTICAL, CameraModel, InView
 from carla_sync.geometry.trajectories import NoPose
@@ -102,7 +102,8 @@ class Projector:
         else:
             ego = frames.transform_buffer(frames.streams[frames.reference].frame_id).ego
             lidar = Stream("the vehicle", Kind.CLOUD, frame_id=ego)
-        self._has_lidar, self.sweeps = has_lidar, SweepReader(frames, lidar, options.deskewing)
+        self._has_lidar = has_lidar
+        self.sweeps = SweepReader(frames, lidar, options.deskewing, uses_poses=True)
         # With the frame that its sweeps are in.
         self.lidar, self.tree = replace(lidar, frame_id=self.sweeps.frame_id), self.sweeps.tree
         self.notes = [_motion_note(self.tree), *self.sweeps.notes]
@@ -129,7 +130,11 @@ class Projector:
             if name not in self._given and not self._is_mounted(stream):
                 self._lacks_mount(name)
         for name in (name for name in self.cameras if name not in self._given):
-            self._turn_if_not_optical(name)
+            camera = Sensor.of(frames, self.cameras[name], rectified=options.rectified)
+            camera.lidar = self.sweeps.sensor
+            self.notes += apply_checks(camera, Use.MOUNT)
+            if camera.has_x_forward:
+                self._turned.add(name)
         for name, cause in self.left_out.items():
             self.notes.append(Note("camera-left-out", f"{name} is left out: {cause}."))
 
@@ -155,6 +160,14 @@ class Projector:
             if camera in self._turned:
                 optical_from_lidar = inverse(BODY_FROM_OPTICAL) @ optical_from_lidar
         return self._model(stream)[1] @ optical_from_lidar
+
+    def level(self, *, world: bool = False) -> list[Note]:
+        """Does what `SweepReader.level` does, with the cameras as evidence of which way is up."""
+        lidar = self.sweeps.sensor
+        views = (view for name in self.cameras for _, view in islice(self._probes(name), 1))
+        lidar.camera_mounts = [view.camera_from_lidar for view in views]
+        lidar.has_cameras_on_tf = bool(self.cameras.keys() - self._given.keys())
+        return self.sweeps.level(world=world)
 
     def require_points_in_view(self, cameras: Sequence[str]) -> None:
         """Refuses calibration by which no point lands in any of these cameras' images."""
@@ -201,37 +214,6 @@ class Projector:
                 break
         return count
 
-    def _turn_if_not_optical(self, camera: str) -> None:
-        """A frame whose z points up is x forward, unless the camera really sees a ceiling."""
-        frame, view = next(self._probes(camera), (None, None))
-        if not frame or not view:
-            return
-        try:
-            time_ns = time_ns_of(frame.captures[camera]) or 0
-            up = self.tree.mount(self.lidar.frame_id, self.tree.ego, time_ns)[:3, 2]
-        except NoPose:
-            return
-        _, y_up, z_up = view.camera_from_lidar[:3, :3] @ up
-        if z_up < max(0.3, 2 * abs(y_up)):
-            return
-        as_given = self._points_in_view(camera) or 0
-        self._turned.add(camera)
-        stream = self.cameras[camera]
-        if self._has_lidar and (self._points_in_view(camera) or 0) <= 10 * as_given:
-            self._turned.remove(camera)
-        elif stem(stream.frame_id) in BODY_NAMES:
-            raise BadInputError(
-                f"{stream} names the vehicle's frame {stream.frame_id}, not its own optical frame; "
-                "correct the driver, or give an extrinsics file.",
-                Option("extrinsics"),
-            )
-        else:
-            sentence = (
-                f"{stream} names {stream.frame_id}, which has x forward and z up, so it is turned "
-                "to the optical frame that REP 103 asks for, with z forward."
-            )
-            self.notes.append(Note("not-optical", sentence))
-
     def _choose(self, streams: Mapping[str, Stream]) -> dict[str, Stream]:
         if wanted := self._options.cameras:
             return {
@@ -274,4 +256,4 @@ def _motion_note(tree: TransformBuffer) -> Note:
 def why_no_poses(tree: TransformBuffer) -> str:
     for odometry in tree.unconnected_odometry:
         return f"no transform links the LiDAR to {odometry.child!r}, which {odometry.topic} follows"
-    return "the source has no poses on /tf or an odometry topic"
+    return "the source has no poses on /tf, or on an odometry or pose topic"

@@ -41,7 +41,7 @@ def looks_rectified(info: Intrinsics, pixels: Array) -> bool | None:
     if info.has_one_lens:
         return True if info.p[:, 3].any() and np.array_equal(info.r, np.eye(3)) else None
     # Rectifying may crop, and then K still describes the larger image.
-    of_k, of_p = (matrix[:2, 2] / info.size - 0.5 for matrix in (info.k, info.p))
+    of_k, of_p = info.off_centre(info.k), info.off_centre(info.p)
     if (of_k > _OFF_CENTRE).all() and np.linalg.norm(of_p) < np.linalg.norm(of_k) / 2:
         return True
     if not raw.is_pinhole and pixels.shape[1::-1] == info.size:

@@ -1,7 +1,7 @@
 """The one list of checks. `inspect` reports all of them, and every other job applies those that
 concern what it uses."""
 
-from carla_sync.dataset.checks import cameras, conventions, partial_sweeps, point_times
+from carla_sync.dataset.checks import cameras, conventions, partial_sweeps, point_times, poses, upright
 from carla_sync.dataset.checks.findings import Finding
 from carla_sync.dataset.checks.sensor import Check, Sensor, Use
 from carla_sync.errors import BadInputError, Note
@@ -10,9 +10,15 @@ from carla_sync.errors import BadInputError, Note
 CHECKS: dict[Check, Use] = {
     cameras.camera_info: Use.INTRINSICS,
     cameras.rectification: Use.INTRINSICS,
+    cameras.principal_point: Use.INTRINSICS,
+    cameras.focal_length: Use.INTRINSICS,
     partial_sweeps.whole_sweeps: Use.SWEEPS,
-    conventions.cloud_in_world: Use.SWEEPS,
-    point_times.meaning_of_times: Use.SWEEPS,
+    poses.cloud_in_world: Use.SWEEPS,
+    poses.own_motion: Use.POSES,
+    point_times.meaning_of_times: Use.POINT_TIMES,
+    cameras.optical_axes: Use.MOUNT,
+    upright.level_vehicle: Use.LEVEL_VEHICLE,
+    upright.level_world: Use.LEVEL_WORLD,
     conventions.mixed_frames: Use.CONVENTIONS,
     conventions.changing_intrinsics: Use.CONVENTIONS,
     conventions.transform_tree: Use.CONVENTIONS,

@@ -8,15 +8,6 @@ from carla_sync.dataset.checks.sensor import Sensor
 from carla_sync.dataset.sources.bag_frames import BagFrames
 
 
-def cloud_in_world(lidar: Sensor) -> Iterator[Finding]:
-    if (viewpoint := lidar.tree.viewpoint) != lidar.stream.frame_id:
-        message = (
-            f"{lidar.stream} is in the world frame {lidar.stream.frame_id}, and its points are "
-            f"moved to {viewpoint} at each cloud's stamp."
-        )
-        yield info("cloud-in-world", lidar.topic, message)
-
-
 def mixed_frames(sensor: Sensor) -> Iterator[Finding]:
     if len(frame_ids := _frame_ids(sensor)) > 1:
         message = (
@@ -60,6 +51,8 @@ def transform_tree(sensor: Sensor) -> Iterator[Finding]:
             "but tf2 applies the last to all; publish a link that moves on /tf."
         )
         yield warning("static-changes", None, message)
+    for topic in sorted(frames.transforms.descriptions):
+        yield info("urdf-mounts", topic, "Its fixed joints give the mounts that tf lacks.")
     for topic, count in frames.transforms.ignored.items():
         if count:
             message = (

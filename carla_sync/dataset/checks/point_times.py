@@ -2,23 +2,27 @@
 
 The values cannot show that a cloud is already de-skewed, or that its times count from the start
 of a sweep whose stamp marks the end. Each reading is tried, and one that fits clearly is taken.
+If the stamp stays in doubt, the job is refused.
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 
 from carla_sync.dataset.catalogue import Role
-from carla_sync.dataset.checks.findings import Finding, warning
+from carla_sync.dataset.checks.findings import Finding, error, warning
 from carla_sync.dataset.checks.sensor import Sensor
+from carla_sync.dataset.checks.sweep_pairs import motion_between, size_m
+from carla_sync.dataset.lidars.planes import thinned
 from carla_sync.dataset.lidars.sweeps import Deskewing, load_sweep, time_ns_of
+from carla_sync.dataset.sources.bag_frames import BagFrames
 from carla_sync.dataset.sources.frames import Capture
 from carla_sync.errors import BadInputError, Option
 from carla_sync.geometry.trajectories import NoPose, deskew
-from carla_sync.geometry.transforms import Array, inverse, transform_points
+from carla_sync.geometry.transforms import Array, inverse, rigid, transform_points
 from carla_sync.messages.point_times import (
     SHARE_OF_SWEEP,
     PointTimes,
@@ -29,12 +33,19 @@ from carla_sync.messages.point_times import (
 _SAYS_DESKEWED = re.compile(r"de_?skew|undistort|(?<!un)(rectified|compensated|corrected)", re.I)
 _CANDIDATES, _PAIRS = 40, 3
 _PAIR_NS, _LONGEST_PAIR_NS = 450_000_000, 2_500_000_000
-# Readings that move a point this far off by less than this cannot be told apart.
-_LEVER_M, _TELLING_M = 10.0, 0.03
+# Readings that differ by less than this are not worth testing.
+_TELLING_M = 0.03
 _LEAST_POINTS, _MOST_POINTS, _QUERIES = 1000, 40_000, 3000
-# Another reading is taken if it leaves no more than this share of the rings' blur, or of the error
-# in the motion; or if the shares by which it brings each pair's walls closer add up to this.
-_BLUR_SHARE, _ERROR_SHARE, _CLOSER = 1 / 3, 0.6, 0.2
+# Another reading is taken if it leaves no more than this share of the rings' blur, or if the
+# shares by which it brings each pair's walls closer add up to this.
+_BLUR_SHARE, _CLOSER = 1 / 3, 0.2
+# The least error of a registration, and the most that wheel odometry or a gyro is off in scale.
+_NOISE_RAD, _NOISE_M, _SCALE_ERROR = np.radians(0.02), 0.005, 0.03
+# As logarithms of how many times likelier one reading is than another.
+_CLEAR, _LEANING = 2.5, 1.0
+# The fields of drivers that are known to count from the stamp: Ouster, Livox, Nebula, Velodyne.
+_DRIVER_FIELDS = ({"t", "range"}, {"offset_time"}, {"time_stamp", "channel"}, {"time", "ring"})
+_UNDECIDED = "undecided"
 _VOXEL_M, _NEIGHBOURS, _FLAT_M, _OUTLIER_M = 0.15, 8, 0.03, 0.2
 
 Pair = tuple[Capture, Capture]
@@ -47,7 +58,15 @@ def meaning_of_times(lidar: Sensor) -> Iterator[Finding]:
     is_measured = stream.role is Role.LIDAR and not stream.is_simulated
     if not (is_open and is_measured and tree.track and tree.viewpoint == stream.frame_id):
         return
-    marks, instant = _Readings(lidar).test(lidar.frames.captures(stream.name))
+    marks, instant = _Readings(lidar).test([c for c in lidar.sweeps if c.stamp_ns])
+    if marks == _UNDECIDED:
+        message = (
+            f"The point times of {stream} count from the start of the sweep, but its stamp may "
+            "mark the middle or the end, and the vehicle's motion does not show which. Say what "
+            "the stamp marks."
+        )
+        yield error("stamp-convention", lidar.topic, message, Option("stamp_marks"))
+        return
     lidar.deskewing = replace(given, stamp_marks=marks, deskewed_to=instant)
     if instant:
         message = (
@@ -66,12 +85,11 @@ def meaning_of_times(lidar: Sensor) -> Iterator[Finding]:
 class _Readings:
     def __init__(self, lidar: Sensor) -> None:
         self.tree, self.frame_id = lidar.tree, lidar.stream.frame_id
-        self._stream, self._deskewing = lidar.stream, lidar.deskewing
+        self._frames, self._stream, self._deskewing = lidar.frames, lidar.stream, lidar.deskewing
 
-    def test(self, captures: Sequence[Capture]) -> tuple[str | None, str | None]:
+    def test(self, own: Sequence[Capture]) -> tuple[str | None, str | None]:
         """What the stamp marks if not what the values suggest, and the instant that the clouds are
         already de-skewed to, if they are."""
-        own = [c for c in captures if c.stamp_ns and c.frame_id == self.frame_id]
         times = next(filter(None, map(self._times, own[:3])), None)
         if not times:
             return None, None
@@ -85,8 +103,10 @@ class _Readings:
             return None, instant or "stamp"
         if times.is_absolute or times.stamp_marks != "start":
             return None, None
-        changing = _most_telling(pairs, [self._change_m(pair, sweep_ns) for pair in pairs])
-        return self._stamp_marks(changing, sweep_ns), None
+        if not fastest:  # while the vehicle stands, all readings give the same points
+            return None, None
+        marks = self._stamp_marks(pairs, sweep_ns)
+        return None if marks == "start" else marks, None
 
     def _times(self, capture: Capture) -> PointTimes | None:
         with suppress(BadInputError, UnusablePointTimes):
@@ -94,23 +114,19 @@ class _Readings:
             return point_times(cloud, capture.stamp_ns or 0, self._deskewing.unit)
         return None
 
-    def _motion(self, start_ns: int, end_ns: int) -> Array:
-        before, after = self.tree.world_from(self.frame_id, [start_ns, end_ns])
-        return inverse(before) @ after
-
     def _skew_m(self, capture: Capture, sweep_ns: int) -> float:
         time_ns = time_ns_of(capture) or 0
         with suppress(NoPose, BadInputError):
-            return _size_m(self._motion(time_ns, time_ns + sweep_ns))
+            return size_m(motion_between(self.tree, time_ns, time_ns + sweep_ns))
         return 0.0
 
-    def _change_m(self, pair: Pair, sweep_ns: int) -> float:
-        """In steady motion, sweeps that are all a little late fit each other just as well."""
+    def _change(self, pair: Pair, sweep_ns: int) -> Array:
+        """Gives how much the motion between two sweeps differs if both were a sweep earlier."""
         first_ns, second_ns = (time_ns_of(capture) or 0 for capture in pair)
         with suppress(NoPose, BadInputError):
-            earlier = self._motion(first_ns - sweep_ns, second_ns - sweep_ns)
-            return _size_m(inverse(earlier) @ self._motion(first_ns, second_ns))
-        return 0.0
+            earlier = motion_between(self.tree, first_ns - sweep_ns, second_ns - sweep_ns)
+            return inverse(earlier) @ motion_between(self.tree, first_ns, second_ns)
+        return np.eye(4)
 
     def _by_rings(self, capture: Capture) -> str | None:
         """As measured, each beam of a spinning LiDAR keeps one elevation. Gives the instant from
@@ -154,19 +170,62 @@ class _Readings:
                 return verdict
         return None
 
-    def _stamp_marks(self, pairs: Sequence[Pair], sweep_ns: int) -> str | None:
-        """The sweeps show how the LiDAR moved between them, and the poses when it moved so."""
-        errors_m = np.zeros(len(SHARE_OF_SWEEP))
+    def _stamp_marks(self, pairs: Sequence[Pair], sweep_ns: int) -> str:
+        """The sweeps show how the LiDAR moved between them, and the poses when it moved so. In
+        perfectly steady motion every reading fits, and the point times are taken at their word."""
+        changes = [self._change(pair, sweep_ns) for pair in pairs]
+        turns_m = [size_m(rigid(change[:3, :3], (0, 0, 0))) for change in changes]
+        shifts_m = [float(np.linalg.norm(change[:3, 3])) for change in changes]
+        telling = [*_most_telling(pairs, turns_m, 2 * _PAIRS), *_most_telling(pairs, shifts_m)]
+        costs = self._costs({id(pair): pair for pair in telling}.values(), sweep_ns)
+        if costs is None:
+            return _UNDECIDED if self._arrives_early(sweep_ns) else "start"
+        best, second = np.argsort(costs)[:2]
+        if costs[second] - costs[best] > _CLEAR:
+            return list(SHARE_OF_SWEEP)[best]
+        is_doubted = costs[0] - costs[best] > _LEANING or self._arrives_early(sweep_ns)
+        return (
+            "start" if self._is_from_known_driver(telling[0][0]) and not is_doubted else _UNDECIDED
+        )
+
+    def _costs(self, pairs: Iterable[Pair], sweep_ns: int) -> Array | None:
+        """Gives each reading's negative log-likelihood, or None if no pair can be registered.
+        Heading and distance count apart, since poses often have only one of them right."""
+        found = []
         for pair in pairs:
             first_ns, second_ns = (time_ns_of(capture) or 0 for capture in pair)
             with suppress(NoPose, BadInputError):
                 measured, misfit_m = self._register(pair, self._deskewing)
                 shifts_ns = (round(share * sweep_ns) for share in SHARE_OF_SWEEP.values())
-                motions = [self._motion(first_ns - ns, second_ns - ns) for ns in shifts_ns]
+                claims = [motion_between(self.tree, first_ns - n, second_ns - n) for n in shifts_ns]
+                up = self.tree.mount(self.frame_id, self.tree.ego, first_ns)[:3, 2]
                 if np.isfinite(misfit_m):
-                    errors_m += [_size_m(inverse(measured) @ motion) for motion in motions]
-        is_clear = errors_m.min() < _ERROR_SHARE * errors_m[0] - _TELLING_M
-        return list(SHARE_OF_SWEEP)[int(errors_m.argmin())] if is_clear else None
+                    found.append([_turn_and_distance(one, up) for one in (measured, *claims)])
+        if not found:
+            return None
+        # Each is indexed by turn or distance, then by reading, then by pair.
+        values = np.transpose(found, (2, 1, 0))
+        measured, errors = values[:, :1], values[:, 1:] - values[:, :1]
+        scales = (errors * measured).sum(axis=2) / ((measured**2).sum(axis=2) + 1e-12)
+        errors -= scales.clip(-_SCALE_ERROR, _SCALE_ERROR)[..., None] * measured
+        variances = (errors**2).mean(axis=2) + np.square([[_NOISE_RAD], [_NOISE_M]])
+        return len(found) / 2 * np.log(variances).sum(axis=0)
+
+    def _is_from_known_driver(self, capture: Capture) -> bool:
+        with suppress(BadInputError):
+            names = set(capture.load().dtype.names or ())
+            return any(fields <= names for fields in _DRIVER_FIELDS)
+        return False
+
+    def _arrives_early(self, sweep_ns: int) -> bool:
+        """Whether the clouds were received before a sweep that starts at their stamp could end.
+        A converter makes its receive times up, and those have no jitter."""
+        if not isinstance(self._frames, BagFrames):
+            return False
+        topic = self._frames.bag.topics[self._stream.topic]
+        delays_ns = topic.receive_ns - topic.timing.stamps_ns - self._stream.offset_ns
+        low_ns, high_ns = np.percentile(delays_ns, (25, 75))
+        return bool(high_ns - low_ns > 10_000 and low_ns > 0 and high_ns < sweep_ns / 2)
 
     def _register(self, pair: Sequence[Capture], reading: Deskewing) -> tuple[Array, float]:
         """The first sweep from the second, and how far apart their walls then are: NaN if they
@@ -174,8 +233,8 @@ class _Readings:
         import small_gicp
 
         first, second = (load_sweep(capture, self.tree, reading) for capture in pair)
-        motion = self._motion(first.time_ns or 0, second.time_ns or 0)
-        target, source = _thinned(first.xyz).astype(float), _thinned(second.xyz).astype(float)
+        motion = motion_between(self.tree, first.time_ns or 0, second.time_ns or 0)
+        target, source = (thinned(one.xyz, _VOXEL_M).astype(float) for one in (first, second))
         is_deskewed = first.is_deskewed and second.is_deskewed
         if not is_deskewed or min(len(target), len(source)) < _LEAST_POINTS:
             return motion, np.nan
@@ -196,13 +255,16 @@ def _pairs(captures: Sequence[Capture]) -> Iterator[Pair]:
             yield captures[at], captures[at + after]
 
 
-def _most_telling(pairs: Sequence[Pair], sizes_m: Sequence[float]) -> list[Pair]:
-    order = np.argsort(-np.round(sizes_m, 2), kind="stable")[:_PAIRS]
+def _most_telling(
+    pairs: Sequence[Pair], sizes_m: Sequence[float], count: int = _PAIRS
+) -> list[Pair]:
+    order = np.argsort(-np.round(sizes_m, 2), kind="stable")[:count]
     return [pairs[at] for at in order if sizes_m[at] > _TELLING_M]
 
 
-def _size_m(motion: Array) -> float:
-    return float(np.linalg.norm(motion[:3, 3]) + _LEVER_M * abs(motion[:3, :3] - np.eye(3)).max())
+def _turn_and_distance(motion: Array, up: Array) -> tuple[float, float]:
+    sines = (motion - motion.T)[(2, 0, 1), (1, 2, 0)] / 2
+    return float(sines @ up), float(np.linalg.norm(motion[:3, 3]))
 
 
 def _blur(xyz: Array) -> float:
@@ -227,8 +289,3 @@ def _off_walls_m(points: Array, surfaces: Array, up: Array) -> float:
     walls = is_flat & is_near & (abs(axes[:, :, 0] @ up) < 0.5)
     off_m = abs(((points - centres) * axes[:, :, 0]).sum(axis=1))[walls]
     return float(off_m.clip(max=_OUTLIER_M).mean()) + 1e-3 if len(off_m) >= 30 else np.nan
-
-
-def _thinned(xyz: Array) -> Array:
-    cells = np.floor(xyz / _VOXEL_M).astype(np.int64) @ (1, 1 << 20, 1 << 40)
-    return xyz[np.sort(np.unique(cells, return_index=True)[1])]

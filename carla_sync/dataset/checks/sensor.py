@@ -1,14 +1,23 @@
 """A sensor as the checks see it: what they examine, and what they have corrected."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from functools import cached_property
+from typing import TypeVar
 
-from carla_sync.dataset.catalogue import Stream
+import numpy as np
+
+from carla_sync.dataset.catalogue import Role, Stream
 from carla_sync.dataset.checks.findings import Finding
-from carla_sync.dataset.lidars.sweeps import Deskewing
-from carla_sync.dataset.sources.frames import AlignedFrames
+from carla_sync.dataset.lidars.sweeps import Deskewing, load_sweep
+from carla_sync.dataset.sources.frames import AlignedFrames, Capture
 from carla_sync.dataset.transforms.buffer import TransformBuffer
+from carla_sync.errors import BadInputError
+from carla_sync.geometry.transforms import Array
+
+Item = TypeVar("Item")
 
 
 class Use(Enum):
@@ -18,6 +27,16 @@ class Use(Enum):
     INTRINSICS = auto()
     # A LiDAR's points.
     SWEEPS = auto()
+    # The poses of the vehicle that carries a LiDAR.
+    POSES = auto()
+    # A LiDAR's point times, to de-skew it.
+    POINT_TIMES = auto()
+    # A camera's place on tf.
+    MOUNT = auto()
+    # A frame of the vehicle that has z up.
+    LEVEL_VEHICLE = auto()
+    # A world that has z up.
+    LEVEL_WORLD = auto()
     # These findings are only reported by `inspect`. The readers either resolve them message by
     # message, or refuse the one look-up that they would spoil.
     CONVENTIONS = auto()
@@ -30,6 +49,12 @@ class Sensor:
     # The user's options at first. A check fills in what it finds out.
     deskewing: Deskewing
     rectified: bool | None
+    # Of a camera: the LiDAR that it is used with, and whether its frame has x forward, not z.
+    lidar: "Sensor | None" = None
+    has_x_forward: bool = False
+    # Of a LiDAR: each camera's optical frame from it, and whether tf gave any of these.
+    camera_mounts: list[Array] = field(default_factory=list)
+    has_cameras_on_tf: bool = False
     # The findings of each check that has run.
     findings: dict["Check", list[Finding]] = field(default_factory=dict)
 
@@ -51,6 +76,29 @@ class Sensor:
     @property
     def tree(self) -> TransformBuffer:
         return self.frames.transform_buffer(self.stream.frame_id)
+
+    def trusts(self, code: str) -> bool:
+        return code in self.tree.choice.trust
+
+    @cached_property
+    def sweeps(self) -> list[Capture]:
+        """A LiDAR's clouds that are in its usual frame. Any other sensor has none."""
+        if self.stream.role is not Role.LIDAR:
+            return []
+        captures = self.frames.captures(self.stream.name)
+        return [c for c in captures if c.stamp_ns != 0 and c.frame_id == self.stream.frame_id]
+
+    def points(self, capture: Capture, frame_id: str | None = None) -> Array:
+        """Gives a cloud's N x 3 points as they were measured, or none if it cannot be read."""
+        with suppress(BadInputError):  # the job reports this when the frame's turn comes
+            return load_sweep(capture, self.tree, Deskewing(enabled=False), frame_id).xyz
+        return np.zeros((0, 3), np.float32)
+
+
+def samples(items: Sequence[Item], count: int) -> list[Item]:
+    """Gives up to that many, spread evenly, and away from the ends where there are enough."""
+    places = ((np.arange(count) + 0.5) * len(items) / count).astype(int)
+    return [items[place] for place in np.unique(places)] if len(items) else []
 
 
 # A check either corrects its sensor and yields a warning, or yields an error that names the option

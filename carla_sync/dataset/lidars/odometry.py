@@ -11,13 +11,15 @@ from scipy.interpolate import CubicSpline
 from scipy.spatial.transform import Rotation, RotationSpline
 
 from carla_sync.dataset.catalogue import Stream
+from carla_sync.dataset.checks.checklist import run_checks
+from carla_sync.dataset.checks.sensor import Sensor, Use
 from carla_sync.dataset.lidars.sweeps import Deskewing, Sweep, load_sweep
 from carla_sync.dataset.sources.frames import AlignedFrames, Capture
 from carla_sync.dataset.transforms.buffer import TransformBuffer
 from carla_sync.dataset.transforms.links import PoseTrack
 from carla_sync.errors import BadInputError
 from carla_sync.geometry.trajectories import MAX_GAP_NS, deskew
-from carla_sync.geometry.transforms import Array, inverse, quaternion_xyzw, transform_points
+from carla_sync.geometry.transforms import Array, inverse, transform_points
 
 # Nearer returns are the vehicle itself.
 _NEAREST_M, _FARTHEST_M = 2.0, 80.0
@@ -85,6 +87,8 @@ def supply_poses(
     frames: AlignedFrames, lidar: Stream, follow: Callable[[], Sequence[LidarTrajectory]]
 ) -> PoseTrack | None:
     """Gives frames that have no poses those of the LiDAR's own odometry, if it can be followed."""
+    # The checks may find that the recorded poses are not this LiDAR's. The job raises any error.
+    run_checks(Sensor.of(frames, lidar), Use.SWEEPS, Use.POSES)
     if frames.transform_buffer(lidar.frame_id).track or not (trajectories := follow()):
         return None
     times_ns, poses = trajectories[0]
@@ -95,8 +99,7 @@ def supply_poses(
             np.append(times_ns, own_ns[is_apart]),
             np.vstack([poses, own_poses[is_apart]]),
         )
-    samples = np.column_stack([poses[:, :3, 3], quaternion_xyzw(poses)])
-    track = PoseTrack("lidar_odometry", lidar.frame_id, "LiDAR odometry", times_ns, samples)
+    track = PoseTrack.of("lidar_odometry", lidar.frame_id, "LiDAR odometry", times_ns, poses)
     frames.add_poses(track)
     return track
 

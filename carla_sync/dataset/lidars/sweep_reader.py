@@ -1,5 +1,7 @@
 """Reads one LiDAR's sweeps, once the checks have passed or corrected them."""
 
+from contextlib import suppress
+
 import numpy as np
 
 from carla_sync.dataset.catalogue import Stream
@@ -7,21 +9,48 @@ from carla_sync.dataset.checks.checklist import apply_checks
 from carla_sync.dataset.checks.sensor import Sensor, Use
 from carla_sync.dataset.lidars.sweeps import Deskewing, Sweep, load_sweep
 from carla_sync.dataset.sources.frames import AlignedFrames, Capture
-from carla_sync.errors import BadInputError
+from carla_sync.errors import BadInputError, Note
 from carla_sync.geometry.transforms import transform_points
+from carla_sync.messages.point_times import has_time_field
 
 # No sensor on a vehicle has most of its points further off.
 _FURTHEST_M = 700
 
 
 class SweepReader:
-    def __init__(self, frames: AlignedFrames, stream: Stream, deskewing: Deskewing) -> None:
-        lidar = Sensor.of(frames, stream, deskewing)
-        self.notes = apply_checks(lidar, Use.SWEEPS)
+    def __init__(
+        self,
+        frames: AlignedFrames,
+        stream: Stream,
+        deskewing: Deskewing,
+        *,
+        uses_poses: bool = False,
+    ) -> None:
+        """`uses_poses` says that the job needs poses even where there is nothing to de-skew."""
+        # What does not depend on the options is checked once for all readers.
+        self.sensor, lidar = Sensor.of(frames, stream), Sensor.of(frames, stream, deskewing)
+        self.notes = apply_checks(self.sensor, Use.SWEEPS)
+        is_deskewed = deskewing.enabled and self._has_point_times()
+        if is_deskewed or uses_poses:
+            self.notes += apply_checks(self.sensor, Use.POSES)
+        if is_deskewed:
+            self.notes += apply_checks(lidar, Use.POINT_TIMES)
         self.tree = lidar.tree
         # The frame that its sweeps are in.
         self.frame_id = self.tree.viewpoint
         self._stream, self._deskewing, self._ego_box = stream, lidar.deskewing, frames.ego_box
+
+    def level(self, *, world: bool = False) -> list[Note]:
+        """Makes `tree.ego` a frame that has z up, and optionally the world of the poses too."""
+        return apply_checks(self.sensor, Use.LEVEL_VEHICLE, *[Use.LEVEL_WORLD] * world)
+
+    def _has_point_times(self) -> bool:
+        if self.sensor.stream.is_simulated:  # nothing about them needs to be checked
+            return False
+        for capture in self.sensor.sweeps[:3]:
+            with suppress(BadInputError):
+                return has_time_field(capture.load())
+        return False
 
     def load(self, capture: Capture) -> Sweep:
         """Safe on any thread if the capture's own `load` is."""

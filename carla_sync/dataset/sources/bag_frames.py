@@ -26,9 +26,9 @@ from carla_sync.messages.clouds import Cloud, decode_cloud, encode_points
 from carla_sync.messages.images import DecodedImage, decode_image
 from carla_sync.messages.kinds import Kind
 from carla_sync.messages.point_times import (
-    NO_POINT_TIMES,
     SHARE_OF_SWEEP,
     UnusablePointTimes,
+    no_point_times,
     point_times,
 )
 from carla_sync.sync.synchroniser import NO_MATCH
@@ -60,7 +60,7 @@ class BagFrames(AlignedFrames):
         self.unused: list[Stream]
         choices, self.unused, set_aside = select(self.catalogue, matching)
         self.set_aside = set_aside_notes(set_aside)
-        self.transforms = BagTransforms(bag, choices[0].stream.topic)
+        self.transforms = BagTransforms(bag, choices[0].stream.topic, matching.poses)
         self.notes, self._in_g = [*bag.repeat_notes.values(), *self.set_aside], set[str]()
         self.warnings = [Note("damaged", f"{loss}.") for loss in bag.losses]
         self.warnings += self.catalogue.unread.values()
@@ -129,8 +129,8 @@ class BagFrames(AlignedFrames):
         topics = (self.bag.topics[stream.topic] for stream in self._sensors)
         frame_ids = [frame_id for topic in topics for frame_id in topic.frame_ids]
         frame_ids += [stream.frame_id for stream in self._sensors]
-        chosen = filter(None, self._choice)
-        return self.transforms.tracks([*frame_ids, *chosen], self.static_transforms)
+        frame_ids += filter(None, (self._choice.base, self._choice.world))
+        return self.transforms.tracks(frame_ids, self.static_transforms)
 
     @property
     def _sensors(self) -> Sequence[Stream]:
@@ -305,7 +305,7 @@ class BagFrames(AlignedFrames):
             return 0
         topic, parts = self.bag.topics[stream.topic], self._joined(stream)
         stamps_ns = (parts.joined_topic(topic) if parts else topic).timing.stamps_ns
-        found, verdict = [], NO_POINT_TIMES
+        found, verdict = [], no_point_times(stream.topic, stream.frame_id)
         for number, stamp_ns in enumerate(map(int, stamps_ns[:5])):
             try:
                 if times := point_times(decode_cloud(self._read(stream, number)).points, stamp_ns):

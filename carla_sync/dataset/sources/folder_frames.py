@@ -38,7 +38,7 @@ from carla_sync.messages.kinds import Kind
 
 # The matching options that still mean something once the files are paired.
 _OPTIONS = {"every", "start_ns", "end_ns", "offsets_ns", "time_offsets"}
-_OPTIONS |= {"base_frame", "world_frame", "usage"}
+_OPTIONS |= {"base_frame", "world_frame", "poses", "lidar_up", "camera_axes", "trust", "usage"}
 
 
 def is_unpacked_folder(path: Path) -> bool:

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Protocol
 
 from carla_sync.dataset.cameras.rectification import baseline_in_frame_m
 from carla_sync.dataset.catalogue import Role, Stream
-from carla_sync.dataset.transforms.buffer import FrameChoice, TransformBuffer
+from carla_sync.dataset.transforms.buffer import NO_POSES, FrameChoice, TransformBuffer
 from carla_sync.dataset.transforms.links import PoseTrack, StaticTransform
-from carla_sync.errors import Note
+from carla_sync.errors import BadInputError, Note, Option
 from carla_sync.geometry.transforms import Array
 from carla_sync.messages.kinds import Kind
 from carla_sync.recording.sidecar import EgoBox, Sidecar
@@ -90,7 +90,10 @@ class AlignedFrames(ABC):
 
     def __init__(self, choice: FrameChoice) -> None:
         self._choice = choice
-        self._buffers: dict[str, TransformBuffer] = {}
+        # By the frame of a sensor. A check may replace one with a corrected one.
+        self.buffers: dict[str, TransformBuffer] = {}
+        # The topics of the poses that were worked out from the sensors, rather than recorded.
+        self.derived_topics: set[str] = set()
         # What the checks have found and corrected, by stream and options.
         self.checked: dict[tuple[object, ...], Sensor] = {}
 
@@ -123,7 +126,8 @@ class AlignedFrames(ABC):
     def add_poses(self, track: PoseTrack) -> None:
         """Poses from elsewhere. Trees and readers that were made before do not see them."""
         self.poses = [*self.poses, track]
-        self._buffers, self.checked = {}, {}
+        self.derived_topics.add(track.topic)
+        self.buffers, self.checked = {}, {}
 
     @abstractmethod
     def _read_poses(self) -> Sequence[PoseTrack]: ...
@@ -170,12 +174,27 @@ class AlignedFrames(ABC):
 
     def transform_buffer(self, frame_id: str) -> TransformBuffer:
         """The frames around a sensor's."""
-        if frame_id not in self._buffers:
+        if frame_id not in self.buffers:
             others = [s.frame_id for s in self._sensors if s.kind is Kind.IMAGE]
-            self._buffers[frame_id] = TransformBuffer(
+            tree = TransformBuffer(
                 self.static_transforms, self.poses, frame_id, others, self._choice
             )
-        return self._buffers[frame_id]
+            self.buffers[frame_id] = self._with_chosen_poses(tree)
+        return self.buffers[frame_id]
+
+    def _with_chosen_poses(self, tree: TransformBuffer) -> TransformBuffer:
+        if not (wanted := self._choice.poses):
+            return tree
+        allowed, others = {topic.strip("/") for topic in (wanted, *self.derived_topics)}, []
+        while tree.driven and tree.driven.track.topic.strip("/") not in allowed:
+            others.append(tree.driven.track.topic)
+            tree = tree.replacing_poses()
+        if not tree.driven and wanted != NO_POSES:
+            choices = ", ".join(dict.fromkeys([*others, NO_POSES]))
+            raise BadInputError(
+                f"{wanted} has no poses of the vehicle; choose one of {choices}.", Option("poses")
+            )
+        return tree
 
     def _with_baseline(self, stream: Stream, time_ns: int) -> Stream:
         info = stream.intrinsics

@@ -1,9 +1,11 @@
-"""Reads a bag's transforms and odometry, less those that tf2 would ignore."""
+"""Reads a bag's transforms, poses and robot description, less what tf2 would ignore."""
 
+import re
 from array import array
 from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import suppress
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,12 +13,15 @@ import numpy as np
 from carla_sync.bags.bag import Bag, Topic
 from carla_sync.dataset.transforms.links import (
     BODY_NAMES,
+    Link,
+    LinkTree,
     PoseTrack,
     StaticTransform,
     agree,
     is_inverted,
     stem,
 )
+from carla_sync.dataset.transforms.urdf import fixed_joints
 from carla_sync.messages import cdr
 from carla_sync.messages.cdr import DecodeError, Payload, frame_name
 from carla_sync.messages.kinds import Kind
@@ -26,6 +31,14 @@ _BURST_NS = 250_000_000
 # A link that has gone back to an earlier value this often has two publishers.
 _MOST_RETURNS = 2
 _ROS1_NORM_TOLERANCE = 0.01
+_STAMPED_POSES = tuple(
+    f"geometry_msgs/msg/{name}Stamped" for name in ("Pose", "PoseWithCovariance", "Transform")
+)
+# Those types also say where a vehicle should go, and are then often sent only now and then.
+_NOT_MEASURED = re.compile("goal|target|set_?point|waypoint|initial|desired|command|cmd|predict")
+_LONGEST_POSE_STEP_NS = 1_100_000_000
+# A link that is published on /tf shows within this many of its messages.
+_FIRST_TF_MESSAGES = 500
 
 
 class _Sent(NamedTuple):
@@ -48,16 +61,21 @@ class _Samples:
 class BagTransforms:
     """As a node beside one sensor would hear them."""
 
-    def __init__(self, bag: Bag, sensor_topic: str) -> None:
+    def __init__(self, bag: Bag, sensor_topic: str, pose_topic: str | None = None) -> None:
+        """`pose_topic` is read even if it does not look like the poses of a vehicle."""
         self._bag, self._sensor = bag, bag.topics[sensor_topic]
         # By topic, how many of the transforms read so far tf2 would ignore.
         self.ignored: Counter[str] = Counter()
-        topics = [t for t in bag.of_kind(Kind.TRANSFORMS, Kind.SAMPLE) if _has_poses(t)]
+        # The topics of the robot descriptions that gave a mount which tf lacks.
+        self.descriptions: set[str] = set()
+        topics = [t for t in bag.of_kind(*Kind) if _has_poses(t, pose_topic) or _is_urdf(t)]
         # Robots that each have a /tf of their own use the same frame names.
         spaces = {t.name.rpartition("/")[0] + "/" for t in topics if t.type == cdr.TF} - {"/"}
         others = tuple(space for space in spaces if not sensor_topic.startswith(space))
         is_one_of_many = len(others) < len(spaces)
-        self._topics = [t for t in topics if not (is_one_of_many and t.name.startswith(others))]
+        topics = [t for t in topics if not (is_one_of_many and t.name.startswith(others))]
+        self._topics = [topic for topic in topics if not _is_urdf(topic)]
+        self._urdfs = [topic for topic in topics if _is_urdf(topic)]
 
     def static(self) -> list[StaticTransform]:
         """Each link as first sent, and again wherever it changes."""
@@ -67,7 +85,8 @@ class BagTransforms:
             history = by_link.setdefault((sent.parent, sent.child), [])
             if not history or history[-1].xyz_xyzw != sent.xyz_xyzw:
                 history.append(sent)
-        return [link for history in by_link.values() for link in self._in_time(history)]
+        links = [link for history in by_link.values() for link in self._in_time(history)]
+        return links + self._only_in_urdf(links) if self._urdfs else links
 
     def tracks(
         self, frame_ids: Collection[str], static: Collection[StaticTransform]
@@ -95,7 +114,7 @@ class BagTransforms:
                     above.setdefault(sent.child, set()).add(sent.parent)
                     is_body = stem(sent.child) in (*BODY_NAMES, "body")
                     is_body |= is_inverted(sent.parent, sent.child)
-                    if sent.child in wanted or is_body or topic.type == cdr.ODOMETRY:
+                    if sent.child in wanted or is_body or topic.type != cdr.TF:
                         want(sent.child, sent.parent)
                 # A link may prove to be wanted later, so its newest pose is kept meanwhile.
                 if sent.child not in wanted or names not in tracks:
@@ -106,6 +125,30 @@ class BagTransforms:
             for names, kept in tracks.items()
             if names[1] in wanted
         ]
+
+    def _only_in_urdf(self, static: list[StaticTransform]) -> list[StaticTransform]:
+        """Gives the fixed joints that tf lacks. Where both have a frame, tf is the one that the
+        robot ran with, and it may hold a calibration."""
+        on_tf = (t for t in self._topics if t.type == cdr.TF and not _is_static(t))
+        moving = [sent for t in on_tf for sent in self._read(t, _FIRST_TF_MESSAGES)]
+        tree = LinkTree(static, [])
+        for parent, child in {(sent.parent, sent.child) for sent in moving}:
+            if child not in tree.routes(parent):
+                tree.add(Link(parent, child))
+
+        def nearness(topic: Topic) -> int:
+            space = topic.name.rpartition("/")[0] + "/"
+            return len(space) if self._sensor.name.startswith(space) else 0
+
+        found = []
+        for topic in sorted(self._urdfs, key=nearness, reverse=True):
+            with suppress(DecodeError):
+                for joint in fixed_joints(self._bag.read(topic.name, 0).message().data):
+                    if joint.child not in tree.routes(joint.parent):
+                        tree.add(Link(joint.parent, joint.child))
+                        found.append(joint)
+                        self.descriptions.add(topic.name)
+        return found
 
     def _in_time(self, history: list[_Sent]) -> list[StaticTransform]:
         """Values that cannot be put in order all hold from the start, and so contradict."""
@@ -128,11 +171,10 @@ class BagTransforms:
         heard_ns = sent.arrival_ns + int(stamps_ns[nearest] - arrival_ns[nearest])
         return sent.stamp_ns if abs(sent.stamp_ns - heard_ns) < _BURST_NS else heard_ns
 
-    def _read(self, topic: Topic) -> Iterator[_Sent]:
+    def _read(self, topic: Topic, count: int | None = None) -> Iterator[_Sent]:
         ignored = 0
-        for payload, arrival_ns in zip(
-            self._bag.messages(topic.name), topic.arrival_ns.tolist(), strict=True
-        ):
+        payloads = islice(self._bag.messages(topic.name), count)
+        for payload, arrival_ns in zip(payloads, topic.arrival_ns.tolist(), strict=False):
             with suppress(DecodeError):
                 for sent in transforms_in(payload, arrival_ns):
                     if is_valid(sent, payload):
@@ -143,19 +185,29 @@ class BagTransforms:
 
 
 def transforms_in(payload: Payload, arrival_ns: int) -> Iterator[_Sent]:
-    """Reads the links in one tf or odometry message. Raises DecodeError."""
+    """Reads the links in one tf, odometry or pose message. Raises DecodeError."""
     message = payload.message()
     for item in message.transforms if payload.type == cdr.TF else [message]:
-        frames = frame_name(item.header.frame_id), frame_name(item.child_frame_id)
-        yield _Sent(*frames, cdr.stamp_ns_of(item.header), arrival_ns, _numbers(item, payload.type))
+        frames = frame_name(item.header.frame_id), frame_name(getattr(item, "child_frame_id", ""))
+        yield _Sent(*frames, cdr.stamp_ns_of(item.header), arrival_ns, _numbers(item))
 
 
 def _static(sent: _Sent, since_ns: int | None) -> StaticTransform:
     return StaticTransform(sent.parent, sent.child, sent.xyz_xyzw[:3], sent.xyz_xyzw[3:], since_ns)
 
 
-def _has_poses(topic: Topic) -> bool:
-    return topic.type in (cdr.TF, cdr.ODOMETRY)
+def _has_poses(topic: Topic, chosen: str | None) -> bool:
+    if topic.type not in _STAMPED_POSES:
+        return topic.type in (cdr.TF, cdr.ODOMETRY)
+    if chosen and chosen.strip("/") == topic.name.strip("/"):
+        return True
+    steps_ns = np.diff(topic.timing.stamps_ns)
+    is_steady = len(steps_ns) > 1 and 0 < np.median(steps_ns) <= _LONGEST_POSE_STEP_NS
+    return bool(is_steady) and not _NOT_MEASURED.search(topic.name.lower())
+
+
+def _is_urdf(topic: Topic) -> bool:
+    return topic.type == cdr.STRING and topic.name.endswith("description")
 
 
 def _is_static(topic: Topic) -> bool:
@@ -173,9 +225,10 @@ def is_valid(sent: _Sent, payload: Payload) -> bool:
     return is_named and (payload.encoding != "ros1" or abs(norm - 1) < _ROS1_NORM_TOLERANCE)
 
 
-def _numbers(item: Any, type_name: str) -> tuple[float, ...]:
-    if type_name == cdr.TF:
+def _numbers(item: Any) -> tuple[float, ...]:
+    if hasattr(item, "transform"):
         place, turn = item.transform.translation, item.transform.rotation
     else:
-        place, turn = item.pose.pose.position, item.pose.pose.orientation
+        pose = getattr(item.pose, "pose", item.pose)
+        place, turn = pose.position, pose.orientation
     return place.x, place.y, place.z, turn.x, turn.y, turn.z, turn.w

@@ -12,6 +12,7 @@ from carla_sync.dataset.transforms.links import (
     BODY_NAMES,
     LEAST_TRAVEL_M,
     WORLD_NAMES,
+    Link,
     LinkTree,
     PoseTrack,
     StaticTransform,
@@ -31,11 +32,24 @@ _RATE_STEP_NS = 10_000_000
 _ONE_MOTION_NS = 1_000_000_000
 
 
+NO_POSES = "none"
+AXES = ("x", "y", "z", "-x", "-y", "-z")
+# The checks that the user can overrule with `trust`.
+TRUSTABLE = (
+    *("principal-point", "focal-length", "fixed-sensor", "no-heading", "wrong-poses"),
+    *("tilted-lidar", "tilted-world"),
+)
+
+
 class FrameChoice(NamedTuple):
-    """What is left as None is found from how the links move."""
+    """What the user says of the frames, as `Matching` describes it. The rest is worked out."""
 
     base: str | None = None
     world: str | None = None
+    poses: str | None = None
+    lidar_up: str | None = None
+    camera_axes: str | None = None
+    trust: frozenset[str] = frozenset()
 
 
 class TransformBuffer:
@@ -51,23 +65,27 @@ class TransformBuffer:
         choice: FrameChoice = FrameChoice(),  # noqa: B008
     ) -> None:
         """`others` are the frames of the vehicle's other sensors."""
-        # Odometry that names no child is of the vehicle, if the user says which frame that is.
-        tracks = [
-            replace(track, child=track.child or choice.base or "").upright()
-            for track in tracks
-            if len(track.stamps_ns)
-        ]
+        self._recorded = static, tracks, others
+        self.choice, self._sensor = choice, sensor
+        tracks = [track.upright() for track in tracks if len(track.stamps_ns)]
         self.links = LinkTree(static, (track for track in tracks if track.is_on_tf))
+        named = [TrackedLink(track) for track in tracks if track.child and not track.is_on_tf]
+        # Poses that name no child frame. They may be the vehicle's, if nothing else is.
+        self.guessed = [
+            TrackedLink(replace(track, child=child))
+            for track in tracks
+            if not track.child and (child := self._likely_child(track, others)) is not None
+        ]
         self._odometry = sorted(
-            (TrackedLink(track) for track in tracks if not track.is_on_tf),
+            (*named, *self.guessed),
             key=lambda link: (link.parent not in (choice.world, sensor), link.rank),
         )
-        self._choice, self._sensor = choice, sensor
         aboard = self._frame_aboard(others)
         self.unconnected_odometry = [
             link.track for link in self._odometry if not self.connects(link.child, aboard)
         ]
-        self._driven = driven = self._vehicle_link(choice.base or aboard)
+        # The recorded link that carries the vehicle.
+        self.driven = driven = self._vehicle_link(choice.base or aboard)
         if driven and not driven.track.is_on_tf and not self.connects(driven.parent, driven.child):
             self.links.add(driven)
         self._require_connected(sensor)
@@ -75,17 +93,47 @@ class TransformBuffer:
         # Where the sensor's data is seen from: the vehicle, if its own frame is the world's.
         self.viewpoint = sensor if aboard == sensor else self.ego
         # What gives the vehicle's motion, if anything does.
-        self.track = driven.track if driven else None
+        self.track: PoseTrack | None = None
+        self._motion: Trajectory | None = None
         if choice.world and not (driven and driven.parent == choice.world):
-            self.track = self._track_in(choice.world)
-        self._motion = self.track and Trajectory(self.track.stamps_ns, self.track.xyz_xyzw)
+            self.follow(self._track_in(choice.world))
+        elif driven:
+            self.follow(driven.track)
+
+    def follow(self, track: PoseTrack) -> None:
+        """Takes the vehicle's motion from this track."""
+        self.track, self._motion = track, Trajectory(track.stamps_ns, track.xyz_xyzw)
+
+    def replacing_poses(self, *new: PoseTrack) -> "TransformBuffer":
+        """Gives the buffer that results if the vehicle's link is left out, or is replaced."""
+        static, tracks, others = self._recorded
+        old_ns = self.driven.track.stamps_ns if self.driven else None
+        kept = [track for track in tracks if track.stamps_ns is not old_ns]
+        return TransformBuffer(static, [*new, *kept], self._sensor, others, self.choice)
+
+    def stand_still(self, stamps_ns: Times) -> None:
+        """Gives the sensor one pose around all of these times, in place of the vehicle's."""
+        world, pose = "standstill", np.eye(4)
+        if self.track and self.viewpoint != self._sensor:
+            world, self.ego, self.viewpoint = self.track.parent, self._sensor, self._sensor
+            pose = self.mount(world, self._sensor, int(np.median(self.track.stamps_ns)))
+        times_ns = np.unique(np.unique(stamps_ns // 10**9)[:, None] + np.arange(-1, 3)) * 10**9
+        poses = np.tile(pose, (len(times_ns), 1, 1))
+        self.driven = None
+        self.follow(PoseTrack.of(world, self.ego, "a fixed sensor", times_ns, poses))
+
+    def turn_vehicle(self, ego_from_level: Array) -> None:
+        """Makes a new frame the vehicle's. It has the same origin, and is turned by this much."""
+        parent, self.ego = self.ego, f"{self.ego or 'lidar'}_level"
+        mount = StaticTransform(parent, self.ego, (0, 0, 0), tuple(quaternion_xyzw(ego_from_level)))
+        self.links.add(Link(parent, self.ego, [mount]))
 
     def connects(self, one: str, other: str) -> bool:
         return other in self.links.routes(one)
 
     def is_world(self, frame: str) -> bool:
         """Whether the vehicle moves through this frame, rather than carries it."""
-        route = self.links.routes(self._driven.parent).get(frame) if self._driven else None
+        route = self.links.routes(self.driven.parent).get(frame) if self.driven else None
         return route is not None and not any(map(_leads_aboard, route))
 
     def mount(self, target: str, source: str, stamp_ns: int) -> Array:
@@ -97,10 +145,10 @@ class TransformBuffer:
         if not self.track or not self._motion:
             raise NoPose("the source has no poses")
         times_ns = np.atleast_1d(np.asarray(stamps_ns, np.int64))
-        if self._driven:
-            if self._driven.dispute:
-                raise BadInputError(self._driven.dispute.sentence)
-            before_ns, after_ns = self._driven.jumps_ns.T
+        if self.driven:
+            if self.driven.dispute:
+                raise BadInputError(self.driven.dispute.sentence)
+            before_ns, after_ns = self.driven.jumps_ns.T
             is_brief = len(before_ns) and len(times_ns) and np.ptp(times_ns) < _ONE_MOTION_NS
             if is_brief and ((times_ns.min() < after_ns) & (before_ns < times_ns.max())).any():
                 raise NoPose("the poses jump there")
@@ -120,16 +168,29 @@ class TransformBuffer:
             return rate[:3, 3], (rate - rate.T)[(2, 0, 1), (1, 2, 0)] / 2
         raise problem
 
+    def _likely_child(self, track: PoseTrack, others: Collection[str]) -> str | None:
+        """Gives the vehicle's frame, or None if tf already places every sensor in this world."""
+        bodies = [frame for frame in self.links.frames if stem(frame) in BODY_NAMES]
+        for frame in [self.choice.base] if self.choice.base else [self._sensor, *others, *bodies]:
+            if not self.connects(frame, track.parent):
+                body = self._named_body(frame)
+                return body if self.choice.base or stem(body) in BODY_NAMES else self._root(frame)
+        return None
+
+    def _root(self, frame: str) -> str:
+        routes = self.links.routes(frame)
+        return [top for top, route in routes.items() if all(up for _, up in route)][-1]
+
     def _frame_aboard(self, others: Collection[str]) -> str:
         """The sensor's frame, unless another sensor or the vehicle drives through it."""
         bodies = [frame for frame in self.links.frames if stem(frame) in (*BODY_NAMES, "body")]
         followed = [link.child for link in self._odometry]
-        for frame in filter(None, (self._choice.base, *others, *bodies, *followed)):
+        for frame in filter(None, (self.choice.base, *others, *bodies, *followed)):
             link = self._vehicle_link(frame)
             if not link or link.child == self._sensor:
                 continue
             is_sure = link.travel_m >= LEAST_TRAVEL_M or stem(link.parent) in WORLD_NAMES
-            is_sure |= not link.track.is_on_tf or link.parent == self._choice.world
+            is_sure |= not link.track.is_on_tf or link.parent == self.choice.world
             beyond = self.links.routes(link.parent).get(self._sensor)
             if is_sure and beyond is not None and not any(map(_leads_aboard, beyond)):
                 return frame
@@ -149,12 +210,15 @@ class TransformBuffer:
         if not named and stem(self._named_body(frame)) in BODY_NAMES:
             named = [link for link in free if stem(link.parent) not in BODY_NAMES]
         odometry = [link for link in self._odometry if self.connects(link.child, frame)]
+        guessed = [link for link in odometry if link in self.guessed]
+        odometry = [x for x in odometry if x not in guessed or x.parent == self.choice.world]
         candidates = [
-            *(link for link in odometry if link.parent == self._choice.world),
+            *(link for link in odometry if link.parent == self.choice.world),
             *sorted(lowest, key=lambda link: link.rank),
             *(link for link in odometry if link.travel_m >= LEAST_TRAVEL_M),
             *sorted(named, key=lambda link: stem(link.parent) != "odom"),
             *odometry,
+            *sorted(guessed, key=lambda link: link.travel_m < LEAST_TRAVEL_M),
             *(link for link in free if link.travel_m),
             *(link for link in reversed(free) if not link.is_fixed),
         ]
@@ -173,8 +237,8 @@ class TransformBuffer:
 
     def _named_body(self, frame: str) -> str:
         """The frame itself if there is none."""
-        if self._choice.base and self.connects(frame, self._choice.base):
-            return self._choice.base
+        if self.choice.base and self.connects(frame, self.choice.base):
+            return self.choice.base
         for body, route in self.links.routes(frame).items():
             if stem(body) in BODY_NAMES and not any(map(_leads_aboard, route)):
                 return body
@@ -182,14 +246,12 @@ class TransformBuffer:
 
     def _body(self, aboard: str) -> str:
         routes, body = self.links.routes(aboard), self._named_body(aboard)
-        if stem(body) in BODY_NAMES and (self._driven, True) not in routes[body]:
+        if stem(body) in BODY_NAMES and (self.driven, True) not in routes[body]:
             return body
-        if self._driven:
-            return self._driven.child
-        return [top for top, route in routes.items() if all(up for _, up in route)][-1]
+        return self.driven.child if self.driven else self._root(aboard)
 
     def _require_connected(self, sensor: str) -> None:
-        for option, frame in zip(("base_frame", "world_frame"), self._choice, strict=True):
+        for option, frame in zip(("base_frame", "world_frame"), self.choice, strict=False):
             if frame and not self.connects(sensor, frame):
                 known = ", ".join(sorted(self.links.routes(sensor)))
                 raise BadInputError(
@@ -211,8 +273,7 @@ class TransformBuffer:
                 Option("world_frame"),
             )
         stamps_ns, poses = map(np.concatenate, zip(*found, strict=True))
-        xyz_xyzw = np.column_stack([poses[:, :3, 3], quaternion_xyzw(poses)])
-        return PoseTrack(world, self.ego, densest.topic, stamps_ns, xyz_xyzw)
+        return PoseTrack.of(world, self.ego, densest.topic, stamps_ns, poses)
 
     def _covered(self, world: str, stamps_ns: Times) -> Iterator[tuple[Times, Array]]:
         """Runs of these stamps at which every link has a pose, found by halving."""

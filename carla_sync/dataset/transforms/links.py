@@ -13,7 +13,7 @@ import numpy as np
 
 from carla_sync.errors import BadInputError, Note
 from carla_sync.geometry.trajectories import Trajectory, flips_between_two, travel_and_jumps
-from carla_sync.geometry.transforms import Array, from_quaternion
+from carla_sync.geometry.transforms import Array, from_quaternion, quaternion_xyzw
 from carla_sync.messages.topics import EGO_FRAME
 from carla_sync.sync.clocks import Times
 
@@ -53,6 +53,22 @@ class PoseTrack:
     stamps_ns: Times
     # N x 7.
     xyz_xyzw: Array
+
+    @staticmethod
+    def of(parent: str, child: str, topic: str, stamps_ns: Times, poses: Array) -> "PoseTrack":
+        """Makes a track from N x 4 x 4 poses."""
+        xyz_xyzw = np.column_stack([poses[:, :3, 3], quaternion_xyzw(poses)])
+        return PoseTrack(parent, child, topic, stamps_ns, xyz_xyzw)
+
+    def turned(self, world_from_parent: Array, child_from_new: Array) -> "PoseTrack":
+        """Gives the same motion in other frames. Both transforms are 4 x 4."""
+        from scipy.spatial.transform import Rotation
+
+        poses = np.tile(np.eye(4), (len(self.stamps_ns), 1, 1))
+        poses[:, :3, :3] = Rotation.from_quat(self.xyz_xyzw[:, 3:]).as_matrix()
+        poses[:, :3, 3] = self.xyz_xyzw[:, :3]
+        poses = world_from_parent @ poses @ child_from_new
+        return PoseTrack.of(self.parent, self.child, self.topic, self.stamps_ns, poses)
 
     def around(self, stamps_ns: Times) -> "PoseTrack":
         """Only the poses just before and just after each of these stamps."""

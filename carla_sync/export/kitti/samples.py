@@ -86,6 +86,7 @@ class _FrameConverter:
         self._may_lack_poses = bag.supply_poses(projection.deskewing)
         self._projector = projector = Projector(bag.frames, projection)
         self._lidar, tree = projector.lidar, projector.tree
+        projector.notes += projector.level()
         try:
             self._ego_from_lidar = tree.mount(tree.ego, self._lidar.frame_id, bag.middle_ns)
             mounts = {

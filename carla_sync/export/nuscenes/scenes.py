@@ -53,6 +53,7 @@ class SceneWriter:
         self._frames = frames = bag.frames
         bag.supply_poses(projection.deskewing, in_one_world=True)
         projector = projector_of(bag, projection)
+        projector.notes += projector.level(world=True)
         self._tree = tree = projector.tree
         if not tree.track:
             raise BadInputError(

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import yaml
 
-from carla_sync.api import open_dataset
+from carla_sync.api import Matching, open_dataset
 from carla_sync.dataset.cameras.intrinsics import read_intrinsics
 from carla_sync.dataset.cameras.rectification import looks_rectified
 from carla_sync.errors import BadInputError
@@ -247,13 +247,15 @@ def test_a_camera_frame_with_x_forward_is_turned(tmp_path, pitch_deg):
     assert error_px(bag, truth) < 1e-3 and "not-optical" in codes(bag)
 
 
-def test_a_camera_that_sees_a_ceiling_is_left_alone_and_one_in_base_link_is_refused(tmp_path):
+def test_a_camera_that_may_see_a_ceiling_and_one_in_base_link_are_refused(tmp_path):
     drive, ceiling = Recording(), np.vstack([POINTS, POINTS[:, ::-1]])
     drive.records[1] = drives.mount("base_link", "camera", streets.BASE_FROM_LIDAR)
     drive.cloud(0, ceiling)
     drive.image(0)
     drive.info(0)
-    assert error_px(drive.write(tmp_path / "up"), pixels_of(np.eye(4), K, ceiling)) < 1e-3
+    bag, truth = drive.write(tmp_path / "up"), pixels_of(np.eye(4), K, ceiling)
+    assert "--camera-axes" in run("overlay", bag, "-o", tmp_path / "out", code=2)
+    assert error_px(bag, truth, matching=Matching(camera_axes="optical")) < 1e-3
     drive = Recording()
     drive.cloud(0)
     drive.image(0, frame="base_link")

@@ -136,11 +136,12 @@ def test_untidy_trees_give_the_true_motion(tmp_path, publish, finding):
     assert list(findings(bag)) == ([finding] if finding else [])
 
 
-def test_odometry_with_no_child_needs_the_base_frame(tmp_path):
+def test_odometry_with_no_child_is_taken_as_the_vehicles(tmp_path):
     drive = Recording().sense()
     drive.records += [drives.odometry(ns(s), straight(s), "") for s in np.arange(-1, 9) / 10]
     bag = drive.write(tmp_path)
-    assert "which /odom follows" in run("overlay", bag, "-o", tmp_path / "out")
+    assert "taken to follow base_link" in run("overlay", bag, "-o", tmp_path / "out")
+    assert error_px(bag, MOVING) < 1e-3
     assert error_px(bag, MOVING, matching=Matching(base_frame="base_link")) < 1e-3
 
 
