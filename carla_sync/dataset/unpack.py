@@ -106,10 +106,9 @@ def unpack(
     """Fills an empty folder. Adds what it learns to the notes and warnings of `frames`."""
     deskewer = _Deskewer(frames, deskewing) if deskewing.enabled else None
     for stream in frames.streams.values():
-        # Intrinsics that other jobs refuse are only warned of, as the folder is where to fix them.
+        # Intrinsics that other jobs refuse are only noted, since the folder is where to fix them.
         found = run_checks(Sensor.of(frames, stream), Use.INTRINSICS)
-        frames.warnings += [finding.note for finding in found if finding.severity == "error"]
-        frames.notes += [finding.note for finding in found if finding.severity != "error"]
+        frames.notes += [finding.note for finding in found]
     _prepare(frames, folder)
     with ExitStack() as held:
         tables = _Tables(frames, folder, held)

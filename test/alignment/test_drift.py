@@ -4,6 +4,8 @@ import json
 from dataclasses import replace
 
 import pytest
+from rosbags.highlevel import AnyReader
+from rosbags.rosbag2 import Writer
 
 from carla_sync.alignment.camera_frames import CameraFrames
 from carla_sync.alignment.drift import DriftWatch
@@ -60,6 +62,21 @@ def test_every_command_takes_one_name_and_gives_one_verdict(tmp_path, degrees, v
     assert [drawn["verdict"], mount["verdict"], start["verdict"], live.verdict] == [verdict] * 4
     assert (mount["state"], live.state, start["improved"]) == (state, state, bool(degrees))
     assert drawn.get("turn_deg", [0, 0, 0]) == pytest.approx([0, -degrees, 0], abs=0.15)
+
+
+@pytest.mark.parametrize(("posed_from_s", "severity"), [(0.7, "error"), (9, "warning")])
+def test_a_few_frames_without_poses_do_not_excuse_a_turn(tmp_path, posed_from_s, severity):
+    ours = record(tmp_path, 23, faults.TurnedCamera(0, yaw=1.5), duration=4)
+    with AnyReader([ours]) as old, Writer(tmp_path / "copy", version=8) as new:
+        copies = {
+            c.id: new.add_connection(c.topic, c.msgtype, typestore=old.typestore)
+            for c in old.connections
+            if not c.msgtype.startswith(("vision_msgs", "nav_msgs"))
+        }
+        for found, time_ns, data in old.messages([c for c in old.connections if c.id in copies]):
+            if found.topic != "/tf" or time_ns > old.start_time + posed_from_s * 1e9:
+                new.write(copies[found.id], time_ns, data)
+    assert [one["severity"] for one in findings(tmp_path / "copy")] == [severity]
 
 
 def test_a_late_camera_is_told_from_a_turned_one(tmp_path):

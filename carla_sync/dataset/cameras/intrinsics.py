@@ -254,7 +254,7 @@ def _from_ros(path: Path, content: Any, size: Size | None) -> Intrinsics:
     full = Intrinsics.of(
         own or (0, 0), k, str(content.get("distortion_model", "plumb_bob")), *found
     )
-    full = replace(full, is_cropped=content.get("cropped") is True)
+    full = replace(full, is_cropped=str(content.get("cropped")).lower() == "true")
     return full.for_image(size, tuple(roi), tuple(binning))
 
 

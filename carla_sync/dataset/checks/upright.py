@@ -35,6 +35,8 @@ _LEVEL_DEG, _LEVEL_BODY_DEG = 5.0, 10.0
 _SLOPE_DEG, _ROUGHLY_DEG = 15.0, 50.0
 # No road is this steep for a whole drive.
 _STEEPEST_DEG = 25.0
+# An IMU this near to a LiDAR is inside it.
+_BUILT_IN_M = 0.1
 # A road is at least the first of these wide, and hardly any wall is as high as the second.
 _ROAD_WIDTH_M, _OPEN_WIDTH_M = 5.0, 15.0
 
@@ -94,7 +96,7 @@ def _up(
     if by_gravity and not (level and is_body):
         return by_gravity.normal
     wide = [plane for plane in planes if plane.width_m > _ROAD_WIDTH_M]
-    road = _open_road(wide)
+    road = _open_road(planes)
     # Some IMUs report gravity with the wrong sign, and some cameras hang upside down, so neither
     # decides without a plane that agrees.
     witness = camera_up if gravity is None else gravity
@@ -110,21 +112,22 @@ def _up(
         return None if is_doubted and _largest(planes, -_Z, _SLOPE_DEG) else level.normal
     if found := by_camera or _largest(wide, _Z, _ROUGHLY_DEG + _SLOPE_DEG):
         return found.normal
-    if road and (road.normal @ _Z < -0.3 or road.width_m > _OPEN_WIDTH_M):
-        is_ceiling = not is_body and gravity is not None and gravity @ road.normal < 0
-        return _Z if is_ceiling else road.normal
+    if road and road.normal @ _Z < -0.3:
+        # A road overhead looks like the ceiling of a hall, so only gravity can vouch for z.
+        return _Z if gravity is not None and gravity @ road.normal < 0 else None
+    if road and road.width_m > _OPEN_WIDTH_M:
+        return road.normal
     # A LiDAR that looks up may see a room's walls and ceiling, and not its floor.
     is_doubted |= not is_vouched_for and bool(_largest(wide, -_Z, _ROUGHLY_DEG))
     return None if is_doubted and planes else _Z
 
 
-def _open_road(wide: Sequence[Plane]) -> Plane | None:
-    """Gives the plane that dwarfs all those that face other ways, as only the ground does."""
-    if not wide:
+def _open_road(planes: Sequence[Plane]) -> Plane | None:
+    """Gives the wide plane that dwarfs all those that face other ways, as in the open air."""
+    if not planes or (road := planes[0]).width_m < _ROAD_WIDTH_M:
         return None
-    road = wide[0]
-    others = (plane for plane in wide if _angle_deg(plane.normal, road.normal) > 2 * _SLOPE_DEG)
-    return road if all(3 * plane.share < road.share for plane in others) else None
+    others = (plane for plane in planes if _angle_deg(plane.normal, road.normal) > 2 * _SLOPE_DEG)
+    return road if 2.5 * sum(plane.share for plane in others) < road.share else None
 
 
 def _lasting_planes(lidar: Sensor, ego_from_lidar: Array) -> list[Plane]:
@@ -160,7 +163,10 @@ def _gravity(lidar: Sensor, time_ns: int) -> Array | None:
             if any(0.85 < np.linalg.norm(usual) / g < 1.15 for g in (1, motion.GRAVITY_M_S2)):
                 apart_m = np.linalg.norm(tree.mount(tree.viewpoint, imu.frame_id, time_ns)[:3, 3])
                 found[float(apart_m)] = tree.mount(tree.ego, imu.frame_id, time_ns)[:3, :3] @ usual
-    return _unit(found[min(found)]) if found else None
+    # An IMU on the chassis says nothing of how the LiDAR is mounted on that chassis.
+    if not found or (stem(tree.ego) in BODY_NAMES and min(found) > _BUILT_IN_M):
+        return None
+    return _unit(found[min(found)])
 
 
 def _forward(tree: TransformBuffer, up: Array) -> Array:

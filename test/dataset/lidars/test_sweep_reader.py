@@ -88,15 +88,26 @@ def test_a_cloud_in_millimetres_is_refused(tmp_path):
     assert "millimetres" in said
 
 
-def swept(folder, path, stamp_s=0.0, still_s=None, topic="/lidar/points", **scanner):
+def swept(
+    folder,
+    path,
+    stamp_s=0.0,
+    still_s=None,
+    topic="/lidar/points",
+    poses=None,
+    delays_s=(0,),
+    **scanner,
+):
     """Times count from the sweep's start. Also gives the second sweep as it is at its stamp."""
     drive, truths = Recording(), []
-    drive.move("odom", "base_link", path, until_s=1.1)
+    drive.move("odom", "base_link", poses or path, until_s=1.1)
     for start_s in np.arange(8) / 10:
         xyz, times_s, world = streets.sweep(path, start_s, **scanner)
         if still_s is not None:
             xyz = moved(inv(path(start_s + still_s) @ BASE_FROM_LIDAR), world)
         drive.cloud(start_s + stamp_s, xyz, topic=topic, t=(times_s * 1e9).astype("u4"))
+        _, sent_ns, cloud = drive.records.pop()
+        drive.records.append((topic, sent_ns + 1e9 * delays_s[len(truths) % len(delays_s)], cloud))
         truths.append(moved(inv(path(start_s + stamp_s) @ BASE_FROM_LIDAR), world))
     return drive.write(folder), truths[1]
 
@@ -122,6 +133,40 @@ def test_what_point_times_mean_is_tested_against_the_motion(tmp_path, how, findi
     assert codes(bag) == ({finding} if finding else set())
     if finding:
         assert error_m(bag, truth, deskewing=Deskewing(stamp_marks="start")) > 0.1
+
+
+def gaining(time_s):
+    return pose((8 * time_s + 0.5 * time_s**2, 0, 0))
+
+
+def test_a_bias_in_the_positions_does_not_hide_what_the_heading_shows(tmp_path):
+    def slipping(time_s):
+        return pose((0.3 * time_s, 0.4 * time_s, 0)) @ swerving(time_s)
+
+    bag, truth = swept(tmp_path, swerving, stamp_s=0.1, poses=slipping)
+    assert error_m(bag, truth) < 0.07
+
+
+@pytest.mark.parametrize("doubt", ["noisy poses", "arrives too early"])
+def test_a_stamp_that_stays_in_doubt_is_refused(tmp_path, doubt):
+    def noisy(time_s):
+        return gaining(time_s) @ pose((0.08 * np.sin(173 * time_s**2), 0, 0))
+
+    if doubt == "noisy poses":
+        bag, truth = swept(tmp_path, gaining, stamp_s=0.1, poses=noisy)
+    else:
+        bag, truth = swept(tmp_path, straight, stamp_s=0.1, delays_s=(0.002, 0.003, 0.005))
+    assert "--stamp-marks" in run("unpack", bag, "-o", tmp_path / "out", "--deskew", code=2)
+    assert error_m(bag, truth, deskewing=Deskewing(stamp_marks="end")) < 0.2
+    assert inspected(bag)["findings"][0]["code"] == "stamp-convention"
+    assert not inspected(bag, "--stamp-marks", "end")["findings"]
+
+
+def test_only_a_robosense_gets_its_drivers_build_flag(tmp_path):
+    for topic in ("/velodyne_points", "/rslidar_points"):
+        drive = Recording()
+        drive.cloud(0, topic=topic)
+        assert ("XYZIRT" in run("inspect", drive.write(tmp_path / topic[1:]))) == ("rsl" in topic)
 
 
 def test_a_cloud_that_is_deskewed_to_its_end_is_moved_to_its_stamp(tmp_path):
