@@ -164,8 +164,8 @@ class Intrinsics:
 
     def of_rectified(self) -> "Intrinsics":
         """For the rectified image alone, so that K and D say the same as P."""
-        pinhole = self.p[:, :3], "plumb_bob", np.zeros(5), np.eye(3), self.p
-        return Intrinsics(*self.size, *pinhole, self.is_cropped)
+        k, d, r = self.p[:, :3], np.zeros(5), np.eye(3)
+        return replace(self, k=k, distortion_model="plumb_bob", d=d, r=r)
 
     def document(self, camera_name: str) -> dict[str, Any]:
         return {

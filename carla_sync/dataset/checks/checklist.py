@@ -1,7 +1,14 @@
 """The one list of checks. `inspect` reports all of them, and every other job applies those that
 concern what it uses."""
 
-from carla_sync.dataset.checks import cameras, conventions, partial_sweeps, point_times, poses, upright
+from carla_sync.dataset.checks import (
+    cameras,
+    conventions,
+    partial_sweeps,
+    point_times,
+    poses,
+    upright,
+)
 from carla_sync.dataset.checks.findings import Finding
 from carla_sync.dataset.checks.sensor import Check, Sensor, Use
 from carla_sync.errors import BadInputError, Note

@@ -100,8 +100,9 @@ def _up(
     # Some IMUs report gravity with the wrong sign, and some cameras hang upside down, so neither
     # decides without a plane that agrees.
     witness = camera_up if gravity is None else gravity
-    is_vouched_for = is_body or (witness is not None and witness @ _Z > 0.7)
-    is_doubted = not is_vouched_for and witness is not None and witness @ _Z < -0.7
+    agreement = 0.0 if witness is None else float(witness @ _Z)
+    is_vouched_for = is_body or agreement > 0.7
+    is_doubted = not is_body and agreement < -0.7
     by_camera = None if camera_up is None else _largest(wide, camera_up, _ROUGHLY_DEG)
     if level:
         if by_gravity and by_gravity.normal @ _Z < -0.9 and by_gravity.share > level.share:

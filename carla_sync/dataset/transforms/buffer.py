@@ -251,7 +251,7 @@ class TransformBuffer:
         return self.driven.child if self.driven else self._root(aboard)
 
     def _require_connected(self, sensor: str) -> None:
-        for option, frame in zip(("base_frame", "world_frame"), self.choice, strict=False):
+        for option, frame in (("base_frame", self.choice.base), ("world_frame", self.choice.world)):
             if frame and not self.connects(sensor, frame):
                 known = ", ".join(sorted(self.links.routes(sensor)))
                 raise BadInputError(
