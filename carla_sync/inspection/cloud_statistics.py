@@ -104,14 +104,14 @@ class CloudStatistics(ValueStatistics):
             yield warning("point-times", self.topic, message)
 
     def _returns(self, cloud: Cloud, columns: Mapping[str, Array]) -> Array:
-        """The indices of real returns. A ray with none is zeros, or NaN in an organised cloud."""
+        """The indices of real returns. A ray with none is zeros, or in an organised cloud not finite."""
         x, y, z = (columns[axis] for axis in "xyz")
         reach_m = np.maximum(np.maximum(abs(x), abs(y)), abs(z))
         valid, missed = reach_m <= _FURTHEST_M, reach_m == 0
         if "intensity" in columns and columns["intensity"].ndim == 1:
             valid &= np.isfinite(columns["intensity"])
         if cloud.points.ndim == 2 and not cloud.is_dense:
-            missed |= np.isnan(x) & np.isnan(y) & np.isnan(z)
+            missed |= ~(np.isfinite(x) | np.isfinite(y) | np.isfinite(z))
         self._no_return += int(np.count_nonzero(missed))
         self._invalid += int(np.count_nonzero(~valid & ~missed))
         return np.flatnonzero(valid & ~missed)

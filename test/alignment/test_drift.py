@@ -67,6 +67,7 @@ def test_every_command_takes_one_name_and_gives_one_verdict(tmp_path, degrees, v
 @pytest.mark.parametrize(("posed_from_s", "severity"), [(0.7, "error"), (9, "warning")])
 def test_a_few_frames_without_poses_do_not_excuse_a_turn(tmp_path, posed_from_s, severity):
     ours = record(tmp_path, 23, faults.TurnedCamera(0, yaw=1.5), duration=4)
+    ours = faults.restamped(ours, tmp_path / "late", "rgb", 2)
     with AnyReader([ours]) as old, Writer(tmp_path / "copy", version=8) as new:
         copies = {
             c.id: new.add_connection(c.topic, c.msgtype, typestore=old.typestore)

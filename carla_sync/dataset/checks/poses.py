@@ -74,6 +74,11 @@ def own_motion(lidar: Sensor) -> Iterator[Finding]:
     if not link or stream.is_simulated or link.track.topic in lidar.frames.derived_topics:
         return
     topic, is_guess = link.track.topic, link in tree.guessed and bool(link.child)
+    is_optional = is_guess and not tree.choice.poses and not tree.choice.world
+    if is_optional and not _covers_most_sweeps(lidar):
+        lidar.frames.buffers[stream.frame_id] = tree.replacing_poses()
+        yield from own_motion(lidar)
+        return
     pairs = list(telling_pairs(lidar)) if tree.viewpoint == stream.frame_id else []
     code = _fault(tree, pairs)
     if not code or lidar.trusts(code):
@@ -96,7 +101,7 @@ def own_motion(lidar: Sensor) -> Iterator[Finding]:
             "so those are taken to be another vehicle's, and are not used."
         )
         yield warning("fixed-sensor", lidar.topic, message, Option("trust", "fixed-sensor"))
-    elif is_guess and not tree.choice.poses and not tree.choice.world:
+    elif is_optional:
         while tree.driven:
             tree = lidar.frames.buffers[stream.frame_id] = tree.replacing_poses()
         yield warning(code, lidar.topic, f"{cause}, so they are not used.", Option("poses"))
@@ -107,6 +112,15 @@ def own_motion(lidar: Sensor) -> Iterator[Finding]:
             f"{cause}. Choose other poses or none, or trust `{code}` if they are right after all."
         )
         yield error(code, lidar.topic, message, Option("trust"), Option("poses", NO_POSES))
+
+
+def _covers_most_sweeps(lidar: Sensor) -> bool:
+    """Poses that are on another clock, or that soon stop, would only cost the job its frames."""
+    times_ns, covered = times_ns_of(samples(lidar.sweeps, _CANDIDATES)), 0
+    for time_ns in times_ns:
+        with suppress(NoPose, BadInputError):
+            covered += len(lidar.tree.world_from(lidar.tree.ego, time_ns))
+    return 2 * covered >= len(times_ns)
 
 
 def _guess_findings(lidar: Sensor, *, is_tested: bool) -> Iterator[Finding]:

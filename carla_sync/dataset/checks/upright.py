@@ -212,7 +212,8 @@ def level_world(lidar: Sensor) -> Iterator[Finding]:
     world, world_from_parent = _level_world(tree, track.parent, axis if is_axis else up)
     tree.follow(replace(track.turned(world_from_parent, np.eye(4)), parent=world))
     message = f"{cause}, so the poses are given in {world}, which has z up."
-    yield warning("tilted-world", lidar.topic, message, Option("world_frame"))
+    if track.topic not in lidar.frames.derived_topics:  # that world is none of the user's
+        yield warning("tilted-world", lidar.topic, message, Option("world_frame"))
 
 
 def _is_unsteady(ups: Sequence[Array], usual: Array) -> bool:

@@ -74,6 +74,15 @@ def test_the_pose_of_a_lidar_that_faces_sideways_is_not_taken_for_the_vehicles(t
     assert camera_from_lidar(drive.write(tmp_path)) == about(truth)
 
 
+def test_a_pose_topic_on_another_clock_costs_no_frames(tmp_path):
+    drive = publish(Recording().sense(), curve, "/pose", "PoseStamped")
+    for topic, _, message in drive.records:
+        if topic == "/pose":
+            message.header.stamp.sec = message.header.stamp.sec % 1000
+    bag = drive.write(tmp_path)
+    assert drives.export("kitti", tmp_path / "out", bag)["bags"][0]["samples"] == 3
+
+
 def test_the_poses_of_a_tracked_object_are_not_used(tmp_path):
     drive = publish(sensing(Recording()), lambda s: pose((4, 2, 0)), "/cone", "PoseStamped")
     bag = drive.write(tmp_path)
