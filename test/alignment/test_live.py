@@ -173,7 +173,7 @@ def test_poses_begin_anew_when_a_bag_loops():
     ("keys", "options", "problem"),
     [
         ({"k": np.zeros((3, 3))}, {}, "holds only zeros"),
-        ({"size": (640, 400)}, {}, "intrinsics are for 640 x 400"),
+        ({"size": (640, 400), "k": np.diag([2, 2, 1]) @ K}, {}, "intrinsics are for 640 x 400"),
         ({"frame": "elsewhere"}, {}, "no transform links"),
         ({}, {"world": "mars"}, "No transform links mars"),
     ],

@@ -82,7 +82,7 @@ def principal_point(camera: Sensor) -> Iterator[Finding]:
         x_px, y_px = matrices[-1][:2, 2]
         message = (
             f"The principal point of {camera.stream} is at ({x_px:.0f}, {y_px:.0f}), far from the "
-            f"centre of its {info.width} x {info.height} images. If they were resized or binned "
+            f"centre of {info.width} x {info.height}. If the images were resized or binned "
             "after calibration, correct the intrinsics. If they are a crop, trust them."
         )
         yield error("principal-point", camera.topic, message, Option("trust", "principal-point"))
