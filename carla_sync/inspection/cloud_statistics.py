@@ -104,7 +104,7 @@ class CloudStatistics(ValueStatistics):
             yield warning("point-times", self.topic, message)
 
     def _returns(self, cloud: Cloud, columns: Mapping[str, Array]) -> Array:
-        """The indices of real returns. A ray with none is zeros, or in an organised cloud not finite."""
+        """Gives the indices of returns. A miss is zeros, or not finite in an organised cloud."""
         x, y, z = (columns[axis] for axis in "xyz")
         reach_m = np.maximum(np.maximum(abs(x), abs(y)), abs(z))
         valid, missed = reach_m <= _FURTHEST_M, reach_m == 0

@@ -15,14 +15,16 @@ import numpy as np
 from carla_sync.dataset.catalogue import Role
 from carla_sync.dataset.checks.findings import Finding, error, warning
 from carla_sync.dataset.checks.sensor import Sensor
-from carla_sync.dataset.checks.sweep_pairs import motion_between, size_m
+from carla_sync.dataset.checks.sweep_pairs import LEVER_M, motion_between, size_m
 from carla_sync.dataset.lidars.planes import thinned
 from carla_sync.dataset.lidars.sweeps import Deskewing, load_sweep, time_ns_of
 from carla_sync.dataset.sources.bag_frames import BagFrames
 from carla_sync.dataset.sources.frames import Capture
+from carla_sync.dataset.transforms.buffer import TransformBuffer
+from carla_sync.dataset.transforms.links import PoseTrack
 from carla_sync.errors import BadInputError, Option
 from carla_sync.geometry.trajectories import NoPose, deskew
-from carla_sync.geometry.transforms import Array, inverse, rigid, transform_points
+from carla_sync.geometry.transforms import Array, transform_points
 from carla_sync.messages.point_times import (
     SHARE_OF_SWEEP,
     PointTimes,
@@ -32,6 +34,7 @@ from carla_sync.messages.point_times import (
 
 _SAYS_DESKEWED = re.compile(r"de_?skew|undistort|(?<!un)(rectified|compensated|corrected)", re.I)
 _CANDIDATES, _PAIRS = 40, 3
+_AROUND_SWEEP_NS = (-120_000_000, 220_000_000)
 _PAIR_NS, _LONGEST_PAIR_NS = 450_000_000, 2_500_000_000
 # Readings that differ by less than this are not worth testing.
 _TELLING_M = 0.03
@@ -39,12 +42,14 @@ _LEAST_POINTS, _MOST_POINTS, _QUERIES = 1000, 40_000, 3000
 # Another reading is taken if it leaves no more than this share of the rings' blur, or if the
 # shares by which it brings each pair's walls closer add up to this.
 _BLUR_SHARE, _CLOSER = 1 / 3, 0.2
-# The least error of a registration, and the most that wheel odometry or a gyro is off in scale.
-_NOISE_RAD, _NOISE_M, _SCALE_ERROR = np.radians(0.02), 0.005, 0.03
+# The least error of a registration, and the usual error of scale of wheel odometry or a gyro.
+_NOISE_RAD, _NOISE_M, _SCALE_ERROR = np.radians(0.02), 0.005, 0.01
 # As logarithms of how many times likelier one reading is than another.
 _CLEAR, _LEANING = 2.5, 1.0
 # The fields of drivers that are known to count from the stamp: Ouster, Livox, Nebula, Velodyne.
 _DRIVER_FIELDS = ({"t", "range"}, {"offset_time"}, {"time_stamp", "channel"}, {"time", "ring"})
+# Instants that are spread over a sweep, as shares of its length.
+_SWEEP = np.linspace(0.05, 0.95, 10)
 _UNDECIDED = "undecided"
 _VOXEL_M, _NEIGHBOURS, _FLAT_M, _OUTLIER_M = 0.15, 8, 0.03, 0.2
 
@@ -121,12 +126,24 @@ class _Readings:
         return 0.0
 
     def _change(self, pair: Pair, sweep_ns: int) -> Array:
-        """Gives how much the motion between two sweeps differs if both were a sweep earlier."""
-        first_ns, second_ns = (time_ns_of(capture) or 0 for capture in pair)
+        """Gives how much the turn and the distance between two sweeps differ, both in metres, if
+        the sweeps were measured before their stamps and not after them."""
         with suppress(NoPose, BadInputError):
-            earlier = motion_between(self.tree, first_ns - sweep_ns, second_ns - sweep_ns)
-            return inverse(earlier) @ motion_between(self.tree, first_ns, second_ns)
-        return np.eye(4)
+            before, after = (self._claimed(pair, (_SWEEP - by) * sweep_ns) for by in (1, 0))
+            return abs(after - before) * (LEVER_M, 1)
+        return np.zeros(2)
+
+    def _claimed(self, pair: Pair, shifts_ns: Array) -> Array:
+        """Gives the poses' turn and distance between two sweeps, as a mean over these shifts."""
+        times_ns = (np.rint(shifts_ns).astype(np.int64) + (time_ns_of(c) or 0) for c in pair)
+        before, after = (self.tree.world_from(self.frame_id, ns) for ns in times_ns)
+        return self._turn_and_distance(np.linalg.solve(before, after), pair)
+
+    def _turn_and_distance(self, motions: Array, pair: Pair) -> Array:
+        """Gives the means over N x 4 x 4 motions, in radians and metres."""
+        up = self.tree.mount(self.frame_id, self.tree.ego, time_ns_of(pair[0]) or 0)[:3, 2]
+        sines = (motions - motions.transpose(0, 2, 1))[:, (2, 0, 1), (1, 2, 0)] / 2
+        return np.array([(sines @ up).mean(), np.linalg.norm(motions[:, :3, 3], axis=1).mean()])
 
     def _by_rings(self, capture: Capture) -> str | None:
         """As measured, each beam of a spinning LiDAR keeps one elevation. Gives the instant from
@@ -163,20 +180,33 @@ class _Readings:
         for pair in pairs:
             with suppress(NoPose, BadInputError):
                 loaded = [replace(capture, load=capture.load().view) for capture in pair]
-                misfits_m.append([self._register(loaded, reading)[1] for reading in readings])
+                steady = self._steadied(pair)
+                misfits_m.append([self._register(loaded, one, steady)[1] for one in readings])
         raw, still = np.reshape([m for m in misfits_m if np.isfinite(m).all()], (-1, 2)).T
         for verdict, own, other in (("", raw, still), ("stamp", still, raw)):
             if len(own) and (own < other).all() and (1 - own / other).sum() > _CLOSER:
                 return verdict
         return None
 
+    def _steadied(self, pair: Pair) -> TransformBuffer:
+        """Gives each sweep a steady motion. Poses that jitter would blur a de-skewed sweep, and so
+        make it seem better left alone."""
+        known_ns = self.tree.track.stamps_ns if self.tree.track else np.zeros(1, np.int64)
+        times_ns = np.add.outer([time_ns_of(capture) or 0 for capture in pair], _AROUND_SWEEP_NS)
+        times_ns = np.unique(times_ns.clip(known_ns.min(), known_ns.max()))
+        poses = self.tree.world_from(self.frame_id, times_ns)
+        tree = TransformBuffer([], [], self.frame_id)
+        tree.follow(PoseTrack.of("", self.frame_id, "", times_ns, poses))
+        return tree
+
     def _stamp_marks(self, pairs: Sequence[Pair], sweep_ns: int) -> str:
         """The sweeps show how the LiDAR moved between them, and the poses when it moved so. In
-        perfectly steady motion every reading fits, and the point times are taken at their word."""
-        changes = [self._change(pair, sweep_ns) for pair in pairs]
-        turns_m = [size_m(rigid(change[:3, :3], (0, 0, 0))) for change in changes]
-        shifts_m = [float(np.linalg.norm(change[:3, 3])) for change in changes]
-        telling = [*_most_telling(pairs, turns_m, 2 * _PAIRS), *_most_telling(pairs, shifts_m)]
+        steady motion every reading fits, and the point times are taken at their word."""
+        turns_m, shifts_m = zip(*(self._change(pair, sweep_ns) for pair in pairs), strict=True)
+        telling = [
+            *_most_telling(pairs, turns_m, 2 * _PAIRS),
+            *_most_telling(pairs, shifts_m, 2 * _PAIRS),
+        ]
         costs = self._costs({id(pair): pair for pair in telling}.values(), sweep_ns)
         if costs is None:
             return _UNDECIDED if self._arrives_early(sweep_ns) else "start"
@@ -193,23 +223,29 @@ class _Readings:
         Heading and distance count apart, since poses often have only one of them right."""
         found = []
         for pair in pairs:
-            first_ns, second_ns = (time_ns_of(capture) or 0 for capture in pair)
             with suppress(NoPose, BadInputError):
-                measured, misfit_m = self._register(pair, self._deskewing)
-                shifts_ns = (round(share * sweep_ns) for share in SHARE_OF_SWEEP.values())
-                claims = [motion_between(self.tree, first_ns - n, second_ns - n) for n in shifts_ns]
-                up = self.tree.mount(self.frame_id, self.tree.ego, first_ns)[:3, 2]
+                registered, misfit_m = self._register(pair, self._deskewing, self.tree)
                 if np.isfinite(misfit_m):
-                    found.append([_turn_and_distance(one, up) for one in (measured, *claims)])
+                    found.append(self._motions(pair, registered, sweep_ns))
         if not found:
             return None
         # Each is indexed by turn or distance, then by reading, then by pair.
         values = np.transpose(found, (2, 1, 0))
         measured, errors = values[:, :1], values[:, 1:] - values[:, :1]
-        scales = (errors * measured).sum(axis=2) / ((measured**2).sum(axis=2) + 1e-12)
-        errors -= scales.clip(-_SCALE_ERROR, _SCALE_ERROR)[..., None] * measured
-        variances = (errors**2).mean(axis=2) + np.square([[_NOISE_RAD], [_NOISE_M]])
-        return len(found) / 2 * np.log(variances).sum(axis=0)
+        # Each reading takes the error of scale that suits it best, at the price of its likelihood.
+        sigmas = np.linspace(-4, 4, 33)[:, None, None]
+        errors = errors - _SCALE_ERROR * sigmas[..., None] * measured
+        variances = (errors**2).mean(axis=3) + np.square([[_NOISE_RAD], [_NOISE_M]])
+        return (len(found) * np.log(variances) + sigmas**2).min(axis=0).sum(axis=0) / 2
+
+    def _motions(self, pair: Pair, registered: Array, sweep_ns: int) -> Array:
+        """Gives the turn and the distance between two sweeps: as they show it, and then as the
+        poses give it under each reading. All are means over a sweep. De-skewing has put the noise
+        of the poses at the stamps into the registration, which would favour the first reading."""
+        claims = [self._claimed(pair, (_SWEEP - by) * sweep_ns) for by in SHARE_OF_SWEEP.values()]
+        measured = self._turn_and_distance(registered[None], pair)
+        measured += claims[0] - self._claimed(pair, np.zeros(1))
+        return np.array([measured, *claims])
 
     def _is_from_known_driver(self, capture: Capture) -> bool:
         with suppress(BadInputError):
@@ -227,12 +263,14 @@ class _Readings:
         low_ns, high_ns = np.percentile(delays_ns, (25, 75))
         return bool(high_ns - low_ns > 10_000 and low_ns > 0 and high_ns < sweep_ns / 2)
 
-    def _register(self, pair: Sequence[Capture], reading: Deskewing) -> tuple[Array, float]:
+    def _register(
+        self, pair: Sequence[Capture], reading: Deskewing, tree: TransformBuffer
+    ) -> tuple[Array, float]:
         """The first sweep from the second, and how far apart their walls then are: NaN if they
         show too few. The poses give only the start, since their errors would hide the rest."""
         import small_gicp
 
-        first, second = (load_sweep(capture, self.tree, reading) for capture in pair)
+        first, second = (load_sweep(capture, tree, reading) for capture in pair)
         motion = motion_between(self.tree, first.time_ns or 0, second.time_ns or 0)
         target, source = (thinned(one.xyz, _VOXEL_M).astype(float) for one in (first, second))
         is_deskewed = first.is_deskewed and second.is_deskewed
@@ -260,11 +298,6 @@ def _most_telling(
 ) -> list[Pair]:
     order = np.argsort(-np.round(sizes_m, 2), kind="stable")[:count]
     return [pairs[at] for at in order if sizes_m[at] > _TELLING_M]
-
-
-def _turn_and_distance(motion: Array, up: Array) -> tuple[float, float]:
-    sines = (motion - motion.T)[(2, 0, 1), (1, 2, 0)] / 2
-    return float(sines @ up), float(np.linalg.norm(motion[:3, 3]))
 
 
 def _blur(xyz: Array) -> float:

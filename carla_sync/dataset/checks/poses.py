@@ -1,5 +1,6 @@
 """Checks that the recorded poses are those of the vehicle that carries the LiDAR."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -11,11 +12,13 @@ from carla_sync.dataset.checks.sensor import Sensor, samples
 from carla_sync.dataset.checks.sweep_pairs import SweepPair, telling_pairs, times_ns_of
 from carla_sync.dataset.lidars.sweeps import time_ns_of
 from carla_sync.dataset.transforms.buffer import NO_POSES, TransformBuffer
-from carla_sync.dataset.transforms.links import WORLD_NAMES, TrackedLink, stem
+from carla_sync.dataset.transforms.links import BODY_NAMES, WORLD_NAMES, TrackedLink, stem
 from carla_sync.errors import BadInputError, Option
 from carla_sync.geometry.trajectories import NoPose
 
 _CANDIDATES, _QUERIES = 20, 3000
+_SAYS_NED = re.compile("(?<![a-z])ned(?![a-z])", re.IGNORECASE)
+_AS_NED = "they are read as NED, with y right and z down"
 _FLU_FROM_FRD = np.diag([1.0, -1, -1, 1])
 
 
@@ -81,6 +84,11 @@ def own_motion(lidar: Sensor) -> Iterator[Finding]:
         return
     pairs = list(telling_pairs(lidar)) if tree.viewpoint == stream.frame_id else []
     code = _fault(tree, pairs)
+    if not code and (turned := _named_ned(lidar)) and not _fault(turned, pairs):
+        lidar.frames.buffers[stream.frame_id] = turned
+        message = f"The poses on {topic} are named NED and fit that, so {_AS_NED}."
+        yield warning("wrong-poses", lidar.topic, message, Option("trust", "wrong-poses"))
+        return
     if not code or lidar.trusts(code):
         yield from _guess_findings(lidar, is_tested=bool(pairs)) if is_guess else ()
         return
@@ -107,11 +115,26 @@ def own_motion(lidar: Sensor) -> Iterator[Finding]:
         yield warning(code, lidar.topic, f"{cause}, so they are not used.", Option("poses"))
     else:
         if code == "wrong-poses":
-            cause += ". They may be another vehicle's, or the LiDAR's transform may be wrong"
+            cause += (
+                ". They may be another vehicle's, or their heading or the LiDAR's mount is wrong"
+            )
         message = (
             f"{cause}. Choose other poses or none, or trust `{code}` if they are right after all."
         )
         yield error(code, lidar.topic, message, Option("trust"), Option("poses", NO_POSES))
+
+
+def _named_ned(lidar: Sensor) -> TransformBuffer | None:
+    """On a straight road the sweeps fit NED poses either way. If they are named so and would leave
+    the vehicle upside down, this gives the buffer in which their child has z down."""
+    tree = lidar.tree
+    if not (link := tree.driven) or lidar.trusts("wrong-poses"):
+        return None
+    if _SAYS_NED.search(f"{link.parent} {link.track.topic}") and stem(link.child) in BODY_NAMES:
+        tilts = np.linalg.norm(link.track.xyz_xyzw[:, 3:5], axis=1)
+        if np.median(tilts) < 0.5:
+            return tree.replacing_poses(link.track.turned(np.eye(4), _FLU_FROM_FRD))
+    return None
 
 
 def _covers_most_sweeps(lidar: Sensor) -> bool:
@@ -174,6 +197,6 @@ def _other_readings(tree: TransformBuffer) -> Iterator[tuple[TransformBuffer, st
             yield tree.replacing_poses(own), "they are taken to be the LiDAR's own"
         if not _has_no_orientation(link):
             turned = link.track.turned(np.eye(4), _FLU_FROM_FRD)
-            yield tree.replacing_poses(turned), "they are read as NED, with y right and z down"
+            yield tree.replacing_poses(turned), _AS_NED
         while not tree.choice.poses and (other := (tree := tree.replacing_poses()).driven):
             yield tree, f"those of {other.child} on {other.track.topic} are used"

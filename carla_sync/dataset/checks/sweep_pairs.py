@@ -108,7 +108,7 @@ class SweepPair:
         others = [np.eye(4), self._from_rest]
         others += [self._registered(rigid(claim[:3, :3], step)) for step in steps]
         best = min(others, key=self._conflict)
-        is_different = size_m(inverse(best) @ claim) > max(size_m(claim), size_m(best), 1) / 2
+        is_different = size_m(inverse(best) @ claim) > max(size_m(claim), size_m(best), 2) / 4
         return is_different and self._conflict(best) < conflict / 3
 
     def confirms(self, claim: Array) -> bool:

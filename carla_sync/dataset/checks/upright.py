@@ -66,16 +66,17 @@ def level_vehicle(lidar: Sensor) -> Iterator[Finding]:
     if up is None:
         message = (
             f"{stream} may be upside down or on its side. Its sweeps show no floor below it, or "
-            "another sensor says that a different plane is the floor. Say which axis points up."
+            "another sensor says that a different plane is the floor. Correct its transform, or "
+            "say which of its axes points up."
         )
         yield error("tilted-lidar", lidar.topic, message, Option("lidar_up"))
         return
-    if (tilt_deg := _angle_deg(up, _Z)) < (_LEVEL_BODY_DEG if is_body and not said else _LEVEL_DEG):
+    if (tilt_deg := _angle_deg(up, _Z)) < (_LEVEL_BODY_DEG if is_body else _LEVEL_DEG):
         return
     state = "upside down" if tilt_deg > 135 else f"tilted by {tilt_deg:.0f} degrees"
     cause = f"The road in the sweeps of {stream} shows that {tree.ego or 'its frame'} is {state}"
     is_camera_level = camera_up is not None and camera_up @ _Z > camera_up @ up
-    if is_body and lidar.has_cameras_on_tf and is_camera_level and not said:
+    if is_body and lidar.has_cameras_on_tf and is_camera_level:
         message = (
             f"{cause}, but tf has the cameras upright in it. The LiDAR's transform is probably "
             "wrong; correct it, or give an extrinsics file for each camera."

@@ -113,11 +113,14 @@ def test_a_robot_may_really_move_sideways(tmp_path):
     assert camera_from_lidar(bag) == about(mounted(sideways)) and not findings(bag)
 
 
-def test_ned_poses_that_name_base_link_are_read_as_such(tmp_path):
+@pytest.mark.parametrize(("path", "world"), [(curve, "odom"), (straight, "odom_ned")])
+def test_ned_poses_that_name_base_link_are_read_as_such(tmp_path, path, world):
     ned_from_enu = pose(rotvec_deg=(0, 0, 90)) @ FLIP
-    drive = publish(sensing(Recording()), lambda s: ned_from_enu @ curve(s) @ FLIP)
+    drive = publish(
+        sensing(Recording(), path), lambda s: ned_from_enu @ path(s) @ FLIP, world=world
+    )
     with open_dataset(drive.write(tmp_path)) as dataset:
-        assert dataset[4].pose() == about(curve(0.4))
+        assert dataset[4].pose() == about(path(0.4))
 
 
 @pytest.mark.parametrize("yaw_deg", [90, 180])

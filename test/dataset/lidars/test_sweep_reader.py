@@ -135,8 +135,9 @@ def test_what_point_times_mean_is_tested_against_the_motion(tmp_path, how, findi
         assert error_m(bag, truth, deskewing=Deskewing(stamp_marks="start")) > 0.1
 
 
-def gaining(time_s):
-    return pose((8 * time_s + 0.5 * time_s**2, 0, 0))
+def jittering(time_s):
+    random = np.random.default_rng(round(time_s * 1000) + 1000)
+    return straight(time_s) @ pose(random.normal(0, 0.03, 3), random.normal(0, 0.2, 3))
 
 
 def test_a_bias_in_the_positions_does_not_hide_what_the_heading_shows(tmp_path):
@@ -149,15 +150,12 @@ def test_a_bias_in_the_positions_does_not_hide_what_the_heading_shows(tmp_path):
 
 @pytest.mark.parametrize("doubt", ["noisy poses", "arrives too early"])
 def test_a_stamp_that_stays_in_doubt_is_refused(tmp_path, doubt):
-    def noisy(time_s):
-        return gaining(time_s) @ pose((0.08 * np.sin(173 * time_s**2), 0, 0))
-
     if doubt == "noisy poses":
-        bag, truth = swept(tmp_path, gaining, stamp_s=0.1, poses=noisy)
+        bag, truth = swept(tmp_path, straight, stamp_s=0.1, poses=jittering, has_rings=False)
     else:
         bag, truth = swept(tmp_path, straight, stamp_s=0.1, delays_s=(0.002, 0.003, 0.005))
     assert "--stamp-marks" in run("unpack", bag, "-o", tmp_path / "out", "--deskew", code=2)
-    assert error_m(bag, truth, deskewing=Deskewing(stamp_marks="end")) < 0.2
+    assert error_m(bag, truth, deskewing=Deskewing(stamp_marks="end")) < 0.6  # of 0.9 m
     assert inspected(bag)["findings"][0]["code"] == "stamp-convention"
     assert not inspected(bag, "--stamp-marks", "end")["findings"]
 
