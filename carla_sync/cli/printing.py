@@ -1,6 +1,7 @@
 """What commands print beside their results: errors and notes with their flags, and progress."""
 
 import shlex
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from decimal import Decimal
@@ -61,6 +62,9 @@ def warn(notes: Iterable[Note]) -> None:
 @contextmanager
 def progress_bar(label: str, total: float) -> Iterator[Callable[[float], None]]:
     """Yields a function that takes how much is done. Draws nothing unless on a terminal."""
+    if not sys.stderr.isatty():  # a script need not wait for rich to load
+        yield lambda _: None
+        return
     from rich.console import Console
     from rich.progress import Progress
 

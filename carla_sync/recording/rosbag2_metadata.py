@@ -9,15 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from rosbags.interfaces import (
-    Qos,
-    QosDurability,
-    QosHistory,
-    QosLiveliness,
-    QosReliability,
-    QosTime,
-)
-from rosbags.rosbag2.metadata import dump_qos_v8, parse_qos
 
 from carla_sync.bags.bag_files import read_metadata
 from carla_sync.bags.mcap_summary import read_summary
@@ -31,22 +22,13 @@ FILE_NAME = "metadata.yaml"
 SQLITE_SUFFIX = ".db3"
 # A key of `custom_data`, which holds only text.
 REWRITTEN_OFFSETS = "carla_sync_stamp_offsets_ns"
-_UNSET = QosTime(0, 0)
-_LATCHED_QOS = dump_qos_v8(
-    [
-        Qos(
-            history=QosHistory.KEEP_LAST,
-            depth=1,
-            reliability=QosReliability.RELIABLE,
-            durability=QosDurability.TRANSIENT_LOCAL,
-            deadline=_UNSET,
-            lifespan=_UNSET,
-            liveliness=QosLiveliness.SYSTEM_DEFAULT,
-            liveliness_lease_duration=_UNSET,
-            avoid_ros_namespace_conventions=False,
-        )
-    ]
-)
+_UNSET = {"sec": 0, "nsec": 0}
+# Keep the last message, reliable and transient local, as the numbers that rmw gives them.
+_LATCHED = {
+    **{"history": 1, "depth": 1, "reliability": 1, "durability": 1, "liveliness": 0},
+    **dict.fromkeys(("deadline", "lifespan", "liveliness_lease_duration"), _UNSET),
+    "avoid_ros_namespace_conventions": False,
+}
 
 
 @dataclass
@@ -63,7 +45,7 @@ class FileFacts:
 
 def channel_for(topic: str, type_name: str, *, latched: bool = False) -> TopicMetadata:
     """For a driver's own type the definition is left empty: the recorder node looks it up."""
-    store, qos = cdr.typestore(), _LATCHED_QOS if latched else ""
+    store, qos = cdr.typestore(), _qos_text([_LATCHED]) if latched else ""
     definition = (
         store.generate_msgdef(type_name, ros_version=2)[0] if type_name in store.types else ""
     )
@@ -75,13 +57,19 @@ def portable(found: TopicMetadata) -> TopicMetadata:
     if not found.type or found.encoding != "cdr":
         raise BadInputError(f"Topic {found.topic!r} is not ROS 2 data, so this is no rosbag2.")
     try:
-        profiles = parse_qos(list(yaml.safe_load(found.qos) or ()))
-        return found._replace(qos=str(dump_qos_v8(profiles)))
+        return found._replace(qos=_qos_text(list(yaml.safe_load(found.qos) or ())))
     except (yaml.YAMLError, KeyError, TypeError, ValueError, AttributeError):
         raise BadInputError(
             f"The QoS of topic {found.topic!r} is damaged, so it cannot be played; `carla-sync "
             "unpack` still reads the bag."
         ) from None
+
+
+def _qos_text(profiles: list[Any]) -> str:
+    # This loads all of rosbags' storage back ends, which a command that only reads does not need.
+    from rosbags.rosbag2.metadata import dump_qos_v8, parse_qos
+
+    return str(dump_qos_v8(parse_qos(profiles)))
 
 
 def read_facts(path: Path) -> FileFacts | None:
