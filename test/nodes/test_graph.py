@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from carla_sync.messages import cdr
 from carla_sync.rig.loading import load_rig
 from support.processes import wait_until
 from support.recordings import P, Recorded, image
@@ -32,6 +33,8 @@ def test_a_stock_recorder_that_joins_in_mid_run_gets_no_old_data(start, each_dds
     stock = start("ros2", "bag", "record", "-s", "mcap", "-o", "stock", f"{P}/lidar")
     stock.wait_for("Subscribed to topic")
     endpoints = start(*program("endpoints", CAMERA, f"{P}/lidar")).result()
+    tens = listener.output.count("of /sync/frames")
+    listener.wait_for(f"{10 * tens + 20} of /sync/frames")
     stock.press_ctrl_c()
     stock.wait()
     run.press_ctrl_c()
@@ -111,7 +114,8 @@ def test_a_nodes_output_is_recorded_beside_the_truth(start, each_dds, tmp_path):
     arguments = {"extra": "^/detections", "wait_for": "/detections", "storage": "sqlite3"}
     start(*launch(rig=rig, output="bag", speed="max", **arguments)).succeeds()
     assert [path.suffix for path in (tmp_path / "bag").glob("data_*")] == [".db3"]
-    recorded, direct = Recorded(tmp_path / "bag"), record(tmp_path / "direct", load_rig(rig))
+    recorded = Recorded(tmp_path / "bag", cdr.typestore())
+    direct = record(tmp_path / "direct", load_rig(rig))
     recorded.assert_accounted_for()
     assert recorded.stamps("/detections") == direct.stamps(CAMERA)
     assert {topic: recorded.raw[topic] for topic in direct.raw} == direct.raw

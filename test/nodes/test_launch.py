@@ -41,7 +41,8 @@ def test_the_default_rig_records_exactly_and_equals_collect(start, each_dds, tmp
     direct = Recorded(tmp_path / "direct")
     assert recorded.raw == direct.raw
     assert recorded.table() == direct.table()
-    assert recorded.sidecar | {"wall_time_sec": 0} == direct.sidecar | {"wall_time_sec": 0}
+    differences = {"storage": "mcap", "wall_time_sec": recorded.sidecar["wall_time_sec"]}
+    assert recorded.sidecar == direct.sidecar | differences
 
 
 @pytest.mark.parametrize("way", ["launch", "collect"])

@@ -141,7 +141,8 @@ def test_flawed_clocks_events_and_the_map_are_recorded_and_replayed(start, tmp_p
     start(*command("collect", rig, "--simulator", "builtin", "-o", "direct")).succeeds()
     recorded, direct = Recorded(tmp_path / "bag"), Recorded(tmp_path / "direct")
     assert (recorded.raw, recorded.log_times) == (direct.raw, direct.log_times)
-    assert recorded.sidecar | {"wall_time_sec": 0} == direct.sidecar | {"wall_time_sec": 0}
+    differences = {"storage": "mcap", "wall_time_sec": recorded.sidecar["wall_time_sec"]}
+    assert recorded.sidecar == direct.sidecar | differences
     assert recorded.sidecar["sync"]["frames"] == 10
     assert "<OpenDRIVE" in recorded["/carla/map"][0].data
     node.press_ctrl_c()

@@ -16,13 +16,14 @@ _PIXEL_TYPES = {"bgr8": "u1", "mono8": "u1", "32FC1": "f4", "32SC1": "i4"}
 class Recorded:
     """Topics that do not start with a slash are under the ego's prefix."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, typestore=None):
+        """Humble's SQLite files hold no definitions, and so need a `typestore`."""
         self.folder = folder
         self.sidecar = json.loads((folder / "metadata.json").read_text())
         self.raw = defaultdict(list)
         self.log_times = defaultdict(list)
         self._decoded = defaultdict(list)
-        with AnyReader([folder]) as reader:
+        with AnyReader([folder], default_typestore=typestore) as reader:
             self.listed = {c.topic: c.msgcount for c in reader.connections}
             for connection, log_time, data in reader.messages():
                 self.raw[connection.topic].append(bytes(data))
