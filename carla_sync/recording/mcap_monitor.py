@@ -46,6 +46,8 @@ class _Pending(NamedTuple):
     size: int
     crc: int
     since_s: float
+    # The latest log time so far. A message that comes late must not look like a long wait.
+    newest_ns: int
 
 
 class McapMonitor:
@@ -64,7 +66,7 @@ class McapMonitor:
         # The messages that are not in the file yet, and those of them not in the tail either.
         self._pending: deque[_Pending] = deque()
         self._unsaved: deque[_Pending] = deque()
-        self.pending_bytes = 0
+        self.pending_bytes = self._newest_ns = 0
         self._error: Exception | None = None
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run, daemon=True)
@@ -72,7 +74,8 @@ class McapMonitor:
 
     def expect(self, topic: str, log_time_ns: int, data: bytes) -> None:
         message = Message(topic, log_time_ns, data if len(data) < CHUNK_BYTES else b"")
-        entry = _Pending(message, len(data), crc32(data), time.monotonic())
+        self._newest_ns = max(self._newest_ns, log_time_ns)
+        entry = _Pending(message, len(data), crc32(data), time.monotonic(), self._newest_ns)
         with self._changed:
             self._pending.append(entry)
             self._unsaved.append(entry)
@@ -103,8 +106,7 @@ class McapMonitor:
                 raise self._write_error()
 
     def _unsaved_ns(self) -> int:
-        unsaved = self._unsaved
-        return unsaved[-1].message.stamp_ns - unsaved[0].message.stamp_ns if unsaved else 0
+        return self._unsaved[-1].newest_ns - self._unsaved[0].newest_ns if self._unsaved else 0
 
     def _run(self) -> None:
         idle_polls = 0
