@@ -66,11 +66,17 @@ class McapMonitor:
         # The messages that are not in the file yet, and those of them not in the tail either.
         self._pending: deque[_Pending] = deque()
         self._unsaved: deque[_Pending] = deque()
-        self.pending_bytes = self._newest_ns = 0
+        self._pending_bytes = self._newest_ns = 0
         self._error: Exception | None = None
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
+
+    @property
+    def unwritten_bytes(self) -> int:
+        """Leaves out what has reached the file since the last poll."""
+        unread_bytes = os.fstat(self._file.fileno()).st_size - self._offset
+        return max(self._pending_bytes - unread_bytes, 0)
 
     def expect(self, topic: str, log_time_ns: int, data: bytes) -> None:
         message = Message(topic, log_time_ns, data if len(data) < CHUNK_BYTES else b"")
@@ -79,14 +85,14 @@ class McapMonitor:
         with self._changed:
             self._pending.append(entry)
             self._unsaved.append(entry)
-            self.pending_bytes += entry.size
+            self._pending_bytes += entry.size
 
     def wait(self) -> None:
         """Blocks while more than `cache_bytes` are pending, or a kill would lose too long a
         stretch. Raises OSError if a write has failed."""
         with self._changed:
             while not self._error and (
-                self.pending_bytes > self._cache_bytes or self._unsaved_ns() > MAX_PENDING_NS
+                self._pending_bytes > self._cache_bytes or self._unsaved_ns() > MAX_PENDING_NS
             ):
                 self._changed.wait()
         if self._error:
@@ -118,7 +124,7 @@ class McapMonitor:
                     self._flush_errno = ctypes.get_errno()
                 offset = self._offset
                 self._follow()
-                is_idle = offset == self._offset and self.pending_bytes >= CHUNK_BYTES
+                is_idle = offset == self._offset and self._pending_bytes >= CHUNK_BYTES
                 idle_polls = idle_polls + 1 if is_idle else 0
                 limit = _MAX_IDLE_POLLS_AFTER_ERROR if self._flush_errno else _MAX_IDLE_POLLS
                 if idle_polls > limit:
@@ -133,7 +139,7 @@ class McapMonitor:
 
     def _save_tail_if_due(self) -> None:
         with self._changed:
-            if not self._unsaved or self.pending_bytes >= CHUNK_BYTES:
+            if not self._unsaved or self._pending_bytes >= CHUNK_BYTES:
                 return
             age_s = max(time.monotonic() - self._unsaved[0].since_s, self._unsaved_ns() / 1e9)
             if age_s < _SAVE_TAIL_AFTER_S:
@@ -208,7 +214,7 @@ class McapMonitor:
     def _take_pending(self) -> _Pending:
         with self._changed:
             entry = self._pending.popleft()
-            self.pending_bytes -= entry.size
+            self._pending_bytes -= entry.size
             if len(self._unsaved) > len(self._pending):
                 self._unsaved.popleft()
             return entry

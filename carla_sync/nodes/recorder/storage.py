@@ -99,7 +99,7 @@ class Rosbag2Mcap(_Rosbag2File):
 
     @property
     def pending_bytes(self) -> int:
-        return self._monitor.pending_bytes
+        return self._monitor.unwritten_bytes
 
     def add_channel(self, channel: TopicMetadata) -> None:
         super().add_channel(channel)
