@@ -102,7 +102,8 @@ class McapWriter:
 
     @property
     def pending_bytes(self) -> int:
-        return sum(size for _, _, size in self._pending) + (self._chunk.size if self._chunk else 0)
+        sealed_bytes = sum(size for written, _, size in self._pending if not written.done())
+        return sealed_bytes + (self._chunk.size if self._chunk else 0)
 
     def write(self, topic: str, log_time_ns: int, data: bytes, sent_ns: int | None = None) -> None:
         times_ns = log_time_ns, log_time_ns if sent_ns is None else sent_ns

@@ -94,7 +94,8 @@ def test_a_split_ends_near_the_size_that_was_asked_for(tmp_path, storage):
         bag.write(Message("/text", number, text(200_000)))
     bag.close()
     *full, _ = sorted(tmp_path.glob("data_*"))
-    assert full and all(1_500_000 < path.stat().st_size < 2_500_000 for path in full)
+    # The chunk that is being written, of up to 600 kB, may count twice.
+    assert full and all(1_400_000 <= path.stat().st_size < 2_500_000 for path in full)
 
 
 @each_compression
