@@ -12,7 +12,7 @@ ARGUMENTS = {
     "use_sim_time": ("", "true to log on /clock, false on system time. By default as the stamps."),
     "output": ("", "A new folder. By default a dated one under recordings/."),
     "duration": ("", "Seconds. By default until Ctrl-C."),
-    "compression": ("", "zstd (the default) or none."),
+    "compression": ("", "none (the default), or zstd, which may not keep up with many cameras."),
     "storage": launching.STORAGE_ARGUMENT,
     "split_size_mb": ("", "Start a new file at this size."),
     "split_duration_s": ("", "Start a new file after this long."),

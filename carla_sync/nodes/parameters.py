@@ -90,8 +90,9 @@ def declare_recording_parameters(node: NodeWithParameters) -> RecordingParameter
         ),
         threshold_ns=round(threshold_ms * 1e6),
     )
+    # A driver cannot wait, and compressing would not keep up where `ros2 bag record` does.
     compression = node.declare(
-        "compression", "zstd", "How the bag is compressed.", choices=get_args(Compression)
+        "compression", "none", "How live topics are compressed.", choices=get_args(Compression)
     )
     split_mb = node.declare("split_size_mb", 0.0, "Start a new file at this size. 0 is never.")
     split_s = node.declare("split_duration_s", 0.0, "Start a new file after this long. 0 is never.")
