@@ -23,7 +23,8 @@ from carla_sync.messages.kinds import ros2_name
 Convert = Callable[[bytes | memoryview], bytes | memoryview]
 
 _STREAM_TOPIC = re.compile(r"(/device_\d+/sensor_\d+)/([A-Za-z_ ]+)_(\d+)/(.*)")
-_UNIT_TOPIC = re.compile(r"(/device_\d+/sensor_\d+)/option/Depth[ _]Units/value")
+_OPTION_TOPIC = re.compile(r"/device_\d+/sensor_\d+/(option|notification)/")
+_UNIT_TOPIC = re.compile(r"(/device_\d+/sensor_\d+)/option/Depth_Units/value")
 _TRANSFORM = "geometry_msgs/msg/Transform"
 _NO_FRAMES = ("", "0", "1")
 _MILLIMETRE = 0.001
@@ -41,6 +42,11 @@ class _Stream(NamedTuple):
     frame_id: str
     # The rest of the topic's name, such as `image/data`.
     content: str
+
+
+def ros2_topic(topic: str) -> str:
+    """The SDK names topics after options such as `Laser Power`, which ROS 2 refuses to play."""
+    return re.sub(r"[^\w/]|(?<=/)(?=\d)", "_", topic) if _OPTION_TOPIC.match(topic) else topic
 
 
 class RealSense:

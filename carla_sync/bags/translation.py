@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from carla_sync.bags import foxglove
-from carla_sync.bags.realsense import RealSense
+from carla_sync.bags.realsense import RealSense, ros2_topic
 from carla_sync.bags.storage import TopicMetadata
 from carla_sync.messages import cdr, topics
 
@@ -26,6 +26,7 @@ class Translator:
         self._realsense = RealSense()
 
     def of(self, stored: TopicMetadata) -> Translation:
+        stored = stored._replace(topic=ros2_topic(stored.topic))
         if found := self._realsense.translation(stored):
             topic, type_name, convert = found
             return Translation(_in_ros2(stored._replace(topic=topic), type_name), convert)

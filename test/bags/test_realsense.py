@@ -97,6 +97,7 @@ def recording(folder, version, unit_m=0.001):
 def test_each_stream_has_its_own_pixels_intrinsics_and_place(tmp_path, version):
     bag = recording(tmp_path, version)
     run("rewrite", bag, "-o", tmp_path / "copy")
+    assert "/option/Depth_Units/value" in (tmp_path / "copy" / "metadata.yaml").read_text()
     for number, source in enumerate([bag, tmp_path / "copy"]):
         unpacked = Unpacked(source, tmp_path / str(number), "--reference", "Color_0")
         assert unpacked.summary["frames"] == 10
