@@ -70,6 +70,7 @@ setup(
         "rich>=11",
         "rosbags>=0.11",
         "scipy>=1.8",
+        "shapely>=2",
         "small_gicp>=1.0.1",
         "zstandard>=0.17",
     ],

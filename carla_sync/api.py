@@ -26,6 +26,7 @@ from carla_sync.dataset.ground_truth import Boxes, GroundTruth
 from carla_sync.dataset.lidars.sweep_reader import SweepReader
 from carla_sync.dataset.lidars.sweeps import Deskewing, Sweep, time_ns_of
 from carla_sync.dataset.matching_options import Matching, require_choice
+from carla_sync.dataset.road_map import road_map_of
 from carla_sync.dataset.sources.folder_frames import FolderFrames
 from carla_sync.dataset.sources.frames import AlignedFrame, AlignedFrames, Capture
 from carla_sync.dataset.sources.losses import losses_of
@@ -45,6 +46,7 @@ from carla_sync.geometry.camera_model import CameraModel as Lens
 from carla_sync.geometry.camera_model import InView
 from carla_sync.geometry.trajectories import NoPose
 from carla_sync.geometry.transforms import Array
+from carla_sync.maps.vector_map import VectorMap
 from carla_sync.messages.kinds import Kind
 
 __all__ = [
@@ -60,6 +62,7 @@ __all__ = [
     "LossWarning",
     "Matching",
     "Sweep",
+    "VectorMap",
     "View",
     "open_dataset",
 ]
@@ -125,6 +128,10 @@ class _Source:
     @cached_property
     def truth(self) -> GroundTruth:
         return GroundTruth(self.frames)
+
+    @cached_property
+    def road_map(self) -> VectorMap | None:
+        return road_map_of(self.frames, self.tree)
 
     @cached_property
     def lidar(self) -> Stream:
@@ -335,6 +342,17 @@ class Frame:
             np.array([box.xyxy for box in boxes]).round().astype(int).reshape(-1, 4),
             np.array([box.visibility for box in boxes]),
         )
+
+    def map(self) -> VectorMap | None:
+        """Gives the whole recorded map in the world, or None if the source has none."""
+        return self._source.road_map
+
+    def map_around(self, range_m: float = 50.0) -> VectorMap | None:
+        """Gives the map this far each way, in the vehicle's frame at the reference's time."""
+        whole = self.map()
+        if whole is None or (world_from_ego := self.pose()) is None:
+            return None
+        return whole.around(world_from_ego, range_m)
 
     def controls(self) -> dict[str, float] | None:
         """A recording's throttle, brake, steer, gear and speed at the reference's time."""

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 
-from carla_sync.dataset import ground_truth
+from carla_sync.dataset import ground_truth, road_map
 from carla_sync.dataset.cameras.projection import why_no_poses
 from carla_sync.dataset.catalogue import Role
 from carla_sync.dataset.checks.checklist import run_checks
@@ -134,6 +134,11 @@ def _prepare(frames: BagFrames, folder: Path) -> None:
         write_new(folder / path, text.encode())
     if frames.sidecar:  # exports need its class table, its map and the vehicle's size
         write_sidecar(folder, frames.sidecar)
+    try:
+        if opendrive := road_map.opendrive_of(frames):
+            write_new(folder / road_map.FILE_NAME, opendrive.encode())
+    except BadInputError as error:
+        frames.warnings.append(Note("no-map", f"The map is left out. {error.sentence}"))
 
 
 def _write_frames(

@@ -1,4 +1,4 @@
-"""The two-layer height histogram that end-to-end driving models take."""
+"""The two-layer height histogram that end-to-end driving models take, and the map's masks."""
 
 import csv
 import io
@@ -13,15 +13,27 @@ import numpy as np
 
 from carla_sync.dataset.lidars.sweep_reader import SweepReader
 from carla_sync.dataset.lidars.sweeps import Deskewing
-from carla_sync.errors import BadInputError, CarlaSyncError, Option
+from carla_sync.dataset.transforms.buffer import TransformBuffer
+from carla_sync.errors import BadInputError, CarlaSyncError, Note, Option
 from carla_sync.export.exporter import BagExport, ExportSummary
 from carla_sync.files.output import write_new
 from carla_sync.files.text import csv_cell
+from carla_sync.geometry.trajectories import NoPose
 from carla_sync.geometry.transforms import Array, transform_points
+from carla_sync.maps.vector_map import MASK_CLASSES, VectorMap
 from carla_sync.runtime import in_order
 
 _MOST_CELLS = 4096
 _BELOW_BGR, _ABOVE_BGR = (150, 100, 50), (90, 230, 255)
+# In the order in which they are painted.
+_MAP_BGR = {
+    "drivable_area": (90, 90, 90),
+    "walkway": (90, 160, 90),
+    "carpark_area": (160, 100, 60),
+    "ped_crossing": (230, 230, 230),
+    "divider": (0, 220, 255),
+    "stop_line": (0, 0, 255),
+}
 
 
 @dataclass(frozen=True)
@@ -63,10 +75,20 @@ def preview(histogram: Array) -> Array:
     return np.where(above > 0, above * _ABOVE_BGR, below * _BELOW_BGR).astype(np.uint8)
 
 
+def map_preview(masks: Array) -> Array:
+    """Paints the map's classes, seen from above with forward up."""
+    by_class = dict(zip(MASK_CLASSES, np.rot90(masks, axes=(1, 2)), strict=True))
+    picture = np.zeros((*masks.shape[1:], 3), np.uint8)
+    for name, colour in _MAP_BGR.items():
+        picture[by_class[name]] = colour
+    return picture
+
+
 class BevExporter:
     def __init__(self, folder: Path, grid: BevGrid, deskewing: Deskewing) -> None:
         self._folder, self._grid, self._deskewing = folder, grid, deskewing
         self._index: list[tuple[str, str, int, int | None]] = []
+        self._has_masks = False
 
     def add(self, bag: BagExport) -> int:
         bag.require_lidar()
@@ -97,11 +119,14 @@ class BevExporter:
         with (self._folder / "index.csv").open("x", encoding="utf-8") as file:
             header = ("name", "bag", "frame", "stamp_ns")
             csv.writer(file, lineterminator="\n").writerows([header, *self._index])
-        return ExportSummary(format="bev", grid=asdict(self._grid))
+        summary = ExportSummary(format="bev", grid=asdict(self._grid))
+        if self._has_masks:
+            summary.map_classes = list(MASK_CLASSES)
+        return summary
 
     def _jobs(self, bag: BagExport, sweeps: SweepReader) -> Iterator[Callable[[], bool]]:
         frames, lidar, tree = bag.frames, bag.frames.reference, sweeps.tree
-        ego_box = frames.ego_box
+        ego_box, town = frames.ego_box, bag.road_map(tree)
         for index in bag.frame_indices():
             capture = frames[index].captures[lidar]
             messages = {lidar: frames.messages(index)[lidar]}
@@ -115,12 +140,31 @@ class BevExporter:
                 xyz_ego = transform_points(ego_from_lidar, sweep.xyz)
                 if ego_box:  # the vehicle is no obstacle to itself
                     xyz_ego = xyz_ego[~ego_box.holds(xyz_ego)]
-                yield partial(self._write, name, xyz_ego)
+                nearby = town and self._map_around(bag, town, tree, sweep.time_ns or 0)
+                yield partial(self._write, name, xyz_ego, nearby)
 
-    def _write(self, name: str, xyz_ego: Array) -> bool:
+    def _map_around(
+        self, bag: BagExport, town: VectorMap, tree: TransformBuffer, time_ns: int
+    ) -> VectorMap | None:
+        try:
+            world_from_ego = tree.world_from(tree.ego, time_ns)[0]
+        except (NoPose, BadInputError):
+            problem = Note("no-masks", "Some frames have no pose, and therefore no map masks.")
+            bag.problems["", problem.code] = problem
+            return None
+        self._has_masks = True
+        # On a slope, the lines that cross the grid's edge would otherwise stop short of it.
+        return town.around(world_from_ego, self._grid.range_m + 1)
+
+    def _write(self, name: str, xyz_ego: Array, nearby: VectorMap | None) -> bool:
         histogram = self._grid.histogram(xyz_ego)
-        np.save(file := io.BytesIO(), histogram)
-        write_new(self._folder / "bev" / f"{name}.npy", file.getbuffer())
-        picture = cv2.imencode(".png", preview(histogram))[1]
-        write_new(self._folder / "preview" / f"{name}.png", picture.data)
+        self._save(f"bev/{name}.npy", histogram, f"preview/{name}.png", preview(histogram))
+        if nearby:
+            masks = nearby.masks(self._grid.range_m, self._grid.pixels_per_m)
+            self._save(f"map/{name}.npy", masks, f"map_preview/{name}.png", map_preview(masks))
         return bool(histogram.any())
+
+    def _save(self, array_path: str, array: Array, picture_path: str, picture: Array) -> None:
+        np.save(file := io.BytesIO(), array)
+        write_new(self._folder / array_path, file.getbuffer())
+        write_new(self._folder / picture_path, cv2.imencode(".png", picture)[1].data)

@@ -17,15 +17,18 @@ from carla_sync.dataset.ground_truth import GroundTruth
 from carla_sync.dataset.lidars.odometry import LidarTrajectory, follow_lidar, supply_poses
 from carla_sync.dataset.lidars.sweeps import Deskewing, SweepTally, time_ns_of
 from carla_sync.dataset.matching_options import Matching, Usage
+from carla_sync.dataset.road_map import road_map_of
 from carla_sync.dataset.scales import Scales
 from carla_sync.dataset.sources.folder_frames import is_unpacked_folder
 from carla_sync.dataset.sources.frames import AlignedFrames
 from carla_sync.dataset.sources.opening import open_frames
 from carla_sync.dataset.split import Overlap, Side, Split
+from carla_sync.dataset.transforms.buffer import TransformBuffer
 from carla_sync.errors import BadInputError, CarlaSyncError, Note, Option
 from carla_sync.files.output import new_folder, write_new
 from carla_sync.geometry.trajectories import NoPose
 from carla_sync.geometry.transforms import Array
+from carla_sync.maps.vector_map import VectorMap
 from carla_sync.messages.kinds import Kind
 from carla_sync.results import Account, SparseResult
 from carla_sync.runtime import Progress
@@ -52,9 +55,10 @@ class BagSummary(SparseResult):
     image_2: str | None = None
     image_3: str | None = None
     first_name: str | None = None
-    # nuScenes': the scene's name, each channel's topic, where its positions count from, and what
-    # was added to its times.
+    # nuScenes': the scene's name, the map file that holds its town, each channel's topic, where
+    # its positions count from, and what was added to its times.
     scene: str | None = None
+    location: str | None = None
     channels: dict[str, str] | None = None
     origin_m: list[float] | None = None
     time_shift_ns: int | None = None
@@ -82,6 +86,7 @@ class ExportSummary(SparseResult):
     splits: dict[str, int] | None = None
     overlap: Overlap | None = None
     grid: dict[str, int | float] | None = None
+    map_classes: list[str] | None = None
     bags: list[BagSummary] = []
     warnings: list[str] = []
 
@@ -129,6 +134,14 @@ class BagExport:
             return sorted(found, key=lambda own: len(own.times_ns))[-1:] if in_one_world else found
 
         return lidar.role is Role.LIDAR and supply_poses(frames, lidar, follow) is not None
+
+    def road_map(self, tree: TransformBuffer) -> VectorMap | None:
+        """Gives the bag's map. One that cannot be used is left out, with a warning."""
+        try:
+            return road_map_of(self.frames, tree)
+        except BadInputError as error:
+            self.problems["", "no-map"] = Note("no-map", f"The map is left out. {error.sentence}")
+            return None
 
     def frame_sides(self) -> list[Side | None]:
         """For each frame, its side of the split, or None in the gap between the two."""

@@ -16,6 +16,7 @@ from carla_sync.export.exporter import BagExport, ExportSummary
 from carla_sync.export.nuscenes.annotations import add_vocabulary
 from carla_sync.export.nuscenes.channels import STOCK_CAMERAS
 from carla_sync.export.nuscenes.lidarseg import Lidarseg
+from carla_sync.export.nuscenes.map_expansion import MapExpansion
 from carla_sync.export.nuscenes.scenes import SceneWriter, Shared
 from carla_sync.export.nuscenes.tables import NAMES, JsonTable, TableRow, Tables, token
 from carla_sync.export.nuscenes.timing import SceneTimes
@@ -62,7 +63,11 @@ class NuscenesExporter:
         self._folder, self._projection = folder, projection
         self._is_cut = matching.start_ns > 0, matching.end_ns is not None
         self._shared = Shared(
-            folder, self._new_tables(VERSION), SceneTimes(), Lidarseg(folder, VERSION)
+            folder,
+            self._new_tables(VERSION),
+            SceneTimes(),
+            Lidarseg(folder, VERSION),
+            MapExpansion(),
         )
         self._scenes: dict[Side, list[str]] = {side: [] for side in SIDES}
         self._logs: list[str] = []
@@ -88,6 +93,7 @@ class NuscenesExporter:
         if labels := self._shared.lidarseg.finish():
             tables["lidarseg"] = labels
         self._write_test_version()
+        self._shared.maps.write(self._folder)
         write_new(self._folder / _MAP_FILE, encode_png(np.zeros((_MAP_PX, _MAP_PX), np.uint8)))
         # The devkit ignores a split of ours that has the name of one of its own, such as `val`.
         splits = {"all": training + validation, "custom_train": training, "custom_val": validation}
@@ -116,7 +122,7 @@ class NuscenesExporter:
         add_vocabulary(tables)
         for name, modality in self._modalities.items():
             tables["sensor"].add({"token": token(name), "channel": name, "modality": modality})
-        # The devkit wants a map for every log, and a bag has none.
+        # The devkit wants a picture of the map for every log, which no trainer reads.
         about = {"category": "semantic_prior", "filename": _MAP_FILE}
         tables["map"].add({"token": token("map"), "log_tokens": list(logs), **about})
         for table in tables.values():

@@ -24,6 +24,7 @@ from carla_sync.export.nuscenes.channels import (
     projector_of,
 )
 from carla_sync.export.nuscenes.lidarseg import Lidarseg, PointLabeller
+from carla_sync.export.nuscenes.map_expansion import MapExpansion
 from carla_sync.export.nuscenes.tables import TableRow, Tables, placement, token
 from carla_sync.export.nuscenes.timing import SceneTimes, key_frame_choices
 from carla_sync.files.output import write_new
@@ -43,6 +44,7 @@ class Shared(NamedTuple):
     tables: Tables
     times: SceneTimes
     lidarseg: Lidarseg
+    maps: MapExpansion
 
 
 class SceneWriter:
@@ -72,6 +74,8 @@ class SceneWriter:
         self._shift_ns = shared.times.shift_ns(*self._frame_times_ns[[0, -1]].tolist())
         start_m = tree.track.xyz_xyzw[0, :3]
         self._origin_m = start_m.round() * (abs(start_m).max() > _FAR_M)
+        if town := bag.road_map(tree):
+            bag.summary.location, self._origin_m = shared.maps.place(town, self._origin_m)
         stamps_ns = self._times_ns[frames.reference]
         self._token = token(name, bag.summary.bag, int(stamps_ns[0]), len(stamps_ns))
         self._annotator = Annotator(self._tables, self._origin_m, bag)
@@ -122,12 +126,14 @@ class SceneWriter:
         span_ns = self._frame_times_ns[[0, -1]].tolist()
         path = self._shared.folder / "can_bus" / f"{self._name}_pose.json"
         write_can_bus(path, self._tree, span_ns, self._shift_ns, self._origin_m)
+        town = (sidecar and sidecar.map) or "unknown"
         log = {
             "token": token(self._token, "log"),
             "logfile": summary.bag,
             "vehicle": (sidecar and sidecar.simulator) or "unknown",
             "date_captured": f"{datetime.fromtimestamp(span_ns[0] / 1e9, timezone.utc):%F}",
-            "location": (sidecar and sidecar.map) or "unknown",
+            "location": summary.location or town,
+            "town": town,
         }
         scene = {
             "token": self._token,
@@ -147,6 +153,8 @@ class SceneWriter:
         for stream, channel in self.channels.items():
             if channel.name != stream:
                 bag.note("channel", f"{stream} is {channel.name}.")
+        if summary.location:
+            bag.note("location", f"The map is in maps/expansion/{summary.location}.json.")
         if self._origin_m.any():
             bag.note("origin", f"Positions count from {summary.origin_m} in the bag's world.")
         return log["token"]

@@ -9,6 +9,7 @@ import numpy as np
 from carla_sync.simulation.builtin.roads import KERB_M, LANE_M, PAVEMENT_END_M, RING, markings_at
 from carla_sync.simulation.protocol import EARTH_RADIUS_M, RawFix
 
+_NAME = "builtin_street"
 # A straight and a bend on each side.
 _ROADS = 8
 # Of a bend. Their ends meet to a millimetre.
@@ -20,7 +21,7 @@ _LANES = (("driving", LANE_M), ("parking", KERB_M), ("sidewalk", PAVEMENT_END_M)
 @cache
 def opendrive(origin: RawFix) -> str:
     root = Element("OpenDRIVE")
-    header = _add(root, "header", revMajor=1, revMinor=4, name="builtin_street")
+    header = _add(root, "header", revMajor=1, revMinor=4, name=_NAME)
     _add(header, "geoReference").text = (
         f"+proj=tmerc +lat_0={origin.latitude_deg} +lon_0={origin.longitude_deg} "
         f"+R={EARTH_RADIUS_M} +units=m"
@@ -41,6 +42,11 @@ def opendrive(origin: RawFix) -> str:
         start_m += length_m
     indent(root)
     return tostring(root, "unicode", xml_declaration=False)
+
+
+def is_builtin_street(text: str) -> bool:
+    """Whether this OpenDRIVE's header names it as ours."""
+    return f'name="{_NAME}"' in text.partition("<road")[0]
 
 
 def _add_plan_view(road: Element, start_m: float, length_m: float, *, is_bend: bool) -> None:

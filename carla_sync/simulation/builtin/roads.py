@@ -15,6 +15,9 @@ PITCH_M = 64.0
 LANE_M = 3.5
 KERB_M = 6.0
 PAVEMENT_END_M = 9.0
+# From the middle of a junction: a crossing's two edges, and where the painted lines start.
+CROSSING_M = (7.0, 10.0)
+LINES_START_M = 11.0
 
 TAGS = ("Roads", "RoadLines", "Sidewalks", "Sidewalks", "Terrain")
 COLOURS_BGR = ((72, 70, 68), (225, 228, 230), (160, 165, 170), (135, 140, 145), (70, 125, 90))
@@ -48,8 +51,9 @@ def _tile() -> Array:
     tile[across < KERB_M] = _ROAD
     dashes = (across < _CENTRE_LINE_M / 2) & (along % 8 > 6)
     dashes |= abs(across - LANE_M) < _EDGE_LINE_M / 2
-    crossing = (across < KERB_M - 0.5) & (across % 1 < 0.5) & (abs(along - 8.5) < 1.5)
-    tile[dashes & (along > 11) | crossing] = _LINE
+    crossing = (across < KERB_M - 0.5) & (across % 1 < 0.5)
+    crossing &= (along > CROSSING_M[0]) & (along < CROSSING_M[1])
+    tile[dashes & (along > LINES_START_M) | crossing] = _LINE
     _mark_bend(tile)
     return tile.ravel()
 

@@ -1,0 +1,1 @@
+"""Vector maps: lanes, lines and areas, made from OpenDRIVE."""

@@ -1,0 +1,278 @@
+"""Turns OpenDRIVE into a vector map.
+
+The parsers on PyPI are either not kept up or do not install everywhere that we do.
+"""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import product
+from typing import NamedTuple
+from xml.etree import ElementTree
+from xml.etree.ElementTree import Element
+
+import numpy as np
+import shapely
+from scipy.spatial import cKDTree
+
+from carla_sync.errors import BadInputError
+from carla_sync.geometry.transforms import Array
+from carla_sync.maps.roads import Road, Section, number
+from carla_sync.maps.vector_map import (
+    JUNCTION,
+    Feature,
+    Lane,
+    Shape,
+    VectorMap,
+    features_of,
+    parts_of,
+)
+
+# Lane types, in lower case: those with traffic in one direction, and all that are road surface.
+_DRIVING = {"driving", "entry", "exit", "onramp", "offramp", "connectingramp", "sliplane", "bus"}
+_TRAFFIC = {*_DRIVING, "bidirectional"}
+_PAVED = {*_TRAFFIC, "parking", "shoulder", "stop", "biking", "restricted"}
+_UNPAINTED = {"none", "curb", "grass", "edge"}
+# By the signal's type, in the German catalogue that CARLA uses.
+_STOPS = {"1000001": "traffic_light", "206": "stop_sign", "205": "yield"}
+# Roads that are meant to meet may be this far apart.
+_SEAM_M = 0.1
+# A smaller hole in the road is a gap between a junction's lanes, and a larger one is an island.
+_LEAST_ISLAND_M2 = 30.0
+_START, _END = "start", "end"
+
+
+class _LaneKey(NamedTuple):
+    road: str
+    section: int
+    lane: int
+
+    def __str__(self) -> str:
+        return f"{self.road}/{self.section}/{self.lane}"
+
+
+def read_opendrive(text: str) -> VectorMap:
+    """Gives the map in OpenDRIVE's own axes, which are those of the `map` frame."""
+    try:
+        root = ElementTree.fromstring(text)
+        every = (Road(element) for element in root.iterfind("road"))
+        roads = {road.id: road for road in every if road.sections}
+        if not roads:
+            raise ValueError("it has no road with lanes")
+        features = [
+            *_areas(roads.values()),
+            *(feature for road in roads.values() for feature in _crossings(road)),
+            *_dividers(roads.values()),
+            *_stop_lines(root, roads.values()),
+        ]
+        return VectorMap(_lanes(root, roads), features, hashlib.sha256(text.encode()).hexdigest())
+    except (ElementTree.ParseError, ValueError, shapely.errors.GEOSException) as error:
+        raise BadInputError(f"Cannot read the OpenDRIVE map: {error}.") from None
+
+
+def joined_lines(lines: Sequence[Array]) -> Shape:
+    """Joins the N x 3 lines whose ends meet."""
+    if not lines:
+        return shapely.MultiLineString()
+    ends = np.array([line[[0, -1]] for line in lines]).reshape(-1, 3)
+    nearby = cKDTree(ends).query_ball_point(ends, _SEAM_M)
+    shared = ends[[min(numbers) for numbers in nearby]].reshape(-1, 2, 3)
+    snapped = [
+        shapely.linestrings(np.vstack([first, line[1:-1], last]))
+        for line, (first, last) in zip(lines, shared, strict=True)
+        if len(line) > 2 or (first != last).any()
+    ]
+    return shapely.line_merge(shapely.MultiLineString(snapped))
+
+
+def road_features(drivable: Shape, junctions: Shape) -> list[Feature]:
+    """Gives the drivable area, and the same area cut into junctions and the roads between them.
+    Those overlap a little, so that a trainer that joins them finds no cracks."""
+    return [
+        *features_of("drivable_area", drivable),
+        *features_of("road_segment", drivable & _grown(junctions, 2 * _SEAM_M), JUNCTION),
+        *features_of("road_segment", drivable - _grown(junctions, _SEAM_M)),
+    ]
+
+
+def _lanes_of(roads: Iterable[Road], types: set[str]) -> Iterator[tuple[_LaneKey, Road, Section]]:
+    for road in roads:
+        for index, section in enumerate(road.sections):
+            for lane in section.lanes:
+                if _type_of(road, section, lane) in types:
+                    yield _LaneKey(road.id, index, lane), road, section
+
+
+def _type_of(road: Road, section: Section, lane: int) -> str:
+    """CARLA's towns give no type to a closed lane amid the road's surface. In a junction, such a
+    lane may also be an island."""
+    own = section.type_of(lane)
+    if own == "none" and not road.is_in_junction:
+        typed = [other for other in section.lanes if other and section.type_of(other) != "none"]
+        left = min((other for other in typed if other > lane), default=0)
+        right = max((other for other in typed if other < lane), default=0)
+        if {section.type_of(left), section.type_of(right)} <= _PAVED:
+            return "restricted"
+    return own
+
+
+def _lanes(root: Element, roads: Mapping[str, Road]) -> dict[str, Lane]:
+    found = {key: section for key, _, section in _lanes_of(roads.values(), _DRIVING)}
+    exits = {key: _END if roads[key.road].runs_forwards(key.lane) else _START for key in found}
+    before, after = defaultdict(set), defaultdict(set)
+    for contact in (*_lane_contacts(roads), *_junction_contacts(root, roads)):
+        for (one, own_end), (other, others_end) in (contact, contact[::-1]):
+            if exits.get(one) == own_end and exits.get(other, others_end) != others_end:
+                after[one].add(str(other))
+                before[other].add(str(one))
+    lanes = {}
+    for key, section in found.items():
+        inner, outer = section.inner_edge(key.lane), section.edges[key.lane]
+        step = 1 if exits[key] == _END else -1
+        left, right = (inner, outer)[:: -step * int(np.sign(key.lane))]
+        lines = np.array([(inner + outer) / 2, left, right])[:, ::step]
+        lines.flags.writeable = False  # every frame of every run in this town shares them
+        links = tuple(sorted(before[key])), tuple(sorted(after[key]))
+        lanes[str(key)] = Lane(lines[0], lines[1], lines[2], roads[key.road].is_in_junction, *links)
+    return lanes
+
+
+# The ends of two lanes that touch.
+_Contact = tuple[tuple[_LaneKey, str], tuple[_LaneKey, str]]
+
+
+def _end_of(road: Road, lane: float, end: str) -> tuple[_LaneKey, str]:
+    return _LaneKey(road.id, 0 if end == _START else len(road.sections) - 1, int(lane)), end
+
+
+def _lane_contacts(roads: Mapping[str, Road]) -> Iterator[_Contact]:
+    ways = ("predecessor", -1, _START, _END), ("successor", 1, _END, _START)
+    for (key, road, section), way in product(_lanes_of(roads.values(), _DRIVING), ways):
+        name, step, end, facing = way
+        onward = road.element.find(f"link/{name}[@elementType='road']")
+        for link in section.lanes[key.lane].iterfind(f"link/{name}"):
+            lane = int(number(link, "id"))
+            if 0 <= key.section + step < len(road.sections):
+                yield (key, end), (_LaneKey(road.id, key.section + step, lane), facing)
+            elif onward is not None and (other := roads.get(onward.get("elementId", ""))):
+                yield (key, end), _end_of(other, lane, onward.get("contactPoint", facing))
+
+
+def _junction_contacts(root: Element, roads: Mapping[str, Road]) -> Iterator[_Contact]:
+    for connection in root.iterfind("junction/connection"):
+        incoming = roads.get(connection.get("incomingRoad", ""))
+        onward = roads.get(connection.get("connectingRoad") or connection.get("linkedRoad", ""))
+        if incoming and onward:
+            # The file does not say which end comes in, but the traffic's direction fits only one.
+            for link, end in product(connection.iterfind("laneLink"), (_START, _END)):
+                yield (
+                    _end_of(incoming, number(link, "from"), end),
+                    _end_of(onward, number(link, "to"), connection.get("contactPoint", _START)),
+                )
+
+
+def _areas(roads: Iterable[Road]) -> list[Feature]:
+    paved = _surface(roads, _PAVED)
+    junctions = _surface([road for road in roads if road.is_in_junction], _PAVED)
+    kerbed = _surface(roads, {"sidewalk", "walking", "median"})
+    holes = [shapely.Polygon(r) for p in parts_of(paved, "drivable_area") for r in p.interiors]
+    gaps = [h for h in holes if h.area < _LEAST_ISLAND_M2 and (h & kerbed).area < h.area / 2]
+    drivable = shapely.union_all([paved, *gaps])
+    junctions = shapely.union_all([junctions, *(g for g in gaps if g.intersects(junctions))])
+    return [
+        *road_features(drivable, junctions),
+        *features_of("walkway", _surface(roads, {"sidewalk", "walking"})),
+        *features_of("carpark_area", _surface(roads, {"parking"})),
+    ]
+
+
+def _surface(roads: Iterable[Road], types: set[str]) -> Shape:
+    """Unites the lanes of these types, and closes the seams between them."""
+    outlines = (
+        np.vstack([section.inner_edge(key.lane), section.edges[key.lane][::-1]])[:, :2]
+        for key, _, section in _lanes_of(roads, types)
+    )
+    # An edge crosses itself on the inside of a bend that is tighter than the road is wide.
+    pieces = [shapely.make_valid(shapely.polygons(outline)) for outline in outlines]
+    united = shapely.union_all(parts_of(shapely.GeometryCollection(pieces), "drivable_area"))
+    return _grown(_grown(united, _SEAM_M), -_SEAM_M).simplify(0.002)
+
+
+def _grown(shape: Shape, by_m: float) -> Shape:
+    return shape.buffer(by_m, join_style="mitre", mitre_limit=2)
+
+
+def _crossings(road: Road) -> Iterator[Feature]:
+    for thing in road.element.iterfind("objects/object"):
+        # Some of CARLA's towns give their crossings no type, and only a name.
+        name = thing.get("name", "").lower()
+        if thing.get("type") == "crosswalk" or ("crosswalk" in name and "stopline" not in name):
+            outline = _outline(road, thing)
+            if len(outline) > 2:
+                yield from features_of("ped_crossing", shapely.make_valid(shapely.Polygon(outline)))
+
+
+def _outline(road: Road, thing: Element) -> Array:
+    """Gives an <object>'s corners as N x 2."""
+    if corners := thing.findall(".//cornerRoad"):
+        s_m, left_m = np.array([(number(c, "s"), number(c, "t")) for c in corners]).T
+        return road.points(s_m, left_m)[:, :2]
+    local_m = np.array([complex(number(c, "u"), number(c, "v")) for c in thing.iter("cornerLocal")])
+    if not len(local_m):
+        half_m = complex(number(thing, "length", 0), number(thing, "width", 0)) / 2
+        local_m = np.array([half_m, -half_m.conjugate(), -half_m, half_m.conjugate()])
+    position_m, heading = road.reference_line(np.array([number(thing, "s")]))
+    local_m = 1j * number(thing, "t") + local_m * np.exp(1j * number(thing, "hdg", 0))
+    corners_m = position_m + local_m * np.exp(1j * heading)
+    return np.column_stack([corners_m.real, corners_m.imag])
+
+
+def _dividers(roads: Iterable[Road]) -> Iterator[Feature]:
+    """Finds the painted lines that have traffic on both sides."""
+    lines: dict[str, list[Array]] = {"road_divider": [], "lane_divider": []}
+    for section in (section for road in roads for section in road.sections):
+        for lane, edge in section.edges.items():
+            beside = (lane, lane + int(np.sign(lane))) if lane else (1, -1)
+            types = set(map(section.type_of, beside))
+            if types <= _TRAFFIC:
+                lines["lane_divider" if lane and types <= _DRIVING else "road_divider"] += [
+                    section.between(edge, from_m, to_m)
+                    for mark, from_m, to_m in section.marks(lane)
+                    if mark not in _UNPAINTED
+                ]
+    for layer, found in lines.items():
+        yield from features_of(layer, joined_lines(found))
+
+
+def _stop_lines(root: Element, roads: Iterable[Road]) -> Iterator[Feature]:
+    """Draws a line across each lane that a signal governs."""
+    kinds = {s.get("id"): _STOPS.get(s.get("type", "")) for s in root.iterfind("road/*/signal")}
+    lines = defaultdict[str, list[Array]](list)
+    for road in roads:
+        for signal in road.element.iterfind("signals/*"):
+            if kind := kinds.get(signal.get("id")):
+                lines[kind] += _lines_across(road, signal)
+    for kind, found in lines.items():
+        # The lanes that fan out into a junction all start at one line.
+        middles = np.array([line.mean(axis=0) for line in found]).reshape(-1, 3)
+        nearby = cKDTree(middles).query_ball_point(middles, 1.0) if found else []
+        distinct = [found[index] for index, others in enumerate(nearby) if index == min(others)]
+        yield from features_of("stop_line", joined_lines(distinct), kind)
+
+
+def _lines_across(road: Road, signal: Element) -> Iterator[Array]:
+    s_m, facing = number(signal, "s"), signal.get("orientation")
+    ranges = [sorted(number(v, n) for n in ("fromLane", "toLane")) for v in signal.iter("validity")]
+    for key, _, section in _lanes_of([road], _DRIVING):
+        forwards = road.runs_forwards(key.lane)
+        if ranges:
+            governs = any(low <= key.lane <= high for low, high in ranges)
+        else:
+            governs = facing != ("-" if forwards else "+")
+        # As in CARLA, traffic waits before a junction, and not at a signal within it.
+        at_m = s_m
+        if road.is_in_junction:
+            at_m = road.sections[0].s_m[0] if forwards else road.sections[-1].s_m[-1]
+        if governs and key.section == road.section_at(at_m):
+            edges = section.inner_edge(key.lane), section.edges[key.lane]
+            yield np.array([section.between(edge, at_m, at_m)[0] for edge in edges])
