@@ -110,7 +110,7 @@ class FolderFrames(AlignedFrames):
 
     def __getstate__(self) -> dict[str, object]:
         """A copy has the same frames, whatever is added to the folder or deleted from it."""
-        return vars(self) | {"_buffers": {}, "checked": {}}
+        return vars(self) | {"buffers": {}, "checked": {}}
 
     def capture(self, stream: str, number: int) -> Capture:
         return self._content.capture(self.streams[stream], self.timelines[stream].names[number])
