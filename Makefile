@@ -29,7 +29,7 @@ test-carla: $(VENV)/.ready
 	  .ci/with-ros $(lastword $(ROS_DISTROS)) python -m pytest test/nodes/test_official_client.py)
 
 test-devkit: $(VENV)/.ready .envs/devkit/.ready
-	$(VENV)/bin/pytest test/export/test_devkit.py test/export/test_maps.py
+	$(VENV)/bin/pytest test/export/test_devkit.py test/export/test_maps.py test/evaluation/test_detections.py
 
 test-oldest:
 	.ci/with-oldest python -m pytest --ignore test/nodes --ignore test/simulation/carla

@@ -22,6 +22,7 @@ from carla_sync.messages import cdr
 from carla_sync.messages.boxes import Box2D, Box3D, decode_boxes_2d, decode_boxes_3d
 from carla_sync.messages.cdr import DecodeError, Payload
 from carla_sync.messages.kinds import Kind
+from carla_sync.messages.topics import is_ground_truth
 from carla_sync.rig.labels import FIRST_PARKED_ID
 
 # In an unpacked folder, with one file for each frame.
@@ -149,8 +150,8 @@ class _InBag:
         return bool(self._topic_of(camera.frame_id))
 
     def _topic_of(self, camera_frame: str) -> str:
-        own = [stream.topic for stream in self._seen if stream.frame_id == camera_frame]
-        return own[0] if len(own) == 1 else ""
+        own = _simulators_first([s for s in self._seen if s.frame_id == camera_frame])
+        return own[0].topic if len(own) == 1 else ""
 
     def seen_in(self, image: Capture) -> list[Box2D] | None:
         found = self._nearest(self._topic_of(image.frame_id), image.stamp_ns or 0, decode_boxes_2d)
@@ -164,7 +165,7 @@ class _InBag:
         sensor = frames.streams[frames.reference].frame_id
         motion = frames.transform_buffer(sensor).track
         usable = [s for s in found if motion and s.frame_id == motion.parent and self._decodes(s)]
-        if len(usable) == 1:
+        if len(usable := _simulators_first(usable)) == 1:
             self._objects = usable[0].topic
             self._seen = list(filter(self._decodes, frames.catalogue.of_role(Role.BOXES_2D)))
         if others := ", ".join(s.topic for s in found if s.topic != self._objects):
@@ -250,6 +251,11 @@ class _InFolder:
             raise BadInputError(
                 f"{path} is not as unpack wrote it; restore it, or move it away."
             ) from None
+
+
+def _simulators_first(streams: list[Stream]) -> list[Stream]:
+    """A tracker that was recorded with the run numbers its boxes too, in the same frames."""
+    return [stream for stream in streams if is_ground_truth(stream.topic)] or streams
 
 
 def _number_near(stamps_ns: Array, time_ns: int) -> int | None:

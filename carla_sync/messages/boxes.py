@@ -87,7 +87,7 @@ def encode_boxes_2d(stamp_ns: int, frame_id: str, boxes: Iterable[Box2D]) -> byt
 def decode_boxes_3d(payload: Payload) -> list[Box3D]:
     boxes = []
     for found in payload.message().detections:
-        figures, centre = _figures(found), found.bbox.center
+        figures, centre = figures_of(found), found.bbox.center
         xyzw = (*_xyz(centre.orientation), centre.orientation.w)
         boxes.append(
             Box3D(
@@ -108,7 +108,7 @@ def decode_boxes_2d(payload: Payload) -> list[Box2D]:
             *_identity(found),
             (found.bbox.center.position.x, found.bbox.center.position.y),
             (found.bbox.size_x, found.bbox.size_y),
-            _figures(found).get(VISIBILITY, (1.0,))[0],
+            figures_of(found).get(VISIBILITY, (1.0,))[0],
         )
         for found in payload.message().detections
     ]
@@ -120,7 +120,8 @@ def _identity(detection: Any) -> tuple[int, str]:
     return int(detection.id), detection.results[0].hypothesis.class_id
 
 
-def _figures(detection: Any) -> dict[str, tuple[float, ...]]:
+def figures_of(detection: Any) -> dict[str, tuple[float, ...]]:
+    """Gives the values that follow a detection's class, by name."""
     return {r.hypothesis.class_id: _xyz(r.pose.pose.position) for r in detection.results[1:]}
 
 

@@ -1,5 +1,6 @@
 """The names of topics and frames."""
 
+import re
 from typing import NamedTuple
 
 CLOCK = "/clock"
@@ -60,6 +61,11 @@ class Ego(NamedTuple):
 
 EGO = Ego().prefix
 ODOMETRY = Ego().odometry
+
+
+def is_ground_truth(topic: str) -> bool:
+    """Tells whether a simulated vehicle publishes its 3D or 2D boxes under this name."""
+    return bool(re.search(r"/carla/[^/]+/(objects|[^/]+/boxes)$", topic))
 
 
 def uncompressed(image_topic: str) -> str:

@@ -1,9 +1,13 @@
+import json
 import os
+import sys
 from pathlib import Path
 
 import numpy as np
 
+from support.foreign_bags import run
 from support.recordings import P, Recorded, triple
+from support.rigs import sensor, write_rig
 from support.ros import launch, program
 
 RIG = Path(__file__).parents[2] / "examples" / "follow_lane.yaml"
@@ -27,3 +31,14 @@ def test_it_drives_a_lap_and_a_slower_node_repeats_it_exactly(start, tmp_path):
     assert len(again["lidar"]) == 10 * REPEATED_S
     for topic, messages in again.raw.items():
         assert messages == lap.raw[topic][: len(messages)], topic
+
+
+def test_the_readmes_recipe_scores_the_example_detector(start, tmp_path):
+    lidar = sensor("lidar", {"channels": 64, "points_per_second": 400_000}, id="lidar_top", z=2.5)
+    rig = write_rig(tmp_path / "rig.yaml", lidar, duration=0.3)
+    start(sys.executable, RIG.with_name("detect_objects.py"))
+    start(*launch(rig=rig, wait_for="/detections", extra="/detections", output="run1")).succeeds()
+    run("evaluate", tmp_path / "run1", "--detections", "/detections", "-o", tmp_path / "scores")
+    scores = json.loads((tmp_path / "scores/scores.json").read_text())
+    assert (scores["frames"], scores["frames_without_answer"]) == (3, 0)
+    assert scores["ap"]["car"] > 0.2

@@ -1,0 +1,215 @@
+"""Finds a detector's topic and its ground truth in a bag, and the answer to each frame."""
+
+from collections import Counter
+from dataclasses import dataclass, fields
+from typing import NamedTuple
+
+import numpy as np
+
+from carla_sync.bags.bag import Topic
+from carla_sync.dataset.catalogue import Catalogue, find_stream
+from carla_sync.dataset.matching_options import Matching, threshold_ns
+from carla_sync.errors import BadInputError, Option
+from carla_sync.messages import cdr
+from carla_sync.messages.kinds import Kind
+from carla_sync.messages.topics import is_ground_truth
+from carla_sync.results import Account, Ledger
+from carla_sync.sync.clocks import Times
+
+# No sensors are matched to each other here, so the other options would have no effect.
+_USED_OPTIONS = "reference", "threshold_ns", "start_ns", "end_ns", "every", "base_frame"
+
+
+@dataclass(frozen=True)
+class DetectionTopics:
+    detections: str
+    # By default, the recording's own ground truth of the same type.
+    truth: str | None = None
+    # Chooses the ground truth of 2D detections by its camera.
+    camera: str | None = None
+
+
+class AskedFrame(NamedTuple):
+    """A frame that the detector was to answer."""
+
+    # The answer's stamp, or else the frame's own.
+    stamp_ns: int
+    # The same instant on the clock of the ground truth.
+    time_ns: int
+    # The numbers of the messages in their topics.
+    truth: int
+    answer: int | None
+
+
+class Answers:
+    """Frames are the messages of the sensor that the detector works on."""
+
+    def __init__(self, catalogue: Catalogue, topics: DetectionTopics, matching: Matching) -> None:
+        for name in (f.name for f in fields(matching) if f.name not in _USED_OPTIONS):
+            if getattr(matching, name):
+                raise BadInputError(
+                    "This option has no effect on the scores of detections; leave it out.",
+                    Option(name),
+                )
+        self.catalogue, self.threshold_ns = catalogue, threshold_ns(catalogue, matching)
+        self.detections = self._boxes_topic(topics.detections, "detections")
+        self.is_3d = self.detections.type == cdr.BOXES_3D
+        self.truth = self._truth_topic(topics)
+        if (np.diff(self.truth.timing.stamps_ns) < 0).any():
+            raise BadInputError(
+                f"The stamps of {self.truth.name} go back in time, so an answer could be to either "
+                "of two frames; record one run in each bag."
+            )
+        self.reference = self._reference(matching.reference)
+        self._ledger = Ledger(len(self.detections), ["no_frame"])
+        self.frames_left_out = Counter[str]()
+        self.frames = self._frames(matching)
+
+    def leave_out(self, frame: AskedFrame, reason: str) -> None:
+        self.frames_left_out[reason] += 1
+        self._ledger.leave_out([] if frame.answer is None else [frame.answer], reason)
+
+    def keep(self, frame: AskedFrame) -> None:
+        self._ledger.keep([] if frame.answer is None else [frame.answer])
+
+    def account(self) -> Account:
+        """Says what became of the detector's messages."""
+        return self._ledger.account()
+
+    def _boxes_topic(self, name: str, option: str) -> Topic:
+        found = {topic.name: topic for topic in self.catalogue.bag.of_kind(Kind.BOXES)}
+        if topic := found.get(name) or found.get(f"/{name}"):
+            return topic
+        raise BadInputError(
+            f"The bag has no Detection3DArray or Detection2DArray on {name}; it has them on "
+            f"{', '.join(found) or 'no topic'}. To record your node's topic, launch with "
+            f"extra:={name}.",
+            Option(option),
+        )
+
+    def _truth_topic(self, topics: DetectionTopics) -> Topic:
+        catalogue, detections = self.catalogue, self.detections
+        found = [t for t in catalogue.bag.of_kind(Kind.BOXES) if t.type == detections.type]
+        if topics.truth is not None:
+            if (named := self._boxes_topic(topics.truth, "truth")).type != detections.type:
+                raise BadInputError(
+                    f"{named.name} is a {named.type}, and {detections.name} a {detections.type}; "
+                    "choose ground truth of the same type.",
+                    Option("truth"),
+                )
+            found = [named]
+        else:
+            recorded = [topic for topic in found if is_ground_truth(topic.name)]
+            if len(recorded) > 1:  # a node may publish among our topics
+                recorded = [topic for topic in recorded if topic is not detections]
+            found = recorded or [topic for topic in found if topic is not detections]
+        if topics.camera is not None:
+            if self.is_3d:
+                raise BadInputError(
+                    "3D detections belong to no camera; to score a camera's frames, make it the "
+                    "reference.",
+                    Option("reference", topics.camera),
+                )
+            camera = find_stream(catalogue.streams.values(), topics.camera, Kind.IMAGE)
+            found = [topic for topic in found if camera.frame_id in topic.frame_ids]
+        elif not self.is_3d and topics.truth is None and (named_cameras := self._cameras_named()):
+            found = [topic for topic in found if named_cameras & set(topic.frame_ids)]
+        if not found:
+            raise BadInputError(
+                f"The bag has no ground truth for {detections.name}; record with `boxes: all`, "
+                "which gives 3D boxes and each RGB camera's 2D boxes.",
+                Option("truth"),
+            )
+        if len(found) > 1:
+            names = " or ".join(topic.name for topic in found)
+            raise BadInputError(f"The ground truth could be {names}; name one.", Option("truth"))
+        return found[0]
+
+    def _cameras_named(self) -> set[str]:
+        """Gives the frames of the detector's messages that are known to be a camera's."""
+        streams = self.catalogue.of_kind(Kind.IMAGE)
+        streams += [s for s in self.catalogue.streams.values() if s.type == cdr.BOXES_2D]
+        known = {s.frame_id for s in streams if s.frame_id and s.topic != self.detections.name}
+        return known & set(self.detections.frame_ids)
+
+    def _reference(self, wanted: str | None) -> Topic:
+        """A camera has one message of ground truth for each image. The 3D ground truth comes with
+        every sensor's messages, so there the answers' stamps tell which sensor they follow."""
+        catalogue, topics = self.catalogue, self.catalogue.bag.topics
+        sensors = catalogue.of_kind(Kind.CLOUD) + catalogue.of_kind(Kind.IMAGE)
+        if wanted is not None:
+            return topics[find_stream(sensors, wanted).topic]
+        if not self.is_3d:
+            return self.truth
+        recorded = catalogue.sidecar.sync.reference if catalogue.sidecar else None
+
+        def evidence(topic: Topic) -> tuple[int, bool, bool, bool]:
+            is_sensor = topic is not self.truth
+            return (
+                int(np.isin(self.detections.timing.stamps_ns, topic.timing.stamps_ns).sum()),
+                is_sensor and bool(set(topic.frame_ids) & set(self.detections.frame_ids)),
+                topic.name == recorded,
+                is_sensor,
+            )
+
+        return max([*(topics[s.topic] for s in sensors if not s.origin), self.truth], key=evidence)
+
+    def _frames(self, matching: Matching) -> list[AskedFrame]:
+        stamps_ns = np.unique(self.reference.timing.stamps_ns)
+        answers = self._answer_to_each(stamps_ns)
+        if not answers:
+            own_ns = self.detections.timing.stamps_ns
+            raise BadInputError(
+                f"No message of {self.detections.name} answers a frame. Its stamps run from "
+                f"{own_ns.min() / 1e9:.3f} to {own_ns.max() / 1e9:.3f} s, and those of "
+                f"{self.reference.name} from {stamps_ns[0] / 1e9:.3f} to {stamps_ns[-1] / 1e9:.3f} "
+                "s; give each answer the header of the message that it answers."
+            )
+        sidecar = self.catalogue.sidecar if self.is_3d else None
+        offset_ns = sidecar.sync.offsets_ns.get(self.reference.name, 0) if sidecar else 0
+        elapsed_ns, end_ns = stamps_ns - stamps_ns[0], matching.end_ns
+        in_window = (elapsed_ns >= matching.start_ns) & (end_ns is None or elapsed_ns < end_ns)
+        wanted, frames = set(np.flatnonzero(in_window)[:: matching.every].tolist()), []
+        for index, stamp_ns in enumerate(stamps_ns.tolist()):
+            if (answer := answers.get(index)) is not None:
+                stamp_ns = int(self.detections.timing.stamps_ns[answer])
+            time_ns = stamp_ns + offset_ns
+            truth, gap_ns = nearest(self.truth.timing.stamps_ns, time_ns)
+            frame = AskedFrame(stamp_ns, time_ns, truth, answer)
+            if index not in wanted:
+                self.leave_out(frame, "skipped_by_every" if in_window[index] else "outside_window")
+            elif gap_ns > self.threshold_ns:
+                self.leave_out(frame, "no_ground_truth")
+            else:
+                frames.append(frame)
+        return frames
+
+    def _answer_to_each(self, frame_stamps_ns: Times) -> dict[int, int]:
+        """By a frame's index, gives the nearest message. A message answers only one frame."""
+        topic, numbers = self.detections, np.arange(len(self.detections))
+        if not self.is_3d and topic.frame_numbers is not None:
+            named, own = self._cameras_named(), set(self.truth.frame_ids)
+            others = named - own if named & own or is_ground_truth(self.truth.name) else set()
+            is_other = np.array([frame in others for frame in topic.frame_ids])[topic.frame_numbers]
+            if is_other.all():
+                raise BadInputError(
+                    f"{topic.name} is in {', '.join(topic.frame_ids)}, and {self.truth.name} is of "
+                    "another camera; choose the camera that the detector works on.",
+                    Option("camera"),
+                )
+            self._ledger.leave_out(numbers[is_other], "other_camera")
+            numbers = numbers[~is_other]
+        stamps_ns, firsts = np.unique(topic.timing.stamps_ns[numbers], return_index=True)
+        self._ledger.leave_out(np.delete(numbers, firsts), "duplicate_stamp")
+        claims = [(*nearest(stamps_ns, ns), index) for index, ns in enumerate(frame_stamps_ns)]
+        frame_of: dict[int, int] = {}
+        for at, gap_ns, index in sorted(claims):
+            if gap_ns <= self.threshold_ns:
+                frame_of.setdefault(int(numbers[firsts[at]]), index)
+        return {index: number for number, index in frame_of.items()}
+
+
+def nearest(stamps_ns: Times, time_ns: int) -> tuple[int, int]:
+    """Gives the index of the nearest stamp, and how far from that time it is."""
+    gaps_ns = abs(stamps_ns - time_ns)
+    return int(gaps_ns.argmin()), int(gaps_ns.min())
