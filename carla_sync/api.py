@@ -13,16 +13,25 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
+from numbers import Integral
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, overload
 
 import numpy as np
 
+from carla_sync.dataset.cameras.model import camera_model_of
 from carla_sync.dataset.cameras.occlusion import hidden_from
-from carla_sync.dataset.cameras.projection import ProjectionOptions, Projector, View, lidar_of
+from carla_sync.dataset.cameras.projection import (
+    ProjectionOptions,
+    Projector,
+    View,
+    lidar_of,
+    why_no_poses,
+)
 from carla_sync.dataset.catalogue import Stream, find_stream
 from carla_sync.dataset.formats.extrinsics import read_extrinsics, read_time_offsets
 from carla_sync.dataset.ground_truth import Boxes, GroundTruth
+from carla_sync.dataset.lidars.merged_sweeps import MergedSweeps, merge_sweeps
 from carla_sync.dataset.lidars.sweep_reader import SweepReader
 from carla_sync.dataset.lidars.sweeps import Deskewing, Sweep, time_ns_of
 from carla_sync.dataset.matching_options import Matching, require_choice
@@ -42,10 +51,11 @@ from carla_sync.dataset.split import (
 )
 from carla_sync.dataset.transforms.buffer import TransformBuffer
 from carla_sync.errors import BadInputError, CarlaSyncError
+from carla_sync.export.nuscenes.annotations import count_points
 from carla_sync.geometry.camera_model import CameraModel as Lens
 from carla_sync.geometry.camera_model import InView
 from carla_sync.geometry.trajectories import NoPose
-from carla_sync.geometry.transforms import Array
+from carla_sync.geometry.transforms import Array, inverse
 from carla_sync.maps.vector_map import VectorMap
 from carla_sync.messages.kinds import Kind
 
@@ -61,6 +71,8 @@ __all__ = [
     "Lens",
     "LossWarning",
     "Matching",
+    "MergedSweeps",
+    "SensorBoxes",
     "Sweep",
     "VectorMap",
     "View",
@@ -85,6 +97,21 @@ class Boxes2D(NamedTuple):
     # N x 4: left, top, right and bottom edges, so `image[top:bottom, left:right]` is the object.
     xyxy: Array
     visibility: Array
+
+
+class SensorBoxes(NamedTuple):
+    """N objects in a sensor's frame, at the time of its image or sweep."""
+
+    ids: Sequence[int]
+    classes: Sequence[str]
+    # N x 4 x 4. A box has x along its length and z up, and its origin at its centre.
+    sensor_from_box: Array
+    # N x 3: length, width and height.
+    size_m: Array
+    # Over the ground, along the sensor's axes.
+    velocity_m_s: Array
+    is_parked: Array
+    lidar_points: Array | None
 
 
 def open_dataset(
@@ -138,16 +165,31 @@ class _Source:
         return lidar_of(self.frames)
 
     @cached_property
+    def has_lidar(self) -> bool:
+        with suppress(BadInputError):
+            return bool(self.lidar)
+        return False
+
+    @cached_property
+    def camera_mounts(self) -> Projector:
+        """Places the cameras even where there is no LiDAR to project."""
+        if self.has_lidar:
+            return self.projector
+        return Projector(self.frames, self.options, has_lidar=False)
+
+    @cached_property
     def sweeps(self) -> SweepReader:
         return SweepReader(self.frames, self.lidar, self.options.deskewing)
 
     @cached_property
+    def sweeps_with_poses(self) -> SweepReader:
+        """Checks the poses even where there is nothing to de-skew."""
+        return SweepReader(self.frames, self.lidar, self.options.deskewing, uses_poses=True)
+
+    @cached_property
     def tree(self) -> TransformBuffer:
         frames = self.frames
-        try:
-            sensor = self.lidar
-        except BadInputError:  # cameras alone have poses too
-            sensor = frames.streams[frames.reference]
+        sensor = self.lidar if self.has_lidar else frames.streams[frames.reference]
         reader = SweepReader(frames, sensor, Deskewing(enabled=False), uses_poses=True)
         with suppress(BadInputError):  # cameras help to tell which way is up, where they can
             self.projector.level()
@@ -293,6 +335,24 @@ class Frame:
         source = self._source
         return source.sweeps.load(self._frame.captures[source.lidar.name])
 
+    def merged_sweeps(self, count: int = 10) -> MergedSweeps:
+        """Gives this sweep and those before it, up to `count` in all, in this sweep's frame."""
+        if not isinstance(count, Integral) or count < 1:
+            raise BadInputError(f"count takes a whole number of sweeps from 1 up; got {count!r}.")
+        source = self._source
+        frames, reader, lidar = source.frames, source.sweeps_with_poses, source.lidar.name
+        if count > 1 and (not reader.tree.track or self.sweep.time_ns is None):
+            cause = "they have no stamps" if reader.tree.track else why_no_poses(reader.tree)
+            raise BadInputError(f"Cannot merge sweeps, as {cause}; use `frame.sweep` alone.")
+        numbers = range(frames.messages(self._index)[lidar])[::-1][: count - 1]
+        earlier = (reader.load(frames.capture(lidar, number)) for number in numbers)
+        return merge_sweeps(self.sweep, earlier, reader, frames.ego_box)
+
+    def camera_matrix(self, camera: str | None = None) -> Array:
+        """Gives the 3 x 3 K of this image. It needs neither a LiDAR nor a transform."""
+        stream = self._capture(Kind.IMAGE, self._camera(camera)).stream
+        return camera_model_of(stream, self._source.options.rectified)[0].k.copy()
+
     def view(self, camera: str | None = None) -> View:
         """The lens, and `camera_from_lidar` with the motion between sweep and exposure."""
         projector = self._source.projector
@@ -326,9 +386,32 @@ class Frame:
         except NoPose:
             return None
 
-    def boxes(self) -> Boxes | None:
-        """A recording's ground truth in the world, at the reference's time."""
-        return self._source.truth.boxes(time_ns_of(self._reference) or 0)
+    @overload
+    def boxes(self, stream: None = None) -> Boxes | None: ...
+
+    @overload
+    def boxes(self, stream: str) -> SensorBoxes | None: ...
+
+    def boxes(self, stream: str | None = None) -> Boxes | SensorBoxes | None:
+        """Gives a recording's ground truth in the world at the reference's time, or in a sensor's
+        frame at that sensor's time."""
+        capture = self._reference if stream is None else self._capture(None, stream)
+        if (boxes := self._source.truth.boxes(time_ns_of(capture) or 0)) is None:
+            return None
+        counts = self._lidar_points_in(boxes)
+        if stream is None:
+            return replace(boxes, lidar_points=counts)
+        if (sensor_from_world := self._sensor_from_world(capture)) is None:
+            return None
+        return SensorBoxes(
+            boxes.ids,
+            boxes.classes,
+            sensor_from_world @ boxes.world_from_box,
+            boxes.size_m,
+            boxes.velocity_m_s @ sensor_from_world[:3, :3].T,
+            boxes.is_parked,
+            counts,
+        )
 
     def boxes_2d(self, camera: str | None = None) -> Boxes2D | None:
         """A recording's ground truth in a colour camera."""
@@ -370,6 +453,29 @@ class Frame:
     @property
     def _reference(self) -> Capture:
         return self._frame.captures[self._source.frames.reference]
+
+    def _lidar_points_in(self, boxes: Boxes) -> Array | None:
+        """Counts in the de-skewed sweep, as the nuScenes export does."""
+        source = self._source
+        if not source.has_lidar:
+            return None
+        capture = self._frame.captures[source.lidar.name]
+        if (lidar_from_world := self._sensor_from_world(capture)) is None:
+            return None
+        at_sweep = boxes.at(time_ns_of(capture) or 0)
+        return count_points(at_sweep, [(inverse(lidar_from_world), self.sweep.xyz)])
+
+    def _sensor_from_world(self, capture: Capture) -> Array | None:
+        """A camera is where `view` puts it, and the LiDAR's frame is that of its `sweep`."""
+        source, name, time_ns = self._source, capture.stream.name, time_ns_of(capture) or 0
+        with suppress(NoPose):
+            if capture.stream.is_camera and name in (mounts := source.camera_mounts).cameras:
+                world_from_lidar = mounts.tree.world_from(mounts.lidar.frame_id, time_ns)[0]
+                return mounts.mount(name, time_ns, capture) @ inverse(world_from_lidar)
+            if source.has_lidar and name == source.lidar.name:
+                return inverse(source.tree.world_from(source.tree.viewpoint, time_ns)[0])
+        pose = self.pose(name)
+        return None if pose is None else inverse(pose)
 
     def _camera(self, camera: str | None) -> str:
         cameras = self._source.cameras

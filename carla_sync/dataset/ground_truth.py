@@ -49,6 +49,8 @@ class Boxes:
     size_m: Array
     velocity_m_s: Array
     is_parked: Array
+    # How many points of a frame's sweep each holds, where they have been counted.
+    lidar_points: Array | None = None
 
     @property
     def is_moving(self) -> Array:
