@@ -17,7 +17,8 @@ from carla_sync.results import Account, Ledger
 from carla_sync.sync.clocks import Times
 
 # No sensors are matched to each other here, so the other options would have no effect.
-_USED_OPTIONS = "reference", "threshold_ns", "start_ns", "end_ns", "every", "base_frame"
+_USED_OPTIONS = "reference", "threshold_ns", "start_ns", "end_ns", "every"
+_USED_OPTIONS_3D = *_USED_OPTIONS, "base_frame", "trust"
 
 
 @dataclass(frozen=True)
@@ -45,15 +46,15 @@ class Answers:
     """Frames are the messages of the sensor that the detector works on."""
 
     def __init__(self, catalogue: Catalogue, topics: DetectionTopics, matching: Matching) -> None:
-        for name in (f.name for f in fields(matching) if f.name not in _USED_OPTIONS):
-            if getattr(matching, name):
-                raise BadInputError(
-                    "This option has no effect on the scores of detections; leave it out.",
-                    Option(name),
-                )
         self.catalogue, self.threshold_ns = catalogue, threshold_ns(catalogue, matching)
         self.detections = self._boxes_topic(topics.detections, "detections")
         self.is_3d = self.detections.type == cdr.BOXES_3D
+        used = _USED_OPTIONS_3D if self.is_3d else _USED_OPTIONS
+        given = (f.name for f in fields(matching) if getattr(matching, f.name))
+        if unused := [Option(name) for name in given if name not in used]:
+            raise BadInputError(
+                "An option has no effect on the scores of these detections; leave it out.", *unused
+            )
         self.truth = self._truth_topic(topics)
         if (np.diff(self.truth.timing.stamps_ns) < 0).any():
             raise BadInputError(

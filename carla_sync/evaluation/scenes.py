@@ -58,7 +58,7 @@ class Scenes:
     """Methods raise NoPose for a frame that the recorded poses do not cover."""
 
     def __init__(self, answers: Answers, matching: Matching) -> None:
-        self._answers, self._choice = answers, matching.frame_choice
+        self._answers, self._matching = answers, matching
         self._catalogue = catalogue = answers.catalogue
         streams = catalogue.streams.values()
         self._lidars: list[Stream] = []
@@ -137,7 +137,7 @@ class Scenes:
         frames = [*answers.reference.frame_ids, *(sensor.frame_id for sensor in self._sensors)]
         frames += [*answers.truth.frame_ids, *answers.detections.frame_ids]
         tracks = transforms.tracks(frames, static := transforms.static())
-        return TransformBuffer(static, tracks, frames[0], frames[1:], self._choice)
+        return TransformBuffer(static, tracks, frames[0], frames[1:], self._matching.frame_choice)
 
     @cached_property
     def _level_frame(self) -> str:
@@ -173,7 +173,8 @@ class Scenes:
     @cached_property
     def _frames(self) -> BagFrames:
         topics = [sensor.topic for sensor in self._sensors]
-        matching = Matching(topics[0], topics, topics[1:], base_frame=self._choice.base)
+        base, trust = self._matching.base_frame, self._matching.trust
+        matching = Matching(topics[0], topics, topics[1:], base_frame=base, trust=trust)
         return BagFrames(self._catalogue, matching)
 
     def _capture(self, sensor: Stream, time_ns: int, *, on_stamps: bool = False) -> Capture:
