@@ -56,7 +56,7 @@ class Answers:
                 "An option has no effect on the scores of these detections; leave it out.", *unused
             )
         self.truth = self._truth_topic(topics)
-        if (np.diff(self.truth.timing.stamps_ns) < 0).any():
+        if (np.diff(stamps_of(self.truth)) < 0).any():
             raise BadInputError(
                 f"The stamps of {self.truth.name} go back in time, so an answer could be to either "
                 "of two frames; record one run in each bag."
@@ -147,7 +147,7 @@ class Answers:
         def evidence(topic: Topic) -> tuple[int, bool, bool, bool]:
             is_sensor = topic is not self.truth
             return (
-                int(np.isin(self.detections.timing.stamps_ns, topic.timing.stamps_ns).sum()),
+                int(np.isin(stamps_of(self.detections), stamps_of(topic)).sum()),
                 is_sensor and bool(set(topic.frame_ids) & set(self.detections.frame_ids)),
                 topic.name == recorded,
                 is_sensor,
@@ -156,10 +156,10 @@ class Answers:
         return max([*(topics[s.topic] for s in sensors if not s.origin), self.truth], key=evidence)
 
     def _frames(self, matching: Matching) -> list[AskedFrame]:
-        stamps_ns = np.unique(self.reference.timing.stamps_ns)
+        stamps_ns = np.unique(stamps_of(self.reference))
         answers = self._answer_to_each(stamps_ns)
         if not answers:
-            own_ns = self.detections.timing.stamps_ns
+            own_ns = stamps_of(self.detections)
             raise BadInputError(
                 f"No message of {self.detections.name} answers a frame. Its stamps run from "
                 f"{own_ns.min() / 1e9:.3f} to {own_ns.max() / 1e9:.3f} s, and those of "
@@ -173,9 +173,9 @@ class Answers:
         wanted, frames = set(np.flatnonzero(in_window)[:: matching.every].tolist()), []
         for index, stamp_ns in enumerate(stamps_ns.tolist()):
             if (answer := answers.get(index)) is not None:
-                stamp_ns = int(self.detections.timing.stamps_ns[answer])
+                stamp_ns = int(stamps_of(self.detections)[answer])
             time_ns = stamp_ns + offset_ns
-            truth, gap_ns = nearest(self.truth.timing.stamps_ns, time_ns)
+            truth, gap_ns = nearest(stamps_of(self.truth), time_ns)
             frame = AskedFrame(stamp_ns, time_ns, truth, answer)
             if index not in wanted:
                 self.leave_out(frame, "skipped_by_every" if in_window[index] else "outside_window")
@@ -200,7 +200,7 @@ class Answers:
                 )
             self._ledger.leave_out(numbers[is_other], "other_camera")
             numbers = numbers[~is_other]
-        stamps_ns, firsts = np.unique(topic.timing.stamps_ns[numbers], return_index=True)
+        stamps_ns, firsts = np.unique(stamps_of(topic)[numbers], return_index=True)
         self._ledger.leave_out(np.delete(numbers, firsts), "duplicate_stamp")
         claims = [(*nearest(stamps_ns, ns), index) for index, ns in enumerate(frame_stamps_ns)]
         frame_of: dict[int, int] = {}
@@ -208,6 +208,10 @@ class Answers:
             if gap_ns <= self.threshold_ns:
                 frame_of.setdefault(int(numbers[firsts[at]]), index)
         return {index: number for number, index in frame_of.items()}
+
+
+def stamps_of(topic: Topic) -> Times:
+    return np.asarray(topic.timing.stamps_ns)
 
 
 def nearest(stamps_ns: Times, time_ns: int) -> tuple[int, int]:

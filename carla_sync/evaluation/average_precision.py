@@ -40,7 +40,7 @@ class Metric:
         order = np.arange(len(objects))[:: -1 if self.last_object_wins_ties else 1]
         costs = self.costs(detections, objects[order], np.reshape(self.thresholds, (-1, 1, 1)))
         ranked = self.rank(scores)
-        for detection in ranked[np.isfinite(costs).any(axis=(0, 2))[ranked]]:
+        for detection in ranked[np.isfinite(costs[:, ranked]).any(axis=(0, 2))]:
             is_found = np.isfinite(costs[:, detection]).any(axis=1)
             best = costs[is_found, detection].argmin(axis=1)
             found[is_found, detection] = order[best]

@@ -19,7 +19,7 @@ from carla_sync.dataset.transforms.bag_transforms import BagTransforms
 from carla_sync.dataset.transforms.buffer import TransformBuffer
 from carla_sync.dataset.transforms.links import WORLD_NAMES, stem
 from carla_sync.errors import BadInputError
-from carla_sync.evaluation.answers import Answers, AskedFrame, nearest
+from carla_sync.evaluation.answers import Answers, AskedFrame, nearest, stamps_of
 from carla_sync.geometry.boxes import points_inside
 from carla_sync.geometry.transforms import Array, inverse
 from carla_sync.messages import cdr
@@ -79,7 +79,7 @@ class Scenes:
         found, detections = self._message(answers.detections, frame.answer)
         if not answers.is_3d:
             return objects, detections
-        true_ns = int(answers.truth.timing.stamps_ns[frame.truth])
+        true_ns = int(stamps_of(answers.truth)[frame.truth])
         objects = self._in_level_frame(objects, answers.truth, true, true_ns)
         detections = self._in_level_frame(detections, answers.detections, found, frame.time_ns)
         velocities_m_s = np.reshape([figures_of(b).get(VELOCITY, (0, 0, 0)) for b in true], (-1, 3))
@@ -110,7 +110,7 @@ class Scenes:
 
     def image(self, frame: AskedFrame) -> Array | None:
         """Gives the image that a frame's 2D boxes are in, if the bag has it."""
-        stamp_ns = int(self._answers.truth.timing.stamps_ns[frame.truth])
+        stamp_ns = int(stamps_of(self._answers.truth)[frame.truth])
         for camera in self._sensors:
             capture = self._capture(camera, stamp_ns, on_stamps=True)
             if abs((capture.stamp_ns or 0) - stamp_ns) <= self._answers.threshold_ns:
@@ -202,7 +202,7 @@ class Scenes:
         topics = [bag.topics[s.topic] for s in self._catalogue.of_role(Role.BOXES_2D)]
         topics = [topic for topic in topics if is_ground_truth(topic.name)]
         for topic in topics:
-            number, _ = nearest(topic.timing.stamps_ns, time_ns)
+            number, _ = nearest(stamps_of(topic), time_ns)
             seen |= {box.id for box in self._message(topic, number)[0]}
         return np.array([box.id in seen or not topics for box in objects], bool)
 
