@@ -10,7 +10,7 @@ from carla_sync.recording.mcap_writer import McapWriter
 from carla_sync.recording.plan import RunPlan
 from carla_sync.recording.sidecar import Sidecar
 from carla_sync.recording.split_bag import OpenStorage
-from carla_sync.recording.writer import MatchedRecording
+from carla_sync.recording.writer import Recording
 from carla_sync.rig.model import Rig
 from carla_sync.simulation import loop
 from carla_sync.simulation.protocol import Simulator
@@ -44,7 +44,7 @@ class _DirectSink:
         self._on_tick = on_tick
 
     def begin(self, plan: RunPlan) -> None:
-        self.recording = MatchedRecording(self._folder, plan, self._open_storage)
+        self.recording = Recording(self._folder, plan, self._open_storage)
 
     def tick(self, _stamp_ns: int, elapsed_s: float, /) -> None:
         self._on_tick(elapsed_s)

@@ -43,6 +43,8 @@ def build(values):
     ]
     if record:
         nodes.append(launching.node("recorder", in_run=True, **of_recorder))
+    else:
+        launching.warn_of_unused(of_recorder)
     return launching.until_all_end(nodes, helpers=launching.viewer_and_rviz() if rviz else [])
 
 

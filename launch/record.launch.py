@@ -27,6 +27,7 @@ def build(values):
         values["use_sim_time"] = launching.flag("use_sim_time", values["use_sim_time"])
     sync = launching.node("sync", sends_images=True, **values)
     if not record:
+        launching.warn_of_unused(of_recorder)
         return launching.until_all_end([sync])
     recorder = launching.node("recorder", **values, **of_recorder)
     return launching.until_all_end([recorder], helpers=[sync])

@@ -51,6 +51,8 @@ class Acknowledgement(BaseModel):
     # Those of them that have no publisher yet. The follower subscribes once there are none.
     unpublished: list[str] = []
     received: dict[str, int] = {}
+    # The stamp of the last message, which shows whether a filter has changed it.
+    stamps_ns: dict[str, int] = {}
     wants_to_stop: bool = False
     is_done: bool = False
     error: str | None = None
@@ -117,7 +119,7 @@ class Follower:
 
     def join(self, live: LiveTopics | None) -> RunPlan | None:
         """Returns the plan of a run that counts on this node. Returns None if the node is stopped
-        first, or if `live` topics are the first to send data."""
+        first, or if other sensors are the first to send data."""
         node, start = self._node, self._start
 
         def is_decided() -> bool:
@@ -157,8 +159,10 @@ class Follower:
         self._note_change()
         return subscribers
 
-    def acknowledge(self, topic: str) -> None:
-        self._state.received[topic] += 1
+    def acknowledge(self, topic: PlannedTopic, data: bytes) -> None:
+        self._state.received[topic.name] += 1
+        if not topic.latched:
+            self._state.stamps_ns[topic.name] = cdr.peek_stamp_ns(data, topic.type)
         self._note_change()
 
     def fail(self, reason: str) -> None:
@@ -181,7 +185,8 @@ class Follower:
                 return report
             timeout_s = _DRAIN_TIMEOUT_AFTER_FAILURE_S if has_failed else _DRAIN_TIMEOUT_S
             if now_s - max(self._active_s, self._ended_s) > timeout_s:
-                return report.failed(f"The last messages of {', '.join(late)} never arrived.")
+                self.fail(reason := f"The last messages of {', '.join(late)} never arrived.")
+                return report.failed(reason)
         if now_s - self._active_s > _IDLE_S and not self._start.has_publisher():
             report = end.report if end else RunReport(status="complete")
             return report.failed("The bridge node is gone; see its output for the cause.")

@@ -151,6 +151,12 @@ def flag(name: str, text: str) -> bool:
     return BOOLEANS[text.lower()]
 
 
+def warn_of_unused(of_recorder: Mapping[str, str]) -> None:
+    """A parent launch file may pass these and switch `record` off, so they are no error."""
+    if given := [name for name, value in of_recorder.items() if value]:
+        get_logger("carla_sync").warning(f"With record:=false, {', '.join(given)} has no effect.")
+
+
 def changed(values: Mapping[str, Any], arguments: Arguments) -> dict[str, Any]:
     """Those that are not at their default, since the rest would override a parameter file."""
     return {

@@ -63,6 +63,7 @@ class LiveTopics:
         self.started_ns = time.time_ns()
         self.selection = Selection(request, _has_header)
         self.subscribers: dict[str, Subscriber] = {}
+        # Whether anything has come but transforms and latched messages.
         self.has_messages = False
         # rclpy declares the parameter as false, so only the overrides show whether it was given.
         given = node._parameter_overrides.get("use_sim_time")
@@ -216,7 +217,7 @@ class LiveTopics:
         arrival = Arrival(topic, data, stamp_ns, subscriber.sent_ns, now_ns, self._clock_ns)
         self._arrivals.append(arrival)
         is_state = subscriber.is_durable and self.selection.streams[topic].kind in _STATE_KINDS
-        self.has_messages |= not is_state
+        self.has_messages |= not is_state and subscriber.type != cdr.TF
         wait_s = _START_WITHOUT_SENSORS_S if is_state else _START_S
         self._start_ends_s = min(self._start_ends_s, time.monotonic() + wait_s)
         self._has_system_stamps |= abs((stamp_ns or 0) - now_ns) < _NEAR_SYSTEM_TIME_NS

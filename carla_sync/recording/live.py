@@ -13,7 +13,7 @@ from carla_sync.messages.kinds import Kind
 from carla_sync.recording.plan import PlannedTopic, RunPlan, RunReport, SyncPlan
 from carla_sync.recording.sidecar import NEVER_ARRIVED, Sidecar, StreamGap
 from carla_sync.recording.split_bag import OpenStorage
-from carla_sync.recording.writer import MatchedRecording
+from carla_sync.recording.writer import Recording
 from carla_sync.sync import losses
 from carla_sync.sync.clocks import Timing
 from carla_sync.sync.losses import Losses, Reported
@@ -91,7 +91,7 @@ class ArrivalLog:
         return losses.estimate(heard.timing, end_ns)
 
 
-class LiveRecording(MatchedRecording):
+class LiveRecording(Recording):
     """A recording to which topics can be added. Its table describes it under the last plan."""
 
     def __init__(self, folder: Path, plan: RunPlan, open_storage: OpenStorage) -> None:
@@ -102,23 +102,21 @@ class LiveRecording(MatchedRecording):
         self._numbers, self._stamps_ns = array("H"), array("q")
         self._is_table_partial = False
 
-    def add_topic(self, topic: PlannedTopic, listened_ns: int) -> None:
-        self._recording.add_topic(topic)
+    def add_live_topic(self, topic: PlannedTopic, listened_ns: int) -> None:
+        self.add_topic(topic)
         self.log.add_topic(topic, listened_ns)
 
     def replan(self, sync: SyncPlan) -> None:
         """Earlier frames are matched again at the end: to do it now would hold up the recorder."""
-        if sync != self._sync:
-            self._record(self._synchroniser.flush())
-            self._sync, self._synchroniser = sync, sync.synchroniser()
-            self._recording.restart_table(sync)
+        if sync != self._plan.sync:
+            self.restart_table(sync)
             self._is_table_partial = bool(self._numbers)
 
     def receive(self, message: Message, stamp_ns: int | None, *, is_paused: bool = False) -> None:
         """The message has its log time. `stamp_ns` is its header's, for a topic that has a rate."""
         if planned := self._planned.get(message.topic):  # the bridge counts its own topics
             if is_paused and not planned.latched:
-                self._recording.skip(message.topic)
+                self.skip(message.topic)
             elif planned.clock:
                 self.add(message._replace(stamp_ns=cdr.peek_stamp_ns(message.data)))
             else:
@@ -127,28 +125,25 @@ class LiveRecording(MatchedRecording):
         heard = self.log.topics[message.topic]
         self.log.hear(message.topic, message.stamp_ns, stamp_ns)
         if is_paused and not heard.topic.latched:  # the rest of the bag needs what is latched
-            self._recording.skip(message.topic)
+            self.skip(message.topic)
             return
-        self._recording.add(message)
+        self.add(message)
         self.log.check(message.topic, message.data)
         if stamp_ns is not None:
             self._numbers.append(heard.number)
             self._stamps_ns.append(stamp_ns)
-            if message.topic in self._sync.streams:
-                self._match(message, stamp_ns)
 
     def finish(self, report: RunReport, end_ns: int, lost: Mapping[str, Reported]) -> Sidecar:
         if self._is_table_partial:
             with suppress(CarlaSyncError):  # the recording keeps its own failure for the sidecar
-                self._record(self._synchroniser.flush())
-                self._recording.restart_table(self._sync, self._arrivals())
-        self.log.count_losses(report, self._sync.reference, end_ns, lost)
+                self.restart_table(self._plan.sync, self._arrivals())
+        self.log.count_losses(report, self._plan.sync.reference, end_ns, lost)
         if report.about.recording_duration_sec is None:
             report.about.recording_duration_sec = round(end_ns / 1e9, 6)
         return self.close(report)
 
     def _arrivals(self) -> Iterator[tuple[str, int]]:
-        matched = {self.log.topics[name].number: name for name in self._sync.streams}
+        matched = {self.log.topics[name].number: name for name in self._plan.sync.streams}
         for number, stamp_ns in zip(self._numbers, self._stamps_ns, strict=True):
             if number in matched:
                 yield matched[number], stamp_ns

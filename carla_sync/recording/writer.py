@@ -13,7 +13,7 @@ from carla_sync.errors import CarlaSyncError
 from carla_sync.files.output import claimed, free_bytes, require_new_folder
 from carla_sync.messages import cdr, topics
 from carla_sync.messages.cdr import Message
-from carla_sync.messages.status import decode_frame, encode_frame
+from carla_sync.messages.status import encode_frame
 from carla_sync.recording import sidecar, sync_table
 from carla_sync.recording.frame_gate import FrameGate
 from carla_sync.recording.plan import PlannedTopic, RunPlan, RunReport, SyncPlan
@@ -34,6 +34,7 @@ class Recording:
         cdr.prepare([cdr.DIAGNOSTICS, cdr.TF])
         self._folder = folder
         self._plan = plan
+        self._synchroniser = plan.sync.synchroniser()
         self._topics = recorded_topics(plan)
         self._skewed = {topic.name: topic for topic in self._topics if topic.clock}
         self._received: Counter[str] = Counter()
@@ -66,16 +67,17 @@ class Recording:
             raise CarlaSyncError(self._cannot_write(error)) from None
 
     def add(self, message: Message) -> None:
-        """Store a message of the plan, or a frame. After an error, only `close` is left."""
+        """Stores a message, and the frames that it decides. It is matched by its header's stamp,
+        and logged at the time that it is given. After an error, only `close` is left."""
         self._received[message.topic] += 1
         with self._writing():
-            if message.topic == topics.FRAMES:
-                frame = decode_frame(message.data)
-                self._write(self._gate.add_frame(frame))
-                self._write([message])
-                self._table.add(frame)
-            else:
-                self._write(self._gate.add_message(message))
+            self._write(self._gate.add_message(message))
+        if message.topic in self._plan.sync.streams:
+            try:
+                stamp_ns = cdr.peek_stamp_ns(message.data)
+            except cdr.MALFORMED:
+                return  # a driver's bad message is stored as it is
+            self._add_frames(self._synchroniser.add(message.topic, stamp_ns, message.stamp_ns))
 
     def skip(self, topic: str) -> None:
         """Count a message that came during a pause."""
@@ -93,6 +95,8 @@ class Recording:
 
     def restart_table(self, sync: SyncPlan, arrivals: Iterable[tuple[str, int]] = ()) -> None:
         """Under a new plan, with the frames of these earlier messages."""
+        self._add_frames(self._synchroniser.flush())
+        self._synchroniser = sync.synchroniser()
         with self._writing():
             self._table.restart(sync)
             self._plan = self._plan.model_copy(update={"sync": sync})
@@ -103,6 +107,8 @@ class Recording:
     def close(self, report: RunReport) -> Sidecar:
         """Finish every file. The status is `complete` only if the finished files agree with
         what was sent."""
+        with suppress(CarlaSyncError):  # `_failure` keeps it for the sidecar
+            self._add_frames(self._synchroniser.flush())
         self._updates.shutdown(cancel_futures=True)
         if self._failure:
             report = report.failed(self._failure)
@@ -136,6 +142,16 @@ class Recording:
         except OSError as error:
             raise CarlaSyncError(f"{self._cannot_write(error)} {_THEN_RECOVER}") from None
         return self._sidecar
+
+    def _add_frames(self, frames: Iterable[MatchedFrame]) -> None:
+        reference = self._plan.sync.reference
+        for frame in frames:
+            self._received[topics.FRAMES] += 1
+            data = encode_frame(frame, reference)
+            with self._writing():
+                self._write(self._gate.add_frame(frame))
+                self._write([Message(topics.FRAMES, frame.payloads[reference], data)])
+                self._table.add(frame)
 
     def _update_sidecar(self) -> None:
         """For `recover`. A busy disk takes long to confirm it, and live topics do not wait."""
@@ -242,31 +258,3 @@ class Pauses:
             span.after_ns < time_ns and (span.until_ns is None or time_ns <= span.until_ns)
             for span in self.spans
         )
-
-
-class MatchedRecording:
-    """A recording that finds its own frames, where no sync node sends them."""
-
-    def __init__(self, folder: Path, plan: RunPlan, open_storage: OpenStorage) -> None:
-        self._recording = Recording(folder, plan, open_storage)
-        self._sync = plan.sync
-        self._synchroniser = plan.sync.synchroniser()
-
-    def add(self, message: Message) -> None:
-        """A message is logged at the time that it is given, and matched by its header's stamp."""
-        self._recording.add(message)
-        if message.topic in self._sync.streams:
-            self._match(message, cdr.peek_stamp_ns(message.data))
-
-    def close(self, report: RunReport) -> Sidecar:
-        with suppress(CarlaSyncError):  # the recording keeps its own failure for the sidecar
-            self._record(self._synchroniser.flush())
-        return self._recording.close(report)
-
-    def _match(self, message: Message, stamp_ns: int) -> None:
-        self._record(self._synchroniser.add(message.topic, stamp_ns, message.stamp_ns))
-
-    def _record(self, frames: Iterable[MatchedFrame]) -> None:
-        for frame in frames:
-            data = encode_frame(frame, self._sync.reference)
-            self._recording.add(Message(topics.FRAMES, frame.payloads[self._sync.reference], data))

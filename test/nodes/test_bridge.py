@@ -59,7 +59,8 @@ def test_a_run_that_quits_after_a_long_rest_has_not_failed(start, tmp_path):
     assert Recorded(tmp_path / "bag").sidecar["status"] == "interrupted"
 
 
-def test_two_cars_record_side_by_side_inside_a_users_launch_file(start, tmp_path):
+@pytest.mark.parametrize("repeat", range(50 if os.environ.get("CARLA_SYNC_SOAK") else 1))
+def test_two_cars_record_side_by_side_inside_a_users_launch_file(start, tmp_path, repeat):
     write_rig(tmp_path / "rig.yaml", sensor("rgb"), sensor("lidar"), duration=6)
     (tmp_path / "parameters.yaml").write_text(
         "/**:\n  ros__parameters: {threshold_ms: 20, compression: none, split_duration_s: 3.0}\n"

@@ -84,10 +84,18 @@ def test_a_filter_that_drops_an_image_is_named(start, tmp_path):
     assert awaited in recorded.sidecar["reason"]
 
 
+def test_a_filter_that_changes_a_stamp_is_named(start, tmp_path):
+    start(*program("inverter", "/unfiltered", CAMERA, 1000, "--restamp"))
+    run = start(*remapped(small_rig(tmp_path, 2)))
+    assert run.wait() != 0
+    said = f"The filter that publishes {CAMERA} changed a stamp from 1100000000 to 0 ns"
+    assert said in Recorded(tmp_path / "bag").sidecar["reason"]
+
+
 def test_the_bridge_runs_alone_and_no_faster_than_real_time(start, each_dds, tmp_path):
     rig = write_rig(tmp_path / "rig.yaml", sensor("lidar"), duration=3)
     bridge = start(*node("bridge", rig=rig, simulator="builtin"))
-    bridge.wait_for("No sync node or recorder is running")
+    bridge.wait_for("No sync node or recorder takes part")
     began_s = time.monotonic()
     bridge.succeeds()
     assert time.monotonic() - began_s > 2.5
@@ -97,8 +105,11 @@ def test_the_bridge_runs_alone_and_no_faster_than_real_time(start, each_dds, tmp
     listener.wait_for(f"10 of {P}/lidar")
 
 
-def test_nodes_that_are_started_by_hand_record_a_whole_run(start, tmp_path):
+def test_nodes_that_are_started_by_hand_record_a_whole_run_beside_a_localiser(start, tmp_path):
     rig = small_rig(tmp_path, 1)
+    odometry = "{transforms: [{header: {frame_id: odom}, child_frame_id: ego_vehicle}]}"
+    localiser = "-r", 20, "/tf", "tf2_msgs/msg/TFMessage", odometry
+    start("ros2", "topic", "pub", "--qos-durability", "volatile", *localiser)
     followers = start(*node("sync")), start(*node("recorder", output="bag"))
     for one in followers:
         one.wait_for("Waiting for an image or a point cloud")
@@ -133,7 +144,9 @@ def test_the_sync_node_aligns_a_played_bag_from_its_first_frame(
     listener, sync = start(*program("subscriber", *wanted)), start(*node("sync"))
     listener.wait_for("listening")
     remap = [] if bag_has_frames else ["--remap", "/sync/frames:=/recorded_frames"]
-    player = start("ros2", "bag", "play", "bag", "--start-paused", *remap)
+    player = start(
+        "ros2", "bag", "play", "bag", "--start-paused", "--wait-for-all-acked", 5000, *remap
+    )
     listener.wait_for("found every publisher")
     time.sleep(1)
     resume = "/rosbag2_player/resume", "rosbag2_interfaces/srv/Resume"
@@ -183,8 +196,8 @@ def test_a_node_that_starts_during_a_pause_gets_the_time(start, tmp_path):
 def test_the_bridge_leaves_the_clock_to_a_server_that_publishes_it(start, each_dds, tmp_path):
     server = start(*program("plain_dds", f"/clock={CLOCK}"))
     server.wait_for("advertised")
-    run = start(*launch(rig=small_rig(tmp_path, 3600), output="bag", speed=1))
-    run.wait_for("Another node publishes /clock")
+    run = start(*program("bridge_as_carla", *node("bridge", rig=small_rig(tmp_path, 3600))[4:]))
+    run.wait_for("Another node publishes /clock, so this one does not")
     listener = start(*program("subscriber", f"/clock={CLOCK}", f"{P}/lidar={CLOUD}"))
     listener.wait_for(f"10 of {P}/lidar")
     assert "heard /clock" not in listener.output

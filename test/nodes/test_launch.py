@@ -61,7 +61,8 @@ def test_ros2_bag_plays_it_and_ros_libraries_decode_it(start, tmp_path, way):
         f"{P}/rgb/boxes=vision_msgs/msg/Detection2DArray",
     )
     listener.wait_for("listening")
-    player = start("ros2", "bag", "play", bag, "--clock", "--start-paused", "--rate", 0.6)
+    options = "--clock", "--start-paused", "--rate", 0.6, "--wait-for-all-acked", 5000
+    player = start("ros2", "bag", "play", bag, *options)
     listener.wait_for("found every publisher")
     resume = "/rosbag2_player/resume", "rosbag2_interfaces/srv/Resume"
     start("ros2", "service", "call", *resume).succeeds()

@@ -16,7 +16,7 @@ from rosbags.rosbag2 import Reader
 from carla_sync.errors import CarlaSyncError
 from carla_sync.recording.mcap_writer import McapWriter
 from carla_sync.recording.recovery import recover as recover_folder
-from carla_sync.recording.writer import MatchedRecording
+from carla_sync.recording.writer import Recording
 from carla_sync.simulation import loop
 from carla_sync.simulation.builtin.simulator import BuiltinSimulator
 from support.processes import in_a_child
@@ -117,7 +117,7 @@ def test_a_kill_at_any_line_leaves_a_bag_that_recovers(split, tmp_path):
     report = loop.run(tiny_rig(split_duration_s=0.2), BuiltinSimulator(), sink, threading.Event())
 
     def work():
-        recording = MatchedRecording(folder, plans[0], McapWriter)
+        recording = Recording(folder, plans[0], McapWriter)
         for message in sent:
             recording.add(message)
         recording.close(report)

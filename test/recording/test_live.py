@@ -123,7 +123,7 @@ def record(folder, arrivals, **request):
     for topic, time_ns, data in arrivals:
         is_new = topic not in recording.log.topics
         for name in selection.add({topic: TYPES[topic]}) if is_new else ():
-            recording.add_topic(PlannedTopic(name=name, type=TYPES[name]), 0)
+            recording.add_live_topic(PlannedTopic(name=name, type=TYPES[name]), 0)
         selection.hear(topic, data)
         recording.replan(selection.plan)
         recording.receive(cdr.Message(topic, time_ns, data), cdr.peek_stamp_ns(data))
@@ -229,10 +229,12 @@ def test_recover_counts_a_camera_from_when_it_was_subscribed_to(
     plan = RunPlan(topics=[], sync=sync, storage=storage, about=RunSetup(simulator=None))
     recording = LiveRecording(tmp_path, plan, McapWriter)
     for topic in ("/points", info):
-        recording.add_topic(PlannedTopic(name=topic, type=TYPES[topic], latched=topic == info), 0)
+        recording.add_live_topic(
+            PlannedTopic(name=topic, type=TYPES[topic], latched=topic == info), 0
+        )
     for n, ns in enumerate(range(100 * S, 110 * S, 100 * MS)):
         if n == subscribed:
-            recording.add_topic(PlannedTopic(name=image, type=cdr.IMAGE), 0)
+            recording.add_live_topic(PlannedTopic(name=image, type=cdr.IMAGE), 0)
         for topic, numbers in ("/points", range(100)), (info, infos), (image, images):
             if n in numbers:
                 recording.receive(cdr.Message(topic, ns, message(topic, ns)), ns)

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 from rosbags.rosbag2 import Reader
 
-from carla_sync.recording.writer import MatchedRecording
+from carla_sync.recording.writer import Recording
 from carla_sync.simulation import loop
 from carla_sync.simulation.builtin.simulator import BuiltinSimulator
 from support.rigs import make_rig, sensor
@@ -34,7 +34,7 @@ def short_run():
 def start_recording(folder, storage, **options):
     plan = short_run()[0]
     plan = plan.model_copy(update={"storage": plan.storage.model_copy(update=options)})
-    return MatchedRecording(folder, plan, storage_named(storage))
+    return Recording(folder, plan, storage_named(storage))
 
 
 def store_short_run(folder, storage, **options):

@@ -59,7 +59,9 @@ class ClockPublisher:
         self._time_ns = 0
         self._check_due_s = self._repeat_due_s = math.inf
 
-    def start(self, time_ns: int) -> None:
+    def start(self, time_ns: int, *, has_server: bool = False) -> None:
+        """A CARLA server's own /clock tells the same time as ours. Anyone else's does not."""
+        self._has_server = has_server
         self._time_ns, self._check_due_s, self._repeat_due_s = time_ns, 0, 0
         if not self._is_root:
             self._own = self._node.advertise(cdr.CLOCK, "clock", 10)
@@ -92,16 +94,21 @@ class ClockPublisher:
 
     def _has_rival(self) -> bool:
         """A run in a namespace yields to one whose namespace sorts first, as the root does. A run
-        in the root yields to any node but a namespaced one, such as CARLA started with --ros2."""
+        in the root yields only to its own server, if that was started with --ros2."""
         node, own = self._node, self._node.get_namespace()
         namespaces = [
             publisher.node_namespace
             for publisher in node.get_publishers_info_by_topic(CLOCK)
             if (publisher.node_name, publisher.node_namespace) != (node.get_name(), own)
         ]
-        if self._is_root:  # a plain DDS program, as CARLA is, has no namespace at all
-            return any(name == "/" or not name.startswith("/") for name in namespaces)
-        return any(name < own for name in namespaces)
+        if not self._is_root:
+            return any(name < own for name in namespaces)
+        # A plain DDS program, as CARLA is, has no namespace at all.
+        has_other = any(name == "/" or not name.startswith("/") for name in namespaces)
+        if has_other and not self._has_server:
+            message = f"Another node publishes {CLOCK} too, so time may jump; stop that node."
+            node.get_logger().warning(message, once=True)
+        return has_other and self._has_server
 
     def _say_yielded(self) -> None:
         ours = f" This run's time is on {self._own.topic_name}." if self._own else ""

@@ -7,7 +7,7 @@ from typing import Any
 
 from carla_sync.messages import topics
 from carla_sync.nodes.base import BaseNode, relative
-from carla_sync.nodes.subscriptions import Subscriber
+from carla_sync.nodes.subscriptions import Offer, Subscriber
 from carla_sync.simulation.protocol import (
     AckermannCommand,
     DriveCommand,
@@ -62,7 +62,9 @@ class CommandInbox:
     def subscribe(self, but: Collection[str]) -> None:
         for topic, listener in self.listeners.items():
             if topic not in but:
-                subscriber = Subscriber(self._node.inbox, topic, self._types[topic], raw=False)
+                subscriber = Subscriber(
+                    self._node.inbox, topic, self._types[topic], raw=False, offer=Offer()
+                )
                 subscriber.registerCallback(listener)
 
     def take(self) -> DriveCommand | None:

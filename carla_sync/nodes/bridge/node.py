@@ -105,7 +105,7 @@ class BridgeNode(BaseNode):
     def begin(self, plan: RunPlan) -> None:
         self._plan, self._planned = plan, {topic.name: topic for topic in plan.topics}
         self._output.advertise(plan)
-        self._clock_publisher.start(plan.start_ns)
+        self._clock_publisher.start(plan.start_ns, has_server=plan.about.simulator == "carla")
         if self._commands:
             self._commands.subscribe(but=self._lockstep.topics)
         self._lockstep.find(self._commands.listeners if self._commands else {})

@@ -33,6 +33,8 @@ _IN_FLIGHT_BYTES = 16 << 20
 _DISCOVERY_S = 2.0
 # Cyclone drops what it gets before a writer's first heartbeat, which follows the match at once.
 _FIRST_HEARTBEAT_S = 0.25
+# Nothing tells us when a filter's publisher has matched the followers.
+_FILTER_CONNECTING_S = 3.0
 _START_TIMEOUT_S = 60.0
 _STALL_TIMEOUT_S = 120.0
 _STALL_TIMEOUT_WHEN_STOPPING_S = 15.0
@@ -65,6 +67,7 @@ class RunPublisher:
         self._readers: dict[str, list[str]] = {}
         # The topics that reach a follower through a user's node.
         self._filtered: set[str] = set()
+        self._filtered_stamps_ns: dict[str, int] = {}
         # The tick and the size of each message that a follower has not acknowledged yet.
         self._in_flight: dict[str, deque[tuple[int, int]]] = defaultdict(deque)
         self._in_flight_bytes = 0
@@ -112,7 +115,7 @@ class RunPublisher:
             self.followers = {n: one for n, one in self.followers.items() if one.has_publisher()}
         self._start.publish(RunStart(plan=self._plan, followers=list(self.followers)))
         if not self.followers:
-            self._node.get_logger().info("No sync node or recorder is running, so none is awaited.")
+            self._node.get_logger().info("No sync node or recorder takes part, so none is awaited.")
             return
         self._wait(self._unsubscribed, _START_TIMEOUT_S, self.check)
         states = {name: one.latest for name, one in self.followers.items() if one.latest}
@@ -122,7 +125,7 @@ class RunPublisher:
             if set(names.values()) - {publisher.topic_name}:
                 self._filtered.add(topic)
         self._wait(self._unconnected, _START_TIMEOUT_S, self.check)
-        self._node.stop.wait(_FIRST_HEARTBEAT_S)
+        self._node.stop.wait(_FILTER_CONNECTING_S if self._filtered else _FIRST_HEARTBEAT_S)
 
     def has_other_subscribers(self, ego: str) -> bool:
         """Says whether a user's node subscribes to a sensor, or to its aligned copy."""
@@ -170,6 +173,9 @@ class RunPublisher:
             return None
 
         self._wait_for_acknowledgement(full)
+        if name in self._filtered:
+            self._require_same_stamp(name)
+            self._filtered_stamps_ns[name] = message.stamp_ns
         self.publishers[name].publish(message.data)
         self._sent[name] += 1
         if self._readers.get(name):
@@ -182,9 +188,21 @@ class RunPublisher:
             self._end.publish(RunEnd(report=report, follower=name))
             if not self._await_end(name, follower):
                 report = report.failed(f"The {name} node is gone; see its output for the cause.")
+            elif follower.latest and follower.latest.error:
+                report = report.failed(follower.latest.error)
         self._end.publish(RunEnd(report=report, follower=None))
         await_delivery([self._end.publisher, *self.publishers.values()])
         return report
+
+    def _require_same_stamp(self, topic: str) -> None:
+        """Checks the last message through a filter, which the followers have just acknowledged."""
+        sent_ns = self._filtered_stamps_ns.get(topic)
+        for state in filter(None, (one.latest for one in self.followers.values())):
+            if (received_ns := state.stamps_ns.get(topic, sent_ns)) != sent_ns:
+                raise CarlaSyncError(
+                    f"The filter that publishes {topic} changed a stamp from {sent_ns} to "
+                    f"{received_ns} ns; have it copy the header of its input."
+                )
 
     def _await_end(self, name: str, follower: PrivateSubscriber[Acknowledgement]) -> bool:
         def is_done() -> bool:

@@ -95,7 +95,7 @@ class RecorderNode(BaseNode):
                 if name not in recording.log.topics:
                     latched = live.is_latched(name)
                     topic = PlannedTopic(name=name, type=subscriber.type, latched=latched)
-                    recording.add_topic(topic, system_ns - subscriber.subscribed_ns)
+                    recording.add_live_topic(topic, system_ns - subscriber.subscribed_ns)
         if isinstance(source, LiveDrive):
             recording.replan(live.selection.plan)
 

@@ -44,7 +44,7 @@ class SimulatedRun:
         self.live: LiveTopics | None = None
         self.end_ns = 0
         self._order: TickOrder[Arrival] = TickOrder(plan)
-        self._frames = {plan.ego, *(sensor.frame_id for sensor in plan.about.sensors.values())}
+        self._frames = {sensor.frame_id for sensor in plan.about.sensors.values()}
         self._others_transforms: Counter[str] = Counter()
         # A map has no stamp. It belongs to the first tick, whose time /tf_static gives.
         self._first_tick_ns: int | None = None
@@ -66,7 +66,6 @@ class SimulatedRun:
         return True
 
     def messages(self, log: ArrivalLog) -> Iterator[Logged]:
-        self._newest_ns = 0
         while (report := self._follower.spin()) is None:
             yield from self._release()
         self._report = report
@@ -76,7 +75,7 @@ class SimulatedRun:
             if not (self.live.subscribers or self._others_transforms):
                 self._node.get_logger().warning("No other node published a topic of extra.")
         yield from self._release(everything=True)
-        self.end_ns = log.elapsed_ns(self._newest_ns)
+        self.end_ns = log.elapsed_ns(self._order.newest_ns)
 
     def fail(self, reason: str) -> None:
         self._failure = reason
@@ -93,19 +92,18 @@ class SimulatedRun:
         for arrival in self.live.take() if self.live else ():
             order.add(arrival.topic, order.newest_ns, arrival)
         for time_ns, arrival in order.release(everything=everything):
-            pauses.follow(pauses.wanted.is_set(), self._newest_ns)
-            self._newest_ns = max(self._newest_ns, time_ns)
             if not self._failure:
                 yield Logged(arrival, time_ns, pauses.covers(time_ns))
 
     def _receive(self, topic: PlannedTopic, data: bytes) -> None:
         name, order = topic.name, self._order
-        if topic.type == cdr.TF and not self._is_ours(data):
+        if topic.type == cdr.TF and not self._is_ours(name, data):
             if self._request.extra and self._request.extra.search(name):
                 self._others_transforms[name] += 1
                 order.add("", order.newest_ns, Arrival(name, data))
             return
-        self._follower.acknowledge(name)
+        self._follower.acknowledge(topic, data)
+        self._pauses.follow(self._pauses.wanted.is_set(), order.newest_ns)
         if name == topics.MAP:
             self._maps.append(Arrival(name, data))
         else:
@@ -116,11 +114,16 @@ class SimulatedRun:
         while self._maps and self._first_tick_ns is not None:
             order.add(topics.MAP, self._first_tick_ns, self._maps.pop())
 
-    def _is_ours(self, transforms: bytes) -> bool:
-        """Every node shares /tf, and rclpy does not say who sent a message. Its frames do."""
+    def _is_ours(self, topic: str, transforms: bytes) -> bool:
+        """Every node shares /tf, and rclpy does not say who sent a message. Its links do."""
         with suppress(*cdr.MALFORMED):
-            links = cdr.deserialise(transforms, cdr.TF).transforms
-            return any(link.child_frame_id in self._frames for link in links)
+            message = cdr.deserialise(transforms, cdr.TF)
+            links = {(link.header.frame_id, link.child_frame_id) for link in message.transforms}
+            if topic == topics.TF:
+                return links == {(topics.MAP_FRAME, self.plan.ego)}
+            is_first = self._first_tick_ns is None
+            has_mounts = any(parent == self.plan.ego for parent, _ in links)
+            return is_first and has_mounts and self._frames <= {child for _, child in links}
         return False
 
 

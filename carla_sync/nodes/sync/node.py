@@ -62,14 +62,14 @@ class SyncNode(BaseNode):
         if (subscribers := follower.subscribe(planned)) is None:
             return
 
-        def on_message(data: bytes, topic: str) -> None:
-            follower.acknowledge(topic)
+        def on_message(data: bytes, topic: PlannedTopic) -> None:
+            follower.acknowledge(topic, data)
             stamp_ns = cdr.peek_stamp_ns(data)
             self._diagnostics.now_ns = max(self._diagnostics.now_ns, stamp_ns)
-            self._note(Arrival(topic, data, stamp_ns), stamp_ns)
+            self._note(Arrival(topic.name, data, stamp_ns), stamp_ns)
 
-        for name, subscriber in subscribers.items():
-            subscriber.registerCallback(on_message, name)
+        for topic in planned:
+            subscribers[topic.name].registerCallback(on_message, topic)
         self._match(plan.sync, subscribers, {topic.name: topic.rate_hz for topic in planned})
         while follower.spin() is None:
             pass
@@ -101,12 +101,13 @@ class SyncNode(BaseNode):
     def _catch_up(self, live: LiveTopics, arrivals: list[Arrival], connected: list[str]) -> None:
         """Notes these messages, and matches those whose subscriber was not `connected` yet."""
         assert self._sync and self._filter
+        has_time_base = live.use_sim_time is not None
         for arrival in arrivals:
             if arrival.stamp_ns is not None:
-                self._note(arrival, live.time_of(arrival))
+                self._note(arrival, live.time_of(arrival) if has_time_base else None)
                 if arrival.topic in self._sync.streams and arrival.topic not in connected:
                     self._filter.add(arrival.data, arrival.topic)
-        self._diagnostics.now_ns = live.now_ns()
+        self._diagnostics.now_ns = live.now_ns() if has_time_base else 0
         if not (arrivals or self.count_publishers(self._sync.reference)):
             self._filter.flush()  # a bag has ended, and its last frames wait for nothing more
 
@@ -137,12 +138,12 @@ class SyncNode(BaseNode):
         others = ", ".join(sync.others) or "nothing"
         self.get_logger().info(f"Matching {others} to {sync.reference}.")
 
-    def _note(self, arrival: Arrival, received_ns: int) -> None:
+    def _note(self, arrival: Arrival, received_ns: int | None) -> None:
         assert self._sync and arrival.stamp_ns is not None
-        if arrival.topic in self._sync.streams:
-            self._diagnostics.saw_message(arrival.topic, arrival.stamp_ns, received_ns)
-        else:
+        if arrival.topic not in self._sync.streams:
             self._republisher.add_camera_info(arrival.topic, arrival.stamp_ns, arrival.data)
+        elif received_ns is not None:
+            self._diagnostics.saw_message(arrival.topic, arrival.stamp_ns, received_ns)
 
     def _publish(self, sync: SyncPlan, frame: MatchedFrame) -> None:
         self._diagnostics.saw_gaps(sync.gaps_ns(frame))

@@ -186,14 +186,14 @@ def test_a_second_ticking_client_ends_a_fixed_run(serve, collect):
 
 HOLD_EACH_FRAME = """
 import time
-from carla_sync.recording.writer import MatchedRecording
-add = MatchedRecording.add
+from carla_sync.recording.writer import Recording
+add = Recording.add
 def slowly(recording, message):
     if message.topic == "/tf":
         time.sleep(0.2)
         print(time.monotonic())
     add(recording, message)
-MatchedRecording.add = slowly
+Recording.add = slowly
 """
 
 
