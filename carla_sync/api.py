@@ -30,6 +30,7 @@ from carla_sync.dataset.cameras.projection import (
 )
 from carla_sync.dataset.catalogue import Stream, find_stream
 from carla_sync.dataset.formats.extrinsics import read_extrinsics, read_time_offsets
+from carla_sync.dataset.futures import Future, future_at
 from carla_sync.dataset.ground_truth import Boxes, GroundTruth
 from carla_sync.dataset.lidars.merged_sweeps import MergedSweeps, merge_sweeps
 from carla_sync.dataset.lidars.sweep_reader import SweepReader
@@ -67,6 +68,7 @@ __all__ = [
     "Dataset",
     "Deskewing",
     "Frame",
+    "Future",
     "InView",
     "Lens",
     "LossWarning",
@@ -436,6 +438,14 @@ class Frame:
         if whole is None or (world_from_ego := self.pose()) is None:
             return None
         return whole.around(world_from_ego, range_m)
+
+    def future(self, steps: int = 6, step_s: float = 0.5) -> Future | None:
+        """Gives the next positions of the vehicle and the objects, and which way the vehicle
+        turns. None if this frame has no pose."""
+        source, time_ns = self._source, time_ns_of(self._reference)
+        if time_ns is None:
+            return None
+        return future_at(source.tree, source.truth, time_ns, steps, step_s)
 
     def controls(self) -> dict[str, float] | None:
         """A recording's throttle, brake, steer, gear and speed at the reference's time."""

@@ -1,14 +1,15 @@
-"""The `pose` messages of nuScenes' CAN bus expansion, which BEVFormer and UniAD read."""
+"""nuScenes' CAN bus expansion, which BEVFormer, UniAD and VAD read. It is derived from poses."""
 
 import json
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
 from carla_sync.dataset.transforms.buffer import TransformBuffer
-from carla_sync.export.nuscenes.tables import placement
+from carla_sync.export.nuscenes.tables import TableRow, placement
 from carla_sync.files.output import write_new
 from carla_sync.geometry.trajectories import NoPose
 from carla_sync.geometry.transforms import Array
@@ -19,12 +20,56 @@ _PERIOD_NS = 20_000_000
 # period, so that it is not the kink between two of them.
 _REACH = 5
 _AT_REST_M_S2 = np.array([0, 0, GRAVITY_M_S2])
+# The wheelbase that VAD assumes for nuScenes' car, and a small car's usual steering ratio.
+_WHEELBASE_M, _STEERING_RATIO = 2.588, 15.0
+# Slower than this, the path says nothing of the steering.
+_LEAST_SPEED_M_S = 0.5
 
 
 def write_can_bus(
-    path: Path, tree: TransformBuffer, span_ns: Sequence[int], shift_ns: int, origin_m: Array
+    folder: Path,
+    scene: str,
+    tree: TransformBuffer,
+    span_ns: Sequence[int],
+    shift_ns: int,
+    origin_m: Array,
 ) -> None:
-    """At 50 Hz. Rates are in the vehicle's axes, and acceleration is +9.81 upwards at rest."""
+    """Writes a scene's poses, IMU, steering and route, all at 50 Hz."""
+    poses = _poses(tree, span_ns, shift_ns, origin_m)
+    imu = [
+        {
+            "linear_accel": pose["accel"],
+            "q": pose["orientation"],
+            "rotation_rate": pose["rotation_rate"],
+            "utime": pose["utime"],
+        }
+        for pose in poses
+    ]
+    files = {
+        "pose": poses,
+        "ms_imu": imu,
+        "steeranglefeedback": list(_steering(poses)),
+        "route": [pose["pos"][:2] for pose in poses],
+    }
+    for name, messages in files.items():
+        write_new(folder / "can_bus" / f"{scene}_{name}.json", json.dumps(messages).encode())
+
+
+def _steering(poses: Sequence[TableRow]) -> Iterator[TableRow]:
+    """Yields the steering wheel's angle, positive to the left, with which nuScenes' car would
+    follow the path. It stays where it was while the vehicle stands."""
+    angle_rad = 0.0
+    for pose in poses:
+        if abs(speed_m_s := pose["vel"][0]) > _LEAST_SPEED_M_S:
+            curvature = pose["rotation_rate"][2] / speed_m_s
+            angle_rad = _STEERING_RATIO * math.atan(_WHEELBASE_M * curvature)
+        yield {"utime": pose["utime"], "value": angle_rad}
+
+
+def _poses(
+    tree: TransformBuffer, span_ns: Sequence[int], shift_ns: int, origin_m: Array
+) -> list[TableRow]:
+    """Rates are in the vehicle's axes, and acceleration is +9.81 upwards at rest."""
     states = []
     for time_ns in range(span_ns[0], span_ns[1] + _PERIOD_NS, _PERIOD_NS):
         with suppress(NoPose):
@@ -45,4 +90,4 @@ def write_can_bus(
             "vel": velocity_m_s.tolist(),
         }
         messages.append(message)
-    write_new(path, json.dumps(messages).encode())
+    return messages

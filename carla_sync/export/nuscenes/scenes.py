@@ -124,8 +124,8 @@ class SceneWriter:
             table.end_chains()
         bag, summary, sidecar = self._bag, self._bag.summary, self._frames.sidecar
         span_ns = self._frame_times_ns[[0, -1]].tolist()
-        path = self._shared.folder / "can_bus" / f"{self._name}_pose.json"
-        write_can_bus(path, self._tree, span_ns, self._shift_ns, self._origin_m)
+        folder = self._shared.folder
+        write_can_bus(folder, self._name, self._tree, span_ns, self._shift_ns, self._origin_m)
         town = (sidecar and sidecar.map) or "unknown"
         log = {
             "token": token(self._token, "log"),
