@@ -15,6 +15,7 @@ GROUPS = {
     "index": "benchmarks.indexing:measure",
     "window": "benchmarks.window:measure",
     "collect": "benchmarks.collecting:measure",
+    "maps": "benchmarks.maps:measure",
     "campaign": "benchmarks.campaigns:measure",
     "fastdds": "benchmarks.launching:measure_fast_dds",
 }

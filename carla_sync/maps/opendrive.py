@@ -5,7 +5,7 @@ The parsers on PyPI are either not kept up or do not install everywhere that we 
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import product
 from typing import NamedTuple
 from xml.etree import ElementTree
@@ -37,8 +37,9 @@ _UNPAINTED = {"none", "curb", "grass", "edge"}
 _STOPS = {"1000001": "traffic_light", "206": "stop_sign", "205": "yield"}
 # Roads that are meant to meet may be this far apart.
 _SEAM_M = 0.1
-# A smaller hole in the road is a gap between a junction's lanes, and a larger one is an island.
-_LEAST_ISLAND_M2 = 30.0
+# A hole in the road that has no kerb is road too if it is smaller than an island, or if it is in a
+# junction and no further from a pavement or a crossing than a gutter is wide.
+_LEAST_ISLAND_M2, _LARGEST_CORNER_M2, _GUTTER_M = 30.0, 200.0, 1.5
 _START, _END = "start", "end"
 
 
@@ -61,7 +62,6 @@ def read_opendrive(text: str) -> VectorMap:
             raise ValueError("it has no road with lanes")
         features = [
             *_areas(roads.values()),
-            *(feature for road in roads.values() for feature in _crossings(road)),
             *_dividers(roads.values()),
             *_stop_lines(root, roads.values()),
         ]
@@ -171,19 +171,47 @@ def _junction_contacts(root: Element, roads: Mapping[str, Road]) -> Iterator[_Co
                 )
 
 
-def _areas(roads: Iterable[Road]) -> list[Feature]:
-    paved = _surface(roads, _PAVED)
+def _areas(roads: Collection[Road]) -> list[Feature]:
+    paved, walkways = _surface(roads, _PAVED), _surface(roads, {"sidewalk", "walking"})
     junctions = _surface([road for road in roads if road.is_in_junction], _PAVED)
-    kerbed = _surface(roads, {"sidewalk", "walking", "median"})
-    holes = [shapely.Polygon(r) for p in parts_of(paved, "drivable_area") for r in p.interiors]
-    gaps = [h for h in holes if h.area < _LEAST_ISLAND_M2 and (h & kerbed).area < h.area / 2]
-    drivable = shapely.union_all([paved, *gaps])
+    crossings = [feature for road in roads for feature in _crossings(road)]
+    walked = shapely.GeometryCollection([walkways, *(feature.shape for feature in crossings)])
+    gaps = list(_gaps(roads, paved, junctions, shapely.STRtree(parts_of(walked, "walkway"))))
     junctions = shapely.union_all([junctions, *(g for g in gaps if g.intersects(junctions))])
     return [
-        *road_features(drivable, junctions),
-        *features_of("walkway", _surface(roads, {"sidewalk", "walking"})),
+        *road_features(shapely.union_all([paved, *gaps]), junctions),
+        *features_of("walkway", walkways),
         *features_of("carpark_area", _surface(roads, {"parking"})),
+        *crossings,
     ]
+
+
+def _gaps(
+    roads: Collection[Road], paved: Shape, junctions: Shape, walked: shapely.STRtree
+) -> Iterator[Shape]:
+    """Finds the holes in the road that are not islands. OpenDRIVE has no surface between the
+    lanes of a junction, nor between those and the gutters at its corners."""
+    raised = _surface(roads, {"sidewalk", "walking", "median"})
+    kerbs = shapely.MultiLineString(
+        [
+            section.between(edge, from_m, to_m)[:, :2]
+            for road in roads
+            for section in road.sections
+            for lane, edge in section.edges.items()
+            for mark, from_m, to_m in section.marks(lane)
+            if mark == "curb"
+        ]
+    )
+    shapely.prepare(junctions)
+    for ring in (ring for part in parts_of(paved, "drivable_area") for ring in part.interiors):
+        hole = shapely.Polygon(ring)
+        if hole.area > _LARGEST_CORNER_M2 or (hole & raised).area > hole.area / 2:
+            continue
+        near = _grown(hole, _GUTTER_M)
+        is_corner = junctions.intersects(near) and len(walked.query(near, "intersects"))
+        is_kerbed = (kerbs & _grown(hole, 2 * _SEAM_M)).length > hole.length / 2
+        if not is_kerbed and (is_corner or hole.area < _LEAST_ISLAND_M2):
+            yield hole
 
 
 def _surface(roads: Iterable[Road], types: set[str]) -> Shape:

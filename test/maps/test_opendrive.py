@@ -120,6 +120,24 @@ def test_a_closed_lane_is_road_and_a_median_is_not(middle, areas_m2):
     assert [area.area for area in found] == pytest.approx(areas_m2, abs=0.01)
 
 
+@pytest.mark.parametrize(
+    ("radius_m", "mark", "outside", "holes"),
+    [
+        (2, "none", "none", 0),
+        (2, "curb", "none", 1),
+        (5, "none", "none", 1),
+        (5, "none", "sidewalk", 0),
+        (5, "curb", "sidewalk", 1),
+        (9, "none", "sidewalk", 1),
+    ],
+)
+def test_a_hole_in_a_junction_is_road_unless_it_is_an_island(radius_m, mark, outside, holes):
+    lanes = section(lane(-1, "shoulder", 'a="0.5"'), lane(-2, outside), mark=mark)
+    circle = road(lanes, 2 * math.pi * radius_m, f'<arc curvature="{1 / radius_m}"/>', junction=7)
+    (area,) = read_opendrive(opendrive(circle)).layer("drivable_area")
+    assert len(area.interiors) == holes
+
+
 @pytest.mark.parametrize(("facing", "y_m"), [("+", (-4, 0)), ("-", (0, 4)), ("none", (-4, 4))])
 def test_a_sign_that_names_no_lanes_stops_those_that_it_faces(facing, y_m):
     sign = f'<signals><signal id="1" type="206" s="12" t="0" orientation="{facing}"/></signals>'
