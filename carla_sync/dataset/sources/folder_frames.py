@@ -159,6 +159,7 @@ class FolderFrames(AlignedFrames):
                 *(stored.parent, stored.child, stored.topic),
                 np.array(stored.stamps_ns, np.int64),
                 np.array(stored.xyz_xyzw).reshape(-1, 7),
+                stored.is_remapped_tf,
             )
             for stored in (self.summary.poses if self.summary else [])
         ]

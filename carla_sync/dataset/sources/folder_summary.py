@@ -52,6 +52,7 @@ class StoredPoses(Result):
     topic: str
     stamps_ns: list[int]
     xyz_xyzw: list[tuple[float, float, float, float, float, float, float]]
+    is_remapped_tf: bool = False
 
 
 class FolderSummary(Result):

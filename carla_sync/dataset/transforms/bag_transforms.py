@@ -5,6 +5,7 @@ from array import array
 from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -13,10 +14,12 @@ import numpy as np
 from carla_sync.bags.bag import Bag, Topic
 from carla_sync.dataset.transforms.links import (
     BODY_NAMES,
+    LEAST_TRAVEL_M,
     Link,
     LinkTree,
     PoseTrack,
     StaticTransform,
+    TrackedLink,
     agree,
     is_inverted,
     stem,
@@ -120,11 +123,28 @@ class BagTransforms:
                 if sent.child not in wanted or names not in tracks:
                     tracks[names] = _Samples()
                 tracks[names].add(sent)
-        return [
+        found = [
             PoseTrack(*names, np.asarray(kept.stamps_ns), np.asarray(kept.numbers).reshape(-1, 7))
             for names, kept in tracks.items()
             if names[1] in wanted
         ]
+        return list(self._with_remapped_tf(found, static))
+
+    def _with_remapped_tf(
+        self, tracks: list[PoseTrack], static: Collection[StaticTransform]
+    ) -> Iterator[PoseTrack]:
+        """Makes tf messages on a topic of any name part of the tree. Where /tf or /tf_static
+        already places a frame, such a topic is an older or a second account of it. That is kept
+        as odometry if it travels, and is otherwise left out."""
+        placed_by = {link.child: "" for link in static}
+        placed_by |= {track.child: track.topic for track in tracks if track.is_on_tf}
+        for track in tracks:
+            if track.is_on_tf or self._bag.topics[track.topic].type != cdr.TF:
+                yield track
+            elif placed_by.setdefault(track.child, track.topic) == track.topic:
+                yield replace(track, is_remapped_tf=True)
+            elif TrackedLink(track).travel_m >= LEAST_TRAVEL_M:
+                yield track
 
     def _only_in_urdf(self, static: list[StaticTransform]) -> list[StaticTransform]:
         """Gives the fixed joints that tf lacks. Where both have a frame, tf is the one that the

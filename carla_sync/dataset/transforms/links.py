@@ -53,6 +53,8 @@ class PoseTrack:
     stamps_ns: Times
     # N x 7.
     xyz_xyzw: Array
+    # Whether it is a link of the tf tree that was recorded under another name, such as /tf_old.
+    is_remapped_tf: bool = False
 
     @staticmethod
     def of(parent: str, child: str, topic: str, stamps_ns: Times, poses: Array) -> "PoseTrack":
@@ -68,7 +70,7 @@ class PoseTrack:
         poses[:, :3, :3] = Rotation.from_quat(self.xyz_xyzw[:, 3:]).as_matrix()
         poses[:, :3, 3] = self.xyz_xyzw[:, :3]
         poses = world_from_parent @ poses @ child_from_new
-        return PoseTrack.of(self.parent, self.child, self.topic, self.stamps_ns, poses)
+        return replace(self, xyz_xyzw=np.column_stack([poses[:, :3, 3], quaternion_xyzw(poses)]))
 
     def around(self, stamps_ns: Times) -> "PoseTrack":
         """Only the poses just before and just after each of these stamps."""
@@ -89,7 +91,7 @@ class PoseTrack:
 
     @property
     def is_on_tf(self) -> bool:
-        return stem(self.topic) == "tf"
+        return self.is_remapped_tf or stem(self.topic) == "tf"
 
 
 def stem(name: str) -> str:

@@ -200,3 +200,26 @@ def test_the_robot_description_gives_the_mounts_that_tf_lacks(tmp_path, topic):
 def test_a_description_that_cannot_be_read_gives_no_mounts(tmp_path, text):
     said = run("overlay", described(text).write(tmp_path), "-o", tmp_path / "out", code=2)
     assert "no transform links it" in said
+
+
+@pytest.mark.parametrize("topic", ["/tf_old", "/robot/transforms"])
+def test_tf_may_be_recorded_under_any_name(tmp_path, topic):
+    drive = Recording(base=None).sense()
+    drive.move("odom", "base_link", topic=topic)
+    drive.link(0, "base_link", "lidar", BASE_FROM_LIDAR, topic)
+    drive.link(0, "lidar", "camera", inv(BASE_FROM_LIDAR) @ BASE_FROM_CAMERA, topic)
+    bag = drive.write(tmp_path)
+    run("unpack", bag, "-o", tmp_path / "folder")
+    for source in (bag, tmp_path / "folder"):
+        assert camera_from_lidar(source) == about(mounted(straight))
+    assert not findings(bag)
+
+
+def test_tf_overrules_an_older_copy_of_itself(tmp_path):
+    drive = Recording().sense()
+    drive.move("odom", "base_link")
+    drive.move("odom", "base_link", curve, topic="/tf_old")
+    drive.move("lidar", "camera", lambda _: pose((1, 1, 1)), topic="/tf_old")
+    bag = drive.write(tmp_path)
+    assert camera_from_lidar(bag) == about(mounted(straight)) and not findings(bag)
+    assert camera_from_lidar(bag, poses="/tf_old") == about(mounted(curve))
