@@ -93,8 +93,10 @@ class Projector:
         options: ProjectionOptions | None = None,
         *,
         has_lidar: bool = True,
+        uses_every_camera: bool = True,
     ) -> None:
-        """Without a LiDAR, the vehicle's frame stands in for one."""
+        """Without a LiDAR, the vehicle's frame stands in for one. A job that goes on to choose
+        among the cameras clears `uses_every_camera`, and calls `require_usable` on its choice."""
         self._options = options = options or ProjectionOptions()
         self._frames = frames
         if has_lidar:
@@ -114,10 +116,17 @@ class Projector:
         self._models: dict[tuple[str, Intrinsics | None], tuple[CameraModel, Array]] = {}
         # The cameras whose frame has x forward, not z.
         self._turned: set[str] = set()
+        # By camera, why the checks refuse it.
+        self._refusals: dict[str, BadInputError] = {}
         for name, stream in self.cameras.items():
-            self.lens(name)
-            camera = Sensor.of(frames, stream, rectified=options.rectified)
-            self.notes += apply_checks(camera, Use.INTRINSICS)
+            try:
+                self.lens(name)
+                camera = Sensor.of(frames, stream, rectified=options.rectified)
+                self.notes += apply_checks(camera, Use.INTRINSICS)
+            except BadInputError as refusal:
+                if uses_every_camera:
+                    raise
+                self._refusals[name] = refusal
         first_ns = time_ns_of(frames[0].captures[frames.reference]) or 0
         given = GivenMounts(frames.all_streams, self.cameras, self.lidar, self.tree, first_ns)
         for extrinsics in options.extrinsics:
@@ -132,11 +141,23 @@ class Projector:
         for name in (name for name in self.cameras if name not in self._given):
             camera = Sensor.of(frames, self.cameras[name], rectified=options.rectified)
             camera.lidar = self.sweeps.sensor
-            self.notes += apply_checks(camera, Use.MOUNT)
+            try:
+                self.notes += apply_checks(camera, Use.MOUNT)
+            except BadInputError as refusal:
+                if uses_every_camera:
+                    raise
+                self._refusals.setdefault(name, refusal)
+                self._turned.add(name)  # only by this reading could it be the one that looks ahead
             if camera.has_x_forward:
                 self._turned.add(name)
         for name, cause in self.left_out.items():
             self.notes.append(Note("camera-left-out", f"{name} is left out: {cause}."))
+
+    def require_usable(self, cameras: Sequence[str]) -> None:
+        """Raises BadInputError if the checks refuse any of these cameras."""
+        for camera in cameras:
+            if camera in self._refusals:
+                raise self._refusals[camera]
 
     def lens(self, camera: str, capture: Capture | None = None) -> CameraModel:
         """Of that image, or else of the first. It is one object for as long as it is the same."""
@@ -159,12 +180,15 @@ class Projector:
             optical_from_lidar = self.tree.mount(stream.frame_id, self.lidar.frame_id, time_ns)
             if camera in self._turned:
                 optical_from_lidar = inverse(BODY_FROM_OPTICAL) @ optical_from_lidar
+        if camera in self._refusals:  # it may have no model, and this is enough to choose by
+            return optical_from_lidar
         return self._model(stream)[1] @ optical_from_lidar
 
     def level(self, *, world: bool = False) -> list[Note]:
         """Does what `SweepReader.level` does, with the cameras as evidence of which way is up."""
         lidar = self.sweeps.sensor
-        views = (view for name in self.cameras for _, view in islice(self._probes(name), 1))
+        usable = (name for name in self.cameras if name not in self._refusals)
+        views = (view for name in usable for _, view in islice(self._probes(name), 1))
         lidar.camera_mounts = [view.camera_from_lidar for view in views]
         lidar.has_cameras_on_tf = bool(self.cameras.keys() - self._given.keys())
         return self.sweeps.level(world=world)

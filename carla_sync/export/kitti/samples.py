@@ -84,7 +84,7 @@ class _FrameConverter:
         self._bag, self._truth = bag, bag.truth
         # Odometry may not reach every frame, and the others are no worse off than without it.
         self._may_lack_poses = bag.supply_poses(projection.deskewing)
-        self._projector = projector = Projector(bag.frames, projection)
+        self._projector = projector = Projector(bag.frames, projection, uses_every_camera=False)
         self._lidar, tree = projector.lidar, projector.tree
         projector.notes += projector.level()
         try:
@@ -97,6 +97,7 @@ class _FrameConverter:
             raise BadInputError(f"A sensor has no mount, as {error}; record /tf_static.") from None
         # Left, and then right if there is a stereo pair.
         self.cameras = left, *_ = self._choose(mounts)
+        projector.require_usable(self.cameras)
         if len(projection.cameras) > len(self.cameras):
             sentence = "A KITTI export has one camera or a stereo pair; name only those."
             raise BadInputError(sentence, Option("cameras"))

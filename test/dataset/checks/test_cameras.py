@@ -101,3 +101,20 @@ def test_real_images_show_it_too(tmp_path, name):
     drive.image(0, image)
     drive.info(0, k, size=image.shape[1::-1])
     assert error_px(drive.write(tmp_path), pixels_of(truth, k, xyz)) < 0.1
+
+
+@pytest.mark.parametrize("info", [{"k": scaled(0.25)}, {"size": (500, 123)}, {"k": scaled(-1)}])
+@pytest.mark.parametrize("bad", ["cam", "rear"])
+def test_kitti_is_refused_only_for_the_camera_that_it_would_export(tmp_path, info, bad):
+    drive = Recording()
+    backwards = drives.pose(rotvec_deg=(0, 0, 180)) @ streets.BASE_FROM_CAMERA
+    drive.link(0, "base_link", "rear", backwards, "/tf_static")
+    drive.cloud(0)
+    for name, frame in (("cam", "camera"), ("rear", "rear")):
+        drive.image(0, frame=frame, topic=f"/{name}/image_raw")
+        drive.info(0, frame=frame, topic=f"/{name}/camera_info", **(info if name == bad else {}))
+    job = "export", drive.write(tmp_path), "--format", "kitti", "-o", tmp_path / "out"
+    if bad == "rear":
+        assert "image_2 is cam" in run(*job)
+    else:
+        assert "cam" in run(*job, code=2)
