@@ -1,6 +1,9 @@
 PYTHON ?= python3
 VENV := .venv
 ROS_DISTROS := $(patsubst /opt/ros/%/setup.bash,%,$(wildcard /opt/ros/humble/setup.bash /opt/ros/jazzy/setup.bash))
+# It has a build folder of its own, since the node tests may be running. Its first call installs,
+# which cannot be done in the network namespace of .ci/with-carla.
+WITH_ROS_FOR_CARLA := env CARLA_SYNC_ROS_BUILD=$(CURDIR)/.envs/ros-for-carla .ci/with-ros $(lastword $(ROS_DISTROS))
 # A sourced ROS must not leak into the environments that are meant to be free of it.
 unexport PYTHONPATH
 # The tests start hundreds of programs, and each would compile the source again.
@@ -25,8 +28,8 @@ test-ros-%:
 
 test-carla: $(VENV)/.ready
 	.ci/with-carla $(VENV)/bin/pytest test/simulation/carla
-	$(if $(ROS_DISTROS),CARLA_SYNC_ROS_BUILD=$(CURDIR)/.envs/ros-for-carla .ci/with-carla \
-	  .ci/with-ros $(lastword $(ROS_DISTROS)) python -m pytest test/nodes/test_official_client.py)
+	$(if $(ROS_DISTROS),$(WITH_ROS_FOR_CARLA) true && \
+	  .ci/with-carla $(WITH_ROS_FOR_CARLA) python -m pytest test/nodes/test_official_client.py)
 
 test-devkit: $(VENV)/.ready .envs/devkit/.ready
 	$(VENV)/bin/pytest test/export/test_devkit.py test/export/test_maps.py test/evaluation/test_detections.py

@@ -10,7 +10,7 @@ from support.ros import node, program
 @pytest.mark.skipif(not clients.PYTHON, reason="needs the official client; run `make test-carla`")
 def test_the_nodes_record_what_collect_does_through_the_official_client(start, tmp_path):
     sensors = map(sensor, ("rgb", "semantic", "lidar", "imu"))
-    rig = write_rig(tmp_path / "rig.yaml", *sensors, vehicles=0, walkers=0)
+    rig = write_rig(tmp_path / "rig.yaml", *sensors)
     followers = start(*node("sync")), start(*node("recorder", output="bag"))
     with Server(PROFILES["0.9.16"], Quirks()) as server:
         settings = node("bridge", rig=rig, port=server.port, followers="sync,recorder")[4:]
