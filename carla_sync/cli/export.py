@@ -33,9 +33,12 @@ _LENS_OPTIONS = ("extrinsics", "rectified")
 _SWEEP_OPTIONS = ("deskew", "time_unit", "stamp_marks")
 # By format, the options that mean nothing to it.
 _FOREIGN_OPTIONS: dict[str, tuple[str, ...]] = {
-    **dict.fromkeys(("nuscenes", "kitti"), (*_GRID_OPTIONS, *_BOX_OPTIONS)),
-    **dict.fromkeys(("coco", "yolo"), (*_GRID_OPTIONS, *_LENS_OPTIONS, *_SWEEP_OPTIONS)),
-    "bev": (*_LENS_OPTIONS, *_BOX_OPTIONS, "cameras", "val_share"),
+    "nuscenes": (*_GRID_OPTIONS, *_BOX_OPTIONS),
+    "kitti": (*_GRID_OPTIONS, *_BOX_OPTIONS, "occupancy"),
+    **dict.fromkeys(
+        ("coco", "yolo"), (*_GRID_OPTIONS, *_LENS_OPTIONS, *_SWEEP_OPTIONS, "occupancy")
+    ),
+    "bev": (*_LENS_OPTIONS, *_BOX_OPTIONS, "cameras", "val_share", "occupancy"),
 }
 
 
@@ -49,6 +52,9 @@ _FOREIGN_OPTIONS: dict[str, tuple[str, ...]] = {
     default=0.2,
     show_default=True,
     help="The last drives, or a single bag's last frames, that are held out for validation.",
+)
+@click.option(
+    "--occupancy", is_flag=True, help="For nuScenes, also write Occ3D's grids from labelled points."
 )
 @click.option(
     "--min-visibility",
@@ -144,7 +150,13 @@ def _exporter(layout: str, split: "Split", options: dict[str, Any]) -> Callable[
         return partial(KittiExporter, projection=projection)
     if layout == "nuscenes":
         matching = matching_from(options)
-        return partial(NuscenesExporter, projection=projection, matching=matching, split=split)
+        return partial(
+            NuscenesExporter,
+            projection=projection,
+            matching=matching,
+            split=split,
+            occupancy=options["occupancy"],
+        )
     box_filter = BoxFilter(*(options[name] for name in _BOX_OPTIONS))
     kind = CocoExporter if layout == "coco" else YoloExporter
     return partial(kind, cameras=projection.cameras, box_filter=box_filter)

@@ -54,7 +54,13 @@ def scene_names(side: Side) -> list[str]:
 
 class NuscenesExporter:
     def __init__(
-        self, folder: Path, projection: ProjectionOptions, matching: Matching, split: Split
+        self,
+        folder: Path,
+        projection: ProjectionOptions,
+        matching: Matching,
+        split: Split,
+        *,
+        occupancy: bool = False,
     ) -> None:
         if matching.every != 1:
             sentence = "nuScenes has its own key frames, at 2 Hz; skip no frames."
@@ -72,6 +78,7 @@ class NuscenesExporter:
             SceneTimes(),
             Lidarseg(folder, VERSION),
             MapExpansion(),
+            has_occupancy=occupancy,
         )
         self._scenes: dict[Side, list[str]] = {side: [] for side in SIDES}
         self._logs: list[str] = []

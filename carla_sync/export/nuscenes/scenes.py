@@ -25,6 +25,7 @@ from carla_sync.export.nuscenes.channels import (
 )
 from carla_sync.export.nuscenes.lidarseg import Lidarseg, PointLabeller
 from carla_sync.export.nuscenes.map_expansion import MapExpansion
+from carla_sync.export.nuscenes.occupancy import Occupancy
 from carla_sync.export.nuscenes.tables import TableRow, Tables, placement, token
 from carla_sync.export.nuscenes.timing import SceneTimes, key_frame_choices
 from carla_sync.files.output import write_new
@@ -45,6 +46,7 @@ class Shared(NamedTuple):
     times: SceneTimes
     lidarseg: Lidarseg
     maps: MapExpansion
+    has_occupancy: bool
 
 
 class SceneWriter:
@@ -80,6 +82,8 @@ class SceneWriter:
         self._token = token(name, bag.summary.bag, int(stamps_ns[0]), len(stamps_ns))
         self._annotator = Annotator(self._tables, self._origin_m, bag)
         self._labeller = PointLabeller(frames.sidecar)
+        grids = shared.folder / "gts" / name
+        self._occupancy = Occupancy(grids, self._labeller) if shared.has_occupancy else None
         self.samples: list[str] = []
         # By table, the records that make the first sample, less its annotations.
         self.first_sample: list[tuple[str, TableRow]] = []
@@ -116,6 +120,8 @@ class SceneWriter:
                     for name in self.channels
                 }
             )
+        if self._occupancy:
+            yield from self._occupancy.finish()
 
     def finish(self) -> str:
         """Returns the token of its log."""
@@ -250,6 +256,8 @@ class SceneWriter:
         if not self._has_lidar:
             yield self._add_empty_sweep(next(iter(readings.values())))
         self._shared.lidarseg.add(lidars, self._labeller, boxes)
+        if self._occupancy:
+            yield from self._occupancy.add(sample, list(readings.values()), boxes)
         if boxes:
             self._annotate(sample, boxes, readings)
 
