@@ -158,13 +158,14 @@ class BevExporter:
 
     def _write(self, name: str, xyz_ego: Array, nearby: VectorMap | None) -> bool:
         histogram = self._grid.histogram(xyz_ego)
-        self._save(f"bev/{name}.npy", histogram, f"preview/{name}.png", preview(histogram))
+        np.save(file := io.BytesIO(), histogram)
+        write_new(self._folder / "bev" / f"{name}.npy", file.getbuffer())
+        pictures = {"preview": preview(histogram)}
         if nearby:
             masks = nearby.masks(self._grid.range_m, self._grid.pixels_per_m)
-            self._save(f"map/{name}.npy", masks, f"map_preview/{name}.png", map_preview(masks))
+            np.savez_compressed(file := io.BytesIO(), masks=masks)
+            write_new(self._folder / "map" / f"{name}.npz", file.getbuffer())
+            pictures["map_preview"] = map_preview(masks)
+        for folder, picture in pictures.items():
+            write_new(self._folder / folder / f"{name}.png", cv2.imencode(".png", picture)[1].data)
         return bool(histogram.any())
-
-    def _save(self, array_path: str, array: Array, picture_path: str, picture: Array) -> None:
-        np.save(file := io.BytesIO(), array)
-        write_new(self._folder / array_path, file.getbuffer())
-        write_new(self._folder / picture_path, cv2.imencode(".png", picture)[1].data)

@@ -55,7 +55,7 @@ def test_the_masks_agree_with_the_labelled_points(turn, tmp_path):
     report = export("bev", tmp_path, turn.folder)
     road, walkway = map(report["map_classes"].index, ("drivable_area", "walkway"))
     for index, message in enumerate(turn["semantic_lidar"]):
-        masks, points = np.load(tmp_path / f"map/{index:06d}.npy"), cloud(message)
+        masks, points = np.load(tmp_path / f"map/{index:06d}.npz")["masks"], cloud(message)
         x, y, z = moved(turn.ego_from("ego_vehicle/semantic_lidar"), xyz(points)).T
         ground = (np.maximum(abs(x), abs(y)) < 32) & (abs(z) < 0.01)
         cells = masks[:, ((32 - y[ground]) * 4).astype(int), ((x[ground] + 32) * 4).astype(int)]
@@ -135,7 +135,7 @@ def test_anothers_bag_has_masks_where_it_has_poses_and_so_has_its_folder(tmp_pat
     bag = foreign_bag(tmp_path / "bag", fork(), fork())
     (summary,) = export("bev", tmp_path / "out", bag)["bags"]
     assert summary["samples"] == 3 and "no map masks" in " ".join(summary["warnings"])
-    first, _ = map(np.load, sorted((tmp_path / "out/map").iterdir()))
+    first, _ = (np.load(path)["masks"] for path in sorted((tmp_path / "out/map").iterdir()))
     assert first[1].sum() == 36 * 16 and first[1, 88:136, 150:162].all()
     run("unpack", bag, "-o", tmp_path / "folder")
     with open_dataset(tmp_path / "folder") as dataset:
