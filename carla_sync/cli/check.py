@@ -41,11 +41,7 @@ def check(rig_source: str, as_json: bool, plot: Path | None) -> None:
 
 
 def _lines(report: "RigAudit") -> Iterator[str]:
-    scenario, sync = report.scenario, report.sync
-    yield (
-        f"{printable(scenario.id)}: {scenario.duration:g} s at {scenario.tick_hz:g} ticks a "
-        f"second, matched to {sync.reference} within {sync.threshold_ms:g} ms"
-    )
+    yield from _summary(report)
     for sensor_id, sensor in report.sensors.items():
         rows = (
             ("" if number else label, line)
@@ -53,7 +49,15 @@ def _lines(report: "RigAudit") -> Iterator[str]:
             for number, line in enumerate(textwrap.wrap(text, _TEXT_COLUMNS))
         )
         yield f"\n{sensor_id} ({sensor.type.value})\n{textwrap.indent(table(rows), '  ')}"
-    yield f"\nDisk: up to {report.disk_mb_per_minute:,.0f} MB a minute before compression"
+
+
+def _summary(report: "RigAudit") -> Iterator[str]:
+    scenario, sync = report.scenario, report.sync
+    yield (
+        f"{printable(scenario.id)}: {scenario.duration:g} s at {scenario.tick_hz:g} ticks a "
+        f"second, matched to {sync.reference} within {sync.threshold_ms:g} ms"
+    )
+    yield f"Disk: up to {report.disk_mb_per_minute:,.0f} MB a minute before compression"
     if renders := report.renders_per_s:
         yield (
             f"Renders: {renders:g} a simulated second for {report.images_per_s:g} recorded "

@@ -83,3 +83,9 @@ def test_a_clock_offset_counts_in_the_gap_and_a_lens_in_the_coverage():
     assert [note.code for note in report.warnings] == ["incomplete_frames"]
     # The edge is one focal length from the centre, which is one radian.
     assert report.coverage["camera"].covered_deg == pytest.approx(114.6, abs=0.2)
+
+
+def test_the_summary_comes_before_the_sensors():
+    summary, first_sensor, *_ = check("nuscenes").stdout.split("\n\n")
+    assert all(word in summary for word in ("Disk:", "Renders:", "Coverage,"))
+    assert "(sensor." in first_sensor and "(sensor." not in summary
