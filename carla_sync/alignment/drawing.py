@@ -1,4 +1,4 @@
-"""Points on images, coloured by depth, and a few such pictures of a bag for its health report."""
+"""Draws LiDAR points on images, for overlays, videos and the thumbnails of a bag's report."""
 
 from typing import NamedTuple
 
@@ -8,18 +8,26 @@ import numpy as np
 from carla_sync.alignment.camera_poses import exposure_of, picture_of
 from carla_sync.alignment.pairing import for_drawing
 from carla_sync.bags.bag import Bag
-from carla_sync.dataset.cameras.projection import ProjectionOptions, Projector
+from carla_sync.dataset.cameras.occlusion import hidden_from
+from carla_sync.dataset.cameras.projection import ProjectionOptions, Projector, View
 from carla_sync.dataset.catalogue import Role
+from carla_sync.dataset.lidars.sweeps import Sweep
 from carla_sync.dataset.matching_options import Matching
 from carla_sync.dataset.sources.bag_frames import BagFrames
-from carla_sync.dataset.sources.frames import AlignedFrame
+from carla_sync.dataset.sources.frames import AlignedFrame, AlignedFrames
 from carla_sync.errors import BadInputError, CarlaSyncError
 from carla_sync.geometry.camera_model import InView
-from carla_sync.geometry.transforms import Array
+from carla_sync.geometry.trajectories import NoPose
+from carla_sync.geometry.transforms import Array, transform_points
 
 _FAR_M = 60.0
 _PALETTE = cv2.applyColorMap(np.arange(256, dtype=np.uint8), cv2.COLORMAP_TURBO).reshape(-1, 3)
 _FEWEST_THUMBNAILS, _MOST_THUMBNAILS, _WIDEST_PX = 3, 6, 1280
+# A surface just outside the image can hide points just inside it.
+_MARGIN_SHARE = 0.05
+_LEGEND_TICKS_M = (0, 5, 15, 30, 60)
+_NARROWEST_WITH_LEGEND_PX = 400
+_FONT = cv2.FONT_HERSHEY_SIMPLEX
 
 
 class Thumbnail(NamedTuple):
@@ -27,17 +35,76 @@ class Thumbnail(NamedTuple):
     jpeg: bytes
 
 
+def surroundings(frames: AlignedFrames, lidar_frame: str, sweep: Sweep) -> Array:
+    """Gives a sweep's N x 3 points without those on the vehicle, if a recording gives its box."""
+    if not (box := frames.ego_box):
+        return sweep.xyz
+    tree, xyz = frames.transform_buffer(lidar_frame), sweep.xyz
+    try:
+        ego_from_lidar = tree.mount(tree.ego, lidar_frame, sweep.time_ns or 0)
+    except NoPose:
+        return xyz
+    near = np.flatnonzero((abs(xyz.T) <= box.reach_m(ego_from_lidar[:3, 3])).all(axis=0))
+    own = near[box.holds(transform_points(ego_from_lidar, xyz[near]))]
+    return np.delete(xyz.T, own, axis=1).T
+
+
+def visible_points(view: View, xyz: Array) -> InView:
+    """Projects N x 3 points in the LiDAR's frame, and leaves out those that the camera cannot see
+    because something nearer hides them. Drawn on that thing, they would look like a wrong mount."""
+    lens, in_camera = view.lens, transform_points(view.camera_from_lidar, xyz)
+    around = lens.in_view(in_camera, _MARGIN_SHARE * lens.width).indices
+    shown = around[~hidden_from(view.camera_from_lidar, xyz[around])]
+    seen = lens.in_view(in_camera[shown])
+    return seen._replace(indices=shown[seen.indices])
+
+
+def depth_colours(depth_m: Array) -> Array:
+    """Gives a BGR colour for each depth: red is near, and blue is 60 m or more."""
+    nearness = 255 * (1 - np.sqrt(np.minimum(depth_m / _FAR_M, 1)))
+    return _PALETTE[nearness.astype(np.uint8)]
+
+
 def draw_points(canvas: Array, seen: InView) -> None:
-    """Red is near and blue is 60 m or more. Near points cover far ones."""
+    """Draws points in the colours of their depths. Near points cover far ones."""
     height, width = canvas.shape[:2]
     size = 1 if width < 500 else max(2, round(width / 600))
     far_first = np.argsort(-seen.depth_m)
     left, top = np.floor(seen.pixels[far_first] + 1 - size / 2).astype(int).T
-    nearness = 255 * (1 - np.sqrt(np.minimum(seen.depth_m[far_first] / _FAR_M, 1)))
     down, right = np.divmod(np.arange(size * size), size)
     rows = (top[:, None] + down).clip(0, height - 1)
     columns = (left[:, None] + right).clip(0, width - 1)
-    canvas[rows, columns] = _PALETTE[nearness.astype(np.uint8), None]
+    canvas[rows, columns] = depth_colours(seen.depth_m[far_first])[:, None]
+
+
+def draw_depth_legend(canvas: Array) -> None:
+    """Draws the scale of depths at the top right, where a LiDAR has the fewest points. An image
+    that the legend would mostly cover gets none."""
+    height, width = canvas.shape[:2]
+    if width < _NARROWEST_WITH_LEGEND_PX or height < _NARROWEST_WITH_LEGEND_PX / 4:
+        return
+    legend = np.full((34, 200, 3), 24, np.uint8)
+    left, length = 10, 160
+    legend[5:15, left : left + length] = depth_colours(_FAR_M * np.linspace(0, 1, length) ** 2)
+    for depth_m in _LEGEND_TICKS_M:
+        column = left + round((length - 1) * (depth_m / _FAR_M) ** 0.5)
+        legend[15:18, column] = 255
+        draw_text(legend, f"{depth_m}{' m' * (depth_m == _FAR_M)}", (column - 5, 29), 0.38)
+    scale = max(min(width // 1000, height // 300), 1)
+    canvas[: 34 * scale, -200 * scale :] = cv2.resize(legend, None, fx=scale, fy=scale)
+
+
+def draw_text(canvas: Array, text: str, start_px: tuple[int, int], scale: float = 0.45) -> None:
+    """Writes white text, from the left end of its baseline."""
+    cv2.putText(canvas, text, start_px, _FONT, scale, (255, 255, 255), 1, cv2.LINE_AA)
+
+
+def draw_caption(canvas: Array, text: str) -> None:
+    """Writes a line of text on a dark strip at the top left."""
+    text = text.encode("ascii", "replace").decode()  # OpenCV 4 has no other letters
+    (width, _), _ = cv2.getTextSize(text, _FONT, 0.45, 1)
+    canvas[:22, : width + 12] //= 4
+    draw_text(canvas, text, (6, 15))
 
 
 def thumbnails(bag: Bag, matching: Matching, options: ProjectionOptions) -> list[Thumbnail]:
@@ -54,7 +121,7 @@ def thumbnails(bag: Bag, matching: Matching, options: ProjectionOptions) -> list
     for index, camera in chosen:
         try:
             if camera in (frame := frames[index]).captures:
-                found.append(_thumbnail(projector, frame, camera))
+                found.append(_thumbnail(frames, projector, frame, camera))
         except BadInputError as error:
             problem = error
     if not found:
@@ -62,12 +129,16 @@ def thumbnails(bag: Bag, matching: Matching, options: ProjectionOptions) -> list
     return found
 
 
-def _thumbnail(projector: Projector, frame: AlignedFrame, camera: str) -> Thumbnail:
+def _thumbnail(
+    frames: AlignedFrames, projector: Projector, frame: AlignedFrame, camera: str
+) -> Thumbnail:
     exposure, picture = exposure_of(projector, frame, camera), picture_of(projector, frame, camera)
     view = exposure.view()
-    draw_points(picture, view.project(projector.sweep(frame)))
+    xyz = surroundings(frames, projector.lidar.frame_id, projector.sweep(frame))
+    draw_points(picture, visible_points(view, xyz))
     scale = min(_WIDEST_PX / view.lens.width, 1)
     picture = cv2.resize(picture, None, fx=scale, fy=scale, interpolation=cv2.INTER_AREA)
+    draw_depth_legend(picture)
     caption = f"{frame.captures[camera].stream.topic}, frame {frame.name}"
     if exposure.velocity:
         caption += f", at {exposure.velocity.speed_m_s:.1f} m/s"

@@ -13,7 +13,12 @@ import numpy as np
 
 from carla_sync.alignment.camera_frames import CameraFrames
 from carla_sync.alignment.camera_poses import Exposure, NoMount, exposure_of, picture_of
-from carla_sync.alignment.drawing import draw_points
+from carla_sync.alignment.drawing import (
+    draw_depth_legend,
+    draw_points,
+    surroundings,
+    visible_points,
+)
 from carla_sync.alignment.image_edges import reach_px
 from carla_sync.alignment.moving_objects import (
     MovingObjects,
@@ -49,6 +54,10 @@ from carla_sync.runtime import Progress, in_order
 _NO_POINTS = Judgement(
     EXTRINSICS, "No LiDAR point lands in the image; the transform is wrong, or the views differ."
 )
+_NOT_CHECKED = Judgement(UNDETERMINED, "The calibration was not checked, as asked.")
+_LEFT_TO_COLOUR = Judgement(
+    UNDETERMINED, "Beside a colour camera, such an image is checked only if you name its camera."
+)
 
 
 @dataclass
@@ -65,11 +74,13 @@ def write_overlays(
     folder: Path,
     *,
     save_points: bool = False,
+    check: bool = True,
     on_progress: Progress = lambda _: None,
 ) -> AlignmentReport:
+    """Without `check`, it draws the pictures, but neither scores nor judges them."""
     frames.use_only(projector.cameras, each_alone=True)
     with new_folder(folder, Option("every"), Option("start_ns"), Option("end_ns")) as draft:
-        writer = _OverlayWriter(frames, projector, draft, save_points)
+        writer = _OverlayWriter(frames, projector, draft, save_points, check)
         for name, score in in_order(writer.jobs(on_progress)):
             writer.cameras[name].scores.append(score)
         report = writer.report()
@@ -79,11 +90,21 @@ def write_overlays(
 
 class _OverlayWriter:
     def __init__(
-        self, frames: AlignedFrames, projector: Projector, folder: Path, save_points: bool
+        self,
+        frames: AlignedFrames,
+        projector: Projector,
+        folder: Path,
+        save_points: bool,
+        check: bool,
     ) -> None:
         self._frames, self._projector, self._lidar = frames, projector, projector.lidar
         self._folder, self._save_points = folder, save_points
         self._truth = GroundTruth(frames)
+        # Classes and depth lack many outlines, so such images have a say only on their own.
+        colour = [name for name, s in projector.cameras.items() if s.role is Role.COLOUR]
+        self._deciding = colour or list(projector.cameras)
+        checked = projector.cameras if projector.are_cameras_named else self._deciding
+        self._checked = set(checked if check else ())
         self.cameras = {name: _CameraTally() for name in projector.cameras}
         self._sweeps = SweepTally()
         # By stream, the first.
@@ -99,7 +120,7 @@ class _OverlayWriter:
                 self._account(index, ())
                 continue
             self._sweeps.add(sweep)
-            exposures = {}
+            exposures, around = {}, surroundings(self._frames, self._lidar.frame_id, sweep)
             for name, camera in self.cameras.items():
                 if name not in frame.captures:
                     camera.left_out["no_image"] += 1
@@ -113,7 +134,7 @@ class _OverlayWriter:
                     continue
                 exposures[name] = exposure
                 camera.uncompensated.update(filter(None, [exposure.view().uncompensated]))
-                yield partial(self._draw, frame.name, name, sweep, exposure, picture)
+                yield partial(self._draw, frame.name, name, sweep, around, exposure, picture)
             self._account(index, (self._lidar.name, *exposures))
             self._measure_objects(frame, sweep, exposures)
 
@@ -126,8 +147,7 @@ class _OverlayWriter:
             raise BadInputError(sentence, *options)
         self._sweeps.require_points(self._lidar.name)
         cameras = {name: self._alignment(name, tally) for name, tally in self.cameras.items()}
-        # Classes and depth lack many outlines, so such images have a say only on their own.
-        deciding = {n: c for n, c in cameras.items() if streams[n].role is Role.COLOUR} or cameras
+        deciding = {name: cameras[name] for name in self._deciding}
         worst = worst_camera(deciding)
         uncompensated = [
             Note("no-motion", f"{name}: motion was not compensated in {n:,} frames, as {cause}.")
@@ -166,7 +186,7 @@ class _OverlayWriter:
     def _measure_objects(
         self, frame: AlignedFrame, sweep: Sweep, exposures: dict[str, Exposure]
     ) -> None:
-        if not self._truth.exists or sweep.time_ns is None:
+        if not self._checked or not self._truth.exists or sweep.time_ns is None:
             return
         with suppress(NoPose):
             (pose,) = self._projector.tree.world_from(self._lidar.frame_id, sweep.time_ns)
@@ -178,12 +198,22 @@ class _OverlayWriter:
                 self.cameras[name].offsets += offsets
 
     def _draw(
-        self, frame: str, camera: str, sweep: Sweep, exposure: Exposure, picture: Array
+        self,
+        frame: str,
+        camera: str,
+        sweep: Sweep,
+        around: Array,
+        exposure: Exposure,
+        picture: Array,
     ) -> tuple[str, FrameScore]:
-        gaps_px = Observation(exposure, sweep, picture, blurs_deg=()).gaps_px()
+        """`around` holds the sweep's points that are not on the vehicle."""
+        gaps_px = np.zeros(0)
+        if camera in self._checked:
+            gaps_px = Observation(exposure, sweep, picture, blurs_deg=()).gaps_px()
         view, velocity, after_s = exposure.view(), exposure.velocity, exposure.after_sweep_s
         seen = view.project(sweep)
-        draw_points(picture, seen)
+        draw_points(picture, visible_points(view, around))
+        draw_depth_legend(picture)
         png = cv2.imencode(".png", picture)[1]
         write_new(self._folder / "overlays" / camera / f"{frame}.png", png.data)
         if self._save_points:
@@ -201,13 +231,18 @@ class _OverlayWriter:
         )
 
     def _alignment(self, name: str, tally: _CameraTally) -> CameraAlignment:
-        judgement, judged = CameraFrames(self._frames, self._projector, name).judge()
+        judgement = _LEFT_TO_COLOUR if self._checked else _NOT_CHECKED
+        judged: dict[int, Observation] = {}
+        if name in self._checked:
+            judgement, judged = CameraFrames(self._frames, self._projector, name).judge()
         observations, scores = list(judged.values()), tally.scores
         if judgement.verdict == UNDETERMINED and scores and not any(s.points for s in scores):
             judgement = _NO_POINTS
         stream, found = self._projector.cameras[name], judgement.search
+        has_objects = self._truth.exists and self._checked
         result = CameraAlignment(
             topic=stream.topic,
+            checked=name in self._checked,
             verdict=judgement.verdict,
             reason=judgement.reason,
             score_px=score_px(scores),
@@ -215,7 +250,7 @@ class _OverlayWriter:
             still=PartScore.of(scores, moving=False),
             moving=PartScore.of(scores, moving=True),
             reach_px=round(reach_px(self._projector.lens(name)), 1),
-            moving_objects=MovingObjects.of(tally.offsets) if self._truth.exists else None,
+            moving_objects=MovingObjects.of(tally.offsets) if has_objects else None,
             left_out=tally.left_out,
             frames=scores,
         )

@@ -96,6 +96,8 @@ def in_camera_frame(mount: Array, correction: Array) -> tuple[list[float], list[
 
 class CameraAlignment(SparseResult):
     topic: str
+    # Whether its frames were scored and judged, and not only drawn.
+    checked: bool = True
     verdict: Verdict
     reason: str
     # These five are written only where they apply.

@@ -16,6 +16,7 @@ from carla_sync.cli.options import (
 from carla_sync.cli.printing import flags, progress_bar, worded
 from carla_sync.errors import CarlaSyncError, Option
 from carla_sync.files.text import printable, table
+from carla_sync.runtime import loading_modules
 
 if TYPE_CHECKING:
     from carla_sync.alignment.overlay_report import AlignmentReport
@@ -25,19 +26,25 @@ if TYPE_CHECKING:
 @click.argument("source", type=Path)
 @click.option("-o", "--output", required=True, type=Path, metavar="DIR", help="A new folder.")
 @click.option("--save-points", is_flag=True, help="Also write u, v, depth and index of each point.")
+@click.option(
+    "--check/--no-check", default=True, help="Score and judge the calibration.  [default: on]"
+)
 @click.option("--json", "as_json", is_flag=True, help="Print alignment.json.")
 @projection_options
 @matching_options
-def overlay(source: Path, output: Path, save_points: bool, as_json: bool, **options: Any) -> None:
+def overlay(
+    source: Path, output: Path, save_points: bool, check: bool, as_json: bool, **options: Any
+) -> None:
     """Draw the LiDAR on each image, score the fit and name the likelier cause of a bad one.
 
     SOURCE is a bag or an unpacked folder. The options from --reference on are those of `unpack`,
     and apply to a bag.
     """
-    from carla_sync.alignment.overlay import write_overlays
-    from carla_sync.alignment.pairing import for_drawing, open_pairs
-    from carla_sync.dataset.cameras.projection import Projector, lidar_of
-    from carla_sync.dataset.lidars.odometry import follow_lidar, supply_poses
+    with loading_modules():
+        from carla_sync.alignment.overlay import write_overlays
+        from carla_sync.alignment.pairing import for_drawing, open_pairs
+        from carla_sync.dataset.cameras.projection import Projector, lidar_of
+        from carla_sync.dataset.lidars.odometry import follow_lidar, supply_poses
 
     matching, projection = matching_from(options), projection_from(options)
     matching = for_drawing(matching, projection.cameras)
@@ -47,12 +54,14 @@ def overlay(source: Path, output: Path, save_points: bool, as_json: bool, **opti
         supply_poses(frames, lidar, follow)
         projector = Projector(frames, projection)
         report = write_overlays(
-            frames, projector, output, save_points=save_points, on_progress=show
+            frames, projector, output, save_points=save_points, check=check, on_progress=show
         )
     if as_json:
         click.echo(report.json_text(), nl=False)
     else:
-        click.echo(f"{printable(str(output))}: {report.verdict}\n\n{_scores(report)}\n")
+        pictures = sum(len(camera.frames) for camera in report.cameras.values())
+        outcome = f"{report.verdict}\n\n{_scores(report)}\n" if check else f"{pictures:,} pictures"
+        click.echo(f"{printable(str(output))}: {outcome}")
         click.echo("\n".join(map(printable, _remarks(report))))
     if not any(camera.has_points for camera in report.cameras.values()):
         raise CarlaSyncError(
@@ -67,14 +76,16 @@ def _scores(report: "AlignmentReport") -> str:
         deviation_px = camera.stability.deviation_px if camera.stability else None
         figures_px = camera.score_px, camera.still.score_px, camera.moving.score_px, deviation_px
         cells = ("-" if px is None else f"{px:.2f}" for px in figures_px)
-        rows.append((name, camera.verdict, len(camera.frames), *cells))
+        verdict = camera.verdict if camera.checked else "not checked"
+        rows.append((name, verdict, len(camera.frames), *cells))
     header = "camera", "verdict", "frames", "score px", "still", "moving", "deviation"
     return table(rows, header, figures=5)
 
 
 def _remarks(report: "AlignmentReport") -> Iterator[str]:
     for name, camera in report.cameras.items():
-        yield f"{name}: {camera.reason}"
+        if camera.checked:
+            yield f"{name}: {camera.reason}"
         if offset_s := camera.suggested_offset_s:
             (flag,) = flags(Option("offsets_ns", {camera.topic: round(offset_s * 1e9)}))
             yield f"{name}: to correct the time, give {flag} with the bag."

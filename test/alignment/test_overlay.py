@@ -10,6 +10,7 @@ from rosbags.highlevel import AnyReader
 from rosbags.rosbag2 import StoragePlugin, Writer
 from scipy.spatial.transform import Rotation
 
+from carla_sync.alignment.drawing import depth_colours
 from carla_sync.calibration.results import ExtrinsicCalibration
 from carla_sync.calibration.uncertainty import Uncertainty
 from carla_sync.dataset.formats.extrinsics import read_extrinsics
@@ -201,3 +202,48 @@ def test_bad_extrinsics_are_refused_before_any_output(street, tmp_path, content,
     (file := tmp_path / "e.yaml").write_text(yaml.safe_dump(content))
     said = run("overlay", street.folder, "-o", tmp_path / "out", "--extrinsics", file, code=2)
     assert cause in said and not (tmp_path / "out").exists()
+
+
+def test_without_the_check_the_pictures_are_the_same_and_nothing_is_judged(drive, tmp_path):
+    options = "--every", 25
+    checked = overlay(drive.folder, tmp_path / "checked", *options)["cameras"]["rgb"]
+    report = overlay(drive.folder, tmp_path / "drawn", *options, "--no-check")
+    assert (report["verdict"], report["score_px"]) == ("undetermined", None)
+    assert checked["checked"] and not report["cameras"]["rgb"]["checked"]
+    one, other = (tmp_path / name / "overlays/rgb/000001.png" for name in ("checked", "drawn"))
+    assert one.read_bytes() == other.read_bytes()
+
+
+def test_a_class_image_is_checked_only_if_it_is_named(tmp_path):
+    rig = make_rig(*map(sensor, ("rgb", "semantic", "lidar")), duration=0.1)
+    bag = record(tmp_path / "bag", rig).folder
+    for name, options in enumerate([(), ("--camera", "rgb", "--camera", "semantic")]):
+        cameras = overlay(bag, tmp_path / str(name), *options)["cameras"]
+        assert (cameras["rgb"]["checked"], cameras["semantic"]["checked"]) == (True, bool(options))
+
+
+def test_only_what_the_camera_sees_is_drawn(tmp_path):
+    """The roof LiDAR sees the vehicle's bonnet, and over a car that hides the road from the low
+    camera. The simulated camera sees neither."""
+    low = {"x": 0.5, "z": 1.55}
+    rays = {"channels": 64, "points_per_second": 640000, "lower_fov": -35}
+    sensors = sensor("rgb", VIEW, **low), sensor("depth", VIEW, **low), sensor("lidar", rays)
+    parked = car(7, straight(0, 8, 1))
+    recorded = record(tmp_path / "bag", make_rig(*sensors, duration=0.1), scene(parked, wall(40)))
+    overlay(recorded.folder, tmp_path / "out", "--no-check", "--save-points")
+    u, v, depth_m, _ = np.load(tmp_path / "out/points/rgb/000000.npy").T
+    pixels = np.rint(v).astype(int), np.rint(u).astype(int)
+    picture = cv2.imread(str(tmp_path / "out/overlays/rgb/000000.png"))
+    true_m = image(recorded["depth/image"][0])
+    # Red is near, and green or blue is 15 m and more.
+    is_drawn = (picture != image(recorded["rgb/image"][0])).any(axis=2)
+    looks_far = is_drawn & (picture[..., 1] > picture[..., 2])
+    on_the_car = cv2.erode(np.uint8(true_m < 10), np.ones((5, 5))) > 0
+    assert (on_the_car[pixels] & (depth_m > 15)).sum() > 100 and not (looks_far & on_the_car).any()
+    is_own = depth_m < 2
+    has_its_colour = (picture[pixels] == depth_colours(depth_m)).all(axis=1)
+    assert is_own.sum() > 100 and not has_its_colour[is_own].any()
+    assert is_drawn[pixels][abs(depth_m / true_m[pixels] - 1) < 0.02].mean() > 0.97
+    # The legend runs from red to blue, where the sky has no points.
+    near, far = picture[10, -185].astype(int), picture[10, -50].astype(int)
+    assert near[2] > near[0] + 80 and far[0] > far[2] + 80

@@ -13,7 +13,7 @@ def as_bgr(image: Array, *, is_labels: bool = False) -> Array:
     pixels = np.atleast_3d(image)
     pixels = pixels[..., :3] if pixels.shape[2] >= 3 else pixels[..., 0]
     if pixels.ndim == 2 and (is_labels or pixels.dtype == np.int32):
-        return _class_colours()[pixels.astype(np.uint8)]
+        return _class_colours().take(pixels.astype(np.uint8), axis=0)
     if pixels.dtype != np.uint8:
         # Depth and raw sensor counts span more than a screen can show.
         levels = np.log1p(np.nan_to_num(pixels.astype(np.float32), posinf=0).clip(min=0))

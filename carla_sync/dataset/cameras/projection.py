@@ -112,7 +112,7 @@ class Projector:
         self.notes += [note for note in frames.notes if note.code == "time-offset"]
         # By image stream that is not among `cameras`, why not.
         self.left_out: dict[str, str] = {}
-        self.cameras = self._choose(frames.streams)
+        self.cameras, self.are_cameras_named = self._choose(frames.streams), bool(options.cameras)
         self._models: dict[tuple[str, Intrinsics | None], tuple[CameraModel, Array]] = {}
         # The cameras whose frame has x forward, not z.
         self._turned: set[str] = set()
