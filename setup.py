@@ -80,6 +80,8 @@ setup(
         "foxglove": [FOXGLOVE],
         "velodyne": [VELODYNE],
         "video": [VIDEO],
+        # Rerun needs a newer NumPy than ROS distributions have, so it is no part of `test`.
+        "view": ["rerun-sdk>=0.47,<0.48"],
         "test": [
             DASK,
             FOXGLOVE,

@@ -23,6 +23,7 @@ from carla_sync.cli.replay import replay
 from carla_sync.cli.rewrite import rewrite
 from carla_sync.cli.smoke_test import smoke_test
 from carla_sync.cli.unpack import unpack
+from carla_sync.cli.view import view
 from carla_sync.errors import BadInputError, CarlaSyncError
 from carla_sync.files.output import NO_ROOM
 from carla_sync.files.text import printable
@@ -98,6 +99,7 @@ for command in (
     check,
     recover,
     inspect,
+    view,
     unpack,
     overlay,
     export,

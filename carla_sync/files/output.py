@@ -56,6 +56,14 @@ def claimed(folder: Path) -> Iterator[None]:
 def new_file(path: Path, data: bytes) -> None:
     """Writes a file that is an output by itself. Its content appears whole or not at all, and of
     several commands that want the path at once, only one gets it."""
+    with new_file_draft(path) as draft:
+        draft.write_bytes(data)
+
+
+@contextmanager
+def new_file_draft(path: Path) -> Iterator[Path]:
+    """Does what `new_file` does for a file that is written bit by bit. Gives a draft to write,
+    which takes the path when the block ends well."""
     require_new_file(path)
     is_new = not path.exists()
     with writing(path), ExitStack() as stack:
@@ -66,7 +74,8 @@ def new_file(path: Path, data: bytes) -> None:
         _take(path, stack)
         require_new_file(path)
         try:
-            _replace(path, data)
+            with _replacing(path) as draft:
+                yield draft
         except BaseException:
             if is_new and not path.stat().st_size:
                 path.unlink()
@@ -82,7 +91,8 @@ def write_new(path: Path, data: bytes | memoryview) -> None:
 
 def replace_text(path: Path, text: str) -> None:
     """A reader sees the old file or the new one, even after a power cut."""
-    _replace(path, text.encode())
+    with _replacing(path) as draft:
+        draft.write_bytes(text.encode())
 
 
 def require_finished(folder: Path) -> None:
@@ -152,12 +162,12 @@ def _take(path: Path, stack: ExitStack) -> None:
         ) from None
 
 
-def _replace(path: Path, data: bytes) -> None:
+@contextmanager
+def _replacing(path: Path) -> Iterator[Path]:
     draft = path.with_name(f".{path.name}{_DRAFT}")
     try:
-        with draft.open("wb") as file:
-            file.write(data)
-            file.flush()
+        yield draft
+        with draft.open("ab") as file:
             os.fsync(file.fileno())
         draft.replace(path)
     finally:

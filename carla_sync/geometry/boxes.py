@@ -19,6 +19,11 @@ def corners(frame_from_box: Array, half_size_m: Array) -> Array:
     return turned + frame_from_box[:, None, :3, 3]
 
 
+def edges(frame_from_box: Array, half_size_m: Array) -> Array:
+    """Gives the N x 12 x 2 x 3 ends of the edges of N boxes."""
+    return corners(frame_from_box, half_size_m)[:, _EDGES]
+
+
 def points_inside(frame_from_box: Array, half_size_m: Array, points: Array) -> list[Array]:
     """For each of N boxes, the indices of the points that it holds."""
     order = np.argsort(points[:, 0])

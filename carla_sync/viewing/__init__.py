@@ -1,0 +1,1 @@
+"""Shows a bag or an unpacked folder: in Rerun, or as a video."""

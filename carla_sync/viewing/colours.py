@@ -1,0 +1,75 @@
+"""The colours of classes, boxes and points, which the video and Rerun share. All are RGB."""
+
+import cv2
+import numpy as np
+
+from carla_sync.alignment.drawing import depth_colours
+from carla_sync.dataset.cameras.image_display import as_bgr
+from carla_sync.dataset.catalogue import Role
+from carla_sync.dataset.sources.frames import AlignedFrames
+from carla_sync.geometry.transforms import Array
+
+Colour = tuple[int, int, int]
+
+BACKGROUND: Colour = (14, 16, 22)
+EGO: Colour = (255, 255, 255)
+PATH: Colour = (90, 170, 255)
+ROAD_LINE: Colour = (150, 150, 160)
+RADAR: Colour = (255, 80, 255)
+_CAR: Colour = (255, 190, 40)
+_BOXES: dict[str, Colour] = {
+    "person": (255, 70, 90),
+    **dict.fromkeys(("rider", "bicycle", "motorcycle"), (255, 120, 230)),
+    **dict.fromkeys(("truck", "bus", "train"), (255, 130, 30)),
+}
+# People who work with street scenes know these colours from Cityscapes.
+_CLASSES: dict[str, Colour] = {
+    "road": (128, 64, 128), "sidewalk": (244, 35, 232), "building": (70, 70, 70),
+    "wall": (102, 102, 156), "fence": (190, 153, 153), "pole": (153, 153, 153),
+    "traffic light": (250, 170, 30), "traffic sign": (220, 220, 0), "vegetation": (107, 142, 35),
+    "terrain": (152, 251, 152), "sky": (70, 130, 180), "person": (220, 20, 60),
+    "rider": (255, 0, 0), "car": (0, 0, 142), "truck": (0, 0, 70), "bus": (0, 60, 100),
+    "train": (0, 80, 100), "motorcycle": (0, 0, 230), "bicycle": (119, 11, 32),
+    "unlabelled": (0, 0, 0),
+}  # fmt: skip
+# The vehicle's frame may be on the road or on its roof, so the scale reaches below it.
+_LOWEST_M, _HIGHEST_M = -2.5, 3.5
+_LEVELS = np.arange(256, dtype=np.uint8)
+HEIGHTS = cv2.applyColorMap(_LEVELS, cv2.COLORMAP_VIRIDIS).reshape(-1, 3)[:, ::-1]
+
+
+def box_colour(class_name: str) -> Colour:
+    return _BOXES.get(class_name, _CAR)
+
+
+def height_levels(z_m: Array) -> Array:
+    """Gives each height its row of `HEIGHTS`, which is never the first."""
+    return ((z_m - _LOWEST_M) * (255 / (_HIGHEST_M - _LOWEST_M))).clip(1, 255).astype(np.uint8)
+
+
+def class_names(frames: AlignedFrames) -> dict[int, str]:
+    return frames.sidecar.labels if frames.sidecar else {}
+
+
+def class_colours(frames: AlignedFrames) -> Array:
+    """Gives the 256 x 3 colours of a source's class ids."""
+    colours = as_bgr(_LEVELS[None], is_labels=True)[0, :, ::-1]
+    for class_id, name in class_names(frames).items():
+        colours[class_id] = _CLASSES.get(name, colours[class_id])
+    return colours
+
+
+def readable_bgr(pixels: Array, role: Role, classes: Array) -> Array:
+    """Makes a new 8-bit picture of any image. `classes` are the `class_colours`."""
+    if pixels.ndim == 2 and role is Role.LABELS:
+        return classes[:, ::-1].take(pixels.astype(np.uint8), axis=0)
+    if pixels.ndim == 2 and role is Role.DEPTH and pixels.dtype != np.uint8:
+        depth_m = pixels / np.float32(units_per_metre(pixels))
+        is_known = depth_m > 0
+        return depth_colours(np.where(is_known, depth_m, 0)) * is_known[..., None]
+    return as_bgr(pixels)
+
+
+def units_per_metre(depth: Array) -> int:
+    """By REP 118, a depth image holds millimetres as integers, or metres as floats."""
+    return 1 if depth.dtype.kind == "f" else 1000
