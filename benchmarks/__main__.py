@@ -14,6 +14,7 @@ GROUPS = {
     "unpack": "benchmarks.unpacking:measure",
     "index": "benchmarks.indexing:measure",
     "window": "benchmarks.window:measure",
+    "drawing": "benchmarks.drawing:measure",
     "collect": "benchmarks.collecting:measure",
     "maps": "benchmarks.maps:measure",
     "campaign": "benchmarks.campaigns:measure",
