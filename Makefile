@@ -11,8 +11,18 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-core test-ros test-carla test-devkit test-oldest environments lint bench
 
-demo: $(VENV)/.ready
-	$(VENV)/bin/carla-sync collect --simulator builtin --duration 10 -o recordings/demo_$$(date +%Y%m%d_%H%M%S)
+demo: DRIVE := recordings/demo_$(shell date +%Y%m%d_%H%M%S)
+demo: $(VENV)/.demo-ready
+	$(VENV)/bin/carla-sync collect --simulator builtin --duration 10 -o $(DRIVE)
+	$(VENV)/bin/carla-sync view $(DRIVE) --video $(DRIVE).mp4
+	$(VENV)/bin/carla-sync overlay $(DRIVE) --no-check --camera rgb_front --end 0.1 -o $(DRIVE)_lidar
+	@echo
+	@echo "Open the video:    $(DRIVE).mp4"
+	@echo "Open the picture:  $(DRIVE)_lidar/overlays/rgb_front/000000.png"
+	@echo
+	@echo "Next, explore the drive in 3D, or turn it into a dataset:"
+	@echo "  $(VENV)/bin/pip install -e '.[view]' && $(VENV)/bin/carla-sync view $(DRIVE)"
+	@echo "  $(VENV)/bin/carla-sync export $(DRIVE) --format nuscenes -o $(DRIVE)_nuscenes"
 
 test: test-core test-ros
 
@@ -51,9 +61,15 @@ lint: $(VENV)/.ready
 bench: $(VENV)/.ready
 	$(VENV)/bin/python -m benchmarks $(if $(JSON),--json "$(JSON)") $(if $(ONLY),--only "$(ONLY)")
 
+$(VENV)/.demo-ready: setup.py
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/pip install --quiet -e '.[video]'
+	touch $@
+
+# Only this environment has a NumPy that is new enough for Rerun.
 $(VENV)/.ready: setup.py
 	$(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/pip install --quiet -e '.[test]'
+	$(VENV)/bin/pip install --quiet -e '.[test,view]'
 	touch $@
 
 # The devkit pins NumPy below 2, so it needs an environment of its own, and an older Python.
