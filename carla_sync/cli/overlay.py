@@ -60,7 +60,8 @@ def overlay(
         click.echo(report.json_text(), nl=False)
     else:
         pictures = sum(len(camera.frames) for camera in report.cameras.values())
-        outcome = f"{report.verdict}\n\n{_scores(report)}\n" if check else f"{pictures:,} pictures"
+        drawn = f"{pictures:,} picture{'s' * (pictures != 1)}, not checked"
+        outcome = f"{report.verdict}\n\n{_scores(report)}\n" if check else drawn
         click.echo(f"{printable(str(output))}: {outcome}")
         click.echo("\n".join(map(printable, _remarks(report))))
     if not any(camera.has_points for camera in report.cameras.values()):
