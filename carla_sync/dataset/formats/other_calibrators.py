@@ -19,7 +19,7 @@ KITTI_RIG = "kitti rig"
 # A sensor kit's content has only this key: by parent and child frame, parent from child.
 KIT_LINKS = "kit links"
 _POSE_KEYS = "x", "y", "z", "roll", "pitch", "yaw"
-_KITTI_LINE = re.compile(r"^(\w+):?((?: +[-+.\deE]+){2,}) *$", re.MULTILINE)
+_KITTI_LINE = re.compile(r"^(\w+):?((?:[ \t]+[-+.\deE]+){2,})[ \t]*$", re.MULTILINE)
 _KITTI_MOUNTS = "Tr_velo_to_cam", "Tr_velo_cam", "Tr"
 _KITTI_TURNS = "R0_rect", "R_rect", "R_rect_00"
 _VELO_TO_CAM, _CAM_TO_CAM = "calib_velo_to_cam.txt", "calib_cam_to_cam.txt"

@@ -56,7 +56,12 @@ def kitti_tracking(path):
     path.write_text(f"R_rect {words(turn)}  \nTr_velo_cam {words(turn.T @ mounted()[:3])}  \n")
 
 
+def kitti_with_tabs(path):
+    path.write_text(f"Tr_velo_to_cam: {words(mounted()[:3])} \n".replace(" ", "\t"))
+
+
 FILES = {
+    "tabs.txt": kitti_with_tabs,
     "calib.json": koide,
     "autoware.yaml": autoware,
     "autoware.xml": autoware,
