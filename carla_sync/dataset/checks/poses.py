@@ -116,7 +116,8 @@ def own_motion(lidar: Sensor) -> Iterator[Finding]:
     else:
         if code == "wrong-poses":
             cause += (
-                ". They may be another vehicle's, or their heading or the LiDAR's mount is wrong"
+                ". They may be another vehicle's, or not in metres, or their heading or the "
+                "LiDAR's mount is wrong"
             )
         message = (
             f"{cause}. Choose other poses or none, or trust `{code}` if they are right after all."

@@ -31,6 +31,8 @@ _LEAST_POINTS, _MOST_POINTS, _QUERIES = 500, 60_000, 3000
 _BEAM_RAD, _NEARER = np.radians(0.7), 0.85
 # Traffic and leaves put up to this share of the points in the way of beams.
 _USUAL_CONFLICT = 0.02
+# Neither a racing car nor a survey aircraft is this fast.
+_FASTEST_M_S = 150.0
 
 
 def size_m(motion: Array) -> float:
@@ -100,6 +102,9 @@ class SweepPair:
 
     def contradicts(self, claim: Array) -> bool:
         """Whether a clearly different motion fits the sweeps far better."""
+        # Poses in centimetres put the sweeps so far apart that no beam meets the other's points.
+        if np.linalg.norm(claim[:3, 3]) > _FASTEST_M_S * np.ptp(self._times_ns) / 1e9:
+            return True
         if (conflict := self._conflict(claim)) < _USUAL_CONFLICT:
             return False
         # The LiDAR may face another way than the poses think, by any number of quarter turns.

@@ -131,6 +131,13 @@ def test_poses_that_the_sweeps_contradict_are_refused(tmp_path, yaw_deg):
     assert findings(bag)["wrong-poses"] == "error"
 
 
+@pytest.mark.parametrize("per_metre", [100, 1000])
+def test_poses_that_are_not_in_metres_are_refused(tmp_path, per_metre):
+    drive = sensing(Recording(), straight)
+    publish(drive, lambda s: pose(per_metre * straight(s)[:3, 3], (0, 0, 0.1)))
+    assert "not in metres" in run("overlay", drive.write(tmp_path), "-o", tmp_path / "out", code=2)
+
+
 @pytest.mark.parametrize("tree", ["under the map", "in the map itself", "under base_link"])
 def test_fixed_sensors_do_not_get_a_passing_cars_motion(tmp_path, tree):
     drive, lidar = Recording("base_link" if "base_link" in tree else "map"), BASE_FROM_LIDAR
