@@ -15,7 +15,7 @@ from carla_sync.alignment.search import spin_period_s
 from carla_sync.alignment.verdict import EXTRINSICS, Judgement, has_edges, is_aligned, judge
 from carla_sync.dataset.cameras.projection import Projector
 from carla_sync.dataset.lidars.sweeps import Sweep, time_ns_of
-from carla_sync.dataset.sources.frames import AlignedFrame, AlignedFrames
+from carla_sync.dataset.sources.frames import AlignedFrame, AlignedFrames, spread
 from carla_sync.errors import BadInputError
 from carla_sync.geometry.camera_model import BODY_FROM_OPTICAL
 from carla_sync.geometry.trajectories import NoPose
@@ -33,11 +33,6 @@ _MISTAKES: dict[str, Callable[[Array], Array]] = {
         lambda mount: inverse(BODY_FROM_OPTICAL) @ mount
     ),
 }
-
-
-def spread(indices: list[int], count: int) -> list[int]:
-    places = np.linspace(0, len(indices) - 1, min(count, len(indices))).round().astype(int)
-    return [indices[place] for place in places]
 
 
 class CameraFrames:

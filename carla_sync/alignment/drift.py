@@ -12,7 +12,7 @@ from typing import Final, Literal
 import numpy as np
 from pydantic import Field
 
-from carla_sync.alignment.camera_frames import CameraFrames, spread
+from carla_sync.alignment.camera_frames import CameraFrames
 from carla_sync.alignment.camera_poses import AS_GIVEN, turn_deg
 from carla_sync.alignment.pairing import match_pairs, only_topics
 from carla_sync.alignment.score import COARSE_DEG, Observation, Score
@@ -23,6 +23,7 @@ from carla_sync.dataset.cameras.projection import ProjectionOptions, Projector
 from carla_sync.dataset.catalogue import Catalogue, Role, Stream, find_stream
 from carla_sync.dataset.matching_options import Matching, select
 from carla_sync.dataset.sources.bag_frames import BagFrames
+from carla_sync.dataset.sources.frames import spread
 from carla_sync.dataset.streams import candidates
 from carla_sync.errors import BadInputError, CarlaSyncError
 from carla_sync.messages.kinds import Kind

@@ -28,7 +28,7 @@ from carla_sync.dataset.lidars.sweep_reader import SweepReader
 from carla_sync.dataset.lidars.sweeps import Deskewing, Sweep, load_sweep
 from carla_sync.dataset.matching_options import Matching
 from carla_sync.dataset.sources.folder_frames import is_unpacked_folder
-from carla_sync.dataset.sources.frames import AlignedFrames
+from carla_sync.dataset.sources.frames import AlignedFrames, spread
 from carla_sync.dataset.sources.opening import open_frames
 from carla_sync.dataset.transforms.buffer import TransformBuffer
 from carla_sync.errors import BadInputError, CarlaSyncError, Note, Option
@@ -150,7 +150,7 @@ def _cloud_pairs(
     names = reference.name, lidar.name
     both = [[f.captures[n] for n in names] for f in frames if f.captures.keys() >= set(names)]
     pairs, reader = [], SweepReader(frames, reference, deskewing)
-    for at in np.linspace(0, len(both) - 1, min(_FRAMES, len(both))).round().astype(int):
+    for at in spread(range(len(both)), _FRAMES):
         ours, theirs = reader.load(both[at][0]), load_sweep(both[at][1], tree, deskewing)
         # Poses reach the LiDAR through the mount that is in doubt, so the fit de-skews it itself.
         measured_xyz = load_sweep(both[at][1], tree, Deskewing(enabled=False)).xyz

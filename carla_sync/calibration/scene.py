@@ -10,7 +10,7 @@ from typing import Annotated
 import numpy as np
 from pydantic import Field
 
-from carla_sync.alignment.camera_frames import JUDGED_FRAMES, CameraFrames, spread
+from carla_sync.alignment.camera_frames import JUDGED_FRAMES, CameraFrames
 from carla_sync.alignment.camera_poses import AS_GIVEN, DELAY, corrected, exposure_of
 from carla_sync.alignment.pairing import open_pairs
 from carla_sync.alignment.score import SEARCH_DEG
@@ -34,7 +34,7 @@ from carla_sync.dataset.formats.extrinsics import read_start
 from carla_sync.dataset.lidars.odometry import LidarTrajectory, follow_lidar, supply_poses
 from carla_sync.dataset.lidars.sweeps import Deskewing
 from carla_sync.dataset.matching_options import Matching
-from carla_sync.dataset.sources.frames import AlignedFrames
+from carla_sync.dataset.sources.frames import AlignedFrames, spread
 from carla_sync.errors import BadInputError, CarlaSyncError, Note, Option
 from carla_sync.geometry.transforms import Array, inverse
 from carla_sync.runtime import Progress

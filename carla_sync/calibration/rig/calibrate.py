@@ -9,7 +9,6 @@ from typing import Literal
 import numpy as np
 from pydantic import ConfigDict, Field, SkipValidation, field_serializer
 
-from carla_sync.alignment.camera_frames import spread
 from carla_sync.alignment.pairing import only_topics
 from carla_sync.bags.bag import Bag
 from carla_sync.calibration.imu.calibrate import calibrate_imu
@@ -23,7 +22,7 @@ from carla_sync.dataset.lidars.sweep_reader import SweepReader
 from carla_sync.dataset.lidars.sweeps import Deskewing
 from carla_sync.dataset.matching_options import Matching
 from carla_sync.dataset.sources.folder_frames import is_unpacked_folder
-from carla_sync.dataset.sources.frames import AlignedFrames
+from carla_sync.dataset.sources.frames import AlignedFrames, spread
 from carla_sync.dataset.sources.opening import open_frames
 from carla_sync.dataset.transforms.links import BODY_NAMES, stem
 from carla_sync.errors import BadInputError, CarlaSyncError, Note

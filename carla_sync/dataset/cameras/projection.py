@@ -6,8 +6,6 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import NamedTuple
 
-import numpy as np
-
 from carla_sync.dataset.cameras.intrinsics import Intrinsics
 from carla_sync.dataset.cameras.model import camera_model_of, load_image_for, mount_in_file
 from carla_sync.dataset.catalogue import Role, Stream, find_stream
@@ -16,7 +14,7 @@ from carla_sync.dataset.checks.sensor import Sensor, Use
 from carla_sync.dataset.formats.extrinsics import Extrinsics, GivenMounts
 from carla_sync.dataset.lidars.sweep_reader import SweepReader
 from carla_sync.dataset.lidars.sweeps import Deskewing, Sweep, time_ns_of
-from carla_sync.dataset.sources.frames import AlignedFrame, AlignedFrames, Capture
+from carla_sync.dataset.sources.frames import AlignedFrame, AlignedFrames, Capture, spread
 from carla_sync.dataset.transforms.buffer import TransformBuffer
 from carla_sync.errors import BadInputError, Note, Option
 from carla_sync.geometry.camera_model import BODY_FROM_OPTICAL, CameraModel, InView
@@ -222,10 +220,9 @@ class Projector:
 
     def _probes(self, camera: str) -> Iterator[tuple[AlignedFrame, View]]:
         """A few frames, spread over the source, in which a camera has a place."""
-        indices = self._frames.indices_with(camera)
-        for at in np.unique(np.linspace(0, len(indices) - 1, _PROBES).astype(int))[: len(indices)]:
+        for index in spread(self._frames.indices_with(camera), _PROBES):
             with suppress(NoPose):
-                yield (frame := self._frames[indices[at]]), self.view(frame, camera)
+                yield (frame := self._frames[index]), self.view(frame, camera)
 
     def _points_in_view(self, camera: str) -> int | None:
         """In the first probe that has any. None if no probe has a point at all."""

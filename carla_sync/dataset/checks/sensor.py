@@ -5,19 +5,16 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cached_property
-from typing import TypeVar
 
 import numpy as np
 
 from carla_sync.dataset.catalogue import Role, Stream
 from carla_sync.dataset.checks.findings import Finding
 from carla_sync.dataset.lidars.sweeps import Deskewing, load_sweep
-from carla_sync.dataset.sources.frames import AlignedFrames, Capture
+from carla_sync.dataset.sources.frames import AlignedFrames, Capture, Item
 from carla_sync.dataset.transforms.buffer import TransformBuffer
 from carla_sync.errors import BadInputError
 from carla_sync.geometry.transforms import Array
-
-Item = TypeVar("Item")
 
 
 class Use(Enum):

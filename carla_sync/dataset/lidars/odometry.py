@@ -14,7 +14,7 @@ from carla_sync.dataset.catalogue import Stream
 from carla_sync.dataset.checks.checklist import run_checks
 from carla_sync.dataset.checks.sensor import Sensor, Use
 from carla_sync.dataset.lidars.sweeps import Deskewing, Sweep, load_sweep
-from carla_sync.dataset.sources.frames import AlignedFrames, Capture
+from carla_sync.dataset.sources.frames import AlignedFrames, Capture, spread
 from carla_sync.dataset.transforms.buffer import TransformBuffer
 from carla_sync.dataset.transforms.links import PoseTrack
 from carla_sync.errors import BadInputError
@@ -66,8 +66,7 @@ def follow_lidar(
         pieces = [
             p for run in stretches for p in np.array_split(run, len(run) // _STRETCH_SWEEPS or 1)
         ]
-        chosen = np.unique(np.linspace(0, len(pieces) - 1, _STRETCHES).round().astype(int))
-        kept = np.concatenate([pieces[index] for index in chosen])
+        kept = np.concatenate(spread(pieces, _STRETCHES))
         stretches = [part for run in stretches for part in _unbroken(np.intersect1d(run, kept))]
     still = TransformBuffer([], [], lidar.frame_id)
 

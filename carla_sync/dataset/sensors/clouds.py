@@ -11,7 +11,7 @@ from carla_sync.dataset.roles import RING_FIELDS
 from carla_sync.dataset.sensors.recorded import Origins, RecordedTopic, is_incomplete
 from carla_sync.dataset.streams import Origin, Role
 from carla_sync.dataset.transforms.bag_transforms import BagTransforms
-from carla_sync.dataset.transforms.links import BODY_NAMES, WORLD_NAMES, LinkTree, stem
+from carla_sync.dataset.transforms.links import BODY_NAMES, WORLD_NAMES, LinkTree, is_vehicle, stem
 from carla_sync.errors import BadInputError
 from carla_sync.geometry.transforms import Array, transform_points
 from carla_sync.messages import cdr
@@ -159,7 +159,7 @@ class CloudGrouping:
 
 def _is_on_vehicle(cloud: RecordedTopic) -> bool:
     """Whether its points were moved into the vehicle's frame."""
-    return stem(cloud.frame_id) in (*BODY_NAMES, "body")
+    return is_vehicle(cloud.frame_id)
 
 
 def _is_second_return(cloud: RecordedTopic, main: RecordedTopic) -> bool:

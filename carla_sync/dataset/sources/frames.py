@@ -5,7 +5,9 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Protocol, TypeVar
+
+import numpy as np
 
 from carla_sync.dataset.cameras.rectification import baseline_in_frame_m
 from carla_sync.dataset.catalogue import Role, Stream
@@ -24,6 +26,13 @@ if TYPE_CHECKING:
 
 # The sensors that a command works on: by role, the name that the user gave, if any.
 Needs = Mapping[Role, str | None]
+Item = TypeVar("Item")
+
+
+def spread(items: Sequence[Item], count: int) -> list[Item]:
+    """Gives up to that many of the items, evenly spaced from the first to the last."""
+    places = np.linspace(0, len(items) - 1, min(count, len(items))).round().astype(int)
+    return [items[place] for place in places]
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,6 @@ import numpy as np
 
 from carla_sync.bags.bag import Bag, Topic
 from carla_sync.dataset.transforms.links import (
-    BODY_NAMES,
     LEAST_TRAVEL_M,
     Link,
     LinkTree,
@@ -22,7 +21,7 @@ from carla_sync.dataset.transforms.links import (
     TrackedLink,
     agree,
     is_inverted,
-    stem,
+    is_vehicle,
 )
 from carla_sync.dataset.transforms.urdf import fixed_joints
 from carla_sync.messages import cdr
@@ -115,7 +114,7 @@ class BagTransforms:
                 names = sent.parent, sent.child, topic.name
                 if names not in tracks:
                     above.setdefault(sent.child, set()).add(sent.parent)
-                    is_body = stem(sent.child) in (*BODY_NAMES, "body")
+                    is_body = is_vehicle(sent.child)
                     is_body |= is_inverted(sent.parent, sent.child)
                     if sent.child in wanted or is_body or topic.type != cdr.TF:
                         want(sent.child, sent.parent)

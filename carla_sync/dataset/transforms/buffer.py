@@ -18,6 +18,7 @@ from carla_sync.dataset.transforms.links import (
     StaticTransform,
     Step,
     TrackedLink,
+    is_vehicle,
     stem,
 )
 from carla_sync.errors import BadInputError, Option
@@ -183,7 +184,7 @@ class TransformBuffer:
 
     def _frame_aboard(self, others: Collection[str]) -> str:
         """The sensor's frame, unless another sensor or the vehicle drives through it."""
-        bodies = [frame for frame in self.links.frames if stem(frame) in (*BODY_NAMES, "body")]
+        bodies = [frame for frame in self.links.frames if is_vehicle(frame)]
         followed = [link.child for link in self._odometry]
         for frame in filter(None, (self.choice.base, *others, *bodies, *followed)):
             link = self._vehicle_link(frame)

@@ -98,6 +98,11 @@ def stem(name: str) -> str:
     return name.rpartition("/")[2]
 
 
+def is_vehicle(frame: str) -> bool:
+    """Whether a frame is named as a vehicle's, by ROS's conventions or by FAST-LIO's."""
+    return stem(frame) in (*BODY_NAMES, "body")
+
+
 def is_inverted(parent: str, child: str) -> bool:
     """A world is hung below the vehicle to spare that a second parent. By its motion alone it
     would pass for a tracked object."""
