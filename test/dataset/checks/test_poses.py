@@ -131,10 +131,10 @@ def test_poses_that_the_sweeps_contradict_are_refused(tmp_path, yaw_deg):
     assert findings(bag)["wrong-poses"] == "error"
 
 
-@pytest.mark.parametrize("per_metre", [100, 1000])
-def test_poses_that_are_not_in_metres_are_refused(tmp_path, per_metre):
-    drive = sensing(Recording(), straight)
-    publish(drive, lambda s: pose(per_metre * straight(s)[:3, 3], (0, 0, 0.1)))
+@pytest.mark.parametrize("speed_m_s", [2, 3, 5])
+def test_poses_in_centimetres_are_refused(tmp_path, speed_m_s):
+    drive = sensing(Recording(), lambda s: pose((speed_m_s * s, 0, 0)))
+    publish(drive, lambda s: pose((100 * speed_m_s * s, 0, 0), (0, 0, 0.1)))
     assert "not in metres" in run("overlay", drive.write(tmp_path), "-o", tmp_path / "out", code=2)
 
 
