@@ -125,6 +125,8 @@ class Projector:
                 if uses_every_camera:
                     raise
                 self._refusals[name] = refusal
+        if self._refusals.keys() == self.cameras.keys():
+            self.require_usable(list(self.cameras))
         first_ns = time_ns_of(frames[0].captures[frames.reference]) or 0
         given = GivenMounts(frames.all_streams, self.cameras, self.lidar, self.tree, first_ns)
         for extrinsics in options.extrinsics:
