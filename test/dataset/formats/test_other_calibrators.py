@@ -152,7 +152,8 @@ def test_a_kitti_object_frame_projects_with_its_own_calib_file(tmp_path):
 
 def test_half_of_kittis_calibration_is_refused_for_its_rectified_images(tmp_path):
     file = shutil.copy(public_data(RAW) / "calib_velo_to_cam.txt", tmp_path)
-    bag = kitti_bag(tmp_path, {"left": ((1242, 375), {})})
+    centred = np.array([[720.0, 0, 620], [0, 720, 187], [0, 0, 1]])
+    bag = kitti_bag(tmp_path, {"left": ((1242, 375), {"k": centred})})
     said = run("overlay", bag, "-o", tmp_path / "out", "--extrinsics", file, code=2)
     assert "put calib_cam_to_cam.txt beside it" in said
 
