@@ -33,6 +33,7 @@ NEEDS = {
     "camera": ["--board", "7x5"],
     "board": ["--board", "7x5", "--square", "0.05"],
     "lidar": ["--lidar", "a", "--to", "b"],
+    "evaluate": ["--detections", "/detections"],
 }
 
 
