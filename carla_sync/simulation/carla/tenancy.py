@@ -4,6 +4,7 @@ import hashlib
 import secrets
 import socket
 from collections import Counter
+from pathlib import Path
 from typing import Any
 
 from carla_sync.errors import CarlaSyncError
@@ -14,7 +15,6 @@ OUR_ROLE = "carla_sync"
 _MARKER = f"{OUR_ROLE} run"
 _MAPS_OWN = ("spectator", "traffic.", "static.prop.mesh")
 _IDS_TO_ASK_FOR = 50_000
-_STILL_S = 3.0
 
 
 class ServerInUseError(CarlaSyncError):
@@ -23,7 +23,7 @@ class ServerInUseError(CarlaSyncError):
 
 def marker_role(connection: CarlaConnection) -> str:
     """A role name for this run alone. The name is held until the run ends, however it ends."""
-    role = f"{_MARKER} {_this_machine()} {secrets.token_hex(8)}"
+    role = f"{_MARKER} {_socket_namespace()} {secrets.token_hex(8)}"
     connection.on_close(_hold(role).close, needs_server=False)
     return role
 
@@ -31,14 +31,17 @@ def marker_role(connection: CarlaConnection) -> str:
 def actors_to_remove(connection: CarlaConnection, world: Any, *, take_over: bool) -> list[int]:
     """Every actor that a client spawned. Changes nothing, and does not tick."""
     actors = _spawned_actors(world)
-    if not take_over and (others := _of_other_clients(world, actors)):
+    if not take_over and (others := _of_other_clients(actors)):
         kinds = Counter(actor.type_id.partition(".")[0] for actor in others)
         listed = ", ".join(f"{count} {kind}" for kind, count in kinds.most_common())
         host, port = connection.address
+        advice = "allow that with scenario.take_over"
+        if any(_role(actor).startswith(_MARKER) for actor in others):
+            advice = f"that client is a carla_sync run, so if you know that it has ended, {advice}"
         raise ServerInUseError(
             f"Another client has actors on the CARLA server at {host}:{port} ({listed}), and this "
-            "run would remove them; allow that with scenario.take_over, record that client's "
-            "vehicle with scenario.timing follow, or use another server."
+            f"run would remove them; {advice}. You can also record that client's vehicle with "
+            "scenario.timing follow, or use another server."
         )
     return sorted(actor.id for actor in actors)
 
@@ -52,25 +55,25 @@ def _spawned_actors(world: Any) -> list[Any]:
     return [actor for actor in by_id.values() if not actor.type_id.startswith(_MAPS_OWN)]
 
 
-def _of_other_clients(world: Any, actors: list[Any]) -> list[Any]:
+def _of_other_clients(actors: list[Any]) -> list[Any]:
     markers = [actor for actor in actors if _role(actor).startswith(_MARKER)]
-    if any(_is_running(world, _role(marker)) for marker in markers):
+    if not all(has_ended(_role(marker)) for marker in markers):
         return actors
     ours = {actor.id for marker in markers for actor in (marker, marker.parent) if actor}
     return [actor for actor in actors if actor.id not in ours and _role(actor) != OUR_ROLE]
 
 
-def _is_running(world: Any, marker: str) -> bool:
-    """Of a run on another machine, all that shows is whether its world still ticks."""
+def has_ended(marker: str) -> bool:
+    """Tells whether the run with this marker has certainly ended.
+
+    Only its socket can prove that. A world that does not tick proves nothing, because a live run
+    may be paused or be waiting for a slow node.
+    """
+    if not marker.startswith(f"{_MARKER} {_socket_namespace()} "):
+        return False
     try:
         _hold(marker).close()
     except OSError:
-        return True
-    if not world.get_settings().synchronous_mode:
-        return _this_machine() not in marker
-    try:
-        world.wait_for_tick(_STILL_S)
-    except RuntimeError:
         return False
     return True
 
@@ -86,8 +89,17 @@ def _hold(name: str) -> socket.socket:
     return held
 
 
-def _this_machine() -> str:
-    return hashlib.sha256(socket.gethostname().encode()).hexdigest()[:12]
+def _socket_namespace() -> str:
+    """Returns a name that only processes which see each other's abstract sockets share.
+
+    The host name is not enough, since containers and cloned machines can have the same one.
+    """
+    try:
+        boot_id = Path("/proc/sys/kernel/random/boot_id").read_text()
+        network = Path("/proc/self/ns/net").stat().st_ino
+    except OSError:
+        return secrets.token_hex(6)
+    return hashlib.sha256(f"{socket.gethostname()} {boot_id} {network}".encode()).hexdigest()[:12]
 
 
 def _role(actor: Any) -> str:

@@ -2,11 +2,15 @@
 
 import os
 import signal
-import socket
+import subprocess
+import sys
+from contextlib import ExitStack
+from types import SimpleNamespace
 
 import pytest
 
 from carla_sync.geometry.handedness import CarlaPose
+from carla_sync.simulation.carla import tenancy
 from simulation.carla.runs import WARM_UP, state_of
 from simulation.carla.server import blueprints
 from simulation.carla.server.episode import Settings
@@ -60,12 +64,36 @@ def test_what_our_killed_run_left_does_not_count(serve, client, collect, tmp_pat
     assert not server.episode.actors
 
 
-@pytest.mark.parametrize("where", ["paused here", "running elsewhere"])
+def marker_of_a_run(until_closed):
+    run = SimpleNamespace(on_close=lambda step, **_: until_closed.callback(step))
+    return tenancy.marker_role(run)
+
+
+@pytest.mark.parametrize("where", ["paused here", "paused elsewhere", "running elsewhere"])
 def test_a_run_of_ours_that_is_alive_counts(serve, collect, where):
-    server, marker = serve(), f"carla_sync run another_machine {os.getpid()}"
-    spawn(server, "sensor.other.gnss", spawn(server, "vehicle.audi.tt"), role_name=marker)
-    with socket.socket(socket.AF_UNIX) as held:
-        if where == "paused here":
-            held.bind(f"\0{marker}")
+    server = serve()
+    with ExitStack() as alive:
+        marker = marker_of_a_run(alive) if "here" in where.split() else "carla_sync run other 1"
+        spawn(server, "sensor.other.gnss", spawn(server, "vehicle.audi.tt"), role_name=marker)
+        if where.startswith("paused"):
             server.episode.settings = SYNCHRONOUS
-        assert "Another client has actors" in collect(server, sensor("imu")).error
+        error = collect(server, sensor("imu")).error
+    assert "Another client has actors" in error
+    assert "a carla_sync run" in error and "scenario.take_over" in error
+    assert len(server.episode.actors) == 2
+
+
+def test_a_run_here_has_ended_only_once_its_socket_is_closed():
+    with ExitStack() as alive:
+        marker = marker_of_a_run(alive)
+        assert not tenancy.has_ended(marker)
+    assert tenancy.has_ended(marker)
+
+
+def test_a_container_with_our_host_name_does_not_take_our_live_run_for_ended():
+    container = ["unshare", "--net", "--map-root-user"]
+    if subprocess.run([*container, "true"], check=False).returncode:
+        pytest.skip("needs network namespaces")
+    with ExitStack() as alive:
+        ask = f"import {tenancy.__name__} as t; print(t.has_ended({marker_of_a_run(alive)!r}))"
+        assert subprocess.check_output([*container, sys.executable, "-c", ask]) == b"False\n"
