@@ -22,6 +22,7 @@ def camera_model_of(stream: Stream, rectified: bool | None = None) -> tuple[Came
             f"{name} has no intrinsics{cause}; record its camera_info, or unpack the bag and add "
             f"calibration/{stream.name}.yaml."
         )
+    _refuse_native_carla_focal_length(name, info.width, info.k[0, 0])
     rectified = stream.is_rectified if rectified is None else rectified
     try:
         lens = info.lens(rectified=rectified)
@@ -31,6 +32,21 @@ def camera_model_of(stream: Stream, rectified: bool | None = None) -> tuple[Came
         return lens, rigid(turn, turn @ (info.baseline_m - (stream.baseline_in_frame_m or 0)))
     except ValueError as error:
         raise BadInputError(f"Cannot project into {name}: {error}; calibrate it again.") from None
+
+
+def _refuse_native_carla_focal_length(name: str, width: int, focal_px: float) -> None:
+    """Recognises what CARLA's native ROS 2 output publishes, up to 0.10, for a whole number of
+    degrees. It takes the tangent of the degrees, and converts the result to radians."""
+    fovs_deg = np.arange(1.0, 180.0)
+    published_px = width / np.radians(np.tan(fovs_deg))
+    matches_deg = fovs_deg[np.abs(published_px - focal_px) < 1e-7 * abs(focal_px)]
+    if len(matches_deg):
+        true_px = width / 2 / np.tan(np.radians(matches_deg[0]) / 2)
+        raise BadInputError(
+            f"The focal length of {name} is {focal_px:,.1f} pixels, which is what a bug in CARLA's "
+            f"native ROS 2 output gives for a fov of {matches_deg[0]:g} degrees; set fx and fy to "
+            f"width / (2 tan(fov / 2)) = {true_px:.3f} with `carla-sync rewrite --intrinsics`."
+        )
 
 
 def mount_in_file(file: Extrinsics, stream: Stream, rectified: bool | None = None) -> Array:

@@ -71,6 +71,21 @@ def test_an_absurd_focal_length_is_refused(tmp_path, factor):
     assert "field of view" in run("overlay", bag, "-o", tmp_path / "out", code=2)
 
 
+@pytest.mark.parametrize(
+    ("fov_deg", "published_per_width", "true_per_width"),
+    [(90, -28.7168042, 0.5), (80, 6.36361343, 0.5958768)],
+)
+def test_carlas_native_focal_length_is_named(
+    tmp_path, fov_deg, published_per_width, true_per_width
+):
+    """At 80 degrees it would pass for a telephoto lens."""
+    k = K.astype(float)
+    k[0, 0] = k[1, 1] = SIZE[0] * published_per_width
+    said = " ".join(run("overlay", one_frame(tmp_path, k), "-o", tmp_path / "out", code=2).split())
+    assert f"CARLA's native ROS 2 output gives for a fov of {fov_deg} degrees" in said
+    assert f"= {SIZE[0] * true_per_width:.3f} with" in said
+
+
 def under_a_ceiling(xyz):
     across = np.linspace(-2, 2, 60)
     return np.vstack(
