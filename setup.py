@@ -76,7 +76,7 @@ setup(
     ],
     extras_require={
         "campaign": [DASK],
-        "carla": ["carla"],
+        "carla": ["carla>=0.9.15"],
         "foxglove": [FOXGLOVE],
         "velodyne": [VELODYNE],
         "video": [VIDEO],

@@ -162,6 +162,9 @@ class RunFigures(_Section):
     # By sensor id. Each type of sensor has its own figures.
     measured: dict[str, dict[str, Any]] = {}
     repaired_boxes: int = 0
+    underground_actors: int = 0
+    # Indices into scenario.route, of the places that CARLA's autopilot did not pass.
+    route_places_missed: list[int] = []
     weather_changes: list[WeatherChange] = []
     pauses: list[Pause] = []
     # Of live topics alone.

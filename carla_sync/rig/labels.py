@@ -5,13 +5,14 @@ from dataclasses import dataclass
 
 from carla_sync.files.config import shown, suggestion
 from carla_sync.rig import scalars
+from carla_sync.rig.releases import Release, traits_of
 
 UNLABELLED = 255
 # An actor's object id is CARLA's, which never comes back within a run. Others count from here.
 FIRST_PARKED_ID = 1 << 23
 FIRST_SCENERY_ID = 1 << 24
 
-# Tag names by number, from 0.9.14 on. Only 0.10 has Rock.
+# Tag names by number, from 0.9.14 on. Only Unreal 5 has Rock.
 TAGS = (
     "Unlabeled", "Roads", "Sidewalks", "Buildings", "Walls", "Fences", "Poles", "TrafficLight",
     "TrafficSigns", "Vegetation", "Terrain", "Sky", "Pedestrians", "Rider", "Car", "Truck", "Bus",
@@ -34,13 +35,12 @@ _CITYSCAPES_IDS = {tag: index for index, tag in enumerate(TAGS[1:20])} | {"RoadL
 # The tags that get boxes, and the class that each box carries.
 BOX_CLASSES = {tag: _CITYSCAPES[_CITYSCAPES_IDS[tag]] for tag in TAGS[12:20]}
 
-Release = tuple[int, int, int]
-
 
 def tag_names(release: Release) -> tuple[str, ...]:
-    if release < (0, 9, 14):
+    traits = traits_of(release)
+    if traits.has_old_tags:
         return _OLD_TAGS
-    return TAGS if release >= (0, 10, 0) else TAGS[:-1]
+    return TAGS if traits.has_rock_tag else TAGS[:-1]
 
 
 @dataclass(frozen=True)

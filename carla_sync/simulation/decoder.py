@@ -24,6 +24,9 @@ from carla_sync.simulation.sensors import sensor_models
 from carla_sync.simulation.sensors.base import NOT_DELIVERED, Decoded, LeftOut, Step
 from carla_sync.simulation.sensors.clock import SensorClock
 
+# CARLA's traffic manager goes on to a route's next place from about this near.
+_ROUTE_REACH_M = 6.0
+
 
 class Decoder:
     def __init__(self, rig: Rig, world: WorldInfo) -> None:
@@ -42,6 +45,7 @@ class Decoder:
             if model.sensor.clock
         }
         self._frame = world.start_frame
+        self._places_ahead = dict(enumerate(world.route_m))
         self.elapsed_s = Fraction(0)
         self.end_s = run_seconds(rig.scenario)
 
@@ -68,6 +72,11 @@ class Decoder:
             frames_skipped=tick.frame - self._frame - 1,
         )
         self._frame, self.elapsed_s = tick.frame, elapsed_s
+        self._places_ahead = {
+            index: place_m
+            for index, place_m in self._places_ahead.items()
+            if math.dist(place_m, tick.ego_pose[:2]) > _ROUTE_REACH_M
+        }
         return step
 
     def decode(self, step: Step) -> Iterator[Decoded]:
@@ -99,6 +108,8 @@ class Decoder:
             wall_time_sec=wall_time,
             measured={sensor_id: found for sensor_id, found in measured.items() if found},
             repaired_boxes=len(self._tracker.repaired_ids),
+            underground_actors=len(self._tracker.underground_ids),
+            route_places_missed=list(self._places_ahead),
         )
 
 

@@ -50,13 +50,22 @@ class ObjectTracker:
         self._ego_id = world.ego_id
         self._reach_m = max(_LEAST_REACH_M, *(s.attributes.get("range", 0) for s in rig.sensors))
         self.repaired_ids: set[int] = set()
+        self.underground_ids: set[int] = set()
+        self._parked_actor_ids: set[int] = set()
         self._parked = [
             car._replace(id=FIRST_PARKED_ID + index, is_parked=True)
             for index, car in enumerate(_without_doubles(world.parked))
         ]
 
     def at(self, tick: Tick) -> Objects:
-        actors = [self._repaired(actor) for actor in (*tick.actors(), *self._parked)]
+        actors = []
+        for actor in tick.actors():
+            if actor.is_underground and actor.id != self._ego_id:
+                self.underground_ids.add(actor.id)
+            else:
+                actors.append(self._repaired(actor))
+        self._unlist_parked_actors(actors)
+        actors += map(self._repaired, self._parked)
         return Objects(
             np.array([actor.id for actor in actors]),
             np.array([actor.tag for actor in actors]),
@@ -71,6 +80,20 @@ class ObjectTracker:
         offsets = objects.world_from_box[:, :3, 3] - world_from_ego[:3, 3]
         near = np.linalg.norm(offsets, axis=1) <= self._reach_m
         return objects.where(near & (objects.ids != self._ego_id))
+
+    def _unlist_parked_actors(self, actors: Sequence[Actor]) -> None:
+        """Removes from the map's parked cars those that are actors too, so that each has one box.
+
+        CARLA lists a spawned mesh among the map's objects if it was there when a layer loaded.
+        """
+        new = [a for a in actors if a.is_parked and a.id not in self._parked_actor_ids]
+        self._parked_actor_ids.update(actor.id for actor in new)
+        if new and self._parked:
+            world_from_box = ros_matrix([a.pose for a in new]) @ ros_matrix([a.box for a in new])
+            centres_m = ros_matrix([car.pose for car in self._parked])[:, :3, 3]
+            held = points_inside(world_from_box, np.array([a.extent_m for a in new]), centres_m)
+            doubles = {index for indices in held for index in indices.tolist()}
+            self._parked = [car for index, car in enumerate(self._parked) if index not in doubles]
 
     def _repaired(self, actor: Actor) -> Actor:
         """CARLA gives some two-wheelers no width, and then their offset is wrong too."""

@@ -11,8 +11,8 @@ import numpy as np
 from carla_sync.geometry.handedness import CarlaPose
 from carla_sync.geometry.transforms import Array
 from carla_sync.rig.attributes import AttributeValue, SensorType
-from carla_sync.rig.labels import Release
 from carla_sync.rig.model import Scenario
+from carla_sync.rig.releases import Release
 
 Vector = tuple[float, float, float]
 # A preset's name, or values by name, as `rig.weather.parse_weather` gives them.
@@ -128,6 +128,8 @@ class Actor(NamedTuple):
     box: CarlaPose
     extent_m: Vector
     is_parked: bool = False
+    # It is far below the road, where ScenarioRunner keeps actors until their scenario starts.
+    is_underground: bool = False
 
 
 @dataclass(frozen=True)
@@ -172,6 +174,8 @@ class WorldInfo:
     opendrive: str | None = None
     # As in `Actor`: the box's centre in the ego's frame, and half its size.
     ego_box: tuple[CarlaPose, Vector] | None = None
+    # CARLA's x and y of the places that an autopilot was given and may miss.
+    route_m: Sequence[tuple[float, float]] = ()
 
 
 class Simulator(Protocol):

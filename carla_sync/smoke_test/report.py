@@ -20,7 +20,11 @@ from carla_sync.smoke_test import objects
 from carla_sync.smoke_test.checks import CHANNELS, RAYS_PER_RING, SmokeCheck, check_frames, judged
 
 # Quick to load, and with pavements.
-_SMALL_MAPS = ("Town02", "Town01", "Town10HD_Opt", "Town03", "Town05")
+_SMALL_MAPS = tuple(
+    f"Town{number}{layered}"
+    for number in ("02", "01", "10HD", "03", "05")
+    for layered in ("", "_Opt")
+)
 _DEPTH = {"type": "sensor.camera.depth", "attributes": {"image_size_x": 320, "image_size_y": 240}}
 _RAYS = {"channels": CHANNELS, "points_per_second": CHANNELS * RAYS_PER_RING * 10}
 # Turned and off-centre, so that a wrong sign on any axis shows.

@@ -22,6 +22,7 @@ _USUAL_EGOS = ("vehicle.lincoln.mkz_2017", "vehicle.lincoln.mkz", "vehicle.tesla
 # A walker's origin is mid-body, and the navigation mesh lies on the ground.
 _WALKER_LIFT_M = 1.0
 _TICK_WAIT_S = 0.5
+_RETRY_S = 0.01
 # A vehicle that touches the road cannot be spawned.
 _VEHICLE_LIFT_M = 0.5
 _OFF_ROAD_M = 10.0
@@ -31,15 +32,25 @@ _MOST_PLACES = 400
 _HERO_ROLES = ("hero", "ego_vehicle")
 
 
-def find_vehicle(client: Any, scenario: Scenario, stop: threading.Event) -> Any:
-    """The other client may not have started yet, and may load a map before it spawns anything."""
-    deadline_s = time.monotonic() + scenario.timeout_s
+def find_vehicle(client: Any, scenario: Scenario, timeout_s: float, stop: threading.Event) -> Any:
+    """Waits for the vehicle to follow. The other client may not have started yet, and the server
+    answers nothing while that client loads a map."""
+    began_s, has_warned = time.monotonic(), False
     roles: dict[str, Any] | None = None
-    while time.monotonic() < deadline_s:
-        if stop.is_set():
+    while (waited_s := time.monotonic() - began_s) < timeout_s:
+        if stop.wait(_RETRY_S):
             raise RunStopped("it was stopped on request")
-        world = client.get_world()
-        with suppress(RuntimeError):  # no tick yet, or the map has just changed
+        if waited_s > scenario.timeout_s and not has_warned:
+            has_warned = True
+            log.warning(
+                "Still waiting, for up to %g s, for another client to tick a world that has a "
+                "vehicle with the role name %s (found: %s).",
+                timeout_s,
+                scenario.role_name,
+                ", ".join(sorted(roles or ())) or "none",
+            )
+        with suppress(RuntimeError):  # no tick yet, or a map is loading
+            world = client.get_world()
             world.wait_for_tick(_TICK_WAIT_S)
             vehicles = world.get_actors().filter("vehicle.*")
             roles = {vehicle.attributes.get("role_name", ""): vehicle for vehicle in vehicles}
@@ -47,11 +58,11 @@ def find_vehicle(client: Any, scenario: Scenario, stop: threading.Event) -> Any:
                 return roles[scenario.role_name]
     if roles is None:
         raise CarlaSyncError(
-            f"Nothing ticked the CARLA world for {scenario.timeout_s:g} s; start the client that "
+            f"Nothing ticked the CARLA world for {timeout_s:g} s; start the client that "
             "you want to follow, or set scenario.timing to fixed."
         )
     raise CarlaSyncError(
-        f"No vehicle took the role name {scenario.role_name} within {scenario.timeout_s:g} s "
+        f"No vehicle took the role name {scenario.role_name} within {timeout_s:g} s "
         f"(found: {', '.join(sorted(roles)) or 'none'}); set scenario.role_name."
     )
 
@@ -62,18 +73,21 @@ class Spawner:
         self._api, self._client = connection.api, connection.client
         self._world = world
         self._scenario = scenario
-        self._library = world.get_blueprint_library()
+        self._library = connection.blueprints(world)
         self._random = random.Random(scenario.seed)
         self._town = world.get_map()
         self._is_large = settings.is_large(self._town)
         self._places = list(self._town.get_spawn_points())
         self._random.shuffle(self._places)
         self._spawned: list[int] = []
+        # The places that the ego's autopilot was given.
+        self.route_m: list[tuple[float, float]] = []
         connection.on_close(lambda: connection.destroy(self._spawned))
 
     def spawn_ego(self) -> Any:
         scenario, blueprint = self._scenario, self._ego_blueprint()
-        if self._is_large and not any(role in scenario.role_name for role in _HERO_ROLES):
+        needs_hero = self._is_large and self._connection.traits.tiles_large_maps
+        if needs_hero and not any(role in scenario.role_name for role in _HERO_ROLES):
             raise BadInputError(
                 f"A large map loads no ground for a vehicle named {scenario.role_name}; put hero "
                 "in scenario.role_name."
@@ -149,10 +163,13 @@ class Spawner:
 
     def _direct(self, manager: Any, ego: Any, route: list[Any]) -> None:
         if route:
+            # A lane change would discard the waypoints that lead to the next place.
+            manager.auto_lane_change(ego, False)
             manager.set_path(ego, route)
+            self.route_m = [(place.x, place.y) for place in route]
         if (speed_m_s := self._scenario.target_speed) is None:
             return
-        if self._connection.release < (0, 9, 14):
+        if not self._connection.traits.has_autopilot_speed:
             raise BadInputError(
                 f"The autopilot of CARLA {self._connection.server_version} takes no speed; remove "
                 "scenario.target_speed, or use 0.9.14 or later."
@@ -187,7 +204,7 @@ class Spawner:
             if (goal := world.get_random_location_from_navigation()) is not None:
                 controller.go_to_location(goal)
             controller.set_max_speed(self._random.uniform(1.0, 1.8))
-        if self._connection.release >= walkers.INTANGIBLE_FROM:
+        if self._connection.traits.has_intangible_walkers:
             for walker in world.get_actors(spawned):
                 walker.set_collisions(True)
                 walker.set_simulate_physics(True)

@@ -1,7 +1,6 @@
 """Reaching a server, and leaving it as it was found. No other module imports `carla`."""
 
 import logging
-import re
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -9,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from carla_sync.errors import CarlaSyncError
-from carla_sync.rig.labels import Release
+from carla_sync.rig.releases import RELEASES, Release, ReleaseTraits, nearest_known, parse_release
 from carla_sync.simulation.carla.ticker import Ticker
 
 log = logging.getLogger(__name__)
@@ -17,7 +16,7 @@ log = logging.getLogger(__name__)
 _CONNECT_TIMEOUT_S = 4.0
 _PING_TIMEOUT_S = 5.0
 CLEANUP_TIMEOUT_S = 10.0
-# A source build reports a commit. Its instance ids cannot be assumed to be actor ids.
+# A source build on Unreal 4 can report a bare commit. Its instance ids may not be actor ids.
 _UNKNOWN_RELEASE = (0, 9, 15)
 
 
@@ -29,12 +28,24 @@ class CarlaConnection:
     server_version: str
     client_version: str
     release: Release
+    # Another client runs the world, and may load a map at any time.
+    is_following: bool = False
     ticker: Ticker = field(default_factory=Ticker)
     _cleanups: list[tuple[Callable[[], object], bool]] = field(default_factory=list)
 
     @property
-    def is_ue5(self) -> bool:
-        return self.release >= (0, 10, 0)
+    def traits(self) -> ReleaseTraits:
+        return RELEASES[self.release]
+
+    def blueprints(self, world: Any) -> Any:
+        """Returns the blueprint library, which is where another wire format first shows."""
+        try:
+            return world.get_blueprint_library()
+        except ValueError as error:
+            raise CarlaSyncError(
+                f"The CARLA client {self.client_version} cannot read the blueprints of the server "
+                f"{self.server_version} ({error}); install the client that was built with it."
+            ) from None
 
     def destroy(self, actor_ids: Sequence[int]) -> None:
         """Last first. A batch also removes actors that no snapshot has shown yet, which an actor's
@@ -84,7 +95,12 @@ class CarlaConnection:
         try:
             self.client.get_world().get_settings()
         except RuntimeError:
-            log.warning("The CARLA server does not answer, so it was not restored; restart it.")
+            log.warning(
+                "The CARLA server does not answer. The other client may be loading its next map, "
+                "which also removes our sensors."
+                if self.is_following
+                else "The CARLA server does not answer, so it was not restored; restart it."
+            )
             return False
         self.client.set_timeout(CLEANUP_TIMEOUT_S)
         return True
@@ -107,22 +123,30 @@ def connect(host: str, port: int) -> CarlaConnection:
             f"No CARLA server answers at {host}:{port}; start one, give the right host and port, "
             "or choose the builtin simulator."
         ) from None
-    # Releases disagree on the wire format, and the client would go on to crash the process.
     client_version = client.get_client_version()
-    server, own = _release(server_version), _release(client_version)
-    if server and own and server != own:
-        raise CarlaSyncError(
-            f"The CARLA server at {host}:{port} is {server_version} but the client is "
-            f"{client_version}; install the client {server_version}."
-        )
-    if server_version != client_version and not (server and own):
-        log.warning(
-            "Cannot tell whether CARLA server %s suits client %s.", server_version, client_version
-        )
-    release = server or own or _UNKNOWN_RELEASE
+    release = agreed_release(server_version, client_version, f"{host}:{port}")
     return CarlaConnection(carla, client, (host, port), server_version, client_version, release)
 
 
-def _release(version: str) -> Release | None:
-    found = re.match(r"(\d+)\.(\d+)\.(\d+)", version)
-    return (int(found[1]), int(found[2]), int(found[3])) if found else None
+def agreed_release(server_version: str, client_version: str, address: str) -> Release:
+    """Returns the known release to treat the server as, and warns wherever that is a guess."""
+    server, own = parse_release(server_version), parse_release(client_version)
+    # Releases disagree on the wire format, and the client would go on to crash the process.
+    if server and own and server != own:
+        raise CarlaSyncError(
+            f"The CARLA server at {address} is {server_version} but the client is "
+            f"{client_version}; install the client {server_version}."
+        )
+    if server_version != client_version:
+        log.warning(
+            "Cannot tell whether CARLA server %s suits client %s.", server_version, client_version
+        )
+    release = nearest_known(server or own or _UNKNOWN_RELEASE)
+    if release != server:
+        log.warning(
+            "CARLA %s is not a release that carla_sync knows, so it is treated as %d.%d.%d. Check "
+            "the server with `carla-sync smoke-test`.",
+            server_version,
+            *release,
+        )
+    return release

@@ -1,13 +1,16 @@
 """The client's poses, actors and map objects as the protocol's plain values."""
 
+import math
 import re
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from carla_sync.geometry.handedness import CarlaPose, carla_matrix
-from carla_sync.rig.labels import BOX_CLASSES
+from carla_sync.rig.labels import BOX_CLASSES, tag_names
+from carla_sync.rig.releases import Release, traits_of
 from carla_sync.simulation.protocol import Actor, Vector
 
 # Unreal's name for a spawned vehicle. A map's meshes end in such as _SM_0.
@@ -19,12 +22,16 @@ _WALKER_REACH = (0.5, 0.38)
 # A large map moves its origin in steps of this.
 _ORIGIN_STEP_M = 1000.0
 _GRAVITY_M_S2 = (0.0, 0.0, 9.81)
+# ScenarioRunner hides actors from 50 m below the road. The ground beside a bridge is less deep.
+_UNDERGROUND_M = 30.0
+_ROAD_CELL_M = 10.0
 
 
 class Shape(NamedTuple):
     tag: str
     box: CarlaPose
     extent_m: Vector
+    is_parked: bool = False
 
 
 class Motion(NamedTuple):
@@ -75,19 +82,20 @@ def specific_force_m_s2(track: Sequence[Motion], mount: CarlaPose) -> Vector:
     return x, y, z
 
 
-def parked_vehicles(world: Any, api: Any, tag_names: Sequence[str]) -> list[Actor]:
+def parked_vehicles(world: Any, api: Any, release: Release) -> list[Actor]:
     """`get_level_bbs` lists every spawned vehicle too, and this list those that were there when a
     map layer was last loaded. A mirrored mesh has a negative extent."""
+    is_tiled = traits_of(release).tiles_large_maps
     return [
         Actor(
             thing.id,
             name,
-            _box_in_world(thing),
+            _box_in_world(thing) if is_tiled else pose(thing.bounding_box),
             (0.0, 0.0, 0.0),
             CarlaPose(),
             tuple(np.abs(vector(thing.bounding_box.extent)).tolist()),
         )
-        for tag, name in enumerate(tag_names)
+        for tag, name in enumerate(tag_names(release))
         if name in _VEHICLE_TAGS
         for thing in world.get_environment_objects(api.CityObjectLabel.values[tag])
         if not _SPAWNED_NAME.fullmatch(thing.name)
@@ -104,22 +112,49 @@ def _box_in_world(thing: Any) -> CarlaPose:
     return box._replace(x=box.x + x_m, y=box.y + y_m)
 
 
-def actors(snapshot: Any, shapes: Mapping[int, Shape | None]) -> list[Actor]:
-    """Its vehicles and walkers."""
+class RoadHeights:
+    """Tells what lies far below the road. The client holds the map, so no server is called."""
+
+    def __init__(self, api: Any, town: Any) -> None:
+        self._api, self._town = api, town
+        self._height_m = lru_cache(maxsize=1 << 14)(self._nearest_road_height_m)
+
+    def is_underground(self, place: CarlaPose) -> bool:
+        cell = (round(metres / _ROAD_CELL_M, 0) for metres in place[:3])
+        return place.z < self._height_m(*cell) - _UNDERGROUND_M
+
+    def _nearest_road_height_m(self, *cell: float) -> float:
+        lane = self._town.get_waypoint(self._api.Location(*(n * _ROAD_CELL_M for n in cell)))
+        return -math.inf if lane is None else float(lane.transform.location.z)
+
+
+def actors(snapshot: Any, shapes: Mapping[int, Shape | None], roads: RoadHeights) -> list[Actor]:
+    """Returns the snapshot's vehicles and walkers."""
     found = []
     for state in sorted(snapshot, key=lambda state: int(state.id)):
         if shape := shapes[state.id]:
             place, velocity_m_s = pose(state.get_transform()), vector(state.get_velocity())
-            found.append(Actor(state.id, shape.tag, place, velocity_m_s, shape.box, shape.extent_m))
+            found.append(
+                Actor(
+                    state.id,
+                    shape.tag,
+                    place,
+                    velocity_m_s,
+                    shape.box,
+                    shape.extent_m,
+                    is_parked=shape.is_parked,
+                    is_underground=roads.is_underground(place),
+                )
+            )
     return found
 
 
 class ShapeReader:
     """A box costs an RPC, so each is fetched once."""
 
-    def __init__(self, world: Any, tag_names: Sequence[str]) -> None:
+    def __init__(self, world: Any, release: Release) -> None:
         self._world = world
-        self._tag_names = dict(enumerate(tag_names))
+        self._tag_names = dict(enumerate(tag_names(release)))
         self._shapes: Mapping[int, Shape | None] = {}
         # A large map puts distant actors to sleep, and until they wake 0.9.16 gives them no box.
         self._unmeasured: list[Any] = []
@@ -137,13 +172,30 @@ class ShapeReader:
 
     def _shape(self, actor: Any) -> Shape | None:
         if not actor.type_id.startswith(("walker.", "vehicle.")):
-            return None
+            return self._parked_shape(actor)
         box = actor.bounding_box
         x_m, y_m, z_m = vector(box.extent)
         if actor.type_id.startswith("vehicle."):
             return Shape(self._vehicle_tag(actor), pose(box), (x_m, y_m, z_m))
         stride_m, arms_m = (share * z_m for share in _WALKER_REACH)
         return Shape("Pedestrians", pose(box), (max(x_m, stride_m), max(y_m, arms_m), z_m))
+
+    def _parked_shape(self, prop: Any) -> Shape | None:
+        """Returns the box of a prop that is drawn as a vehicle, like the leaderboard's parked cars.
+
+        CARLA scales such a box's size but not its offset, and gives it the prop's own rotation in
+        the world. A map's own meshes have no attributes, and are among its parked vehicles.
+        """
+        is_vehicle = any(self._tag_names.get(tag) in _VEHICLE_TAGS for tag in prop.semantic_tags)
+        if not (is_vehicle and prop.attributes):
+            return None
+        try:
+            scale = float(prop.attributes.get("scale", "1").removesuffix("f"))  # "1.0f" by default
+        except ValueError:
+            scale = 1.0
+        box = prop.bounding_box
+        centre = CarlaPose(*(scale * metres for metres in vector(box.location)))
+        return Shape(self._vehicle_tag(prop), centre, vector(box.extent), is_parked=True)
 
     def _vehicle_tag(self, vehicle: Any) -> str:
         names = (self._tag_names.get(tag, "") for tag in vehicle.semantic_tags)

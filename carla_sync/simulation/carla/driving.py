@@ -15,7 +15,7 @@ from carla_sync.simulation.protocol import (
     TwistCommand,
 )
 
-# Of a usual car. 0.10 does not give its wheels' places in the world.
+# Of a usual car. Unreal 5 does not give its wheels' places in the world.
 _WHEELBASE_PER_LENGTH = 0.6
 
 
@@ -45,7 +45,7 @@ class CommandSender:
         return self._api.command.ApplyVehicleControl(self._ego.id, control)
 
     def _ackermann(self, command: AckermannCommand) -> Any:
-        if self._connection.release < (0, 9, 14):
+        if not self._connection.traits.has_ackermann_control:
             raise BadInputError(
                 f"CARLA {self._connection.server_version} has no Ackermann control; send throttle, "
                 "steer and brake, or use 0.9.14 or later."
@@ -61,7 +61,7 @@ class CommandSender:
 
     @cached_property
     def _wheelbase_m(self) -> float:
-        if self._connection.is_ue5:
+        if not self._connection.traits.reports_wheel_positions:
             return _WHEELBASE_PER_LENGTH * 2 * float(self._ego.bounding_box.extent.x)
         wheels = self._ego.get_physics_control().wheels
         places_cm = np.array([conversions.vector(wheel.position) for wheel in wheels])

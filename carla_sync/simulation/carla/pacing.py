@@ -111,8 +111,7 @@ class FramePacer:
         self._ego = ego
         self._scenario = scenario
         self._we_tick = scenario.timing == "fixed"
-        # There, an image that is still rendering when the next tick starts can get its frame.
-        self._mislabels = (0, 9, 14) <= connection.release < (0, 9, 16)
+        self._mislabels = connection.traits.mislabels_late_images
         if self._mislabels and not self._we_tick and any(s.type.is_camera for s in sensors):
             log.warning(
                 "CARLA %s can label an image with a later frame, and only fixed timing prevents "

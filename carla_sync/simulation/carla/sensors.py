@@ -6,14 +6,15 @@ from functools import partial
 from typing import Any
 
 from carla_sync.errors import BadInputError
-from carla_sync.rig.attributes import ATTRIBUTES, AttributeValue
+from carla_sync.rig.attributes import ATTRIBUTES, AttributeValue, SensorType
 from carla_sync.simulation.carla import conversions
 from carla_sync.simulation.carla.connection import CarlaConnection
 from carla_sync.simulation.carla.tenancy import OUR_ROLE
 from carla_sync.simulation.protocol import SensorRequest
 
-_AUTO_EXPOSURE = ("exposure_", "calibration_constant")
-_MANUAL_EXPOSURE = ("shutter_speed", "iso", "fstop")
+# An RGB camera's exposure, colour and lens effects.
+_LOOK = ATTRIBUTES[SensorType.RGB].keys() - ATTRIBUTES[SensorType.DEPTH].keys()
+_MANUAL_EXPOSURE = {"shutter_speed", "iso", "fstop"}
 
 
 def attach_sensors(
@@ -24,7 +25,7 @@ def attach_sensors(
 ) -> dict[str, dict[str, AttributeValue]]:
     """Returns each sensor's attributes as the server reports them."""
     api, world = connection.api, ego.get_world()
-    library = world.get_blueprint_library()
+    library = connection.blueprints(world)
     blueprints = [_blueprint(connection, library, request) for request in requests]
     actors: list[Any] = []
     connection.on_close(lambda: connection.destroy([actor.id for actor in actors]))
@@ -49,15 +50,14 @@ def _blueprint(connection: CarlaConnection, library: Any, request: SensorRequest
             f"CARLA {version} has no {request.type.value}; remove {request.id} from the rig."
         ) from None
     blueprint.set_attribute("role_name", OUR_ROLE)
-    # Unreal 5 lights its scenes on another scale, for which our defaults would be far too dark.
-    servers_own: tuple[str, ...] = ()
-    if connection.is_ue5:
+    servers_own: set[str] = set()
+    if connection.traits.has_own_camera_look:
         is_manual = request.attributes.get("exposure_mode") == "manual"
-        servers_own = _AUTO_EXPOSURE if is_manual else _AUTO_EXPOSURE + _MANUAL_EXPOSURE
+        servers_own = _LOOK - _MANUAL_EXPOSURE if is_manual else _LOOK
     for name, value in request.attributes.items():
         attribute = ATTRIBUTES[request.type][name]
         is_default = value == attribute.default
-        if is_default and name.startswith(servers_own):
+        if is_default and name in servers_own:
             continue
         if blueprint.has_attribute(name):
             blueprint.set_attribute(name, value if isinstance(value, str) else str(value).lower())

@@ -17,7 +17,7 @@ _STREAMING_TICKS = 10
 _SUBSTEP_S = 0.01
 _MOST_SUBSTEPS = 16
 # These come in tiles, as does any map that is wider than one.
-_LARGE_MAPS = ("Town11", "Town12", "Town13", "Town15")
+_LARGE_MAPS = ("Town11", "Town12", "Town13")
 _TILE_M = 2000.0
 
 
@@ -26,7 +26,8 @@ def take_over_world(connection: CarlaConnection, scenario: Scenario) -> Any:
     client = connection.client
     world = client.get_world()
     if scenario.map:
-        _require_map(client, scenario.map, reload=scenario.reload)
+        name = _available_map(client, scenario.map, reload=scenario.reload)
+        scenario = scenario.model_copy(update={"map": name})
     asked = None if scenario.weather is None else weather.parameters(connection, scenario.weather)
     in_the_way = tenancy.actors_to_remove(connection, world, take_over=scenario.take_over)
     found_settings, found_weather = world.get_settings(), world.get_weather()
@@ -58,14 +59,19 @@ def is_large(town: Any) -> bool:
     return is_wide or short_name(town.name) in _LARGE_MAPS
 
 
-def _require_map(client: Any, name: str, *, reload: bool) -> None:
-    if short_name(name) not in (maps := map_names(client)):
+def _available_map(client: Any, name: str, *, reload: bool) -> str:
+    """Returns the server's name for a map. CARLA 1.0 has Town05 only as Town05_Opt, and so on."""
+    maps = map_names(client)
+    if short_name(name) not in maps and f"{short_name(name)}_Opt" in maps:
+        name = f"{short_name(name)}_Opt"
+    if short_name(name) not in maps:
         raise BadInputError(f"The CARLA server has no map {name}; {suggestion(name, maps)}")
     if not reload and short_name(name) != (now := short_name(client.get_world().get_map().name)):
         raise BadInputError(
             f"The CARLA server has {now} loaded, not {name}; remove scenario.map, or set "
             "scenario.reload to true."
         )
+    return name
 
 
 def _loaded_world(connection: CarlaConnection, scenario: Scenario) -> Any:

@@ -11,7 +11,6 @@ from functools import partial
 from typing import Any
 
 from carla_sync.errors import BadInputError, CarlaSyncError
-from carla_sync.rig.labels import tag_names
 from carla_sync.rig.model import Scenario
 from carla_sync.rig.schedule import exact
 from carla_sync.simulation.carla import conversions, settings, traffic_manager, walkers, weather
@@ -39,8 +38,9 @@ log = logging.getLogger(__name__)
 _TICKS_AHEAD = 2
 # Between two ticks the client's threads need the GIL four times, and by default each waits 5 ms.
 _SWITCH_INTERVAL_S = 0.0005
-# A large map blocks the server while it loads the tiles around a new hero.
-_TILES_TIMEOUT_S = 300.0
+# A large map blocks the server while it loads the tiles around a new hero. The leaderboard allows
+# itself this long to load a map, and to set up a route and its agent without ticking.
+_SETUP_TIMEOUT_S = 300.0
 
 
 class CarlaSimulator:
@@ -51,6 +51,7 @@ class CarlaSimulator:
         # While it holds ticks, only the connection's ticker calls the server.
         self._ahead: deque[Future[Tick]] = deque()
         self._has_failed = False
+        self._route_m: Sequence[tuple[float, float]] = ()
         self._weather_to_set: deque[Any] = deque()
         # The values that were set, each with the last frame before them.
         self._weather_changes: deque[tuple[int, dict[str, float] | None]] = deque()
@@ -72,22 +73,24 @@ class CarlaSimulator:
         sys.setswitchinterval(_SWITCH_INTERVAL_S)
         self._timing = scenario.timing
         self._sensors = {sensor.id: sensor for sensor in sensors}
-        api, tags = connection.api, tag_names(connection.release)
+        api = connection.api
         with self._explained("while setting up"):
             connection.client.set_timeout(scenario.timeout_s)
             if scenario.timing == "follow":
-                traffic, timeout_s = self._join(scenario), scenario.timeout_s
+                traffic, timeout_s = self._join(scenario)
             else:
                 traffic, timeout_s = self._populate(scenario)
             world = self._world = self._ego.get_world()
             town = world.get_map()
             if settings.is_large(town):
                 log.warning(
-                    "CARLA lists few of a large map's parked cars, or none; the rest get no box."
+                    "CARLA lists few of a large map's parked cars, or none, and the rest get no "
+                    "box. Those that a client spawns, as the leaderboard does, all get one."
                 )
             origin, probe = (town.transform_to_geolocation(api.Location(y=y_m)) for y_m in (0, 100))
-            parked = conversions.parked_vehicles(world, api, tags)
-            self._shapes = conversions.ShapeReader(world, tags)
+            parked = conversions.parked_vehicles(world, api, connection.release)
+            self._shapes = conversions.ShapeReader(world, connection.release)
+            self._roads = conversions.RoadHeights(api, town)
             self._driver = CommandSender(connection, self._ego)
             self._pacer = FramePacer(connection, self._ego, scenario, sensors, self._stop)
             attributes = attach_sensors(connection, self._ego, sensors, self._pacer.on_data)
@@ -110,6 +113,7 @@ class CarlaSimulator:
             parked=parked,
             opendrive=town.to_opendrive(),
             ego_box=(conversions.pose(box), conversions.vector(box.extent)),
+            route_m=self._route_m,
             about={
                 "carla_version": connection.server_version,
                 "carla_client_version": connection.client_version,
@@ -150,24 +154,29 @@ class CarlaSimulator:
         if self._is_connected:
             self._connection.close()
 
-    def _join(self, scenario: Scenario) -> dict[str, Any]:
-        connection = self._connection
-        self._ego = find_vehicle(connection.client, scenario, self._stop)
+    def _join(self, scenario: Scenario) -> tuple[dict[str, Any], float]:
+        """Returns the traffic, and the timeout that holds until the warm-up is over."""
+        connection, timeout_s = self._connection, max(scenario.timeout_s, _SETUP_TIMEOUT_S)
+        connection.is_following = True
+        self._ego = find_vehicle(connection.client, scenario, timeout_s, self._stop)
+        connection.client.set_timeout(timeout_s)
         casts_rays = any(s.type.sees_scene and not s.type.is_camera for s in self._sensors.values())
-        if casts_rays and connection.release >= walkers.INTANGIBLE_FROM:
+        if casts_rays and connection.traits.has_intangible_walkers:
             walkers.keep_others_tangible(connection, self._ego.get_world())
-        return dict.fromkeys(("traffic_density", "vehicles", "walkers"))
+        return dict.fromkeys(("traffic_density", "vehicles", "walkers")), timeout_s
 
     def _populate(self, scenario: Scenario) -> tuple[dict[str, Any], float]:
         """Returns the traffic, and the timeout that holds until the warm-up is over."""
         world = settings.take_over_world(self._connection, scenario)
         if settings.is_large(world.get_map()):
-            timeout_s = max(scenario.timeout_s, _TILES_TIMEOUT_S)
+            timeout_s = max(scenario.timeout_s, _SETUP_TIMEOUT_S)
             scenario = scenario.model_copy(update={"timeout_s": timeout_s})
             self._connection.client.set_timeout(timeout_s)
         spawner = Spawner(self._connection, world, scenario)
         self._ego = spawner.spawn_ego()
-        return spawner.start_traffic(self._ego), scenario.timeout_s
+        traffic = spawner.start_traffic(self._ego)
+        self._route_m = spawner.route_m
+        return traffic, scenario.timeout_s
 
     def _tick_ahead(self) -> Tick:
         """After a failure, another tick would only wait out one more timeout."""
@@ -204,7 +213,7 @@ class CarlaSimulator:
             ego_velocity_m_s=ego.velocity_m_s,
             ego_angular_deg_s=ego.angular_deg_s,
             control=Control(control.throttle, control.brake, control.steer, control.gear),
-            actors=partial(conversions.actors, snapshot, shapes),
+            actors=partial(conversions.actors, snapshot, shapes, self._roads),
             measure=partial(self._measure, data, self._track),
             new_weather=new_weather,
         )
@@ -231,7 +240,9 @@ class CarlaSimulator:
         try:
             yield
         except RuntimeError as error:
+            advice = "check its log and restart it"
+            if self._is_connected and self._connection.is_following:
+                advice = "the other client may be loading a map, and if not, check the server's log"
             raise CarlaSyncError(
-                f"The CARLA server at {self._host}:{self._port} failed {when} ({error}); check its "
-                "log and restart it."
+                f"The CARLA server at {self._host}:{self._port} failed {when} ({error}); {advice}."
             ) from None

@@ -6,8 +6,6 @@ from typing import Any
 
 from carla_sync.simulation.carla.connection import CarlaConnection
 
-# From then on, starting a walker's AI turns its collisions off, and rays pass through it.
-INTANGIBLE_FROM = (0, 9, 15)
 _TICK_WAIT_S = 0.5
 _LOOK_EVERY_S = 0.05
 _STARTED_M = 0.2

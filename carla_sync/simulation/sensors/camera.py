@@ -23,6 +23,7 @@ from carla_sync.rig.attributes import ATTRIBUTES, SensorType
 from carla_sync.rig.labels import FIRST_PARKED_ID, FIRST_SCENERY_ID, tag_names
 from carla_sync.rig.lens import lens_of, rendered_pinhole, rendered_view
 from carla_sync.rig.model import Rig, Sensor
+from carla_sync.rig.releases import traits_of
 from carla_sync.simulation.distortion import Distorter
 from carla_sync.simulation.ground_truth import Objects, link_instances, visible_boxes
 from carla_sync.simulation.protocol import DEPTH_FAR_M, DEPTH_STEPS, SensorRequest
@@ -196,7 +197,7 @@ class InstanceCamera(_Camera):
 
     def pixels(self, step: Step, bgra: Array, /) -> Array:
         release = step.world.release
-        actors = step.objects if (0, 9, 16) <= release < (0, 10, 0) else None
+        actors = step.objects if traits_of(release).draws_actor_ids else None
         ids = object_ids(bgra, tag_names(release), actors)
         if self._depth and (depth_bgra := step.tick.measure(self._depth.id)) is not None:
             view = (self._rendered, self._world_from_optical(step))

@@ -1,11 +1,15 @@
 """`carla-sync collect` on the official client, and what a test may ask about the outcome."""
 
 import math
+import threading
+from contextlib import contextmanager
 from functools import cached_property
 
 import numpy as np
 
 from carla_sync.geometry.handedness import CarlaPose
+from simulation.carla.server import blueprints
+from simulation.carla.server.episode import Settings
 from simulation.carla.server.town import Town
 from support.recordings import Recorded
 from support.rigs import write_rig
@@ -26,7 +30,7 @@ class Run:
         if profile.version != profile.client:  # no client of that release can be installed
             code = f"carla.Client.get_client_version = lambda _: {profile.version!r}\n{code}"
         if profile.ue5:
-            code = f"carla.World.is_weather_enabled = lambda _: False\n{code}"
+            code = f"carla.World.is_weather_enabled = lambda _: {profile.has_weather}\n{code}"
         arguments = ["collect", rig, "-o", folder, "--host", "127.0.0.1", "--port", server.port]
         self.code, self.stdout, self.stderr = client.run(
             profile.client, arguments, code=code, meanwhile=meanwhile
@@ -96,3 +100,42 @@ def state_of(server):
         settings = np.float32([*episode.settings[:2], *episode.settings[3:]]).tolist()
         step = list(episode.settings.fixed_delta)
         return list(episode.actors), settings, step, api.weather, api.traffic_managers
+
+
+ROAD = empty_town(straight(0, 5, 10))
+
+
+@contextmanager
+def another_client(server, role_name="hero", leaves_at=None, loads_a_map=False):
+    """Like ScenarioRunner: it makes the world synchronous, spawns its vehicle and ticks."""
+    episode, done = server.episode, threading.Event()
+    wanted = blueprints.description(episode.profile, "vehicle.audi.tt", role_name=role_name)
+
+    def spawn():
+        vehicle = episode.spawn(wanted, ROAD.routes[0](0))
+        vehicle.drive(episode.time_s)
+        return vehicle
+
+    def lead(vehicle):
+        joined_ticks = 0
+        while not done.wait(0.04):
+            with server.lock:
+                joined_ticks += server.has_clients
+                if vehicle is None and joined_ticks == 10:
+                    episode.restart()
+                    vehicle = spawn()
+                if episode.ticks == leaves_at:
+                    for actor_id in list(episode.actors):
+                        episode.destroy(actor_id)
+                    episode.ticks += 1
+            server.step()
+
+    with server.lock:
+        episode.settings = Settings(synchronous=True, fixed_delta=[True, 0.05])
+        thread = threading.Thread(target=lead, args=[None if loads_a_map else spawn()])
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()

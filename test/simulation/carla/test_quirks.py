@@ -132,8 +132,9 @@ def test_unreal_5_keeps_its_own_exposure_but_for_what_the_rig_sets(serve, collec
     manual = sensor("rgb", {"exposure_mode": "manual"}, id="manual")
     run = collect(serve("0.10.0", TOWARDS_THE_WALL), brighter, manual, duration=0.1)
     names = ("exposure_min_bright", "exposure_max_bright", "exposure_compensation", "iso")
+    names += ("gamma", "temp")
     given = [[a.attributes[name] for name in names] for a in run.spawned("sensor.camera.rgb")]
-    assert given == [[0, 20, 2, 300000], [0, 20, 1.5, 100]]
+    assert given == [[0, 20, 2, 300000, 1.2, 7700], [0, 20, 1.5, 100, 1.2, 7700]]
     assert run.spawned("sensor.camera.rgb")[0].attributes["post_process_profile"] == "Town10HD_Opt"
     assert run.complete().sidecar["sensors"]["rgb"]["attributes"]["exposure_max_bright"] == 20
 

@@ -9,7 +9,7 @@ import pytest
 from carla_sync.geometry.handedness import CarlaPose
 from carla_sync.simulation.builtin.world import Body, standing
 from simulation.carla.runs import WARM_UP, Run, ros_position
-from simulation.carla.server import PROFILES, Server, actors
+from simulation.carla.server import PROFILES, Server, actors, blueprints
 from simulation.carla.server.town import street
 from support.recordings import P, cloud, image, inside_box, stamp, triple
 from support.rigs import KINDS, sensor
@@ -99,11 +99,14 @@ def test_semantic_lidar_points_of_an_object_lie_in_its_box(run):
 
 @pytest.mark.parametrize("release", OTHERS)
 def test_the_server_is_given_the_same_attributes_on_every_release(runs, release):
-    """But for the exposure, which Unreal 5 has on another scale."""
-    own = ("exposure_", "shutter_speed", "iso", "fstop") if release == "0.10.0" else ()
+    """But for an RGB camera's look, which Unreal 5 has on another scale."""
+    usual_defaults = blueprints.defaults(PROFILES["0.9.16"])
+    own = set()
+    if PROFILES[release].ue5:
+        own = usual_defaults["sensor.camera.rgb"].keys() - usual_defaults["sensor.camera.depth"]
 
     def shared(attributes):
-        return {name: value for name, value in attributes.items() if not name.startswith(own)}
+        return {name: value for name, value in attributes.items() if name not in own}
 
     pairs = zip(runs["0.9.16"].spawned("sensor."), runs[release].spawned("sensor."), strict=True)
     for usual, other in pairs:

@@ -114,6 +114,23 @@ def test_the_traffic_manager_holds_the_target_speed_and_gets_the_route(serve, co
         assert np.array(path) == pytest.approx(np.array([(32.25, 0), (0, -35.75)]), abs=0.1)
 
 
+SHOW_LANE_CHANGES = """
+allow = carla.TrafficManager.auto_lane_change
+def show(manager, ego, is_allowed):
+    print(is_allowed)
+    allow(manager, ego, is_allowed)
+carla.TrafficManager.auto_lane_change = show
+"""
+
+
+def test_a_route_turns_lane_changes_off_and_the_missed_places_are_recorded(serve, collect):
+    """The car drives from x = 1.5 m to 4 m, whatever its route."""
+    keys = {"route": [[0, -33], [8, 31], [33, 0]], "code": SHOW_LANE_CHANGES}
+    run = collect(serve(scene=ON_THE_RING), sensor("imu"), **keys)
+    assert run.complete().sidecar["route_places_missed"] == [0, 2]
+    assert run.stdout.startswith("False\n")
+
+
 def test_the_ego_starts_at_a_given_pose_clear_of_the_road(serve, collect):
     start = {"x": 3, "y": 33, "yaw": 170}
     run = collect(serve(), sensor("imu"), spawn_point=start, autopilot=False, duration=0.1)

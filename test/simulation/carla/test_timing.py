@@ -1,16 +1,15 @@
 """Worlds that we cannot hold back: a variable step, and one that another client ticks."""
 
-import threading
-from contextlib import contextmanager
-
 import numpy as np
 import pytest
 
 from carla_sync.geometry.handedness import CarlaPose
 from simulation.carla.runs import (
     ONE_TICK_AT_A_TIME,
+    ROAD,
     TIMEOUT_S,
     WARM_UP,
+    another_client,
     empty_town,
     ros_position,
     state_of,
@@ -21,45 +20,9 @@ from simulation.carla.server.episode import Settings
 from support.recordings import cloud, stamp, triple
 from support.rigs import sensor
 
-ROAD = empty_town(straight(0, 5, 10))
+SHORT_SETUP = "sys.modules['carla_sync.simulation.carla.simulator']._SETUP_TIMEOUT_S = 0"
 LOST = (28, 29, 30)
 LIDAR = sensor("lidar", sweep="raw")
-
-
-@contextmanager
-def another_client(server, role_name="hero", leaves_at=None, loads_a_map=False):
-    """Like ScenarioRunner: it makes the world synchronous, spawns its vehicle and ticks."""
-    episode, done = server.episode, threading.Event()
-    wanted = blueprints.description(episode.profile, "vehicle.audi.tt", role_name=role_name)
-
-    def spawn():
-        vehicle = episode.spawn(wanted, ROAD.routes[0](0))
-        vehicle.drive(episode.time_s)
-        return vehicle
-
-    def lead(vehicle):
-        joined_ticks = 0
-        while not done.wait(0.04):
-            with server.lock:
-                joined_ticks += server.has_clients
-                if vehicle is None and joined_ticks == 10:
-                    episode.restart()
-                    vehicle = spawn()
-                if episode.ticks == leaves_at:
-                    for actor_id in list(episode.actors):
-                        episode.destroy(actor_id)
-                    episode.ticks += 1
-            server.step()
-
-    with server.lock:
-        episode.settings = Settings(synchronous=True, fixed_delta=[True, 0.05])
-        thread = threading.Thread(target=lead, args=[None if loads_a_map else spawn()])
-    thread.start()
-    try:
-        yield
-    finally:
-        done.set()
-        thread.join()
 
 
 def assert_gaps_are_counted(run):
@@ -157,7 +120,7 @@ def test_a_vehicle_that_was_there_when_a_layer_loaded_is_no_parked_car(serve, co
 def test_following_names_the_roles_that_it_found(serve, collect):
     server = serve(scene=ROAD)
     with another_client(server, role_name="ego"):
-        run = collect(server, sensor("imu"), timing="follow", timeout_s=TIMEOUT_S)
+        run = collect(server, sensor("imu"), timing="follow", timeout_s=TIMEOUT_S, code=SHORT_SETUP)
     assert "role name hero" in run.error
     assert "(found: ego)" in run.error
     assert not run.folder.exists()
@@ -166,10 +129,8 @@ def test_following_names_the_roles_that_it_found(serve, collect):
 def test_following_a_world_that_nobody_ticks(serve, collect):
     server = serve()
     server.episode.settings = Settings(synchronous=True, fixed_delta=[True, 0.05])
-    assert (
-        "Nothing ticked"
-        in collect(server, sensor("imu"), timing="follow", timeout_s=TIMEOUT_S).error
-    )
+    run = collect(server, sensor("imu"), timing="follow", timeout_s=TIMEOUT_S, code=SHORT_SETUP)
+    assert "Nothing ticked" in run.error
 
 
 def test_a_second_ticking_client_ends_a_fixed_run(serve, collect):

@@ -74,6 +74,9 @@ class Actor:
             self.blocks = _BICYCLE if self.name == blueprints.BICYCLE else CAR
         elif self.name.startswith("walker."):
             self.blocks = _WALKER
+        elif "/static/car/" in attributes.get("mesh_path", ""):  # the folder gives a mesh its tag
+            sizes_m = np.array([(0.1, 0, 0.8), (2.2, 0.9, 0.7)]) * attributes["scale"]
+            self.blocks = [Cuboid(*map(tuple, sizes_m.tolist()), "Car", _GREY)]
 
     def body(self):
         return Body(self.blocks, self.motion, self.id)
@@ -106,6 +109,11 @@ class Actor:
         if self.blocks is _WALKER:
             return wire_box(CarlaPose(), CAPSULE_M)
         centre, extent_m = self.body().box
+        if "mesh_path" in self.attributes:
+            # CARLA's fallback for other actors undoes the scale of the offset alone, and gives
+            # the actor's rotation in the world.
+            offset_m = np.divide(centre[:3], self.attributes["scale"])
+            return wire_box(CarlaPose(*offset_m, *self.spawned_at[3:]), extent_m)
         if quirks.flat_two_wheelers and self.blocks is _BICYCLE:
             return wire_box(CarlaPose(y=1.5), (extent_m[0], 0.0, extent_m[2]))
         return wire_box(centre, extent_m)

@@ -57,7 +57,8 @@ class Api:
         return self._episode.frame
 
     def get_available_maps(self):
-        return [f"/Game/Carla/Maps/{name}" for name in MAPS]
+        names = [n.replace("05", "05_Opt") for n in MAPS] if self._episode.profile.is_1_0 else MAPS
+        return [f"/Game/Carla/Maps/{name}" for name in names]
 
     def load_new_episode(self, name, reset_settings, _layers):
         self.map = name.rpartition("/")[2] or self.map
@@ -75,14 +76,15 @@ class Api:
     def get_required_files(self, folder):
         return [f"Carla/Maps/Nav/{self.map}.bin"] if folder == "Nav" else []
 
-    def request_file(self, name):
-        return town.navigation_mesh(town.PAVEMENTS_Y_M[PurePosixPath(name).stem])
+    def request_file(self, path):
+        name = PurePosixPath(path).stem.replace("05_Opt", "05")
+        return town.navigation_mesh(town.PAVEMENTS_Y_M[name])
 
     def get_weather_parameters(self):
-        return [0.0] * len(self.weather) if self._episode.profile.ue5 else self.weather
+        return self.weather if self._episode.profile.has_weather else [0.0] * len(self.weather)
 
     def set_weather_parameters(self, weather):
-        if not self._episode.profile.ue5:
+        if self._episode.profile.has_weather:
             self.weather = tuple(weather)
 
     def get_environment_objects(self, tag):

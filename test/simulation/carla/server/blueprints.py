@@ -32,6 +32,7 @@ _RGB_UE5 = dict(
     tone_curve_amount=1.0, vignette_intensity=0.7, scene_color_tint=(255, 255, 255),
     post_process_profile="default",
 )  # fmt: skip
+_RGB_1_0 = _CAMERA | dict(enable_postprocess_effects=True, post_process_profile="")
 _RAYS = _SENSOR | dict(
     channels=32, points_per_second=56000, range=10.0, rotation_frequency=10.0,
     upper_fov=10.0, lower_fov=-30.0, horizontal_fov=360.0,
@@ -57,8 +58,9 @@ def defaults(profile):
     vehicles = ["vehicle.audi.tt", BICYCLE, "vehicle.lincoln.mkz_2017", "vehicle.tesla.model3"]
     if profile.ue5:
         vehicles = ["vehicle.dodge.charger", "vehicle.lincoln.mkz"]
+    rgb = _RGB | (_RGB_UE5 if profile.ue5 else {})
     return {
-        "sensor.camera.rgb": _RGB | (_RGB_UE5 if profile.ue5 else {}),
+        "sensor.camera.rgb": _RGB_1_0 if profile.is_1_0 else rgb,
         "sensor.camera.depth": _CAMERA,
         "sensor.camera.semantic_segmentation": _CAMERA,
         "sensor.camera.instance_segmentation": _CAMERA,
@@ -74,6 +76,7 @@ def defaults(profile):
         },
         **{f"walker.pedestrian.000{n}": dict(role_name="pedestrian") for n in (1, 2)},
         "controller.ai.walker": dict(role_name="default"),
+        "static.prop.mesh": dict(role_name="prop", mesh_path="", scale=1.0),
     }
 
 

@@ -82,6 +82,8 @@ class Episode:
         vehicles = [a for a in self.actors.values() if a.name.startswith("vehicle.")]
         self.registered = [("BP_Parked_C_3_SM_0", car) for car in self.town.parked]
         self.registered += [(f"BP_Car_C_{vehicle.id}", vehicle.body()) for vehicle in vehicles]
+        meshes = [a for a in self.actors.values() if a.blocks and a.name == "static.prop.mesh"]
+        self.registered += [(f"StaticMeshActor_{mesh.id}_SM_0", mesh.body()) for mesh in meshes]
 
     def is_dormant(self, actor):
         is_traffic = actor.name.startswith("vehicle.") and actor.attributes["role_name"] != "hero"

@@ -11,6 +11,11 @@ class Profile:
     client: str
     old_tags: bool = False
     ue5: bool = False
+    has_weather: bool = True
+    # The towns exist only with layers, and the look of an RGB camera only as a profile.
+    is_1_0: bool = False
+    # Later source builds have one more attribute type than their release's client knows.
+    shifts_attribute_types: bool = False
     draws_actor_ids: bool = False
     north_is_plus_y: bool = False
     # A late image is labelled with the frame in which it is sent.
@@ -22,7 +27,7 @@ class Profile:
 
     @property
     def first_attribute_type(self):
-        return 0 if self.client == "0.9.15" else 1
+        return 0 if self.client == "0.9.15" and not self.shifts_attribute_types else 1
 
 
 _LATEST = Profile("0.9.16", client="0.9.16")
@@ -30,7 +35,8 @@ PROFILES = {
     "0.9.13": replace(_LATEST, version="0.9.13", old_tags=True),
     "0.9.15": Profile("0.9.15", client="0.9.15", mislabels_late_images=True),
     "0.9.16": replace(_LATEST, draws_actor_ids=True, north_is_plus_y=True),
-    "0.10.0": replace(_LATEST, version="0.10.0", ue5=True),
+    "0.10.0": replace(_LATEST, version="0.10.0", ue5=True, has_weather=False),
+    "1.0": replace(_LATEST, version="1.0", ue5=True, is_1_0=True),
 }
 
 
