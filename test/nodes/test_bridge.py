@@ -67,7 +67,7 @@ def test_two_cars_record_side_by_side_inside_a_users_launch_file(start, tmp_path
     )
     run = start("ros2", "launch", PROGRAMS / "two_cars.launch.py")
     # Of two that start at once, one gives /clock up at its first tick.
-    listed = start(*program("graph", "/a/sync/frames", "/b/sync/frames", "/clock")).result()
+    listed = start(*program("graph", "/a/clock", "/b/clock", "/clock")).result()
     wait_until(lambda: run.output.count("process has finished cleanly") == 6)
     (tmp_path / "leave").touch()
     assert "SIGINT" not in run.succeeds().output
