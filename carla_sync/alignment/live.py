@@ -4,7 +4,7 @@ Every message is given as its CDR bytes."""
 from typing import NamedTuple, Protocol
 
 from carla_sync.alignment.camera_poses import Exposure, exposure_of, picture_of
-from carla_sync.alignment.drawing import draw_points
+from carla_sync.alignment.drawing import draw_depth_legend, draw_points, visible_points
 from carla_sync.alignment.drift import ALIGNED, EVERY_NS, MISALIGNED, UNKNOWN, DriftWatch
 from carla_sync.alignment.score import Observation
 from carla_sync.alignment.verdict import TOO_FEW_EDGES, UNDETERMINED, has_edges
@@ -87,7 +87,8 @@ class LiveCamera:
         view = pair.exposure.view()
         if view.uncompensated and pair.exposure.tree.track:
             return None
-        draw_points(pair.picture_bgr, view.project(pair.sweep))
+        draw_points(pair.picture_bgr, visible_points(view, pair.sweep.xyz))
+        draw_depth_legend(pair.picture_bgr)
         return pair.picture_bgr
 
 
