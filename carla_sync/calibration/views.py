@@ -109,7 +109,7 @@ def choose_views(
             "hold each pose for a second."
         )
         warnings.append(Note("never-still", sentence))
-    views = _distinct(pattern, map(_middle, stretches), ledger)
+    views = _distinct(pattern, (_middle(one, must_be_still) for one in stretches), ledger)
     ledger.require(
         [view.number for view in views],
         f"show the whole board in more poses, and check that {pattern} counts its inner corners, "
@@ -156,11 +156,12 @@ def _is_still(pattern: Checkerboard, view: BoardView, first: BoardView) -> bool:
     return bool(pattern.movements(view.corners_px, [first.corners_px])[0] < _STILL_SQUARES)
 
 
-def _middle(stretch: Sequence[BoardView]) -> BoardView:
-    middle = stretch[len(stretch) // 2]
-    # The first frame's sweep may have begun before the board came to rest.
-    after_first = range(min(stretch[0].number + 1, middle.number), stretch[-1].number + 1)
-    return middle._replace(still=sorted(after_first, key=lambda n: abs(n - middle.number)))
+def _middle(stretch: Sequence[BoardView], skips_first: bool) -> BoardView:
+    """The first frame's sweep may have begun before the board came to rest, so a calibration that
+    needs a still board `skips_first`."""
+    middle = stretch[(len(stretch) - 1 + skips_first) // 2]
+    still = range(min(stretch[0].number + skips_first, middle.number), stretch[-1].number + 1)
+    return middle._replace(still=sorted(still, key=lambda n: abs(n - middle.number)))
 
 
 def _distinct(
