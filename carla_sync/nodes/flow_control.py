@@ -8,10 +8,13 @@ messages on hidden topics control its flow:
 3. At the end, the bridge reports how many messages it sent, and each follower drains its topics.
 """
 
+import hashlib
 import math
 import os
+import socket
 import time
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Generic, TypeVar
 
 from pydantic import BaseModel
@@ -74,6 +77,22 @@ def data_qos(topic: PlannedTopic) -> QoSProfile:
     return Offer(durable=topic.latched).qos(history_depth(topic))
 
 
+def claim(node: BaseNode, name: str) -> socket.socket | None:
+    """Holds a name on this machine, or returns None if it is taken. Discovery can take seconds.
+
+    An abstract socket's address belongs to the network namespace, as DDS does, and is free again
+    once its process has died. Nothing listens on it.
+    """
+    digest = hashlib.sha256(f"{node.context.get_domain_id()}{name}".encode()).hexdigest()
+    held = socket.socket(socket.AF_UNIX)
+    try:
+        held.bind(f"\0carla_sync/{digest}")
+    except OSError:
+        held.close()
+        return None
+    return held
+
+
 class PrivatePublisher:
     """Sends one kind of message as JSON, on a latched topic of its own."""
 
@@ -95,6 +114,12 @@ class PrivateSubscriber(Generic[Model]):
 
     def has_publisher(self) -> bool:
         return bool(self._node.count_publishers(self._topic))
+
+    def has_local_publisher(self) -> bool:
+        """Says whether a follower on this machine has claimed the topic, and so awaits a plan."""
+        if free := claim(self._node, self._node.resolve_topic_name(self._topic)):
+            free.close()
+        return not free
 
     def _receive(self, message: String) -> None:
         self.latest = self._model.model_validate_json(message.data)
@@ -127,7 +152,8 @@ class Follower:
                 live.remind()
             return bool(start.latest or node.stop.is_set() or (live and live.has_messages))
 
-        node.spin_until(is_decided, waiting_for=None if live else lambda: "the bridge node's plan")
+        with claim(node, self._acknowledgements.publisher.topic_name) or nullcontext():
+            node.spin_until(is_decided, waiting_for=None if live else lambda: "the bridge's plan")
         if start.latest and self._name in start.latest.followers:
             if live:
                 live.close()

@@ -1,6 +1,5 @@
 """Publishes a run on its topics, and holds it back for the nodes that follow it."""
 
-import hashlib
 import math
 import socket
 import time
@@ -29,7 +28,7 @@ from carla_sync.simulation.protocol import RunStopped
 
 # This much fits the shared-memory segment of config/fastdds.xml.
 _IN_FLIGHT_BYTES = 16 << 20
-# How long discovery gets to show the nodes that were started by hand before the bridge.
+# How long discovery gets to show the nodes that were started by hand on other machines.
 _DISCOVERY_S = 2.0
 # Cyclone drops what it gets before a writer's first heartbeat, which follows the match at once.
 _FIRST_HEARTBEAT_S = 0.25
@@ -73,19 +72,25 @@ class RunPublisher:
         self._in_flight_bytes = 0
 
     def await_followers(self) -> None:
-        node = self._node
+        node, discovered_s = self._node, time.monotonic() + _DISCOVERY_S
 
         def absent() -> str:
-            return " and ".join(n for n, one in self.followers.items() if not one.has_publisher())
+            awaits_all = self._expected or time.monotonic() < discovered_s
+            return " and ".join(
+                name
+                for name, one in self.followers.items()
+                if not one.has_publisher() and (awaits_all or one.has_local_publisher())
+            )
 
-        timeout_s = _START_TIMEOUT_S if self._expected else _DISCOVERY_S
-        node.spin_until(
-            lambda: node.stop.is_set() or not absent(), timeout_s, lambda: f"the {absent()} node"
+        has_all = node.spin_until(
+            lambda: node.stop.is_set() or not absent(),
+            _START_TIMEOUT_S,
+            lambda: f"the {absent()} node",
         )
         if node.stop.is_set():
             raise CarlaSyncError("Nothing was recorded: it was stopped on request.")
-        if self._expected and absent():
-            raise CarlaSyncError(f"The {absent()} node did not start within {timeout_s:g} s.")
+        if not has_all:
+            raise CarlaSyncError(f"The {absent()} node did not appear in {_START_TIMEOUT_S:g} s.")
 
     def require_alone(self, streams: Iterable[str]) -> None:
         node = self._node
@@ -96,7 +101,7 @@ class RunPublisher:
         namesakes = node.get_node_names_and_namespaces().count(
             (node.get_name(), node.get_namespace())
         )
-        self._claim = self._claim or _claim_name(node)
+        self._claim = self._claim or flow_control.claim(node, node.get_fully_qualified_name())
         if namesakes > 1 or not self._claim:
             raise CarlaSyncError(f"Another {node.get_fully_qualified_name()} is running; {fix}")
 
@@ -312,19 +317,3 @@ def warn_of_lossy_subscribers(node: BaseNode, planned: Iterable[PlannedTopic]) -
                     f"{reader.node_name} takes {topic.name} best-effort, and may miss messages of "
                     "this size; give its subscription reliable QoS, such as a plain depth of 10."
                 )
-
-
-def _claim_name(node: BaseNode) -> socket.socket | None:
-    """Returns None if a node on this machine has our name, which discovery takes seconds to show.
-
-    An abstract socket's address belongs to the network namespace, as DDS does, and is free again
-    once its process has died. Nothing listens on it.
-    """
-    name = f"{node.context.get_domain_id()}{node.get_fully_qualified_name()}"
-    claim = socket.socket(socket.AF_UNIX)
-    try:
-        claim.bind(f"\0carla_sync/{hashlib.sha256(name.encode()).hexdigest()}")
-    except OSError:
-        claim.close()
-        return None
-    return claim
