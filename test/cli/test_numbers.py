@@ -63,6 +63,8 @@ def test_a_huge_number_is_refused(bag, tmp_path, words, command, flag, form):
     arguments += NEEDS.get(words[-1], [])
     if any("-o" in option.opts for option in command.params):
         arguments += ["-o", tmp_path / "out"]
+    if words == ("view",):
+        arguments += ["--video", tmp_path / "out.mp4"]
     if words == ("export",):
         arguments += ["--format", "bev" if "bev" in flag else "yolo"]
     for number in BAD:
