@@ -202,6 +202,8 @@ ATTRIBUTES: Mapping[SensorType, Mapping[str, Attribute]] = {
     SensorType.COLLISION: {},
     SensorType.LANE_INVASION: {},
 }
+# An RGB camera's exposure, colour and lens effects.
+CAMERA_LOOK = ATTRIBUTES[SensorType.RGB].keys() - ATTRIBUTES[SensorType.DEPTH].keys()
 
 # Names that tutorials and other tools use, and that no CARLA blueprint has.
 _MISNOMERS = {

@@ -6,14 +6,12 @@ from functools import partial
 from typing import Any
 
 from carla_sync.errors import BadInputError
-from carla_sync.rig.attributes import ATTRIBUTES, AttributeValue, SensorType
+from carla_sync.rig.attributes import ATTRIBUTES, CAMERA_LOOK, AttributeValue
 from carla_sync.simulation.carla import conversions
 from carla_sync.simulation.carla.connection import CarlaConnection
 from carla_sync.simulation.carla.tenancy import OUR_ROLE
 from carla_sync.simulation.protocol import SensorRequest
 
-# An RGB camera's exposure, colour and lens effects.
-_LOOK = ATTRIBUTES[SensorType.RGB].keys() - ATTRIBUTES[SensorType.DEPTH].keys()
 _MANUAL_EXPOSURE = {"shutter_speed", "iso", "fstop"}
 
 
@@ -53,7 +51,7 @@ def _blueprint(connection: CarlaConnection, library: Any, request: SensorRequest
     servers_own: set[str] = set()
     if connection.traits.has_own_camera_look:
         is_manual = request.attributes.get("exposure_mode") == "manual"
-        servers_own = _LOOK - _MANUAL_EXPOSURE if is_manual else _LOOK
+        servers_own = CAMERA_LOOK - _MANUAL_EXPOSURE if is_manual else CAMERA_LOOK
     for name, value in request.attributes.items():
         attribute = ATTRIBUTES[request.type][name]
         is_default = value == attribute.default
