@@ -1,0 +1,128 @@
+"""`carla-sync calibrate camera` and `board`, which need a checkerboard."""
+
+import re
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from carla_sync.cli.calibrate_options import (
+    initial_option,
+    number_or_nan,
+    run_calibration,
+    sensor_option,
+    source_and_output,
+)
+from carla_sync.cli.options import (
+    count,
+    matching_options,
+)
+from carla_sync.errors import BadInputError
+
+if TYPE_CHECKING:
+    from carla_sync.calibration.checkerboard import Checkerboard
+
+_MAX_SQUARE_M = 1.0
+_MAX_PLATE_M = 10.0
+
+_board = click.option("--board", required=True, metavar="7x5", help="Inner corners, each way.")
+_rectified = click.option(
+    "--rectified/--not-rectified",
+    default=None,
+    help="Take the intrinsics from P, or from K and D.  [default: P if the topic says `rect`]",
+)
+
+
+@click.command()
+@source_and_output
+@_board
+@click.option("--square", metavar="METRES", help="Accepted, but intrinsics do not depend on it.")
+@sensor_option("camera")
+@click.option(
+    "--model", type=click.Choice(["pinhole", "fisheye"]), help="[default: the one that fits]"
+)
+@_rectified
+@matching_options
+def camera(**options: Any) -> None:
+    """Intrinsics from views of a checkerboard, as a ROS camera_info file.
+
+    SOURCE is a bag, an unpacked folder or a plain folder of images.
+    """
+    from carla_sync.calibration.intrinsics import calibrate_intrinsics
+    from carla_sync.cli.calibration_summary import intrinsics_lines
+
+    pattern = _checkerboard(options["board"], options["square"] or "0.1")
+    job = partial(calibrate_intrinsics, pattern=pattern)
+    run_calibration(
+        "Finding the board", job, intrinsics_lines, options, "camera", "model", "rectified"
+    )
+
+
+@click.command()
+@source_and_output
+@_board
+@click.option("--square", required=True, metavar="METRES", help="The side of one square.")
+@click.option(
+    "--board-size", metavar="0.85x0.61", help="The backing plate, in metres.  [default: measured]"
+)
+@sensor_option("camera")
+@sensor_option("lidar")
+@click.option(
+    "--intrinsics", type=Path, metavar="FILE", help="A camera_info file.  [default: as recorded]"
+)
+@initial_option("Extrinsics to compare with.")
+@click.option(
+    "--sweeps",
+    "max_sweeps",
+    type=count(1),
+    default=5,
+    show_default=True,
+    metavar="N",
+    help="The most sweeps to stack while the board is still.",
+)
+@_rectified
+@matching_options
+def board(**options: Any) -> None:
+    """LiDAR to camera from views of a checkerboard, with no cropping and no first guess.
+
+    SOURCE is a bag or an unpacked folder.
+    """
+    import numpy as np
+
+    from carla_sync.calibration.board.calibrate import calibrate_board
+    from carla_sync.cli.calibration_summary import board_lines
+
+    pattern, size = _checkerboard(options["board"], options["square"]), options["board_size"]
+    plate_size_m = None if size is None else np.array(_plate_size_m(size, pattern))
+    job = partial(calibrate_board, pattern=pattern, plate_size_m=plate_size_m)
+    settings = "camera", "lidar", "intrinsics", "initial", "max_sweeps", "rectified"
+    run_calibration("Finding the board", job, board_lines, options, *settings)
+
+
+def _checkerboard(corners: str, square: str) -> "Checkerboard":
+    from carla_sync.calibration.checkerboard import Checkerboard
+
+    counts = re.fullmatch(r"([3-9]|[1-9][0-9])[xX]([3-9]|[1-9][0-9])", corners)
+    if not counts:
+        raise BadInputError(
+            f"--board takes the inner corners each way, from 3 to 99, as in 7x5; got {corners!r}."
+        )
+    if not 0.001 <= (square_m := number_or_nan(square)) <= _MAX_SQUARE_M:
+        raise BadInputError(f"--square takes metres, as in 0.095 for 95 mm; got {square!r}.")
+    return Checkerboard(int(counts[1]), int(counts[2]), square_m)
+
+
+def _plate_size_m(text: str, pattern: "Checkerboard") -> list[float]:
+    """In either order: the long side goes with the pattern's."""
+    sides_m = sorted(
+        map(number_or_nan, text.lower().split("x")), reverse=pattern.columns >= pattern.rows
+    )
+    if len(sides_m) != 2 or not all(0 < side_m <= _MAX_PLATE_M for side_m in sides_m):
+        raise BadInputError(f"--board-size takes metres, as in 0.85x0.61; got {text!r}.")
+    if (sides_m < 0.97 * pattern.size_m).any():
+        raise BadInputError(
+            "--board-size {} is smaller than the pattern, which is {:.3f} x {:.3f} m; check it, "
+            "--board and --square.".format(text, *pattern.size_m)
+        )
+    return sides_m
