@@ -1,4 +1,4 @@
-"""Ground-truth boxes.
+"""Ground-truth boxes of objects, and of the heads of traffic lights.
 
 vision_msgs has no field for a velocity, a point count, a visibility or being parked. The first
 result of a detection is its class, with score 1; each further one, with score 0, names such a
@@ -16,6 +16,7 @@ VELOCITY = "velocity"
 LIDAR_POINTS = "lidar_points"
 VISIBILITY = "visibility"
 PARKED = "parked"
+GOVERNS_EGO = "governs_ego"
 
 
 class Box3D(NamedTuple):
@@ -26,6 +27,19 @@ class Box3D(NamedTuple):
     velocity_m_s: Sequence[float]
     lidar_points: int | None
     is_parked: bool = False
+
+
+class LightHead(NamedTuple):
+    """One housing of lamps. A traffic light has one or more, which all show its state."""
+
+    light_id: int
+    number: int
+    # One of red, yellow, green and off.
+    state: str
+    centre: Placement
+    size_m: Sequence[float]
+    # If its light governs the ego, the distance along the lane from the ego to the stop line.
+    stop_line_m: float | None = None
 
 
 class Box2D(NamedTuple):
@@ -60,11 +74,24 @@ def encode_boxes_3d(stamp_ns: int, frame_id: str, boxes: Iterable[Box3D]) -> byt
             results.append(_result(LIDAR_POINTS, 0, Placement((box.lidar_points, 0, 0))))
         if box.is_parked:
             results.append(_result(PARKED, 0, Placement((1, 0, 0))))
-        bbox = cdr.make("vision_msgs/msg/BoundingBox3D", pose(box.centre), vector(box.size_m))
-        detections.append(
-            cdr.make("vision_msgs/msg/Detection3D", header, results, bbox, str(box.id))
-        )
+        detections.append(_detection_3d(header, results, box, str(box.id)))
     return cdr.serialise(cdr.make(cdr.BOXES_3D, header, detections))
+
+
+def encode_light_heads(stamp_ns: int, frame_id: str, heads: Iterable[LightHead]) -> bytes:
+    header = cdr.header(stamp_ns, frame_id)
+    detections = []
+    for head in heads:
+        results = [_result(head.state, 1, head.centre)]
+        if head.stop_line_m is not None:
+            results.append(_result(GOVERNS_EGO, 0, Placement((head.stop_line_m, 0, 0))))
+        detections.append(_detection_3d(header, results, head, f"{head.light_id}/{head.number}"))
+    return cdr.serialise(cdr.make(cdr.BOXES_3D, header, detections))
+
+
+def _detection_3d(header: Any, results: list[Any], box: Box3D | LightHead, name: str) -> Any:
+    bbox = cdr.make("vision_msgs/msg/BoundingBox3D", pose(box.centre), vector(box.size_m))
+    return cdr.make("vision_msgs/msg/Detection3D", header, results, bbox, name)
 
 
 def encode_boxes_2d(stamp_ns: int, frame_id: str, boxes: Iterable[Box2D]) -> bytes:
@@ -87,19 +114,36 @@ def encode_boxes_2d(stamp_ns: int, frame_id: str, boxes: Iterable[Box2D]) -> byt
 def decode_boxes_3d(payload: Payload) -> list[Box3D]:
     boxes = []
     for found in payload.message().detections:
-        figures, centre = figures_of(found), found.bbox.center
-        xyzw = (*_xyz(centre.orientation), centre.orientation.w)
+        figures = figures_of(found)
         boxes.append(
             Box3D(
                 *_identity(found),
-                Placement(_xyz(centre.position), xyzw),
-                _xyz(found.bbox.size),
+                *_centre_and_size(found.bbox),
                 figures.get(VELOCITY, (0.0, 0.0, 0.0)),
                 round(figures[LIDAR_POINTS][0]) if LIDAR_POINTS in figures else None,
                 PARKED in figures,
             )
         )
     return boxes
+
+
+def decode_light_heads(payload: Payload) -> list[LightHead]:
+    heads = []
+    for found in payload.message().detections:
+        light, _, number = found.id.partition("/")
+        if not (light.isdecimal() and number.isdecimal() and found.results):
+            raise DecodeError("a traffic light's head lacks its numbers or its state")
+        state, governs = found.results[0].hypothesis.class_id, figures_of(found).get(GOVERNS_EGO)
+        box = _centre_and_size(found.bbox)
+        heads.append(
+            LightHead(int(light), int(number), state, *box, governs[0] if governs else None)
+        )
+    return heads
+
+
+def _centre_and_size(bbox: Any) -> tuple[Placement, Sequence[float]]:
+    xyzw = (*_xyz(bbox.center.orientation), bbox.center.orientation.w)
+    return Placement(_xyz(bbox.center.position), xyzw), _xyz(bbox.size)
 
 
 def decode_boxes_2d(payload: Payload) -> list[Box2D]:

@@ -8,6 +8,7 @@ TF = "/tf"
 TF_STATIC = "/tf_static"
 FRAMES = "/sync/frames"
 MAP = "/carla/map"
+TRAFFIC_LIGHTS = "/carla/traffic_lights"
 # What the viewer node publishes, under viewer/.
 VIEWED = ("cloud", "image", "labels", "overlay", "boxes")
 

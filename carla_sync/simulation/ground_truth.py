@@ -48,7 +48,7 @@ class Objects(NamedTuple):
 class ObjectTracker:
     def __init__(self, rig: Rig, world: WorldInfo) -> None:
         self._ego_id = world.ego_id
-        self._reach_m = max(_LEAST_REACH_M, *(s.attributes.get("range", 0) for s in rig.sensors))
+        self.reach_m = max(_LEAST_REACH_M, *(s.attributes.get("range", 0) for s in rig.sensors))
         self.repaired_ids: set[int] = set()
         self.underground_ids: set[int] = set()
         self._parked_actor_ids: set[int] = set()
@@ -78,7 +78,7 @@ class ObjectTracker:
     def near_ego(self, objects: Objects, world_from_ego: Array) -> Objects:
         """Everything but the ego within 200 m, or within the longest sensor's range."""
         offsets = objects.world_from_box[:, :3, 3] - world_from_ego[:3, 3]
-        near = np.linalg.norm(offsets, axis=1) <= self._reach_m
+        near = np.linalg.norm(offsets, axis=1) <= self.reach_m
         return objects.where(near & (objects.ids != self._ego_id))
 
     def _unlist_parked_actors(self, actors: Sequence[Actor]) -> None:

@@ -21,6 +21,8 @@ Weather = str | dict[str, float]
 DEPTH_FAR_M = 1000.0
 DEPTH_STEPS = 2**24 - 1
 EARTH_RADIUS_M = 6378137.0
+# A traffic light governs a lane from this far before its stop line, or from the last junction.
+APPROACH_M = 60
 
 LIDAR_POINT = np.dtype([("xyz", "<f4", 3), ("intensity", "<f4")])
 SEMANTIC_POINT = np.dtype([("xyz", "<f4", 3), ("cos", "<f4"), ("actor", "<u4"), ("tag", "<u4")])
@@ -132,6 +134,27 @@ class Actor(NamedTuple):
     is_underground: bool = False
 
 
+class Approach(NamedTuple):
+    """A lane that leads up to a traffic light."""
+
+    # N x 3 points in the world, of which the last is on the stop line.
+    centre_m: Array
+    width_m: float
+
+
+class TrafficLight(NamedTuple):
+    id: int
+    # One of red, yellow, green and off.
+    state: str
+    # Of the foot of its pole.
+    pose: CarlaPose
+    # Where vehicles wait for it: a box's centre in the light's frame, and half its size.
+    trigger_volume: tuple[CarlaPose, Vector]
+    # Each head's centre in the world, and half its size.
+    heads: Sequence[tuple[CarlaPose, Vector]]
+    approaches: Sequence[Approach]
+
+
 @dataclass(frozen=True)
 class Tick:
     frame: int
@@ -149,6 +172,7 @@ class Tick:
     measure: Callable[[str], Any]
     # The values in force, if this is the first tick since `set_weather` to show them.
     new_weather: dict[str, float] | None = None
+    traffic_lights: Sequence[TrafficLight] = ()
 
 
 @dataclass(frozen=True)

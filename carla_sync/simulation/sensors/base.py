@@ -14,6 +14,7 @@ from carla_sync.errors import Note
 from carla_sync.geometry.handedness import CarlaPose, ros_matrix, ros_vectors
 from carla_sync.geometry.transforms import Array
 from carla_sync.messages import topics
+from carla_sync.messages.boxes import LightHead
 from carla_sync.messages.cdr import Message
 from carla_sync.messages.motion import Placement
 from carla_sync.recording.plan import PlannedTopic
@@ -24,6 +25,7 @@ from carla_sync.rig.model import Rig, Sensor
 from carla_sync.rig.schedule import exact, planned_messages, reports_between
 from carla_sync.simulation.ground_truth import Objects, ObjectTracker
 from carla_sync.simulation.protocol import SensorRequest, Tick, Vector, WorldInfo
+from carla_sync.simulation.traffic_lights import light_heads
 
 NOT_DELIVERED = "not_delivered"
 IMPOSSIBLE = "impossible_value"
@@ -90,6 +92,10 @@ class Step:
     @cached_property
     def nearby_objects(self) -> Objects:
         return self.tracker.near_ego(self.objects, self.world_from_ego)
+
+    @cached_property
+    def light_heads(self) -> list[LightHead]:
+        return light_heads(self.tick.traffic_lights, self.tick.ego_pose, self.tracker.reach_m)
 
 
 def ego_box_of(world: WorldInfo) -> EgoBox | None:
