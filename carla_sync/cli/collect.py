@@ -15,6 +15,11 @@ from carla_sync.runtime import stop_on_signals
 @click.option("--simulator", type=click.Choice(["carla", "builtin"]), help="[default: carla]")
 @click.option("--duration", metavar="S", help="Simulated seconds, in place of the rig's.")
 @click.option("--seed", metavar="N", help="In place of the rig's.")
+@click.option(
+    "--interface",
+    type=click.Choice(["standard", "ros_bridge"]),
+    help="The topics and types to record, in place of the rig's.  [default: standard]",
+)
 @click.option("--host", default="localhost", show_default=True, help="The CARLA server.")
 @click.option("--port", default=2000, show_default=True, type=click.IntRange(1, 65535))
 def collect(
@@ -23,6 +28,7 @@ def collect(
     simulator: str | None,
     duration: str | None,
     seed: str | None,
+    interface: str | None,
     host: str,
     port: int,
 ) -> None:
@@ -37,7 +43,7 @@ def collect(
     from carla_sync.rig.loading import load_rig, recorded_simulator
     from carla_sync.simulation.backends import make_simulator
 
-    rig = load_rig(rig_source, duration=duration, seed=seed)
+    rig = load_rig(rig_source, duration=duration, seed=seed, interface=interface)
     source = make_simulator(simulator or recorded_simulator(rig_source), host, port, stop)
     with progress_bar("Recording", rig.scenario.duration) as show:
         sidecar = pipeline.collect(rig, source, output, stop=stop, on_tick=show)

@@ -12,6 +12,7 @@ from rosbags.typesys.store import Typestore
 
 from carla_sync.errors import Option
 from carla_sync.geometry.transforms import Array
+from carla_sync.messages import ros_bridge
 
 IMAGE = "sensor_msgs/msg/Image"
 COMPRESSED_IMAGE = "sensor_msgs/msg/CompressedImage"
@@ -69,7 +70,7 @@ class Message(NamedTuple):
 def typestore() -> Typestore:
     store = get_typestore(Stores.ROS2_HUMBLE)
     vision = {f"vision_msgs/msg/{name}": fields for name, fields in _VISION_FIELDS.items()}
-    for name, fields in (vision | _SENSOR_FIELDS).items():
+    for name, fields in (vision | _SENSOR_FIELDS | ros_bridge.FIELDS).items():
         store.register(get_types_from_msg(fields.replace(";", "\n"), name))
     return store
 

@@ -23,7 +23,7 @@ def encode_cloud(stamp_ns: int, frame_id: str, xyz: Array, columns: Mapping[str,
     points = np.empty(len(xyz), [(name, column.dtype) for name, column in named.items()])
     for name, column in named.items():
         points[name] = column
-    return _encode(stamp_ns, frame_id, points[None], is_dense=True)
+    return encode_grid(stamp_ns, frame_id, points[None], is_dense=True)
 
 
 def encode_points(stamp_ns: int, frame_id: str, points: Array) -> bytes:
@@ -34,10 +34,11 @@ def encode_points(stamp_ns: int, frame_id: str, points: Array) -> bytes:
         for field in [points.dtype[name]]
     ]
     is_dense = all(np.isfinite(points[axis]).all() for axis in "xyz")
-    return _encode(stamp_ns, frame_id, np.atleast_2d(points.astype(layout)), is_dense=is_dense)
+    return encode_grid(stamp_ns, frame_id, np.atleast_2d(points.astype(layout)), is_dense=is_dense)
 
 
-def _encode(stamp_ns: int, frame_id: str, grid: Array, *, is_dense: bool) -> bytes:
+def encode_grid(stamp_ns: int, frame_id: str, grid: Array, *, is_dense: bool) -> bytes:
+    """Encodes an H x W structured array with exactly its own layout, gaps included."""
     fields = [
         cdr.make(_POINT_FIELD, name, offset, DATATYPES[field.base.str[1:]], math.prod(field.shape))
         for name, (field, offset, *_) in (grid.dtype.fields or {}).items()

@@ -56,9 +56,6 @@ class Ego(NamedTuple):
     def sensor_frame(self, sensor_id: str) -> str:
         return f"{self.name}/{sensor_id}"
 
-    def optical_frame(self, sensor_id: str) -> str:
-        return f"{self.name}/{sensor_id}_optical"
-
 
 EGO = Ego().prefix
 ODOMETRY = Ego().odometry

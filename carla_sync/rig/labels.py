@@ -31,6 +31,19 @@ _CITYSCAPES = (
     "motorcycle", "bicycle",
 )  # fmt: skip
 _CITYSCAPES_IDS = {tag: index for index, tag in enumerate(TAGS[1:20])} | {"RoadLines": 0}
+_COLOURS = {
+    "Unlabeled": (0, 0, 0), "Roads": (128, 64, 128), "Sidewalks": (244, 35, 232),
+    "Buildings": (70, 70, 70), "Walls": (102, 102, 156), "Fences": (190, 153, 153),
+    "Poles": (153, 153, 153), "TrafficLight": (250, 170, 30), "TrafficSigns": (220, 220, 0),
+    "Vegetation": (107, 142, 35), "Terrain": (152, 251, 152), "Sky": (70, 130, 180),
+    "Pedestrians": (220, 20, 60), "Rider": (255, 0, 0), "Car": (0, 0, 142), "Truck": (0, 0, 70),
+    "Bus": (0, 60, 100), "Train": (0, 80, 100), "Motorcycle": (0, 0, 230),
+    "Bicycle": (119, 11, 32), "Static": (110, 190, 160), "Dynamic": (170, 120, 50),
+    "Other": (55, 90, 80), "Water": (45, 60, 150), "RoadLines": (157, 234, 50),
+    "Ground": (81, 0, 81), "Bridge": (150, 100, 100), "RailTrack": (230, 150, 140),
+    "GuardRail": (180, 165, 180), "Rock": (180, 130, 70),
+}  # fmt: skip
+_OLD_COLOURS = {"Fences": (100, 40, 40), "Terrain": (145, 170, 100)}
 
 # The tags that get boxes, and the class that each box carries.
 BOX_CLASSES = {tag: _CITYSCAPES[_CITYSCAPES_IDS[tag]] for tag in TAGS[12:20]}
@@ -41,6 +54,12 @@ def tag_names(release: Release) -> tuple[str, ...]:
     if traits.has_old_tags:
         return _OLD_TAGS
     return TAGS if traits.has_rock_tag else TAGS[:-1]
+
+
+def tag_colours(release: Release) -> list[tuple[int, int, int]]:
+    """Returns the RGB colour of each tag in CARLA's Cityscapes palette, as ros-bridge draws it."""
+    colours = _COLOURS | _OLD_COLOURS if traits_of(release).has_old_tags else _COLOURS
+    return [colours[name] for name in tag_names(release)]
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ from carla_sync.files.other_inputs import refuse_other_input
 from carla_sync.rig import other_formats
 from carla_sync.rig.attributes import ATTRIBUTES
 from carla_sync.rig.model import (
+    INTERFACES,
     Clock,
     Distortion,
     RecordingSection,
@@ -54,8 +55,8 @@ def shipped_rigs() -> list[str]:
 
 def load_rig(source: str | Path, **overrides: object) -> Rig:
     """Load a rig file, a recording's metadata.json, a ros-bridge objects.json, a leaderboard
-    sensor list or a shipped rig. Keyword arguments other than None override the keys of
-    `scenario`, `sync` and `recording`."""
+    sensor list or a shipped rig. Keyword arguments other than None override `interface`,
+    and the keys of `scenario`, `sync` and `recording`."""
     return parse_rig(read_rig(source), **overrides)
 
 
@@ -81,14 +82,17 @@ def _is_sidecar(content: Any) -> bool:
     return isinstance(content, dict) and "format_version" in content and "rig" in content
 
 
-def parse_rig(document: Document, **overrides: object) -> Rig:
+def parse_rig(document: Document, interface: object = None, **overrides: object) -> Rig:
     by_section = _by_section(overrides)
+    if interface not in (None, *INTERFACES):
+        raise BadInputError(f"Bad interface {shown(interface)}; give {' or '.join(INTERFACES)}.")
     try:
         document = _as_rig_document(document)
         rig = Rig.model_validate(document.content)
         chosen = {
             name: getattr(rig, name).model_copy(update=keys) for name, keys in by_section.items()
         }
+        chosen["interface"] = interface or rig.interface
         return resolve(rig.model_copy(update=chosen), document.path.stem)
     except ValidationError as error:
         problems = [problem_from(details) for details in error.errors()[:_MAX_PROBLEMS]]

@@ -26,6 +26,7 @@ from carla_sync.rig.labels import parse_labels
 from carla_sync.rig.weather import parse_weather
 
 MAX_SENSORS = 64
+INTERFACES = ("standard", "ros_bridge")
 # The keys of a sensor that make it as imperfect as real hardware.
 _FLAWS = ("distortion", "clock", "angle_noise_deg")
 _RESERVED_IDS = ("odometry", "vehicle_status", "objects", "frames", "drive_command")
@@ -233,6 +234,9 @@ class RecordingSection(Section):
 
 
 class Rig(Section):
+    sparse_keys = ("interface",)
+
+    interface: Literal["standard", "ros_bridge"] = "standard"
     scenario: Scenario = Scenario()
     sync: SyncSection = SyncSection()
     recording: RecordingSection = RecordingSection()

@@ -2,23 +2,19 @@
 sensor's data, and the boxes."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from fractions import Fraction
 
 import numpy as np
 
 from carla_sync.errors import CarlaSyncError
-from carla_sync.geometry.handedness import ros_angular, ros_vectors
-from carla_sync.messages import cdr, motion, topics
-from carla_sync.messages.boxes import encode_boxes_3d
 from carla_sync.messages.cdr import Message
-from carla_sync.messages.motion import Placement
-from carla_sync.messages.status import Status, encode_statuses
 from carla_sync.recording.sidecar import RunFigures, WallTime
 from carla_sync.rig.labels import label_table
 from carla_sync.rig.model import Rig
 from carla_sync.rig.schedule import run_seconds
-from carla_sync.simulation.ground_truth import ObjectTracker, boxes_3d
+from carla_sync.simulation.ground_truth import ObjectTracker
+from carla_sync.simulation.outputs.base import Output, When
 from carla_sync.simulation.protocol import Tick, WorldInfo
 from carla_sync.simulation.sensors import sensor_models
 from carla_sync.simulation.sensors.base import NOT_DELIVERED, Decoded, LeftOut, Step
@@ -29,14 +25,12 @@ _ROUTE_REACH_M = 6.0
 
 
 class Decoder:
-    def __init__(self, rig: Rig, world: WorldInfo) -> None:
+    def __init__(self, rig: Rig, world: WorldInfo, outputs: Sequence[Output]) -> None:
         self._world = world
-        self._ego = topics.Ego(rig.scenario.ego)
-        self._has_boxes = rig.recording.boxes != "none"
+        self._outputs = outputs
         self._tracker = ObjectTracker(rig, world)
         self._class_by_tag = np.array(label_table(rig.labels, world.release).class_by_tag, np.uint8)
         models = sensor_models(rig)
-        self._static_links = [link for model in models for link in model.static_links()]
         # The reference goes first, so that its sweep is the one that boxes count points in.
         self._models = sorted(models, key=lambda model: model.sensor.id != rig.sync.reference)
         self._clocks = {
@@ -80,13 +74,12 @@ class Decoder:
         return step
 
     def decode(self, step: Step) -> Iterator[Decoded]:
-        stamp_ns = step.stamp_ns
         if step.previous_s == 0:
-            data = motion.encode_transforms(stamp_ns, self._static_links)
-            yield Message(topics.TF_STATIC, stamp_ns, data)
-            if opendrive := self._world.opendrive:
-                yield Message(topics.MAP, stamp_ns, cdr.serialise(cdr.make(cdr.STRING, opendrive)))
-        yield from _ego_state(step, self._ego)
+            yield from self._describe(step, When.ONCE)
+        for message in self._describe(step, When.EVERY_TICK):
+            yield message
+            if step.frames_skipped:
+                yield LeftOut(message.topic, NOT_DELIVERED, step.frames_skipped)
         saw_the_scene = False
         for model in self._models:
             clock = self._clocks.get(model)
@@ -95,11 +88,8 @@ class Decoder:
                 yield (
                     clock.restamped(decoded) if clock and isinstance(decoded, Message) else decoded
                 )
-        if saw_the_scene and self._has_boxes:
-            boxes = boxes_3d(step.nearby_objects, step.sweep)
-            yield Message(
-                self._ego.objects, stamp_ns, encode_boxes_3d(stamp_ns, topics.MAP_FRAME, boxes)
-            )
+        if saw_the_scene:
+            yield from self._describe(step, When.WITH_SCENE)
 
     def figures(self, wall_time: WallTime) -> RunFigures:
         measured = {model.sensor.id: model.measured(self._world) for model in self._models}
@@ -112,20 +102,7 @@ class Decoder:
             route_places_missed=list(self._places_ahead),
         )
 
-
-def _ego_state(step: Step, ego: topics.Ego) -> Iterator[Decoded]:
-    tick, stamp_ns = step.tick, step.stamp_ns
-    link = (topics.MAP_FRAME, ego.name, Placement.of(step.world_from_ego))
-    ego_from_world = step.world_from_ego[:3, :3].T
-    body_m_s = ego_from_world @ ros_vectors(tick.ego_velocity_m_s)
-    body_rad_s = ego_from_world @ np.radians(ros_angular(tick.ego_angular_deg_s))
-    values = tick.control._asdict() | {"speed": math.hypot(*tick.ego_velocity_m_s)}
-    status = Status("vehicle_status", {name: round(value, 6) for name, value in values.items()})
-    for topic, data in (
-        (topics.TF, motion.encode_transforms(stamp_ns, [link])),
-        (ego.odometry, motion.encode_odometry(stamp_ns, link, body_m_s, body_rad_s)),
-        (ego.vehicle_status, encode_statuses(stamp_ns, ego.name, [status])),
-    ):
-        yield Message(topic, stamp_ns, data)
-        if step.frames_skipped:
-            yield LeftOut(topic, NOT_DELIVERED, step.frames_skipped)
+    def _describe(self, step: Step, when: When) -> Iterator[Message]:
+        for output in self._outputs:
+            if output.when is when:
+                yield Message(output.topic, step.stamp_ns, output.encode(step))

@@ -23,6 +23,7 @@ from carla_sync.rig.schedule import exact, reports_between
 from carla_sync.simulation.audit import RATE_WARNINGS, rig_warnings
 from carla_sync.simulation.decoder import Decoder
 from carla_sync.simulation.direction import Director, OrderKeeper
+from carla_sync.simulation.outputs import run_outputs
 from carla_sync.simulation.planning import plan_run, plan_topics, sensor_requests
 from carla_sync.simulation.protocol import RunStopped, Simulator, WorksAhead
 from carla_sync.simulation.sensors.base import NOT_DELIVERED
@@ -62,8 +63,9 @@ def run(
     with closing(simulator):
         try:
             world = simulator.start(rig.scenario, sensor_requests(rig))
-            decoder = Decoder(rig, world)
-            plan = plan_run(rig, world)
+            outputs = run_outputs(rig, world)
+            decoder = Decoder(rig, world, outputs)
+            plan = plan_run(rig, world, outputs)
             plan.topics += direction.planned_topics()
             sink.begin(plan)
         except RunStopped as stopped:

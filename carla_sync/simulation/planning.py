@@ -1,15 +1,19 @@
 """What a run asks of a simulator and will produce: its sensors, its topics, its matching, and the
 start of its sidecar."""
 
+from collections.abc import Sequence
+
 from carla_sync.messages import cdr, topics
 from carla_sync.recording.plan import MAX_LAG_NS, PlannedTopic, RunPlan, StoragePlan, SyncPlan
 from carla_sync.recording.sidecar import LabelRow, RecordedSensor, RunSetup
 from carla_sync.rig.attributes import ATTRIBUTES
 from carla_sync.rig.labels import label_table, tag_names
 from carla_sync.rig.model import Rig, Sensor
+from carla_sync.simulation.outputs import run_outputs
+from carla_sync.simulation.outputs.base import Output, When
 from carla_sync.simulation.protocol import SensorRequest, WorldInfo
 from carla_sync.simulation.sensors import SENSOR_MODELS, sensor_models
-from carla_sync.simulation.sensors.base import BOXES_BYTES, SensorModel, ego_box_of, planned_topic
+from carla_sync.simulation.sensors.base import SensorModel, ego_box_of
 from carla_sync.simulation.sensors.clock import skewed_clock, widest_disagreement_ns
 from carla_sync.sync.synchroniser import Limits
 
@@ -25,12 +29,12 @@ def sensor_requests(rig: Rig) -> list[SensorRequest]:
     return list(requests.values())
 
 
-def plan_run(rig: Rig, world: WorldInfo) -> RunPlan:
+def plan_run(rig: Rig, world: WorldInfo, outputs: Sequence[Output]) -> RunPlan:
     labels = label_table(rig.labels, world.release)
     streams = {s.id: data_topic(s, rig.scenario.ego) for s in rig.sensors if not s.type.is_event}
     split_mb, split_s = rig.recording.split_size_mb, rig.recording.split_duration_s
     return RunPlan(
-        topics=[*_with_clocks(rig, world), *_map_topics(world)],
+        topics=_with_clocks(rig, world, outputs),
         sync=SyncPlan(
             reference=streams[rig.sync.reference],
             others=[topic for name, topic in streams.items() if name != rig.sync.reference],
@@ -66,38 +70,27 @@ def plan_run(rig: Rig, world: WorldInfo) -> RunPlan:
     )
 
 
-def plan_topics(rig: Rig) -> list[PlannedTopic]:
-    tick_hz, ego = rig.scenario.tick_hz, topics.Ego(rig.scenario.ego)
-    planned = [
-        PlannedTopic(name=topics.TF_STATIC, type=cdr.TF, planned=1, latched=True),
-        planned_topic(rig, topics.TF, cdr.TF, tick_hz),
-        planned_topic(rig, ego.odometry, cdr.ODOMETRY, tick_hz),
-        planned_topic(rig, ego.vehicle_status, cdr.DIAGNOSTICS, tick_hz),
-        *(topic for model in sensor_models(rig) for topic in model.planned_topics()),
-    ]
-    rates_hz = [sensor.rate_hz for sensor in rig.sensors if sensor.type.sees_scene]
-    if rates_hz and rig.recording.boxes != "none":
-        planned.append(planned_topic(rig, ego.objects, cdr.BOXES_3D, max(rates_hz), BOXES_BYTES))
-    return planned
+def plan_topics(rig: Rig, outputs: Sequence[Output] | None = None) -> list[PlannedTopic]:
+    """Returns the topics in their order within a tick: transforms and state, the sensors, and
+    then the rest. By default it takes the outputs that every world has."""
+    first: list[PlannedTopic] = []
+    last: list[PlannedTopic] = []
+    for output in run_outputs(rig) if outputs is None else outputs:
+        leads = output.when is When.EVERY_TICK or output.type == cdr.TF
+        (first if leads else last).append(output.planned(rig))
+    sensors = [topic for model in sensor_models(rig) for topic in model.planned_topics()]
+    return [*first, *sensors, *last]
 
 
-def _with_clocks(rig: Rig, world: WorldInfo) -> list[PlannedTopic]:
+def _with_clocks(rig: Rig, world: WorldInfo, outputs: Sequence[Output]) -> list[PlannedTopic]:
     clocks = {
         topic.name: skewed_clock(model.sensor.clock, world)
         for model in sensor_models(rig)
         if model.sensor.clock
         for topic in model.planned_topics()
     }
-    return [t.model_copy(update={"clock": clocks.get(t.name)}) for t in plan_topics(rig)]
-
-
-def _map_topics(world: WorldInfo) -> list[PlannedTopic]:
-    if not world.opendrive:
-        return []
-    size = len(world.opendrive)
-    return [
-        PlannedTopic(name=topics.MAP, type=cdr.STRING, planned=1, message_bytes=size, latched=True)
-    ]
+    planned = plan_topics(rig, outputs)
+    return [topic.model_copy(update={"clock": clocks.get(topic.name)}) for topic in planned]
 
 
 def _describe(model: SensorModel, world: WorldInfo) -> RecordedSensor:

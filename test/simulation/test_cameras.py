@@ -7,7 +7,7 @@ import pytest
 from carla_sync.geometry.handedness import CarlaPose
 from carla_sync.rig.labels import label_table, tag_names
 from carla_sync.simulation.builtin.world import Body, Cuboid, standing
-from carla_sync.simulation.sensors.camera import class_ids, depth_m, object_ids
+from carla_sync.simulation.sensors.camera import depth_m, object_ids, semantic_tags
 from support.data import public_data
 from support.faults import Faulty
 from support.recordings import P, image
@@ -25,7 +25,7 @@ def tagged(tags):
 
 def classes(tags, choice, release):
     table = np.array(label_table(choice, release).class_by_tag, np.uint8)
-    return class_ids(tagged(tags), table)[0].tolist()
+    return table[semantic_tags(tagged(tags))][0].tolist()
 
 
 def test_depth_decoding_equals_carlas_formula():
@@ -62,7 +62,7 @@ def test_a_real_instance_image_decodes_to_carlas_classes():
     blue, green, tags = bgra[..., :3].astype(int).transpose(2, 0, 1)
     expected = np.where((tags >= 1) & (tags <= 19), tags - 1, np.where(tags == 24, 0, 255))
     table = np.array(label_table("cityscapes", (0, 9, 15)).class_by_tag, np.uint8)
-    np.testing.assert_array_equal(class_ids(bgra, table), expected)
+    np.testing.assert_array_equal(table[semantic_tags(bgra)], expected)
     # The data set's own semantic camera agrees on all but 2.4% of pixels.
     published = cv2.imread(str(path).replace("instance", "labelIds"), cv2.IMREAD_UNCHANGED)
     assert (table[published] == expected).mean() > 0.975

@@ -8,7 +8,6 @@ from rosbags.highlevel import AnyReader
 
 from carla_sync import simulation
 from carla_sync.messages import cdr
-from carla_sync.messages.cdr import Message
 from carla_sync.messages.status import Status, encode_statuses
 from carla_sync.rig.attributes import ATTRIBUTES, SensorType
 from carla_sync.simulation.audit import audit
@@ -16,12 +15,14 @@ from carla_sync.simulation.builtin.sensors import RENDERINGS
 from carla_sync.simulation.planning import data_topic, plan_topics
 from carla_sync.simulation.sensors import SENSOR_MODELS
 from carla_sync.simulation.sensors.base import SensorModel
+from carla_sync.simulation.sensors.encoders import INTERFACES, Encoder
 from support.rigs import EVENT_KINDS, KINDS, make_rig, sensor
 from support.worlds import record, scene, straight, wall
 
 
 def test_every_type_has_its_attributes_its_own_model_and_a_rendering():
     assert set(SensorType) == set(ATTRIBUTES) == set(SENSOR_MODELS) == set(RENDERINGS)
+    assert all(set(table.encoders) == set(SensorType) for table in INTERFACES.values())
     assert len(set(SENSOR_MODELS.values())) == len(SensorType)
     assert set((KINDS | EVENT_KINDS).values()) == {kind.value for kind in SensorType}
 
@@ -43,19 +44,22 @@ def test_a_type_without_a_row_is_not_taken_for_another(monkeypatch):
 
 
 class Odometer(SensorModel):
-    message_type = cdr.DIAGNOSTICS
-
     @classmethod
     def from_client(cls, data):
         return data
 
     def encode(self, step, raw):
-        data = encode_statuses(step.stamp_ns, self.frame_id, [Status("odometer", {"m": raw})])
-        yield Message(self.topic, step.stamp_ns, data)
+        yield self.message(step, raw)
 
 
-def test_a_model_and_a_rendering_are_all_that_a_sensor_needs(monkeypatch, tmp_path):
+def encode_odometer(at, metres):
+    return encode_statuses(at.stamp_ns, at.frame_id, [Status("odometer", {"m": metres})])
+
+
+def test_a_model_an_encoder_and_a_rendering_are_all_that_a_sensor_needs(monkeypatch, tmp_path):
     monkeypatch.setitem(SENSOR_MODELS, SensorType.GNSS, Odometer)
+    encoder = Encoder(cdr.DIAGNOSTICS, encode_odometer)
+    monkeypatch.setitem(INTERFACES["standard"].encoders, SensorType.GNSS, encoder)
     monkeypatch.setitem(RENDERINGS, SensorType.GNSS, lambda _, __, track: float(track[1, 0, 3]))
     rig = make_rig(sensor("gnss", id="odometer", rate_hz=4))
     bag = record(tmp_path, rig, scene(ego=straight(8)))

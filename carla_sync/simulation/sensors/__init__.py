@@ -1,7 +1,7 @@
 """One module for each kind of sensor, and the table that lists them.
 
-A new type needs a `SensorModel` and a row here, its attributes in `rig.attributes`, and its
-rendering in `builtin.sensors`.
+A new type needs a `SensorModel` and a row here, a row in `encoders`, its attributes in
+`rig.attributes`, and its rendering in `builtin.sensors`.
 """
 
 from collections.abc import Mapping

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from fractions import Fraction
 from functools import cached_property, lru_cache
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,6 +25,7 @@ from carla_sync.rig.model import Rig, Sensor
 from carla_sync.rig.schedule import exact, planned_messages, reports_between
 from carla_sync.simulation.ground_truth import Objects, ObjectTracker
 from carla_sync.simulation.protocol import SensorRequest, Tick, Vector, WorldInfo
+from carla_sync.simulation.sensors.encoders import INTERFACES, Context, Link
 from carla_sync.simulation.traffic_lights import light_heads
 
 NOT_DELIVERED = "not_delivered"
@@ -120,17 +121,17 @@ def planned_topic(
 
 class SensorModel(ABC):
     """One sensor of a rig: what to ask of a simulator, what will be recorded, and how raw data
-    becomes messages. The simulator measures on every tick, and `decode` thins that to the rate."""
+    becomes readings. The simulator measures on every tick, and `decode` thins that to the rate."""
 
-    message_type: ClassVar[str]
     topic_of = staticmethod(topics.Ego.topic)
-    frame_of = staticmethod(topics.Ego.sensor_frame)
 
     def __init__(self, sensor: Sensor, rig: Rig) -> None:
         self.sensor, self.rig = sensor, rig
         self.ego = topics.Ego(rig.scenario.ego)
         self.topic = self.topic_of(self.ego, sensor.id)
-        self.frame_id = self.frame_of(self.ego, sensor.id)
+        self.frame_id = self.ego.sensor_frame(sensor.id)
+        self.interface = INTERFACES[rig.interface]
+        self.encoder = self.interface.encoders[sensor.type]
         self.rate_hz = exact(sensor.rate_hz)
         self.ego_from_sensor = ros_matrix(sensor.mount)
         self.noise = self.noise_for()
@@ -156,16 +157,16 @@ class SensorModel(ABC):
     def planned_topics(self) -> list[PlannedTopic]:
         """The data's topic comes first."""
         size = SMALL_MESSAGE_BYTES + self.payload_bytes()
-        topic = planned_topic(self.rig, self.topic, self.message_type, self.sensor.rate_hz, size)
+        type_name = self.encoder.message_type
+        topic = planned_topic(self.rig, self.topic, type_name, self.sensor.rate_hz, size)
         return [topic.model_copy(update={"may_be_colour": False})]
 
     def payload_bytes(self) -> int:
         """Of one message's pixels or points: uncompressed, and with every ray returning."""
         return 0
 
-    def static_links(self) -> list[tuple[str, str, Placement]]:
-        frame_id = self.ego.sensor_frame(self.sensor.id)
-        return [(self.ego.name, frame_id, Placement.of(self.ego_from_sensor))]
+    def static_links(self) -> list[Link]:
+        return [(self.ego.name, self.frame_id, Placement.of(self.ego_from_sensor))]
 
     def predicted(self) -> Prediction:
         return Prediction()
@@ -199,6 +200,11 @@ class SensorModel(ABC):
 
     @abstractmethod
     def encode(self, step: Step, raw: Any) -> Iterator[Decoded]: ...
+
+    def message(self, step: Step, reading: Any) -> Message:
+        """Encodes a reading for this sensor's topic, in the rig's interface."""
+        context = Context(step.stamp_ns, self.frame_id, step.world.release, step.class_by_tag)
+        return Message(self.topic, step.stamp_ns, self.encoder.encode(context, reading))
 
     def measured(self, _world: WorldInfo, /) -> dict[str, Any]:
         """What the run found, for the sidecar."""

@@ -1,11 +1,11 @@
-"""The four cameras: CARLA's BGRA buffers to colours, metres, class ids and object ids."""
+"""The four cameras: CARLA's BGRA buffers to colours, metres, tags and object ids."""
 
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from fractions import Fraction
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any
 
 import cv2
 import numpy as np
@@ -16,8 +16,7 @@ from carla_sync.geometry.transforms import Array
 from carla_sync.messages import cdr, topics
 from carla_sync.messages.boxes import encode_boxes_2d
 from carla_sync.messages.cdr import Message
-from carla_sync.messages.images import encode_calibration, encode_image
-from carla_sync.messages.motion import Placement
+from carla_sync.messages.images import encode_calibration
 from carla_sync.recording.plan import PlannedTopic
 from carla_sync.rig.attributes import ATTRIBUTES, SensorType
 from carla_sync.rig.labels import FIRST_PARKED_ID, FIRST_SCENERY_ID, tag_names
@@ -37,6 +36,7 @@ from carla_sync.simulation.sensors.base import (
     Step,
     planned_topic,
 )
+from carla_sync.simulation.sensors.encoders import Link
 
 _LENS_DISTORTION = ("lens_circle_multiplier", "lens_k", "lens_kcube")
 # Several passes over this many rows stay in the cache.
@@ -45,17 +45,17 @@ _RIDDEN = ("Bicycle", "Motorcycle")
 
 
 class _Camera(SensorModel):
-    message_type = cdr.IMAGE
     topic_of = staticmethod(topics.Ego.image)
-    frame_of = staticmethod(topics.Ego.optical_frame)
     distorted = staticmethod(Distorter.labels)
-    encoding: ClassVar[str]
-    pixel_bytes: ClassVar[int]
     # A depth camera of the same view, where one is needed.
     _depth: SensorRequest | None = None
 
     def __init__(self, sensor: Sensor, rig: Rig) -> None:
         super().__init__(sensor, rig)
+        self._links = self.interface.camera_links(
+            self.ego.name, self.frame_id, self.ego_from_sensor
+        )
+        _, self.frame_id, _ = self._links[-1]
         self._lens, self._rendered = lens_of(sensor), rendered_pinhole(sensor)
         self._distorter = Distorter(self._lens, self._rendered) if sensor.distortion else None
         self._info_topic = self.ego.camera_info(sensor.id)
@@ -73,11 +73,10 @@ class _Camera(SensorModel):
         return [*super().planned_topics(), info]
 
     def payload_bytes(self) -> int:
-        return self._lens.width * self._lens.height * self.pixel_bytes
+        return self._lens.width * self._lens.height * self.encoder.item_bytes
 
-    def static_links(self) -> list[tuple[str, str, Placement]]:
-        body = self.ego.sensor_frame(self.sensor.id)
-        return [*super().static_links(), (body, self.frame_id, Placement.of(BODY_FROM_OPTICAL))]
+    def static_links(self) -> list[Link]:
+        return self._links
 
     def predicted(self) -> Prediction:
         return Prediction(focal_length_px=round(self._lens.focal_px, 2))
@@ -112,13 +111,11 @@ class _Camera(SensorModel):
                 f"{self.sensor.id} sent a {raw.shape[1]}x{raw.shape[0]} image, not "
                 f"{self._rendered.width}x{self._rendered.height}; try a size that the GPU supports."
             )
-        stamp_ns, frame_id = step.stamp_ns, self.frame_id
         pixels = self.pixels(step, raw)
         if self._distorter:
             pixels = self.distorted(self._distorter, pixels)
-        image = encode_image(stamp_ns, frame_id, pixels, self.encoding)
-        info = cdr.with_stamp(self._info, stamp_ns)
-        yield from (Message(self.topic, stamp_ns, image), Message(self._info_topic, stamp_ns, info))
+        yield self.message(step, pixels)
+        yield Message(self._info_topic, step.stamp_ns, cdr.with_stamp(self._info, step.stamp_ns))
 
     @abstractmethod
     def pixels(self, step: Step, bgra: Array, /) -> Array: ...
@@ -137,7 +134,6 @@ class _Camera(SensorModel):
 class RgbCamera(_Camera):
     """With 2D boxes, for which a depth camera of the same view tells what is hidden."""
 
-    encoding, pixel_bytes = "bgr8", 3
     distorted = staticmethod(Distorter.colours)
 
     def __init__(self, sensor: Sensor, rig: Rig) -> None:
@@ -152,7 +148,7 @@ class RgbCamera(_Camera):
         return [image, info, boxes] if self._depth else [image, info]
 
     def pixels(self, _step: Step, bgra: Array, /) -> Array:
-        return cv2.cvtColor(bgra, cv2.COLOR_BGRA2BGR)
+        return bgra
 
     def encode(self, step: Step, raw: Array) -> Iterator[Decoded]:
         yield from super().encode(step, raw)
@@ -174,7 +170,6 @@ class RgbCamera(_Camera):
 
 
 class DepthCamera(_Camera):
-    encoding, pixel_bytes = "32FC1", 4
     distorted = staticmethod(Distorter.depth)
 
     def pixels(self, _step: Step, bgra: Array, /) -> Array:
@@ -182,15 +177,11 @@ class DepthCamera(_Camera):
 
 
 class SemanticCamera(_Camera):
-    encoding, pixel_bytes = "mono8", 1
-
-    def pixels(self, step: Step, bgra: Array, /) -> Array:
-        return class_ids(bgra, step.class_by_tag)
+    def pixels(self, _step: Step, bgra: Array, /) -> Array:
+        return semantic_tags(bgra)
 
 
 class InstanceCamera(_Camera):
-    encoding, pixel_bytes = "32SC1", 4
-
     def __init__(self, sensor: Sensor, rig: Rig) -> None:
         super().__init__(sensor, rig)
         self._depth = _depth_camera_beside(sensor, rig) if rig.recording.boxes != "none" else None
@@ -240,11 +231,11 @@ def depth_m(bgra: Array) -> Array:
     return metres
 
 
-def class_ids(bgra: Array, class_by_tag: Array) -> Array:
+def semantic_tags(bgra: Array) -> Array:
     # Each word from the first red byte on starts with a tag. A cast is thrice as fast as a stride.
     flat, tags = bgra.reshape(-1), np.empty(bgra.shape[:2], np.uint8)
     tags.reshape(-1)[:-1], tags[-1, -1] = np.ascontiguousarray(flat)[2:-2].view("<u4"), flat[-2]
-    return cv2.LUT(tags, class_by_tag)
+    return tags
 
 
 def object_ids(bgra: Array, tag_names: Sequence[str], actors: Objects | None) -> Array:

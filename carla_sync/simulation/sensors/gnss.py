@@ -6,15 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from carla_sync.messages import cdr
-from carla_sync.messages.cdr import Message
-from carla_sync.messages.motion import encode_fix
 from carla_sync.simulation.protocol import EARTH_RADIUS_M, RawFix, WorldInfo
 from carla_sync.simulation.sensors.base import IMPOSSIBLE, Decoded, LeftOut, SensorModel, Step
 
 
 class Gnss(SensorModel):
-    message_type = cdr.NAV_SAT_FIX
     # Whether its own fixes show north to be mirrored. Until they can tell, the map decides.
     _seen_mirrored: bool | None = None
 
@@ -39,8 +35,7 @@ class Gnss(SensorModel):
         noisy = np.array(fix) + bias + stddev * self.noise.standard_normal(3)
         lat_m, lon_m = np.radians(stddev[:2]) * EARTH_RADIUS_M
         enu_m = np.array([lon_m * math.cos(math.radians(fix.latitude_deg)), lat_m, stddev[2]])
-        data = encode_fix(step.stamp_ns, self.frame_id, noisy, enu_m)
-        yield Message(self.topic, step.stamp_ns, data)
+        yield self.message(step, (noisy, enu_m))
 
     def measured(self, world: WorldInfo, /) -> dict[str, Any]:
         return {

@@ -8,9 +8,7 @@ from typing import Any
 import numpy as np
 
 from carla_sync.geometry.handedness import CarlaPose, ros_angular, ros_vectors
-from carla_sync.messages import cdr
-from carla_sync.messages.cdr import Message
-from carla_sync.messages.motion import Placement, encode_imu
+from carla_sync.messages.motion import Placement
 from carla_sync.simulation.protocol import RawImu, SensorRequest, Vector
 from carla_sync.simulation.sensors.base import IMPOSSIBLE, Decoded, LeftOut, SensorModel, Step
 
@@ -19,8 +17,6 @@ _FULL_SCALE_M_S2 = 32 * 9.81
 
 
 class Imu(SensorModel):
-    message_type = cdr.IMU
-
     def request(self) -> SensorRequest:
         """CARLA turns a gyroscope's reading the wrong way on a rotated mount, so we mount it
         unrotated, and turn its readings ourselves."""
@@ -45,13 +41,11 @@ class Imu(SensorModel):
         sensor_from_ego = self.ego_from_sensor[:3, :3].T
         accel = sensor_from_ego @ ros_vectors(raw.accelerometer_m_s2)
         gyro = sensor_from_ego @ ros_angular(raw.gyroscope_rad_s)
-        imu = encode_imu(
-            step.stamp_ns,
-            self.frame_id,
-            orientation=Placement.of(step.world_from_ego @ self.ego_from_sensor),
-            gyro_rad_s=gyro + gyro_bias + gyro_stddev * self.noise.standard_normal(3),
-            gyro_stddev=gyro_stddev,
-            accel_m_s2=accel + accel_stddev * self.noise.standard_normal(3),
-            accel_stddev=accel_stddev,
-        )
-        yield Message(self.topic, step.stamp_ns, imu)
+        reading = {
+            "orientation": Placement.of(step.world_from_ego @ self.ego_from_sensor),
+            "gyro_rad_s": gyro + gyro_bias + gyro_stddev * self.noise.standard_normal(3),
+            "gyro_stddev": gyro_stddev,
+            "accel_m_s2": accel + accel_stddev * self.noise.standard_normal(3),
+            "accel_stddev": accel_stddev,
+        }
+        yield self.message(step, reading)

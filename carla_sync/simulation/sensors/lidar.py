@@ -14,9 +14,6 @@ from carla_sync.errors import Note
 from carla_sync.geometry.boxes import points_inside
 from carla_sync.geometry.handedness import ros_vectors
 from carla_sync.geometry.transforms import Array, inverse, transform_points
-from carla_sync.messages import cdr
-from carla_sync.messages.cdr import Message
-from carla_sync.messages.clouds import encode_cloud
 from carla_sync.rig.attributes import ATTRIBUTES, SensorType
 from carla_sync.rig.labels import BOX_CLASSES, FIRST_PARKED_ID, tag_names
 from carla_sync.rig.model import Rig, Sensor
@@ -36,6 +33,7 @@ from carla_sync.simulation.sensors.base import (
     Step,
     ego_box_of,
 )
+from carla_sync.simulation.sensors.encoders import Points
 from carla_sync.simulation.sensors.sweeps import PartialSweep, SweepAssembler, moved_to
 
 SKIPPED_DIRECTIONS = "skipped_directions"
@@ -45,9 +43,7 @@ _LABEL_BYTES = 5
 
 
 class _SpinningLidar(SensorModel):
-    message_type = cdr.POINT_CLOUD
     raw_point: ClassVar["np.dtype[Any]"]
-    point_bytes: ClassVar[int]
 
     def __init__(self, sensor: Sensor, rig: Rig) -> None:
         super().__init__(sensor, rig)
@@ -61,7 +57,7 @@ class _SpinningLidar(SensorModel):
         sweeps_hz = self.rig.scenario.tick_hz if sweep == "tick" else self._turns_hz
         points = given["points_per_second"] / sweeps_hz * (1 - given.get("dropoff_general_rate", 0))
         extra_bytes = 4 * (sweep == "raw") + _LABEL_BYTES * self.sensor.point_labels
-        return int(points * (self.point_bytes + extra_bytes))
+        return int(points * (self.encoder.item_bytes + extra_bytes))
 
     def predicted(self) -> Prediction:
         given, tick_hz = self.sensor.attributes, self.rig.scenario.tick_hz
@@ -117,8 +113,7 @@ class _SpinningLidar(SensorModel):
             xyz = np.concatenate([*(moved_to(last, part) for part in raw[:-1]), last.xyz])
         self._counts["points"] += len(xyz)
         step.sweep = step.sweep or (last.world_from_sensor, xyz)
-        cloud = encode_cloud(step.stamp_ns, self.frame_id, xyz, columns)
-        yield Message(self.topic, step.stamp_ns, cloud)
+        yield self.message(step, Points(xyz, columns))
 
     def measured(self, _world: WorldInfo, /) -> dict[str, Any]:
         return dict(self._counts)
@@ -191,7 +186,7 @@ class _SpinningLidar(SensorModel):
 
 
 class RayCastLidar(_SpinningLidar):
-    raw_point, point_bytes = LIDAR_POINT, 18
+    raw_point = LIDAR_POINT
 
     def __init__(self, sensor: Sensor, rig: Rig) -> None:
         super().__init__(sensor, rig)
@@ -264,7 +259,7 @@ class RayCastLidar(_SpinningLidar):
 
 
 class SemanticLidar(_SpinningLidar):
-    raw_point, point_bytes = SEMANTIC_POINT, 23
+    raw_point = SEMANTIC_POINT
 
     def _returns(
         self, scan: RawScan, _distance_m: Array, in_range: Array, /
@@ -286,7 +281,7 @@ def _in_field_order(columns: dict[str, Array]) -> dict[str, Array]:
 def _labels(step: Step, part: PartialSweep, points: Array) -> dict[str, Array]:
     return {
         "object_id": _object_ids(step, part, points),
-        "class_id": step.class_by_tag[np.minimum(points["tag"], 255)],
+        "tag": np.minimum(points["tag"], 255).astype(np.uint8),
     }
 
 

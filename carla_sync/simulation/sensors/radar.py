@@ -8,26 +8,20 @@ import numpy as np
 
 from carla_sync.geometry.handedness import ros_azimuth
 from carla_sync.geometry.transforms import Array
-from carla_sync.messages import cdr
-from carla_sync.messages.cdr import Message
-from carla_sync.messages.clouds import encode_cloud
 from carla_sync.rig.model import Rig, Sensor
 from carla_sync.simulation.protocol import RADAR_RETURN, WorldInfo
 from carla_sync.simulation.sensors.base import RANGE_SLACK, Decoded, Prediction, SensorModel, Step
-
-_POINT_BYTES = 28
+from carla_sync.simulation.sensors.encoders import Points
 
 
 class Radar(SensorModel):
-    message_type = cdr.POINT_CLOUD
-
     def __init__(self, sensor: Sensor, rig: Rig) -> None:
         super().__init__(sensor, rig)
         self._rays_per_tick = sensor.attributes["points_per_second"] / rig.scenario.tick_hz
         self._counts = Counter(rays_cast=0, points=0, invalid_points=0)
 
     def payload_bytes(self) -> int:
-        return int(self._rays_per_tick * _POINT_BYTES)
+        return int(self._rays_per_tick * self.encoder.item_bytes)
 
     def predicted(self) -> Prediction:
         return Prediction(rays_per_tick=round(self._rays_per_tick))
@@ -58,8 +52,7 @@ class Radar(SensorModel):
             points=len(kept),
             invalid_points=len(raw) - len(kept),
         )
-        cloud = encode_cloud(step.stamp_ns, self.frame_id, xyz, columns)
-        yield Message(self.topic, step.stamp_ns, cloud)
+        yield self.message(step, Points(xyz, columns))
 
     def measured(self, _world: WorldInfo, /) -> dict[str, Any]:
         return dict(self._counts)

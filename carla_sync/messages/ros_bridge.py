@@ -1,0 +1,51 @@
+"""The messages of carla_msgs and derived_object_msgs, which CARLA's ros-bridge publishes."""
+
+OBJECTS = "derived_object_msgs/msg/ObjectArray"
+ACTOR_LIST = "carla_msgs/msg/CarlaActorList"
+COLLISION = "carla_msgs/msg/CarlaCollisionEvent"
+CONTROL = "carla_msgs/msg/CarlaControl"
+LANE_INVASION = "carla_msgs/msg/CarlaLaneInvasionEvent"
+LIGHT_INFOS = "carla_msgs/msg/CarlaTrafficLightInfoList"
+LIGHT_STATES = "carla_msgs/msg/CarlaTrafficLightStatusList"
+STATUS = "carla_msgs/msg/CarlaStatus"
+VEHICLE_CONTROL = "carla_msgs/msg/CarlaEgoVehicleControl"
+VEHICLE_INFO = "carla_msgs/msg/CarlaEgoVehicleInfo"
+VEHICLE_STATUS = "carla_msgs/msg/CarlaEgoVehicleStatus"
+WEATHER = "carla_msgs/msg/CarlaWeatherParameters"
+WORLD_INFO = "carla_msgs/msg/CarlaWorldInfo"
+
+# The fields in wire order, from carla_msgs 1.3.0 and derived_object_msgs 4. Constants take no
+# bytes, so they are left out.
+FIELDS = {
+    "carla_msgs/msg/CarlaActorInfo": "uint32 id;uint32 parent_id;string type;string rolename",
+    ACTOR_LIST: "CarlaActorInfo[] actors",
+    COLLISION: "std_msgs/Header header;uint32 other_actor_id;geometry_msgs/Vector3 normal_impulse",
+    LANE_INVASION: "std_msgs/Header header;int32[] crossed_lane_markings",
+    "carla_msgs/msg/CarlaBoundingBox": "geometry_msgs/Vector3 center;geometry_msgs/Vector3 size",
+    "carla_msgs/msg/CarlaTrafficLightInfo": "uint32 id;geometry_msgs/Pose transform;"
+    "CarlaBoundingBox trigger_volume",
+    LIGHT_INFOS: "CarlaTrafficLightInfo[] traffic_lights",
+    "carla_msgs/msg/CarlaTrafficLightStatus": "uint32 id;uint8 state",
+    LIGHT_STATES: "CarlaTrafficLightStatus[] traffic_lights",
+    STATUS: "uint64 frame;float32 fixed_delta_seconds;bool synchronous_mode;"
+    "bool synchronous_mode_running",
+    VEHICLE_CONTROL: "std_msgs/Header header;float32 throttle;float32 steer;float32 brake;"
+    "bool hand_brake;bool reverse;int32 gear;bool manual_gear_shift",
+    "carla_msgs/msg/CarlaEgoVehicleInfoWheel": "float32 tire_friction;float32 damping_rate;"
+    "float32 max_steer_angle;float32 radius;float32 max_brake_torque;"
+    "float32 max_handbrake_torque;geometry_msgs/Vector3 position",
+    VEHICLE_INFO: "uint32 id;string type;string rolename;CarlaEgoVehicleInfoWheel[] wheels;"
+    "float32 max_rpm;float32 moi;float32 damping_rate_full_throttle;"
+    "float32 damping_rate_zero_throttle_clutch_engaged;"
+    "float32 damping_rate_zero_throttle_clutch_disengaged;bool use_gear_autobox;"
+    "float32 gear_switch_time;float32 clutch_strength;float32 mass;float32 drag_coefficient;"
+    "geometry_msgs/Vector3 center_of_mass",
+    VEHICLE_STATUS: "std_msgs/Header header;float32 velocity;geometry_msgs/Accel acceleration;"
+    "geometry_msgs/Quaternion orientation;CarlaEgoVehicleControl control",
+    WORLD_INFO: "string map_name;string opendrive",
+    "derived_object_msgs/msg/Object": "std_msgs/Header header;uint32 id;uint8 detection_level;"
+    "bool object_classified;geometry_msgs/Pose pose;geometry_msgs/Twist twist;"
+    "geometry_msgs/Accel accel;geometry_msgs/Polygon polygon;shape_msgs/SolidPrimitive shape;"
+    "uint8 classification;uint8 classification_certainty;uint32 classification_age",
+    OBJECTS: "std_msgs/Header header;Object[] objects",
+}

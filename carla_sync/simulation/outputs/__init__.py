@@ -1,0 +1,16 @@
+"""The topics of a run that are no sensor's, such as odometry and boxes, in each interface.
+
+A new topic is one more `Output` in `standard.py` or `ros_bridge.py`.
+"""
+
+from carla_sync.rig.model import Rig
+from carla_sync.simulation.outputs import standard
+from carla_sync.simulation.outputs.base import Output
+from carla_sync.simulation.protocol import WorldInfo
+
+_TABLES = {"standard": standard.outputs, "ros_bridge": standard.outputs}
+
+
+def run_outputs(rig: Rig, world: WorldInfo | None = None) -> list[Output]:
+    """Without a world, it leaves out the topics that depend on what the world holds."""
+    return list(_TABLES[rig.interface](rig, world))
