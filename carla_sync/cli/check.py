@@ -74,7 +74,8 @@ def _summary(report: "RigAudit") -> Iterator[str]:
 
 
 def _rows(sensor: "SensorAudit") -> Iterator[tuple[str, str]]:
-    yield "mount", " ".join(f"{name}={value:g}" for name, value in sensor.mount.items())
+    place = "fixed in the world at" if sensor.attach_to == "world" else "mount"
+    yield place, " ".join(f"{name}={value:g}" for name, value in sensor.mount.items())
     if sensor.type.is_event:
         yield "rate", "one message for each event"
         return

@@ -88,6 +88,7 @@ class Catalogue:
         self.is_simulated = bool(self.sidecar and self.sidecar.is_simulated)
         self.rewritten_ns = rewritten_offsets_ns(bag.path)
         sensors = self.sidecar.sensors.values() if self.sidecar else ()
+        self._fixed = {s.topic for s in sensors if s.attach_to == "world"}
         self._roles = {sensor.topic: _BY_BLUEPRINT.get(sensor.type) for sensor in sensors}
         # Sensors come first, so that theirs are the plain names where two would clash.
         topics = sorted(bag.of_kind(*Kind), key=lambda topic: topic.kind not in SENSOR_KINDS)
@@ -211,4 +212,6 @@ class Catalogue:
         if not self.sidecar:
             return topic
         vehicle = r"/carla/[^/]+" if self.is_simulated else EGO
+        if topic in self._fixed:
+            vehicle = "/carla"
         return re.sub(f"^{vehicle}|/image$", "", topic)

@@ -12,7 +12,7 @@ from pydantic import field_serializer
 from carla_sync import __version__
 from carla_sync.bags.bag_files import list_parts
 from carla_sync.dataset.cameras.projection import ProjectionOptions, Projector
-from carla_sync.dataset.catalogue import Role
+from carla_sync.dataset.catalogue import Role, Stream
 from carla_sync.dataset.ground_truth import GroundTruth
 from carla_sync.dataset.lidars.odometry import LidarTrajectory, follow_lidar, supply_poses
 from carla_sync.dataset.lidars.sweeps import Deskewing, SweepTally, time_ns_of
@@ -123,6 +123,19 @@ class BagExport:
                 f"a LiDAR, and make that the reference.{self.frames.unread}",
                 Option("reference"),
             )
+
+    def goes_with_reference(self, sensor: Stream) -> bool:
+        """Trainers take a sample's sensors for one rigid rig, so the vehicle's are not mixed with
+        those that are fixed in the world. Notes a sensor that is left out for this reason."""
+        reference = self.frames.streams[self.frames.reference]
+        if self.frames.is_fixed(sensor) == self.frames.is_fixed(reference):
+            return True
+        sentence = (
+            f"{sensor.name} is left out, since only one of it and {reference.name} is fixed in the "
+            "world. Choose another reference to export it."
+        )
+        self.notes.append(Note("other-platform", sentence, (Option("reference"),)))
+        return False
 
     def supply_poses(self, deskewing: Deskewing, *, in_one_world: bool = False) -> bool:
         """Whether the bag had no poses, and now has those of its LiDAR's odometry. Each stretch
@@ -266,12 +279,19 @@ def export(
     return summary
 
 
-def exported_cameras(projector: Projector, projection: ProjectionOptions) -> list[str]:
-    """Those that the user named, or else the colour and grey ones."""
-    cameras = projector.cameras.items()
-    if found := [name for name, s in cameras if projection.cameras or s.role is Role.COLOUR]:
+def exported_cameras(
+    bag: BagExport, projector: Projector, projection: ProjectionOptions
+) -> list[str]:
+    """Those that the user named, or else the colour and grey ones that go with the reference."""
+    if projection.cameras:
+        return list(projector.cameras)
+    colour = [stream for stream in projector.cameras.values() if stream.role is Role.COLOUR]
+    if found := [stream.name for stream in colour if bag.goes_with_reference(stream)]:
         return found
-    raise BadInputError("There is no colour or grey camera; name an image.", Option("cameras"))
+    raise BadInputError(
+        "There is no colour or grey camera that goes with the reference; name an image.",
+        Option("cameras"),
+    )
 
 
 def _check_paths(bags: Sequence[Path]) -> None:

@@ -17,13 +17,16 @@ EGO_FRAME = "ego_vehicle"
 
 
 class Ego(NamedTuple):
-    """The topics and frames of one simulated vehicle. Its name is also its frame."""
+    """The topics and frames of one simulated vehicle. Its name is also its frame.
+
+    With the map's name, it gives those of the sensors that are fixed in the world.
+    """
 
     name: str = EGO_FRAME
 
     @property
     def prefix(self) -> str:
-        return f"/carla/{self.name}"
+        return "/carla" if self.name == MAP_FRAME else f"/carla/{self.name}"
 
     @property
     def odometry(self) -> str:
@@ -54,7 +57,7 @@ class Ego(NamedTuple):
         return self.topic(f"{sensor_id}/boxes")
 
     def sensor_frame(self, sensor_id: str) -> str:
-        return f"{self.name}/{sensor_id}"
+        return sensor_id if self.name == MAP_FRAME else f"{self.name}/{sensor_id}"
 
 
 EGO = Ego().prefix
@@ -62,8 +65,8 @@ ODOMETRY = Ego().odometry
 
 
 def is_ground_truth(topic: str) -> bool:
-    """Tells whether a simulated vehicle publishes its 3D or 2D boxes under this name."""
-    return bool(re.search(r"/carla/[^/]+/(objects|[^/]+/boxes)$", topic))
+    """Tells whether a simulated run publishes its 3D or 2D boxes under this name."""
+    return bool(re.search(r"/carla/(([^/]+/)?objects|.+/boxes)$", topic))
 
 
 def uncompressed(image_topic: str) -> str:

@@ -54,6 +54,8 @@ class RecordedSensor(_Section):
     type: str
     topic: str
     frame_id: str
+    # The mount is on the ego, or else a pose in the world. Both are in CARLA's axes.
+    attach_to: Literal["ego", "world"] = "ego"
     mount: dict[str, float]
     rate_hz: float
     attributes: dict[str, Any]

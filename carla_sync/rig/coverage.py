@@ -29,10 +29,10 @@ class Coverage(Result):
 
 
 def coverage(rig: Rig) -> dict[str, Coverage]:
-    """By family of sensors. Those with one mount and one view count as one."""
+    """By family of the ego's sensors. Those with one mount and one view count as one."""
     views: dict[str, dict[object, Array]] = {}
     for sensor in rig.sensors:
-        if sensor.type.sees_scene:
+        if sensor.type.sees_scene and not sensor.is_fixed:
             seen = _sees(sensor)
             views.setdefault(sensor.type.family, {})[sensor.mount, seen.tobytes()] = seen
     depths = {family: np.sum(list(seen.values()), axis=0) for family, seen in views.items()}
@@ -62,7 +62,8 @@ def plot_coverage(rig: Rig, file_format: str) -> bytes:
     panels = figure.subplots(1, len(families), squeeze=False)[0]
     for axes, (family, found) in zip(panels, families.items(), strict=True):
         legend = []
-        for index, sensor in enumerate(s for s in rig.sensors if s.type.family == family):
+        aboard = (s for s in rig.sensors if s.type.family == family and not s.is_fixed)
+        for index, sensor in enumerate(aboard):
             colour, place = f"C{index % 10}", (sensor.y, sensor.x)
             draw(axes, place, _VIEW_M, _sectors(_sees(sensor)), color=colour, alpha=0.3)
             axes.plot(*place, ".", color=colour, zorder=4)

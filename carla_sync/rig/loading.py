@@ -54,9 +54,9 @@ def shipped_rigs() -> list[str]:
 
 
 def load_rig(source: str | Path, **overrides: object) -> Rig:
-    """Load a rig file, a recording's metadata.json, a ros-bridge objects.json, a leaderboard
-    sensor list or a shipped rig. Keyword arguments other than None override `interface`,
-    and the keys of `scenario`, `sync` and `recording`."""
+    """Load a rig file, a recording's metadata.json, a ros-bridge objects.json, CARLA's stack.json,
+    a leaderboard sensor list or a shipped rig. Keyword arguments other than None override
+    `interface`, and the keys of `scenario`, `sync` and `recording`."""
     return parse_rig(read_rig(source), **overrides)
 
 
@@ -128,6 +128,8 @@ def _as_rig_document(document: Document) -> Document:
         return Document(document.path, other_formats.from_ros_bridge(content["objects"]))
     if _is_sidecar(content):
         return Document(document.path, content["rig"])
+    if "sensors" in content and str(content.get("type")).startswith("vehicle."):
+        return Document(document.path, other_formats.from_carla_stack(content))
     return document
 
 

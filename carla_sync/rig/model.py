@@ -58,6 +58,13 @@ def _sensor_id(name: str) -> str:
     return name
 
 
+def _frame_id(name: str) -> str:
+    """tf2 refuses a leading slash, which files from ROS 1 often have."""
+    if not re.fullmatch(r"/?\w[\w/.-]{0,127}", name, re.ASCII):
+        raise ValueError(f"{shown(name)} is no frame name; use letters, digits, _ and /")
+    return name.removeprefix("/")
+
+
 def _sensor_type(given: object) -> SensorType:
     known = [kind.value for kind in SensorType]
     if given not in known:
@@ -69,7 +76,6 @@ def _sensor_type(given: object) -> SensorType:
 Number = Annotated[float, BeforeValidator(scalars.number)]
 Integer = Annotated[int, BeforeValidator(scalars.integer)]
 Boolean = Annotated[bool, BeforeValidator(scalars.boolean)]
-Metres = Annotated[Number, Field(ge=-1000, le=1000)]
 MapMetres = Annotated[Number, Field(ge=-1e6, le=1e6)]
 Degrees = Annotated[Number, Field(ge=-360, le=360)]
 Hertz = Annotated[Number, Field(ge=0.01, le=1000)]
@@ -120,13 +126,15 @@ class Clock(Section):
 
 
 class Sensor(Section):
-    sparse_keys = ("point_labels", *_FLAWS)
+    sparse_keys = ("attach_to", "frame_id", "point_labels", *_FLAWS)
 
     id: Annotated[str, AfterValidator(_sensor_id)]
     type: Annotated[SensorType, BeforeValidator(_sensor_type)]
-    x: Metres = 0.0
-    y: Metres = 0.0
-    z: Metres = 0.0
+    attach_to: Literal["ego", "world"] = "ego"
+    frame_id: Annotated[str, AfterValidator(_frame_id)] | None = None
+    x: MapMetres = 0.0
+    y: MapMetres = 0.0
+    z: MapMetres = 0.0
     roll: Degrees = 0.0
     pitch: Degrees = 0.0
     yaw: Degrees = 0.0
@@ -141,7 +149,12 @@ class Sensor(Section):
     attributes: dict[str, Any] = {}
 
     @property
+    def is_fixed(self) -> bool:
+        return self.attach_to == "world"
+
+    @property
     def mount(self) -> CarlaPose:
+        """Its pose on the ego, or in the map if it is fixed there."""
         return CarlaPose(self.x, self.y, self.z, self.roll, self.pitch, self.yaw)
 
     @property

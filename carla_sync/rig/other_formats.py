@@ -1,4 +1,5 @@
-"""Other tools' sensor lists, read as rigs: ros-bridge's objects.json and the leaderboard's."""
+"""Other tools' sensor lists, read as rigs: ros-bridge's objects.json, CARLA's stack.json and
+the leaderboard's."""
 
 import logging
 from typing import Any
@@ -12,7 +13,10 @@ from carla_sync.rig.model import SpawnPose
 log = logging.getLogger(__name__)
 
 _RECORDED = [kind.value for kind in SensorType]
-_NOT_ATTRIBUTES = ("type", "id", "spawn_point", "attached_objects", "role_name", "ros_name")
+_NOT_ATTRIBUTES = (
+    "type", "id", "frame_id", "spawn_point", "attributes", "attached_objects", "role_name",
+    "ros_name", "ros_frame_id", "ros_publish_tf",
+)  # fmt: skip
 # What the leaderboard sets, whatever an agent asks for.
 _IMPOSED: dict[str, dict[str, float]] = {
     SensorType.LIDAR.value: {
@@ -32,28 +36,59 @@ _LEADERBOARD_NAMES = {"width": "image_size_x", "height": "image_size_y"}
 
 
 def from_ros_bridge(objects: Any) -> dict[str, Any]:
-    """The ego vehicle's sensors. Mounts in this format are right-handed."""
+    """Reads the ego vehicle's sensors, and those at the top level, which are fixed in the world.
+    Poses in this format are right-handed."""
     entries = _entries(objects, ("objects",))
+    fixed = [
+        _fixed_sensor(entry, ("objects", index))
+        for index, entry in enumerate(entries)
+        if entry.get("type") in _RECORDED
+    ]
     vehicles = [entry for entry in entries if entry.get("sensors")]
-    if not vehicles:
+    if not (vehicles or fixed):
         raise Problem(("objects",), "no vehicle has sensors; add a sensors list to one")
+    vehicles = vehicles or [e for e in entries if str(e.get("type")).startswith("vehicle.")] or [{}]
     ego = next((v for v in vehicles if v.get("id") in ("ego_vehicle", "hero")), vehicles[0])
-    place = ("objects", entries.index(ego), "sensors")
-    _warn_skipped([entry for entry in entries if entry is not ego])
-    sensors = []
-    for index, entry in _recorded(ego["sensors"], place):
-        mount = _right_handed_pose(entry.get("spawn_point") or {}, (*place, index, "spawn_point"))
-        attributes = {name: text for name, text in entry.items() if name not in _NOT_ATTRIBUTES}
-        sensors.append(_identity(entry) | mount._asdict() | {"attributes": attributes})
+    _warn_skipped([e for e in entries if e is not ego and e.get("type") not in _RECORDED])
+    return _vehicle_rig(ego, ("objects", entries.index(ego) if ego else 0), fixed)
+
+
+def from_carla_stack(vehicle: dict[str, Any]) -> dict[str, Any]:
+    """Reads the file of CARLA's own ROS 2 example. It is like one vehicle of ros-bridge's."""
+    return _vehicle_rig(vehicle, (), [])
+
+
+def _vehicle_rig(ego: dict[str, Any], place: Place, fixed: list[dict[str, Any]]) -> dict[str, Any]:
+    listed = _recorded(ego.get("sensors") or [], (*place, "sensors"), may_be_empty=bool(fixed))
+    sensors = [_sensor(entry, (*place, "sensors", index)) for index, entry in listed]
     scenario = {"vehicle": ego.get("type"), "role_name": ego.get("id")}
     if spawn_point := ego.get("spawn_point"):
-        start = _right_handed_pose(spawn_point, (*place[:2], "spawn_point"))
+        start = _right_handed_pose(spawn_point, (*place, "spawn_point"))
         # ros-bridge, too, chooses a place itself where one is incomplete.
         if {"x", "y"} <= spawn_point.keys():
             scenario["spawn_point"] = {
                 name: getattr(start, name) for name in SpawnPose.model_fields
             }
-    return {"scenario": scenario, "sensors": sensors}
+    return {"scenario": scenario, "sensors": [*sensors, *fixed]}
+
+
+def _sensor(entry: dict[str, Any], place: Place) -> dict[str, Any]:
+    """CARLA's file keeps the attributes under a key of their own. Some forks of ros-bridge let a
+    sensor name its frame."""
+    mount = _right_handed_pose(entry.get("spawn_point") or {}, (*place, "spawn_point"))
+    if not isinstance(nested := entry.get("attributes") or {}, dict):
+        raise Problem((*place, "attributes"), "expected keys with values")
+    given = entry | nested
+    attributes = {name: text for name, text in given.items() if name not in _NOT_ATTRIBUTES}
+    frame_id = given.get("frame_id") or given.get("ros_frame_id") or None
+    return _identity(entry) | mount._asdict() | {"frame_id": frame_id, "attributes": attributes}
+
+
+def _fixed_sensor(entry: dict[str, Any], place: Place) -> dict[str, Any]:
+    sensor = _sensor(entry, place) | {"attach_to": "world"}
+    if not {"x", "y", "z"} <= set(entry.get("spawn_point") or ()):
+        raise Problem(place, "a sensor at the top level needs a spawn_point with x, y and z")
+    return sensor
 
 
 def from_leaderboard(listed: Any) -> dict[str, Any]:
@@ -83,10 +118,12 @@ def _entries(listed: Any, place: Place) -> list[dict[str, Any]]:
     return listed
 
 
-def _recorded(listed: Any, place: Place) -> list[tuple[int, dict[str, Any]]]:
+def _recorded(
+    listed: Any, place: Place, *, may_be_empty: bool = False
+) -> list[tuple[int, dict[str, Any]]]:
     entries = _entries(listed, place)
     _warn_skipped([entry for entry in entries if entry.get("type") not in _RECORDED])
-    if not any(entry.get("type") in _RECORDED for entry in entries):
+    if not (may_be_empty or any(entry.get("type") in _RECORDED for entry in entries)):
         raise Problem(
             place, f"none of these sensors can be recorded; add one of {', '.join(_RECORDED)}"
         )

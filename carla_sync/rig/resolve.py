@@ -10,11 +10,20 @@ from carla_sync.rig.model import Rig, Sensor
 from carla_sync.rig.schedule import exact, rays_per_channel, run_ticks
 
 MIN_DEFAULT_TICK_HZ = 20.0
+_LONGEST_MOUNT_M = 1000
+# A sensor that is fixed in the world has its topics directly under /carla, beside these.
+_WORLD_TOPICS = (
+    "map", "markers", "traffic_lights", "status", "world_info", "actor_list", "control",
+    "weather_control",
+)  # fmt: skip
 
 
 def resolve(rig: Rig, default_id: str) -> Rig:
     """Raises `Problem` where the parts of a rig contradict each other."""
     _check_ids(rig.sensors)
+    for index, sensor in enumerate(rig.sensors):
+        _check_mount(sensor, index, rig.scenario.ego)
+        _check_frame_id(sensor, index, rig)
     sensors = [_with_attributes(sensor, index) for index, sensor in enumerate(rig.sensors)]
     if any(s.id == rig.sync.reference and s.type.is_event for s in sensors):
         raise Problem(("sync", "reference"), "events make no frames; choose a sensor with a rate")
@@ -74,6 +83,38 @@ def _check_ids(sensors: list[Sensor]) -> None:
             raise Problem(place, f"{sensor.id} names a camera's topic; choose another id")
 
 
+def _check_mount(sensor: Sensor, index: int, ego: str) -> None:
+    if not sensor.is_fixed:
+        for axis in (axis for axis in "xyz" if abs(getattr(sensor, axis)) > _LONGEST_MOUNT_M):
+            raise Problem(
+                ("sensors", index, axis),
+                f"a mount is at most {_LONGEST_MOUNT_M} m from the vehicle; for a place in the "
+                "map, add attach_to: world",
+            )
+    elif not (sensor.type.sees_scene or sensor.type is SensorType.GNSS):
+        message = f"{sensor.type.value} measures a vehicle, so it cannot be fixed in the world"
+        raise Problem(("sensors", index, "attach_to"), message)
+    elif (name := sensor.id.partition("/")[0]) in (ego, *_WORLD_TOPICS):
+        message = f"/carla/{name} is already in use; give this fixed sensor another id"
+        raise Problem(("sensors", index, "id"), message)
+
+
+def _check_frame_id(sensor: Sensor, index: int, rig: Rig) -> None:
+    """Sensors can share a frame only if it has the same place and axes for each of them."""
+    if not (name := sensor.frame_id):
+        return
+    place, ego = ("sensors", index, "frame_id"), rig.scenario.ego
+    if name in ("map", ego):
+        raise Problem(place, f"{name} is the frame of the world or the ego; choose another name")
+    for other in (other for other in rig.sensors if other is not sensor):
+        usual = other.id if other.is_fixed else f"{ego}/{other.id}"
+        is_shared = name == other.frame_id
+        is_alike = (other.attach_to, other.mount) == (sensor.attach_to, sensor.mount)
+        is_alike &= other.type.is_camera == sensor.type.is_camera
+        if (is_shared and not is_alike) or name in (usual, f"{usual}_optical"):
+            raise Problem(place, f"{name} is also a frame of {other.id}; give each its own")
+
+
 def _reference(name: str, sensors: list[Sensor]) -> Sensor:
     if not sensors:
         raise Problem(("sensors",), "events alone make no frames; add a sensor such as an IMU")
@@ -84,6 +125,7 @@ def _reference(name: str, sensors: list[Sensor]) -> Sensor:
                 s.type is not SensorType.LIDAR,
                 not s.type.is_lidar,
                 not s.type.sees_scene,
+                s.is_fixed,
             ),
         )
     for sensor in sensors:

@@ -25,6 +25,7 @@ RATE_WARNINGS = (SKIPPED_DIRECTIONS, _INCOMPLETE_FRAMES)
 
 class SensorAudit(Prediction):
     type: SensorType
+    attach_to: str
     mount: dict[str, float]
     rate_hz: float
     ticks_per_message: float
@@ -92,6 +93,7 @@ def _audit_sensor(model: SensorModel) -> SensorAudit:
     sensor, rig, topic = model.sensor, model.rig, model.planned_topics()[0]
     return SensorAudit(
         type=sensor.type,
+        attach_to=sensor.attach_to,
         mount=sensor.mount._asdict(),
         rate_hz=sensor.rate_hz,
         ticks_per_message=float(exact(rig.scenario.tick_hz) / model.rate_hz),

@@ -17,7 +17,7 @@ from carla_sync.simulation.ground_truth import ObjectTracker
 from carla_sync.simulation.outputs.base import Output, When
 from carla_sync.simulation.protocol import Tick, WorldInfo
 from carla_sync.simulation.sensors import sensor_models
-from carla_sync.simulation.sensors.base import NOT_DELIVERED, Decoded, LeftOut, Step
+from carla_sync.simulation.sensors.base import NOT_DELIVERED, Decoded, LeftOut, Step, run_time
 from carla_sync.simulation.sensors.clock import SensorClock
 
 # CARLA's traffic manager goes on to a route's next place from about this near.
@@ -45,10 +45,7 @@ class Decoder:
 
     def step(self, tick: Tick) -> Step:
         world = self._world
-        elapsed_s = Fraction(round((tick.elapsed_s - world.start_s) * 1e9), 10**9)
-        if world.step_s is not None:
-            # CARLA sums float32 steps, so its 50 ms is 50.000001 ms, just past a 50 ms threshold.
-            elapsed_s = round(elapsed_s / world.step_s) * world.step_s
+        elapsed_s, stamp_ns = run_time(world, tick.elapsed_s)
         if elapsed_s <= self.elapsed_s:
             raise CarlaSyncError(
                 f"The simulator's time did not advance at frame {tick.frame}; check that no other "
@@ -59,7 +56,7 @@ class Decoder:
             world,
             self._tracker,
             self._class_by_tag,
-            stamp_ns=round(world.start_s * 1e9) + round(elapsed_s * 10**9),
+            stamp_ns=stamp_ns,
             previous_s=self.elapsed_s,
             elapsed_s=elapsed_s,
             end_s=self.end_s,

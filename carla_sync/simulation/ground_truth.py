@@ -49,6 +49,8 @@ class ObjectTracker:
     def __init__(self, rig: Rig, world: WorldInfo) -> None:
         self._ego_id = world.ego_id
         self.reach_m = max(_LEAST_REACH_M, *(s.attributes.get("range", 0) for s in rig.sensors))
+        fixed = [s.mount[:3] for s in rig.sensors if s.is_fixed and s.type.sees_scene]
+        self._fixed_places_m = ros_vectors(np.reshape(fixed, (-1, 3)))
         self.repaired_ids: set[int] = set()
         self.underground_ids: set[int] = set()
         self._parked_actor_ids: set[int] = set()
@@ -80,6 +82,11 @@ class ObjectTracker:
         offsets = objects.world_from_box[:, :3, 3] - world_from_ego[:3, 3]
         near = np.linalg.norm(offsets, axis=1) <= self.reach_m
         return objects.where(near & (objects.ids != self._ego_id))
+
+    def near_fixed_sensors(self, objects: Objects) -> Objects:
+        """Everything within that reach of a sensor that is fixed in the world, the ego too."""
+        offsets = objects.world_from_box[:, None, :3, 3] - self._fixed_places_m
+        return objects.where((np.linalg.norm(offsets, axis=2) <= self._reach_m).any(axis=1))
 
     def _unlist_parked_actors(self, actors: Sequence[Actor]) -> None:
         """Removes from the map's parked cars those that are actors too, so that each has one box.

@@ -13,13 +13,13 @@ from carla_sync.simulation.outputs import run_outputs
 from carla_sync.simulation.outputs.base import Output, When
 from carla_sync.simulation.protocol import SensorRequest, WorldInfo
 from carla_sync.simulation.sensors import SENSOR_MODELS, sensor_models
-from carla_sync.simulation.sensors.base import SensorModel, ego_box_of
+from carla_sync.simulation.sensors.base import SensorModel, ego_box_of, parent_of
 from carla_sync.simulation.sensors.clock import skewed_clock, widest_disagreement_ns
 from carla_sync.sync.synchroniser import Limits
 
 
 def data_topic(sensor: Sensor, ego: str = topics.EGO_FRAME) -> str:
-    return SENSOR_MODELS[sensor.type].topic_of(topics.Ego(ego), sensor.id)
+    return SENSOR_MODELS[sensor.type].topic_of(parent_of(sensor, ego), sensor.id)
 
 
 def sensor_requests(rig: Rig) -> list[SensorRequest]:
@@ -102,6 +102,7 @@ def _describe(model: SensorModel, world: WorldInfo) -> RecordedSensor:
         type=sensor.type.value,
         topic=model.topic,
         frame_id=model.frame_id,
+        attach_to=sensor.attach_to,
         mount=sensor.mount._asdict(),
         rate_hz=sensor.rate_hz,
         attributes={n: reported[n] for n in sensor.attributes if n in reported} | ours,

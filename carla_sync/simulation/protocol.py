@@ -39,6 +39,8 @@ class SensorRequest:
     type: SensorType
     mount: CarlaPose
     attributes: Mapping[str, Any]
+    # Its mount is then a pose in the world, not on the ego.
+    is_fixed: bool = False
 
 
 class RawScan(NamedTuple):
@@ -75,6 +77,15 @@ class RawCollision(NamedTuple):
 class RawLaneInvasion(NamedTuple):
     # By CARLA's names, such as Broken, Solid or Curb.
     markings: tuple[str, ...]
+
+
+class LateEvent(NamedTuple):
+    """An event that arrived after its own tick had been handed over."""
+
+    # At its own tick.
+    elapsed_s: float
+    ego_pose: CarlaPose
+    event: Any
 
 
 class AckermannCommand(NamedTuple):
@@ -168,7 +179,7 @@ class Tick:
     actors: Callable[[], Sequence[Actor]]
     # By sensor id: H x W x 4 BGRA (valid while this tick is held), a RawScan, RADAR_RETURNs, a
     # RawImu or a RawFix. None if the sensor delivered nothing for this frame. An event sensor
-    # gives a list, mostly empty, of RawCollision or RawLaneInvasion.
+    # gives a list, mostly empty, of RawCollision or RawLaneInvasion, or of LateEvents with those.
     measure: Callable[[str], Any]
     # The values in force, if this is the first tick since `set_weather` to show them.
     new_weather: dict[str, float] | None = None

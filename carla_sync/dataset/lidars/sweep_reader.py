@@ -38,7 +38,8 @@ class SweepReader:
         self.tree = lidar.tree
         # The frame that its sweeps are in.
         self.frame_id = self.tree.viewpoint
-        self._stream, self._deskewing, self._ego_box = stream, lidar.deskewing, frames.ego_box
+        self._stream, self._deskewing = stream, lidar.deskewing
+        self._ego_box = frames.ego_box_of(stream)
 
     def level(self, *, world: bool = False) -> list[Note]:
         """Makes `tree.ego` a frame that has z up, and optionally the world of the poses too."""

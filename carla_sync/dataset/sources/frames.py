@@ -153,8 +153,20 @@ class AlignedFrames(ABC):
 
     @property
     def ego_box(self) -> EgoBox | None:
-        """Where the vehicle's own body is, if a recording says."""
-        return self.sidecar.ego_box if self.sidecar else None
+        """Where the body of the vehicle that carries the reference is, if a recording says."""
+        return self.ego_box_of(self.streams[self.reference])
+
+    def ego_box_of(self, sensor: Stream) -> EgoBox | None:
+        return self.sidecar.ego_box if self.sidecar and not self.is_fixed(sensor) else None
+
+    def is_fixed(self, sensor: Stream) -> bool:
+        """Whether a simulated sensor is fixed in the world. ros-bridge gives such a sensor a topic
+        directly under /carla, and a frame of the same name."""
+        if self.sidecar and self.sidecar.is_simulated:
+            recorded = self.sidecar.sensors.values()
+            return any(s.attach_to == "world" and s.frame_id == sensor.frame_id for s in recorded)
+        topic, frame = sensor.topic.removesuffix("/image"), sensor.frame_id
+        return "/" not in frame and topic.endswith(f"/carla/{frame}")
 
     def messages(self, index: int) -> dict[str, int]:
         """Gives, by stream, the number of its message in a frame."""
@@ -188,7 +200,11 @@ class AlignedFrames(ABC):
             tree = TransformBuffer(
                 self.static_transforms, self.poses, frame_id, others, self._choice
             )
-            self.buffers[frame_id] = self._with_chosen_poses(tree)
+            self.buffers[frame_id] = tree = self._with_chosen_poses(tree)
+            fixed = [s for s in self._sensors if s.frame_id == frame_id and self.is_fixed(s)]
+            if fixed and not self._choice.base:
+                stamps_ns = np.concatenate([line.stamps_ns for line in self.timelines.values()])
+                tree.fix_in_map(stamps_ns, is_optical=any(s.is_camera for s in fixed))
         return self.buffers[frame_id]
 
     def _with_chosen_poses(self, tree: TransformBuffer) -> TransformBuffer:

@@ -24,6 +24,7 @@ from carla_sync.dataset.transforms.links import (
 from carla_sync.errors import BadInputError, Option
 from carla_sync.geometry.trajectories import NoPose, Trajectory
 from carla_sync.geometry.transforms import Array, inverse, quaternion_xyzw
+from carla_sync.messages.topics import MAP_FRAME
 from carla_sync.sync.clocks import Times
 
 # No joint of a vehicle goes further.
@@ -95,6 +96,8 @@ class TransformBuffer:
         self.viewpoint = sensor if aboard == sensor else self.ego
         # What gives the vehicle's motion, if anything does.
         self.track: PoseTrack | None = None
+        # Whether the sensor is fixed in the map. `ego` is then a frame on the road below it.
+        self.is_fixed = False
         self._motion: Trajectory | None = None
         if choice.world and not (driven and driven.parent == choice.world):
             self.follow(self._track_in(choice.world))
@@ -118,6 +121,28 @@ class TransformBuffer:
         if self.track and self.viewpoint != self._sensor:
             world, self.ego, self.viewpoint = self.track.parent, self._sensor, self._sensor
             pose = self.mount(world, self._sensor, int(np.median(self.track.stamps_ns)))
+        self._stay(world, pose, stamps_ns)
+
+    def fix_in_map(self, stamps_ns: Times, *, is_optical: bool) -> None:
+        """If tf fixes the sensor in the map, this gives it a vehicle of its own that never moves:
+        a level frame below it, at the height of the nearest place that the real vehicle passed."""
+        route = self.links.routes(self._sensor).get(MAP_FRAME)
+        if not route or not all(link.is_fixed for link, _ in route):
+            return
+        map_from_sensor = self.mount(MAP_FRAME, self._sensor, 0)
+        place_m, road_m = map_from_sensor[:2, 3], 0.0
+        if self.track and self.track.parent == MAP_FRAME:
+            path_m = self.track.xyz_xyzw[:, :3]
+            road_m = path_m[np.linalg.norm(path_m[:, :2] - place_m, axis=1).argmin(), 2]
+        x, y = map_from_sensor[:2, 2 if is_optical else 0]
+        half_yaw_rad = np.arctan2(y, x) / 2
+        self.ego, self.viewpoint, self.is_fixed = f"{self._sensor}_ground", self._sensor, True
+        xyzw = (0, 0, np.sin(half_yaw_rad), np.cos(half_yaw_rad))
+        ground = StaticTransform(MAP_FRAME, self.ego, (*place_m, road_m), xyzw)
+        self.links.add(Link(MAP_FRAME, self.ego, [ground]))
+        self._stay(MAP_FRAME, ground.parent_from_child, stamps_ns)
+
+    def _stay(self, world: str, pose: Array, stamps_ns: Times) -> None:
         times_ns = np.unique(np.unique(stamps_ns // 10**9)[:, None] + np.arange(-1, 3)) * 10**9
         poses = np.tile(pose, (len(times_ns), 1, 1))
         self.driven = None

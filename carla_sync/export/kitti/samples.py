@@ -91,7 +91,7 @@ class _FrameConverter:
             self._ego_from_lidar = tree.mount(tree.ego, self._lidar.frame_id, bag.middle_ns)
             mounts = {
                 name: self._ego_from_lidar @ inverse(projector.mount(name, bag.middle_ns))
-                for name in exported_cameras(projector, projection)
+                for name in exported_cameras(bag, projector, projection)
             }
         except NoPose as error:
             raise BadInputError(f"A sensor has no mount, as {error}; record /tf_static.") from None
@@ -215,7 +215,7 @@ class _FrameConverter:
     def _road_height_m(self, xyz: Array) -> float:
         """In the vehicle's frame, which a real one may have at an axle: there, the layer with the
         most points around it."""
-        if self._lidar.is_simulated:
+        if self._lidar.is_simulated and not self._projector.tree.is_fixed:
             return 0.0
         x, y, z = transform_points(self._ego_from_lidar, xyz).T
         heights_m = z[(np.hypot(x, y) < _ROAD_REACH_M) & (z < self._ego_from_lidar[2, 3])]

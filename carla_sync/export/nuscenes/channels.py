@@ -156,14 +156,14 @@ def channels_of(
     bag: BagExport, projector: Projector, projection: ProjectionOptions
 ) -> dict[str, SensorChannel]:
     """By stream, the reference first."""
-    channels, cameras = {}, exported_cameras(projector, projection)
+    channels, cameras = {}, exported_cameras(bag, projector, projection)
     projector.require_points_in_view(cameras)
     for name, stream in bag.frames.streams.items():
         if name in cameras:
             modality = CAMERA
         elif name == projector.lidar.name:
             modality = LIDAR
-        elif stream.role not in (Role.LIDAR, Role.RADAR):
+        elif stream.role not in (Role.LIDAR, Role.RADAR) or not bag.goes_with_reference(stream):
             continue
         elif projector.tree.connects(stream.frame_id, projector.lidar.frame_id):
             modality = RADAR if stream.role is Role.RADAR else LIDAR

@@ -122,7 +122,7 @@ class SimulatedRun:
             if topic == topics.TF:
                 return links == {(topics.MAP_FRAME, self.plan.ego)}
             is_first = self._first_tick_ns is None
-            has_mounts = any(parent == self.plan.ego for parent, _ in links)
+            has_mounts = any(parent in (self.plan.ego, topics.MAP_FRAME) for parent, _ in links)
             return is_first and has_mounts and self._frames <= {child for _, child in links}
         return False
 

@@ -144,7 +144,9 @@ class RayCaster:
     def _world_from_blocks(self) -> Array:
         return self._world.world_from_blocks(self._time_s)
 
-    def cast_camera(self, world_from_camera: Array, camera: Pinhole, far_m: float) -> RayHits:
+    def cast_camera(
+        self, world_from_camera: Array, camera: Pinhole, far_m: float, *, with_ego: bool = False
+    ) -> RayHits:
         """Rays reach 1 m forward, so a length is a depth along the optical axis."""
         right, down = camera.ray_slopes()
         rays = np.array(np.broadcast_arrays(np.float32(1), right, -down[:, None]))
@@ -152,7 +154,7 @@ class RayCaster:
         points = corners(hits.sensor_from_blocks, self._world.half_size_m)
         optical = points[..., [1, 2, 0]] * (1, -1, 1)
         windows = pixel_windows(camera, optical)
-        return hits.add_blocks(dict(windows), optical[..., 2].min(axis=1), with_ego=False)
+        return hits.add_blocks(dict(windows), optical[..., 2].min(axis=1), with_ego=with_ego)
 
     def cast_beams(
         self,

@@ -46,9 +46,10 @@ class Renderer:
         self._views: dict[object, RayHits] = {}
 
     def measure(self, sensor: SensorRequest) -> Any:
-        return RENDERINGS[sensor.type](
-            self, sensor, self._world_from_ego @ carla_matrix(sensor.mount)
+        world_from_parent = (
+            np.tile(np.eye(4), (3, 1, 1)) if sensor.is_fixed else self._world_from_ego
         )
+        return RENDERINGS[sensor.type](self, sensor, world_from_parent @ carla_matrix(sensor.mount))
 
     def ego_angular_deg_s(self) -> protocol.Vector:
         track = self._world_from_ego
@@ -64,9 +65,11 @@ class Renderer:
     def _view(self, sensor: SensorRequest, track: Array) -> RayHits:
         given = sensor.attributes
         camera = Pinhole.from_fov(given["image_size_x"], given["image_size_y"], given["fov"])
-        view = (sensor.mount, camera)
+        view = (sensor.is_fixed, sensor.mount, camera)
         if view not in self._views:  # cameras that share a view share the work
-            self._views[view] = self._caster.cast_camera(track[1], camera, protocol.DEPTH_FAR_M)
+            self._views[view] = self._caster.cast_camera(
+                track[1], camera, protocol.DEPTH_FAR_M, with_ego=sensor.is_fixed
+            )
         return self._views[view]
 
     def rgb(self, sensor: SensorRequest, track: Array) -> Array:
@@ -136,7 +139,7 @@ class Renderer:
         up = math.tan(math.radians(given["vertical_fov"] / 2)) * radius * np.sin(math.tau * turn)
         azimuth, altitude = np.arctan(right), np.arctan2(up, np.hypot(1, right))
         hits, rays = self._caster.cast_beams(
-            track[1], azimuth, altitude[None], given["range"], with_ego=False
+            track[1], azimuth, altitude[None], given["range"], with_ego=sensor.is_fixed
         )
         bodies_m_s = [velocity(body.motion, float(self._time_s)) for body in self._world.all_bodies]
         relative_m_s = hits.by_body(np.reshape(bodies_m_s, (-1, 3)))[0] - _velocity(track)

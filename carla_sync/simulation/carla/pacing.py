@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from carla_sync.errors import CarlaSyncError
 from carla_sync.rig.model import Scenario
-from carla_sync.rig.schedule import exact
+from carla_sync.rig.schedule import exact, run_seconds
 from carla_sync.simulation.carla.connection import CarlaConnection
 from carla_sync.simulation.protocol import RunStopped, SensorRequest
 
@@ -30,6 +30,10 @@ _FIRST_REPORT_GRACE_S = (3.0, 3.0)
 _CONNECT_GRACE_S = 0.25
 _RENDER_GRACE_S = 0.25
 _STOP_CHECK_S = 0.1
+# No tick follows the last one to bring its late events, so it waits this long for them.
+_LAST_EVENTS_GRACE_S = 0.5
+# CARLA's time is a sum of float32 steps.
+_TIME_SLACK_S = 0.005
 
 
 class WorldState(NamedTuple):
@@ -126,6 +130,9 @@ class FramePacer:
         }
         self._longest_period = max(self._periods.values(), default=0)
         self._events: dict[str, deque[Any]] = {s.id: deque() for s in sensors if s.type.is_event}
+        # The warm-up's last frame, and the simulator's time at the end of the run.
+        self._start_frame, self._end_s = 0, math.inf
+        self._stop = stop
         self._timeout_s = scenario.timeout_s
         tick_bytes = sum(
             4 * s.attributes.get("image_size_x", 0) * s.attributes.get("image_size_y", 0)
@@ -169,7 +176,9 @@ class FramePacer:
                 raise self._silent(late[0], self._frame)
             snapshots.append(self._warm_up_tick(_CONNECT_GRACE_S))
         self._warm, self._timeout_s = True, self._scenario.timeout_s
-        self._take_events(self._frame)
+        self._start_frame = self._frame
+        run_s = float(run_seconds(self._scenario)) - _TIME_SLACK_S
+        self._end_s = snapshots[-1].timestamp.elapsed_seconds + run_s
         return list(snapshots)
 
     def next_frame(self) -> tuple[WorldState, dict[str, Any]]:
@@ -183,22 +192,27 @@ class FramePacer:
             state = self._advance()
         frame = state.snapshot.frame
         data = {sensor_id: self._queues.take(sensor_id, frame) for sensor_id in self._periods}
-        return state, data | self._take_events(frame)
+        return state, data | self._take_events(state.snapshot)
 
     def _on_tick(self, snapshot: Any) -> None:
         self._queues.put(_SNAPSHOTS, snapshot.frame, WorldState(snapshot, self._ego.get_control()))
 
-    def _take_events(self, frame: int) -> dict[str, list[Any]]:
-        """Up to this frame, so one that comes late is kept.
+    def _take_events(self, snapshot: Any) -> dict[str, list[Any]]:
+        """Returns the run's events up to this frame, including earlier ones that came late.
 
-        The client finds lane invasions in a callback that runs before ours, and the server sends a
-        collision before the frame's snapshot.
+        The client finds lane invasions in a callback that runs before ours. Other events have
+        streams of their own, and nothing tells whether one is still on its way.
         """
+        if not self._events:
+            return {}
+        self._queues.wait(_SNAPSHOTS, snapshot.frame, self._timeout_s)
+        if snapshot.timestamp.elapsed_seconds >= self._end_s:
+            self._stop.wait(_LAST_EVENTS_GRACE_S)
         taken: dict[str, list[Any]] = {sensor_id: [] for sensor_id in self._events}
         for sensor_id, events in self._events.items():
-            self._queues.wait(_SNAPSHOTS, frame, self._timeout_s)
-            while events and events[0].frame <= frame:
-                taken[sensor_id].append(events.popleft())
+            while events and events[0].frame <= snapshot.frame:
+                if (event := events.popleft()).frame > self._start_frame:
+                    taken[sensor_id].append(event)
         return taken
 
     def _warm_up_tick(self, grace_s: float) -> Any:

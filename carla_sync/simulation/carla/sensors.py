@@ -30,7 +30,9 @@ def attach_sensors(
     reported = {}
     for request, blueprint in zip(requests, blueprints, strict=True):
         actor = world.spawn_actor(
-            blueprint, conversions.transform(api, request.mount), attach_to=ego
+            blueprint,
+            conversions.transform(api, request.mount),
+            attach_to=None if request.is_fixed else ego,
         )
         actors.append(actor)
         actor.listen(partial(on_data, request.id))

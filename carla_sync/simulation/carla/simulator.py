@@ -23,6 +23,7 @@ from carla_sync.simulation.carla.sensors import attach_sensors
 from carla_sync.simulation.protocol import (
     Control,
     DriveCommand,
+    LateEvent,
     RawFix,
     RunStopped,
     SensorRequest,
@@ -41,6 +42,8 @@ _SWITCH_INTERVAL_S = 0.0005
 # A large map blocks the server while it loads the tiles around a new hero. The leaderboard allows
 # itself this long to load a map, and to set up a route and its agent without ticking.
 _SETUP_TIMEOUT_S = 300.0
+# The ego's motion is kept for this many ticks, for the events that come late.
+_REMEMBERED_TICKS = 200
 
 
 class CarlaSimulator:
@@ -202,7 +205,7 @@ class CarlaSimulator:
                 f"CARLA removed the ego vehicle at frame {snapshot.frame}, as it does when one is "
                 "stuck or leaves the map; try another seed."
             )
-        self._track = (*self._track[-2:], ego)
+        self._track = (*self._track[-_REMEMBERED_TICKS:], ego)
         new_weather = None
         while self._weather_changes and self._weather_changes[0][0] < snapshot.frame:
             _, new_weather = self._weather_changes.popleft()
@@ -214,7 +217,7 @@ class CarlaSimulator:
             ego_angular_deg_s=ego.angular_deg_s,
             control=Control(control.throttle, control.brake, control.steer, control.gear),
             actors=partial(conversions.actors, snapshot, shapes, self._roads),
-            measure=partial(self._measure, data, self._track),
+            measure=partial(self._measure, data, snapshot.frame, self._track),
             new_weather=new_weather,
         )
 
@@ -224,14 +227,21 @@ class CarlaSimulator:
             frame = self._world.get_snapshot().frame
             self._weather_changes.append((frame, weather.in_force(self._world)))
 
-    def _measure(self, data: dict[str, Any], track: Sequence[Motion], sensor_id: str) -> Any:
+    def _measure(
+        self, data: dict[str, Any], frame: int, track: Sequence[Motion], sensor_id: str
+    ) -> Any:
         sensor, found = self._sensors[sensor_id], data[sensor_id]
         model = SENSOR_MODELS[sensor.type]
         if found is None:
             return None
         if sensor.type.is_event:
-            return [model.from_client(event) for event in found]
-        force_m_s2 = partial(conversions.specific_force_m_s2, track, sensor.mount)
+            return [
+                model.from_client(event)
+                if event.frame == frame
+                else _late(model.from_client(event), event.timestamp, track)
+                for event in found
+            ]
+        force_m_s2 = partial(conversions.specific_force_m_s2, track[-3:], sensor.mount)
         return model.with_true_force(model.from_client(found), force_m_s2)
 
     @contextmanager
@@ -246,3 +256,8 @@ class CarlaSimulator:
             raise CarlaSyncError(
                 f"The CARLA server at {self._host}:{self._port} failed {when} ({error}); {advice}."
             ) from None
+
+
+def _late(event: Any, elapsed_s: float, track: Sequence[Motion]) -> LateEvent:
+    then = min(track, key=lambda motion: abs(motion.elapsed_s - elapsed_s))
+    return LateEvent(elapsed_s, then.pose, event)

@@ -12,7 +12,7 @@ from carla_sync.messages.boxes import encode_boxes_3d
 from carla_sync.messages.motion import Placement
 from carla_sync.recording.plan import PlannedTopic
 from carla_sync.rig.model import Rig
-from carla_sync.simulation.ground_truth import boxes_3d
+from carla_sync.simulation.ground_truth import Objects, boxes_3d
 from carla_sync.simulation.protocol import WorldInfo
 from carla_sync.simulation.sensors import sensor_models
 from carla_sync.simulation.sensors.base import (
@@ -62,8 +62,9 @@ def scene_rate_hz(rig: Rig) -> float:
 
 def transforms(rig: Rig) -> Iterator[Output]:
     def mounts(step: Step) -> bytes:
-        links = [link for model in sensor_models(rig) for link in model.static_links()]
-        return motion.encode_transforms(step.stamp_ns, links)
+        # Sensors may share a frame that the rig names.
+        links = {link[1]: link for model in sensor_models(rig) for link in model.static_links()}
+        return motion.encode_transforms(step.stamp_ns, list(links.values()))
 
     def ego_in_map(step: Step) -> bytes:
         return motion.encode_transforms(step.stamp_ns, [_ego_link(rig, step)])
@@ -83,12 +84,20 @@ def odometry(topic: str, rig: Rig) -> Iterator[Output]:
 
 
 def boxes(topic: str, rig: Rig) -> Iterator[Output]:
-    def encode(step: Step) -> bytes:
-        found = boxes_3d(step.nearby_objects, step.sweep)
-        return encode_boxes_3d(step.stamp_ns, topics.MAP_FRAME, found)
+    """Yields the boxes around the ego, and those around any sensors that are fixed in the world."""
+
+    def output(name: str, objects: Callable[[Step], Objects]) -> Output:
+        def encode(step: Step) -> bytes:
+            found = boxes_3d(objects(step), step.sweep)
+            return encode_boxes_3d(step.stamp_ns, topics.MAP_FRAME, found)
+
+        return Output(name, cdr.BOXES_3D, When.WITH_SCENE, encode, BOXES_BYTES)
 
     if scene_rate_hz(rig) and rig.recording.boxes != "none":
-        yield Output(topic, cdr.BOXES_3D, When.WITH_SCENE, encode, BOXES_BYTES)
+        yield output(topic, lambda step: step.nearby_objects)
+        if any(sensor.is_fixed and sensor.type.sees_scene for sensor in rig.sensors):
+            in_world = topics.Ego(topics.MAP_FRAME).topic(topic.rpartition("/")[2])
+            yield output(in_world, lambda step: step.objects_near_fixed_sensors)
 
 
 def opendrive_map(topic: str, world: WorldInfo | None) -> Iterator[Output]:

@@ -3,7 +3,7 @@
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
@@ -24,7 +24,7 @@ from carla_sync.rig.attributes import ATTRIBUTES
 from carla_sync.rig.model import Rig, Sensor
 from carla_sync.rig.schedule import exact, planned_messages, reports_between
 from carla_sync.simulation.ground_truth import Objects, ObjectTracker
-from carla_sync.simulation.protocol import SensorRequest, Tick, Vector, WorldInfo
+from carla_sync.simulation.protocol import LateEvent, SensorRequest, Tick, Vector, WorldInfo
 from carla_sync.simulation.sensors.encoders import INTERFACES, Context, Link
 from carla_sync.simulation.traffic_lights import light_heads
 
@@ -77,6 +77,11 @@ class Step:
     def due(self, rate_hz: Fraction) -> int:
         return reports_between(rate_hz, self.previous_s, min(self.elapsed_s, self.end_s))
 
+    def of_late(self, late: LateEvent) -> "Step":
+        """Returns a step with the stamp and the ego's pose of an earlier event's own tick."""
+        tick = replace(self.tick, elapsed_s=late.elapsed_s, ego_pose=late.ego_pose)
+        return replace(self, tick=tick, stamp_ns=run_time(self.world, late.elapsed_s)[1])
+
     @cached_property
     def length_s(self) -> Fraction:
         """Of this tick alone."""
@@ -93,6 +98,24 @@ class Step:
     @cached_property
     def nearby_objects(self) -> Objects:
         return self.tracker.near_ego(self.objects, self.world_from_ego)
+
+    @cached_property
+    def objects_near_fixed_sensors(self) -> Objects:
+        return self.tracker.near_fixed_sensors(self.objects)
+
+
+def run_time(world: WorldInfo, simulator_s: float) -> tuple[Fraction, int]:
+    """Converts a time of the simulator's to the seconds since the warm-up, and to a stamp."""
+    elapsed_s = Fraction(round((simulator_s - world.start_s) * 1e9), 10**9)
+    if world.step_s is not None:
+        # CARLA sums float32 steps, so its 50 ms is 50.000001 ms, just past a 50 ms threshold.
+        elapsed_s = round(elapsed_s / world.step_s) * world.step_s
+    return elapsed_s, round(world.start_s * 1e9) + round(elapsed_s * 10**9)
+
+
+def parent_of(sensor: Sensor, ego: str) -> topics.Ego:
+    """Returns what names a sensor's topics and frames: the ego, or the map for a fixed sensor."""
+    return topics.Ego(topics.MAP_FRAME if sensor.is_fixed else ego)
 
     @cached_property
     def light_heads(self) -> list[LightHead]:
@@ -127,14 +150,19 @@ class SensorModel(ABC):
 
     def __init__(self, sensor: Sensor, rig: Rig) -> None:
         self.sensor, self.rig = sensor, rig
-        self.ego = topics.Ego(rig.scenario.ego)
-        self.topic = self.topic_of(self.ego, sensor.id)
-        self.frame_id = self.ego.sensor_frame(sensor.id)
+        self.parent = parent_of(sensor, rig.scenario.ego)
+        self.topic = self.topic_of(self.parent, sensor.id)
+        self.frame_id = sensor.frame_id or self.parent.sensor_frame(sensor.id)
         self.interface = INTERFACES[rig.interface]
         self.encoder = self.interface.encoders[sensor.type]
         self.rate_hz = exact(sensor.rate_hz)
-        self.ego_from_sensor = ros_matrix(sensor.mount)
+        self.parent_from_sensor = ros_matrix(sensor.mount)
         self.noise = self.noise_for()
+
+    def world_from_sensor(self, step: Step) -> Array:
+        if self.sensor.is_fixed:
+            return self.parent_from_sensor
+        return step.world_from_ego @ self.parent_from_sensor
 
     def noise_for(self, *flaw: str) -> np.random.Generator:
         """Each sensor and flaw has its own, so that adding one leaves the other data as it was."""
@@ -148,7 +176,7 @@ class SensorModel(ABC):
             name: type(value)(0) if known[name].ours else value
             for name, value in sensor.attributes.items()
         }
-        return SensorRequest(sensor.id, sensor.type, sensor.mount, attributes)
+        return SensorRequest(sensor.id, sensor.type, sensor.mount, attributes, sensor.is_fixed)
 
     def auxiliary_requests(self) -> list[SensorRequest]:
         """Sensors that this one needs, and that are not recorded."""
@@ -166,7 +194,7 @@ class SensorModel(ABC):
         return 0
 
     def static_links(self) -> list[Link]:
-        return [(self.ego.name, self.frame_id, Placement.of(self.ego_from_sensor))]
+        return [(self.parent.name, self.frame_id, Placement.of(self.parent_from_sensor))]
 
     def predicted(self) -> Prediction:
         return Prediction()

@@ -36,7 +36,7 @@ from carla_sync.simulation.sensors.base import (
     Step,
     planned_topic,
 )
-from carla_sync.simulation.sensors.encoders import Link
+from carla_sync.simulation.sensors.encoders import Link, optical_link
 
 _LENS_DISTORTION = ("lens_circle_multiplier", "lens_k", "lens_kcube")
 # Several passes over this many rows stay in the cache.
@@ -52,13 +52,13 @@ class _Camera(SensorModel):
 
     def __init__(self, sensor: Sensor, rig: Rig) -> None:
         super().__init__(sensor, rig)
-        self._links = self.interface.camera_links(
-            self.ego.name, self.frame_id, self.ego_from_sensor
-        )
+        # A frame that the rig names is the one in the images' headers, and so is optical.
+        camera_links = optical_link if sensor.frame_id else self.interface.camera_links
+        self._links = camera_links(self.parent.name, self.frame_id, self.parent_from_sensor)
         _, self.frame_id, _ = self._links[-1]
         self._lens, self._rendered = lens_of(sensor), rendered_pinhole(sensor)
         self._distorter = Distorter(self._lens, self._rendered) if sensor.distortion else None
-        self._info_topic = self.ego.camera_info(sensor.id)
+        self._info_topic = self.parent.camera_info(sensor.id)
         self._last_image_s: Fraction | None = None
 
     def request(self) -> SensorRequest:
@@ -128,7 +128,7 @@ class _Camera(SensorModel):
         return encode_calibration(0, self.frame_id, size, (lens.model, lens.d), matrices)
 
     def _world_from_optical(self, step: Step) -> Array:
-        return step.world_from_ego @ self.ego_from_sensor @ BODY_FROM_OPTICAL
+        return self.world_from_sensor(step) @ BODY_FROM_OPTICAL
 
 
 class RgbCamera(_Camera):
@@ -138,7 +138,7 @@ class RgbCamera(_Camera):
 
     def __init__(self, sensor: Sensor, rig: Rig) -> None:
         super().__init__(sensor, rig)
-        self._boxes_topic = self.ego.boxes(sensor.id)
+        self._boxes_topic = self.parent.boxes(sensor.id)
         self._depth = _depth_camera_beside(sensor, rig) if rig.recording.boxes == "all" else None
 
     def planned_topics(self) -> list[PlannedTopic]:
@@ -159,7 +159,7 @@ class RgbCamera(_Camera):
         if depth_bgra is None:
             return LeftOut(self._boxes_topic, NOT_DELIVERED)
         boxes = visible_boxes(
-            step.nearby_objects,
+            step.objects_near_fixed_sensors if self.sensor.is_fixed else step.nearby_objects,
             self._rendered,
             self._world_from_optical(step),
             lambda at: depth_m(depth_bgra[at]),
@@ -203,7 +203,8 @@ def _depth_camera_beside(sensor: Sensor, rig: Rig) -> SensorRequest:
 
     def view(camera: Sensor) -> tuple[object, ...]:
         names = ATTRIBUTES[SensorType.DEPTH].keys() - {"sensor_tick"}
-        return camera.mount, camera.distortion, {name: camera.attributes[name] for name in names}
+        lens = {name: camera.attributes[name] for name in names}
+        return camera.attach_to, camera.mount, camera.distortion, lens
 
     alike = [other for other in rig.sensors if other.type.is_camera and view(other) == view(sensor)]
     # Two timers could slip on different ticks.
@@ -211,7 +212,7 @@ def _depth_camera_beside(sensor: Sensor, rig: Rig) -> SensorRequest:
     attributes = {name: sensor.attributes[name] for name in ATTRIBUTES[SensorType.DEPTH]}
     attributes |= rendered_view(sensor) | {"sensor_tick": 0.0}
     depth_id = next(own, f"{alike[0].id}.depth")
-    return SensorRequest(depth_id, SensorType.DEPTH, sensor.mount, attributes)
+    return SensorRequest(depth_id, SensorType.DEPTH, sensor.mount, attributes, sensor.is_fixed)
 
 
 def _packed_rgb(bgra: Array) -> Array:

@@ -173,7 +173,7 @@ def _bridge_lane_invasion(at: Context, event: RawLaneInvasion) -> bytes:
     return cdr.serialise(cdr.make(ros_bridge.LANE_INVASION, header, np.array(numbers, np.int32)))
 
 
-def _optical_link(parent: str, frame: str, parent_from_body: Array) -> list[Link]:
+def optical_link(parent: str, frame: str, parent_from_body: Array) -> list[Link]:
     return [(parent, frame, Placement.of(parent_from_body @ BODY_FROM_OPTICAL))]
 
 
@@ -189,5 +189,5 @@ _ROS_BRIDGE = _STANDARD | {
 
 INTERFACES = {
     "standard": Interface(_STANDARD, _body_and_optical_links),
-    "ros_bridge": Interface(_ROS_BRIDGE, _optical_link),
+    "ros_bridge": Interface(_ROS_BRIDGE, optical_link),
 }

@@ -5,7 +5,7 @@ from typing import Any
 
 from carla_sync.geometry.handedness import ros_vectors
 from carla_sync.recording.plan import PlannedTopic
-from carla_sync.simulation.protocol import RawCollision, RawLaneInvasion, WorldInfo
+from carla_sync.simulation.protocol import LateEvent, RawCollision, RawLaneInvasion, WorldInfo
 from carla_sync.simulation.sensors.base import SMALL_MESSAGE_BYTES, Decoded, SensorModel, Step
 from carla_sync.simulation.sensors.encoders import Impact
 
@@ -22,7 +22,10 @@ class _EventSensor(SensorModel):
     def decode(self, step: Step) -> Iterator[Decoded]:
         for event in step.tick.measure(self.sensor.id) or ():
             self._events += 1
-            yield from self.encode(step, event)
+            if isinstance(event, LateEvent):
+                yield from self.encode(step.of_late(event), event.event)
+            else:
+                yield from self.encode(step, event)
 
     def encode(self, step: Step, raw: Any) -> Iterator[Decoded]:
         yield self.message(step, raw)
@@ -38,7 +41,7 @@ class Collision(_EventSensor):
         return RawCollision(other.id, other.type_id, (impulse.x, impulse.y, impulse.z))
 
     def encode(self, step: Step, raw: RawCollision) -> Iterator[Decoded]:
-        sensor_from_world = (step.world_from_ego @ self.ego_from_sensor)[:3, :3].T
+        sensor_from_world = self.world_from_sensor(step)[:3, :3].T
         yield self.message(step, Impact(raw, sensor_from_world @ ros_vectors(raw.impulse_n_s)))
 
 

@@ -28,7 +28,7 @@ class Gnss(SensorModel):
             for name in ("stddev", "bias")
         )
         # Clear of the origin's parallel, the sensor itself shows which way its north runs.
-        east_m, north_m = (step.world_from_ego @ self.ego_from_sensor)[:2, 3]
+        east_m, north_m = self.world_from_sensor(step)[:2, 3]
         if abs(north_m) > 1 + 0.1 * abs(east_m):
             self._seen_mirrored = bool((raw.latitude_deg - origin.latitude_deg) * north_m < 0)
         fix = _mirrored_north(raw, origin) if self._is_mirrored(step.world) else raw

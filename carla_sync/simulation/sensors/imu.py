@@ -38,11 +38,11 @@ class Imu(SensorModel):
             np.array([self.sensor.attributes[f"noise_{name}_{axis}"] for axis in "xyz"])
             for name in ("accel_stddev", "gyro_stddev", "gyro_bias")
         )
-        sensor_from_ego = self.ego_from_sensor[:3, :3].T
+        sensor_from_ego = self.parent_from_sensor[:3, :3].T
         accel = sensor_from_ego @ ros_vectors(raw.accelerometer_m_s2)
         gyro = sensor_from_ego @ ros_angular(raw.gyroscope_rad_s)
         reading = {
-            "orientation": Placement.of(step.world_from_ego @ self.ego_from_sensor),
+            "orientation": Placement.of(self.world_from_sensor(step)),
             "gyro_rad_s": gyro + gyro_bias + gyro_stddev * self.noise.standard_normal(3),
             "gyro_stddev": gyro_stddev,
             "accel_m_s2": accel + accel_stddev * self.noise.standard_normal(3),

@@ -146,7 +146,7 @@ class _SpinningLidar(SensorModel):
             columns = {name: column.take(kept) for name, column in columns.items()}
         part = PartialSweep(
             step.stamp_ns,
-            step.world_from_ego @ self.ego_from_sensor,
+            self.world_from_sensor(step),
             xyz,
             columns,
             end_angle_deg=math.degrees(scan.end_angle_rad),
@@ -160,12 +160,12 @@ class _SpinningLidar(SensorModel):
         ends_a_turn = (step.elapsed_s * self._exact_turns_hz).denominator == 1
         if (
             self.sensor.sweep == "compensated"
-            and not ends_a_turn
+            and not (ends_a_turn or self.sensor.is_fixed)
             and (box := ego_box_of(step.world))
         ):
-            near = np.flatnonzero(distance_m < box.reach_m(self.ego_from_sensor[:3, 3]))
+            near = np.flatnonzero(distance_m < box.reach_m(self.parent_from_sensor[:3, 3]))
             near_xyz = xyz.T.take(near, axis=1).T
-            on_ego[near] = box.holds(transform_points(self.ego_from_sensor, near_xyz))
+            on_ego[near] = box.holds(transform_points(self.parent_from_sensor, near_xyz))
         return on_ego
 
     def _counted(self, valid: Array) -> Array:
