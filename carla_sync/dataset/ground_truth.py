@@ -164,13 +164,17 @@ class _InBag:
         return None if found is None else found[1]
 
     def _find_boxes(self, frames: BagFrames, found: list[Stream]) -> None:
-        sensor = frames.streams[frames.reference].frame_id
-        motion = frames.transform_buffer(sensor).track
+        sensor = frames.streams[frames.reference]
+        motion = frames.transform_buffer(sensor.frame_id).track
         usable = [s for s in found if motion and s.frame_id == motion.parent and self._decodes(s)]
-        if len(usable := _simulators_first(usable)) == 1:
-            self._objects = usable[0].topic
+        if len(chosen := truth_for(sensor, usable, is_fixed=frames.is_fixed(sensor))) == 1:
+            self._objects = chosen[0].topic
             self._seen = list(filter(self._decodes, frames.catalogue.of_role(Role.BOXES_2D)))
-        if others := ", ".join(s.topic for s in found if s.topic != self._objects):
+        # The simulator's other topics describe the same objects from elsewhere.
+        same = [s for s in usable if is_ground_truth(s.topic)] if self._objects else []
+        if others := ", ".join(
+            s.topic for s in found if s.topic != self._objects and s not in same
+        ):
             sentence = (
                 f"The boxes of {others} are left out: ground truth is one topic of numbered boxes, "
                 "in the same world frame as the vehicle's poses."
@@ -253,6 +257,20 @@ class _InFolder:
             raise BadInputError(
                 f"{path} is not as unpack wrote it; restore it, or move it away."
             ) from None
+
+
+def truth_for(sensor: Stream, streams: list[Stream], *, is_fixed: bool) -> list[Stream]:
+    """Narrows topics of 3D boxes down to the best for this sensor. A vehicle's own topic leaves
+    that vehicle out, and the one directly under /carla has it among the objects."""
+
+    def rank(stream: Stream) -> tuple[bool, bool]:
+        owner = stream.topic.rpartition("/")[0]
+        return sensor.topic.startswith(f"{owner}/"), owner.endswith("/carla") == is_fixed
+
+    streams = _simulators_first(streams)
+    if not all(is_ground_truth(stream.topic) for stream in streams):
+        return streams
+    return [stream for stream in streams if rank(stream) == max(map(rank, streams))]
 
 
 def _simulators_first(streams: list[Stream]) -> list[Stream]:

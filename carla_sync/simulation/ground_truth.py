@@ -86,7 +86,7 @@ class ObjectTracker:
     def near_fixed_sensors(self, objects: Objects) -> Objects:
         """Everything within that reach of a sensor that is fixed in the world, the ego too."""
         offsets = objects.world_from_box[:, None, :3, 3] - self._fixed_places_m
-        return objects.where((np.linalg.norm(offsets, axis=2) <= self._reach_m).any(axis=1))
+        return objects.where((np.linalg.norm(offsets, axis=2) <= self.reach_m).any(axis=1))
 
     def _unlist_parked_actors(self, actors: Sequence[Actor]) -> None:
         """Removes from the map's parked cars those that are actors too, so that each has one box.

@@ -213,6 +213,54 @@ def test_ros_bridge_mounts_are_right_handed(load, caplog):
     assert "bump (sensor.other.obstacle)" in caplog.text
 
 
+def test_top_level_sensors_of_ros_bridge_are_fixed_in_the_world(load):
+    place = {"x": 3000, "y": 12, "z": 5, "yaw": 30}
+    pole = {"type": "sensor.lidar.ray_cast", "id": "pole", "spawn_point": place}
+    roof = {"type": "sensor.lidar.ray_cast", "id": "roof", "frame_id": "/velodyne"}
+    ego = {"type": "vehicle.audi.tt", "id": "hero", "sensors": [roof]}
+    rig = load(json.dumps({"objects": [pole, ego]}), "objects.json")
+    assert rig.sensor("pole").mount == CarlaPose(3000, -12, 5, yaw=-30)
+    assert [(s.attach_to, s.frame_id) for s in rig.sensors] == [
+        ("ego", "velodyne"),
+        ("world", None),
+    ]
+    assert rig.sync.reference == "roof"
+    assert load(json.dumps({"objects": [pole]}), "objects.json").sync.reference == "pole"
+    with pytest.raises(BadInputError, match="needs a spawn_point with x, y and z"):
+        load(json.dumps({"objects": [roof]}), "objects.json")
+
+
+def test_the_stack_of_carlas_ros2_example_is_a_rig(load):
+    place = {"x": -4, "y": 0.5, "z": 2, "roll": 3, "pitch": 20, "yaw": 60}
+    camera = {
+        "type": "sensor.camera.rgb",
+        "id": "a",
+        "spawn_point": place,
+        "attributes": {"fov": 70},
+    }
+    rig = load(json.dumps({"type": "vehicle.audi.tt", "id": "hero", "sensors": [camera]}), "s.json")
+    assert rig.sensor("a").mount == CarlaPose(-4, -0.5, 2, 3, -20, -60)
+    assert (rig.sensor("a").attributes["fov"], rig.scenario.vehicle) == (70, "vehicle.audi.tt")
+
+
+@pytest.mark.parametrize(
+    ("sensors", "cause"),
+    [
+        ([sensor("imu", attach_to="world")], "cannot be fixed in the world"),
+        ([sensor("rgb", attach_to="world", id="map")], "/carla/map is already in use"),
+        ([sensor("rgb", attach_to="world", id="ego_vehicle/rgb")], "already in use"),
+        ([sensor("rgb", x=1200)], "add attach_to: world"),
+        ([sensor("rgb", frame_id="map")], "frame of the world"),
+        ([sensor("rgb", frame_id="a b")], "no frame name"),
+        ([sensor("rgb", frame_id="a"), sensor("depth", frame_id="a", y=1)], "also a frame of"),
+        ([sensor("rgb", frame_id="ego_vehicle/lidar"), sensor("lidar")], "also a frame of"),
+    ],
+)
+def test_a_mount_or_frame_that_cannot_be_is_refused(sensors, cause):
+    with pytest.raises(BadInputError, match=cause):
+        make_rig(*sensors)
+
+
 def test_a_leaderboard_list_keeps_its_mounts_and_gets_the_imposed_values(caplog):
     rig = load_rig(public_data("carla/leaderboard_frame1953/sensors.json"))
     mirror, lidar = rig.sensor("Camera_Left"), rig.sensor("LIDAR").attributes

@@ -43,16 +43,19 @@ class Recorded:
         with (self.folder / "sync_timestamps.csv").open() as file:
             return list(csv.DictReader(file))
 
-    def ego_from(self, frame_id):
+    def ego_from(self, frame_id, top="ego_vehicle"):
         links = {t.child_frame_id: t for t in self["/tf_static"][0].transforms}
         result = np.eye(4)
-        while frame_id != "ego_vehicle":
+        while frame_id != top:
             link = links[frame_id]
             result = matrix(link.transform.translation, link.transform.rotation) @ result
             frame_id = link.header.frame_id
         return result
 
     def map_from(self, frame_id, stamp_ns):
+        fixed = (s for s in self.sidecar["sensors"].values() if s.get("attach_to") == "world")
+        if any(sensor["frame_id"] == frame_id for sensor in fixed):
+            return self.ego_from(frame_id, "map")
         (link,) = (m.transforms[0] for m in self["/tf"] if stamp(m.transforms[0]) == stamp_ns)
         return matrix(link.transform.translation, link.transform.rotation) @ self.ego_from(frame_id)
 

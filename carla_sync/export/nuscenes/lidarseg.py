@@ -9,12 +9,12 @@ from scipy.spatial import KDTree
 
 from carla_sync.dataset.ground_truth import Boxes
 from carla_sync.dataset.lidars.sweeps import Sweep
+from carla_sync.dataset.sources.frames import AlignedFrames
 from carla_sync.export.nuscenes.annotations import CATEGORIES, CATEGORY_BY_CLASS
 from carla_sync.export.nuscenes.channels import SampleData
 from carla_sync.export.nuscenes.tables import JsonTable
 from carla_sync.files.output import write_new
 from carla_sync.geometry.transforms import Array, transform_points
-from carla_sync.recording.sidecar import Sidecar
 from carla_sync.rig.labels import BOX_CLASSES
 
 _NOISE, _EGO = map(CATEGORIES.index, ("noise", "vehicle.ego"))
@@ -37,8 +37,8 @@ class PointLabeller:
     """From a recording's class ids to categories. One that merges several is `noise`, which
     trainers ignore."""
 
-    def __init__(self, sidecar: Sidecar | None) -> None:
-        self._ego_box = sidecar and sidecar.ego_box
+    def __init__(self, frames: AlignedFrames) -> None:
+        sidecar, self._ego_box = frames.sidecar, frames.ego_box
         categories = defaultdict(set)
         for row in sidecar.label_table if sidecar else ():
             categories[row.class_id].add(_BY_TAG.get(row.name, "noise"))

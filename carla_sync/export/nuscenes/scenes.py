@@ -81,7 +81,7 @@ class SceneWriter:
         stamps_ns = self._times_ns[frames.reference]
         self._token = token(name, bag.summary.bag, int(stamps_ns[0]), len(stamps_ns))
         self._annotator = Annotator(self._tables, self._origin_m, bag)
-        self._labeller = PointLabeller(frames.sidecar)
+        self._labeller = PointLabeller(frames)
         grids = shared.folder / "gts" / name
         self._occupancy = Occupancy(grids, self._labeller) if shared.has_occupancy else None
         self.samples: list[str] = []

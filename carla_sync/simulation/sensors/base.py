@@ -100,6 +100,10 @@ class Step:
         return self.tracker.near_ego(self.objects, self.world_from_ego)
 
     @cached_property
+    def light_heads(self) -> list[LightHead]:
+        return light_heads(self.tick.traffic_lights, self.tick.ego_pose, self.tracker.reach_m)
+
+    @cached_property
     def objects_near_fixed_sensors(self) -> Objects:
         return self.tracker.near_fixed_sensors(self.objects)
 
@@ -116,10 +120,6 @@ def run_time(world: WorldInfo, simulator_s: float) -> tuple[Fraction, int]:
 def parent_of(sensor: Sensor, ego: str) -> topics.Ego:
     """Returns what names a sensor's topics and frames: the ego, or the map for a fixed sensor."""
     return topics.Ego(topics.MAP_FRAME if sensor.is_fixed else ego)
-
-    @cached_property
-    def light_heads(self) -> list[LightHead]:
-        return light_heads(self.tick.traffic_lights, self.tick.ego_pose, self.tracker.reach_m)
 
 
 def ego_box_of(world: WorldInfo) -> EgoBox | None:

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from simulation.carla.runs import WARM_UP, empty_town, state_of, straight
+from simulation.carla.runs import WARM_UP, empty_town, left_circle, state_of, straight
 from simulation.carla.server import town
 from support.recordings import stamp
 from support.rigs import sensor
@@ -88,3 +88,19 @@ def test_events_have_the_stamp_of_their_tick_and_the_map_is_recorded(serve, coll
     assert bag.sidecar["measured"]["collision"] == {"events": 2}
     assert [message.data for message in bag["/carla/map"]] == [town.opendrive()]
     assert state_of(server) == before
+
+
+def test_a_collision_that_arrives_ticks_late_has_the_stamp_and_axes_of_its_own_tick(serve, collect):
+    """The car turns left at 1 rad/s. The first hit is in the warm-up, and arrives after it."""
+    hits_at = [WARM_UP - 1, WARM_UP + 2, WARM_UP + 3]
+    scene = empty_town(left_circle(5, 5))
+    run = collect(
+        serve(scene=scene, collides_at=hits_at, collisions_late_by=3),
+        *map(sensor, ("imu", "collision")),
+    )
+    bag = run.complete()
+    assert [run.tick_of(stamp(hit)) for hit in bag["collision"]] == hits_at[1:]
+    for hit in bag["collision"]:
+        impulse = [float(values(hit)[f"impulse_{axis}"]) for axis in "xyz"]
+        in_map = bag.map_from("ego_vehicle", stamp(hit))[:3, :3] @ impulse
+        assert in_map == pytest.approx([-900, -200, 0], abs=0.01)

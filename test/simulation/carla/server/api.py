@@ -107,6 +107,9 @@ class Api:
         only, offered = self._episode.town.vehicle, blueprints.definitions(self._episode.profile)
         return [d for d in offered if only in (None, d[1]) or not d[1].startswith("vehicle.")]
 
+    def spawn_actor(self, description, transform):
+        return self.spawn_actor_with_parent(description, transform, None)
+
     def spawn_actor_with_parent(self, description, transform, parent_id, *_attachment):
         self.attaching = True
         sensor = self._episode.spawn(description, read_pose(transform), parent_id)

@@ -13,7 +13,7 @@ import numpy as np
 
 from carla_sync.geometry.handedness import CarlaPose
 from carla_sync.simulation.builtin.sensors import Renderer
-from carla_sync.simulation.builtin.world import World
+from carla_sync.simulation.builtin.world import Body, Cuboid, World, standing
 from simulation.carla.server import blueprints
 from simulation.carla.server.actors import Actor
 from simulation.carla.server.sensors import STREAM_INDEX, Sensor
@@ -27,6 +27,7 @@ _MAP_CHANGED = 1
 _COLLISION_INDEX = 0
 _MAPS_OWN = ("spectator", "traffic.stop", "static.prop.mesh")
 _LAYERS_LOAD_IN_TICKS = 6
+_SPECK = [Cuboid((0, 0, -1), (0.01, 0.01, 0.01), "Car", (0, 0, 0))]
 
 
 class Settings(NamedTuple):
@@ -72,6 +73,8 @@ class Episode:
         # Since the first of those was spawned, and the time of each.
         self.ticks = 0
         self.times_s = {}
+        # The collisions that are still to be sent, by the tick that sends them.
+        self._held = {}
         self._flags = _MAP_CHANGED
         # The environment objects, by name. There are none until the map's layers have loaded.
         self.registered = []
@@ -130,6 +133,8 @@ class Episode:
         self.times_s.setdefault(self.ticks, self.time_s)
         if self.ticks in self.quirks.collides_at:
             self._collide()
+        for held in self._held.pop(self.ticks, ()):
+            self._streams.send(*held)
         header = struct.pack("<Qdf3iI", self.id, time.time(), self._step_s, 0, 0, 0, self._flags)
         self._flags = 0
         states = b"".join(a.state(self.time_s, self.is_dormant(a)) for a in self.actors.values())
@@ -152,7 +157,7 @@ class Episode:
                 late = (sensor_id, index, self.frame, payload)
                 threading.Timer(self.quirks.image_delay_s, self._send_late, late).start()
             else:
-                self._send(sensor_id, index, carrier.motion(self.time_s), payload)
+                self._send(sensor_id, index, (carrier or sensor.actor).motion(self.time_s), payload)
 
     def _collide(self):
         """Physics reports it, so it goes out before the snapshot."""
@@ -160,12 +165,15 @@ class Episode:
         for sensor in (a for a in self.actors.values() if a.name == "sensor.other.collision"):
             both = [one.wire(self.profile, self.quirks, b"") for one in (sensor.parent, pole)]
             event = msgpack.packb([*both, [-900.0, 200.0, 0.0]])
-            self._send(sensor.id, _COLLISION_INDEX, CarlaPose(), event)
+            held = self._held.setdefault(self.ticks + self.quirks.collisions_late_by, [])
+            held.append((sensor.id, _COLLISION_INDEX, self.frame, self.time_s, CarlaPose(), event))
 
     def _instant(self, carrier, for_camera):
         seen = (a for a in self.actors.values() if a.blocks and (for_camera or a.stops_rays))
         others = [actor.body() for actor in seen if actor is not carrier]
-        world = World(carrier.body(), [*self.town.scenery, *self.town.parked, *others])
+        # A sensor with no parent is placed from the world's origin, by a carrier that no ray meets.
+        own = carrier.body() if carrier else Body(_SPECK, standing(CarlaPose()))
+        world = World(own, [*self.town.scenery, *self.town.parked, *others])
         return Renderer(world, Fraction(self.time_s), Fraction(self._step_s), seed=0)
 
     def _send(self, stream_id, index, pose, payload):

@@ -66,6 +66,8 @@ class Quirks:
     silent_from: int | None = None
     # The ego hits a pole on these ticks.
     collides_at: Sequence[int] = ()
+    # A collision reaches the client this many ticks after its own, as on a starved machine.
+    collisions_late_by: int = 0
     # A call that wants no answer is served this late, by another of the server's threads.
     unanswered_calls_lag_s: float = 0.0
     # Spawning the hero takes this long, as while a large map's tiles load.

@@ -50,9 +50,8 @@ class Sensor:
         return not silent and tick >= quirks.connects_at
 
     def payload(self, instant, tick, time_s):
-        world_from_sensor = carla_matrix(self.actor.parent.motion(time_s)) @ carla_matrix(
-            self._request.mount
-        )
+        parent_pose = self.actor.parent.motion(time_s) if self.actor.parent else CarlaPose()
+        world_from_sensor = carla_matrix(parent_pose) @ carla_matrix(self._request.mount)
         if self.type is SensorType.IMU:
             return self._imu(instant, world_from_sensor, tick, time_s)
         if self.type is SensorType.GNSS:
