@@ -95,11 +95,14 @@ class BaseNode(NodeWithParameters):
         self,
         done: Callable[[], object],
         timeout_s: float = math.inf,
-        waiting_for: Callable[[], str] | None = None,
+        waiting_for: Callable[[], str | None] | None = None,
+        check: Callable[[], None] = lambda: None,
     ) -> bool:
-        """Returns False on a timeout. A long wait is logged with the words of `waiting_for`."""
+        """Spins until `done`, and returns False on a timeout. A long wait is logged with the words
+        of `waiting_for`. `check` runs before each spin, and can end the wait by raising."""
         started_s, remind_after_s = time.monotonic(), REMIND_S
         while not done():
+            check()
             waited_s = time.monotonic() - started_s
             if waited_s > timeout_s:
                 return False

@@ -24,8 +24,9 @@ from std_msgs.msg import String
 from carla_sync.messages import cdr
 from carla_sync.nodes.base import BaseNode, relative
 from carla_sync.nodes.live_topics import LiveTopics
+from carla_sync.nodes.parameters import RecordingParameters
 from carla_sync.nodes.subscriptions import LATCHED, Offer, Subscriber
-from carla_sync.recording.plan import MAX_LAG_NS, PlannedTopic, RunPlan, RunReport
+from carla_sync.recording.plan import MAX_LAG_NS, LiveRequest, PlannedTopic, RunPlan, RunReport
 from carla_sync.runtime import LAUNCH_ID
 
 # They end in this order, so that the recorder learns whether the sync node saw the whole run.
@@ -125,41 +126,58 @@ class PrivateSubscriber(Generic[Model]):
         self.latest = self._model.model_validate_json(message.data)
 
 
-class Follower:
-    """The sync node's or the recorder's side of a run. Call `join`, `subscribe`, `spin` until it
-    returns a report, and `leave`."""
+def other_sensors(
+    node: BaseNode, request: LiveRequest, *, only_sensors: bool = False
+) -> LiveTopics | None:
+    """Listens to other nodes' topics, unless this node was launched together with a bridge."""
+    is_in_run = LAUNCH_ID in os.environ
+    return None if is_in_run else LiveTopics(node, request, only_sensors=only_sensors)
 
-    def __init__(self, node: BaseNode, name: str) -> None:
-        self._node, self._name = node, name
-        self._start = PrivateSubscriber(node, RunStart, "bridge")
-        self._acknowledgements = PrivatePublisher(node, Acknowledgement, name)
-        self._state = Acknowledgement()
-        self._due_s = math.inf
-        self._active_s = self._ended_s = math.inf
 
-    @staticmethod
-    def is_expected() -> bool:
-        """Says whether this node was launched together with a bridge."""
-        return LAUNCH_ID in os.environ
-
-    def join(self, live: LiveTopics | None) -> RunPlan | None:
-        """Returns the plan of a run that counts on this node. Returns None if the node is stopped
-        first, or if other sensors are the first to send data."""
-        node, start = self._node, self._start
-
-        def is_decided() -> bool:
-            if live:
-                live.remind()
-            return bool(start.latest or node.stop.is_set() or (live and live.has_messages))
-
-        with claim(node, self._acknowledgements.publisher.topic_name) or nullcontext():
-            node.spin_until(is_decided, waiting_for=None if live else lambda: "the bridge's plan")
-        if start.latest and self._name in start.latest.followers:
-            if live:
-                live.close()
-            return start.latest.plan
-        node.destroy_publisher(self._acknowledgements.publisher)
+def join_run(
+    node: BaseNode, name: str, settings: RecordingParameters, live: LiveTopics | None
+) -> "Follower | None":
+    """Waits for a bridge whose run counts on this node. Returns None if the user has named live
+    topics, if those are the first to send data, or if the node is stopped."""
+    if live and settings.request.names:
         return None
+    start = PrivateSubscriber(node, RunStart, "bridge")
+    acknowledgements = PrivatePublisher(node, Acknowledgement, name)
+
+    def is_decided() -> bool:
+        return bool(start.latest or node.stop.is_set() or (live and live.has_messages))
+
+    with claim(node, acknowledgements.publisher.topic_name) or nullcontext():
+        if live:
+            node.spin_until(is_decided, check=live.remind)
+        else:
+            node.spin_until(is_decided, waiting_for=lambda: "the bridge's plan")
+    if not (start.latest and name in start.latest.followers):
+        node.destroy_publisher(acknowledgements.publisher)
+        return None
+    if live:
+        live.close()
+    settings.require_agreement(start.latest.plan)
+    return Follower(node, name, start, acknowledgements)
+
+
+class Follower:
+    """The sync node's or the recorder's side of a run. Call `subscribe`, then `spin` until it
+    returns a report, and then `leave`."""
+
+    def __init__(
+        self,
+        node: BaseNode,
+        name: str,
+        start: PrivateSubscriber[RunStart],
+        acknowledgements: PrivatePublisher,
+    ) -> None:
+        assert start.latest
+        self.plan = start.latest.plan
+        self._node, self._name = node, name
+        self._start, self._acknowledgements = start, acknowledgements
+        self._state = Acknowledgement()
+        self._due_s = self._active_s = self._ended_s = math.inf
 
     def subscribe(self, planned: Sequence[PlannedTopic]) -> dict[str, Subscriber] | None:
         """Waits until each topic has a publisher, which may be a user's filter, and subscribes.

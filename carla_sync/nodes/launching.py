@@ -29,8 +29,8 @@ from launch_ros.actions import Node, PushRosNamespace
 from launch_ros.parameter_descriptions import ParameterValue
 
 from carla_sync.files.config import expand_home, suggestion, yaml_text
+from carla_sync.files.ros_parameters import BOOLEANS, FileValues, read_parameter_file
 from carla_sync.messages import topics
-from carla_sync.nodes.parameter_file import BOOLEANS, FileValues, read_parameter_file
 from carla_sync.runtime import LAUNCH_ID, LAUNCH_PID
 
 THIS_LAUNCH = {LAUNCH_PID: str(os.getpid())}

@@ -57,7 +57,7 @@ class LiveTopics:
         """A topic that `considers` rejects is as if it were not published. With `only_sensors`,
         there are no subscriptions to the topics that would be stored and not matched."""
         # This brings OpenCV, which takes a second to load and which a simulated run does not need.
-        from carla_sync.nodes.selection import OthersTopics, Selection
+        from carla_sync.dataset.live_selection import OthersTopics, Selection
 
         self._node, self._considers, self._only_sensors = node, considers, only_sensors
         self.started_ns = time.time_ns()

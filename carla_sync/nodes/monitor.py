@@ -10,6 +10,7 @@ from pathlib import Path
 from carla_sync.alignment.live import LiveCamera, WatchedCamera
 from carla_sync.dataset.catalogue import Role, Stream, find_stream, one_stream
 from carla_sync.dataset.formats.extrinsics import read_extrinsics, read_time_offsets
+from carla_sync.dataset.live_selection import sensors_among
 from carla_sync.dataset.sources.live_frames import LiveRig
 from carla_sync.errors import BadInputError, Option
 from carla_sync.messages import cdr, topics
@@ -18,7 +19,6 @@ from carla_sync.messages.status import encode_statuses
 from carla_sync.nodes.base import BaseNode
 from carla_sync.nodes.filters import NearestTimeSynchronizer
 from carla_sync.nodes.live_topics import LiveTopics
-from carla_sync.nodes.selection import sensors_among
 from carla_sync.nodes.subscriptions import Subscriber
 from carla_sync.recording.plan import LiveRequest
 

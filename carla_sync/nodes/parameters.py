@@ -10,7 +10,7 @@ from rcl_interfaces.msg import ParameterDescriptor
 from rclpy.node import Node
 
 from carla_sync.errors import BadInputError
-from carla_sync.nodes.parameter_file import BOOLEANS
+from carla_sync.files.ros_parameters import BOOLEANS
 from carla_sync.recording.plan import LiveRequest, RunPlan, StoragePlan
 from carla_sync.recording.sidecar import Compression
 

@@ -38,7 +38,7 @@ class PlayerNode(BaseNode):
         self.declare_as("rate", self._rate, "The most recorded seconds a second, or max.")
         self._loops = self.declare("loop", False, "Whether to start again at the end.")
         self._delay_s = self.declare("delay_s", SETTLE_S, "Time for subscribers to start.")
-        self._lockstep = Lockstep(self, self._attend)
+        self._lockstep = Lockstep(self, self._check)
         self._planned: dict[str, PlannedTopic] = {}
         self._outputs: dict[str, Publisher] = {}
 
@@ -101,9 +101,9 @@ class PlayerNode(BaseNode):
         return all(np.isin(bag.topics[name].arrival_ns, ticks_ns).all() for name in self._planned)
 
     def _play(self, bag: Bag, clock: ClockPublisher, is_in_ticks: bool) -> None:
-        pacer, told_ns = Pacer(self._attend), None
+        pacer, told_ns = Pacer(self._check), None
         for time_ns, messages in self._ticks(bag):
-            self._attend()
+            self._check()
             has_frame = any(self._lockstep.leads(name) for name, _ in messages)
             # A real vehicle's frame arrives bit by bit, so its answer is due only before the next.
             if has_frame or is_in_ticks:
@@ -142,6 +142,6 @@ class PlayerNode(BaseNode):
             publisher.wait_for_all_acked(_ACKNOWLEDGED)
         publisher.publish(data)
 
-    def _attend(self) -> None:
+    def _check(self) -> None:
         if self.stop.is_set():
             raise RunStopped("it was stopped on request")

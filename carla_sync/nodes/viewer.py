@@ -13,13 +13,13 @@ from visualization_msgs.msg import Marker, MarkerArray
 from carla_sync.alignment.live import LiveCamera
 from carla_sync.dataset.cameras.image_display import as_bgr
 from carla_sync.dataset.catalogue import Role, Stream
+from carla_sync.dataset.live_selection import sensors_among
 from carla_sync.geometry.transforms import Array
 from carla_sync.messages import cdr, topics
 from carla_sync.nodes.base import BaseNode
 from carla_sync.nodes.filters import NearestTimeSynchronizer
 from carla_sync.nodes.live_topics import LiveTopics
 from carla_sync.nodes.monitor import rig_on_tf
-from carla_sync.nodes.selection import sensors_among
 from carla_sync.nodes.subscriptions import Subscriber
 from carla_sync.recording.plan import LiveRequest
 

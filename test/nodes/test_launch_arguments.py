@@ -120,7 +120,7 @@ def test_a_parent_of_the_same_name_keeps_its_own_arguments_and_parameters(parame
     assert "/recorder" in parameters(command, "planner: {RP: {record: false}}")
 
 
-def test_a_run_is_recorded_as_its_file_says(start, tmp_path):
+def test_a_run_is_recorded_as_its_file_says(each_dds, start, tmp_path):
     write_rig(tmp_path / "rig.yaml", sensor("lidar"), duration=60)
     (tmp_path / "params.yaml").write_text(
         "/**: {ros__parameters: {rig: rig.yaml, duration: 1, seed: 7, output: bag}}"

@@ -7,10 +7,10 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from carla_sync.dataset.live_selection import OthersTopics, Selection
 from carla_sync.errors import BadInputError
 from carla_sync.messages import cdr
 from carla_sync.messages.clouds import encode_points
-from carla_sync.nodes.selection import OthersTopics, Selection
 from carla_sync.recording.live import LiveRecording
 from carla_sync.recording.mcap_writer import McapWriter
 from carla_sync.recording.plan import LiveRequest, PlannedTopic, RunPlan, RunReport, StoragePlan

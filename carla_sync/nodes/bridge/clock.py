@@ -1,4 +1,4 @@
-"""Simulated time: how fast it may pass, and who tells it on /clock."""
+"""Limits how fast simulated time passes, and publishes it on /clock."""
 
 import math
 import time
@@ -20,7 +20,7 @@ _REPEAT_S = 0.2
 
 
 def parse_speed(name: str, given: object) -> float:
-    """Simulated seconds a second."""
+    """Returns simulated seconds per second, which is infinite for max."""
     try:
         speed = math.inf if given == "max" else float(str(given))
     except ValueError:
@@ -31,19 +31,21 @@ def parse_speed(name: str, given: object) -> float:
 
 
 class Pacer:
-    def __init__(self, attend: Callable[[], None]) -> None:
-        self._attend = attend
+    """Keeps a run from going faster than its speed. `check` can end a wait by raising."""
+
+    def __init__(self, check: Callable[[], None]) -> None:
+        self._check = check
         self._last_ns: int | None = None
         self._released_s = 0.0
 
     def wait_for(self, time_ns: int, speed: Callable[[], float]) -> None:
-        """Until this simulated time is due. The speed may change meanwhile."""
+        """Sleeps until this simulated time is due. The speed may change meanwhile."""
         if self._last_ns is None:
             self._last_ns, self._released_s = time_ns, time.monotonic()
         step_s, self._last_ns = max(time_ns - self._last_ns, 0) / 1e9, time_ns
         while (due_s := self._released_s + step_s / speed()) > (now_s := time.monotonic()):
             time.sleep(min(due_s - now_s, _NAP_S))
-            self._attend()
+            self._check()
         self._released_s = max(due_s, now_s - _CATCH_UP_S)
 
 

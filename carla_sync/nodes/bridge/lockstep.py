@@ -34,10 +34,10 @@ Listener = Callable[[Any], None]
 
 class Lockstep:
     """Call `find`, `connect`, and then for each tick `begin_tick`, `announce` before each message,
-    and `wait`. `attend` runs all through every wait, and ends it by raising."""
+    and `wait`. `check` runs throughout every wait, and can end it by raising."""
 
-    def __init__(self, node: BaseNode, attend: Callable[[], None]) -> None:
-        self._node, self._attend = node, attend
+    def __init__(self, node: BaseNode, check: Callable[[], None]) -> None:
+        self._node, self._check = node, check
         names = node.declare_names("wait_for", "Topics that must answer each frame.")
         description = "How long to wait for a user's node. 0 is no limit."
         self.timeout_s = node.declare("wait_timeout_s", 60.0, description) or math.inf
@@ -53,7 +53,7 @@ class Lockstep:
         return any(one.lead == topic for one in self._awaited)
 
     def find(self, listeners: Mapping[str, Listener]) -> None:
-        """Subscribe once each topic has a publisher. A topic's listener gets the very message that
+        """Subscribes once each topic has a publisher. A topic's listener gets the very message that
         answers, where a second subscription might get it a tick later."""
         for one in self._awaited:
             self._wait(one.subscribe_if_published, one.describe_absence)
@@ -66,28 +66,28 @@ class Lockstep:
         reference: str | None,
         sync: SyncPlan | None = None,
     ) -> None:
-        """Wait until the nodes listen, and learn what a frame is to each. `sync` is the plan of a
-        sync node that runs too."""
+        """Waits until the awaited nodes have subscribed, and works out which messages each must
+        answer. `sync` is the plan of the sync node, if one runs too."""
         if not self._awaited:
             return
         node, self._tf = self._node, tf
         sources = {node.resolve_topic_name(relative(t.name)): t for t in planned}
         aligned = node.resolve_topic_name("sync") + "/" if sync else None
 
-        def deaf() -> list[str]:
+        def unsubscribed() -> list[str]:
             return [one.topic for one in self._awaited if not one.trace(sources, aligned)]
 
         def describe() -> str:
-            return f"the node that publishes {', '.join(deaf())} to subscribe to a sensor"
+            return f"the node that publishes {', '.join(unsubscribed())} to subscribe to a sensor"
 
-        self._spin_until(lambda: not deaf(), _SUBSCRIBING_S, describe)
-        self._spin_until(lambda: False, SETTLE_S)
+        node.spin_until(lambda: not unsubscribed(), _SUBSCRIBING_S, describe, self._check)
+        node.spin_until(lambda: False, SETTLE_S, check=self._check)
         for one in self._awaited:
             one.trace(sources, aligned)
             one.choose_frames(planned, reference, sync)
 
     def begin_tick(self) -> None:
-        """What was said before a frame went out does not answer it."""
+        """Forgets earlier messages, since they cannot be answers to the coming frame."""
         self._tf_is_fresh = True
         for one in self._awaited:
             if not one.due:
@@ -95,6 +95,7 @@ class Lockstep:
                 one.heard.clear()
 
     def announce(self, topic: PlannedTopic, stamp_ns: int) -> None:
+        """Notes a message that is about to go out, and lets this tick's tf arrive before it."""
         if self._tf and self._tf_is_fresh and (_shows_scene(topic) or self.leads(topic.name)):
             self._tf_is_fresh = False
             if self._tf.get_subscription_count():
@@ -109,23 +110,12 @@ class Lockstep:
             one.due.clear()
 
     def _wait(self, done: Callable[[], bool], what: Callable[[], str]) -> None:
-        if not self._spin_until(done, self.timeout_s, what):
+        if not self._node.spin_until(done, self.timeout_s, what, self._check):
             raise CarlaSyncError(
                 f"Timed out after {self.timeout_s:g} s waiting for {what()}; check that node, or "
                 "allow it more time.",
                 Option("wait_timeout_s"),
             )
-
-    def _spin_until(
-        self, done: Callable[[], bool], timeout_s: float, what: Callable[[], str] | None = None
-    ) -> bool:
-        def is_done() -> bool:
-            if done():
-                return True
-            self._attend()
-            return False
-
-        return self._node.spin_until(is_done, timeout_s, what)
 
 
 def _shows_scene(topic: PlannedTopic) -> bool:
@@ -165,8 +155,8 @@ class _AwaitedTopic:
         return True
 
     def trace(self, sources: Mapping[str, PlannedTopic], aligned: str | None) -> bool:
-        """Follow the graph upstream from this topic, through any number of nodes, to our own.
-        Whether it gets there."""
+        """Follows the graph upstream from this topic, through any number of nodes, and says whether
+        that leads to one of our topics."""
         seen, to_visit = {self.topic, *_EVERYONES}, [self.topic]
         self._inputs = []
         while to_visit:

@@ -66,7 +66,7 @@ class BridgeNode(BaseNode):
         self.drives = control == "ros"
         ego = topics.Ego(self.rig.scenario.ego)
         self._commands = CommandInbox(self, ego) if self.drives else None
-        self._lockstep = Lockstep(self, self._attend)
+        self._lockstep = Lockstep(self, self._check)
         self._output = RunPublisher(self, self._lockstep.timeout_s)
         self._clock_publisher = ClockPublisher(self)
         self._state = RunState(self, paused=self.declare("paused", False, "Start paused."))
@@ -82,7 +82,7 @@ class BridgeNode(BaseNode):
         self._speed = _speed_limit(speed)
         shown = self._speed if self._speed and math.isfinite(self._speed) else speed
         self.declare_as("speed", shown, _SPEED, read_only=False, dynamic_typing=True)
-        self._pacer = Pacer(self._attend)
+        self._pacer = Pacer(self._check)
         self._has_subscribers, self._subscribers_due_s = False, 0.0
         self._new_weather: deque[Weather] = deque(maxlen=1)
         self._has_ticked = False
@@ -120,7 +120,7 @@ class BridgeNode(BaseNode):
             self._has_ticked = True
             self._await_listeners()
         self._lockstep.wait()
-        self._state.wait_for_turn(self._attend)
+        self._state.wait_for_turn(self._check)
         command = self._commands.take() if self._commands else None
         return Orders(command, self._new_weather.pop() if self._new_weather else None)
 
@@ -190,8 +190,8 @@ class BridgeNode(BaseNode):
             self._has_subscribers = self._output.has_other_subscribers(self.rig.scenario.ego)
         return 1.0 if self._has_subscribers else math.inf
 
-    def _attend(self) -> None:
-        """Runs all through every wait, and ends the run by raising."""
+    def _check(self) -> None:
+        """Keeps /clock going during a wait, and raises if the run must end."""
         self._output.check()
         self._clock_publisher.repeat()
 

@@ -1,6 +1,5 @@
 """Publishes a run on its topics, and holds it back for the nodes that follow it."""
 
-import math
 import socket
 import time
 from collections import Counter, defaultdict, deque
@@ -267,20 +266,16 @@ class RunPublisher:
         self, awaited: Callable[[], str | None], timeout_s: float, check: Callable[[], None]
     ) -> None:
         """Spins until `awaited` has nothing left to describe."""
-        started_s = time.monotonic()
+        node, started_s = self._node, time.monotonic()
 
-        def is_done() -> bool:
-            check()
-            if (what := awaited()) is None:
-                return True
-            when_stopping_s = (
-                _STALL_TIMEOUT_WHEN_STOPPING_S if self._node.stop.is_set() else math.inf
-            )
-            if time.monotonic() - started_s > (limit_s := min(timeout_s, when_stopping_s)):
-                raise CarlaSyncError(f"Timed out after {limit_s:g} s waiting for {what}.")
-            return False
+        def is_over() -> bool:
+            is_overdue = time.monotonic() - started_s > _STALL_TIMEOUT_WHEN_STOPPING_S
+            return not awaited() or (is_overdue and node.stop.is_set())
 
-        self._node.spin_until(is_done, waiting_for=lambda: str(awaited()))
+        node.spin_until(is_over, timeout_s, awaited, check)
+        if what := awaited():
+            limit_s = min(timeout_s, int(time.monotonic() - started_s))
+            raise CarlaSyncError(f"Timed out after {limit_s:g} s waiting for {what}.")
 
     def _received(self, topic: str) -> dict[str, int]:
         states = ((name, self.followers[name].latest) for name in self._readers[topic])

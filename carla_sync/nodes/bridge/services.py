@@ -12,7 +12,7 @@ _CUT_SHORT = "The run ended, or was played, first."
 
 
 class RunState:
-    """Services change it on their thread, and the run obeys between its ticks."""
+    """Says whether the run is paused. Services set it, and the run reads it between ticks."""
 
     def __init__(self, node: BaseNode, *, paused: bool) -> None:
         self._node = node
@@ -39,7 +39,7 @@ class RunState:
                 self._release(False)
         return rested
 
-    def wait_for_turn(self, attend: Callable[[], None]) -> None:
+    def wait_for_turn(self, check: Callable[[], None]) -> None:
         """Returns when the next tick may start."""
         while True:
             with self._lock:
@@ -47,7 +47,7 @@ class RunState:
                     self._steps_left = max(self._steps_left - 1, 0)
                     return
                 self._release(True)
-            attend()
+            check()
             self._node.spin_once()
 
     def end(self, *, is_complete: bool) -> None:

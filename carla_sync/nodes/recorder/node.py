@@ -1,7 +1,6 @@
 """The recorder node: stores a simulated run or live topics, and accounts for every message."""
 
 import threading
-import time
 from datetime import datetime
 from typing import Any
 
@@ -12,13 +11,11 @@ from carla_sync.files.config import expand_home
 from carla_sync.files.output import require_new_folder
 from carla_sync.messages.cdr import Message
 from carla_sync.nodes.base import BaseNode
-from carla_sync.nodes.flow_control import Follower
-from carla_sync.nodes.live_topics import LiveTopics
+from carla_sync.nodes.flow_control import join_run, other_sensors
 from carla_sync.nodes.parameters import declare_recording_parameters
-from carla_sync.nodes.recorder.sources import LiveDrive, SimulatedRun
+from carla_sync.nodes.recorder.sources import LiveDrive, SimulatedRun, Source
 from carla_sync.nodes.recorder.storage import STORAGES
 from carla_sync.recording.live import LiveRecording
-from carla_sync.recording.plan import PlannedTopic
 from carla_sync.recording.sidecar import Sidecar, summarise
 from carla_sync.recording.writer import Pauses
 
@@ -50,54 +47,27 @@ class RecorderNode(BaseNode):
         if sidecar.status == "failed":
             raise CarlaSyncError(str(sidecar.reason))
 
-    def _await_source(self) -> SimulatedRun | LiveDrive | None:
+    def _await_source(self) -> Source | None:
         settings, duration_s = self._settings, self._duration_s
-        live = None if Follower.is_expected() else LiveTopics(self, settings.request)
-        if not (live and (settings.request.names or duration_s)):
-            follower = Follower(self, "recorder")
-            if plan := follower.join(live):
-                settings.require_agreement(plan)
-                if duration_s not in (0, plan.about.rig["scenario"]["duration"]):
-                    raise BadInputError("In a simulated run the bridge decides duration.")
-                return SimulatedRun(self, follower, plan, settings.request, self._pauses)
+        live = other_sensors(self, settings.request)
+        # A duration of its own shows that a recorder which runs alone is meant for live topics.
+        if not (live and duration_s) and (follower := join_run(self, "recorder", settings, live)):
+            if duration_s not in (0, follower.plan.about.rig["scenario"]["duration"]):
+                raise BadInputError("In a simulated run the bridge decides duration.")
+            return SimulatedRun(self, follower, settings.request, self._pauses)
         return LiveDrive(self, live, settings.storage, duration_s, self._pauses) if live else None
 
-    def _record(self, source: SimulatedRun | LiveDrive) -> Sidecar:
+    def _record(self, source: Source) -> Sidecar:
         recording = LiveRecording(self._folder, source.plan, self._open_storage)
         self.get_logger().info(f"Recording into {self._folder}.")
         for arrival, log_time_ns, is_paused in source.messages(recording.log):
             try:
-                self._follow(source, recording, arrival.system_ns)
+                source.add_new_topics(recording, arrival.system_ns)
                 message = Message(arrival.topic, log_time_ns, arrival.data)
                 recording.receive(message, arrival.stamp_ns, is_paused=is_paused)
             except CarlaSyncError as error:
                 source.fail(str(error))
-        try:
-            self._follow(source, recording, time.time_ns())
-        except CarlaSyncError as error:
-            source.fail(str(error))
-        report, live = source.report(), source.live
-        if self._pauses.spans:
-            report.about.pauses = self._pauses.spans
-        if live is None:
-            return recording.close(report)
-        report.about.skipped_topics = live.skipped()
-        return recording.finish(report, source.end_ns, live.lost())
-
-    def _follow(
-        self, source: SimulatedRun | LiveDrive, recording: LiveRecording, system_ns: int
-    ) -> None:
-        """Adds the topics that have appeared, and follows a change of the reference."""
-        if (live := source.live) is None:
-            return
-        if len(recording.log.topics) < len(live.subscribers):
-            for name, subscriber in live.subscribers.items():
-                if name not in recording.log.topics:
-                    latched = live.is_latched(name)
-                    topic = PlannedTopic(name=name, type=subscriber.type, latched=latched)
-                    recording.add_live_topic(topic, system_ns - subscriber.subscribed_ns)
-        if isinstance(source, LiveDrive):
-            recording.replan(live.selection.plan)
+        return source.finish(recording)
 
     def _pause(self, _request: Any, response: Any) -> Any:
         self._pauses.wanted.set()

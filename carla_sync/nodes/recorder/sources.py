@@ -1,19 +1,22 @@
 """What differs between recording a simulated run and a real drive: when it starts and ends, and
 each message's log time."""
 
+import time
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
+from carla_sync.errors import CarlaSyncError
 from carla_sync.messages import cdr, topics
 from carla_sync.nodes.base import BaseNode
 from carla_sync.nodes.flow_control import Follower
 from carla_sync.nodes.live_topics import Arrival, LiveTopics
-from carla_sync.recording.live import ArrivalLog
+from carla_sync.recording.live import ArrivalLog, LiveRecording
 from carla_sync.recording.plan import LiveRequest, PlannedTopic, RunPlan, RunReport, StoragePlan
-from carla_sync.recording.sidecar import RunSetup
+from carla_sync.recording.sidecar import RunSetup, Sidecar
 from carla_sync.recording.tick_order import TickOrder
 from carla_sync.recording.writer import Pauses
 
@@ -27,22 +30,66 @@ class Logged(NamedTuple):
     is_paused: bool
 
 
-class SimulatedRun:
+class Source(ABC):
+    """Gives the recorder its messages. `live` holds the topics that wait for nobody."""
+
+    plan: RunPlan
+
+    def __init__(self, node: BaseNode, pauses: Pauses) -> None:
+        self._node, self._pauses = node, pauses
+        self.live: LiveTopics | None = None
+        # How far into the recording it ended.
+        self._end_ns = 0
+
+    @abstractmethod
+    def start(self) -> bool:
+        """Waits for the topics and sets `plan`. Returns False if there is nothing to record."""
+
+    @abstractmethod
+    def messages(self, log: ArrivalLog) -> Iterator[Logged]:
+        """Spins the node, and yields each message in the order in which it is to be stored."""
+
+    @abstractmethod
+    def fail(self, reason: str) -> None:
+        """Ends the recording as failed."""
+
+    @abstractmethod
+    def _final_report(self) -> RunReport:
+        """Says how the recording ended, once `messages` has run out."""
+
+    def add_new_topics(self, recording: LiveRecording, system_ns: int) -> None:
+        """Adds the live topics that have appeared to the recording."""
+        if (live := self.live) and len(recording.log.topics) < len(live.subscribers):
+            for name, subscriber in live.subscribers.items():
+                if name not in recording.log.topics:
+                    latched = live.is_latched(name)
+                    topic = PlannedTopic(name=name, type=subscriber.type, latched=latched)
+                    recording.add_live_topic(topic, system_ns - subscriber.subscribed_ns)
+
+    def finish(self, recording: LiveRecording) -> Sidecar:
+        try:
+            self.add_new_topics(recording, time.time_ns())
+        except CarlaSyncError as error:
+            self.fail(str(error))
+        report = self._final_report()
+        if self._pauses.spans:
+            report.about.pauses = self._pauses.spans
+        if self.live is None:
+            return recording.close(report)
+        report.about.skipped_topics = self.live.skipped()
+        return recording.finish(report, self._end_ns, self.live.lost())
+
+
+class SimulatedRun(Source):
     """Gives the topics of the bridge's plan, tick by tick, and acknowledges them to the bridge.
     Topics that match `extra` are logged at the tick in which they arrive."""
 
     def __init__(
-        self,
-        node: BaseNode,
-        follower: Follower,
-        plan: RunPlan,
-        request: LiveRequest,
-        pauses: Pauses,
+        self, node: BaseNode, follower: Follower, request: LiveRequest, pauses: Pauses
     ) -> None:
-        self._node, self._follower, self._request, self._pauses = node, follower, request, pauses
-        self.plan = plan
-        self.live: LiveTopics | None = None
-        self.end_ns = 0
+        super().__init__(node, pauses)
+        self._follower, self._request = follower, request
+        self.plan = plan = follower.plan
         self._order: TickOrder[Arrival] = TickOrder(plan)
         self._frames = {sensor.frame_id for sensor in plan.about.sensors.values()}
         self._others_transforms: Counter[str] = Counter()
@@ -75,13 +122,13 @@ class SimulatedRun:
             if not (self.live.subscribers or self._others_transforms):
                 self._node.get_logger().warning("No other node published a topic of extra.")
         yield from self._release(everything=True)
-        self.end_ns = log.elapsed_ns(self._order.newest_ns)
+        self._end_ns = log.elapsed_ns(self._order.newest_ns)
 
     def fail(self, reason: str) -> None:
         self._failure = reason
         self._follower.fail(reason)
 
-    def report(self) -> RunReport:
+    def _final_report(self) -> RunReport:
         report = self._report.failed(self._failure) if self._failure else self._report
         for topic, count in self._others_transforms.items():
             report.sent[topic] = report.sent.get(topic, 0) + count
@@ -127,9 +174,11 @@ class SimulatedRun:
         return False
 
 
-class LiveDrive:
+class LiveDrive(Source):
     """Gives other nodes' topics as they arrive, until the node is stopped or the duration is over.
     The first moments are held in memory, so that a request that is refused leaves no folder."""
+
+    live: LiveTopics
 
     def __init__(
         self,
@@ -139,9 +188,8 @@ class LiveDrive:
         duration_s: float,
         pauses: Pauses,
     ) -> None:
-        self._node, self._storage, self._pauses = node, storage, pauses
-        self.live = live
-        self.end_ns = 0
+        super().__init__(node, pauses)
+        self.live, self._storage = live, storage
         self._duration_ns = round(duration_s * 1e9)
         # Each message that is not stored yet, and whether it came during a pause.
         self._held: list[tuple[Arrival, bool]] = []
@@ -167,17 +215,22 @@ class LiveDrive:
             self._node.spin_once()
         has_failed = self._report.status == "failed"
         end_ns = log.elapsed_ns(log.newest_ns if has_failed else live.now_ns())
-        self.end_ns = min(end_ns, self._duration_ns or end_ns)
+        self._end_ns = min(end_ns, self._duration_ns or end_ns)
         if end_ns < self._duration_ns and not has_failed:
             self._report = RunReport(status="interrupted", reason="It was stopped on request.")
         live.drain()
         self._take()
         yield from self._release(log)
 
+    def add_new_topics(self, recording: LiveRecording, system_ns: int) -> None:
+        """A new sensor also joins the frames, and may become their reference."""
+        super().add_new_topics(recording, system_ns)
+        recording.replan(self.live.selection.plan)
+
     def fail(self, reason: str) -> None:
         self._report = self._report.failed(reason)
 
-    def report(self) -> RunReport:
+    def _final_report(self) -> RunReport:
         report, selection = self._report, self.live.selection
         report.about.use_sim_time = self.live.use_sim_time
         if missing := selection.missing():

@@ -9,13 +9,13 @@ from carla_sync.messages import cdr, topics
 from carla_sync.messages.status import encode_frame
 from carla_sync.nodes.base import BaseNode, await_delivery, relative
 from carla_sync.nodes.filters import NearestTimeSynchronizer
-from carla_sync.nodes.flow_control import Follower
+from carla_sync.nodes.flow_control import Follower, join_run, other_sensors
 from carla_sync.nodes.live_topics import Arrival, LiveTopics
 from carla_sync.nodes.parameters import declare_recording_parameters
 from carla_sync.nodes.subscriptions import Subscriber
 from carla_sync.nodes.sync.diagnostics import StreamDiagnostics
 from carla_sync.nodes.sync.republishing import Republisher
-from carla_sync.recording.plan import PlannedTopic, RunPlan, SyncPlan
+from carla_sync.recording.plan import PlannedTopic, SyncPlan
 from carla_sync.sync.synchroniser import MatchedFrame
 
 _FRAMES_DEPTH = 500
@@ -36,24 +36,20 @@ class SyncNode(BaseNode):
         self._filter: NearestTimeSynchronizer | None = None
 
     def run(self) -> None:
-        request = self._settings.request
-        live = None if Follower.is_expected() else LiveTopics(self, request, only_sensors=True)
+        live = other_sensors(self, self._settings.request, only_sensors=True)
         if live:
             # A subscriber needs a moment to connect, so the outputs must not wait for a message.
             timer = self.every(_ADVERTISE_EVERY_S, partial(self._advertise_outputs, live))
-        if not (live and request.names):
-            follower = Follower(self, "sync")
-            if plan := follower.join(live):
-                if live:
-                    self.destroy_timer(timer)
-                self._follow_run(follower, plan)
-                return
-        if live:
+        if follower := join_run(self, "sync", self._settings, live):
+            if live:
+                self.destroy_timer(timer)
+            self._follow_run(follower)
+        elif live:
             self._follow_live_topics(live)
 
-    def _follow_run(self, follower: Follower, plan: RunPlan) -> None:
+    def _follow_run(self, follower: Follower) -> None:
         """Matches the topics of the bridge's plan, and acknowledges their messages to it."""
-        self._settings.require_agreement(plan)
+        plan = follower.plan
         streams = plan.sync.streams
         wanted = {*streams, *map(topics.camera_info_beside, streams)}
         planned = [topic for topic in plan.topics if topic.name in wanted]
@@ -98,17 +94,17 @@ class SyncNode(BaseNode):
             self.spin_once()
         self._finish()
 
-    def _catch_up(self, live: LiveTopics, arrivals: list[Arrival], connected: list[str]) -> None:
+    def _catch_up(self, live: LiveTopics, arothers: list[Arrival], connected: list[str]) -> None:
         """Notes these messages, and matches those whose subscriber was not `connected` yet."""
         assert self._sync and self._filter
         has_time_base = live.use_sim_time is not None
-        for arrival in arrivals:
+        for arrival in arothers:
             if arrival.stamp_ns is not None:
                 self._note(arrival, live.time_of(arrival) if has_time_base else None)
                 if arrival.topic in self._sync.streams and arrival.topic not in connected:
                     self._filter.add(arrival.data, arrival.topic)
         self._diagnostics.now_ns = live.now_ns() if has_time_base else 0
-        if not (arrivals or self.count_publishers(self._sync.reference)):
+        if not (arothers or self.count_publishers(self._sync.reference)):
             self._filter.flush()  # a bag has ended, and its last frames wait for nothing more
 
     def _advertise_outputs(self, live: LiveTopics) -> None:
@@ -147,26 +143,26 @@ class SyncNode(BaseNode):
 
     def _publish(self, sync: SyncPlan, frame: MatchedFrame) -> None:
         self._diagnostics.saw_gaps(sync.gaps_ns(frame))
-        if not self._has_rival():
+        if not self._has_other_publisher():
             self._frames.publish(encode_frame(frame, sync.reference))
         if frame.complete:
             stamps_ns = {sync.reference: frame.reference_stamp_ns, **frame.stamps_ns}
             for topic, stamp_ns in stamps_ns.items():
                 self._republisher.publish(topic, stamp_ns, frame.payloads[topic])
 
-    def _has_rival(self) -> bool:
+    def _has_other_publisher(self) -> bool:
         """A player of one of our bags publishes the frames too, and each must come only once."""
         topic = self._frames.topic_name
         if self.count_publishers(topic) < 2:
             return False
-        rivals = {one.node_name for one in self.get_publishers_info_by_topic(topic)}
-        if rivals := rivals - {self.get_name()}:
+        others = {one.node_name for one in self.get_publishers_info_by_topic(topic)}
+        if others := others - {self.get_name()}:
             self.get_logger().warning(
-                f"{min(rivals)} publishes {topic}, so this node does not. To get this node's "
+                f"{min(others)} publishes {topic}, so this node does not. To get this node's "
                 f"frames, play the bag with `--remap {topic}:=/recorded_frames`.",
                 once=True,
             )
-        return bool(rivals)
+        return bool(others)
 
     def _finish(self) -> None:
         if self._filter:

@@ -1,14 +1,9 @@
 import pytest
 
 from carla_sync.errors import BadInputError
-from carla_sync.nodes.parameter_file import read_parameter_file
+from carla_sync.files.ros_parameters import read_parameter_file
 
 ARGUMENTS = ("duration", "output", "record", "topics", "weather", "extra")
-
-
-@pytest.fixture(autouse=True)
-def ros_on_this_machine_only():
-    """These tests need no ROS."""
 
 
 @pytest.fixture

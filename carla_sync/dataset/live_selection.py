@@ -1,4 +1,4 @@
-"""Which live topics are stored and which are matched, as they appear. It needs no ROS."""
+"""Decides which live topics are stored and which are matched, as they appear."""
 
 import logging
 from collections.abc import Callable, Collection, Iterable, Mapping
