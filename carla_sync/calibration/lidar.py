@@ -23,7 +23,7 @@ from carla_sync.calibration.results import (
 )
 from carla_sync.calibration.uncertainty import Uncertainty, change_between
 from carla_sync.dataset.catalogue import Role, Stream, one_stream
-from carla_sync.dataset.lidars.odometry import estimate_trajectory
+from carla_sync.dataset.lidars.odometry import estimate_trajectories
 from carla_sync.dataset.lidars.sweep_reader import SweepReader
 from carla_sync.dataset.lidars.sweeps import Deskewing, Sweep, load_sweep
 from carla_sync.dataset.matching_options import Matching
@@ -190,8 +190,9 @@ def _twist(
         velocity_m_s, angular_rad_s = tree.rates(reference.frame_id, time_ns)
         return np.concatenate([angular_rad_s, velocity_m_s])
     near = (one for one in neighbours if abs((one.time_ns or 0) - time_ns) < _MOST_SWEEP_GAP_NS)
-    if (path := estimate_trajectory(near, 2)) is None:
+    if not (paths := estimate_trajectories(near, 2)):
         return np.zeros(6)
+    path = paths[0]
     own = inverse(path.world_from_lidar[abs(path.times_ns - time_ns).argmin()])
     first, last = own @ path.world_from_lidar[[0, -1]]
     return change_between(first, last) / ((path.times_ns[-1] - path.times_ns[0]) / 1e9)

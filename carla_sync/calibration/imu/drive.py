@@ -11,7 +11,11 @@ import numpy as np
 from carla_sync.bags.bag import Bag
 from carla_sync.calibration.imu.preintegration import ImuLog
 from carla_sync.dataset.catalogue import Catalogue, Role, Stream, one_stream
-from carla_sync.dataset.lidars.odometry import LidarTrajectory, estimate_trajectory
+from carla_sync.dataset.lidars.odometry import (
+    TOO_LITTLE_STRUCTURE,
+    LidarTrajectory,
+    estimate_trajectories,
+)
 from carla_sync.dataset.lidars.sweeps import Deskewing, load_sweep, time_ns_of
 from carla_sync.dataset.matching import cancelling_offset_ns
 from carla_sync.dataset.matching_options import Matching
@@ -122,13 +126,12 @@ def lidar_trajectories(
     stretches, trajectories = _stretches(drive), []
     for done, stretch in enumerate(stretches):
         sweeps = (load_sweep(drive.sweeps[i], drive.tree, deskewing) for i in stretch)
-        if trajectory := estimate_trajectory(sweeps, max(_LEAST_SWEEPS, 0.8 * len(stretch))):
-            trajectories.append(trajectory)
+        trajectories += estimate_trajectories(sweeps, max(_LEAST_SWEEPS, 0.8 * len(stretch)))
         on_progress((done + 1) / len(stretches))
     if not trajectories:
         raise BadInputError(
-            f"The clouds of {drive.lidar} have too few points beyond 2 m to follow its "
-            "motion; record full sweeps among buildings or trees."
+            f"{drive.lidar} {TOO_LITTLE_STRUCTURE}, or has too few points beyond 2 m; record full "
+            "sweeps among buildings or trees."
         )
     return trajectories
 

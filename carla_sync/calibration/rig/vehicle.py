@@ -20,7 +20,7 @@ from carla_sync.calibration.results import (
     undetermined_notes,
 )
 from carla_sync.calibration.uncertainty import Uncertainty, change_between, jackknife_covariance
-from carla_sync.dataset.lidars.odometry import LidarTrajectory
+from carla_sync.dataset.lidars.odometry import TOO_LITTLE_STRUCTURE, LidarTrajectory
 from carla_sync.dataset.lidars.sweeps import Sweep
 from carla_sync.errors import CarlaSyncError, Note
 from carla_sync.geometry.transforms import Array, inverse, rigid, transform_points
@@ -69,6 +69,11 @@ def calibrate_vehicle(
     """`frames` are the vehicle's and the LiDAR's. With no start, the LiDAR is taken to be roughly
     upright, the vehicle to drive mostly forwards, and its origin to be on the road, under the rear
     axle and in line with the LiDAR."""
+    if not trajectories:
+        raise CarlaSyncError(
+            f"The drive is too short, or the LiDAR {TOO_LITTLE_STRUCTURE}; record a few seconds "
+            "of driving among buildings or trees."
+        )
     twists = _twists(trajectories)
     if len(twists) < _LEAST_STEPS:
         raise CarlaSyncError("The vehicle hardly moves; record a few seconds of driving.")

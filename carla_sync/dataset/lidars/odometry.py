@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +18,7 @@ from carla_sync.dataset.lidars.sweeps import Deskewing, Sweep, load_sweep
 from carla_sync.dataset.sources.frames import AlignedFrames, Capture, spread
 from carla_sync.dataset.transforms.buffer import TransformBuffer
 from carla_sync.dataset.transforms.links import PoseTrack
-from carla_sync.errors import BadInputError
+from carla_sync.errors import BadInputError, Note
 from carla_sync.geometry.trajectories import MAX_GAP_NS, deskew
 from carla_sync.geometry.transforms import Array, inverse, transform_points
 
@@ -35,6 +36,13 @@ _LEAST_POINTS = 300
 _LEAST_SWEEPS, _LONGEST_GAP_NS = 10, 350_000_000
 # Of a long drive, calibration follows this many stretches of this many sweeps.
 _STRETCHES, _STRETCH_SWEEPS = 8, 25
+# A sweep shows a motion if this share of its surfaces face that motion within 45 degrees. The
+# false normals along the edges of a bare tunnel make up half as much.
+_LEAST_FACING_SHARE = 0.03
+# The reason for which a LiDAR's motion can be unknown, as the end of a sentence.
+TOO_LITTLE_STRUCTURE = (
+    "sees too few surfaces to follow its own motion, as on an empty plain or in a tunnel"
+)
 
 
 class _ThinnedSweep(NamedTuple):
@@ -43,6 +51,20 @@ class _ThinnedSweep(NamedTuple):
     xyz: Array
     # From that time. None if the points are of one instant.
     offsets_s: Array | None
+
+
+class _Prepared(NamedTuple):
+    """A cloud that is ready for registration. It is large, so only a few are held at a time."""
+
+    time_ns: int
+    xyz: Array
+    cloud: small_gicp.PointCloud
+    tree: small_gicp.KdTree
+
+    @staticmethod
+    def of(time_ns: int, xyz: Array) -> "_Prepared":
+        cloud, tree = small_gicp.preprocess_points(xyz.astype(float), _VOXEL_M, _NEIGHBOURS)
+        return _Prepared(time_ns, xyz, cloud, tree)
 
 
 class LidarTrajectory(NamedTuple):
@@ -54,7 +76,8 @@ class LidarTrajectory(NamedTuple):
 def follow_lidar(
     frames: AlignedFrames, lidar: Stream, deskewing: Deskewing, *, is_whole: bool = False
 ) -> list[LidarTrajectory]:
-    """One trajectory for each stretch without a gap. Unless `is_whole`, a long drive is sampled."""
+    """Gives a trajectory for each stretch that has no gap and whose sweeps show the motion, and
+    adds a warning on the others to `frames`. Unless `is_whole`, a long drive is sampled."""
     captures = [
         c for c in frames.captures(lidar.name) if c.stamp_ns and c.frame_id == lidar.frame_id
     ]
@@ -75,11 +98,12 @@ def follow_lidar(
             with suppress(BadInputError):
                 yield load_sweep(capture, still, deskewing)
 
-    long = (
-        [captures[i] for i in stretch] for stretch in stretches if len(stretch) >= _LEAST_SWEEPS
-    )
-    found = (estimate_trajectory(sweeps(stretch), 0.8 * len(stretch)) for stretch in long)
-    return [trajectory for trajectory in found if trajectory]
+    long = [[captures[i] for i in run] for run in stretches if len(run) >= _LEAST_SWEEPS]
+    found = [own for run in long for own in estimate_trajectories(sweeps(run), 0.8 * len(run))]
+    if unknown := sum(map(len, long)) - sum(len(own.times_ns) for own in found):
+        sentence = f"{unknown:,} sweeps have no pose, since in them {lidar} {TOO_LITTLE_STRUCTURE}."
+        frames.warnings.append(Note("unknown-motion", sentence))
+    return found
 
 
 def supply_poses(
@@ -107,18 +131,32 @@ def _unbroken(numbers: Array) -> list[Array]:
     return np.split(numbers, np.flatnonzero(np.diff(numbers) > 1) + 1)
 
 
-def estimate_trajectory(sweeps: Iterable[Sweep], least_sweeps: float) -> LidarTrajectory | None:
-    """None if fewer sweeps than that have enough points to register. Those with point times are
-    registered again, de-skewed by the first trajectory."""
+def estimate_trajectories(sweeps: Iterable[Sweep], least_sweeps: float) -> list[LidarTrajectory]:
+    """Gives a trajectory for each run of sweeps that show every direction of motion, and none if
+    fewer than `least_sweeps` have enough points. Sweeps with point times are registered again,
+    after the first trajectory has de-skewed them."""
     by_time = {scan.time_ns: scan for sweep in sweeps if (scan := _thinned(sweep))}
     if len(by_time) < least_sweeps:
-        return None
-    times_ns = np.array(sorted(by_time))
-    scans = [by_time[time_ns] for time_ns in times_ns]
-    trajectory = LidarTrajectory(times_ns, _register([scan.xyz for scan in scans]))
-    if any(scan.offsets_s is not None for scan in scans):
-        trajectory = LidarTrajectory(times_ns, _register(_deskewed(scans, trajectory)))
-    return trajectory
+        return []
+    prepared = (_Prepared.of(time_ns, by_time[time_ns].xyz) for time_ns in sorted(by_time))
+    runs = (_register(run) for is_shown, run in groupby(prepared, _shows_motion) if is_shown)
+    found = [run for run in runs if len(run.times_ns) >= min(least_sweeps, _LEAST_SWEEPS)]
+    if all(scan.offsets_s is None for scan in by_time.values()):
+        return found
+    return [_register(_deskewed([by_time[ns] for ns in run.times_ns], run)) for run in found]
+
+
+def _shows_motion(sweep: _Prepared) -> bool:
+    """Whether every motion would move some surfaces along their normals. If one would not, the
+    pattern of the rays, which travels with the LiDAR, would make it seem to stand still."""
+    xyz, normals = sweep.cloud.points()[:, :3], sweep.cloud.normals()[:, :3]
+    arms = xyz / np.sqrt((xyz**2).sum(axis=1).mean())
+    slopes = np.hstack([np.cross(arms, normals), normals])
+    for motion in np.linalg.eigh(slopes.T @ slopes)[1].T:
+        moves = np.cross(motion[:3], arms) + motion[3:]
+        if np.mean(2 * (slopes @ motion) ** 2 > (moves**2).sum(axis=1)) < _LEAST_FACING_SHARE:
+            return False
+    return True
 
 
 def _thinned(sweep: Sweep) -> _ThinnedSweep | None:
@@ -134,12 +172,11 @@ def _thinned(sweep: Sweep) -> _ThinnedSweep | None:
     return _ThinnedSweep(time_ns + round(middle_s * 1e9), xyz[kept], offsets_s[kept] - middle_s)
 
 
-def _register(clouds: Sequence[Array]) -> Array:
-    poses, mapped_at = [np.eye(4)], np.eye(4)
-    mapped = deque([clouds[0]], _MAP_SWEEPS)
-    target, tree = _prepared(clouds[0])
-    for xyz in clouds[1:]:
-        source, _ = _prepared(xyz)
+def _register(sweeps: Iterator[_Prepared]) -> LidarTrajectory:
+    first_ns, first_xyz, target, tree = next(sweeps)
+    times_ns, poses, mapped_at = [first_ns], [np.eye(4)], np.eye(4)
+    mapped = deque([first_xyz], _MAP_SWEEPS)
+    for time_ns, xyz, source, _ in sweeps:
         knows_speed = len(poses) > 1
         pose = poses[-1] @ inverse(poses[-2]) @ poses[-1] if knows_speed else poses[-1]
         pose[:3, :3] = Rotation.from_matrix(pose[:3, :3]).as_matrix()  # rounding would compound
@@ -153,21 +190,18 @@ def _register(clouds: Sequence[Array]) -> Array:
                 rotation_epsilon=1e-3 * reach_m,
                 translation_epsilon=1e-2 * reach_m,
             ).T_target_source
+        times_ns.append(time_ns)
         poses.append(pose.copy())
         step = inverse(mapped_at) @ pose
         turn_deg = np.degrees(Rotation.from_matrix(step[:3, :3]).magnitude())
         if np.linalg.norm(step[:3, 3]) > _MAP_STEP_M or turn_deg > _MAP_STEP_DEG:
             mapped.append(transform_points(pose, xyz))
             mapped_at = poses[-1]
-            target, tree = _prepared(np.vstack(mapped))
-    return np.array(poses)
+            *_, target, tree = _Prepared.of(time_ns, np.vstack(mapped))
+    return LidarTrajectory(np.array(times_ns), np.array(poses))
 
 
-def _prepared(xyz: Array) -> tuple[small_gicp.PointCloud, small_gicp.KdTree]:
-    return small_gicp.preprocess_points(xyz.astype(float), _VOXEL_M, _NEIGHBOURS)
-
-
-def _deskewed(scans: Sequence[_ThinnedSweep], trajectory: LidarTrajectory) -> list[Array]:
+def _deskewed(scans: Sequence[_ThinnedSweep], trajectory: LidarTrajectory) -> Iterator[_Prepared]:
     # Splines, since a sweep reaches past the first and the last pose.
     times_s = (trajectory.times_ns - trajectory.times_ns[0]) / 1e9
     turns = RotationSpline(times_s, Rotation.from_matrix(trajectory.world_from_lidar[:, :3, :3]))
@@ -179,7 +213,6 @@ def _deskewed(scans: Sequence[_ThinnedSweep], trajectory: LidarTrajectory) -> li
         found[:, :3, :3], found[:, :3, 3] = turns(at_s).as_matrix(), places(at_s)
         return found
 
-    return [
-        xyz if offsets_s is None else deskew(xyz, offsets_s, time_ns, poses)
-        for time_ns, xyz, offsets_s in scans
-    ]
+    for time_ns, xyz, offsets_s in scans:
+        still = xyz if offsets_s is None else deskew(xyz, offsets_s, time_ns, poses)
+        yield _Prepared.of(time_ns, still)

@@ -1,5 +1,7 @@
 """`calibrate imu` against the simulator's own mounts, which the bags under test do not hold."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import yaml
@@ -7,6 +9,8 @@ from rosbags.highlevel import AnyReader
 from scipy.spatial.transform import Rotation
 
 from carla_sync.calibration.imu.hand_eye import HandEyeFit
+from carla_sync.geometry.handedness import CarlaPose
+from carla_sync.simulation.builtin.world import standing
 from support import faults
 from support.boards import calibrate, run
 from support.foreign_bags import messages, steady, write_bag
@@ -126,7 +130,8 @@ def test_another_clock_is_refused_with_the_offset_that_mends_it(level, tmp_path)
 
 
 def test_standing_still_gives_no_result(tmp_path):
-    room = scene(wall(10), wall(-12), ego=AT_REST)
+    side = replace(wall(0), motion=standing(CarlaPose(0, 9, yaw=90)))
+    room = scene(wall(10), wall(-12), side, ego=AT_REST)
     bag = faults.drive(tmp_path / "bag", sensor("lidar", NOISY), IMU, simulator=room, duration=4)
     result = run("calibrate", "imu", bag, "-o", tmp_path / "imu.yaml")
     assert result.exit_code == 1
