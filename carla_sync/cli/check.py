@@ -77,7 +77,7 @@ def _rows(sensor: "SensorAudit") -> Iterator[tuple[str, str]]:
     place = "fixed in the world at" if sensor.attach_to == "world" else "mount"
     yield place, " ".join(f"{name}={value:g}" for name, value in sensor.mount.items())
     if sensor.type.is_event:
-        yield "rate", "one message for each event"
+        yield "rate", "a message only when something happens"
         return
     if sensor.flaws:
         yield "flaws", json.dumps(sensor.flaws).replace('"', "")[1:-1]

@@ -87,9 +87,17 @@ class Catalogue:
         self.sidecar = find_sidecar(bag.path)
         self.is_simulated = bool(self.sidecar and self.sidecar.is_simulated)
         self.rewritten_ns = rewritten_offsets_ns(bag.path)
-        sensors = self.sidecar.sensors.values() if self.sidecar else ()
-        self._fixed = {s.topic for s in sensors if s.attach_to == "world"}
+        recorded = self.sidecar.sensors if self.sidecar else {}
+        sensors = recorded.values()
+        self._fixed = tuple(
+            f"/carla/{name}/" for name, s in recorded.items() if s.attach_to == "world"
+        )
         self._roles = {sensor.topic: _BY_BLUEPRINT.get(sensor.type) for sensor in sensors}
+        self._roles |= {
+            s.topic.removesuffix("events") + "image": Role.EVENTS
+            for s in sensors
+            if s.type == "sensor.camera.dvs"
+        }
         # Sensors come first, so that theirs are the plain names where two would clash.
         topics = sorted(bag.of_kind(*Kind), key=lambda topic: topic.kind not in SENSOR_KINDS)
         names = file_names(self._short(topic.name) for topic in topics)
@@ -212,6 +220,6 @@ class Catalogue:
         if not self.sidecar:
             return topic
         vehicle = r"/carla/[^/]+" if self.is_simulated else EGO
-        if topic in self._fixed:
+        if f"{topic}/".startswith(self._fixed):
             vehicle = "/carla"
         return re.sub(f"^{vehicle}|/image$", "", topic)

@@ -50,6 +50,9 @@ class Ego(NamedTuple):
     def image(self, sensor_id: str) -> str:
         return self.topic(f"{sensor_id}/image")
 
+    def events(self, sensor_id: str) -> str:
+        return self.topic(f"{sensor_id}/events")
+
     def camera_info(self, sensor_id: str) -> str:
         return self.topic(f"{sensor_id}/camera_info")
 

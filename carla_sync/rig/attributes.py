@@ -19,6 +19,7 @@ class SensorType(str, Enum):
     DEPTH = "sensor.camera.depth"
     SEMANTIC = "sensor.camera.semantic_segmentation"
     INSTANCE = "sensor.camera.instance_segmentation"
+    DVS = "sensor.camera.dvs"
     LIDAR = "sensor.lidar.ray_cast"
     SEMANTIC_LIDAR = "sensor.lidar.ray_cast_semantic"
     RADAR = "sensor.other.radar"
@@ -42,12 +43,13 @@ class SensorType(str, Enum):
 
     @property
     def sees_scene(self) -> bool:
-        return self.family in ("camera", "lidar", "radar")
+        """It shows its surroundings at a steady rate."""
+        return self.family in ("camera", "lidar", "radar") and not self.is_event
 
     @property
     def is_event(self) -> bool:
         """It reports when something happens, so it has no rate and is in no frame."""
-        return self.family in ("collision", "lane_invasion")
+        return self.family in ("collision", "lane_invasion") or self is SensorType.DVS
 
 
 @dataclass(frozen=True)
@@ -155,6 +157,15 @@ _RGB = _CAMERA | {
     "vignette_intensity": _real(None, ue5=0.7),
     "post_process_profile": Attribute(None, _name),
 }
+_DVS = {
+    "positive_threshold": _real(0.3, 0.01),
+    "negative_threshold": _real(0.3, 0.01),
+    "sigma_positive_threshold": _real(0),
+    "sigma_negative_threshold": _real(0),
+    "refractory_period_ns": Attribute(0, scalars.integer, 0, 2**31 - 1),
+    "use_log": Attribute(True, scalars.boolean),
+    "log_eps": _real(0.001, 1e-9),
+}
 _RAYS = _TICK | {
     "channels": _count(32, 1024, ue5=64),
     "points_per_second": _count(56000, 100_000_000, ue5=600000),
@@ -194,6 +205,7 @@ ATTRIBUTES: Mapping[SensorType, Mapping[str, Attribute]] = {
     SensorType.DEPTH: _CAMERA,
     SensorType.SEMANTIC: _CAMERA,
     SensorType.INSTANCE: _CAMERA,
+    SensorType.DVS: _RGB | _DVS,
     SensorType.LIDAR: _RAYS | _RETURNS | _SEED,
     SensorType.SEMANTIC_LIDAR: _RAYS,
     SensorType.RADAR: _TICK | _RADAR,

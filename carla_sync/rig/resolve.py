@@ -11,6 +11,7 @@ from carla_sync.rig.schedule import exact, rays_per_channel, run_ticks
 
 MIN_DEFAULT_TICK_HZ = 20.0
 _LONGEST_MOUNT_M = 1000
+_CAMERA_TOPICS = ("image", "camera_info", "boxes", "events")
 # A sensor that is fixed in the world has its topics directly under /carla, beside these.
 _WORLD_TOPICS = (
     "map", "markers", "traffic_lights", "status", "world_info", "actor_list", "control",
@@ -72,7 +73,7 @@ def _check_clocks(rig: Rig) -> None:
 def _check_ids(sensors: list[Sensor]) -> None:
     cameras = [sensor.id for sensor in sensors if sensor.type.is_camera]
     optical_frames = {f"{camera}_optical" for camera in cameras}
-    camera_topics = {f"{c}/{topic}" for c in cameras for topic in ("image", "camera_info", "boxes")}
+    camera_topics = {f"{c}/{topic}" for c in cameras for topic in _CAMERA_TOPICS}
     for index, sensor in enumerate(sensors):
         place = ("sensors", index, "id")
         if any(other.id == sensor.id for other in sensors[:index]):
@@ -91,7 +92,7 @@ def _check_mount(sensor: Sensor, index: int, ego: str) -> None:
                 f"a mount is at most {_LONGEST_MOUNT_M} m from the vehicle; for a place in the "
                 "map, add attach_to: world",
             )
-    elif not (sensor.type.sees_scene or sensor.type is SensorType.GNSS):
+    elif not (sensor.type.sees_scene or sensor.type in (SensorType.GNSS, SensorType.DVS)):
         message = f"{sensor.type.value} measures a vehicle, so it cannot be fixed in the world"
         raise Problem(("sensors", index, "attach_to"), message)
     elif (name := sensor.id.partition("/")[0]) in (ego, *_WORLD_TOPICS):
@@ -159,6 +160,8 @@ def _check_distortion(sensor: Sensor, index: int) -> None:
     place = ("sensors", index, "distortion")
     if not sensor.type.is_camera:
         raise Problem(place, "only a camera has distortion; remove it")
+    if sensor.type.is_event:
+        raise Problem(place, "a DVS camera's events cannot be distorted; remove it")
     try:
         rendered_view(sensor)
     except ValueError as error:
@@ -169,7 +172,7 @@ def _with_sensor_tick(sensor: Sensor, index: int) -> Sensor:
     """CARLA's `sensor_tick` halves sweeps and mis-scales IMU and radar, so for anything but a
     camera it becomes a rate, which we keep by thinning."""
     period_s = sensor.attributes.get("sensor_tick")
-    if not period_s:
+    if not period_s or sensor.type.is_event:
         return sensor
     place = ("sensors", index, "attributes", "sensor_tick")
     if period_s < 0.001:

@@ -26,6 +26,7 @@ APPROACH_M = 60
 
 LIDAR_POINT = np.dtype([("xyz", "<f4", 3), ("intensity", "<f4")])
 SEMANTIC_POINT = np.dtype([("xyz", "<f4", 3), ("cos", "<f4"), ("actor", "<u4"), ("tag", "<u4")])
+DVS_EVENT = np.dtype([("x", "<u2"), ("y", "<u2"), ("t", "<i8"), ("pol", "?")])
 RADAR_RETURN = np.dtype([(name, "<f4") for name in ("velocity", "azimuth", "altitude", "depth")])
 
 
@@ -179,7 +180,8 @@ class Tick:
     actors: Callable[[], Sequence[Actor]]
     # By sensor id: H x W x 4 BGRA (valid while this tick is held), a RawScan, RADAR_RETURNs, a
     # RawImu or a RawFix. None if the sensor delivered nothing for this frame. An event sensor
-    # gives a list, mostly empty, of RawCollision or RawLaneInvasion, or of LateEvents with those.
+    # gives a list, mostly empty, of RawCollision, RawLaneInvasion or arrays of DVS_EVENTs. Each of
+    # those may come inside a LateEvent.
     measure: Callable[[str], Any]
     # The values in force, if this is the first tick since `set_weather` to show them.
     new_weather: dict[str, float] | None = None

@@ -273,10 +273,10 @@ def test_a_leaderboard_list_keeps_its_mounts_and_gets_the_imposed_values(caplog)
 @pytest.mark.parametrize(
     ("name", "count", "skipped"),
     [
-        ("objects_upstream", 11, "dvs_front"),
-        ("objects_upstream_test", 11, "speedometer"),
+        ("objects_upstream", 12, "speedometer"),
+        ("objects_upstream_test", 12, "speedometer"),
         ("objects_cbnu", 6, "livox_lidar"),
-        ("objects_cbnu_first", 11, "hero1"),
+        ("objects_cbnu_first", 12, "hero1"),
         ("leaderboard_dummy_agent", 7, "OpenDRIVE"),
     ],
 )

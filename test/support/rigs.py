@@ -18,11 +18,15 @@ KINDS = {
     "imu": "sensor.other.imu",
     "gnss": "sensor.other.gnss",
 }
-EVENT_KINDS = {"collision": "sensor.other.collision", "lane_invasion": "sensor.other.lane_invasion"}
+EVENT_KINDS = {
+    "collision": "sensor.other.collision",
+    "lane_invasion": "sensor.other.lane_invasion",
+    "dvs": "sensor.camera.dvs",
+}
 _VIEW = {"x": 1.5, "z": 1.6, "attributes": {"image_size_x": 160, "image_size_y": 90, "fov": 100}}
 _RAYS = {"channels": 16, "range": 80, "points_per_second": 57600}
 _EXACT = {"dropoff_general_rate": 0, "dropoff_zero_intensity": 0}
-_USUAL = dict.fromkeys(("rgb", "depth", "semantic", "instance"), _VIEW) | {
+_USUAL = dict.fromkeys(("rgb", "depth", "semantic", "instance", "dvs"), _VIEW) | {
     "lidar": {"z": 2.4, "attributes": _RAYS | _EXACT},
     "semantic_lidar": {"z": 2.4, "attributes": _RAYS},
     "radar": {"x": 2.3, "z": 0.8},

@@ -3,6 +3,7 @@
 import math
 import zlib
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from fractions import Fraction
 from typing import Any
 
@@ -34,7 +35,11 @@ _STOREY_M = 3.2
 class Renderer:
     """One instant of the world. A track is a pose just before it, at it and just after it."""
 
-    def __init__(self, world: World, time_s: Fraction, step_s: Fraction, seed: int) -> None:
+    def __init__(
+        self, world: World, time_s: Fraction, step_s: Fraction, seed: int, start_s: float = 0.0
+    ) -> None:
+        """`start_s` is what the simulator's clock shows when the world's time is zero."""
+        self._clock_s = start_s + float(time_s)
         self._world = world
         self._time_s = time_s
         self._step_s = step_s
@@ -87,6 +92,32 @@ class Renderer:
         hits = self._view(sensor, track)
         ids = [body.actor_id or index + 1 for index, body in enumerate(self._world.all_bodies)]
         return _from_packed_rgb(hits.tags | hits.by_body(np.array(ids, np.uint32) & 0xFFFF) << 8)
+
+    def dvs(self, sensor: SensorRequest, _track: Array) -> list[Array]:
+        """Gives an event for each multiple of a threshold that a pixel's brightness has crossed
+        since the last report. It has no noise and no refractory period."""
+        given = sensor.attributes
+        span_s = max(exact(given["sensor_tick"]), self._step_s)
+        earlier = Renderer(self._world, self._time_s - span_s, self._step_s, self._seed)
+        before, after = (
+            cv2.cvtColor(at.measure(replace(sensor, type=SensorType.RGB)), cv2.COLOR_BGRA2GRAY) / 1
+            for at in (earlier, self)
+        )
+        if given["use_log"]:
+            before, after = np.log(given["log_eps"] + np.array([before, after]) / 255)
+        threshold = np.where(
+            after > before, given["positive_threshold"], given["negative_threshold"]
+        )
+        low, high = np.floor(np.sort([before, after], axis=0) / threshold).reshape(2, -1)
+        pixels = np.repeat(np.arange(before.size), (high - low).astype(int))
+        nth = np.arange(len(pixels)) - np.searchsorted(pixels, pixels)
+        start, end = before.flat[pixels], after.flat[pixels]
+        share = ((high[pixels] - nth) * threshold.flat[pixels] - start) / (end - start)
+        events = np.empty(len(pixels), protocol.DVS_EVENT)
+        events["y"], events["x"] = np.divmod(pixels, before.shape[1])
+        events["t"] = np.rint((self._clock_s - (1 - share) * float(span_s)) * 1e9)
+        events["pol"] = end > start
+        return [events[events["t"].argsort(kind="stable")]] if len(events) else []
 
     def lidar(self, sensor: SensorRequest, track: Array) -> RawScan:
         scan, hits = self._scan(sensor, track, protocol.LIDAR_POINT)
@@ -177,6 +208,7 @@ RENDERINGS: Mapping[SensorType, Callable[[Renderer, SensorRequest, Array], Any]]
     SensorType.DEPTH: Renderer.depth,
     SensorType.SEMANTIC: Renderer.semantic,
     SensorType.INSTANCE: Renderer.instance,
+    SensorType.DVS: Renderer.dvs,
     SensorType.LIDAR: Renderer.lidar,
     SensorType.SEMANTIC_LIDAR: Renderer.semantic_lidar,
     SensorType.RADAR: Renderer.radar,

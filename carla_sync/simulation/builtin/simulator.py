@@ -99,7 +99,8 @@ class BuiltinSimulator:
         self._ticks += 1
         frame = self._scenario.warmup_ticks + self._ticks
         now_s, step_s = self._ticks * self._step_s, self._step_s
-        time_s, renderer = float(now_s), Renderer(self._world, now_s, step_s, self._scenario.seed)
+        time_s, warm_up_s = float(now_s), float(self._scenario.warmup_ticks * step_s)
+        renderer = Renderer(self._world, now_s, step_s, self._scenario.seed, warm_up_s)
 
         def measure(sensor_id: str) -> object:
             sensor = self._sensors[sensor_id]

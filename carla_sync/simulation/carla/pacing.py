@@ -130,6 +130,9 @@ class FramePacer:
         }
         self._longest_period = max(self._periods.values(), default=0)
         self._events: dict[str, deque[Any]] = {s.id: deque() for s in sensors if s.type.is_event}
+        self._dvs_cameras = [
+            s.id for s in sensors if s.type.is_event and s.attributes.get("sensor_tick") == 0
+        ]
         # The warm-up's last frame, and the simulator's time at the end of the run.
         self._start_frame, self._end_s = 0, math.inf
         self._stop = stop
@@ -148,6 +151,7 @@ class FramePacer:
     def on_data(self, sensor_id: str, data: Any) -> None:
         if sensor_id in self._events:
             self._events[sensor_id].append(data)
+            self._queues.put(sensor_id, data.frame, None)
         else:
             self._queues.put(sensor_id, data.frame, data)
 
@@ -206,6 +210,10 @@ class FramePacer:
         if not self._events:
             return {}
         self._queues.wait(_SNAPSHOTS, snapshot.frame, self._timeout_s)
+        # A DVS camera reports after the snapshot. One that has just done so most likely will again.
+        for sensor_id in self._dvs_cameras:
+            if self._queues.newest_frame(sensor_id) == snapshot.frame - 1:
+                self._queues.wait(sensor_id, snapshot.frame, _RENDER_GRACE_S)
         if snapshot.timestamp.elapsed_seconds >= self._end_s:
             self._stop.wait(_LAST_EVENTS_GRACE_S)
         taken: dict[str, list[Any]] = {sensor_id: [] for sensor_id in self._events}

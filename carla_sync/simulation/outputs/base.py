@@ -96,7 +96,7 @@ def boxes(topic: str, rig: Rig) -> Iterator[Output]:
     if scene_rate_hz(rig) and rig.recording.boxes != "none":
         yield output(topic, lambda step: step.nearby_objects)
         if any(sensor.is_fixed and sensor.type.sees_scene for sensor in rig.sensors):
-            in_world = topics.Ego(topics.MAP_FRAME).topic(topic.rpartition("/")[2])
+            in_world = topic.replace(f"/{rig.scenario.ego}/", "/", 1)
             yield output(in_world, lambda step: step.objects_near_fixed_sensors)
 
 

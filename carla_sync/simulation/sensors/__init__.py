@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 from carla_sync.rig.attributes import SensorType
 from carla_sync.rig.model import Rig
-from carla_sync.simulation.sensors import camera, events, gnss, imu, lidar, radar
+from carla_sync.simulation.sensors import camera, dvs, events, gnss, imu, lidar, radar
 from carla_sync.simulation.sensors.base import SensorModel
 
 SENSOR_MODELS: Mapping[SensorType, type[SensorModel]] = {
@@ -16,6 +16,7 @@ SENSOR_MODELS: Mapping[SensorType, type[SensorModel]] = {
     SensorType.DEPTH: camera.DepthCamera,
     SensorType.SEMANTIC: camera.SemanticCamera,
     SensorType.INSTANCE: camera.InstanceCamera,
+    SensorType.DVS: dvs.DvsCamera,
     SensorType.LIDAR: lidar.RayCastLidar,
     SensorType.SEMANTIC_LIDAR: lidar.SemanticLidar,
     SensorType.RADAR: radar.Radar,

@@ -44,7 +44,7 @@ _BAND_ROWS = 96
 _RIDDEN = ("Bicycle", "Motorcycle")
 
 
-class _Camera(SensorModel):
+class Camera(SensorModel):
     topic_of = staticmethod(topics.Ego.image)
     distorted = staticmethod(Distorter.labels)
     # A depth camera of the same view, where one is needed.
@@ -131,7 +131,7 @@ class _Camera(SensorModel):
         return self.world_from_sensor(step) @ BODY_FROM_OPTICAL
 
 
-class RgbCamera(_Camera):
+class RgbCamera(Camera):
     """With 2D boxes, for which a depth camera of the same view tells what is hidden."""
 
     distorted = staticmethod(Distorter.colours)
@@ -169,19 +169,19 @@ class RgbCamera(_Camera):
         return Message(self._boxes_topic, step.stamp_ns, data)
 
 
-class DepthCamera(_Camera):
+class DepthCamera(Camera):
     distorted = staticmethod(Distorter.depth)
 
     def pixels(self, _step: Step, bgra: Array, /) -> Array:
         return depth_m(bgra)
 
 
-class SemanticCamera(_Camera):
+class SemanticCamera(Camera):
     def pixels(self, _step: Step, bgra: Array, /) -> Array:
         return semantic_tags(bgra)
 
 
-class InstanceCamera(_Camera):
+class InstanceCamera(Camera):
     def __init__(self, sensor: Sensor, rig: Rig) -> None:
         super().__init__(sensor, rig)
         self._depth = _depth_camera_beside(sensor, rig) if rig.recording.boxes != "none" else None

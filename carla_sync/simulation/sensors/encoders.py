@@ -79,6 +79,10 @@ def _cloud(at: Context, points: Points) -> bytes:
     return encode_cloud(at.stamp_ns, at.frame_id, points.xyz, columns)
 
 
+def _dvs_cloud(at: Context, events: Array) -> bytes:
+    return encode_grid(at.stamp_ns, at.frame_id, events[None], is_dense=False)
+
+
 def _collision(at: Context, impact: Impact) -> bytes:
     values = {"other_id": impact.event.other_id, "other_type": impact.event.other_type}
     impulse_n_s = (impact.impulse_n_s.round(3) + 0.0).tolist()
@@ -103,6 +107,7 @@ _STANDARD = {
     SensorType.DEPTH: _image("32FC1", 4),
     SensorType.SEMANTIC: _image("mono8", 1, lambda at, tags: cv2.LUT(tags, at.class_by_tag)),
     SensorType.INSTANCE: _image("32SC1", 4),
+    SensorType.DVS: Encoder(cdr.POINT_CLOUD, _dvs_cloud, 13),
     SensorType.LIDAR: Encoder(cdr.POINT_CLOUD, _cloud, 18),
     SensorType.SEMANTIC_LIDAR: Encoder(cdr.POINT_CLOUD, _cloud, 23),
     SensorType.RADAR: Encoder(cdr.POINT_CLOUD, _cloud, 28),

@@ -10,7 +10,7 @@ from carla_sync.simulation.sensors.base import SMALL_MESSAGE_BYTES, Decoded, Sen
 from carla_sync.simulation.sensors.encoders import Impact
 
 
-class _EventSensor(SensorModel):
+class EventSensor(SensorModel):
     """`from_client` takes one event, and `Tick.measure` gives a list of them."""
 
     _events = 0
@@ -34,7 +34,7 @@ class _EventSensor(SensorModel):
         return {"events": self._events}
 
 
-class Collision(_EventSensor):
+class Collision(EventSensor):
     @classmethod
     def from_client(cls, data: Any) -> RawCollision:
         other, impulse = data.other_actor, data.normal_impulse
@@ -45,7 +45,7 @@ class Collision(_EventSensor):
         yield self.message(step, Impact(raw, sensor_from_world @ ros_vectors(raw.impulse_n_s)))
 
 
-class LaneInvasion(_EventSensor):
+class LaneInvasion(EventSensor):
     @classmethod
     def from_client(cls, data: Any) -> RawLaneInvasion:
         return RawLaneInvasion(tuple(str(marking.type) for marking in data.crossed_lane_markings))

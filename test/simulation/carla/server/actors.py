@@ -69,6 +69,8 @@ class Actor:
         # By the tick that it acted on: the last control that came before it, as on the wire.
         self.controls = {}
         self.reported_at = []
+        # Of a DVS camera, what each report held.
+        self.events = []
         self.blocks = []
         if self.name.startswith("vehicle."):
             self.blocks = _BICYCLE if self.name == blueprints.BICYCLE else CAR

@@ -33,6 +33,10 @@ _RGB_UE5 = dict(
     post_process_profile="default",
 )  # fmt: skip
 _RGB_1_0 = _CAMERA | dict(enable_postprocess_effects=True, post_process_profile="")
+_DVS = dict(
+    positive_threshold=0.3, negative_threshold=0.3, sigma_positive_threshold=0.0,
+    sigma_negative_threshold=0.0, refractory_period_ns=0, use_log=True, log_eps=0.001,
+)  # fmt: skip
 _RAYS = _SENSOR | dict(
     channels=32, points_per_second=56000, range=10.0, rotation_frequency=10.0,
     upper_fov=10.0, lower_fov=-30.0, horizontal_fov=360.0,
@@ -61,6 +65,7 @@ def defaults(profile):
     rgb = _RGB | (_RGB_UE5 if profile.ue5 else {})
     return {
         "sensor.camera.rgb": _RGB_1_0 if profile.is_1_0 else rgb,
+        "sensor.camera.dvs": (_RGB_1_0 if profile.is_1_0 else rgb) | _DVS,
         "sensor.camera.depth": _CAMERA,
         "sensor.camera.semantic_segmentation": _CAMERA,
         "sensor.camera.instance_segmentation": _CAMERA,

@@ -152,8 +152,11 @@ class Episode:
             if view not in instants:
                 instants[view] = self._instant(*view)
             payload = sensor.payload(instants[view], self.ticks, self.time_s)
+            if payload is None:  # a DVS camera that saw no change
+                continue
             index = STREAM_INDEX[sensor.type]
-            if sensor.type.is_camera and self.quirks.image_delay_s:
+            # The server waits for a DVS camera's image, so that one is never mislabelled.
+            if sensor.type.is_camera and not sensor.type.is_event and self.quirks.image_delay_s:
                 late = (sensor_id, index, self.frame, payload)
                 threading.Timer(self.quirks.image_delay_s, self._send_late, late).start()
             else:

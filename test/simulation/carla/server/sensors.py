@@ -16,7 +16,7 @@ from simulation.carla.server.actors import TAGS
 STREAM_INDEX = {
     SensorType.DEPTH: 1, SensorType.GNSS: 4, SensorType.IMU: 5, SensorType.RADAR: 9,
     SensorType.SEMANTIC_LIDAR: 10, SensorType.LIDAR: 11, SensorType.RGB: 13,
-    SensorType.SEMANTIC: 14, SensorType.INSTANCE: 15,
+    SensorType.SEMANTIC: 14, SensorType.INSTANCE: 15, SensorType.DVS: 3,
 }  # fmt: skip
 _EARTH_M = 6378137.0
 _OLD_TAG = np.zeros(256, np.uint8)
@@ -57,6 +57,8 @@ class Sensor:
         if self.type is SensorType.GNSS:
             return self._fix(*world_from_sensor[:3, 3].tolist())
         raw = instant.measure(self._request) if self._replayed is None else self._replayed
+        if self.type is SensorType.DVS:
+            return self._events(*raw) if raw else None
         if self.type.is_camera:
             return self._image(raw)
         return self._scan(raw) if self.type.is_lidar else raw.tobytes()
@@ -70,6 +72,14 @@ class Sensor:
                 bgra[..., 0][bgra[..., :2].any(axis=2)] += 64
         height, width = bgra.shape[:2]
         return struct.pack("<IIf", width, height, self.actor.attributes["fov"]) + bgra.tobytes()
+
+    def _events(self, events):
+        """Packed, at 13 bytes each."""
+        view = (self.actor.attributes[name] for name in ("image_size_x", "image_size_y", "fov"))
+        self.actor.events.append(events.tolist())
+        return struct.pack("<IIf", *view) + b"".join(
+            struct.pack("<HHq?", *event) for event in events.tolist()
+        )
 
     def _scan(self, scan):
         points, counts = scan.points.copy(), scan.channel_counts.astype("<u4")
