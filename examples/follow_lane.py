@@ -1,4 +1,5 @@
-"""Follows the line on the lane's right with a camera, and stops for what a LiDAR sees ahead."""
+"""Follows the line on the lane's right with a camera. It stops for what a LiDAR sees ahead, and
+for the traffic light that governs it."""
 
 import math
 from contextlib import suppress
@@ -12,6 +13,7 @@ from rclpy.node import Node
 from sensor_msgs.msg import CameraInfo, Image, PointCloud2
 from sensor_msgs_py import point_cloud2
 from tf2_ros import Buffer, TransformListener
+from vision_msgs.msg import Detection3DArray
 
 EGO = "carla/ego_vehicle"
 ROAD_LINE = 1
@@ -30,11 +32,12 @@ class FollowLane(Node):
             Subscriber(self, Image, f"{EGO}/lines/image"),
             Subscriber(self, CameraInfo, f"{EGO}/lines/camera_info"),
             Subscriber(self, PointCloud2, f"{EGO}/lidar"),
+            Subscriber(self, Detection3DArray, "carla/traffic_lights"),
         ]
         self.frames = TimeSynchronizer(inputs, 10)
         self.frames.registerCallback(lambda *frame: self.executor.create_task(self.drive, *frame))
 
-    async def drive(self, image, info, cloud):
+    async def drive(self, image, info, cloud, lights):
         """One command for each frame, which is what `wait_for` waits for."""
         rows, columns = np.nonzero(CvBridge().imgmsg_to_cv2(image) == ROAD_LINE)
         pixels = np.column_stack([columns, rows, np.ones_like(rows)])
@@ -45,6 +48,7 @@ class FollowLane(Node):
         points = point_cloud2.read_points(cloud, ["x", "y", "z"])
         rotation, lidar = await self.mount(cloud.header)
         gap_m = self.gap_m(np.column_stack([points[axis] for axis in "xyz"]) @ rotation.T + lidar)
+        gap_m = min(gap_m, self.red_light_m(lights))
         speed = float(np.clip((gap_m - STOP_AT_M) / HEADWAY_S, 0, CRUISE_M_S))
         angle = math.atan(WHEELBASE_M * self.curvature)
         self.commands.publish(AckermannDrive(speed=speed, steering_angle=angle))
@@ -66,6 +70,8 @@ class FollowLane(Node):
         if len(ahead):
             edge = ahead[np.angle(ahead).argmin()]
             line = paint[abs(paint - edge) < HALF_LANE_M]
+            if len(line) < 3 or np.linalg.eigvalsh(np.cov(line.real, line.imag))[0] > 0.1**2:
+                return  # this is no thin line, but a crossing or its stop line
             goals = LOOK_AHEAD_M * np.exp(1j * (np.angle(edge) + np.linspace(0, 0.8, 200)))
             clearance_m = abs(goals[:, None] - line).min(axis=1)
             goal = goals[abs(clearance_m - HALF_LANE_M).argmin()]
@@ -78,6 +84,16 @@ class FollowLane(Node):
         beside_m = y - self.curvature * distance_m**2 / 2
         in_the_way = (x > 4) & (abs(beside_m) < 1) & (z > 0.3) & (z < 2)
         return distance_m[in_the_way].min(initial=math.inf)
+
+    def red_light_m(self, lights):
+        """To a place just past the stop line, if the light says stop and there is room to."""
+        for head in lights.detections:
+            state, *figures = head.results
+            if figures and state.hypothesis.class_id in ("red", "yellow"):  # it governs the ego
+                stop_line_m = figures[0].pose.pose.position.x
+                if state.hypothesis.class_id == "red" or stop_line_m > STOP_AT_M:
+                    return stop_line_m + STOP_AT_M / 2
+        return math.inf
 
 
 if __name__ == "__main__":

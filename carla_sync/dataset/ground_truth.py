@@ -1,4 +1,4 @@
-"""A recording's boxes and controls at any sensor's time, from its bag or its unpacked folder."""
+"""A recording's boxes, traffic lights and controls at any time, from its bag or its folder."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from pydantic import BaseModel, ValidationError
@@ -19,10 +19,17 @@ from carla_sync.dataset.sources.frames import AlignedFrame, AlignedFrames, Captu
 from carla_sync.errors import BadInputError, Note
 from carla_sync.geometry.transforms import Array
 from carla_sync.messages import cdr
-from carla_sync.messages.boxes import Box2D, Box3D, decode_boxes_2d, decode_boxes_3d
+from carla_sync.messages.boxes import (
+    Box2D,
+    Box3D,
+    LightHead,
+    decode_boxes_2d,
+    decode_boxes_3d,
+    decode_light_heads,
+)
 from carla_sync.messages.cdr import DecodeError, Payload
 from carla_sync.messages.kinds import Kind
-from carla_sync.messages.topics import is_ground_truth
+from carla_sync.messages.topics import is_ground_truth, is_traffic_lights
 from carla_sync.rig.labels import FIRST_PARKED_ID
 
 # In an unpacked folder, with one file for each frame.
@@ -63,6 +70,22 @@ class Boxes:
         return replace(self, time_ns=time_ns, world_from_box=moved)
 
 
+class TrafficLights(NamedTuple):
+    """N heads of traffic lights at one time, in the map."""
+
+    # Of each head's light. All heads of one light show the same state.
+    ids: Sequence[int]
+    # Each is red, yellow, green or off.
+    states: Sequence[str]
+    # N x 4 x 4 and N x 3. A box has its origin at its centre.
+    world_from_box: Array
+    size_m: Array
+    # N booleans: whether the head's light is the next in the ego's lane.
+    governs_ego: Array
+    # Along the lane, from the ego's origin to that light's stop line. None if no light governs it.
+    stop_line_m: float | None
+
+
 class GroundTruth:
     """Methods give None where nothing was recorded near that time."""
 
@@ -81,25 +104,29 @@ class GroundTruth:
         return self._source.has_boxes_in(camera)
 
     def boxes(self, time_ns: int) -> Boxes | None:
-        from scipy.spatial.transform import Rotation  # unpacking need not wait for it
-
         found = self._source.objects(time_ns)
         if found is None:
             return None
         stamp_ns, boxes = found
-        poses = np.tile(np.eye(4), (len(boxes), 1, 1))
-        if boxes:
-            poses[:, :3, :3] = Rotation.from_quat([box.centre[1] for box in boxes]).as_matrix()
-            poses[:, :3, 3] = [box.centre[0] for box in boxes]
         return Boxes(
             stamp_ns,
             [box.id for box in boxes],
             [box.class_name for box in boxes],
-            poses,
-            np.array([box.size_m for box in boxes]).reshape(-1, 3),
+            *_poses_and_sizes(boxes),
             np.array([box.velocity_m_s for box in boxes]).reshape(-1, 3),
             np.array([box.is_parked or box.id >= FIRST_PARKED_ID for box in boxes], bool),
         ).at(time_ns)
+
+    def traffic_lights(self, time_ns: int) -> TrafficLights | None:
+        if (heads := self._source.light_heads(time_ns)) is None:
+            return None
+        return TrafficLights(
+            [head.light_id for head in heads],
+            [head.state for head in heads],
+            *_poses_and_sizes(heads),
+            np.array([head.stop_line_m is not None for head in heads], bool),
+            next((head.stop_line_m for head in heads if head.stop_line_m is not None), None),
+        )
 
     def seen_in(self, image: Capture) -> dict[int, Box2D] | None:
         """By id, the objects of which the image shows at least a pixel."""
@@ -118,10 +145,10 @@ class GroundTruth:
         controls = source.controls(time_ns)
         if boxes is None and controls is None:
             return None
-        named = [box._asdict() | {"centre": box.centre._asdict()} for box in boxes or ()]
         content = {
             "stamp_ns": stamp_ns,
-            "boxes": None if boxes is None else named,
+            "boxes": _named(boxes),
+            "traffic_lights": _named(source.light_heads(time_ns)),
             "boxes_2d": {
                 camera: [box._asdict() for box in found]
                 for camera, found in seen.items()
@@ -141,12 +168,18 @@ class _InBag:
         self._bag, self._objects, self._seen = frames.bag, "", list[Stream]()
         statuses = (s.topic for s in frames.catalogue.streams.values() if s.type == cdr.DIAGNOSTICS)
         self._status = next((name for name in statuses if name.endswith("/vehicle_status")), "")
-        if found := frames.catalogue.of_role(Role.BOXES_3D):
+        boxes = frames.catalogue.of_role(Role.BOXES_3D)
+        self._lights = next((s.topic for s in boxes if is_traffic_lights(s.topic)), "")
+        if found := [s for s in boxes if not is_traffic_lights(s.topic)]:
             self._find_boxes(frames, found)
         self.has_boxes = bool(self._objects)
 
     def objects(self, time_ns: int) -> tuple[int, list[Box3D]] | None:
         return self._nearest(self._objects, time_ns, decode_boxes_3d)
+
+    def light_heads(self, time_ns: int) -> list[LightHead] | None:
+        found = self._nearest(self._lights, time_ns, decode_light_heads)
+        return None if found is None else found[1]
 
     def has_boxes_in(self, camera: Stream) -> bool:
         return bool(self._topic_of(camera.frame_id))
@@ -207,6 +240,7 @@ class _InBag:
 class _FrameFile(BaseModel):
     stamp_ns: int = 0
     boxes: list[Box3D] | None = None
+    traffic_lights: list[LightHead] | None = None
     boxes_2d: dict[str, list[Box2D]] = {}
     controls: Controls | None = None
 
@@ -227,6 +261,9 @@ class _InFolder:
     def objects(self, time_ns: int) -> tuple[int, list[Box3D]] | None:
         found = self._near(time_ns)
         return None if found.boxes is None else (found.stamp_ns, found.boxes)
+
+    def light_heads(self, time_ns: int) -> list[LightHead] | None:
+        return self._near(time_ns).traffic_lights
 
     def seen_in(self, image: Capture) -> list[Box2D] | None:
         return self._read(image.file.stem).boxes_2d.get(image.stream.name) if image.file else None
@@ -271,6 +308,22 @@ def truth_for(sensor: Stream, streams: list[Stream], *, is_fixed: bool) -> list[
     if not all(is_ground_truth(stream.topic) for stream in streams):
         return streams
     return [stream for stream in streams if rank(stream) == max(map(rank, streams))]
+
+
+def _poses_and_sizes(boxes: Sequence[Box3D | LightHead]) -> tuple[Array, Array]:
+    from scipy.spatial.transform import Rotation  # unpacking need not wait for it
+
+    poses = np.tile(np.eye(4), (len(boxes), 1, 1))
+    if boxes:
+        poses[:, :3, :3] = Rotation.from_quat([box.centre[1] for box in boxes]).as_matrix()
+        poses[:, :3, 3] = [box.centre[0] for box in boxes]
+    return poses, np.array([box.size_m for box in boxes]).reshape(-1, 3)
+
+
+def _named(boxes: Sequence[Box3D | LightHead] | None) -> list[dict[str, object]] | None:
+    if boxes is None:
+        return None
+    return [box._asdict() | {"centre": box.centre._asdict()} for box in boxes]
 
 
 def _simulators_first(streams: list[Stream]) -> list[Stream]:

@@ -61,4 +61,9 @@ def _read(text: str) -> "VectorMap":
     from carla_sync.simulation.builtin.street_map import street_features
 
     found = read_opendrive(text)
-    return replace(found, features=street_features()) if is_builtin_street(text) else found
+    if not is_builtin_street(text):
+        return found
+    signalled = [
+        f for f in found.features if f.layer in ("ped_crossing", "stop_line", "traffic_light")
+    ]
+    return replace(found, features=[*street_features(), *signalled])

@@ -12,7 +12,7 @@ from carla_sync.dataset.matching_options import Matching, threshold_ns
 from carla_sync.errors import BadInputError, Option
 from carla_sync.messages import cdr
 from carla_sync.messages.kinds import Kind
-from carla_sync.messages.topics import is_ground_truth
+from carla_sync.messages.topics import is_ground_truth, is_traffic_lights
 from carla_sync.results import Account, Ledger
 from carla_sync.sync.clocks import Times
 
@@ -103,7 +103,8 @@ class Answers:
             recorded = [topic for topic in found if is_ground_truth(topic.name)]
             if len(recorded) > 1:  # a node may publish among our topics
                 recorded = [topic for topic in recorded if topic is not detections]
-            found = recorded or [topic for topic in found if topic is not detections]
+            others = [t for t in found if t is not detections and not is_traffic_lights(t.name)]
+            found = recorded or others
         if topics.camera is not None:
             if self.is_3d:
                 raise BadInputError(

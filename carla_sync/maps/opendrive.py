@@ -63,6 +63,7 @@ def read_opendrive(text: str) -> VectorMap:
         features = [
             *_areas(roads.values()),
             *_dividers(roads.values()),
+            *(light for road in roads.values() for light in _traffic_lights(road)),
             *_stop_lines(root, roads.values()),
         ]
         return VectorMap(_lanes(root, roads), features, hashlib.sha256(text.encode()).hexdigest())
@@ -272,20 +273,43 @@ def _dividers(roads: Iterable[Road]) -> Iterator[Feature]:
         yield from features_of(layer, joined_lines(found))
 
 
+def _traffic_lights(road: Road) -> Iterator[Feature]:
+    """Draws a line of one metre from each light, the way that its traffic comes from."""
+    for signal in road.element.iterfind("signals/signal"):
+        if _STOPS.get(signal.get("type", "")) != "traffic_light":
+            continue
+        s_m = np.array([number(signal, "s")])
+        if (pole := signal.find("positionInertial")) is not None:
+            start_m = np.array([number(pole, axis) for axis in "xyz"])
+        else:
+            start_m = road.points(s_m, np.array([number(signal, "t", 0)]))[0]
+            start_m[2] += number(signal, "zOffset", 0)
+        heading = road.reference_line(s_m)[1][0] + np.pi * (signal.get("orientation") != "-")
+        line = shapely.linestrings(
+            [start_m, start_m + np.array([np.cos(heading), np.sin(heading), 0])]
+        )
+        yield Feature("traffic_light", line, signals=(signal.get("id", ""),))
+
+
 def _stop_lines(root: Element, roads: Iterable[Road]) -> Iterator[Feature]:
     """Draws a line across each lane that a signal governs."""
     kinds = {s.get("id"): _STOPS.get(s.get("type", "")) for s in root.iterfind("road/*/signal")}
-    lines = defaultdict[str, list[Array]](list)
+    lines = defaultdict[str, list[tuple[str, Array]]](list)
     for road in roads:
         for signal in road.element.iterfind("signals/*"):
             if kind := kinds.get(signal.get("id")):
-                lines[kind] += _lines_across(road, signal)
+                lines[kind] += [
+                    (signal.get("id", ""), line) for line in _lines_across(road, signal)
+                ]
     for kind, found in lines.items():
         # The lanes that fan out into a junction all start at one line.
-        middles = np.array([line.mean(axis=0) for line in found]).reshape(-1, 3)
+        middles = np.array([line.mean(axis=0) for _, line in found]).reshape(-1, 3)
         nearby = cKDTree(middles).query_ball_point(middles, 1.0) if found else []
-        distinct = [found[index] for index, others in enumerate(nearby) if index == min(others)]
-        yield from features_of("stop_line", joined_lines(distinct), kind)
+        distinct = [found[index][1] for index, others in enumerate(nearby) if index == min(others)]
+        index = shapely.STRtree(shapely.points(middles))
+        for line in parts_of(joined_lines(distinct), "stop_line"):
+            signals = {found[near][0] for near in index.query(line.buffer(1.0), "contains")}
+            yield Feature("stop_line", line, kind, tuple(sorted(signals)))
 
 
 def _lines_across(road: Road, signal: Element) -> Iterator[Array]:

@@ -15,7 +15,7 @@ from carla_sync.geometry.transforms import Array, inverse, transform_points
 # The layers have nuScenes' names. An area is a Polygon in x and y, and a line is a LineString
 # that also has z.
 AREAS = ("drivable_area", "road_segment", "ped_crossing", "walkway", "carpark_area")
-LINES = ("road_divider", "lane_divider", "stop_line")
+LINES = ("road_divider", "lane_divider", "stop_line", "traffic_light")
 # The classes of `VectorMap.masks`, in BEVFusion's order, and the layers that each one shows.
 MASK_CLASSES = {
     "drivable_area": ("drivable_area",),
@@ -57,6 +57,8 @@ class Feature(NamedTuple):
     # A stop line is for a `traffic_light`, `stop_sign` or `yield`, and a road segment may be a
     # `junction`.
     kind: str = ""
+    # OpenDRIVE's ids: a traffic light's own, or those of the signals that a stop line is for.
+    signals: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,10 +93,10 @@ class VectorMap:
 
         features = []
         for number in sorted(self._feature_index.query(square)):
-            layer, shape, kind = self.features[number]
-            for part in parts_of(shape & square, layer):
-                part = shapely.transform(part, moved, include_z=layer in LINES)
-                features.append(Feature(layer, part, kind))
+            feature = self.features[number]
+            for part in parts_of(feature.shape & square, feature.layer):
+                part = shapely.transform(part, moved, include_z=feature.layer in LINES)
+                features.append(feature._replace(shape=part))
         ids, lanes = list(self.lanes), {}
         for number in sorted(self._lane_index.query(square, "intersects")):
             lane = self.lanes[ids[number]]

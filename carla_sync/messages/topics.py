@@ -72,6 +72,11 @@ def is_ground_truth(topic: str) -> bool:
     return bool(re.search(r"/carla/(([^/]+/)?objects|.+/boxes)$", topic))
 
 
+def is_traffic_lights(topic: str) -> bool:
+    """A namespace may come before the name."""
+    return topic.endswith(TRAFFIC_LIGHTS)
+
+
 def uncompressed(image_topic: str) -> str:
     return image_topic.removesuffix("/compressed").removesuffix("/compressedDepth")
 

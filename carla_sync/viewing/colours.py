@@ -21,6 +21,11 @@ _BOXES: dict[str, Colour] = {
     "person": (255, 70, 90),
     **dict.fromkeys(("rider", "bicycle", "motorcycle"), (255, 120, 230)),
     **dict.fromkeys(("truck", "bus", "train"), (255, 130, 30)),
+    # The states of a traffic light.
+    "red": (255, 30, 30),
+    "yellow": (255, 240, 0),
+    "green": (40, 255, 90),
+    "off": (120, 120, 120),
 }
 # People who work with street scenes know these colours from Cityscapes.
 _CLASSES: dict[str, Colour] = {

@@ -129,6 +129,14 @@ class _BirdsEye:
                 for i in np.flatnonzero(np.hypot(*poses[:, :2, 3].T) < 2 * _RANGE_M).tolist():
                     colour = colours.box_colour(boxes.classes[i])
                     self._draw_box(picture, poses[i], boxes.size_m[i], colour)
+            if lights := snapshot.lights:
+                centres_px = self._pixels((ego_from_world @ lights.world_from_box)[:, :3, 3])
+                for i, (u, v) in enumerate(centres_px.round().astype(int).tolist()):
+                    radius_px, rgb = (
+                        5 if lights.governs_ego[i] else 3,
+                        colours.box_colour(lights.states[i]),
+                    )
+                    cv2.circle(picture, (u, v), radius_px, rgb[::-1], cv2.FILLED, cv2.LINE_AA)
         # Of another's vehicle, only the origin and the heading are known.
         box = self._frames.ego_box
         centre_m, size_m = (box.centre_m, box.size_m) if box else ((0, 0, 0), (1, 1, 1))
@@ -143,6 +151,10 @@ class _BirdsEye:
             parts.append(f"{(snapshot.time_ns - self._first_ns) / 1e9:.1f} s")
         if snapshot.speed_m_s is not None:
             parts.append(f"{snapshot.speed_m_s:.1f} m/s")
+        if (lights := snapshot.lights) and lights.stop_line_m is not None:
+            parts.append(
+                f"{lights.states[lights.governs_ego.argmax()]} in {lights.stop_line_m:.0f} m"
+            )
         return "   ".join(parts)
 
     def _pixels(self, points_ego: Array) -> Array:

@@ -7,7 +7,7 @@ import rerun.blueprint as rrb
 
 from carla_sync.alignment.drawing import depth_colours
 from carla_sync.dataset.catalogue import Role
-from carla_sync.dataset.ground_truth import Boxes
+from carla_sync.dataset.ground_truth import Boxes, TrafficLights
 from carla_sync.dataset.lidars.sweeps import time_ns_of
 from carla_sync.errors import BadInputError
 from carla_sync.geometry.transforms import Array, inverse, quaternion_xyzw
@@ -57,6 +57,7 @@ class Scene:
             log(_SPEED, rr.Scalars(snapshot.speed_m_s))
         if self._source.has_boxes:
             log(_BOXES, self._boxes(snapshot.boxes))
+            log("/world/traffic_lights", self._boxes(snapshot.lights))
         for name in self._source.clouds:
             # An older cloud would move along with the vehicle, so a frame with none shows none.
             xyz = snapshot.clouds.get(name, np.empty((0, 3), np.float32))
@@ -126,15 +127,16 @@ class Scene:
         if time_ns is not None:
             self._recording.set_time("time", timestamp=np.datetime64(time_ns, "ns"))
 
-    def _boxes(self, boxes: Boxes | None) -> rr.Boxes3D | rr.Clear:
+    def _boxes(self, boxes: Boxes | TrafficLights | None) -> rr.Boxes3D | rr.Clear:
         if not boxes or not boxes.ids:
             return rr.Clear(recursive=False)
+        names = boxes.classes if isinstance(boxes, Boxes) else boxes.states
         return rr.Boxes3D(
             centers=boxes.world_from_box[:, :3, 3] - self._origin_m,
             sizes=boxes.size_m,
             quaternions=quaternion_xyzw(boxes.world_from_box),
-            colors=np.array([colours.box_colour(name) for name in boxes.classes], np.uint8),
-            labels=[f"{name} {i}" for name, i in zip(boxes.classes, boxes.ids, strict=True)],
+            colors=np.array([colours.box_colour(name) for name in names], np.uint8),
+            labels=[f"{name} {i}" for name, i in zip(names, boxes.ids, strict=True)],
             show_labels=False,
         )
 

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ import numpy as np
 from carla_sync.alignment.drawing import surroundings, visible_points
 from carla_sync.dataset.cameras.projection import ProjectionOptions, Projector, View, lidar_of
 from carla_sync.dataset.catalogue import Role, Stream, find_stream
-from carla_sync.dataset.ground_truth import Boxes, GroundTruth
+from carla_sync.dataset.ground_truth import Boxes, GroundTruth, TrafficLights
 from carla_sync.dataset.lidars.sweep_reader import SweepReader
 from carla_sync.dataset.lidars.sweeps import time_ns_of
 from carla_sync.dataset.matching_options import Matching, Usage
@@ -41,6 +42,7 @@ def for_viewing(matching: Matching, cameras: Sequence[str]) -> Matching:
 class Outline(NamedTuple):
     """A 3D box as a camera sees it."""
 
+    # An object's class, or a traffic light's state.
     class_name: str
     # N x 2 x 2: the pixels at both ends of each piece of its edges.
     segments_px: Array
@@ -71,6 +73,7 @@ class Snapshot:
     clouds: Mapping[str, Array]
     images: Mapping[str, CameraImage]
     boxes: Boxes | None
+    lights: TrafficLights | None
 
 
 class Snapshots:
@@ -113,7 +116,7 @@ class Snapshots:
         self._truth = GroundTruth(frames)
         self._warnings += self._truth.notes
         self.has_boxes = self._truth.exists
-        # The map's dividers and stop lines, each as N x 3 points in the world.
+        # The map's dividers, stop lines and traffic lights, each as N x 3 points in the world.
         self.road_lines_m = self._road_lines_m()
 
     @property
@@ -198,19 +201,21 @@ class Snapshots:
 
     def _snapshot(self, index: int, frame: AlignedFrame) -> Snapshot:
         time_ns = time_ns_of(frame.captures[self.frames.reference])
-        world_from_ego = speed_m_s = boxes = None
+        world_from_ego = speed_m_s = boxes = lights = None
         if time_ns is not None:
             with suppress(NoPose):
                 (world_from_ego,) = self._tree.world_from(self._tree.ego, time_ns)
                 speed_m_s = float(np.linalg.norm(self._tree.rates(self._tree.ego, time_ns)[0]))
         if time_ns is not None and world_from_ego is not None:
             try:
-                boxes = self._truth.boxes(time_ns)
+                boxes, lights = self._truth.boxes(time_ns), self._truth.traffic_lights(time_ns)
             except BadInputError as error:
                 self.leave_out("The ground truth", error)
         clouds: dict[str, Array] = {}
         images: dict[str, CameraImage] = {}
-        snapshot = Snapshot(index, time_ns, world_from_ego, speed_m_s, clouds, images, boxes)
+        snapshot = Snapshot(
+            index, time_ns, world_from_ego, speed_m_s, clouds, images, boxes, lights
+        )
         for name in (name for name in (*self.clouds, *self.cameras) if name in frame.captures):
             try:
                 if name in self.clouds:
@@ -262,19 +267,25 @@ def _outlines(
     snapshot: Snapshot, view: View, time_ns: int, seen: Mapping[int, Box2D] | None
 ) -> Iterator[Outline]:
     """Projects the boxes at an image's time. If the source says which objects the image shows,
-    the others are left out."""
+    the others are left out. Of the traffic lights, it takes the one that governs the vehicle."""
     if not snapshot.boxes or snapshot.world_from_ego is None:
         return
     boxes, lens = snapshot.boxes.at(time_ns), view.lens
     shown = [i for i, number in enumerate(boxes.ids) if seen is None or number in seen]
+    names = [boxes.classes[i] for i in shown]
+    poses, sizes_m = boxes.world_from_box[shown], boxes.size_m[shown]
+    if lights := snapshot.lights:
+        names += compress(lights.states, lights.governs_ego)
+        poses = np.vstack([poses, lights.world_from_box[lights.governs_ego]])
+        sizes_m = np.vstack([sizes_m, lights.size_m[lights.governs_ego]])
     camera_from_world = view.camera_from_lidar @ inverse(snapshot.world_from_ego)
-    ends = edges(camera_from_world @ boxes.world_from_box[shown], boxes.size_m[shown] / 2)
+    ends = edges(camera_from_world @ poses, sizes_m / 2)
     along = ends[:, :, :1] + _EDGE_SHARES * (ends[:, :, 1:] - ends[:, :, :1])
     found = lens.in_view(along.reshape(-1, 3), margin_px=2 * lens.width)
     pixels = np.full((*along.shape[:3], 2), np.nan)
     pixels.reshape(-1, 2)[found.indices] = found.pixels
     segments = np.stack([pixels[:, :, :-1], pixels[:, :, 1:]], axis=3)
     is_whole = np.isfinite(segments).all(axis=(3, 4))
-    for i, own, is_kept in zip(shown, segments, is_whole, strict=True):
+    for name, own, is_kept in zip(names, segments, is_whole, strict=True):
         if is_kept.any():
-            yield Outline(boxes.classes[i], own[is_kept])
+            yield Outline(name, own[is_kept])

@@ -62,7 +62,7 @@ def test_roles_and_frames_are_the_same_with_and_without_a_sidecar(source, reques
         optical = "_optical" if found.kind is Kind.IMAGE else ""
         assert (found.role, found.frame_id) == (role, f"ego_vehicle/{name}{optical}")
         assert (found.name == name) == (source == "recording")
-    assert [boxes.frame_id for boxes in catalogue.of_role(Role.BOXES_3D)] == ["map"]
+    assert [boxes.frame_id for boxes in catalogue.of_role(Role.BOXES_3D)] == ["map", "map"]
     assert default_reference(streams) is find_stream(streams, "e")
 
 

@@ -246,7 +246,7 @@ def test_many_bags_are_reported_in_one_table(campaign, tmp_path):
 
 
 def test_a_campaign_opens_as_one_dataset_with_that_split(campaign, monkeypatch):
-    monkeypatch.setattr(api, "_MOST_OPEN", 2)
+    monkeypatch.setattr(api.dataset, "_MOST_OPEN", 2)
     with open_dataset(campaign) as whole, open_dataset(campaign, split="val") as val:
         frames = list(whole)
         assert len(frames) == 36 and [frame.split for frame in frames].count("train") == 24

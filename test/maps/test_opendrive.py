@@ -142,7 +142,7 @@ def test_a_hole_in_a_junction_is_road_unless_it_is_an_island(radius_m, mark, out
 def test_a_sign_that_names_no_lanes_stops_those_that_it_faces(facing, y_m):
     sign = f'<signals><signal id="1" type="206" s="12" t="0" orientation="{facing}"/></signals>'
     town = read_opendrive(opendrive(road(section(lane(1), lane(-1)), more=sign)))
-    ((_, line, kind),) = (feature for feature in town.features if feature.layer == "stop_line")
+    ((_, line, kind, _),) = (feature for feature in town.features if feature.layer == "stop_line")
     assert kind == "stop_sign" and line.bounds == pytest.approx((12, y_m[0], 12, y_m[1]), abs=1e-4)
 
 

@@ -133,4 +133,6 @@ def test_the_map_is_a_closed_ring_whose_lines_are_the_painted_ones(tmp_path):
         assert abs(end - starts[(index + 1) % len(pieces)]) < 0.001
         for left_m, tag in ((3.5, "RoadLines"), (-3.5, "RoadLines"), (-1.75, "Roads")):
             line = centre + 1j * left_m * ahead
+            if tag == "Roads":  # the signalled crossing has paint in its lanes
+                line = line[abs(line - (-32 - 3.5j)) > 5.1]
             assert {roads.TAGS[i] for i in roads.materials(line.real, -line.imag)} == {tag}

@@ -1,6 +1,8 @@
 """nuScenes' map expansion: the vector maps that the devkit's NuScenesMap opens."""
 
 import json
+import math
+from collections.abc import Mapping
 from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -78,9 +80,14 @@ class _MapFile:
 
     def add(self, town: VectorMap, origin_m: Array) -> None:
         self.towns += 1
-        for feature in town.features:
+        lights: dict[str, str] = {}
+        # Stop lines refer to the lights, so those come first.
+        for feature in sorted(town.features, key=lambda feature: feature.layer != "traffic_light"):
             moved = shapely.transform(feature.shape, lambda xy_m: xy_m - origin_m)
-            self._add_feature(feature._replace(shape=moved))
+            if feature.layer == "traffic_light":
+                lights[feature.signals[0]] = self._add_light(moved, feature.shape.coords[0][2])
+            else:
+                self._add_feature(feature._replace(shape=moved), lights)
         tokens = {lane_id: next(self._tokens) for lane_id in town.lanes}
         for lane_id, lane in town.lanes.items():
             self._add_lane(tokens[lane_id], lane, origin_m)
@@ -98,16 +105,30 @@ class _MapFile:
         self._tables[table].append({"token": own, **fields})
         return own
 
-    def _add_feature(self, feature: Feature) -> None:
-        layer, shape, kind = feature
+    def _add_light(self, line: Shape, z_m: float) -> str:
+        (x_m, y_m), (ahead_x_m, ahead_y_m) = shapely.get_coordinates(line).tolist()
+        yaw = math.atan2(ahead_y_m - y_m, ahead_x_m - x_m)
+        return self._add(
+            "traffic_light",
+            line_token=self._line(line),
+            traffic_light_type="VERTICAL",
+            from_road_block_token="",
+            items=[],
+            pose={"tx": x_m, "ty": y_m, "tz": z_m, "rx": 0.0, "ry": 0.0, "rz": yaw},
+        )
+
+    def _add_feature(self, feature: Feature, lights: Mapping[str, str]) -> None:
+        layer, shape, kind, signals = feature
         if layer.endswith("divider"):
-            line = self._add("line", node_tokens=self._nodes(shapely.get_coordinates(shape)))
-            self._add(layer, line_token=line)
+            self._add(layer, line_token=self._line(shape))
             return
         fields: TableRow = {}
         if layer == "stop_line":
             shape = shape.buffer(_STOP_LINE_WIDTH_M / 2, cap_style="flat", join_style="mitre")
-            cues: TableRow = {"ped_crossing_tokens": [], "traffic_light_tokens": []}
+            cues: TableRow = {
+                "ped_crossing_tokens": [],
+                "traffic_light_tokens": [lights[s] for s in signals if s in lights],
+            }
             fields = {"stop_line_type": kind.upper(), **cues}
         elif layer == "road_segment":
             fields = {"is_intersection": kind == JUNCTION}
@@ -129,6 +150,9 @@ class _MapFile:
             record |= {"lane_type": "CAR"} | {name: [] for name in dividers}
         self._tables["lane_connector" if lane.is_in_junction else "lane"].append(record)
         self._by_lane["arcline_path_3"][own] = _straight_pieces(centre_m)
+
+    def _line(self, line: Shape) -> str:
+        return self._add("line", node_tokens=self._nodes(shapely.get_coordinates(line)))
 
     def _polygon(self, polygon: Shape) -> str:
         exterior, *holes = (

@@ -1,4 +1,4 @@
-"""The ring road as OpenDRIVE 1.4, whose axes are those of the `map` frame."""
+"""The ring road as OpenDRIVE 1.5, whose axes are those of the `map` frame."""
 
 import math
 from functools import cache
@@ -6,7 +6,17 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 import numpy as np
 
-from carla_sync.simulation.builtin.roads import KERB_M, LANE_M, PAVEMENT_END_M, RING, markings_at
+from carla_sync.simulation.builtin.roads import (
+    KERB_M,
+    LANE_M,
+    PAVEMENT_END_M,
+    RING,
+    ZEBRA_AT_M,
+    ZEBRA_WIDTH_M,
+    markings_at,
+    stop_line_m,
+)
+from carla_sync.simulation.builtin.signals import LIGHT_IDS, traffic_lights
 from carla_sync.simulation.protocol import EARTH_RADIUS_M, RawFix
 
 _NAME = "builtin_street"
@@ -21,7 +31,7 @@ _LANES = (("driving", LANE_M), ("parking", KERB_M), ("sidewalk", PAVEMENT_END_M)
 @cache
 def opendrive(origin: RawFix) -> str:
     root = Element("OpenDRIVE")
-    header = _add(root, "header", revMajor=1, revMinor=4, name=_NAME)
+    header = _add(root, "header", revMajor=1, revMinor=5, name=_NAME)
     _add(header, "geoReference").text = (
         f"+proj=tmerc +lat_0={origin.latitude_deg} +lon_0={origin.longitude_deg} "
         f"+R={EARTH_RADIUS_M} +units=m"
@@ -39,6 +49,8 @@ def opendrive(origin: RawFix) -> str:
         _add_plan_view(road, start_m, length_m, is_bend=is_bend)
         _add(_add(road, "elevationProfile"), "elevation", s=0, a=0, b=0, c=0, d=0)
         _add_lanes(road, markings_at(start_m + length_m / 2), is_bend=is_bend)
+        if 0 < ZEBRA_AT_M - start_m < length_m:
+            _add_crossing(road, start_m)
         start_m += length_m
     indent(root)
     return tostring(root, "unicode", xml_declaration=False)
@@ -83,6 +95,21 @@ def _add_lanes(road: Element, markings: dict[float, str], *, is_bend: bool) -> N
             _add(lane, "width", sOffset=0, a=edge_m - inner_m, b=0, c=0, d=0)
         marking = markings.get(edge_m, "None").lower()
         _add(lane, "roadMark", sOffset=0, type=marking, weight="standard", color="standard")
+
+
+def _add_crossing(road: Element, start_m: float) -> None:
+    """A signal's `s` is that of its stop line, and its pole stands at `positionInertial`."""
+    size = {"length": ZEBRA_WIDTH_M, "width": 2 * KERB_M}
+    place = {"s": ZEBRA_AT_M - start_m, "t": 0, "zOffset": 0, "hdg": 0, "orientation": "none"}
+    _add(_add(road, "objects"), "object", id=1, type="crosswalk", name="zebra", **place, **size)
+    signals = _add(road, "signals")
+    kind = {"dynamic": "yes", "country": "OpenDRIVE", "type": 1000001, "subtype": -1}
+    for way, light in zip(LIGHT_IDS, traffic_lights(0), strict=True):
+        place = {"s": stop_line_m(way) - start_m, "t": -way * KERB_M, "zOffset": 0}
+        signal = _add(signals, "signal", id=light.id, **kind, **place, orientation="+-"[way < 0])
+        _add(signal, "validity", fromLane=-way, toLane=-way)
+        x_m, y_m, *_, yaw_deg = light.pose
+        _add(signal, "positionInertial", x=x_m, y=-y_m, z=0, hdg=math.radians(180 - yaw_deg))
 
 
 def _add(parent: Element, tag: str, **attributes: object) -> Element:

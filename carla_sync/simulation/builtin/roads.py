@@ -18,6 +18,11 @@ PAVEMENT_END_M = 9.0
 # From the middle of a junction: a crossing's two edges, and where the painted lines start.
 CROSSING_M = (7.0, 10.0)
 LINES_START_M = 11.0
+# The signalled crossing is on the ring's last straight, which the central block hides from the
+# usual start. These give its middle from that of the straight, its width, and its stop lines.
+ZEBRA_QUARTER, ZEBRA_ALONG_M = 3, 3.5
+ZEBRA_WIDTH_M = 3.0
+_STOP_BEFORE_M, _STOP_LINE_WIDTH_M = 4.5, 0.4
 
 TAGS = ("Roads", "RoadLines", "Sidewalks", "Sidewalks", "Terrain")
 COLOURS_BGR = ((72, 70, 68), (225, 228, 230), (160, 165, 170), (135, 140, 145), (70, 125, 90))
@@ -37,7 +42,22 @@ def materials(x_m: Array, y_m: Array) -> Array:
         (abs(metres) * np.float32(_CELLS / PITCH_M)).astype(np.int32) & (_CELLS - 1)
         for metres in (x_m, y_m)
     )
-    return _tile().take(row * _CELLS + column)
+    found = _tile().take(row * _CELLS + column)
+    # The tile repeats, and there is only one such crossing. The ring runs along +y there.
+    middle = RING.pose(ZEBRA_AT_M)
+    near = (abs(y_m - middle.y) < _STOP_BEFORE_M + _STOP_LINE_WIDTH_M) & (
+        abs(x_m - middle.x) < KERB_M
+    )
+    found[near] = _with_zebra(found[near], y_m[near] - middle.y, middle.x - x_m[near])
+    return found
+
+
+def _with_zebra(plain: Array, along_m: Array, right_m: Array) -> Array:
+    is_crossing = abs(along_m) < ZEBRA_WIDTH_M / 2
+    stripes = is_crossing & ((right_m + 0.25) % 1 < 0.5) & (abs(right_m) < KERB_M - 0.5)
+    stop_lines = abs(along_m + np.sign(right_m) * _STOP_BEFORE_M) < _STOP_LINE_WIDTH_M / 2
+    is_painted = stripes | stop_lines & (abs(right_m) < LANE_M)
+    return np.where(is_painted, _LINE, plain)
 
 
 @cache
@@ -140,6 +160,12 @@ class Lap:
 
 
 RING = Lap(PITCH_M / 2, corner_m=22.0)
+ZEBRA_AT_M = ZEBRA_QUARTER * RING.length_m / 4 + ZEBRA_ALONG_M
+
+
+def stop_line_m(direction: int) -> float:
+    """Gives the distance along the ring at which one lane waits for the crossing."""
+    return ZEBRA_AT_M - direction * _STOP_BEFORE_M
 
 
 def pulling_away_m(time_s: float, speed_m_s: float) -> float:

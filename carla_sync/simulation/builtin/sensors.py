@@ -78,7 +78,7 @@ class Renderer:
         return self._views[view]
 
     def rgb(self, sensor: SensorRequest, track: Array) -> Array:
-        return _as_bgra(_colours(self._view(sensor, track)))
+        return _as_bgra(_colours(self._view(sensor, track), float(self._time_s)))
 
     def depth(self, sensor: SensorRequest, track: Array) -> Array:
         steps_per_m = np.float32(protocol.DEPTH_STEPS / protocol.DEPTH_FAR_M)
@@ -245,7 +245,7 @@ def _packed(colours_bgr: Array) -> Array:
     return colours_bgr.astype(np.uint32) @ np.array([1, 1 << 8, 1 << 16], np.uint32)
 
 
-def _colours(hits: RayHits) -> Array:
+def _colours(hits: RayHits, time_s: float) -> Array:
     height = len(hits.surface)
     palette = _packed(np.array([_ZENITH_BGR, *roads.COLOURS_BGR]))
     sky = _packed(np.linspace(_ZENITH_BGR, _HORIZON_BGR, height))
@@ -254,6 +254,9 @@ def _colours(hits: RayHits) -> Array:
         block = hits.world.blocks[face.block]
         if block.print_bgr:
             image[face.window][face.mask] = _packed(block.print_bgr(face.points_m))
+            continue
+        if block.glow_bgr:
+            image[face.window][face.mask] = _packed(np.array(block.glow_bgr(time_s)))
             continue
         shades = _packed(np.array([*np.outer(_FACE_SHADES, block.colour_bgr), _GLASS_BGR]))
         shade = face.axis

@@ -8,7 +8,7 @@ import numpy as np
 from carla_sync.errors import BadInputError
 from carla_sync.rig.model import Scenario, SpawnPose
 from carla_sync.rig.schedule import exact, reports_between
-from carla_sync.simulation.builtin import checkerboard
+from carla_sync.simulation.builtin import checkerboard, signals
 from carla_sync.simulation.builtin.bicycle_model import BicycleModel
 from carla_sync.simulation.builtin.contacts import contacts
 from carla_sync.simulation.builtin.opendrive import opendrive
@@ -56,7 +56,7 @@ class BuiltinSimulator:
             )
         is_yard = scenario.map == checkerboard.MAP
         street = (checkerboard.build_yard if is_yard else self._build)(scenario)
-        self._world = street.world
+        self._world, self._has_lights = street.world, street.has_traffic_lights
         self._scenario = scenario
         self._sensors = {sensor.id: sensor for sensor in sensors}
         self._step_s = 1 / exact(scenario.tick_hz)
@@ -117,6 +117,7 @@ class BuiltinSimulator:
             control=self._car.control if self._car else renderer.control(),
             actors=lambda: self._world.actors(time_s),
             measure=measure,
+            traffic_lights=signals.traffic_lights(time_s) if self._has_lights else (),
         )
 
     def close(self) -> None:

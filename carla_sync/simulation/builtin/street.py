@@ -1,14 +1,14 @@
 """The seeded street: buildings, poles, trees, parked vehicles, traffic and walkers."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
 from carla_sync.geometry.handedness import CarlaPose
 from carla_sync.rig.model import Scenario, SpawnPose
-from carla_sync.simulation.builtin import road_users
+from carla_sync.simulation.builtin import road_users, signals
 from carla_sync.simulation.builtin.road_users import Shape, pick
 from carla_sync.simulation.builtin.roads import (
     KERB_M,
@@ -16,11 +16,20 @@ from carla_sync.simulation.builtin.roads import (
     PAVEMENT_END_M,
     PITCH_M,
     RING,
+    ZEBRA_ALONG_M,
+    ZEBRA_QUARTER,
     Lap,
-    pulling_away_m,
 )
-from carla_sync.simulation.builtin.traffic import Driver
-from carla_sync.simulation.builtin.world import EGO_ID, Body, Cuboid, Motion, World, standing
+from carla_sync.simulation.builtin.traffic import Convoy, Driver
+from carla_sync.simulation.builtin.world import (
+    EGO_ID,
+    EGO_SHAPE,
+    Body,
+    Cuboid,
+    Motion,
+    World,
+    standing,
+)
 
 _SPAWN_POINT_SPACING_M = 10.0
 _TRAFFIC_PLACES = 20
@@ -52,6 +61,7 @@ class Street(NamedTuple):
     traffic_density: float
     vehicles: int
     walkers: int
+    has_traffic_lights: bool = False
 
 
 def build_street(scenario: Scenario) -> Street:
@@ -62,7 +72,9 @@ def build_street(scenario: Scenario) -> Street:
     start_m, start = _start(scenario)
     scenery = [*_buildings(rng), *_street_furniture(rng)]
     parked = [(shape(rng), standing(pose)) for shape, pose in _parked(rng)]
-    traffic = [(shape(rng), motion) for shape, motion in _traffic(rng, scenario, speed_m_s)]
+    lanes = {direction: Convoy(direction, speed_m_s) for direction in (1, -1)}
+    ego = lanes[1].add(start_m, EGO_SHAPE) if scenario.autopilot else standing(start)
+    traffic = list(_traffic(rng, scenario, speed_m_s, lanes))
     count = min(scenario.walkers, _MOST_WALKERS)
     walkers = [
         (road_users.walker(rng), _walking((i + rng.uniform(0, 0.5)) / count)) for i in range(count)
@@ -71,9 +83,9 @@ def build_street(scenario: Scenario) -> Street:
         Body(blocks, motion, EGO_ID + 1 + index, is_parked=index < len(parked))
         for index, (blocks, motion) in enumerate([*parked, *traffic, *walkers])
     ]
-    ego = _with_the_ego(start_m, speed_m_s) if scenario.autopilot else standing(start)
-    world = World(ego, [*scenery, *actors])
-    return Street(world, len(traffic) / _TRAFFIC_PLACES, len(traffic), count)
+    world = World(ego, [*scenery, *actors, *signals.light_bodies()])
+    density = len(traffic) / _TRAFFIC_PLACES
+    return Street(world, density, len(traffic), count, has_traffic_lights=True)
 
 
 def is_on_the_ring(place: SpawnPose) -> bool:
@@ -92,31 +104,20 @@ def _start(scenario: Scenario) -> tuple[float, CarlaPose]:
 
 
 def _traffic(
-    rng: np.random.Generator, scenario: Scenario, speed_m_s: float
-) -> list[tuple[Shape, Motion]]:
-    """Under the autopilot all keep one pace, in lanes that never cross, so nothing collides."""
+    rng: np.random.Generator, scenario: Scenario, speed_m_s: float, lanes: Mapping[int, Convoy]
+) -> Iterator[tuple[list[Cuboid], Motion]]:
     first = [_ONCOMING] if scenario.autopilot else [_AHEAD, _ONCOMING]
     order = [*first, *(p for p in rng.permutation(_TRAFFIC_PLACES).tolist() if p not in first)]
     shapes = {1: itertools.cycle(_WITH_THE_EGO), -1: itertools.cycle(_AGAINST_THE_EGO)}
     ego_m, _ = _start(scenario)
-    traffic: list[tuple[Shape, Motion]] = []
     for place in sorted(order[: round(scenario.traffic_density * _TRAFFIC_PLACES)]):
         start_m = ego_m + RING.length_m * (place // 2 + 1) / (_TRAFFIC_PLACES // 2 + 1)
         direction = -1 if place % 2 else 1
+        blocks = next(shapes[direction])(rng)
         if scenario.autopilot:
-            motion = (_with_the_ego if direction > 0 else _against_the_ego)(start_m, speed_m_s)
+            yield blocks, lanes[direction].add(start_m, blocks)
         else:
-            motion = Driver(start_m, direction, speed_m_s, halts=place == _AHEAD)
-        traffic.append((next(shapes[direction]), motion))
-    return traffic
-
-
-def _with_the_ego(start_m: float, speed_m_s: float) -> Motion:
-    return lambda t: RING.in_lane(start_m + pulling_away_m(t, speed_m_s), 1)
-
-
-def _against_the_ego(start_m: float, speed_m_s: float) -> Motion:
-    return lambda t: RING.in_lane(start_m - speed_m_s * t, -1)
+            yield blocks, Driver(start_m, direction, speed_m_s, halts=place == _AHEAD)
 
 
 def _walking(share_of_lap: float) -> Motion:
@@ -146,8 +147,11 @@ def _parked(rng: np.random.Generator) -> list[tuple[Shape, CarlaPose]]:
             pose = _beside_street(quarter, side, offset_m, (rear_m + front_m) / 2)
             parked.append((road_users.bus, pose))
         shapes = [*_PARKED_ON_EACH_STREET, *[road_users.car] * int(rng.integers(3, 6))]
-        for shape, bay in zip(shapes, rng.permutation(len(bays)), strict=False):
-            side, along_m = bays[bay]
+        bays = [bays[number] for number in rng.permutation(len(bays))]
+        crossing = [(side, ZEBRA_ALONG_M) for side in (-1, 1) if quarter == ZEBRA_QUARTER]
+        spare = (bay for bay in reversed(bays) if bay not in crossing)
+        for shape, bay in zip(shapes, bays, strict=False):
+            side, along_m = next(spare) if bay in crossing else bay
             parked.append((shape, _beside_street(quarter, side, offset_m, along_m)))
     return parked
 

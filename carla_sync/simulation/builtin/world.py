@@ -29,9 +29,11 @@ class Cuboid(NamedTuple):
     colour_bgr: Colour
     # N x 3 colours of 3 x N points in the block's frame, in place of the plain colour.
     print_bgr: Callable[[Array], Array] | None = None
+    # A lamp's colour at a time, in place of the plain colour.
+    glow_bgr: Callable[[float], Colour] | None = None
 
 
-_EGO_SHAPE = (
+EGO_SHAPE = (
     Cuboid((0, 0, 0.47), (2.2, 0.9, 0.47), "Car", (150, 150, 150)),
     Cuboid((-0.25, 0, 1.2), (1.15, 0.78, 0.26), "Car", (95, 75, 60)),
 )
@@ -83,7 +85,7 @@ def velocity(motion: Motion, time_s: float) -> Vector:
 
 class World:
     def __init__(self, ego: Body | Motion, bodies: Sequence[Body]) -> None:
-        self.ego = ego if isinstance(ego, Body) else Body(_EGO_SHAPE, ego, EGO_ID)
+        self.ego = ego if isinstance(ego, Body) else Body(EGO_SHAPE, ego, EGO_ID)
         self.bodies = bodies
         self.all_bodies = everyone = [*bodies, self.ego]
         self.blocks = [block for body in everyone for block in body.blocks]

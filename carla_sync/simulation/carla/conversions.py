@@ -90,7 +90,9 @@ def parked_vehicles(world: Any, api: Any, release: Release) -> list[Actor]:
         Actor(
             thing.id,
             name,
-            _box_in_world(thing) if is_tiled else pose(thing.bounding_box),
+            box_in_world(thing.bounding_box, thing.transform.location)
+            if is_tiled
+            else pose(thing.bounding_box),
             (0.0, 0.0, 0.0),
             CarlaPose(),
             tuple(np.abs(vector(thing.bounding_box.extent)).tolist()),
@@ -102,10 +104,10 @@ def parked_vehicles(world: Any, api: Any, release: Release) -> list[Actor]:
     ]
 
 
-def _box_in_world(thing: Any) -> CarlaPose:
+def box_in_world(bounding_box: Any, place: Any) -> CarlaPose:
     """On a large map CARLA gives the object's place in the world, but its box's from an origin
     that follows the hero."""
-    box, place = pose(thing.bounding_box), thing.transform.location
+    box = pose(bounding_box)
     x_m, y_m = (
         round(off / _ORIGIN_STEP_M) * _ORIGIN_STEP_M for off in (place.x - box.x, place.y - box.y)
     )

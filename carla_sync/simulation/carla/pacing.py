@@ -5,7 +5,7 @@ import math
 import threading
 import time
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 from functools import partial
 from itertools import chain, repeat
@@ -39,6 +39,8 @@ _TIME_SLACK_S = 0.005
 class WorldState(NamedTuple):
     snapshot: Any
     control: Any
+    # By traffic light. The client's snapshots do not show these, so they are read on the spot.
+    light_states: dict[int, str]
 
 
 class FrameQueues:
@@ -109,7 +111,9 @@ class FramePacer:
         scenario: Scenario,
         sensors: Sequence[SensorRequest],
         stop: threading.Event,
+        light_states: Callable[[], dict[int, str]],
     ) -> None:
+        self._light_states = light_states
         self._connection = connection
         self._world = ego.get_world()
         self._ego = ego
@@ -199,7 +203,10 @@ class FramePacer:
         return state, data | self._take_events(state.snapshot)
 
     def _on_tick(self, snapshot: Any) -> None:
-        self._queues.put(_SNAPSHOTS, snapshot.frame, WorldState(snapshot, self._ego.get_control()))
+        self._queues.put(_SNAPSHOTS, snapshot.frame, self._state(snapshot))
+
+    def _state(self, snapshot: Any) -> WorldState:
+        return WorldState(snapshot, self._ego.get_control(), self._light_states())
 
     def _take_events(self, snapshot: Any) -> dict[str, list[Any]]:
         """Returns the run's events up to this frame, including earlier ones that came late.
@@ -254,7 +261,7 @@ class FramePacer:
 
     def _tick(self) -> WorldState:
         frame = self._connection.ticker.tick(self._connection.client, self._world, self._timeout_s)
-        state = WorldState(self._world.get_snapshot(), self._ego.get_control())
+        state = self._state(self._world.get_snapshot())
         if self._warm and not frame == state.snapshot.frame == self._frame + 1:
             raise CarlaSyncError(
                 f"Another client ticked the CARLA server at frame {frame}; stop it, or set "

@@ -20,6 +20,7 @@ from carla_sync.simulation.carla.conversions import Motion
 from carla_sync.simulation.carla.driving import CommandSender
 from carla_sync.simulation.carla.pacing import FramePacer
 from carla_sync.simulation.carla.sensors import attach_sensors
+from carla_sync.simulation.carla.traffic_lights import LightReader
 from carla_sync.simulation.protocol import (
     Control,
     DriveCommand,
@@ -95,7 +96,10 @@ class CarlaSimulator:
             self._shapes = conversions.ShapeReader(world, connection.release)
             self._roads = conversions.RoadHeights(api, town)
             self._driver = CommandSender(connection, self._ego)
-            self._pacer = FramePacer(connection, self._ego, scenario, sensors, self._stop)
+            self._lights = LightReader(world)
+            self._pacer = FramePacer(
+                connection, self._ego, scenario, sensors, self._stop, self._lights.states
+            )
             attributes = attach_sensors(connection, self._ego, sensors, self._pacer.on_data)
             step_s = world.get_settings().fixed_delta_seconds
             warm_up = self._pacer.warm_up(timeout_s)
@@ -195,9 +199,9 @@ class CarlaSimulator:
         """What it returns calls the server no more, and later ticks do not change it."""
         with self._explained("during a tick"):
             self._change_weather()
-            (snapshot, control), data = self._pacer.next_frame()
+            (snapshot, control, light_states), data = self._pacer.next_frame()
             ego = conversions.motion(snapshot, self._ego.id)
-            shapes = self._shapes.read(snapshot)
+            shapes, lights = self._shapes.read(snapshot), self._lights.read(light_states)
         if ego is None and self._timing == "follow":
             raise RunStopped("the followed vehicle was removed")
         if ego is None:
@@ -219,6 +223,7 @@ class CarlaSimulator:
             actors=partial(conversions.actors, snapshot, shapes, self._roads),
             measure=partial(self._measure, data, snapshot.frame, self._track),
             new_weather=new_weather,
+            traffic_lights=lights,
         )
 
     def _change_weather(self) -> None:

@@ -31,7 +31,7 @@ TAGS = {
     "Roads": (1, 7), "Sidewalks": (2, 8), "Buildings": (3, 1), "Poles": (6, 5),
     "TrafficSigns": (8, 12), "Vegetation": (9, 9), "Terrain": (10, 22), "Sky": (11, 13),
     "Pedestrians": (12, 4), "Rider": (13, 4), "Car": (14, 10), "Bicycle": (19, 10),
-    "RoadLines": (24, 6),
+    "RoadLines": (24, 6), "TrafficLight": (7, 18),
 }  # fmt: skip
 
 
@@ -71,6 +71,8 @@ class Actor:
         self.reported_at = []
         # Of a DVS camera, what each report held.
         self.events = []
+        # Of a traffic light, its entry in the town.
+        self.light = None
         self.blocks = []
         if self.name.startswith("vehicle."):
             self.blocks = _BICYCLE if self.name == blueprints.BICYCLE else CAR
@@ -106,6 +108,8 @@ class Actor:
             self.motion = lambda time_s: self.route(max(time_s - from_s, 0))
 
     def box(self, quirks):
+        if self.light:
+            return wire_box(*self.light.trigger_volume)
         if not self.blocks:
             return wire_box(CarlaPose(), (0.0, 0.0, 0.0))
         if self.blocks is _WALKER:
@@ -135,6 +139,8 @@ class Actor:
         if self.name.startswith("vehicle."):
             moves = bool(np.any(velocity_m_s))
             own = struct.pack("<3f3?if", 0.5 * moves, turn_deg_s / 100, 0, 0, 0, 0, moves, 30)
+        if self.light:  # the sign's id, four times, the pole's index, frozen or not, and the state
+            own = struct.pack("<32s4fI?B", b"9", 10, 3, 2, 0, 0, False, self.light.state(time_s))
         return b"".join(
             [
                 struct.pack("<IB", self.id, 2 if dormant else 1),

@@ -3,6 +3,8 @@
 from collections import Counter
 from pathlib import PurePosixPath
 
+import numpy as np
+
 from carla_sync.geometry.handedness import CarlaPose, carla_matrix
 from carla_sync.simulation.builtin.world import standing
 from simulation.carla.server import blueprints, town
@@ -136,10 +138,21 @@ class Api:
 
     def get_actor_bounding_box(self, actor_id):
         episode = self._episode
-        actor = episode.actors.get(actor_id)
+        actor = (episode.lights | episode.actors).get(actor_id)
         if actor is None or episode.is_dormant(actor):
             return wire_box(CarlaPose(), (0.0, 0.0, 0.0))
         return actor.box(episode.quirks)
+
+    def get_light_boxes(self, actor_id):
+        episode = self._episode
+        actor = episode.lights[actor_id]
+        if actor.light.heads is None or episode.is_dormant(actor):
+            raise Refused("Responding error from function get_light_boxes")
+        origin_m = episode.town.local_origin_m
+        return [
+            wire_box(CarlaPose(*np.subtract(pose[:3], origin_m), *pose[3:]), extent_m)
+            for pose, extent_m in actor.light.heads
+        ]
 
     def set_actor_collisions(self, actor_id, enabled):
         self._episode.find(actor_id).stops_rays = enabled
@@ -171,7 +184,7 @@ class Api:
         return [[a.id, a.lights] for a in self._episode.actors.values() if "vehicle" in a.name]
 
     def _accept(self, *_arguments):
-        """The scene has no physics or traffic lights to change."""
+        """The scene has no physics, and its traffic lights follow the clock."""
 
     reset_all_traffic_lights = set_actor_simulate_physics = _accept
 

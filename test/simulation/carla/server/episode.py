@@ -68,6 +68,11 @@ class Episode:
         # Actors from the start, and in no snapshot here, to spare the traffic manager.
         own = (Actor(next(self._ids), [0, n, []], {}, CarlaPose(), None) for n in _MAPS_OWN)
         self.maps_own = {actor.id: actor for actor in own}
+        self.lights = {}
+        for light in self.town.lights:
+            actor = Actor(next(self._ids), [0, "traffic.traffic_light", []], {}, light.pose, None)
+            actor.light, self.lights[actor.id] = light, actor
+        self.maps_own |= self.lights
         # The ids of a rig's sensors, which no batch spawns.
         self.attached = set()
         # Since the first of those was spawned, and the time of each.
@@ -90,7 +95,7 @@ class Episode:
 
     def is_dormant(self, actor):
         is_traffic = actor.name.startswith("vehicle.") and actor.attributes["role_name"] != "hero"
-        return is_traffic and self.ticks < self.quirks.dormant_until
+        return (is_traffic or actor.light) and self.ticks < self.quirks.dormant_until
 
     def spawn(self, description, pose, parent_id=None):
         if parent_id is not None and parent_id not in self.actors:
@@ -137,7 +142,8 @@ class Episode:
             self._streams.send(*held)
         header = struct.pack("<Qdf3iI", self.id, time.time(), self._step_s, 0, 0, 0, self._flags)
         self._flags = 0
-        states = b"".join(a.state(self.time_s, self.is_dormant(a)) for a in self.actors.values())
+        listed = (self.lights | self.actors).values()
+        states = b"".join(a.state(self.time_s, self.is_dormant(a)) for a in listed)
         self._send(SNAPSHOT_STREAM, self.profile.snapshot_index, CarlaPose(), header + states)
 
     def measure(self):

@@ -4,7 +4,9 @@ import math
 import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from carla_sync.geometry.handedness import CarlaPose
 from carla_sync.rig.model import Scenario
 from carla_sync.simulation.builtin.street import build_street
 from carla_sync.simulation.builtin.world import Body
@@ -14,6 +16,16 @@ LATITUDE_DEG, LONGITUDE_DEG = 49.0, 8.0
 PAVEMENTS_Y_M = {"Town10HD_Opt": (23.0, 26.0), "Town05": (-26.0, -23.0), "Town12": (23.0, 26.0)}
 
 
+class Light(NamedTuple):
+    pose: CarlaPose
+    # A centre in the light's frame, and half a size.
+    trigger_volume: tuple
+    # The same for each head, in the world. None if the server refuses to give them.
+    heads: Sequence | None
+    # By time: 0 for red, 1 for yellow, 2 for green and 3 for off.
+    state: Callable
+
+
 @dataclass(frozen=True)
 class Town:
     scenery: Sequence
@@ -21,6 +33,7 @@ class Town:
     parked: Sequence
     # One motion per spawn point, which a vehicle follows once it is on autopilot.
     routes: Sequence
+    lights: Sequence[Light] = ()
     # The only vehicle blueprint on offer, if not the release's usual ones.
     vehicle: str | None = None
     # Where a large map's engine has moved its own origin to.

@@ -1,94 +1,41 @@
-"""Aligned frames of a bag, an unpacked folder or a campaign, as arrays.
+"""One frame's sensor data, calibration and ground truth, which are read on demand."""
 
-with open_dataset("drive") as dataset:
-    for frame in dataset:
-        pixels, depth_m, indices = frame.project("rgb_front")
-"""
-
-import operator
-import os
-import warnings
-import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from numbers import Integral
 from pathlib import Path
-from typing import NamedTuple, overload
+from typing import TYPE_CHECKING, NamedTuple, overload
 
 import numpy as np
 
+from carla_sync.api.source import Source
 from carla_sync.dataset.cameras.model import camera_model_of
 from carla_sync.dataset.cameras.occlusion import hidden_from
 from carla_sync.dataset.cameras.projection import (
-    ProjectionOptions,
-    Projector,
     View,
-    lidar_of,
     why_no_poses,
 )
-from carla_sync.dataset.catalogue import Stream, find_stream
-from carla_sync.dataset.formats.extrinsics import read_extrinsics, read_time_offsets
+from carla_sync.dataset.catalogue import find_stream
 from carla_sync.dataset.futures import Future, future_at
-from carla_sync.dataset.ground_truth import Boxes, GroundTruth
+from carla_sync.dataset.ground_truth import Boxes, TrafficLights
 from carla_sync.dataset.lidars.merged_sweeps import MergedSweeps, merge_sweeps
-from carla_sync.dataset.lidars.sweep_reader import SweepReader
-from carla_sync.dataset.lidars.sweeps import Deskewing, Sweep, time_ns_of
-from carla_sync.dataset.matching_options import Matching, require_choice
-from carla_sync.dataset.road_map import road_map_of
-from carla_sync.dataset.sources.folder_frames import FolderFrames
-from carla_sync.dataset.sources.frames import AlignedFrame, AlignedFrames, Capture
-from carla_sync.dataset.sources.losses import losses_of
-from carla_sync.dataset.sources.opening import open_frames
+from carla_sync.dataset.lidars.sweeps import Sweep, time_ns_of
+from carla_sync.dataset.sources.frames import AlignedFrame, Capture
 from carla_sync.dataset.split import (
-    DEFAULT_SHARE,
-    NO_VALIDATION,
-    PATHS_OVERLAP,
-    SIDES,
-    FrameSides,
     Side,
-    Split,
 )
-from carla_sync.dataset.transforms.buffer import TransformBuffer
-from carla_sync.errors import BadInputError, CarlaSyncError
+from carla_sync.errors import BadInputError
 from carla_sync.export.nuscenes.annotations import count_points
-from carla_sync.geometry.camera_model import CameraModel as Lens
 from carla_sync.geometry.camera_model import InView
 from carla_sync.geometry.trajectories import NoPose
 from carla_sync.geometry.transforms import Array, inverse
 from carla_sync.maps.vector_map import VectorMap
 from carla_sync.messages.kinds import Kind
 
-__all__ = [
-    "BadInputError",
-    "Boxes",
-    "Boxes2D",
-    "CarlaSyncError",
-    "Dataset",
-    "Deskewing",
-    "Frame",
-    "Future",
-    "InView",
-    "Lens",
-    "LossWarning",
-    "Matching",
-    "MergedSweeps",
-    "SensorBoxes",
-    "Sweep",
-    "VectorMap",
-    "View",
-    "open_dataset",
-]
-
-# Of a campaign's runs, this many keep their index and poses in memory.
-_MOST_OPEN = 500
-
-PathLike = str | os.PathLike[str]
-
-
-class LossWarning(UserWarning):
-    """The source lacks some of what was recorded or planned."""
+if TYPE_CHECKING:
+    from carla_sync.api.dataset import Dataset
 
 
 class Boxes2D(NamedTuple):
@@ -116,198 +63,10 @@ class SensorBoxes(NamedTuple):
     lidar_points: Array | None
 
 
-def open_dataset(
-    source: PathLike,
-    *,
-    split: Side | None = None,
-    val_share: float = DEFAULT_SHARE,
-    matching: Matching | None = None,
-    extrinsics: PathLike | Sequence[PathLike] = (),
-    deskewing: Deskewing | None = None,
-    rectified: bool | None = None,
-) -> "Dataset":
-    """The options are those of `carla-sync export`."""
-    require_choice("split", split, SIDES)
-    files = [extrinsics] if isinstance(extrinsics, str | os.PathLike) else extrinsics
-    given = [read_extrinsics(Path(file)) for file in files]
-    matching = replace(matching or Matching(), time_offsets=read_time_offsets(map(Path, files)))
-    options = ProjectionOptions((), given, rectified, deskewing or Deskewing())
-    sides = Split([Path(source)], val_share)
-    dataset = Dataset(sides, split, matching, options)
-    for note in sides.warnings:
-        if split and note.code == PATHS_OVERLAP:
-            warnings.warn(note.sentence, stacklevel=2)
-    for loss in dataset.losses:
-        warnings.warn(loss, LossWarning, stacklevel=2)
-    return dataset
-
-
-class _Source:
-    """One open bag or folder."""
-
-    def __init__(self, frames: AlignedFrames, options: ProjectionOptions) -> None:
-        self.frames, self.options = frames, options
-        self.cameras = [name for name, s in frames.streams.items() if s.is_camera]
-
-    @cached_property
-    def projector(self) -> Projector:
-        """Made on first use, so that a source with no calibration still gives its arrays."""
-        return Projector(self.frames, self.options)
-
-    @cached_property
-    def truth(self) -> GroundTruth:
-        return GroundTruth(self.frames)
-
-    @cached_property
-    def road_map(self) -> VectorMap | None:
-        return road_map_of(self.frames, self.tree)
-
-    @cached_property
-    def lidar(self) -> Stream:
-        return lidar_of(self.frames)
-
-    @cached_property
-    def has_lidar(self) -> bool:
-        with suppress(BadInputError):
-            return bool(self.lidar)
-        return False
-
-    @cached_property
-    def camera_mounts(self) -> Projector:
-        """Places the cameras even where there is no LiDAR to project."""
-        if self.has_lidar:
-            return self.projector
-        return Projector(self.frames, self.options, has_lidar=False)
-
-    @cached_property
-    def sweeps(self) -> SweepReader:
-        return SweepReader(self.frames, self.lidar, self.options.deskewing)
-
-    @cached_property
-    def sweeps_with_poses(self) -> SweepReader:
-        """Checks the poses even where there is nothing to de-skew."""
-        return SweepReader(self.frames, self.lidar, self.options.deskewing, uses_poses=True)
-
-    @cached_property
-    def tree(self) -> TransformBuffer:
-        frames = self.frames
-        sensor = self.lidar if self.has_lidar else frames.streams[frames.reference]
-        reader = SweepReader(frames, sensor, Deskewing(enabled=False), uses_poses=True)
-        with suppress(BadInputError):  # cameras help to tell which way is up, where they can
-            self.projector.level()
-        reader.level(world=True)
-        return reader.tree
-
-
-class Dataset:
-    """A sequence of frames. It keeps no sensor data, and serves one thread at a time. A pickled
-    or forked copy has the same frames, and opens the files again for itself."""
-
-    def __init__(
-        self, split: Split, side: Side | None, matching: Matching | None, options: ProjectionOptions
-    ) -> None:
-        self._split, self._matching, self._options = split, matching, options
-        # By path, the least recently used first.
-        self._open: dict[Path, _Source] = {}
-        self._opened_by = os.getpid()
-        # What keeps each index on its frame when a source is opened again: a folder's list of
-        # files, and a checksum of a bag's matched stamps.
-        self._folders: dict[Path, FolderFrames] = {}
-        self._checksums: dict[Path, int] = {}
-        # Each frame's source, and its place there.
-        self._index: list[tuple[Path, int]] = []
-        # By path. Those of a single bag need its poses, so they wait until they are asked for.
-        self._sides: dict[Path, FrameSides] = {}
-        self._bags = {path.absolute(): side for path, side in split.bags}
-        self.losses = [
-            note.sentence
-            for note in split.warnings
-            if note.code not in (NO_VALIDATION, PATHS_OVERLAP)
-        ]
-        try:
-            self._find_frames(side)
-        except BaseException:
-            self.close()
-            raise
-        first = self._source(self._index[0][0])
-        self.streams: Mapping[str, Stream] = first.frames.streams
-        self.reference, self.cameras = first.frames.reference, first.cameras
-
-    def __len__(self) -> int:
-        return len(self._index)
-
-    def __getitem__(self, index: int) -> "Frame":
-        return Frame(self, *self._index[operator.index(index)])
-
-    def __iter__(self) -> Iterator["Frame"]:
-        return (Frame(self, *place) for place in self._index)
-
-    def __getstate__(self) -> dict[str, object]:
-        return vars(self) | {"_open": {}}
-
-    def __enter__(self) -> "Dataset":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def close(self) -> None:
-        while self._open:
-            self._open.popitem()[1].frames.close()
-
-    def _find_frames(self, wanted: Side | None) -> None:
-        for path, side in self._bags.items():
-            if len(self._bags) > 1 and wanted not in (None, side):
-                continue
-            frames = self._source(path).frames
-            self.losses += [f"{path}: {loss}" for loss in losses_of(frames)]
-            numbers = range(len(frames))
-            self._index += [
-                (path, i) for i in numbers if not wanted or self._side(path, i) == wanted
-            ]
-        if not self._index:
-            notes = [*self._split.warnings, *(n for cut in self._sides.values() for n in cut.notes)]
-            causes = [note.sentence for note in notes if note.code == NO_VALIDATION]
-            raise BadInputError(" ".join(causes) or "Nothing is held out; raise val_share.")
-
-    def _side(self, path: Path, index: int) -> Side | None:
-        if path not in self._sides:
-            self._sides[path] = self._split.frame_sides(self._source(path).frames, self._bags[path])
-        return self._sides[path].sides[index]
-
-    def _source(self, path: Path) -> _Source:
-        last = next(reversed(self._open), path)
-        # Shuffled reads would fill a cache for every run, and SQLite must not be used after a fork.
-        is_forked, self._opened_by = self._opened_by != os.getpid(), os.getpid()
-        if (last != path or is_forked) and (before := self._open.get(last)):
-            before.frames.release_files()
-        source = self._open.pop(path, None)
-        self._open[path] = source or _Source(self._open_frames(path), self._options)
-        if len(self._open) > _MOST_OPEN:
-            self._open.pop(next(iter(self._open))).frames.close()
-        return self._open[path]
-
-    def _open_frames(self, path: Path) -> AlignedFrames:
-        frames = self._folders[path] if path in self._folders else open_frames(path, self._matching)
-        if isinstance(frames, FolderFrames):
-            self._folders[path] = frames
-            return frames
-        checksum = 0
-        for name, numbers in frames.matched.items():
-            stamps_ns = np.append(frames.timelines[name].stamps_ns, 0)[numbers]
-            checksum = zlib.crc32(stamps_ns.tobytes(), checksum)
-        if self._checksums.setdefault(path, checksum) != checksum:
-            frames.close()
-            raise BadInputError(
-                f"{path} has other frames than when the dataset was opened; open the dataset again."
-            )
-        return frames
-
-
 class Frame:
     """Streams go by name, topic or id. `camera` may be left out where there is only one."""
 
-    def __init__(self, dataset: Dataset, path: Path, index: int) -> None:
+    def __init__(self, dataset: "Dataset", path: Path, index: int) -> None:
         self._dataset, self._path, self._index = dataset, path, index
         self.name, self.run = self._frame.name, path.name
         # As recorded, by stream. An optional stream may be absent.
@@ -428,6 +187,10 @@ class Frame:
             np.array([box.visibility for box in boxes]),
         )
 
+    def traffic_lights(self) -> TrafficLights | None:
+        """Gives a recording's traffic lights in the world at the reference's time."""
+        return self._source.truth.traffic_lights(time_ns_of(self._reference) or 0)
+
     def map(self) -> VectorMap | None:
         """Gives the whole recorded map in the world, or None if the source has none."""
         return self._source.road_map
@@ -452,7 +215,7 @@ class Frame:
         return self._source.truth.controls(time_ns_of(self._reference) or 0)
 
     @property
-    def _source(self) -> _Source:
+    def _source(self) -> Source:
         """Asked for each time, since a large campaign closes the runs that are not in use."""
         return self._dataset._source(self._path)
 
