@@ -12,7 +12,14 @@ from carla_sync.alignment.edge_features import Neighbour
 from carla_sync.alignment.fitting import MAX_DELAY_S
 from carla_sync.alignment.score import Observation
 from carla_sync.alignment.search import spin_period_s
-from carla_sync.alignment.verdict import EXTRINSICS, Judgement, has_edges, is_aligned, judge
+from carla_sync.alignment.verdict import (
+    EXTRINSICS,
+    Judgement,
+    has_edges,
+    is_aligned,
+    judge,
+    rules_out_faults,
+)
 from carla_sync.dataset.cameras.projection import Projector
 from carla_sync.dataset.lidars.sweeps import Sweep, time_ns_of
 from carla_sync.dataset.sources.frames import AlignedFrame, AlignedFrames, spread
@@ -23,7 +30,9 @@ from carla_sync.geometry.transforms import Array, inverse
 from carla_sync.runtime import Progress, in_order
 
 JUDGED_FRAMES = 24
-_MISTAKE_FRAMES = 4
+_FIRST_FRAMES, _MISTAKE_FRAMES = 8, 4
+# A frame is suspect if the calibration keeps less than this share of its best score.
+_KEPT_SHARE = 0.85
 # From further away, the outlines of round things lie elsewhere.
 _NEIGHBOUR_NS = 250_000_000
 # The two usual mistakes in a transform put the points too far off for any search.
@@ -33,6 +42,12 @@ _MISTAKES: dict[str, Callable[[Array], Array]] = {
         lambda mount: inverse(BODY_FROM_OPTICAL) @ mount
     ),
 }
+
+
+def is_suspect(observation: Observation) -> bool:
+    """Says whether some other rotation suits a frame clearly better than the calibration does."""
+    scores = observation.grid_scores
+    return bool(scores[0] < _KEPT_SHARE * scores.max())
 
 
 class CameraFrames:
@@ -51,11 +66,24 @@ class CameraFrames:
         self.indices = np.compress(gaps_ns < _NEIGHBOUR_NS, self.indices).tolist() or self.indices
 
     def judge(
-        self, count: int = JUDGED_FRAMES, on_progress: Progress = lambda _: None
+        self,
+        count: int = JUDGED_FRAMES,
+        on_progress: Progress = lambda _: None,
+        *,
+        may_stop_early: bool = False,
     ) -> tuple[Judgement, dict[int, Observation]]:
-        """The verdict of every command, and the frames that it rests on."""
+        """Gives the verdict of every command, and the frames that it rests on. With
+        `may_stop_early`, a few frames decide if each agrees and they rule out every fault."""
         chosen = self._choose(count)
-        observations = self.observe(chosen, on_progress=on_progress, with_neighbours=True)
+        may_stop_early &= len(chosen) > _FIRST_FRAMES
+        first = spread(chosen, _FIRST_FRAMES) if may_stop_early else []
+        observations = self.observe(first, with_neighbours=True)
+        agreeing = [one for one in observations.values() if not is_suspect(one)]
+        if len(agreeing) == _FIRST_FRAMES and rules_out_faults(judgement := judge(agreeing)):
+            return judgement, observations
+        others = [index for index in chosen if index not in first]
+        observations |= self.observe(others, on_progress=on_progress, with_neighbours=True)
+        observations = {index: observations[index] for index in chosen if index in observations}
         judgement = judge(list(observations.values()))
         if (found := judgement.search) and found.is_clear and found.has_delay:
             period_s = spin_period_s([*observations.values()], found)

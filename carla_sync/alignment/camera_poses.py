@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+import cv2
 import numpy as np
-from scipy.spatial.transform import Rotation
 
 from carla_sync.dataset.cameras.image_display import as_bgr
 from carla_sync.dataset.cameras.projection import Projector, View
@@ -31,7 +31,7 @@ _STILL_M_S, _STILL_DEG_S = 0.3, 1.0
 
 def corrected(a_from_b: Array, correction: Array) -> Array:
     """For any transform, with the correction in the axes of frame a."""
-    turn = Rotation.from_rotvec(correction[TURN]).as_matrix()
+    turn = cv2.Rodrigues(correction[TURN].astype(float))[0]
     return rigid(turn @ a_from_b[:3, :3], a_from_b[:3, 3] + correction[SHIFT])
 
 

@@ -18,7 +18,7 @@ from carla_sync.dataset.sources.frames import AlignedFrame, AlignedFrames
 from carla_sync.errors import BadInputError, CarlaSyncError
 from carla_sync.geometry.camera_model import InView
 from carla_sync.geometry.trajectories import NoPose
-from carla_sync.geometry.transforms import Array, transform_points
+from carla_sync.geometry.transforms import Array, take_points, transform_points
 
 _FAR_M = 60.0
 _PALETTE = cv2.applyColorMap(np.arange(256, dtype=np.uint8), cv2.COLORMAP_TURBO).reshape(-1, 3)
@@ -45,18 +45,18 @@ def surroundings(frames: AlignedFrames, lidar_frame: str, sweep: Sweep) -> Array
     except NoPose:
         return xyz
     near = np.flatnonzero((abs(xyz.T) <= box.reach_m(ego_from_lidar[:3, 3])).all(axis=0))
-    own = near[box.holds(transform_points(ego_from_lidar, xyz[near]))]
-    return np.delete(xyz.T, own, axis=1).T
+    own = near[box.holds(transform_points(ego_from_lidar, take_points(xyz, near)))]
+    return take_points(xyz, np.delete(np.arange(len(xyz)), own))
 
 
 def visible_points(view: View, xyz: Array) -> InView:
     """Projects N x 3 points in the LiDAR's frame, and leaves out those that the camera cannot see
     because something nearer hides them. Drawn on that thing, they would look like a wrong mount."""
-    lens, in_camera = view.lens, transform_points(view.camera_from_lidar, xyz)
-    around = lens.in_view(in_camera, _MARGIN_SHARE * lens.width).indices
-    shown = around[~hidden_from(view.camera_from_lidar, xyz[around])]
-    seen = lens.in_view(in_camera[shown])
-    return seen._replace(indices=shown[seen.indices])
+    lens, pose, _ = view
+    around = lens.in_view(transform_points(pose, xyz), _MARGIN_SHARE * lens.width)
+    is_hidden = hidden_from(pose, take_points(xyz, around.indices))
+    shown = np.flatnonzero(lens.holds(around.pixels) & ~is_hidden)
+    return InView(*(column.take(shown, axis=0) for column in around))
 
 
 def depth_colours(depth_m: Array) -> Array:

@@ -12,7 +12,7 @@ from typing import Final, Literal
 import numpy as np
 from pydantic import Field
 
-from carla_sync.alignment.camera_frames import CameraFrames
+from carla_sync.alignment.camera_frames import CameraFrames, is_suspect
 from carla_sync.alignment.camera_poses import AS_GIVEN, turn_deg
 from carla_sync.alignment.pairing import match_pairs, only_topics
 from carla_sync.alignment.score import COARSE_DEG, Observation, Score
@@ -36,8 +36,6 @@ UNKNOWN: Final = "unknown"
 
 EVERY_NS, WINDOW = 500_000_000, LEAST_FRAMES
 _PROBES, _SHOWING_FRAMES = 6, 2
-# A frame is suspect if the calibration keeps less than this share of its best score.
-_KEPT = 0.85
 _TOO_EARLY = Judgement(UNDETERMINED, f"The check needs {WINDOW} frames with edges.")
 _MIXED = Judgement(UNDETERMINED, "The data cannot tell: some frames agree, and others do not.")
 
@@ -238,10 +236,7 @@ class _BagCamera:
         return next(iter(self._camera.observe([self._indices[place]]).values()), None)
 
     def _is_suspect(self, place: int) -> bool:
-        if not (observation := self._observe(place)):
-            return True
-        scores = observation.grid_scores
-        return bool(scores[0] < _KEPT * scores.max())
+        return not (observation := self._observe(place)) or is_suspect(observation)
 
     def _window(self, place: int) -> list[Observation]:
         """What the monitor would see from here on, or of the last frames."""

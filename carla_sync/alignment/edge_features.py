@@ -11,9 +11,10 @@ from typing import NamedTuple
 import numpy as np
 from scipy.spatial import cKDTree
 
+from carla_sync.alignment.ray_grid import RayGrid, ray_steps_rad
 from carla_sync.dataset.lidars.sweeps import INTENSITY_FIELDS, Sweep
 from carla_sync.geometry.camera_model import CameraModel
-from carla_sync.geometry.transforms import Array, inverse, transform_points
+from carla_sync.geometry.transforms import Array, inverse, take_points, transform_points
 
 _LEAST_POINTS, _MOST_FEATURES = 200, 6000
 # Nearer returns are noise, and nearer edges are mostly the vehicle's own bonnet and mirrors.
@@ -21,8 +22,6 @@ _NEAREST_M, _NEAREST_EDGE_M = 1.0, 3.0
 # Points a little beyond the image are searched too, so that the crop makes no edge in it.
 _MARGIN_SHARE = 0.15
 _LEAST_JUMP_M, _LEAST_JUMP_SHARE = 0.4, 0.08
-# How far a neighbour may lie from where a regular scan would put it, in ray steps.
-_STRAY = 0.8
 _CHANCE_OF_FALSE_GAP = 1e-4
 # Neighbours on one surface differ in range by less than this share: in a ring, and between rings.
 _SAME_SURFACE = (0.05, 0.2)
@@ -56,6 +55,12 @@ class EdgeFeatures(NamedTuple):
 
     def take(self, which: Array) -> "EdgeFeatures":
         return EdgeFeatures(*(column[which] for column in self))
+
+    def in_image(self, lens: CameraModel, camera_from_lidar: Array) -> tuple[Array, Array]:
+        """Gives the N x 2 pixels of the features, and their `across` in pixels."""
+        ends = self.xyz, self.xyz + self.across
+        pixels, ahead = (lens.project(transform_points(camera_from_lidar, xyz)) for xyz in ends)
+        return pixels, ahead - pixels
 
 
 class Neighbour(NamedTuple):
@@ -110,11 +115,14 @@ def find_edge_features(
     direction, so no ring is needed."""
     in_camera = transform_points(camera_from_lidar, xyz)
     near = lens.in_view(in_camera, _MARGIN_SHARE * lens.focal_px).indices
-    viewpoint = find_viewpoint(xyz[near], inverse(camera_from_lidar)[:3, 3])
-    near = near[np.linalg.norm(xyz[near] - viewpoint, axis=1) > _NEAREST_M]
+    xyz = take_points(xyz, near)
+    viewpoint = find_viewpoint(xyz, inverse(camera_from_lidar)[:3, 3])
+    xyz = xyz - viewpoint
+    beyond = np.flatnonzero(np.linalg.norm(xyz, axis=1) > _NEAREST_M)
+    near, xyz = near[beyond], take_points(xyz, beyond)
     intensity = np.zeros(len(near)) if intensity is None else intensity[near].astype(float)
     found = [EdgeFeatures(np.empty((0, 3)), np.empty((0, 3)), np.empty(0), np.empty(0, bool))]
-    for kind, share in _kinds(xyz[near] - viewpoint, intensity):
+    for kind, share in _kinds(xyz, intensity):
         placed = kind._replace(
             xyz=kind.xyz + viewpoint,
             weight=kind.weight / (1 + _NEAR_M**2 / np.square(kind.xyz).sum(axis=1)),
@@ -157,7 +165,7 @@ def _kinds(xyz: Array, intensity: Array) -> Iterator[tuple[EdgeFeatures, float]]
     """Each kind of feature, and its share of the score."""
     if len(xyz) < _LEAST_POINTS or not (scan := _Scan(xyz)).is_regular:
         return
-    neighbours = [[scan.neighbours(slice(None), axis, side) for side in (-1, 1)] for axis in (0, 1)]
+    neighbours = [[scan.rays.neighbours(axis, side) for side in (-1, 1)] for axis in (0, 1)]
     outlines = _joined(
         scan.depth_edges(axis, side, *neighbours[axis][::side])
         for axis in (0, 1)
@@ -187,16 +195,11 @@ class _Scan:
         self._range_m = np.append(range_m, np.nan)
         azimuth = np.arctan2(xyz[:, 1], xyz[:, 0]) % math.tau % math.tau
         angles = np.column_stack([azimuth, np.arcsin(xyz[:, 2] / range_m)])
-        self._steps_rad = _ray_steps_rad(angles)
+        self._steps_rad = ray_steps_rad(angles)
         self.is_regular = bool(np.isfinite(self._steps_rad).all())
         if self.is_regular:
             self._grid = angles / self._steps_rad
-            turn = np.nextafter(math.tau / self._steps_rad[0], np.inf)
-            self._tree = cKDTree(self._grid, 32, False, balanced_tree=False, boxsize=(turn, 0))
-
-    def neighbours(self, points: Array | slice, axis: int, steps: int) -> Array:
-        places = self._grid[points] + steps * np.eye(2)[axis]
-        return self._tree.query(places, distance_upper_bound=_STRAY)[1]
+            self.rays = RayGrid(self._grid, np.nextafter(math.tau / self._steps_rad[0], np.inf))
 
     def depth_edges(self, axis: int, side: int, behind: Array, ahead: Array) -> EdgeFeatures:
         """Each lies halfway between the last ray that hit and the first that passed."""
@@ -208,7 +211,7 @@ class _Scan:
         at = np.flatnonzero(is_edge)
         # The outline is not here if the near thing goes on, as it does past a hole in a hedge.
         for steps in (2, 3):
-            beyond_m = self._range_m[self.neighbours(at, axis, side * steps)]
+            beyond_m = self._range_m[self.rays.neighbours(axis, side * steps, at)]
             at = at[~(beyond_m < range_m[at] + least_m[at])]
         halfway = np.zeros((len(at), 2))
         apart = abs(self._grid[ahead[at], axis] - self._grid[at, axis])
@@ -244,19 +247,5 @@ class _Scan:
         run = math.log(_CHANCE_OF_FALSE_GAP) / math.log(np.clip(is_last.mean(), 0.1, 0.7))
         at = np.flatnonzero(is_last & is_smooth)
         for steps in range(2, math.ceil(run) + 1):
-            at = at[self.neighbours(at, 0, side * steps) == len(self._grid)]
+            at = at[self.rays.neighbours(0, side * steps, at) == len(self._grid)]
         return at
-
-
-def _ray_steps_rad(angles: Array) -> Array:
-    """The usual angle to the next ray, sideways and upwards."""
-    sample = angles[np.random.default_rng(0).integers(len(angles), size=300)]
-    tree = cKDTree(angles, 64, False, balanced_tree=False)
-    sideways, upwards = abs(angles[tree.query(sample, 128)[1]] - sample[:, None]).T
-    return np.array(
-        [
-            # A second return of one ray is no neighbour.
-            np.median(np.where((along > 2 * across) & (along > 2e-4), along, np.inf).min(axis=0))
-            for along, across in ((sideways, upwards), (upwards, sideways))
-        ]
-    )

@@ -2,13 +2,12 @@
 
 import io
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-import cv2
 import numpy as np
 
 from carla_sync.alignment.camera_frames import CameraFrames
@@ -19,7 +18,7 @@ from carla_sync.alignment.drawing import (
     surroundings,
     visible_points,
 )
-from carla_sync.alignment.image_edges import reach_px
+from carla_sync.alignment.image_edges import depth_edge_gaps_px, reach_px
 from carla_sync.alignment.moving_objects import (
     MovingObjects,
     ObjectOffset,
@@ -39,14 +38,16 @@ from carla_sync.alignment.overlay_report import (
 )
 from carla_sync.alignment.score import Observation
 from carla_sync.alignment.verdict import EXTRINSICS, UNDETERMINED, Judgement
-from carla_sync.dataset.cameras.projection import Projector
+from carla_sync.dataset.cameras.projection import Projector, View
 from carla_sync.dataset.catalogue import Role
+from carla_sync.dataset.formats.png import encode_png
 from carla_sync.dataset.ground_truth import GroundTruth
 from carla_sync.dataset.lidars.sweeps import Sweep, SweepTally
 from carla_sync.dataset.sources.bag_frames import BagFrames
 from carla_sync.dataset.sources.frames import AlignedFrame, AlignedFrames
 from carla_sync.errors import BadInputError, Note, Option
 from carla_sync.files.output import new_folder, write_new
+from carla_sync.geometry.camera_model import InView
 from carla_sync.geometry.trajectories import NoPose
 from carla_sync.geometry.transforms import Array
 from carla_sync.runtime import Progress, in_order
@@ -81,8 +82,9 @@ def write_overlays(
     frames.use_only(projector.cameras, each_alone=True)
     with new_folder(folder, Option("every"), Option("start_ns"), Option("end_ns")) as draft:
         writer = _OverlayWriter(frames, projector, draft, save_points, check)
-        for name, score in in_order(writer.jobs(on_progress)):
-            writer.cameras[name].scores.append(score)
+        for scores in in_order(writer.jobs(on_progress)):
+            for name, score in scores.items():
+                writer.cameras[name].scores.append(score)
         report = writer.report()
         write_new(draft / "alignment.json", report.json_text().encode())
     return report
@@ -110,7 +112,7 @@ class _OverlayWriter:
         # By stream, the first.
         self._problems: dict[str, Note] = {}
 
-    def jobs(self, on_progress: Progress) -> Iterator[Callable[[], tuple[str, FrameScore]]]:
+    def jobs(self, on_progress: Progress) -> Iterator[Callable[[], dict[str, FrameScore]]]:
         for index, frame in enumerate(self._frames):
             on_progress(index / len(self._frames))
             try:
@@ -120,7 +122,8 @@ class _OverlayWriter:
                 self._account(index, ())
                 continue
             self._sweeps.add(sweep)
-            exposures, around = {}, surroundings(self._frames, self._lidar.frame_id, sweep)
+            exposures, pictures = {}, {}
+            around = surroundings(self._frames, self._lidar.frame_id, sweep)
             for name, camera in self.cameras.items():
                 if name not in frame.captures:
                     camera.left_out["no_image"] += 1
@@ -132,9 +135,9 @@ class _OverlayWriter:
                     reason = "no_mount" if isinstance(error, NoMount) else "unusable_image"
                     self._leave_out([name], reason, name, error)
                     continue
-                exposures[name] = exposure
+                exposures[name], pictures[name] = exposure, picture
                 camera.uncompensated.update(filter(None, [exposure.view().uncompensated]))
-                yield partial(self._draw, frame.name, name, sweep, around, exposure, picture)
+            yield partial(self._draw, frame.name, sweep, around, exposures, pictures)
             self._account(index, (self._lidar.name, *exposures))
             self._measure_objects(frame, sweep, exposures)
 
@@ -200,41 +203,48 @@ class _OverlayWriter:
     def _draw(
         self,
         frame: str,
-        camera: str,
         sweep: Sweep,
         around: Array,
-        exposure: Exposure,
-        picture: Array,
-    ) -> tuple[str, FrameScore]:
-        """`around` holds the sweep's points that are not on the vehicle."""
-        gaps_px = np.zeros(0)
-        if camera in self._checked:
-            gaps_px = Observation(exposure, sweep, picture, blurs_deg=()).gaps_px()
-        view, velocity, after_s = exposure.view(), exposure.velocity, exposure.after_sweep_s
-        seen = view.project(sweep)
-        draw_points(picture, visible_points(view, around))
-        draw_depth_legend(picture)
-        png = cv2.imencode(".png", picture)[1]
-        write_new(self._folder / "overlays" / camera / f"{frame}.png", png.data)
-        if self._save_points:
-            np.save(file := io.BytesIO(), np.column_stack(seen))
-            write_new(self._folder / "points" / camera / f"{frame}.npy", file.getbuffer())
-        return camera, FrameScore(
-            frame=frame,
-            score_px=gaps_px.mean() if len(gaps_px) else None,
-            edges=len(gaps_px),
-            points=len(seen.indices),
-            image_after_sweep_ms=after_s and 1e3 * after_s,
-            motion_compensated=not view.uncompensated,
-            speed_m_s=velocity.speed_m_s if velocity else None,
-            moving=velocity.is_moving if velocity else None,
-        )
+        exposures: dict[str, Exposure],
+        pictures: dict[str, Array],
+    ) -> dict[str, FrameScore]:
+        """Writes a frame's pictures. `around` holds the points that are not on the vehicle."""
+        scores = {}
+        # A simulated camera's class and depth images have the same view as its colour image.
+        projected: dict[Hashable, tuple[InView, InView]] = {}
+        for camera, exposure in exposures.items():
+            view, picture = exposure.view(), pictures[camera]
+            if (key := _key_of(view)) not in projected:
+                projected[key] = view.project(sweep), visible_points(view, around)
+            seen, visible = projected[key]
+            gaps_px = np.zeros(0)
+            if camera in self._checked:
+                gaps_px = depth_edge_gaps_px(view, sweep.xyz, picture)
+            draw_points(picture, visible)
+            draw_depth_legend(picture)
+            write_new(self._folder / "overlays" / camera / f"{frame}.png", encode_png(picture))
+            if self._save_points:
+                np.save(file := io.BytesIO(), np.column_stack(seen))
+                write_new(self._folder / "points" / camera / f"{frame}.npy", file.getbuffer())
+            velocity, after_s = exposure.velocity, exposure.after_sweep_s
+            scores[camera] = FrameScore(
+                frame=frame,
+                score_px=gaps_px.mean() if len(gaps_px) else None,
+                edges=len(gaps_px),
+                points=len(seen.indices),
+                image_after_sweep_ms=after_s and 1e3 * after_s,
+                motion_compensated=not view.uncompensated,
+                speed_m_s=velocity.speed_m_s if velocity else None,
+                moving=velocity.is_moving if velocity else None,
+            )
+        return scores
 
     def _alignment(self, name: str, tally: _CameraTally) -> CameraAlignment:
         judgement = _LEFT_TO_COLOUR if self._checked else _NOT_CHECKED
         judged: dict[int, Observation] = {}
         if name in self._checked:
-            judgement, judged = CameraFrames(self._frames, self._projector, name).judge()
+            camera = CameraFrames(self._frames, self._projector, name)
+            judgement, judged = camera.judge(may_stop_early=True)
         observations, scores = list(judged.values()), tally.scores
         if judgement.verdict == UNDETERMINED and scores and not any(s.points for s in scores):
             judgement = _NO_POINTS
@@ -264,3 +274,10 @@ class _OverlayWriter:
                 mount = observations[0].exposure.mount
                 result.turn_deg, result.shift_m = in_camera_frame(mount, judgement.correction)
         return result
+
+
+def _key_of(view: View) -> Hashable:
+    """Gives a value that is equal for two views only if they project every point alike."""
+    lens = view.lens
+    numbers = (array.tobytes() for array in (lens.k, lens.d, view.camera_from_lidar))
+    return lens.width, lens.height, lens.model, *numbers

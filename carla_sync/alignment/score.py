@@ -7,7 +7,7 @@ gives each depth edge's distance to the nearest image edge, in pixels.
 import copy
 import math
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, reduce
 
 import cv2
 import numpy as np
@@ -15,7 +15,7 @@ from scipy.sparse import csr_matrix
 
 from carla_sync.alignment.camera_poses import AS_GIVEN, Exposure
 from carla_sync.alignment.edge_features import Neighbour, gather_edge_features
-from carla_sync.alignment.image_edges import edge_distances_px, reach_px
+from carla_sync.alignment.image_edges import ImageEdges
 from carla_sync.dataset.lidars.sweeps import Sweep
 from carla_sync.geometry.camera_model import NEAR_M, CameraModel
 from carla_sync.geometry.transforms import Array, inverse, transform_points
@@ -74,11 +74,9 @@ class Observation:
         self.uncompensated = uncompensated if exposure.after_sweep_s else ""
         self.has_point_times = sweep.offsets_s is not None
         self.features = found = gather_edge_features(sweep, neighbours, lens, pose)
-        ends = (found.xyz, found.xyz + found.across)
-        pixels, ahead = (lens.project(transform_points(pose, xyz)) for xyz in ends)
-        axis = abs(ahead - pixels).argmax(axis=1)
-        across_px = (ahead - pixels)[np.arange(len(axis)), axis]
-        self._slack_px = np.hypot(*(ahead - pixels).T)
+        pixels, self._across_px = found.in_image(lens, pose)
+        axis = abs(self._across_px).argmax(axis=1)
+        across_px = self._across_px[np.arange(len(axis)), axis]
         self.layer = axis + 2 * found.is_intensity
         self.weight = np.where(found.is_intensity & (across_px < 0), -1, 1) * found.weight
         self.strip = (pixels[:, 0] * STRIPS / lens.width).astype(int).clip(0, STRIPS - 1)
@@ -138,13 +136,11 @@ class Observation:
         lens, pose, _ = self.exposure.view(correction)
         of = np.flatnonzero((self.layer < 2) & (True if strips is None else strips[self.strip]))
         seen = lens.in_view(transform_points(pose, self.features.xyz[of]))
-        of, (u, v) = of[seen.indices], np.floor(seen.pixels + 0.5).astype(int).T
-        gaps_px = self._distances_px[self.layer[of], v, u] - self._slack_px[of]
-        return gaps_px.clip(0, reach_px(lens))
+        return self._image_edges.gaps_px(seen.pixels, self._across_px[of[seen.indices]])
 
     @cached_property
-    def _distances_px(self) -> Array:
-        return edge_distances_px(self.picture_bgr, self.exposure.lens)
+    def _image_edges(self) -> ImageEdges:
+        return ImageEdges(self.picture_bgr, self.exposure.lens)
 
 
 def count_scenes(observations: Sequence[Observation]) -> int:
@@ -256,16 +252,16 @@ def _gradients(picture_bgr: Array, lens: CameraModel) -> tuple[list[Array], floa
     changes, brightenings = [], []
     for axis in (0, 1):
         slopes = [cv2.Sobel(c, cv2.CV_32F, 1 - axis, axis, scale=1 / 8) for c in colours]
-        change = relative(np.maximum.reduce(np.abs(slopes)))
+        change = relative(reduce(np.maximum, map(abs, slopes)))
         changes.append(change - surroundings(change))
-        brightenings.append(relative(np.mean(slopes, axis=0)))
+        brightenings.append(relative(reduce(np.add, slopes) / len(slopes)))
     return changes + brightenings, per_deg
 
 
 def _levels(gradient: Array, blur_px: Array) -> Array:
     smooth = cv2.GaussianBlur(gradient, (0, 0), sigmaX=blur_px[0], sigmaY=blur_px[1])
-    levels = smooth * (_LEVELS_PER_UNIT / max(float(smooth.std()), 0.01)) + (_ZERO_LEVEL + 0.5)
-    return levels.clip(0, 255).astype(np.uint8)
+    gain = _LEVELS_PER_UNIT / max(cv2.meanStdDev(smooth)[1].item(), 0.01)
+    return cv2.addWeighted(smooth, gain, smooth, 0, _ZERO_LEVEL, dtype=cv2.CV_8U)
 
 
 def _sampled(levels: Array, places: Array, interpolation: int) -> Array:

@@ -13,7 +13,14 @@ import numpy as np
 from carla_sync.alignment.camera_poses import AS_GIVEN, DELAY, SHIFT, TURN, turn_deg
 from carla_sync.alignment.fitting import MAX_DELAY_S, unaided_delay_deviation_s
 from carla_sync.alignment.score import SEARCH_DEG, Observation
-from carla_sync.alignment.search import LEAST_FRAMES, SearchResult, beats, has_peak_within, search
+from carla_sync.alignment.search import (
+    LEAST_FRAMES,
+    LEAST_TURN_DEG,
+    SearchResult,
+    beats,
+    has_peak_within,
+    search,
+)
 from carla_sync.geometry.transforms import Array
 
 Verdict = Literal["aligned", "timing", "extrinsics", "undetermined"]
@@ -88,6 +95,19 @@ def is_aligned(observations: Sequence[Observation]) -> bool:
     """Quick for a mount that is far off."""
     is_near = bool(observations) and has_peak_within(observations, _SHOWN_DEG)
     return is_near and judge(observations).verdict == ALIGNED
+
+
+def rules_out_faults(judgement: Judgement) -> bool:
+    """Says whether the smallest rotation, translation and delay that count as faults all lie more
+    than three standard deviations from the best fit, so that more frames would not find one."""
+    found = judgement.search
+    if judgement.verdict != ALIGNED or not (found and found.has_delay and found.can_shift):
+        return False
+    parts = TURN, SHIFT, [DELAY]
+    sizes = np.array([np.linalg.norm(found.best.correction[part]) for part in parts])
+    deviations = np.sqrt([np.linalg.norm(found.covariance[np.ix_(p, p)], 2) for p in parts])
+    faults = np.radians(LEAST_TURN_DEG) + deviations[0], _LEAST_SHIFT_M, _LEAST_DELAY_S
+    return bool((sizes + _DEVIATIONS * deviations < faults).all())
 
 
 def _fault(observations: Sequence[Observation], found: SearchResult) -> Judgement | None:

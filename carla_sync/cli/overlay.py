@@ -41,11 +41,14 @@ def overlay(
     and apply to a bag.
     """
     with loading_modules():
+        import cv2
+
         from carla_sync.alignment.overlay import write_overlays
         from carla_sync.alignment.pairing import for_drawing, open_pairs
         from carla_sync.dataset.cameras.projection import Projector, lidar_of
         from carla_sync.dataset.lidars.odometry import follow_lidar, supply_poses
 
+    cv2.setNumThreads(1)  # each frame has a thread already, and OpenCV's own would only spin
     matching, projection = matching_from(options), projection_from(options)
     matching = for_drawing(matching, projection.cameras)
     with progress_bar("Drawing", 1) as show, open_pairs(source, matching) as frames:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from carla_sync.geometry.transforms import Array, rigid
+from carla_sync.geometry.transforms import Array, rigid, take_points
 
 # How many coefficients each model takes, in OpenCV's order. Absent ones are zero.
 COEFFICIENTS = {"plumb_bob": 5, "rational_polynomial": 8, "equidistant": 4}
@@ -87,10 +87,14 @@ class CameraModel:
         with np.errstate(invalid="ignore", over="ignore"):
             valid = (z >= NEAR_M) & (z < np.inf) & (x * x + y * y <= (self.max_slope * z) ** 2)
         index = np.flatnonzero(valid)
-        pixels = self.project(points_optical[index].astype(np.float64, copy=False))
+        pixels = self.project(take_points(points_optical, index).astype(np.float64, copy=False))
+        inside = self.holds(pixels, margin_px)
+        return InView(pixels.compress(inside, axis=0), z[index[inside]], index[inside])
+
+    def holds(self, pixels: Array, margin_px: float = 0.0) -> Array:
+        """Says which of N x 2 pixels are in the image, or within a margin around it."""
         (u, v), low = pixels.T, -0.5 - margin_px
-        inside = (u >= low) & (u < self.width - 1 - low) & (v >= low) & (v < self.height - 1 - low)
-        return InView(pixels[inside], z[index[inside]], index[inside])
+        return (u >= low) & (u < self.width - 1 - low) & (v >= low) & (v < self.height - 1 - low)
 
     def rays(self, pixels: Array) -> Array:
         """N x 3 directions, with z = 1, of N x 2 pixels. NaN past the valid radius."""

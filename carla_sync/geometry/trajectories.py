@@ -55,12 +55,22 @@ class Trajectory:
             raise NoPose(f"it lies in a gap of over {self._max_gap_ns / 1e9:g} s between poses")
         share = (since_ns / np.maximum(gap_ns, 1))[:, None]
         first, second = self._xyz_xyzw[before], self._xyz_xyzw[after]
-        start = Rotation.from_quat(first[:, 3:])
-        turn = (start.inv() * Rotation.from_quat(second[:, 3:])).as_rotvec()
         poses = np.tile(np.eye(4), (len(share), 1, 1))
-        poses[:, :3, :3] = (start * Rotation.from_rotvec(turn * share)).as_matrix()
+        poses[:, :3, :3] = Rotation.from_quat(
+            _slerp(first[:, 3:], second[:, 3:], share)
+        ).as_matrix()
         poses[:, :3, 3] = first[:, :3] + share * (second[:, :3] - first[:, :3])
         return poses
+
+
+def _slerp(start: Array, end: Array, share: Array) -> Array:
+    """Interpolates N x 4 quaternions along the shorter arc. The results are not of unit length.
+    Composing SciPy's rotations would take five times as long, and every frame needs several."""
+    start, end = (xyzw / np.linalg.norm(xyzw, axis=1, keepdims=True) for xyzw in (start, end))
+    cosine = (start * end).sum(axis=1, keepdims=True)
+    half_turns = np.arccos(abs(cosine).clip(max=1)) / np.pi
+    of_start, of_end = (part * np.sinc(part * half_turns) for part in (1 - share, share))
+    return of_start * start + np.copysign(of_end, cosine) * end
 
 
 def travel_and_jumps(stamps_ns: Array, xyz: Array) -> tuple[float, Array]:

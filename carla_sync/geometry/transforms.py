@@ -28,6 +28,11 @@ def transform_points(a_from_b: Array, points_b: Array) -> Array:
     return moved.T
 
 
+def take_points(points: Array, indices: Array) -> Array:
+    """Gives `points[indices]` with each coordinate contiguous, as `transform_points` does."""
+    return np.array([coordinate.take(indices) for coordinate in points.T]).T
+
+
 def quaternion_xyzw(a_from_b: Array) -> Array:
     """The rotation of one transform, or of a stack of them, with w >= 0.
 

@@ -4,7 +4,7 @@ import cv2
 import numpy as np
 
 from carla_sync.alignment.drawing import depth_colours
-from carla_sync.dataset.cameras.image_display import as_bgr
+from carla_sync.dataset.cameras.image_display import as_bgr, coloured
 from carla_sync.dataset.catalogue import Role
 from carla_sync.dataset.sources.frames import AlignedFrames
 from carla_sync.geometry.transforms import Array
@@ -67,7 +67,7 @@ def class_colours(frames: AlignedFrames) -> Array:
 def readable_bgr(pixels: Array, role: Role, classes: Array) -> Array:
     """Makes a new 8-bit picture of any image. `classes` are the `class_colours`."""
     if pixels.ndim == 2 and role is Role.LABELS:
-        return classes[:, ::-1].take(pixels.astype(np.uint8), axis=0)
+        return coloured(pixels.astype(np.uint8), classes[:, ::-1])
     if pixels.ndim == 2 and role is Role.DEPTH and pixels.dtype != np.uint8:
         depth_m = pixels / np.float32(units_per_metre(pixels))
         is_known = depth_m > 0

@@ -9,6 +9,7 @@ import cv2
 import numpy as np
 
 from carla_sync.alignment.drawing import draw_caption, draw_depth_legend, draw_points, draw_text
+from carla_sync.dataset.cameras.image_display import coloured
 from carla_sync.dataset.catalogue import Role
 from carla_sync.errors import BadInputError
 from carla_sync.geometry.transforms import Array, inverse, rigid, transform_points
@@ -106,7 +107,6 @@ class _BirdsEye:
         # N x 2 x 3: both ends of each straight piece of the road's lines.
         self._road_m = np.concatenate([np.empty((0, 2, 3)), *pieces])
         self._road_bounds_m = self._road_m.min(axis=1)[:, :2], self._road_m.max(axis=1)[:, :2]
-        self._palette = colours.HEIGHTS[:, None, ::-1].copy()
         self._background = np.full(panel.shape, colours.BACKGROUND[::-1], np.uint8)
         u, v = self._centre_px.round().astype(int).tolist()
         for radius_m in range(_RING_M, 2 * _RANGE_M, _RING_M):
@@ -178,8 +178,7 @@ class _BirdsEye:
         if is_radar:  # its few points would be lost among a LiDAR's
             picture[cv2.dilate(highest, np.ones((3, 3), np.uint8)) > 0] = colours.RADAR[::-1]
         else:
-            coloured = cv2.LUT(cv2.cvtColor(highest, cv2.COLOR_GRAY2BGR), self._palette)
-            cv2.copyTo(coloured, highest, picture)
+            cv2.copyTo(coloured(highest, colours.HEIGHTS[:, ::-1]), highest, picture)
 
     def _draw_box(self, picture: Array, ego_from_box: Array, size_m: Array, colour: Colour) -> None:
         outline_m = (_FOOTPRINT * size_m[:2]) @ ego_from_box[:3, :2].T + ego_from_box[:3, 3]

@@ -10,10 +10,14 @@ from rosbags.highlevel import AnyReader
 from rosbags.rosbag2 import StoragePlugin, Writer
 from scipy.spatial.transform import Rotation
 
+from carla_sync.alignment import camera_frames
 from carla_sync.alignment.drawing import depth_colours
+from carla_sync.alignment.pairing import for_drawing, open_pairs
 from carla_sync.calibration.results import ExtrinsicCalibration
 from carla_sync.calibration.uncertainty import Uncertainty
+from carla_sync.dataset.cameras.projection import ProjectionOptions, Projector
 from carla_sync.dataset.formats.extrinsics import read_extrinsics
+from carla_sync.dataset.matching_options import Matching
 from support.drives import OPTICAL_FROM_BODY, extrinsics_file, overlay, pose
 from support.foreign_bags import MS, S, run
 from support.recordings import P, image, stamp
@@ -247,3 +251,18 @@ def test_only_what_the_camera_sees_is_drawn(tmp_path):
     # The legend runs from red to blue, where the sky has no points.
     near, far = picture[10, -185].astype(int), picture[10, -50].astype(int)
     assert near[2] > near[0] + 80 and far[0] > far[2] + 80
+
+
+def test_eight_frames_decide_only_if_each_agrees_and_they_rule_out_every_fault(drive, monkeypatch):
+    def judged(rules_out_faults, **projection):
+        monkeypatch.setattr(camera_frames, "rules_out_faults", lambda _: rules_out_faults)
+        with open_pairs(drive.folder, for_drawing(Matching(), [])) as frames:
+            projector = Projector(frames, ProjectionOptions(**projection))
+            camera = camera_frames.CameraFrames(frames, projector, "rgb")
+            return list(camera.judge(10, may_stop_early=True)[1])
+
+    some, every = judged(True), judged(False)
+    assert (len(some), len(every)) == (8, 10) and every == sorted({*some, *every})
+    turned = pose(rotvec_deg=(0, 2, 0)) @ true_mount(drive)
+    file = read_extrinsics(extrinsics_file(drive.folder.with_name("turned.yaml"), turned))
+    assert len(judged(True, extrinsics=[file])) == 10

@@ -1,9 +1,12 @@
 """Verdicts on real rigs."""
 
+from types import SimpleNamespace
+
+import numpy as np
 import pytest
 
 from carla_sync.alignment.camera_frames import CameraFrames
-from carla_sync.alignment.verdict import judge
+from carla_sync.alignment.verdict import Judgement, judge, rules_out_faults
 from carla_sync.dataset.cameras.projection import ProjectionOptions, Projector
 from carla_sync.dataset.formats.extrinsics import read_extrinsics
 from carla_sync.dataset.sources.opening import open_frames
@@ -31,3 +34,22 @@ def test_a_published_mount_is_not_called_faulty_nor_a_turned_one_aligned(rig, tu
     verdicts = {"aligned"} if "ddad" in rig else {"aligned", "undetermined"}
     assert judge(list(published.values())).verdict in verdicts
     assert judge(list(turned.values())).verdict in ("extrinsics", "undetermined")
+
+
+@pytest.mark.parametrize(
+    ("axis", "best", "deviation", "is_ruled_out"),
+    [
+        (2, np.radians(0.05), np.radians(0.1), True),
+        (2, np.radians(0.15), np.radians(0.1), False),
+        (4, 0.01, 0.02, True),
+        (4, 0.03, 0.02, False),
+        (6, -0.001, 0.002, True),
+        (6, -0.001, 0.003, False),
+    ],
+)
+def test_a_fault_is_ruled_out_only_three_deviations_away(axis, best, deviation, is_ruled_out):
+    unit = np.eye(7)[axis]
+    fit, covariance = SimpleNamespace(correction=best * unit), np.diag(deviation * unit) ** 2
+    found = SimpleNamespace(best=fit, covariance=covariance, has_delay=True, can_shift=True)
+    assert rules_out_faults(Judgement("aligned", "", found)) is is_ruled_out
+    assert not rules_out_faults(Judgement("undetermined", "", found))

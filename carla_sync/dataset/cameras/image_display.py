@@ -13,12 +13,17 @@ def as_bgr(image: Array, *, is_labels: bool = False) -> Array:
     pixels = np.atleast_3d(image)
     pixels = pixels[..., :3] if pixels.shape[2] >= 3 else pixels[..., 0]
     if pixels.ndim == 2 and (is_labels or pixels.dtype == np.int32):
-        return _class_colours().take(pixels.astype(np.uint8), axis=0)
+        return coloured(pixels.astype(np.uint8), _class_colours())
     if pixels.dtype != np.uint8:
         # Depth and raw sensor counts span more than a screen can show.
         levels = np.log1p(np.nan_to_num(pixels.astype(np.float32), posinf=0).clip(min=0))
         pixels = ((levels - levels.min()) * (255 / (np.ptp(levels) or 1))).astype(np.uint8)
     return pixels.copy() if pixels.ndim == 3 else cv2.cvtColor(pixels, cv2.COLOR_GRAY2BGR)
+
+
+def coloured(levels: Array, palette: Array) -> Array:
+    """Gives each pixel of an 8-bit image its row of a 256 x 3 palette."""
+    return cv2.LUT(cv2.cvtColor(levels, cv2.COLOR_GRAY2BGR), np.ascontiguousarray(palette[:, None]))
 
 
 @cache

@@ -38,26 +38,28 @@ def hidden_from(camera_from_lidar: Array, xyz: Array) -> Array:
     cells = ((angles_rad - angles_rad.min(axis=0)) / cell_rad).astype(int) + size
     range_m = np.linalg.norm(from_camera, axis=1).clip(min=1e-3)
     nearness = np.zeros(cells.max(axis=0) + size + 1, np.float32)
-    far_first = np.argsort(-range_m)
-    nearness[tuple(cells[far_first].T)] = 1 / range_m[far_first]
+    places = cells[:, 0] * nearness.shape[1] + cells[:, 1]
+    np.maximum.at(nearness.ravel(), places, (1 / range_m).astype(np.float32))
     closed = cv2.morphologyEx(nearness, cv2.MORPH_CLOSE, np.ones(size, np.uint8))
     widened = cv2.dilate(closed, np.ones(margin, np.uint8))
-    limits = np.maximum(closed / (1 + _BEHIND_SHARE), widened / (1 + _FAR_BEHIND_SHARE))
-    return range_m > 1 / limits[tuple(cells.T)] + _BEHIND_M
+    limits = np.maximum(
+        closed.take(places) / (1 + _BEHIND_SHARE), widened.take(places) / (1 + _FAR_BEHIND_SHARE)
+    )
+    return range_m > 1 / limits + _BEHIND_M
 
 
 def _angles_rad(xyz: Array, heading_rad: float) -> Array:
     """N x 2: elevation, and azimuth from the heading."""
     x, y, z = xyz.T
     azimuth_rad = (np.arctan2(y, x) - heading_rad + np.pi) % (2 * np.pi) - np.pi
-    return np.column_stack([np.arctan2(z, np.hypot(x, y)), azimuth_rad])
+    return np.array([np.arctan2(z, np.sqrt(x * x + y * y)), azimuth_rad]).T
 
 
 def _ray_spacing_rad(angles_rad: Array) -> Array:
     """In elevation and azimuth. The smaller is the usual distance to the next ray, and the
     larger follows from the area that each ray has to itself."""
     samples = angles_rad[:: 1 + len(angles_rad) // _SAMPLES]
-    neighbours = KDTree(angles_rad, balanced_tree=False).query(samples, 2)[1][:, 1]
+    neighbours = KDTree(angles_rad, 256, False, balanced_tree=False).query(samples, 2)[1][:, 1]
     steps_rad = abs(angles_rad[neighbours] - samples)
     fine_rad = max(np.median(np.linalg.norm(steps_rad, axis=1)), _FINEST_CELL_RAD)
     area = np.diff(np.percentile(angles_rad, (1, 99), axis=0), axis=0).prod()
