@@ -17,6 +17,7 @@ GROUPS = {
     "drawing": "benchmarks.drawing:measure",
     "collect": "benchmarks.collecting:measure",
     "maps": "benchmarks.maps:measure",
+    "labels": "benchmarks.labels:measure",
     "campaign": "benchmarks.campaigns:measure",
     "fastdds": "benchmarks.launching:measure_fast_dds",
 }

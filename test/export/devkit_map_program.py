@@ -25,12 +25,14 @@ def around(scene):
         return [town.get(layer, n) for n in town.get_records_in_radius(x, y, 20, [layer])[layer]]
 
     lane, areas = town.get_closest_lane(x, y), ["ped_crossing", "walkway"]
-    others = ["drivable_area", "stop_line", "road_divider", "lane_divider"]
+    others = ["drivable_area", "stop_line", "road_divider", "lane_divider", "traffic_light"]
     masks = town.get_map_mask((x, y, 40, 40), 0, areas + others, (800, 800))
+    light = town.get("traffic_light", *near("stop_line")[0]["traffic_light_tokens"])
     return {
         "lane_ends": ends(lane),
         "onward_ends": [ends(other)[1] for other in town.get_outgoing_lane_ids(lane)],
         "stop_lines": [line["stop_line_type"] for line in near("stop_line")],
+        "light": (town.extract_line(light["line_token"]).coords[0] - np.array([x, y])).tolist(),
         "is_intersection": sorted(segment["is_intersection"] for segment in near("road_segment")),
         "areas_m2": dict(zip(areas, masks[:2].sum(axis=(1, 2)) / 400, strict=True)),
         "drawn": masks[2:].any(axis=(1, 2)).tolist(),

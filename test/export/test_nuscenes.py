@@ -144,7 +144,9 @@ def test_each_key_sweep_has_point_labels_if_one_lidar_has(tmp_path):
     files = {record["token"]: record["filename"] for record in tables["sample_data"]}
     assert len(tables["lidarseg"]) == 2
     for entry in tables["lidarseg"]:
-        x, _, z = np.fromfile(tmp_path / "out" / files[entry["token"]], "f4").reshape(-1, 5).T[:3]
+        name = files[entry["token"]]
+        xyz = np.fromfile(tmp_path / "out" / name, "f4").reshape(-1, 5).T
+        x, z = xyz[1 if "LIDAR_TOP" in name else 0], xyz[2]  # LIDAR_TOP has y ahead
         labels = np.fromfile(tmp_path / "out" / entry["filename"], "u1")
         assert set(labels[(z > -2.3) & (x < 12)]) == {17} and set(
             labels[(z > -2.3) & (x > 19)]

@@ -104,3 +104,26 @@ def test_it_is_refused_without_labelled_points_or_for_another_format(tmp_path):
     assert "point_labels" in run(*arguments, "nuscenes", code=2)
     assert "means nothing to kitti" in run(*arguments, "kitti", code=2)
     assert not (tmp_path / "out").exists()
+
+
+def test_annotations_json_lists_each_scenes_grids_and_cameras_in_order(tmp_path):
+    lidar = sensor("semantic_lidar", {"points_per_second": 400, "rotation_frequency": 2})
+    sensors = lidar, sensor("rgb", SMALL, rate_hz=2)
+    rigs = (make_rig(*sensors, duration=1.5 - seed, seed=seed) for seed in (0, 1))
+    bags = [record(tmp_path / f"in{n}", rig, scene(ego=straight(2))) for n, rig in enumerate(rigs)]
+    export("nuscenes", out := tmp_path / "out", *(bag.folder for bag in bags), "--occupancy")
+    index = json.loads((out / "annotations.json").read_text())
+    assert (index["train_split"], index["val_split"]) == (["scene-0001"], ["scene-0003"])
+    assert list(map(len, index["scene_infos"].values())) == [3, 1]
+    entries = [item for own in index["scene_infos"].values() for item in own.items()]
+    samples = json.loads((out / "v1.0-trainval/sample.json").read_text())
+    for (token, entry), sample in zip(entries, samples, strict=True):
+        assert [token, entry["prev"], entry["next"]] == [
+            sample[k] for k in ("token", "prev", "next")
+        ]
+        (camera,) = entry["camera_sensor"].values()
+        assert (out / entry["gt_path"]).exists() and (out / "samples" / camera["img_path"]).exists()
+        assert camera["extrinsic"]["translation"][0] == 1.5 and camera["intrinsic"][0][2] == 15.5
+    assert [entry["ego_pose"]["translation"][0] for _, entry in entries] == pytest.approx(
+        [1, 2, 3, 1]
+    )

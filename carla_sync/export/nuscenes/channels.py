@@ -21,7 +21,7 @@ from carla_sync.export.exporter import BagExport, exported_cameras
 from carla_sync.files.text import file_names
 from carla_sync.geometry.camera_model import CameraModel, Rectifier
 from carla_sync.geometry.trajectories import NoPose
-from carla_sync.geometry.transforms import Array, inverse
+from carla_sync.geometry.transforms import Array, inverse, rigid, transform_points
 from carla_sync.messages.kinds import Kind
 
 CAMERA, LIDAR, RADAR = "camera", "lidar", "radar"
@@ -35,6 +35,8 @@ _PLACES = {
 }
 # A correlation between ring and elevation. Interleaved rings fall short of it.
 _IN_ORDER = 0.7
+# The rotation from nuScenes' own LiDAR, which has x to the right and y ahead, to its vehicle.
+EGO_FROM_STOCK_LIDAR = np.array([[0.0, 1, 0], [-1, 0, 0], [0, 0, 1]])
 STOCK_CAMERAS = [f"CAM_{place}" for place in _PLACES[CAMERA].values()]
 
 
@@ -46,6 +48,8 @@ class SampleData:
     time_ns: int
     world_from_ego: Array
     ego_from_sensor: Array
+    # From the frame that the file is written in.
+    ego_from_file: Array
     # Safe on any thread.
     encode: Callable[[], bytes]
     sweep: Sweep | None
@@ -64,6 +68,8 @@ class SensorChannel:
     ) -> None:
         notes, sidecar = bag.notes, bag.frames.sidecar
         self.stream, self.modality, self.name = stream, modality, ""
+        # Whether its points are written in the axes of nuScenes' own LiDAR.
+        self.has_stock_axes = False
         self._projector = projector
         own = [s for s in (sidecar.sensors.values() if sidecar else ()) if s.topic == stream.topic]
         self._rings = _RingOrder(own[0].attributes.get("channels", 0) if own else 0)
@@ -94,12 +100,9 @@ class SensorChannel:
     def read(self, capture: Capture) -> SampleData:
         """Raises NoPose and BadInputError."""
         tree, time_ns = self._projector.tree, time_ns_of(capture) or 0
-        placed = (
-            capture,
-            time_ns,
-            tree.world_from(tree.ego, time_ns)[0],
-            self.mount(time_ns, capture),
-        )
+        world_from_ego, mount = tree.world_from(tree.ego, time_ns)[0], self.mount(time_ns, capture)
+        ego_from_file = rigid(EGO_FROM_STOCK_LIDAR, mount[:3, 3]) if self.has_stock_axes else mount
+        placed = capture, time_ns, world_from_ego, mount, ego_from_file
         if self.modality == CAMERA:
             lens = self._projector.lens(self.stream.name, capture)
             image, rectifier = load_image_for(capture, lens), self._rectifiers(lens)
@@ -108,7 +111,10 @@ class SensorChannel:
         sweep = self._sweeps.load(capture)
         if self.modality == LIDAR:
             shares, rings = self._intensities.shares(sweep), self._rings.upwards(sweep)
-            encode = partial(lidar_file, sweep, shares, rings)
+            xyz = sweep.xyz
+            if self.has_stock_axes:
+                xyz = transform_points(inverse(ego_from_file) @ mount, xyz)
+            encode = partial(lidar_file, xyz, shares, rings)
         else:
             encode = partial(radar_file, sweep, tree.rates(self._sweeps.frame_id, time_ns)[0])
         return SampleData(*placed, encode, sweep, None)
@@ -223,9 +229,9 @@ _MOVING, _STATIONARY, _UNAMBIGUOUS = 0, 1, 3
 _STATIONARY_M_S = 0.5
 
 
-def lidar_file(sweep: Sweep, intensity_shares: Array, rings: Array) -> bytes:
+def lidar_file(xyz: Array, intensity_shares: Array, rings: Array) -> bytes:
     """Five float32 a point: x, y, z, intensity to 255 and ring."""
-    return np.column_stack([sweep.xyz, 255 * intensity_shares, rings]).astype("<f4").tobytes()
+    return np.column_stack([xyz, 255 * intensity_shares, rings]).astype("<f4").tobytes()
 
 
 def radar_file(sweep: Sweep, own_velocity_m_s: Array) -> bytes:

@@ -3,7 +3,6 @@
 import json
 from collections import Counter
 from collections.abc import Collection, Mapping
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -15,21 +14,19 @@ from carla_sync.dataset.split import NO_VALIDATION, SIDES, Side, Split
 from carla_sync.errors import BadInputError, Note, Option
 from carla_sync.export.exporter import BagExport, ExportSummary
 from carla_sync.export.nuscenes.annotations import add_vocabulary
-from carla_sync.export.nuscenes.channels import LIDAR_TOP, STOCK_CAMERAS
+from carla_sync.export.nuscenes.channels import STOCK_CAMERAS
 from carla_sync.export.nuscenes.lidarseg import Lidarseg
 from carla_sync.export.nuscenes.map_expansion import MapExpansion
+from carla_sync.export.nuscenes.occupancy_index import GridIndex
 from carla_sync.export.nuscenes.scenes import SceneWriter, Shared
 from carla_sync.export.nuscenes.tables import NAMES, JsonTable, TableRow, Tables, token
 from carla_sync.export.nuscenes.timing import SceneTimes
 from carla_sync.files.output import write_new
-from carla_sync.geometry.trajectories import NoPose
 from carla_sync.runtime import in_order
 
 VERSION, TEST_VERSION = "v1.0-trainval", "v1.0-test"
 _MAP_FILE, _MAP_PX = "maps/blank.png", 2000
 _STOCK_IMAGE_PX = (1600, 900)
-# The cosine of the angle between a LiDAR's x axis and the vehicle's right, for about 2 degrees.
-_X_TO_THE_RIGHT = 0.9994
 # The numbers of nuScenes' own scenes. The last two ranges for training are those for which the
 # devkit refuses to read a CAN bus.
 _NUMBERS = {
@@ -78,7 +75,7 @@ class NuscenesExporter:
             SceneTimes(),
             Lidarseg(folder, VERSION),
             MapExpansion(),
-            has_occupancy=occupancy,
+            GridIndex(folder) if occupancy else None,
         )
         self._scenes: dict[Side, list[str]] = {side: [] for side in SIDES}
         self._logs: list[str] = []
@@ -96,7 +93,6 @@ class NuscenesExporter:
             self._last_first_sample = scene.first_sample
         self._modalities |= scene.modalities
         _note_unusual_cameras(scene, bag)
-        _warn_of_lidar_axes(scene, bag)
         return len(scene.samples)
 
     def finish(self) -> ExportSummary:
@@ -104,6 +100,8 @@ class NuscenesExporter:
         self._finish_tables(tables, self._logs)
         if labels := self._shared.lidarseg.finish():
             tables["lidarseg"] = labels
+        if self._shared.grid_index:
+            self._shared.grid_index.finish(training, validation)
         self._write_test_version()
         self._shared.maps.write(self._folder)
         write_new(self._folder / _MAP_FILE, encode_png(np.zeros((_MAP_PX, _MAP_PX), np.uint8)))
@@ -152,22 +150,6 @@ class NuscenesExporter:
         for name, record in self._last_first_sample:
             tables[name].add(record | changes.get(name, {}))
         self._finish_tables(tables, [last["log"]["token"]])
-
-
-def _warn_of_lidar_axes(scene: SceneWriter, bag: BagExport) -> None:
-    """Warns where planners can load the scene, and would take its turns from the wrong axis."""
-    if not (bag.summary.location and scene.modalities.keys() >= set(STOCK_CAMERAS)):
-        return
-    # With no LiDAR, the empty one has the vehicle's own axes.
-    lidars = [channel for channel in scene.channels.values() if channel.name == LIDAR_TOP]
-    with suppress(NoPose):
-        if not lidars or -lidars[0].mount(bag.middle_ns)[1, 0] < _X_TO_THE_RIGHT:
-            sentence = (
-                f"{LIDAR_TOP} does not have x to the right, so VAD and UniAD would label turns "
-                "wrongly, and MapTR's patch would not lie along the road. For those, record with "
-                "a LiDAR whose yaw is 90, as in the nuscenes rig."
-            )
-            bag.problems["", "lidar-axes"] = Note("lidar-axes", sentence)
 
 
 def _note_unusual_cameras(scene: SceneWriter, bag: BagExport) -> None:

@@ -16,6 +16,7 @@ from carla_sync.export.nuscenes.annotations import Annotator, count_points
 from carla_sync.export.nuscenes.can_bus import write_can_bus
 from carla_sync.export.nuscenes.channels import (
     CAMERA,
+    EGO_FROM_STOCK_LIDAR,
     LIDAR,
     LIDAR_TOP,
     RADAR,
@@ -26,10 +27,11 @@ from carla_sync.export.nuscenes.channels import (
 from carla_sync.export.nuscenes.lidarseg import Lidarseg, PointLabeller
 from carla_sync.export.nuscenes.map_expansion import MapExpansion
 from carla_sync.export.nuscenes.occupancy import Occupancy
+from carla_sync.export.nuscenes.occupancy_index import GridIndex
 from carla_sync.export.nuscenes.tables import TableRow, Tables, placement, token
 from carla_sync.export.nuscenes.timing import SceneTimes, key_frame_choices
 from carla_sync.files.output import write_new
-from carla_sync.geometry.transforms import Array
+from carla_sync.geometry.transforms import Array, rigid
 
 # The devkit moves points through the world in float32, which is coarser than a millimetre beyond.
 _FAR_M = 8000.0
@@ -46,7 +48,8 @@ class Shared(NamedTuple):
     times: SceneTimes
     lidarseg: Lidarseg
     maps: MapExpansion
-    has_occupancy: bool
+    # None unless occupancy is asked for.
+    grid_index: GridIndex | None
 
 
 class SceneWriter:
@@ -78,15 +81,20 @@ class SceneWriter:
         self._origin_m = start_m.round() * (abs(start_m).max() > _FAR_M)
         if town := bag.road_map(tree):
             bag.summary.location, self._origin_m = shared.maps.place(town, self._origin_m)
+            # The trainers that need a map take turns and the map's patch from these axes.
+            if lidar := self.channels.get(projector.lidar.name):
+                lidar.has_stock_axes = True
         stamps_ns = self._times_ns[frames.reference]
         self._token = token(name, bag.summary.bag, int(stamps_ns[0]), len(stamps_ns))
         self._annotator = Annotator(self._tables, self._origin_m, bag)
         self._labeller = PointLabeller(frames)
         grids = shared.folder / "gts" / name
-        self._occupancy = Occupancy(grids, self._labeller) if shared.has_occupancy else None
+        self._occupancy = Occupancy(grids, self._labeller) if shared.grid_index else None
         self.samples: list[str] = []
         # By table, the records that make the first sample, less its annotations.
         self.first_sample: list[tuple[str, TableRow]] = []
+        # By channel and table, the records of the latest sample's data.
+        self._key_rows: dict[str, dict[str, TableRow]] = {}
         # By stream: its next message, and the time of its last one.
         self._next = dict.fromkeys(self.channels, 0)
         self._last_us = dict.fromkeys(self.channels, -1)
@@ -161,6 +169,7 @@ class SceneWriter:
                 bag.note("channel", f"{stream} is {channel.name}.")
         if summary.location:
             bag.note("location", f"The map is in maps/expansion/{summary.location}.json.")
+            bag.note("lidar-axes", f"{LIDAR_TOP} has x to the right and y ahead, as in nuScenes.")
         if self._origin_m.any():
             bag.note("origin", f"Positions count from {summary.origin_m} in the bag's world.")
         return log["token"]
@@ -242,6 +251,7 @@ class SceneWriter:
             "scene_token": self._token,
         }
         self._tables["sample"].link(self._token, record)
+        self._key_rows = {}
         if len(self.samples) == 1:
             self.first_sample.append(("sample", record))
         yield from self._add_sweeps({name: numbers[name] for name in readings}, readings)
@@ -256,7 +266,8 @@ class SceneWriter:
         if not self._has_lidar:
             yield self._add_empty_sweep(next(iter(readings.values())))
         self._shared.lidarseg.add(lidars, self._labeller, boxes)
-        if self._occupancy:
+        if self._shared.grid_index and self._occupancy:
+            self._shared.grid_index.add(self._name, record, list(self._key_rows.values()))
             yield from self._occupancy.add(sample, list(readings.values()), boxes)
         if boxes:
             self._annotate(sample, boxes, readings)
@@ -286,7 +297,8 @@ class SceneWriter:
 
     def _add_empty_sweep(self, image: SampleData) -> Job:
         """The devkit and every trainer take a sample's pose from LIDAR_TOP."""
-        nothing = replace(image, ego_from_sensor=np.eye(4), encode=bytes, lens=None)
+        axes = EGO_FROM_STOCK_LIDAR if self._bag.summary.location else np.eye(3)
+        nothing = replace(image, ego_from_file=rigid(axes, (0, 0, 0)), encode=bytes, lens=None)
         return self._add_data(LIDAR_TOP, len(self.samples), nothing, is_key=True)
 
     def _add_data(self, channel: str, number: int, data: SampleData, *, is_key: bool) -> Job:
@@ -312,14 +324,16 @@ class SceneWriter:
         }
         self._tables["ego_pose"].add(pose)
         self._tables["sample_data"].link(channel, record)
-        if is_key and len(self.samples) == 1:
-            records = {"ego_pose": pose, "calibrated_sensor": calibration, "sample_data": record}
-            self.first_sample += records.items()
+        if is_key:
+            rows = {"ego_pose": pose, "calibrated_sensor": calibration, "sample_data": record}
+            self._key_rows[channel] = rows
+            if len(self.samples) == 1:
+                self.first_sample += rows.items()
         return lambda: write_new(self._shared.folder / filename, data.encode())
 
     def _calibration(self, channel: str, data: SampleData, first_use: str) -> TableRow:
         """A sensor gets a new record whenever its joint has moved or its lens has changed."""
-        ego_from_sensor, k = data.ego_from_sensor, data.lens.k.tolist() if data.lens else []
+        ego_from_sensor, k = data.ego_from_file, data.lens.k.tolist() if data.lens else []
         mount, record = self._calibrations.get(channel, (np.inf, {}))
         if abs(mount - ego_from_sensor).max() > 1e-9 or record["camera_intrinsic"] != k:
             record = {
