@@ -13,7 +13,7 @@ from carla_sync.errors import CarlaSyncError
 from carla_sync.recording.mcap_writer import McapWriter
 from carla_sync.simulation.builtin.simulator import BuiltinSimulator
 from support.processes import command, wait_for_data, with_small_disk
-from support.recordings import P, Recorded
+from support.recordings import LATCHED, P, Recorded
 from support.rigs import KINDS, make_rig, sensor, write_rig
 from support.worlds import record, scene
 
@@ -109,7 +109,7 @@ def test_splitting_loses_nothing_and_every_file_has_the_static_transforms(tmp_pa
     parts = record(tmp_path / "parts", rig)
     files = list((tmp_path / "parts").glob("*.mcap"))
     assert len(files) == 4 if "split_duration_s" in split else len(files) > 2
-    latched = {topic: whole.raw[topic] * len(files) for topic in ("/tf_static", "/carla/map")}
+    latched = {topic: whole.raw[topic] * len(files) for topic in LATCHED}
     assert parts.raw == whole.raw | latched
     for path in files:
         with path.open("rb") as file:

@@ -4,8 +4,10 @@ The parsers on PyPI are either not kept up or do not install everywhere that we 
 """
 
 import hashlib
+import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from itertools import product
 from typing import NamedTuple
 from xml.etree import ElementTree
@@ -54,8 +56,7 @@ class _LaneKey(NamedTuple):
 
 def read_opendrive(text: str) -> VectorMap:
     """Gives the map in OpenDRIVE's own axes, which are those of the `map` frame."""
-    try:
-        root = ElementTree.fromstring(text)
+    with _reading(text) as root:
         every = (Road(element) for element in root.iterfind("road"))
         roads = {road.id: road for road in every if road.sections}
         if not roads:
@@ -67,6 +68,38 @@ def read_opendrive(text: str) -> VectorMap:
             *_stop_lines(root, roads.values()),
         ]
         return VectorMap(_lanes(root, roads), features, hashlib.sha256(text.encode()).hexdigest())
+
+
+def read_road_lines(text: str, centre_m: Array, reach_m: float) -> dict[str, list[Array]]:
+    """Gives the edges of lanes, the outlines of crossings and the stop lines, each as N x 3, of the
+    roads that come within reach of a place. Lanes in junctions overlap, and are left out."""
+
+    def is_near(piece: Element) -> bool:
+        start_m = number(piece, "x"), number(piece, "y")
+        return math.dist(start_m, centre_m) <= reach_m + number(piece, "length")
+
+    with _reading(text) as root:
+        near = (r for r in root.iterfind("road") if any(map(is_near, r.iterfind("*/geometry"))))
+        roads = list(map(Road, near))
+        lanes = _lanes_of((road for road in roads if not road.is_in_junction), _TRAFFIC)
+        edges = {
+            (section, lane): section.edges[lane]
+            for key, _, section in lanes
+            for lane in (key.lane, key.lane - int(np.sign(key.lane)))
+        }
+        outlines = (outline for road in roads for outline in _crossing_outlines(road))
+        return {
+            "lanes": list(edges.values()),
+            "crossings": [np.vstack([outline, outline[0]]) for outline in outlines],
+            "stop_lines": [np.array(line.shape.coords) for line in _stop_lines(root, roads)],
+        }
+
+
+@contextmanager
+def _reading(text: str) -> Iterator[Element]:
+    """Parses the text, and turns whatever is found wrong with it into one kind of error."""
+    try:
+        yield ElementTree.fromstring(text)
     except (ElementTree.ParseError, ValueError, shapely.errors.GEOSException) as error:
         raise BadInputError(f"Cannot read the OpenDRIVE map: {error}.") from None
 
@@ -232,28 +265,35 @@ def _grown(shape: Shape, by_m: float) -> Shape:
 
 
 def _crossings(road: Road) -> Iterator[Feature]:
+    for outline in _crossing_outlines(road):
+        yield from features_of("ped_crossing", shapely.make_valid(shapely.Polygon(outline[:, :2])))
+
+
+def _crossing_outlines(road: Road) -> Iterator[Array]:
     for thing in road.element.iterfind("objects/object"):
         # Some of CARLA's towns give their crossings no type, and only a name.
         name = thing.get("name", "").lower()
         if thing.get("type") == "crosswalk" or ("crosswalk" in name and "stopline" not in name):
             outline = _outline(road, thing)
             if len(outline) > 2:
-                yield from features_of("ped_crossing", shapely.make_valid(shapely.Polygon(outline)))
+                yield outline
 
 
 def _outline(road: Road, thing: Element) -> Array:
-    """Gives an <object>'s corners as N x 2."""
+    """Gives an <object>'s corners as N x 3."""
     if corners := thing.findall(".//cornerRoad"):
         s_m, left_m = np.array([(number(c, "s"), number(c, "t")) for c in corners]).T
-        return road.points(s_m, left_m)[:, :2]
+        return road.points(s_m, left_m)
     local_m = np.array([complex(number(c, "u"), number(c, "v")) for c in thing.iter("cornerLocal")])
     if not len(local_m):
         half_m = complex(number(thing, "length", 0), number(thing, "width", 0)) / 2
         local_m = np.array([half_m, -half_m.conjugate(), -half_m, half_m.conjugate()])
-    position_m, heading = road.reference_line(np.array([number(thing, "s")]))
-    local_m = 1j * number(thing, "t") + local_m * np.exp(1j * number(thing, "hdg", 0))
+    s_m, left_m = np.array([[number(thing, "s")], [number(thing, "t")]])
+    position_m, heading = road.reference_line(s_m)
+    local_m = 1j * left_m + local_m * np.exp(1j * number(thing, "hdg", 0))
     corners_m = position_m + local_m * np.exp(1j * heading)
-    return np.column_stack([corners_m.real, corners_m.imag])
+    heights_m = road.points(s_m, left_m)[:, 2].repeat(len(corners_m))
+    return np.column_stack([corners_m.real, corners_m.imag, heights_m])
 
 
 def _dividers(roads: Iterable[Road]) -> Iterator[Feature]:

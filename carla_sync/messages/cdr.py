@@ -26,6 +26,7 @@ TF = "tf2_msgs/msg/TFMessage"
 DIAGNOSTICS = "diagnostic_msgs/msg/DiagnosticArray"
 CLOCK = "rosgraph_msgs/msg/Clock"
 STRING = "std_msgs/msg/String"
+MARKERS = "visualization_msgs/msg/MarkerArray"
 BOXES_2D = "vision_msgs/msg/Detection2DArray"
 BOXES_3D = "vision_msgs/msg/Detection3DArray"
 
@@ -122,9 +123,10 @@ def stamp_ns_of(message_header: Any) -> int:
 
 
 def peek_stamp_ns(data: bytes | memoryview, type_name: str = "") -> int:
-    """The stamp of a message that starts with a header, or of a TFMessage's first transform."""
+    """Reads the stamp in a message's header, or in that of its first transform or marker."""
     byte_order = "<" if data[1] & 1 else ">"
-    seconds, nanoseconds = struct.unpack_from(f"{byte_order}iI", data, 8 if type_name == TF else 4)
+    offset = 8 if type_name in (TF, MARKERS) else 4
+    seconds, nanoseconds = struct.unpack_from(f"{byte_order}iI", data, offset)
     return int(seconds * 1_000_000_000 + nanoseconds)
 
 

@@ -9,6 +9,10 @@ TF_STATIC = "/tf_static"
 FRAMES = "/sync/frames"
 MAP = "/carla/map"
 TRAFFIC_LIGHTS = "/carla/traffic_lights"
+MARKERS = "/carla/markers"
+STATIC_MARKERS = "/carla/markers/static"
+# These are sent once, and repeated in each file of a split bag.
+LATCHED = (TF_STATIC, MAP, STATIC_MARKERS)
 # What the viewer node publishes, under viewer/.
 VIEWED = ("cloud", "image", "labels", "overlay", "boxes")
 

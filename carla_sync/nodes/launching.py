@@ -48,7 +48,7 @@ STORAGE_ARGUMENT = (
 _PATIENCE_S = "60"
 # Many launch files have an `output` argument that says where their nodes print.
 _LAUNCH_OUTPUTS = ("screen", "log", "both", "own_log", "full")
-_DISPLAYED = [f"viewer/{name}" for name in topics.VIEWED]
+_DISPLAYED = [topics.STATIC_MARKERS.lstrip("/"), *(f"viewer/{name}" for name in topics.VIEWED)]
 _COMMON_ARGUMENTS = {
     "namespace": ("", "For the nodes, their services and their topics."),
     "params_file": ("", "A ROS parameter file. Its values apply unless an argument is given."),

@@ -80,7 +80,7 @@ class PlayerNode(BaseNode):
             type=topic.type,
             rate_hz=rate_hz,
             message_bytes=len(first.data),
-            latched=topic.name in (topics.TF_STATIC, topics.MAP) or len(topic) == 1,
+            latched=topic.name in topics.LATCHED or len(topic) == 1,
         )
         if first.encoding != "cdr":
             raise BadInputError(f"{self._path} is no ROS 2 bag; convert it with rosbags-convert.")

@@ -7,8 +7,7 @@ from typing import Any
 from cv_bridge import CvBridge
 from rclpy.serialization import serialize_message
 from sensor_msgs.msg import Image, PointCloud2
-from vision_msgs.msg import Detection3DArray
-from visualization_msgs.msg import Marker, MarkerArray
+from visualization_msgs.msg import MarkerArray
 
 from carla_sync.alignment.live import LiveCamera
 from carla_sync.dataset.cameras.image_display import as_bgr
@@ -16,6 +15,8 @@ from carla_sync.dataset.catalogue import Role, Stream
 from carla_sync.dataset.live_selection import sensors_among
 from carla_sync.geometry.transforms import Array
 from carla_sync.messages import cdr, topics
+from carla_sync.messages.boxes import decode_boxes_3d
+from carla_sync.messages.markers import box_markers, encode_markers
 from carla_sync.nodes.base import BaseNode
 from carla_sync.nodes.filters import NearestTimeSynchronizer
 from carla_sync.nodes.live_topics import LiveTopics
@@ -27,8 +28,6 @@ _DEPTH = 2
 _QUIET_S = 0.5
 _PATIENCE_S = 5.0
 _OVERLAY_SLOP_S = 0.05
-_MARKER_RGB = {"person": (1.0, 0.3, 0.3)}
-_VEHICLE_RGB = (0.2, 0.9, 0.4)
 
 
 class ViewerNode(BaseNode):
@@ -58,15 +57,18 @@ class ViewerNode(BaseNode):
         )
         self.spin_until(partial(has_seen, everything=True), _PATIENCE_S)
         live.close()
-        for topic, stream in selection.streams.items():
-            if stream.type == cdr.BOXES_3D and topic.endswith("/objects"):
-                self._subscribe(stream).registerCallback(self._show_boxes)
+        if markers := selection.streams.get(f"{prefix}markers"):
+            self._subscribe(markers, raw=True).registerCallback(self._out["boxes"].publish)
+        else:  # older recordings have no markers
+            for topic, stream in selection.streams.items():
+                if stream.type == cdr.BOXES_3D and topics.is_ground_truth(topic):
+                    self._subscribe(stream, raw=True).registerCallback(self._show_boxes)
         self._show([s for s in sensors_among(selection.streams) if s.topic in selection.heard])
         self.spin_until(self.stop.is_set)
 
-    def _subscribe(self, stream: Stream) -> Subscriber:
+    def _subscribe(self, stream: Stream, *, raw: bool = False) -> Subscriber:
         """A short queue drops what the viewer has no time for, so that it never lags."""
-        return Subscriber(self.inbox, stream.topic, stream.type, raw=False, depth=_DEPTH)
+        return Subscriber(self.inbox, stream.topic, stream.type, raw=raw, depth=_DEPTH)
 
     def _show(self, streams: list[Stream]) -> None:
         """The first LiDAR, colour camera and label camera by name, preferring front ones."""
@@ -105,13 +107,7 @@ class ViewerNode(BaseNode):
         message.header = header
         self._out[name].publish(message)
 
-    def _show_boxes(self, objects: Detection3DArray) -> None:
-        markers = [Marker(header=objects.header, action=Marker.DELETEALL)]
-        for detection in objects.detections:
-            name, box = detection.results[0].hypothesis.class_id, detection.bbox
-            marker = Marker(header=objects.header, ns=name, id=int(detection.id), type=Marker.CUBE)
-            marker.pose, marker.scale = box.center, box.size
-            marker.color.r, marker.color.g, marker.color.b = _MARKER_RGB.get(name, _VEHICLE_RGB)
-            marker.color.a = 0.45
-            markers.append(marker)
-        self._out["boxes"].publish(MarkerArray(markers=markers))
+    def _show_boxes(self, objects: bytes) -> None:
+        boxes = decode_boxes_3d(cdr.Payload(cdr.BOXES_3D, "cdr", objects))
+        stamp_ns = cdr.peek_stamp_ns(objects)
+        self._out["boxes"].publish(encode_markers(stamp_ns, topics.MAP_FRAME, box_markers(boxes)))

@@ -248,7 +248,7 @@ def _aside(path: Path) -> Path:
 def _listed_channels(described: Sidecar | None) -> dict[str, TopicMetadata]:
     """A topic that had no message yet may be missing from the files."""
     return {
-        topic: rosbag2_metadata.channel_for(topic, entry.type, latched=topic == topics.TF_STATIC)
+        topic: rosbag2_metadata.channel_for(topic, entry.type, latched=topic in topics.LATCHED)
         for topic, entry in (described.topics if described else {}).items()
     }
 

@@ -1,4 +1,4 @@
-"""The colours of classes, boxes and points, which the video and Rerun share. All are RGB."""
+"""The colours of classes and points, which the video and Rerun share. All are RGB."""
 
 import cv2
 import numpy as np
@@ -8,25 +8,13 @@ from carla_sync.dataset.cameras.image_display import as_bgr, coloured
 from carla_sync.dataset.catalogue import Role
 from carla_sync.dataset.sources.frames import AlignedFrames
 from carla_sync.geometry.transforms import Array
-
-Colour = tuple[int, int, int]
+from carla_sync.messages.markers import Colour
 
 BACKGROUND: Colour = (14, 16, 22)
 EGO: Colour = (255, 255, 255)
 PATH: Colour = (90, 170, 255)
 ROAD_LINE: Colour = (150, 150, 160)
 RADAR: Colour = (255, 80, 255)
-_CAR: Colour = (255, 190, 40)
-_BOXES: dict[str, Colour] = {
-    "person": (255, 70, 90),
-    **dict.fromkeys(("rider", "bicycle", "motorcycle"), (255, 120, 230)),
-    **dict.fromkeys(("truck", "bus", "train"), (255, 130, 30)),
-    # The states of a traffic light.
-    "red": (255, 30, 30),
-    "yellow": (255, 240, 0),
-    "green": (40, 255, 90),
-    "off": (120, 120, 120),
-}
 # People who work with street scenes know these colours from Cityscapes.
 _CLASSES: dict[str, Colour] = {
     "road": (128, 64, 128), "sidewalk": (244, 35, 232), "building": (70, 70, 70),
@@ -41,10 +29,6 @@ _CLASSES: dict[str, Colour] = {
 _LOWEST_M, _HIGHEST_M = -2.5, 3.5
 _LEVELS = np.arange(256, dtype=np.uint8)
 HEIGHTS = cv2.applyColorMap(_LEVELS, cv2.COLORMAP_VIRIDIS).reshape(-1, 3)[:, ::-1]
-
-
-def box_colour(class_name: str) -> Colour:
-    return _BOXES.get(class_name, _CAR)
 
 
 def height_levels(z_m: Array) -> Array:

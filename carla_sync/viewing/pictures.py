@@ -13,8 +13,8 @@ from carla_sync.dataset.cameras.image_display import coloured
 from carla_sync.dataset.catalogue import Role
 from carla_sync.errors import BadInputError
 from carla_sync.geometry.transforms import Array, inverse, rigid, transform_points
+from carla_sync.messages.markers import Colour, box_colour
 from carla_sync.viewing import colours
-from carla_sync.viewing.colours import Colour
 from carla_sync.viewing.snapshots import CameraImage, Snapshot, Snapshots
 
 _RING: Colour = (52, 56, 66)
@@ -88,7 +88,7 @@ class Composer:
         if image.points:
             draw_points(picture, image.points._replace(pixels=resized(image.points.pixels)))
         for class_name, segments_px in image.outlines:
-            _draw_lines(picture, resized(segments_px), colours.box_colour(class_name))
+            _draw_lines(picture, resized(segments_px), box_colour(class_name))
         if image.points or (role is Role.DEPTH and pixels.dtype != np.uint8):
             draw_depth_legend(picture)
         return picture
@@ -127,14 +127,14 @@ class _BirdsEye:
             if boxes := snapshot.boxes:
                 poses = ego_from_world @ boxes.world_from_box
                 for i in np.flatnonzero(np.hypot(*poses[:, :2, 3].T) < 2 * _RANGE_M).tolist():
-                    colour = colours.box_colour(boxes.classes[i])
+                    colour = box_colour(boxes.classes[i])
                     self._draw_box(picture, poses[i], boxes.size_m[i], colour)
             if lights := snapshot.lights:
                 centres_px = self._pixels((ego_from_world @ lights.world_from_box)[:, :3, 3])
                 for i, (u, v) in enumerate(centres_px.round().astype(int).tolist()):
                     radius_px, rgb = (
                         5 if lights.governs_ego[i] else 3,
-                        colours.box_colour(lights.states[i]),
+                        box_colour(lights.states[i]),
                     )
                     cv2.circle(picture, (u, v), radius_px, rgb[::-1], cv2.FILLED, cv2.LINE_AA)
         # Of another's vehicle, only the origin and the heading are known.

@@ -11,6 +11,7 @@ from carla_sync.dataset.ground_truth import Boxes, TrafficLights
 from carla_sync.dataset.lidars.sweeps import time_ns_of
 from carla_sync.errors import BadInputError
 from carla_sync.geometry.transforms import Array, inverse, quaternion_xyzw
+from carla_sync.messages.markers import box_colour
 from carla_sync.viewing import colours
 from carla_sync.viewing.snapshots import CameraImage, Snapshot, Snapshots
 
@@ -135,7 +136,7 @@ class Scene:
             centers=boxes.world_from_box[:, :3, 3] - self._origin_m,
             sizes=boxes.size_m,
             quaternions=quaternion_xyzw(boxes.world_from_box),
-            colors=np.array([colours.box_colour(name) for name in names], np.uint8),
+            colors=np.array([box_colour(name) for name in names], np.uint8),
             labels=[f"{name} {i}" for name, i in zip(names, boxes.ids, strict=True)],
             show_labels=False,
         )
@@ -167,7 +168,7 @@ class Scene:
         strips, strip_colours = [], []
         for class_name, segments_px in image.outlines:
             strips += (own := _strips(segments_px + 0.5))
-            strip_colours += [colours.box_colour(class_name)] * len(own)
+            strip_colours += [box_colour(class_name)] * len(own)
         rgb = np.array(strip_colours, np.uint8).reshape(-1, 3)
         lines = rr.LineStrips2D(strips, colors=rgb, radii=1)
         self._recording.log(f"{camera}/boxes_3d", lines)

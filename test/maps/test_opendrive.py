@@ -6,7 +6,7 @@ import shapely
 from scipy.special import fresnel
 
 from carla_sync.errors import BadInputError
-from carla_sync.maps.opendrive import read_opendrive
+from carla_sync.maps.opendrive import read_opendrive, read_road_lines
 from support.data import public_data
 from support.towns import fork, lane, opendrive, road, section
 
@@ -174,3 +174,19 @@ def test_town01_is_one_road_network_around_seven_blocks():
 def test_a_map_that_cannot_be_read_is_refused(text, cause):
     with pytest.raises(BadInputError, match=cause):
         read_opendrive(text)
+
+
+def test_road_lines_have_each_edge_once_and_the_height_of_the_road():
+    slope = '<elevationProfile><elevation s="0" a="10" b="0.1"/></elevationProfile><objects>'
+    lines = read_road_lines(fork().replace("<objects>", slope), np.zeros(2), 100)
+    first_road = sorted(line.round(3).tolist() for line in lines["lanes"] if line[0, 0] == 0)
+    assert first_road == [[[0, y, 10], [50, y, 15]] for y in (-4, 0, 4, 8)]
+    assert len(lines["lanes"]) == 4 + 2  # road 4 has one lane, and the junction's are left out
+    (crossing,) = lines["crossings"]
+    assert crossing.min(axis=0) == pytest.approx([45.5, -4, 14.7])
+    assert crossing.max(axis=0) == pytest.approx([48.5, 8, 14.7])
+    assert (crossing[0] == crossing[-1]).all()
+
+
+def test_road_lines_keep_a_long_road_that_passes_by():
+    assert len(read_road_lines(fork(), np.array([45, 0]), 10)["lanes"]) == 4

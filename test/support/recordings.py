@@ -9,6 +9,7 @@ from rosbags.highlevel import AnyReader
 from scipy.spatial.transform import Rotation
 
 P = "/carla/ego_vehicle"
+LATCHED = ("/tf_static", "/carla/map", "/carla/markers/static")
 _FIELD_TYPES = {1: "i1", 2: "u1", 3: "i2", 4: "u2", 5: "i4", 6: "u4", 7: "f4", 8: "f8"}
 _PIXEL_TYPES = {"bgr8": "u1", "mono8": "u1", "32FC1": "f4", "32SC1": "i4"}
 

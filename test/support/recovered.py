@@ -17,7 +17,7 @@ from carla_sync.bags.bag import Bag
 from carla_sync.cli.main import main
 from carla_sync.errors import CarlaSyncError
 from carla_sync.recording import recovery
-from support.recordings import Recorded
+from support.recordings import LATCHED, Recorded
 
 
 def recover(folder):
@@ -32,7 +32,7 @@ def assert_recovers_to_a_prefix(folder, whole):
     recorded = Recorded(folder)
     recorded.assert_accounted_for()
     for topic, messages in recorded.raw.items():
-        if topic not in ("/tf_static", "/carla/map"):
+        if topic not in LATCHED:
             assert messages == whole.raw[topic][: len(messages)], topic
     for row in recorded.table():
         assert int(row["stamp_ns"]) in recorded.stamps(row["topic"])

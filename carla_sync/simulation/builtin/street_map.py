@@ -1,6 +1,7 @@
 """The areas and lines of the whole grid of streets, of which the OpenDRIVE has only the ring."""
 
 from collections.abc import Iterator, Sequence
+from functools import cache
 from itertools import product
 
 import numpy as np
@@ -8,7 +9,7 @@ import shapely
 
 from carla_sync.geometry.transforms import Array
 from carla_sync.maps.opendrive import joined_lines, road_features
-from carla_sync.maps.vector_map import Feature, Shape, features_of
+from carla_sync.maps.vector_map import AREAS, Feature, Shape, features_of
 from carla_sync.simulation.builtin.roads import (
     CROSSING_M,
     KERB_M,
@@ -22,6 +23,11 @@ from carla_sync.simulation.builtin.roads import (
 # The ground has no end. The map reaches this many junctions from the origin each way.
 _JUNCTIONS = 3
 _MIDDLE_M = PITCH_M / 2
+_LINE_OF_LAYER = {
+    **dict.fromkeys(("drivable_area", "carpark_area", "road_divider"), "lanes"),
+    "ped_crossing": "crossings",
+    "stop_line": "stop_lines",
+}
 
 
 def street_features() -> list[Feature]:
@@ -50,6 +56,17 @@ def street_features() -> list[Feature]:
         *features_of("carpark_area", _united(bays)),
         *features_of("road_divider", centre_lines),
     ]
+
+
+@cache
+def street_lines() -> dict[str, list[Array]]:
+    """Gives the kerbs and painted lines, and the outlines of the crossings, each as N x 3."""
+    lines: dict[str, list[Array]] = {name: [] for name in _LINE_OF_LAYER.values()}
+    for layer, shape, *_ in street_features():
+        if name := _LINE_OF_LAYER.get(layer):
+            parts = shapely.get_rings(shape) if layer in AREAS else [shape]
+            lines[name] += [np.array(part.coords) for part in shapely.force_3d(parts)]
+    return lines
 
 
 def _both_ways(from_m: float, to_m: float, left_m: float, right_m: float) -> list[Array]:

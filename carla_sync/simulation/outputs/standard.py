@@ -8,7 +8,7 @@ from carla_sync.messages import cdr, topics
 from carla_sync.messages.boxes import encode_light_heads
 from carla_sync.messages.status import Status, encode_statuses
 from carla_sync.rig.model import Rig
-from carla_sync.simulation.outputs import base
+from carla_sync.simulation.outputs import base, markers
 from carla_sync.simulation.outputs.base import Output, When
 from carla_sync.simulation.protocol import WorldInfo
 from carla_sync.simulation.sensors.base import Step
@@ -26,6 +26,8 @@ def outputs(rig: Rig, world: WorldInfo | None) -> Iterator[Output]:
     if base.scene_rate_hz(rig) and rig.recording.boxes != "none":
         yield Output(topics.TRAFFIC_LIGHTS, cdr.BOXES_3D, When.WITH_SCENE, _lights, _LIGHTS_BYTES)
     yield from base.opendrive_map(topics.MAP, world)
+    yield from markers.scene_markers(topics.MARKERS, rig)
+    yield from markers.map_markers(topics.STATIC_MARKERS, world)
 
 
 def _lights(step: Step) -> bytes:

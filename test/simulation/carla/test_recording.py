@@ -46,7 +46,8 @@ def test_every_topic_holds_exactly_duration_times_rate(run):
     at_20_hz = ["imu", "gnss", "odometry", "vehicle_status"]
     expected = {f"{P}/{name}": 8 for name in at_10_hz} | {f"{P}/{name}": 16 for name in at_20_hz}
     others = {"/tf": 16, "/tf_static": 1, "/carla/map": 1, "/sync/frames": 8}
-    assert bag.listed == expected | others | {"/carla/traffic_lights": 8}
+    others |= {"/carla/markers": 8, "/carla/markers/static": 1, "/carla/traffic_lights": 8}
+    assert bag.listed == expected | others
     assert bag.sidecar["sync"]["frames"] == 8
     assert bag.sidecar["simulator"] == "carla"
     assert bag.sidecar["carla_version"] == run.server.episode.profile.version
