@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from carla_sync.alignment.camera_poses import DELAY, exposure_of, picture_of
+from carla_sync.alignment.camera_poses import DELAY, TAPE_MEASURE_M, exposure_of, picture_of
 from carla_sync.alignment.edge_features import Neighbour
 from carla_sync.alignment.fitting import MAX_DELAY_S
 from carla_sync.alignment.score import Observation
@@ -56,6 +56,8 @@ class CameraFrames:
     def __init__(self, frames: AlignedFrames, projector: Projector, camera: str) -> None:
         self.frames, self.projector, self.camera = frames, projector, camera
         self.indices = [index for index, frame in enumerate(frames) if camera in frame.captures]
+        # How well the translation of the projector's mount is known.
+        self.position_deviation_m = TAPE_MEASURE_M
         # Why a frame could not be loaded, for the first such.
         self.problem: BadInputError | None = None
 
@@ -129,7 +131,8 @@ class CameraFrames:
                     self.problem = self.problem or error
                     continue
                 loaded.append(index)
-                exposure = replace(exposure, mount=remount(exposure.mount))
+                mount, deviation_m = remount(exposure.mount), self.position_deviation_m
+                exposure = replace(exposure, mount=mount, position_deviation_m=deviation_m)
                 neighbours = list(self._neighbours(nearest, sweep)) if with_neighbours else []
                 yield partial(Observation, exposure, sweep, picture, neighbours=neighbours)
 

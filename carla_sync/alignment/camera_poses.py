@@ -26,6 +26,8 @@ from carla_sync.geometry.transforms import Array, rigid
 
 TURN, SHIFT, DELAY = [0, 1, 2], [3, 4, 5], 6
 AS_GIVEN = np.zeros(7)
+# The standard deviation that is assumed of a given translation, along each axis.
+TAPE_MEASURE_M = 0.06
 _STILL_M_S, _STILL_DEG_S = 0.3, 1.0
 
 
@@ -69,6 +71,8 @@ class Exposure:
     # None in a folder made by hand.
     sweep_ns: int | None
     image_ns: int | None
+    # How well the mount's translation is known before the fit.
+    position_deviation_m: float = TAPE_MEASURE_M
 
     @property
     def after_sweep_s(self) -> float | None:

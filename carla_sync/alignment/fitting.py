@@ -20,9 +20,9 @@ from carla_sync.geometry.transforms import Array
 MAX_DELAY_S = 0.2
 # Corrections that lie further apart are on different peaks.
 PEAK_WIDTH_DEG, PEAK_WIDTH_S = 0.6, 0.03
-# Deviations assumed of the start: any turn, a translation from a tape measure, a poor clock.
-_PRIOR = np.array([*[np.inf] * 3, *[0.06] * 3, 0.1])
-# Its tails are Student's, since some starts are far off.
+# The standard deviation that is assumed of the camera's clock.
+_POOR_CLOCK_S = 0.1
+# The prior's tails are Student's, since some starts are far off.
 _PRIOR_FREEDOM = 8
 _RANGES = np.array([*[0.1] * 3, *[1.0] * 3, MAX_DELAY_S])
 # How far the features move with a step of the climb.
@@ -76,10 +76,13 @@ class Fitter:
     def __init__(self, observations: Sequence[Observation], free: list[int], nat: float) -> None:
         """`nat` is the score that makes a correction e times as likely."""
         self._observations, self._free, self._nat = observations, free, nat
+        # The standard deviations that are assumed of the start. Its rotation may be anything.
+        position_m = observations[0].exposure.position_deviation_m
+        self._prior = np.array([*[np.inf] * 3, *[position_m] * 3, _POOR_CLOCK_S])
 
     def cost(self, corrections: Array) -> Array:
         """What the prior takes from the score."""
-        squares = np.square(corrections / _PRIOR).sum(axis=-1)
+        squares = np.square(corrections / self._prior).sum(axis=-1)
         return self._nat * _PRIOR_FREEDOM / 2 * np.log1p(squares / _PRIOR_FREEDOM)
 
     def peaks(self, guesses: Sequence[Array] | Array) -> Peaks:
@@ -108,11 +111,11 @@ class Fitter:
         score, and the peak's covariance. Each half-sample also assumes another start, so that what
         the data leaves open keeps the prior's deviation, and passes its share on to the turn."""
         score, free = Score(self._observations, peak), np.ix_(self._free, self._free)
-        assumed = np.pad(_SIGNS[:, [3, 5, 9, 14]] * _PRIOR[3:], ((0, 0), (3, 0)))
+        assumed = np.pad(_SIGNS[:, [3, 5, 9, 14]] * self._prior[3:], ((0, 0), (3, 0)))
         starts = np.tile(peak, (len(_SIGNS), 1))
         ends = self._climb(score, starts, 1.0 + _SIGNS, _STEPS_DEG[:4], assumed=assumed)
         covariance = (ends - peak).T @ (ends - peak) / len(ends)
-        information = score.metric / _FLOOR_RAD**2 + np.diag(_PRIOR**-2 + 1)
+        information = score.metric / _FLOOR_RAD**2 + np.diag(self._prior**-2 + 1)
         covariance[free] += np.linalg.inv(information[free])
         steps_rad = np.median([one.ray_steps_rad for one in self._observations], axis=0)
         covariance[(1, 0), (1, 0)] += (_BIAS_PER_RAY_STEP * steps_rad) ** 2
@@ -132,7 +135,8 @@ class Fitter:
         a delay nearly cancel."""
         free, scales = self._free, _RANGES[self._free]
         # In a direction that moves nothing, the first step is as long as the prior is wide.
-        metric = score.metric + np.diag(math.radians(_STEPS_DEG[0]) / _PRIOR.clip(max=0.1)) ** 2
+        widths = self._prior.clip(max=0.1)
+        metric = score.metric + np.diag(math.radians(_STEPS_DEG[0]) / widths) ** 2
         values, axes = np.linalg.eigh(metric[np.ix_(free, free)] * np.outer(scales, scales))
         steps = np.zeros((2 * len(free) + 1, 7))
         steps[1:, free] = np.vstack([(axes / np.sqrt(values)).T * scales * s for s in (1, -1)])

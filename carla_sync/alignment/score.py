@@ -13,7 +13,7 @@ import cv2
 import numpy as np
 from scipy.sparse import csr_matrix
 
-from carla_sync.alignment.camera_poses import AS_GIVEN, Exposure
+from carla_sync.alignment.camera_poses import AS_GIVEN, Exposure, Velocity
 from carla_sync.alignment.edge_features import Neighbour, gather_edge_features
 from carla_sync.alignment.image_edges import ImageEdges
 from carla_sync.dataset.lidars.sweeps import Sweep
@@ -81,7 +81,7 @@ class Observation:
         self.weight = np.where(found.is_intensity & (across_px < 0), -1, 1) * found.weight
         self.strip = (pixels[:, 0] * STRIPS / lens.width).astype(int).clip(0, STRIPS - 1)
 
-        gradients, per_deg = _gradients(picture_bgr, lens)
+        gradients, per_deg = image_gradients(picture_bgr, lens)
         # Of a map, per pixel of the image, in width and height.
         self.scale = np.divide(gradients[0].shape[::-1], (lens.width, lens.height))
         steps_deg = np.degrees(2 * abs(across_px) / lens.focal_px)
@@ -94,7 +94,7 @@ class Observation:
         self.signature = small.ravel() / (np.linalg.norm(small) or 1)
         # By blur and layer.
         self.maps = {
-            (blur, layer): _levels(
+            (blur, layer): score_map(
                 gradients[layer], np.hypot(blur, spread_deg[layer % 2]) * per_deg
             )
             for blur in blurs_deg
@@ -161,9 +161,10 @@ class Score:
         self.metric = np.zeros((7, 7))
         self.centre, self._parts = centre, []
         for one in observations:
-            pixels, slopes = _linearised(one, centre)
+            lens, pose, _ = one.exposure.view(centre)
+            pixels, slopes = pixel_slopes(lens, pose, one.features.xyz, one.exposure.velocity)
             share = abs(one.weight) / (abs(one.weight).sum() or 1) / len(observations)
-            across = slopes[:, np.arange(len(pixels)), one.layer % 2] / one.exposure.lens.focal_px
+            across = slopes[:, np.arange(len(pixels)), one.layer % 2] / lens.focal_px
             self.metric += across * share @ across.T
             terms = np.concatenate([slopes * one.scale, [(pixels + 0.5) * one.scale - 0.5]])
             for layer, of, by_strip in one.by_layer:
@@ -178,7 +179,7 @@ class Score:
             batch = _SAMPLES_AT_ONCE // len(weights)
             for first in range(0, len(changes), batch):
                 places = (factors[first : first + batch] @ terms).reshape(-1, len(weights), 2)
-                levels = _sampled(maps[blur_deg, layer], places, cv2.INTER_LINEAR)
+                levels = sampled(maps[blur_deg, layer], places, cv2.INTER_LINEAR)
                 scores[first : first + batch] += levels @ weights
         return scores
 
@@ -190,7 +191,7 @@ class Score:
             batch, weights = _SAMPLES_AT_ONCE // len(by_strip), by_strip.sum(axis=1)
             for first in range(0, len(changes), batch):
                 places = (factors[first : first + batch] @ terms).reshape(-1, len(weights), 2)
-                levels = _sampled(maps[COARSE_DEG, layer], places, cv2.INTER_NEAREST)
+                levels = sampled(maps[COARSE_DEG, layer], places, cv2.INTER_NEAREST)
                 totals[first : first + batch] += levels @ weights
         return totals
 
@@ -198,12 +199,13 @@ class Score:
         return self.under(AS_GIVEN[None], blur_deg)[0]
 
 
-def _linearised(observation: Observation, centre: Array) -> tuple[Array, Array]:
-    """N x 2 pixels of the features, and 7 x N x 2: how they move with each number of a change."""
-    lens, pose, _ = observation.exposure.view(centre)
-    xyz = transform_points(pose, observation.features.xyz)
+def pixel_slopes(
+    lens: CameraModel, pose: Array, points: Array, velocity: Velocity | None = None
+) -> tuple[Array, Array]:
+    """Gives the N x 2 pixels of LiDAR points, and 7 x N x 2: how they move with a correction."""
+    xyz = transform_points(pose, points)
     xyz[:, 2] = np.maximum(xyz[:, 2], NEAR_M)
-    linear_m_s, angular_rad_s = observation.exposure.velocity or np.zeros((2, 3))
+    linear_m_s, angular_rad_s = velocity or np.zeros((2, 3))
     pixels = lens.project(xyz)
     # By metre along x, y and z.
     by_x, by_y, by_z = (lens.project(xyz + _NUDGE * np.eye(3)[:, None]) - pixels) / _NUDGE
@@ -218,7 +220,7 @@ def _whitened(weight: Array, levels: Array, places: Array, strip: Array, per_deg
     patch, each strip and then the whole layer counts for less, by as much as its score varies more
     under wrong shifts than that of independent features would."""
     shifted = places + np.float32(per_deg) * CHANCE_SHIFTS_DEG[:, None]
-    by_chance = _sampled(levels, shifted, cv2.INTER_NEAREST).T / _LEVELS_PER_UNIT
+    by_chance = sampled(levels, shifted, cv2.INTER_NEAREST).T / _LEVELS_PER_UNIT
     patch = np.floor(places / (_PATCH_DEG * per_deg)) @ (1, 4096)
     size = np.linalg.norm(weight)
     for names in (patch, strip, np.zeros(len(weight))):
@@ -230,7 +232,7 @@ def _whitened(weight: Array, levels: Array, places: Array, strip: Array, per_deg
     return weight
 
 
-def _gradients(picture_bgr: Array, lens: CameraModel) -> tuple[list[Array], float]:
+def image_gradients(picture_bgr: Array, lens: CameraModel) -> tuple[list[Array], float]:
     """Four layers (change sideways and downwards, then brightening to the right and downwards) and
     their pixels per degree. Slopes count against their surroundings, so foliage does not win."""
     full_per_deg = lens.focal_px * math.radians(1)
@@ -258,12 +260,12 @@ def _gradients(picture_bgr: Array, lens: CameraModel) -> tuple[list[Array], floa
     return changes + brightenings, per_deg
 
 
-def _levels(gradient: Array, blur_px: Array) -> Array:
+def score_map(gradient: Array, blur_px: Array) -> Array:
     smooth = cv2.GaussianBlur(gradient, (0, 0), sigmaX=blur_px[0], sigmaY=blur_px[1])
     gain = _LEVELS_PER_UNIT / max(cv2.meanStdDev(smooth)[1].item(), 0.01)
     return cv2.addWeighted(smooth, gain, smooth, 0, _ZERO_LEVEL, dtype=cv2.CV_8U)
 
 
-def _sampled(levels: Array, places: Array, interpolation: int) -> Array:
+def sampled(levels: Array, places: Array, interpolation: int) -> Array:
     found = cv2.remap(levels, places, None, interpolation, borderValue=_ZERO_LEVEL)
     return found - np.float32(_ZERO_LEVEL)

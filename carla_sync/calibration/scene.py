@@ -5,17 +5,20 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import numpy as np
 from pydantic import Field
 
 from carla_sync.alignment.camera_frames import JUDGED_FRAMES, CameraFrames
-from carla_sync.alignment.camera_poses import AS_GIVEN, DELAY, corrected, exposure_of
+from carla_sync.alignment.camera_poses import DELAY, SHIFT, TURN, corrected, exposure_of, turn_deg
+from carla_sync.alignment.first_guess import FirstGuess, first_guess
+from carla_sync.alignment.fitting import CorrectionFit
 from carla_sync.alignment.pairing import open_pairs
-from carla_sync.alignment.score import SEARCH_DEG
-from carla_sync.alignment.search import DELAY_LIMIT_S, LEAST_FRAMES, SearchResult
-from carla_sync.alignment.verdict import Judgement, Verdict
+from carla_sync.alignment.score import SEARCH_DEG, Observation
+from carla_sync.alignment.search import DELAY_LIMIT_S, LEAST_FRAMES, TURN_LIMIT_DEG, SearchResult
+from carla_sync.alignment.verdict import EXTRINSICS, Judgement, Verdict
+from carla_sync.alignment.wide_score import NEAR_THE_LIDAR
 from carla_sync.calibration.results import (
     CAMERA_FRAME,
     Baseline,
@@ -26,11 +29,11 @@ from carla_sync.calibration.results import (
     start_name,
     undetermined_notes,
 )
-from carla_sync.calibration.uncertainty import TransformPart, Uncertainty
+from carla_sync.calibration.uncertainty import TransformPart, Uncertainty, change_between
 from carla_sync.dataset.cameras.model import camera_model_of, needs_like_tf
 from carla_sync.dataset.cameras.projection import ProjectionOptions, Projector
 from carla_sync.dataset.catalogue import Role
-from carla_sync.dataset.formats.extrinsics import read_start
+from carla_sync.dataset.formats.extrinsics import Extrinsics, read_start
 from carla_sync.dataset.lidars.odometry import LidarTrajectory, follow_lidar, supply_poses
 from carla_sync.dataset.lidars.sweeps import Deskewing
 from carla_sync.dataset.matching_options import Matching
@@ -40,6 +43,10 @@ from carla_sync.geometry.transforms import Array, inverse
 from carla_sync.runtime import Progress
 
 _OVERLAYS = 6
+_HOW_TO_HELP = (
+    f"Record a drive or more scenes with poles, cars and buildings, or start within {SEARCH_DEG:g} "
+    "degrees, as `carla-sync overlay` shows."
+)
 
 
 class SceneBaseline(Baseline):
@@ -54,13 +61,66 @@ class SceneBaseline(Baseline):
 class SceneCalibration(TimedCalibration):
     # If not, the fit may be chance, and has no deviations.
     is_clear: bool = Field(serialization_alias="stands_out")
+    # Whether the result comes from the search that needs no start.
+    searched_all_orientations: bool
     translation_refined: bool
     held_out_edge_gap_px: Annotated[float, rounded(3)]
     held_out_agreement: Annotated[float, rounded(2)]
-    start: SceneBaseline
+    # None if there was no transform to start from.
+    start: SceneBaseline | None
     # Those that were used, and how many the source has.
     frames: list[str]
     source_frames: int = Field(exclude=True)
+
+
+class _Fit(NamedTuple):
+    """One refinement, from the start or from a first guess."""
+
+    paired: CameraFrames
+    judgement: Judgement
+    judged: dict[int, Observation]
+    guess: FirstGuess | None
+
+    @staticmethod
+    def of(
+        paired: CameraFrames, count: int, on_progress: Progress, guess: FirstGuess | None = None
+    ) -> "_Fit":
+        if guess and not guess.is_position_given:
+            paired.position_deviation_m = NEAR_THE_LIDAR.deviation_m
+        judgement, judged = paired.judge(count, on_progress)
+        if not judged and paired.problem:
+            raise paired.problem
+        return _Fit(paired, judgement, judged, guess)
+
+    @property
+    def mount(self) -> Array:
+        """Gives the transform that the refinement began from."""
+        frame = self.paired.frames[next(iter(self.judged), self.paired.indices[0])]
+        return exposure_of(self.paired.projector, frame, self.paired.camera).mount
+
+    @property
+    def is_position_free(self) -> bool:
+        return bool(self.guess and not self.guess.is_position_given)
+
+    @property
+    def confirms_guess(self) -> bool:
+        """With few scenes the refinement sees no more than the guess did, so they must agree."""
+        found = self.judgement.search
+        if not found or not found.is_clear:
+            return False
+        return found.can_shift or turn_deg(found.best.correction) < TURN_LIMIT_DEG
+
+    def kept(self, found: SearchResult) -> CorrectionFit:
+        """A guess is no calibration to fall back on, so a change to it needs no proof."""
+        if not self.guess:
+            return found.proven
+        is_shifted = found.has_shift or self.is_position_free
+        return found.best.only(TURN + SHIFT * is_shifted + [DELAY] * found.has_delay)
+
+    def covariance(self, found: SearchResult) -> Array:
+        return found.covariance + (
+            self.guess.covariance if self.guess and not found.can_shift else 0
+        )
 
 
 def calibrate_scene(
@@ -76,26 +136,52 @@ def calibrate_scene(
     follow: Callable[[], Sequence[LidarTrajectory]] | None = None,
     on_progress: Progress = lambda _: None,
 ) -> SceneCalibration:
-    """`follow` gives the LiDAR's odometry, for a caller that needs it more than once."""
-    start = read_start(initial)
+    """Refines the recorded or the initial transform. Where there is none, or no clear fit near it,
+    all orientations are searched first. `follow` gives the LiDAR's odometry, for a caller that
+    needs it more than once."""
+    given = read_start(initial)
     with open_pairs(source, matching, {Role.LIDAR: lidar, Role.COLOUR: camera}) as frames:
         seeing, scanning = frames.chosen[Role.COLOUR], frames.chosen[Role.LIDAR]
-        given = [replace(start, camera_frame=seeing.name)] if start else []
-        options = ProjectionOptions([seeing.name], given, rectified, deskewing or Deskewing())
-        follow = follow or partial(follow_lidar, frames, scanning, options.deskewing)
+        deskewing = deskewing or Deskewing()
+        follow = follow or partial(follow_lidar, frames, scanning, deskewing)
         odometry = supply_poses(frames, scanning, follow)
-        paired = CameraFrames(frames, _projector(frames, options), seeing.name)
-        if odometry:
-            paired.keep_near(odometry.stamps_ns)
-        judgement, judged = paired.judge(max_frames, on_progress)
-        if not judged and paired.problem:
-            raise paired.problem
-        found, observations = _usable(judgement, str(seeing)), list(judged.values())
 
-        kept = found.proven
+        def paired_by(*files: Extrinsics) -> CameraFrames:
+            named = [replace(file, camera_frame=seeing.name) for file in files]
+            options = ProjectionOptions([seeing.name], named, rectified, deskewing)
+            paired = CameraFrames(frames, _projector(frames, options), seeing.name)
+            if odometry:
+                paired.keep_near(odometry.stamps_ns)
+            return paired
+
+        def mounted_at(mount: Array) -> CameraFrames:
+            return paired_by(Extrinsics(frame_from_lens @ mount, is_like_tf=True))
+
+        frame_from_lens = inverse(camera_model_of(seeing, rectified)[1])
+        try:
+            started = paired_by(given) if given else paired_by()
+        except BadInputError:
+            if given:
+                raise
+            started = None  # a fault other than a missing transform is raised again below
+        fit = start = _Fit.of(started, max_frames, on_progress) if started else None
+        if not start or not start.judgement.is_clear:
+            paired = started or mounted_at(np.eye(4))
+            if guess := first_guess(paired, start.mount if start else None):
+                refined = _Fit.of(mounted_at(guess.mount), max_frames, on_progress, guess)
+                fit = refined if refined.confirms_guess else start
+        if fit is None:
+            raise paired.problem or CarlaSyncError(
+                f"No transform links {seeing} to the LiDAR, and no orientation fits clearly better "
+                f"than chance. {_HOW_TO_HELP}",
+                Option("initial"),
+            )
+        found, observations = _usable(fit.judgement, str(seeing)), list(fit.judged.values())
+
+        kept = fit.kept(found)
         # What the search preferred, and could not prove, is doubt about the start that is kept.
         unproven = found.best.correction - kept.correction
-        covariance = found.covariance + np.outer(unproven, unproven)
+        covariance = fit.covariance(found) + np.outer(unproven, unproven)
         uncertainty = Uncertainty(covariance[:6, :6], unknown=_unknown_parts(found))
         delay_deviation_s = math.sqrt(covariance[DELAY, DELAY])
         is_timed = found.is_clear and found.has_delay and delay_deviation_s <= DELAY_LIMIT_S
@@ -105,33 +191,45 @@ def calibrate_scene(
         return SceneCalibration(
             sensor_frame=seeing.frame_id or seeing.name,
             lidar_frame=scanning.frame_id or scanning.name,
-            sensor_from_lidar=inverse(camera_model_of(seeing, rectified)[1]) @ mount,
+            sensor_from_lidar=frame_from_lens @ mount,
             is_like_tf=needs_like_tf(seeing, rectified),
             uncertainty=uncertainty,
             time_offset_s=offset_s if is_timed else None,
             time_offset_deviation_s=delay_deviation_s if is_timed else None,
             rewritten_ns=seeing.rewritten_ns - scanning.rewritten_ns,
             is_clear=found.is_clear,
-            translation_refined=found.has_shift,
+            searched_all_orientations=fit.guess is not None,
+            translation_refined=found.has_shift or fit.is_position_free,
             held_out_edge_gap_px=gap_px,
-            held_out_agreement=found.best.held_out.sum() / len(judged),
-            start=SceneBaseline(
-                source=start_name(initial),
-                error=found.retimed.gap_px(observations),
-                error_after=gap_px,
-                improved=found.improved,
-                agreement=found.retimed.held_out.sum() / len(judged),
-                verdict=judgement.verdict,
-                reason=judgement.reason,
-            ),
-            frames=[frames[index].name for index in judged],
+            held_out_agreement=found.best.held_out.sum() / len(observations),
+            start=start and _baseline(start, fit, start_name(initial), gap_px),
+            frames=[frames[index].name for index in fit.judged],
             source_frames=len(frames),
-            warnings=[*frames.warnings, *_warnings(paired, found, uncertainty, is_timed)],
+            warnings=[*frames.warnings, *_warnings(fit, found, uncertainty, is_timed)],
             overlays=[
-                _before_and_after(paired, index, kept.correction)
-                for index in spread(list(judged), _OVERLAYS)
+                _before_and_after((start or fit).paired, fit.paired, index, kept.correction)
+                for index in spread(list(fit.judged), _OVERLAYS)
             ],
         )
+
+
+def _baseline(start: _Fit, fit: _Fit, source: str, gap_px: float) -> SceneBaseline:
+    judgement, observations = start.judgement, list(start.judged.values())
+    found = judgement.search
+    if fit.guess and not judgement.is_off:
+        change = change_between(start.mount, fit.mount)
+        reason = f"The mount is off by about {turn_deg(change):.0f} degrees"
+        reason += f" and {np.linalg.norm(change[SHIFT]):.2f} m." if fit.is_position_free else "."
+        judgement = Judgement(EXTRINSICS, reason)
+    return SceneBaseline(
+        source=source,
+        error=found.retimed.gap_px(observations) if found else math.nan,
+        error_after=gap_px,
+        improved=bool(fit.guess or (found and found.improved)),
+        agreement=found.retimed.held_out.sum() / len(observations) if found else 0,
+        verdict=judgement.verdict,
+        reason=judgement.reason,
+    )
 
 
 def _projector(frames: AlignedFrames, options: ProjectionOptions) -> Projector:
@@ -156,8 +254,8 @@ def _usable(judgement: Judgement, camera: str) -> SearchResult:
         raise CarlaSyncError(f"{camera}: {judgement.reason} {fix}", Option("initial"))
     if not judgement.search.beats_chance:
         raise CarlaSyncError(
-            f"The LiDAR's edges meet those of {camera} no better than by chance; start within "
-            f"{SEARCH_DEG:g} degrees, as `carla-sync overlay` shows, or give more frames."
+            f"The LiDAR's edges meet those of {camera} no better than by chance, near the start or "
+            f"in any other orientation. {_HOW_TO_HELP}"
         )
     return judgement.search
 
@@ -169,11 +267,11 @@ def _unknown_parts(found: SearchResult) -> list[TransformPart]:
 
 
 def _warnings(
-    paired: CameraFrames, found: SearchResult, uncertainty: Uncertainty, is_timed: bool
+    fit: _Fit, found: SearchResult, uncertainty: Uncertainty, is_timed: bool
 ) -> Iterator[Note]:
-    if problem := paired.problem:
+    if problem := fit.paired.problem:
         yield Note("frame-left-out", problem.sentence, problem.options)
-    if not paired.projector.tree.track:
+    if not fit.paired.projector.tree.track:
         sentence = (
             "The source has no poses, nor sweeps enough to follow the LiDAR, so the vehicle is "
             "taken to stand still in each frame."
@@ -182,15 +280,16 @@ def _warnings(
     if not found.is_clear:
         yield Note(
             "undetermined",
-            "The best fit is not clear of chance, so the start is kept and is undetermined; start "
-            f"within {SEARCH_DEG:g} degrees, or give more scenes.",
+            "The best fit is not clear of chance, so the start is kept and is undetermined. "
+            + _HOW_TO_HELP,
         )
         return
     yield from undetermined_notes(uncertainty, CAMERA_FRAME, "add varied, nearby scenes")
     if not found.can_shift:
+        origin = "only a rough estimate" if fit.is_position_free else "kept as given"
         yield Note(
             "undetermined",
-            f"The translation is undetermined and kept as given; it takes {LEAST_FRAMES} different "
+            f"The translation is undetermined and {origin}; it takes {LEAST_FRAMES} different "
             f"scenes, and these frames show {found.scenes}.",
         )
     if not is_timed:
@@ -200,9 +299,11 @@ def _warnings(
         )
 
 
-def _before_and_after(paired: CameraFrames, index: int, correction: Array) -> BeforeAfter:
-    projector, frame = paired.projector, paired.frames[index]
-    exposure, sweep = exposure_of(projector, frame, paired.camera), projector.sweep(frame)
-    image = projector.image(frame, paired.camera)
-    seen = (exposure.view(one).project(sweep) for one in (AS_GIVEN, correction))
-    return BeforeAfter.of(frame.name, *(cloud_picture(image, points) for points in seen))
+def _before_and_after(
+    start: CameraFrames, fit: CameraFrames, index: int, correction: Array
+) -> BeforeAfter:
+    frame = fit.frames[index]
+    sweep, image = fit.projector.sweep(frame), fit.projector.image(frame, fit.camera)
+    before, after = (exposure_of(one.projector, frame, one.camera) for one in (start, fit))
+    views = before.view(), after.view(correction)
+    return BeforeAfter.of(frame.name, *(cloud_picture(image, v.project(sweep)) for v in views))

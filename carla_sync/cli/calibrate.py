@@ -81,9 +81,9 @@ def imu(**options: Any) -> None:
 @sensor_model_options
 @matching_options
 def scene(**options: Any) -> None:
-    """Refine LiDAR to camera from ordinary scenes, and on a drive find the camera's time offset.
+    """Find LiDAR to camera from ordinary scenes, and on a drive find the camera's time offset.
 
-    SOURCE is a bag or an unpacked folder. The start must be within about 4 degrees.
+    SOURCE is a bag or an unpacked folder. It needs no initial transform, but uses one if given.
     """
     from carla_sync.calibration.scene import calibrate_scene
     from carla_sync.cli.calibration_summary import scene_lines

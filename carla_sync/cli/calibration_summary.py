@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import shlex
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -108,10 +109,13 @@ def scene_lines(result: SceneCalibration) -> Iterator[str]:
     start = result.start
     yield from _transform(result, f"{len(result.frames)} of {result.source_frames} frames")
     yield from _time_offset(result, "camera")
-    yield (
-        f"Held-out depth edges miss the image's by {result.held_out_edge_gap_px:.2f} px, and at "
-        f"the start by {start.error:.2f}"
-    )
+    gap = f"Held-out depth edges miss the image's by {result.held_out_edge_gap_px:.2f} px"
+    has_gap = start and math.isfinite(start.error)
+    yield f"{gap}, and at the start by {start.error:.2f}" if start and has_gap else gap
+    if result.searched_all_orientations:
+        yield "The camera was found by a search of all orientations."
+    if start is None:
+        return
     yield f"The start is judged {start.verdict}: {start.reason}"
     scores = f"held-out agreement {result.held_out_agreement:.1f} against {start.agreement:.1f}"
     if not result.is_clear:

@@ -153,12 +153,14 @@ def test_a_drive_from_nine_degrees_off_is_found_from_the_nearest_pan_and_tilt(dr
     assert found["time_offset_s"] == pytest.approx(-0.04, abs=0.003)
 
 
-def test_a_drive_from_sixteen_degrees_off_gives_no_confident_number(drive, tmp_path):
-    start = start_file(tmp_path / "start.yaml", drive[1], (9, -9, 10))
+def test_a_drive_from_far_off_is_found_with_its_time_offset(drive, tmp_path):
+    start = start_file(tmp_path / "start.yaml", drive[1], (25, -25, 28))
     bag = faults.restamped(drive[0], tmp_path, "rgb", 40)
-    result = run("calibrate", "scene", bag, "-o", tmp_path / "out.yaml", *start, "--frames", 6)
-    assert "chance" in result.output
-    assert "+/-" not in result.output
+    found, printed = calibrate("scene", bag, tmp_path / "out.yaml", *start, "--frames", 6)
+    assert found["searched_all_orientations"] and found["start"]["improved"]
+    assert np.linalg.norm(errors(found, drive[1])[0]) < 0.2
+    assert found["time_offset_s"] == pytest.approx(-0.04, abs=0.003)
+    assert "off by about 45 degrees" in printed
 
 
 def test_too_few_points_are_named_as_a_cause(tmp_path):
@@ -169,13 +171,11 @@ def test_too_few_points_are_named_as_a_cause(tmp_path):
     assert (result.exit_code, "more points a sweep" in result.output) == (1, True)
 
 
-def test_a_missing_or_inverted_start_is_named(kitti, tmp_path):
+def test_an_inverted_start_is_named(kitti, tmp_path):
     folder, truth = kitti
-    result = run("calibrate", "scene", folder, "-o", tmp_path / "out.yaml")
-    assert (result.exit_code, "--initial" in result.output) == (2, True)
     start = start_file(tmp_path / "start.yaml", np.linalg.inv(truth))
-    assert run("calibrate", "scene", folder, "-o", tmp_path / "out.yaml", *start).exit_code == 1
-    assert not (tmp_path / "out.yaml").exists()
+    result = run("calibrate", "scene", folder, "-o", tmp_path / "out.yaml", *start)
+    assert "fits when inverted" in result.output
 
 
 @pytest.mark.parametrize(("late_ms", "shift_m"), [(30, 0.0), (-73, 0.1)])

@@ -1,0 +1,136 @@
+"""A camera's rotation and delay against the LiDAR, from how each of them moves on a drive.
+
+Two sensors on one vehicle turn about one axis and travel in one direction, each seen in its own
+axes. The rotation that carries the LiDAR's vectors onto the camera's is the mount's: the hand-eye
+problem. On a straight road the roll about the direction of travel stays open.
+"""
+
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import pairwise
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+from scipy import stats
+from scipy.spatial.transform import Rotation
+
+from carla_sync.alignment.camera_frames import CameraFrames
+from carla_sync.alignment.camera_poses import exposure_of, picture_of
+from carla_sync.alignment.fitting import MAX_DELAY_S
+from carla_sync.dataset.sources.frames import spread
+from carla_sync.errors import BadInputError
+from carla_sync.geometry.camera_model import CameraModel
+from carla_sync.geometry.trajectories import NoPose
+from carla_sync.geometry.transforms import Array
+
+_LEAST_STEPS, _MOST_STEPS = 8, 40
+# Corners cannot be tracked over a longer time.
+_LONGEST_STEP_NS = 350_000_000
+_IMAGE_PX, _MOST_CORNERS, _LEAST_CORNERS = 800, 300, 30
+_DELAYS_S = np.linspace(-MAX_DELAY_S, MAX_DELAY_S, 41)
+# Noise alone raises the cost by this much once in ten thousand times.
+_RULED_OUT_NATS = stats.chi2.isf(1e-4, 1) / 2
+
+
+class Motion(NamedTuple):
+    # The rotation matrices from LiDAR to camera that the motion does not rule out, a degree apart.
+    likely: Array
+    # To add to the camera's time. It is zero unless the motion rules that out.
+    delay_s: float
+
+
+def match_motion(paired: CameraFrames) -> Motion | None:
+    """Gives None if the vehicle stands, has no poses, or its images cannot be tracked."""
+    steps = list(_steps(paired))
+    if len(steps) < _LEAST_STEPS:
+        return None
+    camera, lidar = map(np.array, zip(*steps, strict=True))
+    return hand_eye(camera, np.moveaxis(lidar, 1, 0))
+
+
+def hand_eye(camera: Array, by_delay: Array) -> Motion:
+    """Takes the camera's N x 2 x 3 steps, each a rotation vector and a unit direction of travel,
+    and the LiDAR's for each delay. The errors are taken to follow Student's distribution."""
+    noise, as_given = np.radians([0.1, 3.0]), len(by_delay) // 2
+
+    def squares(turn: Array, lidar: Array) -> Array:
+        return np.square(camera - lidar @ turn.T).sum(axis=2) / noise**2
+
+    def cost(turn: Array, lidar: Array) -> float:
+        return float(2 * np.log1p(squares(turn, lidar)).sum())
+
+    def fit(lidar: Array) -> Array:
+        weights = np.ones(camera.shape[:2])
+        for _ in range(8):
+            u, _, vt = np.linalg.svd(np.einsum("nk,nki,nkj->ij", weights / noise**2, camera, lidar))
+            turn = u * (1, 1, np.linalg.det(u @ vt)) @ vt
+            weights = 1 / (1 + squares(turn, lidar))
+        return turn
+
+    for _ in range(2):
+        turns = [fit(lidar) for lidar in by_delay]
+        costs = list(map(cost, turns, by_delay))
+        best = int(np.argmin(costs)) if costs[as_given] > min(costs) + _RULED_OUT_NATS else as_given
+        turn, lidar = turns[best], by_delay[best]
+        noise = noise * np.sqrt(np.median(squares(turn, lidar), axis=0)) + 1e-6
+    vectors = (lidar / noise[:, None]).reshape(-1, 3)
+    weakest = np.linalg.eigh(vectors.T @ vectors)[1][:, -1]
+    rolled = turn @ Rotation.from_rotvec(np.outer(np.radians(range(360)), weakest)).as_matrix()
+    rises = np.array([cost(one, lidar) for one in rolled]) - cost(turn, lidar)
+    return Motion(rolled[rises < _RULED_OUT_NATS], float(_DELAYS_S[best]))
+
+
+def _steps(paired: CameraFrames) -> Iterator[tuple[Array, Array]]:
+    """Gives the camera's step from one image to the next, and the LiDAR's under each delay."""
+    projector, moving = paired.projector, []
+    for pair in spread(list(pairwise(paired.indices)), 4 * _MOST_STEPS):
+        with suppress(BadInputError, NoPose):
+            first, second = (exposure_of(projector, paired.frames[i], paired.camera) for i in pair)
+            times_ns = np.array([first.image_ns or 0, second.image_ns or 0])
+            if 0 < times_ns[1] - times_ns[0] <= _LONGEST_STEP_NS and first.is_moving:
+                times_ns = times_ns[:, None] + np.rint(_DELAYS_S * 1e9).astype(np.int64)
+                before, after = (first.tree.world_from(first.lidar_frame, t) for t in times_ns)
+                moving.append((pair, first.lens, _vectors(np.linalg.solve(before, after))))
+    for pair, lens, lidar in spread(moving, _MOST_STEPS):
+        with suppress(BadInputError):
+            pictures = (picture_of(projector, paired.frames[i], paired.camera) for i in pair)
+            if (step := camera_step(lens, *pictures)) is not None:
+                yield _vectors(step[None])[0], lidar
+
+
+def _vectors(steps: Array) -> Array:
+    travel = steps[:, :3, 3] / np.linalg.norm(steps[:, :3, 3], axis=1, keepdims=True).clip(min=1e-9)
+    return np.stack([Rotation.from_matrix(steps[:, :3, :3]).as_rotvec(), travel], axis=1)
+
+
+def camera_step(lens: CameraModel, first_bgr: Array, second_bgr: Array) -> Array | None:
+    """Gives the second camera's 3 x 4 pose in the first one's axes, at a distance of one."""
+    shrink = min(_IMAGE_PX / max(lens.width, lens.height), 1)
+    first, second = (
+        cv2.resize(
+            cv2.cvtColor(bgr, cv2.COLOR_BGR2GRAY), None, None, shrink, shrink, cv2.INTER_AREA
+        )
+        for bgr in (first_bgr, second_bgr)
+    )
+    corners = cv2.goodFeaturesToTrack(first, _MOST_CORNERS, 0.003, 12)
+    if corners is None or first.shape != second.shape:
+        return None
+    ends, is_found, _ = cv2.calcOpticalFlowPyrLK(
+        first, second, corners, None, None, None, (15, 15), 4
+    )
+    here, there = (lens.rays((px[:, 0] + 0.5) / shrink - 0.5)[:, :2] for px in (corners, ends))
+    # What stays at its pixel is the vehicle's own bonnet, or traffic that keeps pace with it.
+    pixel = 1 / (shrink * lens.focal_px)
+    is_used = (is_found[:, 0] > 0) & (np.linalg.norm(there - here, axis=1) > pixel / 2)
+    if is_used.sum() < _LEAST_CORNERS:
+        return None
+    here, there = here[is_used], there[is_used]
+    essential, fits = cv2.findEssentialMat(there, here, np.eye(3), cv2.RANSAC, 0.999, pixel / 2)
+    if essential is None or fits.sum() < _LEAST_CORNERS:
+        return None
+    _, turn, travel, *_ = cv2.recoverPose(
+        essential[:3], there, here, np.eye(3), distanceThresh=math.inf, mask=fits
+    )
+    return np.hstack([turn, travel])

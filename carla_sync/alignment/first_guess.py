@@ -1,0 +1,174 @@
+"""A camera's mount to within about a degree, with no start or from one that is far off.
+
+Rough mounts come from every orientation, or on a drive from those near to what the sensors' motion
+shows. Each climbs to its peak. Among so many, some fit well by chance, so the best is believed only
+if it is an outlier among the rest.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+from scipy.spatial.transform import Rotation
+from scipy.special import softmax
+
+from carla_sync.alignment.camera_frames import CameraFrames
+from carla_sync.alignment.camera_motion import Motion, match_motion
+from carla_sync.alignment.camera_poses import DELAY, TAPE_MEASURE_M, exposure_of, picture_of
+from carla_sync.alignment.orientations import MOTION_MISS_DEG, PLACE_STEP_M, rough_mounts, separate
+from carla_sync.alignment.score import COARSE_DEG
+from carla_sync.alignment.wide_score import (
+    NEAR_THE_LIDAR,
+    WIDE_DEG,
+    Peak,
+    Position,
+    WideFrame,
+    WideScore,
+    features_all_round,
+    level_from_lidar,
+)
+from carla_sync.dataset.lidars.sweeps import INTENSITY_FIELDS
+from carla_sync.dataset.sources.frames import spread
+from carla_sync.errors import BadInputError
+from carla_sync.geometry.transforms import Array, inverse, transform_points
+from carla_sync.runtime import in_order
+
+# How often a search of an image that does not show the LiDAR's scene may find an outlier. That
+# mount must then pass the refinement's own tests too.
+_FALSE_ALARM = 0.01
+_FRAMES = 3
+# How many mounts are climbed, with and without the motion's help, and how many of them go on.
+_FEW_MOUNTS, _MANY_MOUNTS, _FINALISTS = 40, 120, 12
+# Peaks that lie further apart than this do not match the same things, and within this they are one.
+_UNRELATED_DEG, _SAME_DEG = 5.0, 1.0
+# A fit with a free position must be this much likelier, as it had that much more room to choose in.
+_FREE_POSITION_NATS = 3 * math.log(NEAR_THE_LIDAR.deviation_m / TAPE_MEASURE_M)
+
+
+class FirstGuess(NamedTuple):
+    # From the LiDAR to the lens.
+    mount: Array
+    # Whether the translation is the start's. If not, the search found it.
+    is_position_given: bool
+    # Of a correction to the mount, from the other peaks nearby.
+    covariance: Array
+
+
+def first_guess(paired: CameraFrames, start: Array | None) -> FirstGuess | None:
+    """Uses only the translation of `start`. Gives None unless one mount is clear of all others."""
+    if (motion := match_motion(paired)) and (guess := _guess(paired, start, motion)):
+        return guess
+    return _guess(paired, start, None)
+
+
+def _guess(paired: CameraFrames, start: Array | None, motion: Motion | None) -> FirstGuess | None:
+    level, frames = _wide_frames(paired, motion.delay_s if motion else 0)
+    if not frames:
+        return None
+    given = []
+    # People write a translation of zero when they have not measured it.
+    if start is not None and start[:3, 3].any():
+        # With a wrong rotation, the camera's place in the LiDAR's axes and the LiDAR's in the
+        # camera's are no longer the same thing. Either may be the one that was measured.
+        camera_m = transform_points(level, inverse(start)[None, :3, 3])[0]
+        ends_m = (camera_m, np.zeros(3)), (level[:3, 3], start[:3, 3])
+        given = [Position(*ends, TAPE_MEASURE_M) for ends in ends_m]
+    likely = motion.likely @ level[:3, :3].T if motion else None
+    peaks = _contenders(_peaks(frames, given, likely), given)
+    if not peaks:
+        return None
+    best, turns = peaks[0], np.array([peak.mount[:3, :3] for peak in peaks])
+    chance, scale_nats = outlier_chance([peaks[i].nats for i in separate(turns, _UNRELATED_DEG)])
+    if likely is not None:
+        if np.degrees(np.linalg.norm(_turns_from(best, likely), axis=1).min()) > MOTION_MISS_DEG:
+            return None
+        chance *= MOTION_MISS_DEG / 180  # that a wrong peak has the heading that the motion shows
+    if chance > _FALSE_ALARM:
+        return None
+
+    distinct = list(separate(turns, _SAME_DEG))
+    offsets = np.pad(_turns_from(best, turns[distinct]), ((0, 0), (0, 4)))
+    is_near = np.linalg.norm(offsets, axis=1) < math.radians(_UNRELATED_DEG)
+    odds = softmax([peaks[i].nats / scale_nats for i in distinct]) * is_near
+    mount, is_given = best.mount.copy(), best.position is not NEAR_THE_LIDAR
+    if is_given:
+        mount[:3, 3] -= best.position.error_m(mount)
+    return FirstGuess(mount @ level, is_given, offsets.T * odds @ offsets)
+
+
+def outlier_chance(nats: Sequence[float]) -> tuple[float, float]:
+    """Gives the probability that chance puts the first of these falling values so far above the
+    second, and the scale of chance.
+
+    The tail of chance is taken to be exponential. The gap below the i-th highest value, times i, is
+    then exponential with one scale for every i, which the gaps after the first estimate.
+    """
+    gaps = -np.diff(nats[:_FINALISTS]) * np.arange(1, len(nats[:_FINALISTS]))
+    if len(gaps) < 2 or not (rest := gaps[1:].sum()):
+        return 1.0, 1.0
+    return float((1 + gaps[0] / rest) ** (1 - len(gaps))), float(gaps[1:].mean())
+
+
+def _turns_from(peak: Peak, turns: Array) -> Array:
+    return Rotation.from_matrix(turns @ peak.mount[:3, :3].T).as_rotvec()
+
+
+def _wide_frames(paired: CameraFrames, delay_s: float) -> tuple[Array, list[WideFrame]]:
+    """Gives the levelled frame from the LiDAR's, and a few frames that load and show edges."""
+    projector, level = paired.projector, None
+
+    def jobs() -> Iterator[partial[WideFrame]]:
+        nonlocal level
+        # The ends of a drive have no poses to cover a delay, so they come last.
+        indices = spread(paired.indices, 2 * _FRAMES + 1)
+        for index in indices[1::2] + indices[::2]:
+            with suppress(BadInputError):
+                frame = paired.frames[index]
+                exposure, sweep = (
+                    exposure_of(projector, frame, paired.camera),
+                    projector.sweep(frame),
+                )
+                view = exposure.view(delay_s * np.eye(7)[DELAY])
+                picture = picture_of(projector, frame, paired.camera)
+                level = level_from_lidar(sweep.xyz) if level is None else level
+                moved = level @ np.linalg.solve(exposure.mount, view.camera_from_lidar)
+                cloud = sweep.xyz, sweep.field(*INTENSITY_FIELDS), inverse(level)[:3, 3]
+                yield partial(WideFrame, features_all_round(*cloud), moved, view.lens, picture)
+
+    frames = [frame for frame in in_order(islice(jobs(), _FRAMES)) if len(frame.xyz)]
+    return np.eye(4) if level is None else level, frames
+
+
+def _peaks(
+    frames: Sequence[WideFrame], given: Sequence[Position], likely: Array | None
+) -> Iterator[Peak]:
+    given_m = given[0].point_m if given else None
+    count, rough = _MANY_MOUNTS if likely is None else _FEW_MOUNTS, list[Peak]()
+    for mount in rough_mounts(frames, given_m, likely, count):
+        near = (one for one in given if np.linalg.norm(one.error_m(mount)) < PLACE_STEP_M)
+        rough += map(WideScore(frames, mount, WIDE_DEG).climb, (NEAR_THE_LIDAR, *near))
+    for position in (NEAR_THE_LIDAR, *given):
+        own = sorted((p for p in rough if p.position is position), key=lambda peak: -peak.nats)
+        turns = np.array([peak.mount[:3, :3] for peak in own])
+        # The best are kept, and so are enough unrelated ones to show what chance can do.
+        best = (islice(separate(turns, deg), _FINALISTS) for deg in (_SAME_DEG, _UNRELATED_DEG))
+        for index in sorted(set[int]().union(*best)):
+            # The second climb measures chance round the place where the first has ended.
+            mount = WideScore(frames, own[index].mount, COARSE_DEG).climb(position).mount
+            yield WideScore(frames, mount, COARSE_DEG).climb(position)
+
+
+def _contenders(peaks: Iterator[Peak], given: Sequence[Position]) -> list[Peak]:
+    """Gives the peaks at the given position, the best first. If the camera fits clearly better
+    somewhere else, it gives those with a free position."""
+    ranked = sorted(peaks, key=lambda peak: -peak.nats)
+    free = [peak for peak in ranked if peak.position is NEAR_THE_LIDAR]
+    placed = [peak for peak in ranked if peak.position is not NEAR_THE_LIDAR]
+    if not placed or not free:
+        return ranked
+    is_elsewhere = np.linalg.norm((free[0].mount - placed[0].mount)[:3, 3]) > PLACE_STEP_M / 2
+    return free if is_elsewhere and free[0].nats > placed[0].nats + _FREE_POSITION_NATS else placed

@@ -1,0 +1,155 @@
+"""Rough mounts of a camera from one or a few scenes, with nothing known of where it points.
+
+The image's straight lines suggest which way is up. For each such direction the image is laid out as
+a panorama round the LiDAR's upright axis, and an FFT correlates it with the LiDAR's edges at every
+heading at once. The edges are seen from a grid of places, as the camera's position is unknown too.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from itertools import islice
+
+import cv2
+import numpy as np
+from scipy import fft
+from scipy.spatial.transform import Rotation
+
+from carla_sync.alignment.wide_score import NEAR_THE_LIDAR, WideFrame
+from carla_sync.geometry.camera_model import CameraModel
+from carla_sync.geometry.transforms import Array, rigid
+
+_COLUMNS = 600
+_PIXEL_RAD = math.tau / _COLUMNS
+# In cycles a turn. Lower ones only tell a busy side of the scene from a bare one, and the blur
+# leaves little of higher ones.
+_LOWEST, _HIGHEST = 20, 270
+_PITCH_STEP_DEG, _ROLL_STEP_DEG, _TILTS, _TILTS_AT_ONCE = 0.75, 1.5, 600, 50
+# Most cameras are upright to within this roll and pitch, which are tried whatever the lines say.
+_USUAL_ROLL_DEG, _USUAL_PITCH_DEG, _MOST_PITCH_DEG = 3.0, 15.0, 75.0
+_LINE_IMAGE_PX, _MOST_LINES = 800, 300
+# Poles lean and the ground slopes, so a line may miss the upright direction by this much.
+_LINE_MISS_DEG = 4.0
+_APART_DEG = 1.5
+# How far the truth may be from a rotation that the sensors' motion gives.
+MOTION_MISS_DEG = 4.0
+PLACE_STEP_M = 0.55
+_PLACES_M = PLACE_STEP_M * (np.indices((5, 5, 5)).reshape(3, -1).T - 2)
+_PLACES_M = _PLACES_M[np.linalg.norm(_PLACES_M, axis=1) < 2.5 * PLACE_STEP_M]
+
+
+def rough_mounts(
+    frames: Sequence[WideFrame], given_m: Array | None, likely: Array | None, count: int
+) -> list[Array]:
+    """Gives the best transforms from the levelled LiDAR to the camera, no two of them alike.
+
+    The camera is looked for round the LiDAR, and again at the given place. If some rotations are
+    known to be `likely`, only their tilts are tried.
+    """
+    places_m, grid = np.vstack([_PLACES_M, *([] if given_m is None else [given_m])]), len(_PLACES_M)
+    costs = np.square(_PLACES_M / NEAR_THE_LIDAR.deviation_m).sum(axis=1, dtype=np.float32) / 2
+    elevations = np.concatenate([_angles(frame.xyz)[1] for frame in frames])
+    low, high = np.percentile(elevations, (2, 98)) / _PIXEL_RAD + (-2, 3)
+    rows = np.arange(round(low), round(high))
+    edges = np.concatenate([_edge_spectra(frame, places_m, rows) for frame in frames], axis=2)
+    if not len(tilts := _tilts(frames, likely)):
+        return []
+    parts, deviation = [], 0.0
+    for some in np.array_split(tilts, math.ceil(len(tilts) / _TILTS_AT_ONCE)):
+        scores = fft.irfft(edges @ _image_spectra(frames, some, rows), _COLUMNS, axis=0)
+        deviation = deviation or scores.std() or 1
+        nats = scores[:, :grid] * abs(scores[:, :grid]) / (2 * deviation**2) - costs[:, None]
+        parts.append([nats.max(axis=1), nats.argmax(axis=1), scores[:, -1]])
+    round_lidar, place, at_given = np.concatenate(parts, axis=2)
+    spins = Rotation.from_rotvec(np.outer(-np.arange(_COLUMNS) * _PIXEL_RAD, (0, 0, 1))).as_matrix()
+
+    def best(table: Array, places: Array, count: int) -> list[Array]:
+        heading, tilt = np.unravel_index(np.argsort(-table, axis=None)[: 50 * count], table.shape)
+        turns, at_m = tilts[tilt] @ spins[heading], places_m[places[heading, tilt].astype(int)]
+        kept = islice(separate(turns, _APART_DEG), count)
+        return [rigid(turns[i], -turns[i] @ at_m[i]) for i in kept]
+
+    found = best(round_lidar, place, count)
+    return found if given_m is None else found + best(at_given, np.full_like(place, -1), count // 4)
+
+
+def separate(turns: Array, apart_deg: float) -> Iterator[int]:
+    """Chooses the rotation matrices that lie at least this far from every earlier choice."""
+    flat, is_open = turns.reshape(-1, 9), np.ones(len(turns), bool)
+    while is_open.any():
+        yield (chosen := int(is_open.argmax()))
+        is_open &= flat @ flat[chosen] < 1 + 2 * math.cos(math.radians(apart_deg))
+
+
+def _angles(xyz: Array) -> tuple[Array, Array]:
+    x, y, z = xyz.T
+    return np.arctan2(y, x), np.arctan2(z, np.hypot(x, y))
+
+
+def _edge_spectra(frame: WideFrame, places_m: Array, rows: Array) -> Array:
+    """Gives the panoramas of the LiDAR's edges, by frequency, place, and row and layer."""
+    panoramas = np.zeros((len(places_m), len(rows) * 4 * _COLUMNS), np.float32)
+    for panorama, place_m in zip(panoramas, places_m.astype(np.float32), strict=True):
+        column, row = np.rint(np.divide(_angles(frame.xyz - place_m), _PIXEL_RAD)).astype(int)
+        of = (row >= rows[0]) & (row <= rows[-1])
+        cells = ((row - rows[0]) * 4 + frame.layer) * _COLUMNS + column % _COLUMNS
+        panorama[:] = np.bincount(cells[of], frame.weight[of], len(panorama))
+    spectra = fft.rfft(panoramas.reshape(len(places_m), -1, _COLUMNS))[..., :_HIGHEST]
+    spectra *= 1 - np.exp(-np.square(np.arange(_HIGHEST, dtype=np.float32) / _LOWEST))
+    return np.ascontiguousarray(spectra.transpose(2, 0, 1))
+
+
+def _image_spectra(frames: Sequence[WideFrame], tilts: Array, rows: Array) -> Array:
+    """Gives the images' conjugate spectra, by frequency, then frame, row and layer, then tilt."""
+    azimuth, elevation = np.meshgrid(np.arange(_COLUMNS) * _PIXEL_RAD, rows * _PIXEL_RAD)
+    rays = np.dstack([np.cos(azimuth), np.sin(azimuth), np.tan(elevation)]).reshape(-1, 3)
+    spectra = []
+    for tilt in tilts:
+        seen, pixels = frames[0].lens.in_view(rays @ tilt.T), np.full((len(rays), 2), -1e3)
+        pixels[seen.indices] = seen.pixels
+        layers = [frame.layers_at(pixels.reshape(len(rows), -1, 2), tilt) for frame in frames]
+        spectra.append(fft.rfft(np.vstack(layers), axis=1)[:, :_HIGHEST].conj())
+    return np.ascontiguousarray(np.transpose(spectra, (2, 1, 3, 0))).reshape(
+        _HIGHEST, -1, len(tilts)
+    )
+
+
+def _tilts(frames: Sequence[WideFrame], likely: Array | None) -> Array:
+    """Gives rotations to the camera from a level frame whose x axis has the camera's heading."""
+    pitches_deg = np.arange(-_MOST_PITCH_DEG, _MOST_PITCH_DEG, _PITCH_STEP_DEG)
+    pitch, roll = np.reshape(
+        np.meshgrid(pitches_deg, np.arange(-180, 180, _ROLL_STEP_DEG)), (2, -1)
+    )
+    is_usual = (abs(roll) <= _USUAL_ROLL_DEG) & (abs(pitch) <= _USUAL_PITCH_DEG)
+    pitch, roll = np.radians([pitch, roll])
+    ups = np.column_stack(
+        [np.cos(pitch) * np.sin(roll), -np.cos(pitch) * np.cos(roll), np.sin(pitch)]
+    )
+    if likely is not None:
+        cosines = (ups @ likely[:, :, 2].T).max(axis=1)
+        of = cosines > math.cos(math.radians(MOTION_MISS_DEG))
+        ups, is_usual = ups[of], is_usual[of]
+    if len(ups) > _TILTS:
+        votes = np.sum([_votes(frame.picture_bgr, frame.lens, ups) for frame in frames], axis=0)
+        ups = ups[np.argsort(np.where(is_usual, -np.inf, -votes))[:_TILTS]]
+    ahead = (0, 0, 1) - ups * ups[:, 2:]
+    ahead /= np.linalg.norm(ahead, axis=1, keepdims=True)
+    return np.stack([ahead, np.cross(ups, ahead), ups], axis=2)
+
+
+def _votes(picture_bgr: Array, lens: CameraModel, directions: Array) -> Array:
+    """Adds up the lengths of the image's lines that point at each direction."""
+    shrink = min(_LINE_IMAGE_PX / max(lens.width, lens.height), 1)
+    grey = cv2.cvtColor(picture_bgr, cv2.COLOR_BGR2GRAY)
+    grey = cv2.resize(grey, None, fx=shrink, fy=shrink, interpolation=cv2.INTER_AREA)
+    lines = cv2.createLineSegmentDetector().detect(grey)[0]
+    ends = lens.rays(np.reshape([] if lines is None else lines, (-1, 2)) / shrink)
+    ends = (ends / np.linalg.norm(ends, axis=1, keepdims=True)).reshape(-1, 2, 3)
+    normals = np.nan_to_num(np.cross(ends[:, 0], ends[:, 1]))
+    lengths = np.linalg.norm(normals, axis=1)
+    kept = np.argsort(-lengths)[: min(_MOST_LINES, np.count_nonzero(lengths))]
+    across, along = (
+        directions.astype(np.float32) @ unit.T.astype(np.float32)
+        for unit in (normals[kept] / lengths[kept, None], ends[kept].mean(axis=1))
+    )
+    misses = across**2 / (1 - along**2).clip(min=1e-6) / math.radians(_LINE_MISS_DEG) ** 2
+    return (1 - misses).clip(min=0) @ lengths[kept].astype(np.float32)
