@@ -25,7 +25,7 @@ def around(scene):
         return [town.get(layer, n) for n in town.get_records_in_radius(x, y, 20, [layer])[layer]]
 
     lane, areas = town.get_closest_lane(x, y), ["ped_crossing", "walkway"]
-    others = ["drivable_area", "stop_line", "road_divider", "lane_divider", "traffic_light"]
+    others = ["drivable_area", "stop_line", "road_divider", "lane_divider"]
     masks = town.get_map_mask((x, y, 40, 40), 0, areas + others, (800, 800))
     light = town.get("traffic_light", *near("stop_line")[0]["traffic_light_tokens"])
     return {
