@@ -17,7 +17,8 @@ from carla_sync.dataset.cameras.projection import (
     View,
     why_no_poses,
 )
-from carla_sync.dataset.catalogue import find_stream
+from carla_sync.dataset.catalogue import Role, find_stream
+from carla_sync.dataset.class_labels import ClassLabels
 from carla_sync.dataset.futures import Future, future_at
 from carla_sync.dataset.ground_truth import Boxes, TrafficLights
 from carla_sync.dataset.lidars.merged_sweeps import MergedSweeps, merge_sweeps
@@ -80,6 +81,19 @@ class Frame:
     def image(self, camera: str | None = None) -> Array:
         """H x W, or H x W x C with colour as BGR, in the recorded type. Perhaps read-only."""
         return self._capture(Kind.IMAGE, self._camera(camera)).load()
+
+    def class_ids(self, camera: str | None = None) -> Array:
+        """Gives a semantic camera's H x W class ids, also where they were recorded as colours."""
+        streams = self._source.frames.streams.values()
+        semantic = [stream for stream in streams if stream.role is Role.LABELS]
+        if camera is None and len(semantic) != 1:
+            names = ", ".join(stream.name for stream in semantic) or "none"
+            raise BadInputError(f"Name a semantic camera; the source has {names}.")
+        name = find_stream(semantic, camera or semantic[0].name, Kind.IMAGE).name
+        ids = ClassLabels(self._source.frames.sidecar).of_image(self.image(name))
+        if ids.ndim != 2:
+            raise BadInputError(f"The colours of {name} are not CARLA's palette; use `image`.")
+        return ids
 
     def cloud(self, stream: str | None = None) -> Array:
         """A structured array of every field, as recorded. By default the LiDAR's."""

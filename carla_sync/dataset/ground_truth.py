@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 from typing import NamedTuple, TypeVar
 
@@ -13,10 +13,13 @@ from pydantic import BaseModel, ValidationError
 
 from carla_sync.dataset.catalogue import Role, Stream
 from carla_sync.dataset.lidars.sweeps import time_ns_of
+from carla_sync.dataset.ros_bridge import BridgeObjects, is_bridge_objects
 from carla_sync.dataset.sources.bag_frames import BagFrames
 from carla_sync.dataset.sources.folder_frames import FolderFrames
 from carla_sync.dataset.sources.frames import AlignedFrame, AlignedFrames, Capture
+from carla_sync.dataset.transforms.buffer import TransformBuffer
 from carla_sync.errors import BadInputError, Note
+from carla_sync.geometry.trajectories import NoPose
 from carla_sync.geometry.transforms import Array
 from carla_sync.messages import cdr
 from carla_sync.messages.boxes import (
@@ -29,6 +32,7 @@ from carla_sync.messages.boxes import (
 )
 from carla_sync.messages.cdr import DecodeError, Payload
 from carla_sync.messages.kinds import Kind
+from carla_sync.messages.ros_bridge import OBJECTS, VEHICLE_STATUS
 from carla_sync.messages.topics import is_ground_truth, is_traffic_lights
 from carla_sync.rig.labels import FIRST_PARKED_ID
 
@@ -37,6 +41,7 @@ FOLDER = "ground_truth"
 # Slower than this, an object counts as standing.
 MOVING_M_S = 0.2
 _NEAR_NS = 50_000_000
+_SAME_TICK_NS = 500_000
 _PROBES = 100
 
 Content = TypeVar("Content")
@@ -161,53 +166,91 @@ class GroundTruth:
 
 class _InBag:
     """The numbered 3D boxes that a bag gives in the same world as the vehicle's poses, and the 2D
-    boxes in a camera's frame."""
+    boxes in a camera's frame. In a bag of ros-bridge's, both are worked out from its objects."""
 
     def __init__(self, frames: BagFrames) -> None:
         self.notes: list[Note] = []
-        self._bag, self._objects, self._seen = frames.bag, "", list[Stream]()
-        statuses = (s.topic for s in frames.catalogue.streams.values() if s.type == cdr.DIAGNOSTICS)
-        self._status = next((name for name in statuses if name.endswith("/vehicle_status")), "")
+        self._frames, self._bag, self._objects, self._seen = frames, frames.bag, "", list[Stream]()
+        self._reference = frames.streams[frames.reference]
+        # None unless the boxes come from an ObjectArray.
+        self._bridge: BridgeObjects | None = None
+        statuses = [
+            s.topic
+            for s in frames.catalogue.streams.values()
+            if s.type in (cdr.DIAGNOSTICS, VEHICLE_STATUS) and s.topic.endswith("/vehicle_status")
+        ]
+        statuses.sort(key=lambda topic: not self._reference.topic.startswith(f"{_owner(topic)}/"))
+        self._status = next(iter(statuses), "")
         boxes = frames.catalogue.of_role(Role.BOXES_3D)
         self._lights = next((s.topic for s in boxes if is_traffic_lights(s.topic)), "")
         if found := [s for s in boxes if not is_traffic_lights(s.topic)]:
-            self._find_boxes(frames, found)
+            self._find_boxes(found)
         self.has_boxes = bool(self._objects)
 
-    def objects(self, time_ns: int) -> tuple[int, list[Box3D]] | None:
-        return self._nearest(self._objects, time_ns, decode_boxes_3d)
+    def objects(self, time_ns: int, sensor: Stream | None = None) -> tuple[int, list[Box3D]] | None:
+        if not self._bridge:
+            return self._nearest(self._objects, time_ns, decode_boxes_3d)
+        tree = self._tree(sensor or self._reference)
+        return self._nearest(self._objects, time_ns, partial(self._bridge.boxes, tree=tree))
 
     def light_heads(self, time_ns: int) -> list[LightHead] | None:
         found = self._nearest(self._lights, time_ns, decode_light_heads)
         return None if found is None else found[1]
 
     def has_boxes_in(self, camera: Stream) -> bool:
-        return bool(self._topic_of(camera.frame_id))
+        return bool(self._topic_of(camera.frame_id) or self._depth_beside(camera))
 
     def _topic_of(self, camera_frame: str) -> str:
         own = _simulators_first([s for s in self._seen if s.frame_id == camera_frame])
         return own[0].topic if len(own) == 1 else ""
 
     def seen_in(self, image: Capture) -> list[Box2D] | None:
-        found = self._nearest(self._topic_of(image.frame_id), image.stamp_ns or 0, decode_boxes_2d)
-        return None if found is None else found[1]
+        stamp_ns, camera = image.stamp_ns or 0, image.stream
+        if found := self._nearest(self._topic_of(camera.frame_id), stamp_ns, decode_boxes_2d):
+            return found[1]
+        if self._bridge and (depth := self._depth_beside(camera)):
+            objects_ns, boxes = self.objects(stamp_ns, camera) or (None, [])
+            # Both have the stamp of their tick, and boxes of another tick would miss the pixels.
+            if objects_ns is not None and abs(objects_ns - stamp_ns) < _SAME_TICK_NS:
+                with suppress(DecodeError, NoPose):
+                    return self._bridge.seen_in(depth, stamp_ns, boxes, self._tree(camera))
+        return None
 
     def controls(self, time_ns: int) -> Controls | None:
         found = self._nearest(self._status, time_ns, _decode_controls)
         return None if found is None else found[1]
 
-    def _find_boxes(self, frames: BagFrames, found: list[Stream]) -> None:
-        sensor = frames.streams[frames.reference]
-        motion = frames.transform_buffer(sensor.frame_id).track
+    def _tree(self, sensor: Stream) -> TransformBuffer:
+        return self._frames.transform_buffer(sensor.frame_id)
+
+    def _depth_beside(self, camera: Stream) -> Stream | None:
+        if not self._bridge:
+            return None
+        stamps_ns = self._bag.topics[camera.topic].timing.stamps_ns
+        middle_ns = int(stamps_ns[len(stamps_ns) // 2])
+        return self._bridge.depth_beside(camera, self._tree(camera), middle_ns)
+
+    def _find_boxes(self, found: list[Stream]) -> None:
+        catalogue, sensor = self._frames.catalogue, self._reference
+        motion = self._tree(sensor).track
         usable = [s for s in found if motion and s.frame_id == motion.parent and self._decodes(s)]
-        if len(chosen := truth_for(sensor, usable, is_fixed=frames.is_fixed(sensor))) == 1:
-            self._objects = chosen[0].topic
-            self._seen = list(filter(self._decodes, frames.catalogue.of_role(Role.BOXES_2D)))
-        # The simulator's other topics describe the same objects from elsewhere.
-        same = [s for s in usable if is_ground_truth(s.topic)] if self._objects else []
-        if others := ", ".join(
-            s.topic for s in found if s.topic != self._objects and s not in same
+        if (
+            len(chosen := truth_for(sensor.topic, usable, is_fixed=self._frames.is_fixed(sensor)))
+            == 1
         ):
+            self._objects = chosen[0].topic
+            self._seen = list(filter(self._decodes, catalogue.of_role(Role.BOXES_2D)))
+            if is_bridge_objects(chosen[0]):
+                self._bridge = BridgeObjects(catalogue)
+                sentence = (
+                    f"The boxes come from {self._objects}, which lacks the cars that are parked in "
+                    "the map. A vehicle's class is judged from its size where none is given."
+                )
+                self.notes.append(Note("ros-bridge-objects", sentence))
+        # The simulator's other topics describe the same objects from elsewhere.
+        same = list(filter(_is_simulators, usable)) if self._objects else []
+        left_out = (s.topic for s in found if s.topic != self._objects and s not in same)
+        if others := ", ".join(left_out):
             sentence = (
                 f"The boxes of {others} are left out: ground truth is one topic of numbered boxes, "
                 "in the same world frame as the vehicle's poses."
@@ -216,6 +259,8 @@ class _InBag:
 
     def _decodes(self, stream: Stream) -> bool:
         """A detector's boxes have no numbers, which shows in its first message that has any."""
+        if stream.type == OBJECTS:
+            return is_bridge_objects(stream)
         decode = decode_boxes_3d if stream.role is Role.BOXES_3D else decode_boxes_2d
         try:
             any(map(decode, islice(self._bag.messages(stream.topic), _PROBES)))
@@ -296,18 +341,26 @@ class _InFolder:
             ) from None
 
 
-def truth_for(sensor: Stream, streams: list[Stream], *, is_fixed: bool) -> list[Stream]:
-    """Narrows topics of 3D boxes down to the best for this sensor. A vehicle's own topic leaves
-    that vehicle out, and the one directly under /carla has it among the objects."""
+def truth_for(sensor_topic: str, streams: list[Stream], *, is_fixed: bool) -> list[Stream]:
+    """Narrows topics of 3D boxes down to the best for a sensor. A vehicle's own topic leaves that
+    vehicle out, and the one directly under /carla has it among the objects."""
 
-    def rank(stream: Stream) -> tuple[bool, bool]:
-        owner = stream.topic.rpartition("/")[0]
-        return sensor.topic.startswith(f"{owner}/"), owner.endswith("/carla") == is_fixed
+    def rank(stream: Stream) -> tuple[bool, bool, bool]:
+        owner = _owner(stream.topic)
+        is_own = sensor_topic.startswith(f"{owner}/")
+        return is_own, stream.type == cdr.BOXES_3D, owner.endswith("/carla") == is_fixed
 
-    streams = _simulators_first(streams)
-    if not all(is_ground_truth(stream.topic) for stream in streams):
-        return streams
-    return [stream for stream in streams if rank(stream) == max(map(rank, streams))]
+    simulators = list(filter(_is_simulators, streams))
+    return [s for s in simulators if rank(s) == max(map(rank, simulators))] or streams
+
+
+def _owner(topic: str) -> str:
+    """Gives the namespace of the vehicle, or of the world, that a topic describes."""
+    return topic.removesuffix("/boxes").rpartition("/")[0]
+
+
+def _is_simulators(stream: Stream) -> bool:
+    return is_bridge_objects(stream) if stream.type == OBJECTS else is_ground_truth(stream.topic)
 
 
 def _poses_and_sizes(boxes: Sequence[Box3D | LightHead]) -> tuple[Array, Array]:
@@ -328,7 +381,7 @@ def _named(boxes: Sequence[Box3D | LightHead] | None) -> list[dict[str, object]]
 
 def _simulators_first(streams: list[Stream]) -> list[Stream]:
     """A tracker that was recorded with the run numbers its boxes too, in the same frames."""
-    return [stream for stream in streams if is_ground_truth(stream.topic)] or streams
+    return list(filter(_is_simulators, streams)) or streams
 
 
 def _number_near(stamps_ns: Array, time_ns: int) -> int | None:
@@ -340,6 +393,10 @@ def _number_near(stamps_ns: Array, time_ns: int) -> int | None:
 
 def _decode_controls(payload: Payload) -> Controls:
     """Its numbers. Another vehicle's status may also hold words."""
+    if payload.type == VEHICLE_STATUS:
+        status = payload.message()
+        figures = {n: getattr(status.control, n) for n in ("throttle", "brake", "steer", "gear")}
+        return {n: round(float(v), 6) for n, v in (figures | {"speed": status.velocity}).items()}
     controls = {}
     for pair in (pair for status in payload.message().status for pair in status.values):
         with suppress(ValueError):

@@ -8,7 +8,7 @@ from carla_sync.dataset.sources.bag_frames import BagFrames
 from carla_sync.dataset.sources.frames import AlignedFrames
 from carla_sync.dataset.transforms.buffer import TransformBuffer
 from carla_sync.errors import BadInputError
-from carla_sync.messages import cdr, topics
+from carla_sync.messages import cdr, ros_bridge, topics
 
 if TYPE_CHECKING:
     from carla_sync.maps.vector_map import VectorMap
@@ -28,9 +28,11 @@ def opendrive_of(frames: AlignedFrames) -> str | None:
     texts = set()
     for name, topic in frames.bag.topics.items():
         # A namespace may come before the name, and each file of a split bag repeats the message.
-        if topic.type == cdr.STRING and name.endswith(topics.MAP):
+        is_info = topic.type == ros_bridge.WORLD_INFO
+        if is_info or (topic.type == cdr.STRING and name.endswith(topics.MAP)):
             try:
-                texts |= {payload.message().data for payload in frames.bag.messages(name)}
+                messages = (payload.message() for payload in frames.bag.messages(name))
+                texts |= {one.opendrive if is_info else one.data for one in messages} - {""}
             except cdr.DecodeError as error:
                 raise BadInputError(f"Cannot decode the map on {name}: {error}.") from None
     if len(texts) > 1:

@@ -13,7 +13,7 @@ import numpy as np
 from carla_sync.dataset.streams import Role, Stream
 from carla_sync.files.text import file_names
 from carla_sync.geometry.transforms import Array
-from carla_sync.messages import cdr
+from carla_sync.messages import cdr, ros_bridge
 from carla_sync.messages.cdr import Payload, frame_name
 from carla_sync.messages.clouds import decode_cloud
 from carla_sync.messages.images import decode_image
@@ -26,6 +26,7 @@ _BY_TYPE = {
     cdr.NAV_SAT_FIX: Role.GNSS,
     cdr.ODOMETRY: Role.ODOMETRY,
     cdr.BOXES_3D: Role.BOXES_3D,
+    ros_bridge.OBJECTS: Role.BOXES_3D,
     cdr.BOXES_2D: Role.BOXES_2D,
 }
 _BY_KIND = {Kind.IMAGE: Role.COLOUR, Kind.CLOUD: Role.LIDAR}

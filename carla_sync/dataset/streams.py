@@ -8,6 +8,7 @@ from carla_sync.dataset.cameras.intrinsics import Intrinsics
 from carla_sync.dataset.cameras.rectification import says_rectified
 from carla_sync.errors import BadInputError, Option
 from carla_sync.messages.kinds import Kind
+from carla_sync.recording.sidecar import Sidecar
 
 
 class Role(str, Enum):
@@ -103,6 +104,16 @@ class Stream:
 
     def __str__(self) -> str:
         return self.topic or self.name
+
+
+def is_fixed(sensor: Stream, sidecar: Sidecar | None) -> bool:
+    """Whether a simulated sensor is fixed in the world. ros-bridge gives such a sensor a topic
+    directly under /carla, and a frame of the same name."""
+    if sidecar and sidecar.is_simulated:
+        recorded = sidecar.sensors.values()
+        return any(s.attach_to == "world" and s.frame_id == sensor.frame_id for s in recorded)
+    topic, frame = sensor.topic.removesuffix("/image"), sensor.frame_id
+    return "/" not in frame and topic.endswith(f"/carla/{frame}")
 
 
 def streams_named(streams: Iterable[Stream], wanted: str, kind: Kind | None = None) -> list[Stream]:

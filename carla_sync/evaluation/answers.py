@@ -8,10 +8,14 @@ import numpy as np
 
 from carla_sync.bags.bag import Topic
 from carla_sync.dataset.catalogue import Catalogue, find_stream
+from carla_sync.dataset.ground_truth import truth_for
 from carla_sync.dataset.matching_options import Matching, threshold_ns
+from carla_sync.dataset.ros_bridge import is_bridge_objects
+from carla_sync.dataset.streams import is_fixed
 from carla_sync.errors import BadInputError, Option
 from carla_sync.messages import cdr
 from carla_sync.messages.kinds import Kind
+from carla_sync.messages.ros_bridge import OBJECTS
 from carla_sync.messages.topics import is_ground_truth, is_traffic_lights
 from carla_sync.results import Account, Ledger
 from carla_sync.sync.clocks import Times
@@ -48,6 +52,12 @@ class Answers:
     def __init__(self, catalogue: Catalogue, topics: DetectionTopics, matching: Matching) -> None:
         self.catalogue, self.threshold_ns = catalogue, threshold_ns(catalogue, matching)
         self.detections = self._boxes_topic(topics.detections, "detections")
+        if self.detections.type == OBJECTS:
+            raise BadInputError(
+                f"{self.detections.name} is an ObjectArray, which has no scores; publish the "
+                "detections as a Detection3DArray.",
+                Option("detections"),
+            )
         self.is_3d = self.detections.type == cdr.BOXES_3D
         used = _USED_OPTIONS_3D if self.is_3d else _USED_OPTIONS
         given = (f.name for f in fields(matching) if getattr(matching, f.name))
@@ -55,7 +65,7 @@ class Answers:
             raise BadInputError(
                 "An option has no effect on the scores of these detections; leave it out.", *unused
             )
-        self.truth = self._truth_topic(topics)
+        self.truth = self._truth_topic(topics, matching.reference)
         if (np.diff(stamps_of(self.truth)) < 0).any():
             raise BadInputError(
                 f"The stamps of {self.truth.name} go back in time, so an answer could be to either "
@@ -88,11 +98,16 @@ class Answers:
             Option(option),
         )
 
-    def _truth_topic(self, topics: DetectionTopics) -> Topic:
+    def _truth_topic(self, topics: DetectionTopics, reference: str | None) -> Topic:
         catalogue, detections = self.catalogue, self.detections
-        found = [t for t in catalogue.bag.of_kind(Kind.BOXES) if t.type == detections.type]
+        found = [
+            topic
+            for topic in catalogue.bag.of_kind(Kind.BOXES)
+            if topic.type == detections.type
+            or (self.is_3d and is_bridge_objects(catalogue.streams[topic.name]))
+        ]
         if topics.truth is not None:
-            if (named := self._boxes_topic(topics.truth, "truth")).type != detections.type:
+            if (named := self._boxes_topic(topics.truth, "truth")) not in found:
                 raise BadInputError(
                     f"{named.name} is a {named.type}, and {detections.name} a {detections.type}; "
                     "choose ground truth of the same type.",
@@ -100,9 +115,11 @@ class Answers:
                 )
             found = [named]
         else:
-            recorded = [topic for topic in found if is_ground_truth(topic.name)]
+            recorded = [t for t in found if is_ground_truth(t.name) or t.type == OBJECTS]
             if len(recorded) > 1:  # a node may publish among our topics
                 recorded = [topic for topic in recorded if topic is not detections]
+            if self.is_3d and len(recorded) > 1:
+                recorded = self._for_the_sensor(recorded, reference)
             others = [t for t in found if t is not detections and not is_traffic_lights(t.name)]
             found = recorded or others
         if topics.camera is not None:
@@ -126,6 +143,21 @@ class Answers:
             names = " or ".join(topic.name for topic in found)
             raise BadInputError(f"The ground truth could be {names}; name one.", Option("truth"))
         return found[0]
+
+    def _for_the_sensor(self, truths: list[Topic], reference: str | None) -> list[Topic]:
+        """Chooses between the vehicle's and the world's ground truth."""
+        catalogue = self.catalogue
+        sensors = catalogue.of_kind(Kind.CLOUD) + catalogue.of_kind(Kind.IMAGE)
+        if reference is not None:
+            sensors = [find_stream(sensors, reference)]
+        sensors = [s for s in sensors if s.frame_id in self.detections.frame_ids] or sensors
+        streams = [catalogue.streams[topic.name] for topic in truths]
+        best = {
+            truth.topic
+            for s in sensors
+            for truth in truth_for(s.topic, streams, is_fixed=is_fixed(s, catalogue.sidecar))
+        }
+        return [topic for topic in truths if topic.name in best] or truths
 
     def _cameras_named(self) -> set[str]:
         """Gives the frames of the detector's messages that are known to be a camera's."""

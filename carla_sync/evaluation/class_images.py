@@ -9,6 +9,7 @@ import numpy as np
 from PIL import Image
 
 from carla_sync.dataset.catalogue import Role, Stream, find_stream
+from carla_sync.dataset.class_labels import ClassLabels, class_names_of
 from carla_sync.dataset.formats.png import encode_png
 from carla_sync.dataset.sources.folder_frames import FolderFrames
 from carla_sync.dataset.sources.frames import AlignedFrames
@@ -59,7 +60,8 @@ def evaluate(
     """Fills an empty folder. Unlabelled pixels count for nothing, whatever was predicted."""
     stream = _class_stream(frames, camera)
     truths = {f.name: f.captures[stream.name] for f in frames if stream.name in f.captures}
-    files, names = _prediction_files(predictions, stream, truths), _class_names(frames)
+    files, names = _prediction_files(predictions, stream, truths), _class_names(frames, stream)
+    labels = ClassLabels(frames.sidecar)
     if strays := [file.name for name, file in files.items() if name not in truths]:
         raise BadInputError(
             f"{len(strays):,} predictions, such as {strays[0]}, are for no frame of {stream.name}; "
@@ -68,7 +70,7 @@ def evaluate(
         )
 
     def job(name: str) -> Callable[[], Array]:
-        truth = _class_ids(truths[name].load(), f"{stream} in frame {name}")
+        truth = _class_ids(labels.of_image(truths[name].load()), f"{stream} in frame {name}")
         return partial(_compare, truth, files[name], names, folder / "errors" / f"{name}.png")
 
     confusion = np.zeros((_IDS, _IDS), np.int64)
@@ -96,10 +98,9 @@ def _class_stream(frames: AlignedFrames, camera: str | None) -> Stream:
     return found[0]
 
 
-def _class_names(frames: AlignedFrames) -> Mapping[int, str]:
-    if frames.sidecar:
-        return frames.sidecar.labels
-    return (isinstance(frames, FolderFrames) and frames.summary and frames.summary.labels) or {}
+def _class_names(frames: AlignedFrames, stream: Stream) -> Mapping[int, str]:
+    kept = isinstance(frames, FolderFrames) and frames.summary and frames.summary.labels
+    return class_names_of(frames, stream) or kept or {}
 
 
 def _prediction_files(

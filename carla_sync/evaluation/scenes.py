@@ -12,9 +12,10 @@ from carla_sync.dataset.catalogue import Role, Stream
 from carla_sync.dataset.lidars.sweep_reader import SweepReader
 from carla_sync.dataset.lidars.sweeps import Deskewing
 from carla_sync.dataset.matching_options import Matching
+from carla_sync.dataset.ros_bridge import BridgeObjects
 from carla_sync.dataset.sources.bag_frames import BagFrames
 from carla_sync.dataset.sources.frames import Capture
-from carla_sync.dataset.streams import candidates
+from carla_sync.dataset.streams import candidates, is_fixed
 from carla_sync.dataset.transforms.bag_transforms import BagTransforms
 from carla_sync.dataset.transforms.buffer import TransformBuffer
 from carla_sync.dataset.transforms.links import WORLD_NAMES, stem
@@ -23,8 +24,9 @@ from carla_sync.evaluation.answers import Answers, AskedFrame, nearest, stamps_o
 from carla_sync.geometry.boxes import points_inside
 from carla_sync.geometry.transforms import Array, inverse
 from carla_sync.messages import cdr
-from carla_sync.messages.boxes import LIDAR_POINTS, VELOCITY, figures_of
-from carla_sync.messages.topics import is_ground_truth
+from carla_sync.messages.boxes import LIDAR_POINTS, VELOCITY, encode_boxes_3d, figures_of
+from carla_sync.messages.ros_bridge import OBJECTS
+from carla_sync.messages.topics import MAP_FRAME, is_ground_truth
 
 # nuScenes' limits on the distance from the vehicle. Larger vehicles count up to the last.
 _RANGE_M = {"person": 40.0, "bicycle": 40.0, "motorcycle": 40.0}
@@ -62,14 +64,19 @@ class Scenes:
         self._catalogue = catalogue = answers.catalogue
         streams = catalogue.streams.values()
         self._lidars: list[Stream] = []
+        self._reference = catalogue.streams[answers.reference.name]
+        self._is_fixed = is_fixed(self._reference, catalogue.sidecar)
         if answers.is_3d:
+            # What a pole sees does not count for the vehicle, nor the other way round.
+            aboard = [s for s in streams if is_fixed(s, catalogue.sidecar) == self._is_fixed]
             recorded = catalogue.sidecar and catalogue.sidecar.sync.reference
-            lidars = sorted(candidates(streams, Role.LIDAR), key=lambda s: s.topic != recorded)
+            lidars = sorted(candidates(aboard, Role.LIDAR), key=lambda s: s.topic != recorded)
             self._lidars = lidars[:1]
-            self._sensors = self._lidars + catalogue.sensors(Role.RADAR)
+            self._sensors = self._lidars + [s for s in catalogue.sensors(Role.RADAR) if s in aboard]
         else:
             cameras = [*candidates(streams, Role.COLOUR), *catalogue.of_role(Role.COLOUR)]
             self._sensors = [s for s in cameras if s.frame_id in answers.truth.frame_ids][:1]
+        self._bridge = BridgeObjects(catalogue)
         self._sweeps: dict[str, SweepReader] = {}
 
     def read(self, frame: AskedFrame) -> tuple[Labels, Labels]:
@@ -122,13 +129,21 @@ class Scenes:
         boxes = []
         try:
             if number is not None:
-                message = self._catalogue.bag.read(topic.name, number).message()
+                message = self._read(topic, number)
                 boxes = message.detections
             for box in boxes:
                 box.header.frame_id = cdr.frame_name(message.header.frame_id or box.header.frame_id)
-            return boxes, _labels(boxes, is_3d=topic.type == cdr.BOXES_3D)
+            return boxes, _labels(boxes, is_3d=topic.type != cdr.BOXES_2D)
         except cdr.DecodeError as error:
             raise BadInputError(f"Cannot use message {number} of {topic.name}: {error}.") from None
+
+    def _read(self, topic: Topic, number: int) -> Any:
+        """Gives ros-bridge's objects as a Detection3DArray too."""
+        payload = self._catalogue.bag.read(topic.name, number)
+        if topic.type != OBJECTS:
+            return payload.message()
+        boxes = self._bridge.boxes(payload, self._tree)
+        return cdr.deserialise(encode_boxes_3d(0, MAP_FRAME, boxes), cdr.BOXES_3D)
 
     @cached_property
     def _tree(self) -> TransformBuffer:
@@ -137,7 +152,10 @@ class Scenes:
         frames = [*answers.reference.frame_ids, *(sensor.frame_id for sensor in self._sensors)]
         frames += [*answers.truth.frame_ids, *answers.detections.frame_ids]
         tracks = transforms.tracks(frames, static := transforms.static())
-        return TransformBuffer(static, tracks, frames[0], frames[1:], self._matching.frame_choice)
+        tree = TransformBuffer(static, tracks, frames[0], frames[1:], self._matching.frame_choice)
+        if self._is_fixed and not self._matching.base_frame:
+            tree.fix_in_map(stamps_of(answers.truth), is_optical=self._reference.is_camera)
+        return tree
 
     @cached_property
     def _level_frame(self) -> str:

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,14 +9,15 @@ from typing import Any
 import cv2
 import numpy as np
 
+from carla_sync.dataset.cameras.model import share_a_view
 from carla_sync.dataset.catalogue import Role, Stream
+from carla_sync.dataset.class_labels import ClassLabels, class_names_of
 from carla_sync.dataset.formats.png import encode_png
 from carla_sync.dataset.split import SIDES
 from carla_sync.errors import BadInputError, Note
 from carla_sync.export.exporter import BagExport, ExportSummary
 from carla_sync.export.images import CLASSES, BoxFilter, ImageExporter, Job, LabelledImage
 from carla_sync.files.output import write_new
-from carla_sync.geometry.trajectories import NoPose
 from carla_sync.geometry.transforms import Array
 from carla_sync.messages.boxes import Box2D
 from carla_sync.rig.labels import FIRST_SCENERY_ID
@@ -64,13 +64,14 @@ class CocoExporter(ImageExporter):
                 "camera of the same view."
             )
             bag.note("no-masks", sentence)
-        sidecar = bag.frames.sidecar
-        if sidecar and any(Role.LABELS in found for found in companions.values()):
-            if self._labels not in ({}, sidecar.labels):
+        self._classes = ClassLabels(bag.frames.sidecar)
+        semantic = [found[Role.LABELS] for found in companions.values() if Role.LABELS in found]
+        if names := semantic and class_names_of(bag.frames, bag.frames.streams[semantic[0]]):
+            if self._labels not in ({}, names):
                 raise BadInputError(
                     "Its class ids are not those of the bags before; export it apart."
                 )
-            self._labels = sidecar.labels
+            self._labels = names
         return lambda image: self._label(bag, image, companions[image.capture.stream.name])
 
     def _label(
@@ -96,6 +97,8 @@ class CocoExporter(ImageExporter):
             "stamp_ns": image.capture.stamp_ns,
         }
         self._images[image.side].append(json.dumps(record))
+        if Role.LABELS in beside:
+            beside[Role.LABELS] = self._classes.of_image(beside[Role.LABELS])
         instances = beside.pop(Role.INSTANCES, None)
         for box in image.boxes:
             own = {"id": sum(map(len, self._annotations.values())) + 1, "image_id": number}
@@ -114,16 +117,12 @@ class CocoExporter(ImageExporter):
 
 def _companions_of(bag: BagExport, camera: Stream) -> dict[Role, str]:
     """By role, the stream whose every pixel looks where this camera's does."""
-    frames, found = bag.frames, {}
-    tree = frames.transform_buffer(camera.frame_id)
-    for other in (stream for stream in frames.streams.values() if stream.role in _COMPANIONS):
-        lenses = [s.intrinsics and s.intrinsics.as_yaml("") for s in (camera, other)]
-        if lenses[0] and lenses[0] == lenses[1] and tree.connects(camera.frame_id, other.frame_id):
-            with suppress(NoPose):
-                between = tree.mount(camera.frame_id, other.frame_id, bag.middle_ns)
-                if np.allclose(between, np.eye(4), atol=1e-5):
-                    found[other.role] = other.name
-    return found
+    tree = bag.frames.transform_buffer(camera.frame_id)
+    return {
+        other.role: other.name
+        for other in bag.frames.streams.values()
+        if other.role in _COMPANIONS and share_a_view(camera, other, tree, bag.middle_ns)
+    }
 
 
 def _annotation(box: Box2D, instances: Array | None, size: tuple[int, int]) -> dict[str, Any]:

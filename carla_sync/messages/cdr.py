@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -71,7 +72,9 @@ class Message(NamedTuple):
 def typestore() -> Typestore:
     store = get_typestore(Stores.ROS2_HUMBLE)
     vision = {f"vision_msgs/msg/{name}": fields for name, fields in _VISION_FIELDS.items()}
-    for name, fields in (vision | _SENSOR_FIELDS | ros_bridge.FIELDS).items():
+    for name, fields in (
+        vision | _SENSOR_FIELDS | ros_bridge.FIELDS | ros_bridge.OLDER_FIELDS
+    ).items():
         store.register(get_types_from_msg(fields.replace(";", "\n"), name))
     return store
 
@@ -157,6 +160,9 @@ class Payload(NamedTuple):
                 return deserialise(typestore().ros1_to_cdr(self.data, self.type), self.type)
             return deserialise(self.data, self.type)
         except MALFORMED:
+            if self.type == ros_bridge.OBJECTS:
+                with suppress(DecodeError):
+                    return self._replace(type=ros_bridge.OLDER_OBJECTS).message()
             raise DecodeError(f"its {len(self.data):,} bytes are not a {self.type}") from None
 
 

@@ -3,7 +3,7 @@
 import re
 from enum import Enum
 
-from carla_sync.messages import cdr
+from carla_sync.messages import cdr, ros_bridge
 
 LIVOX = tuple(
     f"{package}/msg/CustomMsg"
@@ -47,7 +47,7 @@ _KINDS = {
     **dict.fromkeys(cdr.PICTURES, Kind.IMAGE),
     **dict.fromkeys((cdr.POINT_CLOUD, *LIVOX), Kind.CLOUD),
     **dict.fromkeys((cdr.IMU, cdr.NAV_SAT_FIX, cdr.ODOMETRY), Kind.SAMPLE),
-    **dict.fromkeys((cdr.BOXES_2D, cdr.BOXES_3D), Kind.BOXES),
+    **dict.fromkeys((cdr.BOXES_2D, cdr.BOXES_3D, ros_bridge.OBJECTS), Kind.BOXES),
     **dict.fromkeys((FFMPEG_PACKET, FOXGLOVE_VIDEO), Kind.VIDEO),
     cdr.CAMERA_INFO: Kind.INTRINSICS,
     cdr.TF: Kind.TRANSFORMS,

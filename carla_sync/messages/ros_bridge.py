@@ -49,3 +49,11 @@ FIELDS = {
     "uint8 classification;uint8 classification_certainty;uint32 classification_age",
     OBJECTS: "std_msgs/Header header;Object[] objects",
 }
+
+# Before Humble, and in ROS 1, a SolidPrimitive had no polygon. These types read such bags.
+OLDER_OBJECTS = "older_msgs/msg/ObjectArray"
+OLDER_FIELDS = {
+    "older_msgs/msg/SolidPrimitive": "uint8 type;float64[] dimensions",
+    "older_msgs/msg/Object": FIELDS["derived_object_msgs/msg/Object"].replace("shape_msgs/", ""),
+    OLDER_OBJECTS: FIELDS[OBJECTS],
+}

@@ -16,9 +16,9 @@ from carla_sync.messages.motion import Placement
 from carla_sync.rig.labels import BOX_CLASSES, FIRST_PARKED_ID, FIRST_SCENERY_ID
 from carla_sync.rig.model import Rig
 from carla_sync.simulation.distortion import Distorter, Window
-from carla_sync.simulation.protocol import Actor, Tick, WorldInfo
+from carla_sync.simulation.protocol import Actor, Tick, Vector, WorldInfo
 
-_LEAST_REACH_M = 200.0
+LEAST_REACH_M = 200.0
 _DEPTH_SLACK_M = 0.02
 # The road runs through the floor of a box, and is no part of the object.
 _FLOOR_M = 0.03
@@ -48,7 +48,7 @@ class Objects(NamedTuple):
 class ObjectTracker:
     def __init__(self, rig: Rig, world: WorldInfo) -> None:
         self._ego_id = world.ego_id
-        self.reach_m = max(_LEAST_REACH_M, *(s.attributes.get("range", 0) for s in rig.sensors))
+        self.reach_m = max(LEAST_REACH_M, *(s.attributes.get("range", 0) for s in rig.sensors))
         fixed = [s.mount[:3] for s in rig.sensors if s.is_fixed and s.type.sees_scene]
         self._fixed_places_m = ros_vectors(np.reshape(fixed, (-1, 3)))
         self.repaired_ids: set[int] = set()
@@ -104,14 +104,19 @@ class ObjectTracker:
 
     def _repaired(self, actor: Actor) -> Actor:
         """CARLA gives some two-wheelers no width, and then their offset is wrong too."""
-        sound = [_LEAST_EXTENT_M <= extent < np.inf for extent in actor.extent_m]
-        if all(sound):
+        x, y, z = repaired_extent_m(actor.tag, actor.extent_m)
+        if (x, y, z) == tuple(actor.extent_m):
             return actor
         self.repaired_ids.add(actor.id)
-        usual = _USUAL_EXTENT_M.get(actor.tag, _CAR_EXTENT_M)
-        x, y, z = np.where(sound, actor.extent_m, usual).tolist()
         stands_on_origin = actor.tag != "Pedestrians" and actor.id < FIRST_PARKED_ID
         return actor._replace(extent_m=(x, y, z), box=CarlaPose(z=z if stands_on_origin else 0.0))
+
+
+def repaired_extent_m(tag: str, extent_m: Sequence[float]) -> Vector:
+    """Replaces each half size that no object can have by the usual one for its kind."""
+    pairs = zip(extent_m, _USUAL_EXTENT_M.get(tag, _CAR_EXTENT_M), strict=True)
+    x, y, z = (own if _LEAST_EXTENT_M <= own < np.inf else usual for own, usual in pairs)
+    return x, y, z
 
 
 def _without_doubles(parked: Sequence[Actor]) -> list[Actor]:

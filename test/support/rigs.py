@@ -40,8 +40,8 @@ def sensor(kind, attributes=None, **keys):
     return {"id": kind, "type": (KINDS | EVENT_KINDS)[kind], **usual, **keys, "attributes": merged}
 
 
-def rig_content(*sensors, sync=None, recording=None, labels=None, **scenario):
-    return {
+def rig_content(*sensors, sync=None, recording=None, labels=None, interface=None, **scenario):
+    return ({"interface": interface} if interface else {}) | {
         "scenario": {"duration": 1} | scenario,
         "sync": sync,
         "recording": recording,

@@ -1,5 +1,6 @@
 """The camera model that fits a stream's images."""
 
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -7,8 +8,10 @@ import numpy as np
 from carla_sync.dataset.catalogue import Stream
 from carla_sync.dataset.formats.extrinsics import Extrinsics
 from carla_sync.dataset.sources.frames import Capture
+from carla_sync.dataset.transforms.buffer import TransformBuffer
 from carla_sync.errors import BadInputError
 from carla_sync.geometry.camera_model import CameraModel
+from carla_sync.geometry.trajectories import NoPose
 from carla_sync.geometry.transforms import Array, rigid
 
 
@@ -74,3 +77,13 @@ def load_image_for(capture: Capture, lens: CameraModel) -> Array:
             f", but its intrinsics are for {lens.width} x {lens.height}; calibrate at this size."
         )
     return image
+
+
+def share_a_view(camera: Stream, other: Stream, tree: TransformBuffer, time_ns: int) -> bool:
+    """Whether each pixel of one camera looks where the same pixel of the other does."""
+    lenses = [s.intrinsics and s.intrinsics.as_yaml("") for s in (camera, other)]
+    if lenses[0] and lenses[0] == lenses[1] and tree.connects(camera.frame_id, other.frame_id):
+        with suppress(NoPose):
+            between = tree.mount(camera.frame_id, other.frame_id, time_ns)
+            return bool(np.allclose(between, np.eye(4), atol=1e-5))
+    return False

@@ -11,6 +11,7 @@ import numpy as np
 
 from carla_sync.dataset.cameras.rectification import baseline_in_frame_m
 from carla_sync.dataset.catalogue import Role, Stream
+from carla_sync.dataset.streams import is_fixed
 from carla_sync.dataset.transforms.buffer import NO_POSES, FrameChoice, TransformBuffer
 from carla_sync.dataset.transforms.links import PoseTrack, StaticTransform
 from carla_sync.errors import BadInputError, Note, Option
@@ -160,13 +161,7 @@ class AlignedFrames(ABC):
         return self.sidecar.ego_box if self.sidecar and not self.is_fixed(sensor) else None
 
     def is_fixed(self, sensor: Stream) -> bool:
-        """Whether a simulated sensor is fixed in the world. ros-bridge gives such a sensor a topic
-        directly under /carla, and a frame of the same name."""
-        if self.sidecar and self.sidecar.is_simulated:
-            recorded = self.sidecar.sensors.values()
-            return any(s.attach_to == "world" and s.frame_id == sensor.frame_id for s in recorded)
-        topic, frame = sensor.topic.removesuffix("/image"), sensor.frame_id
-        return "/" not in frame and topic.endswith(f"/carla/{frame}")
+        return is_fixed(sensor, self.sidecar)
 
     def messages(self, index: int) -> dict[str, int]:
         """Gives, by stream, the number of its message in a frame."""

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 from scipy.spatial import KDTree
 
+from carla_sync.dataset.class_labels import OBJECT_FIELDS, ClassLabels
 from carla_sync.dataset.ground_truth import Boxes
 from carla_sync.dataset.lidars.sweeps import Sweep
 from carla_sync.dataset.sources.frames import AlignedFrames
@@ -39,6 +40,7 @@ class PointLabeller:
 
     def __init__(self, frames: AlignedFrames) -> None:
         sidecar, self._ego_box = frames.sidecar, frames.ego_box
+        self._classes, self._has_table = ClassLabels(sidecar), bool(sidecar and sidecar.label_table)
         categories = defaultdict(set)
         for row in sidecar.label_table if sidecar else ():
             categories[row.class_id].add(_BY_TAG.get(row.name, "noise"))
@@ -47,10 +49,9 @@ class PointLabeller:
             self._by_class[class_id] = _NOISE if others else CATEGORIES.index(name)
 
     def labels(self, sweep: Sweep, ego_from_sensor: Array, boxes: Boxes | None) -> Array | None:
-        class_ids, object_ids = sweep.field("class_id"), sweep.field("object_id")
-        if class_ids is None or not self._by_class.any():
+        if (labels := self._categories(sweep)) is None:
             return None
-        labels = self._by_class[class_ids]
+        object_ids = sweep.field(*OBJECT_FIELDS)
         # A rider belongs to the cycle, and old releases have one tag for all vehicles.
         if boxes and object_ids is not None:
             for object_id, name in zip(boxes.ids, boxes.classes, strict=True):
@@ -59,6 +60,21 @@ class PointLabeller:
         if self._ego_box:
             labels[self._ego_box.holds(transform_points(ego_from_sensor, sweep.xyz))] = _EGO
         return labels
+
+    def _categories(self, sweep: Sweep) -> Array | None:
+        """ros-bridge's semantic LiDAR has CARLA's own tags in place of class ids."""
+        if (tags := sweep.field("ObjTag")) is None:
+            class_ids = sweep.field("class_id")
+            return (
+                None if class_ids is None or not self._by_class.any() else self._by_class[class_ids]
+            )
+        by_tag = [
+            self._by_class[self._classes.ids[name]]
+            if self._has_table
+            else CATEGORIES.index(_BY_TAG.get(name, "noise"))
+            for name in self._classes.tag_names_in(sweep, tags)
+        ]
+        return np.array([*by_tag, _NOISE], np.uint8).take(tags, mode="clip")
 
 
 class Lidarseg:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from carla_sync.dataset.class_labels import OBJECT_FIELDS
 from carla_sync.dataset.ground_truth import Boxes
 from carla_sync.errors import BadInputError, Option
 from carla_sync.export.nuscenes.annotations import CATEGORIES
@@ -106,7 +107,7 @@ class Occupancy:
             if (labels := self._labeller.labels(sweep, data.ego_from_sensor, boxes)) is None:
                 continue
             points = np.column_stack([sweep.xyz, _BY_CATEGORY[labels]])
-            is_left, object_ids = labels != _EGO, sweep.field("object_id")
+            is_left, object_ids = labels != _EGO, sweep.field(*OBJECT_FIELDS)
             crossed_m.append(_crossed(ego_from_sensor, points[is_left]))
             if boxes and object_ids is not None:
                 for object_id, held in _in_boxes(data, points, object_ids, boxes):

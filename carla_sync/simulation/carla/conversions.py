@@ -16,14 +16,14 @@ from carla_sync.simulation.protocol import Actor, Vector
 # Unreal's name for a spawned vehicle. A map's meshes end in such as _SM_0.
 _SPAWNED_NAME = re.compile(r".*_C_\d+")
 _VEHICLE_TAGS = BOX_CLASSES.keys() - {"Pedestrians", "Rider"}
-_BICYCLES = ("crossbike", "century", "omafiets")
+BICYCLES = ("crossbike", "century", "omafiets")
 # Half a stride and half the arms' width, per half height. CARLA's box is only the trunk's capsule.
 _WALKER_REACH = (0.5, 0.38)
 # A large map moves its origin in steps of this.
 _ORIGIN_STEP_M = 1000.0
 _GRAVITY_M_S2 = (0.0, 0.0, 9.81)
 # ScenarioRunner hides actors from 50 m below the road. The ground beside a bridge is less deep.
-_UNDERGROUND_M = 30.0
+UNDERGROUND_M = 30.0
 _ROAD_CELL_M = 10.0
 
 
@@ -123,7 +123,7 @@ class RoadHeights:
 
     def is_underground(self, place: CarlaPose) -> bool:
         cell = (round(metres / _ROAD_CELL_M, 0) for metres in place[:3])
-        return place.z < self._height_m(*cell) - _UNDERGROUND_M
+        return place.z < self._height_m(*cell) - UNDERGROUND_M
 
     def _nearest_road_height_m(self, *cell: float) -> float:
         lane = self._town.get_waypoint(self._api.Location(*(n * _ROAD_CELL_M for n in cell)))
@@ -151,6 +151,13 @@ def actors(snapshot: Any, shapes: Mapping[int, Shape | None], roads: RoadHeights
     return found
 
 
+def walker_extent_m(capsule_m: Vector) -> Vector:
+    """Widens CARLA's box of a walker to hold the arms and the stride."""
+    x_m, y_m, z_m = capsule_m
+    stride_m, arms_m = (share * z_m for share in _WALKER_REACH)
+    return max(x_m, stride_m), max(y_m, arms_m), z_m
+
+
 class ShapeReader:
     """A box costs an RPC, so each is fetched once."""
 
@@ -176,11 +183,9 @@ class ShapeReader:
         if not actor.type_id.startswith(("walker.", "vehicle.")):
             return self._parked_shape(actor)
         box = actor.bounding_box
-        x_m, y_m, z_m = vector(box.extent)
         if actor.type_id.startswith("vehicle."):
-            return Shape(self._vehicle_tag(actor), pose(box), (x_m, y_m, z_m))
-        stride_m, arms_m = (share * z_m for share in _WALKER_REACH)
-        return Shape("Pedestrians", pose(box), (max(x_m, stride_m), max(y_m, arms_m), z_m))
+            return Shape(self._vehicle_tag(actor), pose(box), vector(box.extent))
+        return Shape("Pedestrians", pose(box), walker_extent_m(vector(box.extent)))
 
     def _parked_shape(self, prop: Any) -> Shape | None:
         """Returns the box of a prop that is drawn as a vehicle, like the leaderboard's parked cars.
@@ -204,5 +209,5 @@ class ShapeReader:
         tag = next((name for name in names if name in _VEHICLE_TAGS), "Car")
         # Up to 0.9.13, one tag covers every vehicle.
         if tag == "Car" and vehicle.attributes.get("number_of_wheels") == "2":
-            return "Bicycle" if vehicle.type_id.endswith(_BICYCLES) else "Motorcycle"
+            return "Bicycle" if vehicle.type_id.endswith(BICYCLES) else "Motorcycle"
         return tag
