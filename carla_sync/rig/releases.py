@@ -61,6 +61,12 @@ def parse_release(version: str) -> Release | None:
     return (int(found[1]), int(found[2]), int(found[3] or 0)) if found else None
 
 
+def is_between_releases(version: str) -> bool:
+    """Tells a build such as `0.9.15-226-g5c2d2978a` or `0.9.15.2` from the release that it names.
+    It may already behave like the next one."""
+    return bool(re.match(r"\d+\.\d+(\.\d+\.\d|(\.\d+)?-\d+-g[0-9a-f])", version))
+
+
 def nearest_known(release: Release) -> Release:
     """Returns the newest release in the table that is not after this one, or else the oldest."""
     return max((known for known in RELEASES if known <= release), default=min(RELEASES))

@@ -221,8 +221,8 @@ def visible_boxes(
         )
         if not seen.any():
             continue
-        top, bottom = np.flatnonzero(seen.any(axis=1))[[0, -1]] + rows.start
-        left, right = np.flatnonzero(seen.any(axis=0))[[0, -1]] + columns.start
+        top, bottom = (np.flatnonzero(seen.any(axis=1))[[0, -1]] + rows.start).tolist()
+        left, right = (np.flatnonzero(seen.any(axis=0))[[0, -1]] + columns.start).tolist()
         boxes.append(
             Box2D(
                 object_id,

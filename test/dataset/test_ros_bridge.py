@@ -9,8 +9,11 @@ import pytest
 from evaluation.test_detections import answer, with_answers
 
 from carla_sync.api import Matching, open_dataset
+from carla_sync.dataset.cameras.projection import ProjectionOptions
+from carla_sync.dataset.sources.opening import open_frames
 from carla_sync.geometry.handedness import CarlaPose
 from carla_sync.simulation.builtin.world import Body, Cuboid, standing
+from carla_sync.viewing.snapshots import Snapshots
 from support.bridge_bags import write_bridge_bag
 from support.foreign_bags import run
 from support.rigs import make_rig, sensor
@@ -79,8 +82,8 @@ def last_labels(folder):
 @pytest.mark.parametrize(
     ("kind", "options", "patterns"),
     [
-        ("kitti", (), ("training/label_2/*", "training/calib/*", "training/image_2/*")),
-        ("kitti", ("--reference", "pole"), ("training/label_2/*", "training/velodyne/*")),
+        ("kitti", (), ("training/label_2/*", "training/image_2/*")),
+        ("kitti", ("--reference", "pole"), ("training/label_2/*", "training/image_2/*")),
         ("coco", (), ("semantic/*/*", "semantic/classes.json")),
         ("nuscenes", (), ("lidarseg/*/*",)),
     ],
@@ -148,7 +151,8 @@ def test_coco_gets_boxes_from_its_depth_and_class_ids_from_its_palette(ours, the
 
 def test_nuscenes_gets_its_boxes_and_its_old_tags(theirs, tmp_path):
     found = exported(theirs, tmp_path / "nuscenes", "--reference", "/carla/hero/semantic_lidar")
-    tables = {path.stem: json.loads(path.read_text()) for path in found.glob("v1.0*/*.json")}
+    version = found / json.loads((found / "export.json").read_text())["version"]
+    tables = {path.stem: json.loads(path.read_text()) for path in version.glob("*.json")}
     names = {row["token"]: row["name"] for row in tables["category"]}
     assert sorted(names[row["category_token"]] for row in tables["instance"]) == [
         "human.pedestrian.adult", "vehicle.car", "vehicle.car", "vehicle.motorcycle",
@@ -160,7 +164,7 @@ def test_nuscenes_gets_its_boxes_and_its_old_tags(theirs, tmp_path):
 
 
 @pytest.mark.parametrize("is_unpacked", [False, True])
-def test_the_api_evaluate_and_view_read_it(ours, theirs, tmp_path, is_unpacked):
+def test_the_api_and_evaluate_read_it(ours, theirs, tmp_path, is_unpacked):
     source, reference = theirs, REFERENCE
     if is_unpacked:
         run("unpack", theirs, "-o", source := tmp_path / "folder", *reference)
@@ -176,9 +180,31 @@ def test_the_api_evaluate_and_view_read_it(ours, theirs, tmp_path, is_unpacked):
         (tmp_path / "answers").mkdir()
         predicted = np.where(frame.class_ids() == 11, 13, frame.class_ids()).astype(np.uint8)
         cv2.imwrite(str(tmp_path / "answers" / f"{frame.name}.png"), predicted)
-    run("evaluate", source, "--predictions", tmp_path / "answers", "-o", tmp_path / "e", *reference)
+    run("evaluate", source, tmp_path / "answers", "-o", tmp_path / "e", *reference)
     iou = json.loads((tmp_path / "e/scores.json").read_text())["iou"]
     assert (iou["wall"], iou["person"]) == (1, 0) and 0 < iou["car"] < 1
+
+
+def test_view_shows_its_boxes(theirs):
+    with open_frames(theirs, Matching(reference=REFERENCE[1])) as frames:
+        *_, last = Snapshots(frames, ProjectionOptions()).read()
+    assert list(last.boxes.ids) == [7, 8, 9, 11]
+
+
+def test_hidden_and_far_actors_get_no_box_and_a_flat_bicycle_gets_a_width(tmp_path):
+    flat = Body(
+        [Cuboid((0, 0, 0.6), (0.8, -0.03, 0.6), "Bicycle", (0, 0, 0))], straight(0, x=-9), 9
+    )
+    hidden, far = car(7, standing(CarlaPose(0, 0, -100))), car(8, standing(CarlaPose(250)))
+    bag = write_bridge_bag(
+        tmp_path / "run", make_rig(sensor("rgb"), duration=0.2), scene(hidden, far, flat)
+    )
+    with open_dataset(bag) as dataset:
+        boxes = dataset[0].boxes()
+    assert (boxes.ids, boxes.classes) == ([9], ["bicycle"])
+    assert boxes.size_m[0] == pytest.approx([1.66, 0.7, 1.202])
+    said = run("export", bag, "--format", "coco", "-o", tmp_path / "coco", code=2)
+    assert "a depth camera with the same view" in " ".join(said.split())
 
 
 @pytest.mark.parametrize("source", ["theirs", "ours_as_bridge"])

@@ -69,7 +69,8 @@ def with_answers(recorded, folder, answers, keeps=lambda topic, at_ns: True):
         own = new.add_connection("/detections", answers[0].__msgtype__, typestore=cdr.typestore())
         for message in answers:
             new.write(own, stamp(message), cdr.serialise(message))
-    shutil.copy(recorded.folder / "metadata.json", folder)
+    for sidecar in recorded.folder.glob("metadata.json"):
+        shutil.copy(sidecar, folder)
     return folder
 
 

@@ -62,7 +62,9 @@ class Labeller:
                 kind = _type(boxes.classes[i], is_parked=boxes.is_parked[i])
                 head = f"{kind} {truncation:.2f} {occlusion}"
                 numbers = self._numbers(poses[i], boxes.size_m[i], inside[i])
-                lines.append(" ".join([head, *(f"{number:.4f}" for number in numbers)]) + "\n")
+                # Adding zero keeps rounding noise from showing as -0.0000.
+                texts = (f"{round(number, 4) + 0.0:.4f}" for number in numbers)
+                lines.append(" ".join([head, *texts]) + "\n")
         return "".join(lines) or _NOTHING
 
     def _numbers(self, pose: Array, size_m: Array, window: Array) -> list[float]:

@@ -8,7 +8,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from carla_sync.errors import CarlaSyncError
-from carla_sync.rig.releases import RELEASES, Release, ReleaseTraits, nearest_known, parse_release
+from carla_sync.rig.releases import (
+    RELEASES,
+    Release,
+    ReleaseTraits,
+    is_between_releases,
+    nearest_known,
+    parse_release,
+)
 from carla_sync.simulation.carla.ticker import Ticker
 
 log = logging.getLogger(__name__)
@@ -142,7 +149,7 @@ def agreed_release(server_version: str, client_version: str, address: str) -> Re
             "Cannot tell whether CARLA server %s suits client %s.", server_version, client_version
         )
     release = nearest_known(server or own or _UNKNOWN_RELEASE)
-    if release != server:
+    if release != server or is_between_releases(server_version):
         log.warning(
             "CARLA %s is not a release that carla_sync knows, so it is treated as %d.%d.%d. Check "
             "the server with `carla-sync smoke-test`.",

@@ -1,11 +1,14 @@
 """Which release a server is taken for, and what is particular to CARLA 1.0."""
 
+import re
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 from carla_sync.errors import CarlaSyncError
+from carla_sync.rig.releases import RELEASES, parse_release
 from carla_sync.simulation.carla import settings
 from carla_sync.simulation.carla.connection import agreed_release
 from simulation.carla.server import PROFILES, Server
@@ -21,7 +24,10 @@ UNSURE, UNKNOWN = "Cannot tell whether", "not a release that carla_sync knows"
         ("1.0", "1.0", (1, 0, 0), []),
         ("1.0-82c52a7c2", "1.0-82c52a7c2", (1, 0, 0), []),
         ("1.0-82c52a7c2", "1.0", (1, 0, 0), [UNSURE]),
-        ("0.9.15-226-g5c2d2978a", "0.9.15", (0, 9, 15), [UNSURE]),
+        ("0.9.15-226-g5c2d2978a", "0.9.15", (0, 9, 15), [UNSURE, UNKNOWN]),
+        ("0.9.15-226-g5c2d2978a", "0.9.15-226-g5c2d2978a", (0, 9, 15), [UNKNOWN]),
+        ("0.9.15.2", "0.9.15.2", (0, 9, 15), [UNKNOWN]),
+        ("0.9.15-dirty", "0.9.15-dirty", (0, 9, 15), []),
         ("3f9c2ab", "0.9.16", (0, 9, 16), [UNSURE, UNKNOWN]),
         ("3f9c2ab", "3f9c2ab", (0, 9, 15), [UNKNOWN]),
         ("1.1", "1.1", (1, 0, 0), [UNKNOWN]),
@@ -32,6 +38,17 @@ UNSURE, UNKNOWN = "Cannot tell whether", "not a release that carla_sync knows"
 def test_a_release_is_never_guessed_silently(caplog, server, client, release, warnings):
     assert agreed_release(server, client, "gpu1:2000") == release
     assert all(words in said for words, said in zip(warnings, caplog.messages, strict=True))
+
+
+def test_the_manual_has_a_client_for_each_release_and_the_extra_takes_no_source_archive():
+    """Before 0.9.15 PyPI has no wheel for our Pythons, and pip would fall back to 0.9.5's source."""
+    root = Path(__file__).parents[3]
+    manual = (root / "docs/carla.md").read_text().partition("## Releases")[2].partition("\n## ")[0]
+    rows = [line.split("|")[1:-1] for line in manual.splitlines() if re.match(r"\| \d", line)]
+    on_jazzy = {parse_release(name.strip()): r[3].strip() for r in rows for name in r[0].split(",")}
+    assert on_jazzy.keys() == RELEASES.keys()
+    assert (on_jazzy[0, 9, 15], on_jazzy[0, 9, 16]) == ("no", "yes")
+    assert re.search(r'"carla": \["carla>=(.*?)"', (root / "setup.py").read_text())[1] == "0.9.15"
 
 
 def test_the_client_from_pypi_is_refused_on_1_0():
