@@ -209,13 +209,14 @@ def test_hidden_and_far_actors_get_no_box_and_a_flat_bicycle_gets_a_width(tmp_pa
 
 @pytest.mark.parametrize("source", ["theirs", "ours_as_bridge"])
 def test_a_detector_is_scored_against_the_objects(request, ours, tmp_path, source):
-    """It finds the moving car and nothing else. The ego is no object, and car 11 has no point."""
+    """It finds the moving car and nothing else. The ego is no object, and car 11 has no point.
+    ros-bridge's LiDAR sends a message on every tick, and the detector answers each."""
     folder = getattr(bag := request.getfixturevalue(source), "folder", bag)
     frame = "hero/lidar" if source == "theirs" else "ego_vehicle/lidar"
     start_ns = ours.stamps("odometry")[0] - 50_000_000
     answers = [
         answer(ns, frame, [("car", 0.9, (14 - 2 * (ns - start_ns) / 1e9, -3, -1.65))])
-        for ns in ours.stamps("lidar")
+        for ns in ours.stamps("odometry" if source == "theirs" else "lidar")
     ]
     with_answers(SimpleNamespace(folder=folder), tmp_path / "run", answers)
     run("evaluate", tmp_path / "run", "--detections", "/detections", "-o", tmp_path / "e")

@@ -41,7 +41,7 @@ def test_a_release_is_never_guessed_silently(caplog, server, client, release, wa
 
 
 def test_the_manual_has_a_client_for_each_release_and_the_extra_takes_no_source_archive():
-    """Before 0.9.15 PyPI has no wheel for our Pythons, and pip would fall back to 0.9.5's source."""
+    """Where PyPI has no wheel, pip would otherwise fall back to 0.9.5's source, which fails."""
     root = Path(__file__).parents[3]
     manual = (root / "docs/carla.md").read_text().partition("## Releases")[2].partition("\n## ")[0]
     rows = [line.split("|")[1:-1] for line in manual.splitlines() if re.match(r"\| \d", line)]
