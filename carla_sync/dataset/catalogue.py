@@ -87,10 +87,10 @@ class Catalogue:
         self.sidecar = find_sidecar(bag.path)
         self.is_simulated = bool(self.sidecar and self.sidecar.is_simulated)
         self.rewritten_ns = rewritten_offsets_ns(bag.path)
-        recorded = self.sidecar.sensors if self.sidecar else {}
-        sensors = recorded.values()
+        by_id = self.sidecar.sensors if self.sidecar else {}
+        sensors = by_id.values()
         self._fixed = tuple(
-            f"/carla/{name}/" for name, s in recorded.items() if s.attach_to == "world"
+            f"/carla/{name}/" for name, s in by_id.items() if s.attach_to == "world"
         )
         self._roles = {sensor.topic: _BY_BLUEPRINT.get(sensor.type) for sensor in sensors}
         self._roles |= {
