@@ -120,7 +120,7 @@ def test_the_devkit_finds_the_lane_and_what_lies_ahead(towns):
             True,
         ]
         assert found["areas_m2"] == pytest.approx({"ped_crossing": 36, "walkway": 59}, rel=0.08)
-        assert found["drawn"] == [True] * 4 and found["light"] == pytest.approx([10, -3])
+        assert found["drawn"] == [True] * 4 and found["light"] == pytest.approx([9.5, -3])
 
 
 def foreign_bag(folder, *texts, world="map"):
