@@ -45,7 +45,6 @@ setup(
     packages=find_packages(include=[NAME, f"{NAME}.*"]),
     package_data={
         NAME: ["py.typed"],
-        f"{NAME}.inspection": ["templates/*.html"],
         f"{NAME}.rig": ["shipped/*.yaml"],
     },
     data_files=[

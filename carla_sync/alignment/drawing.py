@@ -1,38 +1,23 @@
-"""Draws LiDAR points on images, for overlays, videos and the thumbnails of a bag's report."""
-
-from typing import NamedTuple
+"""Draws LiDAR points on images, for overlays, videos and reports."""
 
 import cv2
 import numpy as np
 
-from carla_sync.alignment.camera_poses import exposure_of, picture_of
-from carla_sync.alignment.pairing import for_drawing
-from carla_sync.bags.bag import Bag
 from carla_sync.dataset.cameras.occlusion import hidden_from
-from carla_sync.dataset.cameras.projection import ProjectionOptions, Projector, View
-from carla_sync.dataset.catalogue import Role
+from carla_sync.dataset.cameras.projection import View
 from carla_sync.dataset.lidars.sweeps import Sweep
-from carla_sync.dataset.matching_options import Matching
-from carla_sync.dataset.sources.bag_frames import BagFrames
-from carla_sync.dataset.sources.frames import AlignedFrame, AlignedFrames
-from carla_sync.errors import BadInputError, CarlaSyncError
+from carla_sync.dataset.sources.frames import AlignedFrames
 from carla_sync.geometry.camera_model import InView
 from carla_sync.geometry.trajectories import NoPose
 from carla_sync.geometry.transforms import Array, take_points, transform_points
 
 _FAR_M = 60.0
 _PALETTE = cv2.applyColorMap(np.arange(256, dtype=np.uint8), cv2.COLORMAP_TURBO).reshape(-1, 3)
-_FEWEST_THUMBNAILS, _MOST_THUMBNAILS, _WIDEST_PX = 3, 6, 1280
 # A surface just outside the image can hide points just inside it.
 _MARGIN_SHARE = 0.05
 _LEGEND_TICKS_M = (0, 5, 15, 30, 60)
 _NARROWEST_WITH_LEGEND_PX = 400
 _FONT = cv2.FONT_HERSHEY_SIMPLEX
-
-
-class Thumbnail(NamedTuple):
-    caption: str
-    jpeg: bytes
 
 
 def surroundings(frames: AlignedFrames, lidar_frame: str, sweep: Sweep) -> Array:
@@ -105,44 +90,3 @@ def draw_caption(canvas: Array, text: str) -> None:
     (width, _), _ = cv2.getTextSize(text, _FONT, 0.45, 1)
     canvas[:22, : width + 12] //= 4
     draw_text(canvas, text, (6, 15))
-
-
-def thumbnails(bag: Bag, matching: Matching, options: ProjectionOptions) -> list[Thumbnail]:
-    """The cameras take turns along the drive. Raises CarlaSyncError if none can be drawn."""
-    frames = BagFrames(bag, for_drawing(matching, options.cameras))
-    projector = Projector(frames, options)
-    frames.use_only(projector.cameras)
-    photos = [name for name, stream in projector.cameras.items() if stream.role is Role.COLOUR]
-    cameras = photos or list(projector.cameras)
-    count = min(max(len(cameras), _FEWEST_THUMBNAILS), _MOST_THUMBNAILS)
-    indices = ((np.arange(count) + 0.5) * len(frames) / count).astype(int).tolist()
-    chosen = dict.fromkeys((index, cameras[i % len(cameras)]) for i, index in enumerate(indices))
-    found, problem = [], CarlaSyncError("The frames that were tried have no image.")
-    for index, camera in chosen:
-        try:
-            if camera in (frame := frames[index]).captures:
-                found.append(_thumbnail(frames, projector, frame, camera))
-        except BadInputError as error:
-            problem = error
-    if not found:
-        raise problem
-    return found
-
-
-def _thumbnail(
-    frames: AlignedFrames, projector: Projector, frame: AlignedFrame, camera: str
-) -> Thumbnail:
-    exposure, picture = exposure_of(projector, frame, camera), picture_of(projector, frame, camera)
-    view = exposure.view()
-    xyz = surroundings(frames, projector.lidar.frame_id, projector.sweep(frame))
-    draw_points(picture, visible_points(view, xyz))
-    scale = min(_WIDEST_PX / view.lens.width, 1)
-    picture = cv2.resize(picture, None, fx=scale, fy=scale, interpolation=cv2.INTER_AREA)
-    draw_depth_legend(picture)
-    caption = f"{frame.captures[camera].stream.topic}, frame {frame.name}"
-    if exposure.velocity:
-        caption += f", at {exposure.velocity.speed_m_s:.1f} m/s"
-    if view.uncompensated:
-        caption += f"; motion was not compensated, as {view.uncompensated}"
-    jpeg = cv2.imencode(".jpg", picture, [cv2.IMWRITE_JPEG_QUALITY, 85])[1]
-    return Thumbnail(caption, jpeg.tobytes())

@@ -18,7 +18,6 @@ from carla_sync.alignment.pairing import match_pairs, only_topics
 from carla_sync.alignment.score import COARSE_DEG, Observation, Score
 from carla_sync.alignment.search import LEAST_FRAMES, LEAST_TURN_DEG
 from carla_sync.alignment.verdict import UNDETERMINED, Judgement, Verdict, judge
-from carla_sync.bags.bag import Bag
 from carla_sync.dataset.cameras.projection import ProjectionOptions, Projector
 from carla_sync.dataset.catalogue import Catalogue, Role, Stream, find_stream
 from carla_sync.dataset.matching_options import Matching, select
@@ -58,6 +57,9 @@ class MountCheck(Result):
     reason: str
     # Only if misaligned.
     drift: MountDrift | None = Field(default=None, exclude=True)
+
+
+NOT_CHECKED = MountCheck(reason="The calibration was not checked, as asked.")
 
 
 def _check_of(
@@ -146,13 +148,20 @@ def _agrees_within(judgement: Judgement, limit_deg: float) -> bool:
 
 
 def check_mounts(
-    bag: Bag, matching: Matching, options: ProjectionOptions, start_ns: int
+    catalogue: Catalogue,
+    matching: Matching,
+    options: ProjectionOptions,
+    start_ns: int,
+    *,
+    skip: bool = False,
 ) -> dict[str, MountCheck]:
-    """By image topic, for the cameras that are named, or else all but depth and labels."""
-    catalogue = Catalogue(bag)
+    """Checks the cameras that are named, or else all but depth and labels, and gives the results
+    by image topic. With `skip`, each result is `NOT_CHECKED`."""
     known = catalogue.streams.values()
     named = [find_stream(known, name, Kind.IMAGE) for name in options.cameras]
     cameras = [camera.topic for camera in named or catalogue.sensors(Role.COLOUR)]
+    if skip:
+        return dict.fromkeys(cameras, NOT_CHECKED)
     if (lidar := _lidar(catalogue, matching)) is None:
         reason = "The bag has no LiDAR to check it against."
         return dict.fromkeys(cameras, MountCheck(reason=reason))

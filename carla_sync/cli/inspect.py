@@ -28,12 +28,24 @@ if TYPE_CHECKING:
 @click.command()
 @click.argument("bag_path", metavar="BAG", type=Path)
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
-@click.option("--html", type=Path, metavar="FILE", help="Also write a page with plots.")
+@click.option(
+    "--html", type=Path, metavar="FILE", help="Also write a page with plots and pictures."
+)
 @click.option("--against", type=Path, metavar="OTHER", help="Set another bag's sensors beside it.")
+@click.option(
+    "--check/--no-check",
+    default=True,
+    help="Search for errors in the cameras' calibration.  [default: on]",
+)
 @projection_options
 @matching_options
 def inspect(
-    bag_path: Path, as_json: bool, html: Path | None, against: Path | None, **options: Any
+    bag_path: Path,
+    as_json: bool,
+    html: Path | None,
+    against: Path | None,
+    check: bool,
+    **options: Any,
 ) -> None:
     """Report a bag's rates, clocks and values, and what is wrong with them.
 
@@ -52,12 +64,12 @@ def inspect(
     if against:
         list_parts(against)  # a wrong path should not wait for the first bag
     with _open(bag_path) as bag:
-        inspection = _inspect(bag, matching, projection)
+        inspection = _inspect(bag, matching, projection, check)
         report = inspection.report
         if against:
             with _open(against) as other_bag:
-                other = report.against = _inspect(other_bag, Matching(), ProjectionOptions()).report
-            other.comparison = compare(report, other)
+                other = _inspect(other_bag, Matching(), ProjectionOptions(), check).report
+            report.against, other.comparison = other, compare(report, other)
         if html:
             from carla_sync.inspection.html_page import render_page
 
@@ -74,11 +86,13 @@ def _open(path: Path) -> "Bag":
         return Bag(path, show)
 
 
-def _inspect(bag: "Bag", matching: "Matching", projection: "ProjectionOptions") -> "Inspection":
+def _inspect(
+    bag: "Bag", matching: "Matching", projection: "ProjectionOptions", check: bool
+) -> "Inspection":
     from carla_sync.inspection.inspector import Inspection
 
     with progress_bar("Examining", 1) as show:
-        inspection = Inspection(bag, matching, projection, show)
+        inspection = Inspection(bag, matching, projection, show, check=check)
     for finding in inspection.report.findings:
         finding.message = worded(finding.note)
     return inspection
@@ -90,9 +104,9 @@ def _lines(report: "BagReport") -> Iterator[str]:
     yield f"{printable(report.bag)}: {worded(headline(report))}"
     for title, columns, rows, figures in tables(report):
         yield from ("", printable(title), indent(table(rows, columns, figures), "  "))
-    if report.mounts:
+    if mounts := list(mount_rows(report)):
         yield from ("", "Camera mounts")
-    for _, words, camera, reason in mount_rows(report):
+    for _, words, camera, reason in mounts:
         yield from map(printable, (f"  {words}: {camera}", f"    {reason}"))
     yield from ("", "Findings" if report.findings else all_clear(report))
     for finding in report.findings:

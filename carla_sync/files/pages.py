@@ -58,6 +58,8 @@ p { margin: .2rem 0 .4rem; }
 @media (max-width: 640px) { .row { grid-template-columns: minmax(0, 1fr); } }
 figure { margin: 0 0 .4rem; }
 figcaption { font-size: 13px; margin-top: .2rem; }
+figure:has(table) { display: flex; flex-direction: column-reverse; margin-right: 1rem; }
+figure:has(table) figcaption { padding: 0 .6rem; min-height: 2.9em; }
 img { display: block; width: 100%; }
 .scroll { overflow-x: auto; }
 table { border-collapse: collapse; width: 100%; font-size: 13.5px; }
@@ -109,7 +111,11 @@ def picture(content: bytes, caption: str, kind: Literal["jpeg", "png", "svg+xml"
     """Embeds the content of an image file, with a caption below it."""
     source = f"data:image/{kind};base64,{b64encode(content).decode()}"
     image = f'<img alt="{_escaped(caption)}" src="{source}">'
-    return Html(f"<figure>{image}{_element('figcaption', caption)}</figure>")
+    return captioned(Html(image), caption)
+
+
+def captioned(part: Html, caption: str) -> Html:
+    return Html(f"<figure>{part}{_element('figcaption', caption)}</figure>")
 
 
 def side_by_side(parts: Iterable[Html], columns: int = 2) -> Html:

@@ -41,9 +41,12 @@ class Inspection:
         matching: Matching,
         projection: ProjectionOptions,
         on_progress: Progress = lambda _: None,
+        *,
+        check: bool = True,
     ) -> None:
+        """Without `check`, it skips the search for errors in the cameras' calibration."""
         self.bag, self.matching, self.projection = bag, matching, projection
-        catalogue = Catalogue(bag)
+        self.catalogue = catalogue = Catalogue(bag)
         streams = catalogue.streams.values()
         for name in (
             *matching.topics,
@@ -53,7 +56,10 @@ class Inspection:
             *projection.cameras,
         ):
             find_stream(streams, name)  # a slip must not pass for a mount that cannot be checked
-        encodings = {find_stream(streams, n).topic: text for n, text in matching.encodings.items()}
+        # By image topic, the encoding that replaces the one it declares.
+        self.encodings = {
+            find_stream(streams, n).topic: text for n, text in matching.encodings.items()
+        }
 
         self.timings = [TopicTiming(catalogue, topic) for topic in bag.topics.values()]
         filled = [t for t in self.timings if len(t.topic)]
@@ -82,7 +88,7 @@ class Inspection:
                 topics[sensor.name].gap_to_reference = Gaps.of(abs(gaps_ns).tolist())
 
         statistics = {
-            stream.topic: _statistics(catalogue, stream, topics[stream.topic], encodings)
+            stream.topic: _statistics(catalogue, stream, topics[stream.topic], self.encodings)
             for stream in catalogue.of_kind(*SENSOR_KINDS)
             if stream.origin not in NO_SENSOR
             # image_transport sends empty messages on the transports that cannot hold an image.
@@ -96,7 +102,7 @@ class Inspection:
             f for f in _examine(catalogue, statistics, on_progress) if f.topic not in copies
         )
         findings += sensor_findings(catalogue, matching, projection)
-        mounts = check_mounts(bag, matching, projection, self.start_ns)
+        mounts = check_mounts(catalogue, matching, projection, self.start_ns, skip=not check)
         findings += _mount_findings(mounts)
         suggested_ms = self.clocks.suggested_threshold_ms() if self.clocks else None
         self.report = BagReport(

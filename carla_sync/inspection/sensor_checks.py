@@ -37,15 +37,16 @@ def sensor_findings(
         # The cameras go with the first LiDAR, so that the poses are read once for all of them.
         cameras = [s for s in streams[1:] if s.kind is Kind.IMAGE and reference is streams[0]]
         with suppress(CarlaSyncError):  # the findings on stamps and decoding say why
-            frames = _frames(catalogue, matching, reference, cameras)
+            frames = frames_of(catalogue, matching, reference, cameras)
             found += _findings(frames, projection)
             checked |= {stream.topic for stream in frames.streams.values()}
     return list({(one.code, one.topic, one.message): one for one in found}.values())
 
 
-def _frames(
+def frames_of(
     catalogue: Catalogue, matching: Matching, reference: Stream, cameras: list[Stream]
 ) -> BagFrames:
+    """Matches the cameras to one sensor, and refuses neither a wrong clock nor a failed check."""
     topics = [stream.topic for stream in (reference, *cameras)]
     own = only_topics(catalogue.streams.values(), matching, topics)
     # An offset of 0 keeps a wrong clock, which has a finding of its own, from stopping the checks.

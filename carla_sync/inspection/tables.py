@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 from typing import NamedTuple
 
-from carla_sync.alignment.drift import ALIGNED, MISALIGNED, UNKNOWN
+from carla_sync.alignment.drift import ALIGNED, MISALIGNED, NOT_CHECKED, UNKNOWN
 from carla_sync.dataset.sensors.grouping import described
 from carla_sync.errors import Note, Option
 from carla_sync.inspection.report import BagReport, ComparedSensors, TopicReport, ValueRange
@@ -32,6 +32,8 @@ def headline(report: BagReport) -> Note:
 def all_clear(report: BagReport) -> str:
     """For a report with no findings."""
     states = [mount.state for mount in report.mounts.values()]
+    if NOT_CHECKED in report.mounts.values():
+        return "No findings, but the camera mounts were not checked."
     if unknown := states.count(UNKNOWN):
         return f"No findings, but {unknown} of {len(states)} camera mounts could not be checked."
     return "Nothing wrong was found."
@@ -41,6 +43,8 @@ def mount_rows(report: BagReport) -> Iterator[tuple[str, str, str, str]]:
     """For each camera: the state, that state in words, the topic and the reason."""
     words = {ALIGNED: "checked and good", UNKNOWN: "could not be checked"}
     for camera, mount in report.mounts.items():
+        if mount == NOT_CHECKED:
+            continue
         reason = "See the findings." if mount.state == MISALIGNED else mount.reason
         yield mount.state, words.get(mount.state, mount.state), camera, reason
 

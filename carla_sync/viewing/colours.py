@@ -6,9 +6,10 @@ import numpy as np
 from carla_sync.alignment.drawing import depth_colours
 from carla_sync.dataset.cameras.image_display import as_bgr, coloured
 from carla_sync.dataset.catalogue import Role
-from carla_sync.dataset.sources.frames import AlignedFrames
 from carla_sync.geometry.transforms import Array
 from carla_sync.messages.markers import Colour
+from carla_sync.recording.sidecar import Sidecar
+
 
 BACKGROUND: Colour = (14, 16, 22)
 EGO: Colour = (255, 255, 255)
@@ -36,14 +37,14 @@ def height_levels(z_m: Array) -> Array:
     return ((z_m - _LOWEST_M) * (255 / (_HIGHEST_M - _LOWEST_M))).clip(1, 255).astype(np.uint8)
 
 
-def class_names(frames: AlignedFrames) -> dict[int, str]:
-    return frames.sidecar.labels if frames.sidecar else {}
+def class_names(sidecar: Sidecar | None) -> dict[int, str]:
+    return sidecar.labels if sidecar else {}
 
 
-def class_colours(frames: AlignedFrames) -> Array:
+def class_colours(sidecar: Sidecar | None) -> Array:
     """Gives the 256 x 3 colours of a source's class ids."""
     colours = as_bgr(_LEVELS[None], is_labels=True)[0, :, ::-1]
-    for class_id, name in class_names(frames).items():
+    for class_id, name in class_names(sidecar).items():
         colours[class_id] = _CLASSES.get(name, colours[class_id])
     return colours
 

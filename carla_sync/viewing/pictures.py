@@ -31,7 +31,7 @@ class Composer:
     """Draws a source's snapshots in their order. The picture's width and height are even."""
 
     def __init__(self, source: Snapshots) -> None:
-        self._source, self._classes = source, colours.class_colours(source.frames)
+        self._source, self._classes = source, colours.class_colours(source.frames.sidecar)
         count = len(source.cameras)
         columns = math.ceil(count / 2 if count <= 6 else math.sqrt(count))
         rows = math.ceil(count / (columns or 1))
@@ -58,7 +58,7 @@ class Composer:
         for name, tile in self._tiles.items():
             if image := snapshot.images.get(name):
                 role = self._source.cameras[name].role
-                self._latest[name] = self._camera_picture(image, role, tile.shape[:2])
+                self._latest[name] = camera_picture(image, role, self._classes, tile.shape[:2])
             tile[:] = 0
             if (picture := self._latest.get(name)) is not None:
                 top, left = np.subtract(tile.shape[:2], picture.shape[:2]) // 2
@@ -68,30 +68,35 @@ class Composer:
             self._map.draw(snapshot)
         return self._canvas
 
-    def _camera_picture(self, image: CameraImage, role: Role, room_px: tuple[int, ...]) -> Array:
-        pixels, (height, width) = image.pixels, image.pixels.shape[:2]
-        scale = min(room_px[0] / height, room_px[1] / width)
-        size = max(round(width * scale), 1), max(round(height * scale), 1)
-        if role is Role.COLOUR:
-            bgr = colours.readable_bgr(pixels, role, self._classes)
-            method = cv2.INTER_AREA if scale <= 0.5 else cv2.INTER_LINEAR
-            picture = cv2.resize(bgr, size, interpolation=method)
-        else:  # the mean of two class ids or depths means nothing
-            for axis, count in enumerate(size[::-1]):
-                nearest = (np.arange(count) + 0.5) * pixels.shape[axis] / count
-                pixels = pixels.take(nearest.astype(int), axis)
-            picture = colours.readable_bgr(pixels, role, self._classes)
 
-        def resized(pixels: Array) -> Array:
-            return (pixels + 0.5) * np.divide(size, (width, height)) - 0.5
+def camera_picture(
+    image: CameraImage, role: Role, classes: Array, room_px: tuple[int, ...]
+) -> Array:
+    """Scales an image to fit a height and width, and draws its points and boxes on it. `classes`
+    are the `class_colours`."""
+    pixels, (height, width) = image.pixels, image.pixels.shape[:2]
+    scale = min(room_px[0] / height, room_px[1] / width)
+    size = max(round(width * scale), 1), max(round(height * scale), 1)
+    if role is Role.COLOUR:
+        bgr = colours.readable_bgr(pixels, role, classes)
+        method = cv2.INTER_AREA if scale <= 0.5 else cv2.INTER_LINEAR
+        picture = cv2.resize(bgr, size, interpolation=method)
+    else:  # the mean of two class ids or depths means nothing
+        for axis, count in enumerate(size[::-1]):
+            nearest = (np.arange(count) + 0.5) * pixels.shape[axis] / count
+            pixels = pixels.take(nearest.astype(int), axis)
+        picture = colours.readable_bgr(pixels, role, classes)
 
-        if image.points:
-            draw_points(picture, image.points._replace(pixels=resized(image.points.pixels)))
-        for class_name, segments_px in image.outlines:
-            _draw_lines(picture, resized(segments_px), box_colour(class_name))
-        if image.points or (role is Role.DEPTH and pixels.dtype != np.uint8):
-            draw_depth_legend(picture)
-        return picture
+    def resized(pixels: Array) -> Array:
+        return (pixels + 0.5) * np.divide(size, (width, height)) - 0.5
+
+    if image.points:
+        draw_points(picture, image.points._replace(pixels=resized(image.points.pixels)))
+    for class_name, segments_px in image.outlines:
+        _draw_lines(picture, resized(segments_px), box_colour(class_name))
+    if image.points or (role is Role.DEPTH and pixels.dtype != np.uint8):
+        draw_depth_legend(picture)
+    return picture
 
 
 class _BirdsEye:

@@ -33,7 +33,7 @@ class Scene:
 
     def __init__(self, recording: rr.RecordingStream, source: Snapshots) -> None:
         self._recording, self._source, frames = recording, source, source.frames
-        self._classes = colours.class_colours(frames)
+        self._classes = colours.class_colours(frames.sidecar)
         # As RGBA in one number, which is how Rerun stores a colour.
         self._heights = (colours.HEIGHTS @ (1 << 24, 1 << 16, 1 << 8) + 255).astype(np.uint32)
         self._imus = [name for name, s in frames.streams.items() if s.role is Role.IMU]
@@ -114,7 +114,7 @@ class Scene:
         if box := frames.ego_box:
             body = rr.Boxes3D(centers=[box.centre_m], sizes=[box.size_m], colors=colours.EGO)
             log(f"{_EGO}/body", body, static=True)
-        names = colours.class_names(frames)
+        names = colours.class_names(frames.sidecar)
         classes = [
             rr.AnnotationInfo(i, names.get(i), rgb) for i, rgb in enumerate(self._classes.tolist())
         ]

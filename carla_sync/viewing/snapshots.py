@@ -139,9 +139,9 @@ class Snapshots:
     def read(self, on_progress: Progress = lambda _: None) -> Iterator[Snapshot]:
         """Raises BadInputError at the end if there was nothing to show in any frame."""
         has_shown = False
-        for index, frame in enumerate(self.frames):
+        for index in range(len(self.frames)):
             on_progress(index / len(self.frames))
-            snapshot = self._snapshot(index, frame)
+            snapshot = self.snapshot(index)
             has_shown |= bool(snapshot.clouds or snapshot.images)
             self.count = index + 1
             yield snapshot
@@ -199,7 +199,8 @@ class Snapshots:
             self._warnings.append(Note("no-calibration", sentence))
         return projector
 
-    def _snapshot(self, index: int, frame: AlignedFrame) -> Snapshot:
+    def snapshot(self, index: int) -> Snapshot:
+        frame = self.frames[index]
         time_ns = time_ns_of(frame.captures[self.frames.reference])
         world_from_ego = speed_m_s = boxes = lights = None
         if time_ns is not None:

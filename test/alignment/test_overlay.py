@@ -161,10 +161,10 @@ def test_every_kind_of_image_is_drawn_on_and_one_file_serves_a_shared_mount(tmp_
 
 
 def test_the_health_report_shows_overlays(drive, tmp_path):
-    run("inspect", drive.folder, "--html", tmp_path / "report.html")
+    run("inspect", drive.folder, "--no-check", "--html", tmp_path / "report.html")
     found = re.findall(r"image/jpeg;base64,([^\"]+)", (tmp_path / "report.html").read_text())
     files = [np.frombuffer(base64.b64decode(text), np.uint8) for text in found]
-    assert [cv2.imdecode(file, cv2.IMREAD_COLOR).shape for file in files] == [(270, 480, 3)] * 3
+    assert [cv2.imdecode(file, cv2.IMREAD_COLOR).shape for file in files] == [(270, 480, 3)] * 4
 
 
 def test_an_extrinsics_file_holds_both_directions_and_tfs_arguments(tmp_path):
