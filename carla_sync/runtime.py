@@ -4,13 +4,15 @@ import ctypes
 import gc
 import os
 import platform
+import re
+import shlex
 import signal
 import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TypeVar
 
 # The environment variables in which a launch tells its nodes who it is.
@@ -48,6 +50,24 @@ def loading_modules() -> Iterator[None]:
             gc.freeze()
     finally:
         gc.enable()
+
+
+def install_command(extra: str) -> str:
+    """Gives a shell command that installs one of our extras for the Python that is running. It
+    names the extra's own packages, since ours is not on PyPI and its clone may be anywhere."""
+    from importlib import metadata
+
+    requirements: list[str] = []
+    with suppress(metadata.PackageNotFoundError):
+        requirements = metadata.requires("carla_sync") or []
+    marker = re.compile(rf"; *extra *== *['\"]{re.escape(extra)}['\"]")
+    wanted = [marker.sub("", line).strip() for line in requirements if marker.search(line)]
+    pip = [sys.executable, "-m", "pip", "install"]
+    if not wanted:
+        return f"`{shlex.join([*pip, f'.[{extra}]'])}` in your clone of carla_sync"
+    # Beside ROS, setup.py pins the NumPy that cv_bridge was compiled for, and pip must keep it.
+    pinned = [line for line in requirements if re.match(r"numpy *\(?==", line)]
+    return f"`{shlex.join([*pip, *wanted, *pinned])}`"
 
 
 def stop_on_signals() -> threading.Event:

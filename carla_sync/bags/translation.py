@@ -7,6 +7,7 @@ from carla_sync.bags import foxglove
 from carla_sync.bags.realsense import RealSense, ros2_topic
 from carla_sync.bags.storage import TopicMetadata
 from carla_sync.messages import cdr, topics
+from carla_sync.runtime import install_command
 
 
 class Translation(NamedTuple):
@@ -37,7 +38,7 @@ class Translator:
                     _in_ros2(stored._replace(topic=topic), ros_type), foxglove.converter(stored)
                 )
             except ImportError:
-                return Translation(stored, fix="run `pip install carla_sync[foxglove]` first")
+                return Translation(stored, fix=f"run {install_command('foxglove')} first")
             except ValueError:
                 return Translation(
                     stored, fix="its protobuf schema is damaged, so convert it again"

@@ -14,7 +14,7 @@ import click
 from carla_sync.cli.printing import progress_bar, warn
 from carla_sync.errors import BadInputError, CarlaSyncError
 from carla_sync.files.text import printable, table
-from carla_sync.runtime import stop_on_signals
+from carla_sync.runtime import install_command, stop_on_signals
 
 if TYPE_CHECKING:
     from carla_sync.recording.manifest import Manifest, RunEntry
@@ -58,8 +58,7 @@ def campaign(
         from carla_sync.campaign.runner import run_campaign
     except ImportError as error:
         raise CarlaSyncError(
-            f"Campaigns need dask ({error}); install our extra `campaign`, or `pip install "
-            "distributed`."
+            f"Campaigns need dask ({error}); run {install_command('campaign')}."
         ) from None
 
     stop, total = stop_on_signals(), len(plan.runs)

@@ -11,6 +11,7 @@ from carla_sync.geometry.transforms import Array
 from carla_sync.messages import cdr
 from carla_sync.messages.cdr import DecodeError, Payload, frame_name
 from carla_sync.messages.kinds import LIVOX, VELODYNE_SCAN
+from carla_sync.runtime import install_command
 
 _POINT_FIELD = "sensor_msgs/msg/PointField"
 DATATYPES = {"i1": 1, "u1": 2, "i2": 3, "u2": 4, "i4": 5, "u4": 6, "f4": 7, "f8": 8}
@@ -163,7 +164,7 @@ def _decode_velodyne(payload: Payload) -> Cloud:
     try:
         import velodyne_decoder as velodyne
     except ImportError:
-        raise DecodeError("run `pip install carla_sync[velodyne]` to decode them") from None
+        raise DecodeError(f"run {install_command('velodyne')} to decode them") from None
     scan = payload.message()
     stamp_ns, packets = cdr.stamp_ns_of(scan.header), velodyne.PacketVector()
     for packet in scan.packets:

@@ -14,6 +14,7 @@ from carla_sync.messages.compressed_depth import MAX_PIXELS
 from carla_sync.messages.images import encode_image
 from carla_sync.messages.kinds import FFMPEG_PACKET, FOXGLOVE_VIDEO
 from carla_sync.messages.video_bitstream import Slice, Units
+from carla_sync.runtime import install_command
 
 _CODECS = {"h264": re.compile("264|avc", re.I), "hevc": re.compile("265|hevc", re.I)}
 # Both standards let a decoder hold back no more images than this.
@@ -22,7 +23,6 @@ _MOST_DELAY = 16
 _LONGEST_GOP = 250
 # FFmpeg 8 is the first that marks an H.265 image which depends on a lost one.
 _OLDEST_LIBAVCODEC = 62
-_INSTALL = "run `pip install carla_sync[video]` first"
 
 
 class _Packet(NamedTuple):
@@ -258,7 +258,10 @@ def _import_av(codec: str) -> Any:
     try:
         import av
     except ImportError:
-        raise DecodeError(f"it is video, so {_INSTALL}") from None
+        raise DecodeError(f"it is video, so run {install_command('video')} first") from None
     if codec == "hevc" and av.library_versions["libavcodec"][0] < _OLDEST_LIBAVCODEC:
-        raise DecodeError(f"PyAV {av.__version__} cannot tell a smeared H.265 image, so {_INSTALL}")
+        raise DecodeError(
+            f"PyAV {av.__version__} cannot tell a smeared H.265 image, so run "
+            f"{install_command('video')} first"
+        )
     return av

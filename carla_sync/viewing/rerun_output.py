@@ -11,7 +11,7 @@ from typing import IO
 
 from carla_sync.errors import BadInputError, CarlaSyncError, Option
 from carla_sync.files.output import new_file_draft
-from carla_sync.runtime import Progress
+from carla_sync.runtime import Progress, install_command
 from carla_sync.viewing.snapshots import Snapshots
 
 try:
@@ -21,7 +21,7 @@ try:
     from carla_sync.viewing.rerun_scene import Scene
 except ImportError as error:
     raise BadInputError(
-        f"Rerun cannot be loaded ({error}); run pip install 'carla_sync[view]', or write a video."
+        f"Rerun cannot be loaded ({error}); run {install_command('view')}, or write a video."
     ) from None
 
 _APPLICATION = "carla_sync"

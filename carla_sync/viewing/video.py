@@ -9,7 +9,7 @@ import numpy as np
 from carla_sync.dataset.sources.frames import AlignedFrames
 from carla_sync.errors import BadInputError, CarlaSyncError
 from carla_sync.files.output import new_file_draft
-from carla_sync.runtime import Progress
+from carla_sync.runtime import Progress, install_command
 from carla_sync.viewing.pictures import Composer
 from carla_sync.viewing.snapshots import Snapshots
 
@@ -24,7 +24,7 @@ def write_video(source: Snapshots, path: Path, on_progress: Progress = lambda _:
     try:
         import av
     except ImportError:
-        raise BadInputError("A video needs PyAV; run pip install 'carla_sync[video]'.") from None
+        raise BadInputError(f"A video needs PyAV; run {install_command('video')}.") from None
     if "libx264" not in av.codecs_available:
         raise CarlaSyncError("This PyAV has no H.264 encoder; install PyAV's own wheel with pip.")
     composer = Composer(source)

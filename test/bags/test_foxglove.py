@@ -110,4 +110,4 @@ def test_rewrite_makes_it_a_ros_2_bag_and_counts_what_has_no_ros_type(scene, tmp
 
 def test_the_missing_extra_is_named(scene, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "mcap_protobuf.decoder", None)
-    assert "carla_sync[foxglove]" in run("unpack", scene, "-o", tmp_path / "out", code=2)
+    assert "install 'mcap-protobuf-support" in run("unpack", scene, "-o", tmp_path / "out", code=2)

@@ -94,9 +94,9 @@ def test_a_missing_extra_is_named_by_every_command(tmp_path, monkeypatch):
         (["unpack"], ["overlay"], ["export", "--format", "kitti"], ["export", "--format", "bev"])
     ):
         said = run(*command, bag, "-o", tmp_path / str(number), code=None)
-        assert TOPIC in said and "carla_sync[video]" in said
+        assert TOPIC in said and "install 'av>=" in said
     said = run("calibrate", "scene", bag, "-o", tmp_path / "c.yaml", code=2)
-    assert TOPIC in said and "carla_sync[video]" in run("inspect", bag)
+    assert TOPIC in said and "install 'av>=" in run("inspect", bag)
 
 
 def test_real_velodyne_packets_become_clouds(tmp_path, monkeypatch):
@@ -114,7 +114,7 @@ def test_real_velodyne_packets_become_clouds(tmp_path, monkeypatch):
     assert subprocess.run(unpack, capture_output=True, check=True).stderr == b""
     monkeypatch.setitem(sys.modules, "velodyne_decoder", None)
     said = run("unpack", packets, "-o", tmp_path / "none", code=2)
-    assert "carla_sync[velodyne]" in said and "velodyne_pointcloud" in said
+    assert "install 'velodyne-decoder" in said and "velodyne_pointcloud" in said
 
 
 @pytest.mark.parametrize(

@@ -126,10 +126,10 @@ def test_bad_input_is_refused_and_leaves_nothing(approach, video, tmp_path, monk
     assert "either" in refusal("--video", tmp_path / "v.mp4", "--save", tmp_path / "v.rrd")
     assert "no image stream" in refusal("--video", tmp_path / "v.mp4", "--camera", "absent")
     monkeypatch.setitem(sys.modules, "av", None)
-    assert "carla_sync[video]" in refusal("--video", tmp_path / "v.mp4")
+    assert "install 'av>=" in refusal("--video", tmp_path / "v.mp4")
     monkeypatch.setitem(sys.modules, "rerun", None)
     monkeypatch.delitem(sys.modules, "carla_sync.viewing.rerun_output", raising=False)
-    assert "carla_sync[view]" in refusal("--save", tmp_path / "v.rrd")
+    assert "install 'rerun-sdk" in refusal("--save", tmp_path / "v.rrd")
     assert not list(tmp_path.iterdir())
 
 
