@@ -10,7 +10,6 @@ from carla_sync.geometry.transforms import Array
 from carla_sync.messages.markers import Colour
 from carla_sync.recording.sidecar import Sidecar
 
-
 BACKGROUND: Colour = (14, 16, 22)
 EGO: Colour = (255, 255, 255)
 PATH: Colour = (90, 170, 255)
