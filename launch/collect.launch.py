@@ -6,6 +6,7 @@ ARGUMENTS = {
     "rig": ("default", "A rig file, a shipped rig's name, or a recording's metadata.json."),
     "output": ("", "A new folder. By default a dated one under recordings/."),
     "simulator": ("", "carla (the default) or builtin."),
+    "interface": ("", "standard or ros_bridge, in place of the rig's."),
     "host": ("localhost", "The CARLA server."),
     "port": ("2000", "The CARLA server's port."),
     "duration": ("", "Simulated seconds, in place of the rig's."),

@@ -34,8 +34,8 @@ _BOX_ALPHA = 0.5
 _LABEL_HEIGHT_M = 0.7
 _LINE_WIDTH_M = 0.15
 
-_CUBE, _LINE_LIST, _TEXT = 1, 5, 9
-_ADD, _DELETE_ALL = 0, 3
+CUBE, _LINE_LIST, _TEXT = 1, 5, 9
+_ADD, DELETE, _DELETE_ALL = 0, 2, 3
 # CDR aligns each number to its size, counting from the end of these four bytes.
 _LITTLE_ENDIAN = b"\0\1\0\0"
 _IDENTITY = struct.Struct("<3i")
@@ -72,19 +72,19 @@ def box_markers(boxes: Iterable[Box3D]) -> Iterator[Marker]:
     for box in boxes:
         name, colour, (x, y, z) = box.class_name, box_colour(box.class_name), box.centre.xyz
         above = Placement((x, y, z + box.size_m[2] / 2 + _LABEL_HEIGHT_M))
-        yield Marker(name, box.id, _CUBE, box.centre, box.size_m, colour, _BOX_ALPHA)
+        yield Marker(name, box.id, CUBE, box.centre, box.size_m, colour, _BOX_ALPHA)
         yield Marker("labels", box.id, _TEXT, above, (0, 0, _LABEL_HEIGHT_M), colour, text=name)
 
 
 def ego_marker(centre: Placement, size_m: Sequence[float]) -> Marker:
-    return Marker("ego", 0, _CUBE, centre, size_m, _WHITE, _BOX_ALPHA)
+    return Marker("ego", 0, CUBE, centre, size_m, _WHITE, _BOX_ALPHA)
 
 
 def light_markers(heads: Iterable[LightHead]) -> Iterator[Marker]:
     """Gives each head of a traffic light a cube in the colour of its state."""
     for number, head in enumerate(heads):
         colour = box_colour(head.state)
-        yield Marker("traffic_lights", number, _CUBE, head.centre, head.size_m, colour)
+        yield Marker("traffic_lights", number, CUBE, head.centre, head.size_m, colour)
 
 
 def line_markers(lines_m: Mapping[str, Sequence[Array]]) -> Iterator[Marker]:
@@ -96,9 +96,11 @@ def line_markers(lines_m: Mapping[str, Sequence[Array]]) -> Iterator[Marker]:
             yield Marker(name, 0, _LINE_LIST, scale_m=scale_m, colour=_LINES[name], points_m=ends_m)
 
 
-def encode_markers(stamp_ns: int, frame_id: str, markers: Iterable[Marker]) -> bytes:
+def encode_markers(
+    stamp_ns: int, frame_id: str, markers: Iterable[Marker], *, clears: bool = True
+) -> bytes:
     """Packs the bytes itself, since a Marker has a dozen nested messages that are slow to make."""
-    every = [Marker(action=_DELETE_ALL), *markers]
+    every = [Marker(action=_DELETE_ALL), *markers] if clears else list(markers)
     header = struct.pack("<iI", *divmod(stamp_ns, 1_000_000_000)) + _string(frame_id)
     body = bytearray(struct.pack("<I", len(every)))
     for marker in every:

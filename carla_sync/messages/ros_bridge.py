@@ -1,5 +1,6 @@
 """The messages of carla_msgs and derived_object_msgs, which CARLA's ros-bridge publishes."""
 
+OBJECT = "derived_object_msgs/msg/Object"
 OBJECTS = "derived_object_msgs/msg/ObjectArray"
 ACTOR_LIST = "carla_msgs/msg/CarlaActorList"
 COLLISION = "carla_msgs/msg/CarlaCollisionEvent"
@@ -12,7 +13,17 @@ VEHICLE_CONTROL = "carla_msgs/msg/CarlaEgoVehicleControl"
 VEHICLE_INFO = "carla_msgs/msg/CarlaEgoVehicleInfo"
 VEHICLE_STATUS = "carla_msgs/msg/CarlaEgoVehicleStatus"
 WEATHER = "carla_msgs/msg/CarlaWeatherParameters"
+WHEEL = "carla_msgs/msg/CarlaEgoVehicleInfoWheel"
 WORLD_INFO = "carla_msgs/msg/CarlaWorldInfo"
+
+INSTALL_STEPS = {
+    "carla_msgs": "Clone https://github.com/carla-simulator/ros-carla-msgs into your workspace's "
+    "src folder, build it with colcon, and source the workspace again.",
+    "derived_object_msgs": "Run `sudo apt install ros-$ROS_DISTRO-derived-object-msgs`, or build "
+    "that package from https://github.com/astuff/astuff_sensor_msgs.",
+}
+# Where a serialised CarlaStatus has `synchronous_mode_running`.
+_RUNNING_BYTE = 17
 
 # The fields in wire order, from carla_msgs 1.3.0 and derived_object_msgs 4. Constants take no
 # bytes, so they are left out.
@@ -31,7 +42,7 @@ FIELDS = {
     "bool synchronous_mode_running",
     VEHICLE_CONTROL: "std_msgs/Header header;float32 throttle;float32 steer;float32 brake;"
     "bool hand_brake;bool reverse;int32 gear;bool manual_gear_shift",
-    "carla_msgs/msg/CarlaEgoVehicleInfoWheel": "float32 tire_friction;float32 damping_rate;"
+    WHEEL: "float32 tire_friction;float32 damping_rate;"
     "float32 max_steer_angle;float32 radius;float32 max_brake_torque;"
     "float32 max_handbrake_torque;geometry_msgs/Vector3 position",
     VEHICLE_INFO: "uint32 id;string type;string rolename;CarlaEgoVehicleInfoWheel[] wheels;"
@@ -43,7 +54,7 @@ FIELDS = {
     VEHICLE_STATUS: "std_msgs/Header header;float32 velocity;geometry_msgs/Accel acceleration;"
     "geometry_msgs/Quaternion orientation;CarlaEgoVehicleControl control",
     WORLD_INFO: "string map_name;string opendrive",
-    "derived_object_msgs/msg/Object": "std_msgs/Header header;uint32 id;uint8 detection_level;"
+    OBJECT: "std_msgs/Header header;uint32 id;uint8 detection_level;"
     "bool object_classified;geometry_msgs/Pose pose;geometry_msgs/Twist twist;"
     "geometry_msgs/Accel accel;geometry_msgs/Polygon polygon;shape_msgs/SolidPrimitive shape;"
     "uint8 classification;uint8 classification_certainty;uint32 classification_age",
@@ -57,3 +68,12 @@ OLDER_FIELDS = {
     "older_msgs/msg/Object": FIELDS["derived_object_msgs/msg/Object"].replace("shape_msgs/", ""),
     OLDER_OBJECTS: FIELDS[OBJECTS],
 }
+
+
+def as_paused(status: bytes) -> bytes:
+    """Returns a serialised CarlaStatus that says that the run is paused at the same frame."""
+    return status[:_RUNNING_BYTE] + b"\0" + status[_RUNNING_BYTE + 1 :]
+
+
+def is_paused(status: bytes) -> bool:
+    return status == as_paused(status)

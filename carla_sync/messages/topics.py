@@ -13,6 +13,11 @@ MARKERS = "/carla/markers"
 STATIC_MARKERS = "/carla/markers/static"
 # These are sent once, and repeated in each file of a split bag.
 LATCHED = (TF_STATIC, MAP, STATIC_MARKERS)
+# Only the ros_bridge interface has these.
+STATUS = "/carla/status"
+WORLD_INFO = "/carla/world_info"
+CONTROL = "/carla/control"
+WEATHER_CONTROL = "/carla/weather_control"
 # What the viewer node publishes, under viewer/.
 VIEWED = ("cloud", "image", "labels", "overlay", "boxes")
 

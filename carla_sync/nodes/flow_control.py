@@ -205,7 +205,7 @@ class Follower:
 
     def acknowledge(self, topic: PlannedTopic, data: bytes) -> None:
         self._state.received[topic.name] += 1
-        if not topic.latched:
+        if topic.is_stamped and not topic.latched:
             self._state.stamps_ns[topic.name] = cdr.peek_stamp_ns(data, topic.type)
         self._note_change()
 

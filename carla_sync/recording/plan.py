@@ -37,6 +37,8 @@ class PlannedTopic(BaseModel):
     planned: int = 0
     message_bytes: int = 0
     latched: bool = False
+    # Without a stamp, a topic has a message on every tick, or one message on the first.
+    is_stamped: bool = True
     may_be_colour: bool = True
     clock: SkewedClock | None = None
 

@@ -3,10 +3,13 @@
 import heapq
 import itertools
 import math
+from array import array
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
 from typing import Generic, TypeVar
 
-from carla_sync.recording.plan import MAX_LAG_NS, RunPlan
+from carla_sync.messages import cdr, topics
+from carla_sync.recording.plan import MAX_LAG_NS, PlannedTopic, RunPlan
 
 Item = TypeVar("Item")
 
@@ -27,11 +30,32 @@ class TickOrder(Generic[Item]):
         }
         self._held: list[tuple[int, int, int, Item]] = []
         self._numbers = itertools.count()
+        # The time of each tick so far, and by topic the messages that have no stamp: those that
+        # wait to learn their tick's time, and the number of those that have learnt it.
+        self._ticks_ns = array("q")
+        self._untimed: defaultdict[str, deque[Item]] = defaultdict(deque)
+        self._timed: Counter[str] = Counter()
+
+    def add_planned(self, topic: PlannedTopic, data: bytes, item: Item) -> None:
+        """Adds one of the bridge's messages. If its type has no stamp, a topic's n-th message
+        belongs to the n-th tick, whose time /tf gives."""
+        if topic.is_stamped:
+            time_ns = topic.log_time_ns(cdr.peek_stamp_ns(data, topic.type))
+            self.add(topic.name, time_ns, item)
+            if topic.name != topics.TF:
+                return
+            self._ticks_ns.append(time_ns)
+        else:
+            self._untimed[topic.name].append(item)
+        for name, items in self._untimed.items():
+            while items and self._timed[name] < len(self._ticks_ns):
+                self.add(name, self._ticks_ns[self._timed[name]], items.popleft())
+                self._timed[name] += 1
 
     def add(self, topic: str, log_time_ns: int, item: Item) -> None:
         rank, planned = self._topics.get(topic, (len(self._topics), None))
         if planned and topic in self._reached_ns:
-            self._reached_ns[topic] = math.inf if planned.latched else log_time_ns
+            self._reached_ns[topic] = log_time_ns if planned.rate_hz else math.inf
         self.newest_ns = max(self.newest_ns, log_time_ns)
         heapq.heappush(self._held, (log_time_ns, rank, next(self._numbers), item))
 

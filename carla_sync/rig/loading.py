@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import yaml
 from pydantic import ValidationError
 
 from carla_sync.errors import BadInputError
@@ -24,6 +25,7 @@ from carla_sync.rig.model import (
     INTERFACES,
     Clock,
     Distortion,
+    PseudoSensor,
     RecordingSection,
     Rig,
     Scenario,
@@ -40,6 +42,7 @@ _SECTIONS: dict[str | int, type[Section]] = {
     "sync": SyncSection,
     "recording": RecordingSection,
     "sensors": Sensor,
+    "pseudo_sensors": PseudoSensor,
 }
 _SUBSECTIONS: dict[str | int, type[Section]] = {
     "spawn_point": SpawnPose,
@@ -58,6 +61,20 @@ def load_rig(source: str | Path, **overrides: object) -> Rig:
     a leaderboard sensor list or a shipped rig. Keyword arguments other than None override
     `interface`, and the keys of `scenario`, `sync` and `recording`."""
     return parse_rig(read_rig(source), **overrides)
+
+
+def parse_overrides(text: str, others: Mapping[str, object]) -> dict[str, Any]:
+    """Reads overrides that are written as YAML, and adds those of `others` that are not None."""
+    try:
+        written = yaml.safe_load(text) or {}
+    except yaml.YAMLError:
+        written = None
+    if not isinstance(written, dict):
+        raise BadInputError(
+            f"Bad overrides {shown(text)}; give keys and values, as {{walkers: 0}}."
+        )
+    given = {key: value for key, value in others.items() if value is not None}
+    return {str(key): value for key, value in written.items()} | given
 
 
 def recorded_simulator(source: str | Path) -> str:
@@ -87,7 +104,7 @@ def parse_rig(document: Document, interface: object = None, **overrides: object)
     if interface not in (None, *INTERFACES):
         raise BadInputError(f"Bad interface {shown(interface)}; give {' or '.join(INTERFACES)}.")
     try:
-        document = _as_rig_document(document)
+        document = _as_rig_document(document, interface == "ros_bridge")
         rig = Rig.model_validate(document.content)
         chosen = {
             name: getattr(rig, name).model_copy(update=keys) for name, keys in by_section.items()
@@ -115,17 +132,20 @@ def _by_section(overrides: Mapping[str, object]) -> dict[str, dict[str, Any]]:
             details = error.errors()[0]
             problem = problem_from({**details, "loc": (name, *details["loc"])})
             raise BadInputError(f"Bad {key}: {problem}.") from None
+    if "duration" in sections.get("scenario", ()):
+        sections["scenario"]["until_stopped"] = False
     return sections
 
 
-def _as_rig_document(document: Document) -> Document:
+def _as_rig_document(document: Document, is_ros_bridge: bool) -> Document:
     content = document.content
     if isinstance(content, list):
         return Document(document.path, other_formats.from_leaderboard(content))
     if not isinstance(content, dict):
         raise Problem((), "a rig needs a sensors list, each entry with an id and a type")
     if "objects" in content:
-        return Document(document.path, other_formats.from_ros_bridge(content["objects"]))
+        rig = other_formats.from_ros_bridge(content["objects"], with_pseudo=is_ros_bridge)
+        return Document(document.path, rig)
     if _is_sidecar(content):
         return Document(document.path, content["rig"])
     if "sensors" in content and str(content.get("type")).startswith("vehicle."):

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from contextlib import suppress
+from enum import Enum
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import (
@@ -47,13 +48,17 @@ def _ego_name(name: str) -> str:
     return _ros_name(name)
 
 
-def _sensor_id(name: str) -> str:
+def _topic_name(name: str) -> str:
     """Slashes part it as they do a topic's name."""
     if len(name) > 64:
         raise ValueError(f"{shown(name)} is longer than 64 characters; shorten it")
     for part in name.split("/"):
         _ros_name(part or name)
-    if name in _RESERVED_IDS:
+    return name
+
+
+def _sensor_id(name: str) -> str:
+    if _topic_name(name) in _RESERVED_IDS:
         raise ValueError(f"{name} is the name of one of carla_sync's own topics; choose another id")
     return name
 
@@ -172,6 +177,49 @@ class Sensor(Section):
         return bool(self.attributes.get("sensor_tick", 0) > 0)
 
 
+class PseudoType(str, Enum):
+    TF = "sensor.pseudo.tf"
+    ODOMETRY = "sensor.pseudo.odom"
+    SPEEDOMETER = "sensor.pseudo.speedometer"
+    OBJECTS = "sensor.pseudo.objects"
+    MARKERS = "sensor.pseudo.markers"
+    TRAFFIC_LIGHTS = "sensor.pseudo.traffic_lights"
+    ACTOR_LIST = "sensor.pseudo.actor_list"
+    MAP = "sensor.pseudo.opendrive_map"
+    CONTROL = "actor.pseudo.control"
+
+
+class PseudoSensor(Section):
+    """One of ros-bridge's pseudo-sensors, whose id names a topic of the ros_bridge interface."""
+
+    id: Annotated[str, AfterValidator(_topic_name)]
+    type: PseudoType
+    # Either ego or world. A control may name a camera's id instead.
+    attach_to: str = "ego"
+
+    @property
+    def is_on_camera(self) -> bool:
+        return self.attach_to not in ("ego", "world")
+
+
+# Those of ros-bridge's own objects.json, less the control of one of its cameras.
+STOCK_PSEUDO_SENSORS = [
+    PseudoSensor(id=name, type=kind, attach_to=parent)
+    for parent, name, kind in (
+        ("world", "traffic_lights", PseudoType.TRAFFIC_LIGHTS),
+        ("world", "objects", PseudoType.OBJECTS),
+        ("world", "actor_list", PseudoType.ACTOR_LIST),
+        ("world", "markers", PseudoType.MARKERS),
+        ("world", "map", PseudoType.MAP),
+        ("ego", "tf", PseudoType.TF),
+        ("ego", "objects", PseudoType.OBJECTS),
+        ("ego", "odometry", PseudoType.ODOMETRY),
+        ("ego", "speedometer", PseudoType.SPEEDOMETER),
+        ("ego", "control", PseudoType.CONTROL),
+    )
+]
+
+
 class SpawnPose(Section):
     x: MapMetres
     y: MapMetres
@@ -209,7 +257,15 @@ RoutePlace = Annotated[tuple[MapMetres, MapMetres], BeforeValidator(_route_place
 
 
 class Scenario(Section):
-    sparse_keys = ("ego", "spawn_point", "route", "target_speed", "take_over", "reload")
+    sparse_keys = (
+        "ego",
+        "spawn_point",
+        "route",
+        "target_speed",
+        "take_over",
+        "reload",
+        "until_stopped",
+    )
 
     id: str = ""
     ego: Annotated[str, AfterValidator(_ego_name)] = "ego_vehicle"
@@ -219,6 +275,8 @@ class Scenario(Section):
     walkers: Annotated[Integer, Field(ge=0, le=1000)] = 10
     seed: Annotated[Integer, Field(ge=0, le=2**31 - 1)] = 0
     duration: Annotated[Number, Field(gt=0, le=86_400)] = 60.0
+    # The run ignores `duration`, and a stop is its normal end.
+    until_stopped: Boolean = False
     tick_hz: Annotated[Number, Field(ge=1, le=1000)] = 0.0
     timing: Literal["fixed", "variable", "follow"] = "fixed"
     warmup_ticks: Annotated[Integer, Field(ge=3, le=10_000)] = 0
@@ -247,7 +305,7 @@ class RecordingSection(Section):
 
 
 class Rig(Section):
-    sparse_keys = ("interface",)
+    sparse_keys = ("interface", "pseudo_sensors")
 
     interface: Literal["standard", "ros_bridge"] = "standard"
     scenario: Scenario = Scenario()
@@ -255,6 +313,13 @@ class Rig(Section):
     recording: RecordingSection = RecordingSection()
     labels: Annotated[str | dict[str, int], BeforeValidator(parse_labels)] = "cityscapes"
     sensors: Annotated[list[Sensor], Field(min_length=1, max_length=MAX_SENSORS)]
+    pseudo_sensors: Annotated[list[PseudoSensor], Field(max_length=MAX_SENSORS)] = (
+        STOCK_PSEUDO_SENSORS
+    )
+
+    def is_movable(self, sensor: Sensor) -> bool:
+        """Tells whether a control lets other nodes move this camera while the run goes on."""
+        return any(one.attach_to == sensor.id for one in self.pseudo_sensors if one.is_on_camera)
 
     def sensor(self, sensor_id: str) -> Sensor:
         return next(sensor for sensor in self.sensors if sensor.id == sensor_id)

@@ -8,11 +8,12 @@ from carla_sync.files.config import Place, Problem
 from carla_sync.geometry.handedness import CarlaPose, carla_pose_from_ros
 from carla_sync.rig import scalars
 from carla_sync.rig.attributes import ATTRIBUTES, SensorType
-from carla_sync.rig.model import SpawnPose
+from carla_sync.rig.model import PseudoType, SpawnPose
 
 log = logging.getLogger(__name__)
 
 _RECORDED = [kind.value for kind in SensorType]
+_PSEUDO = [kind.value for kind in PseudoType]
 _NOT_ATTRIBUTES = (
     "type", "id", "frame_id", "spawn_point", "attributes", "attached_objects", "role_name",
     "ros_name", "ros_frame_id", "ros_publish_tf",
@@ -35,9 +36,10 @@ _IMPOSED: dict[str, dict[str, float]] = {
 _LEADERBOARD_NAMES = {"width": "image_size_x", "height": "image_size_y"}
 
 
-def from_ros_bridge(objects: Any) -> dict[str, Any]:
+def from_ros_bridge(objects: Any, *, with_pseudo: bool = False) -> dict[str, Any]:
     """Reads the ego vehicle's sensors, and those at the top level, which are fixed in the world.
-    Poses in this format are right-handed."""
+    Poses in this format are right-handed. `with_pseudo` keeps the pseudo-sensors, and names the
+    topics after the vehicle's id, as the ros_bridge interface needs."""
     entries = _entries(objects, ("objects",))
     fixed = [
         _fixed_sensor(entry, ("objects", index))
@@ -49,17 +51,48 @@ def from_ros_bridge(objects: Any) -> dict[str, Any]:
         raise Problem(("objects",), "no vehicle has sensors; add a sensors list to one")
     vehicles = vehicles or [e for e in entries if str(e.get("type")).startswith("vehicle.")] or [{}]
     ego = next((v for v in vehicles if v.get("id") in ("ego_vehicle", "hero")), vehicles[0])
-    _warn_skipped([e for e in entries if e is not ego and e.get("type") not in _RECORDED])
-    return _vehicle_rig(ego, ("objects", entries.index(ego) if ego else 0), fixed)
+    known = _RECORDED + _PSEUDO if with_pseudo else _RECORDED
+    _warn_skipped([e for e in entries if e is not ego and e.get("type") not in known])
+    place = ("objects", entries.index(ego) if ego else 0)
+    rig = _vehicle_rig(ego, place, fixed, known)
+    if with_pseudo:
+        rig["scenario"]["ego"] = ego.get("id")
+        rig["pseudo_sensors"] = _pseudo_sensors(entries, ego.get("sensors") or [], place)
+        # Frames need a sensor with a rate, which a file of only pseudo-sensors lacks.
+        if all(SensorType(sensor["type"]).is_event for sensor in rig["sensors"]):
+            rig["sensors"].append({"id": "gnss", "type": SensorType.GNSS.value})
+    return rig
+
+
+def _pseudo_sensors(
+    in_world: list[dict[str, Any]], on_ego: list[dict[str, Any]], place: Place
+) -> list[dict[str, Any]]:
+    found = [
+        _identity(entry) | {"attach_to": parent}
+        for parent, entries in (("world", in_world), ("ego", on_ego))
+        for entry in entries
+        if entry.get("type") in _PSEUDO
+    ]
+    for sensor in (entry for entry in (*in_world, *on_ego) if entry.get("type") in _RECORDED):
+        for entry in _entries(sensor.get("attached_objects") or [], place):
+            if entry.get("type") == PseudoType.CONTROL and SensorType(sensor["type"]).is_camera:
+                found.append(_identity(entry) | {"attach_to": sensor.get("id")})
+            else:
+                _warn_skipped([entry])
+    return found
 
 
 def from_carla_stack(vehicle: dict[str, Any]) -> dict[str, Any]:
     """Reads the file of CARLA's own ROS 2 example. It is like one vehicle of ros-bridge's."""
-    return _vehicle_rig(vehicle, (), [])
+    return _vehicle_rig(vehicle, (), [], _RECORDED)
 
 
-def _vehicle_rig(ego: dict[str, Any], place: Place, fixed: list[dict[str, Any]]) -> dict[str, Any]:
-    listed = _recorded(ego.get("sensors") or [], (*place, "sensors"), may_be_empty=bool(fixed))
+def _vehicle_rig(
+    ego: dict[str, Any], place: Place, fixed: list[dict[str, Any]], known: list[str]
+) -> dict[str, Any]:
+    listed = _recorded(
+        ego.get("sensors") or [], (*place, "sensors"), known, may_be_empty=bool(fixed)
+    )
     sensors = [_sensor(entry, (*place, "sensors", index)) for index, entry in listed]
     scenario = {"vehicle": ego.get("type"), "role_name": ego.get("id")}
     if spawn_point := ego.get("spawn_point"):
@@ -119,11 +152,11 @@ def _entries(listed: Any, place: Place) -> list[dict[str, Any]]:
 
 
 def _recorded(
-    listed: Any, place: Place, *, may_be_empty: bool = False
+    listed: Any, place: Place, known: list[str] = _RECORDED, *, may_be_empty: bool = False
 ) -> list[tuple[int, dict[str, Any]]]:
     entries = _entries(listed, place)
-    _warn_skipped([entry for entry in entries if entry.get("type") not in _RECORDED])
-    if not (may_be_empty or any(entry.get("type") in _RECORDED for entry in entries)):
+    _warn_skipped([entry for entry in entries if entry.get("type") not in known])
+    if not (may_be_empty or any(entry.get("type") in known for entry in entries)):
         raise Problem(
             place, f"none of these sensors can be recorded; add one of {', '.join(_RECORDED)}"
         )

@@ -1,13 +1,16 @@
 """Makes a rig fully explicit: every attribute, every rate, the tick and the reference."""
 
+import logging
 import math
 from typing import Any
 
 from carla_sync.files.config import Problem, shown, suggestion
 from carla_sync.rig.attributes import ATTRIBUTES, SensorType, parse_attribute
 from carla_sync.rig.lens import rendered_view
-from carla_sync.rig.model import Rig, Sensor
+from carla_sync.rig.model import STOCK_PSEUDO_SENSORS, PseudoSensor, PseudoType, Rig, Sensor
 from carla_sync.rig.schedule import exact, rays_per_channel, run_ticks
+
+log = logging.getLogger(__name__)
 
 MIN_DEFAULT_TICK_HZ = 20.0
 _LONGEST_MOUNT_M = 1000
@@ -26,6 +29,8 @@ def resolve(rig: Rig, default_id: str) -> Rig:
         _check_mount(sensor, index, rig.scenario.ego)
         _check_frame_id(sensor, index, rig)
     sensors = [_with_attributes(sensor, index) for index, sensor in enumerate(rig.sensors)]
+    if rig.interface == "ros_bridge" and rig.scenario.tick_hz:
+        sensors = [_turning_within(sensor, rig.scenario.tick_hz) for sensor in sensors]
     if any(s.id == rig.sync.reference and s.type.is_event for s in sensors):
         raise Problem(("sync", "reference"), "events make no frames; choose a sensor with a rate")
     reference = _reference(rig.sync.reference, [s for s in sensors if not s.type.is_event])
@@ -48,6 +53,7 @@ def resolve(rig: Rig, default_id: str) -> Rig:
             "scenario": rig.scenario.model_copy(update=scenario),
             "sync": rig.sync.model_copy(update={"reference": reference.id}),
             "sensors": sensors,
+            "pseudo_sensors": _pseudo_sensors(rig),
         }
     )
     _check_clocks(resolved)
@@ -58,6 +64,37 @@ def resolve(rig: Rig, default_id: str) -> Rig:
             f"make it at least {math.ceil(tick_hz / reference_hz) / tick_hz:g}",
         )
     return resolved
+
+
+def _turning_within(sensor: Sensor, tick_hz: float) -> Sensor:
+    """ros-bridge allows a LiDAR several turns in a tick, which only repeats its rays. One turn
+    has the same number of points, and a message on each tick too."""
+    if sensor.attributes.get("rotation_frequency", 0) <= tick_hz:
+        return sensor
+    log.warning("%s turns once in a tick, so %g times a second.", sensor.id, tick_hz)
+    attributes = sensor.attributes | {"rotation_frequency": tick_hz}
+    rate_hz = min(sensor.rate_hz, tick_hz)
+    return sensor.model_copy(update={"attributes": attributes, "rate_hz": rate_hz})
+
+
+def _pseudo_sensors(rig: Rig) -> list[PseudoSensor]:
+    if rig.interface != "ros_bridge":
+        if rig.pseudo_sensors != STOCK_PSEUDO_SENSORS:
+            log.warning("Skipping pseudo_sensors, which only the ros_bridge interface has.")
+        return STOCK_PSEUDO_SENSORS
+    cameras = [sensor.id for sensor in rig.sensors if sensor.type.is_camera]
+    for index, sensor in enumerate(rig.pseudo_sensors):
+        parents = ["ego", "world"]
+        if sensor.type is PseudoType.CONTROL:
+            parents = ["ego", *cameras]
+        elif sensor.type in (PseudoType.TF, PseudoType.ODOMETRY, PseudoType.SPEEDOMETER):
+            parents = ["ego"]
+        if sensor.attach_to not in parents:
+            raise Problem(
+                ("pseudo_sensors", index, "attach_to"),
+                f"{sensor.id} cannot be on {shown(sensor.attach_to)}; use {' or '.join(parents)}",
+            )
+    return rig.pseudo_sensors
 
 
 def _check_clocks(rig: Rig) -> None:

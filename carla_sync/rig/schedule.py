@@ -7,6 +7,8 @@ from typing import Any
 
 from carla_sync.rig.model import Scenario
 
+_ENDLESS_S = 1e9
+
 
 def exact(value: float) -> Fraction:
     """The ratio that a rate or a time stands for, so that schedules need no floats."""
@@ -14,7 +16,8 @@ def exact(value: float) -> Fraction:
 
 
 def run_ticks(scenario: Scenario) -> int:
-    return math.floor(exact(scenario.duration) * exact(scenario.tick_hz))
+    duration_s = _ENDLESS_S if scenario.until_stopped else scenario.duration
+    return math.floor(exact(duration_s) * exact(scenario.tick_hz))
 
 
 def run_seconds(scenario: Scenario) -> Fraction:
@@ -33,6 +36,9 @@ def reports_between(rate_hz: Fraction, after_s: Fraction, until_s: Fraction) -> 
 
 
 def planned_messages(scenario: Scenario, rate_hz: float) -> int:
+    """A run that goes on until it is stopped plans none."""
+    if scenario.until_stopped:
+        return 0
     return reports_between(exact(rate_hz), Fraction(0), run_seconds(scenario))
 
 

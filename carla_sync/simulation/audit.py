@@ -55,6 +55,7 @@ class RigAudit(Result):
 
 
 def audit(rig: Rig) -> RigAudit:
+    rig = _for_its_duration(rig)
     sensors = {model.sensor.id: _audit_sensor(model) for model in sensor_models(rig)}
     return RigAudit(
         scenario=rig.scenario,
@@ -68,7 +69,14 @@ def audit(rig: Rig) -> RigAudit:
     )
 
 
+def _for_its_duration(rig: Rig) -> Rig:
+    """A run with no end is judged by its start."""
+    scenario = rig.scenario.model_copy(update={"until_stopped": False})
+    return rig.model_copy(update={"scenario": scenario})
+
+
 def rig_warnings(rig: Rig) -> Iterator[Note]:
+    rig = _for_its_duration(rig)
     for model in sensor_models(rig):
         sensor, gap_ms = model.sensor, _max_gap_ms(rig, model.sensor)
         is_needed = not (sensor.optional or sensor.type.is_event)

@@ -8,6 +8,7 @@ from fractions import Fraction
 import numpy as np
 
 from carla_sync.errors import CarlaSyncError
+from carla_sync.geometry.handedness import CarlaPose
 from carla_sync.messages.cdr import Message
 from carla_sync.recording.sidecar import RunFigures, WallTime
 from carla_sync.rig.labels import label_table
@@ -19,6 +20,7 @@ from carla_sync.simulation.protocol import Tick, WorldInfo
 from carla_sync.simulation.sensors import sensor_models
 from carla_sync.simulation.sensors.base import NOT_DELIVERED, Decoded, LeftOut, Step, run_time
 from carla_sync.simulation.sensors.clock import SensorClock
+from carla_sync.simulation.sensors.encoders import Link
 
 # CARLA's traffic manager goes on to a route's next place from about this near.
 _ROUTE_REACH_M = 6.0
@@ -38,10 +40,18 @@ class Decoder:
             for model in models
             if model.sensor.clock
         }
+        self._moved_links: dict[str, Link] = {}
         self._frame = world.start_frame
         self._places_ahead = dict(enumerate(world.route_m))
         self.elapsed_s = Fraction(0)
         self.end_s = run_seconds(rig.scenario)
+
+    def remount(self, sensor_id: str, mount: CarlaPose) -> list[str]:
+        """Moves a sensor from the next step on, and returns the requests that move with it."""
+        model = next(model for model in self._models if model.sensor.id == sensor_id)
+        requests = model.remount(mount)
+        self._moved_links[sensor_id] = model.static_links()[0]
+        return requests
 
     def step(self, tick: Tick) -> Step:
         world = self._world
@@ -61,6 +71,7 @@ class Decoder:
             elapsed_s=elapsed_s,
             end_s=self.end_s,
             frames_skipped=tick.frame - self._frame - 1,
+            moved_links=list(self._moved_links.values()),
         )
         self._frame, self.elapsed_s = tick.frame, elapsed_s
         self._places_ahead = {

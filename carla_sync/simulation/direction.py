@@ -3,11 +3,12 @@ weather."""
 
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from fractions import Fraction
 from typing import NamedTuple, Protocol
 
 from carla_sync.errors import BadInputError
+from carla_sync.geometry.handedness import CarlaPose
 from carla_sync.messages import cdr, topics
 from carla_sync.messages.cdr import Message
 from carla_sync.messages.status import Status, encode_statuses
@@ -16,9 +17,12 @@ from carla_sync.recording.sidecar import WeatherChange
 from carla_sync.rig.model import Rig
 from carla_sync.simulation.protocol import (
     AckermannCommand,
+    AutopilotCommand,
     Drivable,
     DriveCommand,
+    Geared,
     HasWeather,
+    Movable,
     PedalCommand,
     Simulator,
     TwistCommand,
@@ -29,8 +33,15 @@ from carla_sync.simulation.sensors.base import Step, planned_topic
 log = logging.getLogger(__name__)
 
 COMMAND_LIFE_S = 1
-_BRAKE = PedalCommand(brake=1.0)
-_KINDS = {AckermannCommand: "ackermann", TwistCommand: "twist", PedalCommand: "pedals"}
+BRAKE = PedalCommand(brake=1.0)
+_KINDS = {
+    AckermannCommand: "ackermann",
+    TwistCommand: "twist",
+    PedalCommand: "pedals",
+    AutopilotCommand: "autopilot",
+}
+# carla_twist_to_control has no feedback. It asks for this speed with full throttle.
+_TWIST_TOP_SPEED_M_S = 10.0
 
 
 class Orders(NamedTuple):
@@ -38,6 +49,9 @@ class Orders(NamedTuple):
 
     command: DriveCommand | None = None
     weather: Weather | None = None
+    # Where to teleport the ego, and by their ids, where to mount cameras.
+    ego_pose: CarlaPose | None = None
+    mounts: Mapping[str, CarlaPose] = {}
 
 
 class Director(Protocol):
@@ -65,12 +79,19 @@ class OrderKeeper:
         self._elapsed_s = Fraction(0)
         self._command: DriveCommand | None = None
         self._commanded_s = Fraction(0)
-        self._weather: Weather | None = None
+        self._orders = Orders()
+        self._refusal = ""
+        # ros-bridge keeps a command in force until the next.
+        self._is_ros_bridge = rig.interface == "ros_bridge"
+        self._command_life_s = math.inf if self._is_ros_bridge else COMMAND_LIFE_S
+        if self._is_ros_bridge and isinstance(simulator, Geared):
+            simulator.set_top_speed(_TWIST_TOP_SPEED_M_S)
         self.weather_changes: list[WeatherChange] = []
 
     @property
     def in_lockstep(self) -> bool:
-        return bool(self._car or (self._director and self._director.in_lockstep))
+        can_move = any(map(self.rig.is_movable, self.rig.sensors))
+        return bool(self._car or (self._director and (can_move or self._director.in_lockstep)))
 
     def planned_topics(self) -> list[PlannedTopic]:
         if not self._car:
@@ -82,25 +103,49 @@ class OrderKeeper:
         ]
 
     def take_orders(self) -> None:
-        command, self._weather = self._director.next_orders() if self._director else Orders()
+        self._orders = self._director.next_orders() if self._director else Orders()
+        command = self._orders.command
         if command is not None and not all(map(math.isfinite, command)):
             log.warning("A drive command is not finite, so the car brakes: %s", command)
-            self._command = None
+            self._command, self._orders = None, self._orders._replace(command=BRAKE)
         elif command is not None:
             self._command, self._commanded_s = command, self._elapsed_s
-        elif self._elapsed_s - self._commanded_s >= COMMAND_LIFE_S:
+        elif self._elapsed_s - self._commanded_s >= self._command_life_s:
             self._command = None
 
-    def apply_orders(self) -> None:
-        if self._car:
-            self._car.drive(self._command or _BRAKE)
-        if self._weather is None:
-            return
+    def apply_orders(self, remount: Callable[[str, CarlaPose], list[str]]) -> None:
+        """`remount` moves a camera's model, and gives the simulator's sensors that go with it."""
+        orders = self._orders
+        if isinstance(self._simulator, Movable):
+            if orders.ego_pose:
+                self._simulator.place_ego(orders.ego_pose)
+            for camera_id, mount in orders.mounts.items():
+                for sensor_id in remount(camera_id, mount):
+                    self._simulator.mount_sensor(sensor_id, mount)
+        # In a world that we do not tick, another client may drive until we get a command.
+        if self._car and (orders.command or self.rig.scenario.timing == "fixed"):
+            self._drive(self._car)
+        if orders.weather is not None:
+            self._set_weather(orders.weather)
+
+    def _drive(self, car: Drivable) -> None:
+        try:
+            car.drive(self._command or BRAKE)
+        except BadInputError as error:
+            # The command may be meant for one of ros-bridge's controllers, and not for us.
+            if not self._is_ros_bridge:
+                raise
+            if self._refusal != str(error):
+                log.warning("The car brakes. %s", error)
+            self._command, self._refusal = None, str(error)
+            car.drive(BRAKE)
+
+    def _set_weather(self, weather: Weather) -> None:
         if not isinstance(self._simulator, HasWeather):
             log.warning("This simulator has no weather to set.")
             return
         try:
-            self._simulator.set_weather(self._weather)
+            self._simulator.set_weather(weather)
         except BadInputError as error:
             log.warning("The weather stays as it was. %s", error)
 
@@ -110,7 +155,7 @@ class OrderKeeper:
         if weather := step.tick.new_weather:
             self.weather_changes.append(WeatherChange(stamp_ns=step.stamp_ns, weather=weather))
         if self._car:
-            command = self._command or _BRAKE
+            command = self._command or BRAKE
             kind = _KINDS[type(command)] if self._command else "no_command"
             status = Status(kind, command._asdict())
             data = encode_statuses(step.stamp_ns, self._ego.name, [status])
@@ -131,7 +176,7 @@ def _as_driven(rig: Rig) -> Rig:
 
 
 def _car_to_drive(rig: Rig, simulator: Simulator) -> Drivable:
-    if rig.scenario.timing != "fixed":
+    if rig.scenario.timing != "fixed" and rig.interface != "ros_bridge":
         raise BadInputError(
             f"In {rig.scenario.timing} timing a command cannot act on a known tick; set "
             "scenario.timing to fixed, or leave the driving to the autopilot."

@@ -96,7 +96,8 @@ class _TickLoop:
                     raise RunStopped("it was stopped on request")
                 self._tick()
         except RunStopped as stopped:
-            report = RunReport(status="interrupted", reason=f"The run ended early: {stopped}.")
+            if not self._direction.rig.scenario.until_stopped:
+                report = RunReport(status="interrupted", reason=f"The run ended early: {stopped}.")
         except CarlaSyncError as error:
             report = report.failed(str(error))
         for topic in plan.topics:
@@ -113,7 +114,7 @@ class _TickLoop:
 
     def _tick(self) -> None:
         self._timed("writing", self._direction.take_orders)
-        self._timed("simulator", self._direction.apply_orders)
+        self._timed("simulator", self._direction.apply_orders, self._decoder.remount)
         tick = self._timed("simulator", self._simulator.tick)
         measure = partial(self._timed, "simulator", tick.measure)
         step = self._decoder.step(replace(tick, measure=measure))

@@ -1,8 +1,10 @@
 """What a run asks of a simulator and will produce: its sensors, its topics, its matching, and the
 start of its sidecar."""
 
+from collections import Counter
 from collections.abc import Sequence
 
+from carla_sync.errors import BadInputError
 from carla_sync.messages import cdr, topics
 from carla_sync.recording.plan import MAX_LAG_NS, PlannedTopic, RunPlan, StoragePlan, SyncPlan
 from carla_sync.recording.sidecar import LabelRow, RecordedSensor, RunSetup
@@ -79,7 +81,11 @@ def plan_topics(rig: Rig, outputs: Sequence[Output] | None = None) -> list[Plann
         leads = output.when is When.EVERY_TICK or output.type == cdr.TF
         (first if leads else last).append(output.planned(rig))
     sensors = [topic for model in sensor_models(rig) for topic in model.planned_topics()]
-    return [*first, *sensors, *last]
+    planned = [*first, *sensors, *last]
+    for name, count in Counter(topic.name for topic in planned).items():
+        if count > 1:
+            raise BadInputError(f"Two parts of the rig would publish {name}; change the id of one.")
+    return planned
 
 
 def _with_clocks(rig: Rig, world: WorldInfo, outputs: Sequence[Output]) -> list[PlannedTopic]:

@@ -1,7 +1,7 @@
 """What a simulator provides, in CARLA's raw terms: left-handed axes, degrees, BGRA."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Any, NamedTuple, Protocol, runtime_checkable
@@ -123,7 +123,13 @@ class PedalCommand(NamedTuple):
     gear: int = 0
 
 
-DriveCommand = AckermannCommand | TwistCommand | PedalCommand
+class AutopilotCommand(NamedTuple):
+    """Hands a driven car to the simulator's autopilot, until another command comes."""
+
+    enabled: bool = True
+
+
+DriveCommand = AckermannCommand | TwistCommand | PedalCommand | AutopilotCommand
 
 
 class Control(NamedTuple):
@@ -131,6 +137,27 @@ class Control(NamedTuple):
     brake: float
     steer: float
     gear: int
+    hand_brake: bool = False
+    reverse: bool = False
+    manual_gear_shift: bool = False
+
+
+class VehiclePhysics(NamedTuple):
+    """The figures have the names of the fields of ros-bridge's CarlaEgoVehicleInfo."""
+
+    type_id: str
+    figures: Mapping[str, float]
+    # Each wheel's position in the vehicle's frame, and its figures. The front wheels come first.
+    wheels: Sequence[tuple[Vector, Mapping[str, float]]] = ()
+    centre_of_mass_m: Vector = (0.0, 0.0, 0.0)
+
+
+class ListedActor(NamedTuple):
+    id: int
+    # Zero if it has no parent.
+    parent_id: int
+    type_id: str
+    role_name: str
 
 
 class Actor(NamedTuple):
@@ -144,6 +171,7 @@ class Actor(NamedTuple):
     is_parked: bool = False
     # It is far below the road, where ScenarioRunner keeps actors until their scenario starts.
     is_underground: bool = False
+    angular_deg_s: Vector = (0.0, 0.0, 0.0)
 
 
 class Approach(NamedTuple):
@@ -186,6 +214,8 @@ class Tick:
     # The values in force, if this is the first tick since `set_weather` to show them.
     new_weather: dict[str, float] | None = None
     traffic_lights: Sequence[TrafficLight] = ()
+    # Every actor of any kind.
+    actor_list: Callable[[], Sequence[ListedActor]] = tuple
 
 
 @dataclass(frozen=True)
@@ -213,6 +243,11 @@ class WorldInfo:
     ego_box: tuple[CarlaPose, Vector] | None = None
     # CARLA's x and y of the places that an autopilot was given and may miss.
     route_m: Sequence[tuple[float, float]] = ()
+    # As the simulator gives it, such as Carla/Maps/Town01.
+    map_name: str = ""
+    # These two may call the server, so only before the first tick. The scenery is by its tags.
+    ego_physics: Callable[[], VehiclePhysics] = field(default=lambda: VehiclePhysics("", {}))
+    scenery: Callable[[Collection[str]], Sequence[Actor]] = field(default=lambda _tags: ())
 
 
 class Simulator(Protocol):
@@ -230,6 +265,21 @@ class Simulator(Protocol):
 class Drivable(Protocol):
     def drive(self, command: DriveCommand) -> None:
         """Acts on the next tick. A driven run has no autopilot, and calls this before each tick."""
+
+
+@runtime_checkable
+class Movable(Protocol):
+    def place_ego(self, pose: CarlaPose) -> None:
+        """Teleports the ego before the next tick."""
+
+    def mount_sensor(self, sensor_id: str, mount: CarlaPose) -> None:
+        """Moves a sensor on its parent before the next tick."""
+
+
+@runtime_checkable
+class Geared(Protocol):
+    def set_top_speed(self, speed_m_s: float) -> None:
+        """Makes full throttle settle at this speed, and any less in proportion."""
 
 
 @runtime_checkable

@@ -181,7 +181,8 @@ def test_a_resolved_rig_loads_as_itself(load, name):
 
 
 def test_the_shipped_rigs():
-    assert shipped_rigs() == ["checkerboard", "default", "kitti", "legacy_bev", "nuscenes", "vlp16"]
+    names = ["checkerboard", "default", "kitti", "legacy_bev", "nuscenes", "ros_bridge", "vlp16"]
+    assert shipped_rigs() == names
     default = load_rig("default")
     assert [s.id for s in default.sensors] == [
         "rgb_front",

@@ -14,6 +14,11 @@ def command(*arguments):
     return [sys.executable, "-m", "carla_sync", *map(str, arguments)]
 
 
+def run_command(*arguments):
+    done = subprocess.run(command(*arguments), capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
 def in_a_child(work, timeout_s=120):
     """Its exit code. A fork has nothing to import, so it starts at once."""
     child = multiprocessing.get_context("fork").Process(target=work)

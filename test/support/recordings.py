@@ -11,7 +11,7 @@ from scipy.spatial.transform import Rotation
 P = "/carla/ego_vehicle"
 LATCHED = ("/tf_static", "/carla/map", "/carla/markers/static")
 _FIELD_TYPES = {1: "i1", 2: "u1", 3: "i2", 4: "u2", 5: "i4", 6: "u4", 7: "f4", 8: "f8"}
-_PIXEL_TYPES = {"bgr8": "u1", "mono8": "u1", "32FC1": "f4", "32SC1": "i4"}
+_PIXEL_TYPES = {"bgr8": "u1", "bgra8": "u1", "mono8": "u1", "32FC1": "f4", "32SC1": "i4"}
 
 
 class Recorded:
@@ -119,7 +119,7 @@ def xyz(points):
 def image(message):
     pixels = np.frombuffer(message.data.tobytes(), _PIXEL_TYPES[message.encoding])
     shape = (message.height, message.width)
-    return pixels.reshape(*shape, 3) if message.encoding == "bgr8" else pixels.reshape(shape)
+    return pixels.reshape(*shape, -1) if "bgr" in message.encoding else pixels.reshape(shape)
 
 
 def inside_box(detection, points_in_map, slack_m=0.0):

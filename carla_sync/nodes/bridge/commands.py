@@ -1,76 +1,43 @@
-"""The topics that drive the car, by the names and types of the CARLA ros-bridge."""
+"""Subscribes to the topics that direct a run, and checks that a run's types are installed."""
 
-from collections.abc import Callable, Collection
-from functools import partial
+from collections.abc import Callable, Collection, Iterable
 from importlib.util import find_spec
 from typing import Any
 
-from carla_sync.messages import topics
+from carla_sync.errors import BadInputError
+from carla_sync.messages import ros_bridge
 from carla_sync.nodes.base import BaseNode, relative
 from carla_sync.nodes.subscriptions import Offer, Subscriber
-from carla_sync.simulation.protocol import (
-    AckermannCommand,
-    DriveCommand,
-    PedalCommand,
-    TwistCommand,
-)
+from carla_sync.simulation.inputs import Input
 
 
-def _ackermann(message: Any) -> DriveCommand:
-    return AckermannCommand(
-        message.speed,
-        message.steering_angle,
-        message.steering_angle_velocity,
-        message.acceleration,
-        message.jerk,
-    )
-
-
-def _twist(message: Any) -> DriveCommand:
-    return TwistCommand(message.linear.x, message.angular.z)
-
-
-def _pedals(message: Any) -> DriveCommand:
-    return PedalCommand(*(getattr(message, name) for name in PedalCommand._fields))
-
-
-_TOPICS = {
-    "ackermann_cmd": ("ackermann_msgs/msg/AckermannDrive", _ackermann),
-    "twist": ("geometry_msgs/msg/Twist", _twist),
-    "vehicle_control_cmd": ("carla_msgs/msg/CarlaEgoVehicleControl", _pedals),
-}
-
-
-class CommandInbox:
-    """Keeps the newest command, from whichever topic."""
-
-    def __init__(self, node: BaseNode, ego: topics.Ego) -> None:
+class InputTopics:
+    def __init__(self, node: BaseNode, inputs: Iterable[Input]) -> None:
         self._node = node
-        self._newest: DriveCommand | None = None
-        self._types: dict[str, str] = {}
-        # By resolved topic.
+        # Both go by the resolved topic.
+        self._inputs: dict[str, Input] = {}
         self.listeners: dict[str, Callable[[Any], None]] = {}
-        for name, (type_name, convert) in _TOPICS.items():
-            topic = node.resolve_topic_name(relative(ego.topic(name)))
-            package = type_name.partition("/")[0]
-            if find_spec(package):
-                self._types[topic] = type_name
-                self.listeners[topic] = partial(self._keep, convert)
+        for one in inputs:
+            topic = node.resolve_topic_name(relative(one.topic))
+            if find_spec(package := one.type.partition("/")[0]):
+                self._inputs[topic], self.listeners[topic] = one, one.receive
             else:
                 node.get_logger().info(f"{topic} is not read, since {package} is not installed.")
 
     def subscribe(self, but: Collection[str]) -> None:
-        for topic, listener in self.listeners.items():
+        for topic, one in self._inputs.items():
             if topic not in but:
-                subscriber = Subscriber(
-                    self._node.inbox, topic, self._types[topic], raw=False, offer=Offer()
-                )
-                subscriber.registerCallback(listener)
+                offer = None if one.may_be_latched else Offer()
+                subscriber = Subscriber(self._node.inbox, topic, one.type, raw=False, offer=offer)
+                subscriber.registerCallback(one.receive)
 
-    def take(self) -> DriveCommand | None:
-        self._node.inbox.deliver()
-        command, self._newest = self._newest, None
-        return command
 
-    def _keep(self, convert: Callable[[Any], DriveCommand], message: Any) -> None:
-        self._newest = convert(message)
+def require_installed(type_names: Iterable[str]) -> None:
+    """Refuses a run that needs one of ros-bridge's message packages, and says how to get it."""
+    needed = {name.partition("/")[0] for name in type_names} & ros_bridge.INSTALL_STEPS.keys()
+    if missing := sorted(package for package in needed if not find_spec(package)):
+        steps = " ".join(ros_bridge.INSTALL_STEPS[package] for package in missing)
+        raise BadInputError(
+            f"The ros_bridge interface needs {' and '.join(missing)}. {steps} "
+            "`carla-sync collect --interface ros_bridge` records it without ROS."
+        )

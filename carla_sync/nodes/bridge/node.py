@@ -11,22 +11,23 @@ import yaml
 from rcl_interfaces.msg import SetParametersResult
 
 from carla_sync.errors import BadInputError, CarlaSyncError
-from carla_sync.messages import topics
+from carla_sync.messages import ros_bridge, topics
 from carla_sync.messages.cdr import Message
 from carla_sync.nodes.base import BaseNode
 from carla_sync.nodes.bridge.clock import ClockPublisher, Pacer, parse_speed
-from carla_sync.nodes.bridge.commands import CommandInbox
+from carla_sync.nodes.bridge.commands import InputTopics, require_installed
 from carla_sync.nodes.bridge.lockstep import SETTLE_S, Lockstep
 from carla_sync.nodes.bridge.publishing import RunPublisher, warn_of_lossy_subscribers
 from carla_sync.nodes.bridge.services import RunState, SimulationServices
 from carla_sync.recording.plan import RunPlan, RunReport
-from carla_sync.rig.loading import load_rig, recorded_simulator
+from carla_sync.rig.loading import load_rig, parse_overrides, recorded_simulator
 from carla_sync.rig.model import Rig
 from carla_sync.rig.weather import parse_weather
 from carla_sync.simulation import loop
 from carla_sync.simulation.backends import make_simulator
 from carla_sync.simulation.direction import Orders
-from carla_sync.simulation.planning import data_topic
+from carla_sync.simulation.inputs import Inputs
+from carla_sync.simulation.planning import data_topic, plan_topics
 from carla_sync.simulation.protocol import RunStopped, Weather
 
 # The rig's keys that a parameter can replace: its section, what stands for none, and its meaning.
@@ -45,6 +46,7 @@ _SPEED = (
     "The most simulated seconds a second, or max. With auto that is max, but 1 while the bridge "
     "runs alone or a user's node subscribes to a sensor. It can be set while running."
 )
+_COMMAND_TIMEOUT = "How long each tick of a driven run waits for a drive command."
 _SUBSCRIBERS_CHECK_S = 0.1
 
 
@@ -55,6 +57,7 @@ class BridgeNode(BaseNode):
         super().__init__("bridge", stop)
         source = self.declare("rig", "default", "A rig file, a shipped rig or a metadata.json.")
         self.rig = self._declare_rig(source)
+        require_installed(topic.type for topic in plan_topics(self.rig))
         host = self.declare("host", "localhost", "The CARLA server.")
         port = self.declare("port", 2000, "The CARLA server's port.")
         if not 0 < port < 65536:
@@ -64,12 +67,16 @@ class BridgeNode(BaseNode):
 
         control = self.declare("control", "autopilot", "Who drives.", choices=("autopilot", "ros"))
         self.drives = control == "ros"
-        ego = topics.Ego(self.rig.scenario.ego)
-        self._commands = CommandInbox(self, ego) if self.drives else None
+        self._command_timeout_s = self.declare("command_timeout_s", 0.0, _COMMAND_TIMEOUT)
         self._lockstep = Lockstep(self, self._check)
         self._output = RunPublisher(self, self._lockstep.timeout_s)
         self._clock_publisher = ClockPublisher(self)
         self._state = RunState(self, paused=self.declare("paused", False, "Start paused."))
+        self._inputs = Inputs(self.rig, self._state)
+        initial_pose = self.declare("initial_pose_topic", "", "Poses that move a driven vehicle.")
+        of_vehicle = self._inputs.of_vehicle(initial_pose) if self.drives else ()
+        self._input_topics = InputTopics(self, [*self._inputs.of_world(), *of_vehicle])
+        self._last_status: bytes | None = None
         try:
             SimulationServices(self, self._state)
         except ModuleNotFoundError as error:
@@ -94,7 +101,8 @@ class BridgeNode(BaseNode):
         self._output.await_followers()
         # Before the server is touched.
         self._output.require_alone(data_topic(s, rig.scenario.ego) for s in rig.sensors)
-        self.get_logger().info(f"Running {rig.scenario.id} for {rig.scenario.duration:g} s.")
+        span = "until stopped" if rig.scenario.until_stopped else f"for {rig.scenario.duration:g} s"
+        self.get_logger().info(f"Running {rig.scenario.id} {span}.")
         report = loop.run(rig, self.simulator, self, self.stop, self)
         report = self._await_last_answers(report)
         self._state.end(is_complete=report.status == "complete")
@@ -106,9 +114,8 @@ class BridgeNode(BaseNode):
         self._plan, self._planned = plan, {topic.name: topic for topic in plan.topics}
         self._output.advertise(plan)
         self._clock_publisher.start(plan.start_ns, has_server=plan.about.simulator == "carla")
-        if self._commands:
-            self._commands.subscribe(but=self._lockstep.topics)
-        self._lockstep.find(self._commands.listeners if self._commands else {})
+        self._input_topics.subscribe(but=self._lockstep.topics)
+        self._lockstep.find(self._input_topics.listeners)
         self._output.connect()
 
     @property
@@ -119,10 +126,13 @@ class BridgeNode(BaseNode):
         if not self._has_ticked:
             self._has_ticked = True
             self._await_listeners()
+        elif self.drives and self._command_timeout_s:
+            self._await_command()
         self._lockstep.wait()
-        self._state.wait_for_turn(self._check)
-        command = self._commands.take() if self._commands else None
-        return Orders(command, self._new_weather.pop() if self._new_weather else None)
+        self._state.wait_for_turn(self._check_while_paused)
+        self.inbox.deliver()
+        orders = self._inputs.take()
+        return orders._replace(weather=self._new_weather.pop()) if self._new_weather else orders
 
     def tick(self, stamp_ns: int, _elapsed_s: float, /) -> None:
         self._pacer.wait_for(stamp_ns, self._speed_now)
@@ -134,6 +144,8 @@ class BridgeNode(BaseNode):
     def send(self, message: Message) -> None:
         self._lockstep.announce(self._planned[message.topic], message.stamp_ns)
         self._output.send(message)
+        if message.topic == topics.STATUS:
+            self._last_status = message.data
 
     def _declare_rig(self, source: str) -> Rig:
         """The parameters show what is in force, whether it came from them or from the file."""
@@ -142,7 +154,11 @@ class BridgeNode(BaseNode):
             if given[name] in ("0", "0.0"):
                 given[name] = None
         weather = self.given("weather")
-        rig = load_rig(source, weather=_weather(weather) if weather else None, **given)
+        given["weather"] = _weather(weather) if weather else None
+        given["interface"] = self.given("interface") or None
+        overrides = self.declare("rig_overrides", "", "Further keys of the rig, as {walkers: 0}.")
+        rig = load_rig(source, **parse_overrides(overrides, given))
+        self.declare_as("interface", rig.interface, "The topics and types: standard or ros_bridge.")
         for name, (section, none, description) in _RIG_KEYS.items():
             value = getattr(getattr(rig, section), name)
             self.declare_as(name, type(none)(value or none), description)
@@ -169,6 +185,15 @@ class BridgeNode(BaseNode):
         if self._state.is_paused:
             self.get_logger().info("Paused before the first tick.")
 
+    def _await_command(self) -> None:
+        def has_command() -> bool:
+            self._check()
+            return self._inputs.has_command
+
+        if not self.spin_until(has_command, self._command_timeout_s):
+            late = f"No vehicle command came within {self._command_timeout_s:g} s of a tick."
+            self.get_logger().warning(late, throttle_duration_sec=10)
+
     def _await_last_answers(self, report: RunReport) -> RunReport:
         if report.status != "complete":
             return report
@@ -194,6 +219,12 @@ class BridgeNode(BaseNode):
         """Keeps /clock going during a wait, and raises if the run must end."""
         self._output.check()
         self._clock_publisher.repeat()
+
+    def _check_while_paused(self) -> None:
+        self._check()
+        if self._last_status:
+            self._output.publishers[topics.STATUS].publish(ros_bridge.as_paused(self._last_status))
+            self._last_status = None
 
 
 def _speed_limit(given: object) -> float | None:

@@ -10,7 +10,7 @@ from functools import partial
 from typing import NamedTuple
 
 from carla_sync.errors import CarlaSyncError
-from carla_sync.messages import cdr, topics
+from carla_sync.messages import cdr, ros_bridge, topics
 from carla_sync.nodes.base import BaseNode
 from carla_sync.nodes.flow_control import Follower
 from carla_sync.nodes.live_topics import Arrival, LiveTopics
@@ -93,9 +93,7 @@ class SimulatedRun(Source):
         self._order: TickOrder[Arrival] = TickOrder(plan)
         self._frames = {sensor.frame_id for sensor in plan.about.sensors.values()}
         self._others_transforms: Counter[str] = Counter()
-        # A map has no stamp. It belongs to the first tick, whose time /tf_static gives.
-        self._first_tick_ns: int | None = None
-        self._maps: list[Arrival] = []
+        self._has_mounts = False
         self._failure: str | None = None
 
     def start(self) -> bool:
@@ -149,17 +147,12 @@ class SimulatedRun(Source):
                 self._others_transforms[name] += 1
                 order.add("", order.newest_ns, Arrival(name, data))
             return
+        if topic.type == ros_bridge.STATUS and ros_bridge.is_paused(data):
+            return  # it is sent between two ticks, for the nodes that listen live
         self._follower.acknowledge(topic, data)
         self._pauses.follow(self._pauses.wanted.is_set(), order.newest_ns)
-        if name == topics.MAP:
-            self._maps.append(Arrival(name, data))
-        else:
-            time_ns = topic.log_time_ns(cdr.peek_stamp_ns(data, topic.type))
-            order.add(name, time_ns, Arrival(name, data))
-            if name == topics.TF_STATIC:
-                self._first_tick_ns = time_ns
-        while self._maps and self._first_tick_ns is not None:
-            order.add(topics.MAP, self._first_tick_ns, self._maps.pop())
+        self._has_mounts |= name == topics.TF_STATIC
+        order.add_planned(topic, data, Arrival(name, data))
 
     def _is_ours(self, topic: str, transforms: bytes) -> bool:
         """Every node shares /tf, and rclpy does not say who sent a message. Its links do."""
@@ -167,8 +160,9 @@ class SimulatedRun(Source):
             message = cdr.deserialise(transforms, cdr.TF)
             links = {(link.header.frame_id, link.child_frame_id) for link in message.transforms}
             if topic == topics.TF:
-                return links == {(topics.MAP_FRAME, self.plan.ego)}
-            is_first = self._first_tick_ns is None
+                unmoved = {link for link in links if link[1] not in self._frames}
+                return unmoved == {(topics.MAP_FRAME, self.plan.ego)}
+            is_first = not self._has_mounts
             has_mounts = any(parent in (self.plan.ego, topics.MAP_FRAME) for parent, _ in links)
             return is_first and has_mounts and self._frames <= {child for _, child in links}
         return False

@@ -9,13 +9,16 @@ from carla_sync.geometry.transforms import Array
 from carla_sync.simulation.protocol import (
     AckermannCommand,
     Control,
-    DriveCommand,
     PedalCommand,
     TwistCommand,
+    VehiclePhysics,
 )
 
 WHEELBASE_M = 2.8
 FULL_LOCK_RAD = math.radians(70)
+MASS_KG = 1700.0
+_TRACK_M = 1.6
+_WHEEL_RADIUS_M = 0.35
 _STEERING_RAD_S = 2.0
 _THROTTLE_M_S2 = 5.0
 _BRAKE_M_S2 = 8.0
@@ -32,7 +35,9 @@ class BicycleModel:
     The pose is mid-body, as in CARLA. Speed is the rear axle's, and angles are positive to the
     right."""
 
-    def __init__(self, start: CarlaPose) -> None:
+    def __init__(self, start: CarlaPose, top_speed_m_s: float | None = None) -> None:
+        """`top_speed_m_s` is where full throttle settles, in place of the car's own 50 m/s."""
+        self._drag_per_s = _THROTTLE_M_S2 / top_speed_m_s if top_speed_m_s else _DRAG_PER_S
         self._start_s = 0.0
         self._heading_rad = math.radians(start.yaw)
         self._axle_m = complex(start.x, start.y) - _to_mid_body(self._heading_rad)
@@ -46,14 +51,18 @@ class BicycleModel:
         return CarlaPose(place.real, place.imag, yaw=math.remainder(math.degrees(heading_rad), 360))
 
     def drive(
-        self, command: DriveCommand, start_s: float, step_s: float, blocked: set[float]
+        self,
+        command: AckermannCommand | TwistCommand | PedalCommand,
+        start_s: float,
+        step_s: float,
+        blocked: set[float],
     ) -> None:
         """Plan one tick. `blocked` holds 1 if something is in the way ahead, and -1 if behind."""
         self._move_to(start_s)
         if isinstance(command, TwistCommand):
             command = command.as_ackermann(WHEELBASE_M)
         if isinstance(command, PedalCommand):
-            command = _within_travel(command)
+            pedals, command = command, _within_travel(command)
             speed_m_s = self._speed_by_pedals(command, step_s)
             wanted_rad, limit_rad_s = command.steer * FULL_LOCK_RAD, _STEERING_RAD_S
         else:
@@ -65,7 +74,10 @@ class BicycleModel:
         self.control = control_for(speed_m_s, (speed_m_s - self._speed_m_s) / step_s, wheel_rad)
         if isinstance(command, PedalCommand):
             gear = _direction(command)
-            self.control = Control(command.throttle, command.brake, self.control.steer, gear)
+            switches = pedals.hand_brake, gear < 0, pedals.manual_gear_shift
+            self.control = Control(
+                command.throttle, command.brake, self.control.steer, gear, *switches
+            )
         if np.sign(speed_m_s) in blocked:
             speed_m_s = 0.0
         self._acceleration_m_s2 = (speed_m_s - self._speed_m_s) / step_s
@@ -95,7 +107,7 @@ class BicycleModel:
 
     def _speed_by_pedals(self, command: PedalCommand, step_s: float) -> float:
         push_m_s2 = _direction(command) * command.throttle * _THROTTLE_M_S2
-        speed_m_s = self._speed_m_s + (push_m_s2 - _DRAG_PER_S * self._speed_m_s) * step_s
+        speed_m_s = self._speed_m_s + (push_m_s2 - self._drag_per_s * self._speed_m_s) * step_s
         return speed_m_s - _clamped(speed_m_s, command.brake * _BRAKE_M_S2 * step_s)
 
     def _speed_towards(self, command: AckermannCommand, step_s: float) -> float:
@@ -113,6 +125,19 @@ class BicycleModel:
             wanted_m_s2 = before_m_s2 + _clamped(wanted_m_s2 - before_m_s2, ramp_m_s2)
         arrives = wanted_m_s2 == change_m_s / step_s
         return command.speed_m_s if arrives else self._speed_m_s + wanted_m_s2 * step_s
+
+
+def physics(type_id: str) -> VehiclePhysics:
+    """Describes the little of a real car's physics that this model has."""
+    wheels = [
+        (
+            (side * WHEELBASE_M / 2, y_m, _WHEEL_RADIUS_M),
+            {"max_steer_angle": lock_rad, "radius": 100 * _WHEEL_RADIUS_M},
+        )
+        for side, lock_rad in ((1, FULL_LOCK_RAD), (-1, 0.0))
+        for y_m in (-_TRACK_M / 2, _TRACK_M / 2)
+    ]
+    return VehiclePhysics(type_id, {"mass": MASS_KG, "use_gear_autobox": True}, wheels)
 
 
 def control_for(speed_m_s: float, acceleration_m_s2: float, wheel_rad: float) -> Control:

@@ -6,12 +6,10 @@ import numpy as np
 
 from carla_sync.geometry.handedness import carla_matrix
 from carla_sync.geometry.transforms import Array, inverse
-from carla_sync.rig.labels import BOX_CLASSES
+from carla_sync.simulation.builtin.bicycle_model import MASS_KG
 from carla_sync.simulation.builtin.roads import RING, markings_at
 from carla_sync.simulation.builtin.world import Body, World, velocity
 from carla_sync.simulation.protocol import RawCollision, RawLaneInvasion
-
-_MASS_KG = 1700.0
 
 
 class Contact(NamedTuple):
@@ -51,16 +49,8 @@ def _collision(world: World, contact: Contact, time_s: float) -> RawCollision:
     normal = carla_matrix(world.ego.motion(time_s))[:3, :3] @ towards_m
     normal /= max(float(np.linalg.norm(normal)), 1e-9)
     closing_m_s = np.subtract(velocity(world.ego.motion, time_s), velocity(body.motion, time_s))
-    x, y, z = (-_MASS_KG * max(closing_m_s @ normal, 0) * normal).tolist()
-    return RawCollision(body.actor_id, _type_id(body), (x, y, z))
-
-
-def _type_id(body: Body) -> str:
-    """In the manner of CARLA's."""
-    tag = body.blocks[0].tag
-    if tag == "Pedestrians":
-        return "walker.pedestrian"
-    return f"{'vehicle' if tag in BOX_CLASSES else 'static'}.{tag.lower()}"
+    x, y, z = (-MASS_KG * max(closing_m_s @ normal, 0) * normal).tolist()
+    return RawCollision(body.actor_id, body.type_id, (x, y, z))
 
 
 def lane_invasions(world: World, before_s: float, time_s: float) -> list[RawLaneInvasion]:

@@ -2,21 +2,31 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from carla_sync.errors import BadInputError
+from carla_sync.geometry.handedness import CarlaPose
 from carla_sync.rig.model import Scenario, SpawnPose
 from carla_sync.rig.schedule import exact, reports_between
-from carla_sync.simulation.builtin import checkerboard, signals
-from carla_sync.simulation.builtin.bicycle_model import BicycleModel
+from carla_sync.simulation.builtin import autopilot, checkerboard, signals
+from carla_sync.simulation.builtin.bicycle_model import BicycleModel, physics
 from carla_sync.simulation.builtin.contacts import contacts
 from carla_sync.simulation.builtin.opendrive import opendrive
 from carla_sync.simulation.builtin.sensors import GEO_ORIGIN, Renderer
 from carla_sync.simulation.builtin.street import Street, build_street, is_on_the_ring
 from carla_sync.simulation.builtin.traffic import give_way
 from carla_sync.simulation.builtin.world import EGO_ID, World, velocity
-from carla_sync.simulation.protocol import DriveCommand, SensorRequest, Tick, WorldInfo
+from carla_sync.simulation.protocol import (
+    AutopilotCommand,
+    DriveCommand,
+    SensorRequest,
+    Tick,
+    TrafficLight,
+    WorldInfo,
+)
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +51,7 @@ def ignored_keys(scenario: Scenario) -> list[str]:
 class BuiltinSimulator:
     def __init__(self, build: Callable[[Scenario], Street] = build_street) -> None:
         self._build = build
+        self._top_speed_m_s: float | None = None
 
     def start(self, scenario: Scenario, sensors: Sequence[SensorRequest]) -> WorldInfo:
         if scenario.timing != "fixed":
@@ -82,16 +93,37 @@ class BuiltinSimulator:
             },
             opendrive=None if is_yard else opendrive(GEO_ORIGIN),
             ego_box=self._world.ego.box,
+            map_name=checkerboard.MAP if is_yard else _STREET,
+            ego_physics=partial(physics, self._world.ego.type_id),
+            scenery=self._world.scenery,
         )
 
     def drive(self, command: DriveCommand) -> None:
         start_s = float(self._ticks * self._step_s)
         if self._car is None:
-            self._car = BicycleModel(self._world.ego.motion(start_s))
-            self._world = World(self._car, self._world.bodies)
+            self.place_ego(self._world.ego.motion(start_s))
+        assert self._car
+        if isinstance(command, AutopilotCommand):
+            command = autopilot.follow_ring(
+                self._car(start_s),
+                self._world.actors(start_s),
+                self._traffic_lights(start_s),
+                self._scenario.target_speed or autopilot.CRUISE_M_S,
+            )
         touched = contacts(self._world, start_s).values()
         blocked = {float(np.sign(contact.towards_m[0])) for contact in touched}
         self._car.drive(command, start_s, float(self._step_s), blocked)
+
+    def place_ego(self, pose: CarlaPose) -> None:
+        """The ground is flat, so only x, y and yaw count. The car starts from rest."""
+        self._car = BicycleModel(pose, self._top_speed_m_s)
+        self._world = World(self._car, self._world.bodies)
+
+    def mount_sensor(self, sensor_id: str, mount: CarlaPose) -> None:
+        self._sensors[sensor_id] = replace(self._sensors[sensor_id], mount=mount)
+
+    def set_top_speed(self, speed_m_s: float) -> None:
+        self._top_speed_m_s = speed_m_s
 
     def tick(self) -> Tick:
         start_s = float(self._ticks * self._step_s)
@@ -117,8 +149,12 @@ class BuiltinSimulator:
             control=self._car.control if self._car else renderer.control(),
             actors=lambda: self._world.actors(time_s),
             measure=measure,
-            traffic_lights=signals.traffic_lights(time_s) if self._has_lights else (),
+            traffic_lights=self._traffic_lights(time_s),
+            actor_list=partial(self._world.actor_list, self._scenario.role_name),
         )
 
     def close(self) -> None:
         """Nothing outside this process was touched."""
+
+    def _traffic_lights(self, time_s: float) -> Sequence[TrafficLight]:
+        return signals.traffic_lights(time_s) if self._has_lights else ()

@@ -1,6 +1,7 @@
 """A world of boxes on flat ground, in CARLA's axes. Everything is a function of time."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -9,7 +10,8 @@ import numpy as np
 
 from carla_sync.geometry.handedness import CarlaPose, carla_matrix
 from carla_sync.geometry.transforms import Array, rigid
-from carla_sync.simulation.protocol import Actor, Vector
+from carla_sync.rig.labels import BOX_CLASSES
+from carla_sync.simulation.protocol import Actor, ListedActor, Vector
 
 Motion = Callable[[float], CarlaPose]
 Colour = tuple[int, int, int]
@@ -54,6 +56,14 @@ class Body:
         x, y, z = (high - low) / 2 + (_BOX_MARGIN_M, _BOX_MARGIN_M, 0)
         return CarlaPose(*((low + high) / 2).tolist()), (float(x), float(y), float(z + 0.001))
 
+    @property
+    def type_id(self) -> str:
+        """Names its kind in the manner of CARLA's blueprints."""
+        tag = self.blocks[0].tag
+        if tag == "Pedestrians":
+            return "walker.pedestrian"
+        return f"{'vehicle' if tag in BOX_CLASSES else 'static'}.{tag.lower()}"
+
     def footprint(self, time_s: float) -> Array:
         """The corners of its box, in turn, as complex places on the ground."""
         pose, (centre, (half_x, half_y, _)) = self.motion(time_s), self.box
@@ -62,14 +72,16 @@ class Body:
         return complex(pose.x, pose.y) + turned
 
     def actor(self, time_s: float) -> Actor:
-        velocity_m_s = velocity(self.motion, time_s)
+        before, after = self.motion(time_s - DIFFERENCE_S), self.motion(time_s + DIFFERENCE_S)
+        yaw_deg_s = math.remainder(after.yaw - before.yaw, 360) / (2 * DIFFERENCE_S)
         return Actor(
             self.actor_id,
             self.blocks[0].tag,
             self.motion(time_s),
-            velocity_m_s,
+            _velocity_between(before, after),
             *self.box,
             self.is_parked,
+            angular_deg_s=(0.0, 0.0, yaw_deg_s),
         )
 
 
@@ -78,7 +90,10 @@ def standing(pose: CarlaPose) -> Motion:
 
 
 def velocity(motion: Motion, time_s: float) -> Vector:
-    before, after = motion(time_s - DIFFERENCE_S), motion(time_s + DIFFERENCE_S)
+    return _velocity_between(motion(time_s - DIFFERENCE_S), motion(time_s + DIFFERENCE_S))
+
+
+def _velocity_between(before: CarlaPose, after: CarlaPose) -> Vector:
     x, y, z = ((b - a) / (2 * DIFFERENCE_S) for a, b in zip(before[:3], after[:3], strict=True))
     return x, y, z
 
@@ -98,6 +113,28 @@ class World:
     def world_from_blocks(self, time_s: float) -> Array:
         world_from_body = carla_matrix([body.motion(time_s) for body in self.all_bodies])
         return world_from_body[self.body_of_block] @ self._body_from_block
+
+    def scenery(self, tags: Collection[str]) -> list[Actor]:
+        """Lists each block that has one of these tags, with its centre as its pose."""
+        centres_m = self.world_from_blocks(0.0)[:, :3, 3].tolist()
+        return [
+            Actor(
+                0,
+                block.tag,
+                CarlaPose(*centre_m, *self.all_bodies[body].motion(0.0)[3:]),
+                (0.0, 0.0, 0.0),
+                CarlaPose(),
+                block.half_size_m,
+            )
+            for block, centre_m, body in zip(
+                self.blocks, centres_m, self.body_of_block, strict=True
+            )
+            if block.tag in tags
+        ]
+
+    def actor_list(self, ego_role: str) -> list[ListedActor]:
+        others = [ListedActor(b.actor_id, 0, b.type_id, "") for b in self.bodies if b.actor_id]
+        return [ListedActor(self.ego.actor_id, 0, self.ego.type_id, ego_role), *others]
 
     def actors(self, time_s: float) -> list[Actor]:
         return [body.actor(time_s) for body in (self.ego, *self.bodies) if body.actor_id]

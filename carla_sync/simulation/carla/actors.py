@@ -80,6 +80,7 @@ class Spawner:
         self._places = list(self._town.get_spawn_points())
         self._random.shuffle(self._places)
         self._spawned: list[int] = []
+        self._manager: Any = None
         # The places that the ego's autopilot was given.
         self.route_m: list[tuple[float, float]] = []
         connection.on_close(lambda: connection.destroy(self._spawned))
@@ -119,14 +120,23 @@ class Spawner:
         vehicles = self._spawn([(self._random_blueprint(blueprints), p) for p in free[:wanted]])
         if driven := [ego.id, *vehicles] if scenario.autopilot else vehicles:
             actors = list(self._world.get_actors(driven))
-            manager = traffic_manager.start_autopilot(self._connection, actors, scenario)
+            self._manager = traffic_manager.start_autopilot(self._connection, actors, scenario)
             if scenario.autopilot:
-                self._direct(manager, ego, route)
+                self._direct(self._manager, ego, route)
         return {
             "traffic_density": round(len(vehicles) / max(len(places), 1), 4),
             "vehicles": len(vehicles),
             "walkers": self._start_walkers() if scenario.walkers else 0,
         }
+
+    def set_autopilot(self, ego: Any, is_on: bool) -> None:
+        """Hands a driven ego to the traffic manager, or takes it back."""
+        if self._manager is None:
+            self._manager = traffic_manager.start_autopilot(self._connection, [], self._scenario)
+        if is_on:
+            self._direct(self._manager, ego, self._route())
+        order = self._api.command.SetAutopilot(ego.id, is_on, self._manager.get_port())
+        self._client.apply_batch_sync([order], False)
 
     def _spawn_point(self, asked: int | SpawnPose) -> Any:
         if isinstance(asked, SpawnPose):

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
@@ -11,7 +11,7 @@ import numpy as np
 from carla_sync.geometry.handedness import CarlaPose, carla_matrix
 from carla_sync.rig.labels import BOX_CLASSES, tag_names
 from carla_sync.rig.releases import Release, traits_of
-from carla_sync.simulation.protocol import Actor, Vector
+from carla_sync.simulation.protocol import Actor, ListedActor, Vector
 
 # Unreal's name for a spawned vehicle. A map's meshes end in such as _SM_0.
 _SPAWNED_NAME = re.compile(r".*_C_\d+")
@@ -82,8 +82,12 @@ def specific_force_m_s2(track: Sequence[Motion], mount: CarlaPose) -> Vector:
     return x, y, z
 
 
-def parked_vehicles(world: Any, api: Any, release: Release) -> list[Actor]:
-    """`get_level_bbs` lists every spawned vehicle too, and this list those that were there when a
+def map_objects(
+    world: Any, api: Any, release: Release, tags: Collection[str] = _VEHICLE_TAGS
+) -> list[Actor]:
+    """Lists the map's own meshes with these tags, which by default are its parked vehicles.
+
+    `get_level_bbs` lists every spawned vehicle too, and this list those that were there when a
     map layer was last loaded. A mirrored mesh has a negative extent."""
     is_tiled = traits_of(release).tiles_large_maps
     return [
@@ -98,7 +102,7 @@ def parked_vehicles(world: Any, api: Any, release: Release) -> list[Actor]:
             tuple(np.abs(vector(thing.bounding_box.extent)).tolist()),
         )
         for tag, name in enumerate(tag_names(release))
-        if name in _VEHICLE_TAGS
+        if name in tags
         for thing in world.get_environment_objects(api.CityObjectLabel.values[tag])
         if not _SPAWNED_NAME.fullmatch(thing.name)
     ]
@@ -146,6 +150,7 @@ def actors(snapshot: Any, shapes: Mapping[int, Shape | None], roads: RoadHeights
                     shape.extent_m,
                     is_parked=shape.is_parked,
                     is_underground=roads.is_underground(place),
+                    angular_deg_s=vector(state.get_angular_velocity()),
                 )
             )
     return found
@@ -167,17 +172,28 @@ class ShapeReader:
         self._shapes: Mapping[int, Shape | None] = {}
         # A large map puts distant actors to sleep, and until they wake 0.9.16 gives them no box.
         self._unmeasured: list[Any] = []
+        self._listed: dict[int, ListedActor] = {}
 
     def read(self, snapshot: Any) -> Mapping[int, Shape | None]:
         """By actor id. Later calls leave the result as it is."""
         unknown = [state.id for state in snapshot if state.id not in self._shapes]
         if unknown:
-            self._unmeasured += self._world.get_actors(unknown)
+            for actor in self._world.get_actors(unknown):
+                self._unmeasured.append(actor)
+                parent_id, role = (
+                    getattr(actor.parent, "id", 0),
+                    actor.attributes.get("role_name", ""),
+                )
+                self._listed[actor.id] = ListedActor(actor.id, parent_id, actor.type_id, role)
         measured = {a.id: self._shape(a) for a in self._unmeasured if not a.is_dormant}
         if unknown or measured:
             self._shapes = {**self._shapes, **dict.fromkeys(unknown), **measured}
             self._unmeasured = [a for a in self._unmeasured if a.id not in measured]
         return self._shapes
+
+    def actor_list(self, snapshot: Any) -> list[ListedActor]:
+        """Lists the actors of a snapshot that has been read."""
+        return sorted(self._listed[state.id] for state in snapshot if state.id in self._listed)
 
     def _shape(self, actor: Any) -> Shape | None:
         if not actor.type_id.startswith(("walker.", "vehicle.")):

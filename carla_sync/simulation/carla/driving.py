@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from carla_sync.errors import BadInputError
+from carla_sync.geometry.handedness import CarlaPose
 from carla_sync.simulation.carla import conversions
 from carla_sync.simulation.carla.connection import CarlaConnection
 from carla_sync.simulation.protocol import (
     AckermannCommand,
-    DriveCommand,
     PedalCommand,
     TwistCommand,
 )
@@ -24,13 +24,21 @@ class CommandSender:
         self._connection, self._api = connection, connection.api
         self._ego = ego
 
-    def apply(self, command: DriveCommand) -> None:
+    def apply(self, command: AckermannCommand | TwistCommand | PedalCommand) -> None:
         """In a batch, which is answered. `apply_control` is not, so a tick can overtake it."""
         if isinstance(command, TwistCommand):
             command = command.as_ackermann(self._wheelbase_m)
         order = (
             self._pedals(command) if isinstance(command, PedalCommand) else self._ackermann(command)
         )
+        self._send(order)
+
+    def place(self, actor: Any, pose: CarlaPose) -> None:
+        """Moves an actor in the world, or on its parent if it has one."""
+        transform = conversions.transform(self._api, pose)
+        self._send(self._api.command.ApplyTransform(actor.id, transform))
+
+    def _send(self, order: Any) -> None:
         (response,) = self._connection.client.apply_batch_sync([order], False)
         if response.error:
             raise RuntimeError(response.error)

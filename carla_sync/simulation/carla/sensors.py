@@ -20,14 +20,13 @@ def attach_sensors(
     ego: Any,
     requests: Sequence[SensorRequest],
     on_data: Callable[[str, Any], None],
-) -> dict[str, dict[str, AttributeValue]]:
-    """Returns each sensor's attributes as the server reports them."""
+) -> dict[str, Any]:
+    """Returns each sensor's actor, by the sensor's id."""
     api, world = connection.api, ego.get_world()
     library = connection.blueprints(world)
     blueprints = [_blueprint(connection, library, request) for request in requests]
     actors: list[Any] = []
     connection.on_close(lambda: connection.destroy([actor.id for actor in actors]))
-    reported = {}
     for request, blueprint in zip(requests, blueprints, strict=True):
         actor = world.spawn_actor(
             blueprint,
@@ -37,8 +36,7 @@ def attach_sensors(
         actors.append(actor)
         actor.listen(partial(on_data, request.id))
         connection.on_close(actor.stop, needs_server=False)
-        reported[request.id] = _typed(request, actor.attributes)
-    return reported
+    return {request.id: actor for request, actor in zip(requests, actors, strict=True)}
 
 
 def _blueprint(connection: CarlaConnection, library: Any, request: SensorRequest) -> Any:
@@ -69,7 +67,7 @@ def _blueprint(connection: CarlaConnection, library: Any, request: SensorRequest
     return blueprint
 
 
-def _typed(request: SensorRequest, texts: dict[str, str]) -> dict[str, AttributeValue]:
+def typed_attributes(request: SensorRequest, texts: dict[str, str]) -> dict[str, AttributeValue]:
     typed: dict[str, AttributeValue] = dict(sorted(texts.items()))
     for name in texts.keys() & ATTRIBUTES[request.type].keys():
         with suppress(ValueError):  # a value that we would refuse is still worth recording

@@ -4,13 +4,14 @@ import logging
 import sys
 import threading
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
 from carla_sync.errors import BadInputError, CarlaSyncError
+from carla_sync.geometry.handedness import CarlaPose
 from carla_sync.rig.model import Scenario
 from carla_sync.rig.schedule import exact
 from carla_sync.simulation.carla import conversions, settings, traffic_manager, walkers, weather
@@ -19,9 +20,12 @@ from carla_sync.simulation.carla.connection import CarlaConnection, connect
 from carla_sync.simulation.carla.conversions import Motion
 from carla_sync.simulation.carla.driving import CommandSender
 from carla_sync.simulation.carla.pacing import FramePacer
-from carla_sync.simulation.carla.sensors import attach_sensors
+from carla_sync.simulation.carla.physics import vehicle_physics
+from carla_sync.simulation.carla.sensors import attach_sensors, typed_attributes
 from carla_sync.simulation.carla.traffic_lights import LightReader
 from carla_sync.simulation.protocol import (
+    Actor,
+    AutopilotCommand,
     Control,
     DriveCommand,
     LateEvent,
@@ -29,6 +33,7 @@ from carla_sync.simulation.protocol import (
     RunStopped,
     SensorRequest,
     Tick,
+    VehiclePhysics,
     Weather,
     WorldInfo,
 )
@@ -54,7 +59,7 @@ class CarlaSimulator:
         self._is_connected = False
         # While it holds ticks, only the connection's ticker calls the server.
         self._ahead: deque[Future[Tick]] = deque()
-        self._has_failed = False
+        self._has_failed = self._is_on_autopilot = False
         self._route_m: Sequence[tuple[float, float]] = ()
         self._weather_to_set: deque[Any] = deque()
         # The values that were set, each with the last frame before them.
@@ -92,7 +97,7 @@ class CarlaSimulator:
                     "box. Those that a client spawns, as the leaderboard does, all get one."
                 )
             origin, probe = (town.transform_to_geolocation(api.Location(y=y_m)) for y_m in (0, 100))
-            parked = conversions.parked_vehicles(world, api, connection.release)
+            parked = conversions.map_objects(world, api, connection.release)
             self._shapes = conversions.ShapeReader(world, connection.release)
             self._roads = conversions.RoadHeights(api, town)
             self._driver = CommandSender(connection, self._ego)
@@ -100,7 +105,7 @@ class CarlaSimulator:
             self._pacer = FramePacer(
                 connection, self._ego, scenario, sensors, self._stop, self._lights.states
             )
-            attributes = attach_sensors(connection, self._ego, sensors, self._pacer.on_data)
+            self._actors = attach_sensors(connection, self._ego, sensors, self._pacer.on_data)
             step_s = world.get_settings().fixed_delta_seconds
             warm_up = self._pacer.warm_up(timeout_s)
             connection.client.set_timeout(scenario.timeout_s)
@@ -116,11 +121,14 @@ class CarlaSimulator:
             ego_id=self._ego.id,
             geo_origin=RawFix(origin.latitude, origin.longitude, origin.altitude),
             gnss_mirrored=probe.latitude > origin.latitude,
-            attributes=attributes,
+            attributes={s.id: typed_attributes(s, self._actors[s.id].attributes) for s in sensors},
             parked=parked,
             opendrive=town.to_opendrive(),
             ego_box=(conversions.pose(box), conversions.vector(box.extent)),
             route_m=self._route_m,
+            map_name=town.name,
+            ego_physics=self._ego_physics,
+            scenery=self._scenery,
             about={
                 "carla_version": connection.server_version,
                 "carla_client_version": connection.client_version,
@@ -145,8 +153,23 @@ class CarlaSimulator:
             self._ahead.append(self._connection.ticker.submit(self._tick_ahead))
 
     def drive(self, command: DriveCommand) -> None:
+        wants_autopilot = isinstance(command, AutopilotCommand)
+        if wants_autopilot and self._timing == "follow":
+            raise BadInputError("In follow timing the autopilot is the other client's to switch.")
         with self._explained("to take a drive command"):
-            self._driver.apply(command)
+            if wants_autopilot != self._is_on_autopilot:
+                self._spawner.set_autopilot(self._ego, wants_autopilot)
+                self._is_on_autopilot = wants_autopilot
+            if not isinstance(command, AutopilotCommand):
+                self._driver.apply(command)
+
+    def place_ego(self, pose: CarlaPose) -> None:
+        with self._explained("to move the ego vehicle"):
+            self._driver.place(self._ego, pose)
+
+    def mount_sensor(self, sensor_id: str, mount: CarlaPose) -> None:
+        with self._explained(f"to move {sensor_id}"):
+            self._driver.place(self._actors[sensor_id], mount)
 
     def set_weather(self, asked: Weather) -> None:
         if self._timing == "follow":
@@ -160,6 +183,15 @@ class CarlaSimulator:
         self._ahead.clear()
         if self._is_connected:
             self._connection.close()
+
+    def _ego_physics(self) -> VehiclePhysics:
+        with self._explained("to give the ego vehicle's physics"):
+            return vehicle_physics(self._ego, self._connection.traits)
+
+    def _scenery(self, tags: Collection[str]) -> list[Actor]:
+        connection = self._connection
+        with self._explained("to list the map's scenery"):
+            return conversions.map_objects(self._world, connection.api, connection.release, tags)
 
     def _join(self, scenario: Scenario) -> tuple[dict[str, Any], float]:
         """Returns the traffic, and the timeout that holds until the warm-up is over."""
@@ -179,7 +211,7 @@ class CarlaSimulator:
             timeout_s = max(scenario.timeout_s, _SETUP_TIMEOUT_S)
             scenario = scenario.model_copy(update={"timeout_s": timeout_s})
             self._connection.client.set_timeout(timeout_s)
-        spawner = Spawner(self._connection, world, scenario)
+        spawner = self._spawner = Spawner(self._connection, world, scenario)
         self._ego = spawner.spawn_ego()
         traffic = spawner.start_traffic(self._ego)
         self._route_m = spawner.route_m
@@ -219,11 +251,12 @@ class CarlaSimulator:
             ego_pose=ego.pose,
             ego_velocity_m_s=ego.velocity_m_s,
             ego_angular_deg_s=ego.angular_deg_s,
-            control=Control(control.throttle, control.brake, control.steer, control.gear),
+            control=Control(*(getattr(control, name) for name in Control._fields)),
             actors=partial(conversions.actors, snapshot, shapes, self._roads),
             measure=partial(self._measure, data, snapshot.frame, self._track),
             new_weather=new_weather,
             traffic_lights=lights,
+            actor_list=partial(self._shapes.actor_list, snapshot),
         )
 
     def _change_weather(self) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 from carla_sync.geometry.handedness import ros_angular, ros_vectors
 from carla_sync.messages import cdr, motion, topics
 from carla_sync.messages.boxes import encode_boxes_3d
+from carla_sync.messages.kinds import stamp_offset
 from carla_sync.messages.motion import Placement
 from carla_sync.recording.plan import PlannedTopic
 from carla_sync.rig.model import Rig
@@ -52,6 +53,8 @@ class Output(NamedTuple):
         if self.when is When.ONCE:
             topic.planned = 1
         topic.latched = self.is_latched or self.when is When.ONCE
+        has_header = stamp_offset(self.type, "cdr", "") is not None
+        topic.is_stamped = has_header or self.when is When.WITH_SCENE
         return topic
 
 
@@ -67,7 +70,7 @@ def transforms(rig: Rig) -> Iterator[Output]:
         return motion.encode_transforms(step.stamp_ns, list(links.values()))
 
     def ego_in_map(step: Step) -> bytes:
-        return motion.encode_transforms(step.stamp_ns, [_ego_link(rig, step)])
+        return motion.encode_transforms(step.stamp_ns, [_ego_link(rig, step), *step.moved_links])
 
     yield Output(topics.TF_STATIC, cdr.TF, When.ONCE, mounts)
     yield Output(topics.TF, cdr.TF, When.EVERY_TICK, ego_in_map)

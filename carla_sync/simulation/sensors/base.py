@@ -2,7 +2,7 @@
 
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import cached_property, lru_cache
@@ -71,6 +71,8 @@ class Step:
     elapsed_s: Fraction
     end_s: Fraction
     frames_skipped: int
+    # The links of the cameras that have been moved from their mounts.
+    moved_links: Sequence[Link] = ()
     # The first LiDAR sweep that ended on this tick: world_from_lidar and its points.
     sweep: tuple[Array, Array] | None = field(default=None, init=False)
 
@@ -195,6 +197,11 @@ class SensorModel(ABC):
 
     def static_links(self) -> list[Link]:
         return [(self.parent.name, self.frame_id, Placement.of(self.parent_from_sensor))]
+
+    def remount(self, mount: CarlaPose) -> list[str]:
+        """Moves this sensor, and returns the ids of the requests that the simulator must move."""
+        self.parent_from_sensor = ros_matrix(mount)
+        return [self.sensor.id, *(request.id for request in self.auxiliary_requests())]
 
     def predicted(self) -> Prediction:
         return Prediction()

@@ -52,10 +52,8 @@ class Camera(SensorModel):
 
     def __init__(self, sensor: Sensor, rig: Rig) -> None:
         super().__init__(sensor, rig)
-        # A frame that the rig names is the one in the images' headers, and so is optical.
-        camera_links = optical_link if sensor.frame_id else self.interface.camera_links
-        self._links = camera_links(self.parent.name, self.frame_id, self.parent_from_sensor)
-        _, self.frame_id, _ = self._links[-1]
+        self._mount_frame = self.frame_id
+        _, self.frame_id, _ = self.static_links()[-1]
         self._lens, self._rendered = lens_of(sensor), rendered_pinhole(sensor)
         self._distorter = Distorter(self._lens, self._rendered) if sensor.distortion else None
         self._info_topic = self.parent.camera_info(sensor.id)
@@ -76,7 +74,9 @@ class Camera(SensorModel):
         return self._lens.width * self._lens.height * self.encoder.item_bytes
 
     def static_links(self) -> list[Link]:
-        return self._links
+        # A frame that the rig names is the one in the images' headers, and so is optical.
+        camera_links = optical_link if self.sensor.frame_id else self.interface.camera_links
+        return camera_links(self.parent.name, self._mount_frame, self.parent_from_sensor)
 
     def predicted(self) -> Prediction:
         return Prediction(focal_length_px=round(self._lens.focal_px, 2))
@@ -204,7 +204,9 @@ def _depth_camera_beside(sensor: Sensor, rig: Rig) -> SensorRequest:
     def view(camera: Sensor) -> tuple[object, ...]:
         names = ATTRIBUTES[SensorType.DEPTH].keys() - {"sensor_tick"}
         lens = {name: camera.attributes[name] for name in names}
-        return camera.attach_to, camera.mount, camera.distortion, lens
+        # A camera that can be moved shares with none, since the others would stay behind.
+        parent = (camera.attach_to, camera.id if rig.is_movable(camera) else None)
+        return parent, camera.mount, camera.distortion, lens
 
     alike = [other for other in rig.sensors if other.type.is_camera and view(other) == view(sensor)]
     # Two timers could slip on different ticks.

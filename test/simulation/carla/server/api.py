@@ -20,6 +20,7 @@ from simulation.carla.server.episode import SNAPSHOT_STREAM, Refused, Settings
 
 MAPS = tuple(town.PAVEMENTS_Y_M)
 _DAYLIGHT = (10.0, 0.0, 0.0, 5.0, 170.0, 30.0, 1.0, 50.0, 0.5, 0.0, 1.0, 0.25, 0.125, 0.0)
+_TRANSFORM = 6
 _SPAWN, _DESTROY, _CONTROL, _ACKERMANN, _WALK, _AUTOPILOT, _LIGHTS = 0, 1, 2, 3, 7, 16, 18
 
 
@@ -196,6 +197,12 @@ class Api:
         actor = episode.find(fields[0])
         if index == _DESTROY:
             episode.destroy(actor.id)
+        elif index == _TRANSFORM and actor.id in episode.sensors:
+            episode.sensors[actor.id].move_to(read_pose(fields[1]))
+        elif index == _TRANSFORM:
+            actor.motion = standing(read_pose(fields[1]))
+        elif index == _AUTOPILOT and not fields[1]:
+            actor.on_autopilot = False
         elif index == _AUTOPILOT:
             actor.drive(episode.time_s)
         elif index == _WALK:

@@ -34,6 +34,9 @@ class Sensor:
         self._slipping = False
         self._places = []
 
+    def move_to(self, mount):
+        self._request = replace(self._request, mount=mount)
+
     def reports(self, tick, time_s):
         """Like Unreal's timer, `sensor_tick` fires at once, heard or not, at a true mean rate."""
         quirks, period_s = self._quirks, self.actor.attributes["sensor_tick"]
