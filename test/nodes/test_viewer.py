@@ -1,5 +1,6 @@
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -8,6 +9,8 @@ from support.rigs import sensor, write_rig
 from support.ros import launch, program
 
 IMAGE = "sensor_msgs/msg/Image"
+MARKERS = "visualization_msgs/msg/MarkerArray"
+RELEASED = Path(__file__).parents[1] / "released/stored/recording"
 DISTORTION = {"model": "plumb_bob", "coefficients": [-0.1, 0.02, 0, 0, 0]}
 SILENT_CAMERA = """
 import rclpy
@@ -33,7 +36,7 @@ def test_the_viewer_feeds_every_display_of_rviz(start, tmp_path, monkeypatch, wa
         arguments = launch("replay", bag="bag", loop="true")
     topics = {f"/viewer/{name}": IMAGE for name in ("image", "labels", "overlay")} | {
         "/viewer/cloud": "sensor_msgs/msg/PointCloud2",
-        "/viewer/boxes": "visualization_msgs/msg/MarkerArray",
+        "/viewer/boxes": MARKERS,
     }
     listener = start(*program("subscriber", *(f"{name}={kind}" for name, kind in topics.items())))
     run = start("xvfb-run", "-a", *arguments)
@@ -69,3 +72,19 @@ def test_the_viewer_chooses_by_role_and_not_by_name(start, tmp_path):
         "/viewer/overlay": "ego_vehicle/d_optical",
         "/viewer/cloud": "ego_vehicle/e",
     }
+
+
+@pytest.mark.parametrize("has_markers", [True, False], ids=["new", "released"])
+def test_the_viewer_shows_boxes_whether_or_not_the_bag_has_markers(start, tmp_path, has_markers):
+    bag = RELEASED
+    if has_markers:
+        rig, bag = write_rig(tmp_path / "rig.yaml", sensor("lidar")), tmp_path / "bag"
+        start(*command("collect", rig, "--simulator", "builtin", "-o", bag)).succeeds()
+    listener = start(*program("subscriber", f"/viewer/boxes={MARKERS}"))
+    start("ros2", "run", "carla_sync", "viewer_node")
+    start("ros2", "bag", "play", bag, "--loop", "--rate", 0.5)
+    listener.wait_for("heard /viewer/boxes")
+    listener.press_ctrl_c()
+    for seen in listener.result()["/viewer/boxes"]:
+        assert {"car", "labels"} <= set(seen["kinds"])
+        assert ("ego" in seen["kinds"]) == has_markers

@@ -1,11 +1,15 @@
 """A recording's markers, against its other topics."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
+import yaml
 
 from carla_sync.geometry.handedness import CarlaPose
+from carla_sync.rig.loading import load_rig
 from carla_sync.simulation.builtin.simulator import BuiltinSimulator
+from carla_sync.simulation.planning import plan_topics
 from support.recordings import matrix, stamp, triple
 from support.rigs import make_rig, sensor
 from support.towns import fork
@@ -92,3 +96,11 @@ def test_the_static_markers_follow_the_map_and_never_fail_a_run(tmp_path, caplog
     assert recorded.sidecar["status"] == "complete"
     assert [marker.ns for marker in recorded[STATIC][0].markers[1:]] == layers
     assert ("no lanes" in caplog.text) == (text == "<Open")
+
+
+def test_the_shipped_rviz_file_reads_only_topics_of_the_default_rig():
+    config = yaml.safe_load((Path(__file__).parents[2] / "config/recording.rviz").read_text())
+    displays = config["Visualization Manager"]["Displays"]
+    shown = {one["Topic"]["Value"]: one["Topic"] for one in displays if "Topic" in one}
+    assert shown.pop(STATIC)["Durability Policy"] == "Transient Local"
+    assert MARKERS in shown.keys() <= {topic.name for topic in plan_topics(load_rig("default"))}

@@ -26,7 +26,7 @@ def describe(message):
     if kind == "TFMessage":
         return {"frames": [link.child_frame_id for link in message.transforms]}
     if kind == "MarkerArray":
-        return {"count": len(message.markers)}
+        return {"count": len(message.markers), "kinds": sorted({m.ns for m in message.markers})}
     found = {"stamp": message.header.stamp.sec * 10**9 + message.header.stamp.nanosec}
     found["frame"] = message.header.frame_id
     if kind == "Image":
