@@ -3,6 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 import yaml
 
@@ -62,7 +63,10 @@ def test_each_head_of_a_traffic_light_has_a_cube(street):
 
 def test_the_street_has_lanes_and_crossings(street):
     (array,) = street[STATIC]
-    assert [marker.ns for marker in array.markers[:3]] == ["", "lanes", "crossings"]
+    assert [marker.ns for marker in array.markers] == ["", "lanes", "crossings", "stop_lines"]
+    head_m = triple(street["/carla/traffic_lights"][0].detections[0].bbox.center.position)
+    for marker in array.markers[1:]:
+        assert min(np.linalg.norm((triple(p) - head_m)[:2]) for p in marker.points) < 15
     assert street.log_times[STATIC] == street.log_times["/tf_static"]
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import shapely
 
 from carla_sync.geometry.transforms import Array
-from carla_sync.maps.opendrive import joined_lines, road_features
+from carla_sync.maps.opendrive import joined_lines, read_road_lines, road_features
 from carla_sync.maps.vector_map import AREAS, Feature, Shape, features_of
 from carla_sync.simulation.builtin.roads import (
     CROSSING_M,
@@ -26,7 +26,6 @@ _MIDDLE_M = PITCH_M / 2
 _LINE_OF_LAYER = {
     **dict.fromkeys(("drivable_area", "carpark_area", "road_divider"), "lanes"),
     "ped_crossing": "crossings",
-    "stop_line": "stop_lines",
 }
 
 
@@ -59,9 +58,10 @@ def street_features() -> list[Feature]:
 
 
 @cache
-def street_lines() -> dict[str, list[Array]]:
-    """Gives the kerbs and painted lines, and the outlines of the crossings, each as N x 3."""
-    lines: dict[str, list[Array]] = {name: [] for name in _LINE_OF_LAYER.values()}
+def street_lines(opendrive: str) -> dict[str, list[Array]]:
+    """Gives `read_road_lines` of the whole grid. The ring's OpenDRIVE supplies the signalled
+    crossing and its stop lines."""
+    lines = read_road_lines(opendrive, np.zeros(2), np.inf) | {"lanes": []}
     for layer, shape, *_ in street_features():
         if name := _LINE_OF_LAYER.get(layer):
             parts = shapely.get_rings(shape) if layer in AREAS else [shape]

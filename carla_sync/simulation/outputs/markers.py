@@ -62,7 +62,7 @@ def _road_lines(opendrive: str, start_m: Array) -> dict[str, list[Array]]:
     from carla_sync.simulation.builtin.street_map import street_lines
 
     if is_builtin_street(opendrive):
-        return street_lines()
+        return street_lines(opendrive)
     try:
         return read_road_lines(opendrive, start_m, _MAP_REACH_M)
     except BadInputError as error:
