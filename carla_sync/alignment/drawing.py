@@ -53,7 +53,7 @@ def depth_colours(depth_m: Array) -> Array:
 def draw_points(canvas: Array, seen: InView) -> None:
     """Draws points in the colours of their depths. Near points cover far ones."""
     height, width = canvas.shape[:2]
-    size = 1 if width < 500 else max(2, round(width / 600))
+    size = 1 if width < 700 else max(2, round(width / 600))
     far_first = np.argsort(-seen.depth_m)
     left, top = np.floor(seen.pixels[far_first] + 1 - size / 2).astype(int).T
     down, right = np.divmod(np.arange(size * size), size)

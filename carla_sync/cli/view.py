@@ -1,8 +1,10 @@
 """`carla-sync view`."""
 
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -13,20 +15,31 @@ from carla_sync.cli.options import (
     projection_options,
 )
 from carla_sync.cli.printing import progress_bar, warn
-from carla_sync.errors import BadInputError
+from carla_sync.errors import BadInputError, CarlaSyncError
 from carla_sync.files.output import require_new_file
 from carla_sync.files.text import printable
-from carla_sync.runtime import loading_modules
+from carla_sync.runtime import Progress, loading_modules
+
+if TYPE_CHECKING:
+    from carla_sync.dataset.matching_options import Matching
+
+_LARGE_BAG_BYTES, _PREVIEW_NS = 10**9, 5 * 10**9
 
 
 @click.command()
 @click.argument("source", type=Path)
 @click.option("--save", type=Path, metavar="FILE.rrd", help="Write a file to open in Rerun later.")
 @click.option("--video", type=Path, metavar="FILE.mp4", help="Write an H.264 video.")
-@click.option("--points", is_flag=True, help="Also draw the LiDAR's points on the colour images.")
+@click.option(
+    "--points/--no-points",
+    default=None,
+    help="Draw the LiDAR's points on the colour images.  [default: with --offset or --extrinsics]",
+)
 @projection_options
 @matching_options
-def view(source: Path, save: Path | None, video: Path | None, points: bool, **options: Any) -> None:
+def view(
+    source: Path, save: Path | None, video: Path | None, points: bool | None, **options: Any
+) -> None:
     """Show the cameras, clouds and boxes in Rerun, or write them as a video.
 
     SOURCE is a bag or an unpacked folder. With --save or --video, no window opens. Rerun needs the
@@ -49,18 +62,46 @@ def view(source: Path, save: Path | None, video: Path | None, points: bool, **op
             from carla_sync.viewing.rerun_output import rerun_viewer, save_for_rerun
 
     matching, projection = matching_from(options), projection_from(options)
-    with progress_bar("Reading", 1) as show:
-        frames = open_frames(source, for_viewing(matching, projection.cameras), on_progress=show)
+    if points is None and not (matching.offsets_ns or projection.extrinsics):
+        points = False
+    opened: list[Snapshots] = []
+
+    def sources(files: ExitStack, show: Progress) -> Iterator[Snapshots]:
+        for part in (*([] if save or video else _preview(source, matching)), matching):
+            try:
+                usage = for_viewing(part, projection.cameras)
+                frames = files.enter_context(open_frames(source, usage, on_progress=show))
+                opened.append(Snapshots(frames, projection, with_points=points))
+            except CarlaSyncError:
+                if part is matching:  # what the first seconds lack, the whole may have
+                    raise
+            else:
+                yield opened[-1]
+
     # The viewer's window stays open, after the source is closed, until the user closes it.
     with ExitStack() as window:
-        with frames, progress_bar("Drawing", 1) as show:
-            snapshots = Snapshots(frames, projection, with_points=points)
+        with ExitStack() as files, progress_bar("Reading and drawing", 1) as show:
             if video:
-                write_video(snapshots, video, show)
+                write_video(next(sources(files, show)), video, show)
             elif save:
-                save_for_rerun(snapshots, save, show)
+                save_for_rerun(next(sources(files, show)), save, show)
             else:
-                window.enter_context(rerun_viewer(snapshots, show))
+                window.enter_context(rerun_viewer(sources(files, show), show))
+        snapshots = opened[-1]
         shown = ", ".join((*snapshots.cameras, *snapshots.clouds))
         click.echo(printable(f"{video or save or source}: {snapshots.count:,} frames of {shown}"))
         warn(snapshots.warnings)
+
+
+def _preview(source: Path, matching: "Matching") -> Iterator["Matching"]:
+    """Gives the first seconds of a large bag, which can be shown while the rest is indexed."""
+    from carla_sync.bags.bag_files import list_parts
+
+    paths: Sequence[Path] = ()
+    with suppress(BadInputError):  # an unpacked folder needs no index
+        paths = list_parts(source).paths
+    # A file that is compressed as a whole would be read twice.
+    size = sum(path.stat().st_size for path in paths if path.suffix != ".zstd")
+    end_ns = matching.start_ns + _PREVIEW_NS
+    if size > _LARGE_BAG_BYTES and (matching.end_ns is None or matching.end_ns > end_ns):
+        yield replace(matching, end_ns=end_ns)

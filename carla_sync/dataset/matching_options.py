@@ -28,6 +28,8 @@ from carla_sync.messages import cdr
 from carla_sync.messages.cdr import DecodeError
 from carla_sync.messages.kinds import Kind
 from carla_sync.messages.point_times import SHARE_OF_SWEEP
+from carla_sync.sync import clocks
+from carla_sync.sync.clocks import SAME_CLOCK_NS
 
 DEFAULT_THRESHOLD_NS = 50_000_000
 _CAN_SET_FRAMES = (Kind.IMAGE, Kind.CLOUD)
@@ -160,6 +162,10 @@ def select(catalogue: Catalogue, matching: Matching) -> Selection:
     ]
     sensors = _sensors(catalogue)
     reference = _reference(catalogue, matching, listed or sensors, cameras)
+    if usage and Role.IMU in usage.extras:
+        sensors += [
+            s for s in _imus_on_its_clock(catalogue, reference, matching) if s not in sensors
+        ]
     named = [reference, *listed, *cameras, *optional]
     # A sensor counts once, so a topic that is named takes the place of its main stream.
     replaced = {topic for s in named if s.origin is Origin.COPY for topic in s.made_from}
@@ -231,6 +237,22 @@ def _sensors(catalogue: Catalogue) -> list[Stream]:
         if stream.kind in _CAN_SET_FRAMES
         or catalogue.is_simulated
         or (sync and stream.topic in sync.streams)
+    ]
+
+
+def _imus_on_its_clock(catalogue: Catalogue, reference: Stream, matching: Matching) -> list[Stream]:
+    """Lists the IMUs that can join the frames unasked, since their stamps would stop no job."""
+    topics = catalogue.bag.topics
+    if any(abs(ns) > SAME_CLOCK_NS for ns in matching.offsets_ns.values()):
+        return []
+    return [
+        imu
+        for imu in catalogue.of_role(Role.IMU)
+        if imu.topic not in catalogue.undecodable
+        if len(topics[imu.topic]) and len(topics[reference.topic])
+        if not clocks.stamp_fault(topics[imu.topic].timing)
+        if abs(clocks.offset_ns(topics[imu.topic].timing, topics[reference.topic].timing))
+        <= SAME_CLOCK_NS
     ]
 
 

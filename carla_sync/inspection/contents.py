@@ -44,8 +44,7 @@ def content_sections(inspection: Inspection, worded: Callable[[Note], str]) -> I
     source, problem = None, ""
     try:
         frames = BagFrames(catalogue, for_viewing(matching, cameras))
-        source = Snapshots(frames, inspection.projection)
-        source.with_points = True  # wherever they can be drawn, which the constructor would demand
+        source = Snapshots(frames, inspection.projection, with_points=None)
     except CarlaSyncError as error:
         problem = worded(Note("no-overlay", error.sentence, error.options))
     yield from _path(inspection, source.road_lines_m if source else ())

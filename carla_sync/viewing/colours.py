@@ -28,7 +28,10 @@ _CLASSES: dict[str, Colour] = {
 # The vehicle's frame may be on the road or on its roof, so the scale reaches below it.
 _LOWEST_M, _HIGHEST_M = -2.5, 3.5
 _LEVELS = np.arange(256, dtype=np.uint8)
-HEIGHTS = cv2.applyColorMap(_LEVELS, cv2.COLORMAP_VIRIDIS).reshape(-1, 3)[:, ::-1]
+# The darkest fifth of the colour map would not show on the background.
+HEIGHTS = cv2.applyColorMap(
+    np.linspace(50, 255, 256).astype(np.uint8), cv2.COLORMAP_VIRIDIS
+).reshape(-1, 3)[:, ::-1]
 
 
 def height_levels(z_m: Array) -> Array:

@@ -3,7 +3,6 @@
 import math
 from collections import deque
 from collections.abc import Iterable
-from contextlib import suppress
 
 import cv2
 import numpy as np
@@ -11,7 +10,6 @@ import numpy as np
 from carla_sync.alignment.drawing import draw_caption, draw_depth_legend, draw_points, draw_text
 from carla_sync.dataset.cameras.image_display import coloured
 from carla_sync.dataset.catalogue import Role
-from carla_sync.errors import BadInputError
 from carla_sync.geometry.transforms import Array, inverse, rigid, transform_points
 from carla_sync.messages.markers import Colour, box_colour
 from carla_sync.viewing import colours
@@ -21,6 +19,7 @@ _RING: Colour = (52, 56, 66)
 # From the vehicle to the top of the bird's-eye view, and between its rings.
 _RANGE_M, _RING_M = 40, 10
 _PATH_FRAMES = 600
+_TALLEST_COLUMN_PX = 800
 # A box's footprint, and a line from its centre to its front.
 _FOOTPRINT = np.array([(0, 0), (1, 0), (1, 1), (-1, 1), (-1, -1), (1, -1), (1, 0)]) / 2
 # OpenCV takes fractions of a pixel as fixed-point numbers.
@@ -33,10 +32,12 @@ class Composer:
     def __init__(self, source: Snapshots) -> None:
         self._source, self._classes = source, colours.class_colours(source.frames.sidecar)
         count = len(source.cameras)
-        columns = math.ceil(count / 2 if count <= 6 else math.sqrt(count))
-        rows = math.ceil(count / (columns or 1))
         tile_width = 960 if count == 1 else 640 if count <= 4 else 480
-        tile_height = 2 * math.ceil(tile_width * _height_share(source) / 2)
+        tile_height = 2 * math.ceil(tile_width * source.height_share / 2)
+        columns = math.ceil(count / 2 if count <= 6 else math.sqrt(count))
+        if count <= 4 and count * tile_height <= _TALLEST_COLUMN_PX:
+            columns = min(count, 1)  # wide images, such as KITTI's, go below each other
+        rows = math.ceil(count / (columns or 1))
         has_map = bool(source.clouds) or source.has_poses
         height = max(rows * tile_height, 480 * has_map) if count else 720
         left, top = columns * tile_width, (height - rows * tile_height) // 2
@@ -193,14 +194,3 @@ class _BirdsEye:
 def _draw_lines(picture: Array, lines_px: Iterable[Array], colour: Colour, width: int = 1) -> None:
     fixed = np.rint(np.clip(np.asarray(lines_px), -1e6, 1e6) * 2**_FRACTION_BITS).astype(np.int32)
     cv2.polylines(picture, list(fixed), False, colour[::-1], width, cv2.LINE_AA, _FRACTION_BITS)
-
-
-def _height_share(source: Snapshots) -> float:
-    """Gives the height over the width of the tallest camera's images, up to a square."""
-    shares, frames = [], source.frames
-    for name in source.cameras:
-        for index in frames.indices_with(name)[:1]:
-            with suppress(BadInputError):  # it is counted when its frame is drawn
-                height, width = frames[index].captures[name].load().shape[:2]
-                shares.append(height / width)
-    return min(max(shares, default=9 / 16), 1)

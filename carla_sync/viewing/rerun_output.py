@@ -4,8 +4,9 @@ import os
 import subprocess
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import chain
 from pathlib import Path
 from typing import IO
 
@@ -25,7 +26,7 @@ except ImportError as error:
     ) from None
 
 _APPLICATION = "carla_sync"
-_PIPE_BYTES = 1 << 16
+_PIPE_BYTES, _FRAMES_PER_FLUSH = 1 << 16, 5
 # The data arrives on standard input. The viewer opens a port all the same, and with `auto` it
 # never hands the data to another viewer that has the usual one.
 _VIEWER_OPTIONS = (
@@ -41,12 +42,16 @@ _VIEWER_FAILED = CarlaSyncError(
 
 def save_for_rerun(source: Snapshots, path: Path, on_progress: Progress = lambda _: None) -> None:
     with new_file_draft(path) as draft, draft.open("wb") as file:
-        _stream(source, file, on_progress)
+        _stream([source], file, on_progress)
 
 
 @contextmanager
-def rerun_viewer(source: Snapshots, on_progress: Progress = lambda _: None) -> Iterator[None]:
-    """Opens a viewer and streams the source to it. The block ends when its window is closed."""
+def rerun_viewer(
+    sources: Iterator[Snapshots], on_progress: Progress = lambda _: None
+) -> Iterator[None]:
+    """Opens a viewer and streams each source to it in turn, as one recording in which later frames
+    replace earlier ones of their time. The block ends when the window is closed."""
+    sources = chain([next(sources)], sources)  # bad input should not open a window
     program = os.environ.get("RERUN_CLI_PATH") or Path(rerun_cli.__file__).with_name("rerun")
     # Only its settings file turns Rerun's usage data off, and the user's own is not ours to change.
     with tempfile.TemporaryDirectory(prefix="carla_sync_") as settings:
@@ -60,7 +65,7 @@ def rerun_viewer(source: Snapshots, on_progress: Progress = lambda _: None) -> I
             assert viewer.stdin
             try:
                 with suppress(BrokenPipeError), viewer.stdin:  # the window may be closed early
-                    _stream(source, viewer.stdin, on_progress)
+                    _stream(sources, viewer.stdin, on_progress)
                 if viewer.poll():
                     raise _VIEWER_FAILED
                 yield
@@ -71,7 +76,7 @@ def rerun_viewer(source: Snapshots, on_progress: Progress = lambda _: None) -> I
                 raise
 
 
-def _stream(source: Snapshots, target: IO[bytes], on_progress: Progress) -> None:
+def _stream(sources: Iterable[Snapshots], target: IO[bytes], on_progress: Progress) -> None:
     """Raises OSError if the target cannot be written. Rerun waits for ever after a failed write,
     so it writes only to a pipe of ours, which is read to its end whatever happens."""
     read_end, write_end = os.pipe()
@@ -92,12 +97,16 @@ def _stream(source: Snapshots, target: IO[bytes], on_progress: Progress) -> None
     recording = rr.RecordingStream(_APPLICATION)
     try:
         recording.save(f"/dev/fd/{write_end}")
-        scene = Scene(recording, source)
-        for snapshot in source.read(on_progress):
-            scene.log(snapshot)
-            recording.flush()  # waiting here keeps a slow reader from filling our memory
-            if failures:
-                break
+        for number, source in enumerate(sources):
+            scene = Scene(recording, source)
+            if number == 0:  # by the next, the user may have changed the layout
+                recording.send_blueprint(scene.layout())
+            for snapshot in source.read(on_progress):
+                scene.log(snapshot)
+                if snapshot.index % _FRAMES_PER_FLUSH == 0:
+                    recording.flush()  # waiting here keeps a slow reader from filling our memory
+                if failures:
+                    raise failures[0]
     finally:
         recording.disconnect()
         os.close(write_end)

@@ -1,7 +1,10 @@
 """Logs snapshots as Rerun's entities, and lays out the views that show them."""
 
+from collections.abc import Sequence
+
 import cv2
 import numpy as np
+import pyarrow as pa
 import rerun as rr
 import rerun.blueprint as rrb
 
@@ -13,7 +16,7 @@ from carla_sync.errors import BadInputError
 from carla_sync.geometry.transforms import Array, inverse, quaternion_xyzw
 from carla_sync.messages.markers import box_colour
 from carla_sync.viewing import colours
-from carla_sync.viewing.snapshots import CameraImage, Snapshot, Snapshots
+from carla_sync.viewing.snapshots import CameraImage, Outline, Snapshot, Snapshots
 
 _EGO, _BOXES, _SPEED = "/world/ego", "/world/boxes", "/plots/speed"
 _IMU_PLOTS = {
@@ -23,6 +26,8 @@ _IMU_PLOTS = {
 _AXIS_COLOURS = (240, 80, 80), (80, 220, 100), (90, 150, 255)
 # Rerun keeps positions as 32-bit floats, which would shake in coordinates such as UTM's.
 _FAR_FROM_ORIGIN_M = 10_000
+# A simulator counts time from zero, which is not meant as a day in 1970.
+_EARLIEST_DATE_NS = 10**17
 _MOST_PATH_POINTS = 20_000
 _DEPTH_RANGE_M = 60
 _JPEG_QUALITY = 90
@@ -42,9 +47,10 @@ class Scene:
         path_m = source.path_m[:: len(source.path_m) // _MOST_PATH_POINTS + 1]
         is_far = len(path_m) and abs(path_m[0]).max() > _FAR_FROM_ORIGIN_M
         self._origin_m = path_m[0] if is_far else np.zeros(3)
+        self._first_ns = time_ns_of(frames[0].captures[frames.reference])
+        self._has_dates = (self._first_ns or 0) > _EARLIEST_DATE_NS
         recording.set_log_time_enabled(False)
         recording.send_recording_name(frames.path.name)
-        recording.send_blueprint(self._layout())
         self._log_constants(path_m - self._origin_m)
 
     def log(self, snapshot: Snapshot) -> None:
@@ -65,12 +71,13 @@ class Scene:
             if self._source.frames.streams[name].role is Role.RADAR:
                 cloud = rr.Points3D(xyz, colors=colours.RADAR, radii=0.15)
             else:
-                cloud = rr.Points3D(xyz, colors=self._heights[colours.height_levels(xyz[:, 2])])
+                rgba = self._heights[colours.height_levels(xyz[:, 2])]
+                cloud = rr.Points3D(xyz, colors=rgba, radii=rr.Radius.ui_points(0.8))
             log(_entity(f"{_EGO}/clouds", name), cloud)
         for name, image in snapshot.images.items():
             self._log_camera(name, image)
 
-    def _layout(self) -> rrb.Blueprint:
+    def layout(self) -> rrb.Blueprint:
         source = self._source
         cameras = {name: _camera_entity(name) for name in source.cameras}
         # A camera's frustum is shown in 3D, but not what is drawn on its image.
@@ -91,22 +98,25 @@ class Scene:
             for name in self._imus
             for plot, (_, title) in _IMU_PLOTS.items()
         ]
-        grid = rrb.Grid(*images, grid_columns=1 + (len(images) - 1) // 3)
+        # The cameras share an area that is about square.
+        columns = max(round((len(images) * source.height_share) ** 0.5), 1)
+        grid = rrb.Grid(*images, grid_columns=columns)
         top = rrb.Horizontal(world, grid, column_shares=[3, 2]) if images else world
         whole = rrb.Vertical(top, rrb.Horizontal(*plots), row_shares=[4, 1]) if plots else top
-        has_stamps = source.frames[0].captures[source.frames.reference].stamp_ns is not None
         return rrb.Blueprint(
             whole,
             rrb.BlueprintPanel(state="collapsed"),
             rrb.SelectionPanel(state="collapsed"),
-            rrb.TimePanel(state="collapsed", timeline="time" if has_stamps else "frame"),
+            rrb.TimePanel(
+                state="collapsed", timeline="frame" if self._first_ns is None else "time"
+            ),
         )
 
     def _log_constants(self, path_m: Array) -> None:
         log, frames = self._recording.log, self._source.frames
         log("/world", rr.ViewCoordinates.FLU, static=True)
         if len(path_m):
-            line = rr.LineStrips3D([path_m], colors=colours.PATH, radii=0.08)
+            line = rr.LineStrips3D([path_m], colors=colours.PATH, radii=0.15)
             log("/world/path", line, static=True)
         if lines_m := [line_m - self._origin_m for line_m in self._source.road_lines_m]:
             lines = rr.LineStrips3D(lines_m, colors=colours.ROAD_LINE, radii=0.06)
@@ -125,8 +135,10 @@ class Scene:
                 log(_entity(f"/plots/{plot}", name), axes, static=True)
 
     def _set_time(self, time_ns: int | None) -> None:
-        if time_ns is not None:
+        if time_ns is not None and self._has_dates:
             self._recording.set_time("time", timestamp=np.datetime64(time_ns, "ns"))
+        elif time_ns is not None:
+            self._recording.set_time("time", duration=np.timedelta64(time_ns, "ns"))
 
     def _boxes(self, boxes: Boxes | TrafficLights | None) -> rr.Boxes3D | rr.Clear:
         if not boxes or not boxes.ids:
@@ -165,13 +177,7 @@ class Scene:
             log(f"{camera}/points", rr.Points2D(pixels + 0.5, colors=rgb, radii=1))
 
     def _log_boxes_in(self, camera: str, image: CameraImage) -> None:
-        strips, strip_colours = [], []
-        for class_name, segments_px in image.outlines:
-            strips += (own := _strips(segments_px + 0.5))
-            strip_colours += [box_colour(class_name)] * len(own)
-        rgb = np.array(strip_colours, np.uint8).reshape(-1, 3)
-        lines = rr.LineStrips2D(strips, colors=rgb, radii=1)
-        self._recording.log(f"{camera}/boxes_3d", lines)
+        self._recording.log(f"{camera}/boxes_3d", _strips(image.outlines))
         boxes = rr.Boxes2D(
             array=np.reshape([box.xyxy for box in image.boxes_2d], (-1, 4)),
             array_format=rr.Box2DFormat.XYXY,
@@ -213,10 +219,23 @@ class Scene:
             self._next_sample[name] = last + 1
 
 
-def _strips(segments: Array) -> list[Array]:
-    """Joins each run of segments that follow on, since Rerun's cost is for each line."""
-    breaks = np.flatnonzero((segments[1:, 0] != segments[:-1, 1]).any(axis=1)) + 1
-    return [np.vstack([run[0, 0], run[:, 1]]) for run in np.split(segments, breaks)]
+def _strips(outlines: Sequence[Outline]) -> rr.LineStrips2D:
+    """Joins each run of segments that follow on, since the viewer's cost is for each line. The
+    lines go in one Arrow array, because Rerun would convert a list of them one at a time."""
+    segments = np.concatenate([np.empty((0, 2, 2)), *(one.segments_px for one in outlines)]) + 0.5
+    owners = np.repeat(np.arange(len(outlines)), [len(one.segments_px) for one in outlines])
+    is_first = np.diff(owners, prepend=-1) > 0
+    is_first[1:] |= (segments[1:, 0] != segments[:-1, 1]).any(axis=1)
+    firsts = np.flatnonzero(is_first)
+    points = np.insert(segments[:, 1], firsts, segments[firsts, 0], axis=0)
+    offsets = np.append(firsts + np.arange(len(firsts)), len(points)).astype(np.int32)
+    strips = pa.ListArray.from_arrays(
+        offsets,
+        rr.components.Position2DBatch(points).as_arrow_array(),
+        type=rr.components.LineStrip2D.arrow_type(),
+    )
+    rgb = np.array([box_colour(one.class_name) for one in outlines], np.uint8).reshape(-1, 3)
+    return rr.LineStrips2D(strips, colors=rgb[owners[firsts]], radii=1)
 
 
 def _entity(parent: str, name: str) -> str:

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import compress
 from typing import NamedTuple
 
@@ -80,9 +81,10 @@ class Snapshots:
     """Reads one frame at a time. It shows what it can of a source, and notes what it cannot."""
 
     def __init__(
-        self, frames: AlignedFrames, options: ProjectionOptions, *, with_points: bool = False
+        self, frames: AlignedFrames, options: ProjectionOptions, *, with_points: bool | None = False
     ) -> None:
-        self.frames, self.with_points = frames, with_points
+        """`with_points` puts the LiDAR's points in the colour images. None does so if it can."""
+        self.frames = frames
         streams = each_sensor_once(list(frames.streams.values()), options.cameras)
         named = [find_stream(streams, name, Kind.IMAGE) for name in options.cameras]
         colour_first = sorted(streams, key=lambda stream: stream.role is not Role.COLOUR)
@@ -108,7 +110,8 @@ class Snapshots:
                 self._add_cloud(stream, options)
         self._projector = self._calibration(options)
         self._level()
-        if with_points and not (self._lidar and self._projector):
+        self.with_points = with_points is not False and bool(self._lidar and self._projector)
+        if with_points and not self.with_points:
             causes = " ".join(note.sentence for note in self._warnings)
             raise BadInputError(
                 f"Points can be drawn only with a LiDAR and a calibrated camera. {causes}".strip()
@@ -127,6 +130,17 @@ class Snapshots:
     def path_m(self) -> Array:
         """Gives the N x 3 recorded positions in the world."""
         return self._tree.track.xyz_xyzw[:, :3] if self._tree.track else np.empty((0, 3))
+
+    @cached_property
+    def height_share(self) -> float:
+        """Gives the height over the width of the tallest camera's images, up to a square."""
+        shares = []
+        for name in self.cameras:
+            for index in self.frames.indices_with(name)[:1]:
+                with suppress(BadInputError):  # it is counted when its frame is drawn
+                    height, width = self.frames[index].captures[name].load().shape[:2]
+                    shares.append(height / width)
+        return min(max(shares, default=9 / 16), 1)
 
     @property
     def warnings(self) -> list[Note]:

@@ -11,7 +11,7 @@ import shapely
 from scipy.spatial.transform import Rotation
 
 from support import drives
-from support.foreign_bags import MS, T0, run, write_bag
+from support.foreign_bags import LIDAR, MS, T0, S, drive, run, steady, write_bag
 from support.processes import command, with_small_disk
 from support.recordings import image, moved, stamp, triple
 from support.rigs import make_rig, sensor
@@ -124,6 +124,15 @@ def test_the_plots_have_the_speed_and_every_imu_sample_between_the_frames(approa
     assert plotted == {time_ns: [a.x, a.y, a.z] for time_ns, a in samples.items()}
 
 
+@pytest.mark.parametrize(("clock_error_s", "count"), [(0, 10), (37, 0), (-T0 // S, 0)])
+def test_anothers_imu_is_plotted_if_it_is_on_the_lidars_clock(tmp_path, clock_error_s, count):
+    stamps_ns, receive_ns = steady(10, 1)
+    streams = {LIDAR: (stamps_ns, receive_ns), "/imu": (stamps_ns + clock_error_s * S, receive_ns)}
+    run("view", write_bag(tmp_path, drive(streams)), "--save", tmp_path / "imu.rrd")
+    saved = read_back(tmp_path / "imu.rrd")
+    assert len(saved["/plots/acceleration/imu", "Scalars:scalars"]) == count
+
+
 def test_a_drive_in_utm_coordinates_keeps_its_millimetres(tmp_path):
     records = [drives.mount("base_link", "lidar", drives.pose())]
     for step in range(3):
@@ -165,6 +174,25 @@ def test_the_viewer_gets_every_frame_on_loopback_with_usage_data_off(approach, v
     assert arguments[arguments.index("--bind") + 1] == "127.0.0.1"
     assert settings["analytics_enabled"] is False
     assert not (path.parent / "home" / ".config").exists()
+    clouds = read_back(path.with_suffix(".rrd"))["/world/ego/clouds/lidar", "Points3D:positions"]
+    assert sorted(clouds) == approach.stamps("lidar")
+
+
+def test_a_large_bags_start_is_shown_before_the_rest_is_indexed(approach, viewer, monkeypatch):
+    from carla_sync.dataset.sources import opening
+    from carla_sync.viewing.rerun_scene import Scene
+
+    monkeypatch.setattr("carla_sync.cli.view._LARGE_BAG_BYTES", 0)
+    monkeypatch.setattr("carla_sync.cli.view._PREVIEW_NS", 150 * MS)
+    steps, open_frames, log = [], opening.open_frames, Scene.log
+    monkeypatch.setattr(
+        opening, "open_frames", lambda *a, **k: steps.append("open") or open_frames(*a, **k)
+    )
+    monkeypatch.setattr(Scene, "log", lambda own, s: steps.append(s.index) or log(own, s))
+    path = viewer()
+    assert "4 frames" in run("view", approach.folder)
+    assert steps == ["open", 0, 1, "open", 0, 1, 2, 3]
+    assert len(chunk.RrdReader(path.with_suffix(".rrd")).blueprints()) == 1
     clouds = read_back(path.with_suffix(".rrd"))["/world/ego/clouds/lidar", "Points3D:positions"]
     assert sorted(clouds) == approach.stamps("lidar")
 

@@ -69,7 +69,7 @@ def test_a_given_mount_moves_the_boxes(approach, video, tmp_path):
     ego_from = approach.ego_from
     mount = np.linalg.inv(ego_from("ego_vehicle/rgb_optical")) @ ego_from("ego_vehicle/lidar")
     file = extrinsics_file(tmp_path / "e.yaml", pose(rotvec_deg=(0, 5, 0)) @ mount)
-    turned = pictures(approach.folder, tmp_path / "v.mp4", "--extrinsics", file)
+    turned = pictures(approach.folder, tmp_path / "v.mp4", "--extrinsics", file, "--no-points")
     before, after = (box_extent(frames[0][:360, :640])[3] for frames in (video[1], turned))
     assert after - before == pytest.approx(320 * np.tan(np.radians(5)), abs=3)
 
@@ -86,6 +86,9 @@ def test_points_are_drawn_on_request_and_a_named_camera_is_the_only_one(approach
     (dotted,) = pictures(approach.folder, tmp_path / "dotted.mp4", *options, "--points")
     assert plain.shape == (540, 960 + 540, 3)
     assert (abs(dotted - plain)[300:, :960].max(axis=2) > 60).sum() > 500
+    # Points are what shows the effect of an offset, so it brings them unasked.
+    (offset,) = pictures(approach.folder, tmp_path / "offset.mp4", *options, "--offset", "rgb=0")
+    assert abs(offset - dotted).mean() < 0.1
 
 
 def test_a_bag_with_no_calibration_a_gap_and_a_broken_image_loses_no_frame(tmp_path):
