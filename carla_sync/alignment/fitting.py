@@ -30,6 +30,8 @@ _STEPS_DEG = (0.16, 0.08, 0.04, 0.02, 0.01)
 # Errors that all features share, so that no test between them can show: of the lens, and from beams
 # that are wide and rings that are aimed a little off, as a share of the step between rays.
 _FLOOR_RAD, _BIAS_PER_RAY_STEP = math.radians(0.025), 0.08
+# Beams leave a LiDAR, and rays meet in a lens, about this far from the nominal origin.
+_ORIGIN_M = 0.005
 
 _FOLDS = 8
 # By fold, the strips that it leaves out.
@@ -106,7 +108,7 @@ class Fitter:
             scores[of] = score.under(ends[of] - score.centre)
         return CorrectionFit(ends[0], ends[1:], (scores[1:] * _HELD_OUT).sum(axis=0))
 
-    def resampled(self, peak: Array) -> tuple[Array, Array]:
+    def resampled(self, peak: Array, scenes: int = 1) -> tuple[Array, Array]:
         """The mean of the half-samples' fits, which unlike the peak does not hang on one jag of the
         score, and the peak's covariance. Each half-sample also assumes another start, so that what
         the data leaves open keeps the prior's deviation, and passes its share on to the turn."""
@@ -116,7 +118,13 @@ class Fitter:
         ends = self._climb(score, starts, 1.0 + _SIGNS, _STEPS_DEG[:4], assumed=assumed)
         covariance = (ends - peak).T @ (ends - peak) / len(ends)
         information = score.metric / _FLOOR_RAD**2 + np.diag(self._prior**-2 + 1)
-        covariance[free] += np.linalg.inv(information[free])
+        floor = np.zeros((7, 7))
+        floor[free] = np.linalg.inv(information[free])
+        # A lens and a clock are wrong by the same angle and time at any range, so only a scene's
+        # own depths can make that pass for a translation, and this averages out over the scenes.
+        is_lasting = np.isin(np.arange(7), [*TURN, DELAY])
+        covariance += np.where(np.outer(is_lasting, is_lasting), floor, floor / scenes)
+        covariance[SHIFT, SHIFT] += _ORIGIN_M**2
         steps_rad = np.median([one.ray_steps_rad for one in self._observations], axis=0)
         covariance[(1, 0), (1, 0)] += (_BIAS_PER_RAY_STEP * steps_rad) ** 2
         return ends.mean(axis=0), covariance

@@ -210,7 +210,7 @@ def _search(observations: Sequence[Observation], grid: Array) -> SearchResult:
     totals = peaks.scores.sum(axis=1).clip(min=1e-9)
     height = heights[0] * totals[0] / (totals[0] + fitter.cost(best.correction))
     offsets = peaks.corrections - best.correction
-    mean, covariance = fitter.resampled(best.correction)
+    mean, covariance = fitter.resampled(best.correction, scenes if scenes >= LEAST_FRAMES else 1)
     best = best._replace(correction=mean)
     covariance += rival_covariance(around, heights)
     covariance += rival_covariance(offsets, height * totals / totals[0])
