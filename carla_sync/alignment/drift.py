@@ -116,18 +116,23 @@ class DriftWatch:
 
     def __init__(self) -> None:
         self.check = _check_of(_TOO_EARLY)
+        # Of the newest frames, whether or not it changed the check.
+        self.judgement = _TOO_EARLY
         self._window: deque[Observation] = deque(maxlen=WINDOW)
+
+    @property
+    def window(self) -> list[Observation]:
+        return list(self._window)
 
     def add(self, new: Observation) -> MountCheck:
         if self._window and _stamp_ns(new) < _stamp_ns(self._window[-1]):
             self._window.clear()
             self.check = _check_of(_TOO_EARLY)
         self._window.append(new)
-        judgement, alarm = _judge_window(list(self._window)), self.check.drift
+        self.judgement = judgement = _judge_window(self.window)
+        alarm = self.check.drift
         if judgement.is_off:
-            bad = list(self._window)[
-                -_latest_run([_gain(one, judgement) for one in self._window]) :
-            ]
+            bad = self.window[-_latest_run([_gain(one, judgement) for one in self._window]) :]
             since_ns = alarm.since_ns if alarm else _stamp_ns(bad[0])
             since = f"since stamp {since_ns / 1e9:.1f}"
             self.check = _check_of(judgement, bad, since, since_ns=since_ns)

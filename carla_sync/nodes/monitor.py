@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from carla_sync.alignment.live import LiveCamera, WatchedCamera
+from carla_sync.alignment.live import LiveCamera, WatchedCamera, encode_corrections
 from carla_sync.dataset.catalogue import Role, Stream, find_stream, one_stream
 from carla_sync.dataset.formats.extrinsics import read_extrinsics, read_time_offsets
 from carla_sync.dataset.live_selection import sensors_among
@@ -41,6 +41,11 @@ class MonitorNode(BaseNode):
         )
         world = self.declare("world_frame", "", "By default the frame that the vehicle moves in.")
         self._rig = rig_on_tf(self, world or None)
+        self._corrects = self.declare(
+            "publish_correction",
+            False,
+            "Publish a misaligned camera's corrected pose on /tf, as <camera frame>_corrected.",
+        )
 
     def run(self) -> None:
         live = LiveTopics(self, LiveRequest(), only_sensors=True)
@@ -63,7 +68,10 @@ class MonitorNode(BaseNode):
             live.use_sim_time = topics.CLOCK in live.selection.streams
         live.close(keep_clock=True)
         clouds, logger = Subscriber(self.inbox, lidar.topic, lidar.type), self.get_logger()
-        watched = [WatchedCamera(LiveCamera(self._rig, lidar, c, logger, mount)) for c in cameras]
+        watched = [
+            WatchedCamera(LiveCamera(self._rig, lidar, c, logger, mount), corrects=self._corrects)
+            for c in cameras
+        ]
         for stream, camera in zip(cameras, watched, strict=True):
             images = Subscriber(self.inbox, stream.topic, stream.type)
             pairs = NearestTimeSynchronizer(
@@ -78,6 +86,14 @@ class MonitorNode(BaseNode):
             publisher.publish(encode_statuses(live.now_ns(), "", [c.status() for c in watched]))
 
         self.every(_EVERY_S, report)
+        if self._corrects:
+            transforms = self.advertise(cdr.TF, topics.TF, 100)
+
+            def correct(cloud: bytes) -> None:
+                if message := encode_corrections(watched, cloud):
+                    transforms.publish(message)
+
+            clouds.registerCallback(correct)
         logger.info(f"Watching {names} against {lidar}.")
         while not self.stop.is_set():
             self.spin_once()

@@ -6,8 +6,10 @@ import logging
 import cv2
 import numpy as np
 import pytest
+from rosbags.highlevel import AnyReader
+from scipy.spatial.transform import Rotation
 
-from carla_sync.alignment.live import LiveCamera, WatchedCamera
+from carla_sync.alignment.live import LiveCamera, WatchedCamera, encode_corrections
 from carla_sync.api import open_dataset
 from carla_sync.dataset.cameras.projection import Projector
 from carla_sync.dataset.catalogue import stream_of_type
@@ -16,9 +18,10 @@ from carla_sync.dataset.sources.live_frames import LiveRig
 from carla_sync.dataset.sources.opening import open_frames
 from carla_sync.messages import cdr
 from support import drives, faults, streets
+from support.boards import true_transform
 from support.drives import OPTICAL_FROM_BODY, pose
 from support.foreign_bags import messages
-from support.recordings import P, moved
+from support.recordings import P, Recorded, moved
 from support.streets import BASE_FROM_CAMERA, POINTS, K, Recording, mounted, pixels_of
 
 LOG = logging.getLogger("test_live")
@@ -192,7 +195,7 @@ def test_with_no_poses_a_turned_camera_is_a_warning(tmp_path):
         lidar, image = frames.streams.values()
         file = Extrinsics(Projector(frames).mount(image.name, 0))
         live = (stream_of_type(stream.topic, stream.type) for stream in (lidar, image))
-        camera = WatchedCamera(LiveCamera(LiveRig(), *live, LOG, file))
+        camera = WatchedCamera(LiveCamera(LiveRig(), *live, LOG, file), corrects=True)
         camera.keep_info(bytes(frames.bag.read(f"{P}/rgb/camera_info", 0).data))
         for index in range(len(frames)):
             numbers = frames.messages(index)
@@ -202,3 +205,67 @@ def test_with_no_poses_a_turned_camera_is_a_warning(tmp_path):
     status = camera.status()
     assert (status.values["state"], status.level) == ("misaligned", 1)
     assert "Motion between sweep and exposure" in status.message
+    assert camera.correction is None
+
+
+@pytest.mark.parametrize("case", [kitti2bag, shared_frame, raw_stereo, x_forward])
+def test_a_corrected_frame_has_the_axes_and_origin_of_the_one_that_it_corrects(case):
+    recording, topic, _ = case()
+    camera, cloud, image = heard(recording, topic)
+    exposure = camera.load(cloud, image).exposure
+    name, lidar_frame, lens_from_frame = camera.frame
+    on_tf = exposure.tree.mount(lidar_frame, name, 0)
+    np.testing.assert_allclose(np.linalg.inv(exposure.mount) @ lens_from_frame, on_tf, atol=1e-9)
+
+
+def corrections_heard(bag):
+    """Plays a bag to a correcting monitor, which hears its own /tf too. Gives, for each sweep that
+    has a correction, the seconds from the start and the LiDAR from the corrected frame."""
+    rig, found = LiveRig(), []
+    streams = (
+        stream_of_type(f"{P}/lidar", cdr.POINT_CLOUD),
+        stream_of_type(f"{P}/rgb/image", cdr.IMAGE),
+    )
+    camera = WatchedCamera(LiveCamera(rig, *streams, LOG), corrects=True)
+    with AnyReader([bag]) as reader:
+        sent = [(connection.topic, bytes(data)) for connection, _, data in reader.messages()]
+    clouds = {cdr.peek_stamp_ns(data): data for topic, data in sent if topic == f"{P}/lidar"}
+    for topic, data in sent:
+        if topic.startswith("/tf"):
+            rig.add_transforms(data, is_static=topic == "/tf_static")
+        elif topic == f"{P}/rgb/camera_info":
+            camera.keep_info(data)
+        elif topic == f"{P}/rgb/image":
+            at_ns = min(clouds, key=lambda stamp_ns: abs(stamp_ns - cdr.peek_stamp_ns(data)))
+            camera.add(cloud := clouds[at_ns], data)
+            camera.examine()
+            if message := encode_corrections([camera], cloud):
+                rig.add_transforms(message, is_static=False)
+                (link,) = cdr.deserialise(message, cdr.TF).transforms
+                assert link.child_frame_id == "ego_vehicle/rgb_optical_corrected"
+                xyz, xyzw = link.transform.translation, link.transform.rotation
+                turn = Rotation.from_quat([xyzw.x, xyzw.y, xyzw.z, xyzw.w]).as_rotvec()
+                at = pose((xyz.x, xyz.y, xyz.z), np.degrees(turn))
+                found.append(((at_ns - min(clouds)) / 1e9, at))
+    return found
+
+
+class TurnedAndBack(faults.TurnedCamera):
+    def tick(self):
+        if self._ticks == round(10 / self._step_s):
+            self._turn_deg = {"yaw": -1}
+        return super().tick()
+
+
+def test_a_turned_camera_has_a_corrected_frame_only_while_it_is_turned(tmp_path):
+    """It is turned by a degree to the right from 3 s until 10 s."""
+    sensors, simulator = (faults.lidar(), faults.camera(rate_hz=2)), TurnedAndBack(3, yaw=1)
+    bag = faults.drive(tmp_path / "bag", *sensors, simulator=simulator, duration=14, seed=5)
+    times_s, poses = zip(*corrections_heard(bag), strict=True)
+    assert 3 < times_s[0] < 10 and times_s[-1] < 13
+    truth = np.linalg.inv(true_transform(Recorded(bag), "rgb", "lidar")) @ pose(
+        rotvec_deg=(0, 1, 0)
+    )
+    errors = np.linalg.inv(truth) @ np.array(poses)
+    assert np.degrees(Rotation.from_matrix(errors[:, :3, :3]).magnitude()).max() < 0.2
+    assert np.linalg.norm(errors[:, :3, 3], axis=1).max() < 0.04

@@ -184,6 +184,11 @@ class Projector:
             return optical_from_lidar
         return self._model(stream)[1] @ optical_from_lidar
 
+    def lens_from_frame(self, camera: str) -> Array:
+        """Gives the camera, as `mount` places it, from the frame that its images name."""
+        from_optical = self._model(self.cameras[camera])[1]
+        return from_optical @ inverse(BODY_FROM_OPTICAL) if camera in self._turned else from_optical
+
     def level(self, *, world: bool = False) -> list[Note]:
         """Does what `SweepReader.level` does, with the cameras as evidence of which way is up."""
         lidar = self.sweeps.sensor

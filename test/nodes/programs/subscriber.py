@@ -24,7 +24,12 @@ def describe(message):
     if kind == "Clock":
         return {"stamp": message.clock.sec * 10**9 + message.clock.nanosec}
     if kind == "TFMessage":
-        return {"frames": [link.child_frame_id for link in message.transforms]}
+        found = {"frames": [link.child_frame_id for link in message.transforms]}
+        for link in message.transforms[:1]:
+            stamp, rotation = link.header.stamp, link.transform.rotation
+            found["first"] = stamp.sec * 10**9 + stamp.nanosec, link.header.frame_id
+            found["xyzw"] = [getattr(rotation, part) for part in "xyzw"]
+        return found
     if kind == "MarkerArray":
         return {"count": len(message.markers), "kinds": sorted({m.ns for m in message.markers})}
     found = {"stamp": message.header.stamp.sec * 10**9 + message.header.stamp.nanosec}
