@@ -1,5 +1,6 @@
 """What every kind of calibration returns, and how that is written: a file and its overlays."""
 
+import warnings
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, NamedTuple
@@ -7,9 +8,10 @@ from typing import Annotated, Any, ClassVar, NamedTuple
 import cv2
 import numpy as np
 from pydantic import ConfigDict, Field, PlainSerializer, SkipValidation
+from scipy.spatial.transform import Rotation
 
-from carla_sync.alignment.drawing import draw_points
-from carla_sync.calibration.uncertainty import Uncertainty, change_between, is_improvement
+from carla_sync.alignment.drawing import draw_depth_legend, draw_points
+from carla_sync.calibration.uncertainty import Estimate, Uncertainty, change_between, is_improvement
 from carla_sync.dataset.cameras.image_display import as_bgr
 from carla_sync.dataset.catalogue import Stream
 from carla_sync.dataset.formats.extrinsics import (
@@ -116,6 +118,8 @@ class ExtrinsicCalibration(Calibration):
     lidar_frame: str = Field(exclude=True)
     sensor_from_lidar: SkipValidation[Array] = Field(exclude=True)
     uncertainty: SkipValidation[Uncertainty] = Field(exclude=True)
+    # Set if the result is not simply the fit, for a rig that weighs it against others.
+    fit: SkipValidation[Estimate | None] = Field(default=None, exclude=True)
     # Set where the file would mean something else without it.
     is_like_tf: bool = Field(default=False, exclude=True)
 
@@ -135,8 +139,18 @@ class ExtrinsicCalibration(Calibration):
             return self.sensor_from_lidar, sensor, lidar
         return inverse(self.sensor_from_lidar), lidar, sensor
 
+    def estimate(self) -> Estimate:
+        covariance = np.pad(self.uncertainty.covariance, (0, 1))
+        return self.fit or Estimate(self.sensor_from_lidar, covariance)
+
+    def set_improved(self, improved: bool) -> None:
+        """Records whether the result replaces its start, where the file says so."""
+        if isinstance(start := getattr(self, "start", None), Baseline):
+            start.improved = improved
+
     def keep(self, start: Array) -> None:
         """In place of a fit that is no proven improvement, which then counts as doubt."""
+        self.fit = self.estimate()
         self.uncertainty = self.uncertainty.off_by(change_between(start, self.sensor_from_lidar))
         self.sensor_from_lidar = start
 
@@ -198,6 +212,8 @@ def cloud_picture(image: Array, seen: InView, depth_gain: float = 1.0) -> Array:
     """The colours span a street, and `depth_gain` spreads them over a smaller scene."""
     canvas = as_bgr(image)
     draw_points(canvas, seen._replace(depth_m=seen.depth_m * depth_gain))
+    if depth_gain == 1:
+        draw_depth_legend(canvas)
     return canvas
 
 
@@ -220,6 +236,14 @@ def recorded_transform(tree: TransformBuffer, sensor: Stream, lidar: Stream) -> 
         with suppress(NoPose):  # a joint that moves has no one transform
             return tree.mount(*frames, 0)
     return None
+
+
+def roll_pitch_yaw(pose: Array) -> Array:
+    """Gives radians about the fixed x, y and z axes, as URDF has them."""
+    with warnings.catch_warnings():
+        # At a pitch of 90 degrees the angles are not unique, but still right.
+        warnings.filterwarnings("ignore", "Gimbal lock")
+        return np.asarray(Rotation.from_matrix(pose[:3, :3]).as_euler("xyz"))
 
 
 def start_name(initial: Path | None) -> str:

@@ -29,7 +29,7 @@ from carla_sync.calibration.results import (
     start_name,
     undetermined_notes,
 )
-from carla_sync.calibration.uncertainty import TransformPart, Uncertainty, change_between
+from carla_sync.calibration.uncertainty import Estimate, TransformPart, Uncertainty, change_between
 from carla_sync.dataset.cameras.model import camera_model_of, needs_like_tf
 from carla_sync.dataset.cameras.projection import ProjectionOptions, Projector
 from carla_sync.dataset.catalogue import Role
@@ -192,6 +192,11 @@ def calibrate_scene(
             sensor_frame=seeing.frame_id or seeing.name,
             lidar_frame=scanning.frame_id or scanning.name,
             sensor_from_lidar=frame_from_lens @ mount,
+            fit=Estimate(
+                frame_from_lens @ corrected(observations[0].exposure.mount, found.best.correction),
+                fit.covariance(found),
+                offset_s + unproven[DELAY],
+            ),
             is_like_tf=needs_like_tf(seeing, rectified),
             uncertainty=uncertainty,
             time_offset_s=offset_s if is_timed else None,

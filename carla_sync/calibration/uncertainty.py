@@ -13,6 +13,7 @@ import numpy as np
 from scipy import stats
 from scipy.spatial.transform import Rotation
 
+from carla_sync.alignment.camera_poses import corrected
 from carla_sync.alignment.search import SIGNIFICANT
 from carla_sync.geometry.transforms import Array
 
@@ -32,6 +33,15 @@ class Direction(NamedTuple):
     axis: Array
     # Degrees or metres. Infinite if nothing is known.
     deviation: float
+
+
+class Estimate(NamedTuple):
+    """A fit as it came out, before any of it gave way to a start that it could not improve on."""
+
+    sensor_from_lidar: Array
+    # 7 x 7: of a change of the transform, then of the time offset.
+    covariance: Array
+    offset_s: float = 0.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,6 +76,15 @@ class Uncertainty:
     def off_by(self, change: Array) -> "Uncertainty":
         """For a transform that lies this far from the fit, as a start that is kept does."""
         return replace(self, covariance=self.covariance + np.outer(change, change))
+
+    def where_determined(self, found: Array, start: Array) -> Array:
+        """Moves a transform back to its start along each undetermined direction, where noise alone
+        would otherwise carry it far."""
+        for kind, axis, _ in self.undetermined:
+            step, part = np.zeros(6), slice(0, 3) if kind == "rotation" else slice(3, 6)
+            step[part] = axis * (axis @ change_between(found, start)[part])
+            found = corrected(found, step)
+        return found
 
     def _part(self, kind: TransformPart) -> Array:
         """In degrees or metres, squared."""
@@ -110,6 +129,12 @@ def jackknife_covariance(estimates: Sequence[Array]) -> Array:
     covariance, it sees errors that the residuals of one part have in common."""
     spread = np.array(estimates) - np.mean(estimates, axis=0)
     return spread.T @ spread * (len(spread) - 1) / len(spread)
+
+
+def robust_deviation(errors: Array) -> Array:
+    """Gives the standard deviation of each column from its median size, which outliers hardly
+    move."""
+    return np.asarray(np.median(abs(errors), axis=0) / stats.norm.ppf(0.75))
 
 
 def at_least(covariance: Array, other: Array) -> Array:

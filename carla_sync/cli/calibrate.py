@@ -126,8 +126,9 @@ def rig(source: Path, output: Path, as_json: bool, **options: Any) -> None:
     which must be within about 4 degrees.
     """
     from carla_sync.calibration.rig.calibrate import calibrate_rig
-    from carla_sync.calibration.rig.output import HEADER, table_row, write_rig
-    from carla_sync.cli.calibration_summary import part_lines, rewrite_options
+    from carla_sync.calibration.rig.output import write_rig
+    from carla_sync.calibration.rig.page import HEADER, rig_page, table_row
+    from carla_sync.cli.calibration_summary import rewrite_options
     from carla_sync.dataset.sources.folder_frames import is_unpacked_folder
     from carla_sync.files.output import require_new_folder
 
@@ -144,13 +145,15 @@ def rig(source: Path, output: Path, as_json: bool, **options: Any) -> None:
     warn(n._replace(sentence=f"{p.name}: {n.sentence}") for p in result.parts for n in p.warnings)
     if not any(part.calibration for part in result.parts):
         raise CarlaSyncError(f"Nothing in {source} could be calibrated, for the reasons above.")
-    write_rig(output, result, part_lines, worded)
+    command = ""
+    if not is_unpacked_folder(source) and (fixes := rewrite_options(result, output)):
+        command = f"carla-sync rewrite {shlex.quote(str(source))} -o NEW {' '.join(fixes)}"
+    write_rig(output, result, rig_page(result, worded, command))
     if as_json:
         click.echo(result.json_text(), nl=False)
     else:
         click.echo(printable(f"{output}: against {result.lidar}") + "\n")
         click.echo(table([table_row(part) for part in result.parts], HEADER, figures=5))
         click.echo("\n" + printable(f"Report: {output / 'report.html'}"))
-        if not is_unpacked_folder(source) and (fixes := rewrite_options(result, output)):
-            command = f"carla-sync rewrite {shlex.quote(str(source))} -o NEW {' '.join(fixes)}"
+        if command:
             click.echo(printable(f"To correct the bag: {command}"))

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 import shlex
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from scipy.spatial.transform import Rotation
 
@@ -22,8 +22,7 @@ if TYPE_CHECKING:  # each kind loads its own libraries
     from carla_sync.calibration.board.calibrate import BoardCalibration
     from carla_sync.calibration.imu.calibrate import ImuCalibration
     from carla_sync.calibration.lidar import LidarCalibration
-    from carla_sync.calibration.rig.calibrate import RigCalibration
-    from carla_sync.calibration.rig.vehicle import VehicleCalibration
+    from carla_sync.calibration.rig.parts import RigCalibration
     from carla_sync.calibration.scene import SceneCalibration
 
 _WITHIN_CHANCE = ", a gap that chance could give"
@@ -71,35 +70,20 @@ def lidar_lines(result: LidarCalibration) -> Iterator[str]:
     yield from _against(result.start, "% of points off them", scale=100, is_kept=True)
 
 
-def vehicle_lines(result: VehicleCalibration) -> Iterator[str]:
-    yield from _transform(result, f"{result.steps} steps of the drive")
-    ahead_m = result.ahead_of_rear_axle_m
-    ahead = "" if ahead_m is None else f", and {ahead_m:.2f} m ahead of the rear axle"
-    yield f"The LiDAR is {result.height_above_road_m:.2f} m above the road{ahead}."
-
-
-def part_lines(kind: str, result: Any) -> Iterator[str]:
-    """Of one part of a rig."""
-    by_kind: dict[str, Callable[[Any], Iterator[str]]] = {
-        "vehicle": vehicle_lines,
-        "camera": scene_lines,
-        "lidar": lidar_lines,
-        "imu": imu_lines,
-    }
-    return by_kind[kind](result)
-
-
 def rewrite_options(rig: RigCalibration, folder: Path) -> list[str]:
-    """Those that put back what was shown to be wrong."""
-    options = []
+    """Gives the options that put right what was shown to be wrong, with one file for a frame."""
+    options, placed = [], set()
     for part in rig.parts:
-        if part.file and part.outcome in ("corrected", "found"):
+        is_changed = part.fits_on_tf and part.outcome in ("corrected", "found")
+        if part.file and is_changed and part.frame_id not in placed:
             options.append(f"--extrinsics {shlex.quote(str(folder / part.file))}")
+            placed.add(part.frame_id)
             continue  # the file brings its time offset
         found = part.calibration
         if not isinstance(found, TimedCalibration) or found.time_offset_s is None:
             continue
-        if abs(found.time_offset_s) > 3 * (found.time_offset_deviation_s or 0):
+        # Without an offset of its own, a sensor would get that of the file for its frame.
+        if is_changed or abs(found.time_offset_s) > 3 * (found.time_offset_deviation_s or 0):
             offset_ns = round(found.time_offset_s * 1e4) * 10**5
             options += flags(Option("offsets_ns", {part.topic: offset_ns}))
     return options

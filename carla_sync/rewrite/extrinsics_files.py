@@ -71,6 +71,10 @@ def _mount(
             f"Both sensors of {path} have the frame {lidar}, so no transform can lie between "
             "them; give each driver a frame of its own."
         )
+    for sensor in catalogue.of_role(Role.IMU) if word == "vehicle" else ():
+        if sensor.frame_id == other:
+            sentence = f"{sensor} has the frame {other}, so {path} also places it against {lidar}."
+            notes.append(Note("shared-frame", sentence))
     if word == "camera":
         other_from_lidar = _as_on_tf(read_extrinsics(path), other, catalogue)
     if word == "reference":

@@ -75,14 +75,14 @@ def link_changes(catalogue: Catalogue, paths: Sequence[Path]) -> LinkChanges:
     tree = LinkTree(static, (t for t in transforms.tracks(frames, static) if t.is_on_tf))
     if kits := {path: c[KIT_LINKS] for path in paths if KIT_LINKS in (c := read_content(path))}:
         return _changes_of_kits(kits, paths, tree)
-    mounts = changes.mounts = _in_order(
-        [m for p in paths for m in read_mounts(p, catalogue, tree.frames)]
-    )
+    changes.mounts = [
+        mount for path in paths for mount in read_mounts(path, catalogue, tree.frames)
+    ]
+    mounts = _in_order([m for m in changes.mounts if not _repeats_vehicle(m, changes.mounts)])
     rig = _Rig(tree.recorded)
     for mount in mounts:
         changes.added |= rig.connect(mount, tree)
-    bodies = (frame for frame in rig.frames if stem(frame) in BODY_NAMES)
-    corrected = rig.corrected(mounts, {*frames, *bodies})
+    corrected = rig.corrected(mounts, frames)
     for names, pose in corrected.items():
         (changes.added if names in changes.added else changes.changed)[names] = pose
     _require_in_force(mounts, static, rig.links, changes)
@@ -108,6 +108,16 @@ def _changes_of_kits(
                 )
             (changes.changed if recorded else changes.added)[parent, child] = pose
     return changes
+
+
+def _repeats_vehicle(mount: Mount, mounts: Sequence[Mount]) -> bool:
+    """Whether this is the file of a sensor that has the vehicle's frame, and says the same."""
+    return not mount.is_vehicle and any(
+        other.is_vehicle
+        and (other.moved, other.fixed) == (mount.moved, mount.fixed)
+        and agree(other.fixed_from_moved, mount.fixed_from_moved)
+        for other in mounts
+    )
 
 
 def _in_order(mounts: Sequence[Mount]) -> list[Mount]:
@@ -163,15 +173,17 @@ class _Rig:
             "cannot hold at all times; correct the node that publishes the joint between them."
         )
 
-    def corrected(self, mounts: Sequence[Mount], anchors: Collection[str]) -> Links:
-        """The links that change. An anchor is a frame that moves only if a file says so."""
-        moves = {frame: np.eye(4) for frame in (*anchors, *(mount.fixed for mount in mounts))}
+    def corrected(self, mounts: Sequence[Mount], sensors: Collection[str]) -> Links:
+        """Gives the links that change. A sensor's frame moves only if a file places it, and the
+        vehicle's other frames go with the one that its file names."""
+        bodies = [frame for frame in self.frames if stem(frame) in BODY_NAMES]
+        still = {*sensors, *(mount.fixed for mount in mounts)}
+        moves = {frame: np.eye(4) for frame in (*still, *bodies)}
         for mount in mounts:
             wanted = moves[mount.fixed] @ self._pose(mount.fixed) @ mount.fixed_from_moved
             moves[mount.moved] = wanted @ inverse(self._pose(mount.moved))
             if mount.is_vehicle:
-                bodies = [frame for frame in self.frames if stem(frame) in BODY_NAMES]
-                for frame in {*self._chain(mount.moved), *bodies} - {m.fixed for m in mounts}:
+                for frame in {*self._chain(mount.moved), *bodies} - still:
                     if self._root(frame) == self._root(mount.moved):
                         moves[frame] = moves[mount.moved]
 

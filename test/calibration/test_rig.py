@@ -1,6 +1,7 @@
 """`calibrate rig` on a simulated vehicle whose transforms and clocks were spoiled."""
 
 import json
+import re
 import shlex
 from xml.etree import ElementTree
 
@@ -32,11 +33,13 @@ def apart(found, truth):
 
 @pytest.fixture(scope="module")
 def calibrated(tmp_path_factory):
-    """From a bag with no poses, a late camera, and a camera that tf does not know."""
+    """From a bag with no poses, a late camera, a camera that tf does not know, and one that has no
+    camera_info."""
     top = tmp_path_factory.mktemp("rig")
     roof = faults.lidar(x=0.5, z=2.4, yaw=10, pitch=2)
     side = faults.lidar(id="side", x=1.0, y=0.6, z=2.2, yaw=40, roll=5)
-    sensors = roof, side, faults.camera(), sensor("rgb", id="loose"), faults.imu()
+    rear = faults.camera(id="rear", x=-1.0, z=2.0, yaw=170, rate_hz=2)
+    sensors = roof, side, faults.camera(), rear, sensor("rgb", id="loose"), faults.imu()
     ours = faults.drive(top / "ours", *sensors, duration=6, seed=11, traffic_density=0.3)
     names = "lidar", "side", "rgb_optical", "imu"
     truth = {name: Recorded(ours).ego_from(f"ego_vehicle/{name}") for name in names}
@@ -44,7 +47,10 @@ def calibrated(tmp_path_factory):
     records = []
     with AnyReader([ours]) as reader:
         for connection, log_ns, data in reader.messages():
-            if connection.msgtype.startswith("sensor_msgs"):
+            if (
+                connection.msgtype.startswith("sensor_msgs")
+                and "loose/camera" not in connection.topic
+            ):
                 message = reader.deserialize(data, connection.msgtype)
                 if connection.topic.startswith(f"{P}/rgb"):
                     time = message.header.stamp
@@ -56,6 +62,7 @@ def calibrated(tmp_path_factory):
         child = ODD_NAME if name == "side" else f"ego_vehicle/{name}"
         wrong = mount @ pose(rotvec_deg=errors_deg.get(name, (0, 0, 0)))
         records.insert(0, drives.mount("ego_vehicle", child, wrong, records[0][1]))
+    truth["rear"] = Recorded(ours).ego_from("ego_vehicle/rear_optical")
     result = run("calibrate", "rig", write_bag(top, records), "-o", top / "out", "--lidar", "lidar")
     assert result.exit_code == 0, result.output
     (top / "printed.txt").write_text(result.output)
@@ -78,9 +85,13 @@ def test_each_sensor_is_put_right_or_named(calibrated):
     assert np.less(apart(side_from_lidar, from_lidar["side"]), (0.2, 0.04)).all()
     assert apart(imu["imu_from_lidar"], from_lidar["imu"])[0] < 1
     assert [parts[topic]["outcome"] for topic in ("", "rgb/image", "side")] == ["corrected"] * 3
+    rear = parts["rear/image"]
+    assert rear["outcome"] == "found" and not rear["solved_with"]
+    miss = apart(rear["calibration"]["camera_from_lidar"], from_lidar["rear"])
+    assert np.less(miss, (0.3, 0.06)).all()
     loose = parts["loose/image"]
     assert (loose["outcome"], loose["file"]) == ("undetermined", None)
-    assert "no transform links it" in loose["warnings"][0]
+    assert "has no intrinsics" in loose["warnings"][0]
 
 
 def test_the_urdf_holds_the_files_transforms(calibrated):
@@ -95,6 +106,9 @@ def test_the_urdf_holds_the_files_transforms(calibrated):
     expected = {
         ("ego_vehicle", lidar): parts[""]["calibration"]["vehicle_from_lidar"],
         (lidar, "ego_vehicle/rgb_optical"): parts["rgb/image"]["calibration"]["lidar_from_camera"],
+        (lidar, "ego_vehicle/rear_optical"): parts["rear/image"]["calibration"][
+            "lidar_from_camera"
+        ],
         (lidar, ODD_NAME): parts["side"]["calibration"]["reference_from_lidar"],
         (lidar, "ego_vehicle/imu"): parts["imu"]["calibration"]["lidar_from_imu"],
     }
@@ -105,7 +119,14 @@ def test_the_urdf_holds_the_files_transforms(calibrated):
 
 def test_the_page_has_pictures_and_doubts_and_keeps_names_as_text(calibrated):
     page = (calibrated[0] / "report.html").read_text()
-    assert page.count("data:image/jpeg") == 8 and "no transform links it" in page
+    assert page.count("data:image/jpeg") == 10 and "has no intrinsics" in page
+    assert "<pre" not in page and page.count("<figcaption>") == 10
+    # CARLA's yaw of 10 and pitch of 2 degrees are to the right and upwards.
+    overview = page.split("<table>")[2]
+    rows = [re.findall(r"<td[^>]*>(.*?)</td>", row) for row in overview.split("<tr>")[2:]]
+    angles_deg = {row[0]: np.array(row[4:], float) for row in rows}
+    assert angles_deg[rows[0][0]] == pytest.approx((0, -2, -10), abs=0.3)
+    assert angles_deg[calibrated[1]["rgb/image"]["name"]] == pytest.approx((0, 0, 0), abs=0.4)
     assert ODD_NAME not in page and "&lt;b&gt;&amp;side" in page
 
 
@@ -144,7 +165,9 @@ def slalom(vehicle_from_lidar, speed_m_s):
     return [path], [Sweep(xyz, np.arange(len(xyz)), np.zeros(0), 0)] * 10
 
 
-@pytest.mark.parametrize("turn_deg", [(2, -3, 5), (0, 10, 90), (5, 0, 179)])
+@pytest.mark.parametrize(
+    "turn_deg", [(2, -3, 5), (0, 10, 90), (5, 0, 179), (178, 0, 0), (80, 0, 0)]
+)
 def test_with_no_start_the_road_and_the_turns_place_the_lidar(turn_deg):
     truth = pose((1.4, 0, 1.9), turn_deg)
     found = calibrate_vehicle(*slalom(truth, 6), None, ("base_link", "lidar"))

@@ -5,13 +5,12 @@ from pathlib import Path
 from typing import Annotated
 
 import numpy as np
-from matplotlib.backends.backend_agg import FigureCanvasAgg
-from matplotlib.figure import Figure
 from pydantic import Field
 
 from carla_sync.calibration.imu.drive import Drive, lidar_trajectories, open_drive
 from carla_sync.calibration.imu.hand_eye import HandEyeFit, ImuParameters, predicted, solve
 from carla_sync.calibration.imu.preintegration import MAX_OFFSET_S, Motions
+from carla_sync.calibration.plots import as_picture, new_figure
 from carla_sync.calibration.results import (
     Baseline,
     BeforeAfter,
@@ -126,15 +125,16 @@ def _require_a_result(fit: HandEyeFit, drive: Drive) -> None:
 
 
 def _plot(motions: Motions, parameters: ImuParameters) -> Array:
-    figure = Figure(figsize=(12, 7), dpi=100, tight_layout=True)
+    figure = new_figure(5.5)
     panels = figure.subplots(3, 2, sharex=True).T.ravel()
     seen, imu = predicted(motions, parameters)
     for column, panel in enumerate(panels):
-        scale, label = (math.degrees(1), "turn about {}, °/s") if column < 3 else (1, "{}, m/s²")
-        panel.plot(motions.time_s, scale * seen[:, column], ".", label="LiDAR")
-        panel.plot(motions.time_s, scale * imu[:, column], "+", label="IMU, in the LiDAR's axes")
-        panel.set_ylabel(label.format("xyz"[column % 3]))
-        panel.set_xlabel("seconds" if column % 3 == 2 else "")
-    panels[0].legend()
-    pixels, (width, height) = FigureCanvasAgg(figure).print_to_buffer()  # type: ignore[no-untyped-call]
-    return np.frombuffer(pixels, np.uint8).reshape(height, width, 4)[..., 2::-1].copy()
+        scale, label = (math.degrees(1), "about {}") if column < 3 else (1, "along {}")
+        panel.plot(motions.time_s, scale * seen[:, column], ".", markersize=3, label="LiDAR")
+        panel.plot(motions.time_s, scale * imu[:, column], "+", markersize=3, label="IMU")
+        panel.set_ylabel(label.format(f"the LiDAR's {'xyz'[column % 3]}"))
+        panel.set_xlabel("Time, s" if column % 3 == 2 else "")
+    panels[0].set_title("Rate of turn, °/s")
+    panels[3].set_title("Acceleration, m/s²")
+    panels[2].legend()
+    return as_picture(figure)

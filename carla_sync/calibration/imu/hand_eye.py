@@ -22,6 +22,7 @@ from carla_sync.calibration.uncertainty import (
     covariance_of_fit,
     jackknife_covariance,
     jacobian,
+    robust_deviation,
 )
 from carla_sync.geometry.transforms import Array, rigid
 
@@ -100,7 +101,7 @@ def solve(motions: Motions, initial: Array) -> HandEyeFit:
     # A wrong clock is no fault of the transform.
     start = problem.fit(found._replace(imu_from_lidar=initial), everything, free=_ALL_BUT_TRANSFORM)
     return HandEyeFit(
-        _kept_where_open(found, start, spread),
+        found._replace(imu_from_lidar=spread.where_determined(found.imu_from_lidar, initial)),
         start,
         spread,
         float(np.sqrt(covariance[_OFFSET, _OFFSET])),
@@ -160,9 +161,7 @@ class _HandEyeProblem:
         """Takes the noise from the residuals, and the gyroscope's bias into the integration."""
         self._motions.integrate(parameters.gyro_bias_rad_s)
         self._preintegrated.cache_clear()
-        self._noise = np.maximum(
-            1.5 * np.median(abs(self.errors(parameters)), axis=0), _LEAST_NOISE
-        )
+        self._noise = np.maximum(robust_deviation(self.errors(parameters)), _LEAST_NOISE)
 
     def covariance(self, parameters: ImuParameters, steps_without_a_fold: list[Array]) -> Array:
         rows = np.arange(len(self._motions.time_s))
@@ -192,15 +191,3 @@ def _guesses(motions: Motions, start: ImuParameters) -> list[ImuParameters]:
     spins = Rotation.from_rotvec(np.outer(np.arange(4) * np.pi / 2, axis)).as_matrix()
     poses = (rigid(spin @ rotation, start.imu_from_lidar[:3, 3]) for spin in spins)
     return [start, *(start._replace(imu_from_lidar=pose, offset_s=offset_s) for pose in poses)]
-
-
-def _kept_where_open(
-    found: ImuParameters, start: ImuParameters, spread: Uncertainty
-) -> ImuParameters:
-    """Noise alone would otherwise move the result far along an undetermined direction."""
-    pose = found.imu_from_lidar
-    for kind, axis, _ in spread.undetermined:
-        step, part = np.zeros(6), slice(0, 3) if kind == "rotation" else slice(3, 6)
-        step[part] = axis * (axis @ change_between(pose, start.imu_from_lidar)[part])
-        pose = corrected(pose, step)
-    return found._replace(imu_from_lidar=pose)

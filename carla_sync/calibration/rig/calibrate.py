@@ -1,91 +1,41 @@
-"""Runs each kind of calibration against one LiDAR. A sensor that fails does not stop the others."""
+"""Runs each kind of calibration against one LiDAR, and then solves the results together. A sensor
+that fails does not stop the others."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
-from typing import Literal
 
-import numpy as np
-from pydantic import ConfigDict, Field, SkipValidation, field_serializer
-
-from carla_sync.alignment.pairing import only_topics
+from carla_sync.alignment.pairing import only_topics, open_pairs
 from carla_sync.bags.bag import Bag
 from carla_sync.calibration.imu.calibrate import calibrate_imu
 from carla_sync.calibration.lidar import calibrate_lidar
 from carla_sync.calibration.results import ExtrinsicCalibration, recorded_transform
+from carla_sync.calibration.rig.adjustment import Link, Member
+from carla_sync.calibration.rig.camera_links import LinkedCamera, camera_links
+from carla_sync.calibration.rig.parts import RigCalibration, RigPart, SensorKind
+from carla_sync.calibration.rig.together import JointCalibration
 from carla_sync.calibration.rig.vehicle import VehicleCalibration, calibrate_vehicle
 from carla_sync.calibration.scene import calibrate_scene
+from carla_sync.dataset.cameras.projection import ProjectionOptions, Projector
 from carla_sync.dataset.catalogue import Catalogue, Role, Stream, find_stream, one_stream
-from carla_sync.dataset.lidars.odometry import LidarTrajectory, follow_lidar
+from carla_sync.dataset.formats.extrinsics import Extrinsics
+from carla_sync.dataset.lidars.odometry import LidarTrajectory, follow_lidar, supply_poses
 from carla_sync.dataset.lidars.sweep_reader import SweepReader
 from carla_sync.dataset.lidars.sweeps import Deskewing
 from carla_sync.dataset.matching_options import Matching
 from carla_sync.dataset.sources.folder_frames import is_unpacked_folder
 from carla_sync.dataset.sources.frames import AlignedFrames, spread
 from carla_sync.dataset.sources.opening import open_frames
+from carla_sync.dataset.transforms.buffer import TransformBuffer
 from carla_sync.dataset.transforms.links import BODY_NAMES, stem
-from carla_sync.errors import BadInputError, CarlaSyncError, Note
+from carla_sync.errors import BadInputError
 from carla_sync.files.text import file_names
-from carla_sync.geometry.transforms import Array
-from carla_sync.results import Result
 from carla_sync.runtime import Progress
 
-SensorKind = Literal["vehicle", "camera", "lidar", "imu"]
 _KINDS: dict[Role, SensorKind] = {Role.COLOUR: "camera", Role.LIDAR: "lidar", Role.IMU: "imu"}
 _ROAD_SWEEPS = 30
-_BY_ITSELF = " To start from a file, calibrate this sensor by itself."
-
-
-class RigPart(Result):
-    """One sensor against the reference LiDAR, or that against the vehicle."""
-
-    model_config = ConfigDict(arbitrary_types_allowed=True)
-
-    name: str
-    kind: SensorKind
-    topic: str
-    frame_id: str
-    # `found` had no recorded transform, and `kept` has none that is provably better.
-    outcome: Literal["corrected", "found", "kept", "undetermined"] = "undetermined"
-    file: str | None = None
-    # Why there is no result, or else the result's warnings.
-    warnings: SkipValidation[list[Note]] = []
-    calibration: ExtrinsicCalibration | None = None
-    # As the calibration's `sensor_from_lidar`.
-    recorded: SkipValidation[Array | None] = Field(default=None, exclude=True)
-
-    @field_serializer("warnings")
-    def _sentences(self, warnings: list[Note]) -> list[str]:
-        return [note.sentence for note in warnings]
-
-    @field_serializer("calibration")
-    def _as_its_file(self, calibration: ExtrinsicCalibration | None) -> object:
-        return calibration and calibration.document()
-
-    def settle(self, job: Callable[[], ExtrinsicCalibration]) -> None:
-        try:
-            self.calibration = found = job()
-        except CarlaSyncError as error:
-            options = tuple(option for option in error.options if option.name != "initial")
-            hint = "" if options == error.options else _BY_ITSELF
-            self.warnings = [Note("no-result", error.sentence + hint, options)]
-            return
-        self.file, self.warnings = f"{self.name}.yaml", found.warnings
-        if "rotation" in found.uncertainty.unknown:
-            return
-        if self.recorded is None:
-            self.outcome = "found"
-        else:
-            is_kept = np.allclose(found.sensor_from_lidar, self.recorded, atol=1e-9)
-            self.outcome = "kept" if is_kept else "corrected"
-
-
-class RigCalibration(Result):
-    source: str
-    lidar: str
-    lidar_frame: str
-    parts: list[RigPart]
 
 
 def calibrate_rig(
@@ -114,9 +64,7 @@ def calibrate_rig(
         reference = frames.chosen[Role.LIDAR]
         follow = cache(partial(follow_lidar, frames, reference, deskewing))
         tree = frames.transform_buffer(reference.frame_id)
-        is_named = stem(tree.ego) in BODY_NAMES or matching.base_frame
-        body_frame = tree.ego if is_named else VehicleCalibration.DEFAULT_FRAME
-        body = Stream("vehicle", reference.kind, frame_id=body_frame)
+        body = Stream("vehicle", reference.kind, frame_id=_vehicle_frame(tree))
         names = file_names(stream.name for stream in (body, *sensors))
         parts = [
             RigPart(
@@ -142,6 +90,26 @@ def calibrate_rig(
                 job = partial(calibrate_scene, camera=stream.name, lidar=reference.name)
                 job = partial(job, rectified=rectified, follow=follow)
             part.settle(partial(job, source, matching=only(stream), deskewing=deskewing))
+
+        joint = JointCalibration(parts, reference.frame_id)
+        if parts[0].calibration:
+            with suppress(BadInputError):  # poses that cannot be read say nothing of the vehicle
+                joint.add_poses(frames.transform_buffer(body.frame_id), follow(), streams)
+        cameras = {
+            stream: member
+            for stream, part in zip(sensors, parts[1:], strict=True)
+            if (member := joint.placed_camera(part))
+        }
+        links: list[Link] = []
+        if len(cameras) > 1:
+            together = only(*cameras)
+            if not is_unpacked_folder(source):
+                together = replace(together, optional=[camera.topic for camera in cameras])
+            options = ProjectionOptions(rectified=rectified, deskewing=deskewing)
+            with open_pairs(source, together, {Role.LIDAR: reference.name}) as paired:
+                supply_poses(paired, paired.chosen[Role.LIDAR], follow)
+                links = _camera_links(paired, cameras, options)
+        joint.solve(links)
     return RigCalibration(
         source=str(source),
         lidar=str(reference),
@@ -156,6 +124,26 @@ def _streams(source: Path, matching: Matching) -> list[Stream]:
             return list(frames.streams.values())
     with Bag(source) as bag:
         return list(Catalogue(bag).streams.values())
+
+
+def _vehicle_frame(tree: TransformBuffer) -> str:
+    """With no mounts on tf, the vehicle's poses may still name it."""
+    if tree.choice.base or stem(tree.ego) in BODY_NAMES:
+        return tree.ego
+    known = {*tree.links.frames, *(track.child for track in tree.unconnected_odometry)}
+    named = [frame for frame in known if stem(frame) in BODY_NAMES]
+    return named[0] if len(named) == 1 else VehicleCalibration.DEFAULT_FRAME
+
+
+def _camera_links(
+    frames: AlignedFrames, cameras: dict[Stream, Member], options: ProjectionOptions
+) -> list[Link]:
+    linked = []
+    for stream, member in cameras.items():
+        fitted = Extrinsics(member.estimate.sensor_from_lidar, stream.name, is_like_tf=True)
+        projector = Projector(frames, replace(options, cameras=[stream.name], extrinsics=[fitted]))
+        linked.append(LinkedCamera(member, frames, projector, stream.name))
+    return list(camera_links(linked))
 
 
 def _vehicle(

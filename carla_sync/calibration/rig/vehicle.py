@@ -6,23 +6,36 @@ sideways at d times the rate of turn. Whatever sideways motion remains is the Li
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import pairwise
 from typing import Annotated, NamedTuple
 
-import cv2
 import numpy as np
 from pydantic import Field
+from scipy.optimize import least_squares
 
+from carla_sync.alignment.camera_poses import corrected
+from carla_sync.calibration.plots import as_picture, new_figure
 from carla_sync.calibration.results import (
     BeforeAfter,
     ExtrinsicCalibration,
     rounded,
     undetermined_notes,
 )
-from carla_sync.calibration.uncertainty import Uncertainty, change_between, jackknife_covariance
+from carla_sync.calibration.uncertainty import (
+    Estimate,
+    Uncertainty,
+    at_least,
+    change_between,
+    covariance_of_fit,
+    jackknife_covariance,
+    robust_deviation,
+)
 from carla_sync.dataset.lidars.odometry import TOO_LITTLE_STRUCTURE, LidarTrajectory
 from carla_sync.dataset.lidars.sweeps import Sweep
+from carla_sync.dataset.transforms.buffer import TransformBuffer
 from carla_sync.errors import CarlaSyncError, Note
+from carla_sync.geometry.trajectories import NoPose
 from carla_sync.geometry.transforms import Array, inverse, rigid, transform_points
 
 _LEAST_SPEED_M_S, _LEAST_STEPS, _LEAST_PLANES, _PARTS = 1.0, 20, 5, 5
@@ -30,11 +43,14 @@ _LEAST_SPEED_M_S, _LEAST_STEPS, _LEAST_PLANES, _PARTS = 1.0, 20, 5, 5
 _HALF_WIDTH_M, _NEAREST_M, _FARTHEST_M = 2.0, 2.5, 15.0
 _ON_ROAD_M, _LEAST_POINTS, _TRIALS = 0.05, 30, 200
 _MOST_TILT_DEG = 40.0
+# A turn is told from pitching by being this many times as fast, and at least this fast, as RMS.
+_TURN_OVER_SWAY, _LEAST_TURN_RAD_S = 3.0, 0.05
+# Radians, metres and a share of the speed. These only hold what the poses leave open.
+_POSES_PRIOR = np.array([*[1.0] * 3, *[3.0] * 3, 1.0])
 # What one drive cannot average out: load, the road's crown and the tyres' slip.
 _SHARED_DEG = 0.1
 # Without turns the distance from the axle is open, and is held within about this.
 _AXLE_PRIOR_M, _SIDEWAYS_NOISE_M_S, _AXLE_LIMIT_M = 3.0, 0.05, 0.2
-_PICTURE_M, _PICTURE_PX = (50.0, 6.0), (1000, 300)
 
 
 class VehicleCalibration(ExtrinsicCalibration):
@@ -53,6 +69,9 @@ class VehicleCalibration(ExtrinsicCalibration):
     improved: bool | None
     steps: int = Field(exclude=True)
 
+    def set_improved(self, improved: bool) -> None:
+        self.improved = None if self.improved is None else improved
+
 
 class _Estimate(NamedTuple):
     vehicle_from_lidar: Array
@@ -66,9 +85,9 @@ def calibrate_vehicle(
     start: Array | None,
     frames: tuple[str, str],
 ) -> VehicleCalibration:
-    """`frames` are the vehicle's and the LiDAR's. With no start, the LiDAR is taken to be roughly
-    upright, the vehicle to drive mostly forwards, and its origin to be on the road, under the rear
-    axle and in line with the LiDAR."""
+    """`frames` are the vehicle's and the LiDAR's. With no start, the vehicle is taken to drive
+    mostly forwards, and its origin to be on the road, under the rear axle and in line with the
+    LiDAR."""
     if not trajectories:
         raise CarlaSyncError(
             f"The drive is too short, or the LiDAR {TOO_LITTLE_STRUCTURE}; record a few seconds "
@@ -82,7 +101,8 @@ def calibrate_vehicle(
     forward *= np.copysign(1, 1 if start is None else forward @ start[0, :3]) / np.linalg.norm(
         forward
     )
-    found = (_road(sweep.xyz, forward, guess[2, :3]) for sweep in sweeps)
+    up = _vertical(twists, forward) if start is None else start[2, :3]
+    found = (_road(sweep.xyz, forward, up) for sweep in sweeps)
     planes = np.array([plane for plane in found if plane is not None])
     if len(planes) < _LEAST_PLANES:
         raise CarlaSyncError(
@@ -128,21 +148,77 @@ def calibrate_vehicle(
         *undetermined_notes(result.uncertainty, result.AXES, "drive further on a level road"),
     ]
     xyz = sweeps[len(sweeps) // 2].xyz
-    pictures = (_picture(xyz, pose, best.height_m) for pose in (guess, result.sensor_from_lidar))
+    pictures = (_picture(xyz, pose, best.height_m) for pose in (guess, best.vehicle_from_lidar))
     result.overlays = [BeforeAfter.of("road", *pictures)]
     return result
 
 
-def _twists(trajectories: Sequence[LidarTrajectory]) -> Array:
-    """N x 6 rad/s and m/s in the LiDAR's axes, for each step in which it moves."""
-    twists = np.zeros((0, 6))
+def fit_to_poses(
+    tree: TransformBuffer, frame: str, trajectories: Sequence[LidarTrajectory], guess: Array
+) -> tuple[Estimate, bool] | None:
+    """Fits the mount under which the recorded poses of a frame move the LiDAR as it sees itself
+    move. Also says whether those poses are planar, as a wheel odometry's are."""
+    pairs = []
     for times_ns, poses in trajectories:
-        steps = [inverse(a) @ b for a, b in pairwise(poses)]
-        changes = np.array([change_between(np.eye(4), step) for step in steps])
-        # A chord of an arc points along the heading at its middle.
-        changes[:, 3:] -= np.cross(changes[:, :3], changes[:, 3:]) / 2
-        twists = np.vstack([twists, changes / (np.diff(times_ns)[:, None] / 1e9)])
-    return twists[np.linalg.norm(twists[:, 3:], axis=1) > _LEAST_SPEED_M_S]
+        for step in (slice(first, first + 2) for first in range(len(times_ns) - 1)):
+            with suppress(NoPose):
+                both = poses[step], tree.world_from(frame, times_ns[step])
+                pairs.append([_twist(times_ns[step], ends) for ends in both])
+    moving = np.array([pair for pair in pairs if _is_moving(pair[0])])
+    if len(moving) < _LEAST_STEPS:
+        return None
+    own, recorded = moving[:, 0], moving[:, 1]
+    part = np.arange(len(own)) * _PARTS // len(own)
+
+    def errors(change: Array) -> Array:
+        """The seventh number is the error of scale that wheels have."""
+        mount = corrected(guess, change)
+        velocity = recorded[:, 3:] * (1 + change[6]) + np.cross(recorded[:, :3], mount[:3, 3])
+        return np.hstack([recorded[:, :3] @ mount[:3, :3], velocity @ mount[:3, :3]]) - own
+
+    def weighted(change: Array, without: int = -1) -> Array:
+        return np.append((errors(change) / noise)[part != without], change / _POSES_PRIOR)
+
+    found = np.zeros(7)
+    for _ in range(3):
+        noise = robust_deviation(errors(found)).clip(min=1e-4)
+        fit = least_squares(weighted, found, loss="soft_l1")
+        found = fit.x
+    others = [least_squares(weighted, found, loss="soft_l1", args=[n]).x for n in range(_PARTS)]
+    covariance = at_least(covariance_of_fit(fit.jac), jackknife_covariance(others))
+    covariance[:3, :3] += math.radians(_SHARED_DEG) ** 2 * np.eye(3)
+    is_planar = bool(abs(recorded[:, :2]).max() < 1e-4)
+    return Estimate(corrected(guess, found), np.pad(covariance[:6, :6], (0, 1))), is_planar
+
+
+def _twists(trajectories: Sequence[LidarTrajectory]) -> Array:
+    """Gives N x 6 rad/s and m/s in the LiDAR's axes, for each step in which it moves."""
+    twists = (
+        _twist(*step)
+        for times_ns, poses in trajectories
+        for step in zip(pairwise(times_ns), pairwise(poses), strict=True)
+    )
+    return np.array(list(filter(_is_moving, twists))).reshape(-1, 6)
+
+
+def _twist(times_ns: Sequence[int] | Array, poses: Sequence[Array] | Array) -> Array:
+    change = change_between(np.eye(4), inverse(poses[0]) @ poses[1])
+    # A chord of an arc points along the heading at its middle.
+    change[3:] -= np.cross(change[:3], change[3:]) / 2
+    return change / ((times_ns[1] - times_ns[0]) / 1e9)
+
+
+def _is_moving(twist: Array) -> bool:
+    return bool(np.linalg.norm(twist[3:]) > _LEAST_SPEED_M_S)
+
+
+def _vertical(twists: Array, forward: Array) -> Array:
+    """A vehicle turns about the vertical. Without a clear turn, the LiDAR's z axis stands in.
+    Either may point up or down."""
+    across = twists[:, :3] - np.outer(twists[:, :3] @ forward, forward)
+    squares, axes = np.linalg.eigh(across.T @ across)
+    is_turn = squares[2] > max(_TURN_OVER_SWAY**2 * squares[1], len(twists) * _LEAST_TURN_RAD_S**2)
+    return axes[:, 2] if is_turn else np.eye(3)[2]
 
 
 def _road(xyz: Array, forward: Array, up: Array) -> Array | None:
@@ -165,7 +241,7 @@ def _road(xyz: Array, forward: Array, up: Array) -> Array | None:
             return None
         middle, normal = xyz[on].mean(axis=0), np.linalg.eigh(np.cov(xyz[on].T))[1][:, 0]
         on = abs((xyz - middle) @ normal) < _ON_ROAD_M
-    normal *= np.sign(normal @ up)
+    normal *= -np.sign(normal @ middle)  # the LiDAR is above the road, whichever way up it is
     return np.append(normal, -middle @ normal)
 
 
@@ -193,15 +269,14 @@ def _estimate(planes: Array, twists: Array, forward: Array) -> _Estimate:
 
 
 def _picture(xyz: Array, vehicle_from_lidar: Array, height_m: float) -> Array:
-    """From the right, then from behind, with heights stretched. The road belongs on the line."""
+    """Draws the points near the vehicle from the right and from behind, with heights stretched."""
     x, y, z = transform_points(rigid(vehicle_from_lidar[:3, :3], (0, 0, height_m)), xyz).T
-    (width_px, height_px), (width_m, tall_m) = _PICTURE_PX, _PICTURE_M
-    views = np.zeros((2, height_px, width_px, 3), np.uint8)
-    for view, across_m, depth_m in zip(views, (x, -y), (y, x), strict=True):
-        view[3 * height_px // 4] = 0, 150, 255
-        pixels = np.column_stack(
-            [(0.75 - z / tall_m) * height_px, (0.5 + across_m / width_m) * width_px]
-        )
-        is_drawn = ((pixels >= 0) & (pixels < view.shape[:2])).all(axis=1) & (abs(depth_m) < 5)
-        view[tuple(pixels[is_drawn].astype(int).T)] = 200
-    return cv2.dilate(views.reshape(-1, width_px, 3), np.ones((2, 2), np.uint8))
+    figure = new_figure(4.5)
+    views = ("From the right", "Ahead of", x, y), ("From behind", "To the right of", -y, x)
+    for panel, (title, way, across_m, depth_m) in zip(figure.subplots(2), views, strict=True):
+        is_near = abs(depth_m) < 2 * _HALF_WIDTH_M
+        panel.plot(across_m[is_near], z[is_near], ".", markersize=1, color="dimgray")
+        panel.axhline(0, color="darkorange", linewidth=1)
+        panel.set(title=title, xlabel=f"{way} the LiDAR, m", ylabel="Height, m")
+        panel.set(xlim=(-_FARTHEST_M, _FARTHEST_M), ylim=(-1, 2))
+    return as_picture(figure)

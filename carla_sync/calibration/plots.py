@@ -1,0 +1,18 @@
+"""Plots as the pictures that a calibration keeps. Only the kinds that plot load matplotlib."""
+
+import numpy as np
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure
+
+from carla_sync.geometry.transforms import Array
+
+
+def new_figure(height_in: float) -> Figure:
+    """Gives a figure whose text can still be read at half of a page's width."""
+    return Figure(figsize=(7, height_in), dpi=150, tight_layout=True)
+
+
+def as_picture(figure: Figure) -> Array:
+    """Gives 8-bit BGR."""
+    pixels, (width, height) = FigureCanvasAgg(figure).print_to_buffer()  # type: ignore[no-untyped-call]
+    return np.frombuffer(pixels, np.uint8).reshape(height, width, 4)[..., 2::-1].copy()

@@ -1,0 +1,174 @@
+"""Makes one solution of calibrations that were each made alone.
+
+Each sensor's own fit is a Gaussian estimate of seven numbers: a change of its transform, as in
+`uncertainty`, and of its time offset. A link says how two sensors' changes must differ, because
+they share a frame, a view or a clock. Least squares then finds the changes that suit all of them.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+import numpy as np
+from scipy import stats
+from scipy.linalg import block_diag
+from scipy.sparse.csgraph import connected_components
+
+from carla_sync.alignment.camera_poses import DELAY, SHIFT, TURN, corrected
+from carla_sync.calibration.uncertainty import Estimate, Uncertainty, at_least, change_between
+from carla_sync.geometry.transforms import Array
+
+POSE = TURN + SHIFT
+# The covariance of a link that holds exactly. Zero would make a loop of such links singular.
+EXACT = 1e-12 * np.eye(7)
+# A link that is true is taken for a contradiction this often.
+_FALSE_CONTRADICTION = 0.001
+# The standard deviations of a recorded transform that is as good as a calibration gets.
+_SOUND_RAD, _SOUND_M = np.radians(0.05), 0.005
+
+
+@dataclass(eq=False)
+class Member:
+    """One estimate of where a frame is, seen from the reference LiDAR."""
+
+    name: str
+    frame_id: str
+    estimate: Estimate
+    recorded: Array | None = None
+    # Cameras are all fitted to the same LiDAR's edges, and so may all make the same error.
+    is_camera: bool = False
+
+
+class Link(NamedTuple):
+    """The second member's change, less the first's in the second's axes, is `difference`."""
+
+    kind: Literal["frame", "view", "clock"]
+    first: Member
+    second: Member
+    difference: Array
+    covariance: Array
+
+
+@dataclass
+class Solution:
+    # These are only for the members that a link joins to another.
+    estimates: dict[Member, Estimate] = field(default_factory=dict)
+    groups: dict[Member, list[Member]] = field(default_factory=dict)
+    # The links that were left out, as the members' own fits rule them out.
+    contradicted: list[Link] = field(default_factory=list)
+
+
+def frame_links(members: Sequence[Member]) -> Iterator[Link]:
+    """Links each member to the first that has its frame, since a frame has only one place."""
+    firsts: dict[str, Member] = {}
+    for member in members:
+        first = firsts.setdefault(member.frame_id, member)
+        if member.frame_id and first is not member:
+            poses = member.estimate.sensor_from_lidar, first.estimate.sensor_from_lidar
+            yield Link("frame", first, member, np.append(change_between(*poses), 0), EXACT)
+
+
+def adjust(members: Sequence[Member], links: Sequence[Link]) -> Solution:
+    """A recorded transform that the whole solution does not rule out is kept, and the members that
+    are linked to it are fitted to that."""
+    if not links:
+        return Solution()
+    state, solution, used = _State(members), Solution(), []
+    is_linked = np.eye(len(members))
+    for link in links:
+        if state.apply(link):
+            used.append(link)
+            is_linked[members.index(link.first), members.index(link.second)] = 1
+        else:
+            solution.contradicted.append(link)
+    labels = connected_components(is_linked, directed=False)[1]
+    for member, label in zip(members, labels, strict=True):
+        if len(group := [members[i] for i in np.flatnonzero(labels == label).tolist()]) > 1:
+            solution.groups[member] = group
+
+    leaders = {link.second: link.first for link in used if link.kind == "frame"}
+    free = {member: state.estimate(member) for member in solution.groups}
+    kept = state.keep_recorded([member for member in free if member not in leaders])
+    for member, before in free.items():
+        after, leader = state.estimate(member), leaders.get(member, member)
+        pose = kept.get(leader, state.estimate(leader).sensor_from_lidar)
+        # What keeping a transform moved is doubt about the result.
+        moved = change_between(before.sensor_from_lidar, pose)
+        moved = np.append(moved, after.offset_s - before.offset_s)
+        covariance = before.covariance + np.outer(moved, moved)
+        solution.estimates[member] = Estimate(pose, covariance, after.offset_s)
+    return solution
+
+
+def _axes(member: Member) -> Array:
+    """Takes a change from the reference LiDAR's axes to the member's."""
+    rotation = member.estimate.sensor_from_lidar[:3, :3]
+    return block_diag(rotation, rotation, 1)
+
+
+class _State:
+    """The changes of all members, which take in one link at a time as a Kalman filter does."""
+
+    def __init__(self, members: Sequence[Member]) -> None:
+        rows = np.eye(7 * len(members))
+        self._rows = {member: rows[7 * i : 7 * i + 7] for i, member in enumerate(members)}
+        self._changes = np.zeros(7 * len(members))
+        self._covariance = block_diag(*(member.estimate.covariance for member in members))
+        # The part of the errors that the cameras would have in common, if they had all of them.
+        self._common = np.zeros((len(self._changes), 7))
+        for member in (member for member in members if member.is_camera):
+            axes = _axes(member)
+            root = np.linalg.cholesky(axes.T @ member.estimate.covariance @ axes)
+            self._common += self._rows[member].T @ axes @ root
+
+    def estimate(self, member: Member) -> Estimate:
+        """Four cameras that see the same edges are no surer than one, so none is claimed to be."""
+        rows, own = self._rows[member], member.estimate
+        change, common = rows @ self._changes, rows @ self._common
+        covariance = at_least(rows @ self._covariance @ rows.T, common @ common.T)
+        pose = corrected(own.sensor_from_lidar, change)
+        return Estimate(pose, covariance, own.offset_s + change[DELAY])
+
+    def apply(self, link: Link) -> bool:
+        """Returns False, and changes nothing, if what is known so far rules the link out."""
+        of = {"frame": POSE, "view": [*POSE, DELAY], "clock": [DELAY]}[link.kind]
+        turn = _axes(link.second) @ _axes(link.first).T if link.kind == "view" else np.eye(7)
+        rows = (self._rows[link.second] - turn @ self._rows[link.first])[of]
+        noise, surprise = (
+            link.covariance[np.ix_(of, of)],
+            link.difference[of] - rows @ self._changes,
+        )
+        distance = surprise @ np.linalg.solve(rows @ self._covariance @ rows.T + noise, surprise)
+        if distance > stats.chi2.isf(_FALSE_CONTRADICTION, len(of)):
+            return False
+        self._update(rows, surprise, noise)
+        return True
+
+    def keep_recorded(self, members: Sequence[Member]) -> dict[Member, Array]:
+        """Fixes and gives the recorded transforms that are not ruled out, the nearest first."""
+        sound = np.diag(np.repeat([_SOUND_RAD, _SOUND_M], 3) ** 2)
+
+        def to_recorded(member: Member) -> tuple[Array, Uncertainty]:
+            pose, covariance, _ = self.estimate(member)
+            return change_between(pose, recorded[member]), Uncertainty(covariance[:6, :6] + sound)
+
+        def distance(member: Member) -> float:
+            change, uncertainty = to_recorded(member)
+            return float(change @ np.linalg.solve(uncertainty.covariance, change))
+
+        recorded = {member: member.recorded for member in members if member.recorded is not None}
+        kept = {}
+        for member in sorted(recorded, key=distance):
+            change, uncertainty = to_recorded(member)
+            if not uncertainty.rules_out(change):
+                self._update(self._rows[member][POSE], change, EXACT[:6, :6])
+                kept[member] = recorded[member]
+        return kept
+
+    def _update(self, rows: Array, surprise: Array, noise: Array) -> None:
+        seen = rows @ self._covariance
+        gain = np.linalg.solve(seen @ rows.T + noise, seen).T
+        left = np.eye(len(gain)) - gain @ rows
+        self._changes += gain @ surprise
+        self._covariance = left @ self._covariance @ left.T + gain @ noise @ gain.T
+        self._common = left @ self._common

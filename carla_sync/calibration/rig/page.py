@@ -1,0 +1,158 @@
+"""The page of `calibrate rig`: what changed, where each sensor is, and pictures that show it."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from carla_sync.alignment.camera_poses import corrected
+from carla_sync.calibration.imu.calibrate import ImuCalibration
+from carla_sync.calibration.lidar import LidarCalibration
+from carla_sync.calibration.results import ExtrinsicCalibration, TimedCalibration, roll_pitch_yaw
+from carla_sync.calibration.rig.parts import RigCalibration, RigPart
+from carla_sync.calibration.rig.vehicle import VehicleCalibration
+from carla_sync.calibration.scene import SceneCalibration
+from carla_sync.calibration.uncertainty import ROTATION_LIMIT_DEG, change_between, jacobian
+from carla_sync.errors import Note
+from carla_sync.files import pages
+from carla_sync.files.pages import Html
+from carla_sync.geometry.camera_model import BODY_FROM_OPTICAL
+from carla_sync.geometry.transforms import Array, inverse
+
+HEADER = "sensor", "kind", "outcome", "turned deg", "+/-", "moved cm", "+/-", "add to stamps ms"
+_CHANGES = ("Sensor", "Kind", "Outcome", "Rotated, °", "±", "Moved, cm", "±", "Add to stamps, ms")
+_POSE = "x, m", "y, m", "z, m", "Roll, °", "Pitch, °", "Yaw, °"
+_PICTURES = {
+    "vehicle": "The road should lie on the orange line.",
+    "camera": "The LiDAR's points are coloured by depth, and should stay inside their outlines.",
+    "lidar": "From above, 50 m across. This LiDAR is orange, and should lie on the grey reference.",
+    "imu": "The IMU's crosses should lie on the LiDAR's dots.",
+}
+
+
+def rig_page(rig: RigCalibration, worded: Callable[[Note], str], command: str) -> str:
+    """`command` corrects the source, and is empty if there is nothing to correct."""
+    parts = [
+        pages.paragraph(
+            f"Each sensor is calibrated against {rig.lidar}, and that against the vehicle. The "
+            "changes are from the recorded transforms, and each ± is the largest standard "
+            "deviation of the three axes."
+        ),
+        pages.table(
+            map(table_row, rig.parts),
+            _CHANGES,
+            figures=5,
+            highlighted=[i for i, part in enumerate(rig.parts) if part.outcome == "undetermined"],
+        ),
+        *([pages.notice("info", command, "To correct the bag")] if command else []),
+        *_overview(rig),
+    ]
+    for part in rig.parts:
+        parts.append(pages.heading(f"{part.name}: {part.outcome}"))
+        parts += (pages.notice("warning", worded(note)) for note in part.warnings)
+        parts += _details(part, part.calibration) if part.calibration else ()
+    return pages.page(f"Calibration of {rig.source}", parts)
+
+
+def table_row(part: RigPart) -> list[str]:
+    """Gives the cells under HEADER."""
+    figures, offset = np.full(4, np.nan), "-"
+    if found := part.calibration:
+        figures[1::2] = found.uncertainty.rotation_deg.max(), found.uncertainty.translation_m.max()
+        if part.recorded is not None:
+            turn, shift_m = change_between(part.recorded, found.sensor_from_lidar).reshape(2, 3)
+            figures[::2] = np.degrees(np.linalg.norm(turn)), np.linalg.norm(shift_m)
+    if isinstance(found, TimedCalibration) and found.time_offset_s is not None:
+        offset = (
+            f"{1e3 * found.time_offset_s:.1f} +/- {1e3 * (found.time_offset_deviation_s or 0):.1f}"
+        )
+    cells = (
+        f"{figure:.{digits}f}" if np.isfinite(figure) else "-"
+        for figure, digits in zip(figures * (1, 1, 100, 100), (2, 2, 1, 1), strict=True)
+    )
+    return [part.name, part.kind, part.outcome, *cells, offset]
+
+
+def _overview(rig: RigCalibration) -> Iterator[Html]:
+    """Shows every sensor in one frame, which is what a person can check against the vehicle."""
+    vehicle, *sensors = rig.parts
+    frame, from_lidar, rows = rig.lidar_frame, np.eye(4), []
+    if vehicle.calibration:
+        frame, from_lidar = vehicle.frame_id, vehicle.calibration.sensor_from_lidar
+        rows.append([rig.lidar, *_cells(_numbers(from_lidar))])
+    for part in sensors:
+        if part.calibration and part.outcome != "undetermined":
+            pose, parent, _ = part.calibration.link()
+            pose = pose if parent == frame else from_lidar @ pose
+            pose = pose @ inverse(BODY_FROM_OPTICAL) if part.kind == "camera" else pose
+            rows.append([part.name, *_cells(_numbers(pose))])
+    yield pages.heading(f"Where the sensors are in {frame}")
+    yield pages.paragraph(
+        "Roll, pitch and yaw are about the fixed x, y and z axes, as in URDF, so a positive pitch "
+        "looks down. In this table a camera has x forward, and 0, 0, 0 looks straight ahead."
+    )
+    yield pages.table(rows, ("Sensor", *_POSE), figures=6)
+
+
+def _details(part: RigPart, found: ExtrinsicCalibration) -> Iterator[Html]:
+    def on_tf(sensor_from_lidar: Array) -> Array:
+        return _numbers(sensor_from_lidar if found.IS_PARENT else inverse(sensor_from_lidar))
+
+    def change_from(start: Array, end: Array) -> Array:
+        change = on_tf(end) - on_tf(start)
+        return np.append(change[:3], (change[3:] + 180) % 360 - 180)
+
+    pose, uncertainty = found.sensor_from_lidar, found.uncertainty
+    rows = [["Result", *_cells(on_tf(pose))]]
+    if part.recorded is not None:
+        rows.insert(0, ["Recorded", *_cells(on_tf(part.recorded))])
+        rows.append(["Change", *_cells(change_from(part.recorded, pose))])
+    slopes = jacobian(lambda change: change_from(pose, corrected(pose, change)), np.zeros(6))
+    covariance = np.nan_to_num(uncertainty.covariance, posinf=1.0)
+    deviations = np.sqrt((slopes @ covariance @ slopes.T).diagonal())
+    is_open = deviations > np.repeat([uncertainty.translation_limit_m, ROTATION_LIMIT_DEG], 3)
+    is_open |= np.repeat([kind in uncertainty.unknown for kind in ("translation", "rotation")], 3)
+    rows.append(["Standard deviation", *np.where(is_open, "undetermined", _cells(deviations))])
+    _, parent, child = found.link()
+    yield pages.table(rows, (f"{child} in {parent}", *_POSE), figures=6)
+    together = [("Solved together with", ", ".join(part.solved_with))] if part.solved_with else []
+    facts = [*_facts(found), *together, ("File", part.file)]
+    yield pages.table(facts, ("Evidence", ""), figures=1)
+    for overlay in found.overlays[len(found.overlays) // 2 :][:1]:
+        before = "as recorded" if part.recorded is not None else "at the first guess"
+        yield pages.heading(f"Frame {overlay.name}" if part.kind == "camera" else "The fit", 3)
+        yield pages.paragraph(_PICTURES.get(part.kind, ""))
+        yield pages.side_by_side(
+            [
+                pages.picture(overlay.before, f"Before: {part.name} {before}"),
+                pages.picture(overlay.after, f"After: {part.name} as calibrated by itself"),
+            ]
+        )
+
+
+def _facts(found: ExtrinsicCalibration) -> Iterator[tuple[str, str]]:
+    if isinstance(found, VehicleCalibration):
+        yield "Height of the LiDAR above the road", f"{found.height_above_road_m:.2f} m"
+        if found.ahead_of_rear_axle_m is not None:
+            yield "Distance ahead of the rear axle", f"{found.ahead_of_rear_axle_m:.2f} m"
+    elif isinstance(found, SceneCalibration):
+        yield "Frames used", f"{len(found.frames)} of {found.source_frames}"
+        gaps = f"{found.held_out_edge_gap_px:.2f} px"
+        if found.start and np.isfinite(found.start.error):
+            gaps = f"{found.start.error:.2f} px before, {gaps} after"
+        yield "Gap between held-out depth edges and the image's edges", gaps
+    elif isinstance(found, LidarCalibration):
+        yield "Frames used", str(found.frames)
+        yield "Points on the reference's surfaces", f"{found.share_on_reference_surfaces:.0%}"
+    elif isinstance(found, ImuCalibration):
+        yield "Held-out error of the rate of turn", f"{found.held_out_turn_error_deg_s:.2f} °/s"
+        error_m_s2 = found.held_out_acceleration_error_m_s2
+        yield "Held-out error of the acceleration", f"{error_m_s2:.3f} m/s²"
+
+
+def _numbers(pose: Array) -> Array:
+    return np.append(pose[:3, 3], np.degrees(roll_pitch_yaw(pose)))
+
+
+def _cells(numbers: Array) -> list[str]:
+    digits = np.repeat([3, 2], 3)
+    return [f"{round(x, n) + 0.0:.{n}f}" for x, n in zip(numbers, digits, strict=True)]
