@@ -122,8 +122,8 @@ def lidar(**options: Any) -> None:
 def rig(source: Path, output: Path, as_json: bool, **options: Any) -> None:
     """Every camera, LiDAR and IMU against one LiDAR, and that against the vehicle.
 
-    SOURCE is a bag or an unpacked folder of a drive with turns and a stop. Cameras start from tf,
-    which must be within about 4 degrees.
+    SOURCE is a bag or an unpacked folder of a drive with turns and a stop. It needs no tf, but
+    starts from any transforms that are recorded.
     """
     from carla_sync.calibration.rig.calibrate import calibrate_rig
     from carla_sync.calibration.rig.output import write_rig
