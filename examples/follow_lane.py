@@ -86,13 +86,12 @@ class FollowLane(Node):
         return distance_m[in_the_way].min(initial=math.inf)
 
     def red_light_m(self, lights):
-        """To a place just past the stop line, if the light says stop and there is room to."""
+        """To a place just past the stop line of a red or yellow light, unless the car is on it."""
         for head in lights.detections:
-            state, *figures = head.results
-            if figures and state.hypothesis.class_id in ("red", "yellow"):  # it governs the ego
-                stop_line_m = figures[0].pose.pose.position.x
-                if state.hypothesis.class_id == "red" or stop_line_m > STOP_AT_M:
-                    return stop_line_m + STOP_AT_M / 2
+            state, *governs_ego = head.results
+            if governs_ego and state.hypothesis.class_id in ("red", "yellow"):
+                stop_line_m = governs_ego[0].pose.pose.position.x
+                return stop_line_m + STOP_AT_M / 2 if stop_line_m > WHEELBASE_M else math.inf
         return math.inf
 
 

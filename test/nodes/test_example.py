@@ -33,6 +33,15 @@ def test_it_drives_a_lap_and_a_slower_node_repeats_it_exactly(start, tmp_path):
         assert messages == lap.raw[topic][: len(messages)], topic
 
 
+def test_on_an_empty_road_it_arrives_at_a_red_light_and_waits(start, tmp_path):
+    start(sys.executable, RIG.with_suffix(".py"))
+    driven = {"control": "ros", "wait_for": f"{P}/ackermann_cmd", "speed": "max"}
+    start(*launch(rig=RIG, output="red", duration=28, traffic_density=0, **driven)).wait(900)
+    last = Recorded(tmp_path / "red")["odometry"][-1]
+    # The stop line is at y = 1, and the car's nose is 2.2 m ahead of its origin.
+    assert 3.2 < last.pose.pose.position.y < 5 and last.twist.twist.linear.x < 0.1
+
+
 def test_the_readmes_recipe_scores_the_example_detector(start, tmp_path):
     lidar = sensor("lidar", {"channels": 64, "points_per_second": 400_000}, id="lidar_top", z=2.5)
     rig = write_rig(tmp_path / "rig.yaml", lidar, duration=0.3)

@@ -99,9 +99,11 @@ def _add_lanes(road: Element, markings: dict[float, str], *, is_bend: bool) -> N
 
 def _add_crossing(road: Element, start_m: float) -> None:
     """A signal's `s` is that of its stop line, and its pole stands at `positionInertial`."""
-    size = {"length": ZEBRA_WIDTH_M, "width": 2 * KERB_M}
     place = {"s": ZEBRA_AT_M - start_m, "t": 0, "zOffset": 0, "hdg": 0, "orientation": "none"}
-    _add(_add(road, "objects"), "object", id=1, type="crosswalk", name="zebra", **place, **size)
+    zebra = _add(_add(road, "objects"), "object", id=1, type="crosswalk", name="zebra", **place)
+    outline = _add(zebra, "outline")
+    for ahead, left in ((1, 1), (-1, 1), (-1, -1), (1, -1), (1, 1)):
+        _add(outline, "cornerLocal", u=ahead * ZEBRA_WIDTH_M / 2, v=left * KERB_M, z=0, height=0)
     signals = _add(road, "signals")
     kind = {"dynamic": "yes", "country": "OpenDRIVE", "type": 1000001, "subtype": -1}
     for way, light in zip(LIGHT_IDS, traffic_lights(0), strict=True):
