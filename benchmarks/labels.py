@@ -63,7 +63,8 @@ def export_cost(bag: Path, *options: str) -> tuple[float, float]:
 
 def labelled_rig(seconds: int) -> Rig:
     """Has only key frames, each with nuScenes' 32 beams and six views. The images are small, since
-    their size changes nothing in the labels."""
+    their size changes nothing in the labels. The bag is not compressed, since the short one would
+    only part fill the reader's cache of chunks, whose size is fixed."""
     beams = {
         "channels": 32,
         "range": 100,
@@ -80,7 +81,7 @@ def labelled_rig(seconds: int) -> Rig:
     ]
     content = {
         "scenario": {"duration": seconds, "tick_hz": _FRAME_HZ},
-        "recording": {"boxes": "3d"},
+        "recording": {"boxes": "3d", "compression": "none"},
         "sensors": sensors,
     }
     return parse_rig(Document(Path("labels"), content))

@@ -159,7 +159,7 @@ class _BirdsEye:
             parts.append(f"{snapshot.speed_m_s:.1f} m/s")
         if (lights := snapshot.lights) and lights.stop_line_m is not None:
             parts.append(
-                f"{lights.states[lights.governs_ego.argmax()]} in {lights.stop_line_m:.0f} m"
+                f"{lights.states[int(lights.governs_ego.argmax())]} in {lights.stop_line_m:.0f} m"
             )
         return "   ".join(parts)
 

@@ -36,7 +36,9 @@ def test_it_drives_a_lap_and_a_slower_node_repeats_it_exactly(start, tmp_path):
 def test_on_an_empty_road_it_arrives_at_a_red_light_and_waits(start, tmp_path):
     start(sys.executable, RIG.with_suffix(".py"))
     driven = {"control": "ros", "wait_for": f"{P}/ackermann_cmd", "speed": "max"}
-    start(*launch(rig=RIG, output="red", duration=28, traffic_density=0, **driven)).wait(900)
+    rig = tmp_path / "empty.yaml"
+    rig.write_text(RIG.read_text().replace("walkers: 0", "walkers: 0, traffic_density: 0"))
+    assert start(*launch(rig=rig, output="red", duration=28, **driven)).wait(900) == 0
     last = Recorded(tmp_path / "red")["odometry"][-1]
     # The stop line is at y = 1, and the car's nose is 2.2 m ahead of its origin.
     assert 3.2 < last.pose.pose.position.y < 5 and last.twist.twist.linear.x < 0.1

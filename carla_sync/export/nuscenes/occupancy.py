@@ -48,7 +48,8 @@ _REACH = 10
 _BOX_MARGIN_M = 0.1
 # Rays are followed at half a cell, and to the grid's corners.
 _STEPS_M = np.arange(0, 60, _CELL_M / 2, dtype=np.float32)
-_RAYS_AT_ONCE = 2000
+# Rays and cells are taken a few at a time, which keeps each thread's arrays small.
+_RAYS_AT_ONCE, _PARTS = 300, 4
 
 Job = Callable[[], None]
 
@@ -198,19 +199,19 @@ def _write(own: _Sample, nearby: Sequence[_Sample]) -> None:
     poses = (
         dict(zip(boxes.ids, ego_from_world @ boxes.world_from_box, strict=True)) if boxes else {}
     )
-    points, is_seen = [own.unboxed], np.zeros(_CELLS + 1, bool)
+    keys, is_seen = [_keys_of(own.unboxed)], np.zeros(_CELLS + 1, bool)
     for other in nearby:
         own_from_other = ego_from_world @ other.world_from_ego
-        points.append(_moved(own_from_other, other.still))
+        keys.append(_keys_of(_moved(own_from_other, other.still)))
         for object_id in poses.keys() & other.on_objects.keys():
-            points += [_moved(poses[object_id], held) for held in other.on_objects[object_id]]
+            keys += [_keys_of(_moved(poses[object_id], p)) for p in other.on_objects[object_id]]
         is_seen[_cells_of(transform_points(own_from_other, other.crossed_m))] = True
     if boxes and poses:  # rays crossed an object's place before it came, or after it left
-        cells = np.flatnonzero(is_seen[:-1])
-        half_m = (boxes.size_m + _CELL_M) / 2
-        for held in points_inside(np.array(list(poses.values())), half_m, _centres_m(cells)):
-            is_seen[cells[held]] = False
-    semantics = _commonest_classes(np.vstack(points))
+        half_m, ego_from_box = (boxes.size_m + _CELL_M) / 2, np.array(list(poses.values()))
+        for cells in np.array_split(np.flatnonzero(is_seen[:-1]), _PARTS):
+            for held in points_inside(ego_from_box, half_m, _centres_m(cells)):
+                is_seen[cells[held]] = False
+    semantics = _commonest_classes(np.concatenate(keys))
     is_seen |= semantics != _FREE
     grids = np.array([semantics, is_seen, is_seen & _in_sight(semantics, own.cameras)])
     semantics, lidar, camera = grids[:, :-1].reshape(-1, *_SHAPE)
@@ -219,9 +220,13 @@ def _write(own: _Sample, nearby: Sequence[_Sample]) -> None:
     write_new(own.path, file.getbuffer())
 
 
-def _commonest_classes(points: Array) -> Array:
-    pairs = _cells_of(points) * _FREE + points[:, 3].astype(np.int32)
-    pairs, counts = np.unique(pairs, return_counts=True)
+def _keys_of(points: Array) -> Array:
+    """Packs each point's cell and class into one number."""
+    return _cells_of(points) * _FREE + points[:, 3].astype(np.int32)
+
+
+def _commonest_classes(keys: Array) -> Array:
+    pairs, counts = np.unique(keys, return_counts=True)
     cells, classes = np.divmod(pairs[np.argsort(-counts, kind="stable")], _FREE)
     cells, commonest = np.unique(cells, return_index=True)
     semantics = np.full(_CELLS + 1, _FREE, np.uint8)
