@@ -1,9 +1,11 @@
 """The transform that lays one LiDAR's points on another's surfaces, from a start that is far off.
 
-Point-to-plane ICP runs from many starts, and the best result stands only if it clearly beats every
+small_gicp makes a rough fit from each of many starts. Point-to-plane ICP, which also de-skews and
+finds the time offset, refines the best of them, and a result stands only if it clearly beats every
 other. Covariances are in the terms of `uncertainty`, with the time offset in seconds as a seventh.
 """
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -18,25 +20,30 @@ from carla_sync.calibration.uncertainty import (
     change_between,
     jackknife_covariance,
 )
-from carla_sync.geometry.transforms import Array, transform_points
+from carla_sync.dataset.lidars.planes import thinned
+from carla_sync.geometry.transforms import Array, rigid, transform_points
 
 REACH_DEG = 60.0
 # Sweeps that pair up may be this far apart, which at a steady speed passes for a shift.
 _CLOCK_PRIOR_S = 0.05
 _VOXEL_M = 0.15
 _NEIGHBOURS = 20
-# Starts then lie about 20 degrees apart, which ICP bridges.
-_STARTS_OVER_ALL_TURNS = 2000
-# How many starts go on, with how many points, and the farthest partner in each iteration.
+# The rough fit bridges this angle. So many random rotations put one start within it of the truth
+# with a probability of 99.9%.
+_BRIDGED_RAD = math.radians(30)
+_STARTS = round(-math.log(0.001) * math.pi / (_BRIDGED_RAD - math.sin(_BRIDGED_RAD)))
+_ROUGH_VOXEL_M, _ROUGH_POINTS, _ROUGH_REACH_M = 1.0, 150, 3.0
+# How many fits go on, with how many points, and the farthest partner in each iteration.
 _ROUNDS = (
-    (None, 300, (3.0, 3.0, 2.0, 2.0, 1.5, 1.0)),
-    (24, 1000, (2.0, 2.0, 1.5, 1.5, 1.0, 1.0, 1.0, 0.7, 0.7, 0.5)),
-    (8, 3000, (1.0,) * 4 + (0.5,) * 8),
+    (24, 600, (2.0, 2.0, 1.5, 1.5, 1.0, 1.0, 1.0, 0.7, 0.7, 0.5)),
+    (8, 2000, (1.0,) * 4 + (0.5,) * 8),
 )
 _FINAL_POINTS = 30_000
 _PARTNER_M, _ON_SURFACE_M = 0.5, 0.08
 _SAME_FIT_DEG, _SAME_FIT_M = 1.0, 0.2
 _SECTORS = 12
+# In radians, metres and seconds. It is a tenth of the least standard deviation that is reported.
+_SETTLED = 5e-5
 # No fit sees the errors of each LiDAR's own beam angles and ranges.
 _SENSOR_ERRORS = np.diag([np.radians(0.1) ** 2] * 3 + [0.01**2] * 3 + [0.0005**2])
 
@@ -71,23 +78,34 @@ class Registration(NamedTuple):
 
 
 class _Matches(NamedTuple):
-    """By point of the LiDAR, for those with a partner unless it says otherwise."""
+    """Each array but the first has a row for each point of the LiDAR that has a partner."""
 
-    # Of all the points.
+    # For all of its points.
     has_partner: Array
     distances_m: Array
-    # Of those distances, by the reference's normals and by the LiDAR's own.
-    jacobian: Array
-    own_jacobian: Array
-    azimuths_rad: Array
+    # From the LiDAR to the point, and the point's apparent velocity.
+    arms_m: Array
+    flow_m_s: Array
+    # The partner's normal, and the point's own.
+    normals: Array
+    own_normals: Array
     pair: Array
+
+    def jacobian(self, normals: Array) -> Array:
+        """Gives the derivatives of the distances along these normals."""
+        speeds_m_s = (self.flow_m_s * normals).sum(axis=1)
+        return np.column_stack([np.cross(self.arms_m, normals), normals, speeds_m_s])
 
 
 def search(pairs: Sequence[CloudPair], start: Array, reach_deg: float) -> list[Registration]:
     """The distinct fits from starts within `reach_deg` of this one, the best first."""
-    turns = Rotation.random(_STARTS_OVER_ALL_TURNS, random_state=0).as_rotvec()
-    turns = [np.zeros(3), *turns[np.linalg.norm(turns, axis=1) <= np.radians(reach_deg)]]
-    fits = [Registration(corrected(start, np.append(turn, [0, 0, 0]))) for turn in turns]
+    turns = Rotation.random(_STARTS, random_state=0)
+    turns = turns.as_matrix()[turns.magnitude() <= np.radians(reach_deg)]
+    starts = [rigid(turn @ start[:3, :3], start[:3, 3]) for turn in turns]
+    # The frames share the starts, and each passes on its best.
+    share, fits = (_ROUNDS[0][0] - 1) // len(pairs), [Registration(start)]
+    for number, pair in enumerate(pairs):
+        fits += _distinct(_rough_fits(pair, [start, *starts[number :: len(pairs)]]), share)
     for most, points, reaches_m in _ROUNDS:
         fits = [_icp(pairs, fit, points, reaches_m) for fit in _distinct(fits, most)]
         fits.sort(key=lambda fit: -on_surface(pairs, fit, points).sum())
@@ -96,13 +114,35 @@ def search(pairs: Sequence[CloudPair], start: Array, reach_deg: float) -> list[R
     return _distinct(fits, 3)
 
 
+def _rough_fits(pair: CloudPair, starts: Sequence[Array]) -> list[Registration]:
+    """Gives a rotation for each start, the best first. The position stays that of the start, as
+    nothing in small_gicp stops it from sliding along the road."""
+    target, tree = small_gicp.preprocess_points(pair.reference.xyz, _ROUGH_VOXEL_M, 10)
+    xyz = thinned(pair.lidar.xyz, _ROUGH_VOXEL_M)
+    xyz = np.random.default_rng(0).permutation(xyz)[:_ROUGH_POINTS]
+    source, scored = small_gicp.PointCloud(xyz), []
+    small_gicp.estimate_covariances(source, num_neighbors=6)
+    for start in starts:
+        pose = small_gicp.align(
+            *(target, source, tree, start),
+            max_correspondence_distance=_ROUGH_REACH_M,
+            max_iterations=10,
+            rotation_epsilon=0.005,
+            translation_epsilon=0.05,
+        ).T_target_source
+        moved = transform_points(pose, xyz)
+        gaps_m = pair.reference.tree.query(moved, distance_upper_bound=_ROUGH_VOXEL_M)[0]
+        scored.append((gaps_m.clip(max=_ROUGH_VOXEL_M).sum(), rigid(pose[:3, :3], start[:3, 3])))
+    return [Registration(pose) for _, pose in sorted(scored, key=lambda one: one[0])]
+
+
 def retimed(pairs: Sequence[CloudPair], start: Array) -> Registration:
     """With the offset that suits it best: a wrong clock is no fault of the transform."""
     fit, clock = Registration(start), _CLOCK_PRIOR_S**-2
     _, points, reaches_m = _ROUNDS[-1]
     for reach_m in reaches_m:
         matches = _match(pairs, fit, points, reach_m)
-        slopes = matches.jacobian[:, 6]
+        slopes = matches.jacobian(matches.normals)[:, 6]
         weighted = slopes * _weights(matches, reach_m / 8)
         pull = weighted @ matches.distances_m + clock * fit.offset_s
         fit = Registration(start, fit.offset_s - pull / (weighted @ slopes + clock))
@@ -137,11 +177,17 @@ def placed(pair: CloudPair, fit: Registration, some: slice = slice(None)) -> Arr
 def carried(xyz: Array, twist: Array, delays_s: Array) -> Array:
     """Points measured late by a moving sensor, where they were before. Right to second order."""
     flow_m_s, delays_s = _flow_m_s(xyz, twist), delays_s[:, None]
-    return xyz + delays_s * (flow_m_s + delays_s / 2 * np.cross(twist[:3], flow_m_s))
+    return xyz + delays_s * (flow_m_s + delays_s / 2 * _turned(flow_m_s, twist))
 
 
 def _flow_m_s(xyz: Array, twist: Array) -> Array:
-    return np.cross(twist[:3], xyz) + twist[3:]
+    return _turned(xyz, twist) + twist[3:]
+
+
+def _turned(vectors: Array, twist: Array) -> Array:
+    """Crosses the angular velocity with each vector. For few of them, `np.cross` is slow."""
+    x, y, z = twist[:3]
+    return vectors @ np.array([[0, z, -y], [-z, 0, x], [y, -x, 0]])
 
 
 def covariance(pairs: Sequence[CloudPair], fit: Registration) -> Array:
@@ -150,27 +196,28 @@ def covariance(pairs: Sequence[CloudPair], fit: Registration) -> Array:
     matches = _match(pairs, fit, _FINAL_POINTS, _PARTNER_M)
     weights, prior = _weights(matches, _ON_SURFACE_M / 2), np.diag([0] * 6 + [_CLOCK_PRIOR_S**-2])
 
+    slopes, own_slopes = map(matches.jacobian, (matches.normals, matches.own_normals))
+
     def inverse_information(rows: Array) -> Array:
         # The noise of two clouds' normals is independent, so in this product it informs nothing.
-        product = (matches.jacobian.T * weights * rows) @ matches.own_jacobian
+        product = (slopes.T * weights * rows) @ own_slopes
         values, vectors = np.linalg.eigh((product + product.T) / 2 + prior)
         return (vectors / np.maximum(values, 1e-3)) @ vectors.T
 
     def step(rows: Array) -> Array:
-        pull = matches.jacobian.T @ (weights * rows * matches.distances_m)
+        pull = slopes.T @ (weights * rows * matches.distances_m)
         return inverse_information(rows) @ (pull + prior[6] * fit.offset_s)
 
     found = inverse_information(np.ones(len(weights)))
-    edges_rad = np.quantile(matches.azimuths_rad, np.arange(1, _SECTORS) / _SECTORS)
-    for groups in (np.searchsorted(edges_rad, matches.azimuths_rad), matches.pair):
+    azimuths_rad = np.arctan2(matches.arms_m[:, 1], matches.arms_m[:, 0])
+    edges_rad = np.quantile(azimuths_rad, np.arange(1, _SECTORS) / _SECTORS)
+    for groups in (np.searchsorted(edges_rad, azimuths_rad), matches.pair):
         if len(names := np.unique(groups)) > 1:
             found = at_least(found, jackknife_covariance([step(groups != name) for name in names]))
     return found + _SENSOR_ERRORS
 
 
-def _distinct(fits: Sequence[Registration], most: int | None) -> list[Registration]:
-    if most is None:
-        return list(fits)
+def _distinct(fits: Sequence[Registration], most: int) -> list[Registration]:
     kept: list[Registration] = []
     for fit in fits:
         gaps = (change_between(k.reference_from_lidar, fit.reference_from_lidar) for k in kept)
@@ -198,11 +245,14 @@ def _icp(
         # While partners are far, most are wrong, and they would drag the sensor along the road.
         damping = np.array([1.0] * 3 + [1.0 if is_final else weights.sum() * reach_m / 8 + 1] * 3)
         clock = _CLOCK_PRIOR_S**-2 if is_final else 1e15
-        information = (matches.jacobian.T * weights) @ matches.jacobian + np.diag([*damping, clock])
-        pull = matches.jacobian.T @ (weights * matches.distances_m)
+        slopes = matches.jacobian(matches.normals)
+        information = (slopes.T * weights) @ slopes + np.diag([*damping, clock])
+        pull = slopes.T @ (weights * matches.distances_m)
         pull[6] += clock * fit.offset_s
         step = -np.linalg.solve(information, pull)
         fit = Registration(corrected(fit.reference_from_lidar, step), fit.offset_s + step[6])
+        if is_final and abs(step).max() < _SETTLED:
+            break
     return fit
 
 
@@ -223,20 +273,8 @@ def _match(pairs: Sequence[CloudPair], fit: Registration, points: int, reach_m: 
         normals, own = reference.normals[partners], lidar.normals[some] @ turn.T
         cosines = (normals * own).sum(axis=1)
         has = np.isfinite(gaps_m) & (abs(cosines) > np.cos(np.radians(40)))
-        xyz, flow_m_s, normals = xyz[has], _flow_m_s(xyz[has], twist), normals[has]
-        arms_m, own = xyz - place, own[has] * np.sign(cosines[has, None])
-        parts.append(
-            _Matches(
-                has,
-                ((xyz - reference.xyz[partners[has]]) * normals).sum(axis=1),
-                _jacobian(arms_m, flow_m_s, normals),
-                _jacobian(arms_m, flow_m_s, own),
-                np.arctan2(arms_m[:, 1], arms_m[:, 0]),
-                np.full(len(xyz), number),
-            )
-        )
+        xyz, normals, own = xyz[has], normals[has], own[has] * np.sign(cosines[has, None])
+        distances_m = ((xyz - reference.xyz[partners[has]]) * normals).sum(axis=1)
+        flow_m_s, numbers = _flow_m_s(xyz, twist), np.full(len(xyz), number)
+        parts.append(_Matches(has, distances_m, xyz - place, flow_m_s, normals, own, numbers))
     return _Matches(*map(np.concatenate, zip(*parts, strict=True)))
-
-
-def _jacobian(arms_m: Array, flow_m_s: Array, normals: Array) -> Array:
-    return np.column_stack([np.cross(arms_m, normals), normals, (flow_m_s * normals).sum(axis=1)])
