@@ -103,6 +103,8 @@ class ExtrinsicCalibration(Calibration):
     """Of a sensor against a LiDAR. In the file, `SENSOR` stands for the word sensor."""
 
     SENSOR: ClassVar[str] = "camera"
+    # The word for the sensor that the transform leads from, which is a LiDAR in all but one kind.
+    OTHER: ClassVar[str] = "lidar"
     # The frame that the transform leads to, in words and as tf knows it if the source does not say.
     AXES: ClassVar[str] = CAMERA_FRAME
     DEFAULT_FRAME: ClassVar[str] = "camera_optical"
@@ -127,14 +129,14 @@ class ExtrinsicCalibration(Calibration):
     def read_start(cls, path: Path | None) -> Array | None:
         if path is None:
             return None
-        content, key = read_content(path), f"{cls.SENSOR}_from_lidar"
+        content, key = read_content(path), f"{cls.SENSOR}_from_{cls.OTHER}"
         if key not in content:
             raise BadInputError(f"{path} has no {key}; give it as four rows of four numbers.")
-        return transform_from_lidar(path, content, cls.SENSOR)
+        return transform_from_lidar(path, content, cls.SENSOR, cls.OTHER)
 
     def link(self) -> tuple[Array, str, str]:
         """For tf: parent from child, the parent and the child."""
-        lidar, sensor = self.lidar_frame or "lidar", self.sensor_frame or self.DEFAULT_FRAME
+        lidar, sensor = self.lidar_frame or self.OTHER, self.sensor_frame or self.DEFAULT_FRAME
         if self.IS_PARENT:
             return self.sensor_from_lidar, sensor, lidar
         return inverse(self.sensor_from_lidar), lidar, sensor
@@ -157,9 +159,9 @@ class ExtrinsicCalibration(Calibration):
     def document(self) -> dict[str, Any]:
         return {
             f"{self.SENSOR}_frame": self.sensor_frame,
-            "lidar_frame": self.lidar_frame,
-            f"{self.SENSOR}_from_lidar": plain(self.sensor_from_lidar, 9),
-            f"lidar_from_{self.SENSOR}": plain(inverse(self.sensor_from_lidar), 9),
+            f"{self.OTHER}_frame": self.lidar_frame,
+            f"{self.SENSOR}_from_{self.OTHER}": plain(self.sensor_from_lidar, 9),
+            f"{self.OTHER}_from_{self.SENSOR}": plain(inverse(self.sensor_from_lidar), 9),
             **({LIKE_TF: True} if self.is_like_tf else {}),
             "standard_deviations": {
                 "rotation_deg": plain(self.uncertainty.rotation_deg),

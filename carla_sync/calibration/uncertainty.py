@@ -95,10 +95,9 @@ class Uncertainty:
         return self.covariance[3:6, 3:6]
 
     def _weak(self, kind: TransformPart, limit: float) -> list[Direction]:
-        if kind in self.unknown:
-            return [Direction(kind, axis, np.inf) for axis in np.eye(3)]
-        variances, axes = np.linalg.eigh(self._part(kind))
-        return [
+        is_unknown = np.isinf((part := self._part(kind)).diagonal())
+        variances, axes = np.linalg.eigh(np.where(np.isinf(part), 0, part))
+        return [Direction(kind, axis, np.inf) for axis in np.eye(3)[is_unknown]] + [
             Direction(kind, axis * np.sign(axis[abs(axis).argmax()]), float(np.sqrt(variance)))
             for variance, axis in zip(variances[::-1], axes.T[::-1], strict=True)
             if variance > limit**2
@@ -162,11 +161,11 @@ class HeldOut(Generic[Model]):
         self.errors = np.array([error(self.models[i % folds], x) for i, x in enumerate(items)])
 
 
-def is_improvement(before: Array, after: Array) -> bool:
+def is_improvement(before: Array, after: Array, confidence: float = _CONFIDENCE) -> bool:
     """From errors of the same items. A gain counts only if a paired t-test tells it from chance,
     which a single item cannot."""
     gains = before - after
     if len(gains) < 2:
         return False
     standard_error = gains.std(ddof=1) / np.sqrt(len(gains))
-    return bool(gains.mean() > stats.t.ppf(_CONFIDENCE, len(gains) - 1) * standard_error)
+    return bool(gains.mean() > stats.t.ppf(confidence, len(gains) - 1) * standard_error)

@@ -30,7 +30,8 @@ from carla_sync.files.text import printable, table
 
 @click.group(commands=[camera, board])
 def calibrate() -> None:
-    """Find a camera's intrinsics, the transform between two sensors, or a whole rig.
+    """Find a camera's intrinsics, the transform between two sensors, a LiDAR's beam
+    errors, or a whole rig.
 
     Each command's options from --reference on are those of `unpack`, and apply to a bag.
     """
@@ -110,6 +111,43 @@ def lidar(**options: Any) -> None:
 
     job = partial(calibrate_lidar, deskewing=deskewing_from(options | {"deskew": True}))
     run_calibration("Matching surfaces", job, lidar_lines, options, "lidar", "to", "initial")
+
+
+@calibrate.command()
+@source_and_output
+@sensor_option("radar")
+@initial_option("Holds vehicle_from_radar.")
+@matching_options
+def radar(**options: Any) -> None:
+    """A radar's yaw on the vehicle, from the range rates of static targets on a drive.
+
+    SOURCE is a bag or an unpacked folder, with the vehicle's poses or a LiDAR. The radar's roll,
+    pitch and position are not measured.
+    """
+    from carla_sync.calibration.radar import calibrate_radar
+    from carla_sync.cli.calibration_summary import radar_lines
+
+    run_calibration(
+        "Fitting range rates", calibrate_radar, radar_lines, options, "radar", "initial"
+    )
+
+
+@calibrate.command()
+@source_and_output
+@sensor_option("lidar")
+@point_time_options
+@matching_options
+def beams(**options: Any) -> None:
+    """The elevation and range offsets of each ring of a spinning LiDAR, from the planes it sees.
+
+    SOURCE is a bag or an unpacked folder, at best of a drive among buildings. `rewrite --beams`
+    applies the result.
+    """
+    from carla_sync.calibration.beams import calibrate_beams
+    from carla_sync.cli.calibration_summary import beams_lines
+
+    job = partial(calibrate_beams, deskewing=deskewing_from(options | {"deskew": True}))
+    run_calibration("Fitting planes", job, beams_lines, options, "lidar")
 
 
 @calibrate.command()

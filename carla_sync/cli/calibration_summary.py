@@ -19,9 +19,11 @@ from carla_sync.errors import Option
 from carla_sync.files.text import table
 
 if TYPE_CHECKING:  # each kind loads its own libraries
+    from carla_sync.calibration.beams import BeamCalibration
     from carla_sync.calibration.board.calibrate import BoardCalibration
     from carla_sync.calibration.imu.calibrate import ImuCalibration
     from carla_sync.calibration.lidar import LidarCalibration
+    from carla_sync.calibration.radar import RadarCalibration
     from carla_sync.calibration.rig.parts import RigCalibration
     from carla_sync.calibration.scene import SceneCalibration
 
@@ -68,6 +70,35 @@ def lidar_lines(result: LidarCalibration) -> Iterator[str]:
     yield from _time_offset(result, "LiDAR")
     yield f"{result.share_on_reference_surfaces:.0%} of its points lie on the reference's surfaces"
     yield from _against(result.start, "% of points off them", scale=100, is_kept=True)
+
+
+def radar_lines(result: RadarCalibration) -> Iterator[str]:
+    yield f"{result.lidar_frame or 'the radar'} to {result.sensor_frame}, {result.scans} scans"
+    yield f"Yaw: {result.yaw_deg:.2f} +/- {result.uncertainty.rotation_deg[2]:.2f} degrees"
+    yield (
+        f"{result.static_share:.0%} of the targets stand still, and show {result.speed_scale:.3f} "
+        f"times the vehicle's speed. A positive range rate means {result.positive_range_rate}."
+    )
+    if result.improved:
+        yield f"This turns the initial transform by {result.yaw_change_deg:.2f} degrees."
+    elif result.improved is not None:
+        yield "The drive agrees with the initial transform, so the file keeps that."
+
+
+def beams_lines(result: BeamCalibration) -> Iterator[str]:
+    rings = len(result.range_offset_m)
+    yield f"{result.lidar}, {rings} rings, {result.planes:,} planes in {result.sweeps} sweeps"
+    yield (
+        f"Held-out planes are {100 * result.held_out_thickness_m:.2f} cm thick with the fitted "
+        f"offsets, and {100 * result.held_out_thickness_before_m:.2f} cm without."
+    )
+    if result.improved:
+        yield (
+            f"The largest offsets are {max(map(abs, result.elevation_offset_deg)):.3f} degrees "
+            f"and {100 * max(map(abs, result.range_offset_m)):.1f} cm."
+        )
+    else:
+        yield "That is no clear gain, so the file's offsets are all zero."
 
 
 def rewrite_options(rig: RigCalibration, folder: Path) -> list[str]:

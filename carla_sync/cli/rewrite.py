@@ -17,9 +17,12 @@ from carla_sync.files.text import printable, table
     multiple=True,
     type=Path,
     metavar="FILE",
-    help="A camera's, an IMU's, a LiDAR's or the vehicle's, for /tf_static.",
+    help="A camera's, an IMU's, a LiDAR's, a radar's or the vehicle's, for /tf_static.",
 )
 @click.option("--intrinsics", multiple=True, type=Path, metavar="FILE", help="For camera_info.")
+@click.option(
+    "--beams", multiple=True, type=Path, metavar="FILE", help="Offsets for a LiDAR's rings."
+)
 @click.option(
     "--offset", "offsets", multiple=True, metavar="TOPIC=SECONDS", help="Added to its stamps."
 )
@@ -28,6 +31,7 @@ def rewrite(
     output: Path,
     extrinsics: tuple[Path, ...],
     intrinsics: tuple[Path, ...],
+    beams: tuple[Path, ...],
     offsets: tuple[str, ...],
 ) -> None:
     """Copy a bag with corrected calibration and stamps.
@@ -37,7 +41,7 @@ def rewrite(
     """
     from carla_sync.rewrite import copying
 
-    corrections = copying.Corrections(extrinsics, intrinsics, offsets_from(offsets))
+    corrections = copying.Corrections(extrinsics, intrinsics, offsets_from(offsets), beams)
     with progress_bar("Rewriting", 1) as show:
         done = copying.rewrite(source, output, corrections, show)
     click.echo(printable(f"{output}: {done.written.total():,} messages"))

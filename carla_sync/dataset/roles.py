@@ -32,7 +32,7 @@ _BY_TYPE = {
 _BY_KIND = {Kind.IMAGE: Role.COLOUR, Kind.CLOUD: Role.LIDAR}
 # The surest name first. A variance, a component or a compensated value is not the range rate.
 _RANGE_RATE = [
-    re.compile(f"(?!.*(comp|var|std|rms|cov|_[xyz]$)).*({words})", re.IGNORECASE)
+    re.compile(f"(?!.*(comp|ground|abs|var|std|rms|cov|_[xyz]$)).*({words})", re.IGNORECASE)
     for words in ("range_?rate|radial_?(vel|speed)|^v_?r$", "doppler", "velocity|speed")
 ]
 # Some LiDARs measure velocity too, but with far more points.

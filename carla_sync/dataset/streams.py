@@ -58,6 +58,7 @@ SENSOR_KINDS = (Kind.IMAGE, Kind.CLOUD, Kind.SAMPLE)
 _ASKED_FOR = {
     Role.COLOUR: ("camera", "camera", Kind.IMAGE),
     Role.LIDAR: ("lidar", "LiDAR", Kind.CLOUD),
+    Role.RADAR: ("radar", "radar", Kind.CLOUD),
     Role.IMU: ("imu", "IMU", Kind.SAMPLE),
 }
 
@@ -168,7 +169,7 @@ def each_sensor_once(streams: Sequence[Stream], named: Iterable[str]) -> list[St
 
 
 def one_stream(streams: Iterable[Stream], role: Role, wanted: str | None = None) -> Stream:
-    """The camera, LiDAR or IMU that the user named, or else the only one."""
+    """The camera, LiDAR, radar or IMU that the user named, or else the only one."""
     option, noun, kind = _ASKED_FOR[role]
     among = [s for s in streams if s.kind is kind and (kind is not Kind.SAMPLE or s.role is role)]
     if not among:

@@ -20,7 +20,8 @@ from carla_sync.messages import cdr
 
 FILE_NAME = "metadata.yaml"
 SQLITE_SUFFIX = ".db3"
-# A key of `custom_data`, which holds only text.
+# Keys of `custom_data`, which holds only text.
+REWRITTEN_BEAMS = "carla_sync_beam_offsets"
 REWRITTEN_OFFSETS = "carla_sync_stamp_offsets_ns"
 _UNSET = {"sec": 0, "nsec": 0}
 # Keep the last message, reliable and transient local, as the numbers that rmw gives them.

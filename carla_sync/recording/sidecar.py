@@ -61,7 +61,7 @@ class RecordedSensor(_Section):
     attributes: dict[str, Any]
     applied_by_carla_sync: list[str]
     other_attributes: dict[str, Any]
-    # The truth of the rig's `distortion`, `clock` and `angle_noise_deg`.
+    # The truth of the rig's `distortion`, `clock`, `angle_noise_deg` and `beam_errors`.
     flaws: dict[str, Any] = {}
 
 

@@ -20,6 +20,7 @@ from carla_sync.recording.mcap_writer import McapWriter
 from carla_sync.recording.recovery import rewrite_table
 from carla_sync.recording.rosbag2_metadata import channel_for
 from carla_sync.recording.split_bag import Flusher, file_name
+from carla_sync.rewrite.beams import read_beam_offsets
 from carla_sync.rewrite.channels import channel_of
 from carla_sync.rewrite.extrinsics_files import stamp_offsets_ns
 from carla_sync.rewrite.lenses import info_sources, read_lenses
@@ -36,6 +37,7 @@ class Corrections:
     intrinsics: Sequence[Path] = ()
     # By a topic or a sensor's name.
     offsets_ns: Mapping[str, int] = field(default_factory=dict)
+    beams: Sequence[Path] = ()
 
 
 @dataclass
@@ -77,6 +79,9 @@ class _Copy:
             totals_ns.update(self._offsets_ns)
             record = {rosbag2_metadata.REWRITTEN_OFFSETS: json.dumps(totals_ns)}
             self._custom_data = {**(self._custom_data or {}), **record}
+        self._beams = read_beam_offsets(catalogue, corrections.beams)
+        self._without_rings = Counter[str]()
+        self._record_beams()
         self.result = Rewritten(self._links, self._offsets_ns, notes)
         # A topic's second type goes by a name of its own in the bag, and has no place in rosbag2.
         found = {name: self._bag.connection(name) for name in self._bag.topics}
@@ -92,6 +97,18 @@ class _Copy:
         statics = (t.name for t in self._bag.of_kind(Kind.TRANSFORMS) if "tf_static" in t.name)
         self._static_topic = min(statics, key=len, default=None)
 
+    def _record_beams(self) -> None:
+        """Notes each file's checksum in the copy, so that it is never added to the same points."""
+        key = rosbag2_metadata.REWRITTEN_BEAMS
+        for topic, beams in self._beams.items():
+            done, entry = str((self._custom_data or {}).get(key, "")), f"{topic}:{beams.checksum}"
+            if entry in done.split():
+                raise BadInputError(
+                    f"The offsets in {beams.path} have already been added to {topic}; leave the "
+                    "file out, or rewrite the original bag."
+                )
+            self._custom_data = {**(self._custom_data or {}), key: f"{done} {entry}".strip()}
+
     def write(self, draft: Path, on_progress: Progress) -> None:
         channels = {name: channel.metadata for name, channel in self._channels.items()}
         for topic in self._new_infos.values():
@@ -105,6 +122,12 @@ class _Copy:
             for topic, receive_ns, data, sent_ns in self._messages(on_progress):
                 writer.write(topic, receive_ns % 2**64, data, sent_ns % 2**64)
                 self.result.written[topic] += 1
+        for topic, count in self._without_rings.items():
+            if 2 * count > self.result.written[topic]:
+                raise BadInputError(
+                    f"Most clouds of {topic} do not show the rings of {self._beams[topic].path}; "
+                    "give the file of this LiDAR, and clouds with a ring field."
+                )
         facts = rosbag2_metadata.read_facts(path)
         assert facts is not None
         kept = {"custom_data": self._custom_data}
@@ -174,6 +197,10 @@ class _Copy:
                 source = topic.name, topic.frame_ids[topic.frame_numbers[number]]
                 if lens := self._lenses.get(source) or self._lenses.get((topic.name, None)):
                     data = lens.applied_to(data)
+            elif beams := self._beams.get(topic.name):
+                if (moved := beams.applied_to(data)) is None:
+                    self._without_rings[topic.name] += 1
+                data = moved or data
             if offset_ns := self._offsets_ns.get(topic.name):
                 data = shifted(data, topic.type, offset_ns)
         self.result.changed[topic.name] += data is not before and data != before
@@ -217,6 +244,9 @@ class _Copy:
         for name, count in self.result.left_out.items():
             sentence = f"{name}: {count:,} messages have no form in a ROS 2 bag, and are left out."
             yield Note("not-copied", sentence)
+        for name, count in self._without_rings.items():
+            sentence = f"{name}: {count:,} clouds do not show their rings, and keep their points."
+            yield Note("no-rings", sentence)
         for mount in self._links.mounts:
             yield from mount.notes
 

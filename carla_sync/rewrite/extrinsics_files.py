@@ -22,6 +22,8 @@ from carla_sync.dataset.transforms.links import BODY_NAMES, stem
 from carla_sync.errors import BadInputError, CarlaSyncError, Note
 from carla_sync.geometry.transforms import Array, inverse
 
+_KINDS = (*(f"{word}_from_lidar" for word in ROLES), "vehicle_from_radar")
+
 
 class Mount(NamedTuple):
     path: Path
@@ -43,14 +45,14 @@ def read_mounts(path: Path, catalogue: Catalogue, frames: Collection[str]) -> li
 def _mount(
     path: Path, keys: dict[str, Any], catalogue: Catalogue, frames: Collection[str]
 ) -> Mount:
-    words = [word for word in ROLES if f"{word}_from_lidar" in keys]
-    if len(words) != 1:
+    kinds = [key for key in _KINDS if key in keys]
+    if len(kinds) != 1:
         raise BadInputError(
-            f"{path} needs exactly one of {', '.join(f'{word}_from_lidar' for word in ROLES)}; "
-            "give it as four rows of four numbers."
+            f"{path} needs exactly one of {', '.join(_KINDS)}; give it as four rows of four "
+            "numbers."
         )
-    (word,), notes = words, []
-    other_from_lidar = transform_from_lidar(path, keys, word)
+    (word, source), notes = kinds[0].split("_from_"), []
+    other_from_lidar = transform_from_lidar(path, keys, word, source)
 
     def frame(key: str, role: Role | None) -> str:
         stated = frame_in(keys, key)
@@ -65,7 +67,7 @@ def _mount(
             notes.append(Note("other-frame", sentence))
         return found.pop()
 
-    other, lidar = frame(word, ROLES[word]), frame("lidar", Role.LIDAR)
+    other, lidar = frame(word, ROLES[word]), frame(source, Role(source))
     if other == lidar:
         raise BadInputError(
             f"Both sensors of {path} have the frame {lidar}, so no transform can lie between "
@@ -77,7 +79,7 @@ def _mount(
             notes.append(Note("shared-frame", sentence))
     if word == "camera":
         other_from_lidar = _as_on_tf(read_extrinsics(path), other, catalogue)
-    if word == "reference":
+    if word == "reference" or source == "radar":
         return Mount(path, lidar, other, other_from_lidar, False, notes)
     return Mount(path, other, lidar, inverse(other_from_lidar), word == "vehicle", notes)
 

@@ -29,7 +29,7 @@ from carla_sync.rig.weather import parse_weather
 MAX_SENSORS = 64
 INTERFACES = ("standard", "ros_bridge")
 # The keys of a sensor that make it as imperfect as real hardware.
-_FLAWS = ("distortion", "clock", "angle_noise_deg")
+_FLAWS = ("distortion", "clock", "angle_noise_deg", "beam_errors")
 _RESERVED_IDS = ("odometry", "vehicle_status", "objects", "frames", "drive_command")
 
 
@@ -130,6 +130,13 @@ class Clock(Section):
     drift_ppm: Annotated[Number, Field(ge=-10_000, le=10_000)] = 0.0
 
 
+class BeamErrors(Section):
+    """The standard deviations from which each ring of a LiDAR draws its constant errors."""
+
+    elevation_deg: Annotated[Number, Field(ge=0, le=1)] = 0.0
+    range_m: Annotated[Number, Field(ge=0, le=0.2)] = 0.0
+
+
 class Sensor(Section):
     sparse_keys = ("attach_to", "frame_id", "point_labels", *_FLAWS)
 
@@ -148,6 +155,7 @@ class Sensor(Section):
     sweep: Literal["compensated", "raw", "tick"] | None = None
     range_noise_k: Annotated[Number, Field(ge=0, le=1)] = 0.0
     angle_noise_deg: Annotated[Number, Field(ge=0, le=5)] = 0.0
+    beam_errors: BeamErrors | None = None
     point_labels: Boolean = False
     distortion: Distortion | None = None
     clock: Clock | None = None

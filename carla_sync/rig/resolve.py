@@ -183,7 +183,7 @@ def _with_attributes(sensor: Sensor, index: int) -> Sensor:
             raise Problem(("sensors", index, "attributes", name), str(error)) from None
     if sensor.sweep and not sensor.type.is_lidar:
         raise Problem(("sensors", index, "sweep"), "only a LiDAR has a sweep; remove it")
-    for key in ("range_noise_k", "angle_noise_deg", "point_labels"):
+    for key in ("range_noise_k", "angle_noise_deg", "beam_errors", "point_labels"):
         if getattr(sensor, key) and sensor.type is not SensorType.LIDAR:
             message = f"only {SensorType.LIDAR.value} has this key; remove it"
             raise Problem(("sensors", index, key), message)

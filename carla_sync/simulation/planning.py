@@ -114,5 +114,5 @@ def _describe(model: SensorModel, world: WorldInfo) -> RecordedSensor:
         attributes={n: reported[n] for n in sensor.attributes if n in reported} | ours,
         applied_by_carla_sync=list(ours),
         other_attributes={n: v for n, v in reported.items() if n not in sensor.attributes},
-        flaws=sensor.flaws,
+        flaws=model.flaws(),
     )

@@ -117,9 +117,11 @@ def frame_in(content: Mapping[str, Any], sensor: str) -> str:
     return frame_name(str(content.get(f"{sensor}_frame") or ""))
 
 
-def transform_from_lidar(path: Path, content: dict[str, Any], sensor: str) -> Array:
-    """A file may also hold the inverse, which must then agree."""
-    key, inverse_key = f"{sensor}_from_lidar", f"lidar_from_{sensor}"
+def transform_from_lidar(
+    path: Path, content: dict[str, Any], sensor: str, other: str = "lidar"
+) -> Array:
+    """A file may also hold the inverse, which must then agree. `other` stands for the LiDAR."""
+    key, inverse_key = f"{sensor}_from_{other}", f"{other}_from_{sensor}"
     sensor_from_lidar = rigid_entry(path, content, key)
     if inverse_key in content:
         there_and_back = rigid_entry(path, content, inverse_key) @ sensor_from_lidar

@@ -19,8 +19,8 @@ from carla_sync.dataset.sources.frames import AlignedFrames, Capture, spread
 from carla_sync.dataset.transforms.buffer import TransformBuffer
 from carla_sync.dataset.transforms.links import PoseTrack
 from carla_sync.errors import BadInputError, Note
-from carla_sync.geometry.trajectories import MAX_GAP_NS, deskew
-from carla_sync.geometry.transforms import Array, inverse, transform_points
+from carla_sync.geometry.trajectories import MAX_GAP_NS, Trajectory, deskew
+from carla_sync.geometry.transforms import Array, inverse, quaternion_xyzw, transform_points
 
 # Nearer returns are the vehicle itself.
 _NEAREST_M, _FARTHEST_M = 2.0, 80.0
@@ -71,6 +71,10 @@ class LidarTrajectory(NamedTuple):
     times_ns: Array
     # N x 4 x 4. The world is the LiDAR's frame at the first sweep.
     world_from_lidar: Array
+
+    def interpolated(self) -> Trajectory:
+        poses = self.world_from_lidar
+        return Trajectory(self.times_ns, np.hstack([poses[:, :3, 3], quaternion_xyzw(poses)]))
 
 
 def follow_lidar(

@@ -124,6 +124,12 @@ def load_sweep(
     return replace(sweep, xyz=xyz, sweep_from_cloud=moving)
 
 
+def valid_indices(xyz: Array) -> Array:
+    """Lists which of 3 x N points are returns."""
+    with np.errstate(invalid="ignore"):
+        return np.flatnonzero((abs(xyz) < _OFF_EARTH_M).all(axis=0) & xyz.any(axis=0))
+
+
 def _valid_points(capture: Capture, precision: type = np.float32) -> Sweep:
     cloud, stream = capture.load().reshape(-1), capture.stream
     if not {"x", "y", "z"} <= set(cloud.dtype.names or ()):
@@ -132,7 +138,7 @@ def _valid_points(capture: Capture, precision: type = np.float32) -> Sweep:
         )
     with np.errstate(over="ignore", invalid="ignore"):
         xyz: Array = np.array([cloud[axis] for axis in "xyz"], precision)
-        index = np.flatnonzero((abs(xyz) < _OFF_EARTH_M).all(axis=0) & xyz.any(axis=0))
+    index = valid_indices(xyz)
     sweep = Sweep(xyz.take(index, axis=1).T, index, cloud, time_ns_of(capture))
     return replace(sweep, outcome=_ONE_INSTANT) if stream.is_simulated else sweep
 

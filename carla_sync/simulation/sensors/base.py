@@ -206,6 +206,10 @@ class SensorModel(ABC):
     def predicted(self) -> Prediction:
         return Prediction()
 
+    def flaws(self) -> dict[str, Any]:
+        """Gives the rig's flaws for the sidecar, with any values that were drawn for them."""
+        return self.sensor.flaws
+
     def warnings(self) -> Iterator[Note]:
         return iter(())
 

@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from carla_sync.errors import Note
+from carla_sync.geometry.beams import with_beam_offsets
 from carla_sync.geometry.boxes import points_inside
 from carla_sync.geometry.handedness import ros_vectors
 from carla_sync.geometry.transforms import Array, inverse, transform_points
@@ -191,6 +192,21 @@ class RayCastLidar(_SpinningLidar):
     def __init__(self, sensor: Sensor, rig: Rig) -> None:
         super().__init__(sensor, rig)
         self._angle_noise = self.noise_for("angles")
+        # By ring, the degrees and the metres that would correct its points.
+        self._beam_offsets = None
+        if errors := sensor.beam_errors:
+            shape, spread = (
+                (sensor.attributes["channels"], 2),
+                (errors.elevation_deg, errors.range_m),
+            )
+            self._beam_offsets = self.noise_for("beams").normal(0, spread, shape).round(6).T
+
+    def flaws(self) -> dict[str, Any]:
+        flaws = super().flaws()
+        if self._beam_offsets is not None:
+            keys = "elevation_offset_deg", "range_offset_m"
+            flaws["beam_errors"] |= dict(zip(keys, self._beam_offsets.tolist(), strict=True))
+        return flaws
 
     def request(self) -> SensorRequest:
         """A semantic LiDAR casts the same rays, and all else that sets the two apart is ours."""
@@ -244,6 +260,8 @@ class RayCastLidar(_SpinningLidar):
             spread_m = np.hypot(stddev_m, k * distance_m**2) if k else stddev_m
             error_m = spread_m * self.noise.standard_normal(len(xyz), np.float32)
             xyz *= (1 + error_m / np.maximum(distance_m, 1e-3))[:, None]
+        if self._beam_offsets is not None:
+            xyz[:] = with_beam_offsets(xyz, *-self._beam_offsets[:, part.columns["ring"]])
         return replace(part, columns=_in_field_order(part.columns | labels))
 
     def _with_angle_noise(self, xyz: Array) -> Array:

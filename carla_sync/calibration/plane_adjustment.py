@@ -1,0 +1,309 @@
+"""Fits each ring's elevation and range offsets so that the planes in many sweeps become thinnest.
+
+This is a bundle adjustment. Its unknowns are the offsets, each sweep's pose and each plane, and the
+last two are eliminated. A vector of offsets has all rings' elevations in radians, then their ranges
+in metres. The planes are divided by place into folds, so that each can be left out in turn.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+from scipy.spatial.transform import Rotation
+
+from carla_sync.alignment.camera_poses import corrected
+from carla_sync.calibration.uncertainty import jackknife_covariance
+from carla_sync.geometry.beams import beam_axes, with_beam_offsets
+from carla_sync.geometry.transforms import Array, transform_points
+from carla_sync.runtime import Progress
+
+_FOLDS = 10
+# How far off the beams of a LiDAR that was never calibrated may be, in radians and metres.
+_PRIOR = np.array([math.radians(0.2), 0.05])
+# An offset is undetermined unless the data halves that.
+_LIMITS = _PRIOR / 2
+# How far a sweep's pose may be off.
+_POSE_PRIOR = np.repeat([math.radians(0.5), 0.1], 3)
+# The sides of the cubes that planes are looked for in. Each is twice the one before.
+_CUBES_M = (1.0, 2.0, 4.0)
+# The cubes stand askew, since a road or a wall on a face of theirs would be split by its noise.
+_GRID = Rotation.from_rotvec((0.3, 0.4, 0.5)).as_matrix()
+# A plane has this many points, and is this many times as wide as it is thick.
+_LEAST_POINTS, _LEAST_FLATNESS = 20, 5.0
+# Any two rings lie in a plane, so it takes the variance of the numbers of three.
+_LEAST_RING_VARIANCE = 0.5
+_THINNEST_M = 0.002
+# In standard deviations. At this scale, Cauchy's weights keep 95% of the efficiency.
+_CAUCHY = 2.385
+# For each pass, the share of the prior's errors that the rings are still expected to have. A ring
+# that is far off would otherwise be taken for an outlier, and stay where it is.
+_PASSES = (1.0, 1.0, 0.5, 0.5, 0.25, 0.1, 0.0, 0.0)
+# A driver that de-skews moves points about this many times further sideways than up or down.
+_SIDEWAYS_RATIO = 20.0
+
+
+class PlacedSweep(NamedTuple):
+    # N x 3 in the LiDAR's frame: as measured, and how de-skewing moves them.
+    xyz: Array
+    deskewing_m: Array
+    rings: Array
+    world_from_lidar: Array
+    # Only sweeps that have the same number here share a world.
+    world: int
+
+
+class BeamFit(NamedTuple):
+    offsets: Array
+    deviations: Array
+    # These offsets are held at zero.
+    is_undetermined: Array
+    # By fold, the mean square distance from its planes: with no offsets, and with those that the
+    # other folds give.
+    before_m2: Array
+    after_m2: Array
+    planes: int
+    # For each point on a plane: its ring, and how far it lies behind the plane.
+    residuals_before: tuple[Array, Array]
+    residuals_after: tuple[Array, Array]
+
+
+class _Planes(NamedTuple):
+    """Each array has a row for each cube."""
+
+    counts: Array
+    centres: Array
+    # The columns of each matrix are the normal and two directions within the plane.
+    axes: Array
+    thickness_m2: Array
+    is_plane: Array
+
+
+class _Equations(NamedTuple):
+    # For each fold, [J r]ᵀ W [J r]. J has the offsets' columns and then the poses'.
+    normal: Array
+    weights: Array
+    planes: int
+    residuals: tuple[Array, Array]
+
+
+def adjust(
+    sweeps: Sequence[PlacedSweep], elevations_rad: Array, on_progress: Progress
+) -> BeamFit | None:
+    """Takes each ring's elevation as recorded, and gives None if there are too few planes."""
+    sweeps, ranks = (
+        [_on_cones(s, elevations_rad) for s in sweeps],
+        elevations_rad.argsort().argsort(),
+    )
+    offsets = np.zeros(2 * len(ranks))
+    sweeps = _moved(sweeps, _equations(sweeps, offsets, ranks, _PRIOR), offsets)
+    # These planes are found and weighted before any offset, which favours leaving the beams alone.
+    judge, costs = _equations(sweeps, offsets, ranks, 0 * _PRIOR), []
+    for done, expected in enumerate(_PASSES):
+        equations = _equations(sweeps, offsets, ranks, expected * _PRIOR)
+        if min(np.count_nonzero(one.weights) for one in (judge, equations)) < _FOLDS // 2:
+            return None
+        found, deviations, is_held, left_out = _solved(equations.normal, offsets, not expected)
+        sweeps, offsets = _moved(sweeps, equations, found - offsets), found
+        on_progress(done / len(_PASSES))
+    for fold in np.flatnonzero(judge.weights):
+        normal, weight, others = judge.normal[fold], judge.weights[fold], left_out[fold]
+        steps = (_with_poses(judge.normal.sum(axis=0) - normal, x) for x in (0 * others, others))
+        costs.append([step @ normal @ step / weight for step in steps])
+    before_m2, after_m2 = np.transpose(costs)
+    residuals = judge.residuals, equations.residuals
+    return BeamFit(offsets, deviations, is_held, before_m2, after_m2, judge.planes, *residuals)
+
+
+def _moved(sweeps: Sequence[PlacedSweep], equations: _Equations, step: Array) -> list[PlacedSweep]:
+    """Gives the sweeps the poses that suit a step of the offsets."""
+    moves = _with_poses(equations.normal.sum(axis=0), step)[len(step) : -1].reshape(-1, 6)
+    return [
+        sweep._replace(world_from_lidar=corrected(sweep.world_from_lidar, move))
+        for sweep, move in zip(sweeps, moves, strict=True)
+    ]
+
+
+def _on_cones(sweep: PlacedSweep, elevations_rad: Array) -> PlacedSweep:
+    """Undoes a driver's de-skewing as far as the rings' cones show it. A steep ring would otherwise
+    seem to meet the road at several ranges, which would falsely tell its two offsets apart."""
+    level_m = np.hypot(*sweep.xyz.T[:2]).clip(1e-3)
+    slopes = np.tan(elevations_rad)[sweep.rings]
+    out_m = (sweep.xyz[:, 2] - slopes * level_m) * slopes / (slopes**2 + _SIDEWAYS_RATIO**-2)
+    moves_m = sweep.xyz * (1, 1, 0) * (out_m / level_m)[:, None]
+    return sweep._replace(xyz=sweep.xyz + moves_m, deskewing_m=sweep.deskewing_m - moves_m)
+
+
+def _pose_information(normal: Array, offsets: int) -> Array:
+    block = normal[offsets:-1, offsets:-1]
+    return block + np.diag(np.resize(_POSE_PRIOR**-2, len(block)))
+
+
+def _with_poses(normal: Array, step: Array) -> Array:
+    """Gives a step of the offsets, the step of the poses that suits it best, and then a one."""
+    count = len(step)
+    pull = normal[count:-1, :count] @ step + normal[count:-1, -1]
+    return np.concatenate([step, -np.linalg.solve(_pose_information(normal, count), pull), [1]])
+
+
+def _solved(normal: Array, offsets: Array, holds: bool) -> tuple[Array, Array, Array, list[Array]]:
+    """Gives the new offsets, their standard deviations, which of them are held at zero, and the
+    offsets without each fold. The undetermined ones are held if `holds` is set."""
+    count, whole = len(offsets), normal.sum(axis=0)
+
+    def without_poses(normal: Array) -> tuple[Array, Array]:
+        mixed = normal[:count, count:-1]
+        left = normal[:count] - mixed @ np.linalg.solve(
+            _pose_information(normal, count), normal[count:-1]
+        )
+        return left[:, :count], left[:, :count] @ offsets - left[:, -1]
+
+    def posterior(system: tuple[Array, Array], prior: Array, excess: float) -> tuple[Array, Array]:
+        covariance = np.linalg.inv(system[0] / excess + np.diag(prior**-2))
+        return covariance @ system[1] / excess, covariance.diagonal()
+
+    system, others = without_poses(whole), [without_poses(whole - fold) for fold in normal]
+    # A real surface is not flat, so its points' errors are not independent. The folds show by what
+    # factor that overstates the information.
+    prior = np.repeat(_PRIOR, count // 2)
+    spread = jackknife_covariance([posterior(one, prior, 1)[0] for one in others]).diagonal()
+    excess = max(float(np.median(spread / posterior(system, prior, 1)[1])), 1)
+    deviations = np.sqrt(np.maximum(spread, posterior(system, prior, excess)[1]))
+    is_held = holds & (deviations > np.repeat(_LIMITS, count // 2))
+    # The rings that are well seen show how large this LiDAR's errors are, and so how far the others
+    # should follow their weak evidence. This is expectation maximisation.
+    for _ in range(20):
+        found, variances = posterior(system, prior, excess)
+        prior = np.repeat(np.sqrt((found**2 + variances).reshape(2, -1).mean(axis=1)), count // 2)
+    prior[is_held] = 1e-9
+    found, *left_out = (posterior(one, prior, excess)[0] * ~is_held for one in (system, *others))
+    return found, deviations, is_held, left_out
+
+
+def _equations(
+    sweeps: Sequence[PlacedSweep], offsets: Array, ranks: Array, expected: Array
+) -> _Equations:
+    """`expected` holds the errors of elevation and of range that the rings may still have."""
+    elevation_rad, range_m = offsets.reshape(2, -1)
+    placed = []
+    for xyz, deskewing_m, rings, pose, _ in sweeps:
+        xyz = with_beam_offsets(xyz, np.degrees(elevation_rad)[rings], range_m[rings])
+        ranges_m, *directions = beam_axes(xyz)
+        in_world = transform_points(pose, xyz + deskewing_m)
+        placed.append((in_world, ranges_m, *(axis @ pose[:3, :3].T for axis in directions), rings))
+    xyz, ranges_m, outwards, upwards, rings = map(np.concatenate, zip(*placed, strict=True))
+    owners = np.repeat(np.arange(len(sweeps)), [len(sweep.xyz) for sweep in sweeps])
+    cubes = np.floor(xyz @ _GRID / _CUBES_M[0]).astype(np.int64)
+    worlds = np.array([sweep.world for sweep in sweeps])[owners]
+    numbers, planes = _find_planes(xyz, cubes, worlds, ranks[rings], expected[1])
+    # A fold holds whole places in every world, so that sweeps which repeat a scene add nothing.
+    folds = (cubes >> len(_CUBES_M) - 1) @ (1, 3, 7) % _FOLDS
+    origins = np.array([sweep.world_from_lidar[:3, 3] for sweep in sweeps])
+    width = len(offsets) + 6 * len(sweeps) + 1
+    normal, totals, behind_m = (
+        np.zeros((_FOLDS, width, width)),
+        np.zeros(_FOLDS),
+        np.zeros(len(xyz)),
+    )
+    for fold in np.unique(folds[numbers >= 0]):
+        at = np.flatnonzero((folds == fold) & (numbers >= 0))
+        axes, rays = planes.axes[numbers[at]], outwards[at]
+        normals, from_centre = axes[:, :, 0], xyz[at] - planes.centres[numbers[at]]
+        off_m, facing = _dot(normals, from_centre), _dot(normals, rays)
+        behind_m[at] = off_m * np.sign(facing)
+        # The slopes are taken where the ray meets the plane. At the point itself they would share
+        # its range noise with the residual, which would bias the fit.
+        back_m = (off_m * facing / (facing**2 + 1e-4))[:, None]
+        within = np.einsum("ni,nij->nj", from_centre - back_m * rays, axes)
+        within[:, 0] = 1
+        turning = np.cross(xyz[at] - back_m * rays - origins[owners[at]], normals)
+        rising = (ranges_m[at] - back_m[:, 0]) * _dot(normals, upwards[at])
+        slopes = np.column_stack([rising, facing, turning, normals, off_m])
+        poses = len(offsets) + 6 * owners[at, None] + np.arange(6)
+        last = np.full(len(at), width - 1)
+        columns = np.column_stack([rings[at], rings[at] + len(ranks), poses, last])
+        own = np.unique(numbers[at], return_inverse=True)[1]
+        weights = _weights(off_m, own, rings[at], slopes[:, :2] ** 2 @ expected**2)
+        roots = np.sqrt(weights)[:, None]
+        jacobian = _sparse_rows(slopes * roots, columns, width)
+        normal[fold] = _without_planes(jacobian, within * roots, own)
+        totals[fold] = weights.sum()
+    used = numbers >= 0
+    residuals = rings[used], behind_m[used]
+    return _Equations(normal, totals, len(np.unique(numbers[used])), residuals)
+
+
+def _weights(off_m: Array, numbers: Array, rings: Array, expected_m2: Array) -> Array:
+    """Gives each point's inverse variance. Where a surface is not quite flat, one ring's points on
+    it share their error, so together they count for little more than one."""
+    _, firsts, lines, counts = np.unique(numbers * (rings.max() + 1) + rings, True, True, True)
+    means_m, owners = np.bincount(lines, off_m) / counts, numbers[firsts]
+    own_m2 = (off_m - means_m[lines]) ** 2
+    points, crossings = np.bincount(numbers), np.bincount(owners)
+    noise_m2 = np.bincount(numbers, own_m2) / (points - crossings).clip(1) + _THINNEST_M**2
+    shared_m2 = (np.bincount(owners, counts * means_m**2) - (crossings - 1) * noise_m2) / points
+    by_line_m2 = noise_m2[owners] + counts * (shared_m2.clip(0)[owners] + (means_m / _CAUCHY) ** 2)
+    return 1 / (by_line_m2[lines] + counts[lines] * expected_m2 + own_m2 / _CAUCHY**2)
+
+
+def _without_planes(jacobian: sparse.csr_matrix, plane_slopes: Array, numbers: Array) -> Array:
+    """Gives JᵀJ, less the part that moving and tilting each plane would explain."""
+    information = _summed_products(plane_slopes, numbers) + 1e-6 * np.eye(3)
+    whitening = np.linalg.inv(np.linalg.cholesky(information))
+    basis = np.einsum("nij,nj->ni", whitening[numbers], plane_slopes)
+    columns = 3 * numbers[:, None] + np.arange(3)
+    explained = (_sparse_rows(basis, columns, 3 * len(information)).T @ jacobian).toarray()
+    return (jacobian.T @ jacobian).toarray() - explained.T @ explained
+
+
+def _find_planes(
+    xyz: Array, cubes: Array, worlds: Array, ranks: Array, slack_m: float
+) -> tuple[Array, _Planes]:
+    """Gives each point's row in the planes, or -1. A cube is taken whole unless the planes in its
+    smaller cubes have under half of its variance, and the gap is more than `slack_m` explains."""
+    numbers, thickness_m2 = np.full(len(xyz), -1), np.zeros(len(xyz))
+    levels: list[_Planes] = []
+    for level in range(len(_CUBES_M)):
+        keys = (cubes >> level) @ (1, 1 << 18, 1 << 36) + (worlds.astype(np.int64) << 54)
+        own = np.unique(keys, return_inverse=True)[1]
+        planes = _planes_of(xyz, own, ranks)
+        finer_m2, finer = np.bincount(own, thickness_m2), np.bincount(own, numbers >= 0)
+        unexplained_m2 = planes.thickness_m2 - (2 * slack_m) ** 2
+        is_taken = (planes.is_plane & (unexplained_m2 * finer <= 2 * finer_m2))[own]
+        numbers[is_taken] = own[is_taken] + sum(len(before.counts) for before in levels)
+        thickness_m2[is_taken] = planes.thickness_m2[own[is_taken]]
+        levels.append(planes)
+    return numbers, _Planes(*map(np.concatenate, zip(*levels, strict=True)))
+
+
+def _planes_of(xyz: Array, numbers: Array, ranks: Array) -> _Planes:
+    counts = np.bincount(numbers)
+
+    def means(values: Array) -> Array:
+        return np.bincount(numbers, values) / counts
+
+    centres = np.column_stack([means(axis) for axis in xyz.T])
+    is_plane = counts >= _LEAST_POINTS
+    is_plane &= means(ranks**2) - means(ranks) ** 2 > _LEAST_RING_VARIANCE
+    scatter = _summed_products(xyz - centres[numbers], numbers) / counts[:, None, None]
+    variances_m2, axes = np.zeros_like(centres), np.zeros_like(scatter)
+    variances_m2[is_plane], axes[is_plane] = np.linalg.eigh(scatter[is_plane])
+    thickness_m2 = variances_m2[:, 0].clip(0)
+    is_plane &= variances_m2[:, 1] > _LEAST_FLATNESS**2 * (thickness_m2 + _THINNEST_M**2)
+    return _Planes(counts, centres, axes, thickness_m2, is_plane)
+
+
+def _summed_products(vectors: Array, numbers: Array) -> Array:
+    """Sums the outer products of N x 3 vectors that have the same number."""
+    sums = [[np.bincount(numbers, a * b) for a in vectors.T] for b in vectors.T]
+    return np.transpose(sums)
+
+
+def _sparse_rows(values: Array, columns: Array, width: int) -> sparse.csr_matrix:
+    starts = np.arange(0, values.size + 1, values.shape[1])
+    return sparse.csr_matrix((values.ravel(), columns.ravel(), starts), (len(values), width))
+
+
+def _dot(one: Array, other: Array) -> Array:
+    return np.einsum("ij,ij->i", one, other)

@@ -1,0 +1,343 @@
+"""`calibrate radar`: a radar's yaw on the vehicle, from a drive."""
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from statistics import NormalDist
+from typing import Annotated, Literal, NamedTuple
+
+import numpy as np
+from pydantic import Field
+
+from carla_sync.alignment.pairing import only_topics
+from carla_sync.calibration import doppler
+from carla_sync.calibration.doppler import Detections, DopplerFit
+from carla_sync.calibration.plots import residual_plots
+from carla_sync.calibration.results import (
+    ExtrinsicCalibration,
+    Rounded,
+    recorded_transform,
+    rounded,
+)
+from carla_sync.calibration.uncertainty import (
+    ROTATION_LIMIT_DEG,
+    Uncertainty,
+    change_between,
+    is_improvement,
+)
+from carla_sync.dataset.catalogue import Role, Stream
+from carla_sync.dataset.lidars.odometry import LidarTrajectory, follow_lidar
+from carla_sync.dataset.lidars.planes import thinned
+from carla_sync.dataset.lidars.sweeps import Deskewing, Sweep, load_sweep
+from carla_sync.dataset.matching_options import Matching
+from carla_sync.dataset.roles import range_rate_field
+from carla_sync.dataset.sources.folder_frames import is_unpacked_folder
+from carla_sync.dataset.sources.frames import AlignedFrames, spread
+from carla_sync.dataset.sources.opening import open_frames
+from carla_sync.dataset.transforms.buffer import TransformBuffer
+from carla_sync.errors import BadInputError, CarlaSyncError, Note, Option
+from carla_sync.geometry.trajectories import NoPose
+from carla_sync.geometry.transforms import Array, inverse, rigid, transform_points
+from carla_sync.runtime import Progress
+
+_MOST_SCANS, _MOST_DETECTIONS = 600, 20_000
+_LEAST_SCANS, _LEAST_STATIC, _LEAST_STATIC_SHARE = 10, 100, 0.2
+_LEAST_SPEED_M_S = 0.5
+# The velocity at a scan is that between the poses this long before and after it.
+_HALF_STEP_NS = 100_000_000
+# How far the radar may be from a position that was measured, and from none at all.
+_POSITION_PRIOR_M, _NO_POSITION_PRIOR_M = 0.3, 3.0
+# What one drive cannot average out, such as the tyres' slip.
+_SHARED_DEG = 0.05
+# Chance passes this many standard deviations once in a hundred times.
+_SIGNIFICANT = NormalDist().inv_cdf(0.995)
+# Maps of the static targets are compared in cells of this size, over this many parts of the drive.
+_CELL_M, _MAP_PARTS = 1.0, 8
+# It takes this much to rule out one of the mounts that explain the same range rates.
+_CONFIDENCE = 0.999
+# An initial yaw that was judged by eye is right within this.
+_ROUGH_YAW_RAD = math.radians(30)
+# Some drivers give a target's velocity against the radar as a vector.
+_VECTOR_FIELDS = (("vx", "vy"), ("v_x", "v_y"), ("velocity_x", "velocity_y"))
+_UPSIDE_DOWN = np.diag([1.0, -1, -1, 1])
+
+
+class RadarCalibration(ExtrinsicCalibration):
+    SENSOR, OTHER, DEFAULT_FRAME, IS_PARENT = "vehicle", "radar", "base_link", True
+    AXES = "the vehicle's frame"
+    HEADING = """\
+# vehicle_from_radar takes a point in the radar's frame to the vehicle's (x forward, y left, z up),
+# in metres. Only its yaw was measured. For tf:
+#   ros2 run tf2_ros static_transform_publisher <the arguments below>
+"""
+
+    yaw_deg: Annotated[float, rounded(4)]
+    # From the initial transform, and None without one.
+    yaw_change_deg: Annotated[float | None, rounded(4)]
+    improved: bool | None
+    # Which way a target moves if its range rate is positive.
+    positive_range_rate: Literal["receding", "approaching"]
+    # The speed that the radar measures, over that of the poses.
+    speed_scale: Rounded
+    static_share: Rounded
+    scans: int = Field(serialization_alias="scans_used")
+
+
+class VehicleMotion(NamedTuple):
+    frame_id: str
+    # Each gives world from vehicle at times in nanoseconds, or raises NoPose. Their worlds differ.
+    stretches: Sequence[Callable[[Array], Array]]
+
+    @staticmethod
+    def of_lidar(
+        frame_id: str, trajectories: Sequence[LidarTrajectory], vehicle_from_lidar: Array
+    ) -> "VehicleMotion":
+        lidar_from_vehicle = inverse(vehicle_from_lidar)
+        moved = [LidarTrajectory(ns, poses @ lidar_from_vehicle) for ns, poses in trajectories]
+        return VehicleMotion(frame_id, [one.interpolated().at for one in moved])
+
+
+class _Scan(NamedTuple):
+    xyz: Array
+    range_rate_m_s: Array
+    world_from_vehicle: Array
+    # The vehicle's angular velocity in rad/s and velocity in m/s, in its own axes.
+    twist: Array
+
+
+class _Candidate(NamedTuple):
+    """One of the four mounts that explain the same range rates."""
+
+    fit: DopplerFit
+    is_reversed: bool
+    is_upside_down: bool
+    # In each part of the drive, how many cells the static targets fill. The right mount puts the
+    # scans on top of each other, and so fills the fewest.
+    cells: Array
+
+    @property
+    def turn_rad(self) -> float:
+        return abs(math.remainder(self.fit.yaw_rad + math.pi * self.is_reversed, math.tau))
+
+    def beats(self, other: "_Candidate") -> bool:
+        """Turns show the radar's position, and the wrong way up mirrors that."""
+        own, others = (
+            np.sum((one.fit.values[3:] / _POSITION_PRIOR_M) ** 2) for one in (self, other)
+        )
+        is_nearer = others > 4 * own and others - own > -2 * math.log(1 - _CONFIDENCE)
+        return bool(is_nearer) or is_improvement(other.cells, self.cells, _CONFIDENCE)
+
+
+def calibrate_radar(
+    source: Path,
+    *,
+    radar: str | None = None,
+    initial: Path | None = None,
+    matching: Matching | None = None,
+    motion: VehicleMotion | None = None,
+    on_progress: Progress = lambda _: None,
+) -> RadarCalibration:
+    """The motion is by default that of the recorded poses, or else of a LiDAR's odometry."""
+    start, matching = RadarCalibration.read_start(initial), matching or Matching()
+    with open_frames(source, matching, {Role.RADAR: radar}) as frames:
+        stream = frames.chosen[Role.RADAR]
+        motion = motion or _vehicle_motion(frames, stream, matching)
+        if stream.frame_id == motion.frame_id:
+            raise BadInputError(
+                f"The points of {stream} are in {motion.frame_id}, the frame whose poses are "
+                "recorded; give the radar a frame of its own."
+            )
+        if start is None:
+            vehicle = Stream("vehicle", stream.kind, frame_id=motion.frame_id)
+            start = recorded_transform(frames.transform_buffer(stream.frame_id), vehicle, stream)
+        scans, warnings = _scans(frames, stream, motion), list(frames.warnings)
+    on_progress(0.5)
+    guess = np.eye(4) if start is None else start
+    prior_m = _NO_POSITION_PRIOR_M if start is None else _POSITION_PRIOR_M
+    candidates = [c for flips in (False, True) for c in _candidates(scans, guess, prior_m, flips)]
+    detections, fit = _detections(scans, guess), candidates[0].fit
+    _require_static_targets(fit, len(detections.rays), stream)
+    is_reversed = _chosen(candidates, stream, has_start=start is not None).is_reversed
+    yaw_rad, _, scale = np.sqrt(doppler.covariance_of(detections, fit, prior_m).diagonal()[:3])
+    deviation_rad = math.hypot(yaw_rad, math.radians(_SHARED_DEG))
+    if not math.degrees(deviation_rad) <= ROTATION_LIMIT_DEG:
+        raise CarlaSyncError(
+            f"The drive leaves the yaw of {stream} uncertain by {math.degrees(deviation_rad):.1f} "
+            "degrees; record a longer one, with straight stretches past things that stand still."
+        )
+    # In a narrow view the scale and the yaw are hard to tell apart, so the vehicle's speed is
+    # believed unless the radar contradicts it.
+    best = fit
+    if abs(fit.scale - 1) < _SIGNIFICANT * scale:
+        best = doppler.refined(detections, fit, prior_m, fixes_scale=True)[0]
+    mount = rigid(best.mount(guess, is_reversed=is_reversed)[:3, :3], guess[:3, 3])
+    change_rad = change_between(guess, mount)[2]
+    is_kept = start is not None and abs(change_rad) < _SIGNIFICANT * deviation_rad
+    if is_kept:
+        mount, deviation_rad = guess, math.hypot(deviation_rad, change_rad)
+    kept = "are those that it started with" if start is not None else "are written as zero"
+    sentence = f"The radar's roll, pitch and position are undetermined, and {kept}."
+    shown = detections.where(slice(None, None, len(detections.rays) // 5000 + 1))
+    before = np.array([math.pi * is_reversed, 0, 1, 0, 0])
+    plots = residual_plots(
+        "range_rates",
+        ("detection, in order of time", "range rate less that of a static target, m/s"),
+        np.arange(len(shown.rays)),
+        *(doppler.residuals(shown, values)[0] for values in (before, best.values)),
+    )
+    return RadarCalibration(
+        sensor_frame=motion.frame_id,
+        lidar_frame=stream.frame_id,
+        sensor_from_lidar=mount,
+        uncertainty=Uncertainty(
+            np.diag([np.inf, np.inf, deviation_rad**2, 0, 0, 0]), unknown=["translation"]
+        ),
+        yaw_deg=math.degrees(math.atan2(mount[1, 0], mount[0, 0])),
+        yaw_change_deg=None if start is None else math.degrees(change_rad * (not is_kept)),
+        improved=None if start is None else not is_kept,
+        positive_range_rate="approaching" if is_reversed else "receding",
+        speed_scale=fit.scale,
+        static_share=fit.static_share,
+        scans=len(scans),
+        warnings=[*warnings, Note("undetermined", sentence)],
+        overlays=[plots],
+    )
+
+
+def _vehicle_motion(frames: AlignedFrames, radar: Stream, matching: Matching) -> VehicleMotion:
+    """The radar need not be on tf yet, so the poses are also looked for from other frames."""
+    sensors = frames.all_streams.values()
+    for frame_id in (radar.frame_id, *(track.child for track in frames.poses)):
+        if (tree := frames.transform_buffer(frame_id)).track:
+            return VehicleMotion(tree.ego, [partial(tree.world_from, tree.ego)])
+    for lidar in (sensor for sensor in sensors if sensor.role is Role.LIDAR):
+        tree = frames.transform_buffer(lidar.frame_id)
+        if not is_unpacked_folder(frames.path):
+            matching = only_topics(sensors, matching, [lidar.topic])
+        with open_frames(frames.path, matching, {Role.LIDAR: lidar.name}) as sweeps:
+            found = follow_lidar(sweeps, sweeps.chosen[Role.LIDAR], Deskewing())
+            frames.warnings += sweeps.warnings
+        return VehicleMotion.of_lidar(tree.ego, found, tree.mount(tree.ego, lidar.frame_id, 0))
+    raise BadInputError(
+        f"{frames.path} has neither the vehicle's poses nor a LiDAR to work them out from; record "
+        "odometry or /tf with the radar."
+    )
+
+
+def _scans(frames: AlignedFrames, radar: Stream, motion: VehicleMotion) -> list[_Scan]:
+    """Reads the scans in which the vehicle moves."""
+    moving = []
+    for capture in spread(frames.captures(radar.name), 5 * _MOST_SCANS):
+        times_ns = (capture.stamp_ns or 0) + radar.offset_ns + _HALF_STEP_NS * np.arange(-1, 2)
+        for poses_at in motion.stretches if capture.frame_id == radar.frame_id else ():
+            with suppress(NoPose):
+                poses = poses_at(times_ns)
+                before, _, after = inverse(poses[1]) @ poses
+                twist = change_between(before, after) / (2e-9 * _HALF_STEP_NS)
+                if np.linalg.norm(twist[3:]) > _LEAST_SPEED_M_S:
+                    moving.append((capture, poses[1], twist))
+    moving = spread(moving, _MOST_SCANS)
+    scans, rng, no_poses = [], np.random.default_rng(0), TransformBuffer([], [], radar.frame_id)
+    for capture, world_from_vehicle, twist in moving:
+        try:
+            sweep = load_sweep(capture, no_poses, Deskewing(enabled=False))
+        except BadInputError as error:
+            frames.warnings.append(Note("undecodable", error.sentence))
+            continue
+        if len(sweep.xyz):
+            rates_m_s = _range_rates_m_s(sweep, radar)
+            kept = rng.permutation(np.flatnonzero(abs(rates_m_s) < 1e3))
+            kept = kept[: _MOST_DETECTIONS // len(moving)]
+            scans.append(_Scan(sweep.xyz[kept], rates_m_s[kept], world_from_vehicle, twist))
+    scans = [scan for scan in scans if len(scan.xyz)]
+    if len(scans) < _LEAST_SCANS:
+        raise CarlaSyncError(
+            f"Only {len(scans)} scans of {radar} have detections while the vehicle is known to "
+            "move; record a few seconds of driving, with the radar and the poses on one clock."
+        )
+    _, _, upwards = np.mean([abs(scan.twist[3:]) for scan in scans], axis=0)
+    if upwards > np.mean([np.linalg.norm(scan.twist[3:]) for scan in scans]) / 2:
+        raise BadInputError(
+            f"The frame {motion.frame_id} travels along its z axis, so it has no yaw; name the "
+            "vehicle's frame.",
+            Option("base_frame"),
+        )
+    return scans
+
+
+def _range_rates_m_s(sweep: Sweep, radar: Stream) -> Array:
+    names = sweep.cloud.dtype.names or ()
+    if (rates_m_s := sweep.field(range_rate_field(names) or "")) is not None:
+        return rates_m_s.astype(float)
+    for fields in _VECTOR_FIELDS:
+        x_m_s, y_m_s = map(sweep.field, fields)
+        if x_m_s is not None and y_m_s is not None:
+            x_m, y_m, _ = sweep.xyz.T.astype(float)
+            return (x_m * x_m_s + y_m * y_m_s) / np.linalg.norm(sweep.xyz, axis=1)
+    raise BadInputError(
+        f"{radar} has no field for the range rate among {', '.join(names)}; record the radar's "
+        "detections with their measured velocity, in a field such as doppler or range_rate."
+    )
+
+
+def _detections(scans: Sequence[_Scan], mount: Array) -> Detections:
+    xyz = np.vstack([scan.xyz for scan in scans]).astype(float) @ mount[:3, :3].T
+    twists = np.repeat([scan.twist for scan in scans], [len(scan.xyz) for scan in scans], axis=0)
+    return Detections(
+        xyz / np.linalg.norm(xyz, axis=1, keepdims=True),
+        np.concatenate([scan.range_rate_m_s for scan in scans]),
+        twists[:, 3:] + np.cross(twists[:, :3], mount[:3, 3]),
+        twists[:, 2],
+    )
+
+
+def _candidates(
+    scans: Sequence[_Scan], guess: Array, prior_m: float, is_upside_down: bool
+) -> list[_Candidate]:
+    guess = guess @ _UPSIDE_DOWN if is_upside_down else guess
+    detections = _detections(scans, guess)
+    fit = doppler.first_fit(detections, prior_m)
+
+    # Both ways up are judged on the same targets, so moving ones stay in.
+    def cells(mount: Array) -> Array:
+        placed = [transform_points(scan.world_from_vehicle @ mount, scan.xyz) for scan in scans]
+        parts = np.array_split(np.arange(len(scans)), _MAP_PARTS)
+        maps = (np.vstack([placed[at] for at in part]) for part in parts)
+        return np.log([len(thinned(xyz, _CELL_M)) for xyz in maps])
+
+    return [
+        _Candidate(fit, turns, is_upside_down, cells(fit.mount(guess, is_reversed=turns)))
+        for turns in (False, True)
+    ]
+
+
+def _require_static_targets(fit: DopplerFit, detections: int, radar: Stream) -> None:
+    is_enough = fit.static_share >= max(_LEAST_STATIC_SHARE, _LEAST_STATIC / detections)
+    if not (is_enough and doppler.LEAST_SCALE < fit.scale < doppler.MOST_SCALE):
+        raise CarlaSyncError(
+            f"Too few range rates of {radar} fit the vehicle's motion; check that they are in m/s "
+            "and not compensated for that motion, that the driver keeps static targets, and that "
+            "the radar and the poses share a clock."
+        )
+
+
+def _chosen(candidates: Sequence[_Candidate], radar: Stream, *, has_start: bool) -> _Candidate:
+    """Where the targets' positions cannot decide between the mounts, the initial one does."""
+    left = [one for one in candidates if not any(other.beats(one) for other in candidates)]
+    left.sort(key=lambda one: one.turn_rad)
+    upright = [one for one in left if not one.is_upside_down]
+    if not upright or (has_start and upright[0].turn_rad - left[0].turn_rad > _ROUGH_YAW_RAD):
+        raise CarlaSyncError(
+            f"The targets of {radar} move as if it were upside down, or as if its y axis pointed "
+            "right; start from a transform with its roll and its rough yaw, or correct the driver.",
+            Option("initial"),
+        )
+    if len(upright) > 1 and not has_start:
+        raise CarlaSyncError(
+            f"The drive does not show which sign the range rates of {radar} have, so it may face "
+            "either of two opposite ways; start from a transform within 90 degrees.",
+            Option("initial"),
+        )
+    return upright[0]

@@ -1,0 +1,22 @@
+"""Moves a LiDAR's points as an error in their beams' elevation or range would."""
+
+import numpy as np
+
+from carla_sync.geometry.transforms import Array
+
+
+def beam_axes(xyz: Array) -> tuple[Array, Array, Array]:
+    """Gives each point's range, and the unit vectors along which its range and elevation grow."""
+    range_m = np.linalg.norm(xyz, axis=1)
+    outwards = xyz / range_m.clip(1e-6)[:, None]
+    x, y, z = outwards.T
+    level = np.hypot(x, y).clip(1e-6)
+    return range_m, outwards, np.column_stack([-x * z / level, -y * z / level, level])
+
+
+def with_beam_offsets(xyz: Array, elevation_deg: Array, range_m: Array) -> Array:
+    """Adds an elevation and a range to each of N x 3 points, and keeps its azimuth."""
+    old_m, outwards, upwards = beam_axes(xyz)
+    angle = np.radians(elevation_deg)[:, None]
+    rays = np.cos(angle) * outwards + np.sin(angle) * upwards
+    return (rays * (old_m + range_m).clip(1e-3)[:, None]).astype(xyz.dtype)

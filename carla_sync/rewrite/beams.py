@@ -1,0 +1,100 @@
+"""Adds the offsets of `calibrate beams` to the points of a LiDAR's clouds."""
+
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from carla_sync.dataset.catalogue import Catalogue, Role, one_stream, streams_named
+from carla_sync.dataset.lidars.rings import MOST_RINGS, coordinates, has_ring_field, ring_numbers
+from carla_sync.dataset.lidars.sweeps import valid_indices
+from carla_sync.errors import BadInputError
+from carla_sync.files.config import read_document
+from carla_sync.geometry.beams import with_beam_offsets
+from carla_sync.geometry.transforms import Array
+from carla_sync.messages import cdr
+from carla_sync.messages.cdr import Payload
+from carla_sync.messages.clouds import stored_points
+
+# By key, the largest offset that is not a mistake of units.
+_LIMITS = {"elevation_offset_deg": 5.0, "range_offset_m": 1.0}
+
+
+class BeamOffsets(NamedTuple):
+    path: Path
+    # By ring.
+    elevation_deg: Array
+    range_m: Array
+
+    @property
+    def checksum(self) -> int:
+        return zlib.crc32(np.append(self.elevation_deg, self.range_m).astype("<f8").tobytes())
+
+    def applied_to(self, data: bytes) -> bytes | None:
+        """Changes only x, y and z of a PointCloud2. None if its points' rings are not known."""
+        copy = bytearray(data)
+        points = stored_points(Payload(cdr.POINT_CLOUD, "cdr", memoryview(copy)).message())
+        cloud, fields = points.reshape(-1), points.dtype.names or ()
+        if not all(axis in fields and points.dtype[axis].kind == "f" for axis in "xyz"):
+            return None
+        if not len(indices := valid_indices(np.array([cloud[axis] for axis in "xyz"]))):
+            return data
+        if (rings := ring_numbers(cloud, indices)) is None:
+            return None
+        spare = len(self.range_m) - 1 - rings.max()
+        if spare and not has_ring_field(cloud):
+            return None
+        if spare < 0:
+            raise BadInputError(
+                f"{self.path} has {len(self.range_m)} rings, but a cloud has a ring "
+                f"{rings.max()}; give the file of this LiDAR, or add zeros for the last rings."
+            )
+        xyz = coordinates(cloud, indices)
+        xyz = with_beam_offsets(xyz, self.elevation_deg[rings], self.range_m[rings])
+        for axis, values in zip("xyz", xyz.T, strict=True):
+            points[axis][np.unravel_index(indices, points.shape)] = values
+        return bytes(copy)
+
+
+def read_beam_offsets(catalogue: Catalogue, paths: Sequence[Path]) -> dict[str, BeamOffsets]:
+    """Gives each file by the topic that it names, or else by that of the only LiDAR."""
+    found: dict[str, BeamOffsets] = {}
+    for path in paths:
+        content, lidars = read_document(path).content, catalogue.of_role(Role.LIDAR)
+        try:
+            offsets = np.array([content[key] for key in _LIMITS], float)
+        except (KeyError, TypeError, ValueError, OverflowError):
+            offsets = np.zeros(0)
+        is_table = offsets.ndim == 2 and 0 < offsets.shape[1] <= MOST_RINGS
+        if not is_table or not (abs(offsets.T) <= list(_LIMITS.values())).all():
+            raise BadInputError(
+                f"{path} needs {' and '.join(_LIMITS)} as lists with a number for each ring, of at "
+                "most 5 degrees and 1 m; write it with `carla-sync calibrate beams`."
+            )
+        name, frame_id = str(content.get("lidar") or ""), content.get("lidar_frame")
+        named = streams_named(lidars, name) or [s for s in lidars if s.frame_id == frame_id]
+        try:
+            lidar = one_stream(named or lidars, Role.LIDAR)
+        except BadInputError:
+            raise BadInputError(
+                f"Which LiDAR {path} is for is not clear; set its key lidar to one of: "
+                f"{', '.join(map(str, lidars)) or 'none, as the bag has none'}."
+            ) from None
+        if frame_id and not named:
+            raise BadInputError(
+                f"{path} is for {name or frame_id}, which the bag does not have; set its key "
+                f"lidar to {lidar} if that is the same LiDAR."
+            )
+        if catalogue.bag.topics[lidar.topic].type != cdr.POINT_CLOUD:
+            raise BadInputError(
+                f"{lidar} is no PointCloud2, so its points cannot be moved; record the driver's "
+                "clouds."
+            )
+        if lidar.topic in found:
+            raise BadInputError(
+                f"{found[lidar.topic].path} and {path} are both for {lidar}; give one."
+            )
+        found[lidar.topic] = BeamOffsets(path, *offsets)
+    return found

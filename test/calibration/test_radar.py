@@ -1,0 +1,133 @@
+import numpy as np
+import pytest
+import yaml
+
+from carla_sync.calibration.radar import calibrate_radar
+from carla_sync.calibration.uncertainty import change_between
+from carla_sync.errors import BadInputError, CarlaSyncError
+from support import faults, radars
+from support.drives import pose
+from support.foreign_bags import republished, run
+from support.radars import MOUNTS, noisy_scans, radar_bag, true_mount
+from support.rigs import sensor
+
+TEN_OFF = pose(rotvec_deg=(0, 0, 10))
+
+
+@pytest.fixture(scope="module")
+def drive(tmp_path_factory):
+    return radars.record_drive(tmp_path_factory.mktemp("radars") / "drive", seed=1)
+
+
+def yaw_error_deg(found, truth):
+    return np.degrees(np.linalg.norm(change_between(truth, found.sensor_from_lidar)[:3]))
+
+
+def calibrated(folder, drive, name="front_left", scans=None, **keys):
+    keys.setdefault("mount", true_mount(name) @ TEN_OFF)
+    return calibrate_radar(radar_bag(folder, drive, scans or noisy_scans(drive, name), **keys))
+
+
+@pytest.mark.parametrize("name", MOUNTS)
+def test_each_mount_is_found_from_ten_degrees_off_with_noise_and_traffic(drive, tmp_path, name):
+    found = calibrated(tmp_path, drive, name)
+    error_deg = yaw_error_deg(found, true_mount(name))
+    assert error_deg < min(0.2, 3 * found.uncertainty.rotation_deg[2])
+    assert found.improved and found.yaw_change_deg == pytest.approx(-10, abs=0.2)
+    assert np.allclose(found.sensor_from_lidar[:3, 3], true_mount(name)[:3, 3])
+
+
+def test_a_right_mount_is_kept_and_what_is_not_measured_is_named(drive, tmp_path):
+    run("calibrate", "radar", drive.folder, "--radar", "right", "-o", tmp_path / "radar.yaml")
+    written = yaml.safe_load((tmp_path / "radar.yaml").read_text())
+    assert np.allclose(written["vehicle_from_radar"], true_mount("right"), atol=1e-6)
+    assert written["improved"] is False and written["radar_frame"] == "ego_vehicle/right"
+    named = [(one["kind"], np.argmax(one["axis"])) for one in written["undetermined"]]
+    assert named == [("rotation", 0), ("rotation", 1), *(("translation", n) for n in range(3))]
+
+
+def as_vectors(xyz, rates):
+    x, y, _ = (xyz * (rates / np.linalg.norm(xyz, axis=1))[:, None]).T
+    return {"rcs": 0 * x, "vx": x, "vy": y, "vx_comp": 0 * x, "vy_comp": 0 * x}
+
+
+def with_ground_speed_first(_, rates):
+    return {"ground_relative_radial_velocity": 0 * rates, "radar_relative_radial_velocity": rates}
+
+
+@pytest.mark.parametrize(
+    ("fields", "positive"),
+    [
+        (lambda _, rates: {"doppler": -rates}, "approaching"),
+        (as_vectors, "receding"),
+        (with_ground_speed_first, "receding"),
+    ],
+)
+def test_other_drivers_fields_and_signs_give_the_same_yaw(drive, tmp_path, fields, positive):
+    flat = [(ns, xyz * (1, 1, 0), rates) for ns, xyz, rates in noisy_scans(drive, "front_left")]
+    found = calibrated(tmp_path, drive, scans=flat, fields=fields)
+    assert yaw_error_deg(found, true_mount("front_left")) < 0.2
+    assert found.positive_range_rate == positive
+
+
+def test_with_no_transform_the_targets_positions_decide_the_sign(drive, tmp_path):
+    found = calibrated(tmp_path, drive, "back_left", mount=None, fields=lambda _, v: {"v_r": -v})
+    assert yaw_error_deg(found, true_mount("back_left")) < 0.2 and found.improved is None
+
+
+def test_fast_wheel_odometry_and_a_wrong_position_do_not_bias_the_yaw(drive, tmp_path):
+    mount = pose((0.3, -0.2, 0)) @ true_mount("front_left") @ TEN_OFF
+    found = calibrated(tmp_path, drive, mount=mount, speed_scale=1.03)
+    assert yaw_error_deg(found, true_mount("front_left")) < 0.2
+    assert found.speed_scale == pytest.approx(1 / 1.03, abs=0.005)
+
+
+@pytest.mark.parametrize("name", ["front", "front_left"])
+def test_a_mirrored_azimuth_is_refused(drive, tmp_path, name):
+    mirrored = [(ns, xyz * (1, -1, 1), rates) for ns, xyz, rates in noisy_scans(drive, name)]
+    with pytest.raises(CarlaSyncError, match="upside down"):
+        calibrated(tmp_path, drive, name, mirrored)
+
+
+@pytest.mark.parametrize(
+    ("keys", "cause"),
+    [
+        ({"fields": lambda _, rates: {"doppler": 3.6 * rates}}, "in m/s"),
+        ({"fields": lambda _, rates: {"doppler": 0 * rates}}, "not compensated"),
+        ({"fields": lambda _, rates: {"rcs": rates}}, "no field for the range rate"),
+        ({"speed_scale": 1e-3}, "known to move"),
+        ({"speed_scale": None}, "neither the vehicle's poses nor a LiDAR"),
+    ],
+)
+def test_data_that_cannot_show_the_yaw_is_refused(drive, tmp_path, keys, cause):
+    with pytest.raises(CarlaSyncError, match=cause):
+        calibrated(tmp_path, drive, "right", **keys)
+
+
+def test_several_radars_need_a_name(drive):
+    with pytest.raises(BadInputError, match="more than one radar"):
+        calibrate_radar(drive.folder)
+
+
+@pytest.mark.parametrize("mount", [true_mount("front") @ TEN_OFF, None], ids=["wrong", "missing"])
+def test_rewrite_puts_the_result_on_tf(drive, tmp_path, mount):
+    bag = radar_bag(tmp_path, drive, noisy_scans(drive, "front"), mount=mount)
+    run("calibrate", "radar", bag, "-o", tmp_path / "a.yaml")
+    first = yaml.safe_load((tmp_path / "a.yaml").read_text())
+    run("rewrite", bag, "-o", tmp_path / "fixed", "--extrinsics", tmp_path / "a.yaml")
+    again = calibrate_radar(tmp_path / "fixed")
+    assert again.improved is False
+    assert np.allclose(again.sensor_from_lidar, first["vehicle_from_radar"], atol=1e-6)
+
+
+def test_a_lidar_stands_in_for_missing_poses(tmp_path):
+    radar = sensor("radar", {"horizontal_fov": 90}, yaw=30)
+    lidar = sensor("lidar", {"channels": 32, "points_per_second": 100_000}, x=1.0, yaw=20)
+    source = faults.drive(tmp_path / "drive", lidar, radar, duration=3, tick_hz=10)
+    bag = republished(
+        source, tmp_path / "bag", rename=lambda t: None if t.endswith(("/tf", "odometry")) else t
+    )
+    truth = pose((2.3, 0, 0.8), (0, 0, -30))
+    start = tmp_path / "start.yaml"
+    start.write_text(yaml.safe_dump({"vehicle_from_radar": (truth @ TEN_OFF).tolist()}))
+    assert yaw_error_deg(calibrate_radar(bag, initial=start), truth) < 0.2
