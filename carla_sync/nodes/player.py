@@ -13,7 +13,7 @@ from rclpy.publisher import Publisher
 from carla_sync.bags.bag import Bag, Topic
 from carla_sync.errors import BadInputError
 from carla_sync.files.config import expand_home
-from carla_sync.messages import cdr, topics
+from carla_sync.messages import cdr, ros_bridge, topics
 from carla_sync.nodes import flow_control
 from carla_sync.nodes.base import BaseNode, await_delivery, relative
 from carla_sync.nodes.bridge.clock import ClockPublisher, Pacer, parse_speed
@@ -26,6 +26,8 @@ from carla_sync.simulation.protocol import RunStopped
 _CLOCK_EVERY_NS = 10_000_000
 # A bag can wait for a reliable subscriber, but not for ever for a frozen one.
 _ACKNOWLEDGED = Duration(seconds=1)
+
+_EVENT_TYPES = (cdr.DIAGNOSTICS, ros_bridge.COLLISION, ros_bridge.LANE_INVASION)
 
 
 class PlayerNode(BaseNode):
@@ -72,15 +74,16 @@ class PlayerNode(BaseNode):
     def _advertise(self, bag: Bag, topic: Topic) -> None:
         span_s = (int(topic.arrival_ns.max()) - int(topic.arrival_ns.min())) / 1e9
         # Events have no rate, so they are nobody's frames.
-        is_stream = topic.stamps_ns is not None and topic.type != cdr.DIAGNOSTICS
+        is_stream = topic.stamps_ns is not None and topic.type not in _EVENT_TYPES
         rate_hz = (len(topic) - 1) / span_s if span_s and is_stream else 0
         first = bag.read(topic.name, 0)
+        is_latched = topic.name in topics.LATCHED or topic.type == ros_bridge.LIGHT_STATES
         planned = PlannedTopic(
             name=topic.name,
             type=topic.type,
             rate_hz=rate_hz,
             message_bytes=len(first.data),
-            latched=topic.name in topics.LATCHED or len(topic) == 1,
+            latched=is_latched or len(topic) == 1,
         )
         if first.encoding != "cdr":
             raise BadInputError(f"{self._path} is no ROS 2 bag; convert it with rosbags-convert.")
