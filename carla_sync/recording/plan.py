@@ -129,6 +129,13 @@ class RunPlan(BaseModel):
     def ego(self) -> str:
         return self.about.rig.get("scenario", {}).get("ego", topics.EGO_FRAME)
 
+    @property
+    def movable_frames(self) -> set[str]:
+        """The frames of the cameras that have a control, whose mounts are on /tf."""
+        parents = {one["attach_to"] for one in self.about.rig.get("pseudo_sensors", ())}
+        sensors = self.about.sensors
+        return {sensors[name].frame_id for name in sensors.keys() & (parents - {"ego", "world"})}
+
 
 class RunReport(BaseModel):
     status: Outcome

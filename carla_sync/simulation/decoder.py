@@ -20,7 +20,6 @@ from carla_sync.simulation.protocol import Tick, WorldInfo
 from carla_sync.simulation.sensors import sensor_models
 from carla_sync.simulation.sensors.base import NOT_DELIVERED, Decoded, LeftOut, Step, run_time
 from carla_sync.simulation.sensors.clock import SensorClock
-from carla_sync.simulation.sensors.encoders import Link
 
 # CARLA's traffic manager goes on to a route's next place from about this near.
 _ROUTE_REACH_M = 6.0
@@ -40,7 +39,7 @@ class Decoder:
             for model in models
             if model.sensor.clock
         }
-        self._moved_links: dict[str, Link] = {}
+        self._movable = {m.sensor.id: m for m in models if rig.is_movable(m.sensor)}
         self._frame = world.start_frame
         self._places_ahead = dict(enumerate(world.route_m))
         self.elapsed_s = Fraction(0)
@@ -48,10 +47,7 @@ class Decoder:
 
     def remount(self, sensor_id: str, mount: CarlaPose) -> list[str]:
         """Moves a sensor from the next step on, and returns the requests that move with it."""
-        model = next(model for model in self._models if model.sensor.id == sensor_id)
-        requests = model.remount(mount)
-        self._moved_links[sensor_id] = model.static_links()[0]
-        return requests
+        return self._movable[sensor_id].remount(mount)
 
     def step(self, tick: Tick) -> Step:
         world = self._world
@@ -71,7 +67,7 @@ class Decoder:
             elapsed_s=elapsed_s,
             end_s=self.end_s,
             frames_skipped=tick.frame - self._frame - 1,
-            moved_links=list(self._moved_links.values()),
+            movable_links=[link for m in self._movable.values() for link in m.static_links()],
         )
         self._frame, self.elapsed_s = tick.frame, elapsed_s
         self._places_ahead = {

@@ -147,9 +147,10 @@ def test_a_moved_camera_sees_from_its_new_place_and_says_so_on_tf():
     sent = ours.run({1: {"depth/control/set_transform": pose(4.0, 1.0, 2.0)}}, scene(wall(10)))
     ahead_m = [image(m)[45, 80] for name in ("depth", "other") for m in sent[f"{name}/image"]]
     assert ahead_m == pytest.approx([8.5, 6, 8.5, 8.5], abs=0.01)
-    before, after = (message.transforms[1:] for message in sent["/tf"])
-    assert (before, [link.child_frame_id for link in after]) == ([], ["ego_vehicle/depth"])
-    assert triple(after[0].transform.translation) == pytest.approx([4, 1, 2])
+    mounts = [triple(message.transforms[1].transform.translation) for message in sent["/tf"]]
+    np.testing.assert_allclose(mounts, [[1.5, 0, 1.6], [4, 1, 2]])
+    static = {link.child_frame_id for link in sent["/tf_static"][0].transforms}
+    assert static == {"ego_vehicle/gnss", "ego_vehicle/other"}
 
 
 def test_the_built_in_autopilot_finds_the_lane_and_hits_nothing():

@@ -91,7 +91,8 @@ class SimulatedRun(Source):
         self._follower, self._request = follower, request
         self.plan = plan = follower.plan
         self._order: TickOrder[Arrival] = TickOrder(plan)
-        self._frames = {sensor.frame_id for sensor in plan.about.sensors.values()}
+        self._movable = plan.movable_frames
+        self._frames = {sensor.frame_id for sensor in plan.about.sensors.values()} - self._movable
         self._others_transforms: Counter[str] = Counter()
         self._has_mounts = False
         self._failure: str | None = None
@@ -160,10 +161,11 @@ class SimulatedRun(Source):
             message = cdr.deserialise(transforms, cdr.TF)
             links = {(link.header.frame_id, link.child_frame_id) for link in message.transforms}
             if topic == topics.TF:
-                unmoved = {link for link in links if link[1] not in self._frames}
-                return unmoved == {(topics.MAP_FRAME, self.plan.ego)}
+                others = {link for link in links if link[1] not in self._movable}
+                return others == {(topics.MAP_FRAME, self.plan.ego)}
             is_first = not self._has_mounts
             has_mounts = any(parent in (self.plan.ego, topics.MAP_FRAME) for parent, _ in links)
+            has_mounts = has_mounts if self._frames else not links
             return is_first and has_mounts and self._frames <= {child for _, child in links}
         return False
 

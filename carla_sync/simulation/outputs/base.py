@@ -54,7 +54,7 @@ class Output(NamedTuple):
             topic.planned = 1
         topic.latched = self.is_latched or self.when is When.ONCE
         has_header = stamp_offset(self.type, "cdr", "") is not None
-        topic.is_stamped = has_header or self.when is When.WITH_SCENE
+        topic.is_stamped = self.when is When.WITH_SCENE or (has_header and not topic.latched)
         return topic
 
 
@@ -66,11 +66,12 @@ def scene_rate_hz(rig: Rig) -> float:
 def transforms(rig: Rig) -> Iterator[Output]:
     def mounts(step: Step) -> bytes:
         # Sensors may share a frame that the rig names.
-        links = {link[1]: link for model in sensor_models(rig) for link in model.static_links()}
+        fixed = (model for model in sensor_models(rig) if not rig.is_movable(model.sensor))
+        links = {link[1]: link for model in fixed for link in model.static_links()}
         return motion.encode_transforms(step.stamp_ns, list(links.values()))
 
     def ego_in_map(step: Step) -> bytes:
-        return motion.encode_transforms(step.stamp_ns, [_ego_link(rig, step), *step.moved_links])
+        return motion.encode_transforms(step.stamp_ns, [_ego_link(rig, step), *step.movable_links])
 
     yield Output(topics.TF_STATIC, cdr.TF, When.ONCE, mounts)
     yield Output(topics.TF, cdr.TF, When.EVERY_TICK, ego_in_map)

@@ -71,8 +71,8 @@ class Step:
     elapsed_s: Fraction
     end_s: Fraction
     frames_skipped: int
-    # The links of the cameras that have been moved from their mounts.
-    moved_links: Sequence[Link] = ()
+    # The links of the cameras that other nodes can move.
+    movable_links: Sequence[Link] = ()
     # The first LiDAR sweep that ended on this tick: world_from_lidar and its points.
     sweep: tuple[Array, Array] | None = field(default=None, init=False)
 
