@@ -1,6 +1,7 @@
 """`calibrate imu`: from a source to its result."""
 
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -22,6 +23,7 @@ from carla_sync.calibration.results import (
     undetermined_notes,
 )
 from carla_sync.dataset.catalogue import Role
+from carla_sync.dataset.lidars.odometry import LidarTrajectory
 from carla_sync.dataset.lidars.sweeps import Deskewing
 from carla_sync.dataset.matching_options import Matching
 from carla_sync.errors import CarlaSyncError, Note, Option
@@ -60,13 +62,15 @@ def calibrate_imu(
     offset_ns: int | None = None,
     matching: Matching | None = None,
     deskewing: Deskewing | None = None,
+    known: Sequence[LidarTrajectory] = (),
     on_progress: Progress = lambda _: None,
 ) -> ImuCalibration:
-    """`offset_ns` is roughly what to add to the IMU's stamps."""
+    """`offset_ns` is roughly what to add to the IMU's stamps. `known` is any of the LiDAR's
+    odometry that the caller already has."""
     start = ImuCalibration.read_start(initial)
     needs = {Role.IMU: imu, Role.LIDAR: lidar}
     with open_drive(source, needs, matching or Matching(), offset_ns) as drive:
-        trajectories = lidar_trajectories(drive, deskewing or Deskewing(), on_progress)
+        trajectories = lidar_trajectories(drive, deskewing or Deskewing(), known, on_progress)
     motions = Motions(trajectories, drive.log)
     start = recorded_transform(drive.tree, drive.imu, drive.lidar) if start is None else start
     fit = solve(motions, np.eye(4) if start is None else start)

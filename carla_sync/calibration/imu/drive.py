@@ -1,6 +1,6 @@
 """Reads a drive: the IMU's log, and the LiDAR's trajectory where it turns most."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -121,12 +121,21 @@ def _log(imu: Stream, readings: Iterable[Capture], offset_ns: int) -> ImuLog:
 
 
 def lidar_trajectories(
-    drive: Drive, deskewing: Deskewing, on_progress: Progress
+    drive: Drive, deskewing: Deskewing, known: Sequence[LidarTrajectory], on_progress: Progress
 ) -> list[LidarTrajectory]:
+    """Follows the LiDAR through each stretch that no known trajectory covers."""
     stretches, trajectories = _stretches(drive), []
     for done, stretch in enumerate(stretches):
         sweeps = (load_sweep(drive.sweeps[i], drive.tree, deskewing) for i in stretch)
-        trajectories += estimate_trajectories(sweeps, max(_LEAST_SWEEPS, 0.8 * len(stretch)))
+        least = max(_LEAST_SWEEPS, 0.8 * len(stretch))
+        ends_ns = [time_ns_of(drive.sweeps[i]) or 0 for i in stretch[[0, -1]]]
+        cuts = ((one, slice(*np.searchsorted(one.times_ns, ends_ns))) for one in known)
+        covering = [
+            LidarTrajectory(one.times_ns[cut], one.world_from_lidar[cut])
+            for one, cut in cuts
+            if cut.stop - cut.start >= least
+        ]
+        trajectories += covering or estimate_trajectories(sweeps, least)
         on_progress((done + 1) / len(stretches))
     if not trajectories:
         raise BadInputError(

@@ -30,7 +30,7 @@ from carla_sync.dataset.sources.frames import AlignedFrames, spread
 from carla_sync.dataset.sources.opening import open_frames
 from carla_sync.dataset.transforms.buffer import TransformBuffer
 from carla_sync.dataset.transforms.links import BODY_NAMES, stem
-from carla_sync.errors import BadInputError
+from carla_sync.errors import BadInputError, CarlaSyncError, Note
 from carla_sync.files.text import file_names
 from carla_sync.runtime import Progress
 
@@ -86,6 +86,8 @@ def calibrate_rig(
                 job = partial(calibrate_lidar, lidar=stream.name, to=reference.name)
             elif part.kind == "imu":
                 job = partial(calibrate_imu, imu=stream.name, lidar=reference.name)
+                with suppress(BadInputError):  # its own calibration names the cause
+                    job = partial(job, known=follow())
             else:
                 job = partial(calibrate_scene, camera=stream.name, lidar=reference.name)
                 job = partial(job, rectified=rectified, follow=follow)
@@ -106,9 +108,14 @@ def calibrate_rig(
             if not is_unpacked_folder(source):
                 together = replace(together, optional=[camera.topic for camera in cameras])
             options = ProjectionOptions(rectified=rectified, deskewing=deskewing)
-            with open_pairs(source, together, {Role.LIDAR: reference.name}) as paired:
-                supply_poses(paired, paired.chosen[Role.LIDAR], follow)
-                links = _camera_links(paired, cameras, options)
+            try:
+                with open_pairs(source, together, {Role.LIDAR: reference.name}) as paired:
+                    supply_poses(paired, paired.chosen[Role.LIDAR], follow)
+                    links = _camera_links(paired, cameras, options)
+            except CarlaSyncError as error:
+                sentence = f"The cameras are not solved together. {error.sentence}"
+                for part in filter(joint.placed_camera, parts):
+                    part.warnings.append(Note("solved-alone", sentence, error.options))
         joint.solve(links)
     return RigCalibration(
         source=str(source),
