@@ -6,17 +6,17 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import islice
-from typing import NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import numpy as np
 from pydantic import BaseModel, ValidationError
 
 from carla_sync.dataset.catalogue import Role, Stream
 from carla_sync.dataset.lidars.sweeps import time_ns_of
-from carla_sync.dataset.ros_bridge import BridgeObjects, is_bridge_objects
 from carla_sync.dataset.sources.bag_frames import BagFrames
 from carla_sync.dataset.sources.folder_frames import FolderFrames
 from carla_sync.dataset.sources.frames import AlignedFrame, AlignedFrames, Capture
+from carla_sync.dataset.streams import is_bridge_objects
 from carla_sync.dataset.transforms.buffer import TransformBuffer
 from carla_sync.errors import BadInputError, Note
 from carla_sync.geometry.trajectories import NoPose
@@ -35,6 +35,9 @@ from carla_sync.messages.kinds import Kind
 from carla_sync.messages.ros_bridge import OBJECTS, VEHICLE_STATUS
 from carla_sync.messages.topics import is_ground_truth, is_traffic_lights
 from carla_sync.rig.labels import FIRST_PARKED_ID
+
+if TYPE_CHECKING:
+    from carla_sync.dataset.ros_bridge import BridgeObjects
 
 # In an unpacked folder, with one file for each frame.
 FOLDER = "ground_truth"
@@ -241,7 +244,10 @@ class _InBag:
             self._objects = chosen[0].topic
             self._seen = list(filter(self._decodes, catalogue.of_role(Role.BOXES_2D)))
             if is_bridge_objects(chosen[0]):
-                self._bridge = BridgeObjects(catalogue)
+                # It needs SciPy, which unpacking other bags need not wait for.
+                from carla_sync.dataset import ros_bridge
+
+                self._bridge = ros_bridge.BridgeObjects(catalogue)
                 sentence = (
                     f"The boxes come from {self._objects}, which lacks the cars that are parked in "
                     "the map. A vehicle's class is judged from its size where none is given."

@@ -17,7 +17,6 @@ from carla_sync.messages.boxes import Box2D, Box3D
 from carla_sync.messages.cdr import DecodeError, Payload
 from carla_sync.messages.images import decode_image
 from carla_sync.messages.motion import Placement
-from carla_sync.messages.topics import MAP_FRAME
 from carla_sync.rig.labels import BOX_CLASSES
 from carla_sync.simulation import ground_truth
 from carla_sync.simulation.carla import conversions
@@ -133,12 +132,6 @@ class BridgeObjects:
                     with suppress(DecodeError):
                         names |= {actor.id: actor.type for actor in payload.message().actors}
         return names
-
-
-def is_bridge_objects(stream: Stream) -> bool:
-    """Other programs use this type too, with the pose at the box's centre."""
-    is_carlas = "/carla/" in stream.topic and stream.frame_id == MAP_FRAME
-    return stream.type == ros_bridge.OBJECTS and is_carlas
 
 
 def _is_hidden(box: Box3D, own_m: Array) -> bool:

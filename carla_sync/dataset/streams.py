@@ -8,6 +8,8 @@ from carla_sync.dataset.cameras.intrinsics import Intrinsics
 from carla_sync.dataset.cameras.rectification import says_rectified
 from carla_sync.errors import BadInputError, Option
 from carla_sync.messages.kinds import Kind
+from carla_sync.messages.ros_bridge import OBJECTS
+from carla_sync.messages.topics import MAP_FRAME
 from carla_sync.recording.sidecar import Sidecar
 
 
@@ -115,6 +117,13 @@ def is_fixed(sensor: Stream, sidecar: Sidecar | None) -> bool:
         return any(s.attach_to == "world" and s.frame_id == sensor.frame_id for s in recorded)
     topic, frame = sensor.topic.removesuffix("/image"), sensor.frame_id
     return "/" not in frame and topic.endswith(f"/carla/{frame}")
+
+
+def is_bridge_objects(stream: Stream) -> bool:
+    """Whether it is ros-bridge's list of actors. Other programs use that message type too, but
+    with the pose at the box's centre."""
+    is_carlas = "/carla/" in stream.topic and stream.frame_id == MAP_FRAME
+    return stream.type == OBJECTS and is_carlas
 
 
 def streams_named(streams: Iterable[Stream], wanted: str, kind: Kind | None = None) -> list[Stream]:
