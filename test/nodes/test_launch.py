@@ -46,13 +46,13 @@ def test_the_default_rig_records_exactly_and_equals_collect(start, each_dds, tmp
 
 
 def test_a_rig_of_only_fixed_sensors_with_a_dvs_camera_equals_collect(start, tmp_path):
-    pole = {"attach_to": "world", "z": 30, "pitch": -90}
+    pole = {"attach_to": "world", "z": 60, "pitch": -90}
     sensors = (
         sensor("lidar", **pole),
         sensor("rgb", frame_id="watch", **pole),
         sensor("dvs", **pole),
     )
-    rig = write_rig(tmp_path / "rig.yaml", *sensors, duration=0.5)
+    rig = write_rig(tmp_path / "rig.yaml", *sensors, duration=1.5)
     start(*launch(rig=rig, output=tmp_path / "launch")).succeeds()
     recorded = Recorded(tmp_path / "launch")
     assert recorded.sidecar["status"] == "complete" and recorded["/carla/dvs/events"]
