@@ -40,7 +40,6 @@
   <!-- rosdep has no system package for rosbags, mcap, lz4, isal, python-neo-lzf, small_gicp, zstandard or
        pydantic 2: pip installs them from setup.py. -->
   <exec_depend>python3-click</exec_depend>
-  <exec_depend>python3-jinja2</exec_depend>
   <exec_depend>python3-matplotlib</exec_depend>
   <exec_depend>python3-numpy</exec_depend>
   <exec_depend>python3-opencv</exec_depend>

@@ -58,7 +58,6 @@ setup(
         *array_libraries(),
         "click>=8.0",
         "isal>=1.6",
-        "jinja2>=3",
         "lz4",
         "matplotlib>=3.5",
         "mcap>=1.2",

@@ -65,7 +65,6 @@ class Observation:
         exposure: Exposure,
         sweep: Sweep,
         picture_bgr: Array,
-        blurs_deg: Sequence[float] = (COARSE_DEG, FINE_DEG),
         neighbours: Sequence[Neighbour] = (),
     ) -> None:
         lens, pose, uncompensated = exposure.view()
@@ -97,14 +96,14 @@ class Observation:
             (blur, layer): score_map(
                 gradients[layer], np.hypot(blur, spread_deg[layer % 2]) * per_deg
             )
-            for blur in blurs_deg
+            for blur in (COARSE_DEG, FINE_DEG)
             for layer in np.unique(self.layer).tolist()
         }
         places = ((pixels + 0.5) * self.scale - 0.5).astype(np.float32)
         # Each layer, its features, and their N x STRIPS weights for a map's levels.
         self.by_layer: list[tuple[int, Array, Array]] = []
-        for layer in np.unique(self.layer).tolist() if blurs_deg else ():
-            of, levels = np.flatnonzero(self.layer == layer), self.maps[max(blurs_deg), layer]
+        for layer in np.unique(self.layer).tolist():
+            of, levels = np.flatnonzero(self.layer == layer), self.maps[COARSE_DEG, layer]
             weight = _whitened(self.weight[of], levels, places[of], self.strip[of], per_deg)
             by_strip = weight[:, None] * np.eye(STRIPS)[self.strip[of]] / _LEVELS_PER_UNIT
             self.weight[of] = weight
