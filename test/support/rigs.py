@@ -40,8 +40,17 @@ def sensor(kind, attributes=None, **keys):
     return {"id": kind, "type": (KINDS | EVENT_KINDS)[kind], **usual, **keys, "attributes": merged}
 
 
-def rig_content(*sensors, sync=None, recording=None, labels=None, interface=None, **scenario):
-    return ({"interface": interface} if interface else {}) | {
+def rig_content(
+    *sensors,
+    sync=None,
+    recording=None,
+    labels=None,
+    interface=None,
+    pseudo_sensors=None,
+    **scenario,
+):
+    sparse = {"interface": interface, "pseudo_sensors": pseudo_sensors}
+    return {key: value for key, value in sparse.items() if value} | {
         "scenario": {"duration": 1} | scenario,
         "sync": sync,
         "recording": recording,

@@ -89,7 +89,19 @@ def test_teleports_and_the_autopilot_act_on_the_next_tick(serve, collect):
     code = "from carla_sync.geometry.handedness import CarlaPose\n"
     code += "from carla_sync.simulation.protocol import AutopilotCommand\n"
     code += DIRECTOR.format(drives=True, orders=orders)
-    run = collect(server, sensor("depth"), interface="ros_bridge", duration=0.3, code=code)
+    pseudo = [
+        {"id": "odometry", "type": "sensor.pseudo.odom"},
+        {"id": "speedometer", "type": "sensor.pseudo.speedometer"},
+        {"id": "control", "type": "actor.pseudo.control", "attach_to": "depth"},
+    ]
+    run = collect(
+        server,
+        sensor("depth"),
+        interface="ros_bridge",
+        pseudo_sensors=pseudo,
+        duration=0.3,
+        code=code,
+    )
     bag = run.complete()
     assert triple(bag["odometry"][0].pose.pose.position) == pytest.approx([40, 8, 0])
     ahead_m = [image(message)[40, 80] for message in bag["depth/image"][:2]]
