@@ -61,7 +61,8 @@ def street_features() -> list[Feature]:
 def street_lines(opendrive: str) -> dict[str, list[Array]]:
     """Gives `read_road_lines` of the whole grid. The ring's OpenDRIVE supplies the signalled
     crossing and its stop lines."""
-    lines = read_road_lines(opendrive, np.zeros(2), np.inf) | {"lanes": []}
+    lines = read_road_lines(opendrive, np.zeros(2), np.inf)
+    lines["lanes"] = []
     for layer, shape, *_ in street_features():
         if name := _LINE_OF_LAYER.get(layer):
             parts = shapely.get_rings(shape) if layer in AREAS else [shape]
