@@ -39,7 +39,7 @@ from carla_sync.dataset.sources.opening import open_frames
 from carla_sync.dataset.transforms.buffer import TransformBuffer
 from carla_sync.errors import BadInputError, CarlaSyncError, Note, Option
 from carla_sync.geometry.trajectories import NoPose
-from carla_sync.geometry.transforms import Array, inverse, rigid, transform_points
+from carla_sync.geometry.transforms import Array, inverse, transform_points
 from carla_sync.runtime import Progress
 
 _MOST_SCANS, _MOST_DETECTIONS = 600, 20_000
@@ -172,13 +172,18 @@ def calibrate_radar(
     best = fit
     if abs(fit.scale - 1) < _SIGNIFICANT * scale:
         best = doppler.refined(detections, fit, prior_m, fixes_scale=True)[0]
-    mount = rigid(best.mount(guess, is_reversed=is_reversed)[:3, :3], guess[:3, 3])
+    mount = best.mount(guess, is_reversed=is_reversed)
+    if start is not None:
+        mount[:3, 3] = start[:3, 3]
     change_rad = change_between(guess, mount)[2]
     is_kept = start is not None and abs(change_rad) < _SIGNIFICANT * deviation_rad
     if is_kept:
         mount, deviation_rad = guess, math.hypot(deviation_rad, change_rad)
-    kept = "are those that it started with" if start is not None else "are written as zero"
-    sentence = f"The radar's roll, pitch and position are undetermined, and {kept}."
+    sentence = "The radar's roll, pitch and position are undetermined, " + (
+        "and stay as they were."
+        if start is not None
+        else "so measure them: x and y are only a guess from the turns, and the rest is zero."
+    )
     shown = detections.where(slice(None, None, len(detections.rays) // 5000 + 1))
     before = np.array([math.pi * is_reversed, 0, 1, 0, 0])
     plots = residual_plots(
@@ -218,7 +223,11 @@ def _vehicle_motion(frames: AlignedFrames, radar: Stream, matching: Matching) ->
             matching = only_topics(sensors, matching, [lidar.topic])
         with open_frames(frames.path, matching, {Role.LIDAR: lidar.name}) as sweeps:
             found = follow_lidar(sweeps, sweeps.chosen[Role.LIDAR], Deskewing())
-            frames.warnings += sweeps.warnings
+        sentence = (
+            f"With no recorded poses, the yaw rests on the mount of {lidar} on tf; "
+            "`carla-sync calibrate rig` checks that mount first."
+        )
+        frames.warnings += [*sweeps.warnings, Note("motion-from-lidar", sentence)]
         return VehicleMotion.of_lidar(tree.ego, found, tree.mount(tree.ego, lidar.frame_id, 0))
     raise BadInputError(
         f"{frames.path} has neither the vehicle's poses nor a LiDAR to work them out from; record "

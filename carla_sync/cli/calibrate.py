@@ -158,7 +158,7 @@ def beams(**options: Any) -> None:
 @sensor_model_options
 @matching_options
 def rig(source: Path, output: Path, as_json: bool, **options: Any) -> None:
-    """Every camera, LiDAR and IMU against one LiDAR, and that against the vehicle.
+    """Every camera, LiDAR and IMU against one LiDAR, and that and each radar on the vehicle.
 
     SOURCE is a bag or an unpacked folder of a drive with turns and a stop. It needs no tf, but
     starts from any transforms that are recorded.

@@ -106,6 +106,8 @@ def rewrite_options(rig: RigCalibration, folder: Path) -> list[str]:
     options, placed = [], set()
     for part in rig.parts:
         is_changed = part.fits_on_tf and part.outcome in ("corrected", "found")
+        # A radar that is right on the vehicle must not follow the LiDAR to a new place.
+        is_changed |= part.kind == "radar" and rig.parts[0].outcome != "kept"
         if part.file and is_changed and part.frame_id not in placed:
             options.append(f"--extrinsics {shlex.quote(str(folder / part.file))}")
             placed.add(part.frame_id)

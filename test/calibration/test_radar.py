@@ -1,9 +1,14 @@
+import json
+import shlex
+from xml.etree import ElementTree
+
 import numpy as np
 import pytest
 import yaml
 
 from carla_sync.calibration.radar import calibrate_radar
 from carla_sync.calibration.uncertainty import change_between
+from carla_sync.dataset.sources.opening import open_frames
 from carla_sync.errors import BadInputError, CarlaSyncError
 from support import faults, radars
 from support.drives import pose
@@ -120,14 +125,45 @@ def test_rewrite_puts_the_result_on_tf(drive, tmp_path, mount):
     assert np.allclose(again.sensor_from_lidar, first["vehicle_from_radar"], atol=1e-6)
 
 
-def test_a_lidar_stands_in_for_missing_poses(tmp_path):
+@pytest.fixture(scope="module")
+def without_poses(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("no_poses")
     radar = sensor("radar", {"horizontal_fov": 90}, yaw=30)
-    lidar = sensor("lidar", {"channels": 32, "points_per_second": 100_000}, x=1.0, yaw=20)
-    source = faults.drive(tmp_path / "drive", lidar, radar, duration=3, tick_hz=10)
-    bag = republished(
-        source, tmp_path / "bag", rename=lambda t: None if t.endswith(("/tf", "odometry")) else t
+    lidar = sensor("lidar", {"channels": 32, "points_per_second": 80_000}, x=1.0, yaw=20)
+    source = faults.drive(folder / "drive", lidar, radar, duration=4, tick_hz=10)
+    return republished(
+        source, folder / "bag", rename=lambda t: None if t.endswith(("/tf", "odometry")) else t
     )
-    truth = pose((2.3, 0, 0.8), (0, 0, -30))
+
+
+BESIDE_LIDAR = pose((2.3, 0, 0.8), (0, 0, -30))
+
+
+def test_a_lidar_stands_in_for_missing_poses(without_poses, tmp_path):
     start = tmp_path / "start.yaml"
-    start.write_text(yaml.safe_dump({"vehicle_from_radar": (truth @ TEN_OFF).tolist()}))
-    assert yaw_error_deg(calibrate_radar(bag, initial=start), truth) < 0.2
+    start.write_text(yaml.safe_dump({"vehicle_from_radar": (BESIDE_LIDAR @ TEN_OFF).tolist()}))
+    assert yaw_error_deg(calibrate_radar(without_poses, initial=start), BESIDE_LIDAR) < 0.2
+
+
+@pytest.mark.parametrize("radar_off", [TEN_OFF, pose()], ids=["both wrong", "the LiDAR wrong"])
+def test_a_rig_and_its_rewrite_put_the_radar_right(without_poses, tmp_path, radar_off):
+    files = {
+        "vehicle_from_lidar": pose((1, 0, 2.4), (0, 0, -17)),
+        "vehicle_from_radar": BESIDE_LIDAR @ radar_off,
+    }
+    for key, matrix in files.items():
+        content = {key: matrix.tolist(), "vehicle_frame": "ego_vehicle"}
+        (tmp_path / f"{key}.yaml").write_text(yaml.safe_dump(content))
+    options = [word for key in files for word in ("--extrinsics", tmp_path / f"{key}.yaml")]
+    run("rewrite", without_poses, "-o", tmp_path / "wrong", *options)
+    said = run("calibrate", "rig", tmp_path / "wrong", "-o", tmp_path / "rig")
+    parts = json.loads((tmp_path / "rig/rig.json").read_text())["parts"]
+    assert [part["kind"] for part in parts] == ["vehicle", "radar"]
+    joint = ElementTree.parse(tmp_path / "rig/rig.urdf").findall("joint")[-1]
+    assert joint.find("parent").get("link") == "ego_vehicle"
+    assert float(joint.find("origin").get("rpy").split()[2]) == pytest.approx(-0.5236, abs=0.004)
+    command = shlex.split(said[said.index("carla-sync rewrite") :].splitlines()[0])
+    run(*(tmp_path / "fixed" if word == "NEW" else word for word in command[1:]))
+    with open_frames(tmp_path / "fixed") as frames:
+        mount = frames.transform_buffer("ego_vehicle").mount("ego_vehicle", "ego_vehicle/radar", 0)
+    assert np.allclose(mount, BESIDE_LIDAR, atol=0.004)

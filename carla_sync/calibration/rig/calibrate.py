@@ -11,6 +11,7 @@ from carla_sync.alignment.pairing import only_topics, open_pairs
 from carla_sync.bags.bag import Bag
 from carla_sync.calibration.imu.calibrate import calibrate_imu
 from carla_sync.calibration.lidar import calibrate_lidar
+from carla_sync.calibration.radar import VehicleMotion, calibrate_radar
 from carla_sync.calibration.results import ExtrinsicCalibration, recorded_transform
 from carla_sync.calibration.rig.adjustment import Link, Member
 from carla_sync.calibration.rig.camera_links import LinkedCamera, camera_links
@@ -34,7 +35,12 @@ from carla_sync.errors import BadInputError, CarlaSyncError, Note
 from carla_sync.files.text import file_names
 from carla_sync.runtime import Progress
 
-_KINDS: dict[Role, SensorKind] = {Role.COLOUR: "camera", Role.LIDAR: "lidar", Role.IMU: "imu"}
+_KINDS: dict[Role, SensorKind] = {
+    Role.COLOUR: "camera",
+    Role.LIDAR: "lidar",
+    Role.IMU: "imu",
+    Role.RADAR: "radar",
+}
 _ROAD_SWEEPS = 30
 
 
@@ -74,6 +80,8 @@ def calibrate_rig(
         ]
         for done, (part, stream) in enumerate(zip(parts, (body, *sensors), strict=True)):
             on_progress(done / len(parts))
+            if part.kind == "radar":  # it needs the vehicle's final frame
+                continue
             is_lidar = part.kind == "lidar"
             ends = (reference, stream) if is_lidar else (stream, reference)
             with suppress(BadInputError):  # its own calibration names the cause
@@ -117,6 +125,15 @@ def calibrate_rig(
                 for part in filter(joint.placed_camera, parts):
                     part.warnings.append(Note("solved-alone", sentence, error.options))
         joint.solve(links)
+        for part, stream in zip(parts[1:], sensors, strict=True):
+            if part.kind == "radar":
+                alone = matching
+                if not is_unpacked_folder(source):
+                    alone = only_topics(streams, matching, [stream.topic])
+                job = partial(calibrate_radar, source, radar=stream.name, matching=alone)
+                with suppress(BadInputError):
+                    part.recorded = recorded_transform(tree, body, stream)
+                part.settle(partial(job, motion=_motion_for_radars(frames, parts[0], follow)))
     return RigCalibration(
         source=str(source),
         lidar=str(reference),
@@ -140,6 +157,17 @@ def _vehicle_frame(tree: TransformBuffer) -> str:
     known = {*tree.links.frames, *(track.child for track in tree.unconnected_odometry)}
     named = [frame for frame in known if stem(frame) in BODY_NAMES]
     return named[0] if len(named) == 1 else VehicleCalibration.DEFAULT_FRAME
+
+
+def _motion_for_radars(
+    frames: AlignedFrames, vehicle: RigPart, follow: Callable[[], Sequence[LidarTrajectory]]
+) -> VehicleMotion | None:
+    """Gives None, for the recorded poses, if those are the vehicle's own or there is no better.
+    Another sensor's poses would reach the vehicle through a mount that may just have changed."""
+    has_poses = any(track.child == vehicle.frame_id for track in frames.poses)
+    if has_poses or not vehicle.calibration:
+        return None
+    return VehicleMotion.of_lidar(vehicle.frame_id, follow(), vehicle.calibration.sensor_from_lidar)
 
 
 def _camera_links(

@@ -42,9 +42,12 @@ def _joints(rig: RigCalibration) -> Iterator[tuple[str, Array, str, str]]:
     """The new link, parent from child, the parent and the child. A sensor with no result keeps its
     recorded transform, and one that is not where its frame is goes by its name."""
     taken = {rig.lidar_frame}
-    for part in sorted(rig.parts, key=lambda part: part.outcome == "undetermined"):
+    for part in sorted(rig.parts, key=lambda p: (p.kind == "radar", p.outcome == "undetermined")):
         pose = part.calibration.sensor_from_lidar if part.calibration else part.recorded
         if pose is None or (part.fits_on_tf and part.frame_id and part.frame_id in taken):
+            continue
+        vehicle = part.calibration.sensor_frame if part.calibration else rig.parts[0].frame_id
+        if part.kind == "radar" and vehicle not in taken:
             continue
         link = part.frame_id or part.name
         while link in taken:
@@ -52,5 +55,7 @@ def _joints(rig: RigCalibration) -> Iterator[tuple[str, Array, str, str]]:
         taken.add(link)
         if part.kind == "vehicle":
             yield link, pose, link, rig.lidar_frame
+        elif part.kind == "radar":
+            yield link, pose, vehicle, link
         else:
             yield link, pose if part.kind == "lidar" else inverse(pose), rig.lidar_frame, link

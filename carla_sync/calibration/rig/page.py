@@ -7,6 +7,7 @@ import numpy as np
 from carla_sync.alignment.camera_poses import corrected
 from carla_sync.calibration.imu.calibrate import ImuCalibration
 from carla_sync.calibration.lidar import LidarCalibration
+from carla_sync.calibration.radar import RadarCalibration
 from carla_sync.calibration.results import ExtrinsicCalibration, TimedCalibration, roll_pitch_yaw
 from carla_sync.calibration.rig.parts import RigCalibration, RigPart
 from carla_sync.calibration.rig.vehicle import VehicleCalibration
@@ -26,6 +27,7 @@ _PICTURES = {
     "camera": "The LiDAR's points are coloured by depth, and should stay inside their outlines.",
     "lidar": "From above, 50 m across. This LiDAR is orange, and should lie on the grey reference.",
     "imu": "The IMU's crosses should lie on the LiDAR's dots.",
+    "radar": "The targets that stand still should lie on the orange line.",
 }
 
 
@@ -57,7 +59,8 @@ def table_row(part: RigPart) -> list[str]:
     """Gives the cells under HEADER."""
     figures, offset = np.full(4, np.nan), "-"
     if found := part.calibration:
-        figures[1::2] = found.uncertainty.rotation_deg.max(), found.uncertainty.translation_m.max()
+        rotation_deg = found.uncertainty.rotation_deg[2 if part.kind == "radar" else slice(None)]
+        figures[1::2] = rotation_deg.max(), found.uncertainty.translation_m.max()
         if part.recorded is not None:
             turn, shift_m = change_between(part.recorded, found.sensor_from_lidar).reshape(2, 3)
             figures[::2] = np.degrees(np.linalg.norm(turn)), np.linalg.norm(shift_m)
@@ -82,6 +85,8 @@ def _overview(rig: RigCalibration) -> Iterator[Html]:
     for part in sensors:
         if part.calibration and part.outcome != "undetermined":
             pose, parent, _ = part.calibration.link()
+            if part.kind == "radar" and parent != frame:
+                continue
             pose = pose if parent == frame else from_lidar @ pose
             pose = pose @ inverse(BODY_FROM_OPTICAL) if part.kind == "camera" else pose
             rows.append([part.name, *_cells(_numbers(pose))])
@@ -143,6 +148,9 @@ def _facts(found: ExtrinsicCalibration) -> Iterator[tuple[str, str]]:
     elif isinstance(found, LidarCalibration):
         yield "Frames used", str(found.frames)
         yield "Points on the reference's surfaces", f"{found.share_on_reference_surfaces:.0%}"
+    elif isinstance(found, RadarCalibration):
+        yield "Scans used", str(found.scans)
+        yield "Detections that stand still", f"{found.static_share:.0%}"
     elif isinstance(found, ImuCalibration):
         yield "Held-out error of the rate of turn", f"{found.held_out_turn_error_deg_s:.2f} °/s"
         error_m_s2 = found.held_out_acceleration_error_m_s2

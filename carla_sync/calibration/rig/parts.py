@@ -11,7 +11,7 @@ from carla_sync.errors import CarlaSyncError, Note
 from carla_sync.geometry.transforms import Array
 from carla_sync.results import Result
 
-SensorKind = Literal["vehicle", "camera", "lidar", "imu"]
+SensorKind = Literal["vehicle", "camera", "lidar", "imu", "radar"]
 _BY_ITSELF = " To start from a file, calibrate this sensor by itself."
 
 
