@@ -148,9 +148,13 @@ def _placed_sweeps(
     placed = placed or [(capture, np.eye(4), n) for n, capture in enumerate(captures)]
     placed, rng = spread(placed, _SWEEPS), np.random.default_rng(0)
     worlds = np.unique([world for *_, world in placed], return_inverse=True)[1]
-    sweeps, counts, has_field = [], [], True
+    sweeps, counts, problems, has_field = [], [], [], True
     for (capture, pose, _), world in zip(placed, worlds, strict=True):
-        sweep = reader.load(capture)
+        try:
+            sweep = reader.load(capture)
+        except BadInputError as error:
+            problems.append(error)
+            continue
         if sweep.sweep_from_cloud is not None or not len(sweep.xyz):
             continue
         if (rings := ring_numbers(sweep.cloud, sweep.indices)) is None:
@@ -162,6 +166,9 @@ def _placed_sweeps(
         if len(kept):
             sweeps.append(PlacedSweep(xyz[kept], (sweep.xyz - xyz)[kept], rings[kept], pose, world))
             counts.append(int(rings.max()) + 1)
+    if problems and not sweeps:
+        raise problems[0]
+    frames.warnings += [Note("undecodable", error.sentence) for error in problems[:1]]
     if not sweeps:
         raise BadInputError(
             f"The clouds of {lidar} do not show which ring a point belongs to, or are empty or in "

@@ -1,9 +1,7 @@
 """`calibrate radar`: a radar's yaw on the vehicle, from a drive."""
 
 import math
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from functools import partial
+from collections.abc import Sequence
 from pathlib import Path
 from statistics import NormalDist
 from typing import Annotated, Literal, NamedTuple
@@ -11,10 +9,10 @@ from typing import Annotated, Literal, NamedTuple
 import numpy as np
 from pydantic import Field
 
-from carla_sync.alignment.pairing import only_topics
 from carla_sync.calibration import doppler
 from carla_sync.calibration.doppler import Detections, DopplerFit
 from carla_sync.calibration.plots import residual_plots
+from carla_sync.calibration.radar_scans import Scan, VehicleMotion, read_scans, vehicle_motion
 from carla_sync.calibration.results import (
     ExtrinsicCalibration,
     Rounded,
@@ -28,25 +26,14 @@ from carla_sync.calibration.uncertainty import (
     is_improvement,
 )
 from carla_sync.dataset.catalogue import Role, Stream
-from carla_sync.dataset.lidars.odometry import LidarTrajectory, follow_lidar
 from carla_sync.dataset.lidars.planes import thinned
-from carla_sync.dataset.lidars.sweeps import Deskewing, Sweep, load_sweep
 from carla_sync.dataset.matching_options import Matching
-from carla_sync.dataset.roles import range_rate_field
-from carla_sync.dataset.sources.folder_frames import is_unpacked_folder
-from carla_sync.dataset.sources.frames import AlignedFrames, spread
 from carla_sync.dataset.sources.opening import open_frames
-from carla_sync.dataset.transforms.buffer import TransformBuffer
 from carla_sync.errors import BadInputError, CarlaSyncError, Note, Option
-from carla_sync.geometry.trajectories import NoPose
-from carla_sync.geometry.transforms import Array, inverse, transform_points
+from carla_sync.geometry.transforms import Array, transform_points
 from carla_sync.runtime import Progress
 
-_MOST_SCANS, _MOST_DETECTIONS = 600, 20_000
-_LEAST_SCANS, _LEAST_STATIC, _LEAST_STATIC_SHARE = 10, 100, 0.2
-_LEAST_SPEED_M_S = 0.5
-# The velocity at a scan is that between the poses this long before and after it.
-_HALF_STEP_NS = 100_000_000
+_LEAST_STATIC, _LEAST_STATIC_SHARE = 100, 0.2
 # How far the radar may be from a position that was measured, and from none at all.
 _POSITION_PRIOR_M, _NO_POSITION_PRIOR_M = 0.3, 3.0
 # What one drive cannot average out, such as the tyres' slip.
@@ -59,8 +46,6 @@ _CELL_M, _MAP_PARTS = 1.0, 8
 _CONFIDENCE = 0.999
 # An initial yaw that was judged by eye is right within this.
 _ROUGH_YAW_RAD = math.radians(30)
-# Some drivers give a target's velocity against the radar as a vector.
-_VECTOR_FIELDS = (("vx", "vy"), ("v_x", "v_y"), ("velocity_x", "velocity_y"))
 _UPSIDE_DOWN = np.diag([1.0, -1, -1, 1])
 
 
@@ -83,28 +68,6 @@ class RadarCalibration(ExtrinsicCalibration):
     speed_scale: Rounded
     static_share: Rounded
     scans: int = Field(serialization_alias="scans_used")
-
-
-class VehicleMotion(NamedTuple):
-    frame_id: str
-    # Each gives world from vehicle at times in nanoseconds, or raises NoPose. Their worlds differ.
-    stretches: Sequence[Callable[[Array], Array]]
-
-    @staticmethod
-    def of_lidar(
-        frame_id: str, trajectories: Sequence[LidarTrajectory], vehicle_from_lidar: Array
-    ) -> "VehicleMotion":
-        lidar_from_vehicle = inverse(vehicle_from_lidar)
-        moved = [LidarTrajectory(ns, poses @ lidar_from_vehicle) for ns, poses in trajectories]
-        return VehicleMotion(frame_id, [one.interpolated().at for one in moved])
-
-
-class _Scan(NamedTuple):
-    xyz: Array
-    range_rate_m_s: Array
-    world_from_vehicle: Array
-    # The vehicle's angular velocity in rad/s and velocity in m/s, in its own axes.
-    twist: Array
 
 
 class _Candidate(NamedTuple):
@@ -143,7 +106,7 @@ def calibrate_radar(
     start, matching = RadarCalibration.read_start(initial), matching or Matching()
     with open_frames(source, matching, {Role.RADAR: radar}) as frames:
         stream = frames.chosen[Role.RADAR]
-        motion = motion or _vehicle_motion(frames, stream, matching)
+        motion = motion or vehicle_motion(frames, stream, matching)
         if stream.frame_id == motion.frame_id:
             raise BadInputError(
                 f"The points of {stream} are in {motion.frame_id}, the frame whose poses are "
@@ -152,7 +115,7 @@ def calibrate_radar(
         if start is None:
             vehicle = Stream("vehicle", stream.kind, frame_id=motion.frame_id)
             start = recorded_transform(frames.transform_buffer(stream.frame_id), vehicle, stream)
-        scans, warnings = _scans(frames, stream, motion), list(frames.warnings)
+        scans, warnings = read_scans(frames, stream, motion), list(frames.warnings)
     on_progress(0.5)
     guess = np.eye(4) if start is None else start
     prior_m = _NO_POSITION_PRIOR_M if start is None else _POSITION_PRIOR_M
@@ -211,87 +174,7 @@ def calibrate_radar(
     )
 
 
-def _vehicle_motion(frames: AlignedFrames, radar: Stream, matching: Matching) -> VehicleMotion:
-    """The radar need not be on tf yet, so the poses are also looked for from other frames."""
-    sensors = frames.all_streams.values()
-    for frame_id in (radar.frame_id, *(track.child for track in frames.poses)):
-        if (tree := frames.transform_buffer(frame_id)).track:
-            return VehicleMotion(tree.ego, [partial(tree.world_from, tree.ego)])
-    for lidar in (sensor for sensor in sensors if sensor.role is Role.LIDAR):
-        tree = frames.transform_buffer(lidar.frame_id)
-        if not is_unpacked_folder(frames.path):
-            matching = only_topics(sensors, matching, [lidar.topic])
-        with open_frames(frames.path, matching, {Role.LIDAR: lidar.name}) as sweeps:
-            found = follow_lidar(sweeps, sweeps.chosen[Role.LIDAR], Deskewing())
-        sentence = (
-            f"With no recorded poses, the yaw rests on the mount of {lidar} on tf; "
-            "`carla-sync calibrate rig` checks that mount first."
-        )
-        frames.warnings += [*sweeps.warnings, Note("motion-from-lidar", sentence)]
-        return VehicleMotion.of_lidar(tree.ego, found, tree.mount(tree.ego, lidar.frame_id, 0))
-    raise BadInputError(
-        f"{frames.path} has neither the vehicle's poses nor a LiDAR to work them out from; record "
-        "odometry or /tf with the radar."
-    )
-
-
-def _scans(frames: AlignedFrames, radar: Stream, motion: VehicleMotion) -> list[_Scan]:
-    """Reads the scans in which the vehicle moves."""
-    moving = []
-    for capture in spread(frames.captures(radar.name), 5 * _MOST_SCANS):
-        times_ns = (capture.stamp_ns or 0) + radar.offset_ns + _HALF_STEP_NS * np.arange(-1, 2)
-        for poses_at in motion.stretches if capture.frame_id == radar.frame_id else ():
-            with suppress(NoPose):
-                poses = poses_at(times_ns)
-                before, _, after = inverse(poses[1]) @ poses
-                twist = change_between(before, after) / (2e-9 * _HALF_STEP_NS)
-                if np.linalg.norm(twist[3:]) > _LEAST_SPEED_M_S:
-                    moving.append((capture, poses[1], twist))
-    moving = spread(moving, _MOST_SCANS)
-    scans, rng, no_poses = [], np.random.default_rng(0), TransformBuffer([], [], radar.frame_id)
-    for capture, world_from_vehicle, twist in moving:
-        try:
-            sweep = load_sweep(capture, no_poses, Deskewing(enabled=False))
-        except BadInputError as error:
-            frames.warnings.append(Note("undecodable", error.sentence))
-            continue
-        if len(sweep.xyz):
-            rates_m_s = _range_rates_m_s(sweep, radar)
-            kept = rng.permutation(np.flatnonzero(abs(rates_m_s) < 1e3))
-            kept = kept[: _MOST_DETECTIONS // len(moving)]
-            scans.append(_Scan(sweep.xyz[kept], rates_m_s[kept], world_from_vehicle, twist))
-    scans = [scan for scan in scans if len(scan.xyz)]
-    if len(scans) < _LEAST_SCANS:
-        raise CarlaSyncError(
-            f"Only {len(scans)} scans of {radar} have detections while the vehicle is known to "
-            "move; record a few seconds of driving, with the radar and the poses on one clock."
-        )
-    _, _, upwards = np.mean([abs(scan.twist[3:]) for scan in scans], axis=0)
-    if upwards > np.mean([np.linalg.norm(scan.twist[3:]) for scan in scans]) / 2:
-        raise BadInputError(
-            f"The frame {motion.frame_id} travels along its z axis, so it has no yaw; name the "
-            "vehicle's frame.",
-            Option("base_frame"),
-        )
-    return scans
-
-
-def _range_rates_m_s(sweep: Sweep, radar: Stream) -> Array:
-    names = sweep.cloud.dtype.names or ()
-    if (rates_m_s := sweep.field(range_rate_field(names) or "")) is not None:
-        return rates_m_s.astype(float)
-    for fields in _VECTOR_FIELDS:
-        x_m_s, y_m_s = map(sweep.field, fields)
-        if x_m_s is not None and y_m_s is not None:
-            x_m, y_m, _ = sweep.xyz.T.astype(float)
-            return (x_m * x_m_s + y_m * y_m_s) / np.linalg.norm(sweep.xyz, axis=1)
-    raise BadInputError(
-        f"{radar} has no field for the range rate among {', '.join(names)}; record the radar's "
-        "detections with their measured velocity, in a field such as doppler or range_rate."
-    )
-
-
-def _detections(scans: Sequence[_Scan], mount: Array) -> Detections:
+def _detections(scans: Sequence[Scan], mount: Array) -> Detections:
     xyz = np.vstack([scan.xyz for scan in scans]).astype(float) @ mount[:3, :3].T
     twists = np.repeat([scan.twist for scan in scans], [len(scan.xyz) for scan in scans], axis=0)
     return Detections(
@@ -303,7 +186,7 @@ def _detections(scans: Sequence[_Scan], mount: Array) -> Detections:
 
 
 def _candidates(
-    scans: Sequence[_Scan], guess: Array, prior_m: float, is_upside_down: bool
+    scans: Sequence[Scan], guess: Array, prior_m: float, is_upside_down: bool
 ) -> list[_Candidate]:
     guess = guess @ _UPSIDE_DOWN if is_upside_down else guess
     detections = _detections(scans, guess)

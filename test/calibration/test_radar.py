@@ -100,6 +100,7 @@ def test_a_mirrored_azimuth_is_refused(drive, tmp_path, name):
         ({"fields": lambda _, rates: {"doppler": 3.6 * rates}}, "in m/s"),
         ({"fields": lambda _, rates: {"doppler": 0 * rates}}, "not compensated"),
         ({"fields": lambda _, rates: {"rcs": rates}}, "no field for the range rate"),
+        ({"heading_deg": 20}, "does not travel along its x axis"),
         ({"speed_scale": 1e-3}, "known to move"),
         ({"speed_scale": None}, "neither the vehicle's poses nor a LiDAR"),
     ],
@@ -107,6 +108,12 @@ def test_a_mirrored_azimuth_is_refused(drive, tmp_path, name):
 def test_data_that_cannot_show_the_yaw_is_refused(drive, tmp_path, keys, cause):
     with pytest.raises(CarlaSyncError, match=cause):
         calibrated(tmp_path, drive, "right", **keys)
+
+
+def test_an_unpacked_folder_gives_the_yaw_too(drive, tmp_path):
+    bag = radar_bag(tmp_path, drive, noisy_scans(drive, "back"), mount=true_mount("back") @ TEN_OFF)
+    run("unpack", bag, "-o", tmp_path / "folder")
+    assert yaw_error_deg(calibrate_radar(tmp_path / "folder"), true_mount("back")) < 0.2
 
 
 def test_several_radars_need_a_name(drive):

@@ -47,7 +47,7 @@ def noisy_scans(recorded, name, seed=0, azimuth_deg=1.0, clutter=0.1):
         yield stamp(message), (rays * (points["range"] + 0.15 * noise[3])).T, rates
 
 
-def radar_bag(folder, recorded, scans, fields=None, mount=None, speed_scale=1.0):
+def radar_bag(folder, recorded, scans, fields=None, mount=None, speed_scale=1.0, heading_deg=0):
     """`fields` gives a scan's other fields from its points and range rates. With a `speed_scale`
     of None, the bag has no poses."""
     records = [] if mount is None else [drives.mount("base_link", "radar", mount, 1)]
@@ -61,5 +61,5 @@ def radar_bag(folder, recorded, scans, fields=None, mount=None, speed_scale=1.0)
         if speed_scale:
             pose = recorded.map_from("ego_vehicle", stamp_ns)
             pose[:3, 3] *= speed_scale
-            records.append(drives.odometry(stamp_ns, pose))
+            records.append(drives.odometry(stamp_ns, pose @ drives.pose(0, (0, 0, heading_deg))))
     return write_bag(folder, records)

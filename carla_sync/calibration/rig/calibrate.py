@@ -11,7 +11,8 @@ from carla_sync.alignment.pairing import only_topics, open_pairs
 from carla_sync.bags.bag import Bag
 from carla_sync.calibration.imu.calibrate import calibrate_imu
 from carla_sync.calibration.lidar import calibrate_lidar
-from carla_sync.calibration.radar import VehicleMotion, calibrate_radar
+from carla_sync.calibration.radar import calibrate_radar
+from carla_sync.calibration.radar_scans import VehicleMotion
 from carla_sync.calibration.results import ExtrinsicCalibration, recorded_transform
 from carla_sync.calibration.rig.adjustment import Link, Member
 from carla_sync.calibration.rig.camera_links import LinkedCamera, camera_links
