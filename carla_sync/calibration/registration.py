@@ -32,7 +32,7 @@ _NEIGHBOURS = 20
 # with a probability of 99.9%.
 _BRIDGED_RAD = math.radians(30)
 _STARTS = round(-math.log(0.001) * math.pi / (_BRIDGED_RAD - math.sin(_BRIDGED_RAD)))
-_ROUGH_VOXEL_M, _ROUGH_POINTS, _ROUGH_REACH_M = 1.0, 150, 3.0
+_ROUGH_VOXEL_M, _ROUGH_POINTS, _ROUGH_REACH_M = 1.0, 100, 3.0
 # How many fits go on, with how many points, and the farthest partner in each iteration.
 _ROUNDS = (
     (24, 600, (2.0, 2.0, 1.5, 1.5, 1.0, 1.0, 1.0, 0.7, 0.7, 0.5)),
