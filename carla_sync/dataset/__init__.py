@@ -1,1 +1,1 @@
-"""A bag or a folder as sensors and time-matched frames."""
+"""Presents a bag or a folder as sensors and time-matched frames."""

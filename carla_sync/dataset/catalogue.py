@@ -1,6 +1,6 @@
-"""The sensor catalogue: what each topic of a bag holds, and which sensor it belongs to.
+"""Works out what each topic of a bag holds, and which sensor it belongs to.
 
-A recording's sidecar says what its sensors are. Elsewhere the content does.
+A recording's sidecar lists its sensors. For any other bag, the messages themselves decide.
 """
 
 import re
@@ -79,7 +79,7 @@ _PROBES = 5
 
 
 class Catalogue:
-    """Every topic of a bag that has messages."""
+    """Describes each topic of a bag that has messages: its role, name, frame and intrinsics."""
 
     def __init__(self, bag: Bag) -> None:
         self.bag = bag
@@ -103,7 +103,7 @@ class Catalogue:
         names = file_names(self._short(topic.name) for topic in topics)
         # By topic.
         self.streams: dict[str, Stream] = {}
-        # By topic, why none of its first messages decodes.
+        # For each topic whose first messages all fail to decode, this holds the error.
         self.undecodable: dict[str, DecodeError] = {}
         # By image topic.
         self.cameras: dict[str, CameraHistory] = {}
@@ -125,7 +125,7 @@ class Catalogue:
         if not self.is_simulated:
             recorded = self.of_kind(Kind.IMAGE, Kind.CLOUD)
             self.streams |= with_origins(bag, recorded, self.values, self.cameras)
-        # By topic, on each of those that gives no images or clouds.
+        # These notes name the camera and LiDAR topics that cannot be read as images or clouds.
         self.unread: dict[str, Note] = {
             topic.name: unread_note(topic, self.undecodable.get(topic.name))
             for topic in topics
@@ -134,22 +134,24 @@ class Catalogue:
 
     @property
     def unread_sentences(self) -> str:
+        """Returns the notes on unreadable sensor topics as text to append to an error."""
         return "".join(f" {note.sentence}" for note in self.unread.values())
 
     def read(self, topic: str, number: int) -> Payload:
-        """As the bag gives it, but video as a raw image. Raises DecodeError."""
+        """Reads one message, and decodes a video frame into a raw image. Raises DecodeError."""
         video = self._videos.get(topic)
         return video.image(number) if video else self.bag.read(topic, number)
 
     def values(self, topic: str, number: int) -> Array | None:
-        """Gives a message's pixels or points, or None if it does not decode."""
+        """Returns a message's pixels or points, or None if it does not decode."""
         with suppress(DecodeError):
             return examined(topic, self.read(topic, number), None)[1]
         return None
 
     def partial_sweeps(self, stream: Stream) -> PartialSweeps | None:
-        """Tells how a LiDAR's messages make whole sweeps, if each holds only a part of one. In a
-        simulated run they do only where the rig asked for that, and so they stay as they are."""
+        """Returns how a LiDAR's messages join into whole sweeps, or None if they need no joining. A
+        simulated run has partial sweeps only if its rig asked for them, so they are never
+        joined."""
         if (
             stream.role is not Role.LIDAR
             or stream.origin is Origin.CAMERA_CLOUD
@@ -178,7 +180,8 @@ class Catalogue:
         return [stream for stream in self.streams.values() if stream.kind in kinds]
 
     def describe(self, name: str, topic: Topic, encoding: str | None = None) -> Stream:
-        """From the first message that decodes. Raises DecodeError if none near the start does."""
+        """Describes a topic from its first message that decodes. Raises DecodeError if none of the
+        first few does."""
         has_decoder = topic.kind is Kind.VIDEO or topic.type == VELODYNE_SCAN
         if topic.kind not in (*SENSOR_KINDS, Kind.BOXES) and not (
             has_decoder and topic.name in self._encoded
@@ -216,7 +219,7 @@ class Catalogue:
         return replace(stream, frame_id=frame_id, intrinsics=info, looks_rectified=verdict)
 
     def _short(self, topic: str) -> str:
-        """In our recordings, a sensor goes by its id."""
+        """Shortens a topic of one of our recordings to its sensor's id. Other bags keep theirs."""
         if not self.sidecar:
             return topic
         vehicle = r"/carla/[^/]+" if self.is_simulated else EGO

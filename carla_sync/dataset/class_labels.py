@@ -1,4 +1,4 @@
-"""A source's class ids, also where ros-bridge's interface gives colours or CARLA's own tags."""
+"""Finds class ids, also where the ros-bridge interface gives colours or CARLA's own tags."""
 
 from collections.abc import Mapping
 from functools import cached_property
@@ -19,19 +19,20 @@ _GROUND = ("Roads", "RoadLines", "Sidewalks", "Ground", "Terrain")
 
 
 class ClassLabels:
-    """The ids are those of a recording's rig, and otherwise Cityscapes' training ids."""
+    """Converts CARLA's colours and tags to class ids. The ids are those of the recording's rig, or
+    Cityscapes' training ids if there is none."""
 
     def __init__(self, sidecar: Sidecar | None) -> None:
         self._rows = sidecar.label_table if sidecar else []
         usual = label_table("cityscapes", _NEWEST)
         self.names: Mapping[int, str] = sidecar.labels if sidecar and self._rows else usual.names
-        # By the name of CARLA's tag.
+        # This maps the name of each CARLA tag to its class id.
         self.ids = {row.name: row.class_id for row in self._rows} or dict(
             zip(tag_names(_NEWEST), usual.class_by_tag, strict=False)
         )
 
     def of_image(self, pixels: Array) -> Array:
-        """Gives a class image as ids if it is in CARLA's palette, and otherwise as it is."""
+        """Converts an image in CARLA's palette to class ids, and returns any other unchanged."""
         return pixels if (ids := self.of_palette(pixels)) is None else ids
 
     def of_palette(self, pixels: Array) -> Array | None:
@@ -59,8 +60,8 @@ class ClassLabels:
 
     @cached_property
     def _palette(self) -> tuple[Array, Array]:
-        """Gives the packed colours in order, and their ids. A colour has one meaning in every
-        release."""
+        """Returns the palette's colours as sorted integers, and the class id of each. A colour has
+        the same meaning in every CARLA release."""
         by_colour = {
             red << 16 | green << 8 | blue: self.ids.get(name, UNLABELLED)
             for release in (_OLDEST, _NEWEST)

@@ -1,4 +1,4 @@
-"""Where each bag's vehicle drove, and how much of that the bags have in common."""
+"""Finds where each bag's vehicle drove, and how much the bags' paths overlap."""
 
 import json
 from collections.abc import Collection, Sequence
@@ -34,6 +34,8 @@ _EARTH_RADIUS_M = 6_371_000.0
 
 
 class DrivenPath(NamedTuple):
+    """Holds the positions that a vehicle drove through, and names the world that they are in."""
+
     # Paths can be compared only if this is equal.
     world: str
     # N x 3, in the order of driving.
@@ -47,8 +49,8 @@ def simulated_world(sidecar: Sidecar) -> str:
 
 
 def read_path(source: Path) -> DrivenPath | None:
-    """Gives None unless the source has positions that mean the same in another recording. What
-    cannot be read is passed over here, and reported when the source is used."""
+    """Reads the path that a source's vehicle drove, or returns None if its positions cannot be
+    compared with another recording's. Read errors are reported later, when the source is used."""
     with suppress(CarlaSyncError, DecodeError, OSError):
         if is_unpacked_folder(source):
             frames = FolderFrames(source)
@@ -70,7 +72,8 @@ def read_path(source: Path) -> DrivenPath | None:
 def _by_gnss(
     fixes: Sequence[Array] | Sequence[dict[str, float]], sidecar: Sidecar | None
 ) -> DrivenPath | None:
-    """Altitude is left out, since it is far less certain than a street is wide."""
+    """Makes a path from real GNSS fixes. Altitude is left out, since its error is far larger than a
+    street's width."""
     rows = [(fix["latitude_deg"], fix["longitude_deg"]) for fix in fixes if fix["status"] >= 0]
     angles = np.radians(np.array(rows, float).reshape(-1, 2))
     angles = angles[np.isfinite(angles).all(axis=1) & angles.any(axis=1)]
@@ -92,7 +95,8 @@ def _by_poses(frames: AlignedFrames) -> DrivenPath | None:
 
 
 class PathOverlap:
-    """Compares paths as the cubic metres that they pass through. Bags go by their number."""
+    """Measures how much paths overlap, on a grid of 1 m cells. A bag is identified by its index in
+    `paths`."""
 
     def __init__(self, paths: Sequence[DrivenPath | None]) -> None:
         worlds = sorted({path.world for path in paths if path})
@@ -107,18 +111,18 @@ class PathOverlap:
         cells, columns = np.unique(np.vstack(own), axis=0, return_inverse=True)
         lengths = [len(found) for found in own]
         places = np.repeat(np.arange(len(paths)), lengths), columns.ravel()
-        # By bag and by cell: whether it was in that cell, and whether it was near it.
+        # These matrices say, for each bag and cell, whether the bag was in the cell or near it.
         self._was_in = sparse.csr_matrix((np.ones(sum(lengths)), places), (len(paths), len(cells)))
         pairs = KDTree(cells).query_pairs(NEAR_M, output_type="ndarray")
         near = sparse.csr_matrix((np.ones(len(pairs)), tuple(pairs.T)), (len(cells),) * 2)
         self._was_near = (self._was_in @ (near + near.T + sparse.eye(len(cells)))).sign()
         shares = (self._was_in @ self._was_near.T).toarray() / np.maximum(lengths, 1)[:, None]
-        # By pair of bags, the share of the shorter path that is near the other.
+        # For each pair of bags, this is the share of the shorter path that is near the other.
         self.shares: Array = np.maximum(shares, shares.T)
         self.start_together: Array = np.linalg.norm(starts[:, None] - starts, axis=2) <= NEAR_M
 
     def share_near(self, bags: Collection[int], others: Collection[int]) -> float:
-        """Gives the share of these bags' paths that lies near the path of any of the others."""
+        """Returns the share of these bags' paths that lies near the path of any of the others."""
         visits, is_near = (
             np.asarray(matrix[list(rows)].sum(axis=0)).ravel()
             for matrix, rows in ((self._was_in, bags), (self._was_near, others))
@@ -127,7 +131,8 @@ class PathOverlap:
 
 
 def _cells(xyz_m: Array) -> Array:
-    """A GNSS receiver gives a position only every few metres, so the steps are filled in."""
+    """Returns the 1 m cells that a path passes through. The path is interpolated, since a GNSS
+    receiver gives a position only every few metres."""
     steps_m = np.linalg.norm(np.diff(xyz_m, axis=0), axis=1)
     counts = np.where(steps_m < _LONGEST_STEP_M, np.ceil(steps_m), 1).clip(min=1)
     knots = np.append(0, counts.cumsum())

@@ -1,4 +1,4 @@
-"""Which bags show one drive, and so belong on one side of the split."""
+"""Groups the bags that show the same drive, which must stay on one side of the split."""
 
 import json
 from collections import Counter
@@ -23,20 +23,20 @@ from carla_sync.recording.sidecar import Sidecar, find_sidecar
 _SEAM_NS = 1_000_000_000
 # The year 2001. An earlier time counts from a boot, or from a simulation's start.
 _FIRST_DATE_NS = 10**18
-# Of each sensor. A second recorder may have dropped some of them.
+# This many of each sensor's last messages are compared, as a second recorder may drop some.
 _LAST_MESSAGES = 5
-# Of a path's length. Two drives that only cross at a junction share less than the first.
+# These are shares of a path's length. Drives that only cross at a junction overlap by less.
 SOME_SHARE, _MOST_SHARE = 0.1, 0.5
 
 
 class Drives:
-    """Groups bags into drives. Bags go by their number among those that were given."""
+    """Groups bags into drives. A bag is identified by its index in `bags`."""
 
     def __init__(self, bags: Sequence[Path], share: float) -> None:
-        """`share` is what validation is to get. With none, no path needs to be read."""
+        """Groups the bags. `share` is the validation share, and if it is 0 no path is read."""
         sidecars = [find_sidecar(bag) for bag in bags]
         self._simulated = {n: s for n, s in enumerate(sidecars) if s and s.is_simulated}
-        # By bag, the number of its drive's first bag.
+        # For each bag, this is the index of the first bag of its drive.
         self._firsts = _known_drives(bags, self._simulated)
         self._known = self._firsts.copy()
         worlds = [
@@ -51,7 +51,7 @@ class Drives:
             for bag, is_wanted in zip(bags, wanted, strict=True)
         ]
         self._overlap = PathOverlap(paths)
-        # By bag, what its path can be compared with. Simulated towns are known to be apart.
+        # Two paths can be compared if their entries here are equal. Different towns never overlap.
         self._measures = [
             "simulated" if world and (path or not is_wanted) else path and path.world
             for world, path, is_wanted in zip(worlds, paths, wanted, strict=True)
@@ -64,8 +64,8 @@ class Drives:
         return [np.flatnonzero(self._firsts == first).tolist() for first in np.unique(self._firsts)]
 
     def best_for_validation(self) -> list[list[int]]:
-        """Lists the drives with the last one first. Those that would leave training little, or
-        that share streets with another, come after all the rest."""
+        """Lists the drives in order of preference for validation, the last drive first. Those that
+        would leave little for training, or share streets with another, come after the rest."""
 
         def drawbacks(bags: list[int]) -> tuple[bool, bool]:
             joined = len(set(self._known[bags]))
@@ -76,16 +76,19 @@ class Drives:
         return sorted(self.groups, key=lambda bags: (*drawbacks(bags), -bags[0]))
 
     def overlap(self, bags: Sequence[int], others: Sequence[int]) -> float | None:
-        """Gives the share of these bags' paths that the others drove too. It is None if there is
-        none to be seen, but some of the paths are unknown or cannot be compared."""
+        """Returns the share of these bags' paths that the others drove too. Returns None if no
+        overlap is found but some of the paths are unknown or cannot be compared."""
         share = self._overlap.share_near(bags, others)
         measures = {self._measures[number] for number in (*bags, *others)}
         return share if share or (len(measures) == 1 and None not in measures) else None
 
     def _join_by_paths(self, share: float) -> None:
-        """The most alike go first. In a small town every run meets some other, so joining all of
-        them would leave no validation set. A drive therefore stops growing at training's share,
-        unless each of its runs mostly repeats each other one."""
+        """Merges the drives whose paths overlap, the most similar first.
+
+        In a small town every run meets some other, so merging them all would leave no validation
+        set. A drive therefore stops growing at the training share, unless its runs mostly repeat
+        each other.
+        """
         shares, firsts = self._overlap.shares, self._firsts
         pairs = np.argwhere(np.triu((shares >= SOME_SHARE) | self._overlap.start_together, 1))
         most = (1 - share) * len(set(self._known))
@@ -103,7 +106,8 @@ class Drives:
 
 
 def _known_drives(bags: Sequence[Path], simulated: Mapping[int, Sidecar]) -> Array:
-    """Gives each bag the number of the first that was planned alike, or recorded with it."""
+    """Returns, for each bag, the index of the first bag with the same simulated route, or from the
+    same real recording session."""
     firsts, ways = np.arange(len(bags)), dict[str, int]()
     for number, sidecar in simulated.items():
         firsts[number] = ways.setdefault(_way_of(sidecar), number)
@@ -116,7 +120,8 @@ def _known_drives(bags: Sequence[Path], simulated: Mapping[int, Sidecar]) -> Arr
 
 
 def _way_of(sidecar: Sidecar) -> str:
-    """Equal for simulated runs that pass the same places, whatever their weather and traffic."""
+    """Returns a key that is equal for simulated runs on the same route, whatever their weather and
+    traffic."""
     scenario = sidecar.rig.get("scenario", {})
     way = scenario.get("route") or [sidecar.seed, scenario.get("spawn_point")]
     # The built-in street is one short ring.
@@ -125,14 +130,15 @@ def _way_of(sidecar: Sidecar) -> str:
 
 
 class _RealBag:
-    """What cannot be read is passed over here, and reported when the bag is exported."""
+    """Reads the time span and message hashes that show whether two real bags are of one drive. Read
+    errors are reported later, when the bag is exported."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
 
     @cached_property
     def span_ns(self) -> tuple[int, int] | None:
-        """The first and last receive times, less strays such as a message logged at zero."""
+        """Returns the first and last receive times, without outliers such as a time of zero."""
         with suppress(CarlaSyncError, OSError):
             if is_unpacked_folder(self.path):
                 line = next(iter(FolderFrames(self.path).timelines.values()))
@@ -144,7 +150,7 @@ class _RealBag:
 
     @cached_property
     def digests(self) -> list[list[int]]:
-        """By camera or LiDAR, one for each message's bytes, which hold its stamp too."""
+        """Returns a hash of each message, stamp included, for each camera and LiDAR topic."""
         with suppress(CarlaSyncError), Bag(self.path) as bag:
             topics = bag.of_kind(*CAMERA_LIDAR_KINDS)
             return [[hash(bytes(m.data)) for m in bag.messages(topic.name)] for topic in topics]
@@ -170,7 +176,7 @@ class _RealBag:
 
 
 def _is_one_drive(one: _RealBag, other: _RealBag) -> bool:
-    """Whether one goes on where the other ends, or they were recorded at the same time."""
+    """Says whether one bag starts where the other ends, or both were recorded at once."""
     if not (one.span_ns and other.span_ns):
         return False
     (start_ns, end_ns), (next_ns, _) = sorted([one.span_ns, other.span_ns])

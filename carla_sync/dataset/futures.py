@@ -1,4 +1,4 @@
-"""Where the vehicle and the objects around it went next, as planners and predictors learn it."""
+"""Finds the future paths of the vehicle and the objects around it, for training planners."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -18,7 +18,7 @@ _MOST_STEPS = 10_000
 
 
 class Future(NamedTuple):
-    """Positions at N later times, in the vehicle's present frame. Unknown ones are NaN."""
+    """Holds positions at N later times, in the vehicle's present frame. Unknown ones are NaN."""
 
     times_s: Array
     # N x 3: the vehicle's origin, and by id the centre of each object that has a box now.
@@ -31,7 +31,7 @@ class Future(NamedTuple):
 def future_at(
     tree: TransformBuffer, truth: GroundTruth, time_ns: int, steps: int, step_s: float
 ) -> Future | None:
-    """Gives the paths that follow a time, or None if the vehicle has no pose at that time."""
+    """Returns the paths that follow a time, or None if the vehicle has no pose at that time."""
     if not (1 <= steps <= _MOST_STEPS and steps % 1 == 0 and 0 < step_s <= 3600):
         raise BadInputError(
             f"Give from 1 to {_MOST_STEPS:,} steps, each of more than 0 s and at most an hour."

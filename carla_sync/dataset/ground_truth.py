@@ -1,4 +1,4 @@
-"""A recording's boxes, traffic lights and controls at any time, from its bag or its folder."""
+"""Reads a recording's boxes, traffic lights and controls at any time, from a bag or a folder."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -39,7 +39,7 @@ from carla_sync.rig.labels import FIRST_PARKED_ID
 if TYPE_CHECKING:
     from carla_sync.dataset.ros_bridge import BridgeObjects
 
-# In an unpacked folder, with one file for each frame.
+# An unpacked folder keeps its ground truth in this subfolder, with one file for each frame.
 FOLDER = "ground_truth"
 # Slower than this, an object counts as standing.
 MOVING_M_S = 0.2
@@ -53,7 +53,7 @@ Controls = dict[str, float]
 
 @dataclass(frozen=True, eq=False)
 class Boxes:
-    """N objects at one time, in the map."""
+    """Holds the 3D boxes of N objects at one time, in the map frame."""
 
     time_ns: int
     ids: Sequence[int]
@@ -72,16 +72,16 @@ class Boxes:
         return np.linalg.norm(self.velocity_m_s, axis=1) > MOVING_M_S
 
     def at(self, time_ns: int) -> "Boxes":
-        """Moved by their velocity, for the few milliseconds between two sensors."""
+        """Moves the boxes by their velocity to a nearby time, such as another sensor's stamp."""
         moved = self.world_from_box.copy()
         moved[:, :3, 3] += self.velocity_m_s * ((time_ns - self.time_ns) / 1e9)
         return replace(self, time_ns=time_ns, world_from_box=moved)
 
 
 class TrafficLights(NamedTuple):
-    """N heads of traffic lights at one time, in the map."""
+    """Holds N traffic light heads at one time, in the map frame."""
 
-    # Of each head's light. All heads of one light show the same state.
+    # This is the id of the light that each head belongs to. Its heads all show the same state.
     ids: Sequence[int]
     # Each is red, yellow, green or off.
     states: Sequence[str]
@@ -90,12 +90,14 @@ class TrafficLights(NamedTuple):
     size_m: Array
     # N booleans: whether the head's light is the next in the ego's lane.
     governs_ego: Array
-    # Along the lane, from the ego's origin to that light's stop line. None if no light governs it.
+    # This is the distance along the lane from the ego's origin to that light's stop line. It is
+    # None if no light governs the ego.
     stop_line_m: float | None
 
 
 class GroundTruth:
-    """Methods give None where nothing was recorded near that time."""
+    """Looks up a source's ground truth by time. Each method returns None if nothing was recorded
+    near that time."""
 
     def __init__(self, frames: AlignedFrames) -> None:
         assert isinstance(frames, BagFrames | FolderFrames)
@@ -104,11 +106,11 @@ class GroundTruth:
 
     @property
     def exists(self) -> bool:
-        """Whether there are boxes."""
+        """Says whether the source has 3D boxes."""
         return self._source.has_boxes
 
     def has_boxes_in(self, camera: Stream) -> bool:
-        """Whether 2D boxes were recorded for this camera."""
+        """Says whether 2D boxes were recorded for this camera."""
         return self._source.has_boxes_in(camera)
 
     def boxes(self, time_ns: int) -> Boxes | None:
@@ -137,7 +139,7 @@ class GroundTruth:
         )
 
     def seen_in(self, image: Capture) -> dict[int, Box2D] | None:
-        """By id, the objects of which the image shows at least a pixel."""
+        """Returns the 2D box of each object that has at least one pixel in the image, by id."""
         boxes = self._source.seen_in(image)
         return None if boxes is None else {box.id: box for box in boxes}
 
@@ -145,7 +147,8 @@ class GroundTruth:
         return self._source.controls(time_ns)
 
     def file_of(self, frame: AlignedFrame) -> bytes | None:
-        """What an unpacked folder keeps of a frame, if anything."""
+        """Returns the JSON file that `unpack` writes for a frame, or None if it has no ground
+        truth."""
         source, captures = self._source, list(frame.captures.values())
         time_ns = time_ns_of(captures[0]) or 0
         stamp_ns, boxes = source.objects(time_ns) or (time_ns, None)
@@ -168,8 +171,8 @@ class GroundTruth:
 
 
 class _InBag:
-    """The numbered 3D boxes that a bag gives in the same world as the vehicle's poses, and the 2D
-    boxes in a camera's frame. In a bag of ros-bridge's, both are worked out from its objects."""
+    """Reads ground truth from a bag: the 3D boxes with ids in the world frame of the vehicle's
+    poses, and each camera's 2D boxes. For a ros-bridge bag, both are computed from its objects."""
 
     def __init__(self, frames: BagFrames) -> None:
         self.notes: list[Note] = []
@@ -264,7 +267,8 @@ class _InBag:
             self.notes.append(Note("boxes-left-out", sentence))
 
     def _decodes(self, stream: Stream) -> bool:
-        """A detector's boxes have no numbers, which shows in its first message that has any."""
+        """Says whether a topic's boxes can be ground truth. A detector's boxes have no ids, which
+        shows in its first message that has any boxes."""
         if stream.type == OBJECTS:
             return is_bridge_objects(stream)
         decode = decode_boxes_3d if stream.role is Role.BOXES_3D else decode_boxes_2d
@@ -297,6 +301,8 @@ class _FrameFile(BaseModel):
 
 
 class _InFolder:
+    """Reads ground truth from the JSON files of an unpacked folder."""
+
     def __init__(self, frames: FolderFrames) -> None:
         self.notes: list[Note] = []
         self._frames = frames
@@ -324,7 +330,7 @@ class _InFolder:
 
     @cached_property
     def _timeline(self) -> tuple[Array, list[str]]:
-        """The frames' times in order, and their names."""
+        """Returns the frames' times in order, and their names."""
         frames = self._frames if self._folder.is_dir() else ()
         times = ((time_ns_of(f.captures[self._frames.reference]), f.name) for f in frames)
         timed = sorted((time_ns, name) for time_ns, name in times if time_ns is not None)
@@ -361,7 +367,7 @@ def truth_for(sensor_topic: str, streams: list[Stream], *, is_fixed: bool) -> li
 
 
 def _owner(topic: str) -> str:
-    """Gives the namespace of the vehicle, or of the world, that a topic describes."""
+    """Returns the namespace of the vehicle, or of the world, that a topic describes."""
     return topic.removesuffix("/boxes").rpartition("/")[0]
 
 
@@ -386,7 +392,8 @@ def _named(boxes: Sequence[Box3D | LightHead] | None) -> list[dict[str, object]]
 
 
 def _simulators_first(streams: list[Stream]) -> list[Stream]:
-    """A tracker that was recorded with the run numbers its boxes too, in the same frames."""
+    """Returns the simulator's topics if there are any, and otherwise all of them. A tracker that
+    was recorded with the run also publishes boxes with ids, in the same frames."""
     return list(filter(_is_simulators, streams)) or streams
 
 
@@ -398,7 +405,7 @@ def _number_near(stamps_ns: Array, time_ns: int) -> int | None:
 
 
 def _decode_controls(payload: Payload) -> Controls:
-    """Its numbers. Another vehicle's status may also hold words."""
+    """Returns the numeric values of a vehicle status message, and skips any that are text."""
     if payload.type == VEHICLE_STATUS:
         status = payload.message()
         figures = {n: getattr(status.control, n) for n in ("throttle", "brake", "steer", "gear")}

@@ -34,14 +34,16 @@ _NATIVE_CARLA_HINT = " CARLA names a sensor so when its vehicle's role_name is n
 
 
 class OthersTopics:
-    """Leaves out what our own nodes publish, in any namespace. Others also use the name `sync`."""
+    """Filters out the topics that our own nodes publish, in any namespace. It asks who publishes a
+    topic, because other packages also use the name `sync`."""
 
     def __init__(self, publishers_of: Callable[[str], Iterable[Any]]) -> None:
         self._publishers_of = publishers_of
-        # Kept, since a node that is leaving withdraws its frames before its other topics.
+        # These are remembered, since a sync node that exits removes its frames topic first.
         self._sync_nodes: set[tuple[str, str]] = set()
 
     def among(self, names: Collection[str]) -> list[str]:
+        """Returns those of the topics that come from other nodes than ours."""
         frames = [name for name in names if name.endswith(topics.FRAMES)]
         spaces = {"", *(name.removesuffix(topics.FRAMES) for name in frames)}
         aligned = tuple(f"{space}/sync/" for space in spaces)
@@ -63,7 +65,7 @@ class OthersTopics:
 
 
 def sensors_among(streams: Mapping[str, Stream]) -> list[Stream]:
-    """Every image, cloud, IMU, GNSS and odometry topic, but no compressed copy of an image."""
+    """Returns the image, cloud, IMU, GNSS and odometry streams, without compressed copies."""
     return [s for s in streams.values() if s.kind in SENSOR_KINDS and not _is_copy(s, streams)]
 
 
@@ -74,12 +76,14 @@ def _is_copy(stream: Stream, streams: Mapping[str, Stream]) -> bool:
 
 
 class Selection:
-    """A topic is stored from when it is published, and matched from its first message."""
+    """Tracks which live topics to store and which to match. A topic is stored once it has a
+    publisher, and matched once it has sent a message."""
 
     def __init__(self, request: LiveRequest, has_header: Callable[[str], bool | None]) -> None:
-        """`has_header` takes a type, and gives None for one that is not installed."""
+        """Starts with no topics. `has_header` says whether a message type has a header, and returns
+        None for a type that is not installed."""
         self._request, self._has_header = request, has_header
-        # By topic: all that have had a publisher.
+        # This holds every topic that has had a publisher.
         self.streams: dict[str, Stream] = {}
         self._wanted: set[str] = set()
         self._stored: set[str] = set()
@@ -135,6 +139,7 @@ class Selection:
         return not self.missing() and not any(self._can_match(self.streams[t]) for t in silent)
 
     def hear(self, topic: str, data: bytes) -> None:
+        """Learns a topic's role from its first message, and updates the matching plan."""
         if topic in self.heard:
             return
         self.heard.add(topic)
@@ -148,11 +153,11 @@ class Selection:
         self._replan()
 
     def has_rate(self, topic: str) -> bool:
-        """Whether its stamps should come at a steady rate, so that they show what is missing."""
+        """Says whether a topic should have a steady rate, so that gaps show lost messages."""
         return topic in self._matched or self.streams[topic].kind in PERIODIC_KINDS
 
     def missing(self) -> list[str]:
-        """The user's names of which no message has come."""
+        """Returns the topics that the user named and that have sent no message yet."""
         return [
             name
             for name in self._request.names
@@ -160,6 +165,7 @@ class Selection:
         ]
 
     def skipped(self) -> dict[str, SkippedTopic]:
+        """Returns the topics that are not stored, each with the reason."""
         found = dict(self._invalid)
         for topic in sorted(self.streams.keys() - self._stored - _OF_EVERY_NODE):
             stream = self.streams[topic]
@@ -171,7 +177,8 @@ class Selection:
         return found
 
     def require_one_reading(self) -> None:
-        """For the start. Raises BadInputError for what no later topic can mend."""
+        """Checks the user's options at start-up. Raises BadInputError for a problem that no topic
+        appearing later could fix, such as an ambiguous name."""
         request = self._request
         for name in request.names:
             if len(found := self.named(name)) > 1:
@@ -195,7 +202,7 @@ class Selection:
         return [] if self._request.topics else [s.topic for s in sensors_among(self.streams)]
 
     def named(self, name: str) -> list[Stream]:
-        """A topic that is given in full can mean no other."""
+        """Returns the streams that a name could mean. A full topic name means only that topic."""
         if exact := self.streams.get(f"/{name.strip('/')}"):
             return [exact]
         return [] if name.startswith("/") else streams_named(sensors_among(self.streams), name)
@@ -233,7 +240,8 @@ class Selection:
         )
 
     def _reference(self) -> str | None:
-        """A LiDAR takes over from a camera. Among equals the first stays: a drive must go on."""
+        """Chooses the reference topic, or None if there is none yet. A LiDAR replaces a camera, but
+        among equals the first is kept, so that the recording can go on."""
         if named := self._request.reference:
             return next((topic for topic in self._matched if self._is_named(topic, [named])), None)
         if not self._matched:

@@ -1,4 +1,4 @@
-"""Which messages make each frame, and why every other message is in none."""
+"""Matches a bag's messages into frames, and records why each other message is left out."""
 
 from collections.abc import Mapping, Sequence
 
@@ -15,7 +15,7 @@ from carla_sync.sync.clocks import SAME_CLOCK_NS, Times, Timing, is_unset, stamp
 from carla_sync.sync.jumps import epochs
 from carla_sync.sync.synchroniser import NO_MATCH, match
 
-# Why a message is in no frame. One that serves several frames takes the latest of these.
+# These are the reasons why a message is in no frame. If several apply, the last one listed wins.
 REASONS = (
     "not_matched",
     PARTIAL_SWEEP := "partial_sweep",
@@ -50,8 +50,8 @@ class _SweepLedger(Ledger):
 
 
 class Timeline:
-    """One stream's messages in time. Arrays are by message, and a sweep that is joined from
-    several messages counts as one."""
+    """Holds the times of one stream's messages, in arrays with an entry for each message. A sweep
+    that is joined from several messages counts as one."""
 
     def __init__(
         self, choice: Choice, topic: Topic, sweep_shift_ns: int, parts: PartialSweeps | None = None
@@ -87,7 +87,7 @@ class Timeline:
 
 
 class Matches:
-    """Of the other timelines to the first, which is the reference."""
+    """Matches the messages of each timeline to those of the first, which is the reference."""
 
     def __init__(
         self, timelines: Sequence[Timeline], matching: Matching, threshold_ns: int
@@ -123,8 +123,9 @@ class Matches:
         return {name: np.concatenate(messages) for name, messages in parts.items()}
 
     def _separate_clocks(self, stretches: list[dict[str, Times]]) -> None:
-        """Streams on different clocks can overlap in range, and would pair wrongly. They sit
-        out a stretch in which they differ, and are refused if they never agree."""
+        """Leaves a stream out of each stretch in which its clock differs from the reference's, and
+        refuses it if they never agree. Stamps of different clocks can overlap, and would pair
+        wrongly."""
         reference, refused = self.reference, {}
         for line in self.others:
             if (
@@ -238,8 +239,8 @@ class Matches:
 
 
 def cancelling_offset_ns(ahead_ns: int) -> int:
-    """What to add to a clock that receive times show to be this far ahead. They tell no more
-    than milliseconds, and what is not the shift between TAI and UTC is transport delay."""
+    """Returns the offset that corrects a clock which is this far ahead by receive time. It is
+    exactly the TAI-UTC shift if that fits, and is otherwise rounded to milliseconds."""
     if clocks.is_tai_shift(ahead_ns):
         return clocks.TAI_MINUS_UTC_NS * (-1 if ahead_ns > 0 else 1)
     return -round(int(ahead_ns), -6)

@@ -1,4 +1,4 @@
-"""The `Matching` options, and the topics and the reference that they select in a bag."""
+"""Defines the `Matching` options, and selects a bag's topics and reference by them."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -36,7 +36,7 @@ _CAN_SET_FRAMES = (Kind.IMAGE, Kind.CLOUD)
 
 
 class Usage(NamedTuple):
-    """Which sensors a job uses beside the reference, unless the user lists the topics."""
+    """Says which sensors a job uses besides the reference, unless the user lists the topics."""
 
     # The job picks among the sensors of these roles, and tells `AlignedFrames.use_only`.
     candidates: Collection[Role] = ()
@@ -50,7 +50,8 @@ class Usage(NamedTuple):
 
 @dataclass(frozen=True)
 class Matching:
-    """What decides a bag's frames. A sensor goes by its name, its topic or its id."""
+    """Holds the options that decide how a bag is matched into frames. A sensor can be given by its
+    name, its topic or its id."""
 
     reference: str | None = None
     topics: Sequence[str] = ()
@@ -62,7 +63,7 @@ class Matching:
     encodings: Mapping[str, str] = field(default_factory=dict)
     # `start`, `middle` or `end`: match clouds on that instant of the sweep, not on the stamp.
     sweep_instant: str | None = None
-    # From the reference's first message.
+    # The time window is measured from the reference's first message.
     start_ns: int = 0
     end_ns: int | None = None
     every: int = 1
@@ -73,7 +74,7 @@ class Matching:
     keep_partial_sweeps: bool = False
     # Set by the job, not by the user. Without one, a frame holds every sensor.
     usage: Usage | None = field(default=None, compare=False, repr=False)
-    # Those of the extrinsics files in use. `offsets_ns` overrules them.
+    # These come from the extrinsics files in use. `offsets_ns` overrules them.
     time_offsets: tuple[TimeOffset, ...] = ()
     # These decide what a check cannot. `poses` is the topic of the vehicle's poses, or `none`.
     poses: str | None = None
@@ -86,7 +87,7 @@ class Matching:
 
     @property
     def window(self) -> Window | None:
-        """The part of a bag that has to be read."""
+        """Returns the part of the bag that has to be read, or None for all of it."""
         if not self.start_ns and self.end_ns is None:
             return None
         offsets_ns = *self.offsets_ns.values(), *(file.offset_ns for file in self.time_offsets)
@@ -131,7 +132,7 @@ def require_choice(name: str, value: str | None, choices: Collection[str]) -> No
 
 
 class Choice(NamedTuple):
-    """One stream, and how the user wants it matched and decoded."""
+    """Holds one stream, and how the user wants it matched and decoded."""
 
     stream: Stream
     # An offset of 0, unlike none, says that the stream's clock is known to be right.
@@ -143,6 +144,8 @@ class Choice(NamedTuple):
 
 
 class Selection(NamedTuple):
+    """Holds the streams of a bag that a job will match, and those that it leaves out."""
+
     # The reference comes first.
     choices: list[Choice]
     # The sensors that the job has no use for.
@@ -186,7 +189,7 @@ def select(catalogue: Catalogue, matching: Matching) -> Selection:
         taken, undecided = [*named, *defaults], []
 
     def topic_of(name: str) -> str:
-        """An option may be about a sensor that this job has no other reason to match."""
+        """Returns the topic that an option names, and adds it to the job's streams if needed."""
         stream = _usable(catalogue, name, taken)
         if stream not in taken and stream not in defaults:
             raise BadInputError(
@@ -241,7 +244,8 @@ def _sensors(catalogue: Catalogue) -> list[Stream]:
 
 
 def _imus_on_its_clock(catalogue: Catalogue, reference: Stream, matching: Matching) -> list[Stream]:
-    """Lists the IMUs that can join the frames unasked, since their stamps would stop no job."""
+    """Lists the IMUs whose stamps are valid and on the reference's clock, so that adding them by
+    default cannot make the job fail."""
     topics = catalogue.bag.topics
     if any(abs(ns) > SAME_CLOCK_NS for ns in matching.offsets_ns.values()):
         return []
@@ -257,6 +261,7 @@ def _imus_on_its_clock(catalogue: Catalogue, reference: Stream, matching: Matchi
 
 
 def threshold_ns(catalogue: Catalogue, matching: Matching) -> int:
+    """Returns the matching threshold: the user's, or else the recording's, or else the default."""
     if matching.threshold_ns is not None:
         return matching.threshold_ns
     sidecar = catalogue.sidecar
@@ -310,7 +315,7 @@ def _usable(
 
 
 def _decodable(catalogue: Catalogue, topic: str, encoding: str | None) -> Stream:
-    """A topic that does not decode is refused before any work is done."""
+    """Returns a topic's stream, or raises BadInputError before any work if it does not decode."""
     stream, problem = catalogue.streams[topic], catalogue.undecodable.get(topic)
     if encoding and stream.type != cdr.IMAGE:
         raise BadInputError(f"{topic} is not a raw image topic; give it no encoding.")

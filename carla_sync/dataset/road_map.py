@@ -1,4 +1,4 @@
-"""The map that a bag holds as OpenDRIVE, or that its unpacked folder kept."""
+"""Reads the OpenDRIVE map of a bag or an unpacked folder."""
 
 from dataclasses import replace
 from functools import lru_cache
@@ -13,12 +13,12 @@ from carla_sync.messages import cdr, ros_bridge, topics
 if TYPE_CHECKING:
     from carla_sync.maps.vector_map import VectorMap
 
-# In an unpacked folder.
+# An unpacked folder keeps its map in this file.
 FILE_NAME = "map.xodr"
 
 
 def opendrive_of(frames: AlignedFrames) -> str | None:
-    """Gives the source's OpenDRIVE text, or None if it has none."""
+    """Returns the source's OpenDRIVE text, or None if it has none."""
     if not isinstance(frames, BagFrames):
         path = frames.path / FILE_NAME
         try:
@@ -43,7 +43,7 @@ def opendrive_of(frames: AlignedFrames) -> str | None:
 
 
 def road_map_of(frames: AlignedFrames, tree: TransformBuffer) -> "VectorMap | None":
-    """Gives the map in the world of `tree`'s poses, or None if the source has no map. Sources
+    """Returns the map in the world of `tree`'s poses, or None if the source has no map. Sources
     with the same OpenDRIVE share one object. Raises BadInputError if it cannot be used."""
     if not (text := opendrive_of(frames)):
         return None

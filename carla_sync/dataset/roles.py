@@ -1,6 +1,6 @@
-"""What kind of sensor a message is from.
+"""Works out what kind of sensor a message comes from.
 
-The content decides, and a topic's name only chooses between readings that the content allows. The
+The content decides, and the topic's name only chooses among the roles that the content allows. The
 functions need no bag, so live nodes follow the same rules.
 """
 
@@ -30,7 +30,8 @@ _BY_TYPE = {
     cdr.BOXES_2D: Role.BOXES_2D,
 }
 _BY_KIND = {Kind.IMAGE: Role.COLOUR, Kind.CLOUD: Role.LIDAR}
-# The surest name first. A variance, a component or a compensated value is not the range rate.
+# The most reliable names come first. A variance, a component or a compensated value is not the
+# range rate.
 _RANGE_RATE = [
     re.compile(f"(?!.*(comp|ground|abs|var|std|rms|cov|_[xyz]$)).*({words})", re.IGNORECASE)
     for words in ("range_?rate|radial_?(vel|speed)|^v_?r$", "doppler", "velocity|speed")
@@ -45,14 +46,15 @@ _CITYSCAPES_ROAD = (128, 64, 128)
 
 
 def stream_of_type(topic: str, type_name: str) -> Stream:
-    """For a topic of which no message has been seen."""
+    """Describes a topic from its message type alone, before any message has been seen."""
     kind = kind_of(type_name)
     role = _BY_TYPE.get(type_name) or role_by_kind(kind)
     return Stream(file_names([topic])[0], kind, topic, type_name, role=role)
 
 
 def stream_of_message(topic: str, payload: Payload, encoding: str | None = None) -> Stream:
-    """`encoding` replaces the one that a raw image declares. Raises DecodeError."""
+    """Describes a topic from one of its messages. `encoding` replaces the one that a raw image
+    declares. Raises DecodeError."""
     return examined(topic, payload, encoding)[0]
 
 
@@ -72,7 +74,8 @@ def examined(topic: str, payload: Payload, encoding: str | None) -> tuple[Stream
 
 
 def image_role(name: str, encoding: str, pixels: Array) -> Role:
-    """`pixels` are as decoded, with colour as BGR(A)."""
+    """Classifies an image as colour, depth, labels, instances or events, from its pixels and its
+    topic's name. Colour pixels are in BGR(A) order."""
 
     def says(words: str) -> bool:
         return bool(re.search(words, name, re.IGNORECASE))
@@ -105,14 +108,15 @@ def image_role(name: str, encoding: str, pixels: Array) -> Role:
 
 
 def _is_packed_depth(pixels: Array) -> bool:
-    """CARLA's raw depth has its lowest byte in red, which is all but noise, and its highest in
-    blue. A photo's channels change together."""
+    """Says whether an image is CARLA's raw depth. That has its lowest byte in red, which looks like
+    noise, and its highest in blue, whereas a photo's channels change together."""
     blue, _, red = abs(np.diff(pixels.astype(float), axis=0)).sum(axis=(0, 1))
     return bool(pixels.dtype == np.uint8 and red > max(5 * blue, 20 * pixels[..., 0].size))
 
 
 def _holds_class_ids(pixels: Array) -> bool:
-    """A few numbers, mostly small, that jump at outlines. A dark photo climbs in steps of one."""
+    """Says whether a grey image holds class ids: a few small values that jump at outlines. A dark
+    photo changes in steps of one instead."""
     ids = np.unique(pixels[pixels != _NO_CLASS])
     steps = abs(np.diff(pixels.astype(int)))
     is_few = 2 <= len(ids) <= _MOST_CLASSES and np.median(pixels) < _MOST_CLASSES
@@ -120,6 +124,7 @@ def _holds_class_ids(pixels: Array) -> bool:
 
 
 def cloud_role(name: str, points: Array) -> Role:
+    """Classifies a cloud as LiDAR, radar or events, from its fields, size and topic's name."""
     fields = set(points.dtype.names or ())
     if fields & {"pol", "polarity"} and "z" not in fields:
         return Role.EVENTS
@@ -132,14 +137,15 @@ def cloud_role(name: str, points: Array) -> Role:
 
 
 def range_rate_field(fields: Collection[str]) -> str | None:
-    """Which of a radar's fields holds its velocity along the ray."""
+    """Returns the name of the radar field that holds the velocity along the ray, if any."""
     return next((name for rule in _RANGE_RATE for name in fields if rule.match(name)), None)
 
 
 def rcs_field(fields: Collection[str]) -> str | None:
+    """Returns the name of the field that holds the radar cross-section, if any."""
     return next((name for name in fields if "rcs" in name.lower()), None)
 
 
 def role_by_kind(kind: Kind) -> Role:
-    """Where no content tells more, an image counts as colour and a cloud as a LiDAR's."""
+    """Returns the default role for a kind of message: colour for images, and LiDAR for clouds."""
     return _BY_KIND.get(kind, Role.OTHER)

@@ -1,4 +1,4 @@
-"""Ground truth from the topics of CARLA's ros-bridge, which lists actors rather than boxes."""
+"""Makes ground truth from the topics of CARLA's ros-bridge, which lists actors, not boxes."""
 
 from contextlib import suppress
 from functools import cached_property
@@ -21,7 +21,7 @@ from carla_sync.rig.labels import BOX_CLASSES
 from carla_sync.simulation import ground_truth
 from carla_sync.simulation.carla import conversions
 
-# By an Object's classification.
+# This maps an Object message's classification to CARLA's tag.
 _TAGS = {4: "Pedestrians", 5: "Bicycle", 7: "Truck", 8: "Motorcycle"}
 _TAG_BY_CLASS = {name: tag for tag, name in BOX_CLASSES.items()}
 # Among CARLA's vehicles, these sizes tell the kinds apart.
@@ -31,13 +31,13 @@ _HIGHEST_MOUNT_M = 3.0
 
 
 class BridgeObjects:
-    """Gives the boxes that carla_sync would have recorded, as far as an ObjectArray tells them."""
+    """Converts ros-bridge's ObjectArray messages to the boxes that carla_sync would record."""
 
     def __init__(self, catalogue: Catalogue) -> None:
         self._catalogue, self._bag = catalogue, catalogue.bag
 
     def boxes(self, payload: Payload, tree: TransformBuffer) -> list[Box3D]:
-        """Lists the objects around a vehicle, less that vehicle. Raises DecodeError."""
+        """Lists the boxes around the ego vehicle, without its own. Raises DecodeError."""
         message = payload.message()
         boxes = [self._box(one) for one in message.objects]
         try:
@@ -60,7 +60,8 @@ class BridgeObjects:
     def seen_in(
         self, depth: Stream, stamp_ns: int, boxes: list[Box3D], tree: TransformBuffer
     ) -> list[Box2D] | None:
-        """Gives the boxes around what a depth image of this stamp shows of each object."""
+        """Returns a 2D box around each object's visible pixels in the depth image of this stamp, or
+        None if there is no such image."""
         numbers = np.flatnonzero(
             np.asarray(self._bag.topics[depth.topic].timing.stamps_ns) == stamp_ns
         )
@@ -84,7 +85,8 @@ class BridgeObjects:
         return ground_truth.visible_boxes(objects, camera, world_from_optical, depth_m.__getitem__)
 
     def _box(self, found: Any) -> Box3D:
-        """An Object's pose is the actor's origin: a walker's middle, but a vehicle's floor."""
+        """Converts an Object message to a box. Its pose is the actor's origin, which is the middle
+        of a walker but the floor of a vehicle."""
         if len(found.shape.dimensions) != 3:
             raise DecodeError("an object's shape is not a box")
         place, turn, velocity = found.pose.position, found.pose.orientation, found.twist.linear
@@ -110,7 +112,8 @@ class BridgeObjects:
         )
 
     def _vehicle_tag(self, actor_id: int, length_m: float, width_m: float, height_m: float) -> str:
-        """CARLA's own blueprints name no kind, so ros-bridge calls every vehicle a car."""
+        """Classifies a vehicle by its size and blueprint. ros-bridge calls every vehicle a car,
+        because CARLA's own blueprints do not state their class."""
         if width_m < _WIDEST_CYCLE_M:
             name = self._blueprints.get(actor_id)
             is_bicycle = (
@@ -135,7 +138,8 @@ class BridgeObjects:
 
 
 def _is_hidden(box: Box3D, own_m: Array) -> bool:
-    """ScenarioRunner keeps actors far below the road. No road falls by a quarter of its length."""
+    """Says whether an actor is far below the road, where ScenarioRunner keeps those not in use. No
+    real road has a slope of 25%."""
     east_m, north_m, up_m = box.centre.xyz - own_m
     return bool(-up_m > max(conversions.UNDERGROUND_M, np.hypot(east_m, north_m) / 4))
 

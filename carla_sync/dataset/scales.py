@@ -1,4 +1,4 @@
-"""One scale for all of a sensor's values, where a dataset has less range than the sensor."""
+"""Chooses one scale for all of a sensor's values, for datasets with less range than the sensor."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import suppress
@@ -22,7 +22,7 @@ _ABSURD_INTENSITY = np.float32(2**24)
 
 @dataclass(frozen=True)
 class ImageScale:
-    """`low` becomes 0 and `high` 255, in every channel alike."""
+    """Scales images to 8 bits, so that `low` becomes 0 and `high` becomes 255 in every channel."""
 
     low: float = 0
     high: float = 255
@@ -37,14 +37,15 @@ class ImageScale:
 
 @dataclass(frozen=True)
 class IntensityScale:
-    """Drivers count intensity to 1, to 255 or beyond, and in decibels from below 0."""
+    """Scales LiDAR intensities to the range 0 to 1. Drivers count to 1, to 255 or beyond, or in
+    decibels from below 0."""
 
     low: float = 0
     full: float = 1
     notes: tuple[Note, ...] = ()
 
     def shares(self, sweep: Sweep) -> Array:
-        """From 0 to 1, and 0 if the cloud has no intensity."""
+        """Returns each point's intensity from 0 to 1, or zeros if the cloud has no intensity."""
         field = sweep.field(*INTENSITY_FIELDS)
         if field is None:
             return np.zeros(len(sweep.xyz), np.float32)
@@ -55,8 +56,8 @@ _Scale = TypeVar("_Scale")
 
 
 class Scales:
-    """Of a dataset's sensors. `later` gives the sources that are still to come, and is asked only
-    where a scale depends on the values."""
+    """Finds and caches the scale of each sensor of a dataset. `later` returns the sources that are
+    still to come, and is called only if a scale depends on their values."""
 
     def __init__(self, later: Callable[[], Iterable[AlignedFrames]]) -> None:
         self._later = later
@@ -89,15 +90,16 @@ class Scales:
 
 
 def _sensor_of(frames: AlignedFrames, stream: Stream) -> Hashable:
-    """Equal for one sensor in several bags. Another driver may use the same topic and count
-    otherwise, and then has other fields or another frame."""
+    """Returns a key that is equal for the same sensor in several bags. Another driver may use the
+    same topic with another scale, and then has other fields or another frame."""
     first = next((values for values in _loaded(frames, stream) if values.size), np.zeros(0))
     return stream.topic, stream.frame_id, stream.is_simulated, first.dtype, first.shape[2:]
 
 
 def _image_scale(stream: Stream, images: Iterable[Array]) -> ImageScale:
-    """Reads every image of a stream that is not 8-bit. Colour keeps its black, and so its hues.
-    Grey is stretched, since a thermal camera uses a sliver of its range."""
+    """Finds a stream's scale by reading all its images, unless they are 8-bit. Colour keeps its
+    black level, and so its hues. Grey is stretched, since a thermal camera uses little of its
+    range."""
     low, high, is_colour = np.inf, -np.inf, False
     for image in images:
         if image.dtype == np.uint8:
@@ -115,7 +117,7 @@ def _image_scale(stream: Stream, images: Iterable[Array]) -> ImageScale:
 
 
 def _intensity_scale(stream: Stream, clouds: Iterable[Array]) -> IntensityScale:
-    """Reads every cloud, unless the first shows how far the stream can count."""
+    """Finds a stream's intensity scale by reading all its clouds, unless the first shows it."""
     low = top = 0.0
     for cloud in clouds:
         if cloud.size:
@@ -142,7 +144,7 @@ def _loaded(frames: AlignedFrames, stream: Stream) -> Iterator[Array]:
 
 
 def _full_count(top: float) -> float:
-    """A 10-bit or 12-bit sensor fills only part of its 16 bits."""
+    """Returns the full-scale value for the largest pixel seen, such as 4095 for a 12-bit sensor."""
     return 1 if top <= 1 else 2 ** max(int(top).bit_length(), 8) - 1
 
 

@@ -1,5 +1,5 @@
-"""The split into training and validation. No drive is on both sides, and where one bag is all
-there is, a gap lies between them."""
+"""Splits data into training and validation. No drive is on both sides, and a single bag is cut in
+two with a gap between the parts."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -30,13 +30,16 @@ SIDES: tuple[Side, ...] = ("train", "val")
 
 
 class FrameSides(NamedTuple):
-    # For each frame. None is the gap.
+    """Says whether each frame of a bag is for training or for validation."""
+
+    # There is an entry for each frame, which is None in the gap between the two sides.
     sides: list[Side | None]
     notes: list[Note]
 
 
 class Overlap(Result):
-    """How much of validation's path was driven in training too. None where that is unknown."""
+    """Says how much of the validation path was also driven in training, or None if that is
+    unknown."""
 
     within_m: float = NEAR_M
     share: float | None
@@ -45,7 +48,7 @@ class Overlap(Result):
 
 
 class Split:
-    """Of bags, among which a campaign's folder stands for its runs."""
+    """Assigns bags to training or validation. A campaign's folder stands for its finished runs."""
 
     def __init__(self, paths: Sequence[Path], share: float = DEFAULT_SHARE) -> None:
         if not 0 <= share < 1:
@@ -87,7 +90,8 @@ class Split:
             self.warnings.append(Note(NO_VALIDATION, sentence))
 
     def frame_sides(self, frames: AlignedFrames, side: Side) -> FrameSides:
-        """Of a bag that is on that side. The only bag is cut in two instead."""
+        """Returns the side of each frame of a bag that was assigned to `side`. If it is the only
+        bag, it is cut in two instead."""
         if len(self.bags) > 1 or not self.share:
             return FrameSides([side] * len(frames), [])
         return _cut(frames, self.share)
@@ -108,13 +112,14 @@ def _rounded(share: float | None) -> float | None:
 
 
 def held_out(count: int, share: float) -> int:
-    """How many of the last drives or frames are for validation. Neighbours look alike, so a
+    """Returns how many of the last drives or frames are for validation. Neighbours look alike, so a
     random choice would leak. Training keeps at least one."""
     return min(max(round(count * share), share > 0), count - 1)
 
 
 def _cut(frames: AlignedFrames, share: float) -> FrameSides:
-    """Validation is the end. Training is what is neither just before it nor on its path."""
+    """Splits a single bag. Its end is for validation, and the frames that are neither just before
+    that nor on the same path are for training."""
     stamps_ns = [time_ns_of(frame.captures[frames.reference]) for frame in frames]
     times_ns = np.array(
         [i * _USUAL_PERIOD_NS if ns is None else ns for i, ns in enumerate(stamps_ns)]
@@ -136,7 +141,8 @@ def _cut(frames: AlignedFrames, share: float) -> FrameSides:
 
 
 def _on_the_path(frames: AlignedFrames, times_ns: Array, path_times_ns: Array) -> Array:
-    """Whether at each time the vehicle was where it also is during the others."""
+    """Says, for each of `times_ns`, whether the vehicle was on the path that it drove during
+    `path_times_ns`."""
     sensor = frames.streams[frames.reference].frame_id
     track = frames.transform_buffer(sensor).track
     if track is None:

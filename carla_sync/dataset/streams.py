@@ -1,4 +1,4 @@
-"""What a topic of a bag, or its files in a folder, holds, and which one a user's word means."""
+"""Describes what a topic or a folder of files holds, and finds the one that a user's name means."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -14,6 +14,8 @@ from carla_sync.recording.sidecar import Sidecar
 
 
 class Role(str, Enum):
+    """Says what kind of data a stream holds."""
+
     # An ordinary camera's pictures, grey ones too.
     COLOUR = "colour"
     DEPTH = "depth"
@@ -39,7 +41,7 @@ CAMERA_ROLES = (Role.COLOUR, Role.DEPTH, Role.LABELS, Role.INSTANCES, Role.EVENT
 
 
 class Origin(str, Enum):
-    """Why an image or cloud topic is not a sensor's main stream."""
+    """Says why an image or cloud topic is not a sensor's main stream."""
 
     # The same measurements in another form: compressed, rectified, filtered or transformed.
     COPY = "copy"
@@ -56,7 +58,7 @@ class Origin(str, Enum):
 NO_SENSOR = (Origin.MAP, Origin.SENT_ONCE, Origin.VISUALISATION)
 # The kinds that can be part of a frame.
 SENSOR_KINDS = (Kind.IMAGE, Kind.CLOUD, Kind.SAMPLE)
-# By role that a command can ask for: its option, its name in a sentence, and its kind.
+# For each role that a command can ask for, this gives its option, its noun and its kind.
 _ASKED_FOR = {
     Role.COLOUR: ("camera", "camera", Kind.IMAGE),
     Role.LIDAR: ("lidar", "LiDAR", Kind.CLOUD),
@@ -67,15 +69,16 @@ _ASKED_FOR = {
 
 @dataclass(frozen=True)
 class Stream:
-    """A topic of a bag, or its files in a folder. What the source does not say is left empty.
-    Where the frame or the intrinsics change, these are the first, and a capture has its own."""
+    """Describes a topic of a bag, or its files in a folder. What the source does not say is left
+    empty. If the frame or the intrinsics change, these are the first, and each capture has its
+    own."""
 
     name: str
     kind: Kind
     topic: str = ""
     type: str = ""
     frame_id: str = ""
-    # Of an image message: its encoding, or its compressed format.
+    # For images, this is the encoding or the compressed format.
     encoding: str = ""
     intrinsics: Intrinsics | None = None
     # Added to this stream's stamps, it puts them on the clock that the frames were matched on.
@@ -86,7 +89,7 @@ class Stream:
     role: Role = Role.OTHER
     # Why an image's camera_info, though recorded, cannot be used.
     doubt: str = ""
-    # What an image's content and calibration show. None where they do not tell.
+    # This is what an image's content and calibration show, or None if they do not decide.
     looks_rectified: bool | None = None
     # The part of P's shift that an image's frame already holds.
     baseline_in_frame_m: tuple[float, ...] | None = None
@@ -110,7 +113,7 @@ class Stream:
 
 
 def is_fixed(sensor: Stream, sidecar: Sidecar | None) -> bool:
-    """Whether a simulated sensor is fixed in the world. ros-bridge gives such a sensor a topic
+    """Says whether a simulated sensor is fixed in the world. ros-bridge gives such a sensor a topic
     directly under /carla, and a frame of the same name."""
     if sidecar and sidecar.is_simulated:
         recorded = sidecar.sensors.values()
@@ -120,15 +123,15 @@ def is_fixed(sensor: Stream, sidecar: Sidecar | None) -> bool:
 
 
 def is_bridge_objects(stream: Stream) -> bool:
-    """Whether it is ros-bridge's list of actors. Other programs use that message type too, but
-    with the pose at the box's centre."""
+    """Says whether a stream is ros-bridge's list of actors. Other programs use that message type
+    too, but with the pose at the box's centre."""
     is_carlas = "/carla/" in stream.topic and stream.frame_id == MAP_FRAME
     return stream.type == OBJECTS and is_carlas
 
 
 def streams_named(streams: Iterable[Stream], wanted: str, kind: Kind | None = None) -> list[Stream]:
-    """Those with that name or topic or, failing that, with it as a part of their topic, such as a
-    sensor's id. Without a `kind`, any sensor will do."""
+    """Returns the streams with that name or topic, or else those whose topic has it as a part, such
+    as a sensor's id. Without a `kind`, all sensors are searched."""
     among, bare = _sensors(streams, kind), wanted.strip("/")
     return (
         [s for s in among if s.topic and wanted == s.topic]
@@ -178,7 +181,7 @@ def each_sensor_once(streams: Sequence[Stream], named: Iterable[str]) -> list[St
 
 
 def one_stream(streams: Iterable[Stream], role: Role, wanted: str | None = None) -> Stream:
-    """The camera, LiDAR, radar or IMU that the user named, or else the only one."""
+    """Returns the camera, LiDAR, radar or IMU that the user named, or else the only one."""
     option, noun, kind = _ASKED_FOR[role]
     among = [s for s in streams if s.kind is kind and (kind is not Kind.SAMPLE or s.role is role)]
     if not among:
@@ -195,7 +198,8 @@ def one_stream(streams: Iterable[Stream], role: Role, wanted: str | None = None)
 
 
 def default_reference(streams: Iterable[Stream]) -> Stream:
-    """The LiDAR, or else the camera, or else the only image or cloud, or the only stream."""
+    """Chooses the stream that others are matched to: the LiDAR, or else the camera, or else the
+    only image or cloud, or the only stream. Raises BadInputError if that is ambiguous."""
     streams = list(streams)
     found = (
         candidates(streams, Role.LIDAR)

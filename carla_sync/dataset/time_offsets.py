@@ -1,4 +1,4 @@
-"""Which stamps an extrinsics file's time offset moves, and by how much."""
+"""Works out which streams an extrinsics file's time offset applies to, and by how much."""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
@@ -18,6 +18,8 @@ ClockGap = Callable[[Stream, Stream], int | None]
 
 
 class TimeOffset(NamedTuple):
+    """Holds the time offset from one extrinsics file, and the sensors that it is for."""
+
     path: Path
     # Added to the stamps that the sensor's driver gave, this puts them on the LiDAR's clock.
     offset_ns: int
@@ -41,7 +43,7 @@ def offsets_to_apply(
     given: Collection[str],
     ahead_ns: ClockGap,
 ) -> tuple[dict[str, int], list[Note]]:
-    """Gives the whole offset of each stream that a file moves, by its name. `known` are all of
+    """Returns the whole offset of each stream that a file moves, by its name. `known` are all of
     the source's streams, `used` those of the job, and `given` those with the user's own offset."""
     offsets_ns, notes = dict[str, int](), []
     # A LiDAR is moved before the sensors that were calibrated against it.
@@ -77,7 +79,8 @@ def offsets_to_apply(
 def offsets_in_bag(
     files: Iterable[TimeOffset], catalogue: Catalogue, used: Sequence[Stream], given: Iterable[str]
 ) -> tuple[dict[str, int], list[Note]]:
-    """As `offsets_to_apply`, with the clocks judged by receive time and `given` as typed."""
+    """Calls `offsets_to_apply` for a bag, whose clocks are compared by receive time. `given` holds
+    the names as the user typed them."""
     known = catalogue.streams.values()
 
     def ahead_ns(one: Stream, other: Stream) -> int | None:

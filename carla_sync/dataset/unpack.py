@@ -50,14 +50,16 @@ _PENDING_BYTES = 48 << 20
 _SWEEP_NS = 100_000_000
 _BAD_TRUTH = "undecodable-truth"
 
-# By stream: the file that was written, or a sample's values.
+# This maps each stream to the file that was written, or to a sample's values.
 Written = dict[str, str | dict[str, float]]
-# By stream, why its message did not decode.
+# This maps each stream whose message did not decode to the reason.
 Problems = dict[str, Note]
 
 
 @dataclass(frozen=True)
 class FileFormats:
+    """Says whether `unpack` writes colour images as JPEG, and clouds as NumPy files."""
+
     jpeg: bool = False
     npy: bool = False
 
@@ -80,7 +82,7 @@ class _Deskewer:
         self._lock = threading.Lock()
 
     def apply(self, index: int, stream: str, points: Array) -> Array:
-        """One frame's decoded cloud, with the same points in the same order. Safe on any thread."""
+        """De-skews one frame's cloud, and keeps its points in order. It is safe on any thread."""
         if stream not in self._readers:
             return points
         capture = replace(self._frames[index].captures[stream], load=lambda: points)
@@ -103,7 +105,8 @@ def unpack(
     deskewing: Deskewing,
     on_progress: Progress = lambda _: None,
 ) -> FolderSummary:
-    """Fills an empty folder. Adds what it learns to the notes and warnings of `frames`."""
+    """Writes the frames into an empty folder, and adds what it finds to the notes and warnings of
+    `frames`."""
     deskewer = _Deskewer(frames, deskewing) if deskewing.enabled else None
     for stream in frames.streams.values():
         # Intrinsics that other jobs refuse are only noted, since the folder is where to fix them.
@@ -180,7 +183,7 @@ def _write_frame(
     formats: FileFormats,
     deskewer: _Deskewer | None,
 ) -> tuple[Written, Problems]:
-    """A frame is written whole or not at all."""
+    """Decodes and writes one frame. If a required message does not decode, nothing is written."""
     written: Written = {}
     files: dict[str, Encoded] = {}
     problems = {}
@@ -210,14 +213,14 @@ def _write_frame(
 
 
 class _Tables:
-    """The CSV files, and the count of what went into them."""
+    """Writes the CSV files of an unpacked folder, and counts what goes into them."""
 
     def __init__(self, frames: BagFrames, folder: Path, held: ExitStack) -> None:
         self._frames, self._folder, self._held = frames, folder, held
         self._writers: dict[str, Callable[[Sequence[object]], object]] = {}
         self.count = 0
         self.gaps_ns: dict[str, list[int]] = {name: [] for name in frames.streams}
-        # By stream, the first.
+        # This keeps the first problem of each stream.
         self.problems: Problems = {}
         # The times at which the folder's readers will ask for a pose.
         self.times_ns: set[int] = set()

@@ -1,1 +1,1 @@
-"""Camera intrinsics, rectification, and the projection of points into images."""
+"""Handles camera intrinsics, rectification, and the projection of points into images."""

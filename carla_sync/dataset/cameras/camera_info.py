@@ -1,4 +1,4 @@
-"""Which of a bag's camera_info messages is each image's own."""
+"""Finds the camera_info message that belongs to each image of a bag."""
 
 import re
 from contextlib import suppress
@@ -14,7 +14,7 @@ from carla_sync.messages.topics import uncompressed
 from carla_sync.sync import clocks
 from carla_sync.sync.clocks import SAME_CLOCK_NS, Times
 
-# Up to here, a message holds only its stamp and what precedes that.
+# A serialised message starts with this many bytes of CDR header and stamp.
 _STAMP_BYTES = 12
 # Models that take turns more often than this come from two publishers.
 _MOST_RETURNS = 5
@@ -24,7 +24,7 @@ _COMMON_WORDS = {"camera", "info", "image", "raw", "compressed"}
 
 
 class _Source(NamedTuple):
-    """The calibrated messages of one topic that name one frame."""
+    """Holds the calibrated camera_info messages of one topic that name the same frame."""
 
     topic: Topic
     frame_id: str
@@ -36,12 +36,12 @@ class _Source(NamedTuple):
 
 
 class CameraHistory(NamedTuple):
-    """One image topic's intrinsics."""
+    """Holds the intrinsics of each image of one topic, which may change during the bag."""
 
     models: list[Intrinsics]
     # For each image, its place in `models`, or -1 if it has none.
     places: Times
-    # Why none of several is taken, as a clause.
+    # If several camera_infos conflict and none is used, this clause says why.
     doubt: str = ""
     # How the first image's size differs from that of all its intrinsics, as a clause.
     misfit: str = ""
@@ -55,12 +55,14 @@ class CameraHistory(NamedTuple):
 
 
 class CameraInfos:
+    """Reads a bag's camera_info topics, and pairs them with its image topics."""
+
     def __init__(self, bag: Bag) -> None:
         self._images = bag.of_kind(Kind.IMAGE, Kind.VIDEO)
         self._sources = [s for topic in bag.of_kind(Kind.INTRINSICS) for s in _sources(bag, topic)]
 
     def history(self, images: Topic, first_size: tuple[int, int]) -> CameraHistory:
-        """`first_size` is that of the first image."""
+        """Returns the intrinsics of a topic's images. `first_size` is the first image's size."""
         models: list[Intrinsics] = []
         named, sources = "", list[tuple[str, str]]()
         places, doubt = np.full(len(images), -1), ""
@@ -85,7 +87,8 @@ class CameraInfos:
         return CameraHistory(models, places, "" if models else doubt, misfit, named, tuple(sources))
 
     def _candidates(self, images: Topic, frame_id: str, size: tuple[int, int]) -> list[_Source]:
-        """The likeliest: by frame, by being beside the image, by size, then by name."""
+        """Returns the camera_info sources that best fit an image topic. They are ranked by image
+        size, then by sharing its namespace, then by frame, and then by name."""
         words = _words(images.name)
         claimed = {frame for other in self._images for frame in other.frame_ids} - {frame_id, ""}
         ranks = {}
@@ -107,7 +110,7 @@ class CameraInfos:
 
 
 def _sources(bag: Bag, topic: Topic) -> list[_Source]:
-    """Only a message that differs from all before it is decoded."""
+    """Groups a topic's calibrated messages by frame, and decodes each distinct one only once."""
     by_frame: dict[str, _Source] = {}
     known: dict[bytes, tuple[_Source, int] | None] = {}
     for number, payload in enumerate(bag.messages(topic.name)):
@@ -127,7 +130,8 @@ def _sources(bag: Bag, topic: Topic) -> list[_Source]:
 
 
 def _models(source: _Source, first_size: tuple[int, int]) -> list[Intrinsics]:
-    """The first image can tell only of the first message whether it is already reduced."""
+    """Returns the intrinsics of each distinct message. The first image's size shows whether binning
+    and ROI are already applied, but only for messages laid out like the first."""
     first, *later = source.messages
     models = [Intrinsics.of_message(first, first_size)]
     models += [
@@ -142,15 +146,16 @@ def _layout(info: Any) -> tuple[object, ...]:
 
 
 def _has_two_publishers(source: _Source, images: Topic) -> bool:
-    """A camera that switches between two settings still sends one message for each image."""
+    """Says whether two publishers alternate on a camera_info topic. One camera that switches
+    between two settings would still send one message for each image."""
     changes = np.count_nonzero(np.diff(source.places))
     returns = changes - (len(source.messages) - 1)
     return bool(returns > _MOST_RETURNS and len(source.places) != len(images))
 
 
 def _places_in_time(source: _Source, images: Topic) -> Times:
-    """A message holds from its stamp on. Drivers that stamp an image and its camera_info one
-    after the other make it hold a little earlier."""
+    """Returns the index of the distinct camera_info that applies to each image. A message applies
+    from slightly before its stamp, since some drivers stamp it just after its image."""
     places, info = np.array(source.places), source.topic
     if len(source.messages) == 1:
         return np.zeros(len(images), int)
@@ -164,7 +169,8 @@ def _places_in_time(source: _Source, images: Topic) -> Times:
 
 
 def _nearness(image_topic: str, info_topic: str) -> int:
-    """2 below the image's topic, 1 beside it, and else 0."""
+    """Returns 2 if a camera_info topic is below the image topic, 1 if beside it, and otherwise
+    0."""
     base, folder = _VIDEO.sub("", uncompressed(image_topic)), info_topic.rpartition("/")[0]
     return 2 if folder == base else int(folder == base.rpartition("/")[0])
 

@@ -1,4 +1,4 @@
-"""Any image as a picture to look at."""
+"""Converts any image to an 8-bit colour picture for display."""
 
 from functools import cache
 
@@ -9,7 +9,7 @@ from carla_sync.geometry.transforms import Array
 
 
 def as_bgr(image: Array, *, is_labels: bool = False) -> Array:
-    """A new 8-bit colour picture of any image: colour, grey, depth or ids."""
+    """Returns a new 8-bit BGR picture of a colour, grey, depth or id image."""
     pixels = np.atleast_3d(image)
     pixels = pixels[..., :3] if pixels.shape[2] >= 3 else pixels[..., 0]
     if pixels.ndim == 2 and (is_labels or pixels.dtype == np.int32):
@@ -22,14 +22,14 @@ def as_bgr(image: Array, *, is_labels: bool = False) -> Array:
 
 
 def coloured(levels: Array, palette: Array) -> Array:
-    """Gives each pixel of an 8-bit image its row of a 256 x 3 palette."""
+    """Colours an 8-bit image by looking each pixel up in a 256 x 3 palette."""
     return cv2.LUT(cv2.cvtColor(levels, cv2.COLOR_GRAY2BGR), np.ascontiguousarray(palette[:, None]))
 
 
 @cache
 def _class_colours() -> Array:
-    """256 x 3. Each is the least like all before it, so the low ids in use differ most. They stop
-    short of full colour, which is left to the points drawn over them."""
+    """Returns a 256 x 3 palette in which each colour is the least like all before it, so the low
+    ids differ most. Full saturation is left to the points that are drawn on top."""
     choices = (40 + 30 * np.indices((7, 7, 7)).reshape(3, -1).T).astype(np.uint8)
     looks = cv2.cvtColor(choices[None] / np.float32(255), cv2.COLOR_BGR2Lab)[0]
     chosen, distance = [], np.full(len(choices), np.inf)

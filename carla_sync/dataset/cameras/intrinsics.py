@@ -1,5 +1,4 @@
-"""A camera's intrinsics, as CameraInfo defines them and image_geometry reads them, and from the
-files that calibration tools write: ROS, OpenCV, Kalibr and KITTI."""
+"""Holds a camera's intrinsics, as CameraInfo defines them and image_geometry reads them."""
 
 import re
 from collections.abc import Collection
@@ -50,8 +49,8 @@ Size = tuple[int, int]
 
 @dataclass(frozen=True, eq=False)
 class Intrinsics:
-    """CameraInfo's K (3 x 3), D, R (3 x 3) and P (3 x 4), for the image as it is: after any
-    binning and region of interest."""
+    """Holds CameraInfo's K (3 x 3), D, R (3 x 3) and P (3 x 4) for the image as published, after
+    any binning and region of interest."""
 
     width: int
     height: int
@@ -91,7 +90,8 @@ class Intrinsics:
 
     @staticmethod
     def of_message(info: Any, image_size: tuple[int, int] | None = None) -> "Intrinsics | None":
-        """None for a camera that was never calibrated, which sends zeros."""
+        """Reads a CameraInfo message. Returns None for an uncalibrated camera, which sends
+        zeros."""
         if not (info.k[0] or info.p[0]):
             return None
         size = (info.width, info.height) if info.width else image_size or (0, 0)
@@ -120,11 +120,12 @@ class Intrinsics:
         return usual
 
     def off_centre(self, matrix: Array) -> Array:
-        """Gives the offset of K's or P's principal point, as shares of the width and height."""
+        """Returns the offset of K's or P's principal point, as shares of the width and height."""
         return matrix[:2, 2] / np.maximum(self.size, 1) - 0.5
 
     def reduced(self, roi: tuple[int, ...], binning: tuple[int, ...]) -> "Intrinsics":
-        """`roi` is x, y, width and height before binning. Zeros mean the whole image, unbinned."""
+        """Returns the intrinsics after cropping and binning. `roi` is x, y, width and height before
+        binning, and zeros mean the whole image, unbinned."""
         x, y, width, height = roi
         across, down = (max(factor, 1) for factor in binning)
         to_image = np.array([[1 / across, 0, -x / across], [0, 1 / down, -y / down], [0, 0, 1]])
@@ -141,33 +142,36 @@ class Intrinsics:
 
     @property
     def numbers(self) -> tuple[object, ...]:
-        """Equal for equal intrinsics."""
+        """Returns a hashable key that is equal for equal intrinsics."""
         matrices = (matrix.tobytes() for matrix in (self.k, self.d, self.r, self.p))
         return *self.size, self.distortion_model, *matrices
 
     @property
     def baseline_m(self) -> Array:
-        """What P adds to a point before it projects it: for a right camera, minus the baseline."""
+        """Returns the translation that P adds to a point before projecting it. For the right camera
+        of a stereo pair, that is minus the baseline."""
         return np.linalg.solve(self.p[:, :3], self.p[:, 3]) if self.p[:, 3].any() else np.zeros(3)
 
     @property
     def has_one_lens(self) -> bool:
-        """Whether K and D say the same as P."""
+        """Says whether K and D describe the same projection as P, so rectifying changes nothing."""
         is_straight = not self.d.any() and self.distortion_model != "equidistant"
         return is_straight and np.allclose(self.k, self.p[:, :3])
 
     def lens(self, *, rectified: bool) -> CameraModel:
-        """Raises ValueError, with a clause that says why, for what is not a camera."""
+        """Returns the camera model of the raw or the rectified image. Raises ValueError, with a
+        clause that says why, if the numbers describe no camera."""
         if rectified:
             return CameraModel(*self.size, self.p[:, :3])
         return CameraModel(*self.size, self.k, self.distortion_model, self.d)
 
     def of_rectified(self) -> "Intrinsics":
-        """For the rectified image alone, so that K and D say the same as P."""
+        """Returns the intrinsics of the rectified image, in which K matches P and D is zero."""
         k, d, r = self.p[:, :3], np.zeros(5), np.eye(3)
         return replace(self, k=k, distortion_model="plumb_bob", d=d, r=r)
 
     def document(self, camera_name: str) -> dict[str, Any]:
+        """Returns the content of a ROS camera_info YAML file."""
         return {
             "image_width": self.width,
             "image_height": self.height,
@@ -185,8 +189,8 @@ class Intrinsics:
 
 
 def read_intrinsics(path: Path, camera: str = "", size: Size | None = None) -> Intrinsics:
-    """From ROS, OpenCV, Kalibr or KITTI. `camera` chooses where the file has several, and `size`
-    is that of its images, which some files leave out."""
+    """Reads a ROS, OpenCV, Kalibr or KITTI calibration file. `camera` chooses among several in one
+    file, and `size` is the size of its images, which some files leave out."""
     if _KITTI.search(text := text_of(path)) and not text.startswith("%"):
         return _from_kitti(path, text, camera, size)
     is_opencv = text.startswith(("%YAML:", "<?xml")) or "opencv-matrix" in text
@@ -204,7 +208,7 @@ def read_intrinsics(path: Path, camera: str = "", size: Size | None = None) -> I
 
 
 def is_for_a_rig(path: Path) -> bool:
-    """Whether it is of a kind that holds several cameras."""
+    """Says whether a file is in KITTI's or Kalibr's format, which hold several cameras."""
     return bool(_KITTI.search(text := text_of(path)) or re.search(r"^cam\d+:", text, re.MULTILINE))
 
 
@@ -214,14 +218,15 @@ def mentions_intrinsics(path: Path) -> bool:
 
 
 def text_of(path: Path) -> str:
-    """Empty if it cannot be read, which `read_document` then explains."""
+    """Returns a file's text, or "" if it cannot be read. `read_document` then reports why."""
     with suppress(OSError), path.open(encoding="utf-8-sig", errors="replace") as file:
         return file.read(MAX_FILE_BYTES)
     return ""
 
 
 def _from_ros(path: Path, content: Any, size: Size | None) -> Intrinsics:
-    """Only the camera matrix is required, and the size if it is not known."""
+    """Reads the content of a ROS camera_info file. Only the camera matrix is required, and the
+    image size if `size` is None."""
     key = "camera_matrix"
     if isinstance(content, dict) and key not in content and {"K", "k"} & content.keys():
         raise BadInputError(f"{path} names its matrix K, and has no camera_matrix; {_LAYOUT}.")
@@ -259,7 +264,7 @@ def _from_ros(path: Path, content: Any, size: Size | None) -> Intrinsics:
 
 
 def opencv_content(path: Path, text: str) -> dict[str, Any]:
-    """OpenCV's YAML is not quite YAML, so OpenCV reads it."""
+    """Parses a file that OpenCV's FileStorage wrote, which a standard YAML parser cannot read."""
 
     def plain(node: Any) -> Any:
         if node.isMap():
@@ -323,7 +328,8 @@ def _from_kalibr(path: Path, entry: dict[str, Any]) -> dict[str, Any]:
 
 
 def _from_kitti(path: Path, text: str, camera: str, size: Size | None) -> Intrinsics:
-    """A raw drive's calib_cam_to_cam.txt, or the calibration of an object or odometry frame."""
+    """Reads a raw drive's calib_cam_to_cam.txt, or the calibration of an object or odometry
+    frame."""
     rows = {key: values.split() for key, _, values in (x.partition(":") for x in text.splitlines())}
     cameras = {f"image_{key[-1]}": key for key in rows if re.fullmatch(r"P(_rect_0)?\d", key)}
     named = [name for name in cameras if re.search(rf"(?<![1-9]){name[-1]}$", camera or path.stem)]

@@ -1,4 +1,4 @@
-"""The camera model that fits a stream's images."""
+"""Finds the camera model that fits a stream's images."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -16,8 +16,11 @@ from carla_sync.geometry.transforms import Array, rigid
 
 
 def camera_model_of(stream: Stream, rectified: bool | None = None) -> tuple[CameraModel, Array]:
-    """Also gives the camera from its optical frame. As in ROS's image_geometry, that frame is the
-    rectified one: P moves the camera along the baseline, and R turns it back for a raw image."""
+    """Returns a stream's camera model, and the transform from its optical frame to that camera.
+
+    As in ROS's image_geometry, the optical frame is the rectified one: P moves the camera along the
+    baseline, and R rotates it back for a raw image.
+    """
     name, info = str(stream), stream.intrinsics
     if info is None:
         cause = f", as {stream.doubt}" if stream.doubt else ""
@@ -53,7 +56,8 @@ def _refuse_native_carla_focal_length(name: str, width: int, focal_px: float) ->
 
 
 def mount_in_file(file: Extrinsics, stream: Stream, rectified: bool | None = None) -> Array:
-    """The image's frame from the LiDAR, as tf would have it."""
+    """Converts an extrinsics file's transform to the one that tf would have, from the LiDAR to the
+    frame that the images name."""
     if file.is_like_tf or not stream.intrinsics:
         return file.camera_from_lidar
     frameless = replace(stream, frame_id="", baseline_in_frame_m=None)
@@ -65,11 +69,13 @@ def mount_in_file(file: Extrinsics, stream: Stream, rectified: bool | None = Non
 
 
 def needs_like_tf(stream: Stream, rectified: bool | None = None) -> bool:
-    """Whether a file that leads to this image's frame has to say so."""
+    """Says whether an extrinsics file for this camera must set `like_tf`, because the frame that
+    its images name differs from the camera itself, as in a stereo pair."""
     return not np.allclose(mount_in_file(Extrinsics(np.eye(4)), stream, rectified), np.eye(4))
 
 
 def load_image_for(capture: Capture, lens: CameraModel) -> Array:
+    """Loads a capture's image. Raises BadInputError if its size is not the camera model's."""
     image = capture.load()
     if image.shape[1::-1] != (lens.width, lens.height):
         raise BadInputError(
@@ -80,7 +86,7 @@ def load_image_for(capture: Capture, lens: CameraModel) -> Array:
 
 
 def share_a_view(camera: Stream, other: Stream, tree: TransformBuffer, time_ns: int) -> bool:
-    """Whether each pixel of one camera looks where the same pixel of the other does."""
+    """Says whether each pixel of one camera looks where the same pixel of the other does."""
     lenses = [s.intrinsics and s.intrinsics.as_yaml("") for s in (camera, other)]
     if lenses[0] and lenses[0] == lenses[1] and tree.connects(camera.frame_id, other.frame_id):
         with suppress(NoPose):

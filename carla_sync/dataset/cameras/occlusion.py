@@ -1,4 +1,4 @@
-"""Which of a sweep's points a camera cannot see, because it is not where the LiDAR is."""
+"""Finds the points of a sweep that are hidden from a camera, which sees from another position."""
 
 import cv2
 import numpy as np
@@ -17,10 +17,10 @@ _SAMPLES = 500
 
 
 def hidden_from(camera_from_lidar: Array, xyz: Array) -> Array:
-    """For N x 3 points in the LiDAR's frame, whether each is behind a surface that others span.
+    """Says, for N x 3 points in the LiDAR's frame, whether a nearer surface hides each one.
 
-    Seen from the camera, hidden points fall between the rings of a nearer thing. Closing the
-    image of nearness fills those gaps, and leaves a slope such as the road as it is.
+    Seen from the camera, hidden points fall between the rings of a nearer object. A morphological
+    closing of the inverse range image fills those gaps, and leaves slopes such as the road alone.
     """
     if len(xyz) < 2:
         return np.zeros(len(xyz), bool)
@@ -49,15 +49,15 @@ def hidden_from(camera_from_lidar: Array, xyz: Array) -> Array:
 
 
 def _angles_rad(xyz: Array, heading_rad: float) -> Array:
-    """N x 2: elevation, and azimuth from the heading."""
+    """Returns each point's elevation, and its azimuth from the heading, as N x 2."""
     x, y, z = xyz.T
     azimuth_rad = (np.arctan2(y, x) - heading_rad + np.pi) % (2 * np.pi) - np.pi
     return np.array([np.arctan2(z, np.sqrt(x * x + y * y)), azimuth_rad]).T
 
 
 def _ray_spacing_rad(angles_rad: Array) -> Array:
-    """In elevation and azimuth. The smaller is the usual distance to the next ray, and the
-    larger follows from the area that each ray has to itself."""
+    """Estimates the spacing of the rays in elevation and azimuth. The smaller is the median angle
+    to the nearest ray, and the larger follows from the area that each ray covers."""
     samples = angles_rad[:: 1 + len(angles_rad) // _SAMPLES]
     neighbours = KDTree(angles_rad, 256, False, balanced_tree=False).query(samples, 2)[1][:, 1]
     steps_rad = abs(angles_rad[neighbours] - samples)

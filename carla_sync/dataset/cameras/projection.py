@@ -1,4 +1,4 @@
-"""A frame's cloud in its images, through the vehicle's motion between sweep and exposure."""
+"""Projects a frame's cloud into its images, allowing for motion between sweep and exposure."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -28,11 +28,12 @@ _PROBES = 5
 
 @dataclass(frozen=True)
 class ProjectionOptions:
-    """How clouds are put into images. A camera goes by its name, its topic or its id."""
+    """Holds the options for projecting clouds into images. A camera can be given by its name, its
+    topic or its id."""
 
     # By default, every image stream that has intrinsics.
     cameras: Sequence[str] = ()
-    # In place of the recorded mounts of the cameras that they name.
+    # These replace the recorded extrinsics of the cameras that they name.
     extrinsics: Sequence[Extrinsics] = ()
     # By default, it is judged from the image and its calibration, and else by the topic's name.
     rectified: bool | None = None
@@ -40,7 +41,7 @@ class ProjectionOptions:
 
 
 class View(NamedTuple):
-    """One camera in one frame."""
+    """Holds a camera's model, and its pose relative to the LiDAR, in one frame."""
 
     lens: CameraModel
     # From the LiDAR at the sweep's time to the camera at the exposure's.
@@ -49,14 +50,16 @@ class View(NamedTuple):
     uncompensated: str
 
     def project(self, sweep: Sweep) -> InView:
-        """Its `indices` count in the flattened cloud as recorded."""
+        """Projects a sweep into the image. The result's `indices` refer to the recorded cloud,
+        flattened."""
         seen = self.lens.in_view(transform_points(self.camera_from_lidar, sweep.xyz))
         return seen._replace(indices=sweep.indices[seen.indices])
 
     def through_motion(
         self, tree: TransformBuffer, lidar_frame: str, sweep_ns: int, exposure_ns: int
     ) -> "View":
-        """From a view that holds only the mount."""
+        """Adds the vehicle's motion between sweep and exposure to a view that has only the
+        mount."""
         if tree.track and sweep_ns == exposure_ns:
             return self
         try:
@@ -67,7 +70,8 @@ class View(NamedTuple):
 
 
 def lidar_of(frames: AlignedFrames) -> Stream:
-    """The reference, or where a camera sets the frames, the one LiDAR that they all have."""
+    """Returns the cloud stream to project: the reference, or if that is a camera, the only LiDAR
+    that every frame has."""
     if (reference := frames.streams[frames.reference]).kind is Kind.CLOUD:
         return reference
     clouds = [s for s in frames.streams.values() if s.kind is Kind.CLOUD and not s.optional]
@@ -83,7 +87,7 @@ def lidar_of(frames: AlignedFrames) -> Stream:
 
 
 class Projector:
-    """Loads poses and calibration once."""
+    """Projects a source's sweeps into its cameras. It loads and checks the calibration once."""
 
     def __init__(
         self,
@@ -93,8 +97,9 @@ class Projector:
         has_lidar: bool = True,
         uses_every_camera: bool = True,
     ) -> None:
-        """Without a LiDAR, the vehicle's frame stands in for one. A job that goes on to choose
-        among the cameras clears `uses_every_camera`, and calls `require_usable` on its choice."""
+        """Chooses and checks the cameras. Without a LiDAR, the vehicle's frame stands in for one. A
+        job that picks among the cameras later clears `uses_every_camera`, and calls
+        `require_usable`."""
         self._options = options = options or ProjectionOptions()
         self._frames = frames
         if has_lidar:
@@ -104,17 +109,17 @@ class Projector:
             lidar = Stream("the vehicle", Kind.CLOUD, frame_id=ego)
         self._has_lidar = has_lidar
         self.sweeps = SweepReader(frames, lidar, options.deskewing, uses_poses=True)
-        # With the frame that its sweeps are in.
+        # `lidar` names the frame that the loaded sweeps are in.
         self.lidar, self.tree = replace(lidar, frame_id=self.sweeps.frame_id), self.sweeps.tree
         self.notes = [_motion_note(self.tree), *self.sweeps.notes]
         self.notes += [note for note in frames.notes if note.code == "time-offset"]
-        # By image stream that is not among `cameras`, why not.
+        # For each image stream that is not among `cameras`, this gives the reason.
         self.left_out: dict[str, str] = {}
         self.cameras, self.are_cameras_named = self._choose(frames.streams), bool(options.cameras)
         self._models: dict[tuple[str, Intrinsics | None], tuple[CameraModel, Array]] = {}
         # The cameras whose frame has x forward, not z.
         self._turned: set[str] = set()
-        # By camera, why the checks refuse it.
+        # For each camera that the checks refuse, this holds the error.
         self._refusals: dict[str, BadInputError] = {}
         for name, stream in self.cameras.items():
             try:
@@ -160,7 +165,8 @@ class Projector:
                 raise self._refusals[camera]
 
     def lens(self, camera: str, capture: Capture | None = None) -> CameraModel:
-        """Of that image, or else of the first. It is one object for as long as it is the same."""
+        """Returns the camera model of a capture, or else of the camera's first image. The same
+        object is returned for as long as the intrinsics stay the same."""
         return self._model(capture.stream if capture else self.cameras[camera])[0]
 
     def sweep(self, frame: AlignedFrame) -> Sweep:
@@ -171,7 +177,8 @@ class Projector:
         return load_image_for(capture, self.lens(camera, capture))
 
     def mount(self, camera: str, time_ns: int, capture: Capture | None = None) -> Array:
-        """Camera from LiDAR at one time. Raises NoPose only for a camera on a moving joint."""
+        """Returns the transform from the LiDAR to a camera at one time. Raises NoPose if tf has
+        none then, as for a camera on a moving joint."""
         stream = capture.stream if capture else self.cameras[camera]
         optical_from_lidar = self._given.get(camera)
         if optical_from_lidar is None:
@@ -185,7 +192,7 @@ class Projector:
         return self._model(stream)[1] @ optical_from_lidar
 
     def lens_from_frame(self, camera: str) -> Array:
-        """Gives the camera, as `mount` places it, from the frame that its images name."""
+        """Returns the transform from the frame that a camera's images name to the camera itself."""
         from_optical = self._model(self.cameras[camera])[1]
         return from_optical @ inverse(BODY_FROM_OPTICAL) if camera in self._turned else from_optical
 
@@ -226,13 +233,14 @@ class Projector:
         return self._models[key]
 
     def _probes(self, camera: str) -> Iterator[tuple[AlignedFrame, View]]:
-        """A few frames, spread over the source, in which a camera has a place."""
+        """Yields a few frames, spread over the source, in which a camera's pose is known."""
         for index in spread(self._frames.indices_with(camera), _PROBES):
             with suppress(NoPose):
                 yield (frame := self._frames[index]), self.view(frame, camera)
 
     def _points_in_view(self, camera: str) -> int | None:
-        """In the first probe that has any. None if no probe has a point at all."""
+        """Counts the points in a camera's image, in the first sampled frame that has any there.
+        Returns None if all the sampled sweeps are empty."""
         count = None
         for frame, view in self._probes(camera) if self._has_lidar else ():
             with suppress(BadInputError):  # counted when the frame's turn comes
@@ -258,7 +266,8 @@ class Projector:
         return calibrated or images
 
     def _is_mounted(self, camera: Stream) -> bool:
-        """A camera cannot share the LiDAR's frame, whatever its driver says."""
+        """Says whether tf links a camera to the LiDAR. Sharing the LiDAR's frame does not count,
+        since that is a driver's mistake."""
         frames = camera.frame_id, self.lidar.frame_id
         return frames[0] != frames[1] and self.tree.connects(*frames)
 
@@ -282,6 +291,7 @@ def _motion_note(tree: TransformBuffer) -> Note:
 
 
 def why_no_poses(tree: TransformBuffer) -> str:
+    """Returns a clause that says why a transform buffer has no vehicle poses."""
     for odometry in tree.unconnected_odometry:
         return f"no transform links the LiDAR to {odometry.child!r}, which {odometry.topic} follows"
     return "the source has no poses on /tf, or on an odometry or pose topic"

@@ -1,4 +1,4 @@
-"""Whether an image is rectified, and how much of a stereo baseline its frame already holds."""
+"""Works out whether an image is rectified, and how much of a stereo baseline its frame holds."""
 
 import re
 from collections.abc import Collection
@@ -16,7 +16,8 @@ from carla_sync.geometry.trajectories import NoPose
 from carla_sync.geometry.transforms import Array
 
 _RECTIFIED = re.compile(r"(^|[/_])(rect(ified)?|undist(ort(ed)?)?)($|[/_])", re.IGNORECASE)
-# Of the image's size. A principal point further from the middle was found for a larger image.
+# This is a share of the image's size. A principal point that is further from the centre was
+# calibrated for a larger image.
 _OFF_CENTRE = 0.04
 # An edge tells the two models apart if they differ on its bend by this much.
 _TELLING_PX = 0.6
@@ -29,11 +30,13 @@ _PARALLEL, _BASELINE_SHARE = 0.05, 0.15
 
 
 def says_rectified(name: str) -> bool:
+    """Says whether a topic's name marks its images as rectified or undistorted."""
     return bool(_RECTIFIED.search(name))
 
 
 def looks_rectified(info: Intrinsics, pixels: Array) -> bool | None:
-    """None if the data does not tell."""
+    """Says whether an image is rectified, judged by its calibration and by how straight its edges
+    are. Returns None if they do not decide."""
     try:
         raw = info.lens(rectified=False)
     except ValueError:
@@ -52,7 +55,8 @@ def looks_rectified(info: Intrinsics, pixels: Array) -> bool | None:
 
 
 def _straight_edges(raw: CameraModel, pixels: Array) -> tuple[int, int]:
-    """In how many places a long edge is straight only as it is, and only when undistorted."""
+    """Counts the image regions whose long edges are straight only as recorded, and those whose
+    edges are straight only after undistortion."""
     grey = cv2.GaussianBlur(cv2.cvtColor(as_bgr(pixels), cv2.COLOR_BGR2GRAY), (5, 5), 0)
     outlines, _ = cv2.findContours(cv2.Canny(grey, 25, 60), cv2.RETR_LIST, cv2.CHAIN_APPROX_NONE)
     pieces = []
@@ -85,7 +89,8 @@ def _straight_edges(raw: CameraModel, pixels: Array) -> tuple[int, int]:
 
 
 def _bends(edges: Array) -> tuple[Array, Array, Array]:
-    """For N x M x 2 points: each edge's bulge, its scatter about that arc, and its length."""
+    """Fits an arc to each of N edges of M x 2 points, and returns each edge's bulge, its scatter
+    about the arc, and its length."""
     chord = edges[:, -1] - edges[:, 0]
     length = np.linalg.norm(chord, axis=1) + 1e-12
     x, y = (edges - edges[:, :1]).transpose(2, 0, 1)
@@ -105,9 +110,12 @@ def baseline_in_frame_m(
     tree: TransformBuffer,
     time_ns: int,
 ) -> Array:
-    """The part of P's shift that the image's frame holds. By REP 104 a pair shares the first
-    camera's frame, but many drivers give the second its own, and leave the baseline in P too.
-    `first_cameras` are the frames of the cameras whose P has no baseline."""
+    """Returns the part of P's translation that the image's frame already includes.
+
+    By REP 104 a stereo pair shares the first camera's frame, but many drivers give the second its
+    own, and leave the baseline in P too. `first_cameras` are the frames of the cameras whose P has
+    no baseline.
+    """
     shift_m = info.baseline_m
     if not frame_id or frame_id in first_cameras:
         return np.zeros(3)
@@ -123,7 +131,7 @@ def baseline_in_frame_m(
         return offsets_m[max(partners, key=lambda other: other in first_cameras)]
     if any(np.linalg.norm(m) < reach_m for other, m in offsets_m.items() if other in first_cameras):
         return np.zeros(3)
-    # With the first camera nowhere in sight, only names are left.
+    # The first camera is not on tf, so only the names can decide.
     camera = re.sub(r"(_optical|_frame|_link)+$", "", frame_id.rpartition("/")[2])
     is_in_topic = any(f"/{name}/" in f"/{topic}/" for name in (camera, camera.replace("_", "/")))
     is_own = "right" in camera or (is_in_topic and "right" not in topic)

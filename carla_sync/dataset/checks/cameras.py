@@ -48,7 +48,7 @@ def camera_info(camera: Sensor) -> Iterator[Finding]:
 
 
 def rectification(camera: Sensor) -> Iterator[Finding]:
-    """Says where the images and their calibration overrule the topic's name."""
+    """Warns if the images and calibration contradict the topic's name on being rectified."""
     stream = camera.stream
     is_moot = stream.is_simulated or not stream.intrinsics or stream.intrinsics.has_one_lens
     if is_moot or camera.rectified is not None:
@@ -108,8 +108,8 @@ def focal_length(camera: Sensor) -> Iterator[Finding]:
 
 
 def optical_axes(camera: Sensor) -> Iterator[Finding]:
-    """Turns a camera's frame that has x forward to the optical frame. A frame whose z points up
-    is either such a frame, or belongs to a camera that really looks at the ceiling."""
+    """Detects a camera frame that has x forward, so that it is rotated to the optical frame. A
+    frame whose z points up is either such a frame, or that of a camera that really looks up."""
     stream, lidar = camera.stream, camera.lidar
     if lidar is None:
         return
@@ -152,7 +152,8 @@ def _has_z_up(camera: Sensor, lidar: Sensor) -> bool:
 
 
 def _has_x_forward(camera: Sensor, lidar: Sensor) -> bool | None:
-    """Projects a few sweeps under both readings. Gives None if that does not decide."""
+    """Says whether a camera's frame has x forward rather than z, by projecting a few sweeps both
+    ways. Returns None if that does not decide."""
     tree, names = lidar.tree, (camera.stream.name, lidar.stream.name)
     counts, contrasts = np.zeros(2), np.zeros((2, 2, 2))
     indices = camera.frames.indices_with(camera.stream.name)
@@ -182,7 +183,7 @@ def _has_x_forward(camera: Sensor, lidar: Sensor) -> bool | None:
 
 
 def _contrasts(seen: InView, pixels: Array) -> Array:
-    """Gives the total difference in colour between neighbouring points, and their number: first
+    """Returns the total difference in colour between neighbouring points, and their number: first
     where the depth steps between them, and then where it does not."""
     from scipy.spatial import cKDTree
 

@@ -1,5 +1,5 @@
-"""The one list of checks. `inspect` reports all of them, and every other job applies those that
-concern what it uses."""
+"""Lists and runs the checks. `inspect` reports all of them, and every other job applies those that
+concern the data that it uses."""
 
 from carla_sync.dataset.checks import (
     cameras,
@@ -42,7 +42,8 @@ def run_checks(sensor: Sensor, *uses: Use) -> list[Finding]:
 
 
 def apply_checks(sensor: Sensor, *uses: Use) -> list[Note]:
-    """Gives a note on each correction. Raises BadInputError for what cannot be corrected."""
+    """Runs the checks for these uses, and returns a note on each correction. Raises BadInputError
+    for a problem that cannot be corrected."""
     findings = run_checks(sensor, *uses)
     for finding in findings:
         if finding.severity == "error" and not sensor.frames.is_inspected:

@@ -1,5 +1,5 @@
-"""Where a bag departs from ROS's conventions. The readers resolve or refuse each of these, but
-other tools may not, so it is best corrected at the source."""
+"""Reports where a bag departs from ROS's conventions. Our readers resolve or refuse each of these,
+but other tools may not, so it is best corrected at the source."""
 
 from collections.abc import Iterator
 
@@ -9,6 +9,7 @@ from carla_sync.dataset.sources.bag_frames import BagFrames
 
 
 def mixed_frames(sensor: Sensor) -> Iterator[Finding]:
+    """Warns if the messages of one topic name more than one frame."""
     if len(frame_ids := _frame_ids(sensor)) > 1:
         message = (
             f"Its messages name {len(frame_ids):,} frames, such as {frame_ids[0]} and "
@@ -18,6 +19,7 @@ def mixed_frames(sensor: Sensor) -> Iterator[Finding]:
 
 
 def changing_intrinsics(sensor: Sensor) -> Iterator[Finding]:
+    """Reports a camera whose camera_info changes during the bag."""
     frames = sensor.frames
     history = frames.catalogue.cameras.get(sensor.topic) if isinstance(frames, BagFrames) else None
     if history and (changes := len(history.models) - max(len(_frame_ids(sensor)), 1)) > 0:

@@ -1,4 +1,4 @@
-"""What a check has found."""
+"""Defines the findings that checks report."""
 
 from functools import partial
 from typing import Any, Literal
@@ -14,7 +14,7 @@ Severity = Literal["error", "warning", "info"]
 
 
 class Finding(SparseResult):
-    """Something wrong, its fix, and the figures that go with its code."""
+    """Holds a problem that a check found, its fix, and the figures that go with its code."""
 
     model_config = ConfigDict(extra="forbid")
 

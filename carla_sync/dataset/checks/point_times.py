@@ -1,8 +1,8 @@
-"""Tests what a LiDAR's point times mean against the vehicle's motion.
+"""Tests what a LiDAR's point times mean, by comparing its sweeps with the vehicle's motion.
 
-The values cannot show that a cloud is already de-skewed, or that its times count from the start
-of a sweep whose stamp marks the end. Each reading is tried, and one that fits clearly is taken.
-If the stamp stays in doubt, the job is refused.
+The values cannot show that a cloud is already de-skewed, or that its times count from the start of
+a sweep whose stamp marks the end. Each hypothesis is tried, and one that clearly fits is used. If
+the meaning of the stamp stays unclear, the job is refused.
 """
 
 import re
@@ -36,15 +36,15 @@ _SAYS_DESKEWED = re.compile(r"de_?skew|undistort|(?<!un)(rectified|compensated|c
 _CANDIDATES, _PAIRS = 40, 3
 _AROUND_SWEEP_NS = (-120_000_000, 220_000_000)
 _PAIR_NS, _LONGEST_PAIR_NS = 450_000_000, 2_500_000_000
-# Readings that differ by less than this are not worth testing.
+# Hypotheses that differ by less than this are not worth testing.
 _TELLING_M = 0.03
 _LEAST_POINTS, _MOST_POINTS, _QUERIES = 1000, 40_000, 3000
-# Another reading is taken if it leaves no more than this share of the rings' blur, or if the
+# Another hypothesis is accepted if it leaves at most this share of the rings' blur, or if the
 # shares by which it brings each pair's walls closer add up to this.
 _BLUR_SHARE, _CLOSER = 1 / 3, 0.2
 # The least error of a registration, and the usual error of scale of wheel odometry or a gyro.
 _NOISE_RAD, _NOISE_M, _SCALE_ERROR = np.radians(0.02), 0.005, 0.01
-# As logarithms of how many times likelier one reading is than another.
+# These are log-likelihood ratios between two hypotheses.
 _CLEAR, _LEANING = 2.5, 1.0
 # The fields of drivers that are known to count from the stamp: Ouster, Livox, Nebula, Velodyne.
 _DRIVER_FIELDS = ({"t", "range"}, {"offset_time"}, {"time_stamp", "channel"}, {"time", "ring"})
@@ -88,13 +88,15 @@ def meaning_of_times(lidar: Sensor) -> Iterator[Finding]:
 
 
 class _Readings:
+    """Tests which instant a LiDAR's stamps mark, and whether its clouds are already de-skewed."""
+
     def __init__(self, lidar: Sensor) -> None:
         self.tree, self.frame_id = lidar.tree, lidar.stream.frame_id
         self._frames, self._stream, self._deskewing = lidar.frames, lidar.stream, lidar.deskewing
 
     def test(self, own: Sequence[Capture]) -> tuple[str | None, str | None]:
-        """What the stamp marks if not what the values suggest, and the instant that the clouds are
-        already de-skewed to, if they are."""
+        """Returns the instant that the stamp marks, if the point times suggest another, and the
+        instant that the clouds are already de-skewed to, if they are."""
         times = next(filter(None, map(self._times, own[:3])), None)
         if not times:
             return None, None
@@ -126,28 +128,30 @@ class _Readings:
         return 0.0
 
     def _change(self, pair: Pair, sweep_ns: int) -> Array:
-        """Gives how much the turn and the distance between two sweeps differ, both in metres, if
-        the sweeps were measured before their stamps and not after them."""
+        """Returns how much the rotation and the distance between two sweeps would change, both in
+        metres, if the sweeps were measured before their stamps rather than after."""
         with suppress(NoPose, BadInputError):
             before, after = (self._claimed(pair, (_SWEEP - by) * sweep_ns) for by in (1, 0))
             return abs(after - before) * (LEVER_M, 1)
         return np.zeros(2)
 
     def _claimed(self, pair: Pair, shifts_ns: Array) -> Array:
-        """Gives the poses' turn and distance between two sweeps, as a mean over these shifts."""
+        """Returns the rotation and distance between two sweeps according to the poses, averaged
+        over these time shifts."""
         times_ns = (np.rint(shifts_ns).astype(np.int64) + (time_ns_of(c) or 0) for c in pair)
         before, after = (self.tree.world_from(self.frame_id, ns) for ns in times_ns)
         return self._turn_and_distance(np.linalg.solve(before, after), pair)
 
     def _turn_and_distance(self, motions: Array, pair: Pair) -> Array:
-        """Gives the means over N x 4 x 4 motions, in radians and metres."""
+        """Returns the mean yaw in radians and the mean distance in metres of N x 4 x 4 motions."""
         up = self.tree.mount(self.frame_id, self.tree.ego, time_ns_of(pair[0]) or 0)[:3, 2]
         sines = (motions - motions.transpose(0, 2, 1))[:, (2, 0, 1), (1, 2, 0)] / 2
         return np.array([(sines @ up).mean(), np.linalg.norm(motions[:, :3, 3], axis=1).mean()])
 
     def _by_rings(self, capture: Capture) -> str | None:
-        """As measured, each beam of a spinning LiDAR keeps one elevation. Gives the instant from
-        which the skew must be put back to make it so, "" if it is so, or None if neither is."""
+        """Detects de-skewing from the rings, since each beam of a raw sweep keeps one elevation.
+        Returns the instant that the cloud is de-skewed to, "" if it is raw, or None if it is
+        unclear."""
         with suppress(NoPose, BadInputError):
             sweep = load_sweep(capture, self.tree, replace(self._deskewing, deskewed_to="stamp"))
             if sweep.offsets_s is None or len(sweep.xyz) < _LEAST_POINTS:
@@ -174,7 +178,8 @@ class _Readings:
         return deskew(xyz, offsets_s, time_ns, undone)
 
     def _by_walls(self, pairs: Sequence[Pair]) -> str | None:
-        """Answers as `_by_rings` does. Under the right reading, two sweeps have the same shape."""
+        """Detects de-skewing from how well the walls of two sweeps align under each hypothesis. The
+        result has the same meaning as that of `_by_rings`."""
         readings = self._deskewing, replace(self._deskewing, deskewed_to="stamp")
         misfits_m = []
         for pair in pairs:
@@ -189,8 +194,8 @@ class _Readings:
         return None
 
     def _steadied(self, pair: Pair) -> TransformBuffer:
-        """Gives each sweep a steady motion. Poses that jitter would blur a de-skewed sweep, and so
-        make it seem better left alone."""
+        """Returns a buffer in which the motion during each sweep is constant. Poses that jitter
+        would blur a de-skewed sweep, and so make it seem better left alone."""
         known_ns = self.tree.track.stamps_ns if self.tree.track else np.zeros(1, np.int64)
         times_ns = np.add.outer([time_ns_of(capture) or 0 for capture in pair], _AROUND_SWEEP_NS)
         times_ns = np.unique(times_ns.clip(known_ns.min(), known_ns.max()))
@@ -200,8 +205,8 @@ class _Readings:
         return tree
 
     def _stamp_marks(self, pairs: Sequence[Pair], sweep_ns: int) -> str:
-        """The sweeps show how the LiDAR moved between them, and the poses when it moved so. In
-        steady motion every reading fits, and the point times are taken at their word."""
+        """Finds which instant of a sweep its stamp marks, by comparing the motion between sweeps
+        with the poses. In steady motion every hypothesis fits, and the start is assumed."""
         turns_m, shifts_m = zip(*(self._change(pair, sweep_ns) for pair in pairs), strict=True)
         telling = [
             *_most_telling(pairs, turns_m, 2 * _PAIRS),
@@ -219,8 +224,8 @@ class _Readings:
         )
 
     def _costs(self, pairs: Iterable[Pair], sweep_ns: int) -> Array | None:
-        """Gives each reading's negative log-likelihood, or None if no pair can be registered.
-        Heading and distance count apart, since poses often have only one of them right."""
+        """Returns the negative log-likelihood of each hypothesis, or None if no pair registers.
+        Heading and distance count separately, since poses often have only one of them right."""
         found = []
         for pair in pairs:
             with suppress(NoPose, BadInputError):
@@ -229,19 +234,19 @@ class _Readings:
                     found.append(self._motions(pair, registered, sweep_ns))
         if not found:
             return None
-        # Each is indexed by turn or distance, then by reading, then by pair.
+        # Each is indexed by rotation or distance, then by hypothesis, then by pair.
         values = np.transpose(found, (2, 1, 0))
         measured, errors = values[:, :1], values[:, 1:] - values[:, :1]
-        # Each reading takes the error of scale that suits it best, at the price of its likelihood.
+        # Each hypothesis gets the scale error that suits it best, and pays for it in likelihood.
         sigmas = np.linspace(-4, 4, 33)[:, None, None]
         errors = errors - _SCALE_ERROR * sigmas[..., None] * measured
         variances = (errors**2).mean(axis=3) + np.square([[_NOISE_RAD], [_NOISE_M]])
         return (len(found) * np.log(variances) + sigmas**2).min(axis=0).sum(axis=0) / 2
 
     def _motions(self, pair: Pair, registered: Array, sweep_ns: int) -> Array:
-        """Gives the turn and the distance between two sweeps: as they show it, and then as the
-        poses give it under each reading. All are means over a sweep. De-skewing has put the noise
-        of the poses at the stamps into the registration, which would favour the first reading."""
+        """Returns the rotation and distance between two sweeps, first as registered, and then from
+        the poses under each hypothesis. All are means over a sweep, because de-skewing puts the
+        pose noise at the stamps into the registration, which would favour the first hypothesis."""
         claims = [self._claimed(pair, (_SWEEP - by) * sweep_ns) for by in SHARE_OF_SWEEP.values()]
         measured = self._turn_and_distance(registered[None], pair)
         measured += claims[0] - self._claimed(pair, np.zeros(1))
@@ -254,8 +259,8 @@ class _Readings:
         return False
 
     def _arrives_early(self, sweep_ns: int) -> bool:
-        """Whether the clouds were received before a sweep that starts at their stamp could end.
-        A converter makes its receive times up, and those have no jitter."""
+        """Says whether the clouds were received before a sweep that starts at their stamp could
+        end. A converter makes its receive times up, and those have no jitter."""
         if not isinstance(self._frames, BagFrames):
             return False
         topic = self._frames.bag.topics[self._stream.topic]
@@ -266,8 +271,9 @@ class _Readings:
     def _register(
         self, pair: Sequence[Capture], reading: Deskewing, tree: TransformBuffer
     ) -> tuple[Array, float]:
-        """The first sweep from the second, and how far apart their walls then are: NaN if they
-        show too few. The poses give only the start, since their errors would hide the rest."""
+        """Registers the second sweep to the first. Returns the transform, and the mean distance
+        between their walls, or NaN if there are too few. The poses are only the initial guess,
+        since their errors would hide the effect that is tested."""
         import small_gicp
 
         first, second = (load_sweep(capture, tree, reading) for capture in pair)
@@ -284,7 +290,8 @@ class _Readings:
 
 
 def _pairs(captures: Sequence[Capture]) -> Iterator[Pair]:
-    """Far enough apart to see the same things at another moment of the sweep."""
+    """Yields pairs of sweeps about half a second apart, which see the same objects at different
+    moments of the sweep."""
     stamps_ns = np.array([capture.stamp_ns for capture in captures])
     for at in np.unique(np.linspace(0, len(captures) - 1, _CANDIDATES).astype(int)):
         later_ns = stamps_ns[at:] - stamps_ns[at]
@@ -301,14 +308,15 @@ def _most_telling(
 
 
 def _blur(xyz: Array) -> float:
-    """How far apart in elevation the points of one beam lie, in radians."""
+    """Returns how far apart in elevation the points of one beam lie, in radians."""
     elevations = np.sort(np.arctan2(xyz[:, 2], np.hypot(xyz[:, 0], xyz[:, 1])))
     lag = len(elevations) // _LEAST_POINTS + 1
     return float(np.median(elevations[lag:] - elevations[:-lag])) + 1e-7
 
 
 def _off_walls_m(points: Array, surfaces: Array, up: Array) -> float:
-    """The mean distance of points from upright flat patches. A road fits any reading."""
+    """Returns the mean distance of points from vertical flat patches. The road is left out, since
+    it fits any hypothesis."""
     from scipy.spatial import cKDTree
 
     points = points[:: len(points) // _QUERIES + 1]

@@ -42,7 +42,8 @@ def cloud_in_world(lidar: Sensor) -> Iterator[Finding]:
 
 
 def _stays_behind(lidar: Sensor) -> bool:
-    """A vehicle's clouds follow it. Where it hardly moves, only the frame's place on tf tells."""
+    """Says whether a cloud given in a world frame comes from a fixed sensor, because its points do
+    not follow the vehicle. If the vehicle hardly moves, the frame's position in tf decides."""
     from scipy.spatial import cKDTree
 
     tree, frame = lidar.tree, lidar.stream.frame_id
@@ -67,8 +68,8 @@ def _stays_behind(lidar: Sensor) -> bool:
 
 
 def own_motion(lidar: Sensor) -> Iterator[Finding]:
-    """Tests the poses against a few pairs of sweeps. If they fail, other poses or another reading
-    of the same ones may pass, or the sweeps may show that the sensor stands still."""
+    """Tests the poses against a few pairs of sweeps. If they fail, it tries other poses or other
+    axes for the same ones, and tests whether the sensor stands still."""
     tree, stream = lidar.tree, lidar.stream
     link = tree.driven
     if link and link.dispute:
@@ -126,8 +127,8 @@ def own_motion(lidar: Sensor) -> Iterator[Finding]:
 
 
 def _named_ned(lidar: Sensor) -> TransformBuffer | None:
-    """On a straight road the sweeps fit NED poses either way. If they are named so and would leave
-    the vehicle upside down, this gives the buffer in which their child has z down."""
+    """Returns a buffer that reads the poses as NED, if they are named so and would otherwise leave
+    the vehicle upside down. The name is needed because a straight road fits either way."""
     tree = lidar.tree
     if not (link := tree.driven) or lidar.trusts("wrong-poses"):
         return None
@@ -139,7 +140,8 @@ def _named_ned(lidar: Sensor) -> TransformBuffer | None:
 
 
 def _covers_most_sweeps(lidar: Sensor) -> bool:
-    """Poses that are on another clock, or that soon stop, would only cost the job its frames."""
+    """Says whether at least half of the sweeps have a pose. Poses that are on another clock, or
+    that soon stop, would only cost the job its frames."""
     times_ns, covered = times_ns_of(samples(lidar.sweeps, _CANDIDATES)), 0
     for time_ns in times_ns:
         with suppress(NoPose, BadInputError):
@@ -168,7 +170,7 @@ def _guess_findings(lidar: Sensor, *, is_tested: bool) -> Iterator[Finding]:
 
 
 def _fault(tree: TransformBuffer, pairs: Sequence[SweepPair]) -> str | None:
-    """Gives the code of what is wrong with a buffer's poses, if anything is."""
+    """Returns the code of what is wrong with a buffer's poses, or None if nothing is."""
     claims = [(pair, claim) for pair in pairs if (claim := pair.claim(tree)) is not None]
     # One pair may be spoilt by a slipping wheel, or by a lorry that fills the view.
     wrong = sum(pair.contradicts(claim) for pair, claim in claims)
@@ -189,7 +191,7 @@ def _has_no_orientation(link: TrackedLink) -> bool:
 
 
 def _other_readings(tree: TransformBuffer) -> Iterator[tuple[TransformBuffer, str]]:
-    """Yields other buffers, each with a clause that says what it uses."""
+    """Yields buffers with alternative poses, each with a clause that says what it uses."""
     if not (link := tree.driven):
         return
     with suppress(BadInputError):  # the frames that the user chose are not in the other buffer

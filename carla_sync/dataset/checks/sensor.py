@@ -1,4 +1,4 @@
-"""A sensor as the checks see it: what they examine, and what they have corrected."""
+"""Defines the sensor that the checks examine and correct."""
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -18,7 +18,7 @@ from carla_sync.geometry.transforms import Array
 
 
 class Use(Enum):
-    """What a job needs from a sensor. This decides which checks apply to it."""
+    """Says what a job needs from a sensor. This decides which checks apply to it."""
 
     # A camera's model.
     INTRINSICS = auto()
@@ -28,7 +28,7 @@ class Use(Enum):
     POSES = auto()
     # A LiDAR's point times, to de-skew it.
     POINT_TIMES = auto()
-    # A camera's place on tf.
+    # A camera's extrinsics on tf.
     MOUNT = auto()
     # A frame of the vehicle that has z up.
     LEVEL_VEHICLE = auto()
@@ -41,15 +41,17 @@ class Use(Enum):
 
 @dataclass(eq=False)
 class Sensor:
+    """Holds one stream for the checks, with their findings and the corrections that they made."""
+
     frames: AlignedFrames
     stream: Stream
     # The user's options at first. A check fills in what it finds out.
     deskewing: Deskewing
     rectified: bool | None
-    # Of a camera: the LiDAR that it is used with, and whether its frame has x forward, not z.
+    # A camera has the LiDAR that it is used with, and may have x forward in its frame, not z.
     lidar: "Sensor | None" = None
     has_x_forward: bool = False
-    # Of a LiDAR: each camera's optical frame from it, and whether tf gave any of these.
+    # A LiDAR has a transform to each camera's optical frame. The flag says if tf gave any.
     camera_mounts: list[Array] = field(default_factory=list)
     has_cameras_on_tf: bool = False
     # The findings of each check that has run.
@@ -62,7 +64,7 @@ class Sensor:
         deskewing: Deskewing = Deskewing(),  # noqa: B008
         rectified: bool | None = None,
     ) -> "Sensor":
-        """Gives the same object for the same options, so that no check runs twice."""
+        """Returns the cached sensor for this stream and these options, so no check runs twice."""
         new = Sensor(frames, stream, deskewing, rectified)
         return frames.checked.setdefault((stream.name, deskewing, rectified), new)
 
@@ -75,25 +77,27 @@ class Sensor:
         return self.frames.transform_buffer(self.stream.frame_id)
 
     def trusts(self, code: str) -> bool:
+        """Says whether the user has turned off the check with this code."""
         return code in self.tree.choice.trust
 
     @cached_property
     def sweeps(self) -> list[Capture]:
-        """A LiDAR's clouds that are in its usual frame. Any other sensor has none."""
+        """Lists a LiDAR's clouds that are stamped and in its usual frame. Other sensors have
+        none."""
         if self.stream.role is not Role.LIDAR:
             return []
         captures = self.frames.captures(self.stream.name)
         return [c for c in captures if c.stamp_ns != 0 and c.frame_id == self.stream.frame_id]
 
     def points(self, capture: Capture, frame_id: str | None = None) -> Array:
-        """Gives a cloud's N x 3 points as they were measured, or none if it cannot be read."""
+        """Returns a cloud's N x 3 points as they were measured, or none if it cannot be read."""
         with suppress(BadInputError):  # the job reports this when the frame's turn comes
             return load_sweep(capture, self.tree, Deskewing(enabled=False), frame_id).xyz
         return np.zeros((0, 3), np.float32)
 
 
 def samples(items: Sequence[Item], count: int) -> list[Item]:
-    """Gives up to that many, spread evenly, and away from the ends where there are enough."""
+    """Returns up to `count` items, evenly spaced, and away from the ends if there are enough."""
     places = ((np.arange(count) + 0.5) * len(items) / count).astype(int)
     return [items[place] for place in np.unique(places)] if len(items) else []
 

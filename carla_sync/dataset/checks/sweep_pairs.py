@@ -1,4 +1,4 @@
-"""Pairs of sweeps, which show how a LiDAR really moved.
+"""Compares pairs of sweeps to find how a LiDAR really moved.
 
 Under the right motion, no point of one sweep lies where the beams of another passed through. That
 holds in a tunnel or on an empty road too, so a scene that shows no motion contradicts no poses.
@@ -36,11 +36,12 @@ _FASTEST_M_S = 150.0
 
 
 def size_m(motion: Array) -> float:
+    """Returns the size of a motion in metres: its translation, plus its rotation at `LEVER_M`."""
     return float(np.linalg.norm(motion[:3, 3]) + LEVER_M * abs(motion[:3, :3] - np.eye(3)).max())
 
 
 def motion_between(tree: TransformBuffer, first_ns: int, second_ns: int) -> Array:
-    """Gives the LiDAR at the first time from the LiDAR at the second. Raises NoPose."""
+    """Returns the LiDAR's pose at the second time, in its frame at the first. Raises NoPose."""
     before, after = tree.world_from(tree.viewpoint, [first_ns, second_ns])
     return inverse(before) @ after
 
@@ -82,7 +83,8 @@ def _nearby(xyz: Array) -> Array:
 
 
 class SweepPair:
-    """Two sweeps. A motion is the first one's frame from the second one's."""
+    """Tests motions against two sweeps. A motion is the second sweep's pose in the first's
+    frame."""
 
     def __init__(self, first_ns: int, second_ns: int, first: Array, second: Array) -> None:
         from scipy.spatial import cKDTree
@@ -96,12 +98,14 @@ class SweepPair:
         ]
 
     def claim(self, tree: TransformBuffer) -> Array | None:
+        """Returns the motion between the sweeps according to a buffer's poses, if it has any
+        then."""
         with suppress(NoPose, BadInputError):
             return motion_between(tree, *self._times_ns)
         return None
 
     def contradicts(self, claim: Array) -> bool:
-        """Whether a clearly different motion fits the sweeps far better."""
+        """Says whether a clearly different motion fits the sweeps far better."""
         # Poses in centimetres put the sweeps so far apart that no beam meets the other's points.
         if np.linalg.norm(claim[:3, 3]) > _FASTEST_M_S * np.ptp(self._times_ns) / 1e9:
             return True
@@ -117,6 +121,7 @@ class SweepPair:
         return is_different and self._conflict(best) < conflict / 3
 
     def confirms(self, claim: Array) -> bool:
+        """Says whether registering the sweeps gives nearly the same motion as the claimed one."""
         return size_m(inverse(self._registered(claim)) @ claim) < 0.05 * (1 + size_m(claim))
 
     @cached_property
@@ -145,7 +150,7 @@ class SweepPair:
         return motion
 
     def _conflict(self, motion: Array) -> float:
-        """Gives the share of each sweep's points that the other sweep has seen through."""
+        """Returns the share of each sweep's points that the other sweep has seen through."""
         compared = in_the_way = 0
         for other, move in enumerate((motion, inverse(motion))):
             own = self.thinned[1 - other]

@@ -42,7 +42,7 @@ _ROAD_WIDTH_M, _OPEN_WIDTH_M = 5.0, 15.0
 
 
 def level_vehicle(lidar: Sensor) -> Iterator[Finding]:
-    """Gives the vehicle a level frame if the road is not below it in the frame that it has."""
+    """Adds a level frame for the vehicle if the road shows that its recorded frame is tilted."""
     tree, stream = lidar.tree, lidar.stream
     is_known = stream.is_simulated and tree.ego != stream.frame_id
     if is_known or not lidar.sweeps or lidar.trusts("tilted-lidar"):
@@ -91,7 +91,8 @@ def level_vehicle(lidar: Sensor) -> Iterator[Finding]:
 def _up(
     planes: Sequence[Plane], gravity: Array | None, camera_up: Array | None, *, is_body: bool
 ) -> Array | None:
-    """Gives the road's normal, z if nothing speaks against z, or None if two readings remain."""
+    """Returns the up direction: the road's normal, or z if nothing contradicts z. Returns None if
+    it is ambiguous."""
     level = _largest(planes, _Z, _LEVEL_BODY_DEG)
     by_gravity = None if gravity is None else _largest(planes, gravity, _SLOPE_DEG)
     if by_gravity and not (level and is_body):
@@ -125,7 +126,7 @@ def _up(
 
 
 def _open_road(planes: Sequence[Plane]) -> Plane | None:
-    """Gives the wide plane that dwarfs all those that face other ways, as in the open air."""
+    """Returns the wide plane that is far larger than all that face other ways, as a road is."""
     if not planes or (road := planes[0]).width_m < _ROAD_WIDTH_M:
         return None
     others = (plane for plane in planes if _angle_deg(plane.normal, road.normal) > 2 * _SLOPE_DEG)
@@ -133,7 +134,7 @@ def _open_road(planes: Sequence[Plane]) -> Plane | None:
 
 
 def _lasting_planes(lidar: Sensor, ego_from_lidar: Array) -> list[Plane]:
-    """Gives the planes that face the same way in most of a few sweeps, the largest first."""
+    """Returns the planes that face the same way in most of a few sweeps, the largest first."""
     sweeps = (lidar.points(c, lidar.tree.viewpoint) for c in samples(lidar.sweeps, _SWEEPS))
     found = [bounding_planes(transform_points(ego_from_lidar, xyz)) for xyz in sweeps]
     lasting: list[Plane] = []
@@ -150,7 +151,7 @@ def _lasting_planes(lidar: Sensor, ego_from_lidar: Array) -> list[Plane]:
 
 
 def _gravity(lidar: Sensor, time_ns: int) -> Array | None:
-    """Gives the way up in the vehicle's frame, by the linked IMU that is nearest to the LiDAR."""
+    """Returns the up direction in the vehicle's frame, from the IMU on tf nearest to the LiDAR."""
     frames, tree, found = lidar.frames, lidar.tree, {}
     if not isinstance(frames, BagFrames):
         return None
@@ -172,7 +173,7 @@ def _gravity(lidar: Sensor, time_ns: int) -> Array | None:
 
 
 def _forward(tree: TransformBuffer, up: Array) -> Array:
-    """Gives the axis along which the vehicle mostly travels, or else x."""
+    """Returns the axis along which the vehicle mostly travels, or else x."""
     velocity = np.zeros(3)
     for time_ns in samples(tree.track.stamps_ns.tolist(), _POSES) if tree.track else ():
         with suppress(NoPose, BadInputError):
@@ -183,7 +184,7 @@ def _forward(tree: TransformBuffer, up: Array) -> Array:
 
 
 def level_world(lidar: Sensor) -> Iterator[Finding]:
-    """Gives the poses in a world that has z up, if theirs has y up, z down or a sensor's tilt."""
+    """Moves the poses into a world with z up, if theirs has y up, z down or a sensor's tilt."""
     tree = lidar.tree
     track = tree.track
     if not track or lidar.stream.is_simulated or tree.choice.world or lidar.trusts("tilted-world"):
@@ -218,12 +219,13 @@ def level_world(lidar: Sensor) -> Iterator[Finding]:
 
 
 def _is_unsteady(ups: Sequence[Array], usual: Array) -> bool:
-    """A vehicle's up stays put as it turns. If it does not, the world is not what is tilted."""
+    """Says whether the vehicle's up direction varies. If so, it is not the world that is tilted."""
     return bool(np.percentile([_angle_deg(up, usual) for up in ups], 75) > _SLOPE_DEG)
 
 
 def _level_world(tree: TransformBuffer, parent: str, up: Array) -> tuple[str, Array]:
-    """Gives a level world and its transform from the parent: a recorded one, or else a new one."""
+    """Returns a level world and its transform from the parent: a recorded one, or else a new
+    one."""
     for frame, route in tree.links.routes(parent).items():
         is_world = stem(frame).startswith(WORLD_NAMES) or all(upward for _, upward in route)
         if is_world and all(link.is_fixed and not link.dispute for link, _ in route):
@@ -236,7 +238,8 @@ def _level_world(tree: TransformBuffer, parent: str, up: Array) -> tuple[str, Ar
 
 
 def _axes(up: Array, ahead: Array) -> Array:
-    """Gives the transform from a frame whose z is up, and whose x is as nearly ahead as can be."""
+    """Returns the pose of a frame whose z is `up`, and whose x is as near to `ahead` as
+    possible."""
     left = _unit(np.cross(up, ahead))
     return rigid(np.column_stack([np.cross(left, up), left, up]), (0, 0, 0))
 

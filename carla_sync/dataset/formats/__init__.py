@@ -1,1 +1,1 @@
-"""PCD and PNG files, and other tools' calibration files."""
+"""Reads and writes PCD and PNG files, and the calibration files of other tools."""

@@ -1,4 +1,4 @@
-"""The extrinsics file: where a camera's optical frame is, seen from a LiDAR."""
+"""Reads extrinsics files, which give the transform from a LiDAR to a camera's optical frame."""
 
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
@@ -30,7 +30,7 @@ _ROUNDING = 5e-3
 LIKE_TF = "like_tf"
 # What `rewrite` had added to the sensor's stamps, against the LiDAR's, when it was calibrated.
 REWRITTEN = "rewritten_offset_s"
-# By the word in a file's keys, the sensor that it stands for.
+# This maps the word in a file's keys to the sensor that it stands for.
 ROLES = {"camera": Role.COLOUR, "imu": Role.IMU, "reference": Role.LIDAR, "vehicle": None}
 # Stamps plus an offset must stay within 64 bits.
 _MOST_OFFSET_S = 4e9
@@ -38,6 +38,8 @@ _MOST_OFFSET_S = 4e9
 
 @dataclass(frozen=True, eq=False)
 class Extrinsics:
+    """Holds the content of an extrinsics file: the transform from a LiDAR to a camera."""
+
     camera_from_lidar: Array
     # Empty if unknown.
     camera_frame: str = ""
@@ -48,13 +50,13 @@ class Extrinsics:
     is_like_tf: bool = False
     # Set if the file serves all of KITTI's cameras, and `camera_from_lidar` leads to the first.
     kitti_rig: KittiRig | None = None
-    # Set, in place of `camera_from_lidar`, if the file gives links for tf: by parent and child
-    # frame, parent from child.
+    # A file that gives links for tf sets this instead of `camera_from_lidar`. It maps each parent
+    # and child frame to the child's pose in the parent.
     kit_links: Mapping[tuple[str, str], Array] | None = None
 
 
 def publisher_arguments(parent_from_child: Array, parent: str, child: str) -> str:
-    """For tf2_ros's static_transform_publisher, as typed in a shell."""
+    """Returns the shell arguments that make static_transform_publisher publish a transform."""
     numbers = (*parent_from_child[:3, 3], *quaternion_xyzw(parent_from_child))
     names = ("x", "y", "z", "qx", "qy", "qz", "qw")
     pose = " ".join(f"--{name} {value:.9f}" for name, value in zip(names, numbers, strict=True))
@@ -62,7 +64,8 @@ def publisher_arguments(parent_from_child: Array, parent: str, child: str) -> st
 
 
 def read_extrinsics(path: Path) -> Extrinsics:
-    """Only `camera_from_lidar` is required: 4 x 4 or 3 x 4, as rows or as one list."""
+    """Reads an extrinsics file, ours or another tool's. Ours needs only `camera_from_lidar`, which
+    is 4 x 4 or 3 x 4, as rows or as one list."""
     content = read_content(path)
     if KIT_LINKS in content:
         return Extrinsics(np.eye(4), kit_links=content[KIT_LINKS])
@@ -82,7 +85,7 @@ def read_extrinsics(path: Path) -> Extrinsics:
 
 
 def read_start(path: Path | None) -> Extrinsics | None:
-    """Reads what a camera's calibration starts from, if a file is given."""
+    """Reads the initial guess for a camera's calibration, if a file is given."""
     start = read_extrinsics(path) if path else None
     if start and start.kit_links:
         raise BadInputError(
@@ -114,13 +117,15 @@ def read_time_offsets(paths: Iterable[Path], chosen: Sequence[str] = ()) -> tupl
 
 
 def frame_in(content: Mapping[str, Any], sensor: str) -> str:
+    """Returns the frame that an extrinsics file names for a sensor, or "" if it names none."""
     return frame_name(str(content.get(f"{sensor}_frame") or ""))
 
 
 def transform_from_lidar(
     path: Path, content: dict[str, Any], sensor: str, other: str = "lidar"
 ) -> Array:
-    """A file may also hold the inverse, which must then agree. `other` stands for the LiDAR."""
+    """Reads the transform `<sensor>_from_<other>` from a file's content. If the file also holds the
+    inverse, the two must agree."""
     key, inverse_key = f"{sensor}_from_{other}", f"{other}_from_{sensor}"
     sensor_from_lidar = rigid_entry(path, content, key)
     if inverse_key in content:
@@ -134,6 +139,7 @@ def transform_from_lidar(
 
 
 def rigid_entry(path: Path, content: dict[str, Any], key: str) -> Array:
+    """Reads a matrix as a 4 x 4 rigid transform. Raises BadInputError if it is not one."""
     entry = content[key]
     try:
         matrix = np.array(entry["data"] if isinstance(entry, dict) else entry, float).reshape(-1, 4)
@@ -154,7 +160,7 @@ def rigid_entry(path: Path, content: dict[str, Any], key: str) -> Array:
 
 
 class GivenMounts:
-    """Extrinsics files, each applied to the cameras that it names."""
+    """Assigns each extrinsics file to the cameras that it is for."""
 
     def __init__(
         self,
@@ -164,14 +170,15 @@ class GivenMounts:
         tree: TransformBuffer,
         time_ns: int,
     ) -> None:
-        """`streams` are all of the source's, and `cameras` and `lidar` those in use."""
+        """Starts with no files. `streams` are all of the source's, and `cameras` and `lidar` are
+        those in use."""
         self._streams, self._cameras, self._lidar = streams, list(cameras.values()), lidar
         self._tree, self._time_ns = tree, time_ns
         # By camera.
         self.files: dict[str, Extrinsics] = {}
 
     def add(self, extrinsics: Extrinsics) -> list[Note]:
-        """Returns notes on what in the file is not ours."""
+        """Assigns a file to its cameras, and returns a note on each frame name that differs."""
         if extrinsics.kit_links:
             return [note for one in self._of_kit(extrinsics.kit_links) for note in self.add(one)]
         self._refuse_other_sensors(Kind.IMAGE, self._cameras, extrinsics.camera_frame)
@@ -200,7 +207,8 @@ class GivenMounts:
         return notes
 
     def _of_kit(self, links: Mapping[tuple[str, str], Array]) -> list[Extrinsics]:
-        """A kit places the sensors' housings, and tf has the links from those to their frames."""
+        """Returns each camera's extrinsics from an Autoware sensor kit. The kit places the sensors'
+        housings, and tf has the links from those to the sensors' own frames."""
         placed, lidar, at_ns = {child for _, child in links}, self._lidar.frame_id, self._time_ns
         recorded = {
             (link.parent, link.child): link.at(np.array([at_ns]))[0]
@@ -224,7 +232,8 @@ class GivenMounts:
         return found
 
     def _refuse_other_sensors(self, kind: Kind, used: list[Stream], stated: str) -> None:
-        """A name that the source lacks may be another word for ours. One that it has is not."""
+        """Raises BadInputError if the file names a sensor of the source that is not in use. A name
+        that the source lacks is allowed, since it may be another name for the one in use."""
         meant = named_in_file((s for s in self._streams.values() if s.kind is kind), stated)
         if meant and not named_in_file(used, stated) and not self._share_a_mount([*meant, *used]):
             raise BadInputError(
@@ -234,7 +243,7 @@ class GivenMounts:
             )
 
     def _share_a_mount(self, streams: Iterable[Stream]) -> bool:
-        """As a colour camera and its label camera do."""
+        """Says whether the streams all have the same pose, as a colour and a label camera do."""
         first, *others = (stream.frame_id for stream in streams)
         try:
             return all(

@@ -29,7 +29,8 @@ Encoded = tuple[str, list[bytes | memoryview]]
 
 
 def files_in(folder: Path, suffixes: Sequence[str]) -> tuple[dict[str, Path], list[Path]]:
-    """By name and in order, those with these suffixes, the earlier suffix winning; and the rest."""
+    """Lists a folder's files with these suffixes, by name in natural order, and then its other
+    files. If two files share a name, the one with the earlier suffix is used."""
     entries = sorted(folder.iterdir()) if folder.is_dir() else []
     paths = [path for path in entries if path.name[0] != "." and not path.is_dir()]
     known = [path for path in paths if path.suffix.lower() in suffixes]
@@ -40,24 +41,26 @@ def files_in(folder: Path, suffixes: Sequence[str]) -> tuple[dict[str, Path], li
 
 
 def name_of(file: Path) -> str:
-    """nuScenes names its clouds `.pcd.bin`."""
+    """Returns a file's name without its suffix, which in nuScenes is `.pcd.bin`."""
     return file.stem.removesuffix(".pcd")
 
 
 def in_name_order(name: str) -> tuple[list[str | Decimal], str]:
-    """A key for natural order, in which each number in a name counts by its value. So `9` comes
-    before `10`, `7_50` before `7_150`, and `1.25` before `1.5`."""
+    """Returns a sort key for natural order, in which numbers count by value. So `9` comes before
+    `10`, `7_50` before `7_150`, and `1.25` before `1.5`."""
     parts = _NUMBER.split(name)
     return [Decimal(part) if at % 2 else part for at, part in enumerate(parts)], name
 
 
 def numbers_in(name: str, *, is_decimal: bool) -> tuple[Decimal, ...]:
-    """Unless `is_decimal`, the digits after a point are a number of their own."""
+    """Returns the numbers in a name. Unless `is_decimal`, the digits after a point are a number of
+    their own."""
     return tuple(map(Decimal, _NUMBER.findall(name if is_decimal else name.replace(".", "_"))))
 
 
 def image_file(image: DecodedImage, *, as_jpeg: bool) -> Encoded:
-    """What PNG cannot hold exactly, such as float depth or 32-bit ids, goes into `.npy`."""
+    """Encodes an image as a file. A compressed image is kept as it is, and one that PNG cannot hold
+    exactly, such as float depth or 32-bit ids, becomes `.npy`."""
     pixels = image.content
     if image.suffix:
         return image.suffix, [pixels.data]
@@ -74,7 +77,8 @@ def jpeg(pixels: Array) -> bytes:
 
 
 def encode_points(points: Array, *, as_npy: bool) -> Encoded:
-    """`points` must be packed and little-endian, as decoding leaves them."""
+    """Encodes a cloud as a binary PCD or a NumPy file. `points` must be packed and little-endian,
+    as decoding leaves them."""
     if as_npy:
         return _as_npy(points)
     names = points.dtype.names or ()
@@ -120,7 +124,8 @@ def load_points(path: Path) -> Array:
 
 
 def _pcd_names(names: Sequence[str]) -> list[str]:
-    """Distinct single words. A name that needs no change keeps it, and `_` would mean padding."""
+    """Makes field names distinct single words, as PCD needs. Valid names stay as they are, except
+    `_`, which would mean padding."""
     spelt: list[str] = []
     for name in names:
         word = re.sub(r"[^\w.-]", "_", name, flags=re.ASCII)
@@ -146,8 +151,8 @@ def _named(points: Array) -> Array:
 
 
 def _read_bin(path: Path) -> Array:
-    """Rows of float32 with no header: KITTI's have four values and nuScenes' five. Read at the
-    wrong width, the column of intensities takes in coordinates, which are negative too."""
+    """Reads headerless float32 rows, of four values as in KITTI or five as in nuScenes. The wrong
+    width is recognised because it puts negative coordinates among the intensities."""
     size, values = path.stat().st_size, np.fromfile(path, "<f4")
     for width in (5, 4):
         if size % (4 * width) == 0 and not ((rows := values.reshape(-1, width))[:, 3] < 0).any():

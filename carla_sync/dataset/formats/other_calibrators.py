@@ -1,4 +1,4 @@
-"""The extrinsics files of KITTI, of Autoware and of Koide's calibrator, in our own keys."""
+"""Converts the extrinsics files of KITTI, Autoware and Koide's calibrator to our own keys."""
 
 import re
 from collections.abc import Mapping
@@ -28,16 +28,16 @@ _KITTI_PX, _KITTI_SPREAD_PX = (1233, 373), 10
 
 
 class KittiRig(NamedTuple):
-    """KITTI's files lead to its camera 0, and place the other three cameras from there."""
+    """Holds the poses of KITTI's cameras relative to camera 0, to which its extrinsics lead."""
 
     path: Path
-    # By camera number, its rectified lens from the rectified camera 0, as its P says.
+    # For each camera number, this is the translation in its P, from the rectified camera 0.
     baselines_m: Mapping[int, Array]
-    # For each camera, its K and its raw lens from the rectified camera 0.
+    # For each camera, this is its K, and the transform to it from the rectified camera 0.
     raw: list[tuple[Array, Array]]
 
     def lens_from_first(self, camera: Stream, *, is_rectified: bool) -> Array:
-        """Gives the lens that took a stream's images from the camera that the file leads to."""
+        """Returns the transform from KITTI's camera 0 to the camera that took a stream's images."""
         assert camera.intrinsics
         info = camera.intrinsics
         if not self.baselines_m:
@@ -123,7 +123,8 @@ def _kitti_rows(text: str) -> dict[str, list[str]]:
 
 
 def _from_kitti(path: Path, rows: dict[str, list[str]]) -> dict[str, Any]:
-    """A raw drive has its calibration in several files, and each benchmark in one."""
+    """Converts KITTI's calibration to our keys. A raw drive has it in several files, and each
+    benchmark in one."""
 
     def matrix(key: str, columns: int) -> Array:
         return np.array(rows[key], float).reshape(3, columns)
@@ -139,7 +140,7 @@ def _from_kitti(path: Path, rows: dict[str, list[str]]) -> dict[str, Any]:
         if "R" not in rows:
             raise BadInputError(f"{path} places only the cameras; put {other} beside it.")
     first_from_lidar = np.vstack([matrix(mount, 4), (0, 0, 0, 1)]) if mount else pose("R", "T")
-    # The odometry benchmark has no such turn, as its Tr leads to the rectified camera.
+    # The odometry benchmark has no such rotation, as its Tr leads to the rectified camera.
     turn = rigid(next((matrix(key, 3) for key in _KITTI_TURNS if key in rows), np.eye(3)), (0,) * 3)
     projections = {
         int(key[-1]): matrix(key, 4) for key in rows if re.fullmatch(r"P(_rect_0)?\d", key)
@@ -157,7 +158,8 @@ def _from_kitti(path: Path, rows: dict[str, list[str]]) -> dict[str, Any]:
 
 
 def _kitti_number(camera: Stream) -> int:
-    """KITTI numbers its grey cameras 0 and 1, and its colour cameras 2 and 3, left before right."""
+    """Guesses a camera's KITTI number from its name and encoding. The grey cameras are 0 and 1, and
+    the colour cameras 2 and 3, left before right."""
     name = str(camera).lower()
     if found := re.search(r"(?:image|cam|camera)_?0?([0-3])(?!\d)", name):
         return int(found[1])

@@ -19,8 +19,8 @@ _PADDING = "_"
 
 
 def parse_pcd(data: bytes) -> Array:
-    """A structured array, H x W if organised. Raises ValueError with a clause that says why not.
-    No size in the header is believed beyond what the file can hold."""
+    """Parses a PCD file into a structured array, H x W if organised. Raises ValueError with a
+    clause that says what is wrong. Sizes in the header are checked against the file's length."""
     header, body = _split(data)
     layout, kept = _layout(header)
     width, height = _count(header, "WIDTH", 0), _count(header, "HEIGHT", 1)
@@ -57,7 +57,7 @@ def _count(header: dict[str, list[str]], key: str, default: int) -> int:
 
 
 def _layout(header: dict[str, list[str]]) -> tuple["np.dtype[Any]", list[str]]:
-    """Also gives the names of the fields that are not padding."""
+    """Returns the dtype of a point, and the names of its fields that are not padding."""
     names = header.get("FIELDS") or header.get("COLUMNS") or []
     sizes, kinds, counts = (
         header.get(key, [default] * len(names))
@@ -86,7 +86,7 @@ def _from_binary(body: memoryview, layout: "np.dtype[Any]", count: int) -> Array
 
 
 def _from_lzf(body: memoryview, layout: "np.dtype[Any]", count: int) -> Array:
-    """Each field's values lie together, and PCL leaves the padding out."""
+    """Reads binary_compressed data, which is stored field by field. PCL leaves the padding out."""
     import lzf
 
     packed, size = struct.unpack("<II", body[:8].tobytes().ljust(8, b"\0"))

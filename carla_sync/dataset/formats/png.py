@@ -1,4 +1,4 @@
-"""A PNG encoder on ISA-L's deflate, which is twice as fast as OpenCV's for files of one size."""
+"""Encodes PNG with ISA-L's deflate, which is twice as fast as OpenCV for the same file size."""
 
 import struct
 
@@ -18,7 +18,7 @@ _LEVEL, _WINDOW_BITS = 2, 9
 
 
 def encode_png(pixels: Array) -> bytes:
-    """Of 8 or 16 bits: grey, BGR or BGRA."""
+    """Encodes an 8-bit or 16-bit grey, BGR or BGRA image as a PNG file."""
     height, width, channels = np.atleast_3d(pixels).shape
     if channels in _TO_RGB:
         pixels = cv2.cvtColor(pixels, _TO_RGB[channels])

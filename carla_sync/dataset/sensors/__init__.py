@@ -1,1 +1,1 @@
-"""Which topics of a bag belong to one physical sensor, and which to none."""
+"""Works out which topics of a bag belong to one physical sensor, and which to none."""

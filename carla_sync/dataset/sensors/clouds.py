@@ -1,4 +1,5 @@
-"""Which cloud topics come from the same LiDAR, which from a camera, and which are maps."""
+"""Works out which cloud topics come from the same LiDAR, which from a camera, and which are
+maps."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -33,6 +34,8 @@ _HELD_SHARE, _NEAR_M = 0.9, 0.1
 
 
 class CloudGrouping:
+    """Sorts a bag's cloud topics into sensors' main streams, copies, merged clouds and maps."""
+
     def __init__(
         self, bag: Bag, clouds: Sequence[RecordedTopic], cameras: Sequence[RecordedTopic]
     ) -> None:
@@ -64,7 +67,7 @@ class CloudGrouping:
         return found
 
     def _rank(self, cloud: RecordedTopic) -> tuple[object, ...]:
-        """Puts first the clouds that are nearest to what a driver measured."""
+        """Returns a sort key that puts first the clouds most like a driver's raw output."""
         fields, same_frame = (
             _fields(cloud),
             (c for c in self._clouds if c.frame_id == cloud.frame_id),
@@ -82,8 +85,8 @@ class CloudGrouping:
         )
 
     def _comes_from(self, cloud: RecordedTopic, main: RecordedTopic) -> bool:
-        """One frame is not enough, since two drivers may have been left at their default frame,
-        or may both give their points in the vehicle's."""
+        """Says whether a cloud was made from a main stream. Sharing a frame is not enough, since
+        two drivers may have been left at their default frame, or may both use the vehicle's."""
         if self._is_in_world(cloud) and not self._is_in_world(main):
             return True
         if cloud.frame_id != main.frame_id and not _is_on_vehicle(cloud):
@@ -113,7 +116,7 @@ class CloudGrouping:
 
     @cached_property
     def _odometry_frames(self) -> set[str]:
-        """The frames in which odometry gives poses, such as LOAM's `camera_init`."""
+        """Returns the frames in which odometry gives poses, such as LOAM's `camera_init`."""
         frames = set()
         for topic in (t for t in self._bag.of_kind(Kind.SAMPLE) if t.type == cdr.ODOMETRY):
             with suppress(DecodeError):
@@ -123,7 +126,8 @@ class CloudGrouping:
         return {frame for frame in frames if frame and stem(frame) not in BODY_NAMES}
 
     def _is_map(self, cloud: RecordedTopic) -> bool:
-        """A world frame is not enough, since a LiDAR's sweeps may be given in one too."""
+        """Says whether a cloud is a map. Being in a world frame is not enough, since a LiDAR's
+        sweeps may be given in one too."""
         if cloud.says(_MAPS) and _is_on_vehicle(cloud):
             return _is_on_a_grid(_xyz(cloud.first))
         if not self._is_in_world(cloud):
@@ -139,7 +143,8 @@ class CloudGrouping:
         return is_growing or _is_on_a_grid(first)
 
     def _is_from_a_camera(self, cloud: RecordedTopic) -> bool:
-        """Such a cloud has no beams or point times, and all of it lies in front of the lens."""
+        """Says whether a cloud was made from a camera's images. Such a cloud has no rings or point
+        times, and has the images' size or lies wholly in front of the camera."""
         fields, xyz = _fields(cloud), _xyz(cloud.first)
         if cloud.first is None or cloud.stream.role is not Role.LIDAR or not len(xyz):
             return False
@@ -158,12 +163,13 @@ class CloudGrouping:
 
 
 def _is_on_vehicle(cloud: RecordedTopic) -> bool:
-    """Whether its points were moved into the vehicle's frame."""
+    """Says whether a cloud is given in the vehicle's frame."""
     return is_vehicle(cloud.frame_id)
 
 
 def _is_second_return(cloud: RecordedTopic, main: RecordedTopic) -> bool:
-    """Ouster's driver adds a number to the topic, and keeps the grid and the stamps."""
+    """Says whether a cloud is the second return of an Ouster LiDAR, whose driver adds a 2 to the
+    topic and keeps the grid and the stamps."""
     if cloud.name != f"{main.name}2" or not (pair := cloud.with_same_stamp(main)):
         return False
     return pair[0].ndim == 2 and pair[0].shape == pair[1].shape
@@ -174,7 +180,7 @@ def _fields(cloud: RecordedTopic) -> set[str]:
 
 
 def _xyz(points: Array | None) -> Array:
-    """Gives the points that are returns, as N x 3."""
+    """Returns a cloud's valid points as N x 3."""
     if points is None or not points.size or not {"x", "y", "z"} <= set(points.dtype.names or ()):
         return np.zeros((0, 3))
     xyz = np.column_stack([points[axis].reshape(points.size, -1)[:, 0] for axis in "xyz"])
@@ -192,7 +198,7 @@ def _holds(whole: Array, part: Array, near_m: float = _NEAR_M) -> bool:
 
 
 def _is_on_a_grid(xyz: Array) -> bool:
-    """Whether the points are the centres of a map's cells, which lie whole cells apart."""
+    """Says whether the points are the centres of a map's cells, which lie whole cells apart."""
     if len(xyz) < _LEAST_POINTS:
         return False
     steps_m = np.concatenate([np.diff(np.unique(xyz[:, axis].round(3))) for axis in (0, 1)])

@@ -34,7 +34,7 @@ _DESCRIPTIONS = {
 def with_origins(
     bag: Bag, streams: Sequence[Stream], read: Reader, cameras: Mapping[str, CameraHistory]
 ) -> dict[str, Stream]:
-    """Gives these image and cloud streams by topic, each with its origin."""
+    """Returns these image and cloud streams by topic, with `origin` and `made_from` filled in."""
     topics = [RecordedTopic(stream, bag.topics[stream.topic], read) for stream in streams]
     running = [topic for topic in topics if topic.count > 2]
     is_long = any(np.ptp(topic.topic.arrival_ns) > _STREAMING_NS for topic in running)
@@ -63,6 +63,7 @@ def described(origin: Origin, made_from: Sequence[str]) -> str:
 
 
 def set_aside_notes(streams: Iterable[Stream]) -> list[Note]:
+    """Returns a note on each stream that is left out because it is not a sensor's main stream."""
     return [
         Note(
             "set-aside",
@@ -74,7 +75,8 @@ def set_aside_notes(streams: Iterable[Stream]) -> list[Note]:
 
 
 def _is_sent_once(topic: RecordedTopic) -> bool:
-    """A recorder may store a latched message again in each of a bag's files."""
+    """Says whether a topic sent only one message. A recorder may store a latched message again in
+    each of a bag's files, so rare and identical messages count as one."""
     if topic.count == 1:
         return True
     steps_ns = np.diff(topic.topic.arrival_ns)

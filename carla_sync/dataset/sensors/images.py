@@ -1,4 +1,4 @@
-"""Which image topics show the same camera, and which show no camera at all."""
+"""Works out which image topics show the same camera, and which show no camera at all."""
 
 from collections.abc import Mapping, Sequence
 
@@ -60,19 +60,19 @@ def group_images(
 
 
 def _base(image: RecordedTopic) -> str:
-    """Gives the topic's name without that of its transport."""
+    """Returns the topic's name without that of its transport."""
     folder, _, leaf = image.name.rpartition("/")
     is_transport = leaf in _TRANSPORTS and image.stream.type != cdr.IMAGE
     return folder if is_transport else image.name
 
 
 def _rank(image: RecordedTopic) -> tuple[bool, bool]:
-    """Puts first the transport that shows best what the topic holds."""
+    """Returns a sort key that puts first the transport that best shows what the topic holds."""
     return not image.stream.encoding, image.stream.type != cdr.IMAGE
 
 
 def _rank_among(image: RecordedTopic, camera: Sequence[RecordedTopic]) -> tuple[object, ...]:
-    """Puts first the topic that has most of what the camera measured."""
+    """Returns a sort key that puts first the topic with most of what the camera measured."""
     stream, pixels = image.stream, image.first
     return (
         pixels is None,
@@ -89,8 +89,8 @@ def _rank_among(image: RecordedTopic, camera: Sequence[RecordedTopic]) -> tuple[
 
 
 def _has_own_info(image: RecordedTopic, histories: Mapping[str, CameraHistory]) -> bool:
-    """Whether a camera_info is published beside it. A visualisation at most shares a frame with
-    one, unless it lies in the camera's own folder and says what it is."""
+    """Says whether an image topic has a camera_info in its namespace. That does not count if the
+    last part of the topic's name marks it as a debug image."""
     sources = histories[image.name].sources if image.name in histories else ()
     folders = (topic.rpartition("/")[0] for topic, _ in sources)
     base = _base(image)
@@ -101,8 +101,8 @@ def _has_own_info(image: RecordedTopic, histories: Mapping[str, CameraHistory]) 
 def _lidars_behind(
     image: RecordedTopic, clouds: Sequence[RecordedTopic]
 ) -> list[RecordedTopic] | None:
-    """Gives the LiDAR whose panorama this is, which may not have been recorded. None for a
-    camera's image."""
+    """Returns a list with the LiDAR whose panorama this image is, which is empty if that LiDAR was
+    not recorded. Returns None for a camera's image."""
     if image.first is None or image.first.ndim != 2:
         return None
     height, width = image.first.shape
@@ -118,7 +118,8 @@ def _lidars_behind(
 
 
 def _is_visualisation(image: RecordedTopic, others: Sequence[RecordedTopic]) -> bool:
-    """For a topic with no camera_info of its own. A bag's only image is never one."""
+    """Says whether a topic without its own camera_info is a visualisation. A bag's only image topic
+    never is."""
     cameras = [other for other in others if not other.says(f"{_DEBUG}|{_RESULTS}")]
     if not cameras or image.stream.role is not Role.COLOUR:
         return bool(cameras and image.says(_DEBUG))
@@ -133,8 +134,8 @@ def _is_visualisation(image: RecordedTopic, others: Sequence[RecordedTopic]) -> 
 
 
 def _is_same_camera(one: RecordedTopic, other: RecordedTopic) -> bool:
-    """One frame is not enough, since a stereo pair shares one, and so do cameras whose drivers
-    were left at their default."""
+    """Says whether two topics show the same camera. Sharing a frame is not enough, since a stereo
+    pair shares one, and so do cameras whose drivers were left at their default."""
     if one.frame_id != other.frame_id or one.stream.role is not other.stream.role:
         return False
     lenses = one.stream.intrinsics, other.stream.intrinsics
@@ -153,7 +154,7 @@ def _is_same_camera(one: RecordedTopic, other: RecordedTopic) -> bool:
 
 
 def _likeness(one: Array, other: Array) -> float | None:
-    """Correlates two images at a small size. None if either is blank."""
+    """Returns the correlation of two images' thumbnails, or None if either is blank."""
     small = [
         cv2.resize(as_bgr(pixels), _THUMBNAIL_PX, interpolation=cv2.INTER_AREA).mean(axis=2).ravel()
         for pixels in (one, other)

@@ -1,4 +1,4 @@
-"""An image or cloud topic with the evidence that tells what it is."""
+"""Gathers the evidence on what an image or cloud topic is: its name, stamps and first messages."""
 
 import re
 from collections.abc import Callable, Iterable
@@ -19,7 +19,7 @@ _PLACES = "left|right|front|rear|back|top|bottom|[0-9]+"
 
 
 class RecordedTopic:
-    """Decodes a message only when a question needs it."""
+    """Answers questions about an image or cloud topic, and decodes messages only when needed."""
 
     def __init__(self, stream: Stream, topic: Topic, read: Reader) -> None:
         self.stream, self.topic, self._read = stream, topic, read
@@ -30,7 +30,7 @@ class RecordedTopic:
 
     @cached_property
     def first(self) -> Array | None:
-        """The pixels or points of the first message that has any."""
+        """Returns the pixels or points of the first message that has any."""
         found = (self.values(number) for number in range(len(self.topic))[:_PROBES])
         return next((values for values in found if values is not None and values.size), None)
 
@@ -38,17 +38,17 @@ class RecordedTopic:
         return self._read(self.name, number)
 
     def says(self, pattern: str) -> set[str]:
-        """Gives the words of the topic's name that match."""
+        """Returns the words of the topic's name that match."""
         return {word for word in self.words if re.fullmatch(pattern, word)}
 
     def is_named_apart_from(self, other: "RecordedTopic") -> bool:
-        """Whether each name has a place or a number that the other lacks."""
+        """Says whether the names differ in a position or a number, as `left` and `right` do."""
         own, others = self.says(_PLACES), other.says(_PLACES)
         return bool(own - others and others - own)
 
     def with_same_stamp(self, other: "RecordedTopic") -> tuple[Array, Array] | None:
-        """Decodes a message of each topic that has the same stamp, as one made from the other
-        has. Where neither topic's stamps are set, any two would do, so there is none."""
+        """Decodes one message from each topic with the same stamp, as a copy and its original have.
+        Returns None if there is no such pair. Stamps of zero do not count."""
         stamps_ns, own, others = np.intersect1d(
             self.stamps_ns, other.stamps_ns, return_indices=True
         )
@@ -63,13 +63,14 @@ class RecordedTopic:
         return other.frame_id == self.frame_id, len(self.words & other.words)
 
     def nearest(self, others: Iterable["RecordedTopic"]) -> list["RecordedTopic"]:
+        """Sorts other topics so that the likeliest to be from this one's sensor comes first."""
         return sorted(others, key=self.closeness, reverse=True)
 
 
 def is_incomplete(topic: RecordedTopic, among: Iterable[RecordedTopic]) -> bool:
-    """Whether it has clearly fewer messages than the fullest, as a throttled copy has."""
+    """Says whether a topic has clearly fewer messages than another, as a throttled copy has."""
     return topic.count < 0.95 * max(other.count for other in among) - 1
 
 
-# By topic that is not a sensor's main stream: what it is, and the topics that it comes from.
+# This maps each topic that is not a main stream to what it is, and the topics it comes from.
 Origins = dict[RecordedTopic, tuple[Origin, list[RecordedTopic]]]

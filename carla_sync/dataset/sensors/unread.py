@@ -1,4 +1,4 @@
-"""The camera and LiDAR topics of a bag that give no images or clouds, and what to run first."""
+"""Finds the camera and LiDAR topics that cannot be decoded, and says how to convert them."""
 
 import re
 from collections.abc import Iterable
@@ -9,7 +9,7 @@ from carla_sync.messages.cdr import DecodeError
 from carla_sync.messages.kinds import Kind, packet_decoder
 
 _REPUBLISH = "republish it as raw images with image_transport"
-# By a pattern for its type: whether it stands for images or clouds, and what gives those.
+# This maps a pattern for a message type to the data that it carries, and how to convert it.
 _CONVERTERS = {
     r"sensor_msgs/msg/(MultiEcho)?LaserScan": (Kind.CLOUD, "convert it with laser_geometry"),
     r"sensor_msgs/msg/PointCloud": (Kind.CLOUD, "convert it to PointCloud2"),
@@ -29,7 +29,8 @@ _COMMON_WORDS = {"lidar", "points", "packets", "node", "sensing", "scan", "drive
 
 
 def stands_for(topic: Topic) -> Kind | None:
-    """Of a topic that is neither: whether it is a camera's images or a LiDAR's clouds."""
+    """Says whether a topic of another type, such as packets or video, carries images or clouds.
+    Returns None if it carries neither."""
     if topic.kind is Kind.PACKETS:  # Ouster sends its IMU's packets in the same message type
         return None if "imu" in topic.name else Kind.CLOUD
     found = _converter(topic)
@@ -37,7 +38,7 @@ def stands_for(topic: Topic) -> Kind | None:
 
 
 def is_recorded_twice(topic: Topic, decoded: Iterable[Topic]) -> bool:
-    """Whether one of these topics holds the same sensor's images or clouds."""
+    """Says whether one of these topics holds the same sensor's images or clouds."""
     kind, folder = stands_for(topic), topic.name.rpartition("/")[0]
     for other in (other for other in decoded if other.kind is kind):
         if kind is Kind.IMAGE:
@@ -54,7 +55,7 @@ def is_recorded_twice(topic: Topic, decoded: Iterable[Topic]) -> bool:
 
 
 def unread_note(topic: Topic, problem: DecodeError | None = None) -> Note:
-    """`problem` is why our own decoder did not do."""
+    """Returns a note on how to make a topic readable. `problem` is why our own decoder failed."""
     if topic.kind is Kind.PACKETS:
         ours = f"{problem}; or else " if problem else ""
         sentence = (

@@ -1,1 +1,1 @@
-"""A bag or a folder, behind one interface."""
+"""Reads a bag or a folder through one interface."""

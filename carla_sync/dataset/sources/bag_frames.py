@@ -1,4 +1,4 @@
-"""Aligned frames, matched from a bag."""
+"""Matches a bag's messages into aligned frames."""
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
@@ -38,10 +38,13 @@ _SLOW_SHARE = 0.8
 
 
 class BagFrames(AlignedFrames):
+    """Holds the aligned frames of a bag, and reads their messages on demand."""
+
     def __init__(
         self, bag: Bag | Catalogue, matching: Matching, needs: Needs | None = None
     ) -> None:
-        """Give the bag's catalogue to match it more than once without examining it again."""
+        """Matches a bag. Pass its catalogue instead to match it again without examining it
+        again."""
         super().__init__(matching.frame_choice)
         self.catalogue = bag if isinstance(bag, Catalogue) else Catalogue(bag)
         self.bag = bag = self.catalogue.bag
@@ -184,7 +187,8 @@ class BagFrames(AlignedFrames):
         return [self.capture(stream, number) for number in numbers]
 
     def read(self, stream: str, number: int) -> Payload | DecodeError:
-        """What `decode` takes. Video can be decoded only in turn, so that is done here."""
+        """Reads a message for `decode`, or returns the error. Video is decoded here, since its
+        frames must be decoded in order."""
         try:
             return self._read(self.streams[stream], number)
         except DecodeError as error:
@@ -204,8 +208,8 @@ class BagFrames(AlignedFrames):
         return parts if parts and parts.sweeps else None
 
     def calibration_files(self) -> dict[str, str]:
-        """By path in an unpacked folder, intrinsics that fit its images: a file for each camera,
-        and one named after each frame from which they are different."""
+        """Returns the intrinsics files of an unpacked folder, as text by path. Each camera has one,
+        and one more for each frame at which its intrinsics change."""
         files = {}
         for name in (name for name, stream in self.streams.items() if stream.intrinsics):
             last = None
@@ -217,7 +221,8 @@ class BagFrames(AlignedFrames):
         return files
 
     def other_frame_ids(self, stream: str) -> dict[str, str]:
-        """By frame's name, the `frame_id` of each message that has another than the first."""
+        """Returns the `frame_id` of each message that differs from the stream's first, by the name
+        of the aligned frame."""
         return {
             f"{index:06d}": own.frame_id
             for index, own in self._streams_in_frames(stream)
@@ -242,7 +247,7 @@ class BagFrames(AlignedFrames):
     def decode(
         self, stream: str, payload: Payload | DecodeError
     ) -> DecodedImage | Cloud | dict[str, float]:
-        """Raises DecodeError. Unlike reading the bag, this is safe on any thread."""
+        """Decodes what `read` returned, or raises DecodeError. Unlike `read`, it is thread-safe."""
         if isinstance(payload, DecodeError):
             raise payload
         choice = self.timelines[stream].choice
@@ -270,7 +275,7 @@ class BagFrames(AlignedFrames):
         return np.array(tuple(decoded.values()), [(name, float) for name in decoded])
 
     def _probes(self, stream: Stream, count: int) -> Iterator[Payload]:
-        """Near the start, which a split bag has in one file."""
+        """Returns a stream's first messages, which even a split bag has in one file."""
         return islice(self.bag.messages(stream.topic), count)
 
     def _examined(self, choice: Choice) -> Choice:
@@ -300,7 +305,8 @@ class BagFrames(AlignedFrames):
         self.notes.append(Note(code, f"{stream}: {clause}."))
 
     def _sweep_shift_ns(self, stream: Stream, instant: str | None) -> int:
-        """From a LiDAR's stamps to that instant of its sweeps."""
+        """Returns the time from a LiDAR's stamps to that instant of its sweeps, and adds a note on
+        its point times."""
         if stream.role is not Role.LIDAR:
             return 0
         topic, parts = self.bag.topics[stream.topic], self._joined(stream)

@@ -1,4 +1,4 @@
-"""Which file in a folder's `calibration` holds the intrinsics of each image."""
+"""Finds which file in a folder's `calibration` holds the intrinsics of each image."""
 
 from bisect import bisect_right
 from collections.abc import Mapping
@@ -30,8 +30,10 @@ Files = Mapping[str, Path]
 
 
 class FolderCalibration:
+    """Finds and reads the intrinsics files of a folder's cameras."""
+
     def __init__(self, folder: Path, images: Mapping[str, Files], *, is_by_hand: bool) -> None:
-        """`images` go by camera."""
+        """Lists the calibration files. `images` holds each camera's image files."""
         self._images = dict(images)
         self._named, self._unknown = files_in(folder / CALIBRATION, INTRINSICS_SUFFIXES)
         # In a folder made by hand, a file may be named after no camera.
@@ -47,10 +49,11 @@ class FolderCalibration:
 
     @property
     def skipped(self) -> list[Path]:
+        """Lists the files in `calibration` that no camera uses."""
         return [*self._unknown, *(path for path in self._spare if path not in self._used)]
 
     def first(self, camera: Stream) -> Stream:
-        """With the intrinsics of its first image, if there are any."""
+        """Returns the stream with the intrinsics of its first image, if there are any."""
         if not (path := self._file_of(camera.name)):
             return camera
         self._used.add(path)
@@ -61,7 +64,7 @@ class FolderCalibration:
         return replace(camera, intrinsics=info, looks_rectified=verdict)
 
     def at(self, stream: Stream, file: Path) -> Stream:
-        """With the intrinsics of that file's image."""
+        """Returns the stream with the intrinsics that apply to one image file."""
         paths, starts = self._later.get(stream.name, ([], []))
         if not (passed := bisect_right(starts, in_name_order(name_of(file)), key=in_name_order)):
             return stream

@@ -1,4 +1,4 @@
-"""What a folder holds: its streams, and their files, stamps and intrinsics."""
+"""Lists what a folder holds: its streams, and their files, stamps and intrinsics."""
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -44,7 +44,8 @@ class FolderContent:
     """Lists a folder once, and reads its tables and calibration. Raises OSError."""
 
     def __init__(self, path: Path, loose: tuple[str, dict[str, Path]] | None = None) -> None:
-        """For a plain folder of images, `loose` gives the camera's name and its files."""
+        """Reads the folder. For a plain folder of images, `loose` is the camera's name and
+        files."""
         self.path = path
         has_summary = not loose and (path / folder_summary.FILE_NAME).exists()
         self.summary = folder_summary.read_summary(path) if has_summary else None

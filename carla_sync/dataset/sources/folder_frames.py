@@ -1,4 +1,4 @@
-"""Aligned frames from a folder: one that was unpacked and perhaps edited, or made by hand."""
+"""Reads aligned frames from a folder that was unpacked and perhaps edited, or made by hand."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -46,7 +46,8 @@ def is_unpacked_folder(path: Path) -> bool:
 
 
 def loose_images(path: Path) -> dict[str, Path]:
-    """By name, the files of a plain folder of images. A bag's folder may hold a picture too."""
+    """Returns the files of a plain folder of images, by name. A bag's folder has none, even if it
+    holds a picture."""
     files = sorted(path.glob("[!.]*")) if path.is_dir() else []
     if any(file.suffix in (".mcap", ".db3", ".zstd") for file in files):
         return {}
@@ -54,8 +55,11 @@ def loose_images(path: Path) -> dict[str, Path]:
 
 
 class FolderFrames(AlignedFrames):
-    """Files with one name make a frame. It drops out when a stream that is not optional lacks
-    its file, or when its rows are gone from the table. A stream with no files drops out."""
+    """Holds the aligned frames of a folder, in which files of the same name make a frame.
+
+    A frame is left out if a required stream lacks its file, or if its rows were deleted from the
+    table. A stream with no files is left out.
+    """
 
     def __init__(
         self, folder: Path, needs: Needs | None = None, matching: Matching | None = None
@@ -109,7 +113,8 @@ class FolderFrames(AlignedFrames):
         return AlignedFrame(frame, captures)
 
     def __getstate__(self) -> dict[str, object]:
-        """A copy has the same frames, whatever is added to the folder or deleted from it."""
+        """Pickles the list of frames without the caches, so that a copy has the same frames
+        whatever is added to the folder or deleted from it."""
         return vars(self) | {"buffers": {}, "checked": {}}
 
     def capture(self, stream: str, number: int) -> Capture:
@@ -179,7 +184,8 @@ class FolderFrames(AlignedFrames):
         self.reference = streams[0].name if streams else ""
 
     def _apply_offsets(self, matching: Matching) -> list[Note]:
-        """Gives the streams the user's offsets, in place of those that they were unpacked with."""
+        """Returns the streams the user's offsets, in place of those that they were unpacked
+        with."""
         given = {
             find_stream(self._content.streams, n).name: ns for n, ns in matching.offsets_ns.items()
         }
@@ -206,7 +212,8 @@ class FolderFrames(AlignedFrames):
         return notes
 
     def _pairs(self, as_unpacked: Mapping[str, Stream], name: str) -> dict[str, str]:
-        """Files pair by name, unless their stamps or a new offset show a better partner."""
+        """Returns the name of a stream's file in each frame. Files pair by name, unless their
+        stamps or a new offset show a better partner."""
         by_name, both = {own: own for own in self._files[name]}, (self.reference, name)
         if name == self.reference or not self._stamps_ns.keys() >= set(both):
             return by_name
@@ -230,7 +237,8 @@ class FolderFrames(AlignedFrames):
         return {frame: nearest.get(frame, own) for frame, own in pairs.items()}
 
     def _unpaired(self, frames: Sequence[str]) -> Iterator[Note]:
-        """Files that are in no frame, which a slip in a name also causes."""
+        """Yields a warning for each stream with files in no frame, as a misspelt name would
+        cause."""
         for name, stream in self.streams.items():
             paired = set(map(self._paired[name].get, frames))
             unpaired = [file for own, file in self._files[name].items() if own not in paired]
@@ -276,7 +284,7 @@ def _refuse_bag_options(folder: Path, matching: Matching) -> None:
 
 
 def _loose_camera(folder: Path, needs: Needs) -> tuple[str, dict[str, Path]]:
-    """Gives the name and the files of the one camera that a plain folder of images can be."""
+    """Returns the name and the files of the one camera that a plain folder of images can be."""
     files = loose_images(folder)
     if files and needs.keys() == {Role.COLOUR}:
         return needs[Role.COLOUR] or folder.resolve().name, files

@@ -1,5 +1,5 @@
-"""The records of an unpacked folder: its tables, and summary.json, which says what the folder
-holds and where every other message went."""
+"""Defines and reads an unpacked folder's tables and its summary.json, which says what the folder
+holds and why every other message was left out."""
 
 import csv
 import json
@@ -24,6 +24,8 @@ FORMAT_VERSION = 1
 
 
 class StreamSummary(Account):
+    """Describes one stream in summary.json, and counts what became of its messages."""
+
     kind: Kind
     # Where it is absent, the files tell.
     role: Role | None = None
@@ -39,14 +41,16 @@ class StreamSummary(Account):
     gaps: Gaps
     looks_rectified: bool | None = None
     baseline_in_frame_m: tuple[float, ...] | None = None
-    # Of a stream that is not a sensor's main one: what it is, and the topics that it comes from.
+    # A stream that is not a sensor's main one says what it is, and which topics it comes from.
     origin: Origin | None = None
     made_from: tuple[str, ...] = ()
-    # By frame, where a message has another than `frame_id`.
+    # This has the frame id of each message that differs from `frame_id`, by frame name.
     other_frame_ids: dict[str, str] = {}
 
 
 class StoredPoses(Result):
+    """Holds a `PoseTrack` as summary.json stores it."""
+
     parent: str
     child: str
     topic: str
@@ -56,6 +60,8 @@ class StoredPoses(Result):
 
 
 class FolderSummary(Result):
+    """Holds the content of an unpacked folder's summary.json."""
+
     format_version: int = FORMAT_VERSION
     unpacker_version: str = __version__
     bag: str
@@ -72,7 +78,7 @@ class FolderSummary(Result):
     poses: list[StoredPoses]
 
     def json_text(self) -> str:
-        """The poses go on one line, so that the rest stays easy to read."""
+        """Returns the file's text, with the poses on one line so that the rest is easy to read."""
         document = self.document()
         poses = json.dumps(document.pop("poses"))
         return f'{json.dumps(document, indent=2)[:-2]},\n  "poses": {poses}\n}}\n'

@@ -1,4 +1,4 @@
-"""A folder's files as numbered messages, and the frames that a time window or `every` keeps."""
+"""Numbers a folder's files as messages, and picks the frames that a window or `every` keeps."""
 
 from collections.abc import Mapping, Sequence
 
@@ -14,8 +14,8 @@ from carla_sync.sync.synchroniser import NO_MATCH
 
 
 class FolderTimeline:
-    """One stream's messages. A slow sensor's message is unpacked into each frame that it serves,
-    and counts once here."""
+    """Holds the times of one stream's messages in a folder. A slow sensor's message is unpacked
+    into each frame that it serves, but counts once here."""
 
     def __init__(
         self,
@@ -26,7 +26,8 @@ class FolderTimeline:
         *,
         is_reference: bool,
     ) -> None:
-        """`by_frame` names its file in each frame, and `unpaired` counts the files in none."""
+        """Numbers the messages. `by_frame` names the stream's file in each frame, and `unpaired`
+        counts its files that are in no frame."""
         self.stream, self.has_stamps = stream, bool(stamps_ns)
         # By message, the name of its file.
         self.names: list[str] = []
@@ -47,7 +48,7 @@ class FolderTimeline:
 
 
 def choose_frames(timelines: Sequence[FolderTimeline], matching: Matching) -> Times:
-    """Gives the frames to keep, and accounts for the others. The reference comes first."""
+    """Returns the frames to keep, and accounts for the others. The reference comes first."""
     reference = timelines[0]
     bounds = Option("start_ns"), Option("end_ns")
     if matching.window and not reference.has_stamps:

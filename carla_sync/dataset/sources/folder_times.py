@@ -1,4 +1,4 @@
-"""Stamps and poses in a folder made by hand: `timestamps.txt`, and `poses.txt` in TUM's format."""
+"""Reads a hand-made folder's `timestamps.txt`, and its `poses.txt` in TUM's format."""
 
 import math
 import re
@@ -39,12 +39,12 @@ _COLUMNS = {
 class _Table(NamedTuple):
     # The lines of text above the numbers, comments too, without units.
     headers: list[list[str]]
-    # Each with its place, for a message.
+    # Each row has its file and line number, for error messages, and then its words.
     rows: list[tuple[str, list[str]]]
 
 
 def read_stamps(path: Path, files: Mapping[str, Path]) -> dict[str, int]:
-    """Gives the stamps by file name, in the order of the frames. A line has a stamp for the next
+    """Returns the stamps by file name, in the order of the frames. A line has a stamp for the next
     file, or for the file that it names."""
     stamps_ns = _stamps_by_name(path, files)
     _require_distinct(path, stamps_ns.values())
@@ -106,7 +106,7 @@ def _lines_by_name(path: Path, names: list[str], lines_ns: list[int]) -> dict[st
 
 
 def _spell(names: list[str], lines_ns: list[int]) -> bool:
-    """Whether each name holds its line's stamp, in seconds or as seconds and nanoseconds."""
+    """Says whether each name holds its line's stamp, in seconds or as seconds and nanoseconds."""
     for name, stamp_ns in zip(names, lines_ns, strict=True):
         is_split = numbers_in(name, is_decimal=False)[-2:] == divmod(Decimal(stamp_ns), 10**9)
         seconds = numbers_in(name, is_decimal=True)
@@ -116,8 +116,8 @@ def _spell(names: list[str], lines_ns: list[int]) -> bool:
 
 
 def paired_by_time(reference_ns: Mapping[str, int], own_ns: Mapping[str, int]) -> dict[str, str]:
-    """By the reference's frame, the name of a stream's file. Stamps go by name, and equal names
-    pair unless the stamps show that they mean nothing."""
+    """Returns the name of a stream's file for each of the reference's frames. Files of the same
+    name pair up, unless the names differ and the stamps show that they are unrelated."""
     shared = [name for name in reference_ns if name in own_ns]
     is_near = all(abs(own_ns[name] - reference_ns[name]) <= _ONE_FRAME_NS for name in shared)
     is_alike = 2 * len(shared) > min(len(own_ns), len(reference_ns))
@@ -162,8 +162,8 @@ def read_poses(path: Path, frame_id: str) -> PoseTrack:
 
 
 def _pose_columns(path: Path, headers: list[list[str]], count: int) -> tuple[list[int], int]:
-    """Where each of TUM's values is, and how many a row has. A quaternion in another order is a
-    valid one too, so only a header can show it."""
+    """Returns the column of each of TUM's values, and the number of columns. A quaternion in
+    another order is valid too, so only a header can show the order."""
     for header in (names[-count:] for names in headers if len(names) >= count):
         found = [
             [at for at, name in enumerate(header) if re.fullmatch(_COLUMNS[ours], name.lower())]

@@ -1,4 +1,4 @@
-"""Aligned frames: the one view of a bag or an unpacked folder that other commands work on."""
+"""Defines aligned frames, through which every command reads a bag or an unpacked folder."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -31,16 +31,16 @@ Item = TypeVar("Item")
 
 
 def spread(items: Sequence[Item], count: int) -> list[Item]:
-    """Gives up to that many of the items, evenly spaced from the first to the last."""
+    """Returns up to `count` of the items, evenly spaced from the first to the last."""
     places = np.linspace(0, len(items) - 1, min(count, len(items))).round().astype(int)
     return [items[place] for place in places]
 
 
 @dataclass(frozen=True)
 class Capture:
-    """One stream's part of a frame."""
+    """Holds one stream's message in a frame, which is decoded only when `load` is called."""
 
-    # With the frame and the intrinsics of this very message.
+    # The stream has the frame id and the intrinsics of this particular message.
     stream: Stream
     # As recorded, without the offset. None in a folder made by hand.
     stamp_ns: int | None
@@ -58,6 +58,8 @@ class Capture:
 
 @dataclass(frozen=True)
 class AlignedFrame:
+    """Holds the messages of several sensors that were matched in time."""
+
     # The stem of its files, such as `000012`.
     name: str
     # By stream name, the reference first. An optional stream may be absent.
@@ -65,7 +67,7 @@ class AlignedFrame:
 
 
 class StreamMessages(Protocol):
-    """All of one stream's messages, whether or not they are in a frame. Arrays go by message."""
+    """Holds the times of all of a stream's messages, in a frame or not, with an entry for each."""
 
     stream: Stream
     stamps_ns: Times
@@ -76,7 +78,7 @@ class StreamMessages(Protocol):
 
 
 class AlignedFrames(ABC):
-    """Frames in recorded order. Nothing is decoded until a capture is loaded."""
+    """Holds a source's frames in recorded order. Nothing is decoded until a capture is loaded."""
 
     path: Path
     # None unless the source is one of our recordings, or was unpacked from one.
@@ -88,7 +90,7 @@ class AlignedFrames(ABC):
     matched: Mapping[str, Times]
     # The stream for each role that was asked for.
     chosen: Mapping[Role, Stream]
-    # On what was worked out from the data, and on what is lost or left out.
+    # Notes say what was worked out from the data, and warnings what is lost or left out.
     notes: list[Note]
     warnings: list[Note]
     # One for each image or cloud topic that is left out because it is no sensor of its own.
@@ -119,7 +121,7 @@ class AlignedFrames(ABC):
 
     @cached_property
     def poses(self) -> Sequence[PoseTrack]:
-        """Odometry, and the moving links above the sensors' frames."""
+        """Returns the odometry, and the moving tf links above the sensors' frames."""
         return self._read_poses()
 
     def indices_with(self, stream: str) -> list[int]:
@@ -134,7 +136,8 @@ class AlignedFrames(ABC):
         missing from a frame if it is slow. A folder is already matched, and stays as it is."""
 
     def add_poses(self, track: PoseTrack) -> None:
-        """Poses from elsewhere. Trees and readers that were made before do not see them."""
+        """Adds poses that were computed rather than recorded. Transform buffers and readers that
+        were made earlier do not see them."""
         self.poses = [*self.poses, track]
         self.derived_topics.add(track.topic)
         self.buffers, self.checked = {}, {}
@@ -145,16 +148,16 @@ class AlignedFrames(ABC):
     @property
     @abstractmethod
     def _sensors(self) -> Sequence[Stream]:
-        """All of the source's, whether or not they are in the frames."""
+        """Lists all of the source's sensor streams, whether or not they are in the frames."""
 
     @property
     def all_streams(self) -> dict[str, Stream]:
-        """By name, the matched streams and the main streams of the source's other sensors."""
+        """Returns the matched streams and the main streams of all other sensors, by name."""
         return {s.name: s for s in self._sensors if not s.origin} | dict(self.streams)
 
     @property
     def ego_box(self) -> EgoBox | None:
-        """Where the body of the vehicle that carries the reference is, if a recording says."""
+        """Returns the box of the vehicle that carries the reference, if the sidecar has one."""
         return self.ego_box_of(self.streams[self.reference])
 
     def ego_box_of(self, sensor: Stream) -> EgoBox | None:
@@ -164,7 +167,7 @@ class AlignedFrames(ABC):
         return is_fixed(sensor, self.sidecar)
 
     def messages(self, index: int) -> dict[str, int]:
-        """Gives, by stream, the number of its message in a frame."""
+        """Returns the number of each stream's message in a frame."""
         return {n: int(at[index]) for n, at in self.matched.items() if at[index] != NO_MATCH}
 
     def accounts(self) -> dict[str, Account]:
@@ -176,20 +179,21 @@ class AlignedFrames(ABC):
         return {}
 
     def capture(self, stream: str, number: int) -> Capture:
-        """Gives any message of a stream, whether or not it is in a frame."""
+        """Returns any message of a stream, whether or not it is in a frame."""
         return self.captures(stream)[number]
 
     @abstractmethod
     def captures(self, stream: str) -> Sequence[Capture]:
-        """All of a stream that the frames span, whether or not in a frame."""
+        """Lists a stream's captures during the frames. For a bag, unmatched ones are included."""
 
     @property
     def unread(self) -> str:
-        """Sentences to follow an error on a missing sensor, on those that are not decoded."""
+        """Returns sentences on the sensor data that was not read, to append to an error about a
+        missing sensor."""
         return ""
 
     def transform_buffer(self, frame_id: str) -> TransformBuffer:
-        """The frames around a sensor's."""
+        """Returns the cached transform buffer for the sensor that has this frame."""
         if frame_id not in self.buffers:
             others = [s.frame_id for s in self._sensors if s.kind is Kind.IMAGE]
             tree = TransformBuffer(

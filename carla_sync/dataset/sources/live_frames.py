@@ -1,4 +1,4 @@
-"""A cloud and an image that have just arrived, as a source of one frame.
+"""Presents a cloud and an image that have just arrived as a source with one frame.
 
 The monitor and the viewer project through this, so they treat a camera as `overlay` does.
 """
@@ -60,7 +60,8 @@ class LiveRig:
     def frames(
         self, lidar: Stream, cloud_data: bytes, camera: Stream, image_data: bytes
     ) -> AlignedFrames:
-        """Raises DecodeError for a bad message, and BadInputError without a camera_info."""
+        """Returns a source whose only frame holds this cloud and this image. Raises DecodeError for
+        a bad message, and BadInputError if there is no calibrated camera_info."""
         cloud = decode_cloud(Payload(lidar.type, "cdr", cloud_data))
         image = decode_image(Payload(camera.type, "cdr", image_data))
         pixels = image.pixels()
@@ -123,7 +124,8 @@ class LiveRig:
         )
 
     def _known_cameras(self) -> list[Stream]:
-        """The other camera of a stereo pair shows which frame its baseline is counted from."""
+        """Lists every camera seen so far. They are needed because the other camera of a stereo pair
+        shows which frame the baseline is measured from."""
         cameras = list(self._cameras.values())
         for topic in self._infos.keys() - self._cameras.keys():
             with suppress(DecodeError):
@@ -168,5 +170,6 @@ class _OneFrame(AlignedFrames):
         return self._all_sensors
 
     def captures(self, stream: str) -> Sequence[Capture]:
-        """There is no history, so the checks that compare several messages have nothing to test."""
+        """Returns nothing, as there is no history. Checks that compare messages are thus
+        skipped."""
         return ()

@@ -1,4 +1,4 @@
-"""What a source lacks of what was recorded."""
+"""Reports the data that a source has lost or left out."""
 
 from collections.abc import Iterator
 
@@ -9,7 +9,7 @@ from carla_sync.recording.sidecar import CUT_OFF, NEVER_ARRIVED, NOT_STORED, Sid
 
 
 def losses_of(frames: AlignedFrames) -> Iterator[str]:
-    """As sentences. An unpacked folder remembers those of its bag."""
+    """Yields a sentence on each loss or warning. An unpacked folder includes those of its bag."""
     yield from (note.sentence for note in frames.warnings)
     if isinstance(frames, FolderFrames) and frames.summary:
         yield from frames.summary.warnings

@@ -17,8 +17,8 @@ def open_frames(
     needs: Needs | None = None,
     on_progress: Progress = lambda _: None,
 ) -> AlignedFrames:
-    """With `needs`, such as `{Role.COLOUR: "front", Role.LIDAR: None}`, a frame takes only those
-    sensors, which `chosen` then holds by role."""
+    """Opens a bag or a folder as aligned frames. With `needs`, such as `{Role.COLOUR: "front",
+    Role.LIDAR: None}`, a frame has only those sensors, which `chosen` then holds by role."""
     matching = matching or Matching()
     if path.is_dir():
         require_finished(path)

@@ -1,1 +1,1 @@
-"""The tf buffer, and which frames are the vehicle and its world."""
+"""Looks up transforms, and finds which frames are the vehicle and its world."""

@@ -61,10 +61,10 @@ class _Samples:
 
 
 class BagTransforms:
-    """As a node beside one sensor would hear them."""
+    """Reads the transforms and poses of a bag that apply to one sensor's robot."""
 
     def __init__(self, bag: Bag, sensor_topic: str, pose_topic: str | None = None) -> None:
-        """`pose_topic` is read even if it does not look like the poses of a vehicle."""
+        """Chooses the topics. `pose_topic` is read even if it does not look like vehicle poses."""
         self._bag, self._sensor = bag, bag.topics[sensor_topic]
         # By topic, how many of the transforms read so far tf2 would ignore.
         self.ignored: Counter[str] = Counter()
@@ -80,7 +80,7 @@ class BagTransforms:
         self._urdfs = [topic for topic in topics if _is_urdf(topic)]
 
     def static(self) -> list[StaticTransform]:
-        """Each link as first sent, and again wherever it changes."""
+        """Returns each static transform as first sent, and again wherever it changes."""
         everything = (sent for t in self._topics if _is_static(t) for sent in self._read(t))
         by_link: dict[tuple[str, str], list[_Sent]] = {}
         for sent in sorted(everything, key=lambda sent: sent.arrival_ns):
@@ -93,8 +93,8 @@ class BagTransforms:
     def tracks(
         self, frame_ids: Collection[str], static: Collection[StaticTransform]
     ) -> list[PoseTrack]:
-        """All odometry, and the links of /tf that lie above these frames or a vehicle."""
-        # By frame, those that its place depends on. A fixed link counts in both directions.
+        """Returns all odometry, and the links of /tf that lie above these frames or a vehicle."""
+        # This maps each frame to those that its pose depends on. A fixed link counts both ways.
         above: dict[str, set[str]] = {}
         for link in static:
             above.setdefault(link.child, set()).add(link.parent)
@@ -132,9 +132,9 @@ class BagTransforms:
     def _with_remapped_tf(
         self, tracks: list[PoseTrack], static: Collection[StaticTransform]
     ) -> Iterator[PoseTrack]:
-        """Makes tf messages on a topic of any name part of the tree. Where /tf or /tf_static
-        already places a frame, such a topic is an older or a second account of it. That is kept
-        as odometry if it travels, and is otherwise left out."""
+        """Makes tf messages on a topic of any name part of the tree. If /tf or /tf_static already
+        has the frame, such a topic is an older or a second estimate of it. That is kept as odometry
+        if it travels, and is otherwise left out."""
         placed_by = {link.child: "" for link in static}
         placed_by |= {track.child: track.topic for track in tracks if track.is_on_tf}
         for track in tracks:
@@ -146,7 +146,7 @@ class BagTransforms:
                 yield track
 
     def _only_in_urdf(self, static: list[StaticTransform]) -> list[StaticTransform]:
-        """Gives the fixed joints that tf lacks. Where both have a frame, tf is the one that the
+        """Returns the fixed joints that tf lacks. Where both have a frame, tf is the one that the
         robot ran with, and it may hold a calibration."""
         on_tf = (t for t in self._topics if t.type == cdr.TF and not _is_static(t))
         moving = [sent for t in on_tf for sent in self._read(t, _FIRST_TF_MESSAGES)]
@@ -170,7 +170,8 @@ class BagTransforms:
         return found
 
     def _in_time(self, history: list[_Sent]) -> list[StaticTransform]:
-        """Values that cannot be put in order all hold from the start, and so contradict."""
+        """Returns a static link's values, each with the time from which it applies. Values that
+        cannot be put in order all apply from the start, which marks the link as disputed."""
         values = {sent.xyz_xyzw: sent for sent in history}
         if len(history) - len(values) > _MOST_RETURNS:
             return [_static(sent, None) for sent in values.values()]
@@ -184,7 +185,8 @@ class BagTransforms:
         return links
 
     def _on_sensor_clock(self, sent: _Sent) -> int:
-        """tf2 takes a static link on arrival, since its stamp is often zero or stale."""
+        """Returns when a static transform takes effect, on the sensor's clock. As in tf2, that is
+        when it arrives, since its stamp is often zero or stale."""
         stamps_ns, arrival_ns = self._sensor.timing.stamps_ns, self._sensor.arrival_ns
         nearest = int(abs(arrival_ns - sent.arrival_ns).argmin())
         heard_ns = sent.arrival_ns + int(stamps_ns[nearest] - arrival_ns[nearest])
@@ -234,7 +236,8 @@ def _is_static(topic: Topic) -> bool:
 
 
 def is_valid(sent: _Sent, payload: Payload) -> bool:
-    """ROS 2 normalises a quaternion, and ROS 1 drops one that needs it."""
+    """Says whether tf2 would accept a transform. ROS 2 normalises a quaternion, whereas ROS 1 drops
+    one that is not normalised."""
     norm = sum(part * part for part in sent.xyz_xyzw[3:])
     if not (norm > 0 and abs(norm + sum(sent.xyz_xyzw)) < np.inf):
         return False

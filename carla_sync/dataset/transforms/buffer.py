@@ -1,4 +1,4 @@
-"""Look-ups between frames at any time, and which of the frames are the vehicle and the world."""
+"""Looks up transforms between frames, and the vehicle's pose, at any time."""
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
@@ -44,7 +44,7 @@ TRUSTABLE = (
 
 
 class FrameChoice(NamedTuple):
-    """What the user says of the frames, as `Matching` describes it. The rest is worked out."""
+    """Holds the user's choices of frames, poses and axes, which `Matching` describes."""
 
     base: str | None = None
     world: str | None = None
@@ -55,8 +55,8 @@ class FrameChoice(NamedTuple):
 
 
 class TransformBuffer:
-    """The frames around one sensor. Methods raise NoPose for a time that poses do not cover, and
-    BadInputError where a link that they need has two values."""
+    """Looks up transforms among the frames that connect to one sensor. Methods raise NoPose for a
+    time that the poses do not cover, and BadInputError if a link that they need has two values."""
 
     def __init__(
         self,
@@ -66,7 +66,7 @@ class TransformBuffer:
         others: Collection[str] = (),
         choice: FrameChoice = FrameChoice(),  # noqa: B008
     ) -> None:
-        """`others` are the frames of the vehicle's other sensors."""
+        """Builds the tree, and finds the vehicle. `others` are the frames of its other sensors."""
         self._recorded = static, tracks, others
         self.choice, self._sensor = choice, sensor
         tracks = [track.upright() for track in tracks if len(track.stamps_ns)]
@@ -109,14 +109,14 @@ class TransformBuffer:
         self.track, self._motion = track, Trajectory(track.stamps_ns, track.xyz_xyzw)
 
     def replacing_poses(self, *new: PoseTrack) -> "TransformBuffer":
-        """Gives the buffer that results if the vehicle's link is left out, or is replaced."""
+        """Returns a new buffer without the vehicle's present poses, and with any `new` ones."""
         static, tracks, others = self._recorded
         old_ns = self.driven.track.stamps_ns if self.driven else None
         kept = [track for track in tracks if track.stamps_ns is not old_ns]
         return TransformBuffer(static, [*new, *kept], self._sensor, others, self.choice)
 
     def stand_still(self, stamps_ns: Times) -> None:
-        """Gives the sensor one pose around all of these times, in place of the vehicle's."""
+        """Replaces the vehicle's motion with one constant pose that covers all of these times."""
         world, pose = "standstill", np.eye(4)
         if self.track and self.viewpoint != self._sensor:
             world, self.ego, self.viewpoint = self.track.parent, self._sensor, self._sensor
@@ -124,8 +124,9 @@ class TransformBuffer:
         self._stay(world, pose, stamps_ns)
 
     def fix_in_map(self, stamps_ns: Times, *, is_optical: bool) -> None:
-        """If tf fixes the sensor in the map, this gives it a vehicle of its own that never moves:
-        a level frame below it, at the height of the nearest place that the real vehicle passed."""
+        """Makes a stationary vehicle frame for a sensor that tf fixes in the map. The frame is
+        level and lies below the sensor, at the height of the nearest point of the real vehicle's
+        path."""
         route = self.links.routes(self._sensor).get(MAP_FRAME)
         if not route or not all(link.is_fixed for link, _ in route):
             return
@@ -149,7 +150,7 @@ class TransformBuffer:
         self.follow(PoseTrack.of(world, self.ego, "a fixed sensor", times_ns, poses))
 
     def turn_vehicle(self, ego_from_level: Array) -> None:
-        """Makes a new frame the vehicle's. It has the same origin, and is turned by this much."""
+        """Replaces the vehicle's frame with one of the same origin that is rotated by this much."""
         parent, self.ego = self.ego, f"{self.ego or 'lidar'}_level"
         mount = StaticTransform(parent, self.ego, (0, 0, 0), tuple(quaternion_xyzw(ego_from_level)))
         self.links.add(Link(parent, self.ego, [mount]))
@@ -158,16 +159,16 @@ class TransformBuffer:
         return other in self.links.routes(one)
 
     def is_world(self, frame: str) -> bool:
-        """Whether the vehicle moves through this frame, rather than carries it."""
+        """Says whether a frame belongs to the world, rather than moving with the vehicle."""
         route = self.links.routes(self.driven.parent).get(frame) if self.driven else None
         return route is not None and not any(map(_leads_aboard, route))
 
     def mount(self, target: str, source: str, stamp_ns: int) -> Array:
-        """Target from source at one time, for frames that connect."""
+        """Returns the 4 x 4 transform from `source` to `target` at one time. They must connect."""
         return self.links.between(target, source, np.array([stamp_ns]))[0]
 
     def world_from(self, frame: str, stamps_ns: ArrayLike) -> Array:
-        """N x 4 x 4 at N times."""
+        """Returns a frame's poses in the world at N times, as N x 4 x 4."""
         if not self.track or not self._motion:
             raise NoPose("the source has no poses")
         times_ns = np.atleast_1d(np.asarray(stamps_ns, np.int64))
@@ -181,7 +182,7 @@ class TransformBuffer:
         return self._motion.at(times_ns) @ self.links.between(self.track.child, frame, times_ns)
 
     def rates(self, frame: str, stamp_ns: int) -> tuple[Array, Array]:
-        """A frame's velocity in m/s and angular velocity in rad/s, in its own axes."""
+        """Returns a frame's velocity in m/s and angular velocity in rad/s, in its own axes."""
         problem = NoPose()
         for back, on in ((1, 1), (0, 1), (1, 0)):  # one-sided at the ends of the poses
             try:
@@ -195,7 +196,8 @@ class TransformBuffer:
         raise problem
 
     def _likely_child(self, track: PoseTrack, others: Collection[str]) -> str | None:
-        """Gives the vehicle's frame, or None if tf already places every sensor in this world."""
+        """Guesses the child frame of poses that name none. Returns the vehicle's frame, or None if
+        tf already links every sensor to their world."""
         bodies = [frame for frame in self.links.frames if stem(frame) in BODY_NAMES]
         for frame in [self.choice.base] if self.choice.base else [self._sensor, *others, *bodies]:
             if not self.connects(frame, track.parent):
@@ -208,7 +210,8 @@ class TransformBuffer:
         return [top for top, route in routes.items() if all(up for _, up in route)][-1]
 
     def _frame_aboard(self, others: Collection[str]) -> str:
-        """The sensor's frame, unless another sensor or the vehicle drives through it."""
+        """Returns a frame that moves with the vehicle. That is the sensor's own, unless its data is
+        given in a world frame."""
         bodies = [frame for frame in self.links.frames if is_vehicle(frame)]
         followed = [link.child for link in self._odometry]
         for frame in filter(None, (self.choice.base, *others, *bodies, *followed)):
@@ -223,8 +226,9 @@ class TransformBuffer:
         return self._sensor
 
     def _vehicle_link(self, frame: str) -> TrackedLink | None:
-        """The lowest link above a frame that travels. Those below are joints, and those above
-        correct it, in jumps that are not motion. Names decide only if nothing travels."""
+        """Returns the link that carries the vehicle: the lowest one above a frame that travels.
+        Links below it are joints, and those above correct it in jumps that are not motion. Names
+        decide only if nothing travels."""
         above = dict(self._links_above(frame))
         below_body = {link for link, _ in self.links.routes(frame)[self._named_body(frame)]}
         free = [x for x in above if x not in below_body or x.travel_m >= _LONGEST_JOINT_M]
@@ -253,7 +257,8 @@ class TransformBuffer:
         return next(iter(candidates), None)
 
     def _links_above(self, frame: str) -> Iterator[tuple[TrackedLink, set[object]]]:
-        """Those of /tf, nearest first, each with the links on the way to it."""
+        """Yields the /tf links above a frame, nearest first, each with the links on the way to
+        it."""
         for route in self.links.routes(frame).values():
             if not route or any(not is_upward and not link.is_fixed for link, is_upward in route):
                 continue
@@ -262,7 +267,7 @@ class TransformBuffer:
                 yield link, {link for link, _ in route[:-1]}
 
     def _named_body(self, frame: str) -> str:
-        """The frame itself if there is none."""
+        """Returns the connected frame that is named like a vehicle's, or else the frame itself."""
         if self.choice.base and self.connects(frame, self.choice.base):
             return self.choice.base
         for body, route in self.links.routes(frame).items():
@@ -287,7 +292,7 @@ class TransformBuffer:
                 )
 
     def _track_in(self, world: str) -> PoseTrack:
-        """The vehicle in a world that the user chose, at the times of its densest link."""
+        """Returns the vehicle's poses in a chosen world, at the stamps of its fastest link."""
         route = self.links.routes(self.ego)[world]
         tracks = [link.track for link, _ in route if isinstance(link, TrackedLink)]
         densest = max(tracks, key=lambda track: len(track.stamps_ns), default=None)
@@ -302,7 +307,7 @@ class TransformBuffer:
         return PoseTrack.of(world, self.ego, densest.topic, stamps_ns, poses)
 
     def _covered(self, world: str, stamps_ns: Times) -> Iterator[tuple[Times, Array]]:
-        """Runs of these stamps at which every link has a pose, found by halving."""
+        """Yields the runs of these stamps at which every link has a pose, found by bisection."""
         with suppress(NoPose):
             yield stamps_ns, self.links.between(world, self.ego, stamps_ns)
             return
@@ -312,6 +317,6 @@ class TransformBuffer:
 
 
 def _leads_aboard(step: Step) -> bool:
-    """Whether it goes down a link of /tf, to something that may move on its own."""
+    """Says whether a step goes down a link of /tf, to something that may move on its own."""
     link, is_upward = step
     return isinstance(link, TrackedLink) and not is_upward

@@ -1,4 +1,4 @@
-"""The links between frames as recorded, and the one tree that they make.
+"""Builds one tree from the recorded links between frames.
 
 tf2 gives a frame one parent, and with two it answers by whichever came last. Here a link can be
 walked both ways, so two parents are a fault only where they contradict each other.
@@ -21,7 +21,7 @@ BODY_NAMES = (EGO_FRAME, "base_link", "base_footprint")
 WORLD_NAMES = ("map", "odom", "world")
 # A link that goes less far may be a joint, a suspension or noise.
 LEAST_TRAVEL_M = 0.5
-# Metres and radians. Two files that give one mount differ by their rounding.
+# The unit is metres or radians. Two files that give the same mount differ by their rounding.
 _ROUNDING = 5e-3
 # As long as tf2 keeps a transform.
 _CACHE_NS = 10_000_000_000
@@ -29,7 +29,7 @@ _CACHE_NS = 10_000_000_000
 
 @dataclass(frozen=True)
 class StaticTransform:
-    """The child frame's fixed place in the parent."""
+    """Holds the fixed pose of a child frame in its parent."""
 
     parent: str
     child: str
@@ -45,7 +45,7 @@ class StaticTransform:
 
 @dataclass(frozen=True, eq=False)
 class PoseTrack:
-    """The child frame's place in the parent over time, in recorded order."""
+    """Holds the poses of a child frame in its parent over time, in recorded order."""
 
     parent: str
     child: str
@@ -63,7 +63,7 @@ class PoseTrack:
         return PoseTrack(parent, child, topic, stamps_ns, xyz_xyzw)
 
     def turned(self, world_from_parent: Array, child_from_new: Array) -> "PoseTrack":
-        """Gives the same motion in other frames. Both transforms are 4 x 4."""
+        """Returns the same motion in other frames. Both transforms are 4 x 4."""
         from scipy.spatial.transform import Rotation
 
         poses = np.tile(np.eye(4), (len(self.stamps_ns), 1, 1))
@@ -73,14 +73,15 @@ class PoseTrack:
         return replace(self, xyz_xyzw=np.column_stack([poses[:, :3, 3], quaternion_xyzw(poses)]))
 
     def around(self, stamps_ns: Times) -> "PoseTrack":
-        """Only the poses just before and just after each of these stamps."""
+        """Returns a track with only the poses just before and just after each of these stamps."""
         order = np.argsort(self.stamps_ns, kind="stable")
         after = np.searchsorted(self.stamps_ns[order], stamps_ns)
         kept = np.unique(order[np.clip(np.append(after - 1, after), 0, len(order) - 1)])
         return replace(self, stamps_ns=self.stamps_ns[kept], xyz_xyzw=self.xyz_xyzw[kept])
 
     def upright(self) -> "PoseTrack":
-        """With the vehicle as the child, if it was published the other way round."""
+        """Returns the track with the vehicle as the child, inverting it if it has the world
+        there."""
         if not is_inverted(self.parent, self.child):
             return self
         from scipy.spatial.transform import Rotation
@@ -95,37 +96,39 @@ class PoseTrack:
 
 
 def stem(name: str) -> str:
+    """Returns a frame's or a topic's name without its namespace."""
     return name.rpartition("/")[2]
 
 
 def is_vehicle(frame: str) -> bool:
-    """Whether a frame is named as a vehicle's, by ROS's conventions or by FAST-LIO's."""
+    """Says whether a frame is named as a vehicle's, by ROS's conventions or by FAST-LIO's."""
     return stem(frame) in (*BODY_NAMES, "body")
 
 
 def is_inverted(parent: str, child: str) -> bool:
-    """A world is hung below the vehicle to spare that a second parent. By its motion alone it
-    would pass for a tracked object."""
+    """Says whether a link has the world as a child of the vehicle, which some robots publish to
+    avoid a second parent. By its motion alone, that world would look like a tracked object."""
     return stem(parent) in BODY_NAMES and stem(child).startswith(WORLD_NAMES)
 
 
 def agree(one: Array, other: Array) -> bool:
+    """Says whether two transforms are equal apart from rounding."""
     return bool(abs(one - other).max() < _ROUNDING)
 
 
 class Link:
-    """Of /tf_static, with its values in time. `TrackedLink` is one of /tf or odometry."""
+    """Holds a link of /tf_static, with each value that it takes over time."""
 
     def __init__(self, parent: str, child: str, values: Sequence[StaticTransform] = ()) -> None:
         self.parent, self.child, self._values = parent, child, values
         self.is_fixed = True
-        # Why no look-up may cross it.
+        # If the link has conflicting values, this says so, and no look-up may use it.
         self.dispute: Note | None = None
         if sum(value.since_ns is None for value in values) > 1:
             self.dispute = two_publishers(self, "/tf_static")
 
     def at(self, stamps_ns: Times) -> Array:
-        """N x 4 x 4 parent from child."""
+        """Returns the child's poses in the parent at N times, as N x 4 x 4."""
         since_ns = sorted(value.since_ns for value in self._values if value.since_ns is not None)
         return self._matrices[np.searchsorted(np.array(since_ns, np.int64), stamps_ns, "right")]
 
@@ -135,6 +138,8 @@ class Link:
 
 
 class TrackedLink(Link):
+    """Holds a link of /tf or odometry, whose poses are interpolated."""
+
     def __init__(self, track: PoseTrack) -> None:
         super().__init__(track.parent, track.child)
         self.track, stamps_ns, poses = track, track.stamps_ns, track.xyz_xyzw
@@ -146,13 +151,14 @@ class TrackedLink(Link):
         self._path = Trajectory(stamps_ns, poses, _CACHE_NS)
 
     def at(self, stamps_ns: Times) -> Array:
-        """ROS 1 repeats fixed mounts on /tf, and those hold at any time."""
+        """Returns the child's poses in the parent, as N x 4 x 4. A link that never moves is valid
+        at any time, since ROS 1 repeats fixed mounts on /tf."""
         first_ns = np.full(len(stamps_ns), self.track.stamps_ns[0])
         return self._path.at(first_ns if self.is_fixed else stamps_ns)
 
     @property
     def rank(self) -> tuple[bool, bool, bool, int]:
-        """Of several accounts of one motion, the best sorts first."""
+        """Returns a sort key that puts the best of several estimates of one motion first."""
         is_odom = stem(self.parent) == "odom"
         return bool(self.dispute), not is_odom, len(self.jumps_ns) > 0, -len(self.track.stamps_ns)
 
@@ -170,7 +176,8 @@ Step = tuple[Link, bool]
 
 
 class LinkTree:
-    """Fixed links are taken first, so that a look-up between sensors leans on no odometry."""
+    """Joins links into a tree, and finds the transforms between its frames. Fixed links are added
+    first, so that a look-up between two sensors does not depend on odometry."""
 
     def __init__(self, static: Sequence[StaticTransform], tracks: Iterable[PoseTrack]) -> None:
         values: dict[tuple[str, str], list[StaticTransform]] = {}
@@ -197,7 +204,7 @@ class LinkTree:
             self._routes = {}
 
     def routes(self, start: str) -> dict[str, list[Step]]:
-        """By each frame that connects, nearest first, the steps to it."""
+        """Returns the steps from `start` to each frame that connects to it, the nearest first."""
         if start not in self._routes:
             routes: dict[str, list[Step]] = {start: []}
             queue = [start]
@@ -210,7 +217,8 @@ class LinkTree:
         return self._routes[start]
 
     def between(self, target: str, source: str, stamps_ns: Times) -> Array:
-        """N x 4 x 4 target from source. Raises NoPose, and BadInputError for a disputed link."""
+        """Returns the transforms from `source` to `target` at N times, as N x 4 x 4. Raises NoPose,
+        and BadInputError for a disputed link."""
         route = self.routes(source)[target]
         for link, _ in route:
             if link.dispute:
@@ -221,12 +229,13 @@ class LinkTree:
         return list(dict.fromkeys(link.parent for link in self.recorded if link.child == child))
 
     def _gives_way(self, loop: list[Step], link: Link) -> bool:
-        """For a link whose ends `loop` already joins: whether it takes another's place."""
+        """Says whether a link that would close a loop replaces one in it, and if so removes that.
+        If the link contradicts a loop of fixed links instead, they are marked as disputed."""
         if not all(other.is_fixed for other, _ in loop):
             return False
         nearest, is_upward = loop[0]
         moves = isinstance(link, TrackedLink) and link.travel_m >= LEAST_TRAVEL_M
-        # tf2 hears a latched link once and a moving one all the time.
+        # tf2 receives a latched link once and a moving one all the time, so the moving one wins.
         if is_upward and not link.is_fixed and (moves or len(loop) == 1):
             del self._steps[nearest.child][nearest.parent]
             del self._steps[nearest.parent][nearest.child]
