@@ -152,3 +152,24 @@ def test_the_whole_kitti_drive_with_wrong_mounts_and_late_cameras(tmp_path):
         assert is_honest(np.ravel(errors(cameras[name], truth)), deviations)
     if (np.abs(left_ms) >= 5).any() or (misses >= (0.1, 0.03)).any():
         pytest.xfail("the aim is 0.1 degrees, 3 cm and 5 ms for every camera")
+
+
+def test_the_whole_kitti_drive_with_no_tf_and_no_poses(tmp_path):
+    kitti = KittiDrive()
+    truths = kitti.camera_from_lidar
+    bag = kitti.write(tmp_path, truths, dict.fromkeys(truths, 0), has_poses=False, has_tf=False)
+    began_s = time.process_time()
+    print(run("calibrate", "rig", bag, "-o", tmp_path / "out").output)
+    print(f"{time.process_time() - began_s:.0f} s of CPU time")
+    parts = json.loads((tmp_path / "out/rig.json").read_text())["parts"]
+    assert {part["outcome"] for part in parts} == {"found"}
+    cameras = {part["frame_id"]: part["calibration"] for part in parts if part["kind"] == "camera"}
+    for name, truth in truths.items():
+        stated = cameras[name]["standard_deviations"]
+        deviations = np.append(stated["rotation_deg"], stated["translation_m"])
+        assert is_honest(np.ravel(errors(cameras[name], truth)), deviations)
+    misses = np.array([np.linalg.norm(errors(cameras[n], truths[n]), axis=1) for n in truths])
+    print(f"degrees and metres: {misses.round(3).tolist()}")
+    assert (misses[:, 1] < 0.03).all()
+    if (misses[:, 0] >= 0.1).any():
+        pytest.xfail("the aim is 0.1 degrees for every camera")

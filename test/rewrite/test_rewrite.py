@@ -143,6 +143,12 @@ TREES = {
         ("lidar", "camera"),
         ("camera", "side_lidar"),
     ],
+    "from the imu": [
+        ("imu", "base_link"),
+        ("base_link", "lidar"),
+        ("base_link", "camera"),
+        ("base_link", "side_lidar"),
+    ],
     "from the camera": [("camera", "lidar"), ("camera", "base_link"), ("base_link", "imu")],
     "in pieces": [("camera_link", "camera"), ("base_link", "wheel"), ("lidar_base", "lidar")],
     "none": [],
@@ -167,7 +173,7 @@ def test_every_kind_of_file_holds_at_once_on_any_tree(tmp_path, tree, tf):
     assert new.differing(Read(bag)) <= {"/tf_static", tf}
 
 
-@pytest.mark.parametrize("tree", ["urdf", "chain"])
+@pytest.mark.parametrize("tree", ["urdf", "chain", "from the imu"])
 @pytest.mark.parametrize(("word", "moved"), [("imu", "imu"), ("vehicle", "base_link")])
 def test_sensors_that_no_file_names_keep_their_place_against_the_lidar(tmp_path, tree, word, moved):
     bag = car(tmp_path, tree=TREES[tree])

@@ -86,15 +86,15 @@ class KittiDrive:
             baseline = pose(np.linalg.solve(p[:, :3], p[:, 3]))
             self._k[name], self.camera_from_lidar[name] = p[:, :3], baseline @ rectified_from_lidar
 
-    def write(self, folder, mounts, late_ms, has_poses=True):
+    def write(self, folder, mounts, late_ms, has_poses=True, has_tf=True):
         """`mounts` go on tf, and like `late_ms` go by camera."""
         built, first_ns = messages(), self._stamps_ns("oxts")[0]
         records = [
             drives.mount("base_link", "imu", pose(), first_ns),
             drives.mount("imu", "lidar", self.imu_from_lidar, first_ns),
             *(drives.mount("lidar", n, np.linalg.inv(m), first_ns) for n, m in mounts.items()),
-            *self._navigation(has_poses),
-        ]
+        ] * has_tf
+        records += self._navigation(has_poses)
         for stamp_ns, file in self._files("velodyne_points"):
             points = np.fromfile(file, [(name, "f4") for name in ("x", "y", "z", "intensity")])
             records.append(("/lidar/points", stamp_ns, built.cloud(stamp_ns, points)))

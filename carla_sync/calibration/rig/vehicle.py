@@ -41,7 +41,9 @@ from carla_sync.geometry.transforms import Array, inverse, rigid, transform_poin
 _LEAST_SPEED_M_S, _LEAST_STEPS, _LEAST_PLANES, _PARTS = 1.0, 20, 5, 5
 # The road that the wheels are about to be on, or just were: across, and from and to along it.
 _HALF_WIDTH_M, _NEAREST_M, _FARTHEST_M = 2.0, 2.5, 15.0
-_ON_ROAD_M, _LEAST_POINTS, _TRIALS = 0.05, 30, 200
+_ON_ROAD_M, _LEAST_POINTS = 0.05, 30
+# If a third of the points there are on the road, RANSAC misses it once in a thousand times.
+_TRIALS = math.ceil(math.log(0.001) / math.log(1 - (1 / 3) ** 3))
 _MOST_TILT_DEG = 40.0
 # A turn is told from pitching by being this many times as fast, and at least this fast, as RMS.
 _TURN_OVER_SWAY, _LEAST_TURN_RAD_S = 3.0, 0.05
