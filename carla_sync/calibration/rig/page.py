@@ -89,7 +89,12 @@ def _overview(rig: RigCalibration) -> Iterator[Html]:
                 continue
             pose = pose if parent == frame else from_lidar @ pose
             pose = pose @ inverse(BODY_FROM_OPTICAL) if part.kind == "camera" else pose
-            rows.append([part.name, *_cells(_numbers(pose))])
+            cells, uncertainty = _cells(_numbers(pose)), part.calibration.uncertainty
+            # With nothing recorded, a position that the drive leaves open is only a placeholder.
+            is_open = uncertainty.translation_m.max() > uncertainty.translation_limit_m
+            if is_open and part.recorded is None:
+                cells[:3] = ["undetermined"] * 3
+            rows.append([part.name, *cells])
     yield pages.heading(f"Where the sensors are in {frame}")
     yield pages.paragraph(
         "Roll, pitch and yaw are about the fixed x, y and z axes, as in URDF, so a positive pitch "
