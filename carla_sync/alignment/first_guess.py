@@ -19,7 +19,7 @@ from scipy.special import softmax
 from carla_sync.alignment.camera_frames import CameraFrames
 from carla_sync.alignment.camera_motion import Motion, match_motion
 from carla_sync.alignment.camera_poses import DELAY, TAPE_MEASURE_M, exposure_of, picture_of
-from carla_sync.alignment.orientations import MOTION_MISS_DEG, PLACE_STEP_M, rough_mounts, separate
+from carla_sync.alignment.orientations import MOTION_MISS_DEG, PLACE_STEP_M, rough_mounts, searches_covered, separate
 from carla_sync.alignment.score import COARSE_DEG
 from carla_sync.alignment.wide_score import (
     NEAR_THE_LIDAR,
@@ -37,9 +37,9 @@ from carla_sync.errors import BadInputError
 from carla_sync.geometry.transforms import Array, inverse, transform_points
 from carla_sync.runtime import in_order
 
-# How often a search of an image that does not show the LiDAR's scene may find an outlier. That
-# mount must then pass the refinement's own tests too.
-_FALSE_ALARM = 0.01
+# Probabilities that chance alone gives the best peak its lead. Below the first, the refinement's
+# own tests are enough. Below the second they must allow for every mount that was tried.
+_OUTLIER, _DOUBTFUL = 0.01, 0.2
 _FRAMES = 3
 # How many mounts are climbed, with and without the motion's help, and how many of them go on.
 _FEW_MOUNTS, _MANY_MOUNTS, _FINALISTS = 40, 120, 12
@@ -56,6 +56,8 @@ class FirstGuess(NamedTuple):
     is_position_given: bool
     # Of a correction to the mount, from the other peaks nearby.
     covariance: Array
+    # The refinement is to be judged as the best of this many.
+    tries: float
 
 
 def first_guess(paired: CameraFrames, start: Array | None) -> FirstGuess | None:
@@ -87,7 +89,7 @@ def _guess(paired: CameraFrames, start: Array | None, motion: Motion | None) -> 
         if np.degrees(np.linalg.norm(_turns_from(best, likely), axis=1).min()) > MOTION_MISS_DEG:
             return None
         chance *= MOTION_MISS_DEG / 180  # that a wrong peak has the heading that the motion shows
-    if chance > _FALSE_ALARM:
+    if chance > _DOUBTFUL:
         return None
 
     distinct = list(separate(turns, _SAME_DEG))
@@ -97,7 +99,8 @@ def _guess(paired: CameraFrames, start: Array | None, motion: Motion | None) -> 
     mount, is_given = best.mount.copy(), best.position is not NEAR_THE_LIDAR
     if is_given:
         mount[:3, 3] -= best.position.error_m(mount)
-    return FirstGuess(mount @ level, is_given, offsets.T * odds @ offsets)
+    tries = 1 if chance < _OUTLIER else searches_covered(is_position_given=is_given)
+    return FirstGuess(mount @ level, is_given, offsets.T * odds @ offsets, tries)
 
 
 def outlier_chance(nats: Sequence[float]) -> tuple[float, float]:

@@ -14,6 +14,7 @@ import numpy as np
 from scipy import fft
 from scipy.spatial.transform import Rotation
 
+from carla_sync.alignment.score import SEARCH_DEG
 from carla_sync.alignment.wide_score import NEAR_THE_LIDAR, WideFrame
 from carla_sync.geometry.camera_model import CameraModel
 from carla_sync.geometry.transforms import Array, rigid
@@ -70,6 +71,12 @@ def rough_mounts(
 
     found = best(round_lidar, place, count)
     return found if given_m is None else found + best(at_given, np.full_like(place, -1), count // 4)
+
+
+def searches_covered(*, is_position_given: bool) -> float:
+    """Gives the number of searches round a start that it would take to try as many mounts."""
+    cubic_deg = _TILTS * _PITCH_STEP_DEG * _ROLL_STEP_DEG * 360
+    return cubic_deg / (4 / 3 * math.pi * SEARCH_DEG**3) * (1 if is_position_given else len(_PLACES_M))
 
 
 def separate(turns: Array, apart_deg: float) -> Iterator[int]:

@@ -235,16 +235,20 @@ def _search(observations: Sequence[Observation], grid: Array) -> SearchResult:
         scenes,
         height,
         beats_chance=bool(is_high or (holds and on_grid)),
-        is_clear=bool(holds and is_alone and _is_sure(few, best.correction, height)),
+        is_clear=bool(holds and is_alone and is_sure(few, best.correction, height)),
         nat=nat,
     )
 
 
-def _is_sure(observations: Sequence[Observation], peak: Array, height: float) -> bool:
+def is_sure(
+    observations: Sequence[Observation], peak: Array, height: float, tries: float = 1
+) -> bool:
+    """Whether a peak is too high for chance, when it is the best of this many searches."""
+    bar = math.sqrt(_SURE_DEVIATIONS**2 + 2 * math.log(tries))
     height -= _PAST_GRID_DEVIATIONS * (turn_deg(peak) > SEARCH_DEG)
-    if _CHANCE_DEVIATIONS < height <= _SURE_DEVIATIONS:
+    if _CHANCE_DEVIATIONS < height <= bar:
         height += brightness_deviations(observations, peak)
-    return height > _SURE_DEVIATIONS
+    return height > bar
 
 
 def _grid_scores(observations: Sequence[Observation], grid: Array, centre: Array) -> Array:

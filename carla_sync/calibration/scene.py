@@ -16,7 +16,7 @@ from carla_sync.alignment.first_guess import FirstGuess, first_guess
 from carla_sync.alignment.fitting import CorrectionFit
 from carla_sync.alignment.pairing import open_pairs
 from carla_sync.alignment.score import SEARCH_DEG, Observation
-from carla_sync.alignment.search import DELAY_LIMIT_S, LEAST_FRAMES, TURN_LIMIT_DEG, SearchResult
+from carla_sync.alignment.search import DELAY_LIMIT_S, LEAST_FRAMES, TURN_LIMIT_DEG, SearchResult, is_sure
 from carla_sync.alignment.verdict import EXTRINSICS, Judgement, Verdict
 from carla_sync.alignment.wide_score import NEAR_THE_LIDAR
 from carla_sync.calibration.results import (
@@ -106,9 +106,11 @@ class _Fit(NamedTuple):
     def confirms_guess(self) -> bool:
         """With few scenes the refinement sees no more than the guess did, so they must agree."""
         found = self.judgement.search
-        if not found or not found.is_clear:
+        if not self.guess or not found or not found.is_clear:
             return False
-        return found.can_shift or turn_deg(found.best.correction) < TURN_LIMIT_DEG
+        peak = found.best.correction
+        agrees = found.can_shift or turn_deg(peak) < TURN_LIMIT_DEG
+        return agrees and is_sure([*self.judged.values()], peak, found.height, self.guess.tries)
 
     def kept(self, found: SearchResult) -> CorrectionFit:
         """A guess is no calibration to fall back on, so a change to it needs no proof."""
