@@ -14,12 +14,17 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy.spatial.transform import Rotation
-from scipy.special import softmax
 
 from carla_sync.alignment.camera_frames import CameraFrames
 from carla_sync.alignment.camera_motion import Motion, match_motion
 from carla_sync.alignment.camera_poses import DELAY, TAPE_MEASURE_M, exposure_of, picture_of
-from carla_sync.alignment.orientations import MOTION_MISS_DEG, PLACE_STEP_M, rough_mounts, searches_covered, separate
+from carla_sync.alignment.orientations import (
+    MOTION_MISS_DEG,
+    PLACE_STEP_M,
+    rough_mounts,
+    searches_covered,
+    separate,
+)
 from carla_sync.alignment.score import COARSE_DEG
 from carla_sync.alignment.wide_score import (
     NEAR_THE_LIDAR,
@@ -54,8 +59,9 @@ class FirstGuess(NamedTuple):
     mount: Array
     # Whether the translation is the start's. If not, the search found it.
     is_position_given: bool
-    # Of a correction to the mount, from the other peaks nearby.
-    covariance: Array
+    # The corrections that lead to the peaks nearby, and their heights as shares of this one's.
+    nearby: Array
+    nearby_heights: Array
     # The refinement is to be judged as the best of this many.
     tries: float
 
@@ -84,7 +90,7 @@ def _guess(paired: CameraFrames, start: Array | None, motion: Motion | None) -> 
     if not peaks:
         return None
     best, turns = peaks[0], np.array([peak.mount[:3, :3] for peak in peaks])
-    chance, scale_nats = outlier_chance([peaks[i].nats for i in separate(turns, _UNRELATED_DEG)])
+    chance = outlier_chance([peaks[i].nats for i in separate(turns, _UNRELATED_DEG)])
     if likely is not None:
         if np.degrees(np.linalg.norm(_turns_from(best, likely), axis=1).min()) > MOTION_MISS_DEG:
             return None
@@ -94,26 +100,26 @@ def _guess(paired: CameraFrames, start: Array | None, motion: Motion | None) -> 
 
     distinct = list(separate(turns, _SAME_DEG))
     offsets = np.pad(_turns_from(best, turns[distinct]), ((0, 0), (0, 4)))
+    shares = np.sqrt(np.clip([peaks[i].nats / best.nats for i in distinct], 0, 1))
     is_near = np.linalg.norm(offsets, axis=1) < math.radians(_UNRELATED_DEG)
-    odds = softmax([peaks[i].nats / scale_nats for i in distinct]) * is_near
     mount, is_given = best.mount.copy(), best.position is not NEAR_THE_LIDAR
     if is_given:
         mount[:3, 3] -= best.position.error_m(mount)
     tries = 1 if chance < _OUTLIER else searches_covered(is_position_given=is_given)
-    return FirstGuess(mount @ level, is_given, offsets.T * odds @ offsets, tries)
+    return FirstGuess(mount @ level, is_given, offsets[is_near], shares[is_near], tries)
 
 
-def outlier_chance(nats: Sequence[float]) -> tuple[float, float]:
+def outlier_chance(nats: Sequence[float]) -> float:
     """Gives the probability that chance puts the first of these falling values so far above the
-    second, and the scale of chance.
+    second.
 
     The tail of chance is taken to be exponential. The gap below the i-th highest value, times i, is
     then exponential with one scale for every i, which the gaps after the first estimate.
     """
     gaps = -np.diff(nats[:_FINALISTS]) * np.arange(1, len(nats[:_FINALISTS]))
     if len(gaps) < 2 or not (rest := gaps[1:].sum()):
-        return 1.0, 1.0
-    return float((1 + gaps[0] / rest) ** (1 - len(gaps))), float(gaps[1:].mean())
+        return 1.0
+    return float((1 + gaps[0] / rest) ** (1 - len(gaps)))
 
 
 def _turns_from(peak: Peak, turns: Array) -> Array:

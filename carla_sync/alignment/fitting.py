@@ -32,6 +32,8 @@ _STEPS_DEG = (0.16, 0.08, 0.04, 0.02, 0.01)
 _FLOOR_RAD, _BIAS_PER_RAY_STEP = math.radians(0.025), 0.08
 # Beams leave a LiDAR, and rays meet in a lens, about this far from the nominal origin.
 _ORIGIN_M = 0.005
+# The beams of common LiDARs diverge by about 3 milliradians.
+_HALF_BEAM_RAD = 0.0015
 
 _FOLDS = 8
 # By fold, the strips that it leaves out.
@@ -179,6 +181,22 @@ def unproven_shift_covariance(observations: Sequence[Observation], peak: Array) 
     moved = metric[np.ix_(TURN, SHIFT)] @ peak[SHIFT]
     doubt[TURN] = np.linalg.lstsq(metric[np.ix_(TURN, TURN)], moved, rcond=None)[0] / 2
     return np.outer(doubt, doubt)
+
+
+def one_scene_covariance(observations: Sequence[Observation], peak: Array) -> Array:
+    """Gives the error of a rotation that comes of fitting the translation to very few scenes.
+
+    Only the parallax between near and far edges tells the two apart. A wide beam moves all the
+    edges of one object alike, which looks like parallax and which no resampling can show.
+    """
+    metric, prior_m = (
+        Score(observations, peak).metric,
+        observations[0].exposure.position_deviation_m,
+    )
+    turn_by_shift = np.linalg.lstsq(metric[:3, :3], metric[:3, 3:6], rcond=None)[0]
+    parallax = metric[3:6, 3:6] - metric[3:6, :3] @ turn_by_shift
+    shift = np.linalg.inv(parallax / _HALF_BEAM_RAD**2 + np.eye(3) / prior_m**2)
+    return np.pad(turn_by_shift @ shift @ turn_by_shift.T, (0, 4))
 
 
 def unaided_delay_deviation_s(observations: Sequence[Observation], peak: Array) -> float:

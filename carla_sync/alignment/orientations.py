@@ -76,7 +76,9 @@ def rough_mounts(
 def searches_covered(*, is_position_given: bool) -> float:
     """Gives the number of searches round a start that it would take to try as many mounts."""
     cubic_deg = _TILTS * _PITCH_STEP_DEG * _ROLL_STEP_DEG * 360
-    return cubic_deg / (4 / 3 * math.pi * SEARCH_DEG**3) * (1 if is_position_given else len(_PLACES_M))
+    return (
+        cubic_deg / (4 / 3 * math.pi * SEARCH_DEG**3) * (1 if is_position_given else len(_PLACES_M))
+    )
 
 
 def separate(turns: Array, apart_deg: float) -> Iterator[int]:

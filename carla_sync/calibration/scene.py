@@ -13,10 +13,16 @@ from pydantic import Field
 from carla_sync.alignment.camera_frames import JUDGED_FRAMES, CameraFrames
 from carla_sync.alignment.camera_poses import DELAY, SHIFT, TURN, corrected, exposure_of, turn_deg
 from carla_sync.alignment.first_guess import FirstGuess, first_guess
-from carla_sync.alignment.fitting import CorrectionFit
+from carla_sync.alignment.fitting import CorrectionFit, one_scene_covariance, rival_covariance
 from carla_sync.alignment.pairing import open_pairs
 from carla_sync.alignment.score import SEARCH_DEG, Observation
-from carla_sync.alignment.search import DELAY_LIMIT_S, LEAST_FRAMES, TURN_LIMIT_DEG, SearchResult, is_sure
+from carla_sync.alignment.search import (
+    DELAY_LIMIT_S,
+    LEAST_FRAMES,
+    TURN_LIMIT_DEG,
+    SearchResult,
+    is_sure,
+)
 from carla_sync.alignment.verdict import EXTRINSICS, Judgement, Verdict
 from carla_sync.alignment.wide_score import NEAR_THE_LIDAR
 from carla_sync.calibration.results import (
@@ -120,9 +126,12 @@ class _Fit(NamedTuple):
         return found.best.only(TURN + SHIFT * is_shifted + [DELAY] * found.has_delay)
 
     def covariance(self, found: SearchResult) -> Array:
-        return found.covariance + (
-            self.guess.covariance if self.guess and not found.can_shift else 0
-        )
+        if found.can_shift:
+            return found.covariance
+        added = one_scene_covariance([*self.judged.values()], found.best.correction)
+        if self.guess:
+            added += rival_covariance(self.guess.nearby, found.height * self.guess.nearby_heights)
+        return found.covariance + added
 
 
 def calibrate_scene(
