@@ -102,7 +102,7 @@ class CameraFrames:
             for reason, undo in _MISTAKES.items():
                 undone = self.observe(spread(chosen, _MISTAKE_FRAMES), undo)
                 if is_aligned(list(undone.values())):
-                    return Judgement(EXTRINSICS, reason, is_moved=True), observations
+                    return Judgement(EXTRINSICS, reason, is_moved=True, undo=undo), observations
         return judgement, observations
 
     def observe(

@@ -76,9 +76,8 @@ def rough_mounts(
 def searches_covered(*, is_position_given: bool) -> float:
     """Gives the number of searches round a start that it would take to try as many mounts."""
     cubic_deg = _TILTS * _PITCH_STEP_DEG * _ROLL_STEP_DEG * 360
-    return (
-        cubic_deg / (4 / 3 * math.pi * SEARCH_DEG**3) * (1 if is_position_given else len(_PLACES_M))
-    )
+    places = 1 if is_position_given else len(_PLACES_M)
+    return places * cubic_deg / (4 / 3 * math.pi * SEARCH_DEG**3)
 
 
 def separate(turns: Array, apart_deg: float) -> Iterator[int]:
@@ -117,22 +116,17 @@ def _image_spectra(frames: Sequence[WideFrame], tilts: Array, rows: Array) -> Ar
         pixels[seen.indices] = seen.pixels
         layers = [frame.layers_at(pixels.reshape(len(rows), -1, 2), tilt) for frame in frames]
         spectra.append(fft.rfft(np.vstack(layers), axis=1)[:, :_HIGHEST].conj())
-    return np.ascontiguousarray(np.transpose(spectra, (2, 1, 3, 0))).reshape(
-        _HIGHEST, -1, len(tilts)
-    )
+    return np.transpose(spectra, (2, 1, 3, 0)).reshape(_HIGHEST, -1, len(tilts)).copy()
 
 
 def _tilts(frames: Sequence[WideFrame], likely: Array | None) -> Array:
     """Gives rotations to the camera from a level frame whose x axis has the camera's heading."""
     pitches_deg = np.arange(-_MOST_PITCH_DEG, _MOST_PITCH_DEG, _PITCH_STEP_DEG)
-    pitch, roll = np.reshape(
-        np.meshgrid(pitches_deg, np.arange(-180, 180, _ROLL_STEP_DEG)), (2, -1)
-    )
+    rolls_deg = np.arange(-180, 180, _ROLL_STEP_DEG)
+    pitch, roll = np.reshape(np.meshgrid(pitches_deg, rolls_deg), (2, -1))
     is_usual = (abs(roll) <= _USUAL_ROLL_DEG) & (abs(pitch) <= _USUAL_PITCH_DEG)
     pitch, roll = np.radians([pitch, roll])
-    ups = np.column_stack(
-        [np.cos(pitch) * np.sin(roll), -np.cos(pitch) * np.cos(roll), np.sin(pitch)]
-    )
+    ups = np.column_stack([np.sin(roll), -np.cos(roll), np.tan(pitch)]) * np.cos(pitch)[:, None]
     if likely is not None:
         cosines = (ups @ likely[:, :, 2].T).max(axis=1)
         of = cosines > math.cos(math.radians(MOTION_MISS_DEG))

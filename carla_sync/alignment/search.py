@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import stdtrit
+from scipy.special import chdtri, stdtrit
 
 from carla_sync.alignment.brightness import brightness_deviations
 from carla_sync.alignment.camera_poses import AS_GIVEN, DELAY, SHIFT, TURN, turn_deg
@@ -49,12 +49,13 @@ _SURE_DEVIATIONS = 6.2
 # A fit past the grid shows that the start was out of reach, so it must lie this much higher.
 _PAST_GRID_DEVIATIONS = 0.5
 # Three numbers of unit variance pass this length once in a hundred times.
-_CONFIDENCE, SIGNIFICANT = 0.95, 3.37
+SIGNIFICANT = math.sqrt(chdtri(3, 0.01))
+_CONFIDENCE = 0.95
 _PEAKS, _GRID_FRAMES = 4, 6
 # Of spinning LiDARs, clockwise and the other way.
 _SPIN_PERIODS_S = (0.1, -0.1, 0.05, -0.05)
 # The best of them must be twenty times as likely as none.
-_SPIN_NATS = 3.0
+_SPIN_NATS = math.log(20)
 
 _EVERYTHING = [*TURN, *SHIFT, DELAY]
 _COARSE_GRID = turns(SEARCH_DEG, 2 * GRID_STEP_DEG)

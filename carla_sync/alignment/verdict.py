@@ -4,7 +4,7 @@ A wrong time moves points in step with the vehicle's speed, and not at all when 
 mount moves them alike in every frame. A fault must pass both a tolerance and its own deviations.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Final, Literal
 
@@ -47,6 +47,8 @@ class Judgement:
     # Which faults would explain the overlay. With an undetermined verdict, either might.
     is_late: bool = False
     is_moved: bool = False
+    # Mends the mount, if it is one of the usual mistakes.
+    undo: Callable[[Array], Array] = lambda mount: mount
 
     @property
     def is_off(self) -> bool:

@@ -32,6 +32,7 @@ _MOST_FEATURES = 9000
 _OWN_BODY_M, _ON_GROUND_M, _LEAST_GROUND_SHARE = 3.0, 0.1, 0.1
 # Where to look for the viewpoint of a cloud that was merged in the vehicle's frame.
 _ROOF_M = (0, 0, 1.5)
+_NO_SHIFT = np.zeros((1, 2))
 _STEPS = np.vstack([np.zeros(6), np.eye(6), -np.eye(6)])
 # Chance is measured to either side of a mount, clear of its own peak.
 _CHANCE_SHIFTS_DEG = CHANCE_SHIFTS_DEG * (2, 0.5) + np.sign(CHANCE_SHIFTS_DEG) * (1, 0)
@@ -137,7 +138,7 @@ class Peak(NamedTuple):
     mount: Array
     position: Position
     # The log of its likelihood against chance, less the cost of its position.
-    nats: float = 0.0
+    nats: float
 
 
 class WideScore:
@@ -184,10 +185,12 @@ class WideScore:
                     break
         return Peak(corrected(self._mount, end), position, float(nats[best]))
 
-    def _under(self, changes: Array, shifts_deg: Array = np.zeros((1, 2))) -> Array:  # noqa: B008
+    def _under(self, changes: Array, shifts_deg: Array = _NO_SHIFT) -> Array:
+        """Scores K changes, or one change under K shifts of the image."""
         factors = np.column_stack([changes, np.ones(len(changes))]).astype(np.float32)
         totals = np.zeros(max(len(changes), len(shifts_deg)))
         for frame, terms, picks, weight in self._parts:
+            # As complex numbers, the pixels take a shift several times as fast.
             places = (factors @ terms).view(np.complex64)
             places = places + (frame.per_deg * shifts_deg).astype(np.float32).view(np.complex64)
             places = places.view(np.float32).reshape(len(totals), -1, 2)

@@ -178,7 +178,7 @@ def calibrate_scene(
         fit = start = _Fit.of(started, max_frames, on_progress) if started else None
         if not start or not start.judgement.is_clear:
             paired = started or mounted_at(np.eye(4))
-            if guess := first_guess(paired, start.mount if start else None):
+            if guess := first_guess(paired, start.judgement.undo(start.mount) if start else None):
                 refined = _Fit.of(mounted_at(guess.mount), max_frames, on_progress, guess)
                 fit = refined if refined.confirms_guess else start
         if fit is None:

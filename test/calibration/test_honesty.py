@@ -39,10 +39,9 @@ def rigs(tmp_path_factory):
 
 def answer(source, start, truth, scratch, **options):
     """Errors and deviations, in degrees and then metres. None if it declines."""
+    initial = None if start is None else extrinsics_file(scratch / "e.yaml", start)
     try:
-        found = calibrate_scene(
-            source, initial=extrinsics_file(scratch / "e.yaml", start), **options
-        )
+        found = calibrate_scene(source, initial=initial, **options)
     except CarlaSyncError:
         return None
     error = change_between(truth, found.sensor_from_lidar) * np.repeat([math.degrees(1), 1], 3)
@@ -55,32 +54,83 @@ def is_honest(error, deviations):
     return (abs(error) <= 3 * deviations + np.repeat([0.1, 0.01], 3)).all()
 
 
-def share_within_half_a_degree(rigs, tmp_path):
-    """Of starts 2 degrees and 10 cm off. Those and the published start must end honestly."""
-    rng, wrong, misses_deg = np.random.default_rng(100), [], []
+def near_starts(truth, rng):
+    """The published transform comes first."""
+    return [truth, *(knocked(truth, rng, 2, 0.1) for _ in trials(20))]
+
+
+def far_starts(truth, rng):
+    return [None, *(knocked(truth, rng, deg, 0.1) for _ in trials(3) for deg in (10, 20, 45))]
+
+
+def answers_by_rig(rigs, starts, scratch):
+    rng, found = np.random.default_rng(100), {}
     for name, (folder, truth) in rigs.items():
-        for start in (truth, *(knocked(truth, rng, 2, 0.1) for _ in trials(20))):
-            found = answer(folder, start, truth, tmp_path)
-            wrong += [(name, found)] if found and not is_honest(*found) else []
-            if start is not truth:
-                misses_deg.append(np.linalg.norm(found[0][:3]) if found else np.inf)
-        print(name, np.sort(misses_deg[-len(trials(20)) :]).round(2))
-    within = np.mean(np.less(misses_deg, 0.5))
-    print(f"{len(misses_deg)} starts, {within:.0%} within 0.5 degrees, wrong: {wrong}")
-    assert not wrong
-    return within
+        found[name] = [answer(folder, start, truth, scratch) for start in starts(truth, rng)]
+        print(name, np.round([miss_deg(one) for one in found[name]], 2))
+    return found
+
+
+def miss_deg(found):
+    return np.linalg.norm(found[0][:3]) if found else np.inf
+
+
+def dishonest(answers):
+    return [(name, a) for name, own in answers.items() for a in own if a and not is_honest(*a)]
+
+
+def share_within_half_a_degree(answers, first=0):
+    within = [miss_deg(one) < 0.5 for own in answers.values() for one in own[first:]]
+    print(f"{sum(within)} of {len(within)} starts end within 0.5 degrees")
+    return np.mean(within)
+
+
+@pytest.fixture(scope="module")
+def unseen_rigs():
+    """Folders that were kept out of the method's development."""
+    folders = sorted(public_data("unseen_rigs").iterdir())
+    return {f.name: (f, read_extrinsics(f / "published.yaml").camera_from_lidar) for f in folders}
+
+
+@pytest.fixture(scope="module")
+def unseen_from_nearby(unseen_rigs, tmp_path_factory):
+    return answers_by_rig(unseen_rigs, near_starts, tmp_path_factory.mktemp("starts"))
+
+
+@pytest.fixture(scope="module")
+def unseen_from_afar(unseen_rigs, tmp_path_factory):
+    return answers_by_rig(unseen_rigs, far_starts, tmp_path_factory.mktemp("starts"))
 
 
 def test_real_rigs_from_their_published_value_and_two_degrees_and_ten_cm_off(rigs, tmp_path):
-    assert share_within_half_a_degree(rigs, tmp_path) >= 0.75
+    answers = answers_by_rig(rigs, near_starts, tmp_path)
+    assert not dishonest(answers)
+    assert share_within_half_a_degree(answers, first=1) >= 0.75
 
 
-@pytest.mark.xfail(reason="61% are within 0.5 degrees, and one run passes three deviations")
-def test_unseen_rigs_from_their_published_value_and_two_degrees_and_ten_cm_off(tmp_path):
-    """Folders that were kept out of the method's development."""
-    folders = sorted(public_data("unseen_rigs").iterdir())
-    rigs = {f.name: (f, read_extrinsics(f / "published.yaml").camera_from_lidar) for f in folders}
-    assert share_within_half_a_degree(rigs, tmp_path) >= 0.75
+def test_real_rigs_from_far_off_and_from_no_transform(rigs, tmp_path):
+    answers = answers_by_rig(rigs, far_starts, tmp_path)
+    assert not dishonest(answers)
+    assert share_within_half_a_degree(answers) >= 0.5
+
+
+def test_unseen_rigs_get_no_confident_wrong_answer_from_nearby(unseen_from_nearby):
+    assert not dishonest(unseen_from_nearby)
+
+
+def test_unseen_rigs_get_no_confident_wrong_answer_from_afar(unseen_from_afar):
+    assert not dishonest(unseen_from_afar)
+
+
+def test_unseen_rigs_are_mostly_found_from_nearby(unseen_from_nearby):
+    share = share_within_half_a_degree(unseen_from_nearby, first=1)
+    assert share >= 0.5
+    if share < 0.75:
+        pytest.xfail(f"the aim is 75% within 0.5 degrees, and {share:.0%} are")
+
+
+def test_half_of_the_unseen_rigs_are_found_from_afar(unseen_from_afar):
+    assert share_within_half_a_degree(unseen_from_afar) >= 0.5
 
 
 def test_no_published_mount_is_faulty_and_no_turned_one_aligned(rigs):
@@ -98,16 +148,6 @@ def test_no_published_mount_is_faulty_and_no_turned_one_aligned(rigs):
         turned.update(verdict(folder, pose(rotvec_deg=turn) @ truth) for turn in turns_deg)
     print(f"published: {published}, turned: {turned}")
     assert not published["extrinsics"] and not turned["aligned"]
-
-
-def test_starts_from_five_to_twenty_degrees_off_give_no_confident_wrong_answer(rigs, tmp_path):
-    rng, outcomes = np.random.default_rng(103), Counter()
-    for trial in trials(350):
-        folder, truth = list(rigs.values())[trial % len(rigs)]
-        found = answer(folder, knocked(truth, rng, rng.uniform(5, 20), 0), truth, tmp_path)
-        outcomes["declined" if not found else "right" if is_honest(*found) else "wrong"] += 1
-        print(trial, folder.name, dict(outcomes))
-    assert not outcomes["wrong"]
 
 
 def test_simulated_truth_lies_within_two_deviations(tmp_path):

@@ -111,11 +111,25 @@ def test_a_true_start_is_kept(kitti, tmp_path):
     assert len(list((tmp_path / "out_overlays").iterdir())) == 2
 
 
-def test_a_start_out_of_reach_is_not_passed_off_as_a_result(kitti, tmp_path):
-    folder, truth = kitti
-    start = start_file(tmp_path / "start.yaml", truth, (0, 15, 0))
-    result = run("calibrate", "scene", folder, "-o", tmp_path / "out.yaml", *start)
-    assert "chance" in result.output
+def test_one_frame_with_no_transform_is_found_with_the_camera_on_its_side(tmp_path):
+    image, points, k, truth = dict(single_frames())["kitti_object"]
+    (fx, _, cx), (_, fy, cy) = k[:2]
+    k = np.array([[fy, 0, len(image) - 1 - cy], [0, fx, cx], [0, 0, 1]])
+    folder = write_folder(tmp_path / "frame", np.rot90(image, -1), points, k)
+    found, printed = calibrate("scene", folder, tmp_path / "out.yaml")
+    turn_deg, shift_m = errors(found, pose(rotvec_deg=(0, 0, 90)) @ truth)
+    assert np.linalg.norm(turn_deg) < 0.5 and np.linalg.norm(shift_m) < 0.15
+    assert (abs(turn_deg) < 3 * np.array(found["standard_deviations"]["rotation_deg"])).all()
+    assert found["start"] is None and "only a rough estimate" in printed
+
+
+@pytest.mark.parametrize("spoil", [np.fliplr, np.zeros_like])
+def test_an_image_that_shows_another_scene_or_nothing_is_declined(tmp_path, spoil):
+    image, points, k, _ = dict(single_frames())["kitti_object"]
+    folder = write_folder(tmp_path / "frame", spoil(image), points, k)
+    result = run("calibrate", "scene", folder, "-o", tmp_path / "out.yaml")
+    assert result.exit_code == 1 and "chance" in result.output and "--initial" in result.output
+    assert not (tmp_path / "out.yaml").exists()
 
 
 @pytest.mark.parametrize("turn_deg", [(0, 4.2, 0), (0.2005, -4.2554, -6.862)])
@@ -128,13 +142,13 @@ def test_a_clear_peak_past_the_rim_is_confident(kitti, tmp_path, turn_deg):
     assert np.linalg.norm(errors(found, truth)[0]) < 0.37
 
 
-def test_a_high_chance_peak_past_the_rim_is_not_confident(tmp_path):
+def test_a_high_chance_peak_past_the_rim_gives_way_to_the_true_one(tmp_path):
     image, points, k, truth = dict(single_frames())["kitti_raw"]
     folder = write_folder(tmp_path / "frame", image, points, k)
     start = start_file(tmp_path / "start.yaml", truth, (-14.84, 4.57, -0.55))
-    result = run("calibrate", "scene", folder, "-o", tmp_path / "out.yaml", *start)
-    assert "chance" in result.output
-    assert "+/-" not in result.output
+    found, printed = calibrate("scene", folder, tmp_path / "out.yaml", *start)
+    assert found["searched_all_orientations"] and np.linalg.norm(errors(found, truth)[0]) < 0.37
+    assert "off by about 16 degrees" in printed and "translation is kept" in printed
 
 
 def test_a_chance_peak_that_the_surfaces_do_not_bear_out_is_not_confident(tmp_path):
@@ -171,11 +185,13 @@ def test_too_few_points_are_named_as_a_cause(tmp_path):
     assert (result.exit_code, "more points a sweep" in result.output) == (1, True)
 
 
-def test_an_inverted_start_is_named(kitti, tmp_path):
+def test_an_inverted_start_is_named_and_corrected(kitti, tmp_path):
     folder, truth = kitti
     start = start_file(tmp_path / "start.yaml", np.linalg.inv(truth))
-    result = run("calibrate", "scene", folder, "-o", tmp_path / "out.yaml", *start)
-    assert "fits when inverted" in result.output
+    found, printed = calibrate("scene", folder, tmp_path / "out.yaml", *start)
+    assert "fits when inverted" in printed
+    turn_deg, shift_m = errors(found, truth)
+    assert np.linalg.norm(turn_deg) < 0.5 and np.linalg.norm(shift_m) < 0.15
 
 
 @pytest.mark.parametrize(("late_ms", "shift_m"), [(30, 0.0), (-73, 0.1)])

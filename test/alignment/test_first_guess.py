@@ -1,0 +1,59 @@
+"""The parts of the search that needs no start, on inputs whose answer is known exactly."""
+
+import numpy as np
+import pytest
+from scipy.spatial.transform import Rotation
+
+from carla_sync.alignment.camera_motion import hand_eye
+from carla_sync.alignment.first_guess import outlier_chance
+from carla_sync.alignment.wide_score import level_from_lidar
+from carla_sync.geometry.transforms import transform_points
+
+
+def steps(times_s, turn_deg):
+    """A vehicle that goes along its x axis and weaves by this much in each step."""
+    turns = np.outer(np.radians(turn_deg) * np.sin(times_s), (0, 0, 1))
+    return np.stack([turns, np.tile((1.0, 0, 0), (len(times_s), 1))], axis=1)
+
+
+def matched(seed, turn_deg, delay_s):
+    """Gives the motion, and how far each of its rotations is from the true one."""
+    rng, times_s = np.random.default_rng(seed), np.linspace(0, 15, 40)
+    truth = Rotation.from_quat(rng.normal(size=4))
+    camera = steps(times_s + delay_s, turn_deg) @ truth.as_matrix().T
+    camera += rng.normal(size=camera.shape) * np.radians([[0.03], [1]])
+    camera[::8] = rng.normal(size=camera[::8].shape)  # tracks on passing traffic
+    by_delay = np.array([steps(times_s + d, turn_deg) for d in np.linspace(-0.2, 0.2, 41)])
+    motion = hand_eye(camera, by_delay)
+    return motion, np.degrees((Rotation.from_matrix(motion.likely) * truth.inv()).magnitude())
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_drive_with_turns_gives_the_rotation_and_the_delay(seed):
+    motion, misses_deg = matched(seed, 2, 0.12)
+    assert misses_deg.min() < 1 and misses_deg.max() < 4
+    assert motion.delay_s == pytest.approx(0.12, abs=0.011)
+
+
+def test_a_straight_drive_leaves_the_roll_open_and_claims_no_delay():
+    motion, misses_deg = matched(0, 0, 0.12)
+    assert misses_deg.min() < 1 and len(misses_deg) == 360
+    assert motion.delay_s == 0
+
+
+def test_chance_gives_an_outlier_as_often_as_is_stated():
+    draws = -np.sort(-np.random.default_rng(0).exponential(3, (3000, 50)))
+    chances = np.array([outlier_chance(row) for row in draws])
+    assert np.mean(chances < 0.01) == pytest.approx(0.01, abs=0.005)
+    assert np.mean(chances < 0.2) == pytest.approx(0.2, abs=0.02)
+    assert outlier_chance([90, 10]) == outlier_chance([0, 0, 0]) == 1
+
+
+@pytest.mark.parametrize("tilt_deg", [(0, 0, 0), (10, -30, 50), (175, 0, 0)])
+def test_a_tilted_or_hanging_lidar_is_levelled_by_the_ground(tilt_deg):
+    rng = np.random.default_rng(0)
+    ground = rng.uniform((-15, -15, -1.8), (15, 15, -1.8), (1000, 3))
+    wall = rng.uniform((16, -15, -1.8), (16, 15, 6), (2000, 3))
+    seen = Rotation.from_euler("xyz", tilt_deg, degrees=True).apply(np.vstack([ground, wall]))
+    heights_m = transform_points(level_from_lidar(seen), seen[:1000])[:, 2]
+    assert heights_m == pytest.approx(-1.8, abs=0.2)
