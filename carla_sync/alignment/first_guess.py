@@ -25,7 +25,7 @@ from carla_sync.alignment.orientations import (
     searches_covered,
     separate,
 )
-from carla_sync.alignment.score import COARSE_DEG
+from carla_sync.alignment.score import COARSE_DEG, SEARCH_DEG
 from carla_sync.alignment.wide_score import (
     NEAR_THE_LIDAR,
     WIDE_DEG,
@@ -91,7 +91,10 @@ def _guess(paired: CameraFrames, start: Array | None, motion: Motion | None) -> 
         return None
     best, turns = peaks[0], np.array([peak.mount[:3, :3] for peak in peaks])
     chance = outlier_chance([peaks[i].nats for i in separate(turns, _UNRELATED_DEG)])
+    is_given = best.position is not NEAR_THE_LIDAR
+    tries = searches_covered(is_position_given=is_given)
     if likely is not None:
+        tries = math.ceil(len(likely) / (2 * SEARCH_DEG))
         if np.degrees(np.linalg.norm(_turns_from(best, likely), axis=1).min()) > MOTION_MISS_DEG:
             return None
         chance *= MOTION_MISS_DEG / 180  # that a wrong peak has the heading that the motion shows
@@ -102,10 +105,10 @@ def _guess(paired: CameraFrames, start: Array | None, motion: Motion | None) -> 
     offsets = np.pad(_turns_from(best, turns[distinct]), ((0, 0), (0, 4)))
     shares = np.sqrt(np.clip([peaks[i].nats / best.nats for i in distinct], 0, 1))
     is_near = np.linalg.norm(offsets, axis=1) < math.radians(_UNRELATED_DEG)
-    mount, is_given = best.mount.copy(), best.position is not NEAR_THE_LIDAR
+    mount = best.mount.copy()
     if is_given:
         mount[:3, 3] -= best.position.error_m(mount)
-    tries = 1 if chance < _OUTLIER else searches_covered(is_position_given=is_given)
+    tries = 1 if chance < _OUTLIER else tries
     return FirstGuess(mount @ level, is_given, offsets[is_near], shares[is_near], tries)
 
 
@@ -117,7 +120,9 @@ def outlier_chance(nats: Sequence[float]) -> float:
     then exponential with one scale for every i, which the gaps after the first estimate.
     """
     gaps = -np.diff(nats[:_FINALISTS]) * np.arange(1, len(nats[:_FINALISTS]))
-    if len(gaps) < 2 or not (rest := gaps[1:].sum()):
+    if len(gaps) < 2:
+        return _DOUBTFUL  # one or two peaks drew every climb, so their height must decide
+    if not (rest := gaps[1:].sum()):
         return 1.0
     return float((1 + gaps[0] / rest) ** (1 - len(gaps)))
 

@@ -149,6 +149,7 @@ class WideScore:
         # As in `Score`. A little is added, so that it can be inverted with nothing in view.
         self._metric = np.diag([1e-3] * 3 + [1e-6] * 3)
         order, signs = _upright_layers(mount)
+        self._chance_shifts_deg = _CHANCE_SHIFTS_DEG.take(order[:2], axis=1)
         for frame in frames:
             if not len(of := frame.lens.in_view(transform_points(mount, frame.xyz)).indices):
                 continue
@@ -170,7 +171,7 @@ class WideScore:
             end[:3] = np.linalg.solve(self._metric[:3, :3], self._metric[:3, 3:] @ error_m)
         metric = self._metric + np.diag([0] * 3 + [(blur_rad / position.deviation_m) ** 2] * 3)
         values, axes = np.linalg.eigh(metric)
-        by_chance = self._under(end[None], _CHANCE_SHIFTS_DEG)
+        by_chance = self._under(end[None], self._chance_shifts_deg)
         usual, deviation = by_chance.mean(), by_chance.std() or 1
         for share in (1.2, 0.6, 0.3):
             steps = share * blur_rad * _STEPS @ (axes / np.sqrt(values)).T

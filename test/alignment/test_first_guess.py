@@ -46,7 +46,7 @@ def test_chance_gives_an_outlier_as_often_as_is_stated():
     chances = np.array([outlier_chance(row) for row in draws])
     assert np.mean(chances < 0.01) == pytest.approx(0.01, abs=0.005)
     assert np.mean(chances < 0.2) == pytest.approx(0.2, abs=0.02)
-    assert outlier_chance([90, 10]) == outlier_chance([0, 0, 0]) == 1
+    assert outlier_chance([90, 10]) > 0.01 and outlier_chance([0, 0, 0]) == 1
 
 
 @pytest.mark.parametrize("tilt_deg", [(0, 0, 0), (10, -30, 50), (175, 0, 0)])

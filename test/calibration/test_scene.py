@@ -112,7 +112,7 @@ def test_a_true_start_is_kept(kitti, tmp_path):
 
 
 def test_one_frame_with_no_transform_is_found_with_the_camera_on_its_side(tmp_path):
-    image, points, k, truth = dict(single_frames())["kitti_object"]
+    image, points, k, truth = dict(single_frames())["kitti_raw"]
     (fx, _, cx), (_, fy, cy) = k[:2]
     k = np.array([[fy, 0, len(image) - 1 - cy], [0, fx, cx], [0, 0, 1]])
     folder = write_folder(tmp_path / "frame", np.rot90(image, -1), points, k)
