@@ -24,7 +24,7 @@ from carla_sync.dataset.roles import (
     stream_of_type,
 )
 from carla_sync.dataset.sensors.grouping import with_origins
-from carla_sync.dataset.sensors.unread import is_recorded_twice, stands_for, unread_note
+from carla_sync.dataset.sensors.unread import carried_kind, is_recorded_twice, unread_note
 from carla_sync.dataset.streams import (
     SENSOR_KINDS,
     Origin,
@@ -113,7 +113,7 @@ class Catalogue:
         plain = bag.of_kind(Kind.IMAGE, Kind.CLOUD)
         # The cameras and LiDARs that were recorded only in another form, such as packets.
         self._encoded = {
-            t.name for t in topics if stands_for(t) and not is_recorded_twice(t, plain)
+            t.name for t in topics if carried_kind(t) and not is_recorded_twice(t, plain)
         }
         for name, topic in zip(names, topics, strict=True):
             try:
@@ -215,7 +215,7 @@ class Catalogue:
         if info and stream.role is Role.COLOUR and not self.is_simulated:
             verdict = looks_rectified(info, pixels)
         frame_id = stream.frame_id or history.frame_id
-        stream = replace(stream, doubt=history.doubt)
+        stream = replace(stream, camera_info_conflict=history.camera_info_conflict)
         return replace(stream, frame_id=frame_id, intrinsics=info, looks_rectified=verdict)
 
     def _short(self, topic: str) -> str:

@@ -20,7 +20,7 @@ from carla_sync.geometry.transforms import Array
 from carla_sync.recording.sidecar import Sidecar, find_sidecar
 
 # A recorder that splits its output opens the next file within this.
-_SEAM_NS = 1_000_000_000
+_SPLIT_GAP_NS = 1_000_000_000
 # The year 2001. An earlier time counts from a boot, or from a simulation's start.
 _FIRST_DATE_NS = 10**18
 # This many of each sensor's last messages are compared, as a second recorder may drop some.
@@ -110,7 +110,7 @@ def _known_drives(bags: Sequence[Path], simulated: Mapping[int, Sidecar]) -> Arr
     same real recording session."""
     firsts, ways = np.arange(len(bags)), dict[str, int]()
     for number, sidecar in simulated.items():
-        firsts[number] = ways.setdefault(_way_of(sidecar), number)
+        firsts[number] = ways.setdefault(_route_key(sidecar), number)
     real = [(number, _RealBag(bag)) for number, bag in enumerate(bags) if number not in simulated]
     for (number, one), (other_number, other) in combinations(real, 2):
         first, later = sorted(firsts[[number, other_number]])
@@ -119,7 +119,7 @@ def _known_drives(bags: Sequence[Path], simulated: Mapping[int, Sidecar]) -> Arr
     return firsts
 
 
-def _way_of(sidecar: Sidecar) -> str:
+def _route_key(sidecar: Sidecar) -> str:
     """Returns a key that is equal for simulated runs on the same route, whatever their weather and
     traffic."""
     scenario = sidecar.rig.get("scenario", {})
@@ -180,7 +180,7 @@ def _is_one_drive(one: _RealBag, other: _RealBag) -> bool:
     if not (one.span_ns and other.span_ns):
         return False
     (start_ns, end_ns), (next_ns, _) = sorted([one.span_ns, other.span_ns])
-    if abs(next_ns - end_ns) < min(_SEAM_NS, (end_ns - start_ns) / 2):
+    if abs(next_ns - end_ns) < min(_SPLIT_GAP_NS, (end_ns - start_ns) / 2):
         return True
     if next_ns > end_ns:
         return False

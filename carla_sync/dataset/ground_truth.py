@@ -146,7 +146,7 @@ class GroundTruth:
     def controls(self, time_ns: int) -> Controls | None:
         return self._source.controls(time_ns)
 
-    def file_of(self, frame: AlignedFrame) -> bytes | None:
+    def frame_json(self, frame: AlignedFrame) -> bytes | None:
         """Returns the JSON file that `unpack` writes for a frame, or None if it has no ground
         truth."""
         source, captures = self._source, list(frame.captures.values())
@@ -241,7 +241,11 @@ class _InBag:
         motion = self._tree(sensor).track
         usable = [s for s in found if motion and s.frame_id == motion.parent and self._decodes(s)]
         if (
-            len(chosen := truth_for(sensor.topic, usable, is_fixed=self._frames.is_fixed(sensor)))
+            len(
+                chosen := ground_truth_for(
+                    sensor.topic, usable, is_fixed=self._frames.is_fixed(sensor)
+                )
+            )
             == 1
         ):
             self._objects = chosen[0].topic
@@ -353,7 +357,7 @@ class _InFolder:
             ) from None
 
 
-def truth_for(sensor_topic: str, streams: list[Stream], *, is_fixed: bool) -> list[Stream]:
+def ground_truth_for(sensor_topic: str, streams: list[Stream], *, is_fixed: bool) -> list[Stream]:
     """Narrows topics of 3D boxes down to the best for a sensor. A vehicle's own topic leaves that
     vehicle out, and the one directly under /carla has it among the objects."""
 

@@ -33,7 +33,7 @@ _NEVER_MATCHED = (Kind.INTRINSICS, Kind.TRANSFORMS, Kind.VIDEO)
 _NATIVE_CARLA_HINT = " CARLA names a sensor so when its vehicle's role_name is not hero."
 
 
-class OthersTopics:
+class ExternalTopics:
     """Filters out the topics that our own nodes publish, in any namespace. It asks who publishes a
     topic, because other packages also use the name `sync`."""
 
@@ -176,7 +176,7 @@ class Selection:
                 found[topic].reason = "compressed_copy"
         return found
 
-    def require_one_reading(self) -> None:
+    def check_options(self) -> None:
         """Checks the user's options at start-up. Raises BadInputError for a problem that no topic
         appearing later could fix, such as an ambiguous name."""
         request = self._request

@@ -9,7 +9,7 @@ from carla_sync.bags.bag import Bag
 from carla_sync.bags.window import Window
 from carla_sync.dataset.catalogue import Catalogue
 from carla_sync.dataset.sensors.grouping import set_aside_notes
-from carla_sync.dataset.sensors.unread import stands_for, unread_note
+from carla_sync.dataset.sensors.unread import carried_kind, unread_note
 from carla_sync.dataset.streams import (
     NO_SENSOR,
     SENSOR_KINDS,
@@ -301,7 +301,7 @@ def _usable(
     bag = catalogue.bag
     if topic := bag.topics.get(name, bag.topics.get(f"/{name}")):
         kind = catalogue.streams[topic.name].kind if len(topic) else topic.kind
-        if kind not in SENSOR_KINDS and stands_for(topic):
+        if kind not in SENSOR_KINDS and carried_kind(topic):
             raise BadInputError((catalogue.unread.get(topic.name) or unread_note(topic)).sentence)
         if kind not in SENSOR_KINDS:
             raise BadInputError(

@@ -88,7 +88,7 @@ class Stream:
     optional: bool = False
     role: Role = Role.OTHER
     # Why an image's camera_info, though recorded, cannot be used.
-    doubt: str = ""
+    camera_info_conflict: str = ""
     # This is what an image's content and calibration show, or None if they do not decide.
     looks_rectified: bool | None = None
     # The part of P's shift that an image's frame already holds.

@@ -48,7 +48,7 @@ COLUMNS = (*sync_table.COLUMNS, "reference_file", "file")
 _PENDING_BYTES = 48 << 20
 # A sweep reaches this far from its stamp, and de-skewing needs the poses there.
 _SWEEP_NS = 100_000_000
-_BAD_TRUTH = "undecodable-truth"
+_BAD_GROUND_TRUTH = "undecodable-truth"
 
 # This maps each stream to the file that was written, or to a sample's values.
 Written = dict[str, str | dict[str, float]]
@@ -154,7 +154,7 @@ def _write_frames(
             payloads = {
                 name: frames.read(name, number) for name, number in frames.messages(index).items()
             }
-            _keep_truth(truth, frames, index, folder)
+            _write_ground_truth(truth, frames, index, folder)
             job = workers.submit(_write_frame, frames, payloads, folder, index, formats, deskewer)
             sizes = (len(p.data) for p in payloads.values() if isinstance(p, Payload))
             pending.append((job, sum(sizes)))
@@ -165,14 +165,14 @@ def _write_frames(
         yield from (job.result() for job, _ in pending)
 
 
-def _keep_truth(truth: GroundTruth, frames: BagFrames, index: int, folder: Path) -> None:
+def _write_ground_truth(truth: GroundTruth, frames: BagFrames, index: int, folder: Path) -> None:
     frame = frames[index]
     try:
-        if content := truth.file_of(frame):
+        if content := truth.frame_json(frame):
             write_new(folder / ground_truth.FOLDER / f"{frame.name}.json", content)
     except BadInputError as error:
-        if all(note.code != _BAD_TRUTH for note in frames.warnings):
-            frames.warnings.append(Note(_BAD_TRUTH, error.sentence))
+        if all(note.code != _BAD_GROUND_TRUTH for note in frames.warnings):
+            frames.warnings.append(Note(_BAD_GROUND_TRUTH, error.sentence))
 
 
 def _write_frame(

@@ -8,7 +8,7 @@ import numpy as np
 
 from carla_sync.bags.bag import Topic
 from carla_sync.dataset.catalogue import Catalogue, find_stream
-from carla_sync.dataset.ground_truth import truth_for
+from carla_sync.dataset.ground_truth import ground_truth_for
 from carla_sync.dataset.matching_options import Matching, threshold_ns
 from carla_sync.dataset.streams import is_bridge_objects, is_fixed
 from carla_sync.errors import BadInputError, Option
@@ -154,7 +154,7 @@ class Answers:
         best = {
             truth.topic
             for s in sensors
-            for truth in truth_for(s.topic, streams, is_fixed=is_fixed(s, catalogue.sidecar))
+            for truth in ground_truth_for(s.topic, streams, is_fixed=is_fixed(s, catalogue.sidecar))
         }
         return [topic for topic in truths if topic.name in best] or truths
 

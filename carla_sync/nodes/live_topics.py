@@ -57,7 +57,7 @@ class LiveTopics:
         """A topic that `considers` rejects is as if it were not published. With `only_sensors`,
         there are no subscriptions to the topics that would be stored and not matched."""
         # This brings OpenCV, which takes a second to load and which a simulated run does not need.
-        from carla_sync.dataset.live_selection import OthersTopics, Selection
+        from carla_sync.dataset.live_selection import ExternalTopics, Selection
 
         self._node, self._considers, self._only_sensors = node, considers, only_sensors
         self.started_ns = time.time_ns()
@@ -68,7 +68,7 @@ class LiveTopics:
         # rclpy declares the parameter as false, so only the overrides show whether it was given.
         given = node._parameter_overrides.get("use_sim_time")
         self.use_sim_time: bool | None = given and bool(given.value)
-        self._others = OthersTopics(node.get_publishers_info_by_topic)
+        self._others = ExternalTopics(node.get_publishers_info_by_topic)
         self._arrivals: list[Arrival] = []
         self._streaming: set[str] = set()
         self._start_ends_s = math.inf
@@ -95,7 +95,7 @@ class LiveTopics:
         if self.use_sim_time is None:
             has_clock = self._clock_ns or self._node.count_publishers(topics.CLOCK)
             self.use_sim_time = bool(has_clock) and not self._has_system_stamps
-        self.selection.require_one_reading()
+        self.selection.check_options()
 
     def take(self) -> list[Arrival]:
         """Returns the messages that have come since the last call."""

@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from carla_sync.dataset.cameras.intrinsics import Intrinsics, Size, is_for_a_rig, read_intrinsics
+from carla_sync.dataset.cameras.intrinsics import Intrinsics, Size
 from carla_sync.dataset.catalogue import Catalogue, Role, Stream, streams_named
+from carla_sync.dataset.formats.intrinsics_files import is_multi_camera_file, read_intrinsics
 from carla_sync.errors import BadInputError
 from carla_sync.files.config import read_document
 from carla_sync.messages import cdr
@@ -58,7 +59,7 @@ def read_lenses(catalogue: Catalogue, paths: Sequence[Path]) -> dict[tuple[str, 
                 )
                 break
     for path in paths:
-        found = _for_a_rig(path, sizes) if is_for_a_rig(path) else _for_one(path, sizes)
+        found = _for_a_rig(path, sizes) if is_multi_camera_file(path) else _for_one(path, sizes)
         for lens in found:
             if (size := sizes[lens.camera]) != lens.intrinsics.size:
                 raise BadInputError(

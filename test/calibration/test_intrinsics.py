@@ -11,7 +11,7 @@ from scipy.spatial.transform import Rotation
 from carla_sync.calibration.checkerboard import Checkerboard
 from carla_sync.calibration.intrinsics import fit_intrinsics
 from carla_sync.calibration.views import BoardView, FrameLedger
-from carla_sync.dataset.cameras.intrinsics import read_intrinsics
+from carla_sync.dataset.formats.intrinsics_files import read_intrinsics
 from support.boards import calibrate, reason, run
 from support.data import public_data
 

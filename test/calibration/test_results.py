@@ -8,8 +8,8 @@ from carla_sync.calibration.board.calibrate import BoardCalibration
 from carla_sync.calibration.results import BeforeAfter, write_calibration
 from carla_sync.calibration.uncertainty import Uncertainty
 from carla_sync.calibration.views import FrameLedger
-from carla_sync.dataset.cameras.intrinsics import read_intrinsics
 from carla_sync.dataset.formats.extrinsics import read_extrinsics
+from carla_sync.dataset.formats.intrinsics_files import read_intrinsics
 from carla_sync.errors import BadInputError
 from support.data import public_data
 

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from carla_sync.dataset.live_selection import OthersTopics, Selection
+from carla_sync.dataset.live_selection import ExternalTopics, Selection
 from carla_sync.errors import BadInputError
 from carla_sync.messages import cdr
 from carla_sync.messages.clouds import encode_points
@@ -62,7 +62,7 @@ def selected(*names, **request):
 def test_only_cameras_and_lidars_are_mandatory_and_every_topic_is_accounted_for():
     names = [name for name in TYPES if name != "/rear/points"]
     selection, stored = selected(*names, optional=["/can/gear"], extra=re.compile("side|secret"))
-    selection.require_one_reading()
+    selection.check_options()
     plan = selection.plan
     assert (plan.reference, set(plan.others) - set(plan.optional)) == ("/points", {"/front/image"})
     assert plan.optional == ["/can/gear", "/gnss", "/imu", "/radar/points"]
@@ -79,7 +79,7 @@ def test_the_reference_waits_for_a_camera_and_passes_to_the_first_lidar():
     names = ["/imu", "/gnss", "/side/image", "/front/image", "/rear/points", "/points"]
     references = [selected(*names[:count])[0].plan.reference for count in range(1, 7)]
     assert references == ["", "", "/side/image", "/side/image", "/rear/points", "/rear/points"]
-    selected(*names[:4])[0].require_one_reading()  # a LiDAR may yet come
+    selected(*names[:4])[0].check_options()  # a LiDAR may yet come
 
 
 @pytest.mark.parametrize(
@@ -95,7 +95,7 @@ def test_the_reference_waits_for_a_camera_and_passes_to_the_first_lidar():
 )
 def test_what_no_later_topic_can_mend_is_refused(request_, said):
     with pytest.raises(BadInputError, match=said):
-        selected(*TYPES, **request_)[0].require_one_reading()
+        selected(*TYPES, **request_)[0].check_options()
 
 
 def test_our_own_topics_are_known_in_any_namespace():
@@ -107,7 +107,7 @@ def test_our_own_topics_are_known_in_any_namespace():
     }
     theirs = ["/camera/sync/image", "/sync/left/image", "/car/sync/left", "/viewer/camera"]
     nodes |= dict.fromkeys(theirs, "stereo")
-    others = OthersTopics(lambda t: [SimpleNamespace(node_namespace="/", node_name=nodes[t])])
+    others = ExternalTopics(lambda t: [SimpleNamespace(node_namespace="/", node_name=nodes[t])])
     assert others.among(nodes) == theirs
     nodes["/sync/a"] = "renamed"
     assert others.among(["/sync/a"]) == []

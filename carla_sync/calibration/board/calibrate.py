@@ -24,12 +24,12 @@ from carla_sync.calibration.results import (
     undetermined_notes,
 )
 from carla_sync.calibration.views import BoardView, LeftOutFrames, choose_views
-from carla_sync.dataset.cameras.intrinsics import read_intrinsics
 from carla_sync.dataset.cameras.model import camera_model_of, mount_in_file, needs_like_tf
 from carla_sync.dataset.catalogue import Role, Stream
 from carla_sync.dataset.checks.checklist import apply_checks
 from carla_sync.dataset.checks.sensor import Sensor, Use
 from carla_sync.dataset.formats.extrinsics import read_start
+from carla_sync.dataset.formats.intrinsics_files import read_intrinsics
 from carla_sync.dataset.lidars.sweeps import Deskewing, load_sweep
 from carla_sync.dataset.matching_options import Matching
 from carla_sync.dataset.sources.frames import AlignedFrames

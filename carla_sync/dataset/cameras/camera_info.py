@@ -42,7 +42,7 @@ class CameraHistory(NamedTuple):
     # For each image, its place in `models`, or -1 if it has none.
     places: Times
     # If several camera_infos conflict and none is used, this clause says why.
-    doubt: str = ""
+    camera_info_conflict: str = ""
     # How the first image's size differs from that of all its intrinsics, as a clause.
     misfit: str = ""
     # The frame that the camera_info names, for images that name none.
@@ -65,16 +65,16 @@ class CameraInfos:
         """Returns the intrinsics of a topic's images. `first_size` is the first image's size."""
         models: list[Intrinsics] = []
         named, sources = "", list[tuple[str, str]]()
-        places, doubt = np.full(len(images), -1), ""
+        places, camera_info_conflict = np.full(len(images), -1), ""
         for which, frame_id in enumerate(images.frame_ids):
             found = self._candidates(images, frame_id, first_size)
             sources += [(source.topic.name, source.frame_id) for source in found]
             own = [_models(source, first_size) for source in found]
             if len({tuple(model.numbers for model in each) for each in own}) > 1:
                 topics = " and ".join(source.topic.name for source in found)
-                doubt = f"both {topics} could be its camera_info, and they differ"
+                camera_info_conflict = f"both {topics} could be its camera_info, and they differ"
             elif found and _has_two_publishers(found[0], images):
-                doubt = f"two publishers on {found[0].topic.name} disagree"
+                camera_info_conflict = f"two publishers on {found[0].topic.name} disagree"
             elif found:
                 in_frame = images.frame_numbers == which
                 places[in_frame] = len(models) + _places_in_time(found[0], images)[in_frame]
@@ -84,7 +84,9 @@ class CameraInfos:
         if models and all(model.size != first_size for model in models):
             sizes = (" x ".join(map(str, size)) for size in (first_size, models[0].size))
             misfit = "images are {}, but its camera_info is for {}".format(*sizes)
-        return CameraHistory(models, places, "" if models else doubt, misfit, named, tuple(sources))
+        return CameraHistory(
+            models, places, "" if models else camera_info_conflict, misfit, named, tuple(sources)
+        )
 
     def _candidates(self, images: Topic, frame_id: str, size: tuple[int, int]) -> list[_Source]:
         """Returns the camera_info sources that best fit an image topic. They are ranked by image

@@ -23,7 +23,7 @@ def camera_model_of(stream: Stream, rectified: bool | None = None) -> tuple[Came
     """
     name, info = str(stream), stream.intrinsics
     if info is None:
-        cause = f", as {stream.doubt}" if stream.doubt else ""
+        cause = f", as {stream.camera_info_conflict}" if stream.camera_info_conflict else ""
         raise BadInputError(
             f"{name} has no intrinsics{cause}; record its camera_info, or unpack the bag and add "
             f"calibration/{stream.name}.yaml."

@@ -118,7 +118,7 @@ class Projector:
         self.cameras, self.are_cameras_named = self._choose(frames.streams), bool(options.cameras)
         self._models: dict[tuple[str, Intrinsics | None], tuple[CameraModel, Array]] = {}
         # The cameras whose frame has x forward, not z.
-        self._turned: set[str] = set()
+        self._x_forward: set[str] = set()
         # For each camera that the checks refuse, this holds the error.
         self._refusals: dict[str, BadInputError] = {}
         for name, stream in self.cameras.items():
@@ -152,9 +152,11 @@ class Projector:
                 if uses_every_camera:
                     raise
                 self._refusals.setdefault(name, refusal)
-                self._turned.add(name)  # only by this reading could it be the one that looks ahead
+                self._x_forward.add(
+                    name
+                )  # only by this reading could it be the one that looks ahead
             if camera.has_x_forward:
-                self._turned.add(name)
+                self._x_forward.add(name)
         for name, cause in self.left_out.items():
             self.notes.append(Note("camera-left-out", f"{name} is left out: {cause}."))
 
@@ -185,7 +187,7 @@ class Projector:
             if not self._is_mounted(stream):
                 raise NoPose(f"no transform links its frame {stream.frame_id} to the LiDAR")
             optical_from_lidar = self.tree.mount(stream.frame_id, self.lidar.frame_id, time_ns)
-            if camera in self._turned:
+            if camera in self._x_forward:
                 optical_from_lidar = inverse(BODY_FROM_OPTICAL) @ optical_from_lidar
         if camera in self._refusals:  # it may have no model, and this is enough to choose by
             return optical_from_lidar
@@ -194,7 +196,9 @@ class Projector:
     def lens_from_frame(self, camera: str) -> Array:
         """Returns the transform from the frame that a camera's images name to the camera itself."""
         from_optical = self._model(self.cameras[camera])[1]
-        return from_optical @ inverse(BODY_FROM_OPTICAL) if camera in self._turned else from_optical
+        return (
+            from_optical @ inverse(BODY_FROM_OPTICAL) if camera in self._x_forward else from_optical
+        )
 
     def level(self, *, world: bool = False) -> list[Note]:
         """Does what `SweepReader.level` does, with the cameras as evidence of which way is up."""

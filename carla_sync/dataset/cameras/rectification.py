@@ -20,7 +20,7 @@ _RECTIFIED = re.compile(r"(^|[/_])(rect(ified)?|undist(ort(ed)?)?)($|[/_])", re.
 # calibrated for a larger image.
 _OFF_CENTRE = 0.04
 # An edge tells the two models apart if they differ on its bend by this much.
-_TELLING_PX = 0.6
+_MIN_DIFFERENCE_PX = 0.6
 _ROUGHEST_PX = 0.5
 _MARGIN = 0.04
 _EDGE_SAMPLES, _MOST_EDGES = 32, 1500
@@ -41,7 +41,7 @@ def looks_rectified(info: Intrinsics, pixels: Array) -> bool | None:
         raw = info.lens(rectified=False)
     except ValueError:
         return None
-    if info.has_one_lens:
+    if info.is_raw_same_as_rectified:
         return True if info.p[:, 3].any() and np.array_equal(info.r, np.eye(3)) else None
     # Rectifying may crop, and then K still describes the larger image.
     of_k, of_p = info.off_centre(info.k), info.off_centre(info.p)
@@ -82,7 +82,7 @@ def _straight_edges(raw: CameraModel, pixels: Array) -> tuple[int, int]:
     # One edge gives many pieces, so votes count by cell of the image.
     cells = edges.mean(axis=1) // (max(grey.shape) / 12) @ (1, 100)
     as_is, undistorted = (
-        len(np.unique(cells[(apart_px > _TELLING_PX) & (abs(left) < 0.25 * apart_px)]))
+        len(np.unique(cells[(apart_px > _MIN_DIFFERENCE_PX) & (abs(left) < 0.25 * apart_px)]))
         for left in (bend, undistorted_bend)
     )
     return as_is, undistorted

@@ -32,7 +32,7 @@ _FITTING_CONTRAST = 1.6
 def camera_info(camera: Sensor) -> Iterator[Finding]:
     """Refuses a camera_info that is ambiguous, describes no camera, or is for another size."""
     stream, frames = camera.stream, camera.frames
-    if not stream.intrinsics and not stream.doubt:
+    if not stream.intrinsics and not stream.camera_info_conflict:
         return
     try:
         camera_model_of(stream, camera.rectified)
@@ -50,7 +50,9 @@ def camera_info(camera: Sensor) -> Iterator[Finding]:
 def rectification(camera: Sensor) -> Iterator[Finding]:
     """Warns if the images and calibration contradict the topic's name on being rectified."""
     stream = camera.stream
-    is_moot = stream.is_simulated or not stream.intrinsics or stream.intrinsics.has_one_lens
+    is_moot = (
+        stream.is_simulated or not stream.intrinsics or stream.intrinsics.is_raw_same_as_rectified
+    )
     if is_moot or camera.rectified is not None:
         return
     if stream.is_rectified != says_rectified(camera.topic):

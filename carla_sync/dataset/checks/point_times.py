@@ -37,7 +37,7 @@ _CANDIDATES, _PAIRS = 40, 3
 _AROUND_SWEEP_NS = (-120_000_000, 220_000_000)
 _PAIR_NS, _LONGEST_PAIR_NS = 450_000_000, 2_500_000_000
 # Hypotheses that differ by less than this are not worth testing.
-_TELLING_M = 0.03
+_MIN_DIFFERENCE_M = 0.03
 _LEAST_POINTS, _MOST_POINTS, _QUERIES = 1000, 40_000, 3000
 # Another hypothesis is accepted if it leaves at most this share of the rings' blur, or if the
 # shares by which it brings each pair's walls closer add up to this.
@@ -45,7 +45,7 @@ _BLUR_SHARE, _CLOSER = 1 / 3, 0.2
 # The least error of a registration, and the usual error of scale of wheel odometry or a gyro.
 _NOISE_RAD, _NOISE_M, _SCALE_ERROR = np.radians(0.02), 0.005, 0.01
 # These are log-likelihood ratios between two hypotheses.
-_CLEAR, _LEANING = 2.5, 1.0
+_CLEAR_LOG_RATIO, _WEAK_LOG_RATIO = 2.5, 1.0
 # The fields of drivers that are known to count from the stamp: Ouster, Livox, Nebula, Velodyne.
 _DRIVER_FIELDS = ({"t", "range"}, {"offset_time"}, {"time_stamp", "channel"}, {"time", "ring"})
 # Instants that are spread over a sweep, as shares of its length.
@@ -63,7 +63,7 @@ def meaning_of_times(lidar: Sensor) -> Iterator[Finding]:
     is_measured = stream.role is Role.LIDAR and not stream.is_simulated
     if not (is_open and is_measured and tree.track and tree.viewpoint == stream.frame_id):
         return
-    marks, instant = _Readings(lidar).test([c for c in lidar.sweeps if c.stamp_ns])
+    marks, instant = _Hypotheses(lidar).test([c for c in lidar.sweeps if c.stamp_ns])
     if marks == _UNDECIDED:
         message = (
             f"The point times of {stream} count from the start of the sweep, but its stamp may "
@@ -87,7 +87,7 @@ def meaning_of_times(lidar: Sensor) -> Iterator[Finding]:
         yield warning("stamp-convention", lidar.topic, message, Option("stamp_marks"))
 
 
-class _Readings:
+class _Hypotheses:
     """Tests which instant a LiDAR's stamps mark, and whether its clouds are already de-skewed."""
 
     def __init__(self, lidar: Sensor) -> None:
@@ -102,7 +102,7 @@ class _Readings:
             return None, None
         sweep_ns = round((times.last_s - times.first_s) * 1e9)
         pairs = list(_pairs(own))
-        fastest = _most_telling(pairs, [self._skew_m(first, sweep_ns) for first, _ in pairs])
+        fastest = _most_informative(pairs, [self._skew_m(first, sweep_ns) for first, _ in pairs])
         instant = self._by_rings(fastest[0][0]) if fastest else None
         if instant is None:
             instant = self._by_walls(fastest)
@@ -131,18 +131,18 @@ class _Readings:
         """Returns how much the rotation and the distance between two sweeps would change, both in
         metres, if the sweeps were measured before their stamps rather than after."""
         with suppress(NoPose, BadInputError):
-            before, after = (self._claimed(pair, (_SWEEP - by) * sweep_ns) for by in (1, 0))
+            before, after = (self._motion_by_poses(pair, (_SWEEP - by) * sweep_ns) for by in (1, 0))
             return abs(after - before) * (LEVER_M, 1)
         return np.zeros(2)
 
-    def _claimed(self, pair: Pair, shifts_ns: Array) -> Array:
+    def _motion_by_poses(self, pair: Pair, shifts_ns: Array) -> Array:
         """Returns the rotation and distance between two sweeps according to the poses, averaged
         over these time shifts."""
         times_ns = (np.rint(shifts_ns).astype(np.int64) + (time_ns_of(c) or 0) for c in pair)
         before, after = (self.tree.world_from(self.frame_id, ns) for ns in times_ns)
-        return self._turn_and_distance(np.linalg.solve(before, after), pair)
+        return self._yaw_and_distance(np.linalg.solve(before, after), pair)
 
-    def _turn_and_distance(self, motions: Array, pair: Pair) -> Array:
+    def _yaw_and_distance(self, motions: Array, pair: Pair) -> Array:
         """Returns the mean yaw in radians and the mean distance in metres of N x 4 x 4 motions."""
         up = self.tree.mount(self.frame_id, self.tree.ego, time_ns_of(pair[0]) or 0)[:3, 2]
         sines = (motions - motions.transpose(0, 2, 1))[:, (2, 0, 1), (1, 2, 0)] / 2
@@ -209,18 +209,20 @@ class _Readings:
         with the poses. In steady motion every hypothesis fits, and the start is assumed."""
         turns_m, shifts_m = zip(*(self._change(pair, sweep_ns) for pair in pairs), strict=True)
         telling = [
-            *_most_telling(pairs, turns_m, 2 * _PAIRS),
-            *_most_telling(pairs, shifts_m, 2 * _PAIRS),
+            *_most_informative(pairs, turns_m, 2 * _PAIRS),
+            *_most_informative(pairs, shifts_m, 2 * _PAIRS),
         ]
         costs = self._costs({id(pair): pair for pair in telling}.values(), sweep_ns)
         if costs is None:
             return _UNDECIDED if self._arrives_early(sweep_ns) else "start"
         best, second = np.argsort(costs)[:2]
-        if costs[second] - costs[best] > _CLEAR:
+        if costs[second] - costs[best] > _CLEAR_LOG_RATIO:
             return list(SHARE_OF_SWEEP)[best]
-        is_doubted = costs[0] - costs[best] > _LEANING or self._arrives_early(sweep_ns)
+        is_contradicted = costs[0] - costs[best] > _WEAK_LOG_RATIO or self._arrives_early(sweep_ns)
         return (
-            "start" if self._is_from_known_driver(telling[0][0]) and not is_doubted else _UNDECIDED
+            "start"
+            if self._is_from_known_driver(telling[0][0]) and not is_contradicted
+            else _UNDECIDED
         )
 
     def _costs(self, pairs: Iterable[Pair], sweep_ns: int) -> Array | None:
@@ -247,9 +249,11 @@ class _Readings:
         """Returns the rotation and distance between two sweeps, first as registered, and then from
         the poses under each hypothesis. All are means over a sweep, because de-skewing puts the
         pose noise at the stamps into the registration, which would favour the first hypothesis."""
-        claims = [self._claimed(pair, (_SWEEP - by) * sweep_ns) for by in SHARE_OF_SWEEP.values()]
-        measured = self._turn_and_distance(registered[None], pair)
-        measured += claims[0] - self._claimed(pair, np.zeros(1))
+        claims = [
+            self._motion_by_poses(pair, (_SWEEP - by) * sweep_ns) for by in SHARE_OF_SWEEP.values()
+        ]
+        measured = self._yaw_and_distance(registered[None], pair)
+        measured += claims[0] - self._motion_by_poses(pair, np.zeros(1))
         return np.array([measured, *claims])
 
     def _is_from_known_driver(self, capture: Capture) -> bool:
@@ -300,11 +304,11 @@ def _pairs(captures: Sequence[Capture]) -> Iterator[Pair]:
             yield captures[at], captures[at + after]
 
 
-def _most_telling(
+def _most_informative(
     pairs: Sequence[Pair], sizes_m: Sequence[float], count: int = _PAIRS
 ) -> list[Pair]:
     order = np.argsort(-np.round(sizes_m, 2), kind="stable")[:count]
-    return [pairs[at] for at in order if sizes_m[at] > _TELLING_M]
+    return [pairs[at] for at in order if sizes_m[at] > _MIN_DIFFERENCE_M]
 
 
 def _blur(xyz: Array) -> float:

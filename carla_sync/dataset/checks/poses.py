@@ -9,7 +9,7 @@ import numpy as np
 
 from carla_sync.dataset.checks.findings import Finding, error, info, warning
 from carla_sync.dataset.checks.sensor import Sensor, samples
-from carla_sync.dataset.checks.sweep_pairs import SweepPair, telling_pairs, times_ns_of
+from carla_sync.dataset.checks.sweep_pairs import SweepPair, informative_pairs, times_ns_of
 from carla_sync.dataset.lidars.sweeps import time_ns_of
 from carla_sync.dataset.transforms.buffer import NO_POSES, TransformBuffer
 from carla_sync.dataset.transforms.links import BODY_NAMES, WORLD_NAMES, TrackedLink, stem
@@ -83,7 +83,7 @@ def own_motion(lidar: Sensor) -> Iterator[Finding]:
         lidar.frames.buffers[stream.frame_id] = tree.replacing_poses()
         yield from own_motion(lidar)
         return
-    pairs = list(telling_pairs(lidar)) if tree.viewpoint == stream.frame_id else []
+    pairs = list(informative_pairs(lidar)) if tree.viewpoint == stream.frame_id else []
     code = _fault(tree, pairs)
     if not code and (turned := _named_ned(lidar)) and not _fault(turned, pairs):
         lidar.frames.buffers[stream.frame_id] = turned
@@ -96,7 +96,7 @@ def own_motion(lidar: Sensor) -> Iterator[Finding]:
     cause = f"The poses on {topic} contradict the motion that the sweeps of {stream} show"
     if code == "no-heading":
         cause = f"The poses on {topic} have a position, but no orientation or heading"
-    for other, reading in _other_readings(tree):
+    for other, reading in _alternative_poses(tree):
         # With no sweeps to test them on, only other poses can make up for a missing heading.
         is_new = bool(pairs) or bool(other.track and other.track.topic != topic)
         if is_new and all(p.claim(other) is not None for p in pairs) and not _fault(other, pairs):
@@ -153,15 +153,15 @@ def _guess_findings(lidar: Sensor, *, is_tested: bool) -> Iterator[Finding]:
     tree = lidar.tree
     if not (link := tree.driven) or tree.choice.base:
         return
-    rivals = [
+    conflicting = [
         other.track.topic
         for other in tree.guessed
         if abs(other.travel_m - link.travel_m) > 1 + 0.2 * link.travel_m
     ]
-    if rivals and not (is_tested or tree.choice.poses or tree.choice.world):
+    if conflicting and not (is_tested or tree.choice.poses or tree.choice.world):
         message = (
-            f"Both {link.track.topic} and {rivals[0]} could hold the vehicle's poses, and they "
-            "differ; choose one."
+            f"Both {link.track.topic} and {conflicting[0]} could hold the vehicle's poses, and "
+            "they differ; choose one."
         )
         yield error("pose-frame", lidar.topic, message, Option("poses"))
     else:
@@ -190,7 +190,7 @@ def _has_no_orientation(link: TrackedLink) -> bool:
     return link.travel_m > 1 and not link.track.xyz_xyzw[:, 3:6].any()
 
 
-def _other_readings(tree: TransformBuffer) -> Iterator[tuple[TransformBuffer, str]]:
+def _alternative_poses(tree: TransformBuffer) -> Iterator[tuple[TransformBuffer, str]]:
     """Yields buffers with alternative poses, each with a clause that says what it uses."""
     if not (link := tree.driven):
         return

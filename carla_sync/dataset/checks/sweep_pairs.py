@@ -50,7 +50,7 @@ def times_ns_of(captures: Sequence[Capture]) -> Array:
     return np.array([time_ns_of(capture) or 0 for capture in captures])
 
 
-def telling_pairs(lidar: Sensor) -> Iterator["SweepPair"]:
+def informative_pairs(lidar: Sensor) -> Iterator["SweepPair"]:
     """Yields the two pairs in which the poses turn most, and two that are spread over the drive."""
     times_ns, found = times_ns_of(lidar.sweeps), []
     for first in samples(range(len(times_ns) - 1), _CANDIDATES):

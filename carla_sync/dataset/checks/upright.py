@@ -83,7 +83,7 @@ def level_vehicle(lidar: Sensor) -> Iterator[Finding]:
         )
         yield error("tilted-lidar", lidar.topic, message, Option("extrinsics"), trust)
         return
-    tree.turn_vehicle(_axes(up, _forward(tree, up)))
+    tree.rotate_vehicle(_axes(up, _forward(tree, up)))
     message = f"{cause}, so the vehicle's frame is {tree.ego}, which has z up."
     yield warning("tilted-lidar", lidar.topic, message, Option("lidar_up"))
 
@@ -101,18 +101,18 @@ def _up(
     road = _open_road(planes)
     # Some IMUs report gravity with the wrong sign, and some cameras hang upside down, so neither
     # decides without a plane that agrees.
-    witness = camera_up if gravity is None else gravity
-    agreement = 0.0 if witness is None else float(witness @ _Z)
-    is_vouched_for = is_body or agreement > 0.7
-    is_doubted = not is_body and agreement < -0.7
+    measured_up = camera_up if gravity is None else gravity
+    agreement = 0.0 if measured_up is None else float(measured_up @ _Z)
+    is_z_confirmed = is_body or agreement > 0.7
+    is_contradicted = not is_body and agreement < -0.7
     by_camera = None if camera_up is None else _largest(wide, camera_up, _ROUGHLY_DEG)
     if level:
         if by_gravity and by_gravity.normal @ _Z < -0.9 and by_gravity.share > level.share:
             return None
         is_wall = road and abs(road.normal @ _Z) < 0.5 and road.width_m > 2 * level.width_m
-        if road and is_wall and not is_vouched_for:
+        if road and is_wall and not is_z_confirmed:
             return road.normal if road is by_camera or road.width_m > _OPEN_WIDTH_M else None
-        return None if is_doubted and _largest(planes, -_Z, _SLOPE_DEG) else level.normal
+        return None if is_contradicted and _largest(planes, -_Z, _SLOPE_DEG) else level.normal
     if found := by_camera or _largest(wide, _Z, _ROUGHLY_DEG + _SLOPE_DEG):
         return found.normal
     if road and road.normal @ _Z < -0.3:
@@ -121,8 +121,8 @@ def _up(
     if road and road.width_m > _OPEN_WIDTH_M:
         return road.normal
     # A LiDAR that looks up may see a room's walls and ceiling, and not its floor.
-    is_doubted |= not is_vouched_for and bool(_largest(wide, -_Z, _ROUGHLY_DEG))
-    return None if is_doubted and planes else _Z
+    is_contradicted |= not is_z_confirmed and bool(_largest(wide, -_Z, _ROUGHLY_DEG))
+    return None if is_contradicted and planes else _Z
 
 
 def _open_road(planes: Sequence[Plane]) -> Plane | None:

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from carla_sync.dataset.cameras.intrinsics import opencv_content, text_of
 from carla_sync.dataset.catalogue import Stream
+from carla_sync.dataset.formats.intrinsics_files import opencv_content, text_of
 from carla_sync.errors import BadInputError
 from carla_sync.files.config import read_document
 from carla_sync.geometry.transforms import Array, from_quaternion, inverse, rigid
@@ -21,7 +21,7 @@ KIT_LINKS = "kit links"
 _POSE_KEYS = "x", "y", "z", "roll", "pitch", "yaw"
 _KITTI_LINE = re.compile(r"^(\w+):?((?:[ \t]+[-+.\deE]+){2,})[ \t]*$", re.MULTILINE)
 _KITTI_MOUNTS = "Tr_velo_to_cam", "Tr_velo_cam", "Tr"
-_KITTI_TURNS = "R0_rect", "R_rect", "R_rect_00"
+_KITTI_RECTIFICATIONS = "R0_rect", "R_rect", "R_rect_00"
 _VELO_TO_CAM, _CAM_TO_CAM = "calib_velo_to_cam.txt", "calib_cam_to_cam.txt"
 # KITTI's rectified images have about this size, which differs a little from day to day.
 _KITTI_PX, _KITTI_SPREAD_PX = (1233, 373), 10
@@ -141,7 +141,9 @@ def _from_kitti(path: Path, rows: dict[str, list[str]]) -> dict[str, Any]:
             raise BadInputError(f"{path} places only the cameras; put {other} beside it.")
     first_from_lidar = np.vstack([matrix(mount, 4), (0, 0, 0, 1)]) if mount else pose("R", "T")
     # The odometry benchmark has no such rotation, as its Tr leads to the rectified camera.
-    turn = rigid(next((matrix(key, 3) for key in _KITTI_TURNS if key in rows), np.eye(3)), (0,) * 3)
+    turn = rigid(
+        next((matrix(key, 3) for key in _KITTI_RECTIFICATIONS if key in rows), np.eye(3)), (0,) * 3
+    )
     projections = {
         int(key[-1]): matrix(key, 4) for key in rows if re.fullmatch(r"P(_rect_0)?\d", key)
     }

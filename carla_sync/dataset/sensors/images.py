@@ -149,8 +149,8 @@ def _is_same_camera(one: RecordedTopic, other: RecordedTopic) -> bool:
     if not differing or differing - one.says(_FORMS) - other.says(_FORMS):
         return likeness is not None and likeness > _ALIKE
     # Rectifying a wide lens moves much of the picture, but then both have one calibration.
-    has_one_lens = bool(lenses[0] and lenses[1] and lenses[0].numbers == lenses[1].numbers)
-    return has_one_lens or likeness is None or likeness > _ALIKE / 2
+    has_same_intrinsics = bool(lenses[0] and lenses[1] and lenses[0].numbers == lenses[1].numbers)
+    return has_same_intrinsics or likeness is None or likeness > _ALIKE / 2
 
 
 def _likeness(one: Array, other: Array) -> float | None:

@@ -28,7 +28,7 @@ _CONVERTERS = {
 _COMMON_WORDS = {"lidar", "points", "packets", "node", "sensing", "scan", "driver"}
 
 
-def stands_for(topic: Topic) -> Kind | None:
+def carried_kind(topic: Topic) -> Kind | None:
     """Says whether a topic of another type, such as packets or video, carries images or clouds.
     Returns None if it carries neither."""
     if topic.kind is Kind.PACKETS:  # Ouster sends its IMU's packets in the same message type
@@ -39,7 +39,7 @@ def stands_for(topic: Topic) -> Kind | None:
 
 def is_recorded_twice(topic: Topic, decoded: Iterable[Topic]) -> bool:
     """Says whether one of these topics holds the same sensor's images or clouds."""
-    kind, folder = stands_for(topic), topic.name.rpartition("/")[0]
+    kind, folder = carried_kind(topic), topic.name.rpartition("/")[0]
     for other in (other for other in decoded if other.kind is kind):
         if kind is Kind.IMAGE:
             is_same = folder in (other.name, other.name.rpartition("/")[0])

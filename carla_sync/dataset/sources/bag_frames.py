@@ -283,7 +283,7 @@ class BagFrames(AlignedFrames):
         first_ns = int(self.bag.topics[choice.stream.topic].timing.stamps_ns[0])
         stream = self._with_baseline(choice.stream, first_ns)
         if stream.is_camera and stream.intrinsics is None:
-            cause = stream.doubt or "no calibrated camera_info"
+            cause = stream.camera_info_conflict or "no calibrated camera_info"
             self._note("no-intrinsics", stream, f"{cause}, so no intrinsics")
         is_imu = stream.role is Role.IMU
         if is_imu and motion.reports_in_g(self._probes(stream, motion.MESSAGES_FOR_UNIT)):

@@ -6,13 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from carla_sync.dataset.cameras.intrinsics import (
-    INTRINSICS_SUFFIXES,
-    Intrinsics,
-    is_for_a_rig,
-    mentions_intrinsics,
-    read_intrinsics,
-)
+from carla_sync.dataset.cameras.intrinsics import Intrinsics
 from carla_sync.dataset.cameras.rectification import looks_rectified
 from carla_sync.dataset.catalogue import Role, Stream
 from carla_sync.dataset.formats.file_formats import (
@@ -21,6 +15,12 @@ from carla_sync.dataset.formats.file_formats import (
     in_name_order,
     load_image,
     name_of,
+)
+from carla_sync.dataset.formats.intrinsics_files import (
+    INTRINSICS_SUFFIXES,
+    is_multi_camera_file,
+    mentions_intrinsics,
+    read_intrinsics,
 )
 from carla_sync.errors import BadInputError
 from carla_sync.geometry.transforms import Array
@@ -77,7 +77,7 @@ class FolderCalibration:
         if own := self._named.get(camera) or next(iter(self._later[camera][0]), None):
             return own
         if len(self._images) > 1:
-            found = list(filter(is_for_a_rig, self._spare))
+            found = list(filter(is_multi_camera_file, self._spare))
         else:
             found = self._spare
             found = found if len(found) == 1 else list(filter(mentions_intrinsics, found))

@@ -95,7 +95,11 @@ def _lines_by_name(path: Path, names: list[str], lines_ns: list[int]) -> dict[st
         numbers = {name: numbers_in(name, is_decimal=is_decimal) for name in names}
         are_numbered = len(set(numbers.values())) == len(names)
         other = sorted(names, key=numbers.__getitem__) if are_numbered else names
-    fits = [names] if other == names else [o for o in (names, other) if _spell(o, lines_ns)]
+    fits = (
+        [names]
+        if other == names
+        else [o for o in (names, other) if _names_hold_stamps(o, lines_ns)]
+    )
     if len(fits) == 1:
         return dict(zip(fits[0], lines_ns, strict=True))
     one, another = next(pair for pair in zip(names, other, strict=True) if pair[0] != pair[1])
@@ -105,7 +109,7 @@ def _lines_by_name(path: Path, names: list[str], lines_ns: list[int]) -> dict[st
     )
 
 
-def _spell(names: list[str], lines_ns: list[int]) -> bool:
+def _names_hold_stamps(names: list[str], lines_ns: list[int]) -> bool:
     """Says whether each name holds its line's stamp, in seconds or as seconds and nanoseconds."""
     for name, stamp_ns in zip(names, lines_ns, strict=True):
         is_split = numbers_in(name, is_decimal=False)[-2:] == divmod(Decimal(stamp_ns), 10**9)

@@ -43,7 +43,7 @@ _LONGEST_POSE_STEP_NS = 1_100_000_000
 _FIRST_TF_MESSAGES = 500
 
 
-class _Sent(NamedTuple):
+class _ReceivedTransform(NamedTuple):
     parent: str
     child: str
     stamp_ns: int
@@ -55,7 +55,7 @@ class _Samples:
     def __init__(self) -> None:
         self.stamps_ns, self.numbers = array("q"), array("d")
 
-    def add(self, sent: _Sent) -> None:
+    def add(self, sent: _ReceivedTransform) -> None:
         self.stamps_ns.append(sent.stamp_ns)
         self.numbers.extend(sent.xyz_xyzw)
 
@@ -82,7 +82,7 @@ class BagTransforms:
     def static(self) -> list[StaticTransform]:
         """Returns each static transform as first sent, and again wherever it changes."""
         everything = (sent for t in self._topics if _is_static(t) for sent in self._read(t))
-        by_link: dict[tuple[str, str], list[_Sent]] = {}
+        by_link: dict[tuple[str, str], list[_ReceivedTransform]] = {}
         for sent in sorted(everything, key=lambda sent: sent.arrival_ns):
             history = by_link.setdefault((sent.parent, sent.child), [])
             if not history or history[-1].xyz_xyzw != sent.xyz_xyzw:
@@ -169,7 +169,7 @@ class BagTransforms:
                         self.descriptions.add(topic.name)
         return found
 
-    def _in_time(self, history: list[_Sent]) -> list[StaticTransform]:
+    def _in_time(self, history: list[_ReceivedTransform]) -> list[StaticTransform]:
         """Returns a static link's values, each with the time from which it applies. Values that
         cannot be put in order all apply from the start, which marks the link as disputed."""
         values = {sent.xyz_xyzw: sent for sent in history}
@@ -184,7 +184,7 @@ class BagTransforms:
                 links.append(_static(sent, None))
         return links
 
-    def _on_sensor_clock(self, sent: _Sent) -> int:
+    def _on_sensor_clock(self, sent: _ReceivedTransform) -> int:
         """Returns when a static transform takes effect, on the sensor's clock. As in tf2, that is
         when it arrives, since its stamp is often zero or stale."""
         stamps_ns, arrival_ns = self._sensor.timing.stamps_ns, self._sensor.arrival_ns
@@ -192,7 +192,7 @@ class BagTransforms:
         heard_ns = sent.arrival_ns + int(stamps_ns[nearest] - arrival_ns[nearest])
         return sent.stamp_ns if abs(sent.stamp_ns - heard_ns) < _BURST_NS else heard_ns
 
-    def _read(self, topic: Topic, count: int | None = None) -> Iterator[_Sent]:
+    def _read(self, topic: Topic, count: int | None = None) -> Iterator[_ReceivedTransform]:
         ignored = 0
         payloads = islice(self._bag.messages(topic.name), count)
         for payload, arrival_ns in zip(payloads, topic.arrival_ns.tolist(), strict=False):
@@ -205,15 +205,15 @@ class BagTransforms:
         self.ignored[topic.name] = ignored
 
 
-def transforms_in(payload: Payload, arrival_ns: int) -> Iterator[_Sent]:
+def transforms_in(payload: Payload, arrival_ns: int) -> Iterator[_ReceivedTransform]:
     """Reads the links in one tf, odometry or pose message. Raises DecodeError."""
     message = payload.message()
     for item in message.transforms if payload.type == cdr.TF else [message]:
         frames = frame_name(item.header.frame_id), frame_name(getattr(item, "child_frame_id", ""))
-        yield _Sent(*frames, cdr.stamp_ns_of(item.header), arrival_ns, _numbers(item))
+        yield _ReceivedTransform(*frames, cdr.stamp_ns_of(item.header), arrival_ns, _numbers(item))
 
 
-def _static(sent: _Sent, since_ns: int | None) -> StaticTransform:
+def _static(sent: _ReceivedTransform, since_ns: int | None) -> StaticTransform:
     return StaticTransform(sent.parent, sent.child, sent.xyz_xyzw[:3], sent.xyz_xyzw[3:], since_ns)
 
 
@@ -235,7 +235,7 @@ def _is_static(topic: Topic) -> bool:
     return topic.name.endswith("tf_static")
 
 
-def is_valid(sent: _Sent, payload: Payload) -> bool:
+def is_valid(sent: _ReceivedTransform, payload: Payload) -> bool:
     """Says whether tf2 would accept a transform. ROS 2 normalises a quaternion, whereas ROS 1 drops
     one that is not normalised."""
     norm = sum(part * part for part in sent.xyz_xyzw[3:])

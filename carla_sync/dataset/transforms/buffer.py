@@ -2,33 +2,25 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from carla_sync.dataset.transforms.links import (
-    BODY_NAMES,
-    LEAST_TRAVEL_M,
-    WORLD_NAMES,
     Link,
     LinkTree,
     PoseTrack,
     StaticTransform,
-    Step,
     TrackedLink,
-    is_vehicle,
-    stem,
 )
+from carla_sync.dataset.transforms.vehicle import VehicleFinder, goes_down_tf
 from carla_sync.errors import BadInputError, Option
 from carla_sync.geometry.trajectories import NoPose, Trajectory
 from carla_sync.geometry.transforms import Array, inverse, quaternion_xyzw
 from carla_sync.messages.topics import MAP_FRAME
 from carla_sync.sync.clocks import Times
 
-# No joint of a vehicle goes further.
-_LONGEST_JOINT_M = 2.0
 _RATE_STEP_NS = 10_000_000
 # Times this close together are asked for to get the motion between them.
 _ONE_MOTION_NS = 1_000_000_000
@@ -69,31 +61,21 @@ class TransformBuffer:
         """Builds the tree, and finds the vehicle. `others` are the frames of its other sensors."""
         self._recorded = static, tracks, others
         self.choice, self._sensor = choice, sensor
-        tracks = [track.upright() for track in tracks if len(track.stamps_ns)]
+        tracks = [track.with_vehicle_as_child() for track in tracks if len(track.stamps_ns)]
         self.links = LinkTree(static, (track for track in tracks if track.is_on_tf))
-        named = [TrackedLink(track) for track in tracks if track.child and not track.is_on_tf]
-        # Poses that name no child frame. They may be the vehicle's, if nothing else is.
-        self.guessed = [
-            TrackedLink(replace(track, child=child))
-            for track in tracks
-            if not track.child and (child := self._likely_child(track, others)) is not None
-        ]
-        self._odometry = sorted(
-            (*named, *self.guessed),
-            key=lambda link: (link.parent not in (choice.world, sensor), link.rank),
-        )
-        aboard = self._frame_aboard(others)
+        finder = VehicleFinder(self.links, tracks, sensor, others, choice.base, choice.world)
+        self.guessed, on_vehicle = finder.guessed, finder.frame_on_vehicle(others)
         self.unconnected_odometry = [
-            link.track for link in self._odometry if not self.connects(link.child, aboard)
+            link.track for link in finder.odometry if not self.connects(link.child, on_vehicle)
         ]
         # The recorded link that carries the vehicle.
-        self.driven = driven = self._vehicle_link(choice.base or aboard)
+        self.driven = driven = finder.vehicle_link(choice.base or on_vehicle)
         if driven and not driven.track.is_on_tf and not self.connects(driven.parent, driven.child):
             self.links.add(driven)
         self._require_connected(sensor)
-        self.ego = choice.base or self._body(aboard)
+        self.ego = choice.base or finder.ego_frame(on_vehicle, driven)
         # Where the sensor's data is seen from: the vehicle, if its own frame is the world's.
-        self.viewpoint = sensor if aboard == sensor else self.ego
+        self.viewpoint = sensor if on_vehicle == sensor else self.ego
         # What gives the vehicle's motion, if anything does.
         self.track: PoseTrack | None = None
         # Whether the sensor is fixed in the map. `ego` is then a frame on the road below it.
@@ -149,19 +131,19 @@ class TransformBuffer:
         self.driven = None
         self.follow(PoseTrack.of(world, self.ego, "a fixed sensor", times_ns, poses))
 
-    def turn_vehicle(self, ego_from_level: Array) -> None:
+    def rotate_vehicle(self, ego_from_level: Array) -> None:
         """Replaces the vehicle's frame with one of the same origin that is rotated by this much."""
         parent, self.ego = self.ego, f"{self.ego or 'lidar'}_level"
         mount = StaticTransform(parent, self.ego, (0, 0, 0), tuple(quaternion_xyzw(ego_from_level)))
         self.links.add(Link(parent, self.ego, [mount]))
 
     def connects(self, one: str, other: str) -> bool:
-        return other in self.links.routes(one)
+        return self.links.connects(one, other)
 
     def is_world(self, frame: str) -> bool:
         """Says whether a frame belongs to the world, rather than moving with the vehicle."""
         route = self.links.routes(self.driven.parent).get(frame) if self.driven else None
-        return route is not None and not any(map(_leads_aboard, route))
+        return route is not None and not any(map(goes_down_tf, route))
 
     def mount(self, target: str, source: str, stamp_ns: int) -> Array:
         """Returns the 4 x 4 transform from `source` to `target` at one time. They must connect."""
@@ -194,92 +176,6 @@ class TransformBuffer:
             rate = inverse(before) @ after / ((back + on) * _RATE_STEP_NS / 1e9)
             return rate[:3, 3], (rate - rate.T)[(2, 0, 1), (1, 2, 0)] / 2
         raise problem
-
-    def _likely_child(self, track: PoseTrack, others: Collection[str]) -> str | None:
-        """Guesses the child frame of poses that name none. Returns the vehicle's frame, or None if
-        tf already links every sensor to their world."""
-        bodies = [frame for frame in self.links.frames if stem(frame) in BODY_NAMES]
-        for frame in [self.choice.base] if self.choice.base else [self._sensor, *others, *bodies]:
-            if not self.connects(frame, track.parent):
-                body = self._named_body(frame)
-                return body if self.choice.base or stem(body) in BODY_NAMES else self._root(frame)
-        return None
-
-    def _root(self, frame: str) -> str:
-        routes = self.links.routes(frame)
-        return [top for top, route in routes.items() if all(up for _, up in route)][-1]
-
-    def _frame_aboard(self, others: Collection[str]) -> str:
-        """Returns a frame that moves with the vehicle. That is the sensor's own, unless its data is
-        given in a world frame."""
-        bodies = [frame for frame in self.links.frames if is_vehicle(frame)]
-        followed = [link.child for link in self._odometry]
-        for frame in filter(None, (self.choice.base, *others, *bodies, *followed)):
-            link = self._vehicle_link(frame)
-            if not link or link.child == self._sensor:
-                continue
-            is_sure = link.travel_m >= LEAST_TRAVEL_M or stem(link.parent) in WORLD_NAMES
-            is_sure |= not link.track.is_on_tf or link.parent == self.choice.world
-            beyond = self.links.routes(link.parent).get(self._sensor)
-            if is_sure and beyond is not None and not any(map(_leads_aboard, beyond)):
-                return frame
-        return self._sensor
-
-    def _vehicle_link(self, frame: str) -> TrackedLink | None:
-        """Returns the link that carries the vehicle: the lowest one above a frame that travels.
-        Links below it are joints, and those above correct it in jumps that are not motion. Names
-        decide only if nothing travels."""
-        above = dict(self._links_above(frame))
-        below_body = {link for link, _ in self.links.routes(frame)[self._named_body(frame)]}
-        free = [x for x in above if x not in below_body or x.travel_m >= _LONGEST_JOINT_M]
-        furthest_m = max((link.travel_m for link in free), default=0)
-        enough_m = min(furthest_m / 4, _LONGEST_JOINT_M) if furthest_m >= LEAST_TRAVEL_M else np.inf
-        travelling = {link for link in free if link.travel_m >= enough_m}
-        lowest = [link for link in free if link in travelling and not travelling & above[link]]
-        named = [link for link in free if stem(link.parent) in WORLD_NAMES]
-        if not named and stem(self._named_body(frame)) in BODY_NAMES:
-            named = [link for link in free if stem(link.parent) not in BODY_NAMES]
-        odometry = [link for link in self._odometry if self.connects(link.child, frame)]
-        guessed = [link for link in odometry if link in self.guessed]
-        odometry = [x for x in odometry if x not in guessed or x.parent == self.choice.world]
-        candidates = [
-            *(link for link in odometry if link.parent == self.choice.world),
-            *sorted(lowest, key=lambda link: link.rank),
-            *(link for link in odometry if link.travel_m >= LEAST_TRAVEL_M),
-            *sorted(named, key=lambda link: stem(link.parent) != "odom"),
-            *odometry,
-            *sorted(guessed, key=lambda link: link.travel_m < LEAST_TRAVEL_M),
-            *(link for link in free if link.travel_m),
-            *(link for link in reversed(free) if not link.is_fixed),
-        ]
-        if candidates and candidates[0].dispute:  # an odometry topic has only one of the two
-            return next((link for link in odometry if not link.dispute), candidates[0])
-        return next(iter(candidates), None)
-
-    def _links_above(self, frame: str) -> Iterator[tuple[TrackedLink, set[object]]]:
-        """Yields the /tf links above a frame, nearest first, each with the links on the way to
-        it."""
-        for route in self.links.routes(frame).values():
-            if not route or any(not is_upward and not link.is_fixed for link, is_upward in route):
-                continue
-            link, is_upward = route[-1]
-            if is_upward and isinstance(link, TrackedLink) and link.track.is_on_tf:
-                yield link, {link for link, _ in route[:-1]}
-
-    def _named_body(self, frame: str) -> str:
-        """Returns the connected frame that is named like a vehicle's, or else the frame itself."""
-        if self.choice.base and self.connects(frame, self.choice.base):
-            return self.choice.base
-        for body, route in self.links.routes(frame).items():
-            if stem(body) in BODY_NAMES and not any(map(_leads_aboard, route)):
-                return body
-        return frame
-
-    def _body(self, aboard: str) -> str:
-        routes, body = self.links.routes(aboard), self._named_body(aboard)
-        if stem(body) in BODY_NAMES and (self.driven, True) not in routes[body]:
-            return body
-        return self.driven.child if self.driven else self._root(aboard)
 
     def _require_connected(self, sensor: str) -> None:
         for option, frame in (("base_frame", self.choice.base), ("world_frame", self.choice.world)):
@@ -314,9 +210,3 @@ class TransformBuffer:
         if len(stamps_ns) > 1:
             for half in np.array_split(stamps_ns, 2):
                 yield from self._covered(world, half)
-
-
-def _leads_aboard(step: Step) -> bool:
-    """Says whether a step goes down a link of /tf, to something that may move on its own."""
-    link, is_upward = step
-    return isinstance(link, TrackedLink) and not is_upward

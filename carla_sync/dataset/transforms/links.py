@@ -79,7 +79,7 @@ class PoseTrack:
         kept = np.unique(order[np.clip(np.append(after - 1, after), 0, len(order) - 1)])
         return replace(self, stamps_ns=self.stamps_ns[kept], xyz_xyzw=self.xyz_xyzw[kept])
 
-    def upright(self) -> "PoseTrack":
+    def with_vehicle_as_child(self) -> "PoseTrack":
         """Returns the track with the vehicle as the child, inverting it if it has the world
         there."""
         if not is_inverted(self.parent, self.child):
@@ -198,7 +198,7 @@ class LinkTree:
     def add(self, link: Link) -> None:
         is_known = link.child in self._steps and link.parent in self._steps
         loop = self.routes(link.child).get(link.parent) if is_known else None
-        if loop is None or (loop and self._gives_way(loop, link)):
+        if loop is None or (loop and self._replaces_in_loop(loop, link)):
             self._steps.setdefault(link.child, {})[link.parent] = link, True
             self._steps.setdefault(link.parent, {})[link.child] = link, False
             self._routes = {}
@@ -216,6 +216,9 @@ class LinkTree:
             self._routes[start] = routes
         return self._routes[start]
 
+    def connects(self, one: str, other: str) -> bool:
+        return other in self.routes(one)
+
     def between(self, target: str, source: str, stamps_ns: Times) -> Array:
         """Returns the transforms from `source` to `target` at N times, as N x 4 x 4. Raises NoPose,
         and BadInputError for a disputed link."""
@@ -228,7 +231,7 @@ class LinkTree:
     def parents_of(self, child: str) -> list[str]:
         return list(dict.fromkeys(link.parent for link in self.recorded if link.child == child))
 
-    def _gives_way(self, loop: list[Step], link: Link) -> bool:
+    def _replaces_in_loop(self, loop: list[Step], link: Link) -> bool:
         """Says whether a link that would close a loop replaces one in it, and if so removes that.
         If the link contradicts a loop of fixed links instead, they are marked as disputed."""
         if not all(other.is_fixed for other, _ in loop):

@@ -6,8 +6,8 @@ import pytest
 import yaml
 
 from carla_sync.api import Matching, open_dataset
-from carla_sync.dataset.cameras.intrinsics import read_intrinsics
 from carla_sync.dataset.cameras.rectification import looks_rectified
+from carla_sync.dataset.formats.intrinsics_files import read_intrinsics
 from carla_sync.errors import BadInputError
 from support import drives, streets
 from support.data import public_data

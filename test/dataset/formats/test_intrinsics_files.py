@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 import yaml
 
-from carla_sync.dataset.cameras.intrinsics import read_intrinsics
+from carla_sync.dataset.formats.intrinsics_files import read_intrinsics
 from carla_sync.errors import BadInputError
 from support.data import public_data
 from support.drives import kitti_table
