@@ -265,8 +265,8 @@ class _InBag:
         left_out = (s.topic for s in found if s.topic != self._objects and s not in same)
         if others := ", ".join(left_out):
             sentence = (
-                f"The boxes of {others} are left out: ground truth is one topic of numbered boxes, "
-                "in the same world frame as the vehicle's poses."
+                f"The boxes of {others} are left out: ground truth must be a single topic of boxes "
+                "with ids, in the same world frame as the vehicle's poses."
             )
             self.notes.append(Note("boxes-left-out", sentence))
 
@@ -353,7 +353,8 @@ class _InFolder:
             return _FrameFile()
         except (OSError, UnicodeError, ValidationError):
             raise BadInputError(
-                f"{path} is not as unpack wrote it; restore it, or move it away."
+                f"{path} is not a valid ground truth file; unpack the bag again, or move the file "
+                "away."
             ) from None
 
 

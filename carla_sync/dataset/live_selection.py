@@ -30,7 +30,7 @@ _OF_EVERY_NODE = {"/rosout", "/parameter_events"}
 # Discovery tells of a publisher before it tells whose it is.
 _UNNAMED = "_NODE_NAME_UNKNOWN_"
 _NEVER_MATCHED = (Kind.INTRINSICS, Kind.TRANSFORMS, Kind.VIDEO)
-_NATIVE_CARLA_HINT = " CARLA names a sensor so when its vehicle's role_name is not hero."
+_NATIVE_CARLA_HINT = " CARLA gives a sensor such a name when its vehicle's role_name is not hero."
 
 
 class ExternalTopics:
@@ -192,7 +192,7 @@ class Selection:
         has_all = bool(request.topics) and not self.missing()
         if has_all and not matched:
             raise BadInputError(
-                "None of the topics has a header stamp to match on; add a sensor's.",
+                "None of the topics has a header stamp to match on; add a sensor's topic.",
                 Option("topics"),
             )
         if not request.reference and (has_all or any(s.role is Role.LIDAR for s in matched)):

@@ -70,7 +70,7 @@ class Timeline:
         is_on_stamps = not (choice.on_receive_time or choice.is_undecided)
         if is_on_stamps and (fault := stamp_fault(topic.timing)):
             raise BadInputError(
-                f"{topic.name} cannot be matched, as {fault.cause}; use the time of recording "
+                f"{topic.name} cannot be matched, as {fault.cause}; match it on its receive time "
                 "instead.",
                 Option("receive_time", topic.name),
             )

@@ -318,7 +318,9 @@ def _decodable(catalogue: Catalogue, topic: str, encoding: str | None) -> Stream
     """Returns a topic's stream, or raises BadInputError before any work if it does not decode."""
     stream, problem = catalogue.streams[topic], catalogue.undecodable.get(topic)
     if encoding and stream.type != cdr.IMAGE:
-        raise BadInputError(f"{topic} is not a raw image topic; give it no encoding.")
+        raise BadInputError(
+            f"{topic} is not a raw image topic; an encoding can be set only for sensor_msgs/Image."
+        )
     if encoding:
         try:
             return catalogue.describe(stream.name, catalogue.bag.topics[topic], encoding)

@@ -78,7 +78,8 @@ class Split:
         if self.overlap and (near := self.overlap.share or 0) >= SOME_SHARE:
             sentence = (
                 f"{near:.0%} of the validation drives' path is within {NEAR_M:g} m of a training "
-                "drive's, so scores will be too good; add a drive in another place."
+                "drive's, so validation scores will be too optimistic; add a drive in another "
+                "place."
             )
             self.warnings.append(Note(PATHS_OVERLAP, sentence))
         if share and len(drives) == 1 and len(self.bags) > 1:
@@ -129,7 +130,7 @@ def _cut(frames: AlignedFrames, share: float) -> FrameSides:
     first = len(frames) - max(held_out(len(frames), share), 1)
     gap_s = np.clip(_GAP_SHARE * elapsed_s[-1], _LEAST_GAP_S, _MOST_GAP_S)
     is_training = elapsed_s[:first] <= elapsed_s[first] - gap_s + 1e-9
-    cause = f"is too short to leave {gap_s:g} s between the two sides"
+    cause = f"is too short to leave {gap_s:g} s between training and validation"
     if is_training.any() and None not in stamps_ns:
         is_training &= ~_on_the_path(frames, times_ns[:first], times_ns[first:])
         cause = f"stays within {_SAME_PLACE_M:g} m of where its last frames are"

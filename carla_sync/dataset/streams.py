@@ -185,7 +185,7 @@ def one_stream(streams: Iterable[Stream], role: Role, wanted: str | None = None)
     option, noun, kind = _ASKED_FOR[role]
     among = [s for s in streams if s.kind is kind and (kind is not Kind.SAMPLE or s.role is role)]
     if not among:
-        raise BadInputError(f"The source has no {noun}; give one that has.")
+        raise BadInputError(f"The source has no {noun}; use a bag or a folder that has one.")
     if wanted is not None:
         return find_stream(among, wanted, kind)
     found = candidates(among, role)

@@ -79,8 +79,8 @@ def lidar_of(frames: AlignedFrames) -> Stream:
     if len(clouds) != 1:
         has = " and ".join(s.name for s in clouds) or "no point cloud"
         raise BadInputError(
-            f"The frames follow {reference} and have {has}; match the "
-            f"bag to a LiDAR, or give a folder one stream of clouds.{frames.unread}",
+            f"The frames are matched to {reference} and have {has}; match the bag to a LiDAR, or "
+            f"give a folder one stream of clouds.{frames.unread}",
             Option("reference"),
         )
     return clouds[0]
@@ -216,8 +216,8 @@ class Projector:
             frames = ", ".join(self.cameras[name].frame_id or name for name in cameras)
             raise BadInputError(
                 f"No point of {self.lidar} lands in an image of {', '.join(cameras)}; check that "
-                f"{frames} is an optical frame, with z forward, and that its transform runs the "
-                "right way, or choose a camera that sees what the LiDAR does.",
+                f"{frames} is an optical frame, with z forward, and that its transform is not "
+                "inverted, or choose a camera that sees what the LiDAR does.",
                 Option("extrinsics"),
                 Option("cameras"),
             )

@@ -72,7 +72,8 @@ def principal_point(camera: Sensor) -> Iterator[Finding]:
     if info.is_corrected:
         message = (
             f"The binning or roi of {camera.stream} is stated wrongly, since it would put the "
-            "principal point far from the image's centre. The reading that centres it is used."
+            "principal point far from the image's centre. The intrinsics are read in the way that "
+            "centres it."
         )
         yield warning("binning", camera.topic, message)
     is_rectified = camera.stream.is_rectified if camera.rectified is None else camera.rectified
@@ -84,8 +85,9 @@ def principal_point(camera: Sensor) -> Iterator[Finding]:
         x_px, y_px = matrices[-1][:2, 2]
         message = (
             f"The principal point of {camera.stream} is at ({x_px:.0f}, {y_px:.0f}), far from the "
-            f"centre of {info.width} x {info.height}. If the images were resized or binned "
-            "after calibration, correct the intrinsics. If they are a crop, trust them."
+            f"centre of {info.width} x {info.height}. If the images were resized or binned after "
+            "calibration, correct the intrinsics. If the images were only cropped, turn this "
+            "check off."
         )
         yield error("principal-point", camera.topic, message, Option("trust", "principal-point"))
 
@@ -123,9 +125,9 @@ def optical_axes(camera: Sensor) -> Iterator[Finding]:
     verdict = _has_x_forward(camera, lidar)
     if verdict is None:
         message = (
-            f"{stream} names {stream.frame_id}, whose z points up. Either the camera looks up, or "
-            "this is its body frame with x forward and not its optical frame. The images do not "
-            "tell, so say which it is."
+            f"{stream} has the frame_id {stream.frame_id}, whose z points up. Either the camera "
+            "looks up, or this is its body frame with x forward and not its optical frame. The "
+            "images do not tell, so say which it is."
         )
         yield error("not-optical", camera.topic, message, Option("camera_axes"))
     elif verdict and stem(stream.frame_id) in BODY_NAMES:
@@ -137,8 +139,8 @@ def optical_axes(camera: Sensor) -> Iterator[Finding]:
     elif verdict:
         camera.has_x_forward = True
         message = (
-            f"{stream} names {stream.frame_id}, which has x forward and z up, so it is turned "
-            "to the optical frame that REP 103 asks for, with z forward."
+            f"{stream} has the frame_id {stream.frame_id}, which has x forward and z up, so it is "
+            "rotated to the optical frame that REP 103 asks for, with z forward."
         )
         yield warning("not-optical", camera.topic, message, Option("camera_axes"))
 

@@ -13,7 +13,8 @@ def mixed_frames(sensor: Sensor) -> Iterator[Finding]:
     if len(frame_ids := _frame_ids(sensor)) > 1:
         message = (
             f"Its messages name {len(frame_ids):,} frames, such as {frame_ids[0]} and "
-            f"{frame_ids[1]}. Each is placed by its own, but give every sensor its own topic."
+            f"{frame_ids[1]}. Each message is transformed by its own frame_id, but every sensor "
+            "should have its own topic."
         )
         yield warning("mixed-frames", sensor.topic, message, count=len(frame_ids))
 
@@ -25,7 +26,8 @@ def changing_intrinsics(sensor: Sensor) -> Iterator[Finding]:
     if history and (changes := len(history.models) - max(len(_frame_ids(sensor)), 1)) > 0:
         message = (
             f"Its camera_info takes {changes + 1:,} values. Each image gets its own, but most "
-            "tools read only the first; fix the zoom and the calibration while recording."
+            "tools read only the first; keep the zoom and the calibration constant while "
+            "recording."
         )
         yield info("camera-info-changes", sensor.topic, message, count=changes)
 

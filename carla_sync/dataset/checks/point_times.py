@@ -67,22 +67,22 @@ def meaning_of_times(lidar: Sensor) -> Iterator[Finding]:
     if marks == _UNDECIDED:
         message = (
             f"The point times of {stream} count from the start of the sweep, but its stamp may "
-            "mark the middle or the end, and the vehicle's motion does not show which. Say what "
-            "the stamp marks."
+            "mark the middle or the end, and the vehicle's motion does not show which. Specify "
+            "which instant of the sweep the stamp marks."
         )
         yield error("stamp-convention", lidar.topic, message, Option("stamp_marks"))
         return
     lidar.deskewing = replace(given, stamp_marks=marks, deskewed_to=instant)
     if instant:
         message = (
-            f"{stream} is already de-skewed, to its {instant}, so its point times are "
-            "not applied again. Say what its stamps mark to overrule this."
+            f"{stream} is already de-skewed, to its {instant}, so its point times are not applied "
+            "again. To de-skew it anyway, specify which instant of the sweep its stamps mark."
         )
         yield warning("already-deskewed", lidar.topic, message, Option("stamp_marks"))
     elif marks:
         message = (
-            f"The point times of {stream} count from the start of the sweep, but its "
-            f"sweeps fit the motion only if the stamp marks the {marks}, so that is taken."
+            f"The point times of {stream} count from the start of the sweep, but its sweeps fit "
+            f"the motion only if the stamp marks the {marks}, so that is assumed."
         )
         yield warning("stamp-convention", lidar.topic, message, Option("stamp_marks"))
 

@@ -207,7 +207,10 @@ def level_world(lidar: Sensor) -> Iterator[Finding]:
     state = f"has {name} up" if is_axis else f"is tilted by {_angle_deg(up, _Z):.0f} degrees"
     cause = f"The world frame {track.parent} of {track.topic} {state}"
     if GroundTruth(lidar.frames).exists:
-        message = f"{cause}, and so have the boxes in it; choose a frame that has z up."
+        message = (
+            f"{cause}, and the ground truth boxes are given in it; choose a world frame that has z "
+            "up."
+        )
         options = Option("world_frame"), Option("trust", "tilted-world")
         yield error("tilted-world", lidar.topic, message, *options)
         return

@@ -154,7 +154,8 @@ def rigid_entry(path: Path, content: dict[str, Any], key: str) -> Array:
     left, scales, right = np.linalg.svd(matrix[:3, :3])
     if abs(scales - 1).max() > _ROUNDING or np.linalg.det(left @ right) < 0:
         raise BadInputError(
-            f"In {path}, {key} scales or mirrors; give a rotation between right-handed frames."
+            f"In {path}, {key} scales or mirrors points; give a rotation between right-handed "
+            "frames."
         )
     return rigid(left @ right, matrix[:3, 3])
 

@@ -196,7 +196,7 @@ def _only(path: Path, named: list[str], cameras: Collection[str], camera: str) -
     if len(found := named or list(cameras)) != 1:
         raise BadInputError(
             f"{path} has the cameras {', '.join(cameras)}, and which is {camera or 'meant'} is not "
-            "clear; name the folder of images after it."
+            "clear; name the folder of images after its camera."
         )
     return found[0]
 

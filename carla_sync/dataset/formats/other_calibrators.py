@@ -45,7 +45,7 @@ class KittiRig(NamedTuple):
             if has_its_size or info.baseline_m.any():
                 raise BadInputError(
                     f"{self.path} leads only to KITTI's unrectified camera 0; put {_CAM_TO_CAM} "
-                    f"beside it, which places {camera}."
+                    f"beside it, which has the pose of {camera}."
                 )
             return np.eye(4)
         for k, lens_from_first in self.raw:
@@ -138,7 +138,7 @@ def _from_kitti(path: Path, rows: dict[str, list[str]]) -> dict[str, Any]:
         other = _CAM_TO_CAM if "R" in rows else _VELO_TO_CAM
         rows = _kitti_rows(text_of(path.with_name(other))) | rows
         if "R" not in rows:
-            raise BadInputError(f"{path} places only the cameras; put {other} beside it.")
+            raise BadInputError(f"{path} has no transform from the LiDAR; put {other} beside it.")
     first_from_lidar = np.vstack([matrix(mount, 4), (0, 0, 0, 1)]) if mount else pose("R", "T")
     # The odometry benchmark has no such rotation, as its Tr leads to the rectified camera.
     turn = rigid(

@@ -82,9 +82,9 @@ class FolderContent:
             more = f" and {len(names) - 3:,} more" if len(names) > 3 else ""
             yield Note(
                 "skipped-files",
-                f"In {place}, {', '.join(names[:3])}{more} cannot be used: a file must be of a "
-                "format that is read, and the only one of its name, which for intrinsics is a "
-                "camera's.",
+                f"In {place}, {', '.join(names[:3])}{more} cannot be used: each file needs a "
+                "supported format and a unique name, and an intrinsics file must be named after "
+                "its camera.",
             )
 
     def _loader(self, stream: Stream, frame: str, file: Path) -> Callable[[], Array]:

@@ -113,8 +113,9 @@ def read_table(path: Path) -> dict[str, dict[str, int]]:
                     stamps_ns[stream][f"{int(row['frame']):06d}"] = int(row[f"{prefix}stamp_ns"])
         except (csv.Error, AttributeError, LookupError, TypeError, ValueError):
             raise BadInputError(
-                f"{path}, line {rows.line_num}: this is not a row that unpack wrote, and "
-                "spreadsheets round the stamps; restore it, or move it away to pair by name."
+                f"{path}, line {rows.line_num}: this is not a row that unpack wrote, perhaps "
+                "because a spreadsheet rounded the stamps; restore the file, or move it away to "
+                "pair files by name."
             ) from None
     return dict(stamps_ns)
 

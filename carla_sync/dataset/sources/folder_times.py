@@ -66,7 +66,7 @@ def _stamps_by_name(path: Path, files: Mapping[str, Path]) -> dict[str, int]:
     for where, words in rows:
         if len(words) != 2:
             raise BadInputError(
-                f"{where} has {len(words)} values; give a stamp, or that and a file."
+                f"{where} has {len(words)} values; give a stamp, or a stamp and a file name."
             )
         for stamp, file in (words, words[::-1]):
             if name := names.get(file.rpartition("/")[2]):

@@ -19,7 +19,7 @@ def losses_of(frames: AlignedFrames) -> Iterator[str]:
 
 def _of_the_run(frames: BagFrames, sidecar: Sidecar) -> Iterator[str]:
     if sidecar.status == "recording":
-        yield "The recording is cut off, or still running; once it has stopped, recover it."
+        yield "The recording is cut off, or still running; once it stops, run `carla-sync recover`."
     elif sidecar.status == "failed":
         yield f"The recording failed: {sidecar.reason}"
     bag, lost = frames.bag, 0
