@@ -1,15 +1,16 @@
-"""Errors and notes for users: a sentence with the cause and the fix, and the options that make
-that fix. The sentence names no flag, since the API and the nodes have none; `cli` adds them."""
+"""Defines the errors and notes that users see. Each has a sentence with the cause and the fix, and
+the options that apply the fix. The sentence names no command-line flag, because the API and the
+nodes have none; `cli` adds them."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
 
 
 class Option(NamedTuple):
-    """A setting, by its name in the library, such as `reference` or `offsets_ns`."""
+    """Names a setting that an error or note recommends, such as `reference` or `offsets_ns`."""
 
     name: str
-    # What to set it to, where that is known. A mapping goes by topic.
+    # The recommended value, if it is known. A mapping has a value for each topic.
     value: str | int | Mapping[str, str | int] | None = None
 
     def __str__(self) -> str:
@@ -17,7 +18,8 @@ class Option(NamedTuple):
 
 
 class Note(NamedTuple):
-    """What a user should know of a job that went on. Code goes by `code`, never by the sentence."""
+    """Tells the user about something that did not stop the job. Code must test `code`, and never
+    parse the sentence."""
 
     code: str
     sentence: str
@@ -28,7 +30,7 @@ class Note(NamedTuple):
 
 
 class CarlaSyncError(Exception):
-    """The job failed."""
+    """Reports that a job failed. It is the base class of this package's errors."""
 
     exit_code = 1
 
@@ -40,12 +42,12 @@ class CarlaSyncError(Exception):
         return _with_options(self.sentence, self.options)
 
     def about(self, subject: object) -> "CarlaSyncError":
-        """The same error, saying which of several inputs it is about."""
+        """Returns a copy of this error, prefixed with the name of the input that it concerns."""
         return type(self)(f"{subject}: {self.sentence}", *self.options)
 
 
 class BadInputError(CarlaSyncError):
-    """An argument or a file is wrong, and no work was started."""
+    """Reports that an argument or an input file is wrong, and that no work was started."""
 
     exit_code = 2
 

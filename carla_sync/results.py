@@ -1,4 +1,5 @@
-"""Typed results, and the one way of accounting: everything is kept, or left out with a reason."""
+"""Defines typed results, and the counts that show that every item was either kept or left out for a
+reason."""
 
 import json
 from collections.abc import Iterable, Mapping
@@ -17,11 +18,13 @@ from pydantic import (
 
 
 class Result(BaseModel):
-    """What a file or `--json` holds. An alias is a field's key there."""
+    """Is the base class for data that is written to a file or printed by `--json`. A field's alias
+    is its key there."""
 
     model_config = ConfigDict(populate_by_name=True)
 
     def document(self) -> dict[str, Any]:
+        """Returns the result as a dictionary of JSON values."""
         return self.model_dump(mode="json", by_alias=True)
 
     def json_text(self) -> str:
@@ -29,7 +32,8 @@ class Result(BaseModel):
 
 
 class SparseResult(Result):
-    """Is written with the keys that it was given, so one that does not apply stays absent."""
+    """Is a result that writes only the fields that were set, so a key that does not apply stays
+    absent."""
 
     @model_serializer(mode="wrap")
     def _as_given(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
@@ -38,7 +42,8 @@ class SparseResult(Result):
 
 
 class Account(Result):
-    """Of one topic's messages, or any other things that must not go missing."""
+    """Counts how many items, such as a topic's messages, were kept, and how many were left out for
+    each reason. The counts must add up to the total."""
 
     total: int = Field(validation_alias="messages", serialization_alias="messages")
     kept: int = Field(validation_alias="exported", serialization_alias="exported")
@@ -57,9 +62,10 @@ class Account(Result):
 
 
 class Ledger:
-    """What became of each of `count` things, by number. All start with the first of `reasons`.
-    One that is left out twice takes the later reason in that list, to which any new reason is
-    added, and one that was kept once stays kept."""
+    """Tracks whether each of `count` numbered items was kept, or why it was left out. Every item
+    starts as left out for the first of `reasons`. An item that is left out twice takes the reason
+    that is later in that list, and new reasons are appended to it. An item that was kept once stays
+    kept."""
 
     _KEPT = np.iinfo(np.uint16).max
 
@@ -80,6 +86,7 @@ class Ledger:
         self._ranks[at] = np.maximum(self._ranks[at], self._reasons.index(reason))
 
     def left_out(self) -> dict[str, list[int]]:
+        """Returns the numbers of the items that were left out, for each reason."""
         found = (np.flatnonzero(self._ranks == rank) for rank in range(len(self._reasons)))
         return {why: at.tolist() for why, at in zip(self._reasons, found, strict=True) if len(at)}
 

@@ -1,4 +1,4 @@
-"""The process that we run in: its memory, its signals and its threads."""
+"""Manages the current process: its memory, signals, threads and optional packages."""
 
 import ctypes
 import gc
@@ -15,7 +15,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from typing import TypeVar
 
-# The environment variables in which a launch tells its nodes who it is.
+# A launch passes its id and its process id to its nodes in these environment variables.
 LAUNCH_ID = "CARLA_SYNC_LAUNCH_ID"
 LAUNCH_PID = "CARLA_SYNC_LAUNCH_PID"
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -26,7 +26,8 @@ Progress = Callable[[float], None]
 
 
 def tune_for_large_buffers() -> None:
-    """Call before NumPy is imported."""
+    """Tunes BLAS and malloc for handling large images and clouds. Call it before NumPy is
+    imported."""
     # Our matrices are 3 x N, and idle BLAS threads would spin on the cores that write.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # glibc gives each freed image back to the kernel, and faulting the next one in costs more
@@ -39,9 +40,10 @@ def tune_for_large_buffers() -> None:
 
 @contextmanager
 def loading_modules() -> Iterator[None]:
-    """Modules stay until the process ends. Searching them for garbage, as they load and again at
-    exit, would take a quarter of a short command's time."""
-    # In a program that was running before, its own objects would be kept for good too.
+    """Pauses garbage collection while modules are imported, and exempts them from later
+    collections. Scanning them, as they load and again at exit, would take a quarter of a short
+    command's time."""
+    # In a program that was already running, freezing would keep its own objects alive for good too.
     is_starting = "numpy" not in sys.modules
     gc.disable()
     try:
@@ -71,7 +73,8 @@ def install_command(extra: str) -> str:
 
 
 def stop_on_signals() -> threading.Event:
-    """An event that Ctrl-C, SIGTERM or a closed terminal sets. Repeats change nothing."""
+    """Returns an event that is set by Ctrl-C, SIGTERM or a closed terminal. Further signals are
+    ignored."""
     stop = threading.Event()
 
     def request_stop(_number: int, _frame: object) -> None:
@@ -87,8 +90,8 @@ def stop_on_signals() -> threading.Event:
 
 @contextmanager
 def exit_on_signals() -> Iterator[None]:
-    """SIGTERM or a closed terminal unwinds the stack as Ctrl-C does, so that drafts and scratch
-    files are removed. The exit code is the shell's for that signal."""
+    """Makes SIGTERM or a closed terminal unwind the stack as Ctrl-C does, so that unfinished
+    outputs and scratch files are removed. The exit code is 128 plus the signal's number."""
 
     def leave(number: int, _frame: object) -> None:
         for repeat in before:
@@ -106,8 +109,9 @@ def exit_on_signals() -> Iterator[None]:
 
 
 def in_order(jobs: Iterable[Callable[[], Value]]) -> Iterator[Value]:
-    """Jobs are drawn on this thread, which may read the bag, and run on others, which may not.
-    Only a few exist at a time."""
+    """Runs jobs on a thread pool, and yields their results in the jobs' order. `jobs` is iterated
+    on the calling thread, only a few jobs ahead, so it may read a bag. The jobs themselves must
+    not."""
     pending: deque[Future[Value]] = deque()
     with ThreadPoolExecutor(WORKERS) as workers:
         for job in jobs:

@@ -1,1 +1,1 @@
-"""Reading any bag: rosbag2 in MCAP or SQLite, and ROS 1."""
+"""Reads any bag: rosbag2 in MCAP or SQLite, and ROS 1."""

@@ -1,4 +1,4 @@
-"""The order in which a topic's messages arrived, through clock restarts and several recorders.
+"""Orders a topic's messages by arrival, across clock restarts and overlapping recordings.
 
 A series is a set of files that one recorder wrote one after the other. Two series may overlap.
 """
@@ -14,10 +14,12 @@ from carla_sync.sync.jumps import run_numbers
 
 
 class Arrivals:
-    """One topic's messages, numbered in the order in which they are stored."""
+    """Finds the arrival order of one topic's messages, and those that were recorded twice. Messages
+    are numbered in the order in which they are stored."""
 
     def __init__(self, receive_ns: Times, stamps_ns: Times, series: Times) -> None:
-        """`series` has a number for each message. A message with no header has the stamp zero."""
+        """Takes each message's receive time, header stamp (zero if it has no header) and series
+        number."""
         self._receive_ns, self._stamps_ns = receive_ns, stamps_ns
         # Only the series that hold this topic count here, and they are numbered from zero.
         self._series_numbers, self._series = np.unique(series, return_inverse=True)
@@ -29,7 +31,8 @@ class Arrivals:
         self._from_ns, self._to_ns = np.array(spans, float).reshape(-1, 2).T
 
     def times_ns(self, bag_span_ns: int) -> Times:
-        """Returns the receive times, made to run on where a recorder's own clock restarted."""
+        """Returns the receive times, shifted after each restart of the recorder's clock so that
+        they keep increasing."""
         runs = np.zeros(len(self._receive_ns), np.int64)
         for own in self._members:
             runs[own] = run_numbers(self._receive_ns[own])
@@ -46,8 +49,8 @@ class Arrivals:
         return near[counts[alike] > 1]
 
     def repeats(self, digests: Mapping[int, bytes]) -> Times:
-        """Marks each message that is a second recording of one in an earlier series. `digests`
-        has a hash of the whole content of each possible repeat."""
+        """Returns a mask of the messages that an earlier series also recorded. `digests` maps each
+        possible repeat to a hash of its whole content."""
         is_repeat = np.zeros(len(self._receive_ns), bool)
         equals = defaultdict(list)
         for number in sorted(digests, key=self._receive_ns.__getitem__):
@@ -70,8 +73,9 @@ class Arrivals:
     def _is_one_message(
         self, known: list[int], number: int, is_distinctive: bool, half_period_ns: int
     ) -> bool:
-        """Equal bytes are not enough, because a publisher that sets no stamps may send the same
-        bytes many times. Content is distinctive if no series has it twice."""
+        """Says whether message `number` is another recording of the messages in `known`. Equal
+        bytes are not enough, because a publisher that sets no stamps may send the same bytes many
+        times. Content is distinctive if no series has it twice."""
         if self._series[number] in self._series[known]:
             return False
         apart_ns = int(self._receive_ns[number]) - int(self._receive_ns[known[0]])
@@ -82,17 +86,18 @@ class Arrivals:
         return bool(ran_together and (is_distinctive or apart_ns <= half_period_ns))
 
     def require_one_drive(self, topic: str, is_repeat: Times, names: Sequence[str]) -> None:
-        """Refuses two series that hold different messages of a sensor for the same time."""
+        """Raises an error if two series hold different messages of this topic for the same time,
+        which means that they are different drives."""
         for later, own in enumerate(self._members[1:], 1):
             from_ns, to_ns, receive_ns = self._from_ns, self._to_ns, self._receive_ns[own]
             overlaps = (from_ns[:later] <= to_ns[later]) & (to_ns[:later] >= from_ns[later])
             for earlier in np.flatnonzero(overlaps):
                 during = own[(receive_ns >= from_ns[earlier]) & (receive_ns <= to_ns[earlier])]
-                # A few messages may cross the seam between two splits.
-                is_seam = len(during) < 2 or (
+                # Consecutive split files may overlap by a few messages.
+                is_split_overlap = len(during) < 2 or (
                     np.ptp(self._receive_ns[during]) < SAME_CLOCK_NS and 2 * len(during) < len(own)
                 )
-                if not is_seam and is_repeat[during].mean() < 0.5:
+                if not is_split_overlap and is_repeat[during].mean() < 0.5:
                     first, second = (names[self._series_numbers[n]] for n in (int(earlier), later))
                     raise BadInputError(
                         f"{first} and {second} hold different messages of {topic} for the same "

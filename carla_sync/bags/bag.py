@@ -1,6 +1,6 @@
-"""A bag as topics with times, and any message on demand.
+"""Opens a bag, lists its topics with their timestamps, and reads any message on demand.
 
-Opening makes one pass that notes each message's times and place. Payloads stay on disk.
+Opening makes one pass that indexes each message's times and location. Payloads stay on disk.
 """
 
 import hashlib
@@ -25,13 +25,14 @@ from carla_sync.sync.clocks import Times, Timing, is_unset
 # Messages are indexed once this many have been found, or while their chunks are still cached.
 _BATCH_MESSAGES = 4096
 _BATCH_BYTES = 16 << 20
-# Eleven days. A longer span comes from a stray time, such as a message logged at zero.
+# This is eleven days. A longer span comes from an outlier, such as a message logged at time zero.
 LONGEST_RUN_NS = 10**15
 
 
 @dataclass(frozen=True)
 class Topic:
-    """The arrays have one entry for each message, in the order of arrival."""
+    """Describes one topic of a bag. Its arrays have one entry for each message, in order of
+    arrival."""
 
     name: str
     type: str
@@ -39,14 +40,14 @@ class Topic:
     # None for a type that has no header.
     stamps_ns: Times | None
     receive_ns: Times
-    # The receive times, made to run on where the recorder's own clock restarted.
+    # The receive times, shifted so that they keep increasing when the recorder's clock restarts.
     arrival_ns: Times
-    # The headers' frames in order of appearance, and for each message the number of its own.
+    # The distinct frame ids in order of appearance, and each message's index into them.
     frame_ids: tuple[str, ...] = ()
     frame_numbers: Times | None = None
-    # Further messages, which lie too far from the bag's window to have been read.
+    # The number of messages that were not read because they are far outside the time window.
     unread: int = 0
-    # Further messages, each of which is a second file's recording of one that is here.
+    # The number of messages that were left out because another file of the bag holds them too.
     repeats: int = 0
     # What the user must do before the messages can be decoded, as a clause.
     fix: str = ""
@@ -62,8 +63,9 @@ class Topic:
 
 
 class Bag:
-    """A ROS 1 bag, a rosbag2 folder, a bare storage file or a folder of them. Use it from one
-    thread at a time. With a window, an indexed bag is read only around that and at its start."""
+    """Reads a ROS 1 bag, a rosbag2 folder, a single storage file or a folder of such files. Use it
+    from one thread at a time. With a `window`, an indexed bag is read only around that time window
+    and at its start."""
 
     def __init__(
         self,
@@ -94,7 +96,8 @@ class Bag:
         self.close()
 
     def release_files(self) -> None:
-        """Frees their cached chunks too. The index stays, and a read opens them again."""
+        """Closes the open files and frees their cached chunks. The index stays, and the next read
+        opens them again."""
         self._parts.close()
 
     def close(self) -> None:
@@ -102,10 +105,11 @@ class Bag:
         self._table.close()
 
     def of_kind(self, *kinds: Kind) -> list[Topic]:
-        """Leaves out topics with no message."""
+        """Returns the topics of these kinds that have at least one message."""
         return [topic for topic in self.topics.values() if topic.kind in kinds and len(topic)]
 
     def read(self, topic: str, number: int) -> Payload:
+        """Returns a topic's serialised message with this index, counted in order of arrival."""
         layout = self._layouts[topic]
         try:
             data = self._table.read(self._rows[topic][number])
@@ -117,6 +121,7 @@ class Bag:
         return (self.read(topic, number) for number in range(len(self.topics[topic])))
 
     def connection(self, topic: str) -> TopicMetadata:
+        """Returns a topic's type, encoding, message definition and QoS."""
         return self._layouts[topic].connection
 
     def sent_ns(self, topic: str) -> Times:
@@ -129,7 +134,7 @@ class Bag:
 
     @property
     def repeat_notes(self) -> dict[str, Note]:
-        """By topic, tells of the messages that count once although several files hold them."""
+        """Returns a note for each topic that has messages stored in more than one file."""
         return {
             name: Note(
                 "repeats",
@@ -142,9 +147,9 @@ class Bag:
     def _load(
         self, listing: BagFiles, on_progress: Callable[[float], None], window: Window | None
     ) -> None:
-        # Sentences on what could not be read.
+        # Each entry is a sentence about something that could not be read.
         self.losses = listing.losses()
-        # Of MCAP files: attachments and other records that hold no messages.
+        # The number of MCAP attachments and other records that hold no messages.
         self.unread_records = 0
         self._table, self._translator = MessageTable(self._parts), Translator()
         self._sources: dict[TopicMetadata, Source] = {}
@@ -161,7 +166,7 @@ class Bag:
                     raise
                 self.losses.append(f"{path.name} is empty or not a bag file")
                 continue
-            for batch in _gathered(storage, None if chosen is None else chosen[part]):
+            for batch in _joined_batches(storage, None if chosen is None else chosen[part]):
                 distinct = {
                     number: at for at, number in enumerate(dict.fromkeys(batch.connections))
                 }
@@ -179,7 +184,7 @@ class Bag:
                 self._source_of(listed)
             elif listed.topic in self._layouts:
                 self._layouts[listed.topic].merge(listed)
-        self._parts.expect_side_by_side(_files_side_by_side(self._table))
+        self._parts.expect_concurrent_files(_count_concurrent_files(self._table))
         self._list_topics(listing)
 
     def _blocks_for(self, window: Window, listing: BagFiles) -> Sequence[Sequence[Block]] | None:
@@ -210,7 +215,8 @@ class Bag:
         return chosen
 
     def _source_of(self, stored: TopicMetadata) -> Source:
-        """A topic's second type becomes a topic of its own, with the type in its name."""
+        """Returns the Source for a stored connection, and creates it on first use. If a topic has a
+        second message type, that becomes a separate topic with the type in its name."""
         if stored not in self._sources:
             translation = self._translator.of(stored)
             connection = translation.connection
@@ -237,7 +243,7 @@ class Bag:
         ends = np.cumsum(np.bincount(topic_numbers, minlength=len(layouts)))
         grouped = np.split(np.argsort(topic_numbers, kind="stable"), ends)
         stored = {name: grouped[layout.number] for name, layout in layouts.items()}
-        # A series goes by the number of its first file.
+        # A series is identified by the number of its first file.
         first_files: dict[str, int] = {}
         numbers = [
             first_files.setdefault(listing.series_of(p), n) for n, p in enumerate(listing.paths)
@@ -268,7 +274,9 @@ class Bag:
             order = np.argsort(arrival_ns, kind="stable")
             rows = self._rows[name] = stored[name][~is_repeat][order]
             frames = (
-                _own_frames(frame_numbers[rows], frame_ids) if layout.has_frames else ((), None)
+                _topic_frame_ids(frame_numbers[rows], frame_ids)
+                if layout.has_frames
+                else ((), None)
             )
             self.topics[name] = Topic(
                 name,
@@ -285,7 +293,7 @@ class Bag:
             )
 
 
-def _gathered(storage: Storage, blocks: Sequence[Block] | None) -> Iterator[Batch]:
+def _joined_batches(storage: Storage, blocks: Sequence[Block] | None) -> Iterator[Batch]:
     """Joins a file's batches into ones that are large enough to be worth NumPy's overhead."""
     gathered, size = Batch.of([]), 0
     for batch in storage.batches(blocks):
@@ -299,7 +307,7 @@ def _gathered(storage: Storage, blocks: Sequence[Block] | None) -> Iterator[Batc
         yield gathered
 
 
-def _files_side_by_side(table: MessageTable) -> int:
+def _count_concurrent_files(table: MessageTable) -> int:
     """Returns the largest number of files that were being recorded at one time."""
     receive_ns = np.asarray(table.receive_ns)
     firsts = np.flatnonzero(np.diff(table.part_numbers, prepend=-1))
@@ -308,8 +316,9 @@ def _files_side_by_side(table: MessageTable) -> int:
     return int((np.arange(len(firsts)) + 1 - np.searchsorted(ends_ns, starts_ns)).max(initial=1))
 
 
-def _own_frames(numbers: Times, frame_ids: Sequence[str]) -> tuple[tuple[str, ...], Times]:
-    """Numbers a topic's frames from zero, in the order in which they appear."""
+def _topic_frame_ids(numbers: Times, frame_ids: Sequence[str]) -> tuple[tuple[str, ...], Times]:
+    """Returns one topic's distinct frame ids in order of appearance, and each message's index into
+    them."""
     own: dict[str, int] = {}
     renumbered = np.zeros(len(frame_ids), np.int64)
     for number in dict.fromkeys(numbers.tolist()):
@@ -318,7 +327,8 @@ def _own_frames(numbers: Times, frame_ids: Sequence[str]) -> tuple[tuple[str, ..
 
 
 def _starts_unstamped(topic: Topic) -> bool:
-    """A window counts from the first stamped message, which may then not have been read."""
+    """Says whether a camera or LiDAR topic starts with zero stamps and has real ones later. A time
+    window counts from the first stamped message, which may then not have been read."""
     if topic.kind not in CAMERA_LIDAR_KINDS or topic.stamps_ns is None or not len(topic):
         return False
     unset = is_unset(topic.stamps_ns)

@@ -1,4 +1,4 @@
-"""Finds the files that make up a bag, and opens each as what its first bytes say it is."""
+"""Finds the files that make up a bag, and opens each in the format that its first bytes show."""
 
 import os
 import re
@@ -28,16 +28,18 @@ _NUMBER = r"(?P<number>0|[1-9]\d{0,5})"
 # A star stands for the date, which differs from one split to the next.
 _LYRICAL_DATE = r"(?:\d{4}_\d\d_\d\d-\d\d_\d\d_\d\d|\*)"
 _ROS1_DATE = r"\d{4}(?:-\d\d){5}"
-# How rosbag2 names its splits since Lyrical, how `rosbag record` does, and how all others do.
+# These match split files as rosbag2 names them since Lyrical, as `rosbag record` does, and as all
+# other recorders do.
 _LYRICAL_SPLIT = re.compile(f"{_NUMBER}_(?P<name>.*)_{_LYRICAL_DATE}{_ENDING}", re.DOTALL)
 _ROS1_SPLIT = re.compile(f"(?P<name>.*){_ROS1_DATE}_{_NUMBER}{_ENDING}", re.DOTALL)
 _SPLIT = re.compile(f"(?P<name>.*)_{_NUMBER}{_ENDING}", re.DOTALL)
-# Of a file that is compressed whole. Class images alone shrink some 300 times.
+# The largest compression ratio accepted for a whole file. Segmentation images alone compress about
+# 300 times.
 MAX_EXPANSION = 2000
 # A frame can straddle two files, so two more are kept open than were recorded side by side.
 _SPARE_OPEN_FILES = 2
 _MOST_OPEN_FILES = 128
-# The open files share this for their decompressed chunks.
+# The open files share this much memory for their decompressed chunks.
 _CACHE_BYTES = 144 << 20
 _BAD_METADATA = (
     OSError,
@@ -51,13 +53,15 @@ _BAD_METADATA = (
 
 
 class NotABagError(BadInputError):
-    pass
+    """Reports that a file is empty or is in none of the bag formats."""
 
 
 @dataclass
 class BagFiles:
+    """Lists the storage files of a bag, and how they differ from what metadata.yaml says."""
+
     paths: list[Path]
-    # What metadata.yaml promises, where there is one.
+    # The topics that metadata.yaml lists, if there is one.
     connections: list[TopicMetadata] = field(default_factory=list)
     missing: list[str] = field(default_factory=list)
     unlisted: list[Path] = field(default_factory=list)
@@ -73,11 +77,13 @@ class BagFiles:
 
     @cached_property
     def _reused_names(self) -> set[str]:
-        """Two recordings can have splits whose names differ only in the date."""
+        """Returns the name patterns that several recordings share, because their split files differ
+        only in the date."""
         counts = Counter(split_of(path.name) for path in self.paths)
         return {series for (series, _), count in counts.items() if count > 1 and "*" in series}
 
     def losses(self) -> list[str]:
+        """Returns a sentence for each file of the bag that is missing, or present but unlisted."""
         where = "listed in metadata.yaml" if self.has_metadata else "a split of this bag,"
         series = {split_of(path.name)[0] for path in self.paths}
         further = [path.name for path in self.unlisted if split_of(path.name)[0] in series]
@@ -98,7 +104,8 @@ def split_of(name: str) -> tuple[str, int]:
 
 
 def absent_splits(paths: Iterable[Path]) -> list[str]:
-    """Names the gaps in each series. Sparse numbers are no count, but dates or the like."""
+    """Returns the names of the split files that are missing from each numbered series. A series
+    with sparse numbers is skipped, because those are probably dates."""
     numbers = defaultdict(set)
     for path in paths:
         series, number = split_of(path.name)
@@ -115,6 +122,7 @@ def absent_splits(paths: Iterable[Path]) -> list[str]:
 
 
 def list_parts(path: Path) -> BagFiles:
+    """Returns the storage files of the bag at a path, or raises an error if it is not a bag."""
     if not path.exists():
         raise BadInputError(f"{path} does not exist; give a bag file or a rosbag2 folder.")
     if path.name == "metadata.yaml":
@@ -139,6 +147,7 @@ def list_parts(path: Path) -> BagFiles:
 
 
 def storage_files(folder: Path) -> list[Path]:
+    """Returns the bag files in a folder, sorted by series and split number."""
     names = {entry.name for entry in folder.iterdir() if entry.name.endswith(_SUFFIXES)}
     # `ros2 bag play` leaves a decompressed copy beside each compressed file.
     kept = [name for name in names if f"{name}.zstd" not in names and name[0] != "."]
@@ -194,14 +203,15 @@ def _natural_order(name: str) -> tuple[list[str], int]:
 
 
 class OpenParts:
-    """Keeps only a few files open, so a long compressed bag needs little scratch space."""
+    """Opens a bag's files on demand. It keeps only a few open, so that a long compressed bag needs
+    little scratch space."""
 
     def __init__(self, paths: list[Path]) -> None:
         self._paths = paths
         self._open: OrderedDict[int, Storage] = OrderedDict()
         self._most_open = 1 + _SPARE_OPEN_FILES
 
-    def expect_side_by_side(self, count: int) -> None:
+    def expect_concurrent_files(self, count: int) -> None:
         """Keeps enough files open to read this many in turn."""
         self._most_open = min(max(count, 1) + _SPARE_OPEN_FILES, _MOST_OPEN_FILES)
         for storage in self._open.values():
@@ -211,7 +221,8 @@ class OpenParts:
         if number not in self._open:
             if len(self._open) >= self._most_open:
                 self._open.popitem(last=False)[1].close()
-            # A scratch file that is open outlives its name, and then not even a kill leaves it.
+            # An open scratch file stays readable after it is deleted, so deleting it at once leaves
+            # nothing behind even if the process is killed.
             with ExitStack() as scratch_folders:
                 self._open[number] = _open(self._paths[number], scratch_folders)
             self._open[number].cache_bytes = _CACHE_BYTES // self._most_open
@@ -275,7 +286,8 @@ def _decompressed(source: Path, held: ExitStack) -> Path:
 
 
 def reading_error(path: Path, error: OSError) -> CarlaSyncError:
-    """Reading fills no disk but the one that has the scratch files."""
+    """Turns an OSError from reading a bag into an error for the user. A full disk can only be the
+    one with the scratch files."""
     if error.errno in NO_ROOM:
         return CarlaSyncError(
             f"Reading {path} needs scratch space in {tempfile.gettempdir()} ({error.strerror}); "
@@ -285,6 +297,7 @@ def reading_error(path: Path, error: OSError) -> CarlaSyncError:
 
 
 def _scratch(source: Path, needed_bytes: int, held: ExitStack) -> Path:
+    """Creates a temporary folder, and raises an error if its disk has too little room."""
     made = tempfile.TemporaryDirectory(prefix="carla_sync_", ignore_cleanup_errors=True)
     folder = Path(held.enter_context(made))
     if needed_bytes > (free_bytes := shutil.disk_usage(folder).free):

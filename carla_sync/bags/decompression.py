@@ -1,4 +1,4 @@
-"""Decompression that believes no stated size: a few hundred bytes can expand to gigabytes."""
+"""Decompresses with a size limit, because a few hundred bytes can expand to gigabytes."""
 
 import bz2
 from collections.abc import Iterator
@@ -9,14 +9,15 @@ import zstandard
 from carla_sync.errors import BadInputError
 
 ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
-# Of a message or a chunk. Twice an image of 8,192 x 8,192 floats.
+# The size limit for one message or chunk, which is twice an image of 8,192 x 8,192 floats.
 MAX_EXPANDED_BYTES = 512 << 20
 _STEP_BYTES = 8 << 20
 _HELD_UNMEASURED_BYTES = 64 << 20
 
 
 def decompress(stored: bytes | memoryview, codec: bytes, stated_bytes: int | None) -> bytes:
-    """Of data that is cut off, what remains. Raises ValueError if it is longer than stated."""
+    """Returns the decompressed data, or what remains of it if it is truncated. Raises ValueError if
+    it is longer than `stated_bytes`."""
     pieces, size = [], 0
     step_bytes = _STEP_BYTES if stated_bytes is None else min(stated_bytes + 1, _STEP_BYTES)
     for piece in _pieces(stored, codec, step_bytes):
@@ -36,12 +37,14 @@ def decompress(stored: bytes | memoryview, codec: bytes, stated_bytes: int | Non
 
 
 def is_compressed(data: bytes | memoryview, encoding: str) -> bool:
-    """As rosbag2 can store each message. No CDR message starts as a zstd frame does."""
+    """Says whether rosbag2 compressed this message on its own. No CDR message starts like a zstd
+    frame."""
     return encoding == "cdr" and data[:4] == ZSTD_MAGIC
 
 
 def expanded(data: bytes | memoryview, encoding: str) -> bytes | memoryview:
-    """A message as it was sent, or if it is damaged, no bytes: those fail to decode."""
+    """Returns a message without its per-message compression. A damaged one becomes empty, so that
+    it fails to decode."""
     if not is_compressed(data, encoding):
         return data
     try:

@@ -1,4 +1,4 @@
-"""Converts Foxglove's protobuf messages to the ROS 2 messages that say the same."""
+"""Converts Foxglove's protobuf messages to the equivalent ROS 2 messages."""
 
 from collections.abc import Callable
 from typing import Any
@@ -28,7 +28,8 @@ def ros_type(stored: TopicMetadata) -> str | None:
 
 
 def converter(stored: TopicMetadata) -> Convert:
-    """Raises ImportError without the `foxglove` extra, and ValueError for a damaged schema."""
+    """Returns a function that converts one of this topic's messages to CDR. Raises ImportError
+    without the `foxglove` extra, and ValueError for a damaged schema."""
     from google.protobuf.message import DecodeError
     from mcap_protobuf.decoder import DecoderFactory
 
@@ -65,7 +66,8 @@ def _data(message: Any) -> Any:
 
 
 def _placement(position: Any, rotation: Any) -> motion.Placement:
-    """A rotation that was left unset is all zeros, and means none."""
+    """Converts a Foxglove position and rotation. An unset rotation is all zeros, and becomes the
+    identity."""
     xyzw = rotation.x, rotation.y, rotation.z, rotation.w
     return motion.Placement(_xyz(position), xyzw if any(xyzw) else _IDENTITY.xyzw)
 
@@ -79,7 +81,8 @@ def _xyz(vector: Any) -> tuple[float, float, float]:
 
 
 def _numbers(values: Any, count: int) -> Any:
-    """ROS gives a matrix that is not known as zeros."""
+    """Returns the values as an array, or zeros (ROS's unknown matrix) if there are not `count` of
+    them."""
     return np.array(values, float) if len(values) == count else np.zeros(count)
 
 

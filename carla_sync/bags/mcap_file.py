@@ -1,4 +1,4 @@
-"""An MCAP file, with ROS 2 or ROS 1 messages."""
+"""Reads an MCAP file of ROS 2 or ROS 1 messages, even if it is truncated or damaged."""
 
 import struct
 from collections.abc import Iterator, Sequence
@@ -22,9 +22,9 @@ from carla_sync.bags.mcap_summary import (
     read_summary,
 )
 from carla_sync.bags.storage import (
-    DAMAGE,
     HEAD_BYTES,
     IN_PLACE,
+    PARSE_ERRORS,
     Batch,
     Block,
     ChunkedFile,
@@ -46,6 +46,8 @@ _ROSBAG2_METADATA = b"\7\0\0\0rosbag2"
 
 
 class McapFile(ChunkedFile):
+    """Scans and reads the messages of one MCAP file."""
+
     def __init__(self, path: Path) -> None:
         super().__init__(path)
         self._has_bad_summary = False
@@ -57,21 +59,24 @@ class McapFile(ChunkedFile):
 
     @cached_property
     def summary(self) -> Summary | None:
-        """It is parsed only for a scan, so that opening the file to read a message is quick."""
+        """Returns the file's summary, or None if it is absent or damaged. It is parsed on first
+        use, so that opening the file to read one message is quick."""
         try:
             return read_summary(self._file)
-        except DAMAGE:
+        except PARSE_ERRORS:
             self._has_bad_summary = True
             return None
 
     @property
     def _verified(self) -> Summary | None:
-        """A summary that is known to be right outranks the records among the data."""
+        """Returns the summary if a checksum confirms it. It is then trusted over the records in the
+        data section."""
         return self.summary if self.summary and self.summary.is_verified else None
 
     @property
     def is_damaged(self) -> bool:
-        """After `scan`: whether data may have been passed over, as it is not at a cut-off end."""
+        """Says whether `scan` may have skipped data. A file that is only truncated does not count
+        as damaged."""
         was_closed = self._read_at(max(self.size - len(MAGIC), 0), len(MAGIC)) == MAGIC
         return bool(
             self._has_bad_record
@@ -108,7 +113,8 @@ class McapFile(ChunkedFile):
     def _walk_file(self) -> Iterator[list[Any]]:
         if self.summary and self.summary.data_crc:
             self._bytes_to_sum = self.summary.data_bytes
-        # Where the chunks are known, a damaged record costs no more than its own stretch.
+        # When the chunks' offsets are known, a damaged record loses only the data up to the next
+        # chunk.
         chunks = self._verified.chunks if self._verified else []
         for first, end in pairwise([len(MAGIC), *(chunk.first for chunk in chunks), self.size]):
             yield from self._until_damage(self._walk(first, end))
@@ -132,22 +138,24 @@ class McapFile(ChunkedFile):
                 next_at = self._take_messages(messages, IN_PLACE, start, end)
                 yield messages
             elif is_whole:
-                self._note(IN_PLACE, opcode, at, length)
+                self._read_other_record(IN_PLACE, opcode, at, length)
             elif opcode != Opcode.MESSAGE_INDEX and not self._is_in_summary:
                 # Nothing confirms such a record's length, so whole ones may lie behind it.
                 self.unread_records += self.size - at >= HEAD_BYTES
             if is_whole:
-                self.sound_bytes = next_at
+                self.valid_bytes = next_at
                 if opcode == Opcode.FOOTER:
                     self.is_finished = is_footer(self._read_at(start, FOOTER.size))
                     return
 
     def _sum_up_to(self, end: int) -> None:
+        """Extends the data section's running checksum to the byte offset `end`."""
         end = max(min(end, self._bytes_to_sum), self._summed_bytes)
         self._crc, self._summed_bytes = crc_of(self._file, self._summed_bytes, end, self._crc), end
 
     def _crc_in_place(self, first: int, end: int) -> int:
-        """Also counts towards the data section's, which spares reading it twice."""
+        """Returns the CRC of a range of the file, and adds it to the data section's checksum so
+        that the range is read only once."""
         crc = crc_of(self._file, first, end)
         if self._summed_bytes <= first <= end <= self._bytes_to_sum:
             self._sum_up_to(first)
@@ -156,7 +164,8 @@ class McapFile(ChunkedFile):
         return crc
 
     def _is_cut_off(self, opcode: int, at: int, length: int) -> bool:
-        """A damaged length also points past the end, but disagrees with its record's content."""
+        """Says whether a record that runs past the end of the file is truncated. A damaged length
+        also points past the end, but disagrees with the record's content."""
         head = self._read_at(at, HEAD_BYTES)
         if len(head) < HEAD_BYTES:
             return True
@@ -168,7 +177,8 @@ class McapFile(ChunkedFile):
         return True
 
     def _chunk_messages(self, at: int, length: int) -> list[Any]:
-        """None of a damaged chunk's, since without a checksum nothing says where it went wrong."""
+        """Returns a chunk's messages in the form that `Batch.of` takes. A damaged chunk gives none,
+        because nothing shows where the damage begins."""
         start, end = at - RECORD_HEAD.size, at + length
         head = self._read_at(at, _CHUNK_HEAD.size)
         if len(head) < _CHUNK_HEAD.size:
@@ -193,9 +203,9 @@ class McapFile(ChunkedFile):
                 elif opcode == Opcode.MESSAGE:
                     inner_end = self._take_messages(messages, chunk, first, last)
                 else:
-                    self._note(chunk, opcode, first + RECORD_HEAD.size, inner_length)
+                    self._read_other_record(chunk, opcode, first + RECORD_HEAD.size, inner_length)
                 first = inner_end
-        except DAMAGE:
+        except PARSE_ERRORS:
             self._damaged_chunks += 1
             return []
         return messages
@@ -233,8 +243,8 @@ class McapFile(ChunkedFile):
             raise ValueError("not a record")
         return opcode, length
 
-    def _note(self, chunk: int, opcode: int, at: int, length: int) -> None:
-        """Takes in any record that is neither a chunk nor a message."""
+    def _read_other_record(self, chunk: int, opcode: int, at: int, length: int) -> None:
+        """Handles any record that is neither a chunk nor a message."""
         if opcode in (Opcode.SCHEMA, Opcode.CHANNEL):
             body = self._bytes_at(chunk, at, length)
             if not self._is_declared and not (self._is_in_summary and self._has_bad_summary):
@@ -248,7 +258,8 @@ class McapFile(ChunkedFile):
             self.unread_records += not _is_bookkeeping(start, opcode, at, length)
 
     def _decompress(self, chunk: int) -> bytes:
-        """A chunk's records, checked; of one that is cut off, what remains."""
+        """Returns a chunk's decompressed records after checking their size and CRC. For a truncated
+        chunk it returns what remains."""
         _, length = RECORD_HEAD.unpack(self._read_at(chunk, RECORD_HEAD.size))
         body = self._read_at(chunk + RECORD_HEAD.size, length)
         _, _, size, crc, name_length = _CHUNK_HEAD.unpack_from(body)
@@ -261,7 +272,8 @@ class McapFile(ChunkedFile):
 
 
 def _is_bookkeeping(start: bytes, opcode: int, at: int, length: int) -> bool:
-    """The opcode alone does not tell, as a chunk's may have been damaged into another."""
+    """Says whether a record is a header, a message index or rosbag2's metadata, which hold no user
+    data. The opcode alone is not enough, because damage may have changed a chunk's opcode."""
     if opcode == Opcode.MESSAGE_INDEX:
         _, entries_bytes = _INDEX_HEAD.unpack_from(start)
         return bool(length == _INDEX_HEAD.size + entries_bytes)

@@ -1,4 +1,4 @@
-"""The summary at the end of an MCAP file: its topics, their counts and where the chunks lie.
+"""Reads the summary at the end of an MCAP file: its topics, message counts and chunk offsets.
 
 The mcap package checks no checksum here, and takes seconds over an hour's chunks.
 """
@@ -21,7 +21,7 @@ from carla_sync.bags.storage import Block, TopicMetadata, message_encoding
 RECORD_HEAD = struct.Struct("<BQ")
 FOOTER = struct.Struct("<BQQQI8s")
 _FOOTER_BODY_BYTES = 20
-# The footer's own checksum, and the magic.
+# The summary's checksum does not cover the last bytes, which are that checksum and the magic.
 _UNCOVERED_BYTES = 12
 _DATA_END = struct.Struct("<BQI")
 _CHUNK_INDEX = struct.Struct("<qqQQI")
@@ -32,11 +32,13 @@ _NO_SCHEMA = records.Schema(id=0, name="", encoding="", data=b"")
 
 @dataclass
 class Declarations:
+    """Holds the schemas and channels that an MCAP file declares, by id."""
+
     schemas: dict[int, records.Schema] = field(default_factory=dict)
     connections: dict[int, TopicMetadata] = field(default_factory=dict)
 
     def add(self, opcode: int, body: bytes) -> None:
-        """Of a schema or a channel."""
+        """Parses the body of a schema or channel record, and stores it."""
         stream = ReadDataStream(io.BytesIO(body))
         if opcode == Opcode.SCHEMA:
             declared = records.Schema.read(stream)
@@ -60,6 +62,8 @@ class Declarations:
 
 @dataclass
 class Summary:
+    """Holds the contents of an MCAP file's summary section."""
+
     # Whether it has a checksum, and so is known to be as it was written.
     is_verified: bool
     # Where the data section ends, and its checksum, which is zero if there is none.
@@ -70,7 +74,8 @@ class Summary:
     chunks: list[Block] = field(default_factory=list)
 
     def counts(self) -> dict[int, int] | None:
-        """By channel, if it states them all."""
+        """Returns the number of messages on each channel, or None if the statistics are absent or
+        incomplete."""
         if self.statistics is None:
             return None
         counts = self.statistics.channel_message_counts
@@ -87,7 +92,8 @@ def is_footer(ending: bytes) -> bool:
 
 
 def read_summary(file: BinaryIO) -> Summary | None:
-    """None for a file that was not closed. Raises one of DAMAGE if the summary is damaged."""
+    """Returns the file's summary, or None if the file was never closed. Raises one of PARSE_ERRORS if the
+    summary is damaged."""
     size = os.fstat(file.fileno()).st_size
     footer_at = max(size - FOOTER.size, 0)
     if not is_footer(ending := os.pread(file.fileno(), FOOTER.size, footer_at)):
@@ -108,6 +114,7 @@ def read_summary(file: BinaryIO) -> Summary | None:
 
 
 def crc_of(file: BinaryIO, start: int, end: int, crc: int = 0) -> int:
+    """Returns the CRC-32 of a byte range of a file, continuing from `crc`."""
     for at in range(start, end, _READ_BYTES):
         crc = isal_zlib.crc32(os.pread(file.fileno(), min(_READ_BYTES, end - at), at), crc)
     return crc

@@ -1,4 +1,4 @@
-"""The index of a bag: a table with each message's topic, times and place.
+"""Indexes a bag in a table with each message's topic, times and location.
 
 A bag can hold millions of small messages, so they are indexed thousands at a time with NumPy.
 """
@@ -31,7 +31,7 @@ _ZSTD_WORD = int.from_bytes(ZSTD_MAGIC, "little")
 
 
 class TopicLayout:
-    """How the messages of one topic are indexed and read."""
+    """Describes how the messages of one topic are indexed and read."""
 
     def __init__(self, number: int, translation: Translation) -> None:
         self.number = number
@@ -47,7 +47,8 @@ class TopicLayout:
         self.has_frames = self.stamp_at is not None and is_placed
 
     def merge(self, other: TopicMetadata) -> None:
-        """Takes what another publisher of the topic states and the first one did not."""
+        """Fills in the QoS, type hash and latching from another publisher of the topic, where the
+        first one gave none."""
         own = self.connection
         self.connection = own._replace(
             qos=own.qos or other.qos,
@@ -57,7 +58,7 @@ class TopicLayout:
 
 
 class Source(NamedTuple):
-    """One connection as it is stored, and the topic that its messages belong to."""
+    """Links one stored connection to the topic that its messages belong to."""
 
     number: int
     stored: TopicMetadata
@@ -71,7 +72,7 @@ class Source(NamedTuple):
 
 
 class MessageTable:
-    """Has a row for each message, in the order in which the files store them."""
+    """Holds a row for each message of a bag, in the order in which the files store them."""
 
     def __init__(self, parts: OpenParts) -> None:
         self._parts = parts
@@ -86,7 +87,7 @@ class MessageTable:
         self._aside_bytes = 0
 
     def close(self) -> None:
-        with suppress(OSError):  # of a full disk, which has been reported
+        with suppress(OSError):  # a full disk has already been reported
             self._aside.close()
 
     def frame_ids(self) -> list[str]:
@@ -105,7 +106,8 @@ class MessageTable:
         return source.message(self._aside.read(place.length))
 
     def add(self, part: int, batch: Batch, sources: Sequence[Source], which: Times) -> None:
-        """Indexes some messages of one file. `which` gives each message's place in `sources`."""
+        """Indexes a batch of messages from one file. `which` gives each message's index in
+        `sources`."""
 
         def each(values: Sequence[int]) -> Times:
             return np.array(values)[which]
@@ -150,7 +152,7 @@ class MessageTable:
         self._chunks.fromlist(batch.chunks)
 
     def _set_aside(self, data: bytes) -> int:
-        """Returns where the data starts in the scratch file."""
+        """Appends data to the scratch file, and returns the offset at which it starts."""
         start = self._aside_bytes
         self._aside.seek(start)
         self._aside_bytes += self._aside.write(data)
@@ -168,7 +170,7 @@ def _column(values: list[int]) -> Times:
 
 
 class _Heads:
-    """The first bytes of many messages, from which all their headers are read at once."""
+    """Holds the first bytes of many messages, so that all their headers can be parsed at once."""
 
     def __init__(self, heads: Sequence[bytes]) -> None:
         self._sizes = np.fromiter(map(len, heads), np.int64, len(heads))
@@ -182,14 +184,15 @@ class _Heads:
         return self._first_words == _ZSTD_WORD
 
     def stamps_ns(self, stamp_at: Times, is_cdr: Times) -> Times:
-        """A message that is too short to hold its stamp gets zero."""
+        """Returns each message's header stamp, or zero if the message is too short to hold one."""
         seconds, nanoseconds = self._word(stamp_at, is_cdr), self._word(stamp_at + 4, is_cdr)
         seconds = np.where(is_cdr, seconds.astype(np.int32), seconds)  # ROS 2's are signed
         stamps_ns = seconds.astype(np.int64) * 1_000_000_000 + nanoseconds
         return np.where(stamp_at + _STAMP_BYTES <= self._sizes, stamps_ns, 0)
 
     def frame_ids(self, stamp_at: Times, is_cdr: Times, wanted: Times) -> list[bytes]:
-        """A header's frame follows its stamp, as a length and that many bytes."""
+        """Returns the frame id of each wanted message. It follows the stamp, as a length and that
+        many bytes."""
         lengths = np.minimum(self._word(stamp_at + _STAMP_BYTES, is_cdr), _LONGEST_FRAME_ID)
         firsts = self._starts + stamp_at + _STAMP_BYTES + 4
         ends = np.minimum(firsts + lengths, self._starts + self._sizes)

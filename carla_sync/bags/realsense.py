@@ -36,6 +36,8 @@ _GREY = {"8UC1": "mono8", "16UC1": "mono16"}
 
 
 class _Stream(NamedTuple):
+    """Holds the parts of a RealSense stream's topic name."""
+
     sensor: str
     kind: str
     # As the SDK names it in a `.db3`, such as `Color` or `Infrared1`.
@@ -45,7 +47,8 @@ class _Stream(NamedTuple):
 
 
 def ros2_topic(topic: str) -> str:
-    """The SDK names topics after options such as `Laser Power`, which ROS 2 refuses to play."""
+    """Returns a topic name that is valid in ROS 2. The SDK names topics after options such as
+    `Laser Power`, which ROS 2 refuses to play."""
     return re.sub(r"[^\w/]|(?<=/)(?=\d)", "_", topic) if _OPTION_TOPIC.match(topic) else topic
 
 
@@ -94,7 +97,8 @@ class RealSense:
         return cdr.serialise(message)
 
     def _image(self, stream: _Stream, payload: Payload) -> bytes:
-        """Depth becomes millimetres in `16UC1`, or metres in `32FC1` if its unit is another."""
+        """Converts an image. Depth becomes `16UC1` if its unit is the millimetre, and otherwise
+        metres in `32FC1`."""
         unit_m = self._depth_units_m.get(stream.sensor) or _MILLIMETRE
         try:
             image = payload.message()
@@ -121,7 +125,8 @@ def _name_frame(message: Any, stream: _Stream) -> None:
 
 
 def _imu(stream: _Stream, payload: Payload) -> bytes:
-    """The accelerometer and the gyroscope each have a topic. ROS marks what is not measured."""
+    """Converts an accelerometer or gyroscope message, and marks the fields that it does not measure
+    with ROS's covariance of -1."""
     imu, absent = payload.message(), np.array([-1.0, *[0] * 8])
     _name_frame(imu, stream)
     if stream.kind == "Accel":
@@ -157,7 +162,8 @@ def _camera_info(stream: _Stream, payload: Payload) -> bytes:
 
 
 def _extrinsics(stream: _Stream, payload: Payload) -> bytes:
-    """The SDK stores the transform that takes points from a reference frame into the stream's."""
+    """Converts a stream's extrinsics to a tf message. The SDK stores the transform that takes
+    points from a reference frame into the stream's."""
     stored = payload.message()
     if payload.type == cdr.STRING:
         text = _values(stored.data)

@@ -1,4 +1,5 @@
-"""A ROS 1 bag. rosbags needs the index at its end, which a bag that was cut off has lost."""
+"""Reads a ROS 1 bag, even a truncated one. The rosbags library cannot, because it needs the index
+at the end of the file."""
 
 import re
 import struct
@@ -9,9 +10,9 @@ from typing import Any
 
 from carla_sync.bags.decompression import decompress
 from carla_sync.bags.storage import (
-    DAMAGE,
     HEAD_BYTES,
     IN_PLACE,
+    PARSE_ERRORS,
     Batch,
     Block,
     ChunkedFile,
@@ -39,33 +40,35 @@ Fields = dict[bytes, bytes]
 
 
 class Ros1File(ChunkedFile):
+    """Scans and reads the messages of one ROS 1 bag file."""
+
     def __init__(self, path: Path) -> None:
         super().__init__(path)
         self._path = path
         # The index lists every chunk, so the file is whole when none is left unlisted.
         self._unlisted_chunks = 0
         self._index_at = 0
-        # The messages of each chunk by the index, and of all that a scan is to read.
+        # The index's message count for each chunk, and its total for the chunks that a scan reads.
         self._counts: dict[int, int] = {}
         self._stated = 0
 
     def index(self) -> FileIndex | None:
         chunks, counts = [], Counter[int]()
         try:
-            self._begin(self._record_head(IN_PLACE, len(MAGIC))[0])
+            self._read_bag_header(self._record_head(IN_PLACE, len(MAGIC))[0])
             at = self._index_at or self.size
             while at < self.size:
                 fields, data_at, length = self._record_head(IN_PLACE, at)
                 at, data = data_at + length, self._read_at(data_at, length)
                 if fields[b"op"] == _CONNECTION:
-                    self._declare(fields, _fields(data))
+                    self._add_connection(fields, _fields(data))
                     continue
                 held = dict(_COUNT.iter_unpack(data))
                 counts.update(held)
                 times_ns = _time_ns(fields[b"start_time"]), _time_ns(fields[b"end_time"])
                 chunks.append((_PLACE.unpack(fields[b"chunk_pos"])[0], *times_ns, tuple(held)))
                 self._counts[chunks[-1][0]] = sum(held.values())
-        except DAMAGE:
+        except PARSE_ERRORS:
             return None
         is_whole = at == self.size and 0 < len(chunks) == self._unlisted_chunks
         chunks.sort()
@@ -76,7 +79,8 @@ class Ros1File(ChunkedFile):
         return FileIndex(self.connections, counts, blocks)
 
     def batches(self, blocks: Sequence[Block] | None = None) -> Iterator[Batch]:
-        """The format has no checksum, so only the index's counts show some damage."""
+        """Yields the messages, and compares their number with the index. The format has no
+        checksum, so some damage shows only there."""
         self._stated = 0
         yield from super().batches(blocks)
         self._stated += sum(self._counts.get(block.first, 0) for block in blocks or ())
@@ -108,15 +112,15 @@ class Ros1File(ChunkedFile):
                 at = self._take_messages(messages, chunk, at, end)
                 yield messages
             elif op == _CONNECTION:
-                self._declare(fields, _fields(self._bytes_at(chunk, data_at, length)))
+                self._add_connection(fields, _fields(self._bytes_at(chunk, data_at, length)))
             elif op == _BAG_HEADER:
-                self._begin(fields)
+                self._read_bag_header(fields)
             elif op == _CHUNK_INFO:
                 self._unlisted_chunks -= 1
                 counts = _COUNT.iter_unpack(self._bytes_at(chunk, data_at, length))
                 self._stated += sum(count for _, count in counts)
             if chunk == IN_PLACE:
-                self.sound_bytes = at
+                self.valid_bytes = at
 
     def _take_messages(self, messages: list[Any], chunk: int, first: int, end: int) -> int:
         """Adds some of the whole messages that start at `first`, and returns where they end. This
@@ -139,7 +143,7 @@ class Ros1File(ChunkedFile):
     def _walk_chunk(self, start: int, *, is_whole: bool) -> Iterator[list[Any]]:
         try:
             yield from self._walk(start, 0, len(self._content(start)))
-        except DAMAGE:
+        except PARSE_ERRORS:
             self._damaged_chunks += is_whole
 
     def _decompress(self, chunk: int) -> bytes:
@@ -150,13 +154,13 @@ class Ros1File(ChunkedFile):
             stored, fields[b"compression"], _LENGTH.unpack(fields[b"size"])[0] or None
         )
 
-    def _begin(self, fields: Fields) -> None:
+    def _read_bag_header(self, fields: Fields) -> None:
         if fields.get(b"encryptor"):
             raise BadInputError(f"{self._path} is encrypted; run `rosbag decrypt` on it first.")
         (self._index_at,) = _PLACE.unpack(fields[b"index_pos"])
         (self._unlisted_chunks,) = _LENGTH.unpack(fields[b"chunk_count"])
 
-    def _declare(self, fields: Fields, details: Fields) -> None:
+    def _add_connection(self, fields: Fields, details: Fields) -> None:
         topic, type_name, definition = (
             text.decode(errors="replace")
             for text in (fields[b"topic"], details[b"type"], details[b"message_definition"])

@@ -1,4 +1,4 @@
-"""A rosbag2 SQLite file, of any schema version."""
+"""Reads a rosbag2 SQLite file of any schema version."""
 
 import operator
 import sqlite3
@@ -24,7 +24,7 @@ from carla_sync.bags.storage import (
 
 MAGIC = b"SQLite format 3\0"
 # SQLite quotes damaged text in its errors, which Python then cannot decode.
-_DAMAGE = (sqlite3.Error, KeyError, TypeError, ValueError)
+_PARSE_ERRORS = (sqlite3.Error, KeyError, TypeError, ValueError)
 _PAGES = struct.Struct(">16xH10xI")
 _ROWS_PER_BLOCK = 256
 _ROWS_PER_BATCH = 1024
@@ -32,22 +32,25 @@ _LAST_ROW = 2**63 - 1
 
 
 def whole_pages_bytes(path: Path) -> int:
-    """SQLite would fill up a page that is cut with zeros, and give them as data."""
+    """Returns the file's size without any partial last page. SQLite would pad such a page with
+    zeros, and return them as data."""
     size = path.stat().st_size
     return size - size % _pages(path)[0]
 
 
 def _pages(path: Path) -> tuple[int, int]:
-    """Their size, and how many the header states."""
+    """Returns the page size in bytes and the page count, as the file's header states them."""
     with path.open("rb") as file:
         page_bytes, count = _PAGES.unpack(file.read(_PAGES.size).ljust(_PAGES.size, b"\0"))
     return page_bytes if page_bytes > 1 else 1 << 16, count
 
 
 class SqliteFile(Storage):
+    """Scans and reads the messages of one `.db3` file."""
+
     def __init__(self, path: Path, *, has_log: bool) -> None:
-        """SQLite writes beside a file even to read it, unless it is declared immutable. That
-        also ignores a write-ahead log, so a file that has one is opened as a copy."""
+        """Opens the file as immutable, because SQLite otherwise writes beside it even to read. That
+        mode ignores a write-ahead log, so with `has_log` the path must be a writable copy."""
         super().__init__()
         mode = "mode=rw" if has_log else "immutable=1"
         self._size = path.stat().st_size
@@ -58,7 +61,7 @@ class SqliteFile(Storage):
         )
         # Lets SQLite open a file that is shorter than its header says.
         self._database.execute("PRAGMA writable_schema = ON")
-        with suppress(*_DAMAGE):  # opens the log now, while a scratch copy still has its name
+        with suppress(*_PARSE_ERRORS):  # opens the log now, while a scratch copy still has its name
             self._database.execute("PRAGMA schema_version")
         self._scanned_bytes = 0
 
@@ -76,10 +79,10 @@ class SqliteFile(Storage):
                 rows_in = number * _ROWS_PER_BLOCK, (number + 1) * _ROWS_PER_BLOCK
                 blocks.append(Block(*rows_in, int(min(starts_ns)), int(max(ends_ns)), ids))
                 counts.update(dict(zip(ids, sizes, strict=True)))
-        except _DAMAGE:
+        except _PARSE_ERRORS:
             return None
-        is_sound = not self._is_short and counts.keys() <= self.connections.keys()
-        return FileIndex(self.connections, counts, blocks) if is_sound else None
+        is_valid = not self._is_short and counts.keys() <= self.connections.keys()
+        return FileIndex(self.connections, counts, blocks) if is_valid else None
 
     def batches(self, blocks: Sequence[Block] | None = None) -> Iterator[Batch]:
         count = 0
@@ -95,14 +98,14 @@ class SqliteFile(Storage):
             # SQLite counts by the index of times, and does not notice rows that a page has lost.
             if blocks is None and count < (stated := self._count()):
                 raise ValueError(f"its index lists {stated:,}")
-        except _DAMAGE as error:
+        except _PARSE_ERRORS as error:
             self.losses.append(f"is cut off or damaged after {count:,} messages ({error})")
 
     def read(self, place: Location) -> bytes:
         query = "SELECT CAST(data AS BLOB) FROM messages WHERE rowid = ?"
         try:
             return bytes(self._database.execute(query, (place.offset,)).fetchone()[0])
-        except _DAMAGE:
+        except _PARSE_ERRORS:
             return b""  # counted when it fails to decode
 
     def scanned_share(self) -> float:
@@ -127,9 +130,9 @@ class SqliteFile(Storage):
             try:
                 for row in islice(rows, _ROWS_PER_BATCH):
                     values += row
-            except _DAMAGE as error:  # the rows before it are still good
+            except _PARSE_ERRORS as error:  # the rows before it are still good
                 damage = error
-            while values and not self._is_sound(values, first):
+            while values and not self._is_valid(values, first):
                 del values[-5:]
                 damage = ValueError("a row is out of order, or lacks its topic, time or data")
             if values:
@@ -142,8 +145,9 @@ class SqliteFile(Storage):
             if not values:
                 return
 
-    def _is_sound(self, values: list[Any], first: int) -> bool:
-        """A damaged page can give rows in any order, and values of any type."""
+    def _is_valid(self, values: list[Any], first: int) -> bool:
+        """Says whether the rows are in order and have valid topics, times and data. A damaged page
+        can give rows in any order, and values of any type."""
         numbers = values[::5]
         return (
             set(map(type, values[2::5] + values[3::5])) == {int}

@@ -1,4 +1,4 @@
-"""What the reader needs from one file of a bag, whatever its format."""
+"""Defines the interface to one file of a bag, and the code that MCAP and ROS 1 files share."""
 
 import os
 import struct
@@ -12,16 +12,17 @@ from typing import Any, NamedTuple
 from mcap.exceptions import McapError
 from zstandard import ZstdError
 
-# Holds any header, and the whole of most messages that are neither image nor cloud.
+# This many bytes hold any header, and the whole of most messages other than images and clouds.
 HEAD_BYTES = 1024
-# The chunk of a message that lies in the file as it is.
+# This chunk number marks a message that is stored uncompressed, at an offset in the file itself.
 IN_PLACE = 0
-# What parsing bad bytes raises. lz4 uses RuntimeError.
-DAMAGE = (struct.error, KeyError, ValueError, RuntimeError, McapError, ZstdError)
+# Parsing damaged bytes raises one of these. lz4 uses RuntimeError.
+PARSE_ERRORS = (struct.error, KeyError, ValueError, RuntimeError, McapError, ZstdError)
 
 
 class TopicMetadata(NamedTuple):
-    """An MCAP channel, a ROS 1 connection, or a row of an SQLite file's topics."""
+    """Describes a stored topic: an MCAP channel, a ROS 1 connection, or a row of an SQLite file's
+    topics table."""
 
     topic: str
     type: str
@@ -38,7 +39,8 @@ class TopicMetadata(NamedTuple):
 
 
 def message_encoding(stated: str, type_name: str, definition_format: str = "") -> str:
-    """Some programs write ROS messages and leave the name of their serialisation empty."""
+    """Returns a topic's serialisation format, inferred from its type if it is not stated. Some
+    programs write ROS messages and leave the name of their serialisation empty."""
     if stated:
         return stated.lower()
     if definition_format == "ros1msg":
@@ -47,12 +49,16 @@ def message_encoding(stated: str, type_name: str, definition_format: str = "") -
 
 
 class Location(NamedTuple):
+    """Says where a message's bytes are in a file. In SQLite, the offset is the row id."""
+
     chunk: int
     offset: int
     length: int
 
 
 class StoredMessage(NamedTuple):
+    """Describes one message that a scan found, with its first bytes and its location."""
+
     connection: TopicMetadata
     receive_ns: int
     head: bytes
@@ -62,7 +68,8 @@ class StoredMessage(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """Consecutive messages of one file, as columns. A head is a message's first HEAD_BYTES."""
+    """Holds consecutive messages of one file as columns. A head is a message's first HEAD_BYTES
+    bytes."""
 
     connections: list[int]
     receive_ns: list[int]
@@ -74,8 +81,8 @@ class Batch(NamedTuple):
 
     @classmethod
     def of(cls, values: list[Any]) -> "Batch":
-        """Takes one flat list with the seven values of each message, which is the quickest thing
-        for a reader to build."""
+        """Builds a batch from one flat list with the seven values of each message, which is the
+        quickest form for a reader to produce."""
         return cls(*(values[at :: len(cls._fields)] for at in range(len(cls._fields))))
 
     def where(self, is_kept: Sequence[bool]) -> "Batch":
@@ -83,7 +90,7 @@ class Batch(NamedTuple):
 
 
 class Block(NamedTuple):
-    """Messages that are stored together: a range of bytes, or of an SQLite file's rows."""
+    """Describes messages that are stored together, in a range of bytes or of SQLite rows."""
 
     first: int
     end: int
@@ -93,7 +100,7 @@ class Block(NamedTuple):
 
 
 class FileIndex(NamedTuple):
-    """What a finished file says of itself."""
+    """Holds the topics, message counts and blocks that a finished file's own index lists."""
 
     connections: Mapping[int, TopicMetadata]
     counts: Mapping[int, int]
@@ -101,6 +108,8 @@ class FileIndex(NamedTuple):
 
 
 class Storage(ABC):
+    """Reads one file of a bag. Each storage format has a subclass."""
+
     def __init__(self) -> None:
         # These fill during `scan`. Each loss completes the sentence "The file ...".
         self.connections: dict[int, TopicMetadata] = {}
@@ -114,15 +123,15 @@ class Storage(ABC):
 
     @abstractmethod
     def index(self) -> FileIndex | None:
-        """None if it is absent, partial or damaged."""
+        """Returns the file's own index, or None if it is absent, partial or damaged."""
 
     @abstractmethod
     def batches(self, blocks: Sequence[Block] | None = None) -> Iterator[Batch]:
-        """Yields every complete message in stored order, for which no index is needed, or only
-        those in some of the index's blocks."""
+        """Yields every complete message in stored order, which needs no index. With `blocks`, it
+        yields only the messages in those."""
 
     def scan(self) -> Iterator[StoredMessage]:
-        """Yields the same messages one at a time."""
+        """Yields every complete message in stored order, one at a time."""
         for batch in self.batches():
             for number, receive_ns, sent_ns, *place, head in zip(*batch, strict=True):
                 connection = self.connections[number]
@@ -140,8 +149,8 @@ class Storage(ABC):
 
 
 class ChunkedFile(Storage):
-    """A file of records, some of them inside compressed chunks. A chunk is known by where its
-    record starts."""
+    """Reads a file of records, some of which are inside compressed chunks. A chunk is identified by
+    the offset of its record."""
 
     def __init__(self, path: Path) -> None:
         super().__init__()
@@ -151,7 +160,7 @@ class ChunkedFile(Storage):
         self._cached_bytes = 0
         # These fill during `scan`: where the last whole record ends, and whether the file ends
         # as its format says it should.
-        self.sound_bytes = 0
+        self.valid_bytes = 0
         self.is_finished = False
         self._has_bad_record = False
         self._damaged_chunks = self._orphans = self._found = 0
@@ -177,18 +186,18 @@ class ChunkedFile(Storage):
         if not self.is_finished:
             self.losses.append(
                 f"is cut off, damaged or was never closed: its records end at byte "
-                f"{self.sound_bytes:,} of {self.size:,}"
+                f"{self.valid_bytes:,} of {self.size:,}"
             )
 
     def _until_damage(self, walk: Iterator[list[Any]]) -> Iterator[list[Any]]:
         try:
             yield from walk
-        except DAMAGE:
+        except PARSE_ERRORS:
             self._has_bad_record = True
 
     @abstractmethod
     def _walk_file(self) -> Iterator[list[Any]]:
-        """Yields lists of the kind that `Batch.of` takes."""
+        """Yields all the file's messages, in lists of the form that `Batch.of` takes."""
 
     @abstractmethod
     def _walk_block(self, block: Block) -> Iterator[list[Any]]: ...
@@ -202,7 +211,7 @@ class ChunkedFile(Storage):
         return memoryview(self._content(place.chunk))[place.offset : place.offset + place.length]
 
     def scanned_share(self) -> float:
-        return self.sound_bytes / self.size
+        return self.valid_bytes / self.size
 
     def close(self) -> None:
         self._file.close()
@@ -217,6 +226,7 @@ class ChunkedFile(Storage):
         return self._content(chunk)[offset : offset + length]
 
     def _content(self, chunk: int) -> bytes:
+        """Returns a chunk's decompressed bytes, from a cache of the most recently used chunks."""
         if chunk not in self._cache:
             self._cache[chunk] = self._decompress(chunk)
             self._cached_bytes += len(self._cache[chunk])

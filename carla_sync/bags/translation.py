@@ -11,6 +11,8 @@ from carla_sync.runtime import install_command
 
 
 class Translation(NamedTuple):
+    """Describes how one stored topic is presented as a ROS 2 topic."""
+
     # The topic as the rest of the program sees it.
     connection: TopicMetadata
     # None for messages that are read as they are. A damaged message becomes empty, and is counted
@@ -47,7 +49,8 @@ class Translator:
 
 
 def _tf_topic(topic: str) -> str:
-    """Foxglove takes transforms from a topic of any name, and ROS only from its own two."""
+    """Returns the tf topic for a Foxglove transform topic. Foxglove takes transforms from a topic
+    of any name, but ROS only from /tf and /tf_static."""
     if topic.endswith((topics.TF, topics.TF_STATIC)):
         return topic
     return topics.TF_STATIC if "static" in topic else topics.TF

@@ -1,4 +1,4 @@
-"""Which blocks of an indexed bag a time window needs, so that the rest is never read."""
+"""Selects the blocks of an indexed bag that a time window needs, so that the rest is never read."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -10,7 +10,8 @@ from carla_sync.bags.storage import Block, FileIndex, TopicMetadata
 from carla_sync.messages.kinds import Kind, kind_of, ros2_name
 from carla_sync.sync.clocks import SAME_CLOCK_NS
 
-# For late messages, slow transforms, and the first messages from which a sensor is recognised.
+# This margin covers late messages, slow transforms, and the first messages, from which a sensor is
+# recognised.
 _MARGIN_NS = 5_000_000_000
 # Transforms or intrinsics in no more blocks than this may be sent only when they change.
 _FEW_BLOCKS = 32
@@ -18,7 +19,8 @@ CAMERA_LIDAR_KINDS = (Kind.IMAGE, Kind.CLOUD, Kind.PACKETS, Kind.VIDEO)
 
 
 class Window(NamedTuple):
-    """Counted from the first message of whichever topic turns out to set the frames."""
+    """Gives a time range to read, counted from the first message of the reference topic, which is
+    not yet known when the bag is opened."""
 
     start_ns: int
     end_ns: int | None
@@ -27,7 +29,8 @@ class Window(NamedTuple):
 
 
 def blocks_for(window: Window, indexes: Sequence[FileIndex]) -> list[list[Block]] | None:
-    """By file. None if the bag's times go back, since they then do not say where a window lies."""
+    """Returns the blocks to read from each file. Returns None if the bag's times jump back, because
+    they then do not show where the window lies."""
     blocks = [block for index in indexes for block in index.blocks]
     starts_ns = np.array([block.start_ns for block in blocks], float)
     ends_ns = np.array([block.end_ns for block in blocks], float)
@@ -65,7 +68,7 @@ def blocks_for(window: Window, indexes: Sequence[FileIndex]) -> list[list[Block]
 
 
 def _blocks_by_topic(indexes: Sequence[FileIndex]) -> dict[TopicMetadata, np.ndarray]:
-    """Blocks are numbered through all the files."""
+    """Returns the numbers of the blocks that hold each topic, counted across all the files."""
     found: dict[TopicMetadata, list[int]] = defaultdict(list)
     before = 0
     for index in indexes:

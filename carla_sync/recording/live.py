@@ -87,7 +87,7 @@ class ArrivalLog:
     def _losses(self, heard: _Heard, end_ns: int) -> Losses:
         info = self.topics.get(topics.camera_info_beside(heard.topic.name))
         if info and heard.topic.type in cdr.PICTURES:
-            return losses.witnessed(heard.timing, info.timing, heard.since_ns, end_ns)
+            return losses.count_from_paired_topic(heard.timing, info.timing, heard.since_ns, end_ns)
         return losses.estimate(heard.timing, end_ns)
 
 

@@ -22,7 +22,7 @@ from mcap.opcode import Opcode
 from mcap.writer import MCAP0_MAGIC
 
 from carla_sync.bags.mcap_summary import RECORD_HEAD
-from carla_sync.bags.storage import DAMAGE, TopicMetadata
+from carla_sync.bags.storage import PARSE_ERRORS, TopicMetadata
 from carla_sync.messages.cdr import Message
 from carla_sync.recording.mcap_tail import TailWriter
 from carla_sync.recording.mcap_writer import MAX_PENDING_NS
@@ -172,7 +172,7 @@ class McapMonitor:
             self._offset = end
 
     def _add_chunk(self, head: bytes, end: int) -> None:
-        with suppress(*DAMAGE, IndexError):
+        with suppress(*PARSE_ERRORS, IndexError):
             head += self._file.read(_CHUNK_HEAD.size - len(head))
             *first_fields, size, _, name_bytes = _CHUNK_HEAD.unpack(head)
             name_and_length = self._file.read(min(name_bytes, len("zstd")) + 8)

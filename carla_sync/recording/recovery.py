@@ -293,7 +293,7 @@ def _note(facts: FileFacts, original: McapFile, copy: Path | None) -> str:
         return f"{note}. The original is now {copy.name}. It {damage}."
     if original.is_finished:
         return f"{note}."
-    return f"{note}; the data ends at byte {original.sound_bytes:,} of {original.size:,}."
+    return f"{note}; the data ends at byte {original.valid_bytes:,} of {original.size:,}."
 
 
 def _agrees(described: Sidecar, files: list[FileFacts]) -> bool:

@@ -13,7 +13,7 @@ import yaml
 from carla_sync.bags.bag_files import read_metadata
 from carla_sync.bags.mcap_summary import read_summary
 from carla_sync.bags.sqlite_file import SqliteFile
-from carla_sync.bags.storage import DAMAGE, TopicMetadata
+from carla_sync.bags.storage import PARSE_ERRORS, TopicMetadata
 from carla_sync.errors import BadInputError
 from carla_sync.files.output import replace_text
 from carla_sync.messages import cdr
@@ -80,7 +80,7 @@ def read_facts(path: Path) -> FileFacts | None:
     with path.open("rb") as file:
         try:
             summary = read_summary(file)
-        except DAMAGE:
+        except PARSE_ERRORS:
             return None
     if summary is None or summary.statistics is None or (counts := summary.counts()) is None:
         return None

@@ -1,1 +1,1 @@
-"""The matching rule and its statistics: integers in, integers out."""
+"""Matches streams by timestamp, and measures their clocks and losses, in integer nanoseconds."""

@@ -1,4 +1,4 @@
-"""Rate, offset and drift, from header stamps and the times at which they were received.
+"""Measures a stream's rate, clock offset and drift from its header stamps and receive times.
 
 Every function takes any sequence of integer nanoseconds: a whole bag, or a live window. Receive
 time includes the transport delay, so an offset measured against it is only as good as that.
@@ -23,21 +23,24 @@ _MIN_DRIFT_BINS = 8
 
 
 class Timing(NamedTuple):
-    """One stream's messages, in the order of their arrival."""
+    """Holds the header stamps and receive times of one stream's messages, in order of arrival."""
 
     stamps_ns: AnyTimes
     receive_ns: AnyTimes
 
 
 class ClockDrift(NamedTuple):
-    """A straight line through a clock's lead. Positive means that the clock runs fast."""
+    """Holds a straight line fitted to a clock's offset over time. A positive rate means that the
+    clock runs fast."""
 
     parts_per_billion: int
+    # The line's offset at the first message and at the last.
     start_ns: int
     end_ns: int
     # How far a typical message is from the line.
     residual_ns: int
-    # Large enough to matter, and too steady to be jitter or a change in transport delay.
+    # Whether the drift is large enough to matter, and too steady to be jitter or a change in
+    # transport delay.
     is_significant: bool
 
 
@@ -46,7 +49,8 @@ def as_times(times_ns: AnyTimes) -> Times:
 
 
 def period_ns(stamps_ns: AnyTimes) -> int | None:
-    """The usual step between messages, which drop-outs and reordering do not change."""
+    """Returns the typical interval between messages, which dropped and reordered messages do not
+    affect. Returns None with fewer than two distinct stamps."""
     steps = np.diff(np.unique(as_times(stamps_ns)))
     if not len(steps):
         return None
@@ -55,16 +59,17 @@ def period_ns(stamps_ns: AnyTimes) -> int | None:
 
 
 def jitter_ns(stamps_ns: AnyTimes, period: int) -> int:
-    """The standard deviation of the steps that skip no message."""
+    """Returns the standard deviation of the intervals between stamps, leaving out those that skip a
+    message."""
     steps = np.diff(np.unique(as_times(stamps_ns)))
     usual = steps[2 * steps < 3 * period]
     return round(usual.std()) if len(usual) else 0
 
 
 def leads_ns(stream: Timing, other: Timing | None = None) -> tuple[Times, Times]:
-    """Receive times, and at each how far the stream's clock was ahead of the other stream's, or
-    else of the receiver's. Two streams are compared while both ran, so that simulated time may
-    pass at any pace."""
+    """Returns receive times, and how far the stream's clock was ahead of the other stream's (or the
+    receiver's) at each. Two streams are compared only while both ran, so that simulated time may
+    pass at any speed."""
     received = as_times(stream.receive_ns)
     leads = as_times(stream.stamps_ns) - received
     if other is None:
@@ -79,22 +84,26 @@ def leads_ns(stream: Timing, other: Timing | None = None) -> tuple[Times, Times]
 
 
 def offset_ns(stream: Timing, other: Timing | None = None) -> int:
-    """The stream's clock minus the other's, or minus the receiver's. Neither may be empty."""
+    """Returns the median of the stream's clock minus the other stream's, or minus the receiver's.
+    Neither stream may be empty."""
     return _median(leads_ns(stream, other)[1])
 
 
 def is_tai_shift(offset: int) -> bool:
+    """Says whether an offset in nanoseconds is close to the 37 s between TAI and UTC."""
     return abs(abs(offset) - TAI_MINUS_UTC_NS) < SAME_CLOCK_NS
 
 
 def drift(stream: Timing, other: Timing | None = None) -> ClockDrift | None:
-    """How the offset changes. None if there are too few messages to tell."""
+    """Fits the drift of the stream's clock against the other stream's, or the receiver's. Returns
+    None if there are too few messages."""
     return fit_drift(*leads_ns(stream, other))
 
 
 def pair_gaps_ns(stamps_ns: AnyTimes, other_ns: AnyTimes) -> tuple[Times, Times] | None:
-    """Stamps of the slower stream, and at each how far this stream's cycle has slipped against
-    the other's. None unless one rate is a multiple of the other."""
+    """Returns the slower stream's stamps, and the unwrapped phase offset of `stamps_ns` from
+    `other_ns` at each. Returns None unless one rate is a multiple of the other and there are enough
+    messages."""
     own, other = np.unique(as_times(stamps_ns)), np.unique(as_times(other_ns))
     own_period, other_period = period_ns(own), period_ns(other)
     if own_period is None or other_period is None:
@@ -115,7 +124,8 @@ def pair_gaps_ns(stamps_ns: AnyTimes, other_ns: AnyTimes) -> tuple[Times, Times]
 
 
 def fit_drift(times_ns: Times, leads: Times) -> ClockDrift | None:
-    """Fits the medians of equal shares of the messages, which stalls and strays do not move."""
+    """Fits a line to clock offsets over time, or returns None if there are too few. It uses the
+    medians of equal groups of messages, so stalls and outliers do not move it."""
     count = min(_DRIFT_BINS, len(leads) // 3)
     if count < _MIN_DRIFT_BINS:
         return None
@@ -140,22 +150,27 @@ def fit_drift(times_ns: Times, leads: Times) -> ClockDrift | None:
 
 
 def _median(values: Times) -> int:
-    """Exact, where a float would round a date to 256 ns."""
+    """Returns the median as an exact integer. A float would round a Unix time to 256 ns."""
     return int(np.partition(values, len(values) // 2)[len(values) // 2])
 
 
 class StampFault(NamedTuple):
+    """Describes why a stream's header stamps are unusable."""
+
     code: str
     cause: str
 
 
 def is_unset(stamps_ns: Times) -> NDArray[Any]:
-    """Zero stamps, except at the start of a clock that really counts from zero."""
+    """Returns a mask of the stamps that were never set: the zeros, except at the start of a clock
+    that really counts from zero."""
     following = np.append(stamps_ns[1:], 0)
     return (stamps_ns == 0) & ~((following > 0) & (following <= SAME_CLOCK_NS))
 
 
 def stamp_fault(stream: Timing) -> StampFault | None:
+    """Returns the fault if a stream's stamps are all zero, mostly constant or in the wrong unit,
+    and otherwise None."""
     stamps, received = as_times(stream.stamps_ns), as_times(stream.receive_ns)
     stamped = ~is_unset(stamps)
     if len(stamps) and not stamped.any():

@@ -22,11 +22,11 @@ _MOST_PERIODS_PER_STEP = 20
 # How many stamps on each side of a step may be averaged. The first pass only refines the period.
 _WINDOWS = (1, 1, 2, 4, 8, 16, 32, 64)
 _LEAST_WINDOWS = 6
-# How many false losses jitter may be expected to cause in a complete stream, and as a share of
-# the losses that are found in another.
+# The number of false losses that jitter may be expected to cause in a complete stream, and the
+# share of the losses found that may be false in any other.
 _FALSE_LOSSES, _FALSE_SHARE = 0.003, 0.05
-# In periods. A clock is no fit if its typical error is above the first, and needs no longer window
-# if every error is below the second.
+# These are in periods. A clock is rejected if its typical error is above the first, and needs no
+# longer window if every error is below the second.
 _MOST_PHASE_ERROR, _SAFE_PHASE_ERROR = 0.2, 0.15
 _MOST_SHARED_TICKS = 0.2
 # Stamps that are further from their ticks on average, in periods, now and then pass the next tick.
@@ -37,6 +37,8 @@ _LONGEST_LATE, _LONGEST_EARLY, _LONGEST_IRREGULAR_LATE = 200, 4, 6
 
 
 class _Clock(NamedTuple):
+    """Describes a periodic clock that was fitted to a stream's stamps."""
+
     period_ns: float
     # The number of stamps whose average best gives the ticks' phase. That is many where each stamp
     # has its own error, and one where the errors add up.
@@ -46,6 +48,8 @@ class _Clock(NamedTuple):
 
 
 class Gaps(NamedTuple):
+    """Holds a stream's period, and the number of messages missing between each two stamps."""
+
     period_ns: float
     # For each step, the number of messages that it skips.
     missing: Times
@@ -54,7 +58,8 @@ class Gaps(NamedTuple):
 
 
 def find_gaps(steps_ns: Times) -> Gaps:
-    """The steps are those between sorted, distinct stamps, and there must be at least two."""
+    """Estimates a stream's period and its missing messages from the intervals between its sorted,
+    distinct stamps. There must be at least two intervals."""
     times_ns = np.append(0, np.cumsum(steps_ns, dtype=float))
     for clock in _likely_clocks(steps_ns, times_ns):
         if (missing := _empty_ticks(times_ns, clock)) is not None:
@@ -82,14 +87,15 @@ def _likely_clocks(steps_ns: Times, times_ns: Floats) -> Iterator[_Clock]:
 
 
 def _empty_ticks(times_ns: Floats, clock: _Clock) -> Times | None:
-    """Counts them for each step. Returns None unless the stamps keep to this clock."""
+    """Counts the clock's ticks that have no message, for each step between stamps. Returns None if
+    the stamps do not follow this clock."""
     periods = times_ns / clock.period_ns
     around = _window_sums(np.exp(2j * np.pi * periods), clock.window - 1, clock.window)
     periods -= np.unwrap(np.angle(around)) / (2 * np.pi)
     ticks = np.rint(periods).astype(np.int64)
     if (np.diff(ticks) <= 0).mean() > _MOST_SHARED_TICKS or _is_a_slower_rate(np.diff(ticks)):
         return None
-    missing = np.diff(_lasting(ticks - np.arange(len(ticks)), _LONGEST_LATE)).clip(0)
+    missing = np.diff(_without_spikes(ticks - np.arange(len(ticks)), _LONGEST_LATE)).clip(0)
     # Nothing beyond the ends can show that the stamps there are only early or late.
     errors = abs(periods - ticks)
     if errors.mean() > _CLEAN_ERROR:
@@ -133,15 +139,16 @@ def _window_sums(values: NDArray[Any], back: int, on: int) -> NDArray[Any]:
 
 
 def _is_a_slower_rate(steps: Times) -> bool:
-    """A rate of 12 Hz in a simulation that ticks at 20 Hz takes two ticks for most steps. Losses at
-    random never make one long step so common."""
+    """Says whether the steps, in ticks, come from a slower sensor and not from losses. A rate of 12
+    Hz in a simulation that ticks at 20 Hz takes two ticks for most steps. Losses at random never
+    make one long step so common."""
     lengths, counts = np.unique(steps, return_counts=True)
     return bool(lengths[counts.argmax()] > 1 and counts.max() > 0.45 * len(steps))
 
 
-def _lasting(delays: NDArray[Any], longest_late: int) -> NDArray[Any]:
-    """A lost message delays all later ones by a period, while a late or early stamp moves only
-    itself. This removes those peaks and dips from the delays, and keeps the steps."""
+def _without_spikes(delays: NDArray[Any], longest_late: int) -> NDArray[Any]:
+    """Removes short peaks and dips from the delays, and keeps the lasting steps. A lost message
+    delays all later ones by a period, while a late or early stamp moves only itself."""
     from scipy.ndimage import grey_closing, grey_opening  # slow to import, and needed only here
 
     padded = np.pad(delays, longest_late, mode="edge")
@@ -152,6 +159,8 @@ def _lasting(delays: NDArray[Any], longest_late: int) -> NDArray[Any]:
 
 
 def _gaps_beyond_jitter(steps_ns: Times) -> Gaps:
+    """Counts missing messages in a stream with no steady clock, using only the gaps that are too
+    long to be jitter."""
     period_ns = float(steps_ns[steps_ns <= 3 * np.quantile(steps_ns, 0.75)].mean())
     periods = steps_ns / period_ns
     low, high = np.quantile(periods, (0.05, 0.9))
@@ -159,6 +168,6 @@ def _gaps_beyond_jitter(steps_ns: Times) -> Gaps:
     # Even messages at random times hardly ever leave a longer gap than this.
     longest = math.log(len(periods) / _FALSE_LOSSES)
     jitter = np.clip(2 * spread / (1 - spread), 0.5, longest)
-    rises = np.diff(_lasting(np.append(0, np.cumsum(periods - 1)), _LONGEST_IRREGULAR_LATE))
+    rises = np.diff(_without_spikes(np.append(0, np.cumsum(periods - 1)), _LONGEST_IRREGULAR_LATE))
     missing = np.where(rises > jitter, np.rint(rises), 0).astype(np.int64)
     return Gaps(period_ns, missing, has_rate=bool(jitter < longest))

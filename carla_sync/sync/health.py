@@ -1,4 +1,4 @@
-"""A running check of live streams: their rates, their silences and their clocks."""
+"""Monitors live streams for wrong rates, silences, clock offsets and drift."""
 
 import math
 from collections import deque
@@ -12,21 +12,25 @@ _WINDOW_NS = 4_000_000_000
 _LEAST_MESSAGES = 8
 _SILENCE_NS = 1_000_000_000
 _SILENT_PERIODS = 5
-# Drift needs a long view, so a thinned copy of the times is kept too.
+# Measuring drift takes a long time span, so a subsampled history is kept too.
 _HISTORY_LENGTH = 4000
 _FIRST_HISTORY_STEP_NS = 50_000_000
 
 
 class Health(NamedTuple):
+    """Holds one stream's current rate, clock offset and drift, and a phrase for each problem."""
+
     rate_hz: float | None
     expected_hz: float | None
-    # Against the reference stream.
+    # The offset and the drift are relative to the reference stream.
     offset_s: float | None
     drift_ppm: float | None
     problems: list[str]
 
 
 def is_silent(silence_ns: int, period_ns: float) -> bool:
+    """Says whether a stream with this period has sent nothing for long enough to count as
+    stopped."""
     return silence_ns > max(_SILENCE_NS, _SILENT_PERIODS * period_ns)
 
 
@@ -50,7 +54,8 @@ class _Stream:
             self.history, self._history_step_ns = self.history[::2], 2 * self._history_step_ns
 
     def rate_hz(self) -> float | None:
-        """By the stamps, which transport does not bunch up. None until the window is full."""
+        """Returns the recent rate, or None until the window is full. It uses the header stamps,
+        because transport can deliver messages in bursts."""
         if (
             len(self.recent) < _LEAST_MESSAGES
             or self.recent[-1][1] - self.recent[0][1] < _WINDOW_NS
@@ -68,14 +73,16 @@ class _Stream:
 
 
 class HealthMonitor:
-    """A stream with no expected rate is held to the usual one of its first seconds."""
+    """Checks the rate and the clock of each live stream. If a stream has no expected rate, its
+    typical rate in its first seconds is used."""
 
     def __init__(self) -> None:
         self._streams: dict[str, _Stream] = {}
         self._started_ns: int | None = None
 
     def watch(self, expected_hz: Mapping[str, float | None], reference: str) -> None:
-        """These streams from now on. What is known of one stays."""
+        """Sets the streams to monitor from now on. A stream that was already monitored keeps its
+        history."""
         known = self._streams
         self._streams = {name: known.get(name) or _Stream(hz) for name, hz in expected_hz.items()}
         self._reference = self._streams[reference]

@@ -9,21 +9,24 @@ import numpy as np
 from carla_sync.sync.clocks import SAME_CLOCK_NS, Times, Timing, as_times
 from carla_sync.sync.streams import REORDER_NS
 
-# A jump lasts, while late or stray messages return to where the others are.
+# A clock jump persists, whereas after a late message or an outlier the stamps return to normal.
 _MIN_MESSAGES = 3
 _WINDOW = 50
 _RESTART_MESSAGES = 5
 
 
 class Jump(NamedTuple):
+    """Describes one jump of a stream's clock."""
+
     # The first message on the new clock.
     at: int
     step_ns: int
 
 
 def run_numbers(receive_ns: Times) -> Times:
-    """For messages in stored order, how often the recorder's own clock had restarted, as it
-    does when a simulation is reset. Messages merely stored out of order count as one run."""
+    """Returns, for each message in stored order, how many times the recorder's clock had restarted,
+    as it does when a simulation is reset. Messages that are only stored out of order are not a
+    restart."""
     runs = np.zeros(len(receive_ns), np.int64)
     for at in np.flatnonzero(np.diff(receive_ns) < -SAME_CLOCK_NS) + 1:
         before = receive_ns[max(at - _RESTART_MESSAGES, 0) : at]
@@ -38,7 +41,8 @@ def run_numbers(receive_ns: Times) -> Times:
 
 
 def find_jumps(stream: Timing) -> list[Jump]:
-    """Lasting steps of the stamps, back or forward, that the receive times do not share."""
+    """Returns the lasting jumps of the header stamps, backward or forward, that the receive times
+    do not share."""
     stamps = as_times(stream.stamps_ns)
     leads = stamps - as_times(stream.receive_ns)
     steps, lead_steps = np.diff(stamps), np.diff(leads)
@@ -54,8 +58,9 @@ def find_jumps(stream: Timing) -> list[Jump]:
 
 
 def epochs(streams: Mapping[str, Timing]) -> list[dict[str, slice]]:
-    """The stretches in which no stream's clock was set, as a slice of each stream. Streams that
-    jump together are each cut at their own jump, and the rest at the time of it."""
+    """Splits the streams into periods with no clock jump, and returns a slice of each stream for
+    each period. Streams that jump together are each cut at their own jump, and the others at the
+    time of that jump."""
     received = {name: as_times(stream.receive_ns) for name, stream in streams.items()}
     jumps = sorted(
         (int(received[name][jump.at]), int(received[name][jump.at - 1]), name, jump.at)
@@ -76,6 +81,7 @@ def epochs(streams: Mapping[str, Timing]) -> list[dict[str, slice]]:
 
 
 def _lasts(leads: Times, at: int) -> bool:
+    """Says whether the change in clock offset at message `at` persists."""
     if not _MIN_MESSAGES <= at <= len(leads) - _MIN_MESSAGES:
         return False
     # In units of the step: 0 is the old clock and 1 the new.

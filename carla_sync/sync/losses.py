@@ -1,4 +1,4 @@
-"""How many messages a live stream lacks, and where: known from a witness, or else estimated."""
+"""Counts a live stream's lost messages from sequence numbers, a paired topic or its own rate."""
 
 from bisect import bisect_left, insort
 from collections import Counter
@@ -14,18 +14,21 @@ from carla_sync.sync.gaps import find_gaps
 from carla_sync.sync.health import is_silent
 from carla_sync.sync.streams import REORDER_NS
 
-# Stamps that outrun the receiver by this much in one step were set, and skipped nothing.
+# If the stamps gain this much on the receive times in one step, the clock was set and no messages
+# were lost.
 _CLOCK_SET_NS = 10_000_000_000
 # An image may be this far ahead of its camera_info, or behind it, when listening starts or ends.
 _IN_FLIGHT_NS = 500_000_000
 _LEAST_MESSAGES = 3
-# By this share, a publisher may stray from the rate that it has had so far.
+# A publisher's rate may differ by this fraction from its rate so far.
 _RATE_TOLERANCE = 0.2
 _NEWEST = attrgetter("newest")
 
 
 class Losses(NamedTuple):
-    # By the stamp before each gap, the messages that it lacks.
+    """Describes how many messages a stream lost, and where."""
+
+    # The number of messages missing in each gap, keyed by the stamp before the gap.
     gaps: Counter[int]
     # How many of those are known to have been published.
     known: int = 0
@@ -34,7 +37,8 @@ class Losses(NamedTuple):
 
 
 class Reported(NamedTuple):
-    """What the middleware knows to be lost. Each count is part of the one before."""
+    """Counts the messages that the middleware knows to be lost: in all, before the last message
+    received, and before the first. Each count includes the next."""
 
     total: int = 0
     before_last: int = 0
@@ -43,50 +47,54 @@ class Reported(NamedTuple):
 
 @dataclass
 class _Series:
+    """Tracks one publisher's run of increasing sequence numbers."""
+
     first: int
     first_sent_ns: int
-    # For how long we had been recording when the first came.
+    # How long the recording had been running when the first message arrived.
     listened_ns: int
     newest: int
     newest_sent_ns: int
-    # What it lacks even if it only continues the series below it, and is no restart.
+    # The messages that are missing if this series is no restart, and only continues the one below.
     skipped: int = 0
 
     def periods_since(self, sent_ns: int) -> float | None:
-        """Measures the time since its newest message by its own rate, if it has one yet."""
+        """Returns the time since the newest message in periods of this series, or None if its rate
+        is not known yet."""
         span_ns = self.newest_sent_ns - self.first_sent_ns
         if span_ns <= 0:
             return None
         return (sent_ns - self.newest_sent_ns) * (self.newest - self.first) / span_ns
 
     def is_on_time(self, number: int, sent_ns: int) -> bool:
-        """Whether it would have sent this number at about this time."""
+        """Says whether this publisher would have sent this sequence number at about this time."""
         periods, step = self.periods_since(sent_ns), number - self.newest
         return periods is not None and abs(periods - step) <= 2 + _RATE_TOLERANCE * step
 
     def was_replaced(self, number: int, sent_ns: int) -> bool:
-        """Whether it has been silent for long enough that a new publisher could reach this number,
-        and for too long to have sent that itself."""
+        """Says whether this sequence number comes from a restarted publisher: this one has been
+        silent long enough for a new one to reach the number, and too long to have sent it
+        itself."""
         periods = self.periods_since(sent_ns) or 0
         could_restart = periods >= max((1 - _RATE_TOLERANCE) * number, number - self.newest)
         return could_restart and not self.is_on_time(number, sent_ns)
 
     @property
     def before_connecting(self) -> int:
-        """What a steady publisher sent before DDS had connected it. One that, by its rate, began
-        before the recording did has lost nothing."""
+        """Returns how many messages a steady publisher sent before DDS connected it. That is zero
+        if its rate shows that it started before the recording did."""
         earlier, span_ns = self.first - 1, self.newest_sent_ns - self.first_sent_ns
         return earlier if earlier * span_ns < self.listened_ns * (self.newest - self.first) else 0
 
 
 class SequenceGaps:
-    """Counts the numbers that a publisher's messages skip. One that restarts, or a second that
-    comes and goes, counts from 1 again, so a number continues the nearest series below it,
-    unless its time of sending shows that this series has ended."""
+    """Counts lost messages from the gaps in publishers' sequence numbers. A restarted or second
+    publisher counts from 1 again, so each number continues the nearest series below it, unless its
+    send time shows that this series has ended."""
 
     def __init__(self, *, is_late: bool) -> None:
-        """`is_late` is whether the topic appeared during the recording. One that was there may
-        have sent its first numbers long before, and then have been idle."""
+        """Takes `is_late`, which says whether the topic appeared during the recording. A topic that
+        already existed may have sent its first numbers long before, and then been idle."""
         self._is_late = is_late
         self._missing = 0
         self._series: list[_Series] = []
@@ -122,7 +130,8 @@ class SequenceGaps:
 
 
 def estimate(stream: Timing, end_ns: int) -> Losses:
-    """From the stream's own rate. Receive times never go back, and end at `end_ns`."""
+    """Estimates a stream's lost messages from its own rate. Its receive times must never decrease,
+    and listening ended at `end_ns`."""
     stamps, received = as_times(stream.stamps_ns), as_times(stream.receive_ns)
     gaps: Counter[int] = Counter()
     steps = np.diff(stamps)
@@ -148,14 +157,15 @@ def estimate(stream: Timing, end_ns: int) -> Losses:
     return Losses(gaps, silent_after_ns=int(stamps[-1]))
 
 
-def witnessed(stream: Timing, witness: Timing, start_ns: int, end_ns: int) -> Losses:
-    """`witness` is sent with each message and has its stamp, as camera_info has an image's. Where
-    it does not, the losses are estimated. The stream was listened to from `start_ns`."""
-    stamps, seen = as_times(stream.stamps_ns), as_times(witness.stamps_ns)
+def count_from_paired_topic(stream: Timing, paired: Timing, start_ns: int, end_ns: int) -> Losses:
+    """Counts a stream's lost messages by comparing it with a paired topic that has the same stamps,
+    as camera_info has an image's. If the stamps differ, the losses are estimated instead. Listening
+    lasted from `start_ns` to `end_ns`."""
+    stamps, seen = as_times(stream.stamps_ns), as_times(paired.stamps_ns)
     is_unseen = ~np.isin(stamps, seen)
     if len(np.unique(seen)) < _LEAST_MESSAGES or 2 * is_unseen.sum() > len(stamps):
         return estimate(stream, end_ns)
-    seen_at, is_lost = as_times(witness.receive_ns), ~np.isin(seen, stamps)
+    seen_at, is_lost = as_times(paired.receive_ns), ~np.isin(seen, stamps)
     if len(stamps):
         is_lost &= (seen > stamps[0]) | (seen_at > start_ns + _IN_FLIGHT_NS)
         is_lost &= (seen < stamps[-1]) | (seen_at < end_ns - _IN_FLIGHT_NS)
@@ -163,7 +173,7 @@ def witnessed(stream: Timing, witness: Timing, start_ns: int, end_ns: int) -> Lo
     # What both lack is estimated from the two together.
     received = np.concatenate([seen_at, as_times(stream.receive_ns)[is_unseen]])
     both = np.concatenate([seen, stamps[is_unseen]])
-    # A large message lags its witness, so the stamps give the order unless they jump back.
+    # A large message arrives after its paired message, so the stamps give the order unless they jump back.
     jumps_back = any((np.diff(one) < -REORDER_NS).any() for one in (seen, stamps))
     order = np.argsort(received if jumps_back else both, kind="stable")
     rest = estimate(Timing(both[order], np.maximum.accumulate(received[order])), end_ns)

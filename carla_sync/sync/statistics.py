@@ -1,4 +1,4 @@
-"""How well the streams lined up."""
+"""Summarises how closely the matched streams' timestamps agree."""
 
 from array import array
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,7 +10,8 @@ from carla_sync.sync.synchroniser import MatchedFrame
 
 
 class Gaps(Result):
-    """Between a stream's stamps and the reference's, in absolute value. None with no pair."""
+    """Summarises the absolute differences between a stream's stamps and the reference's. The
+    figures are None if nothing matched."""
 
     min_ms: float | None = None
     mean_ms: float | None = None
@@ -29,11 +30,13 @@ class Gaps(Result):
 
 
 class StreamStatistics(Gaps):
+    """Holds a stream's timestamp differences, and the number of frames in which it had no match."""
+
     unmatched: int
 
 
 class FrameStatistics:
-    """Counts frames, and keeps the absolute gaps of the complete ones."""
+    """Counts frames, and collects the absolute timestamp differences in the complete ones."""
 
     def __init__(self, streams: Iterable[str]) -> None:
         self.complete = 0

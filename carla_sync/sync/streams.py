@@ -1,4 +1,4 @@
-"""One stream's buffer, and how it follows a clock that jumps back."""
+"""Buffers one stream's messages for the synchroniser, and follows its clock when it jumps back."""
 
 from bisect import bisect_left, insort
 from collections import Counter
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any
 
-# A message further behind its stream than this is a stray or the start of a jump.
+# A message further behind its stream than this is an outlier or the start of a jump.
 REORDER_NS = 250_000_000
 # Each backward jump adds this to a stream's keys, so its time only grows and no gap that
 # crosses a jump is ever within a threshold.
@@ -19,6 +19,8 @@ by_key = attrgetter("key")
 
 @dataclass(slots=True)
 class Entry:
+    """Holds one buffered message. Its key is its stamp plus SEGMENT_NS for each backward jump."""
+
     stamp_ns: int
     payload: Any
     size_bytes: int
@@ -26,6 +28,8 @@ class Entry:
 
 
 class StreamBuffer:
+    """Holds one stream's waiting messages, sorted by key."""
+
     def __init__(self, *, keeps_duplicates: bool) -> None:
         self.entries: list[Entry] = []
         self.size_bytes = 0
@@ -38,7 +42,8 @@ class StreamBuffer:
         self._suspect: Entry | None = None
 
     def add(self, entry: Entry) -> None:
-        """Buffer a message. One far behind is a jump only if the next one follows it there."""
+        """Buffers a message. One that is far behind counts as a clock jump only if the next message
+        follows on from it."""
         self.counts["received"] += 1
         entry.key = entry.stamp_ns + self.segment * SEGMENT_NS
         if self.newest_key is None or entry.key >= self.newest_key - REORDER_NS:
@@ -51,19 +56,23 @@ class StreamBuffer:
             self._follow_jump(self._suspect, entry)
 
     def has_reached(self, key: int) -> bool:
-        """A stamp that leaps far ahead may be a stray, so it counts once another follows it."""
+        """Says whether the stream has delivered a message at or after `key`. A stamp far ahead may
+        be an outlier, so it counts only once another follows it."""
         newest, previous = self.newest_key, self._previous_key
         if newest is not None and previous is not None and newest - previous > _LEAP_NS:
             newest = previous
         return newest is not None and newest >= key
 
     def drop_suspect(self) -> None:
+        """Discards the message that was held as the possible start of a jump, and counts it as
+        late."""
         if self._suspect is not None:
             self.counts["late"] += 1
             self._suspect = None
 
     def nearest(self, key: int) -> Entry | None:
-        """The entry nearest to `key`, the earlier on a tie. None if the nearest was evicted."""
+        """Returns the entry nearest to `key`, or the earlier one on a tie. Returns None if the
+        buffer is empty or the nearest entry was evicted."""
         index = bisect_left(self.entries, key, key=by_key)
         around = self.entries[max(index - 1, 0) : index + 1]
         best = min(around, key=lambda entry: abs(entry.key - key), default=None)
@@ -77,7 +86,8 @@ class StreamBuffer:
         return entry
 
     def join_segment(self, segment: int) -> None:
-        """Carry the current stretch of this stream over to another stream's segment."""
+        """Moves the messages since this stream's last clock jump into the given segment, so that
+        they can match another stream's. Older messages are dropped."""
         shift = (segment - self.segment) * SEGMENT_NS
         while self.entries and self.entries[0].key - self.entries[0].stamp_ns < (
             self.segment * SEGMENT_NS

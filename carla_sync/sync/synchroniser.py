@@ -1,4 +1,4 @@
-"""The matching rule.
+"""Matches the messages of several streams into frames by their timestamps.
 
 For each message of the reference stream, every other stream gives its message nearest in stamp,
 the earlier on a tie, provided that the gap is at most the threshold. A frame is complete when
@@ -18,6 +18,8 @@ from carla_sync.sync.streams import REORDER_NS, SEGMENT_NS, Entry, StreamBuffer
 
 @dataclass(frozen=True)
 class MatchedFrame:
+    """Holds one reference message, and the messages of the other streams that matched it."""
+
     reference_stamp_ns: int
     complete: bool
     # The streams that matched, without the reference.
@@ -28,7 +30,8 @@ class MatchedFrame:
 
 @dataclass(frozen=True)
 class Limits:
-    """A buffer is full past `max_bytes`, or past both `queue_size` and `max_wait_ns`."""
+    """Limits the synchroniser's buffers. A buffer is full when it exceeds `max_bytes`, or both
+    `queue_size` and `max_wait_ns`."""
 
     queue_size: int = 10
     max_wait_ns: int = 2_000_000_000
@@ -73,7 +76,7 @@ class Synchroniser:
     def add(
         self, stream: str, stamp_ns: int, payload: Any = None, size_bytes: int = 0
     ) -> list[MatchedFrame]:
-        """Take one message, and return the frames that it decides, oldest first."""
+        """Takes one message, and returns the frames that can now be decided, oldest first."""
         buffer = self._streams[stream]
         buffer.add(Entry(stamp_ns + self._offsets_ns[stream], payload, size_bytes))
         if buffer is self._reference:
@@ -84,17 +87,19 @@ class Synchroniser:
         return frames
 
     def flush(self) -> list[MatchedFrame]:
-        """Decide every waiting frame: no more messages will come."""
+        """Decides and returns every waiting frame. Call it when no more messages will come."""
         for stream in self._streams.values():
             stream.drop_suspect()
         return [self._emit() for _ in range(len(self._reference.entries))]
 
     def counts(self) -> dict[str, Counter[str]]:
-        """By stream: `received`, `unmatched` frames, `jumps`, and the messages that could not
-        take part because they were `late`, a `duplicate` stamp or `evicted`."""
+        """Returns each stream's counts of `received` messages, `unmatched` frames and clock
+        `jumps`, and of the messages that were dropped as `late`, `duplicate` or `evicted`."""
         return {name: stream.counts.copy() for name, stream in self._streams.items()}
 
     def _is_settled(self, key: int) -> bool:
+        """Says whether the frame at `key` can be decided, because no closer message can still
+        arrive."""
         if all(stream.has_reached(key) for stream in self._others.values()):
             return True
         lag_ns = self._limits.max_lag_ns
@@ -145,8 +150,9 @@ class Synchroniser:
         )
 
     def _rejoin_segments(self) -> None:
-        """When a bag loops, all streams jump together. One that jumps alone, or was silent
-        through a jump, would never match again, so after a wait it joins the reference."""
+        """Moves any stream that has jumped a different number of times into the reference's
+        segment, after a wait. When a bag loops, all streams jump together, but one that jumps alone
+        or is silent through a jump would never match again."""
         segment, now = self._reference.segment, self._reference.newest_key
         apart = [stream for stream in self._others.values() if stream.segment != segment]
         if not apart or now is None:
@@ -162,8 +168,9 @@ NO_MATCH = -1
 
 
 def match(stamps_ns: Mapping[str, Times], reference: str, threshold_ns: int) -> dict[str, Times]:
-    """By stream, the index of its message in each frame, or NO_MATCH. There is a frame for each
-    reference message, in stamp order. The stamps must not span a jump."""
+    """Matches whole streams, and returns for each stream the index of its message in each frame, or
+    NO_MATCH. There is a frame for each reference message, in stamp order. The stamps must not span
+    a clock jump."""
     chosen = {name: np.full(len(stamps_ns[reference]), NO_MATCH, np.int64) for name in stamps_ns}
     for number, frame in enumerate(_frames(stamps_ns, reference, threshold_ns)):
         for name, index in frame.payloads.items():
@@ -174,8 +181,8 @@ def match(stamps_ns: Mapping[str, Times], reference: str, threshold_ns: int) -> 
 def _frames(
     stamps_ns: Mapping[str, Times], reference: str, threshold_ns: int
 ) -> Iterator[MatchedFrame]:
-    """Feeds only the two messages around each reference stamp, since no other can be nearest.
-    A fast IMU then costs no more than a camera."""
+    """Yields the matched frames. Only the two messages around each reference stamp are fed to the
+    synchroniser, since no other can be nearest, so a fast IMU costs no more than a camera."""
     synchroniser = Synchroniser(list(stamps_ns), reference, threshold_ns)
     order = np.argsort(stamps_ns[reference], kind="stable")
     references_ns = stamps_ns[reference][order]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from carla_sync.sync.clocks import Timing
-from carla_sync.sync.losses import SequenceGaps, estimate, witnessed
+from carla_sync.sync.losses import SequenceGaps, count_from_paired_topic, estimate
 
 MS, S = 10**6, 10**9
 EPOCH = 1_800_000_000 * S
@@ -89,7 +89,7 @@ def test_camera_info_gives_the_true_count():
             timing(steady(600, 33)[kept], errors_ns[kept]),
             timing(steady(600, 33), errors_ns),
         )
-        found = witnessed(images, info, -S, 600 * 33 * MS + 600 * MS)
+        found = count_from_paired_topic(images, info, -S, 600 * 33 * MS + 600 * MS)
         assert found.known == found.gaps.total() == 381
         assert found.gaps.keys() <= {0, *images.stamps_ns.tolist()}
 
@@ -97,19 +97,19 @@ def test_camera_info_gives_the_true_count():
 def test_what_camera_info_lacks_too_is_estimated_and_the_edges_are_not_counted():
     images = timing(steady(100)[np.r_[1:10, 12:50, 55:99]])
     info = timing(steady(100)[np.r_[:30, 31:50, 54:100]])
-    found = witnessed(images, info, 0, 9950 * MS)
+    found = count_from_paired_topic(images, info, 0, 9950 * MS)
     assert (found.gaps, found.known) == ({EPOCH + 900 * MS: 2, EPOCH + 4900 * MS: 5}, 3)
 
 
 def test_a_camera_of_which_only_the_info_arrives():
-    assert witnessed(timing(steady(0)), timing(steady(50)), 0, 5 * S).known == 50
+    assert count_from_paired_topic(timing(steady(0)), timing(steady(50)), 0, 5 * S).known == 50
 
 
 @pytest.mark.parametrize(
     "info", [timing(steady(1)), timing(steady(100), 7), timing(steady(10, 1000))]
 )
-def test_camera_info_with_stamps_or_a_rate_of_its_own_is_no_witness(info):
-    found = witnessed(timing(np.delete(steady(100), 41)), info, 0, 10 * S)
+def test_camera_info_with_stamps_or_a_rate_of_its_own_is_not_used_to_count_losses(info):
+    found = count_from_paired_topic(timing(np.delete(steady(100), 41)), info, 0, 10 * S)
     assert (found.gaps.total(), found.known) == (1, 0)
 
 
@@ -154,7 +154,7 @@ def test_what_was_sent_before_a_driver_was_connected(
 def test_an_image_with_no_stamp_does_not_stretch_the_silence_of_a_dead_camera():
     images = timing(steady(100))
     images.stamps_ns[90] = 0
-    found = witnessed(images, timing(steady(100)), 0, 15_950 * MS)
+    found = count_from_paired_topic(images, timing(steady(100)), 0, 15_950 * MS)
     assert found.gaps[EPOCH + 9900 * MS] == pytest.approx(60, abs=1)
 
 
