@@ -92,8 +92,8 @@ def is_footer(ending: bytes) -> bool:
 
 
 def read_summary(file: BinaryIO) -> Summary | None:
-    """Returns the file's summary, or None if the file was never closed. Raises one of PARSE_ERRORS if the
-    summary is damaged."""
+    """Returns the file's summary, or None if the file was never closed. Raises one of PARSE_ERRORS
+    if the summary is damaged."""
     size = os.fstat(file.fileno()).st_size
     footer_at = max(size - FOOTER.size, 0)
     if not is_footer(ending := os.pread(file.fileno(), FOOTER.size, footer_at)):

@@ -1,1 +1,1 @@
-"""Many scenarios over many servers."""
+"""Records many scenarios in parallel, on several CARLA servers or the built-in simulator."""

@@ -1,4 +1,5 @@
-"""One job, as a program: a CARLA client cannot outlive its server, and can abort its process.
+"""Runs one campaign job in its own process, because a CARLA client cannot outlive its server and
+can abort the process that it is in.
 
 It reads the job as a line of JSON and replies with another. It stops early when its standard input
 closes, as it does when whoever started it is killed.

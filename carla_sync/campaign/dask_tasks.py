@@ -1,4 +1,5 @@
-"""What a dask worker does: it starts a job's process, waits for it, and says how it ended."""
+"""Defines the dask tasks, each of which starts a job's process, waits for it and reports how it
+ended."""
 
 import json
 import subprocess
@@ -22,6 +23,8 @@ _PROBE_MARGIN_S = 120.0
 
 
 class RunOutcome(Result):
+    """Describes how one attempt at a run ended."""
+
     # None if the run failed.
     figures: RunSummary | None = None
     reason: str = ""
@@ -31,6 +34,8 @@ class RunOutcome(Result):
 
 
 def check_server(python: str | None, job: ProbeJob) -> Reply:
+    """Asks a CARLA server for its maps and vehicles, in a separate process."""
+
     def wait(process: "subprocess.Popen[bytes]") -> None:
         try:
             process.wait(job.timeout_s + _PROBE_MARGIN_S)
@@ -43,10 +48,11 @@ def check_server(python: str | None, job: ProbeJob) -> Reply:
     except subprocess.TimeoutExpired:
         return Reply(error=f"The CARLA server at {job.host}:{job.port} hangs; restart it.")
     except OSError as error:
-        return Reply(error=f"Cannot ask the server ({error}); check the Python that is to ask it.")
+        return Reply(error=f"Cannot start the CARLA client ({error}); check the Python executable.")
 
 
 def attempt_run(python: str | None, job: RecordJob, stop: Event) -> RunOutcome:
+    """Tries once to record a run in a separate process, and checks the server if that fails."""
     if not (job.folder / FILE_NAME).exists():
         return RunOutcome(
             reason=f"A worker cannot see {job.folder}; use a folder that all workers share."
@@ -66,7 +72,7 @@ def attempt_run(python: str | None, job: RecordJob, stop: Event) -> RunOutcome:
             reply = _run(python, job, log, wait)
     except OSError as error:
         return RunOutcome(
-            reason=f"Cannot start the run ({error}); check the disk, and the Python that records."
+            reason=f"Cannot start the run ({error}); check the disk and the Python executable."
         )
     # The reply does not decide: the client can abort after the recording is whole.
     if figures := read_figures(job.folder, job.name):
@@ -84,7 +90,8 @@ def _run(
     log: IO[bytes],
     wait: Callable[["subprocess.Popen[bytes]"], None],
 ) -> Reply:
-    """When `wait` returns, the process's input is closed, which asks it to stop."""
+    """Runs a job in a new process, and returns its reply. When `wait` returns, the process's
+    standard input is closed, which asks it to stop."""
     # In a session of its own, a run outlives a killed campaign long enough to restore its server.
     with tempfile.TemporaryFile() as output:
         with subprocess.Popen(
@@ -102,9 +109,9 @@ def _run(
         # A wrapper script around Python may have printed before it.
         with suppress(ValueError):
             return Reply.model_validate_json(_last_line(output))
-    code, last_words = process.returncode, _last_line(log)[:300]
+    code, last_line = process.returncode, _last_line(log)[:300]
     ending = f"was killed by signal {-code}" if code < 0 else f"ended with code {code}"
-    return Reply(error=f"Its process {ending}{': ' + last_words if last_words else '.'}")
+    return Reply(error=f"Its process {ending}{': ' + last_line if last_line else '.'}")
 
 
 def _last_line(file: IO[bytes]) -> str:

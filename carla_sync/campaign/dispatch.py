@@ -1,4 +1,4 @@
-"""Which run a server takes next, and when a run or a server is given up."""
+"""Decides which run each server takes next, and when to give up on a run or a server."""
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable
@@ -8,10 +8,13 @@ MAX_FAILURES_IN_A_ROW = 3
 
 
 class Dispatcher:
+    """Assigns waiting runs to idle servers, and retries the runs that fail."""
+
     def __init__(
         self, runs: Iterable[str], servers: Iterable[str], suits: Callable[[str, str], bool]
     ) -> None:
-        """`suits` takes a run and a server."""
+        """Takes the names of the runs and servers, and `suits(run, server)`, which says whether a
+        server can record a run."""
         self._waiting = deque(runs)
         self._servers = list(servers)
         self._suits = suits
@@ -20,7 +23,8 @@ class Dispatcher:
         self._failures_in_a_row: Counter[str] = Counter()
 
     def assign(self) -> list[tuple[str, str]]:
-        """A run for each idle server that can take one."""
+        """Assigns a run to each idle server that can take one, and returns the (run, server)
+        pairs."""
         pairs = []
         for server in self._servers:
             if server in self._busy:
@@ -32,7 +36,8 @@ class Dispatcher:
         return pairs
 
     def succeeded(self, run: str, server: str) -> list[str]:
-        """Returns the servers that keep failing at runs which others then finish."""
+        """Marks a run as finished, and returns the servers that keep failing at runs which others
+        then finish."""
         self._busy.remove(server)
         self._failures_in_a_row.update(set(self._failed_on.pop(run, ())))
         self._failures_in_a_row[server] = 0
@@ -49,10 +54,12 @@ class Dispatcher:
             self._waiting.appendleft(run)
 
     def set_aside(self, server: str) -> None:
+        """Stops assigning runs to a server."""
         self._servers = [other for other in self._servers if other != server]
 
     def _may_take(self, run: str, server: str) -> bool:
-        """A run goes back to a server that failed it only when no other has done so less often."""
+        """Says whether a server may take a run. A run returns to a server that failed it only if no
+        other server has failed it less often."""
         if not self._suits(run, server):
             return False
         count = self._failed_on.get(run, []).count

@@ -1,4 +1,4 @@
-"""The folder of a running campaign: locking it, resuming it and keeping its manifest current."""
+"""Locks and resumes a campaign's folder, and keeps its manifest up to date."""
 
 import time
 from collections.abc import Iterator
@@ -23,7 +23,8 @@ _SAVE_EVERY_S = 5.0
 
 
 class CampaignFolder:
-    """What is on disk and what has happened since. Making one writes nothing."""
+    """Tracks the status of a campaign's runs in its output folder. Creating this object writes
+    nothing."""
 
     def __init__(self, path: Path, plan: Plan) -> None:
         self.path, self._plan = path, plan
@@ -36,6 +37,7 @@ class CampaignFolder:
 
     @contextmanager
     def held(self) -> Iterator[None]:
+        """Creates and locks the folder for the block, and saves the manifest on entry and exit."""
         with ExitStack() as stack:
             try:
                 self.path.mkdir(parents=True, exist_ok=True)
@@ -75,6 +77,7 @@ class CampaignFolder:
         )
 
     def load(self) -> None:
+        """Reads each run's status and earlier failures from the disk."""
         earlier = {run.name: run.failures for run in self._earlier_runs()}
         self.runs: dict[str, RunEntry] = {}
         for run in self._plan.runs:

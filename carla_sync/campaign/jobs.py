@@ -1,4 +1,4 @@
-"""The two jobs that need a simulator's client: asking a server what it has, and recording a run."""
+"""Performs the two jobs that need a simulator's client: querying a server, and recording a run."""
 
 import threading
 from collections import Counter
@@ -18,12 +18,16 @@ from carla_sync.rig.loading import parse_rig
 
 
 class ProbeJob(Result):
+    """Describes a request to list a CARLA server's maps and vehicles."""
+
     host: str
     port: int
     timeout_s: float
 
 
 class RecordJob(Result):
+    """Describes a request to record one run on one server."""
+
     folder: Path
     name: str
     rig: dict[str, Any]
@@ -39,13 +43,16 @@ class RecordJob(Result):
 
 
 class Reply(Result):
+    """Holds the result that a job's process sends back."""
+
     # Empty if the job was done.
     error: str = ""
-    # From a probe: by scenario key, the values that the server has.
+    # A probe lists the server's values for the scenario keys `map` and `vehicle` here.
     offers: dict[str, list[str]] = {}
 
 
 def perform(job_json: str, stop: threading.Event) -> Reply:
+    """Runs the job that the JSON describes, and returns its result or its error."""
     job: ProbeJob | RecordJob = TypeAdapter(ProbeJob | RecordJob).validate_json(job_json)
     try:
         if isinstance(job, ProbeJob):
@@ -115,7 +122,7 @@ def _wait_for(lock: Path, held: ExitStack, stop: threading.Event) -> None:
 
 
 def _objects_by_class(recording: Path, ego: str) -> dict[str, int]:
-    """Each object with a ground-truth box counts once."""
+    """Counts the distinct objects of each class that have a ground-truth box in a recording."""
     from carla_sync.bags.bag import Bag
     from carla_sync.messages.boxes import decode_boxes_3d
     from carla_sync.messages.topics import Ego

@@ -1,4 +1,4 @@
-"""From a campaign file to its runs, every one of which is known to be valid."""
+"""Reads a campaign file, and expands it into runs that have all been validated."""
 
 import hashlib
 import itertools
@@ -44,6 +44,8 @@ def _server(given: object) -> Server:
 
 
 class CampaignFile(Section):
+    """Holds the keys of a campaign's YAML file."""
+
     rig: str = "default"
     simulator: Literal["carla", "builtin"] = "carla"
     servers: Annotated[
@@ -56,12 +58,16 @@ class CampaignFile(Section):
 
 @dataclass(frozen=True)
 class Run:
+    """Names one run of a campaign, and holds its values from the matrix."""
+
     # Also the name of its folder.
     name: str
     values: Mapping[str, Any]
 
 
 class Plan:
+    """Holds the validated runs of a campaign file, and builds the rig for each."""
+
     def __init__(self, path: Path) -> None:
         self.document = read_document(path)
         try:
@@ -93,6 +99,7 @@ class Plan:
         return self._parsed({**run.values, "id": run_id})
 
     def setting(self, run: Run, key: str) -> Any:
+        """Returns the value of a scenario key for one run."""
         return run.values.get(key, getattr(self._shared[self._rig_name(run.values)], key))
 
     def _ignored_keys(self) -> set[str]:
@@ -127,7 +134,8 @@ class Plan:
 
 
 def _parse(content: object) -> CampaignFile:
-    """With every value of `scenario` and `matrix` in its own type. Raises `Problem`."""
+    """Validates a campaign file, and converts each `scenario` and `matrix` value to its proper
+    type. Raises `Problem` if it is invalid."""
     if not isinstance(content, dict):
         raise Problem((), "a campaign needs keys such as rig, servers and matrix")
     for key in content:
@@ -159,7 +167,7 @@ def _check_places_to_run(file: CampaignFile) -> None:
             raise Problem(("servers",), "the built-in simulator needs none; give workers instead")
         return
     if "workers" in file.model_fields_set:
-        raise Problem(("workers",), "CARLA has one run at a time on each server; remove it")
+        raise Problem(("workers",), "each CARLA server records one run at a time; remove it")
     if not file.servers:
         raise Problem(
             ("servers",), "list at least one, like [gpu1:2000], or use simulator: builtin"
@@ -188,6 +196,7 @@ def _check_matrix_shape(file: CampaignFile) -> None:
 
 
 def _axis(file: CampaignFile, key: str) -> list[Any]:
+    """Returns the validated values that the matrix lists for one key."""
     parsed: dict[str, Any] = {}
     for index, given in enumerate(file.matrix[key]):
         place = ("matrix", key, index)
@@ -248,7 +257,8 @@ def _combinations(
 
 
 def _runs(matrix: Mapping[str, list[Any]]) -> Iterator[Run]:
-    """The number keeps names apart, whatever is left of the values."""
+    """Yields a run for each combination of the matrix. Each name starts with a number, so names
+    stay unique even when they are shortened."""
     labels = [
         [_label(key, *entry) for entry in enumerate(given, 1)] for key, given in matrix.items()
     ]

@@ -1,4 +1,5 @@
-"""A campaign from start to end. We pair runs with servers, and dask places them on workers."""
+"""Runs a campaign from start to end. This module pairs runs with servers, and dask places them on
+workers."""
 
 import logging
 import queue
@@ -30,7 +31,7 @@ _OFFERED = ("map", "vehicle")
 _LOST = "The dask scheduler went away; start it again, and repeat the command to resume."
 
 _Value = TypeVar("_Value")
-# Takes the number of finished runs, and a sentence on what just happened.
+# This callback takes the number of finished runs, and a sentence on what just happened.
 OnNews = Callable[[int, str], None]
 
 
@@ -43,7 +44,7 @@ def run_campaign(
     stop: threading.Event,
     on_news: OnNews,
 ) -> Manifest:
-    """Records the runs that `output` lacks."""
+    """Records the runs that are not yet finished in `output`, and returns the manifest."""
     folder = CampaignFolder(output, plan)
     with ExitStack() as stack:
         # A new folder is made only once the servers have passed their check.
@@ -82,7 +83,8 @@ class _Campaign:
         self._ended: queue.SimpleQueue[Future[Any]] = queue.SimpleQueue()
 
     def check_servers(self) -> None:
-        """Sets aside those that do not answer, and refuses what none of the others has."""
+        """Queries each server, and stops using those that do not answer. Raises an error if a run
+        needs a map or vehicle that no remaining server has."""
         if not self._client.nthreads():
             self._say("The scheduler has no worker yet; waiting for one.")
         if not self._plan.file.servers:
@@ -125,13 +127,14 @@ class _Campaign:
                     outcome = _result(
                         future, RunOutcome(reason="The dask workers that ran it died.")
                     )
-                    self._settle(dispatcher, *self._running.pop(future), outcome)
+                    self._handle_outcome(dispatcher, *self._running.pop(future), outcome)
         finally:
             if self._running and self._client.status == "running":
                 self._end_runs_under_way()
 
     def _end_runs_under_way(self) -> None:
-        """Waits only for those that have begun: the others may be queued behind anyone's work."""
+        """Stops the submitted runs. It waits only for those that have started, because the others
+        may be queued behind someone else's work."""
         ours = {future.key for future in self._running}
         try:
             self._stop_runs.set()
@@ -142,7 +145,10 @@ class _Campaign:
             raise CarlaSyncError(_LOST) from None
         self._folder.load()
 
-    def _settle(self, dispatcher: Dispatcher, name: str, server: str, outcome: RunOutcome) -> None:
+    def _handle_outcome(
+        self, dispatcher: Dispatcher, name: str, server: str, outcome: RunOutcome
+    ) -> None:
+        """Records a run's outcome, and stops using any server that it shows to be faulty."""
         problems = {server: outcome.server_problem} if outcome.server_problem else {}
         if outcome.figures:
             self._folder.finish(name, outcome.figures)
@@ -203,7 +209,8 @@ class _Campaign:
         return future
 
     def _next_ended(self) -> "Future[Any] | None":
-        """None once we are told to stop."""
+        """Waits for the next task to end and returns it, or returns None once a stop is
+        requested."""
         while not self._stop.is_set():
             try:
                 return self._ended.get(timeout=_POLL_S)
@@ -251,7 +258,8 @@ def _open_client(scheduler: str | None, at_once: int) -> Iterator[Client]:
 
 
 class _WithoutHttp:
-    """A scheduler or worker serves its status over HTTP even with no dashboard."""
+    """Disables the HTTP status server, which a dask scheduler or worker starts even with no
+    dashboard."""
 
     def start_http_server(self, *_: object, **__: object) -> None:
         pass
@@ -266,8 +274,8 @@ class _LocalWorker(_WithoutHttp, Worker):
 
 
 def _local_cluster(threads: int) -> SpecCluster:
-    """Inside this process and with no port, as whoever reaches one can run code. Threads are
-    enough, since each only waits for a process."""
+    """Returns a dask cluster inside this process. It opens no port, because anyone who reached one
+    could run code. Threads are enough, since each only waits for a process."""
     local = {"protocol": "inproc://", "dashboard": False}
     worker = {"nthreads": threads, "memory_limit": None}
     return SpecCluster(

@@ -39,7 +39,7 @@ def collect(
     """
     stop = stop_on_signals()
     from carla_sync import collect as pipeline
-    from carla_sync.recording.sidecar import summarise
+    from carla_sync.recording.summary import summarise
     from carla_sync.rig.loading import load_rig, recorded_simulator
     from carla_sync.simulation.backends import make_simulator
 

@@ -15,7 +15,7 @@ def recover(folder: Path) -> None:
     It also makes a bag from Jazzy's `ros2 bag record` playable on Humble.
     """
     from carla_sync.recording import recovery
-    from carla_sync.recording.sidecar import summarise
+    from carla_sync.recording.summary import summarise
 
     result = recovery.recover(folder)
     if result.sidecar is not None:

@@ -1,1 +1,1 @@
-"""Reading a config file; claiming, writing and finishing an output."""
+"""Reads config files, and writes outputs safely."""

@@ -1,4 +1,4 @@
-"""Config files in YAML or JSON: reading one as a user typed it, and writing one."""
+"""Reads YAML and JSON config files with errors that give the line, and writes YAML."""
 
 import difflib
 import json
@@ -22,7 +22,7 @@ Place = tuple[str | int, ...]
 
 
 class Problem(Exception):
-    """What is wrong at one place in a document, and the fix."""
+    """Reports what is wrong at one key of a config file, and how to fix it."""
 
     def __init__(self, place: Place, message: str) -> None:
         super().__init__(message)
@@ -31,13 +31,15 @@ class Problem(Exception):
 
 @dataclass(frozen=True)
 class Document:
-    """YAML scalars stay text, so that `1e6`, `010` and `no` mean what the key needs them to."""
+    """Holds a parsed config file and the line number of each key. YAML scalars stay as text, so
+    that `1e6`, `010` and `no` can each be read as the type that their key needs."""
 
     path: Path
     content: Any
     lines: dict[Place, int] = field(default_factory=dict)
 
     def describe(self, problem: Problem) -> str:
+        """Returns an error message with the file, the line and the key of a problem."""
         place, node = "", self.content
         for part in problem.place:
             if isinstance(node, list) and isinstance(part, int):
@@ -54,13 +56,14 @@ class Document:
 
 
 def shown(value: object) -> str:
-    """A user's value, short enough for a message."""
+    """Formats a user's value for an error message, shortening it if it is long."""
     text = "nothing" if value is None else repr(value)
     return text if len(text) <= 60 else text[:57] + "..."
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
-    """The end of a sentence about an unknown name: the nearest one, or all of them."""
+    """Returns the end of an error message about an unknown name. It suggests the closest known
+    name, or lists them all."""
     by_lower = {option.lower(): option for option in known}
     close = difflib.get_close_matches(name[:100].lower(), by_lower, n=1)
     if close:
@@ -69,7 +72,8 @@ def suggestion(name: str, known: Iterable[str]) -> str:
 
 
 def expand_home(typed: str | Path) -> Path:
-    """A launch argument's ~ reaches us unexpanded. Unlike pathlib, this leaves an unknown user."""
+    """Expands a leading ~, which a launch argument passes on as it is. Unlike pathlib, it leaves an
+    unknown user's ~name unchanged."""
     return Path(os.path.expanduser(typed))  # noqa: PTH111
 
 
@@ -116,6 +120,8 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 class _Limits:
+    """Refuses a document that has too many values or is nested too deeply."""
+
     def __init__(self) -> None:
         self._values = 0
 
@@ -134,7 +140,8 @@ class _Limits:
 
 
 class _CountingLoader(yaml.SafeLoader):
-    """Gives up early, since parsing half a million values takes ten seconds."""
+    """Stops parsing YAML as soon as it has too many values, since half a million take ten
+    seconds."""
 
     def __init__(self, stream: bytes) -> None:
         super().__init__(stream)
@@ -198,5 +205,6 @@ _Dumper.add_representer(str, _Dumper.represent_text)
 
 
 def yaml_text(document: Mapping[str, Any]) -> str:
-    """In the given order, with each innermost list on one line."""
+    """Returns a mapping as YAML, with its keys in the given order and each innermost list on one
+    line."""
     return yaml.dump(document, Dumper=_Dumper, sort_keys=False, default_flow_style=None, width=1000)

@@ -8,14 +8,14 @@ from carla_sync.errors import BadInputError
 
 PLY_ADVICE = "PLY is not read, so convert the clouds to PCD, for example with pcl_ply2pcd"
 _KITTI_PARTS = ("velodyne", "velodyne_points", "image_2", "image_02")
-# Where KITTI's downloads have those: its benchmarks, its odometry and its raw drives.
+# KITTI's benchmark, odometry and raw downloads have those folders in these places.
 _KITTI_PLACES = ("", "training/", "testing/", "*_sync/", "*/*_sync/", "sequences/*/")
 _LAYOUT = "image/<camera>/ and pointcloud/<lidar>/"
 
 
 def refuse_other_input(path: Path, wanted: str) -> None:
-    """Raises BadInputError if `path` is a known kind of input. Call it once that is clearly not
-    the `wanted` one, such as "a bag"."""
+    """Raises BadInputError with advice if `path` is a recognised kind of input, such as a KITTI
+    folder. Call it once `path` is known not to be the `wanted` kind, such as "a bag"."""
     with suppress(OSError):
         if found := (_of_folder if path.is_dir() else _of_file)(path):
             raise BadInputError(f"{path} is {found[0]}, not {wanted}; {found[1]}.")
@@ -32,8 +32,8 @@ def _of_folder(folder: Path) -> tuple[str, str] | None:
         )
     if has("image/", "pointcloud/"):
         return "an unpacked folder", (
-            "`overlay`, `export`, `calibrate`, `evaluate` and `replay` take that, and the other "
-            "commands need the bag that it came from"
+            "`view`, `overlay`, `export`, `calibrate`, `evaluate` and `replay` take that, and the "
+            "other commands need the bag that it came from"
         )
     if has(*(f"{place}{part}/" for place in _KITTI_PLACES for part in _KITTI_PARTS)):
         return "a KITTI folder", (

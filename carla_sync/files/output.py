@@ -1,5 +1,5 @@
-"""Claiming, writing and finishing an output. None is overwritten, and an unfinished one is never
-taken for a whole one."""
+"""Writes output files and folders so that none is overwritten, and an unfinished one is never
+mistaken for a finished one."""
 
 import errno
 import fcntl
@@ -11,15 +11,16 @@ from pathlib import Path
 
 from carla_sync.errors import BadInputError, CarlaSyncError, Option
 
-# Inside the output, which may be a mount point or the only place that the user can write.
+# The draft is inside the output folder, which may be a mount point or the only place where the user
+# can write.
 _DRAFT = ".draft"
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @contextmanager
 def new_folder(folder: Path, *ways_to_write_less: Option) -> Iterator[Path]:
-    """Gives a draft to write in. Its content moves into `folder` when the block ends well, and is
-    removed otherwise. The draft that a killed command left is no obstacle to the next."""
+    """Yields a draft folder to write in. Its content moves into `folder` if the block succeeds, and
+    is removed otherwise. A draft left by a killed command is cleared first."""
     draft = folder / _DRAFT
     if not _holds_only_a_draft(folder):
         require_new_folder(folder)
@@ -43,10 +44,11 @@ def new_folder(folder: Path, *ways_to_write_less: Option) -> Iterator[Path]:
 
 @contextmanager
 def claimed(folder: Path) -> Iterator[None]:
-    """Makes a new folder ours until the block ends, however many commands want it at once."""
+    """Creates and locks a new or empty folder until the block ends. If several commands want it at
+    once, all but one get an error."""
     folder.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
-        _take(folder, stack)
+        _lock(folder, stack)
         if _holds_only_a_draft(folder):
             shutil.rmtree(folder / _DRAFT)
         require_new_folder(folder)
@@ -62,8 +64,8 @@ def new_file(path: Path, data: bytes) -> None:
 
 @contextmanager
 def new_file_draft(path: Path) -> Iterator[Path]:
-    """Does what `new_file` does for a file that is written bit by bit. Gives a draft to write,
-    which takes the path when the block ends well."""
+    """Yields a draft path to write to, which is renamed to `path` if the block succeeds. It is
+    `new_file` for content that is written piece by piece."""
     require_new_file(path)
     is_new = not path.exists()
     with writing(path), ExitStack() as stack:
@@ -71,7 +73,7 @@ def new_file_draft(path: Path) -> Iterator[Path]:
         # An empty file counts as free, so it can carry the lock, and a kill leaves no obstacle.
         with suppress(FileExistsError):
             path.touch(exist_ok=False)
-        _take(path, stack)
+        _lock(path, stack)
         require_new_file(path)
         try:
             with _replacing(path) as draft:
@@ -83,19 +85,22 @@ def new_file_draft(path: Path) -> Iterator[Path]:
 
 
 def write_new(path: Path, data: bytes | memoryview) -> None:
-    """For a file in a draft."""
+    """Creates a file and its parent folders, and fails if the file exists. It is not atomic, so use
+    it inside a draft folder."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("xb") as file:
         file.write(data)
 
 
 def replace_text(path: Path, text: str) -> None:
-    """A reader sees the old file or the new one, even after a power cut."""
+    """Replaces a text file atomically, so that a reader sees either the old content or the new,
+    even after a power cut."""
     with _replacing(path) as draft:
         draft.write_bytes(text.encode())
 
 
 def require_finished(folder: Path) -> None:
+    """Raises an error if a folder still holds the draft of an unfinished output."""
     if folder.is_dir() and (folder / _DRAFT).is_dir():
         raise BadInputError(
             f"{folder} is unfinished: the command that writes it was stopped, or is still "
@@ -104,7 +109,7 @@ def require_finished(folder: Path) -> None:
 
 
 def require_new_folder(folder: Path) -> None:
-    """An empty folder will do. A recording is written in place, so that it can be recovered."""
+    """Raises an error unless the folder is absent or empty, and can be written."""
     try:
         is_taken = os.path.lexists(folder) and (not folder.is_dir() or any(folder.iterdir()))
     except OSError as error:
@@ -113,13 +118,16 @@ def require_new_folder(folder: Path) -> None:
 
 
 def require_new_file(path: Path) -> None:
-    """Call before the work starts. An empty file will do, as `mktemp` makes one."""
+    """Raises an error unless the file is absent or empty (as `mktemp` makes it), and can be
+    written. Call it before the work starts."""
     is_empty = path.is_file() and not path.is_symlink() and not path.stat().st_size
     _require_free(path, is_taken=os.path.lexists(path) and not is_empty)
 
 
 @contextmanager
 def writing(path: Path, *ways_to_write_less: Option) -> Iterator[None]:
+    """Turns an OSError in the block into an error that tells the user why the output could not be
+    finished."""
     try:
         yield
     except OSError as error:
@@ -134,8 +142,8 @@ def writing(path: Path, *ways_to_write_less: Option) -> Iterator[None]:
 
 @contextmanager
 def hold(path: Path) -> Iterator[None]:
-    """Keeps a second writer out until the block or the process ends; it gets BlockingIOError.
-    On NFS only a file that is open for writing is locked against other machines, not a folder."""
+    """Locks a file or folder until the block or the process ends, and raises BlockingIOError if it
+    is already locked. On NFS, only a file is locked against other machines, not a folder."""
     descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
     try:
         try:
@@ -153,7 +161,9 @@ def free_bytes(path: Path) -> int:
     return shutil.disk_usage(_nearest_existing(path)).free
 
 
-def _take(path: Path, stack: ExitStack) -> None:
+def _lock(path: Path, stack: ExitStack) -> None:
+    """Locks a path until the stack is closed, or raises an error if another command has locked
+    it."""
     try:
         stack.enter_context(hold(path))
     except BlockingIOError:

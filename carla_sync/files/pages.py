@@ -1,4 +1,4 @@
-"""The parts of a report's HTML page, which is one file that loads nothing and runs no script.
+"""Builds the parts of an HTML report, which is one file that loads nothing and runs no script.
 
 Each function takes plain text, escapes it, and gives `Html` for `page` to put together.
 """
@@ -70,7 +70,7 @@ th, td { text-align: left; padding: .2rem .6rem; border-bottom: 1px solid #e2e8f
 
 
 def page(title: str, parts: Iterable[Html]) -> str:
-    """Gives a whole document, with the title above its parts."""
+    """Returns a whole HTML document, with the title above its parts."""
     lines = _element("title", title), _element("h1", title), *parts, "</html>\n"
     return _HEAD + "\n".join(lines)
 
@@ -84,7 +84,8 @@ def paragraph(text: str) -> Html:
 
 
 def notice(tone: Tone, text: str, title: str = "", subject: str = "") -> Html:
-    """Sets a text in a coloured box. The subject is the name of what it is about, as a topic."""
+    """Returns a text in a coloured box. `subject` names what it is about, such as a topic, and is
+    shown beside the title."""
     first = f"<p>{_element('strong', title)} {_element('code', subject)}</p>" if title else ""
     return Html(f'<div class="notice {tone}">{first}{_element("p", text)}</div>')
 
@@ -95,7 +96,8 @@ def table(
     figures: int = 0,
     highlighted: Collection[int] = (),
 ) -> Html:
-    """Sets the last `figures` columns to the right, and tints the rows with the given numbers."""
+    """Returns an HTML table, with the last `figures` columns aligned right and the `highlighted`
+    rows tinted."""
     kinds = [""] * (len(header) - figures) + [' class="number"'] * figures
 
     def line(tag: str, row: Sequence[object], is_highlighted: bool) -> str:

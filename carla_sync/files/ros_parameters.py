@@ -25,6 +25,8 @@ _MISSPELT_SIMILARITY = 0.8
 
 
 class FileValues(NamedTuple):
+    """Holds what a ROS parameter file sets for a launch and its nodes."""
+
     # The launch arguments that the file sets, as they would be typed on the command line.
     arguments: dict[str, str]
     # The parameters that are not launch arguments, by node.
@@ -62,7 +64,8 @@ def read_parameter_file(
 
 
 def _sections(content: Any, place: Place) -> Iterator[_Section]:
-    """A node's namespace may be written as nested keys."""
+    """Yields each `ros__parameters` section of a file. A node's namespace may be written as nested
+    keys."""
     if not isinstance(content, dict) or not content or (_PARAMETERS in content and not place):
         raise Problem(place, f"expected a node's name or /**, then {_PARAMETERS}, then the values")
     for key, inner in content.items():
@@ -99,9 +102,9 @@ def _select(
                 if not section.names_a_node:
                     shared[name] = text
                     continue
-                rival, earlier = named.get(name, (node, text))
-                if rival != node and earlier != text:
-                    raise Problem(place, f"{rival} has {earlier}, and the nodes must agree")
+                other_node, earlier = named.get(name, (node, text))
+                if other_node != node and earlier != text:
+                    raise Problem(place, f"{other_node} has {earlier}, and the nodes must agree")
                 named[name] = node, text
     unused = [section.pattern for section in sections if section.pattern not in used]
     values = shared | {name: text for name, (_, text) in named.items()}
@@ -109,7 +112,8 @@ def _select(
 
 
 def _refuse_misspelling(place: Place, name: str, arguments: Collection[str]) -> None:
-    """A name that resembles no argument may be a parameter that only the node knows."""
+    """Raises `Problem` if a name closely resembles a launch argument. Any other name may be a
+    parameter that only the node knows."""
     if close := difflib.get_close_matches(name, arguments, 1, _MISSPELT_SIMILARITY):
         raise Problem(place, f"unknown parameter; did you mean {close[0]}?")
 
@@ -127,6 +131,7 @@ def _as_argument(place: Place, name: str, value: Any) -> str:
 
 
 def _typed(value: Any) -> Any:
-    """Our nodes take any parameter as text, but ROS's own, such as use_sim_time, are booleans."""
+    """Converts words such as `true` to booleans, and leaves other values alone. Our nodes take any
+    parameter as text, but ROS's own, such as use_sim_time, must be booleans."""
     is_word = isinstance(value, str) and not value.isdigit()
     return BOOLEANS.get(value.lower(), value) if is_word else value

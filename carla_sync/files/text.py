@@ -1,4 +1,5 @@
-"""Text for files and terminals, in which a name from a bag stays plain text."""
+"""Formats text for files and terminals, so that a name from a bag is always treated as plain
+text."""
 
 import io
 import re
@@ -8,7 +9,8 @@ _MAX_NAME_LENGTH = 120
 
 
 def file_names(wanted: Iterable[str]) -> list[str]:
-    """A distinct name for each, also where the file system ignores case."""
+    """Returns a safe and distinct file name for each text, even on a file system that ignores
+    case."""
     names: list[str] = []
     for text in wanted:
         stem = re.sub(r"[^A-Za-z0-9_-]+", "_", text)[-_MAX_NAME_LENGTH:].strip("_-") or "topic"
@@ -21,18 +23,20 @@ def file_names(wanted: Iterable[str]) -> list[str]:
 
 
 def csv_cell(text: str) -> str:
-    """A spreadsheet would run a cell that starts like a formula."""
+    """Escapes text for a CSV cell, so that a spreadsheet does not run it as a formula."""
     text = printable(text)
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
 def printable(text: str) -> str:
-    """Spells out control characters, which a terminal would obey."""
+    """Returns the text with its control characters escaped, so that a terminal does not obey
+    them."""
     return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
 
 
 def table(rows: Iterable[Sequence[object]], header: Sequence[str] = (), figures: int = 0) -> str:
-    """Plain text that is never wrapped. The last `figures` columns are set to the right."""
+    """Returns a plain-text table whose lines are never wrapped. The last `figures` columns are
+    aligned right."""
     from rich.console import Console
     from rich.table import Table
     from rich.text import Text

@@ -1,1 +1,1 @@
-"""Writing a run as rosbag2 with a sidecar, and recovering one that was cut off."""
+"""Writes a run as a rosbag2 bag with a sidecar file, and recovers a run that was cut off."""

@@ -10,8 +10,9 @@ from carla_sync.sync.synchroniser import MatchedFrame
 
 
 class FrameGate:
-    """Under `keep: frames`, holds back images and clouds until their frame is decided. A message
-    may arrive before or after its frame. Each topic, and the frames, are in order."""
+    """Holds back images and clouds under `keep: frames`, and releases only those in a complete
+    frame. A message may arrive before or after its frame, but each topic and the frames must arrive
+    in order."""
 
     def __init__(self, plan: SyncPlan, gated_topics: Iterable[str]) -> None:
         self._plan = plan
@@ -25,6 +26,7 @@ class FrameGate:
         self.left_out: Counter[str] = Counter()
 
     def add_message(self, message: Message) -> Iterator[Message]:
+        """Takes a message, and yields the messages that can now be stored."""
         if message.topic == self._plan.reference and message.stamp_ns > self._newest_frame_ns:
             self._awaited_ns.append(message.stamp_ns)
         if message.topic not in self._held:
@@ -39,6 +41,7 @@ class FrameGate:
         yield from self._release(message.topic)
 
     def add_frame(self, frame: MatchedFrame) -> Iterator[Message]:
+        """Takes a matched frame, and yields the held messages that can now be stored."""
         stamps_ns = {self._plan.reference: frame.reference_stamp_ns, **frame.stamps_ns}
         self._newest_frame_ns = frame.reference_stamp_ns
         while self._awaited_ns and self._awaited_ns[0] <= self._newest_frame_ns:
@@ -51,7 +54,8 @@ class FrameGate:
             yield from self._release(topic)
 
     def release_all(self) -> Iterator[Message]:
-        """For a run whose last frames never came: undecided is not unused."""
+        """Yields every message that is still held. If a run's last frames never came, these
+        messages may still belong to one."""
         for held in self._held.values():
             while held:
                 yield held.popleft()

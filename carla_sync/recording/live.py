@@ -1,4 +1,4 @@
-"""A recording of topics that others publish: they come and go, and nobody says what was sent."""
+"""Records topics that other nodes publish, which come and go and do not report what they sent."""
 
 from array import array
 from collections import Counter
@@ -18,13 +18,14 @@ from carla_sync.sync import losses
 from carla_sync.sync.clocks import Timing
 from carla_sync.sync.losses import Losses, Reported
 
-# Their stamps come at a steady rate, and so show what is missing. So do those of a matched topic.
+# These kinds have stamps at a steady rate, which shows what is missing. So does any matched topic.
 PERIODIC_KINDS = (Kind.IMAGE, Kind.CLOUD, Kind.SAMPLE, Kind.INTRINSICS, Kind.VIDEO)
 _MOST_GAPS_LISTED = 1000
 
 
-class _Heard:
-    """One topic's stamps, those of a pause too, and the time into the recording of each."""
+class _TopicArrivals:
+    """Holds one topic's header stamps, including those during a pause, and the time into the
+    recording at which each arrived."""
 
     def __init__(self, topic: PlannedTopic, number: int, since_ns: int) -> None:
         self.topic, self.number, self.since_ns = topic, number, since_ns
@@ -37,62 +38,70 @@ class _Heard:
 
 
 class ArrivalLog:
-    """When each live topic was heard, which shows what never arrived."""
+    """Logs when each live topic's messages arrived, in order to count those that never did."""
 
     def __init__(self) -> None:
-        self.topics: dict[str, _Heard] = {}
+        self.topics: dict[str, _TopicArrivals] = {}
         self.newest_ns = 0
         self._elapsed_ns = 0
 
     def elapsed_ns(self, now_ns: int) -> int:
-        """Only forward steps count, so that a looping /clock cannot undo a duration."""
+        """Returns the time since the recording began. Only forward steps count, so a looping /clock
+        cannot reduce it."""
         return self._elapsed_ns + max(now_ns - (self.newest_ns or now_ns), 0)
 
     def add_topic(self, topic: PlannedTopic, listened_ns: int) -> None:
-        """`listened_ns` is how long it has been subscribed to."""
-        self.topics[topic.name] = _Heard(topic, len(self.topics), self._elapsed_ns - listened_ns)
+        """Starts logging a topic, which has already been subscribed to for `listened_ns`."""
+        self.topics[topic.name] = _TopicArrivals(
+            topic, len(self.topics), self._elapsed_ns - listened_ns
+        )
 
-    def hear(self, topic: str, log_time_ns: int, stamp_ns: int | None) -> None:
-        """`stamp_ns` is the header's, for a topic that has a rate."""
+    def add_arrival(self, topic: str, log_time_ns: int, stamp_ns: int | None) -> None:
+        """Logs one message's arrival. `stamp_ns` is its header stamp, or None for a topic with no
+        steady rate."""
         self._elapsed_ns, self.newest_ns = self.elapsed_ns(log_time_ns), log_time_ns
         if stamp_ns is not None:
             self.topics[topic].stamps_ns.append(stamp_ns)
             self.topics[topic].elapsed_ns.append(self._elapsed_ns)
 
     def check(self, topic: str, data: bytes) -> None:
-        heard = self.topics[topic]
-        heard.malformed += _is_malformed(heard.topic.type, data)
+        """Counts a message as malformed if it is an image or cloud with too little data."""
+        logged = self.topics[topic]
+        logged.malformed += _is_malformed(logged.topic.type, data)
 
     def count_losses(
         self, report: RunReport, reference: str, end_ns: int, lost: Mapping[str, Reported]
     ) -> None:
-        """Into the report. `end_ns` is the time into the recording, and `lost` is what the
-        middleware counted."""
+        """Adds each topic's lost messages and gaps to the report. `end_ns` is the time into the
+        recording, and `lost` is what the middleware counted."""
         gaps = {}
-        for name, heard in self.topics.items():
-            found, reported = self._losses(heard, end_ns), lost.get(name, Reported())
+        for name, logged in self.topics.items():
+            found, reported = self._losses(logged, end_ns), lost.get(name, Reported())
             if reported.before_first > found.gaps[0]:
                 found.gaps[0] = reported.before_first
             at_the_end = 0 if found.silent_after_ns is None else found.gaps[found.silent_after_ns]
             known = max(found.known, reported.total)
             missing = max(found.gaps.total(), known, reported.before_last + at_the_end)
             report.left_out[name] = {NEVER_ARRIVED: missing}
-            report.remarks[name] = +Counter(estimated=missing - known, malformed=heard.malformed)
+            report.remarks[name] = +Counter(estimated=missing - known, malformed=logged.malformed)
             if found.gaps:
-                gaps[name] = _listed(found)
+                gaps[name] = _listed_gaps(found)
         if estimated := report.remarks.get(reference, {}).get("estimated"):
             report.remarks[topics.FRAMES] = {"estimated": estimated}
         report.about.gaps = gaps
 
-    def _losses(self, heard: _Heard, end_ns: int) -> Losses:
-        info = self.topics.get(topics.camera_info_beside(heard.topic.name))
-        if info and heard.topic.type in cdr.PICTURES:
-            return losses.count_from_paired_topic(heard.timing, info.timing, heard.since_ns, end_ns)
-        return losses.estimate(heard.timing, end_ns)
+    def _losses(self, logged: _TopicArrivals, end_ns: int) -> Losses:
+        info = self.topics.get(topics.camera_info_beside(logged.topic.name))
+        if info and logged.topic.type in cdr.PICTURES:
+            return losses.count_from_paired_topic(
+                logged.timing, info.timing, logged.since_ns, end_ns
+            )
+        return losses.estimate(logged.timing, end_ns)
 
 
 class LiveRecording(Recording):
-    """A recording to which topics can be added. Its table describes it under the last plan."""
+    """Is a recording to which topics can be added while it runs. Its finished sync table follows
+    the last sync plan."""
 
     def __init__(self, folder: Path, plan: RunPlan, open_storage: OpenStorage) -> None:
         super().__init__(folder, plan, open_storage)
@@ -107,13 +116,15 @@ class LiveRecording(Recording):
         self.log.add_topic(topic, listened_ns)
 
     def replan(self, sync: SyncPlan) -> None:
-        """Earlier frames are matched again at the end: to do it now would hold up the recorder."""
+        """Switches to a new sync plan. Earlier frames are matched again at the end, because doing
+        it now would hold up the recorder."""
         if sync != self._plan.sync:
             self.restart_table(sync)
             self._is_table_partial = bool(self._numbers)
 
     def receive(self, message: Message, stamp_ns: int | None, *, is_paused: bool = False) -> None:
-        """The message has its log time. `stamp_ns` is its header's, for a topic that has a rate."""
+        """Stores a message, or counts it as skipped during a pause. The message carries its log
+        time, and `stamp_ns` is its header stamp if the topic has a steady rate."""
         if planned := self._planned.get(message.topic):  # the bridge counts its own topics
             if is_paused and not planned.latched:
                 self.skip(message.topic)
@@ -122,18 +133,19 @@ class LiveRecording(Recording):
             else:
                 self.add(message)
             return
-        heard = self.log.topics[message.topic]
-        self.log.hear(message.topic, message.stamp_ns, stamp_ns)
-        if is_paused and not heard.topic.latched:  # the rest of the bag needs what is latched
+        logged = self.log.topics[message.topic]
+        self.log.add_arrival(message.topic, message.stamp_ns, stamp_ns)
+        if is_paused and not logged.topic.latched:  # the rest of the bag needs what is latched
             self.skip(message.topic)
             return
         self.add(message)
         self.log.check(message.topic, message.data)
         if stamp_ns is not None:
-            self._numbers.append(heard.number)
+            self._numbers.append(logged.number)
             self._stamps_ns.append(stamp_ns)
 
     def finish(self, report: RunReport, end_ns: int, lost: Mapping[str, Reported]) -> Sidecar:
+        """Completes the sync table, counts the lost messages and closes the recording."""
         if self._is_table_partial:
             with suppress(CarlaSyncError):  # the recording keeps its own failure for the sidecar
                 self.restart_table(self._plan.sync, self._arrivals())
@@ -149,8 +161,8 @@ class LiveRecording(Recording):
                 yield matched[number], stamp_ns
 
 
-def _listed(found: Losses) -> list[StreamGap]:
-    """The first gaps, and the silence at the end."""
+def _listed_gaps(found: Losses) -> list[StreamGap]:
+    """Returns the gaps to list in the sidecar: the earliest ones, and any silence at the end."""
     counts = dict(found.gaps)
     last = []
     if (after_ns := found.silent_after_ns) in counts:
@@ -160,7 +172,8 @@ def _listed(found: Losses) -> list[StreamGap]:
 
 
 def _is_malformed(type_name: str, data: bytes) -> bool:
-    """By sizes alone, since there is no time to decode."""
+    """Says whether an image or cloud has too little data. It checks only sizes, because decoding
+    would be too slow."""
     if type_name not in (*cdr.PICTURES, cdr.POINT_CLOUD):
         return False
     try:

@@ -1,5 +1,5 @@
-"""campaign.json, which lists a campaign's runs. A run is finished once its subfolder exists,
-since that appears by one rename; the manifest only reports it."""
+"""Reads campaign.json, the manifest that lists a campaign's runs. A run is finished once its
+subfolder exists, because that appears by an atomic rename. The manifest only reports this."""
 
 import json
 from pathlib import Path
@@ -17,17 +17,19 @@ FORMAT_VERSION = 1
 
 
 class RunSummary(Result):
-    """run.json."""
+    """Holds the statistics of one finished run, which are stored in its run.json."""
 
     server: str
     frames: int
     incomplete_frames: int
     max_gap_ms: float
-    # By class, the objects that had a ground-truth box.
+    # The number of objects of each class that had a ground-truth box.
     classes: dict[str, int]
 
 
 class Failure(Result):
+    """Describes one failed attempt at a run."""
+
     server: str
     reason: str
     # Relative to the campaign's folder.
@@ -35,12 +37,14 @@ class Failure(Result):
 
 
 class RunEntry(Result):
-    # Also the name of its subfolder, so it may not lead anywhere else.
+    """Holds one run's matrix values, status and failed attempts in the manifest."""
+
+    # This is also the name of the run's subfolder, so any directory part is removed.
     name: Annotated[str, AfterValidator(lambda name: Path(name).name)]
     values: dict[str, Any]
     status: Literal["complete", "failed", "pending"] = "pending"
     failures: list[Failure]
-    # Written beside the keys above, and read back only from run.json.
+    # These are written beside the keys above, but are read back only from run.json.
     figures: RunSummary | None = None
 
     @model_serializer(mode="wrap")
@@ -51,10 +55,12 @@ class RunEntry(Result):
 
 
 class Manifest(Result):
+    """Holds the contents of campaign.json."""
+
     format_version: int = FORMAT_VERSION
     fingerprint: str
     simulator: str
-    # By server, why it is no longer used.
+    # The servers that are no longer used, each with the reason.
     set_aside: dict[str, str] = {}
     runs: list[RunEntry]
 
@@ -77,7 +83,7 @@ def read_manifest(folder: Path) -> Manifest:
 
 
 def read_figures(folder: Path, name: str) -> RunSummary | None:
-    """None unless the run is finished."""
+    """Returns a run's statistics from its run.json, or None if the run is not finished."""
     if not (folder / name).exists():
         return None
     try:

@@ -41,7 +41,10 @@ _LIBC = ctypes.CDLL(None, use_errno=True)
 
 
 class _Pending(NamedTuple):
-    # Has no data if it is large enough to end its chunk, because it then never joins a tail.
+    """Describes a message that was given to rosbag2 and is not in the file yet."""
+
+    # A message that is large enough to end its chunk is kept without its data, because it is never
+    # saved in a tail.
     message: Message
     size: int
     crc: int
@@ -51,7 +54,8 @@ class _Pending(NamedTuple):
 
 
 class McapMonitor:
-    """Call `expect` before each message goes to rosbag2, and `wait` after it."""
+    """Watches the file that rosbag2 writes, in order to limit its cache, detect failed writes and
+    add checksums. Call `expect` before each message goes to rosbag2, and `wait` after it."""
 
     def __init__(self, path: Path, channels: Mapping[str, TopicMetadata], cache_bytes: int) -> None:
         self._cache_bytes = cache_bytes
@@ -74,11 +78,13 @@ class McapMonitor:
 
     @property
     def unwritten_bytes(self) -> int:
-        """Leaves out what has reached the file since the last poll."""
+        """Returns the size of the pending messages, less what has reached the file since the last
+        poll."""
         unread_bytes = os.fstat(self._file.fileno()).st_size - self._offset
         return max(self._pending_bytes - unread_bytes, 0)
 
     def expect(self, topic: str, log_time_ns: int, data: bytes) -> None:
+        """Registers a message that is about to be given to rosbag2."""
         message = Message(topic, log_time_ns, data if len(data) < CHUNK_BYTES else b"")
         self._newest_ns = max(self._newest_ns, log_time_ns)
         entry = _Pending(message, len(data), crc32(data), time.monotonic(), self._newest_ns)
@@ -191,8 +197,8 @@ class McapMonitor:
         raise self._write_error()
 
     def _content_crc(self, content: BinaryIO, size: int) -> int:
-        """Uses the checksums of the messages as they were given to us. A large message is always
-        the last of its chunk, so it need not be read or decompressed."""
+        """Returns the CRC of a chunk's content, reusing the checksums that `expect` computed. A
+        large message is always the last of its chunk, so it need not be read or decompressed."""
         crc = 0
         while size > 0:
             head = content.read(RECORD_HEAD.size)

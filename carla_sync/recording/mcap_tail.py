@@ -1,4 +1,4 @@
-"""The tail of an MCAP file that rosbag2 is writing: a copy of the chunk that is not full yet.
+"""Saves and reads an MCAP file's tail, which is a copy of the chunk that rosbag2 is filling.
 
 Small, slow topics can take minutes to fill a chunk, which rosbag2 keeps in memory. The copy is a
 little MCAP file that is named for the offset at which that chunk will start.
@@ -20,11 +20,14 @@ _IN_TAIL = -1
 
 
 def scratch_folder(path: Path) -> Path:
-    """The folder for what is only needed while rosbag2 writes this file, or after a kill."""
+    """Returns the folder for the temporary files that are needed while rosbag2 writes this file, or
+    to recover it."""
     return path.with_name(SCRATCH_PREFIX + path.name)
 
 
 class TailWriter:
+    """Keeps a copy on disk of the messages that rosbag2 still has in memory."""
+
     def __init__(self, path: Path, channels: Mapping[str, TopicMetadata]) -> None:
         self._folder = scratch_folder(path)
         self._channels = channels

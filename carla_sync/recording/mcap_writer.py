@@ -1,4 +1,4 @@
-"""An MCAP file, with checksums over each chunk, over all its data and over its summary.
+"""Writes an MCAP file, with checksums over each chunk, over all its data and over its summary.
 
 This writer compresses on several threads and does not copy an uncompressed message. The mcap
 package's writer and rosbag2's each have one thread. It uses the package's records for all but the
@@ -58,6 +58,8 @@ class _Packed(NamedTuple):
 
 
 class McapWriter:
+    """Writes one MCAP file, compressing and writing its chunks on background threads."""
+
     storage: ClassVar[str] = "mcap_threaded"
     suffix: ClassVar[str] = ".mcap"
     can_compress: ClassVar[bool] = True
@@ -73,7 +75,7 @@ class McapWriter:
         self._counts: Counter[int] = Counter()
         self._schemas: dict[str, records.Schema] = {}
         self._channels: dict[str, records.Channel] = {}
-        # Of all that has been written to the present section: the data, then the summary.
+        # The checksum of the current section so far, which is first the data and then the summary.
         self._crc = 0
         header = records.Header(profile="ros2", library=f"carla_sync {__version__}")
         self._append(MCAP0_MAGIC + _encode([header]))
@@ -147,11 +149,12 @@ class McapWriter:
         self._crc = isal_zlib.crc32(data, self._crc)
 
     def _seal(self) -> None:
+        """Ends the open chunk, and queues it to be compressed and written."""
         chunk, self._chunk = self._chunk, None
         if chunk is None:
             return
         body: Callable[[], _Packed] = partial(_pack, chunk.pieces, bool(self._compression))
-        if self._compression:  # a checksum alone is not worth the change of thread
+        if self._compression:  # a checksum alone is not worth a switch of thread
             body = self._compressors.submit(body).result
         earlier = self._pending[-1][0] if self._pending else None
         written = self._writer.submit(self._write_chunk, chunk, body, earlier)

@@ -1,4 +1,4 @@
-"""What the stages tell each other about a run: the plan before it, and the report after."""
+"""Defines what the stages tell each other about a run: the plan before it, and the report after."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -15,7 +15,7 @@ MAX_LAG_NS = 300_000_000
 
 
 class SkewedClock(BaseModel):
-    """A simulated sensor's clock that is off by a known amount."""
+    """Models a simulated sensor's clock that has a known offset and drift."""
 
     since_ns: int
     offset_ns: int
@@ -30,9 +30,12 @@ class SkewedClock(BaseModel):
 
 
 class PlannedTopic(BaseModel):
+    """Describes one topic that a run will record."""
+
     name: str
     type: str
-    # Zero where nothing is planned: the rate, a run's messages, and the most that one takes.
+    # The rate, the number of messages in the run and the size of the largest. Each is zero if it is
+    # not known.
     rate_hz: float = 0
     planned: int = 0
     message_bytes: int = 0
@@ -43,7 +46,8 @@ class PlannedTopic(BaseModel):
     clock: SkewedClock | None = None
 
     def log_time_ns(self, stamp_ns: int) -> int:
-        """The bag's own clock stays true, as a real recorder's does."""
+        """Returns the bag's log time for a header stamp. It undoes any skew, because a real
+        recorder does not share a sensor's clock error."""
         return self.clock.true_ns(stamp_ns) if self.clock else stamp_ns
 
     @property
@@ -52,7 +56,9 @@ class PlannedTopic(BaseModel):
 
 
 class SyncPlan(BaseModel):
-    # Empty while live topics have none.
+    """Says which topics are matched into frames, and with what threshold and offsets."""
+
+    # This is empty until a live recording has found a reference topic.
     reference: str
     others: list[str]
     optional: list[str]
@@ -75,7 +81,8 @@ class SyncPlan(BaseModel):
         return [self.reference, *self.others]
 
     def gaps_ns(self, frame: MatchedFrame) -> dict[str, int]:
-        """From the reference to each stream that matched, with the offsets, in absolute value."""
+        """Returns the absolute time difference between the reference and each matched stream, after
+        applying the offsets."""
         reference_ns = frame.reference_stamp_ns + self.offsets_ns.get(self.reference, 0)
         return {
             stream: abs(stamp_ns + self.offsets_ns.get(stream, 0) - reference_ns)
@@ -94,7 +101,8 @@ class SyncPlan(BaseModel):
 
 
 class LiveRequest(NamedTuple):
-    """What a user wants of live topics. Each goes by its topic, or by its sensor's name."""
+    """Holds the user's choice of live topics and of how to match them. Each is named by its topic
+    or by its sensor."""
 
     topics: Sequence[str] = ()
     reference: str | None = None
@@ -111,6 +119,8 @@ class LiveRequest(NamedTuple):
 
 
 class StoragePlan(BaseModel):
+    """Says which messages are stored, and how the bag is compressed and split."""
+
     keep: Literal["all", "frames"] = "all"
     compression: Compression = "zstd"
     split_bytes: int | None = None
@@ -118,6 +128,8 @@ class StoragePlan(BaseModel):
 
 
 class RunPlan(BaseModel):
+    """Describes a run before it starts: its topics, matching, storage and setup."""
+
     topics: list[PlannedTopic]
     sync: SyncPlan
     storage: StoragePlan
@@ -131,24 +143,28 @@ class RunPlan(BaseModel):
 
     @property
     def movable_frames(self) -> set[str]:
-        """The frames of the cameras that have a control, whose mounts are on /tf."""
+        """Returns the frame ids of the cameras that can be moved during a run, whose transforms are
+        on /tf."""
         parents = {one["attach_to"] for one in self.about.rig.get("pseudo_sensors", ())}
         sensors = self.about.sensors
         return {sensors[name].frame_id for name in sensors.keys() & (parents - {"ego", "world"})}
 
 
 class RunReport(BaseModel):
+    """Describes how a run ended, and how many messages were sent on each topic."""
+
     status: Outcome
     reason: str | None = None
     sent: dict[str, int] = {}
-    # By topic and reason: messages that were due and could not be made.
+    # The number of messages that were due but could not be made, for each topic and reason.
     left_out: dict[str, dict[str, int]] = {}
-    # By topic: further keys of its entry in the sidecar.
+    # Extra keys for each topic's entry in the sidecar.
     remarks: dict[str, dict[str, int]] = {}
     about: RunFigures = RunFigures()
 
     def failed(self, reason: str) -> "RunReport":
-        """This report as a failure. The first cause stands."""
+        """Returns this report marked as failed. A report that has already failed keeps its first
+        reason."""
         if self.status == "failed":
             return self
         return self.model_copy(update={"status": "failed", "reason": reason})

@@ -1,4 +1,4 @@
-"""Makes a recording whole again after a kill, a crash or a full disk.
+"""Repairs a recording after a kill, a crash or a full disk.
 
 Each step either changes nothing or replaces one file atomically with a verified one, and the
 sidecar is written last. So recovery can itself be killed and run again.
@@ -41,6 +41,8 @@ from carla_sync.recording.split_bag import Flusher, file_name, merge_sqlite_log
 
 @dataclass(frozen=True)
 class Recovery:
+    """Holds the result of recovering a recording, with notes on what was repaired."""
+
     # None for a bag that another tool recorded.
     sidecar: Sidecar | None
     files: list[FileFacts]
@@ -49,19 +51,20 @@ class Recovery:
 
 @dataclass
 class _Content:
-    """What the files hold, as far as they have been read."""
+    """Collects the topics, stamps and settings in the files that have been read so far."""
 
     # Both are empty for a bag that another tool recorded.
     streams: list[str]
     channels: dict[str, TopicMetadata]
-    # Of live topics whose recorder was killed before it could count what never arrived.
+    # This is set for a live recording that was killed before it could count its lost messages.
     log: ArrivalLog | None
     arrivals: list[tuple[str, int]] = field(default_factory=list)
     incomplete_frames: int = 0
-    # Of rosbag2's metadata, which a killed recorder has not written.
+    # Settings for rosbag2's metadata.yaml, which a killed recorder has not written.
     settings: dict[str, str] = field(default_factory=dict)
 
     def read(self, file: Storage) -> Counter[str]:
+        """Scans one file, and returns its number of messages on each topic."""
         found_on: Counter[TopicMetadata] = Counter()
         for found in file.scan():
             topic = found.connection.topic
@@ -75,14 +78,14 @@ class _Content:
                 elif topic in self.streams:
                     self.arrivals.append((topic, cdr.peek_stamp_ns(found.head)))
             if self.log and topic != topics.FRAMES:
-                self._hear(self.log, file, found)
+                self._log_arrival(self.log, file, found)
         counts: Counter[str] = Counter()
         for connection in dict.fromkeys([*file.connections.values(), *found_on]):
             self.channels[connection.topic] = rosbag2_metadata.portable(connection)
             counts[connection.topic] += found_on[connection]
         return +counts
 
-    def _hear(self, log: ArrivalLog, file: Storage, found: StoredMessage) -> None:
+    def _log_arrival(self, log: ArrivalLog, file: Storage, found: StoredMessage) -> None:
         # A channel's record lies where the recorder subscribed, whenever its first message came.
         for channel in (*map(file.connections.get, file.channels_passed), found.connection):
             if channel and channel.topic not in log.topics and channel.topic != topics.FRAMES:
@@ -95,11 +98,12 @@ class _Content:
                 stamp_ns = cdr.peek_stamp_ns(data)
         if found.connection.qos and stamp_ns in log.topics[topic].stamps_ns[-1:]:
             stamp_ns = None  # each split repeats a latched message, also of a driver that is dead
-        log.hear(topic, found.receive_ns, stamp_ns)
+        log.add_arrival(topic, found.receive_ns, stamp_ns)
         log.check(topic, data)
 
 
 def recover(folder: Path) -> Recovery:
+    """Repairs the recording in a folder, so that it can be played and read."""
     if not folder.is_dir():
         refuse_other_input(folder, "a recording")
         raise BadInputError(f"{folder} is not a folder; give the folder of a recording.")
@@ -148,9 +152,9 @@ def _recover(folder: Path) -> Recovery:
             elif counts:
                 # Unlike a cut-off end, damage may hide data that a better tool can save.
                 may_hold_more = file.is_damaged or file.unread_records or facts is not None
-                copy = _aside(path) if may_hold_more else None
+                copy = _backup_path(path) if may_hold_more else None
                 files.append(_rebuild(path, content.channels, counts, compress, copy))
-                notes.append(_note(files[-1], file, copy))
+                notes.append(_rebuild_note(files[-1], file, copy))
             else:
                 unreadable.append(path)
     if not joined(files).counts:
@@ -158,11 +162,11 @@ def _recover(folder: Path) -> Recovery:
             f"No file in {folder} holds a complete message, so there is nothing to recover."
         )
     for path in unreadable:
-        kept_name = path.replace(_aside(path)).name
+        kept_name = path.replace(_backup_path(path)).name
         notes.append(f"{path.name} has no message that can be read, and is now {kept_name}.")
     metadata = folder / rosbag2_metadata.FILE_NAME
     if described is None and metadata.exists() and read_metadata(folder) is None:
-        kept_name = metadata.replace(_aside(metadata)).name
+        kept_name = metadata.replace(_backup_path(metadata)).name
         notes.append(f"{metadata.name} was cut off or damaged, and is now {kept_name}.")
     channels = list(content.channels.values())
     rosbag2_metadata.write_metadata(folder, channels, files, kept | content.settings)
@@ -191,19 +195,21 @@ def _data_files(folder: Path, described: Sidecar | None) -> list[Path]:
 
 
 def _recover_sqlite(path: Path, content: _Content) -> FileFacts | None:
-    """SQLite mends an interrupted write itself. Returns None if no message can be read."""
+    """Merges an SQLite file's write-ahead log and returns its counts and times, or None if no
+    message can be read. SQLite repairs an interrupted write itself."""
     merge_sqlite_log(path)
     with closing(SqliteFile(path, has_log=False)) as file:
         if content.read(file) and file.losses:
             raise CarlaSyncError(
-                f"{path} {file.losses[0]}, and a damaged SQLite file cannot be mended; "
+                f"{path} {file.losses[0]}, and a damaged SQLite file cannot be repaired; "
                 "`carla-sync rewrite` copies what can be read into a new bag."
             )
     return None if file.losses else read_facts(path)
 
 
 def _require_one_whole_series(folder: Path, paths: list[Path], *, is_ours: bool) -> None:
-    """The new index lists the files that are here, and must not forget one or take in a copy."""
+    """Raises an error if a split file is missing, or if the folder has a file that is not part of
+    this bag. The new metadata.yaml must not forget a file or include a copy."""
     listing = list_parts(folder)
     listed = listing.paths if listing.has_metadata else []
     shortest = min(set(listed) & set(paths) or paths, key=lambda path: (len(path.name), path))
@@ -231,7 +237,8 @@ def _require_one_whole_series(folder: Path, paths: list[Path], *, is_ours: bool)
 
 
 def _copies(paths: list[Path]) -> list[Path]:
-    """Of closed files. A long drive has thousands, so only those that are alike are compared."""
+    """Returns the finished files that are exact copies of another. A long drive has thousands of
+    files, so only those of equal size and end time are compared."""
     alike = defaultdict(list)
     for path in paths:
         if facts := read_facts(path):
@@ -240,13 +247,15 @@ def _copies(paths: list[Path]) -> list[Path]:
     return [copy for original, copy in pairs if filecmp.cmp(original, copy, shallow=False)]
 
 
-def _aside(path: Path) -> Path:
+def _backup_path(path: Path) -> Path:
+    """Returns an unused `.damaged` name under which to keep the original of a file."""
     places = (path.with_name(f"{path.name}.damaged{number or ''}") for number in count())
     return next(place for place in places if not place.exists())
 
 
 def _listed_channels(described: Sidecar | None) -> dict[str, TopicMetadata]:
-    """A topic that had no message yet may be missing from the files."""
+    """Returns the topics that the sidecar lists, since one that had no message yet may be missing
+    from the files."""
     return {
         topic: rosbag2_metadata.channel_for(topic, entry.type, latched=topic in topics.LATCHED)
         for topic, entry in (described.topics if described else {}).items()
@@ -284,7 +293,8 @@ def _rebuild(
     return facts
 
 
-def _note(facts: FileFacts, original: McapFile, copy: Path | None) -> str:
+def _rebuild_note(facts: FileFacts, original: McapFile, copy: Path | None) -> str:
+    """Returns the sentence that tells the user what was kept of a rebuilt file."""
     note = f"{facts.name}: kept {facts.counts.total():,} messages, to {facts.end_ns / 1e9:.3f} s"
     if copy:
         unread = ["may hold more than was copied, such as attachments"]
@@ -297,6 +307,7 @@ def _note(facts: FileFacts, original: McapFile, copy: Path | None) -> str:
 
 
 def _agrees(described: Sidecar, files: list[FileFacts]) -> bool:
+    """Says whether the sidecar was finished and its message counts match the files."""
     written = Counter({topic: entry.kept for topic, entry in described.topics.items()})
     return described.status != "recording" and +written == joined(files).counts
 
@@ -304,6 +315,8 @@ def _agrees(described: Sidecar, files: list[FileFacts]) -> bool:
 def rewrite_table(
     folder: Path, summary: SyncSummary, arrivals: list[tuple[str, int]]
 ) -> SyncSummary:
+    """Writes sync_timestamps.csv again from each message's topic and stamp, and returns the new
+    sync summary."""
     draft = folder / f".{sync_table.FILE_NAME}.draft"
     with closing(sync_table.SyncTable(draft, SyncPlan.of(summary))) as table:
         table.add_matches(arrivals)
@@ -341,7 +354,8 @@ def _rewrite_sidecar(
 
 
 def _recounted(entry: TopicAccount, found: int) -> TopicAccount:
-    """Messages that were counted as lost and are now found must not count twice."""
+    """Returns a topic's counts updated to the `found` messages in the files. Messages that were
+    counted as lost and are now found are not counted twice."""
     left_out, regained = Counter(entry.left_out), max(found - entry.kept, 0)
     for reason in (sidecar.NOT_STORED, sidecar.CUT_OFF):
         count = min(left_out[reason], regained)

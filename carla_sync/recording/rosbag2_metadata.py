@@ -1,4 +1,4 @@
-"""rosbag2's metadata.yaml, in version 8: the newest that Humble and Jazzy both read."""
+"""Writes rosbag2's metadata.yaml in version 8, the newest that both Humble and Jazzy read."""
 
 import json
 from collections import Counter
@@ -34,6 +34,8 @@ _LATCHED = {
 
 @dataclass
 class FileFacts:
+    """Holds one bag file's time range and its number of messages on each topic."""
+
     name: str
     start_ns: int = 0
     end_ns: int = 0
@@ -45,7 +47,8 @@ class FileFacts:
 
 
 def channel_for(topic: str, type_name: str, *, latched: bool = False) -> TopicMetadata:
-    """For a driver's own type the definition is left empty: the recorder node looks it up."""
+    """Returns the metadata for storing a topic. A driver's custom type gets an empty definition,
+    which the recorder node then looks up."""
     store, qos = cdr.typestore(), _qos_text([_LATCHED]) if latched else ""
     definition = (
         store.generate_msgdef(type_name, ros_version=2)[0] if type_name in store.types else ""
@@ -54,9 +57,12 @@ def channel_for(topic: str, type_name: str, *, latched: bool = False) -> TopicMe
 
 
 def portable(found: TopicMetadata) -> TopicMetadata:
-    """Jazzy names its QoS policies, and Humble can only read their numbers."""
+    """Returns a topic's metadata with its QoS in the form that both distributions read. Jazzy
+    writes policies as names, but Humble reads only numbers."""
     if not found.type or found.encoding != "cdr":
-        raise BadInputError(f"Topic {found.topic!r} is not ROS 2 data, so this is no rosbag2.")
+        raise BadInputError(
+            f"Topic {found.topic!r} is not ROS 2 data, so this is not a rosbag2 bag."
+        )
     try:
         return found._replace(qos=_qos_text(list(yaml.safe_load(found.qos) or ())))
     except (yaml.YAMLError, KeyError, TypeError, ValueError, AttributeError):
@@ -74,7 +80,8 @@ def _qos_text(profiles: list[Any]) -> str:
 
 
 def read_facts(path: Path) -> FileFacts | None:
-    """What a file's own summary says, or None if it is absent or damaged."""
+    """Returns a file's time range and counts from its own index, or None if that is absent or
+    damaged."""
     if path.suffix == SQLITE_SUFFIX:
         return _read_sqlite_facts(path)
     with path.open("rb") as file:
@@ -102,6 +109,7 @@ def _read_sqlite_facts(path: Path) -> FileFacts | None:
 
 
 def joined(files: Sequence[FileFacts]) -> FileFacts:
+    """Returns the combined time range and message counts of several files."""
     filled = [file for file in files if file.counts.total()]
     return FileFacts(
         "",
@@ -112,7 +120,8 @@ def joined(files: Sequence[FileFacts]) -> FileFacts:
 
 
 def settings_to_keep(folder: Path) -> dict[str, Any]:
-    """What another tool's metadata says that its files do not."""
+    """Returns the settings in an existing metadata.yaml that cannot be rebuilt from the bag's
+    files."""
     information = read_metadata(folder) or {}
     kept = {key: information[key] for key in ("custom_data", "ros_distro") if information.get(key)}
     compression = {key: information.get(key) for key in ("compression_format", "compression_mode")}
@@ -120,7 +129,8 @@ def settings_to_keep(folder: Path) -> dict[str, Any]:
 
 
 def rewritten_offsets_ns(bag: Path) -> dict[str, int]:
-    """Gives, by topic, what `rewrite` has added to the stamps of a bag or of one of its files."""
+    """Returns the offset that `rewrite` added to each topic's stamps. `bag` is a bag's folder or
+    one of its files."""
     with suppress(OSError, BadInputError, LookupError, AttributeError, TypeError, ValueError):
         folder = bag if bag.is_dir() else bag.parent
         text = (folder / FILE_NAME).read_text()

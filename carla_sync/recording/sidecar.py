@@ -1,4 +1,5 @@
-"""metadata.json: what was recorded, how it ended, and where every message went."""
+"""Defines, reads and writes a recording's sidecar, metadata.json, which says what was recorded, how
+the run ended and what became of every message."""
 
 import json
 from collections.abc import Mapping
@@ -17,7 +18,6 @@ from pydantic import (
 
 from carla_sync.errors import BadInputError
 from carla_sync.files.output import replace_text
-from carla_sync.files.text import table
 from carla_sync.geometry.transforms import Array
 from carla_sync.results import Account, SparseResult
 from carla_sync.sync.statistics import StreamStatistics
@@ -25,7 +25,7 @@ from carla_sync.sync.statistics import StreamStatistics
 FILE_NAME = "metadata.json"
 FORMAT_VERSION = 1
 
-# Why a message is not in the bag, beside the reasons that the bridge gives.
+# These are the reasons why a message is not in the bag, in addition to those that the bridge gives.
 NOT_IN_A_FRAME = "not_in_a_complete_frame"
 ENDED_EARLY = "run_ended_early"
 NEVER_ARRIVED = "never_arrived"
@@ -33,7 +33,7 @@ PAUSED = "paused"
 NOT_STORED = "not_stored"
 CUT_OFF = "cut_off"
 
-_DATA_FILES = ("data_*.mcap", "data_*.db3")
+DATA_FILES = ("data_*.mcap", "data_*.db3")
 _EGO_MARGIN_M = 0.1
 
 Outcome = Literal["complete", "interrupted", "failed"]
@@ -41,16 +41,18 @@ Compression = Literal["zstd", "none"]
 
 
 class _NotASidecarError(BadInputError):
-    pass
+    """Reports a metadata.json that is unreadable, or that another tool wrote."""
 
 
 class _Section(SparseResult):
-    """A key that a user added is kept."""
+    """Is the base of the sidecar's sections, which keep any key that a user has added."""
 
     model_config = ConfigDict(extra="allow", allow_inf_nan=False)
 
 
 class RecordedSensor(_Section):
+    """Describes one simulated sensor as it was recorded."""
+
     type: str
     topic: str
     frame_id: str
@@ -61,37 +63,41 @@ class RecordedSensor(_Section):
     attributes: dict[str, Any]
     applied_by_carla_sync: list[str]
     other_attributes: dict[str, Any]
-    # The truth of the rig's `distortion`, `clock`, `angle_noise_deg` and `beam_errors`.
+    # The true values behind the rig's `distortion`, `clock`, `angle_noise_deg` and `beam_errors`.
     flaws: dict[str, Any] = {}
 
 
 class LabelRow(_Section):
+    """Maps one of CARLA's semantic tags to its name and class id."""
+
     tag: int
     name: str
     class_id: int
 
 
 class EgoBox(_Section):
-    """The simulated vehicle's own box, along the axes of its frame."""
+    """Holds the ego vehicle's bounding box, aligned with the axes of its frame."""
 
     centre_m: tuple[float, float, float]
     size_m: tuple[float, float, float]
 
     def holds(self, points_ego: Array) -> Array:
-        """Which of N x 3 LiDAR points lie on the vehicle, and so move with it and are no obstacle.
-        The box is lifted off the road, and widened for mirrors and range noise."""
+        """Returns a mask of the N x 3 points that lie on the ego vehicle. The box is raised off the
+        road, and widened to allow for mirrors and range noise."""
         offsets_m = points_ego - np.add(self.centre_m, (0, 0, _EGO_MARGIN_M))
         half_m = np.divide(self.size_m, 2) + np.multiply(_EGO_MARGIN_M, (1, 1, 0))
         return np.asarray((abs(offsets_m) <= half_m).all(axis=1))
 
     def reach_m(self, place_ego: Array) -> float:
-        """No point that it holds is further than this from the place."""
+        """Returns an upper bound on the distance from a position in the ego frame to any point on
+        the vehicle."""
         furthest_m = abs(place_ego - self.centre_m) + np.divide(self.size_m, 2) + _EGO_MARGIN_M
         return float(np.linalg.norm(furthest_m))
 
 
 class RunSetup(_Section):
-    """Known before the first message. Live topics have no simulator, and none of the rest."""
+    """Holds what is known about a run before its first message. A recording of live topics has no
+    simulator, and none of the other fields."""
 
     scenario_id: str | None = None
     seed: int | None = None
@@ -121,6 +127,9 @@ class RunSetup(_Section):
 
 
 class WallTime(_Section):
+    """Holds the wall-clock seconds that a run spent on the simulator, on writing and on
+    converting."""
+
     simulator: float
     writing: float
     converting: float
@@ -131,6 +140,8 @@ class WallTime(_Section):
 
 
 class StreamGap(_Section):
+    """Describes one gap in a live topic's messages."""
+
     after_stamp_ns: int
     missing: int
     # The stream never came back.
@@ -138,13 +149,16 @@ class StreamGap(_Section):
 
 
 class Pause(_Section):
-    """In log time. One that was never resumed has no end."""
+    """Holds the log times at which a pause began and ended. The end is None if recording never
+    resumed."""
 
     after_ns: int
     until_ns: int | None
 
 
 class SkippedTopic(_Section):
+    """Describes a live topic that was seen but not recorded, with the reason."""
+
     type: str
     reason: Literal[
         "not_selected", "compressed_copy", "type_not_installed", "second_type", "invalid_name"
@@ -157,7 +171,7 @@ class WeatherChange(_Section):
 
 
 class RunFigures(_Section):
-    """Known once a run has ended."""
+    """Holds the statistics that are known once a run has ended."""
 
     recording_duration_sec: float | None = None
     wall_time_sec: WallTime | None = None
@@ -169,7 +183,7 @@ class RunFigures(_Section):
     route_places_missed: list[int] = []
     weather_changes: list[WeatherChange] = []
     pauses: list[Pause] = []
-    # Of live topics alone.
+    # The remaining fields apply only to live topics.
     use_sim_time: bool | None = None
     gaps: dict[str, list[StreamGap]] = {}
     missing_topics: list[str] = []
@@ -177,31 +191,38 @@ class RunFigures(_Section):
 
 
 class TopicAccount(Account, SparseResult):
+    """Counts one topic's expected and written messages, and those left out for each reason."""
+
     model_config = ConfigDict(extra="allow")
 
     total: NonNegativeInt = Field(validation_alias="expected", serialization_alias="expected")
     kept: NonNegativeInt = Field(validation_alias="written", serialization_alias="written")
     type: str
-    # Of those that never arrived, how many are inferred from the rate and not known.
+    # How many of the messages that never arrived were estimated from the rate, and are not known
+    # for certain.
     estimated: NonNegativeInt = 0
     # Images and clouds that were written though their data is empty or too short.
     malformed: NonNegativeInt = 0
 
     @model_validator(mode="after")
     def _adds_up(self) -> "TopicAccount":
-        """Until a recording is closed, an entry holds only what is expected."""
+        """Checks that the counts add up, except in an open recording, whose entries hold only the
+        expected count."""
         if (self.kept or self.left_out) and self.total != self.kept + sum(self.left_out.values()):
             raise ValueError("expected is not written plus left_out")
         return self
 
     def settled(self, written: int, left_out: Mapping[str, int], rest: str) -> "TopicAccount":
-        """`rest` is the reason for whatever else was expected."""
+        """Returns a copy with the final counts. Any other expected messages are counted as left out
+        for the reason `rest`."""
         unexplained = max(self.total - written - sum(left_out.values()), 0)
         account = Account.of(written, {**left_out, rest: left_out.get(rest, 0) + unexplained})
         return self.model_copy(update=dict(account))
 
 
 class SyncSummary(_Section):
+    """Holds a recording's matching settings, and statistics on its frames."""
+
     reference: str
     threshold_ms: float = Field(ge=0)
     optional: list[str]
@@ -232,6 +253,8 @@ class _Heading(_Section):
 
 # The file lists the last base's keys first.
 class Sidecar(RunFigures, RunSetup, _Heading):
+    """Holds the contents of a recording's metadata.json."""
+
     topics: dict[str, TopicAccount]
     sync: SyncSummary
 
@@ -240,7 +263,8 @@ class Sidecar(RunFigures, RunSetup, _Heading):
         return self.simulator is not None
 
     def duration_s(self, span_ns: int) -> float:
-        """For a run that could not report its own: from the tick before the first message."""
+        """Returns the duration of a run that could not report its own, from the time span of its
+        messages. A simulated run starts one tick before its first message."""
         first_tick_s = 1 / self.rig["scenario"]["tick_hz"] if self.rig else 0
         return round(span_ns / 1e9 + first_tick_s, 6)
 
@@ -273,60 +297,12 @@ def read_sidecar(folder: Path) -> Sidecar:
 
 
 def find_sidecar(bag_path: Path) -> Sidecar | None:
-    """Of a recording's folder, or of one of its files. None for a bag that is not ours, beside
-    which other tools also leave a metadata.json. One of ours with a wrong key is refused."""
-    if not (bag_path.is_dir() or any(map(bag_path.match, (*_DATA_FILES, "metadata.yaml")))):
+    """Returns the sidecar of a recording, given its folder or one of its files. Returns None for
+    another tool's bag, even if that has a metadata.json. Raises an error if the sidecar is ours but
+    invalid."""
+    if not (bag_path.is_dir() or any(map(bag_path.match, (*DATA_FILES, "metadata.yaml")))):
         return None
     try:
         return read_sidecar(bag_path if bag_path.is_dir() else bag_path.parent)
     except _NotASidecarError:
         return None
-
-
-def summarise(folder: Path, sidecar: Sidecar) -> str:
-    """A finished recording, in a few lines for a person."""
-    size_mb = sum(path.stat().st_size for name in _DATA_FILES for path in folder.glob(name)) / 1e6
-    duration_s, sync = sidecar.recording_duration_sec or 0, sidecar.sync
-    source = f"the {sidecar.simulator} simulator" if sidecar.is_simulated else "live topics"
-    lines = [
-        f"{folder}: {sidecar.status}, {duration_s:g} s from {source}, {size_mb:,.1f} MB",
-        "",
-        _topic_table(sidecar),
-        "",
-        f"Frames: {sync.frames} complete, {sync.incomplete_frames} incomplete, within "
-        f"{sync.threshold_ms:g} ms of {sync.reference or 'no reference'}",
-    ]
-    if ended := [topic for topic, gaps in sidecar.gaps.items() if gaps and gaps[-1].to_the_end]:
-        lines.append(f"Fell silent and never came back: {', '.join(ended)}")
-    if sidecar.skipped_topics:
-        skipped = (f"{topic} ({one.reason})" for topic, one in sidecar.skipped_topics.items())
-        lines.append(f"Skipped: {', '.join(skipped)}")
-    for sensor_id, found in sidecar.measured.items():
-        if found.get("rays_cast"):
-            lines.append(
-                f"{sensor_id}: {found['points']:,} points from {found['rays_cast']:,} rays cast "
-                f"({found['points'] / found['rays_cast']:.0%}); "
-                f"{found.get('dropped_off_points', 0):,} dropped off, "
-                f"{found['invalid_points']:,} invalid"
-            )
-    if (wall_s := sidecar.wall_time_sec) and wall_s.total:
-        lines.append(
-            f"Wall time: {wall_s.total:.1f} s ({duration_s / wall_s.total:.2f}x real time): "
-            f"waiting for the simulator {wall_s.simulator:.1f} s, converting "
-            f"{wall_s.converting:.1f} s, writing {wall_s.writing:.1f} s"
-        )
-    return "\n".join(lines)
-
-
-def _topic_table(sidecar: Sidecar) -> str:
-    rows = []
-    for topic, entry in sidecar.topics.items():
-        match = sidecar.sync.streams.get(topic)
-        gap = "" if match is None or match.max_ms is None else f"{match.max_ms:.1f}"
-        reasons = ", ".join(f"{count} {reason}" for reason, count in entry.left_out.items())
-        if entry.estimated:
-            reasons += f" ({entry.estimated} estimated)"
-        if entry.malformed:
-            reasons += f" ({entry.malformed} written but malformed)"
-        rows.append((topic, entry.total, entry.kept, gap, reasons.strip()))
-    return table(rows, ("topic", "expected", "written", "max gap ms", "left out"), figures=4)

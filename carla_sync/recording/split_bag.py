@@ -1,4 +1,4 @@
-"""A rosbag2 folder being written, as one file or several."""
+"""Writes a rosbag2 folder as one file, or split into several by size or duration."""
 
 import errno
 import logging
@@ -41,14 +41,15 @@ class FileWriter(Protocol):
 
     @property
     def pending_bytes(self) -> int:
-        """The size of the messages that were accepted and are not in the file yet."""
+        """Returns the size of the messages that were accepted and are not in the file yet."""
 
     def add_channel(self, channel: TopicMetadata) -> None: ...
 
     def write(self, topic: str, log_time_ns: int, data: bytes) -> None: ...
 
     def flush(self) -> None:
-        """Is called ten times a second from another thread, just before the file is synced."""
+        """Pushes out buffered data. Another thread calls it ten times a second, just before the
+        file is synced."""
 
     def close(self) -> None: ...
 
@@ -75,6 +76,9 @@ def merge_sqlite_log(path: Path) -> None:
 
 
 class SplitBag:
+    """Writes messages to a bag's files, and repeats the latched ones at the start of each new
+    file."""
+
     def __init__(
         self,
         folder: Path,
@@ -87,7 +91,7 @@ class SplitBag:
         self._plan = plan
         self._open_storage = open_storage
         self._latched = {channel.topic: channel.type for channel in channels if channel.qos}
-        # What a player that starts at a later file must still be told, oldest first.
+        # The latched messages that a player starting at a later file still needs, oldest first.
         self._statics: dict[tuple[str, ...], Message] = {}
         self._newest_ns = 0
         self._first_ns: int | None = None
@@ -111,13 +115,14 @@ class SplitBag:
             self._latched[channel.topic] = channel.type
 
     def write(self, message: Message) -> None:
-        """Raises OSError if a write has failed, or before writing if the disk is nearly full."""
+        """Stores a message, in a new file if a split is due. Raises OSError if a write has failed,
+        or before writing if the disk is nearly full."""
         if self._flusher and self._flusher.error:
             raise self._flusher.error
         self._require_room(len(message.data))
         if message.stamp_ns < self._newest_ns - _JUMP_NS:  # a live /clock started again
             self._newest_ns = self._first_ns = message.stamp_ns
-        # A seam lies between two stamps, so that a frame's data is not torn apart.
+        # Files are split between two stamps, so that one frame's messages stay together.
         if message.stamp_ns > self._newest_ns and self._is_due_to_split(message.stamp_ns):
             self._finish_file()
             self._open()
@@ -126,7 +131,7 @@ class SplitBag:
                 self.repeated[static.topic] += 1
         self._store(message)
         if message.topic in self._latched:
-            subject = _subject(message, self._latched[message.topic])
+            subject = _latch_key(message, self._latched[message.topic])
             self._statics.pop(subject, None)
             self._statics[subject] = message
 
@@ -182,8 +187,9 @@ class SplitBag:
         self.files.append(facts)
 
 
-def _subject(message: Message, type_name: str) -> tuple[str, ...]:
-    """A latched message replaces the last of its topic, or for transforms, of its frames."""
+def _latch_key(message: Message, type_name: str) -> tuple[str, ...]:
+    """Returns the key under which a latched message replaces an earlier one: its topic, plus the
+    child frames for transforms."""
     if type_name == cdr.TF:
         with suppress(*cdr.MALFORMED):
             links = cdr.deserialise(message.data, cdr.TF).transforms
@@ -192,7 +198,8 @@ def _subject(message: Message, type_name: str) -> tuple[str, ...]:
 
 
 class Flusher:
-    """Pushes a growing file to the disk, so that a power cut loses little and closing is quick."""
+    """Syncs a growing file to the disk on a background thread, so that a power cut loses little and
+    closing is quick."""
 
     def __init__(self, path: Path, flush_writer: Callable[[], None] = lambda: None) -> None:
         self._file = path.open("rb")

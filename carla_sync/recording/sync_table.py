@@ -1,4 +1,5 @@
-"""sync_timestamps.csv: one row per complete frame and stream other than the reference."""
+"""Writes sync_timestamps.csv, which has a row for each complete frame and each stream other than
+the reference."""
 
 import csv
 import os
@@ -15,13 +16,15 @@ COLUMNS = ("frame", "reference_stamp_ns", "topic", "stamp_ns", "diff_ms")
 
 
 class SyncTable:
+    """Writes the rows of sync_timestamps.csv, and collects statistics on the frames."""
+
     def __init__(self, path: Path, plan: SyncPlan) -> None:
         self._file = path.open("w", encoding="utf-8", newline="")
         self._rows = csv.writer(self._file, lineterminator="\n")
         self.restart(plan)
 
     def restart(self, plan: SyncPlan) -> None:
-        """With no frames."""
+        """Empties the table, and starts it again with a new plan."""
         self._plan = plan
         self._statistics = FrameStatistics(plan.others)
         self._file.seek(0)
@@ -39,7 +42,8 @@ class SyncTable:
             )
 
     def add_matches(self, arrivals: Iterable[tuple[str, int]]) -> None:
-        """The frames of these messages, given as topic and stamp in the order that they came."""
+        """Matches these messages and adds their frames. Each is given as its topic and stamp, in
+        order of arrival."""
         synchroniser = self._plan.synchroniser()
         for topic, stamp_ns in arrivals:
             for frame in synchroniser.add(topic, stamp_ns):

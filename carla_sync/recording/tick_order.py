@@ -15,9 +15,10 @@ Item = TypeVar("Item")
 
 
 class TickOrder(Generic[Item]):
-    """DDS keeps each topic in order, but not one topic against another. A bag needs that too: a
-    player must send /tf before the sensors, and a split or a pause must fall between two ticks.
+    """Holds back a simulated run's messages, and releases them in the order of their ticks.
 
+    DDS keeps each topic in order, but not one topic against another. A bag needs that too: a
+    player must send /tf before the sensors, and a split or a pause must fall between two ticks.
     Within a tick, the plan's topics come in the plan's order, and any others after them.
     """
 

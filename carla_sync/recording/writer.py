@@ -1,4 +1,4 @@
-"""A recording being made: the bag, the sync table and the sidecar, kept in agreement."""
+"""Writes a recording's bag, sync table and sidecar, and keeps the three consistent."""
 
 import logging
 import threading
@@ -28,6 +28,8 @@ _THEN_RECOVER = "Then run `carla-sync recover` on the folder."
 
 
 class Recording:
+    """Writes one recording to a new folder, matching frames and counting every message."""
+
     def __init__(self, folder: Path, plan: RunPlan, open_storage: OpenStorage) -> None:
         require_new_folder(folder)
         _warn_if_too_large(folder, plan)
@@ -67,8 +69,8 @@ class Recording:
             raise CarlaSyncError(self._cannot_write(error)) from None
 
     def add(self, message: Message) -> None:
-        """Stores a message, and the frames that it decides. It is matched by its header's stamp,
-        and logged at the time that it is given. After an error, only `close` is left."""
+        """Stores a message, and any frames that it completes. The message is matched by its header
+        stamp, and logged at its `stamp_ns`. After an error, call only `close`."""
         self._received[message.topic] += 1
         with self._writing():
             self._write(self._gate.add_message(message))
@@ -80,7 +82,7 @@ class Recording:
             self._add_frames(self._synchroniser.add(message.topic, stamp_ns, message.stamp_ns))
 
     def skip(self, topic: str) -> None:
-        """Count a message that came during a pause."""
+        """Counts a message that arrived during a pause, without storing it."""
         self._received[topic] += 1
         self._paused[topic] += 1
         if topic == self._plan.sync.reference:
@@ -94,7 +96,8 @@ class Recording:
             self._update_sidecar()
 
     def restart_table(self, sync: SyncPlan, arrivals: Iterable[tuple[str, int]] = ()) -> None:
-        """Under a new plan, with the frames of these earlier messages."""
+        """Restarts the sync table under a new plan, and matches the given earlier messages
+        again."""
         self._add_frames(self._synchroniser.flush())
         self._synchroniser = sync.synchroniser()
         with self._writing():
@@ -105,8 +108,8 @@ class Recording:
             self._table.add_matches(arrivals)
 
     def close(self, report: RunReport) -> Sidecar:
-        """Finish every file. The status is `complete` only if the finished files agree with
-        what was sent."""
+        """Finishes every file, and returns the sidecar. The status is `complete` only if the
+        finished files agree with what was sent."""
         with suppress(CarlaSyncError):  # `_failure` keeps it for the sidecar
             self._add_frames(self._synchroniser.flush())
         self._updates.shutdown(cancel_futures=True)
@@ -125,7 +128,7 @@ class Recording:
             report = report.model_copy(update={"status": "failed", "reason": reason})
         accounts = {topic.name: self._account(topic, report) for topic in self._topics}
         sync, stored = self._table.summary(), joined(self._bag.files)
-        report = self._judged(report, accounts, sync)
+        report = self._checked_report(report, accounts, sync)
         duration_s = self._sidecar.duration_s(stored.span_ns) if stored.counts else 0
         ending = {
             "status": report.status,
@@ -154,7 +157,8 @@ class Recording:
                 self._table.add(frame)
 
     def _update_sidecar(self) -> None:
-        """For `recover`. A busy disk takes long to confirm it, and live topics do not wait."""
+        """Rewrites the sidecar in the background, so that `recover` finds it up to date. A busy
+        disk can take long to sync it, and live topics do not wait."""
         if self._update:
             self._update.cancel()
         copy = self._sidecar.model_copy(update={"topics": dict(self._sidecar.topics)})
@@ -174,9 +178,11 @@ class Recording:
             log_time_ns = topic.log_time_ns(message.stamp_ns) if topic else message.stamp_ns
             self._bag.write(message._replace(stamp_ns=log_time_ns))
 
-    def _judged(
+    def _checked_report(
         self, report: RunReport, accounts: Mapping[str, TopicAccount], sync: SyncSummary
     ) -> RunReport:
+        """Returns the report, marked as failed if the counts are wrong, or if nothing was recorded
+        or matched."""
         if lost := [name for name, one in accounts.items() if sidecar.NOT_STORED in one.left_out]:
             return report.failed(f"Messages on {', '.join(lost)} were sent but not stored.")
         if foreign := [name for name, sent in report.sent.items() if self._received[name] > sent]:
@@ -215,6 +221,8 @@ class Recording:
 
 
 def recorded_topics(plan: RunPlan) -> list[PlannedTopic]:
+    """Returns the plan's topics, followed by the topic of matched frames that the recording
+    adds."""
     frames = PlannedTopic(name=topics.FRAMES, type=cdr.DIAGNOSTICS, message_bytes=1000)
     for topic in plan.topics:
         if topic.name == plan.sync.reference:
@@ -239,14 +247,15 @@ def _warn_if_too_large(folder: Path, plan: RunPlan) -> None:
 
 
 class Pauses:
-    """When a recorder was asked not to store. Any thread may set or clear `wanted`."""
+    """Tracks the periods in which a recorder was paused. Any thread may set or clear `wanted`."""
 
     def __init__(self) -> None:
         self.wanted = threading.Event()
         self.spans: list[Pause] = []
 
     def follow(self, is_wanted: bool, newest_ns: int) -> None:
-        """A pause starts and ends after the newest time so far, so that no tick is torn apart."""
+        """Starts or ends a pause as requested. The change takes effect after the newest time so
+        far, so that no tick is split."""
         is_paused = bool(self.spans) and self.spans[-1].until_ns is None
         if is_wanted and not is_paused:
             self.spans.append(Pause(after_ns=newest_ns, until_ns=None))
@@ -254,6 +263,7 @@ class Pauses:
             self.spans[-1].until_ns = newest_ns
 
     def covers(self, time_ns: int) -> bool:
+        """Says whether a log time falls within a pause."""
         return any(
             span.after_ns < time_ns and (span.until_ns is None or time_ns <= span.until_ns)
             for span in self.spans

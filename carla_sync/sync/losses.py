@@ -173,7 +173,8 @@ def count_from_paired_topic(stream: Timing, paired: Timing, start_ns: int, end_n
     # What both lack is estimated from the two together.
     received = np.concatenate([seen_at, as_times(stream.receive_ns)[is_unseen]])
     both = np.concatenate([seen, stamps[is_unseen]])
-    # A large message arrives after its paired message, so the stamps give the order unless they jump back.
+    # A large message arrives after its paired one, so the stamps give the order unless they jump
+    # back.
     jumps_back = any((np.diff(one) < -REORDER_NS).any() for one in (seen, stamps))
     order = np.argsort(received if jumps_back else both, kind="stable")
     rest = estimate(Timing(both[order], np.maximum.accumulate(received[order])), end_ns)

@@ -20,7 +20,7 @@ REFUSED = [
     ("servers: ['a:99999']", "is not a server"),
     ("servers: ['-a; b']", "is not a server"),
     ("servers: a:1", "valid list"),
-    ("servers: [a]\nworkers: 2", "line 2: workers: CARLA has one run"),
+    ("servers: [a]\nworkers: 2", "line 2: workers: each CARLA server records one run"),
     (BUILTIN + "servers: [a]", "give workers instead"),
     (BUILTIN + "workers: 0", "workers: '0' does not fit"),
     (BUILTIN + "rig: nowhere.yaml", "there is no file"),

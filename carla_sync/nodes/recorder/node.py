@@ -16,7 +16,8 @@ from carla_sync.nodes.parameters import declare_recording_parameters
 from carla_sync.nodes.recorder.sources import LiveDrive, SimulatedRun, Source
 from carla_sync.nodes.recorder.storage import STORAGES
 from carla_sync.recording.live import LiveRecording
-from carla_sync.recording.sidecar import Sidecar, summarise
+from carla_sync.recording.sidecar import Sidecar
+from carla_sync.recording.summary import summarise
 from carla_sync.recording.writer import Pauses
 
 
