@@ -1,1 +1,1 @@
-"""Rigid transforms, handedness and camera models."""
+"""Provides rigid transforms, trajectories, boxes, camera models and CARLA's axis conversion."""

@@ -15,7 +15,8 @@ def beam_axes(xyz: Array) -> tuple[Array, Array, Array]:
 
 
 def with_beam_offsets(xyz: Array, elevation_deg: Array, range_m: Array) -> Array:
-    """Adds an elevation and a range to each of N x 3 points, and keeps its azimuth."""
+    """Returns N x 3 points with an offset added to the elevation and the range of each. Their
+    azimuth is unchanged."""
     old_m, outwards, upwards = beam_axes(xyz)
     angle = np.radians(elevation_deg)[:, None]
     rays = np.cos(angle) * outwards + np.sin(angle) * upwards

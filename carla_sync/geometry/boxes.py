@@ -1,4 +1,4 @@
-"""Oriented boxes: their corners, the points inside them and the pixels they can cover."""
+"""Computes the corners of oriented boxes, the points inside them and the pixels they can cover."""
 
 import itertools
 
@@ -13,19 +13,19 @@ _NEAR_M = 0.01
 
 
 def corners(frame_from_box: Array, half_size_m: Array) -> Array:
-    """N x 8 x 3 corners of N boxes."""
+    """Returns the N x 8 x 3 corners of N boxes."""
     local = _SIGNS * half_size_m[:, None, :]
-    turned = local @ frame_from_box[:, :3, :3].transpose(0, 2, 1)
-    return turned + frame_from_box[:, None, :3, 3]
+    rotated = local @ frame_from_box[:, :3, :3].transpose(0, 2, 1)
+    return rotated + frame_from_box[:, None, :3, 3]
 
 
 def edges(frame_from_box: Array, half_size_m: Array) -> Array:
-    """Gives the N x 12 x 2 x 3 ends of the edges of N boxes."""
+    """Returns the endpoints of the 12 edges of N boxes, as N x 12 x 2 x 3."""
     return corners(frame_from_box, half_size_m)[:, _EDGES]
 
 
 def points_inside(frame_from_box: Array, half_size_m: Array, points: Array) -> list[Array]:
-    """For each of N boxes, the indices of the points that it holds."""
+    """Returns, for each of N boxes, the indices of the points inside it."""
     slabs = _slabs(points[:, 0])
     order = np.argsort(slabs, kind="stable")
     slabs, y = slabs[order], points[:, 1][order]
@@ -41,13 +41,14 @@ def points_inside(frame_from_box: Array, half_size_m: Array, points: Array) -> l
 
 
 def _slabs(x_m: Array) -> Array:
-    """Numbers slabs of a quarter of a metre in 16 bits, which sort ten times as fast as floats."""
+    """Bins x coordinates into 0.25 m slabs, as 16-bit integers, which sort ten times as fast as
+    floats."""
     return (4 * np.fmin(np.fmax(x_m, -8000), 8000)).astype(np.int16)
 
 
 def pixel_bounds(camera: Pinhole, corners_optical: Array) -> tuple[Array, Array]:
-    """Each box's least and greatest (u, v), inside the image or not. For a box wholly behind the
-    camera, the least is the greater."""
+    """Returns each box's minimum and maximum pixel (u, v), which may be outside the image. For a
+    box wholly behind the camera, the minimum is greater than the maximum."""
     start, end = corners_optical[:, _EDGES[:, 0]], corners_optical[:, _EDGES[:, 1]]
     with np.errstate(divide="ignore", invalid="ignore"):
         # A box that reaches behind the camera is bounded where its edges cross the near plane.
@@ -60,7 +61,7 @@ def pixel_bounds(camera: Pinhole, corners_optical: Array) -> tuple[Array, Array]
 
 
 def pixel_windows(camera: Pinhole, corners_optical: Array) -> dict[int, tuple[slice, slice]]:
-    """Rows and columns that bound each box in view, by its index."""
+    """Returns the row and column slices that bound each visible box, keyed by the box's index."""
     least, greatest = pixel_bounds(camera, corners_optical)
     size = (camera.width, camera.height)
     low, high = np.ceil(least).clip(0, size), (np.floor(greatest) + 1).clip(0, size)
@@ -71,7 +72,8 @@ def pixel_windows(camera: Pinhole, corners_optical: Array) -> dict[int, tuple[sl
 
 
 def ray_spans(origin_box: Array, directions_box: Array, half_size_m: Array) -> tuple[Array, Array]:
-    """Where rays enter and leave a box, in ray lengths. A miss enters after it leaves.
+    """Returns where rays enter and leave a box, in multiples of their direction vectors. For a ray
+    that misses, the entry is after the exit.
 
     Directions are 3 x ..., in the box's frame like the origin.
     """

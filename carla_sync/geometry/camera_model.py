@@ -1,4 +1,5 @@
-"""A real camera: a pinhole behind one of the distortion models that CameraInfo names."""
+"""Projects points through pinhole cameras with CameraInfo's distortion models, and rectifies
+images."""
 
 import math
 from dataclasses import dataclass, field
@@ -16,19 +17,20 @@ _ANGLES_RAD = np.radians(np.linspace(0, 89.9, 9000))
 
 
 class InView(NamedTuple):
-    """The points that land in the image."""
+    """Holds the points that project into the image."""
 
     # N x 2: u to the right and v down, with pixel centres at whole numbers.
     pixels: Array
     # Along the optical axis.
     depth_m: Array
-    # Of each among the points that were given.
+    # Each point's index among the points that were given.
     indices: Array
 
 
 @dataclass(frozen=True, eq=False)
 class CameraModel:
-    """Raises ValueError, with a clause that says why, for what is not a camera."""
+    """Models a camera by its image size, intrinsic matrix `k` and distortion coefficients `d`.
+    Raises ValueError, with a clause that says why, if these are invalid."""
 
     width: int
     height: int
@@ -60,8 +62,9 @@ class CameraModel:
 
     @cached_property
     def max_slope(self) -> float:
-        """The valid radius, as distance from the axis over depth. Past it the polynomial turns
-        back, and would put points from outside the view into the image."""
+        """Returns the largest valid distance from the optical axis, divided by depth. Beyond it the
+        distortion polynomial folds back, and would put points from outside the view into the
+        image."""
         slopes = np.tan(_ANGLES_RAD)
         with np.errstate(all="ignore"):
             grows = np.diff(slopes * self._radial_gain(slopes**2)) > 0
@@ -74,15 +77,16 @@ class CameraModel:
         return radial
 
     def project(self, points_optical: Array) -> Array:
-        """... x 2 pixels of ... x 3 points, with no culling: for points known to be in view."""
+        """Projects ... x 3 points in the optical frame to ... x 2 pixels. Nothing is culled, so the
+        points must be known to be in view."""
         x, y = (points_optical[..., axis] / points_optical[..., 2] for axis in (0, 1))
         x, y = self._distort(x, y)
         (fx, skew, cx), (_, fy, cy) = self.k[:2].tolist()
         return np.stack([fx * x + skew * y + cx, fy * y + cy], axis=-1)
 
     def in_view(self, points_optical: Array, margin_px: float = 0.0) -> InView:
-        """Culls N x 3 points that are not numbers, behind the camera, past the valid radius or
-        outside the image. A margin widens the image on every side."""
+        """Projects N x 3 points, and drops those that are NaN, behind the camera, beyond
+        `max_slope` or outside the image. A margin widens the image on every side."""
         x, y, z = points_optical.T
         with np.errstate(invalid="ignore", over="ignore"):
             valid = (z >= NEAR_M) & (z < np.inf) & (x * x + y * y <= (self.max_slope * z) ** 2)
@@ -97,7 +101,8 @@ class CameraModel:
         return (u >= low) & (u < self.width - 1 - low) & (v >= low) & (v < self.height - 1 - low)
 
     def rays(self, pixels: Array) -> Array:
-        """N x 3 directions, with z = 1, of N x 2 pixels. NaN past the valid radius."""
+        """Returns the N x 3 ray directions, with z = 1, through N x 2 pixels. They are NaN beyond
+        `max_slope`."""
         (fx, skew, cx), (_, fy, cy) = self.k[:2].tolist()
         seen_y = (pixels[:, 1] - cy) / fy
         seen_x = (pixels[:, 0] - cx - skew * seen_y) / fx
@@ -143,6 +148,8 @@ BODY_FROM_OPTICAL = rigid([[0, 0, 1], [-1, 0, 0], [0, -1, 0]], [0, 0, 0])
 
 @dataclass(frozen=True)
 class Pinhole:
+    """Models an ideal camera with no distortion."""
+
     width: int
     height: int
     fx: float
@@ -156,12 +163,13 @@ class Pinhole:
         return cls(width, height, focal_px, focal_px, (width - 1) / 2, (height - 1) / 2)
 
     def project(self, points_optical: Array) -> Array:
-        """N x 2 pixels (u, v) of points that lie in front of the camera."""
+        """Projects points that lie in front of the camera to N x 2 pixels (u, v)."""
         normalised = points_optical[..., :2] / points_optical[..., 2:]
         return normalised * (self.fx, self.fy) + (self.cx, self.cy)
 
     def ray_slopes(self) -> tuple[Array, Array]:
-        """x / z for each column and y / z for each row."""
+        """Returns the x / z of the rays through each column, and the y / z of those through each
+        row."""
         return (
             ((np.arange(self.width) - self.cx) / self.fx).astype(np.float32),
             ((np.arange(self.height) - self.cy) / self.fy).astype(np.float32),
@@ -169,27 +177,27 @@ class Pinhole:
 
 
 class Rectifier:
-    """Removes distortion and turns the camera. The image keeps its size and focal lengths, and
-    what was on the optical axis keeps its pixel."""
+    """Undistorts a camera's images, and optionally rotates its view. The image keeps its size and
+    focal lengths, and what was on the optical axis keeps its pixel."""
 
     def __init__(self, lens: CameraModel, rectified_from_camera: Array | None = None) -> None:
-        turn = np.eye(3) if rectified_from_camera is None else rectified_from_camera
+        rotation = np.eye(3) if rectified_from_camera is None else rectified_from_camera
         k = lens.k.astype(float)
         k[0, 1] = 0
-        k[:2, 2] -= k.diagonal()[:2] * turn[:2, 2] / turn[2, 2]
+        k[:2, 2] -= k.diagonal()[:2] * rotation[:2, 2] / rotation[2, 2]
         self.lens = CameraModel(lens.width, lens.height, k)
-        self.resamples = not (lens.is_pinhole and np.array_equal(turn, np.eye(3)))
+        self.resamples = not (lens.is_pinhole and np.array_equal(rotation, np.eye(3)))
         if self.resamples:
             v, u = np.indices((lens.height, lens.width)).reshape(2, -1)
             seen = lens.in_view(
-                np.column_stack([u, v, np.ones(len(u))]) @ np.linalg.inv(k).T @ turn
+                np.column_stack([u, v, np.ones(len(u))]) @ np.linalg.inv(k).T @ rotation
             )
             sources = np.full((2, len(u)), -10, np.float32)
             sources[:, seen.indices] = seen.pixels.T
             self._source_u, self._source_v = sources.reshape(2, lens.height, lens.width)
 
     def rectify(self, image: Array) -> Array:
-        """Black where the camera saw nothing."""
+        """Returns the rectified image, which is black where the camera saw nothing."""
         import cv2  # reading a rig needs this module, but not OpenCV
 
         if not self.resamples:

@@ -1,4 +1,4 @@
-"""The one place where CARLA's left-handed axes (y right) become ROS's (y left)."""
+"""Converts CARLA's left-handed axes (y right) to ROS's (y left). No other module does this."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -13,7 +13,8 @@ _MIRROR = np.array([1.0, -1.0, 1.0, 1.0])
 
 
 class CarlaPose(NamedTuple):
-    """Metres and degrees. +yaw turns right, +pitch lifts the nose, +roll lowers the right side."""
+    """Holds a pose in CARLA's axes, in metres and degrees. Positive yaw turns right, positive pitch
+    lifts the nose, and positive roll lowers the right side."""
 
     x: float = 0.0
     y: float = 0.0
@@ -24,7 +25,8 @@ class CarlaPose(NamedTuple):
 
 
 def carla_matrix(pose: CarlaPose | Sequence[CarlaPose] | Array) -> Array:
-    """Parent from child in CARLA's own axes: 4x4 for one pose, N x 4 x 4 for N."""
+    """Returns the parent-from-child transform in CARLA's own axes: 4 x 4 for one pose, or N x 4 x 4
+    for N."""
     values = np.asarray(pose, dtype=float)
     matrix = np.zeros((*values.shape[:-1], 4, 4))
     angles_deg = values[..., 3:] * (-1, -1, 1)
@@ -35,19 +37,21 @@ def carla_matrix(pose: CarlaPose | Sequence[CarlaPose] | Array) -> Array:
 
 
 def ros_matrix(pose: CarlaPose | Sequence[CarlaPose]) -> Array:
-    """Parent from child with both frames in ROS axes."""
+    """Returns a CARLA pose as a parent-from-child transform with both frames in ROS axes."""
     return carla_matrix(pose) * np.outer(_MIRROR, _MIRROR)
 
 
 def ros_vectors(carla_xyz: ArrayLike) -> Array:
-    """Points, velocities or accelerations along the last axis, as a new array."""
+    """Converts ... x 3 points, velocities or accelerations from CARLA's axes to ROS's, as a new
+    array."""
     mirrored = np.array(carla_xyz, order="K")
     mirrored[..., 1] *= -1
     return mirrored
 
 
 def ros_angular(carla_xyz: ArrayLike) -> Array:
-    """Angular velocity is an axial vector, so a mirror flips the other two components."""
+    """Converts angular velocities from CARLA's axes to ROS's. Angular velocity is an axial vector,
+    so a mirror flips the other two components."""
     return -ros_vectors(carla_xyz)
 
 
@@ -58,5 +62,5 @@ def ros_azimuth(carla_azimuth: Array) -> Array:
 def carla_pose_from_ros(
     x: float, y: float, z: float, roll: float, pitch: float, yaw: float
 ) -> CarlaPose:
-    """A right-handed mount, in metres and degrees, as CARLA takes it."""
+    """Converts a pose in ROS axes, in metres and degrees, to CARLA's axes."""
     return CarlaPose(x, 0.0 - y, z, roll, 0.0 - pitch, 0.0 - yaw)  # 0.0 - 0.0 is not -0.0

@@ -1,4 +1,4 @@
-"""Poses between their samples, and sweeps freed of the motion during them."""
+"""Interpolates poses, finds faults in trajectories, and de-skews LiDAR sweeps."""
 
 from collections.abc import Callable
 
@@ -15,21 +15,22 @@ _SWEEP_STEPS = 64
 # A step this many times faster than both of its neighbours is a jump.
 _JUMP_RATIO = 5
 _LEAST_JUMP_M = 1e-3
-# At this distance, a turn of a link is weighed against a shift.
+# A rotation is compared with a translation by how far it moves a point at this distance.
 _LEVER_M = 5.0
 _FLIP_SIZES_M = (0.03, 0.12, 0.5, 2.0)
 _LEAST_FLIPS = 6
 
 
 class NoPose(Exception):
-    """Why there is no pose at a time, as a clause."""
+    """Reports that there is no pose at some time. Its text is a clause that says why."""
 
 
 class Trajectory:
-    """Straight lines and steady turns between samples. Nothing is extrapolated."""
+    """Interpolates timed poses, linearly in position and by slerp in rotation. It never
+    extrapolates."""
 
     def __init__(self, stamps_ns: Array, xyz_xyzw: Array, max_gap_ns: int = MAX_GAP_NS) -> None:
-        """The samples are in recorded order, which shows where a clock restarted."""
+        """Takes the samples in recorded order, which shows where a clock restarted."""
         self._max_gap_ns = max_gap_ns
         runs = np.split(stamps_ns, np.flatnonzero(np.diff(stamps_ns) < -MAX_GAP_NS) + 1)
         self._runs_ns = np.array([(run.min(), run.max()) for run in runs])
@@ -37,8 +38,9 @@ class Trajectory:
         self._xyz_xyzw = xyz_xyzw[firsts]
 
     def at(self, stamps_ns: ArrayLike) -> Array:
-        """N x 4 x 4 parent from child at N times. Raises NoPose."""
-        from scipy.spatial.transform import Rotation  # a tenth of a plain unpack's time
+        """Returns the N x 4 x 4 parent-from-child transforms at N times. Raises NoPose if a time is
+        not covered."""
+        from scipy.spatial.transform import Rotation  # slow to import
 
         known_ns, asked_ns = self.stamps_ns, np.atleast_1d(np.asarray(stamps_ns, np.int64))
         wanted_ns = asked_ns.clip(known_ns[0], known_ns[-1])
@@ -74,8 +76,8 @@ def _slerp(start: Array, end: Array, share: Array) -> Array:
 
 
 def travel_and_jumps(stamps_ns: Array, xyz: Array) -> tuple[float, Array]:
-    """The extent in metres of a path without its jumps, and the stamps before and after each
-    jump of over a metre."""
+    """Returns the extent of a path in metres, ignoring its jumps, and the stamps before and after
+    each jump of over a metre."""
     stamps_ns, firsts = np.unique(stamps_ns, return_index=True)
     steps = np.diff(xyz[firsts], axis=0)
     if not len(steps):
@@ -94,13 +96,15 @@ def travel_and_jumps(stamps_ns: Array, xyz: Array) -> tuple[float, Array]:
 
 
 def flips_between_two(stamps_ns: Array, xyz_xyzw: Array) -> bool:
-    """Whether poses come from two publishers that disagree. They then step out and back by the
-    same offset again and again, which neither noise nor uneven stamps do."""
+    """Says whether the poses come from two publishers that disagree. They then jump back and forth
+    by the same offset again and again, which neither noise nor uneven stamps cause."""
     order = np.argsort(stamps_ns, kind="stable")
     times_s = (stamps_ns[order] - stamps_ns.min()) / 1e9
-    turns = xyz_xyzw[order, 3:] / np.linalg.norm(xyz_xyzw[order, 3:], axis=1, keepdims=True)
-    turns[1:] *= np.cumprod(np.where((turns[1:] * turns[:-1]).sum(axis=1) < 0, -1, 1))[:, None]
-    places = np.column_stack([xyz_xyzw[order, :3], 2 * _LEVER_M * turns])
+    quaternions = xyz_xyzw[order, 3:] / np.linalg.norm(xyz_xyzw[order, 3:], axis=1, keepdims=True)
+    quaternions[1:] *= np.cumprod(
+        np.where((quaternions[1:] * quaternions[:-1]).sum(axis=1) < 0, -1, 1)
+    )[:, None]
+    places = np.column_stack([xyz_xyzw[order, :3], 2 * _LEVER_M * quaternions])
     steps = np.diff(places, axis=0)
     # The usual velocity there, over so many samples that one offset hardly counts.
     at = np.arange(len(steps))
@@ -125,8 +129,9 @@ def flips_between_two(stamps_ns: Array, xyz_xyzw: Array) -> bool:
 def deskew(
     xyz: Array, offsets_s: Array, stamp_ns: int, world_from_sensor: Callable[[Array], Array]
 ) -> Array:
-    """N x 3 points, each measured at its offset from the stamp, in the sensor's frame at the
-    stamp. `world_from_sensor` gives poses at times in nanoseconds, as `Trajectory.at` does."""
+    """Removes the motion during a sweep from N x 3 points, each measured at its offset from the
+    stamp, and returns them in the sensor's frame at the stamp. `world_from_sensor` gives poses at
+    times in nanoseconds, as `Trajectory.at` does."""
     first_s, last_s = float(offsets_s.min()), float(offsets_s.max())
     knots_ns = np.rint(np.linspace(first_s, last_s, _SWEEP_STEPS + 1) * 1e9).astype(np.int64)
     poses = world_from_sensor(stamp_ns + np.append(knots_ns, 0))

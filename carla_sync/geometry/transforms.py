@@ -1,4 +1,5 @@
-"""Rigid transforms as 4x4 matrices, named for their direction: `camera_from_lidar`."""
+"""Handles rigid transforms as 4x4 matrices, which are named for their direction:
+`camera_from_lidar`."""
 
 from typing import Any
 
@@ -9,6 +10,7 @@ Array = NDArray[Any]
 
 
 def rigid(rotation: ArrayLike, translation: ArrayLike) -> Array:
+    """Builds a 4x4 transform from a 3x3 rotation matrix and a translation."""
     matrix = np.eye(4)
     matrix[:3, :3] = rotation
     matrix[:3, 3] = translation
@@ -21,7 +23,7 @@ def inverse(a_from_b: Array) -> Array:
 
 
 def transform_points(a_from_b: Array, points_b: Array) -> Array:
-    """Move N x 3 points, keeping their float precision."""
+    """Transforms N x 3 points from frame b to frame a, keeping their float precision."""
     matrix = a_from_b.astype(points_b.dtype, copy=False)
     moved = matrix[:3, :3] @ points_b.T  # 3 x N: NumPy is slow along an axis of three
     moved += matrix[:3, 3:]
@@ -34,21 +36,22 @@ def take_points(points: Array, indices: Array) -> Array:
 
 
 def quaternion_xyzw(a_from_b: Array) -> Array:
-    """The rotation of one transform, or of a stack of them, with w >= 0.
+    """Returns the rotation of one transform, or of a stack of them, as a quaternion with w >= 0.
 
     This runs on every tick, where SciPy's checks would cost more than converting an image.
     """
     rotation = a_from_b[..., :3, :3]
     trace = np.trace(rotation, axis1=-2, axis2=-1)
-    # 4 q qᵀ. Each row is a multiple of q, and the one with the largest diagonal is the surest.
+    # This is 4 q qᵀ. Each row is a multiple of q, and the one with the largest diagonal entry is
+    # the most accurate.
     outer = np.empty((*trace.shape, 4, 4))
     outer[..., :3, :3] = rotation + rotation.swapaxes(-1, -2)
     outer[..., (0, 1, 2), (0, 1, 2)] += (1 - trace)[..., None]
     skew = rotation[..., (2, 0, 1), (1, 2, 0)] - rotation[..., (1, 2, 0), (2, 0, 1)]
     outer[..., 3, :3] = outer[..., :3, 3] = skew
     outer[..., 3, 3] = 1 + trace
-    surest = outer.diagonal(axis1=-2, axis2=-1).argmax(axis=-1)
-    row = np.take_along_axis(outer, surest[..., None, None], axis=-2)[..., 0, :]
+    best = outer.diagonal(axis1=-2, axis2=-1).argmax(axis=-1)
+    row = np.take_along_axis(outer, best[..., None, None], axis=-2)[..., 0, :]
     return row / np.copysign(np.linalg.norm(row, axis=-1, keepdims=True), row[..., 3:])
 
 

@@ -1,1 +1,1 @@
-"""Vector maps: lanes, lines and areas, made from OpenDRIVE."""
+"""Builds vector maps of lanes, lines and areas from OpenDRIVE."""

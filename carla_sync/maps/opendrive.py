@@ -1,6 +1,6 @@
 """Turns OpenDRIVE into a vector map.
 
-The parsers on PyPI are either not kept up or do not install everywhere that we do.
+The parsers on PyPI are either unmaintained or do not install everywhere that we do.
 """
 
 import hashlib
@@ -35,7 +35,7 @@ _DRIVING = {"driving", "entry", "exit", "onramp", "offramp", "connectingramp", "
 _TRAFFIC = {*_DRIVING, "bidirectional"}
 _PAVED = {*_TRAFFIC, "parking", "shoulder", "stop", "biking", "restricted"}
 _UNPAINTED = {"none", "curb", "grass", "edge"}
-# By the signal's type, in the German catalogue that CARLA uses.
+# This maps a signal's type, in the German catalogue that CARLA uses, to its kind of stop line.
 _STOPS = {"1000001": "traffic_light", "206": "stop_sign", "205": "yield"}
 # Roads that are meant to meet may be this far apart.
 _SEAM_M = 0.1
@@ -55,7 +55,8 @@ class _LaneKey(NamedTuple):
 
 
 def read_opendrive(text: str) -> VectorMap:
-    """Gives the map in OpenDRIVE's own axes, which are those of the `map` frame."""
+    """Parses OpenDRIVE text into a vector map. It keeps OpenDRIVE's axes, which are those of the
+    `map` frame."""
     with _reading(text) as root:
         every = (Road(element) for element in root.iterfind("road"))
         roads = {road.id: road for road in every if road.sections}
@@ -71,8 +72,8 @@ def read_opendrive(text: str) -> VectorMap:
 
 
 def read_road_lines(text: str, centre_m: Array, reach_m: float) -> dict[str, list[Array]]:
-    """Gives the edges of lanes, the outlines of crossings and the stop lines, each as N x 3, of the
-    roads that come within reach of a place. Lanes in junctions overlap, and are left out."""
+    """Returns the lane edges, crossing outlines and stop lines, each N x 3, of the roads within
+    `reach_m` of `centre_m`. Lanes in junctions overlap, so they are left out."""
 
     def is_near(piece: Element) -> bool:
         start_m = number(piece, "x"), number(piece, "y")
@@ -138,8 +139,9 @@ def _lanes_of(roads: Iterable[Road], types: set[str]) -> Iterator[tuple[_LaneKey
 
 
 def _type_of(road: Road, section: Section, lane: int) -> str:
-    """CARLA's towns give no type to a closed lane amid the road's surface. In a junction, such a
-    lane may also be an island."""
+    """Returns a lane's type, taking an untyped lane between paved ones as `restricted`. CARLA's
+    towns give no type to such a closed lane. In a junction it may also be an island, so it stays
+    untyped."""
     own = section.type_of(lane)
     if own == "none" and not road.is_in_junction:
         typed = [other for other in section.lanes if other and section.type_of(other) != "none"]
@@ -314,7 +316,8 @@ def _dividers(roads: Iterable[Road]) -> Iterator[Feature]:
 
 
 def _traffic_lights(road: Road) -> Iterator[Feature]:
-    """Draws a line of one metre from each light, the way that its traffic comes from."""
+    """Yields a one-metre line from each traffic light, pointing towards the traffic that it
+    controls."""
     for signal in road.element.iterfind("signals/signal"):
         if _STOPS.get(signal.get("type", "")) != "traffic_light":
             continue
@@ -332,7 +335,7 @@ def _traffic_lights(road: Road) -> Iterator[Feature]:
 
 
 def _stop_lines(root: Element, roads: Iterable[Road]) -> Iterator[Feature]:
-    """Draws a line across each lane that a signal governs."""
+    """Yields the stop lines across the lanes that each signal governs."""
     kinds = {s.get("id"): _STOPS.get(s.get("type", "")) for s in root.iterfind("road/*/signal")}
     lines = defaultdict[str, list[tuple[str, Array]]](list)
     for road in roads:

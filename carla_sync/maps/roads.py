@@ -1,4 +1,4 @@
-"""The geometry of an OpenDRIVE road: its reference line, and the edges of its lanes."""
+"""Computes the geometry of an OpenDRIVE road: its reference line, and the edges of its lanes."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -26,7 +26,7 @@ def number(element: Element, name: str, default: float | None = None) -> float:
 
 
 class _Cubics:
-    """A value along a road, given as cubic polynomials that each hold until the next starts."""
+    """Evaluates a quantity along a road that is given as piecewise cubic polynomials."""
 
     def __init__(self, records: Iterable[Element], start: str = "s") -> None:
         rows = [[number(record, name, 0) for name in (start, *"abcd")] for record in records]
@@ -41,8 +41,8 @@ class _Cubics:
 
 @dataclass(frozen=True, eq=False)
 class Section:
-    """A stretch of road with one set of lanes. Ids are positive on the left of the reference
-    line, and 0 is the centre lane, which has no width."""
+    """Holds a stretch of road with one set of lanes. Lane ids are positive on the left of the
+    reference line, and 0 is the centre lane, which has no width."""
 
     lanes: dict[int, Element]
     # N distances along the road, and by lane its outer edge there, as N x 3.
@@ -50,14 +50,15 @@ class Section:
     edges: dict[int, Array]
 
     def type_of(self, lane: int) -> str:
-        """Gives a lane's type in lower case, or nothing if it is absent or the centre lane."""
+        """Returns a lane's type in lower case, or an empty string for an absent lane or the centre
+        lane."""
         return self.lanes[lane].get("type", "").lower() if lane and lane in self.lanes else ""
 
     def inner_edge(self, lane: int) -> Array:
         return self.edges[lane - int(np.sign(lane))]
 
     def between(self, edge: Array, from_m: float, to_m: float) -> Array:
-        """Cuts an edge at two distances along the road."""
+        """Returns the part of an edge that lies between two distances along the road."""
         s_m = np.r_[from_m, self.s_m[(self.s_m > from_m) & (self.s_m < to_m)], to_m]
         return np.column_stack([np.interp(s_m, self.s_m, axis) for axis in edge.T])
 
@@ -71,7 +72,8 @@ class Section:
 
 
 class Road:
-    """One <road>. Raises ValueError if its geometry is incomplete or of an unknown kind."""
+    """Holds the geometry of one OpenDRIVE <road>. Raises ValueError if that is incomplete or of an
+    unknown kind."""
 
     def __init__(self, element: Element) -> None:
         self.element, self.id = element, element.get("id", "")
@@ -89,7 +91,7 @@ class Road:
         self.sections = list(map(self._section, sections, limits_m, limits_m[1:]))
 
     def runs_forwards(self, lane: int) -> bool:
-        """Whether a lane's traffic follows the reference line."""
+        """Says whether a lane's traffic drives in the direction of the reference line."""
         return (lane < 0) != (self.element.get("rule") == "LHT")
 
     def section_at(self, s_m: float) -> int:
@@ -97,7 +99,8 @@ class Road:
         return int(_record_at(starts_m, np.array(s_m)))
 
     def reference_line(self, s_m: Array) -> tuple[Array, Array]:
-        """Gives positions as x + iy, and headings in radians."""
+        """Returns the reference line's positions, as x + iy, and its headings in radians at these
+        distances along the road."""
         positions_m, headings = np.zeros(len(s_m), complex), np.zeros(len(s_m))
         numbers = _record_at(self._starts_m, s_m)
         for index in np.unique(numbers):
@@ -151,7 +154,8 @@ def _record_at(starts_m: Array, s_m: Array) -> Array:
 
 
 def _along_piece(piece: Element, along_m: Array) -> tuple[Array, Array]:
-    """Gives offsets as x + iy and changes of heading, both from the start of a <geometry>."""
+    """Returns the offsets, as x + iy, and the changes of heading at these distances from the start
+    of a <geometry>."""
     length_m = max(number(piece, "length"), 1e-9)
     for curve in piece:
         if curve.tag in ("line", "arc"):

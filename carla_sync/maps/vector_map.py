@@ -1,4 +1,4 @@
-"""A road map as lanes, lines and areas, and the part of it that lies around a vehicle."""
+"""Represents a road map as lanes, lines and areas, and crops and rasterises it around a vehicle."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -34,7 +34,8 @@ Shape = Any
 
 @dataclass(frozen=True, eq=False)
 class Lane:
-    """A stretch of one lane. Its three lines are N x 3, and run the way that traffic does."""
+    """Holds a stretch of one lane. Its centre line and its two edges are N x 3, and run in the
+    direction of travel."""
 
     centre: Array
     left: Array
@@ -45,12 +46,13 @@ class Lane:
 
     @property
     def outline(self) -> Array:
-        """2N x 2, along the right edge and back along the left."""
+        """Returns the lane's polygon as 2N x 2 points, along the right edge and back along the
+        left."""
         return np.vstack([self.right, self.left[::-1]])[:, :2]
 
 
 class Feature(NamedTuple):
-    """One area or line of a layer."""
+    """Holds one area or line of a map layer."""
 
     layer: str
     shape: Shape
@@ -63,11 +65,11 @@ class Feature(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class VectorMap:
-    """Lanes by their ids, and the features of all layers, in metres."""
+    """Holds a map's lanes by id, and the features of all its layers, in metres."""
 
     lanes: Mapping[str, Lane]
     features: Sequence[Feature]
-    # Of the OpenDRIVE text, so that it is the same for all runs in one town.
+    # This is a hash of the OpenDRIVE text, so it is the same for all runs in one town.
     digest: str
 
     def layer(self, name: str) -> list[Shape]:
@@ -109,7 +111,7 @@ class VectorMap:
         and rows against y. An area has the cells whose centres it holds; a line is one cell wide.
         """
         if not (range_m > 0 and 1 <= 2 * range_m * pixels_per_m < np.inf):
-            raise BadInputError("Give the masks a positive range and number of pixels a metre.")
+            raise BadInputError("Give the masks a positive range and number of pixels per metre.")
         cells = round(2 * range_m * pixels_per_m)
 
         def in_cells(line: Shape) -> Array:

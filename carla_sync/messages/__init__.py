@@ -1,1 +1,1 @@
-"""Arrays to serialised ROS 2 messages and back, with no ROS installed."""
+"""Converts arrays to serialised ROS 2 messages and back, without needing ROS."""

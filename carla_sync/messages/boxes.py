@@ -1,4 +1,4 @@
-"""Ground-truth boxes of objects, and of the heads of traffic lights.
+"""Encodes and decodes the ground-truth boxes of objects and of traffic light heads.
 
 vision_msgs has no field for a velocity, a point count, a visibility or being parked. The first
 result of a detection is its class, with score 1; each further one, with score 0, names such a
@@ -20,6 +20,8 @@ GOVERNS_EGO = "governs_ego"
 
 
 class Box3D(NamedTuple):
+    """Holds one object's 3D ground-truth box, with its class and velocity."""
+
     id: int
     class_name: str
     centre: Placement
@@ -30,7 +32,7 @@ class Box3D(NamedTuple):
 
 
 class LightHead(NamedTuple):
-    """One housing of lamps. A traffic light has one or more, which all show its state."""
+    """Describes one housing of lamps. A traffic light has one or more, which all show its state."""
 
     light_id: int
     number: int
@@ -43,6 +45,8 @@ class LightHead(NamedTuple):
 
 
 class Box2D(NamedTuple):
+    """Holds one object's ground-truth box in an image, with its class and visibility."""
+
     id: int
     class_name: str
     centre_px: tuple[float, float]
@@ -51,7 +55,8 @@ class Box2D(NamedTuple):
 
     @property
     def xyxy(self) -> tuple[float, float, float, float]:
-        """Its edges, from the image's corner rather than from the first pixel's centre."""
+        """Returns the left, top, right and bottom edges, measured from the image's corner and not
+        from the first pixel's centre."""
         (u, v), (width, height) = self.centre_px, self.size_px
         left, top = u + 0.5 - width / 2, v + 0.5 - height / 2
         return left, top, left + width, top + height
@@ -165,7 +170,8 @@ def _identity(detection: Any) -> tuple[int, str]:
 
 
 def figures_of(detection: Any) -> dict[str, tuple[float, ...]]:
-    """Gives the values that follow a detection's class, by name."""
+    """Returns the extra values that a detection carries after its class, such as its velocity, by
+    name."""
     return {r.hypothesis.class_id: _xyz(r.pose.pose.position) for r in detection.results[1:]}
 
 

@@ -1,4 +1,4 @@
-"""The message types that we use, and their CDR bytes."""
+"""Defines the message types that we use, and serialises them to and from CDR bytes."""
 
 import struct
 from collections.abc import Iterable
@@ -32,7 +32,8 @@ MARKERS = "visualization_msgs/msg/MarkerArray"
 BOXES_2D = "vision_msgs/msg/Detection2DArray"
 BOXES_3D = "vision_msgs/msg/Detection3DArray"
 
-# What reading bad bytes raises. Early releases of rosbags 0.11 wrap none of it in SerdeError.
+# Deserialising bad bytes raises one of these. Early releases of rosbags 0.11 do not wrap them in
+# SerdeError.
 MALFORMED = (SerdeError, struct.error, ValueError, IndexError, AssertionError)
 NO_BYTES = np.empty(0, np.uint8)
 
@@ -64,6 +65,8 @@ _SENSOR_FIELDS = {
 
 
 class Message(NamedTuple):
+    """Holds a serialised message with its topic and time."""
+
     topic: str
     stamp_ns: int
     data: bytes
@@ -81,12 +84,14 @@ def typestore() -> Typestore:
 
 
 def prepare(type_names: Iterable[str]) -> None:
-    """rosbags compiles a type's code on first use, which would hold up a run's first frame."""
+    """Compiles these types' serialisers now. rosbags does so on first use, which would delay a
+    run's first frame."""
     for name in type_names:
         typestore().get_msgdef(name)
 
 
 def make(type_name: str, *values: Any, **fields: Any) -> Any:
+    """Creates a message of the named type from its field values."""
     return typestore().types[type_name](*values, **fields)
 
 
@@ -100,8 +105,8 @@ def serialise(message: Any) -> bytes:
 
 
 def serialise_around(message: Any, payload: Array, tail_bytes: int = 0) -> bytes:
-    """Serialise a message whose empty `data` field is followed by `tail_bytes`, with `payload`
-    in that field. The general path would copy an image three times; this copies it once."""
+    """Serialises a message with `payload` in its empty `data` field, which `tail_bytes` more bytes
+    follow. The general path would copy an image three times; this copies it once."""
     outline = _unpadded(message)
     data_at = len(outline) - tail_bytes
     length = struct.pack("<I", payload.nbytes)
@@ -114,7 +119,8 @@ def _unpadded(message: Any) -> memoryview:
 
 
 def _padded(*pieces: bytes | memoryview) -> bytes:
-    """DDS pads a message to whole words, so we do: it is stored the same with and without ROS."""
+    """Joins the pieces and pads them to a multiple of four bytes, as DDS does, so that a message is
+    stored the same with and without ROS."""
     return b"".join((*pieces, bytes(-sum(map(len, pieces)) % 4)))
 
 
@@ -135,13 +141,14 @@ def peek_stamp_ns(data: bytes | memoryview, type_name: str = "") -> int:
 
 
 def with_stamp(data: bytes, stamp_ns: int) -> bytes:
-    """A copy of a message that we serialised, and that starts with a header."""
+    """Returns a copy of a serialised message with a new header stamp. The message must be
+    little-endian and start with a header."""
     stamp = struct.pack("<iI", *divmod(stamp_ns, 1_000_000_000))
     return b"".join((data[:4], stamp, memoryview(data)[4 + len(stamp) :]))
 
 
 class DecodeError(Exception):
-    """Why one message cannot be used, as a clause to follow the topic's name."""
+    """Reports why one message cannot be used, as a clause to follow the topic's name."""
 
     def __init__(self, clause: str, *options: Option) -> None:
         super().__init__(clause)
@@ -149,13 +156,16 @@ class DecodeError(Exception):
 
 
 class Payload(NamedTuple):
+    """Holds a serialised message from a bag or a topic, with its type and encoding."""
+
     type: str
     # `cdr` or `ros1`.
     encoding: str
     data: bytes | memoryview
 
     def message(self) -> Any:
-        """With ROS 2's field names. Our own definitions are used, as a bag may carry none."""
+        """Deserialises the message, with ROS 2's field names. It uses our own definitions, because
+        a bag may carry none."""
         try:
             if self.encoding == "ros1":
                 return deserialise(typestore().ros1_to_cdr(self.data, self.type), self.type)
@@ -168,5 +178,5 @@ class Payload(NamedTuple):
 
 
 def frame_name(frame_id: str) -> str:
-    """tf ignores the leading slash that ROS 1 allowed."""
+    """Returns a frame id without the leading slash that ROS 1 allowed and tf ignores."""
     return frame_id.removeprefix("/")

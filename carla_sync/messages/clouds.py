@@ -1,4 +1,4 @@
-"""Point clouds."""
+"""Encodes PointCloud2 messages, and decodes those, Livox clouds and Velodyne packets."""
 
 import math
 import struct
@@ -18,7 +18,8 @@ DATATYPES = {"i1": 1, "u1": 2, "i2": 3, "u2": 4, "i4": 5, "u4": 6, "f4": 7, "f8"
 
 
 def encode_cloud(stamp_ns: int, frame_id: str, xyz: Array, columns: Mapping[str, Array]) -> bytes:
-    """An unorganised, packed cloud: float32 x, y and z, then each column in its own type."""
+    """Encodes an unorganised, packed cloud with float32 x, y and z, followed by each column in its
+    own type."""
     named = {axis: xyz[:, i].astype("<f4", copy=False) for i, axis in enumerate("xyz")}
     named |= columns
     points = np.empty(len(xyz), [(name, column.dtype) for name, column in named.items()])
@@ -28,7 +29,8 @@ def encode_cloud(stamp_ns: int, frame_id: str, xyz: Array, columns: Mapping[str,
 
 
 def encode_points(stamp_ns: int, frame_id: str, points: Array) -> bytes:
-    """A structured array, H x W if organised. Types that ROS lacks become float64."""
+    """Encodes a structured array, H x W if it is organised, as a packed cloud. Field types that ROS
+    lacks become float64."""
     layout = [
         (name, f"<{code if (code := field.base.str[1:]) in DATATYPES else 'f8'}", field.shape)
         for name in points.dtype.names or ()
@@ -64,6 +66,8 @@ _FORMATS = {number: code for code, number in DATATYPES.items()} | {9: "i8", 10: 
 
 
 class Cloud(NamedTuple):
+    """Holds a decoded point cloud as a structured array."""
+
     frame_id: str
     # Every field, packed and little-endian. Height x width if organised, else one dimension.
     points: Array
@@ -83,7 +87,7 @@ def decode_cloud(payload: Payload) -> Cloud:
 
 
 def stored_points(cloud: Any) -> Array:
-    """A height x width view into a PointCloud2's own bytes."""
+    """Returns a PointCloud2's points as a height x width view of its own bytes."""
     height, width, step = cloud.height, cloud.width, cloud.point_step
     layout = _layout(cloud)
     # Drivers often leave row_step at zero, or stale after filtering.
@@ -115,7 +119,7 @@ def _layout(cloud: Any) -> "np.dtype[Any]":
             name += "_"
         fields[name] = (number, (field.count,)) if field.count > 1 else number, field.offset
     if not fields or cloud.point_step > 1 << 20:
-        raise DecodeError(f"it declares {len(fields)} fields in {cloud.point_step} bytes a point")
+        raise DecodeError(f"it declares {len(fields)} fields in {cloud.point_step} bytes per point")
     formats, offsets = zip(*fields.values(), strict=True)
     return np.dtype(
         {
@@ -134,7 +138,8 @@ def _packed(points: Array) -> Array:
 
 
 def _decode_livox(payload: Payload) -> Cloud:
-    """By hand, because a general deserialiser builds a Python object for each point."""
+    """Decodes a Livox CustomMsg directly, because a general deserialiser builds a Python object for
+    each point."""
     data, is_cdr = payload.data, payload.encoding == "cdr"
     try:
         order = ">" if is_cdr and not data[1] & 1 else "<"
@@ -160,7 +165,8 @@ def _decode_livox(payload: Payload) -> Cloud:
 
 
 def _decode_velodyne(payload: Payload) -> Cloud:
-    """The packets name their model. `time` counts from the header's stamp, as the driver's does."""
+    """Decodes a VelodyneScan, whose packets identify the model. The `time` field counts from the
+    header stamp, as in the driver's own clouds."""
     try:
         import velodyne_decoder as velodyne
     except ImportError:

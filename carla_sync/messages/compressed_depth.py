@@ -1,4 +1,5 @@
-"""image_transport's `compressedDepth`: a 12-byte header, then PNG or RVL."""
+"""Decodes image files, and image_transport's `compressedDepth`, which is a 12-byte header followed
+by PNG or RVL."""
 
 import re
 import struct
@@ -19,8 +20,9 @@ _JPEG_FRAMES = bytes(set(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC})
 
 
 def decode_depth(data: Array, image_format: str) -> tuple[Array, str]:
-    """16-bit millimetres, as a PNG file with its suffix where the message holds one; or float
-    metres, NaN where there is no reading."""
+    """Decodes a compressedDepth image, and returns its content and a file suffix. A 16-bit PNG is
+    returned as the file's bytes with `.png`. Otherwise the suffix is empty, and the pixels are
+    16-bit millimetres, or float metres with NaN for no reading."""
     body = data[_HEADER.size :]
     if len(body) < 8:
         raise DecodeError("its compressed depth image is empty")
@@ -38,7 +40,7 @@ def decode_depth(data: Array, image_format: str) -> tuple[Array, str]:
 
 
 def decode_file(data: Array) -> Array:
-    """At its full bit depth, and not turned by any EXIF tag."""
+    """Decodes the bytes of an image file at its full bit depth, ignoring any EXIF rotation."""
     width, height = _claimed_size(data.data)
     if width * height > MAX_PIXELS:
         raise DecodeError(
@@ -54,7 +56,7 @@ def decode_file(data: Array) -> Array:
 
 
 def _claimed_size(file: memoryview) -> tuple[int, int]:
-    """From the header alone. Zeros where it does not say."""
+    """Returns the width and height in an image file's header, or zeros if they cannot be read."""
     start = file[:4].tobytes()
     with suppress(struct.error, IndexError):
         if start == b"\x89PNG":
@@ -91,7 +93,8 @@ def _tiff_size(file: memoryview) -> tuple[int, int]:
 
 
 def _decode_rvl(body: Array) -> Array:
-    """RVL alternates a run of zeros with a run of differences, each run after its length."""
+    """Decodes an RVL depth image. RVL alternates a run of zeros with a run of differences, each run
+    after its length."""
     width, height = struct.unpack("<II", body[:8].tobytes())
     numbers = _rvl_numbers(body[8:])
     if not 0 < width * height <= MAX_PIXELS:
@@ -111,7 +114,8 @@ def _decode_rvl(body: Array) -> Array:
 
 
 def _rvl_numbers(data: Array) -> Array:
-    """Each nibble gives three bits, lowest first, and its top bit says that more follow."""
+    """Decodes RVL's variable-length integers. Each nibble gives three bits, lowest first, and its
+    top bit says that more follow."""
     octets = data[: len(data) // 4 * 4].reshape(-1, 4)[:, ::-1].ravel()
     nibbles = np.column_stack([octets >> 4, octets & 15]).ravel().astype(np.int64)
     ends = np.flatnonzero(nibbles < 8) + 1

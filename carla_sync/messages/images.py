@@ -1,4 +1,4 @@
-"""Images and their intrinsics."""
+"""Encodes Image and CameraInfo messages, and decodes raw and compressed images."""
 
 import re
 from typing import Any, NamedTuple
@@ -35,6 +35,8 @@ def encode_calibration(
     distortion: tuple[str, Array],
     k_r_p: tuple[Array, Array, Array],
 ) -> bytes:
+    """Encodes a CameraInfo from the image's (width, height), the distortion model and coefficients,
+    and the K, R and P matrices."""
     k, r, p = (matrix.astype(float).flatten() for matrix in k_r_p)
     info = cdr.make(
         cdr.CAMERA_INFO,
@@ -100,6 +102,8 @@ _GENERIC = re.compile(r"((?:8|16|32|64)[US]|(?:16|32|64)F)C([1-9]\d{0,2})?")
 
 
 class DecodedImage(NamedTuple):
+    """Holds an image from a message, either as pixels or as the bytes of an image file."""
+
     frame_id: str
     # As the message gives it: an encoding, or a compressed image's format.
     encoding: str
@@ -112,7 +116,8 @@ class DecodedImage(NamedTuple):
 
 
 def decode_image(payload: Payload, encoding: str | None = None) -> DecodedImage:
-    """`encoding` replaces the one that a raw image declares."""
+    """Decodes an Image or a CompressedImage. `encoding` overrides the one that a raw image
+    declares."""
     image = payload.message()
     frame_id = frame_name(image.header.frame_id)
     if payload.type != COMPRESSED_IMAGE:
@@ -158,12 +163,13 @@ def _raw_pixels(image: Any, encoding: str) -> Array:
     width, size = image.width, len(image.data)
     rows = image.height * _HALF_PLANES.get(encoding.lower(), 2) // 2
     row_bytes = width * layout.channels * number.itemsize
-    # Where the data is exactly one unpadded image, a step that disagrees is the driver's slip.
+    # Where the data is exactly one unpadded image, a step that disagrees is a bug in the driver.
     step = row_bytes if rows * row_bytes == size else image.step
     if not rows or not width or step < row_bytes or rows * step > size:
         raise DecodeError(
-            f"{width} x {image.height} pixels of {encoding} need {row_bytes:,} bytes a row, but "
-            f"its step is {image.step:,} and it has {size:,} bytes, so name the true encoding",
+            f"{width} x {image.height} pixels of {encoding} need {row_bytes:,} bytes per row, "
+            f"but its step is {image.step:,} and it has {size:,} bytes, so name the true "
+            "encoding",
             Option("encodings"),
         )
     if encoding.lower() == "nv24":
@@ -180,7 +186,8 @@ def _raw_pixels(image: Any, encoding: str) -> Array:
 
 
 def _from_nv24(rows: Array, width: int) -> Array:
-    """Each pixel has its own U and V, in a second plane whose rows are twice as long."""
+    """Converts NV24 to BGR. Each pixel has its own U and V, in a second plane whose rows are twice
+    as long."""
     height = len(rows) // 3
     colour = rows[height:].reshape(height, -1)[:, : 2 * width].reshape(height, width, 2)
     affine = np.column_stack([_BGR_FROM_YUV, -_BGR_FROM_YUV @ _BLACK_YUV])

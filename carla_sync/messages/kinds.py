@@ -1,4 +1,4 @@
-"""What a message type is to us, and where its stamp is."""
+"""Classifies message types, and finds where each type's header stamp is."""
 
 import re
 from enum import Enum
@@ -12,7 +12,7 @@ LIVOX = tuple(
 FFMPEG_PACKET = "ffmpeg_image_transport_msgs/msg/FFMPEGPacket"
 FOXGLOVE_VIDEO = "foxglove_msgs/msg/CompressedVideo"
 VELODYNE_SCAN = "velodyne_msgs/msg/VelodyneScan"
-# By package: what turns its packets into clouds.
+# For each package of raw packet messages, this names the tool that turns them into clouds.
 _PACKET_DECODERS = {
     "velodyne_msgs": "velodyne_pointcloud's transform node",
     "ouster_ros": "ouster_ros's replay launch file",
@@ -29,7 +29,8 @@ _FIRST_FIELD = re.compile(r"^[ \t]*([\w/]+)\S*[ \t]+\w+[ \t]*(?:[^=\w\s].*)?\r?$
 
 
 class Kind(str, Enum):
-    """The first three values name folders of an unpacked bag."""
+    """Classifies a topic by what its messages hold. The first three values are also folder names in
+    an unpacked bag."""
 
     IMAGE = "image"
     CLOUD = "pointcloud"
@@ -55,6 +56,7 @@ _KINDS = {
 
 
 def ros2_name(type_name: str) -> str:
+    """Returns the ROS 2 name of a message type that may have its ROS 1 name."""
     if type_name.count("/") == 1:
         type_name = type_name.replace("/", "/msg/")
     return cdr.TF if type_name == "tf/msg/tfMessage" else type_name
@@ -65,6 +67,8 @@ def kind_of(type_name: str) -> Kind:
 
 
 def packet_decoder(type_name: str) -> str | None:
+    """Returns the name of the tool that turns this type's raw LiDAR packets into clouds, or None
+    for any other type."""
     package, _, name = type_name.partition("/")
     return (
         _PACKET_DECODERS.get(package) if re.search("(?<!Loss)Packet|Scan|UdpFrame", name) else None

@@ -1,4 +1,5 @@
-"""Boxes, traffic lights and road lines as a MarkerArray, for rviz2, Foxglove and Lichtblick.
+"""Encodes boxes, traffic lights and road lines as a MarkerArray, for rviz2, Foxglove and
+Lichtblick.
 
 Each array starts by deleting all markers and then draws the whole scene, so nothing stale is left
 after a seek or a lost message. No marker has a lifetime, so a paused scene stays.
@@ -48,7 +49,7 @@ _NO_MESH = struct.pack("<I4xI4x4x4x", 1, 1)
 
 
 class Marker(NamedTuple):
-    """The fields of a visualization_msgs Marker that we use."""
+    """Holds the fields of a visualization_msgs Marker that we use."""
 
     namespace: str = ""
     id: int = 0
@@ -68,7 +69,7 @@ def box_colour(class_name: str) -> Colour:
 
 
 def box_markers(boxes: Iterable[Box3D]) -> Iterator[Marker]:
-    """Gives each box a cube in the namespace of its class, and that name above it."""
+    """Yields a cube for each box, in its class's namespace, and a label with the class above it."""
     for box in boxes:
         name, colour, (x, y, z) = box.class_name, box_colour(box.class_name), box.centre.xyz
         above = Placement((x, y, z + box.size_m[2] / 2 + _LABEL_HEIGHT_M))
@@ -88,7 +89,8 @@ def light_markers(heads: Iterable[LightHead]) -> Iterator[Marker]:
 
 
 def line_markers(lines_m: Mapping[str, Sequence[Array]]) -> Iterator[Marker]:
-    """Makes one marker each of the N x 3 lines of `lanes`, `crossings` and `stop_lines`."""
+    """Yields one marker for each of `lanes`, `crossings` and `stop_lines`, from its N x 3
+    polylines."""
     for name, lines in lines_m.items():
         if lines:  # Lichtblick reports a marker with no points as an error
             ends_m = np.concatenate([line.repeat(2, axis=0)[1:-1] for line in lines])
@@ -99,7 +101,8 @@ def line_markers(lines_m: Mapping[str, Sequence[Array]]) -> Iterator[Marker]:
 def encode_markers(
     stamp_ns: int, frame_id: str, markers: Iterable[Marker], *, clears: bool = True
 ) -> bytes:
-    """Packs the bytes itself, since a Marker has a dozen nested messages that are slow to make."""
+    """Encodes a MarkerArray, which first deletes all earlier markers if `clears` is set. It packs
+    the bytes directly, because a Marker has a dozen nested messages that are slow to create."""
     every = [Marker(action=_DELETE_ALL), *markers] if clears else list(markers)
     header = struct.pack("<iI", *divmod(stamp_ns, 1_000_000_000)) + _string(frame_id)
     body = bytearray(struct.pack("<I", len(every)))
@@ -120,6 +123,7 @@ def encode_markers(
 
 
 def _string(text: str) -> bytes:
-    """Gives its length, its characters and a zero, padded to whole words."""
+    """Encodes a CDR string: its length, its characters and a zero, padded to a multiple of four
+    bytes."""
     data = text.encode()
     return struct.pack("<I", len(data) + 1) + data + bytes(4 - len(data) % 4)

@@ -1,4 +1,4 @@
-"""Poses, transforms, odometry, IMU and GNSS."""
+"""Encodes and decodes poses, transforms, odometry, IMU and GNSS messages."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -15,14 +15,15 @@ _EXACT = np.zeros(36)
 
 
 class Placement(NamedTuple):
-    """A rigid transform as messages carry it."""
+    """Holds a rigid transform as messages carry it: a translation and a quaternion."""
 
     xyz: Sequence[float]
     xyzw: Sequence[float] = (0.0, 0.0, 0.0, 1.0)
 
     @classmethod
     def of(cls, parent_from_child: Array) -> "Placement":
-        """`quaternion_xyzw` in plain floats, which for a single pose are ten times as fast."""
+        """Converts a 4x4 transform. This is `quaternion_xyzw` in plain floats, which are ten times
+        as fast for a single pose."""
         (xx, xy, xz, x), (yx, yy, yz, y), (zx, zy, zz, z) = parent_from_child[:3].tolist()
         outer = (
             (1 + xx - yy - zz, xy + yx, xz + zx, zy - yz),
@@ -49,6 +50,7 @@ def pose(placement: Placement) -> Any:
 
 
 def exact_pose(placement: Placement) -> Any:
+    """Returns a PoseWithCovariance whose covariance is zero."""
     return cdr.make("geometry_msgs/msg/PoseWithCovariance", pose(placement), _EXACT)
 
 
@@ -60,7 +62,8 @@ def stamped_transform(header: Any, child: str, placement: Placement) -> Any:
 
 
 def encode_transforms(stamp_ns: int, links: Iterable[tuple[str, str, Placement]]) -> bytes:
-    """Each link is a parent frame, a child frame and the child's place in the parent."""
+    """Encodes a TFMessage. Each link is a parent frame, a child frame and the child's pose in the
+    parent."""
     transforms = [
         stamped_transform(cdr.header(stamp_ns, parent), child, placement)
         for parent, child, placement in links
@@ -124,12 +127,12 @@ def encode_fix(
 
 GRAVITY_M_S2 = 9.80665
 ACCELERATION = ("accel_x_m_s2", "accel_y_m_s2", "accel_z_m_s2")
-# Of an IMU's first messages, this many tell its unit.
+# An IMU's acceleration unit is inferred from this many of its first messages.
 MESSAGES_FOR_UNIT = 500
 
 
 def decode_sample(payload: Payload) -> dict[str, float]:
-    """The values of an IMU, odometry or GNSS message, by their column in a CSV file."""
+    """Returns the values of an IMU, odometry or GNSS message, keyed by their CSV column names."""
     message = payload.message()
     if payload.type == cdr.IMU:
         values = {
@@ -159,7 +162,8 @@ def decode_sample(payload: Payload) -> dict[str, float]:
 
 
 def reports_in_g(imu_messages: Iterable[Payload]) -> bool:
-    """Gravity dominates any drive, so the typical reading is near 1 in g and 9.8 in m/s²."""
+    """Says whether an IMU reports acceleration in g. Gravity dominates any drive, so the typical
+    reading is near 1 in g and 9.8 in m/s²."""
     readings = []
     for payload in imu_messages:
         with suppress(DecodeError):

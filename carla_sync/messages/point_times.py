@@ -1,4 +1,4 @@
-"""When each point of a sweep was measured.
+"""Works out when each point of a LiDAR sweep was measured.
 
 Drivers agree on neither the field, its unit, its origin nor which end of the sweep the header
 marks. Neither name nor type settles these, so they are worked out from the values.
@@ -22,7 +22,8 @@ _ROBOSENSE = re.compile("rs_?lidar|robosense", re.IGNORECASE)
 
 
 def no_point_times(topic: str, frame_id: str) -> str:
-    """Words a cloud's lack of point times. Only RoboSense's driver leaves them out by default."""
+    """Returns the clause which tells the user that a cloud has no per-point times. It adds the fix
+    for RoboSense, the only driver that leaves them out by default."""
     clause = "no point times, so it cannot be de-skewed"
     if _ROBOSENSE.search(f"{topic} {frame_id}"):
         return f"{clause}; build rslidar_sdk with POINT_TYPE XYZIRT to add them"
@@ -30,10 +31,14 @@ def no_point_times(topic: str, frame_id: str) -> str:
 
 
 class UnusablePointTimes(Exception):
-    """Why, as a clause to follow the topic's name."""
+    """Reports why a cloud's per-point times cannot be used, as a clause to follow the topic's
+    name."""
 
 
 class PointTimes(NamedTuple):
+    """Holds each point's time relative to the header stamp, and how the driver stored those
+    times."""
+
     fields: tuple[str, ...]
     unit: str
     is_absolute: bool
@@ -44,6 +49,7 @@ class PointTimes(NamedTuple):
 
     @property
     def stamp_marks(self) -> str:
+        """Says whether the header stamp marks the `start`, `middle` or `end` of the sweep."""
         share = -self.first_s / (self.last_s - self.first_s)
         return "start" if share < 0.25 else "end" if share > 0.75 else "middle"
 
@@ -63,8 +69,8 @@ def has_time_field(points: Array) -> bool:
 def point_times(
     points: Array, stamp_ns: int, unit: str | None = None, stamp_marks: str | None = None
 ) -> PointTimes | None:
-    """None if the cloud has no time field, or too few points to tell. A given unit, or instant
-    of the sweep that the stamp marks, overrides what the values suggest."""
+    """Returns a cloud's per-point times, or None if it has no time field or too few points. `unit`
+    and `stamp_marks` override what is inferred from the values."""
     names = points.dtype.names or ()
     fields = next((group for group in _FIELDS if set(group) <= set(names)), None)
     if not fields or points.size < 2:

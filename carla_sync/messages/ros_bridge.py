@@ -1,4 +1,5 @@
-"""The messages of carla_msgs and derived_object_msgs, which CARLA's ros-bridge publishes."""
+"""Defines the messages of carla_msgs and derived_object_msgs, which CARLA's ros-bridge
+publishes."""
 
 OBJECT = "derived_object_msgs/msg/Object"
 OBJECTS = "derived_object_msgs/msg/ObjectArray"

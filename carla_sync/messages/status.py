@@ -1,4 +1,5 @@
-"""Named values in a DiagnosticArray: vehicle status, diagnostics and synchronised frames."""
+"""Encodes vehicle status, diagnostics and synchronised frames as named values in a
+DiagnosticArray."""
 
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
@@ -10,6 +11,8 @@ OK, WARN = 0, 1
 
 
 class Status(NamedTuple):
+    """Holds the fields of one DiagnosticStatus."""
+
     name: str
     values: Mapping[str, object]
     level: int = OK
@@ -35,6 +38,8 @@ def encode_statuses(stamp_ns: int, frame_id: str, statuses: Iterable[Status]) ->
 
 
 def encode_frame(frame: MatchedFrame, reference: str) -> bytes:
+    """Encodes a matched frame as a DiagnosticArray that lists each topic's stamp, with the
+    reference first."""
     stamps_ns = {reference: frame.reference_stamp_ns, **frame.stamps_ns}
     level, verdict = (OK, "complete") if frame.complete else (WARN, "incomplete")
     return encode_statuses(

@@ -1,4 +1,4 @@
-"""The names of topics and frames."""
+"""Defines the names of topics and frames."""
 
 import re
 from typing import NamedTuple
@@ -26,7 +26,7 @@ EGO_FRAME = "ego_vehicle"
 
 
 class Ego(NamedTuple):
-    """The topics and frames of one simulated vehicle. Its name is also its frame.
+    """Builds the topic and frame names of one simulated vehicle, whose name is also its frame.
 
     With the map's name, it gives those of the sensors that are fixed in the world.
     """
@@ -82,17 +82,20 @@ def is_ground_truth(topic: str) -> bool:
 
 
 def is_traffic_lights(topic: str) -> bool:
-    """A namespace may come before the name."""
+    """Says whether this is the traffic lights' topic, in any namespace."""
     return topic.endswith(TRAFFIC_LIGHTS)
 
 
 def uncompressed(image_topic: str) -> str:
+    """Returns an image topic's name without image_transport's compression suffix."""
     return image_topic.removesuffix("/compressed").removesuffix("/compressedDepth")
 
 
 def camera_info_beside(image_topic: str) -> str:
+    """Returns the name of the camera_info topic that belongs to an image topic."""
     return f"{uncompressed(image_topic).rpartition('/')[0]}/camera_info"
 
 
 def aligned(topic: str, ego: str = EGO_FRAME) -> str:
+    """Returns the name under /sync on which a topic's synchronised messages are republished."""
     return f"/sync{topic.removeprefix(Ego(ego).prefix)}"

@@ -1,4 +1,4 @@
-"""H.264 and H.265 cameras, whose images decode only from the key frame before them."""
+"""Decodes H.264 and H.265 camera topics, in which each image depends on the key frame before it."""
 
 import re
 from collections.abc import Callable, Iterable
@@ -39,7 +39,7 @@ class _Packet(NamedTuple):
 
     @property
     def tick(self) -> int:
-        """A number that grows by the same step from each image to the next."""
+        """Returns a number that grows by the same step from each image to the next."""
         return self.stamp_ns if self.serial is None else self.serial
 
 
@@ -56,21 +56,23 @@ def _packet(payload: Payload) -> _Packet:
 
 
 def is_video(payload: Payload) -> bool:
-    """Some drivers send video as a CompressedImage."""
+    """Says whether a CompressedImage really holds H.264 or H.265 video, as some drivers send it."""
     with suppress(DecodeError):
         return payload.type == cdr.COMPRESSED_IMAGE and bool(_packet(payload).codec)
     return False
 
 
 class VideoDecoder:
-    """Gives any image of one topic, fastest in recorded order. Use it from one thread at a time.
+    """Decodes any image of one video topic, fastest in recorded order. Use it from one thread at a
+    time.
 
     A decoder hides a lost or damaged packet by smearing the images that follow. So all images
     from such a packet to the next key frame are refused, and a new decoder starts there.
     """
 
     def __init__(self, read: Callable[[int], Payload], count: int) -> None:
-        """Raises DecodeError if the topic has no image that could be decoded."""
+        """Finds the first key frame among `count` messages. Raises DecodeError if no image can be
+        decoded."""
         self._read, self._count = read, count
         first = _packet(read(0))
         if not first.codec:
@@ -113,7 +115,8 @@ class VideoDecoder:
         return Payload(cdr.IMAGE, "cdr", data)
 
     def _find(self, number: int) -> None:
-        """Starts again at a key frame, unless the decoder is already on its way to this image."""
+        """Decodes an image, restarting at a key frame unless the decoder is already on its way
+        there."""
         if number not in self._frames:
             is_ahead = number >= max(self._start, self._next - 2 * _MOST_DELAY)
             earlier = range(number, self._next if is_ahead else self.first_key - 1, -1)
@@ -133,8 +136,8 @@ class VideoDecoder:
             self._decode_through(number)
 
     def _decode_through(self, number: int) -> None:
-        """Images come out in another order than their packets go in, and one that proves to be
-        damaged spoils all later packets. So this also waits for those before `number`."""
+        """Feeds packets until image `number` and all earlier ones have come out. Images come out in
+        a different order than their packets go in, and a damaged one corrupts all that follow."""
         while self._next <= min(number + _MOST_DELAY, self._count) and (
             self._next <= number or any(waiting <= number for waiting in self._waiting)
         ):
@@ -191,7 +194,8 @@ class VideoDecoder:
             self._waiting = {n for n in self._waiting if n > number - _MOST_DELAY}
 
     def _decode(self, packet: Any) -> list[int]:
-        """Keeps the images that come out, and returns the numbers of those that spoil the rest."""
+        """Decodes a packet and keeps the images that come out. Returns the numbers of the damaged
+        ones that corrupt later images."""
         frames = {frame.pts: frame for frame in self._context.decode(packet)}
         self._frames |= frames
         self._waiting -= frames.keys()
@@ -203,8 +207,8 @@ class VideoDecoder:
         return []
 
     def _checked_packet(self, number: int) -> Any:
-        """Returns None for a packet that only describes the stream, which then goes in with the
-        next. Raises DecodeError if a packet that this one depends on is missing."""
+        """Returns a message as a PyAV packet, or None if it only describes the stream and so goes
+        in with the next. Raises DecodeError if a packet that it depends on is missing."""
         packet = _packet(self._read(number))
         units = Units(self._codec, packet.data)
         self._frame_num_bits = units.frame_num_bits() or self._frame_num_bits
@@ -224,7 +228,8 @@ class VideoDecoder:
         return fed
 
     def _follows_a_loss(self, number: int, found: Slice, tick: int) -> bool:
-        """FFmpeg does not tell of a lost H.264 image, but it leaves a gap in `frame_num`."""
+        """Says whether an H.264 image was lost just before this one. FFmpeg does not report that,
+        but it leaves a gap in `frame_num`."""
         if found.is_idr or self._last_reference is None:
             return False
         advance = (found.frame_num - self._last_reference.frame_num) % found.frame_num_limit
@@ -261,7 +266,7 @@ def _import_av(codec: str) -> Any:
         raise DecodeError(f"it is video, so run {install_command('video')} first") from None
     if codec == "hevc" and av.library_versions["libavcodec"][0] < _OLDEST_LIBAVCODEC:
         raise DecodeError(
-            f"PyAV {av.__version__} cannot tell a smeared H.265 image, so run "
+            f"PyAV {av.__version__} cannot detect corrupt H.265 images, so run "
             f"{install_command('video')} first"
         )
     return av

@@ -1,4 +1,4 @@
-"""What the headers in an H.264 or H.265 packet say: where decoding can start, and what is lost.
+"""Parses the headers of H.264 and H.265 packets, to find key frames and lost images.
 
 A packet is a run of NAL units, each after the start code 00 00 01.
 """
@@ -18,7 +18,7 @@ _SLICE_HEADER_BYTES = 24
 
 
 class Slice(NamedTuple):
-    """The start of an H.264 slice's header."""
+    """Holds the first fields of an H.264 slice header."""
 
     is_idr: bool
     # Whether later images may be predicted from this one.
@@ -30,7 +30,7 @@ class Slice(NamedTuple):
 
 
 class Units:
-    """The NAL units of one packet. `codec` is `h264` or `hevc`."""
+    """Splits one packet into its NAL units. `codec` is `h264` or `hevc`."""
 
     def __init__(self, codec: str, data: bytes) -> None:
         self._is_h264 = codec == "h264"
@@ -39,25 +39,27 @@ class Units:
 
     @property
     def parameter_sets(self) -> bytes:
-        """The units that describe the stream, if this packet has them."""
+        """Returns the packet's parameter sets, which describe the stream, or no bytes if it has
+        none."""
         kinds = (_H264_SPS, _H264_PPS) if self._is_h264 else _HEVC_PARAMETER_SETS
         return b"".join(b"\0\0\1" + unit for kind, unit in self._units if kind in kinds)
 
     @property
     def is_only_description(self) -> bool:
-        """Whether it has units, but none that is part of an image."""
+        """Says whether the packet has NAL units, but none with image data."""
         first_other = _H264_SEI if self._is_h264 else _HEVC_PARAMETER_SETS[0]
         return bool(self._units) and all(kind >= first_other for kind, _ in self._units)
 
     @property
     def has_recovery_point(self) -> bool:
-        """Whether it says that the images from here on become whole without an IDR image."""
+        """Says whether the packet has a recovery point, from which decoding can start without an
+        IDR image."""
         sei, head_bytes = (_H264_SEI, 1) if self._is_h264 else (_HEVC_SEI, 2)
         return any(_has_recovery_point(unit[head_bytes:]) for k, unit in self._units if k == sei)
 
     @property
     def is_key(self) -> bool:
-        """Whether a decoder that has the parameter sets can start here."""
+        """Says whether a decoder that has the parameter sets can start at this packet."""
         if self.has_recovery_point:
             return True
         if not self._is_h264:
@@ -83,7 +85,8 @@ class Units:
         return min(bits.variable() + 4, 16)
 
     def first_slice(self, frame_num_bits: int) -> Slice | None:
-        """Returns None for H.265, and for a packet that holds no image."""
+        """Returns the header of the first H.264 slice, or None for H.265 and for a packet with no
+        image."""
         for kind, unit in self._units if self._is_h264 else ():
             if kind in (_H264_SLICE, _H264_IDR):
                 bits = _Bits(unit[1:_SLICE_HEADER_BYTES])
@@ -124,7 +127,8 @@ def _skip_scaling_list(bits: _Bits, size: int) -> None:
 
 
 def _has_recovery_point(messages: bytes) -> bool:
-    """An SEI unit is a run of messages. A type or a size is bytes of 255 and then one more."""
+    """Says whether an SEI unit's messages include a recovery point. Each message's type and size
+    are coded as bytes of 255 followed by one smaller byte."""
     data, at = _unescaped(messages), 0
     while found := _SEI_HEAD.match(data, at):
         if sum(found[1]) == _RECOVERY_POINT:
