@@ -71,7 +71,7 @@ class RunEnd(BaseModel):
 def history_depth(topic: PlannedTopic) -> int:
     least, most = _LARGE_HISTORY_RANGE
     within_lag = math.ceil(topic.rate_hz * MAX_LAG_NS / 1e9)
-    return min(max(within_lag, least), most) if topic.is_bulky else _SMALL_HISTORY
+    return min(max(within_lag, least), most) if topic.is_large else _SMALL_HISTORY
 
 
 def data_qos(topic: PlannedTopic) -> QoSProfile:

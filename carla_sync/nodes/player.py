@@ -126,7 +126,7 @@ class PlayerNode(BaseNode):
             self._planned,
             key=lambda name: (
                 name not in (topics.TF_STATIC, topics.TF),
-                self._planned[name].is_bulky,
+                self._planned[name].is_large,
             ),
         )
         times = [bag.topics[name].arrival_ns for name in names]
@@ -141,7 +141,7 @@ class PlayerNode(BaseNode):
         stamps_ns, publisher = bag.topics[topic.name].stamps_ns, self._outputs[topic.name]
         data = bytes(bag.read(topic.name, number).data)
         self._lockstep.announce(topic, 0 if stamps_ns is None else int(stamps_ns[number]))
-        if topic.is_bulky:
+        if topic.is_large:
             publisher.wait_for_all_acked(_ACKNOWLEDGED)
         publisher.publish(data)
 

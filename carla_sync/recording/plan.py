@@ -51,7 +51,7 @@ class PlannedTopic(BaseModel):
         return self.clock.true_ns(stamp_ns) if self.clock else stamp_ns
 
     @property
-    def is_bulky(self) -> bool:
+    def is_large(self) -> bool:
         return self.type in (cdr.IMAGE, cdr.POINT_CLOUD)
 
 

@@ -45,7 +45,7 @@ class Recording:
         self._held = ExitStack()
         self._updates = ThreadPoolExecutor(1)
         self._update: Future[None] | None = None
-        gated = [t.name for t in plan.topics if t.is_bulky] if plan.storage.keep == "frames" else []
+        gated = [t.name for t in plan.topics if t.is_large] if plan.storage.keep == "frames" else []
         self._gate = FrameGate(plan.sync, gated)
         channels = [channel_for(t.name, t.type, latched=t.latched) for t in self._topics]
         try:

@@ -26,7 +26,7 @@ LEFT = "/left/image_raw"
         (["--offset", f"{CAMERA}=nan"], "takes a number"),
         (["--threshold-ms", "-1"], "0 or more"),
         (["--start", "2", "--end", "1"], "window is empty"),
-        (["--encoding", f"{CAMERA}=rgb8"], "need 6 bytes a row"),
+        (["--encoding", f"{CAMERA}=rgb8"], "need 6 bytes per row"),
         (["--sweep-instant", "end"], "no point times"),
     ],
 )

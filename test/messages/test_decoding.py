@@ -188,7 +188,7 @@ def test_both_yuv_orders_give_red(encoding, red):
         [0, 0, 255], abs=2
     )
     mislabelled = messages().image(T0, sent, "rgb8")
-    with pytest.raises(DecodeError, match=r"need 12 bytes a row, but its step is 8") as caught:
+    with pytest.raises(DecodeError, match=r"need 12 bytes per row, but its step is 8") as caught:
         pixels_of(mislabelled)
     assert caught.value.options == (Option("encodings"),)
     assert pixels_of(mislabelled, encoding)[0, 0] == pytest.approx([0, 0, 255], abs=2)

@@ -165,7 +165,7 @@ class RunPublisher:
 
     def send(self, message: Message) -> None:
         name, topic, in_flight = message.topic, self._planned[message.topic], self._in_flight
-        size = len(message.data) if topic.is_bulky else 0
+        size = len(message.data) if topic.is_large else 0
         # A user's filter may have a queue of one.
         window = 1 if name in self._filtered else flow_control.history_depth(topic)
 
@@ -305,7 +305,7 @@ def warn_of_lossy_subscribers(node: BaseNode, planned: Iterable[PlannedTopic]) -
     has no room for."""
     if "cyclone" not in get_rmw_implementation_identifier():
         return
-    for topic in (t for t in planned if t.is_bulky and t.message_bytes > _SOCKET_BYTES):
+    for topic in (t for t in planned if t.is_large and t.message_bytes > _SOCKET_BYTES):
         for reader in node.get_subscriptions_info_by_topic(relative(topic.name)):
             if reader.qos_profile.reliability == ReliabilityPolicy.BEST_EFFORT:
                 node.get_logger().warning(
