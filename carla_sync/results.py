@@ -18,8 +18,8 @@ from pydantic import (
 
 
 class Result(BaseModel):
-    """Is the base class for data that is written to a file or printed by `--json`. A field's alias
-    is its key there."""
+    """Holds data that is written to a file or printed by `--json`. A field's alias is its key
+    there."""
 
     model_config = ConfigDict(populate_by_name=True)
 
@@ -32,8 +32,8 @@ class Result(BaseModel):
 
 
 class SparseResult(Result):
-    """Is a result that writes only the fields that were set, so a key that does not apply stays
-    absent."""
+    """Holds a result that is written with only the fields that were set, so a key that does not
+    apply stays absent."""
 
     @model_serializer(mode="wrap")
     def _as_given(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:

@@ -100,8 +100,8 @@ class ArrivalLog:
 
 
 class LiveRecording(Recording):
-    """Is a recording to which topics can be added while it runs. Its finished sync table follows
-    the last sync plan."""
+    """Writes a recording to which topics can be added while it runs. Its finished sync table
+    follows the last sync plan."""
 
     def __init__(self, folder: Path, plan: RunPlan, open_storage: OpenStorage) -> None:
         super().__init__(folder, plan, open_storage)

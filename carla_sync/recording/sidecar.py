@@ -45,7 +45,7 @@ class _NotASidecarError(BadInputError):
 
 
 class _Section(SparseResult):
-    """Is the base of the sidecar's sections, which keep any key that a user has added."""
+    """Holds one section of the sidecar, and keeps any key that a user has added."""
 
     model_config = ConfigDict(extra="allow", allow_inf_nan=False)
 
