@@ -30,6 +30,11 @@ ARGUMENTS = {
     "spawn_sensors_only": ("false", "Whether to put the sensors on another client's vehicle."),
     "control_id": ("control", "With None, rviz's /initialpose does not move the vehicle."),
     "simulator": ("", "carla (the default) or builtin."),
+    "top_speed": (
+        "",
+        "The m/s that full throttle gives the built-in car. By default 10, which is what "
+        "carla_twist_to_control takes for granted.",
+    ),
     "duration": ("", "Simulated seconds. By default it runs until it is stopped."),
     "speed": ("1", "The most simulated seconds a second, or max."),
     **launching.LOCKSTEP_ARGUMENTS,
@@ -60,6 +65,10 @@ def either(values, *names):
     return given.pop() if given else None
 
 
+def has_rig(values):
+    return values["objects_definition_file"].endswith((".yaml", ".yml", "metadata.json"))
+
+
 def world_keys(values):
     """Translates the arguments that describe the world to the keys of a rig."""
     keys = {"timeout_s": values["timeout"] or None, "map": values["town"] or None}
@@ -77,7 +86,7 @@ def world_keys(values):
     elif not values["synchronous_mode"]:
         keys["timing"] = "variable"
     # A rig has its own map and traffic. ros-bridge loads Town01, and spawns no traffic.
-    if not values["objects_definition_file"].endswith((".yaml", ".yml", "metadata.json")):
+    if not has_rig(values):
         keys |= {"traffic_density": 0, "walkers": 0}
         if not keys["map"] and values["simulator"] != "builtin":
             keys["map"] = "Town01"
@@ -100,6 +109,9 @@ def vehicle_keys(values):
         if roll or pitch:
             warn("The vehicle starts level, so the roll and pitch of spawn_point have no effect.")
         keys["spawn_point"] = {"x": x, "y": -y, "z": z, "yaw": -yaw}
+    # That controller has no feedback: it presses the throttle by a tenth for each m/s.
+    assumed_m_s = 10 if values["simulator"] == "builtin" and not has_rig(values) else None
+    keys["top_speed"] = values["top_speed"] or assumed_m_s
     return keys
 
 

@@ -270,6 +270,7 @@ class Scenario(Section):
         "spawn_point",
         "route",
         "target_speed",
+        "top_speed",
         "take_over",
         "reload",
         "until_stopped",
@@ -294,6 +295,8 @@ class Scenario(Section):
     spawn_point: Annotated[int | SpawnPose, BeforeValidator(_spawn_point)] | None = None
     route: Annotated[list[RoutePlace], Field(max_length=10_000)] = []
     target_speed: Annotated[Number, Field(gt=0, le=70)] | None = None
+    # The speed in m/s that full throttle gives the built-in car.
+    top_speed: Annotated[Number, Field(ge=1, le=70)] | None = None
     take_over: Boolean = False
     reload: Boolean = True
     timeout_s: Annotated[Number, Field(gt=0, le=3600)] = 20.0

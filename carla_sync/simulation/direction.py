@@ -20,7 +20,6 @@ from carla_sync.simulation.protocol import (
     AutopilotCommand,
     Drivable,
     DriveCommand,
-    Geared,
     HasWeather,
     Movable,
     PedalCommand,
@@ -40,8 +39,6 @@ _KINDS = {
     PedalCommand: "pedals",
     AutopilotCommand: "autopilot",
 }
-# carla_twist_to_control has no feedback. It asks for this speed with full throttle.
-_TWIST_TOP_SPEED_M_S = 10.0
 
 
 class Orders(NamedTuple):
@@ -84,8 +81,6 @@ class OrderKeeper:
         # ros-bridge keeps a command in force until the next.
         self._is_ros_bridge = rig.interface == "ros_bridge"
         self._command_life_s = math.inf if self._is_ros_bridge else COMMAND_LIFE_S
-        if self._is_ros_bridge and isinstance(simulator, Geared):
-            simulator.set_top_speed(_TWIST_TOP_SPEED_M_S)
         self.weather_changes: list[WeatherChange] = []
 
     @property

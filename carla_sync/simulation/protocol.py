@@ -277,12 +277,6 @@ class Movable(Protocol):
 
 
 @runtime_checkable
-class Geared(Protocol):
-    def set_top_speed(self, speed_m_s: float) -> None:
-        """Makes full throttle settle at this speed, and any less in proportion."""
-
-
-@runtime_checkable
 class HasWeather(Protocol):
     def set_weather(self, weather: Weather, /) -> None:
         """Acts on the ticks that have not begun. Raises BadInputError if it cannot be set."""

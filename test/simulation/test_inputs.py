@@ -124,9 +124,13 @@ def test_control_and_weather_messages(caplog):
     assert len(caplog.messages) == 3
 
 
-def test_one_command_stays_in_force_and_throttle_sets_the_speed():
-    sent = bridge(duration=10).run({0: {"vehicle_control_cmd": pedals(0.5)}}, scene())
-    assert sent["vehicle_status"][-1].velocity == pytest.approx(5, rel=0.02)
+@pytest.mark.parametrize(
+    ("top_speed", "speed_m_s"), [(10, 5), (None, 0.5 * 50 * (1 - math.exp(-0.1 * 10)))]
+)
+def test_one_command_stays_in_force_and_throttle_sets_the_speed(top_speed, speed_m_s):
+    ours = bridge(duration=10, top_speed=top_speed)
+    sent = ours.run({0: {"vehicle_control_cmd": pedals(0.5)}}, scene())
+    assert sent["vehicle_status"][-1].velocity == pytest.approx(speed_m_s, rel=0.02)
     assert sent["vehicle_status"][-1].control.throttle == 0.5
 
 

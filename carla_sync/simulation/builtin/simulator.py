@@ -51,7 +51,6 @@ def ignored_keys(scenario: Scenario) -> list[str]:
 class BuiltinSimulator:
     def __init__(self, build: Callable[[Scenario], Street] = build_street) -> None:
         self._build = build
-        self._top_speed_m_s: float | None = None
 
     def start(self, scenario: Scenario, sensors: Sequence[SensorRequest]) -> WorldInfo:
         if scenario.timing != "fixed":
@@ -116,14 +115,11 @@ class BuiltinSimulator:
 
     def place_ego(self, pose: CarlaPose) -> None:
         """The ground is flat, so only x, y and yaw count. The car starts from rest."""
-        self._car = BicycleModel(pose, self._top_speed_m_s)
+        self._car = BicycleModel(pose, self._scenario.top_speed)
         self._world = World(self._car, self._world.bodies)
 
     def mount_sensor(self, sensor_id: str, mount: CarlaPose) -> None:
         self._sensors[sensor_id] = replace(self._sensors[sensor_id], mount=mount)
-
-    def set_top_speed(self, speed_m_s: float) -> None:
-        self._top_speed_m_s = speed_m_s
 
     def tick(self) -> Tick:
         start_s = float(self._ticks * self._step_s)

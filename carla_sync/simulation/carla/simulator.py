@@ -74,6 +74,11 @@ class CarlaSimulator:
             return [name for name in settings.map_names(client) if name != loaded]
 
     def start(self, scenario: Scenario, sensors: Sequence[SensorRequest]) -> WorldInfo:
+        if scenario.top_speed is not None:
+            raise BadInputError(
+                "top_speed is for the built-in simulator's car. A CARLA vehicle has its own "
+                "physics, so leave it out."
+            )
         traffic_manager.require_none_running()
         connection: CarlaConnection = connect(self._host, self._port)
         self._connection, self._is_connected = connection, True
