@@ -1,1 +1,1 @@
-"""Arguments, progress and exit codes. Commands import their work lazily, so --help is quick."""
+"""Parses the command line and prints results. Commands import lazily, so --help is quick."""

@@ -1,4 +1,4 @@
-"""`carla-sync campaign`."""
+"""Defines the `carla-sync campaign` command."""
 
 import json
 import shutil
@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from carla_sync.cli.help import command
 from carla_sync.cli.printing import progress_bar, warn
 from carla_sync.errors import BadInputError, CarlaSyncError
 from carla_sync.files.text import printable, table
@@ -22,13 +23,30 @@ if TYPE_CHECKING:
 _MAX_ROWS = 100
 
 
-@click.command()
+@command("carla-sync campaign campaign.yaml --dry-run", "carla-sync campaign campaign.yaml -o runs")
 @click.argument("file", type=Path)
-@click.option("-o", "--output", type=Path, metavar="DIR", help="A new folder, or one to resume.")
-@click.option("--scheduler", metavar="ADDRESS", help="A dask scheduler.  [default: a local one]")
-@click.option("--python", metavar="PROGRAM", help="Has the CARLA client.  [default: the worker's]")
-@click.option("--dry-run", is_flag=True, help="Check the file and list its runs.")
-@click.option("--json", "as_json", is_flag=True, help="Print campaign.json.")
+@click.option(
+    "-o",
+    "--output",
+    type=Path,
+    metavar="DIR",
+    help="Write to this folder, or resume the campaign that is in it.",
+)
+@click.option(
+    "--scheduler",
+    metavar="ADDRESS",
+    help="Use the Dask scheduler at this address.  [default: start a local one]",
+)
+@click.option(
+    "--python",
+    metavar="PROGRAM",
+    help="Record with this Python, which must have the CARLA client installed.  [default: "
+    "the worker's own]",
+)
+@click.option(
+    "--dry-run", is_flag=True, help="Check the file and list its runs, without recording."
+)
+@click.option("--json", "as_json", is_flag=True, help="Print campaign.json instead of the summary.")
 def campaign(
     file: Path,
     output: Path | None,
@@ -37,9 +55,10 @@ def campaign(
     dry_run: bool,
     as_json: bool,
 ) -> None:
-    """Record a matrix of scenarios over many servers.
+    """Record many scenarios on one or more CARLA servers.
 
-    Repeat the command to resume: finished runs are kept as they are.
+    FILE is a campaign file, which lists the scenarios and the servers. Repeat the command to
+    resume: finished runs are kept as they are.
     """
     from carla_sync.campaign.plan import Plan
 

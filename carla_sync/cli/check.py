@@ -1,4 +1,4 @@
-"""`carla-sync check`."""
+"""Defines the `carla-sync check` command."""
 
 import json
 import textwrap
@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from carla_sync.cli.help import command
 from carla_sync.errors import BadInputError
 from carla_sync.files.output import new_file, require_new_file
 from carla_sync.files.text import printable, table
@@ -18,12 +19,21 @@ if TYPE_CHECKING:
 _TEXT_COLUMNS = 86
 
 
-@click.command()
+@command("carla-sync check nuscenes --plot coverage.png")
 @click.argument("rig_source", metavar="RIG")
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
-@click.option("--plot", type=Path, metavar="FILE", help="Draw the coverage: .png, .svg or .pdf.")
+@click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
+@click.option(
+    "--plot",
+    type=Path,
+    metavar="FILE",
+    help="Draw the sensors' coverage in this .png, .svg or .pdf file.",
+)
 def check(rig_source: str, as_json: bool, plot: Path | None) -> None:
-    """Audit a rig, with no simulator."""
+    """Check a rig and show its rates, coverage and disk use.
+
+    RIG is a rig file, or the name of a shipped rig such as default, kitti or nuscenes. No simulator
+    is needed.
+    """
     from carla_sync.rig.coverage import plot_coverage
     from carla_sync.rig.loading import load_rig
     from carla_sync.simulation.audit import audit

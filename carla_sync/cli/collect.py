@@ -1,27 +1,53 @@
-"""`carla-sync collect`."""
+"""Defines the `carla-sync collect` command."""
 
 from pathlib import Path
 
 import click
 
+from carla_sync.cli.help import command
 from carla_sync.cli.printing import progress_bar
 from carla_sync.errors import CarlaSyncError
 from carla_sync.runtime import stop_on_signals
 
 
-@click.command()
+@command(
+    "carla-sync collect --simulator builtin --duration 5 -o run1",
+    "carla-sync collect nuscenes --host localhost --port 2000 -o run2",
+)
 @click.argument("rig_source", metavar="[RIG]", default="default")
-@click.option("-o", "--output", required=True, type=Path, metavar="DIR", help="A new folder.")
-@click.option("--simulator", type=click.Choice(["carla", "builtin"]), help="[default: carla]")
-@click.option("--duration", metavar="S", help="Simulated seconds, in place of the rig's.")
-@click.option("--seed", metavar="N", help="In place of the rig's.")
+@click.option(
+    "-o", "--output", required=True, type=Path, metavar="DIR", help="Write to this new folder."
+)
+@click.option(
+    "--simulator",
+    type=click.Choice(["carla", "builtin"]),
+    help="Use a CARLA server, or the built-in simulator, which needs none.  [default: carla]",
+)
+@click.option(
+    "--duration", metavar="S", help="Record this many simulated seconds.  [default: the rig's]"
+)
+@click.option("--seed", metavar="N", help="Use this random seed.  [default: the rig's]")
 @click.option(
     "--interface",
     type=click.Choice(["standard", "ros_bridge"]),
-    help="The topics and types to record, in place of the rig's.  [default: standard]",
+    help="Record the standard topics and types, or those of CARLA's ros-bridge.  [default: "
+    "the rig's, or else standard]",
 )
-@click.option("--host", default="localhost", show_default=True, help="The CARLA server.")
-@click.option("--port", default=2000, show_default=True, type=click.IntRange(1, 65535))
+@click.option(
+    "--host",
+    metavar="HOST",
+    default="localhost",
+    show_default=True,
+    help="Connect to the CARLA server on this host.",
+)
+@click.option(
+    "--port",
+    metavar="PORT",
+    default=2000,
+    show_default=True,
+    type=click.IntRange(1, 65535),
+    help="Connect to the CARLA server on this port.",
+)
 def collect(
     rig_source: str,
     output: Path,
@@ -32,10 +58,10 @@ def collect(
     host: str,
     port: int,
 ) -> None:
-    """Record a rig into a rosbag2 folder.
+    """Record a simulated drive as a rosbag2 folder.
 
-    RIG is a rig file, a shipped rig's name, or a recording's metadata.json, which repeats that
-    run on the simulator that made it.
+    RIG is a rig file or the name of a shipped rig, and is `default` if left out. Give a recording's
+    metadata.json instead to repeat that run on the simulator that made it.
     """
     stop = stop_on_signals()
     from carla_sync import collect as pipeline

@@ -1,10 +1,11 @@
-"""`carla-sync evaluate`."""
+"""Defines the `carla-sync evaluate` command."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from carla_sync.cli.help import command
 from carla_sync.cli.options import matching_from, matching_options
 from carla_sync.cli.printing import progress_bar, warn
 from carla_sync.errors import BadInputError
@@ -15,36 +16,47 @@ if TYPE_CHECKING:
     from carla_sync.evaluation.class_images import Scores
     from carla_sync.evaluation.detections import DetectionScores
 
-# By metric: its name, and the thresholds that get a column, with their headings.
+# Each metric has a title, and a heading for each threshold that gets a column.
 _METRICS = {
     "nuscenes": ("nuScenes, by centre distance", {t: f"{t} m" for t in ("0.5", "1", "2", "4")}),
     "coco": ("COCO, at IoU 0.5 to 0.95", {"0.5": "AP50", "0.75": "AP75"}),
 }
 
 
-@click.command()
+@command(
+    "carla-sync evaluate run1 --detections /detections -o scores",
+    "carla-sync evaluate frames predictions -o class_scores",
+)
 @click.argument("source", type=Path)
 @click.argument("predictions", type=Path, required=False)
-@click.option("-o", "--output", required=True, type=Path, metavar="DIR", help="A new folder.")
 @click.option(
-    "--detections", metavar="TOPIC", help="A Detection3DArray or Detection2DArray topic to score."
+    "-o", "--output", required=True, type=Path, metavar="DIR", help="Write to this new folder."
 )
 @click.option(
-    "--truth", metavar="TOPIC", help="The boxes to score it against.  [default: the recording's]"
+    "--detections", metavar="TOPIC", help="Score this Detection3DArray or Detection2DArray topic."
 )
-@click.option("--camera", metavar="NAME", help="The camera to score, if there are several.")
-@click.option("--json", "as_json", is_flag=True, help="Print scores.json.")
+@click.option(
+    "--truth",
+    metavar="TOPIC",
+    help="Read the ground-truth boxes from this topic.  [default: the recording's own]",
+)
+@click.option(
+    "--camera",
+    metavar="NAME",
+    help="Score this camera, given by its id or topic.  [default: the only one]",
+)
+@click.option("--json", "as_json", is_flag=True, help="Print scores.json instead of the summary.")
 @matching_options
 def evaluate(
     source: Path, predictions: Path | None, output: Path, as_json: bool, **options: Any
 ) -> None:
-    """Score detections or class images against the ground truth.
+    """Score detections or segmentation against the ground truth.
 
-    With --detections, SOURCE is a bag that holds your detector's topic. 3D boxes get nuScenes'
-    average precision, and 2D boxes get COCO's.
+    With --detections, SOURCE is a bag that holds your detector's topic. 3D boxes are scored with
+    nuScenes' average precision, and 2D boxes with COCO's.
 
-    Otherwise SOURCE is a bag or an unpacked folder, and PREDICTIONS holds images of class ids,
-    named as `unpack` names frames with the same options, such as 000012.png.
+    Otherwise SOURCE is a bag or an unpacked folder, and PREDICTIONS is a folder of images of class
+    ids. Name each as `unpack` names its frame with the same options, such as 000012.png.
     """
     if (predictions is None) == (options["detections"] is None):
         raise BadInputError(

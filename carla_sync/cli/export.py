@@ -1,4 +1,4 @@
-"""`carla-sync export`."""
+"""Defines the `carla-sync export` command."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import click
 from click.core import ParameterSource
 
+from carla_sync.cli.help import command
 from carla_sync.cli.options import (
     Number,
     count,
@@ -31,7 +32,7 @@ _GRID_OPTIONS = ("range_m", "pixels_per_m", "split_m", "max_points")
 _BOX_OPTIONS = ("min_visibility", "min_box_px")
 _LENS_OPTIONS = ("extrinsics", "rectified")
 _SWEEP_OPTIONS = ("deskew", "time_unit", "stamp_marks")
-# By format, the options that mean nothing to it.
+# These are the options that do not apply to each format.
 _FOREIGN_OPTIONS: dict[str, tuple[str, ...]] = {
     "nuscenes": (*_GRID_OPTIONS, *_BOX_OPTIONS),
     "kitti": (*_GRID_OPTIONS, *_BOX_OPTIONS, "occupancy"),
@@ -42,47 +43,66 @@ _FOREIGN_OPTIONS: dict[str, tuple[str, ...]] = {
 }
 
 
-@click.command()
+@command(
+    "carla-sync export run1 --format kitti -o kitti",
+    "carla-sync export run1 run2 --format nuscenes -o nuscenes",
+)
 @click.argument("bags", metavar="BAG...", nargs=-1, required=True, type=Path)
-@click.option("--format", "layout", required=True, type=click.Choice(list(_FOREIGN_OPTIONS)))
-@click.option("-o", "--output", required=True, type=Path, metavar="DIR", help="A new folder.")
-@click.option("--json", "as_json", is_flag=True, help="Print export.json.")
 @click.option(
-    "--val-share",
-    default=0.2,
-    show_default=True,
-    help="The last drives, or a single bag's last frames, that are held out for validation.",
+    "--format",
+    "layout",
+    required=True,
+    type=click.Choice(list(_FOREIGN_OPTIONS)),
+    help="Write the dataset in this format.",
 )
 @click.option(
-    "--occupancy", is_flag=True, help="For nuScenes, also write Occ3D's grids from labelled points."
+    "-o", "--output", required=True, type=Path, metavar="DIR", help="Write to this new folder."
+)
+@click.option("--json", "as_json", is_flag=True, help="Print export.json instead of the summary.")
+@click.option(
+    "--val-share",
+    metavar="SHARE",
+    default=0.2,
+    show_default=True,
+    help="Hold out this share of the drives for validation, from 0 to below 1. A single "
+    "drive gives up its last frames.",
+)
+@click.option(
+    "--occupancy",
+    is_flag=True,
+    help="For nuScenes, also write Occ3D occupancy grids from labelled points.",
 )
 @click.option(
     "--min-visibility",
     type=Number(0, 1),
     default=0.0,
     metavar="SHARE",
-    help="For COCO and YOLO, leave out objects of which less than this share is visible.",
+    help="For COCO and YOLO, leave out objects of which less than this share is visible, "
+    "from 0 to 1.  [default: 0]",
 )
 @click.option(
     "--min-box-px",
     type=count(0),
     default=0,
     metavar="N",
-    help="For COCO and YOLO, leave out boxes whose width or height is fewer pixels.",
+    help="For COCO and YOLO, leave out boxes that are narrower or shorter than this many "
+    "pixels.  [default: 0]",
 )
 @click.option(
     "--bev-range",
     "range_m",
+    metavar="METRES",
     default=32.0,
     show_default=True,
-    help="Metres that the grid reaches in each direction.",
+    help="For bev, extend the grid this many metres in each direction.",
 )
 @click.option(
     "--bev-pixels-per-metre",
     "pixels_per_m",
+    metavar="N",
     default=4.0,
     show_default=True,
-    help="The grid's resolution.",
+    help="For bev, use this many grid cells per metre.",
 )
 @click.option(
     "--bev-split",
@@ -91,7 +111,7 @@ _FOREIGN_OPTIONS: dict[str, tuple[str, ...]] = {
     default=0.2,
     show_default=True,
     metavar="METRES",
-    help="The height that parts the lower layer from the upper.",
+    help="For bev, divide the lower layer from the upper at this height in metres.",
 )
 @click.option(
     "--bev-max-points",
@@ -100,17 +120,17 @@ _FOREIGN_OPTIONS: dict[str, tuple[str, ...]] = {
     default=5,
     show_default=True,
     metavar="N",
-    help="Number of points at which a cell saturates.",
+    help="For bev, saturate a cell at this number of points.",
 )
 @projection_options
 @matching_options
 def export(
     bags: tuple[Path, ...], layout: str, output: Path, as_json: bool, **options: Any
 ) -> None:
-    """Write bags as a nuScenes, KITTI, COCO, YOLO or bird's-eye dataset.
+    """Write a nuScenes, KITTI, COCO, YOLO or bird's-eye dataset.
 
-    Each BAG is one scene, and may be an unpacked folder. A campaign's folder stands for its runs.
-    The options from --reference on are those of `unpack`.
+    Each BAG is a bag or an unpacked folder, and becomes one scene. Give a campaign's folder to
+    export all of its finished runs.
     """
     from carla_sync.dataset.split import Split
     from carla_sync.export import exporter
@@ -177,7 +197,7 @@ def _lines(folder: Path, summary: "ExportSummary") -> Iterator[str]:
 
 
 def _account_rows(bags: "Sequence[BagSummary]") -> Iterator[tuple[str, str, str]]:
-    """Summed over the bags, which export.json lists one by one."""
+    """Yields each topic's exported and left-out counts, summed over all the bags."""
     kept, left_out = Counter[str](), defaultdict[str, Counter[str]](Counter)
     boxes = (("boxes", bag.boxes) for bag in bags if bag.boxes.total)
     for name, account in chain(*(bag.topics.items() for bag in bags), boxes):
@@ -190,7 +210,7 @@ def _account_rows(bags: "Sequence[BagSummary]") -> Iterator[tuple[str, str, str]
 def _said_once(
     bags: "Sequence[BagSummary]", of: Callable[["BagSummary"], list[str]]
 ) -> Iterator[str]:
-    """A sentence that holds for only some of the bags names them."""
+    """Yields each distinct sentence once, and names its bags unless it applies to all."""
     names = defaultdict(list)
     for bag in bags:
         for sentence in dict.fromkeys(of(bag)):

@@ -1,4 +1,4 @@
-"""`carla-sync inspect`."""
+"""Defines the `carla-sync inspect` command."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from carla_sync.cli.help import command
 from carla_sync.cli.options import (
     matching_from,
     matching_options,
@@ -25,13 +26,21 @@ if TYPE_CHECKING:
     from carla_sync.inspection.report import BagReport
 
 
-@click.command()
+@command("carla-sync inspect run1 --html report.html")
 @click.argument("bag_path", metavar="BAG", type=Path)
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
+@click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
 @click.option(
-    "--html", type=Path, metavar="FILE", help="Also write a page with plots and pictures."
+    "--html",
+    type=Path,
+    metavar="FILE",
+    help="Also write the report to this HTML file, with plots and pictures.",
 )
-@click.option("--against", type=Path, metavar="OTHER", help="Set another bag's sensors beside it.")
+@click.option(
+    "--against",
+    type=Path,
+    metavar="OTHER",
+    help="Compare the sensors with those of this other bag.",
+)
 @click.option(
     "--check/--no-check",
     default=True,
@@ -47,11 +56,13 @@ def inspect(
     check: bool,
     **options: Any,
 ) -> None:
-    """Report a bag's rates, clocks and values, and what is wrong with them.
+    """Report a bag's rates, clocks and values, and any problems.
 
-    BAG is a ROS 1 .bag, a rosbag2 folder, or a bare .mcap or .db3. The exit code is 1 if a
-    finding is an error. Every topic is reported as recorded; the options from --camera on are
-    those of `overlay`, and say how BAG's camera mounts are checked.
+    BAG is a ROS 1 .bag, a rosbag2 folder, or a bare .mcap or .db3. The exit code is 1 if any
+    finding is an error.
+
+    Every topic is reported as recorded. The camera and matching options only choose the reference
+    topic and how the sensors are checked.
     """
     from carla_sync.bags.bag_files import list_parts
     from carla_sync.dataset.cameras.projection import ProjectionOptions

@@ -1,4 +1,4 @@
-"""The `carla-sync` program."""
+"""Defines the `carla-sync` program, and turns expected errors into a message and an exit code."""
 
 import errno
 import logging
@@ -15,6 +15,7 @@ from carla_sync.cli.check import check
 from carla_sync.cli.collect import collect
 from carla_sync.cli.evaluate import evaluate
 from carla_sync.cli.export import export
+from carla_sync.cli.help import Group
 from carla_sync.cli.inspect import inspect
 from carla_sync.cli.overlay import overlay
 from carla_sync.cli.printing import worded
@@ -33,7 +34,7 @@ from carla_sync.runtime import exit_on_signals, tune_for_large_buffers
 _CV_NO_MEMORY = -4
 
 
-class _Program(click.Group):
+class _Program(Group):
     def main(self, *arguments: Any, **options: Any) -> Any:
         try:
             with exit_on_signals():
@@ -46,7 +47,7 @@ class _Program(click.Group):
 
 
 def _explained(error: Exception) -> CarlaSyncError | None:
-    """None for a fault of ours, which keeps its traceback."""
+    """Returns the error to show the user, or None for a bug, which keeps its traceback."""
     if isinstance(error, CarlaSyncError):
         return error
     if _is_out_of_memory(error):
@@ -55,7 +56,7 @@ def _explained(error: Exception) -> CarlaSyncError | None:
         )
     if not isinstance(error, OSError):
         return None
-    if error.errno in NO_ROOM and not error.filename:  # files name themselves in `writing`
+    if error.errno in NO_ROOM and not error.filename:  # a file's error would have its name
         # Python would try what is left in its buffer again as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return CarlaSyncError(
@@ -82,10 +83,21 @@ class _PlainWarnings(logging.Formatter):
         return f"Warning: {printable(record.getMessage())}"
 
 
-@click.group(cls=_Program, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    cls=_Program,
+    context_settings={"help_option_names": ["-h", "--help"]},
+    examples=[
+        "carla-sync collect --simulator builtin --duration 5 -o run1",
+        "carla-sync inspect run1",
+        "carla-sync export run1 --format kitti -o kitti",
+    ],
+)
 @click.version_option(__version__, prog_name="carla-sync")
 def main() -> None:
-    """Time-aligned, lossless sensor recordings."""
+    """Record, check, calibrate and export time-aligned sensor data.
+
+    Run `carla-sync COMMAND --help` for a command's options and examples.
+    """
     tune_for_large_buffers()
     handler = logging.StreamHandler()
     handler.setFormatter(_PlainWarnings())

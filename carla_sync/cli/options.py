@@ -1,13 +1,15 @@
-"""The options for choosing, matching and projecting sensors, which all commands share."""
+"""Defines the options that commands share, for choosing, matching and projecting sensors."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
 from decimal import Decimal, InvalidOperation
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
+from carla_sync.cli.help import SectionOption
 from carla_sync.errors import BadInputError
 
 if TYPE_CHECKING:
@@ -22,7 +24,7 @@ Command = TypeVar("Command", bound=Callable[..., None])
 
 
 class Number(click.FloatRange):
-    """A number within bounds. click's own range lets NaN through."""
+    """Accepts a number within bounds. Unlike click's own range, it refuses NaN."""
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         if math.isnan(number := super().convert(value, param, ctx)):
@@ -31,11 +33,13 @@ class Number(click.FloatRange):
 
 
 def count(least: int) -> click.IntRange:
-    """A whole number, and none so large that NumPy could not hold it."""
+    """Returns the type of a whole number from `least` up, small enough for NumPy to hold."""
     return click.IntRange(least, 10**9)
 
 
 def _together(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
+    """Combines several options into one decorator."""
+
     def decorate(command: Command) -> Command:
         for option in reversed(options):
             command = option(command)
@@ -44,112 +48,176 @@ def _together(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
     return decorate
 
 
+_common = partial(click.option, cls=SectionOption, section="Matching a bag's topics into frames")
+_rare = partial(click.option, cls=SectionOption, section="Rarely needed, for unusual bags")
+
 matching_options = _together(
-    click.option("--reference", metavar="TOPIC", help="Sets the frames.  [default: the LiDAR]"),
-    click.option(
+    _common(
+        "--reference",
+        metavar="TOPIC",
+        help="Make a frame for each message of this topic.  [default: the only LiDAR, or else "
+        "the only colour camera]",
+    ),
+    _common(
         "--topic",
         "topics",
         multiple=True,
         metavar="TOPIC",
-        help="Image, cloud, IMU, GNSS or odometry.  [default: each sensor that is used]",
+        help="Use this image, cloud, IMU, GNSS or odometry topic. Repeat it for more.  [default: "
+        "every sensor that the command uses]",
     ),
-    click.option("--optional", multiple=True, metavar="TOPIC", help="A frame may lack this topic."),
-    click.option(
-        "--threshold-ms", metavar="N", help="The largest gap that matches.  [default: 50]"
+    _common(
+        "--optional",
+        multiple=True,
+        metavar="TOPIC",
+        help="Use this topic too, but keep the frames that lack it. Repeat it for more.",
     ),
-    click.option(
+    _common(
+        "--threshold-ms",
+        metavar="N",
+        help="Match timestamps that are at most this many milliseconds apart.  [default: the "
+        "recording's own, or else 50]",
+    ),
+    _common(
         "--offset",
         "offsets",
         multiple=True,
         metavar="TOPIC=SECONDS",
-        help="Added to the topic's stamps for matching. 0 turns its clock check off.",
+        help="Add these seconds to a topic's timestamps before matching. An offset of 0 turns "
+        "off its clock check. Repeat it for more topics.",
     ),
-    click.option(
-        "--receive-time", multiple=True, metavar="TOPIC", help="Use receive time, not its stamps."
+    _rare(
+        "--receive-time",
+        multiple=True,
+        metavar="TOPIC",
+        help="Match this topic by when it was received, not by its header stamps.",
     ),
-    click.option(
+    _rare(
         "--sweep-instant",
         type=click.Choice(["start", "middle", "end"]),
-        help="Match clouds on this instant, from their point times.  [default: the stamp]",
+        help="Match clouds at this instant of the sweep, using their point times.  [default: the "
+        "header stamp]",
     ),
-    click.option(
-        "--keep-partial-sweeps", is_flag=True, help="Do not join clouds that are parts of a turn."
+    _rare(
+        "--keep-partial-sweeps",
+        is_flag=True,
+        help="Do not join clouds that each cover part of a revolution.",
     ),
-    click.option("--start", metavar="S", default="0", help="Seconds from the reference's start."),
-    click.option("--end", metavar="S", help="Seconds from the reference's start, not included."),
-    click.option("--every", type=count(1), default=1, metavar="N", help="Each N-th frame."),
-    click.option(
+    _common(
+        "--start",
+        metavar="S",
+        default="0",
+        help="Start this many seconds after the first reference message.  [default: 0]",
+    ),
+    _common(
+        "--end",
+        metavar="S",
+        help="Stop this many seconds after the first reference message.  [default: the end of "
+        "the bag]",
+    ),
+    _common(
+        "--every",
+        type=count(1),
+        default=1,
+        metavar="N",
+        help="Keep one frame in every N.  [default: 1]",
+    ),
+    _rare(
         "--encoding",
         "encodings",
         multiple=True,
         metavar="TOPIC=NAME",
-        help="In place of the encoding that the images declare.",
+        help="Decode a topic's images with this encoding, not the one that they declare.",
     ),
-    click.option("--base-frame", metavar="FRAME", help="The vehicle.  [default: worked out]"),
-    click.option("--world-frame", metavar="FRAME", help="What it moves in.  [default: worked out]"),
-    click.option(
+    _rare(
+        "--base-frame",
+        metavar="FRAME",
+        help="Use this tf frame as the vehicle, such as base_link.  [default: detected]",
+    ),
+    _rare(
+        "--world-frame",
+        metavar="FRAME",
+        help="Use this tf frame as the world, such as map or odom.  [default: detected]",
+    ),
+    _rare(
         "--poses",
         metavar="TOPIC",
-        help="The topic of the vehicle's poses, or `none`.  [default: worked out]",
+        help="Read the vehicle's poses from this topic, or give `none` to ignore the recorded "
+        "poses.  [default: detected]",
     ),
-    click.option(
+    _rare(
         "--lidar-up",
         type=click.Choice(["x", "-x", "y", "-y", "z", "-z"]),
-        help="The LiDAR's axis that points most nearly up.  [default: worked out]",
+        help="Name the LiDAR's axis that points most nearly up.  [default: detected]",
     ),
-    click.option(
+    _rare(
         "--camera-axes",
         type=click.Choice(["optical", "body"]),
-        help="Whether the images' frames have z or x forward.  [default: worked out]",
+        help="Say whether the cameras' tf frames have z forward (optical) or x forward (body).  "
+        "[default: detected]",
     ),
-    click.option(
+    _rare(
         "--trust",
         multiple=True,
         metavar="CODE",
-        help="Skip the check with this code, and take the data as recorded.",
+        help="Skip the check with this code, such as wrong-poses, and use the data as recorded.",
     ),
 )
 point_time_options = _together(
-    click.option(
+    _rare(
         "--time-unit",
         type=click.Choice(["seconds", "milliseconds", "microseconds", "nanoseconds"]),
-        help="Of the point times.  [default: worked out]",
+        help="Read the per-point times in this unit.  [default: detected]",
     ),
-    click.option(
+    _rare(
         "--stamp-marks",
         type=click.Choice(["start", "middle", "end"]),
-        help="The instant of the sweep that a cloud's stamp gives.  [default: worked out]",
+        help="Say which instant of the sweep a cloud's header stamp marks.  [default: detected]",
     ),
 )
-# How a camera's model and a LiDAR's sweeps are read.
+# These options say how to read a camera's model and a LiDAR's sweeps.
 sensor_model_options = _together(
-    click.option(
+    _rare(
         "--rectified/--not-rectified",
         default=None,
-        help="Project with P, or with K and D.  [default: worked out]",
+        help="Project with camera_info's P for rectified images, or with K and D for raw ones.  "
+        "[default: detected]",
     ),
-    click.option("--deskew/--no-deskew", default=True, help="By point times.  [default: on]"),
+    _rare(
+        "--deskew/--no-deskew",
+        default=True,
+        help="Correct each sweep for the vehicle's motion, using its point times.  [default: on]",
+    ),
     point_time_options,
 )
 projection_options = _together(
-    click.option("--camera", "cameras", multiple=True, metavar="NAME", help="Its id or topic."),
+    click.option(
+        "--camera",
+        "cameras",
+        multiple=True,
+        metavar="NAME",
+        help="Use this camera, given by its id or topic. Repeat it for more.  [default: chosen "
+        "from the source]",
+    ),
     click.option(
         "--extrinsics",
         multiple=True,
         type=Path,
         metavar="FILE",
-        help="In place of the recorded mount of the camera that it names.",
+        help="Use this calibration file instead of the camera's recorded transform. Repeat it "
+        "for more cameras.",
     ),
     sensor_model_options,
 )
 
 
 def matching_from(options: Mapping[str, Any]) -> "Matching":
+    """Builds the matching settings from a command's parsed options."""
     from carla_sync.dataset.formats.extrinsics import read_time_offsets
     from carla_sync.dataset.matching_options import Matching
 
     time_offsets = read_time_offsets(options.get("extrinsics", ()), options.get("cameras", ()))
-    if initial := options.get("initial"):  # it is for the sensor that is being calibrated
+    if initial := options.get("initial"):  # it belongs to the sensor being calibrated
         moved = options.get("lidar" if "to" in options else "imu" if "imu" in options else "camera")
         files = read_time_offsets([initial], [moved] if moved else [])
         time_offsets = tuple(file._replace(sensor="") for file in files)
@@ -181,6 +249,7 @@ def matching_from(options: Mapping[str, Any]) -> "Matching":
 
 
 def offsets_from(entries: Sequence[str]) -> dict[str, int]:
+    """Converts TOPIC=SECONDS entries into an offset in nanoseconds for each topic."""
     return {
         topic: _as_ns("--offset", seconds, 10**9, signed=True)
         for topic, seconds in _by_topic("--offset", entries).items()
@@ -216,7 +285,8 @@ def _by_topic(option: str, entries: Sequence[str]) -> dict[str, str]:
 
 
 def _as_ns(option: str, text: str, unit_ns: int, *, signed: bool = False) -> int:
-    """By decimal arithmetic, since a float cannot hold a boot clock's offset to the nanosecond."""
+    """Converts an option's text to nanoseconds. It uses decimal arithmetic, because a float cannot
+    hold a boot clock's offset to the nanosecond."""
     try:
         if (-_MAX_NS if signed else 0) <= (value_ns := Decimal(text) * unit_ns) <= _MAX_NS:
             return round(value_ns)

@@ -1,4 +1,4 @@
-"""`carla-sync overlay`."""
+"""Defines the `carla-sync overlay` command."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from carla_sync.cli.help import command
 from carla_sync.cli.options import (
     matching_from,
     matching_options,
@@ -22,23 +23,33 @@ if TYPE_CHECKING:
     from carla_sync.alignment.overlay_report import AlignmentReport
 
 
-@click.command()
+@command("carla-sync overlay run1 -o overlays")
 @click.argument("source", type=Path)
-@click.option("-o", "--output", required=True, type=Path, metavar="DIR", help="A new folder.")
-@click.option("--save-points", is_flag=True, help="Also write u, v, depth and index of each point.")
 @click.option(
-    "--check/--no-check", default=True, help="Score and judge the calibration.  [default: on]"
+    "-o", "--output", required=True, type=Path, metavar="DIR", help="Write to this new folder."
 )
-@click.option("--json", "as_json", is_flag=True, help="Print alignment.json.")
+@click.option(
+    "--save-points",
+    is_flag=True,
+    help="Also write each point's pixel position (u, v), depth and index.",
+)
+@click.option(
+    "--check/--no-check",
+    default=True,
+    help="Score the alignment and judge the calibration.  [default: on]",
+)
+@click.option(
+    "--json", "as_json", is_flag=True, help="Print alignment.json instead of the summary."
+)
 @projection_options
 @matching_options
 def overlay(
     source: Path, output: Path, save_points: bool, check: bool, as_json: bool, **options: Any
 ) -> None:
-    """Draw the LiDAR on each image, score the fit and name the likelier cause of a bad one.
+    """Draw LiDAR points on the images and check the calibration.
 
-    SOURCE is a bag or an unpacked folder. The options from --reference on are those of `unpack`,
-    and apply to a bag.
+    SOURCE is a bag or an unpacked folder. If the points do not line up, the report says whether the
+    extrinsics or the timestamps are the more likely cause.
     """
     with loading_modules():
         import cv2
@@ -82,7 +93,7 @@ def _scores(report: "AlignmentReport") -> str:
         cells = ("-" if px is None else f"{px:.2f}" for px in figures_px)
         verdict = camera.verdict if camera.checked else "not checked"
         rows.append((name, verdict, len(camera.frames), *cells))
-    header = "camera", "verdict", "frames", "score px", "still", "moving", "deviation"
+    header = "camera", "verdict", "frames", "score px", "still", "moving", "std dev"
     return table(rows, header, figures=5)
 
 

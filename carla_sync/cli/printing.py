@@ -1,4 +1,4 @@
-"""What commands print beside their results: errors and notes with their flags, and progress."""
+"""Prints warnings and progress, and turns a suggested setting into its command-line flag."""
 
 import shlex
 import sys
@@ -27,7 +27,7 @@ _OFF = {"deskew": "--no-deskew", "rectified": "--not-rectified"}
 
 
 def worded(said: CarlaSyncError | Note) -> str:
-    """The sentence, and the flags that make its fix."""
+    """Returns the text of an error or a note, followed by the flags that would fix it."""
     ready = [flag for option in said.options if option.value is not None for flag in flags(option)]
     named = [flag for option in said.options if option.value is None for flag in flags(option)]
     parts = [said.sentence]
@@ -39,7 +39,7 @@ def worded(said: CarlaSyncError | Note) -> str:
 
 
 def flags(option: Option) -> list[str]:
-    """As typed in a shell. A value reads back as exactly what it was."""
+    """Returns a setting as flags to type in a shell. Parsing them gives exactly the same value."""
     flag, unit_ns = _FLAGS.get(option.name, (f"--{option.name.replace('_', '-')}", None))
 
     def text(value: str | int) -> str:
@@ -61,7 +61,7 @@ def warn(notes: Iterable[Note]) -> None:
 
 @contextmanager
 def progress_bar(label: str, total: float) -> Iterator[Callable[[float], None]]:
-    """Yields a function that takes how much is done. Draws nothing unless on a terminal."""
+    """Shows a progress bar on a terminal, and yields a function that takes the amount done."""
     if not sys.stderr.isatty():  # a script need not wait for rich to load
         yield lambda _: None
         return

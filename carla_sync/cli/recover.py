@@ -1,18 +1,20 @@
-"""`carla-sync recover`."""
+"""Defines the `carla-sync recover` command."""
 
 from pathlib import Path
 
 import click
 
+from carla_sync.cli.help import command
 from carla_sync.files.text import printable
 
 
-@click.command()
+@command("carla-sync recover run1")
 @click.argument("folder", metavar="DIR", type=Path)
 def recover(folder: Path) -> None:
-    """Make a killed or cut-off recording playable.
+    """Repair a recording that was killed or cut off.
 
-    It also makes a bag from Jazzy's `ros2 bag record` playable on Humble.
+    DIR is a rosbag2 folder, which is repaired in place. This also makes a bag from Jazzy's `ros2
+    bag record` playable on Humble.
     """
     from carla_sync.recording import recovery
     from carla_sync.recording.summary import summarise

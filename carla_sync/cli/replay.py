@@ -1,4 +1,4 @@
-"""`carla-sync replay`."""
+"""Defines the `carla-sync replay` command."""
 
 from functools import partial
 from importlib.util import find_spec
@@ -6,35 +6,43 @@ from pathlib import Path
 
 import click
 
+from carla_sync.cli.help import command
 from carla_sync.cli.options import Number
 from carla_sync.errors import CarlaSyncError
 from carla_sync.runtime import stop_on_signals
 
 
-@click.command()
+@command("carla-sync replay frames --rate 5 --loop")
 @click.argument("folder", metavar="DIR", type=Path)
 @click.option(
     "--rate",
     "rate_hz",
+    metavar="HZ",
     default=10.0,
     show_default=True,
     type=Number(0.001, 1000),
-    help="Frames a second.",
+    help="Publish this many frames per second.",
 )
 @click.option("--loop", is_flag=True, help="Start again at the end, until Ctrl-C.")
 @click.option(
-    "--recorded-stamps", is_flag=True, help="Keep them, in place of one new stamp a frame."
+    "--recorded-stamps",
+    is_flag=True,
+    help="Keep the recorded timestamps, instead of giving each frame one new timestamp.",
 )
 @click.option(
     "--wait",
     "wait_s",
+    metavar="S",
     default=5.0,
     show_default=True,
     type=Number(0, 10**6),
-    help="Seconds to wait at most for a first subscriber.",
+    help="Wait at most this many seconds for the first subscriber.",
 )
 def replay(folder: Path, rate_hz: float, loop: bool, recorded_stamps: bool, wait_s: float) -> None:
-    """Publish an unpacked folder as ROS 2 topics."""
+    """Publish an unpacked folder as ROS 2 topics.
+
+    DIR is a folder that `unpack` wrote. Source your ROS 2 installation first.
+    """
     if find_spec("rclpy") is None:
         raise CarlaSyncError("replay needs ROS 2; source /opt/ros/DISTRO/setup.bash first.")
     stop = stop_on_signals()

@@ -1,30 +1,50 @@
-"""`carla-sync rewrite`."""
+"""Defines the `carla-sync rewrite` command."""
 
 from pathlib import Path
 
 import click
 
+from carla_sync.cli.help import command
 from carla_sync.cli.options import offsets_from
 from carla_sync.cli.printing import progress_bar, warn, worded
 from carla_sync.files.text import printable, table
 
 
-@click.command()
+@command(
+    "carla-sync rewrite drive.bag -o fixed --extrinsics front.yaml",
+    "carla-sync rewrite drive.bag -o shifted --offset /front/image_raw=-0.04",
+)
 @click.argument("source", metavar="BAG", type=Path)
-@click.option("-o", "--output", required=True, type=Path, metavar="NEW", help="A new folder.")
+@click.option(
+    "-o", "--output", required=True, type=Path, metavar="NEW", help="Write to this new folder."
+)
 @click.option(
     "--extrinsics",
     multiple=True,
     type=Path,
     metavar="FILE",
-    help="A camera's, an IMU's, a LiDAR's, a radar's or the vehicle's, for /tf_static.",
-)
-@click.option("--intrinsics", multiple=True, type=Path, metavar="FILE", help="For camera_info.")
-@click.option(
-    "--beams", multiple=True, type=Path, metavar="FILE", help="Offsets for a LiDAR's rings."
+    help="Write this calibration of a camera, IMU, LiDAR, radar or vehicle to /tf_static.",
 )
 @click.option(
-    "--offset", "offsets", multiple=True, metavar="TOPIC=SECONDS", help="Added to its stamps."
+    "--intrinsics",
+    multiple=True,
+    type=Path,
+    metavar="FILE",
+    help="Write the intrinsics in this file to the camera's camera_info topic.",
+)
+@click.option(
+    "--beams",
+    multiple=True,
+    type=Path,
+    metavar="FILE",
+    help="Correct a LiDAR's points with this file from `calibrate beams`.",
+)
+@click.option(
+    "--offset",
+    "offsets",
+    multiple=True,
+    metavar="TOPIC=SECONDS",
+    help="Add these seconds to a topic's timestamps.",
 )
 def rewrite(
     source: Path,
@@ -34,10 +54,10 @@ def rewrite(
     beams: tuple[Path, ...],
     offsets: tuple[str, ...],
 ) -> None:
-    """Copy a bag with corrected calibration and stamps.
+    """Copy a bag with corrected calibration and timestamps.
 
     BAG is any bag that `inspect` reads. The copy is a rosbag2 folder that Humble and Jazzy play,
-    and all else in it is unchanged. Each option can be repeated.
+    and everything else in it is unchanged. Each correction can be given more than once.
     """
     from carla_sync.rewrite import copying
 

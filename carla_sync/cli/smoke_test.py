@@ -1,24 +1,53 @@
-"""`carla-sync smoke-test`."""
+"""Defines the `carla-sync smoke-test` command."""
 
 import tempfile
 from pathlib import Path
 
 import click
 
+from carla_sync.cli.help import Command
 from carla_sync.cli.printing import progress_bar
 from carla_sync.errors import CarlaSyncError, Option
 from carla_sync.files.text import printable, table
 from carla_sync.runtime import stop_on_signals
 
 
-@click.command("smoke-test")
-@click.option("--host", default="localhost", show_default=True, help="The CARLA server.")
-@click.option("--port", default=2000, show_default=True, type=click.IntRange(1, 65535))
-@click.option("--simulator", type=click.Choice(["carla", "builtin"]), default="carla")
-@click.option("--duration", metavar="S", help="Simulated seconds.  [default: 20]")
-@click.option("--take-over", is_flag=True, help="Remove other clients' actors.")
-@click.option("--keep-map", is_flag=True, help="Neither change nor reload the map.")
-@click.option("-o", "--output", type=Path, metavar="DIR", help="Keep the recording here.")
+@click.command(
+    "smoke-test", cls=Command, examples=["carla-sync smoke-test --host localhost --port 2000"]
+)
+@click.option(
+    "--host",
+    metavar="HOST",
+    default="localhost",
+    show_default=True,
+    help="Connect to the CARLA server on this host.",
+)
+@click.option(
+    "--port",
+    metavar="PORT",
+    default=2000,
+    show_default=True,
+    type=click.IntRange(1, 65535),
+    help="Connect to the CARLA server on this port.",
+)
+@click.option(
+    "--simulator",
+    type=click.Choice(["carla", "builtin"]),
+    default="carla",
+    help="Test a CARLA server, or the built-in simulator.  [default: carla]",
+)
+@click.option("--duration", metavar="S", help="Record this many simulated seconds.  [default: 20]")
+@click.option(
+    "--take-over", is_flag=True, help="Remove the actors that other clients left on the server."
+)
+@click.option("--keep-map", is_flag=True, help="Do not change or reload the server's map.")
+@click.option(
+    "-o",
+    "--output",
+    type=Path,
+    metavar="DIR",
+    help="Keep the recording in this new folder.  [default: delete it]",
+)
 @click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
 def smoke_test(
     *,
@@ -31,9 +60,10 @@ def smoke_test(
     output: Path | None,
     as_json: bool,
 ) -> None:
-    """Check counts, axes, depth, labels, boxes and walkers on a CARLA server.
+    """Check that carla_sync works with your CARLA server.
 
-    It loads another of the server's maps, and leaves that loaded.
+    It records a short drive, and checks the message counts, axes, depth, labels, boxes and walkers.
+    Unless you give --keep-map, it loads another of the server's maps and leaves that loaded.
     """
     stop = stop_on_signals()
     from carla_sync.simulation.backends import make_simulator

@@ -1,4 +1,4 @@
-"""`carla-sync unpack`."""
+"""Defines the `carla-sync unpack` command."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from carla_sync.cli.help import command
 from carla_sync.cli.options import (
     deskewing_from,
     matching_from,
@@ -22,23 +23,40 @@ if TYPE_CHECKING:
     from carla_sync.dataset.sources.folder_summary import FolderSummary
 
 
-@click.command()
+@command(
+    "carla-sync unpack run1 -o frames",
+    "carla-sync unpack run1 -o sample --every 5 --image-format jpeg",
+)
 @click.argument("bag_path", metavar="BAG", type=Path)
-@click.option("-o", "--output", required=True, type=Path, metavar="DIR", help="A new folder.")
+@click.option(
+    "-o", "--output", required=True, type=Path, metavar="DIR", help="Write to this new folder."
+)
 @matching_options
 @click.option(
-    "--image-format", type=click.Choice(["png", "jpeg"]), default="png", show_default=True
+    "--image-format",
+    type=click.Choice(["png", "jpeg"]),
+    default="png",
+    show_default=True,
+    help="Write colour images in this format.",
 )
-@click.option("--cloud-format", type=click.Choice(["pcd", "npy"]), default="pcd", show_default=True)
 @click.option(
-    "--deskew", is_flag=True, help="Move each cloud's points to the instant of its stamp."
+    "--cloud-format",
+    type=click.Choice(["pcd", "npy"]),
+    default="pcd",
+    show_default=True,
+    help="Write point clouds in this format.",
+)
+@click.option(
+    "--deskew",
+    is_flag=True,
+    help="Correct each sweep for the vehicle's motion, to the instant of its header stamp.",
 )
 @point_time_options
 def unpack(bag_path: Path, output: Path, **options: Any) -> None:
-    """Write a bag's time-matched images and clouds as files.
+    """Write a bag's time-matched images and point clouds as files.
 
-    BAG is a ROS 1 .bag, a rosbag2 folder, or a bare .mcap or .db3. A TOPIC may be shortened to a
-    part that no other has. Options that take one can be repeated, except --reference.
+    BAG is a ROS 1 .bag, a rosbag2 folder, or a bare .mcap or .db3. You can shorten a TOPIC to any
+    part of its name that no other topic has.
     """
     with loading_modules():
         from carla_sync.bags.bag import Bag
@@ -63,7 +81,6 @@ def unpack(bag_path: Path, output: Path, **options: Any) -> None:
         click.echo(worded(note))
     for note in frames.warnings:
         click.echo(f"Warning: {worded(note)}")
-    click.echo("A small gap between stamps does not prove that two sensors captured together.")
 
 
 def _lines(folder: Path, summary: "FolderSummary") -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""`carla-sync view`."""
+"""Defines the `carla-sync view` command."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from carla_sync.cli.help import command
 from carla_sync.cli.options import (
     matching_from,
     matching_options,
@@ -26,27 +27,30 @@ if TYPE_CHECKING:
 _LARGE_BAG_BYTES, _PREVIEW_NS = 10**9, 5 * 10**9
 
 
-@click.command()
+@command("carla-sync view run1", "carla-sync view run1 --points --video run1.mp4")
 @click.argument("source", type=Path)
-@click.option("--save", type=Path, metavar="FILE.rrd", help="Write a file to open in Rerun later.")
-@click.option("--video", type=Path, metavar="FILE.mp4", help="Write an H.264 video.")
+@click.option(
+    "--save", type=Path, metavar="FILE.rrd", help="Write this file, to open in Rerun later."
+)
+@click.option("--video", type=Path, metavar="FILE.mp4", help="Write an H.264 video to this file.")
 @click.option(
     "--points/--no-points",
     default=None,
-    help="Draw the LiDAR's points on the colour images.  [default: with --offset or --extrinsics]",
+    help="Draw the LiDAR's points on the colour images.  [default: on with --offset or "
+    "--extrinsics, otherwise off]",
 )
 @projection_options
 @matching_options
 def view(
     source: Path, save: Path | None, video: Path | None, points: bool | None, **options: Any
 ) -> None:
-    """Show the cameras, clouds and boxes in Rerun, or write them as a video.
+    """Show the cameras, clouds and boxes in Rerun, or as a video.
 
     SOURCE is a bag or an unpacked folder. With --save or --video, no window opens. Rerun needs the
-    extra `view`, and a video the extra `video`.
+    package's `view` extra, and a video needs its `video` extra.
     """
     if save and video:
-        raise BadInputError("Give either --save or --video, and run the command again for both.")
+        raise BadInputError("Give either --save or --video. To get both, run the command twice.")
     for path, suffix in ((save, ".rrd"), (video, ".mp4")):
         if path and path.suffix.lower() != suffix:
             raise BadInputError(f"{path} would be an {suffix} file; end its name in {suffix}.")
@@ -73,7 +77,7 @@ def view(
                 frames = files.enter_context(open_frames(source, usage, on_progress=show))
                 opened.append(Snapshots(frames, projection, with_points=points))
             except CarlaSyncError:
-                if part is matching:  # what the first seconds lack, the whole may have
+                if part is matching:  # the full bag may have what its preview lacks
                     raise
             else:
                 yield opened[-1]
@@ -94,7 +98,7 @@ def view(
 
 
 def _preview(source: Path, matching: "Matching") -> Iterator["Matching"]:
-    """Gives the first seconds of a large bag, which can be shown while the rest is indexed."""
+    """Yields settings for the first seconds of a large bag, to show while the rest is indexed."""
     from carla_sync.bags.bag_files import list_parts
 
     paths: Sequence[Path] = ()

@@ -49,8 +49,7 @@ def _findings(report: BagReport) -> Iterator[Html]:
         title = f"{finding.severity}: {finding.code}"
         yield pages.notice(finding.severity, finding.message, title, finding.topic or "")
     if not report.findings:
-        caveat = "Close stamps do not prove that sensors captured together."
-        yield pages.notice("good", f"{tables.all_clear(report)} {caveat}")
+        yield pages.notice("good", tables.all_clear(report))
     if mounts := list(tables.mount_rows(report)):
         yield pages.heading("Camera mounts")
     for state, words, camera, reason in mounts:
