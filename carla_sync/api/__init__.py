@@ -1,4 +1,4 @@
-"""Aligned frames of a bag, an unpacked folder or a campaign, as arrays.
+"""Reads the time-aligned frames of a bag, an unpacked folder or a campaign as arrays.
 
 with open_dataset("drive") as dataset:
     for frame in dataset:

@@ -34,14 +34,14 @@ from carla_sync.dataset.split import (
 )
 from carla_sync.errors import BadInputError
 
-# Of a campaign's runs, this many keep their index and poses in memory.
+# At most this many of a campaign's runs keep their index and poses in memory.
 _MOST_OPEN = 500
 
 PathLike = str | os.PathLike[str]
 
 
 class LossWarning(UserWarning):
-    """The source lacks some of what was recorded or planned."""
+    """Warns that the source lacks some of the data that was recorded or planned."""
 
 
 def open_dataset(
@@ -54,7 +54,11 @@ def open_dataset(
     deskewing: Deskewing | None = None,
     rectified: bool | None = None,
 ) -> "Dataset":
-    """The options are those of `carla-sync export`."""
+    """Opens a bag, an unpacked folder or a campaign as a sequence of time-aligned frames.
+
+    `split` selects the training or validation frames. The other options mean the same as in
+    `carla-sync export`.
+    """
     require_choice("split", split, SIDES)
     files = [extrinsics] if isinstance(extrinsics, str | os.PathLike) else extrinsics
     given = [read_extrinsics(Path(file)) for file in files]
@@ -71,23 +75,23 @@ def open_dataset(
 
 
 class Dataset:
-    """A sequence of frames. It keeps no sensor data, and serves one thread at a time. A pickled
-    or forked copy has the same frames, and opens the files again for itself."""
+    """Gives access to frames by index, and reads their sensor data on demand. Use it from one
+    thread at a time. A pickled or forked copy has the same frames, and reopens the files."""
 
     def __init__(
         self, split: Split, side: Side | None, matching: Matching | None, options: ProjectionOptions
     ) -> None:
         self._split, self._matching, self._options = split, matching, options
-        # By path, the least recently used first.
+        # The open sources are ordered from the least recently used to the most.
         self._open: dict[Path, Source] = {}
         self._opened_by = os.getpid()
-        # What keeps each index on its frame when a source is opened again: a folder's list of
-        # files, and a checksum of a bag's matched stamps.
+        # A folder's list of files, or a checksum of a bag's matched stamps, ensures that an index
+        # still means the same frame when its source is reopened.
         self._folders: dict[Path, FolderFrames] = {}
         self._checksums: dict[Path, int] = {}
-        # Each frame's source, and its place there.
+        # Each entry is a frame's source and its index within that source.
         self._index: list[tuple[Path, int]] = []
-        # By path. Those of a single bag need its poses, so they wait until they are asked for.
+        # Splitting a single bag needs its poses, so this is filled in only on demand.
         self._sides: dict[Path, FrameSides] = {}
         self._bags = {path.absolute(): side for path, side in split.bags}
         self.losses = [

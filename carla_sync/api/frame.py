@@ -1,4 +1,4 @@
-"""One frame's sensor data, calibration and ground truth, which are read on demand."""
+"""Returns access to one frame's sensor data, calibration and ground truth, read on demand."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -40,7 +40,7 @@ if TYPE_CHECKING:
 
 
 class Boxes2D(NamedTuple):
-    """N objects in one image, each around its visible pixels."""
+    """Holds the boxes of N objects in one image, each drawn around the visible pixels."""
 
     ids: Sequence[int]
     classes: Sequence[str]
@@ -50,7 +50,7 @@ class Boxes2D(NamedTuple):
 
 
 class SensorBoxes(NamedTuple):
-    """N objects in a sensor's frame, at the time of its image or sweep."""
+    """Holds the 3D boxes of N objects in a sensor's frame, at the time of its image or sweep."""
 
     ids: Sequence[int]
     classes: Sequence[str]
@@ -58,32 +58,34 @@ class SensorBoxes(NamedTuple):
     sensor_from_box: Array
     # N x 3: length, width and height.
     size_m: Array
-    # Over the ground, along the sensor's axes.
+    # This is the velocity relative to the ground, expressed in the sensor's axes.
     velocity_m_s: Array
     is_parked: Array
     lidar_points: Array | None
 
 
 class Frame:
-    """Streams go by name, topic or id. `camera` may be left out where there is only one."""
+    """Returns one set of time-matched sensor messages. Name a stream by its name, topic or id. You
+    can leave out `camera` if there is only one."""
 
     def __init__(self, dataset: "Dataset", path: Path, index: int) -> None:
         self._dataset, self._path, self._index = dataset, path, index
         self.name, self.run = self._frame.name, path.name
-        # As recorded, by stream. An optional stream may be absent.
+        # These are the recorded stamps of each stream. An optional stream may be absent.
         self.stamps_ns = {name: capture.stamp_ns for name, capture in self._frame.captures.items()}
 
     @property
     def split(self) -> Side | None:
-        """None in the gap between training and validation."""
+        """Returns "train" or "val", or None for a frame in the gap between the two."""
         return self._dataset._side(self._path, self._index)
 
     def image(self, camera: str | None = None) -> Array:
-        """H x W, or H x W x C with colour as BGR, in the recorded type. Perhaps read-only."""
+        """Returns the image as H x W, or H x W x C with colour as BGR, in the recorded type. The
+        array may be read-only."""
         return self._capture(Kind.IMAGE, self._camera(camera)).load()
 
     def class_ids(self, camera: str | None = None) -> Array:
-        """Gives a semantic camera's H x W class ids, also where they were recorded as colours."""
+        """Returns a semantic camera's H x W class ids, also where they were recorded as colours."""
         streams = self._source.frames.streams.values()
         semantic = [stream for stream in streams if stream.role is Role.LABELS]
         if camera is None and len(semantic) != 1:
@@ -96,22 +98,22 @@ class Frame:
         return ids
 
     def cloud(self, stream: str | None = None) -> Array:
-        """A structured array of every field, as recorded. By default the LiDAR's."""
+        """Returns a cloud as recorded, as a structured array. The default is the LiDAR's."""
         return self._capture(Kind.CLOUD, stream or self._source.lidar.name).load()
 
     def sample(self, stream: str) -> dict[str, float]:
-        """The matched IMU, GNSS or odometry message."""
+        """Returns the fields of the matched IMU, GNSS or odometry message."""
         values = self._capture(Kind.SAMPLE, stream).load()
         return dict(zip(values.dtype.names or (), values.item(), strict=True))
 
     @cached_property
     def sweep(self) -> Sweep:
-        """The LiDAR's valid points, de-skewed where it has point times and poses."""
+        """Returns the LiDAR's valid points, de-skewed if there are point times and poses."""
         source = self._source
         return source.sweeps.load(self._frame.captures[source.lidar.name])
 
     def merged_sweeps(self, count: int = 10) -> MergedSweeps:
-        """Gives this sweep and those before it, up to `count` in all, in this sweep's frame."""
+        """Returns this sweep and those before it, up to `count` in all, in this sweep's frame."""
         if not isinstance(count, Integral) or count < 1:
             raise BadInputError(f"count takes a whole number of sweeps from 1 up; got {count!r}.")
         source = self._source
@@ -124,12 +126,13 @@ class Frame:
         return merge_sweeps(self.sweep, earlier, reader, frames.ego_box)
 
     def camera_matrix(self, camera: str | None = None) -> Array:
-        """Gives the 3 x 3 K of this image. It needs neither a LiDAR nor a transform."""
+        """Returns the 3 x 3 K of this image. It needs neither a LiDAR nor a transform."""
         stream = self._capture(Kind.IMAGE, self._camera(camera)).stream
         return camera_model_of(stream, self._source.options.rectified)[0].k.copy()
 
     def view(self, camera: str | None = None) -> View:
-        """The lens, and `camera_from_lidar` with the motion between sweep and exposure."""
+        """Returns the camera model and `camera_from_lidar`, which includes the vehicle's motion
+        between the sweep and the exposure."""
         projector = self._source.projector
         name = self._capture(Kind.IMAGE, self._camera(camera)).stream.name
         if cause := projector.left_out.get(name):
@@ -140,8 +143,8 @@ class Frame:
             raise BadInputError(f"{name} has no mount in frame {self.name}: {error}.") from None
 
     def project(self, camera: str | None = None, *, visible_only: bool = False) -> InView:
-        """Pixels and depths of the points in view, and their indices in the flattened cloud.
-        `visible_only` leaves out those that something nearer hides from the camera."""
+        """Projects the sweep into an image. Returns the pixels and depths of the points in view,
+        and their indices in the flattened cloud. `visible_only` leaves out occluded points."""
         view, sweep = self.view(camera), self.sweep
         if visible_only:
             shown = ~hidden_from(view.camera_from_lidar, sweep.xyz)
@@ -149,8 +152,8 @@ class Frame:
         return view.project(sweep)
 
     def pose(self, stream: str | None = None) -> Array | None:
-        """World from a stream's frame, or by default from the vehicle, at that stream's time or
-        the reference's. None where the poses do not tell."""
+        """Returns the 4 x 4 pose in the world of a sensor at its own time, or by default of the
+        vehicle at the reference's time. Returns None if the recorded poses do not cover it."""
         tree = self._source.tree
         capture = self._capture(None, stream) if stream else self._reference
         frame_id, time_ns = capture.frame_id if stream else tree.ego, time_ns_of(capture)
@@ -168,7 +171,7 @@ class Frame:
     def boxes(self, stream: str) -> SensorBoxes | None: ...
 
     def boxes(self, stream: str | None = None) -> Boxes | SensorBoxes | None:
-        """Gives a recording's ground truth in the world at the reference's time, or in a sensor's
+        """Returns a recording's ground truth in the world at the reference's time, or in a sensor's
         frame at that sensor's time."""
         capture = self._reference if stream is None else self._capture(None, stream)
         if (boxes := self._source.truth.boxes(time_ns_of(capture) or 0)) is None:
@@ -189,7 +192,7 @@ class Frame:
         )
 
     def boxes_2d(self, camera: str | None = None) -> Boxes2D | None:
-        """A recording's ground truth in a colour camera."""
+        """Returns a colour camera's ground-truth 2D boxes, or None if there are none."""
         seen = self._source.truth.seen_in(self._capture(Kind.IMAGE, self._camera(camera)))
         if seen is None:
             return None
@@ -202,22 +205,22 @@ class Frame:
         )
 
     def traffic_lights(self) -> TrafficLights | None:
-        """Gives a recording's traffic lights in the world at the reference's time."""
+        """Returns a recording's traffic lights in the world at the reference's time."""
         return self._source.truth.traffic_lights(time_ns_of(self._reference) or 0)
 
     def map(self) -> VectorMap | None:
-        """Gives the whole recorded map in the world, or None if the source has none."""
+        """Returns the whole recorded map in the world, or None if the source has none."""
         return self._source.road_map
 
     def map_around(self, range_m: float = 50.0) -> VectorMap | None:
-        """Gives the map this far each way, in the vehicle's frame at the reference's time."""
+        """Returns the map this far each way, in the vehicle's frame at the reference's time."""
         whole = self.map()
         if whole is None or (world_from_ego := self.pose()) is None:
             return None
         return whole.around(world_from_ego, range_m)
 
     def future(self, steps: int = 6, step_s: float = 0.5) -> Future | None:
-        """Gives the next positions of the vehicle and the objects, and which way the vehicle
+        """Returns the next positions of the vehicle and the objects, and which way the vehicle
         turns. None if this frame has no pose."""
         source, time_ns = self._source, time_ns_of(self._reference)
         if time_ns is None:
@@ -225,12 +228,12 @@ class Frame:
         return future_at(source.tree, source.truth, time_ns, steps, step_s)
 
     def controls(self) -> dict[str, float] | None:
-        """A recording's throttle, brake, steer, gear and speed at the reference's time."""
+        """Returns the recorded throttle, brake, steer, gear and speed at the reference's time."""
         return self._source.truth.controls(time_ns_of(self._reference) or 0)
 
     @property
     def _source(self) -> Source:
-        """Asked for each time, since a large campaign closes the runs that are not in use."""
+        """Looks up the source each time, since a large campaign closes runs that are not in use."""
         return self._dataset._source(self._path)
 
     @property
@@ -242,7 +245,7 @@ class Frame:
         return self._frame.captures[self._source.frames.reference]
 
     def _lidar_points_in(self, boxes: Boxes) -> Array | None:
-        """Counts in the de-skewed sweep, as the nuScenes export does."""
+        """Counts the de-skewed sweep's points in each box, as the nuScenes export does."""
         source = self._source
         if not source.has_lidar:
             return None
@@ -253,7 +256,7 @@ class Frame:
         return count_points(at_sweep, [(inverse(lidar_from_world), self.sweep.xyz)])
 
     def _sensor_from_world(self, capture: Capture) -> Array | None:
-        """A camera is where `view` puts it, and the LiDAR's frame is that of its `sweep`."""
+        """Returns the transform from the world to a sensor, consistent with `view` and `sweep`."""
         source, name, time_ns = self._source, capture.stream.name, time_ns_of(capture) or 0
         with suppress(NoPose):
             if capture.stream.is_camera and name in (mounts := source.camera_mounts).cameras:

@@ -1,4 +1,4 @@
-"""One open bag or folder, with the readers that its frames share."""
+"""Holds one open bag or folder, with the readers that its frames share."""
 
 from contextlib import suppress
 from functools import cached_property
@@ -20,7 +20,7 @@ from carla_sync.maps.vector_map import VectorMap
 
 
 class Source:
-    """Makes each reader on first use, so that a source that lacks one thing gives the rest."""
+    """Creates each reader on first use, so that missing data fails only the calls that need it."""
 
     def __init__(self, frames: AlignedFrames, options: ProjectionOptions) -> None:
         self.frames, self.options = frames, options
@@ -50,7 +50,7 @@ class Source:
 
     @cached_property
     def camera_mounts(self) -> Projector:
-        """Places the cameras even where there is no LiDAR to project."""
+        """Returns a projector that gives the cameras' transforms, even with no LiDAR."""
         if self.has_lidar:
             return self.projector
         return Projector(self.frames, self.options, has_lidar=False)
@@ -61,7 +61,7 @@ class Source:
 
     @cached_property
     def sweeps_with_poses(self) -> SweepReader:
-        """Checks the poses even where there is nothing to de-skew."""
+        """Returns a sweep reader that checks the poses even if nothing needs de-skewing."""
         return SweepReader(self.frames, self.lidar, self.options.deskewing, uses_poses=True)
 
     @cached_property

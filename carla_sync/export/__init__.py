@@ -1,1 +1,1 @@
-"""Datasets in the formats that trainers read."""
+"""Writes datasets in the formats that training frameworks read."""

@@ -1,4 +1,4 @@
-"""The two-layer height histogram that end-to-end driving models take, and the map's masks."""
+"""Exports bird's-eye views: a two-layer LiDAR height histogram, and masks of the map."""
 
 import csv
 import io
@@ -38,6 +38,8 @@ _MAP_BGR = {
 
 @dataclass(frozen=True)
 class BevGrid:
+    """Defines the extent and resolution of the bird's-eye grid, and how points fill it."""
+
     range_m: float = 32.0
     pixels_per_m: float = 4.0
     split_m: float = 0.2
@@ -57,8 +59,8 @@ class BevGrid:
             raise BadInputError("Give the split as a height, and a cell's points as 1 or more.")
 
     def histogram(self, xyz_ego: Array) -> Array:
-        """2 x N x N float32: at or below the split, then above. Columns run forwards and rows to
-        the right, as in models trained on CARLA."""
+        """Returns the points' density as 2 x N x N float32: first at or below the split height,
+        then above it. Columns run forwards and rows to the right, as in models trained on CARLA."""
         cells = round(2 * self.range_m * self.pixels_per_m)
         x, y, z = xyz_ego.T.astype(float)
         column, row = ((along + self.range_m) * self.pixels_per_m for along in (x, -y))
@@ -70,7 +72,7 @@ class BevGrid:
 
 
 def preview(histogram: Array) -> Array:
-    """Seen from above with forward up: blue below the split, yellow above."""
+    """Paints a histogram with forward up: blue below the split height, and yellow above."""
     below, above = np.sqrt(np.rot90(histogram, axes=(1, 2)))[..., None]
     return np.where(above > 0, above * _ABOVE_BGR, below * _BELOW_BGR).astype(np.uint8)
 
@@ -85,6 +87,8 @@ def map_preview(masks: Array) -> Array:
 
 
 class BevExporter:
+    """Writes a histogram and a preview for each sweep, with masks if the bag has a map."""
+
     def __init__(self, folder: Path, grid: BevGrid, deskewing: Deskewing) -> None:
         self._folder, self._grid, self._deskewing = folder, grid, deskewing
         self._index: list[tuple[str, str, int, int | None]] = []
@@ -95,7 +99,7 @@ class BevExporter:
         frames = bag.frames
         lidar = frames.streams[frames.reference]
         sweeps = SweepReader(frames, lidar, self._deskewing)
-        with suppress(BadInputError):  # counted with its frame
+        with suppress(BadInputError):  # the failure is reported when its frame is exported
             # Poses serve only to de-skew, and odometry takes time.
             has_point_times = sweeps.load(frames[0].captures[lidar.name]).offsets_s is not None
             if has_point_times and bag.supply_poses(self._deskewing):

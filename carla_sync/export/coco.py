@@ -1,4 +1,4 @@
-"""COCO's instance annotations, with class and depth images beside them."""
+"""Exports COCO instance annotations, with class and depth images beside them."""
 
 import json
 from collections.abc import Callable, Mapping, Sequence
@@ -22,8 +22,8 @@ from carla_sync.geometry.transforms import Array
 from carla_sync.messages.boxes import Box2D
 from carla_sync.rig.labels import FIRST_SCENERY_ID
 
-_COMPANIONS = {Role.INSTANCES: "instance", Role.LABELS: "semantic", Role.DEPTH: "depth"}
-# As in KITTI's depth maps.
+_FOLDER_BY_ROLE = {Role.INSTANCES: "instance", Role.LABELS: "semantic", Role.DEPTH: "depth"}
+# Depth is stored at the same scale as in KITTI's depth maps.
 _DEPTH_STEPS_PER_M = 256
 _LEAST_IOU = 0.7
 
@@ -31,7 +31,7 @@ _LEAST_IOU = 0.7
 class CocoExporter(ImageExporter):
     def __init__(self, folder: Path, cameras: Sequence[str], box_filter: BoxFilter) -> None:
         super().__init__(folder, cameras, box_filter)
-        # By side, each record as JSON, which takes a tenth of the memory.
+        # Records are kept as JSON text for each split, which takes a tenth of the memory.
         self._images: dict[str, list[str]] = {side: [] for side in SIDES}
         self._annotations: dict[str, list[str]] = {side: [] for side in SIDES}
         self._labels: dict[int, str] = {}
@@ -57,28 +57,30 @@ class CocoExporter(ImageExporter):
     def _labelling(
         self, bag: BagExport, cameras: Sequence[str], /
     ) -> Callable[[LabelledImage], list[Job]]:
-        companions = {camera: _companions_of(bag, bag.frames.streams[camera]) for camera in cameras}
-        if bare := [name for name, found in companions.items() if Role.INSTANCES not in found]:
+        label_cameras = {
+            camera: _label_cameras_of(bag, bag.frames.streams[camera]) for camera in cameras
+        }
+        if bare := [name for name, found in label_cameras.items() if Role.INSTANCES not in found]:
             sentence = (
                 f"The masks of {', '.join(bare)} are only their boxes; true masks need an instance "
                 "camera of the same view."
             )
             bag.note("no-masks", sentence)
         self._classes = ClassLabels(bag.frames.sidecar)
-        semantic = [found[Role.LABELS] for found in companions.values() if Role.LABELS in found]
+        semantic = [found[Role.LABELS] for found in label_cameras.values() if Role.LABELS in found]
         if names := semantic and class_names_of(bag.frames, bag.frames.streams[semantic[0]]):
             if self._labels not in ({}, names):
                 raise BadInputError(
                     "Its class ids are not those of the bags before; export it apart."
                 )
             self._labels = names
-        return lambda image: self._label(bag, image, companions[image.capture.stream.name])
+        return lambda image: self._label(bag, image, label_cameras[image.capture.stream.name])
 
     def _label(
-        self, bag: BagExport, image: LabelledImage, companions: Mapping[Role, str]
+        self, bag: BagExport, image: LabelledImage, label_cameras: Mapping[Role, str]
     ) -> list[Job]:
         beside = {}
-        for role, stream in companions.items():
+        for role, stream in label_cameras.items():
             same = np.flatnonzero(bag.frames.timelines[stream].stamps_ns == image.capture.stamp_ns)
             if len(same):
                 beside[role] = bag.frames.capture(stream, int(same[0])).load()
@@ -112,16 +114,16 @@ class CocoExporter(ImageExporter):
             metres = pixels if pixels.dtype.kind == "f" else pixels / 1000  # by REP 118
             steps = np.rint(metres * _DEPTH_STEPS_PER_M)
             pixels = np.where((steps > 0) & (steps < 1 << 16), steps, 0).astype(np.uint16)
-        write_new(self._path(_COMPANIONS[role], image, "png"), encode_png(pixels))
+        write_new(self._path(_FOLDER_BY_ROLE[role], image, "png"), encode_png(pixels))
 
 
-def _companions_of(bag: BagExport, camera: Stream) -> dict[Role, str]:
-    """By role, the stream whose every pixel looks where this camera's does."""
+def _label_cameras_of(bag: BagExport, camera: Stream) -> dict[Role, str]:
+    """Finds the instance, semantic and depth cameras that share this camera's view."""
     tree = bag.frames.transform_buffer(camera.frame_id)
     return {
         other.role: other.name
         for other in bag.frames.streams.values()
-        if other.role in _COMPANIONS and share_a_view(camera, other, tree, bag.middle_ns)
+        if other.role in _FOLDER_BY_ROLE and share_a_view(camera, other, tree, bag.middle_ns)
     }
 
 
@@ -149,8 +151,9 @@ def _annotation(box: Box2D, instances: Array | None, size: tuple[int, int]) -> d
 
 
 def instance_mask(instances: Array, object_id: int, edges: Sequence[int]) -> Array | None:
-    """Within its box. In an older recording the image may have other ids than the boxes, and then
-    the object is the instance whose own box is most like that one."""
+    """Returns an object's mask, cropped to its box, or None if it cannot be found. In older
+    recordings the image's ids can differ from the boxes', so it falls back on the instance whose
+    bounding box overlaps this one best."""
     left, top, right, bottom = edges
     window = instances[top:bottom, left:right]
     if (own := window == object_id).any():
@@ -166,12 +169,13 @@ def instance_mask(instances: Array, object_id: int, edges: Sequence[int]) -> Arr
 
 
 def _without_tags(instances: Array) -> Array:
-    """Of the ids that are no box's, so that a rider and the cycle are one."""
+    """Strips the class tag from ids that belong to no box, so that a rider and the cycle become one
+    instance. All other pixels become 0."""
     return np.where(instances >= FIRST_SCENERY_ID, instances & 0xFFFF, 0)
 
 
 def run_lengths(mask: Array, top: int, left: int, size: Sequence[int]) -> dict[str, Any]:
-    """COCO's compressed form of a mask that lies at that corner. Runs go down the columns."""
+    """Encodes a mask at (top, left) of an image as COCO's compressed, column-major RLE."""
     height, width = size
     columns = np.zeros((mask.shape[1], height), bool)
     columns[:, top : top + len(mask)] = mask.T

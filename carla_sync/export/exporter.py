@@ -1,4 +1,4 @@
-"""What every format shares: going through the bags, accounting for them, and export.json."""
+"""Runs an export in any format: reads each bag, accounts for its data, and writes export.json."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -36,7 +36,7 @@ from carla_sync.sync.synchroniser import NO_MATCH
 
 FILE_NAME = "export.json"
 FORMAT_VERSION = 1
-# By format, the sensors that it uses beside the reference.
+# These are the sensors that each format uses besides the reference.
 USAGES = {
     "nuscenes": Usage((Role.COLOUR, Role.LIDAR, Role.RADAR)),
     "kitti": Usage((Role.COLOUR,)),
@@ -47,9 +47,11 @@ USAGES = {
 
 
 class BagSummary(SparseResult):
+    """Records in export.json what was exported from one bag, and what was left out."""
+
     bag: str
     samples: int = 0
-    # Given where whole bags are held out.
+    # This is set only when whole bags are held out for validation.
     split: Side | None = None
     # KITTI's: the cameras' streams, and the name of the bag's first sample.
     image_2: str | None = None
@@ -75,9 +77,9 @@ class BagSummary(SparseResult):
 
 
 class ExportSummary(SparseResult):
-    """The content of export.json, which lacks the keys of other formats."""
+    """Holds the content of export.json. Keys that belong to other formats are left out."""
 
-    # The formats leave these two, `overlap`, `bags` and `warnings` to `export`.
+    # `export` fills in these two, and also `overlap`, `bags` and `warnings`.
     format_version: int | None = None
     exporter_version: str | None = None
     format: str
@@ -92,7 +94,7 @@ class ExportSummary(SparseResult):
 
 
 class BagExport:
-    """One bag on its way into a dataset, and what became of each of its messages and boxes."""
+    """Tracks the export of one bag, and what became of each of its messages and boxes."""
 
     def __init__(
         self, frames: AlignedFrames, split: Split, side: Side, scales: Scales, on_progress: Progress
@@ -107,7 +109,7 @@ class BagExport:
         self.boxes_kept = 0
         self.boxes_left_out: Counter[str] = Counter()
         self.notes: list[Note] = []
-        # The first of each stream and reason stands for the rest.
+        # Only the first problem is kept for each stream and reason.
         self.problems: dict[tuple[str, str], Note] = {}
         self._wanted: set[str] = set()
 
@@ -125,8 +127,9 @@ class BagExport:
             )
 
     def goes_with_reference(self, sensor: Stream) -> bool:
-        """Trainers take a sample's sensors for one rigid rig, so the vehicle's are not mixed with
-        those that are fixed in the world. Notes a sensor that is left out for this reason."""
+        """Says whether a sensor and the reference are both on the vehicle or both fixed in the
+        world, and adds a note if not. Training code assumes that a sample's sensors form one rigid
+        rig."""
         reference = self.frames.streams[self.frames.reference]
         if self.frames.is_fixed(sensor) == self.frames.is_fixed(reference):
             return True
@@ -138,8 +141,10 @@ class BagExport:
         return False
 
     def supply_poses(self, deskewing: Deskewing, *, in_one_world: bool = False) -> bool:
-        """Whether the bag had no poses, and now has those of its LiDAR's odometry. Each stretch
-        between gaps has a world of its own, so one world is the longest stretch."""
+        """Estimates poses by LiDAR odometry if the bag has none, and says whether it did.
+
+        Each stretch between gaps has its own world frame, so `in_one_world` keeps only the longest.
+        """
         frames, lidar = self.frames, self.frames.streams[self.frames.reference]
 
         def follow() -> list[LidarTrajectory]:
@@ -149,7 +154,7 @@ class BagExport:
         return lidar.role is Role.LIDAR and supply_poses(frames, lidar, follow) is not None
 
     def road_map(self, tree: TransformBuffer) -> VectorMap | None:
-        """Gives the bag's map. One that cannot be used is left out, with a warning."""
+        """Returns the bag's map. A map that cannot be used is left out, with a warning."""
         try:
             return road_map_of(self.frames, tree)
         except BadInputError as error:
@@ -157,7 +162,7 @@ class BagExport:
             return None
 
     def frame_sides(self) -> list[Side | None]:
-        """For each frame, its side of the split, or None in the gap between the two."""
+        """Returns "train" or "val" for each frame, or None in the gap between the two."""
         sides, notes = self._split.frame_sides(self.frames, self.side)
         self.problems |= {("", note.code): note for note in notes}
         if gap := sides.count(None):
@@ -168,7 +173,7 @@ class BagExport:
         return sides
 
     def gaps_ns(self, stream: str) -> Array:
-        """For each frame, from the reference to this stream's message. Infinite if it has none."""
+        """Returns each frame's time gap from the reference to this stream, or infinity if none."""
         own, reference = (
             self.frames.timelines[name].keys_ns[self.frames.matched[name]]
             for name in (stream, self.frames.reference)
@@ -176,8 +181,8 @@ class BagExport:
         return np.where(self.frames.matched[stream] == NO_MATCH, np.inf, abs(own - reference))
 
     def is_nearest(self, stream: str) -> Array:
-        """For each frame, whether it is the nearest of those that share this stream's message.
-        LiDARs that share a topic do not compete."""
+        """Says for each frame whether it is the nearest in time of those that share its message of
+        this stream. LiDARs that share a topic are judged separately."""
         frames = self.frames
         numbers, nearest_first = frames.matched[stream], self.gaps_ns(stream).argsort(kind="stable")
         references = (frames.capture(frames.reference, n) for n in frames.matched[frames.reference])
@@ -195,7 +200,7 @@ class BagExport:
         self.notes.append(Note(code, sentence))
 
     def keep(self, messages: Mapping[str, int]) -> None:
-        """`messages` are numbers by stream."""
+        """Counts messages as exported. `messages` maps each stream to a message's index."""
         self._wanted.update(messages)
         for stream, number in messages.items():
             self.frames.timelines[stream].ledger.keep(number)
@@ -203,6 +208,7 @@ class BagExport:
     def leave_out(
         self, messages: Mapping[str, int], reason: str, problem: str = "", *options: Option
     ) -> None:
+        """Counts messages as left out for a reason, and keeps any `problem` as a warning."""
         self._wanted.update(messages)
         for stream, number in messages.items():
             self.frames.timelines[stream].ledger.leave_out(number, reason)
@@ -211,7 +217,7 @@ class BagExport:
 
     @contextmanager
     def leaving_out_failures(self, messages: Mapping[str, int], subject: str) -> Iterator[None]:
-        """If the block cannot decode or place these messages, the export goes on without them."""
+        """Leaves these messages out, and carries on, if the block finds bad data or no pose."""
         try:
             yield
         except NoPose as error:
@@ -237,11 +243,13 @@ class BagExport:
 
 
 class Exporter(Protocol):
+    """Writes a dataset in one format, a bag at a time."""
+
     def add(self, bag: BagExport) -> int:
         """Writes one bag, and returns how many samples it gave."""
 
     def finish(self) -> ExportSummary:
-        """Writes what spans the bags."""
+        """Writes the files that cover all the bags, and returns the summary."""
 
 
 def export(
@@ -252,7 +260,7 @@ def export(
     on_progress: Progress = lambda _: None,
     worded: Callable[[Note], str] = str,
 ) -> ExportSummary:
-    """`folder` must be new or empty. `worded` gives the text of a note."""
+    """Exports the split's bags to a new or empty folder. `worded` turns a note into text."""
     bags = [path for path, _ in split.bags]
     with new_folder(folder, Option("start_ns"), Option("end_ns")) as draft:
         _check_paths(bags)
@@ -282,7 +290,8 @@ def export(
 def exported_cameras(
     bag: BagExport, projector: Projector, projection: ProjectionOptions
 ) -> list[str]:
-    """Those that the user named, or else the colour and grey ones that go with the reference."""
+    """Returns the cameras that the user named, or else the colour and grey cameras on the same
+    platform as the reference."""
     if projection.cameras:
         return list(projector.cameras)
     colour = [stream for stream in projector.cameras.values() if stream.role is Role.COLOUR]

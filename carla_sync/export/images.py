@@ -1,4 +1,4 @@
-"""What the 2D formats share: each camera's images once, with their boxes and their side."""
+"""Exports each camera's images once, with their boxes, for the 2D formats COCO and YOLO."""
 
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -27,7 +27,9 @@ Job = Callable[[], None]
 
 
 class LabelledImage(NamedTuple):
-    # The stem of its files.
+    """Holds one image to export, with its boxes and whether it is for training."""
+
+    # This is the name of its files, without the extension.
     name: str
     side: Side
     capture: Capture
@@ -39,10 +41,11 @@ class BoxFilter(NamedTuple):
     """Leaves out the labels of objects that are too hidden or too small to learn from."""
 
     min_visibility: float = 0.0
-    # Of the box's shorter side.
+    # This limit applies to the box's shorter side.
     min_box_px: int = 0
 
     def reason_against(self, box: Box2D) -> str | None:
+        """Returns the reason to leave a box out, or None to keep it."""
         left, top, right, bottom = map(round, box.xyxy)
         if box.class_name not in CLASSES:
             return "no_category"
@@ -52,7 +55,8 @@ class BoxFilter(NamedTuple):
 
 
 class ImageExporter(ABC):
-    """Images stay as recorded, with any distortion, since that is where their boxes are."""
+    """Writes the images of a 2D dataset, and leaves the labels to a subclass. Images keep any
+    distortion, because their boxes are in the recorded pixels."""
 
     def __init__(self, folder: Path, cameras: Sequence[str], box_filter: BoxFilter) -> None:
         self._folder, self._wanted, self._filter = folder, cameras, box_filter
@@ -70,7 +74,7 @@ class ImageExporter(ABC):
     def _labelling(
         self, bag: BagExport, cameras: Sequence[str], /
     ) -> Callable[[LabelledImage], list[Job]]:
-        """Gives what takes each of a bag's images, and returns the jobs that write its labels."""
+        """Returns a function that takes an image and returns the jobs that write its labels."""
 
     def _jobs(self, bag: BagExport) -> Iterator[Job]:
         cameras = self._cameras(bag)
@@ -120,7 +124,7 @@ class ImageExporter(ABC):
         return self._folder / place / image.side / f"{image.name}.{suffix}"
 
     def _cameras(self, bag: BagExport) -> list[str]:
-        """An image with no boxes would teach that it shows no object."""
+        """Returns the cameras that have 2D boxes. Unlabelled images would be false negatives."""
         streams = bag.frames.streams.values()
         named = [find_stream(streams, wanted, Kind.IMAGE) for wanted in self._wanted]
         cameras = named or [stream for stream in streams if stream.role is Role.COLOUR]

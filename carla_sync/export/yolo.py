@@ -1,4 +1,4 @@
-"""Ultralytics' layout for detection."""
+"""Exports 2D boxes in Ultralytics' YOLO layout."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -12,7 +12,7 @@ from carla_sync.files.output import write_new
 
 class YoloExporter(ImageExporter):
     def finish(self) -> ExportSummary:
-        # With no `path`, the folders count from this file, so the dataset can be moved.
+        # With no `path`, the folders are relative to this file, so the dataset can be moved.
         about = {"train": "images/train", "val": "images/val", "names": dict(enumerate(CLASSES))}
         write_new(self._folder / "data.yaml", yaml.safe_dump(about, sort_keys=False).encode())
         return ExportSummary(format="yolo", splits=dict(self._counts))

@@ -1,1 +1,1 @@
-"""A bag's health: timing, clocks, contents and the report."""
+"""Checks a bag's timing, clocks and contents, and reports what is wrong."""

@@ -1,4 +1,4 @@
-"""Two bags' sensors, side by side."""
+"""Compares the sensors of two bags, measure by measure."""
 
 from collections.abc import Iterator, Mapping
 
@@ -6,12 +6,12 @@ from carla_sync.inspection.report import BagReport, ComparedMeasure, ComparedSen
 
 _NOTABLE_RATIO = 0.1
 _NOTABLE_SHARE = 0.01
-# Any change in these is marked.
+# Any difference in these measures is marked, however small.
 _EXACT = ("channels", "width")
 
 
 def compare(report: BagReport, other: BagReport) -> list[ComparedSensors]:
-    """An entry for each sensor of either bag."""
+    """Returns one comparison for each sensor that either bag has."""
     mine, theirs = ({n: t for n, t in bag.topics.items() if t.examined} for bag in (report, other))
     return [
         ComparedSensors(
@@ -26,7 +26,7 @@ def compare(report: BagReport, other: BagReport) -> list[ComparedSensors]:
 def _counterparts(
     mine: Mapping[str, TopicReport], theirs: Mapping[str, TopicReport]
 ) -> Iterator[tuple[str | None, str | None]]:
-    """By name, and then each of the rest with the next of the same type."""
+    """Pairs the bags' topics by name, and each remaining one with the next of its type."""
     spare = {name: _sensor_type(topic) for name, topic in theirs.items() if name not in mine}
     for name, topic in mine.items():
         alike = (other for other, found in spare.items() if found == _sensor_type(topic))

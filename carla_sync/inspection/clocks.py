@@ -1,4 +1,4 @@
-"""Sets the sensors' clocks against each other: offsets, drift, and the gaps within pairs."""
+"""Compares the sensors' clocks to find offsets, drift and the gaps between matched stamps."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -17,7 +17,7 @@ from carla_sync.sync.synchroniser import NO_MATCH, match
 
 # A stamp before 2001 counts from a boot, or from the start of a simulation.
 _FIRST_DATE_NS = 10**18
-# Clocks differ from the recorder's by less; more is simulated time.
+# A real clock drifts less than this from the recorder's. More means simulated time.
 _MAX_DRIFT_PPB = 500_000
 # Sensors this close in rate were meant to run together; free-running ones slip faster.
 _MAX_SLIP_PPB = 20_000
@@ -25,11 +25,13 @@ _FEWEST_PAIRS = 3
 
 
 class ClockComparison:
+    """Measures each sensor's clock against the other sensors' and the recorder's."""
+
     def __init__(self, sensors: Sequence[TopicTiming]) -> None:
-        """The sensors have usable stamps, and the first is the reference."""
+        """Takes sensors that have usable stamps, with the reference first."""
         self.sensors = sensors
         self.reference = sensors[0]
-        # Against the recorder's clock.
+        # These two are measured against the recorder's clock.
         self.leads_ns = {s.name: clocks.offset_ns(s.timing) for s in sensors}
         self.drifts = {s.name: clocks.drift(s.longest) for s in sensors}
         self.anchor = self._steadiest(self._trusted())
@@ -53,8 +55,8 @@ class ClockComparison:
                 yield drift
 
     def pair_gaps_ns(self, sensor: TopicTiming) -> Times:
-        """For each reference message, the sensor's nearest stamp minus its own. Empty if they
-        are on different clocks."""
+        """Returns the sensor's nearest stamp minus the reference's, for each reference message. The
+        result is empty if the two are on different clocks."""
         if abs(clocks.offset_ns(sensor.timing, self.reference.timing)) > SAME_CLOCK_NS:
             return np.zeros(0, np.int64)
         both = {"reference": self.reference, "sensor": sensor}
@@ -68,7 +70,7 @@ class ClockComparison:
         return np.concatenate(gaps)
 
     def late_cameras(self, threshold_ns: int) -> Iterator[Finding]:
-        """Those that keep so steadily to one side of the reference that most frames lack them."""
+        """Reports the cameras that are stamped so early or late that most frames lack them."""
         for sensor in self.sensors[1:]:
             if sensor.topic.kind not in (Kind.IMAGE, Kind.VIDEO):
                 continue
@@ -91,8 +93,8 @@ class ClockComparison:
             yield error("unmatched", sensor.name, message, *options, **figures)
 
     def suggested_threshold_ms(self) -> int | None:
-        """The nearest message is at most half a period away, plus jitter; any further, and one
-        was dropped."""
+        """Returns a matching threshold of half a period plus jitter. If the nearest message is
+        further away than that, one was dropped."""
         reference = self.reference
         reaches_ns = [
             min(s.period_ns, reference.period_ns or s.period_ns) / 2 + 2 * s.jitter_ns
@@ -102,8 +104,8 @@ class ClockComparison:
         return math.ceil(round(max(reaches_ns) / 1e6, 2)) if reaches_ns else None
 
     def _slip(self, sensor: TopicTiming) -> tuple[Times, Times] | None:
-        """Where stamps and receive times come from one clock, drift shows only as a slow change
-        in the gaps within pairs."""
+        """Returns the gaps between matched stamps if they change steadily, or else None. That is
+        the only sign of drift where stamps and receive times come from one clock."""
         anchor = self.anchor.longest
         if sensor is self.anchor or _is_drift(clocks.drift(sensor.longest, anchor)):
             return None
@@ -111,7 +113,7 @@ class ClockComparison:
         return gaps if gaps and _is_drift(clocks.fit_drift(*gaps), _MAX_SLIP_PPB) else None
 
     def _trusted(self) -> list[TopicTiming]:
-        """Those on the recorder's clock, or else the largest group that agrees."""
+        """Returns the sensors on the recorder's clock, or else the largest group that agrees."""
         if near := [s for s in self.sensors if abs(self.leads_ns[s.name]) <= SAME_CLOCK_NS]:
             return near
         groups = [
@@ -121,7 +123,7 @@ class ClockComparison:
         return max(groups, key=len)
 
     def _steadiest(self, sensors: list[TopicTiming]) -> TopicTiming:
-        """One that keeps pace with the recorder, or else the middle one."""
+        """Returns a sensor that does not drift, or else the one with the median drift."""
         measured = [(s, drift) for s in sensors if (drift := self.drifts[s.name])]
         if steady := [s for s, drift in measured if not drift.is_significant]:
             return steady[0]

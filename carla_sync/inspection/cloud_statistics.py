@@ -1,4 +1,4 @@
-"""A LiDAR's or radar's points: their density, reach, validity, sweep and times."""
+"""Measures a LiDAR's or radar's clouds: size, range, invalid points, sweep and point times."""
 
 from collections.abc import Iterator, Mapping
 
@@ -20,6 +20,8 @@ _SECTOR_DEG = 10
 
 
 class CloudStatistics(ValueStatistics):
+    """Collects the statistics of one point cloud topic, and reports its problems."""
+
     def __init__(self, catalogue: Catalogue, stream: Stream, report: TopicReport) -> None:
         super().__init__(catalogue, stream, report)
         self._is_simulated = catalogue.is_simulated
@@ -46,9 +48,9 @@ class CloudStatistics(ValueStatistics):
             return
         returns = self._returns(cloud, columns)
         if not self._is_radar and len(returns) >= _MIN_FOR_SWEEP:
-            self._add_sweep(*(columns[axis][_some(returns)] for axis in "xy"))
+            self._add_sweep(*(columns[axis][_subsample(returns)] for axis in "xy"))
         if in_depth and len(returns):
-            self._add_depth(columns, returns)
+            self._add_details(columns, returns)
             try:
                 if times := point_times(points, stamp_ns):
                     self._times = times.describe()
@@ -75,7 +77,7 @@ class CloudStatistics(ValueStatistics):
         if self._no_return == sum(self._sizes):
             message = (
                 f"All {len(self._sizes):,} clouds are empty or hold no return; check the sensor's "
-                "link, and the driver's range limits and filters."
+                "connection, and the driver's range limits and filters."
             )
             found = warning if self._is_radar else error  # a radar may have had nothing in view
             yield found("empty-clouds", self.topic, message, count=len(self._sizes))
@@ -104,7 +106,8 @@ class CloudStatistics(ValueStatistics):
             yield warning("point-times", self.topic, message)
 
     def _returns(self, cloud: Cloud, columns: Mapping[str, Array]) -> Array:
-        """Gives the indices of returns. A miss is zeros, or not finite in an organised cloud."""
+        """Returns the indices of valid returns, and counts the other points. A ray with no return
+        is all zeros, or is not finite in an organised cloud."""
         x, y, z = (columns[axis] for axis in "xyz")
         reach_m = np.maximum(np.maximum(abs(x), abs(y)), abs(z))
         valid, missed = reach_m <= _FURTHEST_M, reach_m == 0
@@ -124,7 +127,8 @@ class CloudStatistics(ValueStatistics):
             self._sectors[(azimuths // _SECTOR_DEG).astype(int) % len(self._sectors)] = True
 
     def _partial_sweeps(self) -> list[float]:
-        """A narrow sensor sees the same wedge each time, while part-sweeps move around."""
+        """Returns the angles in degrees of the clouds that cover only part of a revolution. A
+        narrow sensor sees the same sector each time, whereas partial sweeps move around."""
         sweeps, seen_deg = self._sweeps_deg, int(self._sectors.sum()) * _SECTOR_DEG
         if seen_deg >= 270:
             partial = [degrees for degrees in sweeps if degrees < 0.7 * seen_deg]
@@ -135,11 +139,11 @@ class CloudStatistics(ValueStatistics):
         sides = sorted(int(half.sum()) for half in np.split(self._sectors, 2))
         return sweeps if sides[0] <= 2 and sides[1] >= len(self._sectors) // 2 - 1 else []
 
-    def _add_depth(self, columns: Mapping[str, Array], returns: Array) -> None:
+    def _add_details(self, columns: Mapping[str, Array], returns: Array) -> None:
         x, y, z = (columns[axis][returns].astype(np.float32) for axis in "xyz")
         level_m = np.hypot(x, y)
         ranges_m = np.hypot(level_m, z)
-        self._ranges_m.append(np.append(_some(ranges_m), [ranges_m.min(), ranges_m.max()]))
+        self._ranges_m.append(np.append(_subsample(ranges_m), [ranges_m.min(), ranges_m.max()]))
         if name := next((name for name in RING_FIELDS if name in columns), None):
             channels = len(np.unique(columns[name]))
         else:
@@ -152,7 +156,7 @@ class CloudStatistics(ValueStatistics):
 
 
 def _has_whole_sweeps(catalogue: Catalogue, stream: Stream) -> bool:
-    """Whether the rig that was simulated says so."""
+    """Says whether the recording's rig asked for whole sweeps from this LiDAR."""
     return (sidecar := catalogue.sidecar) is not None and any(
         sidecar.sensors[sensor["id"]].topic == stream.topic and sensor.get("sweep") != "tick"
         for sensor in sidecar.rig.get("sensors", ())
@@ -160,13 +164,14 @@ def _has_whole_sweeps(catalogue: Catalogue, stream: Stream) -> bool:
     )
 
 
-def _some(values: Array) -> Array:
-    """A few thousand, by a stride that is odd so as not to follow one channel."""
+def _subsample(values: Array) -> Array:
+    """Returns a few thousand of the values. The stride is odd, so that it crosses the channels."""
     return values[:: len(values) // 4000 | 1]
 
 
 def _distinct_elevations(degrees: Array) -> int:
-    """CARLA's own clouds have no ring, but each channel is one exact elevation. 0 if not so."""
+    """Counts the channels of a cloud with no ring field, such as CARLA's, in which each channel has
+    one exact elevation. Returns 0 if the elevations do not form bands."""
     steps = np.diff(np.sort(degrees))
     between = steps > 0.02
     is_banded = steps[~between].sum() < 0.1 * steps[between].sum()

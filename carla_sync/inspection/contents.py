@@ -1,4 +1,4 @@
-"""The sections of the report's page that show what a bag holds: its path, cameras and labels."""
+"""Builds the sections of the HTML report that show a bag's path, cameras and labels."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -38,7 +38,7 @@ _PATH_MARGIN_M = 8
 
 
 def content_sections(inspection: Inspection, worded: Callable[[Note], str]) -> Iterator[Html]:
-    """Gives each section of which the bag has anything. `worded` gives the text of a note."""
+    """Yields the sections for which the bag has data. `worded` turns a note into text."""
     catalogue, cameras = inspection.catalogue, inspection.projection.cameras
     matching = replace(inspection.matching, reference=inspection.report.reference)
     source, problem = None, ""
@@ -77,8 +77,8 @@ def _path(inspection: Inspection, road_lines_m: Sequence[Array]) -> Iterator[Htm
 
 
 def _path_from_poses(inspection: Inspection) -> tuple[Array, Array, str] | None:
-    """Gives stamps, N x 2 positions, and a phrase on where they are from. It matches only the
-    reference, so that another sensor's wrong clock cannot hide the path."""
+    """Returns the vehicle's stamps, its N x 2 positions, and a phrase that names their source. Only
+    the reference is matched, so another sensor's wrong clock cannot hide the path."""
     catalogue, topic = inspection.catalogue, inspection.report.reference
     with suppress(CarlaSyncError):  # the findings say why
         if topic:
@@ -175,7 +175,7 @@ def _cameras(
 
 
 def _middles(numbers: Sequence[int]) -> list[int]:
-    """Gives the middle of each of a few equal parts, since a drive's ends show the least."""
+    """Picks the middle of each of a few equal parts, since a drive's ends show the least."""
     count = min(_PICTURES, len(numbers))
     return [numbers[int((part + 0.5) * len(numbers) / count)] for part in range(count)]
 
@@ -197,7 +197,7 @@ def _label_tables(inspection: Inspection) -> Iterator[Html]:
 
 
 def _box_counts(catalogue: Catalogue, topic: str, numbers: Sequence[int]) -> list[tuple[str, ...]]:
-    """Gives each class with its number of objects, where boxes have ids, and of boxes."""
+    """Returns a row for each class, with its number of distinct objects and of boxes."""
     boxes, ids = Counter[str](), defaultdict[str, set[str]](set)
     for number in numbers:
         with suppress(DecodeError):

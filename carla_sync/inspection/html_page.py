@@ -1,4 +1,4 @@
-"""Writes the report as one HTML page that needs nothing else, and does not grow with the bag."""
+"""Renders the report as one self-contained HTML page, whose size does not grow with the bag."""
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
@@ -24,7 +24,7 @@ _MOUNT_TONES: dict[str, Tone] = {ALIGNED: "good", MISALIGNED: "error", UNKNOWN: 
 
 
 def render_page(inspection: Inspection, worded: Callable[[Note], str]) -> str:
-    """Gives the page's text. The bag must still be open, and `worded` gives the text of a note."""
+    """Returns the page's HTML. The bag must still be open. `worded` turns a note into text."""
     report = inspection.report
     parts = [
         pages.paragraph(worded(tables.headline(report))),
@@ -77,7 +77,7 @@ def _timeline(inspection: Inspection) -> Figure:
 
 
 def _gaps(inspection: Inspection) -> Iterator[Html]:
-    """Plots the gaps that vary. A histogram with one bar says less than a row of a table."""
+    """Yields histograms of the gaps between matched stamps, and a table of the constant gaps."""
     histograms, constant = {}, []
     for name, gaps_ns in inspection.pair_gaps_ns.items():
         if not len(gaps_ms := gaps_ns / 1e6):
@@ -135,7 +135,7 @@ def _drift(comparison: ClockComparison, start_ns: int) -> Iterator[Html]:
         return
     caption = (
         "How each sensor's stamps moved against receive time, from where they began. "
-        "Lines that part are clocks that drift."
+        "Lines that diverge show clocks that drift apart."
     )
     yield pages.plot(partial(_drift_plot, curves), caption)
 

@@ -32,8 +32,11 @@ _IN_DEPTH = {Kind.IMAGE: 30, Kind.CLOUD: 30, Kind.SAMPLE: 5000}
 
 
 class Inspection:
-    """`report` is the result; the rest is for the page. Every topic is reported as recorded:
-    `matching` and `projection` choose the reference, and how the cameras' mounts are checked."""
+    """Inspects a bag. `report` holds the result, and the other attributes feed the HTML page.
+
+    Every topic is reported as recorded. `matching` and `projection` only choose the reference, and
+    how the sensors are checked.
+    """
 
     def __init__(
         self,
@@ -44,7 +47,7 @@ class Inspection:
         *,
         check: bool = True,
     ) -> None:
-        """Without `check`, it skips the search for errors in the cameras' calibration."""
+        """Runs the checks. `check=False` skips the search for camera calibration errors."""
         self.bag, self.matching, self.projection = bag, matching, projection
         self.catalogue = catalogue = Catalogue(bag)
         streams = catalogue.streams.values()
@@ -55,7 +58,7 @@ class Inspection:
             *matching.receive_time,
             *projection.cameras,
         ):
-            find_stream(streams, name)  # a slip must not pass for a mount that cannot be checked
+            find_stream(streams, name)  # refuse a mistyped name now, or later checks would hide it
         # By image topic, the encoding that replaces the one it declares.
         self.encodings = {
             find_stream(streams, n).topic: text for n, text in matching.encodings.items()
@@ -118,7 +121,7 @@ class Inspection:
         )
 
     def _gains_frames(self, threshold_ns: int, suggested_ms: int | None) -> bool:
-        """Whether a camera or a LiDAR has pairs that only the suggested threshold admits."""
+        """Says whether the suggested threshold would match more images or clouds."""
         return any(
             ((threshold_ns < abs(gaps_ns)) & (abs(gaps_ns) <= (suggested_ms or 0) * 10**6)).any()
             for name, gaps_ns in self.pair_gaps_ns.items()
@@ -129,7 +132,8 @@ class Inspection:
 def _reference_first(
     catalogue: Catalogue, matching: Matching, sensors: Sequence[TopicTiming]
 ) -> list[TopicTiming]:
-    """Where several could be the reference, a report is still of use, so the first is taken."""
+    """Sorts the sensors with the reference first. If several could be the reference, it takes the
+    first of them, because a report is still useful."""
     chosen = catalogue.sidecar.sync.reference if catalogue.sidecar else None
     if matching.reference is not None:
         chosen = find_stream(catalogue.streams.values(), matching.reference).topic
@@ -160,8 +164,8 @@ def _statistics(
 def _examine(
     catalogue: Catalogue, statistics: Mapping[str, ValueStatistics], on_progress: Progress
 ) -> Iterator[Finding]:
-    """Reads every cloud and a spread of the rest, in recorded order, so that nothing compressed
-    is unpacked twice."""
+    """Decodes every cloud and a sample of the other messages, and yields the findings. It reads in
+    recorded order, so that nothing is decompressed twice."""
     visits = []
     for name in statistics:
         topic, kind = catalogue.bag.topics[name], catalogue.streams[name].kind

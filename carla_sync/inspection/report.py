@@ -1,4 +1,4 @@
-"""What `inspect --json` holds. A key that does not apply is absent, and an unknown figure null."""
+"""Defines the output of `inspect --json`. Keys that do not apply are absent; unknowns are null."""
 
 from typing import Literal
 
@@ -26,7 +26,7 @@ class Percentiles(Result):
 
 
 class ValueRange(Result):
-    """Of the finite values."""
+    """Holds the range and mean of a field's finite values, and the share that is finite."""
 
     min: int | float | None
     mean: float | None
@@ -41,6 +41,8 @@ class PointCounts(Result):
 
 
 class TopicReport(SparseResult):
+    """Holds one topic's timing and, for a sensor, the statistics of its data."""
+
     type: str
     count: int
     time_source: Literal["header", "receive"]
@@ -51,26 +53,26 @@ class TopicReport(SparseResult):
     missing: int
     longest_step_ms: float | None
     latency_ms: Percentiles | None
-    # Of an image or cloud topic that is not a sensor's main stream.
+    # These apply to an image or cloud topic that is not a sensor's main stream.
     origin: Origin | None = None
     made_from: tuple[str, ...] = ()
-    # Of a sensor with usable stamps.
+    # These apply to a sensor with usable stamps.
     drift_ppm: float | None = None
     gap_to_reference: Gaps | None = None
-    # Of a sensor whose messages were decoded.
+    # These apply to a sensor whose messages were decoded.
     role: Role | None = Field(default=None, exclude=True)
     examined: int = 0
     values: dict[str, ValueRange] = {}
     class_shares: dict[str, float] = {}
-    # Of a camera.
+    # These apply to a camera.
     encoding: str | None = None
     width: int | None = None
     height: int | None = None
-    # Of a LiDAR or radar.
+    # These apply to a LiDAR or radar.
     points: PointCounts | None = None
     no_return_share: float | None = None
     range_m: Percentiles | None = None
-    # Of a LiDAR.
+    # These apply to a LiDAR.
     channels: int | None = None
     sweep_deg: int | None = None
     point_times: str | None = None
@@ -84,7 +86,7 @@ class ComparedMeasure(Result):
 
 
 class ComparedSensors(Result):
-    """Where a sensor has no counterpart in a bag, that topic is None."""
+    """Compares one sensor across two bags. A topic is None if its bag lacks the sensor."""
 
     topic: str | None
     other_topic: str | None
@@ -92,18 +94,20 @@ class ComparedSensors(Result):
 
 
 class BagReport(SparseResult):
+    """Holds everything that `inspect` found in one bag."""
+
     bag: str
     duration_s: float
     messages: int
     reference: str | None
     suggested_threshold_ms: int | None
-    # Whether that threshold would give frames that the one in force loses.
+    # This is true if the suggested threshold would match frames that the current one loses.
     needs_threshold: bool = Field(default=False, exclude=True)
     topics: dict[str, TopicReport]
-    # By image topic.
+    # Each camera's calibration check is stored under its image topic.
     mounts: dict[str, MountCheck]
     findings: list[Finding]
-    # Another bag's report, which then holds the comparison.
+    # This is the report of the bag given with --against, and it holds the comparison.
     against: "BagReport | None" = None
     comparison: list[ComparedSensors] = []
 

@@ -1,4 +1,4 @@
-"""Uses each camera and LiDAR of a bag as a job would, and gathers what the checks find."""
+"""Reads each camera and LiDAR as an export would, and gathers what the checks find."""
 
 from collections.abc import Iterator
 from contextlib import suppress

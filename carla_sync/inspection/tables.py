@@ -1,4 +1,4 @@
-"""The report as tables of text, for the terminal and the page alike."""
+"""Lays out the report as tables of text, for both the terminal and the HTML page."""
 
 from collections.abc import Iterator, Sequence
 from itertools import zip_longest
@@ -22,6 +22,7 @@ class TextTable(NamedTuple):
 
 
 def headline(report: BagReport) -> Note:
+    """Returns the report's first line, which suggests a threshold only if that gains frames."""
     text = f"{report.messages:,} messages over {report.duration_s:,.1f} s."
     if not report.needs_threshold or not (threshold_ms := report.suggested_threshold_ms):
         return Note("headline", text)
@@ -30,7 +31,7 @@ def headline(report: BagReport) -> Note:
 
 
 def all_clear(report: BagReport) -> str:
-    """For a report with no findings."""
+    """Returns the closing sentence of a report that has no findings."""
     states = [mount.state for mount in report.mounts.values()]
     if NOT_CHECKED in report.mounts.values():
         return "No findings, but the camera mounts were not checked."
@@ -40,7 +41,7 @@ def all_clear(report: BagReport) -> str:
 
 
 def mount_rows(report: BagReport) -> Iterator[tuple[str, str, str, str]]:
-    """For each camera: the state, that state in words, the topic and the reason."""
+    """Yields each checked camera's state, that state in words, its topic and the reason."""
     words = {ALIGNED: "checked and good", UNKNOWN: "could not be checked"}
     for camera, mount in report.mounts.items():
         if mount == NOT_CHECKED:
@@ -73,7 +74,8 @@ def tables(report: BagReport) -> list[TextTable]:
 def _number(value: str | float | None) -> str:
     if value is None or isinstance(value, str):
         return value or "-"
-    return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"
+    # Adding zero turns -0 into 0.
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value + 0.0:.4g}"
 
 
 def _timing_row(name: str, topic: TopicReport) -> tuple[str, ...]:

@@ -1,4 +1,4 @@
-"""One topic's rate, jitter, gaps and latency, and what is wrong with its own stamps."""
+"""Measures one topic's rate, jitter, gaps and latency, and finds problems in its stamps."""
 
 from collections.abc import Callable, Iterable, Iterator
 from itertools import pairwise
@@ -22,7 +22,7 @@ _MIN_FOR_GAPS = 5
 
 
 class TopicTiming:
-    """A topic with no usable stamps is measured on its receive times."""
+    """Measures a topic's timing from its stamps, or its receive times if those are unusable."""
 
     def __init__(self, catalogue: Catalogue, topic: Topic) -> None:
         self.topic = topic
@@ -109,7 +109,7 @@ class TopicTiming:
         if self.missing:
             message = (
                 f"{self.missing:,} of {len(self.topic) + self.missing:,} messages are missing; "
-                "check the sensor's link, the publisher's QoS and the speed of the recorder's disk."
+                "check the sensor's connection, the publisher's QoS and the recorder's disk speed."
             )
             yield warning("gaps", self.name, message, count=self.missing)
 
@@ -134,7 +134,7 @@ class TopicTiming:
 
 
 def _without_strays(piece: Timing, arrange: Callable[[Times], Times] = np.unique) -> Times:
-    """Its stamps in order, without strays that lie far outside the time that it ran."""
+    """Returns the stamps in order, without outliers far outside the time that it ran."""
     stamps_ns = clocks.as_times(piece.stamps_ns)
     if len(stamps_ns) < _MIN_FOR_GAPS:
         return arrange(stamps_ns)
@@ -150,7 +150,8 @@ def _first_after_pauses(catalogue: Catalogue, receive_ns: Times) -> Iterator[int
 
 
 def _known_missing(catalogue: Catalogue, topic: Topic) -> int:
-    """Simulated runs count their own losses, and their rates need not divide the tick rate."""
+    """Returns the losses that a simulated run counted itself. They cannot be inferred from gaps,
+    because a sensor's rate need not divide the tick rate."""
     account = catalogue.sidecar.topics.get(topic.name) if catalogue.sidecar else None
     if account is None:
         return 0

@@ -1,4 +1,4 @@
-"""The range of the values in a sensor's messages, in constant memory."""
+"""Measures the range of the values in a sensor's messages, in constant memory."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -40,7 +40,7 @@ class _RunningRange:
 
 
 class ValueStatistics:
-    """Of one sensor. `finish` completes its part of the report."""
+    """Collects the statistics of one sensor's messages, for its part of the report."""
 
     def __init__(self, catalogue: Catalogue, stream: Stream, report: TopicReport) -> None:
         self.topic, self.role, self.report = stream.topic, stream.role, report
@@ -52,7 +52,7 @@ class ValueStatistics:
         self._first_problem: DecodeError | None = None
 
     def add(self, number: int, *, in_depth: bool) -> None:
-        """Costly figures are taken only `in_depth`."""
+        """Examines the message with this index. Slow statistics are taken only if `in_depth`."""
         self.report.examined += 1
         stamp_ns = int(self._bag.topics[self.topic].timing.stamps_ns[number])
         try:
@@ -62,6 +62,7 @@ class ValueStatistics:
             self._first_problem = self._first_problem or problem
 
     def finish(self) -> Iterator[Finding]:
+        """Writes the statistics into the report, and yields any findings."""
         report = self.report
         report.role = self.role
         report.values = {name: values.result() for name, values in self._ranges.items()}
@@ -88,10 +89,12 @@ class ValueStatistics:
 
 
 class ImageStatistics(ValueStatistics):
+    """Collects a camera's image size, encoding, pixel range and class shares."""
+
     def __init__(
         self, catalogue: Catalogue, stream: Stream, report: TopicReport, encoding: str | None
     ) -> None:
-        """`encoding` replaces the one that the images declare."""
+        """Takes an `encoding` to use instead of the one that the images declare."""
         super().__init__(catalogue, stream, report)
         self._encoding = encoding
 
@@ -106,7 +109,7 @@ class ImageStatistics(ValueStatistics):
 
 
 class SampleStatistics(ValueStatistics):
-    """Of an IMU, a GNSS receiver or odometry."""
+    """Collects the range of each field of an IMU, GNSS or odometry topic."""
 
     def __init__(self, catalogue: Catalogue, stream: Stream, report: TopicReport) -> None:
         super().__init__(catalogue, stream, report)

@@ -1,1 +1,1 @@
-"""The KITTI object layout."""
+"""Exports datasets in the KITTI object layout."""

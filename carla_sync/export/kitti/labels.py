@@ -1,4 +1,4 @@
-"""Boxes as KITTI's label files."""
+"""Converts ground-truth boxes into KITTI's label files."""
 
 import math
 from collections.abc import Mapping
@@ -27,6 +27,8 @@ _NOTHING = "DontCare -1 -1 -10 0.00 0.00 0.00 0.00 -1 -1 -1 -1000 -1000 -1000 -1
 
 
 class Labeller:
+    """Formats each frame's KITTI labels, and counts the boxes that are kept or left out."""
+
     def __init__(self, bag: BagExport) -> None:
         self._bag = bag
         # The format has one angle for a box, so one that leans is stood upright.
@@ -40,7 +42,7 @@ class Labeller:
         rectified_from_world: Array,
         seen: Mapping[int, Box2D] | None,
     ) -> str:
-        """A 3D box is where the LiDAR met it, and its 2D box where the camera did."""
+        """Returns one frame's labels, with 3D boxes at the sweep's time and 2D at the image's."""
         (fx, _, cx), (_, fy, cy) = lens.k[:2].tolist()
         camera = Pinhole(lens.width, lens.height, fx, fy, cx, cy)
         poses = rectified_from_world @ boxes.world_from_box
@@ -78,7 +80,7 @@ class Labeller:
 
 
 def _type(class_name: str, *, is_parked: bool) -> str:
-    """A bicycle that nobody rides is no cyclist."""
+    """Returns KITTI's name for a class. A parked bicycle has no rider, so it is not a Cyclist."""
     return "Misc" if is_parked and class_name == "bicycle" else _TYPES.get(class_name, "Misc")
 
 

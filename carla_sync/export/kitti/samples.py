@@ -1,4 +1,4 @@
-"""A bag's frames as KITTI's samples, with a calibration for each."""
+"""Converts a bag's frames into KITTI samples, each with its own calibration."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -23,20 +23,20 @@ from carla_sync.geometry.transforms import Array, inverse, rigid, transform_poin
 from carla_sync.runtime import in_order
 
 _LEVEL_DEG, _STEEPEST_DEG = 0.01, 45.0
-# A stereo pair is this near to parallel, and to side by side.
+# Two cameras are a stereo pair if they are parallel and side by side within these limits.
 _PARALLEL_DEG, _BESIDE_DEG, _LEAST_BASELINE_M = 5.0, 10.0, 0.02
 _IMAGES = ("image_2", "image_3")
 _SUFFIXES = {"velodyne": "bin", **dict.fromkeys(_IMAGES, "png")}
 _ROAD_REACH_M, _ROAD_LAYER_M = 15.0, 0.1
 
-# By folder, a sample's file, or what makes it on any thread.
+# Maps each folder to a sample's file, or to a thread-safe function that encodes it.
 Files = dict[str, bytes | Callable[[], bytes]]
 
 
 class KittiExporter:
     def __init__(self, folder: Path, projection: ProjectionOptions) -> None:
         self._folder, self._projection = folder, projection
-        # Of each sample so far.
+        # This says whether each sample so far is for training or for validation.
         self._sides: list[Side | None] = []
         self._last: Files = {}
 
@@ -104,16 +104,16 @@ class _FrameConverter:
         bag.frames.use_only(self.cameras)
         self._camera_from_ego = inverse(mounts[left])
         level = self._levelling(mounts[left]) if self._truth.exists else np.eye(3)
-        # By camera, the rectified axes from its own.
-        self._turns = {
-            name: _unless_slight(level @ mounts[left][:3, :3].T @ mounts[name][:3, :3])
+        # Each rotation goes from a camera's own axes to the rectified axes.
+        self._rotations = {
+            name: _identity_if_tiny(level @ mounts[left][:3, :3].T @ mounts[name][:3, :3])
             for name in self.cameras
         }
         projector.require_points_in_view(self.cameras)
-        # By camera, then by lens, which may change from one image to the next.
+        # Each camera caches its rectifiers, since its intrinsics may change between images.
         self._rectifiers = {
             name: lru_cache(2)(partial(Rectifier, rectified_from_camera=turn))
-            for name, turn in self._turns.items()
+            for name, turn in self._rotations.items()
         }
         self.labeller = Labeller(bag)
         self._intensities = bag.scales.intensity(bag.frames, self._lidar)
@@ -128,7 +128,7 @@ class _FrameConverter:
             bag.note("no-boxes", "The bag has no ground-truth boxes, so there are no labels.")
 
     def samples(self) -> Iterator[tuple[int, Files]]:
-        """With the index of each one's frame."""
+        """Yields the frame index and the files of each sample."""
         bag, streams = self._bag, (self._lidar.name, *self.cameras)
         is_nearest = bag.is_nearest(self.cameras[0])
         for index in bag.frame_indices():
@@ -148,7 +148,7 @@ class _FrameConverter:
                         bag.leave_out(messages, "no_boxes", problem)
 
     def _choose(self, mounts: dict[str, Array]) -> list[str]:
-        """The camera that looks most nearly ahead, or the stereo pair that it is in."""
+        """Picks the camera that looks most nearly ahead, or the stereo pair that it is in."""
         ahead = max(mounts, key=lambda name: (round(mounts[name][0, 2], 2), mounts[name][1, 3]))
         streams = self._projector.cameras
         # A partner that is optional would cost the frames that it misses.
@@ -158,13 +158,13 @@ class _FrameConverter:
         return next((pair for pair in stereo if self._are_alike(*pair)), [ahead])
 
     def _are_alike(self, left: str, right: str) -> bool:
-        """A wide camera beside a narrow one is no pair."""
+        """Says whether two cameras have the same image size and a similar focal length."""
         one, other = self._projector.lens(left), self._projector.lens(right)
         is_same_size = (one.width, one.height) == (other.width, other.height)
         return is_same_size and math.isclose(one.focal_px, other.focal_px, rel_tol=0.1)
 
     def _files(self, frame: AlignedFrame) -> Files | None:
-        """None if the bag has boxes, but none for this frame."""
+        """Returns one frame's files, or None if the bag has boxes but none for this frame."""
         projector, left = self._projector, self.cameras[0]
         files: Files = {}
         rectified_from_lidar, lenses = [], []
@@ -176,7 +176,7 @@ class _FrameConverter:
             if view.uncompensated and projector.tree.track and not self._may_lack_poses:
                 raise NoPose(view.uncompensated)
             rectified_from_lidar.append(
-                rigid(self._turns[name], (0, 0, 0)) @ view.camera_from_lidar
+                rigid(self._rotations[name], (0, 0, 0)) @ view.camera_from_lidar
             )
         sweep = projector.sweep(frame)
         rectified_from_ego = rectified_from_lidar[0] @ inverse(self._ego_from_lidar)
@@ -205,16 +205,16 @@ class _FrameConverter:
         return files
 
     def _velodyne_from_ego(self, rectified_from_ego: Array) -> Array:
-        """Detectors crop, anchor and take headings in KITTI's axes: at the LiDAR, with x the way
-        that the camera looks and z up."""
+        """Returns the transform to KITTI's LiDAR frame, which detectors assume: its origin is at
+        the LiDAR, x points the way that the camera looks, and z points up."""
         yaw_rad = math.atan2(rectified_from_ego[2, 1], rectified_from_ego[2, 0])
         cos, sin = math.cos(yaw_rad), math.sin(yaw_rad)
         turn = np.array([[cos, -sin, 0], [sin, cos, 0], [0, 0, 1]])
         return inverse(rigid(turn, self._ego_from_lidar[:3, 3]))
 
     def _road_height_m(self, xyz: Array) -> float:
-        """In the vehicle's frame, which a real one may have at an axle: there, the layer with the
-        most points around it."""
+        """Estimates the road's height in the vehicle's frame, from the densest layer of nearby
+        points. It need not be zero, because a real vehicle's origin may be at an axle."""
         if self._lidar.is_simulated and not self._projector.tree.is_fixed:
             return 0.0
         x, y, z = transform_points(self._ego_from_lidar, xyz).T
@@ -236,7 +236,7 @@ class _FrameConverter:
             lens.k @ np.column_stack([np.eye(3), (pose @ inverse(left))[:3, 3].round(9)])
             for lens, pose in zip(lenses, rectified_from_velodyne, strict=True)
         ]
-        turn = self._turns[self.cameras[0]]
+        turn = self._rotations[self.cameras[0]]
         matrices = {
             **{f"P{number}": projections[number % len(projections)] for number in range(4)},
             "R0_rect": turn,
@@ -246,7 +246,8 @@ class _FrameConverter:
         return "".join(f"{name}: {_numbers(matrix)}\n" for name, matrix in matrices.items())
 
     def _levelling(self, ego_from_camera: Array) -> Array:
-        """A label turns only about the camera's y axis, so that axis must point straight down."""
+        """Returns the rotation that makes the camera's y axis point straight down. KITTI's labels
+        can rotate only about that axis."""
         down = -ego_from_camera[2, :3]
         if math.degrees(math.asin(min(abs(down[2]), 1))) > _STEEPEST_DEG:
             raise BadInputError(
@@ -263,7 +264,7 @@ def _angle_deg(rotation: Array) -> float:
     return math.degrees(math.acos(np.clip((np.trace(rotation[:3, :3]) - 1) / 2, -1, 1)))
 
 
-def _unless_slight(turn: Array) -> Array:
+def _identity_if_tiny(turn: Array) -> Array:
     return np.eye(3) if _angle_deg(turn) < _LEVEL_DEG else turn
 
 
@@ -280,7 +281,7 @@ def _png(rectifier: Rectifier, scale: ImageScale, image: Array) -> bytes:
 
 
 def _plane(rectified_from_ego: Array, height_m: float) -> str:
-    """The road as a x + b y + c z + d = 0, with its normal up."""
+    """Returns KITTI's plane file: the road as a x + b y + c z + d = 0, with its normal up."""
     road = np.array([0, 0, 1, -height_m]) @ inverse(rectified_from_ego)
     return f"# Plane\nWidth 4\nHeight 1\n{_numbers(road)}\n"
 

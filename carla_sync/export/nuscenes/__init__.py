@@ -1,1 +1,1 @@
-"""The nuScenes format."""
+"""Exports datasets in the nuScenes format."""

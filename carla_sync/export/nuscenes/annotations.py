@@ -1,4 +1,4 @@
-"""Boxes as nuScenes annotations, and the tables that name their kinds."""
+"""Converts boxes into nuScenes annotations, with their category and attribute tables."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from carla_sync.export.nuscenes.tables import TableRow, Tables, placement, token
 from carla_sync.geometry.boxes import points_inside
 from carla_sync.geometry.transforms import Array, inverse
 
-# By our class: the category, and its attribute when moving and when not.
+# Each of our classes has a category, an attribute when moving, and one when not.
 _VEHICLE, _CYCLE = ("vehicle.moving", "vehicle.stopped"), ("cycle.with_rider",) * 2
 _KINDS = {
     "car": ("vehicle.car", *_VEHICLE),
@@ -24,7 +24,7 @@ _KINDS = {
 }
 _PARKED = {"vehicle.stopped": "vehicle.parked", "cycle.with_rider": "cycle.without_rider"}
 CATEGORY_BY_CLASS = {name: kind[0] for name, kind in _KINDS.items()}
-# All of nuScenes', in the order of the numbers that its point labels have.
+# These are all of nuScenes' categories, in the order of their lidarseg indices.
 CATEGORIES = (
     "noise", "animal", "human.pedestrian.adult", "human.pedestrian.child",
     "human.pedestrian.construction_worker", "human.pedestrian.personal_mobility",
@@ -40,6 +40,7 @@ _VISIBILITY_BOUNDS = (0, 40, 60, 80, 100)
 
 
 def add_vocabulary(tables: Tables) -> None:
+    """Fills the category, attribute and visibility tables."""
     for index, name in enumerate(CATEGORIES):
         record = {"token": token(name), "name": name, "description": "", "index": index}
         tables["category"].add(record)
@@ -55,7 +56,7 @@ def add_vocabulary(tables: Tables) -> None:
 
 
 def count_points(boxes: Boxes, clouds: Sequence[tuple[Array, Array]]) -> Array:
-    """For each box, over clouds given as world from sensor and N x 3 points."""
+    """Counts the points in each box. Each cloud is world_from_sensor and N x 3 points."""
     counts = np.zeros(len(boxes.ids), int)
     for world_from_sensor, xyz in clouds if len(boxes.ids) else ():
         poses = inverse(world_from_sensor) @ boxes.world_from_box
@@ -65,18 +66,21 @@ def count_points(boxes: Boxes, clouds: Sequence[tuple[Array, Array]]) -> Array:
 
 @dataclass
 class _Track:
-    """An object in consecutive samples."""
+    """Follows one object through consecutive samples."""
 
     category: str
-    # Waits until it is known whether another follows.
+    # The first annotation is held back until it is known whether another follows.
     first: TableRow
     last_token: str
     count: int = 1
 
 
 class Annotator:
-    """One scene's tracks. The devkit takes velocities, and trainers take futures, from a track's
-    neighbours, so a box stays while it has no point, and an object that returns is a new one."""
+    """Writes one scene's annotations and instances.
+
+    Velocities and future paths are computed from a track's neighbouring boxes. A box is therefore
+    kept even while it has no points, and an object that reappears becomes a new instance.
+    """
 
     def __init__(self, tables: Tables, origin_m: Array, bag: BagExport) -> None:
         self._tables, self._origin_m, self._bag = tables, origin_m, bag

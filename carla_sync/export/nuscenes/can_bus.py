@@ -1,4 +1,4 @@
-"""nuScenes' CAN bus expansion, which BEVFormer, UniAD and VAD read. It is derived from poses."""
+"""Derives nuScenes' CAN bus expansion from the poses, for BEVFormer, UniAD and VAD."""
 
 import json
 import math
@@ -16,8 +16,8 @@ from carla_sync.geometry.transforms import Array
 from carla_sync.messages.motion import GRAVITY_M_S2
 
 _PERIOD_NS = 20_000_000
-# Acceleration is the change of velocity over this, before and after: more than most poses'
-# period, so that it is not the kink between two of them.
+# Acceleration is the change of velocity over this many periods before and after. That is longer
+# than most intervals between poses, which smooths over their interpolation.
 _REACH = 5
 _AT_REST_M_S2 = np.array([0, 0, GRAVITY_M_S2])
 # The wheelbase that VAD assumes for nuScenes' car, and a small car's usual steering ratio.
@@ -69,7 +69,8 @@ def _steering(poses: Sequence[TableRow]) -> Iterator[TableRow]:
 def _poses(
     tree: TransformBuffer, span_ns: Sequence[int], shift_ns: int, origin_m: Array
 ) -> list[TableRow]:
-    """Rates are in the vehicle's axes, and acceleration is +9.81 upwards at rest."""
+    """Returns the `pose` messages. Rates are in the vehicle's axes, and acceleration is 9.81 m/s²
+    upwards at rest."""
     states = []
     for time_ns in range(span_ns[0], span_ns[1] + _PERIOD_NS, _PERIOD_NS):
         with suppress(NoPose):

@@ -1,4 +1,4 @@
-"""A bag's sensors as nuScenes channels."""
+"""Names a bag's sensors as nuScenes channels, and encodes their files."""
 
 import math
 from collections.abc import Callable
@@ -27,13 +27,13 @@ from carla_sync.messages.kinds import Kind
 CAMERA, LIDAR, RADAR = "camera", "lidar", "radar"
 LIDAR_TOP = "LIDAR_TOP"
 _PREFIXES = {CAMERA: "CAM", LIDAR: "LIDAR", RADAR: "RADAR"}
-# By the yaw in degrees at which nuScenes mounts them.
+# nuScenes names each sensor by the yaw, in degrees, at which it is mounted.
 _PLACES = {
     CAMERA: {0: "FRONT", 55: "FRONT_LEFT", -55: "FRONT_RIGHT", 180: "BACK"}
     | {110: "BACK_LEFT", -110: "BACK_RIGHT"},
     RADAR: {0: "FRONT", 90: "FRONT_LEFT", -90: "FRONT_RIGHT", 175: "BACK_LEFT", -175: "BACK_RIGHT"},
 }
-# A correlation between ring and elevation. Interleaved rings fall short of it.
+# Rings count as ordered above this correlation with elevation. Interleaved rings are below it.
 _IN_ORDER = 0.7
 # The rotation from nuScenes' own LiDAR, which has x to the right and y ahead, to its vehicle.
 EGO_FROM_STOCK_LIDAR = np.array([[0.0, 1, 0], [-1, 0, 0], [0, 0, 1]])
@@ -42,22 +42,24 @@ STOCK_CAMERAS = [f"CAM_{place}" for place in _PLACES[CAMERA].values()]
 
 @dataclass(frozen=True, eq=False)
 class SampleData:
-    """One message, decoded and placed."""
+    """Holds one decoded message, with the poses of its sensor and the vehicle."""
 
     capture: Capture
     time_ns: int
     world_from_ego: Array
     ego_from_sensor: Array
-    # From the frame that the file is written in.
+    # This is the pose of the frame in which the file's data is written.
     ego_from_file: Array
-    # Safe on any thread.
+    # This returns the file's content, and can be called on any thread.
     encode: Callable[[], bytes]
     sweep: Sweep | None
-    # Of an image as it is written.
+    # This is the camera model of the image as written, after rectification.
     lens: CameraModel | None
 
 
 class SensorChannel:
+    """Reads one sensor's messages as the data of a nuScenes channel."""
+
     def __init__(
         self,
         stream: Stream,
@@ -74,7 +76,7 @@ class SensorChannel:
         own = [s for s in (sidecar.sensors.values() if sidecar else ()) if s.topic == stream.topic]
         self._rings = _RingOrder(own[0].attributes.get("channels", 0) if own else 0)
         if modality == CAMERA:
-            # By lens, which may change from one image to the next.
+            # Rectifiers are cached by camera model, which may change between images.
             self._rectifiers = lru_cache(2)(Rectifier)
             self._scale = bag.scales.image(bag.frames, stream)
             notes += self._scale.notes
@@ -90,7 +92,7 @@ class SensorChannel:
             notes += self._intensities.notes
 
     def mount(self, time_ns: int, capture: Capture | None = None) -> Array:
-        """Ego from sensor."""
+        """Returns the 4 x 4 transform from the sensor to the vehicle at this time."""
         projector, tree = self._projector, self._projector.tree
         if self.modality != CAMERA:
             return tree.mount(tree.ego, self._sweeps.frame_id, time_ns)
@@ -98,7 +100,7 @@ class SensorChannel:
         return ego_from_lidar @ inverse(projector.mount(self.stream.name, time_ns, capture))
 
     def read(self, capture: Capture) -> SampleData:
-        """Raises NoPose and BadInputError."""
+        """Decodes a message and looks up its poses. Raises NoPose or BadInputError if it cannot."""
         tree, time_ns = self._projector.tree, time_ns_of(capture) or 0
         world_from_ego, mount = tree.world_from(tree.ego, time_ns)[0], self.mount(time_ns, capture)
         ego_from_file = rigid(EGO_FROM_STOCK_LIDAR, mount[:3, 3]) if self.has_stock_axes else mount
@@ -121,15 +123,15 @@ class SensorChannel:
 
 
 class _RingOrder:
-    """nuScenes counts rings from the lowest beam, and some LiDARs from the highest. The first
-    sweep with several rings shows which."""
+    """Renumbers rings from the lowest beam, as nuScenes does. Some LiDARs count from the highest,
+    and the first sweep with several rings shows which way this one counts."""
 
     def __init__(self, known_count: int) -> None:
         self._count = known_count
         self._descends: bool | None = None
 
     def upwards(self, sweep: Sweep) -> Array:
-        """0 if the cloud has no rings."""
+        """Returns each point's ring counted from the lowest, or zeros if the cloud has no rings."""
         ring = sweep.field(*RING_FIELDS)
         if ring is None or not len(ring):
             return np.zeros(len(sweep.xyz))
@@ -146,7 +148,7 @@ class _RingOrder:
 
 
 def projector_of(bag: BagExport, projection: ProjectionOptions) -> Projector:
-    """Without a LiDAR, cameras are placed from the vehicle's own frame."""
+    """Returns the bag's projector, which uses the vehicle's frame if there is no LiDAR."""
     frames = bag.frames
     reference = frames.streams[frames.reference]
     if reference.kind is Kind.CLOUD or any(s.role is Role.LIDAR for s in frames.streams.values()):
@@ -161,7 +163,7 @@ def projector_of(bag: BagExport, projection: ProjectionOptions) -> Projector:
 def channels_of(
     bag: BagExport, projector: Projector, projection: ProjectionOptions
 ) -> dict[str, SensorChannel]:
-    """By stream, the reference first."""
+    """Returns the channel of each exported stream, with the reference first."""
     channels, cameras = {}, exported_cameras(bag, projector, projection)
     projector.require_points_in_view(cameras)
     for name, stream in bag.frames.streams.items():
@@ -185,8 +187,8 @@ def channels_of(
 
 
 def _name(channels: list[SensorChannel], time_ns: int) -> None:
-    """Loaders ask for channels by name. A sensor keeps a name that is already of their kind, else
-    takes that of its direction, else goes by its own."""
+    """Gives each channel a nuScenes name. A name such as CAM_FRONT is kept. Other sensors are named
+    for their direction, or for their stream if that name is taken."""
     wishes: list[Callable[[SensorChannel], str]] = [
         lambda c: c.stream.name if c.stream.name.startswith(f"{_PREFIXES[c.modality]}_") else "",
         lambda c: _by_direction(c, time_ns),
@@ -230,12 +232,13 @@ _STATIONARY_M_S = 0.5
 
 
 def lidar_file(xyz: Array, intensity_shares: Array, rings: Array) -> bytes:
-    """Five float32 a point: x, y, z, intensity to 255 and ring."""
+    """Encodes each point as five float32 values: x, y, z, intensity (0 to 255) and ring."""
     return np.column_stack([xyz, 255 * intensity_shares, rings]).astype("<f4").tobytes()
 
 
 def radar_file(sweep: Sweep, own_velocity_m_s: Array) -> bytes:
-    """Range rate is positive away from the sensor, whose own velocity is in its own axes."""
+    """Encodes a radar scan as nuScenes' PCD file. Range rates are positive away from the sensor,
+    and `own_velocity_m_s` is the sensor's velocity in its own axes."""
     points = np.zeros(len(sweep.xyz), _RADAR_POINT)
     points["x"], points["y"], points["z"] = sweep.xyz.T
     points["id"] = np.arange(len(points))

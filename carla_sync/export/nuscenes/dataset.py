@@ -1,4 +1,4 @@
-"""The nuScenes exporter, which names each bag's scene so that the devkit's lists split them."""
+"""Exports bags as nuScenes scenes, named so that the devkit's own train and val lists apply."""
 
 import json
 from collections import Counter
@@ -45,6 +45,7 @@ _TEST_SCENE = "scene-0077"
 
 
 def scene_names(side: Side) -> list[str]:
+    """Returns the names of nuScenes' own training or validation scenes."""
     ranges = ([int(end) for end in text.split("-")] for text in _NUMBERS[side].split())
     return [f"scene-{number:04d}" for ends in ranges for number in range(ends[0], ends[-1] + 1)]
 
@@ -139,8 +140,8 @@ class NuscenesExporter:
             table.finish()
 
     def _write_test_version(self) -> None:
-        """Trainers' preparation fails without one, or on an empty one. It is the last scene's
-        first sample again, with no annotations."""
+        """Writes v1.0-test, without which training frameworks fail to prepare the data. It repeats
+        the last scene's first sample, with no annotations."""
         tables, last = self._new_tables(TEST_VERSION), dict(self._last_first_sample)
         sample = last["sample"]["token"]
         changes: dict[str, TableRow] = {

@@ -1,4 +1,4 @@
-"""A category for each point of a key frame's sweeps, as in nuScenes-lidarseg."""
+"""Labels each point of the key frames' sweeps with a category, as in nuScenes-lidarseg."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -35,8 +35,8 @@ _BORROW_M = 0.3
 
 
 class PointLabeller:
-    """From a recording's class ids to categories. One that merges several is `noise`, which
-    trainers ignore."""
+    """Converts a recording's class ids into nuScenes categories. A class that merges several
+    categories becomes `noise`, which training ignores."""
 
     def __init__(self, frames: AlignedFrames) -> None:
         sidecar, self._ego_box = frames.sidecar, frames.ego_box
@@ -49,6 +49,7 @@ class PointLabeller:
             self._by_class[class_id] = _NOISE if others else CATEGORIES.index(name)
 
     def labels(self, sweep: Sweep, ego_from_sensor: Array, boxes: Boxes | None) -> Array | None:
+        """Returns each point's category index, or None if the sweep has no labels."""
         if (labels := self._categories(sweep)) is None:
             return None
         object_ids = sweep.field(*OBJECT_FIELDS)
@@ -62,7 +63,7 @@ class PointLabeller:
         return labels
 
     def _categories(self, sweep: Sweep) -> Array | None:
-        """ros-bridge's semantic LiDAR has CARLA's own tags in place of class ids."""
+        """Looks up categories from class ids, or from the CARLA tags that ros-bridge records."""
         if (tags := sweep.field("ObjTag")) is None:
             class_ids = sweep.field("class_id")
             return (
@@ -78,18 +79,19 @@ class PointLabeller:
 
 
 class Lidarseg:
-    """The table exists if any sweep has labels. mmdetection3d then wants them for every sweep."""
+    """Writes the point labels and their table. If any sweep has labels then all get a file, because
+    mmdetection3d needs one for each."""
 
     def __init__(self, folder: Path, version: str) -> None:
         self._folder, self._version = folder, version
         self._labelled: list[str] = []
-        # By token, the number of points.
+        # This holds the number of points in each unlabelled sweep, by its token.
         self._unlabelled: dict[str, int] = {}
 
     def add(
         self, lidars: Mapping[str, SampleData], labeller: PointLabeller, boxes: Boxes | None
     ) -> None:
-        """One sample's sweeps, by their tokens in `sample_data`."""
+        """Writes the labels of one sample's sweeps, which are keyed by `sample_data` token."""
         places, own = {}, {}
         for name, data in lidars.items():
             sweep = data.sweep

@@ -1,4 +1,4 @@
-"""nuScenes' map expansion: the vector maps that the devkit's NuScenesMap opens."""
+"""Writes nuScenes' map expansion: the vector maps that the devkit's NuScenesMap opens."""
 
 import json
 import math
@@ -36,14 +36,14 @@ _DECIMALS = 3
 
 
 class Placement(NamedTuple):
-    """Which file a town is in, and the point of the town that is that file's origin."""
+    """Says which map file holds a town, and which point of the town is that file's origin."""
 
     location: str
     origin_m: Array
 
 
 class MapExpansion:
-    """Gives each town a file of its own while there is one, and then shares them."""
+    """Assigns towns to nuScenes' four map files. Further towns share a file, far apart."""
 
     def __init__(self) -> None:
         self._files = [_MapFile(location) for location in LOCATIONS]
@@ -125,11 +125,11 @@ class _MapFile:
         fields: TableRow = {}
         if layer == "stop_line":
             shape = shape.buffer(_STOP_LINE_WIDTH_M / 2, cap_style="flat", join_style="mitre")
-            cues: TableRow = {
+            references: TableRow = {
                 "ped_crossing_tokens": [],
                 "traffic_light_tokens": [lights[s] for s in signals if s in lights],
             }
-            fields = {"stop_line_type": kind.upper(), **cues}
+            fields = {"stop_line_type": kind.upper(), **references}
         elif layer == "road_segment":
             fields = {"is_intersection": kind == JUNCTION}
         for polygon in map(self._polygon, _rounded(shape)):
@@ -166,7 +166,7 @@ class _MapFile:
 
 
 def _bounds_m(town: VectorMap) -> Array:
-    """Gives the least x and y, and then the greatest."""
+    """Returns a town's minimum x and y, and then its maximum x and y."""
     points_m = shapely.get_coordinates([feature.shape for feature in town.features])
     points_m = points_m if len(points_m) else np.zeros((1, 2))
     return np.array([points_m.min(axis=0), points_m.max(axis=0)])
@@ -178,7 +178,7 @@ def _rounded(area: Shape) -> list[Shape]:
 
 
 def _straight_pieces(centre_m: Array) -> list[TableRow]:
-    """Gives a line as nuScenes' pieces: an arc, a straight and an arc, here with empty arcs."""
+    """Converts a centre line into nuScenes' arc-line-arc segments, with empty arcs."""
     steps_m = np.diff(centre_m, axis=0)
     yaws = np.arctan2(steps_m[:, 1], steps_m[:, 0])
     starts, ends = (

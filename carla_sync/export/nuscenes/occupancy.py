@@ -1,4 +1,4 @@
-"""Occupancy grids in Occ3D's format, from the labelled sweeps around each sample."""
+"""Builds occupancy grids in Occ3D's format, from the labelled sweeps around each sample."""
 
 import io
 from collections import deque
@@ -56,7 +56,7 @@ Job = Callable[[], None]
 
 @dataclass(frozen=True, eq=False)
 class _Sample:
-    """What one sample's sensors saw. Points are N x 4: x, y, z and the class."""
+    """Holds what one sample's sensors saw. Points are N x 4: x, y, z and the class."""
 
     path: Path
     world_from_ego: Array
@@ -73,7 +73,7 @@ class _Sample:
 
 
 class Occupancy:
-    """One scene's grids. Each waits for the samples that follow it."""
+    """Builds one scene's grids. Each grid is written once the samples after it have arrived."""
 
     def __init__(self, folder: Path, labeller: PointLabeller) -> None:
         self._folder, self._labeller = folder, labeller
@@ -82,13 +82,14 @@ class Occupancy:
     def add(
         self, sample: str, readings: Sequence[SampleData], boxes: Boxes | None
     ) -> Iterator[Job]:
-        """Takes a sample's sweeps and images, of which the first gives the vehicle's pose."""
+        """Adds a sample's sweeps and images, and yields a job for any grid that is now ready. The
+        first reading gives the vehicle's pose."""
         self._window.append(self._observe(sample, readings, boxes))
         if len(self._window) > _REACH:
             yield self._job(len(self._window) - _REACH - 1)
 
     def finish(self) -> Iterator[Job]:
-        """Yields what writes the scene's last grids."""
+        """Returns the jobs that write the scene's last grids."""
         return map(self._job, range(len(self._window))[-_REACH:])
 
     def _job(self, index: int) -> Job:
@@ -158,7 +159,7 @@ def _moved(a_from_b: Array, points: Array) -> Array:
 
 
 def _cells_of(xyz_m: Array) -> Array:
-    """Gives indices into the flattened grid, and one past its end for a place outside it."""
+    """Returns each point's index in the flattened grid, or one past the end if it is outside."""
     x, y, z = (np.floor((xyz_m[:, i] - _CORNER_M[i]) / _CELL_M).astype(np.int32) for i in range(3))
     is_inside = (np.minimum(np.minimum(x, y), z) >= 0) & (np.maximum(x, y) < _SHAPE[0])
     return np.where(is_inside & (z < _SHAPE[2]), (x * _SHAPE[1] + y) * _SHAPE[2] + z, _CELLS)
@@ -169,7 +170,7 @@ def _centres_m(cells: Array) -> Array:
 
 
 def _along_rays(start_m: Array, ends_m: Array, shares: Array) -> Iterator[tuple[Array, Array]]:
-    """Yields, a batch at a time, places along this share of each ray, and their rays' numbers."""
+    """Yields batches of points along the given share of each ray, with their rays' indices."""
     lengths_m = np.linalg.norm(ends_m - start_m, axis=1).clip(1e-6)
     directions = ((ends_m - start_m) / lengths_m[:, None]).astype(np.float32)
     for first in range(0, len(ends_m), _RAYS_AT_ONCE):
@@ -179,7 +180,7 @@ def _along_rays(start_m: Array, ends_m: Array, shares: Array) -> Iterator[tuple[
 
 
 def _crossed(ego_from_sensor: Array, points: Array) -> Array:
-    """Gives a place on one of a sweep's rays for each cell that they cross."""
+    """Returns one point in each cell that the sweep's rays pass through."""
     points, start_m = _moved(ego_from_sensor, points), ego_from_sensor[:3, 3]
     # Rays that end in one cell cross nearly the same cells.
     ends = np.floor(points[:, :3] / _CELL_M).astype(np.int64) @ (1 << 40, 1 << 20, 1)

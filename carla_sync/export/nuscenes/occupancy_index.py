@@ -1,4 +1,4 @@
-"""Occ3D's annotations.json, in which its loaders look up each sample's grid and cameras."""
+"""Writes Occ3D's annotations.json, where its loaders look up each sample's grid and cameras."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -18,7 +18,7 @@ class GridIndex:
         self._path.write_text('{"scene_infos": {')
 
     def add(self, scene: str, sample: TableRow, channels: Sequence[Mapping[str, TableRow]]) -> None:
-        """Takes each channel's records by table, of which the first gives the vehicle's pose."""
+        """Adds a sample, given each channel's records by table. The first gives the ego pose."""
         before = self._last[0] if self._last and scene == self._scene else ""
         if before:
             self._write_last(sample["token"], ",")

@@ -1,4 +1,4 @@
-"""One bag as a nuScenes scene."""
+"""Writes one bag as a nuScenes scene."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -41,7 +41,7 @@ Job = Callable[[], None]
 
 
 class Shared(NamedTuple):
-    """What all of a dataset's scenes write to."""
+    """Holds the tables and writers that all of a dataset's scenes share."""
 
     folder: Path
     tables: Tables
@@ -53,6 +53,8 @@ class Shared(NamedTuple):
 
 
 class SceneWriter:
+    """Chooses a bag's key frames, and writes its samples, sweeps and annotations."""
+
     def __init__(
         self, name: str, shared: Shared, bag: BagExport, projection: ProjectionOptions
     ) -> None:
@@ -81,7 +83,7 @@ class SceneWriter:
         self._origin_m = start_m.round() * (abs(start_m).max() > _FAR_M)
         if town := bag.road_map(tree):
             bag.summary.location, self._origin_m = shared.maps.place(town, self._origin_m)
-            # The trainers that need a map take turns and the map's patch from these axes.
+            # Models that use the map assume nuScenes' own LiDAR axes for turns and map crops.
             if lidar := self.channels.get(projector.lidar.name):
                 lidar.has_stock_axes = True
         stamps_ns = self._times_ns[frames.reference]
@@ -112,8 +114,8 @@ class SceneWriter:
             bag.note("no-lidar", sentence)
 
     def jobs(self, *, is_cut: tuple[bool, bool]) -> Iterator[Job]:
-        """Fills the tables, and yields what writes each file. Where the bag is not cut, at its
-        start or its end, the sweeps beyond the frames are kept too."""
+        """Fills the tables, and yields a job to write each file. `is_cut` says whether the user cut
+        the bag's start and its end. At an uncut end, sweeps beyond the frames are kept too."""
         if is_cut[0]:
             self._next |= {name: self._numbers(name).min() for name in self.channels}
         cameras = (name for name, channel in self.channels.items() if channel.modality == CAMERA)
@@ -132,7 +134,7 @@ class SceneWriter:
             yield from self._occupancy.finish()
 
     def finish(self) -> str:
-        """Returns the token of its log."""
+        """Writes the scene's remaining records and its CAN bus, and returns its log's token."""
         self._annotator.finish()
         for table in self._tables.values():
             table.end_chains()
@@ -171,14 +173,14 @@ class SceneWriter:
             bag.note("location", f"The map is in maps/expansion/{summary.location}.json.")
             bag.note("lidar-axes", f"{LIDAR_TOP} has x to the right and y ahead, as in nuScenes.")
         if self._origin_m.any():
-            bag.note("origin", f"Positions count from {summary.origin_m} in the bag's world.")
+            bag.note("origin", f"Positions are relative to {summary.origin_m} in the bag's world.")
         return log["token"]
 
     def _timestamp_us(self, time_ns: int) -> int:
         return (time_ns + self._shift_ns) // 1000
 
     def _numbers(self, stream: str) -> Array:
-        """Of its messages that are in a frame, or else of none."""
+        """Returns the indices of a stream's messages that are in a frame, or [0] if none is."""
         numbers = self._frames.matched[stream]
         return numbers[numbers >= 0] if (numbers >= 0).any() else np.zeros(1, int)
 
@@ -211,7 +213,7 @@ class SceneWriter:
     def _read_key_frame(
         self, numbers: dict[str, int], time_ns: int
     ) -> tuple[dict[str, SampleData], Boxes | None] | None:
-        """None if this frame cannot be one, and then the next is tried."""
+        """Reads a frame's data and boxes, or returns None if it cannot be a key frame."""
         readings = {}
         for name, number in numbers.items():
             if number >= self._next[name] and (reading := self._read(name, number)):
@@ -275,7 +277,7 @@ class SceneWriter:
     def _add_sweeps(
         self, ends: dict[str, int], keys: dict[str, SampleData] | None = None
     ) -> Iterator[Job]:
-        """In recorded order, so that the bag is read straight through."""
+        """Adds the messages between key frames, in recorded order so as to read the bag once."""
         due = [
             (self._frames.timelines[name].arrival_ns[number], name, number)
             for name, end in ends.items()
@@ -296,7 +298,7 @@ class SceneWriter:
         return self._add_data(channel.name, number, reading, is_key=is_key)
 
     def _add_empty_sweep(self, image: SampleData) -> Job:
-        """The devkit and every trainer take a sample's pose from LIDAR_TOP."""
+        """Adds an empty LIDAR_TOP cloud, since loaders take a sample's pose from it."""
         axes = EGO_FROM_STOCK_LIDAR if self._bag.summary.location else np.eye(3)
         nothing = replace(image, ego_from_file=rigid(axes, (0, 0, 0)), encode=bytes, lens=None)
         return self._add_data(LIDAR_TOP, len(self.samples), nothing, is_key=True)
@@ -332,7 +334,7 @@ class SceneWriter:
         return lambda: write_new(self._shared.folder / filename, data.encode())
 
     def _calibration(self, channel: str, data: SampleData, first_use: str) -> TableRow:
-        """A sensor gets a new record whenever its joint has moved or its lens has changed."""
+        """Returns a channel's calibration record, adding one if its pose or intrinsics changed."""
         ego_from_sensor, k = data.ego_from_file, data.lens.k.tolist() if data.lens else []
         mount, record = self._calibrations.get(channel, (np.inf, {}))
         if abs(mount - ego_from_sensor).max() > 1e-9 or record["camera_intrinsic"] != k:

@@ -1,4 +1,4 @@
-"""The tables. Records go to disk as they come, so memory does not grow with a scene."""
+"""Writes nuScenes' JSON tables incrementally, so that memory does not grow with a scene."""
 
 import hashlib
 import json
@@ -18,20 +18,23 @@ TableRow = dict[str, Any]
 
 
 def token(*identity: object) -> str:
-    """The same export gives the same tokens."""
+    """Returns a record's token as a hash of its identity, so that exports are repeatable."""
     return hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:32]
 
 
 def placement(parent_from_child: Array) -> TableRow:
+    """Converts a 4 x 4 transform to nuScenes' translation and w, x, y, z rotation."""
     x, y, z, w = quaternion_xyzw(parent_from_child).tolist()
     return {"translation": parent_from_child[:3, 3].tolist(), "rotation": [w, x, y, z]}
 
 
 class JsonTable:
+    """Appends records to one table's JSON file, in batches."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self._lines: list[str] = []
-        # By chain, its last record, which waits to learn its `next`.
+        # The last record of each chain is held back until its `next` is known.
         self._ends: dict[Hashable, TableRow] = {}
         self.count = 0
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -1,26 +1,28 @@
-"""When a scene takes place, and which of its frames are key frames."""
+"""Chooses a scene's time offset and its key frames."""
 
 import numpy as np
 
 from carla_sync.geometry.transforms import Array
 
 _KEY_PERIOD_NS = 500_000_000
-# Frames whose images are within this of the nearest count as just as near.
+# Image-to-sweep gaps within this of the smallest count as equally good.
 _ALIKE_NS = 5_000_000
-# A bag that ends this much before a key frame's turn still has it, despite jitter.
+# A bag that ends this much before a key frame is due still gets it, to allow for jitter.
 _EARLY_NS = 20_000_000
 _SECOND_NS = 10**9
 _PAUSE_NS = 10 * _SECOND_NS
 
 
 class SceneTimes:
-    """Trainers sort all samples by time, and simulated runs all start together."""
+    """Keeps scenes from overlapping in time. Loaders sort all samples by timestamp, and simulated
+    runs all start at the same time."""
 
     def __init__(self) -> None:
         self._spans_ns: list[tuple[int, int]] = []
 
     def shift_ns(self, start_ns: int, end_ns: int) -> int:
-        """The whole seconds that move a scene past all the others, or 0 if it overlaps none."""
+        """Returns the offset, a whole number of seconds, that moves a scene after all the others.
+        It is 0 if the scene overlaps none of them."""
         shift_ns = 0
         if any(start_ns <= end and start <= end_ns for start, end in self._spans_ns):
             free_ns = max(end for _, end in self._spans_ns) + _PAUSE_NS
@@ -30,8 +32,11 @@ class SceneTimes:
 
 
 def key_frame_choices(times_ns: Array, gaps_ns: Array) -> dict[int, list[int]]:
-    """For each half second, by its first frame: its frames, best first. The best have their
-    images nearest to the sweep, which `gaps_ns` measures, and are then nearest to the beat."""
+    """Ranks each half second's frames as key frames, under the index of its first frame.
+
+    The best have the smallest gap between images and sweep, which `gaps_ns` gives. Ties go to the
+    frame that is nearest to the 2 Hz schedule.
+    """
     opening = gaps_ns[times_ns < times_ns[0] + _KEY_PERIOD_NS - _EARLY_NS]
     since_ns = times_ns - times_ns[np.argmax(opening <= opening.min() + _ALIKE_NS)]
     beats = (since_ns + _KEY_PERIOD_NS // 2) // _KEY_PERIOD_NS
