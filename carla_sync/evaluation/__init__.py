@@ -1,1 +1,1 @@
-"""Scores of a model's predictions against the recorded ground truth."""
+"""Scores a model's predictions against the recorded ground truth."""

@@ -1,4 +1,4 @@
-"""Finds a detector's topic and its ground truth in a bag, and the answer to each frame."""
+"""Finds a detector's topic and its ground truth in a bag, and matches both to sensor frames."""
 
 from collections import Counter
 from dataclasses import dataclass, fields
@@ -26,27 +26,29 @@ _USED_OPTIONS_3D = *_USED_OPTIONS, "base_frame", "trust"
 
 @dataclass(frozen=True)
 class DetectionTopics:
+    """Names the topics to evaluate: the detections and their ground truth."""
+
     detections: str
-    # By default, the recording's own ground truth of the same type.
+    # The default is the recording's own ground truth of the same type.
     truth: str | None = None
     # Chooses the ground truth of 2D detections by its camera.
     camera: str | None = None
 
 
 class AskedFrame(NamedTuple):
-    """A frame that the detector was to answer."""
+    """Links one sensor frame to its ground truth, and to the detector's answer if there is one."""
 
-    # The answer's stamp, or else the frame's own.
+    # This is the answer's stamp, or the frame's own if there is no answer.
     stamp_ns: int
     # The same instant on the clock of the ground truth.
     time_ns: int
-    # The numbers of the messages in their topics.
+    # These are the indices of the two messages within their topics.
     truth: int
     answer: int | None
 
 
 class Answers:
-    """Frames are the messages of the sensor that the detector works on."""
+    """Matches a detector's messages, its answers, to the sensor frames that they were made from."""
 
     def __init__(self, catalogue: Catalogue, topics: DetectionTopics, matching: Matching) -> None:
         self.catalogue, self.threshold_ns = catalogue, threshold_ns(catalogue, matching)
@@ -83,7 +85,7 @@ class Answers:
         self._ledger.keep([] if frame.answer is None else [frame.answer])
 
     def account(self) -> Account:
-        """Says what became of the detector's messages."""
+        """Returns how many of the detector's messages were scored, and why the rest were not."""
         return self._ledger.account()
 
     def _boxes_topic(self, name: str, option: str) -> Topic:
@@ -159,15 +161,15 @@ class Answers:
         return [topic for topic in truths if topic.name in best] or truths
 
     def _cameras_named(self) -> set[str]:
-        """Gives the frames of the detector's messages that are known to be a camera's."""
+        """Returns the frame ids in the detector's messages that belong to a camera."""
         streams = self.catalogue.of_kind(Kind.IMAGE)
         streams += [s for s in self.catalogue.streams.values() if s.type == cdr.BOXES_2D]
         known = {s.frame_id for s in streams if s.frame_id and s.topic != self.detections.name}
         return known & set(self.detections.frame_ids)
 
     def _reference(self, wanted: str | None) -> Topic:
-        """A camera has one message of ground truth for each image. The 3D ground truth comes with
-        every sensor's messages, so there the answers' stamps tell which sensor they follow."""
+        """Returns the topic whose messages are the frames. In 2D that is the ground truth, which
+        has one message per image. In 3D it is the sensor whose stamps the detections carry."""
         catalogue, topics = self.catalogue, self.catalogue.bag.topics
         sensors = catalogue.of_kind(Kind.CLOUD) + catalogue.of_kind(Kind.IMAGE)
         if wanted is not None:
@@ -218,7 +220,7 @@ class Answers:
         return frames
 
     def _answer_to_each(self, frame_stamps_ns: Times) -> dict[int, int]:
-        """By a frame's index, gives the nearest message. A message answers only one frame."""
+        """Maps each frame's index to the nearest detector message, using each message once."""
         topic, numbers = self.detections, np.arange(len(self.detections))
         if not self.is_3d and topic.frame_numbers is not None:
             named, own = self._cameras_named(), set(self.truth.frame_ids)
@@ -247,6 +249,6 @@ def stamps_of(topic: Topic) -> Times:
 
 
 def nearest(stamps_ns: Times, time_ns: int) -> tuple[int, int]:
-    """Gives the index of the nearest stamp, and how far from that time it is."""
+    """Returns the index of the stamp nearest to a time, and the gap in nanoseconds."""
     gaps_ns = abs(stamps_ns - time_ns)
     return int(gaps_ns.argmin()), int(gaps_ns.min())

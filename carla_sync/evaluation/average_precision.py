@@ -1,4 +1,4 @@
-"""Average precision as the nuScenes and COCO benchmarks define it.
+"""Computes average precision as the nuScenes and COCO benchmarks define it.
 
 Both match detections to objects greedily, the most confident first. They differ in what counts as
 near, in how they break ties, and in how they take the area under the precision-recall curve.
@@ -19,6 +19,8 @@ _NUSCENES_FLOOR = 0.1
 
 @dataclass(frozen=True)
 class Metric:
+    """Defines how a benchmark matches detections to objects and computes average precision."""
+
     name: str
     thresholds: Sequence[float]
     # The index of the threshold that tells right from wrong in pictures.
@@ -31,11 +33,12 @@ class Metric:
     # Takes the recall and the precision after each detection.
     area: Callable[[Array, Array], float]
     last_object_wins_ties: bool = False
-    # Of one class in one frame.
+    # This limits the detections of one class in one frame.
     most_detections: int | None = None
 
     def match(self, detections: Array, scores: Array, objects: Array) -> Array:
-        """For one class in one frame, gives T x D indices of the objects found, or UNMATCHED."""
+        """Matches one class's D detections in a frame to its objects, at each of T thresholds.
+        Returns T x D object indices, with UNMATCHED for a false positive."""
         found = np.full((len(self.thresholds), len(detections)), UNMATCHED)
         order = np.arange(len(objects))[:: -1 if self.last_object_wins_ties else 1]
         costs = self.costs(detections, objects[order], np.reshape(self.thresholds, (-1, 1, 1)))
@@ -48,7 +51,7 @@ class Metric:
         return found
 
     def average_precisions(self, scores: Array, is_hit: Array, object_count: int) -> list[float]:
-        """Gives one class's AP at each threshold, from T x D hits in the order of the frames."""
+        """Returns one class's AP at each threshold, from T x D hits in frame order."""
         if not len(scores):
             return [0.0] * len(self.thresholds)
         hits = is_hit[:, self.rank(scores)].cumsum(axis=1)
@@ -56,13 +59,14 @@ class Metric:
 
 
 def _centre_distances(detections: Array, objects: Array, thresholds_m: Array) -> Array:
-    """Boxes are 4 x 4 poses in a level frame, and their height does not count."""
+    """Returns the horizontal distances between 4 x 4 box poses, or infinity if too far."""
     distances_m = np.linalg.norm(detections[:, None, :2, 3] - objects[:, :2, 3], axis=2)
     return np.where(distances_m < thresholds_m, distances_m, np.inf)
 
 
 def _negative_ious(detections: Array, objects: Array, thresholds: Array) -> Array:
-    """Boxes are left, top, width and height."""
+    """Returns minus the IoU of each pair of boxes, or infinity if it is below the threshold. Boxes
+    are left, top, width and height."""
     corner, size = detections[:, None, :2], detections[:, None, 2:]
     far_corner = np.minimum(corner + size, objects[:, :2] + objects[:, 2:])
     shared = (far_corner - np.maximum(corner, objects[:, :2])).clip(min=0).prod(axis=2)

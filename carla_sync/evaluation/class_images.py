@@ -1,4 +1,4 @@
-"""Predicted class images against the recorded ones: error maps, and IoU by class."""
+"""Scores predicted class images against the recorded ones, with IoU by class and error maps."""
 
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
@@ -38,6 +38,8 @@ _USUAL_COLOURS = {
 
 
 class Scores(Result):
+    """Holds the segmentation scores that are written to scores.json."""
+
     format_version: int = 1
     stream: str
     frames: int
@@ -57,7 +59,8 @@ def evaluate(
     camera: str | None = None,
     on_progress: Progress = lambda _: None,
 ) -> Scores:
-    """Fills an empty folder. Unlabelled pixels count for nothing, whatever was predicted."""
+    """Scores the predictions, and writes the scores and error maps to an empty folder. Pixels that
+    are unlabelled in the ground truth are ignored."""
     stream = _class_stream(frames, camera)
     truths = {f.name: f.captures[stream.name] for f in frames if stream.name in f.captures}
     files, names = _prediction_files(predictions, stream, truths), _class_names(frames, stream)
@@ -106,13 +109,13 @@ def _class_names(frames: AlignedFrames, stream: Stream) -> Mapping[int, str]:
 def _prediction_files(
     folder: Path, stream: Stream, frame_names: Collection[str]
 ) -> dict[str, Path]:
-    """By frame. They may also be laid out as in an unpacked folder."""
+    """Finds each frame's prediction file, in a flat folder or one laid out as by `unpack`."""
     places = (folder / Kind.IMAGE.value / stream.name, folder / stream.name, folder)
     place = next((place for place in places if place.is_dir()), None)
     paths = sorted(place.glob("[!.]*")) if place else []
     files = [path for path in paths if path.suffix.lower() in _EXACT]
     stems = {file.stem for file in files}
-    # A picture for people to look at may lie beside a frame's ids, or among many frames'.
+    # A JPEG preview is harmless unless it is a frame's only prediction.
     for path in paths:
         is_of_a_frame = path.stem in frame_names or not files
         if path.suffix.lower() in _LOSSY and is_of_a_frame and path.stem not in stems:
@@ -150,7 +153,7 @@ def _load(file: Path, names: Mapping[int, str]) -> Array:
 
 
 def _has_arbitrary_indices(image: Image.Image, names: Mapping[int, str]) -> bool:
-    """Tools that make a PNG smaller number its colours as they like."""
+    """Says whether a palette image's indices are not class ids, as after PNG optimisation."""
     palette = np.reshape(image.getpalette() or [], (-1, 3)).tolist()
     used = {n: tuple(palette[n]) for n in np.unique(np.asarray(image)).tolist() if n < len(palette)}
     for index, colour in used.items():
@@ -180,7 +183,7 @@ def _compare(truth: Array, file: Path, names: Mapping[int, str], error_map: Path
 
 
 def _class_ids(pixels: Array, subject: str) -> Array:
-    """Grey that was saved as colour is still grey."""
+    """Returns an image as H x W 8-bit class ids. It accepts grey that was saved as colour."""
     if pixels.ndim == 3 and pixels.shape[2] <= 4:
         shown = pixels[..., : 1 if pixels.shape[2] < 3 else 3]
         pixels = shown[..., 0] if (shown == shown[..., :1]).all() else pixels
@@ -198,7 +201,7 @@ def _class_ids(pixels: Array, subject: str) -> Array:
 def _scores(
     confusion: Array, names: Mapping[int, str], stream: Stream, predicted: int, recorded: int
 ) -> Scores:
-    """A predicted id that is no class is a miss, and has no IoU of its own."""
+    """Computes the scores from a confusion matrix. An unknown predicted id counts as a miss."""
     hits, true = confusion.diagonal(), confusion.sum(axis=1)
     unions = true + confusion.sum(axis=0) - hits
     classes = sorted({*names, *np.flatnonzero(true if names else unions).tolist()} - {UNLABELLED})

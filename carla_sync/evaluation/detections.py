@@ -29,7 +29,9 @@ _PICTURES = 10
 
 
 class WorstFrame(Result):
-    # Within the output folder.
+    """Describes one of the frames with the most missed objects and false detections."""
+
+    # This path is relative to the output folder.
     picture: str
     stamp_ns: int
     is_answered: bool
@@ -38,6 +40,8 @@ class WorstFrame(Result):
 
 
 class DetectionScores(Result):
+    """Holds the detection scores that are written to scores.json."""
+
     format_version: int = 1
     # `nuscenes` or `coco`.
     metric: str
@@ -55,19 +59,18 @@ class DetectionScores(Result):
     objects_left_out: dict[str, int]
     detections: dict[str, int]
     detections_left_out: dict[str, int]
-    # Those that were scored. The objects of a frame with no answer are misses.
+    # These count the scored frames. In a frame with no answer, every object is a miss.
     frames: int
     frames_without_answer: int
     frames_left_out: dict[str, int]
     answers: Account
-    # The least score with which the detector has its best F1. The worst frames are judged there.
+    # This is the confidence threshold with the best F1. The worst frames are judged at it.
     score_threshold: float
     worst_frames: list[WorstFrame]
 
 
 class _Tally(NamedTuple):
-    """What is kept of a frame: its objects' number, and of each detection the class, the score
-    and whether it is a hit at each threshold."""
+    """Holds one frame's number of objects, and each detection's class, score and hits."""
 
     frame: AskedFrame
     object_count: int
@@ -83,7 +86,7 @@ def evaluate_detections(
     matching: Matching | None = None,
     on_progress: Progress = lambda _: None,
 ) -> tuple[DetectionScores, list[Note]]:
-    """Fills an empty folder, and returns the scores with any warnings."""
+    """Scores the detections into an empty folder, and returns the scores and any warnings."""
     if source.is_dir():
         require_finished(source)
     if is_unpacked_folder(source):
@@ -220,8 +223,8 @@ class _Evaluation:
 
 
 def _match(metric: Metric, objects: Labels, detections: Labels) -> tuple[Labels, Array]:
-    """Gives the detections, with any beyond the benchmark's limit left out, and for each threshold
-    and detection the index of the object that it found."""
+    """Matches a frame's detections to its objects. Returns the detections, with any beyond the
+    benchmark's limit left out, and the matched object's index for each threshold and detection."""
     found = np.full((len(metric.thresholds), len(detections.classes)), UNMATCHED)
     is_surplus = np.zeros(len(detections.classes), bool)
     for name in set(detections.classes.tolist()):
@@ -238,7 +241,8 @@ def _match(metric: Metric, objects: Labels, detections: Labels) -> tuple[Labels,
 
 
 def _best_f1_score(scores: Array, is_hit: Array, object_count: int) -> float:
-    """Detectors send many unlikely boxes for the sake of their AP, which would bury the errors."""
+    """Returns the confidence threshold with the best F1. Detectors send many unlikely boxes to
+    raise their AP, and those would hide the real errors in a picture."""
     levels, level_of = np.unique(-scores, return_inverse=True)
     if not len(levels):
         return 0.0

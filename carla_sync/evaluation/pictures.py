@@ -1,4 +1,4 @@
-"""Pictures of what a detector found and missed in a frame: on the image, or from above."""
+"""Draws what a detector found and missed in a frame, on the image or from above."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -31,7 +31,7 @@ _RECTANGLE = np.array([(0, 0), (1, 0), (1, 1), (0, 1), (0, 0)])
 
 
 class Outcome(NamedTuple):
-    """A frame's boxes, and which of them have a partner."""
+    """Holds a frame's objects and detections, and which of them were matched."""
 
     objects: Labels
     is_found: Array
@@ -42,7 +42,7 @@ class Outcome(NamedTuple):
 def draw_from_above(
     outcome: Outcome, level_from_vehicle: Array, clouds: Iterable[tuple[Array, Array]], title: str
 ) -> Array:
-    """The vehicle is in the middle and faces up, and the rings are 10 m apart."""
+    """Draws a bird's-eye view, with the vehicle facing up and rings 10 m apart."""
     canvas = np.full((_SIDE_PX, _SIDE_PX, 3), _BACKGROUND, np.uint8)
     vehicle_from_level, middle = inverse(level_from_vehicle), _SIDE_PX // 2
 
@@ -70,7 +70,7 @@ def draw_from_above(
 
 
 def draw_on_image(outcome: Outcome, image: Array | None, title: str) -> Array:
-    """A small image is enlarged, and without one the boxes are drawn on a plain ground."""
+    """Draws the boxes on the image, enlarged if it is small, or on a plain background."""
     if image is None:
         far_corners = outcome.objects.boxes[:, :2] + outcome.objects.boxes[:, 2:]
         width, height = far_corners.max(axis=0, initial=0).clip(_SIDE_PX / 2, 8192).astype(int)
@@ -88,7 +88,7 @@ def draw_on_image(outcome: Outcome, image: Array | None, title: str) -> Array:
 def _draw_boxes(
     canvas: Array, outcome: Outcome, of_objects: list[Array], of_detections: list[Array]
 ) -> None:
-    """Only the errors are named, so that a crowded frame stays readable."""
+    """Draws all the boxes, but labels only the errors, so that crowded frames stay readable."""
     objects, detections = outcome.objects, outcome.detections
     for i, outline in enumerate(of_objects):
         if objects.reasons[i]:
@@ -132,7 +132,7 @@ def _with_heading(canvas: Array, title: str) -> Array:
 
 
 def _write(canvas: Array, text: str, corner: tuple[int, int], colour: Colour) -> int:
-    """Writes on a black ground, and returns the width in pixels."""
+    """Writes text on a black background, and returns its width in pixels."""
     (width, height), descent = cv2.getTextSize(text, _FONT, _FONT_SCALE, 1)
     left, base = corner
     cv2.rectangle(canvas, (left, base - height), (left + width, base + descent), (0, 0, 0), -1)

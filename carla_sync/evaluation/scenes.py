@@ -37,7 +37,7 @@ _OTHER_NAMES_3D = _OTHER_NAMES | {"rider": "bicycle"}
 
 
 class Labels(NamedTuple):
-    """The N boxes of one message."""
+    """Holds the N boxes of one message as arrays."""
 
     classes: Array
     scores: Array
@@ -52,12 +52,13 @@ class Labels(NamedTuple):
         return Labels(*(column[chosen] for column in self))
 
     def leaving_out(self, chosen: Array, reason: str) -> "Labels":
-        """A box that is already left out keeps its reason."""
+        """Returns a copy with the chosen boxes left out. Any earlier reason is kept."""
         return self._replace(reasons=np.where(chosen & (self.reasons == ""), reason, self.reasons))
 
 
 class Scenes:
-    """Methods raise NoPose for a frame that the recorded poses do not cover."""
+    """Reads the ground truth, detections and sensor data of each frame. Its methods raise NoPose
+    for a frame that the recorded poses do not cover."""
 
     def __init__(self, answers: Answers, matching: Matching) -> None:
         self._answers, self._matching = answers, matching
@@ -67,12 +68,14 @@ class Scenes:
         self._reference = catalogue.streams[answers.reference.name]
         self._is_fixed = is_fixed(self._reference, catalogue.sidecar)
         if answers.is_3d:
-            # What a pole sees does not count for the vehicle, nor the other way round.
-            aboard = [s for s in streams if is_fixed(s, catalogue.sidecar) == self._is_fixed]
+            # Roadside sensors and the vehicle's sensors do not count for each other.
+            same_rig = [s for s in streams if is_fixed(s, catalogue.sidecar) == self._is_fixed]
             recorded = catalogue.sidecar and catalogue.sidecar.sync.reference
-            lidars = sorted(candidates(aboard, Role.LIDAR), key=lambda s: s.topic != recorded)
+            lidars = sorted(candidates(same_rig, Role.LIDAR), key=lambda s: s.topic != recorded)
             self._lidars = lidars[:1]
-            self._sensors = self._lidars + [s for s in catalogue.sensors(Role.RADAR) if s in aboard]
+            self._sensors = self._lidars + [
+                s for s in catalogue.sensors(Role.RADAR) if s in same_rig
+            ]
         else:
             cameras = [*candidates(streams, Role.COLOUR), *catalogue.of_role(Role.COLOUR)]
             self._sensors = [s for s in cameras if s.frame_id in answers.truth.frame_ids][:1]
@@ -80,7 +83,7 @@ class Scenes:
         self._sweeps: dict[str, SweepReader] = {}
 
     def read(self, frame: AskedFrame) -> tuple[Labels, Labels]:
-        """Gives the objects and the detections."""
+        """Returns a frame's ground-truth objects and its detections, in the same coordinates."""
         answers = self._answers
         true, objects = self._message(answers.truth, frame.truth)
         found, detections = self._message(answers.detections, frame.answer)
@@ -112,11 +115,11 @@ class Scenes:
         return self._tree.mount(self._level_frame, self._tree.ego, time_ns)
 
     def lidar_points(self, time_ns: int) -> Iterator[tuple[Array, Array]]:
-        """Gives the LiDAR's pose in the level frame and its points, if the bag has a LiDAR."""
+        """Returns the LiDAR's pose in the level frame and its points, if the bag has a LiDAR."""
         return (self._cloud(lidar, time_ns)[1:] for lidar in self._lidars)
 
     def image(self, frame: AskedFrame) -> Array | None:
-        """Gives the image that a frame's 2D boxes are in, if the bag has it."""
+        """Returns the image that a frame's 2D boxes are in, if the bag has it."""
         stamp_ns = int(stamps_of(self._answers.truth)[frame.truth])
         for camera in self._sensors:
             capture = self._capture(camera, stamp_ns, on_stamps=True)
@@ -125,7 +128,7 @@ class Scenes:
         return None
 
     def _message(self, topic: Topic, number: int | None) -> tuple[list[Any], Labels]:
-        """Gives a message's boxes both as decoded and as arrays. None stands for an empty one."""
+        """Returns a message's boxes both as decoded and as arrays, or none if `number` is None."""
         boxes = []
         try:
             if number is not None:
@@ -138,7 +141,7 @@ class Scenes:
             raise BadInputError(f"Cannot use message {number} of {topic.name}: {error}.") from None
 
     def _read(self, topic: Topic, number: int) -> Any:
-        """Gives ros-bridge's objects as a Detection3DArray too."""
+        """Decodes a message, and converts ros-bridge's ObjectArray to a Detection3DArray."""
         payload = self._catalogue.bag.read(topic.name, number)
         if topic.type != OBJECTS:
             return payload.message()
@@ -159,7 +162,8 @@ class Scenes:
 
     @cached_property
     def _level_frame(self) -> str:
-        """The world that the ground truth is in, or else the vehicle's frame."""
+        """Returns the frame to compare boxes in: the ground truth's world, or else the
+        vehicle's."""
         tree, truth = self._tree, self._answers.truth
         frame = next(filter(None, truth.frame_ids), "")
         if not (tree.is_world(frame) or stem(frame) in WORLD_NAMES):
@@ -201,7 +205,7 @@ class Scenes:
         return self._frames.capture(sensor.name, number)
 
     def _cloud(self, sensor: Stream, time_ns: int) -> tuple[int, Array, Array]:
-        """Gives the nearest cloud's time, its sensor's pose in the level frame, and its points."""
+        """Returns the nearest cloud's time, its sensor's pose in the level frame and its points."""
         if sensor.name not in self._sweeps:
             stream = self._frames.streams[sensor.name]
             self._sweeps[sensor.name] = SweepReader(self._frames, stream, Deskewing())
@@ -211,8 +215,8 @@ class Scenes:
         return sweep_ns, self._level_from(reader.frame_id, sensor.topic, sweep_ns), sweep.xyz
 
     def _seen_without_clouds(self, objects: list[Any], time_ns: int) -> Array:
-        """Goes by the recorded point counts, or else by what the cameras show. If the bag has
-        neither, every object counts."""
+        """Says which objects were visible, from the recorded point counts or else the 2D boxes. If
+        the bag has neither, every object counts."""
         counts = [figures_of(box).get(LIDAR_POINTS, (np.nan,))[0] for box in objects]
         if not np.isnan(counts).any():
             return np.array(counts) > 0
@@ -226,7 +230,7 @@ class Scenes:
 
 
 def _labels(boxes: list[Any], *, is_3d: bool) -> Labels:
-    """A box has the class of its most confident hypothesis."""
+    """Converts decoded boxes to arrays. Each takes the class of its most confident hypothesis."""
     if not all(box.results for box in boxes):
         raise cdr.DecodeError("a box has no results, and so neither a class nor a score")
     best = [max((r.hypothesis for r in box.results), key=lambda h: h.score) for box in boxes]
@@ -262,8 +266,8 @@ def _poses(numbers: Array) -> tuple[Array, Array]:
 
 
 def _upright_boxes(numbers: Array) -> tuple[Array, Array]:
-    """A rotated box is replaced by the upright one around it. Edges count from the image's
-    corner, and centres from its first pixel's centre."""
+    """Returns axis-aligned boxes around possibly rotated ones, with their sizes. Edges are measured
+    from the image's corner, whereas ROS measures from the first pixel's centre."""
     centres_px, sizes_px, angles_rad = np.split(numbers, [2, 4], axis=1)
     sizes_px = sizes_px * abs(np.cos(angles_rad)) + sizes_px[:, ::-1] * abs(np.sin(angles_rad))
     return np.hstack([centres_px + 0.5 - sizes_px / 2, sizes_px]), sizes_px

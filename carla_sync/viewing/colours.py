@@ -1,4 +1,4 @@
-"""The colours of classes and points, which the video and Rerun share. All are RGB."""
+"""Defines the RGB colours of classes and points, which the video and Rerun share."""
 
 import cv2
 import numpy as np
@@ -35,7 +35,7 @@ HEIGHTS = cv2.applyColorMap(
 
 
 def height_levels(z_m: Array) -> Array:
-    """Gives each height its row of `HEIGHTS`, which is never the first."""
+    """Returns each height's row in the `HEIGHTS` colour map. Row 0 is never used."""
     return ((z_m - _LOWEST_M) * (255 / (_HIGHEST_M - _LOWEST_M))).clip(1, 255).astype(np.uint8)
 
 
@@ -44,7 +44,7 @@ def class_names(sidecar: Sidecar | None) -> dict[int, str]:
 
 
 def class_colours(sidecar: Sidecar | None) -> Array:
-    """Gives the 256 x 3 colours of a source's class ids."""
+    """Returns the 256 x 3 colours of a source's class ids."""
     colours = as_bgr(_LEVELS[None], is_labels=True)[0, :, ::-1]
     for class_id, name in class_names(sidecar).items():
         colours[class_id] = _CLASSES.get(name, colours[class_id])
@@ -63,5 +63,5 @@ def readable_bgr(pixels: Array, role: Role, classes: Array) -> Array:
 
 
 def units_per_metre(depth: Array) -> int:
-    """By REP 118, a depth image holds millimetres as integers, or metres as floats."""
+    """Returns 1000 for integer depth images and 1 for float ones, as REP 118 specifies."""
     return 1 if depth.dtype.kind == "f" else 1000

@@ -55,7 +55,7 @@ class Composer:
         return self._canvas.shape[1], self._canvas.shape[0]
 
     def draw(self, snapshot: Snapshot) -> Array:
-        """Gives a BGR picture, which the next call draws over."""
+        """Returns the snapshot as a BGR picture, whose memory the next call reuses."""
         for name, tile in self._tiles.items():
             if image := snapshot.images.get(name):
                 role = self._source.cameras[name].role
@@ -143,7 +143,7 @@ class _BirdsEye:
                         box_colour(lights.states[i]),
                     )
                     cv2.circle(picture, (u, v), radius_px, rgb[::-1], cv2.FILLED, cv2.LINE_AA)
-        # Of another's vehicle, only the origin and the heading are known.
+        # For a vehicle that we did not simulate, only the origin and heading are known.
         box = self._frames.ego_box
         centre_m, size_m = (box.centre_m, box.size_m) if box else ((0, 0, 0), (1, 1, 1))
         self._draw_box(picture, rigid(np.eye(3), centre_m), np.array(size_m), colours.EGO)

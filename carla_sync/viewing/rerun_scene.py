@@ -34,7 +34,7 @@ _JPEG_QUALITY = 90
 
 
 class Scene:
-    """Takes a source's snapshots in their order."""
+    """Logs a source's snapshots to a Rerun recording. They must be given in order."""
 
     def __init__(self, recording: rr.RecordingStream, source: Snapshots) -> None:
         self._recording, self._source, frames = recording, source, source.frames
@@ -189,7 +189,7 @@ class Scene:
         self._recording.log(f"{camera}/boxes_2d", boxes)
 
     def _picture(self, pixels: Array, role: Role) -> rr.AsComponents:
-        """Class ids and depths keep their values, which the viewer shows under the pointer."""
+        """Converts an image for Rerun. Class ids and depths keep their values, to show on hover."""
         if pixels.ndim == 2 and role is Role.LABELS and pixels.dtype == np.uint8:
             return rr.SegmentationImage(pixels, opacity=1.0)
         if pixels.ndim == 2 and role is Role.DEPTH and pixels.dtype != np.uint8:
@@ -220,8 +220,8 @@ class Scene:
 
 
 def _strips(outlines: Sequence[Outline]) -> rr.LineStrips2D:
-    """Joins each run of segments that follow on, since the viewer's cost is for each line. The
-    lines go in one Arrow array, because Rerun would convert a list of them one at a time."""
+    """Joins consecutive segments into line strips, since the viewer's cost is per line. They go in
+    one Arrow array, because Rerun would convert a list one line at a time."""
     segments = np.concatenate([np.empty((0, 2, 2)), *(one.segments_px for one in outlines)]) + 0.5
     owners = np.repeat(np.arange(len(outlines)), [len(one.segments_px) for one in outlines])
     is_first = np.diff(owners, prepend=-1) > 0

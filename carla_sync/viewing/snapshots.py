@@ -35,13 +35,13 @@ _EDGE_SHARES = np.linspace(0, 1, 9)[:, None]
 
 
 def for_viewing(matching: Matching, cameras: Sequence[str]) -> Matching:
-    """Makes a frame of each message of the reference, with whatever other sensors it has."""
+    """Returns settings that keep every reference message, with whichever sensors match it."""
     extras = (Role.LIDAR, Role.RADAR, Role.IMU, *(() if cameras else CAMERA_ROLES))
     return replace(matching, usage=Usage(extras=extras, cameras=cameras, needs_lidar=True))
 
 
 class Outline(NamedTuple):
-    """A 3D box as a camera sees it."""
+    """Holds the edges of a 3D box, projected into an image."""
 
     # An object's class, or a traffic light's state.
     class_name: str
@@ -50,9 +50,11 @@ class Outline(NamedTuple):
 
 
 class CameraImage(NamedTuple):
+    """Holds one camera's image, with the boxes and points to draw on it."""
+
     # As recorded.
     pixels: Array
-    # From the vehicle at the frame's time. None for a camera with no intrinsics or no mount.
+    # This projects from the vehicle at the frame's time. It is None for an uncalibrated camera.
     view: View | None = None
     outlines: Sequence[Outline] = ()
     boxes_2d: Sequence[Box2D] = ()
@@ -62,7 +64,7 @@ class CameraImage(NamedTuple):
 
 @dataclass(frozen=True)
 class Snapshot:
-    """One frame. A sensor that it lacks, or that cannot be decoded in it, is absent."""
+    """Holds all that is shown of one frame. Missing and undecodable sensors are left out."""
 
     index: int
     # None in a folder that has no stamps.
@@ -83,14 +85,15 @@ class Snapshots:
     def __init__(
         self, frames: AlignedFrames, options: ProjectionOptions, *, with_points: bool | None = False
     ) -> None:
-        """`with_points` puts the LiDAR's points in the colour images. None does so if it can."""
+        """Prepares the readers. `with_points` draws the LiDAR's points on the colour images, and
+        None does so only where that is possible."""
         self.frames = frames
         streams = each_sensor_once(list(frames.streams.values()), options.cameras)
         named = [find_stream(streams, name, Kind.IMAGE) for name in options.cameras]
         colour_first = sorted(streams, key=lambda stream: stream.role is not Role.COLOUR)
         self.cameras = {s.name: s for s in named or colour_first if s.kind is Kind.IMAGE}
         self._warnings = [Note("loss", sentence) for sentence in losses_of(frames)]
-        # By stream, how many of its messages could not be shown, and why not the first.
+        # These count each stream's messages that could not be shown, and keep the first cause.
         self._failures: Counter[str] = Counter()
         self._causes: dict[str, str] = {}
         # How many frames have been read.
@@ -128,12 +131,12 @@ class Snapshots:
 
     @property
     def path_m(self) -> Array:
-        """Gives the N x 3 recorded positions in the world."""
+        """Returns the vehicle's N x 3 recorded positions in the world."""
         return self._tree.track.xyz_xyzw[:, :3] if self._tree.track else np.empty((0, 3))
 
     @cached_property
     def height_share(self) -> float:
-        """Gives the height over the width of the tallest camera's images, up to a square."""
+        """Returns the largest height-to-width ratio among the cameras, but at most 1."""
         shares = []
         for name in self.cameras:
             for index in self.frames.indices_with(name)[:1]:
@@ -151,7 +154,7 @@ class Snapshots:
         ]
 
     def read(self, on_progress: Progress = lambda _: None) -> Iterator[Snapshot]:
-        """Raises BadInputError at the end if there was nothing to show in any frame."""
+        """Yields every frame's snapshot. Raises BadInputError at the end if all were empty."""
         has_shown = False
         for index in range(len(self.frames)):
             on_progress(index / len(self.frames))
@@ -166,7 +169,7 @@ class Snapshots:
     def leave_out(self, name: str, error: Exception) -> None:
         """Counts a frame in which something could not be shown."""
         self._failures[name] += 1
-        sentence = error.sentence if isinstance(error, BadInputError) else f"There, {error}."
+        sentence = error.sentence if isinstance(error, BadInputError) else f"The cause: {error}."
         self._causes.setdefault(name, sentence)
 
     def _add_cloud(self, stream: Stream, options: ProjectionOptions) -> None:
@@ -180,7 +183,8 @@ class Snapshots:
             self._warnings.append(Note("not-shown", sentence, error.options))
 
     def _level(self) -> None:
-        """Gives the vehicle a frame with z up, as the exports do, if the LiDAR shows which."""
+        """Rotates the vehicle's frame so that z is up, as the exports do, if the LiDAR shows
+        how."""
         try:
             if self._lidar:
                 (self._projector or self.clouds[self._lidar.name]).level()
@@ -245,7 +249,8 @@ class Snapshots:
         return snapshot
 
     def _ego_from(self, frame_id: str, capture: Capture, snapshot: Snapshot) -> Array:
-        """From a frame at the time of a capture to the vehicle at the time of the snapshot."""
+        """Returns the transform from a sensor at capture time to the vehicle at the snapshot's
+        time."""
         time_ns = time_ns_of(capture) or 0
         if snapshot.world_from_ego is not None and time_ns != snapshot.time_ns:
             with suppress(NoPose):

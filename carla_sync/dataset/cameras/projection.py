@@ -296,6 +296,11 @@ def _motion_note(tree: TransformBuffer) -> Note:
 
 def why_no_poses(tree: TransformBuffer) -> str:
     """Returns a clause that says why a transform buffer has no vehicle poses."""
+    if tree.has_world_as_base:
+        return (
+            f"the base frame is set to {tree.ego}, which is a world frame, not one on the vehicle "
+            "such as base_link"
+        )
     for odometry in tree.unconnected_odometry:
         return f"no transform links the LiDAR to {odometry.child!r}, which {odometry.topic} follows"
     return "the source has no poses on /tf, or on an odometry or pose topic"

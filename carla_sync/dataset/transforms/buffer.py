@@ -8,11 +8,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from carla_sync.dataset.transforms.links import (
+    WORLD_NAMES,
     Link,
     LinkTree,
     PoseTrack,
     StaticTransform,
     TrackedLink,
+    stem,
 )
 from carla_sync.dataset.transforms.vehicle import VehicleFinder, goes_down_tf
 from carla_sync.errors import BadInputError, Option
@@ -137,6 +139,11 @@ class TransformBuffer:
         mount = StaticTransform(parent, self.ego, (0, 0, 0), tuple(quaternion_xyzw(ego_from_level)))
         self.links.add(Link(parent, self.ego, [mount]))
 
+    @property
+    def has_world_as_base(self) -> bool:
+        """Says whether the user chose a frame such as odom or map as the vehicle's."""
+        return stem(self.choice.base or "") in WORLD_NAMES
+
     def connects(self, one: str, other: str) -> bool:
         return self.links.connects(one, other)
 
@@ -182,8 +189,8 @@ class TransformBuffer:
             if frame and not self.connects(sensor, frame):
                 known = ", ".join(sorted(self.links.routes(sensor)))
                 raise BadInputError(
-                    f"No transform links {frame} to {sensor or 'the sensor'}; choose one of "
-                    f"{known or 'its frames, of which the source names none'}.",
+                    f"No transform links {frame} to {sensor or 'the sensor'}. The frames that are "
+                    f"linked to it are: {known or 'none'}.",
                     Option(option),
                 )
 

@@ -64,6 +64,12 @@ class SceneWriter:
         projector = projector_of(bag, projection)
         projector.notes += projector.level(world=True)
         self._tree = tree = projector.tree
+        if not tree.track and tree.has_world_as_base:
+            raise BadInputError(
+                f"nuScenes needs the vehicle's poses, but {why_no_poses(tree)}. Give {tree.ego} as "
+                "the world frame instead.",
+                Option("world_frame", tree.ego),
+            )
         if not tree.track:
             raise BadInputError(
                 f"nuScenes needs the vehicle's poses, but {why_no_poses(tree)}"

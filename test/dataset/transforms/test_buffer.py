@@ -70,6 +70,18 @@ def test_the_base_and_the_world_can_be_chosen(tmp_path):
     assert "No transform links mpa" in said and "map, odom" in said and "--world-frame" in said
 
 
+def test_a_world_frame_given_as_the_base_is_named_as_the_cause(tmp_path):
+    drive = Recording().sense()
+    drive.move("odom", "base_link")
+    bag, cause = drive.write(tmp_path), "the base frame is set to odom, which is a world frame"
+    nuscenes = "export", bag, "--format", "nuscenes", "-o", tmp_path / "nuscenes"
+    said = run(*nuscenes, "--base-frame", "odom", code=2)
+    assert cause in said and "Try: --world-frame odom" in said
+    run(*nuscenes, "--world-frame", "odom")
+    said = run("overlay", bag, "-o", tmp_path / "out", "--no-check", "--base-frame", "odom")
+    assert cause in said and "has no poses" not in said
+
+
 def localised_over_fixed_odometry(drive):
     drive.move("map", "odom")
     drive.move("odom", "base_link", lambda s: pose())
