@@ -1,4 +1,4 @@
-"""Simulator, synchroniser and recording in one process."""
+"""Records a simulated run without ROS: the simulator, synchroniser and writer share one process."""
 
 import threading
 from collections.abc import Callable
@@ -25,7 +25,7 @@ def collect(
     on_tick: Callable[[float], None] = lambda _elapsed_s: None,
     open_storage: OpenStorage = McapWriter,
 ) -> Sidecar:
-    """Record a run and return its sidecar, whose `status` says how it ended.
+    """Records a run and returns its sidecar, whose `status` says how it ended.
 
     Raises CarlaSyncError if the run could not start.
     """
@@ -36,6 +36,8 @@ def collect(
 
 
 class _DirectSink:
+    """Passes the tick loop's messages straight to a recording."""
+
     def __init__(
         self, folder: Path, open_storage: OpenStorage, on_tick: Callable[[float], None]
     ) -> None:

@@ -1,4 +1,4 @@
-"""Orders a topic's messages by arrival, across clock restarts and overlapping recordings.
+"""TickCommands a topic's messages by arrival, across clock restarts and overlapping recordings.
 
 A series is a set of files that one recorder wrote one after the other. Two series may overlap.
 """

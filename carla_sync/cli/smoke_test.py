@@ -67,8 +67,8 @@ def smoke_test(
     """
     stop = stop_on_signals()
     from carla_sync.simulation.backends import make_simulator
+    from carla_sync.simulation.carla.ownership import ServerInUseError
     from carla_sync.simulation.carla.simulator import CarlaSimulator
-    from carla_sync.simulation.carla.tenancy import ServerInUseError
     from carla_sync.smoke_test.report import on_another_map, run_smoke_test, smoke_rig
 
     rig = smoke_rig(duration, take_over=take_over, reload=not keep_map)

@@ -45,7 +45,7 @@ STORAGE_ARGUMENT = (
 )
 
 # Long enough to restore a server and finish a bag before launch escalates to SIGKILL.
-_PATIENCE_S = "60"
+_SHUTDOWN_TIMEOUT_S = "60"
 # Many launch files have an `output` argument that says where their nodes print.
 _LAUNCH_OUTPUTS = ("screen", "log", "both", "own_log", "full")
 _DISPLAYED = [topics.STATIC_MARKERS.lstrip("/"), *(f"viewer/{name}" for name in topics.VIEWED)]
@@ -286,8 +286,8 @@ def node(name: str, *, in_run: bool = False, sends_images: bool = False, **param
         output="screen",
         additional_env=dds_profiles(sends_images=sends_images)
         | (THIS_RUN if in_run else THIS_LAUNCH),
-        sigterm_timeout=_PATIENCE_S,
-        sigkill_timeout=_PATIENCE_S,
+        sigterm_timeout=_SHUTDOWN_TIMEOUT_S,
+        sigkill_timeout=_SHUTDOWN_TIMEOUT_S,
     )
 
 

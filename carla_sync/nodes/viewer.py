@@ -26,7 +26,7 @@ from carla_sync.recording.plan import LiveRequest
 
 _DEPTH = 2
 _QUIET_S = 0.5
-_PATIENCE_S = 5.0
+_DISCOVERY_TIMEOUT_S = 5.0
 _OVERLAY_SLOP_S = 0.05
 
 
@@ -55,7 +55,7 @@ class ViewerNode(BaseNode):
         self.spin_until(
             partial(has_seen, everything=False), waiting_for=lambda: f"data in {prefix}"
         )
-        self.spin_until(partial(has_seen, everything=True), _PATIENCE_S)
+        self.spin_until(partial(has_seen, everything=True), _DISCOVERY_TIMEOUT_S)
         live.close()
         if markers := selection.streams.get(f"{prefix}markers"):
             self._subscribe(markers, raw=True).registerCallback(self._out["boxes"].publish)

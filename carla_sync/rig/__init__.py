@@ -1,1 +1,1 @@
-"""Rig files to validated, fully explicit sensors."""
+"""Loads rig files, checks them, and fills in every value that they leave out."""

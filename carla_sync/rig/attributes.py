@@ -1,4 +1,4 @@
-"""Every attribute that shapes a sensor's data, with the value in force when a rig is silent.
+"""Lists every attribute that shapes a sensor's data, with its limits and its default.
 
 The defaults are those of CARLA 0.9.15, and are set explicitly on every release.
 """
@@ -30,7 +30,7 @@ class SensorType(str, Enum):
 
     @property
     def family(self) -> str:
-        """Such as camera, lidar, radar or imu."""
+        """Returns the kind of sensor, such as camera, lidar, radar or imu."""
         return self.value.replace(".other", "").split(".")[1]
 
     @property
@@ -43,17 +43,20 @@ class SensorType(str, Enum):
 
     @property
     def sees_scene(self) -> bool:
-        """It shows its surroundings at a steady rate."""
+        """Says whether this is a camera, LiDAR or radar that reports at a steady rate."""
         return self.family in ("camera", "lidar", "radar") and not self.is_event
 
     @property
     def is_event(self) -> bool:
-        """It reports when something happens, so it has no rate and is in no frame."""
+        """Says whether it reports only when something happens, and so has no rate and is in no
+        frame."""
         return self.family in ("collision", "lane_invasion") or self is SensorType.DVS
 
 
 @dataclass(frozen=True)
 class Attribute:
+    """Describes one attribute of a CARLA blueprint: its default, its parser and its limits."""
+
     # None where only CARLA 0.10 has the attribute: it is set only if the rig gives it.
     default: AttributeValue | None
     read: Callable[[object], AttributeValue] = scalars.number
@@ -61,7 +64,8 @@ class Attribute:
     high: float = math.inf
     # CARLA's own default on the releases where it is not ours.
     differs: Mapping[str, AttributeValue] = field(default_factory=dict)
-    # Applied by carla_sync, with the simulator's own set to zero, so that a seed repeats it.
+    # If true, carla_sync applies it and sets the simulator's own to zero, so that a seed repeats
+    # it.
     ours: bool = False
 
     def parse(self, text: object) -> AttributeValue:

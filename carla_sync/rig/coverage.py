@@ -1,4 +1,4 @@
-"""Which directions around the vehicle each kind of sensor covers, as figures and as a plot.
+"""Computes and plots the directions around the vehicle that each kind of sensor covers.
 
 Bearings are degrees clockwise from straight ahead, like a mount's yaw. They are those of the far
 field: the distance between mounts is left out.
@@ -13,7 +13,7 @@ import numpy as np
 from carla_sync.geometry.handedness import carla_matrix
 from carla_sync.geometry.transforms import Array
 from carla_sync.results import Result
-from carla_sync.rig.lens import lens_of
+from carla_sync.rig.lens import camera_model_of
 from carla_sync.rig.model import Rig, Sensor
 
 _STEPS_PER_DEGREE = 10
@@ -29,7 +29,8 @@ class Coverage(Result):
 
 
 def coverage(rig: Rig) -> dict[str, Coverage]:
-    """By family of the ego's sensors. Those with one mount and one view count as one."""
+    """Returns the coverage of the ego's cameras, LiDARs and radars, by family. Sensors with the
+    same mount and view count as one."""
     views: dict[str, dict[object, Array]] = {}
     for sensor in rig.sensors:
         if sensor.type.sees_scene and not sensor.is_fixed:
@@ -47,7 +48,8 @@ def coverage(rig: Rig) -> dict[str, Coverage]:
 
 
 def plot_coverage(rig: Rig, file_format: str) -> bytes:
-    """The rig from above: each sensor's view, and each family's overlaps and blind sectors."""
+    """Draws the rig from above, with each sensor's view and each family's overlaps and blind
+    sectors."""
     from matplotlib.figure import Figure
     from matplotlib.patches import Patch, Rectangle, Wedge
 
@@ -62,8 +64,8 @@ def plot_coverage(rig: Rig, file_format: str) -> bytes:
     panels = figure.subplots(1, len(families), squeeze=False)[0]
     for axes, (family, found) in zip(panels, families.items(), strict=True):
         legend = []
-        aboard = (s for s in rig.sensors if s.type.family == family and not s.is_fixed)
-        for index, sensor in enumerate(aboard):
+        on_ego = (s for s in rig.sensors if s.type.family == family and not s.is_fixed)
+        for index, sensor in enumerate(on_ego):
             colour, place = f"C{index % 10}", (sensor.y, sensor.x)
             draw(axes, place, _VIEW_M, _sectors(_sees(sensor)), color=colour, alpha=0.3)
             axes.plot(*place, ".", color=colour, zorder=4)
@@ -89,14 +91,14 @@ def plot_coverage(rig: Rig, file_format: str) -> bytes:
 
 
 def _sees(sensor: Sensor) -> Array:
-    """Whether each bearing on the horizon is in view."""
+    """Returns a mask of the bearings on the horizon that are in a sensor's view."""
     given, bearings = sensor.attributes, np.radians(_BEARINGS_DEG)
     horizon = np.array([np.cos(bearings), np.sin(bearings), np.zeros_like(bearings)])
     forward, right, up = carla_matrix(sensor.mount)[:3, :3].T @ horizon
     if sensor.type.is_lidar:
         return abs(np.degrees(np.arctan2(right, forward))) <= given["horizontal_fov"] / 2
     if sensor.distortion:
-        seen = lens_of(sensor).in_view(np.column_stack([right, -up, forward]))
+        seen = camera_model_of(sensor).in_view(np.column_stack([right, -up, forward]))
         return np.isin(np.arange(len(bearings)), seen.indices)
     if sensor.type.is_camera:
         camera = sensor.pinhole
@@ -109,7 +111,8 @@ def _sees(sensor: Sensor) -> Array:
 
 
 def _sectors(chosen: Array) -> list[list[float]]:
-    """From and to, clockwise. A sector across the rear ends past 180."""
+    """Returns the first and last bearing of each run in a mask, clockwise and in degrees. A sector
+    across the rear ends past 180."""
     if chosen.all():
         return [[-180.0, 180.0]]
     starts = np.flatnonzero(chosen & ~np.roll(chosen, 1))

@@ -1,4 +1,4 @@
-"""From each CARLA release's semantic tags to class ids that stay the same."""
+"""Maps each CARLA release's semantic tags to class ids that are the same on every release."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -70,6 +70,7 @@ class LabelTable:
 
 
 def label_table(choice: str | Mapping[str, int], release: Release) -> LabelTable:
+    """Returns the class ids and names that a rig's `labels` key gives the tags of a release."""
     tags = tag_names(release)
     if choice == "raw":
         return LabelTable(tuple(range(256)), dict(enumerate(tags)))

@@ -1,4 +1,4 @@
-"""A camera's `distortion`: the lens that it stands for, and the wider pinhole view that a
+"""Turns a camera's `distortion` into a camera model, and finds the wider pinhole view that a
 simulator must render so that the distorted image has no empty corner."""
 
 import math
@@ -13,8 +13,9 @@ from carla_sync.rig.model import Sensor
 _BORDER_SAMPLES = 129
 
 
-def lens_of(camera: Sensor) -> CameraModel:
-    """Its focal length is the one that `fov` gives a pinhole."""
+def camera_model_of(camera: Sensor) -> CameraModel:
+    """Returns a camera's intrinsics and distortion. The focal length is the one that `fov` gives a
+    pinhole camera."""
     ideal, given = camera.pinhole, camera.distortion
     k = np.array([[ideal.fx, 0, ideal.cx], [0, ideal.fy, ideal.cy], [0, 0, 1]])
     if given is None:
@@ -23,8 +24,9 @@ def lens_of(camera: Sensor) -> CameraModel:
 
 
 def _border_rays(camera: Sensor) -> Array:
-    """N x 3 directions, with z = 1, of the image's outline. NaN where the lens has none."""
-    lens = lens_of(camera)
+    """Returns the N x 3 directions, with z = 1, along the image's border. They are NaN where the
+    distortion cannot be inverted."""
+    lens = camera_model_of(camera)
     across, down = (np.linspace(-0.5, n - 0.5, _BORDER_SAMPLES) for n in (lens.width, lens.height))
     u, v = np.meshgrid(across, down)
     outline = np.ones(u.shape, bool)
@@ -33,9 +35,11 @@ def _border_rays(camera: Sensor) -> Array:
 
 
 def rendered_view(camera: Sensor) -> dict[str, AttributeValue]:
-    """The size and `fov` to ask of a simulator. The focal length stays, and so the detail does.
+    """Returns the image size and `fov` to ask of a simulator. The focal length stays the same, so
+    no detail is lost. Raises ValueError if no pinhole view can cover the distorted one.
 
-    Raises ValueError, with the cause and the fix, if no pinhole can cover the lens."""
+    Raises ValueError, with the cause and the fix, if no pinhole can cover the lens.
+    """
     given = {name: camera.attributes[name] for name in ("image_size_x", "image_size_y", "fov")}
     if camera.distortion is None:
         return given

@@ -1,4 +1,4 @@
-"""From a file or a shipped rig's name to a resolved rig, or a message naming place and fix."""
+"""Loads a rig from a file or by a shipped rig's name. Errors name the faulty key and the fix."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -57,7 +57,7 @@ def shipped_rigs() -> list[str]:
 
 
 def load_rig(source: str | Path, **overrides: object) -> Rig:
-    """Load a rig file, a recording's metadata.json, a ros-bridge objects.json, CARLA's stack.json,
+    """Loads a rig file, a recording's metadata.json, a ros-bridge objects.json, CARLA's stack.json,
     a leaderboard sensor list or a shipped rig. Keyword arguments other than None override
     `interface`, and the keys of `scenario`, `sync` and `recording`."""
     return parse_rig(read_rig(source), **overrides)
@@ -78,7 +78,7 @@ def parse_overrides(text: str, others: Mapping[str, object]) -> dict[str, Any]:
 
 
 def recorded_simulator(source: str | Path) -> str:
-    """The simulator to use when none is named: a recording's own, and otherwise CARLA."""
+    """Returns the simulator to use when none is named: a recording's own, and otherwise CARLA."""
     content = read_rig(source).content
     return str(content.get("simulator", "carla")) if _is_sidecar(content) else "carla"
 
@@ -119,7 +119,7 @@ def parse_rig(document: Document, interface: object = None, **overrides: object)
 
 
 def _by_section(overrides: Mapping[str, object]) -> dict[str, dict[str, Any]]:
-    """Checked and parsed as the file's own keys are."""
+    """Sorts overrides into the rig's sections, and checks and parses them like the file's keys."""
     sections: dict[str, dict[str, Any]] = defaultdict(dict)
     for key, value in overrides.items():
         if value is None:
@@ -154,6 +154,7 @@ def _as_rig_document(document: Document, is_ros_bridge: bool) -> Document:
 
 
 def problem_from(details: Mapping[str, Any]) -> Problem:
+    """Turns one of pydantic's errors into a problem that says how to fix the key."""
     place: Place = details["loc"]
     kind, given = details["type"], shown(details["input"])
     if kind == "extra_forbidden":

@@ -1,4 +1,4 @@
-"""The rig file's keys. A zero or empty default stands for a value that `resolve` works out."""
+"""Defines the keys of a rig file. A zero or empty default is a value that `resolve` works out."""
 
 import re
 from collections.abc import Callable
@@ -49,7 +49,7 @@ def _ego_name(name: str) -> str:
 
 
 def _topic_name(name: str) -> str:
-    """Slashes part it as they do a topic's name."""
+    """Checks a name for use in a topic. It may have several parts, separated by slashes."""
     if len(name) > 64:
         raise ValueError(f"{shown(name)} is longer than 64 characters; shorten it")
     for part in name.split("/"):
@@ -64,9 +64,10 @@ def _sensor_id(name: str) -> str:
 
 
 def _frame_id(name: str) -> str:
-    """tf2 refuses a leading slash, which files from ROS 1 often have."""
+    """Checks a frame's name and removes a leading slash, which ROS 1 files often have and tf2
+    refuses."""
     if not re.fullmatch(r"/?\w[\w/.-]{0,127}", name, re.ASCII):
-        raise ValueError(f"{shown(name)} is no frame name; use letters, digits, _ and /")
+        raise ValueError(f"{shown(name)} is not a frame name; use letters, digits, _ and /")
     return name.removeprefix("/")
 
 
@@ -123,7 +124,7 @@ class Distortion(Section):
 
 
 class Clock(Section):
-    """Errors in a sensor's stamps. A positive offset or drift makes them late."""
+    """Describes the errors in a sensor's stamps. A positive offset or drift makes them late."""
 
     offset_ms: Annotated[Number, Field(ge=-1000, le=1000)] = 0.0
     jitter_ms: Annotated[Number, Field(ge=0, le=100)] = 0.0
@@ -131,7 +132,7 @@ class Clock(Section):
 
 
 class BeamErrors(Section):
-    """The standard deviations from which each ring of a LiDAR draws its constant errors."""
+    """Holds the standard deviations from which each ring of a LiDAR draws its constant errors."""
 
     elevation_deg: Annotated[Number, Field(ge=0, le=1)] = 0.0
     range_m: Annotated[Number, Field(ge=0, le=0.2)] = 0.0
@@ -167,7 +168,7 @@ class Sensor(Section):
 
     @property
     def mount(self) -> CarlaPose:
-        """Its pose on the ego, or in the map if it is fixed there."""
+        """Returns its pose on the ego, or in the map if it is fixed there, in CARLA's axes."""
         return CarlaPose(self.x, self.y, self.z, self.roll, self.pitch, self.yaw)
 
     @property
@@ -181,7 +182,7 @@ class Sensor(Section):
 
     @property
     def paces_itself(self) -> bool:
-        """Whether CARLA's `sensor_tick` picks this camera's frames."""
+        """Says whether CARLA's `sensor_tick` chooses the ticks on which this camera reports."""
         return bool(self.attributes.get("sensor_tick", 0) > 0)
 
 
@@ -198,7 +199,7 @@ class PseudoType(str, Enum):
 
 
 class PseudoSensor(Section):
-    """One of ros-bridge's pseudo-sensors, whose id names a topic of the ros_bridge interface."""
+    """Describes one of ros-bridge's pseudo-sensors. Its id names a topic of that interface."""
 
     id: Annotated[str, AfterValidator(_topic_name)]
     type: PseudoType
@@ -210,7 +211,7 @@ class PseudoSensor(Section):
         return self.attach_to not in ("ego", "world")
 
 
-# Those of ros-bridge's own objects.json, less the control of one of its cameras.
+# These are the pseudo-sensors of ros-bridge's objects.json, apart from one camera's control.
 STOCK_PSEUDO_SENSORS = [
     PseudoSensor(id=name, type=kind, attach_to=parent)
     for parent, name, kind in (
@@ -240,14 +241,14 @@ class SpawnPose(Section):
 
 
 def _spawn_point(given: object) -> int | SpawnPose:
-    """Chosen here, since a union would report a mistake once for each of its members."""
+    """Parses a spawn point's index or pose. A union would report a mistake once for each member."""
     if isinstance(given, dict | SpawnPose):
         return SpawnPose.model_validate(given)
     with suppress(ValueError):
         if (index := scalars.integer(given)) >= 0:
             return index
     raise ValueError(
-        f"{shown(given)} is no spawn point; give an index from 0, or a place like "
+        f"{shown(given)} is not a spawn point; give an index from 0, or a pose like "
         "{x: 10, y: 4, z: 0.5, yaw: 90}"
     )
 
@@ -255,7 +256,7 @@ def _spawn_point(given: object) -> int | SpawnPose:
 def _route_place(given: object) -> object:
     if not isinstance(given, list | tuple) or len(given) != 2:
         raise ValueError(
-            f"{shown(given)} is not a place; write a route as [x, y] pairs, like "
+            f"{shown(given)} is not a position; write a route as [x, y] pairs, like "
             "[[120, 4], [160, 55]]"
         )
     return given

@@ -1,5 +1,5 @@
-"""Other tools' sensor lists, read as rigs: ros-bridge's objects.json, CARLA's stack.json and
-the leaderboard's."""
+"""Reads other tools' sensor lists as rigs: ros-bridge's objects.json, CARLA's stack.json and the
+leaderboard's."""
 
 import logging
 from typing import Any
@@ -106,8 +106,8 @@ def _vehicle_rig(
 
 
 def _sensor(entry: dict[str, Any], place: Place) -> dict[str, Any]:
-    """CARLA's file keeps the attributes under a key of their own. Some forks of ros-bridge let a
-    sensor name its frame."""
+    """Converts one sensor's entry to a rig's keys. CARLA's file keeps the attributes under a key of
+    their own, and some forks of ros-bridge let a sensor name its frame."""
     mount = _right_handed_pose(entry.get("spawn_point") or {}, (*place, "spawn_point"))
     if not isinstance(nested := entry.get("attributes") or {}, dict):
         raise Problem((*place, "attributes"), "expected keys with values")
@@ -125,7 +125,8 @@ def _fixed_sensor(entry: dict[str, Any], place: Place) -> dict[str, Any]:
 
 
 def from_leaderboard(listed: Any) -> dict[str, Any]:
-    """An agent's `sensors()`. Mounts in this format are CARLA's, and it ticks at 20 Hz."""
+    """Reads what a leaderboard agent's `sensors()` returns. Mounts in this format are in CARLA's
+    axes, and the leaderboard ticks at 20 Hz."""
     sensors = []
     for _, entry in _recorded(listed, ()):
         sensor = _identity(entry) | {name: entry.get(name, 0) for name in CarlaPose._fields}

@@ -1,4 +1,4 @@
-"""The table of differences between CARLA's releases. No other module compares release numbers."""
+"""Lists the differences between CARLA's releases. No other module compares release numbers."""
 
 import re
 from dataclasses import dataclass, replace
@@ -62,8 +62,8 @@ def parse_release(version: str) -> Release | None:
 
 
 def is_between_releases(version: str) -> bool:
-    """Tells a build such as `0.9.15-226-g5c2d2978a` or `0.9.15.2` from the release that it names.
-    It may already behave like the next one."""
+    """Says whether a version is a development build, such as `0.9.15-226-g5c2d2978a` or `0.9.15.2`.
+    Such a build may already behave like the next release."""
     return bool(re.match(r"\d+\.\d+(\.\d+\.\d|(\.\d+)?-\d+-g[0-9a-f])", version))
 
 

@@ -23,7 +23,8 @@ _WORLD_TOPICS = (
 
 
 def resolve(rig: Rig, default_id: str) -> Rig:
-    """Raises `Problem` where the parts of a rig contradict each other."""
+    """Returns the rig with every default filled in. Raises `Problem` if its parts contradict each
+    other."""
     _check_ids(rig.sensors)
     for index, sensor in enumerate(rig.sensors):
         _check_mount(sensor, index, rig.scenario.ego)
@@ -67,8 +68,8 @@ def resolve(rig: Rig, default_id: str) -> Rig:
 
 
 def _turning_within(sensor: Sensor, tick_hz: float) -> Sensor:
-    """ros-bridge allows a LiDAR several turns in a tick, which only repeats its rays. One turn
-    has the same number of points, and a message on each tick too."""
+    """Limits a LiDAR to one turn in a tick. ros-bridge allows several, which only repeats the rays.
+    One turn has the same number of points, and also gives a message on each tick."""
     if sensor.attributes.get("rotation_frequency", 0) <= tick_hz:
         return sensor
     log.warning("%s turns once in a tick, so %g times a second.", sensor.id, tick_hz)
@@ -126,8 +127,8 @@ def _check_mount(sensor: Sensor, index: int, ego: str) -> None:
         for axis in (axis for axis in "xyz" if abs(getattr(sensor, axis)) > _LONGEST_MOUNT_M):
             raise Problem(
                 ("sensors", index, axis),
-                f"a mount is at most {_LONGEST_MOUNT_M} m from the vehicle; for a place in the "
-                "map, add attach_to: world",
+                f"a mount is at most {_LONGEST_MOUNT_M} m from the vehicle; for a position in "
+                "the map, add attach_to: world",
             )
     elif not (sensor.type.sees_scene or sensor.type in (SensorType.GNSS, SensorType.DVS)):
         message = f"{sensor.type.value} measures a vehicle, so it cannot be fixed in the world"
@@ -138,7 +139,8 @@ def _check_mount(sensor: Sensor, index: int, ego: str) -> None:
 
 
 def _check_frame_id(sensor: Sensor, index: int, rig: Rig) -> None:
-    """Sensors can share a frame only if it has the same place and axes for each of them."""
+    """Refuses a `frame_id` that is taken. Sensors can share a frame only if it has the same
+    position and axes for each of them."""
     if not (name := sensor.frame_id):
         return
     place, ego = ("sensors", index, "frame_id"), rig.scenario.ego
@@ -206,8 +208,8 @@ def _check_distortion(sensor: Sensor, index: int) -> None:
 
 
 def _with_sensor_tick(sensor: Sensor, index: int) -> Sensor:
-    """CARLA's `sensor_tick` halves sweeps and mis-scales IMU and radar, so for anything but a
-    camera it becomes a rate, which we keep by thinning."""
+    """Turns `sensor_tick` into a rate. Only cameras pass it on to CARLA, where it would halve a
+    LiDAR's sweeps and scale IMU and radar data wrongly. We thin the other sensors ourselves."""
     period_s = sensor.attributes.get("sensor_tick")
     if not period_s or sensor.type.is_event:
         return sensor
@@ -256,12 +258,12 @@ def _check_against_tick(sensor: Sensor, index: int, tick_hz: float) -> None:
     if exact(needed_hz) > exact(tick_hz):
         raise Problem(
             ("scenario", "tick_hz"),
-            f"{sensor.id} runs at {needed_hz:g} Hz, and no sensor can outrun the tick; raise "
-            f"tick_hz from {tick_hz:g} to at least {needed_hz:g}",
+            f"{sensor.id} runs at {needed_hz:g} Hz, and no sensor can be faster than the tick; "
+            f"raise tick_hz from {tick_hz:g} to at least {needed_hz:g}",
         )
     if sensor.type.is_lidar and not rays_per_channel(sensor.attributes, 1 / exact(tick_hz)):
         least = math.ceil(sensor.attributes["channels"] * tick_hz)
         raise Problem(
             ("sensors", index, "attributes", "points_per_second"),
-            f"that is no ray per channel in a tick; raise it to at least {least}",
+            f"that is less than one ray per channel in a tick; raise it to at least {least}",
         )

@@ -1,5 +1,5 @@
-"""Numbers and booleans as people type them. CARLA reads "1/30" as 1 and "abc" as 0, so none
-reaches it raw."""
+"""Parses numbers and booleans as people type them. CARLA itself reads "1/30" as 1 and "abc" as
+0."""
 
 import math
 import re
@@ -32,7 +32,7 @@ def boolean(value: object) -> bool:
 
 
 def shutter_speed(value: object) -> float:
-    """CARLA's unit is 1/s, so a photographer's "1/30" is 30."""
+    """Parses a shutter speed into CARLA's unit of 1/s, so that a photographer's "1/30" is 30."""
     one, slash, denominator = str(value).partition("/")
     per_second = number(denominator) if slash and one.strip() == "1" else number(value)
     if per_second < 1:

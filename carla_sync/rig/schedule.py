@@ -1,4 +1,4 @@
-"""When sensors report, in exact arithmetic. Time counts from the end of the warm-up."""
+"""Works out when sensors report, in exact arithmetic. Time counts from the end of the warm-up."""
 
 import math
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ _ENDLESS_S = 1e9
 
 
 def exact(value: float) -> Fraction:
-    """The ratio that a rate or a time stands for, so that schedules need no floats."""
+    """Returns the fraction that a rate or a time stands for, so that schedules need no floats."""
     return Fraction(value).limit_denominator(1_000_000)
 
 
@@ -21,12 +21,12 @@ def run_ticks(scenario: Scenario) -> int:
 
 
 def run_seconds(scenario: Scenario) -> Fraction:
-    """The duration, cut to whole ticks."""
+    """Returns the run's duration, rounded down to whole ticks."""
     return run_ticks(scenario) / exact(scenario.tick_hz)
 
 
 def reports_between(rate_hz: Fraction, after_s: Fraction, until_s: Fraction) -> int:
-    """How many due times, 1 / rate apart, fall in (after, until]."""
+    """Counts the multiples of 1 / `rate_hz` that are after `after_s` and not after `until_s`."""
     # Every sensor asks on every tick, and Fraction's own product is ten times as slow.
     before, by_the_end = (
         time_s.numerator * rate_hz.numerator // (time_s.denominator * rate_hz.denominator)
@@ -36,13 +36,13 @@ def reports_between(rate_hz: Fraction, after_s: Fraction, until_s: Fraction) -> 
 
 
 def planned_messages(scenario: Scenario, rate_hz: float) -> int:
-    """A run that goes on until it is stopped plans none."""
+    """Counts a run's messages at a rate. Returns 0 for a run that goes on until it is stopped."""
     if scenario.until_stopped:
         return 0
     return reports_between(exact(rate_hz), Fraction(0), run_seconds(scenario))
 
 
 def rays_per_channel(lidar_attributes: Mapping[str, Any], step_s: Fraction) -> int:
-    """CARLA rounds each channel's share of a tick's rays, halves up."""
+    """Returns how many rays each channel casts in a tick. As in CARLA, halves are rounded up."""
     share = lidar_attributes["points_per_second"] * step_s / lidar_attributes["channels"]
     return int(share + Fraction(1, 2))

@@ -1,4 +1,4 @@
-"""CARLA's weather: the presets' names and the range of each value."""
+"""Lists CARLA's weather presets and the range of each value, and checks a rig's weather."""
 
 import math
 

@@ -1,1 +1,2 @@
-"""From a rig to serialised messages: two simulators, a module per sensor, and the tick loop."""
+"""Turns a rig into serialised messages, with two simulators, the sensor models and the tick
+loop."""

@@ -1,4 +1,4 @@
-"""What a rig will really record, worked out with no simulator."""
+"""Predicts what a rig will record, without running a simulator."""
 
 import math
 from collections.abc import Iterator
@@ -19,11 +19,13 @@ from carla_sync.simulation.sensors.base import Prediction, SensorModel
 from carla_sync.simulation.sensors.lidar import SKIPPED_DIRECTIONS
 
 _INCOMPLETE_FRAMES = "incomplete_frames"
-# Rates that spoil a recording, which a run repeats before it starts.
+# These warnings are about rates that spoil a recording, so a run logs them before it starts.
 RATE_WARNINGS = (SKIPPED_DIRECTIONS, _INCOMPLETE_FRAMES)
 
 
 class SensorAudit(Prediction):
+    """Holds the rate, size and attributes that one sensor will record with."""
+
     type: SensorType
     attach_to: str
     mount: dict[str, float]
@@ -34,11 +36,13 @@ class SensorAudit(Prediction):
     disk_mb_per_minute: float
     attributes: dict[str, AttributeValue]
     flaws: dict[str, Any]
-    # By attribute and release.
+    # For each attribute whose default differs between CARLA releases, the default of each release.
     carla_defaults_that_differ: dict[str, dict[str, AttributeValue]]
 
 
 class RigAudit(Result):
+    """Holds the predictions for a whole rig, as `carla-sync check` shows them."""
+
     scenario: Scenario
     sync: SyncSection
     sensors: dict[str, SensorAudit]
@@ -55,6 +59,7 @@ class RigAudit(Result):
 
 
 def audit(rig: Rig) -> RigAudit:
+    """Predicts each sensor's rate and size, the rig's coverage, and any problems."""
     rig = _for_its_duration(rig)
     sensors = {model.sensor.id: _audit_sensor(model) for model in sensor_models(rig)}
     return RigAudit(
@@ -70,12 +75,14 @@ def audit(rig: Rig) -> RigAudit:
 
 
 def _for_its_duration(rig: Rig) -> Rig:
-    """A run with no end is judged by its start."""
+    """Returns the rig with `until_stopped` off, so that an endless run has a length to count
+    over."""
     scenario = rig.scenario.model_copy(update={"until_stopped": False})
     return rig.model_copy(update={"scenario": scenario})
 
 
 def rig_warnings(rig: Rig) -> Iterator[Note]:
+    """Yields a warning for each setting that would spoil the recording."""
     rig = _for_its_duration(rig)
     for model in sensor_models(rig):
         sensor, gap_ms = model.sensor, _max_gap_ms(rig, model.sensor)
@@ -92,7 +99,8 @@ def rig_warnings(rig: Rig) -> Iterator[Note]:
 
 
 def _renders_per_s(rig: Rig) -> float:
-    """Every camera, the hidden depth cameras too, renders on each tick unless it has a timer."""
+    """Counts the images that CARLA draws in a simulated second. Every camera, including the hidden
+    depth cameras, renders on each tick unless it has a `sensor_tick`."""
     timers_s = [r.attributes["sensor_tick"] for r in sensor_requests(rig) if r.type.is_camera]
     return round(sum(1 / timer_s if timer_s else rig.scenario.tick_hz for timer_s in timers_s), 1)
 
@@ -121,7 +129,8 @@ def _audit_sensor(model: SensorModel) -> SensorAudit:
 
 
 def _max_gap_ms(rig: Rig, sensor: Sensor) -> float | None:
-    """The furthest that this sensor's nearest message is from a frame, over the first frames."""
+    """Returns the largest gap between a frame and this sensor's nearest message, over the first 600
+    frames. Returns None if the sensor never reports."""
     tick_hz, rate_hz = exact(rig.scenario.tick_hz), exact(sensor.rate_hz)
     reference = rig.sensor(rig.sync.reference)
     reference_hz = exact(reference.rate_hz)

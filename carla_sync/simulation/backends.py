@@ -1,4 +1,4 @@
-"""The simulators, by name."""
+"""Creates a simulator from its name."""
 
 import threading
 

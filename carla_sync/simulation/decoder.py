@@ -1,5 +1,5 @@
-"""From each tick to its messages, whichever simulator made it: transforms, the ego's state, each
-sensor's data, and the boxes."""
+"""Turns each tick of either simulator into messages: transforms, the ego's state, each sensor's
+data, and the boxes."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -26,6 +26,8 @@ _ROUTE_REACH_M = 6.0
 
 
 class Decoder:
+    """Keeps a run's time, and encodes the messages that are due on each tick."""
+
     def __init__(self, rig: Rig, world: WorldInfo, outputs: Sequence[Output]) -> None:
         self._world = world
         self._outputs = outputs
@@ -50,6 +52,7 @@ class Decoder:
         return self._movable[sensor_id].remount(mount)
 
     def step(self, tick: Tick) -> Step:
+        """Advances the run's time to this tick, and returns the step that `decode` takes."""
         world = self._world
         elapsed_s, stamp_ns = run_time(world, tick.elapsed_s)
         if elapsed_s <= self.elapsed_s:
@@ -96,6 +99,7 @@ class Decoder:
             yield from self._describe(step, When.WITH_SCENE)
 
     def figures(self, wall_time: WallTime) -> RunFigures:
+        """Returns what the run measured, for the sidecar."""
         measured = {model.sensor.id: model.measured(self._world) for model in self._models}
         return RunFigures(
             recording_duration_sec=float(self.elapsed_s),

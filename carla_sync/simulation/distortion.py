@@ -1,4 +1,4 @@
-"""From a rendered pinhole view to what a camera with lens distortion records."""
+"""Turns a rendered pinhole view into what a camera with lens distortion records."""
 
 from functools import cached_property
 
@@ -12,13 +12,16 @@ from carla_sync.simulation.protocol import DEPTH_FAR_M
 
 # Undoing a lens is iterative, so it is done on a grid of this many lines and interpolated.
 _GRID_LINES = 129
-# Of inverse depth. Just above what CARLA's steps of 0.06 mm leave on a plane half a metre away.
+# This is a relative error of inverse depth, just above what CARLA's steps of 0.06 mm leave on a
+# plane half a metre away.
 _PLANE_TOLERANCE = 2e-4
 
 Window = tuple[slice, slice]
 
 
 class Distorter:
+    """Warps the colour, label and depth images of a rendered pinhole view through a lens model."""
+
     def __init__(self, lens: CameraModel, rendered: Pinhole) -> None:
         self._lens, self._rendered = lens, rendered
 
@@ -26,12 +29,13 @@ class Distorter:
         return cv2.remap(image, *self._sources, cv2.INTER_LINEAR)
 
     def labels(self, image: Array, /) -> Array:
-        """Each pixel is one rendered pixel, since ids cannot be blended."""
+        """Warps an image of ids by nearest neighbour, since ids cannot be blended."""
         return cv2.remap(image, self._nearest, None, cv2.INTER_NEAREST)
 
     def depth(self, metres: Array) -> Array:
-        """Inverse depth is linear across a plane, so there it is interpolated exactly. At an edge
-        a pixel is the one that `labels` takes, and never lies between two surfaces."""
+        """Warps a depth image. Inverse depth is linear across a plane, so there it is interpolated
+        exactly. At an edge a pixel is the one that `labels` takes, and never lies between two
+        surfaces."""
         inverse = 1 / np.maximum(metres, np.float32(1e-3))
         is_plane = abs(cv2.blur(inverse, (3, 3)) - inverse) < _PLANE_TOLERANCE * inverse
         is_plane &= metres < 0.999 * DEPTH_FAR_M
@@ -39,7 +43,8 @@ class Distorter:
         return np.where(on_plane, 1 / self.colours(inverse), self.labels(metres))
 
     def masks(self, window: Window, *masks: Array) -> tuple[Window, list[Array]]:
-        """As `labels`, for masks that cover only a window of the rendered view."""
+        """Warps masks that cover only a window of the rendered view, by nearest neighbour. Returns
+        their window in the distorted image too."""
         rows, columns = (
             _span((most >= within.start) & (least < within.stop))
             for (least, most), within in zip(self._source_bounds, window, strict=True)
@@ -51,7 +56,7 @@ class Distorter:
 
     @cached_property
     def _sources(self) -> tuple[Array, Array]:
-        """The rendered column and row that each pixel looks at."""
+        """Returns the column and the row of the rendered view that each distorted pixel shows."""
         sizes = (self._lens.height, self._lens.width)
         rows, columns = (np.linspace(-0.5, size - 0.5, _GRID_LINES) for size in sizes)
         grid = np.stack(np.meshgrid(columns, rows), axis=-1)
@@ -68,7 +73,8 @@ class Distorter:
 
     @cached_property
     def _source_bounds(self) -> list[tuple[Array, Array]]:
-        """The least and most rendered row of each row, and the same for columns."""
+        """Returns the lowest and highest rendered row that each distorted row shows, and the same
+        for columns."""
         v, u = self._nearest[..., 1], self._nearest[..., 0].T
         return [(lines.min(axis=1), lines.max(axis=1)) for lines in (v, u)]
 

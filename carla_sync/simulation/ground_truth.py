@@ -1,5 +1,5 @@
-"""Vehicles and walkers in ROS axes, each with one id: their 3D boxes in the map, and 2D boxes
-around what a camera really sees of them, and their ids in its instance image."""
+"""Computes the ground truth of vehicles and walkers in ROS axes: their 3D boxes in the map, the 2D
+boxes around what a camera sees of them, and their ids in its instance image."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -34,6 +34,8 @@ _PART_SLACK_M = 0.1
 
 
 class Objects(NamedTuple):
+    """Holds the boxes of vehicles and walkers at one tick, as arrays with a row for each object."""
+
     ids: Array
     tags: Array
     world_from_box: Array
@@ -46,6 +48,8 @@ class Objects(NamedTuple):
 
 
 class ObjectTracker:
+    """Gives each tick's objects, including the map's parked cars, and repairs CARLA's bad boxes."""
+
     def __init__(self, rig: Rig, world: WorldInfo) -> None:
         self._ego_id = world.ego_id
         self.reach_m = max(LEAST_REACH_M, *(s.attributes.get("range", 0) for s in rig.sensors))
@@ -56,7 +60,7 @@ class ObjectTracker:
         self._parked_actor_ids: set[int] = set()
         self._parked = [
             car._replace(id=FIRST_PARKED_ID + index, is_parked=True)
-            for index, car in enumerate(_without_doubles(world.parked))
+            for index, car in enumerate(_without_duplicates(world.parked))
         ]
 
     def at(self, tick: Tick) -> Objects:
@@ -78,13 +82,15 @@ class ObjectTracker:
         )
 
     def near_ego(self, objects: Objects, world_from_ego: Array) -> Objects:
-        """Everything but the ego within 200 m, or within the longest sensor's range."""
+        """Returns the objects within 200 m of the ego, or within the longest sensor's range if that
+        is more. The ego itself is left out."""
         offsets = objects.world_from_box[:, :3, 3] - world_from_ego[:3, 3]
         near = np.linalg.norm(offsets, axis=1) <= self.reach_m
         return objects.where(near & (objects.ids != self._ego_id))
 
     def near_fixed_sensors(self, objects: Objects) -> Objects:
-        """Everything within that reach of a sensor that is fixed in the world, the ego too."""
+        """Returns the objects within `reach_m` of any sensor that is fixed in the world, including
+        the ego."""
         offsets = objects.world_from_box[:, None, :3, 3] - self._fixed_places_m
         return objects.where((np.linalg.norm(offsets, axis=2) <= self.reach_m).any(axis=1))
 
@@ -99,11 +105,14 @@ class ObjectTracker:
             world_from_box = ros_matrix([a.pose for a in new]) @ ros_matrix([a.box for a in new])
             centres_m = ros_matrix([car.pose for car in self._parked])[:, :3, 3]
             held = points_inside(world_from_box, np.array([a.extent_m for a in new]), centres_m)
-            doubles = {index for indices in held for index in indices.tolist()}
-            self._parked = [car for index, car in enumerate(self._parked) if index not in doubles]
+            duplicates = {index for indices in held for index in indices.tolist()}
+            self._parked = [
+                car for index, car in enumerate(self._parked) if index not in duplicates
+            ]
 
     def _repaired(self, actor: Actor) -> Actor:
-        """CARLA gives some two-wheelers no width, and then their offset is wrong too."""
+        """Returns the actor with a usable box. CARLA gives some two-wheelers no width, and then
+        their box's offset is wrong too."""
         x, y, z = repaired_extent_m(actor.tag, actor.extent_m)
         if (x, y, z) == tuple(actor.extent_m):
             return actor
@@ -119,9 +128,9 @@ def repaired_extent_m(tag: str, extent_m: Sequence[float]) -> Vector:
     return x, y, z
 
 
-def _without_doubles(parked: Sequence[Actor]) -> list[Actor]:
-    """A map lists a car once per mesh: body, glass, each wheel. The largest box stands for those
-    whose centres it holds."""
+def _without_duplicates(parked: Sequence[Actor]) -> list[Actor]:
+    """Returns one box for each parked car. A map lists a car once for each mesh, such as its body,
+    glass and wheels, so a large box replaces those whose centres it holds."""
     if not parked:
         return []
     cars = sorted(parked, key=lambda car: (-sum(car.extent_m), car.id))
@@ -137,7 +146,8 @@ def _without_doubles(parked: Sequence[Actor]) -> list[Actor]:
 
 
 def boxes_3d(objects: Objects, sweep: tuple[Array, Array] | None) -> list[Box3D]:
-    """With how many points each holds of a sweep: world_from_lidar and its points."""
+    """Returns the objects' 3D boxes. Given a sweep, as world_from_lidar and its points, it also
+    counts the points in each box."""
     if not len(objects.ids):
         return []
     counts: list[int | None] = [None] * len(objects.ids)
@@ -169,8 +179,8 @@ def boxes_3d(objects: Objects, sweep: tuple[Array, Array] | None) -> list[Box3D]
     ]
 
 
-class _Sighting(NamedTuple):
-    """An object's pixels within a window of the image."""
+class _ObjectPixels(NamedTuple):
+    """Holds an object's visible and occluded pixels within a window of the image."""
 
     object_id: int
     tag: str
@@ -179,14 +189,15 @@ class _Sighting(NamedTuple):
     hidden: Array
 
 
-def _sightings(
+def _object_pixels(
     objects: Objects,
     camera: Pinhole,
     world_from_optical: Array,
     depth_m_in: Callable[[Window], Array],
-) -> Iterator[_Sighting]:
-    """A pixel shows an object if its depth puts it inside the object's box. Depth serves on every
-    release and for parked cars, where instance ids do not."""
+) -> Iterator[_ObjectPixels]:
+    """Yields the pixels of each visible object. A pixel shows an object if its depth puts it inside
+    the object's box. Depth works on every release and for parked cars, where instance ids do
+    not."""
     optical_from_box = inverse(world_from_optical) @ objects.world_from_box
     windows = pixel_windows(camera, corners(optical_from_box, objects.half_size_m))
     slopes_x, slopes_y = camera.ray_slopes()
@@ -203,7 +214,7 @@ def _sightings(
         seen &= origin[2] + depth * rays[2] > _FLOOR_M - half_size_m[2]
         if seen.any():
             object_id, tag = int(objects.ids[index]), objects.tags[index]
-            yield _Sighting(object_id, tag, (rows, columns), seen, hidden)
+            yield _ObjectPixels(object_id, tag, (rows, columns), seen, hidden)
 
 
 def visible_boxes(
@@ -213,9 +224,10 @@ def visible_boxes(
     depth_m_in: Callable[[Window], Array],
     distorter: Distorter | None = None,
 ) -> list[Box2D]:
+    """Returns a tight 2D box around the visible pixels of each object, with the visible share."""
     boxes = []
-    sightings = _sightings(objects, camera, world_from_optical, depth_m_in)
-    for object_id, tag, window, *masks in sightings:
+    found = _object_pixels(objects, camera, world_from_optical, depth_m_in)
+    for object_id, tag, window, *masks in found:
         (rows, columns), (seen, hidden) = (
             distorter.masks(window, *masks) if distorter else (window, masks)
         )
@@ -248,14 +260,14 @@ def link_instances(
     An instance goes whole to the box that holds most of it, so a mirror or a hand goes with it.
     A map can draw many parked cars as one instance, and then each box takes what it holds.
     """
-    claims: defaultdict[int, list[tuple[int, _Sighting]]] = defaultdict(list)
-    for sighting in _sightings(objects, camera, world_from_optical, depth_m_in):
-        held = ids[sighting.window][sighting.seen]
+    claims: defaultdict[int, list[tuple[int, _ObjectPixels]]] = defaultdict(list)
+    for pixels in _object_pixels(objects, camera, world_from_optical, depth_m_in):
+        held = ids[pixels.window][pixels.seen]
         instances, counts = np.unique(held[held >= FIRST_SCENERY_ID], return_counts=True)
         for instance, count in zip(instances.tolist(), counts.tolist(), strict=True):
             tag = (instance - FIRST_SCENERY_ID) >> 16
-            if tag < len(tag_names) and _can_be_part(tag_names[tag], sighting.tag):
-                claims[instance].append((count, sighting))
+            if tag < len(tag_names) and _can_be_part(tag_names[tag], pixels.tag):
+                claims[instance].append((count, pixels))
     drawn = ids.reshape(-1)
     places = np.flatnonzero(np.isin(drawn, list(claims)))
     instance_at = drawn[places]
@@ -273,7 +285,8 @@ def link_instances(
 
 
 def _can_be_part(drawn_tag: str, box_tag: str) -> bool:
-    """Up to 0.9.13 a rider is drawn as a pedestrian, and every vehicle as a car."""
+    """Says whether pixels with `drawn_tag` can belong to an object with `box_tag`. Up to 0.9.13 a
+    rider is drawn as a pedestrian, and every vehicle as a car."""
     if drawn_tag in ("Pedestrians", "Rider"):
         return box_tag in (drawn_tag, "Bicycle", "Motorcycle")
     return drawn_tag in BOX_CLASSES and box_tag != "Pedestrians"

@@ -1,5 +1,5 @@
-"""The topics that direct a run, by the names and types of CARLA's ros-bridge, and what their
-messages mean. The bridge node only subscribes to them."""
+"""Defines the topics that control a run, with the names and types of CARLA's ros-bridge, and what
+their messages mean. The bridge node only subscribes to them."""
 
 import logging
 import math
@@ -13,7 +13,6 @@ from carla_sync.geometry.handedness import CarlaPose, carla_pose_from_ros
 from carla_sync.messages import ros_bridge, topics
 from carla_sync.rig.model import PseudoType, Rig
 from carla_sync.rig.weather import RANGES, parse_weather
-from carla_sync.simulation.direction import BRAKE, COMMAND_LIFE_S, Orders
 from carla_sync.simulation.protocol import (
     AckermannCommand,
     AutopilotCommand,
@@ -22,6 +21,8 @@ from carla_sync.simulation.protocol import (
     TwistCommand,
     Weather,
 )
+from carla_sync.simulation.run_control import BRAKE, COMMAND_LIFE_S, TickCommands
+from carla_sync.simulation.sensors.base import parent_of
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +34,8 @@ _INITIAL_POSE_LIFT_M = 2.0
 
 
 class Input(NamedTuple):
+    """Describes a topic that controls the run, and the callback for its messages."""
+
     topic: str
     type: str
     # Takes the deserialised message.
@@ -49,13 +52,13 @@ class Pausable(Protocol):
 
 
 class Inputs:
-    """Turns the messages that arrive between two ticks into the orders for the next."""
+    """Turns the messages that arrive between two ticks into the commands for the next."""
 
     def __init__(self, rig: Rig, run: Pausable) -> None:
         self._rig, self._run = rig, run
         self._ego = topics.Ego(rig.scenario.ego)
         self._is_ros_bridge = rig.interface == "ros_bridge"
-        self._orders = Orders()
+        self._commands = TickCommands()
         self._is_manual = self._is_on_autopilot = False
         self._ticks_since_pedals = math.inf
 
@@ -68,7 +71,7 @@ class Inputs:
         for sensor in self._rig.pseudo_sensors:
             if sensor.type is PseudoType.CONTROL and sensor.attach_to != "ego":
                 camera = self._rig.sensor(sensor.attach_to)
-                parent = topics.Ego(topics.MAP_FRAME) if camera.is_fixed else self._ego
+                parent = parent_of(camera, self._ego.name)
                 topic = parent.topic(f"{camera.id}/{sensor.id}/set_transform")
                 yield Input(topic, "geometry_msgs/msg/Pose", partial(self._on_mount, camera.id))
 
@@ -97,21 +100,21 @@ class Inputs:
     @property
     def has_command(self) -> bool:
         """Tells whether the next tick has its drive command, or needs none."""
-        return self._is_on_autopilot or self._orders.command is not None
+        return self._is_on_autopilot or self._commands.command is not None
 
-    def take(self) -> Orders:
+    def take(self) -> TickCommands:
         """Returns what is new. Call it once before each tick."""
-        orders, self._orders = self._orders, Orders()
+        commands, self._commands = self._commands, TickCommands()
         self._ticks_since_pedals += 1
-        return orders
+        return commands
 
     def _command(self, command: DriveCommand, *, is_manual: bool = False) -> None:
         if is_manual == self._is_manual and not self._is_on_autopilot:
-            self._orders = self._orders._replace(command=command)
+            self._commands = self._commands._replace(command=command)
 
     def _command_speed(self, command: DriveCommand) -> None:
-        """ros-bridge's own controllers read the same topics, and answer with pedals. While pedals
-        come, we leave the driving to whoever sends them."""
+        """Takes an Ackermann or twist command. ros-bridge's own controllers read the same topics
+        and answer with pedal commands, so in that interface we ignore it while those are coming."""
         since_pedals_s = self._ticks_since_pedals / self._rig.scenario.tick_hz
         if not (self._is_ros_bridge and since_pedals_s < COMMAND_LIFE_S):
             self._command(command)
@@ -136,7 +139,7 @@ class Inputs:
         if message.data != self._is_on_autopilot:
             self._is_on_autopilot = message.data
             command = AutopilotCommand() if message.data else BRAKE
-            self._orders = self._orders._replace(command=command)
+            self._commands = self._commands._replace(command=command)
 
     def _on_control(self, message: Any) -> None:
         if message.command == _PLAY:
@@ -155,22 +158,25 @@ class Inputs:
         except ValueError as error:
             log.warning("The weather stays as it was: %s.", error)
         else:
-            self._orders = self._orders._replace(weather=weather)
+            self._commands = self._commands._replace(weather=weather)
 
     def _on_pose(self, message: Any, lift_m: float = 0.0) -> None:
         if pose := _carla_pose(message):
-            self._orders = self._orders._replace(ego_pose=pose._replace(z=pose.z + lift_m))
+            self._commands = self._commands._replace(ego_pose=pose._replace(z=pose.z + lift_m))
 
     def _on_initial_pose(self, message: Any) -> None:
         self._on_pose(message.pose.pose, _INITIAL_POSE_LIFT_M)
 
     def _on_mount(self, camera_id: str, message: Any) -> None:
         if pose := _carla_pose(message):
-            self._orders = self._orders._replace(mounts={**self._orders.mounts, camera_id: pose})
+            self._commands = self._commands._replace(
+                mounts={**self._commands.mounts, camera_id: pose}
+            )
 
 
 def _carla_pose(pose: Any) -> CarlaPose | None:
-    """A quaternion of zeros, which ROS 1 programs leave in a new message, is no rotation."""
+    """Converts a geometry_msgs Pose to CARLA's axes, or returns None if it is not finite. A
+    quaternion of zeros, which ROS 1 programs leave in a new message, means no rotation."""
     xyz = [getattr(pose.position, axis) for axis in "xyz"]
     xyzw = [getattr(pose.orientation, axis) for axis in "xyzw"]
     if not all(map(math.isfinite, xyz + xyzw)):

@@ -1,4 +1,4 @@
-"""The tick loop. The bridge node and `carla-sync collect` differ only in their sink."""
+"""Runs the tick loop. The bridge node and `carla-sync collect` differ only in their sink."""
 
 import logging
 import math
@@ -22,10 +22,10 @@ from carla_sync.rig.model import Rig
 from carla_sync.rig.schedule import exact, reports_between
 from carla_sync.simulation.audit import RATE_WARNINGS, rig_warnings
 from carla_sync.simulation.decoder import Decoder
-from carla_sync.simulation.direction import Director, OrderKeeper
 from carla_sync.simulation.outputs import run_outputs
 from carla_sync.simulation.planning import plan_run, plan_topics, sensor_requests
 from carla_sync.simulation.protocol import RunStopped, Simulator, WorksAhead
+from carla_sync.simulation.run_control import CommandApplier, RunController
 from carla_sync.simulation.sensors.base import NOT_DELIVERED
 
 log = logging.getLogger(__name__)
@@ -33,12 +33,13 @@ T = TypeVar("T")
 
 
 class Sink(Protocol):
-    """Holds the simulator back by blocking. Raises CarlaSyncError if it cannot go on."""
+    """Receives a run's plan and messages. It holds the simulator back by blocking, and raises
+    CarlaSyncError if it cannot go on."""
 
     def begin(self, plan: RunPlan) -> None: ...
 
     def tick(self, stamp_ns: int, elapsed_s: float, /) -> None:
-        """Called before each tick's messages."""
+        """Announces a tick, before any of its messages is sent."""
 
     def send(self, message: Message) -> None: ...
 
@@ -48,17 +49,17 @@ def run(
     simulator: Simulator,
     sink: Sink,
     stop: threading.Event,
-    director: Director | None = None,
+    controller: RunController | None = None,
 ) -> RunReport:
-    """Run the rig and leave the simulator as it was found.
+    """Runs the rig, returns a report, and leaves the simulator as it was found.
 
     An error before the sink has begun is raised. After that, it is in the report.
     """
     for warning in rig_warnings(rig):
         if warning.code in RATE_WARNINGS:
             log.warning("%s", warning)
-    direction = OrderKeeper(rig, simulator, director)
-    rig = direction.rig
+    applier = CommandApplier(rig, simulator, controller)
+    rig = applier.rig
     cdr.prepare([cdr.STRING, *(topic.type for topic in plan_topics(rig))])
     with closing(simulator):
         try:
@@ -66,18 +67,18 @@ def run(
             outputs = run_outputs(rig, world)
             decoder = Decoder(rig, world, outputs)
             plan = plan_run(rig, world, outputs)
-            plan.topics += direction.planned_topics()
+            plan.topics += applier.planned_topics()
             sink.begin(plan)
         except RunStopped as stopped:
             raise CarlaSyncError(f"Nothing was recorded: {stopped}.") from None
-        return _TickLoop(simulator, decoder, sink, direction).run(plan, stop)
+        return _TickLoop(simulator, decoder, sink, applier).run(plan, stop)
 
 
 class _TickLoop:
     def __init__(
-        self, simulator: Simulator, decoder: Decoder, sink: Sink, direction: OrderKeeper
+        self, simulator: Simulator, decoder: Decoder, sink: Sink, applier: CommandApplier
     ) -> None:
-        self._direction = direction
+        self._applier = applier
         self._simulator = simulator
         self._ahead = simulator if isinstance(simulator, WorksAhead) else None
         self._decoder = decoder
@@ -96,7 +97,7 @@ class _TickLoop:
                     raise RunStopped("it was stopped on request")
                 self._tick()
         except RunStopped as stopped:
-            if not self._direction.rig.scenario.until_stopped:
+            if not self._applier.rig.scenario.until_stopped:
                 report = RunReport(status="interrupted", reason=f"The run ended early: {stopped}.")
         except CarlaSyncError as error:
             report = report.failed(str(error))
@@ -108,20 +109,20 @@ class _TickLoop:
         report.left_out = {topic: dict(reasons) for topic, reasons in self._left_out.items()}
         wall_time = WallTime(**{name: round(seconds, 3) for name, seconds in wall_s.items()})
         report.about = self._decoder.figures(wall_time)
-        if self._direction.weather_changes:
-            report.about.weather_changes = self._direction.weather_changes
+        if self._applier.weather_changes:
+            report.about.weather_changes = self._applier.weather_changes
         return report
 
     def _tick(self) -> None:
-        self._timed("writing", self._direction.take_orders)
-        self._timed("simulator", self._direction.apply_orders, self._decoder.remount)
+        self._timed("writing", self._applier.take_commands)
+        self._timed("simulator", self._applier.apply_commands, self._decoder.remount)
         tick = self._timed("simulator", self._simulator.tick)
         measure = partial(self._timed, "simulator", tick.measure)
         step = self._decoder.step(replace(tick, measure=measure))
-        if self._ahead and not self._direction.in_lockstep:
+        if self._ahead and not self._applier.in_lockstep:
             self._ahead.work_ahead(math.ceil((step.end_s - step.elapsed_s) / step.length_s))
         self._timed("writing", self._sink.tick, step.stamp_ns, float(step.elapsed_s))
-        for output in chain(self._direction.record(step), self._decoder.decode(step)):
+        for output in chain(self._applier.record(step), self._decoder.decode(step)):
             if isinstance(output, Message):
                 self._sent[output.topic] += 1
                 self._timed("writing", self._sink.send, output)
@@ -130,8 +131,9 @@ class _TickLoop:
         self._finished_s = min(step.elapsed_s, step.end_s)
 
     def _count_shortfall(self, topic: PlannedTopic) -> None:
-        """What no tick could miss: images before the first or after the last of a camera on its
-        own timer, and the boxes of frames that never came."""
+        """Counts as not delivered the missing messages that no tick reported. These are images
+        before the first or after the last of a camera with `sensor_tick`, and the boxes of frames
+        that never came."""
         due = reports_between(exact(topic.rate_hz), Fraction(0), self._finished_s)
         missing = due - self._sent[topic.name] - self._left_out.get(topic.name, Counter()).total()
         if missing > 0:

@@ -1,5 +1,5 @@
-"""What a run asks of a simulator and will produce: its sensors, its topics, its matching, and the
-start of its sidecar."""
+"""Plans a run: the sensors to ask of the simulator, the topics, how they are matched, and the first
+part of the sidecar."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -21,10 +21,12 @@ from carla_sync.sync.synchroniser import Limits
 
 
 def data_topic(sensor: Sensor, ego: str = topics.EGO_FRAME) -> str:
+    """Returns the topic of a sensor's main data, such as its images or points."""
     return SENSOR_MODELS[sensor.type].topic_of(parent_of(sensor, ego), sensor.id)
 
 
 def sensor_requests(rig: Rig) -> list[SensorRequest]:
+    """Lists the sensors that the simulator must spawn, including the hidden depth cameras."""
     models = sensor_models(rig)
     requests = {model.sensor.id: model.request() for model in models}
     requests |= {other.id: other for model in models for other in model.auxiliary_requests()}

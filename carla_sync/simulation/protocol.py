@@ -1,4 +1,4 @@
-"""What a simulator provides, in CARLA's raw terms: left-handed axes, degrees, BGRA."""
+"""Defines what a simulator provides, in CARLA's raw terms: left-handed axes, degrees and BGRA."""
 
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -31,11 +31,13 @@ RADAR_RETURN = np.dtype([(name, "<f4") for name in ("velocity", "azimuth", "alti
 
 
 class RunStopped(Exception):
-    """The run ends early through no fault; the argument says why."""
+    """Ends a run early without a failure. Its argument gives the reason."""
 
 
 @dataclass(frozen=True)
 class SensorRequest:
+    """Describes a sensor that the simulator must spawn."""
+
     id: str
     type: SensorType
     mount: CarlaPose
@@ -45,7 +47,7 @@ class SensorRequest:
 
 
 class RawScan(NamedTuple):
-    """What a LiDAR swept in one tick, grouped by channel from the top."""
+    """Holds the points that a LiDAR swept in one tick, grouped by channel from the top."""
 
     points: Array
     channel_counts: Array
@@ -81,16 +83,16 @@ class RawLaneInvasion(NamedTuple):
 
 
 class LateEvent(NamedTuple):
-    """An event that arrived after its own tick had been handed over."""
+    """Holds an event that arrived after its own tick, with that tick's time and ego pose."""
 
-    # At its own tick.
     elapsed_s: float
     ego_pose: CarlaPose
     event: Any
 
 
 class AckermannCommand(NamedTuple):
-    """As in ackermann_msgs: a positive angle steers left, and a limit of zero is no limit."""
+    """Asks for a speed and a steering angle. As in ackermann_msgs, a positive angle steers left,
+    and a limit of zero is no limit."""
 
     speed_m_s: float
     steering_angle_rad: float
@@ -100,19 +102,21 @@ class AckermannCommand(NamedTuple):
 
 
 class TwistCommand(NamedTuple):
-    """A positive rate turns left."""
+    """Asks for a speed and a yaw rate. A positive rate turns left."""
 
     speed_m_s: float
     yaw_rate_rad_s: float
 
     def as_ackermann(self, wheelbase_m: float) -> AckermannCommand:
-        """A car cannot turn on the spot."""
+        """Returns the equivalent steering command. At zero speed it steers straight, since a car
+        cannot turn on the spot."""
         curvature = self.yaw_rate_rad_s / self.speed_m_s if self.speed_m_s else 0.0
         return AckermannCommand(self.speed_m_s, math.atan(wheelbase_m * curvature))
 
 
 class PedalCommand(NamedTuple):
-    """As in CARLA and ros-bridge: pedals from 0 to 1, and `steer` from -1 (left) to 1 (right)."""
+    """Sets the controls directly. As in CARLA and ros-bridge, the pedals go from 0 to 1, and
+    `steer` from -1 (left) to 1 (right)."""
 
     throttle: float = 0.0
     steer: float = 0.0
@@ -133,6 +137,8 @@ DriveCommand = AckermannCommand | TwistCommand | PedalCommand | AutopilotCommand
 
 
 class Control(NamedTuple):
+    """Holds the ego's pedals, steering and gear as the simulator reports them."""
+
     throttle: float
     brake: float
     steer: float
@@ -143,7 +149,7 @@ class Control(NamedTuple):
 
 
 class VehiclePhysics(NamedTuple):
-    """The figures have the names of the fields of ros-bridge's CarlaEgoVehicleInfo."""
+    """Holds a vehicle's physics parameters, named as in ros-bridge's CarlaEgoVehicleInfo."""
 
     type_id: str
     figures: Mapping[str, float]
@@ -175,7 +181,7 @@ class Actor(NamedTuple):
 
 
 class Approach(NamedTuple):
-    """A lane that leads up to a traffic light."""
+    """Describes a lane that leads up to a traffic light."""
 
     # N x 3 points in the world, of which the last is on the stop line.
     centre_m: Array
@@ -186,7 +192,7 @@ class TrafficLight(NamedTuple):
     id: int
     # One of red, yellow, green and off.
     state: str
-    # Of the foot of its pole.
+    # This is the pose of the foot of its pole.
     pose: CarlaPose
     # Where vehicles wait for it: a box's centre in the light's frame, and half its size.
     trigger_volume: tuple[CarlaPose, Vector]
@@ -197,6 +203,8 @@ class TrafficLight(NamedTuple):
 
 @dataclass(frozen=True)
 class Tick:
+    """Holds one frame of the simulator: the ego's state, the actors and the sensors' data."""
+
     frame: int
     elapsed_s: float
     # Velocities are in world axes.
@@ -220,6 +228,8 @@ class Tick:
 
 @dataclass(frozen=True)
 class WorldInfo:
+    """Holds the facts about a simulator's world that stay the same throughout a run."""
+
     simulator: str
     # The CARLA release whose tags and instance ids the data follows.
     release: Release
@@ -245,26 +255,26 @@ class WorldInfo:
     route_m: Sequence[tuple[float, float]] = ()
     # As the simulator gives it, such as Carla/Maps/Town01.
     map_name: str = ""
-    # These two may call the server, so only before the first tick. The scenery is by its tags.
+    # These two may call the server, so use them only before the first tick. `scenery` takes tags.
     ego_physics: Callable[[], VehiclePhysics] = field(default=lambda: VehiclePhysics("", {}))
     scenery: Callable[[Collection[str]], Sequence[Actor]] = field(default=lambda _tags: ())
 
 
 class Simulator(Protocol):
     def start(self, scenario: Scenario, sensors: Sequence[SensorRequest]) -> WorldInfo:
-        """Build the world and warm it up."""
+        """Builds the world, spawns the sensors and runs the warm-up."""
 
     def tick(self) -> Tick:
-        """The next frame, with all its data."""
+        """Returns the next frame, with all its data."""
 
     def close(self) -> None:
-        """Undo whatever `start` did, however far it got."""
+        """Undoes whatever `start` did, however far it got."""
 
 
 @runtime_checkable
 class Drivable(Protocol):
     def drive(self, command: DriveCommand) -> None:
-        """Acts on the next tick. A driven run has no autopilot, and calls this before each tick."""
+        """Applies a drive command to the next tick. A driven run calls this before each tick."""
 
 
 @runtime_checkable
@@ -279,10 +289,10 @@ class Movable(Protocol):
 @runtime_checkable
 class HasWeather(Protocol):
     def set_weather(self, weather: Weather, /) -> None:
-        """Acts on the ticks that have not begun. Raises BadInputError if it cannot be set."""
+        """Sets the weather for the ticks that have not begun. Raises BadInputError if it cannot."""
 
 
 @runtime_checkable
 class WorksAhead(Protocol):
     def work_ahead(self, ticks_left: int) -> None:
-        """Leave to begin some of the run's remaining ticks now, while the last one is recorded."""
+        """Lets the simulator begin some of its remaining ticks while the last one is recorded."""

@@ -1,4 +1,4 @@
-"""The heads of traffic lights in ROS axes, and which light governs the ego."""
+"""Converts the heads of traffic lights to ROS axes, and finds the light that governs the ego."""
 
 import math
 from collections.abc import Sequence
@@ -43,7 +43,8 @@ def light_heads(lights: Sequence[TrafficLight], ego: CarlaPose, reach_m: float) 
 
 
 def _to_stop_line_m(lane: Approach, ego: CarlaPose) -> float:
-    """Measures along the lane. It is infinite unless the ego is in the lane and faces its way."""
+    """Returns the distance along a lane from the ego to its stop line. It is infinite unless the
+    ego is in that lane and faces its way."""
     if math.dist(lane.centre_m[-1], ego[:3]) > 2 * APPROACH_M:
         return math.inf
     places_m = lane.centre_m[:, 0] + 1j * lane.centre_m[:, 1]

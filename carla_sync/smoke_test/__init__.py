@@ -1,1 +1,1 @@
-"""A short recording, checked against what must hold on any server."""
+"""Makes a short recording, and checks it against what must hold on any CARLA server."""

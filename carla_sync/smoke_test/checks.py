@@ -1,5 +1,5 @@
-"""What must hold of the smoke test's frames: every sensor agrees with the vehicle's poses on each
-axis, and the LiDAR and the cameras see one whole scene."""
+"""Checks the smoke test's frames: every sensor must agree with the vehicle's poses on each axis,
+and the LiDAR and the cameras must see the same scene."""
 
 import itertools
 import math
@@ -20,7 +20,8 @@ NEAR_M = 4.0
 # A pixel further off spans too much road.
 _FAR_M = 40.0
 _ROAD_M, _RAISED_M = 0.2, 0.5
-# Real buffers give up to 0.8%. Rays meet collision shapes, which differ most from drawn foliage.
+# Data from a real server differs by up to 0.8%.
+# Rays meet collision shapes, which differ most from drawn foliage.
 _DEPTH_LIMITS = {"on the road": 0.015, "above it": 0.03}
 _LEAST_POINTS = 200
 _LEAST_DRIVE_M = 1.0
@@ -33,6 +34,7 @@ class SmokeCheck(Result):
 
 
 def judged(name: str, holds: object, detail: str) -> SmokeCheck:
+    """Returns a check that has passed if `holds` is true, and has failed otherwise."""
     return SmokeCheck(name=name, result="passed" if holds else "FAILED", detail=detail)
 
 
@@ -83,7 +85,7 @@ def _gravity(frames: Sequence[Frame]) -> SmokeCheck:
 
 
 def _steps(frames: Sequence[Frame]) -> Array:
-    """Each pose of the vehicle as seen from the one before."""
+    """Returns each pose of the vehicle in the frame of the pose before."""
     poses = np.array([pose_of(frame) for frame in frames])
     return np.linalg.inv(poses[:-1]) @ poses[1:]
 
@@ -98,7 +100,8 @@ def _forward(frames: Sequence[Frame]) -> SmokeCheck:
 
 
 def _gain(measured: Array, true: Array) -> float:
-    """The least-squares factor between them, which jolts between two frames barely move."""
+    """Returns the least-squares factor from `true` to `measured`, which brief jolts barely
+    change."""
     return float(measured @ true / (true @ true))
 
 
@@ -146,7 +149,7 @@ def _north(frames: Sequence[Frame]) -> SmokeCheck:
 
 
 def _turns(frames: Sequence[Frame]) -> SmokeCheck:
-    """Every ray of the lowest ring meets the ground."""
+    """Checks that each sweep is a full turn, by the lowest ring, whose rays all meet the ground."""
     counts = []
     for frame in frames:
         cloud = frame.cloud()
@@ -166,7 +169,8 @@ def _exposure(frames: Sequence[Frame]) -> SmokeCheck:
 
 
 def _depth_errors(frame: Frame, camera: str, camera_at_m: Array | float = 0.0) -> Array:
-    """N x 3: each point's distance from the depth image, its depth, and its height."""
+    """Returns a row for each LiDAR point in view: its difference from the depth image, its depth,
+    and its height, all in metres."""
     view, image = frame.view(camera), frame.image(camera)
     points = transform_points(view.camera_from_lidar, frame.sweep.xyz) - camera_at_m
     pixels, depth_m, indices = view.lens.in_view(points)
@@ -176,7 +180,8 @@ def _depth_errors(frame: Frame, camera: str, camera_at_m: Array | float = 0.0) -
 
 
 def _depth(frames: Sequence[Frame], camera: str) -> SmokeCheck:
-    """A flat road looks the same from a mirrored LiDAR, so what stands on it is judged apart."""
+    """Checks that the LiDAR agrees with a depth camera. A flat road looks the same from a mirrored
+    LiDAR, so the points above the road are judged separately."""
     name = f"LiDAR against {camera}"
     error_m, depth_m, height_m = np.concatenate([_depth_errors(f, camera) for f in frames]).T
     chosen = {"on the road": height_m < _ROAD_M, "above it": height_m > _RAISED_M}
@@ -194,8 +199,8 @@ def _depth(frames: Sequence[Frame], camera: str) -> SmokeCheck:
 
 
 def _lag(frames: Sequence[Frame]) -> SmokeCheck:
-    """An image of the wrong tick is off by too little for `_depth`. But the LiDAR then fits it
-    better from where the camera was a tick before or after."""
+    """Checks that each image shows its own tick. If it does not, the LiDAR fits it better from
+    where the camera was a tick before or after. That error is too small for `_depth` to see."""
     name, camera = "images show their own tick", "depth_front"
     found: dict[int, list[Array]] = {lag: [np.empty((0, 3))] for lag in (-1, 0, 1)}
     for before, frame in itertools.pairwise(frames):

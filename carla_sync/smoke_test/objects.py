@@ -1,4 +1,4 @@
-"""The smoke test's ground truth: labels, boxes and walkers, each against the semantic LiDAR."""
+"""Checks the smoke test's labels, boxes and walkers against the semantic LiDAR."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -34,14 +34,14 @@ def check_objects(frames: Sequence[Frame]) -> Iterator[SmokeCheck]:
         yield untested("walkers", "none came into view")
         return
     seen, standing = counts["walker seen"], counts["walker on paving"]
-    detail = f"of {near} near, {seen} met rays and {standing} stood on paving (least 70%)"
+    detail = f"of {near} near, {seen} met rays and {standing} stood on paving (70% are needed)"
     yield judged("walkers", min(seen, standing) >= 0.7 * near, detail)
 
 
 def _share(name: str, part: int, whole: int, least: float, claim: str) -> SmokeCheck:
     if whole < _LEAST_POINTS:
-        return untested(name, f"only {whole} points tell")
-    detail = f"{part / whole:.0%} of {whole:,} {claim} (least {least:.0%})"
+        return untested(name, f"only {whole} points could be checked")
+    detail = f"{part / whole:.0%} of {whole:,} {claim} ({least:.0%} are needed)"
     return judged(name, part >= least * whole, detail)
 
 
@@ -67,7 +67,8 @@ def _tally(frame: Frame) -> dict[str, int]:
 def _walkers(
     boxes: Boxes, held: list[Array], in_world: Array, classes: Array, ego_m: Array
 ) -> Counter[str]:
-    """Of those near enough, whose surroundings the LiDAR sees."""
+    """Counts the nearby walkers whose surroundings the LiDAR sees, and how many of those it hits
+    and how many stand on paving."""
     counts: Counter[str] = Counter()
     for index in np.flatnonzero(np.array(boxes.classes) == "person"):
         feet_m = boxes.world_from_box[index, :3, 3] - (0, 0, boxes.size_m[index, 2] / 2)

@@ -19,7 +19,7 @@ from carla_sync.simulation.protocol import Simulator
 from carla_sync.smoke_test import objects
 from carla_sync.smoke_test.checks import CHANNELS, RAYS_PER_RING, SmokeCheck, check_frames, judged
 
-# Quick to load, and with pavements.
+# These maps are quick to load, and have pavements for the walkers.
 _SMALL_MAPS = tuple(
     f"Town{number}{layered}"
     for number in ("02", "01", "10HD", "03", "05")
@@ -27,7 +27,7 @@ _SMALL_MAPS = tuple(
 )
 _DEPTH = {"type": "sensor.camera.depth", "attributes": {"image_size_x": 320, "image_size_y": 240}}
 _RAYS = {"channels": CHANNELS, "points_per_second": CHANNELS * RAYS_PER_RING * 10}
-# Turned and off-centre, so that a wrong sign on any axis shows.
+# The sensors are rotated and off-centre, so that a wrong sign on any axis shows.
 _SENSORS = [
     {
         "id": "lidar",
@@ -50,7 +50,8 @@ _SENSORS = [
 
 
 class SmokeReport(SparseResult):
-    """It is meant to be posted, so it names no host, user or path of its own."""
+    """Holds the smoke test's results. It is meant to be posted, so it names no host, user or
+    path."""
 
     carla_sync: str
     python: str
@@ -75,7 +76,8 @@ def smoke_rig(duration: object = None, **overrides: object) -> Rig:
 
 
 def on_another_map(rig: Rig, other_maps: Sequence[str]) -> Rig:
-    """Some faults show only after a change of map."""
+    """Returns the rig with a small map from `other_maps`, since some faults show only after a
+    change of map."""
     chosen = next((name for name in _SMALL_MAPS if name in other_maps), None)
     return rig.model_copy(update={"scenario": rig.scenario.model_copy(update={"map": chosen})})
 

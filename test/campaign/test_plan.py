@@ -38,7 +38,7 @@ REFUSED = [
     (BUILTIN + "matrix: {id: [a]}", "made from its other values"),
     (BUILTIN + "matrix:\n  weather:\n  - ClearNoon\n  - ClearMoon", "line 5: matrix.weather[1]"),
     (BUILTIN + "matrix: {duration: [5, 0.01]}", "with duration 0.01"),
-    (BUILTIN + "matrix: {tick_hz: [20, 5]}", "no sensor can outrun the tick"),
+    (BUILTIN + "matrix: {tick_hz: [20, 5]}", "no sensor can be faster than the tick"),
     (BUILTIN + "matrix: {timing: [fixed, follow]}", "no follow timing"),
     (BUILTIN + "scenario: {seed: 1}\nmatrix: {seed: [2]}", "also set under scenario"),
     (BUILTIN + f"matrix: {{seed: {[*range(200)]}, walkers: {[*range(101)]}}}", "20,200 runs"),

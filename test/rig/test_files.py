@@ -252,7 +252,7 @@ def test_the_stack_of_carlas_ros2_example_is_a_rig(load):
         ([sensor("rgb", attach_to="world", id="ego_vehicle/rgb")], "already in use"),
         ([sensor("rgb", x=1200)], "add attach_to: world"),
         ([sensor("rgb", frame_id="map")], "frame of the world"),
-        ([sensor("rgb", frame_id="a b")], "no frame name"),
+        ([sensor("rgb", frame_id="a b")], "not a frame name"),
         ([sensor("rgb", frame_id="a"), sensor("depth", frame_id="a", y=1)], "also a frame of"),
         ([sensor("rgb", frame_id="ego_vehicle/lidar"), sensor("lidar")], "also a frame of"),
     ],

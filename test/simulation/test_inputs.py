@@ -63,7 +63,7 @@ class Bridge:
         assert loop.run(self.rig, simulator, self, threading.Event(), self).status == "complete"
         return self.sent
 
-    def next_orders(self):
+    def next_commands(self):
         return self.deliver(self._by_tick.get(self._ticks, {}))
 
     def begin(self, plan):

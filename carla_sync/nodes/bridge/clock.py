@@ -67,8 +67,8 @@ class ClockPublisher:
         self._time_ns, self._check_due_s, self._repeat_due_s = time_ns, 0, 0
         if not self._is_root:
             self._own = self._node.advertise(cdr.CLOCK, "clock", 10)
-        if self._node.count_publishers(CLOCK) and (self._own or self._has_rival()):
-            self._say_yielded()
+        if self._node.count_publishers(CLOCK) and (self._own or self._has_other_clock()):
+            self._log_clock_left_to_other()
         else:
             self._shared = self._node.advertise(cdr.CLOCK, CLOCK, 10)
 
@@ -77,7 +77,7 @@ class ClockPublisher:
         self._time_ns, self._repeat_due_s = time_ns, now_s + _REPEAT_S
         if now_s > self._check_due_s:
             self._check_due_s = now_s + _REPEAT_S
-            self._follow_rivals()
+            self._follow_other_clocks()
         for publisher in filter(None, (self._own, self._shared)):
             publisher.publish(Clock(clock=Time(nanoseconds=time_ns).to_msg()))
 
@@ -86,15 +86,15 @@ class ClockPublisher:
         if time.monotonic() > self._repeat_due_s:
             self.publish(self._time_ns)
 
-    def _follow_rivals(self) -> None:
-        if self._shared and self._has_rival():
+    def _follow_other_clocks(self) -> None:
+        if self._shared and self._has_other_clock():
             self._node.destroy_publisher(self._shared)
             self._shared = None
-            self._say_yielded()
-        elif self._is_root and not (self._shared or self._has_rival()):
+            self._log_clock_left_to_other()
+        elif self._is_root and not (self._shared or self._has_other_clock()):
             self._shared = self._node.advertise(cdr.CLOCK, CLOCK, 10)
 
-    def _has_rival(self) -> bool:
+    def _has_other_clock(self) -> bool:
         """A run in a namespace yields to one whose namespace sorts first, as the root does. A run
         in the root yields only to its own server, if that was started with --ros2."""
         node, own = self._node, self._node.get_namespace()
@@ -112,6 +112,6 @@ class ClockPublisher:
             node.get_logger().warning(message, once=True)
         return has_other and self._has_server
 
-    def _say_yielded(self) -> None:
+    def _log_clock_left_to_other(self) -> None:
         ours = f" This run's time is on {self._own.topic_name}." if self._own else ""
         self._node.get_logger().info(f"Another node publishes {CLOCK}, so this one does not.{ours}")

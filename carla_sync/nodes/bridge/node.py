@@ -1,4 +1,4 @@
-"""The bridge node: runs a rig on a simulator, publishes it, and takes orders from other nodes."""
+"""The bridge node: runs a rig on a simulator, publishes it, and takes commands from other nodes."""
 
 import math
 import threading
@@ -25,10 +25,10 @@ from carla_sync.rig.model import Rig
 from carla_sync.rig.weather import parse_weather
 from carla_sync.simulation import loop
 from carla_sync.simulation.backends import make_simulator
-from carla_sync.simulation.direction import Orders
 from carla_sync.simulation.inputs import Inputs
 from carla_sync.simulation.planning import data_topic, plan_topics
 from carla_sync.simulation.protocol import RunStopped, Weather
+from carla_sync.simulation.run_control import TickCommands
 
 # The rig's keys that a parameter can replace: its section, what stands for none, and its meaning.
 _RIG_KEYS: dict[str, tuple[str, Any, str]] = {
@@ -122,7 +122,7 @@ class BridgeNode(BaseNode):
     def in_lockstep(self) -> bool:
         return bool(self._lockstep.topics) or self._state.is_paused
 
-    def next_orders(self) -> Orders:
+    def next_commands(self) -> TickCommands:
         if not self._has_ticked:
             self._has_ticked = True
             self._await_listeners()
@@ -131,8 +131,8 @@ class BridgeNode(BaseNode):
         self._lockstep.wait()
         self._state.wait_for_turn(self._check_while_paused)
         self.inbox.deliver()
-        orders = self._inputs.take()
-        return orders._replace(weather=self._new_weather.pop()) if self._new_weather else orders
+        commands = self._inputs.take()
+        return commands._replace(weather=self._new_weather.pop()) if self._new_weather else commands
 
     def tick(self, stamp_ns: int, _elapsed_s: float, /) -> None:
         self._pacer.wait_for(stamp_ns, self._speed_now)

@@ -94,17 +94,17 @@ class SyncNode(BaseNode):
             self.spin_once()
         self._finish()
 
-    def _catch_up(self, live: LiveTopics, arothers: list[Arrival], connected: list[str]) -> None:
+    def _catch_up(self, live: LiveTopics, arrivals: list[Arrival], connected: list[str]) -> None:
         """Notes these messages, and matches those whose subscriber was not `connected` yet."""
         assert self._sync and self._filter
         has_time_base = live.use_sim_time is not None
-        for arrival in arothers:
+        for arrival in arrivals:
             if arrival.stamp_ns is not None:
                 self._note(arrival, live.time_of(arrival) if has_time_base else None)
                 if arrival.topic in self._sync.streams and arrival.topic not in connected:
                     self._filter.add(arrival.data, arrival.topic)
         self._diagnostics.now_ns = live.now_ns() if has_time_base else 0
-        if not (arothers or self.count_publishers(self._sync.reference)):
+        if not (arrivals or self.count_publishers(self._sync.reference)):
             self._filter.flush()  # a bag has ended, and its last frames wait for nothing more
 
     def _advertise_outputs(self, live: LiveTopics) -> None:

@@ -1,1 +1,2 @@
-"""A small ray-cast street that needs no server, and gives CARLA's raw formats."""
+"""The built-in simulator ray-casts a small street, needs no server, and gives CARLA's raw
+formats."""

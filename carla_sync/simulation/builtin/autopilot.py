@@ -1,4 +1,4 @@
-"""The autopilot that takes over a driven car, wherever it is. It keeps the ring's right lane."""
+"""Drives the ego along the ring's right lane, from wherever a user's node has left it."""
 
 import cmath
 import math
@@ -16,7 +16,7 @@ from carla_sync.simulation.traffic_lights import light_heads
 CRUISE_M_S = 7.0
 _LOOK_AHEAD_M = 3.0
 _BRAKING_M_S2 = 3.0
-# From the ego's centre to what it stops for.
+# The ego stops with its centre this far from an obstacle.
 _GAP_M = 5.0
 
 
@@ -38,7 +38,7 @@ def follow_ring(
     ]
     free_m = max(min(obstacles_m, default=math.inf) - _GAP_M, 0.0)
     goal = RING.in_lane(float(along_m[0]) + _LOOK_AHEAD_M, 1)
-    # As the rear axle sees it, with y to the right.
+    # This is the goal in the frame of the rear axle, with y to the right.
     to_goal_m = (complex(goal.x, goal.y) - places[0]) / cmath.rect(1, math.radians(ego.yaw))
     to_goal_m += WHEELBASE_M / 2
     # A goal that is far away or behind would hardly turn the car, so it is taken as near and abeam.

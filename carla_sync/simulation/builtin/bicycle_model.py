@@ -1,4 +1,4 @@
-"""A car that takes commands: a kinematic bicycle model, with no slip and no suspension."""
+"""Models a car that takes drive commands as a kinematic bicycle, with no slip or suspension."""
 
 import math
 
@@ -29,14 +29,17 @@ _SHARES, _SHARE_WEIGHTS = (_NODES + 1) / 2, _WEIGHTS / 2
 
 
 class BicycleModel:
-    """A `Motion` that is known one tick at a time. Within a tick the speed and the wheels' angle
-    change at a steady rate, and every sensor differentiates that same curve.
+    """Gives the car's pose at any time within the tick that `drive` last planned. Within a tick the
+    speed and the steering angle change at a steady rate, and every sensor differentiates that same
+    curve.
 
     The pose is mid-body, as in CARLA. Speed is the rear axle's, and angles are positive to the
-    right."""
+    right.
+    """
 
     def __init__(self, start: CarlaPose, top_speed_m_s: float | None = None) -> None:
-        """`top_speed_m_s` is where full throttle settles, in place of the car's own 50 m/s."""
+        """Puts the car at rest at `start`. Full throttle settles at `top_speed_m_s`, or by default
+        at 50 m/s."""
         self._drag_per_s = _THROTTLE_M_S2 / top_speed_m_s if top_speed_m_s else _DRAG_PER_S
         self._start_s = 0.0
         self._heading_rad = math.radians(start.yaw)
@@ -57,7 +60,7 @@ class BicycleModel:
         step_s: float,
         blocked: set[float],
     ) -> None:
-        """Plan one tick. `blocked` holds 1 if something is in the way ahead, and -1 if behind."""
+        """Plans one tick. `blocked` holds 1 if something is in the way ahead, and -1 if behind."""
         self._move_to(start_s)
         if isinstance(command, TwistCommand):
             command = command.as_ackermann(WHEELBASE_M)
@@ -120,7 +123,7 @@ class BicycleModel:
             ramp_m_s2 = jerk_m_s3 * step_s
             eased_m_s2 = math.hypot(ramp_m_s2 / 2, math.sqrt(2 * jerk_m_s3 * abs(change_m_s)))
             wanted_m_s2 = _clamped(wanted_m_s2, eased_m_s2 - ramp_m_s2 / 2)
-            # A crash is no acceleration to ease out of.
+            # The deceleration of a crash must not carry over into the jerk limit.
             before_m_s2 = _clamped(self._acceleration_m_s2, _BRAKE_M_S2 + drag_m_s2)
             wanted_m_s2 = before_m_s2 + _clamped(wanted_m_s2 - before_m_s2, ramp_m_s2)
         arrives = wanted_m_s2 == change_m_s / step_s
@@ -128,7 +131,7 @@ class BicycleModel:
 
 
 def physics(type_id: str) -> VehiclePhysics:
-    """Describes the little of a real car's physics that this model has."""
+    """Returns the mass and the wheels of this model, in the form that a CARLA vehicle has them."""
     wheels = [
         (
             (side * WHEELBASE_M / 2, y_m, _WHEEL_RADIUS_M),
@@ -141,7 +144,7 @@ def physics(type_id: str) -> VehiclePhysics:
 
 
 def control_for(speed_m_s: float, acceleration_m_s2: float, wheel_rad: float) -> Control:
-    """The pedals and wheel that give this motion."""
+    """Returns the throttle, brake, steering and gear that would give this motion."""
     gear = int(np.sign(speed_m_s))
     push_m_s2 = _drag_m_s2(speed_m_s) + (
         gear * acceleration_m_s2 if gear else -abs(acceleration_m_s2)
@@ -181,5 +184,5 @@ def _clamped(value: float, limit: float) -> float:
 
 
 def _tighter(asked: float, own: float) -> float:
-    """A command's limit of zero leaves the car's own."""
+    """Returns the lower of a command's limit and the car's own. A command's zero means no limit."""
     return min(abs(asked) or own, own)

@@ -1,4 +1,5 @@
-"""A yard in which a checkerboard is held still in one pose after another, ahead of a parked ego."""
+"""Builds a yard in which a checkerboard is held still in a series of poses, ahead of a parked
+ego."""
 
 import math
 from collections.abc import Sequence
@@ -32,7 +33,8 @@ def build_yard(scenario: Scenario) -> Street:
 
 
 def yard(poses: Sequence[CarlaPose]) -> Street:
-    """The board is upright and faces the ego at zero angles. The series of poses repeats."""
+    """Builds the yard with the board in these poses, which repeat. At zero angles the board is
+    upright and faces the ego."""
     half_size_m = (_THICKNESS_M / 2, _PLATE_M[0] / 2, _PLATE_M[1] / 2)
     plate = Cuboid((0, 0, 0), half_size_m, "Dynamic", (_WHITE,) * 3, _print)
     motion = _held(poses)
@@ -48,7 +50,8 @@ def yard(poses: Sequence[CarlaPose]) -> Street:
 
 def _seeded_poses(rng: np.random.Generator) -> list[CarlaPose]:
     def spread(low: float, high: float) -> Array:
-        """One value from each of equal strata, so that every seed covers the whole span."""
+        """Draws one value from each of equal intervals, so that every seed covers the whole
+        span."""
         return low + (high - low) * (rng.permutation(_POSES) + rng.random(_POSES)) / _POSES
 
     ahead_m, bearing_deg = spread(2.4, 3.6), spread(-24, 24)
@@ -76,6 +79,7 @@ def _held(poses: Sequence[CarlaPose]) -> Motion:
 
 
 def _print(points_m: Array) -> Array:
+    """Returns the colour of the checkerboard's pattern at 3 x N points on the plate."""
     waves, inside = [], []
     for along_m, squares in zip(points_m[1:], _SQUARES, strict=True):
         from_border_m = np.arcsin(np.sin(np.pi * along_m / _SQUARE_M)) * _SQUARE_M / np.pi
@@ -86,7 +90,8 @@ def _print(points_m: Array) -> Array:
 
 
 def _surroundings() -> list[Body]:
-    """Walls, crates, and blank signs of the board's size, which a detector has to tell from it."""
+    """Returns walls, crates and blank signs of the board's size, which a detector has to tell from
+    the board."""
     wall = Cuboid((0, 0, 3.2), (0.5, 9, 3.2), "Buildings", (150, 175, 205))
     crate = Cuboid((0, 0, 0.8), (0.45, 0.4, 0.8), "Static", (60, 110, 150))
     sign = Cuboid((0, 0, 1.9), (0.01, 0.45, 0.35), "TrafficSigns", (190, 90, 20))

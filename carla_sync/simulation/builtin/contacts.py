@@ -1,4 +1,4 @@
-"""What the ego runs into, and the lines that it drives over."""
+"""Detects the ego's collisions, and the lane markings that it crosses."""
 
 from typing import NamedTuple
 
@@ -19,7 +19,7 @@ class Contact(NamedTuple):
 
 
 def contacts(world: World, time_s: float) -> dict[int, Contact]:
-    """The bodies that reach into the ego's box, by their index."""
+    """Returns the bodies that overlap the ego's box, by their index in `world.bodies`."""
     centre, half_m = world.ego.box
     ego_from_world = inverse(carla_matrix(world.ego.motion(time_s)) @ carla_matrix(centre))
     ego_from_blocks = ego_from_world @ world.world_from_blocks(time_s)
@@ -38,7 +38,8 @@ def contacts(world: World, time_s: float) -> dict[int, Contact]:
 
 
 def collisions(world: World, before_s: float, time_s: float) -> list[RawCollision]:
-    """The contacts that began between two times, each with the impulse that stops the approach."""
+    """Returns the contacts that began between two times, each with the impulse that stops the
+    approach."""
     now = contacts(world, time_s)
     began = sorted(now.keys() - contacts(world, before_s).keys()) if now else []
     return [_collision(world, now[index], time_s) for index in began]
@@ -54,7 +55,8 @@ def _collision(world: World, contact: Contact, time_s: float) -> RawCollision:
 
 
 def lane_invasions(world: World, before_s: float, time_s: float) -> list[RawLaneInvasion]:
-    """As in CARLA, each corner of the ego's box counts when it crosses a line of the map."""
+    """Returns the lane markings crossed between two times. As in CARLA, a marking counts when any
+    corner of the ego's box crosses it."""
     _, before_m = RING.locate(world.ego.footprint(before_s))
     distances_m, now_m = RING.locate(world.ego.footprint(time_s))
     crossed = {

@@ -1,4 +1,4 @@
-"""The ring road as OpenDRIVE 1.5, whose axes are those of the `map` frame."""
+"""Writes the ring road as OpenDRIVE 1.5, whose axes are those of the `map` frame."""
 
 import math
 from functools import cache
@@ -22,7 +22,7 @@ from carla_sync.simulation.protocol import EARTH_RADIUS_M, RawFix
 _NAME = "builtin_street"
 # A straight and a bend on each side.
 _ROADS = 8
-# Of a bend. Their ends meet to a millimetre.
+# Each bend is written as this many spirals, whose ends then meet to a millimetre.
 _SPIRALS = 16
 # From the centre line outwards: each lane's type, and its outer edge.
 _LANES = (("driving", LANE_M), ("parking", KERB_M), ("sidewalk", PAVEMENT_END_M))
@@ -57,7 +57,7 @@ def opendrive(origin: RawFix) -> str:
 
 
 def is_builtin_street(text: str) -> bool:
-    """Whether this OpenDRIVE's header names it as ours."""
+    """Says whether an OpenDRIVE text describes the built-in street, going by its header's name."""
     return f'name="{_NAME}"' in text.partition("<road")[0]
 
 
@@ -98,7 +98,8 @@ def _add_lanes(road: Element, markings: dict[float, str], *, is_bend: bool) -> N
 
 
 def _add_crossing(road: Element, start_m: float) -> None:
-    """A signal's `s` is that of its stop line, and its pole stands at `positionInertial`."""
+    """Adds the zebra crossing and its traffic lights to a road. A signal's `s` is that of its stop
+    line, and its pole stands at `positionInertial`."""
     place = {"s": ZEBRA_AT_M - start_m, "t": 0, "zOffset": 0, "hdg": 0, "orientation": "none"}
     zebra = _add(_add(road, "objects"), "object", id=1, type="crosswalk", name="zebra", **place)
     outline = _add(zebra, "outline")

@@ -1,4 +1,4 @@
-"""Ray casting. Cameras, LiDARs and radars all use it, so they see one geometry."""
+"""Casts rays into the world. Cameras, LiDARs and radars all use this, so they see one geometry."""
 
 from collections.abc import Iterator
 from functools import cached_property
@@ -17,7 +17,7 @@ from carla_sync.simulation.builtin.world import World
 SKY, FIRST_GROUND = 0, 1
 FIRST_BLOCK = FIRST_GROUND + len(roads.TAGS)
 
-# Of black and of white.
+# These are the reflectivities of black and of white paint.
 _DIFFUSE_REFLECTIVITY = (0.02, 0.6)
 _RETROREFLECTIVE = ("RoadLines", "TrafficSigns")
 
@@ -25,7 +25,7 @@ RayWindow = tuple[slice, Any]
 
 
 class Faces(NamedTuple):
-    """Where rays met one block."""
+    """Holds the points at which rays hit one block."""
 
     block: int
     window: RayWindow
@@ -37,7 +37,7 @@ class Faces(NamedTuple):
 
 
 class RayHits:
-    """The first hit of each of 3 x H x W rays, in ray lengths, up to `far`."""
+    """Holds the first hit of each of 3 x H x W rays. Distances are in ray lengths, up to `far`."""
 
     def __init__(
         self,
@@ -63,7 +63,7 @@ class RayHits:
     def add_blocks(
         self, windows: dict[int, RayWindow], nearest: Array, *, with_ego: bool
     ) -> "RayHits":
-        """Test each block against the rays in its window, unless they all end before it."""
+        """Tests each block against the rays in its window, unless they all end before it."""
         if not with_ego or self._is_inside_ego():
             windows = {b: window for b, window in windows.items() if not self.world.is_ego_block[b]}
         for block in sorted(windows, key=lambda block: nearest[block]):
@@ -86,7 +86,8 @@ class RayHits:
         return np.array([TAGS.index(name) for name in names], np.uint8).take(self.surface)
 
     def reflectivity(self) -> Array:
-        """Brighter paint returns more, and road lines and signs are made to reflect."""
+        """Returns the reflectivity of the surface that each ray hit. Brighter paint returns more
+        light, and road lines and signs are retroreflective."""
         tags = ("Sky", *roads.TAGS, *(block.tag for block in self.world.blocks))
         colours = (
             (0, 0, 0),
@@ -98,7 +99,8 @@ class RayHits:
         return table.take(self.surface)
 
     def by_body(self, values: Array) -> Array:
-        """Each ray's value from a table with a row for each of `all_bodies`, or else zero."""
+        """Looks up, for each ray, the row of `values` for the body that it hit. `values` has a row
+        for each of `all_bodies`, and a ray that hit no body gets zero."""
         nothing = np.zeros((FIRST_BLOCK, *values.shape[1:]), values.dtype)
         return np.concatenate([nothing, values[self.world.body_of_block]]).take(
             self.surface, axis=0
@@ -114,7 +116,7 @@ class RayHits:
             yield Faces(block, window, mask, rays, points_m, axis)
 
     def incidence_cosines(self) -> Array:
-        """For rays of unit length."""
+        """Returns the cosine of each ray's angle of incidence. The rays must have unit length."""
         cosines: Array = abs(self._rays[2])
         for face in self.faces():
             patch = cosines[face.window]
@@ -123,7 +125,8 @@ class RayHits:
         return cosines
 
     def _is_inside_ego(self) -> bool:
-        """A sensor mounted in the bodywork is taken to see out of it."""
+        """Says whether the sensor is mounted inside the ego's bodywork. If so, it sees through
+        it."""
         own = self.world.is_ego_block
         in_blocks_m = np.linalg.inv(self.sensor_from_blocks[own])[:, :3, 3]
         return bool((abs(in_blocks_m) <= self.world.half_size_m[own] + 1e-3).all(axis=1).any())
@@ -137,6 +140,8 @@ class RayHits:
 
 
 class RayCaster:
+    """Casts the rays of any sensor into the world as it is at one time."""
+
     def __init__(self, world: World, time_s: float) -> None:
         self._world, self._time_s = world, time_s
 
@@ -147,7 +152,8 @@ class RayCaster:
     def cast_camera(
         self, world_from_camera: Array, camera: Pinhole, far_m: float, *, with_ego: bool = False
     ) -> RayHits:
-        """Rays reach 1 m forward, so a length is a depth along the optical axis."""
+        """Casts one ray for each pixel. Each reaches 1 m forward, so the length of a hit is its
+        depth along the optical axis."""
         right, down = camera.ray_slopes()
         rays = np.array(np.broadcast_arrays(np.float32(1), right, -down[:, None]))
         hits = RayHits(self._world, self._world_from_blocks, world_from_camera, rays, far_m)
@@ -165,7 +171,8 @@ class RayCaster:
         *,
         with_ego: bool,
     ) -> tuple[RayHits, Array]:
-        """Unit rays with one azimuth per column and elevations that broadcast over them."""
+        """Casts a LiDAR's or radar's rays, and returns the hits and the unit rays. Each column has
+        one azimuth, and the elevations broadcast over the columns. Angles are in radians."""
         level = np.cos(elevation)
         parts = np.broadcast_arrays(
             level * np.cos(azimuth), level * np.sin(azimuth), np.sin(elevation)

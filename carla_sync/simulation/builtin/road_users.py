@@ -1,4 +1,4 @@
-"""The shapes of vehicles and people. The first block of each gives its class."""
+"""Builds the shapes of vehicles and people from blocks. The first block gives a shape its class."""
 
 from collections.abc import Callable
 

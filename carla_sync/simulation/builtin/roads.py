@@ -1,5 +1,5 @@
-"""A flat grid of streets: its markings, pavements and grass, and the ring road around its
-central block."""
+"""Defines a flat grid of streets, with its markings, pavements and grass, and the ring road around
+its central block."""
 
 import math
 from functools import cache, cached_property
@@ -37,7 +37,7 @@ _SPEED_UP_S = 3.0
 
 
 def materials(x_m: Array, y_m: Array) -> Array:
-    """Indices into TAGS and COLOURS_BGR."""
+    """Returns the ground's material at each position, as an index into TAGS and COLOURS_BGR."""
     column, row = (
         (abs(metres) * np.float32(_CELLS / PITCH_M)).astype(np.int32) & (_CELLS - 1)
         for metres in (x_m, y_m)
@@ -79,7 +79,7 @@ def _tile() -> Array:
 
 
 def _mark_bend(tile: Array) -> None:
-    """The ring's lines run on through the junction, so that a camera can follow them."""
+    """Paints the ring's lines on through the junction, so that a camera can follow them."""
     cells_per_m = _CELLS / PITCH_M
     span = slice(*(round(m * cells_per_m) for m in (RING.straight_m / 2, PITCH_M / 2 + KERB_M)))
     junction = tile[span, span]
@@ -96,7 +96,8 @@ def _mark_bend(tile: Array) -> None:
 
 
 def markings_at(distance_m: float) -> dict[float, str]:
-    """The ring's lines, by CARLA's names and their distance to the right of its centre."""
+    """Returns CARLA's name for each lane marking at a distance along the ring. The keys are metres
+    to the right of the centre line."""
     edges = dict.fromkeys((-LANE_M, LANE_M), "Solid")
     if RING.is_in_corner(distance_m):
         return {0.0: "Solid"} | edges
@@ -104,8 +105,8 @@ def markings_at(distance_m: float) -> dict[float, str]:
 
 
 class Lap:
-    """A square with rounded corners, driven with left turns from the middle of its +y side.
-    Curvature is smooth, so an IMU's signals are too."""
+    """Describes a square route with rounded corners, driven with left turns from the middle of its
+    +y side. Its curvature is smooth, so an IMU's signals are too."""
 
     def __init__(self, half_side_m: float, corner_m: float) -> None:
         self._half_side_m = half_side_m
@@ -128,19 +129,20 @@ class Lap:
         return CarlaPose(place.real, place.imag, yaw=math.remainder(yaw_deg, 360))
 
     def in_lane(self, distance_m: float, direction: int) -> CarlaPose:
-        """Of a vehicle that keeps to the right. `direction` is 1 with the lap, and -1 against."""
+        """Returns the pose of a vehicle in the middle of its lane. `direction` is 1 for one that
+        drives with the lap, and -1 for one that drives against it."""
         return self.pose(distance_m, direction * LANE_M / 2, reverse=direction < 0)
 
     def is_in_corner(self, distance_m: float) -> bool:
         return bool(0 < distance_m % self._quarter_m - self._to_corner_m < self.corner_m)
 
     def curvature(self, into_corner_m: float) -> float:
-        """In 1/m, to the left."""
+        """Returns the curvature at a distance into a corner, in 1/m and positive to the left."""
         share = into_corner_m / self.corner_m
         return math.pi / 2 / self.corner_m * (1 - math.cos(2 * math.pi * share))
 
     def locate(self, places: Array) -> tuple[Array, Array]:
-        """How far along the lap, and how far to its right, each complex place lies."""
+        """Returns how far along the lap, and how far to its right, each position x + yj lies."""
         distances_m, samples, tangents = self._samples
         nearest = abs(places[:, None] - samples).argmin(axis=1)
         offsets_m = (places - samples[nearest]) / tangents[nearest]
@@ -169,7 +171,7 @@ def stop_line_m(direction: int) -> float:
 
 
 def pulling_away_m(time_s: float, speed_m_s: float) -> float:
-    """The distance covered by a car that waits a moment, then speeds up smoothly."""
+    """Returns the distance covered by a car that waits a moment and then speeds up smoothly."""
     moving_s = max(time_s - _START_S, 0)
     if moving_s >= _SPEED_UP_S:
         return speed_m_s * (moving_s - _SPEED_UP_S / 2)

@@ -1,4 +1,4 @@
-"""What each type of sensor measures of the world, in CARLA's raw formats."""
+"""Computes what each type of sensor measures in the built-in world, in CARLA's raw formats."""
 
 import math
 import zlib
@@ -33,12 +33,14 @@ _STOREY_M = 3.2
 
 
 class Renderer:
-    """One instant of the world. A track is a pose just before it, at it and just after it."""
+    """Renders any sensor at one instant. The methods take a `track`, which is the sensor's three
+    poses in the world: just before that instant, at it, and just after it."""
 
     def __init__(
         self, world: World, time_s: Fraction, step_s: Fraction, seed: int, start_s: float = 0.0
     ) -> None:
-        """`start_s` is what the simulator's clock shows when the world's time is zero."""
+        """Prepares the instant `time_s`. The simulator's clock shows `start_s` when the world's
+        time is zero."""
         self._clock_s = start_s + float(time_s)
         self._world = world
         self._time_s = time_s
@@ -61,7 +63,7 @@ class Renderer:
         return tuple(np.degrees(track[1, :3, :3] @ _body_rad_s(track)).tolist())
 
     def control(self) -> Control:
-        """The pedals and wheel that would give the ego's motion."""
+        """Returns the throttle, brake and steering that would give the ego's motion."""
         track = self._world_from_ego
         speed_m_s = float(np.linalg.norm(_velocity(track)))
         wheel_rad = math.atan2(WHEELBASE_M * _body_rad_s(track)[2], speed_m_s)
@@ -136,7 +138,7 @@ class Renderer:
     def _scan(
         self, sensor: SensorRequest, track: Array, point: "np.dtype[Any]"
     ) -> tuple[RawScan, RayHits]:
-        """Only the points' `xyz` is filled in."""
+        """Casts the rays that a LiDAR sweeps in this tick. It fills in only the points' `xyz`."""
         given = sensor.attributes
         fov_deg, turns_hz = given["horizontal_fov"], exact(given["rotation_frequency"])
         count = rays_per_channel(given, self._step_s)
@@ -185,7 +187,8 @@ class Renderer:
         return RawImu(tuple(force.tolist()), tuple(_body_rad_s(track).tolist()))
 
     def gnss(self, _sensor: SensorRequest, track: Array) -> RawFix:
-        """Mercator, true to scale at the origin, with north along -y."""
+        """Returns the sensor's fix by a Mercator projection, which is true to scale at the origin
+        and has north along -y."""
         x_m, y_m, z_m = track[1, :3, 3]
         lat0 = math.radians(GEO_ORIGIN.latitude_deg)
         scale_m = protocol.EARTH_RADIUS_M * math.cos(lat0)

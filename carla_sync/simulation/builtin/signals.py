@@ -1,4 +1,4 @@
-"""The traffic lights at the ring's crossing: their cycle, their shape and their ground truth."""
+"""Defines the cycle, shape and ground truth of the traffic lights at the ring's crossing."""
 
 from functools import cache, partial
 
@@ -57,7 +57,7 @@ def _lamp_bgr(state: str, time_s: float) -> Colour:
 
 
 def _beside_pole(direction: int, x_m: float = 0, y_m: float = 0, z_m: float = 0) -> CarlaPose:
-    """Gives a place in a pole's frame, whose x runs with the traffic, as a pose in the world."""
+    """Converts a position in a pole's frame, whose x runs with the traffic, to a world pose."""
     along_m, right_m = direction * (POLE_BEYOND_M + x_m), direction * (POLE_RIGHT_M + y_m)
     return RING.pose(ZEBRA_AT_M + along_m, right_m, reverse=direction < 0)._replace(z=z_m)
 

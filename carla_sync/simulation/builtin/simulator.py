@@ -1,4 +1,4 @@
-"""The built-in simulator behind the `Simulator` protocol."""
+"""Implements the `Simulator` protocol with the built-in world."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -34,7 +34,7 @@ _STREET = "builtin_street"
 
 
 def ignored_keys(scenario: Scenario) -> list[str]:
-    """Those that the scenario sets, and that change nothing here."""
+    """Lists the keys that the scenario sets and that the built-in simulator cannot honour."""
     place, is_yard = scenario.spawn_point, scenario.map == checkerboard.MAP
     is_elsewhere = isinstance(place, SpawnPose) and not is_on_the_ring(place)
     ignored = {
@@ -114,7 +114,7 @@ class BuiltinSimulator:
         self._car.drive(command, start_s, float(self._step_s), blocked)
 
     def place_ego(self, pose: CarlaPose) -> None:
-        """The ground is flat, so only x, y and yaw count. The car starts from rest."""
+        """Puts the car at rest at a pose. The ground is flat, so only x, y and yaw count."""
         self._car = BicycleModel(pose, self._scenario.top_speed)
         self._world = World(self._car, self._world.bodies)
 
@@ -150,7 +150,7 @@ class BuiltinSimulator:
         )
 
     def close(self) -> None:
-        """Nothing outside this process was touched."""
+        """Does nothing, since this simulator changes nothing outside the process."""
 
     def _traffic_lights(self, time_s: float) -> Sequence[TrafficLight]:
         return signals.traffic_lights(time_s) if self._has_lights else ()

@@ -1,4 +1,5 @@
-"""The seeded street: buildings, poles, trees, parked vehicles, traffic and walkers."""
+"""Generates the street from a seed: buildings, poles, trees, parked vehicles, traffic and
+walkers."""
 
 import itertools
 from collections.abc import Iterator, Mapping
@@ -36,7 +37,8 @@ _TRAFFIC_PLACES = 20
 _MOST_WALKERS = 60
 # Even places are ahead of the ego in its lane, and odd ones come the other way.
 _AHEAD, _ONCOMING = 0, 1
-# Over and over, by distance from the ego. A bus is too long for the inner lane's bends.
+# Each lane repeats these shapes in order of distance from the ego. A bus is too long for the inner
+# lane's bends.
 _WITH_THE_EGO = (
     road_users.car,
     road_users.bus,
@@ -65,7 +67,7 @@ class Street(NamedTuple):
 
 
 def build_street(scenario: Scenario) -> Street:
-    """Time zero is the end of the warm-up."""
+    """Builds the street for a scenario. Time zero in its world is the end of the warm-up."""
     rng = np.random.default_rng(scenario.seed)
     seeded_m_s = float(rng.uniform(6.5, 7.5))
     speed_m_s = scenario.target_speed or seeded_m_s
@@ -94,7 +96,8 @@ def is_on_the_ring(place: SpawnPose) -> bool:
 
 
 def _start(scenario: Scenario) -> tuple[float, CarlaPose]:
-    """How far along the ring the ego starts, and its pose if no autopilot keeps it in its lane."""
+    """Returns how far along the ring the ego starts, and its pose if no autopilot keeps it in its
+    lane."""
     place = scenario.spawn_point
     if isinstance(place, SpawnPose) and is_on_the_ring(place):
         (distance_m,), _ = RING.locate(np.array([complex(place.x, place.y)]))
@@ -126,7 +129,8 @@ def _walking(share_of_lap: float) -> Motion:
 
 
 def _beside_street(quarter: int, side: int, offset_m: float, along_m: float) -> CarlaPose:
-    """Facing along one of the four streets around the central block. Side 1 is the outer."""
+    """Returns a pose that faces along one of the four streets around the central block. `side` is 1
+    for the outer side and -1 for the inner."""
     place = complex(along_m, PITCH_M / 2 + side * offset_m) * (-1j) ** quarter
     return CarlaPose(place.real, place.imag, yaw=90.0 * (1 - side - quarter))
 

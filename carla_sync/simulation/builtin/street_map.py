@@ -1,4 +1,4 @@
-"""The areas and lines of the whole grid of streets, of which the OpenDRIVE has only the ring."""
+"""Builds the map layers of the whole grid of streets. The OpenDRIVE has only the ring road."""
 
 from collections.abc import Iterator, Sequence
 from functools import cache

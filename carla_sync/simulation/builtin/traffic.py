@@ -1,4 +1,4 @@
-"""Traffic on the ring, which keeps its lane and its distance, and stops at a red light.
+"""Moves the traffic on the ring, which keeps its lane and its distance, and stops at a red light.
 
 Under the autopilot each lane is a `Convoy`, whose motion is known for any time. Around an ego that
 someone else drives, each vehicle is a `Driver`, which gives way tick by tick.
@@ -22,7 +22,8 @@ _BRAKING_M_S2 = 3.0
 _GAP_M = 2.5
 _CLEARANCE_M = 0.2
 _TIGHTEST_RADIUS_M = 7.0
-# Distances count along the centre line, on which a vehicle in a bend's inner lane is this longer.
+# Distances count along the centre line. Measured there, a vehicle in a bend's inner lane is longer
+# by this factor.
 _STRETCH = _TIGHTEST_RADIUS_M / (_TIGHTEST_RADIUS_M - LANE_M / 2)
 # So that the ego meets an obstacle, the vehicle ahead of it halts in these seconds of each cycle.
 _HALT_S, _HALT_CYCLE_S = (10.0, 18.0), 40.0
@@ -34,7 +35,8 @@ _HEADWAY_M = 9.0
 
 
 class Convoy:
-    """The vehicles of one lane, which all cruise at one speed. `direction` is 1 with the ego.
+    """Moves the vehicles of one lane, which all cruise at one speed. `direction` is 1 for the ego's
+    lane and -1 for oncoming traffic.
 
     This is Newell's model of car following, in which vehicles stop and start at once. The distance
     that each loses by waiting is then averaged over a few seconds. That keeps every gap, and gives
@@ -47,7 +49,7 @@ class Convoy:
         self._lag_steps = math.floor(min(_HEADWAY_M / speed_m_s, 2.0) / self._step_s) or 1
         # By vehicle: where it starts, counted the way that it drives, and half its length.
         self._starts_m, self._reaches_m = np.empty(0), np.empty(0)
-        # For each step so far, what each vehicle has lost.
+        # For each step so far, the distance that each vehicle has lost by waiting.
         self._losses_m = array("d")
         self._smooth_losses_m = lru_cache(8)(self._averaged_losses_m)
 
@@ -65,7 +67,8 @@ class Convoy:
         return motion
 
     def _cruised_m(self, time_s: float) -> float:
-        """The ego's lane starts from rest, and oncoming traffic is already under way."""
+        """Returns the distance that a vehicle would have driven if it never had to wait. The ego's
+        lane starts from rest, and oncoming traffic is already under way."""
         is_with_ego = self._direction > 0
         return pulling_away_m(time_s, self._speed_m_s) if is_with_ego else self._speed_m_s * time_s
 
@@ -113,7 +116,8 @@ class Convoy:
 
 
 class Driver:
-    """A `Motion` that is known one tick at a time. `direction` is 1 with the ego, else -1."""
+    """Gives one vehicle's pose at any time within the tick that `drive` last planned. `direction`
+    is 1 for the ego's lane and -1 for oncoming traffic."""
 
     def __init__(self, start_m: float, direction: int, cruise_m_s: float, *, halts: bool) -> None:
         self.direction = direction
@@ -142,7 +146,7 @@ class Driver:
         return ahead_m - _BEFORE_STOP_LINE_M
 
     def drive(self, free_m: float, start_s: float, step_s: float) -> None:
-        """Plan one tick, after which it can still stop within `free_m`."""
+        """Plans one tick at a speed from which the vehicle can still stop within `free_m`."""
         self._start_m, self._start_s = self.distance_m(start_s), start_s
         speed_m_s = self._speed_m_s = self._end_speed_m_s
         halting = self._halts and _HALT_S[0] <= start_s % _HALT_CYCLE_S < _HALT_S[1]
@@ -157,7 +161,8 @@ class Driver:
 
 
 def give_way(vehicles: Sequence[Body], ego: Body, start_s: float, step_s: float) -> None:
-    """Plan one tick for every vehicle that has a `Driver`."""
+    """Plans one tick for every vehicle that has a `Driver`, so that it stops for the ego, for other
+    vehicles and for a red light."""
     drivers = [(v.motion, v.box[1]) for v in vehicles if isinstance(v.motion, Driver)]
     if not drivers:
         return

@@ -1,4 +1,4 @@
-"""A world of boxes on flat ground, in CARLA's axes. Everything is a function of time."""
+"""Models a world of boxes on flat ground, in CARLA's axes. Every pose is a function of time."""
 
 import math
 from collections.abc import Callable, Collection, Sequence
@@ -23,7 +23,7 @@ _BOX_MARGIN_M = 0.03
 
 
 class Cuboid(NamedTuple):
-    """A box aligned with its body."""
+    """Describes one block of a body: a box whose axes are the body's."""
 
     centre_m: Vector
     half_size_m: Vector
@@ -43,9 +43,11 @@ EGO_SHAPE = (
 
 @dataclass(frozen=True)
 class Body:
+    """Describes a rigid object, which is made of blocks and moves as one."""
+
     blocks: Sequence[Cuboid]
     motion: Motion
-    # Scenery has none.
+    # It is 0 for scenery.
     actor_id: int = 0
     is_parked: bool = False
 
@@ -65,7 +67,7 @@ class Body:
         return f"{'vehicle' if tag in BOX_CLASSES else 'static'}.{tag.lower()}"
 
     def footprint(self, time_s: float) -> Array:
-        """The corners of its box, in turn, as complex places on the ground."""
+        """Returns the four corners of its box on the ground, in order, as x + yj."""
         pose, (centre, (half_x, half_y, _)) = self.motion(time_s), self.box
         corners = np.array([1, 1, -1, -1]) * half_x + np.array([1j, -1j, -1j, 1j]) * half_y
         turned: Array = (complex(centre.x, centre.y) + corners) * np.exp(1j * np.radians(pose.yaw))
@@ -99,6 +101,8 @@ def _velocity_between(before: CarlaPose, after: CarlaPose) -> Vector:
 
 
 class World:
+    """Holds the ego and all other bodies, with their blocks in flat arrays for ray casting."""
+
     def __init__(self, ego: Body | Motion, bodies: Sequence[Body]) -> None:
         self.ego = ego if isinstance(ego, Body) else Body(EGO_SHAPE, ego, EGO_ID)
         self.bodies = bodies

@@ -1,1 +1,1 @@
-"""The back end for a CARLA server, on the official client."""
+"""Runs a rig on a CARLA server, through the official client."""

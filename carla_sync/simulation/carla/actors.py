@@ -1,4 +1,5 @@
-"""A run's actors: the ego, and traffic and walkers spawned by the seed."""
+"""Spawns the ego, and the traffic and walkers that the seed chooses, or finds a vehicle to
+follow."""
 
 import logging
 import math
@@ -11,13 +12,13 @@ from typing import Any
 from carla_sync.errors import BadInputError, CarlaSyncError
 from carla_sync.files.config import suggestion
 from carla_sync.rig.model import Scenario, SpawnPose
-from carla_sync.simulation.carla import conversions, settings, tenancy, traffic_manager, walkers
+from carla_sync.simulation.carla import conversions, ownership, settings, traffic_manager, walkers
 from carla_sync.simulation.carla.connection import CarlaConnection
 from carla_sync.simulation.protocol import RunStopped
 
 log = logging.getLogger(__name__)
 
-# The first that the server has: 0.10 renamed the Lincoln.
+# The default ego is the first of these that the server has, since 0.10 renamed the Lincoln.
 _USUAL_EGOS = ("vehicle.lincoln.mkz_2017", "vehicle.lincoln.mkz", "vehicle.tesla.model3")
 # A walker's origin is mid-body, and the navigation mesh lies on the ground.
 _WALKER_LIFT_M = 1.0
@@ -26,7 +27,7 @@ _RETRY_S = 0.01
 # A vehicle that touches the road cannot be spawned.
 _VEHICLE_LIFT_M = 0.5
 _OFF_ROAD_M = 10.0
-# As many as an ordinary town has. A large map has thousands.
+# Traffic uses at most this many spawn points, as an ordinary town has. A large map has thousands.
 _MOST_PLACES = 400
 # A large map loads its tiles around vehicles whose role holds one of these.
 _HERO_ROLES = ("hero", "ego_vehicle")
@@ -68,6 +69,8 @@ def find_vehicle(client: Any, scenario: Scenario, timeout_s: float, stop: thread
 
 
 class Spawner:
+    """Spawns a scenario's actors, and removes them when the connection closes."""
+
     def __init__(self, connection: CarlaConnection, world: Any, scenario: Scenario) -> None:
         self._connection = connection
         self._api, self._client = connection.api, connection.client
@@ -95,7 +98,7 @@ class Spawner:
             )
         blueprint.set_attribute("role_name", scenario.role_name)
         marker = self._library.find("sensor.other.gnss")
-        marker.set_attribute("role_name", tenancy.marker_role(self._connection))
+        marker.set_attribute("role_name", ownership.marker_role(self._connection))
         asked = scenario.spawn_point
         for place in self._places if asked is None else [self._spawn_point(asked)]:
             # `try_spawn_actor` would take a server's silence for a taken place.
@@ -112,7 +115,8 @@ class Spawner:
         )
 
     def start_traffic(self, ego: Any) -> dict[str, float]:
-        """Returns what was really spawned."""
+        """Spawns the traffic and the walkers, and starts the autopilot. Returns the counts and the
+        traffic density that were really reached."""
         scenario, route = self._scenario, self._route()
         blueprints, places = self._blueprints("vehicle.*"), self._traffic_places()
         wanted = round(scenario.traffic_density * len(places))
@@ -159,14 +163,15 @@ class Spawner:
         return [p for p, d in zip(self._places, distances_m, strict=True) if d <= reach_m]
 
     def _route(self) -> list[Any]:
-        """On the lanes' centres. The traffic manager would circle for ever around any other."""
+        """Returns the scenario's route with each point moved to the centre of its lane. The traffic
+        manager would circle for ever around a point that is off the lanes."""
         route = []
         for x_m, y_m in self._scenario.route:
             place = self._town.get_waypoint(self._api.Location(x_m, y_m)).transform.location
             if (off_m := math.dist((x_m, y_m), (place.x, place.y))) > _OFF_ROAD_M:
                 raise BadInputError(
                     f"[{x_m:g}, {y_m:g}] in scenario.route is {off_m:.0f} m from the nearest lane; "
-                    "give places on the road in CARLA's axes, where y is the opposite of ROS's."
+                    "give points on the road in CARLA's axes, where y is the opposite of ROS's."
                 )
             route.append(place)
         return route
@@ -204,7 +209,7 @@ class Spawner:
         if not spawned:
             return 0
         walker_ai = self._library.find("controller.ai.walker")
-        walker_ai.set_attribute("role_name", tenancy.OUR_ROLE)
+        walker_ai.set_attribute("role_name", ownership.OUR_ROLE)
         controllers = self._spawn([(walker_ai, self._api.Transform(), i) for i in spawned])
         # A controller needs its walker's place, which comes with the next snapshot.
         traffic_manager.pass_a_frame(self._connection, world, self._scenario)
@@ -236,14 +241,15 @@ class Spawner:
 
     def _random_blueprint(self, blueprints: list[Any]) -> Any:
         blueprint = self._library.find(self._random.choice(blueprints).id)
-        blueprint.set_attribute("role_name", tenancy.OUR_ROLE)
+        blueprint.set_attribute("role_name", ownership.OUR_ROLE)
         if blueprint.has_attribute("color"):
             colours = blueprint.get_attribute("color").recommended_values
             blueprint.set_attribute("color", self._random.choice(colours))
         return blueprint
 
     def _spawn(self, orders: list[tuple[Any, ...]]) -> list[int]:
-        """An order fails if its place is taken, which only thins the traffic."""
+        """Spawns actors in one batch, and returns their ids. One whose position is occupied is left
+        out, which only thins the traffic."""
         commands = [self._api.command.SpawnActor(*order) for order in orders]
         responses = self._client.apply_batch_sync(commands, False) if commands else []
         actor_ids = [response.actor_id for response in responses if not response.error]

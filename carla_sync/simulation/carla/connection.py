@@ -1,4 +1,4 @@
-"""Reaching a server, and leaving it as it was found. No other module imports `carla`."""
+"""Connects to a server, and leaves it as it was found. No other module imports `carla`."""
 
 import logging
 import threading
@@ -29,6 +29,8 @@ _UNKNOWN_RELEASE = (0, 9, 15)
 
 @dataclass
 class CarlaConnection:
+    """Holds a client, and the steps that restore the server when the run ends."""
+
     api: Any
     client: Any
     address: tuple[str, int]
@@ -45,7 +47,8 @@ class CarlaConnection:
         return RELEASES[self.release]
 
     def blueprints(self, world: Any) -> Any:
-        """Returns the blueprint library, which is where another wire format first shows."""
+        """Returns the blueprint library. This is the first call to fail if the client and the
+        server have different wire formats."""
         try:
             return world.get_blueprint_library()
         except ValueError as error:
@@ -55,13 +58,13 @@ class CarlaConnection:
             ) from None
 
     def destroy(self, actor_ids: Sequence[int]) -> None:
-        """Last first. A batch also removes actors that no snapshot has shown yet, which an actor's
-        own `destroy` does not."""
-        if orders := [self.api.command.DestroyActor(i) for i in reversed(actor_ids)]:
-            self.client.apply_batch_sync(orders, False)
+        """Destroys actors in reverse order. It uses a batch, which also removes actors that no
+        snapshot has shown yet. An actor's own `destroy` does not."""
+        if batch := [self.api.command.DestroyActor(i) for i in reversed(actor_ids)]:
+            self.client.apply_batch_sync(batch, False)
 
     def repeat(self, step: Callable[[], object], pause_s: float) -> None:
-        """On a thread of its own, until the connection is closed."""
+        """Calls `step` again and again on a thread of its own, until the connection is closed."""
         done = threading.Event()
 
         def run() -> None:
@@ -78,7 +81,7 @@ class CarlaConnection:
         self._cleanups.append((step, needs_server))
 
     def close(self) -> None:
-        """Last step first. One that fails does not stop the others."""
+        """Runs the clean-up steps in reverse order. One that fails does not stop the others."""
         self.ticker.close()
         alive = not self._cleanups or self._server_answers()
         while self._cleanups:
@@ -91,8 +94,9 @@ class CarlaConnection:
                 alive = alive and self._server_answers()
 
     def _server_answers(self) -> bool:
-        """Without this, each step would wait out its own timeout on a dead server. It asks for the
-        settings, since a server whose simulation hangs still tells its version."""
+        """Says whether the server still answers, so that each clean-up step need not time out on a
+        dead one. It asks for the settings, since a server whose simulation hangs still tells its
+        version."""
         if self.ticker.is_ticking:
             # It holds a lock that stopping the traffic manager and applying settings would wait on
             # for ever. The server may be well: the traffic manager's thread can miss its cue.

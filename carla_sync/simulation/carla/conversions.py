@@ -1,4 +1,4 @@
-"""The client's poses, actors and map objects as the protocol's plain values."""
+"""Converts the CARLA client's poses, actors and map objects to the protocol's plain values."""
 
 import math
 import re
@@ -28,6 +28,8 @@ _ROAD_CELL_M = 10.0
 
 
 class Shape(NamedTuple):
+    """Holds an actor's semantic tag and its bounding box, which do not change during a run."""
+
     tag: str
     box: CarlaPose
     extent_m: Vector
@@ -35,7 +37,7 @@ class Shape(NamedTuple):
 
 
 class Motion(NamedTuple):
-    """Velocities are in world axes."""
+    """Holds an actor's pose and velocities at one time. The velocities are in world axes."""
 
     elapsed_s: float
     pose: CarlaPose
@@ -48,7 +50,7 @@ def vector(xyz: Any) -> Vector:
 
 
 def pose(placed: Any) -> CarlaPose:
-    """Of a Transform or a BoundingBox."""
+    """Returns the pose of a carla.Transform or a carla.BoundingBox."""
     rotation = placed.rotation
     return CarlaPose(*vector(placed.location), rotation.roll, rotation.pitch, rotation.yaw)
 
@@ -66,7 +68,7 @@ def motion(snapshot: Any, actor_id: int) -> Motion | None:
 
 
 def specific_force_m_s2(track: Sequence[Motion], mount: CarlaPose) -> Vector:
-    """What an accelerometer reads at the last of a vehicle's latest motions.
+    """Returns what an accelerometer at `mount` reads at the last sample of a vehicle's track.
 
     CARLA's own is a tick late, and differences float32 positions: 1.5 km from the origin at 200 Hz
     that is 7 m/s² of noise. A later velocity cannot be used, as it may depend on this reading.
@@ -109,8 +111,8 @@ def map_objects(
 
 
 def box_in_world(bounding_box: Any, place: Any) -> CarlaPose:
-    """On a large map CARLA gives the object's place in the world, but its box's from an origin
-    that follows the hero."""
+    """Returns the world pose of a map object's box. On a large map CARLA gives the object's
+    position in the world, but its box's from an origin that follows the hero."""
     box = pose(bounding_box)
     x_m, y_m = (
         round(off / _ORIGIN_STEP_M) * _ORIGIN_STEP_M for off in (place.x - box.x, place.y - box.y)
@@ -119,7 +121,8 @@ def box_in_world(bounding_box: Any, place: Any) -> CarlaPose:
 
 
 class RoadHeights:
-    """Tells what lies far below the road. The client holds the map, so no server is called."""
+    """Says whether a position is far below the road. The client holds the map, so this does not
+    call the server."""
 
     def __init__(self, api: Any, town: Any) -> None:
         self._api, self._town = api, town
@@ -164,7 +167,8 @@ def walker_extent_m(capsule_m: Vector) -> Vector:
 
 
 class ShapeReader:
-    """A box costs an RPC, so each is fetched once."""
+    """Reads the tags and bounding boxes of actors. Each costs an RPC, so it is fetched only
+    once."""
 
     def __init__(self, world: Any, release: Release) -> None:
         self._world = world
@@ -175,7 +179,8 @@ class ShapeReader:
         self._listed: dict[int, ListedActor] = {}
 
     def read(self, snapshot: Any) -> Mapping[int, Shape | None]:
-        """By actor id. Later calls leave the result as it is."""
+        """Returns each actor's shape by its id, or None for one that gets no box. Later calls do
+        not change the returned mapping."""
         unknown = [state.id for state in snapshot if state.id not in self._shapes]
         if unknown:
             for actor in self._world.get_actors(unknown):

@@ -1,4 +1,4 @@
-"""Drive commands as CARLA's controls."""
+"""Sends drive commands and teleports to a CARLA server."""
 
 from functools import cached_property
 from typing import Any
@@ -15,7 +15,7 @@ from carla_sync.simulation.protocol import (
     TwistCommand,
 )
 
-# Of a usual car. Unreal 5 does not give its wheels' places in the world.
+# Unreal 5 does not give the positions of the wheels, so we assume a usual car's proportions.
 _WHEELBASE_PER_LENGTH = 0.6
 
 
@@ -25,21 +25,22 @@ class CommandSender:
         self._ego = ego
 
     def apply(self, command: AckermannCommand | TwistCommand | PedalCommand) -> None:
-        """In a batch, which is answered. `apply_control` is not, so a tick can overtake it."""
+        """Sends a drive command in a batch, which the server acknowledges. It does not acknowledge
+        `apply_control`, so a tick could overtake that."""
         if isinstance(command, TwistCommand):
             command = command.as_ackermann(self._wheelbase_m)
-        order = (
+        request = (
             self._pedals(command) if isinstance(command, PedalCommand) else self._ackermann(command)
         )
-        self._send(order)
+        self._send(request)
 
     def place(self, actor: Any, pose: CarlaPose) -> None:
         """Moves an actor in the world, or on its parent if it has one."""
         transform = conversions.transform(self._api, pose)
         self._send(self._api.command.ApplyTransform(actor.id, transform))
 
-    def _send(self, order: Any) -> None:
-        (response,) = self._connection.client.apply_batch_sync([order], False)
+    def _send(self, request: Any) -> None:
+        (response,) = self._connection.client.apply_batch_sync([request], False)
         if response.error:
             raise RuntimeError(response.error)
 

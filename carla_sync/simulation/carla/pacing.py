@@ -37,15 +37,17 @@ _TIME_SLACK_S = 0.005
 
 
 class WorldState(NamedTuple):
+    """Holds one frame's snapshot, with the ego's controls and the states of the traffic lights."""
+
     snapshot: Any
     control: Any
-    # By traffic light. The client's snapshots do not show these, so they are read on the spot.
+    # The keys are the lights' ids. Snapshots do not show the states, so they are read at the tick.
     light_states: dict[int, str]
 
 
 class FrameQueues:
-    """The client's callbacks fill these. Each stream keeps its newest `limit` items, so a server
-    that cannot be held back costs frames and not memory."""
+    """Buffers what the client's callbacks deliver, by stream and frame number. Each stream keeps
+    its newest `limit` items, so a server that cannot be held back costs frames and not memory."""
 
     def __init__(self, limit: int, stop: threading.Event) -> None:
         self._queues: defaultdict[str, deque[tuple[int, Any]]] = defaultdict(
@@ -68,14 +70,14 @@ class FrameQueues:
         return self._first.get(stream)
 
     def latest_frames(self, stream: str) -> tuple[int, ...]:
-        """Up to two, the newest last."""
+        """Returns the numbers of up to two of a stream's newest frames, the newest last."""
         return self._latest.get(stream, ())
 
     def newest_frame(self, stream: str) -> int:
         return max(self.latest_frames(stream), default=-1)
 
     def wait(self, stream: str, frame: int, timeout_s: float) -> bool:
-        """Whether the stream reached this frame in time."""
+        """Waits for a stream to reach a frame, and returns False on a timeout."""
         deadline_s = time.monotonic() + timeout_s
         with self._changed:
             while not self._stop.is_set():
@@ -88,7 +90,7 @@ class FrameQueues:
         raise RunStopped("it was stopped on request")
 
     def take(self, stream: str, frame: int) -> Any:
-        """The item of this frame or None. Older items are dropped."""
+        """Removes and returns the item of this frame, or returns None. Older items are dropped."""
         with self._changed:
             queue = self._queues[stream]
             while queue and queue[0][0] < frame:
@@ -96,14 +98,16 @@ class FrameQueues:
             return queue.popleft()[1] if queue and queue[0][0] == frame else None
 
     def take_next(self, stream: str) -> Any:
-        """The oldest item. From a full queue it is the newest, since one long gap spoils fewer
-        LiDAR sweeps than many short ones."""
+        """Removes and returns the oldest item. If the queue is full it skips to the newest, since
+        one long gap spoils fewer LiDAR sweeps than many short ones."""
         with self._changed:
             queue = self._queues[stream]
             return self.take(stream, queue[-1 if len(queue) == queue.maxlen else 0][0])
 
 
 class FramePacer:
+    """Ticks or follows the server, and returns each frame once all its sensor data has arrived."""
+
     def __init__(
         self,
         connection: CarlaConnection,
@@ -160,7 +164,7 @@ class FramePacer:
             self._queues.put(sensor_id, data.frame, data)
 
     def warm_up(self, timeout_s: float) -> list[Any]:
-        """Call it once the sensors listen. Returns the last snapshots.
+        """Runs the warm-up ticks and returns the last snapshots. Call it once the sensors listen.
 
         A fixed number of ticks keeps a run repeatable. Sensors connect in the background, and only
         one that is very late makes it longer.
@@ -246,7 +250,7 @@ class FramePacer:
         return self._has_ego and any(self._queues.newest_frame(s) < frame for s in self._periods)
 
     def _advance(self) -> WorldState:
-        """The next frame, once every connected sensor that must have reported has done so."""
+        """Moves to the next frame, and waits for every connected sensor that must have reported."""
         state = self._tick() if self._we_tick else self._next_snapshot()
         self._frame = state.snapshot.frame
         self._has_ego = state.snapshot.has_actor(self._ego.id)

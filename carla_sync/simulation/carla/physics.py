@@ -1,4 +1,4 @@
-"""A vehicle's physics on the server, under the names that Unreal 4 releases give its figures."""
+"""Reads a vehicle's physics parameters from the server, under their names in Unreal 4 releases."""
 
 import math
 from collections.abc import Mapping

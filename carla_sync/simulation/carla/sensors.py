@@ -1,4 +1,4 @@
-"""The rig's sensors as CARLA's actors."""
+"""Spawns the rig's sensors as CARLA actors."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -9,7 +9,7 @@ from carla_sync.errors import BadInputError
 from carla_sync.rig.attributes import ATTRIBUTES, CAMERA_LOOK, AttributeValue
 from carla_sync.simulation.carla import conversions
 from carla_sync.simulation.carla.connection import CarlaConnection
-from carla_sync.simulation.carla.tenancy import OUR_ROLE
+from carla_sync.simulation.carla.ownership import OUR_ROLE
 from carla_sync.simulation.protocol import SensorRequest
 
 _MANUAL_EXPOSURE = {"shutter_speed", "iso", "fstop"}
@@ -21,7 +21,7 @@ def attach_sensors(
     requests: Sequence[SensorRequest],
     on_data: Callable[[str, Any], None],
 ) -> dict[str, Any]:
-    """Returns each sensor's actor, by the sensor's id."""
+    """Spawns each sensor, sends its data to `on_data`, and returns the actors by sensor id."""
     api, world = connection.api, ego.get_world()
     library = connection.blueprints(world)
     blueprints = [_blueprint(connection, library, request) for request in requests]
@@ -68,6 +68,7 @@ def _blueprint(connection: CarlaConnection, library: Any, request: SensorRequest
 
 
 def typed_attributes(request: SensorRequest, texts: dict[str, str]) -> dict[str, AttributeValue]:
+    """Converts the attributes that the server reports as text to numbers and booleans."""
     typed: dict[str, AttributeValue] = dict(sorted(texts.items()))
     for name in texts.keys() & ATTRIBUTES[request.type].keys():
         with suppress(ValueError):  # a value that we would refuse is still worth recording

@@ -1,4 +1,4 @@
-"""The server's step and map: set for a run, and put back afterwards."""
+"""Sets the server's time step, map and weather for a run, and restores its settings afterwards."""
 
 import math
 from typing import Any
@@ -8,7 +8,7 @@ import numpy as np
 from carla_sync.errors import BadInputError, CarlaSyncError
 from carla_sync.files.config import suggestion
 from carla_sync.rig.model import Scenario
-from carla_sync.simulation.carla import conversions, tenancy, traffic_manager, weather
+from carla_sync.simulation.carla import conversions, ownership, traffic_manager, weather
 from carla_sync.simulation.carla.connection import CarlaConnection
 
 _LOAD_TIMEOUT_S = 120.0
@@ -22,14 +22,15 @@ _TILE_M = 2000.0
 
 
 def take_over_world(connection: CarlaConnection, scenario: Scenario) -> Any:
-    """A world without other actors. The step is set first, as repeatable physics needs."""
+    """Prepares and returns a world with the scenario's settings and no other client's actors. The
+    time step is set first, as repeatable physics needs."""
     client = connection.client
     world = client.get_world()
     if scenario.map:
         name = _available_map(client, scenario.map, reload=scenario.reload)
         scenario = scenario.model_copy(update={"map": name})
     asked = None if scenario.weather is None else weather.parameters(connection, scenario.weather)
-    in_the_way = tenancy.actors_to_remove(connection, world, take_over=scenario.take_over)
+    in_the_way = ownership.actors_to_remove(connection, world, take_over=scenario.take_over)
     found_settings, found_weather = world.get_settings(), world.get_weather()
     # Loading a map makes the `world` above stale.
     connection.on_close(lambda: connection.client.get_world().apply_settings(found_settings))
@@ -75,7 +76,8 @@ def _available_map(client: Any, name: str, *, reload: bool) -> str:
 
 
 def _loaded_world(connection: CarlaConnection, scenario: Scenario) -> Any:
-    """From a new client, since all but 0.9.16 keep the first map's pavements for their walkers."""
+    """Loads or reloads the map, and returns its world from a new client. Every client but 0.9.16
+    keeps the first map's pavements for its walkers."""
     old, new = connection.client, connection.api.Client(*connection.address)
     for client in (old, new):
         client.set_timeout(max(_LOAD_TIMEOUT_S, scenario.timeout_s))

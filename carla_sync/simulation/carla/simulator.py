@@ -1,4 +1,4 @@
-"""A CARLA server behind the `Simulator` protocol."""
+"""Implements the `Simulator` protocol with a CARLA server."""
 
 import logging
 import sys
@@ -57,7 +57,8 @@ class CarlaSimulator:
         self._host, self._port = host, port
         self._stop = stop
         self._is_connected = False
-        # While it holds ticks, only the connection's ticker calls the server.
+        # These ticks were started ahead. While there are any, only the connection's ticker calls
+        # the server.
         self._ahead: deque[Future[Tick]] = deque()
         self._has_failed = self._is_on_autopilot = False
         self._route_m: Sequence[tuple[float, float]] = ()
@@ -66,7 +67,7 @@ class CarlaSimulator:
         self._weather_changes: deque[tuple[int, dict[str, float] | None]] = deque()
 
     def other_maps(self) -> list[str]:
-        """The server's maps, less the one that is loaded."""
+        """Lists the server's maps, apart from the one that is loaded."""
         client = connect(self._host, self._port).client
         with self._explained("while listing its maps"):
             client.set_timeout(Scenario().timeout_s)
@@ -153,14 +154,15 @@ class CarlaSimulator:
         return tick
 
     def work_ahead(self, ticks_left: int) -> None:
-        """Each tick still waits for the data of the one before."""
+        """Starts the next ticks in the background. Each still waits for the data of the one
+        before."""
         while self._timing == "fixed" and len(self._ahead) < min(_TICKS_AHEAD, ticks_left):
             self._ahead.append(self._connection.ticker.submit(self._tick_ahead))
 
     def drive(self, command: DriveCommand) -> None:
         wants_autopilot = isinstance(command, AutopilotCommand)
         if wants_autopilot and self._timing == "follow":
-            raise BadInputError("In follow timing the autopilot is the other client's to switch.")
+            raise BadInputError("In follow timing only the other client can switch the autopilot.")
         with self._explained("to take a drive command"):
             if wants_autopilot != self._is_on_autopilot:
                 self._spawner.set_autopilot(self._ego, wants_autopilot)
@@ -178,7 +180,7 @@ class CarlaSimulator:
 
     def set_weather(self, asked: Weather) -> None:
         if self._timing == "follow":
-            raise BadInputError("In follow timing it is the other client's; set it there.")
+            raise BadInputError("In follow timing the other client sets the weather; set it there.")
         self._weather_to_set.append(weather.parameters(self._connection, asked))
 
     def close(self) -> None:
@@ -199,7 +201,8 @@ class CarlaSimulator:
             return conversions.map_objects(self._world, connection.api, connection.release, tags)
 
     def _join(self, scenario: Scenario) -> tuple[dict[str, Any], float]:
-        """Returns the traffic, and the timeout that holds until the warm-up is over."""
+        """Finds the other client's vehicle. Returns empty traffic counts, and the timeout that
+        holds until the warm-up is over."""
         connection, timeout_s = self._connection, max(scenario.timeout_s, _SETUP_TIMEOUT_S)
         connection.is_following = True
         self._ego = find_vehicle(connection.client, scenario, timeout_s, self._stop)
@@ -210,7 +213,8 @@ class CarlaSimulator:
         return dict.fromkeys(("traffic_density", "vehicles", "walkers")), timeout_s
 
     def _populate(self, scenario: Scenario) -> tuple[dict[str, Any], float]:
-        """Returns the traffic, and the timeout that holds until the warm-up is over."""
+        """Sets up the world and spawns its actors. Returns the traffic counts, and the timeout that
+        holds until the warm-up is over."""
         world = settings.take_over_world(self._connection, scenario)
         if settings.is_large(world.get_map()):
             timeout_s = max(scenario.timeout_s, _SETUP_TIMEOUT_S)
@@ -223,7 +227,8 @@ class CarlaSimulator:
         return traffic, scenario.timeout_s
 
     def _tick_ahead(self) -> Tick:
-        """After a failure, another tick would only wait out one more timeout."""
+        """Runs a tick in the background, unless one has failed. Another would only time out
+        again."""
         if self._has_failed:
             raise RunStopped("an earlier tick failed")
         try:
@@ -233,7 +238,8 @@ class CarlaSimulator:
             raise
 
     def _next_tick(self) -> Tick:
-        """What it returns calls the server no more, and later ticks do not change it."""
+        """Returns the next tick. It needs no more calls to the server, and later ticks do not
+        change it."""
         with self._explained("during a tick"):
             self._change_weather()
             (snapshot, control, light_states), data = self._pacer.next_frame()
@@ -289,7 +295,7 @@ class CarlaSimulator:
 
     @contextmanager
     def _explained(self, when: str) -> Iterator[None]:
-        """The client reports every failure as a RuntimeError."""
+        """Turns the client's RuntimeError into an error that names the server and what to do."""
         try:
             yield
         except RuntimeError as error:

@@ -1,4 +1,4 @@
-"""The thread that ticks the server, and is left behind if the server never answers.
+"""Ticks the server from a thread that can be abandoned if the server never answers.
 
 A tick cannot have the client's own timeout (see `traffic_manager`), so whoever waits for this
 thread keeps the deadline.
@@ -22,6 +22,8 @@ Value = TypeVar("Value")
 
 
 class Ticker:
+    """Runs ticks, and jobs that tick, on one background thread, and keeps their deadline."""
+
     def __init__(self) -> None:
         self._jobs: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = SimpleQueue()
         # An executor's thread would keep the process alive.
@@ -35,7 +37,8 @@ class Ticker:
         return self._deadline_s < math.inf
 
     def submit(self, job: Callable[[], Value]) -> Future[Value]:
-        """A job's own ticks need no change of thread, during which the server would idle."""
+        """Queues a job for the ticking thread. Ticks within the job then need no change of thread,
+        during which the server would idle."""
         if self._thread.ident is None:
             self._thread.start()
         future: Future[Value] = Future()
@@ -50,7 +53,8 @@ class Ticker:
         return future.result()
 
     def tick(self, client: Any, world: Any, timeout_s: float) -> int:
-        """`world.tick`, from any thread."""
+        """Calls `world.tick` on the ticking thread, from any thread, and returns the frame
+        number."""
         self._require_answer()
         if threading.current_thread() is not self._thread:
             return self.result(self.submit(partial(self.tick, client, world, timeout_s)))

@@ -1,4 +1,4 @@
-"""A town's traffic lights: their heads, the lanes that lead up to them, and their states."""
+"""Reads a town's traffic lights: their heads, the lanes that lead up to them, and their states."""
 
 import logging
 from collections.abc import Mapping
@@ -19,7 +19,7 @@ _MOST_STEPS_TO_JUNCTION = 20
 
 
 class LightReader:
-    """A light's heads cost an RPC, so each is measured once."""
+    """Reads the traffic lights. Their geometry costs an RPC, so it is fetched only once."""
 
     def __init__(self, world: Any) -> None:
         self._actors = {a.id: a for a in world.get_actors().filter("traffic.traffic_light*")}
@@ -55,7 +55,8 @@ class LightReader:
         )
 
     def _head_boxes(self, light: Any) -> list[Any]:
-        """The actor's own box is its trigger volume. Some builds refuse to give the heads."""
+        """Returns the bounding boxes of a light's heads, or none on a build that refuses to give
+        them. The actor's own box is of no use, since it is the trigger volume."""
         try:
             boxes, cause = list(light.get_light_boxes()), "it has no mesh with that tag"
         except RuntimeError as error:

@@ -1,4 +1,4 @@
-"""CARLA's traffic manager, kept from taking the process down with it.
+"""Runs CARLA's traffic manager so that it cannot take the process down with it.
 
 It runs on a native thread inside the client, and aborts the process, open bag and all, if one of
 its calls times out. So while it runs its client has no timeout, and we keep the deadline.
@@ -28,7 +28,7 @@ def require_none_running() -> None:
 def start_autopilot(
     connection: CarlaConnection, vehicles: Sequence[Any], scenario: Scenario
 ) -> Any:
-    """Returns the traffic manager."""
+    """Starts a traffic manager on a free port, hands it these vehicles, and returns it."""
     # In fixed timing it works only inside `tick`. Otherwise it never rests, so it gets a client
     # of its own, and our calls keep their timeout.
     fixed = scenario.timing == "fixed"
@@ -49,8 +49,8 @@ def start_autopilot(
     connection.on_close(shut_down)
     manager.set_synchronous_mode(fixed)
     manager.set_random_device_seed(scenario.seed)
-    orders = [connection.api.command.SetAutopilot(one.id, True, port) for one in vehicles]
-    client.apply_batch_sync(orders, False)
+    batch = [connection.api.command.SetAutopilot(one.id, True, port) for one in vehicles]
+    client.apply_batch_sync(batch, False)
     for vehicle in vehicles:
         manager.update_vehicle_lights(vehicle, True)
     if not fixed:
@@ -59,6 +59,7 @@ def start_autopilot(
 
 
 def pass_a_frame(connection: CarlaConnection, world: Any, scenario: Scenario) -> None:
+    """Ticks the world once, or waits for its next tick if we do not tick it."""
     if scenario.timing == "fixed":
         connection.ticker.tick(connection.client, world, scenario.timeout_s)
     else:

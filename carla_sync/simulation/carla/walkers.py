@@ -1,4 +1,4 @@
-"""Keeping AI walkers on the move, and in sight of LiDAR and radar."""
+"""Keeps AI walkers moving, and visible to LiDAR and radar."""
 
 import math
 from contextlib import suppress
@@ -12,7 +12,8 @@ _STARTED_M = 0.2
 
 
 def keep_walking(connection: CarlaConnection, world: Any) -> None:
-    """The client moves walkers only inside `tick` and `wait_for_tick`."""
+    """Waits for ticks on a background thread, because the client moves walkers only inside `tick`
+    and `wait_for_tick`."""
     connection.repeat(lambda: world.wait_for_tick(_TICK_WAIT_S), pause_s=0)
 
 

@@ -1,4 +1,4 @@
-"""The server's weather."""
+"""Sets and reads the server's weather."""
 
 import logging
 import time
@@ -16,7 +16,8 @@ _POLL_S = 0.005
 
 
 def parameters(connection: CarlaConnection, asked: Weather) -> Any:
-    """Values that are left out are those of ClearNoon, whatever the map's own are."""
+    """Returns carla.WeatherParameters for a preset or for values. Values that are left out are
+    those of ClearNoon, whatever the map's own are."""
     api = connection.api
     for name in [asked] if isinstance(asked, str) else asked:
         if not hasattr(api.WeatherParameters, name):
@@ -32,7 +33,8 @@ def parameters(connection: CarlaConnection, asked: Weather) -> Any:
 
 
 def apply(world: Any, weather: Any) -> None:
-    """The server does not answer `set_weather`, so a tick could overtake it. We read it back."""
+    """Sets the weather and waits until it reads back. The server does not acknowledge
+    `set_weather`, so a tick could otherwise overtake it."""
     if _is_enabled(world):
         world.set_weather(weather)
         deadline_s = time.monotonic() + _ARRIVAL_S
@@ -44,7 +46,8 @@ def apply(world: Any, weather: Any) -> None:
 
 
 def in_force(world: Any) -> dict[str, float] | None:
-    """None where weather is disabled, and CARLA gives zeros that are not what it draws."""
+    """Returns the server's current weather values. Returns None where weather is disabled, since
+    CARLA then gives zeros that are not what it draws."""
     return _values(world.get_weather()) if _is_enabled(world) else None
 
 

@@ -1,4 +1,4 @@
-"""The topics of a run that are no sensor's, such as odometry and boxes, in each interface.
+"""Defines each interface's topics that belong to no sensor, such as odometry and boxes.
 
 A new topic is one more `Output` in `standard.py` or `ros_bridge.py`.
 """
@@ -12,5 +12,6 @@ _TABLES = {"standard": standard.outputs, "ros_bridge": ros_bridge.outputs}
 
 
 def run_outputs(rig: Rig, world: WorldInfo | None = None) -> list[Output]:
-    """Without a world, it leaves out the topics that depend on what the world holds."""
+    """Lists the outputs of the rig's interface. Without a world, it leaves out those that depend on
+    what the world holds."""
     return list(_TABLES[rig.interface](rig, world))

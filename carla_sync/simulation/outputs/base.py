@@ -1,4 +1,5 @@
-"""A topic that describes the vehicle or the world, and the outputs that both interfaces have."""
+"""Defines an output, which is a topic about the vehicle or the world, and those of both
+interfaces."""
 
 from collections.abc import Callable, Iterator
 from enum import Enum, auto
@@ -26,6 +27,8 @@ from carla_sync.simulation.sensors.encoders import Link
 
 
 class When(Enum):
+    """Says on which ticks an output is published."""
+
     # On the first tick, and latched.
     ONCE = auto()
     # On every tick, before the sensors.
@@ -35,6 +38,8 @@ class When(Enum):
 
 
 class Output(NamedTuple):
+    """Describes a topic that belongs to no sensor, and how to encode its message for a tick."""
+
     topic: str
     type: str
     when: When

@@ -1,4 +1,5 @@
-"""The markers that let rviz2, Foxglove and Lichtblick draw the ground truth and the roads."""
+"""Publishes markers with which rviz2, Foxglove and Lichtblick draw the ground truth and the
+roads."""
 
 import logging
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""The vehicles, walkers and scenery as ros-bridge describes them: objects and markers."""
+"""Encodes vehicles, walkers and scenery as ros-bridge's object arrays and markers."""
 
 from collections import Counter
 from typing import Any

@@ -1,4 +1,4 @@
-"""ros-bridge's topics of the vehicle and the world, and those of its pseudo-sensors."""
+"""Defines ros-bridge's topics of the vehicle and the world, and those of its pseudo-sensors."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -41,7 +41,7 @@ def outputs(rig: Rig, world: WorldInfo | None) -> Iterator[Output]:
 def _pseudo_sensors(
     rig: Rig, world: WorldInfo | None, users: RoadUsers, is_on_ego: bool
 ) -> Mapping[PseudoType, Callable[[str], Iterator[Output]]]:
-    """Gives each type's outputs, from the topic that its id names."""
+    """Returns, for each type of pseudo-sensor, a function from its topic to its outputs."""
 
     def each_tick(type_name: str, make: Callable[[Step], Any]) -> Callable[[str], Iterator[Output]]:
         return lambda topic: iter([_every_tick(topic, type_name, make, BOXES_BYTES)])
@@ -80,7 +80,8 @@ def _every_tick(
 
 
 def _status(rig: Rig, step: Step) -> Any:
-    """A followed world has a fixed step only if the other client ticks it."""
+    """Returns a tick's CarlaStatus. A followed world counts as synchronous if it has a fixed
+    step."""
     step_s = step.world.step_s
     is_synchronous = rig.scenario.timing == "fixed" or bool(step_s)
     return cdr.make(ros_bridge.STATUS, step.tick.frame, float(step_s or 0), is_synchronous, True)

@@ -1,4 +1,4 @@
-"""The standard interface's topics of the vehicle and the world, which use only ROS's own types."""
+"""Defines the standard interface's topics of the vehicle and the world, in ROS's own types."""
 
 import math
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ from carla_sync.simulation.outputs.base import Output, When
 from carla_sync.simulation.protocol import WorldInfo
 from carla_sync.simulation.sensors.base import Step
 
-# For the forty heads of a town's centre.
+# This fits the forty traffic-light heads of a town's centre.
 _LIGHTS_BYTES = 20_000
 
 

@@ -1,4 +1,4 @@
-"""One module for each kind of sensor, and the table that lists them.
+"""Has one module for each kind of sensor, and the table that lists them.
 
 A new type needs a `SensorModel` and a row here, a row in `encoders`, its attributes in
 `rig.attributes`, and its rendering in `builtin.sensors`.

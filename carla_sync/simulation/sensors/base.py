@@ -1,4 +1,4 @@
-"""What every kind of sensor provides, and the time step that it decodes."""
+"""Defines the base class of all sensor models, and the time step that they decode."""
 
 import zlib
 from abc import ABC, abstractmethod
@@ -37,6 +37,8 @@ RANGE_SLACK = 1.01
 
 
 class LeftOut(NamedTuple):
+    """Reports messages that were due on a topic and are not published, with the reason."""
+
     topic: str
     reason: str
     messages: int = 1
@@ -46,7 +48,8 @@ Decoded = Message | LeftOut
 
 
 class Prediction(SparseResult):
-    """Figures that follow from a rig alone. Each kind of sensor gives those that apply to it."""
+    """Holds figures that follow from the rig alone. Each kind of sensor sets those that apply to
+    it."""
 
     focal_length_px: float | None = None
     rays_per_tick: int | None = None
@@ -59,7 +62,7 @@ class Prediction(SparseResult):
 
 @dataclass
 class Step:
-    """A tick on the run's own clock, with what its sensors share."""
+    """Holds a tick with its time on the run's clock, and caches what its sensors share."""
 
     tick: Tick
     world: WorldInfo
@@ -77,6 +80,7 @@ class Step:
     sweep: tuple[Array, Array] | None = field(default=None, init=False)
 
     def due(self, rate_hz: Fraction) -> int:
+        """Counts the messages that fall due on this tick at a rate."""
         return reports_between(rate_hz, self.previous_s, min(self.elapsed_s, self.end_s))
 
     def of_late(self, late: LateEvent) -> "Step":
@@ -86,7 +90,7 @@ class Step:
 
     @cached_property
     def length_s(self) -> Fraction:
-        """Of this tick alone."""
+        """Returns the length of this tick alone, without any frames that were skipped before it."""
         return (self.elapsed_s - self.previous_s) / (self.frames_skipped + 1)
 
     @cached_property
@@ -145,8 +149,9 @@ def planned_topic(
 
 
 class SensorModel(ABC):
-    """One sensor of a rig: what to ask of a simulator, what will be recorded, and how raw data
-    becomes readings. The simulator measures on every tick, and `decode` thins that to the rate."""
+    """Models one sensor of a rig: what to ask of a simulator, what will be recorded, and how raw
+    data becomes messages. The simulator measures on every tick, and `decode` thins that to the
+    rate."""
 
     topic_of = staticmethod(topics.Ego.topic)
 
@@ -167,7 +172,8 @@ class SensorModel(ABC):
         return step.world_from_ego @ self.parent_from_sensor
 
     def noise_for(self, *flaw: str) -> np.random.Generator:
-        """Each sensor and flaw has its own, so that adding one leaves the other data as it was."""
+        """Returns a seeded random generator for this sensor and flaw. Each has its own, so that
+        adding one leaves the other data as it was."""
         names = [zlib.crc32(name.encode()) for name in (self.sensor.id, *flaw)]
         own_seed = self.sensor.attributes.get("noise_seed", 0)
         return np.random.default_rng([self.rig.scenario.seed, own_seed, *names])
@@ -181,18 +187,19 @@ class SensorModel(ABC):
         return SensorRequest(sensor.id, sensor.type, sensor.mount, attributes, sensor.is_fixed)
 
     def auxiliary_requests(self) -> list[SensorRequest]:
-        """Sensors that this one needs, and that are not recorded."""
+        """Lists further sensors that this one needs from the simulator, and that are not
+        recorded."""
         return []
 
     def planned_topics(self) -> list[PlannedTopic]:
-        """The data's topic comes first."""
+        """Lists the topics that this sensor publishes, with that of its main data first."""
         size = SMALL_MESSAGE_BYTES + self.payload_bytes()
         type_name = self.encoder.message_type
         topic = planned_topic(self.rig, self.topic, type_name, self.sensor.rate_hz, size)
         return [topic.model_copy(update={"may_be_colour": False})]
 
     def payload_bytes(self) -> int:
-        """Of one message's pixels or points: uncompressed, and with every ray returning."""
+        """Returns the uncompressed size of one message's pixels or points, if every ray returns."""
         return 0
 
     def static_links(self) -> list[Link]:
@@ -216,12 +223,13 @@ class SensorModel(ABC):
     @classmethod
     @abstractmethod
     def from_client(cls, data: Any) -> Any:
-        """The CARLA client's measurement as `Tick.measure` gives it. Its `raw_data` does not keep
-        it alive, so whatever outlives the tick is a copy."""
+        """Converts the CARLA client's measurement to what `Tick.measure` gives. Its `raw_data` does
+        not keep the measurement alive, so whatever outlives the tick must be a copy."""
 
     @classmethod
     def with_true_force(cls, measured: Any, specific_force_m_s2: Callable[[], Vector]) -> Any:
-        """For a sensor that feels acceleration, which CARLA measures badly."""
+        """Replaces an IMU's acceleration, which CARLA measures badly, with the one that the
+        function gives. Other sensors return their measurement unchanged."""
         return measured
 
     def decode(self, step: Step) -> Iterator[Decoded]:
@@ -233,7 +241,7 @@ class SensorModel(ABC):
             yield from (LeftOut(topic.name, NOT_DELIVERED, due) for topic in self.planned_topics())
 
     def take(self, step: Step) -> tuple[int, Any]:
-        """How many messages fell due on this tick, and the data for one of them, or None."""
+        """Returns how many messages fell due on this tick, and the data for one of them or None."""
         due = step.due(self.rate_hz)
         return due, step.tick.measure(self.sensor.id) if due else None
 
@@ -246,5 +254,5 @@ class SensorModel(ABC):
         return Message(self.topic, step.stamp_ns, self.encoder.encode(context, reading))
 
     def measured(self, _world: WorldInfo, /) -> dict[str, Any]:
-        """What the run found, for the sidecar."""
+        """Returns this sensor's statistics of the run, for the sidecar."""
         return {}

@@ -1,4 +1,4 @@
-"""The four cameras: CARLA's BGRA buffers to colours, metres, tags and object ids."""
+"""Converts CARLA's BGRA camera buffers to colours, depths, semantic tags and object ids."""
 
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
@@ -20,7 +20,7 @@ from carla_sync.messages.images import encode_calibration
 from carla_sync.recording.plan import PlannedTopic
 from carla_sync.rig.attributes import ATTRIBUTES, SensorType
 from carla_sync.rig.labels import FIRST_PARKED_ID, FIRST_SCENERY_ID, tag_names
-from carla_sync.rig.lens import lens_of, rendered_pinhole, rendered_view
+from carla_sync.rig.lens import camera_model_of, rendered_pinhole, rendered_view
 from carla_sync.rig.model import Rig, Sensor
 from carla_sync.rig.releases import traits_of
 from carla_sync.simulation.distortion import Distorter
@@ -54,7 +54,7 @@ class Camera(SensorModel):
         super().__init__(sensor, rig)
         self._mount_frame = self.frame_id
         _, self.frame_id, _ = self.static_links()[-1]
-        self._lens, self._rendered = lens_of(sensor), rendered_pinhole(sensor)
+        self._lens, self._rendered = camera_model_of(sensor), rendered_pinhole(sensor)
         self._distorter = Distorter(self._lens, self._rendered) if sensor.distortion else None
         self._info_topic = self.parent.camera_info(sensor.id)
         self._last_image_s: Fraction | None = None
@@ -132,7 +132,8 @@ class Camera(SensorModel):
 
 
 class RgbCamera(Camera):
-    """With 2D boxes, for which a depth camera of the same view tells what is hidden."""
+    """Publishes colour images and 2D boxes. A depth camera with the same view shows what is
+    occluded."""
 
     distorted = staticmethod(Distorter.colours)
 
@@ -199,7 +200,8 @@ class InstanceCamera(Camera):
 
 
 def _depth_camera_beside(sensor: Sensor, rig: Rig) -> SensorRequest:
-    """Cameras with one view share it, and it is the rig's own if there is one."""
+    """Returns the request for a depth camera with this camera's view. Cameras with one view share
+    it, and it is the rig's own depth camera if there is one."""
 
     def view(camera: Sensor) -> tuple[object, ...]:
         names = ATTRIBUTES[SensorType.DEPTH].keys() - {"sensor_tick"}
@@ -218,14 +220,14 @@ def _depth_camera_beside(sensor: Sensor, rig: Rig) -> SensorRequest:
 
 
 def _packed_rgb(bgra: Array) -> Array:
-    """R + 256 G + 65536 B of each pixel."""
+    """Returns R + 256 G + 65536 B for each pixel."""
     packed = cv2.cvtColor(bgra, cv2.COLOR_BGRA2RGBA).view("<i4")[..., 0]
     packed &= 0xFFFFFF
     return packed
 
 
 def depth_m(bgra: Array) -> Array:
-    """Distance along the optical axis. The sky is at 1000 m."""
+    """Decodes CARLA's depth image to metres along the optical axis. The sky is at 1000 m."""
     metres = np.empty(bgra.shape[:2], np.float32)
     for top in range(0, len(bgra), _BAND_ROWS):
         band = slice(top, top + _BAND_ROWS)
@@ -242,8 +244,9 @@ def semantic_tags(bgra: Array) -> Array:
 
 
 def object_ids(bgra: Array, tag_names: Sequence[str], actors: Objects | None) -> Array:
-    """An actor's own id where CARLA draws it, a scenery id that holds the tag elsewhere, and 0
-    where there is no instance. `actors` is None on releases that do not draw actors' ids."""
+    """Decodes CARLA's instance image. A pixel gets its actor's id where CARLA draws that, a scenery
+    id that includes the tag elsewhere, and 0 where there is no instance. `actors` is None on
+    releases that do not draw actors' ids."""
     packed = _packed_rgb(bgra)
     tags, drawn = packed & 0xFF, packed >> 8
     ids = np.where(drawn > 0, FIRST_SCENERY_ID + (tags << 16) + drawn, 0).astype(np.int32)

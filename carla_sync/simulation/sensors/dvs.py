@@ -1,4 +1,4 @@
-"""The DVS camera, which reports the pixels whose brightness has changed."""
+"""Models the DVS camera, which reports the pixels whose brightness has changed."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -20,8 +20,8 @@ _POINT = np.dtype([("x", "<u2"), ("y", "<u2"), ("t", "<f8"), ("pol", "i1")])
 
 
 class DvsCamera(EventSensor, Camera):
-    """CARLA sends nothing for a tick in which no pixel changed, so this sensor has no rate. Each
-    report becomes a cloud of events, a picture of them and a camera_info."""
+    """Publishes each report as a cloud of events, a picture of them and a camera_info. CARLA sends
+    nothing for a tick in which no pixel changed, so this sensor has no rate."""
 
     topic_of = staticmethod(topics.Ego.events)
 

@@ -1,4 +1,4 @@
-"""What each kind of sensor reads, and the two tables that turn a reading into a message.
+"""Encodes each kind of sensor's readings as messages, with one table for each interface.
 
 A sensor does not know which interface is in use. It hands its reading to the table's encoder.
 """
@@ -27,7 +27,7 @@ Link = tuple[str, str, Placement]
 
 
 class Context(NamedTuple):
-    """What an encoder needs besides the reading."""
+    """Holds what an encoder needs besides the reading."""
 
     stamp_ns: int
     frame_id: str
@@ -36,7 +36,7 @@ class Context(NamedTuple):
 
 
 class Points(NamedTuple):
-    """A LiDAR's or radar's reading in ROS axes. A `tag` column holds CARLA's semantic tags."""
+    """Holds a LiDAR's or radar's points in ROS axes. A `tag` column has CARLA's semantic tags."""
 
     xyz: Array
     columns: Mapping[str, Array]
@@ -141,7 +141,8 @@ def _in_palette(at: Context, tags: Array) -> Array:
 
 
 def _bridge_cloud(at: Context, points: Points) -> bytes:
-    """Keeps only the further columns that the rig asks for: `time` and the point labels."""
+    """Encodes a cloud without `ring`, which ros-bridge lacks. It keeps `time` and the point labels
+    if the rig asks for them."""
     columns = {name: column for name, column in points.columns.items() if name != "ring"}
     return _cloud(at, Points(points.xyz, columns))
 
@@ -166,7 +167,8 @@ def _bridge_radar_cloud(at: Context, points: Points) -> bytes:
 
 
 def _bridge_collision(at: Context, impact: Impact) -> bytes:
-    """ros-bridge passes on CARLA's impulse as it is, in the left-handed axes of the world."""
+    """Encodes a CarlaCollisionEvent. As in ros-bridge, the impulse stays in CARLA's left-handed
+    world axes."""
     header, event = cdr.header(at.stamp_ns, at.frame_id), impact.event
     impulse = vector(event.impulse_n_s)
     return cdr.serialise(cdr.make(ros_bridge.COLLISION, header, event.other_id, impulse))
@@ -179,6 +181,7 @@ def _bridge_lane_invasion(at: Context, event: RawLaneInvasion) -> bytes:
 
 
 def optical_link(parent: str, frame: str, parent_from_body: Array) -> list[Link]:
+    """Returns a camera's one transform, straight from its parent to its optical frame."""
     return [(parent, frame, Placement.of(parent_from_body @ BODY_FROM_OPTICAL))]
 
 

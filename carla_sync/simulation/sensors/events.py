@@ -1,4 +1,4 @@
-"""Collisions and lane invasions: one message for each event, and none in between."""
+"""Models the collision and lane-invasion sensors, which publish one message for each event."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -11,7 +11,8 @@ from carla_sync.simulation.sensors.encoders import Impact
 
 
 class EventSensor(SensorModel):
-    """`from_client` takes one event, and `Tick.measure` gives a list of them."""
+    """Models a sensor that reports events and has no rate. `from_client` takes one event, and
+    `Tick.measure` gives a list of them."""
 
     _events = 0
 

@@ -1,4 +1,4 @@
-"""The GNSS receiver: fixes with true north, bias and noise."""
+"""Models the GNSS receiver: it corrects a mirrored north, and adds bias and noise."""
 
 import math
 from collections.abc import Iterator
@@ -48,7 +48,7 @@ class Gnss(SensorModel):
 
 
 def _mirrored_north(fix: RawFix, origin: RawFix) -> RawFix:
-    """Reflect across the great circle that runs east through the origin."""
+    """Reflects a fix across the great circle that runs east through the origin."""
     lat, lat0 = math.radians(fix.latitude_deg), math.radians(origin.latitude_deg)
     lon = math.radians(fix.longitude_deg - origin.longitude_deg)
     point = np.array([math.cos(lat) * math.cos(lon), math.cos(lat) * math.sin(lon), math.sin(lat)])

@@ -1,4 +1,4 @@
-"""The IMU: readings turned to its mount, with bias and noise."""
+"""Models the IMU: it rotates the readings into the sensor's frame, and adds bias and noise."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -18,8 +18,8 @@ _FULL_SCALE_M_S2 = 32 * 9.81
 
 class Imu(SensorModel):
     def request(self) -> SensorRequest:
-        """CARLA turns a gyroscope's reading the wrong way on a rotated mount, so we mount it
-        unrotated, and turn its readings ourselves."""
+        """Asks for the IMU with no rotation. CARLA rotates a gyroscope's reading the wrong way on a
+        rotated mount, so we rotate the readings ourselves."""
         return replace(super().request(), mount=CarlaPose(*self.sensor.mount[:3]))
 
     @classmethod

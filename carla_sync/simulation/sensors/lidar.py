@@ -1,4 +1,4 @@
-"""Both LiDARs: which returns are real, their intensity, drop-off, noise and labels."""
+"""Models both LiDARs: it drops invalid returns, and adds intensity, drop-off, noise and labels."""
 
 import math
 from abc import abstractmethod
@@ -156,7 +156,8 @@ class _SpinningLidar(SensorModel):
         return self._finished(step, part, points, distance_m)
 
     def _on_ego(self, step: Step, xyz: Array, distance_m: Array) -> Array:
-        """Only points that will be moved to a later tick need this."""
+        """Marks the points that lie on the ego. It marks none unless they will be
+        motion-compensated."""
         on_ego = np.zeros(len(xyz), bool)
         ends_a_turn = (step.elapsed_s * self._exact_turns_hz).denominator == 1
         if (
@@ -177,13 +178,14 @@ class _SpinningLidar(SensorModel):
     def _returns(
         self, scan: RawScan, distance_m: Array, in_range: Array, /
     ) -> tuple[Array, dict[str, Array]]:
-        """Which of a scan's points to keep, and this type's own columns for all of them."""
+        """Returns a mask of the scan's points to keep, and this type's own columns for all
+        points."""
 
     @abstractmethod
     def _finished(
         self, step: Step, part: PartialSweep, points: Array, distance_m: Array, /
     ) -> PartialSweep:
-        """With labels or noise, given the raw points that were kept."""
+        """Adds labels or noise to a partial sweep. `points` are the raw points that were kept."""
 
 
 class RayCastLidar(_SpinningLidar):
@@ -209,7 +211,8 @@ class RayCastLidar(_SpinningLidar):
         return flaws
 
     def request(self) -> SensorRequest:
-        """A semantic LiDAR casts the same rays, and all else that sets the two apart is ours."""
+        """Asks for a semantic LiDAR if the points need labels. It casts the same rays, and we
+        compute the intensity, drop-off and noise ourselves."""
         request, labelled = super().request(), SensorType.SEMANTIC_LIDAR
         if not self.sensor.point_labels:
             return request
@@ -217,7 +220,8 @@ class RayCastLidar(_SpinningLidar):
         return replace(request, type=labelled, attributes=rays)
 
     def encode(self, step: Step, raw: list[PartialSweep]) -> Iterator[Decoded]:
-        """Angles get their noise last, since the true ones tell which turn a point is in."""
+        """Adds the angle noise and encodes a sweep. That noise comes last, since the true angles
+        tell which turn a point is in."""
         if self.sensor.angle_noise_deg:
             raw = [replace(part, xyz=self._with_angle_noise(part.xyz)) for part in raw]
         return super().encode(step, raw)
@@ -236,7 +240,8 @@ class RayCastLidar(_SpinningLidar):
         return keep, {"intensity": intensity}
 
     def _after_drop_off(self, intensity: Array, valid: Array) -> Array:
-        """CARLA's model: a general rate, and a loss that grows as the air dims a return."""
+        """Returns a mask of the valid points that survive CARLA's drop-off model, which has a
+        general rate and a further loss for weak returns."""
         given = self.sensor.attributes
         rate, loss_at_zero = given["dropoff_general_rate"], given["dropoff_zero_intensity"]
         if not (rate or loss_at_zero):
@@ -251,8 +256,8 @@ class RayCastLidar(_SpinningLidar):
     def _finished(
         self, step: Step, part: PartialSweep, points: Array, distance_m: Array, /
     ) -> PartialSweep:
-        """Points move along their rays, by noise of `noise_stddev` and of k d² together. A label
-        is that of the true hit."""
+        """Adds labels, range noise and beam errors. The noise combines `noise_stddev` with k d²,
+        and a label is that of the true hit."""
         labels = _labels(step, part, points) if self.sensor.point_labels else {}
         xyz = part.xyz
         stddev_m, k = self.sensor.attributes["noise_stddev"], self.sensor.range_noise_k
@@ -265,7 +270,7 @@ class RayCastLidar(_SpinningLidar):
         return replace(part, columns=_in_field_order(part.columns | labels))
 
     def _with_angle_noise(self, xyz: Array) -> Array:
-        """The range is true, and both reported angles are off."""
+        """Adds noise to each point's azimuth and elevation, and keeps its range."""
         x, y, z = xyz.T
         angles = self._angle_noise.standard_normal((2, len(xyz)), np.float32)
         angles *= math.radians(self.sensor.angle_noise_deg)
@@ -292,7 +297,7 @@ class SemanticLidar(_SpinningLidar):
 
 
 def _in_field_order(columns: dict[str, Array]) -> dict[str, Array]:
-    """The widest first, so that each field is aligned."""
+    """Sorts the columns with the widest type first, so that each field of a point is aligned."""
     return dict(sorted(columns.items(), key=lambda column: -column[1].itemsize))
 
 
@@ -304,7 +309,7 @@ def _labels(step: Step, part: PartialSweep, points: Array) -> dict[str, Array]:
 
 
 def _rings(channel_counts: Array) -> Array:
-    """Before NumPy 2, `repeat` copies element by element."""
+    """Returns each point's ring number. It avoids `np.repeat`, which is slow before NumPy 2."""
     ring, first = np.empty(channel_counts.sum(), np.uint16), 0
     for channel, count in enumerate(channel_counts.tolist()):
         ring[first : first + count] = channel
@@ -317,7 +322,8 @@ def _distances_m(xyz: Array) -> Array:
 
 
 def _object_ids(step: Step, part: PartialSweep, points: Array) -> Array:
-    """CARLA gives a parked car's points no id, so its box claims them."""
+    """Returns each point's object id. CARLA gives a parked car's points none, so they get the id of
+    the box that holds them."""
     ids: Array = points["actor"].copy()
     parked = step.objects.where(step.objects.ids >= FIRST_PARKED_ID)
     boxed = [tag for tag, name in enumerate(tag_names(step.world.release)) if name in BOX_CLASSES]

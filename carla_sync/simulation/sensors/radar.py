@@ -1,4 +1,4 @@
-"""The radar: polar detections to a point cloud."""
+"""Models the radar, and converts its polar detections to a point cloud."""
 
 from collections import Counter
 from collections.abc import Iterator

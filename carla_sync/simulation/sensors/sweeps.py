@@ -1,4 +1,4 @@
-"""From the wedges that a LiDAR sweeps on each tick to full turns, de-skewed or not."""
+"""Joins the wedges that a LiDAR sweeps on each tick into full turns, and can de-skew them."""
 
 import math
 from dataclasses import dataclass, replace
@@ -10,13 +10,13 @@ from carla_sync.geometry.handedness import ros_azimuth
 from carla_sync.geometry.transforms import Array, inverse, transform_points
 from carla_sync.simulation.ground_truth import Objects
 
-# Wider than float32 blurs an azimuth, and narrower than any spacing of rays.
+# This is more than the float32 error of an azimuth, and less than any spacing of rays.
 _BLUR_DEG = 0.002
 
 
 @dataclass(frozen=True)
 class PartialSweep:
-    """One tick's points, in the sensor's frame at that tick."""
+    """Holds one tick's points, in the sensor's frame at that tick."""
 
     stamp_ns: int
     world_from_sensor: Array
@@ -45,7 +45,7 @@ class SweepAssembler:
     def add(
         self, part: PartialSweep | None, start_s: Fraction, end_s: Fraction
     ) -> list[PartialSweep] | None:
-        """Take what was swept between two times, or None if it was missed. Returns the parts of
+        """Takes what was swept between two times, or None if it was missed. Returns the parts of
         the turn that this completes, unless one of them is missing."""
         start, end = start_s * self._turns_hz, end_s * self._turns_hz
         boundary = math.floor(end)
@@ -71,8 +71,8 @@ class SweepAssembler:
 
 
 def moved_to(last: PartialSweep, part: PartialSweep) -> Array:
-    """A part's points in the sensor's frame at the last part. Points on the ego stay where they
-    are, and those known to lie on another object travel with it, into its box at the stamp."""
+    """Returns a part's points in the sensor's frame at the last part. Points on the ego stay where
+    they are, and those known to lie on another object move with that object's box."""
     sensor_from_world = inverse(last.world_from_sensor)
     moved = transform_points(sensor_from_world @ part.world_from_sensor, part.xyz)
     moved[part.on_ego] = part.xyz[part.on_ego]

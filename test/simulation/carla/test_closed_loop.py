@@ -10,20 +10,20 @@ from simulation.carla.server import town
 from support.recordings import stamp
 from support.rigs import sensor
 
-DIRECTOR = """
+CONTROLLER = """
 import functools
 from carla_sync.simulation import loop
-from carla_sync.simulation.direction import Orders
+from carla_sync.simulation.run_control import TickCommands
 from carla_sync.simulation.protocol import AckermannCommand, PedalCommand, TwistCommand
-class Director:
+class RunController:
     drives, in_lockstep, orders = {drives}, False, iter({orders})
-    def next_orders(self):
-        return next(self.orders, Orders())
-loop.run = functools.partial(loop.run, director=Director())
+    def next_commands(self):
+        return next(self.orders, TickCommands())
+loop.run = functools.partial(loop.run, controller=RunController())
 """
 # After frames 0 to 19, then 20 and 21.
-COMMANDS = """[Orders(AckermannCommand(1 + n / 4, 0.2, 0.5, 1.5, 2.5)) for n in range(20)]
-    + [Orders(TwistCommand(4, 0.5)), Orders(PedalCommand(throttle=7, steer=-0.25))]"""
+COMMANDS = """[TickCommands(AckermannCommand(1 + n / 4, 0.2, 0.5, 1.5, 2.5)) for n in range(20)]
+    + [TickCommands(TwistCommand(4, 0.5)), TickCommands(PedalCommand(throttle=7, steer=-0.25))]"""
 
 
 def values(message):
@@ -34,7 +34,7 @@ def values(message):
 def test_a_command_for_a_frame_acts_on_the_next_tick_and_left_steers_left(serve, collect, release):
     server = serve(release, empty_town(straight(0, 5, 0)), unanswered_calls_lag_s=0.3)
     own_timer = sensor("depth", {"sensor_tick": 0.2, "image_size_x": 16, "image_size_y": 9})
-    code = DIRECTOR.format(drives=True, orders=COMMANDS)
+    code = CONTROLLER.format(drives=True, orders=COMMANDS)
     run = collect(server, sensor("imu"), own_timer, duration=2.2, code=code)
     twists = [odometry.twist.twist for odometry in run.complete()["odometry"]]
     speeds_m_s = [1 + n / 4 for n in range(20)] + [4] + [10] * 20 + [0] * 3
@@ -59,8 +59,8 @@ def test_a_change_of_weather_is_recorded_with_the_first_tick_that_has_it(serve, 
         measure()
 
     server.episode.measure = measure_and_look
-    orders = "[Orders()] * 3 + [Orders(weather={'precipitation': 70.0})]"
-    run = collect(server, sensor("imu"), code=DIRECTOR.format(drives=False, orders=orders))
+    orders = "[TickCommands()] * 3 + [TickCommands(weather={'precipitation': 70.0})]"
+    run = collect(server, sensor("imu"), code=CONTROLLER.format(drives=False, orders=orders))
     (change,) = run.complete().sidecar["weather_changes"]
     assert change["weather"]["precipitation"] == 70
     assert run.tick_of(change["stamp_ns"]) == min(tick for tick in rain if rain[tick] == 70)

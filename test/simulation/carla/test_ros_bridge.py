@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from simulation.carla.runs import WARM_UP, empty_town, state_of, straight
-from simulation.carla.test_closed_loop import DIRECTOR
+from simulation.carla.test_closed_loop import CONTROLLER
 from support.recordings import P, cloud, image, triple
 from support.rigs import sensor
 from support.ros_bridge import assert_upstream_decodes, stock_objects
@@ -73,7 +73,7 @@ def test_every_entry_of_the_stock_objects_json_is_recorded(serve, collect, tmp_p
 
 def test_an_old_release_keeps_its_own_tags_and_a_speed_command_does_not_end_the_run(serve, collect):
     server = serve("0.9.13", empty_town(straight(0, 5, 0)))
-    code = DIRECTOR.format(drives=True, orders="[Orders(AckermannCommand(3, 0))]")
+    code = CONTROLLER.format(drives=True, orders="[TickCommands(AckermannCommand(3, 0))]")
     run = collect(server, sensor("semantic_lidar"), interface="ros_bridge", duration=0.1, code=code)
     tags = set(cloud(run.complete()["semantic_lidar"][0])["ObjTag"])
     assert {7, 10} <= tags and 14 not in tags  # the old numbers of roads and vehicles
@@ -83,12 +83,13 @@ def test_an_old_release_keeps_its_own_tags_and_a_speed_command_does_not_end_the_
 def test_teleports_and_the_autopilot_act_on_the_next_tick(serve, collect):
     server = serve(scene=empty_town(straight(0, 5, 10), scenery=[wall(60)]))
     before = state_of(server)
-    orders = """[Orders(ego_pose=CarlaPose(40, -8, yaw=0)),
-        Orders(mounts={"depth": CarlaPose(5, 0, 2)}),
-        Orders(AutopilotCommand()), Orders(), Orders(PedalCommand(brake=1)), Orders()]"""
+    orders = """[TickCommands(ego_pose=CarlaPose(40, -8, yaw=0)),
+        TickCommands(mounts={"depth": CarlaPose(5, 0, 2)}),
+        TickCommands(AutopilotCommand()), TickCommands(),
+        TickCommands(PedalCommand(brake=1)), TickCommands()]"""
     code = "from carla_sync.geometry.handedness import CarlaPose\n"
     code += "from carla_sync.simulation.protocol import AutopilotCommand\n"
-    code += DIRECTOR.format(drives=True, orders=orders)
+    code += CONTROLLER.format(drives=True, orders=orders)
     pseudo = [
         {"id": "odometry", "type": "sensor.pseudo.odom"},
         {"id": "speedometer", "type": "sensor.pseudo.speedometer"},

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from carla_sync.geometry.handedness import CarlaPose
-from carla_sync.simulation.carla import tenancy
+from carla_sync.simulation.carla import ownership
 from simulation.carla.runs import WARM_UP, state_of
 from simulation.carla.server import blueprints
 from simulation.carla.server.episode import Settings
@@ -66,7 +66,7 @@ def test_what_our_killed_run_left_does_not_count(serve, client, collect, tmp_pat
 
 def marker_of_a_run(until_closed):
     run = SimpleNamespace(on_close=lambda step, **_: until_closed.callback(step))
-    return tenancy.marker_role(run)
+    return ownership.marker_role(run)
 
 
 @pytest.mark.parametrize("where", ["paused here", "paused elsewhere", "running elsewhere"])
@@ -86,8 +86,8 @@ def test_a_run_of_ours_that_is_alive_counts(serve, collect, where):
 def test_a_run_here_has_ended_only_once_its_socket_is_closed():
     with ExitStack() as alive:
         marker = marker_of_a_run(alive)
-        assert not tenancy.has_ended(marker)
-    assert tenancy.has_ended(marker)
+        assert not ownership.has_ended(marker)
+    assert ownership.has_ended(marker)
 
 
 def test_a_container_with_our_host_name_does_not_take_our_live_run_for_ended():
@@ -95,5 +95,5 @@ def test_a_container_with_our_host_name_does_not_take_our_live_run_for_ended():
     if subprocess.run([*container, "true"], check=False).returncode:
         pytest.skip("needs network namespaces")
     with ExitStack() as alive:
-        ask = f"import {tenancy.__name__} as t; print(t.has_ended({marker_of_a_run(alive)!r}))"
+        ask = f"import {ownership.__name__} as t; print(t.has_ended({marker_of_a_run(alive)!r}))"
         assert subprocess.check_output([*container, sys.executable, "-c", ask]) == b"False\n"

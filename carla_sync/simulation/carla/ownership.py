@@ -1,4 +1,4 @@
-"""Whose actors are on a server: the map's, another client's, or those of a killed run of ours."""
+"""Works out who owns the actors on a server: the map, another client, or a killed run of ours."""
 
 import hashlib
 import secrets
@@ -10,7 +10,8 @@ from typing import Any
 from carla_sync.errors import CarlaSyncError
 from carla_sync.simulation.carla.connection import CarlaConnection
 
-# The role name of all that we spawn but the ego, whose role is the rig's. A marker rides on that.
+# All that we spawn has this role name, except the ego, whose role the rig sets. We recognise the
+# ego by a marker actor that is attached to it.
 OUR_ROLE = "carla_sync"
 _MARKER = f"{OUR_ROLE} run"
 _MAPS_OWN = ("spectator", "traffic.", "static.prop.mesh")
@@ -18,18 +19,20 @@ _IDS_TO_ASK_FOR = 50_000
 
 
 class ServerInUseError(CarlaSyncError):
-    """The run would remove another client's actors."""
+    """Is raised when a run would have to remove another client's actors."""
 
 
 def marker_role(connection: CarlaConnection) -> str:
-    """A role name for this run alone. The name is held until the run ends, however it ends."""
+    """Returns a unique role name for this run's marker actor. A socket holds the name until the run
+    ends, however it ends, so that `has_ended` can tell."""
     role = f"{_MARKER} {_socket_namespace()} {secrets.token_hex(8)}"
     connection.on_close(_hold(role).close, needs_server=False)
     return role
 
 
 def actors_to_remove(connection: CarlaConnection, world: Any, *, take_over: bool) -> list[int]:
-    """Every actor that a client spawned. Changes nothing, and does not tick."""
+    """Returns the ids of all actors that clients have spawned, without changing or ticking the
+    world. Raises ServerInUseError if some are another client's, unless `take_over` is set."""
     actors = _spawned_actors(world)
     if not take_over and (others := _of_other_clients(actors)):
         kinds = Counter(actor.type_id.partition(".")[0] for actor in others)
@@ -47,8 +50,8 @@ def actors_to_remove(connection: CarlaConnection, world: Any, *, take_over: bool
 
 
 def _spawned_actors(world: Any) -> list[Any]:
-    """A synchronous world sends no snapshot until its client ticks, so we also ask by id. Ids count
-    up, and a map's first is its spectator's."""
+    """Lists the actors that are not part of the map. A synchronous world sends no snapshot until
+    its client ticks, so we also ask by id. Ids count up from that of the map's spectator."""
     first = world.get_spectator().id
     asked = world.get_actors(list(range(first, first + _IDS_TO_ASK_FOR)))
     by_id = {actor.id: actor for actor in (*world.get_actors(), *asked)}
@@ -79,7 +82,8 @@ def has_ended(marker: str) -> bool:
 
 
 def _hold(name: str) -> socket.socket:
-    """An abstract socket's name is freed when its process dies. This one accepts no connection."""
+    """Binds an abstract socket to a name, which is freed when the process dies. The socket accepts
+    no connection."""
     held = socket.socket(socket.AF_UNIX)
     try:
         held.bind(f"\0{name}")

@@ -1,4 +1,4 @@
-"""What a run is told between its ticks, and the record of it: when to go on, how to drive, and the
+"""Applies and records the commands that a run gets between ticks: driving, teleports and
 weather."""
 
 import logging
@@ -41,42 +41,47 @@ _KINDS = {
 }
 
 
-class Orders(NamedTuple):
-    """What is new since the last tick."""
+class TickCommands(NamedTuple):
+    """Holds the commands that have arrived since the last tick."""
 
     command: DriveCommand | None = None
     weather: Weather | None = None
-    # Where to teleport the ego, and by their ids, where to mount cameras.
+    # These teleport the ego, and move the cameras whose ids are the keys.
     ego_pose: CarlaPose | None = None
     mounts: Mapping[str, CarlaPose] = {}
 
 
-class Director(Protocol):
+class RunController(Protocol):
+    """Controls a run from outside: it decides when each tick starts, and gives its commands."""
+
     @property
     def drives(self) -> bool:
-        """Whether its commands take the autopilot's place. Read once."""
+        """Says whether its drive commands replace the autopilot. It is read once, before the
+        run."""
 
     @property
     def in_lockstep(self) -> bool:
-        """Whether the simulator must rest until `next_orders` returns, as it does in a driven run.
-        If not, it may be a few ticks ahead already."""
+        """Says whether the simulator must wait until `next_commands` returns, as it always does in
+        a driven run. Otherwise the simulator may be a few ticks ahead."""
 
-    def next_orders(self) -> Orders:
-        """Called before each tick, once the last one's messages are sent. Waits and pauses by
-        blocking, and ends the run by raising RunStopped or CarlaSyncError."""
+    def next_commands(self) -> TickCommands:
+        """Returns the commands for the next tick. It is called once the last tick's messages are
+        sent. It pauses the run by blocking, and ends it by raising RunStopped or CarlaSyncError."""
 
 
-class OrderKeeper:
-    def __init__(self, rig: Rig, simulator: Simulator, director: Director | None) -> None:
+class CommandApplier:
+    """Takes a controller's commands before each tick, and applies them to the simulator."""
+
+    def __init__(self, rig: Rig, simulator: Simulator, controller: RunController | None) -> None:
         self._simulator = simulator
-        self._director = director
-        self._car = _car_to_drive(rig, simulator) if director and director.drives else None
+        self._controller = controller
+        self._car = _car_to_drive(rig, simulator) if controller and controller.drives else None
         self.rig = _as_driven(rig) if self._car else rig
         self._ego = topics.Ego(rig.scenario.ego)
         self._elapsed_s = Fraction(0)
         self._command: DriveCommand | None = None
         self._commanded_s = Fraction(0)
-        self._orders = Orders()
+        self._commands = TickCommands()
         self._refusal = ""
         # ros-bridge keeps a command in force until the next.
         self._is_ros_bridge = rig.interface == "ros_bridge"
@@ -86,7 +91,7 @@ class OrderKeeper:
     @property
     def in_lockstep(self) -> bool:
         can_move = any(map(self.rig.is_movable, self.rig.sensors))
-        return bool(self._car or (self._director and (can_move or self._director.in_lockstep)))
+        return bool(self._car or (self._controller and (can_move or self._controller.in_lockstep)))
 
     def planned_topics(self) -> list[PlannedTopic]:
         if not self._car:
@@ -97,31 +102,33 @@ class OrderKeeper:
             )
         ]
 
-    def take_orders(self) -> None:
-        self._orders = self._director.next_orders() if self._director else Orders()
-        command = self._orders.command
+    def take_commands(self) -> None:
+        """Waits for the controller's commands, and drops a drive command that has expired."""
+        self._commands = self._controller.next_commands() if self._controller else TickCommands()
+        command = self._commands.command
         if command is not None and not all(map(math.isfinite, command)):
             log.warning("A drive command is not finite, so the car brakes: %s", command)
-            self._command, self._orders = None, self._orders._replace(command=BRAKE)
+            self._command, self._commands = None, self._commands._replace(command=BRAKE)
         elif command is not None:
             self._command, self._commanded_s = command, self._elapsed_s
         elif self._elapsed_s - self._commanded_s >= self._command_life_s:
             self._command = None
 
-    def apply_orders(self, remount: Callable[[str, CarlaPose], list[str]]) -> None:
-        """`remount` moves a camera's model, and gives the simulator's sensors that go with it."""
-        orders = self._orders
+    def apply_commands(self, remount: Callable[[str, CarlaPose], list[str]]) -> None:
+        """Passes the new commands to the simulator. `remount` moves a camera's model, and returns
+        the ids of the simulator's sensors that move with it."""
+        commands = self._commands
         if isinstance(self._simulator, Movable):
-            if orders.ego_pose:
-                self._simulator.place_ego(orders.ego_pose)
-            for camera_id, mount in orders.mounts.items():
+            if commands.ego_pose:
+                self._simulator.place_ego(commands.ego_pose)
+            for camera_id, mount in commands.mounts.items():
                 for sensor_id in remount(camera_id, mount):
                     self._simulator.mount_sensor(sensor_id, mount)
         # In a world that we do not tick, another client may drive until we get a command.
-        if self._car and (orders.command or self.rig.scenario.timing == "fixed"):
+        if self._car and (commands.command or self.rig.scenario.timing == "fixed"):
             self._drive(self._car)
-        if orders.weather is not None:
-            self._set_weather(orders.weather)
+        if commands.weather is not None:
+            self._set_weather(commands.weather)
 
     def _drive(self, car: Drivable) -> None:
         try:
@@ -145,7 +152,7 @@ class OrderKeeper:
             log.warning("The weather stays as it was. %s", error)
 
     def record(self, step: Step) -> Iterator[Message]:
-        """What acted on this tick."""
+        """Notes any change of weather, and yields the drive command that acted on this tick."""
         self._elapsed_s = step.elapsed_s
         if weather := step.tick.new_weather:
             self.weather_changes.append(WeatherChange(stamp_ns=step.stamp_ns, weather=weather))
@@ -158,8 +165,9 @@ class OrderKeeper:
 
 
 def _as_driven(rig: Rig) -> Rig:
-    """A camera on CARLA's own timer is known to have skipped a frame only some ticks later, when
-    the command for that frame is overdue. So it keeps its rate by thinning."""
+    """Returns the rig without the autopilot, and with cameras that render on every tick. With
+    CARLA's `sensor_tick`, a skipped frame shows only some ticks later, when its command is overdue.
+    So we keep a camera's rate by dropping images."""
     sensors = [
         sensor.model_copy(update={"attributes": sensor.attributes | {"sensor_tick": 0.0}})
         if sensor.paces_itself

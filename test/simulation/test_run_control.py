@@ -8,8 +8,8 @@ from carla_sync.errors import BadInputError
 from carla_sync.messages import cdr
 from carla_sync.simulation import loop
 from carla_sync.simulation.builtin.simulator import BuiltinSimulator
-from carla_sync.simulation.direction import Orders
 from carla_sync.simulation.protocol import AckermannCommand, PedalCommand, RunStopped, TwistCommand
+from carla_sync.simulation.run_control import TickCommands
 from support.recordings import P
 from support.rigs import make_rig, sensor
 
@@ -18,7 +18,7 @@ LEFT = AckermannCommand(5.0, 0.2)
 
 
 class Run(BuiltinSimulator):
-    """A simulator, sink and director in one, so that it sees the order of everything."""
+    """A simulator, sink and controller in one, so that it sees the order of everything."""
 
     weather = None
 
@@ -49,9 +49,9 @@ class Run(BuiltinSimulator):
             raise BadInputError("No dust here.")
         self.weather = weather
 
-    def next_orders(self):
+    def next_commands(self):
         self.events.append("orders")
-        orders = self.orders.get(self.events.count("tick"), Orders())
+        orders = self.orders.get(self.events.count("tick"), TickCommands())
         if isinstance(orders, Exception):
             raise orders
         return orders
@@ -73,7 +73,7 @@ class _Sink:
 
 
 def test_a_command_acts_on_the_next_tick_for_a_second_and_is_recorded():
-    run = Run({2: Orders(LEFT)}, duration=1.5)
+    run = Run({2: TickCommands(LEFT)}, duration=1.5)
     assert run.commands == [BRAKE] * 2 + [LEFT] * 10 + [BRAKE] * 3
     assert not run.autopilot
     topic = f"{P}/drive_command"
@@ -85,7 +85,7 @@ def test_a_command_acts_on_the_next_tick_for_a_second_and_is_recorded():
 
 
 def test_a_command_that_is_not_finite_brakes():
-    run = Run({0: Orders(LEFT), 1: Orders(TwistCommand(math.nan, 0))}, duration=0.3)
+    run = Run({0: TickCommands(LEFT), 1: TickCommands(TwistCommand(math.nan, 0))}, duration=0.3)
     assert run.commands == [LEFT, BRAKE, BRAKE]
 
 
@@ -113,7 +113,10 @@ def test_a_director_can_end_the_run():
 
 
 def test_weather_is_recorded_with_the_first_stamp_that_shows_it():
-    run = Run({1: Orders(weather="DustStorm"), 4: Orders(weather={"wetness": 50.0})}, drives=False)
+    run = Run(
+        {1: TickCommands(weather="DustStorm"), 4: TickCommands(weather={"wetness": 50.0})},
+        drives=False,
+    )
     stamps_ns = [message.stamp_ns for message in run.messages if message.topic == "/tf"]
     changes = run.report.about.document()["weather_changes"]
     assert changes == [{"stamp_ns": stamps_ns[4], "weather": {"wetness": 50.0}}]
