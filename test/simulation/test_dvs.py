@@ -44,3 +44,14 @@ def test_events_are_where_and_when_the_picture_changed(tmp_path, interface):
     assert {unpacked.summary["streams"][name]["role"] for name in ("dvs", "dvs_events")} == {
         "events"
     }
+
+
+def test_events_follow_the_clock_of_their_camera(tmp_path):
+    crossing = car(7, lambda t: CarlaPose(10, 10 * np.clip(t, 0.1, 0.2), yaw=90))
+    late = sensor("dvs") | {"id": "late", "clock": {"offset_ms": 300}}
+    rig = make_rig(sensor("imu"), sensor("dvs"), late, duration=0.2)
+    bag = record(tmp_path / "run", rig, scene(crossing))
+    assert len(bag["dvs/events"]) == 2
+    for true, skewed in zip(bag["dvs/events"], bag["late/events"], strict=True):
+        assert stamp(skewed) - stamp(true) == 300_000_000
+        assert np.array_equal(cloud(skewed)["t"], cloud(true)["t"] + 300_000_000)

@@ -13,6 +13,7 @@ from carla_sync.recording.plan import PlannedTopic
 from carla_sync.simulation.protocol import DVS_EVENT, WorldInfo
 from carla_sync.simulation.sensors.base import SMALL_MESSAGE_BYTES, Decoded, Step
 from carla_sync.simulation.sensors.camera import Camera
+from carla_sync.simulation.sensors.clock import skewed_clock
 from carla_sync.simulation.sensors.events import EventSensor
 
 # As ros-bridge publishes it. The time stays in nanoseconds.
@@ -49,6 +50,8 @@ class DvsCamera(EventSensor, Camera):
         stamp_ns, points = step.stamp_ns, raw.astype(_POINT)
         # A stamp leaves out the drift of CARLA's own clock, so the events' times must too.
         points["t"] += stamp_ns - round(step.tick.elapsed_s * 1e9)
+        if clock := self.sensor.clock:  # the decoder gives only the header this clock's time
+            points["t"] += skewed_clock(clock, step.world).stamp_ns(stamp_ns) - stamp_ns
         picture = encode_image(stamp_ns, self.frame_id, self.pixels(step, points), "bgr8")
         yield self.message(step, points)
         yield Message(self.parent.image(self.sensor.id), stamp_ns, picture)
