@@ -45,6 +45,10 @@ _COLOURS = {
 }  # fmt: skip
 _OLD_COLOURS = {"Fences": (100, 40, 40), "Terrain": (145, 170, 100)}
 
+# The RGB colour of each Cityscapes class, by its name.
+CITYSCAPES_COLOURS = {
+    name: _COLOURS[tag] for name, tag in zip(_CITYSCAPES, TAGS[1:20], strict=True)
+}
 # The tags that get boxes, and the class that each box carries.
 BOX_CLASSES = {tag: _CITYSCAPES[_CITYSCAPES_IDS[tag]] for tag in TAGS[12:20]}
 

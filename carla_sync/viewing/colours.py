@@ -9,6 +9,7 @@ from carla_sync.dataset.catalogue import Role
 from carla_sync.geometry.transforms import Array
 from carla_sync.messages.markers import Colour
 from carla_sync.recording.sidecar import Sidecar
+from carla_sync.rig.labels import CITYSCAPES_COLOURS
 
 BACKGROUND: Colour = (14, 16, 22)
 EGO: Colour = (255, 255, 255)
@@ -16,15 +17,7 @@ PATH: Colour = (90, 170, 255)
 ROAD_LINE: Colour = (150, 150, 160)
 RADAR: Colour = (255, 80, 255)
 # People who work with street scenes know these colours from Cityscapes.
-_CLASSES: dict[str, Colour] = {
-    "road": (128, 64, 128), "sidewalk": (244, 35, 232), "building": (70, 70, 70),
-    "wall": (102, 102, 156), "fence": (190, 153, 153), "pole": (153, 153, 153),
-    "traffic light": (250, 170, 30), "traffic sign": (220, 220, 0), "vegetation": (107, 142, 35),
-    "terrain": (152, 251, 152), "sky": (70, 130, 180), "person": (220, 20, 60),
-    "rider": (255, 0, 0), "car": (0, 0, 142), "truck": (0, 0, 70), "bus": (0, 60, 100),
-    "train": (0, 80, 100), "motorcycle": (0, 0, 230), "bicycle": (119, 11, 32),
-    "unlabelled": (0, 0, 0),
-}  # fmt: skip
+_CLASSES = CITYSCAPES_COLOURS | {"unlabelled": (0, 0, 0)}
 # The vehicle's frame may be on the road or on its roof, so the scale reaches below it.
 _LOWEST_M, _HIGHEST_M = -2.5, 3.5
 _LEVELS = np.arange(256, dtype=np.uint8)
