@@ -1,6 +1,6 @@
 <?xml version="1.0" encoding="UTF-8"?>
-<!-- Large messages on Fast DDS. The segment holds all that the bridge has under way, and two of
-     them fit in a container's 64 MB of shared memory. UDP serves everyone else.
+<!-- Large messages on Fast DDS. The shared-memory segment holds all the bridge's unacknowledged
+     messages, and two segments fit in a container's 64 MB. Other subscribers use UDP.
      The element names are those of Fast DDS 2; the launch files translate them for Fast DDS 3. -->
 <profiles xmlns="http://www.eprosima.com/XMLSchemas/fastRTPS_Profiles">
   <transport_descriptors>

@@ -31,7 +31,7 @@ def clusters(points):
 
 
 def detection_of(cluster):
-    """Takes the object to be parallel to our own car. The score is how well its size fits."""
+    """Fits a box to a cluster, parallel to our own car. The score is how well its size fits."""
     low, high = cluster.min(axis=0), cluster.max(axis=0)
     seen_m = np.append((high - low)[:2], high[2])
     # The far end may be hidden, so being too short counts for less than being too long.

@@ -1,4 +1,4 @@
-"""follow_lane.py drives a lap of the built-in street. Try output:=, seed:= and rviz:=true."""
+"""Lets follow_lane.py drive a lap of the built-in street. Try output:=, seed:= and rviz:=true."""
 
 import signal
 import sys
@@ -15,10 +15,10 @@ HERE = Path(__file__).parent
 # The arguments of collect.launch.py that have another default here.
 ARGUMENTS = {
     "rig": (str(HERE / "follow_lane.yaml"), "A rig file, or a shipped rig's name."),
-    "simulator": ("builtin", "carla or builtin."),
+    "simulator": ("builtin", "The simulator: carla or builtin."),
     "control": ("ros", "Who drives: autopilot or ros."),
     "wait_for": ("carla/ego_vehicle/ackermann_cmd", "The topics that must answer each frame."),
-    "speed": ("max", "The most simulated seconds a second, or max."),
+    "speed": ("max", "Limit on the real-time factor, or max for no limit."),
 }
 
 

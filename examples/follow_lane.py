@@ -38,7 +38,7 @@ class FollowLane(Node):
         self.frames.registerCallback(lambda *frame: self.executor.create_task(self.drive, *frame))
 
     async def drive(self, image, info, cloud, lights):
-        """One command for each frame, which is what `wait_for` waits for."""
+        """Publishes one drive command for each frame, which is what `wait_for` waits for."""
         rows, columns = np.nonzero(CvBridge().imgmsg_to_cv2(image) == ROAD_LINE)
         pixels = np.column_stack([columns, rows, np.ones_like(rows)])
         rotation, camera = await self.mount(image.header)
@@ -54,7 +54,7 @@ class FollowLane(Node):
         self.commands.publish(AckermannDrive(speed=speed, steering_angle=angle))
 
     async def mount(self, header):
-        """A sensor's rotation, and its place from the rear axle."""
+        """Returns a sensor's rotation matrix, and its position relative to the rear axle."""
         link = await self.transforms.lookup_transform_async(
             "ego_vehicle", header.frame_id, rclpy.time.Time.from_msg(header.stamp)
         )
@@ -64,7 +64,7 @@ class FollowLane(Node):
         return rotation, np.array([t.x + WHEELBASE_M / 2, t.y, t.z])
 
     def steer(self, paint):
-        """Pure pursuit of the point ahead that is half a lane from the rightmost line."""
+        """Steers by pure pursuit towards a point ahead, half a lane from the rightmost line."""
         paint = paint[:, 0] + 1j * paint[:, 1]
         ahead = paint[abs(abs(paint) - LOOK_AHEAD_M) < 0.2]
         if len(ahead):
@@ -78,7 +78,7 @@ class FollowLane(Node):
             self.curvature = 2 * goal.imag / LOOK_AHEAD_M**2
 
     def gap_m(self, points):
-        """To the nearest thing on the arc that the car is driving."""
+        """Returns the distance to the nearest obstacle on the arc that the car is driving."""
         x, y, z = points.T
         distance_m = np.hypot(x, y)
         beside_m = y - self.curvature * distance_m**2 / 2
@@ -86,7 +86,8 @@ class FollowLane(Node):
         return distance_m[in_the_way].min(initial=math.inf)
 
     def red_light_m(self, lights):
-        """To a place just past the stop line of a red or yellow light, unless the car is on it."""
+        """Returns the distance to a point just past the stop line of a red or yellow light. It is
+        infinite if there is no such light, or if the car is already on the line."""
         for head in lights.detections:
             state, *governs_ego = head.results
             if governs_ego and state.hypothesis.class_id in ("red", "yellow"):

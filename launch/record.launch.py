@@ -3,19 +3,31 @@
 from carla_sync.nodes import launching
 
 ARGUMENTS = {
-    "topics": ("", "Comma-separated. By default every image, cloud, IMU, GNSS and odometry topic."),
-    "reference": ("", "The sensor that sets the frames. By default the only LiDAR, or camera."),
+    "topics": (
+        "",
+        "Comma-separated topics to match. By default every image, cloud, IMU, GNSS and odometry.",
+    ),
+    "reference": (
+        "",
+        "The sensor that all others are matched to. By default the only LiDAR, or camera.",
+    ),
     "optional": ("", "Comma-separated topics that a frame may lack."),
     "extra": ("", "A regular expression of topics to store and not match."),
-    "offsets": ("", "TOPIC=SECONDS, comma-separated, added to stamps for matching."),
-    "threshold_ms": ("", "The largest gap that still matches. By default 50."),
-    "use_sim_time": ("", "true to log on /clock, false on system time. By default as the stamps."),
-    "output": ("", "A new folder. By default a dated one under recordings/."),
-    "duration": ("", "Seconds. By default until Ctrl-C."),
-    "compression": ("", "none (the default), or zstd, which may not keep up with many cameras."),
+    "offsets": ("", "Comma-separated TOPIC=SECONDS pairs, to add to timestamps for matching only."),
+    "threshold_ms": ("", "Largest timestamp difference within a frame, in ms. By default 50."),
+    "use_sim_time": (
+        "",
+        "Whether to log messages in /clock time. By default true if the timestamps use that clock.",
+    ),
+    "output": ("", "A new folder for the recording. By default a dated one under recordings/."),
+    "duration": ("", "Seconds to record. By default it records until Ctrl-C."),
+    "compression": (
+        "",
+        "Bag compression: none (the default), or zstd, which may not keep up with many cameras.",
+    ),
     "storage": launching.STORAGE_ARGUMENT,
-    "split_size_mb": ("", "Start a new file at this size."),
-    "split_duration_s": ("", "Start a new file after this long."),
+    "split_size_mb": ("", "Size in MB at which a new bag file starts."),
+    "split_duration_s": ("", "Seconds after which a new bag file starts."),
     "record": ("true", "Whether to write a recording."),
 }
 

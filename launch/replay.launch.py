@@ -6,11 +6,14 @@ from carla_sync.nodes import launching
 
 ARGUMENTS = {
     "bag": ("", "The folder of a recording. It is required."),
-    "rate": ("1.0", "The most recorded seconds a second, or max."),
+    "rate": ("1.0", "Playback speed as a multiple of real time, or max for no limit."),
     "loop": ("false", "Whether to start again at the end."),
-    "delay_s": ("", "Time for subscribers to connect, without wait_for: 1 s, or 4 s with rviz2."),
+    "delay_s": (
+        "",
+        "Seconds for subscribers to connect, without wait_for. By default 1, or 4 with rviz2.",
+    ),
     **launching.LOCKSTEP_ARGUMENTS,
-    "rviz": ("", "Whether to open rviz2: true or false. By default it opens without wait_for."),
+    "rviz": ("", "Whether to open rviz2. By default it opens unless wait_for is set."),
 }
 RVIZ_START_S = 4.0
 

@@ -9,7 +9,7 @@ from carla_sync.nodes import launching
 from carla_sync.nodes.launching import RunFailed
 
 ARGUMENTS = {
-    "host": ("localhost", "The CARLA server."),
+    "host": ("localhost", "The CARLA server's host name or address."),
     "port": ("2000", "The CARLA server's port."),
     "timeout": ("", "Seconds to wait for the server. By default 20."),
     "town": ("", "The map to load. By default Town01."),
@@ -19,27 +19,36 @@ ARGUMENTS = {
         "false",
         "Whether each tick waits up to a second for a vehicle command.",
     ),
-    "fixed_delta_seconds": ("", "The length of a tick. By default 0.05."),
-    "register_all_sensors": ("", "Can only be false: other clients' sensors are not published."),
+    "fixed_delta_seconds": ("", "The length of a tick in seconds. By default 0.05."),
+    "register_all_sensors": ("", "Has no effect: other clients' sensors are never published."),
     "objects_definition_file": ("", "An objects.json or a rig. By default ros-bridge's sensors."),
     "role_name": ("", "The vehicle's role name, and its name in topics. By default its id."),
     "ego_vehicle_role_name": ("", "The same as role_name."),
-    "vehicle_filter": ("vehicle.*", "One vehicle's blueprint, in place of the file's."),
-    "spawn_point": ("None", "x,y,z,roll,pitch,yaw in ROS axes, in place of the file's."),
+    "vehicle_filter": (
+        "vehicle.*",
+        "One blueprint id for the vehicle. Overrides the objects file.",
+    ),
+    "spawn_point": (
+        "None",
+        "The start pose as x,y,z,roll,pitch,yaw, in ROS axes and degrees. Overrides the file.",
+    ),
     "spawn_point_ego_vehicle": ("None", "The same as spawn_point."),
     "spawn_sensors_only": ("false", "Whether to put the sensors on another client's vehicle."),
-    "control_id": ("control", "With None, rviz's /initialpose does not move the vehicle."),
-    "simulator": ("", "carla (the default) or builtin."),
+    "control_id": (
+        "control",
+        "Set it to None so that rviz2's /initialpose cannot move the vehicle.",
+    ),
+    "simulator": ("", "The simulator: carla (the default), or builtin, which needs no server."),
     "top_speed": (
         "",
-        "The m/s that full throttle gives the built-in car. By default 10, which is what "
-        "carla_twist_to_control takes for granted.",
+        "The built-in car's speed at full throttle, in m/s. By default 10, which "
+        "carla_twist_to_control assumes.",
     ),
-    "duration": ("", "Simulated seconds. By default it runs until it is stopped."),
-    "speed": ("1", "The most simulated seconds a second, or max."),
+    "duration": ("", "Length of the run, in simulated seconds. By default it runs until Ctrl-C."),
+    "speed": ("1", "Limit on the real-time factor, or max for no limit."),
     **launching.LOCKSTEP_ARGUMENTS,
     "record": ("false", "Whether to write a recording."),
-    "output": ("", "A new folder. By default a dated one under recordings/."),
+    "output": ("", "A new folder for the recording. By default a dated one under recordings/."),
 }
 
 
@@ -109,7 +118,7 @@ def vehicle_keys(values):
         if roll or pitch:
             warn("The vehicle starts level, so the roll and pitch of spawn_point have no effect.")
         keys["spawn_point"] = {"x": x, "y": -y, "z": z, "yaw": -yaw}
-    # That controller has no feedback: it presses the throttle by a tenth for each m/s.
+    # carla_twist_to_control has no feedback: it presses the throttle by a tenth for each m/s.
     assumed_m_s = 10 if values["simulator"] == "builtin" and not has_rig(values) else None
     keys["top_speed"] = values["top_speed"] or assumed_m_s
     return keys

@@ -1,1 +1,1 @@
-"""The ROS 2 side: thin nodes around the core, and their launch."""
+"""Holds the ROS 2 nodes, which are thin wrappers around the core, and helpers to launch them."""

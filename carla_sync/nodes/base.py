@@ -1,4 +1,4 @@
-"""What all our nodes share: spinning and waiting, services that always answer, a clean exit."""
+"""Provides what all our nodes share: spinning, waiting, responsive services and a clean exit."""
 
 import logging
 import math
@@ -41,12 +41,13 @@ _ORPHAN_CHECK_S = 0.2
 
 
 def relative(topic: str) -> str:
-    """Puts one of our topics under the node's namespace. tf is one tree for the whole domain."""
+    """Makes one of our topics relative to the node's namespace. /tf and /tf_static stay global."""
     return topic if topic in (topics.TF, topics.TF_STATIC) else topic.lstrip("/")
 
 
 class BaseNode(NodeWithParameters):
-    """A subclass declares its parameters in `__init__`, and does its job in `run`.
+    """Is the base class of our nodes. A subclass declares its parameters in `__init__`, and does
+    its job in `run`.
 
     Subscriptions and timers are served on the main thread, whenever `run` spins. Services, and so
     parameter callbacks, have a thread of their own, since a job may block for a long time.
@@ -62,12 +63,14 @@ class BaseNode(NodeWithParameters):
 
     @property
     def default_callback_group(self) -> ReentrantCallbackGroup:
-        """An exclusive group would make each thread wait for the other."""
+        """Returns a reentrant group, since an exclusive one would make each thread wait for the
+        other."""
         return self._callbacks
 
     @cached_property
     def _message_executor(self) -> "_MessageExecutor":
-        """It is made on first use, as one in a node that refused its parameters raises at exit."""
+        """Returns the executor of subscriptions and timers. It is made on first use, because it
+        would raise at exit in a node that refused its parameters."""
         return _MessageExecutor(self)
 
     def run(self) -> None:
@@ -130,7 +133,8 @@ class _ServiceExecutor(SingleThreadedExecutor):
 
 
 class _MessageExecutor(SingleThreadedExecutor):
-    """A node can be added to one executor only, and that is the services'."""
+    """Runs all of a node's callbacks except its services. It holds the node itself, because a node
+    can be added to only one executor, and that is the one for services."""
 
     def __init__(self, node: Node) -> None:
         super().__init__()
@@ -144,7 +148,8 @@ class _MessageExecutor(SingleThreadedExecutor):
 
 
 def run_node(make: Callable[[threading.Event], BaseNode], stop: threading.Event) -> None:
-    """Run the node that `make(stop)` gives, and exit with its code."""
+    """Runs the node that `make(stop)` returns. On an error it logs that, and exits with its
+    code."""
     # rclpy's own handlers would close the context while there is still data to deliver.
     rclpy.init(signal_handler_options=SignalHandlerOptions.NO)
     if LAUNCH_PID in os.environ:
@@ -177,7 +182,8 @@ def _run_with_services(node: BaseNode) -> None:
     finally:
         executor.create_task(done.set)
         thread.join()
-        # Left to the garbage collector, one prints a traceback if its guard is finalised first.
+        # An executor that is left to the garbage collector prints a traceback if its guard is
+        # finalised first.
         executor.shutdown()
         node._message_executor.shutdown()
 
@@ -189,7 +195,7 @@ def _worded(error: CarlaSyncError, node: Node | None) -> str:
 
 
 def _stop_when_orphaned(stop: threading.Event) -> None:
-    """On SIGTERM, `ros2 launch` exits without telling its nodes."""
+    """Sets `stop` once `ros2 launch` is gone. On SIGTERM it exits without telling its nodes."""
     while not stop.wait(_ORPHAN_CHECK_S) and os.getppid() == int(os.environ[LAUNCH_PID]):
         pass
     stop.set()

@@ -1,4 +1,4 @@
-"""The node programs. Signals are caught before the slow imports, so an early Ctrl-C is clean."""
+"""Starts each node. Signals are caught before the slow imports, so an early Ctrl-C is clean."""
 
 import sys
 from functools import partial

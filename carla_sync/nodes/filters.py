@@ -1,4 +1,4 @@
-"""The synchroniser as a message_filters filter."""
+"""Offers the synchroniser as a message_filters filter."""
 
 import threading
 import time
@@ -55,7 +55,7 @@ class NearestTimeSynchronizer(SimpleFilter):
             source.registerCallback(self.add, name)
 
     def register_frame_callback(self, callback: Callable[[MatchedFrame], None]) -> None:
-        """Hear of every frame, the incomplete ones too."""
+        """Registers a callback for every frame, including the incomplete ones."""
         self._frame_callbacks.append(callback)
 
     def flush(self) -> None:

@@ -45,14 +45,18 @@ Model = TypeVar("Model", bound=BaseModel)
 
 
 class RunStart(BaseModel):
+    """Announces a run's plan, and names the nodes that the bridge will wait for."""
+
     plan: RunPlan
     followers: list[str]
 
 
 class Acknowledgement(BaseModel):
+    """Tells the bridge a follower's state, and how many messages it has received on each topic."""
+
     # For each planned topic that the follower reads, the name that it has after remapping.
     topics: dict[str, str] = {}
-    # Those of them that have no publisher yet. The follower subscribes once there are none.
+    # These topics have no publisher yet. The follower subscribes once there are none.
     unpublished: list[str] = []
     received: dict[str, int] = {}
     # The stamp of the last message, which shows whether a filter has changed it.
@@ -63,6 +67,8 @@ class Acknowledgement(BaseModel):
 
 
 class RunEnd(BaseModel):
+    """Tells the followers that the run is over, and how many messages were sent."""
+
     report: RunReport
     # The follower whose turn it is to finish, or None once all have.
     follower: str | None
@@ -79,7 +85,8 @@ def data_qos(topic: PlannedTopic) -> QoSProfile:
 
 
 def claim(node: BaseNode, name: str) -> socket.socket | None:
-    """Holds a name on this machine, or returns None if it is taken. Discovery can take seconds.
+    """Reserves a name on this machine, or returns None if it is taken. This shows a second node of
+    the same name at once, where DDS discovery can take seconds.
 
     An abstract socket's address belongs to the network namespace, as DDS does, and is free again
     once its process has died. Nothing listens on it.
@@ -162,8 +169,8 @@ def join_run(
 
 
 class Follower:
-    """The sync node's or the recorder's side of a run. Call `subscribe`, then `spin` until it
-    returns a report, and then `leave`."""
+    """Takes the sync node's or the recorder's part in a simulated run. Call `subscribe`, then
+    `spin` until it returns a report, and then `leave`."""
 
     def __init__(
         self,

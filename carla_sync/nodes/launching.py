@@ -1,5 +1,5 @@
-"""Parts that the launch files share. `ros2 launch` runs on the system's Python, so this module
-imports nothing that pip installs."""
+"""Provides the parts that the launch files share. `ros2 launch` runs on the system's Python, so
+this module imports nothing that pip installs."""
 
 import os
 import secrets
@@ -36,12 +36,18 @@ from carla_sync.runtime import LAUNCH_ID, LAUNCH_PID
 THIS_LAUNCH = {LAUNCH_PID: str(os.getpid())}
 THIS_RUN = THIS_LAUNCH | {LAUNCH_ID: LaunchConfiguration(LAUNCH_ID)}
 LOCKSTEP_ARGUMENTS = {
-    "wait_for": ("", "Comma-separated topics. Time does not pass a frame until each answers it."),
-    "wait_timeout_s": ("60", "How long a topic of wait_for may take. 0 is no limit."),
+    "wait_for": (
+        "",
+        "Comma-separated topics that your nodes publish. Each frame waits for an answer on them.",
+    ),
+    "wait_timeout_s": (
+        "60",
+        "Seconds to wait for each answer on a topic of wait_for. 0 is no limit.",
+    ),
 }
 STORAGE_ARGUMENT = (
     "",
-    "mcap (the default), sqlite3, or mcap_threaded, which is faster when compressing.",
+    "Bag format: mcap (the default), sqlite3, or mcap_threaded, which compresses faster.",
 )
 
 # Long enough to restore a server and finish a bag before launch escalates to SIGKILL.
@@ -50,7 +56,7 @@ _SHUTDOWN_TIMEOUT_S = "60"
 _LAUNCH_OUTPUTS = ("screen", "log", "both", "own_log", "full")
 _DISPLAYED = [topics.STATIC_MARKERS.lstrip("/"), *(f"viewer/{name}" for name in topics.VIEWED)]
 _COMMON_ARGUMENTS = {
-    "namespace": ("", "For the nodes, their services and their topics."),
+    "namespace": ("", "ROS namespace for the nodes, their services and their topics."),
     "params_file": ("", "A ROS parameter file. Its values apply unless an argument is given."),
 }
 # Launch itself reads these from the command line, though no file declares them.
@@ -72,12 +78,12 @@ _FAST_DDS_3_NAMES = {
     "nackResponseDelay": "nack_response_delay",
 }
 
-# Each one's default and help.
+# Maps each launch argument's name to its default and its help.
 Arguments = Mapping[str, tuple[str | None, str]]
 
 
 class RunFailed(Exception):
-    """The only way to make `ros2 launch` exit with a failure."""
+    """Makes `ros2 launch` exit with a failure, which only an exception can do."""
 
 
 def describe(
@@ -152,13 +158,15 @@ def flag(name: str, text: str) -> bool:
 
 
 def warn_of_unused(of_recorder: Mapping[str, str]) -> None:
-    """A parent launch file may pass these and switch `record` off, so they are no error."""
+    """Warns of recorder arguments that were given with record:=false. They are not an error, since
+    a parent launch file may pass them and switch `record` off."""
     if given := [name for name, value in of_recorder.items() if value]:
         get_logger("carla_sync").warning(f"With record:=false, {', '.join(given)} has no effect.")
 
 
 def changed(values: Mapping[str, Any], arguments: Arguments) -> dict[str, Any]:
-    """Those that are not at their default, since the rest would override a parameter file."""
+    """Returns the values that differ from their defaults. The rest would override a parameter
+    file."""
     return {
         name: value
         for name, value in values.items()
@@ -167,7 +175,7 @@ def changed(values: Mapping[str, Any], arguments: Arguments) -> dict[str, Any]:
 
 
 def _is_included(context: LaunchContext) -> bool:
-    """Whether `ros2 launch` was given another file than this, perhaps one of the same name."""
+    """Says whether another launch file, perhaps one of the same name, has included this one."""
     own = Path(context.locals.current_launch_file_path)
     if "carla_sync" in sys.argv and own.name in sys.argv:
         return False
@@ -175,7 +183,8 @@ def _is_included(context: LaunchContext) -> bool:
 
 
 def _namespace_to_enter(context: LaunchContext, namespace: str) -> str:
-    """A parent with a `namespace` argument of its own has usually entered it already."""
+    """Returns the namespace to push, or empty text if a parent launch file has already pushed
+    it."""
     current = context.launch_configurations.get("ros_namespace", "")
     return "" if f"{current}/".endswith(f"/{namespace.strip('/')}/") else namespace
 
@@ -239,7 +248,8 @@ def config_file(name: str) -> Path:
 
 
 def dds_profiles(*, sends_images: bool) -> dict[str, str]:
-    """Our large-message profiles, wherever the user has none of their own."""
+    """Returns the environment variables that select our DDS profiles for large messages, except
+    where the user has set their own."""
     environment = {}
     if not os.environ.get("CYCLONEDDS_URI"):
         environment["CYCLONEDDS_URI"] = f"file://{config_file('cyclonedds.xml')}"
@@ -266,7 +276,8 @@ def _for_fast_dds_3(profile: Path) -> Path:
 
 
 def use_dds_profiles() -> None:
-    """For this process, before it starts ROS. A pip install may have no share folder."""
+    """Selects our DDS profiles for this process. Call it before starting ROS. It does nothing after
+    a pip install that has no share folder."""
     with suppress(PackageNotFoundError):
         os.environ.update(dds_profiles(sends_images=True))
 
@@ -304,8 +315,9 @@ def viewer_and_rviz() -> list[Node]:
 
 
 def until_all_end(essential: Sequence[Any], *, helpers: Sequence[Any] = ()) -> list[Any]:
-    """The processes, and handlers that stop them all once the essential ones have ended or one has
-    failed. A parent launch file's processes go on. With none, the launch then ends by itself."""
+    """Returns the processes, with handlers that stop them all once the essential ones have ended or
+    one of those has failed. A parent launch file's processes go on, and without any the launch
+    ends."""
     running = {*essential, *helpers}
     signalled: set[Any] = set()
     failures: list[str] = []

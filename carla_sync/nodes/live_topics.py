@@ -54,8 +54,8 @@ class LiveTopics:
         considers: Callable[[str], bool] = lambda _topic: True,
         only_sensors: bool = False,
     ) -> None:
-        """A topic that `considers` rejects is as if it were not published. With `only_sensors`,
-        there are no subscriptions to the topics that would be stored and not matched."""
+        """Starts to discover topics, and ignores those that `considers` rejects. With
+        `only_sensors`, it does not subscribe to the topics that would be stored and not matched."""
         # This brings OpenCV, which takes a second to load and which a simulated run does not need.
         from carla_sync.dataset.live_selection import ExternalTopics, Selection
 
@@ -83,7 +83,7 @@ class LiveTopics:
 
     @property
     def has_started(self) -> bool:
-        """Whether the sensors have had time to appear since the first message."""
+        """Says whether the sensors have had time to appear since the first message."""
         return time.monotonic() > self._start_ends_s
 
     def is_quiet(self, for_s: float) -> bool:
@@ -149,7 +149,8 @@ class LiveTopics:
         return self._clock_ns if self.use_sim_time else time.time_ns()
 
     def time_of(self, arrival: Arrival) -> int:
-        """A message can outrun the first /clock. Then its stamp stands in, or 0 if it has none."""
+        """Returns the time at which a message arrived, on /clock or on the system clock. One that
+        came before the first /clock gets its own stamp, or 0 if it has none."""
         if self.use_sim_time:
             return arrival.clock_ns or max(arrival.stamp_ns or 0, 0)
         return arrival.system_ns

@@ -1,4 +1,4 @@
-"""The monitor node: says on /diagnostics whether each camera still agrees with the LiDAR."""
+"""The monitor node reports on /diagnostics whether each camera is still aligned with the LiDAR."""
 
 import math
 import threading
@@ -25,21 +25,29 @@ from carla_sync.recording.plan import LiveRequest
 _QUIET_S = 2.0
 _QUEUE, _THRESHOLD_S = 10, 0.05
 _EVERY_S = 0.5
-# A topic that is silent for this long goes by its type.
-_PATIENCE_S = 10.0
+# If a topic is silent for this long, its message type alone decides what sensor it is.
+_FIRST_MESSAGE_TIMEOUT_S = 10.0
 
 
 class MonitorNode(BaseNode):
     def __init__(self, stop: threading.Event) -> None:
         super().__init__("monitor", stop)
-        self._lidar = self.declare("lidar", "", "Its id or topic. By default the only LiDAR.")
-        self._cameras = self.declare_names("cameras", "By default all that have a camera_info.")
-        file = self.declare("extrinsics", "", "A file for one camera, in place of tf's transform.")
+        self._lidar = self.declare(
+            "lidar", "", "The LiDAR's id or topic. By default the only LiDAR."
+        )
+        self._cameras = self.declare_names(
+            "cameras", "The cameras to watch. By default all that have a camera_info."
+        )
+        file = self.declare(
+            "extrinsics", "", "A calibration file for one camera, to use in place of /tf."
+        )
         self._mount = read_extrinsics(Path(file)) if file else None
         self._offset_ns = sum(
             one.offset_ns for one in read_time_offsets([Path(file)] if file else [])
         )
-        world = self.declare("world_frame", "", "By default the frame that the vehicle moves in.")
+        world = self.declare(
+            "world_frame", "", "The fixed tf frame. By default the one the vehicle moves in."
+        )
         self._rig = rig_on_tf(self, world or None)
         self._corrects = self.declare(
             "publish_correction",
@@ -49,7 +57,7 @@ class MonitorNode(BaseNode):
 
     def run(self) -> None:
         live = LiveTopics(self, LiveRequest(), only_sensors=True)
-        self._patient_until_s = math.inf
+        self._wait_until_s = math.inf
         self.spin_until(
             lambda: self.stop.is_set() or (not self._missing(live) and live.is_quiet(_QUIET_S)),
             waiting_for=lambda: self._missing(live) or "no more topics to appear",
@@ -111,9 +119,9 @@ class MonitorNode(BaseNode):
         photos = self._photos(live)
         if sum(_has_camera_info(one, live) for one in photos) < max(len(self._cameras), 1):
             return f"the camera_info of {', '.join(map(str, photos)) or 'a camera'}"
-        self._patient_until_s = min(self._patient_until_s, time.monotonic() + _PATIENCE_S)
+        self._wait_until_s = min(self._wait_until_s, time.monotonic() + _FIRST_MESSAGE_TIMEOUT_S)
         is_known = (self._lidar and self._cameras) or not selection.unsampled()
-        if is_known or time.monotonic() > self._patient_until_s:
+        if is_known or time.monotonic() > self._wait_until_s:
             return None
         return f"a message on {', '.join(selection.unsampled())}"
 

@@ -1,4 +1,4 @@
-"""Typed ROS parameters, and those that the sync node and the recorder share."""
+"""Declares typed ROS parameters, including those that the sync node and the recorder share."""
 
 import math
 import re
@@ -76,17 +76,22 @@ class RecordingParameters(NamedTuple):
 
 def declare_recording_parameters(node: NodeWithParameters) -> RecordingParameters:
     is_given = list(filter(node.given, _DECIDED_BY_THE_RIG))
-    references = node.declare_names("reference", "The sensor that sets the frames.")
+    references = node.declare_names("reference", "The sensor that all others are matched to.")
     if len(references) > 1:
         raise BadInputError(f"There can be only one reference, not {', '.join(references)}.")
-    threshold_ms = node.declare("threshold_ms", 50.0, "The largest gap that still matches.")
+    threshold_ms = node.declare(
+        "threshold_ms", 50.0, "Largest timestamp difference within a frame, in ms."
+    )
     request = LiveRequest(
-        topics=node.declare_names("topics", "Topics or sensors. By default every sensor."),
+        topics=node.declare_names("topics", "Topics or sensors to match. By default all."),
         reference=references[0] if references else None,
         optional=node.declare_names("optional", "Topics that a frame may lack."),
         extra=_pattern(node.declare("extra", "", "A regular expression of topics to store only.")),
         offsets_ns=dict(
-            map(_offset, node.declare_names("offsets", "TOPIC=SECONDS, added for matching."))
+            map(
+                _offset,
+                node.declare_names("offsets", "TOPIC=SECONDS to add to stamps for matching."),
+            )
         ),
         threshold_ns=round(threshold_ms * 1e6),
     )
@@ -94,8 +99,12 @@ def declare_recording_parameters(node: NodeWithParameters) -> RecordingParameter
     compression = node.declare(
         "compression", "none", "How live topics are compressed.", choices=get_args(Compression)
     )
-    split_mb = node.declare("split_size_mb", 0.0, "Start a new file at this size. 0 is never.")
-    split_s = node.declare("split_duration_s", 0.0, "Start a new file after this long. 0 is never.")
+    split_mb = node.declare(
+        "split_size_mb", 0.0, "Size in MB at which a new bag file starts. 0 is never."
+    )
+    split_s = node.declare(
+        "split_duration_s", 0.0, "Seconds after which a new bag file starts. 0 is never."
+    )
     storage = StoragePlan(
         compression=cast(Compression, compression),
         split_bytes=round(split_mb * 1e6) or None,
@@ -137,7 +146,8 @@ def _pattern(text: str) -> re.Pattern[str] | None:
 
 
 def _offset(entry: str) -> tuple[str, int]:
-    """Parses in decimal, since a float cannot hold a boot clock's offset to the nanosecond."""
+    """Parses TOPIC=SECONDS into a topic and nanoseconds. It uses Decimal, since a float cannot hold
+    a boot clock's offset to the nanosecond."""
     found = _OFFSET.fullmatch(entry)
     if not found or abs(Decimal(found[2])) > _MOST_OFFSET_S:
         raise BadInputError(f"Bad offsets {entry!r}; give TOPIC=SECONDS, such as /points=-0.05.")

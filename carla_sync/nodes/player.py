@@ -1,4 +1,4 @@
-"""The player node: publishes a bag as the bridge does a run, and can wait for the same nodes."""
+"""The player node publishes a bag as the bridge does a run, and can wait for users' nodes too."""
 
 import itertools
 import threading
@@ -37,9 +37,9 @@ class PlayerNode(BaseNode):
             raise BadInputError("There is nothing to play; set bag:= to a recording's folder.")
         self._path = expand_home(path)
         self._rate = parse_speed("rate", self.given("rate") or 1)
-        self.declare_as("rate", self._rate, "The most recorded seconds a second, or max.")
+        self.declare_as("rate", self._rate, "Playback speed as a multiple of real time, or max.")
         self._loops = self.declare("loop", False, "Whether to start again at the end.")
-        self._delay_s = self.declare("delay_s", SETTLE_S, "Time for subscribers to start.")
+        self._delay_s = self.declare("delay_s", SETTLE_S, "Seconds to wait for subscribers.")
         self._lockstep = Lockstep(self, self._check)
         self._planned: dict[str, PlannedTopic] = {}
         self._outputs: dict[str, Publisher] = {}
@@ -73,7 +73,7 @@ class PlayerNode(BaseNode):
 
     def _advertise(self, bag: Bag, topic: Topic) -> None:
         span_s = (int(topic.arrival_ns.max()) - int(topic.arrival_ns.min())) / 1e9
-        # Events have no rate, so they are nobody's frames.
+        # Events have no rate, so no node is asked to answer them.
         is_stream = topic.stamps_ns is not None and topic.type not in _EVENT_TYPES
         rate_hz = (len(topic) - 1) / span_s if span_s and is_stream else 0
         first = bag.read(topic.name, 0)
@@ -99,7 +99,8 @@ class PlayerNode(BaseNode):
             self._planned[topic.name] = planned
 
     def _is_logged_in_ticks(self, bag: Bag) -> bool:
-        """A sensor whose clock is flawed, or was corrected, is logged between the poses."""
+        """Says whether every message was logged at a tick of the simulator. That is not so for a
+        sensor whose clock is flawed or was corrected."""
         ticks_ns = bag.topics[topics.TF].arrival_ns if topics.TF in self._planned else ()
         return all(np.isin(bag.topics[name].arrival_ns, ticks_ns).all() for name in self._planned)
 
@@ -120,8 +121,8 @@ class PlayerNode(BaseNode):
         self._lockstep.wait()
 
     def _ticks(self, bag: Bag) -> Iterator[tuple[int, list[tuple[str, int]]]]:
-        """Each log time with its messages, as topic and number: transforms first, and images and
-        clouds last."""
+        """Yields each log time with its messages, as pairs of topic and index. Transforms come
+        first, and images and clouds last."""
         names = sorted(
             self._planned,
             key=lambda name: (

@@ -1,4 +1,4 @@
-"""The one way in which our nodes subscribe: with the QoS that the publishers offer."""
+"""Subscribes to topics with the QoS that their publishers offer. All our nodes use this."""
 
 import heapq
 import time
@@ -27,7 +27,7 @@ _REMEMBERED_MESSAGES = 4096
 
 
 class Offer(NamedTuple):
-    """The two QoS policies that decide whether a subscription matches a publisher."""
+    """Holds the two QoS policies that decide whether a subscription matches a publisher."""
 
     reliable: bool = True
     durable: bool = False
@@ -101,7 +101,7 @@ class Inbox(Waitable):
 
 
 class Subscriber(message_filters.Subscriber):
-    """A message_filters subscriber that hears every publisher of a topic, whatever its QoS.
+    """Subscribes to every publisher of a topic, whatever its QoS, as a message_filters source.
 
     A subscription that asks for more than a publisher offers gets nothing, and one that asks for
     less loses messages. So there is one for each kind of offer, unless `offer` fixes the QoS.
@@ -120,7 +120,8 @@ class Subscriber(message_filters.Subscriber):
         gaps: SequenceGaps | None = None,
         started_ns: int = 0,
     ) -> None:
-        """With `gaps` it counts losses, for a recording that began at `started_ns`."""
+        """Subscribes. With `gaps`, it counts lost messages for a recording begun at
+        `started_ns`."""
         is_large = kind_of(type_name) in (Kind.IMAGE, Kind.CLOUD)
         self._depth = depth or (LARGE_QUEUE_DEPTH if is_large else SMALL_QUEUE_DEPTH)
         self._started_ns = started_ns

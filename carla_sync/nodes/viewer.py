@@ -1,4 +1,4 @@
-"""The viewer node: gives rviz2 the same few topics for any rig, live or replayed."""
+"""The viewer node gives rviz2 the same few topics for any rig, live or replayed."""
 
 import threading
 from functools import partial
@@ -67,11 +67,13 @@ class ViewerNode(BaseNode):
         self.spin_until(self.stop.is_set)
 
     def _subscribe(self, stream: Stream, *, raw: bool = False) -> Subscriber:
-        """A short queue drops what the viewer has no time for, so that it never lags."""
+        """Subscribes with a short queue, which drops what the viewer has no time for, so it never
+        lags."""
         return Subscriber(self.inbox, stream.topic, stream.type, raw=raw, depth=_DEPTH)
 
     def _show(self, streams: list[Stream]) -> None:
-        """The first LiDAR, colour camera and label camera by name, preferring front ones."""
+        """Republishes one LiDAR, one colour camera and one label camera. It prefers those with
+        "front" in their names, and otherwise takes the first by name."""
         shows = {
             (Role.LIDAR, cdr.POINT_CLOUD): self._out["cloud"].publish,
             (Role.COLOUR, cdr.IMAGE): self._out["image"].publish,

@@ -13,7 +13,7 @@ from carla_sync.messages import cdr
 from carla_sync.messages.topics import CLOCK
 from carla_sync.nodes.base import BaseNode
 
-# A tick with images takes longer than one without, which may make up for it by this much.
+# After a slow tick, such as one with images, the next ticks may catch up by this much.
 _CATCH_UP_S = 0.1
 _NAP_S = 0.05
 _REPEAT_S = 0.2
@@ -50,8 +50,8 @@ class Pacer:
 
 
 class ClockPublisher:
-    """Publishes a run's time on `clock` in its namespace. Two clocks on /clock would make time step
-    back and forth, so a run leaves that topic to a node that has a better claim."""
+    """Publishes a run's time on `clock` in its namespace, and on /clock unless another publisher
+    has priority there. Two clocks on /clock would make time step back and forth."""
 
     def __init__(self, node: BaseNode) -> None:
         self._node = node
@@ -62,7 +62,8 @@ class ClockPublisher:
         self._check_due_s = self._repeat_due_s = math.inf
 
     def start(self, time_ns: int, *, has_server: bool = False) -> None:
-        """A CARLA server's own /clock tells the same time as ours. Anyone else's does not."""
+        """Creates the publishers. `has_server` says that the run has a CARLA server, whose own
+        /clock tells the same time as ours and so may replace it."""
         self._has_server = has_server
         self._time_ns, self._check_due_s, self._repeat_due_s = time_ns, 0, 0
         if not self._is_root:
@@ -95,8 +96,9 @@ class ClockPublisher:
             self._shared = self._node.advertise(cdr.CLOCK, CLOCK, 10)
 
     def _has_other_clock(self) -> bool:
-        """A run in a namespace yields to one whose namespace sorts first, as the root does. A run
-        in the root yields only to its own server, if that was started with --ros2."""
+        """Says whether another publisher of /clock has priority. A run in a namespace gives way to
+        one whose namespace sorts first, as the root does. A run in the root gives way only to its
+        own server, if that was started with --ros2."""
         node, own = self._node, self._node.get_namespace()
         namespaces = [
             publisher.node_namespace

@@ -1,4 +1,4 @@
-"""Subscribes to the topics that direct a run, and checks that a run's types are installed."""
+"""Subscribes to the topics that control a run, and checks that its message types are installed."""
 
 from collections.abc import Callable, Collection, Iterable
 from importlib.util import find_spec
@@ -14,7 +14,7 @@ from carla_sync.simulation.inputs import Input
 class InputTopics:
     def __init__(self, node: BaseNode, inputs: Iterable[Input]) -> None:
         self._node = node
-        # Both go by the resolved topic.
+        # The keys of both are the topics' names after remapping.
         self._inputs: dict[str, Input] = {}
         self.listeners: dict[str, Callable[[Any], None]] = {}
         for one in inputs:

@@ -21,25 +21,33 @@ from carla_sync.recording.plan import PlannedTopic, SyncPlan
 
 # A reader may learn of a writer later than the writer of it, and a node subscribes topic by topic.
 SETTLE_S = 1.0
-# For a node that has its publisher and is yet to subscribe, as while it loads a model.
+# A node that already has its publisher gets this long to subscribe. It may be loading a model.
 _SUBSCRIBING_S = 10.0
 # No acknowledgement says that a listener has put a transform in its buffer.
 _TF_ACKNOWLEDGED = Duration(seconds=0.1)
 _TF_HEAD_START_S = 0.02
 # Nearly every node has these, and no frame comes through them.
-_EVERYONES = ("/clock", "/diagnostics", "/parameter_events", "/rosout", topics.TF, topics.TF_STATIC)
+_COMMON_TOPICS = (
+    "/clock",
+    "/diagnostics",
+    "/parameter_events",
+    "/rosout",
+    topics.TF,
+    topics.TF_STATIC,
+)
 
 Listener = Callable[[Any], None]
 
 
 class Lockstep:
-    """Call `find`, `connect`, and then for each tick `begin_tick`, `announce` before each message,
-    and `wait`. `check` runs throughout every wait, and can end it by raising."""
+    """Waits for an answer to each frame on the topics of `wait_for`. Call `find` and `connect`, and
+    then for each tick `begin_tick`, `announce` before each message, and `wait`. `check` runs
+    throughout every wait, and can end it by raising."""
 
     def __init__(self, node: BaseNode, check: Callable[[], None]) -> None:
         self._node, self._check = node, check
-        names = node.declare_names("wait_for", "Topics that must answer each frame.")
-        description = "How long to wait for a user's node. 0 is no limit."
+        names = node.declare_names("wait_for", "Topics whose nodes must answer each frame.")
+        description = "Seconds to wait for a user's node to answer. 0 is no limit."
         self.timeout_s = node.declare("wait_timeout_s", 60.0, description) or math.inf
         self._awaited = [_AwaitedTopic(node, name) for name in dict.fromkeys(names)]
         self._tf: Publisher | None = None
@@ -123,6 +131,8 @@ def _shows_scene(topic: PlannedTopic) -> bool:
 
 
 class _AwaitedTopic:
+    """Tracks which frames one topic of `wait_for` has yet to answer."""
+
     def __init__(self, node: BaseNode, name: str) -> None:
         try:
             validate_topic_name(name)
@@ -157,7 +167,7 @@ class _AwaitedTopic:
     def trace(self, sources: Mapping[str, PlannedTopic], aligned: str | None) -> bool:
         """Follows the graph upstream from this topic, through any number of nodes, and says whether
         that leads to one of our topics."""
-        seen, to_visit = {self.topic, *_EVERYONES}, [self.topic]
+        seen, to_visit = {self.topic, *_COMMON_TOPICS}, [self.topic]
         self._inputs = []
         while to_visit:
             for topic in sorted(self._read_by_publishers_of(to_visit.pop()) - seen):
@@ -173,8 +183,8 @@ class _AwaitedTopic:
     def choose_frames(
         self, planned: Sequence[PlannedTopic], reference: str | None, sync: SyncPlan | None
     ) -> None:
-        """A node can only answer what it gets. So a frame is a message of the reference if it takes
-        that, and otherwise of its slowest input, an image or a cloud before any other."""
+        """Chooses the messages that this topic must answer, among those that its node subscribes
+        to. It prefers the reference sensor, then images and clouds, and then the slowest input."""
         log = self._node.get_logger()
         if self._takes_aligned and sync:
             self._sync, self._synchroniser = sync, sync.synchroniser()

@@ -1,4 +1,4 @@
-"""The bridge node: runs a rig on a simulator, publishes it, and takes commands from other nodes."""
+"""The bridge node runs a rig on a simulator, publishes it, and takes commands from other nodes."""
 
 import math
 import threading
@@ -30,42 +30,48 @@ from carla_sync.simulation.planning import data_topic, plan_topics
 from carla_sync.simulation.protocol import RunStopped, Weather
 from carla_sync.simulation.run_control import TickCommands
 
-# The rig's keys that a parameter can replace: its section, what stands for none, and its meaning.
+# The rig's keys that a parameter can replace: each has its section, the value that means "not set",
+# and its description.
 _RIG_KEYS: dict[str, tuple[str, Any, str]] = {
-    "duration": ("scenario", 0.0, "Simulated seconds."),
+    "duration": ("scenario", 0.0, "Length of the run, in simulated seconds."),
     "seed": ("scenario", 0, "The seed of the traffic and the noise."),
     "ego": ("scenario", "", "The vehicle's name in topics and frames."),
     "map": ("scenario", "", "The map to load."),
-    "threshold_ms": ("sync", 0.0, "The largest gap that still matches."),
-    "compression": ("recording", "", "zstd or none."),
-    "split_size_mb": ("recording", 0.0, "Start a new file at this size."),
-    "split_duration_s": ("recording", 0.0, "Start a new file after this long."),
+    "threshold_ms": ("sync", 0.0, "Largest timestamp difference within a frame, in ms."),
+    "compression": ("recording", "", "How the bag is compressed: zstd or none."),
+    "split_size_mb": ("recording", 0.0, "Size in MB at which a new bag file starts."),
+    "split_duration_s": ("recording", 0.0, "Seconds after which a new bag file starts."),
 }
 _WEATHER = "A preset, or values such as {cloudiness: 80}. It can be set while running."
 _SPEED = (
-    "The most simulated seconds a second, or max. With auto that is max, but 1 while the bridge "
-    "runs alone or a user's node subscribes to a sensor. It can be set while running."
+    "Limit on the real-time factor, or max. With auto, it is 1 while the bridge runs alone or a "
+    "user's node subscribes to a sensor, and max otherwise. It can be set while running."
 )
-_COMMAND_TIMEOUT = "How long each tick of a driven run waits for a drive command."
+_COMMAND_TIMEOUT = "Seconds that each tick waits for a drive command, with control:=ros."
 _SUBSCRIBERS_CHECK_S = 0.1
 
 
 class BridgeNode(BaseNode):
-    """`simulation.loop` hands it each message, and asks it before each tick what to do."""
+    """Acts as the tick loop's sink and controller: it publishes each message, and says before each
+    tick what to do."""
 
     def __init__(self, stop: threading.Event) -> None:
         super().__init__("bridge", stop)
         source = self.declare("rig", "default", "A rig file, a shipped rig or a metadata.json.")
         self.rig = self._declare_rig(source)
         require_installed(topic.type for topic in plan_topics(self.rig))
-        host = self.declare("host", "localhost", "The CARLA server.")
+        host = self.declare("host", "localhost", "The CARLA server's host name or address.")
         port = self.declare("port", 2000, "The CARLA server's port.")
         if not 0 < port < 65536:
             raise BadInputError(f"Bad port {port}; give a number from 1 to 65535.")
-        name = self.declare("simulator", recorded_simulator(source), "carla or builtin.")
+        name = self.declare(
+            "simulator", recorded_simulator(source), "The simulator: carla or builtin."
+        )
         self.simulator = make_simulator(name, host, port, stop)
 
-        control = self.declare("control", "autopilot", "Who drives.", choices=("autopilot", "ros"))
+        control = self.declare(
+            "control", "autopilot", "Who drives the ego vehicle.", choices=("autopilot", "ros")
+        )
         self.drives = control == "ros"
         self._command_timeout_s = self.declare("command_timeout_s", 0.0, _COMMAND_TIMEOUT)
         self._lockstep = Lockstep(self, self._check)
@@ -73,7 +79,9 @@ class BridgeNode(BaseNode):
         self._clock_publisher = ClockPublisher(self)
         self._state = RunState(self, paused=self.declare("paused", False, "Start paused."))
         self._inputs = Inputs(self.rig, self._state)
-        initial_pose = self.declare("initial_pose_topic", "", "Poses that move a driven vehicle.")
+        initial_pose = self.declare(
+            "initial_pose_topic", "", "A topic of poses that teleport the vehicle."
+        )
         of_vehicle = self._inputs.of_vehicle(initial_pose) if self.drives else ()
         self._input_topics = InputTopics(self, [*self._inputs.of_world(), *of_vehicle])
         self._last_status: bytes | None = None
@@ -99,7 +107,7 @@ class BridgeNode(BaseNode):
         rig = self.rig
         cv2.setNumThreads(1)  # its workers spin, on cores that the recorder needs
         self._output.await_followers()
-        # Before the server is touched.
+        # A second run with the same topics must be refused before it touches the server.
         self._output.require_alone(data_topic(s, rig.scenario.ego) for s in rig.sensors)
         span = "until stopped" if rig.scenario.until_stopped else f"for {rig.scenario.duration:g} s"
         self.get_logger().info(f"Running {rig.scenario.id} {span}.")
@@ -148,7 +156,8 @@ class BridgeNode(BaseNode):
             self._last_status = message.data
 
     def _declare_rig(self, source: str) -> Rig:
-        """The parameters show what is in force, whether it came from them or from the file."""
+        """Loads the rig with the parameters' overrides. The parameters then show the values in
+        force, whether those came from them or from the file."""
         given: dict[str, Any] = {name: self.given(name) or None for name in _RIG_KEYS}
         for name in ("split_size_mb", "split_duration_s"):
             if given[name] in ("0", "0.0"):

@@ -42,8 +42,9 @@ _SOCKET_BYTES = 212_992
 
 
 class RunPublisher:
-    """Call `await_followers`, `advertise` and `connect`. Then, for each tick, call `tick` and
-    `send`. At the end, call `finish`."""
+    """Publishes a run no faster than the sync node and the recorder, its followers, receive it.
+    Call `await_followers`, `advertise` and `connect`. Then, for each tick, call `tick` and `send`.
+    At the end, call `finish`."""
 
     def __init__(self, node: BaseNode, filter_timeout_s: float) -> None:
         self._node, self._filter_timeout_s = node, filter_timeout_s
@@ -59,7 +60,7 @@ class RunPublisher:
         self._claim: socket.socket | None = None
         self._graph_due_s = 0.0
         self._tick_ns = 0
-        # These go by the topic's name in the plan.
+        # The keys of these are the topics' names in the plan, before remapping.
         self.publishers: dict[str, Publisher] = {}
         self._sent: Counter[str] = Counter()
         self._readers: dict[str, list[str]] = {}
@@ -92,6 +93,7 @@ class RunPublisher:
             raise CarlaSyncError(f"The {absent()} node did not appear in {_START_TIMEOUT_S:g} s.")
 
     def require_alone(self, streams: Iterable[str]) -> None:
+        """Raises if another node publishes one of these topics, or another bridge has this name."""
         node = self._node
         fix = "stop it, or give this run its own namespace and ego, or its own ROS_DOMAIN_ID."
         for topic in streams:
@@ -244,7 +246,7 @@ class RunPublisher:
         return max(int(publisher.get_subscription_count()) - ours, 0)
 
     def _wait_for_acknowledgement(self, blocked: Callable[[], str | None]) -> None:
-        """`blocked` gives a topic that has too much in flight, or None."""
+        """Waits while `blocked` returns a topic, which is one with too many messages in flight."""
 
         def awaited() -> str | None:
             self._retire()
@@ -301,8 +303,8 @@ class RunPublisher:
 
 
 def warn_of_lossy_subscribers(node: BaseNode, planned: Iterable[PlannedTopic]) -> None:
-    """Cyclone sends a message in one burst, and nothing resends what a best-effort reader's socket
-    has no room for."""
+    """Warns of best-effort subscribers to large messages on Cyclone DDS. It sends a message in one
+    burst, and nothing resends what such a reader's socket has no room for."""
     if "cyclone" not in get_rmw_implementation_identifier():
         return
     for topic in (t for t in planned if t.is_large and t.message_bytes > _SOCKET_BYTES):

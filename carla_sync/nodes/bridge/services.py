@@ -1,4 +1,4 @@
-"""Play, pause, step and quit, and their services from simulation_interfaces."""
+"""Plays, pauses, steps and quits a run through the services of simulation_interfaces."""
 
 import threading
 from collections.abc import Callable
@@ -8,7 +8,7 @@ from rclpy.task import Future
 
 from carla_sync.nodes.base import BaseNode
 
-_CUT_SHORT = "The run ended, or was played, first."
+_CUT_SHORT = "The run ended or was resumed before it could pause."
 
 
 class RunState:
@@ -28,8 +28,8 @@ class RunState:
             self._release(False)
 
     def pause(self, steps: int = 0) -> Future:
-        """Its result comes once the world rests after that many more ticks, and is False if the
-        run ends or is played first."""
+        """Pauses the run after this many more ticks. The future's result is True once the world has
+        stopped, and False if the run ends or is resumed first."""
         rested = Future()
         with self._lock:
             self.is_paused = True

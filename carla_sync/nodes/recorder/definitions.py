@@ -1,4 +1,4 @@
-"""The definitions of installed message types, which make a bag readable without them."""
+"""Finds the definitions of installed message types, so that a bag is readable without them."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -16,7 +16,8 @@ _IDL_INCLUDE = re.compile(r'^\s*#include\s+["<](\S+)\.idl[">]', re.MULTILINE)
 
 
 def with_installed_definition(channel: TopicMetadata) -> TopicMetadata:
-    """Laid out as rosbag2 does. A type that has no file, such as an action's feedback, stays."""
+    """Returns the channel with its type's definition, laid out as rosbag2 does. It is unchanged if
+    the type has no file, as an action's feedback has none."""
     with suppress(OSError, PackageNotFoundError):
         (_, own), *used = _texts(channel.type, "msg", _msg_fields).items()
         parts = [own, *(f"MSG: {name.replace('/msg/', '/')}\n{text}" for name, text in used)]
@@ -31,7 +32,8 @@ def with_installed_definition(channel: TopicMetadata) -> TopicMetadata:
 def _texts(
     type_name: str, suffix: str, used_by: Callable[[str, str], Iterator[str]]
 ) -> dict[str, str]:
-    """The file of a type, then those of all the types that it uses."""
+    """Returns the text of a type's definition file, followed by those of all the types that it
+    uses."""
     texts: dict[str, str] = {}
     wanted = [type_name]
     while wanted:

@@ -1,4 +1,4 @@
-"""The recorder node: stores a simulated run or live topics, and accounts for every message."""
+"""The recorder node stores a simulated run or live topics, and accounts for every message."""
 
 import threading
 from datetime import datetime
@@ -22,8 +22,9 @@ from carla_sync.recording.writer import Pauses
 
 
 class RecorderNode(BaseNode):
-    """It matches the stamps that it stores, with the same code as the sync node. So a bag's frames
-    name only messages that the bag holds, and a drive is not lost if the sync node dies."""
+    """Writes a bag, and matches the stamps that it stores with the same code as the sync node. So a
+    bag's frames name only messages that the bag holds, and a drive is not lost if the sync node
+    dies."""
 
     def __init__(self, stop: threading.Event) -> None:
         super().__init__("recorder", stop)

@@ -1,5 +1,5 @@
-"""What differs between recording a simulated run and a real drive: when it starts and ends, and
-each message's log time."""
+"""Supplies the recorder's messages from a simulated run or from a real drive. The two differ in
+when they start and end, and in each message's log time."""
 
 import time
 from abc import ABC, abstractmethod
@@ -31,7 +31,7 @@ class Logged(NamedTuple):
 
 
 class Source(ABC):
-    """Gives the recorder its messages. `live` holds the topics that wait for nobody."""
+    """Gives the recorder its messages. `live` holds the topics that have no flow control."""
 
     plan: RunPlan
 
@@ -156,7 +156,8 @@ class SimulatedRun(Source):
         order.add_planned(topic, data, Arrival(name, data))
 
     def _is_ours(self, topic: str, transforms: bytes) -> bool:
-        """Every node shares /tf, and rclpy does not say who sent a message. Its links do."""
+        """Says whether a tf message is the bridge's, going by its frames. Every node shares /tf,
+        and rclpy does not say who sent a message."""
         with suppress(*cdr.MALFORMED):
             message = cdr.deserialise(transforms, cdr.TF)
             links = {(link.header.frame_id, link.child_frame_id) for link in message.transforms}

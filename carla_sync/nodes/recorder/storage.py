@@ -1,4 +1,4 @@
-"""The storages that the recorder node can write: two through rosbag2_py, and our own."""
+"""Implements the recorder node's bag writers: two that use rosbag2_py, and our own."""
 
 import errno
 import os
@@ -23,8 +23,9 @@ from carla_sync.recording.split_bag import OpenStorage, merge_sqlite_log
 _IS_HUMBLE = not hasattr(rosbag2_py, "to_rclcpp_qos_vector")
 # rosbag2 drops messages when its cache is full, so we make it endless and hold back ourselves.
 _ENDLESS_CACHE_BYTES = 1 << 60
-# By whether we compress. Uncompressed, this rides out a disk's stalls as `ros2 bag record` does. A
-# compressor that is the slowest stage keeps its backlog full, and a larger one only costs memory.
+# The key is whether we compress. Without compression, the backlog covers a disk's stalls as that of
+# `ros2 bag record` does. A compressor that is the slowest stage keeps its backlog full, so a larger
+# one would only cost memory.
 _BACKLOG_BYTES = {False: 100 << 20, True: 48 << 20}
 
 
@@ -59,7 +60,7 @@ class _Rosbag2File:
             file.rename(path.with_suffix(file.suffix))
 
     def add_channel(self, channel: TopicMetadata) -> None:
-        """rosbag2 looks up the definition of the type itself."""
+        """Adds a topic to the file. rosbag2 looks up the definition of its type itself."""
         names = channel.topic, channel.type, "cdr"
         if _IS_HUMBLE:
             topic = rosbag2_py.TopicMetadata(*names, channel.qos)
@@ -78,7 +79,8 @@ class _Rosbag2File:
 
 
 class Rosbag2Mcap(_Rosbag2File):
-    """rosbag2's cache thread compresses and writes, so neither holds up the subscriptions."""
+    """Writes MCAP with rosbag2. Its cache thread compresses and writes, so neither holds up the
+    subscriptions."""
 
     storage: ClassVar[str] = "mcap"
     suffix: ClassVar[str] = ".mcap"
@@ -155,8 +157,8 @@ class Rosbag2Sqlite(_Rosbag2File):
 
 
 class ThreadedMcap(McapWriter):
-    """Our own writer, with the definitions of the installed types. Live topics can fall silent,
-    so it also ends a chunk by the wall clock."""
+    """Writes MCAP with our own writer, and adds the definitions of installed types. Live topics can
+    fall silent, so it also ends a chunk by the wall clock."""
 
     def __init__(self, path: Path, channels: Sequence[TopicMetadata], compress: bool) -> None:
         self._lock = threading.RLock()

@@ -1,5 +1,5 @@
-"""The sync node: feeds message_filters subscribers into NearestTimeSynchronizer, and publishes
-each frame, its aligned messages and diagnostics."""
+"""The sync node feeds message_filters subscribers into NearestTimeSynchronizer, and publishes each
+frame, its aligned messages and diagnostics."""
 
 import threading
 from collections.abc import Mapping
@@ -151,7 +151,8 @@ class SyncNode(BaseNode):
                 self._republisher.publish(topic, stamp_ns, frame.payloads[topic])
 
     def _has_other_publisher(self) -> bool:
-        """A player of one of our bags publishes the frames too, and each must come only once."""
+        """Says whether another node publishes the frames, as a player of one of our bags does. Each
+        frame must come only once."""
         topic = self._frames.topic_name
         if self.count_publishers(topic) < 2:
             return False

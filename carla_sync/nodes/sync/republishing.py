@@ -16,12 +16,12 @@ _MOST_HELD = 256
 
 
 class Republisher:
-    """An output costs nothing until someone subscribes to it. A camera's image goes out with its
-    camera_info, and a colour image also as JPEG."""
+    """Publishes matched messages under /sync, on the topics that have a subscriber. A camera's
+    image goes out with its camera_info, and a colour image also as JPEG."""
 
     def __init__(self, node: BaseNode) -> None:
         self._node = node
-        # All of these go by the input topic.
+        # The keys of all these are the input topics.
         self._plain: dict[str, Publisher] = {}
         self._jpeg: dict[str, Publisher] = {}
         self._infos: dict[str, dict[int, bytes]] = defaultdict(dict)
@@ -66,7 +66,8 @@ class Republisher:
         self._publish_camera_infos(topic)
 
     def _publish_camera_infos(self, topic: str) -> None:
-        """A frame can be decided before or after its camera_info arrives."""
+        """Publishes the camera_info of each matched image. It can arrive before or after the
+        match."""
         awaited_ns, held = self._awaited_ns[topic], self._infos[topic]
         while awaited_ns and held and awaited_ns[0] <= next(reversed(held)):
             if data := held.get(awaited_ns.popleft()):

@@ -27,7 +27,7 @@ _RETRY_S = 0.01
 # A vehicle that touches the road cannot be spawned.
 _VEHICLE_LIFT_M = 0.5
 _OFF_ROAD_M = 10.0
-# Traffic uses at most this many spawn points, as an ordinary town has. A large map has thousands.
+# A large map has thousands of spawn points, so traffic uses only this many, as in an ordinary town.
 _MOST_PLACES = 400
 # A large map loads its tiles around vehicles whose role holds one of these.
 _HERO_ROLES = ("hero", "ego_vehicle")
