@@ -1,1 +1,1 @@
-"""LiDAR sweeps, de-skewing and odometry."""
+"""Loads and de-skews LiDAR sweeps, and estimates odometry from them."""

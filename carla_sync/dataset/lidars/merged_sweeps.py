@@ -1,4 +1,4 @@
-"""Several sweeps of a LiDAR as one denser cloud, as nuScenes' detectors take it."""
+"""Merges several sweeps of a LiDAR into one denser cloud, as nuScenes detectors expect."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -14,7 +14,7 @@ from carla_sync.recording.sidecar import EgoBox
 
 @dataclass(frozen=True, eq=False)
 class MergedSweeps:
-    """The points of several sweeps, those of the newest first."""
+    """Holds the points of several sweeps, those of the newest first."""
 
     # N x 3 float32, in the LiDAR's frame at the newest sweep's time.
     xyz: Array
@@ -31,7 +31,8 @@ class MergedSweeps:
 def merge_sweeps(
     newest: Sweep, earlier: Iterable[Sweep], reader: SweepReader, ego_box: EgoBox | None
 ) -> MergedSweeps:
-    """Takes earlier sweeps, the latest first, until the clock or the poses break off."""
+    """Merges earlier sweeps, the latest first, into the newest one's frame. It stops where the
+    clock jumps or a pose is missing."""
     tree, sweeps = reader.tree, [newest]
     newest_ns = newest.time_ns or 0
     for sweep in earlier:

@@ -1,4 +1,4 @@
-"""A LiDAR's trajectory from its own sweeps. small_gicp does the registration."""
+"""Estimates a LiDAR's trajectory from its own sweeps. small_gicp does the registration."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -27,9 +27,9 @@ _NEAREST_M, _FARTHEST_M = 2.0, 80.0
 _MOST_POINTS = 20_000
 _VOXEL_M = 0.3
 _NEIGHBOURS = 20
-# The map is this many sweeps, which lie at least this far apart in place or in heading.
+# The local map holds this many sweeps, at least this far apart in position or in heading.
 _MAP_SWEEPS, _MAP_STEP_M, _MAP_STEP_DEG = 5, 1.5, 8.0
-# The last reach is short, so that moving traffic finds no partner.
+# These are ICP's correspondence distances. The last is short, so that moving traffic is ignored.
 _REACHES_M, _FIRST_REACHES_M = (1.0, 0.3), (5.0, 2.0, 1.0, 0.3)
 _LEAST_POINTS = 300
 # Registration starts from the last motion, which says little after a longer gap.
@@ -49,12 +49,12 @@ class _ThinnedSweep(NamedTuple):
     # The mean time of its points.
     time_ns: int
     xyz: Array
-    # From that time. None if the points are of one instant.
+    # These count from `time_ns`, and are None if the points are of one instant.
     offsets_s: Array | None
 
 
 class _Prepared(NamedTuple):
-    """A cloud that is ready for registration. It is large, so only a few are held at a time."""
+    """Holds a cloud that is ready for registration. It is large, so few are kept at a time."""
 
     time_ns: int
     xyz: Array
@@ -68,6 +68,8 @@ class _Prepared(NamedTuple):
 
 
 class LidarTrajectory(NamedTuple):
+    """Holds a LiDAR's estimated pose at each of N sweeps."""
+
     times_ns: Array
     # N x 4 x 4. The world is the LiDAR's frame at the first sweep.
     world_from_lidar: Array
@@ -80,8 +82,9 @@ class LidarTrajectory(NamedTuple):
 def follow_lidar(
     frames: AlignedFrames, lidar: Stream, deskewing: Deskewing, *, is_whole: bool = False
 ) -> list[LidarTrajectory]:
-    """Gives a trajectory for each stretch that has no gap and whose sweeps show the motion, and
-    adds a warning on the others to `frames`. Unless `is_whole`, a long drive is sampled."""
+    """Runs LiDAR odometry, and returns a trajectory for each stretch that has no gap and whose
+    sweeps show the motion. It adds a warning on the other sweeps to `frames`. Unless `is_whole` is
+    set, only parts of a long drive are used."""
     captures = [
         c for c in frames.captures(lidar.name) if c.stamp_ns and c.frame_id == lidar.frame_id
     ]
@@ -113,7 +116,8 @@ def follow_lidar(
 def supply_poses(
     frames: AlignedFrames, lidar: Stream, follow: Callable[[], Sequence[LidarTrajectory]]
 ) -> PoseTrack | None:
-    """Gives frames that have no poses those of the LiDAR's own odometry, if it can be followed."""
+    """Adds poses from LiDAR odometry to a source that has none, and returns them. Returns None if
+    it already has poses, or if the odometry finds none."""
     # The checks may find that the recorded poses are not this LiDAR's. The job raises any error.
     run_checks(Sensor.of(frames, lidar), Use.SWEEPS, Use.POSES)
     if frames.transform_buffer(lidar.frame_id).track or not (trajectories := follow()):
@@ -136,7 +140,7 @@ def _unbroken(numbers: Array) -> list[Array]:
 
 
 def estimate_trajectories(sweeps: Iterable[Sweep], least_sweeps: float) -> list[LidarTrajectory]:
-    """Gives a trajectory for each run of sweeps that show every direction of motion, and none if
+    """Returns a trajectory for each run of sweeps that show every direction of motion, and none if
     fewer than `least_sweeps` have enough points. Sweeps with point times are registered again,
     after the first trajectory has de-skewed them."""
     by_time = {scan.time_ns: scan for sweep in sweeps if (scan := _thinned(sweep))}
@@ -151,8 +155,8 @@ def estimate_trajectories(sweeps: Iterable[Sweep], least_sweeps: float) -> list[
 
 
 def _shows_motion(sweep: _Prepared) -> bool:
-    """Whether every motion would move some surfaces along their normals. If one would not, the
-    pattern of the rays, which travels with the LiDAR, would make it seem to stand still."""
+    """Says whether a sweep's surfaces constrain every direction of motion. If they do not, the
+    pattern of the rays, which travels with the LiDAR, makes it seem to stand still."""
     xyz, normals = sweep.cloud.points()[:, :3], sweep.cloud.normals()[:, :3]
     arms = xyz / np.sqrt((xyz**2).sum(axis=1).mean())
     slopes = np.hstack([np.cross(arms, normals), normals])
@@ -197,8 +201,8 @@ def _register(sweeps: Iterator[_Prepared]) -> LidarTrajectory:
         times_ns.append(time_ns)
         poses.append(pose.copy())
         step = inverse(mapped_at) @ pose
-        turn_deg = np.degrees(Rotation.from_matrix(step[:3, :3]).magnitude())
-        if np.linalg.norm(step[:3, 3]) > _MAP_STEP_M or turn_deg > _MAP_STEP_DEG:
+        rotation_deg = np.degrees(Rotation.from_matrix(step[:3, :3]).magnitude())
+        if np.linalg.norm(step[:3, 3]) > _MAP_STEP_M or rotation_deg > _MAP_STEP_DEG:
             mapped.append(transform_points(pose, xyz))
             mapped_at = poses[-1]
             *_, target, tree = _Prepared.of(time_ns, np.vstack(mapped))
@@ -208,13 +212,15 @@ def _register(sweeps: Iterator[_Prepared]) -> LidarTrajectory:
 def _deskewed(scans: Sequence[_ThinnedSweep], trajectory: LidarTrajectory) -> Iterator[_Prepared]:
     # Splines, since a sweep reaches past the first and the last pose.
     times_s = (trajectory.times_ns - trajectory.times_ns[0]) / 1e9
-    turns = RotationSpline(times_s, Rotation.from_matrix(trajectory.world_from_lidar[:, :3, :3]))
-    places = CubicSpline(times_s, trajectory.world_from_lidar[:, :3, 3], bc_type="natural")
+    rotations = RotationSpline(
+        times_s, Rotation.from_matrix(trajectory.world_from_lidar[:, :3, :3])
+    )
+    positions = CubicSpline(times_s, trajectory.world_from_lidar[:, :3, 3], bc_type="natural")
 
     def poses(at_ns: Array) -> Array:
         at_s = (at_ns - trajectory.times_ns[0]) / 1e9
         found = np.tile(np.eye(4), (len(at_s), 1, 1))
-        found[:, :3, :3], found[:, :3, 3] = turns(at_s).as_matrix(), places(at_s)
+        found[:, :3, :3], found[:, :3, 3] = rotations(at_s).as_matrix(), positions(at_s)
         return found
 
     for time_ns, xyz, offsets_s in scans:

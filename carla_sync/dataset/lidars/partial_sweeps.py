@@ -19,14 +19,14 @@ from carla_sync.messages.cdr import DecodeError
 from carla_sync.messages.point_times import TIME_FIELDS, UnusablePointTimes, point_times
 from carla_sync.sync.clocks import Times, as_times, stamp_fault
 
-# Takes a message's number, and gives its points, or None if it does not decode.
+# A reader takes a message's number, and returns its points, or None if it does not decode.
 Reader = Callable[[int], Array | None]
 
 _LEAST_POINTS = 16
 # A cloud that covers more than this is a whole sweep, perhaps with a mast in the way.
 _WHOLE_DEG = 345.0
 _FIRST_PROBES, _MOST_PROBES = 6, 200
-# Of a wedge's width: how far from the end of one wedge the next may start.
+# The next wedge may start this share of a wedge's width away from the end of the last.
 _SEAM_SHARE = 0.25
 # Wedges that miss a whole turn by less than this are taken to divide it evenly.
 _EVEN_DEG = 3.0
@@ -34,7 +34,7 @@ _ROUNDING_DEG = 1e-3
 
 
 class Arc(NamedTuple):
-    """The azimuths that a cloud covers, anticlockwise from `start_deg`."""
+    """Holds the range of azimuths that a cloud covers, anticlockwise from `start_deg`."""
 
     start_deg: float
     width_deg: float
@@ -51,7 +51,7 @@ class Arc(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class PartialSweeps:
-    """How the messages of one topic make whole sweeps."""
+    """Says which messages of a topic make up each whole sweep, and joins them."""
 
     # The usual width of one message's wedge.
     wedge_deg: float
@@ -72,7 +72,7 @@ class PartialSweeps:
         return Note("partial-sweep", sentence, (Option("keep_partial_sweeps"),))
 
     def joined_topic(self, topic: Topic) -> Topic:
-        """Gives the topic with one message for each sweep, which has its last part's times."""
+        """Returns the topic with one message for each sweep, which has its last part's times."""
         last = [parts[-1] for parts in self.sweeps]
         return replace(
             topic,
@@ -83,7 +83,7 @@ class PartialSweeps:
         )
 
     def join(self, topic: Topic, sweep: int, read: Callable[[int], Array]) -> Array:
-        """Gives a sweep's points as they were measured. Their `time` is in seconds from the last
+        """Returns a sweep's points as they were measured. Their `time` is in seconds from the last
         part's stamp, so that de-skewing moves each part by its own pose. Raises DecodeError."""
         numbers, times_ns = self.sweeps[sweep], _times_ns(topic)
         parts = [
@@ -98,8 +98,8 @@ class PartialSweeps:
 
 
 def find_partial_sweeps(topic: Topic, read: Reader, image_stamps_ns: Times) -> PartialSweeps | None:
-    """Gives None if each message has all that the LiDAR sees. Where there is a choice, the sweeps
-    end when these images are taken."""
+    """Works out how a topic's partial sweeps join, or returns None if each message already has all
+    that the LiDAR sees. Where there is a choice, the sweeps end at `image_stamps_ns`."""
     arcs = _first_arcs(len(topic), read) if len(topic.frame_ids) <= 1 else {}
     pairs = [(arcs[number - 1], arc) for number, arc in arcs.items() if number - 1 in arcs]
     if len(pairs) < 2:
@@ -137,7 +137,7 @@ def find_partial_sweeps(topic: Topic, read: Reader, image_stamps_ns: Times) -> P
 
 
 def arc_of(points: Array | None) -> Arc | None:
-    """Gives None for a cloud with too few returns to tell."""
+    """Returns the azimuths that a cloud covers, or None if it has too few points to tell."""
     if points is None or not all(_is_column(points, axis) for axis in "xy"):
         return None
     azimuths_deg = np.sort(_azimuths_deg(points))
@@ -154,14 +154,14 @@ def _is_column(points: Array, name: str) -> bool:
 
 
 def _azimuths_deg(points: Array) -> Array:
-    """They are not a number for the rays that have no return."""
+    """Returns each point's azimuth, or NaN for a ray with no return."""
     x, y = (points[axis].reshape(-1).astype(float) for axis in "xy")
     return np.where((x != 0) | (y != 0), np.degrees(np.arctan2(y, x)), np.nan)
 
 
 def _first_arcs(count: int, read: Reader) -> dict[int, Arc]:
-    """By message, reads on for as long as the wedges show new directions. It stops at once for a
-    LiDAR that gives whole sweeps, of which only a driver's first may be short."""
+    """Returns the arcs of the first messages by number, reading on while they cover new directions.
+    Any whole sweep among them makes the result empty, since a driver's first may be short."""
     arcs: dict[int, Arc] = {}
     covered_deg, grew_at = 0.0, 0
     for number in range(min(count, _MOST_PROBES)):
@@ -194,7 +194,7 @@ def _apart_deg(one_deg: float, other_deg: float) -> float:
 
 
 def _seams_deg(one: Arc, following: Arc) -> tuple[float, float]:
-    """How far apart the two are if the LiDAR turns anticlockwise, and if it turns clockwise."""
+    """Returns the gap between two arcs if the LiDAR spins anticlockwise, and if clockwise."""
     return (
         _apart_deg(one.end_deg, following.start_deg),
         _apart_deg(one.start_deg, following.end_deg),
@@ -207,7 +207,7 @@ def _adjoin(one: Arc, following: Arc) -> bool:
 
 
 def _advance_deg(one: Arc, following: Arc) -> float:
-    """How far the middle of the wedge moved, the way that the LiDAR turns."""
+    """Returns how far the middle of the wedge moved, in the direction that the LiDAR spins."""
     anticlockwise, clockwise = _seams_deg(one, following)
     moved_deg = following.start_deg - one.start_deg + (following.width_deg - one.width_deg) / 2
     return (moved_deg if anticlockwise <= clockwise else -moved_deg) % 360
@@ -218,8 +218,8 @@ def _times_ns(topic: Topic) -> Times:
 
 
 def _measured_shares(count: int, read: Reader, view_deg: float) -> tuple[Array, Array]:
-    """Where ticks vary in length, the stamps tell neither a wedge's width nor that one was lost.
-    So this reads every message for its share of a sweep, and for whether it follows a break."""
+    """Reads every message, and returns its share of a sweep and whether it follows a gap. This is
+    needed if ticks vary in length, as the stamps then show neither."""
     arcs = [arc_of(read(number)) for number in range(count)]
     seams_deg = np.array(
         [
@@ -249,7 +249,8 @@ def _sweeps(shares: Array, breaks: Array) -> list[range]:
 
 
 def _even_sweeps(run: range, count: int, times_ns: Times, image_stamps_ns: Times) -> list[range]:
-    """Any `count` wedges in a row make a sweep. These end as near to the images as they can."""
+    """Cuts a run of messages into sweeps of `count` wedges that end as near the images as they
+    can."""
 
     def gap_ms(first: int) -> float:
         ends_ns = times_ns[run[first + count - 1 :: count]]

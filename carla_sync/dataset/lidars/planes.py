@@ -16,9 +16,11 @@ _LEAST_SHARE, _MOST_BEHIND, _BEHIND_M = 0.02, 0.1, 0.5
 
 
 class Plane(NamedTuple):
-    # Of unit length, and pointing to the side that the sensor and the other points are on.
+    """Describes a plane that was found in a sweep."""
+
+    # This unit vector points to the side that the sensor and the other points are on.
     normal: Array
-    # Of the sweep's surfaces.
+    # This is the share of the downsampled points that lie on the plane.
     share: float
     # Its extent in the direction in which it is narrowest.
     width_m: float
@@ -31,7 +33,7 @@ def thinned(xyz: Array, voxel_m: float) -> Array:
 
 
 def bounding_planes(xyz: Array) -> list[Plane]:
-    """Gives the planes that have next to nothing behind them, the largest first."""
+    """Returns the planes that have next to nothing behind them, the largest first."""
     import small_gicp
 
     ranges_m = np.linalg.norm(xyz, axis=1)

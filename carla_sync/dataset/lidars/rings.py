@@ -1,4 +1,4 @@
-"""Which ring of a spinning LiDAR each point belongs to."""
+"""Works out which ring of a spinning LiDAR each point belongs to."""
 
 import math
 
@@ -21,8 +21,8 @@ def has_ring_field(cloud: Array) -> bool:
 
 
 def ring_numbers(cloud: Array, indices: Array) -> Array | None:
-    """Gives the rings of these points of a flattened cloud, or None if it does not show them. With
-    no ring field, the points must be stored one whole ring after another, as KITTI's are."""
+    """Returns the rings of these points of a flattened cloud, or None if it does not show them.
+    With no ring field, the points must be stored one whole ring after another, as KITTI's are."""
     if (field := first_field(cloud, RING_FIELDS)) is not None:
         rings = field[indices]
         return rings.astype(np.intp) if ((rings >= 0) & (rings < MOST_RINGS)).all() else None
@@ -52,7 +52,8 @@ def elevations_rad(xyz: Array, rings: Array) -> Array:
 
 
 def are_cones(xyz: Array, rings: Array) -> bool:
-    """They are not if the points were moved out of the LiDAR's frame, or if it does not spin."""
+    """Says whether each ring lies on a cone around the z axis. That fails if the points were moved
+    out of the LiDAR's frame, or if it does not spin."""
     elevation = elevations_rad(xyz, rings)[rings]
     off_m = xyz[:, 2] * np.cos(elevation) - np.hypot(*xyz.T[:2]) * np.sin(elevation)
     return bool(np.quantile(abs(off_m), 0.8) < _OFF_CONE_M)

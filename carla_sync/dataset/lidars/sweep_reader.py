@@ -18,6 +18,8 @@ _FURTHEST_M = 700
 
 
 class SweepReader:
+    """Loads one LiDAR's sweeps in one frame, de-skewed and with the checks' corrections."""
+
     def __init__(
         self,
         frames: AlignedFrames,
@@ -26,7 +28,7 @@ class SweepReader:
         *,
         uses_poses: bool = False,
     ) -> None:
-        """`uses_poses` says that the job needs poses even where there is nothing to de-skew."""
+        """Runs the checks. `uses_poses` says that the job needs poses even without de-skewing."""
         # What does not depend on the options is checked once for all readers.
         self.sensor, lidar = Sensor.of(frames, stream), Sensor.of(frames, stream, deskewing)
         self.notes = apply_checks(self.sensor, Use.SWEEPS)
@@ -54,7 +56,7 @@ class SweepReader:
         return False
 
     def load(self, capture: Capture) -> Sweep:
-        """Safe on any thread if the capture's own `load` is."""
+        """Loads a capture as a sweep. It is thread-safe if the capture's own `load` is."""
         sweep = load_sweep(capture, self.tree, self._deskewing, self.frame_id)
         some = sweep.xyz[:: len(sweep.xyz) // 100 + 1]
         if len(some) and (usual_m := np.median(np.linalg.norm(some, axis=1))) > _FURTHEST_M:

@@ -1,4 +1,4 @@
-"""A cloud as plain coordinates at one instant."""
+"""Loads a cloud as a sweep: its valid points, de-skewed to one instant."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -29,7 +29,7 @@ _ONE_INSTANT = "one-instant"
 
 @dataclass(frozen=True)
 class Deskewing:
-    """What is left as None is worked out from the point times."""
+    """Holds the options for de-skewing. Those left as None are worked out from the point times."""
 
     enabled: bool = True
     # `seconds`, `milliseconds`, `microseconds` or `nanoseconds`.
@@ -47,12 +47,13 @@ class Deskewing:
 
 @dataclass(frozen=True, eq=False)
 class Sweep:
-    """The valid points of a cloud. A miss is the origin, not a number, or absurdly far."""
+    """Holds the valid points of a cloud. A point is invalid if it is at the origin, is not a
+    number, or is absurdly far away."""
 
-    # N x 3 float32, in the sensor's frame, or the vehicle's if the cloud is in the world's; at
-    # `time_ns` if de-skewed, or else as measured.
+    # These are N x 3 float32, in the sensor's frame, or the vehicle's if the cloud was in a world
+    # frame. They are at `time_ns` if de-skewed, and otherwise as measured.
     xyz: Array
-    # Of each point in the flattened cloud.
+    # This is each point's index in the flattened cloud.
     indices: Array
     # The whole cloud as recorded, flattened.
     cloud: Array
@@ -62,10 +63,10 @@ class Sweep:
     offsets_s: Array | None = None
     # The fields whose times de-skewed it. Empty if it was not de-skewed.
     deskewed_by: tuple[str, ...] = ()
-    # What was made of the point times, as a code and as a clause.
+    # These say how the point times were used, as a code and as a clause.
     outcome: str = "no-point-times"
     timing: str = "no point times, so its points are taken as one instant"
-    # What moved the points out of their message's own frame, if anything did.
+    # If the points were moved out of their message's own frame, this is the transform.
     sweep_from_cloud: Array | None = None
 
     @property
@@ -73,8 +74,8 @@ class Sweep:
         return bool(self.deskewed_by)
 
     def as_cloud(self) -> Array:
-        """The flattened cloud with these coordinates. Times that have been applied are renamed
-        `measured_...`, so that nobody de-skews twice."""
+        """Returns the flattened cloud with this sweep's coordinates. Time fields that have been
+        applied are renamed `measured_...`, so that nobody de-skews twice."""
         layout = self.cloud.dtype
         names = [f"measured_{n}" if n in self.deskewed_by else n for n in layout.names or ()]
         cloud = self.cloud.astype([(name, layout[i]) for i, name in enumerate(names)])
@@ -86,31 +87,33 @@ class Sweep:
         return cloud
 
     def field(self, *names: str) -> Array | None:
-        """The first of these fields that the cloud has, for the valid points."""
+        """Returns the valid points' values in the first of these fields that the cloud has."""
         field = first_field(self.cloud, names)
         return None if field is None else field[self.indices]
 
 
 def first_field(cloud: Array, names: Sequence[str]) -> Array | None:
-    """Of a flattened cloud. Only a field with one value for each point counts."""
+    """Returns the first of these fields that a flattened cloud has with one value per point."""
     found = (cloud[name] for name in names if name in (cloud.dtype.names or ()))
     return next((field for field in found if field.ndim == 1), None)
 
 
 def time_ns_of(capture: Capture) -> int | None:
+    """Returns a capture's stamp plus its stream's time offset, or None if it has no stamp."""
     return None if capture.stamp_ns is None else capture.stamp_ns + capture.stream.offset_ns
 
 
 def load_sweep(
     capture: Capture, tree: TransformBuffer, deskewing: Deskewing, frame_id: str | None = None
 ) -> Sweep:
-    """In that frame, or by default in the message's own."""
+    """Loads a cloud's valid points, and de-skews them if it can. They are returned in `frame_id`,
+    or by default in the message's own frame."""
     own, time_ns = capture.frame_id, time_ns_of(capture)
     if frame_id is None or own == frame_id:
         return _deskewed(_valid_points(capture), capture, tree, deskewing)
     where = f"A cloud of {capture.stream} is in the frame {own}"
     if not tree.connects(own, frame_id):
-        raise BadInputError(f"{where}, which no transform links to {frame_id}; record one.")
+        raise BadInputError(f"{where}, which no transform links to {frame_id}; record /tf_static.")
     try:
         moving = tree.mount(frame_id, own, time_ns or 0)
     except NoPose as error:
@@ -180,7 +183,7 @@ def _deskewed(sweep: Sweep, capture: Capture, tree: TransformBuffer, deskewing: 
 
 
 class SweepTally:
-    """What became of one stream's clouds."""
+    """Counts one stream's valid points and de-skewing outcomes, and reports them as notes."""
 
     def __init__(self) -> None:
         self._counts: Counter[str] = Counter()
