@@ -2,7 +2,7 @@
 
 Rough mounts come from every orientation, or on a drive from those near to what the sensors' motion
 shows. Each climbs to its peak. Among so many, some fit well by chance, so the best is believed only
-if it is an outlier among the rest.
+if it is an outlier among the rest, or its refinement is too good for the best of so many.
 """
 
 import math
@@ -43,7 +43,8 @@ from carla_sync.geometry.transforms import Array, inverse, transform_points
 from carla_sync.runtime import in_order
 
 # Probabilities that chance alone gives the best peak its lead. Below the first, the refinement's
-# own tests are enough. Below the second they must allow for every mount that was tried.
+# own tests are enough. Otherwise they must allow for every mount that was tried. A free position
+# gives chance so much room that the lead must at least pass the second.
 _OUTLIER, _DOUBTFUL = 0.01, 0.2
 _FRAMES = 3
 # How many mounts are climbed, with and without the motion's help, and how many of them go on.
@@ -62,12 +63,13 @@ class FirstGuess(NamedTuple):
     # The corrections that lead to the peaks nearby, and their heights as shares of this one's.
     nearby: Array
     nearby_heights: Array
-    # The refinement is to be judged as the best of this many.
+    # It is the best of this many searches round a start. An outlier has allowed for that already.
     tries: float
+    is_outlier: bool
 
 
 def first_guess(paired: CameraFrames, start: Array | None) -> FirstGuess | None:
-    """Uses only the translation of `start`. Gives None unless one mount is clear of all others."""
+    """Uses only the translation of `start`. Gives None if nothing is worth refining."""
     if (motion := match_motion(paired)) and (guess := _guess(paired, start, motion)):
         return guess
     return _guess(paired, start, None)
@@ -84,7 +86,7 @@ def _guess(paired: CameraFrames, start: Array | None, motion: Motion | None) -> 
         # camera's are no longer the same thing. Either may be the one that was measured.
         camera_m = transform_points(level, inverse(start)[None, :3, 3])[0]
         ends_m = (camera_m, np.zeros(3)), (level[:3, 3], start[:3, 3])
-        given = [Position(*ends, TAPE_MEASURE_M) for ends in ends_m]
+        given = [Position(point_m, at_m, TAPE_MEASURE_M) for point_m, at_m in ends_m]
     likely = motion.likely @ level[:3, :3].T if motion else None
     peaks = _contenders(_peaks(frames, given, likely), given)
     if not peaks:
@@ -98,7 +100,7 @@ def _guess(paired: CameraFrames, start: Array | None, motion: Motion | None) -> 
         if np.degrees(np.linalg.norm(_turns_from(best, likely), axis=1).min()) > MOTION_MISS_DEG:
             return None
         chance *= MOTION_MISS_DEG / 180  # that a wrong peak has the heading that the motion shows
-    if chance > _DOUBTFUL:
+    if chance > _DOUBTFUL and not is_given:
         return None
 
     distinct = list(separate(turns, _SAME_DEG))
@@ -108,8 +110,9 @@ def _guess(paired: CameraFrames, start: Array | None, motion: Motion | None) -> 
     mount = best.mount.copy()
     if is_given:
         mount[:3, 3] -= best.position.error_m(mount)
-    tries = 1 if chance < _OUTLIER else tries
-    return FirstGuess(mount @ level, is_given, offsets[is_near], shares[is_near], tries)
+    return FirstGuess(
+        mount @ level, is_given, offsets[is_near], shares[is_near], tries, chance < _OUTLIER
+    )
 
 
 def outlier_chance(nats: Sequence[float]) -> float:

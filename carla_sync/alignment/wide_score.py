@@ -117,7 +117,7 @@ class WideFrame:
         self.maps = {}
         for blur_deg in (WIDE_DEG, COARSE_DEG):
             smooth = (cv2.GaussianBlur(g, (0, 0), blur_deg * self.per_deg) for g in gradients)
-            self.maps[blur_deg] = cv2.merge([one / max(one.std(), 0.001) for one in smooth])
+            self.maps[blur_deg] = np.dstack([one / max(one.std(), 0.001) for one in smooth])
 
     def layers_at(self, pixels: Array, mount: Array) -> Array:
         """Samples the wide blur at H x W x 2 pixels, with the layers of an upright image."""
@@ -192,9 +192,9 @@ class WideScore:
         totals = np.zeros(max(len(changes), len(shifts_deg)))
         for frame, terms, picks, weight in self._parts:
             # As complex numbers, the pixels take a shift several times as fast.
-            places = (factors @ terms).view(np.complex64)
-            places = places + (frame.per_deg * shifts_deg).astype(np.float32).view(np.complex64)
-            places = places.view(np.float32).reshape(len(totals), -1, 2)
+            shifts = (frame.per_deg * shifts_deg).astype(np.float32).view(np.complex64)
+            shifted = (factors @ terms).view(np.complex64) + shifts
+            places = shifted.view(np.float32).reshape(len(totals), -1, 2)
             levels = cv2.remap(frame.maps[self._blur_deg], places, None, cv2.INTER_NEAREST)
             totals += levels.reshape(len(totals), -1).take(picks, axis=1) @ weight
         return totals

@@ -110,13 +110,19 @@ class _Fit(NamedTuple):
 
     @property
     def confirms_guess(self) -> bool:
-        """With few scenes the refinement sees no more than the guess did, so they must agree."""
         found = self.judgement.search
         if not self.guess or not found or not found.is_clear:
             return False
         peak = found.best.correction
-        agrees = found.can_shift or turn_deg(peak) < TURN_LIMIT_DEG
-        return agrees and is_sure([*self.judged.values()], peak, found.height, self.guess.tries)
+        # The guess's lead says nothing for another peak that the refinement has moved on to.
+        is_backed = self.guess.is_outlier and turn_deg(peak) < TURN_LIMIT_DEG
+        tries = 1 if is_backed else self.guess.tries
+        return is_sure([*self.judged.values()], peak, found.height, tries)
+
+    def has_tried(self, guess: FirstGuess) -> bool:
+        """A second try at a mount that was declined would only give chance a second go."""
+        is_near = turn_deg(change_between(self.mount, guess.mount)) < SEARCH_DEG
+        return is_near and guess.is_position_given
 
     def kept(self, found: SearchResult) -> CorrectionFit:
         """A guess is no calibration to fall back on, so a change to it needs no proof."""
@@ -178,7 +184,8 @@ def calibrate_scene(
         fit = start = _Fit.of(started, max_frames, on_progress) if started else None
         if not start or not start.judgement.is_clear:
             paired = started or mounted_at(np.eye(4))
-            if guess := first_guess(paired, start.judgement.undo(start.mount) if start else None):
+            guess = first_guess(paired, start.judgement.undo(start.mount) if start else None)
+            if guess and not (start and start.has_tried(guess)):
                 refined = _Fit.of(mounted_at(guess.mount), max_frames, on_progress, guess)
                 fit = refined if refined.confirms_guess else start
         if fit is None:
