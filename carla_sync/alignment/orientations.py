@@ -12,7 +12,6 @@ from itertools import islice
 import cv2
 import numpy as np
 from scipy import fft
-from scipy.ndimage import maximum_filter1d
 from scipy.spatial.transform import Rotation
 
 from carla_sync.alignment.score import SEARCH_DEG
@@ -31,7 +30,7 @@ _USUAL_ROLL_DEG, _USUAL_PITCH_DEG, _MOST_PITCH_DEG = 3.0, 15.0, 75.0
 _LINE_IMAGE_PX, _MOST_LINES = 800, 300
 # Poles lean and the ground slopes, so a line may miss the upright direction by this much.
 _LINE_MISS_DEG = 4.0
-_LIKE_ROLL_DEG, _APART_DEG = 30.0, 1.5
+_APART_DEG = 1.5
 # How far the truth may be from a rotation that the sensors' motion gives.
 MOTION_MISS_DEG = 4.0
 PLACE_STEP_M = 0.55
@@ -128,19 +127,12 @@ def _tilts(frames: Sequence[WideFrame], likely: Array | None) -> Array:
     is_usual = (abs(roll) <= _USUAL_ROLL_DEG) & (abs(pitch) <= _USUAL_PITCH_DEG)
     pitch, roll = np.radians([pitch, roll])
     ups = np.column_stack([np.sin(roll), -np.cos(roll), np.tan(pitch)]) * np.cos(pitch)[:, None]
-    is_allowed = np.ones(len(ups), bool)
     if likely is not None:
-        is_allowed = (ups @ likely[:, :, 2].T).max(axis=1) > math.cos(math.radians(MOTION_MISS_DEG))
-    if is_allowed.sum() > _TILTS:
+        of = (ups @ likely[:, :, 2].T).max(axis=1) > math.cos(math.radians(MOTION_MISS_DEG))
+        ups, is_usual = ups[of], is_usual[of]
+    if len(ups) > _TILTS:
         votes = np.sum([_votes(frame.picture_bgr, frame.lens, ups) for frame in frames], axis=0)
-        # A street has more level lines than upright ones. So a tilt counts mostly against others
-        # of a like roll, and for less the further the camera would look from the horizon.
-        by_roll = votes.reshape(len(rolls_deg), -1).max(axis=1)
-        best = maximum_filter1d(by_roll, int(_LIKE_ROLL_DEG / _ROLL_STEP_DEG) | 1, mode="wrap")
-        shares = votes / best.repeat(len(pitches_deg)).clip(min=1e-9)
-        merit = np.where(is_usual, np.inf, shares**6 * votes * np.cos(pitch) ** 2)
-        is_allowed[np.argsort(np.where(is_allowed, -merit, np.inf))[_TILTS:]] = False
-    ups = ups[is_allowed]
+        ups = ups[np.argsort(np.where(is_usual, -np.inf, -votes))[:_TILTS]]
     ahead = (0, 0, 1) - ups * ups[:, 2:]
     ahead /= np.linalg.norm(ahead, axis=1, keepdims=True)
     return np.stack([ahead, np.cross(ups, ahead), ups], axis=2)
