@@ -2,7 +2,7 @@
 <?xml-model href="http://download.ros.org/schema/package_format3.xsd" schematypens="http://www.w3.org/2001/XMLSchema"?>
 <package format="3">
   <name>carla_sync</name>
-  <version>0.1.0</version>
+  <version>0.2.0</version>
   <description>Time-aligned, lossless sensor recordings from CARLA</description>
   <maintainer email="maintainers@carla-sync.invalid">carla_sync maintainers</maintainer>
   <license>Apache-2.0</license>

@@ -1,5 +1,5 @@
 """Long checks that stated deviations hold. CARLA_SYNC_SOAK=1 runs them whole, and a fraction such
-as 0.1 runs that share of the trials. With -s they print the figures of docs/accuracy.md."""
+as 0.1 runs that share of the trials. With -s they print the figures of docs/measurements.md."""
 
 import json
 import math

@@ -168,7 +168,7 @@ def test_the_manuals_play_recipe_gives_a_sensor_data_subscriber_every_image(
     is_cyclone = "cyclone" in os.environ["RMW_IMPLEMENTATION"]
     if is_cyclone and int(Path("/proc/sys/net/core/rmem_max").read_text()) < 4 << 20:
         pytest.skip("the recipe for Cyclone needs net.core.rmem_max of at least 4 MB")
-    manual = (Path(__file__).parents[2] / "docs/topics.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/reference/topics.md").read_text()
     variable = "CYCLONEDDS_URI" if is_cyclone else "FASTRTPS_DEFAULT_PROFILES_FILE"
     export, play = re.search(rf"^(export {variable}=.*)\n(ros2 bag play .*)", manual, re.M).groups()
     large = sensor("rgb", {"image_size_x": 1280, "image_size_y": 720})

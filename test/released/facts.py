@@ -17,7 +17,7 @@ from carla_sync.api import open_dataset
 from carla_sync.cli.main import main
 
 STORED = Path(__file__).parent / "stored"
-WORDING = {"message", "reason", "notes", "warnings", "recorder_version"}
+WORDING = {"message", "reason", "notes", "warnings", "recorder_version", "unpacker_version"}
 
 
 def command(*arguments):

@@ -20,6 +20,7 @@ ALTERED = ("ImageSets/", "splits", ".pcd.bin", "category", "instance", "sample_a
 
 def unaltered(facts):
     kept = {name: fact for name, fact in facts.items() if not any(map(name.count, ALTERED))}
+    kept.pop("exporter_version", None)
     if "records" in kept:
         kept["records"] = unaltered(kept["records"])
         kept["bags"] = [{k: v for k, v in bag.items() if k != "boxes"} for bag in kept["bags"]]

@@ -43,7 +43,12 @@ def test_a_release_is_never_guessed_silently(caplog, server, client, release, wa
 def test_the_manual_has_a_client_for_each_release_and_the_extra_takes_no_source_archive():
     """Where PyPI has no wheel, pip would otherwise fall back to 0.9.5's source, which fails."""
     root = Path(__file__).parents[3]
-    manual = (root / "docs/carla.md").read_text().partition("## Releases")[2].partition("\n## ")[0]
+    manual = (
+        (root / "docs/reference/carla.md")
+        .read_text()
+        .partition("## Releases")[2]
+        .partition("\n## ")[0]
+    )
     rows = [line.split("|")[1:-1] for line in manual.splitlines() if re.match(r"\| \d", line)]
     on_jazzy = {parse_release(name.strip()): r[3].strip() for r in rows for name in r[0].split(",")}
     assert on_jazzy.keys() == RELEASES.keys()

@@ -1,0 +1,14 @@
+import json
+
+from support.manual import ROOT, tutorial_steps
+
+
+def test_the_ros_steps_score_the_example_detector(start, tmp_path):
+    (tmp_path / "src").mkdir()
+    (tmp_path / "src/carla_sync").symlink_to(ROOT)
+    write_rig = tutorial_steps(with_ros=False)[0]
+    script = "\n".join([write_rig, *tutorial_steps(with_ros=True)])
+    assert start("bash", "-ec", script).wait(timeout_s=300) == 0
+    scores = json.loads((tmp_path / "detection_scores/scores.json").read_text())
+    assert (scores["frames"], scores["frames_without_answer"]) == (30, 0)
+    assert scores["ap"]["car"] > 0.2
