@@ -1,4 +1,4 @@
-"""`carla-sync calibrate`."""
+"""Defines the `carla-sync calibrate` commands that need no checkerboard."""
 
 import shlex
 from functools import partial
@@ -15,6 +15,7 @@ from carla_sync.cli.calibrate_options import (
     sensor_option,
     source_and_output,
 )
+from carla_sync.cli.help import Group, command
 from carla_sync.cli.options import (
     count,
     deskewing_from,
@@ -28,27 +29,18 @@ from carla_sync.errors import BadInputError, CarlaSyncError
 from carla_sync.files.text import printable, table
 
 
-@click.group(commands=[camera, board])
-def calibrate() -> None:
-    """Find a camera's intrinsics, the transform between two sensors, a LiDAR's beam
-    errors, or a whole rig.
-
-    Each command's options from --reference on are those of `unpack`, and apply to a bag.
-    """
-
-
-@calibrate.command()
+@command("carla-sync calibrate imu drive.bag -o imu.yaml")
 @source_and_output
 @sensor_option("lidar")
 @sensor_option("imu")
-@initial_option("Holds imu_from_lidar.")
+@initial_option("Start from the imu_from_lidar transform in this file.")
 @point_time_options
 @matching_options
 def imu(**options: Any) -> None:
-    """LiDAR to IMU and their time offset, from a drive with turns.
+    """Find the LiDAR-to-IMU transform and time offset.
 
-    SOURCE is a bag or an unpacked folder. If the clocks are over 0.5 s apart, give
-    --offset SECONDS: roughly what to add to the IMU's stamps.
+    SOURCE is a bag or an unpacked folder of a drive with turns. If the two clocks are more than 0.5
+    s apart, give --offset SECONDS with roughly what to add to the IMU's timestamps.
     """
     from carla_sync.calibration.imu.calibrate import calibrate_imu
     from carla_sync.cli.calibration_summary import imu_lines
@@ -65,11 +57,11 @@ def imu(**options: Any) -> None:
     run_calibration("Matching sweeps", job, imu_lines, options, "lidar", "imu", "initial")
 
 
-@calibrate.command()
+@command("carla-sync calibrate scene drive.bag --camera front -o front.yaml")
 @source_and_output
 @sensor_option("camera")
 @sensor_option("lidar")
-@initial_option("Extrinsics to refine.")
+@initial_option("Start from the extrinsics in this file.")
 @click.option(
     "--frames",
     "max_frames",
@@ -77,14 +69,15 @@ def imu(**options: Any) -> None:
     default=24,
     show_default=True,
     metavar="N",
-    help="The most frames to use.",
+    help="Use at most this many frames.",
 )
 @sensor_model_options
 @matching_options
 def scene(**options: Any) -> None:
-    """Find LiDAR to camera from ordinary scenes, and on a drive find the camera's time offset.
+    """Find the LiDAR-to-camera transform without a target.
 
-    SOURCE is a bag or an unpacked folder. It needs no initial transform, but uses one if given.
+    SOURCE is a bag or an unpacked folder of ordinary scenes. No initial transform is needed, but
+    one is used if there is one. On a drive, this also finds the camera's time offset.
     """
     from carla_sync.calibration.scene import calibrate_scene
     from carla_sync.cli.calibration_summary import scene_lines
@@ -94,17 +87,20 @@ def scene(**options: Any) -> None:
     run_calibration("Finding edges", job, scene_lines, options, *settings)
 
 
-@calibrate.command()
+@command("carla-sync calibrate lidar drive.bag --lidar left --to top -o left.yaml")
 @source_and_output
-@click.option("--lidar", required=True, metavar="NAME", help="The LiDAR to place: its id or topic.")
-@click.option("--to", required=True, metavar="NAME", help="The reference LiDAR.")
-@initial_option("Holds reference_from_lidar.")
+@click.option(
+    "--lidar", required=True, metavar="NAME", help="Calibrate this LiDAR, given by its id or topic."
+)
+@click.option("--to", required=True, metavar="NAME", help="Calibrate against this reference LiDAR.")
+@initial_option("Start from the reference_from_lidar transform in this file.")
 @point_time_options
 @matching_options
 def lidar(**options: Any) -> None:
-    """LiDAR to LiDAR and their time offset, from the surfaces that both see.
+    """Find the transform and time offset between two LiDARs.
 
-    SOURCE is a bag or an unpacked folder. The start may be 60 degrees and half a metre off.
+    SOURCE is a bag or an unpacked folder in which both LiDARs see the same surfaces. The initial
+    transform may be up to 60 degrees and half a metre off.
     """
     from carla_sync.calibration.lidar import calibrate_lidar
     from carla_sync.cli.calibration_summary import lidar_lines
@@ -113,16 +109,16 @@ def lidar(**options: Any) -> None:
     run_calibration("Matching surfaces", job, lidar_lines, options, "lidar", "to", "initial")
 
 
-@calibrate.command()
+@command("carla-sync calibrate radar drive.bag -o radar.yaml")
 @source_and_output
 @sensor_option("radar")
-@initial_option("Holds vehicle_from_radar.")
+@initial_option("Start from the vehicle_from_radar transform in this file.")
 @matching_options
 def radar(**options: Any) -> None:
-    """A radar's yaw on the vehicle, from the range rates of static targets on a drive.
+    """Find a radar's yaw on the vehicle.
 
-    SOURCE is a bag or an unpacked folder, with the vehicle's poses or a LiDAR. The radar's roll,
-    pitch and position are not measured.
+    SOURCE is a bag or an unpacked folder of a drive, with the vehicle's poses or a LiDAR. The yaw
+    comes from the range rates of static targets. Roll, pitch and position are not measured.
     """
     from carla_sync.calibration.radar import calibrate_radar
     from carla_sync.cli.calibration_summary import radar_lines
@@ -132,16 +128,16 @@ def radar(**options: Any) -> None:
     )
 
 
-@calibrate.command()
+@command("carla-sync calibrate beams drive.bag -o beams.yaml")
 @source_and_output
 @sensor_option("lidar")
 @point_time_options
 @matching_options
 def beams(**options: Any) -> None:
-    """The elevation and range offsets of each ring of a spinning LiDAR, from the planes it sees.
+    """Find the elevation and range offsets of each LiDAR ring.
 
-    SOURCE is a bag or an unpacked folder, at best of a drive among buildings. `rewrite --beams`
-    applies the result.
+    SOURCE is a bag or an unpacked folder from a spinning LiDAR, ideally of a drive among buildings.
+    Apply the result with `carla-sync rewrite --beams`.
     """
     from carla_sync.calibration.beams import calibrate_beams
     from carla_sync.cli.calibration_summary import beams_lines
@@ -150,18 +146,23 @@ def beams(**options: Any) -> None:
     run_calibration("Fitting planes", job, beams_lines, options, "lidar")
 
 
-@calibrate.command()
+@command("carla-sync calibrate rig drive.bag -o rig")
 @click.argument("source", type=Path)
-@click.option("-o", "--output", required=True, type=Path, metavar="DIR", help="A new folder.")
-@click.option("--json", "as_json", is_flag=True, help="Print rig.json.")
-@click.option("--lidar", metavar="NAME", help="The reference LiDAR.  [default: the only one]")
+@click.option(
+    "-o", "--output", required=True, type=Path, metavar="DIR", help="Write to this new folder."
+)
+@click.option("--json", "as_json", is_flag=True, help="Print rig.json instead of the summary.")
+@click.option(
+    "--lidar", metavar="NAME", help="Use this LiDAR as the reference.  [default: the only one]"
+)
 @sensor_model_options
 @matching_options
 def rig(source: Path, output: Path, as_json: bool, **options: Any) -> None:
-    """Every camera, LiDAR and IMU against one LiDAR, and that and each radar on the vehicle.
+    """Calibrate all of a vehicle's sensors from one drive.
 
-    SOURCE is a bag or an unpacked folder of a drive with turns and a stop. It needs no tf, but
-    starts from any transforms that are recorded.
+    SOURCE is a bag or an unpacked folder of a drive with turns and a stop. Every camera, LiDAR and
+    IMU is calibrated against one reference LiDAR, and that LiDAR and each radar against the
+    vehicle. No tf is needed, but any recorded transforms are used as the initial guess.
     """
     from carla_sync.calibration.rig.calibrate import calibrate_rig
     from carla_sync.calibration.rig.output import write_rig
@@ -183,15 +184,28 @@ def rig(source: Path, output: Path, as_json: bool, **options: Any) -> None:
     warn(n._replace(sentence=f"{p.name}: {n.sentence}") for p in result.parts for n in p.warnings)
     if not any(part.calibration for part in result.parts):
         raise CarlaSyncError(f"Nothing in {source} could be calibrated, for the reasons above.")
-    command = ""
+    rewrite_command = ""
     if not is_unpacked_folder(source) and (fixes := rewrite_options(result, output)):
-        command = f"carla-sync rewrite {shlex.quote(str(source))} -o NEW {' '.join(fixes)}"
-    write_rig(output, result, rig_page(result, worded, command))
+        rewrite_command = f"carla-sync rewrite {shlex.quote(str(source))} -o NEW {' '.join(fixes)}"
+    write_rig(output, result, rig_page(result, worded, rewrite_command))
     if as_json:
         click.echo(result.json_text(), nl=False)
     else:
-        click.echo(printable(f"{output}: against {result.lidar}") + "\n")
+        click.echo(printable(f"{output}: calibrated against {result.lidar}") + "\n")
         click.echo(table([table_row(part) for part in result.parts], HEADER, figures=5))
         click.echo("\n" + printable(f"Report: {output / 'report.html'}"))
-        if command:
-            click.echo(printable(f"To correct the bag: {command}"))
+        if rewrite_command:
+            click.echo(printable(f"To correct the bag: {rewrite_command}"))
+
+
+calibrate = Group(
+    "calibrate",
+    commands=[rig, camera, board, scene, imu, lidar, radar, beams],
+    help="Find intrinsics, extrinsics and time offsets from a bag.\n\n"
+    "To calibrate a whole vehicle from one drive, start with `calibrate rig`. To apply a result "
+    "to a bag, use `carla-sync rewrite`.",
+    examples=[
+        "carla-sync calibrate rig drive.bag -o rig",
+        "carla-sync calibrate camera drive.bag --board 7x5 -o camera.yaml",
+    ],
+)

@@ -1,4 +1,4 @@
-"""`carla-sync calibrate camera` and `board`, which need a checkerboard."""
+"""Defines `carla-sync calibrate camera` and `board`, which need a checkerboard."""
 
 import re
 from functools import partial
@@ -14,6 +14,7 @@ from carla_sync.cli.calibrate_options import (
     sensor_option,
     source_and_output,
 )
+from carla_sync.cli.help import command
 from carla_sync.cli.options import (
     count,
     matching_options,
@@ -26,28 +27,41 @@ if TYPE_CHECKING:
 _MAX_SQUARE_M = 1.0
 _MAX_PLATE_M = 10.0
 
-_board = click.option("--board", required=True, metavar="7x5", help="Inner corners, each way.")
+_board = click.option(
+    "--board",
+    required=True,
+    metavar="7x5",
+    help="Give the number of inner corners along each side of the board.",
+)
 _rectified = click.option(
     "--rectified/--not-rectified",
     default=None,
-    help="Take the intrinsics from P, or from K and D.  [default: P if the topic says `rect`]",
+    help="Take the recorded intrinsics from camera_info's P, or from K and D.  [default: P "
+    "if the topic's name has `rect`]",
 )
 
 
-@click.command()
+@command("carla-sync calibrate camera drive.bag --board 7x5 -o camera.yaml")
 @source_and_output
 @_board
-@click.option("--square", metavar="METRES", help="Accepted, but intrinsics do not depend on it.")
+@click.option(
+    "--square",
+    metavar="METRES",
+    help="Give the side of one square in metres. Intrinsics do not depend on it.",
+)
 @sensor_option("camera")
 @click.option(
-    "--model", type=click.Choice(["pinhole", "fisheye"]), help="[default: the one that fits]"
+    "--model",
+    type=click.Choice(["pinhole", "fisheye"]),
+    help="Fit this camera model.  [default: the one that fits]",
 )
 @_rectified
 @matching_options
 def camera(**options: Any) -> None:
-    """Intrinsics from views of a checkerboard, as a ROS camera_info file.
+    """Find a camera's intrinsics from views of a checkerboard.
 
-    SOURCE is a bag, an unpacked folder or a plain folder of images.
+    SOURCE is a bag, an unpacked folder or a plain folder of images. The result is a ROS camera_info
+    file.
     """
     from carla_sync.calibration.intrinsics import calibrate_intrinsics
     from carla_sync.cli.calibration_summary import intrinsics_lines
@@ -59,19 +73,26 @@ def camera(**options: Any) -> None:
     )
 
 
-@click.command()
+@command("carla-sync calibrate board drive.bag --board 7x5 --square 0.1 -o front.yaml")
 @source_and_output
 @_board
-@click.option("--square", required=True, metavar="METRES", help="The side of one square.")
 @click.option(
-    "--board-size", metavar="0.85x0.61", help="The backing plate, in metres.  [default: measured]"
+    "--square", required=True, metavar="METRES", help="Give the side of one square in metres."
+)
+@click.option(
+    "--board-size",
+    metavar="0.85x0.61",
+    help="Give the size of the backing plate in metres.  [default: measured]",
 )
 @sensor_option("camera")
 @sensor_option("lidar")
 @click.option(
-    "--intrinsics", type=Path, metavar="FILE", help="A camera_info file.  [default: as recorded]"
+    "--intrinsics",
+    type=Path,
+    metavar="FILE",
+    help="Use the intrinsics in this camera_info file.  [default: as recorded]",
 )
-@initial_option("Extrinsics to compare with.")
+@initial_option("Compare the result with the extrinsics in this file.")
 @click.option(
     "--sweeps",
     "max_sweeps",
@@ -79,14 +100,15 @@ def camera(**options: Any) -> None:
     default=5,
     show_default=True,
     metavar="N",
-    help="The most sweeps to stack while the board is still.",
+    help="Combine at most this many sweeps while the board is still.",
 )
 @_rectified
 @matching_options
 def board(**options: Any) -> None:
-    """LiDAR to camera from views of a checkerboard, with no cropping and no first guess.
+    """Find the LiDAR-to-camera transform with a checkerboard.
 
-    SOURCE is a bag or an unpacked folder.
+    SOURCE is a bag or an unpacked folder. You do not need to crop the clouds or give an initial
+    guess.
     """
     import numpy as np
 
@@ -114,7 +136,7 @@ def _checkerboard(corners: str, square: str) -> "Checkerboard":
 
 
 def _plate_size_m(text: str, pattern: "Checkerboard") -> list[float]:
-    """In either order: the long side goes with the pattern's."""
+    """Parses --board-size in either order, and matches its long side to the pattern's."""
     sides_m = sorted(
         map(number_or_nan, text.lower().split("x")), reverse=pattern.columns >= pattern.rows
     )

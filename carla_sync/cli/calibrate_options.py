@@ -1,4 +1,4 @@
-"""The options that the kinds of `carla-sync calibrate` share, and how each of them is run."""
+"""Defines the options that the `carla-sync calibrate` commands share, and runs a calibration."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -21,11 +21,16 @@ _Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 
 
 def source_and_output(command: Callable[..., None]) -> Callable[..., None]:
-    """What every calibration takes: `source`, `output` and `as_json`."""
+    """Adds the parameters that every calibration takes: `source`, `output` and `as_json`."""
     for add in (
         click.option("--json", "as_json", is_flag=True, help="Print the result as JSON."),
         click.option(
-            "-o", "--output", required=True, type=Path, metavar="FILE", help="A new file."
+            "-o",
+            "--output",
+            required=True,
+            type=Path,
+            metavar="FILE",
+            help="Write the result to this new file.",
         ),
         click.argument("source", type=Path),
     ):
@@ -34,8 +39,11 @@ def source_and_output(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def sensor_option(name: str) -> _Decorator:
+    sensor = {"lidar": "LiDAR", "imu": "IMU"}.get(name, name)
     return click.option(
-        f"--{name}", metavar="NAME", help="Its id or topic.  [default: the only one]"
+        f"--{name}",
+        metavar="NAME",
+        help=f"Use this {sensor}, given by its id or topic.  [default: the only one]",
     )
 
 
@@ -50,7 +58,8 @@ def run_calibration(
     options: dict[str, Any],
     *settings: str,
 ) -> None:
-    """`settings` name the options that the job takes as they are."""
+    """Runs a calibration, writes its file and prints its summary. `settings` names the options that
+    are passed to `job` unchanged."""
     from carla_sync.calibration.results import (
         overlays_folder,
         require_new_output,

@@ -1,4 +1,4 @@
-"""What `carla-sync calibrate` prints of each kind of result: a title, then the other lines."""
+"""Formats each kind of calibration result for the terminal: a title, then the other lines."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ if TYPE_CHECKING:  # each kind loads its own libraries
     from carla_sync.calibration.rig.parts import RigCalibration
     from carla_sync.calibration.scene import SceneCalibration
 
-_WITHIN_CHANCE = ", a gap that chance could give"
+_WITHIN_CHANCE = ", a difference that is not significant"
 
 
 def intrinsics_lines(result: IntrinsicCalibration) -> Iterator[str]:
@@ -80,7 +80,7 @@ def radar_lines(result: RadarCalibration) -> Iterator[str]:
         f"times the vehicle's speed. A positive range rate means {result.positive_range_rate}."
     )
     if result.improved:
-        yield f"This turns the initial transform by {result.yaw_change_deg:.2f} degrees."
+        yield f"This rotates the initial transform by {result.yaw_change_deg:.2f} degrees."
     elif result.improved is not None:
         yield "The drive agrees with the initial transform, so the file keeps that."
 
@@ -98,11 +98,11 @@ def beams_lines(result: BeamCalibration) -> Iterator[str]:
             f"and {100 * max(map(abs, result.range_offset_m)):.1f} cm."
         )
     else:
-        yield "That is no clear gain, so the file's offsets are all zero."
+        yield "That is not a significant gain, so the file's offsets are all zero."
 
 
 def rewrite_options(rig: RigCalibration, folder: Path) -> list[str]:
-    """Gives the options that put right what was shown to be wrong, with one file for a frame."""
+    """Returns the `rewrite` options that apply a rig's corrections, with one file per frame."""
     options, placed = [], set()
     for part in rig.parts:
         is_changed = part.fits_on_tf and part.outcome in ("corrected", "found")
@@ -128,15 +128,15 @@ def scene_lines(result: SceneCalibration) -> Iterator[str]:
     yield from _time_offset(result, "camera")
     gap = f"Held-out depth edges miss the image's by {result.held_out_edge_gap_px:.2f} px"
     has_gap = start and math.isfinite(start.error)
-    yield f"{gap}, and at the start by {start.error:.2f}" if start and has_gap else gap
+    yield f"{gap}, and initially by {start.error:.2f}" if start and has_gap else gap
     if result.searched_all_orientations:
         yield "The camera was found by a search of all orientations."
     if start is None:
         return
-    yield f"The start is judged {start.verdict}: {start.reason}"
+    yield f"Verdict on the initial calibration: {start.verdict}. {start.reason}"
     scores = f"held-out agreement {result.held_out_agreement:.1f} against {start.agreement:.1f}"
     if not result.is_clear:
-        yield f"The best fit is not clear of chance ({scores}), so {start.source} is kept."
+        yield f"The best fit is not significant ({scores}), so {start.source} is kept."
     elif not start.improved:
         scores += _WITHIN_CHANCE if result.held_out_agreement > start.agreement else ""
         yield f"The search found nothing better than {start.source} ({scores}), and keeps it."
@@ -146,7 +146,7 @@ def scene_lines(result: SceneCalibration) -> Iterator[str]:
 
 
 def _transform(result: ExtrinsicCalibration, data: str) -> Iterator[str]:
-    """The position is the LiDAR's, so that its axes are those of the deviations."""
+    """Yields the title, and the LiDAR's pose in the other sensor's axes with its uncertainty."""
     pose, uncertainty = result.sensor_from_lidar, result.uncertainty
 
     def spread(deviation: float, limit: float) -> str:
@@ -176,13 +176,14 @@ def _views(result: LeftOutFrames, errors: str) -> Iterator[str]:
 def _against(
     start: Baseline | None, unit: str, scale: float = 1.0, *, is_kept: bool = False
 ) -> Iterator[str]:
-    """`scale` turns the errors into `unit`. With `is_kept`, the file holds an unbeaten start."""
+    """Compares the result's error with the initial calibration's. `scale` converts the errors to
+    `unit`, and `is_kept` says that the file keeps an initial calibration that was not beaten."""
     if start is None:
         return
     before, after = (f"{error * scale:.2f} {unit}" for error in (start.error, start.error_after))
     if start.improved:
         yield f"This improves on {start.source}: the error falls from {before} to {after}."
     else:
-        doubt = _WITHIN_CHANCE if start.error_after < start.error else ""
+        caveat = _WITHIN_CHANCE if start.error_after < start.error else ""
         advice = "the file keeps that" if is_kept else "keep that"
-        yield f"This is no better than {start.source} ({after} against {before}{doubt}); {advice}."
+        yield f"This is no better than {start.source} ({after} against {before}{caveat}); {advice}."

@@ -1,1 +1,1 @@
-"""A copy of a bag with its transforms, intrinsics and stamps corrected."""
+"""Copies a bag with its transforms, intrinsics, LiDAR beams and stamps corrected."""

@@ -18,13 +18,14 @@ from carla_sync.messages import cdr
 from carla_sync.messages.cdr import Payload
 from carla_sync.messages.clouds import stored_points
 
-# By key, the largest offset that is not a mistake of units.
+# A larger offset than these is taken for a mistake of units.
 _LIMITS = {"elevation_offset_deg": 5.0, "range_offset_m": 1.0}
 
 
 class BeamOffsets(NamedTuple):
+    """Holds one file's elevation and range offset for each ring of a LiDAR."""
+
     path: Path
-    # By ring.
     elevation_deg: Array
     range_m: Array
 
@@ -33,7 +34,7 @@ class BeamOffsets(NamedTuple):
         return zlib.crc32(np.append(self.elevation_deg, self.range_m).astype("<f8").tobytes())
 
     def applied_to(self, data: bytes) -> bytes | None:
-        """Changes only x, y and z of a PointCloud2. None if its points' rings are not known."""
+        """Returns a PointCloud2 with corrected x, y and z, or None if its rings are not known."""
         copy = bytearray(data)
         points = stored_points(Payload(cdr.POINT_CLOUD, "cdr", memoryview(copy)).message())
         cloud, fields = points.reshape(-1), points.dtype.names or ()
@@ -59,7 +60,7 @@ class BeamOffsets(NamedTuple):
 
 
 def read_beam_offsets(catalogue: Catalogue, paths: Sequence[Path]) -> dict[str, BeamOffsets]:
-    """Gives each file by the topic that it names, or else by that of the only LiDAR."""
+    """Reads the files, keyed by the topic of the LiDAR that each names, or of the only one."""
     found: dict[str, BeamOffsets] = {}
     for path in paths:
         content, lidars = read_document(path).content, catalogue.of_role(Role.LIDAR)
@@ -79,7 +80,7 @@ def read_beam_offsets(catalogue: Catalogue, paths: Sequence[Path]) -> dict[str, 
             lidar = one_stream(named or lidars, Role.LIDAR)
         except BadInputError:
             raise BadInputError(
-                f"Which LiDAR {path} is for is not clear; set its key lidar to one of: "
+                f"Cannot tell which LiDAR {path} is for; set its key lidar to one of: "
                 f"{', '.join(map(str, lidars)) or 'none, as the bag has none'}."
             ) from None
         if frame_id and not named:
@@ -89,7 +90,7 @@ def read_beam_offsets(catalogue: Catalogue, paths: Sequence[Path]) -> dict[str, 
             )
         if catalogue.bag.topics[lidar.topic].type != cdr.POINT_CLOUD:
             raise BadInputError(
-                f"{lidar} is no PointCloud2, so its points cannot be moved; record the driver's "
+                f"{lidar} is not a PointCloud2, so its points cannot be moved; record the driver's "
                 "clouds."
             )
         if lidar.topic in found:

@@ -1,4 +1,4 @@
-"""A bag's topics as those of a rosbag2, and ROS 1's messages as ROS 2's."""
+"""Converts a bag's topics to rosbag2 channels, and ROS 1 messages to ROS 2."""
 
 from collections.abc import Callable
 from functools import partial
@@ -15,13 +15,15 @@ Convert = Callable[[bytes | memoryview], bytes | memoryview]
 
 
 class Channel(NamedTuple):
+    """Holds an output topic's metadata, and the function that converts its messages to CDR."""
+
     metadata: TopicMetadata
     # Raises one of cdr.MALFORMED.
     convert: Convert = bytes
 
 
 def channel_of(connection: TopicMetadata) -> Channel | None:
-    """None for a topic that ROS 2 cannot play."""
+    """Returns the rosbag2 channel for a recorded topic, or None if ROS 2 cannot play it."""
     type_name = ros2_name(connection.type)
     is_latched = connection.is_latching or connection.topic.endswith("tf_static")
     usual = channel_for(connection.topic, type_name, latched=is_latched)
@@ -40,7 +42,8 @@ def channel_of(connection: TopicMetadata) -> Channel | None:
 
 
 def _from_ros1(type_name: str, definition: str) -> tuple[str, Convert]:
-    """A standard type takes ROS 2's fields, which for some are not ROS 1's."""
+    """Returns a ROS 1 type's ROS 2 definition, and a function that converts its messages. Standard
+    types take ROS 2's fields, some of which differ from ROS 1's."""
     types = get_types_from_msg(definition, type_name)
     old, new = get_typestore(Stores.EMPTY), get_typestore(Stores.ROS2_HUMBLE)
     old.register(types)

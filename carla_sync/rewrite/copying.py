@@ -23,7 +23,7 @@ from carla_sync.recording.split_bag import Flusher, file_name
 from carla_sync.rewrite.beams import read_beam_offsets
 from carla_sync.rewrite.channels import channel_of
 from carla_sync.rewrite.extrinsics_files import stamp_offsets_ns
-from carla_sync.rewrite.lenses import info_sources, read_lenses
+from carla_sync.rewrite.intrinsics import info_sources, read_new_intrinsics
 from carla_sync.rewrite.mounts import LinkChanges, link_changes
 from carla_sync.rewrite.stamps import shifted
 from carla_sync.runtime import Progress
@@ -33,6 +33,8 @@ from carla_sync.sync.clocks import SAME_CLOCK_NS, Times
 
 @dataclass(frozen=True)
 class Corrections:
+    """Lists the calibration files and time offsets to apply to a bag."""
+
     extrinsics: Sequence[Path] = ()
     intrinsics: Sequence[Path] = ()
     # By a topic or a sensor's name.
@@ -42,7 +44,7 @@ class Corrections:
 
 @dataclass
 class Rewritten:
-    """The counts are of messages, by topic."""
+    """Reports what a rewrite changed. Each counter holds numbers of messages by topic."""
 
     links: LinkChanges
     offsets_ns: dict[str, int]
@@ -57,6 +59,7 @@ class Rewritten:
 def rewrite(
     source: Path, folder: Path, corrections: Corrections, on_progress: Progress = lambda _: None
 ) -> Rewritten:
+    """Copies a bag to a new rosbag2 folder with the corrections applied."""
     with new_folder(folder) as draft, Bag(source, lambda share: on_progress(share / 4)) as bag:
         copy = _Copy(Catalogue(bag), corrections)
         copy.write(draft, lambda share: on_progress((1 + 3 * share) / 4))
@@ -67,8 +70,8 @@ class _Copy:
     def __init__(self, catalogue: Catalogue, corrections: Corrections) -> None:
         self._catalogue, self._bag = catalogue, catalogue.bag
         if not self._bag.of_kind(*Kind):
-            raise BadInputError(f"{self._bag.path} has no messages; give a bag that has.")
-        self._lenses = read_lenses(catalogue, corrections.intrinsics)
+            raise BadInputError(f"{self._bag.path} has no messages to rewrite.")
+        self._lenses = read_new_intrinsics(catalogue, corrections.intrinsics)
         self._links = link_changes(catalogue, corrections.extrinsics)
         given_ns = corrections.offsets_ns
         of_files_ns, notes = stamp_offsets_ns(self._links.mounts, catalogue, given_ns)
@@ -98,7 +101,7 @@ class _Copy:
         self._static_topic = min(statics, key=len, default=None)
 
     def _record_beams(self) -> None:
-        """Notes each file's checksum in the copy, so that it is never added to the same points."""
+        """Stores each beam file's checksum in the copy, so that it is never applied twice."""
         key = rosbag2_metadata.REWRITTEN_BEAMS
         for topic, beams in self._beams.items():
             done, entry = str((self._custom_data or {}).get(key, "")), f"{topic}:{beams.checksum}"
@@ -137,7 +140,7 @@ class _Copy:
         self.result.warnings = list(self._warnings())
 
     def _messages(self, on_progress: Progress) -> Iterator[tuple[str, int, bytes, int]]:
-        """Topic, receive time, data and the publisher's time."""
+        """Yields each output message's topic, receive time, data and publish time."""
         filled = self._bag.of_kind(*Kind)
         shifts_ns = [self._log_shift_ns(topic) for topic in filled]
         sent_ns = [self._bag.sent_ns(topic.name) for topic in filled]
@@ -178,7 +181,8 @@ class _Copy:
         return np.column_stack([which, numbers])[np.lexsort([stored, times_ns])]
 
     def _corrected(self, topic: Topic, number: int) -> bytes | None:
-        """None if ROS 2 has no form for it. One that is too damaged to correct stays as it is."""
+        """Returns a corrected message, or None if it cannot be converted to ROS 2. A message that
+        is too damaged to correct is returned unchanged."""
         if topic.name not in self._channels:
             return None
         try:
@@ -207,12 +211,13 @@ class _Copy:
         return data
 
     def _log_shift_ns(self, topic: Topic) -> int:
-        """Receive times that a converter copied from the stamps are as wrong as those."""
+        """Returns the offset for a topic's receive times, which is 0 unless they copy its
+        stamps."""
         is_copied = np.array_equal(topic.receive_ns, topic.timing.stamps_ns)
         return self._offsets_ns.get(topic.name, 0) if is_copied else 0
 
     def _write_sidecar(self, draft: Path, old: sidecar.Sidecar, types: Mapping[str, str]) -> None:
-        """Its sensors' roles and labels still hold. The counts and the frames are made anew."""
+        """Writes the copy's metadata.json, with new message counts and newly matched frames."""
         accounts = {}
         for name, type_name in types.items():
             entry = old.topics.get(name) or sidecar.TopicAccount(type=type_name, total=0, kept=0)
@@ -242,17 +247,18 @@ class _Copy:
             sentence = f"{count:,} other MCAP records, such as attachments, are not copied."
             yield Note("not-copied", sentence)
         for name, count in self.result.left_out.items():
-            sentence = f"{name}: {count:,} messages have no form in a ROS 2 bag, and are left out."
+            sentence = f"{name}: {count:,} messages cannot be converted to ROS 2, and are left out."
             yield Note("not-copied", sentence)
         for name, count in self._without_rings.items():
-            sentence = f"{name}: {count:,} clouds do not show their rings, and keep their points."
+            sentence = f"{name}: {count:,} clouds have no usable rings, and are left uncorrected."
             yield Note("no-rings", sentence)
         for mount in self._links.mounts:
             yield from mount.notes
 
 
 def _by_topic(catalogue: Catalogue, offsets_ns: Mapping[str, int]) -> dict[str, int]:
-    """A camera's offset is also that of its camera_info and boxes, if they share its clock."""
+    """Resolves the offsets to topics. A camera's offset also applies to its camera_info and boxes,
+    if they share its clock."""
     known, given, alike = catalogue.bag.topics, {}, dict[str, int]()
     for name, offset_ns in offsets_ns.items():
         exact = [topic for topic in (name, f"/{name}") if topic in known]

@@ -1,4 +1,4 @@
-"""An extrinsics file of any kind, as the place of one of a bag's frames in another."""
+"""Reads an extrinsics file of any kind as the pose of one of a bag's frames in another."""
 
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
@@ -26,6 +26,8 @@ _KINDS = (*(f"{word}_from_lidar" for word in ROLES), "vehicle_from_radar")
 
 
 class Mount(NamedTuple):
+    """Holds the pose that a file gives to the frame `moved`, relative to the frame `fixed`."""
+
     path: Path
     moved: str
     fixed: str
@@ -35,7 +37,7 @@ class Mount(NamedTuple):
 
 
 def read_mounts(path: Path, catalogue: Catalogue, frames: Collection[str]) -> list[Mount]:
-    """A file places one frame, but KITTI's places every camera. `frames` are those on tf."""
+    """Reads a file's one pose, or one per camera from KITTI's. `frames` are those on tf."""
     keys = read_content(path)
     cameras = sorted({stream.frame_id for stream in catalogue.of_role(Role.COLOUR)})
     named = [{"camera_frame": frame} for frame in cameras if KITTI_RIG in keys]
@@ -59,7 +61,7 @@ def _mount(
         found = _frames_meant(stated, role, catalogue, frames)
         if len(found) != 1 or "" in found:
             raise BadInputError(
-                f"Which {key} {path} is for is not clear; set its {key}_frame to one of "
+                f"Cannot tell which {key} {path} is for; set its {key}_frame to one of "
                 f"{', '.join(sorted(found - {''})) or 'the frames in the headers'}."
             )
         if stated and stated not in found and not streams_named(catalogue.streams.values(), stated):
@@ -85,7 +87,8 @@ def _mount(
 
 
 def _as_on_tf(file: Extrinsics, frame_id: str, catalogue: Catalogue) -> Array:
-    """Where a stereo pair shares the frame, the file is the first camera's unless it says."""
+    """Returns a file's camera_from_lidar as tf should hold it. If a stereo pair shares the frame,
+    the file applies to the first camera unless it names another."""
     cameras = [s for s in catalogue.of_role(Role.COLOUR) if s.frame_id == frame_id and s.intrinsics]
     cameras.sort(key=lambda s: bool(s.intrinsics and s.intrinsics.baseline_m.any()))
     for camera in streams_named(cameras, file.camera_frame) or cameras:
@@ -101,7 +104,8 @@ def _as_on_tf(file: Extrinsics, frame_id: str, catalogue: Catalogue) -> Array:
 def _frames_meant(
     stated: str, role: Role | None, catalogue: Catalogue, frames: Collection[str]
 ) -> set[str]:
-    """A frame of that name, or else a sensor's of that name, or else those of all that fit."""
+    """Returns the frames that a name in a file could mean: the frame with that name, or else that
+    of the sensor with that name, or else those of all sensors with this role."""
     streams = catalogue.streams.values()
     if stated and (role is None or stated in {*frames, *(s.frame_id for s in streams)}):
         return {stated}
@@ -113,7 +117,7 @@ def _frames_meant(
 def stamp_offsets_ns(
     mounts: Sequence[Mount], catalogue: Catalogue, given_ns: Mapping[str, int]
 ) -> tuple[dict[str, int], list[Note]]:
-    """Gives, by topic, what the files' time offsets still have to add to the stamps."""
+    """Returns the files' time offsets that have not yet been applied, by topic, with notes."""
     sensors, files = catalogue.of_kind(*SENSOR_KINDS), []
     for mount in mounts:
         for file in read_time_offsets([mount.path]):

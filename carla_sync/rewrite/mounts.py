@@ -1,7 +1,7 @@
-"""Extrinsics files as new values for a bag's fixed links.
+"""Works out the new values of a bag's static transforms from extrinsics files.
 
-Only what a file names moves. Every other sensor keeps its place against the LiDAR, so a link that
-hangs on a frame that moved changes too.
+Only the frames that a file names move. Every other sensor keeps its pose relative to the LiDAR, so
+a link whose parent has moved changes too.
 """
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -31,18 +31,20 @@ from carla_sync.rewrite.extrinsics_files import Mount, read_mounts
 
 _ENDS_NS = np.array([0, np.iinfo(np.int64).max])
 
-# Parent from child, by those two.
+# Maps each (parent, child) pair of frames to its 4 x 4 parent_from_child.
 Links = dict[tuple[str, str], Array]
 
 
 @dataclass
 class LinkChanges:
+    """Holds the static transforms to change and to add, and the poses that they came from."""
+
     changed: Links = field(default_factory=dict)
     added: Links = field(default_factory=dict)
     mounts: list[Mount] = field(default_factory=list)
 
     def applied_to(self, data: bytes, *, with_added: bool) -> bytes:
-        """A TFMessage. One that holds no changed link keeps its bytes."""
+        """Returns a TFMessage with the changes applied, or the same bytes if none applies."""
         if not with_added and not any(child.encode() in data for _, child in self.changed):
             return data
         message, is_changed = cdr.deserialise(data, cdr.TF), with_added
@@ -92,7 +94,7 @@ def link_changes(catalogue: Catalogue, paths: Sequence[Path]) -> LinkChanges:
 def _changes_of_kits(
     kits: Mapping[Path, Links], paths: Sequence[Path], tree: LinkTree
 ) -> LinkChanges:
-    """Autoware's files give the links themselves."""
+    """Returns the changes from Autoware sensor kit files, which list the links directly."""
     if others := [path for path in paths if path not in kits]:
         raise BadInputError(
             f"{others[0]} cannot go with a sensor kit's file; rewrite once for each."
@@ -111,7 +113,7 @@ def _changes_of_kits(
 
 
 def _repeats_vehicle(mount: Mount, mounts: Sequence[Mount]) -> bool:
-    """Whether this is the file of a sensor that has the vehicle's frame, and says the same."""
+    """Says whether a sensor's file only repeats the vehicle's, as they share one frame."""
     return not mount.is_vehicle and any(
         other.is_vehicle
         and (other.moved, other.fixed) == (mount.moved, mount.fixed)
@@ -121,7 +123,7 @@ def _repeats_vehicle(mount: Mount, mounts: Sequence[Mount]) -> bool:
 
 
 def _in_order(mounts: Sequence[Mount]) -> list[Mount]:
-    """A LiDAR is placed before what was calibrated against it."""
+    """Sorts the poses so that a LiDAR comes before the sensors calibrated against it."""
     waiting, done = list(mounts), list[Mount]()
     while waiting:
         moved = [mount.moved for mount in waiting]
@@ -137,7 +139,7 @@ def _in_order(mounts: Sequence[Mount]) -> list[Mount]:
 
 
 class _Rig:
-    """The fixed links, with their first values."""
+    """Holds a bag's static transforms as a tree, using the first recorded value of each."""
 
     def __init__(self, recorded: Sequence[Link]) -> None:
         self.links: Links = {
@@ -154,7 +156,8 @@ class _Rig:
         return {frame for names in self.links for frame in names}
 
     def connect(self, mount: Mount, tree: LinkTree) -> Links:
-        """The link that joins a file's two frames, if they are apart."""
+        """Adds and returns a link between a file's two frames, unless they are already
+        connected."""
         if self._root(mount.moved) == self._root(mount.fixed):
             return {}
         ways = [
@@ -174,8 +177,8 @@ class _Rig:
         )
 
     def corrected(self, mounts: Sequence[Mount], sensors: Collection[str]) -> Links:
-        """Gives the links that change. A sensor's frame moves only if a file places it, and the
-        vehicle's other frames go with the one that its file names."""
+        """Returns the links that change. A sensor's frame moves only if a file gives its pose, and
+        the vehicle's other frames follow the one that the vehicle's file names."""
         bodies = [frame for frame in self.frames if stem(frame) in BODY_NAMES]
         still = {*sensors, *(mount.fixed for mount in mounts)}
         moves = {frame: np.eye(4) for frame in (*still, *bodies)}
@@ -188,7 +191,7 @@ class _Rig:
                         moves[frame] = moves[mount.moved]
 
         def move_of(frame: str) -> Array:
-            """A sensor's housing goes with it, and any other frame with its parent."""
+            """Returns a frame's motion. A housing follows its sensor, and others their parent."""
             if frame in moves:
                 return moves[frame]
             below = [anchor for anchor in moves if frame in self._chain(anchor)]
@@ -206,7 +209,7 @@ class _Rig:
         }
 
     def _chain(self, frame: str) -> Iterator[str]:
-        """It, and those above it."""
+        """Yields a frame and then its ancestors."""
         yield frame
         while frame in self._parents:
             yield (frame := self._parents[frame])
@@ -215,7 +218,7 @@ class _Rig:
         return [*self._chain(frame)][-1]
 
     def _pose(self, frame: str) -> Array:
-        """Its root from it."""
+        """Returns a frame's pose in the root of its tree."""
         pose = np.eye(4)
         for child, parent in pairwise(self._chain(frame)):
             pose = self.links[parent, child] @ pose
@@ -225,7 +228,8 @@ class _Rig:
 def _require_in_force(
     mounts: Sequence[Mount], static: Sequence[StaticTransform], links: Links, changes: LinkChanges
 ) -> None:
-    """Another link on the way may change during the bag, or have two publishers."""
+    """Checks that each file's transform holds throughout the bag. It would not if another link
+    between its frames changed, or had two publishers."""
     new = changes.changed | changes.added
     kept = [link for link in static if (link.parent, link.child) not in new]
     recorded = {(link.parent, link.child) for link in kept}

@@ -1,4 +1,4 @@
-"""Moves a message's stamp, and the absolute times inside it, and changes no other byte."""
+"""Shifts a message's stamp and the absolute times inside it, and changes no other byte."""
 
 import struct
 from contextlib import suppress
@@ -21,7 +21,7 @@ _STAMP_AT = 4
 
 
 def shifted(data: bytes, type_name: str, offset_ns: int) -> bytes:
-    """Of a CDR message that has a header, or a TFMessage. A stamp that is unset stays so."""
+    """Adds an offset to the stamps of a CDR message or TFMessage. Zero stamps stay zero."""
     if type_name in (cdr.TF, VELODYNE_SCAN):
         message = cdr.deserialise(data, type_name)
         parts = message.transforms if type_name == cdr.TF else [message]
@@ -59,7 +59,7 @@ def _moved(stamp_ns: int, offset_ns: int) -> int:
 
 
 def _shift_point_times(points: Any, stamp_ns: int, offset_ns: int) -> None:
-    """In place. Zero marks a ray with no return."""
+    """Shifts absolute point times in place, except zeros, which mark rays with no return."""
     times = point_times(points.reshape(-1), stamp_ns)
     if times is None or not times.is_absolute:
         return

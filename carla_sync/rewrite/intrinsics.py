@@ -1,4 +1,4 @@
-"""Intrinsics files as new camera_info messages."""
+"""Turns intrinsics files into new camera_info messages."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -20,7 +20,9 @@ from carla_sync.messages.kinds import Kind
 from carla_sync.messages.topics import camera_info_beside, uncompressed
 
 
-class Lens(NamedTuple):
+class NewIntrinsics(NamedTuple):
+    """Holds the new intrinsics of one camera, and the file that they came from."""
+
     path: Path
     camera: Stream
     intrinsics: Intrinsics
@@ -36,8 +38,8 @@ class Lens(NamedTuple):
 
 
 def info_sources(catalogue: Catalogue, camera: Stream) -> list[tuple[str, str | None]]:
-    """The topic and frame of a camera's camera_info. One that has no calibrated message gets the
-    usual topic, in any frame, whether or not that exists."""
+    """Returns the topics and frames of a camera's camera_info. An uncalibrated camera gets the
+    conventional topic, whether or not it exists, and None to mean any frame."""
     history = catalogue.cameras.get(camera.topic)
     if history and history.sources:
         return list(history.sources)
@@ -47,9 +49,11 @@ def info_sources(catalogue: Catalogue, camera: Stream) -> list[tuple[str, str | 
     return [(f"{uncompressed(camera.topic)}/camera_info" if is_shared else beside, None)]
 
 
-def read_lenses(catalogue: Catalogue, paths: Sequence[Path]) -> dict[tuple[str, str | None], Lens]:
-    """By the topic and frame of the messages that each replaces."""
-    lenses: dict[tuple[str, str | None], Lens] = {}
+def read_new_intrinsics(
+    catalogue: Catalogue, paths: Sequence[Path]
+) -> dict[tuple[str, str | None], NewIntrinsics]:
+    """Reads the files, keyed by the topic and frame of the messages that each replaces."""
+    lenses: dict[tuple[str, str | None], NewIntrinsics] = {}
     sizes = {}
     for camera in catalogue.of_kind(Kind.IMAGE) if paths else ():
         for number in range(len(catalogue.bag.topics[camera.topic])):
@@ -74,8 +78,8 @@ def read_lenses(catalogue: Catalogue, paths: Sequence[Path]) -> dict[tuple[str, 
     return lenses
 
 
-def _for_one(path: Path, sizes: dict[Stream, Size]) -> list[Lens]:
-    """The camera that the file, or the file's name, names; or else the only one of its size."""
+def _for_one(path: Path, sizes: dict[Stream, Size]) -> list[NewIntrinsics]:
+    """Finds a file's camera from its camera_name or file name, or else from its image size."""
     stated = ""
     with suppress(BadInputError, AttributeError):  # OpenCV's files are not plain YAML
         stated = str(read_document(path).content.get("camera_name") or "")
@@ -83,21 +87,23 @@ def _for_one(path: Path, sizes: dict[Stream, Size]) -> list[Lens]:
     named = streams_named(sizes, stated) or by_frame or streams_named(sizes, path.stem)
     among = named or list(sizes)
     among = [camera for camera in among if camera.role is Role.COLOUR] or among
-    lenses = [Lens(path, camera, read_intrinsics(path, size=sizes[camera])) for camera in among]
+    lenses = [
+        NewIntrinsics(path, camera, read_intrinsics(path, size=sizes[camera])) for camera in among
+    ]
     lenses = [lens for lens in lenses if lens.intrinsics.size == sizes[lens.camera]] or lenses
     if len({uncompressed(lens.camera.topic) for lens in lenses}) != 1:
         raise BadInputError(
-            f"Which camera {path} is for is not clear; set its camera_name, or name the file, as "
+            f"Cannot tell which camera {path} is for; set its camera_name, or name the file, as "
             f"one of: {', '.join(camera.name for camera in sizes) or 'none, as the bag has none'}."
         )
     return lenses[:1]
 
 
-def _for_a_rig(path: Path, sizes: dict[Stream, Size]) -> list[Lens]:
+def _for_a_rig(path: Path, sizes: dict[Stream, Size]) -> list[NewIntrinsics]:
     lenses, problems = [], []
     for camera, size in sizes.items():
         try:
-            lenses.append(Lens(path, camera, read_intrinsics(path, camera.name, size)))
+            lenses.append(NewIntrinsics(path, camera, read_intrinsics(path, camera.name, size)))
         except BadInputError as error:
             problems.append(error)
     if not lenses:
@@ -108,8 +114,8 @@ def _for_a_rig(path: Path, sizes: dict[Stream, Size]) -> list[Lens]:
     return _for_one(path, sizes) if is_single else lenses
 
 
-def _with_stereo(lens: Lens) -> Lens:
-    """R and P's baseline place a camera in its pair, of which a single camera's file is silent."""
+def _with_stereo(lens: NewIntrinsics) -> NewIntrinsics:
+    """Keeps the recorded stereo rotation and baseline, which a single camera's file lacks."""
     old, new = lens.camera.intrinsics, lens.intrinsics
     if old is None or new.baseline_m.any() or not np.array_equal(new.r, np.eye(3)):
         return lens
