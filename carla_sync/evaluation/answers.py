@@ -169,7 +169,7 @@ class Answers:
 
     def _reference(self, wanted: str | None) -> Topic:
         """Returns the topic whose messages are the frames. In 2D that is the ground truth, which
-        has one message per image. In 3D it is the sensor whose stamps the detections carry."""
+        has one message per image. In 3D it is the sensor whose frame and stamps they carry."""
         catalogue, topics = self.catalogue, self.catalogue.bag.topics
         sensors = catalogue.of_kind(Kind.CLOUD) + catalogue.of_kind(Kind.IMAGE)
         if wanted is not None:
@@ -178,11 +178,14 @@ class Answers:
             return self.truth
         recorded = catalogue.sidecar.sync.reference if catalogue.sidecar else None
 
-        def evidence(topic: Topic) -> tuple[int, bool, bool, bool]:
+        def evidence(topic: Topic) -> tuple[bool, int, bool, bool, bool]:
             is_sensor = topic is not self.truth
+            has_frame = is_sensor and bool(set(topic.frame_ids) & set(self.detections.frame_ids))
+            # A node that stamps its answers when it sends them may hit a faster sensor's stamps.
             return (
+                has_frame and len(topic) >= len(self.detections),
                 int(np.isin(stamps_of(self.detections), stamps_of(topic)).sum()),
-                is_sensor and bool(set(topic.frame_ids) & set(self.detections.frame_ids)),
+                has_frame,
                 topic.name == recorded,
                 is_sensor,
             )
@@ -236,6 +239,8 @@ class Answers:
             numbers = numbers[~is_other]
         stamps_ns, firsts = np.unique(stamps_of(topic)[numbers], return_index=True)
         self._ledger.leave_out(np.delete(numbers, firsts), "duplicate_stamp")
+        # An answer comes after its frame, so of two that are equally near, the later one wins.
+        stamps_ns, firsts = stamps_ns[::-1], firsts[::-1]
         claims = [(*nearest(stamps_ns, ns), index) for index, ns in enumerate(frame_stamps_ns)]
         frame_of: dict[int, int] = {}
         for at, gap_ns, index in sorted(claims):

@@ -238,6 +238,18 @@ def test_a_late_stamp_is_scored_against_the_objects_at_that_time(road, tmp_path)
     assert scores["mean_ap"] == pytest.approx(1) and scores["frames_left_out"] == {"no_pose": 1}
 
 
+def test_late_answers_in_the_lidars_frame_are_not_taken_for_a_faster_cameras(road, tmp_path):
+    lidar_from_ego = np.linalg.inv(road.ego_from(LIDAR))
+    boxes = [(*box[:2], moved(lidar_from_ego, np.array(box[2]))) for box in (AHEAD, BEHIND)]
+    answers = each_sweep(road, *boxes, frame=LIDAR, late_ns=50 * MS)
+    scores = scored(with_answers(road, tmp_path / "late", answers))
+    assert scores["reference"] == f"{P}/lidar" and scores["mean_ap"] == pytest.approx(1)
+    # A camera's node may also answer in the LiDAR's frame.
+    answers = [answer(at_ns, LIDAR, boxes) for at_ns in road.stamps("rgb/image")]
+    scores = scored(with_answers(road, tmp_path / "camera", answers))
+    assert scores["frames"] == 20 and scores["mean_ap"] == pytest.approx(1)
+
+
 def test_the_worst_frame_comes_first_and_shows_its_errors_where_they_are(road, tmp_path):
     unlikely = "car", 0.01, (30, 30, 0)
     answers = each_sweep(road, AHEAD, BEHIND, unlikely)
