@@ -49,7 +49,9 @@ _BOX_MARGIN_M = 0.1
 # Rays are followed at half a cell, and to the grid's corners.
 _STEPS_M = np.arange(0, 60, _CELL_M / 2, dtype=np.float32)
 # Rays and cells are taken a few at a time, which keeps each thread's arrays small.
-_RAYS_AT_ONCE, _PARTS = 300, 4
+_RAYS_AT_ONCE, _PARTS = 200, 4
+# The places that rays crossed are most of a sample's memory, so they are 16-bit multiples of this.
+_UNIT_M = 0.002
 
 Job = Callable[[], None]
 
@@ -61,10 +63,10 @@ class _Sample:
     path: Path
     world_from_ego: Array
     # In the vehicle's frame: points that stand still, points that may move but have no box, and
-    # N x 3 places that a ray crossed.
+    # N x 3 places that a ray crossed, in multiples of _UNIT_M.
     still: Array
     unboxed: Array
-    crossed_m: Array
+    crossed: Array
     # By object id, points in the frame of its box.
     on_objects: dict[int, list[Array]]
     boxes: Boxes | None
@@ -98,7 +100,7 @@ class Occupancy:
 
     def _observe(self, sample: str, readings: Sequence[SampleData], boxes: Boxes | None) -> _Sample:
         ego_from_world = inverse(readings[0].world_from_ego)
-        still, unboxed, crossed_m, cameras = [], [], [], []
+        still, unboxed, crossed, cameras = [], [], [], []
         on_objects: dict[int, list[Array]] = {}
         for data in readings:
             ego_from_sensor = ego_from_world @ data.world_from_ego @ data.ego_from_sensor
@@ -110,7 +112,7 @@ class Occupancy:
                 continue
             points = np.column_stack([sweep.xyz, _BY_CATEGORY[labels]])
             is_left, object_ids = labels != _EGO, sweep.field(*OBJECT_FIELDS)
-            crossed_m.append(_crossed(ego_from_sensor, points[is_left]))
+            crossed.append(_crossed(ego_from_sensor, points[is_left]))
             if boxes and object_ids is not None:
                 for object_id, held in _in_boxes(data, points, object_ids, boxes):
                     on_objects.setdefault(object_id, []).append(held)
@@ -130,7 +132,7 @@ class Occupancy:
             readings[0].world_from_ego,
             np.vstack(still),
             np.vstack(unboxed),
-            np.vstack(crossed_m),
+            np.vstack(crossed),
             on_objects,
             boxes,
             cameras,
@@ -160,7 +162,8 @@ def _moved(a_from_b: Array, points: Array) -> Array:
 
 def _cells_of(xyz_m: Array) -> Array:
     """Returns each point's index in the flattened grid, or one past the end if it is outside."""
-    x, y, z = (np.floor((xyz_m[:, i] - _CORNER_M[i]) / _CELL_M).astype(np.int32) for i in range(3))
+    along_axes = ((xyz_m[..., axis] - _CORNER_M[axis]) / _CELL_M for axis in range(3))
+    x, y, z = (np.floor(cells).astype(np.int32) for cells in along_axes)
     is_inside = (np.minimum(np.minimum(x, y), z) >= 0) & (np.maximum(x, y) < _SHAPE[0])
     return np.where(is_inside & (z < _SHAPE[2]), (x * _SHAPE[1] + y) * _SHAPE[2] + z, _CELLS)
 
@@ -170,13 +173,21 @@ def _centres_m(cells: Array) -> Array:
 
 
 def _along_rays(start_m: Array, ends_m: Array, shares: Array) -> Iterator[tuple[Array, Array]]:
-    """Yields batches of points along the given share of each ray, with their rays' indices."""
+    """Yields, for batches of R rays, R x S x 3 points along them and the R x S cells of those.
+    A point beyond the given share of its ray counts as outside the grid."""
     lengths_m = np.linalg.norm(ends_m - start_m, axis=1).clip(1e-6)
     directions = ((ends_m - start_m) / lengths_m[:, None]).astype(np.float32)
-    for first in range(0, len(ends_m), _RAYS_AT_ONCE):
-        batch = slice(first, first + _RAYS_AT_ONCE)
-        rays, steps = np.nonzero((lengths_m[batch] * shares[batch])[:, None] > _STEPS_M)
-        yield start_m.astype(np.float32) + directions[batch][rays] * _STEPS_M[steps, None], rays
+    reaches_m = lengths_m * shares
+    # Rays of a similar length go together, so that few points are beyond their ends.
+    order = np.argsort(reaches_m)
+    for first in range(0, len(order), _RAYS_AT_ONCE):
+        rays = order[first : first + _RAYS_AT_ONCE]
+        steps_m = _STEPS_M[: _STEPS_M.searchsorted(reaches_m[rays[-1]]) + 1]
+        # Each coordinate is contiguous, since NumPy is slow along an axis of three.
+        along_m = np.ascontiguousarray(directions[rays].T)[..., None] * steps_m
+        along_m += start_m.astype(np.float32)[:, None, None]
+        along_m = along_m.transpose(1, 2, 0)
+        yield along_m, np.where(steps_m < reaches_m[rays, None], _cells_of(along_m), _CELLS)
 
 
 def _crossed(ego_from_sensor: Array, points: Array) -> Array:
@@ -189,10 +200,14 @@ def _crossed(ego_from_sensor: Array, points: Array) -> Array:
     offsets_m = points[:, :3] - start_m
     is_ground = np.isin(points[:, 3], _GROUND)
     spans_m = np.where(is_ground, abs(offsets_m[:, 2]), np.linalg.norm(offsets_m, axis=1))
-    places_m = np.full((_CELLS + 1, 3), np.nan, np.float32)
-    for along_m, _ in _along_rays(start_m, points[:, :3], 1 - _CELL_M / spans_m.clip(_CELL_M)):
-        places_m[_cells_of(along_m)] = along_m
-    return places_m[:-1][~np.isnan(places_m[:-1, 0])]
+    is_crossed, places = np.zeros(_CELLS + 1, bool), [np.empty((0, 3), np.int16)]
+    is_crossed[_CELLS] = True
+    for along_m, cells in _along_rays(start_m, points[:, :3], 1 - _CELL_M / spans_m.clip(_CELL_M)):
+        is_new = ~is_crossed[cells]
+        new, firsts = np.unique(cells[is_new], return_index=True)
+        is_crossed[new] = True
+        places.append(np.rint(along_m[is_new][firsts] / _UNIT_M).astype(np.int16))
+    return np.vstack(places)
 
 
 def _write(own: _Sample, nearby: Sequence[_Sample]) -> None:
@@ -206,7 +221,8 @@ def _write(own: _Sample, nearby: Sequence[_Sample]) -> None:
         keys.append(_keys_of(_moved(own_from_other, other.still)))
         for object_id in poses.keys() & other.on_objects.keys():
             keys += [_keys_of(_moved(poses[object_id], p)) for p in other.on_objects[object_id]]
-        is_seen[_cells_of(transform_points(own_from_other, other.crossed_m))] = True
+        crossed_m = other.crossed * np.float32(_UNIT_M)
+        is_seen[_cells_of(transform_points(own_from_other, crossed_m))] = True
     if boxes and poses:  # rays crossed an object's place before it came, or after it left
         half_m, ego_from_box = (boxes.size_m + _CELL_M) / 2, np.array(list(poses.values()))
         for cells in np.array_split(np.flatnonzero(is_seen[:-1]), _PARTS):
@@ -247,9 +263,8 @@ def _in_sight(semantics: Array, cameras: Sequence[tuple[Array, CameraModel]]) ->
         in_view = lens.in_view(transform_points(inverse(ego_from_camera), targets_m))
         start_m, ends_m = ego_from_camera[:3, 3], targets_m[in_view.indices]
         beyond = 1 + _CELL_M / np.linalg.norm(ends_m - start_m, axis=1).clip(_CELL_M)
-        for along_m, rays in _along_rays(start_m, ends_m, beyond):
-            cells = _cells_of(along_m)
+        for _, cells in _along_rays(start_m, ends_m, beyond):
             hits = is_occupied[cells]
-            hits_before = hits.cumsum() - hits
-            in_sight[cells[hits_before == hits_before[rays.searchsorted(rays)]]] = True
+            hits[:, -1] = True  # a ray that meets nothing is followed to its end
+            in_sight[cells[np.arange(hits.shape[1]) <= hits.argmax(axis=1)[:, None]]] = True
     return in_sight
