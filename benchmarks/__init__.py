@@ -1,1 +1,1 @@
-"""Speed and memory against baselines that run in the same invocation: `make bench`."""
+"""Measures speed and memory against baselines that run in the same invocation (`make bench`)."""

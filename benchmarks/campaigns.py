@@ -1,4 +1,4 @@
-"""`carla-sync campaign`, start-up included: two built-in workers against one, and planning."""
+"""Times `carla-sync campaign` with two built-in workers against one, and times its planning."""
 
 import json
 import shutil

@@ -1,4 +1,4 @@
-"""`carla-sync collect` against plain writes of the same bytes."""
+"""Compares `carla-sync collect` with plain writes of the same bytes."""
 
 import os
 import shutil
@@ -52,7 +52,8 @@ def measure(scratch: Path) -> list[dict[str, Any]]:
 
 
 def _collect(scratch: Path, workload: str, compression: str) -> tuple[float, int, bytes]:
-    """Frames a second up to the final fsync, the file's size, and a frame's worth of it."""
+    """Runs `collect`, and returns its frames a second up to the final fsync, the file's size, and
+    one frame's worth of its bytes."""
     rig, folder = workload_rig(workload, FRAMES[workload], compression), scratch / "collect"
     simulator = PreparedSimulator(rig)
     sidecar = collect(rig, simulator, folder)

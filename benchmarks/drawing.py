@@ -1,4 +1,4 @@
-"""`overlay` and `view` against `unpack`, in processor time, on the recording of `make demo`."""
+"""Compares the processor time of `overlay` and `view` with `unpack`, on the demo recording."""
 
 import resource
 import shutil

@@ -1,4 +1,4 @@
-"""Opening a bag of 200,000 small messages, against rosbags iterating over the same bag.
+"""Times opening a bag of 200,000 small messages, against rosbags iterating over the same bag.
 
 Both run in this process on a file in the page cache, and are timed in processor time.
 """

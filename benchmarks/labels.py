@@ -1,5 +1,5 @@
-"""The processor time and the memory of the exports that add labels, for a short and a ten times
-longer drive of the built-in street."""
+"""Measures the processor time and the memory of the exports that add labels, for a short and a ten
+times longer drive of the built-in street."""
 
 import shutil
 import subprocess
@@ -62,9 +62,9 @@ def export_cost(bag: Path, *options: str) -> tuple[float, float]:
 
 
 def labelled_rig(seconds: int) -> Rig:
-    """Has only key frames, each with nuScenes' 32 beams and six views. The images are small, since
-    their size changes nothing in the labels. The bag is not compressed, since the short one would
-    only part fill the reader's cache of chunks, whose size is fixed."""
+    """Returns a rig that records only key frames, with nuScenes' 32 beams and six cameras. The
+    images are small, since their size changes nothing in the labels. The bag is not compressed,
+    since the short one would only partly fill the reader's fixed-size cache of chunks."""
     beams = {
         "channels": 32,
         "range": 100,

@@ -1,4 +1,5 @@
-"""The processor time that a map adds to a nuScenes export, for a short and a long drive."""
+"""Measures the processor time that a map adds to a nuScenes export, for a short and a long
+drive."""
 
 import resource
 import shutil

@@ -1,4 +1,5 @@
-"""How much of a run the CARLA server works, if its tick takes as long as our work on it.
+"""Measures the share of a run for which the CARLA server is busy, if its tick takes as long as our
+work on that tick.
 
 The official client records from the test server, which replays one image and sleeps for the rest.
 """

@@ -10,12 +10,13 @@ _MOST_REPEATS = 7
 
 class Steady(NamedTuple):
     median: float
-    # Of the figures nearest to the median, as a share of it.
+    # This is the spread of the figures nearest to the median, as a share of it.
     spread: float
 
 
 def steady(trial: Callable[[], float]) -> Steady:
-    """Until two figures, and more than half of all, lie within 10% of each other."""
+    """Repeats a measurement until at least two figures, and more than half of all, lie within 10%
+    of each other."""
     figures = [trial()]
     while True:
         figures.append(trial())

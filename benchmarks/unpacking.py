@@ -1,4 +1,4 @@
-"""`carla-sync unpack` against the usual script and ros2_unbag, and its peak memory.
+"""Compares `carla-sync unpack` with the usual script and ros2_unbag, and measures its memory.
 
 Each tool runs as its own process, start-up included, on one MCAP bag in the page cache.
 """

@@ -1,4 +1,4 @@
-"""A bag of 500 KITTI-sized images at 20 Hz and 250 clouds of 115,000 points at 10 Hz."""
+"""Writes a bag of 500 KITTI-sized images at 20 Hz and 250 clouds of 115,000 points at 10 Hz."""
 
 import sys
 from pathlib import Path
@@ -20,7 +20,7 @@ _IMAGE_PERIOD_NS = 50_000_000
 
 
 def write_bag(folder: Path) -> Path:
-    """Uncompressed, as `ros2 bag record` writes by default. Returns the storage file."""
+    """Writes the bag uncompressed, as `ros2 bag record` does by default, and returns its file."""
     pixels, points = _content()
     with Writer(folder, version=8, storage_plugin=StoragePlugin.MCAP) as writer:
         camera = writer.add_connection(CAMERA, cdr.IMAGE, typestore=cdr.typestore())

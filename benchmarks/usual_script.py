@@ -1,4 +1,4 @@
-"""The script that people write to get pairs: all in memory, points as tuples, one thread.
+"""Extracts pairs as people's own scripts do: all in memory, points as tuples, on one thread.
 
 Usage: usual_script.py BAG DIR
 """
@@ -19,7 +19,8 @@ PCD_HEADER = (
 
 
 def read_points(cloud):
-    """A tuple for each point that has no NaN, as `point_cloud2.read_points` gives in ROS 1."""
+    """Gives a tuple for each point that has no NaN, as `point_cloud2.read_points` gives in ROS
+    1."""
     for point in struct.iter_unpack("<ffff", cloud.data):
         if not any(map(math.isnan, point)):
             yield point

@@ -1,4 +1,4 @@
-"""`carla-sync unpack` on one second of an hour's bag, against one second of a 36 s bag."""
+"""Times `carla-sync unpack` on one second of an hour's bag, against one second of a 36 s bag."""
 
 import shutil
 import struct
@@ -42,7 +42,7 @@ def measure(scratch: Path) -> list[dict[str, Any]]:
 
 
 def _write_bag(path: Path, seconds: int) -> Path:
-    """Small messages at a car's rates, by the mcap package with its defaults."""
+    """Writes small messages at a car's rates, using the mcap package with its defaults."""
     rng = np.random.default_rng(0)
     pixels, points = rng.integers(0, 256, (48, 64), np.uint8), rng.normal(0, 9, (1000, 3))
     pose = motion.encode_transforms(0, [("odom", "lidar", motion.Placement((0, 0, 0)))])

@@ -1,4 +1,5 @@
-"""The two recording workloads, and a simulator that serves them from prepared raw buffers."""
+"""Defines the two recording workloads, and a simulator that serves them from prepared raw
+buffers."""
 
 import os
 import time
@@ -34,8 +35,8 @@ _CHANNELS = 50
 
 
 def workload_rig(name: str, frames: int, compression: str = "none") -> Rig:
-    """A: three 720p cameras and 100,000 points at 10 Hz. B: six 1600x900 cameras at 10 Hz and
-    35,000 points at 20 Hz. Both have a 20 Hz IMU."""
+    """Returns a workload's rig. A has three 720p cameras and 100,000 points at 10 Hz. B has six
+    1600x900 cameras at 10 Hz and 35,000 points at 20 Hz. Both have a 20 Hz IMU."""
     if name == "A":
         kinds = [SensorType.RGB, SensorType.SEMANTIC, SensorType.DEPTH]
         (width, height), turns_hz, points = (1280, 720), 10, 100_000
@@ -73,7 +74,7 @@ def workload_rig(name: str, frames: int, compression: str = "none") -> Rig:
 
 
 def prepared_buffers(rig: Rig) -> dict[str, Any]:
-    """One tick's raw data by sensor id: real content, or rendered where that is absent."""
+    """Returns one tick's raw data by sensor id: real content, or rendered where that is absent."""
     requests = sensor_requests(rig)
     if not DATA.is_dir():
         simulator = BuiltinSimulator()
@@ -109,7 +110,7 @@ def _real_buffer(sensor: SensorRequest, index: int) -> Any:
 
 
 class PreparedSimulator(BuiltinSimulator):
-    """Answers every tick at once."""
+    """Stands in for a simulator, and answers every tick at once from prepared buffers."""
 
     def __init__(self, rig: Rig) -> None:
         super().__init__()
@@ -122,7 +123,8 @@ class PreparedSimulator(BuiltinSimulator):
         return world
 
     def close(self) -> None:
-        """The loop closes its simulator as soon as the last message has been handed over."""
+        """Notes the end of the run, since the loop closes its simulator right after the last
+        message."""
         self.running_s = time.time() - self.first_tick_s
         super().close()
 

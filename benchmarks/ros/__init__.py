@@ -1,1 +1,1 @@
-"""The parts of the benchmarks that run with ROS 2 sourced."""
+"""Holds the parts of the benchmarks that run with ROS 2 sourced."""

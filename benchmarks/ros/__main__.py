@@ -1,5 +1,5 @@
-"""The launch pipeline and `collect` against the usual one. Arguments: a scratch folder, a label for
-the DDS, and a file to fill with the results."""
+"""Compares our launch pipeline and `collect` with the usual ROS pipeline. Its arguments are a
+scratch folder, a label for the DDS, and a file to fill with the results."""
 
 import json
 import sys

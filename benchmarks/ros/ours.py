@@ -1,4 +1,4 @@
-"""Our three nodes, started as collect.launch.py starts them, and `collect`. Like the stock
+"""Times our three nodes, started as collect.launch.py starts them, and `collect`. Like the stock
 pipeline, each is timed from the first tick until the last message has been handed over."""
 
 import json
@@ -33,7 +33,8 @@ def record(
     storage: str = "mcap",
     user: bool = False,
 ) -> Result:
-    """With `user`, a node of the user's takes one camera and the LiDAR."""
+    """Times a recording by our nodes. With `user`, another node subscribes to a camera and the
+    LiDAR."""
     folder, clock = scratch / "ours", scratch / "seconds"
     programs = Path(get_package_prefix("carla_sync"), "lib", "carla_sync")
     bridge = [sys.executable, "-m", "benchmarks.ros.prepared_bridge"]

@@ -1,5 +1,5 @@
-"""The bridge node on prepared buffers. Arguments: workload, frames, compression, a file to fill
-with the seconds from the first tick until the last message was published."""
+"""Runs the bridge node on prepared buffers. Its arguments are the workload, the frames, the
+compression, and a file to fill with the seconds from the first tick to the last message."""
 
 import sys
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""The usual pipeline: cv_bridge, the approximate synchroniser and `ros2 bag record`."""
+"""Measures the usual pipeline: cv_bridge, the approximate synchroniser and `ros2 bag record`."""
 
 import os
 import shutil
@@ -24,7 +24,8 @@ _STEP = 1.1
 
 
 class RateSearch:
-    """Each search starts where the last ended, so a repeat mostly takes two trials."""
+    """Finds the highest frame rate at which the stock pipeline loses nothing. Each search starts
+    where the last ended, so a repeat mostly takes two trials."""
 
     def __init__(
         self, scratch: Path, workload: str, environment: Mapping[str, str], first_try: float
@@ -32,7 +33,8 @@ class RateSearch:
         self._trial, self._rate = partial(_trial, scratch, workload, environment), first_try
 
     def highest_lossless(self) -> float:
-        """Steps down to a rate that loses nothing, or else up to one that loses or is not kept."""
+        """Returns the highest lossless rate. It steps down until nothing is lost, or else up until
+        messages are lost or the publisher cannot keep up."""
         reached = self._trial(self._rate)
         if reached:
             while reached * _STEP > self._rate and (higher := self._trial(self._rate * _STEP)):
@@ -47,7 +49,7 @@ class RateSearch:
 
 
 def _trial(scratch: Path, workload: str, environment: Mapping[str, str], rate: float) -> float:
-    """The rate reached, or 0 if the bag or the synchroniser missed anything."""
+    """Runs at one rate, and returns the rate reached, or 0 if any message was lost."""
     frames, bag = max(_LEAST_FRAMES, round(rate * _TRIAL_S)), scratch / "stock"
     sensors = workload_rig(workload, frames).sensors
     nodes = [sys.executable, "-m", "benchmarks.ros.stock_nodes"]

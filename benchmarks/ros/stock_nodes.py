@@ -1,4 +1,4 @@
-"""The usual pipeline's two Python nodes, and a user's node beside ours. Arguments: `publish
+"""Runs the usual pipeline's two Python nodes, and a user's node beside ours. Arguments: `publish
 WORKLOAD FRAMES RATE`, `sync WORKLOAD` or `listen WORKLOAD`. Each prints one figure as it ends."""
 
 import sys
@@ -51,7 +51,7 @@ def convert(sensor: Sensor, raw: Any, header: Header, bridge: CvBridge) -> Any:
 
 
 def publish(node: Node, workload: str, frames: str, frames_per_s: str) -> None:
-    """Prints the rate that it reached."""
+    """Publishes a workload at the given rate, and prints the rate that it reached."""
     rig, bridge = workload_rig(workload, int(frames)), CvBridge()
     buffers = prepared_buffers(rig)
     publishers = [node.create_publisher(message_type(s), s.id, DEPTH) for s in rig.sensors]
@@ -71,7 +71,7 @@ def publish(node: Node, workload: str, frames: str, frames_per_s: str) -> None:
 
 
 def sync(node: Node, workload: str) -> None:
-    """Prints how many sets it made."""
+    """Runs the approximate synchroniser, and prints how many sets it made."""
     sensors = workload_rig(workload, 1).sensors
     inputs = [Subscriber(node, message_type(s), s.id, qos_profile=DEPTH) for s in sensors]
     sets: list[None] = []

@@ -1,1 +1,1 @@
-"""How well a LiDAR's edges meet a camera's: one score, one search and one verdict."""
+"""Measures how well a LiDAR's edges meet a camera's, and searches for the best correction."""

@@ -1,6 +1,8 @@
-"""A second opinion on a fit, from surfaces and not edges: where the points lie right, their
-intensity says more about the image's brightness. No search climbs this, so a fit that meets edges
-by chance does no better here than any other."""
+"""Checks a fit by the mutual information of LiDAR intensity and image brightness.
+
+The search never optimises this measure, so a fit that meets edges by chance does no better here
+than any other.
+"""
 
 import math
 from collections.abc import Sequence
@@ -14,12 +16,13 @@ from carla_sync.dataset.lidars.sweeps import INTENSITY_FIELDS
 from carla_sync.geometry.transforms import Array, transform_points
 
 _BINS, _MOST_POINTS = 8, 10_000
-# In nats. Less is rounding, as where every point has one intensity.
+# A spread of fewer nats is only rounding, as where every point has one intensity.
 _LEAST_SPREAD = 1e-6
 
 
 def brightness_deviations(observations: Sequence[Observation], correction: Array) -> float:
-    """By how many deviations the mutual information passes that under wrong shifts."""
+    """Returns by how many standard deviations the mutual information exceeds that of points which
+    are deliberately misplaced."""
     shifts_deg = np.vstack([(0, 0), CHANCE_SHIFTS_DEG])
     nats = np.sum([_information(one, correction, shifts_deg) for one in observations], axis=0)
     return float((nats[0] - np.median(nats)) / max(nats.std(), _LEAST_SPREAD))

@@ -1,4 +1,4 @@
-"""One camera of a bag or folder: which of its frames are judged, and the verdict on them."""
+"""Chooses and loads frames of one camera in a bag or folder, and judges its calibration on them."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -51,7 +51,7 @@ def is_suspect(observation: Observation) -> bool:
 
 
 class CameraFrames:
-    """Frames go by their index in the source."""
+    """Loads one camera's frames and judges its calibration. A frame is named by its index."""
 
     def __init__(self, frames: AlignedFrames, projector: Projector, camera: str) -> None:
         self.frames, self.projector, self.camera = frames, projector, camera
@@ -62,7 +62,7 @@ class CameraFrames:
         self.problem: BadInputError | None = None
 
     def keep_near(self, times_ns: Array) -> None:
-        """For poses that cover only parts of the drive."""
+        """Keeps only the frames near these times, for poses that cover only parts of the drive."""
         captures = (self.frames[i].captures[self.projector.lidar.name] for i in self.indices)
         gaps_ns = np.array([abs(times_ns - (time_ns_of(c) or 0)).min() for c in captures])
         self.indices = np.compress(gaps_ns < _NEIGHBOUR_NS, self.indices).tolist() or self.indices
@@ -74,7 +74,7 @@ class CameraFrames:
         *,
         may_stop_early: bool = False,
     ) -> tuple[Judgement, dict[int, Observation]]:
-        """Gives the verdict of every command, and the frames that it rests on. With
+        """Returns the verdict on the calibration, and the frames that it rests on. With
         `may_stop_early`, a few frames decide if each agrees and they rule out every fault."""
         chosen = self._choose(count)
         may_stop_early &= len(chosen) > _FIRST_FRAMES
@@ -114,8 +114,8 @@ class CameraFrames:
         with_neighbours: bool = False,
         delay_ns: int | None = None,
     ) -> dict[int, Observation]:
-        """Of the frames that load and show edges. Given the camera's delay, each image takes the
-        sweep that was truly nearest."""
+        """Loads these frames, and returns those that are readable and show edges. Given the
+        camera's delay, each image is paired with the sweep that was truly nearest."""
         wanted, loaded = list(indices), []
 
         def jobs() -> Iterator[Callable[[], Observation]]:
@@ -140,7 +140,7 @@ class CameraFrames:
         return {index: one for index, one in zip(loaded, found, strict=True) if has_edges(one)}
 
     def _sweep_for(self, index: int, delay_ns: int) -> int:
-        """The frame whose sweep is nearest to this one's image, once that has its delay."""
+        """Returns the frame whose sweep is nearest to this one's image, once that has its delay."""
         image_ns = (time_ns_of(self.frames[index].captures[self.camera]) or 0) + delay_ns
 
         def gap_ns(other: int) -> int:
@@ -169,8 +169,8 @@ class CameraFrames:
                     yield Neighbour(self.projector.sweep(frame), inverse(own) @ other)
 
     def _choose(self, count: int) -> list[int]:
-        """Half spread over the drive and half over its speeds, which is what sets a wrong time
-        apart from a wrong mount. Where there are poses, they must cover any delay."""
+        """Chooses the frames to judge: half spread over the drive and half over its speeds, which
+        is what tells a wrong time from a wrong mount. Any poses must cover the longest delay."""
         candidates, speeds_m_s = spread(self.indices, 4 * count), {}
         delays = np.outer((-MAX_DELAY_S, MAX_DELAY_S), np.eye(7)[-1])
         for index in candidates:

@@ -1,6 +1,6 @@
-"""A camera's rotation and delay against the LiDAR, from how each of them moves on a drive.
+"""Estimates a camera's rotation and delay against the LiDAR, from how each moves on a drive.
 
-Two sensors on one vehicle turn about one axis and travel in one direction, each seen in its own
+Two sensors on one vehicle rotate about one axis and travel in one direction, each seen in its own
 axes. The rotation that carries the LiDAR's vectors onto the camera's is the mount's: the hand-eye
 problem. On a straight road the roll about the direction of travel stays open.
 """
@@ -35,14 +35,17 @@ _RULED_OUT_NATS = stats.chi2.isf(1e-4, 1) / 2
 
 
 class Motion(NamedTuple):
+    """Holds the camera's rotations and the delay that the two sensors' motion allows."""
+
     # The rotation matrices from LiDAR to camera that the motion does not rule out, a degree apart.
     likely: Array
-    # To add to the camera's time. It is zero unless the motion rules that out.
+    # The seconds to add to the camera's time. They are zero unless the motion rules that out.
     delay_s: float
 
 
 def match_motion(paired: CameraFrames) -> Motion | None:
-    """Gives None if the vehicle stands, has no poses, or its images cannot be tracked."""
+    """Compares the camera's visual odometry with the LiDAR's motion. Returns None if the vehicle
+    stands, has no poses, or its images cannot be tracked."""
     steps = list(_steps(paired))
     if len(steps) < _LEAST_STEPS:
         return None
@@ -51,34 +54,35 @@ def match_motion(paired: CameraFrames) -> Motion | None:
 
 
 def hand_eye(camera: Array, by_delay: Array) -> Motion:
-    """Takes the camera's N x 2 x 3 steps, each a rotation vector and a unit direction of travel,
-    and the LiDAR's for each delay. The errors are taken to follow Student's distribution."""
+    """Solves the hand-eye problem for the rotation and the delay. It takes the camera's N x 2 x 3
+    steps, each a rotation vector and a unit direction of travel, and the LiDAR's for each delay.
+    The errors are taken to follow Student's distribution."""
     noise, as_given = np.radians([0.1, 3.0]), len(by_delay) // 2
 
-    def squares(turn: Array, lidar: Array) -> Array:
-        return np.square(camera - lidar @ turn.T).sum(axis=2) / noise**2
+    def squares(rotation: Array, lidar: Array) -> Array:
+        return np.square(camera - lidar @ rotation.T).sum(axis=2) / noise**2
 
-    def cost(turn: Array, lidar: Array) -> float:
-        return float(2 * np.log1p(squares(turn, lidar)).sum())
+    def cost(rotation: Array, lidar: Array) -> float:
+        return float(2 * np.log1p(squares(rotation, lidar)).sum())
 
     def fit(lidar: Array) -> Array:
         weights = np.ones(camera.shape[:2])
         for _ in range(8):
             u, _, vt = np.linalg.svd(np.einsum("nk,nki,nkj->ij", weights / noise**2, camera, lidar))
-            turn = u * (1, 1, np.linalg.det(u @ vt)) @ vt
-            weights = 1 / (1 + squares(turn, lidar))
-        return turn
+            rotation = u * (1, 1, np.linalg.det(u @ vt)) @ vt
+            weights = 1 / (1 + squares(rotation, lidar))
+        return rotation
 
     for _ in range(2):
-        turns = [fit(lidar) for lidar in by_delay]
-        costs = list(map(cost, turns, by_delay))
+        rotations = [fit(lidar) for lidar in by_delay]
+        costs = list(map(cost, rotations, by_delay))
         best = int(np.argmin(costs)) if costs[as_given] > min(costs) + _RULED_OUT_NATS else as_given
-        turn, lidar = turns[best], by_delay[best]
-        noise = noise * np.sqrt(np.median(squares(turn, lidar), axis=0)) + 1e-6
+        rotation, lidar = rotations[best], by_delay[best]
+        noise = noise * np.sqrt(np.median(squares(rotation, lidar), axis=0)) + 1e-6
     vectors = (lidar / noise[:, None]).reshape(-1, 3)
     weakest = np.linalg.eigh(vectors.T @ vectors)[1][:, -1]
-    rolled = turn @ Rotation.from_rotvec(np.outer(np.radians(range(360)), weakest)).as_matrix()
-    rises = np.array([cost(one, lidar) for one in rolled]) - cost(turn, lidar)
+    rolled = rotation @ Rotation.from_rotvec(np.outer(np.radians(range(360)), weakest)).as_matrix()
+    rises = np.array([cost(one, lidar) for one in rolled]) - cost(rotation, lidar)
     return Motion(rolled[rises < _RULED_OUT_NATS], float(_DELAYS_S[best]))
 
 
@@ -106,7 +110,8 @@ def _vectors(steps: Array) -> Array:
 
 
 def camera_step(lens: CameraModel, first_bgr: Array, second_bgr: Array) -> Array | None:
-    """Gives the second camera's 3 x 4 pose in the first one's axes, at a distance of one."""
+    """Tracks corners between two images, and returns the second camera's 3 x 4 pose in the first
+    one's axes, scaled to a distance of one. Returns None if too few can be tracked."""
     shrink = min(_IMAGE_PX / max(lens.width, lens.height), 1)
     first, second = (
         cv2.resize(
@@ -130,7 +135,7 @@ def camera_step(lens: CameraModel, first_bgr: Array, second_bgr: Array) -> Array
     essential, fits = cv2.findEssentialMat(there, here, np.eye(3), cv2.RANSAC, 0.999, pixel / 2)
     if essential is None or fits.sum() < _LEAST_CORNERS:
         return None
-    _, turn, travel, *_ = cv2.recoverPose(
+    _, rotation, travel, *_ = cv2.recoverPose(
         essential[:3], there, here, np.eye(3), distanceThresh=math.inf, mask=fits
     )
-    return np.hstack([turn, travel])
+    return np.hstack([rotation, travel])

@@ -1,7 +1,7 @@
-"""Where a camera was when it took an image, under any correction of its mount and its time.
+"""Finds where a camera was when it took an image, under any correction of its mount and time.
 
-A correction is seven numbers in the camera's axes: a rotation vector in radians, which turns the
-LiDAR about its own origin, a shift in metres, and seconds added to the camera's time.
+A correction is seven numbers in the camera's axes: a rotation vector in radians, which rotates the
+LiDAR about its own origin, a translation in metres, and seconds added to the camera's time.
 """
 
 import math
@@ -32,21 +32,22 @@ _STILL_M_S, _STILL_DEG_S = 0.3, 1.0
 
 
 def corrected(a_from_b: Array, correction: Array) -> Array:
-    """For any transform, with the correction in the axes of frame a."""
-    turn = cv2.Rodrigues(correction[TURN].astype(float))[0]
-    return rigid(turn @ a_from_b[:3, :3], a_from_b[:3, 3] + correction[SHIFT])
+    """Applies a correction's rotation and translation, in the axes of frame a, to a transform."""
+    rotation = cv2.Rodrigues(correction[TURN].astype(float))[0]
+    return rigid(rotation @ a_from_b[:3, :3], a_from_b[:3, 3] + correction[SHIFT])
 
 
 def turn_deg(correction: Array) -> float:
+    """Returns the angle of a correction's rotation, in degrees."""
     return math.degrees(np.linalg.norm(correction[TURN]))
 
 
 class NoMount(BadInputError):
-    """The camera is on a joint that has no pose at that time."""
+    """Raised when the camera is on a joint that has no pose at that time."""
 
 
 class Velocity(NamedTuple):
-    """A camera's, in its own axes."""
+    """Holds a camera's linear and angular velocity, in its own axes."""
 
     linear_m_s: Array
     angular_rad_s: Array
@@ -57,18 +58,21 @@ class Velocity(NamedTuple):
 
     @property
     def is_moving(self) -> bool:
-        turn_deg_s = math.degrees(np.linalg.norm(self.angular_rad_s))
-        return self.speed_m_s > _STILL_M_S or turn_deg_s > _STILL_DEG_S
+        angular_deg_s = math.degrees(np.linalg.norm(self.angular_rad_s))
+        return self.speed_m_s > _STILL_M_S or angular_deg_s > _STILL_DEG_S
 
 
 @dataclass(frozen=True, eq=False)
 class Exposure:
+    """Holds what it takes to project a sweep into one image: camera model, mount, poses and
+    times."""
+
     lens: CameraModel
     # Camera from LiDAR at one instant.
     mount: Array
     tree: TransformBuffer
     lidar_frame: str
-    # None in a folder made by hand.
+    # The times are None in a folder with no timestamps.
     sweep_ns: int | None
     image_ns: int | None
     # How well the mount's translation is known before the fit.
@@ -82,7 +86,7 @@ class Exposure:
 
     @cached_property
     def velocity(self) -> Velocity | None:
-        """None where there are no poses."""
+        """Returns the camera's velocity at the image's time, or None where there are no poses."""
         if self.image_ns is not None:
             with suppress(NoPose):
                 rates = self.tree.rates(self.lidar_frame, self.image_ns)
@@ -96,6 +100,8 @@ class Exposure:
         return bool(self.velocity and self.velocity.is_moving)
 
     def view(self, correction: Array = AS_GIVEN) -> View:
+        """Returns the projection from sweep to image under a correction, with motion
+        compensated."""
         mounted = View(self.lens, corrected(self.mount, correction), "")
         if self.sweep_ns is None or self.image_ns is None:
             return mounted._replace(uncompensated="the source has no stamps")
@@ -104,7 +110,7 @@ class Exposure:
 
 
 def exposure_of(projector: Projector, frame: AlignedFrame, camera: str) -> Exposure:
-    """Raises NoMount."""
+    """Returns the exposure of a camera's image in a frame, or raises NoMount."""
     lidar = projector.lidar
     sweep_ns, image_ns = (time_ns_of(frame.captures[name]) for name in (lidar.name, camera))
     image = frame.captures[camera]
@@ -116,6 +122,6 @@ def exposure_of(projector: Projector, frame: AlignedFrame, camera: str) -> Expos
 
 
 def picture_of(projector: Projector, frame: AlignedFrame, camera: str) -> Array:
-    """8-bit BGR, and the caller's own to draw on. Raises BadInputError."""
+    """Loads a camera's image as 8-bit BGR that the caller may draw on, or raises BadInputError."""
     is_labels = projector.cameras[camera].role is Role.LABELS
     return as_bgr(projector.image(frame, camera), is_labels=is_labels)

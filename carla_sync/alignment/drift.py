@@ -1,4 +1,4 @@
-"""Whether a camera still looks where its calibration says, and since when it has not: over a
+"""Detects whether a camera has drifted from its calibration, and since when. It works over a
 sliding window for the monitor, and over a whole bag for `inspect`."""
 
 from collections import deque
@@ -40,6 +40,8 @@ _MIXED = Judgement(UNDETERMINED, "The data cannot tell: some frames agree, and o
 
 
 class MountDrift(Result):
+    """Describes how far a camera is off its calibration, and since when."""
+
     # None for a transform that is inverted, or lacks the optical rotation.
     turn_deg: float | None
     camera_late_ms: float | None
@@ -51,11 +53,13 @@ class MountDrift(Result):
 
 
 class MountCheck(Result):
+    """Holds the result of checking one camera's calibration against a LiDAR."""
+
     state: MountState = UNKNOWN
     verdict: Verdict = UNDETERMINED
     lidar: str | None = None
     reason: str
-    # Only if misaligned.
+    # This is set only if the camera is misaligned.
     drift: MountDrift | None = Field(default=None, exclude=True)
 
 
@@ -69,7 +73,8 @@ def _check_of(
     since_ns: int = 0,
     at_s: float | None = None,
 ) -> MountCheck:
-    """`bad` are some frames of a camera that is off, from the time that it has been so."""
+    """Turns a judgement into a check's result. For a camera that is off, `bad` holds some frames
+    from the time that it has been so."""
     verdict, reason = judgement.verdict, judgement.reason
     if not judgement.is_off:
         state: MountState = UNKNOWN if verdict == UNDETERMINED else ALIGNED
@@ -91,18 +96,19 @@ def _check_of(
 
 
 def _gain(observation: Observation, judgement: Judgement) -> float:
-    """What the correction adds to one frame's score."""
+    """Returns what the correction adds to one frame's score."""
     before, after = (Score([observation], c) for c in (AS_GIVEN, judgement.correction))
     return float((after.at_centre(COARSE_DEG) - before.at_centre(COARSE_DEG)).sum())
 
 
 def _latest_run(gains: Sequence[float]) -> int:
-    """How many of the last frames gain most together."""
+    """Returns how many of the last frames have the largest total gain."""
     return int(np.cumsum(gains[::-1]).argmax()) + 1
 
 
 def _judge_window(window: Sequence[Observation]) -> Judgement:
-    """One odd frame, with a lorry passing, must not outvote the others."""
+    """Judges a window of frames. A fault must show in all but one of them, so that a passing lorry
+    cannot raise an alarm."""
     if len(window) < WINDOW:
         return _TOO_EARLY
     judgement = judge(window)
@@ -112,11 +118,12 @@ def _judge_window(window: Sequence[Observation]) -> Judgement:
 
 
 class DriftWatch:
-    """Give it a frame about every `EVERY_NS`. An alarm stands until the edges agree again."""
+    """Watches one camera for drift, given a frame about every `EVERY_NS`. An alarm stays raised
+    until the edges agree again."""
 
     def __init__(self) -> None:
         self.check = _check_of(_TOO_EARLY)
-        # Of the newest frames, whether or not it changed the check.
+        # The judgement of the newest frames, whether or not it changed the check.
         self.judgement = _TOO_EARLY
         self._window: deque[Observation] = deque(maxlen=WINDOW)
 
@@ -187,8 +194,8 @@ def check_mounts(
 
 
 def _lidar(catalogue: Catalogue, matching: Matching) -> str | None:
-    """The reference, as every command chooses it. Where that is no LiDAR or is ambiguous, a check
-    is still of use, so the first is taken."""
+    """Returns the topic of the LiDAR to check against: the reference, as every command chooses it,
+    or the first LiDAR if the reference is ambiguous or is another sensor."""
     lidars = [stream.topic for stream in candidates(catalogue.streams.values(), Role.LIDAR)]
     with suppress(BadInputError):
         matching = Matching(matching.reference, matching.topics or lidars)
@@ -214,8 +221,8 @@ def _check_mount(
 
 
 class _BagCamera:
-    """A few frames are probed, and only doubt makes it read more. Frames go by their place among
-    those that have this camera."""
+    """Checks one camera over a whole bag. It probes a few frames, and reads more only if they are
+    inconclusive. A frame's `place` is its index among those that have this camera."""
 
     def __init__(self, frames: BagFrames, projector: Projector, name: str, start_ns: int) -> None:
         self._frames, self._name, self._start_ns = frames, name, start_ns
@@ -225,7 +232,8 @@ class _BagCamera:
         self._observe = lru_cache(_PROBES + WINDOW)(self._load)
 
     def check(self) -> MountCheck:
-        """Aligned only on evidence: every probe that does not agree is cleared by its window."""
+        """Checks the camera. It counts as aligned only if each probe that disagrees is cleared by
+        the window of frames around it."""
         probed = [one for one in map(self._observe, self._probes) if one]
         suspects = [place for place in self._probes if self._is_suspect(place)]
         if not suspects and _agrees_within(quick := judge(probed), LEAST_TURN_DEG / 2):
@@ -253,7 +261,7 @@ class _BagCamera:
         return not (observation := self._observe(place)) or is_suspect(observation)
 
     def _window(self, place: int) -> list[Observation]:
-        """What the monitor would see from here on, or of the last frames."""
+        """Returns the window of frames that the monitor would see from here on, or the last one."""
         frames = (self._frames[index] for index in self._indices[max(place - 10, 0) : place + 10])
         stamps_ns = [frame.captures[self._frames.reference].stamp_ns or 0 for frame in frames]
         # A slow camera's frames come in bursts, which a median would mistake for its rate.
@@ -263,12 +271,14 @@ class _BagCamera:
         return list(islice(filter(None, map(self._observe, places[: 2 * WINDOW])), WINDOW))
 
     def _from(self, place: int) -> Observation | None:
-        """A frame with too few edges goes with a later one, so doubt moves a fault's start earlier.
-        The strides double, as a bare stretch may be long."""
+        """Returns this frame, or a later one if it has too few edges, so that a fault is never
+        dated too late. The strides double, as a stretch with no edges may be long."""
         strides = range((len(self._indices) - place).bit_length())
         return next(filter(None, (self._observe(place + 2**power - 1) for power in strides)), None)
 
     def _first_bad(self, judgement: Judgement, probes: list[int]) -> int:
+        """Finds by bisection the first frame that the judgement's correction improves."""
+
         def gain(place: int) -> float:
             return _gain(one, judgement) if (one := self._from(place)) else 0.0
 

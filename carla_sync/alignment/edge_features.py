@@ -1,4 +1,4 @@
-"""Places where a LiDAR expects an image to change.
+"""Finds edge features in a LiDAR sweep: the points at which an image should have an edge too.
 
 Outlines of things and poles show as jumps in range: depth edges. Lane markings and signs show as
 steps in intensity, and what is brighter to a LiDAR is mostly brighter to a camera too.
@@ -30,7 +30,7 @@ _LEAST_CONTRAST, _MOST_STEPS = 0.05, 2000
 _BETWEEN_RINGS, _INTENSITY = 0.5, 0.5
 # A few centimetres of error in the mount move nearer features by a third of a degree or more.
 _NEAR_M = 8.0
-# So that a handful of features does not count as much as hundreds.
+# This keeps a handful of features from counting as much as hundreds.
 _FEW = 10.0
 # A point hides another that lies this close in direction and a tenth further away.
 _SAME_RAY_RAD, _HIDING_SHARE = math.radians(0.2), 0.1
@@ -44,7 +44,7 @@ _ENOUGH_DEPTH_EDGES = 500
 
 
 class EdgeFeatures(NamedTuple):
-    """In the LiDAR's frame."""
+    """Holds the depth edges and intensity steps of a sweep, in the LiDAR's frame."""
 
     xyz: Array
     # N x 3: half the way between the two rays; for a step in intensity, towards the brighter.
@@ -64,18 +64,19 @@ class EdgeFeatures(NamedTuple):
 
 
 class Neighbour(NamedTuple):
-    """A sweep just before or after another."""
+    """Holds the sweep just before or after another one, with its relative pose."""
 
     sweep: Sweep
-    # Into the other's frame.
+    # The transform from this sweep's frame to the other's.
     pose: Array
 
 
 def gather_edge_features(
     sweep: Sweep, neighbours: Sequence[Neighbour], lens: CameraModel, camera_from_lidar: Array
 ) -> EdgeFeatures:
-    """Neighbours show which features are on things that move, the vehicle's own body among them.
-    Their rays also fall between those of a sparse sweep."""
+    """Finds a sweep's edge features with the help of the neighbouring sweeps. Those show which
+    features are on things that move, such as the vehicle's own body, and their rays fill in a
+    sparse sweep."""
 
     def find(of: Sweep, pose: Array) -> EdgeFeatures:
         found = find_edge_features(
@@ -111,8 +112,8 @@ def gather_edge_features(
 def find_edge_features(
     xyz: Array, intensity: Array | None, lens: CameraModel, camera_from_lidar: Array
 ) -> EdgeFeatures:
-    """Those in the camera's view, from N x 3 valid points in any order. Neighbours go by
-    direction, so no ring is needed."""
+    """Finds the edge features in the camera's view, from N x 3 valid points in any order.
+    Neighbouring rays are found by direction, so no ring field is needed."""
     in_camera = transform_points(camera_from_lidar, xyz)
     near = lens.in_view(in_camera, _MARGIN_SHARE * lens.focal_px).indices
     xyz = take_points(xyz, near)
@@ -135,8 +136,9 @@ def find_edge_features(
 
 
 def find_viewpoint(xyz: Array, camera_m: Array) -> Array:
-    """Where the points were seen from. A ray stops at the first surface, so from the sensor no
-    point hides another. That is the origin, unless the cloud was merged in the vehicle's frame."""
+    """Returns where the points were seen from. A ray stops at the first surface, so from the sensor
+    no point hides another. That is the origin, unless the cloud was merged in the vehicle's
+    frame."""
     if len(xyz) < _LEAST_POINTS or (at_origin := _hidden(xyz, np.zeros(3))) <= _USUALLY_HIDDEN:
         return np.zeros(3)
     place, hidden = camera_m, _hidden(xyz, camera_m)
@@ -152,6 +154,7 @@ def find_viewpoint(xyz: Array, camera_m: Array) -> Array:
 
 
 def _hidden(xyz: Array, viewpoint: Array) -> float:
+    """Returns the share of points that another point hides from this viewpoint."""
     x, y, z = (xyz - viewpoint.astype(xyz.dtype)).T
     level_m = np.hypot(x, y)
     column, row = (np.rint(np.arctan2(*of) / _SAME_RAY_RAD) for of in ((y, x), (z, level_m)))
@@ -162,7 +165,7 @@ def _hidden(xyz: Array, viewpoint: Array) -> float:
 
 
 def _kinds(xyz: Array, intensity: Array) -> Iterator[tuple[EdgeFeatures, float]]:
-    """Each kind of feature, and its share of the score."""
+    """Yields each kind of feature, and its share of the score."""
     if len(xyz) < _LEAST_POINTS or not (scan := _Scan(xyz)).is_regular:
         return
     neighbours = [[scan.rays.neighbours(axis, side) for side in (-1, 1)] for axis in (0, 1)]
@@ -187,7 +190,7 @@ def _joined(parts: Iterable[EdgeFeatures]) -> EdgeFeatures:
 
 
 class _Scan:
-    """A cloud by azimuth and elevation, measured in the steps between its rays."""
+    """Indexes a cloud by azimuth and elevation, measured in the steps between its rays."""
 
     def __init__(self, xyz: Array) -> None:
         self._xyz, range_m = xyz, np.linalg.norm(xyz, axis=1)
@@ -202,7 +205,8 @@ class _Scan:
             self.rays = RayGrid(self._grid, np.nextafter(math.tau / self._steps_rad[0], np.inf))
 
     def depth_edges(self, axis: int, side: int, behind: Array, ahead: Array) -> EdgeFeatures:
-        """Each lies halfway between the last ray that hit and the first that passed."""
+        """Finds the jumps in range along one axis. Each edge lies halfway between the last ray that
+        hit the near object and the first that passed it."""
         range_m = self._range_m[:-1]
         least_m = np.maximum(_LEAST_JUMP_M, _LEAST_JUMP_SHARE * range_m)
         jump_m, slope_m = self._range_m[ahead] - range_m, abs(self._range_m[behind] - range_m)
@@ -243,7 +247,8 @@ class _Scan:
         return EdgeFeatures((here + there) / 2, across, weight, np.ones(len(step), bool))
 
     def _before_gaps(self, is_last: Array, is_smooth: Array, side: int) -> Array:
-        """Points before more missing returns in a row than random drop-outs would explain."""
+        """Returns the points before more missing returns in a row than random drop-outs would
+        explain."""
         run = math.log(_CHANCE_OF_FALSE_GAP) / math.log(np.clip(is_last.mean(), 0.1, 0.7))
         at = np.flatnonzero(is_last & is_smooth)
         for steps in range(2, math.ceil(run) + 1):

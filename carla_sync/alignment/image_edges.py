@@ -1,5 +1,5 @@
-"""An image's edges as thin lines, so that a fit can be told in pixels. The search does not use
-them: it does better on the gradients themselves."""
+"""Finds an image's edges as thin lines, so that a fit can be reported in pixels. The search does
+not use them, as it does better on the gradients themselves."""
 
 import math
 from functools import reduce
@@ -23,11 +23,12 @@ _WEAK, _STRONG = 8, 16
 
 
 def reach_px(lens: CameraModel) -> float:
+    """Returns the distance in pixels beyond which a depth edge matches no image edge."""
     return lens.focal_px * math.radians(_REACH_DEG)
 
 
 class ImageEdges:
-    """The pixels of an image's upright edges, and those of its level ones."""
+    """Holds the pixels of an image's vertical and horizontal edges, for nearest-edge queries."""
 
     def __init__(self, picture_bgr: Array, lens: CameraModel) -> None:
         self._reach_px, per_deg = reach_px(lens), lens.focal_px * math.radians(1)

@@ -1,5 +1,5 @@
-"""How far LiDAR points lie from the moving objects that they hit. The vehicle's own motion can be
-compensated, but theirs cannot."""
+"""Measures how far LiDAR points lie from the moving objects that they hit. The vehicle's own motion
+can be compensated, but theirs cannot."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -22,7 +22,7 @@ _UNHIDDEN = 0.95
 
 
 class ObjectHits(NamedTuple):
-    """One moving object's points, in the LiDAR's frame."""
+    """Holds one moving object's points, in the LiDAR's frame."""
 
     id: int
     xyz: Array
@@ -39,6 +39,7 @@ class ObjectOffset(NamedTuple):
 
 
 def moving_hits(sweep: Sweep, boxes: Boxes, world_from_lidar: Array) -> list[ObjectHits]:
+    """Returns the points of a sweep that lie on each moving object."""
     moving = np.flatnonzero(boxes.is_moving)
     if not len(moving) or not len(sweep.xyz):
         return []
@@ -59,7 +60,8 @@ def moving_hits(sweep: Sweep, boxes: Boxes, world_from_lidar: Array) -> list[Obj
 def object_offsets(
     objects: Sequence[ObjectHits], view: View, exposure_s: float, seen: Mapping[int, Box2D] | None
 ) -> list[ObjectOffset]:
-    """`exposure_s` counts from the sweep's time."""
+    """Measures how far each object's points are drawn from where it was when the image was taken,
+    which is `exposure_s` after the sweep's time."""
     offsets = []
     for hits in objects:
         drawn = view.lens.in_view(transform_points(view.camera_from_lidar, hits.xyz))

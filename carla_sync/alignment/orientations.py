@@ -1,4 +1,4 @@
-"""Rough mounts of a camera from one or a few scenes, with nothing known of where it points.
+"""Searches all orientations for rough mounts of a camera, from one or a few scenes.
 
 The image's straight lines suggest which way is up. For each such direction the image is laid out as
 a panorama round the LiDAR's upright axis, and an FFT correlates it with the LiDAR's edges at every
@@ -21,7 +21,8 @@ from carla_sync.geometry.transforms import Array, rigid
 
 _COLUMNS = 600
 _PIXEL_RAD = math.tau / _COLUMNS
-# In cycles a turn. Lower ones only tell a busy side of the scene from a bare one, and the blur
+# These spatial frequencies are in cycles for each revolution. Lower ones only tell a busy side of
+# the scene from a bare one, and the blur
 # leaves little of higher ones.
 _LOWEST, _HIGHEST = 20, 270
 _PITCH_STEP_DEG, _ROLL_STEP_DEG, _TILTS, _TILTS_AT_ONCE = 0.75, 1.5, 600, 50
@@ -65,24 +66,24 @@ def rough_mounts(
 
     def best(table: Array, places: Array, count: int) -> list[Array]:
         heading, tilt = np.unravel_index(np.argsort(-table, axis=None)[: 50 * count], table.shape)
-        turns, at_m = tilts[tilt] @ spins[heading], places_m[places[heading, tilt].astype(int)]
-        kept = islice(separate(turns, _APART_DEG), count)
-        return [rigid(turns[i], -turns[i] @ at_m[i]) for i in kept]
+        rotations, at_m = tilts[tilt] @ spins[heading], places_m[places[heading, tilt].astype(int)]
+        kept = islice(separate(rotations, _APART_DEG), count)
+        return [rigid(rotations[i], -rotations[i] @ at_m[i]) for i in kept]
 
     found = best(round_lidar, place, count)
     return found if given_m is None else found + best(at_given, np.full_like(place, -1), count // 4)
 
 
 def searches_covered(*, is_position_given: bool) -> float:
-    """Gives the number of searches round a start that it would take to try as many mounts."""
+    """Returns how many local searches it would take to try as many mounts as this one does."""
     cubic_deg = _TILTS * _PITCH_STEP_DEG * _ROLL_STEP_DEG * 360
     places = 1 if is_position_given else len(_PLACES_M)
     return places * cubic_deg / (4 / 3 * math.pi * SEARCH_DEG**3)
 
 
-def separate(turns: Array, apart_deg: float) -> Iterator[int]:
+def separate(rotations: Array, apart_deg: float) -> Iterator[int]:
     """Chooses the rotation matrices that lie at least this far from every earlier choice."""
-    flat, is_open = turns.reshape(-1, 9), np.ones(len(turns), bool)
+    flat, is_open = rotations.reshape(-1, 9), np.ones(len(rotations), bool)
     while is_open.any():
         yield (chosen := int(is_open.argmax()))
         is_open &= flat @ flat[chosen] < 1 + 2 * math.cos(math.radians(apart_deg))

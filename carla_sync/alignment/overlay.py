@@ -78,7 +78,8 @@ def write_overlays(
     check: bool = True,
     on_progress: Progress = lambda _: None,
 ) -> AlignmentReport:
-    """Without `check`, it draws the pictures, but neither scores nor judges them."""
+    """Draws the LiDAR's points on every image, and writes the pictures and alignment.json. Without
+    `check`, it neither scores nor judges them."""
     frames.use_only(projector.cameras, each_alone=True)
     with new_folder(folder, Option("every"), Option("start_ns"), Option("end_ns")) as draft:
         writer = _OverlayWriter(frames, projector, draft, save_points, check)
@@ -109,7 +110,7 @@ class _OverlayWriter:
         self._checked = set(checked if check else ())
         self.cameras = {name: _CameraTally() for name in projector.cameras}
         self._sweeps = SweepTally()
-        # By stream, the first.
+        # This holds the first problem of each stream.
         self._problems: dict[str, Note] = {}
 
     def jobs(self, on_progress: Progress) -> Iterator[Callable[[], dict[str, FrameScore]]]:

@@ -1,4 +1,4 @@
-"""The content of alignment.json: by frame, by camera and overall."""
+"""Defines the content of alignment.json: the scores by frame, by camera and overall."""
 
 import itertools
 import math
@@ -24,8 +24,8 @@ _Figure = Annotated[
 _Notes = Annotated[
     SkipValidation[list[Note]], PlainSerializer(lambda notes: [note.sentence for note in notes])
 ]
-_WRONG_TURNS = np.radians(
-    [(*turn, 0, 0, 0, 0) for turn in itertools.product((-2.5, 2.5), repeat=3)]
+_WRONG_ROTATIONS = np.radians(
+    [(*rotation, 0, 0, 0, 0) for rotation in itertools.product((-2.5, 2.5), repeat=3)]
 )
 
 
@@ -41,7 +41,7 @@ class FrameScore(Result):
 
 
 def score_px(frames: Iterable[FrameScore]) -> float | None:
-    """Every edge counts alike."""
+    """Returns the mean gap in pixels over all edges of these frames, or None if they have none."""
     scored = [(frame.score_px or 0, frame.edges) for frame in frames if frame.edges]
     edges = sum(count for _, count in scored)
     return sum(px * count for px, count in scored) / edges if edges else None
@@ -71,6 +71,9 @@ class Stability(Result):
 
 
 class HeldOutGaps(Result):
+    """Holds the mean gap in pixels under the given calibration, the best time offset, the best
+    mount, and rotations that are deliberately wrong."""
+
     as_given: _Figure
     best_time: _Figure
     best_mount: _Figure
@@ -78,8 +81,10 @@ class HeldOutGaps(Result):
 
     @staticmethod
     def of(observations: Sequence[Observation], found: SearchResult) -> "HeldOutGaps":
-        wrong = found.best.correction + _WRONG_TURNS
-        chance_px = np.concatenate([one.gaps_px(turn) for one in observations for turn in wrong])
+        wrong = found.best.correction + _WRONG_ROTATIONS
+        chance_px = np.concatenate(
+            [one.gaps_px(rotation) for one in observations for rotation in wrong]
+        )
         return HeldOutGaps(
             as_given=found.given.gap_px(observations),
             best_time=found.retimed.gap_px(observations),
@@ -89,7 +94,8 @@ class HeldOutGaps(Result):
 
 
 def in_camera_frame(mount: Array, correction: Array) -> tuple[list[float], list[float]]:
-    """The turn in degrees, then the shift, that make this correction to points in the camera."""
+    """Expresses a correction as a rotation in degrees and then a translation in metres, both
+    applied to points in the camera's frame."""
     shift_m = (corrected(mount, correction) @ inverse(mount))[:3, 3]
     return np.degrees(correction[TURN]).round(2).tolist(), shift_m.round(3).tolist()
 
@@ -136,7 +142,8 @@ class AlignmentReport(Result):
 
 
 def worst_camera(cameras: Mapping[str, CameraAlignment]) -> str:
-    """The commoner fault outranks the other, a fault outranks doubt, and doubt agreement."""
+    """Returns the name of the camera with the worst verdict. The commoner fault ranks first, then
+    the other fault, then undetermined, then aligned."""
     verdicts: list[str] = [camera.verdict for camera in cameras.values()]
     faults = sorted((TIMING, EXTRINSICS), key=verdicts.count, reverse=True)
     order = [*faults, UNDETERMINED, ALIGNED]

@@ -1,4 +1,4 @@
-"""Frames of a LiDAR and cameras, also where a camera's stamps are too late for the usual match."""
+"""Pairs a LiDAR's sweeps with images, even if a camera's timestamps are too late to match."""
 
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
@@ -30,7 +30,7 @@ def for_drawing(matching: Matching, cameras: Sequence[str]) -> Matching:
 def open_pairs(
     source: Path, matching: Matching | None, needs: Needs | None = None
 ) -> AlignedFrames:
-    """As `open_frames`."""
+    """Opens a source as `open_frames` does, but widens the threshold for a late camera."""
     require_finished(source)
     matching = matching or Matching()
     if is_unpacked_folder(source) or loose_images(source):
@@ -43,8 +43,8 @@ def open_pairs(
 
 
 def match_pairs(catalogue: Catalogue, matching: Matching, needs: Needs | None = None) -> BagFrames:
-    """Unless the user set the threshold, one that most images miss gives way to the longest delay
-    that the search covers."""
+    """Matches a bag's sweeps and images. If most images miss the default threshold, it is widened
+    to the longest delay that the search covers. A threshold that the user set is kept."""
     usual_ns = threshold_ns(catalogue, matching)
     if matching.threshold_ns is None and usual_ns < _WIDE_NS:
         wide = BagFrames(catalogue, replace(matching, threshold_ns=_WIDE_NS), needs)
@@ -60,7 +60,7 @@ def match_pairs(catalogue: Catalogue, matching: Matching, needs: Needs | None = 
 
 
 def _usual_gap_ns(frames: BagFrames, camera: str) -> float:
-    """What three in four of the closest pairs stay within."""
+    """Returns the 75th percentile of the time from each image to its nearest sweep."""
     if not (is_paired := frames.matched[camera] >= 0).any():
         return 0.0
     images = frames.matched[camera][is_paired]
@@ -73,7 +73,7 @@ def _usual_gap_ns(frames: BagFrames, camera: str) -> float:
 
 
 def only_topics(streams: Iterable[Stream], matching: Matching, topics: Sequence[str]) -> Matching:
-    """Less the options that are about other topics. The first is the reference."""
+    """Narrows the matching options to these topics, of which the first is the reference."""
     known = list(streams)
 
     def is_kept(name: str) -> bool:

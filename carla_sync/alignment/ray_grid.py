@@ -1,4 +1,4 @@
-"""The spacing of a sweep's rays and each ray's neighbours, from their directions alone."""
+"""Finds the spacing of a sweep's rays and each ray's neighbours, from their directions alone."""
 
 import numpy as np
 from scipy.spatial import cKDTree
@@ -48,7 +48,7 @@ class RayGrid:
         phase = np.angle(np.exp(2j * np.pi * grid[::16]).sum(axis=0)) / (2 * np.pi)
         shifted = np.ascontiguousarray(grid.T) - phase[:, None]
         cells = np.rint(shifted)
-        # Of each ray from its cell's centre. The index past the end stands for no ray.
+        # The offset of each ray from its cell's centre. The index past the end stands for no ray.
         self._offsets = np.append(shifted - cells, [[np.nan], [np.nan]], axis=1)
         to_seam = np.minimum(grid[:, 0], steps_per_turn - grid[:, 0])
         self._to_seam, self._to_border = to_seam, 0.5 - abs(shifted - cells).max(axis=0)

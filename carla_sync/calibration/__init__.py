@@ -1,1 +1,1 @@
-"""Intrinsics, extrinsics and time offsets, each with its uncertainty."""
+"""Calibrates intrinsics, extrinsics and time offsets, and gives the uncertainty of each."""

@@ -1,4 +1,4 @@
-"""`calibrate beams`: the elevation and range offsets of each ring of a spinning LiDAR."""
+"""Implements `calibrate beams`, which finds the elevation and range offsets of each LiDAR ring."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -60,14 +60,14 @@ class BeamCalibration(Calibration):
     lidar_frame: str
     elevation_offset_deg: ByRing
     range_offset_m: ByRing
-    # As recorded. It is not a number for a ring with no points.
+    # Each ring's elevation as recorded. It is NaN for a ring with no points.
     elevation_deg: Annotated[list[float], rounded(3)]
     standard_deviations: BeamDeviations
     undetermined: UndeterminedRings
     # The root mean square distance of points from planes that the fit did not use.
     held_out_thickness_before_m: Rounded
     held_out_thickness_m: Rounded
-    # Without it, all offsets are zero.
+    # Whether the offsets make those planes thinner. If they do not, all offsets are zero.
     improved: bool
     sweeps: int = Field(serialization_alias="sweeps_used")
     planes: int
@@ -81,10 +81,11 @@ def calibrate_beams(
     deskewing: Deskewing | None = None,
     on_progress: Progress = lambda _: None,
 ) -> BeamCalibration:
-    """Sweeps that odometry cannot place, such as those with no stamps, count each by itself."""
+    """Finds the elevation and range offsets of each ring of a spinning LiDAR. Sweeps for which
+    odometry finds no pose, such as those with no timestamps, are fitted one by one."""
     with open_frames(source, matching, {Role.LIDAR: lidar}) as frames:
         stream = frames.chosen[Role.LIDAR]
-        sweeps, count = _placed_sweeps(frames, stream, deskewing or Deskewing())
+        sweeps, count = _sweeps_with_poses(frames, stream, deskewing or Deskewing())
         warnings = list(frames.warnings)
     on_progress(0.5)
     xyz, rings = np.vstack([s.xyz for s in sweeps]), np.concatenate([s.rings for s in sweeps])
@@ -130,21 +131,22 @@ def calibrate_beams(
                 "planes",
                 ("ring", "mean distance behind the planes, cm"),
                 np.arange(count),
-                *(100 * _by_ring(*points, count) for points in (fit.residuals_before, after)),
+                *(100 * _mean_by_ring(*points, count) for points in (fit.residuals_before, after)),
             )
         ],
     )
 
 
-def _placed_sweeps(
+def _sweeps_with_poses(
     frames: AlignedFrames, lidar: Stream, deskewing: Deskewing
 ) -> tuple[list[PlacedSweep], int]:
-    """Also gives the number of rings. Recorded poses only de-skew, as they may drift or jump."""
+    """Loads sweeps with their poses from LiDAR odometry, and returns them with the number of rings.
+    Recorded poses are used only for de-skewing, as they may drift or jump."""
     trajectories = follow_lidar(frames, lidar, deskewing)
     supply_poses(frames, lidar, lambda: trajectories)
     reader = SweepReader(frames, lidar, deskewing)
     captures = [c for c in frames.captures(lidar.name) if c.frame_id == lidar.frame_id]
-    placed = list(_followed(captures, trajectories))
+    placed = list(_captures_with_poses(captures, trajectories))
     placed = placed or [(capture, np.eye(4), n) for n, capture in enumerate(captures)]
     placed, rng = spread(placed, _SWEEPS), np.random.default_rng(0)
     worlds = np.unique([world for *_, world in placed], return_inverse=True)[1]
@@ -181,10 +183,10 @@ def _placed_sweeps(
     return [sweep for sweep, count in zip(sweeps, counts, strict=True) if count == usual], usual
 
 
-def _followed(
+def _captures_with_poses(
     captures: Sequence[Capture], trajectories: Sequence[LidarTrajectory]
 ) -> Iterator[tuple[Capture, Array, int]]:
-    """Gives the sweeps that odometry has placed, each with its pose and its world's number."""
+    """Yields each sweep that odometry has a pose for, with that pose and its trajectory's index."""
     for world, trajectory in enumerate(trajectories):
         poses = trajectory.interpolated()
         # The first and the last sweep reach past the poses, and so cannot be de-skewed.
@@ -195,7 +197,7 @@ def _followed(
                     yield capture, poses.at(time_ns)[0], world
 
 
-def _by_ring(rings: Array, values: Array, count: int) -> Array:
+def _mean_by_ring(rings: Array, values: Array, count: int) -> Array:
     return np.bincount(rings, values, count) / np.bincount(rings, minlength=count).clip(1)
 
 

@@ -1,4 +1,4 @@
-"""A checkerboard: its corners in an image, and from them its pose."""
+"""Finds a checkerboard's corners in an image, and its pose from those corners."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,8 +21,8 @@ _MIN_TILT_DEG = 10
 
 @dataclass(frozen=True)
 class Checkerboard:
-    """Counts are of inner corners. The board's frame has its origin in the pattern's middle, x
-    along the rows, and z away from the viewer."""
+    """Describes a checkerboard by its counts of inner corners and the size of a square. Its frame
+    has the origin in the pattern's middle, x along the rows, and z away from the viewer."""
 
     columns: int
     rows: int
@@ -37,23 +37,23 @@ class Checkerboard:
 
     @property
     def corners_m(self) -> Array:
-        """N x 3, row by row."""
+        """Returns the N x 3 inner corners in the board's frame, row by row."""
         y, x = np.indices((self.rows, self.columns)).reshape(2, -1)
         return np.column_stack([x - x.mean(), y - y.mean(), np.zeros(len(x))]) * self.square_m
 
     def square_px(self, corners_px: Array) -> float:
-        """The shortest side of any square."""
+        """Returns the shortest side of any square in the image, in pixels."""
         grid = corners_px.reshape(self.rows, self.columns, 2)
         return float(min(np.linalg.norm(np.diff(grid, axis=i), axis=2).min() for i in (0, 1)))
 
     def orderings(self, corners_px: Array) -> list[Array]:
-        """The corners, numbered from each end that a detector may start at."""
+        """Returns the corners in each order in which a detector may number them."""
         grid = corners_px.reshape(self.rows, self.columns, 2)
         quarters = range(4) if self.rows == self.columns else (0, 2)
         return [np.rot90(grid, quarter).reshape(-1, 2) for quarter in quarters]
 
     def movements(self, corners_px: Array, others_px: Sequence[Array]) -> Array:
-        """The RMS distance from one detection to each of the others, in squares."""
+        """Returns the RMS distance from one detection to each of the others, in squares."""
         others = np.reshape(others_px, (-1, *corners_px.shape))
         squared = [((others - c) ** 2).sum(axis=2).mean(axis=1) for c in self.orderings(corners_px)]
         return np.sqrt(np.min(squared, axis=0)) / self.square_px(corners_px)
@@ -69,7 +69,8 @@ def as_grey(image: Array) -> Array:
 
 
 def find_corners(grey: Array, pattern: Checkerboard) -> Array | None:
-    """N x 2 pixels in the order of `corners_m`, or None unless the whole pattern is seen."""
+    """Returns the corners as N x 2 pixels in the order of `corners_m`, or None unless the whole
+    pattern is seen."""
     if min(grey.shape) < 4 * min(pattern.columns, pattern.rows) + 16:
         return None
     for scale in sorted({min(side_px / max(grey.shape), 1) for side_px in _SEARCH_SIDES_PX}):
@@ -88,7 +89,7 @@ def find_corners(grey: Array, pattern: Checkerboard) -> Array | None:
 
 
 def _search(grey: Array, pattern: Checkerboard) -> Array | None:
-    """The two detectors fail on different images, and the first is much quicker."""
+    """Tries OpenCV's two detectors, which fail on different images. The first is much quicker."""
     size = (pattern.columns, pattern.rows)
     flags = cv2.CALIB_CB_ADAPTIVE_THRESH | cv2.CALIB_CB_NORMALIZE_IMAGE | cv2.CALIB_CB_FAST_CHECK
     found, corners = cv2.findChessboardCorners(grey, size, flags=flags)
@@ -99,22 +100,26 @@ def _search(grey: Array, pattern: Checkerboard) -> Array | None:
 
 class BoardPose(NamedTuple):
     camera_from_board: Array
-    # Of a rotation vector and a shift, in the board's own axes.
+    # The covariance of a rotation vector and a translation, in the board's own axes.
     covariance: Array
     rms_px: float
 
 
 def board_pose(camera: CameraModel, pattern: Checkerboard, corners_px: Array) -> BoardPose | None:
-    """None if the corners lie outside the part of the image that the camera model describes."""
+    """Finds the board's pose from its corners. Returns None if they lie outside the part of the
+    image that the camera model describes."""
     slopes = camera.rays(corners_px)[:, :2]
     valid = np.isfinite(slopes).all(axis=1)
     if valid.mean() < 0.75:
         return None
     # A plane seen from afar fits two poses, tilted opposite ways.
-    _, turns, shifts, _ = cv2.solvePnPGeneric(
+    _, rotations, translations, _ = cv2.solvePnPGeneric(
         pattern.corners_m[valid], slopes[valid], np.eye(3), np.zeros(4), flags=cv2.SOLVEPNP_IPPE
     )
-    starts = [np.append(turn, shift) for turn, shift in zip(turns, shifts, strict=True)]
+    starts = [
+        np.append(rotation, translation)
+        for rotation, translation in zip(rotations, translations, strict=True)
+    ]
     poses = [
         _refined_pose(camera, pattern.corners_m, corners_px, corrected(np.eye(4), start))
         for start in starts
@@ -124,7 +129,7 @@ def board_pose(camera: CameraModel, pattern: Checkerboard, corners_px: Array) ->
 
 
 def are_parallel(normals: Array) -> bool:
-    """Whether N boards are tilted too little against each other to show perspective."""
+    """Says whether N boards are tilted too little against each other to show perspective."""
     return bool((normals @ normals.T).min() > np.cos(np.radians(_MIN_TILT_DEG)))
 
 

@@ -1,7 +1,7 @@
 """Fits a radar's yaw to the range rates of the targets that stand still.
 
 Such a target approaches at the radar's own velocity along the ray. The vehicle's motion gives that
-velocity in the vehicle's axes, so the range rates show how the radar is turned against them.
+velocity in the vehicle's axes, so the range rates show how the radar is rotated against them.
 """
 
 import math
@@ -29,12 +29,12 @@ _ITERATIONS, _PARTS = 12, 10
 
 
 class Detections(NamedTuple):
-    """Each array has a row for each detection, in order of time."""
+    """Holds radar detections with the vehicle's motion at each, one row each, in time order."""
 
     # Unit vectors in the vehicle's axes, as the initial mount puts them.
     rays: Array
     range_rate_m_s: Array
-    # Of the point on the vehicle where the initial mount has the radar, in the vehicle's axes.
+    # The velocity of the radar's initial position, in the vehicle's axes.
     velocity_m_s: Array
     yaw_rate_rad_s: Array
 
@@ -43,10 +43,12 @@ class Detections(NamedTuple):
 
 
 class DopplerFit(NamedTuple):
+    """Holds a fitted radar mount, the radar's noise, and the share of targets that are static."""
+
     # The yaw and the pitch in radians to add to the initial mount, the scale of the speed, and the
     # metres to add along x and y. All but the yaw are there only so that they do not bias it.
     values: Array
-    # Of the range rate in m/s and of the azimuth in radians, both squared.
+    # The noise variances of the range rate (in m/s) and of the azimuth (in radians).
     variances: Array
     static_share: float
 
@@ -59,10 +61,10 @@ class DopplerFit(NamedTuple):
         return float(self.values[2])
 
     def mount(self, initial: Array, *, is_reversed: bool) -> Array:
-        """Gives vehicle from radar. A radar that faces the other way and counts range rates with
-        the other sign measures the same."""
-        turn = Rotation.from_euler("z", self.yaw_rad + math.pi * is_reversed).as_matrix()
-        return rigid(turn @ initial[:3, :3], initial[:3, 3] + (*self.values[3:], 0))
+        """Returns the fitted vehicle_from_radar. `is_reversed` rotates it by 180 degrees, since a
+        radar that faces the other way and signs its range rates the other way measures the same."""
+        rotation = Rotation.from_euler("z", self.yaw_rad + math.pi * is_reversed).as_matrix()
+        return rigid(rotation @ initial[:3, :3], initial[:3, 3] + (*self.values[3:], 0))
 
 
 def first_fit(detections: Detections, position_prior_m: float) -> DopplerFit:
@@ -93,8 +95,8 @@ def refined(
     fixes_scale: bool = False,
     iterations: int = _ITERATIONS,
 ) -> tuple[DopplerFit, Array]:
-    """Alternates between which targets are static, their noise, and the mount. Also gives the
-    covariance that independent noise would leave."""
+    """Refines a fit by estimating in turn which targets are static, their noise, and the mount.
+    Also returns the covariance that independent noise would leave."""
     values, variances, share = fit
     scale_prior = 1e-6 if fixes_scale else MOST_SCALE - 1
     prior = np.array([np.inf, _PITCH_PRIOR_RAD, scale_prior, *[position_prior_m] * 2]) ** -2.0
@@ -120,8 +122,8 @@ def refined(
 
 
 def covariance_of(detections: Detections, fit: DopplerFit, position_prior_m: float) -> Array:
-    """Adds to the fit's own covariance its spread as each tenth of the drive is left out, which
-    shows the errors that a stretch has in common, such as those of the poses."""
+    """Returns the fit's covariance, widened by a jackknife over tenths of the drive. The jackknife
+    shows errors that neighbouring scans share, such as those of the poses."""
     parts = np.arange(len(detections.rays)) * _PARTS // len(detections.rays)
     others = [
         refined(detections.where(parts != part), fit, position_prior_m, iterations=2)[0].values
@@ -144,6 +146,7 @@ def residuals(detections: Detections, values: Array) -> tuple[Array, Array]:
 
 
 def static_probability(detections: Detections, fit: DopplerFit) -> Array:
+    """Returns the probability that each detection is of a static target."""
     misses_m_s, terms = residuals(detections, fit.values)
     variance = terms @ fit.variances
     static = fit.static_share * np.exp(-(misses_m_s**2) / variance / 2)

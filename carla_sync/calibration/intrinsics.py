@@ -1,4 +1,4 @@
-"""`calibrate camera`: intrinsics from views of a checkerboard."""
+"""Implements `calibrate camera`, which finds intrinsics from views of a checkerboard."""
 
 import math
 from collections import Counter
@@ -44,7 +44,7 @@ _MIN_COVERAGE = 0.5
 _GOOD_RMS_PX = 1.0
 _OUTLIER_RATIO = 4
 _CLEARLY_BETTER, _WIDEST_PINHOLE_RAD = 0.9, 1.0
-# Of the focal length.
+# A parameter is undetermined if its standard deviation passes this share of the focal length.
 _DEVIATION_LIMIT = 0.02
 # Focal lengths to start from, in image diagonals: from a fisheye to a telephoto lens.
 _FOCAL_STARTS = np.geomspace(0.2, 6, 9)
@@ -61,12 +61,13 @@ class IntrinsicDeviations(Result):
 
 class ReprojectionError(Result):
     rms_px: Annotated[float, rounded(3)]
-    # Under a camera fitted without this view.
+    # The error under intrinsics that were fitted without this view.
     held_out_rms_px: Annotated[float, rounded(3)]
 
 
 class IntrinsicCalibration(LeftOutFrames, Calibration):
-    """Its file is a ROS camera_info file with more keys."""
+    """Holds a camera's calibrated intrinsics. It is written as a ROS camera_info file with more
+    keys."""
 
     camera_name: str = Field(exclude=True)
     camera: SkipValidation[CameraModel] = Field(exclude=True)
@@ -76,7 +77,7 @@ class IntrinsicCalibration(LeftOutFrames, Calibration):
     held_out_rms_px: Rounded
     # The share of the image inside the corners' outline.
     coverage: Annotated[float, rounded(3)]
-    # In pixels. None if the source has no usable intrinsics.
+    # The recorded intrinsics, with errors in pixels. None if the source has no usable intrinsics.
     start: Baseline | None = None
     views: dict[str, ReprojectionError]
 
@@ -93,7 +94,7 @@ class IntrinsicsFit(NamedTuple):
     poses: Array
     # One for each view.
     rms_px: Array
-    # Of fx, fy, cx, cy, then the distortion coefficients.
+    # The covariance of fx, fy, cx, cy, and then the distortion coefficients.
     covariance: Array
 
 
@@ -107,7 +108,8 @@ def calibrate_intrinsics(
     rectified: bool | None = None,
     on_progress: Progress = lambda _: None,
 ) -> IntrinsicCalibration:
-    """`model` is a key of MODELS, or None for the one that fits."""
+    """Finds a camera's intrinsics from its images of a checkerboard. `model` is a key of MODELS, or
+    None to choose the one that fits."""
     with open_frames(source, matching, {Role.COLOUR: camera}) as frames:
         stream = frames.chosen[Role.COLOUR]
         seen = [frame for frame in frames if stream.name in frame.captures]
@@ -126,7 +128,7 @@ def calibrate_intrinsics(
 def fit_intrinsics(
     views: Sequence[BoardView], pattern: Checkerboard, model: str | None, ledger: FrameLedger
 ) -> IntrinsicCalibration:
-    """From the corners alone, so with no overlays and no start."""
+    """Fits intrinsics to detected corners. The result has no overlays and no baseline yet."""
     views = _most_varied(_of_one_size(views, ledger), pattern, ledger)
     ledger.require([view.number for view in views], "use images of one size, from one camera")
     corners_px = [view.corners_px for view in views]
@@ -134,7 +136,7 @@ def fit_intrinsics(
         _fit(*_first_guess(name, views[0].image_size, pattern, corners_px), pattern, corners_px)
         for name in ([MODELS[model]] if model else MODELS.values())
     ]
-    fit, rival = _choose_model(fits)
+    fit, alternative = _choose_model(fits)
 
     def refit(kept: list[int]) -> IntrinsicsFit:
         return _fit(fit.camera, fit.poses[kept], pattern, [views[i].corners_px for i in kept])
@@ -150,17 +152,17 @@ def fit_intrinsics(
     )
     spread = jackknife_covariance([_parameters(other.camera) for other in held_out.models])
     deviations = np.sqrt(at_least(fit.covariance, spread).diagonal())
-    if rival:
+    if alternative:
         deviations[:4] = np.hypot(
-            deviations[:4], _parameters(rival)[:4] - _parameters(fit.camera)[:4]
+            deviations[:4], _parameters(alternative)[:4] - _parameters(fit.camera)[:4]
         )
     fx, fy, cx, cy, *others = deviations
-    # Distortion can mimic the missing perspective, and leave a small deviation on a wrong value.
+    # Distortion can mimic the missing perspective, and leave a small uncertainty on a wrong value.
     normals = Rotation.from_rotvec(fit.poses[:, :3]).as_matrix()[:, :, 2]
     weak = (deviations[:4] > _DEVIATION_LIMIT * fit.camera.focal_px) | are_parallel(normals)
     hull = cv2.convexHull(np.vstack([view.corners_px for view in views]).astype(np.float32))
     undetermined = [name for name, is_weak in zip(PARAMETERS, weak, strict=True) if is_weak]
-    if rival and not _agree(fit.camera, rival):
+    if alternative and not _agree(fit.camera, alternative):
         undetermined.append(MODEL)
     result = IntrinsicCalibration(
         camera_name="",
@@ -183,7 +185,8 @@ def fit_intrinsics(
 
 
 def _choose_model(fits: Sequence[IntrinsicsFit]) -> tuple[IntrinsicsFit, CameraModel | None]:
-    """Also gives the other model, if the views do not rule it out."""
+    """Chooses between the pinhole and the fisheye fit. Also returns the other model, if the views
+    do not rule it out."""
     errors_px = [np.median(fit.rms_px) for fit in fits]
     if len(fits) == 1 or min(errors_px) < _CLEARLY_BETTER * max(errors_px):
         return fits[int(np.argmin(errors_px))], None
@@ -198,14 +201,16 @@ def _choose_model(fits: Sequence[IntrinsicsFit]) -> tuple[IntrinsicsFit, CameraM
 
 
 def _agree(camera: CameraModel, other: CameraModel) -> bool:
-    """On where the rays through the middles of the image's sides land."""
+    """Says whether two models agree on where the rays through the middles of the image's sides
+    land."""
     sides_px = np.array([(0, 0.5), (1, 0.5), (0.5, 0), (0.5, 1)]) * (camera.width, camera.height)
     apart_px = np.hypot(*(other.project(camera.rays(sides_px)) - sides_px).T)
     return bool((apart_px < _DEVIATION_LIMIT * camera.focal_px).all())
 
 
 def _error_px(camera: CameraModel, pattern: Checkerboard, view: BoardView) -> float:
-    """With only the board's pose fitted. Infinite where the camera model does not reach."""
+    """Returns a view's reprojection error with only the board's pose fitted. It is infinite where
+    the camera model does not reach."""
     pose = board_pose(camera, pattern, view.corners_px)
     return pose.rms_px if pose else np.inf
 
@@ -238,7 +243,7 @@ def _of_one_size(views: Sequence[BoardView], ledger: FrameLedger) -> list[BoardV
 def _most_varied(
     views: Sequence[BoardView], pattern: Checkerboard, ledger: FrameLedger
 ) -> list[BoardView]:
-    """Each next view is the one farthest from those already chosen."""
+    """Keeps the most varied views, by choosing each next one farthest from those already chosen."""
     corners_px, nearest = [view.corners_px for view in views], np.full(len(views), np.inf)
     for _ in range(min(_MAX_VIEWS, len(views))):
         nearest = np.minimum(nearest, pattern.movements(corners_px[nearest.argmax()], corners_px))
@@ -250,7 +255,7 @@ def _most_varied(
 def _first_guess(
     model: str, size: tuple[int, int], pattern: Checkerboard, corners_px: Sequence[Array]
 ) -> tuple[CameraModel, Array]:
-    """The undistorted, centred camera that fits best, and the poses that go with it."""
+    """Returns the undistorted, centred camera that fits best, and the poses that go with it."""
 
     def attempt(focal_px: float, views: Sequence[Array]) -> tuple[float, CameraModel, Array]:
         centre_px = (np.array(size) - 1) / 2
@@ -271,20 +276,24 @@ def _first_guess(
 def _fit(
     start: CameraModel, poses: Array, pattern: Checkerboard, corners_px: Sequence[Array]
 ) -> IntrinsicsFit:
-    """One solver for both models, as OpenCV's `fisheye.calibrate` gives no deviations and
-    diverges: on 5 of 8 simulated wide lenses from its own start, and at times even from ours.
-    For a pinhole, this finds the same minimum as `calibrateCamera`."""
+    """Fits the intrinsics and the boards' poses by Levenberg-Marquardt.
+
+    OpenCV's `fisheye.calibrate` gives no standard deviations, and it diverged on 5 of 8 simulated
+    wide lenses, so both models use this solver. For a pinhole, it finds the same minimum as
+    `calibrateCamera`.
+    """
     seen_px, size = np.array(corners_px), (start.width, start.height)
     shared, views = len(_parameters(start)), len(poses)
 
     def misses_px(x: Array) -> Array:
         each = x[shared:].reshape(views, 6)
-        turned_m = pattern.corners_m @ Rotation.from_rotvec(each[:, :3]).as_matrix().swapaxes(1, 2)
+        rotated_m = pattern.corners_m @ Rotation.from_rotvec(each[:, :3]).as_matrix().swapaxes(1, 2)
         camera = _model(start.model, size, x[:shared])
-        return (camera.project(turned_m + each[:, None, 3:]) - seen_px).ravel()
+        return (camera.project(rotated_m + each[:, None, 3:]) - seen_px).ravel()
 
     def slopes(x: Array) -> Array:
-        """A pose moves only its own view's corners, so one step serves every view."""
+        """Returns the Jacobian. A pose moves only its own view's corners, so one step serves every
+        view."""
         here = misses_px(x)
         rows, matrix = np.arange(len(here)), np.zeros((len(here), len(x)))
         own = shared + 6 * (rows // seen_px[0].size)
@@ -355,7 +364,8 @@ def _warnings(result: IntrinsicCalibration) -> Iterator[Note]:
 def _overlays(
     camera: CameraModel, pattern: Checkerboard, views: Sequence[BoardView], images: Iterator[Array]
 ) -> Iterator[BeforeAfter]:
-    """The corners as found, and the same picture undistorted, where their rows are straight."""
+    """Yields each image with its corners drawn, and its undistorted copy, whose rows are
+    straight."""
     rows, columns = np.indices((camera.height, camera.width), np.float32)
     rays = np.dstack([columns, rows, np.ones_like(rows)]) @ np.linalg.inv(camera.k).T
     sources_px = camera.project(rays).astype(np.float32)

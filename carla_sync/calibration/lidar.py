@@ -1,4 +1,4 @@
-"""`calibrate lidar`: one LiDAR against another, from the surfaces that both see."""
+"""Implements `calibrate lidar`, which calibrates one LiDAR against another from shared surfaces."""
 
 from collections.abc import Iterable
 from contextlib import suppress
@@ -57,9 +57,9 @@ class LidarCalibration(TimedCalibration):
 """
 
     frames: int = Field(serialization_alias="frames_used")
-    # Of the LiDAR's points.
+    # The share of the LiDAR's points that lie on the reference's surfaces.
     share_on_reference_surfaces: Rounded
-    # Its error is the share that is not.
+    # The initial transform, whose error is the share of points that do not.
     start: Baseline | None
 
 
@@ -73,7 +73,8 @@ def calibrate_lidar(
     deskewing: Deskewing | None = None,
     on_progress: Progress = lambda _: None,
 ) -> LidarCalibration:
-    """`to` is the reference. With no `initial` and no recorded transform, every turn is tried."""
+    """Finds the transform and the time offset from `lidar` to the reference LiDAR `to`. With no
+    `initial` file and no recorded transform, it searches all orientations."""
     start = LidarCalibration.read_start(initial)
     matching = matching or Matching()
     if not is_unpacked_folder(source):
@@ -89,13 +90,13 @@ def calibrate_lidar(
     start = recorded_transform(tree, reference, other) if start is None else start
     before = Registration(np.eye(4) if start is None else start)
     reach_deg = 180 if start is None else registration.REACH_DEG
-    fit, *rivals = registration.search(pairs, before.reference_from_lidar, reach_deg)
+    fit, *alternatives = registration.search(pairs, before.reference_from_lidar, reach_deg)
     covariance = registration.covariance(pairs, fit)
     uncertainty = Uncertainty(covariance[:6, :6])
     share = float(registration.on_surface(pairs, fit).mean())
     if (
         share < _LEAST_SHARE_ON_SURFACE
-        or not all(registration.beats(pairs, fit, rival) for rival in rivals)
+        or not all(registration.beats(pairs, fit, alternative) for alternative in alternatives)
         or any(weak.kind == "rotation" for weak in uncertainty.undetermined)
     ):
         raise CarlaSyncError(
@@ -132,7 +133,7 @@ def calibrate_lidar(
         fit = retimed
     result.warnings = warnings + undetermined_notes(result.uncertainty, result.AXES, fix)
     if not knows_offset:
-        sentence = "The time offset is undetermined; it takes a change of speed."
+        sentence = "The time offset is undetermined; record a drive with changes of speed."
         result.warnings.append(Note("undetermined", sentence))
     result.overlays = [
         BeforeAfter.of("clouds", *(_picture(pairs[0], one) for one in (before, fit)))
@@ -152,13 +153,13 @@ def _cloud_pairs(
     pairs, reader = [], SweepReader(frames, reference, deskewing)
     for at in spread(range(len(both)), _FRAMES):
         ours, theirs = reader.load(both[at][0]), load_sweep(both[at][1], tree, deskewing)
-        # Poses reach the LiDAR through the mount that is in doubt, so the fit de-skews it itself.
+        # De-skewing needs the very mount that is being calibrated, so the fit does it itself.
         measured_xyz = load_sweep(both[at][1], tree, Deskewing(enabled=False)).xyz
         neighbours = (reader.load(c) for c, _ in both[max(at - 1, 0) :][:3])
         twist = _twist(tree, reference, ours, neighbours)
         ours_xyz, delays_s = ours.xyz, np.zeros(len(measured_xyz))
         if ours.offsets_s is not None and not ours.is_deskewed:
-            ours_xyz = registration.carried(ours_xyz, twist, ours.offsets_s)
+            ours_xyz = registration.deskewed(ours_xyz, twist, ours.offsets_s)
         if ours.time_ns is not None and theirs.time_ns is not None:
             delays_s += (theirs.time_ns - ours.time_ns) / 1e9
         if theirs.offsets_s is not None:
@@ -183,7 +184,8 @@ def _in_range(xyz: Array) -> Array:
 def _twist(
     tree: TransformBuffer, reference: Stream, sweep: Sweep, neighbours: Iterable[Sweep]
 ) -> Array:
-    """From the poses or else from the sweeps around. Clouds with no times are of one instant."""
+    """Returns the reference's angular and linear velocity, from the poses or else from the
+    neighbouring sweeps. It is zero for clouds with no timestamps."""
     if (time_ns := sweep.time_ns) is None:
         return np.zeros(6)
     with suppress(NoPose):
@@ -199,7 +201,8 @@ def _twist(
 
 
 def _picture(pair: CloudPair, fit: Registration) -> Array:
-    """From above the reference, with its x up: its points in grey, and the LiDAR's in orange."""
+    """Draws both clouds from above, with the reference's x axis pointing up. The reference's points
+    are grey, and the other LiDAR's are orange."""
     canvas = np.zeros((_PICTURE_PX, _PICTURE_PX, 3), np.uint8)
     for xyz, bgr in (
         (pair.reference.xyz, (170, 170, 170)),

@@ -28,14 +28,15 @@ _LIMITS = _PRIOR / 2
 _POSE_PRIOR = np.repeat([math.radians(0.5), 0.1], 3)
 # The sides of the cubes that planes are looked for in. Each is twice the one before.
 _CUBES_M = (1.0, 2.0, 4.0)
-# The cubes stand askew, since a road or a wall on a face of theirs would be split by its noise.
+# The grid of cubes is rotated, since a road or a wall on a face of theirs would be split by its
+# noise.
 _GRID = Rotation.from_rotvec((0.3, 0.4, 0.5)).as_matrix()
 # A plane has this many points, and is this many times as wide as it is thick.
 _LEAST_POINTS, _LEAST_FLATNESS = 20, 5.0
-# Any two rings lie in a plane, so it takes the variance of the numbers of three.
+# Any two rings lie in a plane, so a plane's ring numbers must vary as much as three rings' do.
 _LEAST_RING_VARIANCE = 0.5
 _THINNEST_M = 0.002
-# In standard deviations. At this scale, Cauchy's weights keep 95% of the efficiency.
+# The scale of the Cauchy loss, in standard deviations. It keeps 95% of the efficiency.
 _CAUCHY = 2.385
 # For each pass, the share of the prior's errors that the rings are still expected to have. A ring
 # that is far off would otherwise be taken for an outlier, and stay where it is.
@@ -45,6 +46,8 @@ _SIDEWAYS_RATIO = 20.0
 
 
 class PlacedSweep(NamedTuple):
+    """Holds a sweep's points, the ring of each, and the LiDAR's pose."""
+
     # N x 3 in the LiDAR's frame: as measured, and how de-skewing moves them.
     xyz: Array
     deskewing_m: Array
@@ -55,6 +58,8 @@ class PlacedSweep(NamedTuple):
 
 
 class BeamFit(NamedTuple):
+    """Holds the fitted offsets, their standard deviations, and the errors before and after."""
+
     offsets: Array
     deviations: Array
     # These offsets are held at zero.
@@ -70,7 +75,7 @@ class BeamFit(NamedTuple):
 
 
 class _Planes(NamedTuple):
-    """Each array has a row for each cube."""
+    """Holds the plane that fits each cube of space best, with one row for each cube."""
 
     counts: Array
     centres: Array
@@ -91,7 +96,8 @@ class _Equations(NamedTuple):
 def adjust(
     sweeps: Sequence[PlacedSweep], elevations_rad: Array, on_progress: Progress
 ) -> BeamFit | None:
-    """Takes each ring's elevation as recorded, and gives None if there are too few planes."""
+    """Fits the rings' offsets, given each ring's recorded elevation. Returns None if there are too
+    few planes."""
     sweeps, ranks = (
         [_on_cones(s, elevations_rad) for s in sweeps],
         elevations_rad.argsort().argsort(),
@@ -99,25 +105,25 @@ def adjust(
     offsets = np.zeros(2 * len(ranks))
     sweeps = _moved(sweeps, _equations(sweeps, offsets, ranks, _PRIOR), offsets)
     # These planes are found and weighted before any offset, which favours leaving the beams alone.
-    judge, costs = _equations(sweeps, offsets, ranks, 0 * _PRIOR), []
+    baseline, costs = _equations(sweeps, offsets, ranks, 0 * _PRIOR), []
     for done, expected in enumerate(_PASSES):
         equations = _equations(sweeps, offsets, ranks, expected * _PRIOR)
-        if min(np.count_nonzero(one.weights) for one in (judge, equations)) < _FOLDS // 2:
+        if min(np.count_nonzero(one.weights) for one in (baseline, equations)) < _FOLDS // 2:
             return None
         found, deviations, is_held, left_out = _solved(equations.normal, offsets, not expected)
         sweeps, offsets = _moved(sweeps, equations, found - offsets), found
         on_progress(done / len(_PASSES))
-    for fold in np.flatnonzero(judge.weights):
-        normal, weight, others = judge.normal[fold], judge.weights[fold], left_out[fold]
-        steps = (_with_poses(judge.normal.sum(axis=0) - normal, x) for x in (0 * others, others))
+    for fold in np.flatnonzero(baseline.weights):
+        normal, weight, others = baseline.normal[fold], baseline.weights[fold], left_out[fold]
+        steps = (_with_poses(baseline.normal.sum(axis=0) - normal, x) for x in (0 * others, others))
         costs.append([step @ normal @ step / weight for step in steps])
     before_m2, after_m2 = np.transpose(costs)
-    residuals = judge.residuals, equations.residuals
-    return BeamFit(offsets, deviations, is_held, before_m2, after_m2, judge.planes, *residuals)
+    residuals = baseline.residuals, equations.residuals
+    return BeamFit(offsets, deviations, is_held, before_m2, after_m2, baseline.planes, *residuals)
 
 
 def _moved(sweeps: Sequence[PlacedSweep], equations: _Equations, step: Array) -> list[PlacedSweep]:
-    """Gives the sweeps the poses that suit a step of the offsets."""
+    """Returns the sweeps with their poses adjusted to suit a change of the offsets."""
     moves = _with_poses(equations.normal.sum(axis=0), step)[len(step) : -1].reshape(-1, 6)
     return [
         sweep._replace(world_from_lidar=corrected(sweep.world_from_lidar, move))
@@ -141,7 +147,8 @@ def _pose_information(normal: Array, offsets: int) -> Array:
 
 
 def _with_poses(normal: Array, step: Array) -> Array:
-    """Gives a step of the offsets, the step of the poses that suits it best, and then a one."""
+    """Extends a step of the offsets with the best step of the poses, and a final 1 that multiplies
+    the residual."""
     count = len(step)
     pull = normal[count:-1, :count] @ step + normal[count:-1, -1]
     return np.concatenate([step, -np.linalg.solve(_pose_information(normal, count), pull), [1]])
@@ -184,7 +191,8 @@ def _solved(normal: Array, offsets: Array, holds: bool) -> tuple[Array, Array, A
 def _equations(
     sweeps: Sequence[PlacedSweep], offsets: Array, ranks: Array, expected: Array
 ) -> _Equations:
-    """`expected` holds the errors of elevation and of range that the rings may still have."""
+    """Finds the planes under these offsets and builds the normal equations of each fold. `expected`
+    holds the errors of elevation and of range that the rings may still have."""
     elevation_rad, range_m = offsets.reshape(2, -1)
     placed = []
     for xyz, deskewing_m, rings, pose, _ in sweeps:
@@ -217,9 +225,9 @@ def _equations(
         back_m = (off_m * facing / (facing**2 + 1e-4))[:, None]
         within = np.einsum("ni,nij->nj", from_centre - back_m * rays, axes)
         within[:, 0] = 1
-        turning = np.cross(xyz[at] - back_m * rays - origins[owners[at]], normals)
+        rotating = np.cross(xyz[at] - back_m * rays - origins[owners[at]], normals)
         rising = (ranges_m[at] - back_m[:, 0]) * _dot(normals, upwards[at])
-        slopes = np.column_stack([rising, facing, turning, normals, off_m])
+        slopes = np.column_stack([rising, facing, rotating, normals, off_m])
         poses = len(offsets) + 6 * owners[at, None] + np.arange(6)
         last = np.full(len(at), width - 1)
         columns = np.column_stack([rings[at], rings[at] + len(ranks), poses, last])
@@ -248,7 +256,7 @@ def _weights(off_m: Array, numbers: Array, rings: Array, expected_m2: Array) -> 
 
 
 def _without_planes(jacobian: sparse.csr_matrix, plane_slopes: Array, numbers: Array) -> Array:
-    """Gives JᵀJ, less the part that moving and tilting each plane would explain."""
+    """Eliminates the planes from JᵀJ, by removing what moving and tilting them would explain."""
     information = _summed_products(plane_slopes, numbers) + 1e-6 * np.eye(3)
     whitening = np.linalg.inv(np.linalg.cholesky(information))
     basis = np.einsum("nij,nj->ni", whitening[numbers], plane_slopes)
@@ -260,8 +268,9 @@ def _without_planes(jacobian: sparse.csr_matrix, plane_slopes: Array, numbers: A
 def _find_planes(
     xyz: Array, cubes: Array, worlds: Array, ranks: Array, slack_m: float
 ) -> tuple[Array, _Planes]:
-    """Gives each point's row in the planes, or -1. A cube is taken whole unless the planes in its
-    smaller cubes have under half of its variance, and the gap is more than `slack_m` explains."""
+    """Finds the planes in the points, and returns each point's plane (or -1) with them. A cube is
+    taken whole unless the planes in its smaller cubes have under half of its variance, and the gap
+    is more than `slack_m` explains."""
     numbers, thickness_m2 = np.full(len(xyz), -1), np.zeros(len(xyz))
     levels: list[_Planes] = []
     for level in range(len(_CUBES_M)):

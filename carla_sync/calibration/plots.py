@@ -1,4 +1,5 @@
-"""Plots as the pictures that a calibration keeps. Only the kinds that plot load matplotlib."""
+"""Draws the plots that are saved with a calibration. It is apart because matplotlib loads
+slowly."""
 
 import numpy as np
 from matplotlib.backends.backend_agg import FigureCanvasAgg
@@ -14,7 +15,7 @@ def new_figure(height_in: float) -> Figure:
 
 
 def as_picture(figure: Figure) -> Array:
-    """Gives 8-bit BGR."""
+    """Renders a figure as an 8-bit BGR image."""
     pixels, (width, height) = FigureCanvasAgg(figure).print_to_buffer()  # type: ignore[no-untyped-call]
     return np.frombuffer(pixels, np.uint8).reshape(height, width, 4)[..., 2::-1].copy()
 

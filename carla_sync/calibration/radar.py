@@ -1,4 +1,4 @@
-"""`calibrate radar`: a radar's yaw on the vehicle, from a drive."""
+"""Implements `calibrate radar`, which finds a radar's yaw on the vehicle from a drive."""
 
 import math
 from collections.abc import Sequence
@@ -36,13 +36,13 @@ from carla_sync.runtime import Progress
 _LEAST_STATIC, _LEAST_STATIC_SHARE = 100, 0.2
 # How far the radar may be from a position that was measured, and from none at all.
 _POSITION_PRIOR_M, _NO_POSITION_PRIOR_M = 0.3, 3.0
-# What one drive cannot average out, such as the tyres' slip.
+# This is the yaw error that one drive cannot average out, such as the tyres' slip.
 _SHARED_DEG = 0.05
-# Chance passes this many standard deviations once in a hundred times.
+# Noise exceeds this many standard deviations once in a hundred times.
 _SIGNIFICANT = NormalDist().inv_cdf(0.995)
 # Maps of the static targets are compared in cells of this size, over this many parts of the drive.
 _CELL_M, _MAP_PARTS = 1.0, 8
-# It takes this much to rule out one of the mounts that explain the same range rates.
+# It takes this much confidence to rule out one of the mounts that explain the same range rates.
 _CONFIDENCE = 0.999
 # An initial yaw that was judged by eye is right within this.
 _ROUGH_YAW_RAD = math.radians(30)
@@ -59,7 +59,7 @@ class RadarCalibration(ExtrinsicCalibration):
 """
 
     yaw_deg: Annotated[float, rounded(4)]
-    # From the initial transform, and None without one.
+    # The change from the initial transform, or None if there was none.
     yaw_change_deg: Annotated[float | None, rounded(4)]
     improved: bool | None
     # Which way a target moves if its range rate is positive.
@@ -71,7 +71,8 @@ class RadarCalibration(ExtrinsicCalibration):
 
 
 class _Candidate(NamedTuple):
-    """One of the four mounts that explain the same range rates."""
+    """Holds one of the four mounts that explain the same range rates: the radar may face either of
+    two opposite ways, and be either way up."""
 
     fit: DopplerFit
     is_reversed: bool
@@ -81,11 +82,12 @@ class _Candidate(NamedTuple):
     cells: Array
 
     @property
-    def turn_rad(self) -> float:
+    def yaw_change_rad(self) -> float:
         return abs(math.remainder(self.fit.yaw_rad + math.pi * self.is_reversed, math.tau))
 
     def beats(self, other: "_Candidate") -> bool:
-        """Turns show the radar's position, and the wrong way up mirrors that."""
+        """Says whether the data rules out the other mount in favour of this one, by a sharper map
+        or a more plausible position. Corners show the position, and the wrong way up mirrors it."""
         own, others = (
             np.sum((one.fit.values[3:] / _POSITION_PRIOR_M) ** 2) for one in (self, other)
         )
@@ -102,7 +104,8 @@ def calibrate_radar(
     motion: VehicleMotion | None = None,
     on_progress: Progress = lambda _: None,
 ) -> RadarCalibration:
-    """The motion is by default that of the recorded poses, or else of a LiDAR's odometry."""
+    """Finds a radar's yaw from the range rates of static targets. The vehicle's `motion` is by
+    default that of the recorded poses, or else that of LiDAR odometry."""
     start, matching = RadarCalibration.read_start(initial), matching or Matching()
     with open_frames(source, matching, {Role.RADAR: radar}) as frames:
         stream = frames.chosen[Role.RADAR]
@@ -119,7 +122,9 @@ def calibrate_radar(
     on_progress(0.5)
     guess = np.eye(4) if start is None else start
     prior_m = _NO_POSITION_PRIOR_M if start is None else _POSITION_PRIOR_M
-    candidates = [c for flips in (False, True) for c in _candidates(scans, guess, prior_m, flips)]
+    candidates = [
+        c for is_flipped in (False, True) for c in _candidates(scans, guess, prior_m, is_flipped)
+    ]
     detections, fit = _detections(scans, guess), candidates[0].fit
     _require_static_targets(fit, len(detections.rays), stream)
     is_reversed = _chosen(candidates, stream, has_start=start is not None).is_reversed
@@ -145,7 +150,7 @@ def calibrate_radar(
     sentence = "The radar's roll, pitch and position are undetermined, " + (
         "and stay as they were."
         if start is not None
-        else "so measure them: x and y are only a guess from the turns, and the rest is zero."
+        else "so measure them: x and y are rough estimates from cornering, and the rest is zero."
     )
     shown = detections.where(slice(None, None, len(detections.rays) // 5000 + 1))
     before = np.array([math.pi * is_reversed, 0, 1, 0, 0])
@@ -200,8 +205,10 @@ def _candidates(
         return np.log([len(thinned(xyz, _CELL_M)) for xyz in maps])
 
     return [
-        _Candidate(fit, turns, is_upside_down, cells(fit.mount(guess, is_reversed=turns)))
-        for turns in (False, True)
+        _Candidate(
+            fit, is_reversed, is_upside_down, cells(fit.mount(guess, is_reversed=is_reversed))
+        )
+        for is_reversed in (False, True)
     ]
 
 
@@ -216,11 +223,14 @@ def _require_static_targets(fit: DopplerFit, detections: int, radar: Stream) -> 
 
 
 def _chosen(candidates: Sequence[_Candidate], radar: Stream, *, has_start: bool) -> _Candidate:
-    """Where the targets' positions cannot decide between the mounts, the initial one does."""
+    """Chooses among the mounts that explain the range rates, or raises if it cannot. Where the
+    targets' positions do not decide, the initial transform does."""
     left = [one for one in candidates if not any(other.beats(one) for other in candidates)]
-    left.sort(key=lambda one: one.turn_rad)
+    left.sort(key=lambda one: one.yaw_change_rad)
     upright = [one for one in left if not one.is_upside_down]
-    if not upright or (has_start and upright[0].turn_rad - left[0].turn_rad > _ROUGH_YAW_RAD):
+    if not upright or (
+        has_start and upright[0].yaw_change_rad - left[0].yaw_change_rad > _ROUGH_YAW_RAD
+    ):
         raise CarlaSyncError(
             f"The targets of {radar} move as if it were upside down, or as if its y axis pointed "
             "right; start from a transform with its roll and its rough yaw, or correct the driver.",

@@ -9,9 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from carla_sync.alignment.pairing import only_topics
-from carla_sync.calibration.uncertainty import (
-    change_between,
-)
+from carla_sync.calibration.uncertainty import change_between
 from carla_sync.dataset.catalogue import Role, Stream
 from carla_sync.dataset.lidars.odometry import LidarTrajectory, follow_lidar
 from carla_sync.dataset.lidars.sweeps import Deskewing, Sweep, load_sweep
@@ -36,6 +34,8 @@ _VECTOR_FIELDS = (("vx", "vy"), ("v_x", "v_y"), ("velocity_x", "velocity_y"))
 
 
 class VehicleMotion(NamedTuple):
+    """Holds the vehicle's frame and its poses over each unbroken stretch of the drive."""
+
     frame_id: str
     # Each gives world from vehicle at times in nanoseconds, or raises NoPose. Their worlds differ.
     stretches: Sequence[Callable[[Array], Array]]
@@ -58,7 +58,8 @@ class Scan(NamedTuple):
 
 
 def vehicle_motion(frames: AlignedFrames, radar: Stream, matching: Matching) -> VehicleMotion:
-    """The radar need not be on tf yet, so the poses are also looked for from other frames."""
+    """Finds the vehicle's poses, from the recording or else by LiDAR odometry. The radar need not
+    be on tf yet, so the poses are also looked for from other frames."""
     sensors = frames.all_streams.values()
     for frame_id in (radar.frame_id, *(track.child for track in frames.poses)):
         if (tree := frames.transform_buffer(frame_id)).track:
@@ -121,8 +122,9 @@ def read_scans(frames: AlignedFrames, radar: Stream, motion: VehicleMotion) -> l
 
 
 def _require_forward_travel(twists: Array, frame_id: str) -> None:
-    """Poses with no heading, or those of a frame that is not the vehicle's, would pass their error
-    on to the radar. Sideways motion that comes from turning does not count."""
+    """Raises unless the frame travels along its x axis, forwards or in reverse. Poses with no
+    heading, or those of a frame that is not the vehicle's, would pass their error on to the radar.
+    Sideways motion that comes from turning does not count."""
     slopes = np.linalg.lstsq(twists[:, [3, 2]], twists[:, 4:], rcond=None)[0][0]
     forward_share = abs(twists[:, 3]).sum() / np.linalg.norm(twists[:, 3:], axis=1).sum()
     if forward_share < 0.5 or math.atan(abs(slopes[0])) > _MOST_SLIP_RAD:

@@ -1,4 +1,4 @@
-"""The transform that lays one LiDAR's points on another's surfaces, from a start that is far off.
+"""Registers one LiDAR's points to another's surfaces, from an initial guess that may be far off.
 
 small_gicp makes a rough fit from each of many starts. Point-to-plane ICP, which also de-skews and
 finds the time offset, refines the best of them, and a result stands only if it clearly beats every
@@ -24,7 +24,7 @@ from carla_sync.dataset.lidars.planes import thinned
 from carla_sync.geometry.transforms import Array, rigid, transform_points
 
 REACH_DEG = 60.0
-# Sweeps that pair up may be this far apart, which at a steady speed passes for a shift.
+# Sweeps that pair up may be this far apart, which at a steady speed looks like a translation.
 _CLOCK_PRIOR_S = 0.05
 _VOXEL_M = 0.15
 _NEIGHBOURS = 20
@@ -42,15 +42,16 @@ _FINAL_POINTS = 30_000
 _PARTNER_M, _ON_SURFACE_M = 0.5, 0.08
 _SAME_FIT_DEG, _SAME_FIT_M = 1.0, 0.2
 _SECTORS = 12
-# In radians, metres and seconds. It is a tenth of the least standard deviation that is reported.
-_SETTLED = 5e-5
+# ICP stops at a step this small, in radians, metres and seconds. It is a tenth of the least
+# standard deviation that is reported.
+_CONVERGED = 5e-5
 # No fit sees the errors of each LiDAR's own beam angles and ranges.
 _SENSOR_ERRORS = np.diag([np.radians(0.1) ** 2] * 3 + [0.01**2] * 3 + [0.0005**2])
 
 
 class Surfaces:
-    """A thinned cloud, with a normal at each point, and how long after the reference's stamp it
-    was measured."""
+    """Holds a downsampled cloud with a normal at each point, and how long after the reference's
+    timestamp each point was measured."""
 
     def __init__(self, xyz: Array, delays_s: Array | None = None) -> None:
         cloud, _ = small_gicp.preprocess_points(xyz.astype(float), _VOXEL_M, _NEIGHBOURS)
@@ -63,7 +64,7 @@ class Surfaces:
 
 
 class CloudPair(NamedTuple):
-    """Each in its own sensor's frame. The reference's is of one instant."""
+    """Holds a cloud of each LiDAR, in its own frame. The reference's is already de-skewed."""
 
     reference: Surfaces
     lidar: Surfaces
@@ -78,9 +79,9 @@ class Registration(NamedTuple):
 
 
 class _Matches(NamedTuple):
-    """Each array but the first has a row for each point of the LiDAR that has a partner."""
+    """Holds ICP's correspondences. Each array but the first has a row for each matched point."""
 
-    # For all of its points.
+    # This has a row for every point of the LiDAR.
     has_partner: Array
     distances_m: Array
     # From the LiDAR to the point, and the point's apparent velocity.
@@ -98,10 +99,10 @@ class _Matches(NamedTuple):
 
 
 def search(pairs: Sequence[CloudPair], start: Array, reach_deg: float) -> list[Registration]:
-    """The distinct fits from starts within `reach_deg` of this one, the best first."""
-    turns = Rotation.random(_STARTS, random_state=0)
-    turns = turns.as_matrix()[turns.magnitude() <= np.radians(reach_deg)]
-    starts = [rigid(turn @ start[:3, :3], start[:3, 3]) for turn in turns]
+    """Returns the distinct fits from starts within `reach_deg` of `start`, the best first."""
+    rotations = Rotation.random(_STARTS, random_state=0)
+    rotations = rotations.as_matrix()[rotations.magnitude() <= np.radians(reach_deg)]
+    starts = [rigid(rotation @ start[:3, :3], start[:3, 3]) for rotation in rotations]
     # The frames share the starts, and each passes on its best.
     share, fits = (_ROUNDS[0][0] - 1) // len(pairs), [Registration(start)]
     for number, pair in enumerate(pairs):
@@ -137,7 +138,7 @@ def _rough_fits(pair: CloudPair, starts: Sequence[Array]) -> list[Registration]:
 
 
 def retimed(pairs: Sequence[CloudPair], start: Array) -> Registration:
-    """With the offset that suits it best: a wrong clock is no fault of the transform."""
+    """Fits only the time offset of a transform, so that it is not blamed for a wrong clock."""
     fit, clock = Registration(start), _CLOCK_PRIOR_S**-2
     _, points, reaches_m = _ROUNDS[-1]
     for reach_m in reaches_m:
@@ -154,45 +155,46 @@ def _refine(pairs: Sequence[CloudPair], fit: Registration) -> Registration:
 
 
 def on_surface(pairs: Sequence[CloudPair], fit: Registration, points: int = _FINAL_POINTS) -> Array:
-    """For each point, whether it lies on a surface of the reference."""
+    """Says for each point whether it lies on a surface of the reference."""
     matches = _match(pairs, fit, points, _PARTNER_M)
     found = matches.has_partner.copy()
     found[matches.has_partner] = abs(matches.distances_m) < _ON_SURFACE_M
     return found
 
 
-def beats(pairs: Sequence[CloudPair], fit: Registration, rival: Registration) -> bool:
-    """The road fits both, so only the points that one explains and the other does not count."""
-    ours, theirs = on_surface(pairs, fit), on_surface(pairs, rival)
+def beats(pairs: Sequence[CloudPair], fit: Registration, other: Registration) -> bool:
+    """Says whether a fit is significantly better than another. The road suits both, so only the
+    points that just one of them explains are counted."""
+    ours, theirs = on_surface(pairs, fit), on_surface(pairs, other)
     won, lost = (ours & ~theirs).sum(), (theirs & ~ours).sum()
     return bool(won > 2 * lost + 3 * np.sqrt(won + lost))
 
 
 def placed(pair: CloudPair, fit: Registration, some: slice = slice(None)) -> Array:
-    """The LiDAR's points, in the reference's frame at its stamp."""
+    """Returns the LiDAR's points in the reference's frame, at the reference's timestamp."""
     xyz = transform_points(fit.reference_from_lidar, pair.lidar.xyz[some])
-    return carried(xyz, pair.twist, pair.lidar.delays_s[some] + fit.offset_s)
+    return deskewed(xyz, pair.twist, pair.lidar.delays_s[some] + fit.offset_s)
 
 
-def carried(xyz: Array, twist: Array, delays_s: Array) -> Array:
-    """Points measured late by a moving sensor, where they were before. Right to second order."""
+def deskewed(xyz: Array, twist: Array, delays_s: Array) -> Array:
+    """De-skews points that a moving sensor measured `delays_s` late, to second order."""
     flow_m_s, delays_s = _flow_m_s(xyz, twist), delays_s[:, None]
-    return xyz + delays_s * (flow_m_s + delays_s / 2 * _turned(flow_m_s, twist))
+    return xyz + delays_s * (flow_m_s + delays_s / 2 * _cross_angular(flow_m_s, twist))
 
 
 def _flow_m_s(xyz: Array, twist: Array) -> Array:
-    return _turned(xyz, twist) + twist[3:]
+    return _cross_angular(xyz, twist) + twist[3:]
 
 
-def _turned(vectors: Array, twist: Array) -> Array:
+def _cross_angular(vectors: Array, twist: Array) -> Array:
     """Crosses the angular velocity with each vector. For few of them, `np.cross` is slow."""
     x, y, z = twist[:3]
     return vectors @ np.array([[0, z, -y], [-z, 0, x], [y, -x, 0]])
 
 
 def covariance(pairs: Sequence[CloudPair], fit: Registration) -> Array:
-    """The wider of the fit's own, and of its spread as sectors or frames are left out. A sector
-    spans all frames, so frames that repeat each other add nothing."""
+    """Returns the larger of the fit's own covariance and a jackknife's over sectors or frames. A
+    sector spans all frames, so frames that repeat each other add nothing."""
     matches = _match(pairs, fit, _FINAL_POINTS, _PARTNER_M)
     weights, prior = _weights(matches, _ON_SURFACE_M / 2), np.diag([0] * 6 + [_CLOCK_PRIOR_S**-2])
 
@@ -227,8 +229,8 @@ def _distinct(fits: Sequence[Registration], most: int) -> list[Registration]:
 
 
 def _is_apart(change: Array) -> bool:
-    turn_deg, shift_m = np.degrees(np.linalg.norm(change[:3])), np.linalg.norm(change[3:])
-    return bool(turn_deg > _SAME_FIT_DEG or shift_m > _SAME_FIT_M)
+    rotation_deg, translation_m = np.degrees(np.linalg.norm(change[:3])), np.linalg.norm(change[3:])
+    return bool(rotation_deg > _SAME_FIT_DEG or translation_m > _SAME_FIT_M)
 
 
 def _icp(
@@ -251,18 +253,18 @@ def _icp(
         pull[6] += clock * fit.offset_s
         step = -np.linalg.solve(information, pull)
         fit = Registration(corrected(fit.reference_from_lidar, step), fit.offset_s + step[6])
-        if is_final and abs(step).max() < _SETTLED:
+        if is_final and abs(step).max() < _CONVERGED:
             break
     return fit
 
 
 def _weights(matches: _Matches, scale_m: float) -> Array:
-    """Cauchy's, in 1 / m²."""
+    """Returns the Cauchy weight of each match, in 1 / m²."""
     return 1 / (scale_m**2 + matches.distances_m**2)
 
 
 def _match(pairs: Sequence[CloudPair], fit: Registration, points: int, reach_m: float) -> _Matches:
-    turn, place = fit.reference_from_lidar[:3, :3], fit.reference_from_lidar[:3, 3]
+    rotation, origin_m = fit.reference_from_lidar[:3, :3], fit.reference_from_lidar[:3, 3]
     parts = []
     for number, pair in enumerate(pairs):
         reference, lidar, twist = pair
@@ -270,11 +272,11 @@ def _match(pairs: Sequence[CloudPair], fit: Registration, points: int, reach_m: 
         xyz = placed(pair, fit, some)
         gaps_m, partners = reference.tree.query(xyz, distance_upper_bound=reach_m)
         partners = np.where(np.isfinite(gaps_m), partners, 0)
-        normals, own = reference.normals[partners], lidar.normals[some] @ turn.T
+        normals, own = reference.normals[partners], lidar.normals[some] @ rotation.T
         cosines = (normals * own).sum(axis=1)
         has = np.isfinite(gaps_m) & (abs(cosines) > np.cos(np.radians(40)))
         xyz, normals, own = xyz[has], normals[has], own[has] * np.sign(cosines[has, None])
         distances_m = ((xyz - reference.xyz[partners[has]]) * normals).sum(axis=1)
         flow_m_s, numbers = _flow_m_s(xyz, twist), np.full(len(xyz), number)
-        parts.append(_Matches(has, distances_m, xyz - place, flow_m_s, normals, own, numbers))
+        parts.append(_Matches(has, distances_m, xyz - origin_m, flow_m_s, normals, own, numbers))
     return _Matches(*map(np.concatenate, zip(*parts, strict=True)))

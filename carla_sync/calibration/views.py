@@ -1,4 +1,4 @@
-"""Choosing the frames in which a board is whole, still and in a new place."""
+"""Chooses the frames in which a checkerboard is whole, still and in a new pose."""
 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -19,12 +19,15 @@ _LOOK_EVERY_NS = 250_000_000
 _SNAPSHOT_GAP_NS = 900_000_000
 _STILL_SQUARES = 0.1
 _DISTINCT_SQUARES = 0.4
-# Names for each reason. A file that named every frame of a long bag would be too large to read.
+# At most this many frames are named for each reason. A file that named every frame of a long bag
+# would be too large to read.
 _MOST_WRITTEN, _MOST_PRINTED = 200, 6
 
 
 class BoardView(NamedTuple):
-    # The frame's place in the source, and its name.
+    """Holds the corners of the checkerboard that were found in one frame."""
+
+    # The frame's index in the source, and its name.
     number: int
     name: str
     corners_px: Array
@@ -35,7 +38,7 @@ class BoardView(NamedTuple):
 
 
 class LeftOutFrames(Result):
-    """The part of a result that names, by reason, the frames that gave no view."""
+    """Holds the part of a result that lists the unused frames, grouped by reason."""
 
     left_out: dict[str, list[str]]
 
@@ -50,12 +53,14 @@ class LeftOutFrames(Result):
 
 
 class FrameLedger(Ledger):
+    """Records why each frame was not used for a calibration."""
+
     def __init__(self, names: Sequence[str]) -> None:
         super().__init__(len(names), ["it is close in time to a frame that was examined"])
         self._names = names
 
     def beside(self, in_use: Iterable[int]) -> dict[str, list[str]]:
-        """By reason, the names of all other frames."""
+        """Returns the names of the frames that are not in use, grouped by reason."""
         used = set(in_use)
         named = {
             why: [self._names[number] for number in numbers if number not in used]
@@ -64,6 +69,7 @@ class FrameLedger(Ledger):
         return {why: names for why, names in named.items() if names}
 
     def require(self, in_use: Sequence[int], fix: str, *options: Option) -> None:
+        """Raises if too few views are in use, and says why the others were left out."""
         if len(in_use) < MIN_VIEWS:
             reasons = "; ".join(f"{brief(n)}: {why}" for why, n in self.beside(in_use).items())
             raise CarlaSyncError(
@@ -74,6 +80,7 @@ class FrameLedger(Ledger):
 
 
 def brief(names: Sequence[str]) -> str:
+    """Joins the first few names, and says how many more there are."""
     more = f" and {len(names) - _MOST_PRINTED:,} more" if len(names) > _MOST_PRINTED else ""
     return ", ".join(names[:_MOST_PRINTED]) + more
 
@@ -86,8 +93,8 @@ def choose_views(
     *,
     must_be_still: bool,
 ) -> tuple[list[BoardView], FrameLedger, list[Note]]:
-    """One view from each stretch in which the board is still. Unless it must be still, a frame
-    in which it moves is a view too."""
+    """Chooses one view from each stretch in which the board is still. Unless `must_be_still` is
+    set, a frame in which it moves is a view too."""
     ledger, warnings = FrameLedger([frame.name for frame in frames]), []
     stamps_ns = [frame.captures[camera].stamp_ns for frame in frames]
     stretches: list[list[BoardView]] = []
@@ -120,7 +127,8 @@ def choose_views(
 
 
 def _to_look_at(stamps_ns: Sequence[int | None]) -> list[int]:
-    """Every frame of a short series, which its maker has probably picked."""
+    """Chooses the frames to search for a board: four a second, or all of a short series, which
+    someone has probably picked already."""
     if len(stamps_ns) <= 60:
         return list(range(len(stamps_ns)))
     chosen, last_ns = [], None
@@ -157,8 +165,8 @@ def _is_still(pattern: Checkerboard, view: BoardView, first: BoardView) -> bool:
 
 
 def _middle(stretch: Sequence[BoardView], skips_first: bool) -> BoardView:
-    """The first frame's sweep may have begun before the board came to rest, so a calibration that
-    needs a still board `skips_first`."""
+    """Returns the middle view of a stretch in which the board is still. `skips_first` leaves out
+    the first frame, whose sweep may have begun before the board came to rest."""
     middle = stretch[(len(stretch) - 1 + skips_first) // 2]
     still = range(min(stretch[0].number + skips_first, middle.number), stretch[-1].number + 1)
     return middle._replace(still=sorted(still, key=lambda n: abs(n - middle.number)))
@@ -167,7 +175,7 @@ def _middle(stretch: Sequence[BoardView], skips_first: bool) -> BoardView:
 def _distinct(
     pattern: Checkerboard, views: Iterable[BoardView], ledger: FrameLedger
 ) -> list[BoardView]:
-    """Of views that are alike, the one that was held longest stays."""
+    """Drops views that repeat a pose, and keeps the one that was held longest."""
     kept: list[BoardView] = []
     for view in sorted(views, key=lambda view: -len(view.still)):
         moves = pattern.movements(view.corners_px, [other.corners_px for other in kept])

@@ -1,1 +1,1 @@
-"""LiDAR to camera from views of a checkerboard."""
+"""Calibrates a camera against a LiDAR from views of a checkerboard."""

@@ -1,4 +1,5 @@
-"""`calibrate board`: from a source to its result."""
+"""Implements `calibrate board`: reads the source, solves for the transform and builds the
+result."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -49,19 +50,20 @@ _MORE_VIEWS = "add views with the board tilted in other directions, and held lik
 
 
 class BoardError(Result):
-    """Between the camera's and the LiDAR's pose of one board."""
+    """Holds the difference between the camera's and the LiDAR's pose of one board."""
 
     centre_error_m: Annotated[float, rounded(4)]
-    # Under a transform fitted without this view.
+    # The error under a transform fitted without this view.
     held_out_centre_error_m: Annotated[float, rounded(4)]
     normal_error_deg: Annotated[float, rounded(2)]
 
 
 class BoardCalibration(LeftOutFrames, ExtrinsicCalibration):
     held_out_centre_error_m: Rounded
-    # In metres between the boards' centres.
+    # The initial transform, whose error is in metres between the boards' centres.
     start: Baseline | None
-    # As the LiDAR sees it, along the pattern's rows and columns.
+    # The size of the board's backing plate as the LiDAR sees it, along the pattern's rows and
+    # columns.
     plate_size_m: Annotated[list[float], rounded(3)]
     # The plate's middle in the pattern's frame.
     plate_offset_m: Annotated[list[float], rounded(3)]
@@ -82,7 +84,9 @@ def calibrate_board(
     rectified: bool | None = None,
     on_progress: Progress = lambda _: None,
 ) -> BoardCalibration:
-    """`initial` is only compared with. Up to `max_sweeps` of a still board are stacked."""
+    """Finds the transform from a LiDAR to a camera, from views of a checkerboard. The result is
+    compared with `initial`, but does not depend on it. Up to `max_sweeps` sweeps of a still board
+    are stacked."""
     file = read_start(initial)
     with open_frames(source, matching, {Role.COLOUR: camera, Role.LIDAR: lidar}) as frames:
         images, clouds = frames.chosen[Role.COLOUR], frames.chosen[Role.LIDAR]
@@ -167,8 +171,8 @@ def _warnings(
     if are_parallel(np.array([pair.camera_from_board[:3, 2] for pair in solved.pairs])):
         yield Note(
             "parallel-boards",
-            "The boards are all nearly parallel, so their planes do not determine the shift along "
-            "them, and only their outlines can; add views tilted left, right, up and down.",
+            "The boards are all nearly parallel, so their planes do not determine the translation "
+            "along them; add views tilted left, right, up and down.",
         )
     scale, deviation = scale_between(solved.pairs, solved.fit)
     if abs(scale - 1) > max(_SCALE_TOLERANCE, 3 * deviation):

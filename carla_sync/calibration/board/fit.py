@@ -1,4 +1,4 @@
-"""The transform that makes the camera's and the LiDAR's poses of a board agree in all views.
+"""Fits the transform that makes the camera's and the LiDAR's poses of a board agree in all views.
 
 Each view gives six residuals, whatever its number of points: a real LiDAR's errors are shared by
 whole rings, so more points do not average them away. How much the views disagree beyond their own
@@ -17,7 +17,7 @@ from carla_sync.alignment.camera_poses import corrected
 from carla_sync.calibration.uncertainty import change_between, covariance_of_fit, jacobian
 from carla_sync.geometry.transforms import Array, rigid, transform_points
 
-# Of each residual: tilt, turn in the plane, shift in the plane, or distance.
+# The kind of each residual: tilt, rotation in the plane, translation in the plane, or distance.
 _KINDS = np.array([0, 0, 1, 2, 2, 3])
 _START_EXCESS = np.array([0.01, 0.01, 0.005, 0.005]) ** 2
 _MIN_EXCESS = np.array([0.001, 0.001, 0.0005, 0.0005]) ** 2
@@ -31,11 +31,13 @@ _OFF_CENTRE_CONFIDENCE = 0.999
 
 
 class Correspondence(NamedTuple):
-    # Of the view's frame.
+    """Holds the pose of one board as the camera sees it, and as the LiDAR does."""
+
+    # The index of the view's frame.
     number: int
     camera_from_board: Array
     lidar_from_plate: Array
-    # Of both poses together: a rotation vector and a shift, in the board's axes.
+    # The summed covariance of both poses: a rotation vector and a translation, in the board's axes.
     covariance: Array
 
 
@@ -43,17 +45,17 @@ class BoardFit(NamedTuple):
     camera_from_lidar: Array
     # The plate's middle in the pattern's frame.
     plate_offset_m: Array
-    # Of the transform, then the offset.
+    # The covariance of the transform, and then of the offset.
     covariance: Array
 
     def centre_error_m(self, pair: Correspondence) -> float:
-        return float(np.linalg.norm(self._centre_shift_m(pair)))
+        return float(np.linalg.norm(self._centre_offset_m(pair)))
 
     def normal_error_deg(self, pair: Correspondence) -> float:
         normal = self.camera_from_lidar[:3, :3] @ pair.lidar_from_plate[:3, 2]
         return float(np.degrees(np.arccos(min(normal @ pair.camera_from_board[:3, 2], 1))))
 
-    def _centre_shift_m(self, pair: Correspondence) -> Array:
+    def _centre_offset_m(self, pair: Correspondence) -> Array:
         seen_m = transform_points(pair.camera_from_board, np.append(self.plate_offset_m, 0)[None])
         return (self.camera_from_lidar @ pair.lidar_from_plate)[:3, 3] - seen_m[0]
 
@@ -61,8 +63,8 @@ class BoardFit(NamedTuple):
 def closed_form(
     camera_from_boards: Array, lidar_from_boards: Array, lever_m: float, hint: Array
 ) -> Array:
-    """The transform that best aligns the boards' centres and normals (Kabsch). A normal counts
-    like a point `lever_m` away. The rotation `hint` settles what they leave free."""
+    """Returns the transform that best aligns the boards' centres and normals (Kabsch). A normal
+    counts like a point `lever_m` away. The rotation `hint` settles what they leave free."""
     centres_m, arms_m = [], []
     for poses in (camera_from_boards, lidar_from_boards):
         centres_m.append(poses[:, :3, 3].mean(axis=0))
@@ -73,8 +75,8 @@ def closed_form(
 
 
 def fit_transform(pairs: Sequence[Correspondence], start: Array | None = None) -> BoardFit:
-    """The pattern is taken as centred on its plate unless the views show otherwise. The
-    covariance never relies on that."""
+    """Fits camera_from_lidar to the boards' poses. The pattern is taken as centred on its plate
+    unless the views show otherwise. The covariance never relies on that."""
     problem = _BoardProblem(pairs)
     if start is None:
         hint = pairs[0].camera_from_board[:3, :3] @ pairs[0].lidar_from_plate[:3, :3].T
@@ -90,7 +92,7 @@ def fit_transform(pairs: Sequence[Correspondence], start: Array | None = None) -
 
 
 def disagreement(pairs: Sequence[Correspondence], fit: BoardFit) -> Array:
-    """Each pair's largest residual, in units of what a sound view can be off by."""
+    """Returns each pair's largest residual, in units of what a good view can be off by."""
     problem = _BoardProblem(pairs)
     residuals = problem.residuals(fit.camera_from_lidar, fit.plate_offset_m)
     variances = problem.covariances.diagonal(axis1=1, axis2=2) + _START_EXCESS[_KINDS]
@@ -98,7 +100,8 @@ def disagreement(pairs: Sequence[Correspondence], fit: BoardFit) -> Array:
 
 
 def scale_between(pairs: Sequence[Correspondence], fit: BoardFit) -> tuple[float, float]:
-    """How much farther apart the boards are to the LiDAR than to the camera, and its deviation."""
+    """Returns how many times farther apart the boards are to the LiDAR than to the camera, and the
+    standard deviation of that ratio."""
     seen_m = np.array([pair.camera_from_board[:3, 3] for pair in pairs])
     measured_m = np.array([(fit.camera_from_lidar @ p.lidar_from_plate)[:3, 3] for p in pairs])
     line = stats.linregress(*((m - m.mean(axis=0)).ravel() for m in (seen_m, measured_m)))
@@ -116,13 +119,14 @@ class _BoardProblem:
 
     def residuals(self, camera_from_lidar: Array, offset_m: Array) -> Array:
         boards_from_plates = self._boards_from_camera @ camera_from_lidar @ self.lidar_from_plates
-        turns = Rotation.from_matrix(boards_from_plates[:, :3, :3]).as_rotvec()
+        rotations = Rotation.from_matrix(boards_from_plates[:, :3, :3]).as_rotvec()
         along_m, away_m = boards_from_plates[:, :2, 3], boards_from_plates[:, 2:3, 3]
         # An error in range slides the plate along its ray, which is no error of its outline.
-        return np.hstack([turns, along_m - offset_m - self._ray_slopes * away_m, away_m])
+        return np.hstack([rotations, along_m - offset_m - self._ray_slopes * away_m, away_m])
 
     def solve(self, camera_from_lidar: Array, offset_deviation_m: float) -> BoardFit:
-        """Levenberg-Marquardt, reweighted between rounds."""
+        """Fits the transform and the pattern's offset by iteratively reweighted
+        Levenberg-Marquardt."""
         x, excess = np.zeros(8), _START_EXCESS
         weights = np.ones((len(self.covariances), 6))
         prior = np.eye(8)[6:] / offset_deviation_m

@@ -34,28 +34,32 @@ _QUARTER_TURNS = [corrected(np.eye(4), np.array([0, 0, q * np.pi / 2, 0, 0, 0]))
 
 
 class PlanarPatch(NamedTuple):
-    # To the middle of the smallest rectangle around it: x along the long side, z facing away.
+    # The patch's frame is the middle of the smallest rectangle around it, with x along the long
+    # side, z facing away.
     lidar_from_patch: Array
     # The long side first.
     size_m: Array
 
 
 class Hypothesis(NamedTuple):
+    """Holds a candidate transform, and the patch that it matches to the board in each view."""
+
     camera_from_lidar: Array
     # By the index of the view.
     patches: dict[int, PlanarPatch]
     # The mean squared mismatch, in tolerances.
     cost: float
 
-    def rivals(self, best: "Hypothesis") -> bool:
-        """Whether this is another answer, and fits about as well."""
-        turn = change_between(best.camera_from_lidar, self.camera_from_lidar)[:3]
+    def is_as_good_as(self, best: "Hypothesis") -> bool:
+        """Says whether this is a different answer from the best one, and fits about as well."""
+        rotation = change_between(best.camera_from_lidar, self.camera_from_lidar)[:3]
         fits = len(self.patches) >= len(best.patches) and self.cost < 2 * best.cost + 0.02
-        return fits and bool(np.linalg.norm(turn) > np.pi / 4)
+        return fits and bool(np.linalg.norm(rotation) > np.pi / 4)
 
 
 def find_patches(points_m: Array, board_size_m: Array) -> list[PlanarPatch]:
-    """The plate may be larger than `board_size_m`, and the rings may miss some of it."""
+    """Finds the flat patches of a cloud that are about the board's size. The plate may be larger
+    than `board_size_m`, and the rings may miss some of it."""
     short_m, expected_m = float(board_size_m.min()), np.sort(board_size_m)[::-1]
     cells_m = _thinned(points_m, _CELL * short_m)
     if len(cells_m) < _MIN_CELLS:
@@ -89,7 +93,8 @@ def find_patches(points_m: Array, board_size_m: Array) -> list[PlanarPatch]:
 def hypotheses(
     camera_from_boards: Array, patches: Sequence[Sequence[PlanarPatch]], short_side_m: float
 ) -> list[Hypothesis]:
-    """The best supported first. Each patch, turned four ways, proposes a transform."""
+    """Returns candidate transforms, the best supported first. Each patch proposes four, a quarter
+    turn apart."""
     flat = [(view, patch) for view, found in enumerate(patches) for patch in found]
     if not flat:
         return []
@@ -100,9 +105,9 @@ def hypotheses(
     lever_m = tolerance_m / _NORMAL_TOLERANCE_RAD
 
     def matches(camera_from_lidar: Array, slack: float) -> tuple[Array, Array]:
-        shift_m = transform_points(camera_from_lidar, in_lidar[:, :3, 3]) - in_camera[:, :3, 3]
+        offset_m = transform_points(camera_from_lidar, in_lidar[:, :3, 3]) - in_camera[:, :3, 3]
         tilt = in_lidar[:, :3, 2] @ camera_from_lidar[:3, :3].T - in_camera[:, :3, 2]
-        costs = ((shift_m / tolerance_m) ** 2 + (tilt / _NORMAL_TOLERANCE_RAD) ** 2).sum(axis=1)
+        costs = ((offset_m / tolerance_m) ** 2 + (tilt / _NORMAL_TOLERANCE_RAD) ** 2).sum(axis=1)
         order = np.argsort(costs)
         order = order[costs[order] < slack**2]
         best = order[np.unique(views[order], return_index=True)[1]]
@@ -112,7 +117,7 @@ def hypotheses(
     for seen, measured in zip(in_camera, in_lidar, strict=True):
         for turn in _QUARTER_TURNS:
             camera_from_lidar = seen @ turn @ inverse(measured)
-            # One patch's outline fixes the turn about its normal only roughly.
+            # One patch's outline fixes the rotation about its normal only roughly.
             chosen, costs = matches(camera_from_lidar, slack=2)
             for _ in range(3):
                 if len(chosen) >= 2:
@@ -129,7 +134,8 @@ def hypotheses(
 
 
 def _thinned(points_m: Array, cell_m: float) -> Array:
-    """The mean of each occupied cell, which bounds the work and averages out noise."""
+    """Returns the mean point of each occupied voxel, which bounds the work and averages out
+    noise."""
     x, y, z = np.floor(points_m / cell_m).astype(np.int64).T
     cell = np.unique((x << 42) + (y << 21) + z, return_inverse=True)[1]
     sums = np.column_stack([np.bincount(cell, axis) for axis in points_m.T])
@@ -141,8 +147,8 @@ def _graph(pairs: Array, count: int) -> sparse.csr_matrix:
 
 
 def _smooth_surfaces(cells_m: Array, pairs: Array) -> tuple[list[Array], Array]:
-    """Connected cells whose surroundings are flat and face one way, the largest set first; and
-    how far each cell's surroundings are from flat."""
+    """Groups the cells into connected flat surfaces, the largest first. Also returns how far each
+    cell's surroundings are from flat."""
     count = len(cells_m)
     products = (cells_m[:, :, None] * cells_m[:, None, :]).reshape(count, 9)
     own, graph = np.column_stack([np.ones(count), cells_m, products]), _graph(pairs, count)
@@ -165,7 +171,7 @@ def _smooth_surfaces(cells_m: Array, pairs: Array) -> tuple[list[Array], Array]:
 
 
 def _grown(cells_m: Array, seed: Array, near: Array, tolerance_m: float, reach_m: float) -> Array:
-    """The cells in the seed's plane that connect to it."""
+    """Returns the cells in the seed's plane that connect to it."""
     members = seed
     for _ in range(3):
         centre_m, axes = _principal_axes(cells_m[members])

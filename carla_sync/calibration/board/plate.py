@@ -1,5 +1,5 @@
-"""The pose of a board's backing plate in a cloud: its plane from the ranges, and its place in that
-plane from where the scan lines leave it.
+"""Finds the pose of a board's backing plate in a cloud. The ranges give its plane, and the ends of
+the scan lines give its position in that plane.
 
 Noise lies along the rays, so a point is placed where its ray meets the plane, not where it lies.
 """
@@ -31,32 +31,33 @@ _MIN_COVERED = 0.88
 
 
 class PlateNotFound(Exception):
-    """Why a cloud does not give the plate's pose."""
+    """Raised, with the reason, when a cloud does not give the plate's pose."""
 
 
 class PlanePoints(NamedTuple):
-    """The points in the plate's plane. The frame's z is the normal, and the rest of it is a guess
-    at the plate's pose."""
+    """Holds the points in the plate's plane. The frame's z is the normal, and the rest of it is a
+    guess at the plate's pose."""
 
     lidar_from_plane: Array
-    # Of the tilt about x and y, and the shift along z.
+    # The covariance of the tilt about x and y, and of the translation along z.
     covariance: Array
     # N x 2: where rays met it, the ends of the scan lines, and the way that each end points.
     hits_m: Array
     ends_m: Array
     outward: Array
-    # Between hits on a line, and between lines.
+    # The spacing between hits on a line, and between lines.
     step_m: float
     line_gap_m: float
 
 
 class PlatePose(NamedTuple):
     lidar_from_plate: Array
-    # Of a rotation vector and a shift, in the plate's own axes.
+    # The covariance of a rotation vector and a translation, in the plate's own axes.
     covariance: Array
 
 
 def find_plane(points_m: Array, lidar_from_guess: Array, size_m: Array) -> PlanePoints:
+    """Fits the plate's plane to the points near a guess at its pose, or raises PlateNotFound."""
     margin_m = _SEARCH_MARGIN * size_m.min()
     local_m = transform_points(inverse(lidar_from_guess), points_m)
     near = (abs(local_m) < np.append(size_m / 2, 0) + margin_m).all(axis=1)
@@ -79,8 +80,8 @@ def find_plane(points_m: Array, lidar_from_guess: Array, size_m: Array) -> Plane
 
 
 def measure_size(planes: Sequence[PlanePoints], size_m: Array, size_deviation_m: float) -> Array:
-    """The size that fits all views best, as the LiDAR sees it: wide beams add a little. A side
-    that no scan line crosses stays at `size_m`."""
+    """Returns the plate's size that fits all views best, as the LiDAR sees it: wide beams add a
+    little. A side that no scan line crosses stays at `size_m`."""
 
     def residuals(x: Array) -> Array:
         poses = x[2:].reshape(-1, 3)
@@ -103,6 +104,8 @@ def measure_size(planes: Sequence[PlanePoints], size_m: Array, size_deviation_m:
 
 
 def fit_plate(points: PlanePoints, size_m: Array) -> PlatePose:
+    """Fits the plate's outline to the ends of the scan lines, or raises PlateNotFound."""
+
     def residuals(pose: Array) -> Array:
         # The anchor only holds a direction that no edge constrains.
         return np.append(_outside_m(points, pose, size_m), 0.01 * (pose - start))
@@ -112,7 +115,9 @@ def fit_plate(points: PlanePoints, size_m: Array) -> PlatePose:
         pose = least_squares(residuals, pose, loss="cauchy", f_scale=scale_m).x
         # Between level lines the plate could slide, and the middle is the best guess.
         hits_m = _in_plate(points.hits_m, pose).clip(-size_m / 2, size_m / 2)
-        start = pose + np.append(0, (hits_m.min(axis=0) + hits_m.max(axis=0)) / 2 @ _turn(pose).T)
+        start = pose + np.append(
+            0, (hits_m.min(axis=0) + hits_m.max(axis=0)) / 2 @ _rotation(pose).T
+        )
     misses_m = _outside_m(points, pose, size_m)
     good = abs(misses_m) < max(_NEAR_OUTLINE * size_m.min(), 1.5 * points.step_m)
     if _covered(points, pose, size_m) < _MIN_COVERED:
@@ -134,7 +139,7 @@ def fit_plate(points: PlanePoints, size_m: Array) -> PlatePose:
 
 
 def _fit_plane(rays: Array, ranges_m: Array, inner: Array) -> tuple[Array, Array, float]:
-    """The plane p with p . x = 1, the points on it, and their range noise."""
+    """Returns the plane p with p . x = 1, the points on it, and their range noise."""
     points_m, inner_m = rays * ranges_m[:, None], rays[inner] * ranges_m[inner, None]
     # The best of some triples resists a hand or a stand in front of the board.
     triples = inner_m[np.random.default_rng(0).integers(len(inner_m), size=(100, 3))]
@@ -158,8 +163,8 @@ def _laid_on(plane: Array, lidar_from_guess: Array) -> Array:
 
 
 def _scan_lines(rays: Array, strip_rad: float) -> list[Array]:
-    """Each line's indices into N x 3 unit rays, in order along it. Rings show as gaps in
-    elevation, and a scan without them is cut into strips."""
+    """Splits N x 3 unit rays into scan lines, and returns each line's indices in order along it.
+    Rings show as gaps in elevation, and a scan without them is cut into strips."""
     # Stacked sweeps may repeat a ray.
     distinct = np.unique(rays.round(4), axis=0, return_index=True)[1]
     rays = rays[distinct]
@@ -175,7 +180,7 @@ def _scan_lines(rays: Array, strip_rad: float) -> list[Array]:
 
 
 def _spin_axis(rays: Array) -> Array:
-    """z, unless the cloud's frame is tilted and another axis makes far thinner rings."""
+    """Returns the LiDAR's spin axis. It is z, unless another axis makes far thinner rings."""
     gaps, nearest = cKDTree(rays).query(rays, 2)
     steps = (rays[nearest[:, 1]] - rays)[gaps[:, 1] <= np.median(gaps[:, 1])]
     across_steps = np.linalg.eigh(steps.T @ steps)[1][:, 0]
@@ -205,19 +210,19 @@ def _line_ends(lines: Sequence[Array], break_m: float) -> tuple[Array, Array, fl
     return np.array(ends_m), np.array(outward), float(np.median(steps_m)), float(np.median(gaps_m))
 
 
-def _turn(pose: Array) -> Array:
-    """A pose in the plane is an angle, x and y."""
+def _rotation(pose: Array) -> Array:
+    """Returns the 2 x 2 rotation of a pose in the plane, which is an angle, x and y."""
     cos, sin = np.cos(pose[0]), np.sin(pose[0])
     return np.array([[cos, -sin], [sin, cos]])
 
 
 def _in_plate(points_m: Array, pose: Array) -> Array:
-    return (points_m - pose[1:]) @ _turn(pose)
+    return (points_m - pose[1:]) @ _rotation(pose)
 
 
 def _exit_normals(points: PlanePoints, pose: Array, size_m: Array) -> Array:
-    """For each end, the normal of the nearest side that its line can leave by."""
-    outward = points.outward @ _turn(pose)
+    """Returns, for each end of a scan line, the normal of the nearest side that it can leave by."""
+    outward = points.outward @ _rotation(pose)
     beyond_m = _in_plate(points.ends_m, pose) * np.sign(outward) - size_m / 2
     side = np.where(abs(outward) > 0.15, beyond_m, -np.inf).argmax(axis=1)
     return np.eye(2)[side] * np.sign(outward)
@@ -229,7 +234,7 @@ def _outside_m(points: PlanePoints, pose: Array, size_m: Array) -> Array:
 
 
 def _covered(points: PlanePoints, pose: Array, size_m: Array) -> float:
-    """The share of the plate that is as close to a hit as the scan's spacing allows."""
+    """Returns the share of the plate that is as close to a hit as the scan's spacing allows."""
     grid_m = ((np.indices((20, 20)).reshape(2, -1).T + 0.5) / 20 - 0.5) * size_m
     distances_m = cKDTree(_in_plate(points.hits_m, pose)).query(grid_m)[0]
     reach_m = 0.7 * points.line_gap_m + 2 * points.step_m

@@ -1,5 +1,5 @@
-"""From corners and whole clouds to the transform, with no starting guess: finds the board in each
-cloud, measures its pose there, and fits the views that agree."""
+"""Solves for the transform with no initial guess: finds the board in each whole cloud, measures its
+pose there, and fits the views that agree."""
 
 from collections.abc import Callable, Sequence
 from copy import deepcopy
@@ -50,12 +50,12 @@ class _Detection(NamedTuple):
 class BoardSolution(NamedTuple):
     fit: BoardFit
     uncertainty: Uncertainty
-    # From the patches' centres and normals alone.
+    # The transform from the patches' centres and normals alone.
     closed_form: Array
     pairs: Sequence[Correspondence]
-    # As the LiDAR sees it, along the pattern's rows and columns.
+    # The plate's size as the LiDAR sees it, along the pattern's rows and columns.
     plate_size_m: Array
-    # For each pair, under a transform fitted without it.
+    # Each pair's centre error, under a transform fitted without it.
     held_out_m: Array
 
 
@@ -80,7 +80,7 @@ def solve(
         pairs, measured_m = _measure(detections, fit, size_m, slack_m, pattern, attempt)
         pairs, fit = _fit_agreeing(_one_way_up(pairs), attempt)
         by_number = {pair.number: pair.camera_from_board for pair in pairs}
-        detections = [_turned(s, by_number.get(s.number)) for s in detections]
+        detections = [_with_axes(s, by_number.get(s.number)) for s in detections]
         size_m = measured_m if plate_size_m is None else plate_size_m
     held_out = HeldOut(
         pairs, lambda kept: fit_transform(kept, fit.camera_from_lidar), BoardFit.centre_error_m
@@ -137,7 +137,7 @@ def _best_hypothesis(detections: Sequence[_Detection], size_m: Array) -> Hypothe
             Option("square"),
             Option("board_size"),
         )
-    if any(other.rivals(found[0]) for other in found):
+    if any(other.is_as_good_as(found[0]) for other in found):
         raise CarlaSyncError(
             "The rotation about the boards' normal is undetermined, as they are parallel and in "
             "one line; add views to the left and right, tilted in different directions."
@@ -148,15 +148,15 @@ def _best_hypothesis(detections: Sequence[_Detection], size_m: Array) -> Hypothe
 def _laid_out(
     detections: Sequence[_Detection], best: Hypothesis, pattern: Checkerboard
 ) -> tuple[list[_Detection], Array]:
-    """The plate's rough size along the pattern's axes. A square pattern does not say which of
-    its axes is the plate's long one, so it is turned to make that x."""
+    """Returns the detections and the plate's rough size along the pattern's axes. A square pattern
+    does not say which axis is the plate's long one, so it is rotated to make that x."""
     detections, sizes_m = list(detections), []
     for i, patch in best.patches.items():
         pose = detections[i].pose.camera_from_board
         board_from_patch = inverse(pose) @ best.camera_from_lidar @ patch.lidar_from_patch
         is_crosswise = abs(board_from_patch[0, 0]) < abs(board_from_patch[1, 0])
         if is_crosswise and pattern.rows == pattern.columns:
-            detections[i], is_crosswise = _turned(detections[i], pose @ _spin(np.pi / 2)), False
+            detections[i], is_crosswise = _with_axes(detections[i], pose @ _spin(np.pi / 2)), False
         sizes_m.append(patch.size_m[::-1] if is_crosswise else patch.size_m)
     return detections, np.maximum(np.median(sizes_m, axis=0), pattern.size_m)
 
@@ -165,8 +165,8 @@ def _spin(angle_rad: float) -> Array:
     return corrected(np.eye(4), np.array([0, 0, angle_rad, 0, 0, 0]))
 
 
-def _turned(detection: _Detection, camera_from_board: Array | None) -> _Detection:
-    """The same detection, with the board's axes named another way."""
+def _with_axes(detection: _Detection, camera_from_board: Array | None) -> _Detection:
+    """Returns the same detection, with the board's axes named another way."""
     if camera_from_board is None:
         return detection
     turn = np.kron(
@@ -184,7 +184,8 @@ def _measure(
     pattern: Checkerboard,
     ledger: FrameLedger,
 ) -> tuple[list[Correspondence], Array]:
-    """The guess only says where to look, so the plates' poses are the LiDAR's own."""
+    """Measures the plate's pose in each cloud, and its size. The guess only says where to look, so
+    the poses are the LiDAR's own."""
     board_from_plate = corrected(np.eye(4), np.array([0, 0, 0, *guess.plate_offset_m, 0]))
     planes, pairs = [], []
     for number, pose, points_m in detections:
@@ -213,8 +214,9 @@ def _measure(
 
 
 def _one_way_up(pairs: Sequence[Correspondence]) -> list[Correspondence]:
-    """A pattern looks the same upside down, but its offset on the plate does not. Boards are
-    swung about an upright pose, so either their x or their y keeps pointing down."""
+    """Flips boards by 180 degrees so that all are the same way up. A pattern looks the same upside
+    down, but its offset on the plate does not. Boards are swung about an upright pose, so either
+    their x or their y keeps pointing down."""
     half_turn, signs = _spin(np.pi), np.diag([-1, -1, 1] * 2)
 
     def flipped(pair: Correspondence) -> Correspondence:
