@@ -2,9 +2,7 @@ import re
 
 import pytest
 
-from support.manual import ROOT, prose
-
-PAGES = sorted([ROOT / "README.md", ROOT / "CHANGELOG.md", *(ROOT / "docs").rglob("*.md")])
+from support.manual import PAGES, ROOT, prose
 
 
 def relative_links(page):
