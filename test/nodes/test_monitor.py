@@ -25,7 +25,7 @@ def test_a_turned_camera_shows_on_diagnostics_and_gets_a_corrected_frame(start, 
     heard = "/diagnostics=diagnostic_msgs/msg/DiagnosticArray", "/tf=tf2_msgs/msg/TFMessage"
     listener = start(*program("subscriber", *heard))
     monitor = start(*MONITOR, "--ros-args", "-p", "publish_correction:=true")
-    player = start("ros2", "bag", "play", bag, "--clock", "--rate", 0.25, "--delay", 5)
+    player = start(*program("patient_player", bag))
     monitor.wait_for("misaligned")
     player.succeeds()
     for one in (monitor, listener):
