@@ -2,11 +2,11 @@
 sliding window for the monitor, and over a whole bag for `inspect`."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import lru_cache
-from itertools import islice
+from functools import lru_cache, partial
+from itertools import groupby, islice
 from typing import Final, Literal
 
 import numpy as np
@@ -35,6 +35,8 @@ UNKNOWN: Final = "unknown"
 
 EVERY_NS, WINDOW = 500_000_000, LEAST_FRAMES
 _PROBES, _SHOWING_FRAMES = 6, 2
+# This many suspect frames in a row are more than a lorry that passes.
+_LASTING_FRAMES = 3
 _TOO_EARLY = Judgement(UNDETERMINED, f"The check needs {WINDOW} frames with edges.")
 _MIXED = Judgement(UNDETERMINED, "The data cannot tell: some frames agree, and others do not.")
 
@@ -115,6 +117,47 @@ def _judge_window(window: Sequence[Observation]) -> Judgement:
     if judgement.is_off and sum(_gain(one, judgement) > 0 for one in window) < WINDOW - 1:
         return _MIXED
     return judgement
+
+
+def _observe(camera: CameraFrames, place: int) -> Observation | None:
+    return next(iter(camera.observe([camera.indices[place]]).values()), None)
+
+
+def _window_from(
+    place: int, camera: CameraFrames, observe: Callable[[int], Observation | None]
+) -> list[Observation]:
+    """Returns the frames that the monitor would see from this one on, or else the last ones."""
+    source, indices = camera.frames, camera.indices
+    frames = (source[index] for index in indices[max(place - 10, 0) : place + 10])
+    stamps_ns = [frame.captures[source.reference].stamp_ns or 0 for frame in frames]
+    # A slow camera's frames come in bursts, which a median would mistake for its rate.
+    period_ns = max(float(np.diff(stamps_ns).clip(0, EVERY_NS).mean()), 1)
+    step = min(max(round(EVERY_NS / period_ns), 1), (len(indices) - 1) // (WINDOW - 1))
+    places = [*range(place, len(indices), step), *range(place - step, -1, -step)]
+    return list(islice(filter(None, map(observe, places[: 2 * WINDOW])), WINDOW))
+
+
+def check_worst_stretch(
+    camera: CameraFrames, whole: Judgement, judged: Mapping[int, Observation]
+) -> Judgement:
+    """Overrules a verdict of `aligned` if the longest run of suspect frames is off by itself. The
+    good frames of a drive would otherwise outvote those after the camera was knocked."""
+    if whole.verdict != ALIGNED or len(camera.indices) < WINDOW:
+        return whole
+    groups = groupby(sorted(judged), key=lambda index: is_suspect(judged[index]))
+    run = max([list(own) for is_bad, own in groups if is_bad][::-1], key=len, default=[])
+    if not run:
+        return whole
+    place = camera.indices.index(run[0])
+    part = _judge_window(_window_from(place, camera, partial(_observe, camera)))
+    where = f"around frame {camera.frames[run[0]].name}, though other parts of the drive fit"
+    # One correction would not suit the whole drive, so the result suggests none.
+    if part.is_off:
+        return replace(whole, verdict=part.verdict, reason=f"{part.reason} This is so {where}.")
+    if len(run) >= _LASTING_FRAMES and not part.is_clear:
+        reason = f"The data cannot tell: the edges do not meet {where}."
+        return replace(whole, verdict=UNDETERMINED, reason=reason)
+    return whole
 
 
 class DriftWatch:
@@ -229,7 +272,7 @@ class _BagCamera:
         self._camera = CameraFrames(frames, projector, name)
         self._indices = self._camera.indices
         self._probes = spread(list(range(len(self._indices))), _PROBES)
-        self._observe = lru_cache(_PROBES + WINDOW)(self._load)
+        self._observe = lru_cache(_PROBES + WINDOW)(partial(_observe, self._camera))
 
     def check(self) -> MountCheck:
         """Checks the camera. It counts as aligned only if each probe that disagrees is cleared by
@@ -244,7 +287,8 @@ class _BagCamera:
         is_cleared = True
         # A fault lasts, so the latest suspects are the likeliest.
         for suspect in suspects[::-1] if len(self._indices) >= WINDOW else ():
-            if (part := _judge_window(self._window(suspect))).is_off:
+            part = _judge_window(_window_from(suspect, self._camera, self._observe))
+            if part.is_off:
                 probes = [place for place in self._probes if place <= suspect]
                 return self._misaligned(part, self._first_bad(part, probes))
             is_cleared &= part.is_clear
@@ -254,21 +298,8 @@ class _BagCamera:
             return MountCheck(reason=self._camera.problem.sentence)
         return _check_of(whole if is_cleared or whole.verdict != ALIGNED else _MIXED)
 
-    def _load(self, place: int) -> Observation | None:
-        return next(iter(self._camera.observe([self._indices[place]]).values()), None)
-
     def _is_suspect(self, place: int) -> bool:
         return not (observation := self._observe(place)) or is_suspect(observation)
-
-    def _window(self, place: int) -> list[Observation]:
-        """Returns the window of frames that the monitor would see from here on, or the last one."""
-        frames = (self._frames[index] for index in self._indices[max(place - 10, 0) : place + 10])
-        stamps_ns = [frame.captures[self._frames.reference].stamp_ns or 0 for frame in frames]
-        # A slow camera's frames come in bursts, which a median would mistake for its rate.
-        period_ns = max(float(np.diff(stamps_ns).clip(0, EVERY_NS).mean()), 1)
-        step = min(max(round(EVERY_NS / period_ns), 1), (len(self._indices) - 1) // (WINDOW - 1))
-        places = [*range(place, len(self._indices), step), *range(place - step, -1, -step)]
-        return list(islice(filter(None, map(self._observe, places[: 2 * WINDOW])), WINDOW))
 
     def _from(self, place: int) -> Observation | None:
         """Returns this frame, or a later one if it has too few edges, so that a fault is never

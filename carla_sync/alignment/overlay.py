@@ -18,6 +18,7 @@ from carla_sync.alignment.drawing import (
     surroundings,
     visible_points,
 )
+from carla_sync.alignment.drift import check_worst_stretch
 from carla_sync.alignment.image_edges import depth_edge_gaps_px, reach_px
 from carla_sync.alignment.moving_objects import (
     MovingObjects,
@@ -246,6 +247,7 @@ class _OverlayWriter:
         if name in self._checked:
             camera = CameraFrames(self._frames, self._projector, name)
             judgement, judged = camera.judge(may_stop_early=True)
+            judgement = check_worst_stretch(camera, judgement, judged)
         observations, scores = list(judged.values()), tally.scores
         if judgement.verdict == UNDETERMINED and scores and not any(s.points for s in scores):
             judgement = _NO_POINTS

@@ -19,6 +19,7 @@ from carla_sync.dataset.cameras.projection import ProjectionOptions, Projector
 from carla_sync.dataset.formats.extrinsics import read_extrinsics
 from carla_sync.dataset.matching_options import Matching
 from support.drives import OPTICAL_FROM_BODY, extrinsics_file, overlay, pose
+from support.faults import TurnedCamera
 from support.foreign_bags import MS, S, run
 from support.recordings import P, image, stamp
 from support.rigs import make_rig, sensor
@@ -95,6 +96,16 @@ def test_a_degree_in_the_mount_reads_as_extrinsics(drive, tmp_path, turn_deg):
     report = overlay(drive.folder, tmp_path / "out", "--extrinsics", file, *FEWER)
     assert report["verdict"] == "extrinsics"
     assert report["cameras"]["rgb"]["turn_deg"] == pytest.approx(-np.array(turn_deg), abs=0.25)
+
+
+@pytest.mark.parametrize(("yaw_deg", "verdict"), [(2, "extrinsics"), (20, "undetermined")])
+def test_a_camera_that_is_knocked_late_in_the_drive_is_not_aligned(tmp_path, yaw_deg, verdict):
+    sensors = sensor("rgb", VIEW, rate_hz=4), sensor("lidar", RAYS, rate_hz=4)
+    rig = make_rig(*sensors, duration=6, seed=11)
+    knocked = record(tmp_path / "bag", rig, TurnedCamera(3.9, yaw=yaw_deg))
+    report = overlay(knocked.folder, tmp_path / "out")
+    assert report["verdict"] == verdict and "around frame 000015" in report["reason"]
+    assert "turn_deg" not in report["cameras"]["rgb"]
 
 
 @pytest.mark.parametrize("mistake", ["inverted", "optical"])
