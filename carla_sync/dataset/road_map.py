@@ -59,12 +59,13 @@ def road_map_of(frames: AlignedFrames, tree: TransformBuffer) -> "VectorMap | No
 def _read(text: str) -> "VectorMap":
     # Only a source with a map waits for these imports.
     from carla_sync.maps.opendrive import read_opendrive
-    from carla_sync.simulation.builtin.opendrive import is_builtin_street
-    from carla_sync.simulation.builtin.street_map import street_features
+    from carla_sync.simulation.builtin.roads import is_builtin_street
 
     found = read_opendrive(text)
     if not is_builtin_street(text):
         return found
+    from carla_sync.simulation.builtin.street_map import street_features
+
     signalled = [
         f for f in found.features if f.layer in ("ped_crossing", "stop_line", "traffic_light")
     ]

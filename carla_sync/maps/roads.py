@@ -34,7 +34,8 @@ class _Cubics:
         self.starts_m = self._rows[:, 0]
 
     def __call__(self, s_m: Array) -> Array:
-        start_m, a, b, c, d = self._rows[_record_at(self.starts_m, s_m)].T
+        records = _record_at(self.starts_m, s_m) if len(self._rows) > 1 else 0
+        start_m, a, b, c, d = self._rows[records].T
         along_m = s_m - start_m
         return a + along_m * (b + along_m * (c + along_m * d))
 
@@ -158,7 +159,9 @@ def _along_piece(piece: Element, along_m: Array) -> tuple[Array, Array]:
     of a <geometry>."""
     length_m = max(number(piece, "length"), 1e-9)
     for curve in piece:
-        if curve.tag in ("line", "arc"):
+        if curve.tag == "line":
+            return along_m, np.zeros(len(along_m))
+        if curve.tag == "arc":
             turns = number(curve, "curvature", 0) * along_m
             return along_m * np.sinc(turns / (2 * np.pi)) * np.exp(0.5j * turns), turns
         if curve.tag == "spiral":
@@ -190,15 +193,17 @@ def _needed_points(s_m: Array, edges: Array) -> list[int]:
     """Simplifies all of a section's edges at once, by Douglas and Peucker's method. Shapely's
     would ignore heights, and would leave the two edges of a lane with different points."""
     kept, spans = [0], [(0, len(s_m) - 1)]
+    # As 3 x E x N, since NumPy is slow along an axis of three.
+    edges = np.ascontiguousarray(edges.transpose(2, 0, 1))
     while spans:
         first, last = spans.pop()
         if last - first > 1:
-            shares = (s_m[first:last, None] - s_m[first]) / (s_m[last] - s_m[first])
-            offsets_m = edges[:, first:last] - edges[:, first, None]
-            errors_m = offsets_m - shares * (edges[:, last, None] - edges[:, first, None])
-            squares_m2 = np.einsum("enk,enk->en", errors_m, errors_m).max(axis=0)
-            if squares_m2.max() > _TOLERANCE_M**2:
-                worst = first + int(squares_m2.argmax())
+            shares = (s_m[first:last] - s_m[first]) / (s_m[last] - s_m[first])
+            errors_m = edges[..., first : last + 1] - edges[..., first, None]
+            errors_m = errors_m[..., :-1] - shares * errors_m[..., -1:]
+            squares_m2 = np.einsum("ken,ken->en", errors_m, errors_m).max(axis=0)
+            worst = first + int(squares_m2.argmax())
+            if squares_m2[worst - first] > _TOLERANCE_M**2:
                 spans += [(worst, last), (first, worst)]
                 continue
         kept.append(last)

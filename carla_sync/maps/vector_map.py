@@ -141,7 +141,7 @@ class VectorMap:
 def parts_of(shape: Shape, layer: str) -> list[Shape]:
     """Splits the result of a geometric operation into the polygons or lines that suit a layer."""
     wanted = "LineString" if layer in LINES else "Polygon"
-    parts = shapely.get_parts(shapely.get_parts(shape))
+    parts = [shape] if shape.geom_type == wanted else shapely.get_parts(shapely.get_parts(shape))
     return [part for part in parts if part.geom_type == wanted and not part.is_empty]
 
 

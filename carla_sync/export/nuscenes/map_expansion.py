@@ -162,7 +162,10 @@ class _MapFile:
         return self._add("polygon", exterior_node_tokens=exterior, holes=inner)
 
     def _nodes(self, points_m: Array) -> list[str]:
-        return [self._add("node", x=x, y=y) for x, y in points_m.round(_DECIMALS).tolist()]
+        points = zip(points_m.round(_DECIMALS).tolist(), self._tokens, strict=False)
+        nodes = [{"token": own, "x": x, "y": y} for (x, y), own in points]
+        self._tables["node"] += nodes
+        return [node["token"] for node in nodes]
 
 
 def _bounds_m(town: VectorMap) -> Array:

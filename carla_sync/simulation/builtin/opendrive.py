@@ -9,6 +9,7 @@ import numpy as np
 from carla_sync.simulation.builtin.roads import (
     KERB_M,
     LANE_M,
+    MAP_NAME,
     PAVEMENT_END_M,
     RING,
     ZEBRA_AT_M,
@@ -19,7 +20,6 @@ from carla_sync.simulation.builtin.roads import (
 from carla_sync.simulation.builtin.signals import LIGHT_IDS, traffic_lights
 from carla_sync.simulation.protocol import EARTH_RADIUS_M, RawFix
 
-_NAME = "builtin_street"
 # A straight and a bend on each side.
 _ROADS = 8
 # Each bend is written as this many spirals, whose ends then meet to a millimetre.
@@ -31,7 +31,7 @@ _LANES = (("driving", LANE_M), ("parking", KERB_M), ("sidewalk", PAVEMENT_END_M)
 @cache
 def opendrive(origin: RawFix) -> str:
     root = Element("OpenDRIVE")
-    header = _add(root, "header", revMajor=1, revMinor=5, name=_NAME)
+    header = _add(root, "header", revMajor=1, revMinor=5, name=MAP_NAME)
     _add(header, "geoReference").text = (
         f"+proj=tmerc +lat_0={origin.latitude_deg} +lon_0={origin.longitude_deg} "
         f"+R={EARTH_RADIUS_M} +units=m"
@@ -54,11 +54,6 @@ def opendrive(origin: RawFix) -> str:
         start_m += length_m
     indent(root)
     return tostring(root, "unicode", xml_declaration=False)
-
-
-def is_builtin_street(text: str) -> bool:
-    """Says whether an OpenDRIVE text describes the built-in street, going by its header's name."""
-    return f'name="{_NAME}"' in text.partition("<road")[0]
 
 
 def _add_plan_view(road: Element, start_m: float, length_m: float, *, is_bend: bool) -> None:

@@ -10,6 +10,8 @@ import numpy as np
 from carla_sync.geometry.handedness import CarlaPose
 from carla_sync.geometry.transforms import Array
 
+# This is the name in the header of the street's OpenDRIVE.
+MAP_NAME = "builtin_street"
 # Streets run along every x and y that is an odd multiple of half the pitch.
 PITCH_M = 64.0
 LANE_M = 3.5
@@ -177,3 +179,8 @@ def pulling_away_m(time_s: float, speed_m_s: float) -> float:
         return speed_m_s * (moving_s - _SPEED_UP_S / 2)
     swing_s = _SPEED_UP_S / math.pi * math.sin(math.pi * moving_s / _SPEED_UP_S)
     return speed_m_s / 2 * (moving_s - swing_s)
+
+
+def is_builtin_street(text: str) -> bool:
+    """Says whether an OpenDRIVE text describes the built-in street, going by its header's name."""
+    return f'name="{MAP_NAME}"' in text.partition("<road")[0]

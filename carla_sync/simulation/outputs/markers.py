@@ -59,7 +59,7 @@ def map_markers(topic: str, world: WorldInfo | None) -> Iterator[Output]:
 def _road_lines(opendrive: str, start_m: Array) -> dict[str, list[Array]]:
     # The commands that simulate nothing do not wait for these imports.
     from carla_sync.maps.opendrive import read_road_lines
-    from carla_sync.simulation.builtin.opendrive import is_builtin_street
+    from carla_sync.simulation.builtin.roads import is_builtin_street
     from carla_sync.simulation.builtin.street_map import street_lines
 
     if is_builtin_street(opendrive):
