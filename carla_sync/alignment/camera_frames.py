@@ -50,6 +50,15 @@ def is_suspect(observation: Observation) -> bool:
     return bool(scores[0] < _KEPT_SHARE * scores.max())
 
 
+def _evenly_in_time(indices: list[int], count: int) -> list[int]:
+    """Picks frames with gaps as equal as possible. Those that were chosen for their speed crowd
+    together, so taking every third could leave a long stretch unseen."""
+    picked: set[int] = set()
+    for target in np.linspace(indices[0], indices[-1], count):
+        picked.add(min((abs(i - target), i) for i in indices if i not in picked)[1])
+    return sorted(picked)
+
+
 class CameraFrames:
     """Loads one camera's frames and judges its calibration. A frame is named by its index."""
 
@@ -78,7 +87,7 @@ class CameraFrames:
         `may_stop_early`, a few frames decide if each agrees and they rule out every fault."""
         chosen = self._choose(count)
         may_stop_early &= len(chosen) > _FIRST_FRAMES
-        first = spread(chosen, _FIRST_FRAMES) if may_stop_early else []
+        first = _evenly_in_time(chosen, _FIRST_FRAMES) if may_stop_early else []
         observations = self.observe(first, with_neighbours=True)
         agreeing = [one for one in observations.values() if not is_suspect(one)]
         if len(agreeing) == _FIRST_FRAMES and rules_out_faults(judgement := judge(agreeing)):
