@@ -20,6 +20,7 @@ FIRST_BLOCK = FIRST_GROUND + len(roads.TAGS)
 # These are the reflectivities of black and of white paint.
 _DIFFUSE_REFLECTIVITY = (0.02, 0.6)
 _RETROREFLECTIVE = ("RoadLines", "TrafficSigns")
+_ROUNDING_RAD = 1e-12
 
 RayWindow = tuple[slice, Any]
 
@@ -183,17 +184,24 @@ class RayCaster:
         nearest_m = np.linalg.norm(centres, axis=1) - np.linalg.norm(
             self._world.half_size_m, axis=1
         )
-        points = corners(hits.sensor_from_blocks, self._world.half_size_m)
-        bearing = np.arctan2(centres[:, 1], centres[:, 0])
+        near = np.flatnonzero(nearest_m < range_m)
+        points = corners(hits.sensor_from_blocks[near], self._world.half_size_m[near])
+        bearing = np.arctan2(centres[near, 1], centres[near, 0])
         spread = _wrapped(np.arctan2(points[..., 1], points[..., 0]) - bearing[:, None])
-        low, high = spread.min(axis=1), spread.max(axis=1)
-        windows: dict[int, RayWindow] = {}
-        for block in np.flatnonzero(nearest_m < range_m):
-            offset = _wrapped(azimuth - bearing[block])
-            surrounds = high[block] - low[block] >= np.pi
-            columns = np.flatnonzero(surrounds | (offset >= low[block]) & (offset <= high[block]))
-            if len(columns):
-                windows[int(block)] = (slice(None), columns)
+        low, high = spread.min(axis=1) - _ROUNDING_RAD, spread.max(axis=1) + _ROUNDING_RAD
+        # A block that surrounds the sensor can meet any ray.
+        widths = np.where(high - low >= np.pi, 2 * np.pi, high - low)
+        # Two turns of sorted azimuths hold each block's columns in one stretch.
+        order = np.argsort(_wrapped(azimuth))
+        turn = _wrapped(azimuth[order])
+        turns = np.concatenate([turn, turn + 2 * np.pi])
+        first, columns = _wrapped(bearing + low), np.tile(order, 2)
+        starts, stops = np.searchsorted(turns, [first, first + widths]).tolist()
+        windows: dict[int, RayWindow] = {
+            block: (slice(None), columns[start:stop])
+            for block, start, stop in zip(near.tolist(), starts, stops, strict=True)
+            if stop > start
+        }
         return hits.add_blocks(windows, nearest_m, with_ego=with_ego), rays
 
 
