@@ -4,7 +4,7 @@ import sys
 from functools import partial
 from importlib import import_module
 
-from carla_sync.runtime import stop_on_signals, tune_for_large_buffers
+from carla_sync.runtime import loading_modules, stop_on_signals, tune_for_large_buffers
 
 _REMEDY = (
     "In the workspace, with ROS sourced, run `rosdep install --from-paths src --ignore-src`; then, "
@@ -17,9 +17,10 @@ def _start(name: str, module_name: str | None = None) -> None:
     stop = stop_on_signals()
     tune_for_large_buffers()
     try:
-        from carla_sync.nodes.base import run_node
+        with loading_modules():
+            from carla_sync.nodes.base import run_node
 
-        module = import_module(f"carla_sync.nodes.{module_name or name}")
+            module = import_module(f"carla_sync.nodes.{module_name or name}")
     except ImportError as error:
         sys.exit(f"The {name} node cannot start on {sys.executable}: {error}. {_REMEDY}")
     run_node(getattr(module, f"{name.title()}Node"), stop)
