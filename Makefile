@@ -4,12 +4,16 @@ ROS_DISTROS := $(patsubst /opt/ros/%/setup.bash,%,$(wildcard /opt/ros/humble/set
 # It has a build folder of its own, since the node tests may be running. Its first call installs,
 # which cannot be done in the network namespace of .ci/with-carla.
 WITH_ROS_FOR_CARLA := env CARLA_SYNC_ROS_BUILD=$(CURDIR)/.envs/ros-for-carla .ci/with-ros $(lastword $(ROS_DISTROS))
+ROS_FREE := --ignore test/nodes --ignore test/simulation/carla
+# A file stays on one core, so that its fixtures are made once. Files start in the order of their
+# names, which puts the longest ones, of alignment and calibration, first.
+ON_EVERY_CORE := --numprocesses auto --maxprocesses 8 --dist loadfile --no-loadscope-reorder
 # A sourced ROS must not leak into the environments that are meant to be free of it.
 unexport PYTHONPATH
 # The tests start hundreds of programs, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-core test-ros test-carla test-devkit test-oldest environments lint bench
+.PHONY: demo test test-all test-slow test-ros test-carla test-devkit test-oldest environments lint bench
 
 demo: DRIVE := recordings/demo_$(shell date +%Y%m%d_%H%M%S)
 demo: $(VENV)/.demo-ready
@@ -24,17 +28,20 @@ demo: $(VENV)/.demo-ready
 	@echo "  $(VENV)/bin/pip install -e '.[view]' && $(VENV)/bin/carla-sync view $(DRIVE)"
 	@echo "  $(VENV)/bin/carla-sync export $(DRIVE) --format nuscenes -o $(DRIVE)_nuscenes"
 
-test: test-core test-ros
+# The quick tier. It is the same with or without ROS.
+test: $(VENV)/.ready
+	$(VENV)/bin/pytest $(ON_EVERY_CORE) -m quick --ignore test/nodes
 
-test-core: $(VENV)/.ready
-	$(VENV)/bin/pytest --ignore test/nodes --ignore test/simulation/carla
+test-all: test test-slow test-ros
 
-# With no ROS installed, pytest lists these tests as skipped.
-test-ros: $(VENV)/.ready $(ROS_DISTROS:%=test-ros-%)
-	$(if $(ROS_DISTROS),,$(VENV)/bin/pytest test/nodes)
+test-slow: $(VENV)/.ready
+	$(VENV)/bin/pytest $(ON_EVERY_CORE) -m "not quick and not devkit" $(ROS_FREE)
+
+test-ros: $(ROS_DISTROS:%=test-ros-%)
+	$(if $(ROS_DISTROS),,@echo "The node tests are skipped, since /opt/ros has neither Humble nor Jazzy.")
 
 test-ros-%:
-	.ci/with-ros $* python -m pytest test/nodes
+	.ci/with-ros $* .ci/test-nodes
 
 test-carla: $(VENV)/.ready
 	.ci/with-carla $(VENV)/bin/pytest test/simulation/carla
@@ -42,10 +49,10 @@ test-carla: $(VENV)/.ready
 	  .ci/with-carla $(WITH_ROS_FOR_CARLA) python -m pytest test/nodes/test_official_client.py)
 
 test-devkit: $(VENV)/.ready .envs/devkit/.ready
-	$(VENV)/bin/pytest test/export/test_devkit.py test/export/test_maps.py test/evaluation/test_detections.py
+	$(VENV)/bin/pytest -m devkit $(ROS_FREE)
 
 test-oldest:
-	.ci/with-oldest python -m pytest --ignore test/nodes --ignore test/simulation/carla
+	.ci/with-oldest python -m pytest $(ON_EVERY_CORE) -m "not devkit" $(ROS_FREE)
 
 environments: $(VENV)/.ready
 	.ci/with-oldest true

@@ -46,6 +46,7 @@ def test_counts_stamps_and_the_sync_table(tmp_path):
     recorded.assert_accounted_for()
 
 
+@pytest.mark.slow
 def test_a_period_is_exact_over_10000_ticks(tmp_path):
     rig = make_rig(sensor("gnss", rate_hz=30), tick_hz=60, duration=170)
     stamps = record(tmp_path, rig, scene()).stamps("gnss")
@@ -71,6 +72,7 @@ def test_the_sidecar_says_builtin_and_what_really_was(tmp_path):
     assert {"tag": 24, "name": "RoadLines", "class_id": 0} in sidecar["label_table"]
 
 
+@pytest.mark.slow
 def test_a_sidecar_repeats_its_run_byte_for_byte(tmp_path):
     sensors = [sensor(kind, NOISY if kind == "lidar" else {}) for kind in KINDS]
     rig = write_rig(tmp_path / "rig.yaml", *sensors)
@@ -102,6 +104,7 @@ def test_keep_frames_stores_only_matched_images_and_counts_the_rest(tmp_path):
     recorded.assert_accounted_for()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("split", [{"split_duration_s": 0.5}, {"split_size_mb": 0.3}])
 def test_splitting_loses_nothing_and_every_file_has_the_static_transforms(tmp_path, split):
     whole = record(tmp_path / "whole", make_rig(sensor("lidar"), sensor("rgb"), duration=2))
@@ -138,6 +141,7 @@ def test_a_simulator_that_fails_leaves_a_whole_bag_and_is_closed(tmp_path):
     recorded.assert_accounted_for()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("signals", [[signal.SIGINT], [signal.SIGINT] * 3, [signal.SIGTERM]])
 def test_a_signal_closes_the_recording_cleanly(tmp_path, signals):
     rig = write_rig(tmp_path / "rig.yaml", sensor("lidar"), sensor("rgb"), duration=3600)
@@ -155,6 +159,7 @@ def test_a_signal_closes_the_recording_cleanly(tmp_path, signals):
     recorded.assert_accounted_for()
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_foretold_and_leaves_a_whole_bag(tmp_path):
     arguments = command("collect", "--simulator", "builtin", "-o", tmp_path / "disk/out")
     result = with_small_disk(tmp_path / "disk", "20m", arguments, keep=tmp_path / "kept")
@@ -198,6 +203,7 @@ def test_help_imports_nothing_heavy():
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reference", ["lidar", "gnss"])
 def test_keep_frames_holds_little_even_with_a_very_slow_stream(tmp_path, reference):
     class Watched(McapWriter):

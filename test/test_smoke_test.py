@@ -69,6 +69,7 @@ def a_tick_late():
     return spoil
 
 
+@pytest.mark.slow
 def test_the_builtin_simulator_passes(tmp_path):
     done = run("smoke-test", "--simulator", "builtin", "--duration", 2, "-o", tmp_path / "kept")
     assert done.returncode == 0, done.stdout
@@ -106,6 +107,7 @@ FAULTS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("sensor_id", "spoil", "check"), FAULTS, ids=[f[2] for f in FAULTS])
 def test_a_fault_fails_its_check(tmp_path, sensor_id, spoil, check):
     assert results(tmp_path, sensor_id, spoil)[check] == "FAILED"

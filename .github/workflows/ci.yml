@@ -6,7 +6,7 @@ jobs:
     runs-on: ubuntu-22.04
     steps:
       - uses: actions/checkout@v4
-      - run: make lint test test-oldest test-carla test-devkit
+      - run: make lint test test-slow test-oldest test-carla test-devkit
 
   ros:
     runs-on: ubuntu-24.04
@@ -26,4 +26,4 @@ jobs:
           apt-get install -y iproute2 python3-venv xvfb ros-${{ matrix.distro }}-rmw-cyclonedds-cpp
           rosdep update --rosdistro ${{ matrix.distro }}
           rosdep install --from-paths . --rosdistro ${{ matrix.distro }} -y
-      - run: .ci/with-ros ${{ matrix.distro }} python -m pytest test/nodes
+      - run: .ci/with-ros ${{ matrix.distro }} .ci/test-nodes

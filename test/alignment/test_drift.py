@@ -18,6 +18,8 @@ from support.foreign_bags import inspected, run
 from support.recordings import P
 from support.rigs import sensor
 
+pytestmark = pytest.mark.slow
+
 # One frame for each of the monitor's checks keeps the drives cheap.
 SLOW = {"rate_hz": 2}
 RGB = f"{P}/rgb/image"

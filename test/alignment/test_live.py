@@ -257,6 +257,7 @@ class TurnedAndBack(faults.TurnedCamera):
         return super().tick()
 
 
+@pytest.mark.slow
 def test_a_turned_camera_has_a_corrected_frame_only_while_it_is_turned(tmp_path):
     """It is turned by a degree to the right from 3 s until 10 s."""
     sensors, simulator = (faults.lidar(), faults.camera(rate_hz=2)), TurnedAndBack(3, yaw=1)

@@ -15,6 +15,8 @@ from support.data import public_data
 from support.rigs import make_rig, sensor
 from support.worlds import record, scene, wall
 
+pytestmark = pytest.mark.slow
+
 RAYS = {"channels": 32, "points_per_second": 160_000, "noise_stddev": 0.01}
 SIDE = {"id": "side", "x": 0.5, "y": -0.9, "z": 2.0, "yaw": -70, "pitch": -25}
 

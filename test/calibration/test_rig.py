@@ -32,7 +32,7 @@ def apart(found, truth):
 
 
 @pytest.fixture(scope="module")
-def calibrated(tmp_path_factory):
+def calibrated(tmp_path_factory, slow):
     """From a bag with no poses, a late camera, a camera that tf does not know, and one that has no
     camera_info."""
     top = tmp_path_factory.mktemp("rig")
@@ -182,6 +182,7 @@ def test_a_right_mount_is_kept_also_in_reverse_and_standing_still_is_refused():
         calibrate_vehicle(*slalom(truth, 0), truth, ("base_link", "lidar"))
 
 
+@pytest.mark.slow
 def test_a_short_drive_of_a_small_true_rig_shows_no_fault(tmp_path):
     """Few edges and no turns leave much room for chance."""
     rays = {"channels": 16, "range": 80, "points_per_second": 80_000, "rotation_frequency": 10}

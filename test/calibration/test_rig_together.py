@@ -164,6 +164,7 @@ def calibrate_rig(bag, folder):
     return {one["topic"].removeprefix(f"{P}/"): one for one in parts}, shlex.split(command)
 
 
+@pytest.mark.slow
 def test_a_bag_rewritten_with_the_rigs_own_output_needs_no_more_correction(tmp_path):
     """The IMU is tilted by a degree, and its frame is the vehicle's."""
     sensors = (

@@ -15,6 +15,8 @@ from support.drives import pose
 from support.real_rigs import published, single_frames, write_folder
 from support.recordings import P, Recorded
 
+pytestmark = pytest.mark.slow
+
 
 def start_file(path, truth, turn_deg=(0, 0, 0), shift_m=(0, 0, 0)):
     start = pose(rotvec_deg=turn_deg) @ truth

@@ -19,7 +19,7 @@ MATRIX = {"weather": ["ClearNoon", "WetNoon"], "seed": [1, 2]}
 
 
 @pytest.fixture(scope="module")
-def resumed(tmp_path_factory):
+def resumed(tmp_path_factory, slow):
     """A campaign that was killed in the middle of its second run, and then run again."""
     home = tmp_path_factory.mktemp("campaign")
     file, folder = campaigns.write_campaign(home, matrix=MATRIX), home / "my runs; $x"
@@ -91,6 +91,7 @@ def test_an_export_keeps_each_drive_on_one_side_of_the_split(resumed, tmp_path):
     assert [seeds[name] for name in splits["custom_val"]] == ["seed2", "seed2"]
 
 
+@pytest.mark.slow
 def test_a_running_campaign_is_local_exclusive_and_stops_cleanly(tmp_path):
     file = campaigns.write_campaign(tmp_path, scenario={"duration": 3000})
     folder, pipes = tmp_path / "out", {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
@@ -120,7 +121,7 @@ def test_a_run_that_keeps_aborting_is_given_up(tmp_path):
 
 
 @pytest.fixture(scope="module")
-def cluster(tmp_path_factory):
+def cluster(tmp_path_factory, slow):
     """A client of a separately started scheduler with two workers."""
     home = tmp_path_factory.mktemp("cluster")
     local = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
@@ -143,6 +144,7 @@ def on_cluster(cluster, file, folder):
     return "campaign", file, "-o", folder, "--scheduler", cluster.scheduler.address
 
 
+@pytest.mark.slow
 def test_it_runs_on_a_separate_scheduler_with_two_workers(cluster, tmp_path):
     def executed():
         return cluster.run(lambda dask_worker: dask_worker.state.executed_count)
@@ -155,6 +157,7 @@ def test_it_runs_on_a_separate_scheduler_with_two_workers(cluster, tmp_path):
     assert sorted(count - before[worker] for worker, count in executed().items()) == [1, 2]
 
 
+@pytest.mark.slow
 def test_a_stop_ends_the_runs_on_a_cluster_and_does_not_wait_for_its_queue(cluster, tmp_path):
     """The first campaign takes both workers, and has lost its terminal when it is stopped."""
     keys = {"workers": 2, "scenario": {"duration": 3000}, "matrix": {"seed": [1, 2]}}

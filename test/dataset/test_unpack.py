@@ -155,6 +155,7 @@ def test_memory_does_not_follow_the_size_of_the_bag(tmp_path):
     assert peak_bytes < 120 * points.nbytes / 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sweep", ["compensated", "raw"])
 def test_our_own_recording_unpacks_without_loss_and_raises_no_alarm(tmp_path, sweep):
     sensors = [rigs.sensor(kind) for kind in rigs.KINDS if kind != "lidar"]

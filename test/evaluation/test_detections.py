@@ -95,6 +95,8 @@ def class_of(box):
     return box.results[0].hypothesis.class_id
 
 
+@pytest.mark.slow
+@pytest.mark.devkit
 @pytest.mark.skipif(not DEVKIT.exists(), reason="nuscenes-devkit is absent; run `make test-devkit`")
 def test_3d_aps_equal_the_devkits_on_our_export(street, tmp_path):
     export("nuscenes", tmp_path / "set", street.folder)

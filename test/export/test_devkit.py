@@ -15,6 +15,8 @@ from support.worlds import record
 PYTHON = Path(__file__).parents[2] / ".envs/devkit/bin/python"
 
 
+@pytest.mark.slow
+@pytest.mark.devkit
 @pytest.mark.skipif(not PYTHON.exists(), reason="nuscenes-devkit is absent; run `make test-devkit`")
 def test_the_devkit_loads_renders_and_evaluates_two_scenes(street, tmp_path):
     # This radar looks at the sky, so its clouds are empty.

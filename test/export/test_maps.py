@@ -106,6 +106,8 @@ def test_each_scene_finds_its_own_town_and_no_other(towns):
         assert sorted(near.round(2).tolist()) == [[5, -2], [5, 10], [8, -2], [8, 10]]
 
 
+@pytest.mark.slow
+@pytest.mark.devkit
 @pytest.mark.skipif(not DEVKIT.exists(), reason="nuscenes-devkit is absent; run `make test-devkit`")
 def test_the_devkit_finds_the_lane_and_what_lies_ahead(towns):
     arguments = [DEVKIT, "-I", Path(__file__).with_name("devkit_map_program.py"), towns[0]]

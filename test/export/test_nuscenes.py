@@ -233,6 +233,7 @@ def test_a_real_bag_in_utm_with_distortion_projects_onto_its_spot(tmp_path):
     assert point[3:] == pytest.approx((77, 0))
 
 
+@pytest.mark.slow
 def test_a_bag_with_no_poses_gets_those_of_its_lidar(tmp_path):
     lidar = sensor("lidar", sweep="raw")
     recorded = record(

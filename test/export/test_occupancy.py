@@ -47,6 +47,7 @@ def true_cells(world, time_s, half_m):
     return cells
 
 
+@pytest.mark.slow
 def test_a_street_with_traffic_agrees_with_the_simulators_geometry(tmp_path):
     lidar = sensor("semantic_lidar", {"channels": 32, "points_per_second": 120000})
     scenario = {"duration": 5.6, "traffic_density": 1, "walkers": 30}

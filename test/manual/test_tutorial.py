@@ -4,9 +4,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from support.manual import tutorial_steps
 
 
+@pytest.mark.slow
 def test_the_steps_without_ros_record_view_export_and_score_a_drive(tmp_path):
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     for commands in tutorial_steps(with_ros=False):

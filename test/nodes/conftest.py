@@ -28,12 +28,12 @@ def ros_on_this_machine_only(monkeypatch, tmp_path):
 
 
 @pytest.fixture(params=RMWS or ["no DDS"])
-def each_dds(request, monkeypatch):
+def each_dds(request, monkeypatch, slow):
     monkeypatch.setenv("RMW_IMPLEMENTATION", request.param)
 
 
 @pytest.fixture
-def start(tmp_path):
+def start(tmp_path, slow):
     """Starts ROS commands, and kills whatever is left of them afterwards."""
     from support.ros import Started
 

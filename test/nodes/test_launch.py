@@ -231,6 +231,7 @@ def test_a_second_launch_is_refused_before_it_has_discovered_the_first(start, tm
     assert not (tmp_path / "second").exists()
 
 
+@pytest.mark.quick
 def test_the_program_is_reachable_through_ros2_run(start):
     output = start("ros2", "run", "carla_sync", "carla-sync", "check", "default").succeeds().output
     assert "50,000 rays and 180 degrees a tick" in output

@@ -72,6 +72,7 @@ def test_bad_arguments_start_nothing(start, tmp_path, file, arguments, message):
     assert "process started" not in run.output
 
 
+@pytest.mark.quick
 def test_arguments_reach_the_nodes_that_need_them(parameters):
     of_recorder = {"output": "2024", "extra": "^/a|/b$", "storage": "sqlite3"}
     of_bridge = {"split_size_mb": "5", "split_duration_s": "2.5"}

@@ -224,6 +224,7 @@ def test_an_empty_image_a_pause_and_a_dead_sync_node_do_not_end_the_drive(start,
     assert len(skipped) >= 5 and sidecar["gaps"] == {}
 
 
+@pytest.mark.quick
 def test_another_nodes_topic_under_sync_is_stored_and_our_own_copies_are_not(start, tmp_path):
     theirs = "/sync/left/image_raw"
     run = start(*launch("record", output="bag"))

@@ -45,6 +45,7 @@ def test_a_slow_node_that_starts_late_gets_every_frame_live_and_in_replay(
     assert_saw(node, images)
 
 
+@pytest.mark.quick
 def test_a_frame_is_what_each_node_takes_even_through_another_node(start, tmp_path):
     """Neither camera has the LiDAR's rate, so aligned frames come late, and two at a time."""
     cameras = sensor("rgb", rate_hz=12), sensor("rgb", id="slow", rate_hz=5, optional=True)

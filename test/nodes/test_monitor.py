@@ -54,6 +54,7 @@ def test_a_turned_camera_shows_on_diagnostics_and_gets_a_corrected_frame(start, 
     assert reports[-1][1]["corrected_frame"] == child
 
 
+@pytest.mark.quick
 def test_it_waits_for_a_slow_lidar_and_hears_a_camera_info_that_was_sent_once(start, tmp_path):
     bag = faults.drive(tmp_path / "bag", sensor("lidar"), sensor("rgb"), duration=4)
     info = "{width: 160, height: 90, k: [70, 0, 80, 0, 70, 45, 0, 0, 1]}"

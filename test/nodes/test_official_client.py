@@ -1,5 +1,7 @@
 import pytest
 
+pytest.importorskip("msgpack", reason="our test server needs the `test` extra")
+
 from simulation.carla import clients
 from simulation.carla.server import PROFILES, Quirks, Server
 from support.recordings import Recorded

@@ -2,6 +2,7 @@ import zlib
 
 import cv2
 import numpy as np
+import pytest
 
 from support.processes import command
 from support.recordings import P, Recorded, cloud, image
@@ -39,6 +40,7 @@ def test_replay_publishes_each_frame_under_one_stamp(start, tmp_path):
     assert [found["crc"] for found in seen[f"{P}/lidar"]] == stored
 
 
+@pytest.mark.quick
 def test_replay_takes_a_folder_made_by_hand(start, tmp_path):
     for name in ("image/front cam", "pointcloud/1"):
         (tmp_path / "pairs" / name).mkdir(parents=True)

@@ -116,6 +116,7 @@ def test_every_checksum_is_there_and_right(tmp_path, storage, compression):
     assert (compression == "zstd") >= any(chunk.compression for chunk in chunks)
 
 
+@pytest.mark.slow
 @each_compression
 def test_every_changed_byte_of_a_rosbag2_file_is_reported(tmp_path, compression):
     store_short_run(tmp_path / "bag", "mcap", compression=compression)
@@ -133,6 +134,7 @@ def test_a_type_that_only_ros_knows_gets_its_definition(tmp_path, storage):
     assert b"float32 steering_angle" in schema.data and b"uint32 nanosec" in schema.data
 
 
+@pytest.mark.slow
 def test_a_burst_larger_than_any_cache_loses_nothing(tmp_path):
     bag, data = text_bag(tmp_path, "mcap", "zstd"), text(4_000_000)
     for number in range(60):
@@ -142,6 +144,7 @@ def test_a_burst_larger_than_any_cache_loses_nothing(tmp_path):
         assert reader.message_count == 60
 
 
+@pytest.mark.slow
 @each_storage
 @pytest.mark.parametrize("share", [0.75, 1])
 def test_a_kill_costs_under_a_second_of_a_run_at_full_speed(tmp_path, storage, share):
@@ -167,6 +170,7 @@ def test_a_kill_costs_under_a_second_of_a_run_at_full_speed(tmp_path, storage, s
     assert len(list((tmp_path / "bag").iterdir())) == 4
 
 
+@pytest.mark.slow
 @each_storage
 @pytest.mark.parametrize("sizes", [[20], [600_000, 20, 22]])
 def test_small_messages_before_a_silence_survive_a_kill(tmp_path, storage, sizes):
@@ -182,6 +186,7 @@ def test_small_messages_before_a_silence_survive_a_kill(tmp_path, storage, sizes
     assert stored_in(tmp_path / "bag") == {"/text": [text(size) for size in sizes]}
 
 
+@pytest.mark.slow
 @each_storage
 @pytest.mark.parametrize("limit_bytes", [300_000, 1_400_000])
 @pytest.mark.parametrize("is_lifted", [False, True])
@@ -209,6 +214,7 @@ def test_a_failed_write_is_reported_and_only_true_messages_are_kept(
     assert found and found == sent[: len(found)]
 
 
+@pytest.mark.slow
 @each_storage
 def test_a_run_whose_writes_keep_failing_stops_and_says_so(tmp_path, storage):
     def work():
@@ -228,6 +234,7 @@ def test_a_run_whose_writes_keep_failing_stops_and_says_so(tmp_path, storage):
     assert recover(tmp_path / "bag").exit_code == 0
 
 
+@pytest.mark.slow
 @each_storage
 def test_a_full_disk_fails_the_run_and_leaves_a_finished_bag(tmp_path, storage):
     filler = program("disk_filler", tmp_path / "disk" / "bag", storage)

@@ -51,6 +51,7 @@ def test_the_viewer_feeds_every_display_of_rviz(start, tmp_path, monkeypatch, wa
     assert "process has died" not in run.output
 
 
+@pytest.mark.quick
 def test_the_viewer_chooses_by_role_and_not_by_name(start, tmp_path):
     """The radar, the label camera and a camera that sends nothing come first by name."""
     sensors = [sensor("radar", id="a"), sensor("semantic", id="b"), sensor("depth", id="c")]

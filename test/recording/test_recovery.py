@@ -61,6 +61,7 @@ def test_the_start_of_a_cut_chunk_is_kept(tmp_path):
     assert assert_recovers_to_a_prefix(folder, whole).raw[f"{P}/lidar"][-1] == sweep
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recording", [{}, {"split_duration_s": 0.7}])
 def test_a_kill_costs_less_than_a_second(whole, tmp_path, recording):
     def run():
@@ -74,6 +75,7 @@ def test_a_kill_costs_less_than_a_second(whole, tmp_path, recording):
     assert len(recovered["lidar"]) >= 15
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("renames", range(4))
 def test_recover_can_itself_be_killed(whole, tmp_path, renames):
     expected = assert_recovers_to_a_prefix(cut_copy(whole, tmp_path / "once", 0.5), whole)

@@ -86,6 +86,7 @@ def test_calibrate_starts_from_the_calibration_files(tmp_path):
     assert 0.003 < document(tmp_path / "again.yaml")["start"]["error"] < 0.02
 
 
+@pytest.mark.slow
 def test_the_half_finished_campaign_resumes(tmp_path):
     pytest.importorskip("distributed")
     folder = shutil.copytree(STORED / "campaign", tmp_path / "campaign")

@@ -267,6 +267,7 @@ def test_ros1_types_of_its_own_and_latched_topics_come_along(tmp_path):
     assert new.connections["/wheel"].ext.offered_qos_profiles
 
 
+@pytest.mark.slow
 def test_our_recording_keeps_a_true_sidecar_and_table(tmp_path):
     old = record(tmp_path / "run", make_rig(sensor("lidar"), sensor("rgb"), duration=0.5))
     options = given(tmp_path, "camera", 20, time_offset_s=0.004)

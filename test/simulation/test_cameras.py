@@ -95,6 +95,7 @@ def test_a_known_point_lands_on_its_pixel_for_a_tilted_mount(tmp_path):
     assert (columns.mean(), rows.mean()) == pytest.approx((u / w, v / w), abs=0.5)
 
 
+@pytest.mark.slow
 def test_lidar_and_depth_see_one_street(tmp_path):
     depth = sensor(
         "depth", {"image_size_x": 1280, "image_size_y": 720}, rate_hz=1, pitch=-5, yaw=20

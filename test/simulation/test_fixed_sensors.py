@@ -34,6 +34,7 @@ def bag(tmp_path_factory):
     return record(tmp_path_factory.mktemp("fixed") / "run", RIG, world)
 
 
+@pytest.mark.slow
 def test_tf_and_the_sidecar_place_it_in_the_map(bag):
     assert bag.ego_from("pole", "map")[:3] == pytest.approx(
         np.array([[0, 1, 0, 12], [-1, 0, 0, 9], [0, 0, 1, 3]])

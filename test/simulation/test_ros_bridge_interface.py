@@ -160,6 +160,7 @@ def test_upstreams_own_definitions_read_every_message(both):
     assert len(assert_upstream_decodes(both[1].folder)) >= 9
 
 
+@pytest.mark.slow
 def test_kitti_labels_are_the_same_in_both_interfaces(tmp_path):
     rig = write_rig(tmp_path / "rig.yaml", sensor("rgb"), sensor("lidar"), duration=0.2)
     labels = []

@@ -1,5 +1,7 @@
 """Recordings of a checkerboard with exact truth, and the calibrate commands run on them."""
 
+from functools import partial
+
 import numpy as np
 import yaml
 from click.testing import CliRunner
@@ -8,8 +10,9 @@ from scipy.spatial.transform import Rotation
 from carla_sync.cli.main import main
 from carla_sync.simulation.builtin.checkerboard import yard
 from carla_sync.simulation.builtin.simulator import BuiltinSimulator
+from support.recordings import Recorded
 from support.rigs import make_rig, sensor
-from support.worlds import record
+from support.shared_drives import record_once
 
 BOARD = ("--board", "7x5", "--square", "0.1")
 
@@ -35,8 +38,12 @@ def record_boards(folder, poses=None, *, seed=0, lidar=None, simulator=None):
         tick_hz=1,
         seed=seed,
     )
-    recorded = record(folder, rig, simulator or BuiltinSimulator(lambda _scenario: yard(poses)))
-    return true_transform(recorded, "rgb", "lidar")
+    record_once(folder, rig, simulator or BuiltinSimulator(partial(_yard_with, poses)))
+    return true_transform(Recorded(folder), "rgb", "lidar")
+
+
+def _yard_with(poses, _scenario):
+    return yard(poses)
 
 
 def true_transform(recorded, camera, lidar):

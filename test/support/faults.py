@@ -6,7 +6,6 @@ from dataclasses import replace
 import numpy as np
 from rosbags.highlevel import AnyReader
 
-from carla_sync.collect import collect
 from carla_sync.geometry.handedness import CarlaPose
 from carla_sync.simulation.builtin.simulator import BuiltinSimulator
 from carla_sync.simulation.builtin.street import build_street
@@ -14,6 +13,7 @@ from carla_sync.simulation.builtin.world import World
 from support.foreign_bags import write_bag
 from support.recordings import P, stamp
 from support.rigs import make_rig, sensor
+from support.shared_drives import record_once
 
 _NOISY_IMU = {
     **{f"noise_accel_stddev_{axis}": 0.03 for axis in "xyz"},
@@ -39,23 +39,22 @@ def imu(**keys):
 
 
 def drive(folder, *sensors, simulator=None, **scenario):
-    collect(make_rig(*sensors, **scenario), simulator or BuiltinSimulator(), folder)
-    return folder
+    return record_once(folder, make_rig(*sensors, **scenario), simulator)
 
 
 def swaying():
     """The usual street, on a vehicle that rolls and pitches by degrees."""
+    return BuiltinSimulator(_swaying_street)
 
-    def build(scenario):
-        street = build_street(scenario)
 
-        def motion(t):
-            pose = street.world.ego.motion(t)
-            return pose._replace(roll=6 * math.sin(2.3 * t), pitch=5 * math.sin(3.1 * t))
+def _swaying_street(scenario):
+    street = build_street(scenario)
 
-        return street._replace(world=World(motion, street.world.bodies))
+    def motion(t):
+        pose = street.world.ego.motion(t)
+        return pose._replace(roll=6 * math.sin(2.3 * t), pitch=5 * math.sin(3.1 * t))
 
-    return BuiltinSimulator(build)
+    return street._replace(world=World(motion, street.world.bodies))
 
 
 class TurnedCamera(BuiltinSimulator):

@@ -4,9 +4,9 @@ import numpy as np
 
 from support import drives
 from support.foreign_bags import messages, write_bag
-from support.recordings import cloud, stamp
+from support.recordings import Recorded, cloud, stamp
 from support.rigs import make_rig, sensor
-from support.worlds import record
+from support.shared_drives import record_once
 
 # In CARLA's axes: x, y and yaw.
 MOUNTS = {
@@ -24,7 +24,8 @@ def record_drive(folder, seed=0, fov=90, duration=12, mounts=MOUNTS):
         sensor("radar", view, id=name, x=x, y=y, yaw=yaw) for name, (x, y, yaw) in mounts.items()
     ]
     scenario = {"duration": duration, "seed": seed, "tick_hz": 10, "traffic_density": 0.8}
-    return record(folder, make_rig(*radars, recording={"boxes": "none"}, **scenario))
+    rig = make_rig(*radars, recording={"boxes": "none"}, **scenario)
+    return Recorded(record_once(folder, rig))
 
 
 def true_mount(name):

@@ -18,6 +18,8 @@ from support.boards import BOARD, calibrate, errors, reason, record_boards, run
 from support.data import public_data
 from support.recordings import moved
 
+pytestmark = pytest.mark.slow
+
 POSES = [
     CarlaPose(3.5, -0.8, 1.9, 40, 20, -35),
     CarlaPose(3.6, 0.9, 1.9, -45, -20, 30),

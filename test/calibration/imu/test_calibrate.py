@@ -18,6 +18,8 @@ from support.recordings import Recorded
 from support.rigs import sensor
 from support.worlds import AT_REST, scene, wall
 
+pytestmark = pytest.mark.slow
+
 IMU = faults.imu(x=-0.8, y=0.3, z=0.6, roll=4, pitch=-7, yaw=35)
 NOISY = {"noise_stddev": 0.02}
 NO_TF = ("/tf", "/tf_static")

@@ -19,6 +19,7 @@ def worst_error_px(points_file, cloud, projection, size):
     return np.hypot(*(np.column_stack([u, v]) - pixels[index.astype(int)]).T).max()
 
 
+@pytest.mark.slow
 def test_six_nuscenes_cameras_match_the_datasets_own_transforms(tmp_path):
     info, cloud, images = drives.nuscenes_frame()
     sweep_ns = round(info["timestamp"] * 1e6) * 1000

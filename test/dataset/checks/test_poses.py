@@ -89,6 +89,7 @@ def test_the_poses_of_a_tracked_object_are_not_used(tmp_path):
     assert "so they are not used" in run("overlay", bag, "-o", tmp_path / "out")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("heading_deg", [15, 90, 180])
 def test_poses_with_no_heading_are_refused_unless_others_have_one(tmp_path, heading_deg):
     north = pose((5e5, 5e6, 0), (0, 0, heading_deg))
@@ -138,6 +139,7 @@ def test_poses_in_centimetres_are_refused(tmp_path, speed_m_s):
     assert "not in metres" in run("overlay", drive.write(tmp_path), "-o", tmp_path / "out", code=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tree", ["under the map", "in the map itself", "under base_link"])
 def test_fixed_sensors_do_not_get_a_passing_cars_motion(tmp_path, tree):
     drive, lidar = Recording("base_link" if "base_link" in tree else "map"), BASE_FROM_LIDAR

@@ -21,6 +21,7 @@ def road_m(xyz):
     return np.percentile(xyz[:, 2], (0, 20))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("turn_deg", [(180, 0, 0), (0, 180, 0), (0, 12, 0), (25, -30, 70)])
 def test_a_lidar_that_is_its_own_vehicle_is_levelled(tmp_path, turn_deg):
     drive, mount = Recording(base=None), BASE_FROM_LIDAR @ pose(rotvec_deg=turn_deg)

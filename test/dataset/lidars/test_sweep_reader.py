@@ -117,6 +117,7 @@ def error_m(bag, truth, **options):
         return abs(dataset[1].sweep.xyz - truth).max()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_rings", [True, False])
 @pytest.mark.parametrize(
     ("how", "finding"),

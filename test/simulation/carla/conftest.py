@@ -9,7 +9,7 @@ from simulation.carla.server import PROFILES, Quirks, Server
 
 
 @pytest.fixture(scope="session")
-def client(tmp_path_factory):
+def client(tmp_path_factory, slow):
     if not (clients.PYTHON and clients.CLIENTS):
         pytest.skip("needs the official CARLA client; run `make test-carla`")
     started = clients.Clients(tmp_path_factory.mktemp("client"))

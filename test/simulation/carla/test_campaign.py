@@ -12,9 +12,12 @@ from support.campaigns import assert_complete_exactly_once, files_of, finished, 
 from support.processes import command
 from support.rigs import sensor
 
-pytestmark = pytest.mark.skipif(
-    not clients.PYTHON, reason="needs the official CARLA client; run `make test-carla`"
-)
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(
+        not clients.PYTHON, reason="needs the official CARLA client; run `make test-carla`"
+    ),
+]
 QUIET = {"traffic_density": 0, "walkers": 0, "warmup_ticks": 6, "duration": 0.5}
 
 
