@@ -23,7 +23,7 @@ from carla_sync.dataset.sources.frames import spread
 from carla_sync.errors import BadInputError
 from carla_sync.geometry.camera_model import CameraModel
 from carla_sync.geometry.trajectories import NoPose
-from carla_sync.geometry.transforms import Array
+from carla_sync.geometry.transforms import Array, nearest_rotation
 
 _LEAST_STEPS, _MOST_STEPS = 8, 40
 # Corners cannot be tracked over a longer time.
@@ -68,8 +68,8 @@ def hand_eye(camera: Array, by_delay: Array) -> Motion:
     def fit(lidar: Array) -> Array:
         weights = np.ones(camera.shape[:2])
         for _ in range(8):
-            u, _, vt = np.linalg.svd(np.einsum("nk,nki,nkj->ij", weights / noise**2, camera, lidar))
-            rotation = u * (1, 1, np.linalg.det(u @ vt)) @ vt
+            products = np.einsum("nk,nki,nkj->ij", weights / noise**2, camera, lidar)
+            rotation = nearest_rotation(products)
             weights = 1 / (1 + squares(rotation, lidar))
         return rotation
 

@@ -24,7 +24,7 @@ from carla_sync.geometry.camera_model import CameraModel
 from carla_sync.geometry.trajectories import NoPose
 from carla_sync.geometry.transforms import Array, rigid
 
-TURN, SHIFT, DELAY = [0, 1, 2], [3, 4, 5], 6
+ROTATION, TRANSLATION, DELAY = [0, 1, 2], [3, 4, 5], 6
 AS_GIVEN = np.zeros(7)
 # The standard deviation that is assumed of a given translation, along each axis.
 TAPE_MEASURE_M = 0.06
@@ -33,13 +33,13 @@ _STILL_M_S, _STILL_DEG_S = 0.3, 1.0
 
 def corrected(a_from_b: Array, correction: Array) -> Array:
     """Applies a correction's rotation and translation, in the axes of frame a, to a transform."""
-    rotation = cv2.Rodrigues(correction[TURN].astype(float))[0]
-    return rigid(rotation @ a_from_b[:3, :3], a_from_b[:3, 3] + correction[SHIFT])
+    rotation = cv2.Rodrigues(correction[ROTATION].astype(float))[0]
+    return rigid(rotation @ a_from_b[:3, :3], a_from_b[:3, 3] + correction[TRANSLATION])
 
 
-def turn_deg(correction: Array) -> float:
+def angle_deg(correction: Array) -> float:
     """Returns the angle of a correction's rotation, in degrees."""
-    return math.degrees(np.linalg.norm(correction[TURN]))
+    return math.degrees(np.linalg.norm(correction[ROTATION]))
 
 
 class NoMount(BadInputError):

@@ -13,10 +13,10 @@ import numpy as np
 from pydantic import Field
 
 from carla_sync.alignment.camera_frames import CameraFrames, is_suspect
-from carla_sync.alignment.camera_poses import AS_GIVEN, turn_deg
+from carla_sync.alignment.camera_poses import AS_GIVEN, angle_deg
 from carla_sync.alignment.pairing import match_pairs, only_topics
 from carla_sync.alignment.score import COARSE_DEG, Observation, Score
-from carla_sync.alignment.search import LEAST_FRAMES, LEAST_TURN_DEG
+from carla_sync.alignment.search import LEAST_FRAMES, LEAST_ROTATION_DEG
 from carla_sync.alignment.verdict import UNDETERMINED, Judgement, Verdict, judge
 from carla_sync.dataset.cameras.projection import ProjectionOptions, Projector
 from carla_sync.dataset.catalogue import Catalogue, Role, Stream, find_stream
@@ -88,7 +88,7 @@ def _check_of(
     if uncompensated := "" if is_shown else causes[0]:
         reason += f" Motion between sweep and exposure may be the cause, as {uncompensated}."
     drift = MountDrift(
-        turn_deg=round(turn_deg(judgement.correction), 2) if judgement.search else None,
+        turn_deg=round(angle_deg(judgement.correction), 2) if judgement.search else None,
         camera_late_ms=judgement.camera_late_ms,
         motion_compensated=not uncompensated,
         since_ns=since_ns,
@@ -186,7 +186,7 @@ class DriftWatch:
             since_ns = alarm.since_ns if alarm else _stamp_ns(bad[0])
             since = f"since stamp {since_ns / 1e9:.1f}"
             self.check = _check_of(judgement, bad, since, since_ns=since_ns)
-        elif not alarm or _agrees_within(judgement, LEAST_TURN_DEG):
+        elif not alarm or _agrees_within(judgement, LEAST_ROTATION_DEG):
             self.check = _check_of(judgement)
         return self.check
 
@@ -198,7 +198,7 @@ def _stamp_ns(observation: Observation) -> int:
 def _agrees_within(judgement: Judgement, limit_deg: float) -> bool:
     found = judgement.search
     return judgement.verdict == ALIGNED and bool(
-        found and turn_deg(found.best.correction) < limit_deg
+        found and angle_deg(found.best.correction) < limit_deg
     )
 
 
@@ -279,7 +279,7 @@ class _BagCamera:
         the window of frames around it."""
         probed = [one for one in map(self._observe, self._probes) if one]
         suspects = [place for place in self._probes if self._is_suspect(place)]
-        if not suspects and _agrees_within(quick := judge(probed), LEAST_TURN_DEG / 2):
+        if not suspects and _agrees_within(quick := judge(probed), LEAST_ROTATION_DEG / 2):
             return _check_of(quick)
         whole = self._camera.judge()[0]
         if whole.is_off and not (whole.search and self._first_bad(whole, self._probes)):

@@ -105,7 +105,7 @@ def gather_edge_features(
         return own  # the poses are poor, or the neighbours empty
     if (~kept.is_intensity).sum() >= _ENOUGH_DEPTH_EDGES:
         return kept
-    joined = _joined([kept, *(still(find(*other), [sweep.xyz]) for other in neighbours)])
+    joined = join_features([kept, *(still(find(*other), [sweep.xyz]) for other in neighbours)])
     return joined._replace(weight=joined.weight / (1 + len(neighbours)))
 
 
@@ -131,7 +131,7 @@ def find_edge_features(
         seen = placed.take(lens.in_view(transform_points(camera_from_lidar, placed.xyz)).indices)
         size = math.sqrt(seen.weight @ seen.weight + _FEW)
         found.append(seen._replace(weight=share * seen.weight / size))
-    features = _joined(found)
+    features = join_features(found)
     return features.take(np.argsort(-features.weight, kind="stable")[:_MOST_FEATURES])
 
 
@@ -169,7 +169,7 @@ def _kinds(xyz: Array, intensity: Array) -> Iterator[tuple[EdgeFeatures, float]]
     if len(xyz) < _LEAST_POINTS or not (scan := _Scan(xyz)).is_regular:
         return
     neighbours = [[scan.rays.neighbours(axis, side) for side in (-1, 1)] for axis in (0, 1)]
-    outlines = _joined(
+    outlines = join_features(
         scan.depth_edges(axis, side, *neighbours[axis][::side])
         for axis in (0, 1)
         for side in (1, -1)
@@ -185,7 +185,7 @@ def _kinds(xyz: Array, intensity: Array) -> Iterator[tuple[EdgeFeatures, float]]
         yield scan.intensity_steps(1, neighbours[1][1], level), _INTENSITY * _BETWEEN_RINGS
 
 
-def _joined(parts: Iterable[EdgeFeatures]) -> EdgeFeatures:
+def join_features(parts: Iterable[EdgeFeatures]) -> EdgeFeatures:
     return EdgeFeatures(*map(np.concatenate, zip(*parts, strict=True)))
 
 

@@ -1,4 +1,4 @@
-"""A camera's mount to within about a degree, with no start or from one that is far off.
+"""Finds a camera's mount to within about a degree, with no initial guess or one that is far off.
 
 Rough mounts come from every orientation, or on a drive from those near to what the sensors' motion
 shows. Each climbs to its peak. Among so many, some fit well by chance, so the best is believed only
@@ -56,6 +56,8 @@ _FREE_POSITION_NATS = 3 * math.log(NEAR_THE_LIDAR.deviation_m / TAPE_MEASURE_M)
 
 
 class FirstGuess(NamedTuple):
+    """Holds a rough mount from the search of all orientations, and the evidence for it."""
+
     # From the LiDAR to the lens.
     mount: Array
     # Whether the translation is the start's. If not, the search found it.
@@ -69,7 +71,8 @@ class FirstGuess(NamedTuple):
 
 
 def first_guess(paired: CameraFrames, start: Array | None) -> FirstGuess | None:
-    """Uses only the translation of `start`. Gives None if nothing is worth refining."""
+    """Searches all orientations for the camera's mount, and uses only the translation of `start`.
+    Returns None if nothing is worth refining."""
     if (motion := match_motion(paired)) and (guess := _guess(paired, start, motion)):
         return guess
     return _guess(paired, start, None)
@@ -89,22 +92,25 @@ def _guess(paired: CameraFrames, start: Array | None, motion: Motion | None) -> 
         given = [Position(point_m, at_m, TAPE_MEASURE_M) for point_m, at_m in ends_m]
     likely = motion.likely @ level[:3, :3].T if motion else None
     peaks = _contenders(_peaks(frames, given, likely), given)
-    if not peaks:
+    if not peaks or peaks[0].nats <= 0:  # nothing beats chance, as in a blank image
         return None
-    best, turns = peaks[0], np.array([peak.mount[:3, :3] for peak in peaks])
-    chance = outlier_chance([peaks[i].nats for i in separate(turns, _UNRELATED_DEG)])
+    best, rotations = peaks[0], np.array([peak.mount[:3, :3] for peak in peaks])
+    chance = outlier_chance([peaks[i].nats for i in separate(rotations, _UNRELATED_DEG)])
     is_given = best.position is not NEAR_THE_LIDAR
     tries = searches_covered(is_position_given=is_given)
     if likely is not None:
         tries = math.ceil(len(likely) / (2 * SEARCH_DEG))
-        if np.degrees(np.linalg.norm(_turns_from(best, likely), axis=1).min()) > MOTION_MISS_DEG:
+        if (
+            np.degrees(np.linalg.norm(_rotations_from(best, likely), axis=1).min())
+            > MOTION_MISS_DEG
+        ):
             return None
         chance *= MOTION_MISS_DEG / 180  # that a wrong peak has the heading that the motion shows
     if chance > _DOUBTFUL and not is_given:
         return None
 
-    distinct = list(separate(turns, _SAME_DEG))
-    offsets = np.pad(_turns_from(best, turns[distinct]), ((0, 0), (0, 4)))
+    distinct = list(separate(rotations, _SAME_DEG))
+    offsets = np.pad(_rotations_from(best, rotations[distinct]), ((0, 0), (0, 4)))
     shares = np.sqrt(np.clip([peaks[i].nats / best.nats for i in distinct], 0, 1))
     is_near = np.linalg.norm(offsets, axis=1) < math.radians(_UNRELATED_DEG)
     mount = best.mount.copy()
@@ -130,8 +136,8 @@ def outlier_chance(nats: Sequence[float]) -> float:
     return float((1 + gaps[0] / rest) ** (1 - len(gaps)))
 
 
-def _turns_from(peak: Peak, turns: Array) -> Array:
-    return Rotation.from_matrix(turns @ peak.mount[:3, :3].T).as_rotvec()
+def _rotations_from(peak: Peak, rotations: Array) -> Array:
+    return Rotation.from_matrix(rotations @ peak.mount[:3, :3].T).as_rotvec()
 
 
 def _wide_frames(paired: CameraFrames, delay_s: float) -> tuple[Array, list[WideFrame]]:
@@ -170,9 +176,9 @@ def _peaks(
         rough += map(WideScore(frames, mount, WIDE_DEG).climb, (NEAR_THE_LIDAR, *near))
     for position in (NEAR_THE_LIDAR, *given):
         own = sorted((p for p in rough if p.position is position), key=lambda peak: -peak.nats)
-        turns = np.array([peak.mount[:3, :3] for peak in own])
+        rotations = np.array([peak.mount[:3, :3] for peak in own])
         # The best are kept, and so are enough unrelated ones to show what chance can do.
-        best = (islice(separate(turns, deg), _FINALISTS) for deg in (_SAME_DEG, _UNRELATED_DEG))
+        best = (islice(separate(rotations, deg), _FINALISTS) for deg in (_SAME_DEG, _UNRELATED_DEG))
         for index in sorted(set[int]().union(*best)):
             # The second climb measures chance round the place where the first has ended.
             mount = WideScore(frames, own[index].mount, COARSE_DEG).climb(position).mount

@@ -1,8 +1,8 @@
-"""Climbing the score to its peaks, and how far the best of them may be from the truth.
+"""Climbs the score to its peaks, and estimates how far the best one may be from the truth.
 
-The score is a matched filter: a correction that scores z deviations above chance has a likelihood
-of exp(z² / 2). That weighs rival peaks against each other, and the data against what is assumed of
-the start. Frames that repeat each other raise the score and its deviation alike, so add nothing.
+The score is a matched filter: a correction that scores z standard deviations above chance has a
+likelihood of exp(z² / 2). That weighs the peaks against each other, and the data against the prior.
+Frames that repeat each other raise the score and its noise alike, so they add nothing.
 """
 
 import math
@@ -13,7 +13,7 @@ import numpy as np
 from scipy.linalg import hadamard
 from scipy.special import softmax
 
-from carla_sync.alignment.camera_poses import DELAY, SHIFT, TURN
+from carla_sync.alignment.camera_poses import DELAY, ROTATION, TRANSLATION
 from carla_sync.alignment.score import COARSE_DEG, FINE_DEG, STRIPS, Observation, Score
 from carla_sync.geometry.transforms import Array
 
@@ -46,6 +46,8 @@ _SIGNS = hadamard(STRIPS)[1:] * (-1) ** np.arange(STRIPS - 1)[:, None]
 
 
 class CorrectionFit(NamedTuple):
+    """Holds a fitted correction and its cross-validation over strips of the image."""
+
     correction: Array
     # The correction that each fold found.
     by_fold: Array
@@ -58,25 +60,30 @@ class CorrectionFit(NamedTuple):
         return CorrectionFit(correction, np.tile(correction, (_FOLDS, 1)), scores)
 
     def only(self, parts: list[int]) -> "CorrectionFit":
-        """With the other numbers as given. The held-out scores stay those of the whole."""
+        """Returns the fit with all but these parts set to zero. The held-out scores do not
+        change."""
         is_kept = np.isin(np.arange(7), parts)
         return self._replace(correction=self.correction * is_kept, by_fold=self.by_fold * is_kept)
 
     def gap_px(self, observations: Sequence[Observation]) -> float:
-        """The mean of the depth edges, each under the correction that did not see it."""
+        """Returns the mean gap of the depth edges, each under the correction that did not see
+        it."""
         folds = list(zip(self.by_fold, _HELD_OUT, strict=True))
         gaps_px = np.concatenate([one.gaps_px(*fold) for one in observations for fold in folds])
         return float(gaps_px.mean()) if len(gaps_px) else math.nan
 
 
 class Peaks(NamedTuple):
-    """K corrections, the best first, with their K x STRIPS scores less the cost of the prior."""
+    """Holds k corrections, the best first, with their K x STRIPS scores less the cost of the
+    prior."""
 
     corrections: Array
     scores: Array
 
 
 class Fitter:
+    """Fits the `free` parts of a correction by climbing the score under a prior."""
+
     def __init__(self, observations: Sequence[Observation], free: list[int], nat: float) -> None:
         """`nat` is the score that makes a correction e times as likely."""
         self._observations, self._free, self._nat = observations, free, nat
@@ -85,7 +92,7 @@ class Fitter:
         self._prior = np.array([*[np.inf] * 3, *[position_m] * 3, _POOR_CLOCK_S])
 
     def cost(self, corrections: Array) -> Array:
-        """What the prior takes from the score."""
+        """Returns the penalty that the prior takes from each correction's score."""
         squares = np.square(corrections / self._prior).sum(axis=-1)
         return self._nat * _PRIOR_FREEDOM / 2 * np.log1p(squares / _PRIOR_FREEDOM)
 
@@ -101,7 +108,8 @@ class Fitter:
         return Peaks(np.array(ends)[order], np.array(scores)[order])
 
     def fit(self, peaks: Peaks) -> CorrectionFit:
-        """Each fold chooses among the peaks for itself, so a lucky one fails on unseen strips."""
+        """Refines the best peak and cross-validates it. Each fold chooses among the peaks for
+        itself, so a lucky one fails on the held-out strips."""
         choices = (peaks.scores @ _TRAINING.T).argmax(axis=0)
         ends, scores = peaks.corrections[choices], np.empty(_TRAINING.shape)
         for choice in set(choices):
@@ -111,9 +119,10 @@ class Fitter:
         return CorrectionFit(ends[0], ends[1:], (scores[1:] * _HELD_OUT).sum(axis=0))
 
     def resampled(self, peak: Array, scenes: int = 1) -> tuple[Array, Array]:
-        """The mean of the half-samples' fits, which unlike the peak does not hang on one jag of the
-        score, and the peak's covariance. Each half-sample also assumes another start, so that what
-        the data leaves open keeps the prior's deviation, and passes its share on to the turn."""
+        """Refits on half-samples of the strips. Returns their mean, which is steadier than the peak
+        of a jagged score, and the peak's covariance. Each half-sample also shifts the prior, so
+        that what the data leaves open keeps the prior's uncertainty and passes it on to the
+        rotation."""
         score, free = Score(self._observations, peak), np.ix_(self._free, self._free)
         assumed = np.pad(_SIGNS[:, [3, 5, 9, 14]] * self._prior[3:], ((0, 0), (3, 0)))
         starts = np.tile(peak, (len(_SIGNS), 1))
@@ -124,9 +133,9 @@ class Fitter:
         floor[free] = np.linalg.inv(information[free])
         # A lens and a clock are wrong by the same angle and time at any range, so only a scene's
         # own depths can make that pass for a translation, and this averages out over the scenes.
-        is_lasting = np.isin(np.arange(7), [*TURN, DELAY])
+        is_lasting = np.isin(np.arange(7), [*ROTATION, DELAY])
         covariance += np.where(np.outer(is_lasting, is_lasting), floor, floor / scenes)
-        covariance[SHIFT, SHIFT] += _ORIGIN_M**2
+        covariance[TRANSLATION, TRANSLATION] += _ORIGIN_M**2
         steps_rad = np.median([one.ray_steps_rad for one in self._observations], axis=0)
         covariance[(1, 0), (1, 0)] += (_BIAS_PER_RAY_STEP * steps_rad) ** 2
         return ends.mean(axis=0), covariance
@@ -140,9 +149,9 @@ class Fitter:
         blur_deg: float = FINE_DEG,
         assumed: Array | float = 0.0,
     ) -> Array:
-        """For each row of the strips' weights, the best correction nearby. Steps go along the
-        principal axes of the features' motion, and so follow the valleys where a turn, a shift and
-        a delay nearly cancel."""
+        """Returns the best correction near each start, for that row of the strips' weights. Steps
+        go along the principal axes of the features' motion, and so follow the valleys where a
+        rotation, a translation and a delay nearly cancel."""
         free, scales = self._free, _RANGES[self._free]
         # In a direction that moves nothing, the first step is as long as the prior is wide.
         widths = self._prior.clip(max=0.1)
@@ -165,22 +174,24 @@ class Fitter:
         return ends
 
 
-def rival_covariance(offsets: Array, heights: Array) -> Array:
-    """Of K corrections, by their offsets from the best and their deviations above chance. Those
-    within the best peak's own width are not rivals."""
+def secondary_peak_covariance(offsets: Array, heights: Array) -> Array:
+    """Returns the covariance that secondary peaks add, from their offsets from the best one and
+    their heights in standard deviations. Those within the best peak's own width do not count."""
     likelihoods = softmax(heights.clip(min=0) ** 2 / 2)
-    is_rival = np.linalg.norm(offsets[:, TURN], axis=1) > math.radians(PEAK_WIDTH_DEG)
-    is_rival |= abs(offsets[:, DELAY]) > PEAK_WIDTH_S
-    return offsets.T * (likelihoods * is_rival) @ offsets
+    is_secondary = np.linalg.norm(offsets[:, ROTATION], axis=1) > math.radians(PEAK_WIDTH_DEG)
+    is_secondary |= abs(offsets[:, DELAY]) > PEAK_WIDTH_S
+    return offsets.T * (likelihoods * is_secondary) @ offsets
 
 
-def unproven_shift_covariance(observations: Sequence[Observation], peak: Array) -> Array:
-    """The shift may be an artefact of the scene. The turn that would then take its place lies at
-    two deviations."""
-    metric, doubt = Score(observations, peak).metric, np.zeros(7)
-    moved = metric[np.ix_(TURN, SHIFT)] @ peak[SHIFT]
-    doubt[TURN] = np.linalg.lstsq(metric[np.ix_(TURN, TURN)], moved, rcond=None)[0] / 2
-    return np.outer(doubt, doubt)
+def unproven_translation_covariance(observations: Sequence[Observation], peak: Array) -> Array:
+    """Returns the covariance that the rotation gains if the fitted translation may be an artefact
+    of the scene. The rotation that would replace it then lies at two standard deviations."""
+    metric, deviations = Score(observations, peak).metric, np.zeros(7)
+    moved = metric[np.ix_(ROTATION, TRANSLATION)] @ peak[TRANSLATION]
+    deviations[ROTATION] = (
+        np.linalg.lstsq(metric[np.ix_(ROTATION, ROTATION)], moved, rcond=None)[0] / 2
+    )
+    return np.outer(deviations, deviations)
 
 
 def one_scene_covariance(observations: Sequence[Observation], peak: Array) -> Array:
@@ -193,13 +204,14 @@ def one_scene_covariance(observations: Sequence[Observation], peak: Array) -> Ar
         Score(observations, peak).metric,
         observations[0].exposure.position_deviation_m,
     )
-    turn_by_shift = np.linalg.lstsq(metric[:3, :3], metric[:3, 3:6], rcond=None)[0]
-    parallax = metric[3:6, 3:6] - metric[3:6, :3] @ turn_by_shift
-    shift = np.linalg.inv(parallax / _HALF_BEAM_RAD**2 + np.eye(3) / prior_m**2)
-    return np.pad(turn_by_shift @ shift @ turn_by_shift.T, (0, 4))
+    coupling = np.linalg.lstsq(metric[:3, :3], metric[:3, 3:6], rcond=None)[0]
+    parallax = metric[3:6, 3:6] - metric[3:6, :3] @ coupling
+    translation = np.linalg.inv(parallax / _HALF_BEAM_RAD**2 + np.eye(3) / prior_m**2)
+    return np.pad(coupling @ translation @ coupling.T, (0, 4))
 
 
 def unaided_delay_deviation_s(observations: Sequence[Observation], peak: Array) -> float:
-    """With nothing assumed of the translation, which at a steady speed can stand for a delay."""
+    """Returns the delay's standard deviation with no prior on the translation, which at a steady
+    speed looks the same as a delay."""
     information = Score(observations, peak).metric / _FLOOR_RAD**2 + np.diag(_RANGES**-2)
     return math.sqrt(np.linalg.inv(information)[DELAY, DELAY])

@@ -1,5 +1,5 @@
-"""What the monitor and the viewer make of clouds and images as they arrive. None of it needs ROS.
-Every message is given as its CDR bytes."""
+"""Draws and checks clouds and images as they arrive, for the monitor and the viewer. It needs no
+ROS, and takes every message as its CDR bytes."""
 
 import math
 from collections import deque
@@ -9,17 +9,17 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from carla_sync.alignment.camera_poses import (
-    TURN,
+    ROTATION,
     Exposure,
+    angle_deg,
     corrected,
     exposure_of,
     picture_of,
-    turn_deg,
 )
 from carla_sync.alignment.drawing import draw_depth_legend, draw_points, visible_points
 from carla_sync.alignment.drift import ALIGNED, EVERY_NS, MISALIGNED, UNKNOWN, WINDOW, DriftWatch
 from carla_sync.alignment.score import Observation
-from carla_sync.alignment.search import LEAST_TURN_DEG, SIGNIFICANT, SearchResult
+from carla_sync.alignment.search import LEAST_ROTATION_DEG, SIGNIFICANT, SearchResult
 from carla_sync.alignment.verdict import TOO_FEW_EDGES, UNDETERMINED, has_edges, judge
 from carla_sync.dataset.cameras.projection import ProjectionOptions, Projector
 from carla_sync.dataset.catalogue import Stream
@@ -55,7 +55,8 @@ class LoadedPair(NamedTuple):
 
 
 class CameraFrame(NamedTuple):
-    """The frame that a camera's images name, which may have x forward or be a stereo partner's."""
+    """Describes the tf frame that a camera's images name, which may have x forward or be that of a
+    stereo partner."""
 
     name: str
     lidar_frame: str
@@ -159,12 +160,12 @@ class MountCorrector:
             self._start_again()
 
     def mount(self, given: Array) -> Array | None:
-        """Gives the camera from the LiDAR. Unless it is shown to have shifted, it has only turned
-        where it is."""
+        """Returns the corrected camera_from_lidar, or None until there is one. The camera keeps its
+        position unless a translation is proven."""
         if not self.found:
             return None
         mount = corrected(given, self.found.best.correction)
-        if not self.found.has_shift:
+        if not self.found.has_translation:
             mount[:3, 3] = -mount[:3, :3] @ inverse(given)[:3, 3]
         return mount
 
@@ -179,9 +180,9 @@ def _deviation_deg(found: SearchResult) -> float:
 
 
 def _contradicts(latest: SearchResult, found: SearchResult) -> bool:
-    change = (latest.best.correction - found.best.correction)[TURN]
+    change = (latest.best.correction - found.best.correction)[ROTATION]
     distance = change @ np.linalg.solve(latest.covariance[:3, :3], change)
-    return bool(distance > SIGNIFICANT**2 and turn_deg(change) > LEAST_TURN_DEG)
+    return bool(distance > SIGNIFICANT**2 and angle_deg(change) > LEAST_ROTATION_DEG)
 
 
 class WatchedCamera:

@@ -8,7 +8,7 @@ from typing import Annotated
 import numpy as np
 from pydantic import AfterValidator, PlainSerializer, SkipValidation
 
-from carla_sync.alignment.camera_poses import TURN, corrected
+from carla_sync.alignment.camera_poses import ROTATION, corrected
 from carla_sync.alignment.moving_objects import MovingObjects
 from carla_sync.alignment.score import Observation
 from carla_sync.alignment.search import SearchResult, best_mount
@@ -97,7 +97,7 @@ def in_camera_frame(mount: Array, correction: Array) -> tuple[list[float], list[
     """Expresses a correction as a rotation in degrees and then a translation in metres, both
     applied to points in the camera's frame."""
     shift_m = (corrected(mount, correction) @ inverse(mount))[:3, 3]
-    return np.degrees(correction[TURN]).round(2).tolist(), shift_m.round(3).tolist()
+    return np.degrees(correction[ROTATION]).round(2).tolist(), shift_m.round(3).tolist()
 
 
 class CameraAlignment(SparseResult):

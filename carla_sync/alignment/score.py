@@ -1,4 +1,4 @@
-"""How well edge features lie on an image's gradients. Higher is better, and chance is about zero.
+"""Scores how well edge features lie on an image's gradients. Higher is better, and chance is 0.
 
 The score is the weighted sum of the gradient at each feature. For people to read, a frame also
 gives each depth edge's distance to the nearest image edge, in pixels.
@@ -45,8 +45,8 @@ CHANCE_SHIFTS_DEG = np.column_stack([_SPIRAL.real, _SPIRAL.imag]).astype(np.floa
 _PATCH_DEG = 3.0
 
 
-def turns(reach_deg: float, step_deg: float) -> Array:
-    """K corrections that fill a ball, the smallest first."""
+def rotation_grid(reach_deg: float, step_deg: float) -> Array:
+    """Returns a grid of rotations that fills a ball, as K corrections with the smallest first."""
     count = int(reach_deg / step_deg)
     grid = step_deg * (np.indices([2 * count + 1] * 3).reshape(3, -1).T - count)
     size_deg = np.linalg.norm(grid, axis=1)
@@ -54,11 +54,12 @@ def turns(reach_deg: float, step_deg: float) -> Array:
     return np.pad(np.radians(grid[kept]), ((0, 0), (0, 4)))
 
 
-TURN_GRID = turns(SEARCH_DEG, GRID_STEP_DEG)
+ROTATION_GRID = rotation_grid(SEARCH_DEG, GRID_STEP_DEG)
 
 
 class Observation:
-    """One sweep's features and one image's gradients, which hold for any small correction."""
+    """Holds one sweep's edge features and one image's gradients, ready to be scored under any small
+    correction."""
 
     def __init__(
         self,
@@ -81,17 +82,17 @@ class Observation:
         self.strip = (pixels[:, 0] * STRIPS / lens.width).astype(int).clip(0, STRIPS - 1)
 
         gradients, per_deg = image_gradients(picture_bgr, lens)
-        # Of a map, per pixel of the image, in width and height.
+        # The pixels of a map for each pixel of the image, in width and height.
         self.scale = np.divide(gradients[0].shape[::-1], (lens.width, lens.height))
         steps_deg = np.degrees(2 * abs(across_px) / lens.focal_px)
         usual_deg = [np.median(steps_deg[axis == a]) if a in axis else 0 for a in (0, 1)]
         spread_deg = _BLUR_PER_RAY_STEP * np.diag(usual_deg)
-        # Between rays: sideways, then upwards.
+        # The angle between rays, sideways and then upwards.
         self.ray_steps_rad = np.radians(usual_deg)
         size = np.ceil(np.array(gradients[0].shape[::-1]) * _SCENE_PIXELS_PER_DEG / per_deg)
         small = cv2.resize(gradients[0], tuple(map(int, size)), interpolation=cv2.INTER_AREA)
         self.signature = small.ravel() / (np.linalg.norm(small) or 1)
-        # By blur and layer.
+        # The blurred gradient images, by blur and layer.
         self.maps = {
             (blur, layer): score_map(
                 gradients[layer], np.hypot(blur, spread_deg[layer % 2]) * per_deg
@@ -111,12 +112,12 @@ class Observation:
 
     @cached_property
     def grid_scores(self) -> Array:
-        """Under each turn of TURN_GRID. A sliding window asks for them again."""
-        return Score([self]).coarse_totals(TURN_GRID)
+        """Returns the score under each rotation of ROTATION_GRID, cached for sliding windows."""
+        return Score([self]).coarse_totals(ROTATION_GRID)
 
     def deskewed(self, period_s: float) -> "Observation":
-        """As if the LiDAR turned clockwise once in this time, or if negative the other way, and
-        faced the way of the camera at the sweep's time."""
+        """Returns a copy that is de-skewed for a LiDAR that spins clockwise once in `period_s` (or
+        anticlockwise, if negative) and faces the camera's way at the sweep's time."""
         mount, xyz = self.exposure.mount, self.features.xyz
         linear_m_s, angular_rad_s = self.exposure.velocity or np.zeros((2, 3))
         azimuth = np.angle((xyz[:, 0] + 1j * xyz[:, 1]) * complex(mount[2, 0], -mount[2, 1]))
@@ -130,8 +131,8 @@ class Observation:
         return other
 
     def gaps_px(self, correction: Array = AS_GIVEN, strips: Array | None = None) -> Array:
-        """From each depth edge in view to the nearest image edge that runs its way, less half the
-        gap between its two rays."""
+        """Returns the distance from each depth edge in view to the nearest image edge that runs its
+        way, less half the gap between its two rays."""
         lens, pose, _ = self.exposure.view(correction)
         of = np.flatnonzero((self.layer < 2) & (True if strips is None else strips[self.strip]))
         seen = lens.in_view(transform_points(pose, self.features.xyz[of]))
@@ -143,7 +144,8 @@ class Observation:
 
 
 def count_scenes(observations: Sequence[Observation]) -> int:
-    """A vehicle that stands still records one scene, however many frames it takes."""
+    """Counts the frames that show different scenes. A vehicle that stands still records only
+    one."""
     scenes: list[Array] = []
     for signature in (one.signature for one in observations):
         if not any(len(s) == len(signature) and s @ signature > _SAME_SCENE for s in scenes):
@@ -152,8 +154,8 @@ def count_scenes(observations: Sequence[Observation]) -> int:
 
 
 class Score:
-    """Of several observations around one correction, where pixels move in proportion to a further
-    change. That makes thousands of changes one product and one look-up."""
+    """Scores several observations under corrections near `centre`. The projection is linearised
+    there, so thousands of corrections take one matrix product and one look-up."""
 
     def __init__(self, observations: Sequence[Observation], centre: Array = AS_GIVEN) -> None:
         # 7 x 7: the weighted mean square by which a change moves the features, in radians of view.
@@ -171,7 +173,7 @@ class Score:
                 self._parts.append((one.maps, layer, flat, by_strip))
 
     def under(self, changes: Array, blur_deg: float = FINE_DEG) -> Array:
-        """K x STRIPS scores of K changes."""
+        """Returns the K x STRIPS scores of K changes from the centre."""
         factors = np.column_stack([changes, np.ones(len(changes))]).astype(np.float32)
         scores = np.zeros((len(changes), STRIPS))
         for maps, layer, terms, weights in self._parts:
@@ -183,7 +185,8 @@ class Score:
         return scores
 
     def coarse_totals(self, changes: Array) -> Array:
-        """K scores of a grid's changes. The blur is wider than a pixel, so the nearest serves."""
+        """Returns the K total scores of K changes on the coarse blur. That is wider than a pixel,
+        so no interpolation is needed."""
         factors = np.column_stack([changes, np.ones(len(changes))]).astype(np.float32)
         totals = np.zeros(len(changes))
         for maps, layer, terms, by_strip in self._parts:
@@ -210,14 +213,15 @@ def pixel_slopes(
     by_x, by_y, by_z = (lens.project(xyz + _NUDGE * np.eye(3)[:, None]) - pixels) / _NUDGE
     x, y, z = (xyz - pose[:3, 3]).T[..., None]
     vx, vy, vz = -(linear_m_s + np.cross(angular_rad_s, xyz)).T[..., None]
-    by_turn = y * by_z - z * by_y, z * by_x - x * by_z, x * by_y - y * by_x
-    return pixels, np.array([*by_turn, by_x, by_y, by_z, vx * by_x + vy * by_y + vz * by_z])
+    by_rotation = y * by_z - z * by_y, z * by_x - x * by_z, x * by_y - y * by_x
+    return pixels, np.array([*by_rotation, by_x, by_y, by_z, vx * by_x + vy * by_y + vz * by_z])
 
 
 def _whitened(weight: Array, levels: Array, places: Array, strip: Array, per_deg: float) -> Array:
-    """Features along one pole meet an edge by chance all at once, and would drown the rest. So each
-    patch, each strip and then the whole layer counts for less, by as much as its score varies more
-    under wrong shifts than that of independent features would."""
+    """Returns the features' weights, lowered where they are correlated. Features along one pole
+    meet an edge by chance all at once, and would drown the rest. So each patch, each strip and then
+    the whole layer counts for less, by as much as its score varies more when misplaced than that of
+    independent features would."""
     shifted = places + np.float32(per_deg) * CHANCE_SHIFTS_DEG[:, None]
     by_chance = sampled(levels, shifted, cv2.INTER_NEAREST).T / _LEVELS_PER_UNIT
     patch = np.floor(places / (_PATCH_DEG * per_deg)) @ (1, 4096)
@@ -232,8 +236,9 @@ def _whitened(weight: Array, levels: Array, places: Array, strip: Array, per_deg
 
 
 def image_gradients(picture_bgr: Array, lens: CameraModel) -> tuple[list[Array], float]:
-    """Four layers (change sideways and downwards, then brightening to the right and downwards) and
-    their pixels per degree. Slopes count against their surroundings, so foliage does not win."""
+    """Returns four gradient images (change sideways and downwards, then brightening to the right
+    and downwards) and their pixels per degree. Gradients are relative to their surroundings, so
+    that foliage does not dominate."""
     full_per_deg = lens.focal_px * math.radians(1)
     most = math.sqrt(_MOST_PIXELS / (lens.width * lens.height))
     shrink = min(_PIXELS_PER_DEG / full_per_deg, most, 1.0)

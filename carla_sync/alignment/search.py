@@ -1,7 +1,7 @@
-"""The correction of a camera's mount and time that scores best, and how far it can be trusted.
+"""Searches for the best correction of a camera's mount and time, and says how certain it is.
 
-The translation is always fitted, since an error in it would otherwise pass for a turn. It is only
-believed when enough different scenes show it.
+The translation is always fitted, since an error in it would otherwise pass for a rotation. It is
+only believed when enough different scenes show it.
 """
 
 import math
@@ -12,36 +12,37 @@ import numpy as np
 from scipy.special import chdtri, stdtrit
 
 from carla_sync.alignment.brightness import brightness_deviations
-from carla_sync.alignment.camera_poses import AS_GIVEN, DELAY, SHIFT, TURN, turn_deg
+from carla_sync.alignment.camera_poses import AS_GIVEN, DELAY, ROTATION, TRANSLATION, angle_deg
 from carla_sync.alignment.fitting import (
     MAX_DELAY_S,
     PEAK_WIDTH_DEG,
     PEAK_WIDTH_S,
     CorrectionFit,
     Fitter,
-    rival_covariance,
-    unproven_shift_covariance,
+    secondary_peak_covariance,
+    unproven_translation_covariance,
 )
 from carla_sync.alignment.score import (
     GRID_STEP_DEG,
+    ROTATION_GRID,
     SEARCH_DEG,
     STRIPS,
-    TURN_GRID,
     Observation,
     Score,
     count_scenes,
-    turns,
+    rotation_grid,
 )
 from carla_sync.geometry.transforms import Array
 
 PAN_TILT_DEG = 8.0
-# With fewer frames a delay, and with fewer scenes a shift, would only soak up one scene's quirks.
+# It takes this many frames to fit a delay, and this many scenes to fit a translation. With fewer,
+# either would only absorb one scene's quirks.
 LEAST_FRAMES = 5
-# Smaller turns are within what edges can measure.
-LEAST_TURN_DEG = 0.3
-# A figure with a larger deviation is undetermined.
-DELAY_LIMIT_S, TURN_LIMIT_DEG = 0.01, 1.0
-# The best of thousands of wrong turns lies this many deviations above the rest.
+# Smaller rotations are within what edges can measure.
+LEAST_ROTATION_DEG = 0.3
+# A figure with a larger standard deviation is undetermined.
+DELAY_LIMIT_S, ROTATION_LIMIT_DEG = 0.01, 1.0
+# The best of thousands of wrong rotations lies this many standard deviations above the rest.
 _CHANCE_DEVIATIONS = 4.5
 # In a sparse frame one search in twenty passes that by chance. So a fit must also pass this, with
 # what the surfaces' brightness adds.
@@ -50,21 +51,21 @@ _SURE_DEVIATIONS = 6.2
 _PAST_GRID_DEVIATIONS = 0.5
 # Three numbers of unit variance pass this length once in a hundred times.
 SIGNIFICANT = math.sqrt(chdtri(3, 0.01))
-_CONFIDENCE = 0.95
+CONFIDENCE = 0.95
 _PEAKS, _GRID_FRAMES = 4, 6
-# Of spinning LiDARs, clockwise and the other way.
+# These are the usual periods of spinning LiDARs, clockwise and the other way.
 _SPIN_PERIODS_S = (0.1, -0.1, 0.05, -0.05)
 # The best of them must be twenty times as likely as none.
 _SPIN_NATS = math.log(20)
 
-_EVERYTHING = [*TURN, *SHIFT, DELAY]
-_COARSE_GRID = turns(SEARCH_DEG, 2 * GRID_STEP_DEG)
+_EVERYTHING = [*ROTATION, *TRANSLATION, DELAY]
+_COARSE_GRID = rotation_grid(SEARCH_DEG, 2 * GRID_STEP_DEG)
 # Roll moves features less than pan and tilt do, so a few values of it serve.
 _FAR_GRID = np.array(
     [
-        turn + np.radians(roll_deg) * np.eye(7)[2]
-        for turn in turns(PAN_TILT_DEG, 0.5)
-        if not turn[2] and turn_deg(turn) > SEARCH_DEG
+        rotation + np.radians(roll_deg) * np.eye(7)[2]
+        for rotation in rotation_grid(PAN_TILT_DEG, 0.5)
+        if not rotation[2] and angle_deg(rotation) > SEARCH_DEG
         for roll_deg in (0, -2.5, 2.5, -5, 5)
     ]
 )
@@ -74,19 +75,22 @@ _GRID_DELAYS = np.outer((-0.8, -0.4, 0.4, 0.8), np.eye(7)[DELAY] * MAX_DELAY_S)
 
 @dataclass(frozen=True, eq=False)
 class SearchResult:
+    """Holds the best correction that a search found, and the evidence for it."""
+
     best: CorrectionFit
     given: CorrectionFit
     # The given mount with the delay that suits it best, if the data determines a delay.
     retimed: CorrectionFit
-    # Of the best correction: noise, rival peaks, and what all features have in common.
+    # The best correction's covariance, from noise, secondary peaks and errors that all edges share.
     covariance: Array
     # How many of the frames differ from each other.
     scenes: int
-    # By how many deviations the best correction lies above chance.
+    # By how many standard deviations the best correction lies above chance.
     height: float
     beats_chance: bool
-    # Whether it holds on unseen edges, and is clear of rivals and of the best that a wrong start
-    # would find. If not, it may be any distance from the truth, and its deviations mean nothing.
+    # Whether it holds on held-out edges, and beats both the secondary peaks and the best that
+    # chance would find. If not, it may be any distance from the truth, and its covariance means
+    # nothing.
     is_clear: bool
     # The score that makes a correction e times as likely.
     nat: float
@@ -100,35 +104,40 @@ class SearchResult:
         return math.sqrt(self.covariance[DELAY, DELAY])
 
     @property
-    def can_shift(self) -> bool:
+    def can_fit_translation(self) -> bool:
+        """Says whether there are enough different scenes to determine a translation."""
         return self.scenes >= LEAST_FRAMES
 
     @property
-    def has_shift(self) -> bool:
-        return self.can_shift and self.rules_out_given(SHIFT)
+    def has_translation(self) -> bool:
+        return self.can_fit_translation and self.rules_out_given(TRANSLATION)
 
     @property
     def improved(self) -> bool:
-        """Whether the given mount is shown to be wrong. A wrong clock is no fault of the mount."""
-        # With few scenes, a small turn may be a quirk of theirs.
-        is_believed = self.can_shift or self.is_turn_large
-        return self.has_shift or (self.rules_out_given(TURN) and is_believed)
+        """Says whether the given mount is shown to be wrong. A wrong clock is no fault of the
+        mount."""
+        # With few scenes, a small rotation may be a quirk of theirs.
+        is_believed = self.can_fit_translation or self.is_rotation_large
+        return self.has_translation or (self.rules_out_given(ROTATION) and is_believed)
 
     @property
-    def is_turn_large(self) -> bool:
-        """Whether the best turn passes the least that edges can measure by a deviation."""
-        turn = self.best.correction[TURN]
-        return turn_deg(turn) >= LEAST_TURN_DEG + self.turn_deviation_deg(turn)
+    def is_rotation_large(self) -> bool:
+        """Says whether the best rotation exceeds the least that edges can measure, by at least one
+        standard deviation."""
+        rotation = self.best.correction[ROTATION]
+        return angle_deg(rotation) >= LEAST_ROTATION_DEG + self.rotation_deviation_deg(rotation)
 
     @property
     def proven(self) -> CorrectionFit:
-        """The best correction, less every part of it that is in doubt."""
+        """Returns the best correction with only the parts that are significant."""
         if not self.improved:
             return self.retimed if self.is_clear else self.given
-        return self.best.only(TURN + SHIFT * self.has_shift + [DELAY] * self.has_delay)
+        return self.best.only(
+            ROTATION + TRANSLATION * self.has_translation + [DELAY] * self.has_delay
+        )
 
-    def turn_deviation_deg(self, axis: Array) -> float:
-        """Of the best turn, about one axis."""
+    def rotation_deviation_deg(self, axis: Array) -> float:
+        """Returns the standard deviation of the best rotation about one axis."""
         unit = axis / (np.linalg.norm(axis) or 1)
         return math.degrees(math.sqrt(unit @ self.covariance[:3, :3] @ unit))
 
@@ -140,33 +149,34 @@ class SearchResult:
 
 
 def search(observations: Sequence[Observation]) -> SearchResult:
-    """Small errors are the likelier, so large pans and tilts are tried only if no small one is
-    clear on its edges alone. A low peak may be a part of the scene that a far mount still fits."""
-    near = _search(observations, TURN_GRID)
+    """Finds the correction that scores best. Small errors are the likelier, so large pans and tilts
+    are tried only if no small one is clear on its edges alone. A low peak may be a part of the
+    scene that a far mount still fits."""
+    near = _search(observations, ROTATION_GRID)
     if near.is_clear and near.height > _SURE_DEVIATIONS:
         return near
     far = _search(observations, _FAR_GRID)
     is_better = far.is_clear and (far.height > near.height or not near.is_clear)
-    return far if is_better and turn_deg(far.best.correction) > SEARCH_DEG else near
+    return far if is_better and angle_deg(far.best.correction) > SEARCH_DEG else near
 
 
 def has_peak_within(observations: Sequence[Observation], reach_deg: float) -> bool:
-    """Whether a search at the given time would climb from that near the given mount."""
-    starts = _separate_best(TURN_GRID, _grid_scores(observations, TURN_GRID, AS_GIVEN))
-    return min(map(turn_deg, starts)) <= reach_deg + GRID_STEP_DEG
+    """Says whether one of the best coarse peaks lies this near to the given mount."""
+    starts = _separate_best(ROTATION_GRID, _grid_scores(observations, ROTATION_GRID, AS_GIVEN))
+    return min(map(angle_deg, starts)) <= reach_deg + GRID_STEP_DEG
 
 
 def best_mount(observations: Sequence[Observation], result: SearchResult) -> CorrectionFit:
-    """The best that the mount can do with the time as given."""
+    """Returns the best correction of the mount alone, with the time as given."""
     if not result.has_delay:
         return result.best
-    fitter = Fitter(observations, TURN + SHIFT, result.nat)
-    return fitter.fit(fitter.peaks([AS_GIVEN, result.best.only(TURN + SHIFT).correction]))
+    fitter = Fitter(observations, ROTATION + TRANSLATION, result.nat)
+    return fitter.fit(fitter.peaks([AS_GIVEN, result.best.only(ROTATION + TRANSLATION).correction]))
 
 
 def spin_period_s(observations: Sequence[Observation], result: SearchResult) -> float | None:
-    """For clouds with no point times, which may or may not be de-skewed already. One that is not
-    would pass for a mount that is shifted sideways. None if the clouds fit best as they are."""
+    """Finds the spin period that best de-skews clouds with no point times. Returns None if they fit
+    best as they are. Skew would otherwise pass for a sideways translation of the mount."""
     if any(o.has_point_times for o in observations):
         return None
 
@@ -182,12 +192,17 @@ def spin_period_s(observations: Sequence[Observation], result: SearchResult) -> 
 
 
 def beats(scores: Array, others: Array) -> bool:
-    """By a paired t-test over the strips that hold features."""
-    gains = (scores - others)[scores != others]
+    """Says whether the strips score significantly higher than `others`. Empty strips do not
+    count."""
+    return is_significant_gain((scores - others)[scores != others])
+
+
+def is_significant_gain(gains: Array, confidence: float = CONFIDENCE) -> bool:
+    """Says whether the mean gain is above zero by a one-sided t-test, which needs two gains."""
     if len(gains) < 2:
         return False
     standard_error = gains.std(ddof=1) / math.sqrt(len(gains))
-    return bool(gains.mean() > stdtrit(len(gains) - 1, _CONFIDENCE) * standard_error)
+    return bool(gains.mean() > stdtrit(len(gains) - 1, confidence) * standard_error)
 
 
 def _search(observations: Sequence[Observation], grid: Array) -> SearchResult:
@@ -200,12 +215,12 @@ def _search(observations: Sequence[Observation], grid: Array) -> SearchResult:
     table, scenes = _grid_scores(few, grid, centre), count_scenes(observations)
     # The slope of z² / 2 against the score. Chance grows with the root of the number of scenes.
     nat = table.var() / max(table.max(), 1e-9) * len(observations) / max(scenes, len(few))
-    fitter = Fitter(observations, _EVERYTHING if is_timed else TURN + SHIFT, nat)
+    fitter = Fitter(observations, _EVERYTHING if is_timed else ROTATION + TRANSLATION, nat)
     peaks = fitter.peaks([*(centre + _separate_best(grid, table)), *others])
     best = fitter.fit(peaks)
 
-    # Rivals matter where scenes are few, and then more frames of them add nothing.
-    seen, around = (few, TURN_GRID) if scenes < LEAST_FRAMES else (observations, _COARSE_GRID)
+    # Secondary peaks matter where scenes are few, and then more frames of them add nothing.
+    seen, around = (few, ROTATION_GRID) if scenes < LEAST_FRAMES else (observations, _COARSE_GRID)
     scores = _grid_scores(seen, around, best.correction)
     heights = (scores - np.median(scores)) / (scores.std() or 1)
     totals = peaks.scores.sum(axis=1).clip(min=1e-9)
@@ -213,10 +228,10 @@ def _search(observations: Sequence[Observation], grid: Array) -> SearchResult:
     offsets = peaks.corrections - best.correction
     mean, covariance = fitter.resampled(best.correction, scenes if scenes >= LEAST_FRAMES else 1)
     best = best._replace(correction=mean)
-    covariance += rival_covariance(around, heights)
-    covariance += rival_covariance(offsets, height * totals / totals[0])
+    covariance += secondary_peak_covariance(around, heights)
+    covariance += secondary_peak_covariance(offsets, height * totals / totals[0])
     if scenes < LEAST_FRAMES:
-        covariance += unproven_shift_covariance(observations, best.correction)
+        covariance += unproven_translation_covariance(observations, best.correction)
 
     given = retimed = CorrectionFit.fixed(observations, AS_GIVEN)
     if is_timed and covariance[DELAY, DELAY] <= DELAY_LIMIT_S**2:
@@ -225,9 +240,9 @@ def _search(observations: Sequence[Observation], grid: Array) -> SearchResult:
     if is_timed and abs(best.correction[DELAY]) > DELAY_LIMIT_S:
         # The best of n times as many tries has a square that is 2 ln n higher by chance alone.
         height = math.sqrt(max(max(height, 0) ** 2 - 2 * math.log(len(_DELAYS)), 0))
-    on_grid, is_high = turn_deg(best.correction) <= SEARCH_DEG, height > _CHANCE_DEVIATIONS
+    on_grid, is_high = angle_deg(best.correction) <= SEARCH_DEG, height > _CHANCE_DEVIATIONS
     holds = beats(best.held_out, np.zeros(STRIPS))
-    is_alone = np.linalg.eigvalsh(covariance[:3, :3])[-1] <= math.radians(TURN_LIMIT_DEG) ** 2
+    is_alone = np.linalg.eigvalsh(covariance[:3, :3])[-1] <= math.radians(ROTATION_LIMIT_DEG) ** 2
     return SearchResult(
         best,
         given,
@@ -244,31 +259,31 @@ def _search(observations: Sequence[Observation], grid: Array) -> SearchResult:
 def is_sure(
     observations: Sequence[Observation], peak: Array, height: float, tries: float = 1
 ) -> bool:
-    """Whether a peak is too high for chance, when it is the best of this many searches."""
+    """Says whether a peak is too high for chance, when it is the best of this many searches."""
     bar = math.sqrt(_SURE_DEVIATIONS**2 + 2 * math.log(tries))
-    height -= _PAST_GRID_DEVIATIONS * (turn_deg(peak) > SEARCH_DEG)
+    height -= _PAST_GRID_DEVIATIONS * (angle_deg(peak) > SEARCH_DEG)
     if _CHANCE_DEVIATIONS < height <= bar:
         height += brightness_deviations(observations, peak)
     return height > bar
 
 
 def _grid_scores(observations: Sequence[Observation], grid: Array, centre: Array) -> Array:
-    if grid is TURN_GRID and not centre.any():
+    if grid is ROTATION_GRID and not centre.any():
         return np.sum([one.grid_scores for one in observations], axis=0)
     return Score(observations, centre).coarse_totals(grid)
 
 
 def _timed_guesses(observations: Sequence[Observation], grid: Array) -> list[Array]:
-    """The mount as given and the grid's best turn, each at its best delay, the best first and no
-    two at one delay. A long delay hides that turn, so under a mount that seems wrong the grid is
-    laid at several."""
+    """Returns starting points for the search, the best first and no two at one delay: the given
+    mount and the grid's best rotation, each at its best delay. A long delay hides that rotation, so
+    under a mount that seems wrong the grid is tried at several delays."""
 
-    def best_turn(delay: Array) -> Array:
+    def best_rotation(delay: Array) -> Array:
         return grid[_grid_scores(observations, grid, delay).argmax()]
 
-    mounts = [AS_GIVEN, best_turn(AS_GIVEN)]
-    if grid is TURN_GRID and turn_deg(mounts[-1]) > PEAK_WIDTH_DEG:
-        mounts += map(best_turn, _GRID_DELAYS)
+    mounts = [AS_GIVEN, best_rotation(AS_GIVEN)]
+    if grid is ROTATION_GRID and angle_deg(mounts[-1]) > PEAK_WIDTH_DEG:
+        mounts += map(best_rotation, _GRID_DELAYS)
     rows = np.array([_grid_scores(observations, _DELAYS, mount) for mount in mounts])
     guesses: list[Array] = []
     for place in np.argsort(-rows.max(axis=1), kind="stable"):
@@ -279,7 +294,7 @@ def _timed_guesses(observations: Sequence[Observation], grid: Array) -> list[Arr
 
 
 def _separate_best(grid: Array, scores: Array) -> Array:
-    """Where to climb from: the best places on the grid, no two on one peak."""
+    """Returns the best points of the grid to climb from, no two of them on one peak."""
     chosen, is_open = [], np.ones(len(grid), bool)
     for _ in range(_PEAKS):
         chosen.append(grid[np.where(is_open, scores, -np.inf).argmax()])

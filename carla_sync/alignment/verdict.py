@@ -1,7 +1,7 @@
-"""Whether a camera agrees with the LiDAR and, if not, the likelier cause.
+"""Judges whether a camera agrees with the LiDAR and, if it does not, names the likelier cause.
 
 A wrong time moves points in step with the vehicle's speed, and not at all when it stands. A wrong
-mount moves them alike in every frame. A fault must pass both a tolerance and its own deviations.
+mount moves them alike in every frame. A fault must pass both a tolerance and its own uncertainty.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,12 +10,12 @@ from typing import Final, Literal
 
 import numpy as np
 
-from carla_sync.alignment.camera_poses import AS_GIVEN, DELAY, SHIFT, TURN, turn_deg
+from carla_sync.alignment.camera_poses import AS_GIVEN, DELAY, ROTATION, TRANSLATION, angle_deg
 from carla_sync.alignment.fitting import MAX_DELAY_S, unaided_delay_deviation_s
 from carla_sync.alignment.score import SEARCH_DEG, Observation
 from carla_sync.alignment.search import (
     LEAST_FRAMES,
-    LEAST_TURN_DEG,
+    LEAST_ROTATION_DEG,
     SearchResult,
     beats,
     has_peak_within,
@@ -30,7 +30,7 @@ EXTRINSICS: Final = "extrinsics"
 UNDETERMINED: Final = "undetermined"
 
 # Smaller corrections are within what edges can measure.
-_LEAST_SHIFT_M, _LEAST_DELAY_S = 0.08, 0.008
+_LEAST_TRANSLATION_M, _LEAST_DELAY_S = 0.08, 0.008
 _DEVIATIONS = 3.0
 # Agreement means little unless an error of this size would have shown.
 _SHOWN_DEG = 1.0
@@ -40,6 +40,8 @@ _FEATURES_PER_FRAME = _LEAST_FEATURES // LEAST_FRAMES
 
 @dataclass(frozen=True, eq=False)
 class Judgement:
+    """Holds a verdict on a camera's calibration, its reason, and the search that it rests on."""
+
     verdict: Verdict
     reason: str
     # None if there was nothing to search.
@@ -75,26 +77,28 @@ TOO_FEW_EDGES = Judgement(
 
 
 def has_edges(observation: Observation) -> bool:
-    """Whether a frame is worth judging with others."""
+    """Says whether a frame has enough edge features to be worth judging with others."""
     return len(observation.weight) >= _FEATURES_PER_FRAME
 
 
 def judge(observations: Sequence[Observation]) -> Judgement:
+    """Searches these frames for a correction, and says whether the calibration is at fault."""
     if sum(len(one.weight) for one in observations) < _LEAST_FEATURES:
         return TOO_FEW_EDGES
     found = search(observations)
     if not found.is_clear:
         reason = (
             "The data cannot tell: the LiDAR's edges meet the image's no better than by chance, "
-            f"with any turn up to {SEARCH_DEG:g} degrees or delay up to {MAX_DELAY_S * 1e3:g} ms. "
-            "The LiDAR may be too sparse, the scene bare or dark, or the mount further off."
+            f"with any rotation up to {SEARCH_DEG:g} degrees or delay up to {MAX_DELAY_S * 1e3:g} "
+            "ms. The LiDAR may be too sparse, the scene bare or dark, or the mount further off."
         )
         return Judgement(UNDETERMINED, reason, found)
     return _fault(observations, found) or _agreement(observations, found)
 
 
 def is_aligned(observations: Sequence[Observation]) -> bool:
-    """Quick for a mount that is far off."""
+    """Says whether the verdict is `aligned`. It skips the full search for a mount that is far
+    off."""
     is_near = bool(observations) and has_peak_within(observations, _SHOWN_DEG)
     return is_near and judge(observations).verdict == ALIGNED
 
@@ -103,36 +107,40 @@ def rules_out_faults(judgement: Judgement) -> bool:
     """Says whether the smallest rotation, translation and delay that count as faults all lie more
     than three standard deviations from the best fit, so that more frames would not find one."""
     found = judgement.search
-    if judgement.verdict != ALIGNED or not (found and found.has_delay and found.can_shift):
+    if judgement.verdict != ALIGNED or not (
+        found and found.has_delay and found.can_fit_translation
+    ):
         return False
-    parts = TURN, SHIFT, [DELAY]
+    parts = ROTATION, TRANSLATION, [DELAY]
     sizes = np.array([np.linalg.norm(found.best.correction[part]) for part in parts])
     deviations = np.sqrt([np.linalg.norm(found.covariance[np.ix_(p, p)], 2) for p in parts])
-    faults = np.radians(LEAST_TURN_DEG) + deviations[0], _LEAST_SHIFT_M, _LEAST_DELAY_S
+    faults = np.radians(LEAST_ROTATION_DEG) + deviations[0], _LEAST_TRANSLATION_M, _LEAST_DELAY_S
     return bool((sizes + _DEVIATIONS * deviations < faults).all())
 
 
 def _fault(observations: Sequence[Observation], found: SearchResult) -> Judgement | None:
-    best, turn = found.proven, found.best.correction[TURN]
-    delay_s, shift_m = best.correction[DELAY], float(np.linalg.norm(best.correction[SHIFT]))
+    best, rotation = found.proven, found.best.correction[ROTATION]
+    delay_s, translation_m = (
+        best.correction[DELAY],
+        float(np.linalg.norm(best.correction[TRANSLATION])),
+    )
     least_s = max(_LEAST_DELAY_S, _DEVIATIONS * found.delay_deviation_s)
     is_late = bool(abs(delay_s) >= least_s) and beats(best.held_out, found.given.held_out)
-    deviation_deg = found.turn_deviation_deg(turn)
-    is_shifted = shift_m >= _LEAST_SHIFT_M
-    is_moved = is_shifted or (found.improved and found.is_turn_large)
+    deviation_deg = found.rotation_deviation_deg(rotation)
+    is_translated = translation_m >= _LEAST_TRANSLATION_M
+    is_moved = is_translated or (found.improved and found.is_rotation_large)
 
     side = "late" if delay_s < 0 else "early"
     late = f"the camera's stamps are about {abs(delay_s) * 1e3:.0f} ms {side}"
-    moved = (
-        f"the mount is off by about {turn_deg(turn):.1f} +/- {max(deviation_deg, 0.1):.1f} degrees"
-    )
-    moved += f" and {shift_m:.2f} m" if found.has_shift else ""
+    off_deg = f"{angle_deg(rotation):.1f} +/- {max(deviation_deg, 0.1):.1f}"
+    moved = f"the mount is off by about {off_deg} degrees"
+    moved += f" and {translation_m:.2f} m" if found.has_translation else ""
     verdict: Verdict = UNDETERMINED
     if is_late and is_moved:
         mended_by_time = (found.retimed.held_out - found.given.held_out).sum()
         mended_by_mount = (best.held_out - found.retimed.held_out).sum()
         verdict = TIMING if mended_by_time > mended_by_mount else EXTRINSICS
-        reason = f"Both are off: {late}, and {moved}."
+        reason = f"The timing and the mount are both wrong: {late}, and {moved}."
     elif is_late and unaided_delay_deviation_s(observations, best.correction) > abs(delay_s) / 2:
         reason = (
             f"The overlay is off, and the data cannot tell whether {late} or the mount is shifted "
@@ -140,37 +148,37 @@ def _fault(observations: Sequence[Observation], found: SearchResult) -> Judgemen
         )
     elif is_late:
         verdict, reason = TIMING, f"The error grows with speed: {late}."
-    elif is_moved and is_shifted and not any(one.exposure.velocity for one in observations):
+    elif is_moved and is_translated and not any(one.exposure.velocity for one in observations):
         reason = (
             f"The overlay is off, and with no poses the data cannot tell whether {moved} or the "
             "vehicle moved between sweep and exposure."
         )
     elif is_moved:
-        verdict, reason = EXTRINSICS, f"A fixed error fits best: {moved}."
+        verdict, reason = EXTRINSICS, f"The error is the same in every frame: {moved}."
     else:
         return None
     return Judgement(verdict, reason, found, is_late, is_moved)
 
 
 def _agreement(observations: Sequence[Observation], found: SearchResult) -> Judgement:
-    turn = found.best.correction[TURN]
+    rotation = found.best.correction[ROTATION]
     weakest = np.linalg.eigh(found.covariance[:3, :3])[1][:, -1]
-    if _DEVIATIONS * found.turn_deviation_deg(weakest) > _SHOWN_DEG:
+    if _DEVIATIONS * found.rotation_deviation_deg(weakest) > _SHOWN_DEG:
         reason = (
-            f"The data cannot tell: no fault shows, but a turn of {_SHOWN_DEG:g} degree about the "
-            f"camera's {'xyz'[abs(weakest).argmax()]} axis might not. More scenes would help."
+            f"The data cannot tell: no fault shows, but a rotation of {_SHOWN_DEG:g} degree about "
+            f"the camera's {'xyz'[abs(weakest).argmax()]} axis might not. More scenes would help."
         )
         return Judgement(UNDETERMINED, reason, found)
-    if turn_deg(turn) + _DEVIATIONS * found.turn_deviation_deg(turn) > _SHOWN_DEG:
+    if angle_deg(rotation) + _DEVIATIONS * found.rotation_deviation_deg(rotation) > _SHOWN_DEG:
         reason = (
-            f"The data cannot tell: a turn of {turn_deg(turn):.1f} degrees fits best, but not "
-            "clearly. More scenes would help."
+            f"The data cannot tell: a rotation of {angle_deg(rotation):.1f} degrees fits best, but "
+            "not clearly. More scenes would help."
         )
         return Judgement(UNDETERMINED, reason, found)
-    shift_m = np.linalg.norm(found.best.correction[SHIFT])
-    if shift_m >= _LEAST_SHIFT_M and found.rules_out_given(SHIFT):
+    translation_m = np.linalg.norm(found.best.correction[TRANSLATION])
+    if translation_m >= _LEAST_TRANSLATION_M and found.rules_out_given(TRANSLATION):
         reason = (
-            f"The data cannot tell: a shift of {shift_m:.2f} m fits best, but it takes "
+            f"The data cannot tell: a translation of {translation_m:.2f} m fits best, but it takes "
             f"{LEAST_FRAMES} different scenes to show that."
         )
         return Judgement(UNDETERMINED, reason, found)

@@ -1,4 +1,4 @@
-"""The edge score for any mount at all, where `score` holds only near one.
+"""Scores LiDAR edges against an image under any mount, whereas `score` holds only near one.
 
 The features come from the whole sweep, and the image is blurred more, so that a climb can start a
 degree and some decimetres from its peak.
@@ -13,7 +13,12 @@ import numpy as np
 from scipy.spatial.transform import Rotation
 
 from carla_sync.alignment.camera_poses import corrected
-from carla_sync.alignment.edge_features import EdgeFeatures, find_edge_features, find_viewpoint
+from carla_sync.alignment.edge_features import (
+    EdgeFeatures,
+    find_edge_features,
+    find_viewpoint,
+    join_features,
+)
 from carla_sync.alignment.score import (
     CHANCE_SHIFTS_DEG,
     COARSE_DEG,
@@ -39,7 +44,8 @@ _CHANCE_SHIFTS_DEG = CHANCE_SHIFTS_DEG * (2, 0.5) + np.sign(CHANCE_SHIFTS_DEG) *
 
 
 class Position(NamedTuple):
-    """What is assumed of a translation: that a point has a known place in the camera's axes."""
+    """Holds a prior on a mount's translation: that a point has a known position in the camera's
+    axes, to within a standard deviation."""
 
     point_m: Array
     in_camera_m: Array
@@ -68,24 +74,24 @@ def level_from_lidar(xyz: Array) -> Array:
     counts = (abs(points @ normals.T + heights_m) < _ON_GROUND_M).sum(axis=0)
     # The level ring of a sparse LiDAR is a plane too, but it passes through the viewpoint.
     counts *= (normals[:, 2] ** 2 > 0.5) & (abs(heights_m) > _ON_GROUND_M)
-    turn, best = np.eye(3), counts.argmax()
+    rotation, best = np.eye(3), counts.argmax()
     if counts[best] > _LEAST_GROUND_SHARE * len(points):
         up = normals[best] * np.sign(heights_m[best])
         left = np.cross(up, (1, 0, 0)) / math.hypot(*up[1:])
-        turn = np.array([np.cross(left, up), left, up])
-    return rigid(turn, -turn @ viewpoint_m)
+        rotation = np.array([np.cross(left, up), left, up])
+    return rigid(rotation, -rotation @ viewpoint_m)
 
 
 def features_all_round(xyz: Array, intensity: Array | None, viewpoint_m: Array) -> EdgeFeatures:
     """Finds the edge features of a whole sweep, in the LiDAR's frame."""
-    turns = Rotation.from_rotvec(np.outer(np.arange(6) * math.tau / 6, (0, 0, 1))).as_matrix()
-    views = (inverse(rigid(turn, viewpoint_m) @ BODY_FROM_OPTICAL) for turn in turns)
+    rotations = Rotation.from_rotvec(np.outer(np.arange(6) * math.tau / 6, (0, 0, 1))).as_matrix()
+    views = (inverse(rigid(rotation, viewpoint_m) @ BODY_FROM_OPTICAL) for rotation in rotations)
     found = (find_edge_features(xyz, intensity, _SECTOR, view) for view in views)
-    return EdgeFeatures(*map(np.concatenate, zip(*found, strict=True)))
+    return join_features(found)
 
 
 class WideFrame:
-    """One image, and the features round it in a frame that has z up and the LiDAR at its origin."""
+    """Holds one image's gradients, and the edge features all round the LiDAR in a level frame."""
 
     def __init__(
         self, features: EdgeFeatures, level: Array, lens: CameraModel, picture_bgr: Array
@@ -166,7 +172,7 @@ class WideScore:
         blur_rad, end = math.radians(self._blur_deg), np.zeros(6)
         error_m, point_m = position.error_m(self._mount), self._mount[:3, :3] @ position.point_m
         if position is not NEAR_THE_LIDAR:
-            # Go to the given position, and turn so that the features move as little as they can.
+            # Go to the given position, and rotate so that the features move as little as they can.
             end[3:] = -error_m
             end[:3] = np.linalg.solve(self._metric[:3, :3], self._metric[:3, 3:] @ error_m)
         metric = self._metric + np.diag([0] * 3 + [(blur_rad / position.deviation_m) ** 2] * 3)

@@ -19,7 +19,7 @@ from carla_sync.dataset.lidars.rings import (
     are_cones,
     coordinates,
     elevations_rad,
-    has_ring_field,
+    numbers_its_rings,
     ring_numbers,
 )
 from carla_sync.dataset.lidars.sweep_reader import SweepReader
@@ -150,7 +150,7 @@ def _sweeps_with_poses(
     placed = placed or [(capture, np.eye(4), n) for n, capture in enumerate(captures)]
     placed, rng = spread(placed, _SWEEPS), np.random.default_rng(0)
     worlds = np.unique([world for *_, world in placed], return_inverse=True)[1]
-    sweeps, counts, problems, has_field = [], [], [], True
+    sweeps, counts, problems, is_numbered = [], [], [], True
     for (capture, pose, _), world in zip(placed, worlds, strict=True):
         try:
             sweep = reader.load(capture)
@@ -159,9 +159,10 @@ def _sweeps_with_poses(
             continue
         if sweep.sweep_from_cloud is not None or not len(sweep.xyz):
             continue
-        if (rings := ring_numbers(sweep.cloud, sweep.indices)) is None:
+        cloud = capture.load()  # the sweep's copy is flattened
+        if (rings := ring_numbers(cloud, sweep.indices)) is None:
             continue
-        xyz, has_field = coordinates(sweep.cloud, sweep.indices), has_ring_field(sweep.cloud)
+        xyz, is_numbered = coordinates(cloud, sweep.indices), numbers_its_rings(cloud)
         range_m = np.linalg.norm(xyz, axis=1)
         kept = np.flatnonzero((range_m > _NEAREST_M) & (range_m < _FARTHEST_M))
         kept = np.sort(rng.permutation(kept)[: _MOST_POINTS // len(placed)])
@@ -176,7 +177,7 @@ def _sweeps_with_poses(
             f"The clouds of {lidar} do not show which ring a point belongs to, or are empty or in "
             "a world frame; record the driver's own clouds, with their ring field."
         )
-    if has_field:
+    if is_numbered:
         return sweeps, max(counts)
     # Where a ring has no points, counting gives the later ones wrong numbers.
     usual = mode(counts)

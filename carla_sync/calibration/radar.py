@@ -236,10 +236,10 @@ def _chosen(candidates: Sequence[_Candidate], radar: Stream, *, has_start: bool)
             "right; start from a transform with its roll and its rough yaw, or correct the driver.",
             Option("initial"),
         )
-    if len(upright) > 1 and not has_start:
+    if len(upright) > 1 and not (has_start and upright[0].yaw_change_rad < 2 * _ROUGH_YAW_RAD):
         raise CarlaSyncError(
             f"The drive does not show which sign the range rates of {radar} have, so it may face "
-            "either of two opposite ways; start from a transform within 90 degrees.",
+            "either of two opposite ways; start from a transform within 60 degrees.",
             Option("initial"),
         )
     return upright[0]

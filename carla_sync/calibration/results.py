@@ -1,4 +1,4 @@
-"""What every kind of calibration returns, and how that is written: a file and its overlays."""
+"""Defines the results that all kinds of calibration share, and writes their files and pictures."""
 
 import warnings
 from contextlib import suppress
@@ -41,7 +41,8 @@ CAMERA_FRAME = "the camera's optical frame"
 
 
 def plain(values: Any, digits: int = 6) -> Any:
-    """A number or an array, as YAML and JSON take it. What is not finite becomes None."""
+    """Rounds a number or an array to plain Python values for YAML and JSON. Values that are not
+    finite become None."""
     array = np.asarray(values, float)
     return np.where(np.isfinite(array), array.round(digits) + 0.0, np.array(None)).tolist()
 
@@ -55,7 +56,7 @@ Rounded = Annotated[float, rounded(6)]
 
 
 class BeforeAfter(NamedTuple):
-    """Two JPEG pictures of one view."""
+    """Holds two JPEG pictures of one view, before and after calibration."""
 
     name: str
     before: bytes
@@ -68,7 +69,8 @@ class BeforeAfter(NamedTuple):
 
 
 class Baseline(Result):
-    """The calibration that a result is compared with. Errors are in the kind's own unit."""
+    """Describes the earlier calibration that a result is compared with. Its errors are in the unit
+    of that kind of calibration."""
 
     source: str
     error: Rounded
@@ -85,6 +87,8 @@ class Baseline(Result):
 
 
 class Calibration(Result):
+    """Holds what every calibration has: its warnings and its before-and-after pictures."""
+
     model_config = ConfigDict(arbitrary_types_allowed=True)
     # Comment lines that start the file.
     HEADING: ClassVar[str] = ""
@@ -100,7 +104,8 @@ class Calibration(Result):
 
 
 class ExtrinsicCalibration(Calibration):
-    """Of a sensor against a LiDAR. In the file, `SENSOR` stands for the word sensor."""
+    """Holds the calibrated transform between a sensor and a LiDAR, with its uncertainty. The keys
+    of its file are named with the words in `SENSOR` and `OTHER`."""
 
     SENSOR: ClassVar[str] = "camera"
     # The word for the sensor that the transform leads from, which is a LiDAR in all but one kind.
@@ -135,7 +140,8 @@ class ExtrinsicCalibration(Calibration):
         return transform_from_lidar(path, content, cls.SENSOR, cls.OTHER)
 
     def link(self) -> tuple[Array, str, str]:
-        """For tf: parent from child, the parent and the child."""
+        """Returns the result as tf holds it: parent_from_child, the parent frame and the child
+        frame."""
         lidar, sensor = self.lidar_frame or self.OTHER, self.sensor_frame or self.DEFAULT_FRAME
         if self.IS_PARENT:
             return self.sensor_from_lidar, sensor, lidar
@@ -151,7 +157,8 @@ class ExtrinsicCalibration(Calibration):
             start.improved = improved
 
     def keep(self, start: Array) -> None:
-        """In place of a fit that is no proven improvement, which then counts as doubt."""
+        """Replaces the fit with the initial transform, for a fit that is no proven improvement. The
+        difference between the two is added to the uncertainty."""
         self.fit = self.estimate()
         self.uncertainty = self.uncertainty.off_by(change_between(start, self.sensor_from_lidar))
         self.sensor_from_lidar = start
@@ -177,6 +184,8 @@ class ExtrinsicCalibration(Calibration):
 
 
 class TimedCalibration(ExtrinsicCalibration):
+    """Holds a calibrated transform together with the time offset between the two sensors."""
+
     # Added to the sensor's stamps, it puts them on the LiDAR's clock. None if undetermined.
     time_offset_s: Annotated[float | None, rounded(6)]
     time_offset_deviation_s: float | None = Field(exclude=True)
@@ -194,13 +203,13 @@ def overlays_folder(path: Path) -> Path:
 
 
 def require_new_output(path: Path) -> None:
-    """Call before the work starts."""
+    """Raises if the file or its folder of pictures exists. Call it before the work starts."""
     require_new_file(path)
     require_new_folder(overlays_folder(path))
 
 
 def write_calibration(path: Path, calibration: Calibration) -> None:
-    """The file comes last, so that it is there only if everything is."""
+    """Writes the pictures and then the file, so that the file exists only if everything does."""
     require_new_file(path)
     names = file_names(overlay.name for overlay in calibration.overlays)
     with new_folder(overlays_folder(path)) as draft:
@@ -211,7 +220,8 @@ def write_calibration(path: Path, calibration: Calibration) -> None:
 
 
 def cloud_picture(image: Array, seen: InView, depth_gain: float = 1.0) -> Array:
-    """The colours span a street, and `depth_gain` spreads them over a smaller scene."""
+    """Draws points on a copy of an image, coloured by depth. The colours span a street, and
+    `depth_gain` spreads them over a smaller scene."""
     canvas = as_bgr(image)
     draw_points(canvas, seen._replace(depth_m=seen.depth_m * depth_gain))
     if depth_gain == 1:
@@ -220,7 +230,8 @@ def cloud_picture(image: Array, seen: InView, depth_gain: float = 1.0) -> Array:
 
 
 def undetermined_notes(uncertainty: Uncertainty, axes: str, fix: str) -> list[Note]:
-    """The caller says why a whole part is unknown."""
+    """Returns a warning that names the directions which the data leaves undetermined, if any. A
+    rotation or translation that is wholly unknown is left for the caller to explain."""
     weak = []
     for kind, word in (("rotation", "about"), ("translation", "along")):
         found = [one.axis.round(2) + 0.0 for one in uncertainty.undetermined if one.kind == kind]
@@ -232,7 +243,8 @@ def undetermined_notes(uncertainty: Uncertainty, axes: str, fix: str) -> list[No
 
 
 def recorded_transform(tree: TransformBuffer, sensor: Stream, lidar: Stream) -> Array | None:
-    """Sensor from LiDAR. Drivers that give two sensors one frame say nothing of where they are."""
+    """Returns sensor_from_lidar as tf has it, or None. Two sensors with one frame id also give
+    None, as that says nothing of where they are."""
     frames = sensor.frame_id, lidar.frame_id
     if frames[0] != frames[1] and tree.connects(*frames):
         with suppress(NoPose):  # a joint that moves has no one transform
@@ -241,7 +253,7 @@ def recorded_transform(tree: TransformBuffer, sensor: Stream, lidar: Stream) -> 
 
 
 def roll_pitch_yaw(pose: Array) -> Array:
-    """Gives radians about the fixed x, y and z axes, as URDF has them."""
+    """Returns a pose's roll, pitch and yaw in radians, about the fixed axes as in URDF."""
     with warnings.catch_warnings():
         # At a pitch of 90 degrees the angles are not unique, but still right.
         warnings.filterwarnings("ignore", "Gimbal lock")

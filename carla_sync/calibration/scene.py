@@ -1,4 +1,4 @@
-"""LiDAR to camera with no target: the alignment search's best mount and delay, as a calibration."""
+"""Implements `calibrate scene`, which calibrates a camera against a LiDAR with no target."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -11,15 +11,26 @@ import numpy as np
 from pydantic import Field
 
 from carla_sync.alignment.camera_frames import JUDGED_FRAMES, CameraFrames
-from carla_sync.alignment.camera_poses import DELAY, SHIFT, TURN, corrected, exposure_of, turn_deg
+from carla_sync.alignment.camera_poses import (
+    DELAY,
+    ROTATION,
+    TRANSLATION,
+    angle_deg,
+    corrected,
+    exposure_of,
+)
 from carla_sync.alignment.first_guess import FirstGuess, first_guess
-from carla_sync.alignment.fitting import CorrectionFit, one_scene_covariance, rival_covariance
+from carla_sync.alignment.fitting import (
+    CorrectionFit,
+    one_scene_covariance,
+    secondary_peak_covariance,
+)
 from carla_sync.alignment.pairing import open_pairs
 from carla_sync.alignment.score import SEARCH_DEG, Observation
 from carla_sync.alignment.search import (
     DELAY_LIMIT_S,
     LEAST_FRAMES,
-    TURN_LIMIT_DEG,
+    ROTATION_LIMIT_DEG,
     SearchResult,
     is_sure,
 )
@@ -56,16 +67,17 @@ _HOW_TO_HELP = (
 
 
 class SceneBaseline(Baseline):
-    """Its error is the gap between depth edges and image edges, in pixels."""
+    """Describes the initial transform. Its error is the mean gap between depth edges and image
+    edges, in pixels."""
 
     agreement: Annotated[float, rounded(2)]
-    # As `overlay` gives them for the start.
+    # These are what `overlay` says of the initial transform.
     verdict: Verdict
     reason: str
 
 
 class SceneCalibration(TimedCalibration):
-    # If not, the fit may be chance, and has no deviations.
+    # Whether the fit is significant. If not, it may be chance, and has no standard deviations.
     is_clear: bool = Field(serialization_alias="stands_out")
     # Whether the result comes from the search that needs no start.
     searched_all_orientations: bool
@@ -74,13 +86,13 @@ class SceneCalibration(TimedCalibration):
     held_out_agreement: Annotated[float, rounded(2)]
     # None if there was no transform to start from.
     start: SceneBaseline | None
-    # Those that were used, and how many the source has.
+    # The frames that were used, and how many the source has.
     frames: list[str]
     source_frames: int = Field(exclude=True)
 
 
 class _Fit(NamedTuple):
-    """One refinement, from the start or from a first guess."""
+    """Holds one refinement, from the start or from a first guess."""
 
     paired: CameraFrames
     judgement: Judgement
@@ -110,33 +122,39 @@ class _Fit(NamedTuple):
 
     @property
     def confirms_guess(self) -> bool:
+        """Says whether the refinement fits too well for chance, given how many mounts were
+        tried."""
         found = self.judgement.search
         if not self.guess or not found or not found.is_clear:
             return False
         peak = found.best.correction
         # The guess's lead says nothing for another peak that the refinement has moved on to.
-        is_backed = self.guess.is_outlier and turn_deg(peak) < TURN_LIMIT_DEG
+        is_backed = self.guess.is_outlier and angle_deg(peak) < ROTATION_LIMIT_DEG
         tries = 1 if is_backed else self.guess.tries
         return is_sure([*self.judged.values()], peak, found.height, tries)
 
     def has_tried(self, guess: FirstGuess) -> bool:
-        """A second try at a mount that was declined would only give chance a second go."""
-        is_near = turn_deg(change_between(self.mount, guess.mount)) < SEARCH_DEG
+        """Says whether this refinement already covered the guess. A second try at a mount that was
+        declined would only give chance a second go."""
+        is_near = angle_deg(change_between(self.mount, guess.mount)) < SEARCH_DEG
         return is_near and guess.is_position_given
 
     def kept(self, found: SearchResult) -> CorrectionFit:
-        """A guess is no calibration to fall back on, so a change to it needs no proof."""
+        """Returns the part of the correction to apply. A change to a given transform must be
+        proven, but a change to a first guess need not be."""
         if not self.guess:
             return found.proven
-        is_shifted = found.has_shift or self.is_position_free
-        return found.best.only(TURN + SHIFT * is_shifted + [DELAY] * found.has_delay)
+        is_translated = found.has_translation or self.is_position_free
+        return found.best.only(ROTATION + TRANSLATION * is_translated + [DELAY] * found.has_delay)
 
     def covariance(self, found: SearchResult) -> Array:
-        if found.can_shift:
+        if found.can_fit_translation:
             return found.covariance
         added = one_scene_covariance([*self.judged.values()], found.best.correction)
         if self.guess:
-            added += rival_covariance(self.guess.nearby, found.height * self.guess.nearby_heights)
+            added += secondary_peak_covariance(
+                self.guess.nearby, found.height * self.guess.nearby_heights
+            )
         return found.covariance + added
 
 
@@ -197,7 +215,7 @@ def calibrate_scene(
         found, observations = _usable(fit.judgement, str(seeing)), list(fit.judged.values())
 
         kept = fit.kept(found)
-        # What the search preferred, and could not prove, is doubt about the start that is kept.
+        # A change that the search preferred but could not prove adds to the uncertainty.
         unproven = found.best.correction - kept.correction
         covariance = fit.covariance(found) + np.outer(unproven, unproven)
         uncertainty = Uncertainty(covariance[:6, :6], unknown=_unknown_parts(found))
@@ -222,7 +240,7 @@ def calibrate_scene(
             rewritten_ns=seeing.rewritten_ns - scanning.rewritten_ns,
             is_clear=found.is_clear,
             searched_all_orientations=fit.guess is not None,
-            translation_refined=found.has_shift or fit.is_position_free,
+            translation_refined=found.has_translation or fit.is_position_free,
             held_out_edge_gap_px=gap_px,
             held_out_agreement=found.best.held_out.sum() / len(observations),
             start=start and _baseline(start, fit, start_name(initial), gap_px),
@@ -241,8 +259,10 @@ def _baseline(start: _Fit, fit: _Fit, source: str, gap_px: float) -> SceneBaseli
     found = judgement.search
     if fit.guess and not judgement.is_off:
         change = change_between(start.mount, fit.mount)
-        reason = f"The mount is off by about {turn_deg(change):.0f} degrees"
-        reason += f" and {np.linalg.norm(change[SHIFT]):.2f} m." if fit.is_position_free else "."
+        reason = f"The mount is off by about {angle_deg(change):.0f} degrees"
+        reason += (
+            f" and {np.linalg.norm(change[TRANSLATION]):.2f} m." if fit.is_position_free else "."
+        )
         judgement = Judgement(EXTRINSICS, reason)
     return SceneBaseline(
         source=source,
@@ -272,8 +292,8 @@ def _projector(frames: AlignedFrames, options: ProjectionOptions) -> Projector:
 
 def _usable(judgement: Judgement, camera: str) -> SearchResult:
     if judgement.search is None:
-        fix = "Check the start, and record poles, cars or markings with more points a sweep."
-        fix = "Correct the start." if judgement.is_off else fix
+        fix = "Check the initial transform, and record poles, cars or markings in denser sweeps."
+        fix = "Correct the initial transform." if judgement.is_off else fix
         raise CarlaSyncError(f"{camera}: {judgement.reason} {fix}", Option("initial"))
     if not judgement.search.beats_chance:
         raise CarlaSyncError(
@@ -286,7 +306,7 @@ def _usable(judgement: Judgement, camera: str) -> SearchResult:
 def _unknown_parts(found: SearchResult) -> list[TransformPart]:
     if not found.is_clear:
         return ["rotation", "translation"]
-    return [] if found.can_shift else ["translation"]
+    return [] if found.can_fit_translation else ["translation"]
 
 
 def _warnings(
@@ -303,12 +323,12 @@ def _warnings(
     if not found.is_clear:
         yield Note(
             "undetermined",
-            "The best fit is not clear of chance, so the start is kept and is undetermined. "
-            + _HOW_TO_HELP,
+            "The best fit could be chance, so the initial transform is kept, and its accuracy is "
+            f"undetermined. {_HOW_TO_HELP}",
         )
         return
     yield from undetermined_notes(uncertainty, CAMERA_FRAME, "add varied, nearby scenes")
-    if not found.can_shift:
+    if not found.can_fit_translation:
         origin = "only a rough estimate" if fit.is_position_free else "kept as given"
         yield Note(
             "undetermined",

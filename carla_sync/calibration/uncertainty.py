@@ -1,8 +1,9 @@
-"""How far a fit can be trusted: its deviations, the directions that the data does not determine,
-and its error on data that it did not see.
+"""Says how far a fit can be trusted: its standard deviations, the directions that the data does not
+determine, and its error on held-out data.
 
 A change of `a_from_b` is six numbers in the axes of frame a: a rotation vector in radians, which
-turns frame b about its own origin, then a shift in metres. Covariances are in the same terms.
+rotates frame b about its own origin, then a translation in metres. Covariances are in the same
+terms.
 """
 
 from collections.abc import Callable, Collection, Sequence
@@ -14,13 +15,12 @@ from scipy import stats
 from scipy.spatial.transform import Rotation
 
 from carla_sync.alignment.camera_poses import corrected
-from carla_sync.alignment.search import SIGNIFICANT
+from carla_sync.alignment.search import CONFIDENCE, SIGNIFICANT, is_significant_gain
 from carla_sync.geometry.transforms import Array
 
 # With a larger standard deviation, a figure is no better than a tape measure and a spirit level.
 ROTATION_LIMIT_DEG = 1.0
 _TRANSLATION_LIMIT_M = 0.03
-_CONFIDENCE = 0.95
 
 TransformPart = Literal["rotation", "translation"]
 Item = TypeVar("Item")
@@ -28,6 +28,8 @@ Model = TypeVar("Model")
 
 
 class Direction(NamedTuple):
+    """Names an axis of rotation or translation, with the standard deviation along it."""
+
     kind: TransformPart
     # A unit vector in frame a.
     axis: Array
@@ -36,16 +38,19 @@ class Direction(NamedTuple):
 
 
 class Estimate(NamedTuple):
-    """A fit as it came out, before any of it gave way to a start that it could not improve on."""
+    """Holds a fitted transform and time offset with their covariance, even if the result then keeps
+    the initial transform."""
 
     sensor_from_lidar: Array
-    # 7 x 7: of a change of the transform, then of the time offset.
+    # This is 7 x 7, for a change of the transform and then of the time offset.
     covariance: Array
     offset_s: float = 0.0
 
 
 @dataclass(frozen=True, eq=False)
 class Uncertainty:
+    """Holds a transform's covariance, and says which directions it leaves undetermined."""
+
     covariance: Array
     translation_limit_m: float = _TRANSLATION_LIMIT_M
     # The parts that nothing is known of, whatever the covariance says.
@@ -61,12 +66,12 @@ class Uncertainty:
 
     @property
     def undetermined(self) -> list[Direction]:
-        """The principal axes along which the deviation passes its limit."""
-        turns = self._weak("rotation", ROTATION_LIMIT_DEG)
-        return turns + self._weak("translation", self.translation_limit_m)
+        """Returns the principal axes along which the standard deviation exceeds its limit."""
+        rotations = self._weak("rotation", ROTATION_LIMIT_DEG)
+        return rotations + self._weak("translation", self.translation_limit_m)
 
     def rules_out(self, change: Array) -> bool:
-        """Whether the turn or the shift of a change lies outside its 99% region."""
+        """Says whether the rotation or the translation of a change lies outside the 99% region."""
         return any(
             change[of] @ np.linalg.solve(self.covariance[of, of], change[of]) > SIGNIFICANT**2
             for kind, of in (("rotation", slice(0, 3)), ("translation", slice(3, 6)))
@@ -74,7 +79,7 @@ class Uncertainty:
         )
 
     def off_by(self, change: Array) -> "Uncertainty":
-        """For a transform that lies this far from the fit, as a start that is kept does."""
+        """Returns the uncertainty of a transform that differs from the fit by this change."""
         return replace(self, covariance=self.covariance + np.outer(change, change))
 
     def where_determined(self, found: Array, start: Array) -> Array:
@@ -87,7 +92,7 @@ class Uncertainty:
         return found
 
     def _part(self, kind: TransformPart) -> Array:
-        """In degrees or metres, squared."""
+        """Returns the 3 x 3 covariance of the rotation in degrees², or of the translation in m²."""
         if kind in self.unknown:
             return np.diag([np.inf] * 3)
         if kind == "rotation":
@@ -105,18 +110,20 @@ class Uncertainty:
 
 
 def change_between(start: Array, end: Array) -> Array:
-    turn = Rotation.from_matrix(end[:3, :3] @ start[:3, :3].T).as_rotvec()
-    return np.concatenate([turn, end[:3, 3] - start[:3, 3]])
+    """Returns the rotation vector and the translation that take one transform to another."""
+    rotation = Rotation.from_matrix(end[:3, :3] @ start[:3, :3].T).as_rotvec()
+    return np.concatenate([rotation, end[:3, 3] - start[:3, 3]])
 
 
 def jacobian(residuals: Callable[[Array], Array], at: Array, step: float = 1e-6) -> Array:
+    """Returns the Jacobian of a function by central differences."""
     steps = step * np.eye(len(at))
     return np.column_stack([residuals(at + s) - residuals(at - s) for s in steps]) / (2 * step)
 
 
 def covariance_of_fit(whitened_jacobian: Array) -> Array:
-    """For residuals of unit variance. A direction with no information gets a huge variance,
-    where a pseudo-inverse would give it none."""
+    """Returns a least-squares fit's covariance, for residuals of unit variance. A direction with no
+    information gets a huge variance, where a pseudo-inverse would give it none."""
     information = whitened_jacobian.T @ whitened_jacobian
     scale = np.sqrt(np.maximum(information.diagonal(), 1e-12))
     values, vectors = np.linalg.eigh(information / np.outer(scale, scale))
@@ -124,8 +131,8 @@ def covariance_of_fit(whitened_jacobian: Array) -> Array:
 
 
 def jackknife_covariance(estimates: Sequence[Array]) -> Array:
-    """From the estimates made with each part of the data left out in turn. Unlike a fit's own
-    covariance, it sees errors that the residuals of one part have in common."""
+    """Returns the covariance from estimates that each left out one part of the data. Unlike a fit's
+    own covariance, it shows errors that the residuals of one part have in common."""
     spread = np.array(estimates) - np.mean(estimates, axis=0)
     return spread.T @ spread * (len(spread) - 1) / len(spread)
 
@@ -137,7 +144,7 @@ def robust_deviation(errors: Array) -> Array:
 
 
 def at_least(covariance: Array, other: Array) -> Array:
-    """`covariance`, widened in each direction where `other` is wider."""
+    """Returns `covariance`, widened in each direction in which `other` is wider."""
     values, vectors = np.linalg.eigh(other - covariance)
     return covariance + (vectors * np.maximum(values, 0)) @ vectors.T
 
@@ -161,11 +168,6 @@ class HeldOut(Generic[Model]):
         self.errors = np.array([error(self.models[i % folds], x) for i, x in enumerate(items)])
 
 
-def is_improvement(before: Array, after: Array, confidence: float = _CONFIDENCE) -> bool:
-    """From errors of the same items. A gain counts only if a paired t-test tells it from chance,
-    which a single item cannot."""
-    gains = before - after
-    if len(gains) < 2:
-        return False
-    standard_error = gains.std(ddof=1) / np.sqrt(len(gains))
-    return bool(gains.mean() > stats.t.ppf(confidence, len(gains) - 1) * standard_error)
+def is_improvement(before: Array, after: Array, confidence: float = CONFIDENCE) -> bool:
+    """Says whether the errors of the same items have fallen significantly, by a paired t-test."""
+    return is_significant_gain(before - after, confidence)

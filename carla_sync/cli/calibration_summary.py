@@ -87,7 +87,8 @@ def radar_lines(result: RadarCalibration) -> Iterator[str]:
 
 def beams_lines(result: BeamCalibration) -> Iterator[str]:
     rings = len(result.range_offset_m)
-    yield f"{result.lidar}, {rings} rings, {result.planes:,} planes in {result.sweeps} sweeps"
+    sweeps = f"{result.sweeps} sweep{'s' * (result.sweeps != 1)}"
+    yield f"{result.lidar}, {rings} rings, {result.planes:,} planes in {sweeps}"
     yield (
         f"Held-out planes are {100 * result.held_out_thickness_m:.2f} cm thick with the fitted "
         f"offsets, and {100 * result.held_out_thickness_before_m:.2f} cm without."

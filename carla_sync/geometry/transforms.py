@@ -17,6 +17,13 @@ def rigid(rotation: ArrayLike, translation: ArrayLike) -> Array:
     return matrix
 
 
+def nearest_rotation(matrix: Array) -> Array:
+    """Returns the rotation nearest to a 3 x 3 matrix. For the sum of the outer products of vectors
+    a and b, that is the a_from_b which aligns them best (Kabsch's algorithm)."""
+    u, _, vt = np.linalg.svd(matrix)
+    return u * (1, 1, np.linalg.det(u @ vt)) @ vt
+
+
 def inverse(a_from_b: Array) -> Array:
     rotation = a_from_b[:3, :3].T
     return rigid(rotation, -rotation @ a_from_b[:3, 3])

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from carla_sync.dataset.catalogue import Catalogue, Role, one_stream, streams_named
-from carla_sync.dataset.lidars.rings import MOST_RINGS, coordinates, has_ring_field, ring_numbers
+from carla_sync.dataset.lidars.rings import MOST_RINGS, coordinates, numbers_its_rings, ring_numbers
 from carla_sync.dataset.lidars.sweeps import valid_indices
 from carla_sync.errors import BadInputError
 from carla_sync.files.config import read_document
@@ -42,10 +42,10 @@ class BeamOffsets(NamedTuple):
             return None
         if not len(indices := valid_indices(np.array([cloud[axis] for axis in "xyz"]))):
             return data
-        if (rings := ring_numbers(cloud, indices)) is None:
+        if (rings := ring_numbers(points, indices)) is None:
             return None
         spare = len(self.range_m) - 1 - rings.max()
-        if spare and not has_ring_field(cloud):
+        if spare and not numbers_its_rings(points):
             return None
         if spare < 0:
             raise BadInputError(

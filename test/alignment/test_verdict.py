@@ -50,6 +50,8 @@ def test_a_published_mount_is_not_called_faulty_nor_a_turned_one_aligned(rig, tu
 def test_a_fault_is_ruled_out_only_three_deviations_away(axis, best, deviation, is_ruled_out):
     unit = np.eye(7)[axis]
     fit, covariance = SimpleNamespace(correction=best * unit), np.diag(deviation * unit) ** 2
-    found = SimpleNamespace(best=fit, covariance=covariance, has_delay=True, can_shift=True)
+    found = SimpleNamespace(
+        best=fit, covariance=covariance, has_delay=True, can_fit_translation=True
+    )
     assert rules_out_faults(Judgement("aligned", "", found)) is is_ruled_out
     assert not rules_out_faults(Judgement("undetermined", "", found))

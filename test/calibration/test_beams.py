@@ -111,6 +111,29 @@ def test_rewrite_refuses_a_file_that_does_not_fit(tmp_path, content, cause):
     assert not (tmp_path / "new").exists()
 
 
+@pytest.mark.parametrize("stored", [np.asarray, np.transpose], ids=["rows", "columns"])
+def test_an_organised_cloud_needs_no_ring_field_even_if_rings_see_only_sky(tmp_path, stored):
+    rings, columns = np.indices((8, 90))
+    elevation, azimuth = np.radians([2.0 * rings - 8, 4.0 * columns])
+    level = np.cos(elevation)
+    rays = level * np.cos(azimuth), level * np.sin(azimuth), np.sin(elevation)
+    # Rings 5 and 6 each see one building, and ring 7 sees nothing.
+    is_hit = (rings < 5) | ((rings < 7) & (columns // 20 == rings - 4))
+    points = np.rec.fromarrays(np.where(is_hit, 20, np.nan) * rays, [(a, "f4") for a in "xyz"])
+    topic, stamp_ns, message = drives.lidar(streets.ns(0), xyz(stored(points).ravel()))
+    message.height, message.width = stored(points).shape
+    message.row_step = message.width * message.point_step
+    bag = write_bag(tmp_path, [(topic, stamp_ns, message)])
+    offsets = {KEYS[0]: [0] * 8, KEYS[1]: (np.arange(8) / 100).tolist()}
+    (file := tmp_path / "beams.yaml").write_text(yaml.safe_dump(offsets))
+    run("rewrite", bag, "-o", tmp_path / "new", "--beams", file)
+    with open_frames(tmp_path / "new") as frames:
+        moved = frames.captures(frames.reference)[0].load()
+    assert moved.shape == stored(points).shape
+    ranges_m = np.linalg.norm(xyz(stored(moved)[is_hit]), axis=1)
+    assert ranges_m == pytest.approx(20 + rings[is_hit] / 100, abs=1e-4)
+
+
 def test_kittis_rings_are_told_from_the_order_of_its_points(tmp_path):
     points = drives.kitti_frame("raw")[1][:, :3]
     bag = write_bag(tmp_path, [drives.lidar(streets.ns(0), points)])

@@ -1,5 +1,6 @@
 import json
 import shlex
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import numpy as np
@@ -108,6 +109,27 @@ def test_a_mirrored_azimuth_is_refused(drive, tmp_path, name):
 def test_data_that_cannot_show_the_yaw_is_refused(drive, tmp_path, keys, cause):
     with pytest.raises(CarlaSyncError, match=cause):
         calibrated(tmp_path, drive, "right", **keys)
+
+
+def test_a_vehicle_that_reverses_gives_the_same_yaw(drive, tmp_path):
+    """The drive is played backwards, which negates every range rate."""
+    scans = list(noisy_scans(drive, "right"))
+    mirror_ns = scans[0][0] + scans[-1][0]
+    backwards = SimpleNamespace(map_from=lambda frame, ns: drive.map_from(frame, mirror_ns - ns))
+    scans = [(mirror_ns - ns, xyz, -rates) for ns, xyz, rates in reversed(scans)]
+    found = calibrated(tmp_path, backwards, "right", scans)
+    assert yaw_error_deg(found, true_mount("right")) < 0.2
+    assert found.positive_range_rate == "receding"
+
+
+def test_a_start_at_right_angles_does_not_decide_which_way_a_radar_faces(drive, tmp_path):
+    """Targets that are never seen twice make no map, so only the start could decide."""
+    scans = list(noisy_scans(drive, "right"))[40:70]
+    rng = np.random.default_rng(0)
+    scans = [(ns, xyz * rng.uniform(1, 1000, (len(xyz), 1)), rates) for ns, xyz, rates in scans]
+    start = pose((1, -0.9, 0.8), (0, 0, 5))
+    with pytest.raises(CarlaSyncError, match="two opposite ways"):
+        calibrated(tmp_path, drive, "right", scans, mount=start)
 
 
 def test_an_unpacked_folder_gives_the_yaw_too(drive, tmp_path):

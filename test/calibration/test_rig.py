@@ -182,6 +182,14 @@ def test_a_right_mount_is_kept_also_in_reverse_and_standing_still_is_refused():
         calibrate_vehicle(*slalom(truth, 0), truth, ("base_link", "lidar"))
 
 
+@pytest.mark.parametrize(("yaw_deg", "speed_m_s"), [(180, 6), (100, 3)])
+def test_a_placeholder_mount_does_not_make_the_vehicle_seem_to_reverse(yaw_deg, speed_m_s):
+    truth = pose((1.4, 0, 1.9), (0, 0, yaw_deg))
+    placeholder = pose((1.4, 0, 1.9))
+    found = calibrate_vehicle(*slalom(truth, speed_m_s), placeholder, ("base_link", "lidar"))
+    assert found.improved and apart(found.sensor_from_lidar, truth)[0] < 0.1
+
+
 @pytest.mark.slow
 def test_a_short_drive_of_a_small_true_rig_shows_no_fault(tmp_path):
     """Few edges and no turns leave much room for chance."""

@@ -134,6 +134,14 @@ def test_an_image_that_shows_another_scene_or_nothing_is_declined(tmp_path, spoi
     assert not (tmp_path / "out.yaml").exists()
 
 
+def test_a_covered_camera_with_a_start_is_declined(tmp_path):
+    image, points, k, truth = dict(single_frames())["kitti_raw"]
+    folder = write_folder(tmp_path / "frame", 0 * image, points, k)
+    start = start_file(tmp_path / "start.yaml", truth)
+    result = run("calibrate", "scene", folder, "-o", tmp_path / "out.yaml", *start)
+    assert result.exit_code == 1 and "chance" in result.output
+
+
 @pytest.mark.parametrize("turn_deg", [(0, 4.2, 0), (0.2005, -4.2554, -6.862)])
 def test_a_clear_peak_past_the_rim_is_confident(kitti, tmp_path, turn_deg):
     """The second start has a low peak nearby, which the surfaces bear out."""
@@ -184,7 +192,7 @@ def test_too_few_points_are_named_as_a_cause(tmp_path):
     folder = write_folder(tmp_path / "frame", image, points[::400], k)
     start = start_file(tmp_path / "start.yaml", truth)
     result = run("calibrate", "scene", folder, "-o", tmp_path / "out.yaml", *start)
-    assert (result.exit_code, "more points a sweep" in result.output) == (1, True)
+    assert (result.exit_code, "denser sweeps" in result.output) == (1, True)
 
 
 def test_an_inverted_start_is_named_and_corrected(kitti, tmp_path):

@@ -15,7 +15,7 @@ from scipy.spatial.transform import Rotation
 
 from carla_sync.alignment.camera_poses import corrected
 from carla_sync.calibration.uncertainty import change_between, covariance_of_fit, jacobian
-from carla_sync.geometry.transforms import Array, rigid, transform_points
+from carla_sync.geometry.transforms import Array, nearest_rotation, rigid, transform_points
 
 # The kind of each residual: tilt, rotation in the plane, translation in the plane, or distance.
 _KINDS = np.array([0, 0, 1, 2, 2, 3])
@@ -69,8 +69,7 @@ def closed_form(
     for poses in (camera_from_boards, lidar_from_boards):
         centres_m.append(poses[:, :3, 3].mean(axis=0))
         arms_m.append(np.vstack([poses[:, :3, 3] - centres_m[-1], lever_m * poses[:, :3, 2]]))
-    u, _, vt = np.linalg.svd(arms_m[0].T @ arms_m[1] + _HINT_M**2 * hint)
-    rotation = u @ np.diag([1, 1, np.linalg.det(u @ vt)]) @ vt
+    rotation = nearest_rotation(arms_m[0].T @ arms_m[1] + _HINT_M**2 * hint)
     return rigid(rotation, centres_m[0] - rotation @ centres_m[1])
 
 

@@ -1,1 +1,1 @@
-"""LiDAR to IMU, and their time offset, from a drive."""
+"""Calibrates the transform and the time offset between a LiDAR and an IMU, from a drive."""

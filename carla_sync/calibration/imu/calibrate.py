@@ -1,4 +1,4 @@
-"""`calibrate imu`: from a source to its result."""
+"""Implements `calibrate imu`: reads a drive, solves for the transform and builds the result."""
 
 import math
 from collections.abc import Sequence
@@ -30,7 +30,7 @@ from carla_sync.errors import CarlaSyncError, Note, Option
 from carla_sync.geometry.transforms import Array
 from carla_sync.runtime import Progress
 
-_MORE_MOTION = "it is left as at the start, and turns, braking and slopes would determine it"
+_MORE_MOTION = "it keeps its initial value until you record more turns, braking and slopes"
 # Scan matching and any gyroscope agree far better than this.
 _MOST_TURN_ERROR_DEG_S = 3.0
 
@@ -49,7 +49,7 @@ class ImuCalibration(TimedCalibration):
     # Root mean squares, on seconds of the drive that the fit did not see.
     held_out_turn_error_deg_s: Rounded
     held_out_acceleration_error_m_s2: Rounded
-    # In units of the noise.
+    # The initial transform, whose error is in units of the noise.
     start: Baseline | None
 
 
@@ -65,8 +65,9 @@ def calibrate_imu(
     known: Sequence[LidarTrajectory] = (),
     on_progress: Progress = lambda _: None,
 ) -> ImuCalibration:
-    """`offset_ns` is roughly what to add to the IMU's stamps. `known` is any of the LiDAR's
-    odometry that the caller already has."""
+    """Finds the transform and the time offset between a LiDAR and an IMU, from their motion.
+    `offset_ns` is roughly what to add to the IMU's stamps. `known` is any of the LiDAR's odometry
+    that the caller already has."""
     start = ImuCalibration.read_start(initial)
     needs = {Role.IMU: imu, Role.LIDAR: lidar}
     with open_drive(source, needs, matching or Matching(), offset_ns) as drive:
@@ -91,7 +92,7 @@ def calibrate_imu(
         rewritten_ns=drive.imu.rewritten_ns - drive.lidar.rewritten_ns,
         motions=len(motions.time_s),
         gyro_bias_rad_s=kept.gyro_bias_rad_s.tolist(),
-        held_out_turn_error_deg_s=math.degrees(fit.held_out_turn_rad_s),
+        held_out_turn_error_deg_s=math.degrees(fit.held_out_angular_rad_s),
         held_out_acceleration_error_m_s2=fit.held_out_acceleration_m_s2,
         start=None if start is None else baseline,
         overlays=[BeforeAfter.of("motion", *plots)],
@@ -109,7 +110,7 @@ def calibrate_imu(
 def _require_a_result(fit: HandEyeFit, drive: Drive) -> None:
     names = f"{drive.lidar} and {drive.imu}"
     offset = Option("offsets_ns", drive.suggested_offsets_ns or None)
-    if (error_deg_s := math.degrees(fit.held_out_turn_rad_s)) > _MOST_TURN_ERROR_DEG_S:
+    if (error_deg_s := math.degrees(fit.held_out_angular_rad_s)) > _MOST_TURN_ERROR_DEG_S:
         raise CarlaSyncError(
             f"{names} disagree on the motion by {error_deg_s:.1f} degrees a second; check that "
             "the gyroscope is in rad/s and that the LiDAR sees buildings or trees throughout, and "
@@ -138,7 +139,7 @@ def _plot(motions: Motions, parameters: ImuParameters) -> Array:
         panel.plot(motions.time_s, scale * imu[:, column], "+", markersize=3, label="IMU")
         panel.set_ylabel(label.format(f"the LiDAR's {'xyz'[column % 3]}"))
         panel.set_xlabel("Time, s" if column % 3 == 2 else "")
-    panels[0].set_title("Rate of turn, °/s")
+    panels[0].set_title("Angular velocity, °/s")
     panels[3].set_title("Acceleration, m/s²")
     panels[2].legend()
     return as_picture(figure)

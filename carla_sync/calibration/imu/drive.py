@@ -42,6 +42,8 @@ _FROM_A_FOLDER = Note(
 
 
 class Drive(NamedTuple):
+    """Holds what an IMU's calibration needs from a source: the sweeps, the readings and tf."""
+
     lidar: Stream
     imu: Stream
     sweeps: list[Capture]
@@ -51,7 +53,7 @@ class Drive(NamedTuple):
     # By topic, what receive times would add to the IMU's stamps, if they show another clock and
     # no offset was given. A late driver shows the same, so only the motion can decide.
     suggested_offsets_ns: dict[str, int]
-    # With no poses, as recorded ones often come from the very IMU that is in question.
+    # This has only static transforms, as recorded poses often come from this very IMU.
     tree: TransformBuffer
     warnings: list[Note]
 
@@ -60,7 +62,8 @@ class Drive(NamedTuple):
 def open_drive(
     path: Path, needs: Needs, matching: Matching, offset_ns: int | None
 ) -> Iterator[Drive]:
-    """`offset_ns` is roughly what to add to the IMU's stamps. It also serves a folder."""
+    """Opens a bag or folder as a Drive. `offset_ns` is roughly what to add to the IMU's stamps. It
+    also serves a folder."""
     if offset_ns is not None:
         matching = replace(matching, time_offsets=())
     with _open(path, needs, matching) as frames:
@@ -146,7 +149,8 @@ def lidar_trajectories(
 
 
 def _stretches(drive: Drive) -> list[Array]:
-    """Runs of sweeps with no gap in either sensor. Of a long drive, those that turn most."""
+    """Returns runs of sweeps with no gap in either sensor. Of a long drive, it keeps those in which
+    the angular velocity varies most."""
     stamps_ns = np.array([time_ns_of(capture) or 0 for capture in drive.sweeps])
     imu_ns = drive.log.times_ns
     after = np.searchsorted(imu_ns, stamps_ns).clip(1, len(imu_ns) - 1)

@@ -1,7 +1,7 @@
-"""LiDAR to IMU from their motions, AX = XB, with the time offset and the IMU's biases.
+"""Solves the hand-eye problem AX = XB for a LiDAR and an IMU, with time offset and biases.
 
-The turns of A and B give the rotation, except about an axis that all turns share. An IMU does not
-know its speed, so the shifts of A and B are compared as second differences: accelerations. These
+The rotations of A and B give that of X, except about an axis that they all share. An IMU does not
+know its speed, so their translations are compared as second differences: accelerations. These
 give the lever arm, and on level roads the heading as well.
 """
 
@@ -24,7 +24,7 @@ from carla_sync.calibration.uncertainty import (
     jacobian,
     robust_deviation,
 )
-from carla_sync.geometry.transforms import Array, rigid
+from carla_sync.geometry.transforms import Array, nearest_rotation, rigid
 
 # A lever arm that is less sure than this is better taken with a tape measure.
 _TRANSLATION_LIMIT_M = 0.05
@@ -34,7 +34,7 @@ _OFFSET_LIMIT_S = 0.01
 _OFFSET, _GYRO, _ACCEL = 6, slice(7, 10), slice(10, 13)
 _PRIORS = np.array([*[1.0] * 3, *[2.0] * 3, MAX_OFFSET_S, *[0.05] * 3, *[0.3] * 3])
 _EVERYTHING, _ALL_BUT_TRANSFORM = np.eye(13), np.eye(13)[:, _OFFSET:]
-# Of turns in rad/s, and of accelerations in m/s².
+# These are the noise of angular velocities in rad/s, and of accelerations in m/s².
 _FIRST_NOISE, _LEAST_NOISE = np.repeat([0.01, 0.2], 3), np.repeat([2e-4, 0.01], 3)
 _BLOCK_S, _FOLDS = 1.0, 8
 
@@ -47,6 +47,7 @@ class ImuParameters(NamedTuple):
     accel_bias_m_s2: Array
 
     def after(self, step: Array) -> "ImuParameters":
+        """Returns the parameters after a step of the solver."""
         return ImuParameters(
             corrected(self.imu_from_lidar, step),
             float(np.clip(self.offset_s + step[_OFFSET], -2 * MAX_OFFSET_S, 2 * MAX_OFFSET_S)),
@@ -55,6 +56,7 @@ class ImuParameters(NamedTuple):
         )
 
     def since(self, start: "ImuParameters") -> Array:
+        """Returns the step that leads from `start` to these parameters."""
         change = change_between(start.imu_from_lidar, self.imu_from_lidar)
         return np.hstack([change, np.hstack(self[1:]) - np.hstack(start[1:])])
 
@@ -66,7 +68,7 @@ class HandEyeFit(NamedTuple):
     uncertainty: Uncertainty
     offset_deviation_s: float
     # Root mean squares, on seconds of the drive that the fit did not see.
-    held_out_turn_rad_s: float
+    held_out_angular_rad_s: float
     held_out_acceleration_m_s2: float
     # For each second, in units of the noise.
     start_errors: Array
@@ -78,7 +80,8 @@ class HandEyeFit(NamedTuple):
 
 
 def solve(motions: Motions, initial: Array) -> HandEyeFit:
-    """Along directions that the drive does not determine, the result stays at `initial`."""
+    """Fits the transform, the time offset and the biases. Along directions that the drive does not
+    determine, the result stays at `initial`."""
     everything = np.arange(len(motions.time_s))
     start = ImuParameters(initial, 0.0, np.zeros(3), np.zeros(3))
     problem = _HandEyeProblem(motions, start)
@@ -97,7 +100,7 @@ def solve(motions: Motions, initial: Array) -> HandEyeFit:
     spread = Uncertainty(covariance[:6, :6], translation_limit_m=_TRANSLATION_LIMIT_M)
     models = held_out.models
     unseen = np.vstack([problem.errors(models[i % len(models)])[b] for i, b in enumerate(blocks)])
-    turn_rad_s, acceleration_m_s2 = np.sqrt(np.square(unseen).mean(axis=0).reshape(2, 3).sum(1))
+    angular_rad_s, acceleration_m_s2 = np.sqrt(np.square(unseen).mean(axis=0).reshape(2, 3).sum(1))
     # A wrong clock is no fault of the transform.
     start = problem.fit(found._replace(imu_from_lidar=initial), everything, free=_ALL_BUT_TRANSFORM)
     return HandEyeFit(
@@ -105,7 +108,7 @@ def solve(motions: Motions, initial: Array) -> HandEyeFit:
         start,
         spread,
         float(np.sqrt(covariance[_OFFSET, _OFFSET])),
-        turn_rad_s,
+        angular_rad_s,
         acceleration_m_s2,
         np.array([problem.error(start, block) for block in blocks]),
         held_out.errors,
@@ -113,9 +116,10 @@ def solve(motions: Motions, initial: Array) -> HandEyeFit:
 
 
 def predicted(motions: Motions, parameters: ImuParameters) -> tuple[Array, Array]:
-    """N x 6 turns and accelerations in the LiDAR's axes: its own, and what the IMU makes them."""
+    """Returns N x 6 angular velocities and accelerations in the LiDAR's axes, first as the LiDAR
+    measures them and then as the IMU does."""
     own = np.einsum("nji,nj->ni", motions.world_from_lidar, motions.acceleration_m_s2)
-    seen = np.hstack([motions.turn_rad_s, own])
+    seen = np.hstack([motions.angular_rad_s, own])
     return seen, seen + _HandEyeProblem(motions, parameters).errors(parameters)
 
 
@@ -125,10 +129,11 @@ class _HandEyeProblem:
         self._preintegrated = lru_cache(4)(motions.preintegrated)
 
     def errors(self, parameters: ImuParameters, rows: Array | None = None) -> Array:
-        """N x 6, in the LiDAR's axes. Each stretch's gravity is found from `rows`."""
+        """Returns the N x 6 errors of angular velocity and acceleration, in the LiDAR's axes. Each
+        stretch's gravity is found from `rows`."""
         motions, imu = self._motions, self._preintegrated(parameters.offset_s)
         rotation, lever_m = parameters.imu_from_lidar[:3, :3], parameters.imu_from_lidar[:3, 3]
-        turn = imu.turn_rad_s - (parameters.gyro_bias_rad_s - motions.gyro_bias_rad_s)
+        turn = imu.angular_rad_s - (parameters.gyro_bias_rad_s - motions.gyro_bias_rad_s)
         force = imu.force_m_s2 - imu.per_bias @ parameters.accel_bias_m_s2
         force = (force + imu.per_lever_s2 @ lever_m) @ rotation
         up = np.einsum("nij,nj->ni", motions.world_from_lidar, force) - motions.acceleration_m_s2
@@ -136,13 +141,14 @@ class _HandEyeProblem:
         for stretch in np.unique(motions.stretch[used]):
             up[motions.stretch == stretch] -= up[used & (motions.stretch == stretch)].mean(axis=0)
         rest = np.einsum("nji,nj->ni", motions.world_from_lidar, up)
-        return np.hstack([turn @ rotation - motions.turn_rad_s, rest])
+        return np.hstack([turn @ rotation - motions.angular_rad_s, rest])
 
     def error(self, parameters: ImuParameters, rows: Array) -> float:
         return float(np.sqrt(np.square(self.errors(parameters)[rows] / self._noise).mean()))
 
     def weighted(self, parameters: ImuParameters, rows: Array) -> Array:
-        """Large errors, as from a failed registration, count by their logarithm."""
+        """Returns the whitened residuals and the priors. Large errors, as from a failed
+        registration, count by their logarithm."""
         errors = (self.errors(parameters, rows)[rows] / self._noise).ravel()
         softened = 3 * np.sign(errors) * np.sqrt(np.log1p((errors / 3) ** 2))
         return np.append(softened, parameters.since(self._start) / _PRIORS)
@@ -176,15 +182,16 @@ class _HandEyeProblem:
 
 
 def _guesses(motions: Motions, start: ImuParameters) -> list[ImuParameters]:
-    """The start, and the closed form at the best offset, spun about the main axis of turning."""
-    seen = motions.turn_rad_s - motions.turn_rad_s.mean(axis=0)
+    """Returns the solver's starting points: the initial transform, and the closed form at the best
+    offset, rotated in quarter turns about the main axis of rotation."""
+    seen = motions.angular_rad_s - motions.angular_rad_s.mean(axis=0)
 
     def closed_form(offset_s: float) -> tuple[float, float, Array, Array]:
-        imu = motions.preintegrated(offset_s).turn_rad_s
+        imu = motions.preintegrated(offset_s).angular_rad_s
         imu = imu - imu.mean(axis=0)
-        left, _, right = np.linalg.svd(imu.T @ seen)
-        rotation = left * (1, 1, np.linalg.det(left @ right)) @ right
-        return np.square(imu @ rotation - seen).sum(), offset_s, rotation, left[:, 0]
+        rotation = nearest_rotation(products := imu.T @ seen)
+        main_axis = np.linalg.svd(products)[0][:, 0]
+        return np.square(imu @ rotation - seen).sum(), offset_s, rotation, main_axis
 
     offsets_s = np.linspace(-MAX_OFFSET_S, MAX_OFFSET_S, 41)
     _, offset_s, rotation, axis = min(map(closed_form, offsets_s), key=lambda fit: fit[0])

@@ -1,4 +1,4 @@
-"""Short motions of a vehicle: from the LiDAR's trajectory, and from the IMU by preintegration."""
+"""Measures short motions of a vehicle, from the LiDAR's trajectory and by IMU preintegration."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -19,7 +19,7 @@ _MARGIN_NS = round(2 * MAX_OFFSET_S * 1e9)
 
 
 class ImuLog(NamedTuple):
-    """In order of time."""
+    """Holds an IMU's readings in time order."""
 
     times_ns: Array
     gyro_rad_s: Array
@@ -31,10 +31,10 @@ class ImuLog(NamedTuple):
 
 
 class Preintegrated(NamedTuple):
-    """N motions according to the IMU, in its axes at the middle of each."""
+    """Holds n motions according to the IMU, in its axes at the middle of each."""
 
-    # N x 3: the mean rate of turn.
-    turn_rad_s: Array
+    # N x 3: the mean angular velocity.
+    angular_rad_s: Array
     # N x 3: the specific force, weighted as a second difference of positions weights it.
     force_m_s2: Array
     # N x 3 x 3: what a bias of the accelerometer adds to that force.
@@ -44,7 +44,7 @@ class Preintegrated(NamedTuple):
 
 
 class Motions:
-    """One motion for each sweep that has neighbours on both sides."""
+    """Holds one short motion around each sweep that has neighbours on both sides."""
 
     def __init__(self, trajectories: Sequence[LidarTrajectory], log: ImuLog) -> None:
         self._log, self._trajectories = log, trajectories
@@ -64,7 +64,7 @@ class Motions:
         self.time_s = self._times_s[:, 1]
         self.world_from_lidar = poses[:, 1, :3, :3]
         # In the LiDAR's axes, and in the world's.
-        self.turn_rad_s = self._turn_rad_s(poses[..., :3, :3])
+        self.angular_rad_s = self._angular_rad_s(poses[..., :3, :3])
         self.acceleration_m_s2 = self._second_difference(poses[..., :3, 3])
         self.integrate(np.zeros(3))
 
@@ -73,20 +73,21 @@ class Motions:
         self._integrals = [self._integral(trajectory) for trajectory in self._trajectories]
 
     def preintegrated(self, offset_s: float) -> Preintegrated:
-        """`offset_s` is added to the IMU's stamps."""
+        """Returns the motions according to the IMU, with `offset_s` added to its timestamps."""
         times_s = self._times_s - offset_s
         rows = np.vstack([at(times_s[self.stretch == i]) for i, at in enumerate(self._integrals)])
-        turned, biased = (rows[..., i : i + 9].reshape(-1, 3, 3, 3) for i in (0, 9))
-        back = turned[:, 1].transpose(0, 2, 1)
+        rotated, biased = (rows[..., i : i + 9].reshape(-1, 3, 3, 3) for i in (0, 9))
+        back = rotated[:, 1].transpose(0, 2, 1)
         return Preintegrated(
-            self._turn_rad_s(turned),
+            self._angular_rad_s(rotated),
             np.einsum("nij,nj->ni", back, self._second_difference(rows[..., 18:])),
             back @ self._second_difference(biased),
-            back @ self._second_difference(turned),
+            back @ self._second_difference(rotated),
         )
 
     def _integral(self, trajectory: LidarTrajectory) -> CubicSpline:
-        """Over time: the attitude, its double integral, and that of the force in fixed axes."""
+        """Returns a spline over time of the attitude, its double integral, and the double integral
+        of the specific force in fixed axes."""
         first_ns, last_ns = trajectory.times_ns[[0, -1]] + (-_MARGIN_NS, _MARGIN_NS)
         log = self._log.between(first_ns, last_ns)
         known_s = (log.times_ns - self._start_ns) / 1e9
@@ -105,10 +106,10 @@ class Motions:
             twice = cumulative_trapezoid(twice, dx=step_s, axis=0, initial=0)
         return CubicSpline(times_s, np.hstack([attitude.reshape(-1, 9), twice]))
 
-    def _turn_rad_s(self, attitudes: Array) -> Array:
-        turns = Rotation.from_matrix(attitudes[:, 2] @ attitudes[:, 0].transpose(0, 2, 1))
+    def _angular_rad_s(self, attitudes: Array) -> Array:
+        rotations = Rotation.from_matrix(attitudes[:, 2] @ attitudes[:, 0].transpose(0, 2, 1))
         span_s = self._times_s[:, 2:] - self._times_s[:, :1]
-        return np.einsum("nji,nj->ni", attitudes[:, 1], turns.as_rotvec()) / span_s
+        return np.einsum("nji,nj->ni", attitudes[:, 1], rotations.as_rotvec()) / span_s
 
     def _second_difference(self, values: Array) -> Array:
         before_s, after_s = np.diff(self._times_s).T

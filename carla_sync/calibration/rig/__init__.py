@@ -1,1 +1,1 @@
-"""`calibrate rig`: every sensor of a vehicle from one drive."""
+"""Implements `calibrate rig`, which calibrates every sensor of a vehicle from one drive."""

@@ -14,11 +14,11 @@ from scipy import stats
 from scipy.linalg import block_diag
 from scipy.sparse.csgraph import connected_components
 
-from carla_sync.alignment.camera_poses import DELAY, SHIFT, TURN, corrected
+from carla_sync.alignment.camera_poses import DELAY, ROTATION, TRANSLATION, corrected
 from carla_sync.calibration.uncertainty import Estimate, Uncertainty, at_least, change_between
 from carla_sync.geometry.transforms import Array
 
-POSE = TURN + SHIFT
+POSE = ROTATION + TRANSLATION
 # The covariance of a link that holds exactly. Zero would make a loop of such links singular.
 EXACT = 1e-12 * np.eye(7)
 # A link that is true is taken for a contradiction this often.
@@ -29,7 +29,7 @@ _SOUND_RAD, _SOUND_M = np.radians(0.05), 0.005
 
 @dataclass(eq=False)
 class Member:
-    """One estimate of where a frame is, seen from the reference LiDAR."""
+    """Holds one estimate of where a frame is, seen from the reference LiDAR."""
 
     name: str
     frame_id: str
@@ -40,7 +40,8 @@ class Member:
 
 
 class Link(NamedTuple):
-    """The second member's change, less the first's in the second's axes, is `difference`."""
+    """Constrains two members: the second's change, less the first's in the second's axes, should
+    equal `difference`."""
 
     kind: Literal["frame", "view", "clock"]
     first: Member
@@ -69,8 +70,8 @@ def frame_links(members: Sequence[Member]) -> Iterator[Link]:
 
 
 def adjust(members: Sequence[Member], links: Sequence[Link]) -> Solution:
-    """A recorded transform that the whole solution does not rule out is kept, and the members that
-    are linked to it are fitted to that."""
+    """Solves the members together under their links. A recorded transform that the whole solution
+    does not rule out is kept, and the members that are linked to it are fitted to that."""
     if not links:
         return Solution()
     state, solution, used = _State(members), Solution(), []
@@ -92,7 +93,7 @@ def adjust(members: Sequence[Member], links: Sequence[Link]) -> Solution:
     for member, before in free.items():
         after, leader = state.estimate(member), leaders.get(member, member)
         pose = kept.get(leader, state.estimate(leader).sensor_from_lidar)
-        # What keeping a transform moved is doubt about the result.
+        # However far keeping a recorded transform moved the result is added to its uncertainty.
         moved = change_between(before.sensor_from_lidar, pose)
         moved = np.append(moved, after.offset_s - before.offset_s)
         covariance = before.covariance + np.outer(moved, moved)
@@ -101,13 +102,14 @@ def adjust(members: Sequence[Member], links: Sequence[Link]) -> Solution:
 
 
 def _axes(member: Member) -> Array:
-    """Takes a change from the reference LiDAR's axes to the member's."""
+    """Returns the 7 x 7 matrix that takes a change from the reference LiDAR's axes to a
+    member's."""
     rotation = member.estimate.sensor_from_lidar[:3, :3]
     return block_diag(rotation, rotation, 1)
 
 
 class _State:
-    """The changes of all members, which take in one link at a time as a Kalman filter does."""
+    """Holds the changes of all members, and takes in one link at a time as a Kalman filter does."""
 
     def __init__(self, members: Sequence[Member]) -> None:
         rows = np.eye(7 * len(members))
@@ -122,7 +124,8 @@ class _State:
             self._common += self._rows[member].T @ axes @ root
 
     def estimate(self, member: Member) -> Estimate:
-        """Four cameras that see the same edges are no surer than one, so none is claimed to be."""
+        """Returns a member's current estimate. Cameras that see the same edges may share their
+        errors, so together they are not claimed to be surer than one."""
         rows, own = self._rows[member], member.estimate
         change, common = rows @ self._changes, rows @ self._common
         covariance = at_least(rows @ self._covariance @ rows.T, common @ common.T)
@@ -130,18 +133,21 @@ class _State:
         return Estimate(pose, covariance, own.offset_s + change[DELAY])
 
     def apply(self, link: Link) -> bool:
-        """Returns False, and changes nothing, if what is known so far rules the link out."""
+        """Updates the state with a link. Returns False, and changes nothing, if what is known so
+        far rules the link out."""
         of = {"frame": POSE, "view": [*POSE, DELAY], "clock": [DELAY]}[link.kind]
-        turn = _axes(link.second) @ _axes(link.first).T if link.kind == "view" else np.eye(7)
-        rows = (self._rows[link.second] - turn @ self._rows[link.first])[of]
-        noise, surprise = (
+        rotation = _axes(link.second) @ _axes(link.first).T if link.kind == "view" else np.eye(7)
+        rows = (self._rows[link.second] - rotation @ self._rows[link.first])[of]
+        noise, innovation = (
             link.covariance[np.ix_(of, of)],
             link.difference[of] - rows @ self._changes,
         )
-        distance = surprise @ np.linalg.solve(rows @ self._covariance @ rows.T + noise, surprise)
+        distance = innovation @ np.linalg.solve(
+            rows @ self._covariance @ rows.T + noise, innovation
+        )
         if distance > stats.chi2.isf(_FALSE_CONTRADICTION, len(of)):
             return False
-        self._update(rows, surprise, noise)
+        self._update(rows, innovation, noise)
         return True
 
     def keep_recorded(self, members: Sequence[Member]) -> dict[Member, Array]:
@@ -165,10 +171,10 @@ class _State:
                 kept[member] = recorded[member]
         return kept
 
-    def _update(self, rows: Array, surprise: Array, noise: Array) -> None:
+    def _update(self, rows: Array, innovation: Array, noise: Array) -> None:
         seen = rows @ self._covariance
         gain = np.linalg.solve(seen @ rows.T + noise, seen).T
         left = np.eye(len(gain)) - gain @ rows
-        self._changes += gain @ surprise
+        self._changes += gain @ innovation
         self._covariance = left @ self._covariance @ left.T + gain @ noise @ gain.T
         self._common = left @ self._common

@@ -54,7 +54,8 @@ def calibrate_rig(
     deskewing: Deskewing | None = None,
     on_progress: Progress = lambda _: None,
 ) -> RigCalibration:
-    """`lidar` is the reference. With `matching.topics`, only those sensors are calibrated."""
+    """Calibrates every sensor against the reference LiDAR `lidar`, and that against the vehicle.
+    With `matching.topics`, only those sensors are calibrated."""
     matching, deskewing = matching or Matching(), deskewing or Deskewing()
     streams = _streams(source, matching)
     reference = one_stream(streams, Role.LIDAR, lidar or matching.reference)
@@ -152,7 +153,8 @@ def _streams(source: Path, matching: Matching) -> list[Stream]:
 
 
 def _vehicle_frame(tree: TransformBuffer) -> str:
-    """With no mounts on tf, the vehicle's poses may still name it."""
+    """Returns the vehicle's frame id. With no mounts on tf, the vehicle's poses may still name
+    it."""
     if tree.choice.base or stem(tree.ego) in BODY_NAMES:
         return tree.ego
     known = {*tree.links.frames, *(track.child for track in tree.unconnected_odometry)}
@@ -163,8 +165,9 @@ def _vehicle_frame(tree: TransformBuffer) -> str:
 def _motion_for_radars(
     frames: AlignedFrames, vehicle: RigPart, follow: Callable[[], Sequence[LidarTrajectory]]
 ) -> VehicleMotion | None:
-    """Gives None, for the recorded poses, if those are the vehicle's own or there is no better.
-    Another sensor's poses would reach the vehicle through a mount that may just have changed."""
+    """Returns the vehicle's motion by LiDAR odometry, or None to use the recorded poses if they are
+    the vehicle's own or there is nothing better. Another sensor's poses would reach the vehicle
+    through a mount that may just have changed."""
     has_poses = any(track.child == vehicle.frame_id for track in frames.poses)
     if has_poses or not vehicle.calibration:
         return None
@@ -189,7 +192,8 @@ def _vehicle(
     deskewing: Deskewing,
     follow: Callable[[], Sequence[LidarTrajectory]],
 ) -> VehicleCalibration:
-    """Recorded poses are not used: they reach the LiDAR through the very mount in question."""
+    """Calibrates the LiDAR against the vehicle. It uses no recorded poses, as they reach the LiDAR
+    through the very mount that is being calibrated."""
     if lidar.frame_id == part.frame_id:
         raise BadInputError(f"The clouds of {lidar} are in the vehicle's frame already.")
     reader = SweepReader(frames, lidar, deskewing)

@@ -1,4 +1,4 @@
-"""What ties two cameras of a rig together: a view that they share, or a clock.
+"""Finds the constraints between two cameras of a rig: a view that they share, or a clock.
 
 Two images of one corner match to a fraction of a pixel, far better than either matches a LiDAR's
 edge. The LiDAR only has to say how far away the corner is.
@@ -48,7 +48,7 @@ _SAME_STAMP_NS = 100_000
 
 
 class LinkedCamera:
-    """A camera where its own fit puts it, in place and in time."""
+    """Gives access to one camera's images, with the mount and the delay of its own calibration."""
 
     def __init__(self, member: Member, frames: AlignedFrames, projector: Projector, name: str):
         self.member, self._frames, self._projector, self._name = member, frames, projector, name

@@ -1,4 +1,4 @@
-"""The folder of `calibrate rig`: a file for each sensor, rig.json, rig.urdf and report.html."""
+"""Writes the folder of `calibrate rig`: a file for each sensor, rig.json, rig.urdf and a report."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -39,8 +39,9 @@ def urdf(rig: RigCalibration) -> bytes:
 
 
 def _joints(rig: RigCalibration) -> Iterator[tuple[str, Array, str, str]]:
-    """The new link, parent from child, the parent and the child. A sensor with no result keeps its
-    recorded transform, and one that is not where its frame is goes by its name."""
+    """Yields each URDF joint as its new link, parent_from_child, the parent and the child. A sensor
+    with no result keeps its recorded transform, and one that cannot have its frame gets a link with
+    its own name."""
     taken = {rig.lidar_frame}
     for part in sorted(rig.parts, key=lambda p: (p.kind == "radar", p.outcome == "undetermined")):
         pose = part.calibration.sensor_from_lidar if part.calibration else part.recorded

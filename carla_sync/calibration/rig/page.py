@@ -1,4 +1,4 @@
-"""The page of `calibrate rig`: what changed, where each sensor is, and pictures that show it."""
+"""Builds the report of `calibrate rig`: what changed, where each sensor is, and pictures of it."""
 
 from collections.abc import Callable, Iterator
 
@@ -32,7 +32,8 @@ _PICTURES = {
 
 
 def rig_page(rig: RigCalibration, worded: Callable[[Note], str], command: str) -> str:
-    """`command` corrects the source, and is empty if there is nothing to correct."""
+    """Returns the report as HTML. `command` corrects the source, and is empty if there is nothing
+    to correct."""
     parts = [
         pages.paragraph(
             f"Each sensor is calibrated against {rig.lidar}, and that against the vehicle. The "
@@ -62,8 +63,8 @@ def table_row(part: RigPart) -> list[str]:
         rotation_deg = found.uncertainty.rotation_deg[2 if part.kind == "radar" else slice(None)]
         figures[1::2] = rotation_deg.max(), found.uncertainty.translation_m.max()
         if part.recorded is not None:
-            turn, shift_m = change_between(part.recorded, found.sensor_from_lidar).reshape(2, 3)
-            figures[::2] = np.degrees(np.linalg.norm(turn)), np.linalg.norm(shift_m)
+            change = change_between(part.recorded, found.sensor_from_lidar)
+            figures[::2] = np.degrees(np.linalg.norm(change[:3])), np.linalg.norm(change[3:])
     if isinstance(found, TimedCalibration) and found.time_offset_s is not None:
         offset = (
             f"{1e3 * found.time_offset_s:.1f} +/- {1e3 * (found.time_offset_deviation_s or 0):.1f}"
@@ -157,7 +158,7 @@ def _facts(found: ExtrinsicCalibration) -> Iterator[tuple[str, str]]:
         yield "Scans used", str(found.scans)
         yield "Detections that stand still", f"{found.static_share:.0%}"
     elif isinstance(found, ImuCalibration):
-        yield "Held-out error of the rate of turn", f"{found.held_out_turn_error_deg_s:.2f} °/s"
+        yield "Held-out error of the angular velocity", f"{found.held_out_turn_error_deg_s:.2f} °/s"
         error_m_s2 = found.held_out_acceleration_error_m_s2
         yield "Held-out error of the acceleration", f"{error_m_s2:.3f} m/s²"
 

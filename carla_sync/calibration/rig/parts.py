@@ -1,4 +1,4 @@
-"""The result of `calibrate rig`, which rig.json holds."""
+"""Defines the result of `calibrate rig`, which rig.json holds."""
 
 from collections.abc import Callable
 from typing import Literal
@@ -16,7 +16,8 @@ _BY_ITSELF = " To start from a file, calibrate this sensor by itself."
 
 
 class RigPart(Result):
-    """One sensor against the reference LiDAR, or that against the vehicle."""
+    """Holds the calibration of one sensor against the reference LiDAR, or of that LiDAR against the
+    vehicle."""
 
     model_config = ConfigDict(arbitrary_types_allowed=True)
 
@@ -34,7 +35,7 @@ class RigPart(Result):
     # Why there is no result, or else the result's warnings.
     warnings: SkipValidation[list[Note]] = []
     calibration: ExtrinsicCalibration | None = None
-    # As the calibration's `sensor_from_lidar`.
+    # The transform on tf, in the direction of the calibration's `sensor_from_lidar`.
     recorded: SkipValidation[Array | None] = Field(default=None, exclude=True)
 
     @field_serializer("warnings")
@@ -46,6 +47,7 @@ class RigPart(Result):
         return calibration and calibration.document()
 
     def settle(self, job: Callable[[], ExtrinsicCalibration]) -> None:
+        """Runs a calibration and records its result, or the reason why there is none."""
         try:
             found = job()
         except CarlaSyncError as error:
@@ -57,6 +59,7 @@ class RigPart(Result):
         self.take(found)
 
     def take(self, found: ExtrinsicCalibration) -> None:
+        """Records a result, and whether it corrects, keeps or supplies the recorded transform."""
         self.calibration, self.warnings = found, found.warnings
         if "rotation" in found.uncertainty.unknown:
             return

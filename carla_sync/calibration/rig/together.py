@@ -11,7 +11,7 @@ from itertools import product
 
 import numpy as np
 
-from carla_sync.alignment.camera_poses import DELAY, SHIFT, corrected, turn_deg
+from carla_sync.alignment.camera_poses import DELAY, TRANSLATION, angle_deg, corrected
 from carla_sync.alignment.search import DELAY_LIMIT_S
 from carla_sync.calibration.lidar import LidarCalibration
 from carla_sync.calibration.results import ExtrinsicCalibration, undetermined_notes
@@ -36,7 +36,7 @@ _OWN_FRAME = "give its driver a frame of its own, and calibrate again"
 
 
 class JointCalibration:
-    """Changes the parts that it is given. The first of them is the vehicle."""
+    """Solves a rig's parts together, and updates them in place. The first part is the vehicle."""
 
     def __init__(self, parts: Sequence[RigPart], lidar_frame: str) -> None:
         self._vehicle, self._parts = parts[0], dict[Member, RigPart]()
@@ -61,7 +61,8 @@ class JointCalibration:
     def add_poses(
         self, tree: TransformBuffer, trajectories: Sequence[LidarTrajectory], streams: list[Stream]
     ) -> None:
-        """Poses of another sensor's frame do not count: they stay true if the vehicle's moves."""
+        """Adds the recorded poses as evidence of where the vehicle's frame is. Poses of another
+        sensor's frame do not count, as they stay true if the vehicle's frame moves."""
         vehicle, frame = self._vehicle, self._vehicle.frame_id
         sensors = (s for s in streams if s.kind in SENSOR_KINDS and s.role is not Role.ODOMETRY)
         others = {sensor.frame_id for sensor in sensors} - {frame}
@@ -103,7 +104,9 @@ class JointCalibration:
         part, found = self._parts[member], self._parts[member].calibration
         assert found
         sharing = [other for other in group if other.frame_id == member.frame_id]
-        is_placed = any(m.estimate.covariance[SHIFT, SHIFT].min() < _UNKNOWN_M**2 for m in sharing)
+        is_placed = any(
+            m.estimate.covariance[TRANSLATION, TRANSLATION].min() < _UNKNOWN_M**2 for m in sharing
+        )
         unknown = [] if is_placed else found.uncertainty.unknown
         pose = estimate.sensor_from_lidar
         if pose is not sharing[0].recorded:
@@ -138,8 +141,8 @@ class JointCalibration:
         """Says that a link is contradicted. Cameras with equal stamps may well differ in delay."""
         first, second = link.first, link.second
         apart = (
-            f"{turn_deg(link.difference):.1f} degrees and "
-            f"{np.linalg.norm(link.difference[SHIFT]):.2f} m"
+            f"{angle_deg(link.difference):.1f} degrees and "
+            f"{np.linalg.norm(link.difference[TRANSLATION]):.2f} m"
         )
         if link.kind == "view":
             sentence = (
@@ -149,7 +152,7 @@ class JointCalibration:
             self._parts[second].warnings.append(Note("views-disagree", sentence))
         elif second is self._poses:
             sentence = (
-                f"The result is {turn_deg(link.difference):.1f} degrees from the mount that "
+                f"The result is {angle_deg(link.difference):.1f} degrees from the mount that "
                 f"{second.name} imply; if they came from this LiDAR, compute them again."
             )
             self._vehicle.warnings.append(Note("poses-disagree", sentence))
@@ -170,7 +173,7 @@ class JointCalibration:
         if Uncertainty(own.covariance[:6, :6], unknown=["translation"]).rules_out(change):
             sentence = (
                 f"The frame {road.frame_id} is defined by the data in it, from "
-                f"{' and '.join(self._vehicle.solved_with)}. It is {turn_deg(change):.2f} degrees "
+                f"{' and '.join(self._vehicle.solved_with)}. It is {angle_deg(change):.2f} degrees "
                 "from the axes that the road and the direction of travel give."
             )
             self._vehicle.warnings.append(Note("frame-not-level", sentence))
@@ -192,8 +195,8 @@ def _member(part: RigPart, found: ExtrinsicCalibration) -> Member:
 def _without_position(estimate: Estimate, position_m: Array) -> Estimate:
     """Gives the estimate with this position, of which nothing is known."""
     covariance = estimate.covariance.copy()
-    covariance[SHIFT], covariance[:, SHIFT] = 0, 0
-    covariance[SHIFT, SHIFT] = _UNKNOWN_M**2
+    covariance[TRANSLATION], covariance[:, TRANSLATION] = 0, 0
+    covariance[TRANSLATION, TRANSLATION] = _UNKNOWN_M**2
     pose = rigid(estimate.sensor_from_lidar[:3, :3], position_m)
     return Estimate(pose, covariance, estimate.offset_s)
 

@@ -1,7 +1,7 @@
-"""A LiDAR against the vehicle. The road gives roll and pitch, and the direction of travel yaw.
+"""Calibrates a LiDAR against the vehicle: roll and pitch from the road, and yaw from its travel.
 
 An axle that does not steer moves straight ahead, so a LiDAR at a distance d before it moves
-sideways at d times the rate of turn. Whatever sideways motion remains is the LiDAR's yaw.
+sideways at d times the yaw rate. Whatever sideways motion remains is the LiDAR's yaw.
 """
 
 import math
@@ -45,6 +45,8 @@ _ON_ROAD_M, _LEAST_POINTS = 0.05, 30
 # If a third of the points there are on the road, RANSAC misses it once in a thousand times.
 _TRIALS = math.ceil(math.log(0.001) / math.log(1 - (1 / 3) ** 3))
 _MOST_TILT_DEG = 40.0
+# Nobody reverses at this speed for most of a drive, so a mount that implies it faces the wrong way.
+_FASTEST_REVERSE_M_S = 5.0
 # A turn is told from pitching by being this many times as fast, and at least this fast, as RMS.
 _TURN_OVER_SWAY, _LEAST_TURN_RAD_S = 3.0, 0.05
 # Radians, metres and a share of the speed. These only hold what the poses leave open.
@@ -87,9 +89,9 @@ def calibrate_vehicle(
     start: Array | None,
     frames: tuple[str, str],
 ) -> VehicleCalibration:
-    """`frames` are the vehicle's and the LiDAR's. With no start, the vehicle is taken to drive
-    mostly forwards, and its origin to be on the road, under the rear axle and in line with the
-    LiDAR."""
+    """Finds the LiDAR's rotation on the vehicle. `frames` are the vehicle's and the LiDAR's. With
+    no start, the vehicle is taken to drive mostly forwards, and its origin to be on the road, under
+    the rear axle and in line with the LiDAR."""
     if not trajectories:
         raise CarlaSyncError(
             f"The drive is too short, or the LiDAR {TOO_LITTLE_STRUCTURE}; record a few seconds "
@@ -99,10 +101,7 @@ def calibrate_vehicle(
     if len(twists) < _LEAST_STEPS:
         raise CarlaSyncError("The vehicle hardly moves; record a few seconds of driving.")
     guess = np.eye(4) if start is None else start
-    forward = np.median(twists[:, 3:], axis=0)
-    forward *= np.copysign(1, 1 if start is None else forward @ start[0, :3]) / np.linalg.norm(
-        forward
-    )
+    forward = _forward(twists, start)
     up = _vertical(twists, forward) if start is None else start[2, :3]
     found = (_road(sweep.xyz, forward, up) for sweep in sweeps)
     planes = np.array([plane for plane in found if plane is not None])
@@ -173,7 +172,8 @@ def fit_to_poses(
     part = np.arange(len(own)) * _PARTS // len(own)
 
     def errors(change: Array) -> Array:
-        """The seventh number is the error of scale that wheels have."""
+        """Returns the errors of the velocities. The change's seventh number is the wheels' scale
+        error."""
         mount = corrected(guess, change)
         velocity = recorded[:, 3:] * (1 + change[6]) + np.cross(recorded[:, :3], mount[:3, 3])
         return np.hstack([recorded[:, :3] @ mount[:3, :3], velocity @ mount[:3, :3]]) - own
@@ -214,9 +214,18 @@ def _is_moving(twist: Array) -> bool:
     return bool(np.linalg.norm(twist[3:]) > _LEAST_SPEED_M_S)
 
 
+def _forward(twists: Array, start: Array | None) -> Array:
+    """Returns the vehicle's forward direction in the LiDAR's axes. It is the direction of travel,
+    unless the recorded mount clearly says that the vehicle reverses, at a speed at which it can."""
+    velocity_m_s = np.median(twists[:, 3:], axis=0)
+    travel = velocity_m_s / (speed_m_s := np.linalg.norm(velocity_m_s))
+    points_back = start is not None and travel @ start[0, :3] < -math.cos(math.pi / 4)
+    return -travel if points_back and speed_m_s < _FASTEST_REVERSE_M_S else travel
+
+
 def _vertical(twists: Array, forward: Array) -> Array:
-    """A vehicle turns about the vertical. Without a clear turn, the LiDAR's z axis stands in.
-    Either may point up or down."""
+    """Returns the vertical in the LiDAR's axes, which is the axis that the vehicle turns about, or
+    without a clear turn the z axis. It may point up or down."""
     across = twists[:, :3] - np.outer(twists[:, :3] @ forward, forward)
     squares, axes = np.linalg.eigh(across.T @ across)
     is_turn = squares[2] > max(_TURN_OVER_SWAY**2 * squares[1], len(twists) * _LEAST_TURN_RAD_S**2)
@@ -224,7 +233,8 @@ def _vertical(twists: Array, forward: Array) -> Array:
 
 
 def _road(xyz: Array, forward: Array, up: Array) -> Array | None:
-    """Its upward normal, then the LiDAR's height above it, by RANSAC and least squares."""
+    """Fits the road's plane by RANSAC and least squares. Returns its upward normal and then the
+    LiDAR's height above it, or None if too little road is seen."""
     left = np.cross(up, forward)
     along_m, across_m = abs(xyz @ forward), abs(xyz @ left) / (np.linalg.norm(left) or 1)
     xyz = xyz[(across_m < _HALF_WIDTH_M) & (along_m > _NEAREST_M) & (along_m < _FARTHEST_M)]

@@ -16,19 +16,26 @@ _BACKWARDS_RAD = math.radians(10)
 _OFF_CONE_M = 0.5
 
 
-def has_ring_field(cloud: Array) -> bool:
-    return first_field(cloud, RING_FIELDS) is not None
+def numbers_its_rings(cloud: Array) -> bool:
+    """Says whether a ring keeps its number when others have no points: it does in a cloud with a
+    ring field, and in an organised one."""
+    return np.squeeze(cloud).ndim == 2 or first_field(cloud.reshape(-1), RING_FIELDS) is not None
 
 
 def ring_numbers(cloud: Array, indices: Array) -> Array | None:
-    """Returns the rings of these points of a flattened cloud, or None if it does not show them.
-    With no ring field, the points must be stored one whole ring after another, as KITTI's are."""
-    if (field := first_field(cloud, RING_FIELDS)) is not None:
+    """Returns the rings of the points at these flat indices, or None if the cloud does not show
+    them. With no ring field, the rings are the rows or the columns of an organised cloud. Any other
+    cloud must be stored one whole ring after another, as KITTI's are."""
+    if (field := first_field(cloud.reshape(-1), RING_FIELDS)) is not None:
         rings = field[indices]
         return rings.astype(np.intp) if ((rings >= 0) & (rings < MOST_RINGS)).all() else None
     if len(indices) < 2:
         return None
     xyz = coordinates(cloud, indices)
+    if numbers_its_rings(cloud):
+        by_axis = np.unravel_index(indices, cloud.shape)
+        rings = min(by_axis, key=lambda way: _off_cones_m(xyz, way))
+        return rings if rings.max() < MOST_RINGS and are_cones(xyz, rings) else None
     azimuth = np.arctan2(xyz[:, 1], xyz[:, 0])
     azimuth *= np.sign(np.median(np.diff(azimuth)))
     steps = (np.diff(azimuth) + _BACKWARDS_RAD) % math.tau - _BACKWARDS_RAD
@@ -41,8 +48,8 @@ def ring_numbers(cloud: Array, indices: Array) -> Array | None:
 
 
 def coordinates(cloud: Array, indices: Array) -> Array:
-    """Gives these points of a flattened cloud as N x 3, where the driver put them."""
-    return np.column_stack([cloud[axis][indices] for axis in "xyz"]).astype(float)
+    """Returns the points at these flat indices as N x 3, where the driver put them."""
+    return np.column_stack([cloud[axis].reshape(-1)[indices] for axis in "xyz"]).astype(float)
 
 
 def elevations_rad(xyz: Array, rings: Array) -> Array:
@@ -54,6 +61,11 @@ def elevations_rad(xyz: Array, rings: Array) -> Array:
 def are_cones(xyz: Array, rings: Array) -> bool:
     """Says whether each ring lies on a cone around the z axis. That fails if the points were moved
     out of the LiDAR's frame, or if it does not spin."""
+    return _off_cones_m(xyz, rings) < _OFF_CONE_M
+
+
+def _off_cones_m(xyz: Array, rings: Array) -> float:
+    """Returns the distance from their rings' cones that four points in five stay within."""
     elevation = elevations_rad(xyz, rings)[rings]
     off_m = xyz[:, 2] * np.cos(elevation) - np.hypot(*xyz.T[:2]) * np.sin(elevation)
-    return bool(np.quantile(abs(off_m), 0.8) < _OFF_CONE_M)
+    return float(np.quantile(abs(off_m), 0.8))

@@ -12,7 +12,7 @@ from carla_sync.geometry.camera_model import CameraModel
 
 K = np.array([[900.0, 0, 960], [0, 900, 600], [0, 0, 1]])
 OPTICAL_FROM_BODY = Rotation.from_matrix([[0, -1, 0], [0, 0, -1], [1, 0, 0]])
-TURN = Rotation.from_euler("xyz", [3, -4, 2], degrees=True) * OPTICAL_FROM_BODY
+ROTATION = Rotation.from_euler("xyz", [3, -4, 2], degrees=True) * OPTICAL_FROM_BODY
 SHIFT_M = np.array([0.2, -0.3, -0.1])
 FLOOR_M, WALL_M = -1.0, 7.0
 
@@ -77,7 +77,7 @@ def test_the_transform_is_found(rays, pattern, plate_m, distance_m, on_floor):
         turn = Rotation.from_euler("xyz", angles_deg, degrees=True) * OPTICAL_FROM_BODY.inv()
         if on_floor:
             centre_m[2] = FLOOR_M - turn.apply([0, plate_m[1] / 2, 0])[2]
-        pose = (TURN * turn).as_rotvec(), TURN.apply(centre_m) + SHIFT_M
+        pose = (ROTATION * turn).as_rotvec(), ROTATION.apply(centre_m) + SHIFT_M
         corners_px = cv2.projectPoints(pattern.corners_m, *pose, K, None)[0].reshape(-1, 2)
         # A detector may number the corners from any end.
         corners_px = rng.choice(
@@ -90,7 +90,7 @@ def test_the_transform_is_found(rays, pattern, plate_m, distance_m, on_floor):
         views, lambda view: clouds[view.name], CameraModel(1920, 1200, K), pattern, None, ledger
     )
     found = result.fit.camera_from_lidar
-    turn_deg = np.degrees((Rotation.from_matrix(found[:3, :3]) * TURN.inv()).as_rotvec())
+    turn_deg = np.degrees((Rotation.from_matrix(found[:3, :3]) * ROTATION.inv()).as_rotvec())
     shift_m = found[:3, 3] - SHIFT_M
     assert len(result.pairs) == 8
     assert np.linalg.norm(turn_deg) < 0.3
