@@ -135,7 +135,8 @@ class MountCorrector:
         self._since_fit = 0
 
     def add(self, new: Observation, watch: DriftWatch) -> None:
-        """Call this after the watch has seen the frame."""
+        """Adds a frame, and refits the mount when due. Call it after the watch has seen the
+        frame."""
         if not watch.check.drift:
             self._start_again()
             return

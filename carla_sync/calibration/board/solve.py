@@ -169,10 +169,10 @@ def _with_axes(detection: _Detection, camera_from_board: Array | None) -> _Detec
     """Returns the same detection, with the board's axes named another way."""
     if camera_from_board is None:
         return detection
-    turn = np.kron(
+    rotation = np.kron(
         np.eye(2), (inverse(camera_from_board) @ detection.pose.camera_from_board)[:3, :3]
     )
-    covariance = turn @ detection.pose.covariance @ turn.T
+    covariance = rotation @ detection.pose.covariance @ rotation.T
     return detection._replace(pose=BoardPose(camera_from_board, covariance, detection.pose.rms_px))
 
 

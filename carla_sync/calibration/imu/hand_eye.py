@@ -133,7 +133,7 @@ class _HandEyeProblem:
         stretch's gravity is found from `rows`."""
         motions, imu = self._motions, self._preintegrated(parameters.offset_s)
         rotation, lever_m = parameters.imu_from_lidar[:3, :3], parameters.imu_from_lidar[:3, 3]
-        turn = imu.angular_rad_s - (parameters.gyro_bias_rad_s - motions.gyro_bias_rad_s)
+        angular = imu.angular_rad_s - (parameters.gyro_bias_rad_s - motions.gyro_bias_rad_s)
         force = imu.force_m_s2 - imu.per_bias @ parameters.accel_bias_m_s2
         force = (force + imu.per_lever_s2 @ lever_m) @ rotation
         up = np.einsum("nij,nj->ni", motions.world_from_lidar, force) - motions.acceleration_m_s2
@@ -141,7 +141,7 @@ class _HandEyeProblem:
         for stretch in np.unique(motions.stretch[used]):
             up[motions.stretch == stretch] -= up[used & (motions.stretch == stretch)].mean(axis=0)
         rest = np.einsum("nji,nj->ni", motions.world_from_lidar, up)
-        return np.hstack([turn @ rotation - motions.angular_rad_s, rest])
+        return np.hstack([angular @ rotation - motions.angular_rad_s, rest])
 
     def error(self, parameters: ImuParameters, rows: Array) -> float:
         return float(np.sqrt(np.square(self.errors(parameters)[rows] / self._noise).mean()))
