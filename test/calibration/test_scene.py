@@ -134,6 +134,7 @@ def test_an_image_that_shows_another_scene_or_nothing_is_declined(tmp_path, spoi
     assert not (tmp_path / "out.yaml").exists()
 
 
+@pytest.mark.slow
 def test_a_covered_camera_with_a_start_is_declined(tmp_path):
     image, points, k, truth = dict(single_frames())["kitti_raw"]
     folder = write_folder(tmp_path / "frame", 0 * image, points, k)
