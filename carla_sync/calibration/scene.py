@@ -148,9 +148,13 @@ class _Fit(NamedTuple):
         return found.best.only(ROTATION + TRANSLATION * is_translated + [DELAY] * found.has_delay)
 
     def covariance(self, found: SearchResult) -> Array:
+        added, delay_s = np.zeros((7, 7)), found.best.correction[DELAY]
+        # `rewrite` applies the offset, so one that `overlay` would not call a fault is not trusted.
+        if abs(delay_s) > DELAY_LIMIT_S and not self.judgement.is_late:
+            added[DELAY, DELAY] = delay_s**2
         if found.can_fit_translation:
-            return found.covariance
-        added = one_scene_covariance([*self.judged.values()], found.best.correction)
+            return found.covariance + added
+        added += one_scene_covariance([*self.judged.values()], found.best.correction)
         if self.guess:
             added += secondary_peak_covariance(
                 self.guess.nearby, found.height * self.guess.nearby_heights

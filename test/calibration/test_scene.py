@@ -14,6 +14,8 @@ from support.boards import calibrate, errors, run, true_transform
 from support.drives import pose
 from support.real_rigs import published, single_frames, write_folder
 from support.recordings import P, Recorded
+from support.rigs import make_rig, sensor
+from support.worlds import record
 
 pytestmark = pytest.mark.slow
 
@@ -247,6 +249,20 @@ def test_a_wrong_clock_is_no_fault_of_a_true_start(drive, tmp_path):
     assert found["time_offset_s"] == pytest.approx(-0.04, abs=0.003)
     assert not found["start"]["improved"]
     assert np.allclose(found["camera_from_lidar"], drive[1], atol=1e-6)
+
+
+def test_a_slow_start_with_a_rotated_camera_invents_no_time_offset(tmp_path):
+    """At walking pace, 26 ms of delay fits these frames about as well as none."""
+    camera = sensor("rgb", {"image_size_x": 480, "image_size_y": 270, "fov": 90}, id="front")
+    rays = {"channels": 64, "range": 60, "points_per_second": 400000}
+    lidar = sensor("lidar") | {"attributes": rays}
+    recorded = record(tmp_path / "bag", make_rig(camera, lidar, seed=1, duration=2))
+    rotated = pose(rotvec_deg=(0, 2, 0)) @ true_transform(recorded, "front", "lidar")
+    start = start_file(tmp_path / "start.yaml", rotated)
+    found, printed = calibrate("scene", tmp_path / "bag", tmp_path / "out.yaml", *start)
+    assert found["start"]["improved"]
+    assert found["time_offset_s"] is None
+    assert "time offset is undetermined" in printed
 
 
 def test_standing_still_gives_no_time_offset(tmp_path):
