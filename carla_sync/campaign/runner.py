@@ -97,7 +97,9 @@ class _Campaign:
         for _ in asked:
             if (future := self._next_ended()) is None:
                 raise CarlaSyncError("The campaign was stopped before its first run.")
-            reply = _result(future, Reply(error="The dask workers that asked it died."))
+            reply = _result(
+                future, Reply(error="The dask workers died while checking this server.")
+            )
             if reply.error:
                 self._set_aside(asked[future], reply.error)
             else:
@@ -125,7 +127,7 @@ class _Campaign:
                     return
                 if future := self._next_ended():
                     outcome = _result(
-                        future, RunOutcome(reason="The dask workers that ran it died.")
+                        future, RunOutcome(reason="The dask workers died while recording this run.")
                     )
                     self._handle_outcome(dispatcher, *self._running.pop(future), outcome)
         finally:

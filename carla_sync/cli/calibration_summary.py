@@ -127,11 +127,13 @@ def scene_lines(result: SceneCalibration) -> Iterator[str]:
     start = result.start
     yield from _transform(result, f"{len(result.frames)} of {result.source_frames} frames")
     yield from _time_offset(result, "camera")
-    gap = f"Held-out depth edges miss the image's by {result.held_out_edge_gap_px:.2f} px"
+    gap = (
+        f"Held-out LiDAR depth edges miss the image's edges by {result.held_out_edge_gap_px:.2f} px"
+    )
     has_gap = start and math.isfinite(start.error)
     yield f"{gap}, and initially by {start.error:.2f}" if start and has_gap else gap
     if result.searched_all_orientations:
-        yield "The camera was found by a search of all orientations."
+        yield "The camera's rotation was found by a search of all orientations."
     if start is None:
         return
     yield f"Verdict on the initial calibration: {start.verdict}. {start.reason}"
@@ -142,7 +144,7 @@ def scene_lines(result: SceneCalibration) -> Iterator[str]:
         scores += _WITHIN_CHANCE if result.held_out_agreement > start.agreement else ""
         yield f"The search found nothing better than {start.source} ({scores}), and keeps it."
     else:
-        kept = "" if result.translation_refined else " Its translation is kept."
+        kept = "" if result.translation_refined else " The initial translation is kept."
         yield f"This improves on {start.source} ({scores}).{kept}"
 
 

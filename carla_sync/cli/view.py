@@ -53,7 +53,7 @@ def view(
         raise BadInputError("Give either --save or --video. To get both, run the command twice.")
     for path, suffix in ((save, ".rrd"), (video, ".mp4")):
         if path and path.suffix.lower() != suffix:
-            raise BadInputError(f"{path} would be an {suffix} file; end its name in {suffix}.")
+            raise BadInputError(f"{path} has the wrong extension; end its name in {suffix}.")
         if path:
             require_new_file(path)
     with loading_modules():

@@ -153,7 +153,9 @@ def _layout(encoding: str) -> _Layout:
         kind = {"U": "u", "S": "i", "F": "f"}[generic[1][-1]]
         return _Layout(f"{kind}{int(generic[1][:-1]) // 8}", int(generic[2] or 1))
     if encoding.lower() not in _LAYOUTS:
-        raise DecodeError(f"the encoding {encoding!r} is unknown, so name one", Option("encodings"))
+        raise DecodeError(
+            f"the encoding {encoding!r} is unknown, so name the true encoding", Option("encodings")
+        )
     return _LAYOUTS[encoding.lower()]
 
 

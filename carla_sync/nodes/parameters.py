@@ -63,34 +63,42 @@ class RecordingParameters(NamedTuple):
         """Refuses a parameter that a simulated run would otherwise ignore."""
         if names := self.request.names:
             raise BadInputError(
-                f"In a simulated run the rig decides what is matched, so {names[0]} cannot be "
-                "named in topics, reference, optional or offsets; use the rig's sync section."
+                f"In a simulated run the rig decides which sensors are synchronised, so "
+                f"{names[0]} cannot be named in topics, reference, optional or offsets; use the "
+                "rig's sync section."
             )
         planned = _rig_settings(plan.sync.threshold_ns, plan.storage)
         for name, value in self.given.items():
             if value != planned[name]:
                 raise BadInputError(
-                    f"In a simulated run the bridge decides {name}; set it there, or in the rig."
+                    f"In a simulated run, carla_sync's bridge node decides {name}; pass {name}:= "
+                    f"to that node too, or set {name} in the rig file."
                 )
 
 
 def declare_recording_parameters(node: NodeWithParameters) -> RecordingParameters:
     is_given = list(filter(node.given, _DECIDED_BY_THE_RIG))
-    references = node.declare_names("reference", "The sensor that all others are matched to.")
+    references = node.declare_names("reference", "The sensor that others are synchronised to.")
     if len(references) > 1:
         raise BadInputError(f"There can be only one reference, not {', '.join(references)}.")
     threshold_ms = node.declare(
         "threshold_ms", 50.0, "Largest timestamp difference within a frame, in ms."
     )
     request = LiveRequest(
-        topics=node.declare_names("topics", "Topics or sensors to match. By default all."),
+        topics=node.declare_names("topics", "Topics or sensors to synchronise. By default all."),
         reference=references[0] if references else None,
-        optional=node.declare_names("optional", "Topics that a frame may lack."),
-        extra=_pattern(node.declare("extra", "", "A regular expression of topics to store only.")),
+        optional=node.declare_names("optional", "Topics that a synchronised frame may lack."),
+        extra=_pattern(
+            node.declare(
+                "extra", "", "A regular expression of topics to record without synchronising them."
+            )
+        ),
         offsets_ns=dict(
             map(
                 _offset,
-                node.declare_names("offsets", "TOPIC=SECONDS to add to stamps for matching."),
+                node.declare_names(
+                    "offsets", "TOPIC=SECONDS to add to stamps before synchronising."
+                ),
             )
         ),
         threshold_ns=round(threshold_ms * 1e6),

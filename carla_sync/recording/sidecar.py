@@ -209,7 +209,7 @@ class TopicAccount(Account, SparseResult):
         """Checks that the counts add up, except in an open recording, whose entries hold only the
         expected count."""
         if (self.kept or self.left_out) and self.total != self.kept + sum(self.left_out.values()):
-            raise ValueError("expected is not written plus left_out")
+            raise ValueError("the count `expected` is not the sum of `written` and `left_out`")
         return self
 
     def settled(self, written: int, left_out: Mapping[str, int], rest: str) -> "TopicAccount":

@@ -194,7 +194,7 @@ class Recording:
             return report.failed(
                 f"No frame is complete: {', '.join(never) or 'the other streams'} did not match "
                 f"{sync.reference} within {sync.threshold_ms:g} ms. Check their rates and clocks "
-                "(`carla-sync inspect`), or raise the threshold."
+                "(`carla-sync inspect`), or raise threshold_ms."
             )
         return report
 

@@ -33,7 +33,10 @@ def resolve(rig: Rig, default_id: str) -> Rig:
     if rig.interface == "ros_bridge" and rig.scenario.tick_hz:
         sensors = [_turning_within(sensor, rig.scenario.tick_hz) for sensor in sensors]
     if any(s.id == rig.sync.reference and s.type.is_event for s in sensors):
-        raise Problem(("sync", "reference"), "events make no frames; choose a sensor with a rate")
+        raise Problem(
+            ("sync", "reference"),
+            "an event sensor has no rate to synchronise to; choose a sensor with a rate",
+        )
     reference = _reference(rig.sync.reference, [s for s in sensors if not s.type.is_event])
     tick_hz = rig.scenario.tick_hz or max(MIN_DEFAULT_TICK_HZ, *map(_needed_tick_hz, sensors))
     reference_hz = reference.rate_hz or tick_hz
@@ -72,7 +75,11 @@ def _turning_within(sensor: Sensor, tick_hz: float) -> Sensor:
     One turn has the same number of points, and also gives a message on each tick."""
     if sensor.attributes.get("rotation_frequency", 0) <= tick_hz:
         return sensor
-    log.warning("%s turns once in a tick, so %g times a second.", sensor.id, tick_hz)
+    log.warning(
+        "The rotation_frequency of %s is lowered to %g, which is one turn per tick.",
+        sensor.id,
+        tick_hz,
+    )
     attributes = sensor.attributes | {"rotation_frequency": tick_hz}
     rate_hz = min(sensor.rate_hz, tick_hz)
     return sensor.model_copy(update={"attributes": attributes, "rate_hz": rate_hz})
@@ -157,7 +164,10 @@ def _check_frame_id(sensor: Sensor, index: int, rig: Rig) -> None:
 
 def _reference(name: str, sensors: list[Sensor]) -> Sensor:
     if not sensors:
-        raise Problem(("sensors",), "events alone make no frames; add a sensor such as an IMU")
+        raise Problem(
+            ("sensors",),
+            "event sensors have no rate to synchronise to; add a sensor such as an IMU",
+        )
     if not name:
         return min(
             sensors,
@@ -243,7 +253,7 @@ def _with_sweep(lidar: Sensor, written: Sensor, index: int) -> Sensor:
         raise Problem(
             ("sensors", index, *key),
             f"full turns at rotation_frequency {turns_hz:g} cannot come at {rate_hz:g} Hz; use "
-            f"{turns_hz:g} or a whole fraction of it",
+            f"{turns_hz:g}, or that divided by a whole number",
         )
     sweep = lidar.sweep or "compensated"
     return lidar.model_copy(update={"rate_hz": rate_hz, "sweep": sweep, "attributes": attributes})

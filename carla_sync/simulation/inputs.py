@@ -148,7 +148,9 @@ class Inputs:
             self._run.pause(steps=int(message.command == _STEP_ONCE))
         else:
             log.warning(
-                "Ignoring command %d on %s; send 0, 1 or 2.", message.command, topics.CONTROL
+                "Ignoring command %d on %s; send 0 (play), 1 (pause) or 2 (step once).",
+                message.command,
+                topics.CONTROL,
             )
 
     def _on_weather(self, message: Any) -> None:

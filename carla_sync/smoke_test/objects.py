@@ -34,7 +34,7 @@ def check_objects(frames: Sequence[Frame]) -> Iterator[SmokeCheck]:
         yield untested("walkers", "none came into view")
         return
     seen, standing = counts["walker seen"], counts["walker on paving"]
-    detail = f"of {near} near, {seen} met rays and {standing} stood on paving (70% are needed)"
+    detail = f"of {near} near, {seen} had LiDAR hits, {standing} stood on paving (70% are needed)"
     yield judged("walkers", min(seen, standing) >= 0.7 * near, detail)
 
 

@@ -311,4 +311,4 @@ def test_a_rigs_setting_that_is_given_to_the_recorder_alone_is_not_ignored(start
     node("sync", "threshold_ms:=50")
     recorder = node("recorder", "output:=bag", "threshold_ms:=50", "split_duration_s:=1")
     assert recorder.wait() != 0
-    assert "the bridge decides split_duration_s" in recorder.output
+    assert "bridge node decides split_duration_s" in recorder.output

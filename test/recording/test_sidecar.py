@@ -95,7 +95,7 @@ def test_messages_that_recover_finds_are_no_longer_counted_as_lost(killed):
         (["compression"], ..., "lacks the key 'compression'"),
         (["sync", "reference"], ..., "lacks the key 'sync.reference'"),
         (["topics", "/tf", "written"], ..., "lacks the key 'topics./tf.written'"),
-        (["topics", "/tf", "written"], 10**6, "expected is not written plus left_out"),
+        (["topics", "/tf", "written"], 10**6, "not the sum of `written` and `left_out`"),
         (["sync", "threshold_ms"], "wide", "wrong 'sync.threshold_ms'"),
         (["sync", "optional"], None, "wrong 'sync.optional'"),
         (["rig", "scenario"], ..., "scenario.tick_hz"),

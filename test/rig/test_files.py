@@ -57,7 +57,7 @@ def load(tmp_path):
         (CAMERA + "scenario: {target_speed: 40 km/h}", ["not a number"]),
         (CAMERA + "scenario: {ego: my car}", ["scenario.ego", "ROS would reject"]),
         (CAMERA + "  - {id: hit, type: sensor.other.collision, rate_hz: 2}", ["every event"]),
-        (CAMERA.replace("camera.rgb", "other.collision"), ["events alone make no frames"]),
+        (CAMERA.replace("camera.rgb", "other.collision"), ["event sensors have no rate"]),
         (CAMERA + "    distortion: {coefficients: [-0.5]}", ["distortion", "fold the image"]),
         (CAMERA + "    distortion: {model: fisheye, coefficients: []}", ["'equidistant'"]),
         (CAMERA + "    distortion: {coefficients: [0, 0, 0, 0, 0, 1]}", ["at most 5"]),

@@ -46,7 +46,9 @@ class Lockstep:
 
     def __init__(self, node: BaseNode, check: Callable[[], None]) -> None:
         self._node, self._check = node, check
-        names = node.declare_names("wait_for", "Topics whose nodes must answer each frame.")
+        names = node.declare_names(
+            "wait_for", "Topics on which the simulation waits for a message after each frame."
+        )
         description = "Seconds to wait for a user's node to answer. 0 is no limit."
         self.timeout_s = node.declare("wait_timeout_s", 60.0, description) or math.inf
         self._awaited = [_AwaitedTopic(node, name) for name in dict.fromkeys(names)]
@@ -192,7 +194,7 @@ class _AwaitedTopic:
             log.info(f"{self.topic} must answer each complete frame.")
             return
         if not self._inputs:
-            log.warning(f"Whoever publishes {self.topic} subscribes to no sensor.")
+            log.warning(f"The node that publishes {self.topic} subscribes to no sensor.")
         self.lead = min(
             self._inputs or planned,
             key=lambda t: (t.name != reference, not _shows_scene(t), t.rate_hz or math.inf),

@@ -165,7 +165,9 @@ class BridgeNode(BaseNode):
         weather = self.given("weather")
         given["weather"] = _weather(weather) if weather else None
         given["interface"] = self.given("interface") or None
-        overrides = self.declare("rig_overrides", "", "Further keys of the rig, as {walkers: 0}.")
+        overrides = self.declare(
+            "rig_overrides", "", "Rig settings to override, such as {walkers: 0}."
+        )
         rig = load_rig(source, **parse_overrides(overrides, given))
         self.declare_as("interface", rig.interface, "The topics and types: standard or ros_bridge.")
         for name, (section, none, description) in _RIG_KEYS.items():

@@ -225,7 +225,7 @@ class RunPublisher:
         """Describes a follower that is not ready, or returns None if all are."""
         for name, follower in self.followers.items():
             if (state := follower.latest) is None:
-                return f"the {name} node to answer the plan"
+                return f"the {name} node to acknowledge the start of the run"
             if state.unpublished:
                 topic = self._planned[state.unpublished[0]]
                 return (

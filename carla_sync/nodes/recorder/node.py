@@ -55,7 +55,10 @@ class RecorderNode(BaseNode):
         # A duration of its own shows that a recorder which runs alone is meant for live topics.
         if not (live and duration_s) and (follower := join_run(self, "recorder", settings, live)):
             if duration_s not in (0, follower.plan.about.rig["scenario"]["duration"]):
-                raise BadInputError("In a simulated run the bridge decides duration.")
+                raise BadInputError(
+                    "In a simulated run, carla_sync's bridge node decides duration; pass "
+                    "duration:= to that node, and leave it out for the recorder."
+                )
             return SimulatedRun(self, follower, settings.request, self._pauses)
         return LiveDrive(self, live, settings.storage, duration_s, self._pauses) if live else None
 

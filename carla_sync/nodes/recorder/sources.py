@@ -119,7 +119,9 @@ class SimulatedRun(Source):
         if self.live:
             self._node.spin_until(lambda: False, _LAST_ANSWER_S)
             if not (self.live.subscribers or self._others_transforms):
-                self._node.get_logger().warning("No other node published a topic of extra.")
+                self._node.get_logger().warning(
+                    "No other node published a topic that matches the extra parameter."
+                )
         yield from self._release(everything=True)
         self._end_ns = log.elapsed_ns(self._order.newest_ns)
 
@@ -232,7 +234,10 @@ class LiveDrive(Source):
         report.about.use_sim_time = self.live.use_sim_time
         if missing := selection.missing():
             report.about.missing_topics = missing
-            report = report.failed(f"Nothing came on {', '.join(missing)}; check name and driver.")
+            report = report.failed(
+                f"Nothing came on {', '.join(missing)}; check the name with `ros2 topic list`, "
+                "and that the driver is running."
+            )
         if not selection.plan.reference:
             report = report.failed("No image or point cloud came, so there are no frames.")
         return report

@@ -72,4 +72,4 @@ class StreamDiagnostics:
         if health.offset_s is None or abs(health.offset_s) * 1e9 <= SAME_CLOCK_NS:
             return ""
         offset_s = self._offsets_ns.get(stream, 0) / 1e9 - health.offset_s
-        return f" Going by arrival times, offsets:={stream}={offset_s:.3f} would match it."
+        return f" Going by arrival times, offsets:={stream}={offset_s:.3f} would synchronise it."

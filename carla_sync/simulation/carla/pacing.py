@@ -126,8 +126,8 @@ class FramePacer:
         self._mislabels = connection.traits.mislabels_late_images
         if self._mislabels and not self._we_tick and any(s.type.is_camera for s in sensors):
             log.warning(
-                "CARLA %s can label an image with a later frame, and only fixed timing prevents "
-                "that; 0.9.16 does not.",
+                "CARLA %s can label an image with a later frame number than its own; set "
+                "scenario.timing to fixed, or use CARLA 0.9.16.",
                 connection.server_version,
             )
         # Ticks between a sensor's reports, or 0 if it reports on every one.

@@ -162,7 +162,9 @@ class CarlaSimulator:
     def drive(self, command: DriveCommand) -> None:
         wants_autopilot = isinstance(command, AutopilotCommand)
         if wants_autopilot and self._timing == "follow":
-            raise BadInputError("In follow timing only the other client can switch the autopilot.")
+            raise BadInputError(
+                "With scenario.timing follow, only the other client can switch the autopilot."
+            )
         with self._explained("to take a drive command"):
             if wants_autopilot != self._is_on_autopilot:
                 self._spawner.set_autopilot(self._ego, wants_autopilot)
@@ -180,7 +182,9 @@ class CarlaSimulator:
 
     def set_weather(self, asked: Weather) -> None:
         if self._timing == "follow":
-            raise BadInputError("In follow timing the other client sets the weather; set it there.")
+            raise BadInputError(
+                "With scenario.timing follow, set the weather in the client that ticks the server."
+            )
         self._weather_to_set.append(weather.parameters(self._connection, asked))
 
     def close(self) -> None:

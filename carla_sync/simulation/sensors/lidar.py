@@ -74,7 +74,9 @@ class _SpinningLidar(SensorModel):
     def warnings(self) -> Iterator[Note]:
         sensor, tick_hz = self.sensor, self.rig.scenario.tick_hz
         if (range_m := sensor.attributes["range"]) < _SHORT_RANGE_M:
-            sentence = f"{sensor.id} sees only {range_m:g} m; set range unless that is meant."
+            sentence = (
+                f"{sensor.id} sees only {range_m:g} m; to see further, raise its range attribute."
+            )
             yield Note("short_range", sentence)
         if sensor.sweep == "tick" and self._turns_hz < tick_hz:
             sentence = f"{sensor.id} has sweep: tick, so each message holds only part of a turn."
