@@ -36,8 +36,8 @@ class Dispatcher:
         return pairs
 
     def succeeded(self, run: str, server: str) -> list[str]:
-        """Marks a run as finished, and returns the servers that keep failing at runs which others
-        then finish."""
+        """Marks a run as finished. Returns the servers that look faulty, because they have failed
+        MAX_FAILURES_IN_A_ROW runs in a row that were later finished."""
         self._busy.remove(server)
         self._failures_in_a_row.update(set(self._failed_on.pop(run, ())))
         self._failures_in_a_row[server] = 0

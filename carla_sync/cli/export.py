@@ -210,7 +210,8 @@ def _account_rows(bags: "Sequence[BagSummary]") -> Iterator[tuple[str, str, str]
 def _said_once(
     bags: "Sequence[BagSummary]", of: Callable[["BagSummary"], list[str]]
 ) -> Iterator[str]:
-    """Yields each distinct sentence once, and names its bags unless it applies to all."""
+    """Yields each distinct sentence that `of` gives for the bags, once. A sentence that applies to
+    only some of the bags names them."""
     names = defaultdict(list)
     for bag in bags:
         for sentence in dict.fromkeys(of(bag)):

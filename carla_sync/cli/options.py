@@ -1,4 +1,4 @@
-"""Defines the options that commands share, for choosing, matching and projecting sensors."""
+"""Defines the options that commands share, for choosing, synchronising and projecting sensors."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -212,7 +212,8 @@ projection_options = _together(
 
 
 def matching_from(options: Mapping[str, Any]) -> "Matching":
-    """Builds the matching settings from a command's parsed options."""
+    """Builds, from a command's parsed options, the settings that choose a bag's topics and
+    synchronise them by timestamp."""
     from carla_sync.dataset.formats.extrinsics import read_time_offsets
     from carla_sync.dataset.matching_options import Matching
 

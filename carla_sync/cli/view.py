@@ -98,7 +98,8 @@ def view(
 
 
 def _preview(source: Path, matching: "Matching") -> Iterator["Matching"]:
-    """Yields settings for the first seconds of a large bag, to show while the rest is indexed."""
+    """For a large bag, yields a copy of the settings that covers only its first seconds, so that
+    those can be shown while the rest is indexed. For any other source it yields nothing."""
     from carla_sync.bags.bag_files import list_parts
 
     paths: Sequence[Path] = ()

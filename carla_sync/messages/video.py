@@ -39,7 +39,8 @@ class _Packet(NamedTuple):
 
     @property
     def tick(self) -> int:
-        """Returns a number that grows by the same step from each image to the next."""
+        """Returns the packet's serial number, or its stamp if it has none. Either grows by a steady
+        step from each image to the next."""
         return self.stamp_ns if self.serial is None else self.serial
 
 

@@ -195,7 +195,8 @@ def _worded(error: CarlaSyncError, node: Node | None) -> str:
 
 
 def _stop_when_orphaned(stop: threading.Event) -> None:
-    """Sets `stop` once `ros2 launch` is gone. On SIGTERM it exits without telling its nodes."""
+    """Sets `stop` once `ros2 launch` is gone, because on SIGTERM `ros2 launch` exits without
+    telling its nodes."""
     while not stop.wait(_ORPHAN_CHECK_S) and os.getppid() == int(os.environ[LAUNCH_PID]):
         pass
     stop.set()

@@ -45,14 +45,16 @@ Model = TypeVar("Model", bound=BaseModel)
 
 
 class RunStart(BaseModel):
-    """Announces a run's plan, and names the nodes that the bridge will wait for."""
+    """Announces a run's topics and settings, and names the nodes that our bridge node will wait
+    for."""
 
     plan: RunPlan
     followers: list[str]
 
 
 class Acknowledgement(BaseModel):
-    """Tells the bridge a follower's state, and how many messages it has received on each topic."""
+    """Tells our bridge node the state of the sync node or the recorder, and how many messages that
+    node has received on each topic."""
 
     # For each planned topic that the follower reads, the name that it has after remapping.
     topics: dict[str, str] = {}
@@ -67,7 +69,8 @@ class Acknowledgement(BaseModel):
 
 
 class RunEnd(BaseModel):
-    """Tells the followers that the run is over, and how many messages were sent."""
+    """Tells the sync node and the recorder that the run is over, and how many messages were
+    sent."""
 
     report: RunReport
     # The follower whose turn it is to finish, or None once all have.
@@ -124,7 +127,8 @@ class PrivateSubscriber(Generic[Model]):
         return bool(self._node.count_publishers(self._topic))
 
     def has_local_publisher(self) -> bool:
-        """Says whether a follower on this machine has claimed the topic, and so awaits a plan."""
+        """Says whether a node on this machine has claimed the topic, which the sync node and the
+        recorder do while they wait for a simulated run."""
         if free := claim(self._node, self._node.resolve_topic_name(self._topic)):
             free.close()
         return not free
@@ -136,7 +140,8 @@ class PrivateSubscriber(Generic[Model]):
 def other_sensors(
     node: BaseNode, request: LiveRequest, *, only_sensors: bool = False
 ) -> LiveTopics | None:
-    """Listens to other nodes' topics, unless this node was launched together with a bridge."""
+    """Starts listening to other nodes' topics. Returns None if this node was launched together with
+    our bridge node, since it then takes only the simulated run."""
     is_in_run = LAUNCH_ID in os.environ
     return None if is_in_run else LiveTopics(node, request, only_sensors=only_sensors)
 
@@ -144,8 +149,9 @@ def other_sensors(
 def join_run(
     node: BaseNode, name: str, settings: RecordingParameters, live: LiveTopics | None
 ) -> "Follower | None":
-    """Waits for a bridge whose run counts on this node. Returns None if the user has named live
-    topics, if those are the first to send data, or if the node is stopped."""
+    """Waits for our bridge node to announce a simulated run that includes this node, and joins it.
+    Returns None if the user has named live topics, if a live topic sends data first, or if the node
+    is stopped."""
     if live and settings.request.names:
         return None
     start = PrivateSubscriber(node, RunStart, "bridge")
@@ -169,8 +175,8 @@ def join_run(
 
 
 class Follower:
-    """Takes the sync node's or the recorder's part in a simulated run. Call `subscribe`, then
-    `spin` until it returns a report, and then `leave`."""
+    """Receives a simulated run for the sync node or the recorder, and acknowledges its messages to
+    our bridge node. Call `subscribe`, then `spin` until it returns a report, and then `leave`."""
 
     def __init__(
         self,
@@ -221,7 +227,8 @@ class Follower:
         self._note_change()
 
     def spin(self) -> RunReport | None:
-        """Takes messages and acknowledges them. Returns the bridge's report once all have come."""
+        """Receives messages and acknowledges them. Returns the run's final report once every
+        message has arrived, and None until then."""
         self._node.spin_once()
         state, end, now_s = self._state, self._end.latest, time.monotonic()
         if self._node.stop.is_set() and not state.wants_to_stop:
@@ -244,7 +251,8 @@ class Follower:
         return None
 
     def leave(self) -> None:
-        """Tells the bridge that this node has finished, and waits until the bridge knows."""
+        """Tells our bridge node that this node has finished, and waits until that message is
+        delivered."""
         self._state.is_done = True
         self._note_change()
 

@@ -165,8 +165,8 @@ def warn_of_unused(of_recorder: Mapping[str, str]) -> None:
 
 
 def changed(values: Mapping[str, Any], arguments: Arguments) -> dict[str, Any]:
-    """Returns the values that differ from their defaults. The rest would override a parameter
-    file."""
+    """Returns the launch arguments that differ from their defaults. Only these go to the nodes,
+    because a default that was passed too would override the parameter file."""
     return {
         name: value
         for name, value in values.items()
@@ -315,9 +315,9 @@ def viewer_and_rviz() -> list[Node]:
 
 
 def until_all_end(essential: Sequence[Any], *, helpers: Sequence[Any] = ()) -> list[Any]:
-    """Returns the processes, with handlers that stop them all once the essential ones have ended or
-    one of those has failed. A parent launch file's processes go on, and without any the launch
-    ends."""
+    """Returns the processes, with handlers that stop them all once every essential process has
+    ended or one has failed. The processes of a parent launch file keep running; if there are none,
+    the launch ends."""
     running = {*essential, *helpers}
     signalled: set[Any] = set()
     failures: list[str] = []

@@ -55,7 +55,8 @@ class LiveTopics:
         only_sensors: bool = False,
     ) -> None:
         """Starts to discover topics, and ignores those that `considers` rejects. With
-        `only_sensors`, it does not subscribe to the topics that would be stored and not matched."""
+        `only_sensors`, it does not subscribe to the topics that would be recorded without being
+        synchronised."""
         # This brings OpenCV, which takes a second to load and which a simulated run does not need.
         from carla_sync.dataset.live_selection import ExternalTopics, Selection
 
@@ -91,7 +92,8 @@ class LiveTopics:
         return time.monotonic() - self._changed_s > for_s
 
     def settle(self) -> None:
-        """Chooses the time base. Raises BadInputError if the request cannot be met."""
+        """Decides whether to use /clock or the system clock. Raises BadInputError if the user's
+        choice of topics cannot be met."""
         if self.use_sim_time is None:
             has_clock = self._clock_ns or self._node.count_publishers(topics.CLOCK)
             self.use_sim_time = bool(has_clock) and not self._has_system_stamps
@@ -103,12 +105,14 @@ class LiveTopics:
         return arrivals
 
     def drain(self) -> None:
-        """Takes all that the queues hold, at the end of a recording."""
+        """Receives the messages that still wait in the subscriptions' queues, at the end of a
+        recording."""
         self._node.inbox.deliver(SMALL_QUEUE_DEPTH)
 
     def history_among(self, arrivals: Sequence[Arrival]) -> list[bool]:
-        """Marks those of the first messages that a durable publisher sent before we started. Its
-        newest is kept. Ages are differences on one clock, since the publisher's may be off."""
+        """Says, for each of the first arrivals, whether it is an old message that a transient-local
+        publisher sent before we started. Each topic's newest message does not count as old. Ages
+        are differences on the publisher's own clock, since that may be offset from ours."""
         newest = {arrival.topic: arrival for arrival in arrivals}
 
         def was_sent_before(arrival: Arrival, system_ns: int) -> bool:

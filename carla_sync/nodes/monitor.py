@@ -136,7 +136,7 @@ def _has_camera_info(camera: Stream, live: LiveTopics) -> bool:
 
 
 def rig_on_tf(node: BaseNode, world_frame: str | None = None) -> LiveRig:
-    """Returns a rig that follows /tf and /tf_static."""
+    """Returns a LiveRig whose transforms are kept up to date from /tf and /tf_static."""
     rig = LiveRig(world_frame)
     for topic in (topics.TF, topics.TF_STATIC):
         add = partial(rig.add_transforms, is_static=topic == topics.TF_STATIC)

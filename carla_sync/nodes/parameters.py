@@ -60,7 +60,8 @@ class RecordingParameters(NamedTuple):
     given: dict[str, Any]
 
     def require_agreement(self, plan: RunPlan) -> None:
-        """Refuses a parameter that a simulated run would otherwise ignore."""
+        """Raises BadInputError if a parameter contradicts the simulated run's own settings, since
+        the run would silently ignore it."""
         if names := self.request.names:
             raise BadInputError(
                 f"In a simulated run the rig decides which sensors are synchronised, so "

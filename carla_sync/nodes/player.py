@@ -1,4 +1,4 @@
-"""The player node publishes a bag as the bridge does a run, and can wait for users' nodes too."""
+"""The player node plays a bag, and can wait at each frame until the user's nodes have answered."""
 
 import itertools
 import threading
@@ -99,8 +99,8 @@ class PlayerNode(BaseNode):
             self._planned[topic.name] = planned
 
     def _is_logged_in_ticks(self, bag: Bag) -> bool:
-        """Says whether every message was logged at a tick of the simulator. That is not so for a
-        sensor whose clock is flawed or was corrected."""
+        """Says whether every message's log time is that of a simulator tick. This is false if a
+        sensor has a simulated clock error, or if its stamps were corrected afterwards."""
         ticks_ns = bag.topics[topics.TF].arrival_ns if topics.TF in self._planned else ()
         return all(np.isin(bag.topics[name].arrival_ns, ticks_ns).all() for name in self._planned)
 

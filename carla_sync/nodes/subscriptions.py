@@ -94,7 +94,7 @@ class Inbox(Waitable):
         return any(wait_set.is_ready("subscription", index) for index in self._indices)
 
     def take_data(self) -> None:
-        """The messages are taken in `execute`."""
+        """Does nothing, because `execute` takes the messages itself."""
 
     async def execute(self, _taken: None) -> None:
         self.deliver()

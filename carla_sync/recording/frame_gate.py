@@ -1,4 +1,5 @@
-"""Stores only the images and clouds that are in a complete frame."""
+"""Stores only the images and clouds that are in a complete frame, which is a set of messages that
+has been synchronised by timestamp."""
 
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
@@ -41,7 +42,7 @@ class FrameGate:
         yield from self._release(message.topic)
 
     def add_frame(self, frame: MatchedFrame) -> Iterator[Message]:
-        """Takes a matched frame, and yields the held messages that can now be stored."""
+        """Takes a synchronised frame, and yields the held messages that can now be stored."""
         stamps_ns = {self._plan.reference: frame.reference_stamp_ns, **frame.stamps_ns}
         self._newest_frame_ns = frame.reference_stamp_ns
         while self._awaited_ns and self._awaited_ns[0] <= self._newest_frame_ns:

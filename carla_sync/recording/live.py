@@ -100,8 +100,8 @@ class ArrivalLog:
 
 
 class LiveRecording(Recording):
-    """Writes a recording to which topics can be added while it runs. Its finished sync table
-    follows the last sync plan."""
+    """Writes a recording to which topics can be added while it runs. In the end, all of
+    sync_timestamps.csv uses the last synchronisation settings."""
 
     def __init__(self, folder: Path, plan: RunPlan, open_storage: OpenStorage) -> None:
         super().__init__(folder, plan, open_storage)
@@ -116,8 +116,8 @@ class LiveRecording(Recording):
         self.log.add_topic(topic, listened_ns)
 
     def replan(self, sync: SyncPlan) -> None:
-        """Switches to a new sync plan. Earlier frames are matched again at the end, because doing
-        it now would hold up the recorder."""
+        """Switches to new synchronisation settings. Earlier messages are synchronised again at the
+        end, because doing it now would hold up the recorder."""
         if sync != self._plan.sync:
             self.restart_table(sync)
             self._is_table_partial = bool(self._numbers)

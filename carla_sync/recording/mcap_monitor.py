@@ -1,4 +1,4 @@
-"""Follows an MCAP file while rosbag2's cache thread writes it, and adds what rosbag2 leaves out.
+"""Watches an MCAP file while rosbag2's cache thread writes it, and adds what rosbag2 leaves out.
 
 rosbag2 does not say how much is still in its cache, ignores failed writes, and cannot be asked to
 write a chunk before it is full. It can compute the checksums, but ten times more slowly than we do.
@@ -157,8 +157,8 @@ class McapMonitor:
                 self._unsaved.popleft()
 
     def _follow(self) -> None:
-        """Reads the whole records that have appeared. Bytes that a failed write left out shift
-        all that follows, which then no longer parses."""
+        """Reads the complete records that rosbag2 has written since the last call. Raises OSError
+        if one does not parse, since that means that an earlier write failed and left bytes out."""
         size = os.fstat(self._file.fileno()).st_size
         while not self._has_data_end and self._offset + RECORD_HEAD.size <= size:
             self._file.seek(self._offset)

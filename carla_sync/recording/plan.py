@@ -56,7 +56,7 @@ class PlannedTopic(BaseModel):
 
 
 class SyncPlan(BaseModel):
-    """Says which topics are matched into frames, and with what threshold and offsets."""
+    """Says which topics are synchronised by timestamp, and with what threshold and time offsets."""
 
     # This is empty until a live recording has found a reference topic.
     reference: str
@@ -101,8 +101,8 @@ class SyncPlan(BaseModel):
 
 
 class LiveRequest(NamedTuple):
-    """Holds the user's choice of live topics and of how to match them. Each is named by its topic
-    or by its sensor."""
+    """Holds the user's choice of live topics, and of how to synchronise them. Each is named by its
+    topic or by its sensor."""
 
     topics: Sequence[str] = ()
     reference: str | None = None
@@ -128,7 +128,8 @@ class StoragePlan(BaseModel):
 
 
 class RunPlan(BaseModel):
-    """Describes a run before it starts: its topics, matching, storage and setup."""
+    """Describes a run before it starts: its topics, how they are synchronised and stored, and its
+    setup."""
 
     topics: list[PlannedTopic]
     sync: SyncPlan

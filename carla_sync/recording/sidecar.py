@@ -221,7 +221,7 @@ class TopicAccount(Account, SparseResult):
 
 
 class SyncSummary(_Section):
-    """Holds a recording's matching settings, and statistics on its frames."""
+    """Holds a recording's synchronisation settings, and statistics on its synchronised frames."""
 
     reference: str
     threshold_ms: float = Field(ge=0)

@@ -24,7 +24,7 @@ class SyncTable:
         self.restart(plan)
 
     def restart(self, plan: SyncPlan) -> None:
-        """Empties the table, and starts it again with a new plan."""
+        """Empties the table, and starts it again with new synchronisation settings."""
         self._plan = plan
         self._statistics = FrameStatistics(plan.others)
         self._file.seek(0)
@@ -42,8 +42,8 @@ class SyncTable:
             )
 
     def add_matches(self, arrivals: Iterable[tuple[str, int]]) -> None:
-        """Matches these messages and adds their frames. Each is given as its topic and stamp, in
-        order of arrival."""
+        """Synchronises these messages by timestamp, and adds the resulting frames. Each message is
+        given as its topic and stamp, in order of arrival."""
         synchroniser = self._plan.synchroniser()
         for topic, stamp_ns in arrivals:
             for frame in synchroniser.add(topic, stamp_ns):

@@ -38,7 +38,7 @@ class TickOrder(Generic[Item]):
         self._timed: Counter[str] = Counter()
 
     def add_planned(self, topic: PlannedTopic, data: bytes, item: Item) -> None:
-        """Adds one of the bridge's messages. If its type has no stamp, a topic's n-th message
+        """Adds a message of the simulated run. If its type has no stamp, a topic's n-th message
         belongs to the n-th tick, whose time /tf gives."""
         if topic.is_stamped:
             time_ns = topic.log_time_ns(cdr.peek_stamp_ns(data, topic.type))
@@ -61,8 +61,9 @@ class TickOrder(Generic[Item]):
         heapq.heappush(self._held, (log_time_ns, rank, next(self._numbers), item))
 
     def release(self, *, everything: bool = False) -> Iterator[tuple[int, Item]]:
-        """Yields each log time and item that no message still to come can precede. The bridge is
-        never more than MAX_LAG_NS ahead on any topic, so a slow sensor holds nothing for longer."""
+        """Yields held items with their log times, in order, once no earlier message can still
+        arrive. Our bridge node is never more than MAX_LAG_NS ahead on any topic, so a slow sensor
+        holds nothing back for longer."""
         until_ns = max(min(self._reached_ns.values()), self.newest_ns - MAX_LAG_NS - 1)
         while self._held and (everything or self._held[0][0] <= until_ns):
             log_time_ns, _, _, item = heapq.heappop(self._held)

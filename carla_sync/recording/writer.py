@@ -28,7 +28,8 @@ _THEN_RECOVER = "Then run `carla-sync recover` on the folder."
 
 
 class Recording:
-    """Writes one recording to a new folder, matching frames and counting every message."""
+    """Writes one recording to a new folder, synchronises its sensors by timestamp, and counts every
+    message."""
 
     def __init__(self, folder: Path, plan: RunPlan, open_storage: OpenStorage) -> None:
         require_new_folder(folder)
@@ -69,8 +70,8 @@ class Recording:
             raise CarlaSyncError(self._cannot_write(error)) from None
 
     def add(self, message: Message) -> None:
-        """Stores a message, and any frames that it completes. The message is matched by its header
-        stamp, and logged at its `stamp_ns`. After an error, call only `close`."""
+        """Stores a message, and any synchronised frames that it completes. Its header stamp is used
+        to synchronise it, and its `stamp_ns` is its log time. After an error, call only `close`."""
         self._received[message.topic] += 1
         with self._writing():
             self._write(self._gate.add_message(message))
@@ -96,8 +97,8 @@ class Recording:
             self._update_sidecar()
 
     def restart_table(self, sync: SyncPlan, arrivals: Iterable[tuple[str, int]] = ()) -> None:
-        """Restarts the sync table under a new plan, and matches the given earlier messages
-        again."""
+        """Restarts sync_timestamps.csv with new settings, and synchronises the given earlier
+        messages again."""
         self._add_frames(self._synchroniser.flush())
         self._synchroniser = sync.synchroniser()
         with self._writing():
@@ -181,8 +182,8 @@ class Recording:
     def _checked_report(
         self, report: RunReport, accounts: Mapping[str, TopicAccount], sync: SyncSummary
     ) -> RunReport:
-        """Returns the report, marked as failed if the counts are wrong, or if nothing was recorded
-        or matched."""
+        """Returns the report, marked as failed if the message counts are wrong, if nothing was
+        recorded, or if no synchronised frame is complete."""
         if lost := [name for name, one in accounts.items() if sidecar.NOT_STORED in one.left_out]:
             return report.failed(f"Messages on {', '.join(lost)} were sent but not stored.")
         if foreign := [name for name, sent in report.sent.items() if self._received[name] > sent]:
@@ -221,7 +222,7 @@ class Recording:
 
 
 def recorded_topics(plan: RunPlan) -> list[PlannedTopic]:
-    """Returns the plan's topics, followed by the topic of matched frames that the recording
+    """Returns the run's topics, followed by the topic of synchronised frames that the recording
     adds."""
     frames = PlannedTopic(name=topics.FRAMES, type=cdr.DIAGNOSTICS, message_bytes=1000)
     for topic in plan.topics:

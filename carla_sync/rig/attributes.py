@@ -48,8 +48,8 @@ class SensorType(str, Enum):
 
     @property
     def is_event(self) -> bool:
-        """Says whether it reports only when something happens, and so has no rate and is in no
-        frame."""
+        """Says whether this type of sensor reports only when something happens, such as a
+        collision. Such a sensor has no rate, and is not synchronised with the others."""
         return self.family in ("collision", "lane_invasion") or self is SensorType.DVS
 
 

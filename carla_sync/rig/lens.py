@@ -35,11 +35,9 @@ def _border_rays(camera: Sensor) -> Array:
 
 
 def rendered_view(camera: Sensor) -> dict[str, AttributeValue]:
-    """Returns the image size and `fov` to ask of a simulator. The focal length stays the same, so
-    no detail is lost. Raises ValueError if no pinhole view can cover the distorted one.
-
-    Raises ValueError, with the cause and the fix, if no pinhole can cover the lens.
-    """
+    """Returns the image size and `fov` that a simulator must render to cover the distorted image.
+    The focal length stays the same, so no detail is lost. Raises ValueError, with the cause and the
+    fix, if no pinhole view can cover it."""
     given = {name: camera.attributes[name] for name in ("image_size_x", "image_size_y", "fov")}
     if camera.distortion is None:
         return given

@@ -168,7 +168,8 @@ class Sensor(Section):
 
     @property
     def mount(self) -> CarlaPose:
-        """Returns its pose on the ego, or in the map if it is fixed there, in CARLA's axes."""
+        """Returns the sensor's pose on the ego, or in the map if it is fixed in the world, in
+        CARLA's axes."""
         return CarlaPose(self.x, self.y, self.z, self.roll, self.pitch, self.yaw)
 
     @property
@@ -330,7 +331,8 @@ class Rig(Section):
     )
 
     def is_movable(self, sensor: Sensor) -> bool:
-        """Tells whether a control lets other nodes move this camera while the run goes on."""
+        """Says whether the rig has a control pseudo-sensor on this camera, which lets other nodes
+        move the camera during a run."""
         return any(one.attach_to == sensor.id for one in self.pseudo_sensors if one.is_on_camera)
 
     def sensor(self, sensor_id: str) -> Sensor:

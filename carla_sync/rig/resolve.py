@@ -218,8 +218,9 @@ def _check_distortion(sensor: Sensor, index: int) -> None:
 
 
 def _with_sensor_tick(sensor: Sensor, index: int) -> Sensor:
-    """Turns `sensor_tick` into a rate. Only cameras pass it on to CARLA, where it would halve a
-    LiDAR's sweeps and scale IMU and radar data wrongly. We thin the other sensors ourselves."""
+    """Turns a sensor's `sensor_tick` into its `rate_hz`. Only cameras still pass `sensor_tick` to
+    CARLA, since it would cut a LiDAR's sweeps short and scale IMU and radar data wrongly. For the
+    other sensors we drop messages ourselves."""
     period_s = sensor.attributes.get("sensor_tick")
     if not period_s or sensor.type.is_event:
         return sensor

@@ -129,8 +129,8 @@ def _audit_sensor(model: SensorModel) -> SensorAudit:
 
 
 def _max_gap_ms(rig: Rig, sensor: Sensor) -> float | None:
-    """Returns the largest gap between a frame and this sensor's nearest message, over the first 600
-    frames. Returns None if the sensor never reports."""
+    """Returns the largest timestamp difference between a message of the reference sensor and this
+    sensor's nearest one, over the first 600. Returns None if the sensor never reports."""
     tick_hz, rate_hz = exact(rig.scenario.tick_hz), exact(sensor.rate_hz)
     reference = rig.sensor(rig.sync.reference)
     reference_hz = exact(reference.rate_hz)

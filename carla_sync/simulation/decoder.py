@@ -48,7 +48,8 @@ class Decoder:
         self.end_s = run_seconds(rig.scenario)
 
     def remount(self, sensor_id: str, mount: CarlaPose) -> list[str]:
-        """Moves a sensor from the next step on, and returns the requests that move with it."""
+        """Changes a sensor's mount from the next tick on. Returns the ids of the simulator's
+        sensors that must be moved, which include any hidden depth camera."""
         return self._movable[sensor_id].remount(mount)
 
     def step(self, tick: Tick) -> Step:

@@ -63,7 +63,8 @@ class Inputs:
         self._ticks_since_pedals = math.inf
 
     def of_world(self) -> Iterator[Input]:
-        """Lists the inputs that every run takes."""
+        """Lists the topics that control the world: pausing, the weather and movable cameras. Only
+        the ros_bridge interface has them."""
         if not self._is_ros_bridge:
             return
         yield Input(topics.CONTROL, ros_bridge.CONTROL, self._on_control)
@@ -103,7 +104,8 @@ class Inputs:
         return self._is_on_autopilot or self._commands.command is not None
 
     def take(self) -> TickCommands:
-        """Returns what is new. Call it once before each tick."""
+        """Returns the commands that have arrived since the last call. Call it once before each
+        tick."""
         commands, self._commands = self._commands, TickCommands()
         self._ticks_since_pedals += 1
         return commands
@@ -113,8 +115,9 @@ class Inputs:
             self._commands = self._commands._replace(command=command)
 
     def _command_speed(self, command: DriveCommand) -> None:
-        """Takes an Ackermann or twist command. ros-bridge's own controllers read the same topics
-        and answer with pedal commands, so in that interface we ignore it while those are coming."""
+        """Accepts an Ackermann or twist command. In the ros_bridge interface it is ignored while
+        pedal commands are arriving, because ros-bridge's own controller nodes read the same topic
+        and turn it into those pedal commands."""
         since_pedals_s = self._ticks_since_pedals / self._rig.scenario.tick_hz
         if not (self._is_ros_bridge and since_pedals_s < COMMAND_LIFE_S):
             self._command(command)

@@ -33,8 +33,8 @@ T = TypeVar("T")
 
 
 class Sink(Protocol):
-    """Receives a run's plan and messages. It holds the simulator back by blocking, and raises
-    CarlaSyncError if it cannot go on."""
+    """Receives the description of a run, and then its messages. It holds the simulator back by
+    blocking, and raises CarlaSyncError if it cannot go on."""
 
     def begin(self, plan: RunPlan) -> None: ...
 
@@ -131,9 +131,9 @@ class _TickLoop:
         self._finished_s = min(step.elapsed_s, step.end_s)
 
     def _count_shortfall(self, topic: PlannedTopic) -> None:
-        """Counts as not delivered the missing messages that no tick reported. These are images
-        before the first or after the last of a camera with `sensor_tick`, and the boxes of frames
-        that never came."""
+        """Counts a topic's missing messages as not delivered, if no tick has already given a reason
+        for them. This covers the first and last images of a camera with `sensor_tick`, and the
+        boxes of simulator frames that never came."""
         due = reports_between(exact(topic.rate_hz), Fraction(0), self._finished_s)
         missing = due - self._sent[topic.name] - self._left_out.get(topic.name, Counter()).total()
         if missing > 0:

@@ -1,5 +1,5 @@
-"""Plans a run: the sensors to ask of the simulator, the topics, how they are matched, and the first
-part of the sidecar."""
+"""Plans a run: the sensors to ask of the simulator, the topics, how they are synchronised, and the
+first part of metadata.json."""
 
 from collections import Counter
 from collections.abc import Sequence

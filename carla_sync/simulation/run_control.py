@@ -166,8 +166,9 @@ class CommandApplier:
 
 def _as_driven(rig: Rig) -> Rig:
     """Returns the rig without the autopilot, and with cameras that render on every tick. With
-    CARLA's `sensor_tick`, a skipped frame shows only some ticks later, when its command is overdue.
-    So we keep a camera's rate by dropping images."""
+    CARLA's `sensor_tick`, we learn only some ticks later whether a tick had an image, which is too
+    late to wait for the drive command that answers it. So we keep a camera's rate by dropping
+    images."""
     sensors = [
         sensor.model_copy(update={"attributes": sensor.attributes | {"sensor_tick": 0.0}})
         if sensor.paces_itself

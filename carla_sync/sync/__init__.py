@@ -1,1 +1,2 @@
-"""Matches streams by timestamp, and measures their clocks and losses, in integer nanoseconds."""
+"""Synchronises streams by timestamp, and measures their clocks and losses, in integer nanoseconds.
+A stream is the messages of one topic, and a frame is one synchronised set of messages."""

@@ -67,9 +67,10 @@ def jitter_ns(stamps_ns: AnyTimes, period: int) -> int:
 
 
 def leads_ns(stream: Timing, other: Timing | None = None) -> tuple[Times, Times]:
-    """Returns receive times, and how far the stream's clock was ahead of the other stream's (or the
-    receiver's) at each. Two streams are compared only while both ran, so that simulated time may
-    pass at any speed."""
+    """Returns a stream's receive times, and at each how far its header stamps were ahead of the
+    clock of `other`, or by default of the receiver. Two streams are compared only over the time in
+    which both ran, which cancels the receiver's clock even if simulated time ran at another
+    speed."""
     received = as_times(stream.receive_ns)
     leads = as_times(stream.stamps_ns) - received
     if other is None:

@@ -1,4 +1,5 @@
-"""Finds where a recorded clock was set, and cuts streams there so that no match crosses it."""
+"""Finds where a recorded clock jumped, and splits the topics' messages at each jump, so that no two
+messages are synchronised across one."""
 
 from collections.abc import Mapping
 from itertools import pairwise

@@ -38,7 +38,8 @@ class Losses(NamedTuple):
 
 class Reported(NamedTuple):
     """Counts the messages that the middleware knows to be lost: in all, before the last message
-    received, and before the first. Each count includes the next."""
+    received, and before the first. `total` includes `before_last`, which includes
+    `before_first`."""
 
     total: int = 0
     before_last: int = 0

@@ -1,4 +1,4 @@
-"""Buffers one stream's messages for the synchroniser, and follows its clock when it jumps back."""
+"""Buffers one topic's messages for the synchroniser, and handles backward jumps of its clock."""
 
 from bisect import bisect_left, insort
 from collections import Counter
@@ -42,8 +42,8 @@ class StreamBuffer:
         self._suspect: Entry | None = None
 
     def add(self, entry: Entry) -> None:
-        """Buffers a message. One that is far behind counts as a clock jump only if the next message
-        follows on from it."""
+        """Buffers a message. A stamp far behind the newest counts as a clock jump only if the next
+        message continues from that earlier time."""
         self.counts["received"] += 1
         entry.key = entry.stamp_ns + self.segment * SEGMENT_NS
         if self.newest_key is None or entry.key >= self.newest_key - REORDER_NS:
@@ -87,7 +87,8 @@ class StreamBuffer:
 
     def join_segment(self, segment: int) -> None:
         """Moves the messages since this stream's last clock jump into the given segment, so that
-        they can match another stream's. Older messages are dropped."""
+        they can be synchronised with another stream's. A segment is the period between two backward
+        jumps. Older messages are dropped."""
         shift = (segment - self.segment) * SEGMENT_NS
         while self.entries and self.entries[0].key - self.entries[0].stamp_ns < (
             self.segment * SEGMENT_NS

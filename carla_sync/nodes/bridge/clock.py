@@ -97,8 +97,9 @@ class ClockPublisher:
 
     def _has_other_clock(self) -> bool:
         """Says whether another publisher of /clock has priority. A run in a namespace gives way to
-        one whose namespace sorts first, as the root does. A run in the root gives way only to its
-        own server, if that was started with --ros2."""
+        a publisher whose namespace sorts first, such as the root namespace. A run in the root
+        namespace gives way only to its own CARLA server, which publishes /clock if started with
+        --ros2."""
         node, own = self._node, self._node.get_namespace()
         namespaces = [
             publisher.node_namespace

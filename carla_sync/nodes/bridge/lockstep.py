@@ -1,4 +1,5 @@
-"""Holds a run or a replay at each frame until other people's nodes have answered it."""
+"""Holds a run or a replay at each frame until the user's nodes have answered, by publishing on the
+topics of `wait_for`."""
 
 import math
 import time
@@ -63,8 +64,9 @@ class Lockstep:
         return any(one.lead == topic for one in self._awaited)
 
     def find(self, listeners: Mapping[str, Listener]) -> None:
-        """Subscribes once each topic has a publisher. A topic's listener gets the very message that
-        answers, where a second subscription might get it a tick later."""
+        """Subscribes to each awaited topic once it has a publisher. `listeners` are callbacks for
+        some of those topics. They share our subscription, because a second one might get the answer
+        a tick later."""
         for one in self._awaited:
             self._wait(one.subscribe_if_published, one.describe_absence)
             one.listener = listeners.get(one.topic)
@@ -105,7 +107,8 @@ class Lockstep:
                 one.heard.clear()
 
     def announce(self, topic: PlannedTopic, stamp_ns: int) -> None:
-        """Notes a message that is about to go out, and lets this tick's tf arrive before it."""
+        """Notes a message that is about to be published, so that its answer will be awaited. Before
+        a tick's first image or cloud, it gives that tick's /tf time to arrive."""
         if self._tf and self._tf_is_fresh and (_shows_scene(topic) or self.leads(topic.name)):
             self._tf_is_fresh = False
             if self._tf.get_subscription_count():
@@ -167,8 +170,8 @@ class _AwaitedTopic:
         return True
 
     def trace(self, sources: Mapping[str, PlannedTopic], aligned: str | None) -> bool:
-        """Follows the graph upstream from this topic, through any number of nodes, and says whether
-        that leads to one of our topics."""
+        """Walks the ROS graph upstream from this topic, through any number of nodes, and says
+        whether it is computed from a topic that we publish."""
         seen, to_visit = {self.topic, *_COMMON_TOPICS}, [self.topic]
         self._inputs = []
         while to_visit:

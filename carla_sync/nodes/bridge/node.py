@@ -52,8 +52,8 @@ _SUBSCRIBERS_CHECK_S = 0.1
 
 
 class BridgeNode(BaseNode):
-    """Acts as the tick loop's sink and controller: it publishes each message, and says before each
-    tick what to do."""
+    """Runs a simulation in ROS. It publishes each message of the tick loop, and before each tick it
+    passes on the commands that other nodes have sent."""
 
     def __init__(self, stop: threading.Event) -> None:
         super().__init__("bridge", stop)
@@ -156,8 +156,8 @@ class BridgeNode(BaseNode):
             self._last_status = message.data
 
     def _declare_rig(self, source: str) -> Rig:
-        """Loads the rig with the parameters' overrides. The parameters then show the values in
-        force, whether those came from them or from the file."""
+        """Loads the rig, and applies the node's parameters as overrides. Each parameter is then
+        declared with the value in force, whether the user or the rig file gave it."""
         given: dict[str, Any] = {name: self.given(name) or None for name in _RIG_KEYS}
         for name in ("split_size_mb", "split_duration_s"):
             if given[name] in ("0", "0.0"):

@@ -1,4 +1,5 @@
-"""Publishes a run on its topics, and holds it back for the nodes that follow it."""
+"""Publishes a simulated run, and slows it down so that the sync node and the recorder receive every
+message."""
 
 import socket
 import time
@@ -93,7 +94,8 @@ class RunPublisher:
             raise CarlaSyncError(f"The {absent()} node did not appear in {_START_TIMEOUT_S:g} s.")
 
     def require_alone(self, streams: Iterable[str]) -> None:
-        """Raises if another node publishes one of these topics, or another bridge has this name."""
+        """Raises if another node publishes one of these topics, or has the same name as this
+        node."""
         node = self._node
         fix = "stop it, or give this run its own namespace and ego, or its own ROS_DOMAIN_ID."
         for topic in streams:
@@ -116,7 +118,8 @@ class RunPublisher:
             )
 
     def connect(self) -> None:
-        """Announces the plan, and waits until DDS has connected every topic to its followers."""
+        """Tells the sync node and the recorder which topics the run has, and waits until DDS has
+        connected each topic to them."""
         if not self._expected:
             self.followers = {n: one for n, one in self.followers.items() if one.has_publisher()}
         self._start.publish(RunStart(plan=self._plan, followers=list(self.followers)))
@@ -134,7 +137,8 @@ class RunPublisher:
         self._node.stop.wait(_FILTER_CONNECTING_S if self._filtered else _FIRST_HEARTBEAT_S)
 
     def has_other_subscribers(self, ego: str) -> bool:
-        """Says whether a user's node subscribes to a sensor, or to its aligned copy."""
+        """Says whether a user's node subscribes to a sensor's topic, or to its synchronised copy
+        under /sync."""
         for topic in self._plan.sync.streams:
             aligned = relative(topics.aligned(topic, ego))
             if self._count_others(topic) or any(
@@ -144,7 +148,7 @@ class RunPublisher:
         return False
 
     def check(self) -> None:
-        """Raises if the run should stop, or if a follower has failed."""
+        """Raises if the run should stop, or if the sync node or the recorder has failed."""
         if self._node.stop.is_set():
             raise RunStopped("it was stopped on request")
         self._node.inbox.deliver()
@@ -154,7 +158,8 @@ class RunPublisher:
         self._require_followers()
 
     def tick(self, stamp_ns: int) -> None:
-        """Waits until no message in flight would be more than MAX_LAG_NS behind this tick."""
+        """Waits until the sync node and the recorder have acknowledged every message that is more
+        than MAX_LAG_NS older than this tick."""
 
         def lagging() -> str | None:
             behind = (
@@ -189,7 +194,9 @@ class RunPublisher:
             self._in_flight_bytes += size
 
     def finish(self, report: RunReport) -> RunReport:
-        """Lets each follower drain its topics, since only this process can resend their data."""
+        """Announces the end of the run, and waits until the sync node and the recorder have all its
+        messages, since DDS can resend them only while this process lives. Returns the report,
+        marked as failed if either node failed."""
         for name, follower in self.followers.items():
             self._end.publish(RunEnd(report=report, follower=name))
             if not self._await_end(name, follower):
@@ -201,7 +208,8 @@ class RunPublisher:
         return report
 
     def _require_same_stamp(self, topic: str) -> None:
-        """Checks the last message through a filter, which the followers have just acknowledged."""
+        """Raises if a user's filter node changed the stamp of the last message that it passed on to
+        the sync node or the recorder."""
         sent_ns = self._filtered_stamps_ns.get(topic)
         for state in filter(None, (one.latest for one in self.followers.values())):
             if (received_ns := state.stamps_ns.get(topic, sent_ns)) != sent_ns:
@@ -222,7 +230,8 @@ class RunPublisher:
         return is_done()
 
     def _unsubscribed(self) -> str | None:
-        """Describes a follower that is not ready, or returns None if all are."""
+        """Describes what the sync node or the recorder still needs before the run can start, or
+        returns None if both are ready."""
         for name, follower in self.followers.items():
             if (state := follower.latest) is None:
                 return f"the {name} node to acknowledge the start of the run"
@@ -267,7 +276,8 @@ class RunPublisher:
     def _wait(
         self, awaited: Callable[[], str | None], timeout_s: float, check: Callable[[], None]
     ) -> None:
-        """Spins until `awaited` has nothing left to describe."""
+        """Spins until `awaited` returns None. Until then it returns a description of what is
+        missing, which goes into the error that a timeout raises."""
         node, started_s = self._node, time.monotonic()
 
         def is_over() -> bool:

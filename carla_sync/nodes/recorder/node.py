@@ -22,9 +22,9 @@ from carla_sync.recording.writer import Pauses
 
 
 class RecorderNode(BaseNode):
-    """Writes a bag, and matches the stamps that it stores with the same code as the sync node. So a
-    bag's frames name only messages that the bag holds, and a drive is not lost if the sync node
-    dies."""
+    """Writes a bag, and synchronises the stored messages itself instead of relying on the sync
+    node. So the bag's frames name only messages that it holds, and a drive is not lost if the sync
+    node dies."""
 
     def __init__(self, stop: threading.Event) -> None:
         super().__init__("recorder", stop)

@@ -31,7 +31,8 @@ class Logged(NamedTuple):
 
 
 class Source(ABC):
-    """Gives the recorder its messages. `live` holds the topics that have no flow control."""
+    """Supplies the recorder with messages. `live` holds the topics of other nodes, which do not
+    wait for the recorder."""
 
     plan: RunPlan
 
@@ -81,8 +82,9 @@ class Source(ABC):
 
 
 class SimulatedRun(Source):
-    """Gives the topics of the bridge's plan, tick by tick, and acknowledges them to the bridge.
-    Topics that match `extra` are logged at the tick in which they arrive."""
+    """Supplies a simulated run's messages tick by tick, and acknowledges them to our bridge node.
+    Other nodes' topics that match the `extra` pattern are logged at the tick in which they
+    arrive."""
 
     def __init__(
         self, node: BaseNode, follower: Follower, request: LiveRequest, pauses: Pauses
@@ -158,8 +160,8 @@ class SimulatedRun(Source):
         order.add_planned(topic, data, Arrival(name, data))
 
     def _is_ours(self, topic: str, transforms: bytes) -> bool:
-        """Says whether a tf message is the bridge's, going by its frames. Every node shares /tf,
-        and rclpy does not say who sent a message."""
+        """Says whether a tf message came from our bridge node, going by its frame ids. Every node
+        shares /tf, and rclpy does not say who sent a message."""
         with suppress(*cdr.MALFORMED):
             message = cdr.deserialise(transforms, cdr.TF)
             links = {(link.header.frame_id, link.child_frame_id) for link in message.transforms}
@@ -195,7 +197,8 @@ class LiveDrive(Source):
         self._report = RunReport(status="complete")
 
     def start(self) -> bool:
-        """Returns False if the node is stopped with no topic named and no message."""
+        """Waits for the sensors to appear, and sets `plan`. Returns False if the node is stopped
+        before any message has come, unless the user named a topic that is still missing."""
         live = self.live
         while self._take() and not live.has_started:
             self._node.spin_once()
@@ -222,7 +225,8 @@ class LiveDrive(Source):
         yield from self._release(log)
 
     def add_new_topics(self, recording: LiveRecording, system_ns: int) -> None:
-        """A new sensor also joins the frames, and may become their reference."""
+        """Adds the topics that have appeared to the recording. A new sensor is also synchronised
+        with the others, and may become the reference."""
         super().add_new_topics(recording, system_ns)
         recording.replan(self.live.selection.plan)
 
@@ -243,7 +247,7 @@ class LiveDrive(Source):
         return report
 
     def _take(self) -> bool:
-        """Holds what has arrived, and says whether to go on."""
+        """Buffers the messages that have arrived, and says whether recording should continue."""
         self.live.remind()
         is_paused = self._pauses.wanted.is_set()
         self._held += [(arrival, is_paused) for arrival in self.live.take()]

@@ -1,4 +1,4 @@
-"""Publishes the rate, clock and matching counts of each stream on /diagnostics."""
+"""Publishes each sensor topic's rate, clock offset and synchronisation counts on /diagnostics."""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping
@@ -33,7 +33,8 @@ class StreamDiagnostics:
     def watch(
         self, sync: SyncPlan, synchroniser: Synchroniser, rates_hz: Mapping[str, float]
     ) -> None:
-        """Reports on these streams from now on. Their earlier counts are kept."""
+        """Sets the topics to report on from now on. A topic that was already reported on keeps its
+        counts."""
         self._monitor.watch({name: rates_hz.get(name) for name in sync.streams}, sync.reference)
         self._offsets_ns = sync.offsets_ns
         for stream, counts in self._synchroniser.counts().items() if self._synchroniser else ():

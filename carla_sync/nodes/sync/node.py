@@ -48,7 +48,8 @@ class SyncNode(BaseNode):
             self._follow_live_topics(live)
 
     def _follow_run(self, follower: Follower) -> None:
-        """Matches the topics of the bridge's plan, and acknowledges their messages to it."""
+        """Synchronises the topics of a simulated run, and acknowledges their messages to our bridge
+        node."""
         plan = follower.plan
         streams = plan.sync.streams
         wanted = {*streams, *map(topics.camera_info_beside, streams)}
@@ -73,7 +74,8 @@ class SyncNode(BaseNode):
         follower.leave()
 
     def _follow_live_topics(self, live: LiveTopics) -> None:
-        """Matches other nodes' topics. Their first messages wait until the plan includes them."""
+        """Synchronises other nodes' topics. A new topic's first messages are held until it has been
+        added to the synchroniser."""
         waiting: list[Arrival] = []
         is_settled = False
         while not self.stop.is_set():
@@ -95,7 +97,8 @@ class SyncNode(BaseNode):
         self._finish()
 
     def _catch_up(self, live: LiveTopics, arrivals: list[Arrival], connected: list[str]) -> None:
-        """Notes these messages, and matches those whose subscriber was not `connected` yet."""
+        """Adds these arrivals to the diagnostics. Messages whose topic was not yet `connected` to
+        the synchroniser when they arrived are also passed to it."""
         assert self._sync and self._filter
         has_time_base = live.use_sim_time is not None
         for arrival in arrivals:
@@ -115,7 +118,8 @@ class SyncNode(BaseNode):
     def _match(
         self, sync: SyncPlan, subscribers: Mapping[str, Subscriber], rates_hz: Mapping[str, float]
     ) -> None:
-        """Connects the subscribers to a new synchronizer. A live topic that appears needs one."""
+        """Connects the subscribers to a new synchroniser. It is called again whenever a live topic
+        appears, since a synchroniser's inputs are fixed."""
         if self._filter:
             self._filter.close()
         self._sync = sync

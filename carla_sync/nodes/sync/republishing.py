@@ -16,8 +16,8 @@ _MOST_HELD = 256
 
 
 class Republisher:
-    """Publishes matched messages under /sync, on the topics that have a subscriber. A camera's
-    image goes out with its camera_info, and a colour image also as JPEG."""
+    """Republishes synchronised messages under /sync, on the topics that have a subscriber. A
+    camera's image goes out with its camera_info, and a colour image also as JPEG."""
 
     def __init__(self, node: BaseNode) -> None:
         self._node = node
@@ -66,8 +66,8 @@ class Republisher:
         self._publish_camera_infos(topic)
 
     def _publish_camera_infos(self, topic: str) -> None:
-        """Publishes the camera_info of each matched image. It can arrive before or after the
-        match."""
+        """Publishes the camera_info of each synchronised image. It can arrive before or after the
+        image is synchronised."""
         awaited_ns, held = self._awaited_ns[topic], self._infos[topic]
         while awaited_ns and held and awaited_ns[0] <= next(reversed(held)):
             if data := held.get(awaited_ns.popleft()):

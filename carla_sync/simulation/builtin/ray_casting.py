@@ -64,7 +64,9 @@ class RayHits:
     def add_blocks(
         self, windows: dict[int, RayWindow], nearest: Array, *, with_ego: bool
     ) -> "RayHits":
-        """Tests each block against the rays in its window, unless they all end before it."""
+        """Intersects the rays with the world's blocks, and keeps each ray's nearest hit. `windows`
+        gives the rays that could hit each block. A block is skipped if they all end before its
+        `nearest` distance."""
         if not with_ego or self._is_inside_ego():
             windows = {b: window for b, window in windows.items() if not self.world.is_ego_block[b]}
         for block in sorted(windows, key=lambda block: nearest[block]):

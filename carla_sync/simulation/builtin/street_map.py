@@ -59,8 +59,8 @@ def street_features() -> list[Feature]:
 
 @cache
 def street_lines(opendrive: str) -> dict[str, list[Array]]:
-    """Gives `read_road_lines` of the whole grid. The ring's OpenDRIVE supplies the signalled
-    crossing and its stop lines."""
+    """Returns the polylines of the lanes, crossings and stop lines of the whole grid of streets.
+    The crossing with traffic lights, and its stop lines, come from the ring road's OpenDRIVE."""
     lines = read_road_lines(opendrive, np.zeros(2), np.inf)
     lines["lanes"] = []
     for layer, shape, *_ in street_features():

@@ -135,7 +135,8 @@ class Driver:
         return self._start_m + self.direction * mean_m_s * elapsed_s
 
     def to_red_light_m(self, half_length_m: float, time_s: float) -> float:
-        """Gives how far it may still drive. It passes a yellow light if it is too near to stop."""
+        """Returns how far the vehicle may drive before it must stop for the traffic light. That is
+        infinite on green, and on yellow if the vehicle is too near to stop."""
         state, way = state_at(time_s), self.direction
         ahead_m = (
             way * (stop_line_m(way) - self.distance_m(time_s)) - half_length_m

@@ -60,7 +60,7 @@ class Body:
 
     @property
     def type_id(self) -> str:
-        """Names its kind in the manner of CARLA's blueprints."""
+        """Returns the body's type, named like a CARLA blueprint id."""
         tag = self.blocks[0].tag
         if tag == "Pedestrians":
             return "walker.pedestrian"

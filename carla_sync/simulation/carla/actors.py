@@ -1,5 +1,5 @@
-"""Spawns the ego, and the traffic and walkers that the seed chooses, or finds a vehicle to
-follow."""
+"""Spawns the ego, and the traffic and walkers that the seed chooses, or finds another client's
+vehicle to record."""
 
 import logging
 import math
@@ -34,8 +34,8 @@ _HERO_ROLES = ("hero", "ego_vehicle")
 
 
 def find_vehicle(client: Any, scenario: Scenario, timeout_s: float, stop: threading.Event) -> Any:
-    """Waits for the vehicle to follow. The other client may not have started yet, and the server
-    answers nothing while that client loads a map."""
+    """Waits for another client to spawn the vehicle that we are to record, and returns it. That
+    client may not have started yet, and the server answers nothing while it loads a map."""
     began_s, has_warned = time.monotonic(), False
     roles: dict[str, Any] | None = None
     while (waited_s := time.monotonic() - began_s) < timeout_s:

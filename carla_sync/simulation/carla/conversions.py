@@ -87,10 +87,10 @@ def specific_force_m_s2(track: Sequence[Motion], mount: CarlaPose) -> Vector:
 def map_objects(
     world: Any, api: Any, release: Release, tags: Collection[str] = _VEHICLE_TAGS
 ) -> list[Actor]:
-    """Lists the map's own meshes with these tags, which by default are its parked vehicles.
-
-    `get_level_bbs` lists every spawned vehicle too, and this list those that were there when a
-    map layer was last loaded. A mirrored mesh has a negative extent."""
+    """Lists the map's own meshes with these tags, which by default are its parked vehicles. It
+    avoids `get_level_bbs`, which lists every spawned vehicle too. Even `get_environment_objects`
+    lists the actors that existed when a map layer was last loaded, so those are skipped by name.
+    Extents are made positive, since a mirrored mesh has a negative one."""
     is_tiled = traits_of(release).tiles_large_maps
     return [
         Actor(
@@ -111,8 +111,9 @@ def map_objects(
 
 
 def box_in_world(bounding_box: Any, place: Any) -> CarlaPose:
-    """Returns the world pose of a map object's box. On a large map CARLA gives the object's
-    position in the world, but its box's from an origin that follows the hero."""
+    """Returns the world pose of a map object's bounding box. On a large map CARLA gives the
+    object's position (`place`) in the world, but gives the box relative to an origin that moves
+    with the hero vehicle."""
     box = pose(bounding_box)
     x_m, y_m = (
         round(off / _ORIGIN_STEP_M) * _ORIGIN_STEP_M for off in (place.x - box.x, place.y - box.y)

@@ -46,8 +46,9 @@ class WorldState(NamedTuple):
 
 
 class FrameQueues:
-    """Buffers what the client's callbacks deliver, by stream and frame number. Each stream keeps
-    its newest `limit` items, so a server that cannot be held back costs frames and not memory."""
+    """Buffers what the client's callbacks deliver, by stream (a sensor or the world's snapshots)
+    and CARLA frame number. Each stream keeps only its newest `limit` items, so a server that runs
+    ahead of us loses frames instead of filling the memory."""
 
     def __init__(self, limit: int, stop: threading.Event) -> None:
         self._queues: defaultdict[str, deque[tuple[int, Any]]] = defaultdict(
@@ -106,7 +107,8 @@ class FrameQueues:
 
 
 class FramePacer:
-    """Ticks or follows the server, and returns each frame once all its sensor data has arrived."""
+    """Ticks the server, or waits for its ticks if we are not the one to tick it, and returns each
+    frame once all its sensor data has arrived."""
 
     def __init__(
         self,

@@ -76,8 +76,8 @@ def _available_map(client: Any, name: str, *, reload: bool) -> str:
 
 
 def _loaded_world(connection: CarlaConnection, scenario: Scenario) -> Any:
-    """Loads or reloads the map, and returns its world from a new client. Every client but 0.9.16
-    keeps the first map's pavements for its walkers."""
+    """Loads or reloads the map, and returns its world from a new client. Except in 0.9.16, the old
+    client would keep steering walkers along the previous map's pavements."""
     old, new = connection.client, connection.api.Client(*connection.address)
     for client in (old, new):
         client.set_timeout(max(_LOAD_TIMEOUT_S, scenario.timeout_s))

@@ -37,8 +37,9 @@ class Ticker:
         return self._deadline_s < math.inf
 
     def submit(self, job: Callable[[], Value]) -> Future[Value]:
-        """Queues a job for the ticking thread. Ticks within the job then need no change of thread,
-        during which the server would idle."""
+        """Queues a job for the ticking thread, and returns its future. The job can then tick
+        directly. Handing each tick from one thread to another would leave the server idle in
+        between."""
         if self._thread.ident is None:
             self._thread.start()
         future: Future[Value] = Future()

@@ -74,7 +74,9 @@ class LightReader:
 
 
 def _approach(stop: Any) -> Approach:
-    """Follows a lane on to its junction, and from there back to the junction before."""
+    """Returns the stretch of lane that leads up to a traffic light. From the stop waypoint it
+    reaches forward to the light's junction, and back to the previous junction or for at most
+    APPROACH_M in all."""
     lane = [stop]
     while not lane[0].is_junction:
         onward = lane[0].next(_STEP_M)

@@ -18,8 +18,9 @@ def keep_walking(connection: CarlaConnection, world: Any) -> None:
 
 
 def keep_others_tangible(connection: CarlaConnection, world: Any) -> None:
-    """Turns on the collisions of another client's AI walkers until the run ends. Nothing tells
-    when that client starts one, so we do it until the walker has moved."""
+    """Turns on the collisions of another client's AI walkers until the run ends, so that LiDAR and
+    radar rays hit them. Starting a walker turns its collisions off, and we cannot see when that
+    happens, so we keep turning them on until the walker has moved."""
     first_places: dict[int, tuple[float, float]] = {}
     started: dict[int, Any] = {}
 

@@ -28,7 +28,8 @@ _THINNEST_M = 0.1
 
 
 class RoadUsers:
-    """Follows the actors from tick to tick, and works out once what several topics share."""
+    """Tracks each actor's age and acceleration from tick to tick, so that the several topics that
+    need them compute them only once."""
 
     def __init__(self) -> None:
         self._elapsed_s = 0.0
@@ -69,7 +70,8 @@ class RoadUsers:
         return markers.encode_markers(step.stamp_ns, topics.MAP_FRAME, cubes, clears=False)
 
     def _follow(self, step: Step) -> Objects:
-        """Moves on to this step if it is new, and returns the boxes of its actors."""
+        """Updates the tracked actors to this tick, unless that is already done, and returns their
+        boxes."""
         if (step_s := float(step.elapsed_s) - self._elapsed_s) > 0:
             before = self._actors
             self._actors = {one.id: one for one in step.tick.actors() if not one.is_underground}

@@ -80,8 +80,8 @@ def _every_tick(
 
 
 def _status(rig: Rig, step: Step) -> Any:
-    """Returns a tick's CarlaStatus. A followed world counts as synchronous if it has a fixed
-    step."""
+    """Returns a tick's CarlaStatus. A world that another client ticks counts as synchronous if it
+    has a fixed time step."""
     step_s = step.world.step_s
     is_synchronous = rig.scenario.timing == "fixed" or bool(step_s)
     return cdr.make(ros_bridge.STATUS, step.tick.frame, float(step_s or 0), is_synchronous, True)
@@ -124,7 +124,8 @@ def _ego_info(rig: Rig, world: WorldInfo) -> Any:
 
 
 def _with_figures(type_name: str, figures: Mapping[str, float], **fields: Any) -> Any:
-    """Makes a message whose other fields are the figures of the same name, or else zero."""
+    """Makes a message from `fields`. Each remaining field takes the value of the same name in
+    `figures`, or else zero."""
     _, defined = cdr.typestore().fielddefs[type_name]
     return cdr.make(type_name, **{name: figures.get(name, 0) for name, _ in defined} | fields)
 

@@ -124,7 +124,8 @@ def run_time(world: WorldInfo, simulator_s: float) -> tuple[Fraction, int]:
 
 
 def parent_of(sensor: Sensor, ego: str) -> topics.Ego:
-    """Returns what names a sensor's topics and frames: the ego, or the map for a fixed sensor."""
+    """Returns the builder of a sensor's topic and tf frame names. It uses the ego's name, or `map`
+    for a sensor that is fixed in the world."""
     return topics.Ego(topics.MAP_FRAME if sensor.is_fixed else ego)
 
 
@@ -172,8 +173,8 @@ class SensorModel(ABC):
         return step.world_from_ego @ self.parent_from_sensor
 
     def noise_for(self, *flaw: str) -> np.random.Generator:
-        """Returns a seeded random generator for this sensor and flaw. Each has its own, so that
-        adding one leaves the other data as it was."""
+        """Returns a seeded random generator for one kind of noise on this sensor. Each kind has its
+        own generator, so that adding one leaves the other data as it was."""
         names = [zlib.crc32(name.encode()) for name in (self.sensor.id, *flaw)]
         own_seed = self.sensor.attributes.get("noise_seed", 0)
         return np.random.default_rng([self.rig.scenario.seed, own_seed, *names])
@@ -206,7 +207,8 @@ class SensorModel(ABC):
         return [(self.parent.name, self.frame_id, Placement.of(self.parent_from_sensor))]
 
     def remount(self, mount: CarlaPose) -> list[str]:
-        """Moves this sensor, and returns the ids of the requests that the simulator must move."""
+        """Changes this sensor's mount, and returns the ids of the simulator's sensors that must be
+        moved."""
         self.parent_from_sensor = ros_matrix(mount)
         return [self.sensor.id, *(request.id for request in self.auxiliary_requests())]
 
@@ -214,7 +216,8 @@ class SensorModel(ABC):
         return Prediction()
 
     def flaws(self) -> dict[str, Any]:
-        """Gives the rig's flaws for the sidecar, with any values that were drawn for them."""
+        """Returns the simulated errors that the rig gives this sensor, including any values that
+        were drawn at random, for metadata.json."""
         return self.sensor.flaws
 
     def warnings(self) -> Iterator[Note]:

@@ -158,8 +158,8 @@ class _SpinningLidar(SensorModel):
         return self._finished(step, part, points, distance_m)
 
     def _on_ego(self, step: Step, xyz: Array, distance_m: Array) -> Array:
-        """Marks the points that lie on the ego. It marks none unless they will be
-        motion-compensated."""
+        """Returns a mask of the points that hit the ego vehicle, which motion compensation must not
+        move. The mask is all false if these points will not be compensated."""
         on_ego = np.zeros(len(xyz), bool)
         ends_a_turn = (step.elapsed_s * self._exact_turns_hz).denominator == 1
         if (

@@ -45,8 +45,9 @@ class SweepAssembler:
     def add(
         self, part: PartialSweep | None, start_s: Fraction, end_s: Fraction
     ) -> list[PartialSweep] | None:
-        """Takes what was swept between two times, or None if it was missed. Returns the parts of
-        the turn that this completes, unless one of them is missing."""
+        """Adds the points that were swept between two times, or None if that tick was missed. If
+        this completes a turn and no part of the turn is missing, it returns the turn's parts.
+        Otherwise it returns None."""
         start, end = start_s * self._turns_hz, end_s * self._turns_hz
         boundary = math.floor(end)
         if part is None or end - start >= 1:
@@ -71,8 +72,9 @@ class SweepAssembler:
 
 
 def moved_to(last: PartialSweep, part: PartialSweep) -> Array:
-    """Returns a part's points in the sensor's frame at the last part. Points on the ego stay where
-    they are, and those known to lie on another object move with that object's box."""
+    """Motion-compensates a partial sweep: returns the points of `part` in the sensor's frame at the
+    time of `last`. Points on the ego stay where they are, and those known to lie on another object
+    move with that object's box."""
     sensor_from_world = inverse(last.world_from_sensor)
     moved = transform_points(sensor_from_world @ part.world_from_sensor, part.xyz)
     moved[part.on_ego] = part.xyz[part.on_ego]
