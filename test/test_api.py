@@ -51,7 +51,7 @@ def test_a_folder_projects_as_its_bag_does(street, tmp_path):
             assert np.array_equal(one.boxes().is_parked, other.boxes().is_parked)
             assert np.array_equal(one.boxes_2d("tilted").xyxy, other.boxes_2d("tilted").xyxy)
             assert other.boxes_2d("semantic") is None
-    with pytest.raises(BadInputError, match="already matched"):
+    with pytest.raises(BadInputError, match="already synchronised"):
         open_dataset(tmp_path / "pairs", matching=Matching(threshold_ns=2))
 
 

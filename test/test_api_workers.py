@@ -72,5 +72,5 @@ def test_a_pickled_bag_that_has_changed_is_refused(tmp_path):
         pickled = pickle.dumps(dataset)
     shutil.rmtree(bag)
     numbered_bag(tmp_path, numbers=range(1, COUNT + 1))
-    with pytest.raises(BadInputError, match="other frames"):
+    with pytest.raises(BadInputError, match="has changed since"):
         pickle.loads(pickled)[0]

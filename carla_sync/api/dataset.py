@@ -143,7 +143,7 @@ class Dataset:
         if not self._index:
             notes = [*self._split.warnings, *(n for cut in self._sides.values() for n in cut.notes)]
             causes = [note.sentence for note in notes if note.code == NO_VALIDATION]
-            raise BadInputError(" ".join(causes) or "Nothing is held out; raise val_share.")
+            raise BadInputError(" ".join(causes) or "The validation set is empty; raise val_share.")
 
     def _side(self, path: Path, index: int) -> Side | None:
         if path not in self._sides:
@@ -174,6 +174,6 @@ class Dataset:
         if self._checksums.setdefault(path, checksum) != checksum:
             frames.close()
             raise BadInputError(
-                f"{path} has other frames than when the dataset was opened; open the dataset again."
+                f"{path} has changed since the dataset was opened; open the dataset again."
             )
         return frames

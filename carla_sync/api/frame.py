@@ -94,7 +94,10 @@ class Frame:
         name = find_stream(semantic, camera or semantic[0].name, Kind.IMAGE).name
         ids = ClassLabels(self._source.frames.sidecar).of_image(self.image(name))
         if ids.ndim != 2:
-            raise BadInputError(f"The colours of {name} are not CARLA's palette; use `image`.")
+            raise BadInputError(
+                f"The colours of {name} are not CARLA's palette; read the colours with "
+                "`frame.image` instead."
+            )
         return ids
 
     def cloud(self, stream: str | None = None) -> Array:
@@ -140,7 +143,9 @@ class Frame:
         try:
             return projector.view(self._frame, name)
         except NoPose as error:
-            raise BadInputError(f"{name} has no mount in frame {self.name}: {error}.") from None
+            raise BadInputError(
+                f"The transform from the LiDAR to {name} is unknown in frame {self.name}: {error}."
+            ) from None
 
     def project(self, camera: str | None = None, *, visible_only: bool = False) -> InView:
         """Projects the sweep into an image. Returns the pixels and depths of the points in view,

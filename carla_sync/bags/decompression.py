@@ -26,9 +26,10 @@ def decompress(stored: bytes | memoryview, codec: bytes, stated_bytes: int | Non
             raise ValueError("longer than stated")
         if size > MAX_EXPANDED_BYTES:
             raise BadInputError(
-                f"A compressed message or chunk expands past the limit of "
+                "A compressed message or chunk expands past the limit of "
                 f"{MAX_EXPANDED_BYTES >> 20} MiB; if it is real data, convert the bag to an "
-                "uncompressed one first."
+                "uncompressed one with `ros2 bag convert` first, or with `rosbag decompress` for "
+                "ROS 1."
             )
         if size <= _HELD_UNMEASURED_BYTES:
             pieces.append(piece)

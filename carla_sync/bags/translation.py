@@ -43,7 +43,7 @@ class Translator:
                 return Translation(stored, fix=f"run {install_command('foxglove')} first")
             except ValueError:
                 return Translation(
-                    stored, fix="its protobuf schema is damaged, so convert it again"
+                    stored, fix="its protobuf schema is damaged, so record or convert the bag again"
                 )
         return Translation(stored)
 

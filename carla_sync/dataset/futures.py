@@ -34,7 +34,8 @@ def future_at(
     """Returns the paths that follow a time, or None if the vehicle has no pose at that time."""
     if not (1 <= steps <= _MOST_STEPS and steps % 1 == 0 and 0 < step_s <= 3600):
         raise BadInputError(
-            f"Give from 1 to {_MOST_STEPS:,} steps, each of more than 0 s and at most an hour."
+            f"Give from 1 to {_MOST_STEPS:,} steps, and a step_s of more than 0 s and at most an "
+            "hour."
         )
     try:
         ego_from_world = inverse(tree.world_from(tree.ego, time_ns)[0])

@@ -187,12 +187,15 @@ class Selection:
                 raise BadInputError(_not_installed(found[0]))
             is_to_match = name == request.reference or name in request.offsets_ns
             if found and is_to_match and not self._can_match(found[0]):
-                raise BadInputError(f"{found[0]} has no header stamp to match on; name a sensor.")
+                raise BadInputError(
+                    f"{found[0]} has no header stamp to synchronise by; name a sensor's topic "
+                    "instead."
+                )
         matched = [self.streams[topic] for topic in sorted(self._matched)]
         has_all = bool(request.topics) and not self.missing()
         if has_all and not matched:
             raise BadInputError(
-                "None of the topics has a header stamp to match on; add a sensor's topic.",
+                "None of the topics has a header stamp to synchronise by; add a sensor's topic.",
                 Option("topics"),
             )
         if not request.reference and (has_all or any(s.role is Role.LIDAR for s in matched)):
@@ -259,4 +262,7 @@ def _is_mandatory(stream: Stream) -> bool:
 
 
 def _not_installed(stream: Stream) -> str:
-    return f"{stream} has the type {stream.type}, which is not installed; source its package."
+    return (
+        f"{stream} has the type {stream.type}, which is not installed; install its message "
+        "package, and source that workspace's setup.bash."
+    )

@@ -70,8 +70,8 @@ class Timeline:
         is_on_stamps = not (choice.on_receive_time or choice.is_undecided)
         if is_on_stamps and (fault := stamp_fault(topic.timing)):
             raise BadInputError(
-                f"{topic.name} cannot be matched, as {fault.cause}; match it on its receive time "
-                "instead.",
+                f"{topic.name} cannot be matched by timestamp, as {fault.cause}; use its receive "
+                "time instead.",
                 Option("receive_time", topic.name),
             )
         # The times that it is matched on.
@@ -107,8 +107,9 @@ class Matches:
         ]
         if len(stretches) > 1:
             sentence = (
-                f"Clock jumps cut the bag into {len(stretches)} stretches, and nothing is matched "
-                "across them; `carla-sync inspect` shows where."
+                f"Clock jumps cut the bag into {len(stretches)} stretches, and messages are "
+                "synchronised only within a stretch; `carla-sync inspect` shows where the clock "
+                "jumps."
             )
             self.warnings.append(Note("clock-jumps", sentence))
         self._separate_clocks(stretches)
@@ -151,7 +152,9 @@ class Matches:
                 line.ledger.leave_out(stretch[line.name], CLOCKS_APART)
                 stretch[line.name] = stretch[line.name][:0]
             apart_there = _describe(line, offset_ns, reference)
-            sentence = f"For part of the bag, {apart_there}, and is not matched there."
+            sentence = (
+                f"For part of the bag, {apart_there}, so its messages in that part are left out."
+            )
             self.warnings.append(Note("clocks-apart", sentence))
         if refused:
             raise self._refusal(refused)
@@ -175,9 +178,10 @@ class Matches:
             for line, offset in offsets_ns.items()
         }
         return BadInputError(
-            f"The clocks differ, judged by receive time, so pairs would be wrong: {causes}, while "
-            f"the reference has {_extent(reference)}. Add an offset to correct this, up to the "
-            "unknown transport delay, or give an offset of 0 to match the stamps as they are.",
+            "The clocks differ, judged by receive time, so the wrong messages would be paired: "
+            f"{causes}, while the reference has {_extent(reference)}. Add the suggested offset, "
+            "which corrects all but the unknown transport delay, or give an offset of 0 to use "
+            "the stamps as they are.",
             Option("offsets_ns", fixes),
         )
 
@@ -195,7 +199,7 @@ class Matches:
         if not len(wanted):
             raise CarlaSyncError(
                 f"No complete frame lies in the time window; {reference.stream} lasts "
-                f"{elapsed_ns.max() / 1e9:.3f} s, so change its start or end.",
+                f"{elapsed_ns.max() / 1e9:.3f} s, so change the window's start or end.",
                 *map(Option, ("start_ns", "end_ns")),
             )
         kept = wanted[:: matching.every]
@@ -219,7 +223,8 @@ class Matches:
         start = f"No frame is complete within {self.threshold_ns / 1e6:g} ms: {extents}."
         if (matched[line.name] != NO_MATCH).any() or not len(line.stamped):
             return CarlaSyncError(
-                f"{start} They never all match at once; choose fewer, or make some optional.",
+                f"{start} These topics never all have a message at the same time; choose fewer "
+                "topics, or make some optional.",
                 *map(Option, ("topics", "optional")),
             )
         own, other = (np.sort(t.keys_ns[t.stamped]) for t in (line, reference))

@@ -193,7 +193,8 @@ def select(catalogue: Catalogue, matching: Matching) -> Selection:
         stream = _usable(catalogue, name, taken)
         if stream not in taken and stream not in defaults:
             raise BadInputError(
-                f"An option names {stream}, which is not matched; add it.",
+                f"An option names {stream}, which is not among the topics to synchronise; add it "
+                "to them.",
                 Option("topics", stream.topic),
             )
         if stream not in taken:
@@ -289,7 +290,9 @@ def _reference(
     if not (lidars or sensors):
         aside = (note.sentence for note in set_aside_notes(catalogue.streams.values()))
         unread = " ".join([catalogue.unread_sentences, *aside]).rstrip()
-        raise BadInputError(f"There is nothing to match: {_sensors_of(catalogue.bag)}.{unread}")
+        raise BadInputError(
+            f"There is nothing to synchronise: {_sensors_of(catalogue.bag)}.{unread}"
+        )
     return default_reference(lidars or cameras[:1] or sensors)
 
 

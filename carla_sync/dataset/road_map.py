@@ -24,7 +24,9 @@ def opendrive_of(frames: AlignedFrames) -> str | None:
         try:
             return path.read_bytes().decode("utf-8-sig") if path.exists() else None
         except (OSError, UnicodeError):
-            raise BadInputError(f"Cannot read {path} as text; restore it, or move it.") from None
+            raise BadInputError(
+                f"Cannot read {path} as text; restore it, or move it away."
+            ) from None
     texts = set()
     for name, topic in frames.bag.topics.items():
         # A namespace may come before the name, and each file of a split bag repeats the message.

@@ -52,7 +52,10 @@ class Split:
 
     def __init__(self, paths: Sequence[Path], share: float = DEFAULT_SHARE) -> None:
         if not 0 <= share < 1:
-            sentence = f"The share for validation is from 0 to below 1; got {share:g}."
+            sentence = (
+                "The share of the data for validation must be at least 0 and less than 1; got "
+                f"{share:g}."
+            )
             raise BadInputError(sentence, Option("val_share"))
         self.share = share
         self.warnings: list[Note] = []

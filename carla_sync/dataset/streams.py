@@ -210,7 +210,9 @@ def default_reference(streams: Iterable[Stream]) -> Stream:
     )
     if len(found) != 1:
         raise BadInputError(
-            f"The reference is ambiguous; choose one of {_listed(found)}.", Option("reference")
+            "The reference is ambiguous: several topics could set the time of each frame; choose "
+            f"one of {_listed(found)}.",
+            Option("reference"),
         )
     return found[0]
 

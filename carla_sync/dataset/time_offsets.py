@@ -66,7 +66,9 @@ def offsets_to_apply(
             if sensor.name in given or lidar.name in given:
                 sentence = f"{subject} is not applied to {sensor}, as another offset was given."
             elif parts_clocks or (file.offset_ns and not left_ns):
-                sentence = f"{subject} is not applied, as the stamps of {sensor} already have it."
+                sentence = (
+                    f"{subject} is not applied, as the stamps of {sensor} already include it."
+                )
                 if not parts_clocks:
                     offsets_ns[sensor.name] = offsets_ns.get(lidar.name, lidar.offset_ns)
             else:

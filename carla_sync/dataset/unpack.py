@@ -76,7 +76,8 @@ class _Deskewer:
         if not any(tree.track for tree in trees):
             cause = next(map(why_no_poses, trees), "there is no point cloud")
             raise BadInputError(
-                f"Nothing can be de-skewed, as {cause}; unpack without it.", Option("deskew")
+                f"Nothing can be de-skewed, as {cause}; unpack without de-skewing.",
+                Option("deskew"),
             )
         self._tallies: dict[str, SweepTally] = defaultdict(SweepTally)
         self._lock = threading.Lock()

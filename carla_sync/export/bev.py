@@ -52,11 +52,14 @@ class BevGrid:
             self.range_m > 0 and 1 <= cells <= _MOST_CELLS and abs(cells - round(cells)) < 1e-6
         ):
             raise BadInputError(
-                f"The grid would be {cells:g} cells wide; choose a range and pixels a metre that "
-                f"give a whole number from 1 to {_MOST_CELLS}."
+                f"The grid would be {cells:g} cells wide; choose the range and the pixels per "
+                f"metre so that the width is a whole number from 1 to {_MOST_CELLS}."
             )
         if not np.isfinite(self.split_m) or self.max_points < 1:
-            raise BadInputError("Give the split as a height, and a cell's points as 1 or more.")
+            raise BadInputError(
+                "The height that splits the two layers must be finite, and the number of points "
+                "that saturates a cell must be 1 or more."
+            )
 
     def histogram(self, xyz_ego: Array) -> Array:
         """Returns the points' density as 2 x N x N float32: first at or below the split height,
@@ -110,12 +113,14 @@ class BevExporter:
             "grid-frame",
             f"The grid is in the frame {tree.ego}."
             if tree.ego != lidar.frame_id
-            else "No transform places the LiDAR on a vehicle, so the grid is in the LiDAR's own "
-            "frame, and the split counts from its height.",
+            else (
+                "No transform places the LiDAR on a vehicle, so the grid is in the LiDAR's own "
+                "frame, and the height that splits the two layers is measured from the LiDAR."
+            ),
         )
         filled = list(in_order(self._jobs(bag, sweeps)))
         if bag.sweeps[lidar.name].valid_points and not any(filled):
-            sentence = f"No point of {lidar} is in the grid; raise its range."
+            sentence = f"No point of {lidar} is in the grid; raise the grid's range."
             raise CarlaSyncError(sentence, Option("range_m"))
         return len(filled)
 

@@ -71,7 +71,8 @@ class CocoExporter(ImageExporter):
         if names := semantic and class_names_of(bag.frames, bag.frames.streams[semantic[0]]):
             if self._labels not in ({}, names):
                 raise BadInputError(
-                    "Its class ids are not those of the bags before; export it apart."
+                    "This bag's class ids differ from those of the earlier bags; export it "
+                    "separately."
                 )
             self._labels = names
         return lambda image: self._label(bag, image, label_cameras[image.capture.stream.name])
@@ -86,7 +87,10 @@ class CocoExporter(ImageExporter):
                 beside[role] = bag.frames.capture(stream, int(same[0])).load()
                 bag.keep({stream: int(same[0])})
             else:
-                sentence = f"{stream} lacks the instant of some images; give both one rate."
+                sentence = (
+                    f"{stream} has no image at the timestamps of some colour images; record both "
+                    "cameras at the same rate."
+                )
                 bag.problems.setdefault((stream, "other-instant"), Note("other-instant", sentence))
         number, (height, width) = self._counts.total() + 1, image.pixels.shape[:2]
         record = {

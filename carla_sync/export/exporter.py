@@ -121,8 +121,8 @@ class BagExport:
     def require_lidar(self) -> None:
         if (reference := self.frames.streams[self.frames.reference]).kind is not Kind.CLOUD:
             raise BadInputError(
-                f"The frames follow {reference}, which is not a point cloud; use a bag with "
-                f"a LiDAR, and make that the reference.{self.frames.unread}",
+                f"The reference topic {reference} is not a point cloud; use a bag with a LiDAR, "
+                f"and make that the reference.{self.frames.unread}",
                 Option("reference"),
             )
 
@@ -134,8 +134,9 @@ class BagExport:
         if self.frames.is_fixed(sensor) == self.frames.is_fixed(reference):
             return True
         sentence = (
-            f"{sensor.name} is left out, since only one of it and {reference.name} is fixed in the "
-            "world. Choose another reference to export it."
+            f"{sensor.name} is left out, since it is not on the same platform as "
+            f"{reference.name}: one is fixed in the world, and the other is on the vehicle. "
+            "Choose another reference to export it."
         )
         self.notes.append(Note("other-platform", sentence, (Option("reference"),)))
         return False
@@ -298,7 +299,8 @@ def exported_cameras(
     if found := [stream.name for stream in colour if bag.goes_with_reference(stream)]:
         return found
     raise BadInputError(
-        "There is no colour or grey camera that goes with the reference; name an image.",
+        "There is no colour or grey camera on the same vehicle or fixed platform as the reference "
+        "sensor; name an image topic.",
         Option("cameras"),
     )
 

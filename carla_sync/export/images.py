@@ -134,8 +134,9 @@ class ImageExporter(ABC):
         if not usable or (named and lacking):
             raise BadInputError(
                 f"The bag has no ground-truth 2D boxes for {lacking or 'a colour camera'}; record "
-                "an RGB camera with `boxes: all`, or unpack the bag for its images alone. A bag of "
-                "ros-bridge's needs its objects, and a depth camera with the same view.",
+                "an RGB camera with `boxes: all`, or unpack the bag for its images alone. A bag "
+                "from carla-ros-bridge needs its objects topic, and a depth camera with the same "
+                "view.",
                 *([Option("cameras")] if named else []),
             )
         if lacking:

@@ -21,7 +21,7 @@ LEFT = "/left/image_raw"
         (["--topic", "/absent"], "there are: /camera/image_raw, /imu, /lidar/points"),
         (["--topic", "/tf"], "choose an image, cloud"),
         (["--reference", "/imu"], "cannot be the reference"),
-        (["--offset", "/imu=1"], "add it. Try: --topic /imu"),
+        (["--offset", "/imu=1"], "add it to them. Try: --topic /imu"),
         (["--offset", CAMERA], "TOPIC=VALUE"),
         (["--offset", f"{CAMERA}=nan"], "takes a number"),
         (["--threshold-ms", "-1"], "0 or more"),

@@ -79,8 +79,9 @@ def lidar_of(frames: AlignedFrames) -> Stream:
     if len(clouds) != 1:
         has = " and ".join(s.name for s in clouds) or "no point cloud"
         raise BadInputError(
-            f"The frames are matched to {reference} and have {has}; match the bag to a LiDAR, or "
-            f"give a folder one stream of clouds.{frames.unread}",
+            f"The reference topic {reference} is not a LiDAR, and the source has {has}; make a "
+            "LiDAR the reference, or in a folder keep the clouds of only one "
+            f"LiDAR.{frames.unread}",
             Option("reference"),
         )
     return clouds[0]
@@ -302,5 +303,8 @@ def why_no_poses(tree: TransformBuffer) -> str:
             "such as base_link"
         )
     for odometry in tree.unconnected_odometry:
-        return f"no transform links the LiDAR to {odometry.child!r}, which {odometry.topic} follows"
+        return (
+            f"no transform links the LiDAR to {odometry.child!r}, the child frame of "
+            f"{odometry.topic}"
+        )
     return "the source has no poses on /tf, or on an odometry or pose topic"

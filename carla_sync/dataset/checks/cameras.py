@@ -72,8 +72,8 @@ def principal_point(camera: Sensor) -> Iterator[Finding]:
     if info.is_corrected:
         message = (
             f"The binning or roi of {camera.stream} is stated wrongly, since it would put the "
-            "principal point far from the image's centre. The intrinsics are read in the way that "
-            "centres it."
+            "principal point far from the image's centre. The intrinsics are interpreted so that "
+            "the principal point is near the centre."
         )
         yield warning("binning", camera.topic, message)
     is_rectified = camera.stream.is_rectified if camera.rectified is None else camera.rectified

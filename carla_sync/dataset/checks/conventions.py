@@ -12,7 +12,7 @@ def mixed_frames(sensor: Sensor) -> Iterator[Finding]:
     """Warns if the messages of one topic name more than one frame."""
     if len(frame_ids := _frame_ids(sensor)) > 1:
         message = (
-            f"Its messages name {len(frame_ids):,} frames, such as {frame_ids[0]} and "
+            f"Its messages name {len(frame_ids):,} tf frames, such as {frame_ids[0]} and "
             f"{frame_ids[1]}. Each message is transformed by its own frame_id, but every sensor "
             "should have its own topic."
         )
@@ -25,9 +25,9 @@ def changing_intrinsics(sensor: Sensor) -> Iterator[Finding]:
     history = frames.catalogue.cameras.get(sensor.topic) if isinstance(frames, BagFrames) else None
     if history and (changes := len(history.models) - max(len(_frame_ids(sensor)), 1)) > 0:
         message = (
-            f"Its camera_info takes {changes + 1:,} values. Each image gets its own, but most "
-            "tools read only the first; keep the zoom and the calibration constant while "
-            "recording."
+            f"Its camera_info takes {changes + 1:,} values during the bag. carla_sync gives each "
+            "image the value of its time, but most tools read only the first; keep the zoom and "
+            "the calibration constant while recording."
         )
         yield info("camera-info-changes", sensor.topic, message, count=changes)
 
@@ -45,23 +45,28 @@ def transform_tree(sensor: Sensor) -> Iterator[Finding]:
     for child in dict.fromkeys(link.child for link in links.recorded):
         if child not in disputed and len(parents := links.parents_of(child)) > 1:
             message = (
-                f"{child} has two parents, {' and '.join(parents)}. That is resolved here, but tf2 "
-                "keeps only the last; publish one of them."
+                f"{child} has two parents, {' and '.join(parents)}. carla_sync can read both "
+                "links, but tf2 keeps only the last; publish one of them."
             )
             yield warning("two-parents", None, message)
     for parent, child in {(t.parent, t.child): t for t in frames.static_transforms if t.since_ns}:
         message = (
-            f"{parent} -> {child} changes on /tf_static. Each message gets the value of its time, "
-            "but tf2 applies the last to all; publish a link that moves on /tf."
+            f"{parent} -> {child} changes on /tf_static. carla_sync uses the transform that was "
+            "valid at each message's time, but tf2 applies the last one to all messages; publish "
+            "a link that moves on /tf."
         )
         yield warning("static-changes", None, message)
     for topic in sorted(frames.transforms.descriptions):
-        yield info("urdf-mounts", topic, "Its fixed joints give the mounts that tf lacks.")
+        yield info(
+            "urdf-mounts",
+            topic,
+            "The fixed joints of this URDF give the sensor transforms that tf lacks.",
+        )
     for topic, count in frames.transforms.ignored.items():
         if count:
             message = (
-                f"{count:,} of its poses are ignored, as tf2 would: they lack a frame, link one to "
-                "itself or hold no valid numbers; correct their publisher."
+                f"{count:,} of its poses are ignored, as tf2 would: they lack a frame name, link "
+                "a frame to itself or hold no valid numbers; correct their publisher."
             )
             yield warning("invalid-transforms", topic, message, count=count)
 

@@ -82,7 +82,7 @@ def meaning_of_times(lidar: Sensor) -> Iterator[Finding]:
     elif marks:
         message = (
             f"The point times of {stream} count from the start of the sweep, but its sweeps fit "
-            f"the motion only if the stamp marks the {marks}, so that is assumed."
+            f"the vehicle's motion only if the stamp marks the {marks}, so that is assumed."
         )
         yield warning("stamp-convention", lidar.topic, message, Option("stamp_marks"))
 

@@ -31,7 +31,10 @@ def cloud_in_world(lidar: Sensor) -> Iterator[Finding]:
         vehicle = tree.viewpoint
         if _stays_behind(lidar):
             tree.stand_still(times_ns_of(lidar.sweeps))
-            message = f"{stream} is fixed in the world, so it is not given the motion of {vehicle}."
+            message = (
+                f"{stream} is fixed in the world, so the poses of {vehicle} are not applied to "
+                "its points."
+            )
             yield info("fixed-sensor", lidar.topic, message)
             return
     message = (
@@ -87,7 +90,10 @@ def own_motion(lidar: Sensor) -> Iterator[Finding]:
     code = _fault(tree, pairs)
     if not code and (turned := _named_ned(lidar)) and not _fault(turned, pairs):
         lidar.frames.buffers[stream.frame_id] = turned
-        message = f"The poses on {topic} are named NED and fit that, so {_AS_NED}."
+        message = (
+            f"The poses on {topic} have NED in their name, and the data does not contradict that, "
+            f"so {_AS_NED}."
+        )
         yield warning("wrong-poses", lidar.topic, message, Option("trust", "wrong-poses"))
         return
     if not code or lidar.trusts(code):
@@ -107,7 +113,7 @@ def own_motion(lidar: Sensor) -> Iterator[Finding]:
         tree.stand_still(times_ns_of(lidar.sweeps))
         message = (
             f"The sweeps of {stream} show that it stands still while the poses on {topic} move, "
-            "so those are taken to be another vehicle's, and are not used."
+            "so the poses are taken to be another vehicle's, and are not used."
         )
         yield warning("fixed-sensor", lidar.topic, message, Option("trust", "fixed-sensor"))
     elif is_optional:
@@ -165,7 +171,10 @@ def _guess_findings(lidar: Sensor, *, is_tested: bool) -> Iterator[Finding]:
         )
         yield error("pose-frame", lidar.topic, message, Option("poses"))
     else:
-        message = f"{link.track.topic} names no child frame, and is taken to follow {link.child}."
+        message = (
+            f"{link.track.topic} names no child frame, so it is taken to hold the poses of "
+            f"{link.child}."
+        )
         yield info("pose-frame", lidar.topic, message, Option("base_frame"))
 
 
@@ -202,4 +211,4 @@ def _alternative_poses(tree: TransformBuffer) -> Iterator[tuple[TransformBuffer,
             turned = link.track.turned(np.eye(4), _FLU_FROM_FRD)
             yield tree.replacing_poses(turned), _AS_NED
         while not tree.choice.poses and (other := (tree := tree.replacing_poses()).driven):
-            yield tree, f"those of {other.child} on {other.track.topic} are used"
+            yield tree, f"the poses of {other.child} on {other.track.topic} are used"

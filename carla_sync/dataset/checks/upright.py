@@ -78,13 +78,13 @@ def level_vehicle(lidar: Sensor) -> Iterator[Finding]:
     is_camera_level = camera_up is not None and camera_up @ _Z > camera_up @ up
     if is_body and lidar.has_cameras_on_tf and is_camera_level:
         message = (
-            f"{cause}, but tf has the cameras upright in it. The LiDAR's transform is probably "
-            "wrong; correct it, or give an extrinsics file for each camera."
+            f"{cause}, but tf has the cameras upright in that frame. The LiDAR's transform is "
+            "probably wrong; correct it, or give an extrinsics file for each camera."
         )
         yield error("tilted-lidar", lidar.topic, message, Option("extrinsics"), trust)
         return
     tree.rotate_vehicle(_axes(up, _forward(tree, up)))
-    message = f"{cause}, so the vehicle's frame is {tree.ego}, which has z up."
+    message = f"{cause}, so {tree.ego}, which has z up, is used as the vehicle's frame."
     yield warning("tilted-lidar", lidar.topic, message, Option("lidar_up"))
 
 

@@ -200,7 +200,8 @@ class GivenMounts:
             notes += [
                 Note(
                     "other-frame",
-                    f"The extrinsics name the frame {theirs}, and are applied to {ours.frame_id}.",
+                    f"The extrinsics name the frame {theirs}, but are applied to {ours.frame_id}, "
+                    "which is the sensor's frame_id.",
                 )
                 for ours, theirs in zip((camera, self._lidar), stated, strict=True)
                 if ours.frame_id and theirs and not named_in_file([ours], theirs)

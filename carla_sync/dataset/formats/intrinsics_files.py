@@ -126,7 +126,9 @@ def opencv_content(path: Path, text: str) -> dict[str, Any]:
         storage = cv2.FileStorage(text, cv2.FILE_STORAGE_READ | cv2.FILE_STORAGE_MEMORY)
         return dict(plain(storage.root()))
     except (cv2.error, SystemError, TypeError, ValueError, RecursionError):
-        raise BadInputError(f"{path} is not a file that OpenCV can read; save it again.") from None
+        raise BadInputError(
+            f"{path} is not a file that OpenCV can read; write it again with cv2.FileStorage."
+        ) from None
 
 
 def _opencv_key(key: str) -> str:
@@ -140,8 +142,9 @@ def _with_opencv_model(path: Path, content: dict[str, Any]) -> dict[str, Any]:
     four = np.size(d := content.get("distortion_coefficients", ())) == 4 and np.any(d)
     if four and "distortion_model" not in content:
         raise BadInputError(
-            f"{path} has four distortion coefficients, as both of OpenCV's models may; add "
-            "distortion_model: equidistant if cv2.fisheye made it, or else plumb_bob."
+            f"{path} has four distortion coefficients, which could be for OpenCV's fisheye model "
+            "or for its pinhole model; add distortion_model: equidistant if cv2.fisheye made it, "
+            "or else plumb_bob."
         )
     return content
 
@@ -195,8 +198,8 @@ def _from_kitti(path: Path, text: str, camera: str, size: Size | None) -> Intrin
 def _only(path: Path, named: list[str], cameras: Collection[str], camera: str) -> str:
     if len(found := named or list(cameras)) != 1:
         raise BadInputError(
-            f"{path} has the cameras {', '.join(cameras)}, and which is {camera or 'meant'} is not "
-            "clear; name the folder of images after its camera."
+            f"{path} has the cameras {', '.join(cameras)}, and it is not clear which one is "
+            f"{camera or 'meant'}; name the folder of images after its camera."
         )
     return found[0]
 

@@ -41,7 +41,7 @@ _STRETCHES, _STRETCH_SWEEPS = 8, 25
 _LEAST_FACING_SHARE = 0.03
 # The reason for which a LiDAR's motion can be unknown, as the end of a sentence.
 TOO_LITTLE_STRUCTURE = (
-    "sees too few surfaces to follow its own motion, as on an empty plain or in a tunnel"
+    "sees too few surfaces for LiDAR odometry, as on an empty plain or in a tunnel"
 )
 
 
@@ -108,7 +108,10 @@ def follow_lidar(
     long = [[captures[i] for i in run] for run in stretches if len(run) >= _LEAST_SWEEPS]
     found = [own for run in long for own in estimate_trajectories(sweeps(run), 0.8 * len(run))]
     if unknown := sum(map(len, long)) - sum(len(own.times_ns) for own in found):
-        sentence = f"{unknown:,} sweeps have no pose, since in them {lidar} {TOO_LITTLE_STRUCTURE}."
+        sentence = (
+            f"{unknown:,} sweeps have no pose, because at those times {lidar} "
+            f"{TOO_LITTLE_STRUCTURE}."
+        )
         frames.warnings.append(Note("unknown-motion", sentence))
     return found
 

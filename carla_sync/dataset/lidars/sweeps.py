@@ -65,7 +65,7 @@ class Sweep:
     deskewed_by: tuple[str, ...] = ()
     # These say how the point times were used, as a code and as a clause.
     outcome: str = "no-point-times"
-    timing: str = "no point times, so its points are taken as one instant"
+    timing: str = "no point times, so its points are taken to be measured at one instant"
     # If the points were moved out of their message's own frame, this is the transform.
     sweep_from_cloud: Array | None = None
 

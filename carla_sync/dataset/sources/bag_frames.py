@@ -323,7 +323,9 @@ class BagFrames(AlignedFrames):
                 continue
         if instant and not found:
             raise BadInputError(
-                f"{stream}: {verdict}; match on its stamps instead.", Option("sweep_instant")
+                f"{stream}: {verdict}; leave out the sweep instant, so that its header stamps are "
+                "used.",
+                Option("sweep_instant"),
             )
         if found or not self.catalogue.is_simulated:
             self._note("point-times", stream, verdict)

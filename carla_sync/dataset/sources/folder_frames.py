@@ -244,11 +244,11 @@ class FolderFrames(AlignedFrames):
             unpaired = [file for own, file in self._files[name].items() if own not in paired]
             if unpaired and stream.kind is not Kind.SAMPLE:
                 is_timed = {name, self.reference} <= self._content.typed or stream.offset_ns
-                shared = "one name, or the nearest stamp," if is_timed else "one name"
+                shared = "name, or else by the nearest stamp" if is_timed else "name"
                 yield Note(
                     "unpaired-files",
                     f"{name}: {len(unpaired):,} of its files are in no frame and are left out, "
-                    f"starting with {unpaired[0].name}; a frame has {shared} in every stream.",
+                    f"starting with {unpaired[0].name}; the sensors' files are paired by {shared}.",
                 )
 
     def _find_frames(self, table: Mapping[str, Mapping[str, int]] | None) -> list[str]:
@@ -263,8 +263,8 @@ class FolderFrames(AlignedFrames):
         if not names:
             counts = ", ".join(f"{name} has {len(files)}" for name, files in self._files.items())
             raise BadInputError(
-                f"{self.path} has no frame ({counts or 'it has no'} files); give each frame "
-                "one name in every stream, as in image/front/000000.png and "
+                f"{self.path} has no frame ({counts or 'it has no'} files); give the files of one "
+                "instant the same name in every sensor's folder, as in image/front/000000.png and "
                 f"pointcloud/top/000000.pcd.{self.unread}"
             )
         if self.reference in self._content.typed:
@@ -277,8 +277,8 @@ def _refuse_bag_options(folder: Path, matching: Matching) -> None:
     given = [name for name, value in vars(matching).items() if value != usual[name]]
     if refused := [name for name in given if name not in _OPTIONS]:
         raise BadInputError(
-            f"{folder} is already matched; leave out the options for matching, or give them with "
-            "the bag.",
+            f"{folder} is already synchronised; leave out the options that apply only to a bag, "
+            "or run the command on the original bag.",
             *map(Option, refused),
         )
 

@@ -60,7 +60,7 @@ def choose_frames(timelines: Sequence[FolderTimeline], matching: Matching) -> Ti
     if not in_window.any():
         raise CarlaSyncError(
             f"No frame lies in the time window; {reference.stream} lasts "
-            f"{elapsed_ns[-1] / 1e9:.3f} s, so change its start or end.",
+            f"{elapsed_ns[-1] / 1e9:.3f} s, so change the window's start or end.",
             *bounds,
         )
     kept = np.flatnonzero(in_window)[:: matching.every]

@@ -167,7 +167,7 @@ class TransformBuffer:
             before_ns, after_ns = self.driven.jumps_ns.T
             is_brief = len(before_ns) and len(times_ns) and np.ptp(times_ns) < _ONE_MOTION_NS
             if is_brief and ((times_ns.min() < after_ns) & (before_ns < times_ns.max())).any():
-                raise NoPose("the poses jump there")
+                raise NoPose("the poses jump at that time")
         return self._motion.at(times_ns) @ self.links.between(self.track.child, frame, times_ns)
 
     def rates(self, frame: str, stamp_ns: int) -> tuple[Array, Array]:

@@ -49,7 +49,11 @@ class KittiExporter:
             setattr(bag.summary, place, camera)
         bag.summary.first_name = f"{first:06d}"
         if (lean_deg := converter.labeller.most_lean_deg) > _LEVEL_DEG:
-            bag.note("upright", f"Boxes leaned by up to {lean_deg:.2f} degrees, and are upright.")
+            bag.note(
+                "upright",
+                f"Boxes leaned by up to {lean_deg:.2f} degrees, and are written upright, because "
+                "KITTI's labels have only a yaw angle.",
+            )
         return len(self._sides) - first
 
     def finish(self) -> ExportSummary:
@@ -94,12 +98,17 @@ class _FrameConverter:
                 for name in exported_cameras(bag, projector, projection)
             }
         except NoPose as error:
-            raise BadInputError(f"A sensor has no mount, as {error}; record /tf_static.") from None
+            raise BadInputError(
+                f"A sensor's pose on the vehicle is unknown, as {error}; record /tf_static."
+            ) from None
         # Left, and then right if there is a stereo pair.
         self.cameras = left, *_ = self._choose(mounts)
         projector.require_usable(self.cameras)
         if len(projection.cameras) > len(self.cameras):
-            sentence = "A KITTI export has one camera or a stereo pair; name only those."
+            sentence = (
+                "A KITTI export has one camera or a stereo pair; name only one camera, or the two "
+                "of a stereo pair."
+            )
             raise BadInputError(sentence, Option("cameras"))
         bag.frames.use_only(self.cameras)
         self._camera_from_ego = inverse(mounts[left])

@@ -155,7 +155,10 @@ def projector_of(bag: BagExport, projection: ProjectionOptions) -> Projector:
         bag.require_lidar()
         return Projector(frames, projection)
     if projection.extrinsics:
-        sentence = "Extrinsics place a camera from a LiDAR, and the bag has none; leave them out."
+        sentence = (
+            "Extrinsics give a camera's pose relative to a LiDAR, and the bag has no LiDAR; leave "
+            "out the extrinsics."
+        )
         raise BadInputError(sentence, Option("extrinsics"))
     return Projector(frames, projection, has_lidar=False)
 

@@ -61,7 +61,10 @@ class NuscenesExporter:
         occupancy: bool = False,
     ) -> None:
         if matching.every != 1:
-            sentence = "nuScenes has its own key frames, at 2 Hz; skip no frames."
+            sentence = (
+                "nuScenes has its own key frames, at 2 Hz, so frames cannot be skipped; leave "
+                "this option out."
+            )
             raise BadInputError(sentence, Option("every"))
         self._names = {side: scene_names(side) for side in SIDES}
         self._require_names(Counter(side for _, side in split.bags))
@@ -120,9 +123,10 @@ class NuscenesExporter:
         if any(counts[side] > len(names) for side, names in self._names.items()):
             training, validation = map(len, self._names.values())
             raise BadInputError(
-                f"Trainers know {training} names for training scenes and {validation} for "
-                f"validation, and these bags need {counts['train']} and {counts['val']}; export "
-                "fewer at a time, change the share, or record fewer and longer runs.",
+                f"Training code accepts only nuScenes' own scene names. There are {training} for "
+                f"training and {validation} for validation, and these bags need {counts['train']} "
+                f"and {counts['val']}; export fewer bags at a time, change the validation share, "
+                "or record fewer and longer runs.",
                 Option("val_share"),
             )
 
@@ -160,6 +164,6 @@ def _note_unusual_cameras(scene: SceneWriter, bag: BagExport) -> None:
     if any(sizes.get(name) != _STOCK_IMAGE_PX for name in STOCK_CAMERAS):
         sentence = (
             "mmdetection3d and BEVFormer expect nuScenes' six cameras at 1600 x 900, as in the "
-            "nuscenes rig; OpenPCDet and the devkit take these too."
+            "nuscenes rig; OpenPCDet and the devkit also accept this export's cameras."
         )
         bag.note("unusual-cameras", sentence)

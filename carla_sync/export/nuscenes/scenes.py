@@ -72,8 +72,8 @@ class SceneWriter:
             )
         if not tree.track:
             raise BadInputError(
-                f"nuScenes needs the vehicle's poses, but {why_no_poses(tree)}"
-                "; record them, or export as kitti, which does without."
+                f"nuScenes needs the vehicle's poses, but {why_no_poses(tree)}; record them, or "
+                "export as kitti, which needs no poses."
             )
         self.channels = channels_of(bag, projector, projection)
         self._require_stamps()
@@ -195,15 +195,15 @@ class SceneWriter:
             if any(capture.stamp_ns is None for capture in self._frames.captures(name)[:1]):
                 raise BadInputError(
                     f"nuScenes needs stamps, and {name} has none; add a timestamps.txt to its "
-                    "folder, or export as kitti, which does without."
+                    "folder, or export as kitti, which needs no stamps."
                 )
 
     def _require_one_clock(self) -> None:
         reference = self._frames.reference
         if (np.diff(self._frame_times_ns) < 0).any():
             raise BadInputError(
-                f"The clock of {self._frames.streams[reference]} jumps back, and a scene "
-                "cannot; export one stretch.",
+                f"The clock of {self._frames.streams[reference]} jumps back, but time in a "
+                "nuScenes scene must go forward; export only the part before or after the jump.",
                 Option("start_ns"),
                 Option("end_ns"),
             )

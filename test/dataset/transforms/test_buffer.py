@@ -152,7 +152,7 @@ def test_odometry_with_no_child_is_taken_as_the_vehicles(tmp_path):
     drive = Recording().sense()
     drive.records += [drives.odometry(ns(s), straight(s), "") for s in np.arange(-1, 9) / 10]
     bag = drive.write(tmp_path)
-    assert "taken to follow base_link" in run("overlay", bag, "-o", tmp_path / "out")
+    assert "taken to hold the poses of base_link" in run("overlay", bag, "-o", tmp_path / "out")
     assert error_px(bag, MOVING) < 1e-3
     assert error_px(bag, MOVING, matching=Matching(base_frame="base_link")) < 1e-3
 
@@ -161,7 +161,8 @@ def test_a_reset_of_the_odometry_is_not_motion(tmp_path):
     drive = Recording().sense()
     drive.move("odom", "base_link", lambda s: pose((50 * (s < 0.11), 0, 0)) @ straight(s))
     with open_dataset(drive.write(tmp_path)) as dataset:
-        assert [frame.view().uncompensated for frame in dataset] == ["", "the poses jump there", ""]
+        causes = [frame.view().uncompensated for frame in dataset]
+        assert causes == ["", "the poses jump at that time", ""]
 
 
 @pytest.mark.parametrize("stamped", [True, False])
