@@ -38,7 +38,7 @@ _NEIGHBOUR_NS = 250_000_000
 # The two usual mistakes in a transform put the points too far off for any search.
 _MISTAKES: dict[str, Callable[[Array], Array]] = {
     "The transform fits when inverted: it was given from camera to LiDAR.": inverse,
-    "The transform fits when turned from x forward to the optical frame, which has z forward.": (
+    "The transform fits when converted from x forward to the optical frame, with z forward.": (
         lambda mount: inverse(BODY_FROM_OPTICAL) @ mount
     ),
 }

@@ -117,7 +117,9 @@ def exposure_of(projector: Projector, frame: AlignedFrame, camera: str) -> Expos
     try:
         lens, mount = projector.lens(camera, image), projector.mount(camera, image_ns or 0, image)
     except NoPose as error:
-        raise NoMount(f"{camera} has no mount in {frame.name}: {error}.") from None
+        raise NoMount(
+            f"{camera} has no transform to the LiDAR in frame {frame.name}: {error}."
+        ) from None
     return Exposure(lens, mount, projector.tree, lidar.frame_id, sweep_ns, image_ns)
 
 

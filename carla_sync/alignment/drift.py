@@ -38,7 +38,9 @@ _PROBES, _SHOWING_FRAMES = 6, 2
 # This many suspect frames in a row are more than a lorry that passes.
 _LASTING_FRAMES = 3
 _TOO_EARLY = Judgement(UNDETERMINED, f"The check needs {WINDOW} frames with edges.")
-_MIXED = Judgement(UNDETERMINED, "The data cannot tell: some frames agree, and others do not.")
+_MIXED = Judgement(
+    UNDETERMINED, "The data cannot tell: the calibration fits some frames, and not others."
+)
 
 
 class MountDrift(Result):
@@ -86,7 +88,10 @@ def _check_of(
     causes = [one.uncompensated for one in bad if one.uncompensated]
     is_shown = len(bad) - len(causes) >= min(len(causes), _SHOWING_FRAMES)
     if uncompensated := "" if is_shown else causes[0]:
-        reason += f" Motion between sweep and exposure may be the cause, as {uncompensated}."
+        reason += (
+            " The vehicle's motion between the LiDAR's sweep and the camera's exposure may be the "
+            f"cause, as {uncompensated}."
+        )
     drift = MountDrift(
         turn_deg=round(angle_deg(judgement.correction), 2) if judgement.search else None,
         camera_late_ms=judgement.camera_late_ms,
@@ -155,7 +160,7 @@ def check_worst_stretch(
     if part.is_off:
         return replace(whole, verdict=part.verdict, reason=f"{part.reason} This is so {where}.")
     if len(run) >= _LASTING_FRAMES and not part.is_clear:
-        reason = f"The data cannot tell: the edges do not meet {where}."
+        reason = f"The data cannot tell: the LiDAR's edges miss the image's {where}."
         return replace(whole, verdict=UNDETERMINED, reason=reason)
     return whole
 

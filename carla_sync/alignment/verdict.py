@@ -88,9 +88,10 @@ def judge(observations: Sequence[Observation]) -> Judgement:
     found = search(observations)
     if not found.is_clear:
         reason = (
-            "The data cannot tell: the LiDAR's edges meet the image's no better than by chance, "
-            f"with any rotation up to {SEARCH_DEG:g} degrees or delay up to {MAX_DELAY_S * 1e3:g} "
-            "ms. The LiDAR may be too sparse, the scene bare or dark, or the mount further off."
+            "The data cannot tell: the LiDAR's edges line up with the image's no better than by "
+            f"chance, with any rotation up to {SEARCH_DEG:g} degrees or delay up to "
+            f"{MAX_DELAY_S * 1e3:g} ms. The LiDAR may be too sparse, the scene bare or dark, or "
+            "the mount further off."
         )
         return Judgement(UNDETERMINED, reason, found)
     return _fault(observations, found) or _agreement(observations, found)
@@ -165,8 +166,9 @@ def _agreement(observations: Sequence[Observation], found: SearchResult) -> Judg
     weakest = np.linalg.eigh(found.covariance[:3, :3])[1][:, -1]
     if _DEVIATIONS * found.rotation_deviation_deg(weakest) > _SHOWN_DEG:
         reason = (
-            f"The data cannot tell: no fault shows, but a rotation of {_SHOWN_DEG:g} degree about "
-            f"the camera's {'xyz'[abs(weakest).argmax()]} axis might not. More scenes would help."
+            f"The data cannot tell: no error was found, but a rotation of {_SHOWN_DEG:g} degree "
+            f"about the camera's {'xyz'[abs(weakest).argmax()]} axis could go unnoticed. More "
+            "scenes would help."
         )
         return Judgement(UNDETERMINED, reason, found)
     if angle_deg(rotation) + _DEVIATIONS * found.rotation_deviation_deg(rotation) > _SHOWN_DEG:
@@ -182,7 +184,7 @@ def _agreement(observations: Sequence[Observation], found: SearchResult) -> Judg
             f"{LEAST_FRAMES} different scenes to show that."
         )
         return Judgement(UNDETERMINED, reason, found)
-    said = ["No other time or mount fits the edges clearly better."]
+    said = ["No other time offset or transform fits the edges clearly better."]
     if not found.has_delay:
         said.append(f"Timing is untested, as {_why_no_delay(observations)}.")
     return Judgement(ALIGNED, " ".join(said), found)

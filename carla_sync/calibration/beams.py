@@ -204,12 +204,12 @@ def _mean_by_ring(rings: Array, values: Array, count: int) -> Array:
 
 def _undetermined_notes(elevations: Sequence[int], ranges: Sequence[int]) -> Iterator[Note]:
     for rings, offset, fix in (
-        (elevations, "elevation", "a drive over slopes and past walls would show it"),
-        (ranges, "range", "walls that these rings reach would show it"),
+        (elevations, "elevation", "record a drive over slopes and past walls"),
+        (ranges, "range", "record a drive past walls that these rings hit"),
     ):
         if rings:
             runs = np.split(np.array(rings), np.flatnonzero(np.diff(rings) > 1) + 1)
             spans = (f"{run[0]} to {run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
             named = f"ring{'s' * (len(rings) > 1)} {', '.join(spans)}"
-            cause = f"The planes leave the {offset} offset of {named} undetermined"
-            yield Note("undetermined", f"{cause}, so it is zero; {fix}.")
+            cause = f"The flat surfaces in view leave the {offset} offset of {named} undetermined"
+            yield Note("undetermined", f"{cause}, so it is set to zero; {fix}.")

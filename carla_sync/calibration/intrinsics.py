@@ -247,7 +247,7 @@ def _most_varied(
     corners_px, nearest = [view.corners_px for view in views], np.full(len(views), np.inf)
     for _ in range(min(_MAX_VIEWS, len(views))):
         nearest = np.minimum(nearest, pattern.movements(corners_px[nearest.argmax()], corners_px))
-    reason = f"it adds least to the {_MAX_VIEWS} most varied views"
+    reason = f"only the {_MAX_VIEWS} most varied views are used"
     ledger.leave_out([views[i].number for i in np.flatnonzero(nearest).tolist()], reason)
     return [views[i] for i in np.flatnonzero(nearest == 0).tolist()]
 
@@ -270,7 +270,9 @@ def _first_guess(
         error_px, camera, poses = attempt(focal_px, corners_px)
         if error_px < np.inf:
             return camera, poses
-    raise CarlaSyncError("No lens explains the corners; check that the board is flat and regular.")
+    raise CarlaSyncError(
+        "No camera model fits the board's corners; check that the board is flat and regular."
+    )
 
 
 def _fit(
@@ -331,7 +333,7 @@ def _warnings(result: IntrinsicCalibration) -> Iterator[Note]:
         yield Note(
             "undetermined",
             "A pinhole and a fisheye fit these views alike, and differ outside them; add views "
-            "near the image's edges, or say which lens it is.",
+            "near the image's edges, or choose the camera model yourself.",
             (Option("model"),),
         )
     if weak := [name for name in result.undetermined if name != MODEL]:
@@ -355,8 +357,8 @@ def _warnings(result: IntrinsicCalibration) -> Iterator[Note]:
     if result.rms_px > _GOOD_RMS_PX:
         yield Note(
             "large-error",
-            f"An error of {result.rms_px:.1f} px is large; use sharp images of a flat board, and "
-            "let the views choose the model.",
+            f"A reprojection error of {result.rms_px:.1f} px is large; use sharp images of a flat "
+            "board, and leave the camera model to be chosen automatically.",
             (Option("model"),),
         )
 

@@ -100,9 +100,9 @@ def calibrate_lidar(
         or any(weak.kind == "rotation" for weak in uncertainty.undetermined)
     ):
         raise CarlaSyncError(
-            f"No transform clearly lays {other} on {reference}; record where both see the same "
-            f"walls, poles and cars, and start within {registration.REACH_DEG:g} degrees and "
-            "half a metre.",
+            f"No transform clearly aligns the clouds of {other} with those of {reference}; record "
+            "where both see the same walls, poles and cars, and give an initial transform that is "
+            f"within {registration.REACH_DEG:g} degrees and half a metre.",
             Option("initial"),
         )
     offset_deviation_s = float(np.sqrt(covariance[6, 6]))

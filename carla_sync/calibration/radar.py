@@ -156,7 +156,7 @@ def calibrate_radar(
     before = np.array([math.pi * is_reversed, 0, 1, 0, 0])
     plots = residual_plots(
         "range_rates",
-        ("detection, in order of time", "range rate less that of a static target, m/s"),
+        ("detection, in order of time", "range rate minus a static target's, m/s"),
         np.arange(len(shown.rays)),
         *(doppler.residuals(shown, values)[0] for values in (before, best.values)),
     )
@@ -216,9 +216,9 @@ def _require_static_targets(fit: DopplerFit, detections: int, radar: Stream) -> 
     is_enough = fit.static_share >= max(_LEAST_STATIC_SHARE, _LEAST_STATIC / detections)
     if not (is_enough and doppler.LEAST_SCALE < fit.scale < doppler.MOST_SCALE):
         raise CarlaSyncError(
-            f"Too few range rates of {radar} fit the vehicle's motion; check that they are in m/s "
-            "and not compensated for that motion, that the driver keeps static targets, and that "
-            "the radar and the poses share a clock."
+            f"Too few range rates (Doppler velocities) of {radar} fit the vehicle's velocity; "
+            "check that they are in m/s and not ego-motion compensated, that the driver keeps "
+            "static targets, and that the radar and the poses share a clock."
         )
 
 
@@ -233,13 +233,14 @@ def _chosen(candidates: Sequence[_Candidate], radar: Stream, *, has_start: bool)
     ):
         raise CarlaSyncError(
             f"The targets of {radar} move as if it were upside down, or as if its y axis pointed "
-            "right; start from a transform with its roll and its rough yaw, or correct the driver.",
+            "right; give an initial transform with its roll and its rough yaw, or correct the "
+            "driver.",
             Option("initial"),
         )
     if len(upright) > 1 and not (has_start and upright[0].yaw_change_rad < 2 * _ROUGH_YAW_RAD):
         raise CarlaSyncError(
             f"The drive does not show which sign the range rates of {radar} have, so it may face "
-            "either of two opposite ways; start from a transform within 60 degrees.",
+            "either of two opposite ways; give an initial transform that is within 60 degrees.",
             Option("initial"),
         )
     return upright[0]

@@ -71,8 +71,9 @@ def vehicle_motion(frames: AlignedFrames, radar: Stream, matching: Matching) -> 
         with open_frames(frames.path, matching, {Role.LIDAR: lidar.name}) as sweeps:
             found = follow_lidar(sweeps, sweeps.chosen[Role.LIDAR], Deskewing())
         sentence = (
-            f"With no recorded poses, the yaw rests on the mount of {lidar} on tf; "
-            "`carla-sync calibrate rig` checks that mount first."
+            f"The vehicle's poses were not recorded, so they are estimated from {lidar}. The "
+            "radar's yaw is then only as accurate as that LiDAR's mount on tf; `carla-sync "
+            "calibrate rig` checks that mount first."
         )
         frames.warnings += [*sweeps.warnings, Note("motion-from-lidar", sentence)]
         return VehicleMotion.of_lidar(tree.ego, found, tree.mount(tree.ego, lidar.frame_id, 0))
@@ -130,7 +131,8 @@ def _require_forward_travel(twists: Array, frame_id: str) -> None:
     if forward_share < 0.5 or math.atan(abs(slopes[0])) > _MOST_SLIP_RAD:
         raise BadInputError(
             f"By its poses, {frame_id} does not travel along its x axis; name the vehicle's frame, "
-            "choose poses with a true heading, or trust `no-heading` if they are right after all.",
+            "choose poses with a true heading, or, if the poses are right, trust them with "
+            "`no-heading`.",
             *map(Option, ("base_frame", "poses", "trust")),
         )
 

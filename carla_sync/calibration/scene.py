@@ -61,8 +61,8 @@ from carla_sync.runtime import Progress
 
 _OVERLAYS = 6
 _HOW_TO_HELP = (
-    f"Record a drive or more scenes with poles, cars and buildings, or start within {SEARCH_DEG:g} "
-    "degrees, as `carla-sync overlay` shows."
+    "Record a drive or more scenes with poles, cars and buildings, or give an initial transform "
+    f"that is within {SEARCH_DEG:g} degrees; `carla-sync overlay` shows how well one fits."
 )
 
 
@@ -288,7 +288,8 @@ def _projector(frames: AlignedFrames, options: ProjectionOptions) -> Projector:
         raise BadInputError(error.sentence, *named) from None
     if projector.lidar.name != (lidar := frames.chosen[Role.LIDAR]).name:
         raise BadInputError(
-            f"The frames follow {frames.reference}; match the bag to {lidar} instead.",
+            f"The topics are synchronised to {frames.reference}, but this calibration needs one "
+            f"frame for each sweep; make {lidar} the reference topic.",
             Option("reference"),
         )
     return projector
@@ -301,8 +302,8 @@ def _usable(judgement: Judgement, camera: str) -> SearchResult:
         raise CarlaSyncError(f"{camera}: {judgement.reason} {fix}", Option("initial"))
     if not judgement.search.beats_chance:
         raise CarlaSyncError(
-            f"The LiDAR's edges meet those of {camera} no better than by chance, near the start or "
-            f"in any other orientation. {_HOW_TO_HELP}"
+            f"The LiDAR's edges line up with those of {camera} no better than by chance, near the "
+            f"initial transform or in any other orientation. {_HOW_TO_HELP}"
         )
     return judgement.search
 
@@ -320,7 +321,7 @@ def _warnings(
         yield Note("frame-left-out", problem.sentence, problem.options)
     if not fit.paired.projector.tree.track:
         sentence = (
-            "The source has no poses, nor sweeps enough to follow the LiDAR, so the vehicle is "
+            "The source has no poses, and too few sweeps for LiDAR odometry, so the vehicle is "
             "taken to stand still in each frame."
         )
         yield Note("no-motion", sentence)

@@ -112,8 +112,8 @@ def choose_views(
         stretches = [stretch for stretch in stretches if stretch[0].number not in moving]
     elif must_be_still:
         sentence = (
-            "The board is never seen still, so any error in the sensors' timing is in the result; "
-            "hold each pose for a second."
+            "The board is never seen still, so a time offset between the sensors would bias the "
+            "result; hold each pose for a second."
         )
         warnings.append(Note("never-still", sentence))
     views = _distinct(pattern, (_middle(one, must_be_still) for one in stretches), ledger)

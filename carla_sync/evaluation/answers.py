@@ -69,8 +69,8 @@ class Answers:
         self.truth = self._truth_topic(topics, matching.reference)
         if (np.diff(stamps_of(self.truth)) < 0).any():
             raise BadInputError(
-                f"The stamps of {self.truth.name} go back in time, so an answer could be to either "
-                "of two frames; record one run in each bag."
+                f"The stamps of {self.truth.name} go back in time, so a detection's stamp could "
+                "belong to either of two frames; record one run in each bag."
             )
         self.reference = self._reference(matching.reference)
         self._ledger = Ledger(len(self.detections), ["no_frame"])
@@ -126,8 +126,8 @@ class Answers:
         if topics.camera is not None:
             if self.is_3d:
                 raise BadInputError(
-                    "3D detections belong to no camera; to score a camera's frames, make it the "
-                    "reference.",
+                    "3D detections belong to no camera; to score a camera's frames, make that "
+                    "camera the reference topic.",
                     Option("reference", topics.camera),
                 )
             camera = find_stream(catalogue.streams.values(), topics.camera, Kind.IMAGE)
@@ -198,10 +198,10 @@ class Answers:
         if not answers:
             own_ns = stamps_of(self.detections)
             raise BadInputError(
-                f"No message of {self.detections.name} answers a frame. Its stamps run from "
-                f"{own_ns.min() / 1e9:.3f} to {own_ns.max() / 1e9:.3f} s, and those of "
+                f"No message of {self.detections.name} has the stamp of a frame. Its stamps run "
+                f"from {own_ns.min() / 1e9:.3f} to {own_ns.max() / 1e9:.3f} s, and those of "
                 f"{self.reference.name} from {stamps_ns[0] / 1e9:.3f} to {stamps_ns[-1] / 1e9:.3f} "
-                "s; give each answer the header of the message that it answers."
+                "s; make your node copy the header of each input message to its detections."
             )
         sidecar = self.catalogue.sidecar if self.is_3d else None
         offset_ns = sidecar.sync.offsets_ns.get(self.reference.name, 0) if sidecar else 0

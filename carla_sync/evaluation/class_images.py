@@ -69,7 +69,8 @@ def evaluate(
         raise BadInputError(
             f"{len(strays):,} predictions, such as {strays[0]}, are for no frame of {stream.name}; "
             f"name them as unpack does, from {min(truths, default='')} to "
-            f"{max(truths, default='')}, with the same matching options."
+            f"{max(truths, default='')}, and give the same synchronisation options as you gave "
+            "unpack."
         )
 
     def job(name: str) -> Callable[[], Array]:
@@ -82,7 +83,9 @@ def evaluate(
         on_progress(done / len(files))
     confusion[UNLABELLED] = 0
     if not confusion.any():
-        raise BadInputError(f"{stream} has no labelled pixel in these frames; predict others.")
+        raise BadInputError(
+            f"{stream} has no labelled pixel in these frames; give predictions for other frames."
+        )
     scores = _scores(confusion, names, stream, len(files), len(truths))
     write_new(folder / FILE_NAME, scores.json_text().encode())
     return scores
@@ -174,7 +177,7 @@ def _compare(truth: Array, file: Path, names: Mapping[int, str], error_map: Path
         )
     if predicted.shape != truth.shape:
         sizes = (" x ".join(map(str, image.shape[::-1])) for image in (predicted, truth))
-        sentence = "{} is {}, and the truth {}; resize it, by nearest neighbour."
+        sentence = "{} is {}, but the ground truth is {}; resize it by nearest neighbour."
         raise BadInputError(sentence.format(file, *sizes))
     errors = np.where(truth == UNLABELLED, IGNORED, np.where(truth == predicted, RIGHT, WRONG))
     write_new(error_map, encode_png(errors.astype(np.uint8)))

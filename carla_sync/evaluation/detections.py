@@ -254,8 +254,9 @@ def _warnings(scores: DetectionScores) -> Iterator[Note]:
     if scores.frames_without_answer:
         sentence = (
             f"{scores.frames_without_answer:,} of the {scores.frames:,} frames of "
-            f"{scores.reference} have no answer, so their objects count as missed. Launch with "
-            f"wait_for:={scores.topic}, or if the node follows another sensor, name that."
+            f"{scores.reference} got no detection message, so their objects count as missed. "
+            f"Launch with wait_for:={scores.topic}, or, if your node takes its stamps from another "
+            "sensor, make that sensor the reference topic."
         )
         yield Note("unanswered", sentence, (Option("reference"),))
     if unused := _only(scores.answers.left_out, ("no_frame", "duplicate_stamp")):
@@ -264,7 +265,10 @@ def _warnings(scores: DetectionScores) -> Iterator[Note]:
     if unused := _only(scores.frames_left_out, ("no_ground_truth", "no_pose")):
         yield Note("frames-left-out", f"Some frames were not scored: {_counted(unused)}.")
     if absent := [name for name in scores.detections if name not in scores.ap]:
-        sentence = f"No object is a {' or '.join(absent)}, so those detections are not in the mAP."
+        sentence = (
+            f"The ground truth has no {' or '.join(absent)}, so those detections are not in the "
+            "mAP."
+        )
         yield Note("absent-classes", sentence)
 
 

@@ -46,8 +46,8 @@ class ClockComparison:
             elif clocks.is_tai_shift(lead_ns):
                 message = (
                     f"Its clock is {_side(lead_ns)} the recorder's: the 37 s between TAI and UTC. "
-                    "Sensors that share it still pair; set the driver's PTP offset before using "
-                    "them with anything else."
+                    "Sensors that share this clock can still be synchronised with each other; set "
+                    "the driver's PTP offset before using them with anything else."
                 )
                 figures = {"offset_s": round(lead_ns / 1e9, 6), "cause": "tai-utc"}
                 yield warning("clock-offset", sensor.name, message, **figures)
@@ -152,7 +152,10 @@ class ClockComparison:
     def _drift_finding(self, sensor: TopicTiming) -> Finding | None:
         drift, against = clocks.drift(sensor.longest, self.anchor.longest), self.anchor.name
         if slip := self.slips[sensor.name]:
-            drift, against = clocks.fit_drift(*slip), f"{against}, judged by the gaps in pairs"
+            drift, against = (
+                clocks.fit_drift(*slip),
+                f"{against}, judged by the stamp differences of paired messages",
+            )
         elif len(self.sensors) == 1 and _is_drift(self.drifts[sensor.name], _MAX_DRIFT_PPB):
             drift, against = self.drifts[sensor.name], "the recorder's clock"
         if drift is None or not drift.is_significant:

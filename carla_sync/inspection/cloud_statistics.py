@@ -101,7 +101,7 @@ class CloudStatistics(ValueStatistics):
         if self._times_problem and not self._times and not self._is_simulated:
             message = (
                 f"It cannot be de-skewed, as {self._times_problem}; set the driver to take both "
-                "the header and the points from the sensor's clock."
+                "the header stamp and the per-point times from the sensor's clock."
             )
             yield warning("point-times", self.topic, message)
 

@@ -94,11 +94,13 @@ def _gaps(inspection: Inspection) -> Iterator[Html]:
     if histograms or constant:
         yield pages.heading("Gaps within pairs")
         yield pages.paragraph(
-            f"A gap is the nearest stamp minus that of {inspection.report.reference}."
+            f"For each message of {inspection.report.reference}, the gap is another topic's "
+            "nearest stamp minus that message's stamp."
         )
     if histograms:
         yield pages.plot(
-            partial(_histograms, histograms), "The gaps of the topics where they vary."
+            partial(_histograms, histograms),
+            "Histograms of the gaps, for the topics whose gap varies.",
         )
     if constant:
         yield pages.table(constant, ("topic with a steady gap", "min ms", "max ms"), figures=2)

@@ -101,8 +101,8 @@ class TopicTiming:
             message = (
                 f"The stamps jump {'forward' if step_ns > 0 else 'back'} by "
                 f"{abs(step_ns) / 1e9:,.3f} s, {at_s:,.1f} s into the bag{more}. Let the clock "
-                "settle before recording, and do not loop or reset the source; unpack never "
-                "matches across a jump back."
+                "settle before recording, and do not loop or reset the source; unpack never pairs "
+                "messages from opposite sides of a jump back."
             )
             figures = {"count": len(self.jumps), "step_s": step_ns / 1e9, "at_s": round(at_s, 3)}
             yield error("time-jump", self.name, message, **figures)

@@ -264,9 +264,9 @@ def _by_topic(catalogue: Catalogue, offsets_ns: Mapping[str, int]) -> dict[str, 
         exact = [topic for topic in (name, f"/{name}") if topic in known]
         topic = exact[0] if exact else find_stream(catalogue.streams.values(), name).topic
         if known[topic].stamps_ns is None:
-            raise BadInputError(f"{topic} has no header, so it has no stamps to move.")
+            raise BadInputError(f"{topic} has no header, so it has no stamps to add an offset to.")
         if topic in given:
-            raise BadInputError(f"Two offsets are for {topic}; give one.")
+            raise BadInputError(f"Two time offsets were given for {topic}; give one.")
         given[topic] = offset_ns
         if not exact:  # a sensor's name stands for each of its topics that it fits
             named = streams_named(catalogue.streams.values(), name)
@@ -289,7 +289,8 @@ def _by_topic(catalogue: Catalogue, offsets_ns: Mapping[str, int]) -> dict[str, 
                 continue
             if following.setdefault(topic, given[camera.topic]) != given[camera.topic]:
                 raise BadInputError(
-                    f"{topic} serves two cameras whose offsets differ; give it one of its own.",
+                    f"{topic} belongs to two cameras whose time offsets differ; give this topic an "
+                    "offset of its own.",
                     Option("offsets_ns"),
                 )
     return given | following

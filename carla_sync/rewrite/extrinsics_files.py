@@ -77,7 +77,10 @@ def _mount(
         )
     for sensor in catalogue.of_role(Role.IMU) if word == "vehicle" else ():
         if sensor.frame_id == other:
-            sentence = f"{sensor} has the frame {other}, so {path} also places it against {lidar}."
+            sentence = (
+                f"{sensor} has the frame {other}, so {path} also sets that sensor's transform to "
+                f"{lidar}."
+            )
             notes.append(Note("shared-frame", sentence))
     if word == "camera":
         other_from_lidar = _as_on_tf(read_extrinsics(path), other, catalogue)

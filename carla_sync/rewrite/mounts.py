@@ -97,7 +97,8 @@ def _changes_of_kits(
     """Returns the changes from Autoware sensor kit files, which list the links directly."""
     if others := [path for path in paths if path not in kits]:
         raise BadInputError(
-            f"{others[0]} cannot go with a sensor kit's file; rewrite once for each."
+            f"{others[0]} cannot be applied together with an Autoware sensor kit's file; run "
+            "`carla-sync rewrite` once for each."
         )
     changes = LinkChanges()
     for path, links in kits.items():
@@ -130,8 +131,8 @@ def _in_order(mounts: Sequence[Mount]) -> list[Mount]:
         ready = [m for m in waiting if m.fixed not in moved and moved.count(m.moved) == 1]
         if not ready:
             raise BadInputError(
-                f"{' and '.join(str(mount.path) for mount in waiting)} place one frame in two "
-                "ways; leave one of them out."
+                f"{' and '.join(str(mount.path) for mount in waiting)} give one tf frame two "
+                "different poses; leave one of them out."
             )
         done += ready
         waiting = [mount for mount in waiting if all(mount is not other for other in ready)]

@@ -52,7 +52,8 @@ def _moved(stamp_ns: int, offset_ns: int) -> int:
     if stamp_ns and not 0 <= stamp_ns + offset_ns < _LATEST_NS:
         raise BadInputError(
             f"An offset of {offset_ns / 1e9:g} s takes the stamp {stamp_ns / 1e9:.3f} s outside "
-            "the times that ROS has; check its sign, or move the other sensors the other way.",
+            "the range of ROS timestamps; check its sign, or give the other sensors the opposite "
+            "offset.",
             Option("offsets_ns"),
         )
     return stamp_ns and stamp_ns + offset_ns

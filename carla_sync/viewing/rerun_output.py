@@ -59,7 +59,9 @@ def rerun_viewer(
         environment.pop("FORCE_RERUN_ANALYTICS", None)
         opt_out = [program, "analytics", "disable"]
         if subprocess.run(opt_out, env=environment, capture_output=True).returncode:
-            raise CarlaSyncError(f"{program} cannot turn its usage data off; install Rerun again.")
+            raise CarlaSyncError(
+                f"{program} failed to turn off its usage analytics; install Rerun again."
+            )
         command = [program, *_VIEWER_OPTIONS]
         with subprocess.Popen(command, stdin=subprocess.PIPE, env=environment) as viewer:
             assert viewer.stdin

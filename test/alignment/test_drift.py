@@ -187,7 +187,7 @@ def test_with_no_poses_motion_may_be_the_cause(tmp_path, late_ms, severity):
     bag = record(tmp_path, 22, faults.TurnedCamera(0, pitch=1.5), duration=3)
     (found,) = findings(faults.restamped(bag, tmp_path / "copy", "rgb", late_ms, ["/tf"]))
     assert found["severity"] == severity
-    assert ("Motion between" in found["message"]) == bool(late_ms)
+    assert ("motion between" in found["message"]) == bool(late_ms)
 
 
 def test_a_recording_that_follows_its_camera_is_checked(tmp_path):

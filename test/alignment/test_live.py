@@ -204,7 +204,7 @@ def test_with_no_poses_a_turned_camera_is_a_warning(tmp_path):
             camera.examine()
     status = camera.status()
     assert (status.values["state"], status.level) == ("misaligned", 1)
-    assert "Motion between sweep and exposure" in status.message
+    assert "motion between the LiDAR's sweep and the camera's exposure" in status.message
     assert camera.correction is None
 
 

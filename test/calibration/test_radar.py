@@ -99,7 +99,7 @@ def test_a_mirrored_azimuth_is_refused(drive, tmp_path, name):
     ("keys", "cause"),
     [
         ({"fields": lambda _, rates: {"doppler": 3.6 * rates}}, "in m/s"),
-        ({"fields": lambda _, rates: {"doppler": 0 * rates}}, "not compensated"),
+        ({"fields": lambda _, rates: {"doppler": 0 * rates}}, "not ego-motion compensated"),
         ({"fields": lambda _, rates: {"rcs": rates}}, "no field for the range rate"),
         ({"heading_deg": 20}, "does not travel along its x axis"),
         ({"speed_scale": 1e-3}, "known to move"),

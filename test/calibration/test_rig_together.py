@@ -199,6 +199,7 @@ def test_a_bag_rewritten_with_the_rigs_own_output_needs_no_more_correction(tmp_p
     # The IMU's file says the same as the vehicle's, so it may be given too.
     command += ["--extrinsics", tmp_path / "first" / parts["imu"]["file"]]
     rewritten = run("rewrite", *(tmp_path / "new" if word == "NEW" else word for word in command))
-    assert rewritten.exit_code == 0 and "also places it" in rewritten.output, rewritten.output
+    assert rewritten.exit_code == 0, rewritten.output
+    assert "also sets that sensor's transform" in rewritten.output
     again, command = calibrate_rig(tmp_path / "new", tmp_path / "second")
     assert {one["outcome"] for one in again.values()} == {"kept"} and not command

@@ -309,7 +309,7 @@ def test_a_recorded_tracker_does_not_displace_the_ground_truth(road, tmp_path):
 
 REFUSED = {
     "no transform links": (lambda road: each_sweep(road, AHEAD, frame="velodyne"), ()),
-    "header of the message": (lambda road: each_sweep(road, AHEAD, late_ns=10**18), ()),
+    "header of each input message": (lambda road: each_sweep(road, AHEAD, late_ns=10**18), ()),
     "classes such as '2'": (lambda road: each_sweep(road, ("2", 1, (12, 0, 0))), ()),
     "not a finite number": (lambda road: each_sweep(road, ("car", 1, (np.nan, 0, 0))), ()),
     "could be": (lambda road: each_image(road, frame=""), ()),

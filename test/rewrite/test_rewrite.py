@@ -318,11 +318,11 @@ def test_what_cannot_hold_is_refused_and_leaves_nothing(tmp_path):
 
     bag, camera = car(tmp_path), given(tmp_path, "camera", 20, lidar_frame="lidar")
     assert "one of lidar, side_lidar" in refusal(bag, *given(tmp_path, "camera", 21))
-    assert "place one frame in two ways" in refusal(bag, *camera, *camera)
+    assert "give one tf frame two different poses" in refusal(bag, *camera, *camera)
     assert "needs exactly one of" in refusal(bag, *given(tmp_path, "radar", 22))
     assert "are 2 x 2" in refusal(bag, *lens_file(tmp_path / "lens.yaml", image_width=4))
     assert "has no header" in refusal(bag, "--offset", "/words=1")
-    assert "outside the times" in refusal(bag, "--offset", "/imu=-1800000000")
+    assert "outside the range of ROS timestamps" in refusal(bag, "--offset", "/imu=-1800000000")
     turning = [
         ("/tf", T0 + n * S, link(messages(), T0 + n * S, "mast", "camera", n)) for n in (0, 1)
     ]

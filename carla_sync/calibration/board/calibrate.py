@@ -189,6 +189,6 @@ def _warnings(
             SCALE_OPTIONS,
         )
     if given_m is not None and abs(solved.plate_size_m / given_m - 1).max() > 0.08:
-        seen = "The LiDAR sees a plate of {:.2f} x {:.2f} m; check the size that was given."
+        seen = "The LiDAR sees a plate of {:.2f} x {:.2f} m; check the board size that you gave."
         yield Note("plate-size", seen.format(*solved.plate_size_m), (Option("board_size"),))
     yield from undetermined_notes(solved.uncertainty, CAMERA_FRAME, _MORE_VIEWS)

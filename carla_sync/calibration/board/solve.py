@@ -108,7 +108,8 @@ def _detect(
     if view.image_size != (camera.width, camera.height):
         raise BadInputError(
             f"Image {view.name} is {view.image_size[0]}x{view.image_size[1]} and the intrinsics "
-            f"are for {camera.width}x{camera.height}; give this camera's.",
+            f"are for {camera.width}x{camera.height}; give the intrinsics of this camera at this "
+            "image size.",
             Option("intrinsics"),
         )
     pose = board_pose(camera, pattern, view.corners_px)

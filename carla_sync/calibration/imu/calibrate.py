@@ -112,19 +112,21 @@ def _require_a_result(fit: HandEyeFit, drive: Drive) -> None:
     offset = Option("offsets_ns", drive.suggested_offsets_ns or None)
     if (error_deg_s := math.degrees(fit.held_out_angular_rad_s)) > _MOST_TURN_ERROR_DEG_S:
         raise CarlaSyncError(
-            f"{names} disagree on the motion by {error_deg_s:.1f} degrees a second; check that "
-            "the gyroscope is in rad/s and that the LiDAR sees buildings or trees throughout, and "
-            f"give an offset if the clocks are over {MAX_OFFSET_S:g} s apart.",
+            f"{names} disagree on the angular velocity by {error_deg_s:.1f} degrees a second; "
+            "check that the gyroscope is in rad/s and that the LiDAR sees buildings or trees "
+            f"throughout, and give a time offset if the clocks are over {MAX_OFFSET_S:g} s apart.",
             offset,
         )
     if sum(weak.kind == "rotation" for weak in fit.uncertainty.undetermined) == 3:
         raise CarlaSyncError(
-            f"The motion of {names} determines no rotation; record a drive with turns and braking."
+            f"The drive does not determine the rotation between {names}; record a drive with turns "
+            "and braking."
         )
     if drive.suggested_offsets_ns and not fit.knows_offset:
         raise CarlaSyncError(
-            f"Receive times put {names} on different clocks, and the motion cannot tell; give "
-            "that offset, or one of 0 if the stamps are right.",
+            f"Receive times put {names} on different clocks, and the drive does not determine the "
+            "time offset; give the offset that the receive times suggest, or an offset of 0 if the "
+            "stamps are right.",
             offset,
         )
 

@@ -166,9 +166,9 @@ def _stretches(drive: Drive) -> list[Array]:
             found += np.array_split(run, max(round(span_s / _STRETCH_S), 1))
     if not found:
         raise BadInputError(
-            f"{drive.lidar} and {drive.imu} share no {_LEAST_STRETCH_S:g} s without a "
-            "gap; record a longer drive, or give an offset if `carla-sync inspect` finds them on "
-            "different clocks.",
+            f"{drive.lidar} and {drive.imu} never both have data for {_LEAST_STRETCH_S:g} s "
+            "without a gap; record a longer drive, or give a time offset if `carla-sync inspect` "
+            "finds them on different clocks.",
             Option("offsets_ns", drive.suggested_offsets_ns or None),
         )
 

@@ -123,7 +123,7 @@ def calibrate_rig(
                     supply_poses(paired, paired.chosen[Role.LIDAR], follow)
                     links = _camera_links(paired, cameras, options)
             except CarlaSyncError as error:
-                sentence = f"The cameras are not solved together. {error.sentence}"
+                sentence = f"The cameras are not refined against each other. {error.sentence}"
                 for part in filter(joint.placed_camera, parts):
                     part.warnings.append(Note("solved-alone", sentence, error.options))
         joint.solve(links)

@@ -36,8 +36,8 @@ def rig_page(rig: RigCalibration, worded: Callable[[Note], str], command: str) -
     to correct."""
     parts = [
         pages.paragraph(
-            f"Each sensor is calibrated against {rig.lidar}, and that against the vehicle. The "
-            "changes are from the recorded transforms, and each ± is the largest standard "
+            f"Each sensor is calibrated against {rig.lidar}, and that LiDAR against the vehicle. "
+            "The changes are from the recorded transforms, and each ± is the largest standard "
             "deviation of the three axes."
         ),
         pages.table(

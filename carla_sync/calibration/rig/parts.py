@@ -12,7 +12,7 @@ from carla_sync.geometry.transforms import Array
 from carla_sync.results import Result
 
 SensorKind = Literal["vehicle", "camera", "lidar", "imu", "radar"]
-_BY_ITSELF = " To start from a file, calibrate this sensor by itself."
+_BY_ITSELF = " To give an initial transform in a file, calibrate this sensor by itself."
 
 
 class RigPart(Result):

@@ -96,7 +96,10 @@ class JointCalibration:
             self._compare_with_road(road, solution.estimates[road])
         for part, other in product(self._without_result, self._parts.values()):
             if part.frame_id == other.frame_id and other.fits_on_tf and other.outcome != "kept":
-                sentence = f"It has the frame of {other.name}, and so moves with that result."
+                sentence = (
+                    f"It has the same tf frame as {other.name}, so that sensor's new transform "
+                    "moves it too."
+                )
                 part.warnings.append(Note("shared-frame", sentence))
 
     def _adopt(self, member: Member, estimate: Estimate, group: list[Member]) -> None:
@@ -146,14 +149,16 @@ class JointCalibration:
         )
         if link.kind == "view":
             sentence = (
-                f"What it shares of the view of {first.name} disagrees with the LiDAR by {apart}, "
-                "so the two are not solved together; check both cameras' intrinsics."
+                f"The overlap of its images with those of {first.name} gives a transform that is "
+                f"{apart} from the one found through the LiDAR, so the overlap is not used; check "
+                "both cameras' intrinsics."
             )
             self._parts[second].warnings.append(Note("views-disagree", sentence))
         elif second is self._poses:
             sentence = (
                 f"The result is {angle_deg(link.difference):.1f} degrees from the mount that "
-                f"{second.name} imply; if they came from this LiDAR, compute them again."
+                f"{second.name} imply; if those poses were computed from this LiDAR, compute them "
+                "again with the new mount."
             )
             self._vehicle.warnings.append(Note("poses-disagree", sentence))
         elif link.kind == "frame":
@@ -172,9 +177,10 @@ class JointCalibration:
         change = change_between(own.sensor_from_lidar, solved.sensor_from_lidar)
         if Uncertainty(own.covariance[:6, :6], unknown=["translation"]).rules_out(change):
             sentence = (
-                f"The frame {road.frame_id} is defined by the data in it, from "
-                f"{' and '.join(self._vehicle.solved_with)}. It is {angle_deg(change):.2f} degrees "
-                "from the axes that the road and the direction of travel give."
+                f"The frame {road.frame_id} takes its axes from "
+                f"{' and '.join(self._vehicle.solved_with)}, whose data is in that frame. They are "
+                f"{angle_deg(change):.2f} degrees from the axes that the road and the direction of "
+                "travel give."
             )
             self._vehicle.warnings.append(Note("frame-not-level", sentence))
 

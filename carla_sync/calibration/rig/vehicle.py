@@ -108,7 +108,8 @@ def calibrate_vehicle(
     if len(planes) < _LEAST_PLANES:
         raise CarlaSyncError(
             "The LiDAR sees too little of the road ahead and behind, or is tilted by over "
-            f"{_MOST_TILT_DEG:g} degrees from its recorded mount; put a rough one on tf."
+            f"{_MOST_TILT_DEG:g} degrees from its recorded mount; publish its approximate mount on "
+            "/tf_static."
         )
 
     def without(part: int) -> _Estimate:

@@ -120,7 +120,7 @@ def test_late_arrival_is_refused_where_the_motion_cannot_decide(level, tmp_path,
     monkeypatch.setattr(HandEyeFit, "knows_offset", False)
     result = run("calibrate", "imu", received_late(level, tmp_path), "-o", tmp_path / "imu.yaml")
     assert result.exit_code == 1
-    assert "the motion cannot tell" in result.output
+    assert "does not determine the time offset" in result.output
     assert not (tmp_path / "imu.yaml").exists()
 
 
@@ -137,7 +137,7 @@ def test_standing_still_gives_no_result(tmp_path):
     bag = faults.drive(tmp_path / "bag", sensor("lidar", NOISY), IMU, simulator=room, duration=4)
     result = run("calibrate", "imu", bag, "-o", tmp_path / "imu.yaml")
     assert result.exit_code == 1
-    assert "determines no rotation" in result.output
+    assert "does not determine the rotation" in result.output
     assert not (tmp_path / "imu.yaml").exists()
 
 
