@@ -91,6 +91,7 @@ setup(
             "pycocotools",
             "pypcd4>=1.3",
             "pytest>=7",
+            "pytest-xdist>=3.8",
         ],
         "lint": ["import-linter>=2.18", "mypy", "ruff", "types-PyYAML"],
     },
