@@ -188,6 +188,7 @@ def test_a_pair_that_cannot_be_used_is_explained_once(caplog, keys, options, pro
     assert camera.load(cloud[:30], image) is None and "bytes" in camera.problem
 
 
+@pytest.mark.slow
 def test_with_no_poses_a_turned_camera_is_a_warning(tmp_path):
     sensors, turned = (faults.lidar(), faults.camera(rate_hz=2)), faults.TurnedCamera(0, pitch=1.5)
     bag = faults.drive(tmp_path / "bag", *sensors, simulator=turned, duration=4, seed=22)

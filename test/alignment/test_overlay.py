@@ -61,6 +61,7 @@ def with_late_images(source, target, delay_ns):
     return target
 
 
+@pytest.mark.slow
 def test_a_clean_recording_is_aligned_as_a_bag_and_as_a_folder(drive, tmp_path):
     report = overlay(drive.folder, tmp_path / "out", *FEWER)
     entry = report["cameras"]["rgb"]
@@ -80,6 +81,7 @@ def test_a_clean_recording_is_aligned_as_a_bag_and_as_a_folder(drive, tmp_path):
     assert (again["verdict"], again["score_px"]) == ("aligned", report["score_px"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("delay_ms", [30, -30])
 def test_a_30_ms_delay_reads_as_timing_and_the_advice_cures_it(drive, tmp_path, delay_ms):
     late = with_late_images(drive.folder, tmp_path / "late", delay_ms * MS)
@@ -90,6 +92,7 @@ def test_a_30_ms_delay_reads_as_timing_and_the_advice_cures_it(drive, tmp_path, 
     assert overlay(late, tmp_path / "cured", "--offset", advice, *FEWER)["verdict"] == "aligned"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("turn_deg", [(1, 0, 0), (0, -1, 0), (0, 0, 1)])
 def test_a_degree_in_the_mount_reads_as_extrinsics(drive, tmp_path, turn_deg):
     file = extrinsics_file(tmp_path / "e.yaml", pose(rotvec_deg=turn_deg) @ true_mount(drive))
@@ -98,6 +101,7 @@ def test_a_degree_in_the_mount_reads_as_extrinsics(drive, tmp_path, turn_deg):
     assert report["cameras"]["rgb"]["turn_deg"] == pytest.approx(-np.array(turn_deg), abs=0.25)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("yaw_deg", "verdict"), [(2, "extrinsics"), (20, "undetermined")])
 def test_a_camera_that_is_knocked_late_in_the_drive_is_not_aligned(tmp_path, yaw_deg, verdict):
     sensors = sensor("rgb", VIEW, rate_hz=4), sensor("lidar", RAYS, rate_hz=4)
@@ -135,6 +139,7 @@ def test_an_overlay_with_no_point_on_it_is_an_error(drive, tmp_path):
     assert "No LiDAR point lands in any image" in said
 
 
+@pytest.mark.slow
 def test_at_one_speed_on_a_straight_road_the_data_cannot_tell(tmp_path):
     parked = [car(10 + i, straight(0, 10 + 7 * i, 4 if i % 2 else -5)) for i in range(8)]
     rig = make_rig(sensor("rgb", VIEW), sensor("lidar", RAYS), duration=1.5)
@@ -264,6 +269,7 @@ def test_only_what_the_camera_sees_is_drawn(tmp_path):
     assert near[2] > near[0] + 80 and far[0] > far[2] + 80
 
 
+@pytest.mark.slow
 def test_eight_frames_decide_only_if_each_agrees_and_they_rule_out_every_fault(drive, monkeypatch):
     def judged(rules_out_faults, **projection):
         monkeypatch.setattr(camera_frames, "rules_out_faults", lambda _: rules_out_faults)

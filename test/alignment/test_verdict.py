@@ -14,6 +14,7 @@ from support.data import public_data
 from support.drives import pose
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rig", "turn_deg"),
     [

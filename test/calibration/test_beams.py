@@ -22,6 +22,7 @@ def rms(values):
     return np.sqrt(np.mean(np.square(values)))
 
 
+@pytest.mark.slow
 def test_errors_fall_fivefold_on_a_swaying_drive(tmp_path):
     lidar = sensor("lidar", RAYS, sweep="raw", beam_errors=ERRORS)
     bag = faults.drive(tmp_path / "bag", lidar, simulator=faults.swaying(), duration=2, tick_hz=10)

@@ -44,6 +44,7 @@ def parameters(camera):
     return np.append(camera.k[(0, 1, 0, 1), (0, 1, 2, 2)], camera.d)
 
 
+@pytest.mark.slow
 def test_real_photos_give_the_published_focal_length(tmp_path):
     photos = public_data("checkerboard/opencv_left")
     published = re.search(
@@ -82,6 +83,7 @@ def test_every_image_of_a_folder_is_used_or_named(tmp_path):
     assert (result.exit_code, "pointcloud" in result.output) == (2, True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fisheye", [False, True])
 def test_the_lens_model_is_recognised_and_recovered(fisheye):
     views = made_views(fisheye, bearing_deg=55 if fisheye else 35)

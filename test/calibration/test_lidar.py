@@ -68,6 +68,7 @@ def test_a_start_45_degrees_and_30_cm_off_with_a_wrong_clock(drive, tmp_path):
     )
 
 
+@pytest.mark.quick
 def test_a_right_mount_is_not_called_improved(drive):
     found = calibrate_lidar(drive, lidar="side", to="top")
     assert apart(found.sensor_from_lidar, TRUTH)[0].max() < 0.1

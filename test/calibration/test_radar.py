@@ -174,6 +174,7 @@ def test_a_lidar_stands_in_for_missing_poses(without_poses, tmp_path):
     assert yaw_error_deg(calibrate_radar(without_poses, initial=start), BESIDE_LIDAR) < 0.2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("radar_off", [TEN_OFF, pose()], ids=["both wrong", "the LiDAR wrong"])
 def test_a_rig_and_its_rewrite_put_the_radar_right(without_poses, tmp_path, radar_off):
     files = {

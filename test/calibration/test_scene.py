@@ -265,6 +265,7 @@ def test_a_slow_start_with_a_rotated_camera_invents_no_time_offset(tmp_path):
     assert "time offset is undetermined" in printed
 
 
+@pytest.mark.quick
 def test_standing_still_gives_no_time_offset(tmp_path):
     bag = faults.drive(tmp_path / "bag", faults.lidar(), faults.camera(), autopilot=False)
     found, printed = calibrate("scene", bag, tmp_path / "out.yaml", "--frames", 5)

@@ -9,6 +9,7 @@ from support.boards import BOARD, calibrate, errors, run, true_transform
 from support.recordings import Recorded
 
 
+@pytest.mark.slow
 def test_both_calibrations_from_one_bag_of_a_moving_board(tmp_path):
     bag = tmp_path / "bag"
     collected = run(

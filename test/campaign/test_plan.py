@@ -48,6 +48,7 @@ REFUSED = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("text", "message"), REFUSED, ids=[message for _, message in REFUSED])
 def test_a_bad_file_is_refused_before_any_work(tmp_path, text, message):
     file = tmp_path / "campaign.yaml"

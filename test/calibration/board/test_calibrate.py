@@ -148,6 +148,7 @@ def test_a_pattern_off_the_middle_of_its_plate(tmp_path):
     assert_close(found, truth)
 
 
+@pytest.mark.quick
 def test_a_board_held_by_hand(tmp_path):
     hands = [Cuboid((0, y, 0), (0.03, 0.06, 0.05), "Pedestrians", (0, 0, 0)) for y in (-0.5, 0.5)]
     body = Cuboid((0.35, 0.1, -0.5), (0.12, 0.25, 0.9), "Pedestrians", (90, 60, 40))

@@ -47,6 +47,7 @@ def scan(rays, centre_m, turn, plate_m, rng):
     return rays * (ranges_m + rng.normal(0, 0.015, len(rays)))[:, None]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rays", "pattern", "plate_m", "distance_m", "on_floor"),
     [

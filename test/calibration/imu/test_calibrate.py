@@ -131,6 +131,7 @@ def test_another_clock_is_refused_with_the_offset_that_mends_it(level, tmp_path)
     assert "--offset /carla/ego_vehicle/imu=-1.5" in result.output
 
 
+@pytest.mark.quick
 def test_standing_still_gives_no_result(tmp_path):
     side = replace(wall(0), motion=standing(CarlaPose(0, 9, yaw=90)))
     room = scene(wall(10), wall(-12), side, ego=AT_REST)
@@ -141,6 +142,7 @@ def test_standing_still_gives_no_result(tmp_path):
     assert not (tmp_path / "imu.yaml").exists()
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(("imu_clock_s", "cause"), [(None, "no IMU"), (900, "--offset")])
 def test_bad_input_names_its_cause(tmp_path, imu_clock_s, cause):
     built, (stamps_ns, _) = messages(), steady(10, 5)
