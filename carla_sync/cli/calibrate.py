@@ -79,12 +79,19 @@ def scene(**options: Any) -> None:
     SOURCE is a bag or an unpacked folder of ordinary scenes. No initial transform is needed, but
     one is used if there is one. On a drive, this also finds the camera's time offset.
     """
+    from carla_sync.alignment.verdict import TIMING
     from carla_sync.calibration.scene import calibrate_scene
     from carla_sync.cli.calibration_summary import scene_lines
+    from carla_sync.dataset.sources.folder_frames import is_unpacked_folder
 
     job = partial(calibrate_scene, deskewing=deskewing_from(options))
     settings = "camera", "lidar", "initial", "max_frames", "rectified"
-    run_calibration("Finding edges", job, scene_lines, options, *settings)
+    result = run_calibration("Finding edges", job, scene_lines, options, *settings)
+    source, start = options["source"], result.start
+    corrects = result.is_clear and (not start or start.improved or start.verdict == TIMING)
+    if corrects and not options["as_json"] and not is_unpacked_folder(source):
+        fix = "rewrite", str(source), "-o", "NEW", "--extrinsics", str(options["output"])
+        click.echo(printable(f"To correct the bag: carla-sync {shlex.join(fix)}"))
 
 
 @command("carla-sync calibrate lidar drive.bag --lidar left --to top -o left.yaml")

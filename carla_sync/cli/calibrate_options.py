@@ -57,7 +57,7 @@ def run_calibration(
     lines: Callable[[_Result], Iterable[str]],
     options: dict[str, Any],
     *settings: str,
-) -> None:
+) -> _Result:
     """Runs a calibration, writes its file and prints its summary. `settings` names the options that
     are passed to `job` unchanged."""
     from carla_sync.calibration.results import (
@@ -79,6 +79,7 @@ def run_calibration(
         summary = f"{output}: {title}", "", *body, f"Overlays: {overlays_folder(output)}"
         click.echo("\n".join(map(printable, summary)))
     warn(result.warnings)
+    return result
 
 
 def number_or_nan(text: str) -> float:

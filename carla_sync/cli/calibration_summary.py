@@ -127,22 +127,26 @@ def scene_lines(result: SceneCalibration) -> Iterator[str]:
     start = result.start
     yield from _transform(result, f"{len(result.frames)} of {result.source_frames} frames")
     yield from _time_offset(result, "camera")
-    gap = (
-        f"Held-out LiDAR depth edges miss the image's edges by {result.held_out_edge_gap_px:.2f} px"
-    )
-    has_gap = start and math.isfinite(start.error)
-    yield f"{gap}, and initially by {start.error:.2f}" if start and has_gap else gap
+    gap = f"Gap between LiDAR and image edges (held out): {result.held_out_edge_gap_px:.2f} px"
+    if start and math.isfinite(start.error):
+        gap += f" after fitting, {start.error:.2f} px initially"
+        gap += _WITHIN_CHANCE if start.error_after < start.error and not start.improved else ""
+    yield gap
+    if len(result.frames) < result.source_frames:
+        yield "Unused frames exceed --frames, show no edges, or lack poses just before or after."
     if result.searched_all_orientations:
         yield "The camera's rotation was found by a search of all orientations."
     if start is None:
         return
     yield f"Verdict on the initial calibration: {start.verdict}. {start.reason}"
-    scores = f"held-out agreement {result.held_out_agreement:.1f} against {start.agreement:.1f}"
+    scores = (
+        f"edge agreement {result.held_out_agreement:.1f} against {start.agreement:.1f}; "
+        "higher is better, and chance gives 0"
+    )
     if not result.is_clear:
         yield f"The best fit is not significant ({scores}), so {start.source} is kept."
     elif not start.improved:
-        scores += _WITHIN_CHANCE if result.held_out_agreement > start.agreement else ""
-        yield f"The search found nothing better than {start.source} ({scores}), and keeps it."
+        yield f"No fit is significantly better than {start.source}, so it is kept ({scores})."
     else:
         kept = "" if result.translation_refined else " The initial translation is kept."
         yield f"This improves on {start.source} ({scores}).{kept}"

@@ -6,6 +6,7 @@ import sys
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -18,6 +19,7 @@ from carla_sync.files.text import printable, table
 from carla_sync.runtime import install_command, stop_on_signals
 
 if TYPE_CHECKING:
+    from carla_sync.campaign.plan import Plan
     from carla_sync.recording.manifest import Manifest, RunEntry
 
 _MAX_ROWS = 100
@@ -66,8 +68,9 @@ def campaign(
     warn(plan.warnings)
     if dry_run:
         runs = [{"name": run.name, "values": run.values} for run in plan.runs]
-        names = "\n".join(run.name for run in plan.runs)
-        click.echo(json.dumps({"runs": runs}, indent=2) if as_json else names)
+        click.echo(json.dumps({"runs": runs}, indent=2) if as_json else _listing(file, plan))
+        if not find_spec("distributed"):
+            raise _needs_dask("it is not installed")
         return
     if output is None:
         raise BadInputError("A campaign needs a folder; give -o DIR, or --dry-run.")
@@ -76,9 +79,7 @@ def campaign(
     try:
         from carla_sync.campaign.runner import run_campaign
     except ImportError as error:
-        raise CarlaSyncError(
-            f"Campaigns need dask ({error}); run {install_command('campaign')}."
-        ) from None
+        raise _needs_dask(str(error)) from None
 
     stop, total = stop_on_signals(), len(plan.runs)
     with progress_bar("Recording", total) as show:
@@ -96,6 +97,19 @@ def campaign(
         raise CarlaSyncError(
             f"{left:,} of {total:,} runs in {output} are unfinished; repeat the command to resume."
         )
+
+
+def _needs_dask(cause: str) -> CarlaSyncError:
+    return CarlaSyncError(f"Campaigns need dask ({cause}); run {install_command('campaign')}.")
+
+
+def _listing(file: Path, plan: "Plan") -> str:
+    rows = [
+        (run.name, " ".join(f"{key}={value}" for key, value in run.values.items()))
+        for run in plan.runs
+    ]
+    title = f"{file} is valid, and has {len(rows):,} run{'s' * (len(rows) != 1)}."
+    return f"{printable(title)} Nothing was recorded.\n\n{table(rows, ('run', 'values'))}"
 
 
 def _summary(folder: Path, manifest: "Manifest") -> str:

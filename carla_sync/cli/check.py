@@ -17,11 +17,15 @@ if TYPE_CHECKING:
     from carla_sync.simulation.audit import RigAudit, SensorAudit
 
 _TEXT_COLUMNS = 86
+# A camera has dozens of attributes. Of those left at their defaults, only these are shown.
+_VIEW_ATTRIBUTES = ("image_size_x", "image_size_y", "fov")
 
 
 @command("carla-sync check nuscenes --plot coverage.png")
 @click.argument("rig_source", metavar="RIG")
-@click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
+@click.option(
+    "--json", "as_json", is_flag=True, help="Print the report as JSON, with every attribute."
+)
 @click.option(
     "--plot",
     type=Path,
@@ -63,27 +67,41 @@ def _lines(report: "RigAudit") -> Iterator[str]:
 
 def _summary(report: "RigAudit") -> Iterator[str]:
     scenario, sync = report.scenario, report.sync
+    caveat = ", but see the warnings below" if report.warnings else ""
+    yield f"{printable(scenario.id)}: the rig is valid{caveat}"
     yield (
-        f"{printable(scenario.id)}: {scenario.duration:g} s at {scenario.tick_hz:g} ticks a "
-        f"second, matched to {sync.reference} within {sync.threshold_ms:g} ms"
+        f"Run: {scenario.duration:g} s at {scenario.tick_hz:g} ticks a second, matched to "
+        f"{sync.reference} within {sync.threshold_ms:g} ms"
     )
     yield f"Disk: up to {report.disk_mb_per_minute:,.0f} MB a minute before compression"
     if renders := report.renders_per_s:
         yield (
-            f"Renders: {renders:g} a simulated second for {report.images_per_s:g} recorded "
-            f"images, {renders / report.images_per_s:.1f} to 1"
+            f"GPU load: CARLA renders {renders:g} images a simulated second, of which "
+            f"{report.images_per_s:g} are recorded"
         )
+        if renders > report.images_per_s:
+            yield "  Cameras render on every tick, and ground truth can add hidden depth cameras."
     for family, found in report.coverage.items():
         overlaps, blind = (
-            ", ".join(f"{start:g} to {end:g}" for start, end in sectors) or "none"
+            ", ".join(_sector(*sector) for sector in sectors) or "none"
             for sectors in (found.overlaps_deg, found.blind_deg)
         )
         covered = f"{found.covered_deg:g} degrees"
         yield f"Coverage, {family}: {covered}; overlaps {overlaps}; blind {blind}"
+    if any(found.overlaps_deg or found.blind_deg for found in report.coverage.values()):
+        yield "  Directions are degrees of yaw: 0 is ahead, 90 is right and -90 is left."
     yield from (f"Warning: {warning.sentence}" for warning in report.warnings)
 
 
+def _sector(start_deg: float, end_deg: float) -> str:
+    if end_deg > 180:
+        return f"{start_deg:g} through the rear to {end_deg - 360:g}"
+    return f"{start_deg:g} to {end_deg:g}"
+
+
 def _rows(sensor: "SensorAudit") -> Iterator[tuple[str, str]]:
+    from carla_sync.rig.attributes import ATTRIBUTES
+
     place = "fixed in the world at" if sensor.attach_to == "world" else "mount"
     yield place, " ".join(f"{name}={value:g}" for name, value in sensor.mount.items())
     if sensor.type.is_event:
@@ -104,11 +122,14 @@ def _rows(sensor: "SensorAudit") -> Iterator[tuple[str, str]]:
         )
         yield "sweep", sweep
     elif sensor.rays_per_tick is not None:
-        yield "rays", f"{sensor.rays_per_tick:,} a tick, and so a message"
-    yield "attributes", " ".join(f"{name}={value}" for name, value in sensor.attributes.items())
-    by_release: dict[str, list[str]] = {}
-    for name, defaults in sensor.carla_defaults_that_differ.items():
-        for release in defaults.keys() - {"0.9.15"}:
-            by_release.setdefault(release, []).append(f"{name}={defaults[release]}")
-    for release, settings in sorted(by_release.items()):
-        yield f"on {release}", f"CARLA's own defaults differ: {' '.join(settings)}"
+        yield "rays", f"{sensor.rays_per_tick:,} in each message"
+    shown = [
+        f"{name}={value}"
+        for name, value in sensor.attributes.items()
+        if not sensor.type.is_camera
+        or name in _VIEW_ATTRIBUTES
+        or value != ATTRIBUTES[sensor.type][name].default
+    ]
+    if hidden := len(sensor.attributes) - len(shown):
+        shown.append(f"and {hidden} more at their defaults (see --json)")
+    yield "attributes", " ".join(shown)

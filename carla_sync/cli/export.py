@@ -186,9 +186,15 @@ def _lines(folder: Path, summary: "ExportSummary") -> Iterator[str]:
     total = sum(bag.samples for bag in summary.bags)
     layout = f"{summary.format} {summary.version or ''}".rstrip()
     yield printable(f"{folder}: {total:,} samples as {layout}")
-    if summary.splits:
-        unit = "Scenes" if summary.format == "nuscenes" else "Samples"
-        yield f"{unit}: {', '.join(f'{n:,} in {name}' for name, n in summary.splits.items())}"
+    splits = summary.splits
+    if splits and summary.format == "nuscenes":
+        yield "A sample is a key frame, taken every half second. Other messages become sweeps."
+        yield f"Scenes: {splits['custom_train']:,} in train, {splits['custom_val']:,} in val"
+    elif splits:
+        training, validation = splits.get("train", 0), splits.get("val", 0)
+        rest = total - training - validation
+        neither = f", {rest:,} in neither" if rest else ""
+        yield f"Samples: {training:,} in train, {validation:,} in val{neither}"
     bags = summary.bags
     title = bags[0].bag if len(bags) == 1 else f"{len(bags):,} bags"
     yield from ("", table(_account_rows(bags), (title, "exported", "left out")), "")

@@ -110,16 +110,18 @@ def _inspect(
 
 
 def _lines(report: "BagReport") -> Iterator[str]:
-    from carla_sync.inspection.tables import all_clear, headline, mount_rows, tables
+    from carla_sync.inspection.tables import OTHER_CLOCK, all_clear, headline, mount_rows, tables
 
     yield f"{printable(report.bag)}: {worded(headline(report))}"
-    for title, columns, rows, figures in tables(report):
-        yield from ("", printable(title), indent(table(rows, columns, figures), "  "))
-    if mounts := list(mount_rows(report)):
-        yield from ("", "Camera mounts")
-    for _, words, camera, reason in mounts:
-        yield from map(printable, (f"  {words}: {camera}", f"    {reason}"))
     yield from ("", "Findings" if report.findings else all_clear(report))
     for finding in report.findings:
         title = f"  {finding.severity}: {finding.code} {finding.topic or ''}".rstrip()
         yield from map(printable, (title, f"    {finding.message}"))
+    if mounts := list(mount_rows(report)):
+        yield from ("", "Camera mounts")
+    for _, words, camera, reason in mounts:
+        yield from map(printable, (f"  {words}: {camera}", f"    {reason}"))
+    for title, columns, rows, figures in tables(report):
+        yield from ("", printable(title), indent(table(rows, columns, figures), "  "))
+        if any(row[-1] == OTHER_CLOCK for row in rows):
+            yield f"  {OTHER_CLOCK}: the stamps are over 10 s from the times of receipt."

@@ -75,7 +75,7 @@ def overlay(
     else:
         pictures = sum(len(camera.frames) for camera in report.cameras.values())
         drawn = f"{pictures:,} picture{'s' * (pictures != 1)}, not checked"
-        outcome = f"{report.verdict}\n\n{_scores(report)}\n" if check else drawn
+        outcome = f"{report.verdict}\n\n{_scores(report)}" if check else drawn
         click.echo(f"{printable(str(output))}: {outcome}")
         click.echo("\n".join(map(printable, _remarks(report))))
     if not any(camera.has_points for camera in report.cameras.values()):
@@ -94,7 +94,8 @@ def _scores(report: "AlignmentReport") -> str:
         verdict = camera.verdict if camera.checked else "not checked"
         rows.append((name, verdict, len(camera.frames), *cells))
     header = "camera", "verdict", "frames", "score px", "still", "moving", "std dev"
-    return table(rows, header, figures=5)
+    legend = "Lower is better. Still and moving score the frames where the vehicle stands or moves."
+    return f"{table(rows, header, figures=5)}\n\n{legend}"
 
 
 def _remarks(report: "AlignmentReport") -> Iterator[str]:
@@ -104,10 +105,11 @@ def _remarks(report: "AlignmentReport") -> Iterator[str]:
         if offset_s := camera.suggested_offset_s:
             (flag,) = flags(Option("offsets_ns", {camera.topic: round(offset_s * 1e9)}))
             yield f"{name}: to correct the time, give {flag} with the bag."
-        if (objects := camera.moving_objects) and objects.sightings:
+        if (objects := camera.moving_objects) and objects.over_limit:
             yield (
-                f"{name}: {objects.over_limit:,} of {objects.sightings:,} sightings of "
-                f"moving objects are off by more than {objects.limit_px:g} px."
+                f"{name}: a moving object's points are over {objects.limit_px:g} px off it in "
+                f"{objects.over_limit:,} of {objects.sightings:,} cases. Its own motion can cause "
+                "that, even with a correct calibration."
             )
         if reasons := ", ".join(f"{n:,} {reason}" for reason, n in camera.left_out.items()):
             yield f"Left out of {name}: {reasons}"

@@ -133,7 +133,7 @@ def _intensity_scale(stream: Stream, clouds: Iterable[Array]) -> IntensityScale:
     if low == top:
         return IntensityScale()
     full = 1 if top <= 1 else 255 if top <= 255 else 2 ** int(top).bit_length()
-    sentence = f"{stream.name}: intensity is read as {low:g} to {full:g}."
+    sentence = f"{stream.name}: intensities from {low:g} to {full:g} fill the output's range."
     return IntensityScale(low, full, (Note("intensity-scale", sentence),))
 
 

@@ -133,12 +133,15 @@ def _cut(frames: AlignedFrames, share: float) -> FrameSides:
     first = len(frames) - max(held_out(len(frames), share), 1)
     gap_s = np.clip(_GAP_SHARE * elapsed_s[-1], _LEAST_GAP_S, _MOST_GAP_S)
     is_training = elapsed_s[:first] <= elapsed_s[first] - gap_s + 1e-9
-    cause = f"is too short to leave {gap_s:g} s between training and validation"
+    cause = f"the only bag is too short to leave {gap_s:g} s between training and validation"
     if is_training.any() and None not in stamps_ns:
         is_training &= ~_on_the_path(frames, times_ns[:first], times_ns[first:])
-        cause = f"stays within {_SAME_PLACE_M:g} m of where its last frames are"
+        cause = (
+            "the vehicle covers too little ground: all earlier frames are within "
+            f"{_SAME_PLACE_M:g} m of its last ones"
+        )
     if not is_training.any():
-        sentence = f"There is no validation set, as the only bag {cause}; add another drive."
+        sentence = f"There is no validation set, as {cause}. Record for longer, or add a drive."
         return FrameSides(["train"] * len(frames), [Note(NO_VALIDATION, sentence)])
     sides: list[Side | None] = ["train" if kept else None for kept in is_training]
     return FrameSides([*sides, *[SIDES[1]] * (len(frames) - first)], [])

@@ -155,7 +155,10 @@ def find_stream(streams: Iterable[Stream], wanted: str, kind: Kind | None = None
         raise BadInputError(f"{wanted} could mean {_listed(found)}; give one of them in full.")
     if not found:
         what = f"{kind.value} stream" if kind else "sensor"
-        raise BadInputError(f"There is no {what} {wanted}; there are: {_listed(among)}.")
+        # A recording's sensor ids are parts of their topics, and are what users type.
+        names = (s.name if f"/{s.name}/" in f"{s.topic}/"[1:] else str(s) for s in among)
+        known = ", ".join(dict.fromkeys(names)) or "none"
+        raise BadInputError(f"There is no {what} {wanted}; there are: {known}.")
     return found[0]
 
 

@@ -169,7 +169,7 @@ class BagExport:
         if gap := sides.count(None):
             self.note(
                 "split-gap",
-                f"{gap:,} frames near the validation frames are left out of training.",
+                f"{gap:,} frames are left out of training, as they resemble the validation frames.",
             )
         return sides
 

@@ -138,9 +138,11 @@ class ClockComparison:
             cause, text = "tai-utc", "the 37 s between TAI and UTC, from the driver's PTP offset"
         elif np.median(sensor.stamps_ns) < _FIRST_DATE_NS < np.median(self.anchor.stamps_ns):
             cause, text = "boot-clock", "it counts from boot"
+        elif np.median(self.anchor.stamps_ns) < _FIRST_DATE_NS < np.median(sensor.stamps_ns):
+            text = "its stamps are dates, while theirs count from a boot or a simulation's start"
         fit = self.drifts[sensor.name]
         message = (
-            f"Its clock is {_side(offset_ns)} the others': {text}. Correct the driver's time "
+            f"Its clock is {_side(offset_ns)} the others': {text}. Give all the drivers one time "
             "source, or give an offset to unpack or `carla-sync rewrite`; the transport delay "
             "stays unknown."
         )

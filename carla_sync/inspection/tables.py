@@ -11,6 +11,8 @@ from carla_sync.inspection.report import BagReport, ComparedSensors, TopicReport
 from carla_sync.sync.clocks import SAME_CLOCK_NS
 
 DIFFERS = "differs"
+# Shown in place of a latency that is too large to be one.
+OTHER_CLOCK = "other clock"
 
 
 class TextTable(NamedTuple):
@@ -23,7 +25,7 @@ class TextTable(NamedTuple):
 
 def headline(report: BagReport) -> Note:
     """Returns the report's first line, which suggests a threshold only if that gains frames."""
-    text = f"{report.messages:,} messages over {report.duration_s:,.1f} s."
+    text = f"{report.messages:,} messages over {report.duration_s:,.1f} s of log time."
     if not report.needs_threshold or not (threshold_ms := report.suggested_threshold_ms):
         return Note("headline", text)
     text += f" At these rates, a larger threshold matches more frames of {report.reference}."
@@ -74,15 +76,15 @@ def tables(report: BagReport) -> list[TextTable]:
 def _number(value: str | float | None) -> str:
     if value is None or isinstance(value, str):
         return value or "-"
-    # Adding zero turns -0 into 0.
-    return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value + 0.0:.4g}"
+    # Rounding hides floating-point dust such as 6e-17, and adding zero turns -0 into 0.
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{round(value, 15) + 0.0:.4g}"
 
 
 def _timing_row(name: str, topic: TopicReport) -> tuple[str, ...]:
     figures = topic.count, topic.rate_hz, topic.jitter_ms, topic.missing, topic.longest_step_ms
     latency_ms = topic.latency_ms.median if topic.latency_ms else None
     on_another_clock = latency_ms and abs(latency_ms) * 1e6 > 10 * SAME_CLOCK_NS
-    return name, *map(_number, figures), "other clock" if on_another_clock else _number(latency_ms)
+    return name, *map(_number, figures), OTHER_CLOCK if on_another_clock else _number(latency_ms)
 
 
 def _range_cells(values: ValueRange) -> tuple[str, ...]:

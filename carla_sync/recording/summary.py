@@ -29,7 +29,7 @@ def summarise(folder: Path, sidecar: Sidecar) -> str:
             lines.append(
                 f"{sensor_id}: {found['points']:,} points from {found['rays_cast']:,} rays cast "
                 f"({found['points'] / found['rays_cast']:.0%}); "
-                f"{found.get('dropped_off_points', 0):,} dropped off, "
+                f"{found.get('dropped_off_points', 0):,} removed by the LiDAR's drop-off model, "
                 f"{found['invalid_points']:,} invalid"
             )
     if (wall_s := sidecar.wall_time_sec) and wall_s.total:

@@ -81,7 +81,10 @@ def plot_coverage(rig: Rig, file_format: str) -> bytes:
         axes.set(
             xlim=limits, ylim=limits, aspect="equal", xlabel="y, right (m)", ylabel="x, forward (m)"
         )
-        axes.set_title(f"{family}: {found.covered_deg:g}° covered")
+        axes.set_title(
+            f"{family}: {found.covered_deg:g}° covered\n"
+            f"Every view is drawn {_VIEW_M:g} m long, whatever its range."
+        )
         axes.legend(
             handles=legend, loc="upper center", bbox_to_anchor=(0.5, -0.12), ncol=2, fontsize=8
         )

@@ -110,7 +110,7 @@ def test_a_true_start_is_kept(kitti, tmp_path):
     start = start_file(tmp_path / "start.yaml", truth)
     found, printed = calibrate("scene", folder, tmp_path / "out.yaml", *start)
     assert not found["start"]["improved"]
-    assert "nothing better" in printed
+    assert "No fit is significantly better" in printed
     assert np.allclose(found["camera_from_lidar"], truth, atol=1e-6)
     assert len(list((tmp_path / "out_overlays").iterdir())) == 2
 

@@ -115,6 +115,14 @@ def test_a_map_name_stays_text(tmp_path):
     assert all(run["name"].replace("_", "").isalnum() and len(run["name"]) <= 100 for run in runs)
 
 
+def test_a_dry_run_lists_the_values_and_fails_without_dask(tmp_path, monkeypatch):
+    monkeypatch.setattr("carla_sync.cli.campaign.find_spec", lambda name: None)
+    file = write_campaign(tmp_path, servers=["a"], matrix={"seed": [4, 7]})
+    result = CliRunner().invoke(main, ["campaign", str(file), "--dry-run"])
+    assert "2 runs" in result.output and "seed=7" in result.output
+    assert result.exit_code == 1 and "Campaigns need dask" in result.output
+
+
 def test_only_what_shapes_the_data_tells_campaigns_apart(tmp_path):
     def fingerprint(**keys):
         keys = {"servers": ["a"], "matrix": {"seed": [1, 2]}} | keys

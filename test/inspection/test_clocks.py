@@ -40,6 +40,12 @@ def test_a_free_running_camera_is_not_drift(tmp_path):
     assert inspected(bag)["findings"] == []
 
 
+def test_a_sensor_with_dates_is_not_blamed_for_the_others_boot_clock(tmp_path):
+    since_boot_ns = 52 * S + np.arange(20) * 100 * MS
+    streams = {LIDAR: (since_boot_ns + T0, since_boot_ns), CAMERA: (since_boot_ns,) * 2}
+    assert "its stamps are dates" in only_finding(tmp_path, drive(streams))["message"]
+
+
 def test_the_ouster_imu_is_on_a_boot_clock():
     (finding,) = inspected(public_data("bags/ouster_os1_ros1_profile.mcap"))["findings"]
     assert (finding["topic"], finding["cause"]) == ("/os1_cloud_node/imu", "boot-clock")

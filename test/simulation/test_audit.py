@@ -37,6 +37,13 @@ def test_overlaps_and_blind_sectors():
     }
 
 
+def test_the_text_gives_directions_as_yaw_and_omits_a_cameras_defaults(tmp_path):
+    camera = sensor("rgb", {"fov": 100, "iso": 400})
+    printed = check(write_rig(tmp_path / "rig.yaml", camera)).stdout
+    assert "blind 50 through the rear to -50" in printed
+    assert "fov=100" in printed and "iso=400" in printed and "gamma" not in printed
+
+
 def test_disk_per_minute():
     rig = make_rig(sensor("rgb", {"image_size_x": 1000, "image_size_y": 1000}, rate_hz=10))
     assert audit(rig).disk_mb_per_minute == pytest.approx(3 * 600, rel=0.001)
@@ -68,7 +75,7 @@ def test_a_bad_rig_exits_with_2(tmp_path):
 
 
 def test_renders_count_the_hidden_depth_cameras_and_every_tick():
-    assert "Renders: 240 a simulated second for 72 recorded images" in check("nuscenes").stdout
+    assert "240 images a simulated second, of which 72 are recorded" in check("nuscenes").stdout
     # One view: they share a hidden depth camera, and only the timer spares renders.
     cameras = [sensor("rgb", {"sensor_tick": 0.2}), sensor("instance", rate_hz=10)]
     report = audit(make_rig(*cameras, sensor("imu", rate_hz=100)))
@@ -87,5 +94,5 @@ def test_a_clock_offset_counts_in_the_gap_and_a_lens_in_the_coverage():
 
 def test_the_summary_comes_before_the_sensors():
     summary, first_sensor, *_ = check("nuscenes").stdout.split("\n\n")
-    assert all(word in summary for word in ("Disk:", "Renders:", "Coverage,"))
+    assert all(word in summary for word in ("the rig is valid", "Disk:", "GPU load:", "Coverage,"))
     assert "(sensor." in first_sensor and "(sensor." not in summary

@@ -291,7 +291,8 @@ class Projector:
 def _motion_note(tree: TransformBuffer) -> Note:
     if track := tree.track:
         child = track.child or "the LiDAR"
-        return Note("motion", f"Motion is that of {child} in {track.parent}, from {track.topic}.")
+        poses = f"the poses of {child} in {track.parent}, from {track.topic}"
+        return Note("motion", f"Motion was compensated with {poses}.")
     return Note("no-motion", f"Motion was not compensated: {why_no_poses(tree)}.")
 
 

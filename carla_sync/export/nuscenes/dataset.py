@@ -69,7 +69,10 @@ class NuscenesExporter:
         self._names = {side: scene_names(side) for side in SIDES}
         self._require_names(Counter(side for _, side in split.bags))
         if split.share and len(split.bags) == 1:
-            sentence = "There is no validation set, as one bag is one scene; add another drive."
+            sentence = (
+                "There is no validation set, as nuScenes splits by scene and one bag is one scene. "
+                "If you need one, export several drives together."
+            )
             split.warnings.append(Note(NO_VALIDATION, sentence))
         self._folder, self._projection = folder, projection
         self._is_cut = matching.start_ns > 0, matching.end_ns is not None

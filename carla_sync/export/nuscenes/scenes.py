@@ -176,7 +176,11 @@ class SceneWriter:
             if channel.name != stream:
                 bag.note("channel", f"{stream} is {channel.name}.")
         if summary.location:
-            bag.note("location", f"The map is in maps/expansion/{summary.location}.json.")
+            sentence = (
+                f"The map is in maps/expansion/{summary.location}.json, because the devkit "
+                "accepts only the names of its own four maps."
+            )
+            bag.note("location", sentence)
             bag.note("lidar-axes", f"{LIDAR_TOP} has x to the right and y ahead, as in nuScenes.")
         if self._origin_m.any():
             bag.note("origin", f"Positions are relative to {summary.origin_m} in the bag's world.")

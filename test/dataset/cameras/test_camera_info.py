@@ -282,5 +282,5 @@ def test_an_ordinary_bag_gets_no_finding_and_no_remark(tmp_path):
     bag = drive.write(tmp_path)
     assert codes(bag) == set()
     notes = drives.overlay(bag, tmp_path / "out")["notes"]
-    assert notes[0] == "Motion is that of base_link in odom, from /tf."
+    assert notes[0] == "Motion was compensated with the poses of base_link in odom, from /tf."
     assert all("no point times" in note for note in notes[1:])
