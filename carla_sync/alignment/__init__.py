@@ -1,1 +1,1 @@
-"""Measures how well a LiDAR's edges meet a camera's, and searches for the best correction."""
+"""Measures how well a LiDAR's edges line up with a camera's, and corrects their calibration."""

@@ -1,6 +1,6 @@
 """Checks a fit by the mutual information of LiDAR intensity and image brightness.
 
-The search never optimises this measure, so a fit that meets edges by chance does no better here
+The search never optimises this measure, so a fit whose edges line up by chance does no better here
 than any other.
 """
 
@@ -21,8 +21,8 @@ _LEAST_SPREAD = 1e-6
 
 
 def brightness_deviations(observations: Sequence[Observation], correction: Array) -> float:
-    """Returns by how many standard deviations the mutual information exceeds that of points which
-    are deliberately misplaced."""
+    """Returns by how many standard deviations the mutual information of LiDAR intensity and image
+    brightness exceeds its value when the points are deliberately misplaced."""
     shifts_deg = np.vstack([(0, 0), CHANCE_SHIFTS_DEG])
     nats = np.sum([_information(one, correction, shifts_deg) for one in observations], axis=0)
     return float((nats[0] - np.median(nats)) / max(nats.std(), _LEAST_SPREAD))

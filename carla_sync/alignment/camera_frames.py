@@ -33,7 +33,8 @@ JUDGED_FRAMES = 24
 _FIRST_FRAMES, _MISTAKE_FRAMES = 8, 4
 # A frame is suspect if the calibration keeps less than this share of its best score.
 _KEPT_SHARE = 0.85
-# From further away, the outlines of round things lie elsewhere.
+# A neighbouring sweep must be this near in time. From further along the road, the LiDAR sees the
+# outlines of round things in other places.
 _NEIGHBOUR_NS = 250_000_000
 # The two usual mistakes in a transform put the points too far off for any search.
 _MISTAKES: dict[str, Callable[[Array], Array]] = {
@@ -51,8 +52,8 @@ def is_suspect(observation: Observation) -> bool:
 
 
 def _evenly_in_time(indices: list[int], count: int) -> list[int]:
-    """Picks frames with gaps as equal as possible. Those that were chosen for their speed crowd
-    together, so taking every third could leave a long stretch unseen."""
+    """Picks frames with gaps as equal as possible. The frames that were chosen for the vehicle's
+    speed crowd together in time, so taking every third one could leave a long stretch unseen."""
     picked: set[int] = set()
     for target in np.linspace(indices[0], indices[-1], count):
         picked.add(min((abs(i - target), i) for i in indices if i not in picked)[1])
@@ -67,7 +68,7 @@ class CameraFrames:
         self.indices = [index for index, frame in enumerate(frames) if camera in frame.captures]
         # How well the translation of the projector's mount is known.
         self.position_deviation_m = TAPE_MEASURE_M
-        # Why a frame could not be loaded, for the first such.
+        # The error of the first frame that could not be loaded.
         self.problem: BadInputError | None = None
 
     def keep_near(self, times_ns: Array) -> None:
@@ -84,7 +85,8 @@ class CameraFrames:
         may_stop_early: bool = False,
     ) -> tuple[Judgement, dict[int, Observation]]:
         """Returns the verdict on the calibration, and the frames that it rests on. With
-        `may_stop_early`, a few frames decide if each agrees and they rule out every fault."""
+        `may_stop_early`, it stops after the first few frames if each fits the calibration and
+        together they rule out every fault."""
         chosen = self._choose(count)
         may_stop_early &= len(chosen) > _FIRST_FRAMES
         first = _evenly_in_time(chosen, _FIRST_FRAMES) if may_stop_early else []
@@ -149,7 +151,8 @@ class CameraFrames:
         return {index: one for index, one in zip(loaded, found, strict=True) if has_edges(one)}
 
     def _sweep_for(self, index: int, delay_ns: int) -> int:
-        """Returns the frame whose sweep is nearest to this one's image, once that has its delay."""
+        """Returns the index of the frame whose sweep is nearest in time to this frame's image,
+        after `delay_ns` is added to the image's time."""
         image_ns = (time_ns_of(self.frames[index].captures[self.camera]) or 0) + delay_ns
 
         def gap_ns(other: int) -> int:
@@ -178,8 +181,13 @@ class CameraFrames:
                     yield Neighbour(self.projector.sweep(frame), inverse(own) @ other)
 
     def _choose(self, count: int) -> list[int]:
-        """Chooses the frames to judge: half spread over the drive and half over its speeds, which
-        is what tells a wrong time from a wrong mount. Any poses must cover the longest delay."""
+        """Chooses the frames to judge: half spread over the drive and half over the vehicle's
+        speeds.
+
+        A wrong time offset shows more at speed and a wrong mount does not, so a range of speeds
+        tells them apart. If most frames have poses for every delay that is searched, only those are
+        used.
+        """
         candidates, speeds_m_s = spread(self.indices, 4 * count), {}
         delays = np.outer((-MAX_DELAY_S, MAX_DELAY_S), np.eye(7)[-1])
         for index in candidates:

@@ -43,7 +43,8 @@ def angle_deg(correction: Array) -> float:
 
 
 class NoMount(BadInputError):
-    """Raised when the camera is on a joint that has no pose at that time."""
+    """Raised when a camera is on a moving joint, and tf has no transform for that joint at the
+    image's time."""
 
 
 class Velocity(NamedTuple):

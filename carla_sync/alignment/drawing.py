@@ -21,7 +21,8 @@ _FONT = cv2.FONT_HERSHEY_SIMPLEX
 
 
 def surroundings(frames: AlignedFrames, lidar_frame: str, sweep: Sweep) -> Array:
-    """Gives a sweep's N x 3 points without those on the vehicle, if a recording gives its box."""
+    """Returns a sweep's N x 3 points. If the recording has the vehicle's bounding box, the points
+    that hit the vehicle itself are left out."""
     if not (box := frames.ego_box):
         return sweep.xyz
     tree, xyz = frames.transform_buffer(lidar_frame), sweep.xyz
@@ -36,7 +37,8 @@ def surroundings(frames: AlignedFrames, lidar_frame: str, sweep: Sweep) -> Array
 
 def visible_points(view: View, xyz: Array) -> InView:
     """Projects N x 3 points in the LiDAR's frame, and leaves out those that the camera cannot see
-    because something nearer hides them. Drawn on that thing, they would look like a wrong mount."""
+    because something nearer hides them. Hidden points would be drawn on the nearer object, and make
+    the calibration look wrong."""
     lens, pose, _ = view
     around = lens.in_view(transform_points(pose, xyz), _MARGIN_SHARE * lens.width)
     is_hidden = hidden_from(pose, take_points(xyz, around.indices))

@@ -77,8 +77,8 @@ def _check_of(
     since_ns: int = 0,
     at_s: float | None = None,
 ) -> MountCheck:
-    """Turns a judgement into a check's result. For a camera that is off, `bad` holds some frames
-    from the time that it has been so."""
+    """Turns a judgement into a check's result. For a camera that is off, `bad` holds some of the
+    frames in which it is off."""
     verdict, reason = judgement.verdict, judgement.reason
     if not judgement.is_off:
         state: MountState = UNKNOWN if verdict == UNDETERMINED else ALIGNED
@@ -109,7 +109,8 @@ def _gain(observation: Observation, judgement: Judgement) -> float:
 
 
 def _latest_run(gains: Sequence[float]) -> int:
-    """Returns how many of the last frames have the largest total gain."""
+    """Estimates how many of the newest frames show the fault, as the n for which the last n gains
+    have the largest sum."""
     return int(np.cumsum(gains[::-1]).argmax()) + 1
 
 
@@ -131,7 +132,8 @@ def _observe(camera: CameraFrames, place: int) -> Observation | None:
 def _window_from(
     place: int, camera: CameraFrames, observe: Callable[[int], Observation | None]
 ) -> list[Observation]:
-    """Returns the frames that the monitor would see from this one on, or else the last ones."""
+    """Returns a window of frames that starts at `place`, spaced as the live monitor spaces them.
+    Near the end of the drive, earlier frames fill the window."""
     source, indices = camera.frames, camera.indices
     frames = (source[index] for index in indices[max(place - 10, 0) : place + 10])
     stamps_ns = [frame.captures[source.reference].stamp_ns or 0 for frame in frames]
@@ -145,8 +147,9 @@ def _window_from(
 def check_worst_stretch(
     camera: CameraFrames, whole: Judgement, judged: Mapping[int, Observation]
 ) -> Judgement:
-    """Overrules a verdict of `aligned` if the longest run of suspect frames is off by itself. The
-    good frames of a drive would otherwise outvote those after the camera was knocked."""
+    """Overrules a verdict of `aligned` if the longest run of suspect frames is misaligned when
+    judged alone. The good frames of a drive would otherwise outvote the frames after the camera
+    moved."""
     if whole.verdict != ALIGNED or len(camera.indices) < WINDOW:
         return whole
     groups = groupby(sorted(judged), key=lambda index: is_suspect(judged[index]))
@@ -167,7 +170,7 @@ def check_worst_stretch(
 
 class DriftWatch:
     """Watches one camera for drift, given a frame about every `EVERY_NS`. An alarm stays raised
-    until the edges agree again."""
+    until the LiDAR's edges line up with the image's again."""
 
     def __init__(self) -> None:
         self.check = _check_of(_TOO_EARLY)
@@ -215,8 +218,9 @@ def check_mounts(
     *,
     skip: bool = False,
 ) -> dict[str, MountCheck]:
-    """Checks the cameras that are named, or else all but depth and labels, and gives the results
-    by image topic. With `skip`, each result is `NOT_CHECKED`."""
+    """Checks the calibration of the cameras that are named, or else of all but depth and
+    segmentation cameras, and gives the results by image topic. With `skip`, each result is
+    `NOT_CHECKED`."""
     known = catalogue.streams.values()
     named = [find_stream(known, name, Kind.IMAGE) for name in options.cameras]
     cameras = [camera.topic for camera in named or catalogue.sensors(Role.COLOUR)]
@@ -233,7 +237,7 @@ def check_mounts(
             reason = f"Its images do not pair with {lidar}. {error.sentence}"
             checks[camera] = MountCheck(reason=reason)
     if paired := [camera for camera in cameras if camera not in checks]:
-        # All in one, so that the poses are read once.
+        # All cameras are opened together, so that the poses are read once.
         together = only_topics(known, matching, [lidar, *paired])
         frames = match_pairs(catalogue, replace(together, optional=paired))
         for stream in list(frames.streams.values())[1:]:
@@ -280,8 +284,8 @@ class _BagCamera:
         self._observe = lru_cache(_PROBES + WINDOW)(partial(_observe, self._camera))
 
     def check(self) -> MountCheck:
-        """Checks the camera. It counts as aligned only if each probe that disagrees is cleared by
-        the window of frames around it."""
+        """Checks the camera. It counts as aligned only if, for each sampled frame that fits badly,
+        the window of frames around that frame fits well."""
         probed = [one for one in map(self._observe, self._probes) if one]
         suspects = [place for place in self._probes if self._is_suspect(place)]
         if not suspects and _agrees_within(quick := judge(probed), LEAST_ROTATION_DEG / 2):
@@ -290,7 +294,8 @@ class _BagCamera:
         if whole.is_off and not (whole.search and self._first_bad(whole, self._probes)):
             return self._misaligned(whole, 0)
         is_cleared = True
-        # A fault lasts, so the latest suspects are the likeliest.
+        # A camera that has moved stays moved, so the latest suspect frames are the likeliest to
+        # show it.
         for suspect in suspects[::-1] if len(self._indices) >= WINDOW else ():
             part = _judge_window(_window_from(suspect, self._camera, self._observe))
             if part.is_off:

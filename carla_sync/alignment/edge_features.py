@@ -57,7 +57,8 @@ class EdgeFeatures(NamedTuple):
         return EdgeFeatures(*(column[which] for column in self))
 
     def in_image(self, lens: CameraModel, camera_from_lidar: Array) -> tuple[Array, Array]:
-        """Gives the N x 2 pixels of the features, and their `across` in pixels."""
+        """Projects the features into an image. Returns their N x 2 pixels, and the N x 2 vectors in
+        pixels that point across each edge."""
         ends = self.xyz, self.xyz + self.across
         pixels, ahead = (lens.project(transform_points(camera_from_lidar, xyz)) for xyz in ends)
         return pixels, ahead - pixels
@@ -74,8 +75,8 @@ class Neighbour(NamedTuple):
 def gather_edge_features(
     sweep: Sweep, neighbours: Sequence[Neighbour], lens: CameraModel, camera_from_lidar: Array
 ) -> EdgeFeatures:
-    """Finds a sweep's edge features with the help of the neighbouring sweeps. Those show which
-    features are on things that move, such as the vehicle's own body, and their rays fill in a
+    """Finds a sweep's edge features with the help of the neighbouring sweeps. The neighbours show
+    which features are on things that move, such as the vehicle's own body, and their rays fill in a
     sparse sweep."""
 
     def find(of: Sweep, pose: Array) -> EdgeFeatures:
@@ -165,7 +166,8 @@ def _hidden(xyz: Array, viewpoint: Array) -> float:
 
 
 def _kinds(xyz: Array, intensity: Array) -> Iterator[tuple[EdgeFeatures, float]]:
-    """Yields each kind of feature, and its share of the score."""
+    """Yields the depth edges and then the intensity steps, each along and between the rings, with
+    the weight of that kind in the score."""
     if len(xyz) < _LEAST_POINTS or not (scan := _Scan(xyz)).is_regular:
         return
     neighbours = [[scan.rays.neighbours(axis, side) for side in (-1, 1)] for axis in (0, 1)]
@@ -247,8 +249,8 @@ class _Scan:
         return EdgeFeatures((here + there) / 2, across, weight, np.ones(len(step), bool))
 
     def _before_gaps(self, is_last: Array, is_smooth: Array, side: int) -> Array:
-        """Returns the points before more missing returns in a row than random drop-outs would
-        explain."""
+        """Returns the indices of the points that are followed, along their ring, by more missing
+        returns in a row than random drop-outs would explain."""
         run = math.log(_CHANCE_OF_FALSE_GAP) / math.log(np.clip(is_last.mean(), 0.1, 0.7))
         at = np.flatnonzero(is_last & is_smooth)
         for steps in range(2, math.ceil(run) + 1):

@@ -1,8 +1,9 @@
-"""Climbs the score to its peaks, and estimates how far the best one may be from the truth.
+"""Maximises the edge alignment score by hill climbing, and estimates the result's uncertainty.
 
 The score is a matched filter: a correction that scores z standard deviations above chance has a
-likelihood of exp(z² / 2). That weighs the peaks against each other, and the data against the prior.
-Frames that repeat each other raise the score and its noise alike, so they add nothing.
+likelihood of exp(z² / 2). A peak is a local maximum of the score. The likelihood weighs the peaks
+against each other, and the data against the prior. Frames that repeat each other raise the score
+and its noise alike, so they add nothing.
 """
 
 import math
@@ -22,7 +23,8 @@ MAX_DELAY_S = 0.2
 PEAK_WIDTH_DEG, PEAK_WIDTH_S = 0.6, 0.03
 # The standard deviation that is assumed of the camera's clock.
 _POOR_CLOCK_S = 0.1
-# The prior's tails are Student's, since some starts are far off.
+# The prior has the heavy tails of Student's distribution, since some initial transforms are far
+# off.
 _PRIOR_FREEDOM = 8
 _RANGES = np.array([*[0.1] * 3, *[1.0] * 3, MAX_DELAY_S])
 # How far the features move with a step of the climb.
@@ -51,7 +53,7 @@ class CorrectionFit(NamedTuple):
     correction: Array
     # The correction that each fold found.
     by_fold: Array
-    # Each strip's score under the correction that did not see it.
+    # Each strip's score under the correction that was fitted without that strip.
     held_out: Array
 
     @staticmethod
@@ -66,16 +68,16 @@ class CorrectionFit(NamedTuple):
         return self._replace(correction=self.correction * is_kept, by_fold=self.by_fold * is_kept)
 
     def gap_px(self, observations: Sequence[Observation]) -> float:
-        """Returns the mean gap of the depth edges, each under the correction that did not see
-        it."""
+        """Returns the cross-validated mean distance in pixels from depth edges to image edges. Each
+        edge is projected with the correction that was fitted without its strip of the image."""
         folds = list(zip(self.by_fold, _HELD_OUT, strict=True))
         gaps_px = np.concatenate([one.gaps_px(*fold) for one in observations for fold in folds])
         return float(gaps_px.mean()) if len(gaps_px) else math.nan
 
 
 class Peaks(NamedTuple):
-    """Holds k corrections, the best first, with their K x STRIPS scores less the cost of the
-    prior."""
+    """Holds K local maxima of the score, the best first: their corrections, and their K x STRIPS
+    scores for each strip of the image, minus the prior's penalty."""
 
     corrections: Array
     scores: Array
@@ -85,7 +87,7 @@ class Fitter:
     """Fits the `free` parts of a correction by climbing the score under a prior."""
 
     def __init__(self, observations: Sequence[Observation], free: list[int], nat: float) -> None:
-        """`nat` is the score that makes a correction e times as likely."""
+        """Prepares a fit. `nat` is the gain in score that makes a correction e times as likely."""
         self._observations, self._free, self._nat = observations, free, nat
         # The standard deviations that are assumed of the start. Its rotation may be anything.
         position_m = observations[0].exposure.position_deviation_m
@@ -108,8 +110,8 @@ class Fitter:
         return Peaks(np.array(ends)[order], np.array(scores)[order])
 
     def fit(self, peaks: Peaks) -> CorrectionFit:
-        """Refines the best peak and cross-validates it. Each fold chooses among the peaks for
-        itself, so a lucky one fails on the held-out strips."""
+        """Refines the score's best local maximum and cross-validates it. Each fold chooses among
+        the maxima for itself, so one that is high by chance fails on the held-out strips."""
         choices = (peaks.scores @ _TRAINING.T).argmax(axis=0)
         ends, scores = peaks.corrections[choices], np.empty(_TRAINING.shape)
         for choice in set(choices):
@@ -119,10 +121,10 @@ class Fitter:
         return CorrectionFit(ends[0], ends[1:], (scores[1:] * _HELD_OUT).sum(axis=0))
 
     def resampled(self, peak: Array, scenes: int = 1) -> tuple[Array, Array]:
-        """Refits on half-samples of the strips. Returns their mean, which is steadier than the peak
-        of a jagged score, and the peak's covariance. Each half-sample also shifts the prior, so
-        that what the data leaves open keeps the prior's uncertainty and passes it on to the
-        rotation."""
+        """Refits a correction on halves of the image's strips. Returns the mean of those fits,
+        which is steadier than the peak of a jagged score, and the peak's covariance. Each
+        half-sample also shifts the prior, so that what the data leaves open keeps the prior's
+        uncertainty and passes it on to the rotation."""
         score, free = Score(self._observations, peak), np.ix_(self._free, self._free)
         assumed = np.pad(_SIGNS[:, [3, 5, 9, 14]] * self._prior[3:], ((0, 0), (3, 0)))
         starts = np.tile(peak, (len(_SIGNS), 1))
@@ -149,9 +151,10 @@ class Fitter:
         blur_deg: float = FINE_DEG,
         assumed: Array | float = 0.0,
     ) -> Array:
-        """Returns the best correction near each start, for that row of the strips' weights. Steps
-        go along the principal axes of the features' motion, and so follow the valleys where a
-        rotation, a translation and a delay nearly cancel."""
+        """Hill-climbs from each starting correction, and returns where each climb ends. Each has
+        its own row of `weights`, with a weight for each strip of the image. Steps go along the
+        principal axes of the features' motion, and so follow the valleys where a rotation, a
+        translation and a delay nearly cancel."""
         free, scales = self._free, _RANGES[self._free]
         # In a direction that moves nothing, the first step is as long as the prior is wide.
         widths = self._prior.clip(max=0.1)
@@ -175,8 +178,9 @@ class Fitter:
 
 
 def secondary_peak_covariance(offsets: Array, heights: Array) -> Array:
-    """Returns the covariance that secondary peaks add, from their offsets from the best one and
-    their heights in standard deviations. Those within the best peak's own width do not count."""
+    """Returns the covariance that the score's other local maxima add to a fit, from their offsets
+    from the best one and their heights in standard deviations. Those within the best peak's own
+    width do not count."""
     likelihoods = softmax(heights.clip(min=0) ** 2 / 2)
     is_secondary = np.linalg.norm(offsets[:, ROTATION], axis=1) > math.radians(PEAK_WIDTH_DEG)
     is_secondary |= abs(offsets[:, DELAY]) > PEAK_WIDTH_S
@@ -185,7 +189,8 @@ def secondary_peak_covariance(offsets: Array, heights: Array) -> Array:
 
 def unproven_translation_covariance(observations: Sequence[Observation], peak: Array) -> Array:
     """Returns the covariance that the rotation gains if the fitted translation may be an artefact
-    of the scene. The rotation that would replace it then lies at two standard deviations."""
+    of the scene. It is sized so that the rotation which would take the translation's place lies two
+    standard deviations away."""
     metric, deviations = Score(observations, peak).metric, np.zeros(7)
     moved = metric[np.ix_(ROTATION, TRANSLATION)] @ peak[TRANSLATION]
     deviations[ROTATION] = (
@@ -195,10 +200,11 @@ def unproven_translation_covariance(observations: Sequence[Observation], peak: A
 
 
 def one_scene_covariance(observations: Sequence[Observation], peak: Array) -> Array:
-    """Gives the error of a rotation that comes of fitting the translation to very few scenes.
+    """Returns the covariance that the rotation gains when the translation is fitted to few scenes.
 
-    Only the parallax between near and far edges tells the two apart. A wide beam moves all the
-    edges of one object alike, which looks like parallax and which no resampling can show.
+    Only the parallax between near and far edges tells a rotation from a translation. A wide beam
+    moves all the edges of one object alike, which looks like parallax and which no resampling can
+    show.
     """
     metric, prior_m = (
         Score(observations, peak).metric,

@@ -45,8 +45,9 @@ class ImageEdges:
             self._trees.append(cKDTree(pixels, 64, False, balanced_tree=False))
 
     def gaps_px(self, pixels: Array, across_px: Array) -> Array:
-        """Gives the distance from each depth edge to the nearest image edge that runs its way, less
-        half the gap between its two rays. The arguments are those of `EdgeFeatures.in_image`."""
+        """Gives the distance from each depth edge to the nearest image edge of the same
+        orientation, minus half the spacing of the two LiDAR rays on either side of the edge. The
+        arguments are those of `EdgeFeatures.in_image`."""
         axes, distances_px = abs(across_px).argmax(axis=1), np.empty(len(pixels))
         for axis, tree in enumerate(self._trees):
             distances_px[axes == axis] = tree.query(np.floor(pixels[axes == axis] + 0.5))[0]
@@ -54,7 +55,8 @@ class ImageEdges:
 
 
 def depth_edge_gaps_px(view: View, xyz: Array, picture_bgr: Array) -> Array:
-    """Scores one frame as it is calibrated: gives the gap of each depth edge of a sweep."""
+    """Returns the distance in pixels from each of a sweep's depth edges to the nearest image edge,
+    under the calibration in `view`."""
     lens, pose, _ = view
     pixels, across_px = find_edge_features(xyz, None, lens, pose).in_image(lens, pose)
     gaps_px = np.zeros(len(pixels))

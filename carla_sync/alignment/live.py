@@ -64,7 +64,7 @@ class CameraFrame(NamedTuple):
 
 
 class LiveCamera:
-    """Puts a LiDAR's clouds into one camera's images, and logs each note and problem once."""
+    """Projects a LiDAR's clouds into one camera's images, and logs each note and problem once."""
 
     def __init__(
         self,
@@ -87,7 +87,8 @@ class LiveCamera:
         self._rig.add_camera_info(self.topic, info)
 
     def load(self, cloud: bytes, image: bytes) -> LoadedPair | None:
-        """Returns None if the pair cannot be used, and `problem` then says why."""
+        """Decodes a cloud and an image, and finds the projection between them. Returns None if the
+        pair cannot be used, and `problem` then says why."""
         name = self._camera.name
         try:
             frames = self._rig.frames(self._lidar, cloud, self._camera, image)
@@ -114,7 +115,7 @@ class LiveCamera:
 
     def overlay(self, cloud: bytes, image: bytes) -> Array | None:
         """Draws the cloud on the image. Returns None if the pair cannot be used, or if the poses
-        between the two are still on their way."""
+        for the time between the two have not arrived yet."""
         if (pair := self.load(cloud, image)) is None:
             return None
         view = pair.exposure.view()
@@ -187,12 +188,13 @@ def _contradicts(latest: SearchResult, found: SearchResult) -> bool:
 
 
 class WatchedCamera:
-    """Judges whether one camera still agrees with the LiDAR, and words that for /diagnostics."""
+    """Judges whether one camera still agrees with the LiDAR, and reports the verdict as a status
+    for /diagnostics."""
 
     def __init__(self, camera: LiveCamera, *, corrects: bool = False) -> None:
         self._camera, self.keep_info = camera, camera.keep_info
         self._watch, self._corrector = DriftWatch(), MountCorrector() if corrects else None
-        # For tf: the LiDAR's frame, the corrected frame, and the place of that in the first.
+        # For tf: the LiDAR's frame, the corrected frame, and its pose in the LiDAR's frame.
         self.correction: tuple[str, str, motion.Placement] | None = None
         # A pair waits for the next to be due, and by then the poses after it have arrived.
         self._waiting: tuple[bytes, bytes] | None = None
@@ -206,7 +208,8 @@ class WatchedCamera:
             self._ready, self._waiting = self._waiting, (cloud, image)
 
     def examine(self) -> None:
-        """Takes only the newest pair, so that a slow machine checks less often and never lags."""
+        """Checks the calibration on the newest pair of cloud and image. Older pairs are skipped, so
+        that a slow machine checks less often and never lags."""
         if not self._ready:
             return
         pair, self._ready, was_alarmed = self._ready, None, self._watch.check.drift

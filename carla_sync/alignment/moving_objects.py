@@ -1,5 +1,5 @@
 """Measures how far LiDAR points lie from the moving objects that they hit. The vehicle's own motion
-can be compensated, but theirs cannot."""
+can be compensated, but the objects' motion cannot."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple

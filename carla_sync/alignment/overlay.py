@@ -1,4 +1,4 @@
-"""Writes a source's overlays, and alignment.json."""
+"""Draws LiDAR points on the images of a bag or folder, and writes the scores to alignment.json."""
 
 import io
 from collections import Counter

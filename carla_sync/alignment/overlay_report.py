@@ -142,8 +142,9 @@ class AlignmentReport(Result):
 
 
 def worst_camera(cameras: Mapping[str, CameraAlignment]) -> str:
-    """Returns the name of the camera with the worst verdict. The commoner fault ranks first, then
-    the other fault, then undetermined, then aligned."""
+    """Returns the name of the camera with the worst verdict. Of the two faults, timing and
+    extrinsics, the one that more cameras have ranks first, then the other, then undetermined, then
+    aligned."""
     verdicts: list[str] = [camera.verdict for camera in cameras.values()]
     faults = sorted((TIMING, EXTRINSICS), key=verdicts.count, reverse=True)
     order = [*faults, UNDETERMINED, ALIGNED]

@@ -1,4 +1,5 @@
-"""Pairs a LiDAR's sweeps with images, even if a camera's timestamps are too late to match."""
+"""Pairs a LiDAR's sweeps with images, even if a camera is stamped too late for the usual
+threshold."""
 
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
@@ -23,7 +24,8 @@ _WIDE_NS = round(MAX_DELAY_S * 1e9)
 
 
 def for_drawing(matching: Matching, cameras: Sequence[str]) -> Matching:
-    """Matches only what points can be drawn on: the named cameras, or else any."""
+    """Returns synchronisation options that use only a LiDAR and the cameras to draw its points on:
+    the named ones, or else any."""
     return replace(matching, usage=Usage(CAMERA_ROLES, cameras=cameras, needs_lidar=True))
 
 
@@ -43,8 +45,9 @@ def open_pairs(
 
 
 def match_pairs(catalogue: Catalogue, matching: Matching, needs: Needs | None = None) -> BagFrames:
-    """Matches a bag's sweeps and images. If most images miss the default threshold, it is widened
-    to the longest delay that the search covers. A threshold that the user set is kept."""
+    """Pairs a bag's sweeps and images by timestamp. If most images miss the default threshold, it
+    is widened to the longest delay that the search covers. A threshold that the user set is
+    kept."""
     usual_ns = threshold_ns(catalogue, matching)
     if matching.threshold_ns is None and usual_ns < _WIDE_NS:
         wide = BagFrames(catalogue, replace(matching, threshold_ns=_WIDE_NS), needs)
@@ -73,7 +76,7 @@ def _usual_gap_ns(frames: BagFrames, camera: str) -> float:
 
 
 def only_topics(streams: Iterable[Stream], matching: Matching, topics: Sequence[str]) -> Matching:
-    """Narrows the matching options to these topics, of which the first is the reference."""
+    """Narrows the synchronisation options to these topics, of which the first is the reference."""
     known = list(streams)
 
     def is_kept(name: str) -> bool:

@@ -20,9 +20,10 @@ from carla_sync.dataset.lidars.sweeps import Sweep
 from carla_sync.geometry.camera_model import NEAR_M, CameraModel
 from carla_sync.geometry.transforms import Array, inverse, transform_points
 
-# Neighbours share their errors, so evidence is counted by upright strips of the image.
+# Neighbouring features have correlated errors, so the statistics treat each vertical strip of the
+# image as one sample.
 STRIPS = 16
-# A wide blur lets a grid find the peak, and a narrow one places it.
+# A wide blur lets a coarse grid find the score's maximum, and a narrow one locates it precisely.
 COARSE_DEG, FINE_DEG = 0.2, 0.05
 SEARCH_DEG, GRID_STEP_DEG = 4.0, 0.4
 # Frames whose gradients, at this many pixels a degree, correlate this well show one scene.
@@ -46,7 +47,8 @@ _PATCH_DEG = 3.0
 
 
 def rotation_grid(reach_deg: float, step_deg: float) -> Array:
-    """Returns a grid of rotations that fills a ball, as K corrections with the smallest first."""
+    """Returns a grid of all rotations up to `reach_deg`, as K corrections with the smallest
+    first."""
     count = int(reach_deg / step_deg)
     grid = step_deg * (np.indices([2 * count + 1] * 3).reshape(3, -1).T - count)
     size_deg = np.linalg.norm(grid, axis=1)
@@ -131,8 +133,8 @@ class Observation:
         return other
 
     def gaps_px(self, correction: Array = AS_GIVEN, strips: Array | None = None) -> Array:
-        """Returns the distance from each depth edge in view to the nearest image edge that runs its
-        way, less half the gap between its two rays."""
+        """Returns the distance from each depth edge in view to the nearest image edge of the same
+        orientation, minus half the spacing of the two LiDAR rays on either side of the edge."""
         lens, pose, _ = self.exposure.view(correction)
         of = np.flatnonzero((self.layer < 2) & (True if strips is None else strips[self.strip]))
         seen = lens.in_view(transform_points(pose, self.features.xyz[of]))
@@ -173,7 +175,8 @@ class Score:
                 self._parts.append((one.maps, layer, flat, by_strip))
 
     def under(self, changes: Array, blur_deg: float = FINE_DEG) -> Array:
-        """Returns the K x STRIPS scores of K changes from the centre."""
+        """Scores K corrections, given as changes from `centre`. The result is K x STRIPS, with a
+        score for each vertical strip of the image."""
         factors = np.column_stack([changes, np.ones(len(changes))]).astype(np.float32)
         scores = np.zeros((len(changes), STRIPS))
         for maps, layer, terms, weights in self._parts:
@@ -185,8 +188,8 @@ class Score:
         return scores
 
     def coarse_totals(self, changes: Array) -> Array:
-        """Returns the K total scores of K changes on the coarse blur. That is wider than a pixel,
-        so no interpolation is needed."""
+        """Returns the total score of each of K changes from `centre`, on the coarsely blurred
+        gradients. That blur is wider than a pixel, so no interpolation is needed."""
         factors = np.column_stack([changes, np.ones(len(changes))]).astype(np.float32)
         totals = np.zeros(len(changes))
         for maps, layer, terms, by_strip in self._parts:
@@ -204,7 +207,8 @@ class Score:
 def pixel_slopes(
     lens: CameraModel, pose: Array, points: Array, velocity: Velocity | None = None
 ) -> tuple[Array, Array]:
-    """Gives the N x 2 pixels of LiDAR points, and 7 x N x 2: how they move with a correction."""
+    """Projects LiDAR points, and returns their N x 2 pixels and the 7 x N x 2 derivatives of those
+    pixels by the seven numbers of a correction."""
     xyz = transform_points(pose, points)
     xyz[:, 2] = np.maximum(xyz[:, 2], NEAR_M)
     linear_m_s, angular_rad_s = velocity or np.zeros((2, 3))

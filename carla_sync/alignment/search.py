@@ -47,7 +47,8 @@ _CHANCE_DEVIATIONS = 4.5
 # In a sparse frame one search in twenty passes that by chance. So a fit must also pass this, with
 # what the surfaces' brightness adds.
 _SURE_DEVIATIONS = 6.2
-# A fit past the grid shows that the start was out of reach, so it must lie this much higher.
+# A fit beyond the searched grid means that the initial transform was too far off for the search, so
+# it must score this much higher to be believed.
 _PAST_GRID_DEVIATIONS = 0.5
 # Three numbers of unit variance pass this length once in a hundred times.
 SIGNIFICANT = math.sqrt(chdtri(3, 0.01))
@@ -114,8 +115,8 @@ class SearchResult:
 
     @property
     def improved(self) -> bool:
-        """Says whether the given mount is shown to be wrong. A wrong clock is no fault of the
-        mount."""
+        """Says whether the given mount is shown to be wrong. A wrong time offset alone does not
+        count."""
         # With few scenes, a small rotation may be a quirk of theirs.
         is_believed = self.can_fit_translation or self.is_rotation_large
         return self.has_translation or (self.rules_out_given(ROTATION) and is_believed)
@@ -150,8 +151,8 @@ class SearchResult:
 
 def search(observations: Sequence[Observation]) -> SearchResult:
     """Finds the correction that scores best. Small errors are the likelier, so large pans and tilts
-    are tried only if no small one is clear on its edges alone. A low peak may be a part of the
-    scene that a far mount still fits."""
+    are tried only if no small one is significant on the edge score alone. A weak maximum nearby may
+    come from one part of the scene that still fits although the mount is far off."""
     near = _search(observations, ROTATION_GRID)
     if near.is_clear and near.height > _SURE_DEVIATIONS:
         return near
@@ -161,7 +162,8 @@ def search(observations: Sequence[Observation]) -> SearchResult:
 
 
 def has_peak_within(observations: Sequence[Observation], reach_deg: float) -> bool:
-    """Says whether one of the best coarse peaks lies this near to the given mount."""
+    """Says whether a coarse search finds one of its best rotations within `reach_deg` of the given
+    mount."""
     starts = _separate_best(ROTATION_GRID, _grid_scores(observations, ROTATION_GRID, AS_GIVEN))
     return min(map(angle_deg, starts)) <= reach_deg + GRID_STEP_DEG
 
@@ -192,8 +194,8 @@ def spin_period_s(observations: Sequence[Observation], result: SearchResult) -> 
 
 
 def beats(scores: Array, others: Array) -> bool:
-    """Says whether the strips score significantly higher than `others`. Empty strips do not
-    count."""
+    """Says whether one correction's scores, one for each strip of the image, are significantly
+    higher than another's. Strips with equal scores, such as empty ones, do not count."""
     return is_significant_gain((scores - others)[scores != others])
 
 
@@ -259,7 +261,8 @@ def _search(observations: Sequence[Observation], grid: Array) -> SearchResult:
 def is_sure(
     observations: Sequence[Observation], peak: Array, height: float, tries: float = 1
 ) -> bool:
-    """Says whether a peak is too high for chance, when it is the best of this many searches."""
+    """Says whether the correction `peak` scores too well to be chance, given that it is the best of
+    `tries` searches. `height` is its score in standard deviations above chance."""
     bar = math.sqrt(_SURE_DEVIATIONS**2 + 2 * math.log(tries))
     height -= _PAST_GRID_DEVIATIONS * (angle_deg(peak) > SEARCH_DEG)
     if _CHANCE_DEVIATIONS < height <= bar:
@@ -294,7 +297,8 @@ def _timed_guesses(observations: Sequence[Observation], grid: Array) -> list[Arr
 
 
 def _separate_best(grid: Array, scores: Array) -> Array:
-    """Returns the best points of the grid to climb from, no two of them on one peak."""
+    """Returns the best points of the grid to start hill climbing from, far enough apart to lead to
+    different maxima."""
     chosen, is_open = [], np.ones(len(grid), bool)
     for _ in range(_PEAKS):
         chosen.append(grid[np.where(is_open, scores, -np.inf).argmax()])

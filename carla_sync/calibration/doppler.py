@@ -1,7 +1,8 @@
 """Fits a radar's yaw to the range rates of the targets that stand still.
 
-Such a target approaches at the radar's own velocity along the ray. The vehicle's motion gives that
-velocity in the vehicle's axes, so the range rates show how the radar is rotated against them.
+A range rate is a Doppler velocity. A static target approaches at the radar's own velocity along the
+ray. The vehicle's motion gives that velocity in the vehicle's axes, so the range rates show how the
+radar is rotated against them.
 """
 
 import math
@@ -68,7 +69,7 @@ class DopplerFit(NamedTuple):
 
 
 def first_fit(detections: Detections, position_prior_m: float) -> DopplerFit:
-    """Finds the yaw by RANSAC, wherever it is, and then refines it."""
+    """Finds the yaw by RANSAC, with no need for an initial value, and then refines it."""
     rng = np.random.default_rng(0)
     some = detections.where(rng.permutation(len(detections.rays))[:_TRIAL_DETECTIONS])
     # With the plane as complex numbers, a range rate is linear in the scale times e^(i yaw).
@@ -134,8 +135,9 @@ def covariance_of(detections: Detections, fit: DopplerFit, position_prior_m: flo
 
 
 def residuals(detections: Detections, values: Array) -> tuple[Array, Array]:
-    """Gives how much faster than a static target each one recedes, and the two factors by which
-    the variances of the range rate and of the azimuth enter that."""
+    """Returns each detection's residual in m/s: its range rate minus a static target's. Also
+    returns the N x 2 factors by which the variances of the range rate and of the azimuth add up to
+    the residual's variance."""
     yaw_rad, pitch_rad, scale, x_m, y_m = values
     rays = detections.rays @ Rotation.from_euler("zy", (yaw_rad, pitch_rad)).as_matrix().T
     velocity = detections.velocity_m_s + np.outer(detections.yaw_rate_rad_s, (-y_m, x_m, 0))

@@ -184,7 +184,7 @@ def _in_range(xyz: Array) -> Array:
 def _twist(
     tree: TransformBuffer, reference: Stream, sweep: Sweep, neighbours: Iterable[Sweep]
 ) -> Array:
-    """Returns the reference's angular and linear velocity, from the poses or else from the
+    """Returns the reference LiDAR's angular and linear velocity, from the poses or else from the
     neighbouring sweeps. It is zero for clouds with no timestamps."""
     if (time_ns := sweep.time_ns) is None:
         return np.zeros(6)

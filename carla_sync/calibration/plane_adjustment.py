@@ -132,8 +132,11 @@ def _moved(sweeps: Sequence[PlacedSweep], equations: _Equations, step: Array) ->
 
 
 def _on_cones(sweep: PlacedSweep, elevations_rad: Array) -> PlacedSweep:
-    """Undoes a driver's de-skewing as far as the rings' cones show it. A steep ring would otherwise
-    seem to meet the road at several ranges, which would falsely tell its two offsets apart."""
+    """Moves points horizontally back towards their ring's cone, to undo a driver's de-skewing.
+
+    A steep ring meets the road at one range, so its elevation and range offsets cannot be told
+    apart. De-skewed points seem to lie at several ranges, and the fit would wrongly trust that.
+    """
     level_m = np.hypot(*sweep.xyz.T[:2]).clip(1e-3)
     slopes = np.tan(elevations_rad)[sweep.rings]
     out_m = (sweep.xyz[:, 2] - slopes * level_m) * slopes / (slopes**2 + _SIDEWAYS_RATIO**-2)
@@ -155,8 +158,9 @@ def _with_poses(normal: Array, step: Array) -> Array:
 
 
 def _solved(normal: Array, offsets: Array, holds: bool) -> tuple[Array, Array, Array, list[Array]]:
-    """Gives the new offsets, their standard deviations, which of them are held at zero, and the
-    offsets without each fold. The undetermined ones are held if `holds` is set."""
+    """Solves the normal equations. Returns the new offsets, their standard deviations, which of
+    them are held at zero, and the offsets with each fold left out. Undetermined offsets are held at
+    zero if `holds` is set."""
     count, whole = len(offsets), normal.sum(axis=0)
 
     def without_poses(normal: Array) -> tuple[Array, Array]:

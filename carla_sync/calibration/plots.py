@@ -1,5 +1,5 @@
-"""Draws the plots that are saved with a calibration. It is apart because matplotlib loads
-slowly."""
+"""Draws the plots that are saved with a calibration. It is a separate module because matplotlib
+loads slowly."""
 
 import numpy as np
 from matplotlib.backends.backend_agg import FigureCanvasAgg

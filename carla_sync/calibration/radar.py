@@ -86,8 +86,11 @@ class _Candidate(NamedTuple):
         return abs(math.remainder(self.fit.yaw_rad + math.pi * self.is_reversed, math.tau))
 
     def beats(self, other: "_Candidate") -> bool:
-        """Says whether the data rules out the other mount in favour of this one, by a sharper map
-        or a more plausible position. Corners show the position, and the wrong way up mirrors it."""
+        """Says whether the data rules out the other mount in favour of this one.
+
+        The right mount gives a sharper map of the static targets, or a more plausible position for
+        the radar. Cornering reveals that position, and a mount that is the wrong way up mirrors it.
+        """
         own, others = (
             np.sum((one.fit.values[3:] / _POSITION_PRIOR_M) ** 2) for one in (self, other)
         )
@@ -104,8 +107,8 @@ def calibrate_radar(
     motion: VehicleMotion | None = None,
     on_progress: Progress = lambda _: None,
 ) -> RadarCalibration:
-    """Finds a radar's yaw from the range rates of static targets. The vehicle's `motion` is by
-    default that of the recorded poses, or else that of LiDAR odometry."""
+    """Finds a radar's yaw from the range rates of static targets. The vehicle's `motion` is its
+    trajectory, which by default comes from the recorded poses, or else from LiDAR odometry."""
     start, matching = RadarCalibration.read_start(initial), matching or Matching()
     with open_frames(source, matching, {Role.RADAR: radar}) as frames:
         stream = frames.chosen[Role.RADAR]

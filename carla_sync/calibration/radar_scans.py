@@ -1,4 +1,4 @@
-"""Reads a radar's scans, each with its range rates and with the motion of the vehicle."""
+"""Reads a radar's scans, each with its range rates and with the vehicle's velocity."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -123,7 +123,7 @@ def read_scans(frames: AlignedFrames, radar: Stream, motion: VehicleMotion) -> l
 
 
 def _require_forward_travel(twists: Array, frame_id: str) -> None:
-    """Raises unless the frame travels along its x axis, forwards or in reverse. Poses with no
+    """Raises unless the tf frame travels along its x axis, forwards or in reverse. Poses with no
     heading, or those of a frame that is not the vehicle's, would pass their error on to the radar.
     Sideways motion that comes from turning does not count."""
     slopes = np.linalg.lstsq(twists[:, [3, 2]], twists[:, 4:], rcond=None)[0][0]

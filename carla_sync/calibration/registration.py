@@ -1,8 +1,9 @@
 """Registers one LiDAR's points to another's surfaces, from an initial guess that may be far off.
 
-small_gicp makes a rough fit from each of many starts. Point-to-plane ICP, which also de-skews and
-finds the time offset, refines the best of them, and a result stands only if it clearly beats every
-other. Covariances are in the terms of `uncertainty`, with the time offset in seconds as a seventh.
+small_gicp makes a rough fit from each of many initial transforms. Point-to-plane ICP, which also
+de-skews and finds the time offset, refines the best of them, and a result stands only if it clearly
+beats every other. Covariances are in the terms of `uncertainty`, with the time offset in seconds as
+a seventh number.
 """
 
 import math
@@ -99,7 +100,8 @@ class _Matches(NamedTuple):
 
 
 def search(pairs: Sequence[CloudPair], start: Array, reach_deg: float) -> list[Registration]:
-    """Returns the distinct fits from starts within `reach_deg` of `start`, the best first."""
+    """Registers the clouds from many initial rotations within `reach_deg` of the transform `start`.
+    Returns the distinct fits, the best first."""
     rotations = Rotation.random(_STARTS, random_state=0)
     rotations = rotations.as_matrix()[rotations.magnitude() <= np.radians(reach_deg)]
     starts = [rigid(rotation @ start[:3, :3], start[:3, 3]) for rotation in rotations]
@@ -116,8 +118,9 @@ def search(pairs: Sequence[CloudPair], start: Array, reach_deg: float) -> list[R
 
 
 def _rough_fits(pair: CloudPair, starts: Sequence[Array]) -> list[Registration]:
-    """Gives a rotation for each start, the best first. The position stays that of the start, as
-    nothing in small_gicp stops it from sliding along the road."""
+    """Runs a coarse GICP from each initial transform, and returns the fits, the best first. Each
+    keeps its initial translation, as nothing in small_gicp stops a cloud from sliding along the
+    road."""
     target, tree = small_gicp.preprocess_points(pair.reference.xyz, _ROUGH_VOXEL_M, 10)
     xyz = thinned(pair.lidar.xyz, _ROUGH_VOXEL_M)
     xyz = np.random.default_rng(0).permutation(xyz)[:_ROUGH_POINTS]
@@ -138,7 +141,8 @@ def _rough_fits(pair: CloudPair, starts: Sequence[Array]) -> list[Registration]:
 
 
 def retimed(pairs: Sequence[CloudPair], start: Array) -> Registration:
-    """Fits only the time offset of a transform, so that it is not blamed for a wrong clock."""
+    """Fits the time offset with the transform fixed at `start`, so that a wrong clock is not
+    mistaken for an error in that transform."""
     fit, clock = Registration(start), _CLOCK_PRIOR_S**-2
     _, points, reaches_m = _ROUNDS[-1]
     for reach_m in reaches_m:
@@ -163,8 +167,8 @@ def on_surface(pairs: Sequence[CloudPair], fit: Registration, points: int = _FIN
 
 
 def beats(pairs: Sequence[CloudPair], fit: Registration, other: Registration) -> bool:
-    """Says whether a fit is significantly better than another. The road suits both, so only the
-    points that just one of them explains are counted."""
+    """Says whether a fit is significantly better than another. Points on the road lie on a surface
+    under both fits, so only the points that just one fit explains are counted."""
     ours, theirs = on_surface(pairs, fit), on_surface(pairs, other)
     won, lost = (ours & ~theirs).sum(), (theirs & ~ours).sum()
     return bool(won > 2 * lost + 3 * np.sqrt(won + lost))

@@ -152,7 +152,8 @@ class ExtrinsicCalibration(Calibration):
         return self.fit or Estimate(self.sensor_from_lidar, covariance)
 
     def set_improved(self, improved: bool) -> None:
-        """Records whether the result replaces its start, where the file says so."""
+        """Records whether the result improves on the initial transform. It does nothing for a
+        result that has no `start` to compare with."""
         if isinstance(start := getattr(self, "start", None), Baseline):
             start.improved = improved
 

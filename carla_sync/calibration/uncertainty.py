@@ -83,8 +83,8 @@ class Uncertainty:
         return replace(self, covariance=self.covariance + np.outer(change, change))
 
     def where_determined(self, found: Array, start: Array) -> Array:
-        """Moves a transform back to its start along each undetermined direction, where noise alone
-        would otherwise carry it far."""
+        """Moves a fitted transform back to the initial one along each undetermined direction, where
+        noise alone would otherwise carry it far."""
         for kind, axis, _ in self.undetermined:
             step, part = np.zeros(6), slice(0, 3) if kind == "rotation" else slice(3, 6)
             step[part] = axis * (axis @ change_between(found, start)[part])

@@ -1,4 +1,5 @@
-"""Finds a detector's topic and its ground truth in a bag, and matches both to sensor frames."""
+"""Finds a detector's topic and its ground truth in a bag, and pairs both with sensor frames by
+timestamp."""
 
 from collections import Counter
 from dataclasses import dataclass, fields
@@ -36,7 +37,8 @@ class DetectionTopics:
 
 
 class AskedFrame(NamedTuple):
-    """Links one sensor frame to its ground truth, and to the detector's answer if there is one."""
+    """Links one sensor frame to its ground truth, and to the detector's message for that frame if
+    there is one."""
 
     # This is the answer's stamp, or the frame's own if there is no answer.
     stamp_ns: int
@@ -48,7 +50,8 @@ class AskedFrame(NamedTuple):
 
 
 class Answers:
-    """Matches a detector's messages, its answers, to the sensor frames that they were made from."""
+    """Pairs a detector's messages (its answers) by timestamp with the sensor frames that they were
+    made from."""
 
     def __init__(self, catalogue: Catalogue, topics: DetectionTopics, matching: Matching) -> None:
         self.catalogue, self.threshold_ns = catalogue, threshold_ns(catalogue, matching)
@@ -146,7 +149,8 @@ class Answers:
         return found[0]
 
     def _for_the_sensor(self, truths: list[Topic], reference: str | None) -> list[Topic]:
-        """Chooses between the vehicle's and the world's ground truth."""
+        """Keeps the ground-truth topics that suit the detector's sensor: the vehicle's for a sensor
+        on a vehicle, and the world's for a fixed one. If none suits, it keeps them all."""
         catalogue = self.catalogue
         sensors = catalogue.of_kind(Kind.CLOUD) + catalogue.of_kind(Kind.IMAGE)
         if reference is not None:
@@ -169,7 +173,8 @@ class Answers:
 
     def _reference(self, wanted: str | None) -> Topic:
         """Returns the topic whose messages are the frames. In 2D that is the ground truth, which
-        has one message per image. In 3D it is the sensor whose frame and stamps they carry."""
+        has one message per image. In 3D it is the sensor whose frame_id and stamps the detections
+        carry."""
         catalogue, topics = self.catalogue, self.catalogue.bag.topics
         sensors = catalogue.of_kind(Kind.CLOUD) + catalogue.of_kind(Kind.IMAGE)
         if wanted is not None:

@@ -96,7 +96,7 @@ def travel_and_jumps(stamps_ns: Array, xyz: Array) -> tuple[float, Array]:
 
 
 def flips_between_two(stamps_ns: Array, xyz_xyzw: Array) -> bool:
-    """Says whether the poses come from two publishers that disagree. They then jump back and forth
+    """Says whether the poses come from two publishers that disagree. Such poses jump back and forth
     by the same offset again and again, which neither noise nor uneven stamps cause."""
     order = np.argsort(stamps_ns, kind="stable")
     times_s = (stamps_ns[order] - stamps_ns.min()) / 1e9

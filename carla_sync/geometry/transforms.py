@@ -45,7 +45,8 @@ def take_points(points: Array, indices: Array) -> Array:
 def quaternion_xyzw(a_from_b: Array) -> Array:
     """Returns the rotation of one transform, or of a stack of them, as a quaternion with w >= 0.
 
-    This runs on every tick, where SciPy's checks would cost more than converting an image.
+    It does not use SciPy's `Rotation`, whose input checks are too slow for code that runs on every
+    tick of a simulation.
     """
     rotation = a_from_b[..., :3, :3]
     trace = np.trace(rotation, axis1=-2, axis2=-1)

@@ -1,4 +1,4 @@
-"""Compares the sensors' clocks to find offsets, drift and the gaps between matched stamps."""
+"""Compares the sensors' clocks to find offsets, drift and the gaps between paired stamps."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -93,8 +93,8 @@ class ClockComparison:
             yield error("unmatched", sensor.name, message, *options, **figures)
 
     def suggested_threshold_ms(self) -> int | None:
-        """Returns a matching threshold of half a period plus jitter. If the nearest message is
-        further away than that, one was dropped."""
+        """Returns a synchronisation threshold of half a period plus jitter. A sensor's nearest
+        message is further from the reference's stamp than that only if a message was dropped."""
         reference = self.reference
         reaches_ns = [
             min(s.period_ns, reference.period_ns or s.period_ns) / 2 + 2 * s.jitter_ns
@@ -104,8 +104,9 @@ class ClockComparison:
         return math.ceil(round(max(reaches_ns) / 1e6, 2)) if reaches_ns else None
 
     def _slip(self, sensor: TopicTiming) -> tuple[Times, Times] | None:
-        """Returns the gaps between matched stamps if they change steadily, or else None. That is
-        the only sign of drift where stamps and receive times come from one clock."""
+        """Returns the gaps between a sensor's stamps and the reference's if they change steadily,
+        or else None. That is the only sign of drift where stamps and receive times come from one
+        clock."""
         anchor = self.anchor.longest
         if sensor is self.anchor or _is_drift(clocks.drift(sensor.longest, anchor)):
             return None

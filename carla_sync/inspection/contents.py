@@ -78,7 +78,7 @@ def _path(inspection: Inspection, road_lines_m: Sequence[Array]) -> Iterator[Htm
 
 def _path_from_poses(inspection: Inspection) -> tuple[Array, Array, str] | None:
     """Returns the vehicle's stamps, its N x 2 positions, and a phrase that names their source. Only
-    the reference is matched, so another sensor's wrong clock cannot hide the path."""
+    the reference topic is synchronised, so another sensor's wrong clock cannot hide the path."""
     catalogue, topic = inspection.catalogue, inspection.report.reference
     with suppress(CarlaSyncError):  # the findings say why
         if topic:
@@ -175,7 +175,8 @@ def _cameras(
 
 
 def _middles(numbers: Sequence[int]) -> list[int]:
-    """Picks the middle of each of a few equal parts, since a drive's ends show the least."""
+    """Picks a few messages to show, one from the middle of each equal part of the drive. This
+    avoids the drive's start and end, which usually show the least."""
     count = min(_PICTURES, len(numbers))
     return [numbers[int((part + 0.5) * len(numbers) / count)] for part in range(count)]
 

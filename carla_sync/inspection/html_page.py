@@ -77,7 +77,8 @@ def _timeline(inspection: Inspection) -> Figure:
 
 
 def _gaps(inspection: Inspection) -> Iterator[Html]:
-    """Yields histograms of the gaps between matched stamps, and a table of the constant gaps."""
+    """Yields histograms of the gaps between each sensor's stamps and the reference's, and a table
+    of the constant gaps."""
     histograms, constant = {}, []
     for name, gaps_ns in inspection.pair_gaps_ns.items():
         if not len(gaps_ms := gaps_ns / 1e6):

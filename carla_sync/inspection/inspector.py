@@ -121,7 +121,8 @@ class Inspection:
         )
 
     def _gains_frames(self, threshold_ns: int, suggested_ms: int | None) -> bool:
-        """Says whether the suggested threshold would match more images or clouds."""
+        """Says whether the suggested threshold would put more images or clouds into synchronised
+        frames."""
         return any(
             ((threshold_ns < abs(gaps_ns)) & (abs(gaps_ns) <= (suggested_ms or 0) * 10**6)).any()
             for name, gaps_ns in self.pair_gaps_ns.items()

@@ -46,7 +46,8 @@ def sensor_findings(
 def frames_of(
     catalogue: Catalogue, matching: Matching, reference: Stream, cameras: list[Stream]
 ) -> BagFrames:
-    """Matches the cameras to one sensor, and refuses neither a wrong clock nor a failed check."""
+    """Pairs the cameras' images with one sensor's messages by timestamp. A wrong clock or a failed
+    check does not raise here, since `inspect` reports them as findings."""
     topics = [stream.topic for stream in (reference, *cameras)]
     own = only_topics(catalogue.streams.values(), matching, topics)
     # An offset of 0 keeps a wrong clock, which has a finding of its own, from stopping the checks.

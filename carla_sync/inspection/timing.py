@@ -134,7 +134,8 @@ class TopicTiming:
 
 
 def _without_strays(piece: Timing, arrange: Callable[[Times], Times] = np.unique) -> Times:
-    """Returns the stamps in order, without outliers far outside the time that it ran."""
+    """Returns a topic's stamps in order, without outliers that lie far outside the period in which
+    it was recorded."""
     stamps_ns = clocks.as_times(piece.stamps_ns)
     if len(stamps_ns) < _MIN_FOR_GAPS:
         return arrange(stamps_ns)

@@ -89,7 +89,8 @@ class ValueStatistics:
 
 
 class ImageStatistics(ValueStatistics):
-    """Collects a camera's image size, encoding, pixel range and class shares."""
+    """Collects a camera's image size, encoding and range of pixel values, and for a segmentation
+    camera the fraction of pixels in each class."""
 
     def __init__(
         self, catalogue: Catalogue, stream: Stream, report: TopicReport, encoding: str | None

@@ -1,4 +1,4 @@
-"""Plans the corrections, and copies every message through them in the order of arrival."""
+"""Copies a bag's messages in the order of arrival, and applies the corrections to each."""
 
 import json
 from collections import Counter
@@ -170,8 +170,9 @@ class _Copy:
                 on_progress(count / len(order))
 
     def _in_order(self, merged: Sequence[Topic]) -> Times:
-        """Returns a row for each message, with its topic's place in `merged` and its own number.
-        Messages of the same instant, such as a simulator's tick, keep their stored order."""
+        """Returns the order in which to write the messages. Each row has a topic's index in
+        `merged`, and the message's index in that topic. Messages of the same instant, such as a
+        simulator's tick, keep their stored order."""
         if not merged:
             return np.empty((0, 2), np.int64)
         which = np.repeat(np.arange(len(merged)), [len(topic) for topic in merged])
@@ -217,7 +218,8 @@ class _Copy:
         return self._offsets_ns.get(topic.name, 0) if is_copied else 0
 
     def _write_sidecar(self, draft: Path, old: sidecar.Sidecar, types: Mapping[str, str]) -> None:
-        """Writes the copy's metadata.json, with new message counts and newly matched frames."""
+        """Writes the copy's metadata.json, with new message counts and with the frames synchronised
+        again."""
         accounts = {}
         for name, type_name in types.items():
             entry = old.topics.get(name) or sidecar.TopicAccount(type=type_name, total=0, kept=0)

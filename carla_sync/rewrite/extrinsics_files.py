@@ -1,4 +1,4 @@
-"""Reads an extrinsics file of any kind as the pose of one of a bag's frames in another."""
+"""Reads an extrinsics file of any kind as the pose of one of a bag's tf frames in another."""
 
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
@@ -107,8 +107,8 @@ def _as_on_tf(file: Extrinsics, frame_id: str, catalogue: Catalogue) -> Array:
 def _frames_meant(
     stated: str, role: Role | None, catalogue: Catalogue, frames: Collection[str]
 ) -> set[str]:
-    """Returns the frames that a name in a file could mean: the frame with that name, or else that
-    of the sensor with that name, or else those of all sensors with this role."""
+    """Returns the frames that a name in a file could mean: the frame with that name, or else the
+    frame of the sensor with that name, or else the frames of all sensors with this role."""
     streams = catalogue.streams.values()
     if stated and (role is None or stated in {*frames, *(s.frame_id for s in streams)}):
         return {stated}

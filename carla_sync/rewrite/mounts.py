@@ -124,7 +124,8 @@ def _repeats_vehicle(mount: Mount, mounts: Sequence[Mount]) -> bool:
 
 
 def _in_order(mounts: Sequence[Mount]) -> list[Mount]:
-    """Sorts the poses so that a LiDAR comes before the sensors calibrated against it."""
+    """Sorts the files' transforms so that a LiDAR comes before the sensors calibrated against
+    it."""
     waiting, done = list(mounts), list[Mount]()
     while waiting:
         moved = [mount.moved for mount in waiting]
@@ -179,7 +180,7 @@ class _Rig:
 
     def corrected(self, mounts: Sequence[Mount], sensors: Collection[str]) -> Links:
         """Returns the links that change. A sensor's frame moves only if a file gives its pose, and
-        the vehicle's other frames follow the one that the vehicle's file names."""
+        the vehicle's other frames move rigidly with the frame that the vehicle's file names."""
         bodies = [frame for frame in self.frames if stem(frame) in BODY_NAMES]
         still = {*sensors, *(mount.fixed for mount in mounts)}
         moves = {frame: np.eye(4) for frame in (*still, *bodies)}
@@ -192,7 +193,9 @@ class _Rig:
                         moves[frame] = moves[mount.moved]
 
         def move_of(frame: str) -> Array:
-            """Returns a frame's motion. A housing follows its sensor, and others their parent."""
+            """Returns the transform by which the correction moves a tf frame. A frame above just
+            one placed frame, such as a sensor's housing, moves with it, and others with their
+            parent."""
             if frame in moves:
                 return moves[frame]
             below = [anchor for anchor in moves if frame in self._chain(anchor)]

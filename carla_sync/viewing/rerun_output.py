@@ -79,8 +79,9 @@ def rerun_viewer(
 
 
 def _stream(sources: Iterable[Snapshots], target: IO[bytes], on_progress: Progress) -> None:
-    """Raises OSError if the target cannot be written. Rerun waits for ever after a failed write,
-    so it writes only to a pipe of ours, which is read to its end whatever happens."""
+    """Writes the sources to `target` as one Rerun recording, or raises OSError if it cannot. Rerun
+    waits for ever after a failed write, so it writes only to a pipe of ours, which is read to its
+    end whatever happens."""
     read_end, write_end = os.pipe()
     failures: list[OSError] = []
 

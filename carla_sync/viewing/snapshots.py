@@ -1,4 +1,4 @@
-"""Reads everything that is shown of a frame, and puts it in the vehicle's axes."""
+"""Reads everything that is shown of a synchronised frame, and puts it in the vehicle's axes."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -35,7 +35,8 @@ _EDGE_SHARES = np.linspace(0, 1, 9)[:, None]
 
 
 def for_viewing(matching: Matching, cameras: Sequence[str]) -> Matching:
-    """Returns settings that keep every reference message, with whichever sensors match it."""
+    """Returns synchronisation options that make a frame of every message of the reference topic,
+    even if other sensors have no message near its timestamp."""
     extras = (Role.LIDAR, Role.RADAR, Role.IMU, *(() if cameras else CAMERA_ROLES))
     return replace(matching, usage=Usage(extras=extras, cameras=cameras, needs_lidar=True))
 
@@ -183,8 +184,8 @@ class Snapshots:
             self._warnings.append(Note("not-shown", sentence, error.options))
 
     def _level(self) -> None:
-        """Rotates the vehicle's frame so that z is up, as the exports do, if the LiDAR shows
-        how."""
+        """Rotates the vehicle's frame so that z is up, as the exports do. It needs a LiDAR, and
+        warns if it cannot tell which way is up."""
         try:
             if self._lidar:
                 (self._projector or self.clouds[self._lidar.name]).level()

@@ -64,7 +64,8 @@ def closed_form(
     camera_from_boards: Array, lidar_from_boards: Array, lever_m: float, hint: Array
 ) -> Array:
     """Returns the transform that best aligns the boards' centres and normals (Kabsch). A normal
-    counts like a point `lever_m` away. The rotation `hint` settles what they leave free."""
+    counts like a point `lever_m` away. Any rotation that the boards leave undetermined is taken
+    from `hint`."""
     centres_m, arms_m = [], []
     for poses in (camera_from_boards, lidar_from_boards):
         centres_m.append(poses[:, :3, 3].mean(axis=0))

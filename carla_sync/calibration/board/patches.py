@@ -1,7 +1,7 @@
-"""Finds the board in uncropped clouds: of all flat patches of about its size, those that a single
-transform carries onto the camera's boards.
+"""Finds the board in uncropped clouds: among the flat patches of about its size, it picks the ones
+that a single transform maps onto the boards that the camera sees.
 
-Lengths are shares of the board's short side, so that one rule fits every board and LiDAR.
+Lengths are fractions of the board's short side, so that one rule fits every board and LiDAR.
 """
 
 from collections.abc import Sequence

@@ -35,8 +35,8 @@ class PlateNotFound(Exception):
 
 
 class PlanePoints(NamedTuple):
-    """Holds the points in the plate's plane. The frame's z is the normal, and the rest of it is a
-    guess at the plate's pose."""
+    """Holds the points in the plate's plane. The frame's z is the normal, and its other axes and
+    origin are a guess at the plate's pose."""
 
     lidar_from_plane: Array
     # The covariance of the tilt about x and y, and of the translation along z.

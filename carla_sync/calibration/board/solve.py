@@ -150,7 +150,8 @@ def _laid_out(
     detections: Sequence[_Detection], best: Hypothesis, pattern: Checkerboard
 ) -> tuple[list[_Detection], Array]:
     """Returns the detections and the plate's rough size along the pattern's axes. A square pattern
-    does not say which axis is the plate's long one, so it is rotated to make that x."""
+    does not say which axis is the plate's long one, so its axes are rotated to put x along the
+    plate's long side."""
     detections, sizes_m = list(detections), []
     for i, patch in best.patches.items():
         pose = detections[i].pose.camera_from_board

@@ -65,9 +65,9 @@ def calibrate_imu(
     known: Sequence[LidarTrajectory] = (),
     on_progress: Progress = lambda _: None,
 ) -> ImuCalibration:
-    """Finds the transform and the time offset between a LiDAR and an IMU, from their motion.
-    `offset_ns` is roughly what to add to the IMU's stamps. `known` is any of the LiDAR's odometry
-    that the caller already has."""
+    """Finds the transform and the time offset between a LiDAR and an IMU, by comparing the LiDAR's
+    odometry with the IMU's readings. `offset_ns` is roughly what to add to the IMU's stamps.
+    `known` is any of the LiDAR's odometry that the caller already has."""
     start = ImuCalibration.read_start(initial)
     needs = {Role.IMU: imu, Role.LIDAR: lidar}
     with open_drive(source, needs, matching or Matching(), offset_ns) as drive:

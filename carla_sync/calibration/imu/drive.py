@@ -62,8 +62,8 @@ class Drive(NamedTuple):
 def open_drive(
     path: Path, needs: Needs, matching: Matching, offset_ns: int | None
 ) -> Iterator[Drive]:
-    """Opens a bag or folder as a Drive. `offset_ns` is roughly what to add to the IMU's stamps. It
-    also serves a folder."""
+    """Opens a bag or folder as a Drive. `offset_ns` is roughly what to add to the IMU's stamps, in
+    a folder as well as in a bag."""
     if offset_ns is not None:
         matching = replace(matching, time_offsets=())
     with _open(path, needs, matching) as frames:
@@ -126,7 +126,8 @@ def _log(imu: Stream, readings: Iterable[Capture], offset_ns: int) -> ImuLog:
 def lidar_trajectories(
     drive: Drive, deskewing: Deskewing, known: Sequence[LidarTrajectory], on_progress: Progress
 ) -> list[LidarTrajectory]:
-    """Follows the LiDAR through each stretch that no known trajectory covers."""
+    """Returns the LiDAR's trajectory over each usable stretch of the drive. It runs LiDAR odometry
+    only where no trajectory in `known` covers the stretch."""
     stretches, trajectories = _stretches(drive), []
     for done, stretch in enumerate(stretches):
         sweeps = (load_sweep(drive.sweeps[i], drive.tree, deskewing) for i in stretch)

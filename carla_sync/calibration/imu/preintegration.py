@@ -31,7 +31,8 @@ class ImuLog(NamedTuple):
 
 
 class Preintegrated(NamedTuple):
-    """Holds n motions according to the IMU, in its axes at the middle of each."""
+    """Holds the IMU's readings integrated over N short intervals, each in the IMU's axes at the
+    middle of that interval."""
 
     # N x 3: the mean angular velocity.
     angular_rad_s: Array
@@ -44,7 +45,8 @@ class Preintegrated(NamedTuple):
 
 
 class Motions:
-    """Holds one short motion around each sweep that has neighbours on both sides."""
+    """Holds how the vehicle moved over a short interval around each sweep, as the LiDAR and the IMU
+    measured it. Sweeps at the ends of a trajectory have no such interval."""
 
     def __init__(self, trajectories: Sequence[LidarTrajectory], log: ImuLog) -> None:
         self._log, self._trajectories = log, trajectories
@@ -73,7 +75,8 @@ class Motions:
         self._integrals = [self._integral(trajectory) for trajectory in self._trajectories]
 
     def preintegrated(self, offset_s: float) -> Preintegrated:
-        """Returns the motions according to the IMU, with `offset_s` added to its timestamps."""
+        """Integrates the IMU's readings over each interval, with `offset_s` added to its
+        timestamps."""
         times_s = self._times_s - offset_s
         rows = np.vstack([at(times_s[self.stretch == i]) for i, at in enumerate(self._integrals)])
         rotated, biased = (rows[..., i : i + 9].reshape(-1, 3, 3, 3) for i in (0, 9))

@@ -1,4 +1,4 @@
-"""Makes one solution of calibrations that were each made alone.
+"""Combines the sensors' separate calibrations into one consistent solution.
 
 Each sensor's own fit is a Gaussian estimate of seven numbers: a change of its transform, as in
 `uncertainty`, and of its time offset. A link says how two sensors' changes must differ, because
@@ -29,7 +29,7 @@ _SOUND_RAD, _SOUND_M = np.radians(0.05), 0.005
 
 @dataclass(eq=False)
 class Member:
-    """Holds one estimate of where a frame is, seen from the reference LiDAR."""
+    """Holds one estimate of a tf frame's pose relative to the reference LiDAR."""
 
     name: str
     frame_id: str
@@ -40,8 +40,8 @@ class Member:
 
 
 class Link(NamedTuple):
-    """Constrains two members: the second's change, less the first's in the second's axes, should
-    equal `difference`."""
+    """Constrains two sensors' estimates: the correction of the second minus the correction of the
+    first, in the second's axes, should equal `difference`."""
 
     kind: Literal["frame", "view", "clock"]
     first: Member
@@ -60,7 +60,8 @@ class Solution:
 
 
 def frame_links(members: Sequence[Member]) -> Iterator[Link]:
-    """Links each member to the first that has its frame, since a frame has only one place."""
+    """Returns constraints that make all estimates of one tf frame agree, by linking each to the
+    first."""
     firsts: dict[str, Member] = {}
     for member in members:
         first = firsts.setdefault(member.frame_id, member)
@@ -70,8 +71,9 @@ def frame_links(members: Sequence[Member]) -> Iterator[Link]:
 
 
 def adjust(members: Sequence[Member], links: Sequence[Link]) -> Solution:
-    """Solves the members together under their links. A recorded transform that the whole solution
-    does not rule out is kept, and the members that are linked to it are fitted to that."""
+    """Solves the sensors' estimates (`members`) together, under the constraints between them
+    (`links`). A recorded transform that the whole solution does not rule out is kept, and the
+    members that are linked to it are fitted to the kept transform."""
     if not links:
         return Solution()
     state, solution, used = _State(members), Solution(), []
@@ -151,7 +153,8 @@ class _State:
         return True
 
     def keep_recorded(self, members: Sequence[Member]) -> dict[Member, Array]:
-        """Fixes and gives the recorded transforms that are not ruled out, the nearest first."""
+        """Fixes each member at its recorded transform unless the solution rules that out, starting
+        with the member that agrees best. Returns the transforms that were kept."""
         sound = np.diag(np.repeat([_SOUND_RAD, _SOUND_M], 3) ** 2)
 
         def to_recorded(member: Member) -> tuple[Array, Uncertainty]:

@@ -54,8 +54,8 @@ def calibrate_rig(
     deskewing: Deskewing | None = None,
     on_progress: Progress = lambda _: None,
 ) -> RigCalibration:
-    """Calibrates every sensor against the reference LiDAR `lidar`, and that against the vehicle.
-    With `matching.topics`, only those sensors are calibrated."""
+    """Calibrates every sensor against the reference LiDAR `lidar`, and that LiDAR against the
+    vehicle. With `matching.topics`, only those sensors are calibrated."""
     matching, deskewing = matching or Matching(), deskewing or Deskewing()
     streams = _streams(source, matching)
     reference = one_stream(streams, Role.LIDAR, lidar or matching.reference)
@@ -165,9 +165,12 @@ def _vehicle_frame(tree: TransformBuffer) -> str:
 def _motion_for_radars(
     frames: AlignedFrames, vehicle: RigPart, follow: Callable[[], Sequence[LidarTrajectory]]
 ) -> VehicleMotion | None:
-    """Returns the vehicle's motion by LiDAR odometry, or None to use the recorded poses if they are
-    the vehicle's own or there is nothing better. Another sensor's poses would reach the vehicle
-    through a mount that may just have changed."""
+    """Returns the vehicle's trajectory from LiDAR odometry, or None to use the recorded poses.
+
+    The recorded poses are used if they are of the vehicle's own frame, or if the LiDAR could not be
+    calibrated against the vehicle. Poses of a sensor's frame are avoided, because converting them
+    needs that sensor's mount, which this calibration may just have changed.
+    """
     has_poses = any(track.child == vehicle.frame_id for track in frames.poses)
     if has_poses or not vehicle.calibration:
         return None
@@ -192,8 +195,8 @@ def _vehicle(
     deskewing: Deskewing,
     follow: Callable[[], Sequence[LidarTrajectory]],
 ) -> VehicleCalibration:
-    """Calibrates the LiDAR against the vehicle. It uses no recorded poses, as they reach the LiDAR
-    through the very mount that is being calibrated."""
+    """Calibrates the LiDAR against the vehicle. It uses no recorded poses, as converting them to
+    the LiDAR's frame needs the very mount that is being calibrated."""
     if lidar.frame_id == part.frame_id:
         raise BadInputError(f"The clouds of {lidar} are in the vehicle's frame already.")
     reader = SweepReader(frames, lidar, deskewing)

@@ -97,7 +97,8 @@ def _view_link(first: LinkedCamera, second: LinkedCamera) -> Link | None:
 
 
 def _fit(frames: Sequence[Array]) -> tuple[Array, Array]:
-    """Gives the change of the second camera that explains the matches, and its covariance."""
+    """Fits the correction of the second camera's pose that explains the corners matched between two
+    cameras' images, and returns it with its covariance."""
     rows = np.vstack(frames)
     slopes, errors, sideways = rows[:, :7], rows[:, 7], rows[:, 8]
 
@@ -122,8 +123,11 @@ def _fit(frames: Sequence[Array]) -> tuple[Array, Array]:
 
 
 def _matches(first: LinkedCamera, number: int, second: LinkedCamera, other: int) -> Array:
-    """Gives N x 2 x 9, for both coordinates of each corner that is found in the second image: how
-    it moves with a change of that camera, how far off it is, and its column, all in radians."""
+    """Finds corners of the first camera's image again in the second camera's.
+
+    The result is N x 2 x 9. For both coordinates of each corner, it has the seven derivatives by a
+    correction of the second camera, the residual, and the corner's column, all in radians.
+    """
     ours = first.exposure(number)
     theirs = replace(second.exposure(other), sweep_ns=ours.sweep_ns)
     (lens, pose, unknown), (their_lens, their_pose, their_unknown) = ours.view(), theirs.view()
@@ -182,7 +186,8 @@ def _corners(grey: Array, lens: CameraModel, xyz: Array, step_rad: float) -> Arr
 
 
 def _sampled(grey: Array, lens: CameraModel, planes: Array, step_rad: float) -> Array:
-    """Gives the image at N x S x S points in the camera's frame."""
+    """Projects N patches of S x S points from the camera's frame, and returns the image's grey
+    level at each point."""
     if not len(planes):
         return np.zeros(planes.shape[:3], np.float32)
     smooth = cv2.GaussianBlur(grey.astype(np.float32), (0, 0), step_rad * lens.focal_px / 2)
@@ -192,7 +197,8 @@ def _sampled(grey: Array, lens: CameraModel, planes: Array, step_rad: float) -> 
 
 
 def _shift(patch: Array, surroundings: Array) -> Array:
-    """Gives the steps down and to the right at which the patch fits best, or NaN."""
+    """Finds a patch in its surroundings by template matching. Returns its sub-pixel shift down and
+    to the right, or NaN if there is no good match."""
     scores = cv2.matchTemplate(surroundings, patch, cv2.TM_CCOEFF_NORMED)
     row, column = best = np.array(divmod(int(scores.argmax()), len(scores)))
     if scores.max() < _LEAST_CORRELATION or (abs(best - _REACH) == _REACH).any():

@@ -40,8 +40,8 @@ def urdf(rig: RigCalibration) -> bytes:
 
 def _joints(rig: RigCalibration) -> Iterator[tuple[str, Array, str, str]]:
     """Yields each URDF joint as its new link, parent_from_child, the parent and the child. A sensor
-    with no result keeps its recorded transform, and one that cannot have its frame gets a link with
-    its own name."""
+    with no result keeps its recorded transform, and one whose tf frame is missing or belongs to
+    another sensor gets a link named after the sensor."""
     taken = {rig.lidar_frame}
     for part in sorted(rig.parts, key=lambda p: (p.kind == "radar", p.outcome == "undetermined")):
         pose = part.calibration.sensor_from_lidar if part.calibration else part.recorded

@@ -57,7 +57,7 @@ def rig_page(rig: RigCalibration, worded: Callable[[Note], str], command: str) -
 
 
 def table_row(part: RigPart) -> list[str]:
-    """Gives the cells under HEADER."""
+    """Returns one sensor's row of the results table, with a cell for each column of `HEADER`."""
     figures, offset = np.full(4, np.nan), "-"
     if found := part.calibration:
         rotation_deg = found.uncertainty.rotation_deg[2 if part.kind == "radar" else slice(None)]
@@ -77,7 +77,8 @@ def table_row(part: RigPart) -> list[str]:
 
 
 def _overview(rig: RigCalibration) -> Iterator[Html]:
-    """Shows every sensor in one frame, which is what a person can check against the vehicle."""
+    """Shows every sensor's pose in one common tf frame, so that a person can check the poses
+    against the vehicle."""
     vehicle, *sensors = rig.parts
     frame, from_lidar, rows = rig.lidar_frame, np.eye(4), []
     if vehicle.calibration:

@@ -1,7 +1,7 @@
-"""Gives a rig's parts one consistent solution, so that no frame has two places.
+"""Solves a rig's calibrations together, so that no tf frame gets two different poses.
 
-A frame is whatever the data in it says. If an IMU or the recorded poses are in the vehicle's frame,
-they define it, and the road only says roughly where it is.
+A tf frame is defined by the data that is published in it. If an IMU or the recorded poses use the
+vehicle's frame, they fix its axes, and the road's plane counts only as a rough estimate of them.
 """
 
 import math
@@ -53,7 +53,8 @@ class JointCalibration:
                 _keep_off_tf(part, f"It has {has}, so tf cannot hold its transform; {_OWN_FRAME}.")
 
     def placed_camera(self, part: RigPart) -> Member | None:
-        """Gives the part's member if it is a camera whose rotation and position are both known."""
+        """Returns a camera's estimate in the joint solution, or None unless the part is a camera
+        whose rotation and position are both known."""
         if part.kind != "camera" or not part.calibration or part.calibration.uncertainty.unknown:
             return None
         return next((member for member, own in self._parts.items() if own is part), None)
@@ -141,7 +142,8 @@ class JointCalibration:
         found.warnings[:] = [*(n for n in found.warnings if n.code != "undetermined"), *notes]
 
     def _explain(self, link: Link) -> None:
-        """Says that a link is contradicted. Cameras with equal stamps may well differ in delay."""
+        """Warns that the calibrations contradict a constraint between two sensors. A shared clock
+        gets no warning, as cameras with equal stamps may well differ in delay."""
         first, second = link.first, link.second
         apart = (
             f"{angle_deg(link.difference):.1f} degrees and "
@@ -199,7 +201,8 @@ def _member(part: RigPart, found: ExtrinsicCalibration) -> Member:
 
 
 def _without_position(estimate: Estimate, position_m: Array) -> Estimate:
-    """Gives the estimate with this position, of which nothing is known."""
+    """Returns the estimate with its translation replaced by `position_m`, and with so large a
+    variance that the translation counts as unknown."""
     covariance = estimate.covariance.copy()
     covariance[TRANSLATION], covariance[:, TRANSLATION] = 0, 0
     covariance[TRANSLATION, TRANSLATION] = _UNKNOWN_M**2

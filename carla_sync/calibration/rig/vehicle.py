@@ -1,6 +1,6 @@
 """Calibrates a LiDAR against the vehicle: roll and pitch from the road, and yaw from its travel.
 
-An axle that does not steer moves straight ahead, so a LiDAR at a distance d before it moves
+An axle that does not steer moves straight ahead, so a LiDAR at a distance d ahead of it moves
 sideways at d times the yaw rate. Whatever sideways motion remains is the LiDAR's yaw.
 """
 
@@ -90,8 +90,8 @@ def calibrate_vehicle(
     frames: tuple[str, str],
 ) -> VehicleCalibration:
     """Finds the LiDAR's rotation on the vehicle. `frames` are the vehicle's and the LiDAR's. With
-    no start, the vehicle is taken to drive mostly forwards, and its origin to be on the road, under
-    the rear axle and in line with the LiDAR."""
+    no initial transform `start`, the vehicle is taken to drive mostly forwards, and its origin to
+    be on the road, under the rear axle and in line with the LiDAR."""
     if not trajectories:
         raise CarlaSyncError(
             f"The drive is too short, or the LiDAR {TOO_LITTLE_STRUCTURE}; record a few seconds "
@@ -158,8 +158,9 @@ def calibrate_vehicle(
 def fit_to_poses(
     tree: TransformBuffer, frame: str, trajectories: Sequence[LidarTrajectory], guess: Array
 ) -> tuple[Estimate, bool] | None:
-    """Fits the mount under which the recorded poses of a frame move the LiDAR as it sees itself
-    move. Also says whether those poses are planar, as a wheel odometry's are."""
+    """Fits the LiDAR's mount in a tf frame, so that the frame's recorded poses give the same
+    velocities as the LiDAR's odometry. Also says whether those poses are planar, as a wheel
+    odometry's are."""
     pairs = []
     for times_ns, poses in trajectories:
         for step in (slice(first, first + 2) for first in range(len(times_ns) - 1)):
@@ -195,7 +196,8 @@ def fit_to_poses(
 
 
 def _twists(trajectories: Sequence[LidarTrajectory]) -> Array:
-    """Gives N x 6 rad/s and m/s in the LiDAR's axes, for each step in which it moves."""
+    """Returns the LiDAR's N x 6 angular and linear velocities, in rad/s and m/s in its own axes,
+    for each step between sweeps in which it moves."""
     twists = (
         _twist(*step)
         for times_ns, poses in trajectories
