@@ -2,7 +2,7 @@
 
 Two sensors on one vehicle rotate about one axis and travel in one direction, each seen in its own
 axes. The rotation that carries the LiDAR's vectors onto the camera's is the mount's: the hand-eye
-problem. On a straight road the roll about the direction of travel stays open.
+problem. A straight road leaves the roll about the direction of travel undetermined.
 """
 
 import math
@@ -35,7 +35,8 @@ _RULED_OUT_NATS = stats.chi2.isf(1e-4, 1) / 2
 
 
 class Motion(NamedTuple):
-    """Holds the camera's rotations and the delay that the two sensors' motion allows."""
+    """Holds the result of comparing the camera's visual odometry with the LiDAR's trajectory: the
+    mount rotations that agree with both, and the camera's time offset."""
 
     # The rotation matrices from LiDAR to camera that the motion does not rule out, a degree apart.
     likely: Array
@@ -87,7 +88,8 @@ def hand_eye(camera: Array, by_delay: Array) -> Motion:
 
 
 def _steps(paired: CameraFrames) -> Iterator[tuple[Array, Array]]:
-    """Gives the camera's step from one image to the next, and the LiDAR's under each delay."""
+    """Yields, for pairs of consecutive images, how the camera rotated and travelled between them,
+    and how the LiDAR did so for each candidate time offset."""
     projector, moving = paired.projector, []
     for pair in spread(list(pairwise(paired.indices)), 4 * _MOST_STEPS):
         with suppress(BadInputError, NoPose):

@@ -1,8 +1,10 @@
 """Finds a camera's mount to within about a degree, with no initial guess or one that is far off.
 
-Rough mounts come from every orientation, or on a drive from those near to what the sensors' motion
-shows. Each climbs to its peak. Among so many, some fit well by chance, so the best is believed only
-if it is an outlier among the rest, or its refinement is too good for the best of so many.
+Candidate mounts come from every orientation or, on a drive, from the orientations that visual
+odometry and the LiDAR's trajectory agree on. Each is hill-climbed to a peak, which is a local
+maximum of the edge score. Among so many, some fit well by chance. So the best is believed only if
+it is an outlier among the rest, or if after refinement it scores higher than chance would in that
+many tries.
 """
 
 import math
@@ -43,15 +45,17 @@ from carla_sync.geometry.transforms import Array, inverse, transform_points
 from carla_sync.runtime import in_order
 
 # Probabilities that chance alone gives the best peak its lead. Below the first, the refinement's
-# own tests are enough. Otherwise they must allow for every mount that was tried. A free position
-# gives chance so much room that the lead must at least pass the second.
+# own tests are enough. Otherwise they must allow for every mount that was tried. If the camera's
+# position is searched too, chance fits are so common that the probability must at least be below
+# the second.
 _OUTLIER, _DOUBTFUL = 0.01, 0.2
 _FRAMES = 3
 # How many mounts are climbed, with and without the motion's help, and how many of them go on.
 _FEW_MOUNTS, _MANY_MOUNTS, _FINALISTS = 40, 120, 12
 # Peaks that lie further apart than this do not match the same things, and within this they are one.
 _UNRELATED_DEG, _SAME_DEG = 5.0, 1.0
-# A fit with a free position must be this much likelier, as it had that much more room to choose in.
+# A mount whose position was fitted too must be this much likelier than one at the given position,
+# as it had that many more positions to choose from.
 _FREE_POSITION_NATS = 3 * math.log(NEAR_THE_LIDAR.deviation_m / TAPE_MEASURE_M)
 
 
@@ -60,12 +64,13 @@ class FirstGuess(NamedTuple):
 
     # From the LiDAR to the lens.
     mount: Array
-    # Whether the translation is the start's. If not, the search found it.
+    # Whether the translation is the initial transform's. If not, the search found it.
     is_position_given: bool
     # The corrections that lead to the peaks nearby, and their heights as shares of this one's.
     nearby: Array
     nearby_heights: Array
-    # It is the best of this many searches round a start. An outlier has allowed for that already.
+    # The guess is the best of this many local searches. The test for an outlier already allows for
+    # that.
     tries: float
     is_outlier: bool
 
@@ -122,8 +127,8 @@ def _guess(paired: CameraFrames, start: Array | None, motion: Motion | None) -> 
 
 
 def outlier_chance(nats: Sequence[float]) -> float:
-    """Gives the probability that chance puts the first of these falling values so far above the
-    second.
+    """Returns the probability that the best candidate leads the second by this much through chance
+    alone. `nats` are the candidates' log-likelihoods, in descending order.
 
     The tail of chance is taken to be exponential. The gap below the i-th highest value, times i, is
     then exponential with one scale for every i, which the gaps after the first estimate.
@@ -141,7 +146,8 @@ def _rotations_from(peak: Peak, rotations: Array) -> Array:
 
 
 def _wide_frames(paired: CameraFrames, delay_s: float) -> tuple[Array, list[WideFrame]]:
-    """Gives the levelled frame from the LiDAR's, and a few frames that load and show edges."""
+    """Returns level_from_lidar, the transform to axes with z up, and a few pairs of sweep and image
+    that load and show edges."""
     projector, level = paired.projector, None
 
     def jobs() -> Iterator[partial[WideFrame]]:
@@ -186,8 +192,12 @@ def _peaks(
 
 
 def _contenders(peaks: Iterator[Peak], given: Sequence[Position]) -> list[Peak]:
-    """Gives the peaks at the given position, the best first. If the camera fits clearly better
-    somewhere else, it gives those with a free position."""
+    """Returns the candidate mounts to choose among, the best first.
+
+    These are the mounts that were fitted with the camera held near its given position. The mounts
+    whose position was fitted too are returned instead if no position was given, or if the best of
+    them is somewhere else and fits clearly better.
+    """
     ranked = sorted(peaks, key=lambda peak: -peak.nats)
     free = [peak for peak in ranked if peak.position is NEAR_THE_LIDAR]
     placed = [peak for peak in ranked if peak.position is not NEAR_THE_LIDAR]

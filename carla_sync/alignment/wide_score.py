@@ -1,7 +1,7 @@
-"""Scores LiDAR edges against an image under any mount, whereas `score` holds only near one.
+"""Scores LiDAR edges against an image under any mount, whereas `score` is valid only near one.
 
-The features come from the whole sweep, and the image is blurred more, so that a climb can start a
-degree and some decimetres from its peak.
+The features come from the whole sweep, and the image is blurred more, so that hill climbing can
+start a degree and some decimetres from the best mount.
 """
 
 import math
@@ -126,14 +126,16 @@ class WideFrame:
             self.maps[blur_deg] = np.dstack([one / max(one.std(), 0.001) for one in smooth])
 
     def layers_at(self, pixels: Array, mount: Array) -> Array:
-        """Samples the wide blur at H x W x 2 pixels, with the layers of an upright image."""
+        """Samples the widely blurred gradients at H x W x 2 pixels, and returns the four layers as
+        an upright camera would see them."""
         places = ((pixels + 0.5) * self.scale - 0.5).astype(np.float32)
         order, signs = _upright_layers(mount)
         return cv2.remap(self.maps[WIDE_DEG], places, None, cv2.INTER_NEAREST)[..., order] * signs
 
 
 def _upright_layers(mount: Array) -> tuple[Array, Array]:
-    """For a camera on its side or upside down, gives the layer and sign that stand for each."""
+    """Returns the order and the signs that turn an image's four gradient layers into an upright
+    image's. They change nothing unless the camera is on its side or upside down."""
     x, y = mount[:2, 2]
     if abs(y) >= abs(x):
         return np.arange(4), np.array([1, 1, -np.sign(y), -np.sign(y)], np.float32)
@@ -168,7 +170,9 @@ class WideScore:
             self._parts.append((frame, terms.reshape(7, -1).astype(np.float32), picks, weight))
 
     def climb(self, position: Position) -> Peak:
-        """Steps along the principal axes of the features' motion, as `Fitter` does."""
+        """Hill-climbs from this mount to a local maximum of the score, under a prior on the
+        camera's position. Like `Fitter`, it steps along the principal axes of the features' motion
+        in the image."""
         blur_rad, end = math.radians(self._blur_deg), np.zeros(6)
         error_m, point_m = position.error_m(self._mount), self._mount[:3, :3] @ position.point_m
         if position is not NEAR_THE_LIDAR:
@@ -193,7 +197,7 @@ class WideScore:
         return Peak(corrected(self._mount, end), position, float(nats[best]))
 
     def _under(self, changes: Array, shifts_deg: Array = _NO_SHIFT) -> Array:
-        """Scores K changes, or one change under K shifts of the image."""
+        """Scores K changes of the mount, or one change under K shifts of the image."""
         factors = np.column_stack([changes, np.ones(len(changes))]).astype(np.float32)
         totals = np.zeros(max(len(changes), len(shifts_deg)))
         for frame, terms, picks, weight in self._parts:

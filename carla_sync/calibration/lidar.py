@@ -59,7 +59,7 @@ class LidarCalibration(TimedCalibration):
     frames: int = Field(serialization_alias="frames_used")
     # The share of the LiDAR's points that lie on the reference's surfaces.
     share_on_reference_surfaces: Rounded
-    # The initial transform, whose error is the share of points that do not.
+    # The initial transform, whose error is the share of points that lie on no surface.
     start: Baseline | None
 
 

@@ -22,7 +22,7 @@ from carla_sync.runtime import Progress
 _FOLDS = 10
 # How far off the beams of a LiDAR that was never calibrated may be, in radians and metres.
 _PRIOR = np.array([math.radians(0.2), 0.05])
-# An offset is undetermined unless the data halves that.
+# An offset is undetermined unless the data halves that standard deviation.
 _LIMITS = _PRIOR / 2
 # How far a sweep's pose may be off.
 _POSE_PRIOR = np.repeat([math.radians(0.5), 0.1], 3)
@@ -53,7 +53,7 @@ class PlacedSweep(NamedTuple):
     deskewing_m: Array
     rings: Array
     world_from_lidar: Array
-    # Only sweeps that have the same number here share a world.
+    # Only sweeps that have the same number here have their poses in the same world frame.
     world: int
 
 

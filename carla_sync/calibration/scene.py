@@ -92,7 +92,8 @@ class SceneCalibration(TimedCalibration):
 
 
 class _Fit(NamedTuple):
-    """Holds one refinement, from the start or from a first guess."""
+    """Holds one refinement of the camera's transform, which began either at the initial transform
+    or at a first guess from the search of all orientations."""
 
     paired: CameraFrames
     judgement: Judgement
@@ -134,8 +135,8 @@ class _Fit(NamedTuple):
         return is_sure([*self.judged.values()], peak, found.height, tries)
 
     def has_tried(self, guess: FirstGuess) -> bool:
-        """Says whether this refinement already covered the guess. A second try at a mount that was
-        declined would only give chance a second go."""
+        """Says whether this refinement already covered the guess. Refining a rejected mount again
+        would only raise the risk of accepting a chance fit."""
         is_near = angle_deg(change_between(self.mount, guess.mount)) < SEARCH_DEG
         return is_near and guess.is_position_given
 

@@ -97,7 +97,8 @@ class Inspection:
             # image_transport sends empty messages on the transports that cannot hold an image.
             if not (stream.origin and stream.topic in catalogue.undecodable)
         }
-        # No job reads a copy unless it is named, and a filter may rightly leave it empty.
+        # No command reads a sensor's secondary topic unless it is named, and a filter may rightly
+        # leave such a topic empty.
         copies = {s.topic for s in streams if s.origin is Origin.COPY} - {
             s.name for s in sensors[:1]
         }

@@ -86,7 +86,8 @@ class _Copy:
         self._without_rings = Counter[str]()
         self._record_beams()
         self.result = Rewritten(self._links, self._offsets_ns, notes)
-        # A topic's second type goes by a name of its own in the bag, and has no place in rosbag2.
+        # If a topic has two message types, our reader lists the second under another name. rosbag2
+        # allows only one type for a topic.
         found = {name: self._bag.connection(name) for name in self._bag.topics}
         channels = {name: channel_of(c) for name, c in found.items() if c.topic == name}
         self._channels = {name: channel for name, channel in channels.items() if channel}

@@ -53,7 +53,8 @@ def rerun_viewer(
     replace earlier ones of their time. The block ends when the window is closed."""
     sources = chain([next(sources)], sources)  # bad input should not open a window
     program = os.environ.get("RERUN_CLI_PATH") or Path(rerun_cli.__file__).with_name("rerun")
-    # Only its settings file turns Rerun's usage data off, and the user's own is not ours to change.
+    # Only a settings file turns Rerun's analytics off. A temporary one leaves the user's own
+    # unchanged.
     with tempfile.TemporaryDirectory(prefix="carla_sync_") as settings:
         environment = os.environ | {"XDG_CONFIG_HOME": settings}
         environment.pop("FORCE_RERUN_ANALYTICS", None)
