@@ -1,4 +1,5 @@
-"""Returns access to one frame's sensor data, calibration and ground truth, read on demand."""
+"""Gives access to one synchronised frame's sensor data, calibration and ground truth, read on
+demand."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -65,8 +66,8 @@ class SensorBoxes(NamedTuple):
 
 
 class Frame:
-    """Returns one set of time-matched sensor messages. Name a stream by its name, topic or id. You
-    can leave out `camera` if there is only one."""
+    """Holds one set of sensor messages that were synchronised by timestamp. Name a stream by its
+    name, topic or id. You can leave out `camera` if there is only one."""
 
     def __init__(self, dataset: "Dataset", path: Path, index: int) -> None:
         self._dataset, self._path, self._index = dataset, path, index
@@ -105,7 +106,7 @@ class Frame:
         return self._capture(Kind.CLOUD, stream or self._source.lidar.name).load()
 
     def sample(self, stream: str) -> dict[str, float]:
-        """Returns the fields of the matched IMU, GNSS or odometry message."""
+        """Returns the fields of this frame's IMU, GNSS or odometry message."""
         values = self._capture(Kind.SAMPLE, stream).load()
         return dict(zip(values.dtype.names or (), values.item(), strict=True))
 
@@ -116,7 +117,8 @@ class Frame:
         return source.sweeps.load(self._frame.captures[source.lidar.name])
 
     def merged_sweeps(self, count: int = 10) -> MergedSweeps:
-        """Returns this sweep and those before it, up to `count` in all, in this sweep's frame."""
+        """Returns this sweep and those before it, up to `count` in all, in this sweep's
+        coordinates."""
         if not isinstance(count, Integral) or count < 1:
             raise BadInputError(f"count takes a whole number of sweeps from 1 up; got {count!r}.")
         source = self._source
@@ -218,15 +220,16 @@ class Frame:
         return self._source.road_map
 
     def map_around(self, range_m: float = 50.0) -> VectorMap | None:
-        """Returns the map this far each way, in the vehicle's frame at the reference's time."""
+        """Returns the map within `range_m` of the vehicle along x and y, in the vehicle's
+        coordinates at the reference sensor's timestamp."""
         whole = self.map()
         if whole is None or (world_from_ego := self.pose()) is None:
             return None
         return whole.around(world_from_ego, range_m)
 
     def future(self, steps: int = 6, step_s: float = 0.5) -> Future | None:
-        """Returns the next positions of the vehicle and the objects, and which way the vehicle
-        turns. None if this frame has no pose."""
+        """Returns the future positions of the vehicle and the objects, at `steps` times that are
+        `step_s` apart, and which way the vehicle turns. Returns None if this frame has no pose."""
         source, time_ns = self._source, time_ns_of(self._reference)
         if time_ns is None:
             return None

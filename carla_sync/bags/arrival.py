@@ -1,4 +1,4 @@
-"""TickCommands a topic's messages by arrival, across clock restarts and overlapping recordings.
+"""Orders a topic's messages by arrival, across clock restarts and overlapping recordings.
 
 A series is a set of files that one recorder wrote one after the other. Two series may overlap.
 """
@@ -39,7 +39,8 @@ class Arrivals:
         return self._receive_ns + runs * (bag_span_ns + SAME_CLOCK_NS // 10)
 
     def possible_repeats(self) -> Times:
-        """Returns the messages that another series may hold too, judging by their times alone."""
+        """Returns the messages that another recorder's files may hold too, judging by their times
+        alone."""
         if len(self._members) < 2:
             return np.empty(0, np.int64)
         begun = np.searchsorted(np.sort(self._from_ns) - SAME_CLOCK_NS, self._receive_ns, "right")
@@ -49,8 +50,8 @@ class Arrivals:
         return near[counts[alike] > 1]
 
     def repeats(self, digests: Mapping[int, bytes]) -> Times:
-        """Returns a mask of the messages that an earlier series also recorded. `digests` maps each
-        possible repeat to a hash of its whole content."""
+        """Returns a mask of the messages that an earlier recorder's files also hold. `digests` maps
+        each possible repeat to a hash of its whole content."""
         is_repeat = np.zeros(len(self._receive_ns), bool)
         equals = defaultdict(list)
         for number in sorted(digests, key=self._receive_ns.__getitem__):
@@ -86,8 +87,8 @@ class Arrivals:
         return bool(ran_together and (is_distinctive or apart_ns <= half_period_ns))
 
     def require_one_drive(self, topic: str, is_repeat: Times, names: Sequence[str]) -> None:
-        """Raises an error if two series hold different messages of this topic for the same time,
-        which means that they are different drives."""
+        """Raises an error if two recorders' files hold different messages of this topic for the
+        same time, which means that they are different drives."""
         for later, own in enumerate(self._members[1:], 1):
             from_ns, to_ns, receive_ns = self._from_ns, self._to_ns, self._receive_ns[own]
             overlaps = (from_ns[:later] <= to_ns[later]) & (to_ns[:later] >= from_ns[later])

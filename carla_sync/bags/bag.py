@@ -129,7 +129,8 @@ class Bag:
         return np.asarray(self._table.sent_ns)[self._rows[topic]]
 
     def stored_order(self, topic: str) -> Times:
-        """Returns each message's number among all those of the bag, as the files store them."""
+        """Returns the index of each of a topic's messages among all of the bag's messages, in the
+        order in which the files store them."""
         return self._rows[topic]
 
     @property

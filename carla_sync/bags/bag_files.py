@@ -68,8 +68,8 @@ class BagFiles:
     has_metadata: bool = False
 
     def series_of(self, path: Path) -> str:
-        """Names the file's series. One recorder's files follow each other, while those of two
-        recorders may overlap."""
+        """Returns the name of the file's series, which is the set of split files that one recorder
+        wrote. One recorder's files follow each other, while those of two recorders may overlap."""
         if self.has_metadata:
             return ""
         series = split_of(path.name)[0]
@@ -286,8 +286,8 @@ def _decompressed(source: Path, held: ExitStack) -> Path:
 
 
 def reading_error(path: Path, error: OSError) -> CarlaSyncError:
-    """Turns an OSError from reading a bag into an error for the user. A full disk can only be the
-    one with the scratch files."""
+    """Turns an OSError from reading a bag into an error for the user. Reading writes nothing but
+    scratch files, so a full disk is reported as a lack of scratch space."""
     if error.errno in NO_ROOM:
         return CarlaSyncError(
             f"Reading {path} needs scratch space in {tempfile.gettempdir()} ({error.strerror}); "

@@ -211,8 +211,9 @@ class McapFile(ChunkedFile):
         return messages
 
     def _take_messages(self, messages: list[Any], chunk: int, first: int, end: int) -> int:
-        """Adds the whole message at `first`, and some that follow it directly, and returns where
-        they end. This loop is most of the time that opening a bag takes."""
+        """Appends to `messages` the complete message at the offset `first`, and some that follow it
+        directly, and returns the offset at which they end. This loop is most of the time that
+        opening a bag takes."""
         if chunk == IN_PLACE:
             data, base = self._read_at(first, min(_PIECE_BYTES, end - first)), first
         else:

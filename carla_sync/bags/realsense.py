@@ -53,7 +53,8 @@ def ros2_topic(topic: str) -> str:
 
 
 class RealSense:
-    """Translates the topics of one bag, which states its depth units before any image."""
+    """Converts the topics of one RealSense bag. It relies on the bag stating its depth unit before
+    the first image."""
 
     def __init__(self) -> None:
         self._depth_units_m: dict[str, float] = {}

@@ -80,7 +80,7 @@ class Ros1File(ChunkedFile):
 
     def batches(self, blocks: Sequence[Block] | None = None) -> Iterator[Batch]:
         """Yields the messages, and compares their number with the index. The format has no
-        checksum, so some damage shows only there."""
+        checksum, so some damage shows only as a wrong count."""
         self._stated = 0
         yield from super().batches(blocks)
         self._stated += sum(self._counts.get(block.first, 0) for block in blocks or ())
@@ -123,8 +123,9 @@ class Ros1File(ChunkedFile):
                 self.valid_bytes = at
 
     def _take_messages(self, messages: list[Any], chunk: int, first: int, end: int) -> int:
-        """Adds some of the whole messages that start at `first`, and returns where they end. This
-        is several times as fast as parsing each record's fields."""
+        """Appends to `messages` some complete messages, starting at the offset `first`, and returns
+        the offset at which they end. This is several times as fast as parsing each record's
+        fields."""
         if chunk == IN_PLACE:
             data, base = self._read_at(first, min(_PIECE_BYTES, end - first)), first
         else:

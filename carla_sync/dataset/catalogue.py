@@ -170,7 +170,7 @@ class Catalogue:
         return self._partial_sweeps[stream.topic]
 
     def sensors(self, *roles: Role) -> list[Stream]:
-        """Lists the main stream of each physical sensor that has one of these roles."""
+        """Lists the main topic of each physical sensor that has one of these roles."""
         return [stream for stream in self.of_role(*roles) if stream.origin is None]
 
     def of_role(self, *roles: Role) -> list[Stream]:
@@ -219,7 +219,8 @@ class Catalogue:
         return replace(stream, frame_id=frame_id, intrinsics=info, looks_rectified=verdict)
 
     def _short(self, topic: str) -> str:
-        """Shortens a topic of one of our recordings to its sensor's id. Other bags keep theirs."""
+        """Shortens a topic of one of our recordings to its sensor's id. A topic of any other bag is
+        returned unchanged."""
         if not self.sidecar:
             return topic
         vehicle = r"/carla/[^/]+" if self.is_simulated else EGO

@@ -74,7 +74,8 @@ class ClassLabels:
 
 
 def class_names_of(frames: AlignedFrames, camera: Stream) -> dict[int, str]:
-    """Names the ids that `ClassLabels.of_image` gives for a camera, if they are known."""
+    """Returns the class name of each id that `ClassLabels.of_image` gives for a camera, if they are
+    known."""
     labels = ClassLabels(frames.sidecar)
     if frames.sidecar and frames.sidecar.labels:
         return frames.sidecar.labels

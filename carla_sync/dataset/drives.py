@@ -1,4 +1,5 @@
-"""Groups the bags that show the same drive, which must stay on one side of the split."""
+"""Groups the bags that show the same drive, which must stay together in either training or
+validation."""
 
 import json
 from collections import Counter
@@ -33,7 +34,8 @@ class Drives:
     """Groups bags into drives. A bag is identified by its index in `bags`."""
 
     def __init__(self, bags: Sequence[Path], share: float) -> None:
-        """Groups the bags. `share` is the validation share, and if it is 0 no path is read."""
+        """Groups the bags. `share` is the fraction of the data for validation, and if it is 0 no
+        path is read."""
         sidecars = [find_sidecar(bag) for bag in bags]
         self._simulated = {n: s for n, s in enumerate(sidecars) if s and s.is_simulated}
         # For each bag, this is the index of the first bag of its drive.

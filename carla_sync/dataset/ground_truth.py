@@ -359,8 +359,9 @@ class _InFolder:
 
 
 def ground_truth_for(sensor_topic: str, streams: list[Stream], *, is_fixed: bool) -> list[Stream]:
-    """Narrows topics of 3D boxes down to the best for a sensor. A vehicle's own topic leaves that
-    vehicle out, and the one directly under /carla has it among the objects."""
+    """Returns the topics of 3D boxes that best suit a sensor. A sensor on a vehicle needs that
+    vehicle's topic, which leaves the vehicle itself out. A fixed sensor needs the topic directly
+    under /carla, which lists every vehicle."""
 
     def rank(stream: Stream) -> tuple[bool, bool, bool]:
         owner = _owner(stream.topic)

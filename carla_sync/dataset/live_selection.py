@@ -1,4 +1,5 @@
-"""Decides which live topics are stored and which are matched, as they appear."""
+"""Decides which live topics are recorded and which are also synchronised by timestamp, as the
+topics appear."""
 
 import logging
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -76,8 +77,8 @@ def _is_copy(stream: Stream, streams: Mapping[str, Stream]) -> bool:
 
 
 class Selection:
-    """Tracks which live topics to store and which to match. A topic is stored once it has a
-    publisher, and matched once it has sent a message."""
+    """Tracks which live topics to store and which to synchronise by timestamp. A topic is stored
+    once it has a publisher, and synchronised once it has sent a message."""
 
     def __init__(self, request: LiveRequest, has_header: Callable[[str], bool | None]) -> None:
         """Starts with no topics. `has_header` says whether a message type has a header, and returns
@@ -95,7 +96,8 @@ class Selection:
         )
 
     def add(self, types: Mapping[str, str]) -> list[str]:
-        """Takes newly published topics, and gives those that are to be stored from now on."""
+        """Takes the message type of each newly published topic, and returns the topics to start
+        recording."""
         self.streams |= {topic: stream_of_type(topic, name) for topic, name in types.items()}
         wanted = {*self._sensors(), *filter(self._is_extra, self.streams)}
         wanted |= {s.topic for name in self._request.names for s in self.named(name)}
@@ -124,22 +126,25 @@ class Selection:
             log.warning("%s is skipped, because ROS does not allow that name.%s", topic, hint)
 
     def is_stored_only(self, topic: str) -> bool:
-        """Says whether a topic plays no part in matching."""
+        """Says whether a topic is only written to the bag, and is not synchronised with the sensors
+        by timestamp."""
         is_sensor = self.streams[topic].kind not in (Kind.TRANSFORMS, Kind.VIDEO)
         return not self._is_named(topic) and (self._is_extra(topic) or not is_sensor)
 
     def unsampled(self) -> list[str]:
-        """Returns the image and cloud topics whose role is not known, as they have sent nothing."""
+        """Returns the image and cloud topics that have sent nothing yet, so that their kind of
+        sensor is not known."""
         pictures = (s.topic for s in sensors_among(self.streams) if s.kind in NEED_A_SAMPLE)
         return [topic for topic in pictures if topic not in self.heard]
 
     def has_heard_all(self) -> bool:
-        """Says whether each known topic that will be matched has sent a message."""
+        """Says whether each known topic that will be synchronised has sent a message."""
         silent = (topic for topic in self._stored - self.heard if not self.is_stored_only(topic))
         return not self.missing() and not any(self._can_match(self.streams[t]) for t in silent)
 
     def hear(self, topic: str, data: bytes) -> None:
-        """Learns a topic's role from its first message, and updates the matching plan."""
+        """Learns a topic's kind of sensor from its first message, and updates which topics are
+        synchronised and which is the reference."""
         if topic in self.heard:
             return
         self.heard.add(topic)
@@ -243,8 +248,9 @@ class Selection:
         )
 
     def _reference(self) -> str | None:
-        """Chooses the reference topic, or None if there is none yet. A LiDAR replaces a camera, but
-        among equals the first is kept, so that the recording can go on."""
+        """Chooses the topic that the others are synchronised to, or None if there is none yet. A
+        LiDAR replaces a camera, but among equals the first is kept, so that the recording can go
+        on."""
         if named := self._request.reference:
             return next((topic for topic in self._matched if self._is_named(topic, [named])), None)
         if not self._matched:

@@ -1,4 +1,5 @@
-"""Matches a bag's messages into frames, and records why each other message is left out."""
+"""Groups a bag's messages by timestamp into synchronised frames, and records why each other message
+is left out."""
 
 from collections.abc import Mapping, Sequence
 
@@ -30,7 +31,8 @@ REASONS = (
 
 
 class _SweepLedger(Ledger):
-    """Takes the numbers of joined sweeps, and accounts for the messages that they are made of."""
+    """Records which messages of a LiDAR with partial sweeps are kept or left out. Callers give the
+    indices of whole sweeps, and it marks every message that those were joined from."""
 
     def __init__(self, topic: Topic, sweeps: Sequence[range]) -> None:
         super().__init__(len(topic) + topic.unread, REASONS)
@@ -50,7 +52,7 @@ class _SweepLedger(Ledger):
 
 
 class Timeline:
-    """Holds the times of one stream's messages, in arrays with an entry for each message. A sweep
+    """Holds the times of one topic's messages, in arrays with an entry for each message. A sweep
     that is joined from several messages counts as one."""
 
     def __init__(
@@ -87,7 +89,8 @@ class Timeline:
 
 
 class Matches:
-    """Matches the messages of each timeline to those of the first, which is the reference."""
+    """Pairs each topic's messages by timestamp with the messages of the reference topic, which is
+    the first timeline."""
 
     def __init__(
         self, timelines: Sequence[Timeline], matching: Matching, threshold_ns: int

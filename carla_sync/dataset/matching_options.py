@@ -1,4 +1,5 @@
-"""Defines the `Matching` options, and selects a bag's topics and reference by them."""
+"""Defines the options for synchronising a bag by timestamp, and uses them to select the bag's
+topics and the reference topic."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -50,8 +51,8 @@ class Usage(NamedTuple):
 
 @dataclass(frozen=True)
 class Matching:
-    """Holds the options that decide how a bag is matched into frames. A sensor can be given by its
-    name, its topic or its id."""
+    """Holds the options that decide how a bag's messages are grouped by timestamp into synchronised
+    frames. A sensor can be given by its name, its topic or its id."""
 
     reference: str | None = None
     topics: Sequence[str] = ()
@@ -132,7 +133,7 @@ def require_choice(name: str, value: str | None, choices: Collection[str]) -> No
 
 
 class Choice(NamedTuple):
-    """Holds one stream, and how the user wants it matched and decoded."""
+    """Holds one topic, and the user's options for synchronising and decoding it."""
 
     stream: Stream
     # An offset of 0, unlike none, says that the stream's clock is known to be right.
@@ -144,7 +145,7 @@ class Choice(NamedTuple):
 
 
 class Selection(NamedTuple):
-    """Holds the streams of a bag that a job will match, and those that it leaves out."""
+    """Holds the topics of a bag that a job will synchronise, and those that it leaves out."""
 
     # The reference comes first.
     choices: list[Choice]
@@ -155,7 +156,8 @@ class Selection(NamedTuple):
 
 
 def select(catalogue: Catalogue, matching: Matching) -> Selection:
-    """Chooses the streams that the user names, or else those that the job may use."""
+    """Chooses the topics to synchronise: those that the user names, or else all that the job may
+    use."""
     sync, usage = catalogue.sidecar.sync if catalogue.sidecar else None, matching.usage
     listed = [_usable(catalogue, name) for name in matching.topics]
     optional = [_usable(catalogue, name, listed) for name in matching.optional]
@@ -231,8 +233,8 @@ def select(catalogue: Catalogue, matching: Matching) -> Selection:
 
 
 def _sensors(catalogue: Catalogue) -> list[Stream]:
-    """Lists every image and cloud stream that has measurements of its own. Our own recordings
-    also give the samples that are known to share the sensors' clock."""
+    """Lists every image and cloud topic that is not a copy, a map or a visualisation. For our own
+    recordings it adds the IMU, GNSS and odometry topics that are known to share their clock."""
     sync = catalogue.sidecar.sync if catalogue.sidecar else None
     return [
         stream
@@ -262,7 +264,8 @@ def _imus_on_its_clock(catalogue: Catalogue, reference: Stream, matching: Matchi
 
 
 def threshold_ns(catalogue: Catalogue, matching: Matching) -> int:
-    """Returns the matching threshold: the user's, or else the recording's, or else the default."""
+    """Returns how far apart two timestamps may be and still be paired. The threshold is the user's,
+    or else the recording's, or else the default."""
     if matching.threshold_ns is not None:
         return matching.threshold_ns
     sidecar = catalogue.sidecar
@@ -300,7 +303,7 @@ def _usable(
     catalogue: Catalogue, name: str, chosen: Sequence[Stream] = (), of_kind: Kind | None = None
 ) -> Stream:
     """Finds the stream that a name means, and prefers one that is already chosen. A topic that
-    cannot be part of a frame is refused with the reason."""
+    cannot be synchronised is refused with the reason."""
     bag = catalogue.bag
     if topic := bag.topics.get(name, bag.topics.get(f"/{name}")):
         kind = catalogue.streams[topic.name].kind if len(topic) else topic.kind

@@ -45,8 +45,8 @@ def opendrive_of(frames: AlignedFrames) -> str | None:
 
 
 def road_map_of(frames: AlignedFrames, tree: TransformBuffer) -> "VectorMap | None":
-    """Returns the map in the world of `tree`'s poses, or None if the source has no map. Sources
-    with the same OpenDRIVE share one object. Raises BadInputError if it cannot be used."""
+    """Returns the map in the world frame of `tree`'s poses, or None if the source has no map.
+    Sources with the same OpenDRIVE share one object. Raises BadInputError if it cannot be used."""
     if not (text := opendrive_of(frames)):
         return None
     if not tree.track or tree.track.parent != topics.MAP_FRAME:

@@ -53,7 +53,8 @@ class BridgeObjects:
         ]
 
     def depth_beside(self, camera: Stream, tree: TransformBuffer, time_ns: int) -> Stream | None:
-        """Finds the depth camera that has this camera's view, and so tells what is hidden."""
+        """Finds the depth camera that has this camera's view, and so shows which objects are
+        occluded."""
         depths = self._catalogue.of_role(Role.DEPTH) if camera.role is Role.COLOUR else []
         return next((d for d in depths if share_a_view(camera, d, tree, time_ns)), None)
 

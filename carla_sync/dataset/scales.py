@@ -117,7 +117,8 @@ def _image_scale(stream: Stream, images: Iterable[Array]) -> ImageScale:
 
 
 def _intensity_scale(stream: Stream, clouds: Iterable[Array]) -> IntensityScale:
-    """Finds a stream's intensity scale by reading all its clouds, unless the first shows it."""
+    """Finds a stream's intensity scale by reading all its clouds, unless the first cloud already
+    shows the scale."""
     low = top = 0.0
     for cloud in clouds:
         if cloud.size:

@@ -1,5 +1,5 @@
-"""Splits data into training and validation. No drive is on both sides, and a single bag is cut in
-two with a gap between the parts."""
+"""Splits data into training and validation. No drive is in both, and a single bag is cut in two
+with a gap between the parts."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -94,8 +94,8 @@ class Split:
             self.warnings.append(Note(NO_VALIDATION, sentence))
 
     def frame_sides(self, frames: AlignedFrames, side: Side) -> FrameSides:
-        """Returns the side of each frame of a bag that was assigned to `side`. If it is the only
-        bag, it is cut in two instead."""
+        """Returns whether each frame of a bag is for training or validation. All frames get the
+        bag's own `side`, unless it is the only bag, which is cut in two instead."""
         if len(self.bags) > 1 or not self.share:
             return FrameSides([side] * len(frames), [])
         return _cut(frames, self.share)
@@ -116,8 +116,9 @@ def _rounded(share: float | None) -> float | None:
 
 
 def held_out(count: int, share: float) -> int:
-    """Returns how many of the last drives or frames are for validation. Neighbours look alike, so a
-    random choice would leak. Training keeps at least one."""
+    """Returns how many of the last drives or frames are for validation. Neighbouring frames look
+    alike, so a random choice would put near copies of validation data into training. Training keeps
+    at least one."""
     return min(max(round(count * share), share > 0), count - 1)
 
 

@@ -173,7 +173,8 @@ def candidates(streams: Iterable[Stream], role: Role) -> list[Stream]:
 
 
 def each_sensor_once(streams: Sequence[Stream], named: Iterable[str]) -> list[Stream]:
-    """Leaves out the optional streams that only repeat a sensor's, unless they are named."""
+    """Returns the streams without the optional ones that duplicate another's data, such as a copy
+    or a part of a merged cloud. A stream that the user named is always kept."""
     wanted = [stream for name in named for stream in streams_named(streams, name)]
     merged = {
         t for s in streams if s.origin is Origin.MERGED and not s.optional for t in s.made_from
@@ -201,8 +202,9 @@ def one_stream(streams: Iterable[Stream], role: Role, wanted: str | None = None)
 
 
 def default_reference(streams: Iterable[Stream]) -> Stream:
-    """Chooses the stream that others are matched to: the LiDAR, or else the camera, or else the
-    only image or cloud, or the only stream. Raises BadInputError if that is ambiguous."""
+    """Chooses the stream whose timestamps the others are synchronised to: the LiDAR, or else the
+    camera, or else the only image or cloud, or the only stream. Raises BadInputError if that is
+    ambiguous."""
     streams = list(streams)
     found = (
         candidates(streams, Role.LIDAR)

@@ -32,7 +32,8 @@ class TimeOffset(NamedTuple):
 
 
 def named_in_file(streams: Iterable[Stream], name: str) -> list[Stream]:
-    """Finds the streams that a file means by a frame, a name or a topic without its first slash."""
+    """Finds the streams that a name in an extrinsics file refers to. The name can be a tf frame, a
+    stream's name, or a topic without its first slash."""
     return [s for s in streams if name and name in (s.name, s.frame_id, s.topic.removeprefix("/"))]
 
 
@@ -43,8 +44,9 @@ def offsets_to_apply(
     given: Collection[str],
     ahead_ns: ClockGap,
 ) -> tuple[dict[str, int], list[Note]]:
-    """Returns the whole offset of each stream that a file moves, by its name. `known` are all of
-    the source's streams, `used` those of the job, and `given` those with the user's own offset."""
+    """Returns the total time offset of each stream that an extrinsics file applies to, by the
+    stream's name, and notes on what was applied. `known` are all of the source's streams, `used`
+    those of the job, and `given` those with the user's own offset."""
     offsets_ns, notes = dict[str, int](), []
     # A LiDAR is moved before the sensors that were calibrated against it.
     for file in sorted(files, key=lambda file: file.role is not Role.LIDAR):

@@ -156,7 +156,7 @@ def _annotation(box: Box2D, instances: Array | None, size: tuple[int, int]) -> d
 
 def instance_mask(instances: Array, object_id: int, edges: Sequence[int]) -> Array | None:
     """Returns an object's mask, cropped to its box, or None if it cannot be found. In older
-    recordings the image's ids can differ from the boxes', so it falls back on the instance whose
+    recordings the image's ids can differ from the boxes', so it then uses the instance whose
     bounding box overlaps this one best."""
     left, top, right, bottom = edges
     window = instances[top:bottom, left:right]

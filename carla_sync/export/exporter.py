@@ -174,7 +174,8 @@ class BagExport:
         return sides
 
     def gaps_ns(self, stream: str) -> Array:
-        """Returns each frame's time gap from the reference to this stream, or infinity if none."""
+        """Returns, for each synchronised frame, the time between the reference's message and this
+        stream's, or infinity if the frame lacks this stream."""
         own, reference = (
             self.frames.timelines[name].keys_ns[self.frames.matched[name]]
             for name in (stream, self.frames.reference)
@@ -182,8 +183,9 @@ class BagExport:
         return np.where(self.frames.matched[stream] == NO_MATCH, np.inf, abs(own - reference))
 
     def is_nearest(self, stream: str) -> Array:
-        """Says for each frame whether it is the nearest in time of those that share its message of
-        this stream. LiDARs that share a topic are judged separately."""
+        """Returns a mask of the frames that are nearest in time to their message of this stream. A
+        slow sensor's message can be in several frames, and only one of them is marked. LiDARs that
+        share a topic are judged separately."""
         frames = self.frames
         numbers, nearest_first = frames.matched[stream], self.gaps_ns(stream).argsort(kind="stable")
         references = (frames.capture(frames.reference, n) for n in frames.matched[frames.reference])
@@ -291,8 +293,8 @@ def export(
 def exported_cameras(
     bag: BagExport, projector: Projector, projection: ProjectionOptions
 ) -> list[str]:
-    """Returns the cameras that the user named, or else the colour and grey cameras on the same
-    platform as the reference."""
+    """Returns the cameras that the user named, or else the colour and grey cameras that are, like
+    the reference sensor, on the vehicle or fixed in the world."""
     if projection.cameras:
         return list(projector.cameras)
     colour = [stream for stream in projector.cameras.values() if stream.role is Role.COLOUR]

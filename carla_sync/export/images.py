@@ -124,7 +124,8 @@ class ImageExporter(ABC):
         return self._folder / place / image.side / f"{image.name}.{suffix}"
 
     def _cameras(self, bag: BagExport) -> list[str]:
-        """Returns the cameras that have 2D boxes. Unlabelled images would be false negatives."""
+        """Returns the cameras that have 2D boxes. The others are left out, since training would
+        take the objects in their images for background."""
         streams = bag.frames.streams.values()
         named = [find_stream(streams, wanted, Kind.IMAGE) for wanted in self._wanted]
         cameras = named or [stream for stream in streams if stream.role is Role.COLOUR]

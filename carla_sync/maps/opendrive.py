@@ -225,8 +225,9 @@ def _areas(roads: Collection[Road]) -> list[Feature]:
 def _gaps(
     roads: Collection[Road], paved: Shape, junctions: Shape, walked: shapely.STRtree
 ) -> Iterator[Shape]:
-    """Finds the holes in the road that are not islands. OpenDRIVE has no surface between the
-    lanes of a junction, nor between those and the gutters at its corners."""
+    """Finds the holes in the road surface that should be filled, as they are not traffic islands.
+    OpenDRIVE has no surface between the lanes of a junction, nor between those and the gutters at
+    its corners."""
     raised = _surface(roads, {"sidewalk", "walking", "median"})
     kerbs = shapely.MultiLineString(
         [

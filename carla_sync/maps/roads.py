@@ -113,7 +113,8 @@ class Road:
         return positions_m, headings
 
     def points(self, s_m: Array, left_m: Array) -> Array:
-        """Turns N distances along the road, and ... x N to its left, into ... x N x 3 points."""
+        """Converts road coordinates to ... x N x 3 points. `s_m` holds N distances along the
+        reference line, and `left_m` holds ... x N offsets to its left."""
         (positions_m, headings), roll_rad = self.reference_line(s_m), self._roll_rad(s_m)
         flat_m = positions_m + left_m * (1j * np.cos(roll_rad) * np.exp(1j * headings))
         z_m = self._height_m(s_m) + left_m * np.sin(roll_rad)

@@ -146,7 +146,7 @@ def parts_of(shape: Shape, layer: str) -> list[Shape]:
 
 
 def features_of(layer: str, shape: Shape, kind: str = "") -> list[Feature]:
-    """Makes a feature of each of a shape's parts."""
+    """Returns a map `Feature` for each polygon or line in a Shapely shape."""
     return [Feature(layer, part, kind) for part in parts_of(shape, layer)]
 
 

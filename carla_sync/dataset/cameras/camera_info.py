@@ -133,7 +133,8 @@ def _sources(bag: Bag, topic: Topic) -> list[_Source]:
 
 def _models(source: _Source, first_size: tuple[int, int]) -> list[Intrinsics]:
     """Returns the intrinsics of each distinct message. The first image's size shows whether binning
-    and ROI are already applied, but only for messages laid out like the first."""
+    and ROI are already applied. It says nothing about a later camera_info whose size, binning or
+    ROI differs from the first's."""
     first, *later = source.messages
     models = [Intrinsics.of_message(first, first_size)]
     models += [

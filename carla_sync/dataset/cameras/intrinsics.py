@@ -80,8 +80,9 @@ class Intrinsics:
     def for_image(
         self, size: Size | None, roi: tuple[int, ...], binning: tuple[int, ...]
     ) -> "Intrinsics":
-        """Applies the binning and the region, unless the matrices already allow for them. Drivers
-        get both the size and the matrices wrong, so the principal point has the last word."""
+        """Applies the binning and the region, unless the matrices already allow for them. The
+        image's `size` usually shows which, but drivers get that wrong too. So if the principal
+        point would be far off centre, and the other choice centres it, the other is taken."""
         reduced = self.reduced(roi, binning)
         if size is None or size not in (self.size, reduced.size) or not all(size):
             return reduced

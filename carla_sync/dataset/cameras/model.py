@@ -1,4 +1,4 @@
-"""Finds the camera model that fits a stream's images."""
+"""Finds the camera model that fits a camera's images."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -41,8 +41,9 @@ def camera_model_of(stream: Stream, rectified: bool | None = None) -> tuple[Came
 
 
 def _refuse_native_carla_focal_length(name: str, width: int, focal_px: float) -> None:
-    """Recognises what CARLA's native ROS 2 output publishes, up to 0.10, for a whole number of
-    degrees. It takes the tangent of the degrees, and converts the result to radians."""
+    """Raises BadInputError for the wrong focal length that CARLA's native ROS 2 output publishes,
+    up to release 0.10. CARLA takes the tangent of the field of view in degrees, and only then
+    converts to radians. Only a field of view of whole degrees is recognised."""
     fovs_deg = np.arange(1.0, 180.0)
     published_px = width / np.radians(np.tan(fovs_deg))
     matches_deg = fovs_deg[np.abs(published_px - focal_px) < 1e-7 * abs(focal_px)]
@@ -57,7 +58,7 @@ def _refuse_native_carla_focal_length(name: str, width: int, focal_px: float) ->
 
 def mount_in_file(file: Extrinsics, stream: Stream, rectified: bool | None = None) -> Array:
     """Converts an extrinsics file's transform to the one that tf would have, from the LiDAR to the
-    frame that the images name."""
+    images' `frame_id`."""
     if file.is_like_tf or not stream.intrinsics:
         return file.camera_from_lidar
     frameless = replace(stream, frame_id="", baseline_in_frame_m=None)
@@ -69,8 +70,8 @@ def mount_in_file(file: Extrinsics, stream: Stream, rectified: bool | None = Non
 
 
 def needs_like_tf(stream: Stream, rectified: bool | None = None) -> bool:
-    """Says whether an extrinsics file for this camera must set `like_tf`, because the frame that
-    its images name differs from the camera itself, as in a stereo pair."""
+    """Says whether an extrinsics file for this camera must set `like_tf`, because its images'
+    `frame_id` is not at the camera's own pose, as in a stereo pair."""
     return not np.allclose(mount_in_file(Extrinsics(np.eye(4)), stream, rectified), np.eye(4))
 
 

@@ -1,4 +1,5 @@
-"""Projects a frame's cloud into its images, allowing for motion between sweep and exposure."""
+"""Projects a LiDAR sweep into the images that are synchronised with it, allowing for the vehicle's
+motion between the sweep and each exposure."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -41,7 +42,7 @@ class ProjectionOptions:
 
 
 class View(NamedTuple):
-    """Holds a camera's model, and its pose relative to the LiDAR, in one frame."""
+    """Holds a camera's model, and its pose relative to the LiDAR, for one sweep and image."""
 
     lens: CameraModel
     # From the LiDAR at the sweep's time to the camera at the exposure's.
@@ -58,8 +59,8 @@ class View(NamedTuple):
     def through_motion(
         self, tree: TransformBuffer, lidar_frame: str, sweep_ns: int, exposure_ns: int
     ) -> "View":
-        """Adds the vehicle's motion between sweep and exposure to a view that has only the
-        mount."""
+        """Adds the vehicle's motion between sweep and exposure to a view that so far has only the
+        extrinsics."""
         if tree.track and sweep_ns == exposure_ns:
             return self
         try:
@@ -70,8 +71,8 @@ class View(NamedTuple):
 
 
 def lidar_of(frames: AlignedFrames) -> Stream:
-    """Returns the cloud stream to project: the reference, or if that is a camera, the only LiDAR
-    that every frame has."""
+    """Returns the LiDAR whose clouds are projected. It is the reference sensor, or if that is a
+    camera, the only LiDAR that every synchronised frame has."""
     if (reference := frames.streams[frames.reference]).kind is Kind.CLOUD:
         return reference
     clouds = [s for s in frames.streams.values() if s.kind is Kind.CLOUD and not s.optional]
@@ -99,8 +100,8 @@ class Projector:
         uses_every_camera: bool = True,
     ) -> None:
         """Chooses and checks the cameras. Without a LiDAR, the vehicle's frame stands in for one. A
-        job that picks among the cameras later clears `uses_every_camera`, and calls
-        `require_usable`."""
+        caller that will use only some of the cameras passes `uses_every_camera=False`, and later
+        calls `require_usable` with its choice."""
         self._options = options = options or ProjectionOptions()
         self._frames = frames
         if has_lidar:
@@ -195,14 +196,16 @@ class Projector:
         return self._model(stream)[1] @ optical_from_lidar
 
     def lens_from_frame(self, camera: str) -> Array:
-        """Returns the transform from the frame that a camera's images name to the camera itself."""
+        """Returns the transform from the `frame_id` of a camera's images to the camera's own
+        optical frame. The two can differ, as in a stereo pair."""
         from_optical = self._model(self.cameras[camera])[1]
         return (
             from_optical @ inverse(BODY_FROM_OPTICAL) if camera in self._x_forward else from_optical
         )
 
     def level(self, *, world: bool = False) -> list[Note]:
-        """Does what `SweepReader.level` does, with the cameras as evidence of which way is up."""
+        """Makes z point up in the vehicle's frame, and with `world` in the world frame too, and
+        returns a note on each correction. The cameras help to show which way is up."""
         lidar = self.sweeps.sensor
         usable = (name for name in self.cameras if name not in self._refusals)
         views = (view for name in usable for _, view in islice(self._probes(name), 1))
@@ -211,7 +214,8 @@ class Projector:
         return self.sweeps.level(world=world)
 
     def require_points_in_view(self, cameras: Sequence[str]) -> None:
-        """Refuses calibration by which no point lands in any of these cameras' images."""
+        """Raises BadInputError if the calibration puts no LiDAR point in any of these cameras'
+        images."""
         counts = [self._points_in_view(camera) for camera in cameras]
         if 0 in counts and not any(counts):
             frames = ", ".join(self.cameras[name].frame_id or name for name in cameras)
@@ -224,7 +228,8 @@ class Projector:
             )
 
     def view(self, frame: AlignedFrame, camera: str) -> View:
-        """Raises NoPose as `mount` does."""
+        """Returns a camera's model and its pose relative to the LiDAR, for one synchronised frame.
+        Raises NoPose if tf does not give that pose at the image's time."""
         image = frame.captures[camera]
         sweep_ns, exposure_ns = map(time_ns_of, (frame.captures.get(self.lidar.name, image), image))
         mounted = View(self.lens(camera, image), self.mount(camera, exposure_ns or 0, image), "")
@@ -238,14 +243,15 @@ class Projector:
         return self._models[key]
 
     def _probes(self, camera: str) -> Iterator[tuple[AlignedFrame, View]]:
-        """Yields a few frames, spread over the source, in which a camera's pose is known."""
+        """Yields a few synchronised frames, spread over the source, in which a camera's pose is
+        known."""
         for index in spread(self._frames.indices_with(camera), _PROBES):
             with suppress(NoPose):
                 yield (frame := self._frames[index]), self.view(frame, camera)
 
     def _points_in_view(self, camera: str) -> int | None:
-        """Counts the points in a camera's image, in the first sampled frame that has any there.
-        Returns None if all the sampled sweeps are empty."""
+        """Counts the points in a camera's image, for the first of a few sample sweeps that has any
+        in view. Returns None if all the sampled sweeps are empty."""
         count = None
         for frame, view in self._probes(camera) if self._has_lidar else ():
             with suppress(BadInputError):  # counted when the frame's turn comes

@@ -1,4 +1,5 @@
-"""Works out whether an image is rectified, and how much of a stereo baseline its frame holds."""
+"""Works out whether an image is rectified, and how much of a stereo baseline its tf frame already
+includes."""
 
 import re
 from collections.abc import Collection

@@ -48,7 +48,8 @@ def camera_info(camera: Sensor) -> Iterator[Finding]:
 
 
 def rectification(camera: Sensor) -> Iterator[Finding]:
-    """Warns if the images and calibration contradict the topic's name on being rectified."""
+    """Warns if the topic's name says that the images are rectified and they are not, or the other
+    way round."""
     stream = camera.stream
     is_moot = (
         stream.is_simulated or not stream.intrinsics or stream.intrinsics.is_raw_same_as_rectified
@@ -64,8 +65,9 @@ def rectification(camera: Sensor) -> Iterator[Finding]:
 
 
 def principal_point(camera: Sensor) -> Iterator[Finding]:
-    """Refuses intrinsics that were found for a larger or a smaller image. Cutting off the sky or
-    the bonnet moves the principal point too, but only up or down, and so is allowed."""
+    """Reports an error if the principal point is far off centre, which means that the camera was
+    calibrated at another image size. Cutting off the sky or the bonnet moves the principal point
+    too, but only up or down, and so is allowed."""
     info = camera.stream.intrinsics
     if not info or camera.stream.is_simulated:
         return

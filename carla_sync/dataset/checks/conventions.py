@@ -9,7 +9,7 @@ from carla_sync.dataset.sources.bag_frames import BagFrames
 
 
 def mixed_frames(sensor: Sensor) -> Iterator[Finding]:
-    """Warns if the messages of one topic name more than one frame."""
+    """Warns if the messages of one topic have more than one `frame_id`."""
     if len(frame_ids := _frame_ids(sensor)) > 1:
         message = (
             f"Its messages name {len(frame_ids):,} tf frames, such as {frame_ids[0]} and "

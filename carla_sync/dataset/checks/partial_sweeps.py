@@ -8,8 +8,8 @@ from carla_sync.dataset.sources.bag_frames import BagFrames
 
 
 def whole_sweeps(lidar: Sensor) -> Iterator[Finding]:
-    """Reports the partial sweeps that were joined when the bag was matched, and refuses those that
-    make no whole sweep."""
+    """Reports the partial sweeps that were joined when the bag was read, and reports an error if
+    the parts do not add up to a whole sweep."""
     frames, stream = lidar.frames, lidar.stream
     if not isinstance(frames, BagFrames) or not (found := frames.partial_sweeps.get(stream.name)):
         return

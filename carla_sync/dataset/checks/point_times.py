@@ -57,7 +57,8 @@ Pair = tuple[Capture, Capture]
 
 
 def meaning_of_times(lidar: Sensor) -> Iterator[Finding]:
-    """Corrects the de-skewing of clouds whose point times do not mean what they seem to."""
+    """Checks whether a LiDAR's clouds are already de-skewed, and which instant of the sweep their
+    stamps mark, and corrects the de-skewing options to suit."""
     stream, given, tree = lidar.stream, lidar.deskewing, lidar.tree
     is_open = given.enabled and not given.stamp_marks and not given.deskewed_to
     is_measured = stream.role is Role.LIDAR and not stream.is_simulated
@@ -95,8 +96,9 @@ class _Hypotheses:
         self._frames, self._stream, self._deskewing = lidar.frames, lidar.stream, lidar.deskewing
 
     def test(self, own: Sequence[Capture]) -> tuple[str | None, str | None]:
-        """Returns the instant that the stamp marks, if the point times suggest another, and the
-        instant that the clouds are already de-skewed to, if they are."""
+        """Returns two instants of the sweep. The first is the one that the header stamp marks, or
+        None if the point times can be taken as they are. The second is the one that the clouds are
+        already de-skewed to, or None if they are raw."""
         times = next(filter(None, map(self._times, own[:3])), None)
         if not times:
             return None, None
@@ -194,8 +196,8 @@ class _Hypotheses:
         return None
 
     def _steadied(self, pair: Pair) -> TransformBuffer:
-        """Returns a buffer in which the motion during each sweep is constant. Poses that jitter
-        would blur a de-skewed sweep, and so make it seem better left alone."""
+        """Returns a transform buffer in which the LiDAR's velocity is constant during each sweep.
+        Poses that jitter would blur a de-skewed sweep, and so make it seem better left alone."""
         known_ns = self.tree.track.stamps_ns if self.tree.track else np.zeros(1, np.int64)
         times_ns = np.add.outer([time_ns_of(capture) or 0 for capture in pair], _AROUND_SWEEP_NS)
         times_ns = np.unique(times_ns.clip(known_ns.min(), known_ns.max()))
@@ -264,7 +266,8 @@ class _Hypotheses:
 
     def _arrives_early(self, sweep_ns: int) -> bool:
         """Says whether the clouds were received before a sweep that starts at their stamp could
-        end. A converter makes its receive times up, and those have no jitter."""
+        end. Delays with no jitter do not count, because they show that a converter made the receive
+        times up."""
         if not isinstance(self._frames, BagFrames):
             return False
         topic = self._frames.bag.topics[self._stream.topic]

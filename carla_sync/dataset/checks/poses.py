@@ -23,7 +23,8 @@ _FLU_FROM_FRD = np.diag([1.0, -1, -1, 1])
 
 
 def cloud_in_world(lidar: Sensor) -> Iterator[Finding]:
-    """Tells a vehicle's clouds that are given in the world from those of a roadside sensor."""
+    """Decides whether clouds that are given in a world frame come from a LiDAR on the vehicle or
+    from a fixed one at the roadside, and reports which."""
     tree, stream = lidar.tree, lidar.stream
     if tree.viewpoint == stream.frame_id:
         return
@@ -46,7 +47,7 @@ def cloud_in_world(lidar: Sensor) -> Iterator[Finding]:
 
 def _stays_behind(lidar: Sensor) -> bool:
     """Says whether a cloud given in a world frame comes from a fixed sensor, because its points do
-    not follow the vehicle. If the vehicle hardly moves, the frame's position in tf decides."""
+    not move with the vehicle. If the vehicle hardly moves, the frame's position in tf decides."""
     from scipy.spatial import cKDTree
 
     tree, frame = lidar.tree, lidar.stream.frame_id
@@ -71,8 +72,9 @@ def _stays_behind(lidar: Sensor) -> bool:
 
 
 def own_motion(lidar: Sensor) -> Iterator[Finding]:
-    """Tests the poses against a few pairs of sweeps. If they fail, it tries other poses or other
-    axes for the same ones, and tests whether the sensor stands still."""
+    """Checks that the recorded poses agree with the LiDAR's motion between a few pairs of sweeps.
+    If they do not, it tries other pose topics and other axis conventions, and tests whether the
+    sensor stands still."""
     tree, stream = lidar.tree, lidar.stream
     link = tree.driven
     if link and link.dispute:
@@ -147,7 +149,7 @@ def _named_ned(lidar: Sensor) -> TransformBuffer | None:
 
 def _covers_most_sweeps(lidar: Sensor) -> bool:
     """Says whether at least half of the sweeps have a pose. Poses that are on another clock, or
-    that soon stop, would only cost the job its frames."""
+    that soon stop, would make the job drop most sweeps for lack of a pose."""
     times_ns, covered = times_ns_of(samples(lidar.sweeps, _CANDIDATES)), 0
     for time_ns in times_ns:
         with suppress(NoPose, BadInputError):

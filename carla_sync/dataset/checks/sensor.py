@@ -41,7 +41,8 @@ class Use(Enum):
 
 @dataclass(eq=False)
 class Sensor:
-    """Holds one stream for the checks, with their findings and the corrections that they made."""
+    """Holds one camera or LiDAR that is being checked, with the checks' findings and
+    corrections."""
 
     frames: AlignedFrames
     stream: Stream
@@ -82,7 +83,7 @@ class Sensor:
 
     @cached_property
     def sweeps(self) -> list[Capture]:
-        """Lists a LiDAR's clouds that are stamped and in its usual frame. Other sensors have
+        """Lists a LiDAR's clouds that are stamped and have its usual `frame_id`. Other sensors have
         none."""
         if self.stream.role is not Role.LIDAR:
             return []

@@ -36,7 +36,8 @@ _FASTEST_M_S = 150.0
 
 
 def size_m(motion: Array) -> float:
-    """Returns the size of a motion in metres: its translation, plus its rotation at `LEVER_M`."""
+    """Returns the size of a 4 x 4 transform in metres: its translation, plus how far its rotation
+    moves a point that is `LEVER_M` away."""
     return float(np.linalg.norm(motion[:3, 3]) + LEVER_M * abs(motion[:3, :3] - np.eye(3)).max())
 
 
@@ -83,8 +84,8 @@ def _nearby(xyz: Array) -> Array:
 
 
 class SweepPair:
-    """Tests motions against two sweeps. A motion is the second sweep's pose in the first's
-    frame."""
+    """Tests how well a LiDAR's supposed motion fits two of its sweeps. A motion is the second
+    sweep's pose in the first's frame."""
 
     def __init__(self, first_ns: int, second_ns: int, first: Array, second: Array) -> None:
         from scipy.spatial import cKDTree
@@ -98,14 +99,15 @@ class SweepPair:
         ]
 
     def claim(self, tree: TransformBuffer) -> Array | None:
-        """Returns the motion between the sweeps according to a buffer's poses, if it has any
-        then."""
+        """Returns the motion between the sweeps according to a transform buffer's poses, or None if
+        they do not cover both sweeps."""
         with suppress(NoPose, BadInputError):
             return motion_between(tree, *self._times_ns)
         return None
 
     def contradicts(self, claim: Array) -> bool:
-        """Says whether a clearly different motion fits the sweeps far better."""
+        """Says whether a clearly different motion fits the sweeps far better than `claim`, the
+        motion that the poses give."""
         # Poses in centimetres put the sweeps so far apart that no beam meets the other's points.
         if np.linalg.norm(claim[:3, 3]) > _FASTEST_M_S * np.ptp(self._times_ns) / 1e9:
             return True
@@ -121,7 +123,8 @@ class SweepPair:
         return is_different and self._conflict(best) < conflict / 3
 
     def confirms(self, claim: Array) -> bool:
-        """Says whether registering the sweeps gives nearly the same motion as the claimed one."""
+        """Says whether registering the sweeps gives nearly the same motion as `claim`, the motion
+        that the poses give."""
         return size_m(inverse(self._registered(claim)) @ claim) < 0.05 * (1 + size_m(claim))
 
     @cached_property
@@ -150,7 +153,8 @@ class SweepPair:
         return motion
 
     def _conflict(self, motion: Array) -> float:
-        """Returns the share of each sweep's points that the other sweep has seen through."""
+        """Returns the fraction of the points that, under this motion, lie in space that the other
+        sweep's beams passed through."""
         compared = in_the_way = 0
         for other, move in enumerate((motion, inverse(motion))):
             own = self.thinned[1 - other]

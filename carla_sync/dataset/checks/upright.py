@@ -126,7 +126,8 @@ def _up(
 
 
 def _open_road(planes: Sequence[Plane]) -> Plane | None:
-    """Returns the wide plane that is far larger than all that face other ways, as a road is."""
+    """Returns the plane that looks like an open road, if any. Such a plane is wide, and far larger
+    than every plane that faces another way."""
     if not planes or (road := planes[0]).width_m < _ROAD_WIDTH_M:
         return None
     others = (plane for plane in planes if _angle_deg(plane.normal, road.normal) > 2 * _SLOPE_DEG)
@@ -222,7 +223,8 @@ def level_world(lidar: Sensor) -> Iterator[Finding]:
 
 
 def _is_unsteady(ups: Sequence[Array], usual: Array) -> bool:
-    """Says whether the vehicle's up direction varies. If so, it is not the world that is tilted."""
+    """Says whether the vehicle's up direction varies. A tilted world frame would tilt all poses
+    alike, so a varying direction has another cause."""
     return bool(np.percentile([_angle_deg(up, usual) for up in ups], 75) > _SLOPE_DEG)
 
 

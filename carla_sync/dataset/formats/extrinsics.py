@@ -96,7 +96,8 @@ def read_start(path: Path | None) -> Extrinsics | None:
 
 
 def read_time_offsets(paths: Iterable[Path], chosen: Sequence[str] = ()) -> tuple[TimeOffset, ...]:
-    """Reads the offset of each file that has one. `chosen` are the sensors that the user named."""
+    """Reads the time offset from each extrinsics file that has one. `chosen` are the sensors that
+    the user named."""
     found = []
     for path in paths:
         content = read_content(path)
@@ -179,7 +180,8 @@ class GivenMounts:
         self.files: dict[str, Extrinsics] = {}
 
     def add(self, extrinsics: Extrinsics) -> list[Note]:
-        """Assigns a file to its cameras, and returns a note on each frame name that differs."""
+        """Assigns a file to its cameras, and returns a note on each tf frame in the file that
+        differs from the sensor's `frame_id`."""
         if extrinsics.kit_links:
             return [note for one in self._of_kit(extrinsics.kit_links) for note in self.add(one)]
         self._refuse_other_sensors(Kind.IMAGE, self._cameras, extrinsics.camera_frame)

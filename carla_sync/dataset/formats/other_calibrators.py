@@ -28,7 +28,8 @@ _KITTI_PX, _KITTI_SPREAD_PX = (1233, 373), 10
 
 
 class KittiRig(NamedTuple):
-    """Holds the poses of KITTI's cameras relative to camera 0, to which its extrinsics lead."""
+    """Holds the poses of KITTI's cameras relative to camera 0. KITTI gives the LiDAR's transform
+    only to that camera."""
 
     path: Path
     # For each camera number, this is the translation in its P, from the rectified camera 0.

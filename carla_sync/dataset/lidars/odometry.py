@@ -82,9 +82,9 @@ class LidarTrajectory(NamedTuple):
 def follow_lidar(
     frames: AlignedFrames, lidar: Stream, deskewing: Deskewing, *, is_whole: bool = False
 ) -> list[LidarTrajectory]:
-    """Runs LiDAR odometry, and returns a trajectory for each stretch that has no gap and whose
-    sweeps show the motion. It adds a warning on the other sweeps to `frames`. Unless `is_whole` is
-    set, only parts of a long drive are used."""
+    """Runs LiDAR odometry, and returns a trajectory for each stretch that has no gap and enough
+    structure to register. It adds a warning to `frames` about the sweeps that get no pose. Unless
+    `is_whole` is set, only parts of a long drive are used."""
     captures = [
         c for c in frames.captures(lidar.name) if c.stamp_ns and c.frame_id == lidar.frame_id
     ]
@@ -143,9 +143,9 @@ def _unbroken(numbers: Array) -> list[Array]:
 
 
 def estimate_trajectories(sweeps: Iterable[Sweep], least_sweeps: float) -> list[LidarTrajectory]:
-    """Returns a trajectory for each run of sweeps that show every direction of motion, and none if
-    fewer than `least_sweeps` have enough points. Sweeps with point times are registered again,
-    after the first trajectory has de-skewed them."""
+    """Returns a trajectory for each run of sweeps whose surfaces constrain every direction of
+    motion, and none if fewer than `least_sweeps` have enough points. Sweeps with point times are
+    registered again, after the first trajectory has de-skewed them."""
     by_time = {scan.time_ns: scan for sweep in sweeps if (scan := _thinned(sweep))}
     if len(by_time) < least_sweeps:
         return []

@@ -161,7 +161,8 @@ def _azimuths_deg(points: Array) -> Array:
 
 def _first_arcs(count: int, read: Reader) -> dict[int, Arc]:
     """Returns the arcs of the first messages by number, reading on while they cover new directions.
-    Any whole sweep among them makes the result empty, since a driver's first may be short."""
+    The result is empty if any of them is a whole sweep, since even a driver of whole sweeps may
+    begin with a partial one."""
     arcs: dict[int, Arc] = {}
     covered_deg, grew_at = 0.0, 0
     for number in range(min(count, _MOST_PROBES)):
@@ -218,8 +219,8 @@ def _times_ns(topic: Topic) -> Times:
 
 
 def _measured_shares(count: int, read: Reader, view_deg: float) -> tuple[Array, Array]:
-    """Reads every message, and returns its share of a sweep and whether it follows a gap. This is
-    needed if ticks vary in length, as the stamps then show neither."""
+    """Reads every message, and returns the fraction of a sweep that it covers, and whether it
+    follows a gap. This is needed if ticks vary in length, as the stamps then show neither."""
     arcs = [arc_of(read(number)) for number in range(count)]
     seams_deg = np.array(
         [
@@ -232,13 +233,14 @@ def _measured_shares(count: int, read: Reader, view_deg: float) -> tuple[Array, 
 
 
 def _runs(breaks: Array) -> list[range]:
-    """Splits the messages wherever one is missing."""
+    """Returns the ranges of consecutive messages, split wherever a message is missing."""
     edges = sorted({0, *np.flatnonzero(breaks).tolist(), len(breaks)})
     return [range(start, end) for start, end in pairwise(edges)]
 
 
 def _sweeps(shares: Array, breaks: Array) -> list[range]:
-    """Ends a sweep at each message that completes a turn, and goes back one turn from there."""
+    """Returns the range of messages that makes up each whole sweep. `shares` is the fraction of a
+    revolution that each message covers, and `breaks` marks those that follow a gap."""
     sweeps = []
     for run in _runs(breaks):
         turns = np.cumsum(np.append(0, shares[run.start : run.stop]))
@@ -249,8 +251,8 @@ def _sweeps(shares: Array, breaks: Array) -> list[range]:
 
 
 def _even_sweeps(run: range, count: int, times_ns: Times, image_stamps_ns: Times) -> list[range]:
-    """Cuts a run of messages into sweeps of `count` wedges that end as near the images as they
-    can."""
+    """Cuts a run of messages into sweeps of `count` wedges that end as near to the images'
+    timestamps as they can."""
 
     def gap_ms(first: int) -> float:
         ends_ns = times_ns[run[first + count - 1 :: count]]

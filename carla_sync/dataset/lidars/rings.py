@@ -17,8 +17,8 @@ _OFF_CONE_M = 0.5
 
 
 def numbers_its_rings(cloud: Array) -> bool:
-    """Says whether a ring keeps its number when others have no points: it does in a cloud with a
-    ring field, and in an organised one."""
+    """Says whether a cloud has a ring field or is organised, so that its ring numbers stay the same
+    even when some rings have no points."""
     return np.squeeze(cloud).ndim == 2 or first_field(cloud.reshape(-1), RING_FIELDS) is not None
 
 
@@ -65,7 +65,8 @@ def are_cones(xyz: Array, rings: Array) -> bool:
 
 
 def _off_cones_m(xyz: Array, rings: Array) -> float:
-    """Returns the distance from their rings' cones that four points in five stay within."""
+    """Returns the 80th percentile of the points' distances from the cone that their ring sweeps
+    out."""
     elevation = elevations_rad(xyz, rings)[rings]
     off_m = xyz[:, 2] * np.cos(elevation) - np.hypot(*xyz.T[:2]) * np.sin(elevation)
     return float(np.quantile(abs(off_m), 0.8))

@@ -18,7 +18,7 @@ _FURTHEST_M = 700
 
 
 class SweepReader:
-    """Loads one LiDAR's sweeps in one frame, de-skewed and with the checks' corrections."""
+    """Loads one LiDAR's sweeps in one tf frame, de-skewed and with the checks' corrections."""
 
     def __init__(
         self,
@@ -44,7 +44,8 @@ class SweepReader:
         self._ego_box = frames.ego_box_of(stream)
 
     def level(self, *, world: bool = False) -> list[Note]:
-        """Makes `tree.ego` a frame that has z up, and optionally the world of the poses too."""
+        """Makes z point up in the vehicle's frame, `tree.ego`, and with `world` in the world frame
+        too. Returns a note on each correction."""
         return apply_checks(self.sensor, Use.LEVEL_VEHICLE, *[Use.LEVEL_WORLD] * world)
 
     def _has_point_times(self) -> bool:

@@ -128,7 +128,7 @@ def load_sweep(
 
 
 def valid_indices(xyz: Array) -> Array:
-    """Lists which of 3 x N points are returns."""
+    """Returns the indices of the 3 x N points that are valid LiDAR returns."""
     with np.errstate(invalid="ignore"):
         return np.flatnonzero((abs(xyz) < _OFF_EARTH_M).all(axis=0) & xyz.any(axis=0))
 
@@ -183,7 +183,8 @@ def _deskewed(sweep: Sweep, capture: Capture, tree: TransformBuffer, deskewing: 
 
 
 class SweepTally:
-    """Counts one stream's valid points and de-skewing outcomes, and reports them as notes."""
+    """Counts one LiDAR's valid points, and how many of its sweeps were de-skewed or why not, and
+    reports them as notes."""
 
     def __init__(self) -> None:
         self._counts: Counter[str] = Counter()

@@ -34,7 +34,7 @@ _HELD_SHARE, _NEAR_M = 0.9, 0.1
 
 
 class CloudGrouping:
-    """Sorts a bag's cloud topics into sensors' main streams, copies, merged clouds and maps."""
+    """Sorts a bag's cloud topics into each sensor's main topic, copies, merged clouds and maps."""
 
     def __init__(
         self, bag: Bag, clouds: Sequence[RecordedTopic], cameras: Sequence[RecordedTopic]
@@ -43,7 +43,7 @@ class CloudGrouping:
         self._clouds = [cloud for cloud in clouds if cloud.stream.role is not Role.EVENTS]
 
     def origins(self) -> Origins:
-        """Finds the cloud topics that are not the main stream of a LiDAR or radar."""
+        """Finds the cloud topics that are not the main topic of a LiDAR or radar."""
         found: Origins = {}
         for cloud in self._clouds:
             if self._is_map(cloud):
@@ -85,8 +85,9 @@ class CloudGrouping:
         )
 
     def _comes_from(self, cloud: RecordedTopic, main: RecordedTopic) -> bool:
-        """Says whether a cloud was made from a main stream. Sharing a frame is not enough, since
-        two drivers may have been left at their default frame, or may both use the vehicle's."""
+        """Says whether a cloud was made from `main`, a sensor's own output. Sharing a tf frame is
+        not enough, since two drivers may have been left at their default frame, or may both use the
+        vehicle's."""
         if self._is_in_world(cloud) and not self._is_in_world(main):
             return True
         if cloud.frame_id != main.frame_id and not _is_on_vehicle(cloud):

@@ -34,7 +34,8 @@ def group_images(
     clouds: Sequence[RecordedTopic],
     histories: Mapping[str, CameraHistory],
 ) -> Origins:
-    """Finds the image topics that are not a camera's main stream."""
+    """Finds the image topics that are not a camera's main topic, such as compressed copies and
+    visualisations."""
     found: Origins = {}
     bases = {_base(image): image for image in sorted(images, key=_rank, reverse=True)}
     for image in bases.values():
@@ -60,19 +61,21 @@ def group_images(
 
 
 def _base(image: RecordedTopic) -> str:
-    """Returns the topic's name without that of its transport."""
+    """Returns the topic's name without its image_transport suffix, such as `/compressed`."""
     folder, _, leaf = image.name.rpartition("/")
     is_transport = leaf in _TRANSPORTS and image.stream.type != cdr.IMAGE
     return folder if is_transport else image.name
 
 
 def _rank(image: RecordedTopic) -> tuple[bool, bool]:
-    """Returns a sort key that puts first the transport that best shows what the topic holds."""
+    """Returns a sort key that puts first the transports of an image whose encoding is known, and
+    among those the raw one."""
     return not image.stream.encoding, image.stream.type != cdr.IMAGE
 
 
 def _rank_among(image: RecordedTopic, camera: Sequence[RecordedTopic]) -> tuple[object, ...]:
-    """Returns a sort key that puts first the topic with most of what the camera measured."""
+    """Returns a sort key that puts first the best of one camera's topics. It prefers one that is
+    calibrated, complete, large and raw."""
     stream, pixels = image.stream, image.first
     return (
         pixels is None,
@@ -134,8 +137,8 @@ def _is_visualisation(image: RecordedTopic, others: Sequence[RecordedTopic]) -> 
 
 
 def _is_same_camera(one: RecordedTopic, other: RecordedTopic) -> bool:
-    """Says whether two topics show the same camera. Sharing a frame is not enough, since a stereo
-    pair shares one, and so do cameras whose drivers were left at their default."""
+    """Says whether two topics show the same camera. Sharing a tf frame is not enough, since a
+    stereo pair shares one, and so do cameras whose drivers were left at their default."""
     if one.frame_id != other.frame_id or one.stream.role is not other.stream.role:
         return False
     lenses = one.stream.intrinsics, other.stream.intrinsics

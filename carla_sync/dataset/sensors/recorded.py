@@ -38,7 +38,7 @@ class RecordedTopic:
         return self._read(self.name, number)
 
     def says(self, pattern: str) -> set[str]:
-        """Returns the words of the topic's name that match."""
+        """Returns the words of the topic's name that match a regular expression."""
         return {word for word in self.words if re.fullmatch(pattern, word)}
 
     def is_named_apart_from(self, other: "RecordedTopic") -> bool:

@@ -38,7 +38,8 @@ def carried_kind(topic: Topic) -> Kind | None:
 
 
 def is_recorded_twice(topic: Topic, decoded: Iterable[Topic]) -> bool:
-    """Says whether one of these topics holds the same sensor's images or clouds."""
+    """Says whether the sensor of an unreadable topic is also recorded on one of the `decoded`
+    topics, as ordinary images or clouds."""
     kind, folder = carried_kind(topic), topic.name.rpartition("/")[0]
     for other in (other for other in decoded if other.kind is kind):
         if kind is Kind.IMAGE:

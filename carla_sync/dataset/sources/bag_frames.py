@@ -1,4 +1,4 @@
-"""Matches a bag's messages into aligned frames."""
+"""Groups a bag's messages by timestamp into frames, each with one message from each sensor."""
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
@@ -38,13 +38,13 @@ _SLOW_SHARE = 0.8
 
 
 class BagFrames(AlignedFrames):
-    """Holds the aligned frames of a bag, and reads their messages on demand."""
+    """Holds the synchronised frames of a bag, and reads their messages on demand."""
 
     def __init__(
         self, bag: Bag | Catalogue, matching: Matching, needs: Needs | None = None
     ) -> None:
-        """Matches a bag. Pass its catalogue instead to match it again without examining it
-        again."""
+        """Synchronises a bag's topics by timestamp. Pass the bag's `Catalogue` in its place to
+        avoid working out again what each topic holds."""
         super().__init__(matching.frame_choice)
         self.catalogue = bag if isinstance(bag, Catalogue) else Catalogue(bag)
         self.bag = bag = self.catalogue.bag
@@ -159,7 +159,7 @@ class BagFrames(AlignedFrames):
         return [int(index) for index in np.flatnonzero(self.matched[stream] != NO_MATCH)]
 
     def account(self, index: int, used: Collection[str], undecodable: Collection[str]) -> None:
-        """Records, by stream, what became of a frame's messages."""
+        """Records whether each message of a synchronised frame was used or left out."""
         for name, number in self.messages(index).items():
             ledger = self.timelines[name].ledger
             if name in used:
@@ -275,11 +275,13 @@ class BagFrames(AlignedFrames):
         return np.array(tuple(decoded.values()), [(name, float) for name in decoded])
 
     def _probes(self, stream: Stream, count: int) -> Iterator[Payload]:
-        """Returns a stream's first messages, which even a split bag has in one file."""
+        """Returns a topic's first `count` messages. They are cheap to read, since even a split bag
+        has them in one file."""
         return islice(self.bag.messages(stream.topic), count)
 
     def _examined(self, choice: Choice) -> Choice:
-        """Completes a stream from its first messages, and notes what they show."""
+        """Reads a topic's first messages to find its stereo baseline, IMU units, partial sweeps and
+        point times, and adds notes on them. Returns the choice with the baseline filled in."""
         first_ns = int(self.bag.topics[choice.stream.topic].timing.stamps_ns[0])
         stream = self._with_baseline(choice.stream, first_ns)
         if stream.is_camera and stream.intrinsics is None:

@@ -1,4 +1,4 @@
-"""Lists what a folder holds: its streams, and their files, stamps and intrinsics."""
+"""Lists what a folder holds: its sensors, and their files, stamps and intrinsics."""
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress

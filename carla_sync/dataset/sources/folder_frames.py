@@ -1,4 +1,4 @@
-"""Reads aligned frames from a folder that was unpacked and perhaps edited, or made by hand."""
+"""Reads synchronised frames from a folder that was unpacked and perhaps edited, or made by hand."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -184,8 +184,8 @@ class FolderFrames(AlignedFrames):
         self.reference = streams[0].name if streams else ""
 
     def _apply_offsets(self, matching: Matching) -> list[Note]:
-        """Returns the streams the user's offsets, in place of those that they were unpacked
-        with."""
+        """Applies the time offsets from the user and from extrinsics files, in place of the offsets
+        that the folder was unpacked with. Returns notes on the files' offsets."""
         given = {
             find_stream(self._content.streams, n).name: ns for n, ns in matching.offsets_ns.items()
         }
@@ -237,8 +237,8 @@ class FolderFrames(AlignedFrames):
         return {frame: nearest.get(frame, own) for frame, own in pairs.items()}
 
     def _unpaired(self, frames: Sequence[str]) -> Iterator[Note]:
-        """Yields a warning for each stream with files in no frame, as a misspelt name would
-        cause."""
+        """Yields a warning for each sensor with files that pair with no other sensor's, as a
+        misspelt name would cause."""
         for name, stream in self.streams.items():
             paired = set(map(self._paired[name].get, frames))
             unpaired = [file for own, file in self._files[name].items() if own not in paired]

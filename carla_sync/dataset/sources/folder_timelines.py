@@ -1,4 +1,5 @@
-"""Numbers a folder's files as messages, and picks the frames that a window or `every` keeps."""
+"""Numbers a folder's files as messages, and picks the frames that the `start`, `end` and `every`
+options keep."""
 
 from collections.abc import Mapping, Sequence
 
@@ -48,7 +49,8 @@ class FolderTimeline:
 
 
 def choose_frames(timelines: Sequence[FolderTimeline], matching: Matching) -> Times:
-    """Returns the frames to keep, and accounts for the others. The reference comes first."""
+    """Returns the frames that the time window and `every` keep, and records why the others are left
+    out. The first timeline is the reference sensor's."""
     reference = timelines[0]
     bounds = Option("start_ns"), Option("end_ns")
     if matching.window and not reference.has_stamps:

@@ -81,8 +81,8 @@ def _stamps_by_name(path: Path, files: Mapping[str, Path]) -> dict[str, int]:
 
 
 def _lines_by_name(path: Path, names: list[str], lines_ns: list[int]) -> dict[str, int]:
-    """Finds which file each line is for. `names` are in natural order, which is the answer unless
-    another reading of the names is as likely, and then the stamps have to decide."""
+    """Finds which file each line is for. `names` are in natural order, and the lines are taken to
+    be in that order too. If the names could as well be sorted another way, the stamps decide."""
     if (np.diff(lines_ns) < 0).any():
         # The lines may follow a plain sort, in which 10 comes before 9.
         other = sorted(names)
@@ -133,7 +133,8 @@ def paired_by_time(reference_ns: Mapping[str, int], own_ns: Mapping[str, int]) -
 def nearest_in_time(
     reference_ns: Mapping[str, int], own_ns: Mapping[str, int], threshold_ns: int
 ) -> dict[str, str]:
-    """Gives each of the reference's frames the stream's nearest file, if one is near enough."""
+    """Returns, for each file of the reference sensor, the other sensor's file with the nearest
+    timestamp, if that is within the threshold."""
     both = {"reference": reference_ns, "own": own_ns}
     times_ns = {key: np.fromiter(stamps_ns.values(), np.int64) for key, stamps_ns in both.items()}
     chosen = match(times_ns, "reference", threshold_ns)

@@ -1,4 +1,6 @@
-"""Defines aligned frames, through which every command reads a bag or an unpacked folder."""
+"""Defines aligned frames, through which every command reads a bag or an unpacked folder. A frame
+here is a set of messages with nearly the same timestamp, and a stream is one topic or its folder of
+files."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -38,7 +40,7 @@ def spread(items: Sequence[Item], count: int) -> list[Item]:
 
 @dataclass(frozen=True)
 class Capture:
-    """Holds one stream's message in a frame, which is decoded only when `load` is called."""
+    """Holds one sensor message, which is decoded only when `load` is called."""
 
     # The stream has the frame id and the intrinsics of this particular message.
     stream: Stream
@@ -67,7 +69,8 @@ class AlignedFrame:
 
 
 class StreamMessages(Protocol):
-    """Holds the times of all of a stream's messages, in a frame or not, with an entry for each."""
+    """Holds the times of all of one topic's messages, including those that are in no synchronised
+    frame."""
 
     stream: Stream
     stamps_ns: Times
@@ -78,7 +81,8 @@ class StreamMessages(Protocol):
 
 
 class AlignedFrames(ABC):
-    """Holds a source's frames in recorded order. Nothing is decoded until a capture is loaded."""
+    """Holds the synchronised frames of a bag or a folder in recorded order. Nothing is decoded
+    until a capture is loaded."""
 
     path: Path
     # None unless the source is one of our recordings, or was unpacked from one.
@@ -125,15 +129,15 @@ class AlignedFrames(ABC):
         return self._read_poses()
 
     def indices_with(self, stream: str) -> list[int]:
-        """Lists the frames that have a capture of this stream."""
+        """Lists the indices of the synchronised frames that have a message of this stream."""
         if not self.streams[stream].optional:
             return list(range(len(self)))
         return [index for index, frame in enumerate(self) if stream in frame.captures]
 
     def use_only(self, streams: Collection[str], *, each_alone: bool = False) -> None:  # noqa: B027
-        """Says which of the `Usage`'s candidates the job uses, and matches a bag again with only
-        those. With `each_alone`, the job uses each of them without the others, so that one may be
-        missing from a frame if it is slow. A folder is already matched, and stays as it is."""
+        """Narrows the sensors that the job might have used down to these, and synchronises a bag
+        again with only them. With `each_alone`, the job does not need them together, so a slow one
+        may be missing from a frame. A folder is already synchronised, and stays as it is."""
 
     def add_poses(self, track: PoseTrack) -> None:
         """Adds poses that were computed rather than recorded. Transform buffers and readers that
@@ -152,12 +156,13 @@ class AlignedFrames(ABC):
 
     @property
     def all_streams(self) -> dict[str, Stream]:
-        """Returns the matched streams and the main streams of all other sensors, by name."""
+        """Returns the synchronised streams and the main stream of every other sensor, by name."""
         return {s.name: s for s in self._sensors if not s.origin} | dict(self.streams)
 
     @property
     def ego_box(self) -> EgoBox | None:
-        """Returns the box of the vehicle that carries the reference, if the sidecar has one."""
+        """Returns the bounding box of the vehicle that carries the reference sensor, if the sidecar
+        has one."""
         return self.ego_box_of(self.streams[self.reference])
 
     def ego_box_of(self, sensor: Stream) -> EgoBox | None:
@@ -167,15 +172,16 @@ class AlignedFrames(ABC):
         return is_fixed(sensor, self.sidecar)
 
     def messages(self, index: int) -> dict[str, int]:
-        """Returns the number of each stream's message in a frame."""
+        """Returns, for one synchronised frame, the index of its message within each stream."""
         return {n: int(at[index]) for n, at in self.matched.items() if at[index] != NO_MATCH}
 
     def accounts(self) -> dict[str, Account]:
-        """Says what became of each topic's messages."""
+        """Returns how many of each topic's messages were used, and how many were left out for each
+        reason."""
         return {str(line.stream): line.ledger.account() for line in self.timelines.values()}
 
     def not_selected(self) -> dict[str, int]:
-        """Counts the messages of each topic that is not among the streams."""
+        """Counts the messages of each topic that was not selected for synchronising."""
         return {}
 
     def capture(self, stream: str, number: int) -> Capture:
@@ -184,7 +190,8 @@ class AlignedFrames(ABC):
 
     @abstractmethod
     def captures(self, stream: str) -> Sequence[Capture]:
-        """Lists a stream's captures during the frames. For a bag, unmatched ones are included."""
+        """Lists a stream's messages within the chosen time window. For a bag, that includes the
+        messages that are in no frame."""
 
     @property
     def unread(self) -> str:
@@ -193,7 +200,7 @@ class AlignedFrames(ABC):
         return ""
 
     def transform_buffer(self, frame_id: str) -> TransformBuffer:
-        """Returns the cached transform buffer for the sensor that has this frame."""
+        """Returns the cached transform buffer for the sensor that has this `frame_id`."""
         if frame_id not in self.buffers:
             others = [s.frame_id for s in self._sensors if s.kind is Kind.IMAGE]
             tree = TransformBuffer(

@@ -170,6 +170,6 @@ class _OneFrame(AlignedFrames):
         return self._all_sensors
 
     def captures(self, stream: str) -> Sequence[Capture]:
-        """Returns nothing, as there is no history. Checks that compare messages are thus
-        skipped."""
+        """Returns no messages, as a live source keeps no earlier ones. Checks that compare messages
+        are thus skipped."""
         return ()

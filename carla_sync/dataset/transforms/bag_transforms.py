@@ -132,9 +132,10 @@ class BagTransforms:
     def _with_remapped_tf(
         self, tracks: list[PoseTrack], static: Collection[StaticTransform]
     ) -> Iterator[PoseTrack]:
-        """Makes tf messages on a topic of any name part of the tree. If /tf or /tf_static already
-        has the frame, such a topic is an older or a second estimate of it. That is kept as odometry
-        if it travels, and is otherwise left out."""
+        """Yields the tracks, marking those from a remapped tf topic as part of the tf tree. If /tf
+        or /tf_static already has the child frame, the remapped track is an older or a second
+        estimate of its pose. Such a track is kept as odometry if it travels, and is otherwise left
+        out."""
         placed_by = {link.child: "" for link in static}
         placed_by |= {track.child: track.topic for track in tracks if track.is_on_tf}
         for track in tracks:

@@ -38,7 +38,7 @@ TRUSTABLE = (
 
 
 class FrameChoice(NamedTuple):
-    """Holds the user's choices of frames, poses and axes, which `Matching` describes."""
+    """Holds the user's choices of tf frames, pose topic and axes, which `Matching` describes."""
 
     base: str | None = None
     world: str | None = None
@@ -89,7 +89,7 @@ class TransformBuffer:
             self.follow(driven.track)
 
     def follow(self, track: PoseTrack) -> None:
-        """Takes the vehicle's motion from this track."""
+        """Uses this track's poses as the vehicle's poses in the world."""
         self.track, self._motion = track, Trajectory(track.stamps_ns, track.xyz_xyzw)
 
     def replacing_poses(self, *new: PoseTrack) -> "TransformBuffer":

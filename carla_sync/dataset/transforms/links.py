@@ -63,7 +63,8 @@ class PoseTrack:
         return PoseTrack(parent, child, topic, stamps_ns, xyz_xyzw)
 
     def turned(self, world_from_parent: Array, child_from_new: Array) -> "PoseTrack":
-        """Returns the same motion in other frames. Both transforms are 4 x 4."""
+        """Returns the same track, expressed between a new parent frame and a new child frame. Both
+        transforms are 4 x 4."""
         from scipy.spatial.transform import Rotation
 
         poses = np.tile(np.eye(4), (len(self.stamps_ns), 1, 1))
@@ -158,7 +159,8 @@ class TrackedLink(Link):
 
     @property
     def rank(self) -> tuple[bool, bool, bool, int]:
-        """Returns a sort key that puts the best of several estimates of one motion first."""
+        """Returns a sort key that puts the best of several links that give the same frame's poses
+        first."""
         is_odom = stem(self.parent) == "odom"
         return bool(self.dispute), not is_odom, len(self.jumps_ns) > 0, -len(self.track.stamps_ns)
 

@@ -1,4 +1,4 @@
-"""Reads the mounts in a robot description."""
+"""Reads the fixed transforms in a URDF robot description."""
 
 from collections.abc import Iterator
 from contextlib import suppress

@@ -1,4 +1,4 @@
-"""Works out which frame is the vehicle, and which link gives its motion in the world."""
+"""Works out which frame is the vehicle, and which tf link gives its poses in the world."""
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
@@ -79,9 +79,10 @@ class VehicleFinder:
         return self._sensor
 
     def vehicle_link(self, frame: str) -> TrackedLink | None:
-        """Returns the link that carries the vehicle: the lowest one above a frame that travels.
-        Links below it are joints, and those above correct it in jumps that are not motion. Names
-        decide only if nothing travels."""
+        """Returns the link that gives the vehicle's poses, such as odom -> base_link. It is the
+        nearest link above `frame` that travels. Links below it are joints, and links above it, such
+        as map -> odom, are localisation corrections that jump. The frames' names decide only if no
+        link travels."""
         above = dict(self._links_above(frame))
         below_body = {link for link, _ in self._links.routes(frame)[self._named_body(frame)]}
         free = [x for x in above if x not in below_body or x.travel_m >= _LONGEST_JOINT_M]

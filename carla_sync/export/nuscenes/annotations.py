@@ -66,7 +66,8 @@ def count_points(boxes: Boxes, clouds: Sequence[tuple[Array, Array]]) -> Array:
 
 @dataclass
 class _Track:
-    """Follows one object through consecutive samples."""
+    """Holds the first and last annotations, and their count, of an object that is seen in
+    consecutive samples. It becomes one nuScenes instance."""
 
     category: str
     # The first annotation is held back until it is known whether another follows.

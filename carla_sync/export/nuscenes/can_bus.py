@@ -56,8 +56,8 @@ def write_can_bus(
 
 
 def _steering(poses: Sequence[TableRow]) -> Iterator[TableRow]:
-    """Yields the steering wheel's angle, positive to the left, with which nuScenes' car would
-    follow the path. It stays where it was while the vehicle stands."""
+    """Yields the steering wheel's angle, positive to the left, with which nuScenes' car would drive
+    along the poses. The angle keeps its last value while the vehicle stands still."""
     angle_rad = 0.0
     for pose in poses:
         if abs(speed_m_s := pose["vel"][0]) > _LEAST_SPEED_M_S:

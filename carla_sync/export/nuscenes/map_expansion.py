@@ -50,7 +50,9 @@ class MapExpansion:
         self._placements: dict[str, Placement] = {}
 
     def place(self, town: VectorMap, origin_m: Array) -> Placement:
-        """Adds a town unless it is already there. The first in a file keeps `origin_m`."""
+        """Adds a town to a map file unless it is already in one, and returns that file and the
+        town's origin. The first town in a file keeps `origin_m`, and later ones are moved clear of
+        it."""
         if town.digest not in self._placements:
             file = min(self._files, key=lambda file: (bool(file.towns), file.end_m[0]))
             low_m, high_m = _bounds_m(town)

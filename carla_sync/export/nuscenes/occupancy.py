@@ -173,8 +173,9 @@ def _centres_m(cells: Array) -> Array:
 
 
 def _along_rays(start_m: Array, ends_m: Array, shares: Array) -> Iterator[tuple[Array, Array]]:
-    """Yields, for batches of R rays, R x S x 3 points along them and the R x S cells of those.
-    A point beyond the given share of its ray counts as outside the grid."""
+    """Samples S points along each ray, in batches of R rays. Yields the R x S x 3 points and their
+    R x S grid cells. A point beyond the fraction `shares` of its ray's length counts as outside the
+    grid."""
     lengths_m = np.linalg.norm(ends_m - start_m, axis=1).clip(1e-6)
     directions = ((ends_m - start_m) / lengths_m[:, None]).astype(np.float32)
     reaches_m = lengths_m * shares
@@ -253,8 +254,8 @@ def _commonest_classes(keys: Array) -> Array:
 
 
 def _in_sight(semantics: Array, cameras: Sequence[tuple[Array, CameraModel]]) -> Array:
-    """Follows a ray from each camera towards each occupied cell in its view, as far as the first
-    occupied cell, and marks the cells on the way."""
+    """Returns a mask of the cells that the cameras can see. A ray is cast towards each occupied
+    cell in view, and marks the cells up to the first occupied one."""
     is_occupied, in_sight = semantics != _FREE, np.zeros(_CELLS + 1, bool)
     targets_m = _centres_m(np.flatnonzero(is_occupied))
     # A ray to the middle of a cell of the ground would end in the nearer ones, so aim at its top.

@@ -18,7 +18,8 @@ class GridIndex:
         self._path.write_text('{"scene_infos": {')
 
     def add(self, scene: str, sample: TableRow, channels: Sequence[Mapping[str, TableRow]]) -> None:
-        """Adds a sample, given each channel's records by table. The first gives the ego pose."""
+        """Adds a sample, given each channel's records by table. The first channel gives the ego
+        pose."""
         before = self._last[0] if self._last and scene == self._scene else ""
         if before:
             self._write_last(sample["token"], ",")

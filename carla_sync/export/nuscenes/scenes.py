@@ -120,8 +120,9 @@ class SceneWriter:
             bag.note("no-lidar", sentence)
 
     def jobs(self, *, is_cut: tuple[bool, bool]) -> Iterator[Job]:
-        """Fills the tables, and yields a job to write each file. `is_cut` says whether the user cut
-        the bag's start and its end. At an uncut end, sweeps beyond the frames are kept too."""
+        """Fills the tables, and yields a job to write each file. `is_cut` says whether the user's
+        time window trims the bag's start, and its end. At an end that is not trimmed, the sweeps
+        outside the synchronised frames are kept too."""
         if is_cut[0]:
             self._next |= {name: self._numbers(name).min() for name in self.channels}
         cameras = (name for name, channel in self.channels.items() if channel.modality == CAMERA)
@@ -190,7 +191,8 @@ class SceneWriter:
         return (time_ns + self._shift_ns) // 1000
 
     def _numbers(self, stream: str) -> Array:
-        """Returns the indices of a stream's messages that are in a frame, or [0] if none is."""
+        """Returns the indices of a stream's messages that are in a synchronised frame, or [0] if
+        none is."""
         numbers = self._frames.matched[stream]
         return numbers[numbers >= 0] if (numbers >= 0).any() else np.zeros(1, int)
 

@@ -47,7 +47,8 @@ class JsonTable:
             self._flush()
 
     def link(self, chain: Hashable, record: TableRow) -> None:
-        """Adds a record with `prev` and `next`, after the last one of its chain."""
+        """Appends a record to the linked list that `chain` names, and fills in the `prev` and
+        `next` tokens."""
         before = self._ends.get(chain)
         self._ends[chain] = record | {"prev": before["token"] if before else "", "next": ""}
         if before:

@@ -32,7 +32,8 @@ class SceneTimes:
 
 
 def key_frame_choices(times_ns: Array, gaps_ns: Array) -> dict[int, list[int]]:
-    """Ranks each half second's frames as key frames, under the index of its first frame.
+    """Ranks the frames of each half second as candidates for its key frame. The result is keyed by
+    the index of that half second's first frame.
 
     The best have the smallest gap between images and sweep, which `gaps_ns` gives. Ties go to the
     frame that is nearest to the 2 Hz schedule.
