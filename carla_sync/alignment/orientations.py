@@ -3,11 +3,12 @@
 The image's straight lines suggest which way is up. For each such direction the image is laid out as
 a panorama round the LiDAR's upright axis, and an FFT correlates it with the LiDAR's edges at every
 heading at once. The edges are seen from a grid of places, as the camera's position is unknown too.
+A finer grid, which would be too slow for every tilt, is tried with the likeliest ones.
 """
 
 import math
-from collections.abc import Iterator, Sequence
-from itertools import islice
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
 
 import cv2
 import numpy as np
@@ -26,6 +27,7 @@ _PIXEL_RAD = math.tau / _COLUMNS
 # leaves little of higher ones.
 _LOWEST, _HIGHEST = 20, 270
 _PITCH_STEP_DEG, _ROLL_STEP_DEG, _TILTS, _TILTS_AT_ONCE = 0.75, 1.5, 600, 50
+_LIKELIEST_TILTS = 2 * _TILTS_AT_ONCE
 # Most cameras are upright to within this roll and pitch, which are tried whatever the lines say.
 _USUAL_ROLL_DEG, _USUAL_PITCH_DEG, _MOST_PITCH_DEG = 3.0, 15.0, 75.0
 _LINE_IMAGE_PX, _MOST_LINES = 800, 300
@@ -35,8 +37,21 @@ _APART_DEG = 1.5
 # How far the truth may be from a rotation that the sensors' motion gives.
 MOTION_MISS_DEG = 4.0
 PLACE_STEP_M = 0.55
-_PLACES_M = PLACE_STEP_M * (np.indices((5, 5, 5)).reshape(3, -1).T - 2)
-_PLACES_M = _PLACES_M[np.linalg.norm(_PLACES_M, axis=1) < 2.5 * PLACE_STEP_M]
+
+
+def _grid_m(step_m: float, reach_m: float) -> Array:
+    """Gives the points of a cubic grid that lie within reach of the LiDAR."""
+    count = int(reach_m / step_m)
+    points_m = step_m * (np.indices([2 * count + 1] * 3).reshape(3, -1).T - count)
+    return points_m[np.linalg.norm(points_m, axis=1) < reach_m]
+
+
+_PLACES_M = _grid_m(PLACE_STEP_M, 2.5 * PLACE_STEP_M)
+# Midway between two of those places, edges that are 10 m away miss by more than a degree, and half
+# of the score is lost. Every other point of a grid leaves smaller gaps than a wider grid would.
+_FINE_STEP_M = PLACE_STEP_M / 3
+_FINE_PLACES_M = _grid_m(_FINE_STEP_M, 2.1 * PLACE_STEP_M)
+_FINE_PLACES_M = _FINE_PLACES_M[np.ptp(np.rint(_FINE_PLACES_M / _FINE_STEP_M) % 2, axis=1) == 0]
 
 
 def rough_mounts(
@@ -47,37 +62,63 @@ def rough_mounts(
     The camera is looked for round the LiDAR, and again at the given place. If some rotations are
     known to be `likely`, only their tilts are tried.
     """
-    places_m, grid = np.vstack([_PLACES_M, *([] if given_m is None else [given_m])]), len(_PLACES_M)
-    costs = np.square(_PLACES_M / NEAR_THE_LIDAR.deviation_m).sum(axis=1, dtype=np.float32) / 2
-    elevations = np.concatenate([_angles(frame.xyz)[1] for frame in frames])
-    low, high = np.percentile(elevations, (2, 98)) / _PIXEL_RAD + (-2, 3)
-    rows = np.arange(round(low), round(high))
-    edges = np.concatenate([_edge_spectra(frame, places_m, rows) for frame in frames], axis=2)
     if not len(tilts := _tilts(frames, likely)):
         return []
-    parts, deviation = [], 0.0
-    for some in np.array_split(tilts, math.ceil(len(tilts) / _TILTS_AT_ONCE)):
-        scores = fft.irfft(edges @ _image_spectra(frames, some, rows), _COLUMNS, axis=0)
-        deviation = deviation or scores.std() or 1
-        nats = scores[:, :grid] * abs(scores[:, :grid]) / (2 * deviation**2) - costs[:, None]
-        parts.append([nats.max(axis=1), nats.argmax(axis=1), scores[:, -1]])
-    round_lidar, place, at_given = np.concatenate(parts, axis=2)
+    elevations = np.concatenate([_angles(frame.xyz)[1] for frame in frames])
+    low, high = np.percentile(elevations, (2, 98)) / _PIXEL_RAD + (-2, 3)
+    rows, deviation = np.arange(round(low), round(high)), 0.0
+    # By heading and tilt: the best score round the LiDAR, its place, and the score at `given_m`.
+    round_lidar, at_given = np.full((2, _COLUMNS, len(tilts)), -np.inf)
+    best_places_m = np.zeros((_COLUMNS, len(tilts), 3))
+
+    def images(count: int, first: int = 0) -> Iterator[tuple[slice, Array]]:
+        for start in range(first, count, _TILTS_AT_ONCE):
+            some = slice(start, start + _TILTS_AT_ONCE)
+            yield some, _image_spectra(frames, tilts[some], rows)
+
+    def look_from(places_m: Array, spectra: Iterable[tuple[slice, Array]], *also_m: Array) -> None:
+        nonlocal deviation
+        every_m = np.vstack([places_m, *also_m])
+        edges = np.concatenate([_edge_spectra(frame, every_m, rows) for frame in frames], axis=2)
+        costs = np.square(places_m / NEAR_THE_LIDAR.deviation_m).sum(axis=1, dtype=np.float32) / 2
+        for some, image in spectra:
+            scores = fft.irfft(edges @ image, _COLUMNS, axis=0)
+            deviation = deviation or scores.std() or 1
+            if also_m:
+                at_given[:, some] = scores[:, -1]
+            scores = scores[:, : len(places_m)]
+            nats = scores * abs(scores) / (2 * deviation**2) - costs[:, None]
+            is_better = (highest := nats.max(axis=1)) > round_lidar[:, some]
+            round_lidar[:, some][is_better] = highest[is_better]
+            best_places_m[:, some][is_better] = places_m[nats.argmax(axis=1)[is_better]]
+
+    # A drive has the motion's help, and needs no finer grid.
+    fine_count = _LIKELIEST_TILTS if likely is None else 0
+    likeliest = list(images(fine_count))
+    every_image = chain(likeliest, images(len(tilts), fine_count))
+    look_from(_PLACES_M, every_image, *([] if given_m is None else [given_m]))
+    if likeliest:
+        for some_m in np.array_split(_FINE_PLACES_M, len(_FINE_PLACES_M) // len(_PLACES_M) + 1):
+            look_from(some_m, likeliest)
     spins = Rotation.from_rotvec(np.outer(-np.arange(_COLUMNS) * _PIXEL_RAD, (0, 0, 1))).as_matrix()
 
-    def best(table: Array, places: Array, count: int) -> list[Array]:
+    def best(table: Array, places_m: Array, count: int) -> list[Array]:
         heading, tilt = np.unravel_index(np.argsort(-table, axis=None)[: 50 * count], table.shape)
-        rotations, at_m = tilts[tilt] @ spins[heading], places_m[places[heading, tilt].astype(int)]
+        rotations, at_m = tilts[tilt] @ spins[heading], places_m[heading, tilt]
         kept = islice(separate(rotations, _APART_DEG), count)
         return [rigid(rotations[i], -rotations[i] @ at_m[i]) for i in kept]
 
-    found = best(round_lidar, place, count)
-    return found if given_m is None else found + best(at_given, np.full_like(place, -1), count // 4)
+    found = best(round_lidar, best_places_m, count)
+    if given_m is not None:
+        found += best(at_given, np.broadcast_to(given_m, best_places_m.shape), count // 4)
+    return found
 
 
 def searches_covered(*, is_position_given: bool) -> float:
     """Returns how many local searches it would take to try as many mounts as this one does."""
     cubic_deg = _TILTS * _PITCH_STEP_DEG * _ROLL_STEP_DEG * 360
-    places = 1 if is_position_given else len(_PLACES_M)
+    free_places = len(_PLACES_M) + len(_FINE_PLACES_M) * _LIKELIEST_TILTS / _TILTS
+    places = 1 if is_position_given else free_places
     return places * cubic_deg / (4 / 3 * math.pi * SEARCH_DEG**3)
 
 
@@ -125,7 +166,7 @@ def _tilts(frames: Sequence[WideFrame], likely: Array | None) -> Array:
     pitches_deg = np.arange(-_MOST_PITCH_DEG, _MOST_PITCH_DEG, _PITCH_STEP_DEG)
     rolls_deg = np.arange(-180, 180, _ROLL_STEP_DEG)
     pitch, roll = np.reshape(np.meshgrid(pitches_deg, rolls_deg), (2, -1))
-    is_usual = (abs(roll) <= _USUAL_ROLL_DEG) & (abs(pitch) <= _USUAL_PITCH_DEG)
+    is_usual = (abs(90 - abs(roll)) >= 90 - _USUAL_ROLL_DEG) & (abs(pitch) <= _USUAL_PITCH_DEG)
     pitch, roll = np.radians([pitch, roll])
     ups = np.column_stack([np.sin(roll), -np.cos(roll), np.tan(pitch)]) * np.cos(pitch)[:, None]
     if likely is not None:
@@ -133,7 +174,11 @@ def _tilts(frames: Sequence[WideFrame], likely: Array | None) -> Array:
         ups, is_usual = ups[of], is_usual[of]
     if len(ups) > _TILTS:
         votes = np.sum([_votes(frame.picture_bgr, frame.lens, ups) for frame in frames], axis=0)
-        ups = ups[np.argsort(np.where(is_usual, -np.inf, -votes))[:_TILTS]]
+        # The likeliest come first. They may be upside down, as they are also for an upright camera
+        # if the LiDAR was levelled by a ceiling. The other upright ones follow, and then the rest.
+        rank = np.where(is_usual & (ups[:, 1] < 0), 1, 2)
+        rank[np.lexsort((-votes, ~is_usual))[:_LIKELIEST_TILTS]] = 0
+        ups = ups[np.lexsort((-votes, rank))[:_TILTS]]
     ahead = (0, 0, 1) - ups * ups[:, 2:]
     ahead /= np.linalg.norm(ahead, axis=1, keepdims=True)
     return np.stack([ahead, np.cross(ups, ahead), ups], axis=2)

@@ -127,6 +127,16 @@ def test_one_frame_with_no_transform_is_found_with_the_camera_on_its_side(tmp_pa
     assert found["start"] is None and "only a rough estimate" in printed
 
 
+def test_a_hanging_camera_midway_between_the_coarse_positions_is_found(tmp_path):
+    image, points, k, truth = dict(single_frames())["kitti_object"]
+    k = k.copy()
+    k[:2, 2] = np.subtract(image.shape[1::-1], 1) - k[:2, 2]
+    folder = write_folder(tmp_path / "frame", np.rot90(image, 2), points, k)
+    found, _ = calibrate("scene", folder, tmp_path / "out.yaml")
+    turn_deg, shift_m = errors(found, pose(rotvec_deg=(0, 0, 180)) @ truth)
+    assert np.linalg.norm(turn_deg) < 0.5 and np.linalg.norm(shift_m) < 0.15
+
+
 @pytest.mark.parametrize("spoil", [np.fliplr, np.zeros_like])
 def test_an_image_that_shows_another_scene_or_nothing_is_declined(tmp_path, spoil):
     image, points, k, _ = dict(single_frames())["kitti_object"]
