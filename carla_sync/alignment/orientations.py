@@ -2,8 +2,8 @@
 
 The image's straight lines suggest which way is up. For each such direction the image is laid out as
 a panorama round the LiDAR's upright axis, and an FFT correlates it with the LiDAR's edges at every
-heading at once. The edges are seen from a grid of places, as the camera's position is unknown too.
-A finer grid, which would be too slow for every tilt, is tried with the likeliest ones.
+heading at once. The edges are seen from a grid of positions, as the camera's position is unknown
+too. A finer grid, which would be too slow for every tilt, is tried with the likeliest ones.
 """
 
 import math
@@ -23,8 +23,7 @@ from carla_sync.geometry.transforms import Array, rigid
 _COLUMNS = 600
 _PIXEL_RAD = math.tau / _COLUMNS
 # These spatial frequencies are in cycles for each revolution. Lower ones only tell a busy side of
-# the scene from a bare one, and the blur
-# leaves little of higher ones.
+# the scene from a bare one, and the blur leaves little of higher ones.
 _LOWEST, _HIGHEST = 20, 270
 _PITCH_STEP_DEG, _ROLL_STEP_DEG, _TILTS, _TILTS_AT_ONCE = 0.75, 1.5, 600, 50
 _LIKELIEST_TILTS = 2 * _TILTS_AT_ONCE
@@ -34,7 +33,7 @@ _LINE_IMAGE_PX, _MOST_LINES = 800, 300
 # Poles lean and the ground slopes, so a line may miss the upright direction by this much.
 _LINE_MISS_DEG = 4.0
 _APART_DEG = 1.5
-# How far the truth may be from a rotation that the sensors' motion gives.
+# How far the truth may be from a rotation that visual odometry and the LiDAR's trajectory give.
 MOTION_MISS_DEG = 4.0
 PLACE_STEP_M = 0.55
 
@@ -57,10 +56,10 @@ _FINE_PLACES_M = _FINE_PLACES_M[np.ptp(np.rint(_FINE_PLACES_M / _FINE_STEP_M) % 
 def rough_mounts(
     frames: Sequence[WideFrame], given_m: Array | None, likely: Array | None, count: int
 ) -> list[Array]:
-    """Gives the best transforms from the levelled LiDAR to the camera, no two of them alike.
+    """Returns the best distinct transforms to the camera from the LiDAR's level frame (z up).
 
-    The camera is looked for round the LiDAR, and again at the given place. If some rotations are
-    known to be `likely`, only their tilts are tried.
+    The camera is tried at a grid of positions around the LiDAR, and at `given_m`. If some rotations
+    are known to be `likely`, only their tilts are tried.
     """
     if not len(tilts := _tilts(frames, likely)):
         return []
@@ -92,7 +91,8 @@ def rough_mounts(
             round_lidar[:, some][is_better] = highest[is_better]
             best_places_m[:, some][is_better] = places_m[nats.argmax(axis=1)[is_better]]
 
-    # A drive has the motion's help, and needs no finer grid.
+    # On a drive, visual odometry has already narrowed the rotation down, so no finer grid is
+    # needed.
     fine_count = _LIKELIEST_TILTS if likely is None else 0
     likeliest = list(images(fine_count))
     every_image = chain(likeliest, images(len(tilts), fine_count))
@@ -136,7 +136,8 @@ def _angles(xyz: Array) -> tuple[Array, Array]:
 
 
 def _edge_spectra(frame: WideFrame, places_m: Array, rows: Array) -> Array:
-    """Gives the panoramas of the LiDAR's edges, by frequency, place, and row and layer."""
+    """Draws the LiDAR's edges as a panorama from each candidate camera position, and returns the
+    FFTs along the azimuth. The axes are frequency, position, and row and gradient layer."""
     panoramas = np.zeros((len(places_m), len(rows) * 4 * _COLUMNS), np.float32)
     for panorama, place_m in zip(panoramas, places_m.astype(np.float32), strict=True):
         column, row = np.rint(np.divide(_angles(frame.xyz - place_m), _PIXEL_RAD)).astype(int)
@@ -149,7 +150,8 @@ def _edge_spectra(frame: WideFrame, places_m: Array, rows: Array) -> Array:
 
 
 def _image_spectra(frames: Sequence[WideFrame], tilts: Array, rows: Array) -> Array:
-    """Gives the images' conjugate spectra, by frequency, then frame, row and layer, then tilt."""
+    """Warps the images' gradients to a panorama for each candidate tilt, and returns the conjugate
+    FFTs along the azimuth. The axes are frequency, then frame, row and layer, then tilt."""
     azimuth, elevation = np.meshgrid(np.arange(_COLUMNS) * _PIXEL_RAD, rows * _PIXEL_RAD)
     rays = np.dstack([np.cos(azimuth), np.sin(azimuth), np.tan(elevation)]).reshape(-1, 3)
     spectra = []
@@ -162,7 +164,8 @@ def _image_spectra(frames: Sequence[WideFrame], tilts: Array, rows: Array) -> Ar
 
 
 def _tilts(frames: Sequence[WideFrame], likely: Array | None) -> Array:
-    """Gives rotations to the camera from a level frame whose x axis has the camera's heading."""
+    """Returns the camera's rolls and pitches that are worth trying, as rotation matrices to the
+    camera from a level frame whose x axis has the camera's heading."""
     pitches_deg = np.arange(-_MOST_PITCH_DEG, _MOST_PITCH_DEG, _PITCH_STEP_DEG)
     rolls_deg = np.arange(-180, 180, _ROLL_STEP_DEG)
     pitch, roll = np.reshape(np.meshgrid(pitches_deg, rolls_deg), (2, -1))
