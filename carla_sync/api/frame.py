@@ -28,7 +28,7 @@ from carla_sync.dataset.sources.frames import AlignedFrame, Capture
 from carla_sync.dataset.split import (
     Side,
 )
-from carla_sync.errors import BadInputError
+from carla_sync.errors import BadInputError, Option
 from carla_sync.export.nuscenes.annotations import count_points
 from carla_sync.geometry.camera_model import InView
 from carla_sync.geometry.trajectories import NoPose
@@ -229,8 +229,15 @@ class Frame:
 
     def future(self, steps: int = 6, step_s: float = 0.5) -> Future | None:
         """Returns the future positions of the vehicle and the objects, at `steps` times that are
-        `step_s` apart, and which way the vehicle turns. Returns None if this frame has no pose."""
+        `step_s` apart, and which way the vehicle turns. Returns None if this frame has no pose.
+        Raises BadInputError if the reference sensor is fixed in the world."""
         source, time_ns = self._source, time_ns_of(self._reference)
+        if source.tree.is_fixed:
+            raise BadInputError(
+                f"Future paths start at the vehicle, but the reference, {source.frames.reference}, "
+                "is fixed in the world; make a sensor on the vehicle the reference.",
+                Option("reference"),
+            )
         if time_ns is None:
             return None
         return future_at(source.tree, source.truth, time_ns, steps, step_s)
@@ -270,7 +277,7 @@ class Frame:
             if capture.stream.is_camera and name in (mounts := source.camera_mounts).cameras:
                 world_from_lidar = mounts.tree.world_from(mounts.lidar.frame_id, time_ns)[0]
                 return mounts.mount(name, time_ns, capture) @ inverse(world_from_lidar)
-            if source.has_lidar and name == source.lidar.name:
+            if source.lidar_goes_with_reference and name == source.lidar.name:
                 return inverse(source.tree.world_from(source.tree.viewpoint, time_ns)[0])
         pose = self.pose(name)
         return None if pose is None else inverse(pose)

@@ -49,6 +49,14 @@ class Source:
         return False
 
     @cached_property
+    def lidar_goes_with_reference(self) -> bool:
+        """Says whether there is a LiDAR, and it and the reference are both on the vehicle or both
+        fixed in the world."""
+        frames = self.frames
+        reference = frames.streams[frames.reference]
+        return self.has_lidar and frames.is_fixed(self.lidar) == frames.is_fixed(reference)
+
+    @cached_property
     def camera_mounts(self) -> Projector:
         """Returns a projector that gives the cameras' transforms, even with no LiDAR."""
         if self.has_lidar:
@@ -67,7 +75,7 @@ class Source:
     @cached_property
     def tree(self) -> TransformBuffer:
         frames = self.frames
-        sensor = self.lidar if self.has_lidar else frames.streams[frames.reference]
+        sensor = self.lidar if self.lidar_goes_with_reference else frames.streams[frames.reference]
         reader = SweepReader(frames, sensor, Deskewing(enabled=False), uses_poses=True)
         with suppress(BadInputError):  # cameras help to tell which way is up, where they can
             self.projector.level()

@@ -20,6 +20,7 @@ from carla_sync.dataset.streams import (
     candidates,
     default_reference,
     find_stream,
+    is_fixed,
     streams_named,
 )
 from carla_sync.dataset.time_offsets import TimeOffset
@@ -296,6 +297,8 @@ def _reference(
         raise BadInputError(
             f"There is nothing to synchronise: {_sensors_of(catalogue.bag)}.{unread}"
         )
+    if on_vehicle := [s for s in (*lidars, *sensors) if not is_fixed(s, catalogue.sidecar)]:
+        lidars, sensors = ([s for s in found if s in on_vehicle] for found in (lidars, sensors))
     return default_reference(lidars or cameras[:1] or sensors)
 
 

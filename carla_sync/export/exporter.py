@@ -300,10 +300,15 @@ def exported_cameras(
     colour = [stream for stream in projector.cameras.values() if stream.role is Role.COLOUR]
     if found := [stream.name for stream in colour if bag.goes_with_reference(stream)]:
         return found
+    if not colour:
+        sentence = "There is no colour or grey camera; name an image topic."
+        raise BadInputError(sentence, Option("cameras"))
+    places = "on the vehicle", "fixed in the world"
+    cameras_are, reference_is = places[::-1] if bag.frames.is_fixed(colour[0]) else places
     raise BadInputError(
-        "There is no colour or grey camera on the same vehicle or fixed platform as the reference "
-        "sensor; name an image topic.",
-        Option("cameras"),
+        f"The reference, {bag.frames.reference}, is {reference_is}, but every colour or grey "
+        f"camera is {cameras_are}; choose a reference that is {cameras_are} too.",
+        Option("reference"),
     )
 
 

@@ -10,7 +10,7 @@ from carla_sync.dataset.cameras.projection import ProjectionOptions
 from carla_sync.dataset.catalogue import SENSOR_KINDS, Catalogue, Role, Stream, find_stream
 from carla_sync.dataset.checks.findings import Finding, error, info, warning
 from carla_sync.dataset.matching_options import Matching, threshold_ns
-from carla_sync.dataset.streams import NO_SENSOR, Origin
+from carla_sync.dataset.streams import NO_SENSOR, Origin, is_fixed
 from carla_sync.inspection.clocks import ClockComparison
 from carla_sync.inspection.cloud_statistics import CloudStatistics
 from carla_sync.inspection.report import BagReport, TopicReport
@@ -139,12 +139,15 @@ def _reference_first(
     chosen = catalogue.sidecar.sync.reference if catalogue.sidecar else None
     if matching.reference is not None:
         chosen = find_stream(catalogue.streams.values(), matching.reference).topic
+    seeing = catalogue.of_kind(Kind.IMAGE, Kind.CLOUD)
+    fixed = [stream for stream in seeing if is_fixed(stream, catalogue.sidecar)]
 
     def rank(sensor: TopicTiming) -> tuple[bool, ...]:
         stream = catalogue.streams[sensor.name]
         is_image = stream.kind is Kind.IMAGE
         return (
             sensor.name == chosen,
+            stream not in fixed or fixed == seeing,
             stream.role is Role.LIDAR,
             stream.origin is None,
             stream.role is Role.COLOUR,

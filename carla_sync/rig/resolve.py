@@ -172,10 +172,10 @@ def _reference(name: str, sensors: list[Sensor]) -> Sensor:
         return min(
             sensors,
             key=lambda s: (
-                s.type is not SensorType.LIDAR,
-                not s.type.is_lidar,
                 not s.type.sees_scene,
                 s.is_fixed,
+                s.type is not SensorType.LIDAR,
+                not s.type.is_lidar,
             ),
         )
     for sensor in sensors:

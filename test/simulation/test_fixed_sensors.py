@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from carla_sync import api
+from carla_sync.errors import BadInputError
 from carla_sync.geometry.handedness import CarlaPose
 from carla_sync.rig.loading import load_rig
 from carla_sync.simulation.builtin.world import standing
@@ -103,3 +104,48 @@ def test_either_lidar_projects_into_the_camera_on_the_other_platform(bag, tmp_pa
         assert frame.view(camera).camera_from_lidar == pytest.approx(truth, abs=1e-6)
     run("overlay", bag.folder, "--reference", reference, "--no-check", "-o", tmp_path / "o")
     assert list((tmp_path / "o").rglob("*.*g"))
+
+
+def test_future_paths_are_refused_from_a_fixed_reference(bag):
+    with (
+        api.open_dataset(bag.folder) as dataset,
+        pytest.raises(BadInputError, match="pole, is fix"),
+    ):
+        dataset[0].future()
+
+
+@pytest.mark.parametrize("kind", ["semantic_lidar", "rgb"])
+def test_a_sensor_on_the_vehicle_is_the_default_reference(tmp_path, kind):
+    rig = make_rig(sensor("lidar", id="pole", **POLE), sensor(kind), duration=0.4)
+    assert rig.sync.reference == kind
+    folder = record(tmp_path / "run", rig, scene(ego=straight(5))).folder
+    run("unpack", folder, "-o", tmp_path / "frames")
+    for source in (folder, tmp_path / "frames"):
+        with api.open_dataset(source) as dataset:
+            assert dataset.reference == kind
+            assert dataset[0].future(1, 0.1).ego[0] == pytest.approx([0.5, 0, 0], abs=1e-3)
+            assert dataset[0].pose("pole")[:3, 3] == pytest.approx([12, 9, 3])
+    (folder / "metadata.json").unlink()
+    with api.open_dataset(folder) as dataset:
+        assert kind in dataset.reference
+
+
+def test_an_export_that_needs_the_other_platform_names_the_reference(tmp_path):
+    sensors = sensor("lidar", id="pole", **POLE), sensor("semantic_lidar"), sensor("rgb")
+    rig = make_rig(*sensors, sync={"reference": "pole"}, duration=0.2)
+    folder = record(tmp_path / "run", rig, scene(ego=straight(5))).folder
+    export = "export", folder, "--format", "nuscenes", "--occupancy", "-o", tmp_path / "out"
+    for options in ((), ("--camera", "rgb")):
+        said = run(*export, *options, code=2)
+        assert "reference, pole," in said and "See --reference" in said
+    run(*export, "--reference", "semantic_lidar")
+
+
+def test_a_vehicle_with_only_a_camera_exports_without_the_fixed_lidar(tmp_path):
+    rig = make_rig(sensor("lidar", id="pole", **POLE), sensor("rgb", rate_hz=10), duration=0.6)
+    folder, out = record(tmp_path / "run", rig, scene(ego=straight(5))).folder, tmp_path / "out"
+    assert "pole is left out" in run("export", folder, "--format", "nuscenes", "-o", out)
+    summary = json.loads((out / "export.json").read_text())
+    assert set(summary["bags"][0]["channels"].values()) == {"/carla/ego_vehicle/rgb/image"}
+    poses = json.loads((out / summary["version"] / "ego_pose.json").read_text())
+    assert max(poses, key=lambda p: p["timestamp"])["translation"] == pytest.approx([3, 0, 0])

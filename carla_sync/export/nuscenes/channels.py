@@ -151,7 +151,8 @@ def projector_of(bag: BagExport, projection: ProjectionOptions) -> Projector:
     """Returns the bag's projector, which uses the vehicle's frame if there is no LiDAR."""
     frames = bag.frames
     reference = frames.streams[frames.reference]
-    if reference.kind is Kind.CLOUD or any(s.role is Role.LIDAR for s in frames.streams.values()):
+    own = [s for s in frames.streams.values() if frames.is_fixed(s) == frames.is_fixed(reference)]
+    if reference.kind is Kind.CLOUD or any(s.role is Role.LIDAR for s in own):
         bag.require_lidar()
         return Projector(frames, projection)
     if projection.extrinsics:

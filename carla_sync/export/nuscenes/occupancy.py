@@ -77,8 +77,8 @@ class _Sample:
 class Occupancy:
     """Builds one scene's grids. Each grid is written once the samples after it have arrived."""
 
-    def __init__(self, folder: Path, labeller: PointLabeller) -> None:
-        self._folder, self._labeller = folder, labeller
+    def __init__(self, folder: Path, labeller: PointLabeller, reference: str) -> None:
+        self._folder, self._labeller, self._reference = folder, labeller, reference
         self._window: deque[_Sample] = deque(maxlen=2 * _REACH + 1)
 
     def add(
@@ -123,9 +123,11 @@ class Occupancy:
             unboxed.append(points[may_move])
         if not still:
             raise BadInputError(
-                "Occupancy needs labelled points; record with a semantic LiDAR, or with "
-                "`point_labels: true` on a LiDAR.",
-                Option("occupancy"),
+                "Occupancy needs labelled points, and no sensor that is exported with the "
+                f"reference, {self._reference}, has them; record with a semantic LiDAR, or with "
+                "`point_labels: true` on a LiDAR. If the bag has such a LiDAR, make it the "
+                "reference.",
+                *map(Option, ("reference", "occupancy")),
             )
         return _Sample(
             self._folder / sample / "labels.npz",

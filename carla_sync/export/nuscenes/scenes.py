@@ -97,7 +97,9 @@ class SceneWriter:
         self._annotator = Annotator(self._tables, self._origin_m, bag)
         self._labeller = PointLabeller(frames)
         grids = shared.folder / "gts" / name
-        self._occupancy = Occupancy(grids, self._labeller) if shared.grid_index else None
+        self._occupancy = (
+            Occupancy(grids, self._labeller, frames.reference) if shared.grid_index else None
+        )
         self.samples: list[str] = []
         # By table, the records that make the first sample, less its annotations.
         self.first_sample: list[tuple[str, TableRow]] = []
