@@ -10,7 +10,7 @@ from carla_sync.cli.options import matching_from, matching_options
 from carla_sync.cli.printing import progress_bar, warn
 from carla_sync.errors import BadInputError
 from carla_sync.files.output import new_folder
-from carla_sync.files.text import printable, table
+from carla_sync.files.text import counted, printable, table
 
 if TYPE_CHECKING:
     from carla_sync.evaluation.class_images import Scores
@@ -114,7 +114,9 @@ def _detection_summary(scores: "DetectionScores", output: Path) -> list[str]:
     ]
     header = "class", "objects", "detections", "AP", *columns.values()
     lines = [
-        printable(f"{output}: {scores.topic} in {scores.frames:,} frames of {scores.reference}"),
+        printable(
+            f"{output}: {scores.topic} in {counted(scores.frames, 'frame')} of {scores.reference}"
+        ),
         f"\n{table(rows, header, figures=len(header) - 1)}\n",
         f"mAP {scores.mean_ap:.4f} ({metric})",
     ]
@@ -126,7 +128,7 @@ def _detection_summary(scores: "DetectionScores", output: Path) -> list[str]:
 def _class_summary(scores: "Scores", output: Path) -> list[str]:
     rows = [(name, f"{iou:.4f}") for name, iou in scores.iou.items() if iou is not None]
     lines = [
-        printable(f"{output}: {scores.frames:,} frames of {scores.stream}"),
+        printable(f"{output}: {counted(scores.frames, 'frame')} of {scores.stream}"),
         f"\n{table(rows, ('class', 'IoU'), figures=1)}\n",
         f"mIoU {scores.miou:.4f}, pixel accuracy {scores.pixel_accuracy:.4f}",
     ]

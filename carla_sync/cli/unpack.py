@@ -16,7 +16,7 @@ from carla_sync.cli.options import (
 from carla_sync.cli.printing import progress_bar, worded
 from carla_sync.errors import Option
 from carla_sync.files.output import new_folder
-from carla_sync.files.text import printable, table
+from carla_sync.files.text import counted, printable, table
 from carla_sync.runtime import loading_modules
 
 if TYPE_CHECKING:
@@ -86,7 +86,7 @@ def unpack(bag_path: Path, output: Path, **options: Any) -> None:
 def _lines(folder: Path, summary: "FolderSummary") -> Iterator[str]:
     streams = summary.streams.values()
     yield printable(
-        f"{folder}: {summary.frames:,} frames, within {summary.threshold_ms:g} ms of "
+        f"{folder}: {counted(summary.frames, 'frame')}, within {summary.threshold_ms:g} ms of "
         f"{summary.streams[summary.reference].topic}"
     )
     rows = (

@@ -18,7 +18,7 @@ from carla_sync.cli.options import (
 from carla_sync.cli.printing import progress_bar, warn
 from carla_sync.errors import BadInputError, CarlaSyncError
 from carla_sync.files.output import require_new_file
-from carla_sync.files.text import printable
+from carla_sync.files.text import counted, printable
 from carla_sync.runtime import Progress, loading_modules
 
 if TYPE_CHECKING:
@@ -93,7 +93,8 @@ def view(
                 window.enter_context(rerun_viewer(sources(files, show), show))
         snapshots = opened[-1]
         shown = ", ".join((*snapshots.cameras, *snapshots.clouds))
-        click.echo(printable(f"{video or save or source}: {snapshots.count:,} frames of {shown}"))
+        frames = counted(snapshots.count, "frame")
+        click.echo(printable(f"{video or save or source}: {frames} of {shown}"))
         warn(snapshots.warnings)
 
 

@@ -104,7 +104,7 @@ class Matches:
         self.messages = {name: messages[kept] for name, messages in matched.items()}
 
     def _match(self) -> dict[str, Times]:
-        stretches = [
+        self._stretches = stretches = [
             {line.name: line.stamped[cuts[line.name]] for line in self.timelines}
             for cuts in epochs({line.name: line.timing(line.stamped) for line in self.timelines})
         ]
@@ -221,29 +221,69 @@ class Matches:
         required = [line for line in self.others if line.is_required]
         if not required:
             return CarlaSyncError(f"No frames: {reference.stream} has no message with a time.")
-        line = min(required, key=lambda t: int((matched[t.name] != NO_MATCH).sum()))
         extents = "; ".join(f"{t.stream} has {_extent(t)}" for t in (reference, *required))
         start = f"No frame is complete within {self.threshold_ns / 1e6:g} ms: {extents}."
-        if (matched[line.name] != NO_MATCH).any() or not len(line.stamped):
+        fewer = Option("topics"), Option("optional")
+        if (needed_ns := self._least_threshold_ns(required, {})) is None:
             return CarlaSyncError(
                 f"{start} These topics never all have a message at the same time; choose fewer "
                 "topics, or make some optional.",
-                *map(Option, ("topics", "optional")),
+                *fewer,
             )
-        own, other = (np.sort(t.keys_ns[t.stamped]) for t in (line, reference))
-        after = np.searchsorted(own, other)
-        nearest_ns = min(
-            abs(own[np.clip(after - i, 0, len(own) - 1)] - other).min() for i in (0, 1)
-        )
-        offset_ns = clocks.offset_ns(*(t.timing(t.stamped) for t in (line, reference)))
-        if nearest_ns > SAME_CLOCK_NS and not _is_apart(offset_ns):
-            offset_ns = int(own[0] - other[0])  # receive times were copied from the stamps
+        needed_ms = -(-needed_ns // 10**6)
+        start += f" A complete frame needs a threshold of {needed_ms:,} ms"
+        unmatched = [line for line in required if (matched[line.name] == NO_MATCH).all()]
+        shifts_ns = {line: self._clock_correction_ns(line) for line in unmatched}
+        # Several small offsets would only make up for sensors that fire at different times.
+        is_first_try = len(unmatched) == 1 and not unmatched[0].stream.offset_ns
+        is_clock_fault = is_first_try or _is_apart(needed_ns)
+        shifted_ns = self._least_threshold_ns(required, shifts_ns)
+        if is_clock_fault and shifted_ns is not None and shifted_ns <= self.threshold_ns:
+            offsets_ns = {t.stream.topic: t.stream.offset_ns + ns for t, ns in shifts_ns.items()}
+            return CarlaSyncError(
+                f"{start}; raise it, or if the clock of {' and '.join(offsets_ns)} is off, give "
+                "this offset in place of any that it has.",
+                Option("threshold_ns"),
+                Option("offsets_ns", offsets_ns),
+            )
         return CarlaSyncError(
-            f"{start} The nearest message of {line.stream} is {nearest_ns / 1e6:,.3f} ms away; "
-            "raise the threshold, or if its clock is off, give it an offset.",
-            Option("threshold_ns"),
-            Option("offsets_ns", {line.stream.topic: line.stream.offset_ns - offset_ns}),
+            f"{start}; raise it, or choose fewer topics, or make some optional.",
+            *fewer,
+            Option("threshold_ns", needed_ms * 10**6),
         )
+
+    def _least_threshold_ns(
+        self, required: Sequence[Timeline], shifts_ns: Mapping[Timeline, int]
+    ) -> int | None:
+        """Returns the smallest threshold that completes a frame once these shifts are added to the
+        topics' times, or None if no threshold does."""
+        reference, found = self.reference, []
+        for stretch in self._stretches:
+            if all(len(stretch[line.name]) for line in (reference, *required)):
+                times_ns = reference.keys_ns[stretch[reference.name]]
+                gaps_ns = [
+                    _gaps_ns(line.keys_ns[stretch[line.name]] + shifts_ns.get(line, 0), times_ns)
+                    for line in required
+                ]
+                found.append(int(np.max(gaps_ns, axis=0).min()))
+        return min(found, default=None)
+
+    def _clock_correction_ns(self, line: Timeline) -> int:
+        """Estimates what must be added to a topic's times to put them on the reference's clock."""
+        reference = self.reference
+        own_ns, other_ns = (t.keys_ns[t.stamped] for t in (line, reference))
+        is_far = _is_apart(_gaps_ns(own_ns, other_ns).min())
+        if is_far and not (line.has_receive_times or reference.has_receive_times):
+            return int(other_ns.min() - own_ns.min())
+        return -clocks.offset_ns(*(t.timing(t.stamped) for t in (line, reference)))
+
+
+def _gaps_ns(stamps_ns: Times, times_ns: Times) -> Times:
+    """Returns how far each of the times is from the nearest of the stamps."""
+    stamps_ns = np.sort(stamps_ns)
+    after = np.searchsorted(stamps_ns, times_ns)
+    neighbours_ns = stamps_ns[np.clip([after - 1, after], 0, len(stamps_ns) - 1)]
+    return clocks.as_times(abs(neighbours_ns - times_ns).min(axis=0))
 
 
 def cancelling_offset_ns(ahead_ns: int) -> int:
@@ -268,4 +308,6 @@ def _extent(line: Timeline) -> str:
     stamps_ns = line.stamps_ns[line.stamped]
     if not len(stamps_ns):
         return "no stamps"
+    if len(stamps_ns) == 1:
+        return f"one message, at {stamps_ns[0] / 1e9:.3f} s"
     return f"stamps {stamps_ns.min() / 1e9:.3f} to {stamps_ns.max() / 1e9:.3f} s"

@@ -51,3 +51,8 @@ def table(rows: Iterable[Sequence[object]], header: Sequence[str] = (), figures:
     text = io.StringIO()
     Console(file=text, width=10_000, color_system=None).print(grid)
     return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
+
+
+def counted(count: int, noun: str) -> str:
+    """Returns a count with its noun, as in "1 frame" or "1,200 frames"."""
+    return f"{count:,} {noun}{'s' * (count != 1)}"

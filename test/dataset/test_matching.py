@@ -218,3 +218,19 @@ def test_a_printed_offset_is_exact_to_the_nanosecond(tmp_path):
     (fix,) = re.findall(r"--offset (\S+)", error)
     found = Unpacked(bag, tmp_path / "out", "--threshold-ms", 0, "--offset", fix)
     assert found.pairs() == list(zip(*stamps.values(), strict=True))
+
+
+@pytest.mark.parametrize(
+    ("phases_ms", "advice"),
+    [
+        ((130, 210), "--threshold-ms 210"),
+        ((40_000, 70_000), "--offset /a/image=-40 --offset /b/image=-70"),
+    ],
+)
+def test_the_advice_for_no_frames_works_as_typed(tmp_path, phases_ms, advice):
+    topics = zip((LIDAR, "/a/image", "/b/image"), (0, *phases_ms), strict=True)
+    streams = {topic: steady(1, 1, phase_ms, latency_ms=0) for topic, phase_ms in topics}
+    bag = write_bag(tmp_path, drive(streams))
+    said = run("unpack", bag, "-o", tmp_path / "out", code=1)
+    assert said.strip().endswith(f"Try: {advice}") and "has one message, at" in said
+    assert ": 1 frame, " in run("unpack", bag, "-o", tmp_path / "out", *advice.split())
