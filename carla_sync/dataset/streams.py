@@ -1,5 +1,6 @@
 """Describes what a topic or a folder of files holds, and finds the one that a user's name means."""
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum
@@ -155,10 +156,7 @@ def find_stream(streams: Iterable[Stream], wanted: str, kind: Kind | None = None
         raise BadInputError(f"{wanted} could mean {_listed(found)}; give one of them in full.")
     if not found:
         what = f"{kind.value} stream" if kind else "sensor"
-        # A recording's sensor ids are parts of their topics, and are what users type.
-        names = (s.name if f"/{s.name}/" in f"{s.topic}/"[1:] else str(s) for s in among)
-        known = ", ".join(dict.fromkeys(names)) or "none"
-        raise BadInputError(f"There is no {what} {wanted}; there are: {known}.")
+        raise BadInputError(f"There is no {what} {wanted}; there are: {_typed_names(among)}.")
     return found[0]
 
 
@@ -191,7 +189,7 @@ def one_stream(streams: Iterable[Stream], role: Role, wanted: str | None = None)
     if not among:
         raise BadInputError(f"The source has no {noun}; use a bag or a folder that has one.")
     if wanted is not None:
-        return find_stream(among, wanted, kind)
+        return _named_for(role, among, wanted)
     found = candidates(among, role)
     if len(found) != 1:
         cause = f"more than one {noun}" if found else f"nothing that looks like a {noun}"
@@ -199,6 +197,24 @@ def one_stream(streams: Iterable[Stream], role: Role, wanted: str | None = None)
             f"The source has {cause}; name one of {_listed(found or among)}.", Option(option)
         )
     return found[0]
+
+
+def _named_for(role: Role, streams: Sequence[Stream], wanted: str) -> Stream:
+    """Finds the sensor that a name means, looking first among those that have the role. There, one
+    word of a name is enough, such as `front` for `radar_front`. Other streams can still be named,
+    because a role may have been guessed wrongly."""
+    _, noun, kind = _ASKED_FOR[role]
+    own = [s for s in streams if s.role is role or s.topic == wanted]
+    if streams_named(own, wanted, kind):
+        return find_stream(own, wanted, kind)
+    found = [s for s in candidates(own, role) if wanted in re.split("[/_]", str(s).strip("/"))]
+    if len(found) == 1:
+        return found[0]
+    if found:
+        raise BadInputError(f"{wanted} could mean {_listed(found)}; give one of them in full.")
+    if own and not streams_named(streams, wanted, kind):
+        raise BadInputError(f"There is no {noun} {wanted}; there are: {_typed_names(own)}.")
+    return find_stream(streams, wanted, kind)
 
 
 def default_reference(streams: Iterable[Stream]) -> Stream:
@@ -224,6 +240,12 @@ def default_reference(streams: Iterable[Stream]) -> Stream:
 
 def _sensors(streams: Iterable[Stream], kind: Kind | None) -> list[Stream]:
     return [stream for stream in streams if stream.kind in ((kind,) if kind else SENSOR_KINDS)]
+
+
+def _typed_names(streams: Iterable[Stream]) -> str:
+    """Lists streams as users type them: by a recording's sensor ids, and otherwise by topic."""
+    names = (s.name if f"/{s.name}/" in f"{s.topic}/"[1:] else str(s) for s in streams)
+    return ", ".join(dict.fromkeys(names)) or "none"
 
 
 def _listed(streams: Iterable[Stream]) -> str:

@@ -8,10 +8,12 @@ from carla_sync.bags.bag import Bag
 from carla_sync.dataset.catalogue import (
     Catalogue,
     Role,
+    Stream,
     cloud_role,
     default_reference,
     find_stream,
     image_role,
+    one_stream,
     stream_of_message,
     stream_of_type,
 )
@@ -179,3 +181,15 @@ def test_a_name_is_a_stream_a_topic_or_a_part_that_no_other_has():
             find_stream(streams, name)
     with pytest.raises(BadInputError, match="ambiguous"):
         default_reference([raw, packed])
+
+
+def test_a_name_is_looked_up_among_the_sensors_of_the_wanted_kind():
+    roles = {"front": Role.LIDAR, "radar_front": Role.RADAR, "radar_rear": Role.RADAR}
+    streams = [Stream(name, Kind.CLOUD, f"/car/{name}", role=role) for name, role in roles.items()]
+    assert one_stream(streams, Role.RADAR, "front").name == "radar_front"
+    assert one_stream(streams, Role.LIDAR, "front").name == "front"
+    assert one_stream(streams, Role.RADAR, "/car/front").name == "front"
+    with pytest.raises(BadInputError, match=r"no radar left; there are: radar_front, radar_rear\."):
+        one_stream(streams, Role.RADAR, "left")
+    with pytest.raises(BadInputError, match="could mean"):
+        one_stream(streams, Role.RADAR, "radar")

@@ -235,7 +235,7 @@ def test_a_start_within_millimetres_is_not_improved_on(tmp_path):
         (
             (*BOARD, "--camera", "rear"),
             2,
-            "no image stream rear; there are: rgb",
+            "no camera rear; there are: rgb",
         ),
         ((*BOARD, "--initial", "absent.yaml"), 2, "absent.yaml"),
         (("--board", "8x6", "--square", "0.1"), 1, "inner corners, not its squares"),
