@@ -150,11 +150,12 @@ def calibrate_radar(
     is_kept = start is not None and abs(change_rad) < _SIGNIFICANT * deviation_rad
     if is_kept:
         mount, deviation_rad = guess, math.hypot(deviation_rad, change_rad)
-    sentence = "The radar's roll, pitch and position are undetermined, " + (
-        "and stay as they were."
-        if start is not None
-        else "so measure them: x and y are rough estimates from cornering, and the rest is zero."
-    )
+    if start is None:
+        sentence = (
+            "The radar's roll, pitch and position are undetermined, so measure them: x and y are "
+            "rough estimates from cornering, and the rest is zero."
+        )
+        warnings.append(Note("undetermined", sentence))
     shown = detections.where(slice(None, None, len(detections.rays) // 5000 + 1))
     before = np.array([math.pi * is_reversed, 0, 1, 0, 0])
     plots = residual_plots(
@@ -177,7 +178,7 @@ def calibrate_radar(
         speed_scale=fit.scale,
         static_share=fit.static_share,
         scans=len(scans),
-        warnings=[*warnings, Note("undetermined", sentence)],
+        warnings=warnings,
         overlays=[plots],
     )
 

@@ -74,7 +74,10 @@ def lidar_lines(result: LidarCalibration) -> Iterator[str]:
 
 def radar_lines(result: RadarCalibration) -> Iterator[str]:
     yield f"{result.lidar_frame or 'the radar'} to {result.sensor_frame}, {result.scans} scans"
-    yield f"Yaw: {result.yaw_deg:.2f} +/- {result.uncertainty.rotation_deg[2]:.2f} degrees"
+    yield (
+        f"Yaw: {result.yaw_deg:.2f} +/- {result.uncertainty.rotation_deg[2]:.2f} degrees in ROS's "
+        "axes, where left is positive. A CARLA rig's yaw has the opposite sign."
+    )
     yield (
         f"{result.static_share:.0%} of the targets stand still, and show {result.speed_scale:.3f} "
         f"times the vehicle's speed. A positive range rate means {result.positive_range_rate}."
@@ -83,6 +86,8 @@ def radar_lines(result: RadarCalibration) -> Iterator[str]:
         yield f"This rotates the initial transform by {result.yaw_change_deg:.2f} degrees."
     elif result.improved is not None:
         yield "The drive agrees with the initial transform, so the file keeps that."
+    if result.improved is not None:
+        yield "Only the yaw is measured. The roll, pitch and position stay as they were."
 
 
 def beams_lines(result: BeamCalibration) -> Iterator[str]:

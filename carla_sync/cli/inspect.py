@@ -86,6 +86,8 @@ def inspect(
 
             new_file(html, render_page(inspection, worded).encode())
     click.echo(report.json_text().rstrip() if as_json else "\n".join(_lines(report)))
+    if html and not as_json:
+        click.echo(f"\nThe HTML report is in {printable(str(html))}.")
     if report.has_errors:
         click.get_current_context().exit(1)
 
@@ -124,4 +126,8 @@ def _lines(report: "BagReport") -> Iterator[str]:
     for title, columns, rows, figures in tables(report):
         yield from ("", printable(title), indent(table(rows, columns, figures), "  "))
         if any(row[-1] == OTHER_CLOCK for row in rows):
-            yield f"  {OTHER_CLOCK}: the stamps are over 10 s from the times of receipt."
+            yield (
+                f"  {OTHER_CLOCK}: the stamps are over 10 s from the times of receipt, so the "
+                "latency is unknown. That does no harm if the sensors share a clock, and a "
+                "finding says so if they do not."
+            )

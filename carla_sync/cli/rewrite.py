@@ -78,6 +78,8 @@ def rewrite(
     ]
     header = ("topic", "messages", "changed", "added", "offset s")
     click.echo(f"\n{table(rows, header, figures=4)}\n" if rows else "None of them was changed.")
+    if done.added:
+        click.echo("The added messages are camera_info or /tf_static that the source lacked.")
     for verb, links in (("Changed", done.links.changed), ("Added", done.links.added)):
         for parent, child in links:
             click.echo(printable(f"{verb} the link {parent} -> {child}."))

@@ -26,11 +26,12 @@ def summarise(folder: Path, sidecar: Sidecar) -> str:
         lines.append(f"Skipped: {', '.join(skipped)}")
     for sensor_id, found in sidecar.measured.items():
         if found.get("rays_cast"):
+            dropped = found.get("dropped_off_points")
+            drop_off = f"{dropped:,} removed by the LiDAR's drop-off model, " if dropped else ""
             lines.append(
                 f"{sensor_id}: {found['points']:,} points from {found['rays_cast']:,} rays cast "
                 f"({found['points'] / found['rays_cast']:.0%}); "
-                f"{found.get('dropped_off_points', 0):,} removed by the LiDAR's drop-off model, "
-                f"{found['invalid_points']:,} invalid"
+                f"{drop_off}{found['invalid_points']:,} invalid"
             )
     if (wall_s := sidecar.wall_time_sec) and wall_s.total:
         lines.append(

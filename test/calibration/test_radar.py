@@ -44,7 +44,10 @@ def test_each_mount_is_found_from_ten_degrees_off_with_noise_and_traffic(drive, 
 
 
 def test_a_right_mount_is_kept_and_what_is_not_measured_is_named(drive, tmp_path):
-    run("calibrate", "radar", drive.folder, "--radar", "right", "-o", tmp_path / "radar.yaml")
+    said = run(
+        "calibrate", "radar", drive.folder, "--radar", "right", "-o", tmp_path / "radar.yaml"
+    )
+    assert "ROS's axes" in said and "stay as they were" in said and "Warning" not in said
     written = yaml.safe_load((tmp_path / "radar.yaml").read_text())
     assert np.allclose(written["vehicle_from_radar"], true_mount("right"), atol=1e-6)
     assert written["improved"] is False and written["radar_frame"] == "ego_vehicle/right"

@@ -66,7 +66,8 @@ def test_the_page_is_self_contained_and_names_stay_text(tmp_path):
 
 
 def test_an_empty_bag_is_an_error_and_still_gets_a_page(tmp_path):
-    run("inspect", write_bag(tmp_path, []), "--html", tmp_path / "report.html", code=1)
+    said = run("inspect", write_bag(tmp_path, []), "--html", tmp_path / "report.html", code=1)
+    assert f"The HTML report is in {tmp_path / 'report.html'}." in said
     assert "no messages" in (tmp_path / "report.html").read_text(encoding="utf-8")
 
 

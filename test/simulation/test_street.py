@@ -7,9 +7,10 @@ import cv2
 import numpy as np
 import pytest
 
+from carla_sync.rig.loading import load_rig
 from carla_sync.rig.model import Scenario
 from carla_sync.simulation.builtin import roads
-from carla_sync.simulation.builtin.simulator import BuiltinSimulator
+from carla_sync.simulation.builtin.simulator import BuiltinSimulator, ignored_keys
 from carla_sync.simulation.builtin.street import build_street
 from carla_sync.simulation.protocol import AckermannCommand
 from support.recordings import triple
@@ -115,6 +116,11 @@ def test_keys_that_change_nothing_are_named(tmp_path, caplog):
     keys = {"map": "Town05", "route": [[120, 4]], "spawn_point": {"x": 120, "y": 4}}
     record(tmp_path, make_rig(sensor("gnss"), duration=0.1, target_speed=5, **keys))
     assert "ignores the scenario's map, route, spawn_point:" in caplog.text
+
+
+def test_the_ros_bridge_rig_gets_no_warning_about_its_own_vehicle():
+    assert ignored_keys(load_rig("ros_bridge").scenario) == []
+    assert ignored_keys(make_rig(sensor("gnss"), vehicle="vehicle.audi.tt").scenario) == ["vehicle"]
 
 
 def test_the_map_is_a_closed_ring_whose_lines_are_the_painted_ones(tmp_path):

@@ -31,6 +31,8 @@ from carla_sync.simulation.protocol import (
 log = logging.getLogger(__name__)
 
 _STREET = "builtin_street"
+# The ros_bridge rig names this car, as ros-bridge does by default, so the user did not choose it.
+_STOCK_VEHICLE = "vehicle.tesla.model3"
 
 
 def ignored_keys(scenario: Scenario) -> list[str]:
@@ -40,7 +42,7 @@ def ignored_keys(scenario: Scenario) -> list[str]:
     ignored = {
         "map": scenario.map not in (None, _STREET, checkerboard.MAP),
         "weather": scenario.weather is not None,
-        "vehicle": scenario.vehicle is not None,
+        "vehicle": scenario.vehicle not in (None, _STOCK_VEHICLE),
         "route": bool(scenario.route),
         "spawn_point": is_elsewhere or (is_yard and place is not None),
         "target_speed": is_yard and scenario.target_speed is not None,
