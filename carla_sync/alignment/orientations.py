@@ -151,7 +151,8 @@ def _edge_spectra(frame: WideFrame, places_m: Array, rows: Array) -> Array:
 
 def _image_spectra(frames: Sequence[WideFrame], tilts: Array, rows: Array) -> Array:
     """Warps the images' gradients to a panorama for each candidate tilt, and returns the conjugate
-    FFTs along the azimuth. The axes are frequency, then frame, row and layer, then tilt."""
+    FFTs along the azimuth. The result has the shape (frequencies, frames x rows x 4 gradient
+    channels, tilts)."""
     azimuth, elevation = np.meshgrid(np.arange(_COLUMNS) * _PIXEL_RAD, rows * _PIXEL_RAD)
     rays = np.dstack([np.cos(azimuth), np.sin(azimuth), np.tan(elevation)]).reshape(-1, 3)
     spectra = []

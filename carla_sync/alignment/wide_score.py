@@ -126,8 +126,9 @@ class WideFrame:
             self.maps[blur_deg] = np.dstack([one / max(one.std(), 0.001) for one in smooth])
 
     def layers_at(self, pixels: Array, mount: Array) -> Array:
-        """Samples the widely blurred gradients at H x W x 2 pixels, and returns the four layers as
-        an upright camera would see them."""
+        """Samples the widely blurred gradients at H x W x 2 pixels. Returns four channels, as an
+        upright camera would see them: the horizontal and the vertical gradient, first unsigned and
+        then signed."""
         places = ((pixels + 0.5) * self.scale - 0.5).astype(np.float32)
         order, signs = _upright_layers(mount)
         return cv2.remap(self.maps[WIDE_DEG], places, None, cv2.INTER_NEAREST)[..., order] * signs

@@ -64,8 +64,8 @@ _FOREIGN_OPTIONS: dict[str, tuple[str, ...]] = {
     metavar="SHARE",
     default=0.2,
     show_default=True,
-    help="Hold out this share of the drives for validation, from 0 to below 1. A single "
-    "drive gives up its last frames.",
+    help="Hold out this share of the drives for validation, from 0 to below 1. With only one "
+    "drive, this share of its frames is held out from its end.",
 )
 @click.option(
     "--occupancy",

@@ -27,7 +27,8 @@ from carla_sync.runtime import stop_on_signals
 @click.option(
     "--recorded-stamps",
     is_flag=True,
-    help="Keep the recorded timestamps, instead of giving each frame one new timestamp.",
+    help="Keep the recorded timestamps. By default all messages of a frame are stamped with the "
+    "current system time.",
 )
 @click.option(
     "--wait",

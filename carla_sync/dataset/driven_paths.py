@@ -43,7 +43,8 @@ class DrivenPath(NamedTuple):
 
 
 def simulated_world(sidecar: Sidecar) -> str:
-    """Names the town of a simulated run. The built-in street is made anew from each seed."""
+    """Returns a name for the map of a simulated run. For the built-in simulator it includes the
+    seed, since each seed generates a different street."""
     town = (sidecar.map or "").rpartition("/")[2].removesuffix("_Opt")
     return json.dumps([sidecar.simulator, town, sidecar.simulator == "builtin" and sidecar.seed])
 

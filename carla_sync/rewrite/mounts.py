@@ -247,6 +247,7 @@ def _require_in_force(
         poses = tree.between(mount.fixed, mount.moved, _ENDS_NS)
         if not all(agree(pose, mount.fixed_from_moved) for pose in poses):
             raise BadInputError(
-                f"A link between {mount.fixed} and {mount.moved} changes during the bag, so "
-                f"{mount.path} cannot hold for all of it; cut the bag there first."
+                f"A transform between {mount.fixed} and {mount.moved} changes during the bag, so "
+                f"the calibration in {mount.path} cannot apply to all of it; split the bag where "
+                "that transform changes, and rewrite each part."
             )

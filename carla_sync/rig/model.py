@@ -242,7 +242,7 @@ class SpawnPose(Section):
 
 
 def _spawn_point(given: object) -> int | SpawnPose:
-    """Parses a spawn point's index or pose. A union would report a mistake once for each member."""
+    """Parses a spawn point's index or pose. Left to pydantic, one mistake would give two errors."""
     if isinstance(given, dict | SpawnPose):
         return SpawnPose.model_validate(given)
     with suppress(ValueError):

@@ -53,7 +53,8 @@ class FolderCalibration:
         return [*self._unknown, *(path for path in self._spare if path not in self._used)]
 
     def first(self, camera: Stream) -> Stream:
-        """Returns the stream with the intrinsics of its first image, if there are any."""
+        """Returns a copy of the camera's stream with the intrinsics of its first image, or the
+        stream itself if the folder has no calibration file for it."""
         if not (path := self._file_of(camera.name)):
             return camera
         self._used.add(path)

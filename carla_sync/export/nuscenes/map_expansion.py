@@ -178,7 +178,7 @@ def _bounds_m(town: VectorMap) -> Array:
 
 
 def _rounded(area: Shape) -> list[Shape]:
-    """Rounds to millimetres in a way that keeps polygons valid, as trainers skip any other."""
+    """Rounds to millimetres and keeps polygons valid, since training code skips invalid ones."""
     return parts_of(shapely.set_precision(area, 10**-_DECIMALS), "drivable_area")
 
 

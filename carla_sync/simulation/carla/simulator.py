@@ -231,8 +231,8 @@ class CarlaSimulator:
         return traffic, scenario.timeout_s
 
     def _tick_ahead(self) -> Tick:
-        """Runs a tick in the background, unless one has failed. Another would only time out
-        again."""
+        """Runs the next tick on the background thread. Raises RunStopped if an earlier tick has
+        failed, since this one would only wait for the same timeout."""
         if self._has_failed:
             raise RunStopped("an earlier tick failed")
         try:
