@@ -13,6 +13,9 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+# The functions in the answers to these calls, which must run at the client's end.
+LAZY = {"start": ("ego_physics", "scenery"), "tick": ("measure", "actors", "actor_list")}
+
 
 def serve(port):
     from carla_sync.simulation.carla.simulator import CarlaSimulator
@@ -20,13 +23,13 @@ def serve(port):
     requests, answers = sys.stdin.buffer, os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     simulator, name = CarlaSimulator("127.0.0.1", int(port), threading.Event()), ""
+    owners = {}
     while name != "close":
         name, *arguments = pickle.load(requests)
-        if name == "tick":
-            tick = simulator.tick()
-            answer = replace(tick, measure=None, actors=None)
-        else:
-            answer = getattr(tick if name in ("measure", "actors") else simulator, name)(*arguments)
+        answer = getattr(owners.get(name, simulator), name)(*arguments)
+        if name in LAZY:
+            owners |= dict.fromkeys(LAZY[name], answer)
+            answer = replace(answer, **dict.fromkeys(LAZY[name]))
         answers.write(_Portable.dumps(answer))
         answers.flush()
 
@@ -63,11 +66,12 @@ class Remote:
             stdout=subprocess.PIPE,
             env={name: str(value) for name, value in environment.items()},
         )
-        self.start, self.close = partial(self._call, "start"), partial(self._call, "close")
+        self.start, self.tick = partial(self._with_lazy, "start"), partial(self._with_lazy, "tick")
+        self.close = partial(self._call, "close")
 
-    def tick(self):
-        measure, actors = partial(self._call, "measure"), partial(self._call, "actors")
-        return replace(self._call("tick"), measure=measure, actors=actors)
+    def _with_lazy(self, name, *arguments):
+        functions = {one: partial(self._call, one) for one in LAZY[name]}
+        return replace(self._call(name, *arguments), **functions)
 
     def _call(self, *request):
         self._process.stdin.write(_Portable.dumps(request))
