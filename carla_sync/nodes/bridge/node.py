@@ -138,6 +138,7 @@ class BridgeNode(BaseNode):
             self._await_command()
         self._lockstep.wait()
         self._state.wait_for_turn(self._check_while_paused)
+        self.inbox.follow_publishers()  # its timer runs only while the bridge has to wait
         self.inbox.deliver()
         commands = self._inputs.take()
         return commands._replace(weather=self._new_weather.pop()) if self._new_weather else commands

@@ -42,8 +42,6 @@ def paused():
 
 rclpy.init()
 node = rclpy.create_node("user")
-override = node.create_publisher(Bool, f"{P}/vehicle_control_manual_override", LATCHED)
-override.publish(Bool(data=True))
 statuses, places = listen(CarlaStatus, "/carla/status"), listen(Odometry, f"{P}/odometry")
 states = listen(CarlaEgoVehicleStatus, f"{P}/vehicle_status")
 until(lambda: statuses and places and states)
@@ -57,6 +55,13 @@ send("/carla/control", CarlaControl(command=CarlaControl.PLAY))
 send(f"{P}/rgb/control/set_transform", Pose(position=Point(z=9.0)))
 send(f"{P}/control/set_transform", Pose(position=Point(x=300.0, y=300.0)))
 until(lambda: places[-1].pose.pose.position.x > 299)
+# Like a carla_manual_control that starts in mid-run, this latches before it has found the bridge.
+rclpy.init(context=(context := rclpy.Context()))
+late = rclpy.create_node(
+    "late", context=context, enable_rosout=False, start_parameter_services=False
+)
+override = late.create_publisher(Bool, f"{P}/vehicle_control_manual_override", LATCHED)
+override.publish(Bool(data=True))
 manual = node.create_publisher(CarlaEgoVehicleControl, f"{P}/vehicle_control_cmd_manual", 10)
 node.create_timer(0.1, lambda: manual.publish(CarlaEgoVehicleControl(throttle=0.5)))
 until(lambda: states[-1].control.throttle == 0.5)
