@@ -5,6 +5,7 @@ from pathlib import Path
 import click
 
 from carla_sync.cli.help import command
+from carla_sync.cli.options import server_options
 from carla_sync.cli.printing import progress_bar
 from carla_sync.errors import CarlaSyncError
 from carla_sync.runtime import stop_on_signals
@@ -33,21 +34,7 @@ from carla_sync.runtime import stop_on_signals
     help="Record the standard topics and types, or those of CARLA's ros-bridge.  [default: "
     "the rig's, or else standard]",
 )
-@click.option(
-    "--host",
-    metavar="HOST",
-    default="localhost",
-    show_default=True,
-    help="Connect to the CARLA server on this host.",
-)
-@click.option(
-    "--port",
-    metavar="PORT",
-    default=2000,
-    show_default=True,
-    type=click.IntRange(1, 65535),
-    help="Connect to the CARLA server on this port.",
-)
+@server_options
 def collect(
     rig_source: str,
     output: Path,

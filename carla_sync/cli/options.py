@@ -163,6 +163,24 @@ matching_options = _together(
         help="Skip the check with this code, such as wrong-poses, and use the data as recorded.",
     ),
 )
+server_options = _together(
+    click.option(
+        "--host",
+        metavar="HOST",
+        default="localhost",
+        show_default=True,
+        help="Connect to the CARLA server on this host.",
+    ),
+    click.option(
+        "--port",
+        metavar="PORT",
+        default=2000,
+        show_default=True,
+        type=click.IntRange(1, 65535),
+        help="Connect to the CARLA server on this port.",
+    ),
+)
+
 point_time_options = _together(
     _rare(
         "--time-unit",

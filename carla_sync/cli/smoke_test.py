@@ -6,6 +6,7 @@ from pathlib import Path
 import click
 
 from carla_sync.cli.help import Command
+from carla_sync.cli.options import server_options
 from carla_sync.cli.printing import progress_bar
 from carla_sync.errors import CarlaSyncError, Option
 from carla_sync.files.text import printable, table
@@ -15,21 +16,7 @@ from carla_sync.runtime import stop_on_signals
 @click.command(
     "smoke-test", cls=Command, examples=["carla-sync smoke-test --host localhost --port 2000"]
 )
-@click.option(
-    "--host",
-    metavar="HOST",
-    default="localhost",
-    show_default=True,
-    help="Connect to the CARLA server on this host.",
-)
-@click.option(
-    "--port",
-    metavar="PORT",
-    default=2000,
-    show_default=True,
-    type=click.IntRange(1, 65535),
-    help="Connect to the CARLA server on this port.",
-)
+@server_options
 @click.option(
     "--simulator",
     type=click.Choice(["carla", "builtin"]),
