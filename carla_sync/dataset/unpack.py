@@ -15,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 
-from carla_sync.dataset import ground_truth, road_map
+from carla_sync.dataset import road_map
 from carla_sync.dataset.cameras.projection import why_no_poses
 from carla_sync.dataset.catalogue import Role
 from carla_sync.dataset.checks.checklist import run_checks
@@ -24,6 +24,7 @@ from carla_sync.dataset.formats.file_formats import Encoded, encode_points, imag
 from carla_sync.dataset.ground_truth import GroundTruth
 from carla_sync.dataset.lidars.sweep_reader import SweepReader
 from carla_sync.dataset.lidars.sweeps import Deskewing, SweepTally
+from carla_sync.dataset.sources import ground_truth
 from carla_sync.dataset.sources.bag_frames import BagFrames
 from carla_sync.dataset.sources.folder_summary import (
     FILE_NAME,

@@ -9,8 +9,8 @@ import numpy as np
 
 from carla_sync.bags.bag import Topic
 from carla_sync.dataset.catalogue import Catalogue, find_stream
-from carla_sync.dataset.ground_truth import ground_truth_for
 from carla_sync.dataset.matching_options import Matching, threshold_ns
+from carla_sync.dataset.sources.ground_truth import ground_truth_for
 from carla_sync.dataset.streams import is_bridge_objects, is_fixed
 from carla_sync.errors import BadInputError, Option
 from carla_sync.messages import cdr
