@@ -91,7 +91,7 @@ class Frame:
         semantic = [stream for stream in streams if stream.role is Role.LABELS]
         if camera is None and len(semantic) != 1:
             names = ", ".join(stream.name for stream in semantic) or "none"
-            raise BadInputError(f"Name a semantic camera; the source has {names}.")
+            raise BadInputError(f"Pass the name of a semantic camera; the source has {names}.")
         name = find_stream(semantic, camera or semantic[0].name, Kind.IMAGE).name
         ids = ClassLabels(self._source.frames.sidecar).of_image(self.image(name))
         if ids.ndim != 2:
@@ -285,7 +285,9 @@ class Frame:
     def _camera(self, camera: str | None) -> str:
         cameras = self._source.cameras
         if camera is None and len(cameras) != 1:
-            raise BadInputError(f"Name a camera; the source has {', '.join(cameras) or 'none'}.")
+            raise BadInputError(
+                f"Pass the name of a camera; the source has {', '.join(cameras) or 'none'}."
+            )
         return camera or cameras[0]
 
     def _capture(self, kind: Kind | None, stream: str) -> Capture:

@@ -18,6 +18,7 @@ from carla_sync.bags.storage import Batch, Block, Storage, TopicMetadata
 from carla_sync.bags.translation import Translator
 from carla_sync.bags.window import CAMERA_LIDAR_KINDS, Window, blocks_for
 from carla_sync.errors import CarlaSyncError, Note
+from carla_sync.files.text import counted
 from carla_sync.messages.cdr import Payload
 from carla_sync.messages.kinds import Kind, ros2_name
 from carla_sync.sync.clocks import Times, Timing, is_unset
@@ -139,7 +140,8 @@ class Bag:
         return {
             name: Note(
                 "repeats",
-                f"{name}: left out {topic.repeats:,} messages that another file also holds.",
+                f"{name}: left out {counted(topic.repeats, 'message')} that another file also "
+                "holds.",
             )
             for name, topic in self.topics.items()
             if topic.repeats

@@ -84,7 +84,9 @@ class BagFiles:
 
     def losses(self) -> list[str]:
         """Returns a sentence for each file of the bag that is missing, or present but unlisted."""
-        where = "listed in metadata.yaml" if self.has_metadata else "a split of this bag,"
+        where = (
+            "listed in metadata.yaml" if self.has_metadata else "one of this bag's numbered files,"
+        )
         series = {split_of(path.name)[0] for path in self.paths}
         further = [path.name for path in self.unlisted if split_of(path.name)[0] in series]
         return [

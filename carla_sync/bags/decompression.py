@@ -23,7 +23,7 @@ def decompress(stored: bytes | memoryview, codec: bytes, stated_bytes: int | Non
     for piece in _pieces(stored, codec, step_bytes):
         size += len(piece)
         if stated_bytes is not None and size > stated_bytes:
-            raise ValueError("longer than stated")
+            raise ValueError("the decompressed data is longer than its stated size")
         if size > MAX_EXPANDED_BYTES:
             raise BadInputError(
                 "A compressed message or chunk expands past the limit of "

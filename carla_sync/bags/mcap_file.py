@@ -187,7 +187,7 @@ class McapFile(ChunkedFile):
         messages: list[Any] = []
         try:
             if self._read_at(end - 1, 2) == bytes(2):
-                raise ValueError("a power cut left zeros, which begin inside the chunk")
+                raise ValueError("the chunk ends in zeros, as after a power cut")
             if name_length:
                 chunk, first, last = start, 0, len(self._content(start))
             else:

@@ -21,6 +21,7 @@ from carla_sync.bags.storage import (
     TopicMetadata,
     message_encoding,
 )
+from carla_sync.files.text import counted
 
 MAGIC = b"SQLite format 3\0"
 # SQLite quotes damaged text in its errors, which Python then cannot decode.
@@ -97,9 +98,9 @@ class SqliteFile(Storage):
                 raise ValueError("it is shorter than its header says")
             # SQLite counts by the index of times, and does not notice rows that a page has lost.
             if blocks is None and count < (stated := self._count()):
-                raise ValueError(f"its index lists {stated:,}")
+                raise ValueError(f"its index lists {counted(stated, 'message')}")
         except _PARSE_ERRORS as error:
-            self.losses.append(f"is cut off or damaged after {count:,} messages ({error})")
+            self.losses.append(f"is cut off or damaged after {counted(count, 'message')} ({error})")
 
     def read(self, place: Location) -> bytes:
         query = "SELECT CAST(data AS BLOB) FROM messages WHERE rowid = ?"

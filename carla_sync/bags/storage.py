@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 from mcap.exceptions import McapError
 from zstandard import ZstdError
 
+from carla_sync.files.text import counted
+
 # This many bytes hold any header, and the whole of most messages other than images and clouds.
 HEAD_BYTES = 1024
 # This chunk number marks a message that is stored uncompressed, at an offset in the file itself.
@@ -180,9 +182,13 @@ class ChunkedFile(Storage):
         if self._has_bad_record and self.is_finished:
             self.losses.append("has a damaged record, and what follows it was read in part")
         if self._damaged_chunks:
-            self.losses.append(f"has {self._damaged_chunks:,} damaged chunks, which were skipped")
+            self.losses.append(
+                f"has {counted(self._damaged_chunks, 'damaged chunk')}, whose messages were skipped"
+            )
         if self._orphans:
-            self.losses.append(f"has {self._orphans:,} messages whose topic record is lost")
+            self.losses.append(
+                f"has {counted(self._orphans, 'message')} whose topic record is lost"
+            )
         if not self.is_finished:
             self.losses.append(
                 f"is cut off, damaged or was never closed: its records end at byte "

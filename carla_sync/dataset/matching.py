@@ -241,13 +241,13 @@ class Matches:
         if is_clock_fault and shifted_ns is not None and shifted_ns <= self.threshold_ns:
             offsets_ns = {t.stream.topic: t.stream.offset_ns + ns for t, ns in shifts_ns.items()}
             return CarlaSyncError(
-                f"{start}; raise it, or if the clock of {' and '.join(offsets_ns)} is off, give "
-                "this offset in place of any that it has.",
+                f"{start}; raise the threshold, or if the clock of {' and '.join(offsets_ns)} is "
+                "off, give the suggested offset in place of any that you gave.",
                 Option("threshold_ns"),
                 Option("offsets_ns", offsets_ns),
             )
         return CarlaSyncError(
-            f"{start}; raise it, or choose fewer topics, or make some optional.",
+            f"{start}; raise the threshold, or choose fewer topics, or make some optional.",
             *fewer,
             Option("threshold_ns", needed_ms * 10**6),
         )

@@ -134,7 +134,10 @@ def _intensity_scale(stream: Stream, clouds: Iterable[Array]) -> IntensityScale:
     if low == top:
         return IntensityScale()
     full = 1 if top <= 1 else 255 if top <= 255 else 2 ** int(top).bit_length()
-    sentence = f"{stream.name}: intensities from {low:g} to {full:g} fill the output's range."
+    sentence = (
+        f"{stream.name}: intensities from {low:g} to {full:g} are scaled to the output format's "
+        "full range."
+    )
     return IntensityScale(low, full, (Note("intensity-scale", sentence),))
 
 

@@ -13,6 +13,7 @@ from carla_sync.dataset.drives import SOME_SHARE, Drives
 from carla_sync.dataset.lidars.sweeps import time_ns_of
 from carla_sync.dataset.sources.frames import AlignedFrames
 from carla_sync.errors import BadInputError, Note, Option
+from carla_sync.files.text import counted
 from carla_sync.geometry.transforms import Array
 from carla_sync.recording.manifest import is_campaign, read_manifest
 from carla_sync.results import Result
@@ -106,7 +107,7 @@ class Split:
         if not finished:
             raise BadInputError(f"{folder} has no finished run; run the campaign to its end first.")
         if missing := len(runs) - len(finished):
-            sentence = f"{folder}: {missing} of {len(runs)} runs are unfinished and left out."
+            sentence = f"{folder}: left out {counted(missing, 'unfinished run')} of {len(runs)}."
             self.warnings.append(Note("unfinished-runs", sentence))
         return finished
 
@@ -138,8 +139,8 @@ def _cut(frames: AlignedFrames, share: float) -> FrameSides:
     if is_training.any() and None not in stamps_ns:
         is_training &= ~_on_the_path(frames, times_ns[:first], times_ns[first:])
         cause = (
-            "the vehicle covers too little ground: all earlier frames are within "
-            f"{_SAME_PLACE_M:g} m of its last ones"
+            "the vehicle covers too little ground: all frames that could be used for training are "
+            f"within {_SAME_PLACE_M:g} m of the last frames, which would be used for validation"
         )
     if not is_training.any():
         sentence = f"There is no validation set, as {cause}. Record for longer, or add a drive."

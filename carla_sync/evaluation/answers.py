@@ -67,7 +67,9 @@ class Answers:
         given = (f.name for f in fields(matching) if getattr(matching, f.name))
         if unused := [Option(name) for name in given if name not in used]:
             raise BadInputError(
-                "An option has no effect on the scores of these detections; leave it out.", *unused
+                "You gave a synchronisation option that has no effect on the scores of these "
+                "detections; leave it out.",
+                *unused,
             )
         self.truth = self._truth_topic(topics, matching.reference)
         if (np.diff(stamps_of(self.truth)) < 0).any():
@@ -236,8 +238,9 @@ class Answers:
             is_other = np.array([frame in others for frame in topic.frame_ids])[topic.frame_numbers]
             if is_other.all():
                 raise BadInputError(
-                    f"{topic.name} is in {', '.join(topic.frame_ids)}, and {self.truth.name} is of "
-                    "another camera; choose the camera that the detector works on.",
+                    f"{topic.name} has the frame_id {', '.join(topic.frame_ids)}, but the ground "
+                    f"truth on {self.truth.name} is for another camera; choose the camera that "
+                    "the detector works on.",
                     Option("camera"),
                 )
             self._ledger.leave_out(numbers[is_other], "other_camera")

@@ -15,6 +15,7 @@ from carla_sync.dataset.sources.folder_frames import FolderFrames
 from carla_sync.dataset.sources.frames import AlignedFrames
 from carla_sync.errors import BadInputError, Option
 from carla_sync.files.output import write_new
+from carla_sync.files.text import counted
 from carla_sync.geometry.transforms import Array
 from carla_sync.messages.kinds import Kind
 from carla_sync.results import Result
@@ -67,8 +68,8 @@ def evaluate(
     labels = ClassLabels(frames.sidecar)
     if strays := [file.name for name, file in files.items() if name not in truths]:
         raise BadInputError(
-            f"{len(strays):,} predictions, such as {strays[0]}, are for no frame of {stream.name}; "
-            f"name them as unpack does, from {min(truths, default='')} to "
+            f"No frame of {stream.name} matches {counted(len(strays), 'prediction')}, such as "
+            f"{strays[0]}; name the files as unpack does, from {min(truths, default='')} to "
             f"{max(truths, default='')}, and give the same synchronisation options as you gave "
             "unpack."
         )

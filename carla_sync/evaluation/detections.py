@@ -19,6 +19,7 @@ from carla_sync.evaluation.class_images import FILE_NAME
 from carla_sync.evaluation.pictures import Outcome, draw_from_above, draw_on_image
 from carla_sync.evaluation.scenes import Labels, Scenes
 from carla_sync.files.output import require_finished, write_new
+from carla_sync.files.text import counted
 from carla_sync.geometry.trajectories import NoPose
 from carla_sync.geometry.transforms import Array
 from carla_sync.results import Account, Result
@@ -195,9 +196,11 @@ class _Evaluation:
         worst = sorted(faulty, key=lambda tally: -sum(errors(tally)))[:_PICTURES]
         for rank, tally in enumerate(worst, 1):
             frame, (missed, false) = tally.frame, errors(tally)
-            found = f"{false} false, counting scores of {least_score:.3g} or more"
+            found = (
+                f"{counted(false, 'false positive')}, counting scores of {least_score:.3g} or more"
+            )
             title = f"At {frame.stamp_ns / 1e9:.3f} s: {missed} missed, "
-            title += "as the frame has no answer" if frame.answer is None else found
+            title += "as the frame got no detection message" if frame.answer is None else found
             name = f"worst/{rank:02d}.png"
             write_new(folder / name, encode_png(self._picture(frame, least_score, title)))
             yield WorstFrame(

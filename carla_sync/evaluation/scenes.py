@@ -170,8 +170,8 @@ class Scenes:
             return tree.ego
         if frame == tree.ego or not tree.connects(frame, tree.ego):
             raise BadInputError(
-                f"{truth.name} is in {frame}, and nothing says where the vehicle is in it; record "
-                "/tf and /tf_static too."
+                f"{truth.name} is in the world frame {frame}, and no transform gives the "
+                "vehicle's pose in that frame; record /tf and /tf_static too."
             )
         return frame
 

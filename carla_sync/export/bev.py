@@ -57,8 +57,8 @@ class BevGrid:
             )
         if not np.isfinite(self.split_m) or self.max_points < 1:
             raise BadInputError(
-                "The height that splits the two layers must be finite, and the number of points "
-                "that saturates a cell must be 1 or more."
+                "The height that splits the grid into its lower and upper layers must be finite, "
+                "and the number of points that saturates a cell must be 1 or more."
             )
 
     def histogram(self, xyz_ego: Array) -> Array:
@@ -115,7 +115,8 @@ class BevExporter:
             if tree.ego != lidar.frame_id
             else (
                 "No transform places the LiDAR on a vehicle, so the grid is in the LiDAR's own "
-                "frame, and the height that splits the two layers is measured from the LiDAR."
+                "frame, and the height that splits it into its lower and upper layers is measured "
+                "from the LiDAR."
             ),
         )
         filled = list(in_order(self._jobs(bag, sweeps)))

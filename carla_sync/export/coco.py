@@ -62,8 +62,8 @@ class CocoExporter(ImageExporter):
         }
         if bare := [name for name, found in label_cameras.items() if Role.INSTANCES not in found]:
             sentence = (
-                f"The masks of {', '.join(bare)} are only their boxes; true masks need an instance "
-                "camera of the same view."
+                f"The masks of {', '.join(bare)} are only filled bounding boxes; true masks need "
+                "an instance segmentation camera with the same view."
             )
             bag.note("no-masks", sentence)
         self._classes = ClassLabels(bag.frames.sidecar)

@@ -26,6 +26,7 @@ from carla_sync.dataset.split import Overlap, Side, Split
 from carla_sync.dataset.transforms.buffer import TransformBuffer
 from carla_sync.errors import BadInputError, CarlaSyncError, Note, Option
 from carla_sync.files.output import new_folder, write_new
+from carla_sync.files.text import counted
 from carla_sync.geometry.trajectories import NoPose
 from carla_sync.geometry.transforms import Array
 from carla_sync.maps.vector_map import VectorMap
@@ -169,7 +170,8 @@ class BagExport:
         if gap := sides.count(None):
             self.note(
                 "split-gap",
-                f"{gap:,} frames are left out of training, as they resemble the validation frames.",
+                f"Left {counted(gap, 'frame')} out of training, for being too close in time or "
+                "position to the validation frames.",
             )
         return sides
 
@@ -336,7 +338,9 @@ def _add(exporter: Exporter, bag: BagExport) -> BagExport:
     if not bag.summary.samples:
         problems = bag.problems.values()
         raise CarlaSyncError(
-            " ".join(["The bag gave no sample.", *(note.sentence for note in problems)]),
+            " ".join(
+                ["No frame of the bag could be exported.", *(note.sentence for note in problems)]
+            ),
             *(option for note in problems for option in note.options),
         )
     return bag

@@ -59,7 +59,10 @@ def _of_file(file: Path) -> tuple[str, str] | None:
     if re.match(rb"ply\r?\n", start):
         return "a PLY file", f"{PLY_ADVICE}, and lay the files out as {_LAYOUT}"
     if file.name == "campaign.json":
-        return "a campaign's manifest", "give its folder to `export`, or one of its runs"
+        return (
+            "a campaign's manifest",
+            "give one of the campaign's runs, or give the campaign's folder to `export`",
+        )
     if file.suffix in (".yaml", ".yml") and re.search(rb"^matrix *:", start, re.MULTILINE):
         return "a campaign's file", "record it with `carla-sync campaign`"
     return None

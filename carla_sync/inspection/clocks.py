@@ -82,11 +82,12 @@ class ClockComparison:
                 continue
             gap_ns = round(int(np.sort(missed_ns)[len(missed_ns) // 2]), -5)
             message = (
-                f"{len(missed_ns):,} of {len(gaps_ns):,} frames have no image of it within "
-                f"{threshold_ns / 1e6:g} ms: the nearest is mostly stamped {abs(gap_ns) / 1e6:g} "
-                f"ms {'after' if gap_ns > 0 else 'before'} {self.reference.name}. If its driver "
-                "stamps on arrival, stamp at exposure, or give an offset to unpack or `carla-sync "
-                "rewrite`; otherwise raise the threshold."
+                f"{len(missed_ns):,} of {len(gaps_ns):,} frames have no image from this camera "
+                f"within {threshold_ns / 1e6:g} ms: the nearest is mostly stamped "
+                f"{abs(gap_ns) / 1e6:g} ms {'after' if gap_ns > 0 else 'before'} "
+                f"{self.reference.name}. If its driver stamps images on arrival, set it to stamp "
+                "them at exposure, or give an offset to unpack or `carla-sync rewrite`; otherwise "
+                "raise the threshold."
             )
             options = Option("offsets_ns"), Option("threshold_ns")
             figures = {"count": len(missed_ns), "offset_s": gap_ns / 1e9}
@@ -143,9 +144,9 @@ class ClockComparison:
             text = "its stamps are dates, while theirs count from a boot or a simulation's start"
         fit = self.drifts[sensor.name]
         message = (
-            f"Its clock is {_side(offset_ns)} the others': {text}. Give all the drivers one time "
-            "source, or give an offset to unpack or `carla-sync rewrite`; the transport delay "
-            "stays unknown."
+            f"Its clock is {_side(offset_ns)} the other sensors': {text}. Give all the drivers "
+            "one time source, or give an offset to unpack or `carla-sync rewrite`. The offset is "
+            "measured by receive time, so it also includes any difference in transport delay."
         )
         figures = {"cause": cause, "residual_ms": fit and round(fit.residual_ns / 1e6, 3)}
         offset_s = round(offset_ns / 1e9, 6)

@@ -76,8 +76,8 @@ class CloudStatistics(ValueStatistics):
     def _findings(self) -> Iterator[Finding]:
         if self._no_return == sum(self._sizes):
             message = (
-                f"All {len(self._sizes):,} clouds are empty or hold no return; check the sensor's "
-                "connection, and the driver's range limits and filters."
+                f"Every cloud is empty or holds no return ({len(self._sizes):,} checked); check "
+                "the sensor's connection, and the driver's range limits and filters."
             )
             found = warning if self._is_radar else error  # a radar may have had nothing in view
             yield found("empty-clouds", self.topic, message, count=len(self._sizes))
@@ -90,9 +90,9 @@ class CloudStatistics(ValueStatistics):
         if not self._is_whole and (partial := self._partial_sweeps()):
             message = (
                 f"{len(partial):,} of {len(self._sizes):,} clouds cover only about "
-                f"{np.median(partial):.0f} degrees of the turn. In CARLA, make the rotation "
-                "frequency equal the tick rate, or collect whole sweeps; on a vehicle, look for "
-                "lost packets or a wrong rotation speed in the driver."
+                f"{np.median(partial):.0f} degrees of a full rotation. In CARLA, make the "
+                "rotation frequency equal the tick rate, or collect whole sweeps; on a vehicle, "
+                "look for lost packets or a wrong rotation speed in the driver."
             )
             figures = {"count": len(partial), "degrees": round(np.median(partial))}
             found = info if self._is_simulated else warning  # the rig chose `sweep: tick`

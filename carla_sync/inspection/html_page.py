@@ -133,11 +133,11 @@ def _drift(comparison: ClockComparison, start_ns: int) -> Iterator[Html]:
     yield pages.heading("Drift")
     if all(abs(moved_ms).max() < _LEAST_DRIFT_MS for _, moved_ms in curves.values()):
         yield pages.paragraph(
-            f"No sensor's stamps move by {_LEAST_DRIFT_MS} ms against receive time."
+            f"Every sensor's stamps drift by less than {_LEAST_DRIFT_MS} ms against receive time."
         )
         return
     caption = (
-        "How each sensor's stamps moved against receive time, from where they began. "
+        "The change in each sensor's header stamp minus receive time, since the start of the bag. "
         "Lines that diverge show clocks that drift apart."
     )
     yield pages.plot(partial(_drift_plot, curves), caption)

@@ -11,6 +11,7 @@ from carla_sync.dataset.catalogue import SENSOR_KINDS, Catalogue, Role, Stream, 
 from carla_sync.dataset.checks.findings import Finding, error, info, warning
 from carla_sync.dataset.matching_options import Matching, threshold_ns
 from carla_sync.dataset.streams import NO_SENSOR, Origin, is_fixed
+from carla_sync.files.text import counted
 from carla_sync.inspection.clocks import ClockComparison
 from carla_sync.inspection.cloud_statistics import CloudStatistics
 from carla_sync.inspection.report import BagReport, TopicReport
@@ -205,8 +206,8 @@ def _pause_findings(catalogue: Catalogue, start_ns: int) -> Iterator[Finding]:
         skipped = sum(account.left_out.get(PAUSED, 0) for account in sidecar.topics.values())
         times = "once," if len(pauses) == 1 else f"{len(pauses):,} times, first"
         message = (
-            f"The recorder was paused {times} {at_s:,.1f} s into the bag. The {skipped:,} "
-            "messages that it skipped do not count as missing."
+            f"The recorder was paused {times} {at_s:,.1f} s into the bag. It skipped "
+            f"{counted(skipped, 'message')}, and skipped messages do not count as missing."
         )
         yield info("paused", None, message, count=len(pauses), at_s=round(at_s, 3))
 

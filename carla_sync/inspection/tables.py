@@ -7,6 +7,7 @@ from typing import NamedTuple
 from carla_sync.alignment.drift import ALIGNED, MISALIGNED, NOT_CHECKED, UNKNOWN
 from carla_sync.dataset.sensors.grouping import described
 from carla_sync.errors import Note, Option
+from carla_sync.files.text import counted
 from carla_sync.inspection.report import BagReport, ComparedSensors, TopicReport, ValueRange
 from carla_sync.sync.clocks import SAME_CLOCK_NS
 
@@ -25,10 +26,13 @@ class TextTable(NamedTuple):
 
 def headline(report: BagReport) -> Note:
     """Returns the report's first line, which suggests a threshold only if that gains frames."""
-    text = f"{report.messages:,} messages over {report.duration_s:,.1f} s of log time."
+    text = f"{counted(report.messages, 'message')} over {report.duration_s:,.1f} s of log time."
     if not report.needs_threshold or not (threshold_ms := report.suggested_threshold_ms):
         return Note("headline", text)
-    text += f" At these rates, a larger threshold matches more frames of {report.reference}."
+    text += (
+        " At these rates, a larger threshold would synchronise more messages of "
+        f"{report.reference} with the other sensors."
+    )
     return Note("headline", text, (Option("threshold_ns", threshold_ms * 10**6),))
 
 

@@ -124,7 +124,9 @@ class Road:
         lanes = {int(number(lane, "id")): lane for lane in element.iterfind("*/lane")}
         lanes.setdefault(0, Element("lane"))
         if any(n.find("border") is not None and n.find("width") is None for n in lanes.values()):
-            raise ValueError(f"road {self.id} gives lanes by their borders, and not their widths")
+            raise ValueError(
+                f"road {self.id} defines lanes with <border>, and only <width> is supported"
+            )
         widths = {n: _Cubics(lane.iterfind("width"), "sOffset") for n, lane in lanes.items() if n}
         # An edge may have a corner wherever a record starts.
         corners_m = np.concatenate(

@@ -137,7 +137,9 @@ def decode_light_heads(payload: Payload) -> list[LightHead]:
     for found in payload.message().detections:
         light, _, number = found.id.partition("/")
         if not (light.isdecimal() and number.isdecimal() and found.results):
-            raise DecodeError("a traffic light's head lacks its numbers or its state")
+            raise DecodeError(
+                "a traffic light's detection lacks an id of the form LIGHT/HEAD, or its state"
+            )
         state, governs = found.results[0].hypothesis.class_id, figures_of(found).get(GOVERNS_EGO)
         box = _centre_and_size(found.bbox)
         heads.append(
@@ -165,7 +167,7 @@ def decode_boxes_2d(payload: Payload) -> list[Box2D]:
 
 def _identity(detection: Any) -> tuple[int, str]:
     if not detection.id.isdecimal() or not detection.results:
-        raise DecodeError("a box lacks its number or its class")
+        raise DecodeError("a box lacks a numeric id or a class")
     return int(detection.id), detection.results[0].hypothesis.class_id
 
 

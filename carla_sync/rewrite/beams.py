@@ -12,6 +12,7 @@ from carla_sync.dataset.lidars.rings import MOST_RINGS, coordinates, numbers_its
 from carla_sync.dataset.lidars.sweeps import valid_indices
 from carla_sync.errors import BadInputError
 from carla_sync.files.config import read_document
+from carla_sync.files.text import counted
 from carla_sync.geometry.beams import with_beam_offsets
 from carla_sync.geometry.transforms import Array
 from carla_sync.messages import cdr
@@ -49,8 +50,9 @@ class BeamOffsets(NamedTuple):
             return None
         if spare < 0:
             raise BadInputError(
-                f"{self.path} has {len(self.range_m)} rings, but a cloud has a ring "
-                f"{rings.max()}; give the file of this LiDAR, or add zeros for the last rings."
+                f"{self.path} has offsets for {counted(len(self.range_m), 'ring')}, but a cloud "
+                f"has a ring {rings.max()}; give the file of this LiDAR, or add zeros for the "
+                "last rings."
             )
         xyz = coordinates(cloud, indices)
         xyz = with_beam_offsets(xyz, self.elevation_deg[rings], self.range_m[rings])

@@ -13,6 +13,7 @@ from carla_sync.bags.bag import Bag, Topic
 from carla_sync.dataset.catalogue import Catalogue, Role, find_stream, streams_named
 from carla_sync.errors import BadInputError, Note, Option
 from carla_sync.files.output import new_folder
+from carla_sync.files.text import counted
 from carla_sync.messages import cdr, topics
 from carla_sync.messages.kinds import Kind
 from carla_sync.recording import rosbag2_metadata, sidecar
@@ -129,8 +130,9 @@ class _Copy:
         for topic, count in self._without_rings.items():
             if 2 * count > self.result.written[topic]:
                 raise BadInputError(
-                    f"Most clouds of {topic} do not show the rings of {self._beams[topic].path}; "
-                    "give the file of this LiDAR, and clouds with a ring field."
+                    f"Most clouds of {topic} have no rings that match those in "
+                    f"{self._beams[topic].path}; give the file of this LiDAR, and clouds with a "
+                    "ring field."
                 )
         facts = rosbag2_metadata.read_facts(path)
         assert facts is not None
@@ -247,13 +249,21 @@ class _Copy:
         yield from (Note("damaged", f"{loss}.") for loss in self._bag.losses)
         yield from self._bag.repeat_notes.values()
         if count := self._bag.unread_records:
-            sentence = f"{count:,} other MCAP records, such as attachments, are not copied."
+            sentence = (
+                f"The copy leaves out {counted(count, 'MCAP record')} other than messages, such "
+                "as attachments."
+            )
             yield Note("not-copied", sentence)
         for name, count in self.result.left_out.items():
-            sentence = f"{name}: {count:,} messages cannot be converted to ROS 2, and are left out."
+            sentence = (
+                f"{name}: left out {counted(count, 'message')} that cannot be converted to ROS 2."
+            )
             yield Note("not-copied", sentence)
         for name, count in self._without_rings.items():
-            sentence = f"{name}: {count:,} clouds have no usable rings, and are left uncorrected."
+            sentence = (
+                f"{name}: left {counted(count, 'cloud')} uncorrected, for lack of usable ring "
+                "numbers."
+            )
             yield Note("no-rings", sentence)
         for mount in self._links.mounts:
             yield from mount.notes

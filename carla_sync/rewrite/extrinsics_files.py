@@ -65,7 +65,10 @@ def _mount(
                 f"{', '.join(sorted(found - {''})) or 'the frames in the headers'}."
             )
         if stated and stated not in found and not streams_named(catalogue.streams.values(), stated):
-            sentence = f"{path} names the frame {stated}, and is applied to {min(found)}."
+            sentence = (
+                f"{path} is for the frame {stated}, but the sensor's frame_id is {min(found)}; "
+                "the file is applied to that sensor anyway."
+            )
             notes.append(Note("other-frame", sentence))
         return found.pop()
 

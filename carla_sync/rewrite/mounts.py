@@ -174,8 +174,9 @@ class _Rig:
                 self._parents[root] = parent
                 return link
         raise BadInputError(
-            f"{mount.fixed} and {mount.moved} are not joined by fixed links, so {mount.path} "
-            "cannot hold at all times; correct the node that publishes the joint between them."
+            f"{mount.fixed} and {mount.moved} are not joined by fixed links, so the fixed "
+            f"transform in {mount.path} cannot be right at all times; correct the node that "
+            "publishes the joint between them."
         )
 
     def corrected(self, mounts: Sequence[Mount], sensors: Collection[str]) -> Links:

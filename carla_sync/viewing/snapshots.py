@@ -22,6 +22,7 @@ from carla_sync.dataset.sources.frames import AlignedFrame, AlignedFrames, Captu
 from carla_sync.dataset.sources.losses import losses_of
 from carla_sync.dataset.streams import CAMERA_ROLES, each_sensor_once
 from carla_sync.errors import BadInputError, Note
+from carla_sync.files.text import counted
 from carla_sync.geometry.boxes import edges
 from carla_sync.geometry.camera_model import InView
 from carla_sync.geometry.trajectories import NoPose
@@ -150,7 +151,10 @@ class Snapshots:
     def warnings(self) -> list[Note]:
         """Says what the source lacks, and what could not be shown of the frames read so far."""
         return self._warnings + [
-            Note("not-shown", f"{name} is left out of {count:,} frames. {self._causes[name]}")
+            Note(
+                "not-shown",
+                f"{name} is left out of {counted(count, 'frame')}. {self._causes[name]}",
+            )
             for name, count in self._failures.items()
         ]
 

@@ -149,7 +149,7 @@ def test_a_database_page_that_has_lost_a_row_says_so(tmp_path):
     leaves = [at for at in range(0, len(data), 4096) if data[at] == 13]
     data[leaves[-1] + 4] -= 1  # its count of rows
     file.write_bytes(data)
-    assert "after 89 messages (its index lists 90)" in read_all(file)[1][0]
+    assert "after 89 messages (its index lists 90 messages)" in read_all(file)[1][0]
 
 
 def mangled(whole, rng):

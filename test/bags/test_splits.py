@@ -92,7 +92,7 @@ def test_two_drives_whose_images_only_start_alike_are_refused(tmp_path):
 def test_an_absent_split_is_found_whatever_the_dates(tmp_path, name, absent):
     (splits(tmp_path, name) / name.format(1)).unlink()
     with Bag(tmp_path) as bag:
-        assert bag.losses == [f"{absent} is a split of this bag, but absent"]
+        assert bag.losses == [f"{absent} is one of this bag's numbered files, but absent"]
 
 
 def test_recover_takes_lyricals_splits_in_order_and_refuses_another_recordings(tmp_path):

@@ -147,7 +147,7 @@ def test_two_drives_at_the_same_time_are_refused(tmp_path):
 def test_a_split_that_is_absent_or_unlisted_is_named(tmp_path):
     folder = folder_of(tmp_path, {"run_0.bag": between(0, 2), "run_2.bag": between(4, 7)})
     with Bag(folder) as bag:
-        assert bag.losses == ["run_1.bag is a split of this bag, but absent"]
+        assert bag.losses == ["run_1.bag is one of this bag's numbered files, but absent"]
     listed = write_bag(tmp_path, drive(STREAMS))
     (listed / "drive.mcap").rename(listed / "drive_0.mcap")
     text = (listed / "metadata.yaml").read_text()

@@ -101,7 +101,7 @@ def test_clouds_that_cannot_show_the_beams_are_refused(tmp_path, change, columns
     [
         ({KEYS[0]: [0.1] * 20}, "a number for each ring"),
         ({KEYS[0]: [0.1] * 20, KEYS[1]: [30] * 20}, "at most 5 degrees and 1 m"),
-        (dict.fromkeys(KEYS, (0.1,) * 16), "has 16 rings"),
+        (dict.fromkeys(KEYS, (0.1,) * 16), "has offsets for 16 rings"),
         (dict.fromkeys(KEYS, (0.1,) * 20) | {"lidar_frame": "roof"}, "the bag does not have"),
     ],
 )

@@ -81,7 +81,7 @@ def test_runs_named_one_by_one_are_grouped_by_drive_too(campaign, tmp_path, layo
 def test_one_drive_in_two_weathers_has_no_validation_set(campaign, tmp_path):
     copy = shutil.copytree(campaign, tmp_path / "runs", ignore=shutil.ignore_patterns("*n[23]"))
     said = run("export", copy, "--format", "kitti", "-o", tmp_path / "out")
-    assert "same drive" in said and "4 of 6 runs are unfinished" in said
+    assert "same drive" in said and "4 unfinished runs of 6" in said
     assert not (tmp_path / "out/ImageSets/val.txt").read_text()
     assert len(json.loads((tmp_path / "out/export.json").read_text())["warnings"]) == 2
     with pytest.raises(BadInputError, match="same drive"):

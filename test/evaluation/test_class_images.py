@@ -108,7 +108,7 @@ REFUSED = {
     ),
     "probabilities": lambda path, ids: np.save(path / "000000.npy", ids / 19),
     "80 x 45": lambda path, ids: cv2.imwrite(str(path / "000000.png"), ids[::2, ::2]),
-    "no frame": lambda path, ids: cv2.imwrite(str(path / "000003.png"), ids),
+    "No frame of": lambda path, ids: cv2.imwrite(str(path / "000003.png"), ids),
     "Cannot read": lambda path, ids: (path / "000000.png").touch(),
 }
 

@@ -58,7 +58,7 @@ def test_a_pause_is_named_and_only_what_was_lost_is_missing(tmp_path, simulator)
     findings = {finding.pop("code"): finding for finding in inspected(bag)["findings"]}
     assert findings.keys() == {"paused", "gaps"} and findings["gaps"]["count"] == 1
     assert (findings["paused"]["severity"], findings["paused"]["at_s"]) == ("info", 2)
-    assert "The 19 messages" in findings["paused"]["message"]
+    assert "skipped 19 messages" in findings["paused"]["message"]
 
 
 @pytest.mark.parametrize("lost", [30, 400])

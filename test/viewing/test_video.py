@@ -105,7 +105,7 @@ def test_a_bag_with_no_calibration_a_gap_and_a_broken_image_loses_no_frame(tmp_p
     levels = [frame[240, 480, 0] for frame in pictures(bag, tmp_path / "v.mp4")]
     assert levels == pytest.approx([40, 120, 120, 200, 200, 80], abs=4)
     said = run("view", bag, "--video", tmp_path / "again.mp4")
-    assert "without their calibration" in said and "is left out of 1 frames" in said
+    assert "without their calibration" in said and "is left out of 1 frame." in said
     assert "calibrated camera" in run(
         "view", bag, "--video", tmp_path / "p.mp4", "--points", code=2
     )

@@ -269,8 +269,8 @@ class Projector:
         images = {name: stream for name, stream in streams.items() if stream.is_camera}
         if not images:
             raise BadInputError(
-                f"There is no image to go with {self.lidar}; use a source with a camera."
-                f"{self._frames.unread}"
+                f"There is no image to project {self.lidar} into; use a bag or a folder with a "
+                f"camera.{self._frames.unread}"
             )
         calibrated = {name: stream for name, stream in images.items() if stream.intrinsics}
         self.left_out |= {name: "no intrinsics" for name in images if name not in calibrated}

@@ -73,9 +73,9 @@ def principal_point(camera: Sensor) -> Iterator[Finding]:
         return
     if info.is_corrected:
         message = (
-            f"The binning or roi of {camera.stream} is stated wrongly, since it would put the "
-            "principal point far from the image's centre. The intrinsics are interpreted so that "
-            "the principal point is near the centre."
+            f"The binning or roi of {camera.stream} is stated wrongly: as stated, the principal "
+            "point would be far from the image's centre. So the binning and roi are applied to "
+            "the intrinsics only if that centres the principal point."
         )
         yield warning("binning", camera.topic, message)
     is_rectified = camera.stream.is_rectified if camera.rectified is None else camera.rectified
@@ -129,13 +129,13 @@ def optical_axes(camera: Sensor) -> Iterator[Finding]:
         message = (
             f"{stream} has the frame_id {stream.frame_id}, whose z points up. Either the camera "
             "looks up, or this is its body frame with x forward and not its optical frame. The "
-            "images do not tell, so say which it is."
+            "images do not show which; specify the camera's axes."
         )
         yield error("not-optical", camera.topic, message, Option("camera_axes"))
     elif verdict and stem(stream.frame_id) in BODY_NAMES:
         message = (
-            f"{stream} names the vehicle's frame {stream.frame_id}, not its own optical frame; "
-            "correct the driver, or give an extrinsics file."
+            f"The frame_id of {stream} is the vehicle's frame, {stream.frame_id}, not the "
+            "camera's optical frame; correct the driver, or give an extrinsics file."
         )
         yield error("not-optical", camera.topic, message, Option("extrinsics"))
     elif verdict:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from carla_sync.dataset.checks.findings import Finding, error, info, warning
 from carla_sync.dataset.checks.sensor import Sensor
 from carla_sync.dataset.sources.bag_frames import BagFrames
+from carla_sync.files.text import counted
 
 
 def mixed_frames(sensor: Sensor) -> Iterator[Finding]:
@@ -25,9 +26,9 @@ def changing_intrinsics(sensor: Sensor) -> Iterator[Finding]:
     history = frames.catalogue.cameras.get(sensor.topic) if isinstance(frames, BagFrames) else None
     if history and (changes := len(history.models) - max(len(_frame_ids(sensor)), 1)) > 0:
         message = (
-            f"Its camera_info takes {changes + 1:,} values during the bag. carla_sync gives each "
-            "image the value of its time, but most tools read only the first; keep the zoom and "
-            "the calibration constant while recording."
+            f"Its camera_info holds {changes + 1:,} different calibrations during the bag. "
+            "carla_sync uses the one that was valid at each image's time, but most tools read "
+            "only the first; keep the zoom and the calibration constant while recording."
         )
         yield info("camera-info-changes", sensor.topic, message, count=changes)
 
@@ -52,8 +53,8 @@ def transform_tree(sensor: Sensor) -> Iterator[Finding]:
     for parent, child in {(t.parent, t.child): t for t in frames.static_transforms if t.since_ns}:
         message = (
             f"{parent} -> {child} changes on /tf_static. carla_sync uses the transform that was "
-            "valid at each message's time, but tf2 applies the last one to all messages; publish "
-            "a link that moves on /tf."
+            "valid at each message's time, but tf2 applies the last one to all messages; if the "
+            "transform is meant to change, publish it on /tf instead."
         )
         yield warning("static-changes", None, message)
     for topic in sorted(frames.transforms.descriptions):
@@ -65,8 +66,9 @@ def transform_tree(sensor: Sensor) -> Iterator[Finding]:
     for topic, count in frames.transforms.ignored.items():
         if count:
             message = (
-                f"{count:,} of its poses are ignored, as tf2 would: they lack a frame name, link "
-                "a frame to itself or hold no valid numbers; correct their publisher."
+                f"Ignored {counted(count, 'pose')} on this topic, as tf2 would, for lacking a "
+                "frame name, linking a frame to itself or holding invalid numbers; correct the "
+                "publisher."
             )
             yield warning("invalid-transforms", topic, message, count=count)
 

@@ -39,8 +39,8 @@ def cloud_in_world(lidar: Sensor) -> Iterator[Finding]:
             yield info("fixed-sensor", lidar.topic, message)
             return
     message = (
-        f"{stream} is in the world frame {stream.frame_id}, and its points are moved to "
-        f"{tree.viewpoint} at each cloud's stamp."
+        f"{stream} is in the world frame {stream.frame_id}, so its points are transformed into "
+        f"{tree.viewpoint} with the pose at each cloud's stamp."
     )
     yield info("cloud-in-world", lidar.topic, message)
 

@@ -84,7 +84,7 @@ def level_vehicle(lidar: Sensor) -> Iterator[Finding]:
         yield error("tilted-lidar", lidar.topic, message, Option("extrinsics"), trust)
         return
     tree.rotate_vehicle(_axes(up, _forward(tree, up)))
-    message = f"{cause}, so {tree.ego}, which has z up, is used as the vehicle's frame."
+    message = f"{cause}, so a rotated frame with z up, {tree.ego}, is used as the vehicle's frame."
     yield warning("tilted-lidar", lidar.topic, message, Option("lidar_up"))
 
 

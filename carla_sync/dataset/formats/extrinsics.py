@@ -134,7 +134,7 @@ def transform_from_lidar(
         if abs(there_and_back - np.eye(4)).max() > _ROUNDING:
             raise BadInputError(
                 f"In {path}, {inverse_key} is not the inverse of {key}; delete {inverse_key} if "
-                "you edited the other."
+                f"you edited {key}."
             )
     return sensor_from_lidar
 
@@ -202,8 +202,8 @@ class GivenMounts:
             notes += [
                 Note(
                     "other-frame",
-                    f"The extrinsics name the frame {theirs}, but are applied to {ours.frame_id}, "
-                    "which is the sensor's frame_id.",
+                    f"The extrinsics file is for the frame {theirs}, but the sensor's frame_id is "
+                    f"{ours.frame_id}; the file is applied to that sensor anyway.",
                 )
                 for ours, theirs in zip((camera, self._lidar), stated, strict=True)
                 if ours.frame_id and theirs and not named_in_file([ours], theirs)
@@ -230,8 +230,9 @@ class GivenMounts:
                 found.append(Extrinsics(mount, camera.name, is_like_tf=True))
         if not found:
             raise BadInputError(
-                f"The sensor kit's frames, {', '.join(sorted(placed))}, do not lead from {lidar} "
-                "to a camera; record /tf_static, which links them to the sensors' own frames."
+                "None of the frames in the Autoware sensor kit's file, "
+                f"{', '.join(sorted(placed))}, is on a chain of transforms from {lidar} to a "
+                "camera; record /tf_static, which links them to the sensors' own frames."
             )
         return found
 

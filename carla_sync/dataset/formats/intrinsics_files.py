@@ -101,7 +101,10 @@ def _from_ros(path: Path, content: Any, size: Size | None) -> Intrinsics:
         )
     strays = [key for key in content if _DISTORTION.fullmatch(key)]
     if strays and "distortion_coefficients" not in content:
-        raise BadInputError(f"In {path}, {strays[0]} is not read; name it distortion_coefficients.")
+        raise BadInputError(
+            f"In {path}, the key {strays[0]} would be ignored; rename it to "
+            "distortion_coefficients."
+        )
     full = Intrinsics.of(
         own or (0, 0), k, str(content.get("distortion_model", "plumb_bob")), *found
     )

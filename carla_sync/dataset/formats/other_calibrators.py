@@ -45,8 +45,8 @@ class KittiRig(NamedTuple):
             has_its_size = abs(np.subtract(info.size, _KITTI_PX)).max() <= _KITTI_SPREAD_PX
             if has_its_size or info.baseline_m.any():
                 raise BadInputError(
-                    f"{self.path} leads only to KITTI's unrectified camera 0; put {_CAM_TO_CAM} "
-                    f"beside it, which has the pose of {camera}."
+                    f"{self.path} has only the transform from the LiDAR to KITTI's unrectified "
+                    f"camera 0; put {_CAM_TO_CAM} beside it, which has the pose of {camera}."
                 )
             return np.eye(4)
         for k, lens_from_first in self.raw:

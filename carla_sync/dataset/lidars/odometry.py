@@ -19,6 +19,7 @@ from carla_sync.dataset.sources.frames import AlignedFrames, Capture, spread
 from carla_sync.dataset.transforms.buffer import TransformBuffer
 from carla_sync.dataset.transforms.links import PoseTrack
 from carla_sync.errors import BadInputError, Note
+from carla_sync.files.text import counted
 from carla_sync.geometry.trajectories import MAX_GAP_NS, Trajectory, deskew
 from carla_sync.geometry.transforms import Array, inverse, quaternion_xyzw, transform_points
 
@@ -109,7 +110,7 @@ def follow_lidar(
     found = [own for run in long for own in estimate_trajectories(sweeps(run), 0.8 * len(run))]
     if unknown := sum(map(len, long)) - sum(len(own.times_ns) for own in found):
         sentence = (
-            f"{unknown:,} sweeps have no pose, because at those times {lidar} "
+            f"There is no pose for {counted(unknown, 'sweep')}, because at those times {lidar} "
             f"{TOO_LITTLE_STRUCTURE}."
         )
         frames.warnings.append(Note("unknown-motion", sentence))

@@ -14,6 +14,7 @@ import numpy as np
 
 from carla_sync.bags.bag import Topic
 from carla_sync.errors import Note, Option
+from carla_sync.files.text import counted
 from carla_sync.geometry.transforms import Array
 from carla_sync.messages.cdr import DecodeError
 from carla_sync.messages.point_times import TIME_FIELDS, UnusablePointTimes, point_times
@@ -63,7 +64,9 @@ class PartialSweeps:
     def note(self, topic: str) -> Note:
         start = f"Each cloud of {topic} covers only about {self.wedge_deg:.0f} degrees of a sweep"
         if self.sweeps:
-            sentence = f"{start}, so they are joined into {len(self.sweeps):,} whole sweeps."
+            sentence = (
+                f"{start}, so they are joined into {counted(len(self.sweeps), 'whole sweep')}."
+            )
         else:
             sentence = (
                 f"{start}, and the rest was not recorded. In CARLA, set the LiDAR's sensor_tick to "

@@ -11,6 +11,7 @@ from carla_sync.dataset.matching_options import require_choice
 from carla_sync.dataset.sources.frames import Capture
 from carla_sync.dataset.transforms.buffer import TransformBuffer
 from carla_sync.errors import BadInputError, CarlaSyncError, Note, Option
+from carla_sync.files.text import counted
 from carla_sync.geometry.trajectories import NoPose, deskew
 from carla_sync.geometry.transforms import Array, inverse, transform_points
 from carla_sync.messages.point_times import (
@@ -214,7 +215,7 @@ class SweepTally:
         ]
 
     def notes(self, name: str) -> list[Note]:
-        misses = f"{name}: {self.invalid_points:,} points with no return are left out."
+        misses = f"{name}: left out {counted(self.invalid_points, 'point')} with no return."
         return self.timing_notes(name) + (
             [Note("no-return", misses)] if self.invalid_points else []
         )

@@ -24,7 +24,7 @@ _DESCRIPTIONS = {
     Origin.COPY: "another form of {}",
     Origin.CAMERA_CLOUD: "a cloud made from the images of {}",
     Origin.MERGED: "a cloud merged from {}",
-    Origin.PANORAMA: "a panorama of the rays of {}",
+    Origin.PANORAMA: "a panoramic image made from the points of {}",
     Origin.MAP: "a map, not a sensor's measurements",
     Origin.SENT_ONCE: "sent only once, so it is not a running sensor",
     Origin.VISUALISATION: "a visualisation, not a camera's own images",

@@ -325,8 +325,8 @@ class BagFrames(AlignedFrames):
                 continue
         if instant and not found:
             raise BadInputError(
-                f"{stream}: {verdict}; leave out the sweep instant, so that its header stamps are "
-                "used.",
+                f"{stream}: {verdict}; leave out the sweep instant option, so that its header "
+                "stamps are used.",
                 Option("sweep_instant"),
             )
         if found or not self.catalogue.is_simulated:

@@ -34,6 +34,7 @@ from carla_sync.dataset.transforms.links import PoseTrack, StaticTransform
 from carla_sync.errors import BadInputError, Note, Option
 from carla_sync.files.other_inputs import PLY_ADVICE, refuse_other_input
 from carla_sync.files.output import require_finished
+from carla_sync.files.text import counted
 from carla_sync.messages.kinds import Kind
 
 # The matching options that still mean something once the files are paired.
@@ -247,8 +248,9 @@ class FolderFrames(AlignedFrames):
                 shared = "name, or else by the nearest stamp" if is_timed else "name"
                 yield Note(
                     "unpaired-files",
-                    f"{name}: {len(unpaired):,} of its files are in no frame and are left out, "
-                    f"starting with {unpaired[0].name}; the sensors' files are paired by {shared}.",
+                    f"{name}: left out {counted(len(unpaired), 'file')} that could not be paired "
+                    f"with the other sensors' files, starting with {unpaired[0].name}; the "
+                    f"sensors' files are paired by {shared}.",
                 )
 
     def _find_frames(self, table: Mapping[str, Mapping[str, int]] | None) -> list[str]:

@@ -54,7 +54,10 @@ def choose_frames(timelines: Sequence[FolderTimeline], matching: Matching) -> Ti
     reference = timelines[0]
     bounds = Option("start_ns"), Option("end_ns")
     if matching.window and not reference.has_stamps:
-        sentence = f"{reference.stream} has no stamps, so it cannot be cut by time."
+        sentence = (
+            f"{reference.stream} has no stamps, so a start or end time cannot be applied; leave "
+            "those options out."
+        )
         raise BadInputError(sentence, *bounds)
     elapsed_ns = reference.arrival_ns - reference.arrival_ns[0]
     end_ns = np.inf if matching.end_ns is None else matching.end_ns

@@ -15,6 +15,7 @@ from carla_sync.dataset.matching_options import DEFAULT_THRESHOLD_NS
 from carla_sync.dataset.transforms.links import PoseTrack
 from carla_sync.errors import BadInputError
 from carla_sync.files.config import shown
+from carla_sync.files.text import counted
 from carla_sync.sync.synchroniser import NO_MATCH, match
 
 STAMPS_FILE, POSES_FILE = "timestamps.txt", "poses.txt"
@@ -57,8 +58,8 @@ def _stamps_by_name(path: Path, files: Mapping[str, Path]) -> dict[str, int]:
     if all(len(words) == 1 for _, words in rows):
         if len(rows) != len(files):
             raise BadInputError(
-                f"{path} has {len(rows):,} stamps for {len(files):,} files; give one line for each "
-                "file, in the order of their names."
+                f"{path} has {counted(len(rows), 'stamp')} for {counted(len(files), 'file')}; "
+                "give one line for each file, in the order of their names."
             )
         lines_ns = [_stamp_ns(words[0], where) for where, words in rows]
         return _lines_by_name(path, list(files), lines_ns)
@@ -66,7 +67,8 @@ def _stamps_by_name(path: Path, files: Mapping[str, Path]) -> dict[str, int]:
     for where, words in rows:
         if len(words) != 2:
             raise BadInputError(
-                f"{where} has {len(words)} values; give a stamp, or a stamp and a file name."
+                f"{where} has {counted(len(words), 'value')}; give a stamp, or a stamp and a file "
+                "name."
             )
         for stamp, file in (words, words[::-1]):
             if name := names.get(file.rpartition("/")[2]):
@@ -104,8 +106,9 @@ def _lines_by_name(path: Path, names: list[str], lines_ns: list[int]) -> dict[st
         return dict(zip(fits[0], lines_ns, strict=True))
     one, another = next(pair for pair in zip(names, other, strict=True) if pair[0] != pair[1])
     raise BadInputError(
-        f"The names beside {path} do not show whether {one} or {another} comes first; put each "
-        "file's name after its stamp, or pad the names' numbers with zeros and put them first."
+        f"{path} lists stamps in the order of the files, but the file names do not show whether "
+        f"{one} or {another} comes first; put each file's name after its stamp, or pad the names' "
+        "numbers with zeros and put them first."
     )
 
 
@@ -151,7 +154,7 @@ def read_poses(path: Path, frame_id: str) -> PoseTrack:
     for where, words in rows:
         try:
             if len(words) != count:
-                raise ValueError(f"it has {len(words)} values, not {count}")
+                raise ValueError(f"it has {counted(len(words), 'value')}, not {count}")
             stamp, *numbers = (words[column] for column in columns)
             poses.append(_pose(numbers))
         except ValueError as error:
@@ -201,8 +204,8 @@ def _pose(words: list[str]) -> list[float]:
 def _require_distinct(path: Path, stamps_ns: Collection[int]) -> None:
     if 2 * (distinct := len(set(stamps_ns))) <= len(stamps_ns):
         raise BadInputError(
-            f"{path} has only {distinct:,} different stamps in {len(stamps_ns):,} lines; write "
-            "them with a decimal point and all their digits, which spreadsheets round away."
+            f"{path} has only {counted(distinct, 'distinct stamp')} in {len(stamps_ns):,} lines; "
+            "write them with a decimal point and all their digits, which spreadsheets round away."
         )
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from carla_sync.dataset.sources.bag_frames import BagFrames
 from carla_sync.dataset.sources.folder_frames import FolderFrames
 from carla_sync.dataset.sources.frames import AlignedFrames
+from carla_sync.files.text import counted
 from carla_sync.recording.sidecar import CUT_OFF, NEVER_ARRIVED, NOT_STORED, Sidecar
 
 
@@ -29,4 +30,4 @@ def _of_the_run(frames: BagFrames, sidecar: Sidecar) -> Iterator[str]:
             stored = bag.topics.get(topic)
             lost += max(account.kept - (0 if stored is None else len(stored) + stored.unread), 0)
     if lost:
-        yield f"{lost:,} of the messages that the run was to record are missing."
+        yield f"The recording is missing {counted(lost, 'message')} that it should hold."

@@ -190,7 +190,7 @@ class TransformBuffer:
                 known = ", ".join(sorted(self.links.routes(sensor)))
                 raise BadInputError(
                     f"No transform links {frame} to {sensor or 'the sensor'}. The frames that are "
-                    f"linked to it are: {known or 'none'}.",
+                    f"linked to the sensor are: {known or 'none'}.",
                     Option(option),
                 )
 
@@ -202,8 +202,8 @@ class TransformBuffer:
         found = list(self._covered(world, densest.stamps_ns)) if densest else []
         if not densest or not found:
             raise BadInputError(
-                f"No poses of {self.ego} in {world} are recorded; choose a frame that the vehicle "
-                "moves in.",
+                f"No poses of {self.ego} in {world} are recorded; choose a world frame that the "
+                "vehicle moves in, such as odom or map.",
                 Option("world_frame"),
             )
         stamps_ns, poses = map(np.concatenate, zip(*found, strict=True))

@@ -51,8 +51,8 @@ class KittiExporter:
         if (lean_deg := converter.labeller.most_lean_deg) > _LEVEL_DEG:
             bag.note(
                 "upright",
-                f"Boxes leaned by up to {lean_deg:.2f} degrees, and are written upright, because "
-                "KITTI's labels have only a yaw angle.",
+                f"Boxes were pitched or rolled by up to {lean_deg:.2f} degrees, and are written "
+                "upright, because KITTI's labels have only a yaw angle.",
             )
         return len(self._sides) - first
 
@@ -261,7 +261,7 @@ class _FrameConverter:
         if math.degrees(math.asin(min(abs(down[2]), 1))) > _STEEPEST_DEG:
             raise BadInputError(
                 f"{self.cameras[0]} looks up or down by over {_STEEPEST_DEG:g} degrees, which "
-                "KITTI's labels cannot describe; choose another.",
+                "KITTI's labels cannot describe; choose another camera.",
                 Option("cameras"),
             )
         right = np.cross(down, (0, 0, 1))

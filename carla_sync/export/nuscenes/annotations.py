@@ -49,7 +49,10 @@ def add_vocabulary(tables: Tables) -> None:
         tables["attribute"].add({"token": token(name), "name": name, "description": ""})
     for level in range(1, len(_VISIBILITY_BOUNDS)):
         low, high = _VISIBILITY_BOUNDS[level - 1 : level + 1]
-        about = f"The camera that sees it best sees {low} to {high}% of the part in its view."
+        about = (
+            f"In the camera that sees the object best, {low} to {high}% of its part inside the "
+            "image is visible."
+        )
         tables["visibility"].add(
             {"token": str(level), "level": f"v{low}-{high}", "description": about}
         )

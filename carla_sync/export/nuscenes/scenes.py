@@ -180,13 +180,16 @@ class SceneWriter:
                 bag.note("channel", f"{stream} is {channel.name}.")
         if summary.location:
             sentence = (
-                f"The map is in maps/expansion/{summary.location}.json, because the devkit "
-                "accepts only the names of its own four maps."
+                f"The map is in maps/expansion/{summary.location}.json, under the name of a "
+                "nuScenes map, because the devkit accepts only its own four map names."
             )
             bag.note("location", sentence)
             bag.note("lidar-axes", f"{LIDAR_TOP} has x to the right and y ahead, as in nuScenes.")
         if self._origin_m.any():
-            bag.note("origin", f"Positions are relative to {summary.origin_m} in the bag's world.")
+            bag.note(
+                "origin",
+                f"Positions are relative to the point {summary.origin_m} in the bag's world frame.",
+            )
         return log["token"]
 
     def _timestamp_us(self, time_ns: int) -> int:
@@ -238,7 +241,7 @@ class SceneWriter:
             return None
         boxes = self._bag.truth.boxes(time_ns)
         if boxes is None and self._bag.truth.exists:
-            problem = Note("no_boxes", "Some frames have no ground truth near them.")
+            problem = Note("no_boxes", "Some frames have no ground truth near their time.")
             self._bag.problems.setdefault((self._frames.reference, problem.code), problem)
             return None
         return readings, boxes

@@ -274,7 +274,7 @@ def test_an_image_whose_cloud_is_misnamed_is_reported(folder, tmp_path):
     (cloud,) = folder.glob("pointcloud/*/000002.pcd")
     cloud.rename(cloud.with_name("2.pcd"))
     found, _ = calibrate("board", folder, tmp_path / "board.yaml", *BOARD)
-    assert any("in no frame" in text and "000002.png" in text for text in found["warnings"])
+    assert any("could not be paired" in text and "000002.png" in text for text in found["warnings"])
     # Intrinsics need no cloud.
     assert "000002" in calibrate("camera", folder, tmp_path / "camera.yaml", *BOARD)[0]["views"]
 

@@ -260,7 +260,7 @@ def test_a_camera_that_may_see_a_ceiling_and_one_in_base_link_are_refused(tmp_pa
     drive.cloud(0)
     drive.image(0, frame="base_link")
     drive.info(0, frame="base_link")
-    with pytest.raises(BadInputError, match="not its own optical frame"):
+    with pytest.raises(BadInputError, match="not the camera's optical frame"):
         error_px(drive.write(tmp_path / "base"), TRUTH)
 
 

@@ -15,8 +15,8 @@ K = [[30, 0, 15.5], [0, 30, 11.5], [0, 0, 1]]
     ("entries", "cause"),
     [
         ({"camera_matrix": np.transpose(K).tolist()}, "row by row"),
-        ({"dist_coeffs": [-0.3, 0.1, 0, 0, 0]}, "dist_coeffs is not read"),
-        ({"D": [-0.3, 0.1, 0, 0, 0]}, "D is not read"),
+        ({"dist_coeffs": [-0.3, 0.1, 0, 0, 0]}, "dist_coeffs would be ignored"),
+        ({"D": [-0.3, 0.1, 0, 0, 0]}, "D would be ignored"),
     ],
 )
 def test_intrinsics_that_would_be_misread_are_refused(tmp_path, entries, cause):

@@ -183,5 +183,5 @@ def test_a_sensor_kit_places_the_housings_and_tf_the_frames_in_them(tmp_path):
     assert error_px(bag, truth, extrinsics=file) < 1e-3
     run("rewrite", bag, "-o", tmp_path / "new", "--extrinsics", file)
     assert error_px(tmp_path / "new", truth) < 1e-3
-    with pytest.raises(BadInputError, match="do not lead from lidar"):
+    with pytest.raises(BadInputError, match="chain of transforms from lidar"):
         error_px(without_tf, truth, extrinsics=file)

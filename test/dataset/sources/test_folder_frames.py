@@ -77,4 +77,4 @@ def test_files_with_no_partner_are_counted(two_cameras, tmp_path):
     images = pairs / "image/left_image_raw"
     shutil.move(images / "000001.png", images / "1.png")
     clouds, pictures = overlay(pairs, tmp_path / "out")["warnings"]
-    assert "1 of its files" in clouds and "000001.pcd" in clouds and "with 1.png" in pictures
+    assert "1 file that" in clouds and "000001.pcd" in clouds and "with 1.png" in pictures

@@ -76,7 +76,7 @@ def test_streams_of_different_rates_pair_by_time(tmp_path):
         ("image/front/timestamps.txt", "1.0\n2.0", "2 stamps for 3 files"),
         ("image/front/timestamps.txt", "1.0\nnan\n3.0", "line 2: 'nan' is not a stamp"),
         ("poses.txt", "1 0 0 0 0 1 0 0 0 0 1 0", "line 1 is not a pose in TUM's format"),
-        ("image/front/timestamps.txt", "1.7E+18\n" * 3, "only 1 different stamps in 3 lines"),
+        ("image/front/timestamps.txt", "1.7E+18\n" * 3, "only 1 distinct stamp in 3 lines"),
         ("image/front/timestamps.txt", "0,0\n0,1\n0,2", "with a decimal point"),
         ("poses.txt", "# none yet", "holds no pose"),
         ("poses.txt", "1 \u22122 0 0 0 0 0 1", "'\u22122' is not a number"),
