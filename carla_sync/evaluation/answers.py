@@ -23,6 +23,8 @@ from carla_sync.sync.clocks import Times
 # No sensors are matched to each other here, so the other options would have no effect.
 _USED_OPTIONS = "reference", "threshold_ns", "start_ns", "end_ns", "every"
 _USED_OPTIONS_3D = *_USED_OPTIONS, "base_frame", "trust"
+# A sensor with less than this share of another's messages has a lower rate, not just a few losses.
+_SLOWER = 0.9
 
 
 @dataclass(frozen=True)
@@ -197,7 +199,27 @@ class Answers:
                 is_sensor,
             )
 
-        return max([*(topics[s.topic] for s in sensors if not s.origin), self.truth], key=evidence)
+        inputs = {s.name: topics[s.topic] for s in sensors if not s.origin}
+        possible = {name: topic for name, topic in inputs.items() if self._keeps_up(topic)}
+        best = max([*inputs.values(), *([] if possible else [self.truth])], key=evidence)
+        slower = [name for name, topic in possible.items() if len(topic) < _SLOWER * len(best)]
+        if slower and not evidence(best)[0]:
+            names = [slower[0], *(name for name, topic in inputs.items() if topic is best)]
+            raise BadInputError(
+                f"{self.detections.name} could answer the frames of {inputs[slower[0]].name}, or "
+                f"only some of the more frequent frames of {best.name}, and the scores would "
+                "differ; name the sensor that your node takes its input from.",
+                *(Option("reference", name) for name in names),
+            )
+        return best
+
+    def _keeps_up(self, sensor: Topic) -> bool:
+        """Says whether a sensor sent as many messages as the detector did in the same time, and so
+        could be its input, however late the detector's stamps are."""
+        own_ns, sensor_ns = np.unique(stamps_of(self.detections)), stamps_of(sensor)
+        is_meanwhile = (sensor_ns >= own_ns[0]) & (sensor_ns <= own_ns[-1])
+        # The first answer's frame may come before that time.
+        return int(is_meanwhile.sum()) + 1 >= len(own_ns)
 
     def _frames(self, matching: Matching) -> list[AskedFrame]:
         stamps_ns = np.unique(stamps_of(self.reference))

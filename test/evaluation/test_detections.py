@@ -252,6 +252,31 @@ def test_late_answers_in_the_lidars_frame_are_not_taken_for_a_faster_cameras(roa
     assert scores["frames"] == 20 and scores["mean_ap"] == pytest.approx(1)
 
 
+@pytest.mark.parametrize(
+    ("frame", "late_ms"),
+    [("ego_vehicle", [50] * 9), ("map", [0, 50] * 5), ("ego_vehicle", [50, None, 50, 50, 0, 50])],
+)
+def test_late_answers_that_could_be_a_faster_cameras_are_refused(road, tmp_path, frame, late_ms):
+    answers = []
+    for sweep_ns, late in zip(road.stamps("lidar"), late_ms, strict=False):
+        if late is not None:
+            at_ns = sweep_ns + late * MS
+            is_mapped = frame == "map" and at_ns in road.stamps("rgb/image")
+            own_from_ego = road.map_from("ego_vehicle", at_ns) if is_mapped else np.eye(4)
+            boxes = [(*b[:2], moved(own_from_ego, np.array(b[2]))) for b in (AHEAD, BEHIND)]
+            answers.append(answer(at_ns, frame, boxes))
+    bag = with_answers(road, tmp_path / "bag", answers)
+    said = run("evaluate", bag, "--detections", "/detections", "-o", tmp_path / "out", code=2)
+    assert "--reference lidar" in said
+    if None not in late_ms:
+        assert scored(bag, "--reference", "lidar", "--end", 0.9)["mean_ap"] == pytest.approx(1)
+
+
+def test_a_camera_node_that_stops_halfway_is_not_taken_for_the_lidars(road, tmp_path):
+    answers = [answer(ns, "ego_vehicle", [AHEAD, BEHIND]) for ns in road.stamps("rgb/image")[:10]]
+    assert scored(with_answers(road, tmp_path / "bag", answers))["frames_without_answer"] == 10
+
+
 def test_the_worst_frame_comes_first_and_shows_its_errors_where_they_are(road, tmp_path):
     unlikely = "car", 0.01, (30, 30, 0)
     answers = each_sweep(road, AHEAD, BEHIND, unlikely)
