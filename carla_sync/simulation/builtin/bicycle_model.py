@@ -22,7 +22,7 @@ _WHEEL_RADIUS_M = 0.35
 _STEERING_RAD_S = 2.0
 _THROTTLE_M_S2 = 5.0
 _BRAKE_M_S2 = 8.0
-_DRAG_PER_S = 0.1
+_TOP_SPEED_M_S = 50.0
 # Gauss-Legendre integration is smooth in time, so that differences of it are too.
 _NODES, _WEIGHTS = np.polynomial.legendre.leggauss(8)
 _SHARES, _SHARE_WEIGHTS = (_NODES + 1) / 2, _WEIGHTS / 2
@@ -40,7 +40,7 @@ class BicycleModel:
     def __init__(self, start: CarlaPose, top_speed_m_s: float | None = None) -> None:
         """Puts the car at rest at `start`. Full throttle settles at `top_speed_m_s`, or by default
         at 50 m/s."""
-        self._drag_per_s = _THROTTLE_M_S2 / top_speed_m_s if top_speed_m_s else _DRAG_PER_S
+        self._top_speed_m_s = top_speed_m_s
         self._start_s = 0.0
         self._heading_rad = math.radians(start.yaw)
         self._axle_m = complex(start.x, start.y) - _to_mid_body(self._heading_rad)
@@ -74,7 +74,8 @@ class BicycleModel:
             limit_rad_s = _tighter(command.steering_rate_rad_s, _STEERING_RAD_S)
         self._wheel_rad_s = _clamped((wanted_rad - self._wheel_rad) / step_s, limit_rad_s)
         wheel_rad = self._wheel_rad + self._wheel_rad_s * step_s
-        self.control = control_for(speed_m_s, (speed_m_s - self._speed_m_s) / step_s, wheel_rad)
+        acceleration_m_s2 = (speed_m_s - self._speed_m_s) / step_s
+        self.control = control_for(speed_m_s, acceleration_m_s2, wheel_rad, self._top_speed_m_s)
         if isinstance(command, PedalCommand):
             gear = _direction(command)
             switches = pedals.hand_brake, gear < 0, pedals.manual_gear_shift
@@ -110,13 +111,15 @@ class BicycleModel:
 
     def _speed_by_pedals(self, command: PedalCommand, step_s: float) -> float:
         push_m_s2 = _direction(command) * command.throttle * _THROTTLE_M_S2
-        speed_m_s = self._speed_m_s + (push_m_s2 - self._drag_per_s * self._speed_m_s) * step_s
+        push_m_s2 -= _drag_m_s2(self._speed_m_s, self._top_speed_m_s)
+        speed_m_s = self._speed_m_s + push_m_s2 * step_s
         return speed_m_s - _clamped(speed_m_s, command.brake * _BRAKE_M_S2 * step_s)
 
     def _speed_towards(self, command: AckermannCommand, step_s: float) -> float:
-        change_m_s, drag_m_s2 = command.speed_m_s - self._speed_m_s, _drag_m_s2(self._speed_m_s)
+        change_m_s = command.speed_m_s - self._speed_m_s
+        drag_m_s2 = _drag_m_s2(abs(self._speed_m_s), self._top_speed_m_s)
         slows = change_m_s * self._speed_m_s < 0
-        most_m_s2 = _BRAKE_M_S2 + drag_m_s2 if slows else _THROTTLE_M_S2 - drag_m_s2
+        most_m_s2 = _BRAKE_M_S2 + drag_m_s2 if slows else max(_THROTTLE_M_S2 - drag_m_s2, 0.0)
         wanted_m_s2 = _clamped(change_m_s / step_s, _tighter(command.acceleration_m_s2, most_m_s2))
         if jerk_m_s3 := abs(command.jerk_m_s3):
             # Easing off takes time too, so it starts early enough not to pass the speed.
@@ -143,10 +146,12 @@ def physics(type_id: str) -> VehiclePhysics:
     return VehiclePhysics(type_id, {"mass": MASS_KG, "use_gear_autobox": True}, wheels)
 
 
-def control_for(speed_m_s: float, acceleration_m_s2: float, wheel_rad: float) -> Control:
+def control_for(
+    speed_m_s: float, acceleration_m_s2: float, wheel_rad: float, top_speed_m_s: float | None
+) -> Control:
     """Returns the throttle, brake, steering and gear that would give this motion."""
     gear = int(np.sign(speed_m_s))
-    push_m_s2 = _drag_m_s2(speed_m_s) + (
+    push_m_s2 = _drag_m_s2(abs(speed_m_s), top_speed_m_s) + (
         gear * acceleration_m_s2 if gear else -abs(acceleration_m_s2)
     )
     throttle, brake = _pedal(push_m_s2 / _THROTTLE_M_S2), _pedal(-push_m_s2 / _BRAKE_M_S2)
@@ -157,8 +162,9 @@ def _to_mid_body(heading_rad: float) -> complex:
     return WHEELBASE_M / 2 * complex(math.cos(heading_rad), math.sin(heading_rad))
 
 
-def _drag_m_s2(speed_m_s: float) -> float:
-    return _DRAG_PER_S * abs(speed_m_s)
+def _drag_m_s2(speed_m_s: float, top_speed_m_s: float | None) -> float:
+    """Returns the deceleration by drag, which cancels full throttle at the top speed."""
+    return _THROTTLE_M_S2 / (top_speed_m_s or _TOP_SPEED_M_S) * speed_m_s
 
 
 def _within_travel(command: PedalCommand) -> PedalCommand:

@@ -62,12 +62,13 @@ class Renderer:
         track = self._world_from_ego
         return tuple(np.degrees(track[1, :3, :3] @ _body_rad_s(track)).tolist())
 
-    def control(self) -> Control:
+    def control(self, top_speed_m_s: float | None = None) -> Control:
         """Returns the throttle, brake and steering that would give the ego's motion."""
         track = self._world_from_ego
         speed_m_s = float(np.linalg.norm(_velocity(track)))
         wheel_rad = math.atan2(WHEELBASE_M * _body_rad_s(track)[2], speed_m_s)
-        return control_for(speed_m_s, float(track[1, :3, 0] @ _acceleration(track)), wheel_rad)
+        acceleration_m_s2 = float(track[1, :3, 0] @ _acceleration(track))
+        return control_for(speed_m_s, acceleration_m_s2, wheel_rad, top_speed_m_s)
 
     def _view(self, sensor: SensorRequest, track: Array) -> RayHits:
         given = sensor.attributes

@@ -144,7 +144,7 @@ class BuiltinSimulator:
             ego_pose=self._world.ego.motion(time_s),
             ego_velocity_m_s=velocity(self._world.ego.motion, time_s),
             ego_angular_deg_s=renderer.ego_angular_deg_s(),
-            control=self._car.control if self._car else renderer.control(),
+            control=self._car.control if self._car else renderer.control(self._scenario.top_speed),
             actors=lambda: self._world.actors(time_s),
             measure=measure,
             traffic_lights=self._traffic_lights(time_s),
