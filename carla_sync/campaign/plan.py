@@ -83,7 +83,10 @@ class Plan:
         self._shared = {name: rig.scenario for name, rig in rigs.items()}
         # Servers, workers and the timeout are left out, so that a campaign can resume with others.
         # Folders on disk hold this hash: a new rig key must stay out of it while at its default.
-        unhashed = {"scenario": {"timeout_s"}}
+        unhashed: dict[str, Any] = {
+            "scenario": {"timeout_s"},
+            "sensors": {"__all__": {"always_set"}},
+        }
         written = [rig.model_dump(mode="json", exclude=unhashed) for rig in rigs.values()]
         identity = [self.file.simulator, *written, [*self.file.matrix.items()]]
         self.fingerprint = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()

@@ -20,7 +20,7 @@ from carla_sync.files.config import (
 )
 from carla_sync.files.other_inputs import refuse_other_input
 from carla_sync.rig import other_formats
-from carla_sync.rig.attributes import ATTRIBUTES
+from carla_sync.rig.attributes import ATTRIBUTES, CAMERA_LOOK
 from carla_sync.rig.model import (
     INTERFACES,
     Clock,
@@ -100,7 +100,7 @@ def _is_sidecar(content: Any) -> bool:
 
 
 def parse_rig(document: Document, interface: object = None, **overrides: object) -> Rig:
-    by_section = _by_section(overrides)
+    by_section, is_recorded = _by_section(overrides), _is_sidecar(document.content)
     if interface not in (None, *INTERFACES):
         raise BadInputError(f"Bad interface {shown(interface)}; give {' or '.join(INTERFACES)}.")
     try:
@@ -110,12 +110,22 @@ def parse_rig(document: Document, interface: object = None, **overrides: object)
             name: getattr(rig, name).model_copy(update=keys) for name, keys in by_section.items()
         }
         chosen["interface"] = interface or rig.interface
+        if is_recorded:
+            chosen["sensors"] = list(map(_with_always_set, rig.sensors))
         return resolve(rig.model_copy(update=chosen), document.path.stem)
     except ValidationError as error:
         problems = [problem_from(details) for details in error.errors()[:_MAX_PROBLEMS]]
     except Problem as problem:
         problems = [problem]
     raise BadInputError("\n".join(map(document.describe, problems)))
+
+
+def _with_always_set(recorded: Sensor) -> Sensor:
+    """Upgrades a camera that 0.1.0 recorded. It has every attribute, with no list of those that the
+    user gave, so its defaults count as not given."""
+    if recorded.always_set is None and CAMERA_LOOK & recorded.attributes.keys():
+        return recorded.model_copy(update={"always_set": []})
+    return recorded
 
 
 def _by_section(overrides: Mapping[str, object]) -> dict[str, dict[str, Any]]:

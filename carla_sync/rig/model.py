@@ -22,7 +22,7 @@ from carla_sync.files.config import shown, suggestion
 from carla_sync.geometry.camera_model import COEFFICIENTS, Pinhole
 from carla_sync.geometry.handedness import CarlaPose
 from carla_sync.rig import scalars
-from carla_sync.rig.attributes import SensorType
+from carla_sync.rig.attributes import CAMERA_LOOK, SensorType
 from carla_sync.rig.labels import parse_labels
 from carla_sync.rig.weather import parse_weather
 
@@ -69,6 +69,12 @@ def _frame_id(name: str) -> str:
     if not re.fullmatch(r"/?\w[\w/.-]{0,127}", name, re.ASCII):
         raise ValueError(f"{shown(name)} is not a frame name; use letters, digits, _ and /")
     return name.removeprefix("/")
+
+
+def _look_attribute(name: str) -> str:
+    if name not in CAMERA_LOOK:
+        raise ValueError(f"{shown(name)} is not part of a camera's look; remove it")
+    return name
 
 
 def _sensor_type(given: object) -> SensorType:
@@ -139,7 +145,7 @@ class BeamErrors(Section):
 
 
 class Sensor(Section):
-    sparse_keys = ("attach_to", "frame_id", "point_labels", *_FLAWS)
+    sparse_keys = ("attach_to", "frame_id", "point_labels", "always_set", *_FLAWS)
 
     id: Annotated[str, AfterValidator(_sensor_id)]
     type: Annotated[SensorType, BeforeValidator(_sensor_type)]
@@ -161,6 +167,9 @@ class Sensor(Section):
     distortion: Distortion | None = None
     clock: Clock | None = None
     attributes: dict[str, Any] = {}
+    # The attributes of a camera's look that the user gave. A resolved rig has every attribute, and
+    # so needs this list to tell a chosen value from a default.
+    always_set: list[Annotated[str, AfterValidator(_look_attribute)]] | None = None
 
     @property
     def is_fixed(self) -> bool:

@@ -5,7 +5,7 @@ import math
 from typing import Any
 
 from carla_sync.files.config import Problem, shown, suggestion
-from carla_sync.rig.attributes import ATTRIBUTES, SensorType, parse_attribute
+from carla_sync.rig.attributes import ATTRIBUTES, CAMERA_LOOK, SensorType, parse_attribute
 from carla_sync.rig.lens import rendered_view
 from carla_sync.rig.model import STOCK_PSEUDO_SENSORS, PseudoSensor, PseudoType, Rig, Sensor
 from carla_sync.rig.schedule import exact, rays_per_channel, run_ticks
@@ -200,6 +200,9 @@ def _with_attributes(sensor: Sensor, index: int) -> Sensor:
             message = f"only {SensorType.LIDAR.value} has this key; remove it"
             raise Problem(("sensors", index, key), message)
     explicit = _with_sensor_tick(sensor.model_copy(update={"attributes": attributes}), index)
+    if sensor.always_set is None and table.keys() >= CAMERA_LOOK:
+        given = sorted(CAMERA_LOOK & sensor.attributes.keys())
+        explicit = explicit.model_copy(update={"always_set": given})
     if sensor.distortion:
         _check_distortion(explicit, index)
     return _with_sweep(explicit, sensor, index) if sensor.type.is_lidar else explicit

@@ -44,6 +44,8 @@ class SensorRequest:
     attributes: Mapping[str, Any]
     # Its mount is then a pose in the world, not on the ego.
     is_fixed: bool = False
+    # The user gave these attributes, so a server's own default must not replace them.
+    always_set: Sequence[str] = ()
 
 
 class RawScan(NamedTuple):

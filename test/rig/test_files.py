@@ -163,6 +163,14 @@ def test_the_sidecar_of_the_largest_rig_is_within_the_limits(tmp_path):
     assert load_rig(tmp_path / "metadata.json") == rig
 
 
+def test_a_stored_rig_remembers_which_of_a_cameras_defaults_were_given(load):
+    stored = make_rig(sensor("rgb", {"gamma": 2.2}), sensor("lidar")).model_dump(mode="json")
+    assert load(json.dumps(stored)).sensors[0].always_set == ["gamma"]
+    del stored["sensors"][0]["always_set"]
+    of_0_1_0 = json.dumps({"format_version": 1, "rig": stored})
+    assert [s.always_set for s in load(of_0_1_0, "metadata.json").sensors] == [[], None]
+
+
 def test_rates_default_from_the_reference_and_the_tick():
     rig = make_rig(sensor("rgb"), sensor("lidar"), sensor("imu", rate_hz=100), sensor("gnss"))
     assert (rig.sync.reference, rig.scenario.tick_hz) == ("lidar", 100)

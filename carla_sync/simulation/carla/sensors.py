@@ -54,7 +54,7 @@ def _blueprint(connection: CarlaConnection, library: Any, request: SensorRequest
         servers_own = CAMERA_LOOK - _MANUAL_EXPOSURE if is_manual else CAMERA_LOOK
     for name, value in request.attributes.items():
         attribute = ATTRIBUTES[request.type][name]
-        is_default = value == attribute.default
+        is_default = value == attribute.default and name not in request.always_set
         if is_default and name in servers_own:
             continue
         if blueprint.has_attribute(name):

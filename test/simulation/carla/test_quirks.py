@@ -139,6 +139,13 @@ def test_unreal_5_keeps_its_own_exposure_but_for_what_the_rig_sets(serve, collec
     assert run.complete().sidecar["sensors"]["rgb"]["attributes"]["exposure_max_bright"] == 20
 
 
+def test_unreal_5_gets_a_given_attribute_that_equals_our_default(serve, collect):
+    camera = sensor("rgb", {"gamma": 2.2, "temp": "6500"})
+    run = collect(serve("0.10.0", TOWARDS_THE_WALL), camera, duration=0.1)
+    [spawned] = run.spawned("sensor.camera.rgb")
+    assert [spawned.attributes[name] for name in ("gamma", "temp", "iso")] == [2.2, 6500, 300000]
+
+
 @pytest.mark.parametrize(
     ("release", "north_is_plus_y", "y_m"),
     [

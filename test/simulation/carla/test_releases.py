@@ -86,5 +86,9 @@ def test_1_0_takes_a_towns_old_name_the_weather_and_a_camera_profile(serve, coll
     assert "Warning" not in run.stderr
 
 
+def test_1_0_refuses_a_gamma_even_at_our_default(serve, collect):
+    assert "no attribute gamma" in collect(serve("1.0"), sensor("rgb", {"gamma": 2.2})).error
+
+
 def test_a_large_map_of_1_0_needs_no_hero(serve, collect):
     collect(serve("1.0"), sensor("imu"), map="Town12", role_name="car", duration=0.1).complete()
