@@ -42,6 +42,7 @@ class Decoder:
             if model.sensor.clock
         }
         self._movable = {m.sensor.id: m for m in models if rig.is_movable(m.sensor)}
+        self._fixed = [m for m in models if m.sensor.is_fixed and m.sensor.type.sees_scene]
         self._frame = world.start_frame
         self._places_ahead = dict(enumerate(world.route_m))
         self.elapsed_s = Fraction(0)
@@ -71,6 +72,7 @@ class Decoder:
             elapsed_s=elapsed_s,
             end_s=self.end_s,
             frames_skipped=tick.frame - self._frame - 1,
+            fixed_sensors_m=np.array([m.parent_from_sensor[:3, 3] for m in self._fixed]),
             movable_links=[link for m in self._movable.values() for link in m.static_links()],
         )
         self._frame, self.elapsed_s = tick.frame, elapsed_s

@@ -53,8 +53,6 @@ class ObjectTracker:
     def __init__(self, rig: Rig, world: WorldInfo) -> None:
         self._ego_id = world.ego_id
         self.reach_m = max(LEAST_REACH_M, *(s.attributes.get("range", 0) for s in rig.sensors))
-        fixed = [s.mount[:3] for s in rig.sensors if s.is_fixed and s.type.sees_scene]
-        self._fixed_places_m = ros_vectors(np.reshape(fixed, (-1, 3)))
         self.repaired_ids: set[int] = set()
         self.underground_ids: set[int] = set()
         self._parked_actor_ids: set[int] = set()
@@ -88,10 +86,10 @@ class ObjectTracker:
         near = np.linalg.norm(offsets, axis=1) <= self.reach_m
         return objects.where(near & (objects.ids != self._ego_id))
 
-    def near_fixed_sensors(self, objects: Objects) -> Objects:
+    def near_fixed_sensors(self, objects: Objects, sensors_m: Array) -> Objects:
         """Returns the objects within `reach_m` of any sensor that is fixed in the world, including
         the ego."""
-        offsets = objects.world_from_box[:, None, :3, 3] - self._fixed_places_m
+        offsets = objects.world_from_box[:, None, :3, 3] - sensors_m
         return objects.where((np.linalg.norm(offsets, axis=2) <= self.reach_m).any(axis=1))
 
     def _unlist_parked_actors(self, actors: Sequence[Actor]) -> None:

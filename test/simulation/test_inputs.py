@@ -18,7 +18,7 @@ from carla_sync.simulation.inputs import Inputs
 from carla_sync.simulation.protocol import AutopilotCommand, PedalCommand, TwistCommand
 from support.recordings import P, image, triple
 from support.rigs import make_rig, rig_content, sensor
-from support.worlds import scene, wall
+from support.worlds import car, scene, straight, wall
 
 ON, OFF = Fields(data=True), Fields(data=False)
 
@@ -134,6 +134,16 @@ def test_one_command_stays_in_force_and_throttle_sets_the_speed(top_speed, speed
     assert sent["vehicle_status"][-1].control.throttle == 0.5
 
 
+@pytest.mark.parametrize(
+    ("top_speed", "asked_m_s", "speed_m_s", "throttle"),
+    [(10, 5, 5, 0.5), (10, -2, 2, 0.2), (4, 9, 4, 1), (None, 5, 5, 0.1)],
+)
+def test_a_held_speed_reports_the_throttle_that_gives_it(top_speed, asked_m_s, speed_m_s, throttle):
+    sent = bridge(duration=5, top_speed=top_speed).run({0: {"twist": twist(asked_m_s)}}, scene())
+    last = sent["vehicle_status"][-1]
+    assert (last.velocity, last.control.throttle) == pytest.approx((speed_m_s, throttle), rel=0.01)
+
+
 def test_a_pose_teleports_the_vehicle():
     from_rviz = Fields(pose=Fields(pose=pose(-3.0, 4.0)))
     orders = {
@@ -155,6 +165,16 @@ def test_a_moved_camera_sees_from_its_new_place_and_says_so_on_tf():
     np.testing.assert_allclose(mounts, [[1.5, 0, 1.6], [4, 1, 2]])
     static = {link.child_frame_id for link in sent["/tf_static"][0].transforms}
     assert static == {"ego_vehicle/gnss", "ego_vehicle/other"}
+
+
+def test_a_world_camera_that_is_moved_far_has_the_boxes_of_its_new_place():
+    ours = bridge(sensor("rgb", attach_to="world", x=0), camera="rgb", duration=0.2)
+    cars = car(11, straight(0, 12)), car(12, straight(0, 512))
+    move = {"/carla/rgb/control/set_transform": pose(500.0, 0.0, 1.6)}
+    sent = ours.run({1: move}, scene(*cars, ego=straight(0, -20)))
+    seen = [{box.id for box in message.detections} for message in sent["/carla/rgb/boxes"]]
+    assert seen == [{"11"}, {"12"}]
+    assert [box.id for box in sent["/carla/objects/boxes"][-1].detections] == ["12"]
 
 
 def test_the_built_in_autopilot_finds_the_lane_and_hits_nothing():

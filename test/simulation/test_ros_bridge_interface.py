@@ -7,6 +7,7 @@ import threading
 import numpy as np
 import pytest
 
+from carla_sync.api import open_dataset
 from carla_sync.errors import BadInputError
 from carla_sync.geometry.handedness import CarlaPose
 from carla_sync.rig.loading import load_rig
@@ -67,6 +68,18 @@ def test_nothing_is_lost_and_every_tick_has_its_topics(both):
     )
     assert [len(bag[f"/carla/{name}"]) for name in once] == [1] * 5
     assert bag.table() == both[0].table()
+
+
+def test_the_traffic_lights_are_those_of_the_standard_interface(tmp_path):
+    keys = {"autopilot": False, "traffic_density": 0, "walkers": 0, "duration": 0.1}
+    keys["spawn_point"] = {"x": -33.75, "y": -7, "yaw": 90}
+    rig, lights = write_rig(tmp_path / "rig.yaml", sensor("lidar"), **keys), []
+    for name in ("standard", "ros_bridge"):
+        with open_dataset(record(tmp_path / name, load_rig(rig, interface=name)).folder) as dataset:
+            lights.append(dataset[0].traffic_lights())
+    assert lights[1].stop_line_m == pytest.approx(6)
+    assert lights[1].states == lights[0].states == ["green"] * 4
+    np.testing.assert_array_equal(lights[1].world_from_box, lights[0].world_from_box)
 
 
 def test_images_have_four_channels_and_classes_their_colours(both):

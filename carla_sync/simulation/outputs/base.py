@@ -9,7 +9,7 @@ import numpy as np
 
 from carla_sync.geometry.handedness import ros_angular, ros_vectors
 from carla_sync.messages import cdr, motion, topics
-from carla_sync.messages.boxes import encode_boxes_3d
+from carla_sync.messages.boxes import encode_boxes_3d, encode_light_heads
 from carla_sync.messages.kinds import stamp_offset
 from carla_sync.messages.motion import Placement
 from carla_sync.recording.plan import PlannedTopic
@@ -24,6 +24,9 @@ from carla_sync.simulation.sensors.base import (
     planned_topic,
 )
 from carla_sync.simulation.sensors.encoders import Link
+
+# This fits the forty traffic-light heads of a town's centre.
+_LIGHTS_BYTES = 20_000
 
 
 class When(Enum):
@@ -93,7 +96,8 @@ def odometry(topic: str, rig: Rig) -> Iterator[Output]:
 
 
 def boxes(topic: str, rig: Rig) -> Iterator[Output]:
-    """Yields the boxes around the ego, and those around any sensors that are fixed in the world."""
+    """Yields the boxes around the ego, those around any sensors that are fixed in the world, and
+    the heads of the traffic lights."""
 
     def output(name: str, objects: Callable[[Step], Objects]) -> Output:
         def encode(step: Step) -> bytes:
@@ -107,6 +111,11 @@ def boxes(topic: str, rig: Rig) -> Iterator[Output]:
         if any(sensor.is_fixed and sensor.type.sees_scene for sensor in rig.sensors):
             in_world = topic.replace(f"/{rig.scenario.ego}/", "/", 1)
             yield output(in_world, lambda step: step.objects_near_fixed_sensors)
+        yield Output(topics.TRAFFIC_LIGHTS, cdr.BOXES_3D, When.WITH_SCENE, _lights, _LIGHTS_BYTES)
+
+
+def _lights(step: Step) -> bytes:
+    return encode_light_heads(step.stamp_ns, topics.MAP_FRAME, step.light_heads)
 
 
 def opendrive_map(topic: str, world: WorldInfo | None) -> Iterator[Output]:

@@ -30,7 +30,7 @@ def outputs(rig: Rig, world: WorldInfo | None) -> Iterator[Output]:
         is_on_ego = sensor.attach_to != "world"
         topic = (ego if is_on_ego else topics.Ego(topics.MAP_FRAME)).topic(sensor.id)
         yield from _pseudo_sensors(rig, world, users, is_on_ego)[sensor.type](topic)
-    # An ObjectArray has no parked cars and no offset to a box's centre, which exports need.
+    # ros-bridge's messages lack parked cars, the offset to a box's centre and the lights' heads.
     yield from base.boxes(f"{ego.objects}/boxes", rig)
     if world:
         yield base.constant(ego.topic("vehicle_info"), _ego_info(rig, world))

@@ -5,16 +5,12 @@ from collections.abc import Iterator
 from functools import partial
 
 from carla_sync.messages import cdr, topics
-from carla_sync.messages.boxes import encode_light_heads
 from carla_sync.messages.status import Status, encode_statuses
 from carla_sync.rig.model import Rig
 from carla_sync.simulation.outputs import base, markers
 from carla_sync.simulation.outputs.base import Output, When
 from carla_sync.simulation.protocol import WorldInfo
 from carla_sync.simulation.sensors.base import Step
-
-# This fits the forty traffic-light heads of a town's centre.
-_LIGHTS_BYTES = 20_000
 
 
 def outputs(rig: Rig, world: WorldInfo | None) -> Iterator[Output]:
@@ -23,15 +19,9 @@ def outputs(rig: Rig, world: WorldInfo | None) -> Iterator[Output]:
     yield from base.odometry(ego.odometry, rig)
     yield Output(ego.vehicle_status, cdr.DIAGNOSTICS, When.EVERY_TICK, partial(_status, ego.name))
     yield from base.boxes(ego.objects, rig)
-    if base.scene_rate_hz(rig) and rig.recording.boxes != "none":
-        yield Output(topics.TRAFFIC_LIGHTS, cdr.BOXES_3D, When.WITH_SCENE, _lights, _LIGHTS_BYTES)
     yield from base.opendrive_map(topics.MAP, world)
     yield from markers.scene_markers(topics.MARKERS, rig)
     yield from markers.map_markers(topics.STATIC_MARKERS, world)
-
-
-def _lights(step: Step) -> bytes:
-    return encode_light_heads(step.stamp_ns, topics.MAP_FRAME, step.light_heads)
 
 
 def _status(frame_id: str, step: Step) -> bytes:

@@ -74,6 +74,8 @@ class Step:
     elapsed_s: Fraction
     end_s: Fraction
     frames_skipped: int
+    # N x 3: where the sensors that are fixed in the world are now, since cameras can be moved.
+    fixed_sensors_m: Array
     # The links of the cameras that other nodes can move.
     movable_links: Sequence[Link] = ()
     # The first LiDAR sweep that ended on this tick: world_from_lidar and its points.
@@ -111,7 +113,7 @@ class Step:
 
     @cached_property
     def objects_near_fixed_sensors(self) -> Objects:
-        return self.tracker.near_fixed_sensors(self.objects)
+        return self.tracker.near_fixed_sensors(self.objects, self.fixed_sensors_m)
 
 
 def run_time(world: WorldInfo, simulator_s: float) -> tuple[Fraction, int]:
@@ -185,7 +187,14 @@ class SensorModel(ABC):
             name: type(value)(0) if known[name].ours else value
             for name, value in sensor.attributes.items()
         }
-        return SensorRequest(sensor.id, sensor.type, sensor.mount, attributes, sensor.is_fixed)
+        return SensorRequest(
+            sensor.id,
+            sensor.type,
+            sensor.mount,
+            attributes,
+            sensor.is_fixed,
+            sensor.always_set or (),
+        )
 
     def auxiliary_requests(self) -> list[SensorRequest]:
         """Lists further sensors that this one needs from the simulator, and that are not
