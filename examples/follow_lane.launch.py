@@ -17,7 +17,10 @@ ARGUMENTS = {
     "rig": (str(HERE / "follow_lane.yaml"), "A rig file, or a shipped rig's name."),
     "simulator": ("builtin", "The simulator: carla or builtin."),
     "control": ("ros", "Who drives: autopilot or ros."),
-    "wait_for": ("carla/ego_vehicle/ackermann_cmd", "The topics that must answer each frame."),
+    "wait_for": (
+        "carla/ego_vehicle/ackermann_cmd",
+        "The run waits for a message on these topics after each frame.",
+    ),
     "speed": ("max", "Limit on the real-time factor, or max for no limit."),
 }
 

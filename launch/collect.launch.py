@@ -16,7 +16,10 @@ ARGUMENTS = {
         "",
         "A CARLA weather preset, or values such as {cloudiness: 80}. Overrides the rig.",
     ),
-    "threshold_ms": ("", "Largest timestamp difference within a frame, in ms. Overrides the rig."),
+    "threshold_ms": (
+        "",
+        "Largest timestamp difference within a synchronised frame, in ms. Overrides the rig.",
+    ),
     "compression": ("", "How the bag is compressed: zstd or none. Overrides the rig."),
     "split_size_mb": ("", "Size in MB at which a new bag file starts. Overrides the rig."),
     "split_duration_s": ("", "Seconds after which a new bag file starts. Overrides the rig."),

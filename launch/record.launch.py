@@ -5,19 +5,28 @@ from carla_sync.nodes import launching
 ARGUMENTS = {
     "topics": (
         "",
-        "Comma-separated topics to match. By default every image, cloud, IMU, GNSS and odometry.",
+        "Comma-separated topics to synchronise. By default every image, cloud, IMU, GNSS and "
+        "odometry.",
     ),
     "reference": (
         "",
-        "The sensor that all others are matched to. By default the only LiDAR, or camera.",
+        "The sensor that all others are synchronised to. By default the only LiDAR, or camera.",
     ),
-    "optional": ("", "Comma-separated topics that a frame may lack."),
-    "extra": ("", "A regular expression of topics to store and not match."),
-    "offsets": ("", "Comma-separated TOPIC=SECONDS pairs, to add to timestamps for matching only."),
-    "threshold_ms": ("", "Largest timestamp difference within a frame, in ms. By default 50."),
+    "optional": ("", "Comma-separated topics that a synchronised frame may lack."),
+    "extra": ("", "A regular expression of topics to record without synchronising them."),
+    "offsets": (
+        "",
+        "Comma-separated TOPIC=SECONDS pairs, to add to timestamps when synchronising. The bag "
+        "keeps the original timestamps.",
+    ),
+    "threshold_ms": (
+        "",
+        "Largest timestamp difference within a synchronised frame, in ms. By default 50.",
+    ),
     "use_sim_time": (
         "",
-        "Whether to log messages in /clock time. By default true if the timestamps use that clock.",
+        "Whether the bag's receive times come from /clock. By default true if the timestamps use "
+        "that clock.",
     ),
     "output": ("", "A new folder for the recording. By default a dated one under recordings/."),
     "duration": ("", "Seconds to record. By default it records until Ctrl-C."),

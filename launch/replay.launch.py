@@ -10,7 +10,8 @@ ARGUMENTS = {
     "loop": ("false", "Whether to start again at the end."),
     "delay_s": (
         "",
-        "Seconds for subscribers to connect, without wait_for. By default 1, or 4 with rviz2.",
+        "Seconds to wait for subscribers before playing, unless wait_for is set. By default 1, or "
+        "4 with rviz2.",
     ),
     **launching.LOCKSTEP_ARGUMENTS,
     "rviz": ("", "Whether to open rviz2. By default it opens unless wait_for is set."),

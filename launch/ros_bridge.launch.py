@@ -14,7 +14,10 @@ ARGUMENTS = {
     "timeout": ("", "Seconds to wait for the server. By default 20."),
     "town": ("", "The map to load. By default Town01."),
     "passive": ("false", "Whether another client ticks the world and spawns the vehicle."),
-    "synchronous_mode": ("true", "Whether the world waits for the bridge."),
+    "synchronous_mode": (
+        "true",
+        "Whether CARLA runs in synchronous mode, ticked by the bridge node.",
+    ),
     "synchronous_mode_wait_for_vehicle_control_command": (
         "false",
         "Whether each tick waits up to a second for a vehicle command.",

@@ -240,7 +240,7 @@ def test_keep_frames_holds_little_even_with_a_very_slow_stream(tmp_path, referen
 
 def test_a_run_with_no_complete_frame_fails_and_was_warned_of(tmp_path, caplog):
     sidecar = record(tmp_path, make_rig(sensor("lidar"), sensor("depth", rate_hz=0.5))).sidecar
-    assert (sidecar["status"], f"{P}/depth/image did not match" in sidecar["reason"]) == (
+    assert (sidecar["status"], f"{P}/depth/image were not within" in sidecar["reason"]) == (
         "failed",
         True,
     )

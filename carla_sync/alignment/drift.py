@@ -37,7 +37,10 @@ EVERY_NS, WINDOW = 500_000_000, LEAST_FRAMES
 _PROBES, _SHOWING_FRAMES = 6, 2
 # This many suspect frames in a row are more than a lorry that passes.
 _LASTING_FRAMES = 3
-_TOO_EARLY = Judgement(UNDETERMINED, f"The check needs {WINDOW} frames with edges.")
+_TOO_EARLY = Judgement(
+    UNDETERMINED,
+    f"The check needs {WINDOW} frames with edges in both the point cloud and the image.",
+)
 _MIXED = Judgement(
     UNDETERMINED, "The data cannot tell: the calibration fits some frames, and not others."
 )
@@ -83,7 +86,9 @@ def _check_of(
     if not judgement.is_off:
         state: MountState = UNKNOWN if verdict == UNDETERMINED else ALIGNED
         return MountCheck(state=state, verdict=verdict, reason=reason)
-    reason += f" This is so {since}; check the mount and the stamps, then calibrate the camera."
+    reason += (
+        f" The error is present {since}; check the mount and the stamps, then calibrate the camera."
+    )
     # A few frames without poses, as at a bag's ends, do not explain what the others show.
     causes = [one.uncompensated for one in bad if one.uncompensated]
     is_shown = len(bad) - len(causes) >= min(len(causes), _SHOWING_FRAMES)
@@ -161,7 +166,9 @@ def check_worst_stretch(
     where = f"around frame {camera.frames[run[0]].name}, though other parts of the drive fit"
     # One correction would not suit the whole drive, so the result suggests none.
     if part.is_off:
-        return replace(whole, verdict=part.verdict, reason=f"{part.reason} This is so {where}.")
+        return replace(
+            whole, verdict=part.verdict, reason=f"{part.reason} The error is present {where}."
+        )
     if len(run) >= _LASTING_FRAMES and not part.is_clear:
         reason = f"The data cannot tell: the LiDAR's edges miss the image's {where}."
         return replace(whole, verdict=UNDETERMINED, reason=reason)
@@ -227,14 +234,14 @@ def check_mounts(
     if skip:
         return dict.fromkeys(cameras, NOT_CHECKED)
     if (lidar := _lidar(catalogue, matching)) is None:
-        reason = "The bag has no LiDAR to check it against."
+        reason = "The bag has no LiDAR to check this camera against."
         return dict.fromkeys(cameras, MountCheck(reason=reason))
     checks = {}
     for camera in cameras:
         try:
             match_pairs(catalogue, only_topics(known, matching, [lidar, camera]))
         except CarlaSyncError as error:
-            reason = f"Its images do not pair with {lidar}. {error.sentence}"
+            reason = f"This camera's images cannot be synchronised with {lidar}. {error.sentence}"
             checks[camera] = MountCheck(reason=reason)
     if paired := [camera for camera in cameras if camera not in checks]:
         # All cameras are opened together, so that the poses are read once.
@@ -261,7 +268,7 @@ def _check_mount(
     frames: BagFrames, camera: Stream, options: ProjectionOptions, start_ns: int
 ) -> MountCheck:
     if camera.intrinsics is None:
-        return MountCheck(reason="It has no calibrated camera_info.")
+        return MountCheck(reason="This camera has no calibrated camera_info.")
     try:
         # A file of extrinsics is for one camera, and the others keep their recorded mounts.
         projector = Projector(frames, options) if options.extrinsics else None

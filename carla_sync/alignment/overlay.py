@@ -48,17 +48,21 @@ from carla_sync.dataset.sources.bag_frames import BagFrames
 from carla_sync.dataset.sources.frames import AlignedFrame, AlignedFrames
 from carla_sync.errors import BadInputError, Note, Option
 from carla_sync.files.output import new_folder, write_new
+from carla_sync.files.text import counted
 from carla_sync.geometry.camera_model import InView
 from carla_sync.geometry.trajectories import NoPose
 from carla_sync.geometry.transforms import Array
 from carla_sync.runtime import Progress, in_order
 
 _NO_POINTS = Judgement(
-    EXTRINSICS, "No LiDAR point lands in the image; the transform is wrong, or the views differ."
+    EXTRINSICS,
+    "No LiDAR point lands in the image; the transform is wrong, or the two sensors' views do not "
+    "overlap.",
 )
 _NOT_CHECKED = Judgement(UNDETERMINED, "The calibration was not checked, as asked.")
 _LEFT_TO_COLOUR = Judgement(
-    UNDETERMINED, "Beside a colour camera, such an image is checked only if you name its camera."
+    UNDETERMINED,
+    "When there is a colour camera, other kinds of camera are checked only if you name them.",
 )
 
 
@@ -155,7 +159,10 @@ class _OverlayWriter:
         deciding = {name: cameras[name] for name in self._deciding}
         worst = worst_camera(deciding)
         uncompensated = [
-            Note("no-motion", f"{name}: motion was not compensated in {n:,} frames, as {cause}.")
+            Note(
+                "no-motion",
+                f"{name}: motion was not compensated in {counted(n, 'frame')}, as {cause}.",
+            )
             for name, tally in self.cameras.items()
             for cause, n in tally.uncompensated.items()
         ]

@@ -55,7 +55,8 @@ def match_pairs(catalogue: Catalogue, matching: Matching, needs: Needs | None = 
             if stream.role is Role.COLOUR and (gap_ns := _usual_gap_ns(wide, name)) > usual_ns:
                 sentence = (
                     f"{stream} is stamped about {gap_ns / 1e6:.0f} ms from the nearest sweep, so "
-                    f"pairs are taken up to {_WIDE_NS / 1e6:g} ms apart."
+                    f"images and sweeps are paired even if they are up to {_WIDE_NS / 1e6:g} ms "
+                    "apart."
                 )
                 wide.warnings.append(Note("wide-pairs", sentence, (Option("threshold_ns"),)))
                 return wide

@@ -351,8 +351,8 @@ def _warnings(result: IntrinsicCalibration) -> Iterator[Note]:
     elif np.isnan(camera.rays(np.array([[0, 0], [camera.width - 1, camera.height - 1]]))).any():
         yield Note(
             "corners-not-modelled",
-            "The lens model does not reach the image's corners; add views there if they show "
-            "the scene.",
+            "The fitted distortion model is not valid in the image's corners; add views with the "
+            "board in the corners, unless they are outside the lens's image circle.",
         )
     if result.rms_px > _GOOD_RMS_PX:
         yield Note(

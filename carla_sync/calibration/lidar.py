@@ -82,7 +82,10 @@ def calibrate_lidar(
     with open_frames(source, matching) as frames:
         reference, other = (one_stream(frames.streams.values(), Role.LIDAR, n) for n in (to, lidar))
         if other.name == reference.name:
-            raise BadInputError(f"Both names mean {other}; give two LiDARs.", Option("to"))
+            raise BadInputError(
+                f"The LiDAR to calibrate and the reference are both {other}; give two LiDARs.",
+                Option("to"),
+            )
         tree = frames.transform_buffer(reference.frame_id)
         pairs = _cloud_pairs(frames, reference, other, tree, deskewing or Deskewing())
         warnings = list(frames.warnings)

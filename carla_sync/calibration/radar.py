@@ -115,8 +115,8 @@ def calibrate_radar(
         motion = motion or vehicle_motion(frames, stream, matching)
         if stream.frame_id == motion.frame_id:
             raise BadInputError(
-                f"The points of {stream} are in {motion.frame_id}, the frame whose poses are "
-                "recorded; give the radar a frame of its own."
+                f"The points of {stream} are in {motion.frame_id}, the tf frame of the vehicle's "
+                "poses, so there is no mount to calibrate; give the radar a frame of its own."
             )
         if start is None:
             vehicle = Stream("vehicle", stream.kind, frame_id=motion.frame_id)

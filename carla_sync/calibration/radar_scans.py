@@ -20,6 +20,7 @@ from carla_sync.dataset.sources.frames import AlignedFrames, spread
 from carla_sync.dataset.sources.opening import open_frames
 from carla_sync.dataset.transforms.buffer import TransformBuffer
 from carla_sync.errors import BadInputError, CarlaSyncError, Note, Option
+from carla_sync.files.text import counted
 from carla_sync.geometry.trajectories import NoPose
 from carla_sync.geometry.transforms import Array, inverse
 
@@ -114,8 +115,9 @@ def read_scans(frames: AlignedFrames, radar: Stream, motion: VehicleMotion) -> l
     scans = [scan for scan in scans if len(scan.xyz)]
     if len(scans) < _LEAST_SCANS:
         raise CarlaSyncError(
-            f"Only {len(scans)} scans of {radar} have detections while the vehicle is known to "
-            "move; record a few seconds of driving, with the radar and the poses on one clock."
+            f"{radar} has only {counted(len(scans), 'scan')} with detections while the vehicle is "
+            "known to move; record a few seconds of driving, with the radar and the poses on one "
+            "clock."
         )
     if "no-heading" not in frames.transform_buffer(radar.frame_id).choice.trust:
         _require_forward_travel(np.array([scan.twist for scan in scans]), motion.frame_id)
@@ -131,8 +133,8 @@ def _require_forward_travel(twists: Array, frame_id: str) -> None:
     if forward_share < 0.5 or math.atan(abs(slopes[0])) > _MOST_SLIP_RAD:
         raise BadInputError(
             f"By its poses, {frame_id} does not travel along its x axis; name the vehicle's frame, "
-            "choose poses with a true heading, or, if the poses are right, trust them with "
-            "`no-heading`.",
+            "choose poses with a true heading, or, if the poses are right, skip this check by "
+            "trusting its code, `no-heading`.",
             *map(Option, ("base_frame", "poses", "trust")),
         )
 

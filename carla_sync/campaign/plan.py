@@ -132,7 +132,10 @@ class Plan:
             where = f"{self.document.path}, with {cause}" if cause else self.document.path
             raise error.about(where) from None
         if self.file.simulator == "builtin" and rig.scenario.timing != "fixed":
-            message = f"it has no {rig.scenario.timing} timing; set timing to fixed, or use carla"
+            message = (
+                f"the built-in simulator has no {rig.scenario.timing} timing; set timing to fixed, "
+                "or use carla"
+            )
             raise Problem(("simulator",), message)
 
 
@@ -167,10 +170,12 @@ def _parse(content: object) -> CampaignFile:
 def _check_places_to_run(file: CampaignFile) -> None:
     if file.simulator == "builtin":
         if file.servers:
-            raise Problem(("servers",), "the built-in simulator needs none; give workers instead")
+            raise Problem(
+                ("servers",), "the built-in simulator needs no servers; give workers instead"
+            )
         return
     if "workers" in file.model_fields_set:
-        raise Problem(("workers",), "each CARLA server records one run at a time; remove it")
+        raise Problem(("workers",), "each CARLA server records one run at a time; remove workers")
     if not file.servers:
         raise Problem(
             ("servers",), "list at least one, like [gpu1:2000], or use simulator: builtin"

@@ -21,6 +21,7 @@ from carla_sync.campaign.jobs import ProbeJob, RecordJob, Reply
 from carla_sync.campaign.plan import Plan, Server
 from carla_sync.errors import BadInputError, CarlaSyncError, Option
 from carla_sync.files.config import Problem, shown, suggestion
+from carla_sync.files.text import counted
 from carla_sync.recording.manifest import Failure, Manifest
 from carla_sync.simulation.carla.settings import short_name
 
@@ -117,7 +118,7 @@ class _Campaign:
         names = sorted(folder.unfinished(), key=lambda name: len(folder.runs[name].failures))
         usable = [server for server in self._servers if server not in folder.set_aside]
         dispatcher = Dispatcher(names, usable, self._suits)
-        self._say(f"{len(names):,} to record, up to {len(usable)} at a time.")
+        self._say(f"{counted(len(names), 'run')} to record, up to {len(usable)} at a time.")
         try:
             while not self._stop.is_set():
                 for name, server in dispatcher.assign():
@@ -154,9 +155,9 @@ class _Campaign:
         problems = {server: outcome.server_problem} if outcome.server_problem else {}
         if outcome.figures:
             self._folder.finish(name, outcome.figures)
-            self._say(f"{name} is complete, from {outcome.figures.server}.")
+            self._say(f"{name} is complete, recorded on {outcome.figures.server}.")
             problem = (
-                f"It failed {MAX_FAILURES_IN_A_ROW} runs in a row that others finished; "
+                f"It failed {MAX_FAILURES_IN_A_ROW} runs in a row that other servers finished; "
                 "check its log."
             )
             problems = dict.fromkeys(dispatcher.succeeded(name, server), problem)

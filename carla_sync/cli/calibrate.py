@@ -69,7 +69,7 @@ def imu(**options: Any) -> None:
     default=24,
     show_default=True,
     metavar="N",
-    help="Use at most this many frames.",
+    help="Use at most this many pairs of an image and a LiDAR sweep.",
 )
 @sensor_model_options
 @matching_options

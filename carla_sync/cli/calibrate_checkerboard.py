@@ -53,7 +53,7 @@ _rectified = click.option(
 @click.option(
     "--model",
     type=click.Choice(["pinhole", "fisheye"]),
-    help="Fit this camera model.  [default: the one that fits]",
+    help="Fit this camera model.  [default: chosen by reprojection error]",
 )
 @_rectified
 @matching_options
@@ -82,7 +82,8 @@ def camera(**options: Any) -> None:
 @click.option(
     "--board-size",
     metavar="0.85x0.61",
-    help="Give the size of the backing plate in metres.  [default: measured]",
+    help="Give the outer size of the board in metres, including the margin around the squares.  "
+    "[default: measured by the LiDAR]",
 )
 @sensor_option("camera")
 @sensor_option("lidar")
@@ -100,7 +101,7 @@ def camera(**options: Any) -> None:
     default=5,
     show_default=True,
     metavar="N",
-    help="Combine at most this many sweeps while the board is still.",
+    help="Merge at most this many LiDAR sweeps into a denser cloud while the board is still.",
 )
 @_rectified
 @matching_options
@@ -128,7 +129,8 @@ def _checkerboard(corners: str, square: str) -> "Checkerboard":
     counts = re.fullmatch(r"([3-9]|[1-9][0-9])[xX]([3-9]|[1-9][0-9])", corners)
     if not counts:
         raise BadInputError(
-            f"--board takes the inner corners each way, from 3 to 99, as in 7x5; got {corners!r}."
+            "--board takes the number of inner corners along each side, from 3 to 99, as in 7x5; "
+            f"got {corners!r}."
         )
     if not 0.001 <= (square_m := number_or_nan(square)) <= _MAX_SQUARE_M:
         raise BadInputError(f"--square takes metres, as in 0.095 for 95 mm; got {square!r}.")

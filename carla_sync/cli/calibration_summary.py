@@ -16,7 +16,7 @@ from carla_sync.calibration.uncertainty import ROTATION_LIMIT_DEG
 from carla_sync.calibration.views import LeftOutFrames, brief
 from carla_sync.cli.printing import flags
 from carla_sync.errors import Option
-from carla_sync.files.text import table
+from carla_sync.files.text import counted, table
 
 if TYPE_CHECKING:  # each kind loads its own libraries
     from carla_sync.calibration.beams import BeamCalibration
@@ -44,8 +44,11 @@ def intrinsics_lines(result: IntrinsicCalibration) -> Iterator[str]:
 
 def board_lines(result: BoardCalibration) -> Iterator[str]:
     yield from _transform(result, f"{len(result.views)} views")
-    yield f"Held-out board centres: {100 * result.held_out_centre_error_m:.2f} cm apart on average"
-    yield "Plate, as the LiDAR sees it: {:.3f} x {:.3f} m".format(*result.plate_size_m)
+    yield (
+        f"Held-out board centres: camera and LiDAR are {100 * result.held_out_centre_error_m:.2f} "
+        "cm apart on average"
+    )
+    yield "Board size, as the LiDAR measures it: {:.3f} x {:.3f} m".format(*result.plate_size_m)
     figures = {
         name: (100 * e.centre_error_m, 100 * e.held_out_centre_error_m, e.normal_error_deg)
         for name, e in result.views.items()
@@ -56,20 +59,24 @@ def board_lines(result: BoardCalibration) -> Iterator[str]:
 
 
 def imu_lines(result: ImuCalibration) -> Iterator[str]:
-    yield from _transform(result, f"{result.motions} motions")
+    yield from _transform(result, f"{result.motions} motion samples")
     yield from _time_offset(result, "IMU")
     yield (
-        f"Held-out motions agree within {result.held_out_turn_error_deg_s:.3f} degrees/s "
-        f"and {result.held_out_acceleration_error_m_s2:.3f} m/s²"
+        "On held-out data, the LiDAR and the IMU agree within "
+        f"{result.held_out_turn_error_deg_s:.3f} degrees/s and "
+        f"{result.held_out_acceleration_error_m_s2:.3f} m/s²"
     )
     yield from _against(result.start, "times the noise", is_kept=True)
 
 
 def lidar_lines(result: LidarCalibration) -> Iterator[str]:
-    yield from _transform(result, f"{result.frames} frames")
+    yield from _transform(result, counted(result.frames, "frame"))
     yield from _time_offset(result, "LiDAR")
-    yield f"{result.share_on_reference_surfaces:.0%} of its points lie on the reference's surfaces"
-    yield from _against(result.start, "% of points off them", scale=100, is_kept=True)
+    yield (
+        f"{result.share_on_reference_surfaces:.0%} of this LiDAR's points lie on surfaces that the "
+        "reference LiDAR sees"
+    )
+    yield from _against(result.start, "% of points off those surfaces", scale=100, is_kept=True)
 
 
 def radar_lines(result: RadarCalibration) -> Iterator[str]:
@@ -79,20 +86,21 @@ def radar_lines(result: RadarCalibration) -> Iterator[str]:
         "axes, where left is positive. A CARLA rig's yaw has the opposite sign."
     )
     yield (
-        f"{result.static_share:.0%} of the targets stand still, and show {result.speed_scale:.3f} "
-        f"times the vehicle's speed. A positive range rate means {result.positive_range_rate}."
+        f"{result.static_share:.0%} of the targets stand still, and their range rates imply "
+        f"{result.speed_scale:.3f} times the vehicle's speed. A positive range rate means "
+        f"{result.positive_range_rate}."
     )
     if result.improved:
         yield f"This rotates the initial transform by {result.yaw_change_deg:.2f} degrees."
     elif result.improved is not None:
-        yield "The drive agrees with the initial transform, so the file keeps that."
+        yield "The drive agrees with the initial transform, so the output file keeps it unchanged."
     if result.improved is not None:
         yield "Only the yaw is measured. The roll, pitch and position stay as they were."
 
 
 def beams_lines(result: BeamCalibration) -> Iterator[str]:
     rings = len(result.range_offset_m)
-    sweeps = f"{result.sweeps} sweep{'s' * (result.sweeps != 1)}"
+    sweeps = counted(result.sweeps, "sweep")
     yield f"{result.lidar}, {rings} rings, {result.planes:,} planes in {sweeps}"
     yield (
         f"Held-out planes are {100 * result.held_out_thickness_m:.2f} cm thick with the fitted "
@@ -104,7 +112,7 @@ def beams_lines(result: BeamCalibration) -> Iterator[str]:
             f"and {100 * max(map(abs, result.range_offset_m)):.1f} cm."
         )
     else:
-        yield "That is not a significant gain, so the file's offsets are all zero."
+        yield "The improvement is not significant, so the output file's offsets are all zero."
 
 
 def rewrite_options(rig: RigCalibration, folder: Path) -> list[str]:
@@ -138,7 +146,10 @@ def scene_lines(result: SceneCalibration) -> Iterator[str]:
         gap += _WITHIN_CHANCE if start.error_after < start.error and not start.improved else ""
     yield gap
     if len(result.frames) < result.source_frames:
-        yield "Unused frames exceed --frames, show no edges, or lack poses just before or after."
+        yield (
+            "The other frames were over the --frames limit, showed no edges, or had no vehicle "
+            "pose just before or after them."
+        )
     if result.searched_all_orientations:
         yield "The camera's rotation was found by a search of all orientations."
     if start is None:
@@ -197,5 +208,5 @@ def _against(
         yield f"This improves on {start.source}: the error falls from {before} to {after}."
     else:
         caveat = _WITHIN_CHANCE if start.error_after < start.error else ""
-        advice = "the file keeps that" if is_kept else "keep that"
+        advice = f"{'the output file keeps' if is_kept else 'keep'} the initial values"
         yield f"This is no better than {start.source} ({after} against {before}{caveat}); {advice}."

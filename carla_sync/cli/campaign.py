@@ -15,7 +15,7 @@ import click
 from carla_sync.cli.help import command
 from carla_sync.cli.printing import progress_bar, warn
 from carla_sync.errors import BadInputError, CarlaSyncError
-from carla_sync.files.text import printable, table
+from carla_sync.files.text import counted, printable, table
 from carla_sync.runtime import install_command, stop_on_signals
 
 if TYPE_CHECKING:
@@ -42,8 +42,8 @@ _MAX_ROWS = 100
 @click.option(
     "--python",
     metavar="PROGRAM",
-    help="Record with this Python, which must have the CARLA client installed.  [default: "
-    "the worker's own]",
+    help="Record with this Python interpreter, which must have the CARLA client installed.  "
+    "[default: the one that runs the Dask worker]",
 )
 @click.option(
     "--dry-run", is_flag=True, help="Check the file and list its runs, without recording."
@@ -73,9 +73,11 @@ def campaign(
             raise _needs_dask("it is not installed")
         return
     if output is None:
-        raise BadInputError("A campaign needs a folder; give -o DIR, or --dry-run.")
+        raise BadInputError("A campaign needs an output folder; give -o DIR, or --dry-run.")
     if python and not scheduler and not shutil.which(python):
-        raise BadInputError(f"--python {python} is not a program; give the path of a Python.")
+        raise BadInputError(
+            f"--python {python} is not a program; give the path of a Python interpreter."
+        )
     try:
         from carla_sync.campaign.runner import run_campaign
     except ImportError as error:
@@ -108,7 +110,7 @@ def _listing(file: Path, plan: "Plan") -> str:
         (run.name, " ".join(f"{key}={value}" for key, value in run.values.items()))
         for run in plan.runs
     ]
-    title = f"{file} is valid, and has {len(rows):,} run{'s' * (len(rows) != 1)}."
+    title = f"{file} is valid, and has {counted(len(rows), 'run')}."
     return f"{printable(title)} Nothing was recorded.\n\n{table(rows, ('run', 'values'))}"
 
 

@@ -70,7 +70,7 @@ def _summary(report: "RigAudit") -> Iterator[str]:
     caveat = ", but see the warnings below" if report.warnings else ""
     yield f"{printable(scenario.id)}: the rig is valid{caveat}"
     yield (
-        f"Run: {scenario.duration:g} s at {scenario.tick_hz:g} ticks a second, matched to "
+        f"Run: {scenario.duration:g} s at {scenario.tick_hz:g} ticks a second, synchronised to "
         f"{sync.reference} within {sync.threshold_ms:g} ms"
     )
     yield f"Disk: up to {report.disk_mb_per_minute:,.0f} MB a minute before compression"

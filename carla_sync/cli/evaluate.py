@@ -90,7 +90,10 @@ def _score_class_images(
     from carla_sync.evaluation import class_images
 
     if options["truth"] is not None:
-        raise BadInputError("--truth is for --detections; choose class images with --camera.")
+        raise BadInputError(
+            "--truth is for --detections only; to choose the ground-truth segmentation images, use "
+            "--camera."
+        )
     with (
         new_folder(output) as draft,
         open_frames(source, matching_from(options)) as frames,
@@ -134,6 +137,6 @@ def _class_summary(scores: "Scores", output: Path) -> list[str]:
     ]
     if scores.frames_without_prediction:
         lines.append(
-            f"{scores.frames_without_prediction:,} frames have no prediction, and no score."
+            f"Skipped {counted(scores.frames_without_prediction, 'frame')} with no prediction."
         )
     return lines

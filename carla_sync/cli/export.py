@@ -22,7 +22,7 @@ from carla_sync.cli.options import (
 )
 from carla_sync.cli.printing import progress_bar, warn, worded
 from carla_sync.errors import BadInputError
-from carla_sync.files.text import printable, table
+from carla_sync.files.text import counted, printable, table
 
 if TYPE_CHECKING:
     from carla_sync.dataset.split import Split
@@ -94,7 +94,7 @@ _FOREIGN_OPTIONS: dict[str, tuple[str, ...]] = {
     metavar="METRES",
     default=32.0,
     show_default=True,
-    help="For bev, extend the grid this many metres in each direction.",
+    help="For --format bev, extend the bird's-eye grid this many metres in each direction.",
 )
 @click.option(
     "--bev-pixels-per-metre",
@@ -102,7 +102,7 @@ _FOREIGN_OPTIONS: dict[str, tuple[str, ...]] = {
     metavar="N",
     default=4.0,
     show_default=True,
-    help="For bev, use this many grid cells per metre.",
+    help="For --format bev, use this many grid cells per metre.",
 )
 @click.option(
     "--bev-split",
@@ -111,7 +111,8 @@ _FOREIGN_OPTIONS: dict[str, tuple[str, ...]] = {
     default=0.2,
     show_default=True,
     metavar="METRES",
-    help="For bev, divide the lower layer from the upper at this height in metres.",
+    help="For --format bev, count the LiDAR points below and above this height, in metres, in two "
+    "separate layers.",
 )
 @click.option(
     "--bev-max-points",
@@ -120,7 +121,7 @@ _FOREIGN_OPTIONS: dict[str, tuple[str, ...]] = {
     default=5,
     show_default=True,
     metavar="N",
-    help="For bev, saturate a cell at this number of points.",
+    help="For --format bev, give a grid cell its maximum value of 1 at this many LiDAR points.",
 )
 @projection_options
 @matching_options
@@ -151,7 +152,9 @@ def _refuse_foreign_options(layout: str) -> None:
     foreign = _FOREIGN_OPTIONS[layout]
     for option in (option for option in context.command.params if option.name in foreign):
         if context.get_parameter_source(str(option.name)) is not ParameterSource.DEFAULT:
-            raise BadInputError(f"{option.opts[0]} means nothing to {layout}; leave it out.")
+            raise BadInputError(
+                f"{option.opts[0]} does not apply to --format {layout}; leave it out."
+            )
 
 
 def _exporter(layout: str, split: "Split", options: dict[str, Any]) -> Callable[[Path], "Exporter"]:
@@ -185,10 +188,13 @@ def _exporter(layout: str, split: "Split", options: dict[str, Any]) -> Callable[
 def _lines(folder: Path, summary: "ExportSummary") -> Iterator[str]:
     total = sum(bag.samples for bag in summary.bags)
     layout = f"{summary.format} {summary.version or ''}".rstrip()
-    yield printable(f"{folder}: {total:,} samples as {layout}")
+    yield printable(f"{folder}: {counted(total, 'sample')} as {layout}")
     splits = summary.splits
     if splits and summary.format == "nuscenes":
-        yield "A sample is a key frame, taken every half second. Other messages become sweeps."
+        yield (
+            "A sample is a key frame, taken every half second. The messages in between are in "
+            "nuScenes' sweeps folder."
+        )
         yield f"Scenes: {splits['custom_train']:,} in train, {splits['custom_val']:,} in val"
     elif splits:
         training, validation = splits.get("train", 0), splits.get("val", 0)

@@ -39,7 +39,7 @@ if TYPE_CHECKING:
     "--against",
     type=Path,
     metavar="OTHER",
-    help="Compare the sensors with those of this other bag.",
+    help="Compare the sensors with another bag's sensors, and report the differences.",
 )
 @click.option(
     "--check/--no-check",
@@ -127,7 +127,7 @@ def _lines(report: "BagReport") -> Iterator[str]:
         yield from ("", printable(title), indent(table(rows, columns, figures), "  "))
         if any(row[-1] == OTHER_CLOCK for row in rows):
             yield (
-                f"  {OTHER_CLOCK}: the stamps are over 10 s from the times of receipt, so the "
-                "latency is unknown. That does no harm if the sensors share a clock, and a "
-                "finding says so if they do not."
+                f"  {OTHER_CLOCK}: the header stamps are over 10 s from the bag's receive times, "
+                "so the latency is unknown. That does no harm if all sensors share one clock. If "
+                "they do not, the findings report it."
             )

@@ -48,15 +48,18 @@ def _together(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
     return decorate
 
 
-_common = partial(click.option, cls=SectionOption, section="Matching a bag's topics into frames")
+_common = partial(
+    click.option, cls=SectionOption, section="Choosing a bag's topics and synchronising them"
+)
 _rare = partial(click.option, cls=SectionOption, section="Rarely needed, for unusual bags")
 
 matching_options = _together(
     _common(
         "--reference",
         metavar="TOPIC",
-        help="Make a frame for each message of this topic.  [default: the only LiDAR, or else "
-        "the only colour camera]",
+        help="Synchronise the other topics to this one. Each of its messages makes one frame, with "
+        "the messages nearest to it in time.  [default: the only LiDAR, or else the only colour "
+        "camera]",
     ),
     _common(
         "--topic",
@@ -70,57 +73,62 @@ matching_options = _together(
         "--optional",
         multiple=True,
         metavar="TOPIC",
-        help="Use this topic too, but keep the frames that lack it. Repeat it for more.",
+        help="Use this topic too, but do not drop a synchronised frame that has no message from "
+        "it. Repeat it for more.",
     ),
     _common(
         "--threshold-ms",
         metavar="N",
-        help="Match timestamps that are at most this many milliseconds apart.  [default: the "
-        "recording's own, or else 50]",
+        help="Synchronise messages that are at most this many milliseconds from the --reference "
+        "topic's timestamp.  [default: the value used when recording, or else 50]",
     ),
     _common(
         "--offset",
         "offsets",
         multiple=True,
         metavar="TOPIC=SECONDS",
-        help="Add these seconds to a topic's timestamps before matching. An offset of 0 turns "
-        "off its clock check. Repeat it for more topics.",
+        help="Add these seconds to a topic's timestamps before synchronising. An offset of 0 "
+        "accepts the timestamps even if they seem to be on another clock. Repeat it for more "
+        "topics.",
     ),
     _rare(
         "--receive-time",
         multiple=True,
         metavar="TOPIC",
-        help="Match this topic by when it was received, not by its header stamps.",
+        help="Synchronise this topic by the times at which its messages were received, not by "
+        "their header stamps.",
     ),
     _rare(
         "--sweep-instant",
         type=click.Choice(["start", "middle", "end"]),
-        help="Match clouds at this instant of the sweep, using their point times.  [default: the "
-        "header stamp]",
+        help="Synchronise point clouds by this instant of the LiDAR's sweep, found from their "
+        "per-point times.  [default: the header stamp]",
     ),
     _rare(
         "--keep-partial-sweeps",
         is_flag=True,
-        help="Do not join clouds that each cover part of a revolution.",
+        help="Do not merge point clouds that each cover part of a LiDAR revolution into full "
+        "sweeps.",
     ),
     _common(
         "--start",
         metavar="S",
         default="0",
-        help="Start this many seconds after the first reference message.  [default: 0]",
+        help="Start this many seconds after the first message of the --reference topic.  [default: "
+        "0]",
     ),
     _common(
         "--end",
         metavar="S",
-        help="Stop this many seconds after the first reference message.  [default: the end of "
-        "the bag]",
+        help="Stop this many seconds after the first message of the --reference topic.  [default: "
+        "the end of the bag]",
     ),
     _common(
         "--every",
         type=count(1),
         default=1,
         metavar="N",
-        help="Keep one frame in every N.  [default: 1]",
+        help="Keep only every Nth synchronised frame.  [default: 1]",
     ),
     _rare(
         "--encoding",
@@ -160,7 +168,8 @@ matching_options = _together(
         "--trust",
         multiple=True,
         metavar="CODE",
-        help="Skip the check with this code, such as wrong-poses, and use the data as recorded.",
+        help="Skip one check of the data, and use the data as recorded. Name the check by its code "
+        "in the output of `inspect`, such as wrong-poses.",
     ),
 )
 server_options = _together(
@@ -298,7 +307,9 @@ def _by_topic(option: str, entries: Sequence[str]) -> dict[str, str]:
     for entry in entries:
         topic, _, value = entry.rpartition("=")
         if not topic or not value or topic in found:
-            raise BadInputError(f"{option} takes TOPIC=VALUE, once for a topic; got {entry!r}.")
+            raise BadInputError(
+                f"{option} takes TOPIC=VALUE, at most once per topic; got {entry!r}."
+            )
         found[topic] = value
     return found
 

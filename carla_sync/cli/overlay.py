@@ -16,7 +16,7 @@ from carla_sync.cli.options import (
 )
 from carla_sync.cli.printing import flags, progress_bar, worded
 from carla_sync.errors import CarlaSyncError, Option
-from carla_sync.files.text import printable, table
+from carla_sync.files.text import counted, printable, table
 from carla_sync.runtime import loading_modules
 
 if TYPE_CHECKING:
@@ -36,7 +36,8 @@ if TYPE_CHECKING:
 @click.option(
     "--check/--no-check",
     default=True,
-    help="Score the alignment and judge the calibration.  [default: on]",
+    help="Measure how well the LiDAR points line up with the images, and say whether the "
+    "calibration is right.  [default: on]",
 )
 @click.option(
     "--json", "as_json", is_flag=True, help="Print alignment.json instead of the summary."
@@ -74,7 +75,7 @@ def overlay(
         click.echo(report.json_text(), nl=False)
     else:
         pictures = sum(len(camera.frames) for camera in report.cameras.values())
-        drawn = f"{pictures:,} picture{'s' * (pictures != 1)}, not checked"
+        drawn = f"{counted(pictures, 'picture')}, not checked"
         outcome = f"{report.verdict}\n\n{_scores(report)}" if check else drawn
         click.echo(f"{printable(str(output))}: {outcome}")
         click.echo("\n".join(map(printable, _remarks(report))))
@@ -94,7 +95,10 @@ def _scores(report: "AlignmentReport") -> str:
         verdict = camera.verdict if camera.checked else "not checked"
         rows.append((name, verdict, len(camera.frames), *cells))
     header = "camera", "verdict", "frames", "score px", "still", "moving", "std dev"
-    legend = "Lower is better. Still and moving score the frames where the vehicle stands or moves."
+    legend = (
+        "The score is the gap between LiDAR and image edges, so lower is better.\n"
+        "The still and moving columns give it separately for a standing and a moving vehicle."
+    )
     return f"{table(rows, header, figures=5)}\n\n{legend}"
 
 
@@ -104,12 +108,12 @@ def _remarks(report: "AlignmentReport") -> Iterator[str]:
             yield f"{name}: {camera.reason}"
         if offset_s := camera.suggested_offset_s:
             (flag,) = flags(Option("offsets_ns", {camera.topic: round(offset_s * 1e9)}))
-            yield f"{name}: to correct the time, give {flag} with the bag."
+            yield f"{name}: to correct the timestamps, add {flag} to commands that read the bag."
         if (objects := camera.moving_objects) and objects.over_limit:
             yield (
-                f"{name}: a moving object's points are over {objects.limit_px:g} px off it in "
-                f"{objects.over_limit:,} of {objects.sightings:,} cases. Its own motion can cause "
-                "that, even with a correct calibration."
+                f"{name}: the LiDAR points of a moving object miss it in the image by over "
+                f"{objects.limit_px:g} px in {objects.over_limit:,} of {objects.sightings:,} "
+                "cases. The object's own motion can cause that, even with a correct calibration."
             )
         if reasons := ", ".join(f"{n:,} {reason}" for reason, n in camera.left_out.items()):
             yield f"Left out of {name}: {reasons}"

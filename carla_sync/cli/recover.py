@@ -23,6 +23,6 @@ def recover(folder: Path) -> None:
     if result.sidecar is not None:
         click.echo(f"{summarise(folder, result.sidecar)}\n")
     end_s = max(file.end_ns for file in result.files) / 1e9
-    for note in result.notes or ["Every data file was already whole."]:
+    for note in result.notes or ["No .mcap or .db3 file needed repair."]:
         click.echo(printable(note))
     click.echo(f"The data ends at {end_s:.3f} s, and the bag plays on Humble and Jazzy.")

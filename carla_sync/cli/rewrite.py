@@ -7,7 +7,7 @@ import click
 from carla_sync.cli.help import command
 from carla_sync.cli.options import offsets_from
 from carla_sync.cli.printing import progress_bar, warn, worded
-from carla_sync.files.text import printable, table
+from carla_sync.files.text import counted, printable, table
 
 
 @command(
@@ -23,7 +23,8 @@ from carla_sync.files.text import printable, table
     multiple=True,
     type=Path,
     metavar="FILE",
-    help="Write this calibration of a camera, IMU, LiDAR, radar or vehicle to /tf_static.",
+    help="Write the transform in this calibration file to /tf_static. It may be for a camera, IMU, "
+    "LiDAR, radar or the vehicle.",
 )
 @click.option(
     "--intrinsics",
@@ -64,7 +65,7 @@ def rewrite(
     corrections = copying.Corrections(extrinsics, intrinsics, offsets_from(offsets), beams)
     with progress_bar("Rewriting", 1) as show:
         done = copying.rewrite(source, output, corrections, show)
-    click.echo(printable(f"{output}: {done.written.total():,} messages"))
+    click.echo(printable(f"{output}: {counted(done.written.total(), 'message')}"))
     rows = [
         (
             topic,
@@ -77,7 +78,7 @@ def rewrite(
         if done.changed[topic] or done.added[topic]
     ]
     header = ("topic", "messages", "changed", "added", "offset s")
-    click.echo(f"\n{table(rows, header, figures=4)}\n" if rows else "None of them was changed.")
+    click.echo(f"\n{table(rows, header, figures=4)}\n" if rows else "No message was changed.")
     if done.added:
         click.echo("The added messages are camera_info or /tf_static that the source lacked.")
     for verb, links in (("Changed", done.links.changed), ("Added", done.links.added)):

@@ -77,7 +77,10 @@ def smoke_test(
             if key != "checks":
                 click.echo(printable(f"{key}: {value}"))
         click.echo(f"\n{table((c.result, c.name, c.detail) for c in report.checks)}\n")
-        click.echo("Please post this report as an issue on our repository, passed or not.")
+        click.echo(
+            "Please post this report as an issue on carla_sync's repository, whether it passed or "
+            "not."
+        )
     if report.failed:
         raise CarlaSyncError(
             f"The smoke test failed at {', '.join(report.failed)}; send us the report."

@@ -164,7 +164,7 @@ def join_run(
         if live:
             node.spin_until(is_decided, check=live.remind)
         else:
-            node.spin_until(is_decided, waiting_for=lambda: "the bridge's plan")
+            node.spin_until(is_decided, waiting_for=lambda: "the bridge node to announce its run")
     if not (start.latest and name in start.latest.followers):
         node.destroy_publisher(acknowledgements.publisher)
         return None

@@ -38,11 +38,12 @@ THIS_RUN = THIS_LAUNCH | {LAUNCH_ID: LaunchConfiguration(LAUNCH_ID)}
 LOCKSTEP_ARGUMENTS = {
     "wait_for": (
         "",
-        "Comma-separated topics that your nodes publish. Each frame waits for an answer on them.",
+        "Comma-separated topics that your nodes publish. After each frame, the run waits for a "
+        "message on each.",
     ),
     "wait_timeout_s": (
         "60",
-        "Seconds to wait for each answer on a topic of wait_for. 0 is no limit.",
+        "Seconds to wait for each message on a wait_for topic. 0 is no limit.",
     ),
 }
 STORAGE_ARGUMENT = (

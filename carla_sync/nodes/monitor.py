@@ -69,7 +69,7 @@ class MonitorNode(BaseNode):
         names, mount = ", ".join(map(str, cameras)), self._mount
         if mount is not None and len(cameras) > 1:
             raise BadInputError(
-                f"The extrinsics are for one camera; name one of {names}.", Option("cameras")
+                f"The extrinsics file is for one camera; name one of {names}.", Option("cameras")
             )
         cameras = [replace(camera, offset_ns=self._offset_ns) for camera in cameras]
         if live.use_sim_time is None:
@@ -102,7 +102,7 @@ class MonitorNode(BaseNode):
                     transforms.publish(message)
 
             clouds.registerCallback(correct)
-        logger.info(f"Watching {names} against {lidar}.")
+        logger.info(f"Watching the calibration of {names} against {lidar}.")
         while not self.stop.is_set():
             self.spin_once()
             for camera in watched:

@@ -83,7 +83,7 @@ def declare_recording_parameters(node: NodeWithParameters) -> RecordingParameter
     if len(references) > 1:
         raise BadInputError(f"There can be only one reference, not {', '.join(references)}.")
     threshold_ms = node.declare(
-        "threshold_ms", 50.0, "Largest timestamp difference within a frame, in ms."
+        "threshold_ms", 50.0, "Largest timestamp difference within a synchronised frame, in ms."
     )
     request = LiveRequest(
         topics=node.declare_names("topics", "Topics or sensors to synchronise. By default all."),
@@ -106,7 +106,10 @@ def declare_recording_parameters(node: NodeWithParameters) -> RecordingParameter
     )
     # A driver cannot wait, and compressing would not keep up where `ros2 bag record` does.
     compression = node.declare(
-        "compression", "none", "How live topics are compressed.", choices=get_args(Compression)
+        "compression",
+        "none",
+        "How the bag is compressed, outside a simulated run.",
+        choices=get_args(Compression),
     )
     split_mb = node.declare(
         "split_size_mb", 0.0, "Size in MB at which a new bag file starts. 0 is never."

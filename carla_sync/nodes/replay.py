@@ -10,6 +10,7 @@ from pathlib import Path
 from carla_sync.dataset.sources.folder_frames import FolderFrames
 from carla_sync.dataset.sources.folder_messages import encode_capture, topics_of
 from carla_sync.dataset.transforms.links import StaticTransform
+from carla_sync.files.text import counted
 from carla_sync.messages import cdr, motion, topics
 from carla_sync.messages.motion import Placement
 from carla_sync.nodes.base import BaseNode, await_delivery
@@ -45,7 +46,8 @@ class ReplayNode(BaseNode):
         }
         everyone = list(itertools.chain(*publishers.values()))
         settings.say(
-            f"Publishing {len(frames)} frames on {', '.join(p.topic_name for p in everyone)}."
+            f"Publishing {counted(len(frames), 'frame')} on "
+            f"{', '.join(p.topic_name for p in everyone)}."
         )
         self._publish_mounts(frames.static_transforms, 0)
         self.spin_until(

@@ -210,7 +210,7 @@ class McapMonitor:
                 continue
             entry = self._take_pending()
             if length != _MESSAGE_HEAD_BYTES + entry.size:
-                raise ValueError("this is not the next message")
+                raise ValueError("a message in the file differs in size from the one written")
             crc = crc32(head + content.read(_MESSAGE_HEAD_BYTES), crc)
             crc = crc32_combine(crc, entry.crc, entry.size)
             if size:

@@ -26,6 +26,7 @@ from carla_sync.bags.storage import Storage, StoredMessage, TopicMetadata
 from carla_sync.errors import BadInputError, CarlaSyncError
 from carla_sync.files.other_inputs import refuse_other_input
 from carla_sync.files.output import hold
+from carla_sync.files.text import counted
 from carla_sync.messages import cdr, topics
 from carla_sync.messages.kinds import kind_of
 from carla_sync.messages.status import decode_frame
@@ -163,11 +164,13 @@ def _recover(folder: Path) -> Recovery:
         )
     for path in unreadable:
         kept_name = path.replace(_backup_path(path)).name
-        notes.append(f"{path.name} has no message that can be read, and is now {kept_name}.")
+        notes.append(
+            f"{path.name} has no message that can be read, and was renamed to {kept_name}."
+        )
     metadata = folder / rosbag2_metadata.FILE_NAME
     if described is None and metadata.exists() and read_metadata(folder) is None:
         kept_name = metadata.replace(_backup_path(metadata)).name
-        notes.append(f"{metadata.name} was cut off or damaged, and is now {kept_name}.")
+        notes.append(f"{metadata.name} was cut off or damaged, and was renamed to {kept_name}.")
     channels = list(content.channels.values())
     rosbag2_metadata.write_metadata(folder, channels, files, kept | content.settings)
     for scratch in folder.glob(f"{SCRATCH_PREFIX}*"):
@@ -220,8 +223,8 @@ def _require_one_whole_series(folder: Path, paths: list[Path], *, is_ours: bool)
     others = sorted({*paths} - {*own, *listed})
     if strays := [*others, *(path for path in _copies(own) if path not in listed)]:
         raise BadInputError(
-            f"{folder} also holds {strays[0].name}, which is not one of its splits; move it to "
-            "another folder. Nothing was changed."
+            f"{folder} also holds {strays[0].name}, which is not one of this bag's files; move it "
+            "to another folder. Nothing was changed."
         )
     expected = listing.missing if listing.has_metadata else []
     if not set(own) <= set(listed):
@@ -282,7 +285,9 @@ def _rebuild(
         with closing(McapFile(draft)) as file:
             reread = Counter(found.connection.topic for found in file.scan())
         if facts is None or not reread == +facts.counts == counts:
-            raise CarlaSyncError(f"The copy of {path} did not read back whole; check the disk.")
+            raise CarlaSyncError(
+                f"The repaired copy of {path} did not read back whole; check the disk."
+            )
         if copy:
             shutil.copyfile(path, copy)
             Flusher(copy).close()
@@ -295,7 +300,10 @@ def _rebuild(
 
 def _rebuild_note(facts: FileFacts, original: McapFile, copy: Path | None) -> str:
     """Returns the sentence that tells the user what was kept of a rebuilt file."""
-    note = f"{facts.name}: kept {facts.counts.total():,} messages, to {facts.end_ns / 1e9:.3f} s"
+    note = (
+        f"{facts.name}: kept {counted(facts.counts.total(), 'message')}, to "
+        f"{facts.end_ns / 1e9:.3f} s"
+    )
     if copy:
         unread = ["may hold more than was copied, such as attachments"]
         causes = original.losses + (unread if original.unread_records else [])

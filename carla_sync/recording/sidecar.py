@@ -280,7 +280,7 @@ def read_sidecar(folder: Path) -> Sidecar:
         version = document["format_version"]
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise _NotASidecarError(
-            f"{path} is not a carla_sync sidecar that can be read ({error})."
+            f"{path} cannot be read as a carla_sync recording's metadata ({error})."
         ) from None
     refusal = BadInputError if "recorder_version" in document else _NotASidecarError
     if version != FORMAT_VERSION:

@@ -193,9 +193,10 @@ class Recording:
         if report.status == "complete" and not sync.frames:
             never = [name for name, found in sync.streams.items() if found.unmatched]
             return report.failed(
-                f"No frame is complete: {', '.join(never) or 'the other streams'} did not match "
-                f"{sync.reference} within {sync.threshold_ms:g} ms. Check their rates and clocks "
-                "(`carla-sync inspect`), or raise threshold_ms."
+                "No frame is complete: the timestamps of "
+                f"{', '.join(never) or 'the other streams'} were not within {sync.threshold_ms:g} "
+                f"ms of those of {sync.reference}. Check their rates and clocks (`carla-sync "
+                "inspect`), or raise threshold_ms."
             )
         return report
 

@@ -238,9 +238,9 @@ def parse_attribute(sensor_type: SensorType, name: str, text: object) -> Attribu
     real_name = _MISNOMERS.get(name, name)
     owners = [kind.value for kind, known in ATTRIBUTES.items() if real_name in known]
     if real_name in table:
-        fix = f"the real one is {real_name}"
+        fix = f"CARLA calls it {real_name}"
     elif owners:
         fix = f"{real_name} belongs to {owners[0]}, so remove it"
     else:
-        fix = suggestion(name, table) if table else "it has none, so remove it"
+        fix = suggestion(name, table) if table else "this sensor takes no attributes, so remove it"
     raise ValueError(f"{sensor_type.value} has no such attribute; {fix}")

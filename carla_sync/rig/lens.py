@@ -44,8 +44,9 @@ def rendered_view(camera: Sensor) -> dict[str, AttributeValue]:
     ideal, slopes = camera.pinhole, abs(_border_rays(camera)[:, :2]).max(axis=0)
     if not np.isfinite(slopes).all():
         raise ValueError(
-            "with this fov, these coefficients fold the image over or look past 90 degrees before "
-            "its corners; lower fov, which sets the focal length, or weaken them"
+            "with this fov, these distortion coefficients fold the image over, or put its corners "
+            "more than 90 degrees off the optical axis; lower fov, which sets the focal length, or "
+            "use smaller coefficients"
         )
     # A margin of whole pixels on each side, and one more to interpolate in.
     width, height = (
@@ -56,8 +57,9 @@ def rendered_view(camera: Sensor) -> dict[str, AttributeValue]:
     view = {"image_size_x": width, "image_size_y": height, "fov": fov_deg}
     if any(value > ATTRIBUTES[camera.type][name].high for name, value in view.items()):
         raise ValueError(
-            f"filling the corners takes a render of {width}x{height} pixels over {fov_deg:.0f} "
-            "degrees, which is past a camera's limits; lower fov or the image's size"
+            "to fill the distorted image's corners, the simulator would have to render "
+            f"{width}x{height} pixels over {fov_deg:.0f} degrees, which is past a camera's limits; "
+            "lower fov or the image's size"
         )
     return view
 

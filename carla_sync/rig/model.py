@@ -125,7 +125,9 @@ class Distortion(Section):
         model = info.data.get("model")
         count = COEFFICIENTS[model] if model else len(given)
         if len(given) > count:
-            raise ValueError(f"{model} takes at most {count}; check the model")
+            raise ValueError(
+                f"{model} takes at most {count} coefficients; check the distortion model"
+            )
         return given + [0.0] * (count - len(given))
 
 

@@ -44,7 +44,10 @@ def resolve(rig: Rig, default_id: str) -> Rig:
         every_tick = not sensor.type.sees_scene or sensor.sweep == "tick"
         rate_hz = sensor.rate_hz or (tick_hz if every_tick else reference_hz)
         if sensor.type.is_event and rate_hz != tick_hz:
-            raise Problem(("sensors", index, "rate_hz"), "every event is recorded; remove it")
+            raise Problem(
+                ("sensors", index, "rate_hz"),
+                "an event sensor has no rate, as every event is recorded; remove this key",
+            )
         sensors[index] = sensor.model_copy(update={"rate_hz": rate_hz})
         _check_against_tick(sensors[index], index, tick_hz)
     scenario = {
@@ -194,7 +197,7 @@ def _with_attributes(sensor: Sensor, index: int) -> Sensor:
         except ValueError as error:
             raise Problem(("sensors", index, "attributes", name), str(error)) from None
     if sensor.sweep and not sensor.type.is_lidar:
-        raise Problem(("sensors", index, "sweep"), "only a LiDAR has a sweep; remove it")
+        raise Problem(("sensors", index, "sweep"), "only a LiDAR has a sweep; remove this key")
     for key in ("range_noise_k", "angle_noise_deg", "beam_errors", "point_labels"):
         if getattr(sensor, key) and sensor.type is not SensorType.LIDAR:
             message = f"only {SensorType.LIDAR.value} has this key; remove it"
@@ -244,7 +247,7 @@ def _with_sensor_tick(sensor: Sensor, index: int) -> Sensor:
 def _with_sweep(lidar: Sensor, written: Sensor, index: int) -> Sensor:
     attributes = dict(lidar.attributes)
     if attributes["lower_fov"] > attributes["upper_fov"]:
-        message = f"it lies above upper_fov ({attributes['upper_fov']:g}); swap them"
+        message = f"lower_fov lies above upper_fov ({attributes['upper_fov']:g}); swap them"
         raise Problem(("sensors", index, "attributes", "lower_fov"), message)
     if lidar.sweep == "tick":
         return lidar
@@ -256,8 +259,8 @@ def _with_sweep(lidar: Sensor, written: Sensor, index: int) -> Sensor:
         key = ("rate_hz",) if written.rate_hz else ("attributes", "sensor_tick")
         raise Problem(
             ("sensors", index, *key),
-            f"full turns at rotation_frequency {turns_hz:g} cannot come at {rate_hz:g} Hz; use "
-            f"{turns_hz:g}, or that divided by a whole number",
+            f"a LiDAR with rotation_frequency {turns_hz:g} cannot deliver full turns at "
+            f"{rate_hz:g} Hz; use {turns_hz:g}, or that divided by a whole number",
         )
     sweep = lidar.sweep or "compensated"
     return lidar.model_copy(update={"rate_hz": rate_hz, "sweep": sweep, "attributes": attributes})
@@ -279,5 +282,6 @@ def _check_against_tick(sensor: Sensor, index: int, tick_hz: float) -> None:
         least = math.ceil(sensor.attributes["channels"] * tick_hz)
         raise Problem(
             ("sensors", index, "attributes", "points_per_second"),
-            f"that is less than one ray per channel in a tick; raise it to at least {least}",
+            "points_per_second gives less than one ray per channel in a tick; raise it to at least "
+            f"{least}",
         )

@@ -92,8 +92,9 @@ def rig_warnings(rig: Rig) -> Iterator[Note]:
             cause = "reports too rarely" + (", for the clocks' offset," if is_skewed else "")
             yield Note(
                 _INCOMPLETE_FRAMES,
-                f"{sensor.id} {cause} to be within {rig.sync.threshold_ms:g} ms of every frame, "
-                "so some will be incomplete; raise its rate_hz or mark it optional.",
+                f"{sensor.id} {cause} to be within {rig.sync.threshold_ms:g} ms of every frame of "
+                f"{rig.sync.reference}, so some synchronised frames will be incomplete; raise its "
+                "rate_hz or mark it optional.",
             )
         yield from model.warnings()
 

@@ -182,8 +182,8 @@ def _as_driven(rig: Rig) -> Rig:
 def _car_to_drive(rig: Rig, simulator: Simulator) -> Drivable:
     if rig.scenario.timing != "fixed" and rig.interface != "ros_bridge":
         raise BadInputError(
-            f"In {rig.scenario.timing} timing a command cannot act on a known tick; set "
-            "scenario.timing to fixed, or leave the driving to the autopilot."
+            f"With scenario.timing {rig.scenario.timing}, a drive command cannot be applied on a "
+            "known tick; set scenario.timing to fixed, or leave the driving to the autopilot."
         )
     if not isinstance(simulator, Drivable):
         raise BadInputError("This simulator cannot be driven; leave the driving to the autopilot.")

@@ -74,7 +74,11 @@ def _road(frames: Sequence[Frame]) -> SmokeCheck:
     if len(heights_m) < _LEAST_POINTS:
         return judged(name, False, f"only {len(heights_m)} points lie near the vehicle")
     road_m = np.percentile(heights_m, 25)
-    return judged(name, abs(road_m) < 0.3, f"the road is at {road_m:+.2f} m (limit 0.3)")
+    return judged(
+        name,
+        abs(road_m) < 0.3,
+        f"the road is at z = {road_m:+.2f} m in the vehicle's frame (limit 0.3)",
+    )
 
 
 def _gravity(frames: Sequence[Frame]) -> SmokeCheck:
@@ -121,7 +125,11 @@ def _accelerating(frames: Sequence[Frame]) -> Iterator[SmokeCheck]:
             continue
         # The poses are two ticks apart, and smooth quick changes.
         gain = _gain(measured_m_s2, true_m_s2)
-        yield judged(name, 0.4 < gain < 1.6, f"{gain:+.2f} times what the poses give (0.4 to 1.6)")
+        yield judged(
+            name,
+            0.4 < gain < 1.6,
+            f"reads {gain:+.2f} times the vehicle's true acceleration (0.4 to 1.6 passes)",
+        )
 
 
 def _turning(frames: Sequence[Frame]) -> SmokeCheck:
@@ -131,7 +139,10 @@ def _turning(frames: Sequence[Frame]) -> SmokeCheck:
         return untested(name, "the vehicle did not turn")
     rates_deg_s = np.degrees(_imu_in_world(frames, "gyro_{}_rad_s")[:, 2])
     gain = _gain((rates_deg_s[:-1] + rates_deg_s[1:]) / 2 * _period_s(frames), turns_deg)
-    detail = f"{gain:+.2f} times the poses' {total_deg:.1f} degrees of turning (0.7 to 1.3)"
+    detail = (
+        f"reads {gain:+.2f} times the vehicle's true {total_deg:.1f} degrees of turning (0.7 to "
+        "1.3 passes)"
+    )
     return judged(name, 0.7 < gain < 1.3, detail)
 
 
@@ -144,7 +155,9 @@ def _north(frames: Sequence[Frame]) -> SmokeCheck:
     first, last = np.radians([[fix["longitude_deg"], fix["latitude_deg"]] for fix in fixes])
     fixed_m = (last - first) * EARTH_RADIUS_M * np.array([math.cos(first[1]), 1])
     holds = np.linalg.norm(fixed_m - moved_m) < 0.05 * np.linalg.norm(moved_m)
-    detail = "{:+.2f} m east and {:+.2f} m north, for {:+.2f} in x and {:+.2f} in y"
+    detail = (
+        "{:+.2f} m east and {:+.2f} m north, while the vehicle moved {:+.2f} in x and {:+.2f} in y"
+    )
     return judged(name, holds, detail.format(*fixed_m, *moved_m))
 
 
@@ -158,7 +171,10 @@ def _turns(frames: Sequence[Frame]) -> SmokeCheck:
     total, least = np.median(np.sum(counts, axis=1)), np.median(np.min(counts, axis=1))
     # Compensating for motion moves some points into the next quarter.
     holds = abs(total / RAYS_PER_RING - 1) < 0.03 and least > 0.6 * RAYS_PER_RING / 4
-    detail = f"{total:g} of {RAYS_PER_RING} points in the lowest ring, {least:g} or more a quarter"
+    detail = (
+        f"{total:g} of {RAYS_PER_RING} points in the lowest ring, {least:g} or more in each "
+        "quadrant"
+    )
     return judged("LiDAR turns", holds, detail)
 
 
@@ -193,7 +209,10 @@ def _depth(frames: Sequence[Frame], camera: str) -> SmokeCheck:
     if not medians:
         return judged(name, False, f"only {len(error_m)} points are in view")
     parts = (f"{label} {x:.2%} (limit {_DEPTH_LIMITS[label]:.1%})" for label, x in medians.items())
-    detail = f"median {np.median(error_m) * 1000:.0f} mm in {len(error_m):,} points; of depth: "
+    detail = (
+        f"median error {np.median(error_m) * 1000:.0f} mm in {len(error_m):,} points; relative to "
+        "depth: "
+    )
     holds = all(share < _DEPTH_LIMITS[label] for label, share in medians.items())
     return judged(name, holds, detail + ", ".join(parts))
 
@@ -213,7 +232,10 @@ def _lag(frames: Sequence[Frame]) -> SmokeCheck:
     if min(len(early), len(own), len(late)) < _LEAST_POINTS:
         return untested(name, "the vehicle passed nothing at speed")
     after, now, ago = (np.mean(rows[:, 0] < 0.005 * rows[:, 1]) for rows in (early, own, late))
-    detail = f"{now:.0%} of points fit; {ago:.0%} from a tick before, {after:.0%} from a tick after"
+    detail = (
+        f"{now:.0%} of LiDAR points fit the depth image; {ago:.0%} with the camera's pose of a "
+        f"tick before, {after:.0%} with its pose of a tick after"
+    )
     if abs(now - max(ago, after)) < 0.02:
         return untested(name, detail)
     return judged(name, now > max(ago, after), detail)

@@ -110,8 +110,8 @@ class HealthMonitor:
         timings = stream.timing(), self._reference.timing()
         offset_ns, drift = clocks.offset_ns(*timings), clocks.drift(*timings)
         if abs(offset_ns) > clocks.SAME_CLOCK_NS:
-            problems.append(f"clock is {offset_ns / 1e9:+.3f} s from the reference's")
+            problems.append(f"clock is {offset_ns / 1e9:+.3f} s from the reference sensor's")
         drift_ppm = drift.parts_per_billion / 1000 if drift else None
         if drift and drift.is_significant:
-            problems.append(f"clock drifts {drift_ppm:+.3g} ppm from the reference's")
+            problems.append(f"clock drifts {drift_ppm:+.3g} ppm from the reference sensor's")
         return Health(rate_hz, expected_hz, offset_ns / 1e9, drift_ppm, problems)

@@ -172,7 +172,7 @@ def test_each_camera_has_its_own_verdict_and_reason(tmp_path):
     bag = faults.drive(tmp_path / "bag", *sensors, simulator=turned, duration=3, seed=22)
     mounts = inspected(faults.restamped(bag, tmp_path / "a", "late", 37_000))["mounts"]
     assert mounts[RGB]["state"] == "misaligned"
-    assert "do not pair" in mounts[f"{P}/late/image"]["reason"]
+    assert "cannot be synchronised" in mounts[f"{P}/late/image"]["reason"]
     for folder, topic, reason in (
         ("b", "/tf_static", "no transform links it"),
         ("c", f"{P}/rgb/camera_info", "no calibrated camera_info"),

@@ -64,7 +64,7 @@ def test_each_option_is_a_sentence_with_its_unit_and_default(words):
     "words", [w for w, c in COMMANDS.items() if "trust" in [p.name for p in c.params]], ids=" ".join
 )
 def test_the_rarely_used_options_are_listed_apart(words):
-    own, matching, rare = re.split(r"\n(?:Matching|Rarely) .*:\n", run(*words, "--help"))
+    own, matching, rare = re.split(r"\n(?:Choosing|Rarely) .*:\n", run(*words, "--help"))
     assert "--help" in own and "--threshold-ms" in matching
     for flag in ("--trust", "--base-frame", "--lidar-up", "--receive-time"):
         assert flag in rare and flag not in own + matching

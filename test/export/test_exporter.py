@@ -12,7 +12,7 @@ def test_a_failed_export_leaves_nothing_and_none_overwrites(street, tmp_path):
     said = run(*common, tmp_path / "out", street.folder, blind, code=2)
     assert "blind" in said and "no image" in said and not (tmp_path / "out").exists()
     assert "never overwritten" in run(*common, blind, street.folder, code=2)
-    assert "means nothing" in run(
+    assert "does not apply" in run(
         *common, tmp_path / "out", street.folder, "--bev-range", 9, code=2
     )
 

@@ -163,4 +163,4 @@ def test_hidden_and_small_boxes_are_left_out_and_counted(recorded, coco, tmp_pat
     }
     lines = [file.read_text().count("\n") for file in tmp_path.glob("yolo/labels/*/*.txt")]
     assert sum(lines) == len(expected)
-    assert "means nothing" in run("export", *options, "--format", "kitti", "-o", tmp_path, code=2)
+    assert "does not apply" in run("export", *options, "--format", "kitti", "-o", tmp_path, code=2)

@@ -103,7 +103,7 @@ def test_it_is_refused_without_labelled_points_or_for_another_format(tmp_path):
     bag = record(tmp_path / "in", make_rig(sensor("lidar"), sensor("rgb"), duration=0.1), scene())
     arguments = "export", bag.folder, "-o", tmp_path / "out", "--occupancy", "--format"
     assert "point_labels" in run(*arguments, "nuscenes", code=2)
-    assert "means nothing to kitti" in run(*arguments, "kitti", code=2)
+    assert "does not apply to --format kitti" in run(*arguments, "kitti", code=2)
     assert not (tmp_path / "out").exists()
 
 

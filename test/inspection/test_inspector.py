@@ -80,5 +80,7 @@ def test_a_mount_that_cannot_be_checked_has_every_key(tmp_path):
 
 def test_the_matching_options_reach_the_check_of_the_mounts(tmp_path):
     bag = write_bag(tmp_path, drive({LIDAR: steady(5, 2), CAMERA: steady(5, 2, phase_ms=70)}))
-    assert "do not pair" in inspected(bag, "--threshold-ms", 50)["mounts"][CAMERA]["reason"]
+    assert (
+        "cannot be synchronised" in inspected(bag, "--threshold-ms", 50)["mounts"][CAMERA]["reason"]
+    )
     assert "camera_info" in inspected(bag, "--threshold-ms", 80)["mounts"][CAMERA]["reason"]

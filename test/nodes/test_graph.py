@@ -88,14 +88,14 @@ def test_a_filter_that_changes_a_stamp_is_named(start, tmp_path):
     start(*program("inverter", "/unfiltered", CAMERA, 1000, "--restamp"))
     run = start(*remapped(small_rig(tmp_path, 2)))
     assert run.wait() != 0
-    said = f"The filter that publishes {CAMERA} changed a stamp from 1100000000 to 0 ns"
+    said = f"Your filter node that publishes {CAMERA} changed a stamp from 1100000000 to 0 ns"
     assert said in Recorded(tmp_path / "bag").sidecar["reason"]
 
 
 def test_the_bridge_runs_alone_and_no_faster_than_real_time(start, each_dds, tmp_path):
     rig = write_rig(tmp_path / "rig.yaml", sensor("lidar"), duration=3)
     bridge = start(*node("bridge", rig=rig, simulator="builtin"))
-    bridge.wait_for("No sync node or recorder takes part")
+    bridge.wait_for("No sync node or recorder is running")
     began_s = time.monotonic()
     bridge.succeeds()
     assert time.monotonic() - began_s > 2.5
@@ -197,7 +197,7 @@ def test_the_bridge_leaves_the_clock_to_a_server_that_publishes_it(start, each_d
     server = start(*program("plain_dds", f"/clock={CLOCK}"))
     server.wait_for("advertised")
     run = start(*program("bridge_as_carla", *node("bridge", rig=small_rig(tmp_path, 3600))[4:]))
-    run.wait_for("Another node publishes /clock, so this one does not")
+    run.wait_for("Another node publishes /clock, so this node does not")
     listener = start(*program("subscriber", f"/clock={CLOCK}", f"{P}/lidar={CLOUD}"))
     listener.wait_for(f"10 of {P}/lidar")
     assert "heard /clock" not in listener.output

@@ -46,7 +46,10 @@ _GOOD_CENTRE_ERROR_M = 0.03
 # A fit absorbs small errors that all views share, so a smaller gain does not fault the start.
 _LEAST_GAIN_M = 0.002
 _SCALE_TOLERANCE = 0.02
-_MORE_VIEWS = "add views with the board tilted in other directions, and held like a diamond"
+_MORE_VIEWS = (
+    "add views with the board tilted in other directions, and turned 45 degrees so that a corner "
+    "points up"
+)
 
 
 class BoardError(Result):
@@ -184,8 +187,9 @@ def _warnings(
     if solved.held_out_m.mean() > _GOOD_CENTRE_ERROR_M:
         yield Note(
             "large-error",
-            f"Held-out boards are {100 * solved.held_out_m.mean():.1f} cm off, which is poor; "
-            "check the size of a square and the intrinsics, and hold the board like a diamond.",
+            "In held-out views, the camera and the LiDAR disagree on the board's centre by "
+            f"{100 * solved.held_out_m.mean():.1f} cm, which is poor; check the size of a square "
+            "and the intrinsics, and hold the board with a corner pointing up.",
             SCALE_OPTIONS,
         )
     if given_m is not None and abs(solved.plate_size_m / given_m - 1).max() > 0.08:

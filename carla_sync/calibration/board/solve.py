@@ -132,9 +132,9 @@ def _best_hypothesis(detections: Sequence[_Detection], size_m: Array) -> Hypothe
     if not found or len(found[0].patches) < MIN_VIEWS:
         raise CarlaSyncError(
             f"No flat patch of about {size_m[0]:.2f} x {size_m[1]:.2f} m moves with the board in "
-            f"{MIN_VIEWS} of the {len(detections)} clouds. A board on or near a wall has no "
-            "outline in a cloud: hold it 20 cm or more clear, where four or more scan lines cross "
-            "it. Otherwise check the size of a square and of the board.",
+            f"at least {MIN_VIEWS} of the {len(detections)} point clouds. A board on or near a "
+            "wall has no outline in a cloud: hold it 20 cm or more clear, where four or more scan "
+            "lines cross it. Otherwise check the size of a square and of the board.",
             Option("square"),
             Option("board_size"),
         )

@@ -124,9 +124,9 @@ def _require_a_result(fit: HandEyeFit, drive: Drive) -> None:
         )
     if drive.suggested_offsets_ns and not fit.knows_offset:
         raise CarlaSyncError(
-            f"Receive times put {names} on different clocks, and the drive does not determine the "
-            "time offset; give the offset that the receive times suggest, or an offset of 0 if the "
-            "stamps are right.",
+            f"The bag's receive times suggest that {names} are on different clocks, and the drive "
+            "does not determine the time offset; give the offset that the receive times suggest, "
+            "or an offset of 0 if the stamps are right.",
             offset,
         )
 

@@ -25,6 +25,7 @@ from carla_sync.dataset.sources.frames import AlignedFrames, Capture, Needs
 from carla_sync.dataset.sources.opening import open_frames
 from carla_sync.dataset.transforms.buffer import TransformBuffer
 from carla_sync.errors import BadInputError, Note, Option
+from carla_sync.files.text import counted
 from carla_sync.geometry.transforms import Array
 from carla_sync.messages import motion
 from carla_sync.runtime import Progress
@@ -37,7 +38,8 @@ _LONGEST_GAP_NS = 350_000_000
 _READINGS = [*(f"gyro_{axis}_rad_s" for axis in "xyz"), *motion.ACCELERATION]
 _FROM_A_FOLDER = Note(
     "imu-from-folder",
-    "A folder keeps one IMU reading for each frame; its bag gives a better result.",
+    "An unpacked folder keeps only one IMU reading for each frame; calibrate from the original bag "
+    "for a better result.",
 )
 
 
@@ -116,8 +118,8 @@ def _log(imu: Stream, readings: Iterable[Capture], offset_ns: int) -> ImuLog:
                 rows.setdefault((capture.stamp_ns or 0) + offset_ns, row)
     if len(rows) < _LEAST_SWEEPS:
         raise BadInputError(
-            f"{imu} has only {len(rows)} readings with distinct stamps; record a longer drive, "
-            "and check its stamps with `carla-sync inspect`."
+            f"{imu} has only {counted(len(rows), 'reading')} with distinct stamps; record a longer "
+            "drive, and check its stamps with `carla-sync inspect`."
         )
     times_ns = sorted(rows)
     return ImuLog(np.array(times_ns), *np.hsplit(np.array([rows[t] for t in times_ns]), 2))

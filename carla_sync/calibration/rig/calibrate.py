@@ -198,7 +198,10 @@ def _vehicle(
     """Calibrates the LiDAR against the vehicle. It uses no recorded poses, as converting them to
     the LiDAR's frame needs the very mount that is being calibrated."""
     if lidar.frame_id == part.frame_id:
-        raise BadInputError(f"The clouds of {lidar} are in the vehicle's frame already.")
+        raise BadInputError(
+            f"The clouds of {lidar} are in the vehicle's frame already, so the LiDAR has no mount "
+            "to calibrate."
+        )
     reader = SweepReader(frames, lidar, deskewing)
     chosen = spread(list(range(len(frames))), _ROAD_SWEEPS)
     sweeps = [reader.load(frames[index].captures[lidar.name]) for index in chosen]

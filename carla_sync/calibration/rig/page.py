@@ -24,7 +24,8 @@ _CHANGES = ("Sensor", "Kind", "Outcome", "Rotated, °", "±", "Moved, cm", "±",
 _POSE = "x, m", "y, m", "z, m", "Roll, °", "Pitch, °", "Yaw, °"
 _PICTURES = {
     "vehicle": "The road should lie on the orange line.",
-    "camera": "The LiDAR's points are coloured by depth, and should stay inside their outlines.",
+    "camera": "The LiDAR's points are coloured by depth, and should stay inside the outlines "
+    "of the objects that they hit.",
     "lidar": "From above, 50 m across. This LiDAR is orange, and should lie on the grey reference.",
     "imu": "The IMU's crosses should lie on the LiDAR's dots.",
     "radar": "The targets that stand still should lie on the orange line.",

@@ -50,7 +50,9 @@ class JointCalibration:
                 self._parts[_member(part, part.calibration)] = part
             else:
                 has = f"the LiDAR's frame, {lidar_frame}" if part.frame_id else "no frame"
-                _keep_off_tf(part, f"It has {has}, so tf cannot hold its transform; {_OWN_FRAME}.")
+                _keep_off_tf(
+                    part, f"This sensor has {has}, so tf cannot hold its transform; {_OWN_FRAME}."
+                )
 
     def placed_camera(self, part: RigPart) -> Member | None:
         """Returns a camera's estimate in the joint solution, or None unless the part is a camera
@@ -98,8 +100,8 @@ class JointCalibration:
         for part, other in product(self._without_result, self._parts.values()):
             if part.frame_id == other.frame_id and other.fits_on_tf and other.outcome != "kept":
                 sentence = (
-                    f"It has the same tf frame as {other.name}, so that sensor's new transform "
-                    "moves it too."
+                    f"This sensor has the same tf frame as {other.name}, so that sensor's new "
+                    "transform moves this one too."
                 )
                 part.warnings.append(Note("shared-frame", sentence))
 
@@ -151,9 +153,9 @@ class JointCalibration:
         )
         if link.kind == "view":
             sentence = (
-                f"The overlap of its images with those of {first.name} gives a transform that is "
-                f"{apart} from the one found through the LiDAR, so the overlap is not used; check "
-                "both cameras' intrinsics."
+                f"The overlap of this camera's images with those of {first.name} gives a transform "
+                f"that is {apart} from the one found through the LiDAR, so the overlap is not "
+                "used; check both cameras' intrinsics."
             )
             self._parts[second].warnings.append(Note("views-disagree", sentence))
         elif second is self._poses:

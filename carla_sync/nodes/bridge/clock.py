@@ -117,4 +117,6 @@ class ClockPublisher:
 
     def _log_clock_left_to_other(self) -> None:
         ours = f" This run's time is on {self._own.topic_name}." if self._own else ""
-        self._node.get_logger().info(f"Another node publishes {CLOCK}, so this one does not.{ours}")
+        self._node.get_logger().info(
+            f"Another node publishes {CLOCK}, so this node does not.{ours}"
+        )

@@ -48,9 +48,11 @@ class Lockstep:
     def __init__(self, node: BaseNode, check: Callable[[], None]) -> None:
         self._node, self._check = node, check
         names = node.declare_names(
-            "wait_for", "Topics on which the simulation waits for a message after each frame."
+            "wait_for",
+            "Output topics of your own nodes. After each frame, the run waits for a message on "
+            "each.",
         )
-        description = "Seconds to wait for a user's node to answer. 0 is no limit."
+        description = "Seconds to wait for each message on a wait_for topic. 0 is no limit."
         self.timeout_s = node.declare("wait_timeout_s", 60.0, description) or math.inf
         self._awaited = [_AwaitedTopic(node, name) for name in dict.fromkeys(names)]
         self._tf: Publisher | None = None
@@ -194,7 +196,10 @@ class _AwaitedTopic:
         if self._takes_aligned and sync:
             self._sync, self._synchroniser = sync, sync.synchroniser()
             self.lead = sync.reference
-            log.info(f"{self.topic} must answer each complete frame.")
+            log.info(
+                f"The run waits for a message on {self.topic} after each complete synchronised "
+                "frame."
+            )
             return
         if not self._inputs:
             log.warning(f"The node that publishes {self.topic} subscribes to no sensor.")
@@ -202,7 +207,7 @@ class _AwaitedTopic:
             self._inputs or planned,
             key=lambda t: (t.name != reference, not _shows_scene(t), t.rate_hz or math.inf),
         ).name
-        log.info(f"{self.topic} must answer each message of {self.lead}.")
+        log.info(f"The run waits for a message on {self.topic} after each message of {self.lead}.")
 
     def note(self, topic: str, stamp_ns: int) -> None:
         if not self._sync:

@@ -34,15 +34,21 @@ from carla_sync.simulation.run_control import TickCommands
 # and its description.
 _RIG_KEYS: dict[str, tuple[str, Any, str]] = {
     "duration": ("scenario", 0.0, "Length of the run, in simulated seconds."),
-    "seed": ("scenario", 0, "The seed of the traffic and the noise."),
-    "ego": ("scenario", "", "The vehicle's name in topics and frames."),
+    "seed": ("scenario", 0, "Random seed for the traffic and the sensor noise."),
+    "ego": ("scenario", "", "The vehicle's name in topics and tf frames."),
     "map": ("scenario", "", "The map to load."),
-    "threshold_ms": ("sync", 0.0, "Largest timestamp difference within a frame, in ms."),
+    "threshold_ms": (
+        "sync",
+        0.0,
+        "Largest timestamp difference within a synchronised frame, in ms.",
+    ),
     "compression": ("recording", "", "How the bag is compressed: zstd or none."),
     "split_size_mb": ("recording", 0.0, "Size in MB at which a new bag file starts."),
     "split_duration_s": ("recording", 0.0, "Seconds after which a new bag file starts."),
 }
-_WEATHER = "A preset, or values such as {cloudiness: 80}. It can be set while running."
+_WEATHER = (
+    "A CARLA weather preset, or values such as {cloudiness: 80}. It can be set while running."
+)
 _SPEED = (
     "Limit on the real-time factor, or max. With auto, it is 1 while the bridge runs alone or a "
     "user's node subscribes to a sensor, and max otherwise. It can be set while running."
@@ -57,7 +63,9 @@ class BridgeNode(BaseNode):
 
     def __init__(self, stop: threading.Event) -> None:
         super().__init__("bridge", stop)
-        source = self.declare("rig", "default", "A rig file, a shipped rig or a metadata.json.")
+        source = self.declare(
+            "rig", "default", "A rig file, a shipped rig's name, or a recording's metadata.json."
+        )
         self.rig = self._declare_rig(source)
         require_installed(topic.type for topic in plan_topics(self.rig))
         host = self.declare("host", "localhost", "The CARLA server's host name or address.")

@@ -50,7 +50,9 @@ class RunPublisher:
     def __init__(self, node: BaseNode, filter_timeout_s: float) -> None:
         self._node, self._filter_timeout_s = node, filter_timeout_s
         self._expected = node.declare_names(
-            "followers", "The nodes to wait for: sync, recorder. By default those that are running."
+            "followers",
+            "The nodes that must receive every message: sync, recorder or both. By default those "
+            "that are running.",
         )
         if unknown := set(self._expected) - set(FOLLOWERS):
             raise BadInputError(f"Bad followers {min(unknown)!r}; use sync, recorder or both.")
@@ -124,7 +126,9 @@ class RunPublisher:
             self.followers = {n: one for n, one in self.followers.items() if one.has_publisher()}
         self._start.publish(RunStart(plan=self._plan, followers=list(self.followers)))
         if not self.followers:
-            self._node.get_logger().info("No sync node or recorder takes part, so none is awaited.")
+            self._node.get_logger().info(
+                "No sync node or recorder is running, so the simulation does not wait for one."
+            )
             return
         self._wait(self._unsubscribed, _START_TIMEOUT_S, self.check)
         states = {name: one.latest for name, one in self.followers.items() if one.latest}
@@ -214,7 +218,7 @@ class RunPublisher:
         for state in filter(None, (one.latest for one in self.followers.values())):
             if (received_ns := state.stamps_ns.get(topic, sent_ns)) != sent_ns:
                 raise CarlaSyncError(
-                    f"The filter that publishes {topic} changed a stamp from {sent_ns} to "
+                    f"Your filter node that publishes {topic} changed a stamp from {sent_ns} to "
                     f"{received_ns} ns; have it copy the header of its input."
                 )
 
@@ -321,6 +325,7 @@ def warn_of_lossy_subscribers(node: BaseNode, planned: Iterable[PlannedTopic]) -
         for reader in node.get_subscriptions_info_by_topic(relative(topic.name)):
             if reader.qos_profile.reliability == ReliabilityPolicy.BEST_EFFORT:
                 node.get_logger().warning(
-                    f"{reader.node_name} takes {topic.name} best-effort, and may miss messages of "
-                    "this size; give its subscription reliable QoS, such as a plain depth of 10."
+                    f"{reader.node_name} subscribes to {topic.name} with best-effort QoS, and may "
+                    "miss messages this large; give its subscription reliable QoS, as "
+                    "`create_subscription(..., 10)` does."
                 )

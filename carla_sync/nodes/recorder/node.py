@@ -31,7 +31,7 @@ class RecorderNode(BaseNode):
         dated = f"recordings/{datetime.now():%Y-%m-%d_%H-%M-%S}"
         self._folder = expand_home(self.declare("output", dated, "A new folder for the bag."))
         self._duration_s = self.declare("duration", 0.0, "Seconds to record. 0 is no limit.")
-        storage = self.declare("storage", "mcap", "How the bag is written.", choices=[*STORAGES])
+        storage = self.declare("storage", "mcap", "The bag's storage format.", choices=[*STORAGES])
         self._open_storage = STORAGES[storage]
         self._settings = declare_recording_parameters(self)
         self._pauses = Pauses()

@@ -243,7 +243,9 @@ class LiveDrive(Source):
                 "and that the driver is running."
             )
         if not selection.plan.reference:
-            report = report.failed("No image or point cloud came, so there are no frames.")
+            report = report.failed(
+                "No image or point cloud came, so nothing could be synchronised."
+            )
         return report
 
     def _take(self) -> bool:

@@ -136,7 +136,7 @@ class SyncNode(BaseNode):
         self._filter.register_frame_callback(partial(self._publish, sync))
         self._diagnostics.watch(sync, self._filter.synchroniser, rates_hz)
         others = ", ".join(sync.others) or "nothing"
-        self.get_logger().info(f"Matching {others} to {sync.reference}.")
+        self.get_logger().info(f"Synchronising {others} to {sync.reference}.")
 
     def _note(self, arrival: Arrival, received_ns: int | None) -> None:
         assert self._sync and arrival.stamp_ns is not None

@@ -59,8 +59,8 @@ def find_vehicle(client: Any, scenario: Scenario, timeout_s: float, stop: thread
                 return roles[scenario.role_name]
     if roles is None:
         raise CarlaSyncError(
-            f"Nothing ticked the CARLA world for {timeout_s:g} s; start the client that "
-            "you want to follow, or set scenario.timing to fixed."
+            f"Nothing ticked the CARLA world for {timeout_s:g} s; start the other CARLA client, "
+            "whose vehicle you want to record, or set scenario.timing to fixed."
         )
     raise CarlaSyncError(
         f"No vehicle took the role name {scenario.role_name} within {timeout_s:g} s "
@@ -93,8 +93,8 @@ class Spawner:
         needs_hero = self._is_large and self._connection.traits.tiles_large_maps
         if needs_hero and not any(role in scenario.role_name for role in _HERO_ROLES):
             raise BadInputError(
-                f"A large map loads no ground for a vehicle named {scenario.role_name}; put hero "
-                "in scenario.role_name."
+                "On a large map, CARLA loads no ground under a vehicle with the role name "
+                f"{scenario.role_name}; put hero in scenario.role_name."
             )
         blueprint.set_attribute("role_name", scenario.role_name)
         marker = self._library.find("sensor.other.gnss")

@@ -90,7 +90,9 @@ class CarlaConnection:
                 if alive or not needs_server:
                     step()
             except RuntimeError as error:
-                log.warning("Could not restore the CARLA server in full: %s", error)
+                log.warning(
+                    "Could not undo all of this run's changes to the CARLA server: %s", error
+                )
                 alive = alive and self._server_answers()
 
     def _server_answers(self) -> bool:
@@ -100,7 +102,10 @@ class CarlaConnection:
         if self.ticker.is_ticking:
             # It holds a lock that stopping the traffic manager and applying settings would wait on
             # for ever. The server may be well: the traffic manager's thread can miss its cue.
-            log.warning("A tick never ended, so the CARLA server was not restored; restart it.")
+            log.warning(
+                "A tick never ended, so the CARLA server was not restored to its earlier state; "
+                "restart it."
+            )
             return False
         self.client.set_timeout(_PING_TIMEOUT_S)
         try:
@@ -110,7 +115,8 @@ class CarlaConnection:
                 "The CARLA server does not answer. The other client may be loading its next map, "
                 "which also removes our sensors."
                 if self.is_following
-                else "The CARLA server does not answer, so it was not restored; restart it."
+                else "The CARLA server does not answer, so it was not restored to its earlier "
+                "state; restart it."
             )
             return False
         self.client.set_timeout(CLEANUP_TIMEOUT_S)

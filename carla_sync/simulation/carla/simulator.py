@@ -99,8 +99,9 @@ class CarlaSimulator:
             town = world.get_map()
             if settings.is_large(town):
                 log.warning(
-                    "CARLA lists few of a large map's parked cars, or none, and the rest get no "
-                    "box. Those that a client spawns, as the leaderboard does, all get one."
+                    "CARLA lists few of a large map's parked cars, or none, so the rest get no "
+                    "ground-truth box. Cars that a client spawns, as the leaderboard does, all get "
+                    "one."
                 )
             origin, probe = (town.transform_to_geolocation(api.Location(y=y_m)) for y_m in (0, 100))
             parked = conversions.map_objects(world, api, connection.release)

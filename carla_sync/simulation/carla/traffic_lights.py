@@ -66,7 +66,8 @@ class LightReader:
         if not boxes and not self._has_warned:
             self._has_warned = True
             log.warning(
-                "CARLA gives no heads for traffic light %d (%s). Such lights are not recorded.",
+                "CARLA gives no bounding boxes for the signal heads of traffic light %d (%s). Such "
+                "lights are not recorded.",
                 light.id,
                 cause,
             )

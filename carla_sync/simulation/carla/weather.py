@@ -42,7 +42,7 @@ def apply(world: Any, weather: Any) -> None:
             if in_force(world) == _values(weather):
                 return
             time.sleep(_POLL_S)
-    log.warning("The CARLA server did not take the rig's weather; 0.10 has fixed daylight.")
+    log.warning("The CARLA server did not apply the rig's weather; CARLA 0.10 has fixed daylight.")
 
 
 def in_force(world: Any) -> dict[str, float] | None:

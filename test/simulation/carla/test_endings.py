@@ -202,7 +202,7 @@ def test_a_server_that_dies_leaves_a_closed_bag(serve, collect, tmp_path, releas
     assert (run.code, run.bag.sidecar["status"]) == (1, "failed")
     assert "CARLA" in run.error
     assert "was not restored" in run.stderr
-    assert "Could not restore" not in run.stderr
+    assert "Could not undo" not in run.stderr
     assert len(run.bag["lidar"]) >= 2
 
 

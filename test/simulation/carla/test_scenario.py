@@ -153,7 +153,7 @@ def test_a_seed_repeats_the_population(serve, collect):
 def test_the_sidecar_gives_no_weather_where_the_server_has_it_disabled(serve, collect):
     run = collect(serve("0.10.0"), sensor("imu"), weather="HardRainNight", autopilot=False)
     assert run.complete().sidecar["weather"] is None
-    assert "did not take the rig's weather" in run.stderr
+    assert "did not apply the rig's weather" in run.stderr
 
 
 def test_weather_that_the_client_lacks_is_refused_before_the_map_is_loaded(serve, collect):

@@ -67,4 +67,4 @@ def test_a_large_maps_light_is_placed_when_it_wakes_and_one_with_no_heads_is_nam
     assert [len(message.detections) for message in messages] == [0, 0, 2, 2, 2, 2]
     position = messages[-1].detections[0].bbox.center.position
     assert (position.x, -position.y) == pytest.approx(own.pose[:2], abs=1e-3)
-    assert run.stderr.count("CARLA gives no heads for traffic light") == 1
+    assert run.stderr.count("no bounding boxes for the signal heads of traffic light") == 1
