@@ -112,7 +112,8 @@ class Frame:
 
     @cached_property
     def sweep(self) -> Sweep:
-        """Returns the LiDAR's valid points, de-skewed if there are point times and poses."""
+        """Returns the LiDAR's valid points, de-skewed if the cloud has per-point times and the
+        vehicle's poses are known."""
         source = self._source
         return source.sweeps.load(self._frame.captures[source.lidar.name])
 
@@ -248,7 +249,8 @@ class Frame:
 
     @property
     def _source(self) -> Source:
-        """Looks up the source each time, since a large campaign closes runs that are not in use."""
+        """Returns the open bag or folder that this frame belongs to. It is not cached, because a
+        dataset of many bags closes those that are not in use."""
         return self._dataset._source(self._path)
 
     @property

@@ -20,7 +20,8 @@ from carla_sync.maps.vector_map import VectorMap
 
 
 class Source:
-    """Creates each reader on first use, so that missing data fails only the calls that need it."""
+    """Holds one open bag or folder, with its projector, ground truth and map. Each of those is
+    created on first use, so that missing data fails only the calls that need it."""
 
     def __init__(self, frames: AlignedFrames, options: ProjectionOptions) -> None:
         self.frames, self.options = frames, options
@@ -69,7 +70,8 @@ class Source:
 
     @cached_property
     def sweeps_with_poses(self) -> SweepReader:
-        """Returns a sweep reader that checks the poses even if nothing needs de-skewing."""
+        """Returns a reader of the LiDAR's sweeps that also checks the vehicle's poses against them,
+        even if no sweep needs de-skewing."""
         return SweepReader(self.frames, self.lidar, self.options.deskewing, uses_poses=True)
 
     @cached_property

@@ -18,8 +18,8 @@ class Arrivals:
     are numbered in the order in which they are stored."""
 
     def __init__(self, receive_ns: Times, stamps_ns: Times, series: Times) -> None:
-        """Takes each message's receive time, header stamp (zero if it has no header) and series
-        number."""
+        """Takes each message's receive time, its header stamp (zero if it has no header), and in
+        `series` a number for the recorder whose files hold it."""
         self._receive_ns, self._stamps_ns = receive_ns, stamps_ns
         # Only the series that hold this topic count here, and they are numbered from zero.
         self._series_numbers, self._series = np.unique(series, return_inverse=True)
@@ -74,9 +74,10 @@ class Arrivals:
     def _is_one_message(
         self, known: list[int], number: int, is_distinctive: bool, half_period_ns: int
     ) -> bool:
-        """Says whether message `number` is another recording of the messages in `known`. Equal
-        bytes are not enough, because a publisher that sets no stamps may send the same bytes many
-        times. Content is distinctive if no series has it twice."""
+        """Says whether message `number` and the messages in `known`, which have the same bytes, are
+        one published message that several recorders stored. Equal bytes are not enough, because a
+        publisher that sets no stamps may repeat itself. `is_distinctive` says that no single
+        recorder stored these bytes twice."""
         if self._series[number] in self._series[known]:
             return False
         apart_ns = int(self._receive_ns[number]) - int(self._receive_ns[known[0]])

@@ -191,7 +191,8 @@ class Bag:
         self._list_topics(listing)
 
     def _blocks_for(self, window: Window, listing: BagFiles) -> Sequence[Sequence[Block]] | None:
-        """Returns the blocks to read in each file, or None if all must be read."""
+        """Returns the chunks or row ranges of each bag file that a time window needs, or None if
+        everything must be read."""
         indexes = []
         for part, path in enumerate(listing.paths):
             try:
@@ -218,8 +219,9 @@ class Bag:
         return chosen
 
     def _source_of(self, stored: TopicMetadata) -> Source:
-        """Returns the Source for a stored connection, and creates it on first use. If a topic has a
-        second message type, that becomes a separate topic with the type in its name."""
+        """Returns the `Source` that links a connection in a bag file to its topic, and creates it
+        on first use. If a topic has a second message type, that becomes a separate topic with the
+        type in its name."""
         if stored not in self._sources:
             translation = self._translator.of(stored)
             connection = translation.connection

@@ -77,8 +77,8 @@ class BagFiles:
 
     @cached_property
     def _reused_names(self) -> set[str]:
-        """Returns the name patterns that several recordings share, because their split files differ
-        only in the date."""
+        """Returns the file name patterns that belong to more than one recording. That shows when
+        two files differ only in the date in their names, and have the same split number."""
         counts = Counter(split_of(path.name) for path in self.paths)
         return {series for (series, _), count in counts.items() if count > 1 and "*" in series}
 
@@ -214,7 +214,8 @@ class OpenParts:
         self._most_open = 1 + _SPARE_OPEN_FILES
 
     def expect_concurrent_files(self, count: int) -> None:
-        """Keeps enough files open to read this many in turn."""
+        """Raises the limit on open files, so that `count` files that were recorded at the same time
+        can be read alternately without being reopened."""
         self._most_open = min(max(count, 1) + _SPARE_OPEN_FILES, _MOST_OPEN_FILES)
         for storage in self._open.values():
             storage.cache_bytes = _CACHE_BYTES // self._most_open

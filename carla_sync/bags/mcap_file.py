@@ -211,9 +211,9 @@ class McapFile(ChunkedFile):
         return messages
 
     def _take_messages(self, messages: list[Any], chunk: int, first: int, end: int) -> int:
-        """Appends to `messages` the complete message at the offset `first`, and some that follow it
-        directly, and returns the offset at which they end. This loop is most of the time that
-        opening a bag takes."""
+        """Parses a run of consecutive message records from the offset `first`, appends their fields
+        to `messages`, and returns the offset after the last. Opening a bag spends most of its time
+        in this loop."""
         if chunk == IN_PLACE:
             data, base = self._read_at(first, min(_PIECE_BYTES, end - first)), first
         else:

@@ -58,7 +58,8 @@ class TopicLayout:
 
 
 class Source(NamedTuple):
-    """Links one stored connection to the topic that its messages belong to."""
+    """Links one connection in a bag file, such as an MCAP channel, to the topic under which its
+    messages are listed."""
 
     number: int
     stored: TopicMetadata
@@ -66,7 +67,8 @@ class Source(NamedTuple):
     layout: TopicLayout
 
     def message(self, stored: bytes | memoryview) -> bytes | memoryview:
-        """Returns the bytes of a stored message as the rest of the program reads them."""
+        """Returns a stored message's bytes, decompressed, and converted to ROS 2 if it is from
+        Foxglove or the RealSense SDK."""
         data = expanded(stored, self.stored.encoding)
         return self.translation.convert(data) if self.translation.convert else data
 

@@ -60,7 +60,8 @@ class RealSense:
         self._depth_units_m: dict[str, float] = {}
 
     def translation(self, stored: TopicMetadata) -> tuple[str, str, Convert] | None:
-        """Returns the topic, the type and the conversion into CDR, or None for no change."""
+        """Returns the ROS 2 topic and type for one of the SDK's topics, and a function that
+        converts its messages to CDR. Returns None if the topic needs no conversion."""
         type_name = ros2_name(stored.type)
         if stored.encoding not in ("cdr", "ros1"):
             return None

@@ -123,9 +123,9 @@ class Ros1File(ChunkedFile):
                 self.valid_bytes = at
 
     def _take_messages(self, messages: list[Any], chunk: int, first: int, end: int) -> int:
-        """Appends to `messages` some complete messages, starting at the offset `first`, and returns
-        the offset at which they end. This is several times as fast as parsing each record's
-        fields."""
+        """Parses a run of consecutive message records from the offset `first`, appends their fields
+        to `messages`, and returns the offset after the last. This is several times as fast as the
+        general record parser."""
         if chunk == IN_PLACE:
             data, base = self._read_at(first, min(_PIECE_BYTES, end - first)), first
         else:

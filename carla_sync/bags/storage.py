@@ -203,7 +203,8 @@ class ChunkedFile(Storage):
 
     @abstractmethod
     def _walk_file(self) -> Iterator[list[Any]]:
-        """Yields all the file's messages, in lists of the form that `Batch.of` takes."""
+        """Yields all the file's messages in batches. Each is a flat list with seven values for each
+        message, as `Batch.of` takes."""
 
     @abstractmethod
     def _walk_block(self, block: Block) -> Iterator[list[Any]]: ...

@@ -23,7 +23,8 @@ class Translation(NamedTuple):
 
 
 class Translator:
-    """Chooses the translation for each connection of one bag."""
+    """Chooses how each topic of one bag is converted to ROS 2, if Foxglove or the RealSense SDK
+    wrote it."""
 
     def __init__(self) -> None:
         self._realsense = RealSense()

@@ -19,8 +19,8 @@ CAMERA_LIDAR_KINDS = (Kind.IMAGE, Kind.CLOUD, Kind.PACKETS, Kind.VIDEO)
 
 
 class Window(NamedTuple):
-    """Holds the time range that --start and --end ask for. It is counted from the first message
-    of the topic that sets the frames, and that topic is chosen only after the bag is opened."""
+    """Holds the time range that --start and --end ask for. It counts from the first message of the
+    reference topic, which is chosen only after the bag is opened."""
 
     start_ns: int
     end_ns: int | None

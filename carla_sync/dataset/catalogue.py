@@ -180,8 +180,8 @@ class Catalogue:
         return [stream for stream in self.streams.values() if stream.kind in kinds]
 
     def describe(self, name: str, topic: Topic, encoding: str | None = None) -> Stream:
-        """Describes a topic from its first message that decodes. Raises DecodeError if none of the
-        first few does."""
+        """Returns a `Stream` with a topic's role, `frame_id` and encoding, read from its first
+        message that decodes. Raises DecodeError if none of the first few does."""
         has_decoder = topic.kind is Kind.VIDEO or topic.type == VELODYNE_SCAN
         if topic.kind not in (*SENSOR_KINDS, Kind.BOXES) and not (
             has_decoder and topic.name in self._encoded

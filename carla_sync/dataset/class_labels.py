@@ -1,4 +1,5 @@
-"""Finds class ids, also where the ros-bridge interface gives colours or CARLA's own tags."""
+"""Converts labels to class ids, including the palette colours and raw CARLA tags that ros-bridge's
+topics carry."""
 
 from collections.abc import Mapping
 from functools import cached_property
@@ -47,8 +48,9 @@ class ClassLabels:
         return ids[rows] if is_palette else None
 
     def tag_names_in(self, sweep: Sweep, tags: Array) -> tuple[str, ...]:
-        """Names a semantic LiDAR's tags. CARLA renumbered them in 0.9.14, so without a sidecar the
-        right numbering is the one by which the lowest points are on the ground."""
+        """Returns the class names of a semantic LiDAR's tags, indexed by tag. CARLA renumbered its
+        tags in 0.9.14, so if the bag has no metadata.json, the numbering is chosen that labels most
+        of the lowest points as ground."""
         if self._rows:
             return tuple(row.name for row in self._rows)
         heights_m = sweep.xyz[:, 2]

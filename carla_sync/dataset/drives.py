@@ -87,9 +87,9 @@ class Drives:
     def _join_by_paths(self, share: float) -> None:
         """Merges the drives whose paths overlap, the most similar first.
 
-        In a small town every run meets some other, so merging them all would leave no validation
-        set. A drive therefore stops growing at the training share, unless its runs mostly repeat
-        each other.
+        In a small town every path overlaps some other, so merging them all would leave no
+        validation set. A merge is therefore refused if the group would exceed the fraction of the
+        data that is meant for training, unless its paths are nearly the same.
         """
         shares, firsts = self._overlap.shares, self._firsts
         pairs = np.argwhere(np.triu((shares >= SOME_SHARE) | self._overlap.start_together, 1))

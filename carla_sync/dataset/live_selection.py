@@ -44,7 +44,7 @@ class ExternalTopics:
         self._sync_nodes: set[tuple[str, str]] = set()
 
     def among(self, names: Collection[str]) -> list[str]:
-        """Returns those of the topics that come from other nodes than ours."""
+        """Returns the topics among `names` that are not published by carla_sync's own nodes."""
         frames = [name for name in names if name.endswith(topics.FRAMES)]
         spaces = {"", *(name.removesuffix(topics.FRAMES) for name in frames)}
         aligned = tuple(f"{space}/sync/" for space in spaces)
@@ -81,8 +81,8 @@ class Selection:
     once it has a publisher, and synchronised once it has sent a message."""
 
     def __init__(self, request: LiveRequest, has_header: Callable[[str], bool | None]) -> None:
-        """Starts with no topics. `has_header` says whether a message type has a header, and returns
-        None for a type that is not installed."""
+        """Prepares to take topics through `add`. `has_header` says whether a message type has a
+        header, and returns None for a type that is not installed."""
         self._request, self._has_header = request, has_header
         # This holds every topic that has had a publisher.
         self.streams: dict[str, Stream] = {}
@@ -249,8 +249,8 @@ class Selection:
 
     def _reference(self) -> str | None:
         """Chooses the topic that the others are synchronised to, or None if there is none yet. A
-        LiDAR replaces a camera, but among equals the first is kept, so that the recording can go
-        on."""
+        LiDAR that appears later replaces a camera, but a second sensor of the same kind does not
+        replace the first."""
         if named := self._request.reference:
             return next((topic for topic in self._matched if self._is_named(topic, [named])), None)
         if not self._matched:

@@ -127,9 +127,10 @@ class Matches:
         return {name: np.concatenate(messages) for name, messages in parts.items()}
 
     def _separate_clocks(self, stretches: list[dict[str, Times]]) -> None:
-        """Leaves a stream out of each stretch in which its clock differs from the reference's, and
-        refuses it if they never agree. Stamps of different clocks can overlap, and would pair
-        wrongly."""
+        """Leaves out a topic's messages wherever its clock differs from the reference topic's,
+        since stamps of different clocks can coincide and would pair the wrong messages. Each of
+        `stretches` is a part of the bag between clock jumps. Raises BadInputError if the clocks
+        agree in none of them."""
         reference, refused = self.reference, {}
         for line in self.others:
             if (
@@ -255,8 +256,9 @@ class Matches:
     def _least_threshold_ns(
         self, required: Sequence[Timeline], shifts_ns: Mapping[Timeline, int]
     ) -> int | None:
-        """Returns the smallest threshold that completes a frame once these shifts are added to the
-        topics' times, or None if no threshold does."""
+        """Returns the smallest synchronisation threshold at which some frame has a message of every
+        required topic, once these shifts are added to the topics' times. Returns None if no
+        threshold is enough."""
         reference, found = self.reference, []
         for stretch in self._stretches:
             if all(len(stretch[line.name]) for line in (reference, *required)):

@@ -38,7 +38,8 @@ _CAN_SET_FRAMES = (Kind.IMAGE, Kind.CLOUD)
 
 
 class Usage(NamedTuple):
-    """Says which sensors a job uses besides the reference, unless the user lists the topics."""
+    """Says which sensors a command synchronises with the reference topic by default, when the user
+    lists no topics."""
 
     # The job picks among the sensors of these roles, and tells `AlignedFrames.use_only`.
     candidates: Collection[Role] = ()
@@ -305,8 +306,8 @@ def _reference(
 def _usable(
     catalogue: Catalogue, name: str, chosen: Sequence[Stream] = (), of_kind: Kind | None = None
 ) -> Stream:
-    """Finds the stream that a name means, and prefers one that is already chosen. A topic that
-    cannot be synchronised is refused with the reason."""
+    """Returns the stream that a user's name refers to, preferring one in `chosen`. Raises
+    BadInputError if its topic cannot be synchronised, as when it is empty or is no sensor's."""
     bag = catalogue.bag
     if topic := bag.topics.get(name, bag.topics.get(f"/{name}")):
         kind = catalogue.streams[topic.name].kind if len(topic) else topic.kind

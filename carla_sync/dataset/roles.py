@@ -59,7 +59,8 @@ def stream_of_message(topic: str, payload: Payload, encoding: str | None = None)
 
 
 def examined(topic: str, payload: Payload, encoding: str | None) -> tuple[Stream, Array | None]:
-    """Describes a topic by one message, and also gives that message's pixels or points."""
+    """Returns a `Stream` that describes a topic from one of its messages, and that message's pixels
+    or points, if it has any."""
     stream = stream_of_type(topic, payload.type)
     if stream.kind is Kind.IMAGE:
         image = decode_image(payload, encoding)

@@ -1,4 +1,5 @@
-"""Chooses one scale for all of a sensor's values, for datasets with less range than the sensor."""
+"""Chooses one scale for all of a sensor's values, where an export format has less range than the
+sensor, as for 16-bit images that are saved in 8 bits."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import suppress
@@ -56,8 +57,9 @@ _Scale = TypeVar("_Scale")
 
 
 class Scales:
-    """Finds and caches the scale of each sensor of a dataset. `later` returns the sources that are
-    still to come, and is called only if a scale depends on their values."""
+    """Finds and caches how each sensor's pixel values or LiDAR intensities are scaled in an export.
+    One scale must suit all the bags, so `later` returns those that are still to be exported. It is
+    called only if a scale depends on their values."""
 
     def __init__(self, later: Callable[[], Iterable[AlignedFrames]]) -> None:
         self._later = later
@@ -97,9 +99,9 @@ def _sensor_of(frames: AlignedFrames, stream: Stream) -> Hashable:
 
 
 def _image_scale(stream: Stream, images: Iterable[Array]) -> ImageScale:
-    """Finds a stream's scale by reading all its images, unless they are 8-bit. Colour keeps its
-    black level, and so its hues. Grey is stretched, since a thermal camera uses little of its
-    range."""
+    """Chooses how to scale a camera's images to 8 bits, by reading them all unless they are 8-bit
+    already. For colour, 0 stays 0, so that hues do not change. Grey is stretched from its lowest
+    value to its highest, since a thermal camera uses little of its range."""
     low, high, is_colour = np.inf, -np.inf, False
     for image in images:
         if image.dtype == np.uint8:

@@ -124,8 +124,9 @@ def held_out(count: int, share: float) -> int:
 
 
 def _cut(frames: AlignedFrames, share: float) -> FrameSides:
-    """Splits a single bag. Its end is for validation, and the frames that are neither just before
-    that nor on the same path are for training."""
+    """Splits a single bag's frames into training and validation. The last `share` of them are for
+    validation. The earlier ones are for training, except those just before the validation frames or
+    on the same stretch of road."""
     stamps_ns = [time_ns_of(frame.captures[frames.reference]) for frame in frames]
     times_ns = np.array(
         [i * _USUAL_PERIOD_NS if ns is None else ns for i, ns in enumerate(stamps_ns)]

@@ -42,7 +42,8 @@ CAMERA_ROLES = (Role.COLOUR, Role.DEPTH, Role.LABELS, Role.INSTANCES, Role.EVENT
 
 
 class Origin(str, Enum):
-    """Says why an image or cloud topic is not a sensor's main stream."""
+    """Says what an image or cloud topic is if it is not a sensor's own output, such as a compressed
+    copy, a merged cloud or a map."""
 
     # The same measurements in another form: compressed, rectified, filtered or transformed.
     COPY = "copy"
@@ -70,9 +71,9 @@ _ASKED_FOR = {
 
 @dataclass(frozen=True)
 class Stream:
-    """Describes a topic of a bag, or its files in a folder. What the source does not say is left
-    empty. If the frame or the intrinsics change, these are the first, and each capture has its
-    own."""
+    """Describes one sensor's data: a topic of a bag, or its files in a folder. Unknown fields are
+    left empty. If the `frame_id` or the intrinsics change during the recording, this holds the
+    first values, and each `Capture` holds its own."""
 
     name: str
     kind: Kind
@@ -161,8 +162,9 @@ def find_stream(streams: Iterable[Stream], wanted: str, kind: Kind | None = None
 
 
 def candidates(streams: Iterable[Stream], role: Role) -> list[Stream]:
-    """Lists the streams that a job may take for a role when the user names none. These are the
-    main streams, or else what was made from them, such as a depth camera's cloud for a LiDAR."""
+    """Lists the streams that can serve in a role, such as LiDAR, when the user names none. These
+    are the sensors' own outputs, or if there are none, derived streams such as a depth camera's
+    cloud."""
     found = [s for s in streams if s.role is role and s.origin not in NO_SENSOR]
     main = [stream for stream in found if stream.origin is None]
     if len(main) > 1:  # the user has to choose, and may well want the cloud that has them all

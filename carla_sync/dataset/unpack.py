@@ -84,7 +84,7 @@ class _Deskewer:
         self._lock = threading.Lock()
 
     def apply(self, index: int, stream: str, points: Array) -> Array:
-        """De-skews one frame's cloud, and keeps its points in order. It is safe on any thread."""
+        """De-skews one frame's cloud, and keeps its points in order. It is thread-safe."""
         if stream not in self._readers:
             return points
         capture = replace(self._frames[index].captures[stream], load=lambda: points)

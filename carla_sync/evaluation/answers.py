@@ -176,9 +176,9 @@ class Answers:
         return known & set(self.detections.frame_ids)
 
     def _reference(self, wanted: str | None) -> Topic:
-        """Returns the topic whose messages are the frames. In 2D that is the ground truth, which
-        has one message per image. In 3D it is the sensor whose frame_id and stamps the detections
-        carry."""
+        """Returns the topic whose timestamps define the frames to score. In 2D that is the ground
+        truth, which has one message per image. In 3D it is the sensor whose frame_id and stamps the
+        detections carry."""
         catalogue, topics = self.catalogue, self.catalogue.bag.topics
         sensors = catalogue.of_kind(Kind.CLOUD) + catalogue.of_kind(Kind.IMAGE)
         if wanted is not None:

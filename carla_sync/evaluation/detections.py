@@ -71,7 +71,8 @@ class DetectionScores(Result):
 
 
 class _Tally(NamedTuple):
-    """Holds one frame's number of objects, and each detection's class, score and hits."""
+    """Holds one frame's number of ground-truth objects, and for each detection its class, its score
+    and whether it matched an object at each threshold."""
 
     frame: AskedFrame
     object_count: int
@@ -87,7 +88,8 @@ def evaluate_detections(
     matching: Matching | None = None,
     on_progress: Progress = lambda _: None,
 ) -> tuple[DetectionScores, list[Note]]:
-    """Scores the detections into an empty folder, and returns the scores and any warnings."""
+    """Scores a detector's recorded messages against the ground truth, writes the results to an
+    empty folder, and returns the scores and any warnings."""
     if source.is_dir():
         require_finished(source)
     if is_unpacked_folder(source):

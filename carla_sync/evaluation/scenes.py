@@ -52,7 +52,8 @@ class Labels(NamedTuple):
         return Labels(*(column[chosen] for column in self))
 
     def leaving_out(self, chosen: Array, reason: str) -> "Labels":
-        """Returns a copy with the chosen boxes left out. Any earlier reason is kept."""
+        """Returns a copy in which the boxes in the mask `chosen` are marked as not to be scored,
+        for this reason. A box that was already marked keeps its first reason."""
         return self._replace(reasons=np.where(chosen & (self.reasons == ""), reason, self.reasons))
 
 
@@ -115,7 +116,8 @@ class Scenes:
         return self._tree.mount(self._level_frame, self._tree.ego, time_ns)
 
     def lidar_points(self, time_ns: int) -> Iterator[tuple[Array, Array]]:
-        """Returns the LiDAR's pose in the level frame and its points, if the bag has a LiDAR."""
+        """Yields each LiDAR's pose and points at this time. The pose is in the frame in which boxes
+        are compared."""
         return (self._cloud(lidar, time_ns)[1:] for lidar in self._lidars)
 
     def image(self, frame: AskedFrame) -> Array | None:
@@ -205,7 +207,8 @@ class Scenes:
         return self._frames.capture(sensor.name, number)
 
     def _cloud(self, sensor: Stream, time_ns: int) -> tuple[int, Array, Array]:
-        """Returns the nearest cloud's time, its sensor's pose in the level frame and its points."""
+        """Returns the time of a sensor's cloud that is nearest to `time_ns`, the sensor's pose in
+        the frame in which boxes are compared, and the cloud's points."""
         if sensor.name not in self._sweeps:
             stream = self._frames.streams[sensor.name]
             self._sweeps[sensor.name] = SweepReader(self._frames, stream, Deskewing())
@@ -215,8 +218,9 @@ class Scenes:
         return sweep_ns, self._level_from(reader.frame_id, sensor.topic, sweep_ns), sweep.xyz
 
     def _seen_without_clouds(self, objects: list[Any], time_ns: int) -> Array:
-        """Says which objects were visible, from the recorded point counts or else the 2D boxes. If
-        the bag has neither, every object counts."""
+        """Says which objects were visible, for a bag with no LiDAR clouds to count points in. It
+        uses the point counts in the ground truth, or else the 2D boxes. If the bag has neither,
+        every object counts as visible."""
         counts = [figures_of(box).get(LIDAR_POINTS, (np.nan,))[0] for box in objects]
         if not np.isnan(counts).any():
             return np.array(counts) > 0

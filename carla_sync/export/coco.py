@@ -173,8 +173,9 @@ def instance_mask(instances: Array, object_id: int, edges: Sequence[int]) -> Arr
 
 
 def _without_tags(instances: Array) -> Array:
-    """Strips the class tag from ids that belong to no box, so that a rider and the cycle become one
-    instance. All other pixels become 0."""
+    """Returns an instance image with only the instances that match no ground-truth box, and 0
+    elsewhere. Their class tag is stripped from the id, so that a rider and the bicycle become one
+    instance."""
     return np.where(instances >= FIRST_SCENERY_ID, instances & 0xFFFF, 0)
 
 

@@ -185,9 +185,9 @@ class BagExport:
         return np.where(self.frames.matched[stream] == NO_MATCH, np.inf, abs(own - reference))
 
     def is_nearest(self, stream: str) -> Array:
-        """Returns a mask of the frames that are nearest in time to their message of this stream. A
-        slow sensor's message can be in several frames, and only one of them is marked. LiDARs that
-        share a topic are judged separately."""
+        """Returns a mask with one synchronised frame for each message of this stream: the frame
+        that is nearest to it in time. A slow sensor's message can be in several frames, but must be
+        exported only once. LiDARs that share a topic are judged separately."""
         frames = self.frames
         numbers, nearest_first = frames.matched[stream], self.gaps_ns(stream).argsort(kind="stable")
         references = (frames.capture(frames.reference, n) for n in frames.matched[frames.reference])
@@ -222,7 +222,8 @@ class BagExport:
 
     @contextmanager
     def leaving_out_failures(self, messages: Mapping[str, int], subject: str) -> Iterator[None]:
-        """Leaves these messages out, and carries on, if the block finds bad data or no pose."""
+        """Catches NoPose or BadInputError from the `with` block, and counts these messages as left
+        out, so that the export can carry on."""
         try:
             yield
         except NoPose as error:

@@ -140,8 +140,8 @@ class _Limits:
 
 
 class _CountingLoader(yaml.SafeLoader):
-    """Stops parsing YAML as soon as it has too many values, since half a million take ten
-    seconds."""
+    """Loads YAML, and raises an error as soon as the document has too many values. Checking
+    afterwards would be slow, since half a million values take ten seconds to parse."""
 
     def __init__(self, stream: bytes) -> None:
         super().__init__(stream)

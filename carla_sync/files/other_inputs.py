@@ -1,4 +1,5 @@
-"""Recognises what a user gave to a command that takes something else, and says what to do."""
+"""Recognises an input of the wrong kind, such as a KITTI folder that is given in place of a bag,
+and says what to do with it."""
 
 import re
 from contextlib import suppress

@@ -138,7 +138,8 @@ def plot(draw: Callable[[], "Figure"], caption: str) -> Html:
 
 
 def plot_label(name: str) -> str:
-    """Shortens a name for a plot, where text between dollar signs would be read as mathematics."""
+    """Returns a name as a Matplotlib label: shortened, and with dollar signs escaped so that they
+    do not start mathematics."""
     text = printable(name)
     if len(text) > _MAX_LABEL_LENGTH:
         text = f"…{text[-_MAX_LABEL_LENGTH:]}"

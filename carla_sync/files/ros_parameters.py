@@ -54,8 +54,9 @@ class _Section(NamedTuple):
 def read_parameter_file(
     path: Path, namespace: str, nodes: Collection[str], arguments: Collection[str]
 ) -> FileValues:
-    """Gives what the file sets for these nodes. A launch argument may be in the section of any of
-    them, and a section that names a node overrides one with a wildcard."""
+    """Reads the values that a ROS parameter file sets for these nodes and launch arguments. A
+    launch argument may be in any of the nodes' sections, and a section that names a node overrides
+    one with a wildcard."""
     document = read_document(path)
     try:
         return _select(list(_sections(document.content, ())), namespace, nodes, arguments)

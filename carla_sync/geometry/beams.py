@@ -1,4 +1,5 @@
-"""Moves a LiDAR's points as an error in their beams' elevation or range would."""
+"""Adds offsets to the elevation and range of LiDAR points, to simulate or correct errors in a
+LiDAR's beams."""
 
 import numpy as np
 
@@ -6,7 +7,8 @@ from carla_sync.geometry.transforms import Array
 
 
 def beam_axes(xyz: Array) -> tuple[Array, Array, Array]:
-    """Gives each point's range, and the unit vectors along which its range and elevation grow."""
+    """Returns each point's range, and two N x 3 unit vectors: the directions in which the point
+    moves as its range grows, and as its elevation grows."""
     range_m = np.linalg.norm(xyz, axis=1)
     outwards = xyz / range_m.clip(1e-6)[:, None]
     x, y, z = outwards.T

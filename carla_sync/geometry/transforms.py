@@ -38,7 +38,8 @@ def transform_points(a_from_b: Array, points_b: Array) -> Array:
 
 
 def take_points(points: Array, indices: Array) -> Array:
-    """Gives `points[indices]` with each coordinate contiguous, as `transform_points` does."""
+    """Returns `points[indices]` in column-major order, so that x, y and z are each contiguous in
+    memory, as in the result of `transform_points`."""
     return np.array([coordinate.take(indices) for coordinate in points.T]).T
 
 

@@ -70,7 +70,8 @@ class ClockComparison:
         return np.concatenate(gaps)
 
     def late_cameras(self, threshold_ns: int) -> Iterator[Finding]:
-        """Reports the cameras that are stamped so early or late that most frames lack them."""
+        """Reports the cameras whose stamps are so early or late that most messages of the reference
+        topic have no image within the threshold."""
         for sensor in self.sensors[1:]:
             if sensor.topic.kind not in (Kind.IMAGE, Kind.VIDEO):
                 continue
@@ -105,9 +106,9 @@ class ClockComparison:
         return math.ceil(round(max(reaches_ns) / 1e6, 2)) if reaches_ns else None
 
     def _slip(self, sensor: TopicTiming) -> tuple[Times, Times] | None:
-        """Returns the gaps between a sensor's stamps and the reference's if they change steadily,
-        or else None. That is the only sign of drift where stamps and receive times come from one
-        clock."""
+        """Returns the gaps between a sensor's stamps and the nearest stamps of the sensor that it
+        is compared with, if the gaps grow or shrink steadily, or else None. This finds drift that a
+        comparison with receive times misses, as when the driver stamps messages on arrival."""
         anchor = self.anchor.longest
         if sensor is self.anchor or _is_drift(clocks.drift(sensor.longest, anchor)):
             return None
@@ -115,7 +116,8 @@ class ClockComparison:
         return gaps if gaps and _is_drift(clocks.fit_drift(*gaps), _MAX_SLIP_PPB) else None
 
     def _trusted(self) -> list[TopicTiming]:
-        """Returns the sensors on the recorder's clock, or else the largest group that agrees."""
+        """Returns the sensors whose clock is taken to be right: those that agree with the
+        recorder's clock, or if there are none, the largest group that agree with each other."""
         if near := [s for s in self.sensors if abs(self.leads_ns[s.name]) <= SAME_CLOCK_NS]:
             return near
         groups = [

@@ -165,7 +165,8 @@ def _has_whole_sweeps(catalogue: Catalogue, stream: Stream) -> bool:
 
 
 def _subsample(values: Array) -> Array:
-    """Returns a few thousand of the values. The stride is odd, so that it crosses the channels."""
+    """Returns a few thousand evenly spaced values. The stride is odd, since an even one could keep
+    hitting the same few LiDAR channels."""
     return values[:: len(values) // 4000 | 1]
 
 

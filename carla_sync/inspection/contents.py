@@ -77,8 +77,9 @@ def _path(inspection: Inspection, road_lines_m: Sequence[Array]) -> Iterator[Htm
 
 
 def _path_from_poses(inspection: Inspection) -> tuple[Array, Array, str] | None:
-    """Returns the vehicle's stamps, its N x 2 positions, and a phrase that names their source. Only
-    the reference topic is synchronised, so another sensor's wrong clock cannot hide the path."""
+    """Returns the vehicle's stamps, its N x 2 positions, and a phrase that names their source. It
+    synchronises no other sensor with the reference topic, so the path is drawn even if one has a
+    wrong clock."""
     catalogue, topic = inspection.catalogue, inspection.report.reference
     with suppress(CarlaSyncError):  # the findings say why
         if topic:

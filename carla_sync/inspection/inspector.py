@@ -135,8 +135,9 @@ class Inspection:
 def _reference_first(
     catalogue: Catalogue, matching: Matching, sensors: Sequence[TopicTiming]
 ) -> list[TopicTiming]:
-    """Sorts the sensors with the reference first. If several could be the reference, it takes the
-    first of them, because a report is still useful."""
+    """Sorts the sensors so that the reference topic, which the others are synchronised to, comes
+    first. If several could be the reference, it takes the first rather than raise an error, so that
+    the user still gets a report."""
     chosen = catalogue.sidecar.sync.reference if catalogue.sidecar else None
     if matching.reference is not None:
         chosen = find_stream(catalogue.streams.values(), matching.reference).topic

@@ -21,7 +21,8 @@ from carla_sync.messages.kinds import Kind
 def sensor_findings(
     catalogue: Catalogue, matching: Matching, projection: ProjectionOptions
 ) -> list[Finding]:
-    """Checks each sensor, whether or not its stamps pair with those of the others."""
+    """Runs the checks of each camera and LiDAR, and returns their findings. A sensor is checked
+    even if it cannot be synchronised with the others."""
     streams = catalogue.of_kind(Kind.IMAGE, Kind.CLOUD)
     streams = [stream for stream in streams if stream.topic not in catalogue.undecodable]
     named = [matching.reference or "", *matching.topics, *projection.cameras]

@@ -25,7 +25,8 @@ class TextTable(NamedTuple):
 
 
 def headline(report: BagReport) -> Note:
-    """Returns the report's first line, which suggests a threshold only if that gains frames."""
+    """Returns the report's first line, with the number of messages and the duration. It also
+    suggests a larger synchronisation threshold if that would pair more messages."""
     text = f"{counted(report.messages, 'message')} over {report.duration_s:,.1f} s of log time."
     if not report.needs_threshold or not (threshold_ms := report.suggested_threshold_ms):
         return Note("headline", text)
@@ -47,7 +48,8 @@ def all_clear(report: BagReport) -> str:
 
 
 def mount_rows(report: BagReport) -> Iterator[tuple[str, str, str, str]]:
-    """Yields each checked camera's state, that state in words, its topic and the reason."""
+    """Yields a table row for each camera whose calibration against the LiDAR was checked: the
+    result's code, the result in words, the camera's topic and the reason."""
     words = {ALIGNED: "checked and good", UNKNOWN: "could not be checked"}
     for camera, mount in report.mounts.items():
         if mount == NOT_CHECKED:

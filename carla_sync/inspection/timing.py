@@ -151,8 +151,9 @@ def _first_after_pauses(catalogue: Catalogue, receive_ns: Times) -> Iterator[int
 
 
 def _known_missing(catalogue: Catalogue, topic: Topic) -> int:
-    """Returns the losses that a simulated run counted itself. They cannot be inferred from gaps,
-    because a sensor's rate need not divide the tick rate."""
+    """Returns the number of a topic's messages that the recording's metadata.json shows to be lost.
+    Gaps in the stamps cannot show this, because a sensor whose period is not a whole number of
+    simulator ticks has uneven gaps anyway."""
     account = catalogue.sidecar.topics.get(topic.name) if catalogue.sidecar else None
     if account is None:
         return 0

@@ -95,7 +95,8 @@ class ImageStatistics(ValueStatistics):
     def __init__(
         self, catalogue: Catalogue, stream: Stream, report: TopicReport, encoding: str | None
     ) -> None:
-        """Takes an `encoding` to use instead of the one that the images declare."""
+        """Prepares to measure one camera. `encoding`, if given, replaces the one that the images
+        declare."""
         super().__init__(catalogue, stream, report)
         self._encoding = encoding
 

@@ -98,7 +98,8 @@ def read_road_lines(text: str, centre_m: Array, reach_m: float) -> dict[str, lis
 
 @contextmanager
 def _reading(text: str) -> Iterator[Element]:
-    """Parses the text, and turns whatever is found wrong with it into one kind of error."""
+    """Yields the root element of OpenDRIVE text, and turns any error from parsing it, or from the
+    `with` block's use of it, into a BadInputError."""
     try:
         yield ElementTree.fromstring(text)
     except (ElementTree.ParseError, ValueError, shapely.errors.GEOSException) as error:
@@ -121,8 +122,9 @@ def joined_lines(lines: Sequence[Array]) -> Shape:
 
 
 def road_features(drivable: Shape, junctions: Shape) -> list[Feature]:
-    """Gives the drivable area, and the same area cut into junctions and the roads between them.
-    Those overlap a little, so that a trainer that joins them finds no cracks."""
+    """Returns the `drivable_area` polygons, and the same area cut into `road_segment` polygons for
+    the junctions and the roads between them. The segments overlap a little, so that code that
+    unites them finds no gaps."""
     return [
         *features_of("drivable_area", drivable),
         *features_of("road_segment", drivable & _grown(junctions, 2 * _SEAM_M), JUNCTION),
@@ -139,9 +141,9 @@ def _lanes_of(roads: Iterable[Road], types: set[str]) -> Iterator[tuple[_LaneKey
 
 
 def _type_of(road: Road, section: Section, lane: int) -> str:
-    """Returns a lane's type, taking an untyped lane between paved ones as `restricted`. CARLA's
-    towns give no type to such a closed lane. In a junction it may also be an island, so it stays
-    untyped."""
+    """Returns a lane's OpenDRIVE type. A lane of type `none` between paved lanes becomes
+    `restricted`, because CARLA's towns mark closed lanes that way. In a junction such a lane may be
+    a traffic island, so it stays `none`."""
     own = section.type_of(lane)
     if own == "none" and not road.is_in_junction:
         typed = [other for other in section.lanes if other and section.type_of(other) != "none"]

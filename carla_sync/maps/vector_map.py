@@ -107,9 +107,9 @@ class VectorMap:
         return VectorMap(lanes, features, self.digest)
 
     def masks(self, range_m: float, pixels_per_m: float) -> Array:
-        """Draws MASK_CLASSES around the origin as 6 x N x N booleans, whose columns run along x
-        and rows against y. An area has the cells whose centres it holds; a line is one cell wide.
-        """
+        """Draws MASK_CLASSES around the origin as 6 x N x N booleans, whose columns run along x and
+        rows against y. A cell belongs to an area if its centre is inside that area, and lines are
+        one cell wide."""
         if not (range_m > 0 and 1 <= 2 * range_m * pixels_per_m < np.inf):
             raise BadInputError("Give the masks a positive range and number of pixels per metre.")
         cells = round(2 * range_m * pixels_per_m)
@@ -151,8 +151,8 @@ def features_of(layer: str, shape: Shape, kind: str = "") -> list[Feature]:
 
 
 def _filled(rings: Iterable[Array], cells: int) -> Array:
-    """Finds the cells whose centres the rings wind around. OpenCV's fillPoly also takes those on
-    the outline, which would widen every road by a cell."""
+    """Returns a mask of the grid cells whose centres lie inside these polygon outlines. OpenCV's
+    fillPoly also fills the cells on the outline, which would widen every road by a cell."""
     edges = np.vstack([np.hstack([ring[:-1], ring[1:]]) for ring in rings])
     first, end = np.ceil(np.sort(edges[:, 1::2], axis=1)).clip(0, cells).astype(int).T
     counts = end - first

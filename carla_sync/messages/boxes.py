@@ -1,8 +1,8 @@
 """Encodes and decodes the ground-truth boxes of objects and of traffic light heads.
 
 vision_msgs has no field for a velocity, a point count, a visibility or being parked. The first
-result of a detection is its class, with score 1; each further one, with score 0, names such a
-figure and holds it in its position.
+result of a detection is its class, with score 1; each further result, with score 0, has the name of
+one such value as its class_id, and the value in its pose's position.
 """
 
 from collections.abc import Iterable, Sequence
@@ -32,7 +32,8 @@ class Box3D(NamedTuple):
 
 
 class LightHead(NamedTuple):
-    """Describes one housing of lamps. A traffic light has one or more, which all show its state."""
+    """Describes one signal head of a traffic light, which is the housing with the red, yellow and
+    green lamps. A traffic light has one or more heads, which all show the same state."""
 
     light_id: int
     number: int

@@ -82,7 +82,8 @@ def ego_marker(centre: Placement, size_m: Sequence[float]) -> Marker:
 
 
 def light_markers(heads: Iterable[LightHead]) -> Iterator[Marker]:
-    """Gives each head of a traffic light a cube in the colour of its state."""
+    """Yields a cube marker for each signal head of a traffic light, in the colour that the light
+    shows."""
     for number, head in enumerate(heads):
         colour = box_colour(head.state)
         yield Marker("traffic_lights", number, CUBE, head.centre, head.size_m, colour)

@@ -38,8 +38,8 @@ def encode_statuses(stamp_ns: int, frame_id: str, statuses: Iterable[Status]) ->
 
 
 def encode_frame(frame: MatchedFrame, reference: str) -> bytes:
-    """Encodes a matched frame as a DiagnosticArray that lists each topic's stamp, with the
-    reference first."""
+    """Encodes one set of synchronised messages as a DiagnosticArray that lists each topic's stamp,
+    with the reference topic first."""
     stamps_ns = {reference: frame.reference_stamp_ns, **frame.stamps_ns}
     level, verdict = (OK, "complete") if frame.complete else (WARN, "incomplete")
     return encode_statuses(

@@ -28,7 +28,7 @@ EGO_FRAME = "ego_vehicle"
 class Ego(NamedTuple):
     """Builds the topic and frame names of one simulated vehicle, whose name is also its frame.
 
-    With the map's name, it gives those of the sensors that are fixed in the world.
+    `Ego("map")` builds the names for sensors that are fixed in the world.
     """
 
     name: str = EGO_FRAME

@@ -116,8 +116,8 @@ class VideoDecoder:
         return Payload(cdr.IMAGE, "cdr", data)
 
     def _find(self, number: int) -> None:
-        """Decodes an image, restarting at a key frame unless the decoder is already on its way
-        there."""
+        """Decodes the image with this index into the cache. It restarts at the key frame before
+        that image, unless decoding can simply continue from the last packet."""
         if number not in self._frames:
             is_ahead = number >= max(self._start, self._next - 2 * _MOST_DELAY)
             earlier = range(number, self._next if is_ahead else self.first_key - 1, -1)

@@ -97,7 +97,7 @@ class Units:
 
 
 class _Bits:
-    """Reads a unit bit by bit. Past its end, every number is zero."""
+    """Reads a NAL unit bit by bit. Reading past its end gives zeros."""
 
     def __init__(self, data: bytes) -> None:
         self._bits, self._at = "".join(f"{byte:08b}" for byte in _unescaped(data)), 0

@@ -62,7 +62,8 @@ class BeamOffsets(NamedTuple):
 
 
 def read_beam_offsets(catalogue: Catalogue, paths: Sequence[Path]) -> dict[str, BeamOffsets]:
-    """Reads the files, keyed by the topic of the LiDAR that each names, or of the only one."""
+    """Reads the files that `calibrate beams` wrote, and returns their offsets by LiDAR topic. A
+    file that names no LiDAR is for the bag's only one."""
     found: dict[str, BeamOffsets] = {}
     for path in paths:
         content, lidars = read_document(path).content, catalogue.of_role(Role.LIDAR)

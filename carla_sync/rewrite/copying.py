@@ -215,8 +215,8 @@ class _Copy:
         return data
 
     def _log_shift_ns(self, topic: Topic) -> int:
-        """Returns the offset for a topic's receive times, which is 0 unless they copy its
-        stamps."""
+        """Returns the offset to add to a topic's receive times. If they equal its header stamps, as
+        in a converted dataset, that is the stamps' own offset, and otherwise it is 0."""
         is_copied = np.array_equal(topic.receive_ns, topic.timing.stamps_ns)
         return self._offsets_ns.get(topic.name, 0) if is_copied else 0
 
@@ -270,8 +270,8 @@ class _Copy:
 
 
 def _by_topic(catalogue: Catalogue, offsets_ns: Mapping[str, int]) -> dict[str, int]:
-    """Resolves the offsets to topics. A camera's offset also applies to its camera_info and boxes,
-    if they share its clock."""
+    """Returns the time offsets keyed by topic, given offsets keyed by the names that the user
+    typed. A camera's offset also applies to its camera_info and boxes, if they share its clock."""
     known, given, alike = catalogue.bag.topics, {}, dict[str, int]()
     for name, offset_ns in offsets_ns.items():
         exact = [topic for topic in (name, f"/{name}") if topic in known]

@@ -37,7 +37,8 @@ class Mount(NamedTuple):
 
 
 def read_mounts(path: Path, catalogue: Catalogue, frames: Collection[str]) -> list[Mount]:
-    """Reads a file's one pose, or one per camera from KITTI's. `frames` are those on tf."""
+    """Reads the sensor poses in an extrinsics file: one pose, or for a KITTI calibration file one
+    for each camera. `frames` are the bag's tf frames."""
     keys = read_content(path)
     cameras = sorted({stream.frame_id for stream in catalogue.of_role(Role.COLOUR)})
     named = [{"camera_frame": frame} for frame in cameras if KITTI_RIG in keys]

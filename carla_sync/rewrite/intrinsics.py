@@ -38,8 +38,9 @@ class NewIntrinsics(NamedTuple):
 
 
 def info_sources(catalogue: Catalogue, camera: Stream) -> list[tuple[str, str | None]]:
-    """Returns the topics and frames of a camera's camera_info. An uncalibrated camera gets the
-    conventional topic, whether or not it exists, and None to mean any frame."""
+    """Returns the topic and `frame_id` of each source of a camera's camera_info. If it has no
+    calibrated one, the result is the usual camera_info topic for its images, even if the bag lacks
+    that topic, with None for any `frame_id`."""
     history = catalogue.cameras.get(camera.topic)
     if history and history.sources:
         return list(history.sources)
@@ -52,7 +53,8 @@ def info_sources(catalogue: Catalogue, camera: Stream) -> list[tuple[str, str | 
 def read_new_intrinsics(
     catalogue: Catalogue, paths: Sequence[Path]
 ) -> dict[tuple[str, str | None], NewIntrinsics]:
-    """Reads the files, keyed by the topic and frame of the messages that each replaces."""
+    """Reads intrinsics files, and returns them keyed by the topic and `frame_id` of the camera_info
+    messages that each replaces."""
     lenses: dict[tuple[str, str | None], NewIntrinsics] = {}
     sizes = {}
     for camera in catalogue.of_kind(Kind.IMAGE) if paths else ():
@@ -115,7 +117,8 @@ def _for_a_rig(path: Path, sizes: dict[Stream, Size]) -> list[NewIntrinsics]:
 
 
 def _with_stereo(lens: NewIntrinsics) -> NewIntrinsics:
-    """Keeps the recorded stereo rotation and baseline, which a single camera's file lacks."""
+    """Returns the new intrinsics with the stereo rotation and baseline of the recorded camera_info,
+    which a file from calibrating a single camera lacks."""
     old, new = lens.camera.intrinsics, lens.intrinsics
     if old is None or new.baseline_m.any() or not np.array_equal(new.r, np.eye(3)):
         return lens

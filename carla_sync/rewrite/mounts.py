@@ -114,7 +114,8 @@ def _changes_of_kits(
 
 
 def _repeats_vehicle(mount: Mount, mounts: Sequence[Mount]) -> bool:
-    """Says whether a sensor's file only repeats the vehicle's, as they share one frame."""
+    """Says whether a sensor's extrinsics file gives the same transform between the same two frames
+    as the vehicle's file, as happens when an IMU uses the vehicle's frame."""
     return not mount.is_vehicle and any(
         other.is_vehicle
         and (other.moved, other.fixed) == (mount.moved, mount.fixed)
@@ -194,9 +195,9 @@ class _Rig:
                         moves[frame] = moves[mount.moved]
 
         def move_of(frame: str) -> Array:
-            """Returns the transform by which the correction moves a tf frame. A frame above just
-            one placed frame, such as a sensor's housing, moves with it, and others with their
-            parent."""
+            """Returns the transform by which the correction moves a tf frame. An ancestor of
+            exactly one calibrated frame, such as a sensor's housing, moves with that frame. Any
+            other frame moves with its parent."""
             if frame in moves:
                 return moves[frame]
             below = [anchor for anchor in moves if frame in self._chain(anchor)]
@@ -233,8 +234,9 @@ class _Rig:
 def _require_in_force(
     mounts: Sequence[Mount], static: Sequence[StaticTransform], links: Links, changes: LinkChanges
 ) -> None:
-    """Checks that each file's transform holds throughout the bag. It would not if another link
-    between its frames changed, or had two publishers."""
+    """Raises BadInputError unless each file's transform would hold throughout the rewritten bag. It
+    would not if another link between its two frames changed during the bag, or had two
+    publishers."""
     new = changes.changed | changes.added
     kept = [link for link in static if (link.parent, link.child) not in new]
     recorded = {(link.parent, link.child) for link in kept}

@@ -45,7 +45,8 @@ def class_colours(sidecar: Sidecar | None) -> Array:
 
 
 def readable_bgr(pixels: Array, role: Role, classes: Array) -> Array:
-    """Makes a new 8-bit picture of any image. `classes` are the `class_colours`."""
+    """Converts a colour, grey, depth or label image to a new 8-bit BGR picture for display.
+    `classes` holds the colour of each class id."""
     if pixels.ndim == 2 and role is Role.LABELS:
         return coloured(pixels.astype(np.uint8), classes[:, ::-1])
     if pixels.ndim == 2 and role is Role.DEPTH and pixels.dtype != np.uint8:

@@ -27,7 +27,8 @@ _FRACTION_BITS = 4
 
 
 class Composer:
-    """Draws a source's snapshots in their order. The picture's width and height are even."""
+    """Draws each frame of a bag or folder as one picture for a video. Frames must be given in
+    order. The picture's width and height are even, as H.264 needs."""
 
     def __init__(self, source: Snapshots) -> None:
         self._source, self._classes = source, colours.class_colours(source.frames.sidecar)

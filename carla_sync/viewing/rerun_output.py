@@ -1,4 +1,4 @@
-"""Sends a source to a Rerun file, or to a viewer of its own."""
+"""Writes a bag or a folder to a Rerun file, or opens a Rerun viewer and streams it there."""
 
 import os
 import subprocess
@@ -49,8 +49,9 @@ def save_for_rerun(source: Snapshots, path: Path, on_progress: Progress = lambda
 def rerun_viewer(
     sources: Iterator[Snapshots], on_progress: Progress = lambda _: None
 ) -> Iterator[None]:
-    """Opens a viewer and streams each source to it in turn, as one recording in which later frames
-    replace earlier ones of their time. The block ends when the window is closed."""
+    """Opens a Rerun viewer, and streams each of `sources` to it in turn. They share one Rerun
+    recording, so a later source's frame replaces an earlier source's frame of the same time. The
+    `with` block ends when the window is closed."""
     sources = chain([next(sources)], sources)  # bad input should not open a window
     program = os.environ.get("RERUN_CLI_PATH") or Path(rerun_cli.__file__).with_name("rerun")
     # Only a settings file turns Rerun's analytics off. A temporary one leaves the user's own

@@ -82,7 +82,8 @@ class Snapshot:
 
 
 class Snapshots:
-    """Reads one frame at a time. It shows what it can of a source, and notes what it cannot."""
+    """Reads the images, clouds and boxes of a bag or folder for display, one synchronised frame at
+    a time. Data that cannot be shown is left out with a warning."""
 
     def __init__(
         self, frames: AlignedFrames, options: ProjectionOptions, *, with_points: bool | None = False
@@ -172,7 +173,8 @@ class Snapshots:
             raise BadInputError(f"No image or cloud can be shown. {causes}".strip())
 
     def leave_out(self, name: str, error: Exception) -> None:
-        """Counts a frame in which something could not be shown."""
+        """Counts one more frame in which the sensor or data called `name` could not be shown, and
+        keeps the first such error for the warning."""
         self._failures[name] += 1
         sentence = error.sentence if isinstance(error, BadInputError) else f"The cause: {error}."
         self._causes.setdefault(name, sentence)
@@ -291,8 +293,9 @@ class Snapshots:
 def _outlines(
     snapshot: Snapshot, view: View, time_ns: int, seen: Mapping[int, Box2D] | None
 ) -> Iterator[Outline]:
-    """Projects the boxes at an image's time. If the source says which objects the image shows,
-    the others are left out. Of the traffic lights, it takes the one that governs the vehicle."""
+    """Yields the edges of the 3D boxes, moved to an image's time and projected into it. If `seen`
+    is given, only those objects are drawn. Of the traffic lights, only the one that governs the
+    vehicle is drawn."""
     if not snapshot.boxes or snapshot.world_from_ego is None:
         return
     boxes, lens = snapshot.boxes.at(time_ns), view.lens

@@ -24,7 +24,8 @@ _COMMON_WORDS = {"camera", "info", "image", "raw", "compressed"}
 
 
 class _Source(NamedTuple):
-    """Holds the calibrated camera_info messages of one topic that name the same frame."""
+    """Holds the camera_info messages of one topic that have the same `frame_id`, without those of
+    an uncalibrated camera."""
 
     topic: Topic
     frame_id: str
@@ -89,8 +90,8 @@ class CameraInfos:
         )
 
     def _candidates(self, images: Topic, frame_id: str, size: tuple[int, int]) -> list[_Source]:
-        """Returns the camera_info sources that best fit an image topic. They are ranked by image
-        size, then by sharing its namespace, then by frame, and then by name."""
+        """Returns the camera_info topics that best fit an image topic. They are ranked by image
+        size, then by sharing its namespace, then by `frame_id`, and then by name."""
         words = _words(images.name)
         claimed = {frame for other in self._images for frame in other.frame_ids} - {frame_id, ""}
         ranks = {}
@@ -112,7 +113,8 @@ class CameraInfos:
 
 
 def _sources(bag: Bag, topic: Topic) -> list[_Source]:
-    """Groups a topic's calibrated messages by frame, and decodes each distinct one only once."""
+    """Groups the messages of a camera_info topic by `frame_id`, leaving out uncalibrated ones. Each
+    distinct message is decoded only once."""
     by_frame: dict[str, _Source] = {}
     known: dict[bytes, tuple[_Source, int] | None] = {}
     for number, payload in enumerate(bag.messages(topic.name)):
@@ -132,9 +134,9 @@ def _sources(bag: Bag, topic: Topic) -> list[_Source]:
 
 
 def _models(source: _Source, first_size: tuple[int, int]) -> list[Intrinsics]:
-    """Returns the intrinsics of each distinct message. The first image's size shows whether binning
-    and ROI are already applied. It says nothing about a later camera_info whose size, binning or
-    ROI differs from the first's."""
+    """Returns the intrinsics of each distinct camera_info message. The size of the camera's first
+    image shows whether binning and ROI are already applied, but only for messages with the same
+    size, binning and ROI as the first message."""
     first, *later = source.messages
     models = [Intrinsics.of_message(first, first_size)]
     models += [
@@ -172,8 +174,8 @@ def _places_in_time(source: _Source, images: Topic) -> Times:
 
 
 def _nearness(image_topic: str, info_topic: str) -> int:
-    """Returns 2 if a camera_info topic is below the image topic, 1 if beside it, and otherwise
-    0."""
+    """Returns 2 if a camera_info topic is nested under the image topic's name, 1 if both are in the
+    same namespace, and otherwise 0."""
     base, folder = _VIDEO.sub("", uncompressed(image_topic)), info_topic.rpartition("/")[0]
     return 2 if folder == base else int(folder == base.rpartition("/")[0])
 

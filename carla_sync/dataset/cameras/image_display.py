@@ -28,8 +28,9 @@ def coloured(levels: Array, palette: Array) -> Array:
 
 @cache
 def _class_colours() -> Array:
-    """Returns a 256 x 3 palette in which each colour is the least like all before it, so the low
-    ids differ most. Full saturation is left to the points that are drawn on top."""
+    """Returns a 256 x 3 palette for class ids. Each colour is as far as possible from all earlier
+    ones, so the low ids differ most. None is fully saturated, so that LiDAR points drawn on top
+    stay visible."""
     choices = (40 + 30 * np.indices((7, 7, 7)).reshape(3, -1).T).astype(np.uint8)
     looks = cv2.cvtColor(choices[None] / np.float32(255), cv2.COLOR_BGR2Lab)[0]
     chosen, distance = [], np.full(len(choices), np.inf)

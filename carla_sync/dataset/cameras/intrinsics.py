@@ -45,7 +45,8 @@ class Intrinsics:
     def of(
         size: tuple[int, int], k: ArrayLike, model: str, d: ArrayLike, r: ArrayLike, p: ArrayLike
     ) -> "Intrinsics":
-        """Fills in a matrix that was left unset, and gives the model its name in ROS."""
+        """Builds intrinsics from CameraInfo's fields. It derives a matrix that was left as zeros
+        from the others, and converts the distortion model's name to the one that ROS uses."""
         k, r, p = (np.array(matrix, float).reshape(3, -1) for matrix in (k, r, p))
         d = np.array(d, float).ravel()
         if not k[0, 0]:  # only the rectified image is described
@@ -80,9 +81,10 @@ class Intrinsics:
     def for_image(
         self, size: Size | None, roi: tuple[int, ...], binning: tuple[int, ...]
     ) -> "Intrinsics":
-        """Applies the binning and the region, unless the matrices already allow for them. The
-        image's `size` usually shows which, but drivers get that wrong too. So if the principal
-        point would be far off centre, and the other choice centres it, the other is taken."""
+        """Returns the intrinsics for an image of this `size`, with the binning and the region of
+        interest applied unless K and P already include them. The size usually shows whether they
+        do. If going by the size puts the principal point far off centre, and the opposite choice
+        centres it, the opposite is taken."""
         reduced = self.reduced(roi, binning)
         if size is None or size not in (self.size, reduced.size) or not all(size):
             return reduced
@@ -98,7 +100,8 @@ class Intrinsics:
         return usual
 
     def off_centre(self, matrix: Array) -> Array:
-        """Returns the offset of K's or P's principal point, as shares of the width and height."""
+        """Returns how far the principal point of K or P is from the image's centre, as fractions of
+        the width and height."""
         return matrix[:2, 2] / np.maximum(self.size, 1) - 0.5
 
     def reduced(self, roi: tuple[int, ...], binning: tuple[int, ...]) -> "Intrinsics":

@@ -16,7 +16,8 @@ from carla_sync.geometry.transforms import Array, rigid
 
 
 def camera_model_of(stream: Stream, rectified: bool | None = None) -> tuple[CameraModel, Array]:
-    """Returns a stream's camera model, and the transform from its optical frame to that camera.
+    """Returns a camera's model, and the transform from its images' `frame_id` to the coordinates
+    that the model projects from.
 
     As in ROS's image_geometry, the optical frame is the rectified one: P moves the camera along the
     baseline, and R rotates it back for a raw image.
@@ -87,7 +88,8 @@ def load_image_for(capture: Capture, lens: CameraModel) -> Array:
 
 
 def share_a_view(camera: Stream, other: Stream, tree: TransformBuffer, time_ns: int) -> bool:
-    """Says whether each pixel of one camera looks where the same pixel of the other does."""
+    """Says whether two cameras have the same pose and intrinsics, so that their images line up
+    pixel for pixel."""
     lenses = [s.intrinsics and s.intrinsics.as_yaml("") for s in (camera, other)]
     if lenses[0] and lenses[0] == lenses[1] and tree.connects(camera.frame_id, other.frame_id):
         with suppress(NoPose):

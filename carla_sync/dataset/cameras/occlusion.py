@@ -1,4 +1,5 @@
-"""Finds the points of a sweep that are hidden from a camera, which sees from another position."""
+"""Finds the LiDAR points that a camera cannot see. The two sensors are mounted apart, so the LiDAR
+sees some points that lie behind a nearer object for the camera."""
 
 import cv2
 import numpy as np

@@ -59,8 +59,9 @@ class View(NamedTuple):
     def through_motion(
         self, tree: TransformBuffer, lidar_frame: str, sweep_ns: int, exposure_ns: int
     ) -> "View":
-        """Adds the vehicle's motion between sweep and exposure to a view that so far has only the
-        extrinsics."""
+        """Returns a copy of this view whose `camera_from_lidar` also includes the vehicle's motion
+        between the sweep and the exposure. If the poses are missing, the copy's `uncompensated`
+        says why."""
         if tree.track and sweep_ns == exposure_ns:
             return self
         try:
@@ -99,9 +100,10 @@ class Projector:
         has_lidar: bool = True,
         uses_every_camera: bool = True,
     ) -> None:
-        """Chooses and checks the cameras. Without a LiDAR, the vehicle's frame stands in for one. A
-        caller that will use only some of the cameras passes `uses_every_camera=False`, and later
-        calls `require_usable` with its choice."""
+        """Chooses the cameras and checks their calibration. With `has_lidar=False`, camera poses
+        are given relative to the vehicle instead of a LiDAR. A caller that will use only some of
+        the cameras passes `uses_every_camera=False`, and later calls `require_usable` with its
+        choice."""
         self._options = options = options or ProjectionOptions()
         self._frames = frames
         if has_lidar:
@@ -163,14 +165,15 @@ class Projector:
             self.notes.append(Note("camera-left-out", f"{name} is left out: {cause}."))
 
     def require_usable(self, cameras: Sequence[str]) -> None:
-        """Raises BadInputError if the checks refuse any of these cameras."""
+        """Raises BadInputError if any of these cameras has a calibration problem that cannot be
+        corrected."""
         for camera in cameras:
             if camera in self._refusals:
                 raise self._refusals[camera]
 
     def lens(self, camera: str, capture: Capture | None = None) -> CameraModel:
-        """Returns the camera model of a capture, or else of the camera's first image. The same
-        object is returned for as long as the intrinsics stay the same."""
+        """Returns the camera model for one image, or without `capture` for the camera's first
+        image. The same object is returned for as long as the intrinsics stay the same."""
         return self._model(capture.stream if capture else self.cameras[camera])[0]
 
     def sweep(self, frame: AlignedFrame) -> Sweep:

@@ -111,7 +111,8 @@ def baseline_in_frame_m(
     tree: TransformBuffer,
     time_ns: int,
 ) -> Array:
-    """Returns the part of P's translation that the image's frame already includes.
+    """Returns how much of the stereo baseline in P is already in the tf pose of the image's
+    `frame_id`, so that it is not applied twice.
 
     By REP 104 a stereo pair shares the first camera's frame, but many drivers give the second its
     own, and leave the baseline in P too. `first_cameras` are the frames of the cameras whose P has

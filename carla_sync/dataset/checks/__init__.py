@@ -1,1 +1,2 @@
-"""Holds the checks that `inspect` reports and that every job applies to the streams it uses."""
+"""Holds the checks of sensor data. `inspect` reports them all, and every other command applies them
+to the sensors that it uses."""

@@ -30,7 +30,8 @@ _FITTING_CONTRAST = 1.6
 
 
 def camera_info(camera: Sensor) -> Iterator[Finding]:
-    """Refuses a camera_info that is ambiguous, describes no camera, or is for another size."""
+    """Reports an error if a camera's camera_info is ambiguous, has invalid intrinsics, or is for
+    another image size."""
     stream, frames = camera.stream, camera.frames
     if not stream.intrinsics and not stream.camera_info_conflict:
         return
@@ -100,7 +101,8 @@ def _is_far_off(across: float, down: float) -> bool:
 
 
 def focal_length(camera: Sensor) -> Iterator[Finding]:
-    """Refuses a focal length that is not in pixels, or came from mixing degrees and radians."""
+    """Reports an error if the focal length gives an implausible field of view, as when it is in
+    millimetres, or was computed with degrees in place of radians."""
     info = camera.stream.intrinsics
     if not info or not info.k[0, 0] > 0 or camera.trusts("focal-length"):
         return
@@ -114,8 +116,9 @@ def focal_length(camera: Sensor) -> Iterator[Finding]:
 
 
 def optical_axes(camera: Sensor) -> Iterator[Finding]:
-    """Detects a camera frame that has x forward, so that it is rotated to the optical frame. A
-    frame whose z points up is either such a frame, or that of a camera that really looks up."""
+    """Checks that a camera's `frame_id` is an optical frame, with z forward. If z points up, either
+    the frame has x forward and is marked to be rotated, or the camera really looks up. Projecting a
+    few LiDAR sweeps shows which."""
     stream, lidar = camera.stream, camera.lidar
     if lidar is None:
         return
@@ -189,8 +192,9 @@ def _has_x_forward(camera: Sensor, lidar: Sensor) -> bool | None:
 
 
 def _contrasts(seen: InView, pixels: Array) -> Array:
-    """Returns the total difference in colour between neighbouring points, and their number: first
-    where the depth steps between them, and then where it does not."""
+    """Measures how well projected LiDAR points line up with an image. Returns two rows, each with
+    the summed colour difference between neighbouring points and the number of such pairs: first for
+    pairs across a jump in depth, and then for the other pairs."""
     from scipy.spatial import cKDTree
 
     if len(seen.indices) < 2 * _LEAST_STEPS:

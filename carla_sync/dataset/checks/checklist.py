@@ -33,8 +33,8 @@ CHECKS: dict[Check, Use] = {
 
 
 def run_checks(sensor: Sensor, *uses: Use) -> list[Finding]:
-    """Runs the checks that apply to these uses of a sensor, and returns their findings. A check
-    that has already run is not repeated."""
+    """Runs the checks that a sensor needs for the given `uses`, such as de-skewing, and returns
+    their findings. A check that has already run is not repeated."""
     checks = [check for check, use in CHECKS.items() if use in uses]
     for check in checks:
         if check not in sensor.findings:
@@ -43,8 +43,8 @@ def run_checks(sensor: Sensor, *uses: Use) -> list[Finding]:
 
 
 def apply_checks(sensor: Sensor, *uses: Use) -> list[Note]:
-    """Runs the checks that apply to these uses of a sensor, and returns a note on each correction.
-    Raises BadInputError for a problem that cannot be corrected."""
+    """Runs the checks that a sensor needs for the given `uses`, such as de-skewing, and returns a
+    note on each correction. Raises BadInputError for a problem that cannot be corrected."""
     findings = run_checks(sensor, *uses)
     for finding in findings:
         if finding.severity == "error" and not sensor.frames.is_inspected:

@@ -34,7 +34,8 @@ def changing_intrinsics(sensor: Sensor) -> Iterator[Finding]:
 
 
 def transform_tree(sensor: Sensor) -> Iterator[Finding]:
-    """Reports the links that tf2 would get wrong or ignore, once for all of the sensors."""
+    """Reports the bag's transforms that tf2 would get wrong or ignore, such as a frame with two
+    parents. It runs only for the reference sensor, so that each is reported once."""
     frames = sensor.frames
     if not isinstance(frames, BagFrames) or sensor.stream.name != frames.reference:
         return

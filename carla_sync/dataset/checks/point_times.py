@@ -130,16 +130,17 @@ class _Hypotheses:
         return 0.0
 
     def _change(self, pair: Pair, sweep_ns: int) -> Array:
-        """Returns how much the rotation and the distance between two sweeps would change, both in
-        metres, if the sweeps were measured before their stamps rather than after."""
+        """Returns how much the motion between two sweeps, according to the poses, depends on
+        whether their stamps mark the start or the end of a sweep. The result is the difference in
+        yaw, multiplied by `LEVER_M`, and the difference in distance, both in metres."""
         with suppress(NoPose, BadInputError):
             before, after = (self._motion_by_poses(pair, (_SWEEP - by) * sweep_ns) for by in (1, 0))
             return abs(after - before) * (LEVER_M, 1)
         return np.zeros(2)
 
     def _motion_by_poses(self, pair: Pair, shifts_ns: Array) -> Array:
-        """Returns the rotation and distance between two sweeps according to the poses, averaged
-        over these time shifts."""
+        """Returns the yaw and the distance between two sweeps according to the recorded poses. Each
+        of `shifts_ns` is added to both stamps in turn, and the results are averaged."""
         times_ns = (np.rint(shifts_ns).astype(np.int64) + (time_ns_of(c) or 0) for c in pair)
         before, after = (self.tree.world_from(self.frame_id, ns) for ns in times_ns)
         return self._yaw_and_distance(np.linalg.solve(before, after), pair)
@@ -180,8 +181,9 @@ class _Hypotheses:
         return deskew(xyz, offsets_s, time_ns, undone)
 
     def _by_walls(self, pairs: Sequence[Pair]) -> str | None:
-        """Detects de-skewing from how well the walls of two sweeps align under each hypothesis. The
-        result has the same meaning as that of `_by_rings`."""
+        """Detects whether clouds are already de-skewed, from how well the walls of two sweeps
+        align. Returns the instant of the sweep that they are de-skewed to, "" if they are raw, or
+        None if it is unclear."""
         readings = self._deskewing, replace(self._deskewing, deskewed_to="stamp")
         misfits_m = []
         for pair in pairs:
@@ -228,8 +230,9 @@ class _Hypotheses:
         )
 
     def _costs(self, pairs: Iterable[Pair], sweep_ns: int) -> Array | None:
-        """Returns the negative log-likelihood of each hypothesis, or None if no pair registers.
-        Heading and distance count separately, since poses often have only one of them right."""
+        """Returns the negative log-likelihood that the stamps mark the start, the middle or the end
+        of a sweep, or None if no pair of sweeps can be registered. Heading and distance count
+        separately, since poses often have only one of them right."""
         found = []
         for pair in pairs:
             with suppress(NoPose, BadInputError):
@@ -248,9 +251,10 @@ class _Hypotheses:
         return (len(found) * np.log(variances) + sigmas**2).min(axis=0).sum(axis=0) / 2
 
     def _motions(self, pair: Pair, registered: Array, sweep_ns: int) -> Array:
-        """Returns the rotation and distance between two sweeps, first as registered, and then from
-        the poses under each hypothesis. All are means over a sweep, because de-skewing puts the
-        pose noise at the stamps into the registration, which would favour the first hypothesis."""
+        """Returns rows of the yaw and the distance between two sweeps: first from registering the
+        clouds, and then from the poses, for stamps that mark the start, the middle or the end of a
+        sweep. All are averaged over a sweep. Otherwise the pose noise at the stamps, which
+        de-skewing copies into the clouds, would favour the start."""
         claims = [
             self._motion_by_poses(pair, (_SWEEP - by) * sweep_ns) for by in SHARE_OF_SWEEP.values()
         ]
@@ -322,8 +326,8 @@ def _blur(xyz: Array) -> float:
 
 
 def _off_walls_m(points: Array, surfaces: Array, up: Array) -> float:
-    """Returns the mean distance of points from vertical flat patches. The road is left out, since
-    it fits any hypothesis."""
+    """Returns the mean distance of one sweep's points from the walls in another sweep. The road is
+    left out, since an error in horizontal motion does not move points off it."""
     from scipy.spatial import cKDTree
 
     points = points[:: len(points) // _QUERIES + 1]

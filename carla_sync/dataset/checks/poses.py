@@ -135,8 +135,9 @@ def own_motion(lidar: Sensor) -> Iterator[Finding]:
 
 
 def _named_ned(lidar: Sensor) -> TransformBuffer | None:
-    """Returns a buffer that reads the poses as NED, if they are named so and would otherwise leave
-    the vehicle upside down. The name is needed because a straight road fits either way."""
+    """Returns a transform buffer that reads the poses as north-east-down, if their topic or parent
+    frame has "ned" in its name and the vehicle would otherwise be upside down. Otherwise returns
+    None. The name is needed because on a straight road the sweeps fit both conventions."""
     tree = lidar.tree
     if not (link := tree.driven) or lidar.trusts("wrong-poses"):
         return None
@@ -181,7 +182,9 @@ def _guess_findings(lidar: Sensor, *, is_tested: bool) -> Iterator[Finding]:
 
 
 def _fault(tree: TransformBuffer, pairs: Sequence[SweepPair]) -> str | None:
-    """Returns the code of what is wrong with a buffer's poses, or None if nothing is."""
+    """Returns the code of what is wrong with the vehicle's poses, or None: "wrong-poses" if they
+    contradict the motion between these pairs of sweeps, "fixed-sensor" if the sweeps show no motion
+    at all while the poses move, or "no-heading" if the poses lack an orientation."""
     claims = [(pair, claim) for pair in pairs if (claim := pair.claim(tree)) is not None]
     # One pair may be spoilt by a slipping wheel, or by a lorry that fills the view.
     wrong = sum(pair.contradicts(claim) for pair, claim in claims)
@@ -202,7 +205,8 @@ def _has_no_orientation(link: TrackedLink) -> bool:
 
 
 def _alternative_poses(tree: TransformBuffer) -> Iterator[tuple[TransformBuffer, str]]:
-    """Yields buffers with alternative poses, each with a clause that says what it uses."""
+    """Yields transform buffers that read the vehicle's poses another way: as the LiDAR's own, as
+    north-east-down, or from another topic. Each comes with a clause that tells the user which."""
     if not (link := tree.driven):
         return
     with suppress(BadInputError):  # the frames that the user chose are not in the other buffer

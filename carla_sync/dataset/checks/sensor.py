@@ -18,7 +18,8 @@ from carla_sync.geometry.transforms import Array
 
 
 class Use(Enum):
-    """Says what a job needs from a sensor. This decides which checks apply to it."""
+    """Names what a command needs from a sensor, such as its points or its poses. This decides which
+    checks are run on the sensor."""
 
     # A camera's model.
     INTRINSICS = auto()
@@ -91,7 +92,8 @@ class Sensor:
         return [c for c in captures if c.stamp_ns != 0 and c.frame_id == self.stream.frame_id]
 
     def points(self, capture: Capture, frame_id: str | None = None) -> Array:
-        """Returns a cloud's N x 3 points as they were measured, or none if it cannot be read."""
+        """Returns a cloud's N x 3 points without de-skewing, or an empty array if it cannot be
+        read."""
         with suppress(BadInputError):  # the job reports this when the frame's turn comes
             return load_sweep(capture, self.tree, Deskewing(enabled=False), frame_id).xyz
         return np.zeros((0, 3), np.float32)

@@ -52,7 +52,8 @@ def times_ns_of(captures: Sequence[Capture]) -> Array:
 
 
 def informative_pairs(lidar: Sensor) -> Iterator["SweepPair"]:
-    """Yields the two pairs in which the poses turn most, and two that are spread over the drive."""
+    """Yields up to four pairs of sweeps on which to test the recorded poses: the two in which the
+    vehicle turns most, and two that are spread over the drive."""
     times_ns, found = times_ns_of(lidar.sweeps), []
     for first in samples(range(len(times_ns) - 1), _CANDIDATES):
         claims = []

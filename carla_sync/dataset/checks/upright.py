@@ -91,8 +91,9 @@ def level_vehicle(lidar: Sensor) -> Iterator[Finding]:
 def _up(
     planes: Sequence[Plane], gravity: Array | None, camera_up: Array | None, *, is_body: bool
 ) -> Array | None:
-    """Returns the up direction: the road's normal, or z if nothing contradicts z. Returns None if
-    it is ambiguous."""
+    """Returns the up direction in the vehicle's frame, judged from the planes in the LiDAR's
+    sweeps, the IMU's gravity and the cameras. That is the road's normal, or the z axis if nothing
+    contradicts it. Returns None if it is ambiguous."""
     level = _largest(planes, _Z, _LEVEL_BODY_DEG)
     by_gravity = None if gravity is None else _largest(planes, gravity, _SLOPE_DEG)
     if by_gravity and not (level and is_body):
@@ -185,7 +186,8 @@ def _forward(tree: TransformBuffer, up: Array) -> Array:
 
 
 def level_world(lidar: Sensor) -> Iterator[Finding]:
-    """Moves the poses into a world with z up, if theirs has y up, z down or a sensor's tilt."""
+    """Re-expresses the vehicle's poses in a world frame with z up, if the recorded world frame has
+    y up, has z down or is tilted."""
     tree = lidar.tree
     track = tree.track
     if not track or lidar.stream.is_simulated or tree.choice.world or lidar.trusts("tilted-world"):
@@ -229,8 +231,8 @@ def _is_unsteady(ups: Sequence[Array], usual: Array) -> bool:
 
 
 def _level_world(tree: TransformBuffer, parent: str, up: Array) -> tuple[str, Array]:
-    """Returns a level world and its transform from the parent: a recorded one, or else a new
-    one."""
+    """Returns the name of a world frame whose z points along `up`, and the transform to it from
+    `parent`. It is a recorded frame if one fits, and otherwise a new `<parent>_level`."""
     for frame, route in tree.links.routes(parent).items():
         is_world = stem(frame).startswith(WORLD_NAMES) or all(upward for _, upward in route)
         if is_world and all(link.is_fixed and not link.dispute for link, _ in route):

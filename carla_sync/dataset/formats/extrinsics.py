@@ -172,8 +172,8 @@ class GivenMounts:
         tree: TransformBuffer,
         time_ns: int,
     ) -> None:
-        """Starts with no files. `streams` are all of the source's, and `cameras` and `lidar` are
-        those in use."""
+        """Prepares to take extrinsics files through `add`. `streams` are all the sensors of the bag
+        or folder, and `cameras` and `lidar` are the ones in use."""
         self._streams, self._cameras, self._lidar = streams, list(cameras.values()), lidar
         self._tree, self._time_ns = tree, time_ns
         # By camera.
@@ -237,8 +237,9 @@ class GivenMounts:
         return found
 
     def _refuse_other_sensors(self, kind: Kind, used: list[Stream], stated: str) -> None:
-        """Raises BadInputError if the file names a sensor of the source that is not in use. A name
-        that the source lacks is allowed, since it may be another name for the one in use."""
+        """Raises BadInputError if an extrinsics file is for a sensor that was recorded but is not
+        the one in use. A name that matches no recorded sensor is allowed, since it may be another
+        name for the one in use."""
         meant = named_in_file((s for s in self._streams.values() if s.kind is kind), stated)
         if meant and not named_in_file(used, stated) and not self._share_a_mount([*meant, *used]):
             raise BadInputError(

@@ -23,7 +23,8 @@ class MergedSweeps:
     _sweeps: list[Sweep]
 
     def field(self, *names: str) -> Array | None:
-        """Gives each point's value in the first of these fields that the clouds have."""
+        """Returns one value for each merged point, from the first of the named fields that each
+        cloud has, as in `field("intensity", "i")`. Returns None if a cloud has none of them."""
         parts = [part for sweep in self._sweeps if (part := sweep.field(*names)) is not None]
         return np.concatenate(parts) if len(parts) == len(self._sweeps) else None
 
@@ -31,8 +32,9 @@ class MergedSweeps:
 def merge_sweeps(
     newest: Sweep, earlier: Iterable[Sweep], reader: SweepReader, ego_box: EgoBox | None
 ) -> MergedSweeps:
-    """Merges earlier sweeps, the latest first, into the newest one's frame. It stops where the
-    clock jumps or a pose is missing."""
+    """Transforms earlier sweeps into the coordinates of the newest one, and joins them all.
+    `earlier` goes back in time, and is read until the clock jumps or a pose is missing. Earlier
+    points inside `ego_box`, the vehicle's own body, are dropped."""
     tree, sweeps = reader.tree, [newest]
     newest_ns = newest.time_ns or 0
     for sweep in earlier:

@@ -163,9 +163,9 @@ def _azimuths_deg(points: Array) -> Array:
 
 
 def _first_arcs(count: int, read: Reader) -> dict[int, Arc]:
-    """Returns the arcs of the first messages by number, reading on while they cover new directions.
-    The result is empty if any of them is a whole sweep, since even a driver of whole sweeps may
-    begin with a partial one."""
+    """Returns the azimuth range of each of a topic's first clouds, by message index, reading on
+    while they cover new directions. The result is empty if any cloud is a whole sweep. Several are
+    read because even a driver that sends whole sweeps may begin with a partial one."""
     arcs: dict[int, Arc] = {}
     covered_deg, grew_at = 0.0, 0
     for number in range(min(count, _MOST_PROBES)):
@@ -181,7 +181,8 @@ def _first_arcs(count: int, read: Reader) -> dict[int, Arc]:
 
 
 def _covered_deg(arcs: Sequence[Arc]) -> float:
-    """Adds up what the arcs cover, with the narrow seams between them."""
+    """Returns how many degrees of azimuth the arcs cover together, counting narrow gaps between
+    them as covered."""
     directions_deg = np.arange(0, 360, 0.25)
     seen_deg = directions_deg[np.any([arc.holds(directions_deg) for arc in arcs], axis=0)]
     gaps_deg = np.diff(seen_deg, append=seen_deg[:1] + 360)
@@ -211,7 +212,8 @@ def _adjoin(one: Arc, following: Arc) -> bool:
 
 
 def _advance_deg(one: Arc, following: Arc) -> float:
-    """Returns how far the middle of the wedge moved, in the direction that the LiDAR spins."""
+    """Returns the angle from the middle of one cloud's azimuth range to the middle of the next, in
+    the direction that the LiDAR spins."""
     anticlockwise, clockwise = _seams_deg(one, following)
     moved_deg = following.start_deg - one.start_deg + (following.width_deg - one.width_deg) / 2
     return (moved_deg if anticlockwise <= clockwise else -moved_deg) % 360
@@ -222,8 +224,9 @@ def _times_ns(topic: Topic) -> Times:
 
 
 def _measured_shares(count: int, read: Reader, view_deg: float) -> tuple[Array, Array]:
-    """Reads every message, and returns the fraction of a sweep that it covers, and whether it
-    follows a gap. This is needed if ticks vary in length, as the stamps then show neither."""
+    """Returns two arrays: the fraction of a sweep that each cloud covers, and whether a cloud is
+    missing before it. Both are measured from the points, because the stamps show neither if the
+    simulator's time steps vary in length."""
     arcs = [arc_of(read(number)) for number in range(count)]
     seams_deg = np.array(
         [

@@ -33,7 +33,8 @@ def thinned(xyz: Array, voxel_m: float) -> Array:
 
 
 def bounding_planes(xyz: Array) -> list[Plane]:
-    """Returns the planes that have next to nothing behind them, the largest first."""
+    """Returns the planes in a cloud that have almost no points behind them, such as the road, a
+    wall or a ceiling, the largest first."""
     import small_gicp
 
     ranges_m = np.linalg.norm(xyz, axis=1)

@@ -1,4 +1,5 @@
-"""Reads one LiDAR's sweeps, once the checks have passed or corrected them."""
+"""Reads one LiDAR's sweeps, after checking its data and applying any corrections that the checks
+find."""
 
 from contextlib import suppress
 
@@ -28,7 +29,8 @@ class SweepReader:
         *,
         uses_poses: bool = False,
     ) -> None:
-        """Runs the checks. `uses_poses` says that the job needs poses even without de-skewing."""
+        """Checks the LiDAR's data. `uses_poses` says that the caller needs the vehicle's poses even
+        without de-skewing, so they are checked too."""
         # What does not depend on the options is checked once for all readers.
         self.sensor, lidar = Sensor.of(frames, stream), Sensor.of(frames, stream, deskewing)
         self.notes = apply_checks(self.sensor, Use.SWEEPS)
@@ -57,7 +59,8 @@ class SweepReader:
         return False
 
     def load(self, capture: Capture) -> Sweep:
-        """Loads a capture as a sweep. It is thread-safe if the capture's own `load` is."""
+        """Decodes one cloud, and returns its valid points as a de-skewed sweep. It is thread-safe
+        if the capture's own `load` is."""
         sweep = load_sweep(capture, self.tree, self._deskewing, self.frame_id)
         some = sweep.xyz[:: len(sweep.xyz) // 100 + 1]
         if len(some) and (usual_m := np.median(np.linalg.norm(some, axis=1))) > _FURTHEST_M:

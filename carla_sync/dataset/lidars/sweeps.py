@@ -88,13 +88,15 @@ class Sweep:
         return cloud
 
     def field(self, *names: str) -> Array | None:
-        """Returns the valid points' values in the first of these fields that the cloud has."""
+        """Returns one value for each valid point, from the first of the named fields that the cloud
+        has, or None if it has none of them."""
         field = first_field(self.cloud, names)
         return None if field is None else field[self.indices]
 
 
 def first_field(cloud: Array, names: Sequence[str]) -> Array | None:
-    """Returns the first of these fields that a flattened cloud has with one value per point."""
+    """Returns the values of the first named field that a flattened cloud has, or None. A field with
+    several values for each point does not count."""
     found = (cloud[name] for name in names if name in (cloud.dtype.names or ()))
     return next((field for field in found if field.ndim == 1), None)
 

@@ -85,9 +85,8 @@ class CloudGrouping:
         )
 
     def _comes_from(self, cloud: RecordedTopic, main: RecordedTopic) -> bool:
-        """Says whether a cloud was made from `main`, a sensor's own output. Sharing a tf frame is
-        not enough, since two drivers may have been left at their default frame, or may both use the
-        vehicle's."""
+        """Says whether a cloud was made from `main`, a sensor's own output. Sharing a `frame_id` is
+        not enough, since two LiDARs may both use their driver's default, or the vehicle's frame."""
         if self._is_in_world(cloud) and not self._is_in_world(main):
             return True
         if cloud.frame_id != main.frame_id and not _is_on_vehicle(cloud):

@@ -58,7 +58,8 @@ def with_origins(
 
 
 def described(origin: Origin, made_from: Sequence[str]) -> str:
-    """Says what a topic is, in words that can follow "It is"."""
+    """Returns a phrase that says where a topic's data comes from, such as "a cloud merged from
+    front and rear"."""
     return _DESCRIPTIONS[origin].format(" and ".join(made_from) or "a sensor that was not recorded")
 
 

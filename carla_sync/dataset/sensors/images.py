@@ -68,8 +68,8 @@ def _base(image: RecordedTopic) -> str:
 
 
 def _rank(image: RecordedTopic) -> tuple[bool, bool]:
-    """Returns a sort key that puts first the transports of an image whose encoding is known, and
-    among those the raw one."""
+    """Returns a sort key for the raw and compressed topics of one camera. Topics whose encoding is
+    known come first, and among those the raw one."""
     return not image.stream.encoding, image.stream.type != cdr.IMAGE
 
 

@@ -19,7 +19,8 @@ _PLACES = "left|right|front|rear|back|top|bottom|[0-9]+"
 
 
 class RecordedTopic:
-    """Answers questions about an image or cloud topic, and decodes messages only when needed."""
+    """Holds an image or cloud topic, and compares its name, stamps and content with another's to
+    find which come from the same sensor. Messages are decoded only when needed."""
 
     def __init__(self, stream: Stream, topic: Topic, read: Reader) -> None:
         self.stream, self.topic, self._read = stream, topic, read
@@ -59,7 +60,8 @@ class RecordedTopic:
         return None
 
     def closeness(self, other: "RecordedTopic") -> tuple[bool, int]:
-        """Ranks another topic by how likely it is to be from this one's sensor."""
+        """Returns a sort key that is larger the likelier another topic is to come from the same
+        sensor: whether they share a `frame_id`, and then how many words their names share."""
         return other.frame_id == self.frame_id, len(self.words & other.words)
 
     def nearest(self, others: Iterable["RecordedTopic"]) -> list["RecordedTopic"]:

@@ -187,8 +187,8 @@ class BagFrames(AlignedFrames):
         return [self.capture(stream, number) for number in numbers]
 
     def read(self, stream: str, number: int) -> Payload | DecodeError:
-        """Reads a message for `decode`, or returns the error. Video is decoded here, since its
-        frames must be decoded in order."""
+        """Returns a message's bytes, to pass to `decode`, or the DecodeError if it cannot be read.
+        Video is decoded here already, since its images must be decoded in order."""
         try:
             return self._read(self.streams[stream], number)
         except DecodeError as error:
@@ -307,8 +307,8 @@ class BagFrames(AlignedFrames):
         self.notes.append(Note(code, f"{stream}: {clause}."))
 
     def _sweep_shift_ns(self, stream: Stream, instant: str | None) -> int:
-        """Returns the time from a LiDAR's stamps to that instant of its sweeps, and adds a note on
-        its point times."""
+        """Returns the time from a LiDAR's header stamps to `instant`, which is the start, middle or
+        end of its sweeps. It also adds a note that describes the per-point times."""
         if stream.role is not Role.LIDAR:
             return 0
         topic, parts = self.bag.topics[stream.topic], self._joined(stream)

@@ -58,8 +58,8 @@ def loose_images(path: Path) -> dict[str, Path]:
 class FolderFrames(AlignedFrames):
     """Holds the aligned frames of a folder, in which files of the same name make a frame.
 
-    A frame is left out if a required stream lacks its file, or if its rows were deleted from the
-    table. A stream with no files is left out.
+    A frame is left out if a required stream lacks its file, or if its rows were deleted from
+    sync_timestamps.csv. A stream with no files is left out.
     """
 
     def __init__(
@@ -213,8 +213,9 @@ class FolderFrames(AlignedFrames):
         return notes
 
     def _pairs(self, as_unpacked: Mapping[str, Stream], name: str) -> dict[str, str]:
-        """Returns the name of a stream's file in each frame. Files pair by name, unless their
-        stamps or a new offset show a better partner."""
+        """Returns the name of one sensor's file for each file of the reference sensor. Files of the
+        same name are paired, unless hand-written timestamps or a changed time offset make another
+        file the nearest in time."""
         by_name, both = {own: own for own in self._files[name]}, (self.reference, name)
         if name == self.reference or not self._stamps_ns.keys() >= set(both):
             return by_name
@@ -286,7 +287,9 @@ def _refuse_bag_options(folder: Path, matching: Matching) -> None:
 
 
 def _loose_camera(folder: Path, needs: Needs) -> tuple[str, dict[str, Path]]:
-    """Returns the name and the files of the one camera that a plain folder of images can be."""
+    """Treats a plain folder of images as one camera, and returns the camera's name and files.
+    Raises BadInputError if it has no images, or if the command `needs` anything other than one
+    colour camera."""
     files = loose_images(folder)
     if files and needs.keys() == {Role.COLOUR}:
         return needs[Role.COLOUR] or folder.resolve().name, files

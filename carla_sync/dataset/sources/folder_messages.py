@@ -32,7 +32,8 @@ def _ros_name(text: str) -> str:
 
 
 def encode_capture(capture: Capture, name: str, stamp_ns: int) -> list[bytes]:
-    """Returns a message for each of `topics_of`. The name stands in for a missing frame id."""
+    """Encodes one file of an unpacked folder as ROS messages: a cloud, a sample, or an image and
+    its camera_info. If it has no `frame_id`, one is made from `name`."""
     stream, data = capture.stream, capture.load()
     frame_id = capture.frame_id or _ros_name(name)
     if stream.kind is Kind.CLOUD:

@@ -15,8 +15,8 @@ from carla_sync.sync.synchroniser import NO_MATCH
 
 
 class FolderTimeline:
-    """Holds the times of one stream's messages in a folder. A slow sensor's message is unpacked
-    into each frame that it serves, but counts once here."""
+    """Holds the times of one stream's messages in a folder. `unpack` writes a slow sensor's message
+    once for each frame that it is paired with, but here it counts once."""
 
     def __init__(
         self,

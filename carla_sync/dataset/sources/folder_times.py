@@ -45,8 +45,9 @@ class _Table(NamedTuple):
 
 
 def read_stamps(path: Path, files: Mapping[str, Path]) -> dict[str, int]:
-    """Returns the stamps by file name, in the order of the frames. A line has a stamp for the next
-    file, or for the file that it names."""
+    """Reads a timestamps.txt, and returns the stamps by file name, in the order of the frames. A
+    line holds either a stamp and a file name, or only a stamp, in which case the lines follow the
+    order of the files."""
     stamps_ns = _stamps_by_name(path, files)
     _require_distinct(path, stamps_ns.values())
     return stamps_ns
@@ -83,8 +84,9 @@ def _stamps_by_name(path: Path, files: Mapping[str, Path]) -> dict[str, int]:
 
 
 def _lines_by_name(path: Path, names: list[str], lines_ns: list[int]) -> dict[str, int]:
-    """Finds which file each line is for. `names` are in natural order, and the lines are taken to
-    be in that order too. If the names could as well be sorted another way, the stamps decide."""
+    """Assigns the stamps of a timestamps.txt that names no files to the files, and returns them by
+    file name. The lines are taken to follow `names`, which are in natural order. If the names could
+    as well be sorted another way, the stamps decide."""
     if (np.diff(lines_ns) < 0).any():
         # The lines may follow a plain sort, in which 10 comes before 9.
         other = sorted(names)
@@ -123,8 +125,9 @@ def _names_hold_stamps(names: list[str], lines_ns: list[int]) -> bool:
 
 
 def paired_by_time(reference_ns: Mapping[str, int], own_ns: Mapping[str, int]) -> dict[str, str]:
-    """Returns the name of a stream's file for each of the reference's frames. Files of the same
-    name pair up, unless the names differ and the stamps show that they are unrelated."""
+    """Returns the name of one sensor's file for each file of the reference sensor, given both
+    sensors' stamps by file name. Files are paired by name if both have the same names, or mostly
+    the same names with close stamps, and otherwise by the nearest stamp."""
     shared = [name for name in reference_ns if name in own_ns]
     is_near = all(abs(own_ns[name] - reference_ns[name]) <= _ONE_FRAME_NS for name in shared)
     is_alike = 2 * len(shared) > min(len(own_ns), len(reference_ns))

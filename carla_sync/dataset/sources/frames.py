@@ -125,7 +125,8 @@ class AlignedFrames(ABC):
 
     @cached_property
     def poses(self) -> Sequence[PoseTrack]:
-        """Returns the odometry, and the moving tf links above the sensors' frames."""
+        """Returns the recorded odometry, and the moving tf links between the world and the
+        sensors."""
         return self._read_poses()
 
     def indices_with(self, stream: str) -> list[int]:
@@ -135,9 +136,9 @@ class AlignedFrames(ABC):
         return [index for index, frame in enumerate(self) if stream in frame.captures]
 
     def use_only(self, streams: Collection[str], *, each_alone: bool = False) -> None:  # noqa: B027
-        """Narrows the sensors that the job might have used down to these, and synchronises a bag
-        again with only them. With `each_alone`, the job does not need them together, so a slow one
-        may be missing from a frame. A folder is already synchronised, and stays as it is."""
+        """Synchronises a bag again with only these sensors, so that an unused sensor's missing
+        messages cost no frames. With `each_alone`, a frame need not have all of them. A folder is
+        already synchronised, and stays as it is."""
 
     def add_poses(self, track: PoseTrack) -> None:
         """Adds poses that were computed rather than recorded. Transform buffers and readers that

@@ -10,7 +10,9 @@ from carla_sync.recording.sidecar import CUT_OFF, NEVER_ARRIVED, NOT_STORED, Sid
 
 
 def losses_of(frames: AlignedFrames) -> Iterator[str]:
-    """Yields a sentence on each loss or warning. An unpacked folder includes those of its bag."""
+    """Yields a sentence for each kind of data that a bag or folder is missing, such as a damaged
+    file or lost messages, and for each of its warnings. An unpacked folder also reports what its
+    bag was missing."""
     yield from (note.sentence for note in frames.warnings)
     if isinstance(frames, FolderFrames) and frames.summary:
         yield from frames.summary.warnings

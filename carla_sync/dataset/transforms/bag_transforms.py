@@ -93,7 +93,8 @@ class BagTransforms:
     def tracks(
         self, frame_ids: Collection[str], static: Collection[StaticTransform]
     ) -> list[PoseTrack]:
-        """Returns all odometry, and the links of /tf that lie above these frames or a vehicle."""
+        """Returns the poses of every odometry topic, and of each /tf link that is an ancestor of
+        one of these frames or of a vehicle's frame."""
         # This maps each frame to those that its pose depends on. A fixed link counts both ways.
         above: dict[str, set[str]] = {}
         for link in static:

@@ -60,7 +60,8 @@ class TransformBuffer:
         others: Collection[str] = (),
         choice: FrameChoice = FrameChoice(),  # noqa: B008
     ) -> None:
-        """Builds the tree, and finds the vehicle. `others` are the frames of its other sensors."""
+        """Builds the tf tree, and finds the frame of the vehicle that carries `sensor`. `others`
+        are the frames of that vehicle's other sensors."""
         self._recorded = static, tracks, others
         self.choice, self._sensor = choice, sensor
         tracks = [track.with_vehicle_as_child() for track in tracks if len(track.stamps_ns)]
@@ -134,7 +135,8 @@ class TransformBuffer:
         self.follow(PoseTrack.of(world, self.ego, "a fixed sensor", times_ns, poses))
 
     def rotate_vehicle(self, ego_from_level: Array) -> None:
-        """Replaces the vehicle's frame with one of the same origin that is rotated by this much."""
+        """Replaces the vehicle's frame with a level one at the same origin. `ego_from_level` is the
+        new frame's pose in the old."""
         parent, self.ego = self.ego, f"{self.ego or 'lidar'}_level"
         mount = StaticTransform(parent, self.ego, (0, 0, 0), tuple(quaternion_xyzw(ego_from_level)))
         self.links.add(Link(parent, self.ego, [mount]))
@@ -195,7 +197,8 @@ class TransformBuffer:
                 )
 
     def _track_in(self, world: str) -> PoseTrack:
-        """Returns the vehicle's poses in a chosen world, at the stamps of its fastest link."""
+        """Returns the vehicle's poses in the frame `world`, sampled at the stamps of whichever tf
+        link between the two has the most poses."""
         route = self.links.routes(self.ego)[world]
         tracks = [link.track for link, _ in route if isinstance(link, TrackedLink)]
         densest = max(tracks, key=lambda track: len(track.stamps_ns), default=None)

@@ -81,8 +81,8 @@ class PoseTrack:
         return replace(self, stamps_ns=self.stamps_ns[kept], xyz_xyzw=self.xyz_xyzw[kept])
 
     def with_vehicle_as_child(self) -> "PoseTrack":
-        """Returns the track with the vehicle as the child, inverting it if it has the world
-        there."""
+        """Returns the track with the vehicle as the child frame. A track that was published the
+        other way round, as in base_link -> odom, is inverted."""
         if not is_inverted(self.parent, self.child):
             return self
         from scipy.spatial.transform import Rotation
@@ -107,8 +107,9 @@ def is_vehicle(frame: str) -> bool:
 
 
 def is_inverted(parent: str, child: str) -> bool:
-    """Says whether a link has the world as a child of the vehicle, which some robots publish to
-    avoid a second parent. By its motion alone, that world would look like a tracked object."""
+    """Says whether a tf link has a world frame as the child of the vehicle, as in base_link ->
+    odom. Some robots publish that so as not to give the vehicle a second parent. It is judged by
+    the names, since by its motion the world would look like a tracked object."""
     return stem(parent) in BODY_NAMES and stem(child).startswith(WORLD_NAMES)
 
 
@@ -234,8 +235,9 @@ class LinkTree:
         return list(dict.fromkeys(link.parent for link in self.recorded if link.child == child))
 
     def _replaces_in_loop(self, loop: list[Step], link: Link) -> bool:
-        """Says whether a link that would close a loop replaces one in it, and if so removes that.
-        If the link contradicts a loop of fixed links instead, they are marked as disputed."""
+        """Handles a new tf link between two frames that the fixed links in `loop` already connect.
+        Returns True if the new link replaces one of them, which is then removed. Otherwise, if it
+        contradicts them, they are marked as disputed."""
         if not all(other.is_fixed for other, _ in loop):
             return False
         nearest, is_upward = loop[0]

@@ -33,8 +33,9 @@ class VehicleFinder:
         base: str | None,
         world: str | None,
     ) -> None:
-        """Ranks the odometry among the tracks. `others` are the frames of the vehicle's other
-        sensors, and `base` and `world` are the frames that the user chose, if any."""
+        """Sorts the odometry topics among `tracks` by how likely each is to hold the vehicle's
+        poses. `others` are the frames of the vehicle's other sensors, and `base` and `world` are
+        the frames that the user chose, if any."""
         self._links, self._sensor, self._base, self._world = links, sensor, base, world
         named = [TrackedLink(track) for track in tracks if track.child and not track.is_on_tf]
         # Poses that name no child frame. They may be the vehicle's, if nothing else is.
@@ -130,7 +131,9 @@ class VehicleFinder:
         return frame
 
     def ego_frame(self, on_vehicle: str, driven: TrackedLink | None) -> str:
-        """Returns the vehicle's own frame, given any frame on it and the link that carries it."""
+        """Returns the vehicle's own tf frame, such as base_link. `on_vehicle` is any frame that
+        moves with the vehicle, and `driven` is the link that gives its poses, such as odom ->
+        base_link."""
         routes, body = self._links.routes(on_vehicle), self._named_body(on_vehicle)
         if stem(body) in BODY_NAMES and (driven, True) not in routes[body]:
             return body
@@ -138,6 +141,7 @@ class VehicleFinder:
 
 
 def goes_down_tf(step: Step) -> bool:
-    """Says whether a step goes down a link of /tf, to something that may move on its own."""
+    """Says whether a step through the tf tree goes from parent to child along a /tf link. Such a
+    child may move on its own."""
     link, is_upward = step
     return isinstance(link, TrackedLink) and not is_upward

@@ -82,8 +82,8 @@ class _Track:
 class Annotator:
     """Writes one scene's annotations and instances.
 
-    Velocities and future paths are computed from a track's neighbouring boxes. A box is therefore
-    kept even while it has no points, and an object that reappears becomes a new instance.
+    The devkit computes velocities and future paths from an instance's consecutive boxes. A box is
+    therefore kept even while it has no points, and an object that reappears becomes a new instance.
     """
 
     def __init__(self, tables: Tables, origin_m: Array, bag: BagExport) -> None:

@@ -43,7 +43,8 @@ class Placement(NamedTuple):
 
 
 class MapExpansion:
-    """Assigns towns to nuScenes' four map files. Further towns share a file, far apart."""
+    """Assigns towns to map files. The nuScenes devkit accepts only four map names, so a fifth or
+    later town shares a file with an earlier one, at a large offset."""
 
     def __init__(self) -> None:
         self._files = [_MapFile(location) for location in LOCATIONS]

@@ -75,7 +75,8 @@ class _Sample:
 
 
 class Occupancy:
-    """Builds one scene's grids. Each grid is written once the samples after it have arrived."""
+    """Builds one scene's occupancy grids. A sample's grid also uses the sweeps of the next few
+    samples, so it is written only once those have been added."""
 
     def __init__(self, folder: Path, labeller: PointLabeller, reference: str) -> None:
         self._folder, self._labeller, self._reference = folder, labeller, reference

@@ -14,8 +14,8 @@ _PAUSE_NS = 10 * _SECOND_NS
 
 
 class SceneTimes:
-    """Keeps scenes from overlapping in time. Loaders sort all samples by timestamp, and simulated
-    runs all start at the same time."""
+    """Keeps scenes from overlapping in time. Simulated runs all start at the same time, and loaders
+    sort all samples by timestamp, which would interleave the scenes."""
 
     def __init__(self) -> None:
         self._spans_ns: list[tuple[int, int]] = []
