@@ -25,7 +25,8 @@ def collect(
     on_tick: Callable[[float], None] = lambda _elapsed_s: None,
     open_storage: OpenStorage = McapWriter,
 ) -> Sidecar:
-    """Records a run and returns its sidecar, whose `status` says how it ended.
+    """Records a run and returns the contents of its metadata.json, whose `status` says how it
+    ended.
 
     Raises CarlaSyncError if the run could not start.
     """

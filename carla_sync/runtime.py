@@ -56,7 +56,8 @@ def loading_modules() -> Iterator[None]:
 
 def install_command(extra: str) -> str:
     """Gives a shell command that installs one of our extras for the Python that is running. It
-    names the extra's own packages, since ours is not on PyPI and its clone may be anywhere."""
+    names the packages that the extra needs, since carla_sync is not on PyPI and its clone may be
+    anywhere."""
     from importlib import metadata
 
     requirements: list[str] = []

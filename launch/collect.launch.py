@@ -1,4 +1,4 @@
-"""Runs a rig on a simulator, aligns its sensors and records them."""
+"""Runs a rig on a simulator, synchronises its sensors and records them."""
 
 from carla_sync.nodes import launching
 

@@ -1,4 +1,5 @@
-"""Aligns and records topics that others publish: a real vehicle's, or CARLA's native ROS 2."""
+"""Synchronises and records other nodes' topics, such as a real vehicle's or those of CARLA's native
+ROS 2 interface."""
 
 from carla_sync.nodes import launching
 

@@ -1,4 +1,5 @@
-"""Plays a recording: to the nodes of `wait_for`, or into rviz2, which stays until it is closed."""
+"""Plays a recording, either in step with the nodes that publish the `wait_for` topics, or into
+rviz2, which stays open afterwards."""
 
 from pathlib import Path
 

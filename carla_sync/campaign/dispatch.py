@@ -58,8 +58,8 @@ class Dispatcher:
         self._servers = [other for other in self._servers if other != server]
 
     def _may_take(self, run: str, server: str) -> bool:
-        """Says whether a server may take a run. A run returns to a server that failed it only if no
-        other server has failed it less often."""
+        """Says whether a server may take a run. A failed run is retried only on the servers on
+        which it has failed least often."""
         if not self._suits(run, server):
             return False
         count = self._failed_on.get(run, []).count

@@ -37,7 +37,8 @@ class CampaignFolder:
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        """Creates and locks the folder for the block, and saves the manifest on entry and exit."""
+        """Creates the campaign's folder and locks it during the `with` block, and saves the
+        manifest on entry and exit."""
         with ExitStack() as stack:
             try:
                 self.path.mkdir(parents=True, exist_ok=True)

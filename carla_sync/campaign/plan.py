@@ -58,7 +58,8 @@ class CampaignFile(Section):
 
 @dataclass(frozen=True)
 class Run:
-    """Names one run of a campaign, and holds its values from the matrix."""
+    """Names one run of a campaign, and holds its combination of values from the campaign file's
+    `matrix`, such as a map and a seed."""
 
     # Also the name of its folder.
     name: str

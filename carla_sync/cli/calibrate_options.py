@@ -58,8 +58,8 @@ def run_calibration(
     options: dict[str, Any],
     *settings: str,
 ) -> _Result:
-    """Runs a calibration, writes its file and prints its summary. `settings` names the options that
-    are passed to `job` unchanged."""
+    """Runs a calibration, writes its file and prints its summary. `settings` lists the keys of
+    `options` to pass to `job` as keyword arguments."""
     from carla_sync.calibration.results import (
         overlays_folder,
         require_new_output,

@@ -116,7 +116,8 @@ def beams_lines(result: BeamCalibration) -> Iterator[str]:
 
 
 def rewrite_options(rig: RigCalibration, folder: Path) -> list[str]:
-    """Returns the `rewrite` options that apply a rig's corrections, with one file per frame."""
+    """Returns the options for `carla-sync rewrite` that apply the result of `calibrate rig`: at
+    most one --extrinsics file for each tf frame, and --offset for other sensors' time offsets."""
     options, placed = [], set()
     for part in rig.parts:
         is_changed = part.fits_on_tf and part.outcome in ("corrected", "found")
@@ -169,7 +170,8 @@ def scene_lines(result: SceneCalibration) -> Iterator[str]:
 
 
 def _transform(result: ExtrinsicCalibration, data: str) -> Iterator[str]:
-    """Yields the title, and the LiDAR's pose in the other sensor's axes with its uncertainty."""
+    """Yields the summary's first line, and then the LiDAR's pose in the other sensor's axes with
+    its uncertainty."""
     pose, uncertainty = result.sensor_from_lidar, result.uncertainty
 
     def spread(deviation: float, limit: float) -> str:
@@ -199,8 +201,9 @@ def _views(result: LeftOutFrames, errors: str) -> Iterator[str]:
 def _against(
     start: Baseline | None, unit: str, scale: float = 1.0, *, is_kept: bool = False
 ) -> Iterator[str]:
-    """Compares the result's error with the initial calibration's. `scale` converts the errors to
-    `unit`, and `is_kept` says that the file keeps an initial calibration that was not beaten."""
+    """Yields a line that compares the fit's error with the initial calibration's. `scale` converts
+    the errors to `unit`. `is_kept` says that the output file keeps the initial values if the fit is
+    no better."""
     if start is None:
         return
     before, after = (f"{error * scale:.2f} {unit}" for error in (start.error, start.error_after))

@@ -222,8 +222,8 @@ def _account_rows(bags: "Sequence[BagSummary]") -> Iterator[tuple[str, str, str]
 def _said_once(
     bags: "Sequence[BagSummary]", of: Callable[["BagSummary"], list[str]]
 ) -> Iterator[str]:
-    """Yields each distinct sentence that `of` gives for the bags, once. A sentence that applies to
-    only some of the bags names them."""
+    """Yields the notes or warnings that `of` returns for each bag, with repeats removed. One that
+    applies to only some bags starts with the first such bag's name and a count of the others."""
     names = defaultdict(list)
     for bag in bags:
         for sentence in dict.fromkeys(of(bag)):

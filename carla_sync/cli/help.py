@@ -47,12 +47,14 @@ class Group(Command, click.Group):
 
 
 def command(*examples: str) -> Callable[[Callable[..., None]], click.Command]:
-    """Makes a function into a command whose help page ends with these examples."""
+    """Returns a decorator that makes a function into a command whose help page ends with these
+    examples."""
     return click.command(cls=Command, examples=examples)
 
 
 def _description(option: click.Option) -> str:
-    """Returns an option's help and default. click would add limits such as `1<=x<=1000000000`."""
+    """Returns an option's help text with its default. click's own version would also show the
+    allowed range, such as `1<=x<=1000000000`."""
     if option.required:
         return f"{option.help}  [required]"
     return (

@@ -38,7 +38,6 @@ def count(least: int) -> click.IntRange:
 
 
 def _together(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
-    """Combines several options into one decorator."""
 
     def decorate(command: Command) -> Command:
         for option in reversed(options):

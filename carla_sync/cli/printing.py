@@ -39,7 +39,8 @@ def worded(said: CarlaSyncError | Note) -> str:
 
 
 def flags(option: Option) -> list[str]:
-    """Returns a setting as flags to type in a shell. Parsing them gives exactly the same value."""
+    """Formats a recommended setting as command-line flags, such as `--threshold-ms 50`, quoted for
+    a shell and with no rounding."""
     flag, unit_ns = _FLAGS.get(option.name, (f"--{option.name.replace('_', '-')}", None))
 
     def text(value: str | int) -> str:

@@ -99,8 +99,9 @@ def view(
 
 
 def _preview(source: Path, matching: "Matching") -> Iterator["Matching"]:
-    """For a large bag, yields a copy of the settings that covers only its first seconds, so that
-    those can be shown while the rest is indexed. For any other source it yields nothing."""
+    """For a large bag, yields a copy of the synchronisation settings that covers only the bag's
+    first seconds, so that those frames can be shown while the rest is indexed. For any other source
+    it yields nothing."""
     from carla_sync.bags.bag_files import list_parts
 
     paths: Sequence[Path] = ()

@@ -41,13 +41,14 @@ _ORPHAN_CHECK_S = 0.2
 
 
 def relative(topic: str) -> str:
-    """Makes one of our topics relative to the node's namespace. /tf and /tf_static stay global."""
+    """Returns a topic's name without its leading slash, so that ROS puts it in the node's
+    namespace. /tf and /tf_static stay global."""
     return topic if topic in (topics.TF, topics.TF_STATIC) else topic.lstrip("/")
 
 
 class BaseNode(NodeWithParameters):
-    """Is the base class of our nodes. A subclass declares its parameters in `__init__`, and does
-    its job in `run`.
+    """The base class of carla_sync's nodes. A subclass declares its parameters in `__init__`, and
+    does its job in `run`.
 
     Subscriptions and timers are served on the main thread, whenever `run` spins. Services, and so
     parameter callbacks, have a thread of their own, since a job may block for a long time.
@@ -63,25 +64,26 @@ class BaseNode(NodeWithParameters):
 
     @property
     def default_callback_group(self) -> ReentrantCallbackGroup:
-        """Returns a reentrant group, since an exclusive one would make each thread wait for the
-        other."""
+        """Returns a reentrant callback group. With a mutually exclusive one, the main thread and
+        the services' thread would wait for each other."""
         return self._callbacks
 
     @cached_property
     def _message_executor(self) -> "_MessageExecutor":
-        """Returns the executor of subscriptions and timers. It is made on first use, because it
-        would raise at exit in a node that refused its parameters."""
+        """Returns the executor that runs subscriptions and timers. It is created on first use,
+        because otherwise it would raise at exit in a node that stopped early on a bad parameter."""
         return _MessageExecutor(self)
 
     def run(self) -> None:
         raise NotImplementedError
 
     def every(self, period_s: float, job: Callable[[], None]) -> Timer:
-        """Starts a timer that also runs while simulated time stands still."""
+        """Calls `job` every `period_s` seconds, even while simulated time stands still."""
         return self.create_timer(period_s, job, clock=Clock(clock_type=ClockType.STEADY_TIME))
 
     def advertise(self, type_name: str, topic: str, qos: QoSProfile | int) -> Publisher:
-        """Creates a publisher with no event handlers, each of which would slow every spin."""
+        """Creates a publisher without QoS event handlers, since each handler would slow every
+        spin."""
         events = PublisherEventCallbacks(use_default_callbacks=False)
         return self.create_publisher(get_message(type_name), topic, qos, event_callbacks=events)
 
@@ -101,8 +103,9 @@ class BaseNode(NodeWithParameters):
         waiting_for: Callable[[], str | None] | None = None,
         check: Callable[[], None] = lambda: None,
     ) -> bool:
-        """Spins until `done`, and returns False on a timeout. A long wait is logged with the words
-        of `waiting_for`. `check` runs before each spin, and can end the wait by raising."""
+        """Spins until `done()` is true, and returns False on a timeout. A long wait logs "Waiting
+        for" and the text that `waiting_for()` returns. `check` runs before each spin, and can end
+        the wait by raising."""
         started_s, remind_after_s = time.monotonic(), REMIND_S
         while not done():
             check()
@@ -117,7 +120,8 @@ class BaseNode(NodeWithParameters):
 
 
 def await_delivery(publishers: Iterable[Publisher]) -> None:
-    """Waits briefly for subscribers, since what is not delivered when a process exits is lost."""
+    """Waits briefly until these publishers' messages have been delivered, since undelivered ones
+    are lost when the process exits."""
     deadline_s = time.monotonic() + _LAST_DELIVERY_S
     for publisher in publishers:
         publisher.wait_for_all_acked(Duration(seconds=max(deadline_s - time.monotonic(), 0)))

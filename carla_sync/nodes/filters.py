@@ -55,7 +55,8 @@ class NearestTimeSynchronizer(SimpleFilter):
             source.registerCallback(self.add, name)
 
     def register_frame_callback(self, callback: Callable[[MatchedFrame], None]) -> None:
-        """Registers a callback for every frame, including the incomplete ones."""
+        """Registers a callback for every synchronised set of messages, including sets that lack an
+        input."""
         self._frame_callbacks.append(callback)
 
     def flush(self) -> None:
@@ -63,13 +64,15 @@ class NearestTimeSynchronizer(SimpleFilter):
             self._signal(self.synchroniser.flush())
 
     def close(self) -> None:
-        """Flushes, and ignores the inputs from now on. message_filters cannot disconnect them."""
+        """Emits the sets that are still waiting, and ignores all later messages, since
+        message_filters has no way to disconnect an input."""
         self.flush()
         self.synchroniser = Synchroniser(self._names, self._names[0], 0)  # frees the buffers
         self._is_closed = True
 
     def add(self, message: Any, name: str) -> None:
-        """Takes a message as if the input of that name had signalled it."""
+        """Adds a message to the synchroniser, as if it had come from the input filter called
+        `name`."""
         if self._is_closed:
             return
         if isinstance(message, bytes):

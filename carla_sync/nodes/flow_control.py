@@ -88,8 +88,9 @@ def data_qos(topic: PlannedTopic) -> QoSProfile:
 
 
 def claim(node: BaseNode, name: str) -> socket.socket | None:
-    """Reserves a name on this machine, or returns None if it is taken. This shows a second node of
-    the same name at once, where DDS discovery can take seconds.
+    """Reserves a name on this machine by binding an abstract Unix socket, and returns the socket,
+    or None if the name is taken. This detects a second node of the same name at once, whereas DDS
+    discovery can take seconds.
 
     An abstract socket's address belongs to the network namespace, as DDS does, and is free again
     once its process has died. Nothing listens on it.
@@ -127,8 +128,8 @@ class PrivateSubscriber(Generic[Model]):
         return bool(self._node.count_publishers(self._topic))
 
     def has_local_publisher(self) -> bool:
-        """Says whether a node on this machine has claimed the topic, which the sync node and the
-        recorder do while they wait for a simulated run."""
+        """Says whether a node on this machine has reserved this topic's name with `claim`, which
+        the sync node and the recorder do while they wait for a simulated run."""
         if free := claim(self._node, self._node.resolve_topic_name(self._topic)):
             free.close()
         return not free
@@ -140,8 +141,9 @@ class PrivateSubscriber(Generic[Model]):
 def other_sensors(
     node: BaseNode, request: LiveRequest, *, only_sensors: bool = False
 ) -> LiveTopics | None:
-    """Starts listening to other nodes' topics. Returns None if this node was launched together with
-    our bridge node, since it then takes only the simulated run."""
+    """Starts listening to the topics of other nodes, such as real sensors' drivers. Returns None if
+    this node was launched together with our bridge node, since it then takes only the simulated
+    run."""
     is_in_run = LAUNCH_ID in os.environ
     return None if is_in_run else LiveTopics(node, request, only_sensors=only_sensors)
 

@@ -92,9 +92,9 @@ def describe(
     build: Callable[[dict[str, Any]], list[Any]],
     nodes: Sequence[str] = ("bridge", "sync", "recorder"),
 ) -> LaunchDescription:
-    """Describes a launch in which `build` turns the arguments' values into actions, and `nodes`
-    may have sections in the parameter file. All of it is in a scope of its own, so that another
-    launch file can include it, even twice."""
+    """Returns a launch description that declares `arguments` and runs the actions that `build`
+    makes from their values. `nodes` names the nodes that the parameter file may configure.
+    Everything is in a scoped group, so that another launch file can include it, even twice."""
 
     def with_values(context: LaunchContext) -> list[Any]:
         settings = context.launch_configurations
@@ -121,7 +121,8 @@ def describe(
 
 
 def declare(arguments: Arguments) -> list[Any]:
-    """Declares launch arguments whose defaults a parameter file overrides."""
+    """Declares the launch arguments, and notes which kept their defaults, so that a parameter file
+    can override those."""
 
     def note_defaults(context: LaunchContext) -> None:
         settings = context.launch_configurations
@@ -136,8 +137,9 @@ def declare(arguments: Arguments) -> list[Any]:
 
 
 def refusing_unknown_arguments(actions: Sequence[Any]) -> LaunchDescription:
-    """Describes a launch that refuses a command-line argument which neither it nor a file that it
-    includes declares. When it is included itself, the command line belongs to its parent."""
+    """Returns a launch description of these actions that fails on an undeclared command-line
+    argument, such as a misspelt one. The check is skipped if another launch file includes this one,
+    since the arguments are then that file's."""
 
     def check(context: LaunchContext) -> None:
         if _is_included(context):
@@ -196,7 +198,8 @@ def _apply_parameter_file(
     values: Mapping[str, str],
     given: Mapping[str, str],
 ) -> dict[str, str]:
-    """Returns the launch arguments that the file sets, and hands the nodes its other values."""
+    """Reads `params_file`. Returns the values in it that are launch arguments, and passes the rest
+    to the nodes as parameters."""
     settings = context.launch_configurations
     path = expand_home(settings["params_file"])
 
@@ -284,7 +287,8 @@ def use_dds_profiles() -> None:
 
 
 def node(name: str, *, in_run: bool = False, sends_images: bool = False, **parameters: Any) -> Node:
-    """Describes one of our nodes. One that is `in_run` belongs to this launch's simulated run."""
+    """Returns the launch action for one of our nodes, such as `sync`. `in_run` ties the node to
+    this launch's simulated run, so that it does not look for live sensors."""
     # By default, launch would read an output named 2024 or `on` as YAML.
     typed = {
         key: ParameterValue(value, value_type=type(value))

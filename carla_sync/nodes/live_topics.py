@@ -84,7 +84,8 @@ class LiveTopics:
 
     @property
     def has_started(self) -> bool:
-        """Says whether the sensors have had time to appear since the first message."""
+        """Says whether the start-up period is over. It follows the first message, and gives the
+        other sensors' topics time to appear."""
         return time.monotonic() > self._start_ends_s
 
     def is_quiet(self, for_s: float) -> bool:
@@ -134,13 +135,14 @@ class LiveTopics:
         return marks
 
     def is_latched(self, topic: str) -> bool:
-        """Says whether a topic's last message stays in force, which a sensor's never does."""
+        """Says whether a topic is latched, so that its last message stays valid. A sensor's topic
+        never counts as latched."""
         kind = self.selection.streams[topic].kind
         is_state = kind in _STATE_KINDS and topic not in self._streaming
         return topic == topics.TF_STATIC or (self.subscribers[topic].is_durable and is_state)
 
     def remind(self) -> None:
-        """Logs what is still missing, every few seconds."""
+        """Logs which requested topics are still missing, at most once every few seconds."""
         if time.monotonic() < self._remind_s:
             return
         self._remind_s = time.monotonic() + REMIND_S

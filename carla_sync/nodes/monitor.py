@@ -109,7 +109,8 @@ class MonitorNode(BaseNode):
                 camera.examine()
 
     def _missing(self, live: LiveTopics) -> str | None:
-        """Describes what the monitor still waits for. Drivers start at their own pace."""
+        """Names the topics that the monitor still needs, since sensor drivers start at different
+        times. Returns None if it has them all."""
         live.take()
         selection, named = live.selection, [*filter(None, [self._lidar]), *self._cameras]
         if absent := [name for name in named if not selection.named(name)]:

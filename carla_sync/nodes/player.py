@@ -1,4 +1,5 @@
-"""The player node plays a bag, and can wait at each frame until the user's nodes have answered."""
+"""The player node plays a bag, and can wait at each frame until the user's nodes have published
+their output for it."""
 
 import itertools
 import threading

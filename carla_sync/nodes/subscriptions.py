@@ -51,7 +51,8 @@ class _Taken(NamedTuple):
 
 
 class _EventsOnly(ReentrantCallbackGroup):
-    """Lets the executor run a subscription's events, and leaves its messages to the inbox."""
+    """Lets the executor handle a subscription's QoS events but not its messages, which `Inbox`
+    takes in batches."""
 
     def can_execute(self, entity: Any) -> bool:
         return not isinstance(entity, Subscription)
@@ -104,8 +105,9 @@ class Subscriber(message_filters.Subscriber):
     """Subscribes to every publisher of a topic, whatever its QoS, as a message_filters source.
 
     A subscription that asks for more than a publisher offers gets nothing, and one that asks for
-    less loses messages. So there is one for each kind of offer, unless `offer` fixes the QoS.
-    Callbacks get each message once: as serialised bytes if `raw`, and otherwise deserialised.
+    less loses messages. So there is one subscription for each QoS that the publishers offer, unless
+    `offer` fixes the QoS. Callbacks get each message once: as serialised bytes if `raw`, and
+    otherwise deserialised.
     """
 
     def __init__(
@@ -120,8 +122,8 @@ class Subscriber(message_filters.Subscriber):
         gaps: SequenceGaps | None = None,
         started_ns: int = 0,
     ) -> None:
-        """Subscribes. With `gaps`, it counts lost messages for a recording begun at
-        `started_ns`."""
+        """Subscribes to the topic. If `gaps` is given, it counts the messages that are lost after
+        `started_ns`, the start of the recording."""
         is_large = kind_of(type_name) in (Kind.IMAGE, Kind.CLOUD)
         self._depth = depth or (LARGE_QUEUE_DEPTH if is_large else SMALL_QUEUE_DEPTH)
         self._started_ns = started_ns
@@ -173,7 +175,8 @@ class Subscriber(message_filters.Subscriber):
         self.signalMessage(data if self._raw else deserialize_message(data, self._kind))
 
     def lost(self, *, has_rate: bool) -> Reported:
-        """Returns the losses that the middleware has counted, if `gaps` was given."""
+        """Returns how many messages are known to be lost, from the middleware's events and from
+        gaps in sequence numbers. It is zero unless the subscriber was created with `gaps`."""
         if not self._gaps or len(self.by_offer) != 1:  # the other subscription may have got them
             return Reported()
         # Only sequence numbers show what our own queue dropped, and rclpy does not say whose.

@@ -67,8 +67,8 @@ class ViewerNode(BaseNode):
         self.spin_until(self.stop.is_set)
 
     def _subscribe(self, stream: Stream, *, raw: bool = False) -> Subscriber:
-        """Subscribes with a short queue, which drops what the viewer has no time for, so it never
-        lags."""
+        """Subscribes with a short queue, so that a slow viewer drops messages instead of
+        lagging."""
         return Subscriber(self.inbox, stream.topic, stream.type, raw=raw, depth=_DEPTH)
 
     def _show(self, streams: list[Stream]) -> None:

@@ -1,1 +1,2 @@
-"""Writes a run as a rosbag2 bag with a sidecar file, and recovers a run that was cut off."""
+"""Writes a run as a rosbag2 bag with a metadata.json (its sidecar), and recovers a run that was cut
+off."""

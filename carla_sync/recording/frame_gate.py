@@ -11,9 +11,9 @@ from carla_sync.sync.synchroniser import MatchedFrame
 
 
 class FrameGate:
-    """Holds back images and clouds under `keep: frames`, and releases only those in a complete
-    frame. A message may arrive before or after its frame, but each topic and the frames must arrive
-    in order."""
+    """Implements the rig's `keep: frames` setting: holds back images and clouds, and releases only
+    those in a complete synchronised frame. A message may arrive before or after its frame, but each
+    topic and the frames must arrive in order."""
 
     def __init__(self, plan: SyncPlan, gated_topics: Iterable[str]) -> None:
         self._plan = plan
@@ -55,8 +55,8 @@ class FrameGate:
             yield from self._release(topic)
 
     def release_all(self) -> Iterator[Message]:
-        """Yields every message that is still held. If a run's last frames never came, these
-        messages may still belong to one."""
+        """Yields every message that is still held, at the end of a run. They are kept because the
+        run may have ended before their synchronised frames were decided."""
         for held in self._held.values():
             while held:
                 yield held.popleft()

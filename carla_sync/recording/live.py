@@ -1,4 +1,5 @@
-"""Records topics that other nodes publish, which come and go and do not report what they sent."""
+"""Records the topics of other nodes, such as sensor drivers. These topics can appear at any time,
+and their publishers do not say how many messages they sent."""
 
 from array import array
 from collections import Counter
@@ -24,8 +25,8 @@ _MOST_GAPS_LISTED = 1000
 
 
 class _TopicArrivals:
-    """Holds one topic's header stamps, including those during a pause, and the time into the
-    recording at which each arrived."""
+    """Holds one topic's header stamps, including those of messages that came while recording was
+    paused, and the time into the recording at which each arrived."""
 
     def __init__(self, topic: PlannedTopic, number: int, since_ns: int) -> None:
         self.topic, self.number, self.since_ns = topic, number, since_ns
@@ -72,8 +73,8 @@ class ArrivalLog:
     def count_losses(
         self, report: RunReport, reference: str, end_ns: int, lost: Mapping[str, Reported]
     ) -> None:
-        """Adds each topic's lost messages and gaps to the report. `end_ns` is the time into the
-        recording, and `lost` is what the middleware counted."""
+        """Adds each topic's lost messages and gaps to the report. `end_ns` is the recording's
+        length, and `lost` holds the losses that the middleware counted."""
         gaps = {}
         for name, logged in self.topics.items():
             found, reported = self._losses(logged, end_ns), lost.get(name, Reported())
@@ -100,8 +101,8 @@ class ArrivalLog:
 
 
 class LiveRecording(Recording):
-    """Writes a recording to which topics can be added while it runs. In the end, all of
-    sync_timestamps.csv uses the last synchronisation settings."""
+    """Writes a recording to which topics can be added while it runs. If a new topic changes the
+    synchronisation settings, sync_timestamps.csv is rewritten with them at the end."""
 
     def __init__(self, folder: Path, plan: RunPlan, open_storage: OpenStorage) -> None:
         super().__init__(folder, plan, open_storage)
@@ -162,7 +163,8 @@ class LiveRecording(Recording):
 
 
 def _listed_gaps(found: Losses) -> list[StreamGap]:
-    """Returns the gaps to list in the sidecar: the earliest ones, and any silence at the end."""
+    """Returns the gaps in a topic's messages to list in metadata.json: the earliest ones, and any
+    silence at the end."""
     counts = dict(found.gaps)
     last = []
     if (after_ns := found.silent_after_ns) in counts:

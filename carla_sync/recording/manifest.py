@@ -1,5 +1,5 @@
-"""Reads campaign.json, the manifest that lists a campaign's runs. A run is finished once its
-subfolder exists, because that appears by an atomic rename. The manifest only reports this."""
+"""Reads campaign.json, the manifest that lists a campaign's runs. What makes a run finished is not
+its entry here but its subfolder, which appears by an atomic rename."""
 
 import json
 from pathlib import Path
@@ -37,7 +37,8 @@ class Failure(Result):
 
 
 class RunEntry(Result):
-    """Holds one run's matrix values, status and failed attempts in the manifest."""
+    """Holds one run's entry in campaign.json: its values from the campaign's `matrix`, its status
+    and its failed attempts."""
 
     # This is also the name of the run's subfolder, so any directory part is removed.
     name: Annotated[str, AfterValidator(lambda name: Path(name).name)]

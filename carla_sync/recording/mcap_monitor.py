@@ -78,8 +78,8 @@ class McapMonitor:
 
     @property
     def unwritten_bytes(self) -> int:
-        """Returns the size of the pending messages, less what has reached the file since the last
-        poll."""
+        """Returns how many bytes of messages were given to rosbag2 and have not reached the file
+        yet."""
         unread_bytes = os.fstat(self._file.fileno()).st_size - self._offset
         return max(self._pending_bytes - unread_bytes, 0)
 
@@ -94,8 +94,9 @@ class McapMonitor:
             self._pending_bytes += entry.size
 
     def wait(self) -> None:
-        """Blocks while more than `cache_bytes` are pending, or a kill would lose too long a
-        stretch. Raises OSError if a write has failed."""
+        """Blocks while rosbag2 has more than `cache_bytes` still to write, or while the messages
+        that are only in memory span more than MAX_PENDING_NS. Raises OSError if a write has
+        failed."""
         with self._changed:
             while not self._error and (
                 self._pending_bytes > self._cache_bytes or self._unsaved_ns() > MAX_PENDING_NS

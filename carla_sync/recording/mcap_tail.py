@@ -44,14 +44,16 @@ class TailWriter:
             earlier.unlink()
 
     def flush(self) -> None:
-        """Pushes the tail to the disk. Another thread may be replacing it."""
+        """Syncs the newest tail file to the disk, unless another thread has just replaced that
+        file."""
         if self._latest:
             with suppress(FileNotFoundError), self._latest.open("rb") as file:
                 os.fsync(file.fileno())
 
 
 class McapFileWithTail(McapFile):
-    """Reads a file that was never closed, and then the messages that only its tail has."""
+    """Reads an MCAP file that was never closed, followed by the messages of its unwritten last
+    chunk, which `TailWriter` saved in a separate file."""
 
     def __init__(self, path: Path) -> None:
         super().__init__(path)

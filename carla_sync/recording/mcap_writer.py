@@ -132,7 +132,8 @@ class McapWriter:
             self._pending.popleft()
 
     def flush(self) -> None:
-        """Does nothing. Chunks end by their stamps alone, so the same run gives the same file."""
+        """Does nothing. Only the messages decide where a chunk ends, never the wall clock, so that
+        the same run always gives the same file."""
 
     def close(self) -> None:
         with self._file, self._writer, self._compressors:

@@ -1,4 +1,5 @@
-"""Defines what the stages tell each other about a run: the plan before it, and the report after."""
+"""Defines the plan of a run, which tells the recorder what topics to expect, and the report of how
+the run ended."""
 
 import re
 from collections.abc import Mapping, Sequence

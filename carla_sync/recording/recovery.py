@@ -257,8 +257,8 @@ def _backup_path(path: Path) -> Path:
 
 
 def _listed_channels(described: Sidecar | None) -> dict[str, TopicMetadata]:
-    """Returns the topics that the sidecar lists, since one that had no message yet may be missing
-    from the files."""
+    """Returns the topics that the recording's metadata.json lists. A topic that had no message
+    before the crash may be missing from the MCAP files."""
     return {
         topic: rosbag2_metadata.channel_for(topic, entry.type, latched=topic in topics.LATCHED)
         for topic, entry in (described.topics if described else {}).items()
@@ -272,7 +272,8 @@ def _rebuild(
     compress: bool,
     copy: Path | None,
 ) -> FileFacts:
-    """Replaces the file with one that has an index. The original goes to `copy`."""
+    """Replaces an unfinished or damaged MCAP file with a complete, indexed one that holds its
+    readable messages. If `copy` is given, the original is saved there."""
     draft = path.with_name(f".{path.name}.draft")
     draft.unlink(missing_ok=True)
     try:
@@ -315,7 +316,8 @@ def _rebuild_note(facts: FileFacts, original: McapFile, copy: Path | None) -> st
 
 
 def _agrees(described: Sidecar, files: list[FileFacts]) -> bool:
-    """Says whether the sidecar was finished and its message counts match the files."""
+    """Says whether the recording's metadata.json was finished and its message counts match the
+    files."""
     written = Counter({topic: entry.kept for topic, entry in described.topics.items()})
     return described.status != "recording" and +written == joined(files).counts
 

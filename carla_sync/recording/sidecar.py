@@ -82,8 +82,9 @@ class EgoBox(_Section):
     size_m: tuple[float, float, float]
 
     def holds(self, points_ego: Array) -> Array:
-        """Returns a mask of the N x 3 points that lie on the ego vehicle. The box is raised off the
-        road, and widened to allow for mirrors and range noise."""
+        """Returns a mask of the N x 3 points that lie on the ego vehicle. The vehicle's bounding
+        box is raised so that it holds no road points, and widened to allow for mirrors and range
+        noise."""
         offsets_m = points_ego - np.add(self.centre_m, (0, 0, _EGO_MARGIN_M))
         half_m = np.divide(self.size_m, 2) + np.multiply(_EGO_MARGIN_M, (1, 1, 0))
         return np.asarray((abs(offsets_m) <= half_m).all(axis=1))
@@ -213,8 +214,8 @@ class TopicAccount(Account, SparseResult):
         return self
 
     def settled(self, written: int, left_out: Mapping[str, int], rest: str) -> "TopicAccount":
-        """Returns a copy with the final counts. Any other expected messages are counted as left out
-        for the reason `rest`."""
+        """Returns a copy with the final counts. Expected messages that are in neither `written` nor
+        `left_out` count as left out, with `rest` as the reason."""
         unexplained = max(self.total - written - sum(left_out.values()), 0)
         account = Account.of(written, {**left_out, rest: left_out.get(rest, 0) + unexplained})
         return self.model_copy(update=dict(account))

@@ -17,9 +17,10 @@ Item = TypeVar("Item")
 class TickOrder(Generic[Item]):
     """Holds back a simulated run's messages, and releases them in the order of their ticks.
 
-    DDS keeps each topic in order, but not one topic against another. A bag needs that too: a
-    player must send /tf before the sensors, and a split or a pause must fall between two ticks.
-    Within a tick, the plan's topics come in the plan's order, and any others after them.
+    DDS keeps each topic in order, but not one topic against another. A bag needs that too: a player
+    must send /tf before the sensors, and a split or a pause must fall between two ticks. Within a
+    tick, the simulated topics come in the order that `RunPlan` lists them, and any others after
+    them.
     """
 
     def __init__(self, plan: RunPlan) -> None:
@@ -38,8 +39,8 @@ class TickOrder(Generic[Item]):
         self._timed: Counter[str] = Counter()
 
     def add_planned(self, topic: PlannedTopic, data: bytes, item: Item) -> None:
-        """Adds a message of the simulated run. If its type has no stamp, a topic's n-th message
-        belongs to the n-th tick, whose time /tf gives."""
+        """Adds a message of the simulated run. For a type with no header stamp, the topic's n-th
+        message gets the time of the n-th /tf message, since both come once per tick."""
         if topic.is_stamped:
             time_ns = topic.log_time_ns(cdr.peek_stamp_ns(data, topic.type))
             self.add(topic.name, time_ns, item)

@@ -1,4 +1,5 @@
-"""Writes a recording's bag, sync table and sidecar, and keeps the three consistent."""
+"""Writes a recording's bag, sync_timestamps.csv and metadata.json, and keeps the three
+consistent."""
 
 import logging
 import threading
@@ -109,8 +110,8 @@ class Recording:
             self._table.add_matches(arrivals)
 
     def close(self, report: RunReport) -> Sidecar:
-        """Finishes every file, and returns the sidecar. The status is `complete` only if the
-        finished files agree with what was sent."""
+        """Finishes every file, and returns the contents of metadata.json. The status is `complete`
+        only if the finished files agree with what was sent."""
         with suppress(CarlaSyncError):  # `_failure` keeps it for the sidecar
             self._add_frames(self._synchroniser.flush())
         self._updates.shutdown(cancel_futures=True)
@@ -158,8 +159,9 @@ class Recording:
                 self._table.add(frame)
 
     def _update_sidecar(self) -> None:
-        """Rewrites the sidecar in the background, so that `recover` finds it up to date. A busy
-        disk can take long to sync it, and live topics do not wait."""
+        """Rewrites metadata.json, so that `recover` finds it up to date. This runs in the
+        background, since a busy disk can take long to sync the file, and live messages would be
+        lost meanwhile."""
         if self._update:
             self._update.cancel()
         copy = self._sidecar.model_copy(update={"topics": dict(self._sidecar.topics)})
@@ -256,8 +258,9 @@ class Pauses:
         self.spans: list[Pause] = []
 
     def follow(self, is_wanted: bool, newest_ns: int) -> None:
-        """Starts or ends a pause as requested. The change takes effect after the newest time so
-        far, so that no tick is split."""
+        """Starts a pause if `is_wanted`, and otherwise ends one. The change takes effect just after
+        `newest_ns`, the latest log time so far, so that a tick's messages are all stored or all
+        skipped."""
         is_paused = bool(self.spans) and self.spans[-1].until_ns is None
         if is_wanted and not is_paused:
             self.spans.append(Pause(after_ns=newest_ns, until_ns=None))

@@ -1,7 +1,7 @@
 """Computes and plots the directions around the vehicle that each kind of sensor covers.
 
-Bearings are degrees clockwise from straight ahead, like a mount's yaw. They are those of the far
-field: the distance between mounts is left out.
+Bearings are degrees clockwise from straight ahead, like a mount's yaw. All sensors are treated as
+if they were at one point, which is accurate for distant objects.
 """
 
 import io
@@ -29,8 +29,8 @@ class Coverage(Result):
 
 
 def coverage(rig: Rig) -> dict[str, Coverage]:
-    """Returns the coverage of the ego's cameras, LiDARs and radars, by family. Sensors with the
-    same mount and view count as one."""
+    """Returns the directions that the ego's cameras, its LiDARs and its radars cover, separately
+    for each of the three. Sensors with the same mount and view count as one."""
     views: dict[str, dict[object, Array]] = {}
     for sensor in rig.sensors:
         if sensor.type.sees_scene and not sensor.is_fixed:
@@ -48,8 +48,8 @@ def coverage(rig: Rig) -> dict[str, Coverage]:
 
 
 def plot_coverage(rig: Rig, file_format: str) -> bytes:
-    """Draws the rig from above, with each sensor's view and each family's overlaps and blind
-    sectors."""
+    """Draws the rig from above, with each sensor's field of view, and the overlaps and blind
+    sectors of the cameras, the LiDARs and the radars."""
     from matplotlib.figure import Figure
     from matplotlib.patches import Patch, Rectangle, Wedge
 
@@ -114,8 +114,8 @@ def _sees(sensor: Sensor) -> Array:
 
 
 def _sectors(chosen: Array) -> list[list[float]]:
-    """Returns the first and last bearing of each run in a mask, clockwise and in degrees. A sector
-    across the rear ends past 180."""
+    """Converts a mask of bearings to sectors. Each is its first and last bearing, clockwise and in
+    degrees. A sector across the rear ends past 180."""
     if chosen.all():
         return [[-180.0, 180.0]]
     starts = np.flatnonzero(chosen & ~np.roll(chosen, 1))

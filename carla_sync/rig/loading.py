@@ -164,7 +164,8 @@ def _as_rig_document(document: Document, is_ros_bridge: bool) -> Document:
 
 
 def problem_from(details: Mapping[str, Any]) -> Problem:
-    """Turns one of pydantic's errors into a problem that says how to fix the key."""
+    """Converts a pydantic validation error to a `Problem`, which names the faulty key of the rig
+    file and says how to fix it."""
     place: Place = details["loc"]
     kind, given = details["type"], shown(details["input"])
     if kind == "extra_forbidden":

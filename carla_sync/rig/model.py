@@ -1,4 +1,5 @@
-"""Defines the keys of a rig file. A zero or empty default is a value that `resolve` works out."""
+"""Defines the keys of a rig file. Where a default is zero or empty, `resolve` works out the real
+value."""
 
 import re
 from collections.abc import Callable
@@ -194,7 +195,8 @@ class Sensor(Section):
 
     @property
     def paces_itself(self) -> bool:
-        """Says whether CARLA's `sensor_tick` chooses the ticks on which this camera reports."""
+        """Says whether this camera has a `sensor_tick`, so that CARLA, and not carla_sync, decides
+        on which ticks it gives an image."""
         return bool(self.attributes.get("sensor_tick", 0) > 0)
 
 
@@ -211,7 +213,8 @@ class PseudoType(str, Enum):
 
 
 class PseudoSensor(Section):
-    """Describes one of ros-bridge's pseudo-sensors. Its id names a topic of that interface."""
+    """Describes one of ros-bridge's pseudo-sensors, such as odometry or the list of objects, which
+    is a topic with no CARLA sensor behind it. Its id names the topic."""
 
     id: Annotated[str, AfterValidator(_topic_name)]
     type: PseudoType

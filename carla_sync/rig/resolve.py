@@ -1,4 +1,5 @@
-"""Makes a rig fully explicit: every attribute, every rate, the tick and the reference."""
+"""Fills in what a rig leaves out: each sensor's attributes and rate, the simulator's tick rate, and
+the reference sensor for synchronisation."""
 
 import logging
 import math
@@ -74,8 +75,9 @@ def resolve(rig: Rig, default_id: str) -> Rig:
 
 
 def _turning_within(sensor: Sensor, tick_hz: float) -> Sensor:
-    """Limits a LiDAR to one turn in a tick. ros-bridge allows several, which only repeats the rays.
-    One turn has the same number of points, and also gives a message on each tick."""
+    """Lowers a LiDAR's `rotation_frequency` to at most one turn per tick. ros-bridge allows more,
+    but extra turns only repeat the same rays. The LiDAR still gives a message on each tick, with
+    the same number of points."""
     if sensor.attributes.get("rotation_frequency", 0) <= tick_hz:
         return sensor
     log.warning(
@@ -149,8 +151,8 @@ def _check_mount(sensor: Sensor, index: int, ego: str) -> None:
 
 
 def _check_frame_id(sensor: Sensor, index: int, rig: Rig) -> None:
-    """Refuses a `frame_id` that is taken. Sensors can share a frame only if it has the same
-    position and axes for each of them."""
+    """Raises if a sensor's `frame_id` is already that of the world, the ego or another sensor.
+    Sensors can share a frame only if it has the same position and axes for each of them."""
     if not (name := sensor.frame_id):
         return
     place, ego = ("sensors", index, "frame_id"), rig.scenario.ego

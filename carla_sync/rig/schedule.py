@@ -11,7 +11,8 @@ _ENDLESS_S = 1e9
 
 
 def exact(value: float) -> Fraction:
-    """Returns the fraction that a rate or a time stands for, so that schedules need no floats."""
+    """Converts a rate or a time to a fraction, such as 0.1 to 1/10, so that schedules have no
+    rounding errors."""
     return Fraction(value).limit_denominator(1_000_000)
 
 
@@ -26,7 +27,8 @@ def run_seconds(scenario: Scenario) -> Fraction:
 
 
 def reports_between(rate_hz: Fraction, after_s: Fraction, until_s: Fraction) -> int:
-    """Counts the multiples of 1 / `rate_hz` that are after `after_s` and not after `until_s`."""
+    """Counts the messages that a sensor at `rate_hz` sends after `after_s`, up to and including
+    `until_s`. It sends one at each multiple of its period."""
     # Every sensor asks on every tick, and Fraction's own product is ten times as slow.
     before, by_the_end = (
         time_s.numerator * rate_hz.numerator // (time_s.denominator * rate_hz.denominator)

@@ -54,7 +54,8 @@ class Decoder:
         return self._movable[sensor_id].remount(mount)
 
     def step(self, tick: Tick) -> Step:
-        """Advances the run's time to this tick, and returns the step that `decode` takes."""
+        """Advances the run's time to this tick, and returns the tick with its timestamp as a
+        `Step`, to pass to `decode`."""
         world = self._world
         elapsed_s, stamp_ns = run_time(world, tick.elapsed_s)
         if elapsed_s <= self.elapsed_s:
@@ -102,7 +103,8 @@ class Decoder:
             yield from self._describe(step, When.WITH_SCENE)
 
     def figures(self, wall_time: WallTime) -> RunFigures:
-        """Returns what the run measured, for the sidecar."""
+        """Returns the run's statistics for metadata.json, such as its duration and each sensor's
+        counts."""
         measured = {model.sensor.id: model.measured(self._world) for model in self._models}
         return RunFigures(
             recording_duration_sec=float(self.elapsed_s),

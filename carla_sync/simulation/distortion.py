@@ -34,8 +34,8 @@ class Distorter:
 
     def depth(self, metres: Array) -> Array:
         """Warps a depth image. Inverse depth is linear across a plane, so there it is interpolated
-        exactly. At an edge a pixel is the one that `labels` takes, and never lies between two
-        surfaces."""
+        exactly. At an object's edge the nearest pixel is used, as for label images, so that no
+        depth lies between two surfaces."""
         inverse = 1 / np.maximum(metres, np.float32(1e-3))
         is_plane = abs(cv2.blur(inverse, (3, 3)) - inverse) < _PLANE_TOLERANCE * inverse
         is_plane &= metres < 0.999 * DEPTH_FAR_M

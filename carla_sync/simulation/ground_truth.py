@@ -93,7 +93,8 @@ class ObjectTracker:
         return objects.where((np.linalg.norm(offsets, axis=2) <= self.reach_m).any(axis=1))
 
     def _unlist_parked_actors(self, actors: Sequence[Actor]) -> None:
-        """Removes from the map's parked cars those that are actors too, so that each has one box.
+        """Removes each parked car that is also a spawned actor from the map's list of parked cars,
+        so that it does not get two boxes.
 
         CARLA lists a spawned mesh among the map's objects if it was there when a layer loaded.
         """

@@ -52,7 +52,8 @@ class Pausable(Protocol):
 
 
 class Inputs:
-    """Turns the messages that arrive between two ticks into the commands for the next."""
+    """Collects the control messages that arrive between two ticks, and turns them into the next
+    tick's commands."""
 
     def __init__(self, rig: Rig, run: Pausable) -> None:
         self._rig, self._run = rig, run

@@ -1,4 +1,5 @@
-"""Runs the tick loop. The bridge node and `carla-sync collect` differ only in their sink."""
+"""Runs the tick loop, which the bridge node and `carla-sync collect` share. They differ only in the
+`Sink` that takes the messages: one publishes them, and the other writes a bag."""
 
 import logging
 import math

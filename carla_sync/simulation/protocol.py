@@ -297,4 +297,5 @@ class HasWeather(Protocol):
 @runtime_checkable
 class WorksAhead(Protocol):
     def work_ahead(self, ticks_left: int) -> None:
-        """Lets the simulator begin some of its remaining ticks while the last one is recorded."""
+        """Lets the simulator run up to `ticks_left` further ticks in the background, while the last
+        tick is being recorded."""

@@ -56,8 +56,8 @@ class RunController(Protocol):
 
     @property
     def drives(self) -> bool:
-        """Says whether its drive commands replace the autopilot. It is read once, before the
-        run."""
+        """Says whether this controller drives the ego, in place of the autopilot. It is read once,
+        before the run."""
 
     @property
     def in_lockstep(self) -> bool:
@@ -115,8 +115,8 @@ class CommandApplier:
             self._command = None
 
     def apply_commands(self, remount: Callable[[str, CarlaPose], list[str]]) -> None:
-        """Passes the new commands to the simulator. `remount` moves a camera's model, and returns
-        the ids of the simulator's sensors that move with it."""
+        """Passes the new commands to the simulator. `remount` is called for each camera that is
+        moved, and returns the ids of the simulator's sensors that must move too."""
         commands = self._commands
         if isinstance(self._simulator, Movable):
             if commands.ego_pose:
@@ -152,7 +152,8 @@ class CommandApplier:
             log.warning("The weather stays as it was. %s", error)
 
     def record(self, step: Step) -> Iterator[Message]:
-        """Notes any change of weather, and yields the drive command that acted on this tick."""
+        """Notes any change of weather for metadata.json, and yields a message that records the
+        drive command applied on this tick."""
         self._elapsed_s = step.elapsed_s
         if weather := step.tick.new_weather:
             self.weather_changes.append(WeatherChange(stamp_ns=step.stamp_ns, weather=weather))

@@ -89,7 +89,8 @@ def _gravity(frames: Sequence[Frame]) -> SmokeCheck:
 
 
 def _steps(frames: Sequence[Frame]) -> Array:
-    """Returns each pose of the vehicle in the frame of the pose before."""
+    """Returns the vehicle's motion between consecutive frames, each as a 4 x 4 pose relative to the
+    pose before."""
     poses = np.array([pose_of(frame) for frame in frames])
     return np.linalg.inv(poses[:-1]) @ poses[1:]
 
@@ -162,7 +163,8 @@ def _north(frames: Sequence[Frame]) -> SmokeCheck:
 
 
 def _turns(frames: Sequence[Frame]) -> SmokeCheck:
-    """Checks that each sweep is a full turn, by the lowest ring, whose rays all meet the ground."""
+    """Checks that each LiDAR sweep is a full turn. It counts the points of the lowest ring, since
+    all of its rays hit the ground."""
     counts = []
     for frame in frames:
         cloud = frame.cloud()
@@ -218,8 +220,9 @@ def _depth(frames: Sequence[Frame], camera: str) -> SmokeCheck:
 
 
 def _lag(frames: Sequence[Frame]) -> SmokeCheck:
-    """Checks that each image shows its own tick. If it does not, the LiDAR fits it better from
-    where the camera was a tick before or after. That error is too small for `_depth` to see."""
+    """Checks that depth images are not a tick early or late. If they were, the LiDAR's points would
+    fit them better with the camera's pose of the tick before or after. That error is too small for
+    `_depth` to see."""
     name, camera = "images show their own tick", "depth_front"
     found: dict[int, list[Array]] = {lag: [np.empty((0, 3))] for lag in (-1, 0, 1)}
     for before, frame in itertools.pairwise(frames):

@@ -76,8 +76,8 @@ def smoke_rig(duration: object = None, **overrides: object) -> Rig:
 
 
 def on_another_map(rig: Rig, other_maps: Sequence[str]) -> Rig:
-    """Returns the rig with a small map from `other_maps`, since some faults show only after a
-    change of map."""
+    """Returns a copy of the rig that loads a small map from `other_maps`, since some faults show
+    only after a change of map."""
     chosen = next((name for name in _SMALL_MAPS if name in other_maps), None)
     return rig.model_copy(update={"scenario": rig.scenario.model_copy(update={"map": chosen})})
 

@@ -67,10 +67,10 @@ def jitter_ns(stamps_ns: AnyTimes, period: int) -> int:
 
 
 def leads_ns(stream: Timing, other: Timing | None = None) -> tuple[Times, Times]:
-    """Returns a stream's receive times, and at each how far its header stamps were ahead of the
-    clock of `other`, or by default of the receiver. Two streams are compared only over the time in
-    which both ran, which cancels the receiver's clock even if simulated time ran at another
-    speed."""
+    """Returns a topic's receive times, and its clock offset at each: how far its header stamps were
+    ahead of those of `other`, or by default of the receiver's clock. Two streams are compared only
+    over the time in which both ran, which cancels the receiver's clock even if simulated time ran
+    at another speed."""
     received = as_times(stream.receive_ns)
     leads = as_times(stream.stamps_ns) - received
     if other is None:
@@ -102,8 +102,9 @@ def drift(stream: Timing, other: Timing | None = None) -> ClockDrift | None:
 
 
 def pair_gaps_ns(stamps_ns: AnyTimes, other_ns: AnyTimes) -> tuple[Times, Times] | None:
-    """Returns the slower stream's stamps, and the unwrapped phase offset of `stamps_ns` from
-    `other_ns` at each. Returns None unless one rate is a multiple of the other and there are enough
+    """Measures how two topics' timestamps slide against each other. Returns the slower topic's
+    stamps and, at each, the time by which `stamps_ns` is later than `other_ns`, unwrapped across
+    periods. Returns None unless one rate is a multiple of the other and there are enough
     messages."""
     own, other = np.unique(as_times(stamps_ns)), np.unique(as_times(other_ns))
     own_period, other_period = period_ns(own), period_ns(other)

@@ -68,7 +68,7 @@ def find_gaps(steps_ns: Times) -> Gaps:
 
 
 def _likely_clocks(steps_ns: Times, times_ns: Floats) -> Iterator[_Clock]:
-    """Gives the clocks that fit the stamps better than chance would, the slowest first."""
+    """Gives the periodic clocks that fit the stamps better than chance would, the slowest first."""
     ordered = np.sort(steps_ns)
     for share in _PERIOD_QUANTILES:
         step_ns = ordered[int(share * (len(ordered) - 1))]
@@ -113,7 +113,8 @@ def _empty_ticks(times_ns: Floats, clock: _Clock) -> Times | None:
 
 
 def _fit_clock(times_ns: Floats, period_ns: float) -> _Clock:
-    """Refines the period over ever longer windows, and takes the window that fits best."""
+    """Fits a periodic clock to the stamps, starting from `period_ns`. It averages the stamps' phase
+    over ever more messages, and returns the fit with the smallest phase error."""
     count, fits = len(times_ns), []
     for window in (w for w in _WINDOWS if w == 1 or w * _LEAST_WINDOWS <= count):
         phases = np.exp(2j * np.pi * times_ns / period_ns)
@@ -139,16 +140,17 @@ def _window_sums(values: NDArray[Any], back: int, on: int) -> NDArray[Any]:
 
 
 def _is_a_slower_rate(steps: Times) -> bool:
-    """Says whether the steps, in ticks, come from a slower sensor and not from losses. A rate of 12
-    Hz in a simulation that ticks at 20 Hz takes two ticks for most steps. Losses at random never
-    make one long step so common."""
+    """Says whether the intervals between stamps, counted in ticks of the fitted clock, show a
+    sensor slower than that clock and not lost messages. A rate of 12 Hz in a simulation that ticks
+    at 20 Hz takes two ticks for most steps. Losses at random never make one long step so common."""
     lengths, counts = np.unique(steps, return_counts=True)
     return bool(lengths[counts.argmax()] > 1 and counts.max() > 0.45 * len(steps))
 
 
 def _without_spikes(delays: NDArray[Any], longest_late: int) -> NDArray[Any]:
-    """Removes short peaks and dips from the delays, and keeps the lasting steps. A lost message
-    delays all later ones by a period, while a late or early stamp moves only itself."""
+    """Removes short spikes from the messages' delays behind a steady clock, and keeps the lasting
+    rises. A lost message delays all later ones by a period, while a late or early stamp moves only
+    itself."""
     from scipy.ndimage import grey_closing, grey_opening  # slow to import, and needed only here
 
     padded = np.pad(delays, longest_late, mode="edge")

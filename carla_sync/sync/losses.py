@@ -48,7 +48,7 @@ class Reported(NamedTuple):
 
 @dataclass
 class _Series:
-    """Tracks one publisher's run of increasing sequence numbers."""
+    """Tracks the increasing sequence numbers of one publisher, and when they were sent."""
 
     first: int
     first_sent_ns: int
@@ -60,8 +60,8 @@ class _Series:
     skipped: int = 0
 
     def periods_since(self, sent_ns: int) -> float | None:
-        """Returns the time since the newest message in periods of this series, or None if its rate
-        is not known yet."""
+        """Returns how many of this publisher's periods lie between its newest message and
+        `sent_ns`, or None if its rate is not known yet."""
         span_ns = self.newest_sent_ns - self.first_sent_ns
         if span_ns <= 0:
             return None
@@ -73,9 +73,9 @@ class _Series:
         return periods is not None and abs(periods - step) <= 2 + _RATE_TOLERANCE * step
 
     def was_replaced(self, number: int, sent_ns: int) -> bool:
-        """Says whether this sequence number comes from a restarted publisher: this one has been
-        silent long enough for a new one to reach the number, and too long to have sent it
-        itself."""
+        """Says whether a message with this sequence number comes from a restarted publisher. That
+        is so if the old publisher has been silent long enough for a new one to count up to the
+        number, and would not have sent that number at this time itself."""
         periods = self.periods_since(sent_ns) or 0
         could_restart = periods >= max((1 - _RATE_TOLERANCE) * number, number - self.newest)
         return could_restart and not self.is_on_time(number, sent_ns)

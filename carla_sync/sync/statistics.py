@@ -1,4 +1,4 @@
-"""Summarises how closely the matched streams' timestamps agree."""
+"""Summarises how closely the timestamps of synchronised messages agree."""
 
 from array import array
 from collections.abc import Iterable, Mapping, Sequence

@@ -19,7 +19,8 @@ by_key = attrgetter("key")
 
 @dataclass(slots=True)
 class Entry:
-    """Holds one buffered message. Its key is its stamp plus SEGMENT_NS for each backward jump."""
+    """Holds one buffered message. Its sort key is its stamp plus SEGMENT_NS for each time that the
+    clock has jumped back, so that later messages still sort last."""
 
     stamp_ns: int
     payload: Any

@@ -41,7 +41,8 @@ class Limits:
 
 
 class Synchroniser:
-    """Matches streams that each arrive in stamp order, however they interleave.
+    """Groups the messages of several topics (streams) into frames by nearest timestamp. Each stream
+    must arrive in stamp order, but the streams may interleave in any way.
 
     A frame comes out as soon as every stream has reached its stamp, since no closer message can
     follow. When a buffer is full, the oldest frame is decided with what has arrived.
@@ -168,9 +169,9 @@ NO_MATCH = -1
 
 
 def match(stamps_ns: Mapping[str, Times], reference: str, threshold_ns: int) -> dict[str, Times]:
-    """Matches whole streams, and returns for each stream the index of its message in each frame, or
-    NO_MATCH. There is a frame for each reference message, in stamp order. The stamps must not span
-    a clock jump."""
+    """Synchronises complete lists of timestamps, and returns for each stream the index of its
+    message in each frame, or NO_MATCH. There is a frame for each reference message, in stamp order.
+    The stamps must not span a clock jump."""
     chosen = {name: np.full(len(stamps_ns[reference]), NO_MATCH, np.int64) for name in stamps_ns}
     for number, frame in enumerate(_frames(stamps_ns, reference, threshold_ns)):
         for name, index in frame.payloads.items():

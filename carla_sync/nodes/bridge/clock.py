@@ -20,7 +20,7 @@ _REPEAT_S = 0.2
 
 
 def parse_speed(name: str, given: object) -> float:
-    """Returns simulated seconds per second, which is infinite for max."""
+    """Parses a real-time factor, which is a number above 0, or `max` for infinity."""
     try:
         speed = math.inf if given == "max" else float(str(given))
     except ValueError:
@@ -31,7 +31,8 @@ def parse_speed(name: str, given: object) -> float:
 
 
 class Pacer:
-    """Keeps a run from going faster than its speed. `check` can end a wait by raising."""
+    """Sleeps so that simulated time does not exceed a real-time factor. `check` is called during
+    each sleep, and can end it by raising."""
 
     def __init__(self, check: Callable[[], None]) -> None:
         self._check = check
@@ -39,7 +40,8 @@ class Pacer:
         self._released_s = 0.0
 
     def wait_for(self, time_ns: int, speed: Callable[[], float]) -> None:
-        """Sleeps until this simulated time is due. The speed may change meanwhile."""
+        """Sleeps until it is time for the tick at `time_ns`. `speed` returns the real-time factor,
+        which may change during the sleep."""
         if self._last_ns is None:
             self._last_ns, self._released_s = time_ns, time.monotonic()
         step_s, self._last_ns = max(time_ns - self._last_ns, 0) / 1e9, time_ns
@@ -83,7 +85,8 @@ class ClockPublisher:
             publisher.publish(Clock(clock=Time(nanoseconds=time_ns).to_msg()))
 
     def repeat(self) -> None:
-        """Repeats the time while it stands still, so that a node that starts now gets it too."""
+        """Publishes the current simulated time again while the run is waiting, so that a node that
+        starts now gets it too."""
         if time.monotonic() > self._repeat_due_s:
             self.publish(self._time_ns)
 

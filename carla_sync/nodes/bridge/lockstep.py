@@ -1,5 +1,5 @@
-"""Holds a run or a replay at each frame until the user's nodes have answered, by publishing on the
-topics of `wait_for`."""
+"""Holds a run or a replay at each frame until the user's nodes have answered it. An answer is a
+message on a topic that the `wait_for` parameter names, such as a detector's output."""
 
 import math
 import time
@@ -41,9 +41,10 @@ Listener = Callable[[Any], None]
 
 
 class Lockstep:
-    """Waits for an answer to each frame on the topics of `wait_for`. Call `find` and `connect`, and
-    then for each tick `begin_tick`, `announce` before each message, and `wait`. `check` runs
-    throughout every wait, and can end it by raising."""
+    """Waits, after each frame of sensor data, until the user's nodes have published on every topic
+    in the `wait_for` parameter. Call `find` and `connect`, and then for each tick `begin_tick`,
+    `announce` before each message, and `wait`. `check` runs throughout every wait, and can end it
+    by raising."""
 
     def __init__(self, node: BaseNode, check: Callable[[], None]) -> None:
         self._node, self._check = node, check
@@ -66,9 +67,9 @@ class Lockstep:
         return any(one.lead == topic for one in self._awaited)
 
     def find(self, listeners: Mapping[str, Listener]) -> None:
-        """Subscribes to each awaited topic once it has a publisher. `listeners` are callbacks for
-        some of those topics. They share our subscription, because a second one might get the answer
-        a tick later."""
+        """Subscribes to each `wait_for` topic once it has a publisher. `listeners` are callbacks
+        for some of those topics. They share our subscription, because a second one might get the
+        message a tick later."""
         for one in self._awaited:
             self._wait(one.subscribe_if_published, one.describe_absence)
             one.listener = listeners.get(one.topic)
@@ -80,8 +81,9 @@ class Lockstep:
         reference: str | None,
         sync: SyncPlan | None = None,
     ) -> None:
-        """Waits until the awaited nodes have subscribed, and works out which messages each must
-        answer. `sync` is the plan of the sync node, if one runs too."""
+        """Waits until the nodes that publish the `wait_for` topics have subscribed to our sensors,
+        and works out after which sensor messages to wait for each node. `sync` holds the sync
+        node's settings, if one is running."""
         if not self._awaited:
             return
         node, self._tf = self._node, tf
@@ -101,7 +103,8 @@ class Lockstep:
             one.choose_frames(planned, reference, sync)
 
     def begin_tick(self) -> None:
-        """Forgets earlier messages, since they cannot be answers to the coming frame."""
+        """Discards the messages received so far on the `wait_for` topics, so that none is mistaken
+        for the response to the coming tick."""
         self._tf_is_fresh = True
         for one in self._awaited:
             if not one.due:
@@ -109,8 +112,9 @@ class Lockstep:
                 one.heard.clear()
 
     def announce(self, topic: PlannedTopic, stamp_ns: int) -> None:
-        """Notes a message that is about to be published, so that its answer will be awaited. Before
-        a tick's first image or cloud, it gives that tick's /tf time to arrive."""
+        """Registers a sensor message that is about to be published, so that `wait` waits for the
+        user's nodes to respond to it. Before a tick's first image or cloud, it gives that tick's
+        /tf time to arrive."""
         if self._tf and self._tf_is_fresh and (_shows_scene(topic) or self.leads(topic.name)):
             self._tf_is_fresh = False
             if self._tf.get_subscription_count():
@@ -138,7 +142,8 @@ def _shows_scene(topic: PlannedTopic) -> bool:
 
 
 class _AwaitedTopic:
-    """Tracks which frames one topic of `wait_for` has yet to answer."""
+    """Tracks one `wait_for` topic, and the frames for which the user's node has not yet published
+    on it."""
 
     def __init__(self, node: BaseNode, name: str) -> None:
         try:
@@ -190,8 +195,9 @@ class _AwaitedTopic:
     def choose_frames(
         self, planned: Sequence[PlannedTopic], reference: str | None, sync: SyncPlan | None
     ) -> None:
-        """Chooses the messages that this topic must answer, among those that its node subscribes
-        to. It prefers the reference sensor, then images and clouds, and then the slowest input."""
+        """Chooses the sensor after whose messages we wait for this `wait_for` topic, among the
+        sensors that the topic's node subscribes to. It prefers the reference sensor, then images
+        and clouds, and then the slowest input."""
         log = self._node.get_logger()
         if self._takes_aligned and sync:
             self._sync, self._synchroniser = sync, sync.synchroniser()

@@ -1,4 +1,5 @@
-"""The bridge node runs a rig on a simulator, publishes it, and takes commands from other nodes."""
+"""The bridge node runs a rig on a simulator, publishes its sensors' data, and takes commands from
+other nodes."""
 
 import math
 import threading
@@ -236,7 +237,8 @@ class BridgeNode(BaseNode):
         return 1.0 if self._has_subscribers else math.inf
 
     def _check(self) -> None:
-        """Keeps /clock going during a wait, and raises if the run must end."""
+        """Raises if the run must end, and otherwise republishes /clock. It is called during every
+        wait."""
         self._output.check()
         self._clock_publisher.repeat()
 

@@ -259,7 +259,8 @@ class RunPublisher:
         return max(int(publisher.get_subscription_count()) - ours, 0)
 
     def _wait_for_acknowledgement(self, blocked: Callable[[], str | None]) -> None:
-        """Waits while `blocked` returns a topic, which is one with too many messages in flight."""
+        """Waits for the sync node and the recorder to catch up. `blocked` returns a topic that has
+        too many unacknowledged messages, or None once there is none."""
 
         def awaited() -> str | None:
             self._retire()
@@ -317,8 +318,8 @@ class RunPublisher:
 
 
 def warn_of_lossy_subscribers(node: BaseNode, planned: Iterable[PlannedTopic]) -> None:
-    """Warns of best-effort subscribers to large messages on Cyclone DDS. It sends a message in one
-    burst, and nothing resends what such a reader's socket has no room for."""
+    """Warns of best-effort subscribers to large messages on Cyclone DDS. Cyclone sends a message in
+    one burst, and whatever overflows a best-effort subscriber's socket buffer is lost."""
     if "cyclone" not in get_rmw_implementation_identifier():
         return
     for topic in (t for t in planned if t.is_large and t.message_bytes > _SOCKET_BYTES):

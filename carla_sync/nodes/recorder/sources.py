@@ -31,8 +31,8 @@ class Logged(NamedTuple):
 
 
 class Source(ABC):
-    """Supplies the recorder with messages. `live` holds the topics of other nodes, which do not
-    wait for the recorder."""
+    """Supplies the recorder with messages. `live` holds the subscriptions to other nodes' topics,
+    whose publishers do not slow down for the recorder as a simulated run does."""
 
     plan: RunPlan
 
@@ -177,7 +177,8 @@ class SimulatedRun(Source):
 
 class LiveDrive(Source):
     """Gives other nodes' topics as they arrive, until the node is stopped or the duration is over.
-    The first moments are held in memory, so that a request that is refused leaves no folder."""
+    The first messages are held in memory, so that no folder is left behind if the user's choice of
+    topics turns out to be invalid."""
 
     live: LiveTopics
 

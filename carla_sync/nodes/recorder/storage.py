@@ -157,8 +157,9 @@ class Rosbag2Sqlite(_Rosbag2File):
 
 
 class ThreadedMcap(McapWriter):
-    """Writes MCAP with our own writer, and adds the definitions of installed types. Live topics can
-    fall silent, so it also ends a chunk by the wall clock."""
+    """Writes MCAP with our own writer, and adds the definitions of installed types. It also writes
+    out an unfinished chunk after some wall-clock time, since live topics can fall silent and leave
+    it in memory."""
 
     def __init__(self, path: Path, channels: Sequence[TopicMetadata], compress: bool) -> None:
         self._lock = threading.RLock()

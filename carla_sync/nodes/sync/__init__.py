@@ -1,1 +1,1 @@
-"""The sync node, which aligns sensors to the LiDAR's timestamps."""
+"""The sync node, which synchronises sensors to a reference sensor's timestamps."""

@@ -155,8 +155,9 @@ class SyncNode(BaseNode):
                 self._republisher.publish(topic, stamp_ns, frame.payloads[topic])
 
     def _has_other_publisher(self) -> bool:
-        """Says whether another node publishes the frames, as a player of one of our bags does. Each
-        frame must come only once."""
+        """Says whether another node already publishes the topic of synchronised frames, as happens
+        when one of our bags is played. This node then stays silent, so that no frame comes
+        twice."""
         topic = self._frames.topic_name
         if self.count_publishers(topic) < 2:
             return False

@@ -1,4 +1,4 @@
-"""Publishes the messages of complete frames under /sync."""
+"""Republishes, under /sync, each complete set of synchronised messages."""
 
 from collections import Counter, defaultdict, deque
 

@@ -29,9 +29,9 @@ _SHARES, _SHARE_WEIGHTS = (_NODES + 1) / 2, _WEIGHTS / 2
 
 
 class BicycleModel:
-    """Gives the car's pose at any time within the tick that `drive` last planned. Within a tick the
-    speed and the steering angle change at a steady rate, and every sensor differentiates that same
-    curve.
+    """Models the car as a kinematic bicycle. After each call of `drive`, it gives the car's pose at
+    any time within that tick. Within a tick the speed and the steering angle change at a steady
+    rate, and every sensor differentiates that same curve.
 
     The pose is mid-body, as in CARLA. Speed is the rear axle's, and angles are positive to the
     right.
@@ -60,7 +60,9 @@ class BicycleModel:
         step_s: float,
         blocked: set[float],
     ) -> None:
-        """Plans one tick. `blocked` holds 1 if something is in the way ahead, and -1 if behind."""
+        """Sets the car's acceleration and steering for the next tick from a drive command.
+        `blocked` holds 1 if an obstacle is directly ahead and -1 if one is behind, and the car
+        stops instead of moving that way."""
         self._move_to(start_s)
         if isinstance(command, TwistCommand):
             command = command.as_ackermann(WHEELBASE_M)

@@ -50,8 +50,8 @@ def yard(poses: Sequence[CarlaPose]) -> Street:
 
 def _seeded_poses(rng: np.random.Generator) -> list[CarlaPose]:
     def spread(low: float, high: float) -> Array:
-        """Draws one value from each of equal intervals, so that every seed covers the whole
-        span."""
+        """Draws a random value for each board pose, one from each of equal parts of the range, so
+        that every seed covers the whole range."""
         return low + (high - low) * (rng.permutation(_POSES) + rng.random(_POSES)) / _POSES
 
     ahead_m, bearing_deg = spread(2.4, 3.6), spread(-24, 24)

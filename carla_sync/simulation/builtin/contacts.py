@@ -38,8 +38,8 @@ def contacts(world: World, time_s: float) -> dict[int, Contact]:
 
 
 def collisions(world: World, before_s: float, time_s: float) -> list[RawCollision]:
-    """Returns the contacts that began between two times, each with the impulse that stops the
-    approach."""
+    """Returns the ego's collisions that began between two times, each with the impulse that would
+    stop the two bodies from moving towards each other."""
     now = contacts(world, time_s)
     began = sorted(now.keys() - contacts(world, before_s).keys()) if now else []
     return [_collision(world, now[index], time_s) for index in began]

@@ -26,7 +26,8 @@ RayWindow = tuple[slice, Any]
 
 
 class Faces(NamedTuple):
-    """Holds the points at which rays hit one block."""
+    """Holds the points at which rays hit one block, which is one of the boxes that the world is
+    made of."""
 
     block: int
     window: RayWindow
@@ -38,7 +39,8 @@ class Faces(NamedTuple):
 
 
 class RayHits:
-    """Holds the first hit of each of 3 x H x W rays. Distances are in ray lengths, up to `far`."""
+    """Holds the nearest hit of each ray in a 3 x H x W array of directions. A distance is a
+    multiple of the length of the ray's direction vector, and is at most `far`."""
 
     def __init__(
         self,
@@ -65,8 +67,8 @@ class RayHits:
         self, windows: dict[int, RayWindow], nearest: Array, *, with_ego: bool
     ) -> "RayHits":
         """Intersects the rays with the world's blocks, and keeps each ray's nearest hit. `windows`
-        gives the rays that could hit each block. A block is skipped if they all end before its
-        `nearest` distance."""
+        gives the rays that could hit each block. `nearest` gives each block's least distance from
+        the sensor, so that a block behind earlier hits can be skipped."""
         if not with_ego or self._is_inside_ego():
             windows = {b: window for b, window in windows.items() if not self.world.is_ego_block[b]}
         for block in sorted(windows, key=lambda block: nearest[block]):

@@ -1,4 +1,5 @@
-"""Builds the shapes of vehicles and people from blocks. The first block gives a shape its class."""
+"""Builds the shapes of vehicles and people from blocks. A shape's semantic class is that of its
+first block."""
 
 from collections.abc import Callable
 

@@ -81,7 +81,8 @@ def _tile() -> Array:
 
 
 def _mark_bend(tile: Array) -> None:
-    """Paints the ring's lines on through the junction, so that a camera can follow them."""
+    """Paints the ring road's lane markings around its bend in a junction, so that a lane-following
+    camera does not lose them there."""
     cells_per_m = _CELLS / PITCH_M
     span = slice(*(round(m * cells_per_m) for m in (RING.straight_m / 2, PITCH_M / 2 + KERB_M)))
     junction = tile[span, span]
@@ -144,7 +145,8 @@ class Lap:
         return math.pi / 2 / self.corner_m * (1 - math.cos(2 * math.pi * share))
 
     def locate(self, places: Array) -> tuple[Array, Array]:
-        """Returns how far along the lap, and how far to its right, each position x + yj lies."""
+        """Returns, for each world position given as a complex number x + yj, its distance along the
+        lap and its distance to the right of the lap, in metres."""
         distances_m, samples, tangents = self._samples
         nearest = abs(places[:, None] - samples).argmin(axis=1)
         offsets_m = (places - samples[nearest]) / tangents[nearest]
@@ -168,7 +170,8 @@ ZEBRA_AT_M = ZEBRA_QUARTER * RING.length_m / 4 + ZEBRA_ALONG_M
 
 
 def stop_line_m(direction: int) -> float:
-    """Gives the distance along the ring at which one lane waits for the crossing."""
+    """Returns the distance along the ring road of the stop line before the zebra crossing.
+    `direction` is 1 for the ego's lane and -1 for the oncoming one."""
     return ZEBRA_AT_M - direction * _STOP_BEFORE_M
 
 

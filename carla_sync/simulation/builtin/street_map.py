@@ -30,8 +30,9 @@ _LINE_OF_LAYER = {
 
 
 def street_features() -> list[Feature]:
-    """Describes what `roads.materials` paints. That is one tile with a junction in its middle,
-    repeated, and mirrored in both axes."""
+    """Returns the map features of the built-in street grid: roads, walkways, crossings, parking
+    bays and centre lines. They match the ground that `roads.materials` paints, which is one tile
+    with a junction in its middle, repeated and mirrored in both axes."""
     drivable = _united(_both_ways(0, PITCH_M, -KERB_M, KERB_M))
     paved = _united(_both_ways(0, PITCH_M, -PAVEMENT_END_M, PAVEMENT_END_M))
     junctions = _united(_both_ways(_MIDDLE_M - KERB_M, _MIDDLE_M + KERB_M, -KERB_M, KERB_M))
@@ -71,7 +72,8 @@ def street_lines(opendrive: str) -> dict[str, list[Array]]:
 
 
 def _both_ways(from_m: float, to_m: float, left_m: float, right_m: float) -> list[Array]:
-    """Gives the corners of a rectangle along each of the tile's two streets."""
+    """Returns the corners of two rectangles, one along each of the two streets that cross at a
+    junction."""
     corners_m = np.array([(from_m, left_m), (to_m, left_m), (to_m, right_m), (from_m, right_m)])
     corners_m = corners_m + np.array([0, _MIDDLE_M])
     return [corners_m, corners_m[:, ::-1]]

@@ -116,8 +116,9 @@ class Convoy:
 
 
 class Driver:
-    """Gives one vehicle's pose at any time within the tick that `drive` last planned. `direction`
-    is 1 for the ego's lane and -1 for oncoming traffic."""
+    """Moves one traffic vehicle tick by tick. After each call of `drive`, it gives the vehicle's
+    pose at any time within that tick. `direction` is 1 for the ego's lane and -1 for oncoming
+    traffic."""
 
     def __init__(self, start_m: float, direction: int, cruise_m_s: float, *, halts: bool) -> None:
         self.direction = direction
@@ -147,7 +148,8 @@ class Driver:
         return ahead_m - _BEFORE_STOP_LINE_M
 
     def drive(self, free_m: float, start_s: float, step_s: float) -> None:
-        """Plans one tick at a speed from which the vehicle can still stop within `free_m`."""
+        """Moves the vehicle for one tick, at a speed from which the vehicle can still stop within
+        `free_m`."""
         self._start_m, self._start_s = self.distance_m(start_s), start_s
         speed_m_s = self._speed_m_s = self._end_speed_m_s
         halting = self._halts and _HALT_S[0] <= start_s % _HALT_CYCLE_S < _HALT_S[1]
@@ -162,7 +164,7 @@ class Driver:
 
 
 def give_way(vehicles: Sequence[Body], ego: Body, start_s: float, step_s: float) -> None:
-    """Plans one tick for every vehicle that has a `Driver`, so that it stops for the ego, for other
+    """Moves every vehicle that has a `Driver` for one tick, so that it stops for the ego, for other
     vehicles and for a red light."""
     drivers = [(v.motion, v.box[1]) for v in vehicles if isinstance(v.motion, Driver)]
     if not drivers:

@@ -119,7 +119,8 @@ class World:
         return world_from_body[self.body_of_block] @ self._body_from_block
 
     def scenery(self, tags: Collection[str]) -> list[Actor]:
-        """Lists each block that has one of these tags, with its centre as its pose."""
+        """Returns each of the world's boxes that has one of these semantic tags as an `Actor`,
+        posed at the box's centre."""
         centres_m = self.world_from_blocks(0.0)[:, :3, 3].tolist()
         return [
             Actor(

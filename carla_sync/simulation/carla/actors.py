@@ -134,7 +134,8 @@ class Spawner:
         }
 
     def set_autopilot(self, ego: Any, is_on: bool) -> None:
-        """Hands a driven ego to the traffic manager, or takes it back."""
+        """Switches the traffic manager's autopilot on or off for an ego that otherwise takes drive
+        commands."""
         if self._manager is None:
             self._manager = traffic_manager.start_autopilot(self._connection, [], self._scenario)
         if is_on:

@@ -23,8 +23,9 @@ class ServerInUseError(CarlaSyncError):
 
 
 def marker_role(connection: CarlaConnection) -> str:
-    """Returns a unique role name for this run's marker actor. A socket holds the name until the run
-    ends, however it ends, so that `has_ended` can tell."""
+    """Returns a unique role name for the actor that marks the server as used by this run. The name
+    is also bound to an abstract socket until the run ends or is killed, so that a later run can
+    tell with `has_ended` whether the actors were left behind."""
     role = f"{_MARKER} {_socket_namespace()} {secrets.token_hex(8)}"
     connection.on_close(_hold(role).close, needs_server=False)
     return role
@@ -67,10 +68,11 @@ def _of_other_clients(actors: list[Any]) -> list[Any]:
 
 
 def has_ended(marker: str) -> bool:
-    """Tells whether the run with this marker has certainly ended.
+    """Says whether the carla_sync run that spawned an actor with the role name `marker` has
+    certainly ended.
 
-    Only its socket can prove that. A world that does not tick proves nothing, because a live run
-    may be paused or be waiting for a slow node.
+    The only proof is that the socket which the run bound to that name is free again. A world that
+    does not tick proves nothing, because a live run may be paused or be waiting for a slow node.
     """
     if not marker.startswith(f"{_MARKER} {_socket_namespace()} "):
         return False

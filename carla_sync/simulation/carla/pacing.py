@@ -166,10 +166,11 @@ class FramePacer:
             self._queues.put(sensor_id, data.frame, data)
 
     def warm_up(self, timeout_s: float) -> list[Any]:
-        """Runs the warm-up ticks and returns the last snapshots. Call it once the sensors listen.
+        """Runs the warm-up ticks and returns the last snapshots. Call it after `listen` has been
+        called on the sensors.
 
-        A fixed number of ticks keeps a run repeatable. Sensors connect in the background, and only
-        one that is very late makes it longer.
+        A fixed number of ticks keeps a run repeatable. Extra ticks are run only if a sensor, which
+        connects in the background, has not reported by then.
         """
         if self._events or not self._we_tick:
             callback = self._world.on_tick(self._on_tick)
@@ -215,7 +216,8 @@ class FramePacer:
         return WorldState(snapshot, self._ego.get_control(), self._light_states())
 
     def _take_events(self, snapshot: Any) -> dict[str, list[Any]]:
-        """Returns the run's events up to this frame, including earlier ones that came late.
+        """Returns the collision, lane-invasion and DVS events up to this snapshot's frame,
+        including earlier ones that came late.
 
         The client finds lane invasions in a callback that runs before ours. Other events have
         streams of their own, and nothing tells whether one is still on its way.

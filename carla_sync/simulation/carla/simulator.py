@@ -155,8 +155,8 @@ class CarlaSimulator:
         return tick
 
     def work_ahead(self, ticks_left: int) -> None:
-        """Starts the next ticks in the background. Each still waits for the data of the one
-        before."""
+        """Queues the next few ticks on a background thread, so that the server simulates while the
+        last tick is recorded. Each tick still waits for the sensor data of the one before."""
         while self._timing == "fixed" and len(self._ahead) < min(_TICKS_AHEAD, ticks_left):
             self._ahead.append(self._connection.ticker.submit(self._tick_ahead))
 
@@ -206,8 +206,9 @@ class CarlaSimulator:
             return conversions.map_objects(self._world, connection.api, connection.release, tags)
 
     def _join(self, scenario: Scenario) -> tuple[dict[str, Any], float]:
-        """Finds the other client's vehicle. Returns empty traffic counts, and the timeout that
-        holds until the warm-up is over."""
+        """Waits for the vehicle of the CARLA client that we follow, and makes it the ego. Returns
+        traffic counts of None, since we spawn no traffic, and the timeout to use during the
+        warm-up."""
         connection, timeout_s = self._connection, max(scenario.timeout_s, _SETUP_TIMEOUT_S)
         connection.is_following = True
         self._ego = find_vehicle(connection.client, scenario, timeout_s, self._stop)
@@ -243,8 +244,8 @@ class CarlaSimulator:
             raise
 
     def _next_tick(self) -> Tick:
-        """Returns the next tick. It needs no more calls to the server, and later ticks do not
-        change it."""
+        """Advances to the server's next frame, and returns it as a self-contained `Tick`, which can
+        be read later without calling the server."""
         with self._explained("during a tick"):
             self._change_weather()
             (snapshot, control, light_states), data = self._pacer.next_frame()

@@ -1,7 +1,7 @@
 """Ticks the server from a thread that can be abandoned if the server never answers.
 
-A tick cannot have the client's own timeout (see `traffic_manager`), so whoever waits for this
-thread keeps the deadline.
+The CARLA client's own timeout would abort the process (see `traffic_manager`), so the caller that
+waits for this thread enforces the timeout instead.
 """
 
 import math
@@ -22,7 +22,8 @@ Value = TypeVar("Value")
 
 
 class Ticker:
-    """Runs ticks, and jobs that tick, on one background thread, and keeps their deadline."""
+    """Runs the server's ticks on one background thread, so that the caller can time out if a tick
+    hangs."""
 
     def __init__(self) -> None:
         self._jobs: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = SimpleQueue()

@@ -1,7 +1,7 @@
 """Runs CARLA's traffic manager so that it cannot take the process down with it.
 
 It runs on a native thread inside the client, and aborts the process, open bag and all, if one of
-its calls times out. So while it runs its client has no timeout, and we keep the deadline.
+its calls times out. So while it runs its client has no timeout, and `Ticker` enforces one instead.
 """
 
 import socket

@@ -12,6 +12,7 @@ _TABLES = {"standard": standard.outputs, "ros_bridge": ros_bridge.outputs}
 
 
 def run_outputs(rig: Rig, world: WorldInfo | None = None) -> list[Output]:
-    """Lists the outputs of the rig's interface. Without a world, it leaves out those that depend on
-    what the world holds."""
+    """Lists the topics that belong to no sensor, such as odometry and boxes, for the rig's
+    interface (standard or ros_bridge). If `world` is None, it leaves out the topics that depend on
+    the world's contents."""
     return list(_TABLES[rig.interface](rig, world))

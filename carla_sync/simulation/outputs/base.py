@@ -1,5 +1,5 @@
-"""Defines an output, which is a topic about the vehicle or the world, and those of both
-interfaces."""
+"""Defines `Output`, a topic about the vehicle or the world, and the outputs that the standard and
+ros_bridge interfaces share."""
 
 from collections.abc import Callable, Iterator
 from enum import Enum, auto
@@ -124,7 +124,7 @@ def opendrive_map(topic: str, world: WorldInfo | None) -> Iterator[Output]:
 
 
 def constant(topic: str, message: Any) -> Output:
-    """Returns the output of one message that is known before the first tick."""
+    """Returns an `Output` that publishes this message once, at the start of the run."""
     data = cdr.serialise(message)
     return Output(topic, message.__msgtype__, When.ONCE, lambda _step: data, len(data))
 

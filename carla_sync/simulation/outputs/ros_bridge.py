@@ -41,7 +41,8 @@ def outputs(rig: Rig, world: WorldInfo | None) -> Iterator[Output]:
 def _pseudo_sensors(
     rig: Rig, world: WorldInfo | None, users: RoadUsers, is_on_ego: bool
 ) -> Mapping[PseudoType, Callable[[str], Iterator[Output]]]:
-    """Returns, for each type of pseudo-sensor, a function from its topic to its outputs."""
+    """Returns, for each type of pseudo-sensor, a function that takes a topic's name and gives the
+    `Output`s to publish there."""
 
     def each_tick(type_name: str, make: Callable[[Step], Any]) -> Callable[[str], Iterator[Output]]:
         return lambda topic: iter([_every_tick(topic, type_name, make, BOXES_BYTES)])

@@ -48,8 +48,8 @@ Decoded = Message | LeftOut
 
 
 class Prediction(SparseResult):
-    """Holds figures that follow from the rig alone. Each kind of sensor sets those that apply to
-    it."""
+    """Holds what can be computed about a sensor without a simulator, such as its focal length or
+    its rays per tick. Fields that do not apply to the sensor stay unset."""
 
     focal_length_px: float | None = None
     rays_per_tick: int | None = None
@@ -62,7 +62,8 @@ class Prediction(SparseResult):
 
 @dataclass
 class Step:
-    """Holds a tick with its time on the run's clock, and caches what its sensors share."""
+    """Holds one simulator tick with its timestamp, and caches the values that several sensors need
+    on that tick."""
 
     tick: Tick
     world: WorldInfo
@@ -82,11 +83,12 @@ class Step:
     sweep: tuple[Array, Array] | None = field(default=None, init=False)
 
     def due(self, rate_hz: Fraction) -> int:
-        """Counts the messages that fall due on this tick at a rate."""
+        """Returns how many messages a sensor at `rate_hz` should send on this tick."""
         return reports_between(rate_hz, self.previous_s, min(self.elapsed_s, self.end_s))
 
     def of_late(self, late: LateEvent) -> "Step":
-        """Returns a step with the stamp and the ego's pose of an earlier event's own tick."""
+        """Returns a copy of this step for an event that arrived late, with the timestamp and the
+        ego's pose of the tick in which the event happened."""
         tick = replace(self.tick, elapsed_s=late.elapsed_s, ego_pose=late.ego_pose)
         return replace(self, tick=tick, stamp_ns=run_time(self.world, late.elapsed_s)[1])
 
@@ -235,8 +237,9 @@ class SensorModel(ABC):
     @classmethod
     @abstractmethod
     def from_client(cls, data: Any) -> Any:
-        """Converts the CARLA client's measurement to what `Tick.measure` gives. Its `raw_data` does
-        not keep the measurement alive, so whatever outlives the tick must be a copy."""
+        """Converts a measurement from the CARLA client to this sensor's raw data, as `Tick.measure`
+        returns it. Data that is kept after the tick must be copied, since the client's `raw_data`
+        buffer is freed with the measurement."""
 
     @classmethod
     def with_true_force(cls, measured: Any, specific_force_m_s2: Callable[[], Vector]) -> Any:
@@ -253,7 +256,8 @@ class SensorModel(ABC):
             yield from (LeftOut(topic.name, NOT_DELIVERED, due) for topic in self.planned_topics())
 
     def take(self, step: Step) -> tuple[int, Any]:
-        """Returns how many messages fell due on this tick, and the data for one of them or None."""
+        """Returns how many messages this sensor should send on this tick, and its raw measurement,
+        which is None if no message is due."""
         due = step.due(self.rate_hz)
         return due, step.tick.measure(self.sensor.id) if due else None
 
@@ -266,5 +270,5 @@ class SensorModel(ABC):
         return Message(self.topic, step.stamp_ns, self.encoder.encode(context, reading))
 
     def measured(self, _world: WorldInfo, /) -> dict[str, Any]:
-        """Returns this sensor's statistics of the run, for the sidecar."""
+        """Returns this sensor's statistics of the run, for metadata.json."""
         return {}

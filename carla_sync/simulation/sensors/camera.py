@@ -244,9 +244,10 @@ def semantic_tags(bgra: Array) -> Array:
 
 
 def object_ids(bgra: Array, tag_names: Sequence[str], actors: Objects | None) -> Array:
-    """Decodes CARLA's instance image. A pixel gets its actor's id where CARLA draws that, a scenery
-    id that includes the tag elsewhere, and 0 where there is no instance. `actors` is None on
-    releases that do not draw actors' ids."""
+    """Decodes CARLA's instance segmentation image to an id for each pixel. A vehicle's or walker's
+    pixels get its actor id, any other instance gets an id made from its semantic tag and its
+    instance number, and the rest get 0. `actors` is None on releases that do not draw actors'
+    ids."""
     packed = _packed_rgb(bgra)
     tags, drawn = packed & 0xFF, packed >> 8
     ids = np.where(drawn > 0, FIRST_SCENERY_ID + (tags << 16) + drawn, 0).astype(np.int32)

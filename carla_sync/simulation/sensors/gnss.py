@@ -48,7 +48,8 @@ class Gnss(SensorModel):
 
 
 def _mirrored_north(fix: RawFix, origin: RawFix) -> RawFix:
-    """Reflects a fix across the great circle that runs east through the origin."""
+    """Swaps north and south in a GNSS fix, by reflecting it across the great circle that runs east
+    through the map's origin."""
     lat, lat0 = math.radians(fix.latitude_deg), math.radians(origin.latitude_deg)
     lon = math.radians(fix.longitude_deg - origin.longitude_deg)
     point = np.array([math.cos(lat) * math.cos(lon), math.cos(lat) * math.sin(lon), math.sin(lat)])

@@ -180,8 +180,8 @@ class _SpinningLidar(SensorModel):
     def _returns(
         self, scan: RawScan, distance_m: Array, in_range: Array, /
     ) -> tuple[Array, dict[str, Array]]:
-        """Returns a mask of the scan's points to keep, and this type's own columns for all
-        points."""
+        """Returns a mask of the scan's points to keep, and, for all points, the fields that only
+        this type of LiDAR has, such as intensity."""
 
     @abstractmethod
     def _finished(
