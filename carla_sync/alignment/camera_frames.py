@@ -72,7 +72,8 @@ class CameraFrames:
         self.problem: BadInputError | None = None
 
     def keep_near(self, times_ns: Array) -> None:
-        """Keeps only the frames near these times, for poses that cover only parts of the drive."""
+        """Keeps only the frames near these times. It is used when the vehicle's poses cover only
+        parts of the drive."""
         captures = (self.frames[i].captures[self.projector.lidar.name] for i in self.indices)
         gaps_ns = np.array([abs(times_ns - (time_ns_of(c) or 0)).min() for c in captures])
         self.indices = np.compress(gaps_ns < _NEIGHBOUR_NS, self.indices).tolist() or self.indices
@@ -125,8 +126,8 @@ class CameraFrames:
         with_neighbours: bool = False,
         delay_ns: int | None = None,
     ) -> dict[int, Observation]:
-        """Loads these frames, and returns those that are readable and show edges. Given the
-        camera's delay, each image is paired with the sweep that was truly nearest."""
+        """Loads these frames, and returns those that are readable and show edges. If `delay_ns` is
+        given, it is added to each image's time before the nearest sweep is chosen."""
         wanted, loaded = list(indices), []
 
         def jobs() -> Iterator[Callable[[], Observation]]:

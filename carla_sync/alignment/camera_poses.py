@@ -65,8 +65,8 @@ class Velocity(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Exposure:
-    """Holds what it takes to project a sweep into one image: camera model, mount, poses and
-    times."""
+    """Holds everything needed to project a LiDAR sweep into one image: camera model, mount, poses
+    and times."""
 
     lens: CameraModel
     # Camera from LiDAR at one instant.
@@ -111,7 +111,8 @@ class Exposure:
 
 
 def exposure_of(projector: Projector, frame: AlignedFrame, camera: str) -> Exposure:
-    """Returns the exposure of a camera's image in a frame, or raises NoMount."""
+    """Returns the camera model, mount, poses and times needed to project a frame's sweep into one
+    camera's image. Raises NoMount if tf lacks the camera's transform at that time."""
     lidar = projector.lidar
     sweep_ns, image_ns = (time_ns_of(frame.captures[name]) for name in (lidar.name, camera))
     image = frame.captures[camera]

@@ -80,8 +80,8 @@ def _check_of(
     since_ns: int = 0,
     at_s: float | None = None,
 ) -> MountCheck:
-    """Turns a judgement into a check's result. For a camera that is off, `bad` holds some of the
-    frames in which it is off."""
+    """Converts the verdict on a camera's calibration to a `MountCheck`. For a misaligned camera,
+    `bad` holds some of the frames that show the error."""
     verdict, reason = judgement.verdict, judgement.reason
     if not judgement.is_off:
         state: MountState = UNKNOWN if verdict == UNDETERMINED else ALIGNED
@@ -108,20 +108,21 @@ def _check_of(
 
 
 def _gain(observation: Observation, judgement: Judgement) -> float:
-    """Returns what the correction adds to one frame's score."""
+    """Returns how much the judgement's correction raises one frame's edge-alignment score."""
     before, after = (Score([observation], c) for c in (AS_GIVEN, judgement.correction))
     return float((after.at_centre(COARSE_DEG) - before.at_centre(COARSE_DEG)).sum())
 
 
 def _latest_run(gains: Sequence[float]) -> int:
-    """Estimates how many of the newest frames show the fault, as the n for which the last n gains
-    have the largest sum."""
+    """Estimates how many of the newest frames show the misalignment. `gains` says how much the
+    correction improves each frame, and the result is the n for which the last n gains have the
+    largest sum."""
     return int(np.cumsum(gains[::-1]).argmax()) + 1
 
 
 def _judge_window(window: Sequence[Observation]) -> Judgement:
-    """Judges a window of frames. A fault must show in all but one of them, so that a passing lorry
-    cannot raise an alarm."""
+    """Judges a camera's calibration on a few consecutive frames. A misalignment must show in all
+    but one of them, so that a passing lorry cannot raise an alarm."""
     if len(window) < WINDOW:
         return _TOO_EARLY
     judgement = judge(window)
@@ -137,8 +138,8 @@ def _observe(camera: CameraFrames, place: int) -> Observation | None:
 def _window_from(
     place: int, camera: CameraFrames, observe: Callable[[int], Observation | None]
 ) -> list[Observation]:
-    """Returns a window of frames that starts at `place`, spaced as the live monitor spaces them.
-    Near the end of the drive, earlier frames fill the window."""
+    """Loads WINDOW frames with edges, from the camera's frame number `place` on, about EVERY_NS
+    apart as in the live monitor. Near the end of the drive, earlier frames make up the number."""
     source, indices = camera.frames, camera.indices
     frames = (source[index] for index in indices[max(place - 10, 0) : place + 10])
     stamps_ns = [frame.captures[source.reference].stamp_ns or 0 for frame in frames]
@@ -319,8 +320,8 @@ class _BagCamera:
         return not (observation := self._observe(place)) or is_suspect(observation)
 
     def _from(self, place: int) -> Observation | None:
-        """Returns this frame, or a later one if it has too few edges, so that a fault is never
-        dated too late. The strides double, as a stretch with no edges may be long."""
+        """Loads the camera's frame number `place`, or a later frame if that one has too few edges.
+        The steps double, as a stretch with no edges may be long."""
         strides = range((len(self._indices) - place).bit_length())
         return next(filter(None, (self._observe(place + 2**power - 1) for power in strides)), None)
 

@@ -55,8 +55,9 @@ class LoadedPair(NamedTuple):
 
 
 class CameraFrame(NamedTuple):
-    """Describes the tf frame that a camera's images name, which may have x forward or be that of a
-    stereo partner."""
+    """Describes the tf frame in a camera's image headers, and the transform from it to the camera's
+    optical frame. The two differ if the tf frame has x forward, or belongs to the other camera of a
+    stereo pair."""
 
     name: str
     lidar_frame: str
@@ -136,8 +137,8 @@ class MountCorrector:
         self._since_fit = 0
 
     def add(self, new: Observation, watch: DriftWatch) -> None:
-        """Adds a frame, and refits the mount when due. Call it after the watch has seen the
-        frame."""
+        """Adds a frame of a misaligned camera, and refits its mount every few frames. Call it after
+        the frame has been added to `watch`."""
         if not watch.check.drift:
             self._start_again()
             return
@@ -162,8 +163,8 @@ class MountCorrector:
             self._start_again()
 
     def mount(self, given: Array) -> Array | None:
-        """Returns the corrected camera_from_lidar, or None until there is one. The camera keeps its
-        position unless a translation is proven."""
+        """Returns the corrected camera_from_lidar, or None until there is one. Only the rotation
+        changes, unless the fit shows a significant translation."""
         if not self.found:
             return None
         mount = corrected(given, self.found.best.correction)

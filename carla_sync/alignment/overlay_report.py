@@ -41,7 +41,8 @@ class FrameScore(Result):
 
 
 def score_px(frames: Iterable[FrameScore]) -> float | None:
-    """Returns the mean gap in pixels over all edges of these frames, or None if they have none."""
+    """Returns the mean gap in pixels between LiDAR edges and image edges over these frames, or None
+    if they have no edges."""
     scored = [(frame.score_px or 0, frame.edges) for frame in frames if frame.edges]
     edges = sum(count for _, count in scored)
     return sum(px * count for px, count in scored) / edges if edges else None
@@ -71,8 +72,8 @@ class Stability(Result):
 
 
 class HeldOutGaps(Result):
-    """Holds the mean gap in pixels under the given calibration, the best time offset, the best
-    mount, and rotations that are deliberately wrong."""
+    """Holds the mean gap in pixels between LiDAR edges and image edges under the given calibration,
+    the best time offset, the best mount, and rotations that are deliberately wrong."""
 
     as_given: _Figure
     best_time: _Figure

@@ -62,8 +62,9 @@ class RayGrid:
         self._rays[slots[self._rays[slots] != np.arange(len(grid))]] = len(grid)
 
     def neighbours(self, axis: int, steps: int, of: Array | None = None) -> Array:
-        """Gives, for the given rays or for all, the index of the ray that many steps along an axis.
-        Where there is none, it gives the number of rays."""
+        """Returns, for the rays in `of` or for all, the index of the ray that lies `steps` ray
+        spacings away in azimuth (`axis` 0) or elevation (1). Where there is no such ray, the index
+        is the number of rays."""
         if of is not None:
             return self._searched(of, axis, steps)
         cells = self._cells + steps * self._strides[axis]

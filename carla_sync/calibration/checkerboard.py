@@ -53,7 +53,8 @@ class Checkerboard:
         return [np.rot90(grid, quarter).reshape(-1, 2) for quarter in quarters]
 
     def movements(self, corners_px: Array, others_px: Sequence[Array]) -> Array:
-        """Returns the RMS distance from one detection to each of the others, in squares."""
+        """Returns how far the board has moved in the image from `corners_px` to each of
+        `others_px`, as the corners' RMS distance in units of one square."""
         others = np.reshape(others_px, (-1, *corners_px.shape))
         squared = [((others - c) ** 2).sum(axis=2).mean(axis=1) for c in self.orderings(corners_px)]
         return np.sqrt(np.min(squared, axis=0)) / self.square_px(corners_px)

@@ -62,8 +62,9 @@ class DopplerFit(NamedTuple):
         return float(self.values[2])
 
     def mount(self, initial: Array, *, is_reversed: bool) -> Array:
-        """Returns the fitted vehicle_from_radar. `is_reversed` rotates it by 180 degrees, since a
-        radar that faces the other way and signs its range rates the other way measures the same."""
+        """Returns the fitted vehicle_from_radar. `is_reversed` rotates it by 180 degrees, for a
+        radar whose range rates have the opposite sign. The range rates alone cannot tell these two
+        cases apart."""
         rotation = Rotation.from_euler("z", self.yaw_rad + math.pi * is_reversed).as_matrix()
         return rigid(rotation @ initial[:3, :3], initial[:3, 3] + (*self.values[3:], 0))
 

@@ -128,7 +128,8 @@ def calibrate_intrinsics(
 def fit_intrinsics(
     views: Sequence[BoardView], pattern: Checkerboard, model: str | None, ledger: FrameLedger
 ) -> IntrinsicCalibration:
-    """Fits intrinsics to detected corners. The result has no overlays and no baseline yet."""
+    """Fits intrinsics to detected corners. The caller adds the pictures and the comparison with the
+    recorded intrinsics."""
     views = _most_varied(_of_one_size(views, ledger), pattern, ledger)
     ledger.require([view.number for view in views], "use images of one size, from one camera")
     corners_px = [view.corners_px for view in views]
@@ -294,8 +295,8 @@ def _fit(
         return (camera.project(rotated_m + each[:, None, 3:]) - seen_px).ravel()
 
     def slopes(x: Array) -> Array:
-        """Returns the Jacobian. A pose moves only its own view's corners, so one step serves every
-        view."""
+        """Returns the Jacobian by finite differences. A board's pose affects only its own view, so
+        the poses of all views are perturbed at once."""
         here = misses_px(x)
         rows, matrix = np.arange(len(here)), np.zeros((len(here), len(x)))
         own = shared + 6 * (rows // seen_px[0].size)
@@ -366,8 +367,8 @@ def _warnings(result: IntrinsicCalibration) -> Iterator[Note]:
 def _overlays(
     camera: CameraModel, pattern: Checkerboard, views: Sequence[BoardView], images: Iterator[Array]
 ) -> Iterator[BeforeAfter]:
-    """Yields each image with its corners drawn, and its undistorted copy, whose rows are
-    straight."""
+    """Yields two pictures of each view: the image with the detected corners drawn, and the
+    undistorted image, in which the board's rows should be straight."""
     rows, columns = np.indices((camera.height, camera.width), np.float32)
     rays = np.dstack([columns, rows, np.ones_like(rows)]) @ np.linalg.inv(camera.k).T
     sources_px = camera.project(rays).astype(np.float32)

@@ -59,8 +59,8 @@ class Scan(NamedTuple):
 
 
 def vehicle_motion(frames: AlignedFrames, radar: Stream, matching: Matching) -> VehicleMotion:
-    """Finds the vehicle's poses, from the recording or else by LiDAR odometry. The radar need not
-    be on tf yet, so the poses are also looked for from other frames."""
+    """Finds the vehicle's poses, from the recording or else by LiDAR odometry. It also finds poses
+    that tf does not connect to the radar's frame, since the radar may not be on tf yet."""
     sensors = frames.all_streams.values()
     for frame_id in (radar.frame_id, *(track.child for track in frames.poses)):
         if (tree := frames.transform_buffer(frame_id)).track:

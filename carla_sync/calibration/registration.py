@@ -94,7 +94,8 @@ class _Matches(NamedTuple):
     pair: Array
 
     def jacobian(self, normals: Array) -> Array:
-        """Gives the derivatives of the distances along these normals."""
+        """Returns the derivatives of the point-to-plane distances along these normals by the
+        rotation, the translation and the time offset."""
         speeds_m_s = (self.flow_m_s * normals).sum(axis=1)
         return np.column_stack([np.cross(self.arms_m, normals), normals, speeds_m_s])
 
@@ -197,8 +198,9 @@ def _cross_angular(vectors: Array, twist: Array) -> Array:
 
 
 def covariance(pairs: Sequence[CloudPair], fit: Registration) -> Array:
-    """Returns the larger of the fit's own covariance and a jackknife's over sectors or frames. A
-    sector spans all frames, so frames that repeat each other add nothing."""
+    """Returns the covariance of a registration. It is widened to that of a jackknife, which leaves
+    out one azimuth sector or one pair of clouds at a time. A sector is left out of all pairs at
+    once, so repeating the same scene does not make the fit look more certain."""
     matches = _match(pairs, fit, _FINAL_POINTS, _PARTNER_M)
     weights, prior = _weights(matches, _ON_SURFACE_M / 2), np.diag([0] * 6 + [_CLOCK_PRIOR_S**-2])
 

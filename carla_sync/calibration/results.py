@@ -48,7 +48,8 @@ def plain(values: Any, digits: int = 6) -> Any:
 
 
 def rounded(digits: int) -> PlainSerializer:
-    """Marks a field of numbers that keeps its precision until it is written."""
+    """Returns a pydantic serialiser that rounds a field to `digits` decimals when it is written.
+    The value in memory keeps its precision."""
     return PlainSerializer(lambda values: plain(values, digits))
 
 
@@ -221,8 +222,8 @@ def write_calibration(path: Path, calibration: Calibration) -> None:
 
 
 def cloud_picture(image: Array, seen: InView, depth_gain: float = 1.0) -> Array:
-    """Draws points on a copy of an image, coloured by depth. The colours span a street, and
-    `depth_gain` spreads them over a smaller scene."""
+    """Draws points on a copy of an image, coloured by depth. The colour scale reaches 60 m. For a
+    smaller scene, `depth_gain` multiplies the depths."""
     canvas = as_bgr(image)
     draw_points(canvas, seen._replace(depth_m=seen.depth_m * depth_gain))
     if depth_gain == 1:

@@ -71,7 +71,8 @@ class Uncertainty:
         return rotations + self._weak("translation", self.translation_limit_m)
 
     def rules_out(self, change: Array) -> bool:
-        """Says whether the rotation or the translation of a change lies outside the 99% region."""
+        """Says whether a change to the transform is significant: its rotation or its translation
+        lies outside the 99% confidence region."""
         return any(
             change[of] @ np.linalg.solve(self.covariance[of, of], change[of]) > SIGNIFICANT**2
             for kind, of in (("rotation", slice(0, 3)), ("translation", slice(3, 6)))
@@ -150,7 +151,8 @@ def at_least(covariance: Array, other: Array) -> Array:
 
 
 class HeldOut(Generic[Model]):
-    """Fits once for each fold, without that fold's items, and scores those items with it."""
+    """Cross-validates a fit: fits once for each fold without that fold's items, and then measures
+    each item's error under the fit that left it out."""
 
     def __init__(
         self,

@@ -127,8 +127,8 @@ def choose_views(
 
 
 def _to_look_at(stamps_ns: Sequence[int | None]) -> list[int]:
-    """Chooses the frames to search for a board: four a second, or all of a short series, which
-    someone has probably picked already."""
+    """Chooses the frames to search for a board: four a second, or every frame of a short series,
+    whose images were probably chosen by hand."""
     if len(stamps_ns) <= 60:
         return list(range(len(stamps_ns)))
     chosen, last_ns = [], None

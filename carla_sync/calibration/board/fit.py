@@ -75,8 +75,9 @@ def closed_form(
 
 
 def fit_transform(pairs: Sequence[Correspondence], start: Array | None = None) -> BoardFit:
-    """Fits camera_from_lidar to the boards' poses. The pattern is taken as centred on its plate
-    unless the views show otherwise. The covariance never relies on that."""
+    """Fits camera_from_lidar to the board's poses in all views. The checkerboard is assumed to be
+    centred on its backing plate unless the views show an offset. The covariance allows for an
+    offset in either case."""
     problem = _BoardProblem(pairs)
     if start is None:
         hint = pairs[0].camera_from_board[:3, :3] @ pairs[0].lidar_from_plate[:3, :3].T
@@ -92,7 +93,7 @@ def fit_transform(pairs: Sequence[Correspondence], start: Array | None = None) -
 
 
 def disagreement(pairs: Sequence[Correspondence], fit: BoardFit) -> Array:
-    """Returns each pair's largest residual, in units of what a good view can be off by."""
+    """Returns each view's largest residual under the fit, in standard deviations of a good view."""
     problem = _BoardProblem(pairs)
     residuals = problem.residuals(fit.camera_from_lidar, fit.plate_offset_m)
     variances = problem.covariances.diagonal(axis1=1, axis2=2) + _START_EXCESS[_KINDS]
@@ -125,8 +126,8 @@ class _BoardProblem:
         return np.hstack([rotations, along_m - offset_m - self._ray_slopes * away_m, away_m])
 
     def solve(self, camera_from_lidar: Array, offset_deviation_m: float) -> BoardFit:
-        """Fits the transform and the pattern's offset by iteratively reweighted
-        Levenberg-Marquardt."""
+        """Fits the transform and the checkerboard's offset on its backing plate by iteratively
+        reweighted Levenberg-Marquardt."""
         x, excess = np.zeros(8), _START_EXCESS
         weights = np.ones((len(self.covariances), 6))
         prior = np.eye(8)[6:] / offset_deviation_m

@@ -93,8 +93,8 @@ def find_patches(points_m: Array, board_size_m: Array) -> list[PlanarPatch]:
 def hypotheses(
     camera_from_boards: Array, patches: Sequence[Sequence[PlanarPatch]], short_side_m: float
 ) -> list[Hypothesis]:
-    """Returns candidate transforms, the best supported first. Each patch proposes four, a quarter
-    turn apart."""
+    """Returns candidate LiDAR-to-camera transforms, the best supported first. Each flat patch of a
+    cloud that may be the board gives four, rotated by 90 degrees about the board's normal."""
     flat = [(view, patch) for view, found in enumerate(patches) for patch in found]
     if not flat:
         return []
@@ -171,7 +171,8 @@ def _smooth_surfaces(cells_m: Array, pairs: Array) -> tuple[list[Array], Array]:
 
 
 def _grown(cells_m: Array, seed: Array, near: Array, tolerance_m: float, reach_m: float) -> Array:
-    """Returns the cells in the seed's plane that connect to it."""
+    """Grows a flat patch from the voxels in `seed`. Returns the indices of the connected voxels
+    that lie in its plane."""
     members = seed
     for _ in range(3):
         centre_m, axes = _principal_axes(cells_m[members])

@@ -221,7 +221,8 @@ def _in_plate(points_m: Array, pose: Array) -> Array:
 
 
 def _exit_normals(points: PlanePoints, pose: Array, size_m: Array) -> Array:
-    """Returns, for each end of a scan line, the normal of the nearest side that it can leave by."""
+    """Returns, for each end of a LiDAR scan line on the plate, the outward normal of the plate's
+    edge at which that line ends."""
     outward = points.outward @ _rotation(pose)
     beyond_m = _in_plate(points.ends_m, pose) * np.sign(outward) - size_m / 2
     side = np.where(abs(outward) > 0.15, beyond_m, -np.inf).argmax(axis=1)
@@ -234,7 +235,8 @@ def _outside_m(points: PlanePoints, pose: Array, size_m: Array) -> Array:
 
 
 def _covered(points: PlanePoints, pose: Array, size_m: Array) -> float:
-    """Returns the share of the plate that is as close to a hit as the scan's spacing allows."""
+    """Returns the share of the plate's area that the LiDAR saw, which is the area within about one
+    scan-line spacing of a point."""
     grid_m = ((np.indices((20, 20)).reshape(2, -1).T + 0.5) / 20 - 0.5) * size_m
     distances_m = cKDTree(_in_plate(points.hits_m, pose)).query(grid_m)[0]
     reach_m = 0.7 * points.line_gap_m + 2 * points.step_m

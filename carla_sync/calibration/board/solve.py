@@ -168,7 +168,8 @@ def _spin(angle_rad: float) -> Array:
 
 
 def _with_axes(detection: _Detection, camera_from_board: Array | None) -> _Detection:
-    """Returns the same detection, with the board's axes named another way."""
+    """Returns the detection with `camera_from_board` as its pose, which is the same board with its
+    axes rotated. The covariance is rotated to match."""
     if camera_from_board is None:
         return detection
     rotation = np.kron(
@@ -186,8 +187,8 @@ def _measure(
     pattern: Checkerboard,
     ledger: FrameLedger,
 ) -> tuple[list[Correspondence], Array]:
-    """Measures the plate's pose in each cloud, and its size. The guess only says where to look, so
-    the poses are the LiDAR's own."""
+    """Measures the backing plate's pose in each point cloud, and its size. `guess` only says where
+    in the cloud to look, and does not bias the poses."""
     board_from_plate = corrected(np.eye(4), np.array([0, 0, 0, *guess.plate_offset_m, 0]))
     planes, pairs = [], []
     for number, pose, points_m in detections:

@@ -152,8 +152,9 @@ def lidar_trajectories(
 
 
 def _stretches(drive: Drive) -> list[Array]:
-    """Returns runs of sweeps with no gap in either sensor. Of a long drive, it keeps those in which
-    the angular velocity varies most."""
+    """Splits the drive into stretches in which neither the LiDAR nor the IMU has a gap, and returns
+    the sweep indices of each. For a long drive, it keeps the stretches in which the angular
+    velocity varies most."""
     stamps_ns = np.array([time_ns_of(capture) or 0 for capture in drive.sweeps])
     imu_ns = drive.log.times_ns
     after = np.searchsorted(imu_ns, stamps_ns).clip(1, len(imu_ns) - 1)

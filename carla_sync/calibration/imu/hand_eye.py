@@ -129,8 +129,9 @@ class _HandEyeProblem:
         self._preintegrated = lru_cache(4)(motions.preintegrated)
 
     def errors(self, parameters: ImuParameters, rows: Array | None = None) -> Array:
-        """Returns the N x 6 errors of angular velocity and acceleration, in the LiDAR's axes. Each
-        stretch's gravity is found from `rows`."""
+        """Returns the N x 6 differences between the IMU's and the LiDAR's angular velocity and
+        acceleration, in the LiDAR's axes. Gravity is estimated for each stretch of the drive, from
+        the samples in `rows`."""
         motions, imu = self._motions, self._preintegrated(parameters.offset_s)
         rotation, lever_m = parameters.imu_from_lidar[:3, :3], parameters.imu_from_lidar[:3, 3]
         angular = imu.angular_rad_s - (parameters.gyro_bias_rad_s - motions.gyro_bias_rad_s)
@@ -147,8 +148,8 @@ class _HandEyeProblem:
         return float(np.sqrt(np.square(self.errors(parameters)[rows] / self._noise).mean()))
 
     def weighted(self, parameters: ImuParameters, rows: Array) -> Array:
-        """Returns the whitened residuals and the priors. Large errors, as from a failed
-        registration, count by their logarithm."""
+        """Returns the whitened residuals and the priors. A Cauchy loss limits large errors, such as
+        those of a failed scan registration."""
         errors = (self.errors(parameters, rows)[rows] / self._noise).ravel()
         softened = 3 * np.sign(errors) * np.sqrt(np.log1p((errors / 3) ** 2))
         return np.append(softened, parameters.since(self._start) / _PRIORS)
@@ -164,7 +165,8 @@ class _HandEyeProblem:
         return guess.after(free @ step)
 
     def adapt(self, parameters: ImuParameters) -> None:
-        """Takes the noise from the residuals, and the gyroscope's bias into the integration."""
+        """Prepares the next round of fitting: integrates the IMU's readings again with the fitted
+        gyroscope bias, and estimates the noise again from the residuals."""
         self._motions.integrate(parameters.gyro_bias_rad_s)
         self._preintegrated.cache_clear()
         self._noise = np.maximum(robust_deviation(self.errors(parameters)), _LEAST_NOISE)
@@ -182,8 +184,9 @@ class _HandEyeProblem:
 
 
 def _guesses(motions: Motions, start: ImuParameters) -> list[ImuParameters]:
-    """Returns the solver's starting points: the initial transform, and the closed form at the best
-    offset, rotated in quarter turns about the main axis of rotation."""
+    """Returns the solver's starting points: the initial transform, and the rotation that best
+    aligns the two sensors' angular velocities at the best time offset, in four versions 90 degrees
+    apart about the drive's main axis of rotation."""
     seen = motions.angular_rad_s - motions.angular_rad_s.mean(axis=0)
 
     def closed_form(offset_s: float) -> tuple[float, float, Array, Array]:

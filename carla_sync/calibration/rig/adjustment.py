@@ -111,7 +111,8 @@ def _axes(member: Member) -> Array:
 
 
 class _State:
-    """Holds the changes of all members, and takes in one link at a time as a Kalman filter does."""
+    """Holds the corrections to all sensors' estimates and their covariance, and applies one
+    constraint (`Link`) at a time, as a Kalman filter does."""
 
     def __init__(self, members: Sequence[Member]) -> None:
         rows = np.eye(7 * len(members))
@@ -126,8 +127,9 @@ class _State:
             self._common += self._rows[member].T @ axes @ root
 
     def estimate(self, member: Member) -> Estimate:
-        """Returns a member's current estimate. Cameras that see the same edges may share their
-        errors, so together they are not claimed to be surer than one."""
+        """Returns a sensor's current estimate. Cameras that see the same edges may have the same
+        errors, so combining cameras does not shrink the covariance below what those shared errors
+        allow."""
         rows, own = self._rows[member], member.estimate
         change, common = rows @ self._changes, rows @ self._common
         covariance = at_least(rows @ self._covariance @ rows.T, common @ common.T)
@@ -135,8 +137,8 @@ class _State:
         return Estimate(pose, covariance, own.offset_s + change[DELAY])
 
     def apply(self, link: Link) -> bool:
-        """Updates the state with a link. Returns False, and changes nothing, if what is known so
-        far rules the link out."""
+        """Applies one constraint between two sensors. Returns False, and changes nothing, if the
+        constraint differs significantly from the current estimates."""
         of = {"frame": POSE, "view": [*POSE, DELAY], "clock": [DELAY]}[link.kind]
         rotation = _axes(link.second) @ _axes(link.first).T if link.kind == "view" else np.eye(7)
         rows = (self._rows[link.second] - rotation @ self._rows[link.first])[of]
@@ -153,8 +155,9 @@ class _State:
         return True
 
     def keep_recorded(self, members: Sequence[Member]) -> dict[Member, Array]:
-        """Fixes each member at its recorded transform unless the solution rules that out, starting
-        with the member that agrees best. Returns the transforms that were kept."""
+        """Fixes each sensor at its recorded transform unless that differs significantly from the
+        solution, starting with the sensor that agrees best. Returns the transforms that were
+        kept."""
         sound = np.diag(np.repeat([_SOUND_RAD, _SOUND_M], 3) ** 2)
 
         def to_recorded(member: Member) -> tuple[Array, Uncertainty]:

@@ -48,7 +48,8 @@ _SAME_STAMP_NS = 100_000
 
 
 class LinkedCamera:
-    """Gives access to one camera's images, with the mount and the delay of its own calibration."""
+    """Gives access to one camera's images, with the transform and the time offset that its
+    calibration against the LiDAR found."""
 
     def __init__(self, member: Member, frames: AlignedFrames, projector: Projector, name: str):
         self.member, self._frames, self._projector, self._name = member, frames, projector, name
@@ -169,8 +170,9 @@ def _matches(first: LinkedCamera, number: int, second: LinkedCamera, other: int)
 
 
 def _corners(grey: Array, lens: CameraModel, xyz: Array, step_rad: float) -> Array:
-    """Chooses, of points in the camera's frame, those on the strongest corners of the image. Each
-    is the best of its patch, and away from any outline."""
+    """Returns the LiDAR points, in the camera's frame, that project onto the image's strongest
+    corner features. Each is the strongest in its neighbourhood, and is away from any jump in
+    depth."""
     seen, size_px = lens.in_view(xyz), round(2 * _PATCH * step_rad * lens.focal_px) | 1
     u, v = np.floor(seen.pixels + 0.5).astype(int).T
 

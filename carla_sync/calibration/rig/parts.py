@@ -59,7 +59,8 @@ class RigPart(Result):
         self.take(found)
 
     def take(self, found: ExtrinsicCalibration) -> None:
-        """Records a result, and whether it corrects, keeps or supplies the recorded transform."""
+        """Stores a sensor's calibration, and sets `outcome`: `kept` or `corrected` for a recorded
+        transform, and `found` if none was recorded."""
         self.calibration, self.warnings = found, found.warnings
         if "rotation" in found.uncertainty.unknown:
             return

@@ -36,7 +36,8 @@ _OWN_FRAME = "give its driver a frame of its own, and calibrate again"
 
 
 class JointCalibration:
-    """Solves a rig's parts together, and updates them in place. The first part is the vehicle."""
+    """Solves all sensors' separate calibrations (`RigPart`) together, and updates them in place.
+    The first is that of the reference LiDAR against the vehicle."""
 
     def __init__(self, parts: Sequence[RigPart], lidar_frame: str) -> None:
         self._vehicle, self._parts = parts[0], dict[Member, RigPart]()
@@ -106,7 +107,7 @@ class JointCalibration:
                 part.warnings.append(Note("shared-frame", sentence))
 
     def _adopt(self, member: Member, estimate: Estimate, group: list[Member]) -> None:
-        """Puts the joint estimate in place of the part's own."""
+        """Replaces a sensor's own calibration with its estimate from the joint solution."""
         part, found = self._parts[member], self._parts[member].calibration
         assert found
         sharing = [other for other in group if other.frame_id == member.frame_id]
