@@ -14,6 +14,8 @@ from scipy.spatial.transform import Rotation
 from carla_sync.calibration.rig.vehicle import calibrate_vehicle
 from carla_sync.dataset.lidars.odometry import LidarTrajectory
 from carla_sync.dataset.lidars.sweeps import Sweep
+from carla_sync.dataset.transforms.buffer import TransformBuffer
+from carla_sync.dataset.transforms.links import PoseTrack
 from carla_sync.errors import CarlaSyncError
 from support import drives, faults
 from support.boards import calibrate, run, true_transform
@@ -154,11 +156,11 @@ def test_the_printed_command_puts_the_results_into_the_bag(calibrated, tmp_path)
 
 
 def slalom(vehicle_from_lidar, speed_m_s):
-    """The rear axle's middle follows its heading over a flat road."""
+    """The rear axle's middle follows its heading over a flat road, at one speed or at 99."""
     times_s, poses = np.arange(100) / 10, [pose()]
-    for time_s in times_s[1:]:
+    for time_s, step_m in zip(times_s[1:], np.broadcast_to(speed_m_s, 99) / 10, strict=True):
         half = pose(rotvec_deg=(0, 0, np.sin(time_s)))
-        poses.append(poses[-1] @ half @ pose((speed_m_s / 10, 0, 0)) @ half)
+        poses.append(poses[-1] @ half @ pose((step_m, 0, 0)) @ half)
     road = np.random.default_rng(0).uniform(-20, 20, (5000, 3)) * (1, 1, 0.001)
     xyz = (road - vehicle_from_lidar[:3, 3]) @ vehicle_from_lidar[:3, :3]
     path = LidarTrajectory((times_s * 1e9).astype(int), np.array(poses) @ vehicle_from_lidar)
@@ -188,6 +190,54 @@ def test_a_placeholder_mount_does_not_make_the_vehicle_seem_to_reverse(yaw_deg, 
     placeholder = pose((1.4, 0, 1.9))
     found = calibrate_vehicle(*slalom(truth, speed_m_s), placeholder, ("base_link", "lidar"))
     assert found.improved and apart(found.sensor_from_lidar, truth)[0] < 0.1
+
+
+def mount_found(truth, speed_m_s, start=None, **keys):
+    frames = "base_link", "lidar"
+    return calibrate_vehicle(*slalom(truth, speed_m_s), start, frames, **keys).sensor_from_lidar
+
+
+def odometry(speed_m_s, has_heading=True):
+    ((times_ns, poses),), _ = slalom(pose(), speed_m_s)
+    if not has_heading:
+        poses[:, :3, :3] = np.eye(3)
+    track = PoseTrack.of("odom", "base_link", "/odom", times_ns, poses)
+    return TransformBuffer([], [track], "base_link")
+
+
+@pytest.mark.parametrize(("ahead_m", "speed_m_s"), [(-0.8, -1.5), (0, -4), (1.4, -6), (3.5, -2.5)])
+def test_a_drive_in_reverse_is_refused_unless_odometry_tells(ahead_m, speed_m_s):
+    truth = pose((ahead_m, 0, 1.9), (0, 0, 30))
+    with pytest.raises(CarlaSyncError, match="forwards or in reverse"):
+        mount_found(truth, speed_m_s)
+    found = mount_found(truth, speed_m_s, poses=odometry(speed_m_s))
+    assert np.less(apart(found, truth), (0.1, 0.02)).all()
+
+
+@pytest.mark.parametrize(
+    ("ahead_m", "speed_m_s", "keys"),
+    [
+        pytest.param(0, np.repeat([-2.5, 6.5], [80, 19]), {}, id="further back, faster forwards"),
+        pytest.param(1.4, np.repeat([-3, 6], [49, 50]), {}, id="there and back"),
+        pytest.param(1.2, 3, {}, id="slow, with the LiDAR ahead of the axle"),
+        pytest.param(0, 1.5, {"all_sweeps": 1000}, id="slow and long"),
+        pytest.param(0, 1.5, {"poses": odometry(1.5)}, id="slow, with odometry"),
+        pytest.param(-1, 7, {}, id="a LiDAR on the tail"),
+    ],
+)
+def test_the_front_is_told_from_the_back(ahead_m, speed_m_s, keys):
+    truth = pose((ahead_m, 0, 1.9), (0, 0, -120))
+    assert np.less(apart(mount_found(truth, speed_m_s, **keys), truth), (0.1, 0.02)).all()
+
+
+def test_a_doubtful_record_of_reversing_is_neither_believed_nor_overruled():
+    truth, turned = pose((1.4, 0, 1.9)), pose((1.4, 0, 1.9), (0, 0, 180))
+    with pytest.raises(CarlaSyncError, match="recorded transforms say that the vehicle reverses"):
+        mount_found(truth, 3, turned)
+    with pytest.raises(CarlaSyncError, match="recorded poses say that the vehicle reverses"):
+        mount_found(truth, -8, poses=odometry(-8))
+    with pytest.raises(CarlaSyncError, match="too slow and short"):
+        mount_found(truth, 1.5, poses=odometry(-1.5, has_heading=False))
 
 
 @pytest.mark.slow

@@ -195,8 +195,8 @@ def _vehicle(
     deskewing: Deskewing,
     follow: Callable[[], Sequence[LidarTrajectory]],
 ) -> VehicleCalibration:
-    """Calibrates the LiDAR against the vehicle. It uses no recorded poses, as converting them to
-    the LiDAR's frame needs the very mount that is being calibrated."""
+    """Calibrates the LiDAR against the vehicle. Its motion comes from its own odometry, as
+    converting recorded poses to its frame needs the very mount that is being calibrated."""
     if lidar.frame_id == part.frame_id:
         raise BadInputError(
             f"The clouds of {lidar} are in the vehicle's frame already, so the LiDAR has no mount "
@@ -205,4 +205,9 @@ def _vehicle(
     reader = SweepReader(frames, lidar, deskewing)
     chosen = spread(list(range(len(frames))), _ROAD_SWEEPS)
     sweeps = [reader.load(frames[index].captures[lidar.name]) for index in chosen]
-    return calibrate_vehicle(follow(), sweeps, part.recorded, (part.frame_id, lidar.frame_id))
+    poses, ends = None, (part.frame_id, lidar.frame_id)
+    with suppress(BadInputError):  # poses that cannot be read say nothing of the vehicle
+        poses = frames.transform_buffer(part.frame_id)
+    return calibrate_vehicle(
+        follow(), sweeps, part.recorded, ends, poses=poses, all_sweeps=len(frames)
+    )

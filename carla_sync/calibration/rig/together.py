@@ -17,7 +17,7 @@ from carla_sync.calibration.lidar import LidarCalibration
 from carla_sync.calibration.results import ExtrinsicCalibration, undetermined_notes
 from carla_sync.calibration.rig.adjustment import Link, Member, adjust, frame_links
 from carla_sync.calibration.rig.parts import RigPart
-from carla_sync.calibration.rig.vehicle import fit_to_poses
+from carla_sync.calibration.rig.travel import fit_to_poses
 from carla_sync.calibration.scene import SceneCalibration
 from carla_sync.calibration.uncertainty import Estimate, Uncertainty, change_between, jacobian
 from carla_sync.dataset.catalogue import SENSOR_KINDS, Role, Stream

@@ -6,15 +6,11 @@ sideways at d times the yaw rate. Whatever sideways motion remains is the LiDAR'
 
 import math
 from collections.abc import Sequence
-from contextlib import suppress
-from itertools import pairwise
 from typing import Annotated, NamedTuple
 
 import numpy as np
 from pydantic import Field
-from scipy.optimize import least_squares
 
-from carla_sync.alignment.camera_poses import corrected
 from carla_sync.calibration.plots import as_picture, new_figure
 from carla_sync.calibration.results import (
     BeforeAfter,
@@ -22,37 +18,23 @@ from carla_sync.calibration.results import (
     rounded,
     undetermined_notes,
 )
-from carla_sync.calibration.uncertainty import (
-    Estimate,
-    Uncertainty,
-    at_least,
-    change_between,
-    covariance_of_fit,
-    jackknife_covariance,
-    robust_deviation,
-)
+from carla_sync.calibration.rig.travel import PARTS, SHARED_DEG, Travel
+from carla_sync.calibration.uncertainty import Uncertainty, change_between, jackknife_covariance
 from carla_sync.dataset.lidars.odometry import TOO_LITTLE_STRUCTURE, LidarTrajectory
 from carla_sync.dataset.lidars.sweeps import Sweep
 from carla_sync.dataset.transforms.buffer import TransformBuffer
 from carla_sync.errors import CarlaSyncError, Note
-from carla_sync.geometry.trajectories import NoPose
-from carla_sync.geometry.transforms import Array, inverse, rigid, transform_points
+from carla_sync.geometry.transforms import Array, rigid, transform_points
 
-_LEAST_SPEED_M_S, _LEAST_STEPS, _LEAST_PLANES, _PARTS = 1.0, 20, 5, 5
+_LEAST_PLANES = 5
 # The road that the wheels are about to be on, or just were: across, and from and to along it.
 _HALF_WIDTH_M, _NEAREST_M, _FARTHEST_M = 2.0, 2.5, 15.0
 _ON_ROAD_M, _LEAST_POINTS = 0.05, 30
 # If a third of the points there are on the road, RANSAC misses it once in a thousand times.
 _TRIALS = math.ceil(math.log(0.001) / math.log(1 - (1 / 3) ** 3))
 _MOST_TILT_DEG = 40.0
-# Nobody reverses at this speed for most of a drive, so a mount that implies it faces the wrong way.
-_FASTEST_REVERSE_M_S = 5.0
 # A turn is told from pitching by being this many times as fast, and at least this fast, as RMS.
 _TURN_OVER_SWAY, _LEAST_TURN_RAD_S = 3.0, 0.05
-# Radians, metres and a share of the speed. These only hold what the poses leave open.
-_POSES_PRIOR = np.array([*[1.0] * 3, *[3.0] * 3, 1.0])
-# What one drive cannot average out: load, the road's crown and the tyres' slip.
-_SHARED_DEG = 0.1
 # Without turns the distance from the axle is open, and is held within about this.
 _AXLE_PRIOR_M, _SIDEWAYS_NOISE_M_S, _AXLE_LIMIT_M = 3.0, 0.05, 0.2
 
@@ -88,20 +70,22 @@ def calibrate_vehicle(
     sweeps: Sequence[Sweep],
     start: Array | None,
     frames: tuple[str, str],
+    *,
+    poses: TransformBuffer | None = None,
+    all_sweeps: int = 0,
 ) -> VehicleCalibration:
     """Finds the LiDAR's rotation on the vehicle. `frames` are the vehicle's and the LiDAR's. With
-    no initial transform `start`, the vehicle is taken to drive mostly forwards, and its origin to
-    be on the road, under the rear axle and in line with the LiDAR."""
+    no initial transform `start`, the vehicle's origin is put on the road, under the rear axle and
+    in line with the LiDAR. The recorded `poses`, and the number of sweeps in the whole drive, only
+    help to tell the vehicle's front from its back."""
     if not trajectories:
         raise CarlaSyncError(
             f"The drive is too short, or the LiDAR {TOO_LITTLE_STRUCTURE}; record a few seconds "
             "of driving among buildings or trees."
         )
-    twists = _twists(trajectories)
-    if len(twists) < _LEAST_STEPS:
-        raise CarlaSyncError("The vehicle hardly moves; record a few seconds of driving.")
+    travel = Travel.of(trajectories, all_sweeps)
+    twists, forward = travel.twists, travel.direction
     guess = np.eye(4) if start is None else start
-    forward = _forward(twists, start)
     up = _vertical(twists, forward) if start is None else start[2, :3]
     found = (_road(sweep.xyz, forward, up) for sweep in sweeps)
     planes = np.array([plane for plane in found if plane is not None])
@@ -114,18 +98,21 @@ def calibrate_vehicle(
 
     def without(part: int) -> _Estimate:
         planes_kept, twists_kept = (
-            rows[np.arange(len(rows)) * _PARTS // len(rows) != part] for rows in (planes, twists)
+            rows[np.arange(len(rows)) * PARTS // len(rows) != part] for rows in (planes, twists)
         )
         return _estimate(planes_kept, twists_kept, forward)
 
-    best, *others = (without(part) for part in range(-1, _PARTS))
-    changes = [change_between(best.vehicle_from_lidar, o.vehicle_from_lidar) for o in others]
-    covariance = jackknife_covariance(changes) + math.radians(_SHARED_DEG) ** 2 * np.eye(6)
+    best, *others = (without(part) for part in range(-1, PARTS))
     knows_axle = (
         twists[:, :3].std(axis=0).max() * _AXLE_LIMIT_M * math.sqrt(len(twists))
         > _SIDEWAYS_NOISE_M_S
-        and np.std([other.ahead_m for other in others]) * math.sqrt(_PARTS - 1) < _AXLE_LIMIT_M
+        and np.std([other.ahead_m for other in others]) * math.sqrt(PARTS - 1) < _AXLE_LIMIT_M
     )
+    if travel.is_in_reverse(best.ahead_m * knows_axle, start, poses, frames[0]):
+        forward = -forward
+        best, *others = (without(part) for part in range(-1, PARTS))
+    changes = [change_between(best.vehicle_from_lidar, o.vehicle_from_lidar) for o in others]
+    covariance = jackknife_covariance(changes) + math.radians(SHARED_DEG) ** 2 * np.eye(6)
     place_m = (best.ahead_m * knows_axle, 0, best.height_m) if start is None else start[:3, 3]
     result = VehicleCalibration(
         sensor_frame=frames[0],
@@ -153,77 +140,6 @@ def calibrate_vehicle(
     pictures = (_picture(xyz, pose, best.height_m) for pose in (guess, best.vehicle_from_lidar))
     result.overlays = [BeforeAfter.of("road", *pictures)]
     return result
-
-
-def fit_to_poses(
-    tree: TransformBuffer, frame: str, trajectories: Sequence[LidarTrajectory], guess: Array
-) -> tuple[Estimate, bool] | None:
-    """Fits the LiDAR's mount in a tf frame, so that the frame's recorded poses give the same
-    velocities as the LiDAR's odometry. Also says whether those poses are planar, as a wheel
-    odometry's are."""
-    pairs = []
-    for times_ns, poses in trajectories:
-        for step in (slice(first, first + 2) for first in range(len(times_ns) - 1)):
-            with suppress(NoPose):
-                both = poses[step], tree.world_from(frame, times_ns[step])
-                pairs.append([_twist(times_ns[step], ends) for ends in both])
-    moving = np.array([pair for pair in pairs if _is_moving(pair[0])])
-    if len(moving) < _LEAST_STEPS:
-        return None
-    own, recorded = moving[:, 0], moving[:, 1]
-    part = np.arange(len(own)) * _PARTS // len(own)
-
-    def errors(change: Array) -> Array:
-        """Returns the errors of the velocities. The change's seventh number is the wheels' scale
-        error."""
-        mount = corrected(guess, change)
-        velocity = recorded[:, 3:] * (1 + change[6]) + np.cross(recorded[:, :3], mount[:3, 3])
-        return np.hstack([recorded[:, :3] @ mount[:3, :3], velocity @ mount[:3, :3]]) - own
-
-    def weighted(change: Array, without: int = -1) -> Array:
-        return np.append((errors(change) / noise)[part != without], change / _POSES_PRIOR)
-
-    found = np.zeros(7)
-    for _ in range(3):
-        noise = robust_deviation(errors(found)).clip(min=1e-4)
-        fit = least_squares(weighted, found, loss="soft_l1")
-        found = fit.x
-    others = [least_squares(weighted, found, loss="soft_l1", args=[n]).x for n in range(_PARTS)]
-    covariance = at_least(covariance_of_fit(fit.jac), jackknife_covariance(others))
-    covariance[:3, :3] += math.radians(_SHARED_DEG) ** 2 * np.eye(3)
-    is_planar = bool(abs(recorded[:, :2]).max() < 1e-4)
-    return Estimate(corrected(guess, found), np.pad(covariance[:6, :6], (0, 1))), is_planar
-
-
-def _twists(trajectories: Sequence[LidarTrajectory]) -> Array:
-    """Returns the LiDAR's N x 6 angular and linear velocities, in rad/s and m/s in its own axes,
-    for each step between sweeps in which it moves."""
-    twists = (
-        _twist(*step)
-        for times_ns, poses in trajectories
-        for step in zip(pairwise(times_ns), pairwise(poses), strict=True)
-    )
-    return np.array(list(filter(_is_moving, twists))).reshape(-1, 6)
-
-
-def _twist(times_ns: Sequence[int] | Array, poses: Sequence[Array] | Array) -> Array:
-    change = change_between(np.eye(4), inverse(poses[0]) @ poses[1])
-    # A chord of an arc points along the heading at its middle.
-    change[3:] -= np.cross(change[:3], change[3:]) / 2
-    return change / ((times_ns[1] - times_ns[0]) / 1e9)
-
-
-def _is_moving(twist: Array) -> bool:
-    return bool(np.linalg.norm(twist[3:]) > _LEAST_SPEED_M_S)
-
-
-def _forward(twists: Array, start: Array | None) -> Array:
-    """Returns the vehicle's forward direction in the LiDAR's axes. It is the direction of travel,
-    unless the recorded mount clearly says that the vehicle reverses, at a speed at which it can."""
-    velocity_m_s = np.median(twists[:, 3:], axis=0)
-    travel = velocity_m_s / (speed_m_s := np.linalg.norm(velocity_m_s))
-    points_back = start is not None and travel @ start[0, :3] < -math.cos(math.pi / 4)
-    return -travel if points_back and speed_m_s < _FASTEST_REVERSE_M_S else travel
 
 
 def _vertical(twists: Array, forward: Array) -> Array:
@@ -279,7 +195,8 @@ def _estimate(planes: Array, twists: Array, forward: Array) -> _Estimate:
             slopes.T * weights @ slopes + prior, slopes.T * weights @ sideways
         )
         weights = 1 / (1 + ((sideways - slopes @ fit) / (2 * _SIDEWAYS_NOISE_M_S)) ** 2)
-    ahead = (ahead + tangent * left) / math.hypot(1, tangent)
+    secant = math.hypot(1, tangent)
+    ahead, ahead_m = (ahead + tangent * left) / secant, ahead_m / secant
     return _Estimate(rigid([ahead, np.cross(up, ahead), up], np.zeros(3)), height_m, ahead_m)
 
 
