@@ -1,14 +1,15 @@
-"""Reads a radar's scans, each with its range rates and with the vehicle's velocity."""
+"""Reads a radar's scans with their range rates, the vehicle's motion, and what a LiDAR sees."""
 
 import math
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from carla_sync.alignment.pairing import only_topics
+from carla_sync.calibration.doppler import Detections
 from carla_sync.calibration.uncertainty import change_between
 from carla_sync.dataset.catalogue import Role, Stream
 from carla_sync.dataset.lidars.odometry import LidarTrajectory, follow_lidar
@@ -22,7 +23,7 @@ from carla_sync.dataset.transforms.buffer import TransformBuffer
 from carla_sync.errors import BadInputError, CarlaSyncError, Note, Option
 from carla_sync.files.text import counted
 from carla_sync.geometry.trajectories import NoPose
-from carla_sync.geometry.transforms import Array, inverse
+from carla_sync.geometry.transforms import Array, inverse, transform_points
 
 _LEAST_SCANS, _MOST_SCANS, _MOST_DETECTIONS = 10, 600, 20_000
 _LEAST_SPEED_M_S = 0.5
@@ -30,6 +31,8 @@ _LEAST_SPEED_M_S = 0.5
 _MOST_SLIP_RAD = math.radians(5)
 # The velocity at a scan is that between the poses this long before and after it.
 _HALF_STEP_NS = 100_000_000
+# Obstacles are looked for in this many sweeps of a LiDAR, in columns of this width.
+_SWEEPS, _COLUMN_M = 20, 0.25
 # Some drivers give a target's velocity against the radar as a vector.
 _VECTOR_FIELDS = (("vx", "vy"), ("v_x", "v_y"), ("velocity_x", "velocity_y"))
 
@@ -67,9 +70,7 @@ def vehicle_motion(frames: AlignedFrames, radar: Stream, matching: Matching) -> 
             return VehicleMotion(tree.ego, [partial(tree.world_from, tree.ego)])
     for lidar in (sensor for sensor in sensors if sensor.role is Role.LIDAR):
         tree = frames.transform_buffer(lidar.frame_id)
-        if not is_unpacked_folder(frames.path):
-            matching = only_topics(sensors, matching, [lidar.topic])
-        with open_frames(frames.path, matching, {Role.LIDAR: lidar.name}) as sweeps:
+        with _opened(frames, lidar, matching) as sweeps:
             found = follow_lidar(sweeps, sweeps.chosen[Role.LIDAR], Deskewing())
         sentence = (
             f"The vehicle's poses were not recorded, so they are estimated from {lidar}. The "
@@ -122,6 +123,68 @@ def read_scans(frames: AlignedFrames, radar: Stream, motion: VehicleMotion) -> l
     if "no-heading" not in frames.transform_buffer(radar.frame_id).choice.trust:
         _require_forward_travel(np.array([scan.twist for scan in scans]), motion.frame_id)
     return scans
+
+
+def detections_of(scans: Sequence[Scan], mount: Array) -> Detections:
+    """Returns the detections of all scans, as they are for a radar with this mount."""
+    xyz = np.vstack([scan.xyz for scan in scans]).astype(float) @ mount[:3, :3].T
+    twists = np.repeat([scan.twist for scan in scans], [len(scan.xyz) for scan in scans], axis=0)
+    return Detections(
+        xyz / np.linalg.norm(xyz, axis=1, keepdims=True),
+        np.concatenate([scan.range_rate_m_s for scan in scans]),
+        twists[:, 3:] + np.cross(twists[:, :3], mount[:3, 3]),
+        twists[:, 2],
+    )
+
+
+def obstacles_seen(
+    frames: AlignedFrames,
+    matching: Matching,
+    motion: VehicleMotion,
+    placed_lidar: tuple[Stream, Array] | None,
+) -> Array:
+    """Returns the N x 2 places in the world at which a LiDAR sees something upright. That is the
+    given LiDAR, or else the first that tf has on the vehicle. With neither, there are no places."""
+    found = [np.zeros((0, 2))]
+    with suppress(BadInputError):  # the radar may do without
+        for lidar in (s for s in frames.all_streams.values() if s.role is Role.LIDAR):
+            if not placed_lidar:
+                tree = frames.transform_buffer(lidar.frame_id)
+                if tree.connects(motion.frame_id, lidar.frame_id) and not tree.is_world(
+                    lidar.frame_id
+                ):
+                    placed_lidar = lidar, tree.mount(motion.frame_id, lidar.frame_id, 0)
+        if not placed_lidar:
+            return found[0]
+        lidar, vehicle_from_lidar = placed_lidar
+        no_poses = TransformBuffer([], [], lidar.frame_id)
+        with _opened(frames, lidar, matching) as sweeps:
+            for capture in spread(sweeps.captures(sweeps.chosen[Role.LIDAR].name), _SWEEPS):
+                xyz = load_sweep(capture, no_poses, Deskewing(enabled=False)).xyz
+                xyz = _upright(transform_points(vehicle_from_lidar, xyz))
+                for poses_at in motion.stretches:
+                    with suppress(NoPose):
+                        (pose,) = poses_at(np.array([capture.stamp_ns or 0]))
+                        found.append(transform_points(pose, xyz)[:, :2])
+    return np.vstack(found)
+
+
+def _upright(xyz: Array) -> Array:
+    """Keeps one point of each column of space in which points lie above each other, unlike the
+    road's."""
+    columns = np.floor(xyz[:, :2] / _COLUMN_M) @ (1, 1 << 20)
+    _, firsts, numbers = np.unique(columns, return_index=True, return_inverse=True)
+    is_apart = abs(xyz[:, 2] - xyz[firsts[numbers], 2]) > _COLUMN_M
+    return xyz[firsts[np.unique(numbers[is_apart])]]
+
+
+def _opened(
+    frames: AlignedFrames, lidar: Stream, matching: Matching
+) -> AbstractContextManager[AlignedFrames]:
+    """Opens the same source again, for the sweeps of one LiDAR."""
+    if not is_unpacked_folder(frames.path):
+        matching = only_topics(frames.all_streams.values(), matching, [lidar.topic])
+    return open_frames(frames.path, matching, {Role.LIDAR: lidar.name})
 
 
 def _require_forward_travel(twists: Array, frame_id: str) -> None:

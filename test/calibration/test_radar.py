@@ -93,9 +93,42 @@ def test_fast_wheel_odometry_and_a_wrong_position_do_not_bias_the_yaw(drive, tmp
 
 @pytest.mark.parametrize("name", ["front", "front_left"])
 def test_a_mirrored_azimuth_is_refused(drive, tmp_path, name):
-    mirrored = [(ns, xyz * (1, -1, 1), rates) for ns, xyz, rates in noisy_scans(drive, name)]
     with pytest.raises(CarlaSyncError, match="upside down"):
-        calibrated(tmp_path, drive, name, mirrored)
+        calibrated(tmp_path, drive, name, mirrored(noisy_scans(drive, name)))
+
+
+def straight(drive, name, turn_deg=0):
+    """Returns the scans from before the first bend, of a radar that is turned further left."""
+    turn = pose(rotvec_deg=(0, 0, turn_deg))[:3, :3]
+    return [(ns, xyz @ turn, rates) for ns, xyz, rates in list(noisy_scans(drive, name))[:46]]
+
+
+def mirrored(scans):
+    return [(ns, xyz * (1, -1, 1), rates) for ns, xyz, rates in scans]
+
+
+@pytest.mark.parametrize(
+    ("name", "turn_deg", "mount"), [("front", 4, true_mount("front")), ("front_left", 0, None)]
+)
+def test_a_straight_drive_gives_no_yaw_that_a_mirror_would_change(
+    drive, tmp_path, name, turn_deg, mount
+):
+    with pytest.raises(CarlaSyncError, match="does not show whether"):
+        calibrated(tmp_path, drive, name, mirrored(straight(drive, name, turn_deg)), mount=mount)
+
+
+@pytest.mark.parametrize("name", MOUNTS)
+def test_a_straight_drive_serves_if_the_start_or_the_yaw_leaves_no_doubt(drive, tmp_path, name):
+    found = calibrated(tmp_path, drive, name, straight(drive, name))
+    assert yaw_error_deg(found, true_mount(name)) < 0.2
+    # These two look along the road, so their yaw is the same either way up.
+    assert any("upside down" in n.sentence for n in found.warnings) == (name in ("front", "back"))
+
+
+def test_a_slight_bend_shows_a_mirrored_radar(drive, tmp_path):
+    """The vehicle's heading changes by 13 degrees in the last second."""
+    with pytest.raises(CarlaSyncError, match="as if it were upside down"):
+        calibrated(tmp_path, drive, "front", mirrored(noisy_scans(drive, "front"))[:58])
 
 
 @pytest.mark.parametrize(
@@ -175,6 +208,19 @@ def test_a_lidar_stands_in_for_missing_poses(without_poses, tmp_path):
     start = tmp_path / "start.yaml"
     start.write_text(yaml.safe_dump({"vehicle_from_radar": (BESIDE_LIDAR @ TEN_OFF).tolist()}))
     assert yaw_error_deg(calibrate_radar(without_poses, initial=start), BESIDE_LIDAR) < 0.2
+
+
+def test_on_a_straight_drive_a_lidar_shows_which_way_up_a_radar_is(without_poses, tmp_path):
+    """Each start is as far from the true yaw as from its mirror image."""
+
+    def from_roll(roll_deg):
+        start = pose((2.3, 0, 0.8), (roll_deg, 0, 0))
+        (tmp_path / "start.yaml").write_text(yaml.safe_dump({"vehicle_from_radar": start.tolist()}))
+        return calibrate_radar(without_poses, initial=tmp_path / "start.yaml")
+
+    assert yaw_error_deg(from_roll(0), BESIDE_LIDAR) < 0.2
+    with pytest.raises(CarlaSyncError, match="as if it were upside down"):
+        from_roll(180)
 
 
 @pytest.mark.slow

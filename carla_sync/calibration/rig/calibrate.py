@@ -133,6 +133,8 @@ def calibrate_rig(
                 if not is_unpacked_folder(source):
                     alone = only_topics(streams, matching, [stream.topic])
                 job = partial(calibrate_radar, source, radar=stream.name, matching=alone)
+                if placed := parts[0].calibration:
+                    job = partial(job, placed_lidar=(reference, placed.sensor_from_lidar))
                 with suppress(BadInputError):
                     part.recorded = recorded_transform(tree, body, stream)
                 part.settle(partial(job, motion=_motion_for_radars(frames, parts[0], follow)))
