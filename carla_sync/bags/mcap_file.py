@@ -39,8 +39,6 @@ _INDEX_HEAD = struct.Struct("<HI")
 _NUMBER = struct.Struct("<Q")
 _MAX_RECORD_BYTES = 2 << 30
 _DATA_END_BYTES = 4
-# Uncompressed data is read in pieces that hold many small messages, but little of an image.
-_PIECE_BYTES = 32 << 10
 # The name that starts rosbag2's own copy of metadata.yaml.
 _ROSBAG2_METADATA = b"\7\0\0\0rosbag2"
 
@@ -214,10 +212,7 @@ class McapFile(ChunkedFile):
         """Parses a run of consecutive message records from the offset `first`, appends their fields
         to `messages`, and returns the offset after the last. Opening a bag spends most of its time
         in this loop."""
-        if chunk == IN_PLACE:
-            data, base = self._read_at(first, min(_PIECE_BYTES, end - first)), first
-        else:
-            data, base = self._content(chunk), 0
+        data, base = self._piece_at(chunk, first, end)
         at, stop, size = first - base, end - base, _MESSAGE_HEAD.size
         last_at = stop - size if len(data) >= stop else len(data) - size - HEAD_BYTES
         unpack, message, overhead = (

@@ -33,8 +33,6 @@ _MESSAGE_HEAD = re.compile(
     re.DOTALL,
 )
 _MESSAGE_NUMBERS = struct.Struct("<IIII")
-# Uncompressed data is read in pieces that hold many small messages, but little of an image.
-_PIECE_BYTES = 32 << 10
 
 Fields = dict[bytes, bytes]
 
@@ -126,10 +124,7 @@ class Ros1File(ChunkedFile):
         """Parses a run of consecutive message records from the offset `first`, appends their fields
         to `messages`, and returns the offset after the last. This is several times as fast as the
         general record parser."""
-        if chunk == IN_PLACE:
-            data, base = self._read_at(first, min(_PIECE_BYTES, end - first)), first
-        else:
-            data, base = self._content(chunk), 0
+        data, base = self._piece_at(chunk, first, end)
         at, stop = first - base, end - base
         heads_end = stop if len(data) >= stop else len(data) - HEAD_BYTES
         while (found := _MESSAGE_HEAD.match(data, at, heads_end)) and all(fields := found.groups()):

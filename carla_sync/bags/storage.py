@@ -18,6 +18,8 @@ from carla_sync.files.text import counted
 HEAD_BYTES = 1024
 # This chunk number marks a message that is stored uncompressed, at an offset in the file itself.
 IN_PLACE = 0
+# Uncompressed data is read in pieces that hold many small messages, but little of an image.
+_PIECE_BYTES = 32 << 10
 # Parsing damaged bytes raises one of these. lz4 uses RuntimeError.
 PARSE_ERRORS = (struct.error, KeyError, ValueError, RuntimeError, McapError, ZstdError)
 
@@ -231,6 +233,12 @@ class ChunkedFile(Storage):
         if chunk == IN_PLACE:
             return self._read_at(offset, length)
         return self._content(chunk)[offset : offset + length]
+
+    def _piece_at(self, chunk: int, first: int, end: int) -> tuple[bytes, int]:
+        """Returns bytes that include the offset `first`, and the offset at which they start."""
+        if chunk == IN_PLACE:
+            return self._read_at(first, min(_PIECE_BYTES, end - first)), first
+        return self._content(chunk), 0
 
     def _content(self, chunk: int) -> bytes:
         """Returns a chunk's decompressed bytes, from a cache of the most recently used chunks."""

@@ -21,6 +21,7 @@ from carla_sync.cli.options import (
     deskewing_from,
     matching_from,
     matching_options,
+    output_folder,
     point_time_options,
     sensor_model_options,
 )
@@ -155,9 +156,7 @@ def beams(**options: Any) -> None:
 
 @command("carla-sync calibrate rig drive.bag -o rig")
 @click.argument("source", type=Path)
-@click.option(
-    "-o", "--output", required=True, type=Path, metavar="DIR", help="Write to this new folder."
-)
+@output_folder
 @click.option("--json", "as_json", is_flag=True, help="Print rig.json instead of the summary.")
 @click.option(
     "--lidar", metavar="NAME", help="Use this LiDAR as the reference.  [default: the only one]"

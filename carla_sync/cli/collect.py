@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from carla_sync.cli.help import command
-from carla_sync.cli.options import server_options
+from carla_sync.cli.options import output_folder, server_options
 from carla_sync.cli.printing import progress_bar
 from carla_sync.errors import CarlaSyncError
 from carla_sync.runtime import stop_on_signals
@@ -16,9 +16,7 @@ from carla_sync.runtime import stop_on_signals
     "carla-sync collect nuscenes --host localhost --port 2000 -o run2",
 )
 @click.argument("rig_source", metavar="[RIG]", default="default")
-@click.option(
-    "-o", "--output", required=True, type=Path, metavar="DIR", help="Write to this new folder."
-)
+@output_folder
 @click.option(
     "--simulator",
     type=click.Choice(["carla", "builtin"]),

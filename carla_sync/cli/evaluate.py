@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from carla_sync.cli.help import command
-from carla_sync.cli.options import matching_from, matching_options
+from carla_sync.cli.options import matching_from, matching_options, output_folder
 from carla_sync.cli.printing import progress_bar, warn
 from carla_sync.errors import BadInputError
 from carla_sync.files.output import new_folder
@@ -29,9 +29,7 @@ _METRICS = {
 )
 @click.argument("source", type=Path)
 @click.argument("predictions", type=Path, required=False)
-@click.option(
-    "-o", "--output", required=True, type=Path, metavar="DIR", help="Write to this new folder."
-)
+@output_folder
 @click.option(
     "--detections", metavar="TOPIC", help="Score this Detection3DArray or Detection2DArray topic."
 )

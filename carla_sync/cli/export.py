@@ -17,6 +17,7 @@ from carla_sync.cli.options import (
     count,
     matching_from,
     matching_options,
+    output_folder,
     projection_from,
     projection_options,
 )
@@ -55,9 +56,7 @@ _FOREIGN_OPTIONS: dict[str, tuple[str, ...]] = {
     type=click.Choice(list(_FOREIGN_OPTIONS)),
     help="Write the dataset in this format.",
 )
-@click.option(
-    "-o", "--output", required=True, type=Path, metavar="DIR", help="Write to this new folder."
-)
+@output_folder
 @click.option("--json", "as_json", is_flag=True, help="Print export.json instead of the summary.")
 @click.option(
     "--val-share",

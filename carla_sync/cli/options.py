@@ -22,6 +22,10 @@ _MAX_NS = 4_500_000_000 * 10**9
 
 Command = TypeVar("Command", bound=Callable[..., None])
 
+output_folder = click.option(
+    "-o", "--output", required=True, type=Path, metavar="DIR", help="Write to this new folder."
+)
+
 
 class Number(click.FloatRange):
     """Accepts a number within bounds. Unlike click's own range, it refuses NaN."""

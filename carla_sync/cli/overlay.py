@@ -11,6 +11,7 @@ from carla_sync.cli.help import command
 from carla_sync.cli.options import (
     matching_from,
     matching_options,
+    output_folder,
     projection_from,
     projection_options,
 )
@@ -25,9 +26,7 @@ if TYPE_CHECKING:
 
 @command("carla-sync overlay run1 -o overlays")
 @click.argument("source", type=Path)
-@click.option(
-    "-o", "--output", required=True, type=Path, metavar="DIR", help="Write to this new folder."
-)
+@output_folder
 @click.option(
     "--save-points",
     is_flag=True,

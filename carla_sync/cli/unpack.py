@@ -11,6 +11,7 @@ from carla_sync.cli.options import (
     deskewing_from,
     matching_from,
     matching_options,
+    output_folder,
     point_time_options,
 )
 from carla_sync.cli.printing import progress_bar, worded
@@ -28,9 +29,7 @@ if TYPE_CHECKING:
     "carla-sync unpack run1 -o sample --every 5 --image-format jpeg",
 )
 @click.argument("bag_path", metavar="BAG", type=Path)
-@click.option(
-    "-o", "--output", required=True, type=Path, metavar="DIR", help="Write to this new folder."
-)
+@output_folder
 @matching_options
 @click.option(
     "--image-format",

@@ -20,7 +20,6 @@ from carla_sync.dataset.roles import (
     range_rate_field,
     rcs_field,
     role_by_kind,
-    stream_of_message,
     stream_of_type,
 )
 from carla_sync.dataset.sensors.grouping import with_origins
@@ -61,7 +60,6 @@ __all__ = [
     "range_rate_field",
     "rcs_field",
     "role_by_kind",
-    "stream_of_message",
     "stream_of_type",
     "streams_named",
 ]
@@ -145,7 +143,7 @@ class Catalogue:
     def values(self, topic: str, number: int) -> Array | None:
         """Returns a message's pixels or points, or None if it does not decode."""
         with suppress(DecodeError):
-            return examined(topic, self.read(topic, number), None)[1]
+            return examined(topic, self.read(topic, number))[1]
         return None
 
     def partial_sweeps(self, stream: Stream) -> PartialSweeps | None:

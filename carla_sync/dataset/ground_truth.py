@@ -13,7 +13,7 @@ from carla_sync.dataset.sources.bag_frames import BagFrames
 from carla_sync.dataset.sources.folder_frames import FolderFrames
 from carla_sync.dataset.sources.frames import AlignedFrame, AlignedFrames, Capture
 from carla_sync.dataset.sources.ground_truth import BagGroundTruth, Controls, FolderGroundTruth
-from carla_sync.geometry.transforms import Array
+from carla_sync.geometry.transforms import Array, from_quaternion
 from carla_sync.messages.boxes import Box2D, Box3D, LightHead
 from carla_sync.messages.kinds import Kind
 from carla_sync.rig.labels import FIRST_PARKED_ID
@@ -144,12 +144,9 @@ class GroundTruth:
 
 
 def _poses_and_sizes(boxes: Sequence[Box3D | LightHead]) -> tuple[Array, Array]:
-    from scipy.spatial.transform import Rotation  # unpacking need not wait for it
-
-    poses = np.tile(np.eye(4), (len(boxes), 1, 1))
+    poses = np.empty((0, 4, 4))
     if boxes:
-        poses[:, :3, :3] = Rotation.from_quat([box.centre[1] for box in boxes]).as_matrix()
-        poses[:, :3, 3] = [box.centre[0] for box in boxes]
+        poses = from_quaternion([b.centre.xyzw for b in boxes], [b.centre.xyz for b in boxes])
     return poses, np.array([box.size_m for box in boxes]).reshape(-1, 3)
 
 

@@ -12,10 +12,10 @@ from carla_sync.dataset.catalogue import (
     Stream,
     default_reference,
     find_stream,
-    stream_of_message,
     stream_of_type,
     streams_named,
 )
+from carla_sync.dataset.roles import examined
 from carla_sync.errors import BadInputError, Option
 from carla_sync.messages import cdr, topics
 from carla_sync.messages.kinds import Kind
@@ -150,9 +150,7 @@ class Selection:
         self.heard.add(topic)
         if (stream := self.streams[topic]).kind in NEED_A_SAMPLE:
             with suppress(cdr.DecodeError):  # then it goes by its type
-                self.streams[topic] = stream_of_message(
-                    topic, cdr.Payload(stream.type, "cdr", data)
-                )
+                self.streams[topic] = examined(topic, cdr.Payload(stream.type, "cdr", data))[0]
         if self._can_match(stream) and (self._is_named(topic) or not self._is_extra(topic)):
             self._matched.append(topic)
         self._replan()

@@ -197,8 +197,7 @@ class Matches:
         if not is_complete.any():
             raise self._why_no_frames(matched)
         elapsed_ns = reference.arrival_ns[references] - reference.arrival_ns[reference.stamped[0]]
-        end_ns = np.inf if matching.end_ns is None else matching.end_ns
-        in_window = (elapsed_ns >= matching.start_ns) & (elapsed_ns < end_ns)
+        in_window = matching.in_window(elapsed_ns)
         wanted = np.flatnonzero(is_complete & in_window)
         if not len(wanted):
             raise CarlaSyncError(

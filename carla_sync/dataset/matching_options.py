@@ -26,6 +26,7 @@ from carla_sync.dataset.streams import (
 from carla_sync.dataset.time_offsets import TimeOffset
 from carla_sync.dataset.transforms.buffer import AXES, TRUSTABLE, FrameChoice
 from carla_sync.errors import BadInputError, Option
+from carla_sync.geometry.transforms import Array
 from carla_sync.messages import cdr
 from carla_sync.messages.cdr import DecodeError
 from carla_sync.messages.kinds import Kind
@@ -87,6 +88,10 @@ class Matching:
     camera_axes: str | None = None
     # The codes of checks that are not to be applied, so that the data is taken as recorded.
     trust: Collection[str] = ()
+
+    def in_window(self, elapsed_ns: Array) -> Array:
+        """Says which of these times since the reference's first message are in the time window."""
+        return (elapsed_ns >= self.start_ns) & (self.end_ns is None or elapsed_ns < self.end_ns)
 
     @property
     def window(self) -> Window | None:

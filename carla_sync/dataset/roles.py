@@ -52,15 +52,11 @@ def stream_of_type(topic: str, type_name: str) -> Stream:
     return Stream(file_names([topic])[0], kind, topic, type_name, role=role)
 
 
-def stream_of_message(topic: str, payload: Payload, encoding: str | None = None) -> Stream:
-    """Describes a topic from one of its messages. `encoding` replaces the one that a raw image
-    declares. Raises DecodeError."""
-    return examined(topic, payload, encoding)[0]
-
-
-def examined(topic: str, payload: Payload, encoding: str | None) -> tuple[Stream, Array | None]:
-    """Returns a `Stream` that describes a topic from one of its messages, and that message's pixels
-    or points, if it has any."""
+def examined(
+    topic: str, payload: Payload, encoding: str | None = None
+) -> tuple[Stream, Array | None]:
+    """Describes a topic from one of its messages, and also returns that message's pixels or points.
+    `encoding` replaces the one that a raw image declares. Raises DecodeError."""
     stream = stream_of_type(topic, payload.type)
     if stream.kind is Kind.IMAGE:
         image = decode_image(payload, encoding)

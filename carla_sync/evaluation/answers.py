@@ -234,8 +234,7 @@ class Answers:
             )
         sidecar = self.catalogue.sidecar if self.is_3d else None
         offset_ns = sidecar.sync.offsets_ns.get(self.reference.name, 0) if sidecar else 0
-        elapsed_ns, end_ns = stamps_ns - stamps_ns[0], matching.end_ns
-        in_window = (elapsed_ns >= matching.start_ns) & (end_ns is None or elapsed_ns < end_ns)
+        in_window = matching.in_window(stamps_ns - stamps_ns[0])
         wanted, frames = set(np.flatnonzero(in_window)[:: matching.every].tolist()), []
         for index, stamp_ns in enumerate(stamps_ns.tolist()):
             if (answer := answers.get(index)) is not None:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import ArrayLike
 
-from carla_sync.geometry.transforms import Array, inverse
+from carla_sync.geometry.transforms import Array, from_quaternion, inverse
 
 # A vehicle's path over a longer gap is a guess.
 MAX_GAP_NS = 1_500_000_000
@@ -40,7 +40,6 @@ class Trajectory:
     def at(self, stamps_ns: ArrayLike) -> Array:
         """Returns the N x 4 x 4 parent-from-child transforms at N times. Raises NoPose if a time is
         not covered."""
-        from scipy.spatial.transform import Rotation  # slow to import
 
         known_ns, asked_ns = self.stamps_ns, np.atleast_1d(np.asarray(stamps_ns, np.int64))
         wanted_ns = asked_ns.clip(known_ns[0], known_ns[-1])
@@ -57,12 +56,8 @@ class Trajectory:
             raise NoPose(f"it lies in a gap of over {self._max_gap_ns / 1e9:g} s between poses")
         share = (since_ns / np.maximum(gap_ns, 1))[:, None]
         first, second = self._xyz_xyzw[before], self._xyz_xyzw[after]
-        poses = np.tile(np.eye(4), (len(share), 1, 1))
-        poses[:, :3, :3] = Rotation.from_quat(
-            _slerp(first[:, 3:], second[:, 3:], share)
-        ).as_matrix()
-        poses[:, :3, 3] = first[:, :3] + share * (second[:, :3] - first[:, :3])
-        return poses
+        xyz = first[:, :3] + share * (second[:, :3] - first[:, :3])
+        return from_quaternion(_slerp(first[:, 3:], second[:, 3:], share), xyz)
 
 
 def _slerp(start: Array, end: Array, share: Array) -> Array:

@@ -10,10 +10,10 @@ Array = NDArray[Any]
 
 
 def rigid(rotation: ArrayLike, translation: ArrayLike) -> Array:
-    """Builds a 4x4 transform from a 3x3 rotation matrix and a translation."""
-    matrix = np.eye(4)
-    matrix[:3, :3] = rotation
-    matrix[:3, 3] = translation
+    """Builds a 4x4 transform from a 3x3 rotation matrix and a translation, or a stack of
+    transforms from a stack of rotations."""
+    matrix = np.zeros((*np.shape(rotation)[:-2], 4, 4))
+    matrix[..., :3, :3], matrix[..., :3, 3], matrix[..., 3, 3] = rotation, translation, 1
     return matrix
 
 

@@ -14,9 +14,9 @@ from carla_sync.dataset.catalogue import (
     find_stream,
     image_role,
     one_stream,
-    stream_of_message,
     stream_of_type,
 )
+from carla_sync.dataset.roles import examined
 from carla_sync.dataset.sources.opening import open_frames
 from carla_sync.errors import BadInputError
 from carla_sync.messages import cdr
@@ -161,7 +161,7 @@ def test_a_clouds_content_outweighs_its_name(name, points, role):
 
 def test_one_message_is_enough_for_a_live_node():
     data = messages().serialise(messages().image(T0, REGIONS, frame="/front"))
-    stream = stream_of_message("/cam", cdr.Payload(cdr.IMAGE, "cdr", data))
+    stream, _ = examined("/cam", cdr.Payload(cdr.IMAGE, "cdr", data))
     assert (stream.role, stream.frame_id, stream.encoding) == (Role.LABELS, "front", "mono8")
 
 

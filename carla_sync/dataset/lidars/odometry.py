@@ -21,7 +21,7 @@ from carla_sync.dataset.transforms.links import PoseTrack
 from carla_sync.errors import BadInputError, Note
 from carla_sync.files.text import counted
 from carla_sync.geometry.trajectories import MAX_GAP_NS, Trajectory, deskew
-from carla_sync.geometry.transforms import Array, inverse, quaternion_xyzw, transform_points
+from carla_sync.geometry.transforms import Array, inverse, quaternion_xyzw, rigid, transform_points
 
 # Nearer returns are the vehicle itself.
 _NEAREST_M, _FARTHEST_M = 2.0, 80.0
@@ -223,9 +223,7 @@ def _deskewed(scans: Sequence[_ThinnedSweep], trajectory: LidarTrajectory) -> It
 
     def poses(at_ns: Array) -> Array:
         at_s = (at_ns - trajectory.times_ns[0]) / 1e9
-        found = np.tile(np.eye(4), (len(at_s), 1, 1))
-        found[:, :3, :3], found[:, :3, 3] = rotations(at_s).as_matrix(), positions(at_s)
-        return found
+        return rigid(rotations(at_s).as_matrix(), positions(at_s))
 
     for time_ns, xyz, offsets_s in scans:
         still = xyz if offsets_s is None else deskew(xyz, offsets_s, time_ns, poses)

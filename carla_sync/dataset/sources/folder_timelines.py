@@ -60,8 +60,7 @@ def choose_frames(timelines: Sequence[FolderTimeline], matching: Matching) -> Ti
         )
         raise BadInputError(sentence, *bounds)
     elapsed_ns = reference.arrival_ns - reference.arrival_ns[0]
-    end_ns = np.inf if matching.end_ns is None else matching.end_ns
-    in_window = (elapsed_ns >= matching.start_ns) & (elapsed_ns < end_ns)
+    in_window = matching.in_window(elapsed_ns)
     if not in_window.any():
         raise CarlaSyncError(
             f"No frame lies in the time window; {reference.stream} lasts "

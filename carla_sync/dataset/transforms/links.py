@@ -65,11 +65,7 @@ class PoseTrack:
     def turned(self, world_from_parent: Array, child_from_new: Array) -> "PoseTrack":
         """Returns the same track, expressed between a new parent frame and a new child frame. Both
         transforms are 4 x 4."""
-        from scipy.spatial.transform import Rotation
-
-        poses = np.tile(np.eye(4), (len(self.stamps_ns), 1, 1))
-        poses[:, :3, :3] = Rotation.from_quat(self.xyz_xyzw[:, 3:]).as_matrix()
-        poses[:, :3, 3] = self.xyz_xyzw[:, :3]
+        poses = from_quaternion(self.xyz_xyzw[:, 3:], self.xyz_xyzw[:, :3])
         poses = world_from_parent @ poses @ child_from_new
         return replace(self, xyz_xyzw=np.column_stack([poses[:, :3, 3], quaternion_xyzw(poses)]))
 
