@@ -4,7 +4,7 @@ sensor, as for 16-bit images that are saved in 8 bits."""
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, islice
 from typing import TypeVar
 
 import cv2
@@ -141,6 +141,11 @@ def _intensity_scale(stream: Stream, clouds: Iterable[Array]) -> IntensityScale:
         "full range."
     )
     return IntensityScale(low, full, (Note("intensity-scale", sentence),))
+
+
+def has_colour(frames: AlignedFrames, stream: Stream) -> bool:
+    """Says whether a camera gives colour images. A compressed topic's format need not say so."""
+    return any(np.atleast_3d(image).shape[2] >= 3 for image in islice(_loaded(frames, stream), 1))
 
 
 def _loaded(frames: AlignedFrames, stream: Stream) -> Iterator[Array]:

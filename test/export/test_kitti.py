@@ -122,6 +122,31 @@ def test_a_bend_does_not_turn_the_points_of_a_bag_with_no_labels(tmp_path):
     assert table["Tr_velo_to_cam"] == pytest.approx(streets.mounted(bend)[:3].ravel(), abs=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("cameras", "pair"),
+    [
+        # KITTI's own rig, with each camera's distance to the right.
+        ([(0, "mono8"), (0.54, "mono8"), (-0.06, "bgr8"), (0.48, "bgr8")], ("cam2", "cam3")),
+        ([(-0.06, "mono8"), (0.48, "mono8"), (0, "bgr8"), (0.54, "bgr8")], ("cam2", "cam3")),
+        ([(0, "bgr8"), (0.1, "bgr8"), (0.3, "bgr8")], ("cam0", "cam2")),
+    ],
+)
+def test_the_stereo_pair_is_the_widest_one_in_colour(tmp_path, cameras, pair):
+    drive = streets.Recording()
+    drive.move("odom", "base_link")
+    for time_s in (0, 0.1, 0.2):
+        drive.cloud(time_s)
+    for number, (right_m, encoding) in enumerate(cameras):
+        name, mount = f"cam{number}", drives.pose((0, -right_m, 0)) @ streets.BASE_FROM_CAMERA
+        pixels = streets.BLANK if encoding == "bgr8" else streets.BLANK[..., 0]
+        drive.link(0, "base_link", name, mount, "/tf_static")
+        for time_s in (0, 0.1, 0.2):
+            drive.image(time_s, pixels, name, f"/{name}/image_raw", encoding)
+            drive.info(time_s, frame=name, topic=f"/{name}/camera_info")
+    (bag,) = export("kitti", tmp_path / "out", drive.write(tmp_path))["bags"]
+    assert (bag["image_2"][:4], bag["image_3"][:4]) == pair
+
+
 def test_a_stereo_pair_has_its_own_projections_and_each_image_comes_once(tmp_path):
     view = {"image_size_x": 200, "image_size_y": 100, "fov": 90}
     cameras = (sensor("rgb", view, id=name, y=y, rate_hz=12) for name, y in (("a", 0.5), ("b", 0)))

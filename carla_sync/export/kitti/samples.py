@@ -10,7 +10,7 @@ import numpy as np
 from carla_sync.dataset.cameras.projection import ProjectionOptions, Projector
 from carla_sync.dataset.formats.png import encode_png
 from carla_sync.dataset.lidars.sweeps import time_ns_of
-from carla_sync.dataset.scales import ImageScale
+from carla_sync.dataset.scales import ImageScale, has_colour
 from carla_sync.dataset.sources.frames import AlignedFrame
 from carla_sync.dataset.split import SIDES, Side
 from carla_sync.errors import BadInputError, Option
@@ -157,11 +157,16 @@ class _FrameConverter:
                         bag.leave_out(messages, "no_boxes", problem)
 
     def _choose(self, mounts: dict[str, Array]) -> list[str]:
-        """Picks the camera that looks most nearly ahead, or the stereo pair that it is in."""
-        ahead = max(mounts, key=lambda name: (round(mounts[name][0, 2], 2), mounts[name][1, 3]))
+        """Picks the camera that looks most nearly ahead, or the stereo pair that it is in. A rig
+        may have a grey pair beside a colour pair, as KITTI's has, so colour is preferred. Of
+        several partners, the furthest is taken."""
         streams = self._projector.cameras
+        colour = {name: has_colour(self._bag.frames, streams[name]) for name in mounts}
+        ahead = max(mounts, key=lambda n: (round(mounts[n][0, 2], 2), colour[n], mounts[n][1, 3]))
         # A partner that is optional would cost the frames that it misses.
-        others = (name for name in mounts if streams[name].optional <= streams[ahead].optional)
+        others = [name for name in mounts if streams[name].optional <= streams[ahead].optional]
+        baseline_m = {name: math.dist(mounts[name][:3, 3], mounts[ahead][:3, 3]) for name in others}
+        others.sort(key=lambda name: (colour[name] != colour[ahead], -baseline_m[name]))
         pairs = [pair for name in others for pair in ([ahead, name], [name, ahead])]
         stereo = (p for p in pairs if _is_to_the_right(inverse(mounts[p[0]]) @ mounts[p[1]]))
         return next((pair for pair in stereo if self._are_alike(*pair)), [ahead])
