@@ -15,12 +15,13 @@ from carla_sync.cli.options import (
     point_time_options,
 )
 from carla_sync.cli.printing import progress_bar, worded
-from carla_sync.errors import Option
+from carla_sync.errors import Note, Option
 from carla_sync.files.output import new_folder
 from carla_sync.files.text import counted, printable, table
 from carla_sync.runtime import loading_modules
 
 if TYPE_CHECKING:
+    from carla_sync.dataset.sources.bag_frames import BagFrames
     from carla_sync.dataset.sources.folder_summary import FolderSummary
 
 
@@ -76,10 +77,22 @@ def unpack(bag_path: Path, output: Path, **options: Any) -> None:
             frames = BagFrames(bag, matching)
             summary = unpacking.unpack(frames, draft, formats, deskewing, show)
     click.echo("\n".join(_lines(output, summary)))
-    for note in frames.notes:
+    for note in [*frames.notes, *([] if matching.topics else _unused_samples(frames))]:
         click.echo(worded(note))
     for note in frames.warnings:
         click.echo(f"Warning: {worded(note)}")
+
+
+def _unused_samples(frames: "BagFrames") -> Iterator[Note]:
+    """Names the bag's IMU, GNSS and odometry topics that were not unpacked."""
+    from carla_sync.dataset.streams import Role
+
+    used = {stream.topic for stream in frames.streams.values()}
+    for role in (Role.IMU, Role.GNSS, Role.ODOMETRY):
+        for stream in frames.catalogue.of_role(role):
+            if stream.topic not in used:
+                sentence = f"{stream} is unpacked only if you name it."
+                yield Note("not-named", sentence, (Option("optional", stream.topic),))
 
 
 def _lines(folder: Path, summary: "FolderSummary") -> Iterator[str]:

@@ -200,7 +200,9 @@ def select(catalogue: Catalogue, matching: Matching) -> Selection:
     def topic_of(name: str) -> str:
         """Returns the topic that an option names, and adds it to the job's streams if needed."""
         stream = _usable(catalogue, name, taken)
-        if stream not in taken and stream not in defaults:
+        # A real bag's IMU, GNSS and odometry are not among the defaults, but naming one adds it.
+        can_add = stream in defaults or not (listed or stream.kind in _CAN_SET_FRAMES)
+        if stream not in taken and not can_add:
             raise BadInputError(
                 f"An option names {stream}, which is not among the topics to synchronise; add it "
                 "to them.",
@@ -208,7 +210,7 @@ def select(catalogue: Catalogue, matching: Matching) -> Selection:
             )
         if stream not in taken:
             taken.append(stream)
-            undecided.append(stream)
+            (undecided if usage else optional).append(stream)
         return stream.topic
 
     offsets_ns = dict(sync.offsets_ns if sync else {})

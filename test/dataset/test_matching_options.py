@@ -21,7 +21,7 @@ LEFT = "/left/image_raw"
         (["--topic", "/absent"], "there are: /camera/image_raw, /imu, /lidar/points"),
         (["--topic", "/tf"], "choose an image, cloud"),
         (["--reference", "/imu"], "cannot be the reference"),
-        (["--offset", "/imu=1"], "add it to them. Try: --topic /imu"),
+        (["--topic", CAMERA, "--offset", "/imu=1"], "add it to them. Try: --topic /imu"),
         (["--offset", CAMERA], "TOPIC=VALUE"),
         (["--offset", f"{CAMERA}=nan"], "takes a number"),
         (["--threshold-ms", "-1"], "0 or more"),
@@ -33,6 +33,13 @@ LEFT = "/left/image_raw"
 def test_bad_options_are_refused_before_any_work(bag, tmp_path, options, message):
     assert message in run("unpack", bag, "-o", tmp_path / "out", *options, code=2)
     assert not (tmp_path / "out").exists()
+
+
+def test_an_imu_that_is_left_out_is_named_and_an_offset_adds_it(bag, tmp_path):
+    assert "Try: --optional /imu" in run("unpack", bag, "-o", tmp_path / "a")
+    assert not (tmp_path / "a/samples").exists()
+    assert "--optional" not in run("unpack", bag, "-o", tmp_path / "b", "--offset", "/imu=0.001")
+    assert (tmp_path / "b/samples/imu.csv").exists()
 
 
 def test_two_lidars_are_ambiguous_and_a_radar_is_not(tmp_path):
