@@ -99,6 +99,11 @@ class Answers:
         found = {topic.name: topic for topic in self.catalogue.bag.of_kind(Kind.BOXES)}
         if topic := found.get(name) or found.get(f"/{name}"):
             return topic
+        if any(not len(t) for n, t in self.catalogue.bag.topics.items() if n in (name, f"/{name}")):
+            raise BadInputError(
+                f"{name} was recorded, but has no messages; check that its node subscribes to "
+                "this rig's topics, and record again."
+            )
         raise BadInputError(
             f"The bag has no Detection3DArray or Detection2DArray on {name}; it has them on "
             f"{', '.join(found) or 'no topic'}. To record your node's topic, launch with "

@@ -66,7 +66,8 @@ def with_answers(recorded, folder, answers, keeps=lambda topic, at_ns: True):
         for found, at_ns, data in old.messages():
             if keeps(found.topic, at_ns):
                 new.write(copies[found.id], at_ns, data)
-        own = new.add_connection("/detections", answers[0].__msgtype__, typestore=cdr.typestore())
+        kind = answers[0].__msgtype__ if answers else "vision_msgs/msg/Detection3DArray"
+        own = new.add_connection("/detections", kind, typestore=cdr.typestore())
         for message in answers:
             new.write(own, stamp(message), cdr.serialise(message))
     for sidecar in recorded.folder.glob("metadata.json"):
@@ -341,6 +342,7 @@ REFUSED = {
     "another camera": (each_image, ("--camera", "rear")),
     "of the same type": (each_image, ("--truth", f"{P}/objects")),
     "extra:=/other": (each_sweep, ("--detections", "/other")),
+    "was recorded, but has no messages": (lambda road: [], ()),
     "--reference rgb": (each_sweep, ("--camera", "rgb")),
     "--optional": (each_sweep, ("--optional", "rgb")),
     "outside_window": (each_sweep, ("--start", 5)),

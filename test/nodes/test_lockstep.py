@@ -78,6 +78,13 @@ def test_a_node_that_stops_answering_fails_the_run_by_name(start, rig, tmp_path)
     )
 
 
+def test_a_node_on_another_rigs_topic_is_told_both_names(start, rig, tmp_path):
+    start(*program("answerer", f"{P}/front/image", "/done"))
+    run = start(*launch(rig=rig, output="bag", wait_for="/done", wait_timeout_s=6))
+    assert run.wait() != 0
+    assert f"subscribes to {P}/front/image, and the run has images or clouds on {P}/" in run.output
+
+
 def test_a_topic_that_nobody_publishes_leaves_nothing(start, rig, tmp_path):
     run = start(*launch(rig=rig, output="bag", wait_for="/typo", wait_timeout_s=0.5))
     assert run.wait() != 0

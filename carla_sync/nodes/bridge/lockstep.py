@@ -159,6 +159,8 @@ class _AwaitedTopic:
         # The stamp of each message since, or None where it has no header.
         self.heard: list[int | None] = []
         self._inputs: list[PlannedTopic] = []
+        # The other topics that its nodes subscribe to.
+        self._other_inputs: set[str] = set()
         self._takes_aligned = False
         self._sync: SyncPlan | None = None
 
@@ -188,6 +190,7 @@ class _AwaitedTopic:
                     self._takes_aligned = True
                 elif topic not in sources:
                     to_visit.append(topic)
+                    self._other_inputs.add(topic)
                 elif sources[topic].rate_hz:
                     self._inputs.append(sources[topic])
         return self._takes_aligned or bool(self._inputs)
@@ -208,7 +211,12 @@ class _AwaitedTopic:
             )
             return
         if not self._inputs:
-            log.warning(f"The node that publishes {self.topic} subscribes to no sensor.")
+            others = ", ".join(sorted(self._other_inputs)) or "no topic"
+            ours = ", ".join(topic.name for topic in planned if _shows_scene(topic)) or "no topic"
+            log.warning(
+                f"The node that publishes {self.topic} subscribes to none of this run's sensors. "
+                f"It subscribes to {others}, and the run has images or clouds on {ours}."
+            )
         self.lead = min(
             self._inputs or planned,
             key=lambda t: (t.name != reference, not _shows_scene(t), t.rate_hz or math.inf),
