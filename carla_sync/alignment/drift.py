@@ -17,7 +17,7 @@ from carla_sync.alignment.camera_poses import AS_GIVEN, angle_deg
 from carla_sync.alignment.pairing import match_pairs, only_topics
 from carla_sync.alignment.score import COARSE_DEG, Observation, Score
 from carla_sync.alignment.search import LEAST_FRAMES, LEAST_ROTATION_DEG
-from carla_sync.alignment.verdict import UNDETERMINED, Judgement, Verdict, judge
+from carla_sync.alignment.verdict import TIMING, UNDETERMINED, Judgement, Verdict, judge
 from carla_sync.dataset.cameras.projection import ProjectionOptions, Projector
 from carla_sync.dataset.catalogue import Catalogue, Role, Stream, find_stream
 from carla_sync.dataset.matching_options import Matching, select
@@ -86,9 +86,10 @@ def _check_of(
     if not judgement.is_off:
         state: MountState = UNKNOWN if verdict == UNDETERMINED else ALIGNED
         return MountCheck(state=state, verdict=verdict, reason=reason)
-    reason += (
-        f" The error is present {since}; check the mount and the stamps, then calibrate the camera."
-    )
+    advice = "check the mount and the stamps, then calibrate the camera"
+    if verdict == TIMING and not judgement.is_moved:
+        advice = "`carla-sync overlay` gives the offset that corrects a bag's stamps"
+    reason += f" The error is present {since}; {advice}."
     # A few frames without poses, as at a bag's ends, do not explain what the others show.
     causes = [one.uncompensated for one in bad if one.uncompensated]
     is_shown = len(bad) - len(causes) >= min(len(causes), _SHOWING_FRAMES)

@@ -6,6 +6,7 @@ import queue
 import threading
 import time
 import uuid
+import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, contextmanager
@@ -279,6 +280,8 @@ class _LocalWorker(_WithoutHttp, Worker):
 def _local_cluster(threads: int) -> SpecCluster:
     """Returns a dask cluster inside this process. It opens no port, because anyone who reached one
     could run code. Threads are enough, since each only waits for a process."""
+    # With no network, dask warns that it cannot find this machine's address, which is not needed.
+    warnings.filterwarnings("ignore", "Couldn't detect a suitable IP address", RuntimeWarning)
     local = {"protocol": "inproc://", "dashboard": False}
     worker = {"nthreads": threads, "memory_limit": None}
     return SpecCluster(

@@ -143,7 +143,8 @@ def scene_lines(result: SceneCalibration) -> Iterator[str]:
     yield from _time_offset(result, "camera")
     gap = f"Gap between LiDAR and image edges (held out): {result.held_out_edge_gap_px:.2f} px"
     if start and math.isfinite(start.error):
-        gap += f" after fitting, {start.error:.2f} px initially"
+        gap += f" after fitting, {start.error:.2f} px with the initial transform"
+        gap += "" if result.time_offset_s is None else " and the new time offset"
         gap += _WITHIN_CHANCE if start.error_after < start.error and not start.improved else ""
     yield gap
     if len(result.frames) < result.source_frames:

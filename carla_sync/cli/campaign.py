@@ -124,7 +124,8 @@ def _summary(folder: Path, manifest: "Manifest") -> str:
     header = ["run", "status", "frames", "incomplete", "max gap ms", "failures", *classes]
     rows = [[run.name, run.status, *_totals([run], classes)] for run in shown]
     rows.append(["total", "", *_totals(runs, classes)])
-    notes = [f"{run.name}: {run.failures[-1].reason}" for run in shown if run.status == "failed"]
+    notes = ["Each class's column counts the distinct objects in the run."] if classes else []
+    notes += [f"{run.name}: {run.failures[-1].reason}" for run in shown if run.status == "failed"]
     notes += [f"{server} was set aside: {why}" for server, why in manifest.set_aside.items()]
     if len(shown) < len(runs):
         notes.append(f"{len(runs) - len(shown):,} more runs are in {folder / FILE_NAME}.")

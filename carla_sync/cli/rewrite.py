@@ -81,7 +81,7 @@ def rewrite(
     click.echo(f"\n{table(rows, header, figures=4)}\n" if rows else "No message was changed.")
     if done.added:
         click.echo("The added messages are camera_info or /tf_static that the source lacked.")
-    for verb, links in (("Changed", done.links.changed), ("Added", done.links.added)):
+    for verb, links in (("Set", done.links.changed), ("Added", done.links.added)):
         for parent, child in links:
             click.echo(printable(f"{verb} the link {parent} -> {child}."))
     for note in done.notes:
