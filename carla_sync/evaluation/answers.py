@@ -209,12 +209,11 @@ class Answers:
         best = max([*inputs.values(), *([] if possible else [self.truth])], key=evidence)
         slower = [name for name, topic in possible.items() if len(topic) < _SLOWER * len(best)]
         if slower and not evidence(best)[0]:
-            names = [slower[0], *(name for name, topic in inputs.items() if topic is best)]
             raise BadInputError(
                 f"{self.detections.name} could answer the frames of {inputs[slower[0]].name}, or "
                 f"only some of the more frequent frames of {best.name}, and the scores would "
                 "differ; name the sensor that your node takes its input from.",
-                *(Option("reference", name) for name in names),
+                Option("reference", slower[0]),
             )
         return best
 

@@ -100,7 +100,7 @@ def test_a_clouds_fields_keep_their_signs_and_its_pose_is_applied(tmp_path):
 
 
 def test_rewrite_makes_it_a_ros_2_bag_and_counts_what_has_no_ros_type(scene, tmp_path):
-    assert "/log: 4 messages" in run("rewrite", scene, "-o", tmp_path / "new")
+    assert "/log: left out 4 messages" in run("rewrite", scene, "-o", tmp_path / "new")
     with AnyReader([tmp_path / "new"]) as reader:
         last = {c.topic: reader.deserialize(data, c.msgtype) for c, _, data in reader.messages()}
     assert len(last) == 7 and last["/FRONT/camera_info"].k.tolist() == K
