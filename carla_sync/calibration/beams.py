@@ -33,7 +33,9 @@ from carla_sync.geometry.transforms import Array
 from carla_sync.results import Result
 from carla_sync.runtime import Progress
 
-_SWEEPS, _MOST_POINTS = 40, 600_000
+_SWEEPS, _MOST_POINTS = 100, 600_000
+# Up to this many neighbours in a ring become one point, if they span under this share of the range.
+_MOST_AVERAGED, _WIDEST_SHARE = 4, 0.15
 # Nearer returns are the vehicle itself.
 _NEAREST_M, _FARTHEST_M = 1.5, 100.0
 
@@ -163,11 +165,10 @@ def _sweeps_with_poses(
         if (rings := ring_numbers(cloud, sweep.indices)) is None:
             continue
         xyz, is_numbered = coordinates(cloud, sweep.indices), numbers_its_rings(cloud)
-        range_m = np.linalg.norm(xyz, axis=1)
-        kept = np.flatnonzero((range_m > _NEAREST_M) & (range_m < _FARTHEST_M))
-        kept = np.sort(rng.permutation(kept)[: _MOST_POINTS // len(placed)])
-        if len(kept):
-            sweeps.append(PlacedSweep(xyz[kept], (sweep.xyz - xyz)[kept], rings[kept], pose, world))
+        groups = _neighbours(xyz, rings, most := _MOST_POINTS // len(placed))
+        if len(groups := rng.permutation(groups)[:most]):
+            mean_xyz, moves_m = (values[groups].mean(axis=1) for values in (xyz, sweep.xyz - xyz))
+            sweeps.append(PlacedSweep(mean_xyz, moves_m, rings[groups[:, 0]], pose, world))
             counts.append(int(rings.max()) + 1)
     if problems and not sweeps:
         raise problems[0]
@@ -182,6 +183,19 @@ def _sweeps_with_poses(
     # Where a ring has no points, counting gives the later ones wrong numbers.
     usual = mode(counts)
     return [sweep for sweep, count in zip(sweeps, counts, strict=True) if count == usual], usual
+
+
+def _neighbours(xyz: Array, rings: Array, most: int) -> Array:
+    """Groups neighbouring points of each ring, aiming at `most` groups, and returns their indices
+    as rows. The mean of points on a plane lies on it too, with less noise than any one of them."""
+    range_m = np.linalg.norm(xyz, axis=1)
+    order = np.lexsort((np.arctan2(xyz[:, 1], xyz[:, 0]), rings))
+    order = order[((range_m > _NEAREST_M) & (range_m < _FARTHEST_M))[order]]
+    size = int(np.clip(round(len(order) / most), 1, _MOST_AVERAGED))
+    groups = order[: len(order) // size * size].reshape(-1, size)
+    first, last = groups[:, 0], groups[:, -1]
+    is_close = np.linalg.norm(xyz[last] - xyz[first], axis=1) < _WIDEST_SHARE * range_m[first]
+    return groups[is_close & (rings[first] == rings[last])]
 
 
 def _captures_with_poses(
@@ -212,4 +226,4 @@ def _undetermined_notes(elevations: Sequence[int], ranges: Sequence[int]) -> Ite
             spans = (f"{run[0]} to {run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
             named = f"ring{'s' * (len(rings) > 1)} {', '.join(spans)}"
             cause = f"The flat surfaces in view leave the {offset} offset of {named} undetermined"
-            yield Note("undetermined", f"{cause}, so it is set to zero; {fix}.")
+            yield Note("undetermined", f"{cause}, so it may be little better than before; {fix}.")

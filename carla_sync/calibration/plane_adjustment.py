@@ -24,10 +24,13 @@ _FOLDS = 10
 _PRIOR = np.array([math.radians(0.2), 0.05])
 # An offset is undetermined unless the data halves that standard deviation.
 _LIMITS = _PRIOR / 2
+# The corners of objects bias all ranges alike by about this much, which no fold can show.
+_SHARED_RANGE_M = 0.001
 # How far a sweep's pose may be off.
 _POSE_PRIOR = np.repeat([math.radians(0.5), 0.1], 3)
-# The sides of the cubes that planes are looked for in. Each is twice the one before.
-_CUBES_M = (1.0, 2.0, 4.0)
+# The sides of the cubes that planes are looked for in. Each is twice the one before. The small
+# ones fit on parked cars, which are all that the steepest rings meet besides the road.
+_CUBES_M = (0.25, 0.5, 1.0, 2.0, 4.0)
 # The grid of cubes is rotated, since a road or a wall on a face of theirs would be split by its
 # noise.
 _GRID = Rotation.from_rotvec((0.3, 0.4, 0.5)).as_matrix()
@@ -35,7 +38,7 @@ _GRID = Rotation.from_rotvec((0.3, 0.4, 0.5)).as_matrix()
 _LEAST_POINTS, _LEAST_FLATNESS = 20, 5.0
 # Any two rings lie in a plane, so a plane's ring numbers must vary as much as three rings' do.
 _LEAST_RING_VARIANCE = 0.5
-_THINNEST_M = 0.002
+_THINNEST_M = 0.0005
 # The scale of the Cauchy loss, in standard deviations. It keeps 95% of the efficiency.
 _CAUCHY = 2.385
 # For each pass, the share of the prior's errors that the rings are still expected to have. A ring
@@ -62,7 +65,6 @@ class BeamFit(NamedTuple):
 
     offsets: Array
     deviations: Array
-    # These offsets are held at zero.
     is_undetermined: Array
     # By fold, the mean square distance from its planes: with no offsets, and with those that the
     # other folds give.
@@ -82,6 +84,8 @@ class _Planes(NamedTuple):
     # The columns of each matrix are the normal and two directions within the plane.
     axes: Array
     thickness_m2: Array
+    # The sine of the largest tilt that a step could give to a plane of this thickness and width.
+    false_lean: Array
     is_plane: Array
 
 
@@ -110,7 +114,7 @@ def adjust(
         equations = _equations(sweeps, offsets, ranks, expected * _PRIOR)
         if min(np.count_nonzero(one.weights) for one in (baseline, equations)) < _FOLDS // 2:
             return None
-        found, deviations, is_held, left_out = _solved(equations.normal, offsets, not expected)
+        found, deviations, is_weak, left_out = _solved(equations.normal, offsets, not expected)
         sweeps, offsets = _moved(sweeps, equations, found - offsets), found
         on_progress(done / len(_PASSES))
     for fold in np.flatnonzero(baseline.weights):
@@ -119,7 +123,7 @@ def adjust(
         costs.append([step @ normal @ step / weight for step in steps])
     before_m2, after_m2 = np.transpose(costs)
     residuals = baseline.residuals, equations.residuals
-    return BeamFit(offsets, deviations, is_held, before_m2, after_m2, baseline.planes, *residuals)
+    return BeamFit(offsets, deviations, is_weak, before_m2, after_m2, baseline.planes, *residuals)
 
 
 def _moved(sweeps: Sequence[PlacedSweep], equations: _Equations, step: Array) -> list[PlacedSweep]:
@@ -159,14 +163,14 @@ def _with_poses(normal: Array, step: Array) -> Array:
 
 def _solved(normal: Array, offsets: Array, holds: bool) -> tuple[Array, Array, Array, list[Array]]:
     """Solves the normal equations. Returns the new offsets, their standard deviations, which of
-    them are held at zero, and the offsets with each fold left out. Undetermined offsets are held at
-    zero if `holds` is set."""
+    them are undetermined, and the offsets with each fold left out. If `holds` is set and most
+    offsets of a kind are undetermined, those are held at zero."""
     count, whole = len(offsets), normal.sum(axis=0)
 
     def without_poses(normal: Array) -> tuple[Array, Array]:
-        mixed = normal[:count, count:-1]
-        left = normal[:count] - mixed @ np.linalg.solve(
-            _pose_information(normal, count), normal[count:-1]
+        mixed, kept = normal[:count, count:-1], np.r_[:count, -1]
+        left = normal[:count, kept] - mixed @ np.linalg.solve(
+            _pose_information(normal, count), normal[count:-1, kept]
         )
         return left[:, :count], left[:, :count] @ offsets - left[:, -1]
 
@@ -181,15 +185,18 @@ def _solved(normal: Array, offsets: Array, holds: bool) -> tuple[Array, Array, A
     spread = jackknife_covariance([posterior(one, prior, 1)[0] for one in others]).diagonal()
     excess = max(float(np.median(spread / posterior(system, prior, 1)[1])), 1)
     deviations = np.sqrt(np.maximum(spread, posterior(system, prior, excess)[1]))
-    is_held = holds & (deviations > np.repeat(_LIMITS, count // 2))
+    deviations[count // 2 :] = np.hypot(deviations[count // 2 :], _SHARED_RANGE_M)
+    is_weak = deviations.reshape(2, -1) > _LIMITS[:, None]
     # The rings that are well seen show how large this LiDAR's errors are, and so how far the others
     # should follow their weak evidence. This is expectation maximisation.
     for _ in range(20):
         found, variances = posterior(system, prior, excess)
         prior = np.repeat(np.sqrt((found**2 + variances).reshape(2, -1).mean(axis=1)), count // 2)
+    # With too few such rings, the others would follow the flaws of the surfaces instead.
+    is_held = holds & (is_weak & (is_weak.mean(axis=1, keepdims=True) > 0.5)).ravel()
     prior[is_held] = 1e-9
     found, *left_out = (posterior(one, prior, excess)[0] * ~is_held for one in (system, *others))
-    return found, deviations, is_held, left_out
+    return found, deviations, is_weak.ravel(), left_out
 
 
 def _equations(
@@ -211,7 +218,7 @@ def _equations(
     numbers, planes = _find_planes(xyz, cubes, worlds, ranks[rings], expected[1])
     # A fold holds whole places in every world, so that sweeps which repeat a scene add nothing.
     folds = (cubes >> len(_CUBES_M) - 1) @ (1, 3, 7) % _FOLDS
-    origins = np.array([sweep.world_from_lidar[:3, 3] for sweep in sweeps])
+    spin_axes, origins = (np.array([s.world_from_lidar[:3, n] for s in sweeps]) for n in (2, 3))
     width = len(offsets) + 6 * len(sweeps) + 1
     normal, totals, behind_m = (
         np.zeros((_FOLDS, width, width)),
@@ -230,13 +237,17 @@ def _equations(
         within = np.einsum("ni,nij->nj", from_centre - back_m * rays, axes)
         within[:, 0] = 1
         rotating = np.cross(xyz[at] - back_m * rays - origins[owners[at]], normals)
-        rising = (ranges_m[at] - back_m[:, 0]) * _dot(normals, upwards[at])
+        # A step in a wall looks like a lean, which would seem to show a level ring's elevation.
+        lean = _dot(normals, verticals := spin_axes[owners[at]])
+        lean *= abs(lean) < planes.false_lean[numbers[at]]
+        rising = _dot(normals - lean[:, None] * verticals, upwards[at])
+        rising *= ranges_m[at] - back_m[:, 0]
         slopes = np.column_stack([rising, facing, rotating, normals, off_m])
         poses = len(offsets) + 6 * owners[at, None] + np.arange(6)
         last = np.full(len(at), width - 1)
         columns = np.column_stack([rings[at], rings[at] + len(ranks), poses, last])
         own = np.unique(numbers[at], return_inverse=True)[1]
-        weights = _weights(off_m, own, rings[at], slopes[:, :2] ** 2 @ expected**2)
+        weights = _weights(off_m, facing, own, rings[at], slopes[:, :2] ** 2 @ expected**2)
         roots = np.sqrt(weights)[:, None]
         jacobian = _sparse_rows(slopes * roots, columns, width)
         normal[fold] = _without_planes(jacobian, within * roots, own)
@@ -246,17 +257,32 @@ def _equations(
     return _Equations(normal, totals, len(np.unique(numbers[used])), residuals)
 
 
-def _weights(off_m: Array, numbers: Array, rings: Array, expected_m2: Array) -> Array:
-    """Gives each point's inverse variance. Where a surface is not quite flat, one ring's points on
-    it share their error, so together they count for little more than one."""
+def _weights(
+    off_m: Array, facing: Array, numbers: Array, rings: Array, expected_m2: Array
+) -> Array:
+    """Gives each point's inverse variance.
+
+    Range noise moves a point off its plane in proportion to `facing`, the cosine of its angle of
+    incidence. The rest of a plane's thickness is its roughness. Where a surface is not quite flat,
+    one ring's points on it share their error, so together they count for little more than one.
+    """
     _, firsts, lines, counts = np.unique(numbers * (rings.max() + 1) + rings, True, True, True)
-    means_m, owners = np.bincount(lines, off_m) / counts, numbers[firsts]
-    own_m2 = (off_m - means_m[lines]) ** 2
-    points, crossings = np.bincount(numbers), np.bincount(owners)
-    noise_m2 = np.bincount(numbers, own_m2) / (points - crossings).clip(1) + _THINNEST_M**2
-    shared_m2 = (np.bincount(owners, counts * means_m**2) - (crossings - 1) * noise_m2) / points
-    by_line_m2 = noise_m2[owners] + counts * (shared_m2.clip(0)[owners] + (means_m / _CAUCHY) ** 2)
-    return 1 / (by_line_m2[lines] + counts[lines] * expected_m2 + own_m2 / _CAUCHY**2)
+    owners, points = numbers[firsts], np.bincount(numbers)
+    crossings = np.bincount(owners)
+    own_m2 = (off_m - (np.bincount(lines, off_m) / counts)[lines]) ** 2
+    thickness_m2 = np.bincount(numbers, own_m2) / (points - crossings).clip(1)
+    mean_facing = np.bincount(numbers, facing**2) / points
+    range_m2 = np.median(thickness_m2 / mean_facing)
+    rough_m2 = (thickness_m2 - range_m2 * mean_facing).clip(0) + _THINNEST_M**2
+    noise_m2 = range_m2 * facing**2 + rough_m2[numbers]
+    precisions = np.bincount(lines, 1 / noise_m2)
+    means_m = np.bincount(lines, off_m / noise_m2) / precisions
+    excess = np.bincount(owners, precisions * means_m**2) - (crossings - 1)
+    shared_m2 = (excess.clip(0) / np.bincount(owners, precisions))[owners] + (
+        means_m / _CAUCHY
+    ) ** 2
+    alike = precisions[lines] * (shared_m2[lines] + expected_m2)
+    return 1 / (noise_m2 * (1 + alike) + own_m2 / _CAUCHY**2)
 
 
 def _without_planes(jacobian: sparse.csr_matrix, plane_slopes: Array, numbers: Array) -> Array:
@@ -304,7 +330,8 @@ def _planes_of(xyz: Array, numbers: Array, ranks: Array) -> _Planes:
     variances_m2[is_plane], axes[is_plane] = np.linalg.eigh(scatter[is_plane])
     thickness_m2 = variances_m2[:, 0].clip(0)
     is_plane &= variances_m2[:, 1] > _LEAST_FLATNESS**2 * (thickness_m2 + _THINNEST_M**2)
-    return _Planes(counts, centres, axes, thickness_m2, is_plane)
+    false_lean = 2 * np.sqrt(thickness_m2 / variances_m2[:, 1].clip(_THINNEST_M**2))
+    return _Planes(counts, centres, axes, thickness_m2, false_lean, is_plane)
 
 
 def _summed_products(vectors: Array, numbers: Array) -> Array:

@@ -40,6 +40,28 @@ def test_errors_fall_fivefold_on_a_swaying_drive(tmp_path):
     )
 
 
+@pytest.mark.slow
+def test_a_level_drive_shows_even_the_level_and_the_steepest_rings_if_there_is_no_noise(tmp_path):
+    lidar = sensor("lidar", RAYS | {"noise_stddev": 0}, beam_errors=ERRORS)
+    bag = faults.drive(tmp_path / "bag", lidar, duration=2.5, tick_hz=10)
+    found = beams.calibrate_beams(bag)
+    truth = Recorded(bag).sidecar["sensors"]["lidar"]["flaws"]["beam_errors"]
+    for key in KEYS:
+        assert rms(np.subtract(getattr(found, key), truth[key])) < rms(truth[key]) / 10
+
+
+def test_neighbours_are_averaged_only_within_one_ring_and_one_surface():
+    """Two rings see a wall at 10 m, and a post at 5 m in front of it."""
+    rings, columns = np.indices((2, 402)).reshape(2, -1)
+    azimuth = np.radians(0.2 * (columns - 200))
+    depths_m = np.where((columns > 101) & (columns < 131), 5, 10)
+    points = np.column_stack([np.ones(804), np.tan(azimuth), 0.02 * rings]) * depths_m[:, None]
+    order = np.random.default_rng(0).permutation(804)
+    groups = order[beams._neighbours(points[order], rings[order], 200)]
+    assert groups.shape[1] == 4 and groups.size > 780
+    assert not np.ptp(rings[groups], axis=1).any() and not np.ptp(depths_m[groups], axis=1).any()
+
+
 def test_a_sound_lidar_gets_no_offsets(tmp_path):
     bag = faults.drive(tmp_path / "bag", sensor("lidar", RAYS), duration=0.4, tick_hz=10)
     found = beams.calibrate_beams(bag)
