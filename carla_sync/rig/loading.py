@@ -23,6 +23,7 @@ from carla_sync.rig import other_formats
 from carla_sync.rig.attributes import ATTRIBUTES, CAMERA_LOOK
 from carla_sync.rig.model import (
     INTERFACES,
+    BeamErrors,
     Clock,
     Distortion,
     PseudoSensor,
@@ -48,6 +49,7 @@ _SUBSECTIONS: dict[str | int, type[Section]] = {
     "spawn_point": SpawnPose,
     "distortion": Distortion,
     "clock": Clock,
+    "beam_errors": BeamErrors,
 }
 _MAX_PROBLEMS = 10
 

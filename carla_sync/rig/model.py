@@ -13,6 +13,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    ValidationError,
     ValidationInfo,
     field_validator,
     model_serializer,
@@ -23,7 +24,7 @@ from carla_sync.files.config import shown, suggestion
 from carla_sync.geometry.camera_model import COEFFICIENTS, Pinhole
 from carla_sync.geometry.handedness import CarlaPose
 from carla_sync.rig import scalars
-from carla_sync.rig.attributes import CAMERA_LOOK, SensorType
+from carla_sync.rig.attributes import CAMERA_LOOK, SensorType, parse_attribute
 from carla_sync.rig.labels import parse_labels
 from carla_sync.rig.weather import parse_weather
 
@@ -173,6 +174,21 @@ class Sensor(Section):
     # The attributes of a camera's look that the user gave. A resolved rig has every attribute, and
     # so needs this list to tell a chosen value from a default.
     always_set: list[Annotated[str, AfterValidator(_look_attribute)]] | None = None
+
+    @field_validator("attributes")
+    @classmethod
+    def _fit_the_blueprint(cls, given: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
+        """Checks the attributes here, so that all their mistakes are reported with the others."""
+        errors: list[Any] = []
+        for name, text in given.items() if "type" in info.data else ():
+            try:
+                parse_attribute(info.data["type"], name, text)
+            except ValueError as error:
+                details = {"loc": (name,), "input": text, "ctx": {"error": error}}
+                errors.append({"type": "value_error", **details})
+        if errors:
+            raise ValidationError.from_exception_data("attributes", errors)
+        return given
 
     @property
     def is_fixed(self) -> bool:

@@ -194,10 +194,7 @@ def _with_attributes(sensor: Sensor, index: int) -> Sensor:
     table = ATTRIBUTES[sensor.type]
     attributes: dict[str, Any] = {n: a.default for n, a in table.items() if a.default is not None}
     for name, text in sensor.attributes.items():
-        try:
-            attributes[name] = parse_attribute(sensor.type, name, text)
-        except ValueError as error:
-            raise Problem(("sensors", index, "attributes", name), str(error)) from None
+        attributes[name] = parse_attribute(sensor.type, name, text)
     if sensor.sweep and not sensor.type.is_lidar:
         raise Problem(("sensors", index, "sweep"), "only a LiDAR has a sweep; remove this key")
     for key in ("range_noise_k", "angle_noise_deg", "beam_errors", "point_labels"):

@@ -311,3 +311,15 @@ def test_the_ego_names_every_topic_and_frame_and_the_sidecar_repeats_the_run(tmp
     assert not any("ego_vehicle" in topic for topic in raw)
     assert not any(b"ego_vehicle" in bytes(data) for each in raw.values() for data in each)
     assert load_rig(tmp_path / "metadata.json") == rig
+
+
+def test_every_typing_error_is_reported_at_once(load):
+    text = CAMERA + "    attributes: {fow: 80, image_size_x: wide}\n    yaww: 3\n"
+    text += LIDAR.removeprefix("sensors:\n")
+    text += "    attributes: {chanels: 4}\n    beam_errors: {range: 0.1}"
+    with pytest.raises(BadInputError) as raised:
+        load(text)
+    lines = str(raised.value).splitlines()
+    fixes = "mean fov?", "'wide' is not", "mean yaw?", "mean channels?", "mean range_m?"
+    assert len(lines) == len(fixes)
+    assert all(any(fix in line for line in lines) for fix in fixes)
