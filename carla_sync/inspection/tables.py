@@ -63,7 +63,7 @@ def tables(report: BagReport) -> list[TextTable]:
     timing = ("topic", "count", "rate Hz", "jitter ms", "missing", "longest step ms", "latency ms")
     sensors = [row for name, topic in topics for row in _sensor_rows(name, topic)]
     values = [
-        (name if i == 0 else "", field, *_range_cells(found))
+        (name if i == 0 else "", field, *_range_cells(field, found))
         for name, topic in topics
         for i, (field, found) in enumerate(topic.values.items())
     ]
@@ -93,10 +93,13 @@ def _timing_row(name: str, topic: TopicReport) -> tuple[str, ...]:
     return name, *map(_number, figures), OTHER_CLOCK if on_another_clock else _number(latency_ms)
 
 
-def _range_cells(values: ValueRange) -> tuple[str, ...]:
+def _range_cells(field: str, values: ValueRange) -> tuple[str, ...]:
     share = values.finite_share
     # Rounded down, so that one bad value in a million does not read as none.
     finite = "-" if share is None else f"{int(share * 10_000) / 100:g}%"
+    # Four digits of a latitude would not tell two places a kilometre apart.
+    if field in ("latitude_deg", "longitude_deg") and None not in (values.min, values.max):
+        return f"{values.min:.5f}", f"{values.max:.5f}", finite
     return _number(values.min), _number(values.max), finite
 
 
@@ -104,7 +107,8 @@ def _sensor_rows(name: str, topic: TopicReport) -> Iterator[tuple[str, ...]]:
     if topic.encoding is not None:
         yield name, f"{topic.width} x {topic.height}, {topic.encoding}"
     if points := topic.points:
-        facts = [f"{points.mean:,.0f} points a sweep ({points.min:,} to {points.max:,})"]
+        varying = f" ({points.min:,} to {points.max:,})" if points.min != points.max else ""
+        facts = [f"{points.mean:,.0f} points a sweep{varying}"]
         facts += [f"{topic.channels} channels"] if topic.channels else []
         facts += [f"{topic.sweep_deg} degrees"] if topic.sweep_deg else []
         facts += [f"to {topic.range_m.max:,.1f} m"] if topic.range_m else []

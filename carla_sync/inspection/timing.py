@@ -49,7 +49,14 @@ class TopicTiming:
         self._steps_ns = np.concatenate([np.diff(_without_strays(p)) for p in self._unbroken])
         is_simulated = catalogue.is_simulated
         self._gaps = np.zeros(0, np.int64) if is_simulated else self._inferred_gaps()
-        self.missing = _known_missing(catalogue, topic) if is_simulated else int(self._gaps.sum())
+        self.missing = int(self._gaps.sum())
+        # A live recorder also counts losses that leave no gap, such as those before the first
+        # message or after the last. Its counts are of the whole folder, and not of one file.
+        self._missing_at_end = 0
+        if is_simulated or catalogue.bag.path.is_dir():
+            self.missing = max(self.missing, _known_missing(catalogue, topic))
+            listed = catalogue.sidecar.gaps.get(topic.name, ()) if catalogue.sidecar else ()
+            self._missing_at_end = sum(gap.missing for gap in listed if gap.to_the_end)
 
     @property
     def timing(self) -> Timing:
@@ -63,6 +70,8 @@ class TopicTiming:
         stamps_ns, steps, latency = self.stamps_ns, self._steps_ns, None
         if self.is_stamped and len(stamps_ns):
             latency = Percentiles.of((self.topic.receive_ns[self._kept] - stamps_ns) / 1e6)
+        if self.name.endswith("/tf_static"):  # its messages are sent once, and have no rate
+            steps = steps[:0]
         due = len(steps) + int(self._gaps.sum())
         report = TopicReport(
             type=self.topic.type,
@@ -111,6 +120,11 @@ class TopicTiming:
                 f"{self.missing:,} of {len(self.topic) + self.missing:,} messages are missing; "
                 "check the sensor's connection, the publisher's QoS and the recorder's disk speed."
             )
+            if self._missing_at_end:
+                message += (
+                    " The topic fell silent before the recording ended, which accounts for "
+                    f"{self._missing_at_end:,} of them. That is harmless if you stopped its driver."
+                )
             yield warning("gaps", self.name, message, count=self.missing)
 
     def _cut(self, starts: Iterable[int]) -> list[Timing]:

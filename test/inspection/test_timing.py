@@ -71,3 +71,18 @@ def test_inspect_and_the_recorder_count_the_same_losses_under_jitter(tmp_path, l
     report = inspected(write_bag(tmp_path, drive({LIDAR: lidar})))
     assert report["topics"][LIDAR]["missing"] == lost
     assert estimate(lidar, receive_ns[-1]).gaps.total() == lost
+
+
+def test_a_sensor_that_died_during_a_live_recording_is_reported(tmp_path):
+    lidar = steady(10, 4)
+    bag = write_bag(tmp_path, drive({LIDAR: lidar}))
+    record(tmp_path / "run", make_rig(sensor("lidar", {"points_per_second": 1600}), duration=0.1))
+    sidecar = json.loads((tmp_path / "run/metadata.json").read_text())
+    account = {"type": "sensor_msgs/msg/PointCloud2", "expected": 63, "written": 40}
+    silence = {"after_stamp_ns": int(lidar[0][-1]), "missing": 20, "to_the_end": True}
+    sidecar |= {"simulator": None, "sensors": {}, "gaps": {LIDAR: [silence]}}
+    sidecar["topics"] = {LIDAR: account | {"left_out": {"never_arrived": 23}}}
+    (bag / "metadata.json").write_text(json.dumps(sidecar))
+    (finding,) = inspected(bag)["findings"]
+    assert (finding["code"], finding["count"]) == ("gaps", 23)
+    assert "accounts for 20 of them" in finding["message"]
