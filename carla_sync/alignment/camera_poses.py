@@ -22,7 +22,7 @@ from carla_sync.dataset.transforms.buffer import TransformBuffer
 from carla_sync.errors import BadInputError
 from carla_sync.geometry.camera_model import CameraModel
 from carla_sync.geometry.trajectories import NoPose
-from carla_sync.geometry.transforms import Array, rigid
+from carla_sync.geometry.transforms import Array, inverse, rigid
 
 ROTATION, TRANSLATION, DELAY = [0, 1, 2], [3, 4, 5], 6
 AS_GIVEN = np.zeros(7)
@@ -35,6 +35,12 @@ def corrected(a_from_b: Array, correction: Array) -> Array:
     """Applies a correction's rotation and translation, in the axes of frame a, to a transform."""
     rotation = cv2.Rodrigues(correction[ROTATION].astype(float))[0]
     return rigid(rotation @ a_from_b[:3, :3], a_from_b[:3, 3] + correction[TRANSLATION])
+
+
+def distance_moved_m(before: Array, after: Array) -> float:
+    """Returns how far a sensor moved between two values of its sensor_from_lidar. Their own
+    translations cannot show this, as those also change when the sensor only rotates."""
+    return float(np.linalg.norm((inverse(after) - inverse(before))[:3, 3]))
 
 
 def angle_deg(correction: Array) -> float:

@@ -17,7 +17,14 @@ from carla_sync.alignment.camera_poses import AS_GIVEN, angle_deg
 from carla_sync.alignment.pairing import match_pairs, only_topics
 from carla_sync.alignment.score import COARSE_DEG, Observation, Score
 from carla_sync.alignment.search import LEAST_FRAMES, LEAST_ROTATION_DEG
-from carla_sync.alignment.verdict import TIMING, UNDETERMINED, Judgement, Verdict, judge
+from carla_sync.alignment.verdict import (
+    TIMING,
+    UNDETERMINED,
+    Judgement,
+    Verdict,
+    judge,
+    unproven_delay_s,
+)
 from carla_sync.dataset.cameras.projection import ProjectionOptions, Projector
 from carla_sync.dataset.catalogue import Catalogue, Role, Stream, find_stream
 from carla_sync.dataset.matching_options import Matching, select
@@ -297,8 +304,10 @@ class _BagCamera:
         the window of frames around that frame fits well."""
         probed = [one for one in map(self._observe, self._probes) if one]
         suspects = [place for place in self._probes if self._is_suspect(place)]
-        if not suspects and _agrees_within(quick := judge(probed), LEAST_ROTATION_DEG / 2):
-            return _check_of(quick)
+        if not suspects:
+            quick = judge(probed)
+            if _agrees_within(quick, LEAST_ROTATION_DEG / 2) and not unproven_delay_s(quick.search):
+                return _check_of(quick)
         whole = self._camera.judge()[0]
         if whole.is_off and not (whole.search and self._first_bad(whole, self._probes)):
             return self._misaligned(whole, 0)
@@ -343,7 +352,9 @@ class _BagCamera:
         topic = self._frames.bag.topics[self._frames.streams[self._name].topic]
         number = self._frames.messages(self._indices[first])[self._name]
         at_s = round((int(topic.arrival_ns[number]) - self._start_ns) / 1e9, 3)
-        since = f"from {at_s:.1f} s on" if first else "from the start"
+        # The first frames often have no pose, and then cannot show a delay.
+        is_later = first and at_s * 1e9 > EVERY_NS
+        since = f"from {at_s:.1f} s on" if is_later else "from the start"
         since_ns = int(topic.timing.stamps_ns[number])
         places = spread(list(range(first, len(self._indices))), _PROBES)
         bad = list(filter(None, map(self._from, places)))

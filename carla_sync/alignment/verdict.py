@@ -10,7 +10,15 @@ from typing import Final, Literal
 
 import numpy as np
 
-from carla_sync.alignment.camera_poses import AS_GIVEN, DELAY, ROTATION, TRANSLATION, angle_deg
+from carla_sync.alignment.camera_poses import (
+    AS_GIVEN,
+    DELAY,
+    ROTATION,
+    TRANSLATION,
+    angle_deg,
+    corrected,
+    distance_moved_m,
+)
 from carla_sync.alignment.fitting import MAX_DELAY_S, unaided_delay_deviation_s
 from carla_sync.alignment.score import SEARCH_DEG, Observation
 from carla_sync.alignment.search import (
@@ -119,6 +127,13 @@ def rules_out_faults(judgement: Judgement) -> bool:
     return bool((sizes + _DEVIATIONS * deviations < faults).all())
 
 
+def unproven_delay_s(found: SearchResult | None) -> float:
+    """Returns the time offset that fits best if it is large enough to be a fault, and otherwise 0.
+    It has not been confirmed on held-out edges."""
+    delay_s = float(found.best.correction[DELAY]) if found and found.has_delay else 0.0
+    return delay_s if abs(delay_s) >= _LEAST_DELAY_S else 0.0
+
+
 def _fault(observations: Sequence[Observation], found: SearchResult) -> Judgement | None:
     best, rotation = found.proven, found.best.correction[ROTATION]
     delay_s, translation_m = (
@@ -135,7 +150,9 @@ def _fault(observations: Sequence[Observation], found: SearchResult) -> Judgemen
     late = f"the camera's stamps are about {abs(delay_s) * 1e3:.0f} ms {side}"
     off_deg = f"{angle_deg(rotation):.1f} +/- {max(deviation_deg, 0.1):.1f}"
     moved = f"the mount is off by about {off_deg} degrees"
-    moved += f" and {translation_m:.2f} m" if found.has_translation else ""
+    if found.has_translation:
+        mount = observations[0].exposure.mount
+        moved += f" and {distance_moved_m(mount, corrected(mount, best.correction)):.2f} m"
     verdict: Verdict = UNDETERMINED
     if is_late and is_moved:
         mended_by_time = (found.retimed.held_out - found.given.held_out).sum()
@@ -187,6 +204,11 @@ def _agreement(observations: Sequence[Observation], found: SearchResult) -> Judg
     said = ["No other time offset or transform fits the edges clearly better."]
     if not found.has_delay:
         said.append(f"Timing is untested, as {_why_no_delay(observations)}.")
+    elif delay_s := unproven_delay_s(found):
+        said.append(
+            f"The stamps may be about {abs(delay_s) * 1e3:.0f} ms "
+            f"{'late' if delay_s < 0 else 'early'}, but these frames do not prove it."
+        )
     return Judgement(ALIGNED, " ".join(said), found)
 
 

@@ -22,6 +22,7 @@ _DISTINCT_SQUARES = 0.4
 # At most this many frames are named for each reason. A file that named every frame of a long bag
 # would be too large to read.
 _MOST_WRITTEN, _MOST_PRINTED = 200, 6
+_NOT_EXAMINED = "it is close in time to a frame that was examined"
 
 
 class BoardView(NamedTuple):
@@ -56,7 +57,7 @@ class FrameLedger(Ledger):
     """Records why each frame was not used for a calibration."""
 
     def __init__(self, names: Sequence[str]) -> None:
-        super().__init__(len(names), ["it is close in time to a frame that was examined"])
+        super().__init__(len(names), [_NOT_EXAMINED])
         self._names = names
 
     def beside(self, in_use: Iterable[int]) -> dict[str, list[str]]:
@@ -69,9 +70,10 @@ class FrameLedger(Ledger):
         return {why: names for why, names in named.items() if names}
 
     def require(self, in_use: Sequence[int], fix: str, *options: Option) -> None:
-        """Raises if too few views are in use, and says why the others were left out."""
+        """Raises if too few views are in use, and says what was wrong with the others."""
         if len(in_use) < MIN_VIEWS:
-            reasons = "; ".join(f"{brief(n)}: {why}" for why, n in self.beside(in_use).items())
+            faults = (item for item in self.beside(in_use).items() if item[0] != _NOT_EXAMINED)
+            reasons = "; ".join(f"{brief(names)}: {why}" for why, names in faults)
             raise CarlaSyncError(
                 f"Calibration needs {MIN_VIEWS} usable views and has {len(in_use)}"
                 f"{f' ({reasons})' if reasons else ''}; {fix}.",

@@ -55,7 +55,11 @@ def board_lines(result: BoardCalibration) -> Iterator[str]:
     }
     rows = [(name, *(f"{figure:.2f}" for figure in row)) for name, row in figures.items()]
     yield from _views(result, table(rows, ("view", "centre cm", "held out", "normal deg"), 3))
-    yield from _against(result.start, "cm", scale=100)
+    if result.start and any(n.code in ("square-size", "large-error") for n in result.warnings):
+        # A wrong size of square moves every board, and so makes a right transform look wrong.
+        yield f"Keep {result.start.source} until you have dealt with the warnings."
+    else:
+        yield from _against(result.start, "cm", scale=100)
 
 
 def imu_lines(result: ImuCalibration) -> Iterator[str]:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from carla_sync.alignment.camera_frames import CameraFrames
-from carla_sync.alignment.verdict import Judgement, judge, rules_out_faults
+from carla_sync.alignment.verdict import Judgement, judge, rules_out_faults, unproven_delay_s
 from carla_sync.dataset.cameras.projection import ProjectionOptions, Projector
 from carla_sync.dataset.formats.extrinsics import read_extrinsics
 from carla_sync.dataset.sources.opening import open_frames
@@ -56,3 +56,12 @@ def test_a_fault_is_ruled_out_only_three_deviations_away(axis, best, deviation, 
     )
     assert rules_out_faults(Judgement("aligned", "", found)) is is_ruled_out
     assert not rules_out_faults(Judgement("undetermined", "", found))
+
+
+@pytest.mark.parametrize(
+    ("best_s", "has_delay", "expected_s"),
+    [(-0.011, True, -0.011), (0.009, True, 0.009), (-0.006, True, 0), (-0.011, False, 0)],
+)
+def test_only_a_delay_as_large_as_a_fault_leaves_doubt(best_s, has_delay, expected_s):
+    fit = SimpleNamespace(correction=best_s * np.eye(7)[6])
+    assert unproven_delay_s(SimpleNamespace(best=fit, has_delay=has_delay)) == expected_s

@@ -6,12 +6,15 @@ import yaml
 
 from carla_sync.calibration.board.calibrate import BoardCalibration
 from carla_sync.calibration.results import BeforeAfter, write_calibration
+from carla_sync.calibration.rig.page import HEADER, table_row
+from carla_sync.calibration.rig.parts import RigPart
 from carla_sync.calibration.uncertainty import Uncertainty
 from carla_sync.calibration.views import FrameLedger
 from carla_sync.dataset.formats.extrinsics import read_extrinsics
 from carla_sync.dataset.formats.intrinsics_files import read_intrinsics
 from carla_sync.errors import BadInputError
 from support.data import public_data
+from support.drives import pose
 
 
 def calibration(camera_frame="front", **fields):
@@ -64,3 +67,14 @@ def test_overlays_get_distinct_plain_names_and_are_never_overwritten(tmp_path):
 def test_another_tools_intrinsics_are_refused_with_the_layout_wanted():
     with pytest.raises(BadInputError, match=r"matrix K.*image_width.*equidistant"):
         read_intrinsics(public_data("checkerboard/acfr_vlp16/camera_info.yaml"))
+
+
+@pytest.mark.parametrize("moved_m", [0, 0.03])
+def test_a_rotation_of_a_camera_is_not_reported_as_a_move(moved_m):
+    before, after = np.eye(4), pose(rotvec_deg=(0, 3, 0))
+    before[:3, 3], after[:3, 3] = (0, 0, 2), (0, moved_m, 2)
+    part = RigPart(name="front", kind="camera", topic="/front", frame_id="front")
+    part.recorded = np.linalg.inv(before)
+    part.take(calibration(sensor_from_lidar=np.linalg.inv(after)))
+    row = dict(zip(HEADER, table_row(part), strict=True))
+    assert (row["turned deg"], row["moved cm"]) == ("3.00", f"{100 * moved_m:.1f}")

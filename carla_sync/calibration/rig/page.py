@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from carla_sync.alignment.camera_poses import corrected
+from carla_sync.alignment.camera_poses import corrected, distance_moved_m
 from carla_sync.calibration.imu.calibrate import ImuCalibration
 from carla_sync.calibration.lidar import LidarCalibration
 from carla_sync.calibration.radar import RadarCalibration
@@ -66,10 +66,13 @@ def table_row(part: RigPart) -> list[str]:
         if part.recorded is not None:
             change = change_between(part.recorded, found.sensor_from_lidar)
             figures[::2] = np.degrees(np.linalg.norm(change[:3])), np.linalg.norm(change[3:])
+            if not found.IS_PARENT:
+                figures[2] = distance_moved_m(part.recorded, found.sensor_from_lidar)
+        if not found.IS_PARENT and np.isfinite(figures[3]):
+            figures[3] = _deviations_on_tf(found)[:3].max()
     if isinstance(found, TimedCalibration) and found.time_offset_s is not None:
-        offset = (
-            f"{1e3 * found.time_offset_s:.1f} +/- {1e3 * (found.time_offset_deviation_s or 0):.1f}"
-        )
+        offset_ms = round(1e3 * found.time_offset_s, 1) + 0.0  # adding zero turns -0 into 0
+        offset = f"{offset_ms:.1f} +/- {1e3 * (found.time_offset_deviation_s or 0):.1f}"
     cells = (
         f"{figure:.{digits}f}" if np.isfinite(figure) else "-"
         for figure, digits in zip(figures * (1, 1, 100, 100), (2, 2, 1, 1), strict=True)
@@ -106,22 +109,30 @@ def _overview(rig: RigCalibration) -> Iterator[Html]:
     yield pages.table(rows, ("Sensor", *_POSE), figures=6)
 
 
+def _on_tf(found: ExtrinsicCalibration, sensor_from_lidar: Array) -> Array:
+    """Returns the position and the angles of a transform, in the direction that tf holds it."""
+    return _numbers(sensor_from_lidar if found.IS_PARENT else inverse(sensor_from_lidar))
+
+
+def _change_on_tf(found: ExtrinsicCalibration, start: Array, end: Array) -> Array:
+    change = _on_tf(found, end) - _on_tf(found, start)
+    return np.append(change[:3], (change[3:] + 180) % 360 - 180)
+
+
+def _deviations_on_tf(found: ExtrinsicCalibration) -> Array:
+    pose = found.sensor_from_lidar
+    slopes = jacobian(lambda step: _change_on_tf(found, pose, corrected(pose, step)), np.zeros(6))
+    covariance = np.nan_to_num(found.uncertainty.covariance, posinf=1.0)
+    return np.asarray(np.sqrt((slopes @ covariance @ slopes.T).diagonal()))
+
+
 def _details(part: RigPart, found: ExtrinsicCalibration) -> Iterator[Html]:
-    def on_tf(sensor_from_lidar: Array) -> Array:
-        return _numbers(sensor_from_lidar if found.IS_PARENT else inverse(sensor_from_lidar))
-
-    def change_from(start: Array, end: Array) -> Array:
-        change = on_tf(end) - on_tf(start)
-        return np.append(change[:3], (change[3:] + 180) % 360 - 180)
-
     pose, uncertainty = found.sensor_from_lidar, found.uncertainty
-    rows = [["Result", *_cells(on_tf(pose))]]
+    rows = [["Result", *_cells(_on_tf(found, pose))]]
     if part.recorded is not None:
-        rows.insert(0, ["Recorded", *_cells(on_tf(part.recorded))])
-        rows.append(["Change", *_cells(change_from(part.recorded, pose))])
-    slopes = jacobian(lambda change: change_from(pose, corrected(pose, change)), np.zeros(6))
-    covariance = np.nan_to_num(uncertainty.covariance, posinf=1.0)
-    deviations = np.sqrt((slopes @ covariance @ slopes.T).diagonal())
+        rows.insert(0, ["Recorded", *_cells(_on_tf(found, part.recorded))])
+        rows.append(["Change", *_cells(_change_on_tf(found, part.recorded, pose))])
+    deviations = _deviations_on_tf(found)
     is_open = deviations > np.repeat([uncertainty.translation_limit_m, ROTATION_LIMIT_DEG], 3)
     is_open |= np.repeat([kind in uncertainty.unknown for kind in ("translation", "rotation")], 3)
     rows.append(["Standard deviation", *np.where(is_open, "undetermined", _cells(deviations))])

@@ -265,7 +265,8 @@ def test_parallel_boards_in_one_line_give_no_answer(tmp_path):
 
 def test_a_wrong_square_size_is_noticed(unpacked, tmp_path):
     options = "--board", "7x5", "--square", "0.104"
-    found, _ = calibrate("board", unpacked[0], tmp_path / "out.yaml", *options)
+    found, printed = calibrate("board", unpacked[0], tmp_path / "out.yaml", *options)
+    assert "improves" not in printed and "Keep the recorded transform" in printed
     suggested = re.search(r"squares of ([\d.]+) m", " ".join(found["warnings"]))
     assert float(suggested[1]) == pytest.approx(0.1, abs=0.001)
 
