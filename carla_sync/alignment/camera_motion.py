@@ -6,7 +6,7 @@ problem. A straight road leaves the roll about the direction of travel undetermi
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import pairwise
 from typing import NamedTuple
@@ -17,21 +17,24 @@ from scipy import stats
 from scipy.spatial.transform import Rotation
 
 from carla_sync.alignment.camera_frames import CameraFrames
-from carla_sync.alignment.camera_poses import exposure_of, picture_of
+from carla_sync.alignment.camera_poses import Exposure, exposure_of, picture_of
 from carla_sync.alignment.fitting import MAX_DELAY_S
 from carla_sync.dataset.sources.frames import spread
 from carla_sync.errors import BadInputError
 from carla_sync.geometry.camera_model import CameraModel
-from carla_sync.geometry.trajectories import NoPose
+from carla_sync.geometry.trajectories import MAX_GAP_NS, NoPose
 from carla_sync.geometry.transforms import Array, nearest_rotation
 
 _LEAST_STEPS, _MOST_STEPS = 8, 40
-# Corners cannot be tracked over a longer time.
-_LONGEST_STEP_NS = 350_000_000
 _IMAGE_PX, _MOST_CORNERS, _LEAST_CORNERS = 800, 300, 30
 _DELAYS_S = np.linspace(-MAX_DELAY_S, MAX_DELAY_S, 41)
 # Noise alone raises the cost by this much once in ten thousand times.
 _RULED_OUT_NATS = stats.chi2.isf(1e-4, 1) / 2
+# These are the standard deviations that are assumed of a vehicle's angular and linear velocity
+# where nothing measures them. They cover driving in a town.
+_UNKNOWN_RATES = np.array([*[math.radians(3)] * 3, *[10.0] * 3, 0])
+# A LiDAR at 10 Hz takes this long to cross a camera's view of 90 degrees.
+_SCAN_S = 0.025
 
 
 class Motion(NamedTuple):
@@ -52,6 +55,15 @@ def match_motion(paired: CameraFrames) -> Motion | None:
         return None
     camera, lidar = map(np.array, zip(*steps, strict=True))
     return hand_eye(camera, np.moveaxis(lidar, 1, 0))
+
+
+def unknown_motion_covariance(exposures: Sequence[Exposure]) -> Array:
+    """Returns the covariance that a correction gains if the vehicle drives and has no poses. What
+    it travels between a sweep and its image then passes for a part of the mount. A folder with no
+    stamps gains none, as it is taken to hold a still scene in each frame."""
+    gaps_s = [one.after_sweep_s for one in exposures if not one.tree.track]
+    squares = [gap_s**2 + _SCAN_S**2 for gap_s in gaps_s if gap_s is not None]
+    return np.diag(_UNKNOWN_RATES**2 * np.mean(squares or 0))
 
 
 def hand_eye(camera: Array, by_delay: Array) -> Motion:
@@ -95,7 +107,7 @@ def _steps(paired: CameraFrames) -> Iterator[tuple[Array, Array]]:
         with suppress(BadInputError, NoPose):
             first, second = (exposure_of(projector, paired.frames[i], paired.camera) for i in pair)
             times_ns = np.array([first.image_ns or 0, second.image_ns or 0])
-            if 0 < times_ns[1] - times_ns[0] <= _LONGEST_STEP_NS and first.is_moving:
+            if 0 < times_ns[1] - times_ns[0] <= MAX_GAP_NS and first.is_moving:
                 times_ns = times_ns[:, None] + np.rint(_DELAYS_S * 1e9).astype(np.int64)
                 before, after = (first.tree.world_from(first.lidar_frame, t) for t in times_ns)
                 moving.append((pair, first.lens, _vectors(np.linalg.solve(before, after))))
@@ -111,16 +123,18 @@ def _vectors(steps: Array) -> Array:
     return np.stack([Rotation.from_matrix(steps[:, :3, :3]).as_rotvec(), travel], axis=1)
 
 
+def small_grey(picture_bgr: Array) -> tuple[Array, float]:
+    """Returns an image in grey, small enough to find its corners and lines quickly, and the factor
+    by which it was shrunk."""
+    shrink = min(_IMAGE_PX / max(picture_bgr.shape), 1)
+    grey = cv2.cvtColor(picture_bgr, cv2.COLOR_BGR2GRAY)
+    return cv2.resize(grey, None, fx=shrink, fy=shrink, interpolation=cv2.INTER_AREA), shrink
+
+
 def camera_step(lens: CameraModel, first_bgr: Array, second_bgr: Array) -> Array | None:
     """Tracks corners between two images, and returns the second camera's 3 x 4 pose in the first
     one's axes, scaled to a distance of one. Returns None if too few can be tracked."""
-    shrink = min(_IMAGE_PX / max(lens.width, lens.height), 1)
-    first, second = (
-        cv2.resize(
-            cv2.cvtColor(bgr, cv2.COLOR_BGR2GRAY), None, None, shrink, shrink, cv2.INTER_AREA
-        )
-        for bgr in (first_bgr, second_bgr)
-    )
+    (first, shrink), (second, _) = small_grey(first_bgr), small_grey(second_bgr)
     corners = cv2.goodFeaturesToTrack(first, _MOST_CORNERS, 0.003, 12)
     if corners is None or first.shape != second.shape:
         return None

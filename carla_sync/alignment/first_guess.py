@@ -2,24 +2,30 @@
 
 Candidate mounts come from every orientation or, on a drive, from the orientations that visual
 odometry and the LiDAR's trajectory agree on. Each is hill-climbed to a peak, which is a local
-maximum of the edge score. Among so many, some fit well by chance. So the best is believed only if
-it is an outlier among the rest, or if after refinement it scores higher than chance would in that
-many tries.
+maximum of the edge score. Among so many, some fit well by chance. So the guess comes with the
+probability that it is one of those, and the likelier that is, the better its refinement must score.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from typing import NamedTuple
 
 import numpy as np
 from scipy.spatial.transform import Rotation
+from scipy.special import ndtr
 
 from carla_sync.alignment.camera_frames import CameraFrames
 from carla_sync.alignment.camera_motion import Motion, match_motion
-from carla_sync.alignment.camera_poses import DELAY, TAPE_MEASURE_M, exposure_of, picture_of
+from carla_sync.alignment.camera_poses import (
+    DELAY,
+    TAPE_MEASURE_M,
+    angle_deg,
+    exposure_of,
+    picture_of,
+)
 from carla_sync.alignment.orientations import (
     MOTION_MISS_DEG,
     PLACE_STEP_M,
@@ -44,12 +50,12 @@ from carla_sync.errors import BadInputError
 from carla_sync.geometry.transforms import Array, inverse, transform_points
 from carla_sync.runtime import in_order
 
-# Probabilities that chance alone gives the best peak its lead. Below the first, the refinement's
-# own tests are enough. Otherwise they must allow for every mount that was tried. If the camera's
-# position is searched too, chance fits are so common that the probability must at least be below
-# the second.
-_OUTLIER, _DOUBTFUL = 0.01, 0.2
-_FRAMES = 3
+# Probabilities that chance alone gives a peak as good as the best. Below the first, the
+# refinement's own tests are enough. If the camera's position is searched too, chance fits are so
+# common that the probability must at least be below the second.
+_SIGNIFICANT, _DOUBTFUL = 0.01, 0.2
+# The search uses this many frames. If that leaves a doubt, more of them judge its finalists.
+_FRAMES, _MORE_FRAMES = 3, 9
 # How many mounts are climbed, with and without the motion's help, and how many of them go on.
 _FEW_MOUNTS, _MANY_MOUNTS, _FINALISTS = 40, 120, 12
 # Peaks that lie further apart than this do not match the same things, and within this they are one.
@@ -57,6 +63,8 @@ _UNRELATED_DEG, _SAME_DEG = 5.0, 1.0
 # A mount whose position was fitted too must be this much likelier than one at the given position,
 # as it had that many more positions to choose from.
 _FREE_POSITION_NATS = 3 * math.log(NEAR_THE_LIDAR.deviation_m / TAPE_MEASURE_M)
+
+_Job = Callable[[], WideFrame]
 
 
 class FirstGuess(NamedTuple):
@@ -69,10 +77,17 @@ class FirstGuess(NamedTuple):
     # The corrections that lead to the peaks nearby, and their heights as shares of this one's.
     nearby: Array
     nearby_heights: Array
-    # The guess is the best of this many local searches. The test for an outlier already allows for
-    # that.
+    # The guess is the best of this many local searches.
     tries: float
-    is_outlier: bool
+    # The probability that chance gives one of them so good a peak.
+    chance: float
+
+    def tries_behind(self, correction: Array) -> float:
+        """Returns how many local searches the tests of a refinement must allow for, if it ends at
+        this correction. The guess's own evidence says nothing for another peak."""
+        if angle_deg(correction) >= _SAME_DEG:
+            return self.tries
+        return min(max(self.chance / _SIGNIFICANT, 1), self.tries)
 
 
 def first_guess(paired: CameraFrames, start: Array | None) -> FirstGuess | None:
@@ -84,8 +99,10 @@ def first_guess(paired: CameraFrames, start: Array | None) -> FirstGuess | None:
 
 
 def _guess(paired: CameraFrames, start: Array | None, motion: Motion | None) -> FirstGuess | None:
-    level, frames = _wide_frames(paired, motion.delay_s if motion else 0)
-    if not frames:
+    if (level := _level_of(paired)) is None:
+        return None
+    unused = _wide_frames(paired, level, motion.delay_s if motion else 0)
+    if not (frames := _take(unused, _FRAMES)):
         return None
     given = []
     # People write a translation of zero when they have not measured it.
@@ -96,22 +113,36 @@ def _guess(paired: CameraFrames, start: Array | None, motion: Motion | None) -> 
         ends_m = (camera_m, np.zeros(3)), (level[:3, 3], start[:3, 3])
         given = [Position(point_m, at_m, TAPE_MEASURE_M) for point_m, at_m in ends_m]
     likely = motion.likely @ level[:3, :3].T if motion else None
-    peaks = _contenders(_peaks(frames, given, likely), given)
+    peaks = list(_peaks(frames, given, likely))
+    guess = _best_of(_contenders(peaks, given), likely)
+    if not guess or guess.chance > _SIGNIFICANT:
+        peaks = [_repositioned(frames, peak) for peak in peaks]
+        frames += _take(unused, _MORE_FRAMES - _FRAMES)
+        peaks = [_finalist(frames, peak) for peak in peaks]
+        guess = _best_of(_contenders(peaks, given), likely)
+    return guess and guess._replace(mount=guess.mount @ level)
+
+
+def _best_of(peaks: Sequence[Peak], likely: Array | None) -> FirstGuess | None:
+    """Weighs the first of these peaks against the rest and against chance. The mount that it
+    returns is from the LiDAR's level frame."""
     if not peaks or peaks[0].nats <= 0:  # nothing beats chance, as in a blank image
         return None
     best, rotations = peaks[0], np.array([peak.mount[:3, :3] for peak in peaks])
-    chance = outlier_chance([peaks[i].nats for i in separate(rotations, _UNRELATED_DEG)])
+    unrelated = [peaks[i] for i in separate(rotations, _UNRELATED_DEG)]
+    # On its side, an image meets other edges by chance, which say little about an upright one.
+    alike = [peak.nats for peak in unrelated if _is_upright(peak) or not _is_upright(best)]
     is_given = best.position is not NEAR_THE_LIDAR
     tries = searches_covered(is_position_given=is_given)
+    # A local search tries this many mounts that the blur tells apart.
+    mounts = tries * (SEARCH_DEG / WIDE_DEG) ** 3
+    # Either of two tests may show that the peak is not chance, so each counts for half.
+    chance = min(2 * outlier_chance(alike), 2 * mounts * float(ndtr(-best.breadth)), 1)
     if likely is not None:
         tries = math.ceil(len(likely) / (2 * SEARCH_DEG))
-        if (
-            np.degrees(np.linalg.norm(_rotations_from(best, likely), axis=1).min())
-            > MOTION_MISS_DEG
-        ):
+        if min(map(angle_deg, _rotations_from(best, likely))) > MOTION_MISS_DEG:
             return None
-        chance *= MOTION_MISS_DEG / 180  # that a wrong peak has the heading that the motion shows
-    if chance > _DOUBTFUL and not is_given:
+    elif chance > _DOUBTFUL and not is_given:
         return None
 
     distinct = list(separate(rotations, _SAME_DEG))
@@ -121,9 +152,12 @@ def _guess(paired: CameraFrames, start: Array | None, motion: Motion | None) -> 
     mount = best.mount.copy()
     if is_given:
         mount[:3, 3] -= best.position.error_m(mount)
-    return FirstGuess(
-        mount @ level, is_given, offsets[is_near], shares[is_near], tries, chance < _OUTLIER
-    )
+    return FirstGuess(mount, is_given, offsets[is_near], shares[is_near], tries, chance)
+
+
+def _is_upright(peak: Peak) -> bool:
+    x, y = peak.mount[:2, 2]
+    return bool(-y > abs(x))
 
 
 def outlier_chance(nats: Sequence[float]) -> float:
@@ -134,8 +168,6 @@ def outlier_chance(nats: Sequence[float]) -> float:
     then exponential with one scale for every i, which the gaps after the first estimate.
     """
     gaps = -np.diff(nats[:_FINALISTS]) * np.arange(1, len(nats[:_FINALISTS]))
-    if len(gaps) < 2:
-        return _DOUBTFUL  # one or two peaks drew every climb, so their height must decide
     if not (rest := gaps[1:].sum()):
         return 1.0
     return float((1 + gaps[0] / rest) ** (1 - len(gaps)))
@@ -145,31 +177,36 @@ def _rotations_from(peak: Peak, rotations: Array) -> Array:
     return Rotation.from_matrix(rotations @ peak.mount[:3, :3].T).as_rotvec()
 
 
-def _wide_frames(paired: CameraFrames, delay_s: float) -> tuple[Array, list[WideFrame]]:
-    """Returns level_from_lidar, the transform to axes with z up, and a few pairs of sweep and image
-    that load and show edges."""
-    projector, level = paired.projector, None
+def _level_of(paired: CameraFrames) -> Array | None:
+    """Returns level_from_lidar, the transform to axes with z up, or None if no sweep loads."""
+    for index in _in_turn(paired.indices):
+        with suppress(BadInputError):
+            return level_from_lidar(paired.projector.sweep(paired.frames[index]).xyz)
+    return None
 
-    def jobs() -> Iterator[partial[WideFrame]]:
-        nonlocal level
-        # The ends of a drive have no poses to cover a delay, so they come last.
-        indices = spread(paired.indices, 2 * _FRAMES + 1)
-        for index in indices[1::2] + indices[::2]:
-            with suppress(BadInputError):
-                frame = paired.frames[index]
-                exposure, sweep = (
-                    exposure_of(projector, frame, paired.camera),
-                    projector.sweep(frame),
-                )
-                view = exposure.view(delay_s * np.eye(7)[DELAY])
-                picture = picture_of(projector, frame, paired.camera)
-                level = level_from_lidar(sweep.xyz) if level is None else level
-                moved = level @ np.linalg.solve(exposure.mount, view.camera_from_lidar)
-                cloud = sweep.xyz, sweep.field(*INTENSITY_FIELDS), inverse(level)[:3, 3]
-                yield partial(WideFrame, features_all_round(*cloud), moved, view.lens, picture)
 
-    frames = [frame for frame in in_order(islice(jobs(), _FRAMES)) if len(frame.xyz)]
-    return np.eye(4) if level is None else level, frames
+def _in_turn(indices: list[int]) -> list[int]:
+    """Orders some frames so that the first few are spread over the drive, and so are the next. The
+    ends of a drive have no poses to cover a delay, so they come last."""
+    rounds = (spread(indices, 2 * count + 1)[1::2] for count in (_FRAMES, _MORE_FRAMES))
+    return list(dict.fromkeys(chain(*rounds, spread(indices, _MORE_FRAMES))))
+
+
+def _wide_frames(paired: CameraFrames, level: Array, delay_s: float) -> Iterator[_Job]:
+    """Loads pairs of sweep and image, and yields for each the job that finds its edges."""
+    projector = paired.projector
+    for frame in (paired.frames[index] for index in _in_turn(paired.indices)):
+        with suppress(BadInputError):
+            exposure, sweep = exposure_of(projector, frame, paired.camera), projector.sweep(frame)
+            view = exposure.view(delay_s * np.eye(7)[DELAY])
+            picture = picture_of(projector, frame, paired.camera)
+            moved = level @ np.linalg.solve(exposure.mount, view.camera_from_lidar)
+            cloud = sweep.xyz, sweep.field(*INTENSITY_FIELDS), inverse(level)[:3, 3]
+            yield partial(WideFrame, features_all_round(*cloud), moved, view.lens, picture)
+
+
+def _take(jobs: Iterator[_Job], count: int) -> list[WideFrame]:
+    return [frame for frame in in_order(islice(jobs, count)) if len(frame.xyz)]
 
 
 def _peaks(
@@ -186,12 +223,31 @@ def _peaks(
         # The best are kept, and so are enough unrelated ones to show what chance can do.
         best = (islice(separate(rotations, deg), _FINALISTS) for deg in (_SAME_DEG, _UNRELATED_DEG))
         for index in sorted(set[int]().union(*best)):
-            # The second climb measures chance round the place where the first has ended.
-            mount = WideScore(frames, own[index].mount, COARSE_DEG).climb(position).mount
-            yield WideScore(frames, mount, COARSE_DEG).climb(position)
+            yield _finalist(frames, WideScore(frames, own[index].mount, COARSE_DEG).climb(position))
 
 
-def _contenders(peaks: Iterator[Peak], given: Sequence[Position]) -> list[Peak]:
+def _finalist(frames: Sequence[WideFrame], peak: Peak) -> Peak:
+    """Climbs once more, to measure chance round the place where the last climb has ended, and
+    credits the peak for the breadth of its support."""
+    peak = WideScore(frames, peak.mount, COARSE_DEG).climb(peak.position)
+    breadth = WideScore(frames, peak.mount, COARSE_DEG).breadth()
+    return peak._replace(nats=peak.nats + breadth * abs(breadth) / 2, breadth=breadth)
+
+
+def _repositioned(frames: Sequence[WideFrame], peak: Peak) -> Peak:
+    """Climbs again from six positions around a peak whose position is free, and returns the best.
+    A rotation nearly makes up for a wrong position, so a single climb often stops short."""
+    if peak.position is not NEAR_THE_LIDAR:
+        return peak
+    wide, mounts = WideScore(frames, peak.mount, WIDE_DEG), [peak.mount]
+    for step_m in PLACE_STEP_M / 2 * np.vstack([np.eye(3), -np.eye(3)]):
+        camera_m = inverse(peak.mount)[:3, 3] + step_m
+        mounts.append(wide.climb(Position(camera_m, np.zeros(3), TAPE_MEASURE_M)).mount)
+    climbed = (WideScore(frames, mount, COARSE_DEG).climb(NEAR_THE_LIDAR) for mount in mounts)
+    return max(climbed, key=lambda one: one.nats)
+
+
+def _contenders(peaks: Sequence[Peak], given: Sequence[Position]) -> list[Peak]:
     """Returns the candidate mounts to choose among, the best first.
 
     These are the mounts that were fitted with the camera held near its given position. The mounts

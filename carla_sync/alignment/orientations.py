@@ -15,6 +15,7 @@ import numpy as np
 from scipy import fft
 from scipy.spatial.transform import Rotation
 
+from carla_sync.alignment.camera_motion import small_grey
 from carla_sync.alignment.score import SEARCH_DEG
 from carla_sync.alignment.wide_score import NEAR_THE_LIDAR, WideFrame
 from carla_sync.geometry.camera_model import CameraModel
@@ -29,10 +30,9 @@ _PITCH_STEP_DEG, _ROLL_STEP_DEG, _TILTS, _TILTS_AT_ONCE = 0.75, 1.5, 600, 50
 _LIKELIEST_TILTS = 2 * _TILTS_AT_ONCE
 # Most cameras are upright to within this roll and pitch, which are tried whatever the lines say.
 _USUAL_ROLL_DEG, _USUAL_PITCH_DEG, _MOST_PITCH_DEG = 3.0, 15.0, 75.0
-_LINE_IMAGE_PX, _MOST_LINES = 800, 300
+_MOST_LINES = 300
 # Poles lean and the ground slopes, so a line may miss the upright direction by this much.
 _LINE_MISS_DEG = 4.0
-_APART_DEG = 1.5
 # How far the truth may be from a rotation that visual odometry and the LiDAR's trajectory give.
 MOTION_MISS_DEG = 4.0
 PLACE_STEP_M = 0.55
@@ -105,7 +105,7 @@ def rough_mounts(
     def best(table: Array, places_m: Array, count: int) -> list[Array]:
         heading, tilt = np.unravel_index(np.argsort(-table, axis=None)[: 50 * count], table.shape)
         rotations, at_m = tilts[tilt] @ spins[heading], places_m[heading, tilt]
-        kept = islice(separate(rotations, _APART_DEG), count)
+        kept = islice(separate(rotations, _ROLL_STEP_DEG), count)
         return [rigid(rotations[i], -rotations[i] @ at_m[i]) for i in kept]
 
     found = best(round_lidar, best_places_m, count)
@@ -190,9 +190,7 @@ def _tilts(frames: Sequence[WideFrame], likely: Array | None) -> Array:
 
 def _votes(picture_bgr: Array, lens: CameraModel, directions: Array) -> Array:
     """Adds up the lengths of the image's lines that point at each direction."""
-    shrink = min(_LINE_IMAGE_PX / max(lens.width, lens.height), 1)
-    grey = cv2.cvtColor(picture_bgr, cv2.COLOR_BGR2GRAY)
-    grey = cv2.resize(grey, None, fx=shrink, fy=shrink, interpolation=cv2.INTER_AREA)
+    grey, shrink = small_grey(picture_bgr)
     lines = cv2.createLineSegmentDetector().detect(grey)[0]
     ends = lens.rays(np.reshape([] if lines is None else lines, (-1, 2)) / shrink)
     ends = (ends / np.linalg.norm(ends, axis=1, keepdims=True)).reshape(-1, 2, 3)

@@ -5,7 +5,8 @@ start a degree and some decimetres from the best mount.
 """
 
 import math
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import cv2
@@ -148,6 +149,8 @@ class Peak(NamedTuple):
     position: Position
     # The log of its likelihood against chance, less the cost of its position.
     nats: float
+    # See `WideScore.breadth`. It is measured only for the search's finalists.
+    breadth: float = 0
 
 
 class WideScore:
@@ -197,15 +200,38 @@ class WideScore:
                     break
         return Peak(corrected(self._mount, end), position, float(nats[best]))
 
+    def breadth(self) -> float:
+        """Says how broadly the image supports this mount, in standard deviations of chance.
+
+        A few long lines that meet by chance can give a high score, but a true mount gains a little
+        everywhere. So the gains of the image's cells are summed and divided by their own norm. If
+        the gains are chance, that ratio has tails no heavier than a normal distribution's, however
+        heavy their own are. Frames share the cells, so repeating a scene adds nothing.
+        """
+        gains = defaultdict[complex, float](float)
+        shifts_deg = np.vstack([_NO_SHIFT, self._chance_shifts_deg])
+        samples = self._samples(np.zeros((1, 6)), shifts_deg)
+        for (frame, terms, _, weight), levels in zip(self._parts, samples, strict=True):
+            cells = (terms[-1] // (_CELL_DEG * frame.per_deg)).astype(float).view(complex)
+            own = weight * (levels[0] - levels[1:].mean(axis=0))
+            for cell, gain in zip(cells.tolist(), own.tolist(), strict=True):
+                gains[cell] += gain
+        return sum(gains.values()) / (math.hypot(*gains.values()) or 1)
+
     def _under(self, changes: Array, shifts_deg: Array = _NO_SHIFT) -> Array:
         """Scores K changes of the mount, or one change under K shifts of the image."""
-        factors = np.column_stack([changes, np.ones(len(changes))]).astype(np.float32)
         totals = np.zeros(max(len(changes), len(shifts_deg)))
-        for frame, terms, picks, weight in self._parts:
+        for part, levels in zip(self._parts, self._samples(changes, shifts_deg), strict=True):
+            totals += levels @ part[-1]
+        return totals
+
+    def _samples(self, changes: Array, shifts_deg: Array) -> Iterator[Array]:
+        """Yields, for each frame, the K x N gradients at its features."""
+        factors = np.column_stack([changes, np.ones(len(changes))]).astype(np.float32)
+        for frame, terms, picks, _ in self._parts:
             # As complex numbers, the pixels take a shift several times as fast.
             shifts = (frame.per_deg * shifts_deg).astype(np.float32).view(np.complex64)
             shifted = (factors @ terms).view(np.complex64) + shifts
-            places = shifted.view(np.float32).reshape(len(totals), -1, 2)
+            places = shifted.view(np.float32).reshape(len(shifted), -1, 2)
             levels = cv2.remap(frame.maps[self._blur_deg], places, None, cv2.INTER_NEAREST)
-            totals += levels.reshape(len(totals), -1).take(picks, axis=1) @ weight
-        return totals
+            yield levels.reshape(len(shifted), -1).take(picks, axis=1)

@@ -11,6 +11,7 @@ import numpy as np
 from pydantic import Field
 
 from carla_sync.alignment.camera_frames import JUDGED_FRAMES, CameraFrames
+from carla_sync.alignment.camera_motion import unknown_motion_covariance
 from carla_sync.alignment.camera_poses import (
     DELAY,
     ROTATION,
@@ -30,7 +31,6 @@ from carla_sync.alignment.score import SEARCH_DEG, Observation
 from carla_sync.alignment.search import (
     DELAY_LIMIT_S,
     LEAST_FRAMES,
-    ROTATION_LIMIT_DEG,
     SearchResult,
     is_sure,
 )
@@ -109,6 +109,11 @@ class _Fit(NamedTuple):
         judgement, judged = paired.judge(count, on_progress)
         if not judged and paired.problem:
             raise paired.problem
+        # Many scenes show that the vehicle moves, which without poses looks like a wrong mount.
+        if (found := judgement.search) and found.can_fit_translation:
+            unknown = unknown_motion_covariance([one.exposure for one in judged.values()])
+            found = replace(found, covariance=found.covariance + unknown)
+            judgement = replace(judgement, search=found)
         return _Fit(paired, judgement, judged, guess)
 
     @property
@@ -129,10 +134,7 @@ class _Fit(NamedTuple):
         if not self.guess or not found or not found.is_clear:
             return False
         peak = found.best.correction
-        # The guess's lead says nothing for another peak that the refinement has moved on to.
-        is_backed = self.guess.is_outlier and angle_deg(peak) < ROTATION_LIMIT_DEG
-        tries = 1 if is_backed else self.guess.tries
-        return is_sure([*self.judged.values()], peak, found.height, tries)
+        return is_sure([*self.judged.values()], peak, found.height, self.guess.tries_behind(peak))
 
     def has_tried(self, guess: FirstGuess) -> bool:
         """Says whether this refinement already covered the guess. Refining a rejected mount again
@@ -322,8 +324,9 @@ def _warnings(
         yield Note("frame-left-out", problem.sentence, problem.options)
     if not fit.paired.projector.tree.track:
         sentence = (
-            "The source has no poses, and too few sweeps for LiDAR odometry, so the vehicle is "
-            "taken to stand still in each frame."
+            "The source has no poses, and too few sweeps for LiDAR odometry, so any motion between "
+            "a sweep and its image is unknown. If the vehicle moves, record its poses or at least "
+            "three sweeps a second."
         )
         yield Note("no-motion", sentence)
     if not found.is_clear:

@@ -5,9 +5,13 @@ import pytest
 from scipy.spatial.transform import Rotation
 
 from carla_sync.alignment.camera_motion import hand_eye
+from carla_sync.alignment.edge_features import EdgeFeatures
 from carla_sync.alignment.first_guess import outlier_chance
-from carla_sync.alignment.wide_score import level_from_lidar
+from carla_sync.alignment.score import COARSE_DEG
+from carla_sync.alignment.wide_score import WideFrame, WideScore, level_from_lidar
+from carla_sync.geometry.camera_model import CameraModel
 from carla_sync.geometry.transforms import transform_points
+from support.drives import OPTICAL_FROM_BODY
 
 
 def steps(times_s, turn_deg):
@@ -47,6 +51,41 @@ def test_chance_gives_an_outlier_as_often_as_is_stated():
     assert np.mean(chances < 0.01) == pytest.approx(0.01, abs=0.005)
     assert np.mean(chances < 0.2) == pytest.approx(0.2, abs=0.02)
     assert outlier_chance([90, 10]) > 0.01 and outlier_chance([0, 0, 0]) == 1
+
+
+def steps_in_brightness(picture, pixels):
+    """A frame whose LiDAR says that the image gets brighter to the right at these pixels."""
+    lens = CameraModel(600, 400, np.array([[500, 0, 299.5], [0, 500, 199.5], [0, 0, 1]]))
+    rays = np.column_stack([(pixels - (299.5, 199.5)) / 500, np.ones(len(pixels))])
+    ones = np.ones(len(pixels))
+    right = np.outer(ones, (0, -0.02, 0))
+    features = EdgeFeatures(20 * rays @ OPTICAL_FROM_BODY[:3, :3], right, ones, ones > 0)
+    return WideFrame(features, np.eye(4), lens, np.dstack([picture.astype(np.uint8)] * 3))
+
+
+def breadth(*frames):
+    return WideScore(frames, OPTICAL_FROM_BODY, COARSE_DEG).breadth()
+
+
+def test_the_breadth_of_chance_is_normal_and_a_repeated_scene_adds_nothing():
+    rng = np.random.default_rng(0)
+    picture = np.kron(rng.integers(256, size=(40, 60)), np.ones((10, 10)))
+    frames = [steps_in_brightness(picture, rng.uniform(0, 400, (300, 2))) for _ in range(40)]
+    found = [breadth(frame) for frame in frames]
+    assert abs(np.mean(found)) < 0.5 and 0.7 < np.std(found) < 1.3
+    assert breadth(*[frames[0]] * 3) == pytest.approx(found[0], abs=1e-3)
+
+
+@pytest.mark.parametrize(("is_spread", "cells"), [(False, 4), (True, 100)])
+def test_breadth_counts_the_places_that_agree_and_not_the_features(is_spread, cells):
+    """The same 100 features lie on edges: close together along one line, or far apart."""
+    row, column = np.divmod(np.arange(100), 10)
+    x, y = (110 + 40 * column, 20 + 40 * row) if is_spread else (310 + 0 * row, 150 + row * 6)
+    picture = np.zeros((400, 600))
+    for u, v in zip(x, y, strict=True):
+        picture[v - 5 : v + 5, u : u + 8] = 200
+    found = breadth(steps_in_brightness(picture, np.column_stack([x - 0.5, y])))
+    assert found == pytest.approx(np.sqrt(cells), rel=0.15)
 
 
 @pytest.mark.parametrize("tilt_deg", [(0, 0, 0), (10, -30, 50), (175, 0, 0)])

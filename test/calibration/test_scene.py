@@ -3,8 +3,11 @@
 import numpy as np
 import pytest
 import yaml
+from rosbags.highlevel import AnyReader
+from scipy.spatial.transform import Rotation
 
 from carla_sync.alignment.camera_frames import CameraFrames
+from carla_sync.alignment.camera_motion import match_motion
 from carla_sync.alignment.pairing import open_pairs
 from carla_sync.alignment.search import spin_period_s
 from carla_sync.dataset.cameras.projection import ProjectionOptions, Projector
@@ -198,6 +201,35 @@ def test_a_drive_from_far_off_is_found_with_its_time_offset(drive, tmp_path):
     assert np.linalg.norm(errors(found, drive[1])[0]) < 0.2
     assert found["time_offset_s"] == pytest.approx(-0.04, abs=0.003)
     assert "off by about 45 degrees" in printed
+
+
+@pytest.fixture(scope="module")
+def key_frames(tmp_path_factory):
+    """A drive at 2 Hz, which is too slow for LiDAR odometry, with a rear camera on its side."""
+    sensors = faults.lidar(rate_hz=2), faults.camera(rate_hz=2, x=-0.6, z=2, yaw=-150, roll=90)
+    bag = faults.drive(tmp_path_factory.mktemp("key_frames") / "bag", *sensors, duration=7, seed=7)
+    return bag, true_transform(Recorded(bag), "rgb", "lidar")
+
+
+def test_key_frames_show_the_motion_of_a_camera_on_its_side(key_frames):
+    bag, truth = key_frames
+    with open_pairs(bag, None, {}) as frames:
+        projector = Projector(frames, ProjectionOptions())
+        motion = match_motion(CameraFrames(frames, projector, *projector.cameras))
+    assert np.degrees(Rotation.from_matrix(motion.likely @ truth[:3, :3].T).magnitude()).min() < 4
+
+
+def test_travel_that_no_poses_show_is_not_taken_for_the_mount(key_frames, tmp_path):
+    """The start is 0.28 m off, but the vehicle may as well have driven that far in 20 ms."""
+    bag, truth = key_frames
+    with AnyReader([bag]) as reader:
+        others = [t for t in reader.topics if "/rgb/" not in t and not t.endswith("/lidar")]
+    bag = faults.restamped(bag, tmp_path, "rgb", 20, without=others)
+    start = start_file(tmp_path / "start.yaml", truth, (1, -1, 1), (0.2, 0, 0.2))
+    found, printed = calibrate("scene", bag, tmp_path / "out.yaml", *start, "--frames", 6)
+    assert found["stands_out"] and np.linalg.norm(errors(found, truth)[0]) < 0.5
+    assert not found["translation_refined"] and "record its poses" in printed
+    assert [weak["kind"] for weak in found["undetermined"]] == ["translation"] * 3
 
 
 def test_too_few_points_are_named_as_a_cause(tmp_path):
