@@ -153,6 +153,9 @@ def test_the_printed_command_puts_the_results_into_the_bag(calibrated, tmp_path)
         next(m for t, m in read if t == f"{P}/{name}") for name in ("rgb/image", "lidar")
     )
     assert (stamp(image) - stamp(sweep) + 25e6) % 50e6 == pytest.approx(25e6, abs=5e6)
+    # These two are on time, so their stamps must still equal the LiDAR's.
+    stamps = [{stamp(m) for t, m in read if t == f"{P}/{n}"} for n in ("lidar", "side", "imu")]
+    assert stamps[0] == stamps[1] and stamps[0] <= stamps[2]
 
 
 def slalom(vehicle_from_lidar, speed_m_s):

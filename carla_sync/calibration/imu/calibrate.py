@@ -30,7 +30,9 @@ from carla_sync.errors import CarlaSyncError, Note, Option
 from carla_sync.geometry.transforms import Array
 from carla_sync.runtime import Progress
 
-_MORE_MOTION = "it keeps its initial value until you record more turns, braking and slopes"
+_MORE_MOTION = (
+    "it keeps its initial value, or zero, until you record more turns, braking and slopes"
+)
 # Scan matching and any gyroscope agree far better than this.
 _MOST_TURN_ERROR_DEG_S = 3.0
 

@@ -1,6 +1,7 @@
 """Runs each kind of calibration against one LiDAR, and then solves the results together. A sensor
 that fails does not stop the others."""
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -13,7 +14,11 @@ from carla_sync.calibration.imu.calibrate import calibrate_imu
 from carla_sync.calibration.lidar import calibrate_lidar
 from carla_sync.calibration.radar import calibrate_radar
 from carla_sync.calibration.radar_scans import VehicleMotion
-from carla_sync.calibration.results import ExtrinsicCalibration, recorded_transform
+from carla_sync.calibration.results import (
+    ExtrinsicCalibration,
+    TimedCalibration,
+    recorded_transform,
+)
 from carla_sync.calibration.rig.adjustment import Link, Member
 from carla_sync.calibration.rig.camera_links import LinkedCamera, camera_links
 from carla_sync.calibration.rig.parts import RigCalibration, RigPart, SensorKind
@@ -43,6 +48,8 @@ _KINDS: dict[Role, SensorKind] = {
     Role.RADAR: "radar",
 }
 _ROAD_SWEEPS = 30
+# In town, a vehicle moves under 3 cm in this time.
+_NEGLIGIBLE_S = 0.002
 
 
 def calibrate_rig(
@@ -127,6 +134,9 @@ def calibrate_rig(
                 for part in filter(joint.placed_camera, parts):
                     part.warnings.append(Note("solved-alone", sentence, error.options))
         joint.solve(links)
+        for part in parts:
+            if isinstance(part.calibration, TimedCalibration):
+                _keep_sound_stamps(part.calibration)
         for part, stream in zip(parts[1:], sensors, strict=True):
             if part.kind == "radar":
                 alone = matching
@@ -144,6 +154,14 @@ def calibrate_rig(
         lidar_frame=reference.frame_id or reference.name,
         parts=parts,
     )
+
+
+def _keep_sound_stamps(found: TimedCalibration) -> None:
+    """Sets a tiny time offset to zero, unless it exceeds three standard deviations. Adding such
+    noise would part the stamps of sensors that are triggered together."""
+    offset_s, deviation_s = found.time_offset_s, found.time_offset_deviation_s
+    if offset_s and deviation_s and abs(offset_s) < min(3 * deviation_s, _NEGLIGIBLE_S):
+        found.time_offset_s, found.time_offset_deviation_s = 0.0, math.hypot(deviation_s, offset_s)
 
 
 def _streams(source: Path, matching: Matching) -> list[Stream]:

@@ -90,7 +90,7 @@ class Travel(NamedTuple):
         by_pace = _SURE * (max(there**2, self.distance_m / _FAR_REVERSE_M) - back**2)
         by_axle = 2 * ahead_m * _USUALLY_AHEAD_M / _AHEAD_SPREAD_M**2
         by_drive = by_pace + np.clip(by_axle, -_MOST_FROM_AXLE, _MOST_FROM_AXLE)
-        by_mount = 0 if start is None else _clear_sign(start[0, :3] @ self.direction)
+        by_mount = 0 if start is None else _clear_sign(float(start[0, :3] @ self.direction))
         by_poses = self._sign_by_poses(poses, frame) if poses else 0
         recorded = np.sign(by_mount + by_poses)
         if recorded and recorded * by_drive > -_SURE:
