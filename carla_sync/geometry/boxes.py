@@ -77,8 +77,8 @@ def ray_spans(origin_box: Array, directions_box: Array, half_size_m: Array) -> t
 
     Directions are 3 x ..., in the box's frame like the origin.
     """
-    shape = (3,) + (1,) * (directions_box.ndim - 1)
+    faces = np.array([-half_size_m - origin_box, half_size_m - origin_box], np.float32)
     with np.errstate(divide="ignore", invalid="ignore"):
-        low = (-half_size_m - origin_box).astype(np.float32).reshape(shape) / directions_box
-        high = (half_size_m - origin_box).astype(np.float32).reshape(shape) / directions_box
-    return np.minimum(low, high).max(axis=0), np.maximum(low, high, out=high).min(axis=0)
+        low, high = faces.reshape((2, 3) + (1,) * (directions_box.ndim - 1)) / directions_box
+    enter, leave = np.minimum(low, high), np.maximum(low, high, out=high)
+    return np.maximum.reduce(enter), np.minimum.reduce(leave)

@@ -5,18 +5,24 @@ result of a detection is its class, with score 1; each further result, with scor
 one such value as its class_id, and the value in its pose's position.
 """
 
-from collections.abc import Iterable, Sequence
+import struct
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from carla_sync.messages import cdr
 from carla_sync.messages.cdr import DecodeError, Payload
-from carla_sync.messages.motion import Placement, exact_pose, pose, vector
+from carla_sync.messages.motion import Placement
 
 VELOCITY = "velocity"
 LIDAR_POINTS = "lidar_points"
 VISIBILITY = "visibility"
 PARKED = "parked"
 GOVERNS_EGO = "governs_ego"
+
+_COUNT = struct.Struct("<I")
+# A result's score, its pose, and a covariance of zero.
+_RESULT = struct.Struct("<8d288x")
+_NO_TURN = (0, 0, 0, 1)
 
 
 class Box3D(NamedTuple):
@@ -63,58 +69,63 @@ class Box2D(NamedTuple):
         return left, top, left + width, top + height
 
 
-def _result(name: str, score: float, placement: Placement) -> Any:
-    hypothesis = cdr.make("vision_msgs/msg/ObjectHypothesis", name, score)
-    return cdr.make("vision_msgs/msg/ObjectHypothesisWithPose", hypothesis, exact_pose(placement))
-
-
 def encode_boxes_3d(stamp_ns: int, frame_id: str, boxes: Iterable[Box3D]) -> bytes:
-    header = cdr.header(stamp_ns, frame_id)
     detections = []
     for box in boxes:
-        results = [
-            _result(box.class_name, 1, box.centre),
-            _result(VELOCITY, 0, Placement(box.velocity_m_s)),
-        ]
+        figures = {VELOCITY: box.velocity_m_s}
         if box.lidar_points is not None:
-            results.append(_result(LIDAR_POINTS, 0, Placement((box.lidar_points, 0, 0))))
+            figures[LIDAR_POINTS] = box.lidar_points, 0, 0
         if box.is_parked:
-            results.append(_result(PARKED, 0, Placement((1, 0, 0))))
-        detections.append(_detection_3d(header, results, box, str(box.id)))
-    return cdr.serialise(cdr.make(cdr.BOXES_3D, header, detections))
+            figures[PARKED] = 1, 0, 0
+        detections.append(_Detection(str(box.id), box.class_name, box.centre, figures, _bbox(box)))
+    return _encode_detections(stamp_ns, frame_id, detections)
 
 
 def encode_light_heads(stamp_ns: int, frame_id: str, heads: Iterable[LightHead]) -> bytes:
-    header = cdr.header(stamp_ns, frame_id)
     detections = []
     for head in heads:
-        results = [_result(head.state, 1, head.centre)]
-        if head.stop_line_m is not None:
-            results.append(_result(GOVERNS_EGO, 0, Placement((head.stop_line_m, 0, 0))))
-        detections.append(_detection_3d(header, results, head, f"{head.light_id}/{head.number}"))
-    return cdr.serialise(cdr.make(cdr.BOXES_3D, header, detections))
-
-
-def _detection_3d(header: Any, results: list[Any], box: Box3D | LightHead, name: str) -> Any:
-    bbox = cdr.make("vision_msgs/msg/BoundingBox3D", pose(box.centre), vector(box.size_m))
-    return cdr.make("vision_msgs/msg/Detection3D", header, results, bbox, name)
+        name = f"{head.light_id}/{head.number}"
+        figures = {} if head.stop_line_m is None else {GOVERNS_EGO: (head.stop_line_m, 0, 0)}
+        detections.append(_Detection(name, head.state, head.centre, figures, _bbox(head)))
+    return _encode_detections(stamp_ns, frame_id, detections)
 
 
 def encode_boxes_2d(stamp_ns: int, frame_id: str, boxes: Iterable[Box2D]) -> bytes:
-    header = cdr.header(stamp_ns, frame_id)
-    detections = []
+    nowhere, detections = Placement((0, 0, 0)), []
     for box in boxes:
-        results = [
-            _result(box.class_name, 1, Placement((0, 0, 0))),
-            _result(VISIBILITY, 0, Placement((box.visibility, 0, 0))),
-        ]
-        point = cdr.make("vision_msgs/msg/Point2D", *box.centre_px)
-        centre = cdr.make("vision_msgs/msg/Pose2D", point, 0.0)
-        bbox = cdr.make("vision_msgs/msg/BoundingBox2D", centre, *box.size_px)
-        detections.append(
-            cdr.make("vision_msgs/msg/Detection2D", header, results, bbox, str(box.id))
-        )
-    return cdr.serialise(cdr.make(cdr.BOXES_2D, header, detections))
+        figures, bbox = {VISIBILITY: (box.visibility, 0, 0)}, (*box.centre_px, 0, *box.size_px)
+        detections.append(_Detection(str(box.id), box.class_name, nowhere, figures, bbox))
+    return _encode_detections(stamp_ns, frame_id, detections)
+
+
+class _Detection(NamedTuple):
+    """Holds a Detection2D or a Detection3D, which differ only in the numbers of their `bbox`."""
+
+    id: str
+    class_name: str
+    pose: Placement
+    figures: Mapping[str, Sequence[float]]
+    bbox: Sequence[float]
+
+
+def _bbox(box: Box3D | LightHead) -> Sequence[float]:
+    return *box.centre.xyz, *box.centre.xyzw, *box.size_m
+
+
+def _encode_detections(stamp_ns: int, frame_id: str, detections: Sequence[_Detection]) -> bytes:
+    """Packs the bytes directly, because a detection has some twenty nested messages that are slow
+    to create."""
+    header = cdr.packed_header(stamp_ns, frame_id)
+    body = bytearray(header + _COUNT.pack(len(detections)))
+    for found in detections:
+        results = [(found.class_name, (1, *found.pose.xyz, *found.pose.xyzw))]
+        results += [(name, (0, *xyz, *_NO_TURN)) for name, xyz in found.figures.items()]
+        body += header + _COUNT.pack(len(results))
+        for name, numbers in results:
+            body += cdr.packed_string(name)
+            body += bytes(len(body) % 8) + _RESULT.pack(*numbers)
+        body += struct.pack(f"<{len(found.bbox)}d", *found.bbox) + cdr.packed_string(found.id)
+    return cdr.LITTLE_ENDIAN + body
 
 
 def decode_boxes_3d(payload: Payload) -> list[Box3D]:

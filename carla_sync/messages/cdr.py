@@ -36,6 +36,8 @@ BOXES_3D = "vision_msgs/msg/Detection3DArray"
 # SerdeError.
 MALFORMED = (SerdeError, struct.error, ValueError, IndexError, AssertionError)
 NO_BYTES = np.empty(0, np.uint8)
+# CDR aligns each number to its size, counting from the end of these four bytes.
+LITTLE_ENDIAN = b"\0\1\0\0"
 
 # The fields of vision_msgs 4, which Humble and Jazzy share and rosbags does not ship.
 _DETECTION = (
@@ -98,6 +100,17 @@ def make(type_name: str, *values: Any, **fields: Any) -> Any:
 def header(stamp_ns: int, frame_id: str) -> Any:
     stamp = make("builtin_interfaces/msg/Time", *divmod(stamp_ns, 1_000_000_000))
     return make("std_msgs/msg/Header", stamp, frame_id)
+
+
+def packed_string(text: str) -> bytes:
+    """Encodes a CDR string: its length, its characters and a zero, padded to a multiple of four
+    bytes."""
+    data = text.encode()
+    return struct.pack("<I", len(data) + 1) + data + bytes(4 - len(data) % 4)
+
+
+def packed_header(stamp_ns: int, frame_id: str) -> bytes:
+    return struct.pack("<iI", *divmod(stamp_ns, 1_000_000_000)) + packed_string(frame_id)
 
 
 def serialise(message: Any) -> bytes:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from carla_sync.geometry.transforms import Array
+from carla_sync.messages import cdr
 from carla_sync.messages.boxes import Box3D, LightHead
 from carla_sync.messages.motion import Placement
 
@@ -37,8 +38,6 @@ _LINE_WIDTH_M = 0.15
 
 CUBE, _LINE_LIST, _TEXT = 1, 5, 9
 _ADD, DELETE, _DELETE_ALL = 0, 2, 3
-# CDR aligns each number to its size, counting from the end of these four bytes.
-_LITTLE_ENDIAN = b"\0\1\0\0"
 _IDENTITY = struct.Struct("<3i")
 # The pose, the scale, the colour, no lifetime, no frame lock, and the number of points.
 _APPEARANCE = struct.Struct("<10d4f12xI")
@@ -105,11 +104,11 @@ def encode_markers(
     """Encodes a MarkerArray, which first deletes all earlier markers if `clears` is set. It packs
     the bytes directly, because a Marker has a dozen nested messages that are slow to create."""
     every = [Marker(action=_DELETE_ALL), *markers] if clears else list(markers)
-    header = struct.pack("<iI", *divmod(stamp_ns, 1_000_000_000)) + _string(frame_id)
+    header = cdr.packed_header(stamp_ns, frame_id)
     body = bytearray(struct.pack("<I", len(every)))
     for marker in every:
         (red, green, blue), points_m = marker.colour, marker.points_m
-        body += header + _string(marker.namespace)
+        body += header + cdr.packed_string(marker.namespace)
         body += _IDENTITY.pack(marker.id, marker.type, marker.action)
         body += bytes(len(body) % 8)
         body += _APPEARANCE.pack(
@@ -119,12 +118,5 @@ def encode_markers(
         )
         if points_m is not None:
             body += points_m.astype("<f8").tobytes()
-        body += _NO_TEXTURE + _string(marker.text) + _NO_MESH
-    return _LITTLE_ENDIAN + body
-
-
-def _string(text: str) -> bytes:
-    """Encodes a CDR string: its length, its characters and a zero, padded to a multiple of four
-    bytes."""
-    data = text.encode()
-    return struct.pack("<I", len(data) + 1) + data + bytes(4 - len(data) % 4)
+        body += _NO_TEXTURE + cdr.packed_string(marker.text) + _NO_MESH
+    return cdr.LITTLE_ENDIAN + body

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -49,7 +50,7 @@ class FileFacts:
 def channel_for(topic: str, type_name: str, *, latched: bool = False) -> TopicMetadata:
     """Returns the metadata for storing a topic. A driver's custom type gets an empty definition,
     which the recorder node then looks up."""
-    store, qos = cdr.typestore(), _qos_text([_LATCHED]) if latched else ""
+    store, qos = cdr.typestore(), _latched_qos_text() if latched else ""
     definition = (
         store.generate_msgdef(type_name, ros_version=2)[0] if type_name in store.types else ""
     )
@@ -70,6 +71,11 @@ def portable(found: TopicMetadata) -> TopicMetadata:
             f"The QoS of topic {found.topic!r} is damaged, so it cannot be played; `carla-sync "
             "unpack` still reads the bag."
         ) from None
+
+
+@cache
+def _latched_qos_text() -> str:
+    return _qos_text([_LATCHED])
 
 
 def _qos_text(profiles: list[Any]) -> str:

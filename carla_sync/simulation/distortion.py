@@ -4,7 +4,6 @@ from functools import cached_property
 
 import cv2
 import numpy as np
-from scipy.interpolate import RectBivariateSpline
 
 from carla_sync.geometry.camera_model import CameraModel, Pinhole
 from carla_sync.geometry.transforms import Array
@@ -57,6 +56,9 @@ class Distorter:
     @cached_property
     def _sources(self) -> tuple[Array, Array]:
         """Returns the column and the row of the rendered view that each distorted pixel shows."""
+        # It is slow to import, and few rigs have a camera with distortion.
+        from scipy.interpolate import RectBivariateSpline
+
         sizes = (self._lens.height, self._lens.width)
         rows, columns = (np.linspace(-0.5, size - 0.5, _GRID_LINES) for size in sizes)
         grid = np.stack(np.meshgrid(columns, rows), axis=-1)

@@ -1,7 +1,7 @@
 """Casts rays into the world. Cameras, LiDARs and radars all use this, so they see one geometry."""
 
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +21,8 @@ FIRST_BLOCK = FIRST_GROUND + len(roads.TAGS)
 _DIFFUSE_REFLECTIVITY = (0.02, 0.6)
 _RETROREFLECTIVE = ("RoadLines", "TrafficSigns")
 _ROUNDING_RAD = 1e-12
+# Rays are in single precision, so one may hit a block that lies this far beside it.
+_GRAZING_M = 0.01
 
 RayWindow = tuple[slice, Any]
 
@@ -54,7 +56,9 @@ class RayHits:
         self.world_from_blocks = world_from_blocks
         self.sensor_from_blocks = inverse(world_from_sensor) @ world_from_blocks
         self._origin = world_from_sensor[:3, 3].astype(np.float32)
-        self._rays = np.tensordot(world_from_sensor[:3, :3].astype(np.float32), rays, 1)
+        self._rays = _rotated(world_from_sensor[:3, :3].astype(np.float32), rays)
+        self._block_from_world = world_from_blocks[:, :3, :3].astype(np.float32).transpose(0, 2, 1)
+        self._from_blocks_m = (self._origin - world_from_blocks[:, :3, 3]).astype(np.float32)
         with np.errstate(divide="ignore", invalid="ignore"):
             to_ground = -self._origin[2] / self._rays[2]
         lands = (self._rays[2] < 0) & (to_ground >= 0) & (to_ground < far)
@@ -71,15 +75,16 @@ class RayHits:
         the sensor, so that a block behind earlier hits can be skipped."""
         if not with_ego or self._is_inside_ego():
             windows = {b: window for b, window in windows.items() if not self.world.is_ego_block[b]}
-        for block in sorted(windows, key=lambda block: nearest[block]):
+        distances = nearest.tolist()
+        for block in sorted(windows, key=distances.__getitem__):
             window = windows[block]
             length = self.length[window]
-            if length.max() <= nearest[block]:
+            if length.max() <= distances[block]:
                 continue
             origin, rays = self._in_block(block, self._rays[(slice(None), *window)])
             enter, leave = ray_spans(origin, rays, self.world.half_size_m[block])
             hit = (enter <= leave) & (enter > 0) & (enter < length)
-            if hit.any():
+            if np.count_nonzero(hit):
                 self.length[window] = np.where(hit, enter, length)
                 self.surface[window] = np.where(hit, FIRST_BLOCK + block, self.surface[window])
                 self._windows[block] = window
@@ -87,21 +92,11 @@ class RayHits:
 
     @cached_property
     def tags(self) -> Array:
-        names = ("Sky", *roads.TAGS, *(block.tag for block in self.world.blocks))
-        return np.array([TAGS.index(name) for name in names], np.uint8).take(self.surface)
+        return _surface_tables(self.world)[0].take(self.surface)
 
     def reflectivity(self) -> Array:
-        """Returns the reflectivity of the surface that each ray hit. Brighter paint returns more
-        light, and road lines and signs are retroreflective."""
-        tags = ("Sky", *roads.TAGS, *(block.tag for block in self.world.blocks))
-        colours = (
-            (0, 0, 0),
-            *roads.COLOURS_BGR,
-            *(block.colour_bgr for block in self.world.blocks),
-        )
-        diffuse = np.interp(np.mean(colours, axis=1), (0, 255), _DIFFUSE_REFLECTIVITY)
-        table = np.where(np.isin(tags, _RETROREFLECTIVE), 1, diffuse).astype(np.float32)
-        return table.take(self.surface)
+        """Returns the reflectivity of the surface that each ray hit."""
+        return _surface_tables(self.world)[1].take(self.surface)
 
     def by_body(self, values: Array) -> Array:
         """Looks up, for each ray, the row of `values` for the body that it hit. `values` has a row
@@ -137,11 +132,10 @@ class RayHits:
         return bool((abs(in_blocks_m) <= self.world.half_size_m[own] + 1e-3).all(axis=1).any())
 
     def _in_block(self, block: int, world_rays: Array) -> tuple[Array, Array]:
-        pose = self.world_from_blocks[block]
-        rotation = pose[:3, :3].T.astype(np.float32)
-        origin = rotation @ (self._origin - pose[:3, 3]).astype(np.float32)
+        pose, rotation = self.world_from_blocks[block], self._block_from_world[block]
+        origin = rotation @ self._from_blocks_m[block]
         unturned = pose[0, 0] == pose[1, 1] == 1
-        return origin, world_rays if unturned else np.tensordot(rotation, world_rays, 1)
+        return origin, world_rays if unturned else _rotated(rotation, world_rays)
 
 
 class RayCaster:
@@ -177,7 +171,8 @@ class RayCaster:
         with_ego: bool,
     ) -> tuple[RayHits, Array]:
         """Casts a LiDAR's or radar's rays, and returns the hits and the unit rays. Each column has
-        one azimuth, and the elevations broadcast over the columns. Angles are in radians."""
+        one azimuth. The elevations are a column, which is the same at each azimuth, or a row.
+        Angles are in radians."""
         level = np.cos(elevation)
         parts = np.broadcast_arrays(
             level * np.cos(azimuth), level * np.sin(azimuth), np.sin(elevation)
@@ -201,12 +196,50 @@ class RayCaster:
         turns = np.concatenate([turn, turn + 2 * np.pi])
         first, columns = _wrapped(bearing + low), np.tile(order, 2)
         starts, stops = np.searchsorted(turns, [first, first + widths]).tolist()
+        tops, bottoms = _rows_that_can_meet(points, elevation)
         windows: dict[int, RayWindow] = {
-            block: (slice(None), columns[start:stop])
-            for block, start, stop in zip(near.tolist(), starts, stops, strict=True)
-            if stop > start
+            block: (slice(top, bottom), columns[start:stop])
+            for block, top, bottom, start, stop in zip(
+                near.tolist(), tops, bottoms, starts, stops, strict=True
+            )
+            if stop > start and bottom > top
         }
         return hits.add_blocks(windows, nearest_m, with_ego=with_ego), rays
+
+
+def _rows_that_can_meet(corners_m: Array, elevation: Array) -> tuple[list[int], list[int]]:
+    """Returns, for each block with these N x 8 x 3 corners around the sensor, the start and the
+    stop of the rows of rays that pass neither over nor under it."""
+    flat_m, heights_m = corners_m[..., 0] + 1j * corners_m[..., 1], corners_m[..., 2]
+    middle_m = flat_m.mean(axis=1)
+    radius_m = abs(flat_m - middle_m[:, None]).max(axis=1) + _GRAZING_M
+    reach_m = np.array([np.maximum(abs(middle_m) - radius_m, 0), abs(middle_m) + radius_m])
+    lowest = np.arctan2(heights_m.min(axis=1) - _GRAZING_M, reach_m).min(axis=0)
+    highest = np.arctan2(heights_m.max(axis=1) + _GRAZING_M, reach_m).max(axis=0)
+    # A ray that is tilted past the vertical comes down again.
+    tilt = np.arcsin(np.sin(elevation))
+    meets = (tilt.max(axis=1) >= lowest[:, None]) & (tilt.min(axis=1) <= highest[:, None])
+    stops = (len(elevation) - meets[:, ::-1].argmax(axis=1)) * meets.any(axis=1)
+    # BLAS rounds a single ray differently, so a window keeps two rows.
+    starts = np.minimum(meets.argmax(axis=1), max(len(elevation) - 2, 0))
+    return starts.tolist(), np.where(stops, np.maximum(stops, starts + 2), 0).tolist()
+
+
+@lru_cache(1)
+def _surface_tables(world: World) -> tuple[Array, Array]:
+    """Returns the tag and the reflectivity of each surface that a ray can meet. Brighter paint
+    returns more light, and road lines and signs are retroreflective."""
+    tags = ("Sky", *roads.TAGS, *(block.tag for block in world.blocks))
+    colours = ((0, 0, 0), *roads.COLOURS_BGR, *(block.colour_bgr for block in world.blocks))
+    diffuse = np.interp(np.mean(colours, axis=1), (0, 255), _DIFFUSE_REFLECTIVITY)
+    reflectivity = np.where(np.isin(tags, _RETROREFLECTIVE), 1, diffuse).astype(np.float32)
+    return np.array([TAGS.index(tag) for tag in tags], np.uint8), reflectivity
+
+
+def _rotated(rotation: Array, rays: Array) -> Array:
+    """Rotates 3 x ... rays."""
+    rotated: Array = np.dot(rotation, rays.reshape(3, -1))
+    return rotated.reshape(rays.shape)
 
 
 def _wrapped(angle_rad: Array) -> Array:

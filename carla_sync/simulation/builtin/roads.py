@@ -2,7 +2,7 @@
 its central block."""
 
 import math
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 
 import cv2
 import numpy as np
@@ -64,18 +64,23 @@ def _with_zebra(plain: Array, along_m: Array, right_m: Array) -> Array:
 
 @cache
 def _tile() -> Array:
-    from_street = abs((np.arange(_CELLS, dtype=np.float32) + 0.5) * PITCH_M / _CELLS - PITCH_M / 2)
-    across = np.minimum.outer(from_street, from_street)
-    along = np.maximum.outer(from_street, from_street)
-    tile = np.full((_CELLS, _CELLS), _GRASS, np.uint8)
-    tile[across < PAVEMENT_END_M] = _PAVEMENT
-    tile[(across < PAVEMENT_END_M) & ((along % 1.5 < 0.05) | (across < KERB_M + 0.2))] = _JOINT
-    tile[across < KERB_M] = _ROAD
+    """Returns the materials of the cells around one junction, which lies in the middle."""
+    along = (np.arange(_CELLS // 2, dtype=np.float32) + 0.5) * PITCH_M / _CELLS
+    across = along[:, None]
     dashes = (across < _CENTRE_LINE_M / 2) & (along % 8 > 6)
     dashes |= abs(across - LANE_M) < _EDGE_LINE_M / 2
     crossing = (across < KERB_M - 0.5) & (across % 1 < 0.5)
-    crossing &= (along > CROSSING_M[0]) & (along < CROSSING_M[1])
-    tile[dashes & (along > LINES_START_M) | crossing] = _LINE
+    crossing = crossing & (along > CROSSING_M[0]) & (along < CROSSING_M[1])
+    layers = {
+        _LINE: dashes & (along > LINES_START_M) | crossing,
+        _ROAD: across < KERB_M,
+        _JOINT: (across < PAVEMENT_END_M) & ((along % 1.5 < 0.05) | (across < KERB_M + 0.2)),
+        _PAVEMENT: across < PAVEMENT_END_M,
+    }
+    street = np.select(list(layers.values()), list(map(np.uint8, layers)), np.uint8(_GRASS))
+    # Each cell belongs to the nearer street, and the four quarters mirror each other.
+    quarter = np.where(across <= along, street, street.T)
+    tile = np.pad(quarter, (_CELLS // 2, 0), "symmetric")
     _mark_bend(tile)
     return tile.ravel()
 
@@ -114,7 +119,7 @@ class Lap:
     def __init__(self, half_side_m: float, corner_m: float) -> None:
         self._half_side_m = half_side_m
         self.corner_m = corner_m
-        self._to_corner_m = half_side_m - self._along_corner(corner_m)[0].real
+        self._to_corner_m = half_side_m - _along_corner(corner_m, corner_m)[0].real
         self.straight_m = 2 * self._to_corner_m
         self._quarter_m = self.straight_m + corner_m
         self.length_m = 4 * self._quarter_m
@@ -122,7 +127,7 @@ class Lap:
     def pose(self, distance_m: float, right_m: float = 0.0, *, reverse: bool = False) -> CarlaPose:
         quarters, within_m = divmod(distance_m, self._quarter_m)
         into_corner_m = min(max(within_m - self._to_corner_m, 0), self.corner_m)
-        corner, heading = self._along_corner(into_corner_m)
+        corner, heading = _along_corner(into_corner_m, self.corner_m)
         beyond_m = max(within_m - self._to_corner_m - self.corner_m, 0)
         # Complex numbers stand for (x, y); with y to the right, -1j is a left turn.
         place = min(within_m, self._to_corner_m) + corner + 1j * (self._half_side_m - beyond_m)
@@ -158,11 +163,15 @@ class Lap:
         x, y, *_, yaw_deg = np.array([self.pose(distance_m) for distance_m in distances_m]).T
         return distances_m, x + 1j * y, np.exp(1j * np.radians(yaw_deg))
 
-    def _along_corner(self, distance_m: float) -> tuple[complex, float]:
-        shares = np.append((_NODES + 1) / 2, 1) * distance_m / self.corner_m
-        headings = -math.pi / 2 * (shares - np.sin(2 * math.pi * shares) / (2 * math.pi))
-        offset = distance_m / 2 * (_WEIGHTS @ np.exp(1j * headings[:-1]))
-        return complex(offset), float(headings[-1])
+
+# A place on a straight asks for one of the corner's two ends, so most calls are repeats.
+@lru_cache(64)
+def _along_corner(distance_m: float, corner_m: float) -> tuple[complex, float]:
+    """Returns the offset and the heading at a distance into a corner of length `corner_m`."""
+    shares = np.append((_NODES + 1) / 2, 1) * distance_m / corner_m
+    headings = -math.pi / 2 * (shares - np.sin(2 * math.pi * shares) / (2 * math.pi))
+    offset = distance_m / 2 * (_WEIGHTS @ np.exp(1j * headings[:-1]))
+    return complex(offset), float(headings[-1])
 
 
 RING = Lap(PITCH_M / 2, corner_m=22.0)

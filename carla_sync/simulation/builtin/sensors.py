@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from fractions import Fraction
+from functools import cached_property, lru_cache
 from typing import Any
 
 import cv2
@@ -20,7 +21,7 @@ from carla_sync.simulation import protocol
 from carla_sync.simulation.builtin import contacts, roads
 from carla_sync.simulation.builtin.bicycle_model import WHEELBASE_M, control_for
 from carla_sync.simulation.builtin.ray_casting import SKY, RayCaster, RayHits
-from carla_sync.simulation.builtin.world import DIFFERENCE_S, World, velocity
+from carla_sync.simulation.builtin.world import DIFFERENCE_S, Colour, World, velocity
 from carla_sync.simulation.protocol import Control, RawFix, RawImu, RawScan, SensorRequest
 
 GEO_ORIGIN = RawFix(49.0, 8.0, 0.0)
@@ -59,16 +60,19 @@ class Renderer:
         return RENDERINGS[sensor.type](self, sensor, world_from_parent @ carla_matrix(sensor.mount))
 
     def ego_angular_deg_s(self) -> protocol.Vector:
-        track = self._world_from_ego
-        return tuple(np.degrees(track[1, :3, :3] @ _body_rad_s(track)).tolist())
+        return tuple(np.degrees(self._world_from_ego[1, :3, :3] @ self._ego_rad_s).tolist())
 
     def control(self, top_speed_m_s: float | None = None) -> Control:
         """Returns the throttle, brake and steering that would give the ego's motion."""
         track = self._world_from_ego
         speed_m_s = float(np.linalg.norm(_velocity(track)))
-        wheel_rad = math.atan2(WHEELBASE_M * _body_rad_s(track)[2], speed_m_s)
+        wheel_rad = math.atan2(WHEELBASE_M * self._ego_rad_s[2], speed_m_s)
         acceleration_m_s2 = float(track[1, :3, 0] @ _acceleration(track))
         return control_for(speed_m_s, acceleration_m_s2, wheel_rad, top_speed_m_s)
+
+    @cached_property
+    def _ego_rad_s(self) -> Array:
+        return _body_rad_s(self._world_from_ego)
 
     def _view(self, sensor: SensorRequest, track: Array) -> RayHits:
         given = sensor.attributes
@@ -155,7 +159,7 @@ class Renderer:
         hit = hits.surface != SKY
         distance_m = hits.length[hit]
         points = np.empty(len(distance_m), point)
-        points["xyz"] = (rays[:, hit] * distance_m).T
+        points["xyz"] = (rays.reshape(3, -1).compress(hit.ravel(), axis=1) * distance_m).T
         end_deg = float(self._time_s * turns_hz % 1) * fov_deg
         return RawScan(
             points, hit.sum(axis=1), math.radians(end_deg), hits.reflectivity()[hit]
@@ -249,6 +253,12 @@ def _packed(colours_bgr: Array) -> Array:
     return colours_bgr.astype(np.uint32) @ np.array([1, 1 << 8, 1 << 16], np.uint32)
 
 
+@lru_cache(1024)
+def _shades(colour_bgr: Colour) -> Array:
+    """Returns the packed colours of a block's three pairs of faces, and of its windows."""
+    return _packed(np.array([*np.outer(_FACE_SHADES, colour_bgr), _GLASS_BGR]))
+
+
 def _colours(hits: RayHits, time_s: float) -> Array:
     height = len(hits.surface)
     palette = _packed(np.array([_ZENITH_BGR, *roads.COLOURS_BGR]))
@@ -262,7 +272,6 @@ def _colours(hits: RayHits, time_s: float) -> Array:
         if block.glow_bgr:
             image[face.window][face.mask] = _packed(np.array(block.glow_bgr(time_s)))
             continue
-        shades = _packed(np.array([*np.outer(_FACE_SHADES, block.colour_bgr), _GLASS_BGR]))
         shade = face.axis
         if block.tag == "Buildings":
             x_m, y_m, z_m = face.points_m
@@ -270,5 +279,5 @@ def _colours(hits: RayHits, time_s: float) -> Array:
             up = (z_m + block.half_size_m[2]) / _STOREY_M - 0.55
             glass = (abs(across - np.rint(across)) < 0.22) & (abs(up - np.rint(up)) < 0.22)
             shade = np.where(glass, np.uint8(3), shade)
-        image[face.window][face.mask] = shades.take(shade)
+        image[face.window][face.mask] = _shades(block.colour_bgr).take(shade)
     return image
