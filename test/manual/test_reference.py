@@ -6,10 +6,18 @@ The launch files and the nodes import ROS, so their source is parsed instead of 
 import ast
 import re
 from types import SimpleNamespace
+from typing import get_args
 
 import pytest
 
 from carla_sync import __version__
+from carla_sync.calibration.beams import BeamCalibration
+from carla_sync.calibration.board.calibrate import BoardCalibration
+from carla_sync.calibration.imu.calibrate import ImuCalibration
+from carla_sync.calibration.intrinsics import IntrinsicCalibration
+from carla_sync.calibration.lidar import LidarCalibration
+from carla_sync.calibration.radar import RadarCalibration
+from carla_sync.calibration.scene import SceneCalibration
 from carla_sync.campaign.plan import CampaignFile
 from carla_sync.dataset.sources.folder_summary import FolderSummary
 from carla_sync.evaluation.class_images import Scores
@@ -18,7 +26,7 @@ from carla_sync.messages import topics
 from carla_sync.recording.sidecar import Sidecar
 from carla_sync.rig import model
 from support.foreign_bags import run
-from support.manual import ROOT, code_words, names, table
+from support.manual import ROOT, code_words, names, prose, table
 from support.rigs import EVENT_KINDS, KINDS, make_rig, sensor
 from support.worlds import record
 
@@ -122,6 +130,39 @@ def test_keys_of_rigs_and_campaigns(page, heading, section):
 )
 def test_keys_of_json_files(page, heading, document):
     assert names(page, heading) == document.model_fields.keys()
+
+
+def stored_keys(annotation):
+    """Yields the keys that a model writes, at any depth. A rig has a page of its own."""
+    for argument in get_args(annotation):
+        yield from stored_keys(argument)
+    if annotation is not model.Rig:
+        for name, field in getattr(annotation, "model_fields", {}).items():
+            if not field.exclude:
+                yield field.serialization_alias or name
+                yield from stored_keys(field.annotation)
+
+
+@pytest.mark.parametrize(
+    ("page", "document"),
+    [
+        ("recordings.md", Sidecar),
+        ("unpack.md", FolderSummary),
+        ("evaluation.md", DetectionScores),
+        ("evaluation.md", Scores),
+        ("calibration.md", IntrinsicCalibration),
+        ("calibration.md", BoardCalibration),
+        ("calibration.md", SceneCalibration),
+        ("calibration.md", LidarCalibration),
+        ("calibration.md", ImuCalibration),
+        ("calibration.md", RadarCalibration),
+        ("calibration.md", BeamCalibration),
+    ],
+)
+def test_nested_keys_and_those_of_calibrations_are_named_on_their_page(page, document):
+    in_code = " ".join(code_words(prose(ROOT / "docs/reference" / page)))
+    keys = set(stored_keys(document))
+    assert keys and not keys - set(re.findall(r"\w+", in_code))
 
 
 def record_every_sensor(folder, interface):
