@@ -7,6 +7,9 @@ import subprocess
 from pathlib import Path
 from typing import NamedTuple
 
+from simulation.carla.server import town
+from support.rigs import KINDS, sensor, write_rig
+
 PYTHON = os.environ.get("CARLA_SYNC_CLIENT_PYTHON")
 CLIENTS = os.environ.get("CARLA_SYNC_CLIENTS")
 _LIMIT_S = 120
@@ -48,8 +51,10 @@ class Clients:
         if release not in self._hosts:
             # The client keeps files from the server in the home folder.
             places = {"HOME": self._folder, "PYTHONPATH": Path(CLIENTS, release)}
+            rig = write_rig(self._folder / "warm_up.yaml", *map(sensor, KINDS), duration=0.1)
+            (road_map := self._folder / "warm_up.xodr").write_text(town.opendrive())
             self._hosts[release] = subprocess.Popen(
-                [PYTHON, Path(__file__).with_name("host.py")],
+                [PYTHON, Path(__file__).with_name("host.py"), rig, road_map],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 text=True,

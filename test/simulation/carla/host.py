@@ -1,7 +1,8 @@
 """Runs on the client's own Python. Imports everything once, then forks a child for each job.
 
 Under emulation the imports take far longer than most jobs. Jobs come as lines of JSON on standard
-input, and each is answered by two lines: the child's process id, then its exit code.
+input, and each is answered by two lines: the child's process id, then its exit code. The
+arguments are a rig file and an OpenDRIVE file to warm up on.
 """
 
 import gc
@@ -15,6 +16,7 @@ from pathlib import Path
 from carla_sync.runtime import tune_for_large_buffers
 
 tune_for_large_buffers()
+gc.disable()  # until the warm-up is over, since little of what it makes is garbage
 
 import carla  # noqa: E402
 import cv2  # noqa: E402
@@ -22,16 +24,23 @@ import cv2  # noqa: E402
 from carla_sync.cli.main import main  # noqa: E402
 
 
-def warm_up():
-    """A short run loads what the commands import late, and fills the emulator's code cache."""
+def warm_up(rig_path, map_path):
+    """Does once what each job would otherwise do first: it loads what the commands import late,
+    compiles the messages' serialisers and fills the emulator's code cache."""
     from carla_sync.collect import collect
+    from carla_sync.maps.opendrive import read_road_lines
+    from carla_sync.recording.summary import summarise
     from carla_sync.rig.loading import load_rig
     from carla_sync.simulation.backends import BuiltinSimulator
 
     cv2.setNumThreads(0)  # threads do not survive a fork
-    with tempfile.TemporaryDirectory() as folder:
-        collect(load_rig("legacy_bev", duration="0.05"), BuiltinSimulator(), Path(folder, "run"))
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch, "run")
+        summarise(folder, collect(load_rig(rig_path), BuiltinSimulator(), folder))
+    read_road_lines(Path(map_path).read_text(), (0, 0), 2000)
     gc.freeze()
+    gc.set_threshold(20_000)
+    gc.enable()
 
 
 def next_job():
@@ -54,5 +63,5 @@ def run(job):
         main(job["arguments"], prog_name="carla-sync")
 
 
-warm_up()
+warm_up(*sys.argv[1:])
 run(next_job())
