@@ -1,5 +1,6 @@
 """The two tiers of tests, `colcon test`, and the recordings that several folders share."""
 
+import gc
 import os
 import sys
 import tempfile
@@ -57,6 +58,17 @@ def pytest_collection_modifyitems(items):
         if "slow" not in item.fixturenames and not item.get_closest_marker("slow"):
             item.stash[_IS_QUICK_BY_DEFAULT] = not item.get_closest_marker("quick")
             item.add_marker("quick")
+
+
+@pytest.hookimpl(hookwrapper=True)
+def pytest_collection():
+    """Keeps the garbage collector off the modules and the tests, which live to the end anyway, and
+    lets it run less often, since a decoded recording is a great many small objects."""
+    gc.disable()
+    yield
+    gc.freeze()
+    gc.set_threshold(20_000)
+    gc.enable()
 
 
 @pytest.hookimpl(hookwrapper=True)

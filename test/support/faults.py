@@ -4,14 +4,13 @@ import math
 from dataclasses import replace
 
 import numpy as np
-from rosbags.highlevel import AnyReader
 
 from carla_sync.geometry.handedness import CarlaPose
 from carla_sync.simulation.builtin.simulator import BuiltinSimulator
 from carla_sync.simulation.builtin.street import build_street
 from carla_sync.simulation.builtin.world import World
 from support.foreign_bags import write_bag
-from support.recordings import P, stamp
+from support.recordings import P, open_bag, stamp
 from support.rigs import make_rig, sensor
 from support.shared_drives import record_once
 
@@ -74,7 +73,7 @@ class TurnedCamera(BuiltinSimulator):
 def restamped(bag, folder, sensor_id, late_ms, without=()):
     """A copy in which one sensor's stamps are late."""
     records = []
-    with AnyReader([bag]) as reader:
+    with open_bag(bag) as reader:
         for connection, log_ns, data in reader.messages():
             is_standard = connection.msgtype.startswith(("sensor_msgs", "tf2_msgs"))
             if is_standard and connection.topic not in without:

@@ -35,10 +35,12 @@ def cap_memory(further_bytes):
 
 
 def wait_until(condition, timeout_s=90):
-    deadline = time.monotonic() + timeout_s
+    """Looks less often as the wait goes on, so that a long one leaves the processor to others."""
+    began_s = time.monotonic()
     while not condition():
-        assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.01)
+        waited_s = time.monotonic() - began_s
+        assert waited_s < timeout_s, "timed out"
+        time.sleep(min(0.01 + waited_s / 50, 0.05))
 
 
 def wait_for_data(folder, process, size_bytes=300_000):

@@ -3,6 +3,7 @@
 import csv
 import json
 from collections import defaultdict
+from contextlib import contextmanager
 
 import numpy as np
 from rosbags.highlevel import AnyReader
@@ -12,6 +13,17 @@ P = "/carla/ego_vehicle"
 LATCHED = ("/tf_static", "/carla/map", "/carla/markers/static")
 _FIELD_TYPES = {1: "i1", 2: "u1", 3: "i2", 4: "u2", 5: "i4", 6: "u4", 7: "f4", 8: "f8"}
 _PIXEL_TYPES = {"bgr8": "u1", "bgra8": "u1", "mono8": "u1", "32FC1": "f4", "32SC1": "i4"}
+_typestores = {}
+
+
+@contextmanager
+def open_bag(path, typestore=None):
+    """Opens a bag with rosbags. Bags that hold the same definitions share their decoders, which
+    take longer to compile than most bags take to read."""
+    with AnyReader([path], default_typestore=typestore) as reader:
+        definitions = repr(sorted(reader.typestore.fielddefs.items()))
+        reader.typestore = _typestores.setdefault(definitions, reader.typestore)
+        yield reader
 
 
 class Recorded:
@@ -24,7 +36,7 @@ class Recorded:
         self.raw = defaultdict(list)
         self.log_times = defaultdict(list)
         self._decoded = defaultdict(list)
-        with AnyReader([folder], default_typestore=typestore) as reader:
+        with open_bag(folder, typestore) as reader:
             self.listed = {c.topic: c.msgcount for c in reader.connections}
             for connection, log_time, data in reader.messages():
                 self.raw[connection.topic].append(bytes(data))

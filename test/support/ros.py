@@ -100,13 +100,14 @@ class Started:
             Path(name).unlink(missing_ok=True)
 
     def _group(self):
-        fields = {
-            p.name: _read(p / "stat").rpartition(")")[2].split()
-            for p in Path("/proc").glob("[0-9]*")
-        }
-        return [
-            pid for pid, f in fields.items() if f and f[0] != "Z" and int(f[2]) == self.process.pid
-        ]
+        """Lists the live processes of the command's process group."""
+        members = []
+        for pid in filter(str.isdecimal, os.listdir("/proc")):  # noqa: PTH208
+            with suppress(ProcessLookupError):
+                if os.getpgid(int(pid)) == self.process.pid:
+                    members.append(pid)
+        states = {pid: _read(f"/proc/{pid}/stat").rpartition(")")[2].split()[:1] for pid in members}
+        return [pid for pid, state in states.items() if state not in ([], ["Z"])]
 
 
 def _read(path):

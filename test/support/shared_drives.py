@@ -1,11 +1,10 @@
 """Long simulated drives, each recorded once for all the tests and workers that ask for it."""
 
+import fcntl
 import hashlib
 import os
 import pickle
 import shutil
-import tempfile
-from contextlib import suppress
 from pathlib import Path
 
 from carla_sync.collect import collect
@@ -17,14 +16,17 @@ def record_once(folder, rig, simulator=None):
     simulator or the recorder must not use this, since they may not run."""
     simulator = simulator or BuiltinSimulator()
     kept = _place_of(rig, simulator)
-    if kept and kept.exists():
-        return Path(shutil.copytree(kept, folder, dirs_exist_ok=True))
-    collect(rig, simulator, folder)
-    if kept:
-        kept.parent.mkdir(parents=True, exist_ok=True)
-        draft = shutil.copytree(folder, tempfile.mkdtemp(dir=kept.parent), dirs_exist_ok=True)
-        with suppress(OSError):  # Another worker has just kept the same drive.
-            Path(draft).rename(kept)
+    if not kept:
+        collect(rig, simulator, folder)
+        return folder
+    kept.parent.mkdir(parents=True, exist_ok=True)
+    # The two ROS suites ask for a drive at the same moment, and one waits for the other's.
+    with kept.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if kept.exists():
+            return Path(shutil.copytree(kept, folder, dirs_exist_ok=True))
+        collect(rig, simulator, folder)
+        shutil.copytree(folder, kept.with_suffix(".draft"), dirs_exist_ok=True).rename(kept)
     return folder
 
 
