@@ -122,7 +122,7 @@ class Lap:
         self._to_corner_m = half_side_m - _along_corner(corner_m, corner_m)[0].real
         self.straight_m = 2 * self._to_corner_m
         self._quarter_m = self.straight_m + corner_m
-        self.length_m = 4 * self._quarter_m
+        self.length_m: float = 4 * self._quarter_m
 
     def pose(self, distance_m: float, right_m: float = 0.0, *, reverse: bool = False) -> CarlaPose:
         quarters, within_m = divmod(distance_m, self._quarter_m)
