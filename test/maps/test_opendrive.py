@@ -167,7 +167,7 @@ def test_town01_is_one_road_network_around_seven_blocks():
         (opendrive(road(ONE_LANE, 1e12)), "impossible length"),
         (opendrive(road(ONE_LANE, curve="<spline/>")), "not a line"),
         (opendrive(road(section(lane(-2)))), "no lane -1"),
-        (opendrive(road(ONE_LANE.replace("<width", "<border"))), "borders"),
+        (opendrive(road(ONE_LANE.replace("<width", "<border"))), "lanes with <border>"),
     ],
     ids=range(7),
 )
