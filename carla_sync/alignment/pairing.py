@@ -19,6 +19,7 @@ from carla_sync.dataset.sources.opening import open_frames
 from carla_sync.dataset.streams import CAMERA_ROLES
 from carla_sync.errors import Note, Option
 from carla_sync.files.output import require_finished
+from carla_sync.runtime import Progress
 
 _WIDE_NS = round(MAX_DELAY_S * 1e9)
 
@@ -30,7 +31,10 @@ def for_drawing(matching: Matching, cameras: Sequence[str]) -> Matching:
 
 
 def open_pairs(
-    source: Path, matching: Matching | None, needs: Needs | None = None
+    source: Path,
+    matching: Matching | None,
+    needs: Needs | None = None,
+    on_progress: Progress = lambda _: None,
 ) -> AlignedFrames:
     """Opens a source as `open_frames` does, but widens the threshold for a late camera."""
     require_finished(source)
@@ -38,7 +42,7 @@ def open_pairs(
     if is_unpacked_folder(source) or loose_images(source):
         return open_frames(source, matching, needs)
     with ExitStack() as on_failure:
-        bag = on_failure.enter_context(Bag(source, window=matching.window))
+        bag = on_failure.enter_context(Bag(source, on_progress=on_progress, window=matching.window))
         frames = match_pairs(Catalogue(bag), matching, needs)
         on_failure.pop_all()
     return frames
@@ -51,15 +55,20 @@ def match_pairs(catalogue: Catalogue, matching: Matching, needs: Needs | None = 
     usual_ns = threshold_ns(catalogue, matching)
     if matching.threshold_ns is None and usual_ns < _WIDE_NS:
         wide = BagFrames(catalogue, replace(matching, threshold_ns=_WIDE_NS), needs)
-        for name, stream in wide.streams.items():
-            if stream.role is Role.COLOUR and (gap_ns := _usual_gap_ns(wide, name)) > usual_ns:
-                sentence = (
-                    f"{stream} is stamped about {gap_ns / 1e6:.0f} ms from the nearest sweep, so "
-                    f"images and sweeps are paired even if they are up to {_WIDE_NS / 1e6:g} ms "
-                    "apart."
-                )
-                wide.warnings.append(Note("wide-pairs", sentence, (Option("threshold_ns"),)))
-                return wide
+        late_ns = {
+            stream.topic: gap_ns
+            for name, stream in wide.streams.items()
+            if stream.role is Role.COLOUR and (gap_ns := _usual_gap_ns(wide, name)) > usual_ns
+        }
+        if late_ns:
+            sentence = (
+                f"The images of {', '.join(late_ns)} are stamped up to about "
+                f"{max(late_ns.values()) / 1e6:.0f} ms from the nearest message of "
+                f"{wide.streams[wide.reference]}, so the threshold is widened to "
+                f"{_WIDE_NS / 1e6:g} ms."
+            )
+            wide.warnings.append(Note("wide-pairs", sentence, (Option("threshold_ns"),)))
+            return wide
     return BagFrames(catalogue, matching, needs)
 
 

@@ -102,7 +102,10 @@ def campaign(
 
 
 def _needs_dask(cause: str) -> CarlaSyncError:
-    return CarlaSyncError(f"Campaigns need dask ({cause}); run {install_command('campaign')}.")
+    return CarlaSyncError(
+        f"Campaigns need dask ({cause}), which is our extra `campaign`; run "
+        f"{install_command('campaign')}."
+    )
 
 
 def _listing(file: Path, plan: "Plan") -> str:

@@ -57,7 +57,7 @@ def view(
         if path:
             require_new_file(path)
     with loading_modules():
-        from carla_sync.dataset.sources.opening import open_frames
+        from carla_sync.alignment.pairing import open_pairs
         from carla_sync.viewing.snapshots import Snapshots, for_viewing
 
         if video:
@@ -74,7 +74,7 @@ def view(
         for part in (*([] if save or video else _preview(source, matching)), matching):
             try:
                 usage = for_viewing(part, projection.cameras)
-                frames = files.enter_context(open_frames(source, usage, on_progress=show))
+                frames = files.enter_context(open_pairs(source, usage, on_progress=show))
                 opened.append(Snapshots(frames, projection, with_points=points))
             except CarlaSyncError:
                 if part is matching:  # the full bag may have what its preview lacks

@@ -221,24 +221,32 @@ class Matches:
         required = [line for line in self.others if line.is_required]
         if not required:
             return CarlaSyncError(f"No frames: {reference.stream} has no message with a time.")
-        extents = "; ".join(f"{t.stream} has {_extent(t)}" for t in (reference, *required))
-        start = f"No frame is complete within {self.threshold_ns / 1e6:g} ms: {extents}."
+        unmatched = [line for line in required if (matched[line.name] == NO_MATCH).all()]
+        causes = [f"{reference.stream} has {_extent(reference)}"]
+        for line in unmatched or required:
+            gaps_ns = self._frame_gaps_ns([line], {})
+            if unmatched and len(gaps_ns) and not _is_apart(gaps_ns[0]):
+                causes.append(f"{line.stream} is at least {gaps_ns[0] / 1e6:.3g} ms away")
+            else:
+                causes.append(f"{line.stream} has {_extent(line)}")
+        start = f"No frame is complete within {self.threshold_ns / 1e6:g} ms: {'; '.join(causes)}."
         fewer = Option("topics"), Option("optional")
-        if (needed_ns := self._least_threshold_ns(required, {})) is None:
+        if not len(gaps_ns := self._frame_gaps_ns(required, {})):
             return CarlaSyncError(
                 f"{start} These topics never all have a message at the same time; choose fewer "
                 "topics, or make some optional.",
                 *fewer,
             )
-        needed_ms = -(-needed_ns // 10**6)
-        start += f" A complete frame needs a threshold of {needed_ms:,} ms"
-        unmatched = [line for line in required if (matched[line.name] == NO_MATCH).all()]
+        # The smallest gap would complete only one frame. This allows for jitter, but not for the
+        # frames that a slow sensor has no message for, or whose message was lost.
+        best_ns = gaps_ns[: min(len(line.stamped) for line in required)]
+        needed_ms = -(-int(best_ns[best_ns <= 2 * best_ns[0]].max()) // 10**6)
+        start += f" Complete frames need a threshold of {needed_ms:,} ms"
         shifts_ns = {line: self._clock_correction_ns(line) for line in unmatched}
         # Several small offsets would only make up for sensors that fire at different times.
         is_first_try = len(unmatched) == 1 and not unmatched[0].stream.offset_ns
-        is_clock_fault = is_first_try or _is_apart(needed_ns)
-        shifted_ns = self._least_threshold_ns(required, shifts_ns)
-        if is_clock_fault and shifted_ns is not None and shifted_ns <= self.threshold_ns:
+        is_clock_fault = is_first_try or _is_apart(gaps_ns[0])
+        if is_clock_fault and self._frame_gaps_ns(required, shifts_ns)[0] <= self.threshold_ns:
             offsets_ns = {t.stream.topic: t.stream.offset_ns + ns for t, ns in shifts_ns.items()}
             return CarlaSyncError(
                 f"{start}; raise the threshold, or if the clock of {' and '.join(offsets_ns)} is "
@@ -252,12 +260,12 @@ class Matches:
             Option("threshold_ns", needed_ms * 10**6),
         )
 
-    def _least_threshold_ns(
+    def _frame_gaps_ns(
         self, required: Sequence[Timeline], shifts_ns: Mapping[Timeline, int]
-    ) -> int | None:
-        """Returns the smallest synchronisation threshold at which some frame has a message of every
-        required topic, once these shifts are added to the topics' times. Returns None if no
-        threshold is enough."""
+    ) -> Times:
+        """Returns, in ascending order, the threshold that each frame needs to have a message of
+        every required topic, once these shifts are added to the topics' times. A frame for which no
+        threshold is enough is left out."""
         reference, found = self.reference, []
         for stretch in self._stretches:
             if all(len(stretch[line.name]) for line in (reference, *required)):
@@ -266,8 +274,8 @@ class Matches:
                     _gaps_ns(line.keys_ns[stretch[line.name]] + shifts_ns.get(line, 0), times_ns)
                     for line in required
                 ]
-                found.append(int(np.max(gaps_ns, axis=0).min()))
-        return min(found, default=None)
+                found.extend(np.max(gaps_ns, axis=0))
+        return np.sort(np.array(found, np.int64))
 
     def _clock_correction_ns(self, line: Timeline) -> int:
         """Estimates what must be added to a topic's times to put them on the reference's clock."""

@@ -71,6 +71,7 @@ class PlayerNode(BaseNode):
             while self._loops:
                 self._play(bag, clock, is_in_ticks)
             await_delivery(self._outputs.values())
+            self.get_logger().info(f"Played {self._path} to its end.")
 
     def _advertise(self, bag: Bag, topic: Topic) -> None:
         span_s = (int(topic.arrival_ns.max()) - int(topic.arrival_ns.min())) / 1e9

@@ -12,7 +12,7 @@ def summarise(folder: Path, sidecar: Sidecar) -> str:
     duration_s, sync = sidecar.recording_duration_sec or 0, sidecar.sync
     source = f"the {sidecar.simulator} simulator" if sidecar.is_simulated else "live topics"
     lines = [
-        f"{folder}: {sidecar.status}, {duration_s:g} s from {source}, {size_mb:,.1f} MB",
+        f"{folder}: {sidecar.status}, {round(duration_s, 2):g} s from {source}, {size_mb:,.1f} MB",
         "",
         _topic_table(sidecar),
         "",

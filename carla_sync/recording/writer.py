@@ -198,7 +198,7 @@ class Recording:
                 "No frame is complete: the timestamps of "
                 f"{', '.join(never) or 'the other streams'} were not within {sync.threshold_ms:g} "
                 f"ms of those of {sync.reference}. Check their rates and clocks (`carla-sync "
-                "inspect`), or raise threshold_ms."
+                "inspect`), or raise threshold_ms. The bag is closed and can be read."
             )
         return report
 

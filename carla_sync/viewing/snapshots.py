@@ -21,7 +21,7 @@ from carla_sync.dataset.road_map import road_map_of
 from carla_sync.dataset.sources.frames import AlignedFrame, AlignedFrames, Capture
 from carla_sync.dataset.sources.losses import losses_of
 from carla_sync.dataset.streams import CAMERA_ROLES, each_sensor_once
-from carla_sync.errors import BadInputError, Note
+from carla_sync.errors import BadInputError, Note, Option
 from carla_sync.files.text import counted
 from carla_sync.geometry.boxes import edges
 from carla_sync.geometry.camera_model import InView
@@ -33,6 +33,7 @@ from carla_sync.runtime import Progress
 
 # A lens bends a box's edges, so each is projected in pieces.
 _EDGE_SHARES = np.linspace(0, 1, 9)[:, None]
+_POINTS_NEED = "Points can be drawn only with a LiDAR and a calibrated camera."
 
 
 def for_viewing(matching: Matching, cameras: Sequence[str]) -> Matching:
@@ -114,14 +115,19 @@ class Snapshots:
         for stream in streams:
             if stream.kind is Kind.CLOUD and stream.name not in self.clouds:
                 self._add_cloud(stream, options)
-        self._projector = self._calibration(options)
+        self._projector = self._calibration(options, is_required=bool(with_points))
         self._level()
         self.with_points = with_points is not False and bool(self._lidar and self._projector)
         if with_points and not self.with_points:
-            causes = " ".join(note.sentence for note in self._warnings)
-            raise BadInputError(
-                f"Points can be drawn only with a LiDAR and a calibrated camera. {causes}".strip()
-            )
+            raise BadInputError(_POINTS_NEED)
+        for name in (*self.cameras, *self.clouds):
+            if not any(name in frame.captures for frame in frames):
+                sentence = (
+                    f"{name} is not shown, as none of its stamps is close enough to those of "
+                    f"{frames.reference}; `carla-sync inspect` says how far apart they are."
+                )
+                fixes = Option("threshold_ns"), Option("offsets_ns")
+                self._warnings.append(Note("not-shown", sentence, fixes))
         self._truth = GroundTruth(frames)
         self._warnings += self._truth.notes
         self.has_boxes = self._truth.exists
@@ -208,7 +214,7 @@ class Snapshots:
         shapes = (feature.shape for feature in road_map.features) if road_map else ()
         return [np.array(shape.coords) for shape in shapes if shape.geom_type == "LineString"]
 
-    def _calibration(self, options: ProjectionOptions) -> Projector | None:
+    def _calibration(self, options: ProjectionOptions, *, is_required: bool) -> Projector | None:
         if not self.cameras and not options.extrinsics:
             return None
         try:
@@ -216,6 +222,8 @@ class Snapshots:
         except BadInputError as error:
             if options.extrinsics:
                 raise
+            if is_required:
+                raise BadInputError(f"{_POINTS_NEED} {error.sentence}", *error.options) from None
             sentence = f"The cameras are shown without their calibration. {error.sentence}"
             self._warnings.append(Note("no-calibration", sentence, error.options))
             return None

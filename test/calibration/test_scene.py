@@ -281,7 +281,7 @@ def test_a_camera_too_late_for_the_usual_match_still_gives_every_frame(tmp_path)
     bag = faults.drive(tmp_path / "bag", *sensors, duration=4, seed=11, sync=sync)
     late = f"{P}/rgb/image=0.04"
     found, printed = calibrate("scene", bag, tmp_path / "out.yaml", "--offset", late, "--frames", 8)
-    assert "8 of 40 frames" in printed and "about 40 ms from the nearest sweep" in printed
+    assert "8 of 40 frames" in printed and "about 40 ms from the nearest message" in printed
     assert found["time_offset_s"] == pytest.approx(0, abs=0.005)
 
 

@@ -234,3 +234,19 @@ def test_the_advice_for_no_frames_works_as_typed(tmp_path, phases_ms, advice):
     said = run("unpack", bag, "-o", tmp_path / "out", code=1)
     assert said.strip().endswith(f"Try: {advice}") and "has one message, at" in said
     assert ": 1 frame, " in run("unpack", bag, "-o", tmp_path / "out", *advice.split())
+
+
+@pytest.mark.parametrize("every", [1, 5])
+def test_the_advised_threshold_keeps_every_image_of_jittering_cameras(tmp_path, every):
+    sweeps_ns = steady(5, 4)[0]
+    jitter_ns = np.random.default_rng(0).integers(0, 8 * MS, (2, 20))
+    late_ns = (sweeps_ns + np.array([[60], [75]]) * MS + jitter_ns)[:, ::every]
+    stamps = {LIDAR: sweeps_ns, "/a/image": late_ns[0], "/b/image": late_ns[1]}
+    stamps["/punctual/image"] = sweeps_ns
+    bag = write_bag(tmp_path, drive({topic: (ns, ns) for topic, ns in stamps.items()}))
+    said = run("unpack", bag, "-o", tmp_path / "out", code=1)
+    assert "/a/image is at least 60" in said and "punctual" not in said
+    (advised_ms,) = re.findall(r"Try: --threshold-ms (\d+)", said)
+    assert int(advised_ms) <= 83
+    said = run("unpack", bag, "-o", tmp_path / "out", "--threshold-ms", advised_ms)
+    assert f": {20 // every} frames, " in said

@@ -179,14 +179,14 @@ def test_the_viewer_gets_every_frame_on_loopback_with_usage_data_off(approach, v
 
 
 def test_a_large_bags_start_is_shown_before_the_rest_is_indexed(approach, viewer, monkeypatch):
-    from carla_sync.dataset.sources import opening
+    from carla_sync.alignment import pairing
     from carla_sync.viewing.rerun_scene import Scene
 
     monkeypatch.setattr("carla_sync.cli.view._LARGE_BAG_BYTES", 0)
     monkeypatch.setattr("carla_sync.cli.view._PREVIEW_NS", 150 * MS)
-    steps, open_frames, log = [], opening.open_frames, Scene.log
+    steps, open_pairs, log = [], pairing.open_pairs, Scene.log
     monkeypatch.setattr(
-        opening, "open_frames", lambda *a, **k: steps.append("open") or open_frames(*a, **k)
+        pairing, "open_pairs", lambda *a, **k: steps.append("open") or open_pairs(*a, **k)
     )
     monkeypatch.setattr(Scene, "log", lambda own, s: steps.append(s.index) or log(own, s))
     path = viewer()

@@ -106,9 +106,22 @@ def test_a_bag_with_no_calibration_a_gap_and_a_broken_image_loses_no_frame(tmp_p
     assert levels == pytest.approx([40, 120, 120, 200, 200, 80], abs=4)
     said = run("view", bag, "--video", tmp_path / "again.mp4")
     assert "without their calibration" in said and "is left out of 1 frame." in said
-    assert "calibrated camera" in run(
-        "view", bag, "--video", tmp_path / "p.mp4", "--points", code=2
-    )
+    said = run("view", bag, "--video", tmp_path / "p.mp4", "--points", code=2)
+    assert "calibrated camera" in said and "are shown" not in said
+
+
+def test_a_late_camera_is_shown_unless_a_given_threshold_forbids_it(tmp_path):
+    built, records = messages(), []
+    for number, level in enumerate((40, 120, 200)):
+        sweep_ns = T0 + 200 * MS * number
+        picture = built.image(sweep_ns + 70 * MS, np.full((33, 71), level, np.uint8))
+        records += [(LIDAR, sweep_ns, built.cloud(sweep_ns)), (CAMERA, sweep_ns + 70 * MS, picture)]
+    bag = write_bag(tmp_path, records)
+    levels = [frame[240, 480, 0] for frame in pictures(bag, tmp_path / "v.mp4")]
+    assert levels == pytest.approx([40, 120, 200], abs=4)
+    assert "about 70 ms" in run("view", bag, "--video", tmp_path / "wide.mp4")
+    said = run("view", bag, "--video", tmp_path / "narrow.mp4", "--threshold-ms", 50)
+    assert "is not shown, as none of its stamps" in said
 
 
 @pytest.mark.parametrize(

@@ -291,7 +291,7 @@ class Projector:
         if self._options.cameras or not self.cameras:
             raise BadInputError(
                 f"Cannot project into {stream}, as {cause}; record /tf_static, or "
-                "give an extrinsics file.",
+                "give an extrinsics file, which `carla-sync calibrate` can make.",
                 Option("extrinsics"),
             )
         self.left_out[name] = cause

@@ -62,8 +62,8 @@ class BuiltinSimulator:
             )
         if ignored := ignored_keys(scenario):
             log.warning(
-                "The built-in simulator ignores the scenario's %s: it has one car, one ring road "
-                "and no weather.",
+                "The built-in simulator ignores the scenario's %s: it has one model of ego "
+                "vehicle, one ring road and no weather.",
                 ", ".join(ignored),
             )
         is_yard = scenario.map == checkerboard.MAP
