@@ -52,7 +52,7 @@ from carla_sync.runtime import in_order
 
 # Probabilities that chance alone gives a peak as good as the best. Below the first, the
 # refinement's own tests are enough. If the camera's position is searched too, chance fits are so
-# common that the probability must at least be below the second.
+# common that above the second the peak counts for nothing, and its refinement must prove it alone.
 _SIGNIFICANT, _DOUBTFUL = 0.01, 0.2
 # The search uses this many frames. If that leaves a doubt, more of them judge its finalists.
 _FRAMES, _MORE_FRAMES = 3, 9
@@ -85,7 +85,8 @@ class FirstGuess(NamedTuple):
     def tries_behind(self, correction: Array) -> float:
         """Returns how many local searches the tests of a refinement must allow for, if it ends at
         this correction. The guess's own evidence says nothing for another peak."""
-        if angle_deg(correction) >= _SAME_DEG:
+        is_doubtful = self.chance > _DOUBTFUL and not self.is_position_given
+        if is_doubtful or angle_deg(correction) >= _SAME_DEG:
             return self.tries
         return min(max(self.chance / _SIGNIFICANT, 1), self.tries)
 
@@ -139,11 +140,10 @@ def _best_of(peaks: Sequence[Peak], likely: Array | None) -> FirstGuess | None:
     # Either of two tests may show that the peak is not chance, so each counts for half.
     chance = min(2 * outlier_chance(alike), 2 * mounts * float(ndtr(-best.breadth)), 1)
     if likely is not None:
-        tries = math.ceil(len(likely) / (2 * SEARCH_DEG))
-        if min(map(angle_deg, _rotations_from(best, likely))) > MOTION_MISS_DEG:
+        if min(map(angle_deg, _rotations_from(best, likely))) <= MOTION_MISS_DEG:
+            tries = math.ceil(len(likely) / (2 * SEARCH_DEG))
+        elif chance > _SIGNIFICANT:  # a surer peak prevails, as traffic can mislead the odometry
             return None
-    elif chance > _DOUBTFUL and not is_given:
-        return None
 
     distinct = list(separate(rotations, _SAME_DEG))
     offsets = np.pad(_rotations_from(best, rotations[distinct]), ((0, 0), (0, 4)))

@@ -205,8 +205,9 @@ class WideScore:
 
         A few long lines that meet by chance can give a high score, but a true mount gains a little
         everywhere. So the gains of the image's cells are summed and divided by their own norm. If
-        the gains are chance, that ratio has tails no heavier than a normal distribution's, however
-        heavy their own are. Frames share the cells, so repeating a scene adds nothing.
+        the gains are chance and independent, that ratio has tails no heavier than a normal
+        distribution's, however heavy their own are. Frames share the cells, so repeating a scene
+        adds nothing.
         """
         gains = defaultdict[complex, float](float)
         shifts_deg = np.vstack([_NO_SHIFT, self._chance_shifts_deg])
