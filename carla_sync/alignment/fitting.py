@@ -1,4 +1,4 @@
-"""Maximises the edge alignment score by hill climbing, and estimates the result's uncertainty.
+"""Maximises the edge alignment score by hill climbing, and refits it on parts of the image.
 
 The score is a matched filter: a correction that scores z standard deviations above chance has a
 likelihood of exp(z² / 2). A peak is a local maximum of the score. The likelihood weighs the peaks
@@ -12,30 +12,24 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy.linalg import hadamard
-from scipy.special import softmax
 
-from carla_sync.alignment.camera_poses import DELAY, ROTATION, TRANSLATION
-from carla_sync.alignment.score import COARSE_DEG, FINE_DEG, STRIPS, Observation, Score
+from carla_sync.alignment.score import COARSE_DEG, FINE_DEG, LENS, STRIPS, Observation, Score
 from carla_sync.geometry.transforms import Array
 
 MAX_DELAY_S = 0.2
 # Corrections that lie further apart are on different peaks.
 PEAK_WIDTH_DEG, PEAK_WIDTH_S = 0.6, 0.03
-# The standard deviation that is assumed of the camera's clock.
-_POOR_CLOCK_S = 0.1
+# The standard deviations that are assumed of the camera's clock, and of its focal length.
+_POOR_CLOCK_S, _POOR_LENS = 0.1, 0.01
 # The prior has the heavy tails of Student's distribution, since some initial transforms are far
 # off.
 _PRIOR_FREEDOM = 8
-_RANGES = np.array([*[0.1] * 3, *[1.0] * 3, MAX_DELAY_S])
+RANGES = np.array([*[0.1] * 3, *[1.0] * 3, MAX_DELAY_S, 0.1, 0.1])
 # How far the features move with a step of the climb.
 _STEPS_DEG = (0.16, 0.08, 0.04, 0.02, 0.01)
-# Errors that all features share, so that no test between them can show: of the lens, and from beams
-# that are wide and rings that are aimed a little off, as a share of the step between rays.
-_FLOOR_RAD, _BIAS_PER_RAY_STEP = math.radians(0.025), 0.08
-# Beams leave a LiDAR, and rays meet in a lens, about this far from the nominal origin.
-_ORIGIN_M = 0.005
-# The beams of common LiDARs diverge by about 3 milliradians.
-_HALF_BEAM_RAD = 0.0015
+# The intrinsics count as wrong if freeing them gains this much log-likelihood. Chance would do that
+# once in 10,000 times on a smooth score, and does it about once in 50 on this jagged one.
+_WRONG_LENS_NATS = math.log(10_000)
 
 _FOLDS = 8
 # By fold, the strips that it leaves out.
@@ -83,6 +77,22 @@ class Peaks(NamedTuple):
     scores: Array
 
 
+class Refits(NamedTuple):
+    """Summarises the refits of one correction on halves of the image."""
+
+    # The mean is steadier than the peak of a jagged score.
+    mean: Array
+    # Their covariance, with the change that freeing the intrinsics would make.
+    spread: Array
+    # The parts of the correction that were fitted, and the standard deviations assumed of all.
+    free: list[int]
+    prior: Array
+    # The two numbers of LENS, and how far they move a typical feature. They are None and 0 unless
+    # the intrinsics are shown to be wrong.
+    lens_error: Array | None = None
+    lens_error_deg: float = 0.0
+
+
 class Fitter:
     """Fits the `free` parts of a correction by climbing the score under a prior."""
 
@@ -92,6 +102,8 @@ class Fitter:
         # The standard deviations that are assumed of the start. Its rotation may be anything.
         position_m = observations[0].exposure.position_deviation_m
         self._prior = np.array([*[np.inf] * 3, *[position_m] * 3, _POOR_CLOCK_S])
+        if LENS[0] in free:
+            self._prior = np.append(self._prior, [_POOR_LENS] * len(LENS))
 
     def cost(self, corrections: Array) -> Array:
         """Returns the penalty that the prior takes from each correction's score."""
@@ -120,27 +132,43 @@ class Fitter:
             scores[of] = score.under(ends[of] - score.centre)
         return CorrectionFit(ends[0], ends[1:], (scores[1:] * _HELD_OUT).sum(axis=0))
 
-    def resampled(self, peak: Array, scenes: int = 1) -> tuple[Array, Array]:
-        """Refits a correction on halves of the image's strips. Returns the mean of those fits,
-        which is steadier than the peak of a jagged score, and the peak's covariance. Each
-        half-sample also shifts the prior, so that what the data leaves open keeps the prior's
-        uncertainty and passes it on to the rotation."""
-        score, free = Score(self._observations, peak), np.ix_(self._free, self._free)
-        assumed = np.pad(_SIGNS[:, [3, 5, 9, 14]] * self._prior[3:], ((0, 0), (3, 0)))
+    def refits(self, peak: Array) -> Refits:
+        """Refits a correction on halves of the image's strips. Each half also shifts the prior, so
+        that what the data leaves open keeps the prior's uncertainty and passes it on to the
+        rotation."""
+        signs = _SIGNS[:, [3, 5, 9, 14, 6, 11][: len(peak) - 3]]
+        assumed = np.pad(signs * self._prior[3:], ((0, 0), (3, 0)))
+        score = Score(self._observations, np.pad(peak[:7], (0, len(peak) - 7)))
         starts = np.tile(peak, (len(_SIGNS), 1))
         ends = self._climb(score, starts, 1.0 + _SIGNS, _STEPS_DEG[:4], assumed=assumed)
-        covariance = (ends - peak).T @ (ends - peak) / len(ends)
-        information = score.metric / _FLOOR_RAD**2 + np.diag(self._prior**-2 + 1)
-        floor = np.zeros((7, 7))
-        floor[free] = np.linalg.inv(information[free])
-        # A lens and a clock are wrong by the same angle and time at any range, so only a scene's
-        # own depths can make that pass for a translation, and this averages out over the scenes.
-        is_lasting = np.isin(np.arange(7), [*ROTATION, DELAY])
-        covariance += np.where(np.outer(is_lasting, is_lasting), floor, floor / scenes)
-        covariance[TRANSLATION, TRANSLATION] += _ORIGIN_M**2
-        steps_rad = np.median([one.ray_steps_rad for one in self._observations], axis=0)
-        covariance[(1, 0), (1, 0)] += (_BIAS_PER_RAY_STEP * steps_rad) ** 2
-        return ends.mean(axis=0), covariance
+        changes, free = (ends - peak)[:, :7], [part for part in self._free if part not in LENS]
+        return Refits(ends.mean(axis=0)[:7], changes.T @ changes / len(ends), free, self._prior[:7])
+
+    def refits_with_lens(self, peak: Array) -> Refits:
+        """Refits a correction, and allows for wrong intrinsics. A focal length that is 1% off would
+        otherwise pass for some 20 cm of translation along the camera's axis. Only many scenes, with
+        edges at many ranges, can tell the two apart."""
+        fitter = Fitter(self._observations, self._free + LENS, self._nat)
+        start = np.pad(peak, (0, len(LENS)))
+        score = Score(self._observations, start)
+        whole = np.ones((2, STRIPS))
+        # A large error is out of reach of the fine score, and a small one is lost in the coarse.
+        rough = fitter._climb(score, start[None], whole, _STEPS_DEG[:2], COARSE_DEG)
+        ends = fitter._climb(score, np.vstack([start, rough]), whole, _STEPS_DEG[1:])
+        tried = np.vstack([start, ends])
+        totals = score.under(tried - start).sum(axis=1) - fitter.cost(tried)
+        end = tried[totals.argmax()]
+        change = end[:7] - peak
+        if totals.max() - totals[0] > _WRONG_LENS_NATS * self._nat:
+            error_rad = math.sqrt(end[LENS] @ score.metric[np.ix_(LENS, LENS)] @ end[LENS])
+            refits = fitter.refits(end)
+            refits = refits._replace(lens_error=end[LENS], lens_error_deg=math.degrees(error_rad))
+            # Two numbers describe a wrong lens only roughly, so the fit without them stays within
+            # two standard deviations.
+            change /= 2
+        else:
+            refits = self.refits(peak)
+        return refits._replace(spread=refits.spread + np.outer(change, change))
 
     def _climb(
         self,
@@ -155,69 +183,23 @@ class Fitter:
         its own row of `weights`, with a weight for each strip of the image. Steps go along the
         principal axes of the features' motion, and so follow the valleys where a rotation, a
         translation and a delay nearly cancel."""
-        free, scales = self._free, _RANGES[self._free]
+        free, scales, size = self._free, RANGES[self._free], len(self._prior)
         # In a direction that moves nothing, the first step is as long as the prior is wide.
         widths = self._prior.clip(max=0.1)
         metric = score.metric + np.diag(math.radians(_STEPS_DEG[0]) / widths) ** 2
         values, axes = np.linalg.eigh(metric[np.ix_(free, free)] * np.outer(scales, scales))
-        steps = np.zeros((2 * len(free) + 1, 7))
+        steps = np.zeros((2 * len(free) + 1, size))
         steps[1:, free] = np.vstack([(axes / np.sqrt(values)).T * scales * s for s in (1, -1)])
         ends, assumed = starts.copy(), np.broadcast_to(assumed, starts.shape)
         for step_deg in steps_deg:
             rising = np.arange(len(ends))
             for _ in range(10):
                 tried = ends[rising, None] + math.radians(step_deg) * steps
-                tried[..., 3:] = tried[..., 3:].clip(-_RANGES[3:], _RANGES[3:])
-                scores = score.under(tried.reshape(-1, 7) - score.centre, blur_deg)
+                tried[..., 3:] = tried[..., 3:].clip(-RANGES[3:size], RANGES[3:size])
+                scores = score.under(tried.reshape(-1, size) - score.centre, blur_deg)
                 totals = (scores.reshape(len(rising), -1, STRIPS) * weights[rising, None]).sum(2)
                 best = (totals - self.cost(tried - assumed[rising, None])).argmax(axis=1)
                 ends[rising] = tried[np.arange(len(rising)), best]
                 if not len(rising := rising[best > 0]):
                     break
         return ends
-
-
-def secondary_peak_covariance(offsets: Array, heights: Array) -> Array:
-    """Returns the covariance that the score's other local maxima add to a fit, from their offsets
-    from the best one and their heights in standard deviations. Those within the best peak's own
-    width do not count."""
-    likelihoods = softmax(heights.clip(min=0) ** 2 / 2)
-    is_secondary = np.linalg.norm(offsets[:, ROTATION], axis=1) > math.radians(PEAK_WIDTH_DEG)
-    is_secondary |= abs(offsets[:, DELAY]) > PEAK_WIDTH_S
-    return offsets.T * (likelihoods * is_secondary) @ offsets
-
-
-def unproven_translation_covariance(observations: Sequence[Observation], peak: Array) -> Array:
-    """Returns the covariance that the rotation gains if the fitted translation may be an artefact
-    of the scene. It is sized so that the rotation which would take the translation's place lies two
-    standard deviations away."""
-    metric, deviations = Score(observations, peak).metric, np.zeros(7)
-    moved = metric[np.ix_(ROTATION, TRANSLATION)] @ peak[TRANSLATION]
-    deviations[ROTATION] = (
-        np.linalg.lstsq(metric[np.ix_(ROTATION, ROTATION)], moved, rcond=None)[0] / 2
-    )
-    return np.outer(deviations, deviations)
-
-
-def one_scene_covariance(observations: Sequence[Observation], peak: Array) -> Array:
-    """Returns the covariance that the rotation gains when the translation is fitted to few scenes.
-
-    Only the parallax between near and far edges tells a rotation from a translation. A wide beam
-    moves all the edges of one object alike, which looks like parallax and which no resampling can
-    show.
-    """
-    metric, prior_m = (
-        Score(observations, peak).metric,
-        observations[0].exposure.position_deviation_m,
-    )
-    coupling = np.linalg.lstsq(metric[:3, :3], metric[:3, 3:6], rcond=None)[0]
-    parallax = metric[3:6, 3:6] - metric[3:6, :3] @ coupling
-    translation = np.linalg.inv(parallax / _HALF_BEAM_RAD**2 + np.eye(3) / prior_m**2)
-    return np.pad(coupling @ translation @ coupling.T, (0, 4))
-
-
-def unaided_delay_deviation_s(observations: Sequence[Observation], peak: Array) -> float:
-    """Returns the delay's standard deviation with no prior on the translation, which at a steady
-    speed looks the same as a delay."""
-    information = Score(observations, peak).metric / _FLOOR_RAD**2 + np.diag(_RANGES**-2)
-    return math.sqrt(np.linalg.inv(information)[DELAY, DELAY])

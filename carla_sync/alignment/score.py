@@ -26,6 +26,9 @@ STRIPS = 16
 # A wide blur lets a coarse grid find the score's maximum, and a narrow one locates it precisely.
 COARSE_DEG, FINE_DEG = 0.2, 0.05
 SEARCH_DEG, GRID_STEP_DEG = 4.0, 0.4
+# These may follow a correction's seven numbers. They are the shares by which things look larger
+# than the intrinsics say: everywhere, and in addition at the image's sides, as by distortion.
+LENS = [7, 8]
 # Frames whose gradients, at this many pixels a degree, correlate this well show one scene.
 _SCENE_PIXELS_PER_DEG, _SAME_SCENE = 2.0, 0.7
 # An edge may lie anywhere between two rays.
@@ -74,6 +77,8 @@ class Observation:
         self.exposure, self.sweep, self.picture_bgr = exposure, sweep, picture_bgr
         # Why motion between sweep and exposure is not ruled out. Empty if it is.
         self.uncompensated = uncompensated if exposure.after_sweep_s else ""
+        # The two numbers of LENS, which every score of this frame allows for.
+        self.lens_error = np.zeros(len(LENS))
         self.has_point_times = sweep.offsets_s is not None
         self.features = found = gather_edge_features(sweep, neighbours, lens, pose)
         pixels, self._across_px = found.in_image(lens, pose)
@@ -127,8 +132,13 @@ class Observation:
         seen -= (
             (linear_m_s + np.cross(angular_rad_s, seen)) * azimuth[:, None] * period_s / math.tau
         )
+        xyz = transform_points(inverse(mount), seen)
+        return self.changed(features=self.features._replace(xyz=xyz))
+
+    def changed(self, **attributes: object) -> "Observation":
+        """Returns a copy with these attributes replaced, and with no cached scores."""
         other = copy.copy(self)
-        other.features = self.features._replace(xyz=transform_points(inverse(mount), seen))
+        vars(other).update(attributes)
         vars(other).pop("grid_scores", None)
         return other
 
@@ -160,18 +170,23 @@ class Score:
     there, so thousands of corrections take one matrix product and one look-up."""
 
     def __init__(self, observations: Sequence[Observation], centre: Array = AS_GIVEN) -> None:
-        # 7 x 7: the weighted mean square by which a change moves the features, in radians of view.
-        self.metric = np.zeros((7, 7))
+        """If `centre` ends in two more zeros, the changes also have the two numbers of LENS."""
+        # A matrix: the weighted mean square by which a change moves the features, in radians.
+        self.metric = np.zeros((len(centre), len(centre)))
         self.centre, self._parts = centre, []
         for one in observations:
             lens, pose, _ = one.exposure.view(centre)
             pixels, slopes = pixel_slopes(lens, pose, one.features.xyz, one.exposure.velocity)
+            if len(centre) > len(slopes) or one.lens_error.any():
+                by_lens = _lens_slopes(lens, pixels)
+                pixels = pixels + np.tensordot(one.lens_error, by_lens, 1)
+                slopes = np.concatenate([slopes, by_lens])[: len(centre)]
             share = abs(one.weight) / (abs(one.weight).sum() or 1) / len(observations)
             across = slopes[:, np.arange(len(pixels)), one.layer % 2] / lens.focal_px
             self.metric += across * share @ across.T
             terms = np.concatenate([slopes * one.scale, [(pixels + 0.5) * one.scale - 0.5]])
             for layer, of, by_strip in one.by_layer:
-                flat = terms.take(of, axis=1).reshape(8, -1).astype(np.float32)
+                flat = terms.take(of, axis=1).reshape(len(terms), -1).astype(np.float32)
                 self._parts.append((one.maps, layer, flat, by_strip))
 
     def under(self, changes: Array, blur_deg: float = FINE_DEG) -> Array:
@@ -219,6 +234,13 @@ def pixel_slopes(
     vx, vy, vz = -(linear_m_s + np.cross(angular_rad_s, xyz)).T[..., None]
     by_rotation = y * by_z - z * by_y, z * by_x - x * by_z, x * by_y - y * by_x
     return pixels, np.array([*by_rotation, by_x, by_y, by_z, vx * by_x + vy * by_y + vz * by_z])
+
+
+def _lens_slopes(lens: CameraModel, pixels: Array) -> Array:
+    """Returns the 2 x N x 2 derivatives of pixels by the two numbers of LENS."""
+    outwards = pixels - np.array([lens.width, lens.height]) / 2
+    squares = np.square(outwards / (lens.width / 2)).sum(axis=1, keepdims=True)
+    return np.array([outwards, outwards * squares])
 
 
 def _whitened(weight: Array, levels: Array, places: Array, strip: Array, per_deg: float) -> Array:

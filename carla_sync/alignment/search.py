@@ -13,14 +13,17 @@ from scipy.special import chdtri, stdtrit
 
 from carla_sync.alignment.brightness import brightness_deviations
 from carla_sync.alignment.camera_poses import AS_GIVEN, DELAY, ROTATION, TRANSLATION, angle_deg
+from carla_sync.alignment.covariance import (
+    refit_covariance,
+    secondary_peak_covariance,
+    unproven_translation_covariance,
+)
 from carla_sync.alignment.fitting import (
     MAX_DELAY_S,
     PEAK_WIDTH_DEG,
     PEAK_WIDTH_S,
     CorrectionFit,
     Fitter,
-    secondary_peak_covariance,
-    unproven_translation_covariance,
 )
 from carla_sync.alignment.score import (
     GRID_STEP_DEG,
@@ -53,6 +56,9 @@ _PAST_GRID_DEVIATIONS = 0.5
 # Three numbers of unit variance pass this length once in a hundred times.
 SIGNIFICANT = math.sqrt(chdtri(3, 0.01))
 CONFIDENCE = 0.95
+# Even the best calibrations are off by 0.05 degrees and 5 mm on each axis. A given transform is not
+# replaced for an error of that size.
+SOUND_COVARIANCE = np.diag(np.repeat([math.radians(0.05), 0.005], 3) ** 2)
 _PEAKS, _GRID_FRAMES = 4, 6
 # These are the usual periods of spinning LiDARs, clockwise and the other way.
 _SPIN_PERIODS_S = (0.1, -0.1, 0.05, -0.05)
@@ -95,6 +101,8 @@ class SearchResult:
     is_clear: bool
     # The score that makes a correction e times as likely.
     nat: float
+    # How far wrong intrinsics move a typical feature. It is 0 unless they are shown to be wrong.
+    lens_error_deg: float = 0.0
 
     @property
     def has_delay(self) -> bool:
@@ -108,6 +116,11 @@ class SearchResult:
     def can_fit_translation(self) -> bool:
         """Says whether there are enough different scenes to determine a translation."""
         return self.scenes >= LEAST_FRAMES
+
+    @property
+    def has_wrong_intrinsics(self) -> bool:
+        """Says whether the intrinsics are off by as much as a rotation that counts as a fault."""
+        return self.lens_error_deg >= LEAST_ROTATION_DEG
 
     @property
     def has_translation(self) -> bool:
@@ -144,7 +157,8 @@ class SearchResult:
 
     def rules_out_given(self, part: list[int]) -> bool:
         change = self.best.correction[part]
-        distance = change @ np.linalg.solve(self.covariance[np.ix_(part, part)], change)
+        covariance = self.covariance[:6, :6] + SOUND_COVARIANCE
+        distance = change @ np.linalg.solve(covariance[np.ix_(part, part)], change)
         is_better = self.best.held_out.sum() > self.retimed.held_out.sum()
         return bool(self.is_clear and is_better and distance > SIGNIFICANT**2)
 
@@ -228,11 +242,18 @@ def _search(observations: Sequence[Observation], grid: Array) -> SearchResult:
     totals = peaks.scores.sum(axis=1).clip(min=1e-9)
     height = heights[0] * totals[0] / (totals[0] + fitter.cost(best.correction))
     offsets = peaks.corrections - best.correction
-    mean, covariance = fitter.resampled(best.correction, scenes if scenes >= LEAST_FRAMES else 1)
-    best = best._replace(correction=mean)
+    is_varied = scenes >= LEAST_FRAMES
+    refits = (fitter.refits_with_lens if is_varied else fitter.refits)(best.correction)
+    if refits.lens_error is not None:
+        # Otherwise the given mount would be blamed for the lens, or a delay fitted to hide it.
+        observations = [one.changed(lens_error=refits.lens_error) for one in observations]
+        fitter = Fitter(observations, refits.free, nat)
+        best = fitter.fit(fitter.peaks([refits.mean]))
+    best = best._replace(correction=refits.mean)
+    covariance = refit_covariance(observations, refits, scenes if is_varied else 1)
     covariance += secondary_peak_covariance(around, heights)
     covariance += secondary_peak_covariance(offsets, height * totals / totals[0])
-    if scenes < LEAST_FRAMES:
+    if not is_varied:
         covariance += unproven_translation_covariance(observations, best.correction)
 
     given = retimed = CorrectionFit.fixed(observations, AS_GIVEN)
@@ -255,6 +276,7 @@ def _search(observations: Sequence[Observation], grid: Array) -> SearchResult:
         beats_chance=bool(is_high or (holds and on_grid)),
         is_clear=bool(holds and is_alone and is_sure(few, best.correction, height)),
         nat=nat,
+        lens_error_deg=refits.lens_error_deg,
     )
 
 

@@ -19,7 +19,8 @@ from carla_sync.alignment.camera_poses import (
     corrected,
     distance_moved_m,
 )
-from carla_sync.alignment.fitting import MAX_DELAY_S, unaided_delay_deviation_s
+from carla_sync.alignment.covariance import unaided_delay_deviation_s
+from carla_sync.alignment.fitting import MAX_DELAY_S
 from carla_sync.alignment.score import SEARCH_DEG, Observation
 from carla_sync.alignment.search import (
     LEAST_FRAMES,
@@ -178,7 +179,16 @@ def _fault(observations: Sequence[Observation], found: SearchResult) -> Judgemen
     return Judgement(verdict, reason, found, is_late, is_moved)
 
 
+def wrong_intrinsics(found: SearchResult) -> str:
+    return (
+        "The camera's focal length or distortion seems to be wrong, which moves the points by "
+        f"about {found.lens_error_deg:.1f} degrees; `carla-sync calibrate camera` measures them."
+    )
+
+
 def _agreement(observations: Sequence[Observation], found: SearchResult) -> Judgement:
+    if found.has_wrong_intrinsics:
+        return Judgement(UNDETERMINED, wrong_intrinsics(found), found)
     rotation = found.best.correction[ROTATION]
     weakest = np.linalg.eigh(found.covariance[:3, :3])[1][:, -1]
     if _DEVIATIONS * found.rotation_deviation_deg(weakest) > _SHOWN_DEG:

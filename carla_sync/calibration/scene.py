@@ -20,12 +20,9 @@ from carla_sync.alignment.camera_poses import (
     corrected,
     exposure_of,
 )
+from carla_sync.alignment.covariance import one_scene_covariance, secondary_peak_covariance
 from carla_sync.alignment.first_guess import FirstGuess, first_guess
-from carla_sync.alignment.fitting import (
-    CorrectionFit,
-    one_scene_covariance,
-    secondary_peak_covariance,
-)
+from carla_sync.alignment.fitting import CorrectionFit
 from carla_sync.alignment.pairing import open_pairs
 from carla_sync.alignment.score import SEARCH_DEG, Observation
 from carla_sync.alignment.search import (
@@ -34,7 +31,7 @@ from carla_sync.alignment.search import (
     SearchResult,
     is_sure,
 )
-from carla_sync.alignment.verdict import EXTRINSICS, Judgement, Verdict
+from carla_sync.alignment.verdict import EXTRINSICS, Judgement, Verdict, wrong_intrinsics
 from carla_sync.alignment.wide_score import NEAR_THE_LIDAR
 from carla_sync.calibration.results import (
     CAMERA_FRAME,
@@ -336,6 +333,8 @@ def _warnings(
             f"undetermined. {_HOW_TO_HELP}",
         )
         return
+    if found.has_wrong_intrinsics:
+        yield Note("wrong-intrinsics", wrong_intrinsics(found))
     yield from undetermined_notes(uncertainty, CAMERA_FRAME, "add varied, nearby scenes")
     if not found.can_fit_translation:
         origin = "only a rough estimate" if fit.is_position_free else "kept as given"

@@ -25,7 +25,7 @@ from support.real_rigs import KittiDrive, all_rigs, knocked
 from support.recordings import Recorded
 
 SHARE = min(float(os.environ.get("CARLA_SYNC_SOAK") or 0), 1)
-pytestmark = pytest.mark.skipif(not SHARE, reason="set CARLA_SYNC_SOAK=1")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not SHARE, reason="set CARLA_SYNC_SOAK=1")]
 
 
 def trials(count):
@@ -163,8 +163,10 @@ def test_simulated_truth_lies_within_two_deviations(tmp_path):
     turn_deg, shift_m = np.median(np.linalg.norm(error.reshape(-1, 2, 3), axis=2), axis=0)
     print(f"by direction: {np.mean(abs(error) <= 2 * deviations, axis=0).round(2)}")
     print(f"root mean square in deviations: {np.sqrt(np.mean((error / deviations) ** 2, axis=0))}")
-    print(f"{len(found)} answers, {within:.0%} within; median {turn_deg:.2f} deg, {shift_m:.3f} m")
+    print(f"{len(found)} answers, {within:.1%} within; median {turn_deg:.2f} deg, {shift_m:.3f} m")
     assert len(found) >= 0.9 * len(trials(50)) and within >= 0.9
+    if within > 0.98:
+        pytest.xfail(f"the aim is at most 98% within two deviations, and {within:.1%} are")
 
 
 def test_the_whole_kitti_drive_with_wrong_mounts_and_late_cameras(tmp_path):

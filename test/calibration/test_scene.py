@@ -108,6 +108,19 @@ def test_six_views_of_one_scene_do_not_move_the_translation(tmp_path):
     assert "these frames show 1" in printed
 
 
+@pytest.mark.parametrize(("factor", "turn_deg"), [(1.02, (0, 0, 0)), (0.98, (1, -1, 1))])
+def test_a_wrong_focal_length_is_not_taken_for_a_translation(drive, factor, turn_deg, tmp_path):
+    """With the intrinsics held fixed, the camera ends 16 cm along its axis from where it is."""
+    bag, truth = faults.with_wrong_focal_length(drive[0], tmp_path / "bag", factor), drive[1]
+    start = start_file(tmp_path / "start.yaml", truth, turn_deg)
+    found, printed = calibrate("scene", bag, tmp_path / "out.yaml", *start)
+    miss_deg, miss_m = errors(found, truth)
+    assert np.linalg.norm(miss_deg) < 0.15 and np.linalg.norm(miss_m) < 0.05
+    assert (abs(miss_m) < 3 * np.array(found["standard_deviations"]["translation_m"])).all()
+    assert found["start"]["verdict"] == ("extrinsics" if any(turn_deg) else "undetermined")
+    assert "focal length or distortion seems to be wrong" in printed
+
+
 def test_a_true_start_is_kept(kitti, tmp_path):
     folder, truth = kitti
     start = start_file(tmp_path / "start.yaml", truth)

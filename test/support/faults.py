@@ -72,15 +72,34 @@ class TurnedCamera(BuiltinSimulator):
 
 def restamped(bag, folder, sensor_id, late_ms, without=()):
     """A copy in which one sensor's stamps are late."""
+
+    def delay(topic, message):
+        if topic.startswith(f"{P}/{sensor_id}"):
+            time = message.header.stamp
+            time.sec, time.nanosec = divmod(stamp(message) + round(late_ms * 1e6), 10**9)
+
+    return _edited(bag, folder, delay, without)
+
+
+def with_wrong_focal_length(bag, folder, factor):
+    """A copy in which camera_info gives the true focal length times `factor`."""
+
+    def scale(topic, message):
+        if topic.endswith("camera_info"):
+            message.k = message.k * np.where(np.isin(range(9), (0, 4)), factor, 1)
+            message.p = message.p * np.where(np.isin(range(12), (0, 5)), factor, 1)
+
+    return _edited(bag, folder, scale)
+
+
+def _edited(bag, folder, edit, without=()):
     records = []
     with open_bag(bag) as reader:
         for connection, log_ns, data in reader.messages():
             is_standard = connection.msgtype.startswith(("sensor_msgs", "tf2_msgs"))
             if is_standard and connection.topic not in without:
                 message = reader.deserialize(data, connection.msgtype)
-                if connection.topic.startswith(f"{P}/{sensor_id}"):
-                    time = message.header.stamp
-                    time.sec, time.nanosec = divmod(stamp(message) + round(late_ms * 1e6), 10**9)
+                edit(connection.topic, message)
                 records.append((connection.topic, log_ns, message))
     return write_bag(folder, records)
 

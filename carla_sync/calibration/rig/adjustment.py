@@ -15,6 +15,7 @@ from scipy.linalg import block_diag
 from scipy.sparse.csgraph import connected_components
 
 from carla_sync.alignment.camera_poses import DELAY, ROTATION, TRANSLATION, corrected
+from carla_sync.alignment.search import SOUND_COVARIANCE
 from carla_sync.calibration.uncertainty import Estimate, Uncertainty, at_least, change_between
 from carla_sync.geometry.transforms import Array
 
@@ -23,8 +24,6 @@ POSE = ROTATION + TRANSLATION
 EXACT = 1e-12 * np.eye(7)
 # A link that is true is taken for a contradiction this often.
 _FALSE_CONTRADICTION = 0.001
-# The standard deviations of a recorded transform that is as good as a calibration gets.
-_SOUND_RAD, _SOUND_M = np.radians(0.05), 0.005
 
 
 @dataclass(eq=False)
@@ -158,11 +157,12 @@ class _State:
         """Fixes each sensor at its recorded transform unless that differs significantly from the
         solution, starting with the sensor that agrees best. Returns the transforms that were
         kept."""
-        sound = np.diag(np.repeat([_SOUND_RAD, _SOUND_M], 3) ** 2)
 
         def to_recorded(member: Member) -> tuple[Array, Uncertainty]:
             pose, covariance, _ = self.estimate(member)
-            return change_between(pose, recorded[member]), Uncertainty(covariance[:6, :6] + sound)
+            return change_between(pose, recorded[member]), Uncertainty(
+                covariance[:6, :6] + SOUND_COVARIANCE
+            )
 
         def distance(member: Member) -> float:
             change, uncertainty = to_recorded(member)
