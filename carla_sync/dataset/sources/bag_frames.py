@@ -221,8 +221,8 @@ class BagFrames(AlignedFrames):
         return files
 
     def other_frame_ids(self, stream: str) -> dict[str, str]:
-        """Returns the `frame_id` of each message that differs from the stream's first, by the name
-        of the aligned frame."""
+        """Finds the stream's messages whose `frame_id` is not that of its first message. Returns
+        a dictionary from the name of each one's synchronised set, such as `000012`, to that id."""
         return {
             f"{index:06d}": own.frame_id
             for index, own in self._streams_in_frames(stream)

@@ -65,7 +65,8 @@ class MapExpansion:
         return self._placements[town.digest]
 
     def write(self, folder: Path) -> None:
-        """Writes all four files, unless no bag had a map."""
+        """Writes a map file for each of the four nuScenes locations that trainers open, unless no
+        bag had a map."""
         for file in self._files if self._placements else ():
             write_new(folder / "maps" / "expansion" / f"{file.location}.json", file.json_bytes())
 
