@@ -60,9 +60,11 @@ _FRAMES, _MORE_FRAMES = 3, 9
 _FEW_MOUNTS, _MANY_MOUNTS, _FINALISTS = 40, 120, 12
 # Peaks that lie further apart than this do not match the same things, and within this they are one.
 _UNRELATED_DEG, _SAME_DEG = 5.0, 1.0
-# A mount whose position was fitted too must be this much likelier than one at the given position,
-# as it had that many more positions to choose from.
-_FREE_POSITION_NATS = 3 * math.log(NEAR_THE_LIDAR.deviation_m / TAPE_MEASURE_M)
+# A mount whose position was fitted too had this many more positions to choose from. A finalist's
+# evidence is counted twice, by height and by breadth, and so this is too. To replace a position
+# that was measured, the mount must then still be significantly likelier.
+_MORE_POSITIONS = (NEAR_THE_LIDAR.deviation_m / TAPE_MEASURE_M) ** 3
+_FREE_POSITION_NATS = math.log(_MORE_POSITIONS**2 / _SIGNIFICANT)
 
 _Job = Callable[[], WideFrame]
 
