@@ -158,13 +158,13 @@ class _OverlayWriter:
         cameras = {name: self._alignment(name, tally) for name, tally in self.cameras.items()}
         deciding = {name: cameras[name] for name in self._deciding}
         worst = worst_camera(deciding)
+        alike: dict[str, list[str]] = {}
+        for name, tally in self.cameras.items():
+            for cause, n in tally.uncompensated.items():
+                alike.setdefault(f"{counted(n, 'frame')}, as {cause}", []).append(name)
         uncompensated = [
-            Note(
-                "no-motion",
-                f"{name}: motion was not compensated in {counted(n, 'frame')}, as {cause}.",
-            )
-            for name, tally in self.cameras.items()
-            for cause, n in tally.uncompensated.items()
+            Note("no-motion", f"{', '.join(names)}: motion was not compensated in {where}.")
+            for where, names in alike.items()
         ]
         notes = [*frames.set_aside, *self._projector.notes, *self._sweeps.notes(self._lidar.name)]
         matching = None

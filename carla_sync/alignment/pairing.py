@@ -57,8 +57,8 @@ def match_pairs(catalogue: Catalogue, matching: Matching, needs: Needs | None = 
         wide = BagFrames(catalogue, replace(matching, threshold_ns=_WIDE_NS), needs)
         late_ns = {
             stream.topic: gap_ns
-            for name, stream in wide.streams.items()
-            if stream.role is Role.COLOUR and (gap_ns := _usual_gap_ns(wide, name)) > usual_ns
+            for stream in _cameras_in_use(wide, matching)
+            if (gap_ns := _usual_gap_ns(wide, stream.name)) > usual_ns
         }
         if late_ns:
             sentence = (
@@ -70,6 +70,21 @@ def match_pairs(catalogue: Catalogue, matching: Matching, needs: Needs | None = 
             wide.warnings.append(Note("wide-pairs", sentence, (Option("threshold_ns"),)))
             return wide
     return BagFrames(catalogue, matching, needs)
+
+
+def _cameras_in_use(frames: BagFrames, matching: Matching) -> list[Stream]:
+    """Lists the colour cameras. If the user named some, it lists only those and any others that
+    every frame must have."""
+    colour = [stream for stream in frames.streams.values() if stream.role is Role.COLOUR]
+    if not (names := matching.usage.cameras if matching.usage else ()):
+        return colour
+    named = [stream for name in names for stream in streams_named(colour, name)]
+    return [
+        stream
+        for stream in colour
+        if stream in named
+        or not (stream.optional or frames.timelines[stream.name].choice.is_undecided)
+    ]
 
 
 def _usual_gap_ns(frames: BagFrames, camera: str) -> float:

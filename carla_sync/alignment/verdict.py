@@ -228,5 +228,5 @@ def _why_no_delay(observations: Sequence[Observation]) -> str:
     if not any(one.exposure.is_moving for one in observations):
         return "the vehicle stands still"
     if len(observations) < LEAST_FRAMES:
-        return f"it takes {LEAST_FRAMES} frames"
+        return f"that needs at least {LEAST_FRAMES} frames"
     return "the vehicle moves too little"

@@ -241,7 +241,7 @@ def undetermined_notes(uncertainty: Uncertainty, axes: str, fix: str) -> list[No
             named = " and ".join("({:.2f}, {:.2f}, {:.2f})".format(*axis) for axis in found)
             weak.append(f"the {kind} {word} {'every axis' if len(found) == 3 else named}")
     cause = f"The data leaves {' and '.join(weak)} in {axes} undetermined"
-    return [Note("undetermined", f"{cause}, so do not rely on it; {fix}.")] if weak else []
+    return [Note("undetermined", f"{cause}, so do not rely on that part; {fix}.")] if weak else []
 
 
 def recorded_transform(tree: TransformBuffer, sensor: Stream, lidar: Stream) -> Array | None:

@@ -76,7 +76,8 @@ def run_calibration(
         click.echo(result.json_text(), nl=False)
     else:
         title, *body = lines(result)
-        summary = f"{output}: {title}", "", *body, f"Overlays: {overlays_folder(output)}"
+        pictures = f"Pictures from before and after are in {overlays_folder(output)}."
+        summary = f"{output}: {title}", "", *body, pictures
         click.echo("\n".join(map(printable, summary)))
     warn(result.warnings)
     return result

@@ -207,8 +207,8 @@ def _against(
     start: Baseline | None, unit: str, scale: float = 1.0, *, is_kept: bool = False
 ) -> Iterator[str]:
     """Yields a line that compares the fit's error with the initial calibration's. `scale` converts
-    the errors to `unit`. `is_kept` says that the output file keeps the initial values if the fit is
-    no better."""
+    the errors to `unit`. `is_kept` says that the output file keeps the initial transform if the fit
+    is no better. Its time offset is still the measured one."""
     if start is None:
         return
     before, after = (f"{error * scale:.2f} {unit}" for error in (start.error, start.error_after))
@@ -216,5 +216,5 @@ def _against(
         yield f"This improves on {start.source}: the error falls from {before} to {after}."
     else:
         caveat = _WITHIN_CHANCE if start.error_after < start.error else ""
-        advice = f"{'the output file keeps' if is_kept else 'keep'} the initial values"
+        advice = "the output file keeps that transform" if is_kept else "keep the initial values"
         yield f"This is no better than {start.source} ({after} against {before}{caveat}); {advice}."

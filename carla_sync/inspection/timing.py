@@ -116,10 +116,9 @@ class TopicTiming:
             figures = {"count": len(self.jumps), "step_s": step_ns / 1e9, "at_s": round(at_s, 3)}
             yield error("time-jump", self.name, message, **figures)
         if self.missing:
-            message = (
-                f"{self.missing:,} of {len(self.topic) + self.missing:,} messages are missing; "
-                "check the sensor's connection, the publisher's QoS and the recorder's disk speed."
-            )
+            message = f"{self.missing:,} of {len(self.topic) + self.missing:,} messages are missing"
+            causes = "the sensor's connection, the publisher's QoS and the recorder's disk speed"
+            message += f"; check {causes}." if self.missing > self._missing_at_end else "."
             if self._missing_at_end:
                 message += (
                     " The topic fell silent before the recording ended, which accounts for "

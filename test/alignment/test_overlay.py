@@ -283,3 +283,20 @@ def test_eight_frames_decide_only_if_each_agrees_and_they_rule_out_every_fault(d
     turned = pose(rotvec_deg=(0, 2, 0)) @ true_mount(drive)
     file = read_extrinsics(extrinsics_file(drive.folder.with_name("turned.yaml"), turned))
     assert len(judged(True, extrinsics=[file])) == 10
+
+
+def test_a_late_camera_that_is_left_out_does_not_widen_the_threshold(tmp_path):
+    small = {"image_size_x": 32, "image_size_y": 18}
+    cameras = (sensor("rgb", small) | {"id": name} for name in ("front", "left"))
+    lidar = sensor("lidar", {"points_per_second": 1600, "rotation_frequency": 5})
+    bag = record(tmp_path / "drive", make_rig(*cameras, lidar, duration=1)).folder
+
+    def is_widened(camera, **options):
+        matching = Matching(offsets_ns={"left": 80 * MS}, **options)
+        with open_pairs(bag, for_drawing(matching, [camera])) as frames:
+            return any(note.code == "wide-pairs" for note in frames.warnings)
+
+    assert not is_widened("front") and not is_widened("front", optional=["left"])
+    assert is_widened("left")
+    # Here every frame needs the late camera, so none would be complete otherwise.
+    assert is_widened("front", topics=["front", "left"])

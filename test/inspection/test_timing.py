@@ -85,4 +85,8 @@ def test_a_sensor_that_died_during_a_live_recording_is_reported(tmp_path):
     (bag / "metadata.json").write_text(json.dumps(sidecar))
     (finding,) = inspected(bag)["findings"]
     assert (finding["code"], finding["count"]) == ("gaps", 23)
-    assert "accounts for 20 of them" in finding["message"]
+    assert "accounts for 20 of them" in finding["message"] and "QoS" in finding["message"]
+    sidecar["topics"] = {LIDAR: account | {"expected": 60, "left_out": {"never_arrived": 20}}}
+    (bag / "metadata.json").write_text(json.dumps(sidecar))
+    (finding,) = inspected(bag)["findings"]
+    assert "accounts for 20 of them" in finding["message"] and "QoS" not in finding["message"]

@@ -171,8 +171,8 @@ def _stretches(drive: Drive) -> list[Array]:
     if not found:
         raise BadInputError(
             f"{drive.lidar} and {drive.imu} never both have data for {_LEAST_STRETCH_S:g} s "
-            "without a gap; record a longer drive, or give a time offset if `carla-sync inspect` "
-            "finds them on different clocks.",
+            "without a gap; use a longer drive or a longer part of it, or give a time offset if "
+            "`carla-sync inspect` finds them on different clocks.",
             Option("offsets_ns", drive.suggested_offsets_ns or None),
         )
 
