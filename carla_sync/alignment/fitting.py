@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.linalg import hadamard
 
+from carla_sync.alignment.camera_poses import TRANSLATION
 from carla_sync.alignment.score import COARSE_DEG, FINE_DEG, LENS, STRIPS, Observation, Score
 from carla_sync.geometry.transforms import Array
 
@@ -30,6 +31,8 @@ _STEPS_DEG = (0.16, 0.08, 0.04, 0.02, 0.01)
 # The intrinsics count as wrong if freeing them gains this much log-likelihood. Chance would do that
 # once in 10,000 times on a smooth score, and does it about once in 50 on this jagged one.
 _WRONG_LENS_NATS = math.log(10_000)
+# The part of a correction that moves the camera along its own axis.
+_FORWARD = TRANSLATION[2]
 
 _FOLDS = 8
 # By fold, the strips that it leaves out.
@@ -87,10 +90,10 @@ class Refits(NamedTuple):
     # The parts of the correction that were fitted, and the standard deviations assumed of all.
     free: list[int]
     prior: Array
-    # The two numbers of LENS, and how far they move a typical feature. They are None and 0 unless
-    # the intrinsics are shown to be wrong.
-    lens_error: Array | None = None
+    # How far wrong intrinsics move a typical feature. It is 0 unless they are shown to be wrong.
     lens_error_deg: float = 0.0
+    # The two numbers of LENS, if the mean allows for them.
+    lens_error: Array | None = None
 
 
 class Fitter:
@@ -158,17 +161,17 @@ class Fitter:
         tried = np.vstack([start, ends])
         totals = score.under(tried - start).sum(axis=1) - fitter.cost(tried)
         end = tried[totals.argmax()]
-        change = end[:7] - peak
+        refits, change, error_rad = self.refits(peak), end[:7] - peak, 0.0
         if totals.max() - totals[0] > _WRONG_LENS_NATS * self._nat:
             error_rad = math.sqrt(end[LENS] @ score.metric[np.ix_(LENS, LENS)] @ end[LENS])
-            refits = fitter.refits(end)
-            refits = refits._replace(lens_error=end[LENS], lens_error_deg=math.degrees(error_rad))
+        # A fit with more freedom is noisier, so it is used only if it differs by more than noise.
+        if error_rad and change[_FORWARD] ** 2 > 4 * refits.spread[_FORWARD, _FORWARD]:
+            refits = fitter.refits(end)._replace(lens_error=end[LENS])
             # Two numbers describe a wrong lens only roughly, so the fit without them stays within
             # two standard deviations.
             change /= 2
-        else:
-            refits = self.refits(peak)
-        return refits._replace(spread=refits.spread + np.outer(change, change))
+        spread = refits.spread + np.outer(change, change)
+        return refits._replace(spread=spread, lens_error_deg=math.degrees(error_rad))
 
     def _climb(
         self,
