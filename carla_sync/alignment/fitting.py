@@ -31,6 +31,8 @@ _STEPS_DEG = (0.16, 0.08, 0.04, 0.02, 0.01)
 # The intrinsics count as wrong if freeing them gains this much log-likelihood. Chance would do that
 # once in 10,000 times on a smooth score, and does it about once in 50 on this jagged one.
 _WRONG_LENS_NATS = math.log(10_000)
+# A step this long moves an edge at 10 m by more than the width of a peak.
+_BESIDE_M = 0.15
 # The part of a correction that moves the camera along its own axis.
 _FORWARD = TRANSLATION[2]
 
@@ -79,6 +81,17 @@ class Peaks(NamedTuple):
     corrections: Array
     scores: Array
 
+    @staticmethod
+    def ranked(corrections: Array, scores: Array) -> "Peaks":
+        order = np.argsort(-scores.sum(axis=1), kind="stable")
+        return Peaks(corrections[order], scores[order])
+
+    def disagreement(self) -> Array:
+        """Returns the covariance of the maxima that the halves of the image choose."""
+        offsets = self.corrections[(self.scores @ (1 + _SIGNS.T)).argmax(axis=0)]
+        offsets = offsets - self.corrections[0]
+        return offsets.T @ offsets / len(offsets)
+
 
 class Refits(NamedTuple):
     """Summarises the refits of one correction on halves of the image."""
@@ -121,8 +134,17 @@ class Fitter:
             (end,) = self._climb(score, near, whole, _STEPS_DEG[1:3])
             ends.append(end)
             scores.append(score.under((end - guess)[None])[0] - self.cost(end) / STRIPS)
-        order = np.argsort(-np.sum(scores, axis=1), kind="stable")
-        return Peaks(np.array(ends)[order], np.array(scores)[order])
+        return Peaks.ranked(np.array(ends), np.array(scores))
+
+    def with_peaks_beside(self, peaks: Peaks) -> Peaks:
+        """Climbs also from four positions beside, above and below the best peak, each rotated so
+        that it moves the features least. Lines along the road, such as rails and kerbs, can match
+        their neighbours from there, and no change of the rotation alone would find that."""
+        best, steps = peaks.corrections[0], np.zeros((4, 7))
+        metric = Score(self._observations, best).metric
+        steps[:, 3:5] = _BESIDE_M * np.vstack([np.eye(2), -np.eye(2)])
+        steps[:, :3] = -np.linalg.lstsq(metric[:3, :3], metric[:3] @ steps.T, rcond=None)[0].T
+        return Peaks.ranked(*map(np.concatenate, zip(peaks, self.peaks(best + steps), strict=True)))
 
     def fit(self, peaks: Peaks) -> CorrectionFit:
         """Refines the score's best local maximum and cross-validates it. Each fold chooses among

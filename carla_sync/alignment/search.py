@@ -12,7 +12,14 @@ import numpy as np
 from scipy.special import chdtri, stdtrit
 
 from carla_sync.alignment.brightness import brightness_deviations
-from carla_sync.alignment.camera_poses import AS_GIVEN, DELAY, ROTATION, TRANSLATION, angle_deg
+from carla_sync.alignment.camera_poses import (
+    AS_GIVEN,
+    DELAY,
+    ROTATION,
+    TAPE_MEASURE_M,
+    TRANSLATION,
+    angle_deg,
+)
 from carla_sync.alignment.covariance import (
     refit_covariance,
     secondary_peak_covariance,
@@ -233,16 +240,19 @@ def _search(observations: Sequence[Observation], grid: Array) -> SearchResult:
     nat = table.var() / max(table.max(), 1e-9) * len(observations) / max(scenes, len(few))
     fitter = Fitter(observations, _EVERYTHING if is_timed else ROTATION + TRANSLATION, nat)
     peaks = fitter.peaks([*(centre + _separate_best(grid, table)), *others])
+    is_varied, disagreement = scenes >= LEAST_FRAMES, np.zeros((7, 7))
+    if is_varied and observations[0].exposure.position_deviation_m > TAPE_MEASURE_M:
+        peaks = fitter.with_peaks_beside(peaks)
+        disagreement = peaks.disagreement()
     best = fitter.fit(peaks)
 
     # Secondary peaks matter where scenes are few, and then more frames of them add nothing.
-    seen, around = (few, ROTATION_GRID) if scenes < LEAST_FRAMES else (observations, _COARSE_GRID)
+    seen, around = (observations, _COARSE_GRID) if is_varied else (few, ROTATION_GRID)
     scores = _grid_scores(seen, around, best.correction)
     heights = (scores - np.median(scores)) / (scores.std() or 1)
     totals = peaks.scores.sum(axis=1).clip(min=1e-9)
     height = heights[0] * totals[0] / (totals[0] + fitter.cost(best.correction))
     offsets = peaks.corrections - best.correction
-    is_varied = scenes >= LEAST_FRAMES
     refits = (fitter.refits_with_lens if is_varied else fitter.refits)(best.correction)
     if refits.lens_error is not None:
         # Otherwise the given mount would be blamed for the lens, or a delay fitted to hide it.
@@ -251,7 +261,7 @@ def _search(observations: Sequence[Observation], grid: Array) -> SearchResult:
         best = fitter.fit(fitter.peaks([refits.mean]))
     best = best._replace(correction=refits.mean)
     covariance = refit_covariance(observations, refits, scenes if is_varied else 1)
-    covariance += secondary_peak_covariance(around, heights)
+    covariance += disagreement + secondary_peak_covariance(around, heights)
     covariance += secondary_peak_covariance(offsets, height * totals / totals[0])
     if not is_varied:
         covariance += unproven_translation_covariance(observations, best.correction)
