@@ -79,7 +79,11 @@ def fit_candidates(scans: Sequence[Scan], guess: Array, prior_m: float) -> list[
     for is_upside_down, is_reversed in product((False, True), repeat=2):
         fit = fits[is_upside_down]
         mount = fit.mount(guesses[is_upside_down], is_reversed=is_reversed)
-        placed = [transform_points(scan.world_from_vehicle @ mount, scan.xyz) for scan in scans]
+        # Single precision would round UTM coordinates to half a metre or more.
+        placed = [
+            transform_points(scan.world_from_vehicle @ mount, scan.xyz.astype(float))
+            for scan in scans
+        ]
         tree = cKDTree(xy := np.vstack(placed)[is_static, :2])
         near, around = (
             tree.query_ball_point(xy, reach_m, return_length=True)

@@ -161,7 +161,7 @@ def obstacles_seen(
         with _opened(frames, lidar, matching) as sweeps:
             for capture in spread(sweeps.captures(sweeps.chosen[Role.LIDAR].name), _SWEEPS):
                 xyz = load_sweep(capture, no_poses, Deskewing(enabled=False)).xyz
-                xyz = _upright(transform_points(vehicle_from_lidar, xyz))
+                xyz = _upright(transform_points(vehicle_from_lidar, xyz)).astype(float)
                 for poses_at in motion.stretches:
                     with suppress(NoPose):
                         (pose,) = poses_at(np.array([capture.stamp_ns or 0]))
