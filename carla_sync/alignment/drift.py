@@ -300,8 +300,8 @@ class _BagCamera:
         self._observe = lru_cache(_PROBES + WINDOW)(partial(_observe, self._camera))
 
     def check(self) -> MountCheck:
-        """Checks the camera. It counts as aligned only if, for each sampled frame that fits badly,
-        the window of frames around that frame fits well."""
+        """Checks whether the LiDAR's edges land on the camera's. If they miss in a sampled frame,
+        the camera counts as aligned only if they do land in the frames around that one."""
         probed = [one for one in map(self._observe, self._probes) if one]
         suspects = [place for place in self._probes if self._is_suspect(place)]
         if not suspects:

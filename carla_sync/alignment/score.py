@@ -238,7 +238,7 @@ def pixel_slopes(
 
 def _lens_slopes(lens: CameraModel, pixels: Array) -> Array:
     """Returns the 2 x N x 2 derivatives of pixels by the two numbers of LENS."""
-    outwards = pixels - np.array([lens.width, lens.height]) / 2
+    outwards = pixels - lens.k[:2, 2]
     squares = np.square(outwards / (lens.width / 2)).sum(axis=1, keepdims=True)
     return np.array([outwards, outwards * squares])
 

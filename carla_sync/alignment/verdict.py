@@ -137,9 +137,9 @@ def unproven_delay_s(found: SearchResult | None) -> float:
 
 def _fault(observations: Sequence[Observation], found: SearchResult) -> Judgement | None:
     best, rotation = found.proven, found.best.correction[ROTATION]
-    delay_s, translation_m = (
-        best.correction[DELAY],
-        float(np.linalg.norm(best.correction[TRANSLATION])),
+    delay_s, mount = best.correction[DELAY], observations[0].exposure.mount
+    translation_m = found.has_translation * distance_moved_m(
+        mount, corrected(mount, best.correction)
     )
     least_s = max(_LEAST_DELAY_S, _DEVIATIONS * found.delay_deviation_s)
     is_late = bool(abs(delay_s) >= least_s) and beats(best.held_out, found.given.held_out)
@@ -151,9 +151,7 @@ def _fault(observations: Sequence[Observation], found: SearchResult) -> Judgemen
     late = f"the camera's stamps are about {abs(delay_s) * 1e3:.0f} ms {side}"
     off_deg = f"{angle_deg(rotation):.1f} +/- {max(deviation_deg, 0.1):.1f}"
     moved = f"the mount is off by about {off_deg} degrees"
-    if found.has_translation:
-        mount = observations[0].exposure.mount
-        moved += f" and {distance_moved_m(mount, corrected(mount, best.correction)):.2f} m"
+    moved += f" and {translation_m:.2f} m" if found.has_translation else ""
     verdict: Verdict = UNDETERMINED
     if is_late and is_moved:
         mended_by_time = (found.retimed.held_out - found.given.held_out).sum()
@@ -176,6 +174,7 @@ def _fault(observations: Sequence[Observation], found: SearchResult) -> Judgemen
         verdict, reason = EXTRINSICS, f"The error is the same in every frame: {moved}."
     else:
         return None
+    reason += f" {wrong_intrinsics(found)}" if found.has_wrong_intrinsics else ""
     return Judgement(verdict, reason, found, is_late, is_moved)
 
 

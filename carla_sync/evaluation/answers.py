@@ -208,12 +208,17 @@ class Answers:
         possible = {name: topic for name, topic in inputs.items() if self._keeps_up(topic)}
         best = max([*inputs.values(), *([] if possible else [self.truth])], key=evidence)
         slower = [name for name, topic in possible.items() if len(topic) < _SLOWER * len(best)]
-        if slower and not evidence(best)[0]:
+        has_frame, hits = evidence(best)[:2]
+        if slower and hits and not has_frame:
+            other = min(slower, key=lambda name: len(inputs[name]))
+            # If the number of answers suits neither sensor, a LiDAR is the likelier input.
+            is_lidar = any(s.topic == best.name for s in catalogue.of_kind(Kind.CLOUD))
+            is_other = not is_lidar or len(self.detections) >= _SLOWER * len(inputs[other])
             raise BadInputError(
-                f"{self.detections.name} could answer the frames of {inputs[slower[0]].name}, or "
-                f"only some of the more frequent frames of {best.name}, and the scores would "
-                "differ; name the sensor that your node takes its input from.",
-                Option("reference", slower[0]),
+                f"{self.detections.name} could answer the frames of {inputs[other].name}, or only "
+                f"some of the more frequent frames of {best.name}, and the scores would differ; "
+                "name the sensor that your node takes its input from.",
+                Option("reference", other if is_other else best.name),
             )
         return best
 

@@ -198,8 +198,8 @@ class McapMonitor:
         raise self._write_error()
 
     def _content_crc(self, content: BinaryIO, size: int) -> int:
-        """Returns the CRC of a chunk's content, reusing the checksums that `expect` computed. A
-        large message is always the last of its chunk, so it need not be read or decompressed."""
+        """Returns the CRC of a chunk's content. A large message fills a chunk and so ends it. Its
+        CRC was computed before it was written, so it need not be read back or decompressed."""
         crc = 0
         while size > 0:
             head = content.read(RECORD_HEAD.size)

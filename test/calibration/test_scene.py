@@ -119,6 +119,7 @@ def test_a_wrong_focal_length_is_not_taken_for_a_translation(drive, factor, turn
     assert (abs(miss_m) < 3 * np.array(found["standard_deviations"]["translation_m"])).all()
     assert found["start"]["verdict"] == ("extrinsics" if any(turn_deg) else "undetermined")
     assert "focal length or distortion seems to be wrong" in printed
+    assert "focal length" in found["start"]["reason"]
 
 
 def test_a_true_start_is_kept(kitti, tmp_path):

@@ -273,6 +273,12 @@ def test_late_answers_that_could_be_a_faster_cameras_are_refused(road, tmp_path,
         assert scored(bag, "--reference", "lidar", "--end", 0.9)["mean_ap"] == pytest.approx(1)
 
 
+def test_unstamped_answers_in_the_map_are_not_told_to_name_a_sensor(road, tmp_path):
+    bag = with_answers(road, tmp_path / "bag", [answer(0, "map", [AHEAD])] * 3)
+    said = run("evaluate", bag, "--detections", "/detections", "-o", tmp_path / "out", code=2)
+    assert "has the stamp of a frame" in said and "could answer" not in said
+
+
 def test_a_camera_node_that_stops_halfway_is_not_taken_for_the_lidars(road, tmp_path):
     answers = [answer(ns, "ego_vehicle", [AHEAD, BEHIND]) for ns in road.stamps("rgb/image")[:10]]
     assert scored(with_answers(road, tmp_path / "bag", answers))["frames_without_answer"] == 10
