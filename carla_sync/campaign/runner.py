@@ -82,7 +82,8 @@ class _Campaign:
         self._offers: dict[str, dict[str, list[str]]] = {}
         self._running: dict[Future[Any], tuple[str, str]] = {}
         self._stop_runs = Event(f"carla-sync-{uuid.uuid4()}", client)
-        self._ended: queue.SimpleQueue[Future[Any]] = queue.SimpleQueue()
+        # A SimpleQueue's `get` can lose its timeout when a signal arrives, and then never returns.
+        self._ended: queue.Queue[Future[Any]] = queue.Queue()
 
     def check_servers(self) -> None:
         """Queries each server, and stops using those that do not answer. Raises an error if a run

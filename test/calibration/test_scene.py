@@ -191,11 +191,15 @@ def test_a_high_chance_peak_past_the_rim_gives_way_to_the_true_one(tmp_path):
     assert "off by about 16 degrees" in printed and "translation is kept" in printed
 
 
-def test_a_chance_peak_that_the_surfaces_do_not_bear_out_is_not_confident(tmp_path):
-    """On edges alone it lies 4.9 deviations above other turns, and 15 degrees from the truth."""
+def test_a_chance_peak_that_the_surfaces_do_not_bear_out_is_not_confident(tmp_path, monkeypatch):
+    """On edges alone it lies 4.9 deviations above other turns, and 15 degrees from the truth. Only
+    the search of all orientations can get an answer from there."""
     image, points, k, truth = dict(single_frames())["CAM_FRONT_RIGHT"]
     folder = write_folder(tmp_path / "frame", image, points, k)
     start = start_file(tmp_path / "start.yaml", truth, (-7.8627, -9.6208, 0.4257))
+    found, _ = calibrate("scene", folder, tmp_path / "all.yaml", *start)
+    assert not found["stands_out"] or np.linalg.norm(errors(found, truth)[0]) < 0.5
+    monkeypatch.setattr("carla_sync.calibration.scene.first_guess", lambda *_: None)
     assert_no_confident_number(*calibrate("scene", folder, tmp_path / "out.yaml", *start))
 
 

@@ -43,7 +43,9 @@ def test_a_killed_campaign_resumes_and_leaves_finished_runs_alone(resumed):
 
 def test_the_table_counts_frames_and_objects(resumed):
     _, folder, _, done = resumed
-    header, *rows = (line.split() for line in done.stdout.splitlines()[2:])
+    _, table, note = done.stdout.split("\n\n")
+    assert note.startswith("Each class's column counts the distinct objects")
+    header, *rows = (line.split() for line in table.splitlines())
     cars = [
         len(
             {
