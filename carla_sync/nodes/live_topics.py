@@ -74,7 +74,7 @@ class LiveTopics:
         self._streaming: set[str] = set()
         self._start_ends_s = math.inf
         self._has_system_stamps = False
-        self._clock_ns = 0
+        self._clock_ns = self._first_clock_ns = 0
         self._clock = Subscriber(node.inbox, topics.CLOCK, cdr.CLOCK, offer=Offer(reliable=False))
         self._clock.registerCallback(self._on_clock)
         self._timer = node.every(_DISCOVER_EVERY_S, self._discover)
@@ -156,9 +156,11 @@ class LiveTopics:
 
     def time_of(self, arrival: Arrival) -> int:
         """Returns the time at which a message arrived, on /clock or on the system clock. One that
-        came before the first /clock gets its own stamp, or 0 if it has none."""
+        came before the first /clock gets its own stamp, or 0 if it has none, but no later time than
+        that /clock, since its sensor may be on another clock."""
         if self.use_sim_time:
-            return arrival.clock_ns or max(arrival.stamp_ns or 0, 0)
+            stamp_ns = max(arrival.stamp_ns or 0, 0)
+            return arrival.clock_ns or min(stamp_ns, self._first_clock_ns or stamp_ns)
         return arrival.system_ns
 
     def lost(self) -> dict[str, Reported]:
@@ -214,6 +216,7 @@ class LiveTopics:
 
     def _on_clock(self, data: bytes) -> None:
         self._clock_ns = max(cdr.peek_stamp_ns(data), 0)
+        self._first_clock_ns = self._first_clock_ns or self._clock_ns
 
     def _on_message(self, topic: str, data: bytes) -> None:
         self.selection.hear(topic, data)
