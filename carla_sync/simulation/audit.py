@@ -94,7 +94,7 @@ def rig_warnings(rig: Rig) -> Iterator[Note]:
                 _INCOMPLETE_FRAMES,
                 f"{sensor.id} {cause} to be within {rig.sync.threshold_ms:g} ms of every frame of "
                 f"{rig.sync.reference}, so some synchronised frames will be incomplete; raise its "
-                "rate_hz or mark it optional.",
+                "rate_hz, or give it `optional: true`.",
             )
         yield from model.warnings()
 
