@@ -10,6 +10,7 @@ import numpy as np
 from rclpy.duration import Duration
 from rclpy.exceptions import InvalidTopicNameException
 from rclpy.publisher import Publisher
+from rclpy.validate_topic_name import validate_topic_name
 
 from carla_sync.bags.bag import Bag, Topic
 from carla_sync.errors import BadInputError
@@ -90,6 +91,12 @@ class PlayerNode(BaseNode):
         if first.encoding != "cdr":
             raise BadInputError(f"{self._path} is no ROS 2 bag; convert it with rosbags-convert.")
         try:
+            validate_topic_name(relative(topic.name))
+            # The recorded answers would be taken for those of the node that is being waited for.
+            awaited = map(self.resolve_topic_name, self._lockstep.topics)
+            if self.resolve_topic_name(relative(topic.name)) in awaited:
+                self.get_logger().info(f"{topic.name} is not played, since it is in wait_for.")
+                return
             self._outputs[topic.name] = self.advertise(
                 topic.type, relative(topic.name), flow_control.data_qos(planned)
             )

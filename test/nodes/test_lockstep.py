@@ -126,6 +126,20 @@ def test_a_car_that_is_steered_off_its_lane_has_its_events_recorded(start, tmp_p
         assert recorded.sidecar["measured"][event]["events"] == len(recorded[event]) > 0
 
 
+def test_replay_does_not_take_recorded_answers_for_the_nodes(start, rig, tmp_path):
+    node = start(*program("answerer", CAMERA, "/done"))
+    start(*launch(rig=rig, output="bag", wait_for="/done", extra="/done")).succeeds()
+    recorded = Recorded(tmp_path / "bag")
+    assert_saw(node, recorded[CAMERA])
+    assert recorded["/done"]
+
+    node = start(*program("answerer", CAMERA, "/done", "--delay", 0.5))
+    run = start(*launch("replay", bag="bag", wait_for="/done", rate="max"))
+    run.wait_for("/done is not played")
+    run.succeeds()
+    assert_saw(node, recorded[CAMERA])
+
+
 def test_replay_without_wait_for_gives_a_reliable_subscriber_every_large_image(
     start, each_dds, tmp_path
 ):
