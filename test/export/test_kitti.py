@@ -143,8 +143,12 @@ def test_the_stereo_pair_is_the_widest_one_in_colour(tmp_path, cameras, pair):
         for time_s in (0, 0.1, 0.2):
             drive.image(time_s, pixels, name, f"/{name}/image_raw", encoding)
             drive.info(time_s, frame=name, topic=f"/{name}/camera_info")
-    (bag,) = export("kitti", tmp_path / "out", drive.write(tmp_path))["bags"]
+    (bag,) = export("kitti", tmp_path / "out", source := drive.write(tmp_path))["bags"]
     assert (bag["image_2"][:4], bag["image_3"][:4]) == pair
+    # In nuScenes, the first colour camera is CAM_FRONT, and the others keep their own names.
+    export("nuscenes", tmp_path / "nuscenes", source)
+    names = [folder.name[4:8].lower() for folder in tmp_path.glob("nuscenes/samples/CAM_*")]
+    assert {*names} == {"fron", *(f"cam{n}" for n in range(len(cameras)))} - {pair[0]}
 
 
 def test_a_stereo_pair_has_its_own_projections_and_each_image_comes_once(tmp_path):

@@ -14,7 +14,7 @@ from carla_sync.dataset.catalogue import RING_FIELDS, Role, Stream, range_rate_f
 from carla_sync.dataset.formats.file_formats import encode_points, jpeg
 from carla_sync.dataset.lidars.sweep_reader import SweepReader
 from carla_sync.dataset.lidars.sweeps import Deskewing, Sweep, time_ns_of
-from carla_sync.dataset.scales import ImageScale
+from carla_sync.dataset.scales import ImageScale, has_colour
 from carla_sync.dataset.sources.frames import Capture
 from carla_sync.errors import BadInputError, Note, Option
 from carla_sync.export.exporter import BagExport, exported_cameras
@@ -186,7 +186,9 @@ def channels_of(
     bag.frames.use_only(channels)
     if lidar := channels.get(projector.lidar.name):
         lidar.name = LIDAR_TOP
-    _name(list(channels.values()), bag.middle_ns)
+    # Of two cameras that face the same way, trainers should get the colour one as CAM_FRONT.
+    grey = {name for name in cameras if not has_colour(bag.frames, bag.frames.streams[name])}
+    _name([channels[name] for name in sorted(channels, key=grey.__contains__)], bag.middle_ns)
     return channels
 
 
