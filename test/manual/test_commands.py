@@ -24,6 +24,7 @@ def test_each_command_and_its_options_exist(page):
 
 def test_each_option_that_the_text_names_exists():
     of_other_programs = {"--ros2", "--remap", "--clock", "--compression-mode", "--help"}
+    of_other_programs |= {"--wait-for-all-acked"}
     named = {
         option for page in PAGES for option in re.findall(r"`(--[\w-]*\w)[ `]", page.read_text())
     }
