@@ -31,7 +31,7 @@ _STEPS_DEG = (0.16, 0.08, 0.04, 0.02, 0.01)
 # The intrinsics count as wrong if freeing them gains this much log-likelihood. Chance would do that
 # once in 10,000 times on a smooth score, and does it about once in 50 on this jagged one.
 _WRONG_LENS_NATS = math.log(10_000)
-# A step this long moves an edge at 10 m by more than the width of a peak.
+# How far from the best position other starts are tried. At 10 m, it exceeds a peak's width.
 _BESIDE_M = 0.15
 # The part of a correction that moves the camera along its own axis.
 _FORWARD = TRANSLATION[2]
@@ -87,7 +87,8 @@ class Peaks(NamedTuple):
         return Peaks(corrections[order], scores[order])
 
     def disagreement(self) -> Array:
-        """Returns the covariance of the maxima that the halves of the image choose."""
+        """Lets each half of the image choose the maximum that scores best on it, and returns the
+        covariance of those choices about the best maximum."""
         offsets = self.corrections[(self.scores @ (1 + _SIGNS.T)).argmax(axis=0)]
         offsets = offsets - self.corrections[0]
         return offsets.T @ offsets / len(offsets)

@@ -26,8 +26,8 @@ STRIPS = 16
 # A wide blur lets a coarse grid find the score's maximum, and a narrow one locates it precisely.
 COARSE_DEG, FINE_DEG = 0.2, 0.05
 SEARCH_DEG, GRID_STEP_DEG = 4.0, 0.4
-# These may follow a correction's seven numbers. They are the shares by which things look larger
-# than the intrinsics say: everywhere, and in addition at the image's sides, as by distortion.
+# The indices of two optional numbers after a correction's seven: the relative error of the focal
+# length, and a radial distortion, as a further relative error at the image's left and right edges.
 LENS = [7, 8]
 # Frames whose gradients, at this many pixels a degree, correlate this well show one scene.
 _SCENE_PIXELS_PER_DEG, _SAME_SCENE = 2.0, 0.7

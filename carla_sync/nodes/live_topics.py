@@ -156,8 +156,8 @@ class LiveTopics:
 
     def time_of(self, arrival: Arrival) -> int:
         """Returns the time at which a message arrived, on /clock or on the system clock. One that
-        came before the first /clock gets its own stamp, or 0 if it has none, but no later time than
-        that /clock, since its sensor may be on another clock."""
+        came before the first /clock gets its own stamp, or 0 if it has none. That stamp is capped
+        at the first /clock's time, since the sensor may be on another clock."""
         if self.use_sim_time:
             stamp_ns = max(arrival.stamp_ns or 0, 0)
             return arrival.clock_ns or min(stamp_ns, self._first_clock_ns or stamp_ns)
